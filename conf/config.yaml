@@ -1,0 +1,36 @@
+# The root config. An experiment adds `name` and `stages`.
+defaults:
+  - _self_
+  - model: digits
+  - data: digits
+  - recipe: default
+  - device: cpu
+  - target: bpu_bayes
+
+name: null
+output_root: outputs
+seed: 0
+threads: null    # null: as many as torch picks, which is one for each physical core
+cache: true
+fail_on: never   # exit 3 on findings of this severity: never | error | warning
+limits: {}
+stages: {}
+
+hydra:
+  help:
+    app_name: quantscope
+    template: |
+      Finds where a quantized model loses accuracy, where it runs, and whether it is faster.
+
+        python -m pipeline +experiment=qat_vs_float
+        python -m pipeline +experiment=ptq_vs_float model=resnet18 data=photos
+        python -m pipeline +experiment=ptq_vs_float model=custom model.factory=my_net.build \
+            model.path=best.pt data=custom data.path=x.npz data.label=y
+        python -m pipeline -m +experiment=latency device=cpu,cuda,mps
+        python -m pipeline --config-dir my_configs +experiment=mine
+
+      Choose from these groups with group=option:
+
+      $APP_CONFIG_GROUPS
+      Set any option of a stage with ++stages.ID.OPTION=VALUE. Print the config with --cfg job.
+      Read stored reports with python -m pipeline.report.

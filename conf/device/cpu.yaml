@@ -1,0 +1,2 @@
+# Time the models on the CPU.
+name: cpu

@@ -1,0 +1,2 @@
+# Time the models on an Apple GPU.
+name: mps

@@ -1,0 +1,9 @@
+# @package _global_
+# Structure only: shared and unused modules, and what can be fused. Nothing is trained or quantized.
+#   python -m pipeline +experiment=check
+name: check
+stages:
+  samples: {kind: load_data, limit: 64}
+  float:   {kind: load_model}
+  shared:  {kind: check_shared, models: [float], data: samples}
+  fusion:  {kind: check_fused, models: [float], data: samples}

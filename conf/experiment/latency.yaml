@@ -1,0 +1,14 @@
+# @package _global_
+# Is int8 faster? Times the float model, and float and int8 ONNX. Speed needs no training.
+#   python -m pipeline +experiment=latency
+#   python -m pipeline -m +experiment=latency device=cpu,cuda,mps
+name: latency
+stages:
+  samples:    {kind: load_data, limit: 64}
+  float:      {kind: load_model}
+  fused:      {kind: fuse, model: float, data: samples}
+  calib:      {kind: calibrate, model: fused, data: samples}
+  int8:       {kind: convert, model: calib}
+  float_onnx: {kind: export_onnx, model: fused, data: samples}
+  onnx:       {kind: export_onnx, model: int8, data: samples}
+  timing:     {kind: latency, models: [float, int8, float_onnx, onnx], data: samples}

@@ -1,0 +1,26 @@
+# @package _global_
+# Follows a model from float through QAT and int8 to ONNX, and compares every step.
+#   python -m pipeline +experiment=qat_vs_float
+name: qat_vs_float
+stages:
+  train_data: {kind: load_data, split: train}
+  calib_data: {kind: load_data, split: calibration}
+  eval_data:  {kind: load_data, split: eval}
+
+  source:     {kind: load_model}
+  float:      {kind: train, model: source, data: train_data}
+  fused:      {kind: fuse, model: float, data: calib_data}
+  calib:      {kind: calibrate, model: fused, data: calib_data}
+  qat:        {kind: qat, model: calib, data: train_data}
+  int8:       {kind: convert, model: qat}
+  float_onnx: {kind: export_onnx, model: fused, data: calib_data}
+  onnx:       {kind: export_onnx, model: int8, data: calib_data}
+
+  shared:     {kind: check_shared, models: [float], data: calib_data}
+  fusion:     {kind: check_fused, models: [float], data: calib_data}
+  scores:     {kind: evaluate, models: [float, fused, float_onnx, calib, qat, int8, onnx], data: eval_data}
+  drift:      {kind: featuremap_similarity, models: [float, calib, qat, int8, onnx], data: eval_data}
+  steps:      {kind: featuremap_similarity, models: [float, fused, calib, qat, int8, onnx], data: eval_data, against: previous}
+  weights:    {kind: compare_weights, models: [float, calib, qat, int8, onnx], data: eval_data}
+  placement:  {kind: deploy_device, models: [onnx], data: eval_data}
+  timing:     {kind: latency, models: [float, int8, float_onnx, onnx], data: eval_data}

@@ -1,0 +1,3 @@
+# Your own model. Use with: model=custom model.factory=my_net.build model.path=best.pt
+factory: null  # dotted path of a function or class that returns the nn.Module
+path: null     # the factory's checkpoint; or, with no factory, an .onnx or .pt2 file

@@ -1,0 +1,65 @@
+"""quantscope: where a quantized model loses accuracy, where it runs, and whether it is faster.
+
+The names in `__all__` are the public interface. They load on first use, so importing this
+package does not import torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipeline.analysis.evaluation import evaluate
+    from pipeline.analysis.fused import check_fused
+    from pipeline.analysis.latency import latency
+    from pipeline.analysis.placement.deploy import deploy_device
+    from pipeline.analysis.shared import check_shared
+    from pipeline.analysis.similarity import featuremap_similarity
+    from pipeline.analysis.weights import compare_weights
+    from pipeline.data.loading import load_data
+    from pipeline.errors import DeviceAbsentError, InputError
+    from pipeline.models.loading import load_model
+    from pipeline.results import Finding, Result
+
+__all__ = [
+    "DeviceAbsentError",
+    "Finding",
+    "InputError",
+    "Result",
+    "check_fused",
+    "check_shared",
+    "compare_weights",
+    "deploy_device",
+    "evaluate",
+    "featuremap_similarity",
+    "latency",
+    "load_data",
+    "load_model",
+]
+
+_HOMES = {
+    "DeviceAbsentError": "errors",
+    "Finding": "results",
+    "InputError": "errors",
+    "Result": "results",
+    "check_fused": "analysis.fused",
+    "check_shared": "analysis.shared",
+    "compare_weights": "analysis.weights",
+    "deploy_device": "analysis.placement.deploy",
+    "evaluate": "analysis.evaluation",
+    "featuremap_similarity": "analysis.similarity",
+    "latency": "analysis.latency",
+    "load_data": "data.loading",
+    "load_model": "models.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pipeline' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"pipeline.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

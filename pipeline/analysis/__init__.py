@@ -1,0 +1,1 @@
+"""The analyses. Each is a function `kind(models, data, **options) -> Result`."""

@@ -1,0 +1,166 @@
+"""Streams one candidate model against its reference, layer by layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from pipeline.analysis.metrics import ChannelSums, ErrorSums, ExtraMetrics, ExtraSums
+from pipeline.analysis.pairing import Pair, pair_layers
+from pipeline.data.batch import Batch
+from pipeline.models.base import Model
+from pipeline.models.flow import Flow, Key, Tap
+
+_ONE_STEP = 1.01  # with room for float32's own rounding
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    model: Model
+    flow: Flow
+
+
+@dataclass(frozen=True)
+class Run:
+    """One model's tensors for one batch. `outputs` come from the model as users run it."""
+
+    layers: dict[Tap, Tensor]
+    outputs: dict[str, Tensor]
+    tapped_outputs: dict[str, Tensor]
+
+
+class Measurement:
+    """The sums for one pair of tensors."""
+
+    def __init__(self, extras: ExtraMetrics, channel_axis: int, scale: float | None) -> None:
+        self.scale = scale
+        self.obstacle: str | None = None  # why it could not be measured
+        self._extras = extras
+        self._channel_axis = channel_axis
+        self._start_over()
+
+    def add(self, reference: Tensor, candidate: Tensor, samples: int) -> None:
+        if reference.shape != candidate.shape:
+            self.obstacle = (
+                f"the shapes differ: {list(reference.shape)} and {list(candidate.shape)}"
+            )
+            self._start_over()  # figures over some of the batches would mislead
+        if not self.obstacle:
+            self.total.add(reference, candidate)
+            self.extra.add(reference, candidate, samples)
+            self.samples += samples
+
+    def add_local(self, replayed: Tensor | None, candidate: Tensor) -> None:
+        if not self.obstacle and replayed is not None and replayed.shape == candidate.shape:
+            self.local.add(replayed, candidate)
+            if self.scale:
+                self.local_channels.add(replayed, candidate)
+
+    def _start_over(self) -> None:
+        self.total, self.local = ErrorSums(), ErrorSums()
+        self.extra = ExtraSums(self._extras, self._channel_axis)
+        self.local_channels = ChannelSums(self._channel_axis)
+        self.samples = 0
+
+
+class Comparison:
+    """A layer's own error comes from a replay: the reference runs once more, with each layer's
+    output replaced by the candidate's, so that every layer gets the candidate's input."""
+
+    def __init__(
+        self,
+        reference: Side,
+        candidate: Side,
+        extras: ExtraMetrics,
+        local: bool,
+        channel_axis: int | None,
+        first: Batch,
+    ) -> None:
+        self.reference, self.candidate = reference, candidate
+        self.pairing = pair_layers(reference.flow, candidate.flow)
+        axes = reference.flow.channel_axes()
+        self.layers = {
+            pair: Measurement(
+                extras,
+                axes[Key(*pair.reference[:2])] if channel_axis is None else channel_axis,
+                pair.scale,
+            )
+            for pair in self.pairing.pairs
+        }
+        last = (step.key for step in reference.flow.steps.values() if step.is_model_output)
+        output_axis = axes.get(next(last, Key("", 0)), 1) if channel_axis is None else channel_axis
+        paths = [
+            path for path in reference.flow.output_scales if path in candidate.flow.output_scales
+        ]
+        self.outputs = {
+            path: Measurement(extras, output_axis, candidate.flow.output_scales[path])
+            for path in paths
+        }
+        ours, theirs = reference.model.provenance, candidate.model.provenance
+        self.same_quantization = (
+            bool(ours.quantization_id) and ours.quantization_id == theirs.quantization_id
+        )
+        self.weights_moved = ours.tuned_weights_id != theirs.tuned_weights_id
+        self._handovers = self.pairing.quantized_handovers if self.same_quantization else []
+        self.replayer = self._choose_replayer() if local else None
+        self._replay_taps = {pair.candidate: pair.reference for pair in self.layers}
+        if self.replayer is not None and self.weights_moved:
+            twin_pairs = pair_layers(self.replayer.flow(first), candidate.flow).pairs
+            self._replay_taps = {
+                pair.candidate: pair.reference
+                for pair in twin_pairs
+                if pair.candidate in self._replay_taps
+            }
+
+    @property
+    def reference_taps(self) -> set[Tap]:
+        return {pair.reference for pair in (*self.layers, *self._handovers)}
+
+    @property
+    def candidate_taps(self) -> set[Tap]:
+        return {pair.candidate for pair in (*self.layers, *self._handovers)}
+
+    def add(self, batch: Batch, reference: Run, candidate: Run) -> None:
+        forced: dict[Tap, Tensor] = {}
+        for pair, measurement in self.layers.items():
+            if pair.reference in reference.layers and pair.candidate in candidate.layers:
+                value = candidate.layers[pair.candidate]
+                measurement.add(reference.layers[pair.reference], value, len(batch))
+                if not measurement.obstacle and pair.candidate in self._replay_taps:
+                    forced[self._replay_taps[pair.candidate]] = value
+        for path, measurement in self.outputs.items():
+            measurement.add(reference.outputs[path], candidate.outputs[path], len(batch))
+        if self.replayer is not None:
+            self._add_local(
+                self.replayer, batch, forced | self._rounded_alike(reference, candidate), candidate
+            )
+
+    def _add_local(
+        self, replayer: Model, batch: Batch, forced: dict[Tap, Tensor], candidate: Run
+    ) -> None:
+        replay = replayer.trace(batch, self._replay_taps.values(), forced)
+        for pair, measurement in self.layers.items():
+            if pair.candidate in candidate.layers and pair.candidate in self._replay_taps:
+                replayed = replay.layers.get(self._replay_taps[pair.candidate])
+                measurement.add_local(replayed, candidate.layers[pair.candidate])
+        for path, measurement in self.outputs.items():
+            measurement.add_local(replay.outputs.get(path), candidate.tapped_outputs[path])
+
+    def _rounded_alike(self, reference: Run, candidate: Run) -> dict[Tap, Tensor]:
+        """Two runtimes break ties differently when they round an input, and 8-bit images can
+        consist of ties. That is not the first layer's error, so the replay gets the same input."""
+
+        def is_within_a_step(pair: Pair) -> bool:
+            gap = reference.layers[pair.reference] - candidate.layers[pair.candidate]
+            return float(gap.abs().max()) <= _ONE_STEP * (pair.scale or 0)
+
+        alike = filter(is_within_a_step, self._handovers)
+        return {pair.reference: candidate.layers[pair.candidate] for pair in alike}
+
+    def _choose_replayer(self) -> Model | None:
+        if not self.weights_moved:
+            return self.reference.model
+        is_tuned = self.candidate.model.provenance.tuned_weights_id is not None
+        return self.candidate.model.float_twin() if is_tuned else None

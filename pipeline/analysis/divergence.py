@@ -1,0 +1,112 @@
+"""Turns a comparison's figures into findings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.analysis.comparison import Comparison, Measurement
+from pipeline.analysis.metric_options import Bound
+from pipeline.results import Finding
+
+# See "Thresholds" in docs/analyses.md for the measurements behind these.
+DEFAULT_LOCAL_SQNR_DB = 15.0
+DEFAULT_CHANNEL_SQNR_DB = 10.0
+DEFAULT_SQNR_DB_WITHOUT_LOCAL = 6.0
+# Two forms of one quantized model may round a value, and one of its inputs, the other way.
+_ROUNDING_MAX_STEPS = 2.5
+_ROUNDING_RMS_STEPS = 0.5
+_ROUNDING_SQNR_DB = 40.0  # for a layer whose output is not quantized
+_INTEGER_MISMATCH_SHARE = 0.25  # ties may be broken either way
+
+_ADVICE = (
+    "Look for an outlier channel or clipping in this layer's input, weights and output. To raise "
+    "its precision, add the recipe override {{match: '{glob}', activations: {{bits: 16}}}}, "
+    "or bits: float."
+)
+_FLOAT_ADVICE = "Neither model is quantized, so compare this layer's weights, code and precision."
+_RUNTIME_ADVICE = (
+    "The runtime does not compute what the simulation does. On x86 without VNNI, full-range "
+    "weights overflow: use recipe=default. Otherwise check this layer's scales in both files."
+)
+
+
+def judge(
+    comparison: Comparison,
+    measurement: Measurement,
+    row: Mapping[str, Any],
+    bounds: Mapping[str, Bound],
+) -> Finding | None:
+    """The finding that a row of the `layers` or `outputs` table deserves, if any."""
+    layer = row.get("layer")
+    subject = f"{layer}" if layer else f"the model's output {row['output']}".strip()
+    subject += f" (call {row['call']})" if row.get("call") else ""
+    reference, model = comparison.reference.name, comparison.candidate.name
+    own = measurement.local if row["local_state"] != "not_measured" else measurement.total
+    if own.state == "nonfinite":
+        return Finding(
+            code="nonfinite",
+            severity="error",
+            model=model,
+            layer=layer,
+            message=f"{subject}: {own.nonfinite_one_sided} value(s) are NaN or infinite in only one of {model} and {reference}",
+            advice="Look for an overflow, or a division by a value that rounding made zero.",
+        )
+    beyond_rounding = comparison.same_quantization and _beyond_rounding(measurement, row["scale"])
+    faults = [*filter(None, [beyond_rounding]), *_broken_bounds(measurement, row, bounds)]
+    if not faults:
+        return None
+    is_float = all(
+        side.model.provenance.precision == "float"
+        for side in (comparison.reference, comparison.candidate)
+    )
+    advice = _ADVICE.format(glob=layer.replace("[", "[[]")) if layer and not is_float else ""
+    return Finding(
+        code="divergence",
+        severity="warning",
+        model=model,
+        layer=layer,
+        message=f"{subject} departs from {reference}: {'; '.join(faults)}",
+        advice=_RUNTIME_ADVICE if beyond_rounding else _FLOAT_ADVICE if is_float else advice,
+    )
+
+
+def _beyond_rounding(measurement: Measurement, scale: float | None) -> str | None:
+    local = measurement.local
+    largest, typical = local.max_steps(scale), local.rms_steps(scale)
+    if largest is not None and typical is not None:
+        # At 16 bits a step nears float32's own error, so the gap must show in the SQNR too.
+        is_float_noise = local.sqnr_db is not None and local.sqnr_db > 2 * _ROUNDING_SQNR_DB
+        if (largest > _ROUNDING_MAX_STEPS or typical > _ROUNDING_RMS_STEPS) and not is_float_noise:
+            return f"with the same input it is off by up to {largest:.0f} steps, which is more than rounding"
+    elif local.sqnr_db is not None and local.sqnr_db < _ROUNDING_SQNR_DB:
+        return f"with the same input it agrees to {local.sqnr_db:.1f} dB, which is less than rounding explains"
+    return None
+
+
+def _broken_bounds(
+    measurement: Measurement, row: Mapping[str, Any], bounds: Mapping[str, Bound]
+) -> list[str]:
+    has_local = row["local_state"] != "not_measured"
+    default = (
+        {
+            "local_sqnr_db": Bound(min=DEFAULT_LOCAL_SQNR_DB),
+            "local_channel_sqnr_db": Bound(min=DEFAULT_CHANNEL_SQNR_DB),
+        }
+        if has_local
+        else {"sqnr_db": Bound(min=DEFAULT_SQNR_DB_WITHOUT_LOCAL)}
+    )
+    faults = []
+    for name, bound in {**default, **bounds}.items():
+        sums = measurement.local if name.startswith("local_") else measurement.total
+        value = row.get(name)
+        if name in ("sqnr_db", "local_sqnr_db") and bound.min is not None:
+            if sums.state == "zero_reference":
+                faults.append("the reference is all zeros here, and this model is not")
+            elif sums.mismatches and sums.mismatches > _INTEGER_MISMATCH_SHARE * sums.count:
+                faults.append(f"{sums.mismatches} of {sums.count} integers differ")
+        if value is not None and bound.min is not None and value < bound.min:
+            faults.append(f"{name} is {value:.4g}, under the threshold of {bound.min:g}")
+        if value is not None and bound.max is not None and value > bound.max:
+            faults.append(f"{name} is {value:.4g}, over the threshold of {bound.max:g}")
+    return list(dict.fromkeys(faults))

@@ -1,0 +1,236 @@
+"""`evaluate`: each model's accuracy, agreement with the reference, output SQNR and size."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from scipy.special import bdtr
+from torch import Tensor
+
+from pipeline import plugins
+from pipeline.analysis.inputs import Models, checks_options, named_models
+from pipeline.analysis.metric_options import user_metrics
+from pipeline.analysis.metrics import ErrorSums, as_number
+from pipeline.analysis.overlap import overlap_findings
+from pipeline.data.loading import as_data
+from pipeline.errors import InputError, did_you_mean
+from pipeline.models.base import Model
+from pipeline.results import Finding, Result, Row
+
+_NOTABLE_DROP = 0.01
+_CHANCE = 0.01
+
+
+@dataclass
+class _Share:
+    """Hits out of a total, or the reason why there is no such figure."""
+
+    hits: int = 0
+    total: int = 0
+    reason: str | None = None
+
+    def add(self, matches: Tensor) -> None:
+        self.hits += int(matches.sum())
+        self.total += matches.numel()
+
+    @property
+    def value(self) -> float | None:
+        return self.hits / self.total if self.total and not self.reason else None
+
+
+@dataclass
+class _Scores:
+    accuracy: _Share = field(default_factory=_Share)
+    agreement: _Share = field(default_factory=_Share)
+    error: ErrorSums = field(default_factory=ErrorSums)
+    lost: int = 0  # predictions that the reference gets right and this model does not
+    gained: int = 0
+    kept: list[Tensor] = field(default_factory=list)  # only for the user's metrics
+
+
+@checks_options
+def evaluate(
+    models: Models,
+    data: Any,
+    *,
+    metrics: Sequence[plugins.Reference] = (),
+    output: str | None = None,
+    class_axis: int | None = None,
+    device: str | None = None,
+) -> Result:
+    """Score one output of each model: the first, unless `output` gives a path.
+
+    Each of `metrics` is a function `(outputs, targets) -> number`. It is called once, on all
+    samples; the targets are the labels or, without any, the reference's outputs.
+    """
+    named, stream = named_models(models), as_data(data)
+    placed = {name: model.on(device) if device else model for name, model in named.items()}
+    of_user = {name: plugins.as_callable(item) for name, item in user_metrics(metrics).items()}
+    scores = {name: _Scores() for name in named}
+    reference_name = next(iter(named))
+    targets: list[Tensor] = []
+    for batch in stream.tracked("evaluating"):
+        outputs = {name: model.run(batch) for name, model in placed.items()}
+        path = _scored_path(outputs[reference_name], output, reference_name)
+        reference = outputs[reference_name][path]
+        axis = _class_axis(reference, batch.labels, class_axis)
+        for name, score in scores.items():
+            value = _counterpart(outputs[name], path, reference, name)
+            _add_batch(score, value, reference, batch.labels, axis)
+            score.kept += [value] if of_user else []
+        targets += [reference if batch.labels is None else batch.labels] if of_user else []
+    rows = [
+        _row(name, reference_name, placed[name], score, stream.samples)
+        | _user_figures(of_user, score.kept, targets)
+        for name, score in scores.items()
+    ]
+    findings = [_nonfinite(row) for row in rows if row["state"] == "nonfinite"]
+    findings += [
+        item
+        for name, score in scores.items()
+        for item in _accuracy_drop(name, reference_name, score)
+    ]
+    return Result(
+        kind="evaluate",
+        summary={"samples": stream.samples, "reference": reference_name, "output": path},
+        tables={"scores": rows},
+        findings=findings + overlap_findings(named, stream),
+    )
+
+
+def _scored_path(outputs: Mapping[str, Tensor], asked: str | None, model: str) -> str:
+    if not outputs:
+        raise InputError(f"{model} returns no tensor to score")
+    if asked is not None and asked not in outputs:
+        raise InputError(f"{model} has no output '{asked}'. {did_you_mean(asked, outputs)}")
+    if asked is not None:
+        return asked
+    return next((path for path, tensor in outputs.items() if tensor.ndim), next(iter(outputs)))
+
+
+def _counterpart(outputs: Mapping[str, Tensor], path: str, reference: Tensor, model: str) -> Tensor:
+    if path not in outputs and len(outputs) != 1:
+        raise InputError(f"{model} has no output '{path}'. {did_you_mean(path, outputs)}")
+    value = outputs[path] if path in outputs else next(iter(outputs.values()))
+    if value.shape != reference.shape:
+        raise InputError(
+            f"{model} gives shape {list(value.shape)}, but the reference gives {list(reference.shape)}"
+        )
+    return value
+
+
+def _class_axis(output: Tensor, labels: Tensor | None, asked: int | None) -> int:
+    if asked is not None:
+        if not -output.ndim <= asked < output.ndim:
+            raise InputError(
+                f"class_axis {asked} is outside the output's shape {list(output.shape)}"
+            )
+        return asked
+    usual = -1 if output.ndim == 3 else 1  # tokens come before classes, pixels after them
+    for axis in (usual, 1, -1) if labels is not None and output.ndim > 2 else ():
+        if labels is not None and output.select(axis, 0).shape == labels.shape:
+            return axis
+    return usual
+
+
+def _add_batch(
+    score: _Scores, value: Tensor, reference: Tensor, labels: Tensor | None, axis: int
+) -> None:
+    score.error.add(reference, value)
+    has_scores = value.is_floating_point()
+    if labels is None:
+        score.accuracy.reason = "the data has no labels"
+    if has_scores and (value.ndim < 2 or value.shape[axis] < 2):
+        reason = "the output holds one value per sample, not class scores"
+        score.accuracy.reason = score.agreement.reason = reason
+        return
+    predicted = _classes(value, axis)
+    score.agreement.add((predicted == _classes(reference, axis)))
+    if labels is None:
+        return
+    if labels.is_floating_point() and not labels.equal(labels.round()):
+        score.accuracy.reason = "the labels are not whole numbers, so they name no classes"
+    elif labels.numel() != predicted.numel():
+        score.accuracy.reason = (
+            f"labels of shape {list(labels.shape[1:])} do not name one class for each prediction"
+        )
+    elif has_scores and int(labels.long().max()) >= value.shape[axis]:
+        score.accuracy.reason = (
+            f"a label is {int(labels.long().max())}, but there are {value.shape[axis]} classes"
+        )
+    else:
+        labels = labels.reshape(predicted.shape).long()
+        counted = labels >= 0  # a negative label means "ignore"
+        right, was_right = (
+            (predicted == labels)[counted],
+            (_classes(reference, axis) == labels)[counted],
+        )
+        score.accuracy.add(right)
+        score.lost += int((was_right & ~right).sum())
+        score.gained += int((right & ~was_right).sum())
+
+
+def _classes(output: Tensor, axis: int) -> Tensor:
+    """−1 where the scores hold a NaN, which argmax would otherwise take for the winner."""
+    if not output.is_floating_point():
+        return output
+    return torch.where(output.isnan().any(axis), -1, output.argmax(axis))
+
+
+def _row(name: str, reference: str, model: Model, score: _Scores, samples: int) -> Row:
+    shares = {"accuracy": score.accuracy, "agreement": score.agreement}
+    reasons = [f"{figure}: {share.reason}" for figure, share in shares.items() if share.reason]
+    return {
+        "model": name,
+        "reference": reference,
+        "form": model.form,
+        "precision": model.provenance.precision,
+        "device": model.device,
+        **{figure: share.value for figure, share in shares.items()},
+        "sqnr_db": score.error.sqnr_db,
+        "state": score.error.state,
+        "parameters": model.parameter_count(),
+        "size_bytes": model.size_bytes(),
+        "samples": samples,
+        "reason": "; ".join(reasons) or None,
+    }
+
+
+def _user_figures(
+    metrics: Mapping[str, Callable[..., Any]], outputs: list[Tensor], targets: list[Tensor]
+) -> Row:
+    if len({tensor.shape[1:] for tensor in outputs}) > 1:
+        raise InputError(
+            "a metric of your own needs outputs of one shape. Pad the data to one length."
+        )
+    return {
+        name: as_number(metric(torch.cat(outputs), torch.cat(targets)), name)
+        for name, metric in metrics.items()
+    }
+
+
+def _accuracy_drop(name: str, reference: str, score: _Scores) -> Iterator[Finding]:
+    """McNemar's exact test keeps a few unlucky samples from raising an alarm."""
+    if score.accuracy.value is None:
+        return
+    drop = (score.lost - score.gained) / score.accuracy.total
+    if drop > _NOTABLE_DROP and bdtr(score.gained, score.gained + score.lost, 0.5) < _CHANCE:
+        yield Finding(
+            code="accuracy_drop",
+            severity="warning",
+            model=name,
+            message=f"accuracy is {100 * drop:.1f} points below that of {reference}: "
+            f"{score.lost} predictions were lost and {score.gained} gained",
+            advice="In featuremap_similarity, start with the layers of lowest local SQNR.",
+        )
+
+
+def _nonfinite(row: Row) -> Finding:
+    return Finding(
+        code="nonfinite",
+        severity="error",
+        model=row["model"],
+        message=f"the output holds NaN or infinity in only one of {row['model']} and {row['reference']}",
+        advice="featuremap_similarity names the layer where it starts.",
+    )

@@ -1,0 +1,209 @@
+"""Error between two streams of tensors, kept as float64 sums."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from pipeline.errors import InputError
+
+State = Literal["ok", "identical", "zero_reference", "nonfinite", "not_measured"]
+UserMetric = Callable[[Tensor, Tensor], Any]
+
+_CHUNK = 1 << 16  # elements; three float64 copies of this many stay in the processor's cache
+
+
+@dataclass
+class ErrorSums:
+    """Positions that are not finite on both sides are counted, and left out of every figure."""
+
+    count: int = 0
+    nonfinite: int = 0
+    nonfinite_one_sided: int = 0
+    mismatches: int | None = None  # set for integer tensors, which are compared for equality
+    _reference_energy: float = 0.0
+    _candidate_energy: float = 0.0
+    _product: float = 0.0
+    _squared_error: float = 0.0
+    _absolute_error: float = 0.0
+    _largest_error: float = 0.0
+
+    def add(self, reference: Tensor, candidate: Tensor) -> None:
+        if not reference.numel():
+            return
+        if reference.is_complex() and candidate.is_complex():
+            reference, candidate = torch.view_as_real(reference), torch.view_as_real(candidate)
+        if not (reference.is_floating_point() or candidate.is_floating_point()):
+            self.mismatches = (self.mismatches or 0) + int((reference != candidate).sum())
+        chunks = zip(
+            reference.reshape(-1).split(_CHUNK), candidate.reshape(-1).split(_CHUNK), strict=True
+        )
+        for reference_chunk, candidate_chunk in chunks:
+            self._add_chunk(reference_chunk.double(), candidate_chunk.double())
+
+    def _add_chunk(self, reference: Tensor, candidate: Tensor) -> None:
+        error = (reference - candidate).abs_()
+        largest = float(error.max())
+        if not math.isfinite(largest):
+            finite = reference.isfinite() & candidate.isfinite()
+            alike = (reference == candidate) | (reference.isnan() & candidate.isnan())
+            self.nonfinite += int((~finite).sum())
+            self.nonfinite_one_sided += int((~finite & ~alike).sum())
+            reference, candidate, error = reference[finite], candidate[finite], error[finite]
+            largest = float(error.max()) if len(error) else 0.0
+        self.count += len(error)
+        self._reference_energy += float(reference @ reference)
+        self._candidate_energy += float(candidate @ candidate)
+        self._product += float(reference @ candidate)
+        self._squared_error += float(error @ error)
+        self._absolute_error += float(error.sum())
+        self._largest_error = max(self._largest_error, largest)
+
+    @property
+    def state(self) -> State:
+        if self.nonfinite_one_sided:
+            return "nonfinite"
+        if not self.count:
+            return "not_measured"
+        if self._largest_error == 0 and not self.mismatches:
+            return "identical"
+        return "zero_reference" if self._reference_energy == 0 and self.mismatches is None else "ok"
+
+    @property
+    def cosine(self) -> float | None:
+        norms = math.sqrt(self._reference_energy) * math.sqrt(self._candidate_energy)
+        if not norms or self.mismatches is not None:
+            return None
+        return 1.0 if self._largest_error == 0 else max(-1.0, min(1.0, self._product / norms))
+
+    @property
+    def sqnr_db(self) -> float | None:
+        if not (self._reference_energy and self._squared_error) or self.mismatches is not None:
+            return None
+        return 10 * (math.log10(self._reference_energy) - math.log10(self._squared_error))
+
+    @property
+    def mse(self) -> float | None:
+        return self._squared_error / self.count if self.count else None
+
+    @property
+    def l1(self) -> float | None:
+        return self._absolute_error / self.count if self.count else None
+
+    @property
+    def max_abs_error(self) -> float | None:
+        return self._largest_error if self.count else None
+
+    def max_steps(self, scale: float | None) -> float | None:
+        return self._largest_error / scale if scale and self.count else None
+
+    def rms_steps(self, scale: float | None) -> float | None:
+        return math.sqrt(self._squared_error / self.count) / scale if scale and self.count else None
+
+    def figures(self) -> dict[str, Any]:
+        names = ("state", "cosine", "mse", "l1", "sqnr_db", "max_abs_error", "nonfinite")
+        return {name: getattr(self, name) for name in names}
+
+
+class ChannelSums:
+    """SQNR of the median channel.
+
+    One huge channel hides its neighbours in a pooled SQNR, just when it has set a range in
+    which they round to nothing.
+    """
+
+    def __init__(self, axis: int) -> None:
+        self._axis = axis
+        self._energies: Tensor | None = None  # (signal or error, channel)
+        self._channels_vary = False
+
+    def add(self, reference: Tensor, candidate: Tensor) -> None:
+        if not (
+            _has_axis(reference, self._axis) and reference.is_floating_point() and reference.numel()
+        ):
+            return
+        energies = torch.stack([self._energy(reference), self._energy(reference - candidate)])
+        if self._energies is None:
+            self._energies = energies
+        elif self._energies.shape == energies.shape:
+            self._energies += energies
+        else:
+            self._channels_vary = True
+
+    @property
+    def median_sqnr_db(self) -> float | None:
+        if self._energies is None or self._channels_vary:
+            return None
+        signal, error = self._energies
+        ratios = (signal / error)[(signal > 0) & signal.isfinite() & error.isfinite()]
+        median = float(ratios.median()) if len(ratios) else math.inf
+        return 10 * math.log10(median) if 0 < median < math.inf else None
+
+    def _energy(self, tensor: Tensor) -> Tensor:
+        others = [axis for axis in range(tensor.ndim) if axis != self._axis % tensor.ndim]
+        return torch.linalg.vector_norm(tensor, dim=others, dtype=torch.float64).square()
+
+
+@dataclass(frozen=True)
+class ExtraMetrics:
+    """The metrics that are only worked out when asked for."""
+
+    kl: bool
+    of_user: Mapping[str, UserMetric]
+
+    @property
+    def names(self) -> list[str]:
+        return [*(["kl"] if self.kl else []), *self.of_user]
+
+
+class ExtraSums:
+    def __init__(self, metrics: ExtraMetrics, channel_axis: int) -> None:
+        self._axis = channel_axis
+        self._metrics = metrics
+        self._totals = dict.fromkeys(metrics.names, 0.0)
+        self._counts = dict.fromkeys(metrics.names, 0)
+
+    def add(self, reference: Tensor, candidate: Tensor, samples: int | None) -> None:
+        """Where the first axis counts `samples`, the user's metric sees one sample at a time,
+        so that its mean does not depend on the batch size."""
+        if not reference.is_floating_point() or not reference.numel():
+            return
+        if self._metrics.kl and _has_axis(reference, self._axis):
+            divergences = _kl(reference, candidate, self._axis)
+            self._totals["kl"] += float(divergences.sum())
+            self._counts["kl"] += len(divergences)
+        by_sample = reference.ndim > 0 and len(reference) == samples
+        for name, metric in self._metrics.of_user.items():
+            sides = [side.split(1) if by_sample else (side,) for side in (reference, candidate)]
+            for one, other in zip(*sides, strict=True):
+                self._totals[name] += as_number(metric(one.clone(), other.clone()), name)
+                self._counts[name] += 1
+
+    def figures(self) -> dict[str, float | None]:
+        return {name: self._totals[name] / n if n else None for name, n in self._counts.items()}
+
+
+def as_number(value: Any, metric: str) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        found = f"shape {list(value.shape)}" if hasattr(value, "shape") else type(value).__name__
+        raise InputError(f"the metric '{metric}' must return one number, not {found}") from error
+
+
+def _has_axis(tensor: Tensor, axis: int) -> bool:
+    """A vector has one value per sample, and so no channels."""
+    return tensor.ndim > 1 and -tensor.ndim <= axis < tensor.ndim
+
+
+def _kl(reference: Tensor, candidate: Tensor, axis: int) -> Tensor:
+    """KL(reference ‖ candidate) of the softmax along an axis, at each position that has one."""
+    log_p, log_q = reference.double().log_softmax(axis), candidate.double().log_softmax(axis)
+    terms = torch.where(log_p == -math.inf, 0.0, log_p.exp() * (log_p - log_q))
+    divergences = terms.sum(axis).flatten()
+    return divergences[~divergences.isnan()].clamp_min(0)

@@ -1,0 +1,97 @@
+"""Pairs the layers of two models by name and by graph structure, never by shape or order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from pipeline.models.flow import ACTIVATIONS, Flow, Key, Kind, Member, Step, Tap
+
+_ABSORBED = ACTIVATIONS | {Kind.BATCH_NORM}
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two tensors that stand for the same output of the float model."""
+
+    members: tuple[Member, ...]
+    output: str
+    reference: Tap
+    candidate: Tap
+    scale: float | None  # the candidate's
+
+
+@dataclass(frozen=True)
+class Unmatched:
+    member: Member
+    reason: str
+
+
+@dataclass
+class Pairing:
+    pairs: list[Pair] = field(default_factory=list)
+    unmatched: list[Unmatched] = field(default_factory=list)
+    # Model inputs and reshapes get no rows, but a quantizer can sit on them.
+    quantized_handovers: list[Pair] = field(default_factory=list)
+
+
+def pair_layers(reference: Flow, candidate: Flow) -> Pairing:
+    """Pairs come in the reference's running order."""
+    references, candidates = _groups(reference, candidate), _groups(candidate, reference)
+    pairing = Pairing()
+    reasons: dict[Key, str] = {}
+    for key, (members, step) in references.items():
+        if key not in candidates:
+            continue
+        other_members, other = candidates[key]
+        if members[-1].peers != other_members[-1].peers:
+            reasons[key] = "its module makes a different number of such calls in the two models"
+            continue
+        reasons[key] = "its outputs cannot be told apart in one of the models"
+        for path in (path for path in step.outputs if path in other.outputs):
+            covers, scale = max(members, other_members, key=len), other.outputs[path].scale
+            pair = Pair(covers, path, Tap(*step.key, path), Tap(*other.key, path), scale)
+            if _has_row(members[-1]):
+                pairing.pairs.append(pair)
+            elif scale and scale == step.outputs[path].scale:
+                pairing.quantized_handovers.append(pair)
+    covered = {member.key for pair in pairing.pairs for member in pair.members}
+    for flow, other_flow, side in (
+        (reference, candidate, "reference"),
+        (candidate, reference, "candidate"),
+    ):
+        elsewhere = {member.key for member in other_flow.members()}
+        for member in flow.members():
+            if member.key in covered or not _has_row(member) or member.kind is Kind.IDENTITY:
+                continue
+            grouped = "the two models fuse it with different layers"
+            fallback = grouped if member.key in elsewhere else f"only the {side} runs it"
+            pairing.unmatched.append(Unmatched(member, reasons.get(member.key, fallback)))
+            covered.add(member.key)
+    return pairing
+
+
+def _groups(flow: Flow, other: Flow) -> dict[Key, tuple[tuple[Member, ...], Step]]:
+    """Each step with all the layers that it stands for, by the last of them.
+
+    Where the other model goes on to a BatchNorm or a ReLU that this one lacks, this one has
+    folded it in, or its quantizer does the clipping.
+    """
+    working = {member.key for member in flow.members() if member.kind is not Kind.IDENTITY}
+    groups = {}
+    absorbed: set[Key] = set()
+    for step in flow.steps.values():
+        members, counterpart = step.members, other.steps.get(step.key)
+        while counterpart and step.kind not in (Kind.IDENTITY, Kind.INPUT):
+            counterpart = other.sole_reader(counterpart)
+            following = counterpart.members if counterpart else ()
+            if any(m.kind not in _ABSORBED or m.key in working for m in following):
+                break
+            members += following
+            absorbed.update(member.key for member in following)
+        if step.key not in absorbed:
+            groups[members[-1].key] = (members, step)
+    return groups
+
+
+def _has_row(member: Member) -> bool:
+    return member.is_module or member.kind not in (Kind.INPUT, Kind.MOVE, Kind.IDENTITY)

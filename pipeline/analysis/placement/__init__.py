@@ -1,0 +1,1 @@
+"""Estimates which layers an accelerator takes, from a target's rule file."""

@@ -1,0 +1,223 @@
+"""`featuremap_similarity`: how far each layer's output is from the reference's."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pipeline import plugins
+from pipeline.analysis.comparison import Comparison, Measurement, Run, Side
+from pipeline.analysis.divergence import judge
+from pipeline.analysis.inputs import Models, checks_options, named_models, references
+from pipeline.analysis.metric_options import Threshold, bounds_of, user_metrics
+from pipeline.analysis.metrics import ErrorSums, ExtraMetrics
+from pipeline.analysis.overlap import overlap_findings
+from pipeline.data.batch import Batch, Data
+from pipeline.data.loading import as_data
+from pipeline.errors import InputError, did_you_mean
+from pipeline.models.flow import Tap
+from pipeline.results import Finding, Result, Row, Table
+
+_TAPS_HARMLESS_DB = 80.0  # float kernels that fuse differently still agree this well
+_TAPS_MISLEADING_DB = 20.0
+
+
+@dataclass
+class UnmatchedRow:
+    model: str
+    reference: str
+    layer: str
+    call: int
+    reason: str
+
+
+@checks_options
+def featuremap_similarity(
+    models: Models,
+    data: Any,
+    *,
+    against: Literal["first", "previous"] = "first",
+    metrics: Sequence[plugins.Reference] = (),
+    thresholds: Mapping[str, Threshold] | None = None,
+    local: bool = True,
+    devices: Mapping[str, str] | None = None,
+    channel_axis: int | None = None,
+) -> Result:
+    """Compare every layer of each model with the first model, or with the one before it.
+
+    `metrics` adds `kl` or functions `(reference, candidate) -> number` to the standard figures.
+    `devices` maps a model's name to the device that it runs on.
+    """
+    named, stream = named_models(models, at_least=2), as_data(data)
+    bounds = bounds_of(thresholds or {}, metrics)
+    of_user = {name: plugins.as_callable(item) for name, item in user_metrics(metrics).items()}
+    extras = ExtraMetrics("kl" in metrics, of_user)
+    for name, device in (devices or {}).items():
+        if name not in named:
+            raise InputError(f"devices: no model '{name}'. {did_you_mean(name, named)}")
+        named[name] = named[name].on(device)
+    first = stream.first()
+    sides = {name: Side(name, model, model.flow(first)) for name, model in named.items()}
+    comparisons = [
+        Comparison(sides[reference], sides[name], extras, local, channel_axis, first)
+        for name, reference in references(list(named), against).items()
+    ]
+    tap_checks = _stream(comparisons, stream)
+
+    tables: dict[str, list[Row]] = {"layers": [], "outputs": []}
+    findings = []
+    for comparison in comparisons:
+        for table, measurement, row in _rows(comparison):
+            tables[table].append(row)
+            findings += filter(None, [judge(comparison, measurement, row, bounds)])
+    tables["unmatched"] = Table(UnmatchedRow, (row for c in comparisons for row in _unmatched(c)))
+    findings += [finding for c in comparisons for finding in _caveats(c, comparisons, local)]
+    findings += [finding for item in tap_checks.items() for finding in _tap_findings(*item)]
+    summary = {
+        "against": against,
+        "samples": stream.samples,
+        "devices": {name: model.device for name, model in named.items()},
+        "tapped_against_untouched": {
+            name: {"state": sums.state, "sqnr_db": sums.sqnr_db}
+            for name, sums in tap_checks.items()
+        },
+    }
+    findings += overlap_findings(named, stream)
+    return Result(kind="featuremap_similarity", summary=summary, tables=tables, findings=findings)
+
+
+def _stream(comparisons: list[Comparison], data: Data) -> dict[str, ErrorSums]:
+    """Run every model once per batch, holding no more than two models' tensors at a time."""
+    taps: dict[str, set[Tap]] = {}
+    for comparison in comparisons:
+        taps.setdefault(comparison.reference.name, set()).update(comparison.reference_taps)
+        taps.setdefault(comparison.candidate.name, set()).update(comparison.candidate_taps)
+    tap_checks: dict[str, ErrorSums] = {}
+
+    def run(side: Side, batch: Batch) -> Run:
+        trace = side.model.trace(batch, taps[side.name])
+        if not side.model.taps_recompile:
+            return Run(trace.layers, trace.outputs, trace.outputs)
+        untouched = side.model.run(batch)
+        for path, output in untouched.items():
+            tap_checks.setdefault(side.name, ErrorSums()).add(output, trace.outputs[path])
+        return Run(trace.layers, untouched, trace.outputs)
+
+    for batch in data.tracked("comparing"):
+        held: dict[str, Run] = {}
+        for comparison in comparisons:
+            reference, candidate = comparison.reference, comparison.candidate
+            held = {reference.name: held.get(reference.name) or run(reference, batch)}
+            held[candidate.name] = run(candidate, batch)
+            comparison.add(batch, held[reference.name], held[candidate.name])
+    return tap_checks
+
+
+def _rows(comparison: Comparison) -> Iterator[tuple[str, Measurement, Row]]:
+    names = {"model": comparison.candidate.name, "reference": comparison.reference.name}
+    for pair, measurement in comparison.layers.items():
+        last = pair.members[-1]
+        identity = {
+            "layer": last.layer,
+            "covers": [member.layer for member in pair.members],
+            "call": last.call,
+            "output": pair.output,
+            "type": "+".join(member.type for member in pair.members),
+        }
+        yield "layers", measurement, {**names, **identity, **_figures(measurement)}
+    for path, measurement in comparison.outputs.items():
+        yield "outputs", measurement, {**names, "output": path, **_figures(measurement)}
+
+
+def _figures(measurement: Measurement) -> Row:
+    total, local, scale = measurement.total, measurement.local, measurement.scale
+    return {
+        **total.figures(),
+        **measurement.extra.figures(),
+        "scale": scale,
+        "max_steps": total.max_steps(scale),
+        "local_state": local.state,
+        "local_sqnr_db": local.sqnr_db,
+        "local_channel_sqnr_db": measurement.local_channels.median_sqnr_db,
+        "local_max_steps": local.max_steps(scale),
+        "mismatches": total.mismatches,
+        "samples": measurement.samples,
+        "reason": measurement.obstacle,
+    }
+
+
+def _unmatched(comparison: Comparison) -> Iterator[UnmatchedRow]:
+    names = comparison.candidate.name, comparison.reference.name
+    for item in comparison.pairing.unmatched:
+        yield UnmatchedRow(*names, *item.member.key, item.reason)
+    for pair, measurement in comparison.layers.items():
+        if measurement.obstacle:
+            yield UnmatchedRow(*names, *pair.members[-1].key, measurement.obstacle)
+
+
+def _caveats(
+    comparison: Comparison, everything: list[Comparison], local: bool
+) -> Iterator[Finding]:
+    reference, candidate = comparison.reference, comparison.candidate
+    if not any(measurement.samples for measurement in comparison.outputs.values()):
+        obstacles = [item.obstacle for item in comparison.outputs.values() if item.obstacle]
+        ours, theirs = (list(side.flow.output_scales) for side in (reference, candidate))
+        cause = obstacles[0] if obstacles else f"their names differ: {ours} and {theirs}"
+        message = f"no output could be compared with {reference.name}: {cause}"
+        advice = "Check that both are forms of one model."
+        yield Finding(
+            code="unpaired",
+            severity="warning",
+            model=candidate.name,
+            message=message,
+            advice=advice,
+        )
+    elif comparison.pairing.unmatched and not comparison.layers:
+        message = (
+            f"no layer has the name of a layer of {reference.name}, so only outputs are compared"
+        )
+        advice = "Export the model with the export_onnx stage, which keeps the layer names."
+        yield Finding(
+            code="unpaired",
+            severity="warning",
+            model=candidate.name,
+            message=message,
+            advice=advice,
+        )
+    if comparison.weights_moved:
+        yield _weights_moved(comparison, everything, local)
+
+
+def _weights_moved(comparison: Comparison, everything: list[Comparison], local: bool) -> Finding:
+    message = (
+        f"QAT moved the weights, so part of the difference from {comparison.reference.name} "
+        "is training and not rounding."
+    )
+    if comparison.replayer is not None:
+        message += " The local figures use the fine-tuned weights on both sides."
+    elif local:
+        message += " The local figures are null: the fine-tuned float weights are not at hand."
+    provenances = ((c.candidate.name, c.candidate.model.provenance) for c in everything)
+    calibrated = [n for n, p in provenances if p.precision != "float" and not p.tuned_weights_id]
+    advice = (
+        f"The rows of {calibrated[0]} show the same quantization before fine-tuning."
+        if calibrated
+        else "Add the calibrated model to `models` to see rounding alone."
+    )
+    name = comparison.candidate.name
+    return Finding(
+        code="weights_moved", severity="info", model=name, message=message, advice=advice
+    )
+
+
+def _tap_findings(name: str, sums: ErrorSums) -> Iterator[Finding]:
+    sqnr_db = sums.sqnr_db
+    if sums.state in ("identical", "not_measured") or (sqnr_db or 0) > _TAPS_HARMLESS_DB:
+        return
+    agreement = f"agree to {sqnr_db:.1f} dB" if sqnr_db is not None else "differ"
+    yield Finding(
+        code="taps_change_output",
+        severity="info" if (sqnr_db or 0) > _TAPS_MISLEADING_DB else "warning",
+        model=name,
+        message=f"reading the layers changed the kernels that the runtime chose: the outputs with and without taps {agreement}",
+        advice="The `outputs` table is from the untouched model. The `layers` table is from the tapped one.",
+    )

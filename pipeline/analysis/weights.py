@@ -1,0 +1,144 @@
+"""`compare_weights`: how far each stored tensor is from the reference's, BatchNorm folded first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pipeline import plugins
+from pipeline.analysis.inputs import Models, checks_options, named_models, references
+from pipeline.analysis.metric_options import user_metrics
+from pipeline.analysis.metrics import ErrorSums, ExtraMetrics, ExtraSums
+from pipeline.data.loading import as_data
+from pipeline.models.base import Weight
+from pipeline.models.flow import Flow, Kind
+from pipeline.models.naming import ROLES
+from pipeline.models.patterns import bias_name, fold_batch_norm, foldable_pairs
+from pipeline.results import Finding, Result, Row, Table
+
+
+@dataclass
+class UnmatchedRow:
+    model: str
+    reference: str
+    name: str
+    reason: str
+
+
+@checks_options
+def compare_weights(
+    models: Models,
+    data: Any,
+    *,
+    against: Literal["first", "previous"] = "first",
+    metrics: Sequence[plugins.Reference] = (),
+) -> Result:
+    """Compare each model's weights with the first model's, or with the one before it.
+
+    One batch of `data` shows which BatchNorm follows which layer.
+    """
+    named, batch = named_models(models, at_least=2), as_data(data).first()
+    of_user = {name: plugins.as_callable(item) for name, item in user_metrics(metrics).items()}
+    extras = ExtraMetrics("kl" in metrics, of_user)
+    flows = {name: model.flow(batch) for name, model in named.items()}
+    rows: list[Row] = []
+    unmatched, findings = [], []
+    for name, reference in references(list(named), against).items():
+        ours, covers = _folded(named[reference].weights(), flows[reference], flows[name])
+        theirs, other_covers = _folded(named[name].weights(), flows[name], flows[reference])
+        for key in {**ours, **theirs}:
+            reason = _obstacle(ours.get(key), theirs.get(key))
+            if reason:
+                unmatched.append(UnmatchedRow(name, reference, key, reason))
+                continue
+            owner = [key.rpartition(".")[0]]
+            layers = max(covers.get(key, owner), other_covers.get(key, owner), key=len)
+            identity = {
+                "model": name,
+                "reference": reference,
+                "name": key,
+                "layer": layers[-1],
+                "covers": layers,
+            }
+            rows.append({**identity, **_figures(ours[key], theirs[key], extras)})
+            if rows[-1]["state"] == "nonfinite":
+                findings.append(_nonfinite(rows[-1]))
+    return Result(
+        kind="compare_weights",
+        summary={"against": against, "compared": len(rows), "unmatched": len(unmatched)},
+        tables={"weights": rows, "unmatched": Table(UnmatchedRow, unmatched)},
+        findings=findings,
+    )
+
+
+def _folded(
+    weights: dict[str, Weight], flow: Flow, other: Flow
+) -> tuple[dict[str, Weight], dict[str, list[str]]]:
+    """The weights with BatchNorms folded in, and the layers that each one stands for."""
+    covers = {
+        name: [member.layer for member in step.members]
+        for step in flow.steps.values()
+        for name in (step.parameters.weight, step.parameters.bias)
+        if name
+    }
+    apart_there, apart_here = _unfoldable_norms(other), _unfoldable_norms(flow)
+    folded = dict(weights)
+    for layer, norm in foldable_pairs(flow):
+        weight_name, norm_name = str(layer.parameters.weight), norm.key.layer
+        stored = {role: getattr(norm.parameters, role) for role in ROLES}
+        if norm_name in apart_there or not {weight_name, *filter(None, stored.values())} <= set(
+            weights
+        ):
+            continue
+        statistics = {role: weights[name].values for role, name in stored.items() if name}
+        own = weights[weight_name]
+        bias = weights[layer.parameters.bias].values if layer.parameters.bias else None
+        weight, bias, factor = fold_batch_norm(
+            layer.kind, own.values, bias, statistics, norm.parameters.eps
+        )
+        folded[weight_name] = Weight(
+            weight, None if own.scale is None else own.scale * factor.abs()
+        )
+        folded[bias_name(layer.parameters)] = Weight(bias)
+        covers[weight_name] = covers[bias_name(layer.parameters)] = [layer.key.layer, norm_name]
+        for name in stored.values() if norm_name not in apart_here else ():
+            folded.pop(name, None)
+    return folded, covers
+
+
+def _unfoldable_norms(flow: Flow) -> set[str]:
+    foldable = {norm.key for _, norm in foldable_pairs(flow)}
+    norms = (step.key for step in flow.steps.values() if step.kind is Kind.BATCH_NORM)
+    return {key.layer for key in norms if key not in foldable}
+
+
+def _obstacle(reference: Weight | None, candidate: Weight | None) -> str | None:
+    if reference is None or candidate is None:
+        return f"only the {'candidate' if reference is None else 'reference'} stores it"
+    if reference.values.shape != candidate.values.shape:
+        return (
+            f"the shapes differ: {list(reference.values.shape)} and {list(candidate.values.shape)}"
+        )
+    return None
+
+
+def _figures(reference: Weight, candidate: Weight, extras: ExtraMetrics) -> Row:
+    sums, extra = ErrorSums(), ExtraSums(extras, channel_axis=0)
+    sums.add(reference.values, candidate.values)
+    extra.add(reference.values, candidate.values, samples=None)
+    scale = max_steps = None
+    if candidate.scale is not None:
+        scale = float(candidate.scale.max())
+        steps = (reference.values.double() - candidate.values.double()).abs() / candidate.scale
+        max_steps = float(steps.nan_to_num(0.0).max())
+    return {**sums.figures(), **extra.figures(), "scale": scale, "max_steps": max_steps}
+
+
+def _nonfinite(row: Row) -> Finding:
+    return Finding(
+        code="nonfinite",
+        severity="error",
+        model=row["model"],
+        layer=row["layer"],
+        message=f"{row['name']} holds NaN or infinity in only one of {row['model']} and {row['reference']}",
+        advice="Check the checkpoint, and whether training diverged.",
+    )

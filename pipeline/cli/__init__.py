@@ -1,0 +1,1 @@
+"""The command line. Hydra composes here; everything below gets plain values."""

@@ -1,0 +1,96 @@
+"""`python -m pipeline`: compose, check, run, and show the outcome."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from pipeline import configs
+from pipeline.cli.compose import Sources, compose_experiments
+from pipeline.cli.sweep import call_hydra, run_sweep
+from pipeline.dag.runner import run_experiment
+from pipeline.errors import InputError
+from pipeline.report import terminal
+from pipeline.report.store import claim_version, read_report
+from pipeline.report.views import write_index
+from pipeline.report.writer import SweepWriter
+
+REFUSED_OR_FAILED, GATE_FAILED, INTERRUPTED = 1, 3, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See --help.")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if "" not in sys.path and str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))  # where the user's factories are
+    try:
+        return _run(_parse(sys.argv[1:] if arguments is None else arguments))
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return REFUSED_OR_FAILED
+    except KeyboardInterrupt:
+        print("Interrupted. The stages that finished are in the report.", file=sys.stderr)
+        return INTERRUPTED
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """The flags are Hydra's, with the same meaning."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--config-dir", "-cd", type=Path)
+    parser.add_argument("--config-path", "-cp", type=Path)
+    parser.add_argument("--config-name", "-cn")
+    parser.add_argument("--help", "-h", action="store_true")
+    parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
+    parser.add_argument("--resolve", action="store_true")
+    return parser.parse_intermixed_args(arguments)
+
+
+def _sources(options: argparse.Namespace) -> Sources:
+    folders = [
+        path.expanduser().resolve() if path else None
+        for path in (options.config_path, options.config_dir)
+    ]
+    for folder in filter(None, folders):
+        if not folder.is_dir():
+            raise InputError(f"no such config folder: {folder}")
+    root, user = folders
+    name = (options.config_name or "config").removesuffix(".yaml")
+    # A report's config.yaml has the built-in file's name, which Hydra would prefer.
+    if root is None and user and options.config_name and (user / f"{name}.yaml").is_file():
+        root = user
+    return Sources(root or configs.BUILT_IN, name, (user,) if user else ())
+
+
+def _run(options: argparse.Namespace) -> int:
+    sources, overrides = _sources(options), options.overrides
+    if options.help or options.cfg:
+        flags = (
+            ["--help"] if options.help else ["--cfg", options.cfg, *["--resolve"] * options.resolve]
+        )
+        call_hydra(sources, [*overrides, *flags], lambda config: None)
+        return 0
+    experiments = compose_experiments(sources, overrides, options.multirun)
+    names = {experiment.settings.name for experiment in experiments}
+    name = names.pop() if len(names) == 1 else "sweep"
+    root = Path(experiments[0].settings.output_root).expanduser()
+    folder = claim_version(root, name)
+    try:
+        if options.multirun:
+            writer = SweepWriter(folder, name, experiments[0].config, overrides, len(experiments))
+            manifest = run_sweep(sources, overrides, writer)
+        else:
+            manifest = run_experiment(experiments[0], folder, overrides)
+    finally:
+        write_index(root)
+    terminal.show(read_report(folder))
+    if manifest.status != "ok":
+        return REFUSED_OR_FAILED
+    return GATE_FAILED if manifest.failed_gates else 0

@@ -1,0 +1,1 @@
+"""Checks an experiment's graph of stages, and runs it."""

@@ -1,0 +1,174 @@
+"""Turns a composed config into an experiment, or refuses it with every fault at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline import configs
+from pipeline.analysis.placement.target import Target
+from pipeline.dag.edges import Draft, edge_problems, running_order
+from pipeline.dag.settings import Settings, folder_name
+from pipeline.errors import InputError
+from pipeline.quantize.recipe import Recipe
+from pipeline.stages.base import Groups, Stage
+from pipeline.stages.registry import stage_class
+
+_NAMED_GROUPS: dict[str, type[configs.Options]] = {"recipe": Recipe, "target": Target}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    settings: Settings
+    stages: dict[str, Stage]  # in running order
+    needs: dict[str, list[str]]
+    config: dict[str, Any]  # reruns as it is, without the folders that it was composed from
+
+
+class ConfigError(InputError):
+    def __init__(self, problems: Sequence[str]) -> None:
+        self.problems = list(dict.fromkeys(problems))
+        count = f"{len(self.problems)} problems" if len(self.problems) > 1 else "a problem"
+        super().__init__("\n  ".join([f"the config has {count}:", *self.problems]))
+
+
+def check(config: Mapping[str, Any], folders: Sequence[Path] = ()) -> Experiment:
+    _require_stages(config, folders)
+    problems: list[str] = []
+    with _collecting(problems):
+        settings = configs.parse(Settings, dict(config), "")
+    groups = _read_groups(config, folders, problems)
+    written = {str(stage_id): options for stage_id, options in config["stages"].items()}
+    drafts: dict[str, Draft] = {}
+    stages: dict[str, Stage] = {}
+    for stage_id, options in written.items():
+        with _collecting(problems, "stages: the id "):
+            folder_name(stage_id)
+        if not isinstance(options, Mapping):
+            problems.append(
+                f"stages.{stage_id}: should be a mapping. To drop it, use ~stages.{stage_id}"
+            )
+            continue
+        with _collecting(problems, f"stages.{stage_id}.kind: "):
+            drafts[stage_id] = Draft(stage_class(options.get("kind")), options)
+        if stage_id in drafts:
+            drafts[stage_id] = draft = _with_groups(stage_id, drafts[stage_id], groups, problems)
+            try:
+                stages[stage_id] = configs.parse(
+                    draft.stage_class, draft.options, f"stages.{stage_id}"
+                )
+            except InputError as error:
+                problems += [
+                    _as_written(line, stage_id, draft, options) for line in str(error).splitlines()
+                ]
+    problems += edge_problems(drafts, written)
+    if problems:
+        raise ConfigError(problems)
+    needs = {stage_id: draft.needs for stage_id, draft in drafts.items()}
+    ordered = {stage_id: stages[stage_id] for stage_id in running_order(needs)}
+    return Experiment(settings, ordered, needs, _standalone(config, groups, written, stages))
+
+
+def _require_stages(config: Mapping[str, Any], folders: Sequence[Path]) -> None:
+    if isinstance(config.get("experiment"), Mapping):
+        raise InputError(
+            "the experiment's file must start with the line `# @package _global_`, "
+            "with no comment, `---` or byte order mark before it"
+        )
+    if not config.get("stages"):
+        names = ", ".join(configs.group_options("experiment", folders))
+        raise InputError(f"there are no stages to run. Add +experiment=NAME, one of: {names}.")
+    if not isinstance(config["stages"], Mapping):
+        raise ConfigError(["stages: should be a mapping from each id to its stage"])
+
+
+@contextmanager
+def _collecting(problems: list[str], prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        problems += [prefix + line for line in str(error).splitlines()]
+
+
+def _read_groups(config: Mapping[str, Any], folders: Sequence[Path], problems: list[str]) -> Groups:
+    entries = {
+        g: config[g] if isinstance(config.get(g), Mapping) else {} for g in ("model", "data")
+    }
+    for group, schema in _NAMED_GROUPS.items():
+        # A faulty entry is reported once, and the stages are checked against the default.
+        default = Settings.model_fields[group].default
+        entry = config.get(group, default)
+        with _collecting(problems, f"{group}: "):
+            entry = configs.read_entry(group, entry, folders) if isinstance(entry, str) else entry
+        with _collecting(problems):
+            if isinstance(entry, Mapping):
+                configs.parse(schema, entry, group)
+                entries[group] = entry
+        if group not in entries:
+            entries[group] = configs.read_entry(group, default)
+    return Groups(entries, folders)
+
+
+def _with_groups(stage_id: str, draft: Draft, groups: Groups, problems: list[str]) -> Draft:
+    """Merged here and not by interpolation, where overriding one key would drop the others."""
+    options = dict(draft.options)
+    if _takes_source_group(draft.stage_class, options):
+        own = {
+            key: value
+            for key, value in options.items()
+            if value is not None or key not in ("path", "factory")
+        }
+        options = configs.merged(groups.entries[str(draft.stage_class.source_group)], own)
+    for group in draft.stage_class.group_options:
+        own_entry, options[group] = options.get(group), groups.entries[group]
+        with _collecting(problems, f"stages.{stage_id}.{group}: "):
+            options[group] = groups.option(group, own_entry)
+    return Draft(draft.stage_class, options)
+
+
+def _takes_source_group(stage: type[Stage], options: Mapping[str, Any]) -> bool:
+    factory = options.get("factory")
+    only_arguments = isinstance(factory, Mapping) and "_target_" not in factory
+    return (
+        bool(stage.source_group)
+        and options.get("path") is None
+        and (factory is None or only_arguments)
+    )
+
+
+def _as_written(problem: str, stage_id: str, draft: Draft, written: Mapping[str, Any]) -> str:
+    """A fault in a group's entry goes under the key that the user typed, and so is listed once."""
+    rest = problem.removeprefix(f"stages.{stage_id}")
+    option = rest.split(":")[0].removeprefix(".").split(".")[0]
+    if _takes_source_group(draft.stage_class, written) and option not in written:
+        return f"{draft.stage_class.source_group}{rest}"
+    return problem
+
+
+def _standalone(
+    config: Mapping[str, Any],
+    groups: Groups,
+    written: Mapping[str, Any],
+    stages: Mapping[str, Stage],
+) -> dict[str, Any]:
+    """The config with the recipes and targets that only the user's folders hold written out."""
+
+    def inlined(group: str, entry: Any) -> Any:
+        is_users = isinstance(entry, str) and entry not in configs.group_options(group)
+        if not is_users:
+            return entry
+        # In full, since a mapping merges over the group's entry where a name replaces it.
+        parsed = _NAMED_GROUPS[group].model_validate(groups.option(group, entry))
+        return parsed.to_mapping() if isinstance(parsed, Recipe) else parsed.model_dump()
+
+    saved = {
+        stage_id: {
+            key: inlined(key, value) if key in stages[stage_id].group_options else value
+            for key, value in options.items()
+        }
+        for stage_id, options in written.items()
+    }
+    return {**config, **{group: groups.entries[group] for group in _NAMED_GROUPS}, "stages": saved}

@@ -1,0 +1,1 @@
+"""Readers of samples, and the batches that models are run on."""

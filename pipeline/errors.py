@@ -1,0 +1,48 @@
+"""Errors that users read, and the helpers that word them."""
+
+from __future__ import annotations
+
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+_LIBRARY_FOLDERS = (
+    sysconfig.get_path("stdlib"),
+    sysconfig.get_path("purelib"),
+    str(Path(__file__).parent),
+)
+_MAX_CAUSE_CHARS = 400
+
+
+class InputError(ValueError):
+    """Input was refused. The message names the cause and the remedy, so it needs no traceback."""
+
+
+class DeviceAbsentError(RuntimeError):
+    """The device asked for is not there. A stage that raises this is skipped, not failed."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a refusal: the nearest choice, or else all of them."""
+    known = sorted(choices)
+    close = difflib.get_close_matches(word, known, n=1, cutoff=0.6)
+    if close:
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(known)}." if known else ""
+
+
+def describe(error: BaseException) -> str:
+    """One short statement of a failure, with the line of the user's code that led to it."""
+    if isinstance(error, InputError | DeviceAbsentError):
+        return str(error)
+    paragraph = str(error).strip().split("\n\n")[0]
+    text = " ".join(paragraph.split())
+    if len(text) > _MAX_CAUSE_CHARS:
+        text = text[:_MAX_CAUSE_CHARS] + "..."
+    cause = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(("<", *_LIBRARY_FOLDERS)):
+            return f"{cause} (at {frame.filename}:{frame.lineno}: {frame.line})"
+    return cause

@@ -1,0 +1,1 @@
+"""The model interface, its three forms (eager, graph, ONNX) and the layer names they share."""

@@ -1,0 +1,172 @@
+"""The one interface through which analyses see a model, whatever its form."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from torch import Tensor, nn
+
+from pipeline.data.batch import Batch
+from pipeline.models.devices import require_torch_device
+from pipeline.models.flow import Flow, Kind, Tap
+
+Precision = Literal["float", "fake_quantized", "quantized"]
+LeafRule = Callable[[nn.Module], bool]
+
+FLOAT_TWIN_FILE = "float_weights.pt2"
+STATISTICS = ("running_mean", "running_var")
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """How a model came to be. It is saved with the model, but for `fitted_on`."""
+
+    precision: Precision = "float"
+    fused: bool = False
+    recipe: dict[str, Any] | None = None
+    float_layers: list[str] = field(default_factory=list)  # those that the recipe left float
+    quantization_id: str | None = None  # the same in every form of one quantized model
+    tuned_weights_id: str | None = None  # set once QAT has moved the weights
+    fitted_on: frozenset[bytes] = frozenset()  # digests of training and calibration samples
+
+    def to_json(self) -> str:
+        names = (item.name for item in dataclasses.fields(self) if item.name != "fitted_on")
+        return json.dumps({name: getattr(self, name) for name in names})
+
+    @classmethod
+    def from_json(cls, text: str) -> Provenance:
+        known = {item.name for item in dataclasses.fields(cls)}
+        return cls(**{key: value for key, value in json.loads(text).items() if key in known})
+
+
+@dataclass
+class Trace:
+    """Tensors from one batch, on the CPU and dequantized."""
+
+    layers: dict[Tap, Tensor]
+    outputs: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A stored tensor as the layer uses it: dequantized, in torch's layout."""
+
+    values: Tensor
+    scale: Tensor | None = None  # broadcasts against `values`
+    is_statistic: bool = False  # a BatchNorm's running mean or variance
+
+
+@dataclass(frozen=True)
+class ModuleUse:
+    layer: str
+    type: str
+    calls: int
+    inert: bool = False  # it changes no values, so it never gets a quantizer
+    weights_read: bool = False  # by anyone, whether or not the module was called
+
+
+class Model(ABC):
+    """No method changes the model or the batch that it is given."""
+
+    runtime: ClassVar[str]
+    form: ClassVar[str]
+    # Whether tapping makes the runtime optimise the graph anew, which may change its result.
+    taps_recompile: ClassVar[bool] = False
+    # Whether it still holds the modules that it was written with. Export drops them.
+    keeps_modules: ClassVar[bool] = False
+
+    provenance: Provenance
+    device: str = "cpu"
+
+    @abstractmethod
+    def run(self, batch: Batch) -> dict[str, Tensor]:
+        """The model's outputs by path, on the CPU."""
+
+    @abstractmethod
+    def flow(self, batch: Batch) -> Flow:
+        """The layers that run for this batch, and what feeds what."""
+
+    @abstractmethod
+    def trace(
+        self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor] | None = None
+    ) -> Trace:
+        """Run a batch and keep the tapped tensors.
+
+        A tensor in `forced` takes the place of that layer's output once the output is recorded,
+        so each later layer works on the forced inputs.
+        """
+
+    @abstractmethod
+    def weights(self) -> dict[str, Weight]:
+        """Stored tensors under the float model's names."""
+
+    @abstractmethod
+    def size_bytes(self) -> int:
+        """The bytes of all stored tensors, at their stored precision."""
+
+    @abstractmethod
+    def on(self, device: str) -> Model:
+        """This model on a device. Raises DeviceAbsentError when it is not there."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> Path:
+        """Write the model into a folder, in a form that `load_model` reads."""
+
+    @abstractmethod
+    def hand_over(self, stem: Path) -> Path:
+        """Write one file, from which `take_over` rebuilds the model in another process."""
+
+    @abstractmethod
+    def timed_call(self, batch: Batch, threads: int) -> AbstractContextManager[Callable[[], Any]]:
+        """A call that runs the batch and nothing else: no hooks and no conversions."""
+
+    def require_device(self, device: str) -> None:
+        """Raise DeviceAbsentError when this model's runtime has no such device."""
+        require_torch_device(device)
+
+    @property
+    def simulated(self) -> bool:
+        """True when quantization is imitated in float, so its time is not int8 speed."""
+        return False
+
+    def float_twin(self) -> Model | None:
+        """The float model that has this one's weights from before they were rounded."""
+        return None
+
+    def parameter_count(self) -> int:
+        weights = self.weights().values()
+        return sum(weight.values.numel() for weight in weights if not weight.is_statistic)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "form": self.form,
+            "precision": self.provenance.precision,
+            "size_bytes": self.size_bytes(),
+        }
+
+    def module_uses(self, batch: Batch, is_leaf: LeafRule | None = None) -> list[ModuleUse]:
+        """Calls of each leaf module. An exported model no longer holds the unused ones."""
+        modules = [member for member in self.flow(batch).members() if member.is_module]
+        calls = Counter(member.layer for member in modules)
+        return [
+            ModuleUse(layer, member.type, calls[layer], member.kind in (Kind.IDENTITY, Kind.MOVE))
+            for layer, member in {member.layer: member for member in modules}.items()
+        ]
+
+
+def can_force(own: Tensor, forced: Tensor | None) -> bool:
+    return forced is not None and own.is_floating_point() and own.shape == forced.shape
+
+
+def along(per_channel: Tensor, values: Tensor, axis: int) -> Tensor:
+    """A vector reshaped to broadcast along one axis of `values`."""
+    axis %= max(values.ndim, 1)
+    return per_channel.reshape([-1 if position == axis else 1 for position in range(values.ndim)])

@@ -1,0 +1,91 @@
+"""Matches a batch's tensors to a model's inputs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.data.batch import Batch
+from pipeline.errors import InputError
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """An input of an exported model. None stands for an axis of any length, or any shape."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int | None, ...] | None
+
+
+def assign(batch: Batch, names: Sequence[str], required: Sequence[str]) -> dict[str, int]:
+    """Each input's position in the batch: by name, or in order where the names differ."""
+    given = batch.names or ()
+    positions = {name: given.index(name) for name in names if name in given}
+    unnamed = [index for index in range(len(batch.inputs)) if index not in positions.values()]
+    # Once some names match, a stray array is more likely labels than an optional input.
+    free = [name for name in (required if positions else names) if name not in positions]
+    positions.update(zip(free, unnamed, strict=False))
+    if len(unnamed) > len(free) or any(name not in positions for name in required):
+        found = ", ".join(given) or f"{len(batch.inputs)} tensor(s)"
+        message = f"the model takes ({', '.join(names)}), but the data holds ({found})."
+        if len(unnamed) > len(free):
+            stray = given[unnamed[-1]] if given else unnamed[-1]
+            message += (
+                f" If '{stray}' holds labels, say so with label={stray} in the data's options."
+            )
+        raise InputError(message)
+    return {name: positions[name] for name in names if name in positions}
+
+
+def call_arguments(
+    forward: Callable[..., Any], batch: Batch
+) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
+    """The batch as the arguments of a Python function, positional as far as they can be."""
+    declared = inspect.signature(forward).parameters.values()
+    starred = {item.kind for item in declared} & {Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD}
+    plain = [item for item in declared if item.kind not in starred]
+    names = [item.name for item in plain]
+    required = [item.name for item in plain if item.default is item.empty]
+    given = batch.names or ()
+    names_match = bool(set(given) & set(names))
+    if Parameter.VAR_POSITIONAL in starred and not names_match:
+        return batch.inputs, {}
+    if Parameter.VAR_KEYWORD in starred and (names_match or not names) and {*required} <= {*given}:
+        names += [name for name in given if name not in names]
+    bound = {name: batch.inputs[index] for name, index in assign(batch, names, required).items()}
+    args = []
+    for item in plain:
+        if item.name not in bound or item.kind is Parameter.KEYWORD_ONLY:
+            break
+        args.append(bound.pop(item.name))
+    return tuple(args), bound
+
+
+def conform(batch: Batch, specs: Sequence[InputSpec]) -> list[Tensor]:
+    """Copies of the batch's tensors, in the order and types that an exported model takes."""
+    names = [spec.name for spec in specs]
+    positions = assign(batch, names, names)
+    return [_conformed(batch.inputs[positions[spec.name]], spec) for spec in specs]
+
+
+def _conformed(tensor: Tensor, spec: InputSpec) -> Tensor:
+    if spec.shape is not None:
+        lengths = zip(spec.shape, tensor.shape, strict=False)
+        if len(spec.shape) != tensor.ndim or any(a not in (None, b) for a, b in lengths):
+            expected = ", ".join("any" if length is None else str(length) for length in spec.shape)
+            message = f"input '{spec.name}' must have shape [{expected}], not {list(tensor.shape)}."
+            if spec.shape and spec.shape[0] not in (None, len(tensor)):
+                message += (
+                    f" The model's batch size is fixed: use whole batches of {spec.shape[0]}."
+                )
+            raise InputError(message)
+    if tensor.is_floating_point() != spec.dtype.is_floating_point:
+        raise InputError(f"input '{spec.name}' must be {spec.dtype}, not {tensor.dtype}")
+    return tensor.to(spec.dtype, copy=True)

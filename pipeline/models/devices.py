@@ -1,0 +1,45 @@
+"""Whether a device is there, and how to wait for it."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable
+
+import torch
+
+from pipeline.errors import DeviceAbsentError
+from pipeline.models.device_names import device_index, device_type
+
+
+def require_torch_device(device: str) -> None:
+    kind = device_type(device)
+    if kind == "cuda":
+        _require_cuda(device)
+    elif kind == "mps" and not torch.backends.mps.is_available():
+        on_mac = platform.system() == "Darwin"
+        cause = "torch finds no Metal GPU" if on_mac else "it needs macOS"
+        raise DeviceAbsentError(f"mps is not available: {cause}")
+
+
+def synchronizer(device: str) -> Callable[[], None]:
+    """A call that returns when torch's queued work on this device, and no other, is done."""
+    kind = device_type(device)
+    if kind == "cuda":
+        return lambda: torch.cuda.synchronize(device)
+    return torch.mps.synchronize if kind == "mps" else lambda: None
+
+
+def _require_cuda(device: str) -> None:
+    if not torch.cuda.is_available():
+        built = torch.backends.cuda.is_built()
+        cause = "torch finds no GPU or no driver" if built else "torch was built without CUDA"
+        raise DeviceAbsentError(f"{device} is not available: {cause}")
+    if device_index(device) >= torch.cuda.device_count():
+        count = torch.cuda.device_count()
+        raise DeviceAbsentError(f"{device} is not available: torch finds {count} GPU(s)")
+    try:
+        # A driver can list a GPU on which this build of torch cannot run a kernel.
+        torch.ones(1, device=device).add(1).item()
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0]
+        raise DeviceAbsentError(f"{device} failed to start: {cause}") from error

@@ -1,0 +1,189 @@
+"""The graph form: a `torch.export` graph, float, fake-quantized or converted."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Interpreter, Node
+
+from pipeline.data.batch import Batch
+from pipeline.errors import InputError
+from pipeline.models import graph_nodes as nodes
+from pipeline.models.base import (
+    FLOAT_TWIN_FILE,
+    Model,
+    Precision,
+    Provenance,
+    Trace,
+    Weight,
+    can_force,
+)
+from pipeline.models.binding import InputSpec, conform
+from pipeline.models.flow import Flow, Tap
+from pipeline.models.graph_flow import read_flow
+from pipeline.models.graph_program import (
+    call_structure,
+    is_dynamic,
+    program_from_module,
+)
+from pipeline.models.graph_quantizers import with_observers_lowered, without_quantizers
+from pipeline.models.graph_weights import graph_weights
+from pipeline.models.nested import flatten
+from pipeline.models.state import frozen, to_cpu, torch_threads
+
+PROVENANCE_ENTRY = "quantscope.json"
+
+
+class GraphModel(Model):
+    runtime = "torch"
+    form = "graph"
+
+    def __init__(
+        self,
+        module: GraphModule,
+        provenance: Provenance | None = None,
+        twin: GraphModel | None = None,
+        device: str = "cpu",
+    ) -> None:
+        """`module` is stamped, and is this object's alone: see `graph_program`."""
+        self.module = module
+        self.provenance = provenance or Provenance(_precision(module))
+        self.device = device
+        self.inputs = [_input_spec(node) for node in module.graph.find_nodes(op="placeholder")]
+        self._twin = twin
+
+    @property
+    def simulated(self) -> bool:
+        # Even a converted graph dequantizes and then computes in float.
+        return self.provenance.precision != "float"
+
+    @cached_property
+    def program(self) -> ExportedProgram:
+        """Shared between callers, who must not edit it."""
+        return program_from_module(with_observers_lowered(self.on("cpu").module))
+
+    def run(self, batch: Batch) -> dict[str, Tensor]:
+        return self.trace(batch, ()).outputs
+
+    def flow(self, batch: Batch) -> Flow:
+        return self._structure[0]
+
+    def trace(
+        self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor] | None = None
+    ) -> Trace:
+        tapper = _Tapper(self.module, self._structure[1], frozenset(taps), forced or {})
+        with frozen(self.module):
+            flat = tapper.run(*self.flat_inputs(batch), enable_io_processing=False)
+        outputs = flatten(self.module.graph.process_outputs(flat))
+        return Trace(tapper.kept, {path: to_cpu(tensor) for path, tensor in outputs.items()})
+
+    def flat_inputs(self, batch: Batch) -> list[Tensor]:
+        return [tensor.to(self.device) for tensor in conform(batch, self.inputs)]
+
+    def weights(self) -> dict[str, Weight]:
+        with frozen(self.module):
+            return graph_weights(self.module)
+
+    def size_bytes(self) -> int:
+        stored = map(nodes.constant_value, self.module.graph.find_nodes(op="get_attr"))
+        tensors = {id(item): item for item in stored if isinstance(item, Tensor)}
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+
+    def on(self, device: str) -> GraphModel:
+        self.require_device(device)
+        if device == self.device:
+            return self
+        module = copy.deepcopy(self.module).to(device)
+        for node in module.graph.nodes:  # export writes the device into factories and assertions
+            if node.kwargs.get("device") is not None:
+                node.update_kwarg("device", torch.device(device))
+            if node.op == "get_attr" and isinstance(value := nodes.constant_value(node), Tensor):
+                owner, _, name = str(node.target).rpartition(".")
+                if value.device.type != torch.device(device).type:  # a plain attribute
+                    setattr(module.get_submodule(owner), name, value.to(device))
+        module.recompile()
+        return GraphModel(module, self.provenance, self._twin, device)
+
+    def float_twin(self) -> GraphModel | None:
+        if self._twin is None and self.provenance.precision == "fake_quantized":
+            provenance = Provenance(
+                fused=self.provenance.fused,
+                tuned_weights_id=self.provenance.tuned_weights_id,
+                fitted_on=self.provenance.fitted_on,
+            )
+            self._twin = GraphModel(without_quantizers(self.on("cpu").module), provenance)
+        return self if self.provenance.precision == "float" else self._twin
+
+    def save(self, folder: Path) -> Path:
+        if self.provenance.precision == "quantized" and self._twin is not None:
+            self._twin.write(folder / FLOAT_TWIN_FILE)
+        return self.write(folder / "model.pt2")
+
+    def hand_over(self, stem: Path) -> Path:
+        return self.write(stem.with_suffix(".pt2"))
+
+    def write(self, path: Path) -> Path:
+        extra_files = {PROVENANCE_ENTRY: self.provenance.to_json()}
+        torch.export.save(self.program, path, extra_files=extra_files)
+        return path
+
+    @contextmanager
+    def timed_call(self, batch: Batch, threads: int) -> Iterator[Callable[[], Any]]:
+        args, kwargs = call_structure(self.module, self.flat_inputs(batch))
+        with frozen(self.module), torch_threads(threads):
+            # `forward` and not the module, whose hook checks every input's shape again.
+            yield lambda: self.module.forward(*args, **kwargs)
+
+    @cached_property
+    def _structure(self) -> tuple[Flow, dict[Node, list[Tap]]]:
+        return read_flow(self.module)
+
+
+class _Tapper(Interpreter):
+    def __init__(
+        self,
+        module: GraphModule,
+        points: Mapping[Node, list[Tap]],
+        taps: frozenset[Tap],
+        forced: Mapping[Tap, Tensor],
+    ) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.kept: dict[Tap, Tensor] = {}
+        self._points = points
+        self._taps = taps
+        self._forced = forced
+
+    def run_node(self, n: Node) -> Any:
+        value = super().run_node(n)
+        for tap in self._points.get(n, ()):
+            if tap in self._taps and tap not in self.kept:
+                self.kept[tap] = to_cpu(value)
+            if can_force(value, self._forced.get(tap)):
+                target = value if nodes.mutates(n) else torch.empty_like(value)
+                value = target.copy_(self._forced[tap])
+        return value
+
+
+def _input_spec(node: Node) -> InputSpec:
+    example = node.meta.get("val")
+    if not isinstance(example, Tensor):
+        raise InputError(f"the graph's input '{node.name}' is not a tensor; export it with tensors")
+    shape = tuple(None if is_dynamic(length) else int(length) for length in example.shape)
+    return InputSpec(str(node.target), example.dtype, shape)
+
+
+def _precision(module: GraphModule) -> Precision:
+    quantizers = [node for node in module.graph.nodes if nodes.is_quantizer_node(node)]
+    rounding = [n for n in quantizers if n.op != "call_module" or nodes.scale_at(n) is not None]
+    if any(nodes.is_dequantize(n) and n.all_input_nodes[0].op == "get_attr" for n in rounding):
+        return "quantized"
+    return "fake_quantized" if rounding else "float"

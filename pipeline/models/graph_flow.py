@@ -1,0 +1,46 @@
+"""Reads the flow of a stamped graph, and finds the nodes that hold each layer's output."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from torch.fx import GraphModule, Node
+
+from pipeline.models import graph_nodes as nodes
+from pipeline.models.flow import Flow, FlowBuilder, Output, Tap
+from pipeline.models.nested import paths_of
+from pipeline.models.stamps import stamp_of
+from pipeline.models.state import per_tensor
+
+
+def read_flow(module: GraphModule) -> tuple[Flow, dict[Node, list[Tap]]]:
+    builder = FlowBuilder()
+    points: dict[Node, list[Tap]] = defaultdict(list)
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        tap = builder.add_input(position, node, _output(node))
+        for holder in nodes.after_quantizer(node):
+            points[holder].append(tap)
+    for node in module.graph.nodes:
+        stamp = stamp_of(node)
+        if nodes.is_quantizer_node(node):
+            builder.pass_through(node.all_input_nodes[0], node)
+        elif stamp and nodes.gives_tensors(node):
+            reads = paths_of((node.args, node.kwargs), Node).values()
+            step = builder.add(stamp.members, reads, [node], stamp.parameters)
+            if step is not None and stamp.output is not None:
+                step.outputs[stamp.output] = _output(node)
+                for holder in nodes.after_quantizer(node):
+                    points[holder].append(Tap(*stamp.key, stamp.output))
+    outputs = output_paths(module)
+    scales = {path: per_tensor(nodes.scale_at(node)) for path, node in outputs.items()}
+    return builder.finish(outputs.values(), scales), dict(points)
+
+
+def output_paths(module: GraphModule) -> dict[str, Node]:
+    """The nodes of the model's tensor outputs, by path."""
+    nested = module.graph.process_outputs(nodes.output_nodes(module.graph))
+    return paths_of(nested, Node)
+
+
+def _output(node: Node) -> Output:
+    return Output(node.meta["val"].ndim, per_tensor(nodes.scale_at(nodes.after_quantizer(node)[0])))

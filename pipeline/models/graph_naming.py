@@ -1,0 +1,158 @@
+"""Stamps the nodes of an exported graph with layer names, from the provenance torch records."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch.fx import Graph, Node
+
+from pipeline.models.flow import WEIGHTED, Key, Kind, Member, Parameters
+from pipeline.models.graph_nodes import (
+    arguments,
+    data_nodes,
+    gives_tensors,
+    is_quantizer_node,
+    op_kind,
+    op_name,
+    readers,
+    source_of,
+)
+from pipeline.models.naming import (
+    ROLES,
+    Frame,
+    Naming,
+    Operation,
+    function_name,
+    kind_of,
+    parameter_name,
+)
+from pipeline.models.stamps import Stamp, set_stamp, stamp_of
+
+_LSTM_OUTPUTS = ("0", "1.0", "1.1")
+
+
+def stamp_graph(graph: Graph, stored: Mapping[Node, str], aliases: Mapping[str, str]) -> None:
+    """`stored` names the nodes that are weights. `aliases` maps a module's paths to its first."""
+    inputs = [node for node in graph.find_nodes(op="placeholder") if node not in stored]
+    data = data_nodes(graph, inputs)
+    calls = _function_calls(graph, aliases)
+    operations = {}
+    for (stack, _), nodes in calls.items():
+        function = _function_of(nodes[0])
+        kind = kind_of(function, nodes[0].args, nodes[0].kwargs)
+        operations[Operation(stack, function, kind, not data.isdisjoint(nodes))] = nodes
+    naming = Naming(list(operations))
+    layers: dict[Member, list[Node]] = defaultdict(list)
+    frames: dict[Node, Frame] = {}
+    for operation, nodes in operations.items():
+        layers[naming.member_of(operation)] += nodes
+        frames.update(dict.fromkeys(nodes, operation.stack[-1]))
+    for member, nodes in layers.items():
+        outputs = _output_paths(member, nodes)
+        for node in nodes:
+            parameters = _parameters(node, frames[node], stored) if node in data else None
+            set_stamp(node, Stamp((member,), outputs.get(node), parameters))
+
+
+def marked_outputs(graph: Graph) -> dict[tuple[Key, str], str]:
+    """Which op gives each layer output, noted before a pass that may split ops."""
+    stamps = ((stamp_of(node), node) for node in graph.nodes)
+    return {(s.key, s.output): op_name(node) for s, node in stamps if s and s.output is not None}
+
+
+def settle_outputs(graph: Graph, ops_before: Mapping[tuple[Key, str], str]) -> None:
+    """A split op leaves its stamp on every piece. Keep the output mark on the right one."""
+    pieces: dict[tuple[Key, str], list[tuple[Node, Stamp]]] = defaultdict(list)
+    for node in graph.nodes:
+        stamp = stamp_of(node)
+        if stamp and stamp.output is not None:
+            pieces[stamp.key, stamp.output].append((node, stamp))
+    for mark, stamped in pieces.items():
+        tensors = [node for node, _ in stamped if _is_lone_tensor(node)]
+        # An in-place op on a view is followed by pieces that write the result back.
+        same_op = [node for node in tensors if op_name(node) == ops_before.get(mark)]
+        kept = (same_op or tensors or [None])[-1]
+        for node, stamp in stamped:
+            if node is not kept:
+                set_stamp(node, replace(stamp, output=None))
+
+
+def _function_calls(
+    graph: Graph, aliases: Mapping[str, str]
+) -> dict[tuple[tuple[Frame, ...], object], list[Node]]:
+    """Nodes grouped by the Python-level torch call that made them."""
+    seen_calls: dict[str, dict[str, int]] = defaultdict(dict)
+    calls: dict[tuple[tuple[Frame, ...], object], list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node.op != "call_function" or is_quantizer_node(node) or not gives_tensors(node):
+            continue
+        stack = [Frame("", "", 0)]
+        for key, (path, type_name) in node.meta.get("nn_module_stack", {}).items():
+            if path:
+                path = aliases.get(path, path)
+                # Repeated calls are keyed `path@1`, `path@2`, but each alias counts on its own.
+                suffix = key.rpartition("@")[2]
+                call = max(len(seen_calls[path]), int(suffix) if suffix.isdigit() else 0)
+                stack.append(Frame(path, str(type_name), seen_calls[path].setdefault(key, call)))
+        origin = node.all_input_nodes[0] if node.target is operator.getitem else node
+        calls[tuple(stack), origin.meta.get("torch_fn", origin)].append(node)
+    return calls
+
+
+def _function_of(node: Node) -> str:
+    if "torch_fn" not in node.meta:
+        return op_name(node)
+    return function_name(node.meta["torch_fn"][0].rpartition("_")[0])
+
+
+def _output_paths(member: Member, nodes: list[Node]) -> dict[Node, str]:
+    """The nodes that a layer returns, under the paths that its eager output has."""
+    inside = set(nodes)
+    leaving = [node for node in nodes if _is_lone_tensor(node) and _leaves(node, inside)]
+    if member.type == "MultiheadAttention":
+        return {node: "0" if _last_real_op(node) is Kind.LINEAR else "1" for node in leaving}
+    is_recurrent = member.type in ("LSTM", "GRU", "RNN")
+    if (is_recurrent or not member.is_module) and any(
+        n.target is operator.getitem for n in leaving
+    ):
+        indices = {n: int(str(n.args[1])) for n in leaving if n.target is operator.getitem}
+        if member.type == "LSTM":
+            return {node: _LSTM_OUTPUTS[index] for node, index in indices.items()}
+        if is_recurrent or member.type in ("max", "min", "topk", "sort"):
+            return {node: str(index) for node, index in indices.items()}
+    if not leaving and member.kind is not Kind.MOVE and _is_lone_tensor(nodes[-1]):
+        return {nodes[-1]: ""}  # an in-place op whose result is read through another view
+    return {leaving[0]: ""} if len(leaving) == 1 else {}
+
+
+def _leaves(node: Node, inside: set[Node]) -> bool:
+    return any(
+        _leaves(user, inside) if is_quantizer_node(user) else user not in inside
+        for user in readers(node)
+    )
+
+
+def _is_lone_tensor(node: Node) -> bool:
+    return gives_tensors(node) and not isinstance(node.meta["val"], tuple | list)
+
+
+def _last_real_op(node: Node) -> Kind:
+    while op_kind(node) is Kind.MOVE:
+        node = source_of(node.all_input_nodes[0])
+    return op_kind(node)
+
+
+def _parameters(node: Node, frame: Frame, stored: Mapping[Node, str]) -> Parameters | None:
+    if op_kind(node) not in WEIGHTED | {Kind.BATCH_NORM}:
+        return None
+    given = arguments(node)
+    sources = {role: source_of(given[key]) for role, key in ROLES.items() if given.get(key)}
+    names = {
+        role: parameter_name(frame, role, stored[source])
+        for role, source in sources.items()
+        if source in stored
+    }
+    return Parameters(**names, eps=given.get("eps", 1e-5), computed=len(names) < len(sources))

@@ -1,0 +1,167 @@
+"""Reads the nodes of an exported graph: which op, which quantizer, which constant."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from pipeline.models.base import along
+from pipeline.models.flow import Kind
+from pipeline.models.naming import function_name, kind_of
+from pipeline.models.state import fake_quantizer_scale, is_quantizer
+
+
+def op_name(node: Node) -> str:
+    """`add` for aten.add.Tensor and aten.add_.Tensor. Empty for a node that calls no function."""
+    return function_name(getattr(node.target, "__name__", "")) if node.op == "call_function" else ""
+
+
+def op_kind(node: Node) -> Kind:
+    return kind_of(op_name(node), node.args, node.kwargs)
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An aten call's arguments under the names in its schema."""
+    names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
+def mutates(node: Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and schema.is_mutable
+
+
+def gives_tensors(node: Node) -> bool:
+    """False for size arithmetic and for assertions."""
+    value = node.meta.get("val")
+    values = value if isinstance(value, tuple | list) else [value]
+    return any(isinstance(item, Tensor) for item in values)
+
+
+def is_quantize(node: Node) -> bool:
+    return op_name(node) in ("quantize_per_tensor", "quantize_per_channel")
+
+
+def is_dequantize(node: Node) -> bool:
+    return op_name(node) in ("dequantize_per_tensor", "dequantize_per_channel")
+
+
+def is_quantizer_node(node: Node) -> bool:
+    if node.op == "call_module":
+        return is_quantizer(_module_of(node))
+    return is_quantize(node) or is_dequantize(node)
+
+
+def source_of(node: Node) -> Node:
+    """The node that a chain of quantizers starts from."""
+    while is_quantizer_node(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def readers(node: Node) -> list[Node]:
+    """Users of a node's values, as opposed to its shape."""
+    return [
+        user
+        for user in node.users
+        if user.op == "output" or is_quantizer_node(user) or gives_tensors(user)
+    ]
+
+
+def after_quantizer(node: Node) -> list[Node]:
+    """The nodes that hold this value once quantized, if one quantizer feeds every reader."""
+    users = readers(node)
+    if not users or not all(map(is_quantizer_node, users)):
+        return [node]
+    if len({(_module_of(u) if u.op == "call_module" else u.args[1:]) for u in users}) > 1:
+        return [node]
+    results = [result for u in users for result in (readers(u) if is_quantize(u) else [u])]
+    return results or [node]
+
+
+def scale_at(node: Node) -> Tensor | None:
+    """The scale of a dequantize or fake-quantize node, unless it is worked out at run time."""
+    if node.op == "call_module":
+        return fake_quantizer_scale(_module_of(node))
+    if not is_dequantize(node):
+        return None
+    scale = node.args[1]
+    if isinstance(scale, Node):
+        return attribute(node, str(scale.target)) if scale.op == "get_attr" else None
+    return torch.tensor(scale, dtype=torch.float64)
+
+
+def broadcast_scale(node: Node, values: Tensor) -> Tensor | None:
+    scale = scale_at(node)
+    if scale is None or scale.numel() == 1:
+        return scale
+    axis = _module_of(node).ch_axis if node.op == "call_module" else arguments(node)["axis"]
+    return along(scale, values, axis)
+
+
+def data_nodes(graph: Graph, inputs: Iterable[Node]) -> set[Node]:
+    """The nodes whose values depend on the model's inputs."""
+    data = set(inputs)
+    for node in graph.nodes:
+        carries_values = gives_tensors(node) or is_quantizer_node(node)
+        if carries_values and data.intersection(node.all_input_nodes):
+            data.add(node)
+            target = node.all_input_nodes[0] if mutates(node) else None
+            while target is not None:  # a write through a view reaches the viewed tensor
+                data.add(target)
+                is_view = op_kind(target) is Kind.MOVE and target.all_input_nodes
+                target = target.all_input_nodes[0] if is_view else None
+    return data
+
+
+def constant_nodes(graph: Graph) -> Collection[Node]:
+    """The nodes that can be worked out from stored tensors alone."""
+    constants: set[Node] = set()
+    for node in graph.nodes:
+        if node.op not in ("placeholder", "output") and constants.issuperset(node.all_input_nodes):
+            constants.add(node)
+    return constants
+
+
+def constant_value(node: Node) -> Any:
+    if node.op == "get_attr":
+        return attribute(node, str(node.target))
+    function = _module_of(node) if node.op == "call_module" else node.target
+    assert callable(function)
+    return function(*map_arg(node.args, constant_value), **map_arg(node.kwargs, constant_value))
+
+
+def attribute(node: Node, name: str) -> Any:
+    return operator.attrgetter(name)(node.graph.owning_module)
+
+
+def output_nodes(graph: Graph) -> list[Any]:
+    """The graph's flat outputs. Some may be None or other constants."""
+    outputs = graph.output_node().args[0]
+    return list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+
+
+def tidy(module: GraphModule) -> GraphModule:
+    """Drop dead nodes and the stored tensors that nothing reads any more."""
+    module.graph.eliminate_dead_code()
+    read = {node.target for node in module.graph.find_nodes(op="get_attr")}
+    for path, owner in module.named_modules():
+        if is_quantizer(owner) or (path and isinstance(owner, GraphModule)):
+            continue
+        stored = [*owner.named_parameters(recurse=False, remove_duplicate=False)]
+        stored += owner.named_buffers(recurse=False, remove_duplicate=False)
+        for name, _ in stored:
+            if (f"{path}.{name}" if path else name) not in read:
+                delattr(owner, name)
+    module.recompile()
+    return module
+
+
+def _module_of(node: Node) -> Any:
+    return attribute(node, str(node.target))

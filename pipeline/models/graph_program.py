@@ -1,0 +1,123 @@
+"""Moves between `ExportedProgram`s and the stamped graph modules that we work on."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx import Graph, GraphModule, Node
+
+from pipeline.models.flow import Kind
+from pipeline.models.graph_naming import marked_outputs, settle_outputs, stamp_graph
+from pipeline.models.graph_nodes import (
+    arguments,
+    is_quantizer_node,
+    mutates,
+    op_kind,
+    op_name,
+    tidy,
+)
+from pipeline.models.stamps import stamp_of
+
+
+def is_exported_graph(module: nn.Module) -> bool:
+    """True for what `torch.export` gives, false for a symbolically traced FX module."""
+    if not isinstance(module, GraphModule) or not hasattr(module, "_in_spec"):
+        return False
+    return any("val" in node.meta for node in module.graph.find_nodes(op="placeholder"))
+
+
+def module_from_program(program: ExportedProgram, aliases: Mapping[str, str]) -> GraphModule:
+    """A stamped module with no in-place ops. It edits the program, which must be our own."""
+    if not _is_stamped(program.graph):
+        signature = program.graph_signature
+        names = {
+            **signature.inputs_to_parameters,
+            **signature.inputs_to_buffers,
+            **signature.inputs_to_lifted_tensor_constants,
+        }
+        inputs = program.graph.find_nodes(op="placeholder")
+        stamp_graph(program.graph, {n: names[n.name] for n in inputs if n.name in names}, aliases)
+    _for_inference(program.graph)
+    program.graph_module.recompile()
+    ops_before = marked_outputs(program.graph)
+    # Quantizers copy the tensors they touch, which would cut a later write through a view.
+    if any(map(mutates, program.graph.nodes)):
+        program = program.run_decompositions({})
+    module = program.module(check_guards=False)
+    settle_outputs(module.graph, ops_before)
+    return tidy(copy.deepcopy(module))
+
+
+def adopt_module(module: GraphModule) -> GraphModule:
+    """Our own stamped copy of a graph module that was made elsewhere."""
+    module = copy.deepcopy(module)
+    for node in module.graph.find_nodes(op="call_module", target="_guards_fn"):
+        module.graph.erase_node(node)  # inputs are checked by `conform`, with a clearer message
+    if not _is_stamped(module.graph):
+        stored = {node: str(node.target) for node in module.graph.find_nodes(op="get_attr")}
+        stamp_graph(module.graph, stored, {})
+    _for_inference(module.graph)
+    module.recompile()
+    return module
+
+
+def program_from_module(module: GraphModule) -> ExportedProgram:
+    """Export a graph module again, with the same dynamic axes. Zeros stand in for the data."""
+    examples: list[Tensor] = []
+    dynamic = []
+    for node in module.graph.find_nodes(op="placeholder"):
+        shape = node.meta["val"].shape
+        lengths = [n if isinstance(n, int) else n.node.hint or 2 for n in shape]
+        examples.append(torch.zeros(lengths, dtype=node.meta["val"].dtype))
+        dynamic.append([axis for axis, n in enumerate(shape) if is_dynamic(n)])
+    return export(
+        module, *call_structure(module, examples), dict(zip(examples, dynamic, strict=True))
+    )
+
+
+def export(
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dynamic_axes: Mapping[Tensor, Sequence[int]],
+) -> ExportedProgram:
+    shapes = ShapesCollection()
+    for tensor, axes in dynamic_axes.items():
+        shapes[tensor] = dict.fromkeys(axes, Dim.AUTO)
+    with torch.no_grad():
+        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+
+
+def call_structure(
+    module: GraphModule, flat: Sequence[Tensor]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Flat inputs as the positional and keyword arguments that the module was exported with."""
+    return pytree.tree_unflatten(flat, module._in_spec)  # type: ignore[arg-type]
+
+
+def is_dynamic(length: int | torch.SymInt) -> bool:
+    return isinstance(length, torch.SymInt) and not length.node.expr.is_number
+
+
+def _is_stamped(graph: Graph) -> bool:
+    return any(stamp_of(node) for node in graph.nodes)
+
+
+def _for_inference(graph: Graph) -> None:
+    """A graph exported in training mode has that mode written into its nodes."""
+    node: Node
+    for node in list(graph.nodes):
+        if is_quantizer_node(node) or node.op != "call_function":
+            continue
+        if op_kind(node) is Kind.IDENTITY:
+            node.update_arg(2, False)
+        elif op_name(node) == "batch_norm":
+            given = arguments(node)
+            if given.get("training") and given["running_mean"] is not None:
+                node.update_arg(list(given).index("training"), False)

@@ -1,0 +1,92 @@
+"""Turns a file or a live object into a Model."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from pipeline.errors import InputError, describe
+from pipeline.models.base import FLOAT_TWIN_FILE, Model, Provenance
+from pipeline.models.eager import EagerModel
+from pipeline.models.graph import PROVENANCE_ENTRY, GraphModel
+from pipeline.models.graph_program import adopt_module, is_exported_graph, module_from_program
+from pipeline.models.onnx_model import OnnxModel
+
+
+def load_model(source: Any) -> Model:
+    """A model from an `nn.Module`, an `ExportedProgram`, or a path to a `.pt2` or `.onnx` file."""
+    if isinstance(source, Model):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return _read(Path(source).expanduser())
+    if isinstance(source, onnx.ModelProto):
+        return OnnxModel(source)
+    if isinstance(source, ExportedProgram):
+        source = source.module(check_guards=False)
+    if not isinstance(source, nn.Module):
+        raise InputError(f"expected an nn.Module or a path, not a {type(source).__name__}")
+    if isinstance(source, GraphModule) and is_exported_graph(source):
+        return GraphModel(adopt_module(source))
+    return EagerModel(source)
+
+
+def take_over(path: Path) -> Model:
+    """Rebuild what `Model.hand_over` wrote. Only for our own files: it may unpickle."""
+    return load_model(pickle.loads(path.read_bytes()) if path.suffix == ".pickle" else path)
+
+
+def _read(path: Path) -> Model:
+    if not path.is_file():
+        raise InputError(f"no such file: {path}")
+    if path.suffix.lower() == ".onnx":
+        proto = _read_onnx(path)
+        return OnnxModel(proto, twin=_read_twin(path, OnnxModel(proto).provenance))
+    if path.suffix.lower() == ".pt2":
+        module, provenance = _read_program(path)
+        return GraphModel(module, provenance, _read_twin(path, provenance))
+    raise InputError(f"{path} is not an .onnx or .pt2 file. A checkpoint needs a `factory` too.")
+
+
+def _read_onnx(path: Path) -> onnx.ModelProto:
+    try:
+        proto = onnx.load(path, format="protobuf")
+    except Exception as error:
+        raise InputError(f"cannot read {path} as ONNX: {describe(error)}") from error
+    if not proto.graph.output:
+        raise InputError(f"cannot read {path} as ONNX: it holds no graph")
+    return proto
+
+
+def _read_program(path: Path) -> tuple[GraphModule, Provenance | None]:
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"cannot read {path}: it is not a file that torch.export.save wrote")
+    # This import registers the quantize and dequantize ops that the file may use.
+    importlib.import_module("torchao.quantization.pt2e.quantize_pt2e")
+    notes = {PROVENANCE_ENTRY: ""}
+    try:
+        with path.open("rb") as file:
+            program = torch.export.load(file, extra_files=notes)
+    except Exception as error:
+        raise InputError(f"cannot read {path} as an exported program: {describe(error)}") from error
+    stored = notes.get(PROVENANCE_ENTRY)
+    return module_from_program(program, {}), Provenance.from_json(stored) if stored else None
+
+
+def _read_twin(beside: Path, provenance: Provenance | None) -> GraphModel | None:
+    """The fine-tuned float weights that were saved with a QAT model, if they are still there."""
+    path = beside.with_name(FLOAT_TWIN_FILE)
+    wanted = provenance and provenance.precision == "quantized" and provenance.tuned_weights_id
+    if not wanted or not path.is_file():
+        return None
+    module, own = _read_program(path)
+    return GraphModel(module, own) if own and own.tuned_weights_id == wanted else None

@@ -1,0 +1,70 @@
+"""Tensors inside nested outputs, addressed by paths such as `boxes.0`."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+Leaf = TypeVar("Leaf")
+
+
+def flatten(value: Any) -> dict[str, Tensor]:
+    """Every tensor in a value, by path. A lone tensor has the empty path."""
+    return paths_of(value, Tensor)
+
+
+def paths_of(value: Any, leaf_type: type[Leaf], path: str = "") -> dict[str, Leaf]:
+    if isinstance(value, leaf_type):
+        return {path: value}
+    found: dict[str, Leaf] = {}
+    for key, item in _children(value):
+        found.update(paths_of(item, leaf_type, _join(path, key)))
+    return found
+
+
+def map_tensors(value: Any, change: Callable[[str, Tensor], Tensor], path: str = "") -> Any:
+    """The same structure with `change(path, tensor)` in place of each tensor."""
+    if isinstance(value, Tensor):
+        return change(path, value)
+    before = dict(_children(value))
+    after = {key: map_tensors(item, change, _join(path, key)) for key, item in before.items()}
+    changed = {key: item for key, item in after.items() if item is not before[key]}
+    if not changed:
+        return value
+    if isinstance(value, tuple | list):
+        is_namedtuple = hasattr(value, "_make")
+        return value._make(after.values()) if is_namedtuple else type(value)(list(after.values()))  # type: ignore[union-attr]
+    rebuilt = copy.copy(value)
+    for key, item in changed.items():
+        if isinstance(value, Mapping):
+            rebuilt[key] = item
+        else:
+            object.__setattr__(rebuilt, key, item)  # the dataclass may be frozen
+    return rebuilt
+
+
+def to_builtin(value: Any) -> Any:
+    """Dataclasses and other containers as plain dicts and tuples. Paths stay the same."""
+    if isinstance(value, tuple | list):
+        items = [to_builtin(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    children = list(_children(value))
+    return {key: to_builtin(item) for key, item in children} if children else value
+
+
+def _children(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, tuple | list):
+        return enumerate(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    return ()
+
+
+def _join(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)

@@ -1,0 +1,3 @@
+"""Timing, and the subprocess that measures."""
+
+__all__: list[str] = []

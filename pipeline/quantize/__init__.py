@@ -1,0 +1,1 @@
+"""Makes models: training, fusing, calibration, QAT, conversion and export."""

@@ -1,0 +1,130 @@
+"""Turns a float model into a fake-quantized one, and that into a quantized one."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
+
+from pipeline.data.batch import Data, raw_bytes
+from pipeline.errors import InputError
+from pipeline.models import graph_nodes as nodes
+from pipeline.models.base import Model
+from pipeline.models.flow import Kind
+from pipeline.models.graph import GraphModel
+from pipeline.models.graph_program import call_structure
+from pipeline.models.graph_quantizers import with_observers_lowered, with_weights_folded
+from pipeline.quantize.fusion import fuse
+from pipeline.quantize.observers import PercentileObserver
+from pipeline.quantize.plan import make_plan
+from pipeline.quantize.quantizer import RecipeQuantizer
+from pipeline.quantize.recipe import Recipe
+
+_BIAS_LIMIT = 2**20  # steps: far inside int32, and still counted exactly in float32
+
+
+def calibrate(model: Model, data: Data, recipe: Recipe) -> GraphModel:
+    """The result holds float weights behind fixed quantize and dequantize ops."""
+    fused = fuse(model, data)
+    module = copy.deepcopy(fused.module)
+    plan = make_plan(module, recipe)
+    if not plan.units:
+        raise InputError(
+            "there is nothing to quantize: the model has no float32 conv or linear, "
+            "or the recipe leaves them all float"
+        )
+    shields = _shield_batch_norms(module)
+    prepared = prepare_pt2e(module, RecipeQuantizer(plan))
+    for shield in [node for node in prepared.graph.nodes if node.name in shields]:
+        shield.replace_all_uses_with(shield.all_input_nodes[0])
+        prepared.graph.erase_node(shield)
+    prepared.recompile()
+    _observe(prepared, fused, data)
+    _make_room_for_biases(prepared)
+    lowered = with_observers_lowered(prepared)
+    provenance = replace(
+        fused.provenance,
+        precision="fake_quantized",
+        recipe=recipe.to_mapping(),
+        float_layers=plan.float_layers,
+        quantization_id=fingerprint(lowered),
+        fitted_on=fused.provenance.fitted_on | set(data.digests),
+    )
+    return GraphModel(lowered, provenance)
+
+
+def convert(model: Model) -> GraphModel:
+    """Store the weights as integers."""
+    if not isinstance(model, GraphModel) or not any(
+        map(nodes.is_quantizer_node, model.module.graph.nodes)
+    ):
+        raise InputError(
+            "convert needs a calibrated PT2E graph. Put `calibrate` or `qat` before it."
+        )
+    if model.provenance.precision == "quantized":
+        return model
+    twin = model.float_twin() if model.provenance.tuned_weights_id else None
+    provenance = replace(model.provenance, precision="quantized")
+    return GraphModel(with_weights_folded(model.on("cpu").module), provenance, twin)
+
+
+def fingerprint(module: GraphModule) -> str:
+    """Identifies a graph's stored tensors and quantization parameters."""
+    digest = hashlib.blake2b(digest_size=12)
+    for node in module.graph.nodes:
+        if node.op == "get_attr" and isinstance(value := nodes.constant_value(node), Tensor):
+            digest.update(raw_bytes(value))
+        elif nodes.is_quantize(node):
+            digest.update(repr(node.args[1:]).encode())
+    return digest.hexdigest()
+
+
+def _shield_batch_norms(module: GraphModule) -> set[str]:
+    """Hide the BatchNorms that cannot be folded behind a no-op, and return those nodes' names.
+
+    `prepare_pt2e` folds every BatchNorm after a conv, even where the conv has other readers.
+    """
+    shields = set()
+    for node in list(module.graph.nodes):
+        if nodes.op_kind(node) is Kind.BATCH_NORM:
+            with module.graph.inserting_before(node):
+                shield = module.graph.call_function(torch.ops.aten.alias.default, node.args[:1])
+            shield.meta["val"] = node.all_input_nodes[0].meta["val"]
+            node.update_arg(0, shield)
+            shields.add(shield.name)
+    return shields
+
+
+def _observe(prepared: GraphModule, fused: GraphModel, data: Data) -> None:
+    def run_all() -> None:
+        with torch.no_grad():
+            for batch in data.tracked("calibrating"):
+                args, kwargs = call_structure(prepared, fused.flat_inputs(batch))
+                prepared.forward(*args, **kwargs)
+
+    run_all()
+    two_pass = [module for module in prepared.modules() if isinstance(module, PercentileObserver)]
+    for observer in two_pass:
+        observer.start_second_pass()
+    if two_pass:
+        run_all()
+
+
+def _make_room_for_biases(prepared: GraphModule) -> None:
+    """A near-dead channel gets so small a scale that its bias would not fit. Widen it."""
+    for node in prepared.graph.nodes:
+        observer = prepared.get_submodule(str(node.target)) if node.op == "call_module" else None
+        if not isinstance(observer, DerivedObserverOrFakeQuantize):
+            continue
+        of_input, of_weight = observer.obs_or_fqs
+        bias = nodes.constant_value(node.all_input_nodes[0]).detach().abs()
+        least_scale = bias / (of_input.calculate_qparams()[0] * _BIAS_LIMIT)
+        least_max = least_scale * of_weight.quant_max
+        least_max = least_max if of_weight.max_val.ndim else least_max.max()
+        of_weight.max_val.copy_(torch.maximum(of_weight.max_val, least_max))

@@ -1,0 +1,67 @@
+"""Captures any torch model as a graph."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from pipeline import progress
+from pipeline.data.batch import Batch, Data
+from pipeline.errors import InputError, describe
+from pipeline.models.base import Model
+from pipeline.models.binding import call_arguments
+from pipeline.models.eager import EagerModel
+from pipeline.models.graph import GraphModel
+from pipeline.models.graph_nodes import mutates
+from pipeline.models.graph_program import export, module_from_program, program_from_module
+from pipeline.models.nested import to_builtin
+from pipeline.models.state import frozen
+
+
+def to_graph(model: Model, data: Data) -> GraphModel:
+    """A graph on the CPU that takes any batch size, if the model does."""
+    model = model.on("cpu")
+    if isinstance(model, GraphModel):
+        if model.provenance.precision == "float" and any(map(mutates, model.module.graph.nodes)):
+            module = module_from_program(program_from_module(model.module), {})
+            return GraphModel(module, model.provenance)
+        return model
+    if not isinstance(model, EagerModel):
+        raise InputError("this needs a torch model, and was given an ONNX one")
+    progress.announce("exporting")
+    batch = data.first()
+    model.run(batch)  # a model that cannot run at all should say so in its own words
+    if len(batch) == 1 and _takes_two(model, batch):
+        batch = batch.resized(2)  # export fixes any axis of length 1
+    args, kwargs = model.bind(batch)
+    positions = call_arguments(model.module.forward, _positions(batch))
+    tensors = zip([*args, *kwargs.values()], [*positions[0], *positions[1].values()], strict=True)
+    axes = {tensor: [0, *data.varying_axes[int(position)]] for tensor, position in tensors}
+    # Export refuses dataclasses that it has not been told about.
+    plain_outputs = model.module.register_forward_hook(lambda _, __, result: to_builtin(result))
+    try:
+        with plain_outputs, frozen(model.module):
+            program = export(model.module, args, kwargs, axes)
+    except Exception as error:
+        raise InputError(f"torch.export cannot trace the model: {describe(error)}") from error
+    return GraphModel(module_from_program(program, _aliases(model.module)), model.provenance)
+
+
+def _takes_two(model: Model, batch: Batch) -> bool:
+    try:
+        model.run(batch.resized(2))
+    except (RuntimeError, ValueError, AssertionError):
+        return False
+    return True
+
+
+def _positions(batch: Batch) -> Batch:
+    """A stand-in batch whose inputs are their own positions, to see where each one goes."""
+    return Batch(tuple(torch.arange(len(batch.inputs))), batch.names)
+
+
+def _aliases(root: nn.Module) -> dict[str, str]:
+    first_paths = {module: path for path, module in root.named_modules()}
+    return {
+        path: first_paths[module] for path, module in root.named_modules(remove_duplicate=False)
+    }

@@ -1,0 +1,110 @@
+"""Folds BatchNorm into the layer before it, and groups each activation with its layer."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from dataclasses import replace
+
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from pipeline.data.batch import Data
+from pipeline.errors import InputError
+from pipeline.models import graph_nodes as nodes
+from pipeline.models.base import Model
+from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Key, Kind, Step
+from pipeline.models.graph import GraphModel
+from pipeline.models.graph_flow import read_flow
+from pipeline.models.naming import ROLES
+from pipeline.models.patterns import bias_name, fold_batch_norm, foldable_pairs
+from pipeline.models.stamps import Stamp, set_stamp, stamp_of
+from pipeline.quantize.capture import to_graph
+
+
+def fuse(model: Model, data: Data) -> GraphModel:
+    """An add stays a step of its own, as it does on onnxruntime's integer kernels."""
+    if model.provenance.precision != "float":
+        raise InputError("this needs a float model, and was given one that is quantized already")
+    graph = to_graph(model, data)
+    if graph.provenance.fused:
+        return graph
+    module = copy.deepcopy(graph.module)
+    _fold_batch_norms(module)
+    _group_activations(module)
+    return GraphModel(nodes.tidy(module), replace(graph.provenance, fused=True))
+
+
+def _fold_batch_norms(module: GraphModule) -> None:
+    stamped = _stamped_nodes(module)
+    for layer, norm in foldable_pairs(read_flow(module)[0]):
+        weighted = _node_with_parameters(stamped[layer.key])
+        norm_arguments = nodes.arguments(_node_with_parameters(stamped[norm.key]))
+        statistics = {
+            role: nodes.constant_value(norm_arguments[key]).detach()
+            for role, key in ROLES.items()
+            if norm_arguments.get(key)
+        }
+        given = nodes.arguments(weighted)
+        weight = nodes.constant_value(given["weight"]).detach()
+        bias = nodes.constant_value(given["bias"]).detach() if given.get("bias") else None
+        weight, bias, _ = fold_batch_norm(layer.kind, weight, bias, statistics, norm.parameters.eps)
+        names = replace(layer.parameters, bias=bias_name(layer.parameters))
+        weighted.args = (
+            weighted.args[0],
+            _store(module, weighted, str(names.weight), weight),
+            _store(module, weighted, str(names.bias), bias),
+            *weighted.args[3:],
+        )
+        for node, stamp in reversed(stamped[norm.key]):
+            if stamp.output is not None:
+                node.replace_all_uses_with(weighted)
+        for node, stamp in stamped[layer.key]:
+            parameters = names if node is weighted else stamp.parameters
+            set_stamp(node, Stamp(layer.members + norm.members, stamp.output, parameters))
+    module.graph.eliminate_dead_code()
+
+
+def _group_activations(module: GraphModule) -> None:
+    stamped = _stamped_nodes(module)
+    flow = read_flow(module)[0]
+    for step in flow.steps.values():
+        activation = flow.sole_reader(step)
+        if activation is None or activation.kind not in ACTIVATIONS or not _takes_activation(step):
+            continue
+        members = step.members + activation.members
+        for node, stamp in stamped[step.key]:
+            set_stamp(node, replace(stamp, members=members, output=None))
+        for node, stamp in stamped[activation.key]:
+            set_stamp(node, replace(stamp, members=members))
+
+
+def _takes_activation(step: Step) -> bool:
+    return step.kind in WEIGHTED or (step.kind is Kind.ADD and len(step.inputs) == 2)
+
+
+def _stamped_nodes(module: GraphModule) -> dict[Key, list[tuple[Node, Stamp]]]:
+    found = defaultdict(list)
+    for node in module.graph.nodes:
+        if stamp := stamp_of(node):
+            found[stamp.key].append((node, stamp))
+    return found
+
+
+def _node_with_parameters(stamped: list[tuple[Node, Stamp]]) -> Node:
+    kinds = WEIGHTED | {Kind.BATCH_NORM}
+    return next(
+        node for node, stamp in stamped if stamp.parameters and nodes.op_kind(node) in kinds
+    )
+
+
+def _store(module: GraphModule, reader: Node, name: str, value: Tensor) -> Node:
+    """A new parameter, since other layers may be tied to the old one."""
+    target = f"{name.replace('.', '_')}_folded"
+    while hasattr(module, target) and not getattr(module, target).equal(value):
+        target += "_"
+    module.register_parameter(target, nn.Parameter(value))
+    with module.graph.inserting_before(reader):
+        node = module.graph.get_attr(target)
+    node.meta["val"] = reader.meta["val"].fake_mode.from_tensor(value, static_shapes=True)
+    return node

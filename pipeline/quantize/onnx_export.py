@@ -1,0 +1,126 @@
+"""Exports any model as ONNX that still knows the float model's layer names."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from dataclasses import replace
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common as passes
+
+from pipeline import progress
+from pipeline.data.batch import Data
+from pipeline.errors import InputError, describe
+from pipeline.models import graph_nodes, onnx_graph
+from pipeline.models.base import Model
+from pipeline.models.graph import GraphModel
+from pipeline.models.graph_flow import output_paths
+from pipeline.models.graph_naming import marked_outputs, settle_outputs
+from pipeline.models.onnx_model import OUTPUT_PATHS_KEY, PROVENANCE_KEY, WEIGHT_NAMES_KEY, OnnxModel
+from pipeline.models.stamps import STAMP_KEY, stamp_of
+from pipeline.quantize.calibration import convert
+from pipeline.quantize.fusion import fuse
+from pipeline.quantize.onnx_stamping import simplify_and_stamp
+
+_DEFAULT_OPSET = 18
+_FIRST_OPSET_WITH_16_BITS = 21
+_MAX_FILE_BYTES = 2**31
+
+
+def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
+    """A float model is fused first, and a fake-quantized one converted."""
+    if isinstance(model, OnnxModel):
+        return model
+    graph = fuse(model, data) if model.provenance.precision == "float" else convert(model)
+    if graph.size_bytes() >= _MAX_FILE_BYTES:
+        raise InputError("the model's weights exceed the 2 GB that one ONNX file can hold")
+    progress.announce("exporting to ONNX")
+    try:
+        program = torch.onnx.export(
+            graph.program,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+            opset_version=_opset(graph, opset),
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise InputError(f"ONNX export failed: {describe(error.__cause__ or error)}") from error
+    assert program is not None and program.exported_program is not None
+    decomposed = program.exported_program.graph
+    settle_outputs(decomposed, marked_outputs(graph.module.graph))
+    stamps = {
+        n.name: s
+        for n in decomposed.nodes
+        if (s := stamp_of(n)) and not graph_nodes.is_quantizer_node(n)
+    }
+    exported = program.model
+    simplify_and_stamp(exported, stamps)
+    _keep_float_layers_float(exported.graph)
+    _name_things(exported, graph)
+    twin = graph.float_twin() if graph.provenance.precision == "quantized" else None
+    return OnnxModel(ir.to_proto(exported), graph.provenance, twin)
+
+
+def _opset(graph: GraphModel, asked: int | None) -> int:
+    types = {node.args[-1] for node in graph.module.graph.nodes if graph_nodes.is_quantize(node)}
+    if not types & {torch.int16, torch.uint16}:
+        return asked or _DEFAULT_OPSET
+    if asked and asked < _FIRST_OPSET_WITH_16_BITS:
+        raise InputError(f"16-bit activations need opset {_FIRST_OPSET_WITH_16_BITS}, not {asked}")
+    return asked or _FIRST_OPSET_WITH_16_BITS
+
+
+def _keep_float_layers_float(graph: ir.Graph) -> None:
+    """Between a dequantize and a quantize, onnxruntime rounds a float layer's weights itself.
+
+    A Sum of one tensor changes no value, and it hides that pattern.
+    """
+    for node in list(graph):
+        if node.op_type not in ("Conv", "ConvTranspose", "Gemm") or node.inputs[0] is None:
+            continue
+        source, has_float_weight = (
+            node.inputs[0].producer(),
+            onnx_graph.constant(node.inputs[1]) is not None,
+        )
+        if has_float_weight and source and source.op_type == onnx_graph.DEQUANTIZE:
+            stamp = replace(onnx_graph.stamp_of(node), parameters=None)
+            barrier = ir.node("Sum", [node.inputs[0]], metadata_props={STAMP_KEY: stamp.to_json()})
+            barrier.outputs[0].type, barrier.outputs[0].shape = (
+                node.inputs[0].type,
+                node.inputs[0].shape,
+            )
+            graph.insert_before(node, barrier)
+            node.replace_input_with(0, barrier.outputs[0])
+
+
+def _name_things(model: ir.Model, source: GraphModel) -> None:
+    """Readable names, and the notes that let the file be loaded with its layers and history."""
+    graph = model.graph
+    paths = list(output_paths(source.module))
+    if len(paths) != len(graph.outputs):
+        raise InputError("ONNX export needs every output of the model to be a tensor or None")
+    for path, value in zip(paths, graph.outputs, strict=True):
+        value.name = f"output.{path}" if path else "output"
+    seen: Counter[str] = Counter()
+    for node in graph:
+        # The exporter's stack traces would put paths of this computer into a file that ships.
+        for key in [key for key in node.metadata_props if key.startswith("pkg.torch.onnx.")]:
+            if not key.endswith(".name_scopes"):
+                del node.metadata_props[key]
+        is_stamped = STAMP_KEY in node.metadata_props
+        layer = onnx_graph.stamp_of(node).members[0].layer if is_stamped else ""
+        name = f"{layer}/{node.op_type}".removeprefix("/")
+        node.name = f"{name}_{seen[name]}" if seen[name] else name
+        seen[name] += 1
+    first_axis = graph.inputs[0].shape[0] if graph.inputs and graph.inputs[0].shape else None
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        if isinstance(first_axis, ir.SymbolicDim) and value.shape is not None:
+            value.shape = ir.Shape(["batch" if n == first_axis else n for n in value.shape])
+    passes.NameFixPass()(model)
+    graph.metadata_props.clear()
+    model.metadata_props[PROVENANCE_KEY] = source.provenance.to_json()
+    model.metadata_props[OUTPUT_PATHS_KEY] = json.dumps(paths)
+    stored = [name for name in source.weights() if name in graph.initializers]
+    model.metadata_props[WEIGHT_NAMES_KEY] = json.dumps(stored)

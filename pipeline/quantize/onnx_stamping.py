@@ -1,0 +1,100 @@
+"""Simplifies a freshly exported ONNX graph while carrying the layer stamps over to it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer
+
+from pipeline.models import onnx_graph as nodes
+from pipeline.models.stamps import STAMP_KEY, Stamp
+
+_FX_NODE_NAME = re.compile(r"%(\w+) :")
+_PIN_DOMAIN = "quantscope"
+
+
+def simplify_and_stamp(model: ir.Model, stamps: Mapping[str, Stamp]) -> None:
+    """`stamps` is keyed by graph node name, which the exporter also gives to that node's value.
+
+    Constants are folded, but no operators are merged: a merged node would belong to two layers.
+    """
+    graph = model.graph
+    by_value: dict[str | None, str] = {}
+    pins: list[tuple[ir.Node, Stamp]] = []
+    for node in list(graph):
+        origin = _FX_NODE_NAME.match(node.metadata_props.get("pkg.torch.onnx.fx_node", ""))
+        if origin and origin[1] in stamps:
+            node.metadata_props[STAMP_KEY] = text = replace(
+                stamps[origin[1]], output=None
+            ).to_json()
+            by_value.update({value.name: text for value in node.outputs})
+        for value in node.outputs:
+            own = stamps.get(str(value.name))
+            if own and own.output is not None:
+                pins.append((_pin(graph, value), own))
+    _fold(model)
+    _stamp_new_nodes(graph, by_value)
+    for pin, stamp in pins:
+        _mark_output(pin.inputs[0], stamp)
+        graph.outputs.remove(pin.outputs[0])
+        graph.remove(pin, safe=True)
+    del graph.opset_imports[_PIN_DOMAIN]
+    for finish in (
+        passes.RemoveUnusedNodesPass(),
+        passes.RemoveUnusedFunctionsPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.OutputFixPass(),
+        passes.RemoveUnusedOpsetsPass(),
+    ):
+        finish(model)
+    _stamp_new_nodes(graph, {})
+
+
+def _pin(graph: ir.Graph, value: ir.Value) -> ir.Node:
+    """A reader that folding cannot remove, so it still points at the value afterwards."""
+    pin = ir.node("Pin", [value], domain=_PIN_DOMAIN)
+    graph.append(pin)
+    graph.outputs.append(pin.outputs[0])
+    return pin
+
+
+def _fold(model: ir.Model) -> None:
+    def should_fold(node: ir.Node) -> bool | None:
+        return False if nodes.is_quantizer(node) or node.domain == _PIN_DOMAIN else None
+
+    model.graph.opset_imports[_PIN_DOMAIN] = 1
+    passes.InlinePass()(model)
+    for _ in range(2):
+        optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=should_fold)
+        passes.RemoveUnusedNodesPass()(model)
+
+
+def _stamp_new_nodes(graph: ir.Graph, by_value: Mapping[str | None, str]) -> None:
+    """A node that replaces another keeps its value's name, but not its metadata."""
+    for node in reversed(graph):
+        if nodes.is_quantizer(node):
+            node.metadata_props.pop(STAMP_KEY, None)
+        elif STAMP_KEY not in node.metadata_props and node.domain != _PIN_DOMAIN:
+            neighbours = (*node.successors(), *node.predecessors())
+            nearby = (other.metadata_props.get(STAMP_KEY) for other in neighbours)
+            text = by_value.get(node.outputs[0].name) or next(filter(None, nearby), None)
+            if text:
+                node.metadata_props[STAMP_KEY] = text
+
+
+def _mark_output(value: ir.Value | None, stamp: Stamp) -> None:
+    node = value.producer() if value else None
+    # A layer that turned out to do nothing has no node of its own.
+    if (
+        value
+        and node
+        and STAMP_KEY in node.metadata_props
+        and nodes.stamp_of(node).key == stamp.key
+    ):
+        marks = json.loads(node.metadata_props.get(nodes.OUTPUTS_KEY, "{}"))
+        node.metadata_props[nodes.OUTPUTS_KEY] = json.dumps({**marks, value.index(): stamp.output})

@@ -1,0 +1,100 @@
+"""Quantization-aware training: the weights learn, and the calibrated ranges stay fixed."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from pipeline import plugins
+from pipeline.data.batch import Batch, Data
+from pipeline.errors import InputError
+from pipeline.models import graph_nodes as nodes
+from pipeline.models.base import Model
+from pipeline.models.graph import GraphModel
+from pipeline.models.graph_program import call_structure
+from pipeline.models.graph_quantizers import with_observers_lowered
+from pipeline.quantize.calibration import calibrate, fingerprint
+from pipeline.quantize.losses import choose_loss
+from pipeline.quantize.recipe import Recipe
+from pipeline.quantize.training import minimise
+
+_BATCHES_SCORED = 4
+
+
+def calibrated_start(model: Model, data: Data, recipe: Recipe, recipe_is_own: bool) -> GraphModel:
+    """A calibrated model keeps its quantizers, unless this stage has another recipe of its own."""
+    if model.provenance.precision == "float":
+        return calibrate(model, data, recipe)
+    if not isinstance(model, GraphModel) or model.provenance.precision != "fake_quantized":
+        raise InputError("qat needs a float model or a fake-quantized PT2E graph")
+    if recipe_is_own and recipe.to_mapping() != model.provenance.recipe:
+        twin = model.float_twin()
+        assert twin is not None
+        return calibrate(twin, data, recipe)
+    return model.on("cpu")
+
+
+def fine_tune(
+    start: GraphModel, data: Data, *, steps: int, lr: float, loss: plugins.Reference
+) -> tuple[GraphModel, dict[str, Any]]:
+    """The fine-tuned model, and a summary of the run."""
+    tuned = copy.deepcopy(with_observers_lowered(start.module))
+    trainable = _differentiable(tuned)
+    teacher = start.float_twin()
+    assert teacher is not None
+
+    def forward(batch: Batch, module: GraphModule = trainable) -> Any:
+        args, kwargs = call_structure(module, start.flat_inputs(batch))
+        return module.forward(*args, **kwargs)
+
+    name, loss_of = choose_loss(loss, data, torch.no_grad()(lambda b: forward(b, teacher.module)))
+
+    @torch.no_grad()
+    def score() -> float:
+        batches = itertools.islice(data, _BATCHES_SCORED)
+        return float(torch.stack([loss_of(forward(batch), batch) for batch in batches]).mean())
+
+    before = score()
+    minimise(forward, trainable.parameters(), loss_of, data, steps, lr)
+    summary = {"loss": name, "steps": steps, "lr": lr, "loss_before": before, "loss_after": score()}
+    with torch.no_grad():
+        for parameter_name, parameter in trainable.named_parameters():
+            tuned.get_parameter(parameter_name).copy_(parameter)
+    provenance = start.provenance
+    if steps:
+        identity = fingerprint(tuned)
+        fitted_on = provenance.fitted_on | set(data.digests)
+        provenance = replace(
+            provenance, quantization_id=identity, tuned_weights_id=identity, fitted_on=fitted_on
+        )
+    return GraphModel(tuned, provenance), summary
+
+
+def _differentiable(module: GraphModule) -> GraphModule:
+    """A copy in which each quantize-dequantize pair lets gradients straight through."""
+    module = copy.deepcopy(module).requires_grad_(True)
+    graph = module.graph
+    for node in [node for node in graph.nodes if nodes.is_quantize(node)]:
+        given = nodes.arguments(node)
+        limits = given["quant_min"], given["quant_max"]
+        with graph.inserting_before(node):
+            if given["dtype"] is torch.int32:  # a bias, whose rounding is too fine to matter
+                rounded = given["input"]
+            elif "axis" in given:
+                zero_points = graph.call_method("int", (given["zero_points"],))
+                grid = given["input"], given["scales"], zero_points, given["axis"], *limits
+                rounded = graph.call_function(torch.fake_quantize_per_channel_affine, grid)
+            else:
+                grid = given["input"], given["scale"], given["zero_point"], *limits
+                rounded = graph.call_function(torch.fake_quantize_per_tensor_affine, grid)
+        for dequantize in list(node.users):
+            dequantize.replace_all_uses_with(rounded)
+            graph.erase_node(dequantize)
+        graph.erase_node(node)
+    module.recompile()
+    return module

@@ -1,0 +1,82 @@
+"""The training loop, and training of a float model with it."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipeline import plugins, progress
+from pipeline.data.batch import Batch, Data
+from pipeline.errors import InputError
+from pipeline.models.base import Model
+from pipeline.models.eager import EagerModel
+from pipeline.quantize.losses import Loss, choose_loss
+
+
+def train(
+    model: Model, data: Data, *, epochs: int, lr: float, loss: plugins.Reference
+) -> tuple[EagerModel, dict[str, Any]]:
+    """A trained copy, and a summary of the run."""
+    if not isinstance(model, EagerModel) or model.provenance.precision != "float":
+        raise InputError("only a float nn.Module can be trained. For a quantized one, use `qat`.")
+    fitted_on = model.provenance.fitted_on | set(data.digests)
+    module = copy.deepcopy(model.on("cpu").module).train()
+    trained = EagerModel(module, replace(model.provenance, fitted_on=fitted_on))
+    name, loss_of = choose_loss(loss, data)
+
+    def forward(batch: Batch) -> Any:
+        args, kwargs = trained.bind(batch)
+        return module(*args, **kwargs)
+
+    steps = epochs * math.ceil(data.samples / data.batch_size)
+    losses = minimise(forward, module.parameters(), loss_of, data, steps, lr)
+    module.eval()
+    last_epoch = losses[-steps // epochs :]
+    return trained, {"loss": name, "steps": steps, "final_loss": sum(last_epoch) / len(last_epoch)}
+
+
+def minimise(
+    forward: Callable[[Batch], Any],
+    parameters: Iterable[nn.Parameter],
+    loss_of: Loss,
+    data: Data,
+    steps: int,
+    lr: float,
+) -> list[float]:
+    """Adam with cosine decay over shuffled passes of the data. Returns each step's loss."""
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    if not trainable:
+        raise InputError("the model has no parameters that require gradients")
+    optimizer = torch.optim.Adam(trainable, lr=lr)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, max(steps, 1))
+    losses = []
+    with torch.enable_grad():
+        for batch in progress.track(itertools.islice(_endless(data), steps), "training", steps):
+            loss = loss_of(forward(batch), batch)
+            losses.append(loss.item())
+            if not math.isfinite(losses[-1]):
+                raise InputError(
+                    f"the loss became {losses[-1]} at step {len(losses)}. "
+                    f"Lower `lr` (now {lr}), or look for NaN in the data."
+                )
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+    optimizer.zero_grad()
+    return losses
+
+
+def _endless(data: Data) -> Iterator[Batch]:
+    # BatchNorm cannot train on a leftover of one sample. Each pass leaves out another.
+    leftover_of_one = data.samples > data.batch_size > 1 == data.samples % data.batch_size
+    while True:
+        shuffled = data.shuffled()
+        yield from replace(shuffled, indices=shuffled.indices[:-1]) if leftover_of_one else shuffled

@@ -1,0 +1,1 @@
+"""Stores reports, and shows them. Every view is made from the stored JSON, without torch."""

@@ -1,0 +1,98 @@
+"""The record of one run or sweep: `manifest.json`."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+from pydantic import BaseModel, Field
+
+SCHEMA = 1
+RunStatus = Literal["running", "ok", "failed", "interrupted"]
+
+_PACKAGES = (
+    "quantscope",
+    "torch",
+    "torchao",
+    "onnx",
+    "onnxscript",
+    "onnxruntime",
+    "numpy",
+    "hydra-core",
+)
+_SAME_START_SECONDS = 2.0
+
+
+class StageRecord(BaseModel):
+    kind: str
+    status: Literal["ok", "cached", "failed", "skipped"]
+    reason: str | None = None
+    seconds: float = 0.0
+
+
+class JobRecord(BaseModel):
+    number: int
+    overrides: list[str]
+    status: RunStatus
+
+
+class Process(BaseModel):
+    """Who writes a run, so that a dead one is not taken for running."""
+
+    host: str = Field(default_factory=platform.node)
+    pid: int = Field(default_factory=os.getpid)
+    started: float = Field(default_factory=lambda: psutil.Process().create_time())
+
+    def is_dead(self) -> bool:
+        if self.host != platform.node():
+            return False  # there is no telling from here
+        try:
+            process = psutil.Process(self.pid)
+            is_another = abs(process.create_time() - self.started) > _SAME_START_SECONDS
+            return is_another or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return True
+
+
+class Manifest(BaseModel):
+    name: str
+    status: RunStatus = "running"
+    started: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    seconds: float | None = None
+    overrides: list[str] = Field(default_factory=list)
+    verdict: str | None = None
+    failed_gates: list[str] = Field(default_factory=list)
+    stages: dict[str, StageRecord] = Field(default_factory=dict)
+    jobs: list[JobRecord] | None = None  # only a sweep has them
+    environment: dict[str, Any] = Field(default_factory=dict)
+    inputs: dict[str, Any] = Field(default_factory=dict)
+    process: Process | None = None  # only while it runs
+
+
+def environment() -> dict[str, Any]:
+    return {
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "processor": _processor(),
+        "cpus": os.cpu_count(),
+        "packages": {name: _version(name) for name in _PACKAGES},
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text(errors="replace").splitlines() if cpuinfo.is_file() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())

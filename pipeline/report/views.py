@@ -1,0 +1,96 @@
+"""Writes the CSV, Markdown and HTML views of stored reports."""
+
+from __future__ import annotations
+
+import csv
+import importlib.util
+import io
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from pipeline.report import digest, formats, store
+from pipeline.report.charts import error_charts
+from pipeline.results import Result
+
+_CHART_LIBRARY = "plotly.min.js"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# An underscore inside a word is no markup, and layer names are full of them.
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$@]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def write_tables(folder: Path, result: Result) -> None:
+    for name, rows in result.tables.items():
+        text = io.StringIO()
+        columns = result.columns_of(name)
+        writer = csv.writer(text)
+        writer.writerow(map(_csv_cell, columns))
+        writer.writerows([_csv_cell(row.get(column)) for column in columns] for row in rows)
+        store.write_text(folder / f"{name}.csv", text.getvalue())
+
+
+def write_pages(report: store.Report) -> None:
+    charts = error_charts(report)
+    fields: dict[str, Any] = {
+        "report": report,
+        "verdict": digest.verdict(report),
+        "jobs": digest.job_grid(report),
+        "models": digest.model_grid(report),
+        "topics": digest.topics(report),
+        "problems": digest.stage_problems(report),
+        "charts": charts,
+    }
+    if charts and report.is_job:  # a sweep's jobs share one copy of the library
+        store.write_text(report.folder.parent / _CHART_LIBRARY, _chart_library())
+        fields["library_url"] = f"../{_CHART_LIBRARY}"
+    elif charts:
+        fields["library"] = _chart_library()
+    store.write_text(report.folder / "index.html", _render("report.html", fields))
+    store.write_text(report.folder / "report.md", _render("report.md", fields))
+
+
+def write_index(root: Path) -> None:
+    experiments: dict[str, list[Any]] = {}
+    for folder, manifest in store.stored_runs(root):
+        has_page = (folder / "index.html").is_file()
+        experiments.setdefault(folder.parent.name, []).insert(0, (folder.name, manifest, has_page))
+    store.write_text(root / "index.html", _render("index.html", {"experiments": experiments}))
+
+
+def _render(template: str, fields: dict[str, Any]) -> str:
+    return _templates().get_template(template).render(fields)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("pipeline.report"),
+        autoescape=jinja2.select_autoescape(["html"]),
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.globals.update(cell=formats.cell, column_help=formats.COLUMN_HELP)
+    templates.filters["md"] = _markdown_text
+    return templates
+
+
+def _chart_library() -> str:
+    spec = importlib.util.find_spec("plotly")  # found, not imported, which is slow
+    assert spec is not None and spec.origin is not None
+    return (Path(spec.origin).parent / "package_data" / _CHART_LIBRARY).read_text(encoding="utf-8")
+
+
+def _markdown_text(value: Any) -> str:
+    return _MARKDOWN_SYNTAX.sub(lambda match: "\\" + match[0], formats.printable(str(value)))
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    is_formula = isinstance(value, str) and value.startswith(_FORMULA_STARTS)
+    return f"'{value}" if is_formula else value

@@ -1,0 +1,139 @@
+"""The stages that analyse. Each hands its options to the function of the same name."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from pipeline import plugins
+from pipeline.analysis.metric_options import Threshold, bounds_of, user_metrics
+from pipeline.analysis.placement.target import Target
+from pipeline.errors import InputError, did_you_mean
+from pipeline.results import Result
+from pipeline.stages.base import (
+    Context,
+    DeviceName,
+    NameOrUserCode,
+    Outcome,
+    Product,
+    Stage,
+    UserCode,
+)
+
+
+class Analysis(Stage):
+    """Calls `function(models, data, **options)`, with the models by stage id."""
+
+    takes: ClassVar = {"models": Product.MODEL, "data": Product.DATA}
+
+    models: list[str] = Field(min_length=1)
+    data: str
+
+    def function_path(self) -> str:
+        return f"pipeline.{self.kind}"
+
+    def options(self, context: Context) -> dict[str, Any]:
+        return {name: value for name, value in self if name not in ("kind", "models", "data")}
+
+    def run(self, context: Context) -> Outcome:
+        models: dict[str, Any] = {}
+        for name in self.models:  # a model may be held against itself, as a control
+            repeats = sum(key.partition("#")[0] == name for key in models)
+            models[f"{name}#{repeats}" if repeats else name] = context.values[name]
+        function = plugins.function_of(self.function_path())
+        result = function(models, context.values[self.data], **self.options(context))
+        if not isinstance(result, Result):
+            found = type(result).__name__
+            raise InputError(f"{self.function_path()} must return a pipeline.Result, not a {found}")
+        return Outcome(result)
+
+
+class UserAnalysis(Analysis):
+    """A `kind` that is a dotted path. Its function checks its own options when it runs."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @field_validator("kind")
+    @classmethod
+    def _is_importable(cls, kind: str) -> str:
+        plugins.require_module(kind)
+        return kind
+
+    def function_path(self) -> str:
+        return self.kind
+
+
+class CheckShared(Analysis):
+    is_leaf: UserCode | None = None
+
+
+class CheckFused(Analysis):
+    verify: bool = True
+
+
+class _Comparison(Analysis):
+    models: list[str] = Field(min_length=2)
+    against: Literal["first", "previous"] = "first"
+    metrics: list[NameOrUserCode] = Field(default_factory=list)
+
+    @field_validator("metrics")
+    @classmethod
+    def _are_known(cls, metrics: list[Any]) -> list[Any]:
+        user_metrics(metrics)
+        return metrics
+
+
+class CompareWeights(_Comparison):
+    pass
+
+
+class FeaturemapSimilarity(_Comparison):
+    thresholds: dict[str, Threshold] | None = None
+    local: bool = True
+    devices: dict[str, DeviceName] | None = None
+    channel_axis: int | None = None
+
+    @model_validator(mode="after")
+    def _names_are_known(self) -> Self:
+        bounds_of(self.thresholds or {}, self.metrics)
+        for name in self.devices or {}:
+            if name.partition("#")[0] not in self.models:
+                raise InputError(
+                    f"`devices` names '{name}', which is not in `models`. {did_you_mean(name, self.models)}"
+                )
+        return self
+
+
+class Evaluate(Analysis):
+    metrics: list[UserCode] = Field(default_factory=list)
+    output: str | None = None
+    class_axis: int | None = None
+    device: DeviceName | None = None
+
+
+class DeployDevice(Analysis):
+    group_options: ClassVar = ("target",)
+
+    target: Target
+    batch_size: PositiveInt = 1
+
+
+class Latency(Analysis):
+    device: DeviceName | None = None  # None: the `device` group's
+    threads: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    warmup: NonNegativeInt = 5
+    runs: PositiveInt = 200
+    max_seconds: PositiveFloat = 2.0
+
+    def options(self, context: Context) -> dict[str, Any]:
+        return super().options(context) | {"device": self.device or context.device}

@@ -1,0 +1,130 @@
+"""What every stage has in common."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator
+
+from pipeline import configs, plugins
+from pipeline.errors import InputError
+from pipeline.models.device_names import device_type
+from pipeline.results import Result
+
+
+class Product(Flag):
+    """What a stage can give, as far as the config tells. An edge needs one of them to fit."""
+
+    RESULT = auto()
+    DATA = auto()
+    FLOAT = auto()
+    FAKE_QUANTIZED = auto()
+    QUANTIZED = auto()
+    ONNX = auto()
+    TORCH = FLOAT | FAKE_QUANTIZED | QUANTIZED
+    MODEL = TORCH | ONNX
+
+    def describe(self) -> str:
+        return _WORDS.get(self) or " or ".join(_WORDS[part] for part in self)
+
+
+_WORDS = {
+    Product.RESULT: "only a report",
+    Product.DATA: "data",
+    Product.FLOAT: "a float torch model",
+    Product.FAKE_QUANTIZED: "a fake-quantized model",
+    Product.QUANTIZED: "a converted model",
+    Product.ONNX: "an ONNX model",
+    Product.TORCH: "a torch model",
+    Product.MODEL: "a model",
+}
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The chosen entry of each config group, and the folders where others can be found."""
+
+    entries: Mapping[str, Mapping[str, Any]]
+    folders: Sequence[Path] = ()
+
+    def option(self, group: str, own: Any) -> Any:
+        """A stage's `recipe` or `target`: a name replaces the entry, and a mapping merges over it."""
+        if isinstance(own, str):
+            return configs.read_entry(group, own, self.folders)
+        if group == "target" and isinstance(own, Mapping) and {"name", "accelerator"} <= set(own):
+            return own  # a whole other target must not inherit the operators of this one
+        if own is None or isinstance(own, Mapping):
+            return configs.merged(self.entries[group], own or {})
+        raise InputError(f"should be a name or a mapping, not {own!r}")
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the runner hands to a stage."""
+
+    stage_id: str
+    written_options: Collection[str]  # those that the stage itself sets, as opposed to a group
+    folder: Path
+    seed: int  # the run's. The generators are already seeded from it and the stage's id.
+    device: str
+    values: Mapping[str, Any]  # what the stages on its edges gave
+    stages: Mapping[str, Stage]
+
+
+@dataclass
+class Outcome:
+    result: Result
+    value: Any = None
+    inputs: dict[str, Any] = field(default_factory=dict)  # what it read from outside the run
+
+
+class Stage(configs.Options):
+    """A subclass declares its options as fields, and its edges in `takes`."""
+
+    takes: ClassVar[Mapping[str, Product]] = {}
+    gives: ClassVar[Product] = Product.RESULT
+    # The group whose entry stands in for its options, and the options that are a group's entry.
+    source_group: ClassVar[str | None] = None
+    group_options: ClassVar[tuple[str, ...]] = ()
+
+    kind: str
+
+    @classmethod
+    def product(cls, options: Mapping[str, Any]) -> Product:
+        """What the stage gives. The options have not been validated yet."""
+        return cls.gives
+
+    def run(self, context: Context) -> Outcome:
+        raise NotImplementedError
+
+
+def _existing_file(path: str) -> str:
+    if not Path(path).expanduser().exists():
+        raise InputError(f"no such file: {path}")
+    return path
+
+
+def _importable(reference: str | dict[str, Any]) -> str | dict[str, Any]:
+    plugins.require_module(reference)
+    return reference
+
+
+def _device(name: str) -> str:
+    device_type(name)
+    return name
+
+
+def _importable_unless_built_in(reference: str | dict[str, Any]) -> str | dict[str, Any]:
+    return (
+        reference if isinstance(reference, str) and "." not in reference else _importable(reference)
+    )
+
+
+ExistingFile = Annotated[str, AfterValidator(_existing_file)]
+UserCode = Annotated[str | dict[str, Any], AfterValidator(_importable)]
+NameOrUserCode = Annotated[str | dict[str, Any], AfterValidator(_importable_unless_built_in)]
+DeviceName = Annotated[str, AfterValidator(_device)]

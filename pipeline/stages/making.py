@@ -1,0 +1,157 @@
+"""The stages that make one model from another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import Field, NonNegativeInt, PositiveFloat
+
+from pipeline import progress
+from pipeline.quantize.recipe import Recipe
+from pipeline.results import Finding, Result
+from pipeline.stages.base import Context, Outcome, Product, Stage
+from pipeline.stages.sources import LoadModel, LossOption, Training
+
+if TYPE_CHECKING:
+    from pipeline.models.base import Model
+
+_WORSE_LOSS = 1.1  # QAT's loss is scored on a few batches, so it may rise a little by chance
+
+
+class _Maker(Stage):
+    model: str
+    save: bool = True  # into the stage's folder, for `load_model` to read
+
+    def _made(
+        self,
+        model: Model,
+        context: Context,
+        summary: dict[str, Any],
+        findings: Sequence[Finding] = (),
+    ) -> Outcome:
+        file = None
+        if self.save:
+            progress.announce("saving")
+            context.folder.mkdir(parents=True, exist_ok=True)
+            file = model.save(context.folder).name
+        summary = {**model.describe(), **summary, "file": file}
+        return Outcome(Result(kind=self.kind, summary=summary, findings=list(findings)), model)
+
+
+class Train(_Maker, Training):
+    """Trains a float model as its entry's `train` asks. Options set here take precedence."""
+
+    takes: ClassVar = {"model": Product.TORCH, "data": Product.DATA}
+    gives: ClassVar = Product.TORCH
+
+    data: str
+
+    def run(self, context: Context) -> Outcome:
+        from pipeline.quantize.training import train
+
+        model, source = context.values[self.model], context.stages[self.model]
+        entry = (source.train if isinstance(source, LoadModel) else None) or Training()
+        own = self.model_dump(include=set(Training.model_fields), exclude_unset=True)
+        options = entry.model_dump() | own
+        if not options["epochs"]:
+            summary = {**model.describe(), "trained": False}
+            return Outcome(Result(kind=self.kind, summary=summary), model)
+        trained, summary = train(model, context.values[self.data], **options)
+        return self._made(trained, context, {"trained": True, **summary})
+
+
+class Fuse(_Maker):
+    """The float model as a graph, with BatchNorm folded and activations grouped."""
+
+    takes: ClassVar = {"model": Product.FLOAT, "data": Product.DATA}
+    gives: ClassVar = Product.FLOAT
+
+    data: str
+
+    def run(self, context: Context) -> Outcome:
+        from pipeline.quantize.fusion import fuse
+
+        data = context.values[self.data]
+        fused = fuse(context.values[self.model], data)
+        groups = sum(len(step.members) > 1 for step in fused.flow(data.first()).steps.values())
+        return self._made(fused, context, {"groups": groups})
+
+
+class Calibrate(_Maker):
+    """A fake-quantized model, with ranges observed on the data."""
+
+    takes: ClassVar = {"model": Product.FLOAT, "data": Product.DATA}
+    gives: ClassVar = Product.FAKE_QUANTIZED
+    group_options: ClassVar = ("recipe",)
+
+    data: str
+    recipe: Recipe
+
+    def run(self, context: Context) -> Outcome:
+        from pipeline.quantize.calibration import calibrate
+
+        data = context.values[self.data]
+        model = calibrate(context.values[self.model], data, self.recipe)
+        summary = {"samples": data.samples, "recipe": model.provenance.recipe}
+        return self._made(model, context, summary)
+
+
+class Qat(_Maker):
+    """Fine-tunes a fake-quantized model. A float one is calibrated on the same data first."""
+
+    takes: ClassVar = {"model": Product.FLOAT | Product.FAKE_QUANTIZED, "data": Product.DATA}
+    gives: ClassVar = Product.FAKE_QUANTIZED
+    group_options: ClassVar = ("recipe",)
+
+    data: str
+    recipe: Recipe
+    steps: NonNegativeInt = 40
+    lr: PositiveFloat = 1e-5
+    loss: LossOption = "auto"
+
+    def run(self, context: Context) -> Outcome:
+        from pipeline.quantize.qat import calibrated_start, fine_tune
+
+        data, has_own_recipe = context.values[self.data], "recipe" in context.written_options
+        start = calibrated_start(context.values[self.model], data, self.recipe, has_own_recipe)
+        model, summary = fine_tune(start, data, steps=self.steps, lr=self.lr, loss=self.loss)
+        before, after = summary["loss_before"], summary["loss_after"]
+        worse = Finding(
+            code="qat_worse",
+            severity="warning",
+            model=context.stage_id,
+            message=f"fine-tuning raised the training loss from {before:.4g} to {after:.4g}",
+            advice=f"Lower the learning rate: ++stages.{context.stage_id}.lr={self.lr / 10:g}",
+        )
+        findings = [worse] if after - before > (_WORSE_LOSS - 1) * abs(before) else []
+        return self._made(model, context, {**summary, "recipe": model.provenance.recipe}, findings)
+
+
+class Convert(_Maker):
+    """The quantized model, with its weights stored as integers."""
+
+    takes: ClassVar = {"model": Product.FAKE_QUANTIZED}
+    gives: ClassVar = Product.QUANTIZED
+
+    def run(self, context: Context) -> Outcome:
+        from pipeline.quantize.calibration import convert
+
+        return self._made(convert(context.values[self.model]), context, {})
+
+
+class ExportOnnx(_Maker):
+    """The model as ONNX: QDQ when it is quantized."""
+
+    takes: ClassVar = {"model": Product.TORCH, "data": Product.DATA}
+    gives: ClassVar = Product.ONNX
+
+    data: str
+    opset: int | None = Field(None, ge=18)
+
+    def run(self, context: Context) -> Outcome:
+        from pipeline.analysis.kernel_census import kernel_census
+        from pipeline.quantize.onnx_export import to_onnx
+
+        model = to_onnx(context.values[self.model], context.values[self.data], self.opset)
+        return self._made(model, context, *kernel_census(context.stage_id, model))

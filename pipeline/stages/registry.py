@@ -1,0 +1,35 @@
+"""The kinds of stage, by the names that config uses."""
+
+from __future__ import annotations
+
+from pipeline.errors import InputError, did_you_mean
+from pipeline.stages import analyses, making, sources
+from pipeline.stages.base import Stage
+
+KINDS: dict[str, type[Stage]] = {
+    "load_model": sources.LoadModel,
+    "load_data": sources.LoadData,
+    "train": making.Train,
+    "fuse": making.Fuse,
+    "calibrate": making.Calibrate,
+    "qat": making.Qat,
+    "convert": making.Convert,
+    "export_onnx": making.ExportOnnx,
+    "check_shared": analyses.CheckShared,
+    "check_fused": analyses.CheckFused,
+    "compare_weights": analyses.CompareWeights,
+    "featuremap_similarity": analyses.FeaturemapSimilarity,
+    "evaluate": analyses.Evaluate,
+    "deploy_device": analyses.DeployDevice,
+    "latency": analyses.Latency,
+}
+
+
+def stage_class(kind: object) -> type[Stage]:
+    if not isinstance(kind, str):
+        raise InputError("is required" if kind is None else f"should be text, not {kind!r}")
+    if "." in kind:
+        return analyses.UserAnalysis
+    if kind not in KINDS:
+        raise InputError(f"unknown kind '{kind}'. {did_you_mean(kind, KINDS)}")
+    return KINDS[kind]
