@@ -58,6 +58,10 @@ class Measurement:
             if self.scale:
                 self.local_channels.add(replayed, candidate)
 
+    @property
+    def has_local(self) -> bool:
+        return bool(self.local.count or self.local.nonfinite)
+
     def _start_over(self) -> None:
         self.total, self.local = ErrorSums(), ErrorSums()
         self.extra = ExtraSums(self._extras, self._channel_axis)

@@ -42,17 +42,18 @@ def judge(
     subject = f"{layer}" if layer else f"the model's output {row['output']}".strip()
     subject += f" (call {row['call']})" if row.get("call") else ""
     reference, model = comparison.reference.name, comparison.candidate.name
-    own = measurement.local if row["local_state"] != "not_measured" else measurement.total
+    own = measurement.local if layer and measurement.has_local else measurement.total
     if own.state == "nonfinite":
         return Finding(
             code="nonfinite",
             severity="error",
             model=model,
             layer=layer,
-            message=f"{subject}: {own.nonfinite_one_sided} value(s) are NaN or infinite in only one of {model} and {reference}",
+            message=f"{subject}: {own.nonfinite_one_sided} value(s) are NaN or infinite in only "
+            f"one of {model} and {reference}",
             advice="Look for an overflow, or a division by a value that rounding made zero.",
         )
-    beyond_rounding = comparison.same_quantization and _beyond_rounding(measurement, row["scale"])
+    beyond_rounding = _beyond_rounding(measurement) if comparison.same_quantization else None
     faults = [*filter(None, [beyond_rounding]), *_broken_bounds(measurement, row, bounds)]
     if not faults:
         return None
@@ -71,29 +72,28 @@ def judge(
     )
 
 
-def _beyond_rounding(measurement: Measurement, scale: float | None) -> str | None:
-    local = measurement.local
+def _beyond_rounding(measurement: Measurement) -> str | None:
+    local, scale = measurement.local, measurement.scale
     largest, typical = local.max_steps(scale), local.rms_steps(scale)
     if largest is not None and typical is not None:
         # At 16 bits a step nears float32's own error, so the gap must show in the SQNR too.
         is_float_noise = local.sqnr_db is not None and local.sqnr_db > 2 * _ROUNDING_SQNR_DB
         if (largest > _ROUNDING_MAX_STEPS or typical > _ROUNDING_RMS_STEPS) and not is_float_noise:
-            return f"with the same input it is off by up to {largest:.0f} steps, which is more than rounding"
+            return f"given the same input it is up to {largest:.0f} steps off, more than rounding"
     elif local.sqnr_db is not None and local.sqnr_db < _ROUNDING_SQNR_DB:
-        return f"with the same input it agrees to {local.sqnr_db:.1f} dB, which is less than rounding explains"
+        return f"given the same input it agrees to only {local.sqnr_db:.1f} dB"
     return None
 
 
 def _broken_bounds(
     measurement: Measurement, row: Mapping[str, Any], bounds: Mapping[str, Bound]
 ) -> list[str]:
-    has_local = row["local_state"] != "not_measured"
     default = (
         {
             "local_sqnr_db": Bound(min=DEFAULT_LOCAL_SQNR_DB),
             "local_channel_sqnr_db": Bound(min=DEFAULT_CHANNEL_SQNR_DB),
         }
-        if has_local
+        if measurement.has_local
         else {"sqnr_db": Bound(min=DEFAULT_SQNR_DB_WITHOUT_LOCAL)}
     )
     faults = []

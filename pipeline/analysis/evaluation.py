@@ -115,7 +115,8 @@ def _counterpart(outputs: Mapping[str, Tensor], path: str, reference: Tensor, mo
     value = outputs[path] if path in outputs else next(iter(outputs.values()))
     if value.shape != reference.shape:
         raise InputError(
-            f"{model} gives shape {list(value.shape)}, but the reference gives {list(reference.shape)}"
+            f"{model} gives shape {list(value.shape)}, but the reference gives "
+            f"{list(reference.shape)}"
         )
     return value
 
@@ -146,7 +147,7 @@ def _add_batch(
         score.accuracy.reason = score.agreement.reason = reason
         return
     predicted = _classes(value, axis)
-    score.agreement.add((predicted == _classes(reference, axis)))
+    score.agreement.add(predicted == _classes(reference, axis))
     if labels is None:
         return
     if labels.is_floating_point() and not labels.equal(labels.round()):
@@ -231,6 +232,7 @@ def _nonfinite(row: Row) -> Finding:
         code="nonfinite",
         severity="error",
         model=row["model"],
-        message=f"the output holds NaN or infinity in only one of {row['model']} and {row['reference']}",
+        message=f"the output holds NaN or infinity in only one of {row['model']} and "
+        f"{row['reference']}",
         advice="featuremap_similarity names the layer where it starts.",
     )

@@ -47,7 +47,8 @@ def check_fused(models: Models, data: Any, *, verify: bool = True) -> Result:
     `verify` fuses a copy of each float model and compares the outputs.
     """
     named, stream = named_models(models), as_data(data)
-    rows, checks, findings = [], [], []
+    rows, checks = [], []
+    findings: list[Finding] = []
     for name, model in named.items():
         patterns = find_patterns(model.flow(stream.first()), merge_shared=model.provenance.fused)
         for row, finding in (item for pattern in patterns for item in _rows(name, model, pattern)):
@@ -127,7 +128,8 @@ def _changed_output(check: VerificationRow) -> Finding:
         code="fusion_changes_output",
         severity="warning",
         model=check.model,
-        message=f"the fused copy's output differs from the model's by up to {check.max_abs_error or 0:.3g}",
+        message="the fused copy's output differs from the model's by up to "
+        f"{check.max_abs_error or 0:.3g}",
         advice="Run featuremap_similarity on the model and its `fuse` stage to find the layer. "
         "Randomness in forward, or half precision, has the same effect.",
     )

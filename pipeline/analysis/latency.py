@@ -117,7 +117,7 @@ def _measure(models: Mapping[str, Model], setup: Setup) -> tuple[Outcome, bool]:
     outcome = measure_in_subprocess(models, setup)
     if set(models) <= {*outcome.samples, *outcome.absent, *outcome.failed}:
         return outcome, True
-    # Models that are compared must be timed side by side, so all of them stay with the one that cannot move.
+    # Speed-ups need models timed side by side, so all stay with the one that cannot move.
     return measure(models, setup), False
 
 
@@ -153,7 +153,8 @@ def _findings(row: TimingRow) -> Iterator[Finding]:
             code="slower",
             severity="warning",
             model=row.model,
-            message=f"{row.model} runs at {row.speedup:.2f}× the speed of {row.reference} on {row.device} "
+            message=f"{row.model} runs at {row.speedup:.2f}× the speed of {row.reference} on "
+            f"{row.device} "
             f"(95% interval {row.speedup_low:.2f} to {row.speedup_high:.2f})",
             advice="Layers on float kernels, 16-bit activations and very small layers cost more in "
             "conversions than integers save. The export_onnx stage lists the kernels that run.",
@@ -163,7 +164,8 @@ def _findings(row: TimingRow) -> Iterator[Finding]:
             code="noisy_timing",
             severity="warning",
             model=row.model,
-            message=f"the middle half of the timings spans {row.iqr_ms / row.median_ms:.0%} of the median",
+            message=f"the middle half of the timings spans {row.iqr_ms / row.median_ms:.0%} "
+            "of the median",
             advice="Close other programs, or raise `runs` and `max_seconds`, before you quote it.",
         )
     if not row.isolated:
@@ -171,7 +173,8 @@ def _findings(row: TimingRow) -> Iterator[Finding]:
             code="timed_in_process",
             severity="info",
             model=row.model,
-            message="timed in the main process, since a model of this runtime could not be saved for a fresh one",
+            message="timed in the main process, since a model of this runtime could not be saved "
+            "for a fresh one",
         )
 
 

@@ -22,7 +22,8 @@ def overlap_findings(models: Mapping[str, Model], data: Data) -> list[Finding]:
                     model=name,
                     message=f"{seen} of the {data.samples} samples measured here were also used to "
                     "train or calibrate the model, so its figures may flatter it",
-                    advice="Load the data once with split: calibration (or train) and once with split: eval.",
+                    advice="Load the data once with split: calibration (or train) and once with "
+                    "split: eval.",
                 )
             )
     return findings

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pipeline.models.flow import ACTIVATIONS, Flow, Key, Kind, Member, Step, Tap
@@ -37,14 +39,20 @@ class Pairing:
 def pair_layers(reference: Flow, candidate: Flow) -> Pairing:
     """Pairs come in the reference's running order."""
     references, candidates = _groups(reference, candidate), _groups(candidate, reference)
+    call_counts = [
+        Counter(member.layer for member in flow.members() if member.kind is not Kind.IDENTITY)
+        for flow in (reference, candidate)
+    ]
     pairing = Pairing()
     reasons: dict[Key, str] = {}
     for key, (members, step) in references.items():
         if key not in candidates:
             continue
         other_members, other = candidates[key]
-        if members[-1].peers != other_members[-1].peers:
-            reasons[key] = "its module makes a different number of such calls in the two models"
+        # Calls are told apart by counting them, so one more or less would shift the rest.
+        counts = {calls[key.layer] for calls in call_counts} - {0}
+        if members[-1].peers != other_members[-1].peers or len(counts) > 1:
+            reasons[key] = "the two models make a different number of such calls"
             continue
         reasons[key] = "its outputs cannot be told apart in one of the models"
         for path in (path for path in step.outputs if path in other.outputs):
@@ -54,7 +62,14 @@ def pair_layers(reference: Flow, candidate: Flow) -> Pairing:
                 pairing.pairs.append(pair)
             elif scale and scale == step.outputs[path].scale:
                 pairing.quantized_handovers.append(pair)
-    covered = {member.key for pair in pairing.pairs for member in pair.members}
+    pairing.unmatched = list(_unmatched(reference, candidate, pairing.pairs, reasons))
+    return pairing
+
+
+def _unmatched(
+    reference: Flow, candidate: Flow, pairs: list[Pair], reasons: dict[Key, str]
+) -> Iterator[Unmatched]:
+    covered = {member.key for pair in pairs for member in pair.members}
     for flow, other_flow, side in (
         (reference, candidate, "reference"),
         (candidate, reference, "candidate"),
@@ -65,9 +80,8 @@ def pair_layers(reference: Flow, candidate: Flow) -> Pairing:
                 continue
             grouped = "the two models fuse it with different layers"
             fallback = grouped if member.key in elsewhere else f"only the {side} runs it"
-            pairing.unmatched.append(Unmatched(member, reasons.get(member.key, fallback)))
+            yield Unmatched(member, reasons.get(member.key, fallback))
             covered.add(member.key)
-    return pairing
 
 
 def _groups(flow: Flow, other: Flow) -> dict[Key, tuple[tuple[Member, ...], Step]]:
@@ -81,11 +95,14 @@ def _groups(flow: Flow, other: Flow) -> dict[Key, tuple[tuple[Member, ...], Step
     absorbed: set[Key] = set()
     for step in flow.steps.values():
         members, counterpart = step.members, other.steps.get(step.key)
+        own_next = flow.sole_reader(step)
         while counterpart and step.kind not in (Kind.IDENTITY, Kind.INPUT):
             counterpart = other.sole_reader(counterpart)
             following = counterpart.members if counterpart else ()
             if any(m.kind not in _ABSORBED or m.key in working for m in following):
                 break
+            if counterpart and own_next and own_next.kind is counterpart.kind:
+                break  # it is there after all, under another name
             members += following
             absorbed.update(member.key for member in following)
         if step.key not in absorbed:

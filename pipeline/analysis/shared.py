@@ -28,7 +28,8 @@ def check_shared(models: Models, data: Any, *, is_leaf: plugins.Reference | None
     """
     named, stream = named_models(models), as_data(data)
     rule = None if is_leaf is None else plugins.as_callable(is_leaf)
-    rows, findings = [], []
+    rows = []
+    findings: list[Finding] = []
     for name, model in named.items():
         for use in _most_uses(model, stream, rule):
             rows.append(CallsRow(name, use.layer, use.type, use.calls))
@@ -71,7 +72,8 @@ def _findings(model: str, use: ModuleUse, keeps_modules: bool) -> Iterator[Findi
             layer=use.layer,
             message=f"{use.layer} ({use.type}) is called {use.calls} times in one pass",
             advice="Quantization that swaps modules gives all the calls one range, and cannot fuse "
-            "them: give each call a module of its own. PT2E graphs, as made here, are not affected.",
+            "them: give each call a module of its own. PT2E graphs, as made here, are "
+            "not affected.",
         )
     elif use.calls == 0 and not use.weights_read:
         yield Finding(

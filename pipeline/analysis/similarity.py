@@ -64,7 +64,7 @@ def featuremap_similarity(
     tap_checks = _stream(comparisons, stream)
 
     tables: dict[str, list[Row]] = {"layers": [], "outputs": []}
-    findings = []
+    findings: list[Finding] = []
     for comparison in comparisons:
         for table, measurement, row in _rows(comparison):
             tables[table].append(row)
@@ -218,6 +218,8 @@ def _tap_findings(name: str, sums: ErrorSums) -> Iterator[Finding]:
         code="taps_change_output",
         severity="info" if (sqnr_db or 0) > _TAPS_MISLEADING_DB else "warning",
         model=name,
-        message=f"reading the layers changed the kernels that the runtime chose: the outputs with and without taps {agreement}",
-        advice="The `outputs` table is from the untouched model. The `layers` table is from the tapped one.",
+        message="reading the layers changed the kernels that the runtime chose: the outputs with "
+        f"and without taps {agreement}",
+        advice="The `outputs` table is from the untouched model. The `layers` table is from "
+        "the tapped one.",
     )

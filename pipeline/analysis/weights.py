@@ -1,6 +1,6 @@
 """`compare_weights`: how far each stored tensor is from the reference's, BatchNorm folded first."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ from pipeline.analysis.metric_options import user_metrics
 from pipeline.analysis.metrics import ErrorSums, ExtraMetrics, ExtraSums
 from pipeline.data.loading import as_data
 from pipeline.models.base import Weight
-from pipeline.models.flow import Flow, Kind
+from pipeline.models.flow import WEIGHTED, Flow, Kind
 from pipeline.models.naming import ROLES
 from pipeline.models.patterns import bias_name, fold_batch_norm, foldable_pairs
 from pipeline.results import Finding, Result, Row, Table
@@ -45,10 +45,15 @@ def compare_weights(
     for name, reference in references(list(named), against).items():
         ours, covers = _folded(named[reference].weights(), flows[reference], flows[name])
         theirs, other_covers = _folded(named[name].weights(), flows[name], flows[reference])
+        lopsided = {
+            *_folded_only_there(flows[name], flows[reference]),
+            *_folded_only_there(flows[reference], flows[name]),
+        }
         for key in {**ours, **theirs}:
-            reason = _obstacle(ours.get(key), theirs.get(key))
+            reason = _obstacle(ours.get(key), theirs.get(key), key in lopsided)
             if reason:
-                unmatched.append(UnmatchedRow(name, reference, key, reason))
+                if not (ours.get(key) or theirs[key]).is_buffer:
+                    unmatched.append(UnmatchedRow(name, reference, key, reason))
                 continue
             owner = [key.rpartition(".")[0]]
             layers = max(covers.get(key, owner), other_covers.get(key, owner), key=len)
@@ -72,9 +77,9 @@ def compare_weights(
 
 def _folded(
     weights: dict[str, Weight], flow: Flow, other: Flow
-) -> tuple[dict[str, Weight], dict[str, list[str]]]:
+) -> tuple[dict[str, Weight], dict[str, Sequence[str]]]:
     """The weights with BatchNorms folded in, and the layers that each one stands for."""
-    covers = {
+    covers: dict[str, Sequence[str]] = {
         name: [member.layer for member in step.members]
         for step in flow.steps.values()
         for name in (step.parameters.weight, step.parameters.bias)
@@ -83,25 +88,20 @@ def _folded(
     apart_there, apart_here = _unfoldable_norms(other), _unfoldable_norms(flow)
     folded = dict(weights)
     for layer, norm in foldable_pairs(flow):
-        weight_name, norm_name = str(layer.parameters.weight), norm.key.layer
-        stored = {role: getattr(norm.parameters, role) for role in ROLES}
-        if norm_name in apart_there or not {weight_name, *filter(None, stored.values())} <= set(
-            weights
-        ):
+        if norm.key.layer in apart_there:
             continue
-        statistics = {role: weights[name].values for role, name in stored.items() if name}
-        own = weights[weight_name]
+        names = str(layer.parameters.weight), bias_name(layer.parameters)
+        stored = {role: name for role in ROLES if (name := getattr(norm.parameters, role))}
+        statistics = {role: weights[name].values for role, name in stored.items()}
+        own, eps = weights[names[0]], norm.parameters.eps
         bias = weights[layer.parameters.bias].values if layer.parameters.bias else None
-        weight, bias, factor = fold_batch_norm(
-            layer.kind, own.values, bias, statistics, norm.parameters.eps
-        )
-        folded[weight_name] = Weight(
-            weight, None if own.scale is None else own.scale * factor.abs()
-        )
-        folded[bias_name(layer.parameters)] = Weight(bias)
-        covers[weight_name] = covers[bias_name(layer.parameters)] = [layer.key.layer, norm_name]
-        for name in stored.values() if norm_name not in apart_here else ():
-            folded.pop(name, None)
+        weight, bias, factor = fold_batch_norm(layer.kind, own.values, bias, statistics, eps)
+        scale = None if own.scale is None else own.scale * factor.abs()
+        folded.update(zip(names, (Weight(weight, scale), Weight(bias)), strict=True))
+        covers.update(dict.fromkeys(names, (layer.key.layer, norm.key.layer)))
+        if norm.key.layer not in apart_here:
+            for name in stored.values():
+                folded.pop(name, None)
     return folded, covers
 
 
@@ -111,7 +111,21 @@ def _unfoldable_norms(flow: Flow) -> set[str]:
     return {key.layer for key in norms if key not in foldable}
 
 
-def _obstacle(reference: Weight | None, candidate: Weight | None) -> str | None:
+def _folded_only_there(flow: Flow, other: Flow) -> Iterator[str]:
+    """Weights before a BatchNorm that cannot be folded here, and is gone from the other model."""
+    apart = _unfoldable_norms(flow) - {
+        key.layer for key, step in other.steps.items() if step.kind is Kind.BATCH_NORM
+    }
+    for step in flow.steps.values():
+        if step.kind in WEIGHTED and any(
+            reader.key.layer in apart for reader in flow.readers(step)
+        ):
+            yield from filter(None, (step.parameters.weight, step.parameters.bias))
+
+
+def _obstacle(reference: Weight | None, candidate: Weight | None, lopsided: bool) -> str | None:
+    if lopsided:
+        return "its BatchNorm is folded in one model, and cannot be folded in the other"
     if reference is None or candidate is None:
         return f"only the {'candidate' if reference is None else 'reference'} stores it"
     if reference.values.shape != candidate.values.shape:
@@ -139,6 +153,7 @@ def _nonfinite(row: Row) -> Finding:
         severity="error",
         model=row["model"],
         layer=row["layer"],
-        message=f"{row['name']} holds NaN or infinity in only one of {row['model']} and {row['reference']}",
+        message=f"{row['name']} holds NaN or infinity in only one of {row['model']} and "
+        f"{row['reference']}",
         advice="Check the checkpoint, and whether training diverged.",
     )

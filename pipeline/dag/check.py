@@ -94,7 +94,7 @@ def _collecting(problems: list[str], prefix: str = "") -> Iterator[None]:
 
 
 def _read_groups(config: Mapping[str, Any], folders: Sequence[Path], problems: list[str]) -> Groups:
-    entries = {
+    entries: dict[str, Mapping[str, Any]] = {
         g: config[g] if isinstance(config.get(g), Mapping) else {} for g in ("model", "data")
     }
     for group, schema in _NAMED_GROUPS.items():

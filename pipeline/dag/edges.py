@@ -44,7 +44,7 @@ def edge_problems(drafts: Mapping[str, Draft], ids: Collection[str]) -> Iterator
                 wanted = draft.stage_class.takes[option]
                 found = drafts[target].stage_class.product(drafts[target].options)
                 if not wanted & found:
-                    yield f"{where}: needs {wanted.describe()}, but '{target}' gives {found.describe()}"
+                    yield f"{where}: needs {wanted}, but '{target}' gives {found}"
     yield from _cycles({stage_id: draft.needs for stage_id, draft in drafts.items()})
 
 

@@ -21,7 +21,7 @@ def output_to_log(path: Path) -> Iterator[TextIO]:
     """
     with ExitStack() as stack:
         log = stack.enter_context(path.open("a", encoding="utf-8", errors="backslashreplace"))
-        screen = open(os.dup(_STDERR), "w", encoding=sys.stderr.encoding, errors="replace")  # noqa: SIM115
+        screen = os.fdopen(os.dup(_STDERR), "w", encoding=sys.stderr.encoding, errors="replace")
         stack.enter_context(screen)
         _flush()
         for descriptor in (_STDOUT, _STDERR):

@@ -22,7 +22,6 @@ Precision = Literal["float", "fake_quantized", "quantized"]
 LeafRule = Callable[[nn.Module], bool]
 
 FLOAT_TWIN_FILE = "float_weights.pt2"
-STATISTICS = ("running_mean", "running_var")
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Weight:
 
     values: Tensor
     scale: Tensor | None = None  # broadcasts against `values`
-    is_statistic: bool = False  # a BatchNorm's running mean or variance
+    is_buffer: bool = False  # not trained: a BatchNorm's running mean, a mask
 
 
 @dataclass(frozen=True)
@@ -143,7 +142,7 @@ class Model(ABC):
 
     def parameter_count(self) -> int:
         weights = self.weights().values()
-        return sum(weight.values.numel() for weight in weights if not weight.is_statistic)
+        return sum(weight.values.numel() for weight in weights if not weight.is_buffer)
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 
 from torch.fx import Graph, Node
 
@@ -29,7 +28,7 @@ from pipeline.models.naming import (
     kind_of,
     parameter_name,
 )
-from pipeline.models.stamps import Stamp, set_stamp, stamp_of
+from pipeline.models.stamps import Stamp, mark_output, set_stamp, stamp_of
 
 _LSTM_OUTPUTS = ("0", "1.0", "1.1")
 
@@ -51,10 +50,11 @@ def stamp_graph(graph: Graph, stored: Mapping[Node, str], aliases: Mapping[str, 
         layers[naming.member_of(operation)] += nodes
         frames.update(dict.fromkeys(nodes, operation.stack[-1]))
     for member, nodes in layers.items():
-        outputs = _output_paths(member, nodes)
         for node in nodes:
             parameters = _parameters(node, frames[node], stored) if node in data else None
-            set_stamp(node, Stamp((member,), outputs.get(node), parameters))
+            set_stamp(node, Stamp((member,), parameters=parameters))
+        for node, path in _output_paths(member, nodes).items():
+            mark_output(node, path)
 
 
 def marked_outputs(graph: Graph) -> dict[tuple[Key, str], str]:
@@ -65,19 +65,26 @@ def marked_outputs(graph: Graph) -> dict[tuple[Key, str], str]:
 
 def settle_outputs(graph: Graph, ops_before: Mapping[tuple[Key, str], str]) -> None:
     """A split op leaves its stamp on every piece. Keep the output mark on the right one."""
-    pieces: dict[tuple[Key, str], list[tuple[Node, Stamp]]] = defaultdict(list)
+    pieces: dict[tuple[Key, str], list[Node]] = defaultdict(list)
     for node in graph.nodes:
         stamp = stamp_of(node)
         if stamp and stamp.output is not None:
-            pieces[stamp.key, stamp.output].append((node, stamp))
-    for mark, stamped in pieces.items():
-        tensors = [node for node, _ in stamped if _is_lone_tensor(node)]
+            pieces[stamp.key, stamp.output].append(node)
+    for (key, path), marked in pieces.items():
+        tensors = [tensor for node in marked for tensor in _first_tensor(node)]
         # An in-place op on a view is followed by pieces that write the result back.
-        same_op = [node for node in tensors if op_name(node) == ops_before.get(mark)]
-        kept = (same_op or tensors or [None])[-1]
-        for node, stamp in stamped:
-            if node is not kept:
-                set_stamp(node, replace(stamp, output=None))
+        same_op = [node for node in tensors if op_name(node) == ops_before.get((key, path))]
+        for node in marked:
+            mark_output(node, None)
+        for node in (same_op or tensors)[-1:]:
+            mark_output(node, path)
+
+
+def _first_tensor(node: Node) -> list[Node]:
+    """batch_norm and others become ops that return their result first, and statistics after."""
+    if _is_lone_tensor(node):
+        return [node]
+    return [user for user in node.users if user.target is operator.getitem and user.args[1] == 0]
 
 
 def _function_calls(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -120,7 +120,7 @@ def data_nodes(graph: Graph, inputs: Iterable[Node]) -> set[Node]:
     return data
 
 
-def constant_nodes(graph: Graph) -> Collection[Node]:
+def constant_nodes(graph: Graph) -> set[Node]:
     """The nodes that can be worked out from stored tensors alone."""
     constants: set[Node] = set()
     for node in graph.nodes:

@@ -98,7 +98,7 @@ def call_structure(
     module: GraphModule, flat: Sequence[Tensor]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Flat inputs as the positional and keyword arguments that the module was exported with."""
-    return pytree.tree_unflatten(flat, module._in_spec)  # type: ignore[arg-type]
+    return pytree.tree_unflatten(flat, module._in_spec)
 
 
 def is_dynamic(length: int | torch.SymInt) -> bool:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from pipeline.models import graph_nodes as nodes
-from pipeline.models.base import STATISTICS, Weight
+from pipeline.models.base import Weight
 from pipeline.models.flow import WEIGHTED
 from pipeline.models.stamps import stamp_of
 
@@ -27,10 +30,18 @@ def graph_weights(module: GraphModule) -> dict[str, Weight]:
                 claimed.add((source, node))
     parameters = dict(module.named_parameters(remove_duplicate=False))
     for node in module.graph.find_nodes(op="get_attr"):
-        name = str(node.target)
-        is_weight = name in parameters or name.endswith((".weight", ".bias", *STATISTICS))
-        users = (user for user in node.users if not nodes.is_quantizer_node(user))
-        if is_weight and any((node, user) not in claimed for user in users):
-            values = nodes.constant_value(node).detach().cpu()
-            found.setdefault(name, Weight(values, is_statistic=name.endswith(STATISTICS)))
+        readers = [use for use in _uses(node) if use not in claimed]
+        values = nodes.constant_value(readers[0][0]) if readers else None
+        if isinstance(values, Tensor) and values.is_floating_point():
+            is_buffer = node.target not in parameters and readers[0][0] is node
+            found.setdefault(str(node.target), Weight(values.detach().cpu(), is_buffer=is_buffer))
     return found
+
+
+def _uses(node: Node) -> Iterator[tuple[Node, Node]]:
+    """Each op that reads a stored tensor, with the node that hands it over after any quantizers."""
+    for user in node.users:
+        if not nodes.is_quantizer_node(user):
+            yield node, user
+        elif user.args[0] is node:  # and not the quantizer's own scale
+            yield from _uses(user)

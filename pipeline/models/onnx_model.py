@@ -28,6 +28,7 @@ from pipeline.models.onnx_weights import onnx_weights
 
 PROVENANCE_KEY = "quantscope.provenance"
 OUTPUT_PATHS_KEY = "quantscope.output_paths"
+PARAMETERS_KEY = "quantscope.parameters"  # export rearranges some weights past recognition
 WEIGHT_NAMES_KEY = "quantscope.weight_names"
 
 _QUANTIZED_OPS = ("Quantize", "Dequantize", "QLinear", "Integer", "QGemm")
@@ -78,7 +79,7 @@ class OnnxModel(Model):
         arrays = dict(zip(names, self._session(tapped, replacements).run(names, feed), strict=True))
         layers = {tap: _as_tensor(arrays[points[tap].name], points[tap].grid) for tap in taps}
         # A forced tensor that is also a model output is replaced there too.
-        outputs = (replacements.get(name, arrays[name]) for name in self._output_names)
+        outputs = ({**arrays, **replacements}[name] for name in self._output_names)
         return Trace(layers, dict(zip(self._output_paths, map(_as_tensor, outputs), strict=True)))
 
     def kernel_counts(self) -> Counter[str]:
@@ -86,6 +87,9 @@ class OnnxModel(Model):
 
     def weights(self) -> dict[str, Weight]:
         return onnx_weights(self.graph, json.loads(self._notes.get(WEIGHT_NAMES_KEY, "null")))
+
+    def parameter_count(self) -> int:
+        return int(self._notes.get(PARAMETERS_KEY, 0)) or super().parameter_count()
 
     def size_bytes(self) -> int:
         inline = [node.outputs[0] for node in self.graph if node.op_type == "Constant"]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
 from pipeline.models import onnx_graph as nodes
-from pipeline.models.base import STATISTICS, Weight
+from pipeline.models.base import Weight
 
 _ROLE_INPUTS = {
     "Conv": {"weight": 1, "bias": 2},
@@ -20,8 +20,11 @@ _ROLE_INPUTS = {
 }
 
 
-def onnx_weights(graph: ir.Graph, names: Collection[str] | None) -> dict[str, Weight]:
-    """`names` tells weights from other constants. Without it, every float tensor is a weight."""
+def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str, Weight]:
+    """`names` tells weights from other constants, and says of each whether it is a buffer.
+
+    Without it, every stored float tensor is a weight.
+    """
     found: dict[str, Weight] = {}
     for node in graph:
         parameters = None if nodes.is_quantizer(node) else nodes.stamp_of(node).parameters
@@ -39,7 +42,12 @@ def onnx_weights(graph: ir.Graph, names: Collection[str] | None) -> dict[str, We
         )
         weight = stored_weight(used_as) if uses else None
         if weight and weight.values.is_floating_point() and (names or weight.values.ndim):
-            found[name] = Weight(weight.values, weight.scale, name.endswith(STATISTICS))
+            is_buffer = (
+                names[name]
+                if names
+                else uses[0].node.op_type == "BatchNormalization" and uses[0].idx > 2
+            )
+            found[name] = Weight(weight.values, weight.scale, is_buffer)
     return found
 
 

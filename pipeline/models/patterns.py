@@ -55,7 +55,9 @@ def foldable_pairs(flow: Flow) -> list[tuple[Step, Step]]:
 
 def bias_name(parameters: Parameters) -> str:
     """The name of a layer's bias, or the one it gets from folding."""
-    return parameters.bias or f"{(parameters.weight or '').removesuffix('weight')}bias"
+    weight = parameters.weight or ""
+    stem = weight.removesuffix("weight") if weight.endswith("weight") else f"{weight}_"
+    return parameters.bias or f"{stem}bias"
 
 
 def fold_batch_norm(

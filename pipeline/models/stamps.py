@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from dataclasses import dataclass
+import operator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from torch.fx import Node
@@ -19,6 +20,9 @@ class Stamp:
     members: tuple[Member, ...]
     output: str | None = None  # set on the node whose value is that output of the layer
     parameters: Parameters | None = None
+    # On an op that returns several tensors: (its name, position, the layer's output path).
+    # The `getitem` nodes that pick them out lose their own metadata whenever a graph is traced.
+    items: tuple[tuple[str, int, str], ...] = ()
 
     @property
     def key(self) -> Key:
@@ -32,7 +36,7 @@ class Stamp:
         members = [dataclasses.astuple(member) for member in self.members]
         parameters = dataclasses.asdict(self.parameters) if self.parameters else None
         fields = {"members": members, "output": self.output, "parameters": parameters}
-        return json.dumps(fields, separators=(",", ":"))
+        return json.dumps({**fields, "items": self.items}, separators=(",", ":"))
 
 
 @lru_cache(maxsize=16384)
@@ -43,12 +47,32 @@ def parse_stamp(text: str) -> Stamp:
         for layer, call, type_name, kind, peers in fields["members"]
     )
     parameters = Parameters(**fields["parameters"]) if fields["parameters"] else None
-    return Stamp(members, fields["output"], parameters)
+    return Stamp(members, fields["output"], parameters, tuple(map(tuple, fields["items"])))
 
 
 def stamp_of(node: Node) -> Stamp | None:
+    if node.target is operator.getitem and (whole := stamp_of(node.all_input_nodes[0])):
+        paths = {(op, position): path for op, position, path in whole.items}
+        return Stamp(whole.members, paths.get(_item(node)))
     text = node.meta.get("custom", {}).get(STAMP_KEY)
     return parse_stamp(text) if text and node.op == "call_function" else None
+
+
+def mark_output(node: Node, path: str | None) -> None:
+    """Say that a stamped node's value is this output of its layer, or with None that it is none."""
+    holder = node.all_input_nodes[0] if node.target is operator.getitem else node
+    stamp = stamp_of(holder)
+    assert stamp is not None
+    if holder is node:
+        set_stamp(node, replace(stamp, output=path))
+    else:
+        kept = tuple(item for item in stamp.items if item[:2] != _item(node))
+        added = () if path is None else ((*_item(node), path),)
+        set_stamp(holder, replace(stamp, output=None, items=kept + added))
+
+
+def _item(getitem: Node) -> tuple[str, int]:
+    return str(getitem.all_input_nodes[0].target), int(str(getitem.args[1]))
 
 
 def set_stamp(node: Node, stamp: Stamp) -> None:

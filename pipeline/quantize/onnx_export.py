@@ -18,7 +18,13 @@ from pipeline.models.base import Model
 from pipeline.models.graph import GraphModel
 from pipeline.models.graph_flow import output_paths
 from pipeline.models.graph_naming import marked_outputs, settle_outputs
-from pipeline.models.onnx_model import OUTPUT_PATHS_KEY, PROVENANCE_KEY, WEIGHT_NAMES_KEY, OnnxModel
+from pipeline.models.onnx_model import (
+    OUTPUT_PATHS_KEY,
+    PARAMETERS_KEY,
+    PROVENANCE_KEY,
+    WEIGHT_NAMES_KEY,
+    OnnxModel,
+)
 from pipeline.models.stamps import STAMP_KEY, stamp_of
 from pipeline.quantize.calibration import convert
 from pipeline.quantize.fusion import fuse
@@ -121,6 +127,9 @@ def _name_things(model: ir.Model, source: GraphModel) -> None:
     passes.NameFixPass()(model)
     graph.metadata_props.clear()
     model.metadata_props[PROVENANCE_KEY] = source.provenance.to_json()
+    model.metadata_props[PARAMETERS_KEY] = str(source.parameter_count())
     model.metadata_props[OUTPUT_PATHS_KEY] = json.dumps(paths)
-    stored = [name for name in source.weights() if name in graph.initializers]
+    stored = {
+        name: w.is_buffer for name, w in source.weights().items() if name in graph.initializers
+    }
     model.metadata_props[WEIGHT_NAMES_KEY] = json.dumps(stored)

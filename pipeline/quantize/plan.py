@@ -105,7 +105,7 @@ def _adds_to_a_quantized_tensor(node: Node, data: set[Node], origins: dict[Node,
     terms = node.args[:2]
     if not all(isinstance(term, Node) and term in data and _is_float32(term) for term in terms):
         return False
-    return node.kwargs.get("alpha", 1) == 1 and any(term in origins for term in terms)
+    return bool(node.kwargs.get("alpha", 1) == 1) and any(term in origins for term in terms)
 
 
 def _result_of(node: Node) -> Node:

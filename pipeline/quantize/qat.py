@@ -87,7 +87,13 @@ def _differentiable(module: GraphModule) -> GraphModule:
                 rounded = given["input"]
             elif "axis" in given:
                 zero_points = graph.call_method("int", (given["zero_points"],))
-                grid = given["input"], given["scales"], zero_points, given["axis"], *limits
+                grid: tuple[Any, ...] = (
+                    given["input"],
+                    given["scales"],
+                    zero_points,
+                    given["axis"],
+                    *limits,
+                )
                 rounded = graph.call_function(torch.fake_quantize_per_channel_affine, grid)
             else:
                 grid = given["input"], given["scale"], given["zero_point"], *limits
@@ -96,5 +102,12 @@ def _differentiable(module: GraphModule) -> GraphModule:
             dequantize.replace_all_uses_with(rounded)
             graph.erase_node(dequantize)
         graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy.default):
+        node.target, node.args = _copy, node.args[:2]
     module.recompile()
     return module
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`aten.copy`, which an assignment to a slice becomes, has no derivative of its own."""
+    return source.to(target.dtype).expand_as(target).clone()

@@ -207,11 +207,13 @@ def _notes(report: Report) -> list[str]:
     notes = []
     for row in list(_first_rows(report, "evaluate", "scores").values())[:1]:
         notes.append(
-            f"Quality: {counted(row['samples'], 'sample')} on {row['device']}, against {row['reference']}."
+            f"Quality: {counted(row['samples'], 'sample')} on {row['device']}, against "
+            f"{row['reference']}."
         )
     for row in list(_first_rows(report, "latency", "timings").values())[:1]:
         notes.append(
-            f"Time: a batch of {row['batch_size']} on {row['device']}, {counted(row['threads'], 'thread')}."
+            f"Time: a batch of {row['batch_size']} on {row['device']}, "
+            f"{counted(row['threads'], 'thread')}."
         )
     for result in [r for r in report.results.values() if r.kind == "deploy_device"][:1]:
         notes.append(f"Partitions: an estimate for {result.summary['target']}.")
@@ -239,7 +241,8 @@ def _headline(report: Report) -> str:
 def _quality(row: Row, reference: Row) -> list[str]:
     parts = []
     if row["accuracy"] is not None:
-        change = f" ({100 * (row['accuracy'] - reference['accuracy']):+.1f} points against {reference['model']})"
+        points = 100 * (row["accuracy"] - reference["accuracy"])
+        change = f" ({points:+.1f} points against {reference['model']})"
         parts.append(f"{row['accuracy']:.1%} accuracy{'' if row is reference else change}")
     elif row["agreement"] is not None and row is not reference:
         parts.append(f"{row['agreement']:.1%} agreement with {reference['model']}")

@@ -81,7 +81,8 @@ def _print_findings(console: Console, report: Report) -> None:
     if rest:
         console.print(
             Text(
-                f"Also in the report: {counted(sum(left.values()), 'finding')} ({', '.join(rest)}).",
+                f"Also in the report: {counted(sum(left.values()), 'finding')} "
+                f"({', '.join(rest)}).",
                 style="dim",
             )
         )

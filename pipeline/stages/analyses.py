@@ -108,7 +108,8 @@ class FeaturemapSimilarity(_Comparison):
         for name in self.devices or {}:
             if name.partition("#")[0] not in self.models:
                 raise InputError(
-                    f"`devices` names '{name}', which is not in `models`. {did_you_mean(name, self.models)}"
+                    f"`devices` names '{name}', which is not in `models`. "
+                    f"{did_you_mean(name, self.models)}"
                 )
         return self
 

@@ -28,7 +28,7 @@ class Product(Flag):
     TORCH = FLOAT | FAKE_QUANTIZED | QUANTIZED
     MODEL = TORCH | ONNX
 
-    def describe(self) -> str:
+    def __str__(self) -> str:
         return _WORDS.get(self) or " or ".join(_WORDS[part] for part in self)
 
 
@@ -52,7 +52,7 @@ class Groups:
     folders: Sequence[Path] = ()
 
     def option(self, group: str, own: Any) -> Any:
-        """A stage's `recipe` or `target`: a name replaces the entry, and a mapping merges over it."""
+        """A stage's `recipe` or `target`. A name replaces the entry; a mapping merges over it."""
         if isinstance(own, str):
             return configs.read_entry(group, own, self.folders)
         if group == "target" and isinstance(own, Mapping) and {"name", "accelerator"} <= set(own):

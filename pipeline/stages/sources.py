@@ -81,7 +81,8 @@ class LoadModel(_Source):
             )
         if self.factory is not None and is_whole_model:
             raise InputError(
-                f"{self.path} is a whole model, not a checkpoint. Leave `factory` out, or use model=custom."
+                f"{self.path} is a whole model, not a checkpoint. Leave `factory` out, or use "
+                "model=custom."
             )
         return self
 

@@ -87,7 +87,7 @@ def _should_fold(node: ir.Node) -> bool | None:
 def _operand(value: ir.Value, shapes: dict[str, ir.Value], is_constant: bool) -> Operand:
     fixed = shapes.get(str(value.name), value)
     tensor = ir.convenience.get_const_tensor(fixed)
-    shape = tensor.shape if tensor is not None else fixed.shape
+    shape = fixed.shape if tensor is None else ir.Shape(tensor.shape.numpy())
     known = tuple(shape.numpy()) if shape is not None and shape.is_static() else None
     is_setting = tensor is not None and math.prod(known or ()) <= _LARGEST_SETTING
     values = tensor.numpy().reshape(-1).tolist() if tensor is not None and is_setting else None
