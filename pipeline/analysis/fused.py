@@ -10,7 +10,7 @@ from pipeline.data.batch import Data
 from pipeline.data.loading import as_data
 from pipeline.errors import InputError
 from pipeline.models.base import Model
-from pipeline.models.flow import Kind, Member
+from pipeline.models.flow import ACTIVATIONS, Kind, Member
 from pipeline.models.patterns import Pattern, find_patterns
 from pipeline.quantize.fusion import fuse
 from pipeline.results import Finding, Result, Table
@@ -85,13 +85,17 @@ def _rows(name: str, model: Model, pattern: Pattern) -> Iterator[tuple[PatternRo
     is_float = model.provenance.precision == "float"
     # Once fused or quantized, an add keeps a kernel of its own by design.
     settled = model.provenance.fused or not is_float
-    open_joins = [step for step in pattern.steps[1:] if not (settled and step.kind is Kind.ADD)]
+    done = {Kind.ADD} if settled else set()
+    if not (is_float or model.keeps_modules):  # no quantizer precedes it, or it would be blocked
+        done |= ACTIVATIONS
+    open_joins = [step for step in pattern.steps[1:] if step.kind not in done]
     if open_joins:
         fusable = row(pattern.members, True, False, None)
         advice = "The fuse and calibrate stages do it. With another quantizer, fuse it first."
         yield fusable, finding(fusable, "can be fused", advice)
     elif len(pattern.members) > 1:
-        reason = "fused already" + ("; the add runs as its own step" if pattern.steps[1:] else "")
+        has_add = any(step.kind is Kind.ADD for step in pattern.steps)
+        reason = "fused already" + ("; the add runs as its own step" if has_add else "")
         yield row(pattern.members, False, True, reason), None
     for block in pattern.blocks:
         blocked = row([*pattern.members, *block.step.members], False, False, block.reason)

@@ -22,7 +22,9 @@ def read_flow(module: GraphModule) -> tuple[Flow, dict[Node, list[Tap]]]:
             points[holder].append(tap)
     for node in module.graph.nodes:
         stamp = stamp_of(node)
-        if nodes.is_quantizer_node(node):
+        if nodes.is_quantizer_node(node) or (
+            node.all_input_nodes and not stamp and nodes.gives_tensors(node)
+        ):
             builder.pass_through(node.all_input_nodes[0], node)
         elif stamp and nodes.gives_tensors(node):
             reads = paths_of((node.args, node.kwargs), Node).values()

@@ -31,6 +31,8 @@ from pipeline.models.naming import (
 from pipeline.models.stamps import Stamp, mark_output, set_stamp, stamp_of
 
 _LSTM_OUTPUTS = ("0", "1.0", "1.1")
+_REWRITE_WRAPPER = "pt2e.export_utils.WrapperModule"
+_Call = tuple[tuple[Frame, ...], object]  # the module stack, and torch's id of the function call
 
 
 def stamp_graph(graph: Graph, stored: Mapping[Node, str], aliases: Mapping[str, str]) -> None:
@@ -87,17 +89,22 @@ def _first_tensor(node: Node) -> list[Node]:
     return [user for user in node.users if user.target is operator.getitem and user.args[1] == 0]
 
 
-def _function_calls(
-    graph: Graph, aliases: Mapping[str, str]
-) -> dict[tuple[tuple[Frame, ...], object], list[Node]]:
+def _function_calls(graph: Graph, aliases: Mapping[str, str]) -> dict[_Call, list[Node]]:
     """Nodes grouped by the Python-level torch call that made them."""
     seen_calls: dict[str, dict[str, int]] = defaultdict(dict)
-    calls: dict[tuple[tuple[Frame, ...], object], list[Node]] = defaultdict(list)
+    calls: dict[_Call, list[Node]] = defaultdict(list)
+    call_of: dict[Node | None, _Call] = {}
     for node in graph.nodes:
         if node.op != "call_function" or is_quantizer_node(node) or not gives_tensors(node):
             continue
+        if (conv := _conv_undone_by(node)) in call_of:
+            calls[call_of[conv]].append(node)
+            continue
+        modules = _module_stack(node)
+        if modules is None:
+            continue
         stack = [Frame("", "", 0)]
-        for key, (path, type_name) in node.meta.get("nn_module_stack", {}).items():
+        for key, (path, type_name) in modules.items():
             if path:
                 path = aliases.get(path, path)
                 # Repeated calls are keyed `path@1`, `path@2`, but each alias counts on its own.
@@ -105,8 +112,37 @@ def _function_calls(
                 call = max(len(seen_calls[path]), int(suffix) if suffix.isdigit() else 0)
                 stack.append(Frame(path, str(type_name), seen_calls[path].setdefault(key, call)))
         origin = node.all_input_nodes[0] if node.target is operator.getitem else node
-        calls[tuple(stack), origin.meta.get("torch_fn", origin)].append(node)
+        call_of[node] = tuple(stack), origin.meta.get("torch_fn", origin)
+        calls[call_of[node]].append(node)
     return calls
+
+
+def _module_stack(node: Node) -> dict[str, tuple[str, str]] | None:
+    """None for the nodes that torchao adds when it rewrites a graph: they are no layers."""
+    stack = node.meta.get("nn_module_stack", {})
+    if not any(str(type_name).endswith(_REWRITE_WRAPPER) for _, type_name in stack.values()):
+        return stack
+    if op_kind(node) is Kind.BATCH_NORM:  # switching modes rewrites it, but not its buffers' names
+        path = str(arguments(node)["running_mean"].target).rpartition(".")[0]
+        return {node.name: (path, "BatchNorm")}
+    return None
+
+
+def _conv_undone_by(node: Node) -> Node | None:
+    """`prepare_qat_pt2e` scales a conv's weights by its BatchNorm's gain, then divides the output
+    by that gain and adds the bias. Only after those two steps is it the float conv's output."""
+    users = list(node.users)
+    if op_name(node) == "div" and [op_name(user) for user in users] == ["add"]:
+        users = list(users[0].users)
+    if op_name(node) not in ("div", "add") or [op_kind(user) for user in users] != [
+        Kind.BATCH_NORM
+    ]:
+        return None
+    division = node if op_name(node) == "div" else node.all_input_nodes[0]
+    conv = division.all_input_nodes[0] if op_name(division) == "div" else None
+    if conv is None or op_kind(conv) not in WEIGHTED:
+        return None
+    return conv if op_name(source_of(conv.all_input_nodes[1])) == "mul" else None
 
 
 def _function_of(node: Node) -> str:
