@@ -17,6 +17,8 @@ _PACKAGE = Path(__file__).parent
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
+_UNION_LABELS = ("str", "int", "float", "bool", "callable", "constrained-int")
+
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
@@ -84,6 +86,8 @@ def problems(schema: type[BaseModel], error: ValidationError, where: str) -> lis
             text = f"unknown key. {did_you_mean(path[-1], owner.model_fields)}"
         elif fault["type"] == "missing":
             text = "is required"
+        elif fault["type"] == "too_short":
+            text = f"needs at least {fault['ctx']['min_length']} entries, not {fault['input']!r}"
         elif fault["type"] == "value_error":
             text = fault["msg"].removeprefix("Value error, ")
         else:
@@ -115,7 +119,8 @@ def _follow(
     inner: type[BaseModel] | None = schema
     for part in map(str, location):
         # pydantic also lists the member of a union that it tried: `str`, `dict[str,any]`.
-        if "[" in part or (path and part in ("str", "int", "float", "bool", "constrained-int")):
+        names_a_type = part in _UNION_LABELS or (inner is not None and part == inner.__name__)
+        if "[" in part or (path and names_a_type):
             continue
         path.append(part)
         owner = inner or owner

@@ -14,6 +14,7 @@ _LIBRARY_FOLDERS = (
     str(Path(__file__).parent),
 )
 _MAX_CAUSE_CHARS = 400
+_MAX_CHOICES = 20
 
 
 class InputError(ValueError):
@@ -28,9 +29,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a refusal: the nearest choice, or else all of them."""
     known = sorted(choices)
     close = difflib.get_close_matches(word, known, n=1, cutoff=0.6)
+    close = close or [choice for choice in known if word and choice.startswith(word)]
     if close:
         return f"Did you mean '{close[0]}'?"
-    return f"Choose from: {', '.join(known)}." if known else ""
+    listed = ", ".join(known[:_MAX_CHOICES]) + (", ..." if len(known) > _MAX_CHOICES else ".")
+    return f"Choose from: {listed}" if known else ""
 
 
 def describe(error: BaseException) -> str:

@@ -12,7 +12,7 @@ from pipeline.results import Finding
 # See "Thresholds" in docs/analyses.md for the measurements behind these.
 DEFAULT_LOCAL_SQNR_DB = 15.0
 DEFAULT_CHANNEL_SQNR_DB = 10.0
-DEFAULT_SQNR_DB_WITHOUT_LOCAL = 6.0
+DEFAULT_SQNR_DB_WITHOUT_LOCAL = 3.0
 # Two forms of one quantized model may round a value, and one of its inputs, the other way.
 _ROUNDING_MAX_STEPS = 2.5
 _ROUNDING_RMS_STEPS = 0.5

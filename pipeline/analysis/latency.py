@@ -14,6 +14,7 @@ from pipeline.errors import DeviceAbsentError, InputError
 from pipeline.models.base import Model
 from pipeline.profiling import timing
 from pipeline.profiling.isolation import measure_in_subprocess
+from pipeline.profiling.load import is_contended
 from pipeline.profiling.measure import Outcome, Setup, measure
 from pipeline.results import Finding, Result, Table
 
@@ -38,6 +39,7 @@ class TimingRow:
     iqr_ms: float
     sample_ms: float
     fps: float
+    other_cores: float | None
     reference: str | None = None
     speedup: float | None = None
     speedup_low: float | None = None
@@ -68,11 +70,9 @@ def latency(
     stop early after `max_seconds`. Raises DeviceAbsentError when no model can use the device.
     """
     named, stream = named_models(models), as_data(data)
-    batch = (
-        stream.with_batch_size(batch_size).first().resized(batch_size)
-        if batch_size
-        else stream.first()
-    )
+    batch = stream.first()
+    if batch_size:
+        batch = stream.with_batch_size(batch_size).first().resized(batch_size)
     schedule = timing.Schedule(warmup, runs, max_seconds)
     setup = Setup(batch, device, threads or torch.get_num_threads(), schedule)
     rows: list[TimingRow] = []
@@ -82,13 +82,13 @@ def latency(
         progress.announce(f"timing on {runtime}")
         group = {name: model for name, model in named.items() if model.runtime == runtime}
         outcome, isolated = _measure(group, setup)
-        rows += _rows(group, outcome.samples, setup, isolated)
+        rows += _rows(group, outcome, setup, isolated)
         absent |= outcome.absent
         failed |= outcome.failed
     if failed and not rows:
         raise InputError("; ".join(f"{name}: {reason}" for name, reason in failed.items()))
     if not rows:
-        raise DeviceAbsentError("; ".join(dict.fromkeys(absent.values())))
+        raise DeviceAbsentError(next(iter(absent.values())))
     rows.sort(key=lambda row: list(named).index(row.model))
     findings = [finding for row in rows for finding in _findings(row)]
     findings += [
@@ -122,27 +122,25 @@ def _measure(models: Mapping[str, Model], setup: Setup) -> tuple[Outcome, bool]:
 
 
 def _rows(
-    models: Mapping[str, Model], samples: Mapping[str, timing.Rounds], setup: Setup, isolated: bool
+    models: Mapping[str, Model], outcome: Outcome, setup: Setup, isolated: bool
 ) -> Iterator[TimingRow]:
-    reference = next(iter(samples), None)
-    for name, rounds in samples.items():
-        model, size = models[name], len(setup.batch)
-        figures: dict[str, Any] = timing.figures(rounds, size)
+    reference = next(iter(outcome.samples), None)
+    for name, rounds in outcome.samples.items():
+        figures: dict[str, Any] = timing.figures(rounds, len(setup.batch))
         row = TimingRow(
-            name,
-            setup.device,
-            model.runtime,
-            setup.threads,
-            model.simulated,
-            isolated,
-            size,
+            model=name,
+            device=setup.device,
+            runtime=models[name].runtime,
+            threads=setup.threads,
+            simulated=models[name].simulated,
+            isolated=isolated,
+            batch_size=len(setup.batch),
+            other_cores=outcome.other_cores,
             **figures,
         )
         if reference is not None and name != reference:
-            row.reference = reference
-            row.speedup, row.speedup_low, row.speedup_high = timing.speedup(
-                samples[reference], rounds
-            )
+            interval = timing.speedup(outcome.samples[reference], rounds)
+            row.reference, (row.speedup, row.speedup_low, row.speedup_high) = reference, interval
         yield row
 
 
@@ -154,19 +152,21 @@ def _findings(row: TimingRow) -> Iterator[Finding]:
             severity="warning",
             model=row.model,
             message=f"{row.model} runs at {row.speedup:.2f}× the speed of {row.reference} on "
-            f"{row.device} "
-            f"(95% interval {row.speedup_low:.2f} to {row.speedup_high:.2f})",
+            f"{row.device} (95% interval {row.speedup_low:.2f} to {row.speedup_high:.2f})",
             advice="Layers on float kernels, 16-bit activations and very small layers cost more in "
             "conversions than integers save. The export_onnx stage lists the kernels that run.",
         )
-    if row.iqr_ms > _NOISY_SPREAD * row.median_ms and not row.simulated:
+    noise = None
+    if is_contended(row.other_cores, row.threads):
+        noise = f"other programs kept {row.other_cores:.1f} core(s) busy during the timing"
+    elif row.iqr_ms > _NOISY_SPREAD * row.median_ms:
+        noise = (
+            f"the middle half of the timings spans {row.iqr_ms / row.median_ms:.0%} of the median"
+        )
+    if noise and not row.simulated:
+        advice = "Time it again on a quiet machine, or with fewer threads, before you quote it."
         yield Finding(
-            code="noisy_timing",
-            severity="warning",
-            model=row.model,
-            message=f"the middle half of the timings spans {row.iqr_ms / row.median_ms:.0%} "
-            "of the median",
-            advice="Close other programs, or raise `runs` and `max_seconds`, before you quote it.",
+            code="noisy_timing", severity="warning", model=row.model, message=noise, advice=advice
         )
     if not row.isolated:
         yield Finding(

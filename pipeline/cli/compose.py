@@ -14,7 +14,8 @@ import hydra
 import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, MissingConfigException
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -34,6 +35,17 @@ class Sources:
     root: Path = configs.BUILT_IN
     name: str = "config"
     user_folders: tuple[Path, ...] = ()
+
+    @property
+    def search_path(self) -> str:
+        """The override that adds the other folders to Hydra's search."""
+        folders = (
+            folder for folder in (configs.BUILT_IN, *self.user_folders) if folder != self.root
+        )
+        quoted = (
+            QuotedString(f"file://{folder}", Quote.single).with_quotes() for folder in folders
+        )
+        return f"hydra.searchpath=[{','.join(quoted)}]"
 
 
 def compose_experiments(
@@ -64,9 +76,6 @@ def plain(config: DictConfig) -> dict[str, Any]:
 def _hydra(sources: Sources) -> Iterator[None]:
     try:
         with hydra.initialize_config_dir(str(sources.root), version_base=HYDRA_VERSION):
-            search_path = GlobalHydra.instance().config_loader().get_search_path()
-            for folder in (configs.BUILT_IN, *sources.user_folders):
-                search_path.append("quantscope", f"file://{folder}")
             yield
     except MissingConfigException as error:
         raise InputError(_missing(error, sources)) from None
@@ -98,7 +107,7 @@ def _compose(sources: Sources, overrides: list[str]) -> tuple[DictConfig, list[s
     while True:
         kept = [item for item in overrides if item.partition("=")[0] not in problems]
         try:
-            config = hydra.compose(sources.name, kept)
+            config = hydra.compose(sources.name, [*kept, sources.search_path])
         except HydraException as error:
             key = re.match(r"Could not override '([^']+)'", str(error))
             if key is None or key[1] in problems or key[1] in _GROUPS:
@@ -161,18 +170,16 @@ def _undecodable(sources: Sources) -> str:
 
 def _reworded(error: BaseException) -> str:
     text = str(error).strip()
+    if isinstance(error, OverrideParseException):
+        advice = "Put a value with special characters in inner quotes: \"key='a, b'\"."
+        return f"cannot read the override {error.override}. {advice}"
     if text.startswith("Could not override 'experiment'"):
         return "an experiment is added with a plus: +experiment=NAME"
     if text.startswith("Ambiguous value"):
         return f"{text.splitlines()[0]}. Add -m to sweep over the values, or write a list as [a,b]."
-    cause = error.__cause__
-    detail = f" ({str(cause).strip().splitlines()[0]})" if cause and str(cause) not in text else ""
+    if isinstance(error, OmegaConfBaseException) and error.full_key:
+        return f"{error.full_key}: {text.splitlines()[0]}"
+    cause = str(error.__cause__ or "").strip()
+    detail = f" ({cause.splitlines()[0]})" if cause and cause not in text else ""
     lines = [line.strip() for line in text.splitlines() if line.strip() and "hydra.cc" not in line]
-    is_syntax = type(error).__name__ == "OverrideParseException"
-    advice = (
-        " Put a value with special characters in inner quotes: \"key='a b,c'\"."
-        if is_syntax
-        else ""
-    )
-    subject = f"cannot read the override {getattr(error, 'override', '')}: " if is_syntax else ""
-    return f"{subject}{' '.join(lines[:4])}{detail}{advice}"
+    return f"{' '.join(lines[:4])}{detail}"

@@ -75,7 +75,7 @@ def _run(options: argparse.Namespace) -> int:
         flags = (
             ["--help"] if options.help else ["--cfg", options.cfg, *["--resolve"] * options.resolve]
         )
-        call_hydra(sources, [*overrides, *flags], lambda config: None)
+        call_hydra(sources, flags, overrides, lambda config: None)
         return 0
     experiments = compose_experiments(sources, overrides, options.multirun)
     names = {experiment.settings.name for experiment in experiments}

@@ -10,10 +10,10 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from pipeline import configs
 from pipeline.cli.compose import HYDRA_VERSION, Sources, plain
 from pipeline.dag.check import check
 from pipeline.dag.runner import run_experiment
+from pipeline.errors import InputError
 from pipeline.report.manifest import Manifest
 from pipeline.report.store import JOBS_FOLDER
 from pipeline.report.writer import SweepWriter
@@ -37,12 +37,16 @@ def run_sweep(sources: Sources, overrides: Sequence[str], writer: SweepWriter) -
         details = HydraConfig.get()
         own = list(details.overrides.task)
         print(f"Job {details.job.num}: {' '.join(own)}", file=sys.stderr, flush=True)
-        experiment = check(plain(config), sources.user_folders)
+        try:
+            experiment = check(plain(config), sources.user_folders)
+        except InputError as error:  # a file that went missing since the sweep was checked
+            print(f"error: {error}", file=sys.stderr)
+            return
         run_experiment(experiment, folder / JOBS_FOLDER / str(details.job.num), own)
 
     os.environ[_FOLDER_VARIABLE] = str(folder)
     try:
-        call_hydra(sources, ["--multirun", *overrides, *_HYDRA_WRITES_NOTHING_ELSE], job)
+        call_hydra(sources, ["--multirun"], [*overrides, *_HYDRA_WRITES_NOTHING_ELSE], job)
     except KeyboardInterrupt:
         writer.finish(interrupted=True)
         raise
@@ -52,14 +56,13 @@ def run_sweep(sources: Sources, overrides: Sequence[str], writer: SweepWriter) -
 
 
 def call_hydra(
-    sources: Sources, arguments: Sequence[str], task: Callable[[DictConfig], None]
+    sources: Sources,
+    flags: Sequence[str],
+    overrides: Sequence[str],
+    task: Callable[[DictConfig], None],
 ) -> None:
     """Hydra's own entry point, for its launchers and its --help, --cfg and --info."""
-    folders = sources.user_folders or (
-        () if sources.root == configs.BUILT_IN else (configs.BUILT_IN,)
-    )
-    flags = [f"--config-dir={folder}" for folder in folders]
-    own_arguments, sys.argv = sys.argv, [sys.argv[0], *flags, *arguments]
+    own_arguments, sys.argv = sys.argv, [sys.argv[0], *overrides, sources.search_path, *flags]
     try:
         hydra.main(str(sources.root), sources.name, version_base=HYDRA_VERSION)(task)()
     finally:

@@ -14,7 +14,7 @@ from pipeline.dag.run_log import output_to_log
 from pipeline.errors import DeviceAbsentError, describe
 from pipeline.report.manifest import Manifest, StageRecord
 from pipeline.report.writer import LOG_FILE, RunWriter
-from pipeline.results import Finding, Result
+from pipeline.results import Finding, Result, Row
 from pipeline.stages.base import Context
 
 _LOG = logging.getLogger(__name__)
@@ -101,7 +101,9 @@ class _Run:
             absent = Finding(
                 code="device_absent", severity="warning", message=f"{stage_id} was skipped: {error}"
             )
-            self._writer.add_result(stage_id, Result(kind=stage.kind, findings=[absent]), {})
+            tables: dict[str, list[Row]] = {name: [] for name in stage.promised_tables}
+            empty = Result(kind=stage.kind, tables=tables, findings=[absent])
+            self._writer.add_result(stage_id, empty, {})
         except (Exception, SystemExit) as error:  # the user's code may call sys.exit
             _LOG.exception("stage %s failed", stage_id)
             record.status, record.reason = "failed", describe(error)

@@ -10,6 +10,7 @@ from pipeline.data.batch import Batch
 from pipeline.errors import DeviceAbsentError, describe
 from pipeline.models import devices
 from pipeline.models.base import Model
+from pipeline.profiling.load import OtherLoad
 from pipeline.profiling.timing import Rounds, Schedule, Timed, time_interleaved
 
 
@@ -23,11 +24,12 @@ class Setup:
 
 @dataclass
 class Outcome:
-    """Each model is in exactly one of these, or in none if it could not be handed over."""
+    """Each model is in one of the mappings, or in none if it could not be handed over."""
 
     samples: dict[str, Rounds] = field(default_factory=dict)
     absent: dict[str, str] = field(default_factory=dict)  # its device is not there, and why
     failed: dict[str, str] = field(default_factory=dict)
+    other_cores: float | None = None  # that other programs kept busy meanwhile
 
 
 def measure(models: Mapping[str, Model], setup: Setup) -> Outcome:
@@ -47,5 +49,7 @@ def measure(models: Mapping[str, Model], setup: Setup) -> Outcome:
                 # onnxruntime's run returns only when its device is done.
                 waits = devices.synchronizer(setup.device if model.runtime == "torch" else "cpu")
                 subjects[name] = Timed(call, waits)
+        load = OtherLoad()
         outcome.samples = time_interleaved(subjects, setup.schedule)
+        outcome.other_cores = load.cores()
     return outcome

@@ -124,5 +124,5 @@ def _refuse_idle_overrides(recipe: Recipe, layers: list[str]) -> None:
             if override.model_copy(update={"match": inside}).matches(layers):
                 hint = f"For the layers inside that module, use '{override.match}[.:]*'."
             else:
-                hint = did_you_mean(override.match, layers[:200])
+                hint = did_you_mean(override.match, layers)
             raise InputError(f"the recipe's override '{override.match}' matches no layer. {hint}")

@@ -150,16 +150,12 @@ def job_grid(report: Report) -> Grid | None:
 
 def stage_problems(report: Report) -> list[str]:
     """The stages that failed, then those that skipped themselves, each with its reason."""
-    stages = report.manifest.stages.items()
-    failed = [
-        f"{key} failed: {record.reason}" for key, record in stages if record.status == "failed"
-    ]
-    skipped = [
-        (key, record)
-        for key, record in stages
-        if record.status == "skipped" and key in report.results
-    ]
-    return failed + [f"{key} skipped: {record.reason}" for key, record in skipped]
+    stages: dict[tuple[str, str | None], list[str]] = {}
+    for stage_id, record in report.manifest.stages.items():
+        if record.status == "failed" or (record.status == "skipped" and stage_id in report.results):
+            stages.setdefault((record.status, record.reason), []).append(stage_id)
+    by_status = sorted(stages.items(), key=lambda item: item[0][0])
+    return [f"{', '.join(ids)} {status}: {reason}" for (status, reason), ids in by_status]
 
 
 def _first_rows(report: Report, kind: str, table: str) -> dict[str, Row]:

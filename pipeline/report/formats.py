@@ -28,6 +28,7 @@ COLUMN_HELP = {
     "mismatches": "Integers that differ",
     "mse": "Mean squared error",
     "nonfinite": "Values left out because they are NaN or infinite on either side",
+    "other_cores": "Cores that other programs kept busy during the timing",
     "partition": "The piece of the graph that the accelerator runs in one go",
     "reference": "The model that this one is held against",
     "sample_ms": "Median time for a batch, divided by the batch size",

@@ -97,6 +97,8 @@ class CompareWeights(_Comparison):
 
 
 class FeaturemapSimilarity(_Comparison):
+    promised_tables: ClassVar = ("layers", "outputs", "unmatched")
+
     thresholds: dict[str, Threshold] | None = None
     local: bool = True
     devices: dict[str, DeviceName] | None = None
@@ -115,6 +117,8 @@ class FeaturemapSimilarity(_Comparison):
 
 
 class Evaluate(Analysis):
+    promised_tables: ClassVar = ("scores",)
+
     metrics: list[UserCode] = Field(default_factory=list)
     output: str | None = None
     class_axis: int | None = None
@@ -129,6 +133,8 @@ class DeployDevice(Analysis):
 
 
 class Latency(Analysis):
+    promised_tables: ClassVar = ("timings",)
+
     device: DeviceName | None = None  # None: the `device` group's
     threads: PositiveInt | None = None
     batch_size: PositiveInt | None = None

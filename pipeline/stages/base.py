@@ -90,6 +90,8 @@ class Stage(configs.Options):
     # The group whose entry stands in for its options, and the options that are a group's entry.
     source_group: ClassVar[str | None] = None
     group_options: ClassVar[tuple[str, ...]] = ()
+    # Tables that its result has, with no rows, even when an absent device skips it.
+    promised_tables: ClassVar[tuple[str, ...]] = ()
 
     kind: str
 

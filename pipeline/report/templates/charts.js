@@ -1,11 +1,16 @@
 // Okabe and Ito's colours, each with its own marker, so that no series relies on colour alone.
 const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9"];
 const MARKERS = ["circle-open", "square-open", "diamond-open", "x-thin-open", "triangle-up-open", "cross-thin-open"];
+const CEILING_DB = 80;  // above this is float rounding, which would flatten the rest
 const style = getComputedStyle(document.documentElement);
 
 function axis(extra) {
   const line = style.getPropertyValue("--line");
   return {gridcolor: line, zerolinecolor: line, automargin: true, ...extra};
+}
+
+function figures(values) {
+  return {y: values.map(value => value === null ? null : Math.min(value, CEILING_DB)), customdata: values};
 }
 
 function traces(series, position) {
@@ -15,11 +20,11 @@ function traces(series, position) {
     legendgroup: series.name,
     line: {color: COLOURS[position % COLOURS.length], width: 1.5},
     marker: {symbol: MARKERS[position % MARKERS.length], size: 8, line: {width: 1.5}},
-    hovertemplate: "%{y:.1f} dB",
+    hovertemplate: "%{customdata:.1f} dB",
   };
   return [
-    {...common, y: series.total, mode: "lines+markers"},
-    {...common, y: series.local, mode: "markers", yaxis: "y2", showlegend: false},
+    {...common, ...figures(series.total), mode: "lines+markers"},
+    {...common, ...figures(series.local), mode: "markers", yaxis: "y2", showlegend: false},
   ];
 }
 
