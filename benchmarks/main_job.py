@@ -1,0 +1,36 @@
+"""Runs qat_vs_float as a user would, on the digits and on ResNet-18, and prints its figures."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from pipeline.report.store import read_report
+
+RUNS = {"digits": [], "resnet18": ["model=resnet18", "data=photos"]}
+
+
+def main() -> None:
+    for name, overrides in RUNS.items():
+        with tempfile.TemporaryDirectory() as root:
+            command = [sys.executable, "-m", "pipeline", "+experiment=qat_vs_float", *overrides]
+            start = time.perf_counter()
+            subprocess.run([*command, f"output_root='{root}'"], check=True)
+            seconds = time.perf_counter() - start
+            report = read_report(Path(root, "qat_vs_float", "v0001"))
+        export, timing = report.results["onnx"].summary, report.rows("latency", "timings")[-1]
+        print(
+            f"{name}: {seconds:.0f} s in all; "
+            f"{export['integer_kernels']} of {export['quantized_layers']} layers on "
+            "integer kernels; "
+            f"{timing['speedup']:.2f}× float ONNX "
+            f"({timing['speedup_low']:.2f} to {timing['speedup_high']:.2f})\n",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -31,7 +31,8 @@ class Provenance:
     precision: Precision = "float"
     fused: bool = False
     recipe: dict[str, Any] | None = None
-    float_layers: list[str] = field(default_factory=list)  # those that the recipe left float
+    # The calls of each layer that the recipe left float.
+    float_layers: dict[str, list[int]] = field(default_factory=dict)
     quantization_id: str | None = None  # the same in every form of one quantized model
     tuned_weights_id: str | None = None  # set once QAT has moved the weights
     fitted_on: frozenset[bytes] = frozenset()  # digests of training and calibration samples

@@ -6,18 +6,26 @@ import copy
 
 from torch.fx import GraphModule
 
-from pipeline.models.graph_nodes import is_quantizer_node, source_of, tidy
+from pipeline.models.graph_nodes import is_quantize, is_quantizer_node, source_of, tidy
 
 
 def with_observers_lowered(module: GraphModule) -> GraphModule:
     """Observer modules become quantize and dequantize ops, which `torch.export` can save."""
-    has_modules = any(n.op == "call_module" and is_quantizer_node(n) for n in module.graph.nodes)
-    return _convert(module, fold_weights=False) if has_modules else module
+    if not any(node.op == "call_module" and is_quantizer_node(node) for node in module.graph.nodes):
+        return module
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e  # 3 s to import
+
+    return tidy(convert_pt2e(copy.deepcopy(module), fold_quantize=False))
 
 
 def with_weights_folded(module: GraphModule) -> GraphModule:
-    """Weights are stored as integers."""
-    return _convert(module, fold_weights=True)
+    """Weights are stored as integers: the last step of `convert_pt2e`, which refuses to run on
+    a graph that has been saved and loaded."""
+    from torchao.quantization.pt2e.constant_fold import constant_fold
+
+    module = copy.deepcopy(with_observers_lowered(module))
+    constant_fold(module, is_quantize)
+    return tidy(module)
 
 
 def without_quantizers(module: GraphModule) -> GraphModule:
@@ -29,9 +37,3 @@ def without_quantizers(module: GraphModule) -> GraphModule:
         module.graph.erase_node(node)
     module.delete_all_unused_submodules()
     return tidy(module)
-
-
-def _convert(module: GraphModule, fold_weights: bool) -> GraphModule:
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e  # 3 s to import
-
-    return tidy(convert_pt2e(copy.deepcopy(module), fold_quantize=fold_weights))

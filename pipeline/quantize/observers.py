@@ -17,7 +17,7 @@ class FiniteMinMaxObserver(MinMaxObserver):
 
 
 class FiniteHistogramObserver(HistogramObserver):
-    """torchao's search for the range with the least squared error."""
+    """torchao's search for a narrower range that lowers the squared error."""
 
     def forward(self, x: Tensor) -> Tensor:
         super().forward(_finite(x))

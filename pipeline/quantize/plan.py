@@ -44,7 +44,7 @@ class Plan:
     grids: dict[Node, Activations] = field(default_factory=dict)
     # Each grid-keeping op on the way to a quantized layer, and the tensor whose grid it keeps.
     carriers: dict[Node, Node] = field(default_factory=dict)
-    float_layers: list[str] = field(default_factory=list)
+    float_layers: dict[str, list[int]] = field(default_factory=dict)
 
 
 def make_plan(module: GraphModule, recipe: Recipe) -> Plan:
@@ -60,7 +60,8 @@ def make_plan(module: GraphModule, recipe: Recipe) -> Plan:
         layers.update(dict.fromkeys(stamp.covers))
         layer_recipe = recipe.for_layer(stamp.covers)
         if layer_recipe.is_float:
-            plan.float_layers += [name for name in stamp.covers if name not in plan.float_layers]
+            calls = plan.float_layers.setdefault(stamp.key.layer, [])
+            calls[:] = sorted({*calls, stamp.key.call})
             continue
         first, kind = node.all_input_nodes[0], nodes.op_kind(node)
         if kind in WEIGHTED and _is_float32(node) and constants >= set(node.all_input_nodes[1:]):

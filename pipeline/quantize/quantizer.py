@@ -26,6 +26,7 @@ from pipeline.quantize.observers import (
 from pipeline.quantize.plan import Plan, Unit
 from pipeline.quantize.recipe import Activations, Weights
 
+_ANNOTATION = "quantization_annotation"
 _ACTIVATION_TYPES = {
     (8, False): torch.uint8,
     (8, True): torch.int8,
@@ -48,6 +49,8 @@ class RecipeQuantizer(Quantizer):
 
     def annotate(self, model: GraphModule) -> GraphModule:
         plan = self._plan
+        for node in model.graph.nodes:  # the graph may have been quantized before
+            node.meta.pop(_ANNOTATION, None)
         for unit in plan.units:
             if unit.result in plan.grids:
                 _annotation(unit.result).output_qspec = _activation_spec(plan.grids[unit.result])
@@ -102,7 +105,7 @@ def _annotation(node: Node) -> Any:
     fresh = QuantizationAnnotation(
         input_qspec_map={}, allow_implicit_sharing=False, _annotated=True
     )
-    return node.meta.setdefault("quantization_annotation", fresh)
+    return node.meta.setdefault(_ANNOTATION, fresh)
 
 
 def _activation_spec(options: Activations) -> Any:

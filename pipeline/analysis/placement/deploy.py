@@ -86,14 +86,16 @@ def deploy_device(
 
 
 def _verdicts(ops: list[LayerOp], target: Target, provenance: Provenance) -> dict[Op, Verdict]:
-    float_layers = set(provenance.float_layers)
+    float_layers = {
+        Key(layer, call) for layer, calls in provenance.float_layers.items() for call in calls
+    }
     if provenance.precision != "float":
-        float_layers.update(item.members[-1].layer for item in ops if item.has_float_weights)
+        float_layers.update(item.members[-1].key for item in ops if item.has_float_weights)
     verdicts: dict[Op, Verdict] = {}
     leaders: dict[Key, Verdict] = {}
     for item in ops:
         last, verdict = item.members[-1], target.judge(item.op)
-        if verdict.device == "accelerator" and last.layer in float_layers:
+        if verdict.device == "accelerator" and last.key in float_layers:
             verdict = Verdict(
                 "cpu",
                 "the layer is float in a quantized model, and the accelerator computes in integers",

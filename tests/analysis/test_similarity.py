@@ -1,0 +1,336 @@
+import copy
+import math
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import numpy_helper
+from torch import nn
+
+import pipeline
+from pipeline import featuremap_similarity
+from pipeline.quantize.calibration import calibrate
+from pipeline.quantize.onnx_export import to_onnx
+from pipeline.quantize.recipe import Recipe
+from tests import networks
+from tests.helpers import alarms, all_inputs, findings, outputs, row, rows, run_onnx, sqnr_db
+from tests.networks import Apply
+
+
+def compare(reference, candidate, data, **options):
+    """Two one-layer models, made of these functions."""
+    models = [nn.Sequential(Apply(function)) for function in (reference, candidate)]
+    result = featuremap_similarity(models, data, **options)
+    return row(result, "layers"), result
+
+
+def test_every_figure_on_a_hand_worked_pair():
+    given = torch.tensor([[3.0, 4.0], [0.0, 0.0]])
+    shift = torch.tensor([[1.0, 0.0], [0.0, -2.0]])
+
+    item, _ = compare(torch.clone, lambda x: x + shift, given)
+
+    assert item["mse"] == 5 / 4
+    assert item["l1"] == 3 / 4
+    assert item["max_abs_error"] == 2
+    assert item["sqnr_db"] == pytest.approx(10 * math.log10(25 / 5))
+    assert item["cosine"] == pytest.approx(28 / (5 * 6))
+    assert (item["state"], item["scale"], item["max_steps"]) == ("ok", None, None)
+    assert "kl" not in item
+
+
+@pytest.mark.parametrize("local", [True, False])
+def test_twice_the_signal_has_cosine_1_and_is_flagged(local):
+    item, result = compare(torch.clone, lambda x: 2 * x, networks.images(), local=local)
+
+    assert item["cosine"] == pytest.approx(1)
+    assert item["cosine"] <= 1
+    assert item["sqnr_db"] == pytest.approx(0, abs=1e-9)
+    assert (result.findings[0].code, result.findings[0].layer) == ("divergence", "0")
+
+
+def test_zeros_against_zeros_are_identical():
+    item, result = compare(torch.zeros_like, torch.zeros_like, networks.images())
+
+    assert (item["state"], item["sqnr_db"], item["cosine"], item["mse"]) == (
+        "identical",
+        None,
+        None,
+        0,
+    )
+    assert result.findings == []
+
+
+def test_zeros_against_ones_are_flagged():
+    item, result = compare(torch.zeros_like, torch.ones_like, networks.images())
+
+    assert (item["state"], item["sqnr_db"], item["mse"]) == ("zero_reference", None, 1)
+    assert [finding.layer for finding in findings(result, "divergence")] == ["0"]
+
+
+def test_tiny_values_are_not_lost_to_underflow():
+    tiny = torch.full((3, 5), 1e-20)
+
+    same, result = compare(torch.clone, torch.clone, tiny)
+    off, _ = compare(torch.clone, lambda x: 1.1 * x, tiny)
+
+    assert (same["state"], same["cosine"], result.findings) == ("identical", 1, [])
+    assert off["sqnr_db"] == pytest.approx(20, abs=1e-3)
+
+
+def test_a_mask_on_both_sides_is_counted_and_a_nan_on_one_is_an_error():
+    mask = torch.full((4, 4), -math.inf).triu(1)
+    poison = torch.zeros(4, 4).index_put((torch.tensor(3), torch.tensor(0)), torch.tensor(math.nan))
+
+    masked, quiet = compare(lambda x: x + mask, lambda x: x + mask + 0.01, torch.ones(1, 4, 4))
+    broken, loud = compare(lambda x: x + mask, lambda x: x + mask + poison, torch.ones(1, 4, 4))
+
+    assert (masked["nonfinite"], masked["state"], quiet.findings) == (6, "ok", [])
+    assert masked["sqnr_db"] == pytest.approx(40, abs=1e-3)
+    assert (broken["nonfinite"], broken["state"]) == (7, "nonfinite")
+    assert (loud.findings[0].code, loud.findings[0].severity) == ("nonfinite", "error")
+
+
+def test_nan_is_blamed_on_the_layer_where_it_starts():
+    reference = nn.Sequential(Apply(torch.abs), networks.conv(), networks.conv())
+    candidate = nn.Sequential(Apply(torch.log), *reference[1:])
+
+    result = featuremap_similarity([reference, candidate], networks.images())
+
+    assert [finding.layer for finding in findings(result, "nonfinite")] == ["0", None]
+
+
+def test_kl_is_of_the_softmax_over_channels():
+    logits = torch.tensor([0.0, math.log(3)]).reshape(1, 2, 1, 1).expand(2, 2, 3, 3)
+
+    item, _ = compare(torch.clone, torch.zeros_like, logits, metrics=["kl"])
+
+    assert item["kl"] == pytest.approx(0.25 * math.log(0.25 / 0.5) + 0.75 * math.log(0.75 / 0.5))
+
+
+def test_a_linear_layers_channels_are_its_last_axis():
+    reference, candidate = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
+    nn.init.eye_(reference.weight)
+    nn.init.zeros_(candidate.weight)
+    tokens = torch.tensor([0.0, math.log(3)]).expand(2, 5, 2)
+
+    result = featuremap_similarity([reference, candidate], tokens, metrics=["kl"])
+
+    assert row(result, "layers")["kl"] == pytest.approx(0.25 * math.log(0.5) + 0.75 * math.log(1.5))
+
+
+def peak(reference, candidate):
+    return (reference - candidate).abs().max()
+
+
+def test_the_users_metric_is_averaged_over_samples_and_can_have_a_threshold():
+    given = torch.tensor([[1.0, 2.0], [3.0, 6.0]])
+    options = {"metrics": [peak], "thresholds": {"peak": {"max": 0.03}}}
+
+    item, result = compare(torch.clone, lambda x: 1.01 * x, given, **options)
+
+    assert item["peak"] == pytest.approx((0.02 + 0.06) / 2, rel=1e-4)
+    assert "peak is 0.04, over the threshold of 0.03" in result.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("thresholds", "fires"),
+    [
+        ({}, False),
+        ({"sqnr_db": 21}, True),
+        ({"sqnr_db": 19}, False),
+        ({"l1": 0.09}, True),
+        ({"cosine": 0.99}, False),
+    ],
+)
+def test_each_metric_can_have_a_threshold(thresholds, fires):
+    _, result = compare(torch.clone, lambda x: 1.1 * x, torch.ones(2, 3), thresholds=thresholds)
+
+    assert bool(result.findings) == fires
+
+
+def test_a_default_threshold_can_be_switched_off():
+    _, result = compare(
+        torch.clone, torch.neg, torch.ones(2, 3), thresholds={"local_sqnr_db": None}
+    )
+
+    assert result.findings == []
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"metrics": ["cosin"]}, "Did you mean 'cosine'"),
+        ({"thresholds": {"sqnr": 3}}, "Did you mean 'sqnr_db'"),
+        ({"thresholds": {"kl": 3}}, "needs `kl`"),
+        ({"against": "last"}, "should be 'first' or 'previous'"),
+        ({"locale": False}, "Did you mean 'local'"),
+        ({"metrics": [lambda a, b: a - b]}, "must return one number"),
+        ({"devices": {"model7": "cpu"}}, "no model 'model7'"),
+    ],
+)
+def test_bad_options_are_refused(options, cause):
+    with pytest.raises(pipeline.InputError, match=cause):
+        compare(torch.clone, torch.clone, torch.ones(2, 3), **options)
+
+
+@pytest.mark.parametrize("form", ["calib", "onnx"])
+def test_figures_do_not_depend_on_the_batch_size(form, forms, held_out):
+    models = [forms.float, getattr(forms, form)]
+
+    single, seven = (
+        featuremap_similarity(models, held_out.with_batch_size(size), metrics=["kl", peak])
+        for size in (1, 7)
+    )
+
+    assert len(single.tables["layers"]) == 7
+    for one, other in zip(single.tables["layers"], seven.tables["layers"], strict=True):
+        assert one["samples"] == other["samples"] == 15
+        # Float kernels round differently at each batch size, which can flip a value by a step.
+        for name in ("cosine", "mse", "l1", "sqnr_db", "max_abs_error", "kl", "peak"):
+            assert one[name] == pytest.approx(other[name], rel=2e-3)
+        assert one["local_sqnr_db"] == pytest.approx(other["local_sqnr_db"], rel=2e-3)
+
+
+def test_local_error_leaves_out_what_came_from_upstream():
+    def chain(*gains):
+        return nn.Sequential(*(Apply(lambda x, gain=gain: gain * x) for gain in gains))
+
+    result = featuremap_similarity([chain(1, 1, 1), chain(1.5, 1, 1.01)], torch.ones(2, 3))
+
+    first, second, third = result.tables["layers"]
+    assert second["sqnr_db"] == pytest.approx(first["sqnr_db"]) == pytest.approx(20 * math.log10(2))
+    assert second["local_state"] == "identical"
+    assert third["local_sqnr_db"] == pytest.approx(40, abs=1e-3)
+    assert [finding.layer for finding in result.findings] == ["0"]
+
+
+def test_against_previous_shows_which_step_lost_it():
+    models = {name: Apply(lambda x, g=gain: g * x) for name, gain in (("a", 1), ("b", 2), ("c", 2))}
+
+    result = featuremap_similarity(models, torch.ones(2, 3), against="previous")
+
+    steps = [(item["model"], item["reference"], item["state"]) for item in result.tables["outputs"]]
+    assert steps == [("b", "a", "ok"), ("c", "b", "identical")]
+    assert {finding.model for finding in result.findings} == {"b"}
+
+
+def test_onnx_figures_are_those_of_a_plain_session(forms, held_out):
+    inputs = all_inputs(held_out)
+    expected = sqnr_db(forms.module(inputs).detach(), run_onnx(forms.onnx.proto, inputs))
+
+    result = featuremap_similarity({"float": forms.float, "onnx": forms.onnx}, held_out)
+
+    assert row(result, "outputs")["sqnr_db"] == pytest.approx(expected, abs=0.01)
+    assert result.summary["tapped_against_untouched"]["onnx"]["state"] == "identical"
+    assert result.findings == []
+
+
+def test_taps_that_change_the_result_are_reported(forms, held_out, monkeypatch):
+    onnx_model = pipeline.load_model(forms.onnx.proto)
+    trace = onnx_model.trace
+
+    def disturbed(batch, taps, forced=None):
+        result = trace(batch, taps, forced)
+        result.outputs[""] *= 2 if taps else 1
+        return result
+
+    monkeypatch.setattr(onnx_model, "trace", disturbed)
+
+    result = featuremap_similarity([forms.float, onnx_model], held_out, local=False)
+
+    assert findings(result, "taps_change_output")[0].severity == "warning"
+    assert row(result, "outputs")["sqnr_db"] > 25  # from the untouched model
+
+
+def test_steps_are_errors_in_units_of_the_candidates_scale(forms, calibration):
+    result = featuremap_similarity([forms.float, forms.onnx], calibration.with_batch_size(64))
+
+    add = row(result, "layers", layer="3.relu", call=1)
+    assert add["max_steps"] == pytest.approx(add["max_abs_error"] / add["scale"])
+    assert row(result, "layers", layer="4")["local_state"] == "identical"  # max pooling is exact
+    assert add["local_sqnr_db"] > add["sqnr_db"]
+    assert findings(result, "data_overlap")
+
+
+@pytest.mark.parametrize("order", [("int8", "onnx"), ("onnx", "int8")])
+def test_simulation_and_real_kernels_differ_by_rounding_alone(order, forms, held_out):
+    result = featuremap_similarity([getattr(forms, name) for name in order], held_out)
+
+    steps = [item["local_max_steps"] for item in result.tables["layers"] if item["scale"]]
+    assert len(steps) == 6
+    assert max(steps) < 1.01
+    assert result.findings == []
+
+
+def test_inputs_that_are_all_ties_raise_no_alarm():
+    pixels = torch.randint(0, 256, (40, 4, 8, 8)) / 127.5 - 1
+    data = pipeline.load_data(pixels[:32])
+    simulated = calibrate(pipeline.load_model(nn.Sequential(networks.conv())), data, Recipe())
+
+    result = featuremap_similarity([simulated, to_onnx(simulated, data)], pixels[32:])
+
+    assert row(result, "layers")["local_max_steps"] < 1.01
+    assert result.findings == []
+
+
+@pytest.mark.parametrize("reference", ["float", "int8"])
+def test_a_doubled_weight_scale_in_the_file_is_blamed_on_that_layer(reference, forms, held_out):
+    proto = copy.deepcopy(forms.onnx.proto)
+    writers = {node.output[0]: node for node in proto.graph.node}
+    conv = next(node for node in proto.graph.node if node.name == "3.conv1/Conv")
+    stored = {tensor.name: tensor for tensor in proto.graph.initializer}
+    scale = stored[writers[conv.input[1]].input[1]]
+    scale.CopyFrom(
+        numpy_helper.from_array(numpy_helper.to_array(scale) * np.float32(2), scale.name)
+    )
+    onnx.checker.check_model(proto)
+
+    result = featuremap_similarity([getattr(forms, reference), proto], held_out)
+
+    first = findings(result, "divergence")[0]
+    assert (first.layer, "call 1" in first.message) == ("3.relu", False)
+
+
+def test_an_outlier_channel_is_found_though_the_pooled_sqnr_looks_fine(calibration, held_out):
+    healthy = networks.settled(nn.Sequential(networks.conv(4, 8), nn.ReLU(), networks.conv(8, 4)))
+    faulty = copy.deepcopy(healthy)
+    with torch.no_grad():
+        faulty[0].weight[0] *= 256
+        faulty[0].bias[0] *= 256
+        faulty[2].weight[:, 0] /= 256
+
+    def analysed(module):
+        model = pipeline.load_model(module)
+        return featuremap_similarity([model, calibrate(model, calibration, Recipe())], held_out)
+
+    result = analysed(faulty)
+
+    assert analysed(healthy).findings == []
+    assert row(result, "layers", layer="1")["local_sqnr_db"] > 25
+    assert result.findings[0].layer == "1"
+    assert "local_channel_sqnr_db" in result.findings[0].message
+
+
+def test_after_qat_the_local_error_is_rounding_and_not_training(forms, tuned, held_out):
+    models = {"float": forms.float, "calib": forms.calib, "qat": tuned.qat, "onnx": tuned.onnx}
+
+    result = featuremap_similarity(models, held_out)
+
+    moved = sqnr_db(outputs(forms.float, held_out), outputs(tuned.qat, held_out))
+    assert moved < 15
+    for name in ("qat", "onnx"):
+        assert row(result, "outputs", model=name)["sqnr_db"] == pytest.approx(moved, abs=0.1)
+        assert min(item["local_sqnr_db"] or 99 for item in rows(result, "layers", model=name)) > 25
+    assert [finding.model for finding in findings(result, "weights_moved")] == ["qat", "onnx"]
+    assert "calib" in findings(result, "weights_moved")[0].advice
+    assert alarms(result) == []
+
+
+def test_models_whose_outputs_cannot_be_paired_are_not_called_fine():
+    models = [Apply(lambda x, key=key: {key: x + 1}) for key in ("a", "b")]
+
+    result = featuremap_similarity(models, torch.ones(2, 3))
+
+    assert [finding.code for finding in result.findings] == ["unpaired"]

@@ -1,0 +1,59 @@
+"""Fixtures that several test folders share. They are built once, since no test may change them."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import pipeline
+from pipeline.quantize.calibration import calibrate, convert
+from pipeline.quantize.fusion import fuse
+from pipeline.quantize.onnx_export import to_onnx
+from pipeline.quantize.qat import fine_tune
+from pipeline.quantize.recipe import Recipe
+from tests import networks
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def calibration():
+    return pipeline.load_data(networks.images(64, seed=2), batch_size=16)
+
+
+@pytest.fixture(scope="session")
+def held_out():
+    return pipeline.load_data(networks.images(15, seed=3), batch_size=7)
+
+
+@pytest.fixture(scope="session")
+def forms(calibration):
+    """The residual network in every form, quantized by calibration alone."""
+    module = networks.build()
+    model = pipeline.load_model(module)
+    fused = fuse(model, calibration)
+    calib = calibrate(fused, calibration, Recipe())
+    int8 = convert(calib)
+    return SimpleNamespace(
+        module=module,
+        float=model,
+        fused=fused,
+        float_onnx=to_onnx(fused, calibration),
+        calib=calib,
+        int8=int8,
+        onnx=to_onnx(int8, calibration),
+    )
+
+
+@pytest.fixture(scope="session")
+def tuned(forms, calibration):
+    """The same after QAT towards arbitrary labels, which moves the weights a long way."""
+    images = torch.cat([batch.inputs[0] for batch in calibration])
+    labelled = pipeline.load_data((images, torch.arange(64) % 5), label=1, batch_size=16)
+    torch.manual_seed(0)
+    qat, _ = fine_tune(forms.calib, labelled, steps=12, lr=2e-3, loss="auto")
+    int8 = convert(qat)
+    return SimpleNamespace(qat=qat, int8=int8, onnx=to_onnx(int8, calibration))

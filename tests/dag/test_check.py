@@ -1,0 +1,273 @@
+"""Composing and checking configs."""
+
+import inspect
+
+import pytest
+
+import pipeline
+from pipeline import configs
+from pipeline.cli.compose import Sources, compose_experiments
+from pipeline.dag.check import ConfigError, check
+from pipeline.stages.analyses import Analysis
+from pipeline.stages.registry import KINDS
+
+BASE = {
+    "net": {"kind": "load_model", "factory": "tests.networks.residual"},
+    "samples": {"kind": "load_data", "factory": "tests.networks.images"},
+}
+
+
+def checked(root=None, **stages):
+    return check({"name": "mine", "stages": {**BASE, **stages}, **(root or {})})
+
+
+def problems(root=None, **stages):
+    with pytest.raises(ConfigError) as refusal:
+        checked(root, **stages)
+    return refusal.value.problems
+
+
+def composed(*overrides, folder=None):
+    sources = Sources(user_folders=(folder,) if folder else ())
+    return compose_experiments(sources, overrides, sweep=False)[0]
+
+
+def analysis(kind, **options):
+    return {"kind": kind, "models": ["net"], "data": "samples", **options}
+
+
+def test_every_fault_is_reported_at_once():
+    found = problems(
+        {"sed": 1},
+        weights={"kind": "load_model", "factory": "no_such_module.build", "path": "gone.pt"},
+        photos={**BASE["samples"], "batch_sze": 8, "limit": "many"},
+        calib={"kind": "calibrat", "model": "net"},
+        int8={"kind": "convert", "model": "samples"},
+        a={"kind": "fuse", "model": "b", "data": "sample"},
+        b={"kind": "fuse", "model": "a", "data": "samples"},
+    )
+
+    assert found == [
+        "sed: unknown key. Did you mean 'seed'?",
+        "stages.weights.factory: no module 'no_such_module' in the current directory or among the "
+        "installed packages",
+        "stages.weights.path: no such file: gone.pt",
+        "stages.photos.limit: should be a valid integer, not 'many'",
+        "stages.photos.batch_sze: unknown key. Did you mean 'batch_size'?",
+        "stages.calib.kind: unknown kind 'calibrat'. Did you mean 'calibrate'?",
+        "stages.int8.model: needs a fake-quantized model, but 'samples' gives data",
+        "stages.a.data: no stage 'sample'. Did you mean 'samples'?",
+        "stages: a cycle: b -> a -> b",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("stage", "expected"),
+    [
+        ({"kind": "fuse", "model": "x", "data": "samples"}, "a cycle: x -> x"),
+        ({"kind": "fuse", "model": "net"}, "x.data: is required"),
+        ({"model": "net"}, "x.kind: is required"),
+        (None, "should be a mapping"),
+        ({**BASE["samples"], "batch_size": True}, "batch_size: should be a valid integer"),
+        ({**BASE["samples"], "split": "test"}, "'calibration' or 'eval', not 'test'"),
+        ({"kind": "load_model", "path": "README.md"}, "needs a `factory` too"),
+        ({"kind": "load_model", "factory": "build"}, "not a dotted path"),
+        (
+            {"kind": "calibrate", "model": "net", "data": "samples", "recipe": "ful_range"},
+            "Did you mean 'full_range'",
+        ),
+        (
+            {"kind": "qat", "model": "net", "data": "samples", "recipe": {"weights": {"rang": 1}}},
+            "x.recipe.weights.rang: unknown key. Did you mean 'range'",
+        ),
+        (
+            {"kind": "qat", "model": "net", "data": "samples", "loss": "crossentropy"},
+            "Did you mean 'cross_entropy'",
+        ),
+        (analysis("featuremap_similarity"), "models: needs at least 2 entries"),
+        (
+            analysis("featuremap_similarity", models=["net", "net"], thresholds={"l1": "low"}),
+            "x.thresholds.l1: should be a valid number",
+        ),
+        (analysis("evaluate", models=["samples"]), "needs a model, but 'samples' gives data"),
+        (analysis("latency", device="gpu"), "unknown device 'gpu'"),
+        (analysis("deploy_device", target="gone.yaml"), "no such file: gone.yaml"),
+        (analysis("no_such_module.analyse"), "no module 'no_such_module'"),
+    ],
+)
+def test_each_kind_of_fault(stage, expected):
+    (problem,) = problems(x=stage)
+
+    assert expected in problem
+
+
+@pytest.mark.parametrize("name", ["../up", "a/b", "..", "", "/tmp"])
+def test_a_name_cannot_lead_out_of_the_output_root(name):
+    assert "cannot name a folder" in problems({"name": name})[0]
+    assert "cannot name a folder" in problems(**{name: BASE["net"]})[0]
+
+
+def test_a_gate_that_would_be_ignored_is_refused():
+    assert problems({"limits": {"min_sqnr_db": 30}})[0].startswith("limits:")
+
+
+def test_stages_run_as_listed_but_after_what_they_need():
+    stages = {
+        "late": {"kind": "fuse", "model": "net", "data": "samples"},
+        "samples": BASE["samples"],
+        "net": BASE["net"],
+        "other": BASE["net"],
+    }
+
+    assert list(check({"name": "mine", "stages": stages}).stages) == [
+        "samples",
+        "net",
+        "late",
+        "other",
+    ]
+
+
+def test_a_stages_options_merge_over_its_groups_entry():
+    experiment = composed(
+        "+experiment=qat_vs_float",
+        "recipe=full_range",
+        "++stages.source.factory.width=8",
+        "++stages.eval_data.batch_size=5",
+        "++stages.calib.recipe.activations.bits=16",
+        "++stages.qat.recipe=default",
+    )
+
+    stages = experiment.stages
+    assert stages["source"].factory == {
+        "_target_": "pipeline.examples.digits.DigitsNet",
+        "width": 8,
+    }
+    assert (stages["eval_data"].batch_size, stages["eval_data"].label) == (5, "digit")
+    assert stages["train_data"].batch_size == 32
+    assert (stages["calib"].recipe.activations.bits, stages["calib"].recipe.weights.range) == (
+        16,
+        "full",
+    )
+    assert stages["qat"].recipe.weights.range == "reduced"
+
+
+def test_a_stage_with_its_own_source_takes_nothing_from_the_group():
+    experiment = composed("+experiment=check", "++stages.samples.factory=tests.networks.images")
+
+    assert experiment.stages["samples"].label is None
+
+
+@pytest.mark.parametrize("experiment", configs.group_options("experiment"))
+def test_every_built_in_experiment_takes_every_built_in_entry(experiment):
+    choices = [
+        "model=resnet18",
+        "data=photos",
+        "recipe=full_range",
+        "target=bpu_bernoulli2",
+        "device=mps",
+    ]
+
+    assert composed(f"+experiment={experiment}").settings.name == experiment
+    assert composed(f"+experiment={experiment}", *choices).settings.device.name == "mps"
+
+
+def test_a_fault_in_a_groups_entry_is_listed_once_under_the_key_that_was_typed():
+    with pytest.raises(ConfigError) as refusal:
+        composed(
+            "+experiment=qat_vs_float",
+            "data=custom",
+            "data.path=gone.npz",
+            "data.lable=y",
+            "recipe.weights.range=ful",
+        )
+
+    typo, *rest = refusal.value.problems
+    assert "data.lable: no key 'lable' in the config. Did you mean 'label'?" in typo
+    assert rest == [
+        "recipe.weights.range: should be 'reduced' or 'full', not 'ful'",
+        "data.path: no such file: gone.npz",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ([], "Add +experiment=NAME"),
+        (["experiment=check"], "with a plus"),
+        (["+experiment=chek"], "Did you mean 'check'"),
+        (["+experiment=check", "model=custom"], "model: needs a `factory` or a `path`"),
+        (["+experiment=check", "device=cpu,cuda"], "Add -m"),
+        (["+experiment=check", "name=a (b)"], "inner quotes"),
+        (["+experiment=check", "name=${nothing}"], "'nothing' not found"),
+    ],
+)
+def test_hydras_errors_are_reworded(overrides, expected):
+    with pytest.raises(pipeline.InputError) as refusal:
+        composed(*overrides)
+
+    assert expected in str(refusal.value)
+
+
+MINE = b"# @package _global_\nname: mine\nstages:\n  net: {kind: load_model}\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "expected"),
+    [
+        ("mine.yaml", b"# about\n" + MINE, "must start with the line"),
+        ("mine.yml", MINE, "Rename"),
+        ("mine.yaml", MINE + b"# caf\xe9\n", "mine.yaml is not UTF-8"),
+        ("mine.yaml", MINE + b"  net: {kind: load_model}\n", "duplicate key net"),
+        ("mine.yaml", MINE + b"  bad: {kind: [}\n", "mine.yaml"),
+        ("check.yaml", MINE, "name of a built-in"),
+    ],
+)
+def test_a_users_file_is_never_silently_misread(file, content, expected, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / file).write_bytes(content)
+
+    with pytest.raises(pipeline.InputError, match=expected):
+        composed(f"+experiment={file.partition('.')[0]}", folder=tmp_path)
+
+
+def test_the_saved_config_does_not_need_the_users_config_folder(tmp_path):
+    folder = tmp_path / "my configs, é"
+    (folder / "recipe").mkdir(parents=True)
+    (folder / "recipe" / "wide.yaml").write_text("activations: {bits: 16}\n")
+    overrides = ["+experiment=ptq_vs_float", "recipe=full_range", "++stages.calib.recipe=wide"]
+
+    first = composed(*overrides, folder=folder)
+
+    assert check(first.config).stages == first.stages
+    assert first.stages["calib"].recipe.weights.range == "reduced"
+
+
+def test_one_bad_job_refuses_the_whole_sweep():
+    jobs = compose_experiments(
+        Sources(), ["+experiment=check", "seed=1,2", "device=cpu,mps"], sweep=True
+    )
+
+    assert [(job.settings.seed, job.settings.device.name) for job in jobs] == [
+        (1, "cpu"),
+        (1, "mps"),
+        (2, "cpu"),
+        (2, "mps"),
+    ]
+    with pytest.raises(ConfigError, match="threads"):
+        compose_experiments(Sources(), ["+experiment=check", "threads=1,0"], sweep=True)
+
+
+@pytest.mark.parametrize(
+    "kind", [kind for kind, stage in KINDS.items() if issubclass(stage, Analysis)]
+)
+def test_a_stage_has_the_options_and_defaults_of_its_function(kind):
+    parameters = inspect.signature(getattr(pipeline, kind)).parameters
+    fields = {name: field for name, field in KINDS[kind].model_fields.items() if name != "kind"}
+    from_groups = {"deploy_device": "target", "latency": "device"}.get(kind)
+
+    assert set(fields) == set(parameters)
+    for name in set(fields) - {"models", "data", from_groups}:
+        default = parameters[name].default
+        assert fields[name].get_default(call_default_factory=True) == (
+            [] if default == () else default
+        )
