@@ -141,7 +141,8 @@ class ChannelSums:
             return None
         signal, error = self._energies
         ratios = (signal / error)[(signal > 0) & signal.isfinite() & error.isfinite()]
-        median = float(ratios.median()) if len(ratios) else math.inf
+        # Of two middle channels the better one, or one weak channel of two would raise an alarm.
+        median = -float((-ratios).median()) if len(ratios) else math.inf
         return 10 * math.log10(median) if 0 < median < math.inf else None
 
     def _energy(self, tensor: Tensor) -> Tensor:

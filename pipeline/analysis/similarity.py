@@ -157,34 +157,31 @@ def _unmatched(comparison: Comparison) -> Iterator[UnmatchedRow]:
 def _caveats(
     comparison: Comparison, everything: list[Comparison], local: bool
 ) -> Iterator[Finding]:
+    if unpaired := _nothing_paired(comparison):
+        message, advice = unpaired
+        name = comparison.candidate.name
+        yield Finding(
+            code="unpaired", severity="warning", model=name, message=message, advice=advice
+        )
+    if comparison.weights_moved:
+        yield _weights_moved(comparison, everything, local)
+
+
+def _nothing_paired(comparison: Comparison) -> tuple[str, str] | None:
+    """An empty comparison raises no divergence, and must not pass for a clean one."""
     reference, candidate = comparison.reference, comparison.candidate
     if not any(measurement.samples for measurement in comparison.outputs.values()):
         obstacles = [item.obstacle for item in comparison.outputs.values() if item.obstacle]
         ours, theirs = (list(side.flow.output_scales) for side in (reference, candidate))
         cause = obstacles[0] if obstacles else f"their names differ: {ours} and {theirs}"
         message = f"no output could be compared with {reference.name}: {cause}"
-        advice = "Check that both are forms of one model."
-        yield Finding(
-            code="unpaired",
-            severity="warning",
-            model=candidate.name,
-            message=message,
-            advice=advice,
-        )
-    elif comparison.pairing.unmatched and not comparison.layers:
+        return message, "Check that both are forms of one model."
+    if comparison.pairing.unmatched and not comparison.layers:
         message = (
-            f"no layer has the name of a layer of {reference.name}, so only outputs are compared"
+            f"no layer shares its name with one of {reference.name}; only outputs are compared"
         )
-        advice = "Export the model with the export_onnx stage, which keeps the layer names."
-        yield Finding(
-            code="unpaired",
-            severity="warning",
-            model=candidate.name,
-            message=message,
-            advice=advice,
-        )
-    if comparison.weights_moved:
-        yield _weights_moved(comparison, everything, local)
+        return message, "For ONNX, use the export_onnx stage, which keeps the layer names."
+    return None
 
 
 def _weights_moved(comparison: Comparison, everything: list[Comparison], local: bool) -> Finding:

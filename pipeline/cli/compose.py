@@ -58,7 +58,7 @@ def compose_experiments(
             config, unknown_keys = _compose(sources, job)
             problems += unknown_keys
             try:
-                experiments.append(check(plain(config), sources.user_folders))
+                experiments.append(experiment_of(config, job, sources))
             except ConfigError as error:
                 problems += error.problems
     if problems:
@@ -66,10 +66,15 @@ def compose_experiments(
     return experiments
 
 
-def plain(config: DictConfig) -> dict[str, Any]:
-    values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    assert isinstance(values, dict)
-    return {str(key): value for key, value in values.items()}
+def experiment_of(config: DictConfig, overrides: Sequence[str], sources: Sources) -> Experiment:
+    """Check a composed config. An experiment that gives no `name` goes by its file's."""
+    resolved = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    assert isinstance(resolved, dict)
+    values: dict[str, Any] = {str(key): value for key, value in resolved.items()}
+    chosen = [item.partition("=")[2] for item in overrides if item.startswith("+experiment=")]
+    if values.get("name") is None:
+        values["name"] = Path(chosen[-1] if chosen else sources.name).name.removesuffix(".yaml")
+    return check(values, sources.user_folders)
 
 
 @contextmanager

@@ -10,8 +10,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from pipeline.cli.compose import HYDRA_VERSION, Sources, plain
-from pipeline.dag.check import check
+from pipeline.cli.compose import HYDRA_VERSION, Sources, experiment_of
 from pipeline.dag.runner import run_experiment
 from pipeline.errors import InputError
 from pipeline.report.manifest import Manifest
@@ -38,7 +37,7 @@ def run_sweep(sources: Sources, overrides: Sequence[str], writer: SweepWriter) -
         own = list(details.overrides.task)
         print(f"Job {details.job.num}: {' '.join(own)}", file=sys.stderr, flush=True)
         try:
-            experiment = check(plain(config), sources.user_folders)
+            experiment = experiment_of(config, own, sources)
         except InputError as error:  # a file that went missing since the sweep was checked
             print(f"error: {error}", file=sys.stderr)
             return

@@ -21,7 +21,7 @@ from pipeline.models.flow import Flow, Kind, Tap
 Precision = Literal["float", "fake_quantized", "quantized"]
 LeafRule = Callable[[nn.Module], bool]
 
-FLOAT_TWIN_FILE = "float_weights.pt2"
+FLOAT_TWIN_FILE = "model.float_weights"  # a .pt2 by another name, so it is not taken for the model
 
 
 @dataclass(frozen=True)

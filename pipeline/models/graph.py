@@ -132,7 +132,9 @@ class GraphModel(Model):
 
     def write(self, path: Path) -> Path:
         extra_files = {PROVENANCE_ENTRY: self.provenance.to_json()}
-        torch.export.save(self.program, path, extra_files=extra_files)
+        program = self.program  # first, so that a failed export leaves no empty file
+        with path.open("wb") as file:
+            torch.export.save(program, file, extra_files=extra_files)
         return path
 
     @contextmanager

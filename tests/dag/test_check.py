@@ -230,6 +230,13 @@ def test_a_users_file_is_never_silently_misread(file, content, expected, tmp_pat
         composed(f"+experiment={file.partition('.')[0]}", folder=tmp_path)
 
 
+def test_an_experiment_without_a_name_goes_by_its_files(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "nightly.yaml").write_bytes(MINE.replace(b"name: mine\n", b""))
+
+    assert composed("+experiment=nightly", folder=tmp_path).settings.name == "nightly"
+
+
 def test_the_saved_config_does_not_need_the_users_config_folder(tmp_path):
     folder = tmp_path / "my configs, é"
     (folder / "recipe").mkdir(parents=True)

@@ -47,7 +47,7 @@ def test_without_the_tuned_weights_local_error_is_null_and_says_why(
     forms, tuned, held_out, tmp_path
 ):
     path = tuned.onnx.save(tmp_path)
-    (tmp_path / "float_weights.pt2").unlink()
+    (tmp_path / "model.float_weights").unlink()
 
     result = pipeline.featuremap_similarity([forms.float, path], held_out)
 
