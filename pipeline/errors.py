@@ -28,7 +28,8 @@ class DeviceAbsentError(RuntimeError):
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a refusal: the nearest choice, or else all of them."""
     known = sorted(choices)
-    close = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.6)
+    folded = {choice.lower(): choice for choice in known}
+    close = [folded[match] for match in difflib.get_close_matches(word.lower(), folded, n=1)]
     close = close or [choice for choice in known if word and choice.startswith(word)]
     if close:
         return f"Did you mean '{close[0]}'?"

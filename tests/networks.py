@@ -137,7 +137,8 @@ def other_ranks():
 
 
 def perceptron():
-    layers = [nn.Linear(256, 16), nn.ReLU(), nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 3)]
+    hidden = Forward(lambda m, x: F.gelu(m.drop(m.fc(x))), fc=nn.Linear(16, 16), drop=nn.Dropout())
+    layers = [nn.Linear(256, 16), nn.ReLU(), hidden, nn.Linear(16, 3)]
     return nn.Sequential(nn.Flatten(), *layers)
 
 
@@ -172,6 +173,15 @@ def raw_parameters():
     return nn.Sequential(RawBlock(), normed, nn.BatchNorm2d(4), nn.SiLU(inplace=True))
 
 
+def squeezed():
+    parts = {"conv": conv(), "norm": nn.GroupNorm(2, 4), "act": nn.PReLU(4), "fc": nn.Linear(4, 3)}
+
+    def forward(m, x):
+        return m.fc(F.adaptive_avg_pool2d(m.act(m.norm(m.conv(x))), 1).squeeze())
+
+    return Forward(forward, **parts)
+
+
 @dataclass
 class Detection:
     scores: torch.Tensor
@@ -202,6 +212,7 @@ ALL = [
     attention,
     recurrent,
     raw_parameters,
+    squeezed,
     nested_output,
 ]
 

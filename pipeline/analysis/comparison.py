@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pipeline.analysis.metrics import ChannelSums, ErrorSums, ExtraMetrics, ExtraSums
+from pipeline.analysis.metrics import ChannelSums, ErrorSums, ExtraMetrics, ExtraSums, shaped_like
 from pipeline.analysis.pairing import Pair, pair_layers
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
@@ -42,6 +42,7 @@ class Measurement:
         self._start_over()
 
     def add(self, reference: Tensor, candidate: Tensor, samples: int) -> None:
+        candidate = shaped_like(candidate, reference)
         if reference.shape != candidate.shape:
             self.obstacle = (
                 f"the shapes differ: {list(reference.shape)} and {list(candidate.shape)}"
@@ -53,6 +54,7 @@ class Measurement:
             self.samples += samples
 
     def add_local(self, replayed: Tensor | None, candidate: Tensor) -> None:
+        replayed = None if replayed is None else shaped_like(replayed, candidate)
         if not self.obstacle and replayed is not None and replayed.shape == candidate.shape:
             self.local.add(replayed, candidate)
             if self.scale:
@@ -85,22 +87,18 @@ class Comparison:
         self.reference, self.candidate = reference, candidate
         self.pairing = pair_layers(reference.flow, candidate.flow)
         axes = reference.flow.channel_axes()
+
+        def measurement(own_axis: int, scale: float | None) -> Measurement:
+            return Measurement(extras, own_axis if channel_axis is None else channel_axis, scale)
+
         self.layers = {
-            pair: Measurement(
-                extras,
-                axes[Key(*pair.reference[:2])] if channel_axis is None else channel_axis,
-                pair.scale,
-            )
+            pair: measurement(axes[Key(*pair.reference[:2])], pair.scale)
             for pair in self.pairing.pairs
         }
-        last = (step.key for step in reference.flow.steps.values() if step.is_model_output)
-        output_axis = axes.get(next(last, Key("", 0)), 1) if channel_axis is None else channel_axis
-        paths = [
-            path for path in reference.flow.output_scales if path in candidate.flow.output_scales
-        ]
         self.outputs = {
-            path: Measurement(extras, output_axis, candidate.flow.output_scales[path])
-            for path in paths
+            path: measurement(reference.flow.output_channel_axis(path), scale)
+            for path, scale in candidate.flow.output_scales.items()
+            if path in reference.flow.output_scales
         }
         ours, theirs = reference.model.provenance, candidate.model.provenance
         self.same_quantization = (
@@ -131,6 +129,8 @@ class Comparison:
         for pair, measurement in self.layers.items():
             if pair.reference in reference.layers and pair.candidate in candidate.layers:
                 value = candidate.layers[pair.candidate]
+                if not self.weights_moved:  # otherwise it goes to the candidate's own twin
+                    value = shaped_like(value, reference.layers[pair.reference])
                 measurement.add(reference.layers[pair.reference], value, len(batch))
                 if not measurement.obstacle and pair.candidate in self._replay_taps:
                     forced[self._replay_taps[pair.candidate]] = value

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from pipeline.analysis.advice import advise
 from pipeline.analysis.comparison import Comparison, Measurement
 from pipeline.analysis.metric_options import Bound
 from pipeline.results import Finding
@@ -18,17 +19,6 @@ _ROUNDING_MAX_STEPS = 2.5
 _ROUNDING_RMS_STEPS = 0.5
 _ROUNDING_SQNR_DB = 40.0  # for a layer whose output is not quantized
 _INTEGER_MISMATCH_SHARE = 0.25  # ties may be broken either way
-
-_ADVICE = (
-    "Look for an outlier channel or clipping in this layer's input, weights and output. To raise "
-    "its precision, add the recipe override {{match: '{glob}', activations: {{bits: 16}}}}, "
-    "or bits: float."
-)
-_FLOAT_ADVICE = "Neither model is quantized, so compare this layer's weights, code and precision."
-_RUNTIME_ADVICE = (
-    "The runtime does not compute what the simulation does. On x86 without VNNI, full-range "
-    "weights overflow: use recipe=default. Otherwise check this layer's scales in both files."
-)
 
 
 def judge(
@@ -57,18 +47,13 @@ def judge(
     faults = [*filter(None, [beyond_rounding]), *_broken_bounds(measurement, row, bounds)]
     if not faults:
         return None
-    is_float = all(
-        side.model.provenance.precision == "float"
-        for side in (comparison.reference, comparison.candidate)
-    )
-    advice = _ADVICE.format(glob=layer.replace("[", "[[]")) if layer and not is_float else ""
     return Finding(
         code="divergence",
         severity="warning",
         model=model,
         layer=layer,
         message=f"{subject} departs from {reference}: {'; '.join(faults)}",
-        advice=_RUNTIME_ADVICE if beyond_rounding else _FLOAT_ADVICE if is_float else advice,
+        advice=advise(comparison, row.get("covers", []), bool(beyond_rounding)),
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from pipeline import plugins
 from pipeline.analysis.inputs import Models, checks_options, named_models
 from pipeline.analysis.metric_options import user_metrics
-from pipeline.analysis.metrics import ErrorSums, as_number
+from pipeline.analysis.metrics import ErrorSums, as_number, shaped_like
 from pipeline.analysis.overlap import overlap_findings
 from pipeline.data.loading import as_data
 from pipeline.errors import InputError, did_you_mean
@@ -20,6 +20,7 @@ from pipeline.results import Finding, Result, Row
 
 _NOTABLE_DROP = 0.01
 _CHANCE = 0.01
+_LOW_SQNR_DB = 10.0
 
 
 @dataclass
@@ -70,11 +71,16 @@ def evaluate(
     scores = {name: _Scores() for name in named}
     reference_name = next(iter(named))
     targets: list[Tensor] = []
+    channel_axis = None
     for batch in stream.tracked("evaluating"):
         outputs = {name: model.run(batch) for name, model in placed.items()}
         path = _scored_path(outputs[reference_name], output, reference_name)
         reference = outputs[reference_name][path]
-        axis = _class_axis(reference, batch.labels, class_axis)
+        if len(batch) == 1 and 1 not in reference.shape:  # a bare squeeze() took the batch axis
+            reference = reference.unsqueeze(0)
+        if channel_axis is None:
+            channel_axis = placed[reference_name].flow(batch).output_channel_axis(path)
+        axis = _class_axis(reference, batch.labels, class_axis, channel_axis)
         for name, score in scores.items():
             value = _counterpart(outputs[name], path, reference, name)
             _add_batch(score, value, reference, batch.labels, axis)
@@ -89,7 +95,8 @@ def evaluate(
     findings += [
         item
         for name, score in scores.items()
-        for item in _accuracy_drop(name, reference_name, score)
+        for check in (_accuracy_drop, _low_sqnr)
+        for item in check(name, reference_name, score)
     ]
     return Result(
         kind="evaluate",
@@ -113,6 +120,7 @@ def _counterpart(outputs: Mapping[str, Tensor], path: str, reference: Tensor, mo
     if path not in outputs and len(outputs) != 1:
         raise InputError(f"{model} has no output '{path}'. {did_you_mean(path, outputs)}")
     value = outputs[path] if path in outputs else next(iter(outputs.values()))
+    value = shaped_like(value, reference)
     if value.shape != reference.shape:
         raise InputError(
             f"{model} gives shape {list(value.shape)}, but the reference gives "
@@ -121,14 +129,13 @@ def _counterpart(outputs: Mapping[str, Tensor], path: str, reference: Tensor, mo
     return value
 
 
-def _class_axis(output: Tensor, labels: Tensor | None, asked: int | None) -> int:
+def _class_axis(output: Tensor, labels: Tensor | None, asked: int | None, usual: int) -> int:
     if asked is not None:
         if not -output.ndim <= asked < output.ndim:
             raise InputError(
                 f"class_axis {asked} is outside the output's shape {list(output.shape)}"
             )
         return asked
-    usual = -1 if output.ndim == 3 else 1  # tokens come before classes, pixels after them
     for axis in (usual, 1, -1) if labels is not None and output.ndim > 2 else ():
         if labels is not None and output.select(axis, 0).shape == labels.shape:
             return axis
@@ -146,13 +153,15 @@ def _add_batch(
         reason = "the output holds one value per sample, not class scores"
         score.accuracy.reason = score.agreement.reason = reason
         return
+    if labels is not None and labels.is_floating_point() and not labels.equal(labels.round()):
+        reason = "the labels are not whole numbers, so the outputs are not class scores"
+        score.accuracy.reason = score.agreement.reason = reason
+        return
     predicted = _classes(value, axis)
     score.agreement.add(predicted == _classes(reference, axis))
     if labels is None:
         return
-    if labels.is_floating_point() and not labels.equal(labels.round()):
-        score.accuracy.reason = "the labels are not whole numbers, so they name no classes"
-    elif labels.numel() != predicted.numel():
+    if labels.numel() != predicted.numel():
         score.accuracy.reason = (
             f"labels of shape {list(labels.shape[1:])} do not name one class for each prediction"
         )
@@ -224,6 +233,20 @@ def _accuracy_drop(name: str, reference: str, score: _Scores) -> Iterator[Findin
             message=f"accuracy is {100 * drop:.1f} points below that of {reference}: "
             f"{score.lost} predictions were lost and {score.gained} gained",
             advice="In featuremap_similarity, start with the layers of lowest local SQNR.",
+        )
+
+
+def _low_sqnr(name: str, reference: str, score: _Scores) -> Iterator[Finding]:
+    """Without an accuracy, the output's SQNR is the only sign that a model is ruined."""
+    sqnr_db = score.error.sqnr_db
+    if score.accuracy.value is None and sqnr_db is not None and sqnr_db < _LOW_SQNR_DB:
+        yield Finding(
+            code="low_output_sqnr",
+            severity="warning",
+            model=name,
+            message=f"the output is far from that of {reference}: its SQNR is {sqnr_db:.1f} dB",
+            advice="featuremap_similarity with against: previous shows which step lost it. "
+            "If that is QAT, check its loss and lower its `lr`.",
         )
 
 

@@ -189,6 +189,12 @@ class ExtraSums:
         return {name: self._totals[name] / n if n else None for name, n in self._counts.items()}
 
 
+def shaped_like(tensor: Tensor, other: Tensor) -> Tensor:
+    """An eager `squeeze()` drops the batch axis of a lone sample, and an exported one keeps it."""
+    lacks_batch_axis = (1, *tensor.shape) == other.shape or (1, *other.shape) == tensor.shape
+    return tensor.reshape(other.shape) if lacks_batch_axis else tensor
+
+
 def as_number(value: Any, metric: str) -> float:
     try:
         return float(value)

@@ -120,7 +120,8 @@ def _folded_only_there(flow: Flow, other: Flow) -> Iterator[str]:
         if step.kind in WEIGHTED and any(
             reader.key.layer in apart for reader in flow.readers(step)
         ):
-            yield from filter(None, (step.parameters.weight, step.parameters.bias))
+            yield step.parameters.weight or f"{step.key.layer}.weight"
+            yield step.parameters.bias or f"{step.key.layer}.bias"
 
 
 def _obstacle(reference: Weight | None, candidate: Weight | None, lopsided: bool) -> str | None:

@@ -12,7 +12,7 @@ from pipeline import configs
 from pipeline.analysis.placement.target import Target
 from pipeline.dag.edges import Draft, edge_problems, running_order
 from pipeline.dag.settings import Settings, folder_name
-from pipeline.errors import InputError
+from pipeline.errors import InputError, did_you_mean
 from pipeline.quantize.recipe import Recipe
 from pipeline.stages.base import Groups, Stage
 from pipeline.stages.registry import stage_class
@@ -51,6 +51,15 @@ def check(config: Mapping[str, Any], folders: Sequence[Path] = ()) -> Experiment
             problems.append(
                 f"stages.{stage_id}: should be a mapping. To drop it, use ~stages.{stage_id}"
             )
+            continue
+        if "kind" not in options:  # most often an override of a misspelt id
+            whole = (
+                key
+                for key, other in written.items()
+                if isinstance(other, Mapping) and "kind" in other
+            )
+            hint = f"Is the id misspelt? {did_you_mean(stage_id, whole)}"
+            problems.append(f"stages.{stage_id}.kind: is required. {hint}")
             continue
         with _collecting(problems, f"stages.{stage_id}.kind: "):
             drafts[stage_id] = Draft(stage_class(options.get("kind")), options)

@@ -37,11 +37,6 @@ class Sample:
     inputs: tuple[Tensor, ...]
     label: Tensor | None
 
-    @property
-    def shapes(self) -> tuple[torch.Size, ...]:
-        tensors = self.inputs if self.label is None else (*self.inputs, self.label)
-        return tuple(tensor.shape for tensor in tensors)
-
     def digest(self) -> bytes:
         """Identifies a sample by its inputs, wherever it was read from."""
         digest = hashlib.blake2b(digest_size=12)
@@ -58,6 +53,9 @@ class Source(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Sample: ...
+
+    def shapes(self, index: int) -> tuple[torch.Size, ...]:
+        """Of a sample's inputs and then its label, without reading it."""
 
 
 @dataclass(frozen=True)
@@ -76,15 +74,21 @@ class Data:
     def labelled(self) -> bool:
         return self.source[self.indices[0]].label is not None
 
-    def __iter__(self) -> Iterator[Batch]:
-        pending: list[Sample] = []
+    @cached_property
+    def batches(self) -> list[list[int]]:
+        """The samples of each batch. Only samples of one shape go together."""
+        batches: list[list[int]] = []
+        filling: dict[tuple[torch.Size, ...], list[int]] = {}
         for index in self.indices:
-            sample = self.source[index]
-            if pending and (len(pending) == self.batch_size or sample.shapes != pending[0].shapes):
-                yield self._stack(pending)
-                pending = []
-            pending.append(sample)
-        yield self._stack(pending)
+            shapes = self.source.shapes(index)
+            if shapes not in filling or len(filling[shapes]) == self.batch_size:
+                filling[shapes] = []
+                batches.append(filling[shapes])
+            filling[shapes].append(index)
+        return batches
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self._stack([self.source[index] for index in batch]) for batch in self.batches)
 
     def tracked(self, activity: str) -> Iterator[Batch]:
         """The same batches, reporting progress."""
@@ -115,7 +119,7 @@ class Data:
         """For each input, the axes whose length differs between batches, such as a sequence's."""
         first = self.source[self.indices[0]].inputs
         varying: list[set[int]] = [set() for _ in first]
-        for shapes in {self.source[index].shapes for index in self.indices}:
+        for shapes in {self.source.shapes(index) for index in self.indices}:
             for axes, tensor, shape in zip(varying, first, shapes, strict=False):
                 lengths = zip(tensor.shape, shape, strict=False)
                 axes.update(axis for axis, (a, b) in enumerate(lengths, start=1) if a != b)

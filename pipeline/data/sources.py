@@ -30,6 +30,10 @@ class ArraySource:
         inputs = tuple(tensor[index] for tensor in self._batch.inputs)
         return Sample(inputs, None if labels is None else labels[index])
 
+    def shapes(self, index: int) -> tuple[torch.Size, ...]:
+        tensors = (*self._batch.inputs, self._batch.labels)
+        return tuple(tensor.shape[1:] for tensor in tensors if tensor is not None)
+
 
 class SpoolSource:
     """Reads an iterable once into a temporary file.
@@ -63,6 +67,9 @@ class SpoolSource:
             tensors.append(buffer.view(dtype).reshape(shape))
         count = self._input_count
         return Sample(tuple(tensors[:count]), tensors[count] if len(tensors) > count else None)
+
+    def shapes(self, index: int) -> tuple[torch.Size, ...]:
+        return tuple(shape for _, shape in self._entries[index][1])
 
     def _append(self, batch: Batch, number: int) -> None:
         if not self._entries:
@@ -123,7 +130,9 @@ def _to_tensor(value: Any, where: str) -> Tensor:
             raise InputError(f"{where} holds {value.dtype} values; only numbers can be read")
         value = torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
     if not isinstance(value, Tensor):
-        raise InputError(f"{where} is a {type(value).__name__}, not a tensor or an array")
+        raise InputError(
+            f"{where} is a {type(value).__name__}, not a tensor or an array. Leave it out."
+        )
     if value.ndim == 0:
         raise InputError(f"{where} is a scalar; its first axis must count samples")
     return value.detach().cpu()

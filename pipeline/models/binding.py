@@ -40,6 +40,7 @@ def assign(batch: Batch, names: Sequence[str], required: Sequence[str]) -> dict[
             message += (
                 f" If '{stray}' holds labels, say so with label={stray} in the data's options."
             )
+            message += "" if given else " A tuple is one batch; several batches go in a list."
         raise InputError(message)
     return {name: positions[name] for name in names if name in positions}
 
@@ -83,7 +84,8 @@ def _conformed(tensor: Tensor, spec: InputSpec) -> Tensor:
             message = f"input '{spec.name}' must have shape [{expected}], not {list(tensor.shape)}."
             if spec.shape and spec.shape[0] not in (None, len(tensor)):
                 message += (
-                    f" The model's batch size is fixed: use whole batches of {spec.shape[0]}."
+                    f" The model's batch size is fixed: set the data's batch_size to "
+                    f"{spec.shape[0]}, and its limit to a multiple of that."
                 )
             raise InputError(message)
     if tensor.is_floating_point() != spec.dtype.is_floating_point:

@@ -118,7 +118,7 @@ class EagerModel(Model):
     @contextmanager
     def timed_call(self, batch: Batch, threads: int) -> Iterator[Callable[[], Any]]:
         args, kwargs = self.bind(batch)
-        with frozen(self.module), torch_threads(threads):
+        with frozen(self.module, fast_attention=True), torch_threads(threads):
             yield lambda: self.module(*args, **kwargs)
 
     def _prepared(self, tensor: Tensor) -> Tensor:

@@ -59,7 +59,8 @@ class FlowRecorder(Watcher):
         naming = Naming(operations)
         self._add_steps(builder, naming)
         scales = {path: _scale(tensor, None) for path, tensor in outputs.items()}
-        return builder.finish(self._read(outputs), scales), naming
+        values = {path: self._values.get(tensor) for path, tensor in outputs.items()}
+        return builder.finish(values, scales), naming
 
     def entered(self, frame: Frame, arguments: Any) -> None:
         self._module_reads.append(self._read(arguments))

@@ -40,6 +40,9 @@ def _own_weights(module: nn.Module) -> dict[str, Weight]:
     for name, buffer in module.named_buffers(recurse=False):
         if buffer.is_floating_point():
             found[name] = Weight(buffer.cpu(), is_buffer=True)
+    computed = getattr(module, "weight", None)  # by pruning or a parametrization
+    if "weight" not in found and isinstance(computed, Tensor) and computed.is_floating_point():
+        found["weight"] = Weight(computed.detach().cpu(), is_buffer=True)
     if _holds_batch_norm(module):
         found.update(_with_batch_norm_folded(module))
     quantizer = getattr(module, "weight_fake_quant", None)

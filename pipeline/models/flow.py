@@ -109,6 +109,7 @@ class Flow:
 
     steps: dict[Key, Step]
     output_scales: dict[str, float | None]
+    output_writers: dict[str, Key]
 
     @cached_property
     def _readers(self) -> dict[Key, list[Step]]:
@@ -139,6 +140,9 @@ class Flow:
             else:
                 axes[key] = axes.get(step.inputs[0], 1)
         return axes
+
+    def output_channel_axis(self, path: str) -> int:
+        return self.channel_axes()[self.output_writers[path]] if path in self.output_writers else 1
 
     def members(self) -> Iterable[Member]:
         return (member for step in self.steps.values() for member in step.members)
@@ -186,8 +190,9 @@ class FlowBuilder:
         if source in self._writers:
             self._writers[result] = self._writers[source]
 
-    def finish(self, outputs: Iterable[Hashable], scales: Mapping[str, float | None]) -> Flow:
-        for value in outputs:
-            if value in self._writers:
-                self._steps[self._writers[value]].is_model_output = True
-        return Flow(self._steps, dict(scales))
+    def finish(self, outputs: Mapping[str, Hashable], scales: Mapping[str, float | None]) -> Flow:
+        """Both mappings are by output path."""
+        writers = {path: self._writers[v] for path, v in outputs.items() if v in self._writers}
+        for key in writers.values():
+            self._steps[key].is_model_output = True
+        return Flow(self._steps, dict(scales), writers)

@@ -35,7 +35,7 @@ def read_flow(module: GraphModule) -> tuple[Flow, dict[Node, list[Tap]]]:
                     points[holder].append(Tap(*stamp.key, stamp.output))
     outputs = output_paths(module)
     scales = {path: per_tensor(nodes.scale_at(node)) for path, node in outputs.items()}
-    return builder.finish(outputs.values(), scales), dict(points)
+    return builder.finish(outputs, scales), dict(points)
 
 
 def output_paths(module: GraphModule) -> dict[str, Node]:

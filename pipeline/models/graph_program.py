@@ -110,13 +110,19 @@ def _is_stamped(graph: Graph) -> bool:
 
 
 def _for_inference(graph: Graph) -> None:
-    """A graph exported in training mode has that mode written into its nodes."""
+    """Drop dropout, and switch BatchNorm over: export writes the mode into the nodes."""
     node: Node
     for node in list(graph.nodes):
         if is_quantizer_node(node) or node.op != "call_function":
             continue
         if op_kind(node) is Kind.IDENTITY:
-            node.update_arg(2, False)
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
+        elif node.target is torch.ops.aten.squeeze.default:
+            # Left open, it would also drop a batch axis of 1, which the next op does not expect.
+            shape = node.all_input_nodes[0].meta["val"].shape
+            axes = [axis for axis, n in enumerate(shape) if not is_dynamic(n) and n == 1]
+            node.target, node.args = torch.ops.aten.squeeze.dims, (node.args[0], axes)
         elif op_name(node) == "batch_norm":
             given = arguments(node)
             if given.get("training") and given["running_mean"] is not None:

@@ -41,8 +41,9 @@ def read_flow(graph: ir.Graph, output_paths: Sequence[str]) -> tuple[Flow, dict[
         for path, value in nodes.layer_outputs(node).items() if step else ():
             points[Tap(*stamp.key, path)] = point = _tap_point(value)
             step.outputs[path] = _output(value, point)  # type: ignore[union-attr]
-    scales = {path: _output_scale(v) for path, v in zip(output_paths, graph.outputs, strict=True)}
-    return builder.finish(graph.outputs, scales), points
+    outputs = dict(zip(output_paths, graph.outputs, strict=True))
+    scales = {path: _output_scale(value) for path, value in outputs.items()}
+    return builder.finish(outputs, scales), points
 
 
 def _tap_point(value: ir.Value) -> TapPoint:

@@ -28,11 +28,17 @@ def per_tensor(scale: Tensor | float | None) -> float | None:
 
 
 @contextmanager
-def frozen(root: nn.Module) -> Iterator[None]:
-    """Evaluation mode with observers off. Modes and buffers are put back afterwards."""
+def frozen(root: nn.Module, fast_attention: bool = False) -> Iterator[None]:
+    """Evaluation mode with observers off. Modes and buffers are put back afterwards.
+
+    torch's fast path for transformers zeroes padded positions, and hooks and export both switch
+    it off. So it is off for every figure, and only on for timing.
+    """
+    had_fast_attention = torch.backends.mha.get_fastpath_enabled()
     saved = [(module, module.training, dict(module._buffers)) for module in root.modules()]
     copies: dict[int, Tensor] = {}
     try:
+        torch.backends.mha.set_fastpath_enabled(had_fast_attention and fast_attention)
         for module, _, buffers in saved:
             module.training = False  # not eval(): exported graphs refuse it
             for name, buffer in buffers.items():
@@ -47,6 +53,7 @@ def frozen(root: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_attention)
         for module, training, buffers in saved:
             module.training = training
             module._buffers.clear()

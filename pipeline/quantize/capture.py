@@ -44,7 +44,16 @@ def to_graph(model: Model, data: Data) -> GraphModel:
             program = export(model.module, args, kwargs, axes)
     except Exception as error:
         raise InputError(f"torch.export cannot trace the model: {describe(error)}") from error
-    return GraphModel(module_from_program(program, _aliases(model.module)), model.provenance)
+    graph = GraphModel(module_from_program(program, _aliases(model.module)), model.provenance)
+    for spec, wanted in zip(graph.inputs, axes.values(), strict=True):
+        for axis in wanted[1:]:
+            if spec.shape and spec.shape[axis] is not None:
+                raise InputError(
+                    f"axis {axis} of the input '{spec.name}' varies in the data, but torch.export "
+                    "fixes its length in this model, as it does for an LSTM. Pad the data "
+                    "to one length."
+                )
+    return graph
 
 
 def _takes_two(model: Model, batch: Batch) -> bool:

@@ -40,12 +40,31 @@ def choose_loss(
         )
 
     def of_batch(output: Any, batch: Batch) -> Tensor:
-        value = function(output, batch.labels if uses_labels or teacher is None else teacher(batch))
+        if batch.labels is not None and uses_labels:
+            target = batch.labels if built_in else _fitted(batch.labels, output)
+        else:
+            assert teacher is not None
+            target = teacher(batch)
+        value = function(output, target)
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise InputError(f"the loss '{name}' must return a tensor with one value")
         return value
 
     return name, of_batch
+
+
+def _fitted(labels: Tensor, output: Any) -> Tensor:
+    """Labels with one value for each of the output's take its shape and type.
+
+    Given (N,) labels and an (N, 1) output, torch's losses would broadcast to N×N, and only warn.
+    """
+    if (
+        isinstance(output, Tensor)
+        and output.is_floating_point()
+        and labels.numel() == output.numel()
+    ):
+        return labels.reshape(output.shape).to(output.dtype)
+    return labels
 
 
 def _first_output(output: Any) -> Tensor:
@@ -55,7 +74,10 @@ def _first_output(output: Any) -> Tensor:
 def _cross_entropy(output: Any, labels: Tensor) -> Tensor:
     logits = _first_output(output)
     if logits.ndim > 1 and logits.shape[1] == 1 and logits.numel() == labels.numel():
-        raise InputError("the model gives one value per sample, not class scores. Set `loss`.")
+        raise InputError(
+            "the model gives one value per sample, not class scores. Set `loss`, such as "
+            "torch.nn.BCEWithLogitsLoss for one logit, or mse."
+        )
     if labels.is_floating_point() and labels.shape == logits.shape:
         return functional.cross_entropy(logits, labels)
     if labels.shape == (len(labels), 1) and logits.ndim == 2:
@@ -71,7 +93,7 @@ def _cross_entropy(output: Any, labels: Tensor) -> Tensor:
         raise InputError(
             f"a label is {int(labels.max())}, but the model has {logits.shape[1]} classes"
         )
-    return functional.cross_entropy(logits, labels.long())
+    return functional.cross_entropy(logits, labels.long().clamp_min(-1), ignore_index=-1)
 
 
 def _squared_error(output: Any, target: Any) -> Tensor:

@@ -88,7 +88,7 @@ def _keep_float_layers_float(graph: ir.Graph) -> None:
             continue
         source, has_float_weight = (
             node.inputs[0].producer(),
-            onnx_graph.constant(node.inputs[1]) is not None,
+            not onnx_graph.has_quantized_weights(node),
         )
         if has_float_weight and source and source.op_type == onnx_graph.DEQUANTIZE:
             stamp = replace(onnx_graph.stamp_of(node), parameters=None)

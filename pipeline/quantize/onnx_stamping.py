@@ -64,8 +64,14 @@ def _pin(graph: ir.Graph, value: ir.Value) -> ir.Node:
 
 
 def _fold(model: ir.Model) -> None:
+    stored = model.graph.initializers.items()
+    weights = {name for name, value in stored if value.dtype and value.dtype.is_floating_point()}
+
     def should_fold(node: ir.Node) -> bool | None:
-        return False if nodes.is_quantizer(node) or node.domain == _PIN_DOMAIN else None
+        # A folded weight would lose its name. A linear's transposed one is known by its stamp.
+        reads_weight = any(value is not None and value.name in weights for value in node.inputs)
+        keeps = nodes.is_quantizer(node) or node.domain == _PIN_DOMAIN
+        return False if keeps or (reads_weight and node.op_type != "Transpose") else None
 
     model.graph.opset_imports[_PIN_DOMAIN] = 1
     passes.InlinePass()(model)

@@ -17,7 +17,7 @@ from pipeline.quantize.recipe import Activations, LayerRecipe, Recipe
 # These only pick or rearrange values, so their output can stay on their input's grid.
 _GRID_KEEPING = frozenset(
     "max_pool1d max_pool2d max_pool3d flatten view reshape unsafe_view permute transpose "  # noqa: SIM905
-    "squeeze unsqueeze clone contiguous dropout".split()
+    "squeeze unsqueeze clone contiguous".split()
 )
 
 

@@ -19,6 +19,8 @@ from pipeline.models.base import Model
 from pipeline.models.eager import EagerModel
 from pipeline.quantize.losses import Loss, choose_loss
 
+_LEFTOVER_SHARE = 0.1
+
 
 def train(
     model: Model, data: Data, *, epochs: int, lr: float, loss: plugins.Reference
@@ -35,7 +37,7 @@ def train(
         args, kwargs = trained.bind(batch)
         return module(*args, **kwargs)
 
-    steps = epochs * math.ceil(data.samples / data.batch_size)
+    steps = epochs * sum(len(batch) >= _least_batch(data) for batch in data.batches)
     losses = minimise(forward, module.parameters(), loss_of, data, steps, lr)
     module.eval()
     last_epoch = losses[-steps // epochs :]
@@ -75,8 +77,13 @@ def minimise(
 
 
 def _endless(data: Data) -> Iterator[Batch]:
-    # BatchNorm cannot train on a leftover of one sample. Each pass leaves out another.
-    leftover_of_one = data.samples > data.batch_size > 1 == data.samples % data.batch_size
+    least = _least_batch(data)
     while True:
-        shuffled = data.shuffled()
-        yield from replace(shuffled, indices=shuffled.indices[:-1]) if leftover_of_one else shuffled
+        yield from (batch for batch in data.shuffled() if len(batch) >= least)
+
+
+def _least_batch(data: Data) -> int:
+    """BatchNorm cannot train on a leftover of one sample, so those are passed over, unless they
+    are a large part of the data."""
+    leftovers = sum(len(batch) == 1 for batch in data.batches)
+    return 2 if leftovers <= _LEFTOVER_SHARE * data.samples or 1 == leftovers < data.samples else 1

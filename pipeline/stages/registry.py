@@ -27,7 +27,7 @@ KINDS: dict[str, type[Stage]] = {
 
 def stage_class(kind: object) -> type[Stage]:
     if not isinstance(kind, str):
-        raise InputError("is required" if kind is None else f"should be text, not {kind!r}")
+        raise InputError(f"should be text, not {kind!r}")
     if "." in kind:
         return analyses.UserAnalysis
     if kind not in KINDS:

@@ -6,8 +6,9 @@ from torch import nn
 
 import pipeline
 from pipeline import evaluate
+from pipeline.quantize.capture import to_graph
 from tests.helpers import findings, row
-from tests.networks import Apply
+from tests.networks import Apply, Forward
 
 SCORES = torch.tensor([[2.0, 1.0], [0.0, 1.0], [3.0, 0.0], [1.0, 4.0], [1.0, 0.5]])
 LABELS = torch.tensor([0, 1, 0, 0, 1])
@@ -104,3 +105,46 @@ def test_samples_used_for_calibration_are_reported(forms, calibration, held_out)
     (overlap,) = result.findings
     assert (overlap.code, overlap.model) == ("data_overlap", "onnx")
     assert overlap.message.startswith("3 of the 10 samples")
+
+
+def test_without_labels_the_classes_of_a_conv1d_are_its_channels():
+    reference = nn.Conv1d(2, 2, 1, bias=False)
+    reference.weight.data = torch.eye(2).unsqueeze(-1)
+    shifted = nn.Sequential(reference, Apply(lambda x: x + torch.tensor([[0.0], [1.5]])))
+
+    result = evaluate([reference, shifted], SCORES.T.unsqueeze(0))
+
+    assert row(result, "scores", model="model1")["agreement"] == 3 / 5
+
+
+def test_a_ruined_regression_has_no_agreement_and_raises_a_warning():
+    result = evaluate([SAME, Apply(lambda x: x + 50)], labelled(labels=SCORES + 0.25))
+
+    assert row(result, "scores", model="model1")["agreement"] is None
+    assert [(finding.code, finding.model) for finding in result.findings] == [
+        ("low_output_sqnr", "model1")
+    ]
+
+
+def test_a_bare_squeeze_on_a_last_batch_of_one_still_counts():
+    assert row(evaluate(Apply(torch.squeeze), labelled()), "scores")["accuracy"] == 3 / 5
+
+
+def test_padded_positions_of_a_transformer_agree_with_its_graph():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    module = Forward(
+        lambda m, x: m.encoder(x, src_key_padding_mask=x[..., 0] > 50),
+        encoder=nn.TransformerEncoder(layer, 1),
+    )
+    tokens = torch.randn(4, 6, 8)
+    tokens[:, 4:, 0] = 99
+    model = pipeline.load_model(module)
+
+    item = row(
+        evaluate([model, to_graph(model, pipeline.load_data(tokens))], tokens),
+        "scores",
+        model="model1",
+    )
+
+    assert item["state"] == "identical" or item["sqnr_db"] > 80
+    assert torch.backends.mha.get_fastpath_enabled()

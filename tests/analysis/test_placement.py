@@ -188,3 +188,9 @@ def test_a_misspelt_fact_is_refused():
 
     with pytest.raises(pipeline.InputError, match="Did you mean 'kernel'"):
         deploy_device(conv(), networks.images(), target=target)
+
+
+def test_a_bare_squeeze_keeps_the_batch_axis_at_batch_size_1(calibration):
+    result = deploy_device(networks.build(networks.squeezed), calibration)
+
+    assert row(result, "placement", layer="fc")["device"] == "accelerator"

@@ -190,7 +190,9 @@ def test_figures_do_not_depend_on_the_batch_size(form, forms, held_out):
         # Float kernels round differently at each batch size, which can flip a value by a step.
         for name in ("cosine", "mse", "l1", "sqnr_db", "max_abs_error", "kl", "peak"):
             assert one[name] == pytest.approx(other[name], rel=2e-3)
-        assert one["local_sqnr_db"] == pytest.approx(other["local_sqnr_db"], rel=2e-3)
+        assert one["local_state"] == other["local_state"]
+        if one["local_state"] == "ok":
+            assert one["local_sqnr_db"] == pytest.approx(other["local_sqnr_db"], rel=2e-3)
 
 
 def test_local_error_leaves_out_what_came_from_upstream():
@@ -334,3 +336,24 @@ def test_models_whose_outputs_cannot_be_paired_are_not_called_fine():
     result = featuremap_similarity(models, torch.ones(2, 3))
 
     assert [finding.code for finding in result.findings] == ["unpaired"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "form", "advised", "not_advised"),
+    [
+        ({}, "simulated", "bits: 16", "recipe=default"),
+        ({"activations": {"bits": 16}}, "simulated", "range: full", "bits: 16"),
+        ({"weights": {"range": "full"}}, "onnx", "recipe=default", "bits: 16"),
+    ],
+)
+def test_the_advice_fits_the_layers_recipe(
+    recipe, form, advised, not_advised, calibration, held_out
+):
+    model = pipeline.load_model(nn.Sequential(networks.conv()))
+    candidate = calibrate(model, calibration, Recipe.model_validate(recipe))
+    candidate = to_onnx(candidate, calibration) if form == "onnx" else candidate
+
+    result = featuremap_similarity([model, candidate], held_out, thresholds={"local_sqnr_db": 99})
+
+    assert advised in result.findings[0].advice
+    assert not_advised not in result.findings[0].advice

@@ -101,11 +101,16 @@ def test_a_conv_that_also_feeds_a_skip_branch_is_not_fusable():
     )
 
 
-def test_patterns_follow_the_data_and_not_the_order_of_definition():
-    parts = {"a": conv(), "bn": nn.BatchNorm2d(4), "b": conv(), "skip": nn.Identity()}
+@pytest.mark.parametrize("as_graph", [False, True])
+def test_patterns_follow_the_data_and_not_the_order_of_definition(as_graph, held_out):
+    parts = {"a": conv(), "bn": nn.BatchNorm2d(4), "b": conv(), "skip": nn.Dropout()}
     module = Forward(lambda m, x: F.relu6(m.skip(m.bn(m.b(m.a(x))))), **parts)
 
-    assert patterns(check_fused(module, networks.images())) == {("b", "bn", ":relu6"): True}
+    model = pipeline.load_model(module)
+
+    result = check_fused(to_graph(model, held_out) if as_graph else model, held_out)
+
+    assert patterns(result) == {("b", "bn", ":relu6"): True}
 
 
 @pytest.mark.parametrize(

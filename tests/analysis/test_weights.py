@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import pipeline
 from pipeline import compare_weights
@@ -90,3 +91,14 @@ def test_a_nan_weight_is_an_error():
     assert [(finding.code, finding.severity) for finding in result.findings] == [
         ("nonfinite", "error")
     ]
+
+
+def test_a_pruned_layer_is_compared_as_it_computes():
+    reference = nn.Sequential(nn.Linear(2, 1, bias=False))
+    reference[0].weight.data = torch.tensor([[3.0, 4.0]])
+    pruned = copy.deepcopy(reference)
+    prune.l1_unstructured(pruned[0], "weight", amount=1)
+
+    result = compare_weights([reference, pruned], torch.ones(1, 2))
+
+    assert row(result, "weights", name="0.weight")["max_abs_error"] == 3

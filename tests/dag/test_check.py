@@ -66,7 +66,7 @@ def test_every_fault_is_reported_at_once():
     [
         ({"kind": "fuse", "model": "x", "data": "samples"}, "a cycle: x -> x"),
         ({"kind": "fuse", "model": "net"}, "x.data: is required"),
-        ({"model": "net"}, "x.kind: is required"),
+        ({"model": "net"}, "x.kind: is required. Is the id misspelt?"),
         (None, "should be a mapping"),
         ({**BASE["samples"], "batch_size": True}, "batch_size: should be a valid integer"),
         ({**BASE["samples"], "split": "test"}, "'calibration' or 'eval', not 'test'"),

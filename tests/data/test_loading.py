@@ -67,8 +67,10 @@ def test_limit_stops_an_endless_generator():
     assert values(load_data(endless, limit=5)) == [0, 0, 1, 1, 2]
 
 
-def test_samples_of_different_lengths_are_never_stacked():
-    data = load_data([torch.ones(2, 5), torch.ones(3, 9), torch.ones(1, 9)], batch_size=8)
+def test_samples_of_different_lengths_are_batched_with_their_own_kind():
+    data = load_data(
+        [torch.ones(1, 5), torch.ones(3, 9), torch.ones(1, 5), torch.ones(1, 9)], batch_size=8
+    )
 
     assert [tuple(batch.inputs[0].shape) for batch in data] == [(2, 5), (4, 9)]
     assert data.varying_axes == ({1},)

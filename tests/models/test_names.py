@@ -30,6 +30,7 @@ def test_unquantized_forms_pair_fully_and_agree(factory, held_out):
     weights = pipeline.compare_weights(models, held_out)
 
     assert layers.findings == weights.findings == layers.tables["unmatched"] == []
+    assert weights.tables["unmatched"] == []
     for name in ("graph", "fused", "onnx"):
         compared = rows(layers, "layers", model=name) + rows(layers, "outputs", model=name)
         assert len(compared) > 2

@@ -1,5 +1,7 @@
 """Training, QAT, and what the making stages leave alone."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch import nn
 import pipeline
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.fusion import fuse
+from pipeline.quantize.losses import choose_loss
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.qat import calibrated_start, fine_tune
 from pipeline.quantize.recipe import Recipe
@@ -154,3 +157,51 @@ def test_steps_in_the_wrong_order_are_refused(forms, calibration):
         convert(forms.float)
     with pytest.raises(pipeline.InputError, match="quantized already"):
         calibrate(forms.int8, calibration, Recipe())
+
+
+def test_an_epoch_covers_samples_of_every_length():
+    seen = []
+
+    def loss(output, labels):
+        seen.extend(labels.flatten().tolist())
+        return output.mean()
+
+    batches = [(torch.randn(8, 2, 3 + n), torch.arange(8) + 8 * n) for n in range(5)]
+    module = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2))
+
+    _, summary = train(
+        pipeline.load_model(module),
+        pipeline.load_data(batches, label=1),
+        epochs=1,
+        lr=0.1,
+        loss=loss,
+    )
+
+    assert (sorted(seen), summary["steps"]) == (list(range(40)), 5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"), [("torch.nn.L1Loss", 0), ("torch.nn.BCEWithLogitsLoss", 0.5032)]
+)
+def test_one_label_a_sample_fits_an_output_of_one_column(loss, expected):
+    # The logits 0 and 1 against the labels 0 and 1: (ln 2 + ln(1 + 1/e)) / 2.
+    data = pipeline.load_data((torch.tensor([[0.0], [1.0]]), torch.tensor([0, 1])), label=1)
+    batch = data.first()
+
+    assert choose_loss(loss, data)[1](batch.inputs[0], batch) == pytest.approx(expected, abs=1e-4)
+
+
+def test_negative_labels_are_ignored_in_training():
+    data = pipeline.load_data(
+        (torch.tensor([[0.0, 0.0], [9.0, 0.0]]), torch.tensor([0, -1])), label=1
+    )
+    batch = data.first()
+
+    assert choose_loss("auto", data)[1](batch.inputs[0], batch) == pytest.approx(math.log(2))
+
+
+def test_an_axis_that_export_fixes_is_refused_at_once():
+    module = networks.Forward(lambda m, x: sum(x[:, i] for i in range(x.shape[1])).relu())
+
+    with pytest.raises(pipeline.InputError, match=r"axis 1 .* Pad the data"):
+        fuse(pipeline.load_model(module), pipeline.load_data([torch.ones(2, 3), torch.ones(2, 5)]))
