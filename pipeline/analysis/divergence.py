@@ -29,7 +29,7 @@ def judge(
 ) -> Finding | None:
     """The finding that a row of the `layers` or `outputs` table deserves, if any."""
     layer = row.get("layer")
-    subject = f"{layer}" if layer else f"the model's output {row['output']}".strip()
+    subject = " + ".join(row["covers"]) if layer else f"the model's output {row['output']}".strip()
     subject += f" (call {row['call']})" if row.get("call") else ""
     reference, model = comparison.reference.name, comparison.candidate.name
     own = measurement.local if layer and measurement.has_local else measurement.total

@@ -25,6 +25,9 @@ from pipeline.models.naming import Naming
 from pipeline.models.nested import flatten
 from pipeline.models.state import fake_quantizer_scale, frozen, is_quantizer, to_cpu, torch_threads
 
+# Known without a call, for those that are never called.
+_INERT_MODULES = (nn.Identity, nn.Dropout, nn.Dropout2d, nn.Flatten)
+
 
 class EagerModel(Model):
     runtime = "torch"
@@ -82,7 +85,8 @@ class EagerModel(Model):
             inside_last_leaf = bool(uses) and path.startswith(f"{uses[-1].layer}.")
             if not inside_last_leaf and (is_leaf or _is_leaf)(module):
                 calls, name = recorder.calls[path], type(module).__name__
-                uses.append(ModuleUse(path, name, calls, path in inert, path in owners))
+                is_inert = path in inert or isinstance(module, _INERT_MODULES)
+                uses.append(ModuleUse(path, name, calls, is_inert, path in owners))
         return uses
 
     def weights(self) -> dict[str, Weight]:

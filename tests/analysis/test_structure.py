@@ -53,6 +53,16 @@ def test_a_module_whose_weights_are_read_without_a_call_is_not_unused():
     assert result.findings == []
 
 
+def test_an_unused_identity_is_only_a_note():
+    module = Forward(lambda m, x: x + 1, drop_path=nn.Identity())
+
+    result = check_shared(module, torch.ones(2, 1))
+
+    assert [(finding.code, finding.severity) for finding in result.findings] == [
+        ("unused_op", "info")
+    ]
+
+
 def test_a_branch_that_only_a_later_batch_takes_is_not_unused():
     module = Forward(
         lambda m, x: m.high(x) if x.sum() > 0 else m.low(x), high=nn.ReLU(), low=nn.Tanh()

@@ -157,7 +157,7 @@ def _finding(row: PlacementRow, target: Target) -> Finding:
         severity="warning" if on_cpu else "error",
         model=row.model,
         layer=row.layer,
-        message=f"{row.layer} {outcome} on {target.name} (an estimate): {row.reason}",
+        message=f"{' + '.join(row.covers)} {outcome} on {target.name} (an estimate): {row.reason}",
         advice="Change the layer to fit the limit, or move it to the start or end of the model, "
         "where it splits no partition.",
     )
