@@ -94,6 +94,17 @@ def write_through_a_view():
     return Forward(forward, a=conv(), b=conv())
 
 
+def writes_to_its_input_and_a_buffer():
+    def forward(m, x):
+        m.passes += 1
+        x *= 2
+        return m.conv(m.relu(x))
+
+    module = Forward(forward, relu=nn.ReLU(inplace=True), conv=conv())
+    module.register_buffer("passes", torch.zeros((), dtype=torch.long))
+    return module
+
+
 def siamese():
     tower = nn.Sequential(conv(), nn.BatchNorm2d(4), nn.ReLU())
     return Forward(lambda m, x: m.tower(x) - m.tower(3 * x.flip(-1)), tower=tower)
@@ -203,6 +214,7 @@ ALL = [
     functional_ops,
     branch_before_batch_norm,
     write_through_a_view,
+    writes_to_its_input_and_a_buffer,
     siamese,
     one_conv_two_norms,
     aliased_module,

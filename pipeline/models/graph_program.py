@@ -50,6 +50,7 @@ def module_from_program(program: ExportedProgram, aliases: Mapping[str, str]) ->
     if any(map(mutates, program.graph.nodes)):
         program = program.run_decompositions({})
     module = program.module(check_guards=False)
+    _drop_write_backs(module.graph)
     settle_outputs(module.graph, ops_before)
     return tidy(copy.deepcopy(module))
 
@@ -103,6 +104,15 @@ def call_structure(
 
 def is_dynamic(length: int | torch.SymInt) -> bool:
     return isinstance(length, torch.SymInt) and not length.node.expr.is_number
+
+
+def _drop_write_backs(graph: Graph) -> None:
+    """A model that changes its input or a buffer ends by copying the new value back. We never
+    keep such changes, and ONNX would get them as extra outputs."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        if node.all_input_nodes[0].op in ("placeholder", "get_attr"):
+            node.replace_all_uses_with(node.all_input_nodes[-1])
+            graph.erase_node(node)
 
 
 def _is_stamped(graph: Graph) -> bool:

@@ -18,7 +18,7 @@ from pipeline import plugins
 from pipeline.analysis.metric_options import Threshold, bounds_of, user_metrics
 from pipeline.analysis.placement.target import Target
 from pipeline.errors import InputError, did_you_mean
-from pipeline.results import Result
+from pipeline.results import Finding, Result
 from pipeline.stages.base import (
     Context,
     DeviceName,
@@ -54,7 +54,19 @@ class Analysis(Stage):
         if not isinstance(result, Result):
             found = type(result).__name__
             raise InputError(f"{self.function_path()} must return a pipeline.Result, not a {found}")
-        return Outcome(result)
+        return Outcome(_under_stage_ids(result) if len(models) > len(set(self.models)) else result)
+
+
+def _under_stage_ids(result: Result) -> Result:
+    """Rows and findings name the stage that made a model, also when it is listed twice."""
+
+    def renamed(fields: dict[str, Any]) -> dict[str, Any]:
+        named = (key for key in ("model", "reference") if isinstance(fields.get(key), str))
+        return fields | {key: fields[key].partition("#")[0] for key in named}
+
+    tables = {name: list(map(renamed, rows)) for name, rows in result.tables.items()}
+    findings = [Finding(**renamed(dict(finding))) for finding in result.findings]
+    return result.model_copy(update={"tables": tables, "findings": findings})
 
 
 class UserAnalysis(Analysis):

@@ -2,6 +2,7 @@ import importlib
 import os
 import threading
 
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -59,6 +60,17 @@ def test_findings_on_speed_and_noise(seconds, other_cores, codes, forms, held_ou
     result = pipeline.latency({"a": forms.float_onnx, "b": forms.onnx}, held_out)
 
     assert [finding.code for finding in result.findings] == codes
+
+
+def test_a_gpu_that_only_torch_has_times_the_torch_models_alone(forms, held_out, monkeypatch):
+    with_samples(monkeypatch, {"float": [0.010]})
+    monkeypatch.setattr(type(forms.float), "require_device", lambda self, device: None)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+
+    result = pipeline.latency({"float": forms.float, "onnx": forms.onnx}, held_out, device="cuda")
+
+    assert (row(result, "timings")["model"], row(result, "not_timed")["model"]) == ("float", "onnx")
+    assert "CUDAExecutionProvider" in findings(result, "device_absent")[0].message
 
 
 def test_timing_runs_in_another_process_with_the_stated_threads_and_no_hooks(tmp_path):

@@ -139,6 +139,16 @@ def test_the_users_own_kind_gets_its_models_data_and_options(run):
     }
 
 
+def test_a_model_can_be_held_against_itself(run):
+    drift = on("featuremap_similarity", models=["net", "net"], devices={"net#1": "cpu"})
+
+    rows = run(net=NET, drift=drift).results["drift"].tables["layers"]
+
+    assert {(row["model"], row["reference"], row["state"]) for row in rows} == {
+        ("net", "net", "identical")
+    }
+
+
 def test_a_stages_seed_depends_on_the_runs_seed_and_its_own_id_alone(run):
     def values(seed, *ids):
         report = run({"seed": seed}, net=NET, **{stage_id: on(f"{HERE}.draw") for stage_id in ids})
