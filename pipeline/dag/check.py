@@ -47,32 +47,9 @@ def check(config: Mapping[str, Any], folders: Sequence[Path] = ()) -> Experiment
     for stage_id, options in written.items():
         with _collecting(problems, "stages: the id "):
             folder_name(stage_id)
-        if not isinstance(options, Mapping):
-            problems.append(
-                f"stages.{stage_id}: should be a mapping. To drop it, use ~stages.{stage_id}"
-            )
-            continue
-        if "kind" not in options:  # most often an override of a misspelt id
-            whole = (
-                key
-                for key, other in written.items()
-                if isinstance(other, Mapping) and "kind" in other
-            )
-            hint = f"Is the id misspelt? {did_you_mean(stage_id, whole)}"
-            problems.append(f"stages.{stage_id}.kind: is required. {hint}")
-            continue
-        with _collecting(problems, f"stages.{stage_id}.kind: "):
-            drafts[stage_id] = Draft(stage_class(options.get("kind")), options)
-        if stage_id in drafts:
-            drafts[stage_id] = draft = _with_groups(stage_id, drafts[stage_id], groups, problems)
-            try:
-                stages[stage_id] = configs.parse(
-                    draft.stage_class, draft.options, f"stages.{stage_id}"
-                )
-            except InputError as error:
-                problems += [
-                    _as_written(line, stage_id, draft, options) for line in str(error).splitlines()
-                ]
+        with _collecting(problems):
+            drafts[stage_id] = _with_groups(stage_id, _draft(stage_id, written), groups, problems)
+            stages[stage_id] = _parse(stage_id, drafts[stage_id], options)
     problems += edge_problems(drafts, written)
     if problems:
         raise ConfigError(problems)
@@ -119,6 +96,28 @@ def _read_groups(config: Mapping[str, Any], folders: Sequence[Path], problems: l
         if group not in entries:
             entries[group] = configs.read_entry(group, default)
     return Groups(entries, folders)
+
+
+def _draft(stage_id: str, written: Mapping[str, Any]) -> Draft:
+    options, where = written[stage_id], f"stages.{stage_id}"
+    if not isinstance(options, Mapping):
+        raise InputError(f"{where}: should be a mapping. To drop it, use ~{where}")
+    if "kind" not in options:  # most often an override of a misspelt id
+        whole = (key for key, it in written.items() if isinstance(it, Mapping) and "kind" in it)
+        hint = did_you_mean(stage_id, whole)
+        raise InputError(f"{where}.kind: is required. Is the id misspelt? {hint}")
+    try:
+        return Draft(stage_class(options["kind"]), options)
+    except InputError as error:
+        raise InputError(f"{where}.kind: {error}") from None
+
+
+def _parse(stage_id: str, draft: Draft, written: Mapping[str, Any]) -> Stage:
+    try:
+        return configs.parse(draft.stage_class, draft.options, f"stages.{stage_id}")
+    except InputError as error:
+        lines = (_as_written(line, stage_id, draft, written) for line in str(error).splitlines())
+        raise InputError("\n".join(lines)) from None
 
 
 def _with_groups(stage_id: str, draft: Draft, groups: Groups, problems: list[str]) -> Draft:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -25,30 +25,32 @@ def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str,
 
     Without it, every stored float tensor is a weight.
     """
-    found: dict[str, Weight] = {}
+    found = dict(_layer_weights(graph))
+    for name, value in graph.initializers.items():
+        # A quantizer's scale and zero point are not weights.
+        uses = [use for use in value.uses() if not (nodes.is_quantizer(use.node) and use.idx)]
+        if name in found or not uses or (names is not None and name not in names):
+            continue
+        reader, position = uses[0]
+        weight = stored_weight(reader.outputs[0] if reader.op_type == nodes.DEQUANTIZE else value)
+        if weight and weight.values.is_floating_point() and (names or weight.values.ndim):
+            is_statistic = reader.op_type == "BatchNormalization" and position > 2
+            found[name] = Weight(
+                weight.values, weight.scale, names[name] if names else is_statistic
+            )
+    return found
+
+
+def _layer_weights(graph: ir.Graph) -> Iterator[tuple[str, Weight]]:
+    """Those of convs and linears, under the names that their stamps keep."""
     for node in graph:
-        parameters = None if nodes.is_quantizer(node) else nodes.stamp_of(node).parameters
-        for role, position in _ROLE_INPUTS.get(node.op_type, {}).items() if parameters else ():
+        parameters = nodes.stamp_of(node).parameters if node.op_type in _ROLE_INPUTS else None
+        if parameters is None:
+            continue
+        for role, position in _ROLE_INPUTS[node.op_type].items():
             name, weight = getattr(parameters, role), stored_weight(nodes.input_of(node, position))
             if name and weight:
-                is_transposed = node.op_type == "MatMul"
-                found.setdefault(name, _permuted(weight, [1, 0]) if is_transposed else weight)
-    for name, value in graph.initializers.items():
-        if name in found or (names is not None and name not in names):
-            continue
-        uses = [use for use in value.uses() if not (nodes.is_quantizer(use.node) and use.idx)]
-        used_as = (
-            uses[0].node.outputs[0] if uses and uses[0].node.op_type == nodes.DEQUANTIZE else value
-        )
-        weight = stored_weight(used_as) if uses else None
-        if weight and weight.values.is_floating_point() and (names or weight.values.ndim):
-            is_buffer = (
-                names[name]
-                if names
-                else uses[0].node.op_type == "BatchNormalization" and uses[0].idx > 2
-            )
-            found[name] = Weight(weight.values, weight.scale, is_buffer)
-    return found
+                yield name, _permuted(weight, [1, 0]) if node.op_type == "MatMul" else weight
 
 
 def stored_weight(value: ir.Value | None) -> Weight | None:
