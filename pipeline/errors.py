@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
 import difflib
 import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NoReturn
 
 _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
@@ -23,6 +25,13 @@ class InputError(ValueError):
 
 class DeviceAbsentError(RuntimeError):
     """The device asked for is not there. A stage that raises this is skipped, not failed."""
+
+
+class RefusingParser(argparse.ArgumentParser):
+    """Bad arguments are refused like any other input, where argparse would exit with 2."""
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See --help.")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

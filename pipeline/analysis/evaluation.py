@@ -136,10 +136,10 @@ def _class_axis(output: Tensor, labels: Tensor | None, asked: int | None, usual:
                 f"class_axis {asked} is outside the output's shape {list(output.shape)}"
             )
         return asked
-    for axis in (usual, 1, -1) if labels is not None and output.ndim > 2 else ():
-        if labels is not None and output.select(axis, 0).shape == labels.shape:
-            return axis
-    return usual
+    if labels is None or output.ndim <= 2:
+        return usual
+    fitting = (axis for axis in (usual, 1, -1) if output.select(axis, 0).shape == labels.shape)
+    return next(fitting, usual)
 
 
 def _add_batch(

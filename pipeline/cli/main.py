@@ -6,24 +6,18 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
 from pipeline import configs
 from pipeline.cli.compose import Sources, compose_experiments
 from pipeline.cli.sweep import call_hydra, run_sweep
 from pipeline.dag.runner import run_experiment
-from pipeline.errors import InputError
+from pipeline.errors import InputError, RefusingParser
 from pipeline.report import terminal
 from pipeline.report.store import claim_version, read_report
 from pipeline.report.views import write_index
 from pipeline.report.writer import SweepWriter
 
 REFUSED_OR_FAILED, GATE_FAILED, INTERRUPTED = 1, 3, 130
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See --help.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     """The flags are Hydra's, with the same meaning."""
-    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser = RefusingParser(add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--config-dir", "-cd", type=Path)

@@ -37,7 +37,8 @@ def train(
         args, kwargs = trained.bind(batch)
         return module(*args, **kwargs)
 
-    steps = epochs * sum(len(batch) >= _least_batch(data) for batch in data.batches)
+    least = _least_batch(data)
+    steps = epochs * sum(len(batch) >= least for batch in data.batches)
     losses = minimise(forward, module.parameters(), loss_of, data, steps, lr)
     module.eval()
     last_epoch = losses[-steps // epochs :]

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, RefusingParser
 from pipeline.report import store, terminal, views
 from pipeline.report.digest import Grid
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See --help.")
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="python -m pipeline.report", description="Reads stored reports.")
+    parser = RefusingParser(prog="python -m pipeline.report", description="Reads stored reports.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     listing = commands.add_parser("list", help="every version under an output root")
     listing.add_argument("folder", nargs="?", type=Path, default=Path("outputs"), metavar="ROOT")
