@@ -28,7 +28,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[timm]"
+	$(BIN)/python -m pip install -e ".[timm,transformers,tensorboard]"
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python

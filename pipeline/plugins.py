@@ -12,7 +12,7 @@ from pipeline.errors import InputError, describe, did_you_mean
 
 Reference = str | Mapping[str, Any] | Callable[..., Any]
 
-_EXTRAS = {"timm": "timm"}
+_EXTRAS = ("timm", "transformers", "tensorboard")
 
 
 def target_of(reference: str | Mapping[str, Any]) -> str:
@@ -121,5 +121,5 @@ def _argument(value: Any) -> Any:
 
 def _missing_module(name: str) -> str:
     if name in _EXTRAS:
-        return f"{name} is not installed. In the checkout, run: pip install '.[{_EXTRAS[name]}]'"
+        return f"{name} is not installed. In the checkout, run: pip install '.[{name}]'"
     return f"no module '{name}' in the current directory or among the installed packages"

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from pipeline.data.batch import Batch
 from pipeline.models.devices import require_torch_device
 from pipeline.models.flow import Flow, Kind, Tap
+from pipeline.models.quantizers import Quantizer
 
 Precision = Literal["float", "fake_quantized", "quantized"]
 LeafRule = Callable[[nn.Module], bool]
@@ -127,6 +128,15 @@ class Model(ABC):
     @abstractmethod
     def timed_call(self, batch: Batch, threads: int) -> AbstractContextManager[Callable[[], Any]]:
         """A call that runs the batch and nothing else: no hooks and no conversions."""
+
+    def quantizers(self, batch: Batch) -> list[Quantizer]:
+        """Every quantizer of activations or weights, in running order."""
+        return []
+
+    def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
+        """What each static activation quantizer gets for a batch, by its name: a tensor for each
+        call, on the CPU. One that `rounds_in_kernel` shows its dequantized result instead."""
+        return {}
 
     def require_device(self, device: str) -> None:
         """Raise DeviceAbsentError when this model's runtime has no such device."""

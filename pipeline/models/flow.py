@@ -93,6 +93,8 @@ class Step:
     outputs: dict[str, Output] = field(default_factory=dict)
     parameters: Parameters = Parameters()
     is_model_output: bool = False
+    reads: list[Tap] = field(default_factory=list)  # the very tensors, in argument order
+    source: str | None = None  # `file.py:12`, the line of the model's code that makes the call
 
     @property
     def key(self) -> Key:
@@ -158,12 +160,13 @@ class FlowBuilder:
     def __init__(self) -> None:
         self._steps: dict[Key, Step] = {}
         self._writers: dict[Hashable, Key] = {}
+        self._taps: dict[Hashable, Tap] = {}
 
     def add_input(self, position: int, value: Hashable, output: Output) -> Tap:
         member = input_member(position)
-        self._steps[member.key] = Step((member,), outputs={"": output})
+        self._steps[member.key] = step = Step((member,))
         self._writers[value] = member.key
-        return Tap(*member.key, "")
+        return self.add_output(step, "", value, output)
 
     def add(
         self,
@@ -173,22 +176,34 @@ class FlowBuilder:
         parameters: Parameters | None = None,
     ) -> Step | None:
         """Record an operation. Several may belong to one step."""
-        key = members[-1].key
+        key, reads = members[-1].key, list(reads)
         sources = [self._writers[value] for value in reads if value in self._writers]
         if not sources and not members[-1].is_module:
             return None
         step = self._steps.pop(key, None) or Step(members)
         self._steps[key] = step  # a group takes its place when its last operation runs
         step.inputs += [source for source in sources if source != key]
+        taps = (self._taps[value] for value in reads if value in self._taps)
+        step.reads += [tap for tap in taps if tap[:2] != key and tap not in step.reads]
         step.parameters = parameters or step.parameters
         if sources and step.kind is not Kind.IDENTITY:
             self._writers.update(dict.fromkeys(writes, key))
         return step
 
+    def add_output(self, step: Step, path: str, value: Hashable, output: Output) -> Tap:
+        """Record that a value is one of the tensors that a step gives."""
+        tap = Tap(*step.key, path)
+        step.outputs[path] = output
+        if self._writers.get(value) == step.key:
+            self._taps[value] = tap
+        return tap
+
     def pass_through(self, source: Hashable, result: Hashable) -> None:
         """Record an operation that belongs to no layer, such as a quantizer."""
         if source in self._writers:
             self._writers[result] = self._writers[source]
+        if source in self._taps:
+            self._taps[result] = self._taps[source]
 
     def finish(self, outputs: Mapping[str, Hashable], scales: Mapping[str, float | None]) -> Flow:
         """Both mappings are by output path."""

@@ -11,7 +11,7 @@ from pipeline import progress
 from pipeline.quantize.recipe import Recipe
 from pipeline.results import Finding, Result
 from pipeline.stages.base import Context, Outcome, Product, Stage
-from pipeline.stages.sources import LoadModel, LossOption, Training
+from pipeline.stages.model_source import LoadModel, LossOption, Training
 
 if TYPE_CHECKING:
     from pipeline.models.base import Model

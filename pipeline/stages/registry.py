@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from pipeline.errors import InputError, did_you_mean
-from pipeline.stages import analyses, making, sources
+from pipeline.stages import analyses, data_source, making, model_source
 from pipeline.stages.base import Stage
 
 KINDS: dict[str, type[Stage]] = {
-    "load_model": sources.LoadModel,
-    "load_data": sources.LoadData,
+    "load_model": model_source.LoadModel,
+    "load_data": data_source.LoadData,
     "train": making.Train,
     "fuse": making.Fuse,
     "calibrate": making.Calibrate,

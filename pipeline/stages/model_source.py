@@ -1,0 +1,81 @@
+"""The stage that brings a model into a run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, model_validator
+
+from pipeline import configs, plugins
+from pipeline.errors import InputError, did_you_mean
+from pipeline.results import Result
+from pipeline.stages.base import Context, NameOrUserCode, Outcome, Product
+from pipeline.stages.source import Source
+
+_LOSSES = ("auto", "cross_entropy", "mse", "distill")
+
+
+def _known_loss(loss: str | dict[str, Any]) -> str | dict[str, Any]:
+    if isinstance(loss, str) and "." not in loss and loss not in _LOSSES:
+        raise InputError(
+            f"unknown loss '{loss}'. {did_you_mean(loss, _LOSSES)} Your own is a dotted path."
+        )
+    return loss
+
+
+LossOption = Annotated[NameOrUserCode, AfterValidator(_known_loss)]
+
+
+class Training(configs.Options):
+    epochs: NonNegativeInt = 0
+    lr: PositiveFloat = 1e-3
+    loss: LossOption = "auto"
+
+
+class LoadModel(Source):
+    """A model from a factory, with `path` as its checkpoint, or from an .onnx or .pt2 file."""
+
+    source_group: ClassVar = "model"
+
+    train: Training | None = None  # what a `train` stage does with this model
+
+    @model_validator(mode="after")
+    def _can_read_the_file(self) -> Self:
+        is_whole_model = str(self.path).lower().endswith((".onnx", ".pt2"))
+        if self.path and self.factory is None and not is_whole_model:
+            raise InputError(
+                f"{self.path} is not an .onnx or .pt2 file. A checkpoint needs a `factory` too."
+            )
+        if self.factory is not None and is_whole_model:
+            raise InputError(
+                f"{self.path} is a whole model, not a checkpoint. Leave `factory` out, or use "
+                "model=custom."
+            )
+        return self
+
+    @classmethod
+    def product(cls, options: Mapping[str, Any]) -> Product:
+        return Product.ONNX if str(options.get("path")).lower().endswith(".onnx") else Product.TORCH
+
+    def run(self, context: Context) -> Outcome:
+        from torch import nn
+
+        from pipeline.models.checkpoints import load_checkpoint
+        from pipeline.models.loading import load_model
+
+        inputs, notes = self._inputs(context), []
+        source = self.path if self.factory is None else plugins.build(self.factory)
+        if (
+            self.factory is not None
+            and not isinstance(source, nn.Module)
+            and not hasattr(source, "module")
+        ):
+            name = plugins.target_of(self.factory)
+            raise InputError(f"{name} must return an nn.Module, not a {type(source).__name__}")
+        if isinstance(source, nn.Module) and self.path:
+            notes = load_checkpoint(source, Path(self.path).expanduser())
+        model = load_model(source)
+        summary = {**model.describe(), "notes": notes}
+        return Outcome(Result(kind=self.kind, summary=summary), model, inputs)
