@@ -60,7 +60,7 @@ def test_the_example_of_a_users_own_analysis():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_and_option_is_documented(kind):
-    manual = "".join(map(page, ("experiments", "analyses", "targets")))
+    manual = "".join(page(file.stem) for file in ROOT.glob("docs/*.md"))
 
     assert [name for name in (kind, *KINDS[kind].model_fields) if f"`{name}" not in manual] == []
 
