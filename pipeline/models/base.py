@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import json
 from abc import ABC, abstractmethod
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from pipeline.data.batch import Batch
 from pipeline.models.devices import require_torch_device
 from pipeline.models.flow import Flow, Kind, Tap
+from pipeline.models.name_map import NameMap
 from pipeline.models.quantizers import Quantizer
 
 Precision = Literal["float", "fake_quantized", "quantized"]
@@ -86,6 +88,7 @@ class Model(ABC):
 
     provenance: Provenance
     device: str = "cpu"
+    name_map: NameMap = NameMap()  # applied where its layers and weights are paired
 
     @abstractmethod
     def run(self, batch: Batch) -> dict[str, Tensor]:
@@ -128,6 +131,11 @@ class Model(ABC):
     @abstractmethod
     def timed_call(self, batch: Batch, threads: int) -> AbstractContextManager[Callable[[], Any]]:
         """A call that runs the batch and nothing else: no hooks and no conversions."""
+
+    def with_names(self, names: NameMap) -> Model:
+        renamed = copy.copy(self)
+        renamed.name_map = names
+        return renamed
 
     def quantizers(self, batch: Batch) -> list[Quantizer]:
         """Every quantizer of activations or weights, in running order."""

@@ -6,6 +6,7 @@ import importlib
 import os
 import pickle
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,20 @@ from pipeline.models.base import FLOAT_TWIN_FILE, Model, Provenance
 from pipeline.models.eager import EagerModel
 from pipeline.models.graph import PROVENANCE_ENTRY, GraphModel
 from pipeline.models.graph_program import adopt_module, is_exported_graph, module_from_program
+from pipeline.models.name_map import NameMap
 from pipeline.models.onnx_model import OnnxModel
 
 
-def load_model(source: Any) -> Model:
-    """A model from an `nn.Module`, an `ExportedProgram`, or a path to a `.pt2` or `.onnx` file."""
+def load_model(source: Any, *, names: Mapping[str, str] | None = None) -> Model:
+    """A model from an `nn.Module`, an `ExportedProgram`, or a path to a `.pt2` or `.onnx` file.
+
+    `names` maps its layers' names, or module paths above them, to those of the reference.
+    """
+    model = _as_model(source)
+    return model.with_names(NameMap(names)) if names else model
+
+
+def _as_model(source: Any) -> Model:
     if isinstance(source, Model):
         return source
     if isinstance(source, str | os.PathLike):
