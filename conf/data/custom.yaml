@@ -1,6 +1,11 @@
 # Your own samples. Use with: data=custom data.path=x.npz data.label=y
-path: null        # an .npz or .npy file; the first axis counts samples
+path: null        # .npz, .npy, .pt, .safetensors; a folder of images; .txt, .csv, .tsv, .jsonl
 factory: null     # or the dotted path of a function that returns an iterable of batches
 label: null       # the name or position of the labels, if there are any
 batch_size: null  # null: 32 for a file, and a factory's own
 limit: null       # most samples to read from each split
+preprocess: null  # for images and text. null: the model's own
+classes: null     # class names in the order of the model's outputs. null: the model's own
+text: null        # the column that holds the text, or two for pairs
+max_length: null  # cut or pad every text to this many tokens
+encoding: null    # of a text file that is not Unicode

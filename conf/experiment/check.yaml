@@ -3,7 +3,7 @@
 #   python -m pipeline +experiment=check
 name: check
 stages:
-  samples: {kind: load_data, limit: 64}
+  samples: {kind: load_data, model: float, limit: 64}
   float:   {kind: load_model}
   shared:  {kind: check_shared, models: [float], data: samples}
   fusion:  {kind: check_fused, models: [float], data: samples}

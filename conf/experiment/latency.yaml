@@ -4,7 +4,7 @@
 #   python -m pipeline -m +experiment=latency device=cpu,cuda,mps
 name: latency
 stages:
-  samples:    {kind: load_data, limit: 64}
+  samples:    {kind: load_data, model: float, limit: 64}
   float:      {kind: load_model}
   fused:      {kind: fuse, model: float, data: samples}
   calib:      {kind: calibrate, model: fused, data: samples}

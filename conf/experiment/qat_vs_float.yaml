@@ -3,9 +3,9 @@
 #   python -m pipeline +experiment=qat_vs_float
 name: qat_vs_float
 stages:
-  train_data: {kind: load_data, split: train}
-  calib_data: {kind: load_data, split: calibration}
-  eval_data:  {kind: load_data, split: eval}
+  train_data: {kind: load_data, model: source, split: train}
+  calib_data: {kind: load_data, model: source, split: calibration}
+  eval_data:  {kind: load_data, model: source, split: eval}
 
   source:     {kind: load_model}
   float:      {kind: train, model: source, data: train_data}

@@ -29,7 +29,8 @@ class Draft:
 
     @property
     def needs(self) -> list[str]:
-        return list(dict.fromkeys(target for _, target in self.edges()))
+        idle = self.stage_class.idle_edges(self.options)
+        return list(dict.fromkeys(target for option, target in self.edges() if option not in idle))
 
 
 def edge_problems(drafts: Mapping[str, Draft], ids: Collection[str]) -> Iterator[str]:

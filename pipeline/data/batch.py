@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from pipeline import progress
+
+DEFAULT_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """An input of an exported model. None stands for an axis of any length, or any shape."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int | None, ...] | None
 
 
 @dataclass(frozen=True)
@@ -45,17 +57,38 @@ class Sample:
         return digest.digest()
 
 
-class Source(Protocol):
+class Source(ABC):
     """Samples that can be read in any order, any number of times."""
 
     names: tuple[str, ...] | None
+    natural_batch_size = DEFAULT_BATCH_SIZE
+    notes: Sequence[str] = ()  # what was assumed or left out in reading it
+    is_random = False
+    # Set where labels are only positions among sorted names: they fit a model of this many classes.
+    assumed_classes: int | None = None
+    # Positions of the inputs whose axis 1 may differ in other samples, even if it does not here.
+    sequences: Collection[int] = ()
 
+    @abstractmethod
     def __len__(self) -> int: ...
 
+    @abstractmethod
     def __getitem__(self, index: int) -> Sample: ...
 
+    @abstractmethod
     def shapes(self, index: int) -> tuple[torch.Size, ...]:
-        """Of a sample's inputs and then its label, without reading it."""
+        """Of a sample's inputs and then its label, with as little reading as possible."""
+
+    def digest(self, index: int) -> bytes:
+        return self[index].digest()
+
+    def split_key(self, index: int) -> bytes:
+        """Equal for copies of a sample. Splitting asks it of them all, so it must be cheap."""
+        return self.digest(index)
+
+    def head(self, limit: int | None) -> Sequence[int]:
+        """The samples that a limit keeps."""
+        return range(len(self))[:limit]
 
 
 @dataclass(frozen=True)
@@ -77,18 +110,10 @@ class Data:
     @cached_property
     def batches(self) -> list[list[int]]:
         """The samples of each batch. Only samples of one shape go together."""
-        batches: list[list[int]] = []
-        filling: dict[tuple[torch.Size, ...], list[int]] = {}
-        for index in self.indices:
-            shapes = self.source.shapes(index)
-            if shapes not in filling or len(filling[shapes]) == self.batch_size:
-                filling[shapes] = []
-                batches.append(filling[shapes])
-            filling[shapes].append(index)
-        return batches
+        return list(self._grouped())
 
     def __iter__(self) -> Iterator[Batch]:
-        return (self._stack([self.source[index] for index in batch]) for batch in self.batches)
+        return (self._stack([self.source[index] for index in batch]) for batch in self._grouped())
 
     def tracked(self, activity: str) -> Iterator[Batch]:
         """The same batches, reporting progress."""
@@ -112,18 +137,32 @@ class Data:
 
     @cached_property
     def digests(self) -> tuple[bytes, ...]:
-        return tuple(self.source[index].digest() for index in self.indices)
+        return tuple(self.source.digest(index) for index in self.indices)
 
     @cached_property
     def varying_axes(self) -> tuple[frozenset[int], ...]:
         """For each input, the axes whose length differs between batches, such as a sequence's."""
         first = self.source[self.indices[0]].inputs
-        varying: list[set[int]] = [set() for _ in first]
+        varying = [{1} if n in self.source.sequences else set() for n in range(len(first))]
         for shapes in {self.source.shapes(index) for index in self.indices}:
             for axes, tensor, shape in zip(varying, first, shapes, strict=False):
                 lengths = zip(tensor.shape, shape, strict=False)
                 axes.update(axis for axis, (a, b) in enumerate(lengths, start=1) if a != b)
         return tuple(map(frozenset, varying))
+
+    def _grouped(self) -> Iterator[list[int]]:
+        """In the order of their first samples, looking no further ahead than is needed."""
+        waiting: deque[list[int]] = deque()
+        filling: dict[tuple[torch.Size, ...], list[int]] = {}
+        for index in self.indices:
+            shapes = self.source.shapes(index)
+            if shapes not in filling or len(filling[shapes]) == self.batch_size:
+                filling[shapes] = []
+                waiting.append(filling[shapes])
+            filling[shapes].append(index)
+            while waiting and len(waiting[0]) == self.batch_size:
+                yield waiting.popleft()
+        yield from waiting
 
     def _stack(self, samples: list[Sample]) -> Batch:
         columns = zip(*(sample.inputs for sample in samples), strict=True)

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.data.batch import Batch, Sample, raw_bytes
+from pipeline.data.batch import Batch, Sample, Source, raw_bytes
 from pipeline.errors import InputError, did_you_mean
 
 Label = str | int | None
 
 
-class ArraySource:
+class ArraySource(Source):
     def __init__(self, batch: Batch) -> None:
         self.names = batch.names
         self._batch = batch
@@ -35,7 +35,7 @@ class ArraySource:
         return tuple(tensor.shape[1:] for tensor in tensors if tensor is not None)
 
 
-class SpoolSource:
+class SpoolSource(Source):
     """Reads an iterable once into a temporary file.
 
     Every model then sees the same samples, even from a generator or a shuffling, augmenting
@@ -44,7 +44,6 @@ class SpoolSource:
 
     def __init__(self, batches: Iterable[Any], label: Label, limit: int | None) -> None:
         self.names: tuple[str, ...] | None = None
-        self.first_batch_size = 0
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as this object
         weakref.finalize(self, self._file.close)
         self._entries: list[tuple[int, list[tuple[torch.dtype, torch.Size]]]] = []
@@ -74,7 +73,7 @@ class SpoolSource:
     def _append(self, batch: Batch, number: int) -> None:
         if not self._entries:
             self.names, self._input_count = batch.names, len(batch.inputs)
-            self.first_batch_size = len(batch)
+            self.natural_batch_size = len(batch)
         if (
             set(batch.names or ()) != set(self.names or ())
             or len(batch.inputs) != self._input_count

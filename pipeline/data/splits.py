@@ -18,7 +18,7 @@ def split_indices(source: Source, split: str, seed: int) -> list[int]:
     comes in another order each time, and copies of a sample never land on both sides.
     """
     salt = str(seed).encode()
-    ranks = [hashlib.blake2b(salt + source[i].digest()).digest() for i in range(len(source))]
+    ranks = [hashlib.blake2b(salt + source.split_key(i)).digest() for i in range(len(source))]
     distinct = sorted(set(ranks))
     if len(distinct) < 3:
         raise InputError(

@@ -4,24 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from pipeline.data.batch import Batch
+from pipeline.data.batch import Batch, InputSpec
 from pipeline.errors import InputError
-
-
-@dataclass(frozen=True)
-class InputSpec:
-    """An input of an exported model. None stands for an axis of any length, or any shape."""
-
-    name: str
-    dtype: torch.dtype
-    shape: tuple[int | None, ...] | None
 
 
 def assign(batch: Batch, names: Sequence[str], required: Sequence[str]) -> dict[str, int]:

@@ -100,6 +100,11 @@ class Stage(configs.Options):
         """What the stage gives. The options have not been validated yet."""
         return cls.gives
 
+    @classmethod
+    def idle_edges(cls, options: Mapping[str, Any]) -> Collection[str]:
+        """Edges that it has no use for with these options, and so does not wait for."""
+        return ()
+
     def run(self, context: Context) -> Outcome:
         raise NotImplementedError
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,10 +11,32 @@ from pydantic import model_validator
 from pipeline.errors import InputError
 from pipeline.stages.base import Context, ExistingFile, Stage, UserCode
 
+# Arguments of the built-in factories that an entry gives beside `factory`, for a short command
+# line: model.name=... stands for model.factory.name=...
+_SHORT_KEYS = {
+    "pipeline.models.hub.timm": ("name",),
+    "pipeline.models.hub.huggingface": ("name",),
+    "pipeline.data.random_input.RandomInput": ("shape", "dtype", "samples", "high"),
+}
+
 
 class Source(Stage):
     factory: UserCode | None = None
     path: ExistingFile | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pass_on_short_keys(cls, options: Any) -> Any:
+        factory = options.get("factory") if isinstance(options, Mapping) else None
+        if not isinstance(factory, str | Mapping):
+            return options
+        factory = {"_target_": factory} if isinstance(factory, str) else factory
+        keys = _SHORT_KEYS.get(str(factory.get("_target_")), ())
+        arguments = {key: value for key, value in options.items() if key in keys}
+        if not arguments:
+            return options
+        rest = {key: value for key, value in options.items() if key not in keys}
+        return {**rest, "factory": {**arguments, **factory}}
 
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:

@@ -1,0 +1,6 @@
+# Any timm model, downloaded on first use. Use with: model=timm model.name=resnet50.a1_in1k
+name: ???
+factory:
+  _target_: pipeline.models.hub.timm
+  pretrained: true
+path: null  # a checkpoint of your own for it

@@ -1,0 +1,90 @@
+"""Finds the position of a class, given by name, among a model's outputs."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from pipeline.data.model_facts import ModelFacts
+from pipeline.data.reading import Classes
+from pipeline.errors import InputError
+
+_SYNSET = re.compile(r"n\d{8}")
+_PLACEHOLDER = re.compile(r"LABEL_\d+")  # what transformers calls classes that nobody named
+_IMAGENET_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class ClassNames:
+    """Each name, as `_folded`, with its position. One that two classes share has None."""
+
+    positions: Mapping[str, int | None]
+    listed: tuple[str, ...]  # as written, for messages
+    are_placeholders: bool = False
+
+    def find(self, name: str) -> int | None:
+        return self.positions.get(_folded(name))
+
+
+def class_names(
+    classes: Classes, facts: ModelFacts, found: Collection[str], count: int | None = None
+) -> ClassNames:
+    """The user's `classes`, or else the model's own. `found` are the names in the data."""
+    if classes is not None:
+        return _of_user(classes)
+    timm_config = facts.timm_config or {}
+    named = dict(getattr(facts.config, "id2label", None) or {})
+    named = named or dict(enumerate(timm_config.get("label_names") or ()))
+    count = count or facts.class_count or len(named) or timm_config.get("num_classes")
+    are_synsets = all(_SYNSET.fullmatch(name) for name in found)
+    is_imagenet = are_synsets or (timm_config.get("num_classes") == count and not named)
+    if count == _IMAGENET_CLASSES and is_imagenet and importlib.util.find_spec("timm"):
+        return _imagenet()
+    names = _with_synonyms((int(position), str(name)) for position, name in named.items())
+    placeholders = all(_PLACEHOLDER.fullmatch(name) for name in names.listed)
+    return ClassNames(names.positions, names.listed, placeholders)
+
+
+def _of_user(classes: Classes) -> ClassNames:
+    if isinstance(classes, str) or not classes:
+        raise InputError("`classes` is a list of names, or a mapping from each name to its index")
+    pairs = classes.items() if isinstance(classes, Mapping) else _numbered(classes)
+    positions: dict[str, int | None] = {}
+    for name, position in pairs:
+        if positions.setdefault(_folded(str(name)), position) != position:
+            raise InputError(f"`classes` lists '{name}' twice")
+    return ClassNames(positions, tuple(map(str, classes)))
+
+
+def _numbered(names: Iterable[str | int]) -> list[tuple[str | int, int]]:
+    return [(name, position) for position, name in enumerate(names)]
+
+
+def _imagenet() -> ClassNames:
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo()
+    return _with_synonyms(
+        (position, f"{synset}, {info.label_name_to_description(synset, detailed=False)}")
+        for position, synset in enumerate(info.label_names())
+    )
+
+
+def _with_synonyms(named: Iterable[tuple[int, str]]) -> ClassNames:
+    """'tabby, tabby cat' answers to the whole, and to each part."""
+    positions: dict[str, int | None] = {}
+    listed = []
+    for position, name in named:
+        listed.append(name)
+        for key in {_folded(part) for part in (name, *name.split(","))}:
+            positions[key] = None if key in positions else position
+    return ClassNames(positions, tuple(listed))
+
+
+def _folded(name: str) -> str:
+    # macOS stores the accents in file names apart from their letters.
+    text = unicodedata.normalize("NFC", name).casefold()
+    return " ".join(re.sub(r"_|(?<=\w)-", " ", text).split())

@@ -1,0 +1,161 @@
+"""What a model, or the `preprocess` option, says about the input that it wants."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pipeline import plugins
+from pipeline.data.batch import InputSpec
+from pipeline.data.pretrained import fetching, hub_name, is_timm_name, timm_name
+from pipeline.errors import InputError
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """A field is empty where nothing is known."""
+
+    hub_name: str | None = None  # where a tokenizer or an image processor can be found
+    config: Any = None  # of transformers
+    timm_config: Mapping[str, Any] | None = None
+    own_preprocess: Any = None  # a callable, or a mapping of size, mean and std
+    input_names: Sequence[str] | None = None  # all that it takes
+    specs: Sequence[InputSpec] = ()  # of an exported model
+    main_input: str | None = None
+    decoder_start: int | None = None  # the token that an encoder-decoder must be given
+    class_count: int | None = None
+
+
+def facts_of(model: Any, preprocess: Any) -> ModelFacts:
+    """`preprocess` decides how input is prepared; the model, what it is called and its classes."""
+    facts = ModelFacts() if model is None else _of_model(model)
+    if preprocess is None:
+        return facts
+    if isinstance(preprocess, os.PathLike):
+        preprocess = os.fspath(preprocess)
+    if not isinstance(preprocess, str) or _is_dotted_path(preprocess):
+        return replace(facts, own_preprocess=_own(preprocess))
+    if is_timm_name(preprocess) and not Path(preprocess).is_dir():
+        return replace(facts, hub_name=None, timm_config=_timm_config(preprocess))
+    name = hub_name(preprocess)
+    config = facts.config or _hub_config(name)
+    return replace(facts, hub_name=name, timm_config=None, config=config)
+
+
+def _of_model(model: Any) -> ModelFacts:
+    if isinstance(model, nn.Module):
+        return _of_module(model)
+    if getattr(model, "inputs", None) is not None:
+        return ModelFacts(input_names=[spec.name for spec in model.inputs], specs=model.inputs)
+    if isinstance(getattr(model, "module", None), nn.Module):
+        return _of_module(model.module)
+    raise InputError(
+        f"`model` must be an nn.Module or what load_model returns, not a {type(model).__name__}. "
+        "The name of a timm or Hugging Face model goes in `preprocess`."
+    )
+
+
+def _of_module(root: nn.Module) -> ModelFacts:
+    module: Any = _unwrapped(root)
+    parameters = inspect.signature(root.forward).parameters.values()
+    is_open = any(item.kind in (item.VAR_KEYWORD, item.VAR_POSITIONAL) for item in parameters)
+    if hasattr(module, "name_or_path") and hasattr(module, "config"):
+        if is_open:  # transformers names every input, and ignores other keywords
+            parameters = inspect.signature(module.forward).parameters.values()
+        return ModelFacts(
+            hub_name=module.name_or_path or None,
+            config=module.config,
+            input_names=[item.name for item in parameters],
+            main_input=module.main_input_name,
+            decoder_start=_decoder_start(module),
+        )
+    names = None if is_open else [item.name for item in parameters]
+    if getattr(module, "pretrained_cfg", None):
+        return ModelFacts(
+            timm_config=_as_built(module),
+            input_names=names,
+            class_count=getattr(module, "num_classes", None),
+        )
+    return ModelFacts(input_names=names)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """Inside wrappers that hold nothing else, as DataParallel and torch.compile are."""
+    while not (hasattr(module, "name_or_path") or hasattr(module, "pretrained_cfg")):
+        children = [child for name, child in module.named_children() if "quant" not in name]
+        stored = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        if len(children) != 1 or stored:
+            break
+        module = children[0]
+    return module
+
+
+def _as_built(module: Any) -> dict[str, Any]:
+    """timm's config describes the pretrained model, even if `in_chans` or `img_size` changed it."""
+    config = dict(module.pretrained_cfg)
+    channels, *size = config.get("input_size", (3, 224, 224))
+    size = getattr(getattr(module, "patch_embed", None), "img_size", None) or size
+    first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
+    if first is not None and first.in_channels == 1 and channels != 1:
+        channels = 1
+        config |= {key: (sum(config[key]) / len(config[key]),) for key in ("mean", "std")}
+    return config | {"input_size": (channels, *size)}
+
+
+def _decoder_start(module: Any) -> int | None:
+    if not (getattr(module.config, "is_encoder_decoder", False) and module.can_generate()):
+        return None
+    owners = (module.config, module.generation_config, getattr(module.config, "decoder", None))
+    starts = (getattr(owner, "decoder_start_token_id", None) for owner in owners)
+    return next((start for start in starts if start is not None), None)
+
+
+def _is_dotted_path(text: str) -> bool:
+    """timm's `resnet18.a1_in1k` looks like one too."""
+    parts = text.split(".")
+    if len(parts) < 2 or not all(map(str.isidentifier, parts)) or Path(text).is_dir():
+        return False
+    return importlib.util.find_spec(parts[0]) is not None or not is_timm_name(text)
+
+
+def _own(preprocess: Any) -> Any:
+    if isinstance(preprocess, Mapping) and "_target_" not in preprocess:
+        return preprocess
+    if not isinstance(preprocess, str | Mapping) and not callable(preprocess):
+        raise InputError(
+            "`preprocess` is a model's name, a function, its dotted path, or a mapping of size, "
+            f"mean and std, not {preprocess!r}"
+        )
+    function = plugins.function_of(preprocess)
+    makes_one = isinstance(preprocess, Mapping) or isinstance(function, type)
+    if makes_one or (inspect.isfunction(function) and not inspect.signature(function).parameters):
+        function = plugins.build(preprocess)
+    if not callable(function):
+        raise InputError(
+            f"`preprocess` must give a transform or a tokenizer, not a {type(function).__name__}"
+        )
+    return function
+
+
+def _timm_config(name: str) -> dict[str, Any]:
+    create_model = plugins.locate("timm.create_model")
+    known = timm_name(name)
+    with fetching(name, "the timm config of"):
+        if ":" in known:
+            return dict(create_model(known, pretrained=False).pretrained_cfg)
+        return dict(plugins.locate("timm.get_pretrained_cfg")(known).to_dict())
+
+
+def _hub_config(name: str) -> Any:
+    auto_config = plugins.locate("transformers.AutoConfig")
+    try:
+        return auto_config.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError):  # a folder may hold only a tokenizer; loading that reports faults
+        return None

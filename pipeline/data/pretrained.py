@@ -1,0 +1,70 @@
+"""Names of timm and Hugging Face models, and the wording when one cannot be fetched."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pipeline import plugins
+from pipeline.errors import InputError, describe, did_you_mean
+
+_TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
+
+
+def hub_name(name: str) -> str:
+    """A hub name as it is, or a folder's absolute path."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return str(path.resolve())
+    if path.is_file():
+        raise InputError(f"{name} is a file. Give the folder that `save_pretrained` wrote.")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(f"no such folder: {name}")
+    return name
+
+
+def is_timm_name(name: str) -> bool:
+    if name.startswith(("timm/", *_TIMM_SOURCES)):
+        return True
+    if "/" in name or importlib.util.find_spec("timm") is None:
+        return False
+    return bool(plugins.locate("timm.is_model")(name))
+
+
+def timm_name(name: str) -> str:
+    """The name as `timm.create_model` takes it. It may be a hub repository or a folder."""
+    import timm
+
+    name = name.removeprefix("timm/")
+    if name.startswith(_TIMM_SOURCES):
+        return name
+    if not timm.is_model(name) and ("/" in name or Path(name).is_dir()):
+        source = hub_name(name)
+        return f"local-dir:{source}" if Path(source).is_dir() else f"hf-hub:{source}"
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(name):
+        hint = did_you_mean(architecture, timm.list_models())
+        raise InputError(f"timm has no model '{architecture}'. {hint}")
+    tagged = timm.list_pretrained(f"{architecture}.*")
+    if tag and tagged and name not in tagged:
+        raise InputError(f"timm has no weights '{name}'. {did_you_mean(name, tagged)}")
+    return name
+
+
+@contextmanager
+def fetching(name: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{what} '{name}' runs code of its own. If you trust it, allow that with "
+                "++model.factory.trust_remote_code=true, or load it in a factory of yours."
+            ) from error
+        remote = isinstance(error, OSError) and not Path(name).expanduser().is_dir()
+        remedy = " Check the name, the connection and, for a gated model, HF_TOKEN." * remote
+        raise InputError(f"cannot load {what} '{name}'.{remedy} {describe(error)}") from error

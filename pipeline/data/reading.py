@@ -1,0 +1,37 @@
+"""The options that say how a source is read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pipeline.data.model_facts import ModelFacts, facts_of
+
+Label = str | int | None
+Columns = str | int | Sequence[str | int] | None
+Classes = Sequence[str | int] | Mapping[Any, int] | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    label: Label = None
+    limit: int | None = None  # a reader may stop after this many samples
+    seed: int = 0
+    model: Any = None
+    preprocess: Any = None
+    classes: Classes = None
+    text: Columns = None
+    max_length: int | None = None
+    encoding: str | None = None
+
+    @cached_property
+    def facts(self) -> ModelFacts:
+        return facts_of(self.model, self.preprocess)
+
+    @property
+    def text_columns(self) -> list[str | int]:
+        if self.text is None:
+            return []
+        return [self.text] if isinstance(self.text, str | int) else list(self.text)

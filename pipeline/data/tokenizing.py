@@ -1,0 +1,124 @@
+"""Turns one text, or a pair, into a model's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline import plugins
+from pipeline.data.model_facts import ModelFacts
+from pipeline.data.pretrained import fetching
+from pipeline.errors import InputError
+
+_SHORTEST_BUCKET = 16
+_LONGEST_UNSTATED = 512  # tokens, for a model and a tokenizer that state no limit
+_NO_LIMIT = 10**6  # a tokenizer without a limit states a huge one
+
+
+class Tokenizing:
+    """A text's inputs depend on that text alone, never on those that it is batched with."""
+
+    def __init__(self, facts: ModelFacts, max_length: int | None) -> None:
+        self._facts = facts
+        self._tokenizer, self.origin = _tokenizer(facts)
+        self._is_hub = hasattr(self._tokenizer, "pad_token_id")
+        shapes = (spec.shape for spec in facts.specs if spec.shape and len(spec.shape) == 2)
+        self.fixed_length = max_length or next((shape[1] for shape in shapes), None)
+        limit = self._models_limit()
+        if max_length and limit and max_length > limit:
+            raise InputError(f"max_length is {max_length}, but the model takes {limit} tokens")
+        self.longest = self.fixed_length or limit or _LONGEST_UNSTATED
+
+    def __call__(self, texts: Sequence[str]) -> dict[str, Tensor]:
+        inputs = self._taken(self._encoded(texts))
+        length = len(next(iter(inputs.values())))
+        if length > self.longest or not length:
+            raise InputError(
+                f"the text {texts[0][:40]!r} gives {length} tokens, and there must be from 1 to "
+                f"{self.longest}. Check `max_length` and the tokenizer."
+            )
+        # Without a mask the model would read the padding as text.
+        is_masked = "attention_mask" in inputs
+        padded_length = self.fixed_length or (self._bucket(length) if is_masked else length)
+        padded = {name: self._padded(name, ids, padded_length) for name, ids in inputs.items()}
+        if any(spec.name == "position_ids" for spec in self._facts.specs):
+            padded.setdefault("position_ids", torch.arange(padded_length))
+        if self._facts.decoder_start is not None:
+            padded["decoder_input_ids"] = torch.tensor([self._facts.decoder_start])
+        return padded
+
+    def _encoded(self, texts: Sequence[str]) -> dict[str, Tensor]:
+        if self._is_hub:
+            wants_types = any(spec.name == "token_type_ids" for spec in self._facts.specs)
+            encoded = self._tokenizer(
+                *texts,
+                truncation=True,
+                max_length=self.longest,
+                return_attention_mask=True,
+                return_token_type_ids=wants_types or None,
+            )
+            return {name: torch.tensor(ids, dtype=torch.long) for name, ids in encoded.items()}
+        encoded = self._tokenizer(*texts)
+        named = encoded if isinstance(encoded, Mapping) else {"input_ids": encoded}
+        return {name: torch.as_tensor(ids).flatten()[: self.longest] for name, ids in named.items()}
+
+    def _taken(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        names = self._facts.input_names
+        if names is None or not self._is_hub:
+            return inputs
+        if "input_ids" in names:
+            return {name: ids for name, ids in inputs.items() if name in names}
+        # Under other names they go in order, and ids, mask, types is the usual one.
+        usual = [
+            name for name in ("input_ids", "attention_mask", "token_type_ids") if name in inputs
+        ]
+        return {name: inputs[name] for name in usual[: len(names)]}
+
+    def _bucket(self, length: int) -> int:
+        return min(max(_SHORTEST_BUCKET, 1 << (length - 1).bit_length()), self.longest)
+
+    def _padded(self, name: str, ids: Tensor, length: int) -> Tensor:
+        filler = 0
+        if name == "input_ids" and self._is_hub:
+            owners = (self._tokenizer, self._facts.config)
+            stated = [getattr(owner, "pad_token_id", None) for owner in owners]
+            known = (
+                token for token in (*stated, self._tokenizer.eos_token_id) if token is not None
+            )
+            filler = next(known, 0)
+        missing = length - len(ids)
+        on_left = getattr(self._tokenizer, "padding_side", "right") == "left"
+        return torch.nn.functional.pad(ids, (missing, 0) if on_left else (0, missing), value=filler)
+
+    def _models_limit(self) -> int | None:
+        stated = (
+            getattr(self._tokenizer, "model_max_length", None),
+            getattr(self._facts.config, "max_position_embeddings", None),
+        )
+        return min(
+            (int(limit) for limit in stated if limit and 0 < limit < _NO_LIMIT), default=None
+        )
+
+
+def _tokenizer(facts: ModelFacts) -> tuple[Any, str]:
+    if callable(facts.own_preprocess):
+        return facts.own_preprocess, plugins.name_of(facts.own_preprocess)
+    if facts.own_preprocess is not None or facts.hub_name is None:
+        raise InputError(
+            "text needs a tokenizer, and the model names none. Give a Hugging Face model as the "
+            "data's `model`, or set its `preprocess` to the name or folder of one, or to the "
+            "dotted path of a function from a text to token ids."
+        )
+    auto_tokenizer = plugins.locate("transformers.AutoTokenizer")
+    with fetching(facts.hub_name, "the tokenizer of"):
+        tokenizer = auto_tokenizer.from_pretrained(facts.hub_name, trust_remote_code=False)
+    # Where its files are missing, transformers builds one that knows no words.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(
+            f"{facts.hub_name} holds no tokenizer. Set the data's `preprocess` to the name or "
+            "folder of the one that the model was trained with."
+        )
+    return tokenizer, f"the tokenizer of {facts.hub_name}"

@@ -1,0 +1,62 @@
+"""Factories for timm and Hugging Face models, by name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipeline import plugins
+from pipeline.data.pretrained import fetching, hub_name, timm_name
+from pipeline.errors import InputError
+
+
+def timm(name: str, pretrained: bool = True, **options: Any) -> nn.Module:
+    """`options` go to `timm.create_model`."""
+    create_model = plugins.locate("timm.create_model")
+    known = timm_name(name)
+    with fetching(name, "the timm model"):
+        return create_model(known, pretrained=pretrained, **options).eval()
+
+
+def huggingface(
+    name: str, task: str | None = None, trust_remote_code: bool = False, **options: Any
+) -> nn.Module:
+    """A float32 model from the hub or a folder. `options` go to `from_pretrained`.
+
+    `task` names a class of transformers, in place of the one that the model's config names.
+    """
+    auto_config = plugins.locate("transformers.AutoConfig")
+    source = hub_name(name)
+    where = {key: options[key] for key in ("revision", "subfolder", "cache_dir") if key in options}
+    with fetching(name, "the Hugging Face model"):
+        config = auto_config.from_pretrained(source, trust_remote_code=trust_remote_code, **where)
+        model_class = plugins.locate(f"transformers.{task}") if task else _task_class(config)
+        if not hasattr(model_class, "from_pretrained"):
+            raise InputError(f"task '{task}' is not a model class, such as AutoModel")
+        if not {"dtype", "torch_dtype"} & set(options):  # the argument was renamed in 4.56
+            options["dtype" if hasattr(config, "dtype") else "torch_dtype"] = torch.float32
+        if model_class.__name__.startswith("Auto"):
+            options["trust_remote_code"] = trust_remote_code
+        model = model_class.from_pretrained(source, **options)
+    # A key-value cache in the outputs is no tensor, and torch.export refuses it.
+    for part in model.modules():
+        if getattr(getattr(part, "config", None), "use_cache", False):
+            part.config.use_cache = False
+    return model.eval()
+
+
+def _task_class(config: Any) -> Any:
+    import transformers
+
+    if getattr(config, "auto_map", None):  # a model that brings its own code
+        own = [auto for auto, path in config.auto_map.items() if _is_architecture(path, config)]
+        if own and hasattr(transformers, own[0]):
+            return getattr(transformers, own[0])
+    named = (getattr(transformers, name, None) for name in config.architectures or ())
+    return next(filter(None, named), transformers.AutoModel)
+
+
+def _is_architecture(path: Any, config: Any) -> bool:
+    return str(path).rpartition(".")[2] in (config.architectures or ())
