@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from pipeline.analysis.fused import check_fused
     from pipeline.analysis.latency import latency
     from pipeline.analysis.placement.deploy import deploy_device
+    from pipeline.analysis.quantizer_check import check_quantizers
     from pipeline.analysis.shared import check_shared
     from pipeline.analysis.similarity import featuremap_similarity
+    from pipeline.analysis.statistics import featuremap_stats
     from pipeline.analysis.weights import compare_weights
     from pipeline.data.loading import load_data
     from pipeline.errors import DeviceAbsentError, InputError
@@ -28,11 +30,13 @@ __all__ = [
     "InputError",
     "Result",
     "check_fused",
+    "check_quantizers",
     "check_shared",
     "compare_weights",
     "deploy_device",
     "evaluate",
     "featuremap_similarity",
+    "featuremap_stats",
     "latency",
     "load_data",
     "load_model",
@@ -44,11 +48,13 @@ _HOMES = {
     "InputError": "errors",
     "Result": "results",
     "check_fused": "analysis.fused",
+    "check_quantizers": "analysis.quantizer_check",
     "check_shared": "analysis.shared",
     "compare_weights": "analysis.weights",
     "deploy_device": "analysis.placement.deploy",
     "evaluate": "analysis.evaluation",
     "featuremap_similarity": "analysis.similarity",
+    "featuremap_stats": "analysis.statistics",
     "latency": "analysis.latency",
     "load_data": "data.loading",
     "load_model": "models.loading",

@@ -8,6 +8,7 @@ from pipeline import plugins
 from pipeline.configs import Options
 from pipeline.errors import InputError, did_you_mean
 
+MAX_BINS = 65536  # one for each value of a 16-bit tensor
 BUILT_IN_METRICS = ("cosine", "mse", "l1", "sqnr_db", "kl")
 HIGHER_IS_BETTER = ("cosine", "sqnr_db", "local_sqnr_db", "local_channel_sqnr_db")
 LOWER_IS_BETTER = ("mse", "l1", "kl", "max_abs_error", "max_steps", "local_max_steps")

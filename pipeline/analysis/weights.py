@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from pipeline import plugins
 from pipeline.analysis.inputs import Models, checks_options, named_models, references
 from pipeline.analysis.metric_options import user_metrics
 from pipeline.analysis.metrics import ErrorSums, ExtraMetrics, ExtraSums
+from pipeline.analysis.tensor_files import Board
 from pipeline.data.loading import as_data
 from pipeline.models.base import Weight
 from pipeline.models.flow import WEIGHTED, Flow, Kind
@@ -31,12 +33,16 @@ def compare_weights(
     *,
     against: Literal["first", "previous"] = "first",
     metrics: Sequence[plugins.Reference] = (),
+    tensorboard: bool = False,
+    folder: str | Path | None = None,
 ) -> Result:
     """Compare each model's weights with the first model's, or with the one before it.
 
-    One batch of `data` shows which BatchNorm follows which layer.
+    One batch of `data` shows which BatchNorm follows which layer. `tensorboard` writes
+    histograms of both sides and of their difference into `folder`.
     """
     named, batch = named_models(models, at_least=2), as_data(data).first()
+    board = Board(folder) if tensorboard else None
     of_user = {name: plugins.as_callable(item) for name, item in user_metrics(metrics).items()}
     extras = ExtraMetrics("kl" in metrics, of_user)
     flows = {name: model.flow(batch) for name, model in named.items()}
@@ -65,8 +71,12 @@ def compare_weights(
                 "covers": layers,
             }
             rows.append({**identity, **_figures(ours[key], theirs[key], extras)})
+            if board:
+                board.add_comparison(key, {reference: ours[key].values, name: theirs[key].values})
             if rows[-1]["state"] == "nonfinite":
                 findings.append(_nonfinite(rows[-1]))
+    if board:
+        board.write()
     return Result(
         kind="compare_weights",
         summary={"against": against, "compared": len(rows), "unmatched": len(unmatched)},

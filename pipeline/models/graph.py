@@ -35,8 +35,11 @@ from pipeline.models.graph_program import (
     program_from_module,
 )
 from pipeline.models.graph_quantizers import with_observers_lowered, without_quantizers
+from pipeline.models.graph_rounding import read_quantizers
+from pipeline.models.graph_source import drop_stack_traces
 from pipeline.models.graph_weights import graph_weights
 from pipeline.models.nested import flatten
+from pipeline.models.quantizers import Quantizer
 from pipeline.models.state import frozen, to_cpu, torch_threads
 
 PROVENANCE_ENTRY = "quantscope.json"
@@ -68,7 +71,9 @@ class GraphModel(Model):
     @cached_property
     def program(self) -> ExportedProgram:
         """Shared between callers, who must not edit it."""
-        return program_from_module(with_observers_lowered(self.on("cpu").module))
+        program = program_from_module(with_observers_lowered(self.on("cpu").module))
+        drop_stack_traces(program.graph_module)
+        return program
 
     def run(self, batch: Batch) -> dict[str, Tensor]:
         return self.trace(batch, ()).outputs
@@ -91,6 +96,16 @@ class GraphModel(Model):
     def weights(self) -> dict[str, Weight]:
         with frozen(self.module):
             return graph_weights(self.module)
+
+    def quantizers(self, batch: Batch) -> list[Quantizer]:
+        return list(self._quantizers[0])
+
+    def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
+        reader = _InputReader(self.module, self._quantizers[1])
+        if self._quantizers[1]:
+            with frozen(self.module):
+                reader.run(*self.flat_inputs(batch), enable_io_processing=False)
+        return dict(reader.kept)
 
     def size_bytes(self) -> int:
         stored = map(nodes.constant_value, self.module.graph.find_nodes(op="get_attr"))
@@ -148,6 +163,11 @@ class GraphModel(Model):
     def _structure(self) -> tuple[Flow, dict[Node, list[Tap]]]:
         return read_flow(self.module)
 
+    @cached_property
+    def _quantizers(self) -> tuple[list[Quantizer], dict[Node, str]]:
+        with frozen(self.module):
+            return read_quantizers(self.module, self._structure[0])
+
 
 class _Tapper(Interpreter):
     def __init__(
@@ -173,6 +193,23 @@ class _Tapper(Interpreter):
                 target = value if nodes.mutates(n) else torch.empty_like(value)
                 value = target.copy_(self._forced[tap])
         return value
+
+
+class _InputReader(Interpreter):
+    """Keeps the first argument of the named nodes."""
+
+    def __init__(self, module: GraphModule, names: Mapping[Node, str]) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.kept: dict[str, list[Tensor]] = {}
+        self._names = names
+
+    def run_node(self, n: Node) -> Any:
+        if n in self._names:
+            given = self.env[n.all_input_nodes[0]]
+            assert isinstance(given, Tensor)
+            self.kept.setdefault(self._names[n], []).append(to_cpu(given))
+        return super().run_node(n)
 
 
 def _input_spec(node: Node) -> InputSpec:

@@ -29,10 +29,13 @@ def read_flow(module: GraphModule) -> tuple[Flow, dict[Node, list[Tap]]]:
         elif stamp and nodes.gives_tensors(node):
             reads = paths_of((node.args, node.kwargs), Node).values()
             step = builder.add(stamp.members, reads, [node], stamp.parameters)
-            if step is not None and stamp.output is not None:
-                step.outputs[stamp.output] = _output(node)
+            if step is None:
+                continue
+            step.source = step.source or stamp.source
+            if stamp.output is not None:
+                tap = builder.add_output(step, stamp.output, node, _output(node))
                 for holder in nodes.after_quantizer(node):
-                    points[holder].append(Tap(*stamp.key, stamp.output))
+                    points[holder].append(tap)
     outputs = output_paths(module)
     scales = {path: per_tensor(nodes.scale_at(node)) for path, node in outputs.items()}
     return builder.finish(outputs, scales), dict(points)

@@ -19,6 +19,7 @@ from pipeline.models.graph_nodes import (
     readers,
     source_of,
 )
+from pipeline.models.graph_source import source_line
 from pipeline.models.naming import (
     ROLES,
     Frame,
@@ -54,7 +55,8 @@ def stamp_graph(graph: Graph, stored: Mapping[Node, str], aliases: Mapping[str, 
     for member, nodes in layers.items():
         for node in nodes:
             parameters = _parameters(node, frames[node], stored) if node in data else None
-            set_stamp(node, Stamp((member,), parameters=parameters))
+            source = source_line(node, member.is_module)
+            set_stamp(node, Stamp((member,), parameters=parameters, source=source))
         for node, path in _output_paths(member, nodes).items():
             mark_output(node, path)
 

@@ -141,6 +141,11 @@ def attribute(node: Node, name: str) -> Any:
     return operator.attrgetter(name)(node.graph.owning_module)
 
 
+def tensor_inputs(graph: Graph) -> list[Node]:
+    """The inputs that the data fills. Any others keep the values that they were exported with."""
+    return [node for node in graph.find_nodes(op="placeholder") if gives_tensors(node)]
+
+
 def output_nodes(graph: Graph) -> list[Any]:
     """The graph's flat outputs. Some may be None or other constants."""
     outputs = graph.output_node().args[0]

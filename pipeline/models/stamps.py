@@ -7,6 +7,7 @@ import json
 import operator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 from torch.fx import Node
 
@@ -23,6 +24,7 @@ class Stamp:
     # On an op that returns several tensors: (its name, position, the layer's output path).
     # The `getitem` nodes that pick them out lose their own metadata whenever a graph is traced.
     items: tuple[tuple[str, int, str], ...] = ()
+    source: str | None = None  # `file.py:12`, with no folder, since saved models are passed on
 
     @property
     def key(self) -> Key:
@@ -35,8 +37,13 @@ class Stamp:
     def to_json(self) -> str:
         members = [dataclasses.astuple(member) for member in self.members]
         parameters = dataclasses.asdict(self.parameters) if self.parameters else None
-        fields = {"members": members, "output": self.output, "parameters": parameters}
-        return json.dumps({**fields, "items": self.items}, separators=(",", ":"))
+        fields: dict[str, Any] = {
+            "members": members,
+            "output": self.output,
+            "parameters": parameters,
+        }
+        fields |= {"items": self.items, "source": self.source}
+        return json.dumps(fields, separators=(",", ":"))
 
 
 @lru_cache(maxsize=16384)
@@ -47,13 +54,14 @@ def parse_stamp(text: str) -> Stamp:
         for layer, call, type_name, kind, peers in fields["members"]
     )
     parameters = Parameters(**fields["parameters"]) if fields["parameters"] else None
-    return Stamp(members, fields["output"], parameters, tuple(map(tuple, fields["items"])))
+    items = tuple(map(tuple, fields["items"]))
+    return Stamp(members, fields["output"], parameters, items, fields.get("source"))
 
 
 def stamp_of(node: Node) -> Stamp | None:
     if node.target is operator.getitem and (whole := stamp_of(node.all_input_nodes[0])):
         paths = {(op, position): path for op, position, path in whole.items}
-        return Stamp(whole.members, paths.get(_item(node)))
+        return Stamp(whole.members, paths.get(_item(node)), source=whole.source)
     text = node.meta.get("custom", {}).get(STAMP_KEY)
     return parse_stamp(text) if text and node.op == "call_function" else None
 
@@ -76,6 +84,9 @@ def _item(getitem: Node) -> tuple[str, int]:
 
 
 def set_stamp(node: Node, stamp: Stamp) -> None:
+    """A node that is stamped again keeps its source line."""
+    if stamp.source is None and (before := stamp_of(node)):
+        stamp = replace(stamp, source=before.source)
     # torch.export keeps `custom` when it retraces, decomposes and saves. Copies of a graph
     # share the dict, so it is replaced and never edited.
     node.meta["custom"] = {**node.meta.get("custom", {}), STAMP_KEY: stamp.to_json()}

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import json
+import math
 from typing import Any
 
 NOT_MEASURED = "–"  # noqa: RUF001
+_BARS, _MAX_BARS = "▁▂▃▄▅▆▇█", 32
 
 COLUMN_HELP = {
     "accuracy": "Share of predictions that match the labels",
     "agreement": "Share of predictions that match the reference's",
+    "calibrated": "Whether the quantizer has seen data",
     "call": "Which call of the layer, from 0",
     "calls": "Calls in one forward pass",
+    "clipped": "Share of values over half a step outside the quantizer's range",
+    "clipping_sqnr_db": "The SQNR that clipping alone leaves",
     "cosine": "Cosine between all elements of the two tensors; blind to scale",
+    "count": "Finite values, over all samples",
     "covers": "The float model's layers that this row stands for",
+    "dynamic": "Its range is worked out anew for each batch",
     "fps": "Samples per second, from the median",
+    "histogram": "Counts in even bins from histogram_low to histogram_high, drawn on a log scale",
     "iqr_ms": "Spread of the middle half of the timings",
     "isolated": "Timed in a process of its own",
     "kl": "KL divergence of the softmax over the channel axis",
@@ -27,19 +35,32 @@ COLUMN_HELP = {
     "max_steps": "Largest error, in steps of the candidate's quantizer",
     "mismatches": "Integers that differ",
     "mse": "Mean squared error",
-    "nonfinite": "Values left out because they are NaN or infinite on either side",
+    "nonfinite": "Values left out as NaN or infinite; in a comparison, on either side",
+    "origin": "The layer that wrote this input, or the weight's full name",
     "other_cores": "Cores that other programs kept busy during the timing",
+    "part": "Whether the row is about the layer's inputs, outputs or weights",
     "partition": "The piece of the graph that the accelerator runs in one go",
+    "peak_channel": "The channel with the largest values",
+    "peak_ratio": "That channel's peak over the one that 9 in 10 other channels stay under",
+    "range_max": "The greatest value that the quantizer can hold",
+    "range_min": "The least value that the quantizer can hold",
+    "range_used": "Share of the quantizer's range that the values span",
     "reference": "The model that this one is held against",
     "sample_ms": "Median time for a batch, divided by the batch size",
-    "scale": "One step of the candidate's quantizer",
+    "saturated": "Share of values that end up at a non-zero end of the range",
+    "scale": "One step of this model's quantizer; the largest, if it has several",
+    "scales": "The scale of each channel",
+    "shape": "With all samples in one batch; null where an axis varies",
     "simulated": "Quantization is imitated in float, so this is not int8 speed",
     "size_bytes": "Stored tensors, at their stored precision",
+    "source": "The line of the model's code that makes the call",
     "speedup": "The reference's median time over this model's",
     "speedup_high": "Upper end of the 95% interval",
     "speedup_low": "Lower end of the 95% interval",
     "sqnr_db": "Signal over error, in dB. Each 6 dB halves the error",
     "state": "Why figures are empty, if they are",
+    "var": "Mean squared distance from the mean",
+    "zero_point": "The integer that stands for zero",
 }
 
 
@@ -53,6 +74,8 @@ def cell(column: str, value: Any) -> str:
         return NOT_MEASURED
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, list) and value and column in _NUMBER_LISTS and _are_numbers(value):
+        return _NUMBER_LISTS[column](value)
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return ", ".join(value) or NOT_MEASURED
     if isinstance(value, list | dict):
@@ -61,6 +84,8 @@ def cell(column: str, value: Any) -> str:
         return str(value)
     if column in ("accuracy", "agreement"):
         return f"{value:.1%}"
+    if column in ("clipped", "saturated", "range_used"):
+        return f"{100 * value:.3g}%"
     if column == "size_bytes":
         return size(value)
     if isinstance(value, int):
@@ -72,6 +97,29 @@ def cell(column: str, value: Any) -> str:
     if column == "cosine":
         return f"{value:.5f}"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+def _are_numbers(values: list[Any]) -> bool:
+    return all(isinstance(value, int | float) for value in values)
+
+
+def _bars(counts: list[float]) -> str:
+    """On a log scale, since the thin tails are what sets a range. A dot is an empty bin."""
+    width = math.ceil(len(counts) / _MAX_BARS)
+    merged = [sum(counts[start : start + width]) for start in range(0, len(counts), width)]
+    top = math.log1p(max(*merged, 1))
+    return "".join(
+        _BARS[round(math.log1p(count) / top * (len(_BARS) - 1))] if count > 0 else "·"
+        for count in merged
+    )
+
+
+def _span(values: list[float]) -> str:
+    return f"{min(values):.3g} to {max(values):.3g} ({len(values):,})"
+
+
+# The JSON and CSV files hold these in full.
+_NUMBER_LISTS = {"histogram": _bars, "scales": _span, "zero_points": _span}
 
 
 def size(count: float) -> str:

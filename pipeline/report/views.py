@@ -18,6 +18,7 @@ from pipeline.report.charts import error_charts
 from pipeline.results import Result
 
 _CHART_LIBRARY = "plotly.min.js"
+_MAX_ROWS = 3000  # of a table on the page. One with a row for each channel would stall a browser
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 # An underscore inside a word is no markup, and layer names are full of them.
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$@]|(?<![^\W_])_|_(?![^\W_])")
@@ -74,7 +75,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.globals.update(cell=formats.cell, column_help=formats.COLUMN_HELP)
+    templates.globals.update(cell=formats.cell, column_help=formats.COLUMN_HELP, max_rows=_MAX_ROWS)
     templates.filters["md"] = _markdown_text
     return templates
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -15,7 +16,7 @@ from pydantic import (
 )
 
 from pipeline import plugins
-from pipeline.analysis.metric_options import Threshold, bounds_of, user_metrics
+from pipeline.analysis.metric_options import MAX_BINS, Threshold, bounds_of, user_metrics
 from pipeline.analysis.placement.target import Target
 from pipeline.errors import InputError, did_you_mean
 from pipeline.results import Finding, Result
@@ -92,6 +93,46 @@ class CheckFused(Analysis):
     verify: bool = True
 
 
+class CheckQuantizers(Analysis):
+    channel_axis: int | None = None
+
+
+class _WritesFiles(Analysis):
+    tensorboard: bool = False
+    folder: str | None = None  # None: the stage's own
+
+    @field_validator("tensorboard")
+    @classmethod
+    def _is_installed(cls, wanted: bool) -> bool:
+        if wanted:
+            plugins.require_module("tensorboard.summary")
+        return wanted
+
+    def options(self, context: Context) -> dict[str, Any]:
+        return super().options(context) | {"folder": self.folder or context.folder}
+
+
+class FeaturemapStats(_WritesFiles):
+    promised_tables: ClassVar = ("layers",)
+
+    parts: Sequence[Literal["inputs", "outputs", "weights"]] = Field(
+        default=("inputs", "outputs", "weights"), min_length=1
+    )
+    prefixes: list[str] = Field(default_factory=list)
+    types: list[str] = Field(default_factory=list)
+    skip_identities: bool = False
+    keep_integers: bool = False
+    per_channel: bool = False
+    channel_axis: int | None = None
+    bins: int = Field(default=32, ge=0, le=MAX_BINS)
+    statistics: list[UserCode] = Field(default_factory=list)
+    device: DeviceName | None = None  # None: the `device` group's
+    dump: list[str] = Field(default_factory=list)
+
+    def options(self, context: Context) -> dict[str, Any]:
+        return super().options(context) | {"device": self.device or context.device}
+
+
 class _Comparison(Analysis):
     models: list[str] = Field(min_length=2)
     against: Literal["first", "previous"] = "first"
@@ -104,7 +145,7 @@ class _Comparison(Analysis):
         return metrics
 
 
-class CompareWeights(_Comparison):
+class CompareWeights(_Comparison, _WritesFiles):
     pass
 
 

@@ -1,0 +1,135 @@
+"""`check_quantizers`: every quantizer with its parameters, and whether they fit the data."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.analysis.inputs import Models, checks_options, named_models
+from pipeline.analysis.quantizer_faults import Site, find_faults, find_outlier
+from pipeline.analysis.ranges import (
+    ActivationFits,
+    Fit,
+    Grid,
+    common_zero_point,
+    unmeasured_because,
+    weight_fits,
+)
+from pipeline.data.batch import Data
+from pipeline.data.loading import as_data
+from pipeline.models.base import Model
+from pipeline.models.flow import Key
+from pipeline.results import Result, Table
+
+_FULL_USE = 0.9
+
+
+@dataclass
+class QuantizerRow:
+    model: str
+    layer: str
+    covers: list[str]
+    call: int | None
+    part: str
+    name: str
+    weight: str | None
+    dtype: str
+    scale: float | None
+    zero_point: int | None
+    axis: int | None
+    quant_min: int | None
+    quant_max: int | None
+    dynamic: bool
+    calibrated: bool
+    range_min: float | None = None
+    range_max: float | None = None
+    min: float | None = None
+    max: float | None = None
+    range_used: float | None = None
+    clipped: float | None = None
+    saturated: float | None = None
+    clipping_sqnr_db: float | None = None
+    peak_channel: int | None = None
+    peak_ratio: float | None = None
+    scales: list[float] | None = None
+    zero_points: list[int] | None = None
+    reason: str | None = None
+
+
+@checks_options
+def check_quantizers(models: Models, data: Any, *, channel_axis: int | None = None) -> Result:
+    """List each model's quantizers, and flag those that were never calibrated, whose range does
+    not fit `data`, or whose range one channel sets for all."""
+    named, stream = named_models(models), as_data(data)
+    sites = {name: _sites(name, model, stream, channel_axis) for name, model in named.items()}
+    counts = {name: len({site.quantizer.name for site in own}) for name, own in sites.items()}
+    rows = Table(QuantizerRow, (_row(site) for own in sites.values() for site in own))
+    return Result(
+        kind="check_quantizers",
+        summary={"samples": stream.samples, "quantizers": counts},
+        tables={"quantizers": rows},
+        findings=[finding for own in sites.values() for finding in find_faults(own)],
+    )
+
+
+def _sites(name: str, model: Model, data: Data, channel_axis: int | None) -> list[Site]:
+    first = data.first()
+    quantizers = model.quantizers(first)
+    if not quantizers:
+        return []
+    flow = model.flow(first)
+    activations = ActivationFits(model, flow, quantizers, channel_axis)
+    # Another batch may take a branch that the first one does not.
+    idle = {q.name for q in quantizers if q.call is None and not q.calibrated}
+    for batch in data.tracked("checking quantizers"):
+        activations.add(batch)
+        if idle:
+            idle -= {q.name for q in model.quantizers(batch) if q.call is not None}
+    fits = activations.fits | weight_fits(model, flow, quantizers)
+    sites = []
+    for q in quantizers:
+        step, fit = flow.steps.get(Key(q.layer, q.call or 0)), fits.get(q)
+        covers = [member.layer for member in step.members] if step else [q.layer]
+        outlier = find_outlier(q, fit, flow)
+        if q.call is None and not q.calibrated and q.name not in idle:
+            q = replace(q, call=0)
+        if not q.calibrated and _fills_its_range(fit):
+            q = replace(q, calibrated=True)
+        sites.append(Site(name, model.provenance, q, covers, fit, outlier))
+    return sites
+
+
+def _fills_its_range(fit: Fit | None) -> bool:
+    """Calibrating on pixels from 0 to 255 gives the very parameters that are the defaults."""
+    return bool(fit and fit.clipped == 0 and (fit.range_used or 0) > _FULL_USE)
+
+
+def _row(site: Site) -> QuantizerRow:
+    q, fit = site.quantizer, site.fit
+    row = QuantizerRow(
+        model=site.model,
+        layer=q.layer,
+        covers=site.covers,
+        call=q.call,
+        part=q.part,
+        name=q.name,
+        weight=q.weight,
+        dtype=q.dtype,
+        scale=None if q.scale is None else float(q.scale.max()),
+        zero_point=common_zero_point(q),
+        axis=q.axis,
+        quant_min=q.low,
+        quant_max=q.high,
+        dynamic=q.dynamic,
+        calibrated=q.calibrated,
+        reason=unmeasured_because(q, fit),
+    )
+    if grid := Grid.of(q):
+        row.range_min, row.range_max = float(grid.ends[0].min()), float(grid.ends[1].max())
+        if grid.axis is not None:
+            row.scales, row.zero_points = grid.scale.tolist(), grid.zero_point.long().tolist()
+    if fit and fit.count:
+        row.min, row.max = float(fit.min.min()), float(fit.max.max())
+        row.range_used, row.clipping_sqnr_db = fit.range_used, fit.clipping_sqnr_db
+        row.clipped, row.saturated = fit.clipped, fit.saturated
+    if site.outlier:
+        row.peak_channel, row.peak_ratio = site.outlier.channel, site.outlier.ratio
+    return row

@@ -1,0 +1,142 @@
+"""Lists the places where a graph rounds: quantize ops, stored integers and observer modules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from pipeline.models import graph_nodes as nodes
+from pipeline.models.flow import Flow, Kind, Tap, input_member
+from pipeline.models.graph_weights import uses, weight_names
+from pipeline.models.quantizers import Quantizer
+from pipeline.models.stamps import stamp_of
+
+_Fields = dict[str, Any]
+
+
+def read_quantizers(module: GraphModule, flow: Flow) -> tuple[list[Quantizer], dict[Node, str]]:
+    """The quantizers, and the nodes of those that round activations to a fixed grid."""
+    constants, names = nodes.constant_nodes(module.graph), weight_names(module)
+    order = {key: position for position, key in enumerate(flow.steps)}
+    found: list[Quantizer] = []
+    static: dict[Node, str] = {}
+    for node in filter(_starts_rounding, module.graph.nodes):
+        grid = _module_grid(node) if node.op == "call_module" else _op_grid(node, constants)
+        if grid is None:
+            continue
+        name = str(node.target) if node.op == "call_module" else node.name
+        is_weight = node.all_input_nodes[0] in constants
+        places = _weight_places(node, names) if is_weight else _activation_places(node, flow)
+        for place in {(p["layer"], p["call"], p.get("weight")): p for p in places}.values():
+            found.append(Quantizer(name=name, **place, **grid))
+        if not is_weight and not grid["dynamic"]:
+            static[node] = name
+    found.sort(key=lambda q: (order.get((q.layer, q.call), -1), q.part == "outputs"))  # type: ignore[arg-type]
+    return found, static
+
+
+def _starts_rounding(node: Node) -> bool:
+    """A dequantize counts where no quantize feeds it, as with a weight stored in integers."""
+    if nodes.is_dequantize(node):
+        return node.all_input_nodes[0].op == "get_attr"
+    return nodes.is_quantizer_node(node)
+
+
+def _op_grid(node: Node, constants: set[Node]) -> _Fields:
+    given = nodes.arguments(node)
+    fields = {"dtype": _name(given["dtype"]), "low": given["quant_min"], "high": given["quant_max"]}
+    parameters = node.args[1:3]
+    if any(isinstance(item, Node) and item not in constants for item in parameters):
+        return {**fields, "dynamic": True}
+    scale, zero_point = (
+        nodes.constant_value(item) if isinstance(item, Node) else item for item in parameters
+    )
+    scale = torch.as_tensor(scale, dtype=torch.float64).detach().cpu()
+    zero_point = torch.as_tensor(torch.zeros_like(scale) if zero_point is None else zero_point)
+    # What an observer answers when it has seen nothing.
+    are_defaults = bool((scale == 1).all() and (zero_point == 0).all())
+    return {
+        **fields,
+        "scale": scale,
+        "zero_point": zero_point.cpu().long(),
+        "axis": given.get("axis"),
+        "dynamic": False,
+        "calibrated": not are_defaults,
+    }
+
+
+def _module_grid(node: Node) -> _Fields | None:
+    module = nodes.attribute(node, str(node.target))
+    if module.dtype is torch.float32:  # it marks a tensor that stays float
+        return None
+    observer = getattr(module, "activation_post_process", module)
+    is_float = module.dtype.is_floating_point
+    dynamic = bool(getattr(observer, "is_dynamic", False))
+    fields = {
+        "dtype": _name(module.dtype),
+        "low": None if is_float else observer.quant_min,
+        "high": None if is_float else observer.quant_max,
+        "dynamic": dynamic,
+    }
+    if is_float or dynamic:
+        return fields
+    axis = getattr(module, "ch_axis", None) if "channel" in str(observer.qscheme) else None
+    if nodes.scale_at(node) is not None:
+        scale, zero_point = module.scale, module.zero_point
+        # A scale that was set by hand or learned needs no observer.
+        calibrated = _has_observed(observer) or bool((scale != 1).any())
+    elif calibrated := _has_observed(observer):
+        scale, zero_point = observer.calculate_qparams()
+    else:
+        return {**fields, "axis": axis, "calibrated": False}
+    grid = {"scale": scale.detach().cpu().double(), "zero_point": zero_point.detach().cpu().long()}
+    return {**fields, **grid, "axis": axis, "calibrated": calibrated}
+
+
+def _has_observed(observer: Any) -> bool:
+    least = getattr(observer, "min_val", None)
+    if isinstance(least, Tensor):
+        return bool(least.numel()) and not bool((least > observer.max_val).any())
+    sources = getattr(observer, "obs_or_fqs", ())  # of one whose grid is derived from others
+    return all(_has_observed(getattr(item, "activation_post_process", item)) for item in sources)
+
+
+def _weight_places(node: Node, names: dict[tuple[Node, Node], str]) -> Iterator[_Fields]:
+    for use in uses(node):
+        stamp, name = stamp_of(use[1]), names.get(use)
+        layer, call = stamp.key if stamp else ((name or "").rpartition(".")[0], 0)
+        yield {"layer": layer, "call": call, "part": "weights", "weight": name}
+
+
+def _activation_places(node: Node, flow: Flow) -> Iterator[_Fields]:
+    source = nodes.source_of(node)
+    tap = _tap_of(source, flow)
+    writer = flow.steps[tap[:2]].members[-1] if tap else None  # type: ignore[index]
+    is_layer = writer and (writer.is_module or writer.kind not in (Kind.INPUT, Kind.MOVE))
+    feeds_all = node.all_input_nodes[0] is source and nodes.after_quantizer(source) != [source]
+    if tap and is_layer and feeds_all:
+        yield {"layer": tap.layer, "call": tap.call, "part": "outputs", "tap": tap}
+        return
+    for _, reader in uses(node):
+        stamp = stamp_of(reader)
+        if stamp and nodes.gives_tensors(reader):
+            yield {"layer": stamp.key.layer, "call": stamp.key.call, "part": "inputs", "tap": tap}
+        elif reader.op == "output" and tap:
+            yield {"layer": tap.layer, "call": tap.call, "part": "outputs", "tap": tap}
+
+
+def _tap_of(node: Node, flow: Flow) -> Tap | None:
+    if node.op == "placeholder":
+        return Tap(*input_member(nodes.tensor_inputs(node.graph).index(node)).key, "")
+    stamp = stamp_of(node)
+    if stamp and stamp.output is not None and stamp.key in flow.steps:
+        return Tap(*stamp.key, stamp.output)
+    return None
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.").removeprefix("q")

@@ -1,0 +1,30 @@
+"""The line of the model's code behind a graph node, from the stack trace that export records."""
+
+from __future__ import annotations
+
+import re
+
+from torch.fx import GraphModule, Node
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
+_NOT_THE_MODEL = re.compile(r"^<(?!ipython|stdin|string)|[/\\](torch|torchao)[/\\]")
+
+
+def source_line(node: Node, in_layer_module: bool) -> str | None:
+    """For a node inside a module that is a layer, the line that calls that module."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    forwards = [depth for depth, (_, _, function) in enumerate(frames) if function == "forward"]
+    if in_layer_module and forwards:
+        frames = frames[: forwards[-1]]
+    for file, line, _ in reversed(frames):
+        if not _NOT_THE_MODEL.search(file):
+            name = re.split(r"[/\\]", file)[-1]
+            return f"{name}:{line}"
+    return None
+
+
+def drop_stack_traces(root: GraphModule) -> None:
+    """They would put this computer's paths into a saved file."""
+    for module in root.modules():
+        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            node.meta.pop("stack_trace", None)
