@@ -1,72 +1,109 @@
-"""Loads weights into a module: weights only, and strictly."""
+"""Reads checkpoints, weights-only unless they are trusted, and loads them strictly."""
 
 from __future__ import annotations
 
+import os
 import pickle
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pipeline.errors import InputError, describe
+from pipeline.models.archives import check_model_archive
+from pipeline.models.state_dicts import NESTING_KEYS, load_strictly, unwrapped
 
-_NESTING_KEYS = ("state_dict", "model_state_dict", "model")
-_WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # added by DataParallel and torch.compile
-_KEYS_SHOWN = 5
+_OWN_FORMATS = (".onnx", ".pt2")
+_GIT_LFS_POINTER = b"version https://git-lfs"
+_OPT_IN = "If you trust the file, set trust_pickle=true beside its path."
 
 
-def load_checkpoint(module: nn.Module, path: Path) -> list[str]:
-    """Returns a note for each thing that was unwrapped to make the keys fit."""
-    state = _read(path)
-    expected = module.state_dict()
-    notes = []
-    for key in _NESTING_KEYS:
-        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
-            state = state[key]
-            notes.append(f"took the weights under '{key}'")
-    if not isinstance(state, Mapping) or not any(isinstance(v, Tensor) for v in state.values()):
-        raise InputError(
-            f"{path} holds no state_dict. Save one with torch.save(model.state_dict())."
-        )
-    for prefix in _WRAPPER_PREFIXES * 2:
-        is_wrapped = all(str(key).startswith(prefix) for key in state)
-        if is_wrapped and not all(key.startswith(prefix) for key in expected):
-            state = {key.removeprefix(prefix): value for key, value in state.items()}
-            notes.append(f"stripped the prefix '{prefix}'")
+def with_weights(
+    source: Any, checkpoint: str | os.PathLike[str] | None = None, trust_pickle: bool = False
+) -> tuple[Any, list[str]]:
+    """A module with its checkpoint loaded in place, or the module in a trusted pickle.
+
+    Any other source comes back as it is. The notes say what was unwrapped.
+    """
+    notes: list[str] = []
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        if path.suffix.lower() not in _OWN_FORMATS and path.is_file():
+            source, notes = _pickled_model(path, trust_pickle)
+    if checkpoint is None:
+        return source, notes
+    if not isinstance(source, nn.Module):
+        what = source if isinstance(source, str | os.PathLike) else f"a {type(source).__name__}"
+        raise InputError(f"a checkpoint loads into an nn.Module, not into {what}")
+    return source, notes + load_checkpoint(source, Path(checkpoint).expanduser(), trust_pickle)
+
+
+def load_checkpoint(module: nn.Module, path: Path, trust_pickle: bool = False) -> list[str]:
+    """Returns a note for each thing that was done to make the keys fit."""
+    content = _read(path, trust_pickle)
     try:
-        outcome = module.load_state_dict(state, strict=False)
-    except (RuntimeError, KeyError) as error:  # shapes differ, or a packed weight is missing
-        raise InputError(f"{path} does not fit the model: {describe(error)}") from error
-    faults = [
-        f"{problem} {_listed(keys)}"
-        for problem, keys in (
-            ("it lacks", outcome.missing_keys),
-            ("the model has no", outcome.unexpected_keys),
+        state, notes = unwrapped(content, module)
+        return notes + load_strictly(module, state)
+    except InputError as error:
+        raise InputError(f"{path} {error}") from error
+
+
+def _pickled_model(path: Path, trust_pickle: bool) -> tuple[nn.Module, list[str]]:
+    if not trust_pickle:
+        check_model_archive(path)
+        raise InputError(
+            f"{path} is not an .onnx or .pt2 file. A checkpoint needs a `factory` too, or in "
+            "Python load_model(module, checkpoint=path). A whole pickled model can run code when "
+            f"it is loaded. {_OPT_IN}"
         )
-        if keys
-    ]
-    if faults:
-        raise InputError(f"{path} does not fit the model: {'; '.join(faults)}")
-    return notes
+    content = _read(path, trust_pickle)
+    if isinstance(content, nn.Module):
+        return content, []
+    for key in NESTING_KEYS:
+        if isinstance(content, Mapping) and isinstance(content.get(key), nn.Module):
+            return content[key], [f"took the model under '{key}'"]
+    raise InputError(
+        f"{path} holds a {type(content).__name__}, not a whole model. A checkpoint needs a "
+        "`factory` too, or in Python load_model(module, checkpoint=path)."
+    )
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path, trust_pickle: bool) -> Any:
+    if not path.is_file():
+        raise InputError(f"{path} is a folder" if path.is_dir() else f"no such file: {path}")
+    check_model_archive(path)
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{path} is not a plain checkpoint: it is damaged, or it holds Python objects, which "
-            "could run code when loaded. Save the weights with torch.save(model.state_dict())."
-        ) from error
+        return torch.load(path, map_location="cpu", weights_only=not trust_pickle)
     except Exception as error:
-        raise InputError(f"cannot read the checkpoint {path}: {describe(error)}") from error
+        raise InputError(_unreadable(path, error, trust_pickle)) from error
 
 
-def _listed(keys: Sequence[str]) -> str:
-    rest = len(keys) - _KEYS_SHOWN
-    return ", ".join(keys[:_KEYS_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+def _unreadable(path: Path, error: Exception, trust_pickle: bool) -> str:
+    start = b""
+    if os.access(path, os.R_OK):
+        with path.open("rb") as file:
+            start = file.read(len(_GIT_LFS_POINTER))
+    if start == _GIT_LFS_POINTER:
+        return f"{path} is a Git LFS pointer, not the weights. Fetch them with git lfs pull."
+    if isinstance(error, pickle.UnpicklingError):
+        if not start.startswith((b"PK", pickle.PROTO)):
+            return f"{path} is not a file that torch.save wrote, or it is damaged"
+        if not trust_pickle:
+            named = re.search(r"GLOBAL ([\w.]+)", str(error))
+            return (
+                f"{path} holds Python objects{f' ({named[1]})' if named else ''}, which could run "
+                f"code when loaded. {_OPT_IN} Or save the weights alone, with "
+                "torch.save(model.state_dict(), path)."
+            )
+    if trust_pickle and isinstance(error, ImportError | AttributeError):
+        return (
+            f"cannot unpickle {path}: {describe(error)}. Its classes must import under the names "
+            "that they were saved with. Or save the state_dict, and give the model's `factory`."
+        )
+    return f"cannot read the checkpoint {path}: {describe(error)}"

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from torch import Tensor
+
+from pipeline.errors import InputError
+
+MAX_DEPTH, MAX_VALUES = 64, 1_000_000
 
 Leaf = TypeVar("Leaf")
 
@@ -17,21 +22,54 @@ def flatten(value: Any) -> dict[str, Tensor]:
     return paths_of(value, Tensor)
 
 
-def paths_of(value: Any, leaf_type: type[Leaf], path: str = "") -> dict[str, Leaf]:
+def paths_of(value: Any, leaf_type: type[Leaf]) -> dict[str, Leaf]:
+    return _paths_of(_within_limits(value), leaf_type, "")
+
+
+def map_tensors(value: Any, change: Callable[[str, Tensor], Tensor]) -> Any:
+    """The same structure with `change(path, tensor)` in place of each tensor."""
+    return _map_tensors(_within_limits(value), change, "")
+
+
+def to_builtin(value: Any) -> Any:
+    """Dataclasses and other containers as plain dicts and tuples. Paths stay the same."""
+    return _to_builtin(_within_limits(value))
+
+
+def _within_limits(value: Any) -> Any:
+    """Walks level by level, so that a container that holds itself is only one that is too deep."""
+    level, room = [value], MAX_VALUES
+    for _ in range(MAX_DEPTH + 1):
+        inner = (
+            item for each in level if not isinstance(each, Tensor) for _, item in _children(each)
+        )
+        level = list(itertools.islice(inner, room + 1))
+        room -= len(level)
+        if not level:
+            return value
+        if room < 0:
+            break
+    excess = f"holds over {MAX_VALUES:,} values" if room < 0 else f"is nested over {MAX_DEPTH} deep"
+    raise InputError(
+        f"an input or output of the model, or of one of its layers, {excess} or contains itself. "
+        "Pass and return tensors in a flatter structure."
+    )
+
+
+def _paths_of(value: Any, leaf_type: type[Leaf], path: str) -> dict[str, Leaf]:
     if isinstance(value, leaf_type):
         return {path: value}
     found: dict[str, Leaf] = {}
     for key, item in _children(value):
-        found.update(paths_of(item, leaf_type, _join(path, key)))
+        found.update(_paths_of(item, leaf_type, _join(path, key)))
     return found
 
 
-def map_tensors(value: Any, change: Callable[[str, Tensor], Tensor], path: str = "") -> Any:
-    """The same structure with `change(path, tensor)` in place of each tensor."""
+def _map_tensors(value: Any, change: Callable[[str, Tensor], Tensor], path: str) -> Any:
     if isinstance(value, Tensor):
         return change(path, value)
     before = dict(_children(value))
-    after = {key: map_tensors(item, change, _join(path, key)) for key, item in before.items()}
+    after = {key: _map_tensors(item, change, _join(path, key)) for key, item in before.items()}
     changed = {key: item for key, item in after.items() if item is not before[key]}
     if not changed:
         return value
@@ -47,13 +85,12 @@ def map_tensors(value: Any, change: Callable[[str, Tensor], Tensor], path: str =
     return rebuilt
 
 
-def to_builtin(value: Any) -> Any:
-    """Dataclasses and other containers as plain dicts and tuples. Paths stay the same."""
+def _to_builtin(value: Any) -> Any:
     if isinstance(value, tuple | list):
-        items = [to_builtin(item) for item in value]
+        items = [_to_builtin(item) for item in value]
         return items if isinstance(value, list) else tuple(items)
     children = list(_children(value))
-    return {key: to_builtin(item) for key, item in children} if children else value
+    return {key: _to_builtin(item) for key, item in children} if children else value
 
 
 def _children(value: Any) -> Iterable[tuple[Any, Any]]:

@@ -1,0 +1,175 @@
+"""Finds the state_dict in a checkpoint and fits it to a module. Errors follow the file's name."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.errors import InputError, describe
+
+NESTING_KEYS = ("state_dict", "model_state_dict", "model")
+# Added by DataParallel, torch.compile and trainers such as Lightning.
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")
+_KEYS_SHOWN = 5
+
+
+class State(OrderedDict[str, Any]):
+    """Weights, with each module's version: quantized ones choose the keys to read by that."""
+
+    def __init__(self, weights: Mapping[Any, Any], versions: Mapping[str, Any]) -> None:
+        super().__init__((str(key), value) for key, value in weights.items())
+        self._metadata = dict(versions)
+
+    def without(self, prefix: str) -> State:
+        def stripped(entries: Mapping[str, Any]) -> dict[str, Any]:
+            inside = (key for key in entries if f"{key}.".startswith(prefix))
+            return {key[len(prefix) :]: entries[key] for key in inside}
+
+        return State(stripped(self), stripped(self._metadata))
+
+
+def unwrapped(content: Any, module: nn.Module) -> tuple[State, list[str]]:
+    """The weights under the module's own names, and a note for each wrapper that was removed."""
+    expected, notes = module.state_dict(), []
+    for key in NESTING_KEYS:
+        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping | nn.Module):
+            content = content[key]
+            notes.append(f"took the weights under '{key}'")
+    if isinstance(content, nn.Module):
+        content = content.state_dict()
+        notes.append("took the weights of the pickled model")
+    if not isinstance(content, Mapping) or not any(map(_is_weight, content.values())):
+        keys = list(map(str, content)) if isinstance(content, Mapping) else []
+        where = f", at the top or under {', '.join(NESTING_KEYS)}. Its keys are {_listed(keys)}"
+        raise InputError(
+            f"holds no state_dict{where if keys else ''}. "
+            "Save one with torch.save(model.state_dict(), path)."
+        )
+    state = State(content, getattr(content, "_metadata", {}))
+    while prefix := _wrapper_of(state, expected):
+        state = state.without(prefix)
+        notes.append(f"stripped the prefix '{prefix}'")
+    return state, notes
+
+
+def load_strictly(module: nn.Module, state: State) -> list[str]:
+    """Every weight of the module is set, and every one in `state` is used."""
+    expected = module.state_dict(keep_vars=True)
+    notes = _fill_tied(state, expected) + _casts(state, expected)
+    missing = [key for key in expected if key not in state]
+    extra = [key for key in state if key not in expected]
+    if not missing and not state._metadata:  # safetensors, or a dict that was built anew
+        state._metadata = getattr(expected, "_metadata", {})
+    try:
+        # Torch has the last word on the keys, since modules translate those of older versions.
+        outcome = module.load_state_dict(state, strict=False)
+    except Exception as error:
+        raise _misfit(missing, extra, state, expected, describe(error)) from error
+    # Quantized modules do not report the keys that they leave unread.
+    unread = [key for key in extra if not missing and _is_in_quantized_module(key, module)]
+    if outcome.missing_keys or outcome.unexpected_keys or unread:
+        unexpected = list(dict.fromkeys([*outcome.unexpected_keys, *unread]))
+        raise _misfit(outcome.missing_keys, unexpected, state, expected)
+    return notes
+
+
+def _is_weight(value: Any) -> bool:
+    packed = value[0] if isinstance(value, tuple) and value else value
+    return isinstance(packed, Tensor | torch.ScriptObject)
+
+
+def _wrapper_of(state: State, expected: Collection[str]) -> str | None:
+    """A prefix on every key. One that the model's own keys have too must make more keys fit."""
+    for prefix in _WRAPPER_PREFIXES:
+        if all(key.startswith(prefix) for key in state):
+            fit_now = sum(key in expected for key in state)
+            fit_after = sum(key.removeprefix(prefix) in expected for key in state)
+            if not fit_now or fit_after > fit_now:
+                return prefix
+    return None
+
+
+def _fill_tied(state: State, expected: Mapping[str, Any]) -> list[str]:
+    """A safetensors file holds a tensor that several layers share under one name only."""
+    names: dict[int, list[str]] = defaultdict(list)
+    for key, value in expected.items():
+        if isinstance(value, Tensor):
+            names[id(value)].append(key)
+    notes = []
+    for tied in names.values():
+        stored = [key for key in tied if isinstance(state.get(key), Tensor)]
+        for key in stored[1:]:
+            if not _same_values(state[stored[0]], state[key]):
+                raise InputError(
+                    f"does not fit the model: it has different values for {stored[0]} and {key}, "
+                    "which are one tensor in the model"
+                )
+        for key in tied:
+            if stored and key not in state:
+                state[key] = state[stored[0]]
+                notes.append(f"{key} is tied to {stored[0]}")
+    return notes
+
+
+def _same_values(one: Tensor, other: Tensor) -> bool:
+    if one is other or type(one) not in (Tensor, nn.Parameter):  # subclasses lack most operators
+        return True
+    return one.shape == other.shape and bool(((one == other) | (one != one)).all())
+
+
+def _casts(state: State, expected: Mapping[str, Any]) -> list[str]:
+    """Torch casts silently, which for integer codes and a float weight gives nonsense."""
+    notes: dict[str, None] = {}
+    for key, own in expected.items():
+        stored = state.get(key)
+        if not (isinstance(own, Tensor) and isinstance(stored, Tensor)):
+            continue
+        found, wanted = (str(t.dtype).removeprefix("torch.") for t in (stored, own))
+        if stored.is_floating_point() and own.is_floating_point():
+            if found != wanted:
+                notes[f"cast {found} weights to the model's {wanted}"] = None
+        elif found != wanted and (isinstance(own, nn.Parameter) or own.is_quantized):
+            raise InputError(
+                f"does not fit the model: {key} is {found} there, and {wanted} in the model."
+                f"{_form_hint(state, expected)}"
+            )
+    return list(notes)
+
+
+def _is_in_quantized_module(key: str, module: nn.Module) -> bool:
+    for name in key.split(".")[:-1]:
+        module = dict(module.named_children()).get(name, module)
+    return type(module).__module__.startswith("torch.ao.nn.")
+
+
+def _form_hint(state: State, expected: Mapping[str, Any]) -> str:
+    stored, own = (
+        any("_packed_params" in key or getattr(v, "is_quantized", False) for key, v in it.items())
+        for it in (state, expected)
+    )
+    if stored == own:
+        return ""
+    if stored:
+        return " The checkpoint is quantized, so the factory must return the converted model."
+    return " The model is converted and the checkpoint is not: load it in the factory, before that."
+
+
+def _misfit(
+    missing: Sequence[str],
+    extra: Sequence[str],
+    state: State,
+    expected: Mapping[str, Any],
+    cause: str = "",
+) -> InputError:
+    keyed = (("it lacks", missing), ("the model has no", extra))
+    faults = "; ".join(f"{problem} {_listed(keys)}" for problem, keys in keyed if keys) or cause
+    return InputError(f"does not fit the model: {faults.rstrip('.')}.{_form_hint(state, expected)}")
+
+
+def _listed(keys: Sequence[str]) -> str:
+    rest = len(keys) - _KEYS_SHOWN
+    return ", ".join(keys[:_KEYS_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
