@@ -26,8 +26,16 @@ hydra:
         python -m pipeline +experiment=ptq_vs_float model=resnet18 data=photos
         python -m pipeline +experiment=ptq_vs_float model=custom model.factory=my_net.build \
             model.path=best.pt data=custom data.path=x.npz data.label=y
+        python -m pipeline +experiment=compare 'models=[float.onnx,int8.onnx]' \
+            data=custom data.path=x.npz
+        python -m pipeline +experiment=compare data=custom data.path=x.npz \
+            'models=[{factory:my_net.build,path:best.pt},int8.pt2]'
+        python -m pipeline +experiment=compare 'models=[model,int8.onnx]' model=resnet18 data=photos
         python -m pipeline -m +experiment=latency device=cpu,cuda,mps
         python -m pipeline --config-dir my_configs +experiment=mine
+
+      compare takes models that exist already, the reference first. Each is a path, a mapping of
+      load_model's options, or the word `model` for the model group's entry.
 
       Choose from these groups with group=option:
 

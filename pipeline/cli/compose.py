@@ -1,9 +1,11 @@
-"""Composes configs with Hydra, and words its errors for users."""
+"""Composes configs with Hydra."""
 
 from __future__ import annotations
 
+import copy
 import itertools
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,21 +13,24 @@ from pathlib import Path
 from typing import Any
 
 import hydra
-import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline import configs
+from pipeline.cli.config_source import reading_configs
+from pipeline.cli.hydra_errors import GROUPS, reworded, unknown_key
+from pipeline.configs import limits
+from pipeline.configs.groups import without_suffix
 from pipeline.dag.check import ConfigError, Experiment, check
-from pipeline.dag.settings import Settings
-from pipeline.errors import InputError, did_you_mean
+from pipeline.dag.model_list import model_stages
+from pipeline.errors import InputError
+from pipeline.report.writer import _escaped as escaped
 
 HYDRA_VERSION = "1.3"
-_GROUPS = ("experiment", "model", "data", "recipe", "device", "target")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,11 @@ class Sources:
     root: Path = configs.BUILT_IN
     name: str = "config"
     user_folders: tuple[Path, ...] = ()
+
+    @property
+    def own_folders(self) -> tuple[Path, ...]:
+        """All that are the user's. Their entries take the place of built-in ones."""
+        return tuple(f for f in (self.root, *self.user_folders) if f != configs.BUILT_IN)
 
     @property
     def search_path(self) -> str:
@@ -66,30 +76,77 @@ def compose_experiments(
     return experiments
 
 
+def composed_yaml(sources: Sources, overrides: Sequence[str], resolve: bool) -> str:
+    """One job's config, unchecked."""
+    with _hydra(sources):
+        config, unknown_keys = _compose(sources, list(overrides))
+        if unknown_keys:
+            raise ConfigError(unknown_keys)
+        if config.get("models"):
+            config = _with_model_stages(config, overrides)
+        limits.require_bounded(config if resolve else OmegaConf.to_container(config))
+        return OmegaConf.to_yaml(config, resolve=resolve)
+
+
 def experiment_of(config: DictConfig, overrides: Sequence[str], sources: Sources) -> Experiment:
     """Check a composed config. An experiment that gives no `name` goes by its file's."""
-    resolved = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    assert isinstance(resolved, dict)
-    values: dict[str, Any] = {str(key): value for key, value in resolved.items()}
-    chosen = [item.partition("=")[2] for item in overrides if item.startswith("+experiment=")]
+    if "models" in config:
+        config = _with_model_stages(config, overrides)
+    limits.require_bounded(config)
+    values = {str(key): value for key, value in _plain(config).items()}
+    values.pop("models", None)  # its entries are stages by now
     if values.get("name") is None:
-        values["name"] = Path(chosen[-1] if chosen else sources.name).name.removesuffix(".yaml")
-    return check(values, sources.user_folders)
+        values["name"] = without_suffix(Path(_choice("experiment", overrides) or sources.name).name)
+    return check(values, sources.own_folders)
+
+
+def _with_model_stages(config: DictConfig, overrides: Sequence[str]) -> DictConfig:
+    """A stage for each entry of `models`, which then lists their ids for `${models}` to read."""
+    written = config.get("stages")
+    if not isinstance(written, DictConfig):
+        return config  # which `check` refuses
+    limits.require_bounded(config.models)
+    # A stage without a kind is only an override, such as ++stages.ID.OPTION= of one made here.
+    whole = [str(key) for key, it in written.items() if isinstance(it, DictConfig) and "kind" in it]
+    group_entry = config.get("model")
+    stages = model_stages(
+        _plain(config.models),
+        whole,
+        _plain(group_entry) if isinstance(group_entry, DictConfig) else {},
+        _choice("model", overrides),
+    )
+    unresolved: Any = OmegaConf.to_container(written)
+    config = copy.deepcopy(config)
+    with read_write(config), open_dict(config):
+        config.models = list(stages)
+        config.stages = configs.merged(escaped(stages), unresolved)
+    return config
+
+
+def _plain(node: Any) -> Any:
+    if not OmegaConf.is_config(node):
+        return node
+    return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+
+
+def _choice(group: str, overrides: Sequence[str]) -> str | None:
+    pairs = (item.lstrip("+").partition("=") for item in reversed(overrides))
+    return next((value.strip("'\"") for key, _, value in pairs if key == group), None)
 
 
 @contextmanager
 def _hydra(sources: Sources) -> Iterator[None]:
-    try:
-        with hydra.initialize_config_dir(str(sources.root), version_base=HYDRA_VERSION):
-            yield
-    except MissingConfigException as error:
-        raise InputError(_missing(error, sources)) from None
-    except UnicodeDecodeError:
-        raise InputError(f"{_undecodable(sources)} is not UTF-8 text. Save it as UTF-8.") from None
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
-        if isinstance(error, InputError):
+    with reading_configs(sources.own_folders) as replacing:
+        try:
+            with hydra.initialize_config_dir(str(sources.root), version_base=HYDRA_VERSION):
+                yield
+        except InputError:
             raise
-        raise InputError(_reworded(error)) from None
+        except (HydraException, OmegaConfBaseException, OSError, ValueError, RecursionError) as error:
+            raise InputError(reworded(error, sources.own_folders)) from None
+        finally:
+            for file in sorted(replacing):
+                print(f"note: {file} takes the place of the built-in file.", file=sys.stderr)
 
 
 def _jobs(overrides: Sequence[str]) -> list[list[str]]:
@@ -115,76 +172,8 @@ def _compose(sources: Sources, overrides: list[str]) -> tuple[DictConfig, list[s
             config = hydra.compose(sources.name, [*kept, sources.search_path])
         except HydraException as error:
             key = re.match(r"Could not override '([^']+)'", str(error))
-            if key is None or key[1] in problems or key[1] in _GROUPS:
+            if key is None or key[1] in problems or key[1] in GROUPS:
                 raise
             problems[key[1]] = ""
         else:
-            _refuse_shadowed(sources, kept)
-            return config, [_unknown_key(key, config) for key in problems]
-
-
-def _unknown_key(key: str, config: DictConfig) -> str:
-    node: Any = config
-    parts = key.split(".")
-    while len(parts) > 1 and isinstance(node.get(parts[0]), DictConfig):
-        node = node[parts.pop(0)]
-    known = Settings.model_fields if node is config else map(str, node)
-    hint = did_you_mean(parts[0], known)
-    adding = (
-        ""
-        if node is config
-        else f" To set an option that the config does not list, write ++{key}=..."
-    )
-    return f"{key}: no key '{parts[0]}' in the config. {hint}{adding}"
-
-
-def _refuse_shadowed(sources: Sources, overrides: list[str]) -> None:
-    """Hydra would silently take the built-in file, and not the user's of the same name."""
-    for group, _, name in (item.lstrip("+").partition("=") for item in overrides):
-        for folder in sources.user_folders if group in _GROUPS else ():
-            file = folder / group / f"{name}.yaml"
-            if (
-                name in configs.group_options(group)
-                and file.is_file()
-                and folder != configs.BUILT_IN
-            ):
-                raise InputError(f"{file} has the name of a built-in {group}. Rename it.")
-
-
-def _missing(error: MissingConfigException, sources: Sources) -> str:
-    group, _, name = str(error.missing_cfg_file).rpartition("/")
-    if group not in _GROUPS:
-        return str(error).strip().splitlines()[0]
-    for folder in sources.user_folders:
-        if (file := folder / group / f"{name}.yml").is_file():
-            return f"Hydra only reads .yaml files. Rename {file} to {name}.yaml."
-    hint = did_you_mean(name, configs.group_options(group, sources.user_folders))
-    return f"no {group} '{name}'. {hint}"
-
-
-def _undecodable(sources: Sources) -> str:
-    for file in (
-        file for folder in (*sources.user_folders, sources.root) for file in folder.rglob("*.yaml")
-    ):
-        try:
-            file.read_text(encoding="utf-8")
-        except UnicodeDecodeError:
-            return str(file)
-    return "a config file"
-
-
-def _reworded(error: BaseException) -> str:
-    text = str(error).strip()
-    if isinstance(error, OverrideParseException):
-        advice = "Put a value with special characters in inner quotes: \"key='a, b'\"."
-        return f"cannot read the override {error.override}. {advice}"
-    if text.startswith("Could not override 'experiment'"):
-        return "an experiment is added with a plus: +experiment=NAME"
-    if text.startswith("Ambiguous value"):
-        return f"{text.splitlines()[0]}. Add -m to sweep over the values, or write a list as [a,b]."
-    if isinstance(error, OmegaConfBaseException) and error.full_key:
-        return f"{error.full_key}: {text.splitlines()[0]}"
-    cause = str(error.__cause__ or "").strip()
-    detail = f" ({cause.splitlines()[0]})" if cause and cause not in text else ""
-    lines = [line.strip() for line in text.splitlines() if line.strip() and "hydra.cc" not in line]
-    return f"{' '.join(lines[:4])}{detail}"
+            return config, [unknown_key(key, config) for key in problems]

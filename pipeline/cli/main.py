@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline import configs
-from pipeline.cli.compose import Sources, compose_experiments
+from pipeline.cli.compose import Sources, compose_experiments, composed_yaml
 from pipeline.cli.sweep import call_hydra, run_sweep
+from pipeline.configs.groups import find_file, without_suffix
 from pipeline.dag.runner import run_experiment
 from pipeline.errors import InputError, RefusingParser
 from pipeline.report import terminal
@@ -56,15 +57,23 @@ def _sources(options: argparse.Namespace) -> Sources:
         if not folder.is_dir():
             raise InputError(f"no such config folder: {folder}")
     root, user = folders
-    name = (options.config_name or "config").removesuffix(".yaml")
+    name = without_suffix(options.config_name or "config")
     # A report's config.yaml has the built-in file's name, which Hydra would prefer.
-    if root is None and user and options.config_name and (user / f"{name}.yaml").is_file():
-        root = user
+    if root is None and user and user != configs.BUILT_IN and (file := find_file(name, [user])):
+        if options.config_name:
+            root = user
+        else:  # it may as well belong to the user's training script
+            print(f"note: {file} is only read with --config-name config.", file=sys.stderr)
     return Sources(root or configs.BUILT_IN, name, (user,) if user else ())
 
 
 def _run(options: argparse.Namespace) -> int:
     sources, overrides = _sources(options), options.overrides
+    if options.cfg and not options.help:
+        composed = composed_yaml(sources, overrides, options.resolve)
+        if options.cfg == "job":
+            print(composed, end="")
+            return 0
     if options.help or options.cfg:
         flags = (
             ["--help"] if options.help else ["--cfg", options.cfg, *["--resolve"] * options.resolve]

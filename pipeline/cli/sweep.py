@@ -11,6 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from pipeline.cli.compose import HYDRA_VERSION, Sources, experiment_of
+from pipeline.cli.config_source import reading_configs
 from pipeline.dag.runner import run_experiment
 from pipeline.errors import InputError
 from pipeline.report.manifest import Manifest
@@ -63,6 +64,7 @@ def call_hydra(
     """Hydra's own entry point, for its launchers and its --help, --cfg and --info."""
     own_arguments, sys.argv = sys.argv, [sys.argv[0], *overrides, sources.search_path, *flags]
     try:
-        hydra.main(str(sources.root), sources.name, version_base=HYDRA_VERSION)(task)()
+        with reading_configs(sources.own_folders):
+            hydra.main(str(sources.root), sources.name, version_base=HYDRA_VERSION)(task)()
     finally:
         sys.argv = own_arguments

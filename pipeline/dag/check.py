@@ -10,6 +10,7 @@ from typing import Any
 
 from pipeline import configs
 from pipeline.analysis.placement.target import Target
+from pipeline.configs.limits import require_few_stages
 from pipeline.dag.edges import Draft, edge_problems, running_order
 from pipeline.dag.settings import Settings, folder_name
 from pipeline.errors import InputError, did_you_mean
@@ -18,6 +19,7 @@ from pipeline.stages.base import Groups, Stage
 from pipeline.stages.registry import stage_class
 
 _NAMED_GROUPS: dict[str, type[configs.Options]] = {"recipe": Recipe, "target": Target}
+_PROBLEMS_SHOWN = 30
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class ConfigError(InputError):
     def __init__(self, problems: Sequence[str]) -> None:
         self.problems = list(dict.fromkeys(problems))
         count = f"{len(self.problems)} problems" if len(self.problems) > 1 else "a problem"
-        super().__init__("\n  ".join([f"the config has {count}:", *self.problems]))
+        shown = self.problems[:_PROBLEMS_SHOWN] + ["..."] * (len(self.problems) > _PROBLEMS_SHOWN)
+        super().__init__("\n  ".join([f"the config has {count}:", *shown]))
 
 
 def check(config: Mapping[str, Any], folders: Sequence[Path] = ()) -> Experiment:
@@ -60,15 +63,13 @@ def check(config: Mapping[str, Any], folders: Sequence[Path] = ()) -> Experiment
 
 def _require_stages(config: Mapping[str, Any], folders: Sequence[Path]) -> None:
     if isinstance(config.get("experiment"), Mapping):
-        raise InputError(
-            "the experiment's file must start with the line `# @package _global_`, "
-            "with no comment, `---` or byte order mark before it"
-        )
+        raise InputError("the experiment's file needs the line `# @package _global_` at its top")
     if not config.get("stages"):
         names = ", ".join(configs.group_options("experiment", folders))
         raise InputError(f"there are no stages to run. Add +experiment=NAME, one of: {names}.")
     if not isinstance(config["stages"], Mapping):
         raise ConfigError(["stages: should be a mapping from each id to its stage"])
+    require_few_stages(config["stages"])
 
 
 @contextmanager
@@ -165,8 +166,10 @@ def _standalone(
     """The config with the recipes and targets that only the user's folders hold written out."""
 
     def inlined(group: str, entry: Any) -> Any:
-        is_users = isinstance(entry, str) and entry not in configs.group_options(group)
-        if not is_users:
+        if not isinstance(entry, str) or (
+            entry in configs.group_options(group)
+            and configs.read_entry(group, entry) == groups.option(group, entry)
+        ):
             return entry
         # In full, since a mapping merges over the group's entry where a name replaces it.
         parsed = _NAMED_GROUPS[group].model_validate(groups.option(group, entry))

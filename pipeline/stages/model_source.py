@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveFloat, model_validator
 
 from pipeline import configs, plugins
+from pipeline.configs.name_maps import name_map
 from pipeline.errors import InputError, did_you_mean
+from pipeline.models.archives import check_model_archive
 from pipeline.results import Result
 from pipeline.stages.base import Context, NameOrUserCode, Outcome, Product
 from pipeline.stages.source import Source
@@ -40,13 +42,19 @@ class LoadModel(Source):
     source_group: ClassVar = "model"
 
     train: Training | None = None  # what a `train` stage does with this model
+    trust_pickle: bool = False  # full unpickling, which runs whatever code the file names
+    names: Annotated[dict[str, str] | None, BeforeValidator(name_map)] = None
 
     @model_validator(mode="after")
     def _can_read_the_file(self) -> Self:
         is_whole_model = str(self.path).lower().endswith((".onnx", ".pt2"))
-        if self.path and self.factory is None and not is_whole_model:
+        if self.path:
+            check_model_archive(Path(self.path).expanduser())
+        if self.path and self.factory is None and not (is_whole_model or self.trust_pickle):
             raise InputError(
-                f"{self.path} is not an .onnx or .pt2 file. A checkpoint needs a `factory` too."
+                f"{self.path} is not an .onnx or .pt2 file. A checkpoint needs a `factory` too. "
+                "A whole pickled model can run code when it is loaded: if you trust the file, set "
+                "trust_pickle=true beside its path."
             )
         if self.factory is not None and is_whole_model:
             raise InputError(
@@ -62,10 +70,10 @@ class LoadModel(Source):
     def run(self, context: Context) -> Outcome:
         from torch import nn
 
-        from pipeline.models.checkpoints import load_checkpoint
+        from pipeline.models.checkpoints import with_weights
         from pipeline.models.loading import load_model
 
-        inputs, notes = self._inputs(context), []
+        inputs = self._inputs(context)
         source = self.path if self.factory is None else plugins.build(self.factory)
         if (
             self.factory is not None
@@ -74,8 +82,8 @@ class LoadModel(Source):
         ):
             name = plugins.target_of(self.factory)
             raise InputError(f"{name} must return an nn.Module, not a {type(source).__name__}")
-        if isinstance(source, nn.Module) and self.path:
-            notes = load_checkpoint(source, Path(self.path).expanduser())
-        model = load_model(source)
+        checkpoint = None if self.factory is None else self.path
+        source, notes = with_weights(source, checkpoint, self.trust_pickle)
+        model = load_model(source, names=self.names)
         summary = {**model.describe(), "notes": notes}
         return Outcome(Result(kind=self.kind, summary=summary), model, inputs)

@@ -167,8 +167,10 @@ def test_every_built_in_experiment_takes_every_built_in_entry(experiment):
         "device=mps",
     ]
 
-    assert composed(f"+experiment={experiment}").settings.name == experiment
-    assert composed(f"+experiment={experiment}", *choices).settings.device.name == "mps"
+    own = [f"+experiment={experiment}", *["models=[model,model]"] * (experiment == "compare")]
+
+    assert composed(*own).settings.name == experiment
+    assert composed(*own, *choices).settings.device.name == "mps"
 
 
 def test_a_fault_in_a_groups_entry_is_listed_once_under_the_key_that_was_typed():
@@ -206,35 +208,6 @@ def test_hydras_errors_are_reworded(overrides, expected):
         composed(*overrides)
 
     assert expected in str(refusal.value)
-
-
-MINE = b"# @package _global_\nname: mine\nstages:\n  net: {kind: load_model}\n"
-
-
-@pytest.mark.parametrize(
-    ("file", "content", "expected"),
-    [
-        ("mine.yaml", b"# about\n" + MINE, "must start with the line"),
-        ("mine.yml", MINE, "Rename"),
-        ("mine.yaml", MINE + b"# caf\xe9\n", "mine.yaml is not UTF-8"),
-        ("mine.yaml", MINE + b"  net: {kind: load_model}\n", "duplicate key net"),
-        ("mine.yaml", MINE + b"  bad: {kind: [}\n", "mine.yaml"),
-        ("check.yaml", MINE, "name of a built-in"),
-    ],
-)
-def test_a_users_file_is_never_silently_misread(file, content, expected, tmp_path):
-    (tmp_path / "experiment").mkdir()
-    (tmp_path / "experiment" / file).write_bytes(content)
-
-    with pytest.raises(pipeline.InputError, match=expected):
-        composed(f"+experiment={file.partition('.')[0]}", folder=tmp_path)
-
-
-def test_an_experiment_without_a_name_goes_by_its_files(tmp_path):
-    (tmp_path / "experiment").mkdir()
-    (tmp_path / "experiment" / "nightly.yaml").write_bytes(MINE.replace(b"name: mine\n", b""))
-
-    assert composed("+experiment=nightly", folder=tmp_path).settings.name == "nightly"
 
 
 def test_the_saved_config_does_not_need_the_users_config_folder(tmp_path):

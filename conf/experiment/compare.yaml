@@ -1,0 +1,15 @@
+# @package _global_
+# Compares models that exist already, in any form, with the first of them, on all the samples.
+#   python -m pipeline +experiment=compare 'models=[a.onnx,b.onnx]' data=custom data.path=x.npz
+name: compare
+models: []  # each entry becomes a load_model stage, and `${models}` then lists their ids
+stages:
+  samples:    {kind: load_data}
+
+  shared:     {kind: check_shared, models: ["${models[0]}"], data: samples}
+  fusion:     {kind: check_fused, models: ["${models[0]}"], data: samples}
+  scores:     {kind: evaluate, models: "${models}", data: samples}
+  drift:      {kind: featuremap_similarity, models: "${models}", data: samples}
+  weights:    {kind: compare_weights, models: "${models}", data: samples}
+  placement:  {kind: deploy_device, models: "${models}", data: samples}
+  timing:     {kind: latency, models: "${models}", data: samples}

@@ -1,0 +1,77 @@
+"""Words Hydra's errors for users."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.errors import MissingConfigException, OverrideParseException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline import configs
+from pipeline.configs import limits
+from pipeline.dag.settings import Settings
+from pipeline.errors import did_you_mean
+
+GROUPS = ("experiment", "model", "data", "recipe", "device", "target")
+
+
+def unknown_key(key: str, config: DictConfig) -> str:
+    if key == "models":
+        return "models: this experiment takes no list of models. Use +experiment=compare."
+    node: Any = config
+    parts = key.split(".")
+    while len(parts) > 1 and isinstance(node.get(parts[0]), DictConfig):
+        node = node[parts.pop(0)]
+    if node is config.get("stages") and config.get("models"):
+        return f"{key}: the stages of `models` are made later. To set an option, write ++{key}=..."
+    known = Settings.model_fields if node is config else map(str, node)
+    hint = did_you_mean(parts[0], known)
+    adding = (
+        ""
+        if node is config
+        else f" To set an option that the config does not list, write ++{key}=..."
+    )
+    return f"{key}: no key '{parts[0]}' in the config. {hint}{adding}"
+
+
+def reworded(error: BaseException, folders: Sequence[Path]) -> str:
+    if isinstance(error, MissingConfigException):
+        return _missing(error, folders)
+    if isinstance(error, RecursionError) or "RecursionError" in str(error):
+        return f"an override, a reference or a `defaults` list {limits.TOO_DEEP}"
+    text = str(error).strip()
+    if isinstance(error, OverrideParseException):
+        is_list = error.override.partition("=")[2].startswith("[")
+        example = "key=['é (1).onnx',b.onnx]" if is_list else "key='a, b'"
+        advice = f'Put a value with special characters in inner quotes: "{example}".'
+        if re.search(r"[{,]\s*[\w-]+\.[\w.-]*:", error.override):
+            advice = "A key cannot hold a dot here. Write a name map as pairs: [[own,reference]]."
+        return f"cannot read the override {error.override:.200}. {advice}"
+    if text.startswith("Could not override 'experiment'"):
+        return "an experiment is added with a plus: +experiment=NAME"
+    if text.startswith("Ambiguous value"):
+        return f"{text.splitlines()[0]}. Add -m to sweep over the values, or write a list as [a,b]."
+    if isinstance(error, OmegaConfBaseException) and error.full_key:
+        return f"{error.full_key}: {text.splitlines()[0]}"
+    cause = str(error.__cause__ or "").strip()
+    detail = f" ({cause.splitlines()[0]})" if cause and cause not in text else ""
+    lines = [line.strip() for line in text.splitlines() if line.strip() and "hydra.cc" not in line]
+    return f"{' '.join(lines[:4])}{detail}"
+
+
+def _missing(error: MissingConfigException, folders: Sequence[Path]) -> str:
+    group, _, name = str(error.missing_cfg_file).partition("/")
+    if group not in GROUPS:
+        return str(error).strip().splitlines()[0]
+    if Path(name).is_file():
+        if group in ("model", "data") and not name.lower().endswith((".yaml", ".yml")):
+            return f"no {group} '{name}'. For a file, write {group}=custom {group}.path={name}"
+        return (
+            f"{group}= takes a name, not a path. Put {name} into DIR/{group}/, and write "
+            f"--config-dir DIR {'+' * (group == 'experiment')}{group}={Path(name).stem}"
+        )
+    return f"no {group} '{name}'. {did_you_mean(name, configs.group_options(group, folders))}"
