@@ -17,7 +17,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline import configs
@@ -26,9 +26,8 @@ from pipeline.cli.hydra_errors import GROUPS, reworded, unknown_key
 from pipeline.configs import limits
 from pipeline.configs.groups import without_suffix
 from pipeline.dag.check import ConfigError, Experiment, check
-from pipeline.dag.model_list import model_stages
+from pipeline.dag.model_list import model_stages, require_models
 from pipeline.errors import InputError
-from pipeline.report.writer import _escaped as escaped
 
 HYDRA_VERSION = "1.3"
 
@@ -82,45 +81,41 @@ def composed_yaml(sources: Sources, overrides: Sequence[str], resolve: bool) -> 
         config, unknown_keys = _compose(sources, list(overrides))
         if unknown_keys:
             raise ConfigError(unknown_keys)
-        if config.get("models"):
-            config = _with_model_stages(config, overrides)
-        limits.require_bounded(config if resolve else OmegaConf.to_container(config))
-        return OmegaConf.to_yaml(config, resolve=resolve)
+        return OmegaConf.to_yaml(_values(config, overrides, resolve))
 
 
 def experiment_of(config: DictConfig, overrides: Sequence[str], sources: Sources) -> Experiment:
     """Check a composed config. An experiment that gives no `name` goes by its file's."""
-    if "models" in config:
-        config = _with_model_stages(config, overrides)
-    limits.require_bounded(config)
-    values = {str(key): value for key, value in _plain(config).items()}
+    if "models" in config and not config.models:
+        require_models([])
+    values = _values(config, overrides, resolve=True)
     values.pop("models", None)  # its entries are stages by now
     if values.get("name") is None:
         values["name"] = without_suffix(Path(_choice("experiment", overrides) or sources.name).name)
     return check(values, sources.own_folders)
 
 
-def _with_model_stages(config: DictConfig, overrides: Sequence[str]) -> DictConfig:
-    """A stage for each entry of `models`, which then lists their ids for `${models}` to read."""
-    written = config.get("stages")
-    if not isinstance(written, DictConfig):
-        return config  # which `check` refuses
-    limits.require_bounded(config.models)
+def _values(config: DictConfig, overrides: Sequence[str], resolve: bool) -> dict[str, Any]:
+    """Plain values, with a stage for each entry of `models`. `${models}` reads their ids."""
+    made = _model_stages(config, overrides)
+    if made:
+        config = copy.deepcopy(config)
+        config.models = list(made)
+    limits.require_bounded(config if resolve else OmegaConf.to_container(config))
+    plain: Any = _plain(config) if resolve else OmegaConf.to_container(config)
+    values = {str(key): value for key, value in plain.items()}
+    return values | {"stages": configs.merged(made, values["stages"])} if made else values
+
+
+def _model_stages(config: DictConfig, overrides: Sequence[str]) -> dict[str, dict[str, Any]]:
+    written, group_entry = config.get("stages"), config.get("model")
+    if not config.get("models") or not isinstance(written, DictConfig):
+        return {}
+    limits.require_bounded([config.models, group_entry])
     # A stage without a kind is only an override, such as ++stages.ID.OPTION= of one made here.
     whole = [str(key) for key, it in written.items() if isinstance(it, DictConfig) and "kind" in it]
-    group_entry = config.get("model")
-    stages = model_stages(
-        _plain(config.models),
-        whole,
-        _plain(group_entry) if isinstance(group_entry, DictConfig) else {},
-        _choice("model", overrides),
-    )
-    unresolved: Any = OmegaConf.to_container(written)
-    config = copy.deepcopy(config)
-    with read_write(config), open_dict(config):
-        config.models = list(stages)
-        config.stages = configs.merged(escaped(stages), unresolved)
-    return config
+    entry = _plain(group_entry) if isinstance(group_entry, DictConfig) else {}
+    return model_stages(_plain(config.models), whole, entry, _choice("model", overrides))
 
 
 def _plain(node: Any) -> Any:
@@ -142,7 +137,13 @@ def _hydra(sources: Sources) -> Iterator[None]:
                 yield
         except InputError:
             raise
-        except (HydraException, OmegaConfBaseException, OSError, ValueError, RecursionError) as error:
+        except (
+            HydraException,
+            OmegaConfBaseException,
+            OSError,
+            ValueError,
+            RecursionError,
+        ) as error:
             raise InputError(reworded(error, sources.own_folders)) from None
         finally:
             for file in sorted(replacing):

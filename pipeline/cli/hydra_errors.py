@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -48,8 +47,6 @@ def reworded(error: BaseException, folders: Sequence[Path]) -> str:
         is_list = error.override.partition("=")[2].startswith("[")
         example = "key=['é (1).onnx',b.onnx]" if is_list else "key='a, b'"
         advice = f'Put a value with special characters in inner quotes: "{example}".'
-        if re.search(r"[{,]\s*[\w-]+\.[\w.-]*:", error.override):
-            advice = "A key cannot hold a dot here. Write a name map as pairs: [[own,reference]]."
         return f"cannot read the override {error.override:.200}. {advice}"
     if text.startswith("Could not override 'experiment'"):
         return "an experiment is added with a plus: +experiment=NAME"

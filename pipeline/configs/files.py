@@ -98,6 +98,7 @@ def _check_structure(text: str, file: Path) -> bool:
     stack, count, is_mapping = [top], 0, True
     anchored: dict[str | None, _Node] = {}
     for event in yaml.parse(text, yaml.SafeLoader):
+        assert event.start_mark is not None
         where = f"{file}, line {event.start_mark.line + 1}:"
         if isinstance(event, yaml.CollectionEndEvent):
             node = stack.pop()

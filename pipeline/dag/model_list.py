@@ -28,9 +28,7 @@ def model_stages(
     entries: Any, other_ids: Collection[str], group_entry: Mapping[str, Any], group_name: str | None
 ) -> dict[str, dict[str, Any]]:
     """The stages by id, in the entries' order. `group_name` is the one in `model=NAME`."""
-    if not isinstance(entries, list) or len(entries) < 2:
-        found = f", not {entries!r}" if entries else ""
-        raise InputError(f"models: needs a list of two or more models{found}. {_USAGE}")
+    require_models(entries)
     require_few_stages([*entries, *other_ids])
     stages = [_options(entry, position) for position, entry in enumerate(entries)]
     ids = {n: stage.pop("id") for n, stage in enumerate(stages) if "id" in stage}
@@ -53,6 +51,12 @@ def model_stages(
         ids[position] = next(name for name in candidates if name.lower() not in taken)
         taken.add(ids[position].lower())
     return {ids[position]: stage for position, stage in enumerate(stages)}
+
+
+def require_models(entries: Any) -> None:
+    if not isinstance(entries, list) or len(entries) < 2:
+        found = f", not {entries!r}" if entries else ""
+        raise InputError(f"models: needs a list of two or more models{found}. {_USAGE}")
 
 
 def _options(entry: Any, position: int) -> dict[str, Any]:

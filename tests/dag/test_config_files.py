@@ -49,13 +49,15 @@ def test_an_experiment_works_however_it_was_saved(name, content, composed):
 def test_a_package_line_under_a_comment_counts_in_any_group(composed):
     content = f"\ufeff# {'long ' * 200}\n---\n{PACKAGE}seed: 3\ndevice: mps\n"
 
-    settings = composed({"device/laptop.yml": content}, "+experiment=check", "device=laptop").settings
+    settings = composed(
+        {"device/laptop.yml": content}, "+experiment=check", "device=laptop"
+    ).settings
 
     assert (settings.seed, settings.device.name) == (3, "mps")
 
 
-def doubling(levels, use):
-    lines = (f"a{n + 1}: &a{n + 1} [{use % n}, {use % n}]" for n in range(levels))
+def doubling(levels):
+    lines = (f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]" for n in range(levels))
     return "\n".join(["a0: &a0 [x]", *lines])
 
 
@@ -73,7 +75,7 @@ def doubling(levels, use):
         (MINE + "name: ${oops\n", r"mine\.yaml at name"),
         ("- stages\n", "must hold a mapping"),
         (MINE.replace("_global_", "global"), "should be `_global_`, not `global`"),
-        (MINE + doubling(25, "*a%d"), "line 18: .* over 50,000 keys and values"),
+        (MINE + doubling(25), "line 19: .* over 50,000 keys and values"),
         (MINE + "a: &a [*a]\n", "refers to itself"),
         (MINE + "a: " + "[" * 5000 + "]" * 5000, "nested over 32 deep"),
         (MINE + "a: {x: '${b}'}\nb: {y: '${a}'}\n", "refers to itself"),
@@ -102,7 +104,9 @@ def test_aliases_and_merge_keys_still_work(tmp_path):
 
 
 def test_the_longest_chain_is_put_in_order_and_a_longer_one_refused():
-    stages = {f"s{n}": {"kind": "fuse", "model": f"s{n - 1}", "data": "d"} for n in range(998, 0, -1)}
+    stages = {
+        f"s{n}": {"kind": "fuse", "model": f"s{n - 1}", "data": "d"} for n in range(998, 0, -1)
+    }
     stages["s0"] = {"kind": "load_model", "factory": "tests.networks.residual"}
     stages["d"] = {"kind": "load_data", "factory": "tests.networks.images"}
 
