@@ -4,12 +4,14 @@
 name: compare
 models: []  # each entry becomes a load_model stage, and `${models}` then lists their ids
 stages:
-  samples:    {kind: load_data}
+  samples:    {kind: load_data, model: "${models[0]}"}
 
   shared:     {kind: check_shared, models: ["${models[0]}"], data: samples}
   fusion:     {kind: check_fused, models: ["${models[0]}"], data: samples}
   scores:     {kind: evaluate, models: "${models}", data: samples}
   drift:      {kind: featuremap_similarity, models: "${models}", data: samples}
   weights:    {kind: compare_weights, models: "${models}", data: samples}
+  quantizers: {kind: check_quantizers, models: "${models}", data: samples}
+  stats:      {kind: featuremap_stats, models: "${models}", data: samples}
   placement:  {kind: deploy_device, models: "${models}", data: samples}
   timing:     {kind: latency, models: "${models}", data: samples}

@@ -21,6 +21,7 @@ _USAGE = (
 # What an override can name, as in ++stages.ID.OPTION=
 _ID = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,99}")
 _MAX_NAME_CHARS = 40
+_GENERIC_ENTRIES = ("custom", "timm", "huggingface")  # their names say nothing of the model
 _FILE_TYPES = ("onnx", "pt2", "pt", "pth", "ckpt", "bin", "safetensors")
 
 
@@ -95,10 +96,14 @@ def _hints(
     path, factory = stage.get("path"), stage.get("factory")
     target = factory.get("_target_") if isinstance(factory, Mapping) else factory
     if path is None and target is None:
-        if group_name == "custom" and (group_entry.get("path") or group_entry.get("factory")):
+        if group_name in _GENERIC_ENTRIES and (
+            group_entry.get("path") or group_entry.get("factory")
+        ):
             return _hints(group_entry, {}, None)
         return [group_name or GROUP_ENTRY]
     module, _, function = str(target or "").rpartition(".")
+    if path is None and isinstance(stage.get("name"), str):  # a model from a hub
+        return [Path(stage["name"]).name, Path(stage["name"]).parent.name, function]
     if path is None:
         return [function, module.rpartition(".")[2]]
     file = Path(str(path)).expanduser().absolute()

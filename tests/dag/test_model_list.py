@@ -38,6 +38,7 @@ def compared(*overrides, sweep=False):
         ([{"factory": "net.build"}, {"factory": {"_target_": "net.int8"}}], "build int8"),
         ([{"factory": "old.build"}, {"factory": "new.build"}], "old_build new_build"),
         ([{"factory": f"n.{f}", "path": "best.pt"} for f in ("fp", "q")], "fp_best q_best"),
+        ([{"factory": "hub.timm", "name": "timm/vit.in1k"}, "b.onnx"], "vit_in1k b"),
         (["a.onnx", {"path": "b.onnx", "id": "a"}, "model"], "a_2 a resnet18"),
     ],
 )
