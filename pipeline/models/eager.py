@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,23 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.data.batch import Batch
-from pipeline.errors import InputError
-from pipeline.models.base import LeafRule, Model, ModuleUse, Precision, Provenance, Trace, Weight
+from pipeline.errors import DeviceAbsentError, InputError
+from pipeline.models import eager_forms, eager_weights
+from pipeline.models.base import LeafRule, Model, ModuleUse, Provenance, Trace, Weight
 from pipeline.models.binding import call_arguments
-from pipeline.models.eager_flow import FlowRecorder
+from pipeline.models.eager_failure import located
+from pipeline.models.eager_flow import Structure, build_structure
+from pipeline.models.eager_layout import Layout
+from pipeline.models.eager_quantizers import list_quantizers
+from pipeline.models.eager_record import Recorder
 from pipeline.models.eager_taps import Tapper
-from pipeline.models.eager_watch import class_name, watched_modules
-from pipeline.models.eager_weights import module_weights
-from pipeline.models.flow import Flow, Kind, Tap
-from pipeline.models.naming import Naming
+from pipeline.models.eager_uses import module_uses
+from pipeline.models.eager_watch import Watcher
+from pipeline.models.flow import Flow, Tap
+from pipeline.models.grids import Stored
 from pipeline.models.nested import flatten
-from pipeline.models.state import fake_quantizer_scale, frozen, is_quantizer, to_cpu, torch_threads
-
-# Known without a call, for those that are never called.
-_INERT_MODULES = (nn.Identity, nn.Dropout, nn.Dropout2d, nn.Flatten)
+from pipeline.models.quantizers import Quantizer
+from pipeline.models.state import frozen, replaced, to_cpu, torch_threads
 
 
 class EagerModel(Model):
@@ -38,14 +42,14 @@ class EagerModel(Model):
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
             raise InputError("TorchScript hides its layers. Give the module before it is scripted.")
         self.module = module
-        self.provenance = provenance or Provenance(_precision(module))
+        self.provenance = provenance or Provenance(eager_forms.precision(module))
         stored = next(iter([*module.parameters(), *module.buffers()]), None)
         self.device = "cpu" if stored is None else str(stored.device).replace("mps:0", "mps")
-        self._structure: tuple[Flow, Naming] | None = None
+        self._structure: Structure | None = None
 
     @property
     def simulated(self) -> bool:
-        return self.provenance.precision == "fake_quantized"
+        return eager_forms.is_simulated(self.module)
 
     def bind(self, batch: Batch) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
         """Copies of the batch's tensors as the arguments of `forward`."""
@@ -53,60 +57,61 @@ class EagerModel(Model):
         return call_arguments(self.module.forward, Batch(tuple(tensors), batch.names))
 
     def run(self, batch: Batch) -> dict[str, Tensor]:
+        layout = self._layout()
         args, kwargs = self.bind(batch)
-        with frozen(self.module):
+        with self._running(layout):
+            # A GraphModule's own forward would print a failure, and drop its traceback.
+            if layout.graphs:
+                return _outputs(Watcher(layout).run(args, kwargs))
             return _outputs(self.module(*args, **kwargs))
 
     def flow(self, batch: Batch) -> Flow:
-        with frozen(self.module):
-            self._structure = FlowRecorder(self.module).record(*self.bind(batch))
-        return self._structure[0]
+        self._structure = self._record(batch)[0]
+        return self._structure.flow
 
     def trace(
         self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor] | None = None
     ) -> Trace:
-        if self._structure is None:
-            self.flow(batch)
-        assert self._structure is not None
-        flow, naming = self._structure
-        tapper = Tapper(self.module, flow, naming.containers, taps, forced or {})
-        with frozen(self.module):
-            outputs = _outputs(tapper.run(*self.bind(batch)))
+        self._structure = self._structure or self._record(batch)[0]
+        tapper = Tapper(self._layout(), self._structure, taps, forced or {})
+        args, kwargs = self.bind(batch)
+        with self._running(tapper.layout):
+            outputs = _outputs(tapper.run(args, kwargs))
         return Trace(tapper.kept, outputs)
 
+    def quantizers(self, batch: Batch) -> list[Quantizer]:
+        structure, recorder = self._record(batch)
+        return list_quantizers(recorder.layout, structure, self._stored(), recorder.calls)
+
+    def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
+        found = defaultdict(list)
+        for rounding in self._record(batch, keeps_values=True)[0].roundings:
+            if rounding.conversion.values is not None:
+                found[str(rounding.conversion.name)].append(rounding.conversion.values)
+        return dict(found)
+
     def module_uses(self, batch: Batch, is_leaf: LeafRule | None = None) -> list[ModuleUse]:
-        with frozen(self.module):
-            recorder = FlowRecorder(self.module)
-            flow, _ = recorder.record(*self.bind(batch))
-        inert = {m.layer for m in flow.members() if m.kind in (Kind.IDENTITY, Kind.MOVE)}
-        owners = {name.rpartition(".")[0] for name in recorder.stored_read}
-        uses: list[ModuleUse] = []
-        for path, module in watched_modules(self.module):
-            inside_last_leaf = bool(uses) and path.startswith(f"{uses[-1].layer}.")
-            if not inside_last_leaf and (is_leaf or _is_leaf)(module):
-                calls, name = recorder.calls[path], type(module).__name__
-                is_inert = path in inert or isinstance(module, _INERT_MODULES)
-                uses.append(ModuleUse(path, name, calls, is_inert, path in owners))
-        return uses
+        structure, recorder = self._record(batch)
+        return module_uses(recorder, structure.flow, is_leaf)
 
     def weights(self) -> dict[str, Weight]:
-        with frozen(self.module):
-            return module_weights(self.module)
+        return {name: item.weight for name, item in self._stored().items()}
 
     def parameter_count(self) -> int:
-        if self.provenance.precision == "quantized":  # packed weights are not Parameters
-            return super().parameter_count()
-        return sum(parameter.numel() for parameter in self.module.parameters())
+        return eager_weights.parameter_count(self._layout(), self._packed())
 
     def size_bytes(self) -> int:
-        stored = flatten(self.module.state_dict(keep_vars=True)).values()
-        return sum(t.numel() * t.element_size() for t in {id(t): t for t in stored}.values())
+        return eager_weights.size_bytes(self._layout(), self._packed())
 
     def on(self, device: str) -> EagerModel:
         self.require_device(device)
         if device == self.device:
             return self
-        return EagerModel(copy.deepcopy(self.module).to(device), self.provenance)
+        if eager_forms.has_packed_kernels(self.module):
+            raise DeviceAbsentError(f"torch.ao's quantized kernels do not run on {device}")
+        moved = copy.copy(self)
+        moved.module, moved.device = copy.deepcopy(self.module).to(device), device
+        return moved
 
     def save(self, folder: Path) -> Path:
         """The weights alone. `load_model` reads them as the checkpoint of the same factory."""
@@ -121,9 +126,35 @@ class EagerModel(Model):
 
     @contextmanager
     def timed_call(self, batch: Batch, threads: int) -> Iterator[Callable[[], Any]]:
+        self.run(batch)  # so that a failure is told with its place
         args, kwargs = self.bind(batch)
         with frozen(self.module, fast_attention=True), torch_threads(threads):
             yield lambda: self.module(*args, **kwargs)
+
+    def _layout(self) -> Layout:
+        return Layout(self.module)
+
+    @contextmanager
+    def _running(self, layout: Layout) -> Iterator[None]:
+        with frozen(self.module), ExitStack() as idle, located(layout):
+            for observer in filter(eager_forms.only_observes, layout.quantizers.values()):
+                idle.enter_context(replaced(observer, "forward", lambda tensor: tensor))
+            yield
+
+    def _record(self, batch: Batch, keeps_values: bool = False) -> tuple[Structure, Recorder]:
+        layout = self._layout()
+        args, kwargs = self.bind(batch)
+        with self._running(layout):
+            recorder = Recorder(layout, keeps_values)
+            record = recorder.record(args, kwargs)
+        return build_structure(record, layout), recorder
+
+    def _stored(self) -> dict[str, Stored]:
+        with frozen(self.module):
+            return eager_weights.stored_tensors(self._layout())
+
+    def _packed(self) -> dict[str, Stored]:
+        return self._stored() if eager_forms.has_packed_kernels(self.module) else {}
 
     def _prepared(self, tensor: Tensor) -> Tensor:
         dtype = tensor.dtype
@@ -135,20 +166,3 @@ class EagerModel(Model):
 
 def _outputs(result: Any) -> dict[str, Tensor]:
     return {path: to_cpu(tensor) for path, tensor in flatten(result).items()}
-
-
-def _is_leaf(module: nn.Module) -> bool:
-    if isinstance(module, nn.MultiheadAttention) or class_name(module).startswith("torch.ao.nn."):
-        return True
-    if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict):
-        return False
-    children = (child for name, child in module.named_children() if name != "parametrizations")
-    return all(is_quantizer(child) for child in children)
-
-
-def _precision(module: nn.Module) -> Precision:
-    names = [class_name(part) for part in module.modules()]
-    if any(name.startswith("torch.ao.nn.") and ".quantized." in name for name in names):
-        return "quantized"
-    simulates = any(fake_quantizer_scale(part) is not None for part in module.modules())
-    return "fake_quantized" if simulates else "float"

@@ -1,151 +1,195 @@
-"""Recovers an eager module's data flow from one real run."""
+"""Builds an eager module's data flow from the record of one run."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+import dataclasses
+from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
+from pipeline.models.eager_layout import Layout
+from pipeline.models.eager_record import Call, Conversion, Record
+from pipeline.models.eager_watch import Site
+from pipeline.models.flow import Flow, FlowBuilder, Key, Kind, Member, Parameters, Tap
+from pipeline.models.naming import Frame, Naming, Operation
+from pipeline.models.quantizers import Part
+from pipeline.models.torch_ao import modules as ao
 
-from pipeline.models.eager_watch import Watcher
-from pipeline.models.flow import WEIGHTED, Flow, FlowBuilder, Kind, Output, Parameters
-from pipeline.models.naming import (
-    ROLES,
-    Frame,
-    Naming,
-    Operation,
-    function_name,
-    kind_of,
-    parameter_name,
-)
-from pipeline.models.nested import flatten
-from pipeline.models.state import fake_quantizer_scale, per_tensor
 
-_FUNCTIONAL_BATCH_NORM = "input running_mean running_var weight bias training momentum eps"
-_TORCH_BATCH_NORM = "input weight bias running_mean running_var training momentum eps"
+@dataclass(frozen=True)
+class Rounding:
+    """One call of an activation's quantizer, and the step that it belongs to."""
+
+    conversion: Conversion
+    key: Key | None
+    part: Part
+    tap: Tap | None
 
 
 @dataclass
-class _Event:
-    """A function or module call. Values are numbered anew each time a tensor is written."""
-
-    source: Operation | tuple[Frame, ...]
-    reads: list[int]
-    writes: list[int]
-    outputs: dict[str, Output]
+class Structure:
+    flow: Flow
+    sites: dict[Tap, tuple[Site, str]]  # the event that gives each tensor, and its path there
+    roundings: list[Rounding]
 
 
-class FlowRecorder(Watcher):
-    def __init__(self, root: nn.Module) -> None:
-        super().__init__(root)
-        stored = itertools.chain(root.named_parameters(), root.named_buffers())
-        self._stored_names = {id(tensor): name for name, tensor in stored}
-        self.stored_read: set[str] = set()
-        self._values = WeakIdKeyDictionary()  # only tensors that depend on the model's inputs
-        self._numbers = itertools.count()
-        self._module_reads: list[list[int]] = []
-        self._events: list[_Event] = []
+def build_structure(record: Record, layout: Layout) -> Structure:
+    return _Builder(record, layout).build()
 
-    def record(self, args: Sequence[Tensor], kwargs: dict[str, Tensor]) -> tuple[Flow, Naming]:
-        builder = FlowBuilder()
-        for position, tensor in enumerate([*args, *kwargs.values()]):
-            builder.add_input(position, self._write(tensor), Output(tensor.ndim))
-        outputs = flatten(self.run(args, kwargs))
-        operations = [event.source for event in self._events if isinstance(event.source, Operation)]
-        naming = Naming(operations)
-        self._add_steps(builder, naming)
-        scales = {path: _scale(tensor, None) for path, tensor in outputs.items()}
-        values = {path: self._values.get(tensor) for path, tensor in outputs.items()}
-        return builder.finish(values, scales), naming
 
-    def entered(self, frame: Frame, arguments: Any) -> None:
-        self._module_reads.append(self._read(arguments))
+class _Builder:
+    def __init__(self, record: Record, layout: Layout) -> None:
+        self._record, self._layout = record, layout
+        self._calls = [event for event in record.events if isinstance(event, Call)]
+        self._naming = Naming([op for call in self._calls for op in call.operations])
+        self._module_calls = {call.stack[-1] for call in self._calls if not call.operations}
+        self._builder = FlowBuilder()
+        self._parameters: dict[Frame, Parameters] = {}
+        self._sites: dict[Tap, tuple[Site, str]] = {}
+        self._holders: dict[int | None, list[Tap]] = defaultdict(list)
+        self._origins: dict[int | None, int | None] = {}  # of the values that conversions make
 
-    def left(self, frame: Frame, module: nn.Module, result: Any) -> Any:
-        outputs = {path: Output(t.ndim, _scale(t, module)) for path, t in flatten(result).items()}
-        stack = (*self.stack, frame)
-        self._events.append(_Event(stack, self._module_reads.pop(), self._read(result), outputs))
-        return result
+    def build(self) -> Structure:
+        for position, call in enumerate(self._record.inputs):
+            value, output = call.outputs[""]
+            tap = self._builder.add_input(position, value, output)
+            self._hold(tap, call.site, "", value)
+        escaping = self._values_read_outside_their_layer()
+        for event in self._record.events:
+            if isinstance(event, Conversion):
+                self._builder.pass_through(event.before, event.after)
+                if event.after != event.before:
+                    self._origins[event.after] = event.before
+            elif event.operations:
+                self._add_function(event, escaping)
+            elif self._naming.layer_frame(event.stack) is event.stack[-1]:
+                self._add_module(event)
+        outputs = self._record.outputs
+        flow = self._builder.finish(
+            {path: value for path, (value, _) in outputs.items()},
+            {path: output.scale for path, (_, output) in outputs.items()},
+        )
+        conversions = [e for e in self._record.events if isinstance(e, Conversion) and e.name]
+        self._tap_after_quantizers(flow, conversions)
+        return Structure(flow, self._sites, [self._rounding(item) for item in conversions])
 
-    def called(
-        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
-    ) -> Any:
-        raw_name = getattr(function, "__name__", "call")
-        name = function_name(raw_name)
-        written = flatten(args[0] if name == "setitem" else result)
-        if not written:
-            return result
-        given = flatten((args, kwargs)).values()
-        self.stored_read.update(filter(None, (self._stored_names.get(id(t)) for t in given)))
-        reads = self._read((args, kwargs))
-        kind = kind_of(name, args, kwargs)
-        returns_input = bool(args) and result is args[0]
-        is_no_op = returns_input and kind in (Kind.MOVE, Kind.IDENTITY)
-        writes: list[int] = []
-        if reads and not is_no_op:
-            writes = [self._write(tensor) for tensor in written.values()]
-            if (returns_input or name == "setitem") and args[0]._base is not None:
-                writes.append(self._write(args[0]._base))
-        parameters = self._parameters(function, kind, args, kwargs)
-        operation = Operation(tuple(self.stack), name, kind, bool(writes), parameters)
-        outputs = {path: Output(t.ndim, _scale(t, None)) for path, t in written.items()}
-        self._events.append(_Event(operation, reads, writes, outputs))
-        return result
-
-    def _add_steps(self, builder: FlowBuilder, naming: Naming) -> None:
-        inner_parameters: dict[Frame, Parameters] = {}
-        for event in self._events:
-            if isinstance(event.source, Operation):
-                operation = event.source
-                layer = naming.layer_frame(operation.stack)
-                if layer is not None and operation.parameters and operation.on_data:
-                    inner_parameters[layer] = operation.parameters
-                if layer is not None or not operation.on_data:
-                    continue
-                member, parameters = naming.member_of(operation), operation.parameters
-            elif naming.layer_frame(event.source) is event.source[-1]:
-                frame = event.source[-1]
-                member, parameters = naming.module_member(frame), inner_parameters.get(frame)
-            else:
-                continue
-            step = builder.add((member,), event.reads, event.writes, parameters)
-            if step is not None:
-                step.outputs = event.outputs
-
-    def _read(self, value: Any) -> list[int]:
-        return [self._values[t] for t in flatten(value).values() if t in self._values]
-
-    def _write(self, tensor: Tensor) -> int:
-        self._values[tensor] = number = next(self._numbers)
-        return number
-
-    def _parameters(
-        self, function: Any, kind: Kind, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Parameters | None:
-        if kind in WEIGHTED:
-            order = "input weight bias"
-        elif kind is Kind.BATCH_NORM:
-            order = _TORCH_BATCH_NORM if function is torch.batch_norm else _FUNCTIONAL_BATCH_NORM
+    def _add_function(self, call: Call, escaping: set[int | None]) -> None:
+        first, layer = call.operations[0], self._naming.layer_frame(call.stack)
+        if not first.on_data:
+            return
+        if layer is None:
+            members = tuple(map(self._function_member, call.operations))
+            self._add(call, members, first.parameters)
+        elif layer in self._module_calls:
+            if first.parameters:
+                self._parameters[layer] = first.parameters
         else:
-            return None
-        given = dict(zip(order.split(), args, strict=False)) | kwargs
-        tensors = {role: given[key] for role, key in ROLES.items() if given.get(key) is not None}
-        names = {
-            role: parameter_name(self.stack[-1], role, self._stored_names[id(tensor)])
-            for role, tensor in tensors.items()
-            if id(tensor) in self._stored_names
-        }
-        if given.get("training"):
-            names.pop("mean", None)
-        computed = any(id(tensor) not in self._stored_names for tensor in tensors.values())
-        return Parameters(**names, eps=given.get("eps", 1e-5), computed=computed)
+            self._add_traced(call, layer, escaping)
 
+    def _add_traced(self, call: Call, layer: Frame, escaping: set[int | None]) -> None:
+        """Part of a module that FX traced through. Its output is whatever is read outside it."""
+        members, parameters = (self._naming.module_member(layer),), call.operations[0].parameters
+        step = self._builder.add(members, call.reads, call.writes, parameters)
+        assert step is not None
+        step.source = step.source or (str(call.line) if call.line else None)
+        for path, (value, output) in call.outputs.items():
+            if value in escaping:
+                # With several, their places in what the module returned are lost.
+                name = f"?{len(step.outputs)}" if step.outputs else ""
+                tap = self._builder.add_output(step, name, value, output)
+                self._hold(tap, call.site, path, value)
 
-def _scale(tensor: Tensor, module: nn.Module | None) -> float | None:
-    if tensor.is_quantized:
-        return tensor.q_scale() if tensor.qscheme() == torch.per_tensor_affine else None
-    return per_tensor(fake_quantizer_scale(getattr(module, "activation_post_process", None)))
+    def _function_member(self, operation: Operation) -> Member:
+        member = self._naming.member_of(operation)
+        return dataclasses.replace(member, kind=Kind.MOVE) if member.type == "numpy" else member
+
+    def _add_module(self, call: Call) -> None:
+        frame = call.stack[-1]
+        member, parameters = self._naming.module_member(frame), self._parameters.get(frame)
+        module = self._layout.modules[frame.path]
+        if kind := ao.layer_kind(module):
+            member = dataclasses.replace(member, kind=kind)
+            parameters = ao.layer_parameters(frame.path, module)
+        self._add(call, (member,), parameters)
+
+    def _add(self, call: Call, members: tuple[Member, ...], parameters: Parameters | None) -> None:
+        step = self._builder.add(members, call.reads, call.writes, parameters)
+        if step is not None:
+            step.source = str(call.line) if call.line else None
+            for path, (value, output) in call.outputs.items():
+                tap = self._builder.add_output(step, path, value, output)
+                self._hold(tap, call.site, path, value)
+
+    def _hold(self, tap: Tap, site: Site, path: str, value: int | None) -> None:
+        self._sites[tap] = site, path
+        if value is not None:
+            self._holders[value].append(tap)
+
+    def _values_read_outside_their_layer(self) -> set[int | None]:
+        writers: dict[int | None, Frame | None] = {}
+        escaping = {value for value, _ in self._record.outputs.values()}
+        conversions = []
+        for event in self._record.events:
+            if isinstance(event, Conversion):
+                writers[event.after] = writers.get(event.before)
+                conversions.append(event)
+            elif event.operations:
+                layer = self._naming.layer_frame(event.stack)
+                escaping.update(value for value in event.reads if writers.get(value) != layer)
+                writers.update(dict.fromkeys(event.writes, layer))
+        for conversion in reversed(conversions):
+            if conversion.after in escaping:
+                escaping.add(conversion.before)
+        return escaping
+
+    def _tap_after_quantizers(self, flow: Flow, conversions: list[Conversion]) -> None:
+        """Where every reader gets a tensor through one quantizer, that is the layer's output."""
+        readers = Counter(
+            value for call in self._calls if call.operations and call.writes for value in call.reads
+        )
+        readers.update(value for value, _ in self._record.outputs.values())
+        readers.update(
+            event.before
+            for event in self._record.events
+            if isinstance(event, Conversion) and event.after != event.before
+        )
+        for conversion in conversions:
+            is_sole = conversion.scale and readers[conversion.before] == 1
+            if not is_sole or self._working_layer(conversion):
+                continue
+            for tap in self._holders.get(conversion.before, []):
+                outputs = flow.steps[Key(*tap[:2])].outputs
+                outputs[tap.output] = dataclasses.replace(
+                    outputs[tap.output], scale=conversion.scale
+                )
+                self._sites[tap] = conversion.site, ""
+
+    def _working_layer(self, conversion: Conversion) -> Frame | None:
+        """The layer that has the quantizer inside it, unless that is a stub."""
+        layer = self._naming.layer_frame(conversion.stack)
+        works = layer and self._naming.module_member(layer).kind is not Kind.IDENTITY
+        return layer if works else None
+
+    def _rounding(self, conversion: Conversion) -> Rounding:
+        layer = self._naming.layer_frame(conversion.stack)
+        key = Key(layer.path, layer.call) if layer else None
+        given = self._tap_of(conversion.before)
+        if conversion.is_input:
+            reader = (tap for tap, (site, _) in self._sites.items() if site == conversion.site)
+            return Rounding(
+                conversion, key or next((Key(*t[:2]) for t in reader), None), "inputs", given
+            )
+        if not self._working_layer(conversion):
+            tap = given or self._tap_of(conversion.after)
+            return Rounding(conversion, key or (Key(*tap[:2]) if tap else None), "outputs", tap)
+        if given and given[:2] != key:
+            return Rounding(conversion, key, "inputs", given)
+        own = (tap for tap in self._holders.get(conversion.after, []) if tap[:2] == key)
+        return Rounding(conversion, key, "outputs", given or next(own, None))
+
+    def _tap_of(self, value: int | None) -> Tap | None:
+        """The step that wrote a value, through any conversions."""
+        while value is not None:
+            if self._holders.get(value):
+                return self._holders[value][0]
+            value = self._origins.get(value)
+        return None

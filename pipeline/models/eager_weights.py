@@ -2,82 +2,92 @@
 
 from __future__ import annotations
 
-import inspect
-from typing import Any
+from collections.abc import Iterator
 
-import torch
 from torch import Tensor, nn
 
-from pipeline.models.base import Weight, along
-from pipeline.models.eager_watch import class_name, watched_modules
-from pipeline.models.flow import Kind
-from pipeline.models.naming import ROLES
-from pipeline.models.patterns import fold_batch_norm
-from pipeline.models.state import fake_quantizer_scale
+from pipeline.models import torchao_tensors
+from pipeline.models.base import Weight
+from pipeline.models.eager_fx import is_scale_name, packed_stems
+from pipeline.models.eager_layout import Layout, join
+from pipeline.models.grids import Stored
+from pipeline.models.state import is_quantizer, is_torchao_fake_quantizer
+from pipeline.models.torch_ao import modules as ao
+from pipeline.models.torch_ao import weights as ao_weights
 
 
-def module_weights(root: nn.Module) -> dict[str, Weight]:
-    found: dict[str, Weight] = {}
-    for path, module in [("", root), *watched_modules(root)]:
-        if path and _holds_batch_norm(root.get_submodule(path.rpartition(".")[0])):
-            continue
-        owner = _layer_path(root, path)
-        for name, weight in _own_weights(module).items():
-            found[f"{owner}.{name}" if owner else name] = weight
+def stored_tensors(layout: Layout) -> dict[str, Stored]:
+    """By the float model's names. The model must be frozen."""
+    found: dict[str, Stored] = {}
+    for module, path in layout.paths.items():
+        is_plain = layout.modules.get(path) is module or layout.graphs.get(path) is module
+        if is_plain and not (ao.is_stub(module) or _is_part_of_a_layer(layout, path)):
+            found.update({join(path, name): item for name, item in _own(module).items()})
+    for path in layout.graphs:
+        _settle_graph(layout, path, found)
     return found
 
 
-def _layer_path(root: nn.Module, path: str) -> str:
-    """`fuse_modules` moves a layer to index 0 of a fused container that takes the layer's name."""
-    parent, _, name = path.rpartition(".")
-    fused = name == "0" and class_name(root.get_submodule(parent)).startswith("torch.ao.nn.")
-    return parent if fused else path
+def parameter_count(layout: Layout, found: dict[str, Stored]) -> int:
+    """Tied weights count once. A quantizer's own parameters do not count."""
+    of_quantizers = {p for module in layout.quantizers.values() for p in module.parameters()}
+    plain = sum(p.numel() for p in layout.root.parameters() if p not in of_quantizers)
+    return plain + sum(item.weight.values.numel() for item in found.values() if item.packed_bytes)
 
 
-def _own_weights(module: nn.Module) -> dict[str, Weight]:
-    tensors: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
-    found = {name: Weight(tensor.detach().cpu()) for name, tensor in tensors.items()}
+def size_bytes(layout: Layout, found: dict[str, Stored]) -> int:
+    tensors = {
+        id(tensor): tensor
+        for module in layout.paths
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None and name not in module._non_persistent_buffers_set
+    }
+    plain = sum(map(torchao_tensors.stored_bytes, tensors.values()))
+    return plain + sum(item.packed_bytes for item in found.values())
+
+
+def _is_part_of_a_layer(layout: Layout, path: str) -> bool:
+    owner = layout.owner(path)
+    return owner != path and ao.layer_kind(layout.modules[owner]) is not None
+
+
+def _own(module: nn.Module) -> dict[str, Stored]:
+    layer = ao.first_layer(module)
+    found = dict(_plain(layer))
+    quantizer = getattr(layer, "weight_fake_quantizer", None)
+    if quantizer is not None and is_torchao_fake_quantizer(quantizer):
+        found["weight"] = torchao_tensors.fake_quantized(layer.weight, quantizer)
+    return ao_weights.layer_weights(module, found) if ao.is_layer(module) else found
+
+
+def _plain(module: nn.Module) -> Iterator[tuple[str, Stored]]:
+    computed = getattr(module, "weight", None)  # by pruning or a parametrization
+    is_stored = "weight" in module._parameters or "weight" in module._buffers
+    for name, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
+        is_quantized = torchao_tensors.is_quantized(tensor)
+        yield name, torchao_tensors.unpack(tensor) if is_quantized else _unrounded(tensor, False)
     for name, buffer in module.named_buffers(recurse=False):
         if buffer.is_floating_point():
-            found[name] = Weight(buffer.cpu(), is_buffer=True)
-    computed = getattr(module, "weight", None)  # by pruning or a parametrization
-    if "weight" not in found and isinstance(computed, Tensor) and computed.is_floating_point():
-        found["weight"] = Weight(computed.detach().cpu(), is_buffer=True)
-    if _holds_batch_norm(module):
-        found.update(_with_batch_norm_folded(module))
-    quantizer = getattr(module, "weight_fake_quant", None)
-    scale = fake_quantizer_scale(quantizer)
-    if scale is not None and quantizer and "weight" in tensors:
-        values = quantizer(found["weight"].values.to(scale.device)).cpu()
-        found["weight"] = Weight(values, along(scale.cpu(), values, max(quantizer.ch_axis, 0)))
-    if inspect.ismethod(getattr(module, "weight", None)):
-        found.update(_packed_weights(module))
-    return found
+            yield name, _unrounded(buffer, True)
+    if not is_stored and isinstance(computed, Tensor) and computed.is_floating_point():
+        yield "weight", _unrounded(computed, True)
 
 
-def _holds_batch_norm(module: nn.Module) -> bool:
-    """torch.ao's QAT conv keeps its BatchNorm inside, and rounds the folded weight."""
-    return hasattr(module, "weight_fake_quant") and hasattr(module, "bn")
+def _unrounded(tensor: Tensor, is_buffer: bool) -> Stored:
+    return Stored(Weight(tensor.detach().cpu(), is_buffer=is_buffer))
 
 
-def _with_batch_norm_folded(module: Any) -> dict[str, Weight]:
-    norm = {
-        role: tensor
-        for role, name in ROLES.items()
-        if (tensor := getattr(module.bn, name)) is not None
-    }
-    weight, bias, _ = fold_batch_norm(Kind.CONV, module.weight, module.bias, norm, module.bn.eps)
-    return {"weight": Weight(weight.cpu()), "bias": Weight(bias.cpu())}
-
-
-def _packed_weights(module: Any) -> dict[str, Weight]:
-    packed = module.weight()
-    if not packed.is_quantized:
-        found = {"weight": Weight(packed)}
-    elif packed.qscheme() == torch.per_tensor_affine:
-        found = {"weight": Weight(packed.dequantize(), torch.tensor(packed.q_scale()))}
-    else:
-        scale = along(packed.q_per_channel_scales(), packed, packed.q_per_channel_axis())
-        found = {"weight": Weight(packed.dequantize(), scale)}
-    bias = module.bias() if inspect.ismethod(getattr(module, "bias", None)) else None
-    return found if bias is None else {**found, "bias": Weight(bias.detach())}
+def _settle_graph(layout: Layout, path: str, found: dict[str, Stored]) -> None:
+    """An FX graph keeps scales, packed weights and the weights' quantizers as its own nodes."""
+    graph = layout.graphs[path]
+    for attribute, stem in packed_stems(layout, path).items():
+        pair = ao_weights.packed_pair(getattr(graph, attribute))
+        found.update({f"{stem}{role}": item for role, item in pair.items()})
+    for node in graph.graph.find_nodes(op="get_attr"):
+        name = layout.traced_path(path, str(node.target))
+        users = (graph.get_submodule(str(u.target)) for u in node.users if u.op == "call_module")
+        quantizer = next(filter(is_quantizer, users), None)
+        if is_scale_name(str(node.target)):
+            found.pop(name, None)
+        elif quantizer is not None and name in found:
+            found[name] = ao_weights.fake_quantized(found[name].weight.values, quantizer)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,29 @@ from torch import Tensor, nn
 
 def is_quantizer(module: Any) -> bool:
     """An observer or a fake quantizer, from torch.ao or from torchao."""
-    return isinstance(module, nn.Module) and hasattr(module, "calculate_qparams")
+    if not isinstance(module, nn.Module):
+        return False
+    return hasattr(module, "calculate_qparams") or is_torchao_fake_quantizer(module)
+
+
+def is_torchao_fake_quantizer(module: nn.Module) -> bool:
+    """Those that `quantize_` puts inside a layer for QAT."""
+    return type(module).__module__ == "torchao.quantization.qat.fake_quantizer"
+
+
+def is_dynamic_quantizer(module: nn.Module) -> bool:
+    if is_torchao_fake_quantizer(module):
+        return bool(getattr(module.config, "is_dynamic", True))
+    return bool(getattr(module, "is_dynamic", False))
+
+
+def has_seen_data(quantizer: nn.Module) -> bool:
+    """True too for an observer with a fixed range, which needs none."""
+    observer: Any = getattr(quantizer, "activation_post_process", quantizer)
+    low, high = getattr(observer, "min_val", None), getattr(observer, "max_val", None)
+    if not (isinstance(low, Tensor) and isinstance(high, Tensor)):
+        return True
+    return bool(low.numel()) and not bool((low > high).any())
 
 
 def fake_quantizer_scale(module: Any) -> Tensor | None:
@@ -36,6 +58,8 @@ def frozen(root: nn.Module, fast_attention: bool = False) -> Iterator[None]:
     """
     had_fast_attention = torch.backends.mha.get_fastpath_enabled()
     saved = [(module, module.training, dict(module._buffers)) for module in root.modules()]
+    attributes = {m: dict(vars(m)) for m, _, _ in saved if is_torchao_fake_quantizer(m)}
+    learners = _must_observe(root)
     copies: dict[int, Tensor] = {}
     try:
         torch.backends.mha.set_fastpath_enabled(had_fast_attention and fast_attention)
@@ -48,16 +72,50 @@ def frozen(root: nn.Module, fast_attention: bool = False) -> Iterator[None]:
                     module._buffers[name] = copies[id(buffer)]
             # A fake quantizer's observer keeps updating in evaluation mode.
             switch = module._buffers.get("observer_enabled")
-            if switch is not None:
+            if switch is not None and module not in learners:
                 switch.zero_()
         with torch.no_grad():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(had_fast_attention)
+        for module, before in attributes.items():
+            vars(module).clear()
+            vars(module).update(before)
         for module, training, buffers in saved:
             module.training = training
             module._buffers.clear()
             module._buffers.update(buffers)
+
+
+def _must_observe(root: nn.Module) -> set[nn.Module]:
+    """Fake quantizers that have no scale unless they look: dynamic ones, and a weight's before
+    its first call."""
+    return {
+        module
+        for path, module in root.named_modules()
+        if "observer_enabled" in module._buffers
+        and (
+            is_dynamic_quantizer(module)
+            or (_rounds_weight(path, module) and not has_seen_data(module))
+        )
+    }
+
+
+def _rounds_weight(path: str, quantizer: nn.Module) -> bool:
+    return path.endswith("weight_fake_quant") or bool(getattr(quantizer, "is_per_channel", False))
+
+
+@contextmanager
+def replaced(module: nn.Module, method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """One module with another function as its method."""
+    attributes = vars(module)
+    own = {method: attributes[method]} if method in attributes else {}
+    attributes[method] = stand_in
+    try:
+        yield
+    finally:
+        del attributes[method]
+        attributes.update(own)
 
 
 @contextmanager

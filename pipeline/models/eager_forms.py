@@ -1,0 +1,44 @@
+"""Tells from a module's parts what a quantization library has done to it."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from pipeline.models import torchao_tensors
+from pipeline.models.base import Precision
+from pipeline.models.state import fake_quantizer_scale, is_quantizer, is_torchao_fake_quantizer
+from pipeline.models.torch_ao import modules as ao
+
+
+def precision(root: nn.Module) -> Precision:
+    if has_packed_kernels(root) or any(map(torchao_tensors.is_quantized, root.parameters())):
+        return "quantized"
+    return "fake_quantized" if any(map(_imitates_rounding, root.modules())) else "float"
+
+
+def is_simulated(root: nn.Module) -> bool:
+    """Observers cost time too, which the converted model will not spend."""
+    return any(is_quantizer(part) or ao.is_reference(part) for part in root.modules())
+
+
+def has_packed_kernels(root: nn.Module) -> bool:
+    """Whether any part runs on torch.ao's quantized kernels."""
+    return any(
+        (ao.is_converted(part) and not ao.is_reference(part))
+        or (isinstance(part, GraphModule) and any(ao.is_kernel(n.target) for n in part.graph.nodes))
+        for part in root.modules()
+    )
+
+
+def only_observes(quantizer: nn.Module) -> bool:
+    return ao.ao_class(quantizer).startswith("torch.ao.quantization.observer.")
+
+
+def _imitates_rounding(part: nn.Module) -> bool:
+    if isinstance(part, GraphModule):
+        return any(node.target is torch.quantize_per_tensor for node in part.graph.nodes)
+    if is_torchao_fake_quantizer(part):
+        return bool(part.enabled)
+    return ao.is_reference(part) or fake_quantizer_scale(part) is not None

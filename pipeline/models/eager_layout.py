@@ -1,0 +1,103 @@
+"""Gives each module of an eager model its path, and sorts the quantizers from the layers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from torch import nn
+from torch.fx import GraphModule
+
+from pipeline.models.state import is_quantizer
+from pipeline.models.torch_ao import modules as ao
+
+
+class Layout:
+    """`source_paths` are those of the float model. A wrapper that it lacks, such as a
+    QuantWrapper, is left out: the module inside takes the wrapper's path."""
+
+    def __init__(self, root: nn.Module, source_paths: Collection[str] | None = None) -> None:
+        self.root = root
+        self.paths: dict[nn.Module, str] = {}  # every module, by its first path
+        self.modules: dict[str, nn.Module] = {}  # those that are not part of a quantizer
+        self.quantizers: dict[str, nn.Module] = {}
+        self.graphs: dict[str, GraphModule] = {}
+        self._source_paths = source_paths
+        self._wrapped_paths: set[str] = set()  # as they would be if the wrappers stayed
+        # FX fusion puts a shared ReLU inside a group too, where it must not get its first path.
+        self._parts: list[tuple[nn.Module, str, bool]] = [(root, "", False)]
+        while self._parts:
+            self._add(*self._parts.pop(0))
+
+    def stored_names(self) -> dict[int, str]:
+        """The name of each parameter and buffer, by its id."""
+        names: dict[int, str] = {}
+        for module, path in self.paths.items():
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None:
+                    names.setdefault(id(tensor), join(path, name))
+        return names
+
+    def traced_path(self, graph_path: str, relative: str) -> str:
+        """The path of a module that an FX graph names. Tracing may have left nothing of it."""
+        path = graph_path
+        for name in relative.split("."):
+            path = path if join(path, name) in self._wrapped_paths else join(path, name)
+        return path
+
+    def owner(self, path: str) -> str:
+        """The torch.ao layer that a module is part of, or else the module itself."""
+        return next((p for p in ancestors(path) if p in self.modules and self._is_unit(p)), path)
+
+    def _is_unit(self, path: str) -> bool:
+        return ao.is_layer(self.modules[path]) or ao.is_functional(self.modules[path])
+
+    def _add(self, module: nn.Module, path: str, hidden: bool) -> None:
+        if module in self.paths:
+            return
+        self.paths[module] = path
+        wrapped = None if hidden else self._wrapped(module, path)
+        if is_quantizer(module) and not hidden:
+            self.quantizers[path] = module
+        hidden = hidden or is_quantizer(module)
+        if not hidden and wrapped is None:
+            self.modules[path] = module
+        if wrapped is not None:
+            self._wrapped_paths.add(join(path, wrapped))
+        if isinstance(module, GraphModule):
+            self.graphs[path] = module
+        for name, child in module.named_children():
+            is_placeholder = ao.is_functional(module) and not is_quantizer(child)
+            part = child, path if name == wrapped else join(path, name), hidden or is_placeholder
+            if ao.is_layer(module):
+                self._parts.append(part)
+            else:
+                self._add(*part)
+
+    def _wrapped(self, module: nn.Module, path: str) -> str | None:
+        """The name of the one child that a wrapper holds."""
+        known = self._source_paths
+        if known is None or ao.is_layer(module):
+            return None
+        children = dict(module.named_children())
+        working = [
+            n for n, child in children.items() if not (ao.is_stub(child) or is_quantizer(child))
+        ]
+        if len(working) != 1 or join(path, working[0]) in known:
+            return None
+        has_stubs = any(map(ao.is_stub, children.values()))
+        inner = (join(path, name) for name, _ in children[working[0]].named_children())
+        return working[0] if has_stubs or any(name in known for name in inner) else None
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def ancestors(path: str) -> list[str]:
+    """Outermost first, starting with the root's empty path."""
+    parts = path.split(".")
+    return [".".join(parts[:depth]) for depth in range(len(parts))]
+
+
+def class_name(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__qualname__}"

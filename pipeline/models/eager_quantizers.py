@@ -1,0 +1,102 @@
+"""Lists an eager model's quantizers: those that ran, those of weights, and those left idle."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+
+from pipeline.models import torchao_tensors
+from pipeline.models.eager_flow import Rounding, Structure
+from pipeline.models.eager_layout import Layout, join
+from pipeline.models.flow import Key, Step
+from pipeline.models.grids import Grid, Stored
+from pipeline.models.quantizers import Quantizer
+from pipeline.models.state import is_torchao_fake_quantizer
+from pipeline.models.torch_ao import quantizers as ao
+
+_PARTS = ("inputs", "weights", "outputs")
+
+
+def list_quantizers(
+    layout: Layout, structure: Structure, stored: Mapping[str, Stored], calls: Mapping[str, int]
+) -> list[Quantizer]:
+    """`calls` counts those of each module. Observers must hold what the user left in them."""
+    steps: dict[str, list[Step]] = defaultdict(list)
+    for step in structure.flow.steps.values():
+        steps[step.members[0].layer].append(step)
+    grids = {path: _module_grid(module) for path, module in layout.quantizers.items()}
+    found = [item for rounding in structure.roundings for item in _of_rounding(rounding, grids)]
+    found += _of_dynamic_layers(layout, steps, calls)
+    found += _of_weights(layout, structure, steps, stored)
+    found += _idle(layout, grids, calls)
+    order = {key: position for position, key in enumerate(structure.flow.steps)}
+
+    def position(item: Quantizer) -> tuple[int, int]:
+        key = None if item.call is None else Key(item.layer, item.call)
+        return order.get(key, len(order)) if key else len(order), _PARTS.index(item.part)
+
+    return sorted(found, key=position)
+
+
+def _module_grid(quantizer: nn.Module) -> Grid | None:
+    if is_torchao_fake_quantizer(quantizer):
+        return torchao_tensors.fake_quantizer_grid(quantizer)
+    return ao.observer_grid(quantizer)
+
+
+def _of_rounding(rounding: Rounding, grids: Mapping[str, Grid | None]) -> Iterator[Quantizer]:
+    conversion = rounding.conversion
+    name = str(conversion.name)
+    if grid := conversion.grid or grids[name]:
+        layer, call = rounding.key or (conversion.stack[-1].path, conversion.stack[-1].call)
+        yield grid.placed(name, layer, rounding.part, call=call, tap=rounding.tap)
+
+
+def _of_dynamic_layers(
+    layout: Layout, steps: Mapping[str, list[Step]], calls: Mapping[str, int]
+) -> Iterator[Quantizer]:
+    for path, module in layout.modules.items():
+        if grid := ao.input_grid(module):
+            name = join(path, "input")
+            for step in steps.get(path, []):
+                tap = step.reads[0] if step.reads else None
+                yield grid.placed(name, step.key.layer, "inputs", call=step.key.call, tap=tap)
+            if path not in steps:
+                yield grid.placed(name, path, "inputs", call=0 if calls[path] or not path else None)
+
+
+def _of_weights(
+    layout: Layout,
+    structure: Structure,
+    steps: Mapping[str, list[Step]],
+    stored: Mapping[str, Stored],
+) -> Iterator[Quantizer]:
+    users = {step.parameters.weight: step for step in reversed(structure.flow.steps.values())}
+    for name, item in stored.items():
+        if item.grid is not None:
+            path = layout.owner(name.rpartition(".")[0])
+            # Attention reads the weights of `out_proj` without calling it.
+            around = steps.get(path) or steps.get(path.rpartition(".")[0], [])
+            step = users.get(name) or next(iter(around), None)
+            layer, call = step.key if step else (path, None)
+            yield item.grid.placed(name, layer, "weights", call=call, weight=name)
+
+
+def _idle(
+    layout: Layout, grids: Mapping[str, Grid | None], calls: Mapping[str, int]
+) -> Iterator[Quantizer]:
+    """The activations' quantizers in layers that did not run."""
+    for path, module in layout.modules.items():
+        if path and not calls[layout.owner(path)]:
+            weight = module._parameters.get("weight")
+            if grid := ao.output_grid(module):
+                yield grid.placed(path, layout.owner(path), "outputs", call=None)
+            if grid := torchao_tensors.input_grid(weight):
+                yield grid.placed(f"{path}.weight.input", path, "inputs", call=None)
+    for path, grid in grids.items():
+        parent, _, attribute = path.rpartition(".")
+        layer = layout.owner(parent)
+        if grid and layer and not calls[layer] and not attribute.startswith("weight"):
+            yield grid.placed(path, layer, "outputs", call=None)

@@ -1,0 +1,62 @@
+"""The values to which an eager model rounds a tensor, and a weight together with them."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.models.base import Weight, along
+from pipeline.models.quantizers import Part, Quantizer
+
+_PLAIN_NAMES = {"quint4x2": "uint4", "quint2x4": "uint2"}
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The fields of a Quantizer that do not depend on where it sits."""
+
+    dtype: str
+    low: int | None
+    high: int | None
+    scale: Tensor | None = None
+    zero_point: Tensor | None = None
+    axis: int | None = None
+    dynamic: bool = False
+    calibrated: bool = True
+    rounds_in_kernel: bool = False
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, **fields: Any) -> Grid:
+        """The whole range of a type, unless `fields` narrow it."""
+        name = str(dtype).removeprefix("torch.")
+        name = _PLAIN_NAMES.get(name, name.removeprefix("q"))
+        ends: dict[str, Any] = {"low": None, "high": None}
+        if "int" in name:
+            levels = 2 ** int(name.rpartition("int")[2])
+            low = 0 if name.startswith("u") else -levels // 2
+            ends = {"low": low, "high": low + levels - 1}
+        return cls(name, **(ends | fields))
+
+    def placed(self, name: str, layer: str, part: Part, **place: Any) -> Quantizer:
+        own = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
+        return Quantizer(name=name, layer=layer, part=part, **own, **place)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A weight, with its grid if it is rounded."""
+
+    weight: Weight
+    grid: Grid | None = None
+    packed_bytes: int = 0  # set when it is neither a Parameter nor a buffer
+
+    @classmethod
+    def rounded(cls, values: Tensor, grid: Grid, packed_bytes: int = 0) -> Stored:
+        scale = grid.scale
+        if scale is not None:
+            scale = scale.reshape(()) if grid.axis is None else along(scale, values, grid.axis)
+        return cls(Weight(values.detach().cpu(), scale), grid, packed_bytes)

@@ -1,0 +1,92 @@
+"""The weights of torch.ao's fused, QAT and converted layers, under the float layer's names."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.models.base import Weight
+from pipeline.models.flow import Kind
+from pipeline.models.grids import Grid, Stored
+from pipeline.models.naming import ROLES
+from pipeline.models.patterns import fold_batch_norm
+from pipeline.models.state import fake_quantizer_scale
+from pipeline.models.torch_ao import modules
+from pipeline.models.torch_ao.quantizers import observer_grid, packs_float16, tensor_grid
+
+_QPARAM_BYTES = 8  # the kernels hold a float32 scale and an int32 zero point
+_QPARAM_BUFFERS = ("scale", "zero_point", "weight_scale", "weight_zero_point", "weight_axis")
+
+
+def layer_weights(module: nn.Module, plain: dict[str, Stored]) -> dict[str, Stored]:
+    """`plain` holds the parameters and buffers of the module's first layer."""
+    layer = modules.first_layer(module)
+    found = {name: item for name, item in plain.items() if name not in _QPARAM_BUFFERS}
+    if (norm := modules.inner_batch_norm(module)) is not None:
+        found.update(_folded(layer, norm))
+    if hasattr(layer, "weight_fake_quant") and "weight" in found:
+        found["weight"] = fake_quantized(found["weight"].weight.values, layer.weight_fake_quant)
+    elif modules.is_reference(layer) and hasattr(layer, "get_quantized_weight"):
+        quantized = layer.get_quantized_weight()
+        found["weight"] = Stored.rounded(quantized.dequantize(), tensor_grid(quantized))
+    elif modules.is_converted(layer):
+        half = packs_float16(layer)
+        found.update({name: packed(t, half, name) for name, t in _unpacked(layer).items()})
+    return found
+
+
+def fake_quantized(values: Tensor, quantizer: nn.Module) -> Stored:
+    """Call it on a frozen model: a quantizer that has seen nothing looks at the weight first."""
+    device = next((buffer.device for buffer in quantizer.buffers()), values.device)
+    rounded = quantizer(values.to(device))
+    grid = observer_grid(quantizer)
+    if grid is None or fake_quantizer_scale(quantizer) is None:
+        return Stored(Weight(values), grid)
+    return Stored.rounded(rounded, grid)
+
+
+def packed(tensor: Tensor, half: bool, name: str) -> Stored:
+    """A tensor out of a packed object. float16 weights come out widened to float32."""
+    if tensor.is_quantized:
+        grid = tensor_grid(tensor)
+        assert grid.scale is not None and grid.low is not None and grid.high is not None
+        bits = (grid.high - grid.low).bit_length()
+        size = tensor.numel() * bits // 8 + grid.scale.numel() * _QPARAM_BYTES
+        return Stored.rounded(tensor.dequantize(), grid, size)
+    if half and name.startswith("weight"):
+        return Stored.rounded(tensor, Grid.of(torch.float16), 2 * tensor.numel())
+    return Stored(Weight(tensor.detach()), packed_bytes=tensor.numel() * tensor.element_size())
+
+
+def packed_pair(parameters: Any) -> dict[str, Stored]:
+    """From the object that an FX graph holds for a functional conv or linear."""
+    if parameters._has_method("unpack"):
+        weight, bias = parameters.unpack()
+    else:
+        weight, bias = parameters.__getstate__()[0]
+    tensors = {"weight": weight, "bias": bias}
+    return {name: packed(t, True, name) for name, t in tensors.items() if t is not None}
+
+
+def _folded(layer: Any, norm: nn.BatchNorm2d) -> dict[str, Stored]:
+    """A layer fused for QAT keeps its BatchNorm, and rounds the weight that folding would give."""
+    given = {role: t for role, name in ROLES.items() if (t := getattr(norm, name)) is not None}
+    weight, bias, _ = fold_batch_norm(Kind.CONV, layer.weight, layer.bias, given, norm.eps)
+    return {"weight": Stored(Weight(weight.cpu())), "bias": Stored(Weight(bias.cpu()))}
+
+
+def _unpacked(layer: Any) -> dict[str, Tensor]:
+    if hasattr(layer, "_weight_bias"):
+        both = layer._weight_bias()
+        is_recurrent = isinstance(both, dict)
+        found = (
+            both["weight"] | both["bias"] if is_recurrent else {"weight": both[0], "bias": both[1]}
+        )
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
+    weight = getattr(layer, "weight", None)
+    if inspect.ismethod(weight):  # an embedding
+        return {"weight": weight()}
+    return {"weight": weight} if isinstance(weight, Tensor) and weight.is_quantized else {}

@@ -1,0 +1,109 @@
+"""Reads what torchao's `quantize_` leaves in a module: tensor subclasses and fake quantizers.
+
+They are known by their attributes, so that other models do not pay for importing torchao.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pipeline.errors import InputError, describe
+from pipeline.models.base import Weight
+from pipeline.models.grids import Grid, Stored
+from pipeline.models.state import is_dynamic_quantizer
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return any(base.__module__.startswith("torchao.") for base in type(tensor).__mro__)
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    """A subclass reports the float type that it stands for, and not what it holds."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return sum(stored_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return tensor.numel() * tensor.element_size()
+
+
+def unpack(tensor: Any) -> Stored:
+    values = _dequantized(tensor).detach().cpu()
+    dtype = getattr(tensor, "target_dtype", None) or _storage_type(tensor)
+    scale, zero_point = getattr(tensor, "scale", None), getattr(tensor, "zero_point", None)
+    if hasattr(tensor, "scale_and_zero"):  # (groups, rows, 2), with the offset as a float
+        scale = tensor.scale_and_zero[..., 0].T
+    return _with_blocks(values, Grid.of(dtype), scale, zero_point)
+
+
+def input_grid(weight: Any) -> Grid | None:
+    """How a layer with this weight rounds its input."""
+    settings = ("act_quant_kwargs", "activation_quantization", "act_mapping_type")
+    given = (getattr(weight, name, None) for name in settings)
+    setting = next((item for item in given if item is not None), None)
+    if setting is None or not is_quantized(weight):
+        return None
+    grid = Grid.of(getattr(setting, "float8_dtype", torch.int8))
+    scale = getattr(weight, "act_quant_scale", None)
+    if scale is None:
+        return dataclasses.replace(grid, dynamic=True, rounds_in_kernel=True)
+    zero_point = getattr(weight, "act_quant_zero_point", None)
+    zero_point = torch.zeros_like(scale, dtype=torch.long) if zero_point is None else zero_point
+    return dataclasses.replace(
+        grid, scale=scale.detach().cpu().squeeze(), zero_point=zero_point.cpu().squeeze()
+    )
+
+
+def fake_quantizer_grid(quantizer: Any) -> Grid:
+    """QAT's fake quantizers work their scales out anew at each call, unless told otherwise."""
+    dtype = getattr(quantizer.config, "dtype", torch.int4)
+    return Grid.of(dtype, dynamic=is_dynamic_quantizer(quantizer))
+
+
+def fake_quantized(weight: Tensor, quantizer: Any) -> Stored:
+    """Call it on a frozen model: the quantizer notes the scales that it works out."""
+    values = quantizer(weight).detach().cpu()
+    if not quantizer.enabled:
+        return Stored(Weight(values))
+    grid = dataclasses.replace(fake_quantizer_grid(quantizer), dynamic=False)
+    scale, zero_point = (getattr(quantizer, name, None) for name in ("scale", "zero_point"))
+    return _with_blocks(values, grid, scale, zero_point)
+
+
+def _with_blocks(
+    values: Tensor, grid: Grid, scale: Tensor | None, zero_point: Tensor | None
+) -> Stored:
+    """Scales come for the tensor, for each row, or for each group of values within a row."""
+    if scale is None or (scale.numel() > 1 and scale.shape[0] != len(values)):
+        return Stored(Weight(values), grid)
+    scale = scale.detach().float().cpu()
+    is_grouped = scale.numel() > len(values)
+    shape = scale.shape if is_grouped else (-1,) if scale.numel() > 1 else ()
+    zero_point = None if zero_point is None else zero_point.detach().cpu().reshape(shape)
+    axis = 0 if shape else None
+    grid = dataclasses.replace(grid, scale=scale.reshape(shape), zero_point=zero_point, axis=axis)
+    if not is_grouped:
+        return Stored.rounded(values, grid)
+    for position, (length, groups) in enumerate(zip(values.shape, scale.shape, strict=False)):
+        scale = scale.repeat_interleave(length // groups, dim=position)
+    return Stored(Weight(values, scale if scale.shape == values.shape else None), grid)
+
+
+def _storage_type(tensor: Any) -> torch.dtype:
+    if type(tensor).__name__.startswith("Int4"):  # two to a byte
+        return torch.uint4 if hasattr(tensor, "scale_and_zero") else torch.int4
+    inner = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return _storage_type(inner) if hasattr(inner, "__tensor_flatten__") else inner.dtype
+
+
+def _dequantized(tensor: Any) -> Tensor:
+    try:
+        return tensor.dequantize()
+    except NotImplementedError as error:
+        if tensor.ndim != 2:
+            raise InputError(f"cannot read a {type(tensor).__name__}: {describe(error)}") from error
+    # A layout that only its kernel can read: multiplying by the identity gives the weight back.
+    identity = torch.eye(tensor.shape[1], dtype=tensor.dtype, device=tensor.device)
+    return functional.linear(identity, tensor).T
