@@ -126,10 +126,17 @@ class EagerModel(Model):
 
     @contextmanager
     def timed_call(self, batch: Batch, threads: int) -> Iterator[Callable[[], Any]]:
-        self.run(batch)  # so that a failure is told with its place
         args, kwargs = self.bind(batch)
+
+        def call() -> Any:
+            try:
+                return self.module(*args, **kwargs)
+            except Exception:
+                self.run(batch)  # it fails again, and says where
+                raise
+
         with frozen(self.module, fast_attention=True), torch_threads(threads):
-            yield lambda: self.module(*args, **kwargs)
+            yield call
 
     def _layout(self) -> Layout:
         return Layout(self.module)
