@@ -97,11 +97,11 @@ def experiment_of(config: DictConfig, overrides: Sequence[str], sources: Sources
 
 def _values(config: DictConfig, overrides: Sequence[str], resolve: bool) -> dict[str, Any]:
     """Plain values, with a stage for each entry of `models`. `${models}` reads their ids."""
+    limits.require_bounded(OmegaConf.to_container(config))
     made = _model_stages(config, overrides)
     if made:
         config = copy.deepcopy(config)
         config.models = list(made)
-    limits.require_bounded(config if resolve else OmegaConf.to_container(config))
     plain: Any = _plain(config) if resolve else OmegaConf.to_container(config)
     values = {str(key): value for key, value in plain.items()}
     return values | {"stages": configs.merged(made, values["stages"])} if made else values
@@ -111,7 +111,6 @@ def _model_stages(config: DictConfig, overrides: Sequence[str]) -> dict[str, dic
     written, group_entry = config.get("stages"), config.get("model")
     if not config.get("models") or not isinstance(written, DictConfig):
         return {}
-    limits.require_bounded([config.models, group_entry])
     # A stage without a kind is only an override, such as ++stages.ID.OPTION= of one made here.
     whole = [str(key) for key, it in written.items() if isinstance(it, DictConfig) and "kind" in it]
     entry = _plain(group_entry) if isinstance(group_entry, DictConfig) else {}

@@ -72,7 +72,7 @@ def _run(options: argparse.Namespace) -> int:
     if options.cfg and not options.help:
         composed = composed_yaml(sources, overrides, options.resolve)
         if options.cfg == "job":
-            print(composed, end="")
+            terminal.make_console().out(composed, end="")
             return 0
     if options.help or options.cfg:
         flags = (

@@ -19,7 +19,8 @@ from pipeline.errors import InputError
 
 _BEFORE_CONTENT = re.compile(r"\s*(%.*|(---)?\s*(#.*)?)")
 _PACKAGE_LINE = re.compile(r"(?:---)?\s*#+\s*@package\b:?\s*([^\s#]*)")
-_ODD_INDENT = re.compile(r" *[\u00a0\u2000-\u200b\u3000\ufeff]")
+_ODD_SPACE = re.compile(r"[\u00a0\u2000-\u200b\u3000\ufeff]")
+_HAS_ODD_SPACE = "it has a no-break or other special space. Use plain ones"
 
 
 def read_yaml(file: Path) -> dict[str, Any]:
@@ -46,7 +47,10 @@ def read_text(file: Path) -> str:
         text = None
     if text is None or "\0" in text:
         raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.")
-    return text.lstrip("\ufeff")
+    text = text.lstrip("\ufeff")
+    if not text.strip():
+        raise InputError(f"{file} is empty. If that is meant, write {{}} into it.")
+    return text
 
 
 def parse_config(text: str, file: Path) -> DictConfig:
@@ -135,8 +139,8 @@ def _note_key(event: yaml.ScalarEvent, parent: _Node, where: str) -> None:
     """OmegaConf lets the last of two keys win when they are numbers."""
     if parent.keys is None or parent.children % 2:
         return
-    if _ODD_INDENT.match(event.value):
-        raise InputError(f"{where} it is indented with a no-break or other special space")
+    if _ODD_SPACE.match(event.value):
+        raise InputError(f"{where} {_HAS_ODD_SPACE}.")
     if event.value in parent.keys and event.value != "<<":
         raise InputError(f"{where} duplicate key {event.value}. Keep one of the two.")
     parent.keys.add(event.value)
@@ -144,12 +148,16 @@ def _note_key(event: yaml.ScalarEvent, parent: _Node, where: str) -> None:
 
 def _invalid(error: yaml.MarkedYAMLError, text: str, file: Path) -> str:
     number = error.problem_mark.line if error.problem_mark else 0
-    line = "".join(text.splitlines()[number : number + 1])
+    lines = text.splitlines()
+    line = "".join(lines[number : number + 1])
+    odd = [n for n, earlier in enumerate(lines[: number + 1]) if _ODD_SPACE.search(earlier)]
     cause = ", ".join(filter(None, (error.context, error.problem)))
     if "'\\t'" in cause or line.lstrip(" ").startswith("\t"):
         cause = "it has a tab. Use spaces"
-    elif _ODD_INDENT.match(line):
-        cause = "it is indented with a no-break or other special space"
+    elif odd and odd[-1] >= number - 1:  # after a colon, it only trips the parser a line later
+        number, cause = odd[-1], _HAS_ODD_SPACE
+    elif line.startswith("```"):
+        cause = "it is a Markdown fence. Remove it"
     elif "single document" in cause:
         cause = "`---` starts a second document. Remove it"
     return f"{file}, line {number + 1} is not valid YAML: {cause}."

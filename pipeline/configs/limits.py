@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableSequence, Sized
+import re
+from collections.abc import Iterator, Sized
+from typing import Any
 
 from pipeline.errors import InputError
 
@@ -14,6 +16,9 @@ MAX_FILE_BYTES = 5_000_000
 TOO_DEEP = f"is nested over {MAX_DEPTH} deep, or refers to itself"
 TOO_MANY = f"holds over {MAX_VALUES:,} keys and values, counting each use of an alias or reference"
 
+_REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.\[\]-]+)\s*}")
+_Place = tuple[str, ...]
+
 
 def require_few_stages(stages: Sized) -> None:
     if len(stages) > MAX_STAGES:
@@ -23,15 +28,33 @@ def require_few_stages(stages: Sized) -> None:
         )
 
 
-def require_bounded(config: object) -> None:
-    """For a composed config, in which `${references}` can multiply as aliases do in a file."""
-    pending, count = [(config, 0)], 0
+def require_bounded(config: Any) -> None:
+    """For a composed config, before it is resolved: `${references}` multiply as aliases do."""
+    pending: list[tuple[Any, _Place, int]] = [(config, (), 0)]
+    count = 0
     while pending:
-        value, depth = pending.pop()
-        if isinstance(value, Mapping | MutableSequence):
-            is_mapping = isinstance(value, Mapping)
-            count += len(value) * (2 if is_mapping else 1)
-            if depth >= MAX_DEPTH or count > MAX_VALUES:
-                raise InputError(f"the config {TOO_MANY if count > MAX_VALUES else TOO_DEEP}")
-            items = value.values() if isinstance(value, Mapping) else value
-            pending += [(item, depth + 1) for item in items]
+        value, place, depth = pending.pop()
+        if isinstance(value, str):
+            inner = list(_referenced(value, place, config))
+        else:
+            inner = [(item, (*place, key)) for key, item in _items(value).items()]
+        count += len(inner) * (2 if isinstance(value, dict) else 1)
+        if count > MAX_VALUES or depth > MAX_DEPTH:
+            raise InputError(f"the config {TOO_MANY if count > MAX_VALUES else TOO_DEEP}")
+        pending += [(*entry, depth + 1) for entry in inner]
+
+
+def _referenced(text: str, place: _Place, config: Any) -> Iterator[tuple[Any, _Place]]:
+    for dots, path in _REFERENCE.findall(text):
+        target = (*(place[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", path))
+        value = config
+        for key in target:
+            value = _items(value).get(key)
+        yield value, target
+
+
+def _items(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict | list):
+        return {}
+    pairs = value.items() if isinstance(value, dict) else enumerate(value)
+    return {str(key): item for key, item in pairs}

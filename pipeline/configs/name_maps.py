@@ -41,7 +41,9 @@ def _read(file: Path) -> Any:
     text = read_text(file)
     try:  # JSON may be indented with tabs, which YAML may not. Pairs keep a repeated key.
         return json.loads(text, object_pairs_hook=list)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if file.suffix.lower() == ".json":
+            raise InputError(f"{file} is not valid JSON: {error}") from None
         with checked_yaml(text, file):
             return yaml.load(text, _NamesLoader)
 
@@ -64,5 +66,6 @@ def _from_pairs(written: Any) -> dict[str, str]:
 def _name(value: Any, pair: Any) -> str:
     """A whole number is a Sequential's child. A decimal cannot tell 1.1 from 1.10."""
     if type(value) not in (str, int):
-        raise InputError(f"{list(pair)!r:.80} should be two layer names. Put each in quotes.")
-    return str(value)
+        advice = "" if value is None else " Put each in quotes."
+        raise InputError(f"{list(pair)!r:.80} should be two layer names.{advice}")
+    return str(value).strip()

@@ -79,9 +79,23 @@ def _read(path: Path, trust_pickle: bool) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=not trust_pickle)
+        content = torch.load(path, map_location="cpu", weights_only=not trust_pickle)
     except Exception as error:
         raise InputError(_unreadable(path, error, trust_pickle)) from error
+    for item in content.values() if isinstance(content, Mapping) else [content]:
+        if isinstance(item, nn.Module):
+            _complete(item)
+    return content
+
+
+def _complete(module: nn.Module) -> None:
+    """A quantized conv is pickled as its weights and settings, without what every module has."""
+    if "_modules" not in vars(module):
+        own = dict(vars(module))
+        nn.Module.__init__(module)
+        vars(module).update(own)
+    for child in module.children():
+        _complete(child)
 
 
 def _unreadable(path: Path, error: Exception, trust_pickle: bool) -> str:

@@ -70,7 +70,10 @@ def doubling(levels):
         (MINE + "  1: {kind: load_model}\n  1: {kind: load_data}\n", "line 6: duplicate key 1"),
         (MINE + "  bad: {kind: [}\n", r"mine\.yaml, line 5 is not valid YAML"),
         (MINE.replace("  net", "\tnet"), "line 4 is not valid YAML: it has a tab"),
-        (MINE.replace("  net", "\u00a0\u00a0net"), "line 4: it is indented with a no-break"),
+        (MINE.replace("  net", "\u00a0\u00a0net"), "line 4: it has a no-break"),
+        (MINE.replace("seed: ", "seed:\u00a0"), "line 2 is not valid YAML: it has a no-break"),
+        (f"```yaml\n{MINE}```\n", "line 1 .* Markdown fence"),
+        ("", r"mine\.yaml is empty"),
         (MINE + "---\nseed: 8\n", "line 5 .* second document"),
         (MINE + "name: ${oops\n", r"mine\.yaml at name"),
         ("- stages\n", "must hold a mapping"),
@@ -90,11 +93,12 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(content, cause, co
         composed({"experiment/mine.yaml": content}, "+experiment=mine")
 
 
-def test_references_cannot_multiply_without_end(composed):
-    wide = json.dumps({"a": ["x"] * 300, "b": ["${a}"] * 300})
+@pytest.mark.parametrize("twice", ['["${a%d}", "${a%d}"]', '"${a%d}${.a%d}"'])
+def test_references_cannot_multiply_without_end(twice, composed):
+    lines = "".join(f"a{n + 1}: {twice % (n, n)}\n" for n in range(15))
 
     with pytest.raises(pipeline.InputError, match="over 50,000 keys and values"):
-        composed({"experiment/mine.yaml": wide}, "+experiment=mine")
+        composed({"experiment/mine.yaml": f"{MINE}a0: x\n{lines}"}, "+experiment=mine")
 
 
 def test_aliases_and_merge_keys_still_work(tmp_path):
@@ -216,7 +220,7 @@ def test_a_name_map_is_a_mapping_or_pairs(composed):
         (b"0: b\n0: c\n", "duplicate key 0"),
         (b"a:\n", "should be two layer names"),
         (b"a,b\n", "should be a mapping of layer names"),
-        (b"", "should be a mapping of layer names"),
+        (b"", "is empty"),
         ("gone.json", "no such file"),
     ],
 )

@@ -125,6 +125,14 @@ def test_a_trusted_path_alone_is_a_whole_model(content, saved):
         with_weights(saved(WEIGHTS), trust_pickle=True)
 
 
+def test_a_pickled_converted_model_runs(saved):
+    source, inputs = converted(), torch.randn(5, 1, 2, 2)
+
+    module, _ = with_weights(saved(source), trust_pickle=True)
+
+    assert torch.equal(module(inputs), source(inputs))
+
+
 def test_a_dynamic_lstm_needs_trust(saved):
     source, target = (quantization.quantize_dynamic(nn.Sequential(nn.LSTM(2, 3))) for _ in "ab")
     path, inputs = saved(source.state_dict()), torch.randn(4, 1, 2)
