@@ -118,6 +118,7 @@ def _unreadable(path: Path, error: Exception, trust_pickle: bool) -> str:
     if trust_pickle and isinstance(error, ImportError | AttributeError):
         return (
             f"cannot unpickle {path}: {describe(error)}. Its classes must import under the names "
-            "that they were saved with. Or save the state_dict, and give the model's `factory`."
+            "that they were saved with, and a converted FX model never unpickles. Save the "
+            "state_dict instead, and give the model's `factory`."
         )
     return f"cannot read the checkpoint {path}: {describe(error)}"

@@ -101,6 +101,7 @@ def test_a_sweep_goes_on_after_a_failed_job(workplace):
             1,
             "Did you mean 'steps'",
         ),
+        ("pipeline", ["+experiment=compare", "models=[best.pt,b.onnx]"], 1, "no such file: b.onnx"),
         ("pipeline", ["--help"], 0, "qat_vs_float"),
         ("pipeline.report", ["list"], 0, "No reports"),
     ],
