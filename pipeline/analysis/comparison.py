@@ -10,7 +10,7 @@ from pipeline.analysis.metrics import ChannelSums, ErrorSums, ExtraMetrics, Extr
 from pipeline.analysis.pairing import Pair, pair_layers
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
-from pipeline.models.flow import Flow, Key, Tap
+from pipeline.models.flow import Flow, Key, Kind, Tap
 
 _ONE_STEP = 1.01  # with room for float32's own rounding
 
@@ -85,7 +85,8 @@ class Comparison:
         first: Batch,
     ) -> None:
         self.reference, self.candidate = reference, candidate
-        self.pairing = pair_layers(reference.flow, candidate.flow)
+        names = reference.model.name_map, candidate.model.name_map
+        self.pairing = pair_layers(reference.flow, candidate.flow, names)
         axes = reference.flow.channel_axes()
 
         def measurement(own_axis: int, scale: float | None) -> Measurement:
@@ -109,7 +110,9 @@ class Comparison:
         self.replayer = self._choose_replayer() if local else None
         self._replay_taps = {pair.candidate: pair.reference for pair in self.layers}
         if self.replayer is not None and self.weights_moved:
-            twin_pairs = pair_layers(self.replayer.flow(first), candidate.flow).pairs
+            twin_pairs = pair_layers(
+                self.replayer.flow(first), candidate.flow, (names[1],) * 2
+            ).pairs
             self._replay_taps = {
                 pair.candidate: pair.reference
                 for pair in twin_pairs
@@ -128,7 +131,9 @@ class Comparison:
         forced: dict[Tap, Tensor] = {}
         for pair, measurement in self.layers.items():
             if pair.reference in reference.layers and pair.candidate in candidate.layers:
-                value = candidate.layers[pair.candidate]
+                value = _unflattened(
+                    pair, candidate.layers[pair.candidate], reference.layers[pair.reference]
+                )
                 if not self.weights_moved:  # otherwise it goes to the candidate's own twin
                     value = shaped_like(value, reference.layers[pair.reference])
                 measurement.add(reference.layers[pair.reference], value, len(batch))
@@ -148,7 +153,8 @@ class Comparison:
         for pair, measurement in self.layers.items():
             if pair.candidate in candidate.layers and pair.candidate in self._replay_taps:
                 replayed = replay.layers.get(self._replay_taps[pair.candidate])
-                measurement.add_local(replayed, candidate.layers[pair.candidate])
+                value = candidate.layers[pair.candidate]
+                measurement.add_local(replayed, _unflattened(pair, value, replayed))
         for path, measurement in self.outputs.items():
             measurement.add_local(replay.outputs.get(path), candidate.tapped_outputs[path])
 
@@ -168,3 +174,10 @@ class Comparison:
             return self.reference.model
         is_tuned = self.candidate.model.provenance.tuned_weights_id is not None
         return self.candidate.model.float_twin() if is_tuned else None
+
+
+def _unflattened(pair: Pair, tensor: Tensor, other: Tensor | None) -> Tensor:
+    """Optimisers run a linear on flattened axes, and merge the reshape after it with the next."""
+    if other is None or pair.members[0].kind is not Kind.LINEAR or tensor.ndim == other.ndim:
+        return tensor
+    return tensor.reshape(other.shape) if tensor.numel() == other.numel() else tensor

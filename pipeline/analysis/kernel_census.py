@@ -15,6 +15,9 @@ _INTEGER_KERNELS = (
     "QLinearMatMul",
     "MatMulInteger",
     "MatMulIntegerToFloat",
+    "ConvInteger",
+    "DynamicQuantizeMatMul",
+    "MatMulNBits",
 )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pipeline.models.flow import ACTIVATIONS, Flow, Key, Kind, Member, Step, Tap
+from pipeline.models.name_map import NameMap
 
 _ABSORBED = ACTIVATIONS | {Kind.BATCH_NORM}
 
@@ -36,8 +37,12 @@ class Pairing:
     quantized_handovers: list[Pair] = field(default_factory=list)
 
 
-def pair_layers(reference: Flow, candidate: Flow) -> Pairing:
-    """Pairs come in the reference's running order."""
+def pair_layers(reference: Flow, candidate: Flow, names: tuple[NameMap, NameMap]) -> Pairing:
+    """Pairs come in the reference's running order. Their taps keep each model's own names."""
+    (reference, reference_keys), (candidate, candidate_keys) = (
+        name_map.rename_flow(flow)
+        for name_map, flow in zip(names, (reference, candidate), strict=True)
+    )
     references, candidates = _groups(reference, candidate), _groups(candidate, reference)
     call_counts = [
         Counter(member.layer for member in flow.members() if member.kind is not Kind.IDENTITY)
@@ -57,7 +62,8 @@ def pair_layers(reference: Flow, candidate: Flow) -> Pairing:
         reasons[key] = "its outputs cannot be told apart in one of the models"
         for path in (path for path in step.outputs if path in other.outputs):
             covers, scale = max(members, other_members, key=len), other.outputs[path].scale
-            pair = Pair(covers, path, Tap(*step.key, path), Tap(*other.key, path), scale)
+            taps = Tap(*reference_keys[step.key], path), Tap(*candidate_keys[other.key], path)
+            pair = Pair(covers, path, *taps, scale)
             if _has_row(members[-1]):
                 pairing.pairs.append(pair)
             elif scale and scale == step.outputs[path].scale:

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from pipeline import plugins
 from pipeline.analysis.comparison import Comparison, Measurement, Run, Side
 from pipeline.analysis.divergence import judge
-from pipeline.analysis.inputs import Models, checks_options, named_models, references
+from pipeline.analysis.inputs import Models, checks_options, references
+from pipeline.analysis.lineup import line_up
 from pipeline.analysis.metric_options import Threshold, bounds_of, user_metrics
 from pipeline.analysis.metrics import ErrorSums, ExtraMetrics
 from pipeline.analysis.overlap import overlap_findings
 from pipeline.data.batch import Batch, Data
-from pipeline.data.loading import as_data
 from pipeline.errors import InputError, did_you_mean
 from pipeline.models.flow import Tap
 from pipeline.results import Finding, Result, Row, Table
@@ -47,7 +47,7 @@ def featuremap_similarity(
     `metrics` adds `kl` or functions `(reference, candidate) -> number` to the standard figures.
     `devices` maps a model's name to the device that it runs on.
     """
-    named, stream = named_models(models, at_least=2), as_data(data)
+    named, stream = line_up(models, data, at_least=2)
     bounds = bounds_of(thresholds or {}, metrics)
     of_user = {name: plugins.as_callable(item) for name, item in user_metrics(metrics).items()}
     extras = ExtraMetrics("kl" in metrics, of_user)

@@ -7,7 +7,7 @@ import dataclasses
 import json
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -131,6 +131,20 @@ class Model(ABC):
     @abstractmethod
     def timed_call(self, batch: Batch, threads: int) -> AbstractContextManager[Callable[[], Any]]:
         """A call that runs the batch and nothing else: no hooks and no conversions."""
+
+    @property
+    def fixed_batch_size(self) -> int | None:
+        """The only batch size at which its layers can be traced, if there is one."""
+        return None
+
+    @property
+    def names_are_inferred(self) -> bool:
+        """True when its layer names are worked out from traces, and so gain from `named_after`."""
+        return False
+
+    def named_after(self, others: Sequence[Model], batch: Batch) -> Model:
+        """This model, with its layers and outputs named as those of the others."""
+        return self
 
     def with_names(self, names: NameMap) -> Model:
         renamed = copy.copy(self)

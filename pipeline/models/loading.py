@@ -22,6 +22,7 @@ from pipeline.models.eager import EagerModel
 from pipeline.models.graph import PROVENANCE_ENTRY, GraphModel
 from pipeline.models.graph_program import adopt_module, is_exported_graph, module_from_program
 from pipeline.models.name_map import NameMap
+from pipeline.models.onnx_files import OnnxFile
 from pipeline.models.onnx_model import OnnxModel
 
 
@@ -59,22 +60,12 @@ def _read(path: Path) -> Model:
     if not path.is_file():
         raise InputError(f"no such file: {path}")
     if path.suffix.lower() == ".onnx":
-        proto = _read_onnx(path)
-        return OnnxModel(proto, twin=_read_twin(path, OnnxModel(proto).provenance))
+        model = OnnxModel(OnnxFile.read(path))
+        return model.with_twin(_read_twin(path, model.provenance))
     if path.suffix.lower() == ".pt2":
         module, provenance = _read_program(path)
         return GraphModel(module, provenance, _read_twin(path, provenance))
     raise InputError(f"{path} is not an .onnx or .pt2 file. A checkpoint needs a `factory` too.")
-
-
-def _read_onnx(path: Path) -> onnx.ModelProto:
-    try:
-        proto = onnx.load(path, format="protobuf")
-    except Exception as error:
-        raise InputError(f"cannot read {path} as ONNX: {describe(error)}") from error
-    if not proto.graph.output:
-        raise InputError(f"cannot read {path} as ONNX: it holds no graph")
-    return proto
 
 
 def _read_program(path: Path) -> tuple[GraphModule, Provenance | None]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, did_you_mean
 from pipeline.models.flow import Flow, Key, Member, Parameters, Step, Tap
 
 _SEPARATORS = re.compile(r"[.:]")
@@ -37,10 +37,15 @@ class NameMap:
             rest = f".{rest}"
         return new + rest if new else rest.removeprefix(".")
 
-    def unused(self, names: Iterable[str]) -> list[str]:
-        """The keys that apply to none of these names."""
+    def require_keys_among(self, names: Collection[str]) -> None:
+        """A key that applies to nothing is a slip, or the map is the wrong way round."""
         used = {self._prefix_of(name) for name in names}
-        return [key for key in self.entries if key not in used]
+        for key in self.entries:
+            if key not in used:
+                raise InputError(
+                    f"names: the model has no layer '{key}'. The keys are its own names, and the "
+                    f"values the reference's. {did_you_mean(key, names)}"
+                )
 
     def rename_flow(self, flow: Flow) -> tuple[Flow, dict[Key, Key]]:
         """The renamed flow, and the key that each of its steps had before."""

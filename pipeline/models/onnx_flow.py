@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from pipeline.models import onnx_graph as nodes
+from pipeline.models import onnx_ops as ops
 from pipeline.models.flow import Flow, FlowBuilder, Output, Tap
+from pipeline.models.onnx_grids import Grid, grid_of, grid_of_integers
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,7 @@ class TapPoint:
     """
 
     name: str
-    grid: nodes.Grid | None
-    is_tensor_of_floats: bool
+    grid: Grid | None
 
 
 def read_flow(graph: ir.Graph, output_paths: Sequence[str]) -> tuple[Flow, dict[Tap, TapPoint]]:
@@ -29,18 +30,19 @@ def read_flow(graph: ir.Graph, output_paths: Sequence[str]) -> tuple[Flow, dict[
     points: dict[Tap, TapPoint] = {}
     for position, value in enumerate(nodes.real_inputs(graph)):
         point = _tap_point(value)
-        tap = builder.add_input(position, value, _output(value, point))
-        if point.grid:
-            points[tap] = point
+        points[builder.add_input(position, value, _output(value, point))] = point
     for node, reads in nodes.data_nodes(graph):
-        if nodes.is_quantizer(node):
+        if ops.is_quantizer(node):
             builder.pass_through(reads[0], node.outputs[0])
             continue
         stamp = nodes.stamp_of(node)
         step = builder.add(stamp.members, reads, node.outputs, stamp.parameters)
-        for path, value in nodes.layer_outputs(node).items() if step else ():
-            points[Tap(*stamp.key, path)] = point = _tap_point(value)
-            step.outputs[path] = _output(value, point)  # type: ignore[union-attr]
+        if step is None:
+            continue
+        step.source = step.source or stamp.source
+        for path, value in nodes.layer_outputs(node).items():
+            point = _tap_point(value)
+            points[builder.add_output(step, path, value, _output(value, point))] = point
     outputs = dict(zip(output_paths, graph.outputs, strict=True))
     scales = {path: _output_scale(value) for path, value in outputs.items()}
     return builder.finish(outputs, scales), points
@@ -48,13 +50,10 @@ def read_flow(graph: ir.Graph, output_paths: Sequence[str]) -> tuple[Flow, dict[
 
 def _tap_point(value: ir.Value) -> TapPoint:
     users = nodes.readers(value)
-    if len(users) == 1 and users[0].op_type == nodes.QUANTIZE and not value.is_graph_output():
-        integers = users[0].outputs[0]
-        # The readers' own parameters, since they decide what the integers mean from here on.
-        grids = [nodes.grid_of(n) for n in nodes.readers(integers) if n.op_type == nodes.DEQUANTIZE]
-        if grids and grids[0]:
-            return TapPoint(str(integers.name), grids[0], True)
-    return TapPoint(str(value.name), None, bool(value.dtype and value.dtype.is_floating_point()))
+    is_rounded = len(users) == 1 and users[0].op_type == ops.QUANTIZE
+    stored = users[0].outputs[0] if is_rounded and not value.is_graph_output() else value
+    grid = grid_of_integers(stored)
+    return TapPoint(str((stored if grid else value).name), grid)
 
 
 def _output(value: ir.Value, point: TapPoint) -> Output:
@@ -63,8 +62,8 @@ def _output(value: ir.Value, point: TapPoint) -> Output:
 
 def _output_scale(value: ir.Value) -> float | None:
     node = value.producer()
-    return _scalar_scale(nodes.grid_of(node)) if node and node.op_type == nodes.DEQUANTIZE else None
+    return _scalar_scale(grid_of(node)) if node and node.op_type == ops.DEQUANTIZE else None
 
 
-def _scalar_scale(grid: nodes.Grid | None) -> float | None:
+def _scalar_scale(grid: Grid | None) -> float | None:
     return float(grid.scale.item()) if grid and grid.scale.size == 1 else None

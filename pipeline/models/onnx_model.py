@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,23 +18,48 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from pipeline.data.batch import Batch
+from pipeline.data.batch import Batch, InputSpec
+from pipeline.errors import InputError
 from pipeline.models import onnx_graph as nodes
+from pipeline.models import onnx_ops as ops
 from pipeline.models import onnx_sessions as sessions
 from pipeline.models.base import FLOAT_TWIN_FILE, Model, Provenance, Trace, Weight
-from pipeline.models.binding import InputSpec, conform
+from pipeline.models.binding import conform
+from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
 from pipeline.models.flow import Flow, Tap
+from pipeline.models.foreign_onnx.guide import Guide
+from pipeline.models.foreign_onnx.stamping import relative_of, stamp_file
 from pipeline.models.graph import GraphModel
+from pipeline.models.name_map import NameMap
+from pipeline.models.onnx_files import OnnxFile
 from pipeline.models.onnx_flow import TapPoint, read_flow
-from pipeline.models.onnx_weights import onnx_weights
+from pipeline.models.onnx_quantizers import Probe, activation_quantizers, weight_quantizers
+from pipeline.models.onnx_runner import OnnxRunner
+from pipeline.models.onnx_weights import OnnxWeight, onnx_weights
+from pipeline.models.quantizers import Quantizer
 
 PROVENANCE_KEY = "quantscope.provenance"
 OUTPUT_PATHS_KEY = "quantscope.output_paths"
 PARAMETERS_KEY = "quantscope.parameters"  # export rearranges some weights past recognition
 WEIGHT_NAMES_KEY = "quantscope.weight_names"
 
-_QUANTIZED_OPS = ("Quantize", "Dequantize", "QLinear", "Integer", "QGemm")
-_SESSIONS_KEPT = 4
+_NOTES_OF_OTHER_TOOLS = ("onnx.infer", "onnx.quant.pre_process")
+
+
+@dataclass
+class _Named:
+    """A graph whose nodes carry their layers' stamps."""
+
+    graph: ir.Graph
+    output_paths: list[str]
+
+    @cached_property
+    def structure(self) -> tuple[Flow, dict[Tap, TapPoint]]:
+        return read_flow(self.graph, self.output_paths)
+
+    @cached_property
+    def quantizers(self) -> tuple[list[Quantizer], dict[str, Probe]]:
+        return activation_quantizers(self.graph)
 
 
 class OnnxModel(Model):
@@ -42,51 +69,84 @@ class OnnxModel(Model):
 
     def __init__(
         self,
-        proto: onnx.ModelProto,
+        source: onnx.ModelProto | OnnxFile,
         provenance: Provenance | None = None,
         twin: GraphModel | None = None,
-        device: str = "cpu",
     ) -> None:
-        self.proto = proto
-        self.graph = ir.from_proto(proto).graph
-        self.device = device
-        self.inputs = [_input_spec(value) for value in nodes.real_inputs(self.graph)]
-        self._notes = {entry.key: entry.value for entry in proto.metadata_props}
-        self.provenance = provenance or self._stored_provenance()
+        self.file = source if isinstance(source, OnnxFile) else OnnxFile.of(source)
+        self.proto = self.file.proto
+        graph = self.file.editable().graph
+        _require_tensors(graph)
+        self.inputs = [_input_spec(value) for value in nodes.real_inputs(graph)]
+        self._notes = _own_notes(self.proto)
+        quantized = any(map(ops.involves_quantization, ir.traversal.RecursiveGraphIterator(graph)))
+        stored = self._notes.get(PROVENANCE_KEY)
+        if stored and quantized and Provenance.from_json(stored).precision == "float":
+            self._notes, stored = {}, None  # another tool has quantized our float export
+        found = Provenance("quantized" if quantized else "float")
+        self.provenance = provenance or (Provenance.from_json(stored) if stored else found)
         self._twin = twin
-        self._output_names = [value.name for value in proto.graph.output]
-        self._sessions: dict[tuple[frozenset[str], frozenset[str]], Any] = {}
+        self._runner = OnnxRunner(self.file, self.device)
+        self._ours = _Named(graph, json.loads(self._notes[OUTPUT_PATHS_KEY])) if stored else None
+        self._guided: _Named | None = None
+
+    @property
+    def graph(self) -> ir.Graph:
+        return self._named.graph
+
+    @property
+    def fixed_batch_size(self) -> int | None:
+        return fixed_batch_size(self.inputs)
+
+    @property
+    def names_are_inferred(self) -> bool:
+        return self._ours is None
+
+    def with_names(self, names: NameMap) -> OnnxModel:
+        renamed = copy.copy(self)
+        renamed.name_map, renamed._guided = names, None
+        return renamed
+
+    def named_after(self, others: Sequence[Model], batch: Batch) -> OnnxModel:
+        named = copy.copy(self)
+        named._guided = self._stamped(self._guide_among(others, batch))
+        named.name_map = NameMap()  # the stamps have taken it in
+        return named
 
     def run(self, batch: Batch) -> dict[str, Tensor]:
         return self.trace(batch, ()).outputs
 
     def flow(self, batch: Batch) -> Flow:
-        return self._structure[0]
+        return self._named.structure[0]
 
     def trace(
         self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor] | None = None
     ) -> Trace:
-        points = self._structure[1] if taps or forced else {}
-        feed = self._feed(batch)
-        replacements = {
-            points[tap].name: self._as_stored(points[tap], tensor)
-            for tap, tensor in (forced or {}).items()
-            if points[tap].is_tensor_of_floats
+        size = self.fixed_batch_size or len(batch)
+        return trace_at_size(self._trace, size, batch, taps, forced or {})
+
+    def quantizers(self, batch: Batch) -> list[Quantizer]:
+        order = {key.layer: n for n, key in reversed(list(enumerate(self.flow(batch).steps)))}
+        found = [*weight_quantizers(self._weights()), *self._named.quantizers[0]]
+        return sorted(found, key=lambda quantizer: order.get(quantizer.layer, 0))
+
+    def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
+        probes = self._named.quantizers[1]
+        filling = Filling(len(batch), max(len(batch), self.fixed_batch_size or 0))
+        points = [probe.point for probe in probes.values()]
+        tensors, _ = self._runner.run(self._feed(filling.fill(batch)), points)
+        real = tensors if filling.size == len(batch) else list(map(filling.cut, tensors))
+        return {
+            name: [probe.meant_for_rounding(tensor)]
+            for (name, probe), tensor in zip(probes.items(), real, strict=True)
+            if tensor is not None
         }
-        feed.update({name + sessions.FORCED_SUFFIX: item for name, item in replacements.items()})
-        tapped = frozenset(points[tap].name for tap in taps)
-        names = list(dict.fromkeys([*self._output_names, *tapped]))
-        arrays = dict(zip(names, self._session(tapped, replacements).run(names, feed), strict=True))
-        layers = {tap: _as_tensor(arrays[points[tap].name], points[tap].grid) for tap in taps}
-        # A forced tensor that is also a model output is replaced there too.
-        outputs = ({**arrays, **replacements}[name] for name in self._output_names)
-        return Trace(layers, dict(zip(self._output_paths, map(_as_tensor, outputs), strict=True)))
 
     def kernel_counts(self) -> Counter[str]:
-        return sessions.kernel_counts(self.proto, self.device)
+        return sessions.kernel_counts(self.file, self.device)
 
     def weights(self) -> dict[str, Weight]:
-        return onnx_weights(self.graph, json.loads(self._notes.get(WEIGHT_NAMES_KEY, "null")))
+        return dict(self._weights())
 
     def parameter_count(self) -> int:
         return int(self._notes.get(PARAMETERS_KEY, 0)) or super().parameter_count()
@@ -102,72 +162,82 @@ class OnnxModel(Model):
     def on(self, device: str) -> OnnxModel:
         if device == self.device:
             return self
-        moved = OnnxModel(self.proto, self.provenance, self._twin, device)
-        moved._session(frozenset(), {})  # only a session shows whether the provider loads
+        moved = copy.copy(self)
+        moved.device, moved._runner = device, OnnxRunner(self.file, device)
+        moved._runner.session(frozenset(), {})  # only a session shows whether the provider loads
         return moved
 
     def float_twin(self) -> GraphModel | None:
         return self._twin
 
+    def with_twin(self, twin: GraphModel | None) -> OnnxModel:
+        joined = copy.copy(self)
+        joined._twin = twin
+        return joined
+
     def save(self, folder: Path) -> Path:
         if self._twin is not None:
             self._twin.write(folder / FLOAT_TWIN_FILE)
-        return self.hand_over(folder / "model")
+        return self.file.write(folder / "model.onnx")
 
     def hand_over(self, stem: Path) -> Path:
-        path = stem.with_suffix(".onnx")
-        onnx.save(self.proto, path)
-        return path
+        return self.file.path or self.file.write(stem.with_suffix(".onnx"))
 
     @contextmanager
     def timed_call(self, batch: Batch, threads: int) -> Iterator[Callable[[], Any]]:
-        session, feed = sessions.start_session(self.proto, self.device, threads), self._feed(batch)
+        session, feed = sessions.start_session(self.file, self.device, threads), self._feed(batch)
         yield lambda: session.run(None, feed)
 
-    @cached_property
-    def _output_paths(self) -> list[str]:
-        if OUTPUT_PATHS_KEY in self._notes:
-            return list(json.loads(self._notes[OUTPUT_PATHS_KEY]))
-        return [""] if len(self._output_names) == 1 else self._output_names
+    @property
+    def _named(self) -> _Named:
+        if self._ours is None and self._guided is None:
+            self._guided = self._stamped(Guide())
+        return self._ours or self._guided  # type: ignore[return-value]
 
-    @cached_property
-    def _structure(self) -> tuple[Flow, dict[Tap, TapPoint]]:
-        return read_flow(self.graph, self._output_paths)
+    def _stamped(self, guide: Guide) -> _Named:
+        return _Named(*stamp_file(self.file, guide, self.name_map))
 
-    @cached_property
-    def _values(self) -> dict[str, ir.Value]:
-        return ir.convenience.create_value_mapping(self.graph)
+    def _guide_among(self, others: Sequence[Model], batch: Batch) -> Guide:
+        """A file that shares this one's node names tells most; after it, the first model."""
+        graph = self.file.editable().graph
+        for other in others if not self.name_map else ():
+            if isinstance(other, OnnxModel) and not other.name_map:
+                relative = relative_of(graph, other.graph, other._named.output_paths)
+                if relative is not None:
+                    return Guide(other.flow(batch), relative)
+        return Guide(others[0].name_map.rename_flow(others[0].flow(batch))[0] if others else None)
+
+    def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
+        points = self._named.structure[1] if taps or forced else {}
+        replacements = [(points[tap], tensor) for tap, tensor in forced.items()]
+        layers, outputs = self._runner.run(
+            self._feed(batch), [points[t] for t in taps], replacements
+        )
+        by_path = dict(zip(self._named.output_paths, outputs, strict=True))
+        return Trace(dict(zip(taps, layers, strict=True)), by_path)
+
+    def _weights(self) -> dict[str, OnnxWeight]:
+        return onnx_weights(self.graph, json.loads(self._notes.get(WEIGHT_NAMES_KEY, "null")))
 
     def _feed(self, batch: Batch) -> dict[str, np.ndarray]:
         tensors = zip(self.inputs, conform(batch, self.inputs), strict=True)
         return {spec.name: tensor.contiguous().numpy() for spec, tensor in tensors}
 
-    def _as_stored(self, point: TapPoint, tensor: Tensor) -> np.ndarray:
-        array = tensor.float().numpy()
-        dtype = self._values[point.name].dtype or ir.DataType.FLOAT
-        return point.grid.quantize(array) if point.grid else np.asarray(array, dtype.numpy())
 
-    def _session(self, tapped: frozenset[str], forced: Mapping[str, np.ndarray]) -> Any:
-        key = (tapped, frozenset(forced))
-        session = self._sessions.pop(key, None)
-        if session is None:
-            types = {n: onnx.helper.np_dtype_to_tensor_dtype(a.dtype) for n, a in forced.items()}
-            proto = sessions.with_taps(self.proto, tapped, types) if any(key) else self.proto
-            session = sessions.start_session(proto, self.device)
-        self._sessions[key] = session
-        if len(self._sessions) > _SESSIONS_KEPT:
-            del self._sessions[next(iter(self._sessions))]
-        return session
-
-    def _stored_provenance(self) -> Provenance:
-        if PROVENANCE_KEY in self._notes:
-            return Provenance.from_json(self._notes[PROVENANCE_KEY])
-        quantized = any(part in node.op_type for node in self.graph for part in _QUANTIZED_OPS)
-        return Provenance("quantized" if quantized else "float")
+def _own_notes(proto: onnx.ModelProto) -> dict[str, str]:
+    """What our export wrote of the model, unless another tool has changed it since."""
+    notes = {entry.key: entry.value for entry in proto.metadata_props}
+    return {} if any(key in notes for key in _NOTES_OF_OTHER_TOOLS) else notes
 
 
-def _as_tensor(array: np.ndarray, grid: nodes.Grid | None = None) -> Tensor:
-    return torch.from_numpy(np.asarray(grid.dequantize(array) if grid else array))
+def _require_tensors(graph: ir.Graph) -> None:
+    for value in (*nodes.real_inputs(graph), *graph.outputs):
+        is_tensor = value.type is None or isinstance(value.type, ir.TensorType)
+        if not is_tensor or value.dtype in (ir.DataType.STRING, ir.DataType.BFLOAT16):
+            raise InputError(
+                f"'{value.name}' is of type {value.type}. An ONNX model's inputs and outputs must "
+                "be tensors of a number type that numpy has."
+            )
 
 
 def _input_spec(value: ir.Value) -> InputSpec:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ import onnx
 import onnxruntime
 import torch
 
-from pipeline.errors import DeviceAbsentError
+from pipeline.errors import DeviceAbsentError, InputError, describe
 from pipeline.models.device_names import device_index, device_type
+from pipeline.models.onnx_files import OnnxFile
+from pipeline.models.onnx_signedness import make_unsigned
 
 FORCED_SUFFIX = "::forced"
 PROVIDERS = {
@@ -22,6 +25,8 @@ PROVIDERS = {
     "mps": "CoreMLExecutionProvider",
 }
 _ERRORS_ONLY = 3
+_SIDE_FILE_FOLDER = "session.model_external_initializers_file_folder_path"
+_OPTIMIZED_SIDE_FILE = "session.optimized_model_external_initializers_file_name"
 
 
 def require_provider(device: str) -> str:
@@ -32,7 +37,7 @@ def require_provider(device: str) -> str:
 
 
 def start_session(
-    model: onnx.ModelProto, device: str, threads: int | None = None, optimized: Path | None = None
+    file: OnnxFile, device: str, threads: int | None = None, optimized: Path | None = None
 ) -> Any:
     """A session with default optimisations, so that it runs the kernels users get."""
     provider = require_provider(device)
@@ -40,13 +45,19 @@ def start_session(
     options.intra_op_num_threads = threads or torch.get_num_threads()
     # Idle threads would spin on after each run and slow whatever runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if file.path is not None:
+        options.add_session_config_entry(_SIDE_FILE_FOLDER, str(file.path.parent))
     if optimized is not None:
+        options.add_session_config_entry(_OPTIMIZED_SIDE_FILE, "weights")
         options.optimized_model_filepath = str(optimized)
         options.log_severity_level = _ERRORS_ONLY  # it warns that the file suits this CPU alone
     settings = {"device_id": device_index(device)} if device_type(device) == "cuda" else {}
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=[(provider, settings)]
-    )
+    try:
+        session = onnxruntime.InferenceSession(
+            file.proto.SerializeToString(), options, providers=[(provider, settings)]
+        )
+    except Exception as error:  # its errors share no base class
+        raise InputError(f"onnxruntime cannot load the model: {describe(error)}") from error
     # A provider that fails to load only logs, and the CPU runs in its place.
     if session.get_providers()[0] != provider:
         raise DeviceAbsentError(f"{device} is not available: {provider} failed to load")
@@ -54,32 +65,49 @@ def start_session(
     return session
 
 
-def kernel_counts(model: onnx.ModelProto, device: str) -> Counter[str]:
+def run_session(session: Any, names: list[str], feed: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(zip(names, session.run(names, feed), strict=True))
+    except Exception as error:
+        raise InputError(f"onnxruntime cannot run the batch: {describe(error)}") from error
+
+
+def kernel_counts(file: OnnxFile, device: str) -> Counter[str]:
     """The operators of the graph that onnxruntime really runs."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "optimized.onnx"
-        start_session(model, device, optimized=path)
-        return Counter(node.op_type for node in onnx.load(path).graph.node)
+        start_session(file, device, optimized=path)
+        graph = onnx.load(path, load_external_data=False).graph
+        return Counter(node.op_type for node in graph.node)
 
 
 def with_taps(
-    model: onnx.ModelProto, tapped: Collection[str], forced: Mapping[str, int]
-) -> onnx.ModelProto:
+    file: OnnxFile, tapped: Collection[str], forced: Mapping[str, int], unsigned: Collection[str]
+) -> OnnxFile:
     """A copy that also returns the tapped tensors.
 
     `forced` maps tensor names to element types. Their readers get a new input in their place.
+    The int8 tensors in `unsigned` become uint8.
     """
     changed = onnx.ModelProto()
-    changed.CopyFrom(model)
+    changed.CopyFrom(file.proto)
     graph = changed.graph
+    make_unsigned(graph, unsigned)
     outputs = {value.name for value in graph.output}
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in tapped if name not in outputs)
-    known = {value.name: value for value in (*graph.value_info, *model.graph.output)}
+    known = {value.name: value for value in (*graph.value_info, *file.proto.graph.output)}
     for name, element_type in forced.items():
         value = onnx.helper.make_tensor_value_info(name + FORCED_SUFFIX, element_type, None)
         if name in known:  # some fusions only fire when they know the rank
             value.type.CopyFrom(known[name].type)
         graph.input.append(value)
+    _redirect(graph, forced)
+    return replace(file, proto=changed)
+
+
+def _redirect(graph: onnx.GraphProto, forced: Collection[str]) -> None:
     for node in graph.node:
         node.input[:] = [name + FORCED_SUFFIX if name in forced else name for name in node.input]
-    return changed
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _redirect(attribute.g, forced)

@@ -2,86 +2,226 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 import torch
+from torch import Tensor
 
 from pipeline.models import onnx_graph as nodes
+from pipeline.models import onnx_ops as ops
 from pipeline.models.base import Weight
+from pipeline.models.naming import ROLES
+from pipeline.models.onnx_grids import Grid, constant, grid_of, grid_of_integers, operand_grid
+from pipeline.models.onnx_units import Unit, former_name, read_units, stored_source
 
-_ROLE_INPUTS = {
-    "Conv": {"weight": 1, "bias": 2},
-    "ConvTranspose": {"weight": 1, "bias": 2},
-    "Gemm": {"weight": 1, "bias": 2},
-    "MatMul": {"weight": 1},  # a Linear on more than two axes is MatMul, then Add
-    "Add": {"bias": 1},
-}
+_SEEN_THROUGH = (ops.QUANTIZE, ops.DEQUANTIZE, "Transpose", "Reshape", "Cast")
 
 
-def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str, Weight]:
+@dataclass(frozen=True)
+class OnnxWeight(Weight):
+    zero_point: Tensor | None = None  # shaped like the scale
+    grid: Grid | None = None
+    layer: str | None = None  # the first that reads it
+
+    def rearranged(self, move: Callable[[Tensor], Tensor]) -> OnnxWeight:
+        scale, zero_point = (
+            move(part) if part is not None and part.ndim else part
+            for part in (self.scale, self.zero_point)
+        )
+        return replace(self, values=move(self.values), scale=scale, zero_point=zero_point)
+
+
+def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str, OnnxWeight]:
     """`names` tells weights from other constants, and says of each whether it is a buffer.
 
-    Without it, every stored float tensor is a weight.
+    Without it, every stored float tensor but a lone number or a quantizer's scale is a weight.
     """
-    found = dict(_layer_weights(graph))
-    for name, value in graph.initializers.items():
-        # A quantizer's scale and zero point are not weights.
-        uses = [use for use in value.uses() if not (nodes.is_quantizer(use.node) and use.idx)]
-        if name in found or not uses or (names is not None and name not in names):
+    found: dict[str, OnnxWeight] = {}
+    taken: set[ir.Value] = set()
+    for unit in read_units(graph):
+        layer = nodes.stamp_of(unit.main).key.layer
+        for name, value, own in _unit_weights(unit):
+            found.setdefault(name, replace(own, layer=layer))
+            taken.add(stored_source(value))
+    scales = _quantizer_parameters(graph)
+    aliases = [node.outputs[0] for node in graph if node.op_type == "Identity"]
+    for value in (*graph.initializers.values(), *aliases):
+        name = former_name(value) if names is None else str(value.name)
+        is_wanted = name in names if names is not None else value not in taken
+        if name in found or value in scales or not value.uses() or not is_wanted:
             continue
-        reader, position = uses[0]
-        weight = stored_weight(reader.outputs[0] if reader.op_type == nodes.DEQUANTIZE else value)
+        weight = _as_first_used(value)
         if weight and weight.values.is_floating_point() and (names or weight.values.ndim):
-            is_statistic = reader.op_type == "BatchNormalization" and position > 2
-            found[name] = Weight(
-                weight.values, weight.scale, names[name] if names else is_statistic
-            )
+            # The legacy exporter names a folded constant after its node.
+            is_buffer = names[name] if names else name.startswith("/")
+            found[name] = replace(weight, is_buffer=is_buffer)
     return found
 
 
-def _layer_weights(graph: ir.Graph) -> Iterator[tuple[str, Weight]]:
-    """Those of convs and linears, under the names that their stamps keep."""
-    for node in graph:
-        parameters = nodes.stamp_of(node).parameters if node.op_type in _ROLE_INPUTS else None
-        if parameters is None:
-            continue
-        for role, position in _ROLE_INPUTS[node.op_type].items():
-            name, weight = getattr(parameters, role), stored_weight(nodes.input_of(node, position))
-            if name and weight:
-                yield name, _permuted(weight, [1, 0]) if node.op_type == "MatMul" else weight
-
-
-def stored_weight(value: ir.Value | None) -> Weight | None:
+def stored_weight(value: ir.Value | None) -> OnnxWeight | None:
     """A stored tensor seen through any quantizers and transposes. None if it is not stored."""
-    array = nodes.constant(value)
+    array = constant(value)
     if array is not None:
-        return Weight(_tensor(array))
+        return OnnxWeight(_tensor(array))
     node = value.producer() if value else None
-    if node is None or node.op_type not in (nodes.QUANTIZE, nodes.DEQUANTIZE, "Transpose"):
-        return None
-    source = stored_weight(node.inputs[0])
-    if source is None:
+    source = stored_weight(node.inputs[0]) if node and node.op_type in _SEEN_THROUGH else None
+    if node is None or source is None:
         return None
     if node.op_type == "Transpose":
-        reverse = range(source.values.ndim)[::-1]
-        return _permuted(source, list(node.attributes.get_ints("perm", reverse)))
-    grid, array = nodes.grid_of(node), source.values.numpy()
+        order = list(node.attributes.get_ints("perm", range(source.values.ndim)[::-1]))
+        return source.rearranged(lambda tensor: tensor.permute(order))
+    if node.op_type == "Reshape":  # only a bias, which is read as a vector anyway
+        return source if source.values.ndim == 1 else None
+    if node.op_type == "Cast":
+        return source if source.values.is_floating_point() else None
+    grid = grid_of(node)
+    if grid is not None and node.op_type == ops.QUANTIZE:
+        return OnnxWeight(_tensor(grid.quantize(source.values.numpy())))
+    return _dequantized(source.values.numpy(), grid)
+
+
+def _unit_weights(unit: Unit) -> Iterator[tuple[str, ir.Value, OnnxWeight]]:
+    """Those whose layout or name differs from the file's, under the names that stamps keep."""
+    stamp = nodes.stamp_of(unit.main)
+    parts: dict[str, tuple[ir.Value | None, OnnxWeight | None]] = {}
+    if unit.op in nodes.WEIGHTED_OPS:
+        weight = _kernel(unit)
+        parts = {"weight": (unit.weight.value, weight), "bias": (unit.bias, _bias(unit, weight))}
+    elif unit.op == "Add" and stamp.parameters:
+        addend = next((o for o in ops.operands(unit.main) if o.value is unit.stored_addend), None)
+        parts = {"bias": (addend.value, _operand_weight(addend, 0))} if addend else {}
+    elif unit.op == "BatchNormalization":
+        parts = {
+            r: (v, stored_weight(v)) for r, v in zip(ROLES, unit.main.inputs[1:], strict=False)
+        }
+    elif unit.main.op_type == "DynamicQuantizeLSTM":  # it stores both matrices transposed
+        for position in (1, 2):
+            operand = ops.operand(unit.main, position)
+            parts[str(position)] = operand.value, _recurrent_kernel(operand)
+    for role, (value, weight) in parts.items():
+        if value is None or weight is None or not weight.values.ndim:
+            continue
+        name = getattr(stamp.parameters, role, None)
+        if role == "weight" and _is_transposed(unit, by_layer=bool(name)):
+            weight = weight.rearranged(lambda tensor: tensor.transpose(-2, -1))
+        if role == "bias":
+            weight = weight.rearranged(torch.flatten)
+        is_statistic = role in ("mean", "var")
+        yield (
+            name or former_name(stored_source(value)),
+            value,
+            replace(weight, is_buffer=is_statistic),
+        )
+
+
+def _is_transposed(unit: Unit, by_layer: bool) -> bool:
+    """Whether the file holds (inputs, outputs) where the tensor's name promises the reverse."""
+    is_gemm = ops.plain_op(unit.main) == "Gemm"
+    has_inputs_first = not unit.main.attributes.get_int("transB", 0) if is_gemm else True
+    if unit.op not in ("Gemm", "MatMul") or not has_inputs_first:
+        return False
+    if nodes.stamp_of(unit.main).members[0].type == "Conv1D":  # GPT-2 stores it that way too
+        return False
+    # Older quantizers transpose a Gemm's weight and leave it its name.
+    is_named = unit.weight.value and former_name(stored_source(unit.weight.value)).endswith(
+        "weight"
+    )
+    return by_layer or unit.is_transposed or bool(unit.op == "Gemm" and not is_gemm and is_named)
+
+
+def _kernel(unit: Unit) -> OnnxWeight | None:
+    if unit.main.op_type == "MatMulNBits":
+        return _unpacked(unit.main)
+    has_outputs_first = unit.op == "Conv" or unit.main.attributes.get_int("transB", 0)
+    weight = _operand_weight(unit.weight, 0 if has_outputs_first else 1)
+    return weight if weight and weight.values.ndim > 1 else None
+
+
+def _bias(unit: Unit, kernel: OnnxWeight | None) -> OnnxWeight | None:
+    """An integer operator's bias counts in steps of the product of its two scales."""
+    bias, scale = stored_weight(unit.bias), constant(ops.operand(unit.main, 0).scale)
+    if bias is None or bias.values.is_floating_point():
+        return bias
+    if scale is None or kernel is None or kernel.scale is None:
+        return None
+    grid = Grid(scale * kernel.scale.flatten().numpy(), np.zeros((), np.int32), axis=-1)
+    return _dequantized(bias.values.numpy(), grid)
+
+
+def _operand_weight(operand: ops.Operand, axis: int) -> OnnxWeight | None:
+    weight = stored_weight(operand.value)
+    if weight is None or weight.values.is_floating_point():
+        return weight
+    return _dequantized(weight.values.numpy(), operand_grid(operand, axis))
+
+
+def _recurrent_kernel(operand: ops.Operand) -> OnnxWeight | None:
+    values, scale, zero_point = map(constant, operand)
+    if values is None or scale is None or zero_point is None:
+        return None
+    shape = (len(values), -1, 1)  # for each direction, and perhaps for each output
+    grid = Grid(scale.reshape(shape), zero_point.reshape(shape), axis=2, block_size=values.shape[1])
+    return _dequantized(values.transpose(0, 2, 1), grid)
+
+
+def _unpacked(node: ir.Node) -> OnnxWeight | None:
+    """MatMulNBits packs each output's weights in blocks, low bits first."""
+    packed, scale, zero_point = map(constant, ops.operand(node, 1))
+    settings = (node.attributes.get_int(name, 0) for name in ("bits", "K", "N", "block_size"))
+    bits, inputs, outputs, block = settings
+    if packed is None or scale is None or bits not in (4, 8) or not (inputs and outputs and block):
+        return None
+
+    def unpack(array: np.ndarray) -> np.ndarray:
+        rows = array.reshape(outputs, -1)
+        return rows if bits == 8 else np.stack([rows & 15, rows >> 4], -1).reshape(outputs, -1)
+
+    scale = scale.reshape(outputs, -1)
+    if zero_point is not None and zero_point.dtype != np.uint8:
+        return None
+    zeros = np.full(scale.shape, 2 ** (bits - 1)) if zero_point is None else unpack(zero_point)
+    dtype = (ir.DataType.UINT4 if bits == 4 else ir.DataType.UINT8).numpy()
+    grid = Grid(scale.T, zeros[:, : scale.shape[1]].T.astype(dtype), axis=0, block_size=block)
+    return _dequantized(unpack(packed)[:, :inputs].T, grid)
+
+
+def _as_first_used(value: ir.Value) -> OnnxWeight | None:
+    array, reader = constant(value), value.uses()[0].node  # type: ignore[index]
+    if array is None:
+        return None
+    weight: OnnxWeight | None = OnnxWeight(_tensor(array))
+    if reader.op_type == ops.QUANTIZE:
+        rounded = (node for node in reader.successors() if node.op_type == ops.DEQUANTIZE)
+        weight = next((stored_weight(node.outputs[0]) for node in rounded), weight)
+    elif grid := grid_of_integers(value):
+        weight = _dequantized(array, grid)
+    while ops.is_quantizer(reader) and reader.successors():
+        reader = reader.successors()[0]
+    return weight and replace(weight, layer=nodes.stamp_of(reader).key.layer)
+
+
+def _quantizer_parameters(graph: ir.Graph) -> set[ir.Value | None]:
+    found: set[ir.Value | None] = {unit.weight.scale for unit in read_units(graph)}
+    for node in graph:
+        if ops.is_quantizer(node):
+            found.update(node.inputs[1:])
+        elif ops.is_integer_op(node):
+            found.update({*node.inputs} - {operand.value for operand in ops.operands(node)})
+    return found
+
+
+def _dequantized(array: np.ndarray, grid: Grid | None) -> OnnxWeight | None:
     if grid is None:
         return None
-    if node.op_type == nodes.QUANTIZE:
-        return Weight(_tensor(grid.quantize(array)))
-    return Weight(_tensor(grid.dequantize(array)), _tensor(grid.shaped(array)[0]))
+    scale, zero_point = map(_tensor, grid.shaped(array))
+    return OnnxWeight(_tensor(grid.dequantize(array)), scale, zero_point=zero_point, grid=grid)
 
 
-def _permuted(weight: Weight, order: list[int]) -> Weight:
-    scale = weight.scale
-    if scale is not None and scale.ndim:
-        scale = scale.permute(order)
-    return Weight(weight.values.permute(order), scale)
-
-
-def _tensor(array: np.ndarray) -> torch.Tensor:
+def _tensor(array: np.ndarray) -> Tensor:
+    """Types that numpy lacks, such as int4 and bfloat16, are widened."""
     is_native = np.issubdtype(array.dtype, np.number) or array.dtype == np.bool_
-    return torch.from_numpy(np.array(array, dtype=array.dtype if is_native else np.float32))
+    wide = np.int16 if "int" in array.dtype.name else np.float32
+    return torch.from_numpy(np.array(array, dtype=array.dtype if is_native else wide))

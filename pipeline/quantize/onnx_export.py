@@ -13,7 +13,7 @@ from onnx_ir.passes import common as passes
 from pipeline import progress
 from pipeline.data.batch import Data
 from pipeline.errors import InputError, describe
-from pipeline.models import graph_nodes, onnx_graph
+from pipeline.models import graph_nodes, onnx_graph, onnx_ops
 from pipeline.models.base import Model
 from pipeline.models.graph import GraphModel
 from pipeline.models.graph_flow import output_paths
@@ -90,7 +90,7 @@ def _keep_float_layers_float(graph: ir.Graph) -> None:
             node.inputs[0].producer(),
             not onnx_graph.has_quantized_weights(node),
         )
-        if has_float_weight and source and source.op_type == onnx_graph.DEQUANTIZE:
+        if has_float_weight and source and source.op_type == onnx_ops.DEQUANTIZE:
             stamp = replace(onnx_graph.stamp_of(node), parameters=None)
             barrier = ir.node("Sum", [node.inputs[0]], metadata_props={STAMP_KEY: stamp.to_json()})
             barrier.outputs[0].type, barrier.outputs[0].shape = (

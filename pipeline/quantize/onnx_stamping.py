@@ -12,6 +12,7 @@ from onnx_ir.passes import common as passes
 from onnxscript import optimizer
 
 from pipeline.models import onnx_graph as nodes
+from pipeline.models.onnx_ops import is_quantizer
 from pipeline.models.stamps import STAMP_KEY, Stamp
 
 _FX_NODE_NAME = re.compile(r"%(\w+) :")
@@ -70,7 +71,7 @@ def _fold(model: ir.Model) -> None:
     def should_fold(node: ir.Node) -> bool | None:
         # A folded weight would lose its name. A linear's transposed one is known by its stamp.
         reads_weight = any(value is not None and value.name in weights for value in node.inputs)
-        keeps = nodes.is_quantizer(node) or node.domain == _PIN_DOMAIN
+        keeps = is_quantizer(node) or node.domain == _PIN_DOMAIN
         return False if keeps or (reads_weight and node.op_type != "Transpose") else None
 
     model.graph.opset_imports[_PIN_DOMAIN] = 1
@@ -83,7 +84,7 @@ def _fold(model: ir.Model) -> None:
 def _stamp_new_nodes(graph: ir.Graph, by_value: Mapping[str | None, str]) -> None:
     """A node that replaces another keeps its value's name, but not its metadata."""
     for node in reversed(graph):
-        if nodes.is_quantizer(node):
+        if is_quantizer(node):
             node.metadata_props.pop(STAMP_KEY, None)
         elif STAMP_KEY not in node.metadata_props and node.domain != _PIN_DOMAIN:
             neighbours = (*node.successors(), *node.predecessors())

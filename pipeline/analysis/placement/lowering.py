@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import onnx
 import onnx_ir as ir
 from onnxscript import optimizer
 
 from pipeline.analysis.placement.ops import Op, Operand
 from pipeline.data.batch import Batch
 from pipeline.models import onnx_graph as nodes
+from pipeline.models import onnx_ops as ops
 from pipeline.models.binding import assign
 from pipeline.models.flow import Member
 from pipeline.models.onnx_model import OnnxModel
+from pipeline.models.onnx_units import Unit, read_units
 
 _LARGEST_SETTING = 64  # elements; larger constants are weights, whose values no rule needs
 
@@ -29,41 +30,37 @@ class LayerOp:
 def lower(model: OnnxModel, batch: Batch) -> list[LayerOp]:
     """In running order, at the batch's shapes. Quantizers only state precision, so they go."""
     shapes = _shapes_at(model, batch)
-    data = set(nodes.real_inputs(model.graph))
-    writers: dict[ir.Value, Op] = {}
-    lowered = []
-    for node, reads in nodes.data_nodes(model.graph):
-        data.update(node.outputs)
-        if nodes.is_quantizer(node):
-            if reads[0] in writers:
-                writers[node.outputs[0]] = writers[reads[0]]
-            continue
+    data = {*nodes.real_inputs(model.graph)}
+    data.update(value for node, _ in nodes.data_nodes(model.graph) for value in node.outputs)
+    lowered: dict[Unit, LayerOp] = {}
+    for unit in read_units(model.graph):
+        node = unit.main
+        inputs = [operand.value for operand in ops.operands(node)]
         op = Op(
-            node.op_type,
-            [
-                _operand(value, shapes, value not in data) if value else None
-                for value in node.inputs
-            ],
+            node.op_type if _scales_at_run_time(node) else ops.plain_op(node),
+            [_operand(value, shapes, value not in data) if value else None for value in inputs],
             [_operand(value, shapes, False) for value in node.outputs if value.name],
             {name: item.value for name, item in node.attributes.items()},
-            writers=[writers[value] for value in reads if value in writers],
+            writers=[lowered[writer].op for writer in unit.writers if writer is not None],
         )
-        for writer in dict.fromkeys(op.writers):
+        for writer in op.writers:
             writer.readers.append(op)
-        writers.update(dict.fromkeys(node.outputs, op))
-        weight = nodes.input_of(node, 1) if node.op_type in nodes.WEIGHTED_OPS else None
+        weight = unit.weight.value if unit.op in nodes.WEIGHTED_OPS else None
         has_float_weights = (
             weight is not None and weight not in data and not nodes.has_quantized_weights(node)
         )
-        lowered.append(LayerOp(op, nodes.stamp_of(node).members, has_float_weights))
-    return lowered
+        lowered[unit] = LayerOp(op, nodes.stamp_of(node).members, has_float_weights)
+    return list(lowered.values())
+
+
+def _scales_at_run_time(node: ir.Node) -> bool:
+    """Dynamic quantization keeps its own operator names, since no accelerator's table has it."""
+    return ops.is_integer_op(node) and ops.rounded_result(node) is None and node.op_type != "QGemm"
 
 
 def _shapes_at(model: OnnxModel, batch: Batch) -> dict[str, ir.Value]:
     """The values of a copy whose inputs are fixed, with the shape arithmetic folded away."""
-    proto = onnx.ModelProto()
-    proto.CopyFrom(model.proto)
-    fixed = ir.from_proto(proto)
+    fixed = model.file.editable()
     names = [spec.name for spec in model.inputs]
     positions = assign(batch, names, names)
     for spec, value in zip(model.inputs, nodes.real_inputs(fixed.graph), strict=True):
@@ -81,7 +78,7 @@ def _shapes_at(model: OnnxModel, batch: Batch) -> dict[str, ir.Value]:
 
 
 def _should_fold(node: ir.Node) -> bool | None:
-    return False if nodes.is_quantizer(node) else None
+    return False if ops.is_quantizer(node) else None
 
 
 def _operand(value: ir.Value, shapes: dict[str, ir.Value], is_constant: bool) -> Operand:

@@ -1,0 +1,38 @@
+"""Brings the models of one analysis to common layer names and a batch size that all can take."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.analysis.inputs import Models, named_models
+from pipeline.data.batch import Data
+from pipeline.data.loading import as_data
+from pipeline.models.base import Model
+
+
+def line_up(models: Models, data: Any, at_least: int = 1) -> tuple[dict[str, Model], Data]:
+    named, stream = named_models(models, at_least), as_data(data)
+    if sizes := [model.fixed_batch_size for model in named.values() if model.fixed_batch_size]:
+        stream = stream.with_batch_size(min(sizes))
+    return _with_common_names(named, stream), stream
+
+
+def _with_common_names(named: Mapping[str, Model], data: Data) -> dict[str, Model]:
+    """Models that know their names lend them to the rest, the least changed one first."""
+
+    def in_order_of_trust(name: str) -> tuple[bool, ...]:
+        model = named[name]
+        is_changed = model.provenance.precision != "float"
+        return model.names_are_inferred, bool(model.name_map), is_changed, model.provenance.fused
+
+    done: dict[str, Model] = {}
+    for name in sorted(named, key=in_order_of_trust):
+        model = named[name]
+        if model.names_are_inferred:
+            model = model.named_after(list(done.values()), data.first())
+        elif model.name_map:
+            layers = (member.layer for member in model.flow(data.first()).members())
+            model.name_map.require_keys_among({*layers, *model.weights()})
+        done[name] = model
+    return {name: done[name] for name in named}

@@ -1,0 +1,99 @@
+"""Runs batches of any size through a model that takes one size only."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from pipeline.data.batch import Batch, InputSpec
+from pipeline.errors import InputError
+from pipeline.models.base import Trace
+from pipeline.models.flow import Tap
+
+Tracer = Callable[[Batch, Collection[Tap], Mapping[Tap, Tensor]], Trace]
+
+# Kernels may sum a row in another order at the edge of a tile, and so round it the other way.
+_COPY_TOLERANCE = 0.02
+
+
+def fixed_batch_size(inputs: Sequence[InputSpec]) -> int | None:
+    lengths = {spec.shape[0] if spec.shape else None for spec in inputs}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def trace_at_size(
+    tracer: Tracer, size: int, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]
+) -> Trace:
+    """A short batch is filled with copies of its last sample, which are then cut off again.
+
+    A layer's tensor in which the copies cannot be found is left out.
+    """
+    if len(batch) == size or (len(batch) > size and (taps or forced)):
+        return tracer(batch, taps, forced)
+    if len(batch) > size:
+        starts = range(0, len(batch), size)
+        chunks = (_rows(batch, torch.arange(len(batch))[n : n + size]) for n in starts)
+        parts = [trace_at_size(tracer, size, chunk, (), {}).outputs for chunk in chunks]
+        return Trace({}, {path: torch.cat([p[path] for p in parts]) for path in parts[0]})
+    filling = Filling(len(batch), size)
+    filled = filling.fill(batch)
+    own = tracer(filled, forced, {}).layers if forced else {}
+    widened = {tap: filling.like(tensor, own[tap]) for tap, tensor in forced.items()}
+    trace = tracer(filled, taps, {tap: t for tap, t in widened.items() if t is not None})
+    layers = {tap: filling.cut(tensor) for tap, tensor in trace.layers.items()}
+    outputs = {path: filling.cut_output(path, t) for path, t in trace.outputs.items()}
+    return Trace({tap: tensor for tap, tensor in layers.items() if tensor is not None}, outputs)
+
+
+@dataclass(frozen=True)
+class Filling:
+    samples: int
+    size: int
+
+    def fill(self, batch: Batch) -> Batch:
+        return _rows(batch, self._order)
+
+    def cut(self, tensor: Tensor) -> Tensor | None:
+        axis = self._batch_axis(tensor)
+        if axis is None:
+            return None
+        return tensor.narrow(axis, 0, tensor.shape[axis] // self.size * self.samples)
+
+    def cut_output(self, path: str, tensor: Tensor) -> Tensor:
+        cut = self.cut(tensor)
+        if cut is None:
+            raise InputError(
+                f"the model takes batches of {self.size} only, and its output {path} does not keep "
+                f"the samples apart, so the last {self.samples} sample(s) cannot be run. Set the "
+                f"data's limit to a multiple of {self.size}."
+            )
+        return cut
+
+    def like(self, tensor: Tensor, filled: Tensor) -> Tensor | None:
+        """A tensor of the real samples, with copies where `filled` has them."""
+        axis, cut = self._batch_axis(filled), self.cut(filled)
+        if axis is None or cut is None or cut.shape != tensor.shape:
+            return None
+        by_sample = tensor.unflatten(axis, (self.samples, -1))
+        return by_sample.index_select(axis, self._order).flatten(axis, axis + 1)
+
+    @property
+    def _order(self) -> Tensor:
+        return torch.arange(self.size).clamp(max=self.samples - 1)
+
+    def _batch_axis(self, tensor: Tensor) -> int | None:
+        """The axis that ends in the copies. Heads or positions may be folded into it."""
+        axes = [axis for axis, length in enumerate(tensor.shape) if length % self.size == 0]
+        for axis in sorted(axes, key=lambda axis: tensor.shape[axis] != self.size):
+            by_sample = tensor.movedim(axis, 0).reshape(self.size, -1).double().nan_to_num(0, 0, 0)
+            copies = by_sample[self.samples - 1 :]
+            if (copies - copies[0]).norm() <= _COPY_TOLERANCE * copies.norm():
+                return axis
+        return None
+
+
+def _rows(batch: Batch, rows: Tensor) -> Batch:
+    return replace(batch, inputs=tuple(tensor[rows] for tensor in batch.inputs), labels=None)

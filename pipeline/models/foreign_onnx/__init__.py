@@ -1,0 +1,1 @@
+"""Names the layers of ONNX files that other tools wrote, from whatever traces are left in them."""

@@ -1,0 +1,236 @@
+"""Finds the guide's call for each layer of a foreign file: by name, then by graph structure."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Generic, TypeVar
+
+from pipeline.models import onnx_ops as ops
+from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Kind
+from pipeline.models.foreign_onnx.families import family, kind_of
+from pipeline.models.foreign_onnx.guide import Call, Guide
+from pipeline.models.foreign_onnx.layers import Layer
+from pipeline.models.onnx_units import after_quantizers, former_name, stored_source
+
+_Vertex = TypeVar("_Vertex", Layer, Call)
+_Anchors = frozenset[Layer | None]  # None stands for the model's inputs
+
+
+def align(layers: Sequence[Layer], guide: Guide) -> dict[Layer, list[Call]]:
+    """The calls that each layer stands for. Layers that one call gave are merged on the way."""
+    return _Alignment(layers, guide).run()
+
+
+class _Side(Generic[_Vertex]):
+    """One of the two graphs, and the layer that each of its vertices is matched with."""
+
+    def __init__(self, first_readers: list[_Vertex]) -> None:
+        self.matched: dict[_Vertex, Layer] = {}
+        self._first_readers: list[_Vertex] = first_readers
+
+    def anchors(self, vertex: _Vertex) -> _Anchors:
+        """The nearest matched layers that feed it."""
+        found: set[Layer | None] = set()
+        waiting, seen = [vertex], {vertex}
+        while waiting:
+            for writer in waiting.pop().writers:
+                if writer is None or writer in self.matched:
+                    found.add(self.matched[writer] if writer else None)
+                elif writer not in seen:
+                    seen.add(writer)
+                    waiting.append(writer)
+        return frozenset(found)
+
+    def free_below(self, vertex: _Vertex | None) -> list[_Vertex]:
+        """The unmatched vertices that it feeds, with no matched one in between."""
+        found: dict[_Vertex, None] = {}
+        waiting = list(self._first_readers if vertex is None else vertex.readers)
+        while waiting:
+            reader = waiting.pop()
+            if reader not in found and reader not in self.matched:
+                found[reader] = None
+                waiting += reader.readers
+        return list(found)
+
+    def earliest(self, vertices: list[_Vertex]) -> list[_Vertex]:
+        """Those that none of the others feeds."""
+        fed = {later for vertex in vertices for later in self.free_below(vertex)}
+        return [vertex for vertex in vertices if vertex not in fed]
+
+
+class _Alignment:
+    def __init__(self, layers: Sequence[Layer], guide: Guide) -> None:
+        self._layers, self._guide = layers, guide
+        self._ours = _Side([layer for layer in layers if None in layer.writers])
+        self._theirs = _Side(guide.first_readers)
+        self._calls: dict[Layer, list[Call]] = {}
+
+    def run(self) -> dict[Layer, list[Call]]:
+        self._match_names()
+        if not self._calls:  # with no name in common, nothing says that they are one model
+            return {}
+        for layer in self._layers:
+            if layer.units and layer not in self._calls:
+                self._match_structure(layer)
+            if layer in self._calls:
+                self._settle_bias(layer)
+            if layer in self._calls:
+                self._take_in_what_is_missing(layer)
+        for layer in [layer for layer in self._calls if self._may_hide_a_fold(layer)]:
+            self._unmatch(layer)
+        return self._calls
+
+    def _match_names(self) -> None:
+        guide = self._guide
+        counts = Counter(layer.members[0].layer for layer in self._layers)
+        for layer in self._layers:
+            own = layer.members[0]
+            call = guide.calls.get(own.key)
+            if layer.stamp is not None:
+                self._match(
+                    layer, [guide.calls[m.key] for m in layer.members if m.key in guide.calls]
+                )
+            elif call and own.is_module and counts[own.layer] == guide.call_counts[own.layer]:
+                is_by_scope = layer.place is not None and not layer.place.by_weight
+                if is_by_scope or layer.family == family(call.member.type):
+                    self._match(layer, [call])
+        theirs = _alone_by_name((call.parameters.weight, call) for call in guide.calls.values())
+        ours = _alone_by_name((_weight_name(layer), layer) for layer in self._layers)
+        for name, layer in ours.items():
+            is_free = layer not in self._calls and theirs.get(name) not in self._theirs.matched
+            if is_free and name in theirs and layer.kind is theirs[name].member.kind:
+                self._match(layer, [theirs[name]])
+
+    def _match_structure(self, layer: Layer) -> None:
+        """Both graphs must have equally many such operations between the same matched layers."""
+        if layer.kind is Kind.MOVE or not layer.is_whole:
+            return
+        anchors = self._ours.anchors(layer)
+        if not anchors:
+            return
+        start = next(iter(anchors))
+        scope = layer.place and layer.place.path
+        # Where the scope is known, only operations in it count.
+        ours = [
+            other
+            for other in self._ours.free_below(start)
+            if other.family == layer.family and other.kind is not Kind.MOVE
+            if scope is None or other.place is None or other.place.path == scope
+            if self._ours.anchors(other) == anchors
+        ]
+        theirs = [
+            call
+            for call in self._theirs.free_below(self._calls[start][-1] if start else None)
+            if family(call.member.type) == layer.family or _is_same_module(layer, call)
+            if scope in (None, call.scope) and self._theirs.anchors(call) == anchors
+        ]
+        if len(ours) != len(theirs) or layer not in ours:
+            return
+        if all(other.place for other in ours):
+            ours.sort(key=lambda other: other.place.position if other.place else ())
+            theirs.sort(key=lambda call: call.order)
+            self._match(layer, [theirs[ours.index(layer)]])
+        elif (
+            self._ours.earliest(ours) == [layer]
+            and len(first := self._theirs.earliest(theirs)) == 1
+        ):
+            self._match(layer, first)
+
+    def _settle_bias(self, layer: Layer) -> None:
+        """A matmul and its bias may be one layer on one side and two on the other."""
+        call = self._calls[layer][-1]
+        if layer.kind is not Kind.LINEAR or layer.stamp or len(self._calls[layer]) > 1:
+            return
+        if family(call.member.type) != "matmul" or call.parameters.computed:
+            return
+        has_bias = bool(layer.head.bias or layer.units[-1].stored_addend)
+        wants_bias = bool(call.parameters.bias) or call.member.type in ("addmm", "Conv1D")
+        following = call.next_in_line
+        if wants_bias and not has_bias:
+            adder = layer.readers[0] if len(layer.readers) == 1 else None
+            if adder and adder not in self._calls and adder.head.stored_addend:
+                layer.take(adder)  # with no adder, the exporter dropped a bias of zeros
+        elif has_bias and not wants_bias and following and following.member.kind is Kind.ADD:
+            self._match(layer, [following])
+
+    def _take_in_what_is_missing(self, layer: Layer) -> None:
+        """A BatchNorm may be folded into the weights, and a ReLU left to a quantizer's range."""
+        written = self._guide.relative.tensors.get(former_name(layer.units[-1].result))
+        line = self._free_line_after(layer)
+        keys = [call.member.key for call in line]
+        if written and written[:2] in keys:
+            self._match(layer, line[: keys.index(written[:2]) + 1])  # type: ignore[arg-type]
+        for call in self._free_line_after(layer):
+            is_norm = "batchnorm" in family(call.member.type) and layer.kind in WEIGHTED
+            is_activation = call.member.kind in ACTIVATIONS
+            if not (is_norm or is_activation) or self._may_follow(layer, is_norm):
+                break
+            self._match(layer, [call])
+
+    def _may_follow(self, layer: Layer, is_norm: bool) -> bool:
+        """Whether an unmatched reader could be the BatchNorm or ReLU, whole or in pieces."""
+        pieces = ("BatchNormalization", "Mul", "Sub") if is_norm else ("Relu", "Clip", "Max")
+        free = (r for r in layer.readers if r not in self._calls and r.writers == [layer])
+        return any(reader.head.op in pieces for reader in free)
+
+    def _may_hide_a_fold(self, layer: Layer) -> bool:
+        """An optimiser can fold a scaling into the conv before it, or into the one after it."""
+        line = self._free_line_after(layer)
+        scales = bool(line) and family(line[0].member.type) in ("mul", "add", "sub", "div")
+        has_it = any(reader not in self._calls for reader in layer.readers)
+        return layer.kind is Kind.CONV and scales and not has_it
+
+    def _free_line_after(self, layer: Layer) -> list[Call]:
+        line, call = [], self._calls[layer][-1].next_in_line
+        while call is not None and call not in self._theirs.matched:
+            line.append(call)
+            call = call.next_in_line
+        return line
+
+    def _match(self, layer: Layer, calls: list[Call]) -> None:
+        if calls and not any(call in self._theirs.matched for call in calls):
+            self._calls.setdefault(layer, []).extend(calls)
+            self._ours.matched[layer] = layer
+            self._theirs.matched.update(dict.fromkeys(calls, layer))
+
+    def _unmatch(self, layer: Layer) -> None:
+        del self._ours.matched[layer]
+        for call in self._calls.pop(layer):
+            del self._theirs.matched[call]
+
+
+def joins_its_activation(layer: Layer) -> bool:
+    """Whether a layer and the ReLU after it are one step.
+
+    Either the layer's quantizer already has the ReLU's range, so its output alone would look
+    clipped; or the runtime makes one integer kernel of the two, which a tap would prevent.
+    """
+    reader = layer.readers[0] if len(layer.readers) == 1 else None
+    results = list(after_quantizers(layer.units[-1].result))
+    if reader is None or reader.writers != [layer] or any(v.is_graph_output() for v in results):
+        return False
+    is_activation = reader.kind in ACTIVATIONS or reader.head.op == "Clip"
+    if not is_activation or len(reader.units) > 1 or kind_of(layer.units[-1]) is Kind.MOVE:
+        return False
+    users = (node for unit in (layer.units[-1], reader.head) for node in unit.result.consumers())
+    return ops.rounded_result(layer.units[-1].main) is not None or any(
+        node.op_type == ops.QUANTIZE for node in users
+    )
+
+
+def _is_same_module(layer: Layer, call: Call) -> bool:
+    """A call of a shared module of one operator, where the file has lost other calls of it."""
+    own = layer.members[0]
+    return own.is_module and own.layer == call.member.layer and len(layer.units) == 1
+
+
+def _weight_name(layer: Layer) -> str | None:
+    value = layer.head.weight.value
+    return former_name(stored_source(value)) if value and layer.kind in WEIGHTED else None
+
+
+def _alone_by_name(named: Iterable[tuple[str | None, _Vertex]]) -> dict[str, _Vertex]:
+    pairs = list(named)
+    counts = Counter(name for name, _ in pairs)
+    return {name: vertex for name, vertex in pairs if name and counts[name] == 1}

@@ -1,0 +1,76 @@
+"""One vocabulary for ONNX operators, torch functions and module classes."""
+
+from __future__ import annotations
+
+import re
+
+from pipeline.models import onnx_ops as ops
+from pipeline.models.flow import Kind
+from pipeline.models.onnx_grids import constant
+from pipeline.models.onnx_units import Unit, is_stored
+
+_MOVES = """
+    Cast CastLike Dropout Expand Flatten Identity Pad Reshape Slice Split Squeeze Transpose
+    Unsqueeze
+"""
+_KINDS = {
+    **dict.fromkeys(_MOVES.split(), Kind.MOVE),
+    "Conv": Kind.CONV,
+    "ConvTranspose": Kind.CONV_TRANSPOSE,
+    "Gemm": Kind.LINEAR,
+    "BatchNormalization": Kind.BATCH_NORM,
+    "Add": Kind.ADD,
+    "Relu": Kind.RELU,
+}
+_FUNCTIONS = {
+    "Gemm": "linear",
+    "MatMul": "matmul",
+    "Concat": "cat",
+    "Clip": "clamp",
+    "AveragePool": "avg_pool",
+    "GlobalAveragePool": "adaptive_avg_pool",
+    "ReduceMean": "mean",
+    "ReduceSum": "sum",
+    "Resize": "interpolate",
+    **{f"{name}Normalization": f"{name.lower()}_norm" for name in ("Batch", "Layer", "Instance")},
+}
+_SAME_FAMILY = {
+    "matmul": "linear gemm bmm mm addmm nondynamicallyquantizablelinear",
+    "conv": "convolution fusedconv",
+    "clip": "clamp hardtanh relu6",
+    "mean": "reducemean adaptiveavgpool globalaveragepool",
+    "avgpool": "averagepool",
+    "maxpool": "maxpoolwithindices",
+    "cat": "concat",
+    "sum": "reducesum",
+    "batchnorm": "batchnormalization",
+    "layernorm": "layernormalization",
+    "embedding": "gather",
+    "resize": "interpolate upsample upsamplenearest upsamplebilinear",
+}
+_FAMILIES = {name: head for head, names in _SAME_FAMILY.items() for name in names.split()}
+
+
+def family(name: str) -> str:
+    """The same for `Conv2d`, `conv1d` and `Conv`, or for `Linear`, `bmm` and `Gemm`."""
+    if name == "Conv1D":  # GPT-2's name for a Linear with transposed weights
+        return "matmul"
+    plain = re.sub(r"[123]d|_", "", name.lower())
+    return _FAMILIES.get(plain, plain)
+
+
+def function_of(unit: Unit) -> str:
+    """The torch function that most likely gave this operator."""
+    return _FUNCTIONS.get(unit.op) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", unit.op).lower()
+
+
+def kind_of(unit: Unit) -> Kind:
+    if unit.op == "Clip":
+        bounds = [constant(ops.input_of(unit.main, position)) for position in (1, 2)]
+        is_relu6 = [None if bound is None else bound.item() for bound in bounds] == [0, 6]
+        return Kind.RELU6 if is_relu6 else Kind.OTHER
+    if unit.op == "MatMul":
+        return Kind.LINEAR if is_stored(unit.weight.value) else Kind.OTHER
+    if unit.op == "Gather" and constant(unit.weight.value) is not None:
+        return Kind.MOVE
+    return _KINDS.get(unit.op, Kind.OTHER)

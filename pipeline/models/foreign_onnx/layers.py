@@ -1,0 +1,224 @@
+"""Groups a foreign file's operators into layers, as they would be named in torch."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from pipeline.models import naming
+from pipeline.models.flow import WEIGHTED, Kind, Member
+from pipeline.models.foreign_onnx.families import family, kind_of
+from pipeline.models.foreign_onnx.guide import Guide, parents
+from pipeline.models.foreign_onnx.places import Place
+from pipeline.models.onnx_units import Unit
+from pipeline.models.stamps import Stamp
+
+_SPECIAL_ENDS = ("multiheadattention", "lstm", "gru", "rnn")
+
+
+@dataclass(eq=False)
+class Layer:
+    units: list[Unit]
+    members: tuple[Member, ...]
+    place: Place | None = None
+    stamp: Stamp | None = None
+    # False when operators that lost their trace may belong to it, so its end is not known.
+    is_whole: bool = True
+    writers: list[Layer | None] = field(default_factory=list)  # None: an input of the model
+    readers: list[Layer] = field(default_factory=list)
+
+    @property
+    def head(self) -> Unit:
+        """The operator that does its main work."""
+        return next((unit for unit in self.units if kind_of(unit) is not Kind.MOVE), self.units[0])
+
+    @property
+    def kind(self) -> Kind:
+        return self.members[0].kind
+
+    @property
+    def family(self) -> str:
+        work = [unit for unit in self.units if kind_of(unit) is not Kind.MOVE]
+        is_plain = self.kind is not Kind.OTHER or len(work) < 2
+        return family(self.head.op if is_plain else self.members[0].type)
+
+    def take(self, reader: Layer) -> None:
+        """Make its only reader a part of it."""
+        self.units, self.readers, reader.units = self.units + reader.units, reader.readers, []
+        self.members += reader.members
+        for later in self.readers:
+            later.writers = [self if writer is reader else writer for writer in later.writers]
+
+
+def group_layers(
+    units: Sequence[Unit], stamps: Mapping[Unit, Stamp], places: Mapping[Unit, Place], guide: Guide
+) -> list[Layer]:
+    """In running order. An operator with no trace is a layer of its own, under its node's name."""
+    grouping = _Grouping(units, {u: p for u, p in places.items() if u not in stamps}, guide, stamps)
+    stamped = _grouped(stamps, lambda unit: stamps[unit].key)
+    layers = [Layer(group, stamps[group[0]].members, stamp=stamps[group[0]]) for group in stamped]
+    layers += [*grouping.modules(), *grouping.functions()]
+    owners = {unit: layer for layer in layers for unit in layer.units}
+    has_traces = bool(owners)
+    owners |= {u: Layer([u], (node_member(u, has_traces),)) for u in units if u not in owners}
+    for unit in units:
+        layer = owners[unit]
+        for writer in (owners[other] if other else None for other in unit.writers):
+            if writer is not layer and writer not in layer.writers:
+                layer.writers.append(writer)
+                if writer is not None:
+                    writer.readers.append(layer)
+    return [owners[unit] for unit in units if owners[unit].units[-1] is unit]
+
+
+def node_member(unit: Unit, has_traces: bool = True) -> Member:
+    """Among torch's names a reshape gets no row, as it gets none in torch."""
+    kind = kind_of(unit)
+    return Member(unit.name, 0, unit.op, kind, peers=int(has_traces and kind is Kind.MOVE))
+
+
+class _Grouping:
+    def __init__(
+        self,
+        units: Sequence[Unit],
+        places: dict[Unit, Place],
+        guide: Guide,
+        stamps: Mapping[Unit, Stamp],
+    ) -> None:
+        self._units, self._places, self._guide, self._stamps = units, places, guide, stamps
+        paths = {place.path for place in places.values()}
+        self._containers = {"", *guide.containers, *(p for path in paths for p in parents(path))}
+        leaves = {u: p.path if p.is_chosen else self._leaf(p.path) for u, p in places.items()}
+        self._leaves = {unit: leaf for unit, leaf in leaves.items() if leaf}
+
+    def modules(self) -> Iterator[Layer]:
+        for group in _grouped(self._in_order(self._leaves), self._leaves.get):
+            path = self._leaves[group[0]]
+            for number, call in enumerate(self._calls(self._with_lost_parts(path, group))):
+                place = replace(self._places[call[0]], path=path)
+                member = Member(path, number, self._type(path, call), _module_kind(call))
+                members = (member, *self._folded_norm(place))
+                yield Layer(call, members, place, is_whole=self._is_whole(call, member))
+
+    def functions(self) -> Iterator[Layer]:
+        places = {u: self._places[u] for u in self._in_order(self._places) if u not in self._leaves}
+        calls = _grouped(places, lambda unit: (places[unit].path, places[unit].operation))
+        calls.sort(key=lambda call: places[call[0]].order)
+        scopes = [(p.path, p.call or 0, p.function) for p in (places[call[0]] for call in calls)]
+        totals, seen = Counter(scopes), Counter[tuple[str, int, str]]()
+        for call, scope in zip(calls, scopes, strict=True):
+            path, number, function = scope
+            name = naming.operation_name(path, function, seen[scope])
+            seen[scope] += 1
+            kind = _module_kind(call)
+            if function in ("select", "index", "getitem"):
+                kind = Kind.MOVE
+            yield Layer(
+                call, (Member(name, number, function, kind, totals[scope]),), places[call[0]]
+            )
+
+    def _leaf(self, path: str) -> str | None:
+        """The module that is a layer and holds this path, if any."""
+        if path in self._guide.containers and path not in self._guide.modules:
+            return None
+        known = (outer for outer in (path, *parents(path)) if outer in self._guide.modules)
+        return next(known, None if path in self._containers else path)
+
+    def _with_lost_parts(self, path: str, group: list[Unit]) -> list[Unit]:
+        """What lies between two operators of a module that is called once belongs to it too."""
+        known = self._guide.call_counts[path]
+        if known > 1 or not (known or family(self._type(path, group)) in _SPECIAL_ENDS):
+            return group
+        below = self._lost_from(group, lambda unit: unit.readers)
+        inside = below & self._lost_from(group, lambda unit: unit.writers) if below else set()
+        for unit in inside:
+            self._places[unit] = replace(self._places[group[0]], operation=unit.name, call=None)
+            self._leaves[unit] = path
+        return self._in_order({*group, *inside}) if inside else group
+
+    def _lost_from(
+        self, start: Iterable[Unit], neighbours: Callable[[Unit], Iterable[Unit | None]]
+    ) -> set[Unit]:
+        found: set[Unit] = set()
+        waiting = list(start)
+        while waiting:
+            lost = [u for u in neighbours(waiting.pop()) if u and self._is_lost(u)]
+            waiting += [unit for unit in lost if unit not in found]
+            found.update(lost)
+        return found
+
+    def _calls(self, group: list[Unit]) -> list[list[Unit]]:
+        """One module's operators, call by call."""
+        places = self._places
+        if self._guide.call_counts[self._leaves[group[0]]] == 1 and not places[group[0]].by_weight:
+            return [group]
+        if all(places[unit].call is not None for unit in group):
+            calls = _grouped(group, lambda unit: places[unit].call)
+            return sorted(calls, key=lambda call: places[call[0]].call or 0)
+        if all(self._is_one_function(places[unit], self._leaves[unit]) for unit in group):
+            calls = _grouped(group, lambda unit: places[unit].operation)
+        else:
+            calls = _connected(group)
+        return sorted(calls, key=lambda call: places[call[0]].order)
+
+    def _is_one_function(self, place: Place, leaf: str) -> bool:
+        if place.is_chosen:
+            return True
+        if place.by_weight:
+            return family(self._type(leaf, [])) not in _SPECIAL_ENDS
+        return family(place.function) == family(place.type or "")
+
+    def _type(self, path: str, call: Sequence[Unit]) -> str:
+        if path in self._guide.modules:
+            return self._guide.modules[path].type
+        stated = (self._places[unit].type for unit in call)
+        work = (unit.op for unit in call if kind_of(unit) is not Kind.MOVE)
+        is_plain = _module_kind(call) is not Kind.OTHER or len(call) == 1
+        return next(filter(None, stated), None) or (next(work, "") if is_plain else "") or "Module"
+
+    def _folded_norm(self, place: Place) -> list[Member]:
+        is_module = place.folded and place.folded not in self._containers
+        if self._guide.calls or not place.folded or not is_module:
+            return []  # a guide tells more exactly
+        return [Member(place.folded, 0, "BatchNorm", Kind.BATCH_NORM)]
+
+    def _is_whole(self, call: list[Unit], member: Member) -> bool:
+        last, own = call[-1], family(member.type)
+        place = self._places[last]
+        ends_its_function = last.name == f"node_{place.operation}" and family(place.function) == own
+        is_recognised = own in (family(last.op), *_SPECIAL_ENDS) or ends_its_function
+        if place.is_chosen or is_recognised or (own == "matmul" and member.kind is Kind.LINEAR):
+            return True
+        lost = (u for unit in call for u in unit.readers if self._is_lost(u))
+        return not place.by_weight and all(kind_of(u) in {*WEIGHTED, Kind.MOVE} for u in lost)
+
+    def _is_lost(self, unit: Unit) -> bool:
+        return unit not in self._places and unit not in self._stamps
+
+    def _in_order(self, chosen: Iterable[Unit]) -> list[Unit]:
+        wanted = set(chosen)
+        return [unit for unit in self._units if unit in wanted]
+
+
+def _module_kind(call: Sequence[Unit]) -> Kind:
+    work = [unit for unit in call if kind_of(unit) is not Kind.MOVE]
+    if len(work) == 2 and kind_of(work[0]) is Kind.LINEAR and work[1].stored_addend:
+        return Kind.LINEAR
+    return Kind.OTHER if len(work) > 1 else kind_of(work[0]) if work else Kind.MOVE
+
+
+def _grouped(units: Iterable[Unit], key: Callable[[Unit], Hashable]) -> list[list[Unit]]:
+    groups: dict[Hashable, list[Unit]] = defaultdict(list)
+    for unit in units:
+        groups[key(unit)].append(unit)
+    return list(groups.values())
+
+
+def _connected(units: Sequence[Unit]) -> list[list[Unit]]:
+    """Groups in which the operators feed one another. The order is kept."""
+    labels = {unit: number for number, unit in enumerate(units)}
+    for unit in units:
+        joined = {labels[writer] for writer in unit.writers if writer in labels}
+        labels.update({u: labels[unit] for u, label in labels.items() if label in joined})
+    return _grouped(units, labels.get)

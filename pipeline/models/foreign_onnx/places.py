@@ -1,0 +1,200 @@
+"""Finds where in the torch model each operator came from."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx
+import onnx_ir as ir
+
+from pipeline.models import onnx_ops as ops
+from pipeline.models.flow import Kind
+from pipeline.models.foreign_onnx.families import family, function_of, kind_of
+from pipeline.models.foreign_onnx.guide import Guide
+from pipeline.models.name_map import NameMap
+from pipeline.models.naming import function_name
+from pipeline.models.onnx_units import Unit, former_name, is_stored, stored_source
+from pipeline.models.stamps import STAMP_KEY, Stamp, parse_stamp
+
+_SCOPES, _CLASSES = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"
+_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+_NUMBERED = re.compile(r"(.*?)(?:_(\d+))?")
+_OWNED = re.compile(r"([\w.]+)\.(?:in_proj_)?(?:weight|bias)")
+_OWNERS = ("conv", "convtranspose", "matmul", "batchnorm", "layernorm", "embedding")
+
+
+@dataclass(frozen=True)
+class Place:
+    path: str  # of the innermost module
+    function: str
+    operation: str  # the same in every operator that one call of a torch function gave
+    order: int = 0  # among the module's calls of that function
+    call: int | None = None  # of the module, where the file says
+    type: str | None = None  # the module's class, where the file says
+    by_weight: bool = False  # all that is known is whose weight it reads
+    is_chosen: bool = False  # by the user; the path is then a layer's whole name
+    folded: str | None = None  # a later module that the exporter folded into it
+
+    @property
+    def position(self) -> tuple[int, int]:
+        return self.call or 0, self.order
+
+
+def stamps_of(units: Sequence[Unit], guide: Guide) -> dict[Unit, Stamp]:
+    """Layers known for sure: from the file that this one was made from, or from our own export."""
+    inherited = guide.relative.stamps
+    if inherited:
+        return {unit: inherited[unit.name] for unit in units if unit.name in inherited}
+    own = {unit: unit.main.metadata_props.get(STAMP_KEY) for unit in units}
+    return {unit: parse_stamp(text) for unit, text in own.items() if text}
+
+
+def places_of(
+    units: Sequence[Unit], guide: Guide, names: NameMap, proto: onnx.ModelProto
+) -> dict[Unit, Place]:
+    """The user's `names` may be those of nodes, or of the modules that the file tells of."""
+    legacy, origins = _LegacyNames(units, guide, names), _folded_origins(proto)
+    outputs = [value.name for value in proto.graph.output]
+    places: dict[Unit, Place] = {}
+    for unit in units:
+        owner = _owner_of_weights(unit, origins)
+        place = _from_metadata(unit) or legacy.place(unit, owner)
+        if place and _is_folded_into(unit, place):
+            place = replace(_by_weight(unit, owner), folded=place.path) if owner else None
+        if place := place or (_by_weight(unit, owner) if owner else None):
+            places[unit] = place
+    # The dynamo exporter names a call's last node after the call, and quantizers keep the name.
+    by_operation = {f"node_{place.operation}": place for place in places.values()}
+    unplaced = [unit for unit in units if unit not in places]
+    places |= {unit: by_operation[unit.name] for unit in unplaced if unit.name in by_operation}
+    for unit in units:
+        _join_bias(unit, places, origins)
+    own_names = (name for unit in units for name in (unit.name, unit.main.name or ""))
+    names.require_keys_among({*own_names, *(place.path for place in places.values()), *outputs})
+    places = {unit: replace(place, path=names(place.path)) for unit, place in places.items()}
+    for unit in units:
+        chosen = names.entries.get(unit.main.name or "") or names.entries.get(unit.name)
+        if chosen:
+            places[unit] = Place(chosen, function_of(unit), unit.name, is_chosen=True)
+    return places
+
+
+def _folded_origins(proto: onnx.ModelProto) -> dict[str, str]:
+    """The weight behind each constant that the dynamo exporter made by transposing one."""
+    notes = ((v.name, note) for v in proto.graph.value_info for note in v.metadata_props)
+    sources = {name: _listed(note.value) for name, note in notes if note.key == _FOLDED_FROM}
+    return {name: found[0] for name, found in sources.items() if len(found) == 1}
+
+
+def _from_metadata(unit: Unit) -> Place | None:
+    """The dynamo exporter lists the modules around a node, and then the torch call itself."""
+    notes = unit.main.metadata_props
+    scopes, classes = _listed(notes.get(_SCOPES)), _listed(notes.get(_CLASSES))
+    if len(scopes) < 2:
+        return None
+    function, order = _split_number(scopes[-1])
+    module = classes[-2].rpartition(".")[2] if len(classes) > 1 else None
+    return Place(scopes[-2], function_name(function), scopes[-1], order, type=module)
+
+
+def _is_folded_into(unit: Unit, place: Place) -> bool:
+    """A merged node has the scope of the last of its parts."""
+    if place.by_weight or unit.op not in ("Conv", "ConvTranspose", "Gemm"):
+        return False
+    own = family(place.function)
+    return own == "batchnorm" or (unit.op != "Gemm" and not own.startswith("conv"))
+
+
+def _by_weight(unit: Unit, path: str) -> Place:
+    return Place(path, function_of(unit), unit.name, by_weight=True)
+
+
+def _owner_of_weights(unit: Unit, origins: Mapping[str, str]) -> str | None:
+    if family(unit.op) not in _OWNERS:
+        return None
+    own = ops.operand(unit.main, 0).value if unit.op == "Gather" else unit.weight.value
+    return _owner(own, origins) or _owner(unit.bias, origins)
+
+
+def _owner(value: ir.Value | None, origins: Mapping[str, str]) -> str | None:
+    """The module that a stored tensor is named after."""
+    if value is None or not is_stored(value):
+        return None
+    name = former_name(stored_source(value))
+    match = _OWNED.fullmatch(origins.get(name, name))
+    return match[1] if match else None
+
+
+def _join_bias(unit: Unit, places: dict[Unit, Place], origins: Mapping[str, str]) -> None:
+    """A Linear on more than two axes is a MatMul and an Add. Either may have lost its trace."""
+    product = unit.writers[0] if len(unit.writers) == 1 and unit.stored_addend else None
+    if product is None or product.op != "MatMul" or kind_of(product) is not Kind.LINEAR:
+        return
+    if len(product.readers) > 1:
+        return
+    owner, own, other = _owner(unit.stored_addend, origins), places.get(unit), places.get(product)
+    if own is not None:
+        if family(own.function) == "matmul" or (other is None and owner == own.path):
+            places[product] = own if other is None or other.by_weight else other
+    elif other is not None and owner in (None, other.path):
+        places[unit] = other
+    elif other is None and owner:
+        places[unit] = places[product] = _by_weight(product, owner)
+
+
+class _LegacyNames:
+    """The TorchScript exporter names a node like `/layer1/layer1.0/relu_1/Relu`.
+
+    Each part is a called module's path from its last word on, so modules that are never called
+    are missing. The last module has `_n` appended from its second call on.
+    """
+
+    def __init__(self, units: Sequence[Unit], guide: Guide, name_map: NameMap) -> None:
+        self._guide, self._name_map = guide, name_map
+        names = [unit.name.split("/")[1:-1] for unit in units if unit.name.startswith("/")]
+        self._scopes = {tuple(parts) for parts in names}
+        self._parents = {tuple(parts[:n]) for parts in names for n in range(len(parts))}
+
+    def place(self, unit: Unit, owner: str | None) -> Place | None:
+        if not unit.name.startswith("/"):
+            return None
+        *parts, operator = unit.name.split("/")[1:]
+        path, call = self._module(parts, owner) if parts else ("", 0)
+        return Place(path, function_of(unit), unit.name, _split_number(operator)[1], call)
+
+    def _module(self, parts: list[str], owner: str | None) -> tuple[str, int | None]:
+        stem, number = _split_number(parts[-1])
+        literal, repeated = _joined(parts), _joined([*parts[:-1], stem])
+        readings = [(literal, 0), *([(repeated, number)] if number else [])]
+        for path, call in readings:
+            if self._guide.knows(self._name_map(path)) or path == owner:
+                return path, call
+        for last in (parts[-1], stem):
+            if owner and owner.endswith(f".{last}"):
+                return owner, None
+        for path, call in readings:
+            if not self._name_map and (full := self._guide.completed(path)):
+                return full, call
+        is_repeat = (*parts[:-1], stem) in self._scopes and tuple(parts) not in self._parents
+        return readings[-1] if is_repeat else readings[0]
+
+
+def _joined(parts: Sequence[str]) -> str:
+    """`layer1`, `layer1.0`, `conv1` give `layer1.0.conv1`."""
+    pairs = zip(["", *parts], parts, strict=False)
+    return ".".join(part.removeprefix(f"{before}.") for before, part in pairs)
+
+
+def _split_number(name: str) -> tuple[str, int]:
+    match = _NUMBERED.fullmatch(name)
+    return (match[1], int(match[2] or 0)) if match else (name, 0)
+
+
+def _listed(text: str | None) -> list[str]:
+    try:
+        return [str(item) for item in ast.literal_eval(text or "[]")]
+    except (ValueError, SyntaxError, TypeError):
+        return []

@@ -1,0 +1,135 @@
+"""Stamps a foreign graph as our own export would have, so that the rest reads both alike."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from pipeline.models import onnx_graph as nodes
+from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Key, Kind, Parameters, Tap
+from pipeline.models.foreign_onnx import outputs
+from pipeline.models.foreign_onnx.alignment import align, joins_its_activation
+from pipeline.models.foreign_onnx.guide import Call, Guide, Relative
+from pipeline.models.foreign_onnx.layers import Layer, group_layers, node_member
+from pipeline.models.foreign_onnx.places import places_of, stamps_of
+from pipeline.models.name_map import NameMap
+from pipeline.models.naming import ROLES
+from pipeline.models.onnx_files import OnnxFile
+from pipeline.models.onnx_units import (
+    Unit,
+    before_quantizers,
+    former_name,
+    is_stored,
+    read_units,
+    stored_source,
+)
+from pipeline.models.patterns import bias_name
+from pipeline.models.stamps import STAMP_KEY, Stamp
+
+_SHARE_OF_A_RELATIVE = 0.9  # tools add a few nodes of their own, such as casts
+
+
+def stamp_file(file: OnnxFile, guide: Guide, names: NameMap) -> tuple[ir.Graph, list[str]]:
+    """The stamped graph, and the paths of the model's outputs."""
+    graph = file.editable().graph
+    units = read_units(graph)
+    places = places_of(units, guide, names, file.proto)
+    layers = group_layers(units, stamps_of(units, guide), places, guide)
+    calls = align(layers, guide)
+    for layer in layers:
+        if layer in calls:
+            layer.members = tuple(call.member for call in calls[layer])
+        elif layer.units and any(member.key in guide.calls for member in layer.members):
+            layer.members = (node_member(layer.head),)  # its name must not pair it by chance
+    for layer in layers:
+        if layer.units and joins_its_activation(layer):
+            _join_activation(layer, calls)
+    for node in graph:
+        node.metadata_props.pop(nodes.OUTPUTS_KEY, None)
+    writers: dict[ir.Node | None, Key] = {}
+    for layer in (layer for layer in layers if layer.units):
+        stamp = Stamp(layer.members, parameters=_parameters(layer, calls.get(layer, [])))
+        stamp = replace(stamp, source=_source(layer, calls.get(layer, [])))
+        for node in (node for unit in layer.units for node in unit.nodes):
+            node.metadata_props[STAMP_KEY], writers[node] = stamp.to_json(), stamp.key
+        last = calls[layer][-1] if layer in calls else None
+        for path, value in outputs.layer_outputs(layer, last, guide).items():
+            _mark(value, path)
+    last_writers = [writers.get(before_quantizers(value).producer()) for value in graph.outputs]
+    output_names = [str(value.name) for value in graph.outputs]
+    return graph, outputs.model_outputs(output_names, last_writers, guide, names)
+
+
+def relative_of(graph: ir.Graph, other: ir.Graph, paths: Sequence[str]) -> Relative | None:
+    """The names in `other`, a stamped graph, if `graph` was made from it or from the same file."""
+    known = {unit.name: unit for unit in read_units(other)}
+    own = [unit for unit in read_units(graph) if node_member(unit).kind is not Kind.MOVE]
+    lacking = [unit for unit in own if not _is_alike(unit, known.get(unit.name))]
+    # A layer that the other has folded away would be counted twice.
+    has_more = any(node_member(u).kind in {*ACTIVATIONS, Kind.BATCH_NORM} for u in lacking)
+    if not own or has_more or len(lacking) > (1 - _SHARE_OF_A_RELATIVE) * len(own):
+        return None
+    tensors = {
+        former_name(value): Tap(*nodes.stamp_of(node).key, path)
+        for node in other
+        for path, value in nodes.layer_outputs(node).items()
+    }
+    strays = {unit.name for unit in lacking}
+    return Relative(
+        {name: nodes.stamp_of(unit.main) for name, unit in known.items() if name not in strays},
+        tensors,
+        {str(value.name): path for value, path in zip(other.outputs, paths, strict=True)},
+    )
+
+
+def _is_alike(unit: Unit, other: Unit | None) -> bool:
+    return other is not None and (unit.op == other.op or {unit.op, other.op} == {"Gemm", "MatMul"})
+
+
+def _join_activation(layer: Layer, calls: dict[Layer, list[Call]]) -> None:
+    reader = layer.readers[0]
+    layer.take(reader)
+    if layer in calls and reader in calls:
+        calls[layer] += calls.pop(reader)
+
+
+def _source(layer: Layer, calls: Sequence[Call]) -> str | None:
+    return calls[0].source if calls else layer.stamp.source if layer.stamp else None
+
+
+def _mark(value: ir.Value, path: str) -> None:
+    node = value.producer()
+    assert node is not None
+    marks = json.loads(node.metadata_props.get(nodes.OUTPUTS_KEY, "{}"))
+    node.metadata_props[nodes.OUTPUTS_KEY] = json.dumps({**marks, value.index(): path})
+
+
+def _parameters(layer: Layer, calls: Sequence[Call]) -> Parameters | None:
+    """The names for the layer's stored tensors: the guide's, torch's usual ones, or the file's."""
+    head, kind = layer.head, layer.kind
+    if kind not in (*WEIGHTED, Kind.BATCH_NORM) or node_member(head).kind is not kind:
+        return None
+    folds = (Kind.BATCH_NORM, Kind.ADD if kind is Kind.LINEAR else None, *ACTIVATIONS)
+    if any(member.kind not in folds for member in layer.members[1:]):
+        return None  # the weights hold more than the guide's layer of that name
+    if kind is Kind.BATCH_NORM:
+        values = dict(zip(ROLES, head.main.inputs[1:], strict=False))
+    else:
+        addends = (unit.stored_addend for unit in layer.units)
+        values = {
+            "weight": head.weight.value,
+            "bias": head.bias or next(filter(None, addends), None),
+        }
+    given = {role: value for role, value in values.items() if value is not None}
+    names = {role: former_name(stored_source(v)) for role, v in given.items() if is_stored(v)}
+    theirs = calls[0].parameters if calls else layer.stamp and layer.stamp.parameters
+    if theirs and theirs.weight:
+        theirs = replace(theirs, bias=bias_name(theirs))
+        names = {role: getattr(theirs, role) or name for role, name in names.items()}
+    elif layer.place and layer.members[0].is_module and not calls:
+        names = {role: f"{layer.members[0].layer}.{ROLES[role]}" for role in names}
+    eps = head.main.attributes.get_float("epsilon", 1e-5)
+    return Parameters(**names, eps=eps, computed=len(names) < len(given))

@@ -1,0 +1,97 @@
+"""An ONNX model with its side files, which may be too large to hold in one protobuf."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx import external_data_helper as external
+
+from pipeline.errors import InputError, describe
+
+# A protobuf holds 2 GB, and each session gets a copy of it. The rest is read from disk in place.
+MAX_BYTES_HELD = 2**29
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    proto: onnx.ModelProto
+    path: Path | None = None  # set while some tensors are still in side files
+
+    @classmethod
+    def read(cls, path: Path) -> OnnxFile:
+        try:
+            proto = onnx.load(path, format="protobuf", load_external_data=False)
+        except Exception as error:
+            raise InputError(f"cannot read {path} as ONNX: {describe(error)}") from error
+        if not proto.graph.output:
+            raise InputError(f"cannot read {path} as ONNX: it holds no graph")
+        path = path.absolute()
+        sizes = [(_checked_size(tensor, path), tensor) for tensor in _outside(proto.graph)]
+        held = 0
+        for size, tensor in sorted(sizes, key=lambda item: item[0]):
+            held += size
+            if held > MAX_BYTES_HELD:
+                return cls(proto, path)
+            _take_in(tensor, path)
+        return cls(proto)
+
+    @classmethod
+    def of(cls, proto: onnx.ModelProto) -> OnnxFile:
+        if tensor := next(_outside(proto.graph), None):
+            side_file = external.ExternalDataInfo(tensor).location
+            raise InputError(f"the model's weights are in {side_file}. Give the .onnx file's path.")
+        return cls(proto)
+
+    def editable(self) -> ir.Model:
+        """A graph of its own that shares the stored tensors."""
+        model = ir.from_proto(self.proto)
+        if self.path is not None:
+            ir.external_data.set_base_dir(model.graph, self.path.parent)
+        return model
+
+    def write(self, path: Path) -> Path:
+        onnx.save(self.proto, path)
+        if self.path is not None and self.path.parent != path.absolute().parent:
+            for name in {external.ExternalDataInfo(t).location for t in _outside(self.proto.graph)}:
+                (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.path.parent / name, path.parent / name)
+        return path
+
+
+def _outside(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from filter(external.uses_external_data, graph.initializer)
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        yield from filter(external.uses_external_data, (attribute.t, *attribute.tensors))
+        for inner in (attribute.g, *attribute.graphs) if attribute.HasField("g") else ():
+            yield from _outside(inner)
+
+
+def _checked_size(tensor: onnx.TensorProto, model: Path) -> int:
+    info = external.ExternalDataInfo(tensor)
+    if Path(info.location).is_absolute() or ".." in Path(info.location).parts:
+        raise InputError(f"{model} keeps weights in {info.location}, which is outside its folder")
+    side_file = model.parent / info.location
+    if not side_file.is_file():
+        raise InputError(f"{model} keeps its weights in {side_file}, which is missing")
+    size = ir.serde.deserialize_tensor(tensor).nbytes
+    if side_file.stat().st_size < (info.offset or 0) + size:
+        raise InputError(
+            f"{side_file} is too short to hold '{tensor.name}' of {model.name}. It is cut off, "
+            "or belongs to another model."
+        )
+    return size
+
+
+def _take_in(tensor: onnx.TensorProto, model: Path) -> None:
+    # onnx's own reader refuses links, and the Hugging Face cache consists of them.
+    info = external.ExternalDataInfo(tensor)
+    with (model.parent / info.location).open("rb") as file:
+        file.seek(info.offset or 0)
+        tensor.raw_data = file.read(ir.serde.deserialize_tensor(tensor).nbytes)
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]

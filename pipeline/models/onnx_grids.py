@@ -1,0 +1,119 @@
+"""The scale and zero point that give an ONNX graph's integer tensors their meaning."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.models import onnx_ops as ops
+
+# They rearrange or pick integers, so the meaning of their first input is that of their output.
+_MOVERS = """
+    AveragePool Clip DepthToSpace Expand Flatten Gather Identity MaxPool Pad Relu Reshape Resize
+    Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze
+"""
+_KEEPS_GRID = frozenset(_MOVERS.split())
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A scale and zero point: one of each, or one for each position or block along `axis`."""
+
+    scale: np.ndarray
+    zero_point: np.ndarray
+    axis: int
+    block_size: int = 0
+
+    @property
+    def limits(self) -> tuple[int, int] | None:
+        """None for a float8 type."""
+        if "int" not in self.zero_point.dtype.name:
+            return None
+        limits = ml_dtypes.iinfo(self.zero_point.dtype)
+        return int(limits.min), int(limits.max)
+
+    def dequantize(self, values: np.ndarray) -> np.ndarray:
+        scale, zero_point = self.shaped(values)
+        return (values.astype(np.float32) - zero_point.astype(np.float32)) * scale
+
+    def quantize(self, values: np.ndarray) -> np.ndarray:
+        scale, zero_point = self.shaped(values)
+        if self.limits is None:
+            largest = float(ml_dtypes.finfo(zero_point.dtype).max)
+            return np.clip(values / scale, -largest, largest).astype(zero_point.dtype)
+        steps = np.nan_to_num(np.rint(values / scale) + zero_point.astype(np.float32))
+        return np.clip(steps, *self.limits).astype(zero_point.dtype)
+
+    def shaped(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Both, ready to broadcast against `values`."""
+
+        def shape(given: np.ndarray) -> np.ndarray:
+            if given.size == 1:
+                return given.reshape(())
+            axis = self.axis % values.ndim
+            if self.block_size:
+                return given.take(np.arange(values.shape[axis]) // self.block_size, axis)
+            return given.reshape([-1 if i == axis else 1 for i in range(values.ndim)])
+
+        return shape(self.scale).astype(np.float32), shape(self.zero_point)
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    """The legacy exporter stores equal tensors once, and gives the rest an Identity."""
+    while value is not None and (node := value.producer()) and node.op_type == "Identity":
+        value = node.inputs[0]
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def operand_grid(operand: ops.Operand, axis: int = 1, block_size: int = 0) -> Grid | None:
+    """None when the parameters are worked out at run time, or there are none."""
+    scale, zero_point = constant(operand.scale), constant(operand.zero_point)
+    if operand.zero_point is None:
+        dtype = operand.value.dtype if operand.value else None
+        zero_point = np.zeros((), dtype.numpy() if dtype else np.uint8)
+    if scale is None or zero_point is None or (scale.ndim > 1 and not block_size):
+        return None
+    return Grid(scale, zero_point, axis, block_size)
+
+
+def grid_of(node: ir.Node) -> Grid | None:
+    """That of a QuantizeLinear or DequantizeLinear node."""
+    integers = node.inputs[0] if node.op_type == ops.DEQUANTIZE else node.outputs[0]
+    operand = ops.Operand(integers, ops.input_of(node, 1), ops.input_of(node, 2))
+    axis, block_size = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
+    return operand_grid(operand, axis, block_size)
+
+
+def grid_of_integers(value: ir.Value) -> Grid | None:
+    """None for any tensor that does not stand for real numbers."""
+    # The readers' parameters come first, since they decide what the integers mean from here on.
+    return _as_read(value) or _as_written(value)
+
+
+def _as_read(value: ir.Value) -> Grid | None:
+    for node, position in value.uses():
+        if node.op_type == ops.DEQUANTIZE and position == 0:
+            return grid_of(node)
+        for operand in ops.operands(node) if ops.is_integer_op(node) else ():
+            if operand.value is value and operand.scale is not None:
+                return operand_grid(operand)
+    for node, position in value.uses():
+        grid = _as_read(node.outputs[0]) if node.op_type in _KEEPS_GRID and not position else None
+        if grid and grid.scale.size == 1:
+            return grid
+    return None
+
+
+def _as_written(value: ir.Value) -> Grid | None:
+    node = value.producer()
+    while node is not None and node.op_type in _KEEPS_GRID and node.inputs[0] is not None:
+        node = node.inputs[0].producer()
+    if node is None:
+        return None
+    result = ops.rounded_result(node)
+    grid = grid_of(node) if node.op_type == ops.QUANTIZE else result and operand_grid(result)
+    return grid if grid and (grid.scale.size == 1 or node is value.producer()) else None

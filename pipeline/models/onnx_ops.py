@@ -1,0 +1,93 @@
+"""What onnxruntime's integer operators stand for, and where they keep their scales."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+DYNAMIC_QUANTIZE = "DynamicQuantizeLinear"
+
+
+class Operand(NamedTuple):
+    """An input as the float operator would take it, with the parameters that give it meaning."""
+
+    value: ir.Value | None
+    scale: ir.Value | None = None
+    zero_point: ir.Value | None = None
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Positions among a node's inputs: (value, scale, zero point) of each operand."""
+
+    plain: str
+    operands: tuple[tuple[int | None, ...], ...] = ()
+    result: int | None = None  # of the output's scale; its zero point follows
+
+
+_UNARY = ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool", "ReduceMean")
+_TWO = ((0, 1, 2), (3, 4, 5))
+_ZERO_POINTS_ONLY = ((0, None, 2), (1, None, 3))  # a Mul further on applies the scales
+_LAYOUTS = {
+    **{f"QLinear{op}": _Layout(op, _TWO, 6) for op in ("MatMul", "Add", "Mul")},
+    **{f"QLinear{op}": _Layout(op, _TWO[:1], 3) for op in _UNARY},
+    **{f"QLinear{op}": _Layout(op, (*_TWO, (8,)), 6) for op in ("Conv", "ConvTranspose")},
+    "QGemm": _Layout("Gemm", (*_TWO, (6,)), 7),
+    "QLinearWhere": _Layout("Where", ((0,), (1, 2, 3), (4, 5, 6)), 7),
+    "QLinearConcat": _Layout("Concat", result=0),
+    "ConvInteger": _Layout("Conv", _ZERO_POINTS_ONLY),
+    "MatMulInteger": _Layout("MatMul", _ZERO_POINTS_ONLY),
+    "MatMulIntegerToFloat": _Layout("MatMul", ((0, 2, 4), (1, 3, 5), (6,))),
+    "DynamicQuantizeMatMul": _Layout("MatMul", ((0,), (1, 2, 3), (4,))),
+    "DynamicQuantizeLSTM": _Layout("LSTM", ((0,), (1, 8, 9), (2, 10, 11), (3,))),
+    "MatMulNBits": _Layout("MatMul", ((0,), (1, 2, 3), (5,))),
+}
+_QUANTIZED_WORDS = ("Quantize", "Dequantize", "QLinear", "QAttention", "QEmbed", "QOrdered")
+
+
+def is_quantizer(node: ir.Node) -> bool:
+    return node.op_type in (QUANTIZE, DEQUANTIZE, DYNAMIC_QUANTIZE)
+
+
+def is_integer_op(node: ir.Node) -> bool:
+    """One that computes on integers itself, as opposed to a float one between quantizers."""
+    return node.op_type in _LAYOUTS
+
+
+def involves_quantization(node: ir.Node) -> bool:
+    return is_integer_op(node) or node.op_type.startswith((*_QUANTIZED_WORDS, DYNAMIC_QUANTIZE))
+
+
+def plain_op(node: ir.Node) -> str:
+    """`Conv` for a Conv, a QLinearConv and a ConvInteger."""
+    return _LAYOUTS[node.op_type].plain if is_integer_op(node) else node.op_type
+
+
+def input_of(node: ir.Node, position: int | None) -> ir.Value | None:
+    return node.inputs[position] if position is not None and position < len(node.inputs) else None
+
+
+def operands(node: ir.Node) -> list[Operand]:
+    """In the order of the float operator's inputs."""
+    if not is_integer_op(node):
+        return [Operand(value) for value in node.inputs]
+    places = _LAYOUTS[node.op_type].operands
+    if node.op_type == "QLinearConcat":
+        places = tuple((n, n + 1, n + 2) for n in range(2, len(node.inputs), 3))
+    return [Operand(*(input_of(node, position) for position in place)) for place in places]
+
+
+def operand(node: ir.Node, position: int) -> Operand:
+    found = operands(node)
+    return found[position] if position < len(found) else Operand(None)
+
+
+def rounded_result(node: ir.Node) -> Operand | None:
+    """The output of an integer operator that rounds it, with its parameters."""
+    position = _LAYOUTS[node.op_type].result if is_integer_op(node) else None
+    if position is None or input_of(node, position) is None:
+        return None
+    return Operand(node.outputs[0], input_of(node, position), input_of(node, position + 1))
