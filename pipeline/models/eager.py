@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,14 +17,15 @@ from torch import Tensor, nn
 
 from pipeline.data.batch import Batch
 from pipeline.errors import DeviceAbsentError, InputError
-from pipeline.models import eager_forms, eager_weights
+from pipeline.models import eager_forms, eager_training, eager_weights
 from pipeline.models.base import LeafRule, Model, ModuleUse, Provenance, Trace, Weight
 from pipeline.models.binding import call_arguments
 from pipeline.models.eager_failure import located
-from pipeline.models.eager_flow import Structure, build_structure
-from pipeline.models.eager_layout import Layout
+from pipeline.models.eager_flow import build_structure
+from pipeline.models.eager_layout import Layout, ancestors
 from pipeline.models.eager_quantizers import list_quantizers
 from pipeline.models.eager_record import Recorder
+from pipeline.models.eager_structure import Structure
 from pipeline.models.eager_taps import Tapper
 from pipeline.models.eager_uses import module_uses
 from pipeline.models.eager_watch import Watcher
@@ -46,10 +49,44 @@ class EagerModel(Model):
         stored = next(iter([*module.parameters(), *module.buffers()]), None)
         self.device = "cpu" if stored is None else str(stored.device).replace("mps:0", "mps")
         self._structure: Structure | None = None
+        self._source: Model | None = None  # lends its names
+        self._source_paths: set[str] | None = None
+        self._twin: Model | None = None
+        self._rounds = True  # false in a QAT model's float twin
 
     @property
     def simulated(self) -> bool:
         return eager_forms.is_simulated(self.module)
+
+    @property
+    def names_are_inferred(self) -> bool:
+        return not self.name_map and eager_forms.is_rewritten(self.module)
+
+    def named_after(self, others: Sequence[Model], batch: Batch) -> Model:
+        is_float = self.provenance.precision == "float"
+        lenders = [
+            other
+            for other in others
+            if (other.runtime == "torch" or not other.names_are_inferred)
+            and not other.name_map
+            and (other.provenance.precision == "float" or not is_float)
+        ]
+        if not lenders:
+            return self
+        named, source = copy.copy(self), lenders[0]
+        named._structure, named._source = None, source
+        if isinstance(source, EagerModel):
+            named._source_paths = set(source._layout().modules)
+        else:
+            layers = [*source.weights(), *(m.layer for m in source.flow(batch).members())]
+            named._source_paths = {
+                p for name in layers for p in ancestors(name.replace(":", ".") + ".")
+            }
+        named._note_training(source, others, batch)
+        return named
+
+    def float_twin(self) -> Model | None:
+        return self._twin
 
     def bind(self, batch: Batch) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
         """Copies of the batch's tensors as the arguments of `forward`."""
@@ -66,13 +103,13 @@ class EagerModel(Model):
             return _outputs(self.module(*args, **kwargs))
 
     def flow(self, batch: Batch) -> Flow:
-        self._structure = self._record(batch)[0]
+        self._structure = self._named(self._record(batch)[0], batch)
         return self._structure.flow
 
     def trace(
         self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor] | None = None
     ) -> Trace:
-        self._structure = self._structure or self._record(batch)[0]
+        self._structure = self._structure or self._named(self._record(batch)[0], batch)
         tapper = Tapper(self._layout(), self._structure, taps, forced or {})
         args, kwargs = self.bind(batch)
         with self._running(tapper.layout):
@@ -81,13 +118,15 @@ class EagerModel(Model):
 
     def quantizers(self, batch: Batch) -> list[Quantizer]:
         structure, recorder = self._record(batch)
-        return list_quantizers(recorder.layout, structure, self._stored(), recorder.calls)
+        self._structure = self._named(structure, batch)
+        return list_quantizers(recorder.layout, self._structure, self._stored(), recorder.calls)
 
     def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
         found = defaultdict(list)
-        for rounding in self._record(batch, keeps_values=True)[0].roundings:
-            if rounding.conversion.values is not None:
-                found[str(rounding.conversion.name)].append(rounding.conversion.values)
+        roundings = self._record(batch, keeps_values=True)[0].roundings
+        for conversion in dict.fromkeys(rounding.conversion for rounding in roundings):
+            if conversion.values is not None:
+                found[str(conversion.name)].append(conversion.values)
         return dict(found)
 
     def module_uses(self, batch: Batch, is_leaf: LeafRule | None = None) -> list[ModuleUse]:
@@ -98,10 +137,10 @@ class EagerModel(Model):
         return {name: item.weight for name, item in self._stored().items()}
 
     def parameter_count(self) -> int:
-        return eager_weights.parameter_count(self._layout(), self._packed())
+        return eager_weights.parameter_count(self._layout())
 
     def size_bytes(self) -> int:
-        return eager_weights.size_bytes(self._layout(), self._packed())
+        return eager_weights.size_bytes(self._layout())
 
     def on(self, device: str) -> EagerModel:
         self.require_device(device)
@@ -139,13 +178,35 @@ class EagerModel(Model):
             yield call
 
     def _layout(self) -> Layout:
-        return Layout(self.module)
+        return Layout(self.module, self._source_paths)
+
+    def _named(self, structure: Structure, batch: Batch) -> Structure:
+        if self._source is None:
+            return structure
+        return structure.named_after(self._source.flow(batch), bool(self._layout().graphs))
+
+    def _note_training(self, source: Model, others: Sequence[Model], batch: Batch) -> None:
+        """torch.ao keeps no record of QAT, so whether it moved the weights has to be found out."""
+        if self.provenance.precision == "fake_quantized" and self._layout().quantizers:
+            twin = copy.copy(self)
+            twin._rounds = False
+            if source.provenance.precision == "float" and eager_training.differ(
+                source, twin, batch
+            ):
+                self._twin = twin
+                self.provenance = dataclasses.replace(
+                    self.provenance, tuned_weights_id=uuid.uuid4().hex
+                )
+        elif tuned := eager_training.converted_from(self, others):
+            self._twin, mark = tuned.float_twin(), tuned.provenance.tuned_weights_id
+            self.provenance = dataclasses.replace(self.provenance, tuned_weights_id=mark)
 
     @contextmanager
     def _running(self, layout: Layout) -> Iterator[None]:
         with frozen(self.module), ExitStack() as idle, located(layout):
-            for observer in filter(eager_forms.only_observes, layout.quantizers.values()):
-                idle.enter_context(replaced(observer, "forward", lambda tensor: tensor))
+            for quantizer in layout.quantizers.values():
+                if eager_forms.only_observes(quantizer) or not self._rounds:
+                    idle.enter_context(replaced(quantizer, "forward", lambda tensor: tensor))
             yield
 
     def _record(self, batch: Batch, keeps_values: bool = False) -> tuple[Structure, Recorder]:
@@ -157,11 +218,10 @@ class EagerModel(Model):
         return build_structure(record, layout), recorder
 
     def _stored(self) -> dict[str, Stored]:
+        names = self._structure.weight_names if self._structure else {}
         with frozen(self.module):
-            return eager_weights.stored_tensors(self._layout())
-
-    def _packed(self) -> dict[str, Stored]:
-        return self._stored() if eager_forms.has_packed_kernels(self.module) else {}
+            found = eager_weights.stored_tensors(self._layout())
+        return {names.get(name, name): item for name, item in found.items()}
 
     def _prepared(self, tensor: Tensor) -> Tensor:
         dtype = tensor.dtype

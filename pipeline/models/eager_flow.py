@@ -4,32 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from pipeline.models.eager_layout import Layout
 from pipeline.models.eager_record import Call, Conversion, Record
+from pipeline.models.eager_structure import Rounding, Structure
 from pipeline.models.eager_watch import Site
-from pipeline.models.flow import Flow, FlowBuilder, Key, Kind, Member, Parameters, Tap
+from pipeline.models.flow import Flow, FlowBuilder, Key, Kind, Member, Parameters, Step, Tap
 from pipeline.models.naming import Frame, Naming, Operation
-from pipeline.models.quantizers import Part
 from pipeline.models.torch_ao import modules as ao
-
-
-@dataclass(frozen=True)
-class Rounding:
-    """One call of an activation's quantizer, and the step that it belongs to."""
-
-    conversion: Conversion
-    key: Key | None
-    part: Part
-    tap: Tap | None
-
-
-@dataclass
-class Structure:
-    flow: Flow
-    sites: dict[Tap, tuple[Site, str]]  # the event that gives each tensor, and its path there
-    roundings: list[Rounding]
 
 
 def build_structure(record: Record, layout: Layout) -> Structure:
@@ -46,6 +29,8 @@ class _Builder:
         self._parameters: dict[Frame, Parameters] = {}
         self._sites: dict[Tap, tuple[Site, str]] = {}
         self._holders: dict[int | None, list[Tap]] = defaultdict(list)
+        self._readers: dict[int | None, dict[Key, None]] = defaultdict(dict)
+        self._identities: set[Key] = set()
         self._origins: dict[int | None, int | None] = {}  # of the values that conversions make
 
     def build(self) -> Structure:
@@ -70,7 +55,8 @@ class _Builder:
         )
         conversions = [e for e in self._record.events if isinstance(e, Conversion) and e.name]
         self._tap_after_quantizers(flow, conversions)
-        return Structure(flow, self._sites, [self._rounding(item) for item in conversions])
+        roundings = [item for each in conversions for item in self._roundings(flow, each)]
+        return Structure(flow, self._sites, roundings)
 
     def _add_function(self, call: Call, escaping: set[int | None]) -> None:
         first, layer = call.operations[0], self._naming.layer_frame(call.stack)
@@ -90,6 +76,7 @@ class _Builder:
         members, parameters = (self._naming.module_member(layer),), call.operations[0].parameters
         step = self._builder.add(members, call.reads, call.writes, parameters)
         assert step is not None
+        self._note(step, call)
         step.source = step.source or (str(call.line) if call.line else None)
         for path, (value, output) in call.outputs.items():
             if value in escaping:
@@ -114,6 +101,7 @@ class _Builder:
     def _add(self, call: Call, members: tuple[Member, ...], parameters: Parameters | None) -> None:
         step = self._builder.add(members, call.reads, call.writes, parameters)
         if step is not None:
+            self._note(step, call)
             step.source = str(call.line) if call.line else None
             for path, (value, output) in call.outputs.items():
                 tap = self._builder.add_output(step, path, value, output)
@@ -169,27 +157,41 @@ class _Builder:
         works = layer and self._naming.module_member(layer).kind is not Kind.IDENTITY
         return layer if works else None
 
-    def _rounding(self, conversion: Conversion) -> Rounding:
+    def _roundings(self, flow: Flow, conversion: Conversion) -> list[Rounding]:
         layer = self._naming.layer_frame(conversion.stack)
         key = Key(layer.path, layer.call) if layer else None
         given = self._tap_of(conversion.before)
         if conversion.is_input:
-            reader = (tap for tap, (site, _) in self._sites.items() if site == conversion.site)
-            return Rounding(
-                conversion, key or next((Key(*t[:2]) for t in reader), None), "inputs", given
-            )
-        if not self._working_layer(conversion):
-            tap = given or self._tap_of(conversion.after)
-            return Rounding(conversion, key or (Key(*tap[:2]) if tap else None), "outputs", tap)
-        if given and given[:2] != key:
-            return Rounding(conversion, key, "inputs", given)
-        own = (tap for tap in self._holders.get(conversion.after, []) if tap[:2] == key)
-        return Rounding(conversion, key, "outputs", given or next(own, None))
+            own = (Key(*t[:2]) for t, (site, _) in self._sites.items() if site == conversion.site)
+            return [Rounding(conversion, key or next(own, None), "inputs", given)]
+        if self._working_layer(conversion):
+            if given and given[:2] != key:
+                return [Rounding(conversion, key, "inputs", given)]
+            result = (tap for tap in self._holders.get(conversion.after, []) if tap[:2] == key)
+            return [Rounding(conversion, key, "outputs", given or next(result, None))]
+        if key or given is None:  # a stub is the layer of its own quantizer
+            return [Rounding(conversion, key, "outputs", given)]
+        writer = flow.steps[Key(*given[:2])]
+        has_no_row = writer.kind in (Kind.INPUT, Kind.MOVE) and not writer.members[0].is_module
+        is_for_some = conversion.scale and conversion.scale != writer.outputs[given.output].scale
+        readers = self._readers[conversion.after] if has_no_row or is_for_some else {}
+        found = [Rounding(conversion, reader, "inputs", given) for reader in readers]
+        return found or [Rounding(conversion, writer.key, "outputs", given)]
+
+    def _note(self, step: Step, call: Call) -> None:
+        if step.kind is Kind.IDENTITY:
+            self._identities.add(step.key)
+            return
+        for read in call.reads:
+            for value in self._with_origins(read):
+                self._readers[value][step.key] = None
 
     def _tap_of(self, value: int | None) -> Tap | None:
         """The step that wrote a value, through any conversions."""
+        taps = (tap for each in self._with_origins(value) for tap in self._holders.get(each, []))
+        return next((tap for tap in taps if tap[:2] not in self._identities), None)
+
+    def _with_origins(self, value: int | None) -> Iterator[int]:
         while value is not None:
-            if self._holders.get(value):
-                return self._holders[value][0]
+            yield value
             value = self._origins.get(value)
-        return None

@@ -23,6 +23,14 @@ def is_simulated(root: nn.Module) -> bool:
     return any(is_quantizer(part) or ao.is_reference(part) for part in root.modules())
 
 
+def is_rewritten(root: nn.Module) -> bool:
+    """Whether tracing, fusing or wrapping may have changed the names of its layers."""
+    return any(
+        isinstance(part, GraphModule) or ao.ao_class(part) or is_quantizer(part)
+        for part in root.modules()
+    )
+
+
 def has_packed_kernels(root: nn.Module) -> bool:
     """Whether any part runs on torch.ao's quantized kernels."""
     return any(

@@ -50,7 +50,7 @@ class Call:
     line: Line | None
 
 
-@dataclass
+@dataclass(eq=False)
 class Conversion:
     """A value that goes on as another one: a quantizer has it, or it is dequantized."""
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.eager_flow import Structure
 from pipeline.models.eager_layout import Layout
+from pipeline.models.eager_structure import Structure
 from pipeline.models.eager_watch import Site, Watcher
 from pipeline.models.flow import Key, Kind, Tap, input_member
 from pipeline.models.naming import Frame

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from pipeline.models import torchao_tensors
 from pipeline.models.base import Weight
+from pipeline.models.eager_forms import has_packed_kernels
 from pipeline.models.eager_fx import is_scale_name, packed_stems
 from pipeline.models.eager_layout import Layout, join
 from pipeline.models.grids import Stored
-from pipeline.models.state import is_quantizer, is_torchao_fake_quantizer
+from pipeline.models.state import frozen, is_quantizer, is_torchao_fake_quantizer
 from pipeline.models.torch_ao import modules as ao
 from pipeline.models.torch_ao import weights as ao_weights
 
@@ -28,14 +29,14 @@ def stored_tensors(layout: Layout) -> dict[str, Stored]:
     return found
 
 
-def parameter_count(layout: Layout, found: dict[str, Stored]) -> int:
+def parameter_count(layout: Layout) -> int:
     """Tied weights count once. A quantizer's own parameters do not count."""
     of_quantizers = {p for module in layout.quantizers.values() for p in module.parameters()}
     plain = sum(p.numel() for p in layout.root.parameters() if p not in of_quantizers)
-    return plain + sum(item.weight.values.numel() for item in found.values() if item.packed_bytes)
+    return plain + sum(item.weight.values.numel() for item in _packed(layout))
 
 
-def size_bytes(layout: Layout, found: dict[str, Stored]) -> int:
+def size_bytes(layout: Layout) -> int:
     tensors = {
         id(tensor): tensor
         for module in layout.paths
@@ -43,7 +44,14 @@ def size_bytes(layout: Layout, found: dict[str, Stored]) -> int:
         if tensor is not None and name not in module._non_persistent_buffers_set
     }
     plain = sum(map(torchao_tensors.stored_bytes, tensors.values()))
-    return plain + sum(item.packed_bytes for item in found.values())
+    return plain + sum(item.packed_bytes for item in _packed(layout))
+
+
+def _packed(layout: Layout) -> list[Stored]:
+    if not has_packed_kernels(layout.root):
+        return []
+    with frozen(layout.root):
+        return [item for item in stored_tensors(layout).values() if item.packed_bytes]
 
 
 def _is_part_of_a_layer(layout: Layout, path: str) -> bool:

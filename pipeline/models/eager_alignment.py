@@ -1,0 +1,167 @@
+"""Gives back the names that fusing and converting took from an eager model, from its source.
+
+A fused module keeps only the path of its first layer, and FX renumbers functional ops. Both
+models still have the same graph, so a step is the source's step that does the same thing to the
+same tensors.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Flow, Key, Kind, Member, Step
+from pipeline.models.torch_ao.modules import fused_functions
+
+Names = dict[Key, tuple[Member, ...]]
+_PASSIVE = (Kind.IDENTITY, Kind.MOVE)
+_ANONYMOUS = ACTIVATIONS | {Kind.ADD}  # the same whether a module or a function does it
+
+
+def align(flow: Flow, source: Flow, is_traced: bool) -> Names:
+    """The source's layers that each step stands for. A placeholder that fusion left has none."""
+    return _Aligner(flow, source, is_traced).names()
+
+
+def weight_names(flow: Flow, source: Flow, names: Names) -> dict[str, str]:
+    """The source's names for the weights that were packed without theirs."""
+    theirs = {step.members[0].key: step.parameters for step in source.steps.values()}
+    known = {parameters.weight for parameters in theirs.values()}
+    found = {}
+    for key, members in names.items():
+        own, other = flow.steps[key].parameters, theirs.get(members[0].key)
+        if other and own.weight not in known and not flow.steps[key].members[0].is_module:
+            pairs = (own.weight, other.weight), (own.bias, other.bias)
+            found.update({before: after for before, after in pairs if before and after})
+    return found
+
+
+class _Aligner:
+    def __init__(self, flow: Flow, source: Flow, is_traced: bool) -> None:
+        self._flow, self._source, self._is_traced = flow, source, is_traced
+        self._origins, self._source_origins = _origins(flow), _origins(source)
+        self._stands_for = {key: key for key, s in flow.steps.items() if s.kind is Kind.INPUT}
+        self._taken: set[Key] = set()
+        self._counts = [
+            Counter(f for s in x.steps.values() for f in _functions(s)) for x in (flow, source)
+        ]
+        self._alike: dict[str, list[Step]] = defaultdict(list)
+        for step in source.steps.values():
+            if step.kind not in _PASSIVE:
+                self._alike[_identity(step.members[0])].append(step)
+
+    def names(self) -> Names:
+        found: Names = {}
+        for key, step in self._flow.steps.items():
+            if step.kind not in (*_PASSIVE, Kind.INPUT) and (members := self._match(step)):
+                found[key] = members
+        given = {member.key for members in found.values() for member in members}
+        for key, step in self._flow.steps.items():
+            is_taken = any(member.key in given for member in step.members)
+            if key in found or (step.kind is Kind.IDENTITY and (is_taken or self._has_moved(step))):
+                continue
+            found[key] = tuple(map(_set_apart, step.members)) if is_taken else step.members
+        return {key: found[key] for key in self._flow.steps if key in found}
+
+    def _match(self, step: Step) -> tuple[Member, ...] | None:
+        options = self._options(step)
+        for start in options:
+            if chain := self._extend(step, start):
+                self._taken.update(link.key for link in chain)
+                self._stands_for[step.key] = chain[-1].key
+                return tuple(member for link in chain for member in link.members)
+        tail = fused_functions(step.members[0].type)
+        if options and tail and len(_functions(step)) > len(_functions(options[0])):
+            # What it was fused with is no layer of the source, so its output has no counterpart.
+            first = step.members[0]
+            return first, Member(f"{first.layer}:{tail[-1]}", first.call, tail[-1], Kind.OTHER, 1)
+        return None
+
+    def _options(self, step: Step) -> list[Step]:
+        first = step.members[0]
+        alike = [s for s in self._alike[_identity(first)] if s.key not in self._taken]
+        namesakes = [s for s in alike if s.members[0].key == first.key]
+        namesakes = [s for s in namesakes if s.members[0].peers == first.peers]
+        inputs = {self._stands_for.get(key) for key in self._origins[step.key]}
+        fitting = [s for s in alike if self._source_origins[s.key] == inputs]
+        if not (self._is_traced or first.is_module):
+            # The code may differ. With an op more or fewer, the nearest could be the wrong one.
+            function = _function(first)
+            fitting = fitting if self._counts[0][function] == self._counts[1][function] else []
+        if first.is_module:
+            fitting.sort(key=lambda s: s.members[0].layer != first.layer)
+        return fitting or namesakes
+
+    def _extend(self, step: Step, start: Step) -> list[Step] | None:
+        """The source's steps from `start` on that together do what `step` does."""
+        chain, wanted = [start], _functions(step)[1:]
+        kinds_after = {reader.kind for reader in self._flow.readers(step)}
+        while True:
+            done = [function for link in chain for function in _functions(link)][1:]
+            if done != wanted[: len(done)]:
+                return None
+            following = self._source.sole_reader(chain[-1])
+            if following is None or following.key in self._taken:
+                return chain if done == wanted else None
+            if following.kind is Kind.BATCH_NORM:
+                is_folded = len(chain) == 1 and step.kind in WEIGHTED and not done
+                if (
+                    is_folded
+                    and (wanted or Kind.BATCH_NORM not in kinds_after)
+                    and not self._is_elsewhere(following)
+                ):
+                    chain.append(following)
+                    continue
+            if done == wanted:
+                return chain
+            chain.append(following)
+
+    def _is_elsewhere(self, norm: Step) -> bool:
+        """Whether this model does other work under that name, as an unrelated one may."""
+        own = self._flow.steps.get(norm.key)
+        return own is not None and own.kind is not Kind.IDENTITY and norm.members[0].is_module
+
+    def _has_moved(self, identity: Step) -> bool:
+        """In the source it may sit between two layers that are one here."""
+        if identity.key not in self._source.steps:
+            return False
+        inputs = {self._stands_for.get(key) for key in self._origins[identity.key]}
+        return None not in inputs and inputs != self._source_origins[identity.key]
+
+
+def _origins(flow: Flow) -> Mapping[Key, frozenset[Key]]:
+    """The working steps that feed each step. Which reshapes do anything depends on the layout."""
+    found: dict[Key, frozenset[Key]] = {}
+    for key, step in flow.steps.items():
+        found[key] = frozenset(
+            origin
+            for own in step.inputs
+            for origin in (found.get(own, ()) if flow.steps[own].kind in _PASSIVE else [own])
+        )
+    return found
+
+
+def _identity(member: Member) -> str:
+    is_named = member.is_module and member.kind not in _ANONYMOUS
+    return member.layer if is_named else f":{_function(member)}"
+
+
+def _function(member: Member) -> str:
+    is_known = member.kind is not Kind.OTHER
+    return member.kind.value if is_known else member.type.lower().replace("_", "")
+
+
+def _functions(step: Step) -> list[str]:
+    """What a step does, in order. A BatchNorm after the first layer may be folded unseen."""
+    first, *rest = (
+        function
+        for member in step.members
+        for function in (_function(member), *fused_functions(member.type))
+    )
+    return [first, *(name.replace("_", "") for name in rest if name != "batch_norm")]
+
+
+def _set_apart(member: Member) -> Member:
+    """Its own name has turned out to be another layer's."""
+    return dataclasses.replace(member, layer=f"{member.layer}'")

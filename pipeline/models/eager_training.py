@@ -1,0 +1,45 @@
+"""Tells whether another library's QAT has moved a model's weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from pipeline.data.batch import Batch
+from pipeline.models.base import Model
+
+_SAME_OUTPUT = 1e-4  # 80 dB: folding alone leaves far more
+# Converting shows the weights to their observers once more, which shifts the scales a little.
+_SAME_WEIGHT_STEPS = 1.5
+
+
+def differ(source: Model, twin: Model, batch: Batch) -> bool:
+    """Whether a QAT model with its rounding switched off gives other outputs than its source."""
+    before, after = source.run(batch), twin.run(batch)
+    return any(_is_far(before[path], after[path]) for path in before.keys() & after.keys())
+
+
+def converted_from(model: Model, others: Sequence[Model]) -> Model | None:
+    """The fine-tuned model whose rounded weights a converted one holds."""
+    tuned = [other for other in others if other.provenance.tuned_weights_id and other.float_twin()]
+    if model.provenance.precision != "quantized" or not tuned:
+        return None
+    rounded = {name: own for name, own in model.weights().items() if own.scale is not None}
+    for other in tuned:
+        theirs = other.weights()
+        if rounded and all(
+            name in theirs
+            and theirs[name].values.shape == own.values.shape
+            and ((theirs[name].values - own.values).abs() / own.scale).max() <= _SAME_WEIGHT_STEPS
+            for name, own in rounded.items()
+        ):
+            return other
+    return None
+
+
+def _is_far(reference: Tensor, candidate: Tensor) -> bool:
+    if reference.shape != candidate.shape or not reference.is_floating_point():
+        return False
+    error = (reference.double() - candidate.double()).nan_to_num(0.0, 0.0, 0.0).norm()
+    return bool(error > _SAME_OUTPUT * reference.double().nan_to_num(0.0, 0.0, 0.0).norm())
