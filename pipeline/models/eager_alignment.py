@@ -16,6 +16,7 @@ from pipeline.models.torch_ao.modules import fused_functions
 
 Names = dict[Key, tuple[Member, ...]]
 _PASSIVE = (Kind.IDENTITY, Kind.MOVE)
+_NOWHERE = Key("", -1)
 _ANONYMOUS = ACTIVATIONS | {Kind.ADD}  # the same whether a module or a function does it
 
 
@@ -75,6 +76,7 @@ class _Aligner:
         if options and tail and len(_functions(step)) > len(_functions(options[0])):
             # What it was fused with is no layer of the source, so its output has no counterpart.
             first = step.members[0]
+            self._stands_for[step.key] = _NOWHERE
             return first, Member(f"{first.layer}:{tail[-1]}", first.call, tail[-1], Kind.OTHER, 1)
         return None
 
@@ -98,7 +100,7 @@ class _Aligner:
         chain, wanted = [start], _functions(step)[1:]
         kinds_after = {reader.kind for reader in self._flow.readers(step)}
         while True:
-            done = [function for link in chain for function in _functions(link)][1:]
+            done = _functions(*chain)[1:]
             if done != wanted[: len(done)]:
                 return None
             following = self._source.sole_reader(chain[-1])
@@ -152,10 +154,11 @@ def _function(member: Member) -> str:
     return member.kind.value if is_known else member.type.lower().replace("_", "")
 
 
-def _functions(step: Step) -> list[str]:
-    """What a step does, in order. A BatchNorm after the first layer may be folded unseen."""
+def _functions(*steps: Step) -> list[str]:
+    """What steps do, in order. A BatchNorm after the first layer may be folded unseen."""
     first, *rest = (
         function
+        for step in steps
         for member in step.members
         for function in (_function(member), *fused_functions(member.type))
     )
