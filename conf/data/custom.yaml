@@ -9,3 +9,5 @@ classes: null     # class names in the order of the model's outputs. null: the m
 text: null        # the column that holds the text, or two for pairs
 max_length: null  # cut or pad every text to this many tokens
 encoding: null    # of a text file that is not Unicode
+inputs: null      # the arrays that the model takes, where a file or a batch holds others too
+items: null       # what a list in a .pt file holds: samples, batches or inputs

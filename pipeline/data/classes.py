@@ -8,9 +8,15 @@ import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from pipeline.data.model_facts import ModelFacts
-from pipeline.data.reading import Classes
-from pipeline.errors import InputError
+from pipeline.data.reading import Classes, Reading
+from pipeline.errors import InputError, did_you_mean
+
+NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
+NO_LABEL = -1  # analyses pass over a negative label
 
 _SYNSET = re.compile(r"n\d{8}")
 _PLACEHOLDER = re.compile(r"LABEL_\d+")  # what transformers calls classes that nobody named
@@ -39,6 +45,8 @@ def class_names(
     named = dict(getattr(facts.config, "id2label", None) or {})
     named = named or dict(enumerate(timm_config.get("label_names") or ()))
     count = count or facts.class_count or len(named) or timm_config.get("num_classes")
+    if len(named) != count:  # they are those of another head
+        named = {}
     are_synsets = all(_SYNSET.fullmatch(name) for name in found)
     is_imagenet = are_synsets or (timm_config.get("num_classes") == count and not named)
     if count == _IMAGENET_CLASSES and is_imagenet and importlib.util.find_spec("timm"):
@@ -46,6 +54,39 @@ def class_names(
     names = _with_synonyms((int(position), str(name)) for position, name in named.items())
     placeholders = all(_PLACEHOLDER.fullmatch(name) for name in names.listed)
     return ClassNames(names.positions, names.listed, placeholders)
+
+
+def label_values(labels: Mapping[str, str], reading: Reading) -> dict[str, Tensor]:
+    """Class names become positions, and numbers stay numbers. `labels` says where each stands."""
+    found = [name for name in labels if name]
+    if not found:
+        raise InputError(f"the column '{reading.label}' holds no labels")
+    known = class_names(reading.classes, reading.facts, found)
+    values: dict[str, Any] = {name: known.find(name) for name in found}
+    if None in values.values() and reading.classes is None:
+        numbers = {name: _number(name) for name in found}
+        values = {name: numbers[name] if value is None else value for name, value in values.items()}
+    unknown = [name for name, value in values.items() if value is None]
+    if unknown:
+        raise InputError(f"{labels[unknown[0]]}: {_no_class(unknown[0], known.listed)}")
+    if all(float(value).is_integer() for value in values.values()):
+        return {name: torch.tensor(int(values.get(name, NO_LABEL))) for name in labels}
+    if "" in labels:
+        raise InputError(f"{labels['']} has no label. Fill it in or remove the row.")
+    return {name: torch.tensor(value, dtype=torch.float32) for name, value in values.items()}
+
+
+def _number(text: str) -> float | None:
+    if text.casefold() in ("true", "false"):
+        return float(text.casefold() == "true")
+    return float(text.replace(",", ".")) if NUMBER.fullmatch(text) else None
+
+
+def _no_class(name: str, known: Collection[str]) -> str:
+    return (
+        f"the label '{name}' is not a class of the model. {did_you_mean(name, known)} To give "
+        "your own names in the order of the model's outputs, set classes=[FIRST,SECOND,...]."
+    ).replace("  ", " ")
 
 
 def _of_user(classes: Classes) -> ClassNames:

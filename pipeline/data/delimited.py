@@ -10,15 +10,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pipeline.data.classes import NUMBER
+from pipeline.data.limits import LONGEST_LINE
 from pipeline.data.reading import Reading
-from pipeline.data.text import NUMBER, USUAL_COLUMNS, Row, folded
+from pipeline.data.text import USUAL_COLUMNS, Row, folded
 from pipeline.errors import InputError
 
 _DELIMITERS = "\t;,|"  # of two that fit equally well, prose is less likely to hold the earlier
 _LINES_TO_JUDGE_BY = 200
 _MOST_TITLE_ROWS = 10
 _MOST_WORDS_IN_A_NAME = 3
-_LONGEST_CELL = 2**26
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class _BadQuotesError(Exception):
 def delimited_rows(
     lines: Iterator[str], path: Path, reading: Reading, notes: list[str]
 ) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
     start = list(itertools.islice(lines, _LINES_TO_JUDGE_BY))
     stated = re.fullmatch(r'"?sep=(.)"?\s*', start[0]) if start else None
     if stated:  # Excel's own way to name the delimiter
@@ -86,7 +87,7 @@ def delimited_rows(
 
 
 def _expected_names(reading: Reading) -> set[str]:
-    asked = [name for name in (*reading.text_columns, reading.label) if isinstance(name, str)]
+    asked = [name for name in (*(reading.text or ()), reading.label) if isinstance(name, str)]
     return set(map(folded, [*asked, *itertools.chain(*USUAL_COLUMNS)]))
 
 

@@ -1,24 +1,27 @@
-"""Turns a file, a factory or live tensors into a stream of batches."""
+"""Turns a file, a folder, a factory or live tensors into a stream of batches."""
 
 from __future__ import annotations
 
 import inspect
+import itertools
 import os
-import zipfile
-import zlib
-from collections.abc import Iterable, Mapping
+import typing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from pipeline import plugins
 from pipeline.data.batch import Batch, Data, Source
-from pipeline.data.kinds import TEXT_SUFFIXES
-from pipeline.data.reading import Classes, Columns, Reading
-from pipeline.data.sources import ArraySource, Label, SpoolSource, to_batch
+from pipeline.data.image_folder import ImageSource
+from pipeline.data.kinds import ARRAY_SUFFIXES, IMAGE_SUFFIXES, TEXT_SUFFIXES
+from pipeline.data.live_text import holds_text, text_table
+from pipeline.data.parts import is_array, to_parts
+from pipeline.data.random_input import RandomOptions, RandomSource, random_input
+from pipeline.data.reading import Classes, Columns, Items, Label, Reading
+from pipeline.data.saved_lists import array_source
+from pipeline.data.sources import ArraySource, SpoolSource
 from pipeline.data.splits import split_indices
 from pipeline.data.text import TextSource
 from pipeline.data.text_files import read_table
@@ -26,11 +29,20 @@ from pipeline.errors import InputError, did_you_mean
 
 Split = Literal["all", "train", "calibration", "eval"]
 
-_SPLITS = ("all", "train", "calibration", "eval")
+# The options that only some sources use. Ignoring one would hide that it had no effect.
+_TEXT_OPTIONS = ("preprocess", "text", "max_length", "encoding")
+_TENSOR_OPTIONS = ("inputs", "items")
+_USES: dict[type[Source], tuple[str, Sequence[str]]] = {
+    ArraySource: ("tensors", _TENSOR_OPTIONS),
+    SpoolSource: ("tensors", ("inputs",)),
+    ImageSource: ("images", ("preprocess",)),
+    TextSource: ("text", _TEXT_OPTIONS),
+    RandomSource: ("random input", ("preprocess", "max_length")),
+}
 
 
 def load_data(
-    source: Any,
+    source: Any = None,
     *,
     batch_size: int | None = None,
     limit: int | None = None,
@@ -43,18 +55,28 @@ def load_data(
     text: Columns = None,
     max_length: int | None = None,
     encoding: str | None = None,
+    inputs: Columns = None,
+    items: Items | None = None,
+    random: bool | Mapping[str, Any] = False,
 ) -> Data:
-    """Read samples from a path, from one batch or from an iterable of batches.
+    """Read samples from a path, from one batch, from an iterable of batches or from texts.
 
     A batch is a tensor, a tuple of positional inputs or a dict of named inputs. `label` is the
     name or position of the part that holds labels. Images and text are prepared as `model` (a
-    module, or what `load_model` returned) was trained, or else as `preprocess` says.
+    module, or what `load_model` returned) was trained, or else as `preprocess` says. In place of
+    a source, `random` is True or a mapping of `shape`, `dtype`, `samples` and `high`.
     """
-    if split not in _SPLITS:
-        raise InputError(f"unknown split '{split}'. {did_you_mean(split, _SPLITS)}")
-    for option, value in (("batch_size", batch_size), ("limit", limit), ("max_length", max_length)):
-        if value is not None and value < 1:
-            raise InputError(f"{option} must be at least 1, not {value}")
+    for option, word, kind in (("split", split, Split), ("items", items or "samples", Items)):
+        if word not in typing.get_args(kind):
+            hint = did_you_mean(str(word), typing.get_args(kind))
+            raise InputError(f"unknown {option} '{word}'. {hint}")
+    for option, count in (("batch_size", batch_size), ("limit", limit), ("max_length", max_length)):
+        if count is not None and count < 1:
+            raise InputError(f"{option} must be at least 1, not {count}")
+    if random is not False:
+        if source is not None:
+            raise InputError("give a source or `random`, not both")
+        source = random_input(**({} if random is True else random))
     reading = Reading(
         label=label,
         limit=limit if split == "all" else None,
@@ -62,13 +84,16 @@ def load_data(
         model=model,
         preprocess=preprocess,
         classes=classes,
-        text=text,
+        text=_listed(text),
         max_length=max_length,
         encoding=encoding,
+        inputs=_listed(inputs),
+        items=items,
     )
     samples = _open(source, reading)
     if not len(samples):
         raise InputError("the data holds no samples")
+    _refuse_unused(samples, reading)
     indices = samples.head(limit) if split == "all" else split_indices(samples, split, seed)
     return Data(samples, indices[:limit], batch_size or samples.natural_batch_size)
 
@@ -87,37 +112,58 @@ def as_data(data: Any) -> Data:
     return data if isinstance(data, Data) else load_data(data)
 
 
+def _listed(columns: Columns) -> list[str | int] | None:
+    if columns is None:
+        return None
+    return [columns] if isinstance(columns, str | int) else list(columns)
+
+
 def _open(source: Any, reading: Reading) -> Source:
-    label, limit = reading.label, reading.limit
+    if isinstance(source, RandomOptions):
+        return RandomSource(source, reading)
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        if path.suffix.lower() in TEXT_SUFFIXES:
-            return TextSource(read_table(path, reading), reading)
-        return ArraySource(to_batch(_read_arrays(path), label, str(path)))
-    one_tuple = isinstance(source, tuple) and all(
-        isinstance(p, Tensor | np.ndarray) for p in source
-    )
-    if one_tuple or isinstance(source, Tensor | np.ndarray | Mapping | Batch):
-        return ArraySource(to_batch(source, label, "the data"))
+        return _open_path(Path(source).expanduser(), reading)
+    one_tuple = isinstance(source, tuple) and all(map(is_array, source))
+    if one_tuple or is_array(source) or isinstance(source, Mapping | Batch):
+        if holds_text(source, reading):
+            return TextSource(text_table([source]), reading)
+        return ArraySource([to_parts(source, reading, "the data")])
     if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
         raise InputError("a Dataset yields single samples, not batches. Wrap it in a DataLoader.")
     if not isinstance(source, Iterable):
         raise InputError(f"data must be an iterable of batches, not a {type(source).__name__}")
-    return SpoolSource(source, label, limit)
+    return _open_stream(iter(source), reading)
 
 
-def _read_arrays(path: Path) -> Any:
+def _open_stream(stream: Iterator[Any], reading: Reading) -> Source:
+    start = list(itertools.islice(stream, 1))
+    batches = itertools.chain(start, stream)
+    if start and holds_text(start[0], reading):
+        return TextSource(text_table(batches), reading)
+    parts = (to_parts(batch, reading, f"batch {number}") for number, batch in enumerate(batches))
+    return SpoolSource(parts, reading.limit)
+
+
+def _open_path(path: Path, reading: Reading) -> Source:
     if not path.exists():
         raise InputError(f"no such file: {path}")
-    if path.suffix.lower() not in (".npz", ".npy") or path.is_dir():
-        raise InputError(f"{path} is not an .npz or .npy file. Read other data with a `factory`.")
-    try:
-        loaded = np.load(path, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        with loaded:
-            return {name: loaded[name] for name in loaded.files}
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        pickled = "allow_pickle" in str(error) or "pickled" in str(error)
-        cause = "it is not a numpy file, or it holds Python objects" if pickled else error
-        raise InputError(f"cannot read {path}: {cause}") from error
+    suffix = path.suffix.lower()
+    if path.is_dir() or suffix in IMAGE_SUFFIXES:
+        return ImageSource(path, reading)
+    if suffix in ARRAY_SUFFIXES:
+        return array_source(path, reading)
+    if suffix in TEXT_SUFFIXES:
+        return TextSource(read_table(path, reading), reading)
+    raise InputError(
+        f"{path} is not a folder of images, nor one of {', '.join(ARRAY_SUFFIXES + TEXT_SUFFIXES)}. "
+        "Read other data with a `factory`."
+    )
+
+
+def _refuse_unused(samples: Source, reading: Reading) -> None:
+    kind, used = _USES[type(samples)]
+    for option in (*_TEXT_OPTIONS, *_TENSOR_OPTIONS):
+        if getattr(reading, option) is not None and option not in used:
+            raise InputError(
+                f"`{option}` has no effect on this data, which is {kind}. Leave it out."
+            )

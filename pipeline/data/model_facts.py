@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib.util
 import inspect
 import os
@@ -10,10 +11,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from pipeline import plugins
-from pipeline.data.batch import InputSpec
+from pipeline.data.batch import Batch, InputSpec
 from pipeline.data.pretrained import fetching, hub_name, is_timm_name, timm_name
 from pipeline.errors import InputError
 
@@ -31,11 +33,37 @@ class ModelFacts:
     main_input: str | None = None
     decoder_start: int | None = None  # the token that an encoder-decoder must be given
     class_count: int | None = None
+    examples: Sequence[InputSpec] = ()  # from Lightning's `example_input_array`
+    model: Any = None
+
+    def count_classes(self, batch: Batch) -> int | None:
+        """How many scores the model gives a sample, by running it. None if it cannot run."""
+        try:
+            if isinstance(self.model, nn.Module):
+                output = _run_copy(self.model, batch)
+            else:
+                output = self.model.run(batch)
+            while not isinstance(output, Tensor):
+                output = next(iter(output.values() if isinstance(output, Mapping) else output))
+        except Exception:  # the stages that need it to run say why it does not
+            return self.class_count or len(getattr(self.config, "id2label", ())) or None
+        return output.numel() // len(batch)
+
+
+@dataclass(frozen=True)
+class NamedModel:
+    """A model, or None, with a guess at where its preprocessing is if it does not say itself."""
+
+    model: Any
+    name: str
 
 
 def facts_of(model: Any, preprocess: Any) -> ModelFacts:
     """`preprocess` decides how input is prepared; the model, what it is called and its classes."""
-    facts = ModelFacts() if model is None else _of_model(model)
+    model, guess = (model.model, model.name) if isinstance(model, NamedModel) else (model, None)
+    facts = ModelFacts() if model is None else replace(_of_model(model), model=model)
+    if preprocess is None and facts.hub_name is None and facts.timm_config is None:
+        preprocess = guess
     if preprocess is None:
         return facts
     if isinstance(preprocess, os.PathLike):
@@ -43,7 +71,9 @@ def facts_of(model: Any, preprocess: Any) -> ModelFacts:
     if not isinstance(preprocess, str) or _is_dotted_path(preprocess):
         return replace(facts, own_preprocess=_own(preprocess))
     if is_timm_name(preprocess) and not Path(preprocess).is_dir():
-        return replace(facts, hub_name=None, timm_config=_timm_config(preprocess))
+        config = _timm_config(preprocess)
+        count = facts.class_count if model is not None else config.get("num_classes")
+        return replace(facts, hub_name=None, timm_config=config, class_count=count)
     name = hub_name(preprocess)
     config = facts.config or _hub_config(name)
     return replace(facts, hub_name=name, timm_config=None, config=config)
@@ -83,7 +113,24 @@ def _of_module(root: nn.Module) -> ModelFacts:
             input_names=names,
             class_count=getattr(module, "num_classes", None),
         )
-    return ModelFacts(input_names=names)
+    return ModelFacts(input_names=names, examples=_examples(root))
+
+
+def _examples(module: nn.Module) -> list[InputSpec]:
+    given = getattr(module, "example_input_array", None)
+    listed = given if isinstance(given, tuple | list) else [given]
+    named = given.items() if isinstance(given, Mapping) else [("", item) for item in listed]
+    return [
+        InputSpec(name, tensor.dtype, (None, *tensor.shape[1:]))
+        for name, tensor in named
+        if isinstance(tensor, Tensor)
+    ]
+
+
+def _run_copy(module: nn.Module, batch: Batch) -> Any:
+    """A copy, since a run moves a BatchNorm's statistics and an observer's range."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        return copy.deepcopy(module).to("cpu", torch.float32).eval()(batch.inputs[0])
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -54,7 +54,7 @@ def timm_name(name: str) -> str:
 
 
 @contextmanager
-def fetching(name: str, what: str) -> Iterator[None]:
+def fetching(name: str, what: str, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -65,6 +65,7 @@ def fetching(name: str, what: str) -> Iterator[None]:
                 f"{what} '{name}' runs code of its own. If you trust it, allow that with "
                 "++model.factory.trust_remote_code=true, or load it in a factory of yours."
             ) from error
-        remote = isinstance(error, OSError) and not Path(name).expanduser().is_dir()
-        remedy = " Check the name, the connection and, for a gated model, HF_TOKEN." * remote
-        raise InputError(f"cannot load {what} '{name}'.{remedy} {describe(error)}") from error
+        is_remote = isinstance(error, OSError) and not Path(name).expanduser().is_dir()
+        checks = "Check the name, the connection and, for a gated model, HF_TOKEN."
+        parts = (f"cannot load {what} '{name}'.", checks * is_remote, remedy, describe(error))
+        raise InputError(" ".join(filter(None, parts))) from error

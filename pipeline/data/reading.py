@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from pipeline.data.model_facts import ModelFacts, facts_of
 
 Label = str | int | None
 Columns = str | int | Sequence[str | int] | None
+Items = Literal["samples", "batches", "inputs"]
 Classes = Sequence[str | int] | Mapping[Any, int] | None
 
 
@@ -22,16 +23,12 @@ class Reading:
     model: Any = None
     preprocess: Any = None
     classes: Classes = None
-    text: Columns = None
+    text: Sequence[str | int] | None = None
     max_length: int | None = None
     encoding: str | None = None
+    inputs: Sequence[str | int] | None = None
+    items: Items | None = None
 
     @cached_property
     def facts(self) -> ModelFacts:
         return facts_of(self.model, self.preprocess)
-
-    @property
-    def text_columns(self) -> list[str | int]:
-        if self.text is None:
-            return []
-        return [self.text] if isinstance(self.text, str | int) else list(self.text)

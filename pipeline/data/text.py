@@ -6,15 +6,14 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pipeline.data.batch import Sample, Source
-from pipeline.data.classes import class_names
+from pipeline.data.classes import NUMBER, label_values
 from pipeline.data.reading import Reading
 from pipeline.data.spool import Spool
 from pipeline.data.tokenizing import Tokenizing
@@ -29,9 +28,7 @@ USUAL_COLUMNS = (
     ("question", "context"),
     *((name,) for name in ("text", "sentence", "review", "content", "prompt")),
 )
-NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 
-_IGNORED = -1  # the label of a row that has none
 _ROWS_TO_JUDGE_BY = 20
 
 Row = tuple[str, Mapping[str, Any]]  # where it stands, such as "line 3", and its cells
@@ -51,7 +48,7 @@ class TextSource(Source):
             raise InputError(f"{table.name} holds no samples")
         columns = list(dict.fromkeys(key for _, cells in first_rows for key in cells))
         label = None if reading.label is None else _column(reading.label, columns, table.name)
-        texts = [_column(wanted, columns, table.name) for wanted in reading.text_columns]
+        texts = [_column(wanted, columns, table.name) for wanted in reading.text or ()]
         texts = texts or _usual_text(first_rows, [c for c in columns if c != label], table.name)
         if len(texts) > 2:
             raise InputError(f"`text` names one column, or two for pairs, not {len(texts)}")
@@ -60,7 +57,7 @@ class TextSource(Source):
         labels = self._fill(itertools.chain(first_rows, table.rows), texts, label, table, reading)
         if not len(self):
             raise InputError(f"{table.name} holds no text in {texts}")
-        self._labels = None if label is None else _label_values(labels, reading)
+        self._labels = None if label is None else label_values(labels, reading)
         self._shapes: dict[int, tuple[torch.Size, ...]] = {}
         self.names = tuple(self._tokenizing(self._row(0)[0]))
         if not self._tokenizing.fixed_length:
@@ -162,36 +159,3 @@ def _cell(cells: Mapping[str, Any], column: Any, where: str) -> str:
         raise InputError(f"{where}: '{column}' is a {type(value).__name__}, not text or a number")
     is_missing = value is None or value != value
     return "" if is_missing else str(value).strip()
-
-
-def _label_values(labels: Mapping[str, str], reading: Reading) -> dict[str, Tensor]:
-    """Class names become positions, and numbers stay numbers."""
-    found = [name for name in labels if name]
-    if not found:
-        raise InputError(f"the column '{reading.label}' holds no labels")
-    known = class_names(reading.classes, reading.facts, found)
-    values: dict[str, Any] = {name: known.find(name) for name in found}
-    if None in values.values() and reading.classes is None:
-        numbers = {name: _number(name) for name in found}
-        values = {name: numbers[name] if value is None else value for name, value in values.items()}
-    unknown = [name for name, value in values.items() if value is None]
-    if unknown:
-        raise InputError(f"{labels[unknown[0]]}: {_no_class(unknown[0], known.listed)}")
-    if all(float(value).is_integer() for value in values.values()):
-        return {name: torch.tensor(int(values.get(name, _IGNORED))) for name in labels}
-    if "" in labels:
-        raise InputError(f"{labels['']} has no label. Fill it in or remove the row.")
-    return {name: torch.tensor(value, dtype=torch.float32) for name, value in values.items()}
-
-
-def _number(text: str) -> float | None:
-    if text.casefold() in ("true", "false"):
-        return float(text.casefold() == "true")
-    return float(text.replace(",", ".")) if NUMBER.fullmatch(text) else None
-
-
-def _no_class(name: str, known: Collection[str]) -> str:
-    return (
-        f"the label '{name}' is not a class of the model. {did_you_mean(name, known)} To give "
-        "your own names in the order of the model's outputs, set classes=[FIRST,SECOND,...]."
-    ).replace("  ", " ")

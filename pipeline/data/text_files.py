@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.data.delimited import delimited_rows
+from pipeline.data.limits import LONGEST_LINE
 from pipeline.data.reading import Reading
 from pipeline.data.text import Row, TextTable
 from pipeline.errors import InputError
-
-LONGEST_LINE = 2**26  # characters
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

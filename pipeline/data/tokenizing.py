@@ -113,7 +113,7 @@ def _tokenizer(facts: ModelFacts) -> tuple[Any, str]:
             "dotted path of a function from a text to token ids."
         )
     auto_tokenizer = plugins.locate("transformers.AutoTokenizer")
-    with fetching(facts.hub_name, "the tokenizer of"):
+    with fetching(facts.hub_name, "the tokenizer of", "Or set the data's `preprocess`."):
         tokenizer = auto_tokenizer.from_pretrained(facts.hub_name, trust_remote_code=False)
     # Where its files are missing, transformers builds one that knows no words.
     if len(tokenizer) <= len(tokenizer.all_special_ids):

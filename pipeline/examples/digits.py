@@ -33,6 +33,8 @@ class ResidualBlock(nn.Module):
 
 
 class DigitsNet(nn.Module):
+    example_input_array = torch.zeros(1, 1, 8, 8)  # gives data=random its shape
+
     def __init__(self, width: int = 32) -> None:
         super().__init__()
         self.stem = nn.Sequential(

@@ -12,9 +12,15 @@ from pipeline.data.kinds import ARRAY_SUFFIXES
 from pipeline.errors import InputError
 from pipeline.results import Result
 from pipeline.stages.base import Context, Outcome, Product
+from pipeline.stages.model_source import LoadModel
 from pipeline.stages.source import Source
 
 _READY_MADE = ("pipeline.examples.digits.samples", "pipeline.examples.photos.crops")
+_NAME_ARGUMENTS = {
+    "pipeline.models.hub.timm": "name",
+    "pipeline.models.hub.huggingface": "name",
+    "timm.create_model": "model_name",
+}
 _PREPROCESSOR_FILES = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json")
 
 
@@ -35,6 +41,8 @@ class LoadData(Source):
     text: str | int | list[str | int] | None = None
     max_length: PositiveInt | None = None
     encoding: str | None = None
+    inputs: str | int | list[str | int] | None = None
+    items: Literal["samples", "batches", "inputs"] | None = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -56,11 +64,7 @@ class LoadData(Source):
 
         inputs = self._inputs(context)
         options = self.model_dump(exclude={"kind", "factory", "path"})
-        options |= {
-            "model": context.values.get(self.model or ""),
-            "preprocess": self.preprocess or self._beside_model_file(context),
-            "seed": context.seed,
-        }
+        options |= {"model": self._model(context), "seed": context.seed}
         if self.factory is None:
             data = load_data(self.path, **options)
         else:
@@ -79,17 +83,26 @@ class LoadData(Source):
         }
         return Outcome(Result(kind=self.kind, summary=summary), data, inputs)
 
-    def _beside_model_file(self, context: Context) -> str | None:
-        """Hugging Face's exporters leave the tokenizer or image processor beside the file."""
-        stage = context.stages.get(self.model or "")
-        if not isinstance(stage, Source) or stage.factory is not None or stage.path is None:
-            return None
-        folder = Path(stage.path).expanduser().absolute().parent
-        folder = (
-            folder.parent if folder.name == "onnx" and not _has_preprocessor(folder) else folder
-        )
-        return str(folder) if _has_preprocessor(folder) else None
+    def _model(self, context: Context) -> Any:
+        """Without an edge, the run's models may still name their preprocessing, if they agree."""
+        from pipeline.data.model_facts import NamedModel
+
+        model = context.values.get(self.model or "")
+        stages = [context.stages[self.model]] if self.model else context.stages.values()
+        names = {_preprocessing_of(stage) for stage in stages if isinstance(stage, LoadModel)}
+        name = names.pop() if len(names) == 1 else None
+        return model if name is None else NamedModel(model, name)
 
 
-def _has_preprocessor(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _PREPROCESSOR_FILES)
+def _preprocessing_of(stage: LoadModel) -> str | None:
+    if isinstance(stage.factory, Mapping):
+        argument = _NAME_ARGUMENTS.get(stage.factory["_target_"])
+        return stage.factory.get(argument) if argument else None
+    if stage.factory is not None or stage.path is None:
+        return None
+    # Hugging Face's exporters leave it beside the file, or beside the file's `onnx` folder.
+    folder = Path(stage.path).expanduser().absolute().parent
+    for place in (folder, folder.parent) if folder.name == "onnx" else (folder,):
+        if any((place / name).is_file() for name in _PREPROCESSOR_FILES):
+            return str(place)
+    return None

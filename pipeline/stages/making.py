@@ -14,6 +14,7 @@ from pipeline.stages.base import Context, Outcome, Product, Stage
 from pipeline.stages.model_source import LoadModel, LossOption, Training
 
 if TYPE_CHECKING:
+    from pipeline.data.batch import Data
     from pipeline.models.base import Model
 
 _WORSE_LOSS = 1.1  # QAT's loss is scored on a few batches, so it may rise a little by chance
@@ -94,7 +95,7 @@ class Calibrate(_Maker):
         data = context.values[self.data]
         model = calibrate(context.values[self.model], data, self.recipe)
         summary = {"samples": data.samples, "recipe": model.provenance.recipe}
-        return self._made(model, context, summary)
+        return self._made(model, context, summary, _random_input(data, context))
 
 
 class Qat(_Maker):
@@ -125,6 +126,7 @@ class Qat(_Maker):
             advice=f"Lower the learning rate: ++stages.{context.stage_id}.lr={self.lr / 10:g}",
         )
         findings = [worse] if after - before > (_WORSE_LOSS - 1) * abs(before) else []
+        findings += _random_input(data, context)
         return self._made(model, context, {**summary, "recipe": model.provenance.recipe}, findings)
 
 
@@ -155,3 +157,15 @@ class ExportOnnx(_Maker):
 
         model = to_onnx(context.values[self.model], context.values[self.data], self.opset)
         return self._made(model, context, *kernel_census(context.stage_id, model))
+
+
+def _random_input(data: Data, context: Context) -> list[Finding]:
+    finding = Finding(
+        code="random_calibration",
+        severity="warning",
+        model=context.stage_id,
+        message="it was fitted to random input, so its ranges do not suit real data. Its "
+        "structure and timing hold; its accuracy and error figures do not",
+        advice="Before you judge or ship it, run again on real samples: data=custom data.path=...",
+    )
+    return [finding] if data.source.is_random else []

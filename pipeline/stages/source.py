@@ -16,7 +16,7 @@ from pipeline.stages.base import Context, ExistingFile, Stage, UserCode
 _SHORT_KEYS = {
     "pipeline.models.hub.timm": ("name",),
     "pipeline.models.hub.huggingface": ("name",),
-    "pipeline.data.random_input.RandomInput": ("shape", "dtype", "samples", "high"),
+    "pipeline.data.random_input.random_input": ("shape", "dtype", "samples", "high"),
 }
 
 

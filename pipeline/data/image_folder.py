@@ -1,0 +1,107 @@
+"""Samples from a folder of images, decoded as they are read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from pipeline.data.batch import Batch, Sample, Source
+from pipeline.data.classes import NO_LABEL
+from pipeline.data.folder_labels import folder_labels
+from pipeline.data.image_transforms import image_transform
+from pipeline.data.images import find_files, fingerprint, read_image, upright_size
+from pipeline.data.kinds import IMAGE_SUFFIXES
+from pipeline.data.reading import Reading
+from pipeline.errors import InputError, describe
+
+_SPLIT_FOLDERS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_PROBE_SIZES = ((640, 480), (360, 720))
+
+
+class ImageSource(Source):
+    def __init__(self, root: Path, reading: Reading) -> None:
+        self._files, others = find_files(root) if root.is_dir() else ([root], [])
+        self._folders = [_class_folder(file, root) for file in self._files]
+        _check_layout(root, set(self._folders), others)
+        self._seed = reading.seed
+        self._transform = image_transform(reading.facts)
+        self._labels: dict[str, int] = {}
+        self._shapes: dict[tuple[int, int] | None, tuple[torch.Size, ...]] = {}
+        self._is_one_shape = self._gives_one_shape()
+        first = self._inputs(0)
+        self.names = None if "" in first else tuple(first)
+        notes = [f"prepared with {self._transform.origin}"]
+        if others:
+            notes.append(f"left out {len(others)} file(s) that are no images, such as {others[0]}")
+        folders = sorted(set(self._folders) - {""})
+        if folders:
+            batch = Batch(tuple(tensor.unsqueeze(0) for tensor in first.values()), self.names)
+            found = folder_labels(folders, reading, reading.facts.count_classes(batch))
+            self._labels, self.assumed_classes = found.positions, found.assumed_classes
+            notes.append(found.note)
+            if self._labels and "" in self._folders:
+                notes.append(f"{self._folders.count('')} image(s) in no class folder have no label")
+        elif reading.label is not None or reading.classes is not None:
+            raise InputError(f"{root} has no labels. For those, give it a folder for each class.")
+        self.notes = notes
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: int) -> Sample:
+        label = torch.tensor(self._labels.get(self._folders[index], NO_LABEL))
+        return Sample(tuple(self._inputs(index).values()), label if self._labels else None)
+
+    def shapes(self, index: int) -> tuple[torch.Size, ...]:
+        size = None if self._is_one_shape else upright_size(self._files[index])
+        if size not in self._shapes:
+            self._shapes[size] = tuple(tensor.shape for tensor in self._inputs(index).values())
+        return self._shapes[size]
+
+    def split_key(self, index: int) -> bytes:
+        return fingerprint(self._files[index])
+
+    def head(self, limit: int | None) -> Sequence[int]:
+        """The first files would all be of one class, so those of class folders are spread."""
+        if limit is None or limit >= len(self) or len(set(self._folders)) == 1:
+            return super().head(limit)
+        return [step * len(self) // limit for step in range(limit)]
+
+    def _inputs(self, index: int) -> dict[str, Tensor]:
+        file = self._files[index]
+        image = read_image(file, self._transform.mode)
+        try:
+            return self._transform(image, self._seed << 32 | index)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"preparing {file} failed: {describe(error)}") from error
+
+    def _gives_one_shape(self) -> bool:
+        try:
+            made = [self._transform(Image.new(self._transform.mode, s), 0) for s in _PROBE_SIZES]
+        except Exception:  # the user's transform may take only images like the user's
+            return False
+        return len({tuple(tensor.shape for tensor in inputs.values()) for inputs in made}) == 1
+
+
+def _class_folder(file: Path, root: Path) -> str:
+    parts = file.parts[len(root.parts) :]
+    return parts[0] if len(parts) > 1 else ""
+
+
+def _check_layout(root: Path, folders: set[str], others: Sequence[Path]) -> None:
+    if not folders:
+        instead = f" To read {others[0].name}, give its own path." if others else ""
+        raise InputError(f"{root} holds no images ({', '.join(IMAGE_SUFFIXES)}).{instead}")
+    splits = sorted(name for name in folders if name.lower() in _SPLIT_FOLDERS)
+    # "train" alone among others may be a class of vehicle.
+    if len(splits) > 1 or (splits and folders - {""} == set(splits)):
+        raise InputError(
+            f"the folders {splits} in {root} look like splits, not classes. Give the path of one, "
+            f"such as {root / splits[-1]}."
+        )

@@ -1,0 +1,146 @@
+"""Turns one image into a model's inputs."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from pipeline import configs, plugins
+from pipeline.data.model_facts import ModelFacts
+from pipeline.data.pretrained import fetching
+from pipeline.data.stored_arrays import from_numpy
+from pipeline.errors import InputError
+
+_MODES = {1: "L", 3: "RGB"}
+
+
+@dataclass(frozen=True)
+class ImageTransform:
+    function: Callable[[Image.Image], Any]
+    origin: str
+    mode: str = "RGB"
+
+    def __call__(self, image: Image.Image, seed: int) -> dict[str, Tensor]:
+        """Inputs by name. A lone one has the empty name."""
+        with _seeded(seed):
+            result = self.function(image)
+        named = result if isinstance(result, Mapping) else {"": result}
+        if not named or not all(isinstance(v, Tensor | np.ndarray) for v in named.values()):
+            raise InputError(
+                f"`preprocess` must turn an image into a tensor or a dict of them, not a "
+                f"{type(result).__name__}. Does it end with ToTensor?"
+            )
+        return {n: v if isinstance(v, Tensor) else from_numpy(v) for n, v in named.items()}
+
+
+class Resizing(configs.Options):
+    """Preprocessing in numbers. `mean` and `std` apply to values from 0 to 1."""
+
+    size: PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)]
+    resize: PositiveInt | None = None  # the shorter side before cropping to a square `size`
+    mean: float | list[float] = 0.0
+    std: PositiveFloat | list[PositiveFloat] = 1.0
+    channels: Literal[1, 3] | None = None
+    layout: Literal["nchw", "nhwc"] = "nchw"
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
+
+    @property
+    def mode(self) -> str:
+        counts = {len(part) for part in (self.mean, self.std) if isinstance(part, list)}
+        channels = self.channels or max(counts, default=3)
+        if channels not in _MODES or counts - {1, channels}:
+            raise InputError(
+                "preprocess: `mean` and `std` need a value for each of 1 or 3 channels"
+            )
+        return _MODES[channels]
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        resampling = Image.Resampling[self.interpolation.upper()]
+        if isinstance(self.size, list):
+            image = image.resize((self.size[1], self.size[0]), resampling)
+        else:
+            shorter, wanted = min(image.size), self.resize or self.size
+            width, height = (side * wanted // shorter for side in image.size)
+            left, top = round((width - self.size) / 2), round((height - self.size) / 2)
+            image = image.resize((width, height), resampling)
+            image = image.crop((left, top, left + self.size, top + self.size))
+        pixels = from_numpy(np.atleast_3d(np.asarray(image))) / 255
+        pixels = (pixels - torch.tensor(self.mean)) / torch.tensor(self.std)
+        return pixels if self.layout == "nhwc" else pixels.permute(2, 0, 1)
+
+
+def image_transform(facts: ModelFacts) -> ImageTransform:
+    own = facts.own_preprocess
+    if isinstance(own, Mapping):
+        values = {key: list(v) if isinstance(v, tuple) else v for key, v in own.items()}
+        resizing = configs.parse(Resizing, values, "preprocess")
+        if resizing.resize and (isinstance(resizing.size, list) or resizing.resize < resizing.size):
+            raise InputError(
+                "preprocess: `resize` goes with one number as `size`, no larger than it"
+            )
+        return ImageTransform(resizing, str(resizing.model_dump(exclude_none=True)), resizing.mode)
+    if hasattr(own, "model_input_names"):
+        return _of_processor(own, plugins.name_of(own), facts)
+    if own is not None:
+        return ImageTransform(own, plugins.name_of(own))
+    if facts.timm_config is not None:
+        return _of_timm(facts.timm_config)
+    if facts.hub_name is not None:
+        auto_processor = plugins.locate("transformers.AutoImageProcessor")
+        with fetching(facts.hub_name, "the image processor of", "Or set the data's `preprocess`."):
+            processor = auto_processor.from_pretrained(facts.hub_name, trust_remote_code=False)
+        return _of_processor(processor, f"the image processor of {facts.hub_name}", facts)
+    raise InputError(
+        "images must be prepared as the model was trained, and the data has no `model` that says "
+        "how. Set the data's `preprocess` to the name of a timm or Hugging Face model, to the "
+        "dotted path of a transform, or to numbers, such as "
+        "'data.preprocess={size:224,resize:256,mean:[0.485,0.456,0.406],std:[0.229,0.224,0.225]}'."
+    )
+
+
+def _of_timm(config: Mapping[str, Any]) -> ImageTransform:
+    from timm.data import create_transform, resolve_data_config
+
+    settings = resolve_data_config(pretrained_cfg=dict(config))
+    mode = _MODES.get(settings["input_size"][0], "RGB")
+    return ImageTransform(create_transform(**settings), f"timm's {settings}", mode)
+
+
+def _of_processor(processor: Any, origin: str, facts: ModelFacts) -> ImageTransform:
+    def prepare(image: Image.Image) -> dict[str, Tensor]:
+        made = processor(images=image, return_tensors="pt")
+        inputs = {name: value[0] for name, value in made.items() if isinstance(value, Tensor)}
+        if facts.input_names is not None:
+            taken = {name: value for name, value in inputs.items() if name in facts.input_names}
+            inputs = taken or {"pixel_values": inputs["pixel_values"]}
+        if facts.decoder_start is not None:
+            inputs["decoder_input_ids"] = torch.tensor([facts.decoder_start])
+        return inputs
+
+    return ImageTransform(
+        prepare, origin, _MODES.get(getattr(facts.config, "num_channels", 3), "RGB")
+    )
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """A transform that augments must still give every model the same sample."""
+    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        torch.set_rng_state(before[2])

@@ -1,0 +1,179 @@
+"""Sorts what a file or a loader calls a batch into inputs, labels and the rest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.data.batch import Batch
+from pipeline.data.classes import label_values
+from pipeline.data.limits import DEEPEST_BATCH, check_sample_size
+from pipeline.data.reading import Reading
+from pipeline.data.stored_arrays import StoredArray, from_numpy
+from pipeline.errors import InputError, did_you_mean
+
+Rows = Tensor | StoredArray
+
+_USUAL_LABELS = ("label", "labels")
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Like a Batch, but its arrays may still be on disk."""
+
+    inputs: tuple[Rows, ...]
+    names: tuple[str, ...] | None
+    labels: Rows | None
+    notes: Sequence[str] = ()
+
+    def __len__(self) -> int:
+        return len(self.inputs[0])
+
+    @property
+    def arrays(self) -> tuple[Rows, ...]:
+        return self.inputs if self.labels is None else (*self.inputs, self.labels)
+
+    def like(self, first: Parts, number: int) -> Parts:
+        """With its inputs in the order of the first batch's."""
+        if set(self.names or ()) != set(first.names or ()) or len(self.inputs) != len(first.inputs):
+            raise InputError(
+                f"batch {number} has the inputs {self.names or len(self.inputs)}, "
+                f"but the first has {first.names or len(first.inputs)}"
+            )
+        if self.names is None or first.names is None:
+            return self
+        inputs = tuple(self.inputs[self.names.index(name)] for name in first.names)
+        return Parts(inputs, first.names, self.labels)
+
+
+def to_parts(item: Any, reading: Reading, where: str) -> Parts:
+    """`item` is a tensor, a tuple of positional inputs or a dict of named ones."""
+    if isinstance(item, Batch):
+        return Parts(item.inputs, item.names, item.labels)
+    values, named = fields(item, where)
+    keys = list(values)
+    label = None if reading.label is None else _key(reading.label, keys, where, "labels")
+    if reading.inputs is None:
+        chosen = [key for key in keys if key != label]
+    else:
+        chosen = [_key(wanted, keys, where, "an input") for wanted in reading.inputs]
+    left_out = [key for key in chosen if _is_no_input(values[key]) and reading.inputs is None]
+    if not chosen:
+        raise InputError(f"{where} holds no inputs")
+    if len(left_out) < len(chosen):  # or else the first says below why it cannot be read
+        chosen = [key for key in chosen if key not in left_out]
+    if label is not None and is_text(values[label]):
+        names = [_decoded(name) for name in values[label]]
+        positions = label_values(dict.fromkeys(names, where), reading)
+        values[label] = torch.stack([positions[name] for name in names])
+    used = chosen if label is None else [*chosen, label]
+    arrays = {key: _rows(values[key], f"{where}: '{key}'") for key in used}
+    lengths = {key: len(array) for key, array in arrays.items()}
+    if len(set(lengths.values())) > 1:
+        raise InputError(
+            f"{where}: the first axis counts samples, but the lengths are {lengths}. "
+            "To read only some of them, set inputs=[NAME,...]."
+        )
+    notes = [f"left out {left_out}, which hold no numbers"] if left_out else []
+    notes += [
+        f"'{key}' is taken for an input. If it holds the labels, set label={key}"
+        for key in chosen
+        if key in _USUAL_LABELS and reading.inputs is None
+    ]
+    return Parts(
+        tuple(arrays[key] for key in chosen),
+        tuple(chosen) if named & set(chosen) else None,
+        None if label is None else arrays[label],
+        notes,
+    )
+
+
+def fields(item: Any, where: str) -> tuple[dict[str, Any], set[str]]:
+    """Every part by its name or else its position, and which of those keys are names."""
+    values: dict[str, Any] = {}
+    named: set[str] = set()
+
+    def add(group: Any, prefix: str, depth: int) -> None:
+        if depth > DEEPEST_BATCH:
+            raise InputError(f"{where} is nested more than {DEEPEST_BATCH} levels deep")
+        is_mapping = isinstance(group, Mapping)
+        for key, value in group.items() if is_mapping else enumerate(group):
+            path = f"{prefix}{key}"
+            # A list of tensors under a name is one for each sample, or for each token: unknown.
+            is_tuple = isinstance(value, tuple | list) and any(map(is_array, value))
+            if isinstance(value, Mapping) or (is_tuple and not is_mapping):
+                add(value, f"{path}.", depth + 1)
+                continue
+            name = str(key) if is_mapping and str(key) not in values else path
+            values[name] = value
+            named.update([name] if is_mapping else [])
+
+    is_group = isinstance(item, Mapping | tuple | list) and not is_text(item)
+    add(item if is_group else [item], "", 1)
+    return values, named
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray | StoredArray)
+
+
+def is_text(value: Any) -> bool:
+    """Whether it holds a string for each sample."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "US" and value.ndim == 1
+    return (
+        isinstance(value, tuple | list) and bool(value) and all(isinstance(v, str) for v in value)
+    )
+
+
+def _decoded(name: str | bytes) -> str:
+    return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
+
+
+def _is_no_input(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "USO"
+    if isinstance(value, tuple | list):
+        return all(item is None or isinstance(item, str | Mapping) for item in value)
+    return value is None or isinstance(value, str)
+
+
+def _key(wanted: str | int, keys: list[str], where: str, use: str) -> str:
+    if str(wanted) in keys:
+        return str(wanted)
+    if isinstance(wanted, int) and -len(keys) <= wanted < len(keys):
+        return keys[wanted]
+    hint = did_you_mean(str(wanted), keys)
+    raise InputError(f"{where} has no '{wanted}' to use as {use}. {hint}")
+
+
+def _rows(value: Any, where: str) -> Rows:
+    if isinstance(value, tuple | list) and not any(map(is_array, value)):
+        try:
+            value = np.array(value)
+        except ValueError:
+            raise InputError(f"{where} holds lists of different lengths. Pad them.") from None
+    if not is_array(value):
+        raise InputError(
+            f"{where} is a {type(value).__name__}, not a tensor or an array. Make it one, or "
+            "leave it out with inputs=[NAME,...]."
+        )
+    if isinstance(value.dtype, np.dtype) and value.dtype.kind not in "biuf":
+        held = "Python objects" if value.dtype.hasobject else f"{value.dtype} values"
+        raise InputError(f"{where} holds {held}; only numbers can be read")
+    if not value.shape:
+        raise InputError(
+            f"{where} is a scalar; its first axis must count samples. Leave it out with "
+            "inputs=[NAME,...]."
+        )
+    check_sample_size(where, math.prod(value.shape[1:]) * value.dtype.itemsize)
+    if isinstance(value, Tensor):
+        value = value.dequantize() if value.is_quantized else value
+        return value.detach().cpu().to_dense()
+    return from_numpy(value) if isinstance(value, np.ndarray) else value
