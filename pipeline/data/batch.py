@@ -107,6 +107,11 @@ class Data:
     def labelled(self) -> bool:
         return self.source[self.indices[0]].label is not None
 
+    @property
+    def notes(self) -> list[str]:
+        """What was assumed or left out in reading the samples."""
+        return list(self.source.notes)
+
     @cached_property
     def batches(self) -> list[list[int]]:
         """The samples of each batch. Only samples of one shape go together."""

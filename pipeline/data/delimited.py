@@ -7,7 +7,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline.data.classes import NUMBER
@@ -26,6 +26,7 @@ _MOST_WORDS_IN_A_NAME = 3
 class _Layout:
     delimiter: str
     quoted: bool = True
+    spaced: bool = True  # a space after a delimiter is not part of the cell
 
     def records(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
         """Each record that is not blank, with the line that it starts on."""
@@ -33,7 +34,7 @@ class _Layout:
             lines,
             delimiter=self.delimiter,
             quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
-            skipinitialspace=True,
+            skipinitialspace=self.spaced,
             strict=True,
         )
         start = 1
@@ -71,6 +72,7 @@ def delimited_rows(
         notes.append(f"left out what stands above line {first_line}")
     if header is None:
         notes.append("the first row does not look like a header, so it is a sample")
+    layout = replace(layout, spaced=width > 1)
     columns = _column_names(header or [""] * width)
     try:
         for line, cells in layout.records(itertools.chain(start, lines)):

@@ -76,10 +76,12 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            with Image.open(path, formats=formats) as image:
-                check_image_size(path, *image.size)
-                yield image
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(path, formats=formats) as image,
+        ):
+            check_image_size(path, *image.size)
+            yield image
     except InputError:
         raise
     except Image.DecompressionBombError as error:

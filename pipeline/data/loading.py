@@ -154,9 +154,9 @@ def _open_path(path: Path, reading: Reading) -> Source:
         return array_source(path, reading)
     if suffix in TEXT_SUFFIXES:
         return TextSource(read_table(path, reading), reading)
+    known = ", ".join(ARRAY_SUFFIXES + TEXT_SUFFIXES)
     raise InputError(
-        f"{path} is not a folder of images, nor one of {', '.join(ARRAY_SUFFIXES + TEXT_SUFFIXES)}. "
-        "Read other data with a `factory`."
+        f"{path} is no folder of images, nor one of {known}. Read other data with a `factory`."
     )
 
 

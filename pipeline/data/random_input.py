@@ -40,7 +40,7 @@ class RandomOptions(configs.Options):
 
 
 def random_input(**options: Any) -> RandomOptions:
-    """The factory of `data=random`. The model may have to supply shapes, so nothing is drawn yet."""
+    """The factory of `data=random`. Nothing is drawn until the model has given its shapes."""
     return configs.parse(RandomOptions, _with_lists(options), "random")
 
 
@@ -121,7 +121,7 @@ def _image_shape(facts: ModelFacts) -> Sequence[int]:
     except InputError:  # a folder with no image processor in it
         size = getattr(facts.config, "image_size", None)
         sides = size if isinstance(size, Sequence) else (size, size)
-        return (getattr(facts.config, "num_channels", 3), *sides)  # type: ignore[arg-type]
+        return (getattr(facts.config, "num_channels", 3), *sides)
     return transform(Image.new(transform.mode, (640, 480)), 0)["pixel_values"].shape
 
 

@@ -53,7 +53,7 @@ class FileBytes:
         with reading_file(self.path):
             self._reach(offset + math.prod(shape) * dtype.itemsize)
             self._file.flush()
-            return np.memmap(self._file, dtype, "r", offset, shape, "F")  # type: ignore[call-overload]
+            return np.memmap(self._file, dtype, "r", offset, shape, "F")
 
     def _reach(self, end: int) -> None:
         pass

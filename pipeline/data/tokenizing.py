@@ -16,6 +16,15 @@ from pipeline.errors import InputError
 _SHORTEST_BUCKET = 16
 _LONGEST_UNSTATED = 512  # tokens, for a model and a tokenizer that state no limit
 _NO_LIMIT = 10**6  # a tokenizer without a limit states a huge one
+_OTHER_NAMES = {
+    "attention_mask": ("mask", "input_mask", "attn_mask"),
+    "token_type_ids": ("segment_ids", "type_ids"),
+}
+
+
+def other_name(output: str, inputs: Sequence[str]) -> str | None:
+    """The one of a model's inputs that is a tokenizer's output under another name."""
+    return next((name for name in _OTHER_NAMES.get(output, ()) if name in inputs), None)
 
 
 class Tokenizing:
@@ -70,7 +79,11 @@ class Tokenizing:
         if names is None or not self._is_hub:
             return inputs
         if "input_ids" in names:
-            return {name: ids for name, ids in inputs.items() if name in names}
+            return {
+                name: ids
+                for name, ids in inputs.items()
+                if name in names or other_name(name, names)
+            }
         # Under other names they go in order, and ids, mask, types is the usual one.
         usual = [
             name for name in ("input_ids", "attention_mask", "token_type_ids") if name in inputs

@@ -7,19 +7,32 @@ from collections.abc import Callable, Sequence
 from inspect import Parameter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pipeline.data.batch import Batch, InputSpec
+from pipeline.data.tokenizing import other_name
 from pipeline.errors import InputError
+from pipeline.models.shape_hints import fits, shape_hint, shown, type_hint
+
+# What a tokenizer gives whether or not the model has a use for it.
+_TOKENIZER_EXTRAS = ("token_type_ids", "special_tokens_mask", "offset_mapping")
 
 
 def assign(batch: Batch, names: Sequence[str], required: Sequence[str]) -> dict[str, int]:
     """Each input's position in the batch: by name, or in order where the names differ."""
     given = batch.names or ()
     positions = {name: given.index(name) for name in names if name in given}
+    is_by_name = bool(positions)
+    for index, own in enumerate(given):
+        other = other_name(own, [name for name in names if name not in given])
+        if other is not None and own not in names:
+            positions[other] = index
     unnamed = [index for index in range(len(batch.inputs)) if index not in positions.values()]
     # Once some names match, a stray array is more likely labels than an optional input.
-    free = [name for name in (required if positions else names) if name not in positions]
+    free = [name for name in (required if is_by_name else names) if name not in positions]
+    if given and (is_by_name or len(unnamed) > len(free)):
+        unnamed = [index for index in unnamed if given[index] not in _TOKENIZER_EXTRAS]
     positions.update(zip(free, unnamed, strict=False))
     if len(unnamed) > len(free) or any(name not in positions for name in required):
         found = ", ".join(given) or f"{len(batch.inputs)} tensor(s)"
@@ -27,7 +40,8 @@ def assign(batch: Batch, names: Sequence[str], required: Sequence[str]) -> dict[
         if len(unnamed) > len(free):
             stray = given[unnamed[-1]] if given else unnamed[-1]
             message += (
-                f" If '{stray}' holds labels, say so with label={stray} in the data's options."
+                f" If '{stray}' holds labels, say so with label={stray} in the data's options; "
+                "to leave it out, list the others in inputs=[...]."
             )
             message += "" if given else " A tuple is one batch; several batches go in a list."
         raise InputError(message)
@@ -66,17 +80,16 @@ def conform(batch: Batch, specs: Sequence[InputSpec]) -> list[Tensor]:
 
 
 def _conformed(tensor: Tensor, spec: InputSpec) -> Tensor:
-    if spec.shape is not None:
-        lengths = zip(spec.shape, tensor.shape, strict=False)
-        if len(spec.shape) != tensor.ndim or any(a not in (None, b) for a, b in lengths):
-            expected = ", ".join("any" if length is None else str(length) for length in spec.shape)
-            message = f"input '{spec.name}' must have shape [{expected}], not {list(tensor.shape)}."
-            if spec.shape and spec.shape[0] not in (None, len(tensor)):
-                message += (
-                    f" The model's batch size is fixed: set the data's batch_size to "
-                    f"{spec.shape[0]}, and its limit to a multiple of that."
-                )
-            raise InputError(message)
+    if spec.shape is not None and not fits(spec.shape, tensor.shape):
+        fact = f"input '{spec.name}' must have shape {shown(spec.shape)}, not {list(tensor.shape)}."
+        raise InputError(f"{fact} {shape_hint(spec.shape, tensor)}".strip())
     if tensor.is_floating_point() != spec.dtype.is_floating_point:
-        raise InputError(f"input '{spec.name}' must be {spec.dtype}, not {tensor.dtype}")
-    return tensor.to(spec.dtype, copy=True)
+        fact = f"input '{spec.name}' must be {spec.dtype}, not {tensor.dtype}."
+        raise InputError(f"{fact} {type_hint(tensor)}".strip())
+    cast = tensor.to(spec.dtype, copy=True)
+    is_other_integer = tensor.dtype != spec.dtype and not tensor.is_floating_point()
+    if is_other_integer and not torch.equal(cast.long(), tensor.long()):
+        raise InputError(
+            f"input '{spec.name}' must be {spec.dtype}, and its values do not fit that"
+        )
+    return cast

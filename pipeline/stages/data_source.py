@@ -79,7 +79,7 @@ class LoadData(Source):
             "shapes": {
                 name: list(t.shape[1:]) for name, t in zip(names, first.inputs, strict=True)
             },
-            "notes": list(data.source.notes),
+            "notes": data.notes,
         }
         return Outcome(Result(kind=self.kind, summary=summary), data, inputs)
 

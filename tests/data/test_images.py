@@ -1,0 +1,203 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from torch import nn
+
+import pipeline
+from pipeline import InputError, load_data
+from pipeline.data import image_folder
+from tests.helpers import all_inputs, row
+
+PLAIN = {"size": 4}
+
+
+def save(path, colour=(0, 0, 0), mode="RGB", size=(6, 6), **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new(mode, size, colour).save(path, **options)
+    return path
+
+
+def tree(root, *folders):
+    for shade, folder in enumerate(folders):
+        save(root / folder / "a.png", (shade, 0, 0))
+    return root
+
+
+def labels(data):
+    return torch.cat([batch.labels for batch in data]).tolist() if data.labelled else None
+
+
+def classifier(classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 4 * 4, classes))
+
+
+def as_array(image):
+    return np.asarray(image)
+
+
+def test_a_folder_as_people_have_it(tmp_path):
+    root = tmp_path / "фото é"
+    save(root / "1 grey.PNG", 51, "L")
+    save(root / "2 alpha.png", (51, 102, 153, 255), "RGBA")
+    save(root / "3 palette.gif", (255, 0, 51))
+    save(root / "4 deep.png", 51 * 257, "I;16")
+    save(root / "5 ink.tiff", (0, 255, 255, 0), "CMYK")
+    save(root / ".cache" / "thumbnail.png")
+    for stray in (".DS_Store", "._1 grey.PNG", "Thumbs.db", "notes.txt"):
+        (root / stray).write_text("no image")
+
+    data = load_data(root, preprocess=PLAIN)
+
+    expected = [[0.2] * 3, [0.2, 0.4, 0.6], [1, 0, 0.2], [0.2] * 3, [1, 0, 0]]
+    torch.testing.assert_close(all_inputs(data).mean((2, 3)), torch.tensor(expected))
+    assert not data.labelled
+    assert "left out 1 file(s)" in data.notes[1]
+
+
+def test_an_image_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be shown turned clockwise
+    Image.fromarray(np.uint8([[1, 2, 3], [4, 5, 6]])).save(tmp_path / "a.png", exif=exif)
+    save(tmp_path / "b.png", size=(3, 2))
+
+    turned, other = load_data(tmp_path, preprocess=as_array)
+
+    assert turned.inputs[0][0, :, :, 0].tolist() == [[4, 1], [5, 2], [6, 3]]
+    assert other.inputs[0].shape == (1, 2, 3, 3)
+
+
+def test_preprocessing_in_numbers(tmp_path):
+    Image.fromarray(np.uint8([[0, 51, 102, 255]] * 2)).save(tmp_path / "a.png")
+    numbers = {"size": 2, "mean": [0.2], "std": [0.1], "layout": "nhwc"}
+
+    pixels = all_inputs(load_data(tmp_path, preprocess=numbers))
+
+    torch.testing.assert_close(pixels, torch.tensor([[[[0.0], [2.0]]] * 2]))
+
+
+def test_a_timm_model_or_its_name_gives_its_own_preprocessing(tmp_path):
+    save(tmp_path / "a.png", (255, 255, 255))
+    model = timm.create_model("test_resnet.r160_in1k", pretrained_cfg_overlay={"std": (0.25,) * 3})
+
+    own = all_inputs(load_data(tmp_path, model=pipeline.load_model(model)))
+    named = all_inputs(load_data(tmp_path, preprocess="resnet18.a1_in1k"))
+
+    assert (own.shape, own.unique().tolist()) == ((1, 3, 160, 160), [2])
+    assert named.shape == (1, 3, 224, 224)
+    assert named[0, 0, 0, 0].item() == pytest.approx((1 - 0.485) / 0.229)
+
+
+def test_a_hugging_face_model_gives_its_processor_and_class_names(image_model, tmp_path):
+    data = load_data(tree(tmp_path, "ant", "Tabby_Cat"), model=image_model)
+
+    assert data.first().names == ("pixel_values",)
+    assert all_inputs(data)[:, 1].unique().tolist() == [-1]
+    assert labels(data) == [1, 2]
+
+
+def test_folders_that_are_not_the_models_named_classes_give_no_labels(image_model, tmp_path):
+    data = load_data(tree(tmp_path, "ant", "bee", "zebra"), model=image_model)
+
+    assert labels(data) is None
+    assert "'bee' names no single class" in data.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes", "options", "expected"),
+    [
+        (["cat", "dog", "eel"], 3, {}, [0, 1, 2]),
+        (["cat", "dog", "eel"], 1000, {}, None),
+        (["0", "1", "2"], 1000, {}, None),
+        (["207", "5"], 1000, {}, [207, 5]),
+        (["1", "2", "3"], 3, {}, [0, 1, 2]),
+        (["n01440764", "n02102040"], 1000, {}, [0, 217]),
+        (["n01440764", "n02102040"], 2, {}, [0, 1]),
+        (["cat", "dog"], 1000, {"classes": {"cat": 281, "dog": 207}}, [281, 207]),
+        (["cat", "dog", ""], 2, {}, [-1, 0, 1]),
+    ],
+)
+def test_labels_from_folders(folders, classes, options, expected, tmp_path):
+    root = tree(tmp_path, *folders)
+
+    data = load_data(root, model=classifier(classes), preprocess=PLAIN, **options)
+
+    assert labels(data) == expected
+
+
+def test_three_folders_give_no_accuracy_for_a_thousand_classes(tmp_path):
+    model = pipeline.load_model(classifier(1000))
+    data = load_data(tree(tmp_path, "a", "b", "c"), model=model, preprocess=PLAIN)
+
+    assert row(pipeline.evaluate(model, data), "scores")["accuracy"] is None
+
+
+def test_limits_and_splits_decode_only_what_is_used(tmp_path, monkeypatch):
+    for number in range(40):
+        save(tmp_path / "ab"[number // 20] / f"{number}.png", (number, 0, 0))
+    decoded, read_image = set(), image_folder.read_image
+    monkeypatch.setattr(
+        image_folder, "read_image", lambda path, mode: decoded.add(path) or read_image(path, mode)
+    )
+
+    assert labels(load_data(tmp_path, preprocess=PLAIN, limit=4)) == [0, 0, 1, 1]
+    assert len(all_inputs(load_data(tmp_path, preprocess=PLAIN, split="calibration"))) == 6
+    assert len(decoded) <= 10
+
+
+def test_a_random_transform_gives_the_same_samples_on_every_pass(tmp_path):
+    data = load_data(tree(tmp_path, "a", "b"), preprocess=lambda image: torch.rand(1))
+
+    first, second = all_inputs(data), all_inputs(data)
+
+    assert first.equal(second)
+    assert first[0] != first[1]
+
+
+def png_header(width, height):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "no image of a known format"),
+        (png_header(8, 8), "truncated"),
+        (png_header(13_000, 13_000), "The limit is 150,000,000 pixels"),
+        (png_header(100_000, 100_000), "The limit is 150,000,000 pixels"),
+        (png_header(1, 100_000), "1,000 times the other"),
+    ],
+    ids=["empty", "cut", "large", "huge", "thin"],
+)
+def test_a_bad_image_is_named(content, cause, tmp_path):
+    save(tmp_path / "a.png")
+    (tmp_path / "b.png").write_bytes(content)
+
+    with pytest.raises(InputError, match=rf"b\.png.*{cause}"):
+        list(load_data(tmp_path, preprocess=PLAIN))
+
+
+@pytest.mark.parametrize(
+    ("folders", "options", "cause"),
+    [
+        ([], {}, "holds no images"),
+        ([""], {"preprocess": None, "model": nn.Flatten()}, "Set the data's `preprocess`"),
+        (["train/a", "val/a"], {}, "look like splits"),
+        ([""], {"label": 1}, "a folder for each class"),
+        (["cat", "dog"], {"classes": ["cat", "dogs"]}, "'dog' is not in `classes`"),
+        ([""], {"preprocess": {"size": 4, "meen": 1}}, "Did you mean 'mean'"),
+        ([""], {"preprocess": lambda image: image}, "not a Image"),
+        ([""], {"max_length": 3}, "`max_length` has no effect"),
+    ],
+)
+def test_a_folder_that_cannot_be_read_as_asked_is_refused(folders, options, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        load_data(tree(tmp_path, *folders), **{"preprocess": PLAIN, **options})
