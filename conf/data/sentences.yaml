@@ -1,7 +1,8 @@
 # English review sentences, written and labelled by a language model. The model's tokenizer reads
 # them. Use with: model=distilbert data=sentences
 factory: pipeline.examples.sentences.reviews
-label: sentiment  # 0 is negative and 1 positive. Set it to null for a model of another task
+label: sentiment
+require_labels: false  # a model with no classes named negative and positive gets no labels
 max_length: 32
 batch_size: 8
 limit: null

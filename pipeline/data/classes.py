@@ -19,6 +19,7 @@ from pipeline.errors import InputError, did_you_mean
 NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 NO_LABEL = -1  # analyses pass over a negative label
 
+_MISSING = ("", "nan", "n/a", "#n/a", "null")
 _SYNSET = re.compile(r"n\d{8}")
 _PLACEHOLDER = re.compile(r"LABEL_\d+")  # what transformers calls classes that nobody named
 _IMAGENET_CLASSES = 1000
@@ -59,7 +60,7 @@ def class_names(
 
 def label_values(labels: Mapping[str, str], reading: Reading) -> dict[str, Tensor]:
     """Class names become positions, and numbers stay numbers. `labels` says where each stands."""
-    found = [name for name in labels if name]
+    found = [name for name in labels if name.casefold() not in _MISSING]
     if not found:
         raise InputError(f"the column '{reading.label}' holds no labels")
     known = class_names(reading.classes, reading.facts, found)
@@ -72,8 +73,9 @@ def label_values(labels: Mapping[str, str], reading: Reading) -> dict[str, Tenso
         raise InputError(f"{labels[unknown[0]]}: {_no_class(unknown[0], known.listed)}")
     if all(float(value).is_integer() for value in values.values()):
         return {name: torch.tensor(int(values.get(name, NO_LABEL))) for name in labels}
-    if "" in labels:
-        raise InputError(f"{labels['']} has no label. Fill it in or remove the row.")
+    for name in labels:
+        if name not in values:
+            raise InputError(f"{labels[name]} has no label. Fill it in or remove the row.")
     return {name: torch.tensor(value, dtype=torch.float32) for name, value in values.items()}
 
 

@@ -23,6 +23,7 @@ class Reading:
     model: Any = None
     preprocess: Any = None
     classes: Classes = None
+    require_labels: bool = True
     text: Sequence[str | int] | None = None
     max_length: int | None = None
     encoding: str | None = None

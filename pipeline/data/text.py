@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from pipeline.data.batch import Sample, Source
-from pipeline.data.classes import NUMBER, label_values
+from pipeline.data.classes import NO_LABEL, NUMBER, label_values
 from pipeline.data.reading import Reading
 from pipeline.data.spool import Spool
 from pipeline.data.tokenizing import Tokenizing
@@ -57,7 +57,7 @@ class TextSource(Source):
         labels = self._fill(itertools.chain(first_rows, table.rows), texts, label, table, reading)
         if not len(self):
             raise InputError(f"{table.name} holds no text in {texts}")
-        self._labels = None if label is None else label_values(labels, reading)
+        self._labels = None if label is None else _label_values(labels, reading, table.notes)
         self._shapes: dict[int, tuple[torch.Size, ...]] = {}
         self.names = tuple(self._tokenizing(self._row(0)[0]))
         if not self._tokenizing.fixed_length:
@@ -113,6 +113,21 @@ class TextSource(Source):
         if empty:
             table.notes.append(f"left out {len(empty)} row(s) with no text, first at {empty[0]}")
         return labels
+
+
+def _label_values(
+    labels: Mapping[str, str], reading: Reading, notes: list[str]
+) -> dict[str, Tensor] | None:
+    try:
+        values = label_values(labels, reading)
+    except InputError as error:
+        if reading.require_labels:
+            raise
+        notes.append(f"no labels: {error}")
+        return None
+    blank = [labels[name] for name, value in values.items() if value == NO_LABEL]
+    notes += [f"rows without a label do not count in accuracy, as at {blank[0]}"] if blank else []
+    return values
 
 
 def folded(name: object) -> str:

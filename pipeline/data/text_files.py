@@ -22,7 +22,7 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8"),
 )
 _SAMPLE_BYTES = 2**20
-_UNDECODED = re.compile("[\udc80-\udcff\0]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def read_table(path: Path, reading: Reading) -> TextTable:
@@ -72,8 +72,10 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
                     raise InputError(f"{path}, line {number} is over {LONGEST_LINE:,} characters")
                 if _UNDECODED.search(line):
                     raise InputError(f"{path}, line {number} is not {encoding} text. {remedy}")
+                if "\0" in line.rstrip("\0\n"):
+                    raise InputError(f"{path}, line {number} holds a NUL character. {remedy}")
                 # Files that were joined have a mark at each joint, and DOS tools end with Ctrl-Z.
-                yield line.lstrip("\ufeff").rstrip("\x1a")
+                yield line.lstrip("\ufeff").rstrip("\x1a").replace("\0", "")
     except UnicodeError as error:
         raise InputError(f"{path} is not {encoding} text. {remedy}") from error
     except LookupError as error:

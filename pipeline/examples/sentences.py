@@ -6,5 +6,5 @@ from pathlib import Path
 
 
 def reviews() -> Path:
-    """A table of `sentiment` (0 negative, 1 positive; model-labelled) and `text`."""
+    """A table of `sentiment` (negative or positive, model-labelled) and `text`."""
     return Path(__file__).with_suffix(".tsv")

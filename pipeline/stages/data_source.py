@@ -38,6 +38,7 @@ class LoadData(Source):
     model: str | None = None  # whose preprocessing, class names and input shapes to use
     preprocess: str | dict[str, Any] | None = None
     classes: list[str | int] | dict[str | int, NonNegativeInt] | None = None
+    require_labels: bool = True
     text: str | int | list[str | int] | None = None
     max_length: PositiveInt | None = None
     encoding: str | None = None

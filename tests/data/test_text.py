@@ -75,7 +75,7 @@ def test_quotes_in_a_tab_separated_file_may_be_part_of_the_text(tmp_path):
 
 
 def test_pairs_scores_and_missing_labels(tmp_path):
-    path = written(tmp_path, "premise,hypothesis,y,score\na,b,,0.5\nc,d,2,4\n")
+    path = written(tmp_path, "premise,hypothesis,y,score\na,b,n/a,0.5\nc,d,2,4\n")
 
     assert read(path, label="y") == (["a|b", "c|d"], [-1, 2])
     assert read(path, text=["hypothesis", 0], label=-1) == (["b|a", "d|c"], [0.5, 4])
@@ -177,6 +177,7 @@ def test_text_without_a_tokenizer_is_refused(text_model, tmp_path):
 
 
 def test_the_example_sentences_are_distinct_and_balanced():
-    texts, labels = read(reviews(), label="sentiment")
+    texts, labels = read(reviews(), label="sentiment", classes=["negative", "positive"])
 
     assert (len(set(texts)), sum(labels)) == (260, 130)
+    assert read(reviews(), label="sentiment", require_labels=False) == (texts, [])
