@@ -4,19 +4,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.analysis.inputs import Models, checks_options, named_models
+import torch
+
+from pipeline.analysis.inputs import Models, checks_options
+from pipeline.analysis.lineup import line_up
 from pipeline.analysis.metrics import ErrorSums
 from pipeline.data.batch import Data
-from pipeline.data.loading import as_data
 from pipeline.errors import InputError
 from pipeline.models.base import Model
 from pipeline.models.flow import ACTIVATIONS, Kind, Member
-from pipeline.models.patterns import Pattern, find_patterns
+from pipeline.models.patterns import Pattern, find_patterns, kinds_of
 from pipeline.quantize.fusion import fuse
 from pipeline.results import Finding, Result, Table
 
 # Folding reorders float32 arithmetic, which alone leaves more than 100 dB.
 KEPT_OUTPUT_DB = 60.0
+# One rounding to these types leaves about 74 and 56 dB, and every layer rounds.
+_HALF_KEPT_OUTPUT_DB = {torch.float16: 40.0, torch.bfloat16: 22.0}
 
 
 @dataclass
@@ -46,7 +50,7 @@ def check_fused(models: Models, data: Any, *, verify: bool = True) -> Result:
 
     `verify` fuses a copy of each float model and compares the outputs.
     """
-    named, stream = named_models(models), as_data(data)
+    named, stream = line_up(models, data)
     rows, checks = [], []
     findings: list[Finding] = []
     for name, model in named.items():
@@ -55,7 +59,7 @@ def check_fused(models: Models, data: Any, *, verify: bool = True) -> Result:
             rows.append(row)
             findings += filter(None, [finding])
         has_work = any(row.fusable and row.model == name for row in rows)
-        if verify and has_work and model.provenance.precision == "float":
+        if verify and has_work and model.provenance.precision == "float" and not model.simulated:
             checks.append(_verify(name, model, stream))
     findings += [_changed_output(check) for check in checks if check.keeps_output is False]
     summary = {
@@ -69,7 +73,8 @@ def check_fused(models: Models, data: Any, *, verify: bool = True) -> Result:
 
 def _rows(name: str, model: Model, pattern: Pattern) -> Iterator[tuple[PatternRow, Finding | None]]:
     def row(members: list[Member], fusable: bool, fused: bool, reason: str | None) -> PatternRow:
-        layers, shape = [m.layer for m in members], "+".join(m.kind.value for m in members)
+        layers = [member.layer for member in members]
+        shape = "+".join(kind.value for member in members for kind in kinds_of(member))
         return PatternRow(name, layers, members[0].call, shape, fusable, fused, reason)
 
     def finding(row: PatternRow, state: str, advice: str, harmful: bool = False) -> Finding:
@@ -86,14 +91,14 @@ def _rows(name: str, model: Model, pattern: Pattern) -> Iterator[tuple[PatternRo
     # Once fused or quantized, an add keeps a kernel of its own by design.
     settled = model.provenance.fused or not is_float
     done = {Kind.ADD} if settled else set()
-    if not (is_float or model.keeps_modules):  # no quantizer precedes it, or it would be blocked
-        done |= ACTIVATIONS
+    if not is_float and (model.simulated or not model.keeps_modules):
+        done |= ACTIVATIONS  # no quantizer precedes it, or it would be blocked
     open_joins = [step for step in pattern.steps[1:] if step.kind not in done]
     if open_joins:
         fusable = row(pattern.members, True, False, None)
         advice = "The fuse and calibrate stages do it. With another quantizer, fuse it first."
         yield fusable, finding(fusable, "can be fused", advice)
-    elif len(pattern.members) > 1:
+    elif len(pattern.members) > 1 or len(kinds_of(pattern.members[0])) > 1:
         has_add = any(step.kind is Kind.ADD for step in pattern.steps)
         reason = "fused already" + ("; the add runs as its own step" if has_add else "")
         yield row(pattern.members, False, True, reason), None
@@ -109,17 +114,16 @@ def _rows(name: str, model: Model, pattern: Pattern) -> Iterator[tuple[PatternRo
 def _verify(name: str, model: Model, data: Data) -> VerificationRow:
     try:
         fused = fuse(model, data)
-        sums = ErrorSums()
+        sums, kept_db = ErrorSums(), KEPT_OUTPUT_DB
         for batch in data.tracked("checking the fused model"):
             after = fused.run(batch)
             for path, before in model.run(batch).items():
                 if before.is_floating_point():
                     sums.add(before, after[path])
+                    kept_db = min(kept_db, _HALF_KEPT_OUTPUT_DB.get(before.dtype, kept_db))
     except InputError as error:
         return VerificationRow(name, None, "not_measured", None, None, str(error))
-    keeps = sums.state == "identical" or (
-        sums.state == "ok" and (sums.sqnr_db or 0) > KEPT_OUTPUT_DB
-    )
+    keeps = sums.state == "identical" or (sums.state == "ok" and (sums.sqnr_db or 0) > kept_db)
     measured = sums.state != "not_measured"
     reason = None if measured else "the model has no finite float output"
     return VerificationRow(
@@ -135,5 +139,5 @@ def _changed_output(check: VerificationRow) -> Finding:
         message="the fused copy's output differs from the model's by up to "
         f"{check.max_abs_error or 0:.3g}",
         advice="Run featuremap_similarity on the model and its `fuse` stage to find the layer. "
-        "Randomness in forward, or half precision, has the same effect.",
+        "Randomness in forward has the same effect.",
     )

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline import plugins
-from pipeline.analysis.inputs import Models, checks_options, named_models
+from pipeline.analysis.inputs import Models, checks_options
+from pipeline.analysis.lineup import line_up
 from pipeline.data.batch import Data
-from pipeline.data.loading import as_data
 from pipeline.models.base import LeafRule, Model, ModuleUse
 from pipeline.results import Finding, Result, Table
 
@@ -26,7 +26,7 @@ def check_shared(models: Models, data: Any, *, is_leaf: plugins.Reference | None
 
     `is_leaf(module) -> bool` replaces the rule that a leaf has no children.
     """
-    named, stream = named_models(models), as_data(data)
+    named, stream = line_up(models, data)
     rule = None if is_leaf is None else plugins.as_callable(is_leaf)
     rows = []
     findings: list[Finding] = []

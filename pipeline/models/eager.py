@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -15,17 +16,17 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from pipeline.data.batch import Batch
+from pipeline.data.batch import Batch, Data
 from pipeline.errors import DeviceAbsentError, InputError
-from pipeline.models import eager_forms, eager_training, eager_weights
+from pipeline.models import eager_forms, eager_source, eager_weights
 from pipeline.models.base import LeafRule, Model, ModuleUse, Provenance, Trace, Weight
 from pipeline.models.binding import call_arguments
 from pipeline.models.eager_failure import located
 from pipeline.models.eager_flow import build_structure
-from pipeline.models.eager_layout import Layout, ancestors
+from pipeline.models.eager_layout import Layout
 from pipeline.models.eager_quantizers import list_quantizers
 from pipeline.models.eager_record import Recorder
-from pipeline.models.eager_structure import Structure
+from pipeline.models.eager_structure import Structure, TapSite, union
 from pipeline.models.eager_taps import Tapper
 from pipeline.models.eager_uses import module_uses
 from pipeline.models.eager_watch import Watcher
@@ -48,7 +49,8 @@ class EagerModel(Model):
         self.provenance = provenance or Provenance(eager_forms.precision(module))
         stored = next(iter([*module.parameters(), *module.buffers()]), None)
         self.device = "cpu" if stored is None else str(stored.device).replace("mps:0", "mps")
-        self._structure: Structure | None = None
+        self._sites: dict[Tap, TapSite] = {}  # of every flow so far
+        self._weight_names: dict[str, str] = {}
         self._source: Model | None = None  # lends its names
         self._source_paths: set[str] | None = None
         self._twin: Model | None = None
@@ -63,25 +65,16 @@ class EagerModel(Model):
         return not self.name_map and eager_forms.is_rewritten(self.module)
 
     def named_after(self, others: Sequence[Model], batch: Batch) -> Model:
-        is_float = self.provenance.precision == "float"
-        lenders = [
-            other
-            for other in others
-            if (other.runtime == "torch" or not other.names_are_inferred)
-            and not other.name_map
-            and (other.provenance.precision == "float" or not is_float)
-        ]
-        if not lenders:
+        source = eager_source.lender(self, others)
+        if source is None:
             return self
-        named, source = copy.copy(self), lenders[0]
-        named._structure, named._source = None, source
-        if isinstance(source, EagerModel):
-            named._source_paths = set(source._layout().modules)
-        else:
-            layers = [*source.weights(), *(m.layer for m in source.flow(batch).members())]
-            named._source_paths = {
-                p for name in layers for p in ancestors(name.replace(":", ".") + ".")
-            }
+        named = copy.copy(self)
+        named._source, named._sites = source, {}
+        named._source_paths = (
+            set(source._layout().modules)
+            if isinstance(source, EagerModel)
+            else eager_source.module_paths(source, batch)
+        )
         named._note_training(source, others, batch)
         return named
 
@@ -103,14 +96,22 @@ class EagerModel(Model):
             return _outputs(self.module(*args, **kwargs))
 
     def flow(self, batch: Batch) -> Flow:
-        self._structure = self._named(self._record(batch)[0], batch)
-        return self._structure.flow
+        return self._named(self._record(batch)[0], batch).flow
+
+    def flow_over(self, data: Data) -> Flow:
+        structure, recorder = self._record(data.first())
+        flow = self._named(structure, data.first()).flow
+        if recorder.reads_values or any(data.varying_axes):
+            for batch in itertools.islice(data.tracked("following branches"), 1, None):
+                flow = union(flow, self.flow(batch))
+        return flow
 
     def trace(
         self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor] | None = None
     ) -> Trace:
-        self._structure = self._structure or self._named(self._record(batch)[0], batch)
-        tapper = Tapper(self._layout(), self._structure, taps, forced or {})
+        if not self._sites:
+            self.flow(batch)
+        tapper = Tapper(self._layout(), self._sites, taps, forced or {})
         args, kwargs = self.bind(batch)
         with self._running(tapper.layout):
             outputs = _outputs(tapper.run(args, kwargs))
@@ -118,8 +119,8 @@ class EagerModel(Model):
 
     def quantizers(self, batch: Batch) -> list[Quantizer]:
         structure, recorder = self._record(batch)
-        self._structure = self._named(structure, batch)
-        return list_quantizers(recorder.layout, self._structure, self._stored(), recorder.calls)
+        structure = self._named(structure, batch)
+        return list_quantizers(recorder.layout, structure, self._stored(), recorder.calls)
 
     def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
         found = defaultdict(list)
@@ -160,6 +161,8 @@ class EagerModel(Model):
 
     def hand_over(self, stem: Path) -> Path:
         path = stem.with_suffix(".pickle")
+        if eager_forms.is_lost_in_pickling(self.module):
+            raise InputError("a model that torch.ao has converted does not survive pickling")
         path.write_bytes(cloudpickle.dumps(self.module))  # it also takes a notebook's classes
         return path
 
@@ -181,23 +184,23 @@ class EagerModel(Model):
         return Layout(self.module, self._source_paths)
 
     def _named(self, structure: Structure, batch: Batch) -> Structure:
-        if self._source is None:
-            return structure
-        return structure.named_after(self._source.flow(batch), bool(self._layout().graphs))
+        if self._source is not None:
+            structure = structure.named_after(self._source.flow(batch), bool(self._layout().graphs))
+        self._sites = self._sites | structure.sites
+        self._weight_names = self._weight_names | structure.weight_names
+        return structure
 
     def _note_training(self, source: Model, others: Sequence[Model], batch: Batch) -> None:
         """torch.ao keeps no record of QAT, so whether it moved the weights has to be found out."""
         if self.provenance.precision == "fake_quantized" and self._layout().quantizers:
             twin = copy.copy(self)
             twin._rounds = False
-            if source.provenance.precision == "float" and eager_training.differ(
-                source, twin, batch
-            ):
+            if source.provenance.precision == "float" and eager_source.differ(source, twin, batch):
                 self._twin = twin
                 self.provenance = dataclasses.replace(
                     self.provenance, tuned_weights_id=uuid.uuid4().hex
                 )
-        elif tuned := eager_training.converted_from(self, others):
+        elif tuned := eager_source.converted_from(self, others):
             self._twin, mark = tuned.float_twin(), tuned.provenance.tuned_weights_id
             self.provenance = dataclasses.replace(self.provenance, tuned_weights_id=mark)
 
@@ -218,10 +221,9 @@ class EagerModel(Model):
         return build_structure(record, layout), recorder
 
     def _stored(self) -> dict[str, Stored]:
-        names = self._structure.weight_names if self._structure else {}
         with frozen(self.module):
             found = eager_weights.stored_tensors(self._layout())
-        return {names.get(name, name): item for name, item in found.items()}
+        return {self._weight_names.get(name, name): item for name, item in found.items()}
 
     def _prepared(self, tensor: Tensor) -> Tensor:
         dtype = tensor.dtype

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from pipeline.models.eager_layout import Layout
 from pipeline.models.eager_record import Call, Conversion, Record
-from pipeline.models.eager_structure import Rounding, Structure
+from pipeline.models.eager_structure import Rounding, Structure, TapSite
 from pipeline.models.eager_watch import Site
 from pipeline.models.flow import Flow, FlowBuilder, Key, Kind, Member, Parameters, Step, Tap
 from pipeline.models.naming import Frame, Naming, Operation
@@ -27,10 +27,11 @@ class _Builder:
         self._module_calls = {call.stack[-1] for call in self._calls if not call.operations}
         self._builder = FlowBuilder()
         self._parameters: dict[Frame, Parameters] = {}
-        self._sites: dict[Tap, tuple[Site, str]] = {}
+        self._sites: dict[Tap, TapSite] = {}
         self._holders: dict[int | None, list[Tap]] = defaultdict(list)
         self._readers: dict[int | None, dict[Key, None]] = defaultdict(dict)
         self._identities: set[Key] = set()
+        self._workers: set[Key] = set()
         self._origins: dict[int | None, int | None] = {}  # of the values that conversions make
 
     def build(self) -> Structure:
@@ -108,7 +109,7 @@ class _Builder:
                 self._hold(tap, call.site, path, value)
 
     def _hold(self, tap: Tap, site: Site, path: str, value: int | None) -> None:
-        self._sites[tap] = site, path
+        self._sites[tap] = TapSite(site, path, tap[:2] in self._workers)
         if value is not None:
             self._holders[value].append(tap)
 
@@ -149,7 +150,7 @@ class _Builder:
                 outputs[tap.output] = dataclasses.replace(
                     outputs[tap.output], scale=conversion.scale
                 )
-                self._sites[tap] = conversion.site, ""
+                self._sites[tap] = TapSite(conversion.site, "")
 
     def _working_layer(self, conversion: Conversion) -> Frame | None:
         """The layer that has the quantizer inside it, unless that is a stub."""
@@ -162,7 +163,7 @@ class _Builder:
         key = Key(layer.path, layer.call) if layer else None
         given = self._tap_of(conversion.before)
         if conversion.is_input:
-            own = (Key(*t[:2]) for t, (site, _) in self._sites.items() if site == conversion.site)
+            own = (Key(*t[:2]) for t, at in self._sites.items() if at.site == conversion.site)
             return [Rounding(conversion, key or next(own, None), "inputs", given)]
         if self._working_layer(conversion):
             if given and given[:2] != key:
@@ -182,6 +183,8 @@ class _Builder:
         if step.kind is Kind.IDENTITY:
             self._identities.add(step.key)
             return
+        if step.kind is not Kind.MOVE:
+            self._workers.add(step.key)
         for read in call.reads:
             for value in self._with_origins(read):
                 self._readers[value][step.key] = None

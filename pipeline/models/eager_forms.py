@@ -40,6 +40,15 @@ def has_packed_kernels(root: nn.Module) -> bool:
     )
 
 
+def is_lost_in_pickling(root: nn.Module) -> bool:
+    """Converted convs load without their module's attributes, and converted graphs not at all."""
+    return has_packed_kernels(root) and any(
+        isinstance(part, GraphModule)
+        or (ao.is_converted(part) and ao.ao_name(part).startswith("Conv"))
+        for part in root.modules()
+    )
+
+
 def only_observes(quantizer: nn.Module) -> bool:
     return ao.ao_class(quantizer).startswith("torch.ao.quantization.observer.")
 

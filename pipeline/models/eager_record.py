@@ -32,7 +32,9 @@ from pipeline.models.state import fake_quantizer_scale, is_dynamic_quantizer, pe
 from pipeline.models.torch_ao import modules as ao
 from pipeline.models.torch_ao.quantizers import activation_grid, dynamic_grid
 
-TO_NUMPY = ("numpy", "array")
+_TO_NUMPY = ("numpy", "array")
+_TO_PYTHON = (*_TO_NUMPY, "bool", "int", "float", "index", "item", "tolist", "equal", "allclose")
+_SHAPED_BY_VALUES = ("nonzero", "argwhere", "unique", "masked_select")
 _FUNCTIONAL_BATCH_NORM = "input running_mean running_var weight bias training momentum eps"
 _TORCH_BATCH_NORM = "input weight bias running_mean running_var training momentum eps"
 
@@ -76,6 +78,7 @@ class Recorder(Watcher):
     def __init__(self, layout: Layout, keeps_values: bool = False) -> None:
         super().__init__(layout)
         self.stored_read: set[str] = set()
+        self.reads_values = False  # so another batch may take another way through forward
         self._keeps_values = keeps_values
         self._stored_names = layout.stored_names()
         self._record = Record()
@@ -125,7 +128,8 @@ class Recorder(Watcher):
     ) -> Any:
         reads = self._read((args, kwargs))
         written = flatten(args[0] if site.function == "setitem" else result)
-        if reads and site.function in TO_NUMPY:
+        self.reads_values |= bool(reads) and _shows_values(site.function, args, bool(written))
+        if reads and site.function in _TO_NUMPY:
             self._in_numpy = next(self._numbers)
             self._add(
                 site,
@@ -293,3 +297,12 @@ class Recorder(Watcher):
         if stem is None:
             return Parameters(computed=True)
         return Parameters(f"{stem}weight", None if args[1].bias() is None else f"{stem}bias")
+
+
+def _shows_values(function: str, args: Sequence[Any], gives_tensors: bool) -> bool:
+    """Whether a call lets Python see what a tensor holds, as a value or through a shape."""
+    if function == "getitem":
+        return any(index.dtype is torch.bool for index in flatten(args[1]).values())
+    if function in _SHAPED_BY_VALUES or (function == "where" and len(args) == 1):
+        return True
+    return function in _TO_PYTHON and not gives_tensors

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pipeline.models.eager_alignment import align, weight_names
 from pipeline.models.eager_record import Conversion
 from pipeline.models.eager_watch import Site
 from pipeline.models.flow import Flow, Key, Step, Tap
 from pipeline.models.quantizers import Part
+
+
+class TapSite(NamedTuple):
+    site: Site  # the event that gives the tensor
+    path: str  # into that event's result
+    may_write: bool = False  # if the result is one of its arguments, it has worked in place
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class Rounding:
 @dataclass
 class Structure:
     flow: Flow
-    sites: dict[Tap, tuple[Site, str]]  # the event that gives each tensor, and its path there
+    sites: dict[Tap, TapSite]
     roundings: list[Rounding]
     weight_names: dict[str, str] = field(default_factory=dict)  # where the source's differ
 
@@ -59,3 +66,35 @@ class Structure:
             for r in self.roundings
         ]
         return Structure(flow, sites, roundings, weights)
+
+
+def union(flow: Flow, other: Flow) -> Flow:
+    """The steps of two runs of one model. A new step goes after the one that ran before it."""
+    order, position = list(flow.steps), 0
+    if not other.steps.keys() <= flow.steps.keys():
+        for key in other.steps:
+            if key in flow.steps:
+                position = order.index(key) + 1
+            else:
+                order.insert(position, key)
+                position += 1
+    return dataclasses.replace(
+        flow,
+        steps={key: _joined(flow.steps.get(key), other.steps.get(key)) for key in order},
+        output_scales=other.output_scales | flow.output_scales,
+        output_writers=other.output_writers | flow.output_writers,
+    )
+
+
+def _joined(step: Step | None, other: Step | None) -> Step:
+    if step is None or other is None:
+        only = step or other
+        assert only is not None
+        return only
+    return dataclasses.replace(
+        step,
+        inputs=step.inputs + [key for key in other.inputs if key not in step.inputs],
+        reads=step.reads + [tap for tap in other.reads if tap not in step.reads],
+        outputs=other.outputs | step.outputs,
+        is_model_output=step.is_model_output or other.is_model_output,
+    )

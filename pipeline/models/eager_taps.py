@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.models.eager_layout import Layout
-from pipeline.models.eager_structure import Structure
+from pipeline.models.eager_structure import TapSite
 from pipeline.models.eager_watch import Site, Watcher
-from pipeline.models.flow import Key, Kind, Tap, input_member
+from pipeline.models.flow import Tap, input_member
 from pipeline.models.naming import Frame
 from pipeline.models.nested import flatten, map_tensors
 from pipeline.models.state import to_cpu
@@ -22,17 +22,17 @@ class Tapper(Watcher):
     def __init__(
         self,
         layout: Layout,
-        structure: Structure,
+        sites: Mapping[Tap, TapSite],
         taps: Collection[Tap],
         forced: Mapping[Tap, Tensor],
     ) -> None:
         super().__init__(layout)
         self.kept: dict[Tap, Tensor] = {}
-        self._steps = structure.flow.steps
+        self._sites = sites
         self._taps = frozenset(taps)
         self._forced = forced
         self._wanted: dict[Site, dict[str, list[Tap]]] = defaultdict(lambda: defaultdict(list))
-        for tap, (site, path) in structure.sites.items():
+        for tap, (site, path, _) in sites.items():
             if tap in self._taps or tap in forced:
                 self._wanted[site][path].append(tap)
         self._arguments: list[Any] = []
@@ -83,6 +83,6 @@ class Tapper(Watcher):
         if not tensor.is_floating_point():
             return tensor
         is_argument = any(tensor is given for given in flatten(arguments).values())
-        if is_argument and self._steps[Key(*tap[:2])].kind not in (Kind.IDENTITY, Kind.MOVE):
+        if is_argument and self._sites[tap].may_write:
             return tensor.copy_(forced)  # it ran in place: the caller may ignore the result
         return torch.empty_like(tensor).copy_(forced)

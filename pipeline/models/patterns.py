@@ -10,6 +10,8 @@ from torch import Tensor
 
 from pipeline.models.base import along
 from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Flow, Key, Kind, Member, Parameters, Step
+from pipeline.models.naming import kind_of
+from pipeline.models.torch_ao.modules import fused_functions
 
 # After a conv or linear, members may only come in rising order.
 _ORDER = {
@@ -45,6 +47,11 @@ def find_patterns(flow: Flow, merge_shared: bool = False) -> list[Pattern]:
     """`merge_shared` lets a module that is called twice join, as it can in a graph."""
     finder = _Finder(flow, merge_shared)
     return [finder.grow(step) for step in flow.steps.values() if step.kind in WEIGHTED]
+
+
+def kinds_of(member: Member) -> list[Kind]:
+    """More than one for a module that torch.ao has fused, such as a ConvReLU2d."""
+    return [member.kind, *(kind_of(name, (), {}) for name in fused_functions(member.type))]
 
 
 def foldable_pairs(flow: Flow) -> list[tuple[Step, Step]]:
@@ -108,7 +115,7 @@ class _Finder:
     def _fits(self, last: Step, step: Step) -> bool:
         if step.key in self._taken or (step.kind is Kind.ADD and len(step.inputs) != 2):
             return False
-        return _ORDER.get(step.kind, -1) > _ORDER.get(last.members[-1].kind, len(_ORDER))
+        return _ORDER.get(step.kind, -1) > _ORDER.get(kinds_of(last.members[-1])[-1], len(_ORDER))
 
     def _block(self, last: Step, step: Step) -> Block | None:
         name = last.key.layer

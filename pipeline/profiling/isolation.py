@@ -11,6 +11,8 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
+
 from pipeline.errors import describe
 from pipeline.models.base import Model
 from pipeline.profiling.measure import Outcome, Setup
@@ -24,7 +26,8 @@ _START = (
 
 
 def measure_in_subprocess(models: Mapping[str, Model], setup: Setup) -> Outcome:
-    """A model that cannot be saved, or loaded there, is left out of the outcome."""
+    """A model that cannot be loaded there is left out of the outcome. If one cannot be saved,
+    all are."""
     with tempfile.TemporaryDirectory(prefix="quantscope-") as temporary:
         folder = Path(temporary)
         files = {}
@@ -32,10 +35,10 @@ def measure_in_subprocess(models: Mapping[str, Model], setup: Setup) -> Outcome:
             try:
                 files[name] = model.hand_over(folder / str(number))
             except Exception as error:
-                _LOG.warning("%s cannot be saved for the subprocess: %s", name, describe(error))
-        if not files:
-            return Outcome()
-        (folder / "job.pickle").write_bytes(pickle.dumps((files, setup)))
+                _LOG.info("%s cannot be saved for the subprocess: %s", name, describe(error))
+                return Outcome()
+        job = files, setup, torch.backends.quantized.engine
+        (folder / "job.pickle").write_bytes(pickle.dumps(job))
         # A plain subprocess: multiprocessing fails inside joblib's workers. Waiting on its
         # pipe keeps this process asleep meanwhile.
         child = subprocess.run(

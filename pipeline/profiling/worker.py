@@ -9,13 +9,16 @@ import pickle
 import sys
 from pathlib import Path
 
+import torch
+
 from pipeline.errors import describe
 from pipeline.models.loading import take_over
 from pipeline.profiling.measure import measure
 
 
 def main(folder: str) -> None:
-    files, setup = pickle.loads(Path(folder, "job.pickle").read_bytes())
+    files, setup, engine = pickle.loads(Path(folder, "job.pickle").read_bytes())
+    torch.backends.quantized.engine = engine  # weights are packed for it as they load
     models = {}
     for name, path in files.items():
         try:

@@ -1,4 +1,4 @@
-"""Tells whether another library's QAT has moved a model's weights."""
+"""Finds the model that an eager one was made from, and whether QAT moved its weights since."""
 
 from __future__ import annotations
 
@@ -8,10 +8,29 @@ from torch import Tensor
 
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
+from pipeline.models.eager_layout import ancestors
 
 _SAME_OUTPUT = 1e-4  # 80 dB: folding alone leaves far more
 # Converting shows the weights to their observers once more, which shifts the scales a little.
 _SAME_WEIGHT_STEPS = 1.5
+
+
+def lender(model: Model, others: Sequence[Model]) -> Model | None:
+    """The first of the others whose layer names are better than the model's own."""
+    is_float = model.provenance.precision == "float"
+    fitting = (
+        other
+        for other in others
+        if (other.runtime == "torch" or not other.names_are_inferred)
+        and not other.name_map
+        and (other.provenance.precision == "float" or not is_float)
+    )
+    return next(fitting, None)
+
+
+def module_paths(model: Model, batch: Batch) -> set[str]:
+    layers = (use.layer for use in model.module_uses(batch))
+    return {path for layer in layers for path in (*ancestors(layer), layer)}
 
 
 def differ(source: Model, twin: Model, batch: Batch) -> bool:
