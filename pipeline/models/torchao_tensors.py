@@ -84,6 +84,8 @@ def _with_blocks(
     zero_point = None if zero_point is None else zero_point.detach().cpu().reshape(shape)
     axis = 0 if shape else None
     grid = dataclasses.replace(grid, scale=scale.reshape(shape), zero_point=zero_point, axis=axis)
+    if grid.low is None:  # a float8 type has no steps of one size
+        return Stored(Weight(values), grid)
     if not is_grouped:
         return Stored.rounded(values, grid)
     for position, (length, groups) in enumerate(zip(values.shape, scale.shape, strict=False)):
