@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 DATA = ["data=custom", "data.path=x.npz", "data.label=y"]
 
 
-def test_a_checkpoint_against_a_pickle_and_a_rerun_of_the_saved_config(workplace):
+def test_a_checkpoint_against_a_renamed_pickle_and_a_rerun_of_the_saved_config(workplace):
     # Half of the last layer's weights and bias give half the output: 20·log10(2) dB.
     code = {}
     exec((workplace.folder / "my_net.py").read_text(), code)
@@ -16,9 +17,9 @@ def test_a_checkpoint_against_a_pickle_and_a_rerun_of_the_saved_config(workplace
     halved.load_state_dict(torch.load(workplace.folder / "best.pt"))
     for parameter in halved[5].parameters():
         parameter.data /= 2
-    torch.save(halved, workplace.folder / "drift.pt")
+    torch.save(nn.Sequential(halved), workplace.folder / "drift.pt")
     models = "models=[{factory:my_net.build,path:best.pt},{path:drift.pt,trust_pickle:true}]"
-    options = ["~stages.timing", "~stages.placement"]
+    options = ["++stages.drift_model.names=[[0,'']]", "~stages.timing", "~stages.placement"]
 
     done = workplace.run("+experiment=compare", models, *DATA, *options)
     workplace.run("--config-dir", "outputs/compare/v0001", "--config-name", "config")
