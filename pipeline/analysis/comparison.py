@@ -10,7 +10,7 @@ from pipeline.analysis.metrics import ChannelSums, ErrorSums, ExtraMetrics, Extr
 from pipeline.analysis.pairing import Pair, pair_layers
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
-from pipeline.models.flow import Flow, Key, Kind, Tap
+from pipeline.models.flow import Flow, Kind, Tap
 
 _ONE_STEP = 1.01  # with room for float32's own rounding
 
@@ -93,8 +93,7 @@ class Comparison:
             return Measurement(extras, own_axis if channel_axis is None else channel_axis, scale)
 
         self.layers = {
-            pair: measurement(axes[Key(*pair.reference[:2])], pair.scale)
-            for pair in self.pairing.pairs
+            pair: measurement(axes[pair.reference.key], pair.scale) for pair in self.pairing.pairs
         }
         self.outputs = {
             path: measurement(reference.flow.output_channel_axis(path), scale)
@@ -178,6 +177,7 @@ class Comparison:
 
 def _unflattened(pair: Pair, tensor: Tensor, other: Tensor | None) -> Tensor:
     """Optimisers run a linear on flattened axes, and merge the reshape after it with the next."""
-    if other is None or pair.members[0].kind is not Kind.LINEAR or tensor.ndim == other.ndim:
+    is_linear = pair.members[0].kind is Kind.LINEAR or pair.members[0].type == "Conv1D"  # GPT-2's
+    if other is None or not is_linear or tensor.ndim == other.ndim:
         return tensor
     return tensor.reshape(other.shape) if tensor.numel() == other.numel() else tensor

@@ -45,6 +45,10 @@ class Tap(NamedTuple):
     call: int
     output: str
 
+    @property
+    def key(self) -> Key:
+        return Key(self.layer, self.call)
+
 
 @dataclass(frozen=True)
 class Member:
@@ -184,7 +188,7 @@ class FlowBuilder:
         self._steps[key] = step  # a group takes its place when its last operation runs
         step.inputs += [source for source in sources if source != key]
         taps = (self._taps[value] for value in reads if value in self._taps)
-        step.reads += [tap for tap in taps if tap[:2] != key and tap not in step.reads]
+        step.reads += [tap for tap in taps if tap.key != key and tap not in step.reads]
         step.parameters = parameters or step.parameters
         if sources and step.kind is not Kind.IDENTITY:
             self._writers.update(dict.fromkeys(writes, key))

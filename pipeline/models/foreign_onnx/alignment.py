@@ -25,9 +25,9 @@ def align(layers: Sequence[Layer], guide: Guide) -> dict[Layer, list[Call]]:
 class _Side(Generic[_Vertex]):
     """One of the two graphs, and the layer that each of its vertices is matched with."""
 
-    def __init__(self, first_readers: list[_Vertex]) -> None:
+    def __init__(self, vertices: Sequence[_Vertex]) -> None:
         self.matched: dict[_Vertex, Layer] = {}
-        self._first_readers: list[_Vertex] = first_readers
+        self._vertices: Sequence[_Vertex] = vertices
 
     def anchors(self, vertex: _Vertex) -> _Anchors:
         """The nearest matched layers that feed it."""
@@ -45,7 +45,9 @@ class _Side(Generic[_Vertex]):
     def free_below(self, vertex: _Vertex | None) -> list[_Vertex]:
         """The unmatched vertices that it feeds, with no matched one in between."""
         found: dict[_Vertex, None] = {}
-        waiting = list(self._first_readers if vertex is None else vertex.readers)
+        waiting = list(
+            vertex.readers if vertex else (v for v in self._vertices if None in v.writers)
+        )
         while waiting:
             reader = waiting.pop()
             if reader not in found and reader not in self.matched:
@@ -62,8 +64,8 @@ class _Side(Generic[_Vertex]):
 class _Alignment:
     def __init__(self, layers: Sequence[Layer], guide: Guide) -> None:
         self._layers, self._guide = layers, guide
-        self._ours = _Side([layer for layer in layers if None in layer.writers])
-        self._theirs = _Side(guide.first_readers)
+        self._ours = _Side(layers)
+        self._theirs = _Side(list(guide.calls.values()))
         self._calls: dict[Layer, list[Call]] = {}
 
     def run(self) -> dict[Layer, list[Call]]:
@@ -73,6 +75,8 @@ class _Alignment:
         for layer in self._layers:
             if layer.units and layer not in self._calls:
                 self._match_structure(layer)
+            if layer.units and layer not in self._calls and _ends_attention(layer):
+                self._match_attention(layer)
             if layer in self._calls:
                 self._settle_bias(layer)
             if layer in self._calls:
@@ -137,6 +141,27 @@ class _Alignment:
         ):
             self._match(layer, first)
 
+    def _match_attention(self, layer: Layer) -> None:
+        """One call of `scaled_dot_product_attention` becomes two matmuls with a softmax between."""
+        values = layer.writers[-1]
+        anchors = self._ours.anchors(values) if values and values not in self._calls else {values}
+        start = next(iter(anchors))
+        if start is None or len(anchors) > 1:
+            return
+        ours = [other for other in self._ours.free_below(start) if _ends_attention(other)]
+        below = self._theirs.free_below(self._calls[start][-1])
+        theirs = [call for call in below if call.member.type == "scaled_dot_product_attention"]
+        if ours != [layer] or len(theirs) != 1:
+            return
+        while parts := [
+            writer
+            for writer in layer.writers
+            if writer and writer not in self._calls and writer.readers == [layer]
+            if writer.kind is not Kind.LINEAR
+        ]:
+            layer.take_writer(parts[0])
+        self._match(layer, theirs)
+
     def _settle_bias(self, layer: Layer) -> None:
         """A matmul and its bias may be one layer on one side and two on the other."""
         call = self._calls[layer][-1]
@@ -159,8 +184,11 @@ class _Alignment:
         written = self._guide.relative.tensors.get(former_name(layer.units[-1].result))
         line = self._free_line_after(layer)
         keys = [call.member.key for call in line]
-        if written and written[:2] in keys:
-            self._match(layer, line[: keys.index(written[:2]) + 1])  # type: ignore[arg-type]
+        if written and written.key in keys:
+            passed = line[: keys.index(written.key) + 1]
+            while passed and passed[-1].member.kind is Kind.MOVE:  # two reshapes became one
+                passed.pop()
+            self._match(layer, passed)
         for call in self._free_line_after(layer):
             is_norm = "batchnorm" in family(call.member.type) and layer.kind in WEIGHTED
             is_activation = call.member.kind in ACTIVATIONS
@@ -217,6 +245,16 @@ def joins_its_activation(layer: Layer) -> bool:
     return ops.rounded_result(layer.units[-1].main) is not None or any(
         node.op_type == ops.QUANTIZE for node in users
     )
+
+
+def _ends_attention(layer: Layer) -> bool:
+    """A matmul whose first factor is a softmax, perhaps with its NaNs replaced."""
+    if len(layer.units) != 1 or layer.head.op != "MatMul" or len(layer.writers) != 2:
+        return False
+    factor = layer.writers[0]
+    while factor and factor.head.op in ("Where", "IsNaN", "Cast", "Identity", "Dropout"):
+        factor = factor.writers[0]
+    return factor is not None and factor.head.op == "Softmax"
 
 
 def _is_same_module(layer: Layer, call: Call) -> bool:

@@ -42,6 +42,7 @@ _SAME_FAMILY = {
     "avgpool": "averagepool",
     "maxpool": "maxpoolwithindices",
     "cat": "concat",
+    "gelu": "geluactivation gelutanh",
     "sum": "reducesum",
     "batchnorm": "batchnormalization",
     "layernorm": "layernormalization",

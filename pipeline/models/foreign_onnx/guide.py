@@ -49,7 +49,6 @@ class Guide:
         self.flow = flow or Flow({}, {}, {})
         self.relative = relative or Relative()
         self.calls: dict[Key, Call] = {}
-        self.first_readers: list[Call] = []  # of the model's inputs
         self._read(self.flow)
         members = [call.member for call in self.calls.values()]
         self.modules = {member.layer: member for member in members if member.is_module}
@@ -84,8 +83,8 @@ class Guide:
                 stored = Parameters() if position else step.parameters
                 self.calls[member.key] = call = Call(member, stored, len(self.calls), [""])
                 call.writers, call.source = writers, step.source
-                for writer in writers:
-                    (self.first_readers if writer is None else writer.readers).append(call)
+                for writer in filter(None, writers):
+                    writer.readers.append(call)
                 writers = [call]
             call.outputs, call.is_model_output = list(step.outputs), step.is_model_output
 

@@ -49,6 +49,18 @@ class Layer:
         self.members += reader.members
         for later in self.readers:
             later.writers = [self if writer is reader else writer for writer in later.writers]
+        reader.writers = []
+
+    def take_writer(self, writer: Layer) -> None:
+        """Make a layer that feeds only this one a part of it."""
+        self.units, writer.units = writer.units + self.units, []
+        rest = [other for other in self.writers if other is not writer]
+        self.writers = list(dict.fromkeys([*rest, *writer.writers]))
+        for earlier in filter(None, writer.writers):
+            earlier.readers = list(
+                dict.fromkeys(self if r is writer else r for r in earlier.readers)
+            )
+        writer.writers = []
 
 
 def group_layers(

@@ -27,7 +27,7 @@ def layer_outputs(layer: Layer, call: Call | None, guide: Guide) -> dict[str, ir
         return {wanted[0]: values[0]}
     if call is not None and guide.relative.tensors:
         taps = ((guide.relative.tensors.get(former_name(value)), value) for value in values)
-        return {tap.output: value for tap, value in taps if tap and tap[:2] == call.member.key}
+        return {tap.output: value for tap, value in taps if tap and tap.key == call.member.key}
     named = [(_known_path(layer, value), value) for value in values]
     if len(values) == 1 and named[0][0] is None:
         return {"": values[0]}
