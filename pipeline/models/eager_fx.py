@@ -88,10 +88,11 @@ def packed_stems(layout: Layout, graph_path: str) -> dict[str, str]:
     stems: dict[str, str] = {}
     for node in layout.graphs[graph_path].graph.find_nodes(op="get_attr"):
         if "_packed_weight_" in str(node.target) and node.users:
-            stack = _recorded_stack(next(iter(node.users)))
+            user = next(iter(node.users))
+            stack = _recorded_stack(user)
             path = layout.traced_path(graph_path, stack[-1].path if stack else "")
             stem = f"{path}." if path else ""
-            stems[str(node.target)] = f"{stem}{node.name}." if stem in stems.values() else stem
+            stems[str(node.target)] = f"{stem}{user.name}." if stem in stems.values() else stem
     return stems
 
 

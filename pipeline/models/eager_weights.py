@@ -10,10 +10,11 @@ from pipeline.models import torchao_tensors
 from pipeline.models.base import Weight
 from pipeline.models.eager_forms import has_packed_kernels
 from pipeline.models.eager_fx import is_scale_name, packed_stems
-from pipeline.models.eager_layout import Layout, join
+from pipeline.models.eager_layout import Layout, ancestors, join
 from pipeline.models.grids import Stored
 from pipeline.models.state import frozen, is_quantizer, is_torchao_fake_quantizer
 from pipeline.models.torch_ao import modules as ao
+from pipeline.models.torch_ao import rebuilt
 from pipeline.models.torch_ao import weights as ao_weights
 
 
@@ -26,6 +27,11 @@ def stored_tensors(layout: Layout) -> dict[str, Stored]:
             found.update({join(path, name): item for name, item in _own(module).items()})
     for path in layout.graphs:
         _settle_graph(layout, path, found)
+    for path, module in layout.modules.items():
+        if rebuilt.is_rebuilt(module):
+            stem = f"{path}." if path else ""
+            own = {n.removeprefix(stem): found.pop(n) for n in list(found) if n.startswith(stem)}
+            found.update({stem + n: item for n, item in rebuilt.float_names(module, own).items()})
     return found
 
 
@@ -55,8 +61,7 @@ def _packed(layout: Layout) -> list[Stored]:
 
 
 def _is_part_of_a_layer(layout: Layout, path: str) -> bool:
-    owner = layout.owner(path)
-    return owner != path and ao.layer_kind(layout.modules[owner]) is not None
+    return bool(path) and any(ao.layer_kind(layout.modules.get(p)) for p in ancestors(path))
 
 
 def _own(module: nn.Module) -> dict[str, Stored]:

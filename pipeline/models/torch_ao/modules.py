@@ -77,7 +77,7 @@ def fused_functions(class_name: str) -> list[str]:
     return [_FUSED_FUNCTIONS.get(part, part.lower()) for part in parts]
 
 
-def layer_kind(module: nn.Module) -> Kind | None:
+def layer_kind(module: Any) -> Kind | None:
     """The kind of a torch.ao layer, where its kernel's name would not tell."""
     name = ao_name(module) if is_layer(module) else ""
     return next((kind for start, kind in _KINDS.items() if name.startswith(start)), None)
