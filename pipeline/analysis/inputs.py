@@ -14,6 +14,7 @@ from pydantic import create_model
 from pipeline import configs
 from pipeline.errors import InputError
 from pipeline.models.base import Model
+from pipeline.models.graph_aliases import with_one_path_per_module
 from pipeline.models.loading import load_model
 from pipeline.results import Result
 
@@ -29,7 +30,7 @@ def named_models(models: Models, at_least: int = 1) -> dict[str, Model]:
         models = {f"model{i}": item for i, item in enumerate(models if is_list else [models])}
     if len(models) < at_least:
         raise InputError(f"this analysis needs at least {at_least} model(s), not {len(models)}")
-    return {str(name): load_model(source) for name, source in models.items()}
+    return with_one_path_per_module({str(name): load_model(item) for name, item in models.items()})
 
 
 def references(names: Sequence[str], against: str) -> dict[str, str]:

@@ -58,7 +58,8 @@ def compare_weights(
         for key in {**ours, **theirs}:
             reason = _obstacle(ours.get(key), theirs.get(key), key in lopsided)
             if reason:
-                if not (ours.get(key) or theirs[key]).is_buffer:
+                is_tied = _is_tied(key, ours, theirs) or _is_tied(key, theirs, ours)
+                if not (is_tied or (ours.get(key) or theirs[key]).is_buffer):
                     unmatched.append(UnmatchedRow(name, reference, key, reason))
                 continue
             owner = [key.rpartition(".")[0]]
@@ -132,6 +133,15 @@ def _folded_only_there(flow: Flow, other: Flow) -> Iterator[str]:
         ):
             yield step.parameters.weight or f"{step.key.layer}.weight"
             yield step.parameters.bias or f"{step.key.layer}.bias"
+
+
+def _is_tied(key: str, own: dict[str, Weight], other: dict[str, Weight]) -> bool:
+    """Whether the other model stores this very tensor, but only under another of its names."""
+    if key not in own or key in other:
+        return False
+    return any(
+        name in other and weight.values.is_set_to(own[key].values) for name, weight in own.items()
+    )
 
 
 def _obstacle(reference: Weight | None, candidate: Weight | None, lopsided: bool) -> str | None:

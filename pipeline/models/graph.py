@@ -15,7 +15,6 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 
 from pipeline.data.batch import Batch
-from pipeline.errors import InputError
 from pipeline.models import graph_nodes as nodes
 from pipeline.models.base import (
     FLOAT_TWIN_FILE,
@@ -213,9 +212,7 @@ class _InputReader(Interpreter):
 
 
 def _input_spec(node: Node) -> InputSpec:
-    example = node.meta.get("val")
-    if not isinstance(example, Tensor):
-        raise InputError(f"the graph's input '{node.name}' is not a tensor; export it with tensors")
+    example = node.meta["val"]
     shape = tuple(None if is_dynamic(length) else int(length) for length in example.shape)
     return InputSpec(str(node.target), example.dtype, shape)
 

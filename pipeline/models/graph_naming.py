@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -10,7 +11,9 @@ from torch.fx import Graph, Node
 
 from pipeline.models.flow import WEIGHTED, Key, Kind, Member, Parameters
 from pipeline.models.graph_nodes import (
+    FOLDED_PREFIX,
     arguments,
+    called_function,
     data_nodes,
     gives_tensors,
     is_quantizer_node,
@@ -25,7 +28,6 @@ from pipeline.models.naming import (
     Frame,
     Naming,
     Operation,
-    function_name,
     kind_of,
     parameter_name,
 )
@@ -33,6 +35,8 @@ from pipeline.models.stamps import Stamp, mark_output, set_stamp, stamp_of
 
 _LSTM_OUTPUTS = ("0", "1.0", "1.1")
 _REWRITE_WRAPPER = "pt2e.export_utils.WrapperModule"
+# What folding and conversion call a tensor in place of its own name.
+_LOST_NAME = re.compile(rf"^(_frozen_param|{FOLDED_PREFIX})|weight_bias$")
 _Call = tuple[tuple[Frame, ...], object]  # the module stack, and torch's id of the function call
 
 
@@ -40,10 +44,10 @@ def stamp_graph(graph: Graph, stored: Mapping[Node, str], aliases: Mapping[str, 
     """`stored` names the nodes that are weights. `aliases` maps a module's paths to its first."""
     inputs = [node for node in graph.find_nodes(op="placeholder") if node not in stored]
     data = data_nodes(graph, inputs)
-    calls = _function_calls(graph, aliases)
+    calls = _function_calls(graph, stored, aliases)
     operations = {}
     for (stack, _), nodes in calls.items():
-        function = _function_of(nodes[0])
+        function = called_function(nodes[0])
         kind = kind_of(function, nodes[0].args, nodes[0].kwargs)
         operations[Operation(stack, function, kind, not data.isdisjoint(nodes))] = nodes
     naming = Naming(list(operations))
@@ -54,7 +58,7 @@ def stamp_graph(graph: Graph, stored: Mapping[Node, str], aliases: Mapping[str, 
         frames.update(dict.fromkeys(nodes, operation.stack[-1]))
     for member, nodes in layers.items():
         for node in nodes:
-            parameters = _parameters(node, frames[node], stored) if node in data else None
+            parameters = _parameters(node, member, frames[node], stored) if node in data else None
             source = source_line(node, member.is_module)
             set_stamp(node, Stamp((member,), parameters=parameters, source=source))
         for node, path in _output_paths(member, nodes).items():
@@ -91,18 +95,17 @@ def _first_tensor(node: Node) -> list[Node]:
     return [user for user in node.users if user.target is operator.getitem and user.args[1] == 0]
 
 
-def _function_calls(graph: Graph, aliases: Mapping[str, str]) -> dict[_Call, list[Node]]:
+def _function_calls(
+    graph: Graph, stored: Mapping[Node, str], aliases: Mapping[str, str]
+) -> dict[_Call, list[Node]]:
     """Nodes grouped by the Python-level torch call that made them."""
     seen_calls: dict[str, dict[str, int]] = defaultdict(dict)
     calls: dict[_Call, list[Node]] = defaultdict(list)
-    call_of: dict[Node | None, _Call] = {}
     for node in graph.nodes:
         if node.op != "call_function" or is_quantizer_node(node) or not gives_tensors(node):
             continue
-        if (conv := _conv_undone_by(node)) in call_of:
-            calls[call_of[conv]].append(node)
-            continue
-        modules = _module_stack(node)
+        origin = node.all_input_nodes[0] if node.target is operator.getitem else node
+        modules = _module_stack(origin, stored)
         if modules is None:
             continue
         stack = [Frame("", "", 0)]
@@ -113,44 +116,19 @@ def _function_calls(graph: Graph, aliases: Mapping[str, str]) -> dict[_Call, lis
                 suffix = key.rpartition("@")[2]
                 call = max(len(seen_calls[path]), int(suffix) if suffix.isdigit() else 0)
                 stack.append(Frame(path, str(type_name), seen_calls[path].setdefault(key, call)))
-        origin = node.all_input_nodes[0] if node.target is operator.getitem else node
-        call_of[node] = tuple(stack), origin.meta.get("torch_fn", origin)
-        calls[call_of[node]].append(node)
+        calls[tuple(stack), origin.meta.get("torch_fn", origin)].append(node)
     return calls
 
 
-def _module_stack(node: Node) -> dict[str, tuple[str, str]] | None:
+def _module_stack(node: Node, stored: Mapping[Node, str]) -> dict[str, tuple[str, str]] | None:
     """None for the nodes that torchao adds when it rewrites a graph: they are no layers."""
     stack = node.meta.get("nn_module_stack", {})
     if not any(str(type_name).endswith(_REWRITE_WRAPPER) for _, type_name in stack.values()):
         return stack
     if op_kind(node) is Kind.BATCH_NORM:  # switching modes rewrites it, but not its buffers' names
-        path = str(arguments(node)["running_mean"].target).rpartition(".")[0]
+        path = stored.get(arguments(node)["running_mean"], "").rpartition(".")[0]
         return {node.name: (path, "BatchNorm")}
     return None
-
-
-def _conv_undone_by(node: Node) -> Node | None:
-    """`prepare_qat_pt2e` scales a conv's weights by its BatchNorm's gain, then divides the output
-    by that gain and adds the bias. Only after those two steps is it the float conv's output."""
-    users = list(node.users)
-    if op_name(node) == "div" and [op_name(user) for user in users] == ["add"]:
-        users = list(users[0].users)
-    if op_name(node) not in ("div", "add") or [op_kind(user) for user in users] != [
-        Kind.BATCH_NORM
-    ]:
-        return None
-    division = node if op_name(node) == "div" else node.all_input_nodes[0]
-    conv = division.all_input_nodes[0] if op_name(division) == "div" else None
-    if conv is None or op_kind(conv) not in WEIGHTED:
-        return None
-    return conv if op_name(source_of(conv.all_input_nodes[1])) == "mul" else None
-
-
-def _function_of(node: Node) -> str:
-    if "torch_fn" not in node.meta:
-        return op_name(node)
-    return function_name(node.meta["torch_fn"][0].rpartition("_")[0])
 
 
 def _output_paths(member: Member, nodes: list[Node]) -> dict[Node, str]:
@@ -159,6 +137,8 @@ def _output_paths(member: Member, nodes: list[Node]) -> dict[Node, str]:
     leaving = [node for node in nodes if _is_lone_tensor(node) and _leaves(node, inside)]
     if member.type == "MultiheadAttention":
         return {node: "0" if _last_real_op(node) is Kind.LINEAR else "1" for node in leaving}
+    if _ran_in_place(nodes[0]) and (own := [n for n in nodes if op_name(n) == member.type]):
+        return {own[-1]: ""}  # the pieces after it write the result back through a view
     is_recurrent = member.type in ("LSTM", "GRU", "RNN")
     if (is_recurrent or not member.is_module) and any(
         n.target is operator.getitem for n in leaving
@@ -171,6 +151,11 @@ def _output_paths(member: Member, nodes: list[Node]) -> dict[Node, str]:
     if not leaving and member.kind is not Kind.MOVE and _is_lone_tensor(nodes[-1]):
         return {nodes[-1]: ""}  # an in-place op whose result is read through another view
     return {leaving[0]: ""} if len(leaving) == 1 else {}
+
+
+def _ran_in_place(node: Node) -> bool:
+    called = node.meta.get("torch_fn", ("",))[0].rpartition("_")[0].split(".")[0]
+    return bool(called.endswith("_") and not called.endswith("__"))
 
 
 def _leaves(node: Node, inside: set[Node]) -> bool:
@@ -187,10 +172,12 @@ def _is_lone_tensor(node: Node) -> bool:
 def _last_real_op(node: Node) -> Kind:
     while op_kind(node) is Kind.MOVE:
         node = source_of(node.all_input_nodes[0])
-    return op_kind(node)
+    return Kind.LINEAR if op_name(node) in ("addmm", "mm") else op_kind(node)
 
 
-def _parameters(node: Node, frame: Frame, stored: Mapping[Node, str]) -> Parameters | None:
+def _parameters(
+    node: Node, member: Member, frame: Frame, stored: Mapping[Node, str]
+) -> Parameters | None:
     if op_kind(node) not in WEIGHTED | {Kind.BATCH_NORM}:
         return None
     given = arguments(node)
@@ -200,4 +187,7 @@ def _parameters(node: Node, frame: Frame, stored: Mapping[Node, str]) -> Paramet
         for role, source in sources.items()
         if source in stored
     }
+    if member.is_module and member.kind in WEIGHTED:
+        lost = (role for role, name in names.items() if _LOST_NAME.search(name))
+        names |= {role: f"{member.layer}.{role}" for role in lost}
     return Parameters(**names, eps=given.get("eps", 1e-5), computed=len(names) < len(sources))

@@ -16,10 +16,19 @@ from pipeline.models.flow import Kind
 from pipeline.models.naming import function_name, kind_of
 from pipeline.models.state import fake_quantizer_scale, is_quantizer
 
+FOLDED_PREFIX = "_folded_"  # of a stored tensor that stands in for a layer's own
+
 
 def op_name(node: Node) -> str:
     """`add` for aten.add.Tensor and aten.add_.Tensor. Empty for a node that calls no function."""
     return function_name(getattr(node.target, "__name__", "")) if node.op == "call_function" else ""
+
+
+def called_function(node: Node) -> str:
+    """The torch function that the model's code called. It may have become several ops."""
+    if "torch_fn" not in node.meta:
+        return op_name(node)
+    return function_name(node.meta["torch_fn"][0].rpartition("_")[0])
 
 
 def op_kind(node: Node) -> Kind:
@@ -38,10 +47,17 @@ def mutates(node: Node) -> bool:
 
 
 def gives_tensors(node: Node) -> bool:
-    """False for size arithmetic and for assertions."""
+    """False for size arithmetic, assertions and the parameters of a dynamic quantizer."""
+    origin = node.all_input_nodes[0] if node.target is operator.getitem else node
+    if op_name(origin).startswith("choose_qparams"):
+        return False
     value = node.meta.get("val")
     values = value if isinstance(value, tuple | list) else [value]
     return any(isinstance(item, Tensor) for item in values)
+
+
+def is_size(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), int | torch.SymInt)
 
 
 def is_quantize(node: Node) -> bool:
@@ -139,11 +155,6 @@ def constant_value(node: Node) -> Any:
 
 def attribute(node: Node, name: str) -> Any:
     return operator.attrgetter(name)(node.graph.owning_module)
-
-
-def tensor_inputs(graph: Graph) -> list[Node]:
-    """The inputs that the data fills. Any others keep the values that they were exported with."""
-    return [node for node in graph.find_nodes(op="placeholder") if gives_tensors(node)]
 
 
 def output_nodes(graph: Graph) -> list[Any]:

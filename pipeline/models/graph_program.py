@@ -16,12 +16,15 @@ from pipeline.models.flow import Kind
 from pipeline.models.graph_naming import marked_outputs, settle_outputs, stamp_graph
 from pipeline.models.graph_nodes import (
     arguments,
+    gives_tensors,
     is_quantizer_node,
     mutates,
     op_kind,
     op_name,
     tidy,
 )
+from pipeline.models.graph_qat import is_prepared, settle_prepared
+from pipeline.models.graph_recompose import recompose
 from pipeline.models.stamps import stamp_of
 
 
@@ -35,6 +38,9 @@ def is_exported_graph(module: nn.Module) -> bool:
 def module_from_program(program: ExportedProgram, aliases: Mapping[str, str]) -> GraphModule:
     """A stamped module with no in-place ops. It edits the program, which must be our own."""
     if not _is_stamped(program.graph):
+        recompose(program.graph)
+        if is_prepared(program.graph):
+            return adopt_module(program.module(check_guards=False))
         signature = program.graph_signature
         names = {
             **signature.inputs_to_parameters,
@@ -52,7 +58,9 @@ def module_from_program(program: ExportedProgram, aliases: Mapping[str, str]) ->
     module = program.module(check_guards=False)
     _drop_write_backs(module.graph)
     settle_outputs(module.graph, ops_before)
-    return tidy(copy.deepcopy(module))
+    module = copy.deepcopy(module)
+    _keep_tensor_inputs(module)
+    return tidy(module)
 
 
 def adopt_module(module: GraphModule) -> GraphModule:
@@ -60,7 +68,11 @@ def adopt_module(module: GraphModule) -> GraphModule:
     module = copy.deepcopy(module)
     for node in module.graph.find_nodes(op="call_module", target="_guards_fn"):
         module.graph.erase_node(node)  # inputs are checked by `conform`, with a clearer message
+    _keep_tensor_inputs(module)
     if not _is_stamped(module.graph):
+        recompose(module.graph)
+        if is_prepared(module.graph):
+            settle_prepared(module)
         stored = {node: str(node.target) for node in module.graph.find_nodes(op="get_attr")}
         stamp_graph(module.graph, stored, {})
     _for_inference(module.graph)
@@ -104,6 +116,27 @@ def call_structure(
 
 def is_dynamic(length: int | torch.SymInt) -> bool:
     return isinstance(length, torch.SymInt) and not length.node.expr.is_number
+
+
+def _keep_tensor_inputs(module: GraphModule) -> None:
+    """Numbers, flags and None keep the values that they were exported with. The data fills the
+    tensors, which become plain positional arguments."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    tensors = [node for node in inputs if gives_tensors(node)]
+    if len(tensors) == len(inputs):
+        return
+    for node in inputs:
+        if node not in tensors:
+            value = node.meta.get("val")
+            value = value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat) else value
+            node.replace_all_uses_with(value)
+            module.graph.erase_node(node)
+    codegen: Any = copy.copy(module.graph._codegen)
+    in_spec = pytree.tree_structure(((0,) * len(tensors), {}))
+    names = [node.name for node in tensors]
+    codegen.pytree_info = codegen.pytree_info._replace(orig_args=names, in_spec=in_spec)
+    module.graph.set_codegen(codegen)
+    module.recompile()
 
 
 def _drop_write_backs(graph: Graph) -> None:

@@ -131,7 +131,7 @@ def _activation_places(node: Node, flow: Flow) -> Iterator[_Fields]:
 
 def _tap_of(node: Node, flow: Flow) -> Tap | None:
     if node.op == "placeholder":
-        return Tap(*input_member(nodes.tensor_inputs(node.graph).index(node)).key, "")
+        return Tap(*input_member(node.graph.find_nodes(op="placeholder").index(node)).key, "")
     stamp = stamp_of(node)
     if stamp and stamp.output is not None and stamp.key in flow.steps:
         return Tap(*stamp.key, stamp.output)

@@ -12,6 +12,16 @@ from pipeline.models.base import Weight
 from pipeline.models.flow import WEIGHTED
 from pipeline.models.stamps import stamp_of
 
+_HOLD_THEIR_WEIGHTS = (
+    "embedding",
+    "embedding_bag",
+    "layer_norm",
+    "native_layer_norm",
+    "group_norm",
+    "native_group_norm",
+    "prelu",
+)
+
 
 def graph_weights(module: GraphModule) -> dict[str, Weight]:
     found: dict[str, Weight] = {}
@@ -33,16 +43,29 @@ def weight_names(module: GraphModule) -> dict[tuple[Node, Node], str]:
     # Folding and conversion rename a conv's or linear's tensors; its stamp keeps the old names.
     for node in module.graph.nodes:
         stamp = stamp_of(node)
-        if not (stamp and stamp.parameters and nodes.op_kind(node) in WEIGHTED):
-            continue
-        for role in ("weight", "bias"):
-            name, source = getattr(stamp.parameters, role), nodes.arguments(node).get(role)
-            if name and source:
-                names[source, node] = name
+        for role in ("weight", "bias") if stamp else ():
+            if name := _name_by_layer(node, role):
+                names[nodes.arguments(node)[role], node] = name
     for node in module.graph.find_nodes(op="get_attr"):
         for use in uses(node):
             names.setdefault(use, str(node.target))
     return names
+
+
+def _name_by_layer(node: Node, role: str) -> str | None:
+    stamp = stamp_of(node)
+    assert stamp is not None
+    if stamp.parameters and nodes.op_kind(node) in WEIGHTED:
+        return getattr(stamp.parameters, role) if nodes.arguments(node).get(role) else None
+    if nodes.op_name(node) not in _HOLD_THEIR_WEIGHTS or not stamp.members[0].is_module:
+        return None
+    given, layer = nodes.arguments(node).get(role), stamp.members[0].layer
+    stored = nodes.source_of(given) if given else None
+    # A tied tensor is stored under just one of its names, and a converted one under none.
+    is_elsewhere = (
+        stored and stored.op == "get_attr" and not str(stored.target).startswith(f"{layer}.")
+    )
+    return f"{layer}.{role}" if is_elsewhere else None
 
 
 def uses(node: Node) -> Iterator[tuple[Node, Node]]:

@@ -1,0 +1,69 @@
+"""A module that has two paths goes by its first. Export records whichever path a call used."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch import nn
+
+from pipeline.models.base import Model
+from pipeline.models.eager import EagerModel
+from pipeline.models.flow import Key, Member
+from pipeline.models.graph import GraphModel
+from pipeline.models.naming import ROLES
+from pipeline.models.stamps import set_stamp, stamp_of
+
+
+def with_one_path_per_module(models: Mapping[str, Model]) -> dict[str, Model]:
+    """A graph that was exported elsewhere cannot tell that two paths are one module, but the
+    module that it came from can."""
+    source = next((model for model in models.values() if isinstance(model, EagerModel)), None)
+    aliases = _aliases(source.module) if source else {}
+    return {
+        name: _renamed(model, aliases) if aliases and isinstance(model, GraphModel) else model
+        for name, model in models.items()
+    }
+
+
+def _aliases(root: nn.Module) -> dict[str, str]:
+    first = {module: path for path, module in root.named_modules()}
+    every = root.named_modules(remove_duplicate=False)
+    return {path: first[module] for path, module in every if path != first[module]}
+
+
+def _renamed(model: GraphModel, aliases: Mapping[str, str]) -> GraphModel:
+    def layer_name(layer: str) -> str:
+        path, *rest = re.split("(:)", layer, maxsplit=1)
+        return "".join([aliases.get(path, path), *rest])
+
+    def tensor_name(name: str) -> str:
+        path, dot, own = name.rpartition(".")
+        return aliases.get(path, path) + dot + own
+
+    stamps = filter(None, map(stamp_of, model.module.graph.nodes))
+    members = {member.key: member for stamp in stamps for member in stamp.members}
+    if all(layer_name(key.layer) == key.layer for key in members):
+        return model
+    shared = {layer_name(key.layer) for key in members if layer_name(key.layer) != key.layer}
+    calls: Counter[str] = Counter()
+    renamed: dict[Key, Member] = {}
+    for key, member in members.items():
+        if (layer := layer_name(key.layer)) in shared:
+            renamed[key] = replace(member, layer=layer, call=calls[layer])
+            calls[layer] += 1
+    module = copy.deepcopy(model.module)
+    for node in module.graph.nodes:
+        if node.meta.get("custom") and (stamp := stamp_of(node)):
+            own = tuple(renamed.get(member.key, member) for member in stamp.members)
+            parameters = stamp.parameters
+            if parameters:
+                names = {role: getattr(parameters, role) for role in ROLES}
+                parameters = replace(
+                    parameters, **{r: n and tensor_name(n) for r, n in names.items()}
+                )
+            set_stamp(node, replace(stamp, members=own, parameters=parameters))
+    return GraphModel(module, model.provenance, device=model.device)

@@ -1,0 +1,127 @@
+"""Settles a graph that was prepared for calibration or QAT elsewhere into what it computes."""
+
+from __future__ import annotations
+
+import operator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, GraphModule, Node
+
+from pipeline.models import graph_nodes as nodes
+from pipeline.models.flow import WEIGHTED, Kind
+from pipeline.models.naming import ROLES
+from pipeline.models.patterns import fold_batch_norm
+
+
+class _QatPattern(NamedTuple):
+    """`prepare_qat_pt2e` scales a conv's weight by its BatchNorm's gain before rounding it, divides
+    the output by that gain, adds the bias and normalises. At inference that is one folded conv."""
+
+    scaled_weight: Node
+    conv: Node
+    bias: Node | None
+    norm: Node
+
+
+def is_prepared(graph: Graph) -> bool:
+    """Whether it holds anything that `settle_prepared` would change."""
+    return any(_is_in_observer(node) or _pattern_before(node) for node in graph.nodes)
+
+
+def settle_prepared(module: GraphModule) -> None:
+    _lower_traced_observers(module)
+    for pattern in list(filter(None, map(_pattern_before, module.graph.nodes))):
+        _fold(module, pattern)
+    nodes.tidy(module)
+
+
+def _pattern_before(norm: Node) -> _QatPattern | None:
+    if nodes.op_kind(norm) is not Kind.BATCH_NORM:
+        return None
+    division, bias = norm.all_input_nodes[0], None
+    if operands := _operands(division, "add"):
+        division, bias = operands
+    if not (operands := _operands(division, "div")) or nodes.op_kind(operands[0]) not in WEIGHTED:
+        return None
+    conv, divisor = operands
+    scaled = conv.all_input_nodes[1]
+    while nodes.is_quantizer_node(scaled) or _is_in_observer(scaled):
+        scaled = scaled.all_input_nodes[0]
+    gain, factors = divisor.all_input_nodes[:1], _operands(scaled, "mul")
+    if not factors or not gain or factors[1].all_input_nodes[:1] != gain:
+        return None
+    is_its_gain = gain[0].all_input_nodes[:1] == [nodes.arguments(norm)["weight"]]
+    return _QatPattern(scaled, conv, bias, norm) if is_its_gain else None
+
+
+def _operands(node: Node, op: str) -> list[Node]:
+    is_match = nodes.op_name(node) == op and len(node.all_input_nodes) == 2
+    return node.all_input_nodes if is_match else []
+
+
+def _fold(module: GraphModule, pattern: _QatPattern) -> None:
+    scaled, conv, bias, norm = pattern
+    given = nodes.arguments(norm)
+    statistics = {
+        role: nodes.constant_value(given[key]) for role, key in ROLES.items() if given.get(key)
+    }
+    own_bias = nodes.constant_value(bias).flatten() if bias else None
+    ones = torch.ones_like(statistics["mean"])  # the graph has scaled the weight already
+    _, folded_bias, _ = fold_batch_norm(Kind.CONV, ones, own_bias, statistics, given["eps"])
+    made = {}
+    for role, value in {"weight": nodes.constant_value(scaled), "bias": folded_bias}.items():
+        name = f"{nodes.FOLDED_PREFIX}{conv.name}_{role}"
+        module.register_parameter(name, nn.Parameter(value.detach()))
+        with module.graph.inserting_before(scaled):
+            made[role] = module.graph.get_attr(name)
+        made[role].meta["val"] = conv.meta["val"].fake_mode.from_tensor(value, static_shapes=True)
+    scaled.replace_all_uses_with(made["weight"])
+    conv.args = (*conv.args[:2], made["bias"], *conv.args[3:])
+    for result in [user for user in norm.users if user.target is operator.getitem] or [norm]:
+        result.replace_all_uses_with(conv)
+
+
+def _lower_traced_observers(module: GraphModule) -> None:
+    """Export turns an observer module into ops that go on learning from every batch. What only
+    watches is dropped, and a fake quantizer becomes a quantize and a dequantize."""
+    for node in [node for node in reversed(module.graph.nodes) if _is_in_observer(node)]:
+        if nodes.op_name(node) == "fused_moving_avg_obs_fake_quant":
+            node.replace_all_uses_with(_rounding_for(node))
+        elif nodes.op_name(node) == "copy":
+            node.replace_all_uses_with(node.all_input_nodes[0])
+        if not node.users:
+            module.graph.erase_node(node)
+
+
+def _is_in_observer(node: Node) -> bool:
+    types = (str(name) for _, name in node.meta.get("nn_module_stack", {}).values())
+    in_observer = any(".observer." in name or ".fake_quantize." in name for name in types)
+    return node.op == "call_function" and in_observer
+
+
+def _rounding_for(node: Node) -> Node:
+    given, source = nodes.arguments(node), node.all_input_nodes[0]
+    if not bool(nodes.constant_value(given["fake_quant_on"])):
+        return source
+    low, high = given["quant_min"], given["quant_max"]
+    types = (torch.int8, torch.uint8, torch.int16, torch.int32)
+    dtype = next(
+        t
+        for t in (types[1:] if low >= 0 else types)
+        if torch.iinfo(t).min <= low and high <= torch.iinfo(t).max
+    )
+    scale, zero_point = given["scale"], given["zero_point"]
+    scales: Tensor = nodes.constant_value(scale)
+    if len(scales) > 1:
+        grain, grid = "channel", (scale, zero_point, given["ch_axis"])
+    else:
+        grain, grid = "tensor", (float(scales), int(nodes.constant_value(zero_point)))  # type: ignore[assignment]
+    import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401  (it registers the two ops)
+
+    with node.graph.inserting_before(node):
+        for name in ("quantize", "dequantize"):
+            op = getattr(torch.ops.quantized_decomposed, f"{name}_per_{grain}").default
+            source = node.graph.call_function(op, (source, *grid, low, high, dtype))
+    return source
