@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline.analysis.metrics import as_number
-from pipeline.analysis.ranges import Grid
+from pipeline.analysis.ranges import StaticGrid
 from pipeline.analysis.tallies import Histogram, JoinedShape, Moments, by_channel, own_axis
 from pipeline.errors import InputError, describe
 from pipeline.results import Row
@@ -27,7 +27,9 @@ class Wanted:
 class Profile:
     """`add` sees every batch, and then `count` sees them again to fill the histograms."""
 
-    def __init__(self, wanted: Wanted, grid: Grid | None, needs_rounding: bool, axis: int) -> None:
+    def __init__(
+        self, wanted: Wanted, grid: StaticGrid | None, needs_rounding: bool, axis: int
+    ) -> None:
         self._wanted, self._grid, self._needs_rounding = wanted, grid, needs_rounding
         self.axis = axis if wanted.per_channel else None
         self.shape = JoinedShape()
@@ -118,7 +120,7 @@ class Profile:
         return as_number(value, name)
 
 
-def _integer_type(grid: Grid) -> torch.dtype:
+def _integer_type(grid: StaticGrid) -> torch.dtype:
     for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32):
         if torch.iinfo(dtype).min <= grid.low and grid.high <= torch.iinfo(dtype).max:
             return dtype

@@ -3,18 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.analysis.inputs import Models, checks_options, named_models
+from pipeline.analysis.inputs import Models, checks_options
+from pipeline.analysis.lineup import line_up
 from pipeline.analysis.quantizer_faults import Site, find_faults, find_outlier
 from pipeline.analysis.ranges import (
     ActivationFits,
     Fit,
-    Grid,
+    StaticGrid,
     common_zero_point,
     unmeasured_because,
     weight_fits,
 )
 from pipeline.data.batch import Data
-from pipeline.data.loading import as_data
 from pipeline.models.base import Model
 from pipeline.models.flow import Key
 from pipeline.results import Result, Table
@@ -58,7 +58,7 @@ class QuantizerRow:
 def check_quantizers(models: Models, data: Any, *, channel_axis: int | None = None) -> Result:
     """List each model's quantizers, and flag those that were never calibrated, whose range does
     not fit `data`, or whose range one channel sets for all."""
-    named, stream = named_models(models), as_data(data)
+    named, stream = line_up(models, data)
     sites = {name: _sites(name, model, stream, channel_axis) for name, model in named.items()}
     counts = {name: len({site.quantizer.name for site in own}) for name, own in sites.items()}
     rows = Table(QuantizerRow, (_row(site) for own in sites.values() for site in own))
@@ -122,7 +122,7 @@ def _row(site: Site) -> QuantizerRow:
         calibrated=q.calibrated,
         reason=unmeasured_because(q, fit),
     )
-    if grid := Grid.of(q):
+    if grid := StaticGrid.of(q):
         row.range_min, row.range_max = float(grid.ends[0].min()), float(grid.ends[1].max())
         if grid.axis is not None:
             row.scales, row.zero_points = grid.scale.tolist(), grid.zero_point.long().tolist()

@@ -16,7 +16,7 @@ _FEW_CLIPPED_DB = 20.0  # clipping this costly counts however few the values are
 _MANY_CLIPPED, _MANY_CLIPPED_DB = 0.01, 30.0
 _MANY_SATURATED, _LEAST_SATURATED = 0.05, 8
 _LEAST_RANGE_USED, _FEW_STEPS = 1 / 16, 16
-_OUTLIER_RATIO, _OUTLIER_STEPS = 8.0, 32
+_OUTLIER_RATIO, _OUTLIER_STEPS, _OUTLIER_RANGE_USED = 8.0, 32, 1 / 4
 _ORDINARY_QUANTILE = 0.9
 _LEAST_VALUES = 16  # with fewer, a range or a channel's peak is chance
 # Probabilities gather in a few classes or tokens, and their range is 0 to 1 whatever they do.
@@ -143,7 +143,9 @@ def _outlier_channel(site: Site) -> Finding | None:
     outlier, fit = site.outlier, site.fit
     if not (outlier and fit) or outlier.ratio < _OUTLIER_RATIO:
         return None
-    if outlier.ordinary_steps > _OUTLIER_STEPS or (fit.range_used or 0) < 1 / 4:
+    # A channel that stays far inside an activation's range is not what set it.
+    is_inside = site.quantizer.part != "weights" and (fit.range_used or 0) < _OUTLIER_RANGE_USED
+    if outlier.ordinary_steps > _OUTLIER_STEPS or is_inside:
         return None
     message = (
         f"channel {outlier.channel} sets the range of {site.subject}: its peak is "

@@ -20,7 +20,7 @@ _TAKES_ACTIVATION = WEIGHTED | {Kind.BATCH_NORM, Kind.ADD}
 
 
 @dataclass(frozen=True)
-class Grid:
+class StaticGrid:
     """The values that a static integer quantizer can hold."""
 
     scale: Tensor
@@ -30,7 +30,7 @@ class Grid:
     axis: int | None
 
     @classmethod
-    def of(cls, quantizer: Quantizer | None) -> Grid | None:
+    def of(cls, quantizer: Quantizer | None) -> StaticGrid | None:
         """None for one that is dynamic, float, in blocks, or without parameters yet."""
         q = quantizer
         if q is None or q.scale is None or q.low is None or q.high is None:
@@ -74,7 +74,7 @@ class Fit:
 
     def __init__(
         self,
-        grid: Grid,
+        grid: StaticGrid,
         axis: int | None,
         rounded: bool,
         meant: tuple[float, float] = (-math.inf, math.inf),
@@ -162,7 +162,7 @@ class ActivationFits:
         self._by_name: dict[str, dict[object, Fit]] = defaultdict(dict)
         axes = flow.channel_axes()
         for q in quantizers:
-            if q.part == "weights" or not (grid := Grid.of(q)):
+            if q.part == "weights" or not (grid := StaticGrid.of(q)):
                 continue
             axis = channel_axis if channel_axis is not None else _channel_axis(q, flow, axes)
             fit = Fit(grid, axis, q.rounds_in_kernel, _meant_bounds(q, grid, flow))
@@ -191,7 +191,7 @@ def _channel_axis(quantizer: Quantizer, flow: Flow, axes: dict[Key, int]) -> int
     return axes.get(own if knows_its_axis or not quantizer.tap else Key(*quantizer.tap[:2]), 1)
 
 
-def _meant_bounds(quantizer: Quantizer, grid: Grid, flow: Flow) -> tuple[float, float]:
+def _meant_bounds(quantizer: Quantizer, grid: StaticGrid, flow: Flow) -> tuple[float, float]:
     """Tools drop a ReLU or ReLU6 whose quantizer cuts at the same place, and leave no trace."""
     writer = writer_of(quantizer, flow)
     if writer is None:
@@ -208,7 +208,7 @@ def _meant_bounds(quantizer: Quantizer, grid: Grid, flow: Flow) -> tuple[float, 
 
 def weight_fits(model: Model, flow: Flow, quantizers: list[Quantizer]) -> dict[Quantizer, Fit]:
     """Against the weights from before rounding, where the model still holds them."""
-    grids = {q: grid for q in quantizers if q.weight and (grid := Grid.of(q))}
+    grids = {q: grid for q in quantizers if q.weight and (grid := StaticGrid.of(q))}
     if not grids:
         return {}
     twin, weights = model.float_twin(), model.weights()

@@ -9,13 +9,13 @@ from pydantic import Field
 from torch import Tensor
 
 from pipeline import plugins
-from pipeline.analysis.inputs import Models, checks_options, named_models
+from pipeline.analysis.inputs import Models, checks_options
+from pipeline.analysis.lineup import line_up
 from pipeline.analysis.metric_options import MAX_BINS
 from pipeline.analysis.profiles import Wanted
 from pipeline.analysis.subjects import Subject
 from pipeline.analysis.survey import IDENTITY, Survey
 from pipeline.analysis.tensor_files import Board, Dump
-from pipeline.data.loading import as_data
 from pipeline.errors import InputError, did_you_mean
 from pipeline.models.quantizers import Part
 from pipeline.results import Result, Row
@@ -53,7 +53,7 @@ def featuremap_stats(
     `statistics` are functions `(tensor) -> number`. `tensorboard` writes the histograms into
     `folder`, and `dump` the tensors of the layers that its globs match.
     """
-    named, stream = named_models(models), as_data(data)
+    named, stream = line_up(models, data)
     if tensorboard and not bins:
         raise InputError("`tensorboard` writes histograms, so `bins` must not be 0")
     wanted = Wanted(keep_integers, per_channel, bins, _by_column(statistics))
@@ -74,6 +74,12 @@ def featuremap_stats(
                 tables["channels"] += [dict.fromkeys(_COLUMNS["channels"]) | c for c in channels]
             if board:
                 board.add(survey.name, subject.label, row)
+    shapes = [row["shape"] or () for row in tables["layers"] if row["part"] != "weights"]
+    rank = max(map(len, shapes), default=None)
+    if channel_axis is not None and rank is not None and not -rank <= channel_axis < rank:
+        raise InputError(
+            f"channel_axis: no tensor has an axis {channel_axis}; the most is {rank} axes"
+        )
     if board:
         board.write()
     summary = {

@@ -11,7 +11,7 @@ from pipeline.analysis.profiles import Profile, Wanted
 from pipeline.analysis.ranges import (
     ActivationFits,
     Fit,
-    Grid,
+    StaticGrid,
     common_zero_point,
     unmeasured_because,
     weight_fits,
@@ -52,7 +52,7 @@ class Survey:
                 s.axis if s.part == "weights" or self._channel_axis is None else self._channel_axis
             )
             key = s.stored, s.quantizer, axis if wanted.per_channel else None
-            fresh = Profile(wanted, Grid.of(s.quantizer), s.needs_rounding, axis)
+            fresh = Profile(wanted, StaticGrid.of(s.quantizer), s.needs_rounding, axis)
             self._profiles[s] = shared.setdefault(key, fresh)
         tapped = [(key[0], profile) for key, profile in shared.items() if isinstance(key[0], Tap)]
         for (name, *_), profile in shared.items():

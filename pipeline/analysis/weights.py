@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pipeline import plugins
-from pipeline.analysis.inputs import Models, checks_options, named_models, references
+from pipeline.analysis.inputs import Models, checks_options, references
+from pipeline.analysis.lineup import line_up
 from pipeline.analysis.metric_options import user_metrics
 from pipeline.analysis.metrics import ErrorSums, ExtraMetrics, ExtraSums
 from pipeline.analysis.tensor_files import Board
-from pipeline.data.loading import as_data
 from pipeline.models.base import Weight
 from pipeline.models.flow import WEIGHTED, Flow, Kind
 from pipeline.models.naming import ROLES
@@ -41,7 +41,8 @@ def compare_weights(
     One batch of `data` shows which BatchNorm follows which layer. `tensorboard` writes
     histograms of both sides and of their difference into `folder`.
     """
-    named, batch = named_models(models, at_least=2), as_data(data).first()
+    named, stream = line_up(models, data, at_least=2)
+    batch = stream.first()
     board = Board(folder) if tensorboard else None
     of_user = {name: plugins.as_callable(item) for name, item in user_metrics(metrics).items()}
     extras = ExtraMetrics("kl" in metrics, of_user)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
 from pipeline.data.batch import Batch
 from pipeline.models import graph_nodes as nodes
@@ -23,9 +23,9 @@ from pipeline.models.base import (
     Provenance,
     Trace,
     Weight,
-    can_force,
 )
 from pipeline.models.binding import InputSpec, conform
+from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
 from pipeline.models.flow import Flow, Tap
 from pipeline.models.graph_flow import read_flow
 from pipeline.models.graph_program import (
@@ -36,6 +36,7 @@ from pipeline.models.graph_program import (
 from pipeline.models.graph_quantizers import with_observers_lowered, without_quantizers
 from pipeline.models.graph_rounding import read_quantizers
 from pipeline.models.graph_source import drop_stack_traces
+from pipeline.models.graph_taps import InputReader, Tapper
 from pipeline.models.graph_weights import graph_weights
 from pipeline.models.nested import flatten
 from pipeline.models.quantizers import Quantizer
@@ -67,6 +68,10 @@ class GraphModel(Model):
         # Even a converted graph dequantizes and then computes in float.
         return self.provenance.precision != "float"
 
+    @property
+    def fixed_batch_size(self) -> int | None:
+        return fixed_batch_size(self.inputs)
+
     @cached_property
     def program(self) -> ExportedProgram:
         """Shared between callers, who must not edit it."""
@@ -83,7 +88,11 @@ class GraphModel(Model):
     def trace(
         self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor] | None = None
     ) -> Trace:
-        tapper = _Tapper(self.module, self._structure[1], frozenset(taps), forced or {})
+        size = self.fixed_batch_size or len(batch)
+        return trace_at_size(self._trace, size, batch, taps, forced or {})
+
+    def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
+        tapper = Tapper(self.module, self._structure[1], frozenset(taps), forced)
         with frozen(self.module):
             flat = tapper.run(*self.flat_inputs(batch), enable_io_processing=False)
         outputs = flatten(self.module.graph.process_outputs(flat))
@@ -100,11 +109,14 @@ class GraphModel(Model):
         return list(self._quantizers[0])
 
     def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
-        reader = _InputReader(self.module, self._quantizers[1])
-        if self._quantizers[1]:
-            with frozen(self.module):
-                reader.run(*self.flat_inputs(batch), enable_io_processing=False)
-        return dict(reader.kept)
+        reader = InputReader(self.module, self._quantizers[1])
+        filling = Filling(len(batch), max(len(batch), self.fixed_batch_size or 0))
+        with frozen(self.module):
+            reader.run(*self.flat_inputs(filling.fill(batch)), enable_io_processing=False)
+        if filling.size == len(batch):
+            return reader.kept
+        real = {name: list(map(filling.cut, tensors)) for name, tensors in reader.kept.items()}
+        return {name: [t for t in tensors if t is not None] for name, tensors in real.items()}
 
     def size_bytes(self) -> int:
         stored = map(nodes.constant_value, self.module.graph.find_nodes(op="get_attr"))
@@ -166,49 +178,6 @@ class GraphModel(Model):
     def _quantizers(self) -> tuple[list[Quantizer], dict[Node, str]]:
         with frozen(self.module):
             return read_quantizers(self.module, self._structure[0])
-
-
-class _Tapper(Interpreter):
-    def __init__(
-        self,
-        module: GraphModule,
-        points: Mapping[Node, list[Tap]],
-        taps: frozenset[Tap],
-        forced: Mapping[Tap, Tensor],
-    ) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self.kept: dict[Tap, Tensor] = {}
-        self._points = points
-        self._taps = taps
-        self._forced = forced
-
-    def run_node(self, n: Node) -> Any:
-        value = super().run_node(n)
-        for tap in self._points.get(n, ()):
-            if tap in self._taps and tap not in self.kept:
-                self.kept[tap] = to_cpu(value)
-            if can_force(value, self._forced.get(tap)):
-                target = value if nodes.mutates(n) else torch.empty_like(value)
-                value = target.copy_(self._forced[tap])
-        return value
-
-
-class _InputReader(Interpreter):
-    """Keeps the first argument of the named nodes."""
-
-    def __init__(self, module: GraphModule, names: Mapping[Node, str]) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self.kept: dict[str, list[Tensor]] = {}
-        self._names = names
-
-    def run_node(self, n: Node) -> Any:
-        if n in self._names:
-            given = self.env[n.all_input_nodes[0]]
-            assert isinstance(given, Tensor)
-            self.kept.setdefault(self._names[n], []).append(to_cpu(given))
-        return super().run_node(n)
 
 
 def _input_spec(node: Node) -> InputSpec:

@@ -66,4 +66,4 @@ def _renamed(model: GraphModel, aliases: Mapping[str, str]) -> GraphModel:
                     parameters, **{r: n and tensor_name(n) for r, n in names.items()}
                 )
             set_stamp(node, replace(stamp, members=own, parameters=parameters))
-    return GraphModel(module, model.provenance, device=model.device)
+    return GraphModel(module, model.provenance, device=model.device).with_names(model.name_map)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from pipeline.models import graph_nodes as nodes
 from pipeline.models.flow import Flow, Kind, Tap, input_member
 from pipeline.models.graph_weights import uses, weight_names
+from pipeline.models.grids import Grid
 from pipeline.models.quantizers import Quantizer
 from pipeline.models.stamps import stamp_of
+from pipeline.models.torch_ao.quantizers import observer_grid
 
+_PARTS = ("inputs", "weights", "outputs")
 _Fields = dict[str, Any]
 
 
@@ -25,17 +28,17 @@ def read_quantizers(module: GraphModule, flow: Flow) -> tuple[list[Quantizer], d
     found: list[Quantizer] = []
     static: dict[Node, str] = {}
     for node in filter(_starts_rounding, module.graph.nodes):
-        grid = _module_grid(node) if node.op == "call_module" else _op_grid(node, constants)
+        grid = _grid(node, constants)
         if grid is None:
             continue
         name = str(node.target) if node.op == "call_module" else node.name
         is_weight = node.all_input_nodes[0] in constants
         places = _weight_places(node, names) if is_weight else _activation_places(node, flow)
         for place in {(p["layer"], p["call"], p.get("weight")): p for p in places}.values():
-            found.append(Quantizer(name=name, **place, **grid))
-        if not is_weight and not grid["dynamic"]:
+            found.append(grid.placed(name, **place))
+        if not is_weight and not grid.dynamic:
             static[node] = name
-    found.sort(key=lambda q: (order.get((q.layer, q.call), -1), q.part == "outputs"))  # type: ignore[arg-type]
+    found.sort(key=lambda q: (order.get((q.layer, q.call), -1), _PARTS.index(q.part)))  # type: ignore[arg-type]
     return found, static
 
 
@@ -46,63 +49,27 @@ def _starts_rounding(node: Node) -> bool:
     return nodes.is_quantizer_node(node)
 
 
-def _op_grid(node: Node, constants: set[Node]) -> _Fields:
-    given = nodes.arguments(node)
-    fields = {"dtype": _name(given["dtype"]), "low": given["quant_min"], "high": given["quant_max"]}
-    parameters = node.args[1:3]
+def _grid(node: Node, constants: set[Node]) -> Grid | None:
+    if node.op == "call_module":
+        return observer_grid(nodes.attribute(node, str(node.target)))
+    given, parameters = nodes.arguments(node), node.args[1:3]
+    grid = Grid.of(given["dtype"])
+    if grid.low is not None:
+        grid = replace(grid, low=given["quant_min"], high=given["quant_max"])
     if any(isinstance(item, Node) and item not in constants for item in parameters):
-        return {**fields, "dynamic": True}
+        return replace(grid, dynamic=True)
     scale, zero_point = (
         nodes.constant_value(item) if isinstance(item, Node) else item for item in parameters
     )
     scale = torch.as_tensor(scale, dtype=torch.float64).detach().cpu()
     zero_point = torch.as_tensor(torch.zeros_like(scale) if zero_point is None else zero_point)
-    # What an observer answers when it has seen nothing.
-    are_defaults = bool((scale == 1).all() and (zero_point == 0).all())
-    return {
-        **fields,
+    parts: _Fields = {
         "scale": scale,
         "zero_point": zero_point.cpu().long(),
         "axis": given.get("axis"),
-        "dynamic": False,
-        "calibrated": not are_defaults,
     }
-
-
-def _module_grid(node: Node) -> _Fields | None:
-    module = nodes.attribute(node, str(node.target))
-    if module.dtype is torch.float32:  # it marks a tensor that stays float
-        return None
-    observer = getattr(module, "activation_post_process", module)
-    is_float = module.dtype.is_floating_point
-    dynamic = bool(getattr(observer, "is_dynamic", False))
-    fields = {
-        "dtype": _name(module.dtype),
-        "low": None if is_float else observer.quant_min,
-        "high": None if is_float else observer.quant_max,
-        "dynamic": dynamic,
-    }
-    if is_float or dynamic:
-        return fields
-    axis = getattr(module, "ch_axis", None) if "channel" in str(observer.qscheme) else None
-    if nodes.scale_at(node) is not None:
-        scale, zero_point = module.scale, module.zero_point
-        # A scale that was set by hand or learned needs no observer.
-        calibrated = _has_observed(observer) or bool((scale != 1).any())
-    elif calibrated := _has_observed(observer):
-        scale, zero_point = observer.calculate_qparams()
-    else:
-        return {**fields, "axis": axis, "calibrated": False}
-    grid = {"scale": scale.detach().cpu().double(), "zero_point": zero_point.detach().cpu().long()}
-    return {**fields, **grid, "axis": axis, "calibrated": calibrated}
-
-
-def _has_observed(observer: Any) -> bool:
-    least = getattr(observer, "min_val", None)
-    if isinstance(least, Tensor):
-        return bool(least.numel()) and not bool((least > observer.max_val).any())
-    sources = getattr(observer, "obs_or_fqs", ())  # of one whose grid is derived from others
-    return all(_has_observed(getattr(item, "activation_post_process", item)) for item in sources)
+    are_defaults = bool((scale == 1).all()) and not zero_point.any()  # of an empty observer
+    return replace(grid, calibrated=not are_defaults, **parts)
 
 
 def _weight_places(node: Node, names: dict[tuple[Node, Node], str]) -> Iterator[_Fields]:
@@ -136,7 +103,3 @@ def _tap_of(node: Node, flow: Flow) -> Tap | None:
     if stamp and stamp.output is not None and stamp.key in flow.steps:
         return Tap(*stamp.key, stamp.output)
     return None
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.").removeprefix("q")

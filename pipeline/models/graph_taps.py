@@ -1,0 +1,58 @@
+"""Interpreters that keep, and on request replace, tensors while a graph runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+
+from pipeline.models import graph_nodes as nodes
+from pipeline.models.base import can_force
+from pipeline.models.flow import Tap
+from pipeline.models.state import to_cpu
+
+
+class Tapper(Interpreter):
+    def __init__(
+        self,
+        module: GraphModule,
+        points: Mapping[Node, list[Tap]],
+        taps: frozenset[Tap],
+        forced: Mapping[Tap, Tensor],
+    ) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.kept: dict[Tap, Tensor] = {}
+        self._points = points
+        self._taps = taps
+        self._forced = forced
+
+    def run_node(self, n: Node) -> Any:
+        value = super().run_node(n)
+        for tap in self._points.get(n, ()):
+            if tap in self._taps and tap not in self.kept:
+                self.kept[tap] = to_cpu(value)
+            if can_force(value, self._forced.get(tap)):
+                target = value if nodes.mutates(n) else torch.empty_like(value)
+                value = target.copy_(self._forced[tap])
+        return value
+
+
+class InputReader(Interpreter):
+    """Keeps the first argument of the named nodes."""
+
+    def __init__(self, module: GraphModule, names: Mapping[Node, str]) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.kept: dict[str, list[Tensor]] = {}
+        self._names = names
+
+    def run_node(self, n: Node) -> Any:
+        if n in self._names:
+            given = self.env[n.all_input_nodes[0]]
+            assert isinstance(given, Tensor)
+            self.kept.setdefault(self._names[n], []).append(to_cpu(given))
+        return super().run_node(n)
