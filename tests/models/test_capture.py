@@ -104,7 +104,7 @@ def test_a_qat_graph_that_still_holds_its_batch_norm_raises_no_alarm():
 
     result = pipeline.featuremap_similarity([reference, fake], networks.images())
 
-    assert [item["layer"] for item in result.tables["layers"]] == ["0", "1"]
+    assert [item["covers"] for item in result.tables["layers"]] == [["0", "1"]]
     assert all(item["sqnr_db"] > 30 for item in result.tables["layers"])
 
 
