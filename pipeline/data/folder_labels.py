@@ -21,6 +21,8 @@ class FolderLabels:
 
 def folder_labels(folders: Sequence[str], reading: Reading, count: int | None) -> FolderLabels:
     """`count` is how many classes the model has, if that is known."""
+    if count == 0 and reading.classes is None:
+        return FolderLabels({}, "no labels: the model gives no class scores for a whole image")
     known = class_names(reading.classes, reading.facts, folders, count)
     found = {name: position for name in folders if (position := known.find(name)) is not None}
     unknown = [name for name in folders if name not in found]

@@ -119,9 +119,8 @@ def _of_processor(processor: Any, origin: str, facts: ModelFacts) -> ImageTransf
     def prepare(image: Image.Image) -> dict[str, Tensor]:
         made = processor(images=image, return_tensors="pt")
         inputs = {name: value[0] for name, value in made.items() if isinstance(value, Tensor)}
-        if facts.input_names is not None:
-            taken = {name: value for name, value in inputs.items() if name in facts.input_names}
-            inputs = taken or {"pixel_values": inputs["pixel_values"]}
+        taken = {name: inputs[name] for name in facts.input_names or () if name in inputs}
+        inputs = taken or {"pixel_values": inputs["pixel_values"]}
         if facts.decoder_start is not None:
             inputs["decoder_input_ids"] = torch.tensor([facts.decoder_start])
         return inputs

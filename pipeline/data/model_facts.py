@@ -37,7 +37,7 @@ class ModelFacts:
     model: Any = None
 
     def count_classes(self, batch: Batch) -> int | None:
-        """How many scores the model gives a sample, by running it. None if it cannot run."""
+        """By running a batch of one sample. 0 where the output is no list of class scores."""
         try:
             if isinstance(self.model, nn.Module):
                 output = _run_copy(self.model, batch)
@@ -47,7 +47,8 @@ class ModelFacts:
                 output = next(iter(output.values() if isinstance(output, Mapping) else output))
         except Exception:  # the stages that need it to run say why it does not
             return self.class_count or len(getattr(self.config, "id2label", ())) or None
-        return output.numel() // len(batch)
+        scores = output.squeeze()
+        return max(2, scores.numel()) if scores.ndim < 2 else 0  # one logit tells two classes apart
 
 
 @dataclass(frozen=True)

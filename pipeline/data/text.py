@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pipeline.data.batch import Sample, Source
 from pipeline.data.classes import NO_LABEL, NUMBER, label_values

@@ -16,6 +16,7 @@ from pipeline.errors import InputError
 _SHORTEST_BUCKET = 16
 _LONGEST_UNSTATED = 512  # tokens, for a model and a tokenizer that state no limit
 _NO_LIMIT = 10**6  # a tokenizer without a limit states a huge one
+_USUAL_ORDER = ("input_ids", "attention_mask", "token_type_ids")
 _OTHER_NAMES = {
     "attention_mask": ("mask", "input_mask", "attn_mask"),
     "token_type_ids": ("segment_ids", "type_ids"),
@@ -75,20 +76,18 @@ class Tokenizing:
         return {name: torch.as_tensor(ids).flatten()[: self.longest] for name, ids in named.items()}
 
     def _taken(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        names = self._facts.input_names
-        if names is None or not self._is_hub:
+        if not self._is_hub:
             return inputs
-        if "input_ids" in names:
-            return {
-                name: ids
-                for name, ids in inputs.items()
-                if name in names or other_name(name, names)
-            }
-        # Under other names they go in order, and ids, mask, types is the usual one.
-        usual = [
-            name for name in ("input_ids", "attention_mask", "token_type_ids") if name in inputs
-        ]
-        return {name: inputs[name] for name in usual[: len(names)]}
+        # Where a model has other names they go in order, so the order must be the usual one.
+        inputs = {name: inputs[name] for name in _USUAL_ORDER if name in inputs} | inputs
+        names = self._facts.input_names
+        if names is None:
+            return inputs
+        if "input_ids" not in names:
+            return dict(list(inputs.items())[: len(names)])
+        return {
+            name: ids for name, ids in inputs.items() if name in names or other_name(name, names)
+        }
 
     def _bucket(self, length: int) -> int:
         return min(max(_SHORTEST_BUCKET, 1 << (length - 1).bit_length()), self.longest)

@@ -15,8 +15,8 @@ from pipeline.data.tokenizing import other_name
 from pipeline.errors import InputError
 from pipeline.models.shape_hints import fits, shape_hint, shown, type_hint
 
-# What a tokenizer gives whether or not the model has a use for it.
-_TOKENIZER_EXTRAS = ("token_type_ids", "special_tokens_mask", "offset_mapping")
+# What a tokenizer or an image processor gives, whether or not the model has a use for it.
+_PREPROCESSOR_EXTRAS = ("token_type_ids", "special_tokens_mask", "offset_mapping", "pixel_mask")
 
 
 def assign(batch: Batch, names: Sequence[str], required: Sequence[str]) -> dict[str, int]:
@@ -32,7 +32,7 @@ def assign(batch: Batch, names: Sequence[str], required: Sequence[str]) -> dict[
     # Once some names match, a stray array is more likely labels than an optional input.
     free = [name for name in (required if is_by_name else names) if name not in positions]
     if given and (is_by_name or len(unnamed) > len(free)):
-        unnamed = [index for index in unnamed if given[index] not in _TOKENIZER_EXTRAS]
+        unnamed = [index for index in unnamed if given[index] not in _PREPROCESSOR_EXTRAS]
     positions.update(zip(free, unnamed, strict=False))
     if len(unnamed) > len(free) or any(name not in positions for name in required):
         found = ", ".join(given) or f"{len(batch.inputs)} tensor(s)"

@@ -54,6 +54,8 @@ def _task_class(config: Any) -> Any:
         own = [auto for auto, path in config.auto_map.items() if _is_architecture(path, config)]
         if own and hasattr(transformers, own[0]):
             return getattr(transformers, own[0])
+    if config.model_type == "timm_wrapper" and config.num_labels:  # it names no architecture
+        return transformers.AutoModelForImageClassification
     named = (getattr(transformers, name, None) for name in config.architectures or ())
     return next(filter(None, named), transformers.AutoModel)
 
