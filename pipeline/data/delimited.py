@@ -128,9 +128,9 @@ def _usual_width(sample: list[tuple[int, list[str]]]) -> int:
 def _header(sample: list[tuple[int, list[str]]], names: set[str]) -> tuple[int, list[str] | None]:
     """The line where the table starts, and its column names if it has any."""
     top = sample[:_MOST_TITLE_ROWS]
-    for line, cells in top:
-        if names & set(map(folded, cells)) and not any(map(NUMBER.fullmatch, cells)):
-            return line, cells
+    named = [record for record in top if names & set(map(folded, record[1]))]
+    if named:  # a title may be one of the names too
+        return max(named, key=lambda record: sum(bool(cell.strip()) for cell in record[1]))
     width = _usual_width(sample)
     for position, (line, cells) in enumerate(top):
         is_title = width > 1 and sum(bool(cell.strip()) for cell in cells) == 1 and cells[0].strip()

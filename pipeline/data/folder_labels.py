@@ -46,6 +46,8 @@ def folder_labels(folders: Sequence[str], reading: Reading, count: int | None) -
     if count not in (None, len(folders)) or len(folders) < 2:
         model = "" if count is None else f", but the model has {count} classes"
         return FolderLabels({}, f"no labels: {len(folders)} class folder(s){model}. {_REMEDY}")
+    if count is None and reading.facts.model is not None:
+        return FolderLabels({}, f"no labels: the model did not run, to show its classes. {_REMEDY}")
     positions = {name: position for position, name in enumerate(folders)}
     note = f"the folders count as classes in sorted order, from '{folders[0]}' as 0"
     return FolderLabels(positions, note, len(folders))

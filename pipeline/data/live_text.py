@@ -21,9 +21,10 @@ def holds_text(item: Any, reading: Reading) -> bool:
     if reading.text is not None or not texts:
         return bool(texts)
     arrays = [value for value in values if is_array(value) and not is_text(value)]
-    # One number for each sample is a label or an id, which no model takes beside a text.
-    has_tokenizer = reading.model is not None or reading.preprocess is not None
-    return not arrays or (has_tokenizer and all(array.ndim < 2 for array in arrays))
+    # One number for each sample is a label or an id, to a model that has a tokenizer.
+    if any(array.ndim > 1 for array in arrays):
+        return False
+    return not arrays or reading.preprocess is not None or reading.facts.hub_name is not None
 
 
 def text_table(items: Iterable[Any]) -> TextTable:

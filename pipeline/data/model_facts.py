@@ -42,12 +42,14 @@ class ModelFacts:
             if isinstance(self.model, nn.Module):
                 output = _run_copy(self.model, batch)
             else:
+                fixed = next((spec.shape[0] for spec in self.specs if spec.shape), None)
+                batch = batch.resized(fixed or 1)
                 output = self.model.run(batch)
             while not isinstance(output, Tensor):
                 output = next(iter(output.values() if isinstance(output, Mapping) else output))
         except Exception:  # the stages that need it to run say why it does not
             return self.class_count or len(getattr(self.config, "id2label", ())) or None
-        scores = output.squeeze()
+        scores = (output[0] if len(batch) > 1 else output).squeeze()
         return max(2, scores.numel()) if scores.ndim < 2 else 0  # one logit tells two classes apart
 
 

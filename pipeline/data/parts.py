@@ -80,6 +80,10 @@ def to_parts(item: Any, reading: Reading, where: str) -> Parts:
             f"{where}: the first axis counts samples, but the lengths are {lengths}. "
             "To read only some of them, set inputs=[NAME,...]."
         )
+    if not any(arrays[key].shape[1:].numel() for key in chosen):
+        raise InputError(
+            f"{where}: its samples are empty, of shape {list(arrays[chosen[0]].shape)}"
+        )
     notes = [f"left out {left_out}, which hold no numbers"] if left_out else []
     notes += [
         f"'{key}' is taken for an input. If it holds the labels, set label={key}"

@@ -155,6 +155,12 @@ def test_a_loader_of_dicts_loses_its_strings_and_keeps_its_pairs():
     assert batch.labels.tolist() == (batch.inputs[0][:, 0, 0, 0] / 12 % 2).tolist()
 
 
+def test_a_title_beside_ids_is_no_text_to_tokenize():
+    batches = [{"user": torch.arange(2), "title": ["a", "b"]}]
+
+    assert load_data(batches, model=torch.nn.Embedding(2, 1)).first().names == ("user",)
+
+
 def test_a_tokenizers_output_beside_its_labels():
     from transformers import BatchEncoding
 

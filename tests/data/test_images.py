@@ -129,11 +129,15 @@ def test_labels_from_folders(folders, classes, options, expected, tmp_path):
     assert labels(data) == expected
 
 
-def test_three_folders_give_no_accuracy_for_a_thousand_classes(tmp_path):
-    model = pipeline.load_model(classifier(1000))
+@pytest.mark.parametrize(("classes", "has_accuracy"), [(1000, False), (3, True)])
+def test_three_folders_give_an_accuracy_only_for_three_classes(classes, has_accuracy, tmp_path):
+    fixed_batch = torch.export.export(classifier(classes), (torch.ones(3, 3, 4, 4),))
+    model = pipeline.load_model(fixed_batch)
     data = load_data(tree(tmp_path, "a", "b", "c"), model=model, preprocess=PLAIN)
 
-    assert row(pipeline.evaluate(model, data), "scores")["accuracy"] is None
+    accuracy = row(pipeline.evaluate(model, data), "scores")["accuracy"]
+
+    assert (accuracy is not None) == has_accuracy
 
 
 def test_limits_and_splits_decode_only_what_is_used(tmp_path, monkeypatch):

@@ -46,6 +46,7 @@ def written(folder, content, name="x.csv"):
         "sep=;\ntext;label\ngood, film;1,0\nbad café;0,0",
         "text\tlabel\ngood, film\t1\nbad café\t0\n",
         'My reviews\n\n,Label , Text,\n0, 1.0, "good, film",\n1, 0.0, bad café,\n',
+        'Review,,\n0,text,label\n1,"good, film",1\n2,bad café,0\n',
         'id,opinion,label\na1,"good, film",TRUE\na2,bad café,FALSE\n',
         'text,label\n"good, film",1\n\ufefftext,label\nbad café,0\n',
     ],
