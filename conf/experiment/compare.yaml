@@ -13,5 +13,5 @@ stages:
   weights:    {kind: compare_weights, models: "${models}", data: samples}
   quantizers: {kind: check_quantizers, models: "${models}", data: samples}
   stats:      {kind: featuremap_stats, models: "${models}", data: samples}
-  placement:  {kind: deploy_device, models: "${models}", data: samples}
+  placement:  {kind: deploy_device, models: "${models}", data: samples, require_graph: false}
   timing:     {kind: latency, models: "${models}", data: samples}

@@ -183,6 +183,7 @@ class DeployDevice(Analysis):
 
     target: Target
     batch_size: PositiveInt = 1
+    require_graph: bool = True
 
 
 class Latency(Analysis):

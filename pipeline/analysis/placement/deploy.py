@@ -13,7 +13,8 @@ from pipeline.analysis.placement.lowering import LayerOp, lower
 from pipeline.analysis.placement.ops import Op
 from pipeline.analysis.placement.target import Device, Target, Verdict
 from pipeline.data.loading import as_data
-from pipeline.models.base import Provenance
+from pipeline.errors import InputError, describe
+from pipeline.models.base import Model, Provenance
 from pipeline.models.flow import Key
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.results import Finding, Result, Table
@@ -51,19 +52,28 @@ def deploy_device(
     *,
     target: str | Target | Mapping[str, Any] = "bpu_bayes",
     batch_size: PositiveInt = 1,
+    require_graph: bool = True,
 ) -> Result:
     """Estimate the split from a target's published limits. Torch models are exported first.
 
-    `target` is a built-in name, the path of a rule file, or the rules themselves.
+    `target` is a built-in name, the path of a rule file, or the rules themselves. Without
+    `require_graph`, a model that gives no ONNX graph is listed as not placed, and is no error.
     """
     named, stream = named_models(models), as_data(data)
     entry = configs.read_entry("target", target) if isinstance(target, str) else target
     rules = configs.parse(Target, entry, "target")
     rows: list[PlacementRow] = []
+    not_placed: dict[str, str] = {}
     for name, model in named.items():
-        exported = to_onnx(model, stream)
-        ops = lower(exported, stream.first().resized(batch_size))
-        rows += _rows(name, ops, _verdicts(ops, rules, exported.provenance))
+        try:
+            exported = to_onnx(model, stream)
+            ops = lower(exported, stream.first().resized(batch_size))
+        except Exception as error:  # exporters and shape inference fail in many ways
+            not_placed[name] = _why_no_graph(model, error)
+            if require_graph:
+                raise InputError(f"cannot place {name}: {not_placed[name]}") from error
+        else:
+            rows += _rows(name, ops, _verdicts(ops, rules, exported.provenance))
     partitions = list(_partition_rows(rows))
     summary = {
         "target": rules.name,
@@ -72,8 +82,17 @@ def deploy_device(
         "A float model is judged as if that compiler quantized all of it.",
         "source": rules.source,
         "batch_size": batch_size,
-        "partitions": {name: sum(row.model == name for row in partitions) for name in named},
+        "partitions": {
+            name: sum(row.model == name for row in partitions)
+            for name in named
+            if name not in not_placed
+        },
     }
+    findings = [_finding(row, rules) for row in rows if row.device != "accelerator"]
+    findings += [
+        Finding(code="not_placed", severity="info", model=name, message=f"not placed: {reason}")
+        for name, reason in not_placed.items()
+    ]
     return Result(
         kind="deploy_device",
         summary=summary,
@@ -81,8 +100,14 @@ def deploy_device(
             "placement": Table(PlacementRow, rows),
             "partitions": Table(PartitionRow, partitions),
         },
-        findings=[_finding(row, rules) for row in rows if row.device != "accelerator"],
+        findings=findings,
     )
+
+
+def _why_no_graph(model: Model, error: Exception) -> str:
+    if model.keeps_modules and model.provenance.precision != "float":
+        return "a quantized eager or FX model gives no ONNX graph. Pass an ONNX export of it."
+    return describe(error)
 
 
 def _verdicts(ops: list[LayerOp], target: Target, provenance: Provenance) -> dict[Op, Verdict]:
