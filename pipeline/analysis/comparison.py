@@ -61,6 +61,12 @@ class Measurement:
                 self.local_channels.add(replayed, candidate)
 
     @property
+    def reason(self) -> str | None:
+        """Why there are no figures."""
+        never = None if self.samples else "the two models never give it for the same batch"
+        return self.obstacle or never
+
+    @property
     def has_local(self) -> bool:
         return bool(self.local.count or self.local.nonfinite)
 
@@ -139,7 +145,8 @@ class Comparison:
                 if not measurement.obstacle and pair.candidate in self._replay_taps:
                     forced[self._replay_taps[pair.candidate]] = value
         for path, measurement in self.outputs.items():
-            measurement.add(reference.outputs[path], candidate.outputs[path], len(batch))
+            if path in reference.outputs and path in candidate.outputs:  # an early exit has fewer
+                measurement.add(reference.outputs[path], candidate.outputs[path], len(batch))
         if self.replayer is not None:
             self._add_local(
                 self.replayer, batch, forced | self._rounded_alike(reference, candidate), candidate
@@ -155,13 +162,16 @@ class Comparison:
                 value = candidate.layers[pair.candidate]
                 measurement.add_local(replayed, _unflattened(pair, value, replayed))
         for path, measurement in self.outputs.items():
-            measurement.add_local(replay.outputs.get(path), candidate.tapped_outputs[path])
+            if path in candidate.tapped_outputs:
+                measurement.add_local(replay.outputs.get(path), candidate.tapped_outputs[path])
 
     def _rounded_alike(self, reference: Run, candidate: Run) -> dict[Tap, Tensor]:
         """Two runtimes break ties differently when they round an input, and 8-bit images can
         consist of ties. That is not the first layer's error, so the replay gets the same input."""
 
         def is_within_a_step(pair: Pair) -> bool:
+            if pair.reference not in reference.layers or pair.candidate not in candidate.layers:
+                return False
             gap = reference.layers[pair.reference] - candidate.layers[pair.candidate]
             return float(gap.abs().max()) <= _ONE_STEP * (pair.scale or 0)
 

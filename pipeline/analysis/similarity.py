@@ -56,7 +56,7 @@ def featuremap_similarity(
             raise InputError(f"devices: no model '{name}'. {did_you_mean(name, named)}")
         named[name] = named[name].on(device)
     first = stream.first()
-    sides = {name: Side(name, model, model.flow(first)) for name, model in named.items()}
+    sides = {name: Side(name, model, model.flow_over(stream)) for name, model in named.items()}
     comparisons = [
         Comparison(sides[reference], sides[name], extras, local, channel_axis, first)
         for name, reference in references(list(named), against).items()
@@ -141,7 +141,7 @@ def _figures(measurement: Measurement) -> Row:
         "local_max_steps": local.max_steps(scale),
         "mismatches": total.mismatches,
         "samples": measurement.samples,
-        "reason": measurement.obstacle,
+        "reason": measurement.reason,
     }
 
 
@@ -150,8 +150,8 @@ def _unmatched(comparison: Comparison) -> Iterator[UnmatchedRow]:
     for item in comparison.pairing.unmatched:
         yield UnmatchedRow(*names, *item.member.key, item.reason)
     for pair, measurement in comparison.layers.items():
-        if measurement.obstacle:
-            yield UnmatchedRow(*names, *pair.members[-1].key, measurement.obstacle)
+        if measurement.reason:
+            yield UnmatchedRow(*names, *pair.members[-1].key, measurement.reason)
 
 
 def _caveats(
@@ -180,7 +180,7 @@ def _nothing_paired(comparison: Comparison) -> tuple[str, str] | None:
         message = (
             f"no layer shares its name with one of {reference.name}; only outputs are compared"
         )
-        return message, "For ONNX, use the export_onnx stage, which keeps the layer names."
+        return message, "Give load_model a `names` map from its layers to the reference's."
     return None
 
 

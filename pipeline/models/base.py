@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
-from pipeline.data.batch import Batch
+from pipeline.data.batch import Batch, Data
 from pipeline.models.devices import require_torch_device
 from pipeline.models.flow import Flow, Kind, Tap
 from pipeline.models.name_map import NameMap
@@ -131,6 +131,10 @@ class Model(ABC):
     @abstractmethod
     def timed_call(self, batch: Batch, threads: int) -> AbstractContextManager[Callable[[], Any]]:
         """A call that runs the batch and nothing else: no hooks and no conversions."""
+
+    def flow_over(self, data: Data) -> Flow:
+        """The layers that run for any of the batches."""
+        return self.flow(data.first())
 
     @property
     def fixed_batch_size(self) -> int | None:

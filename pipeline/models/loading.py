@@ -17,7 +17,9 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from pipeline.errors import InputError, describe
+from pipeline.models.archives import check_model_archive
 from pipeline.models.base import FLOAT_TWIN_FILE, Model, Provenance
+from pipeline.models.checkpoints import with_weights
 from pipeline.models.eager import EagerModel
 from pipeline.models.graph import PROVENANCE_ENTRY, GraphModel
 from pipeline.models.graph_program import adopt_module, is_exported_graph, module_from_program
@@ -26,12 +28,19 @@ from pipeline.models.onnx_files import OnnxFile
 from pipeline.models.onnx_model import OnnxModel
 
 
-def load_model(source: Any, *, names: Mapping[str, str] | None = None) -> Model:
+def load_model(
+    source: Any,
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    trust_pickle: bool = False,
+    names: Mapping[str, str] | None = None,
+) -> Model:
     """A model from an `nn.Module`, an `ExportedProgram`, or a path to a `.pt2` or `.onnx` file.
 
+    `checkpoint` is loaded into the module, in place. `trust_pickle` allows files that can run code.
     `names` maps its layers' names, or module paths above them, to those of the reference.
     """
-    model = _as_model(source)
+    model = _as_model(with_weights(source, checkpoint, trust_pickle)[0])
     return model.with_names(NameMap(names)) if names else model
 
 
@@ -71,6 +80,7 @@ def _read(path: Path) -> Model:
 def _read_program(path: Path) -> tuple[GraphModule, Provenance | None]:
     if not zipfile.is_zipfile(path):
         raise InputError(f"cannot read {path}: it is not a file that torch.export.save wrote")
+    check_model_archive(path)
     # This import registers the quantize and dequantize ops that the file may use.
     importlib.import_module("torchao.quantization.pt2e.quantize_pt2e")
     notes = {PROVENANCE_ENTRY: ""}

@@ -142,6 +142,14 @@ class OnnxModel(Model):
             if tensor is not None
         }
 
+    def measure(self, batch: Batch, values: Sequence[ir.Value]) -> list[tuple[torch.Size, Any]]:
+        """The shape and numpy type that each of the graph's tensors has for a batch."""
+        if not values:
+            return []
+        feed = self._feed(batch.resized(self.fixed_batch_size or len(batch)))
+        tensors, _ = self._runner.run(feed, [TapPoint(str(value.name), None) for value in values])
+        return [(tensor.shape, tensor.numpy().dtype) for tensor in tensors]
+
     def kernel_counts(self) -> Counter[str]:
         return sessions.kernel_counts(self.file, self.device)
 

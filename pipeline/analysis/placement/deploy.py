@@ -8,11 +8,11 @@ from typing import Any
 from pydantic import PositiveInt
 
 from pipeline import configs
-from pipeline.analysis.inputs import Models, checks_options, named_models
+from pipeline.analysis.inputs import Models, checks_options
+from pipeline.analysis.lineup import line_up
 from pipeline.analysis.placement.lowering import LayerOp, lower
 from pipeline.analysis.placement.ops import Op
 from pipeline.analysis.placement.target import Device, Target, Verdict
-from pipeline.data.loading import as_data
 from pipeline.errors import InputError, describe
 from pipeline.models.base import Model, Provenance
 from pipeline.models.flow import Key
@@ -59,7 +59,7 @@ def deploy_device(
     `target` is a built-in name, the path of a rule file, or the rules themselves. Without
     `require_graph`, a model that gives no ONNX graph is listed as not placed, and is no error.
     """
-    named, stream = named_models(models), as_data(data)
+    named, stream = line_up(models, data)
     entry = configs.read_entry("target", target) if isinstance(target, str) else target
     rules = configs.parse(Target, entry, "target")
     rows: list[PlacementRow] = []

@@ -72,6 +72,10 @@ def _shapes_at(model: OnnxModel, batch: Batch) -> dict[str, ir.Value]:
     for value in (value for node in fixed.graph for value in node.outputs):
         if value.shape is not None and not value.shape.is_static():
             value.shape = None
+    # Shape inference does not know onnxruntime's own operators, so a run tells their shapes.
+    opaque = [value for node in fixed.graph if node.domain for value in node.outputs if value.name]
+    for value, (shape, dtype) in zip(opaque, model.measure(batch, opaque), strict=True):
+        value.shape, value.dtype = ir.Shape(shape), ir.DataType.from_numpy(dtype)
     optimizer.fold_constants(fixed, onnx_shape_inference=True, should_fold=_should_fold)
     # Folding drops the operators that turn out to do nothing, but has inferred their shapes.
     return values | ir.convenience.create_value_mapping(fixed.graph)
