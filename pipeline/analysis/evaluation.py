@@ -84,6 +84,8 @@ def evaluate(
         for name, score in scores.items():
             value = _counterpart(outputs[name], path, reference, name)
             _add_batch(score, value, reference, batch.labels, axis)
+            if (folders := stream.source.assumed_classes) and value[0].numel() != folders:
+                score.accuracy.reason = f"the output is not a score for each of {folders} folders"
             score.kept += [value] if of_user else []
         targets += [reference if batch.labels is None else batch.labels] if of_user else []
     rows = [

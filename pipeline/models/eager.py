@@ -89,7 +89,7 @@ class EagerModel(Model):
     def run(self, batch: Batch) -> dict[str, Tensor]:
         layout = self._layout()
         args, kwargs = self.bind(batch)
-        with self._running(layout):
+        with self._running(layout, batch):
             # A GraphModule's own forward would print a failure, and drop its traceback.
             if layout.graphs:
                 return _outputs(Watcher(layout).run(args, kwargs))
@@ -113,7 +113,7 @@ class EagerModel(Model):
             self.flow(batch)
         tapper = Tapper(self._layout(), self._sites, taps, forced or {})
         args, kwargs = self.bind(batch)
-        with self._running(tapper.layout):
+        with self._running(tapper.layout, batch):
             outputs = _outputs(tapper.run(args, kwargs))
         return Trace(tapper.kept, outputs)
 
@@ -205,8 +205,8 @@ class EagerModel(Model):
             self.provenance = dataclasses.replace(self.provenance, tuned_weights_id=mark)
 
     @contextmanager
-    def _running(self, layout: Layout) -> Iterator[None]:
-        with frozen(self.module), ExitStack() as idle, located(layout):
+    def _running(self, layout: Layout, batch: Batch) -> Iterator[None]:
+        with frozen(self.module), ExitStack() as idle, located(layout, batch):
             for quantizer in layout.quantizers.values():
                 if eager_forms.only_observes(quantizer) or not self._rounds:
                     idle.enter_context(replaced(quantizer, "forward", lambda tensor: tensor))
@@ -215,7 +215,7 @@ class EagerModel(Model):
     def _record(self, batch: Batch, keeps_values: bool = False) -> tuple[Structure, Recorder]:
         layout = self._layout()
         args, kwargs = self.bind(batch)
-        with self._running(layout):
+        with self._running(layout, batch):
             recorder = Recorder(layout, keeps_values)
             record = recorder.record(args, kwargs)
         return build_structure(record, layout), recorder

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from pipeline.data.batch import Batch
 from pipeline.errors import InputError
 from pipeline.models.eager_fx import PlacedInterpreter
 from pipeline.models.eager_layout import Layout
+from pipeline.models.input_faults import explain_failure
 from pipeline.models.source_lines import Line, model_line
 
 _MAX_CAUSE_CHARS = 300
@@ -27,14 +29,16 @@ class ForwardError(InputError, RuntimeError):
 
 
 @contextmanager
-def located(layout: Layout) -> Iterator[None]:
+def located(layout: Layout, batch: Batch) -> Iterator[None]:
     """Reword any failure of the model with its module's path and the line of its code."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        raise ForwardError(_message(error, layout)) from error
+        message, about_input = _message(error, layout), explain_failure(layout.root, batch, error)
+        whole = f"{message.rstrip('.')}. {about_input}" if about_input else message
+        raise ForwardError(whole) from error
 
 
 def _message(error: Exception, layout: Layout) -> str:

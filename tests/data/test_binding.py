@@ -93,3 +93,8 @@ def test_lengths_of_five_and_nine_and_a_short_last_batch_all_count():
 
     scores = row(result, "scores", model="model1")
     assert (scores["samples"], scores["accuracy"]) == (7, 5 / 7)
+
+
+def test_an_analysis_of_an_eager_model_shows_the_hint():
+    with pytest.raises(InputError, match=r"not \[2, 8, 8, 3\]. The data looks like NHWC"):
+        pipeline.check_shared(nn.Sequential(nn.Conv2d(3, 4, 1)), torch.zeros(2, 8, 8, 3))

@@ -205,3 +205,11 @@ def test_a_bad_image_is_named(content, cause, tmp_path):
 def test_a_folder_that_cannot_be_read_as_asked_is_refused(folders, options, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
         load_data(tree(tmp_path, *folders), **{"preprocess": PLAIN, **options})
+
+
+def test_folders_read_without_a_model_give_no_accuracy_for_another_number_of_classes(tmp_path):
+    data = load_data(tree(tmp_path, "a", "b", "c"), preprocess=PLAIN)
+
+    scores = [row(pipeline.evaluate(classifier(n), data), "scores") for n in (3, 1000)]
+
+    assert [item["accuracy"] is None for item in scores] == [False, True]
