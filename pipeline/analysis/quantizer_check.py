@@ -6,14 +6,14 @@ from typing import Any
 from pipeline.analysis.inputs import Models, checks_options
 from pipeline.analysis.lineup import line_up
 from pipeline.analysis.quantizer_faults import Site, find_faults, find_outlier
-from pipeline.analysis.ranges import (
+from pipeline.analysis.quantizer_fits import (
     ActivationFits,
-    Fit,
-    StaticGrid,
     common_zero_point,
     unmeasured_because,
     weight_fits,
+    writer_of,
 )
+from pipeline.analysis.ranges import Fit, StaticGrid
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
 from pipeline.models.flow import Key
@@ -88,12 +88,13 @@ def _sites(name: str, model: Model, data: Data, channel_axis: int | None) -> lis
     for q in quantizers:
         step, fit = flow.steps.get(Key(q.layer, q.call or 0)), fits.get(q)
         covers = [member.layer for member in step.members] if step else [q.layer]
-        outlier = find_outlier(q, fit, flow)
+        writer = writer_of(q, flow)
+        outlier = find_outlier(q, fit, writer)
         if q.call is None and not q.calibrated and q.name not in idle:
             q = replace(q, call=0)
         if not q.calibrated and _fills_its_range(fit):
             q = replace(q, calibrated=True)
-        sites.append(Site(name, model.provenance, q, covers, fit, outlier))
+        sites.append(Site(name, model.provenance, q, covers, fit, outlier, writer))
     return sites
 
 

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pipeline.analysis.ranges import Fit, writer_of
+from pipeline.analysis.ranges import Fit
 from pipeline.models.base import Provenance
-from pipeline.models.flow import Flow
+from pipeline.models.flow import Step
 from pipeline.models.quantizers import Quantizer
 from pipeline.results import Finding, Severity
 
@@ -17,10 +17,12 @@ _MANY_CLIPPED, _MANY_CLIPPED_DB = 0.01, 30.0
 _MANY_SATURATED, _LEAST_SATURATED = 0.05, 8
 _LEAST_RANGE_USED, _FEW_STEPS = 1 / 16, 16
 _OUTLIER_RATIO, _OUTLIER_STEPS, _OUTLIER_RANGE_USED = 8.0, 32, 1 / 4
+_LEAST_WIPED_OUT = 3  # fewer channels of nothing but zeros may just be dead
 _ORDINARY_QUANTILE = 0.9
 _LEAST_VALUES = 16  # with fewer, a range or a channel's peak is chance
 # Probabilities gather in a few classes or tokens, and their range is 0 to 1 whatever they do.
 _PROBABILITIES = ("softmax", "sigmoid")
+_BOUNDED = (*_PROBABILITIES, "tanh", "clamp", "clip")  # their values pile up at the ends by design
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Site:
     covers: list[str]
     fit: Fit | None
     outlier: Outlier | None
+    writer: Step | None
 
     @property
     def subject(self) -> str:
@@ -57,12 +60,11 @@ class Site:
         return Finding(code=code, severity=severity, message=message, advice=advice, **where)
 
 
-def find_outlier(quantizer: Quantizer, fit: Fit | None, flow: Flow) -> Outlier | None:
+def find_outlier(quantizer: Quantizer, fit: Fit | None, writer: Step | None) -> Outlier | None:
     """None where the channels do not share one scale, or are too few or too short to judge."""
-    writer = writer_of(quantizer, flow)
     if fit is None or not fit.count or fit.grid.axis is not None:
         return None
-    if writer and any(name in writer.members[-1].type.lower() for name in _PROBABILITIES):
+    if _is_one_of(writer, _PROBABILITIES):
         return None
     if quantizer.part != "weights" and fit.count < _LEAST_VALUES * len(fit.min):
         return None
@@ -71,11 +73,15 @@ def find_outlier(quantizer: Quantizer, fit: Fit | None, flow: Flow) -> Outlier |
     channel = int(peaks.argmax())
     # A dead channel needs no range. Once rounded, it looks like one that the outlier wiped out.
     others = (peaks if fit.rounded else peaks[peaks > 0]).sort().values[:-1]
-    if not len(others):
+    if not len(others) or (not others.any() and len(others) < _LEAST_WIPED_OUT):
         return None
     ordinary = float(others.quantile(_ORDINARY_QUANTILE, interpolation="higher"))
     ordinary = max(ordinary, step / 2) if fit.rounded else ordinary
     return Outlier(channel, float(peaks[channel]) / ordinary, ordinary / step)
+
+
+def _is_one_of(step: Step | None, types: tuple[str, ...]) -> bool:
+    return step is not None and any(name in step.members[-1].type.lower() for name in types)
 
 
 def find_faults(sites: list[Site]) -> Iterator[Finding]:
@@ -118,14 +124,18 @@ def _clipping(site: Site) -> Finding | None:
     clipped, saturated, sqnr_db = fit.clipped or 0, fit.saturated or 0, fit.clipping_sqnr_db
     limit = _MANY_CLIPPED_DB if clipped > _MANY_CLIPPED else _FEW_CLIPPED_DB
     # Every scale puts a weight at the end of its range, and small kernels have few others.
-    piled_up = fit.rounded and not is_weight and saturated * fit.count >= _LEAST_SATURATED
+    piled_up = (
+        fit.rounded
+        and not is_weight
+        and fit.piled_up >= max(_LEAST_SATURATED, _MANY_SATURATED * fit.count)
+    )
     if sqnr_db is not None and sqnr_db < limit:
         message = (
             f"{_percent(clipped)} of {site.subject} is clipped, which alone leaves {sqnr_db:.1f} "
             f"dB: values span [{float(fit.min.min()):.3g}, {float(fit.max.max()):.3g}], and the "
             f"range is {bounds}"
         )
-    elif piled_up and saturated > _MANY_SATURATED:
+    elif piled_up and not _is_one_of(site.writer, _BOUNDED):
         message = f"{_percent(saturated)} of {site.subject} is at an end of its range, {bounds}"
     else:
         return None

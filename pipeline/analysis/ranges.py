@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from pipeline.analysis.tallies import by_channel, chunks, own_axis
-from pipeline.data.batch import Batch
-from pipeline.models.base import Model, along
-from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Flow, Key, Kind, Step
+from pipeline.models.base import along
 from pipeline.models.quantizers import Quantizer
 
 _MASK = 1e30  # transformers mask with float32's least value, which stands for minus infinity
-_TAKES_ACTIVATION = WEIGHTED | {Kind.BATCH_NORM, Kind.ADD}
 
 
 @dataclass(frozen=True)
@@ -82,8 +78,8 @@ class Fit:
         self.grid, self.rounded = grid, rounded
         self.axis = axis if grid.axis is None else grid.axis
         self._meant = meant
-        # Rows: values, values beyond the range, values at its ends, Σ value², Σ excess².
-        self._sums = torch.zeros(5, 0, dtype=torch.float64)
+        # Rows: values, values beyond the range, at its low end, at its high end, Σ value², Σ excess².
+        self._sums = torch.zeros(6, 0, dtype=torch.float64)
         self.min = self.max = torch.zeros(0, dtype=torch.float64)
 
     def add(self, tensor: Tensor) -> None:
@@ -93,7 +89,7 @@ class Fit:
             tensor, own_axis(tensor, self.axis) if tensor.ndim > 1 else self.grid.axis
         )
         if not len(self.min):
-            self._sums = torch.zeros(5, len(rows), dtype=torch.float64)
+            self._sums = torch.zeros(6, len(rows), dtype=torch.float64)
             self.min = torch.full((len(rows),), math.inf, dtype=torch.float64)
             self.max = -self.min
         elif len(rows) != len(self.min):  # that axis follows the input's length: it has no channels
@@ -112,7 +108,7 @@ class Fit:
         at_low = (values < low + half) & (low < -half)
         at_high = (values > high - half) & (high < self._meant[1] - half) & (high > half)
         beyond = excess > half * 1.001  # a symmetric range ends half a step short of the peak
-        parts = real, beyond, at_low | at_high, values.square(), excess.square_() * beyond
+        parts = real, beyond, at_low, at_high, values.square(), excess.square_() * beyond
         self._sums += torch.stack([part.sum(1).double() for part in parts])
         self.min = self.min.minimum(values.where(real, math.inf).amin(1))
         self.max = self.max.maximum(values.where(real, -math.inf).amax(1))
@@ -127,11 +123,21 @@ class Fit:
 
     @property
     def saturated(self) -> float | None:
-        return float(self._sums[2].sum()) / self.count if self.count else None
+        return float(self._sums[2:4].sum()) / self.count if self.count else None
+
+    @property
+    def piled_up(self) -> int:
+        """The saturated values that point to clipping. Those of a channel that hardly varies do
+        not, and neither do those of the one channel that set that end: a flat background can
+        put much of it exactly there."""
+        low, high = self.grid.ends
+        at_ends = self._sums[2:4] * (self.max - self.min > (high - low) / 4)
+        explained = at_ends.amax(1).sum() if len(self.min) > 1 else 0
+        return int(at_ends.sum() - explained)
 
     @property
     def clipping_sqnr_db(self) -> float | None:
-        signal, error = self._sums[3:].sum(1).tolist()
+        signal, error = self._sums[4:].sum(1).tolist()
         return 10 * math.log10(signal / error) if error and self.clipped else None
 
     @property
@@ -146,103 +152,5 @@ class Fit:
         return float((spans / (high - low)).max())
 
     def channel_shares(self) -> list[dict[str, float | None]]:
-        shares = (self._sums[1:3] / self._sums[0]).T.tolist()
-        return [{"clipped": None if self.rounded else a, "saturated": b} for a, b in shares]
-
-
-class ActivationFits:
-    """Streams batches past a model's static activation quantizers."""
-
-    def __init__(
-        self, model: Model, flow: Flow, quantizers: list[Quantizer], channel_axis: int | None
-    ) -> None:
-        self._model = model
-        self.fits: dict[Quantizer, Fit] = {}
-        # For each name, a Fit for each tensor that it rounds. Several readers share one.
-        self._by_name: dict[str, dict[object, Fit]] = defaultdict(dict)
-        axes = flow.channel_axes()
-        for q in quantizers:
-            if q.part == "weights" or not (grid := StaticGrid.of(q)):
-                continue
-            axis = channel_axis if channel_axis is not None else _channel_axis(q, flow, axes)
-            fit = Fit(grid, axis, q.rounds_in_kernel, _meant_bounds(q, grid, flow))
-            self.fits[q] = self._by_name[q.name].setdefault(q.tap or (q.layer, q.call), fit)
-
-    def add(self, batch: Batch) -> None:
-        given = self._model.before_rounding(batch) if self.fits else {}
-        for name, fits in self._by_name.items():
-            tensors = given.get(name, [])
-            for call, fit in enumerate(fits.values()):
-                for tensor in [tensors[call]] if len(tensors) == len(fits) else tensors:
-                    fit.add(tensor)
-
-
-def writer_of(quantizer: Quantizer, flow: Flow) -> Step | None:
-    """The step that computed the quantizer's values, before any reshapes."""
-    step = flow.steps.get(Key(*quantizer.tap[:2])) if quantizer.tap else None
-    while step and step.kind in (Kind.MOVE, Kind.IDENTITY) and step.inputs:
-        step = flow.steps[step.inputs[0]]
-    return step
-
-
-def _channel_axis(quantizer: Quantizer, flow: Flow, axes: dict[Key, int]) -> int:
-    own = Key(quantizer.layer, quantizer.call or 0)
-    knows_its_axis = own in flow.steps and flow.steps[own].kind in WEIGHTED
-    return axes.get(own if knows_its_axis or not quantizer.tap else Key(*quantizer.tap[:2]), 1)
-
-
-def _meant_bounds(quantizer: Quantizer, grid: StaticGrid, flow: Flow) -> tuple[float, float]:
-    """Tools drop a ReLU or ReLU6 whose quantizer cuts at the same place, and leave no trace."""
-    writer = writer_of(quantizer, flow)
-    if writer is None:
-        return -math.inf, math.inf
-    reader = flow.sole_reader(writer)
-    kinds = {writer.members[-1].kind, reader.kind if reader else None}
-    low, high = (float(end.max()) for end in grid.ends)
-    absorbs = low == 0 and writer.kind in _TAKES_ACTIVATION
-    if not absorbs and not kinds & ACTIVATIONS:
-        return -math.inf, math.inf
-    ends_at_six = low == 0 and abs(high - 6) <= float(grid.scale.max())
-    return 0.0, 6.0 if Kind.RELU6 in kinds or ends_at_six else math.inf
-
-
-def weight_fits(model: Model, flow: Flow, quantizers: list[Quantizer]) -> dict[Quantizer, Fit]:
-    """Against the weights from before rounding, where the model still holds them."""
-    grids = {q: grid for q in quantizers if q.weight and (grid := StaticGrid.of(q))}
-    if not grids:
-        return {}
-    twin, weights = model.float_twin(), model.weights()
-    unrounded = twin.weights() if twin else weights if model.provenance.precision == "float" else {}
-    fits = {}
-    for q, grid in grids.items():
-        if weight := unrounded.get(str(q.weight)) or weights.get(str(q.weight)):
-            step = flow.steps.get(Key(q.layer, q.call or 0))
-            fits[q] = Fit(grid, weight_axis(step), rounded=q.weight not in unrounded)
-            fits[q].add(weight.values)
-    return fits
-
-
-def weight_axis(step: Step | None) -> int:
-    """The axis of a weight that runs over the layer's output channels."""
-    return int(step is not None and step.kind is Kind.CONV_TRANSPOSE)
-
-
-def unmeasured_because(quantizer: Quantizer, fit: Fit | None) -> str | None:
-    """Why a quantizer has no share of clipped values."""
-    if fit and fit.count:
-        return "its values from before rounding cannot be seen" if fit.rounded else None
-    if quantizer.dynamic:
-        return "its range is worked out anew for each batch"
-    if quantizer.low is None:
-        return "it rounds to a float type"
-    if quantizer.call is None:
-        return "its layer does not run on this data"
-    if quantizer.scale is None:
-        return "it has no range yet"
-    return "no finite value reached it" if fit else "its scales do not run along one axis"
-
-
-def common_zero_point(quantizer: Quantizer | None) -> int | None:
-    """None where the channels differ."""
-    points = quantizer.zero_point if quantizer else None
-    return None if points is None or points.min() != points.max() else int(points.min())
+        shares = (self._sums[1:4] / self._sums[0]).T.tolist()
+        return [{"clipped": None if self.rounded else a, "saturated": b + c} for a, b, c in shares]

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from pipeline.analysis.ranges import weight_axis
+from pipeline.analysis.quantizer_fits import weight_axis
 from pipeline.models.flow import WEIGHTED, Flow, Key, Kind, Step, Tap
 from pipeline.models.naming import ROLES
 from pipeline.models.quantizers import Part, Quantizer

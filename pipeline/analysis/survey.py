@@ -8,14 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from pipeline.analysis.profiles import Profile, Wanted
-from pipeline.analysis.ranges import (
+from pipeline.analysis.quantizer_fits import (
     ActivationFits,
-    Fit,
-    StaticGrid,
     common_zero_point,
     unmeasured_because,
     weight_fits,
 )
+from pipeline.analysis.ranges import Fit, StaticGrid
 from pipeline.analysis.subjects import Subject, list_subjects
 from pipeline.analysis.tensor_files import Dump
 from pipeline.data.batch import Batch, Data

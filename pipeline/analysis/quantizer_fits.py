@@ -1,0 +1,114 @@
+"""Measures the Fit of each of a model's quantizers."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+
+from pipeline.analysis.ranges import Fit, StaticGrid
+from pipeline.data.batch import Batch
+from pipeline.models.base import Model
+from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Flow, Key, Kind, Step
+from pipeline.models.quantizers import Quantizer
+
+_TAKES_ACTIVATION = WEIGHTED | {Kind.BATCH_NORM, Kind.ADD}
+
+
+class ActivationFits:
+    """Streams batches past a model's static activation quantizers."""
+
+    def __init__(
+        self, model: Model, flow: Flow, quantizers: list[Quantizer], channel_axis: int | None
+    ) -> None:
+        self._model = model
+        self.fits: dict[Quantizer, Fit] = {}
+        # For each name, a Fit for each tensor that it rounds. Several readers share one.
+        self._by_name: dict[str, dict[object, Fit]] = defaultdict(dict)
+        axes = flow.channel_axes()
+        for q in quantizers:
+            if q.part == "weights" or not (grid := StaticGrid.of(q)):
+                continue
+            axis = channel_axis if channel_axis is not None else _channel_axis(q, flow, axes)
+            fit = Fit(grid, axis, q.rounds_in_kernel, _meant_bounds(q, grid, flow))
+            self.fits[q] = self._by_name[q.name].setdefault(q.tap or (q.layer, q.call), fit)
+
+    def add(self, batch: Batch) -> None:
+        given = self._model.before_rounding(batch) if self.fits else {}
+        for name, fits in self._by_name.items():
+            tensors = given.get(name, [])
+            for call, fit in enumerate(fits.values()):
+                for tensor in [tensors[call]] if len(tensors) == len(fits) else tensors:
+                    fit.add(tensor)
+
+
+def writer_of(quantizer: Quantizer, flow: Flow) -> Step | None:
+    """The step that computed the quantizer's values, before any reshapes."""
+    step = flow.steps.get(Key(*quantizer.tap[:2])) if quantizer.tap else None
+    while step and step.kind in (Kind.MOVE, Kind.IDENTITY) and step.inputs:
+        step = flow.steps[step.inputs[0]]
+    return step
+
+
+def _channel_axis(quantizer: Quantizer, flow: Flow, axes: dict[Key, int]) -> int:
+    own = Key(quantizer.layer, quantizer.call or 0)
+    knows_its_axis = own in flow.steps and flow.steps[own].kind in WEIGHTED
+    return axes.get(own if knows_its_axis or not quantizer.tap else Key(*quantizer.tap[:2]), 1)
+
+
+def _meant_bounds(quantizer: Quantizer, grid: StaticGrid, flow: Flow) -> tuple[float, float]:
+    """Tools drop a ReLU or ReLU6 whose quantizer cuts at the same place, and leave no trace."""
+    writer = writer_of(quantizer, flow)
+    if writer is None:
+        return -math.inf, math.inf
+    reader = flow.sole_reader(writer)
+    kinds = {writer.members[-1].kind, reader.kind if reader else None}
+    low, high = (float(end.max()) for end in grid.ends)
+    absorbs = low == 0 and writer.kind in _TAKES_ACTIVATION
+    if not absorbs and not kinds & ACTIVATIONS:
+        return -math.inf, math.inf
+    ends_at_six = low == 0 and abs(high - 6) <= float(grid.scale.max())
+    return 0.0, 6.0 if Kind.RELU6 in kinds or ends_at_six else math.inf
+
+
+def weight_fits(model: Model, flow: Flow, quantizers: list[Quantizer]) -> dict[Quantizer, Fit]:
+    """Against the weights from before rounding, where the model still holds them."""
+    grids = {q: grid for q in quantizers if q.weight and (grid := StaticGrid.of(q))}
+    if not grids:
+        return {}
+    twin, weights = model.float_twin(), model.weights()
+    unrounded = twin.weights() if twin else weights if model.provenance.precision == "float" else {}
+    fits = {}
+    for q, grid in grids.items():
+        if weight := unrounded.get(str(q.weight)) or weights.get(str(q.weight)):
+            step = flow.steps.get(Key(q.layer, q.call or 0))
+            fits[q] = Fit(grid, weight_axis(step), rounded=q.weight not in unrounded)
+            fits[q].add(weight.values)
+    return fits
+
+
+def weight_axis(step: Step | None) -> int:
+    """The axis of a weight that runs over the layer's output channels."""
+    return int(step is not None and step.kind is Kind.CONV_TRANSPOSE)
+
+
+def unmeasured_because(quantizer: Quantizer, fit: Fit | None) -> str | None:
+    """Why a quantizer has no share of clipped values."""
+    if fit and fit.count:
+        return "its values from before rounding cannot be seen" if fit.rounded else None
+    if quantizer.dynamic:
+        return "its range is worked out anew for each batch"
+    if quantizer.low is None:
+        return "it rounds to a float type"
+    if quantizer.call is None:
+        return "its layer does not run on this data"
+    if quantizer.scale is None:
+        return "it has no range yet"
+    if quantizer.part == "weights" and quantizer.weight is None:
+        return "its weight is worked out at run time"
+    return "no finite value reached it" if fit else "its scales do not run along one axis"
+
+
+def common_zero_point(quantizer: Quantizer | None) -> int | None:
+    """None where the channels differ."""
+    points = quantizer.zero_point if quantizer else None
+    return None if points is None or points.min() != points.max() else int(points.min())
