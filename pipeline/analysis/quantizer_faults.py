@@ -17,7 +17,7 @@ _MANY_CLIPPED, _MANY_CLIPPED_DB = 0.01, 30.0
 _MANY_SATURATED, _LEAST_SATURATED = 0.05, 8
 _LEAST_RANGE_USED, _FEW_STEPS = 1 / 16, 16
 _OUTLIER_RATIO, _OUTLIER_STEPS, _OUTLIER_RANGE_USED = 8.0, 32, 1 / 4
-_LEAST_WIPED_OUT = 3  # fewer channels of nothing but zeros may just be dead
+_LEAST_WIPED_OUT = 7  # fewer channels of nothing but zeros may just be dead
 _ORDINARY_QUANTILE = 0.9
 _LEAST_VALUES = 16  # with fewer, a range or a channel's peak is chance
 # Probabilities gather in a few classes or tokens, and their range is 0 to 1 whatever they do.
@@ -73,7 +73,8 @@ def find_outlier(quantizer: Quantizer, fit: Fit | None, writer: Step | None) -> 
     channel = int(peaks.argmax())
     # A dead channel needs no range. Once rounded, it looks like one that the outlier wiped out.
     others = (peaks if fit.rounded else peaks[peaks > 0]).sort().values[:-1]
-    if not len(others) or (not others.any() and len(others) < _LEAST_WIPED_OUT):
+    may_be_dead = quantizer.part != "weights" and len(others) < _LEAST_WIPED_OUT
+    if not len(others) or (may_be_dead and not others.any()):
         return None
     ordinary = float(others.quantile(_ORDINARY_QUANTILE, interpolation="higher"))
     ordinary = max(ordinary, step / 2) if fit.rounded else ordinary

@@ -64,7 +64,7 @@ class StaticGrid:
 class Fit:
     """Sums for each channel of what one quantizer gets.
 
-    Values are first cut to `meant`, the bounds of a ReLU or ReLU6 whose work the quantizer does.
+    What lies outside `meant`, the bounds of a ReLU or ReLU6 at the quantizer, is not clipped.
     `rounded` says that they are on the grid already, so what was clipped cannot be seen.
     """
 
@@ -78,7 +78,7 @@ class Fit:
         self.grid, self.rounded = grid, rounded
         self.axis = axis if grid.axis is None else grid.axis
         self._meant = meant
-        # Rows: values, values beyond the range, at its low end, at its high end, Σ value², Σ excess².
+        # Rows: values, those beyond the range, at its low end, at its high end, Σ value², Σ excess².
         self._sums = torch.zeros(6, 0, dtype=torch.float64)
         self.min = self.max = torch.zeros(0, dtype=torch.float64)
 
@@ -102,6 +102,8 @@ class Fit:
     def _add(self, values: Tensor) -> None:
         low, high, half = (item[:, None] for item in (*self.grid.ends, self.grid.scale / 2))
         real = values.abs() < _MASK
+        self.min = self.min.minimum(values.where(real, math.inf).amin(1))
+        self.max = self.max.maximum(values.where(real, -math.inf).amax(1))
         values = values.clamp(*self._meant).where(real, 0.0)
         excess = (values - values.clamp(low, high)).abs_()
         # Zeros pile up at an end that is zero, and a ReLU6's sixes at six, with nothing clipped.
@@ -110,8 +112,6 @@ class Fit:
         beyond = excess > half * 1.001  # a symmetric range ends half a step short of the peak
         parts = real, beyond, at_low, at_high, values.square(), excess.square_() * beyond
         self._sums += torch.stack([part.sum(1).double() for part in parts])
-        self.min = self.min.minimum(values.where(real, math.inf).amin(1))
-        self.max = self.max.maximum(values.where(real, -math.inf).amax(1))
 
     @property
     def count(self) -> int:
@@ -146,9 +146,10 @@ class Fit:
         if not self.count:
             return None
         low, high = self.grid.ends
-        spans = self.max.clamp_min(0).minimum(high) - self.min.clamp_max(0).maximum(low)
+        least, most = self.min, self.max
         if self.grid.axis is None:
-            spans = self.max.max().clamp_min(0).minimum(high) - self.min.min().clamp(low, 0 * low)
+            least, most = least.min(), most.max()
+        spans = most.clamp_min(0).minimum(high) - least.clamp_max(0).maximum(low)
         return float((spans / (high - low)).max())
 
     def channel_shares(self) -> list[dict[str, float | None]]:

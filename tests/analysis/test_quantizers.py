@@ -258,3 +258,14 @@ def test_a_dynamic_quantizer_is_listed_with_no_range_to_check():
 
     own = row(result, "quantizers", part="inputs")
     assert (own["dynamic"], own["scale"], own["clipped"], result.findings) == (True, None, None, [])
+
+
+def test_a_channel_that_rests_at_the_end_of_a_kernels_range_is_no_clipping():
+    linear = nn.Linear(4, 3)
+    linear.weight.data[0], linear.bias.data[0] = 0, 5
+
+    result = check_quantizers(eager(stubbed(linear), RAMP), RAMP)
+
+    own = row(result, "quantizers", layer="1", part="outputs")
+    assert own["saturated"] == pytest.approx(1 / 3, abs=0.02)
+    assert findings(result, "clipping") == []
