@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
@@ -35,7 +36,7 @@ def _aliases(root: nn.Module) -> dict[str, str]:
     return {path: first[module] for path, module in every if path != first[module]}
 
 
-def _renamed(model: GraphModel, aliases: Mapping[str, str]) -> GraphModel:
+def _renamed(model: GraphModel, aliases: Mapping[str, str]) -> Model:
     def layer_name(layer: str) -> str:
         path, *rest = re.split("(:)", layer, maxsplit=1)
         return "".join([aliases.get(path, path), *rest])
@@ -61,9 +62,8 @@ def _renamed(model: GraphModel, aliases: Mapping[str, str]) -> GraphModel:
             own = tuple(renamed.get(member.key, member) for member in stamp.members)
             parameters = stamp.parameters
             if parameters:
-                names = {role: getattr(parameters, role) for role in ROLES}
-                parameters = replace(
-                    parameters, **{r: n and tensor_name(n) for r, n in names.items()}
-                )
+                stored = ((role, getattr(parameters, role)) for role in ROLES)
+                names: dict[str, Any] = {role: tensor_name(name) for role, name in stored if name}
+                parameters = replace(parameters, **names)
             set_stamp(node, replace(stamp, members=own, parameters=parameters))
     return GraphModel(module, model.provenance, device=model.device).with_names(model.name_map)

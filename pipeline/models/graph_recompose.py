@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from pipeline.models import graph_nodes as nodes
 
 _CONV_OPTIONS = ("stride", "padding", "dilation", "groups")
-_TRANSPOSED_OPTIONS = ("stride", "padding", "output_padding", "groups", "dilation")
+_TRANSPOSED_OPTIONS: tuple[str, ...] = ("stride", "padding", "output_padding", "groups", "dilation")
 
 
 def recompose(graph: Graph) -> None:
