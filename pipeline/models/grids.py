@@ -30,7 +30,7 @@ class Grid:
     rounds_in_kernel: bool = False
 
     @classmethod
-    def of(cls, dtype: torch.dtype, **fields: Any) -> Grid:
+    def of(cls, dtype: torch.dtype | str, **fields: Any) -> Grid:
         """The whole range of a type, unless `fields` narrow it."""
         name = str(dtype).removeprefix("torch.")
         name = _PLAIN_NAMES.get(name, name.removeprefix("q"))

@@ -58,7 +58,7 @@ def input_grid(weight: Any) -> Grid | None:
 
 def fake_quantizer_grid(quantizer: Any) -> Grid:
     """QAT's fake quantizers work their scales out anew at each call, unless told otherwise."""
-    dtype = getattr(quantizer.config, "dtype", torch.int4)
+    dtype: Any = getattr(quantizer.config, "dtype", "int4")
     return Grid.of(dtype, dynamic=is_dynamic_quantizer(quantizer))
 
 
@@ -93,9 +93,9 @@ def _with_blocks(
     return Stored(Weight(values, scale if scale.shape == values.shape else None), grid)
 
 
-def _storage_type(tensor: Any) -> torch.dtype:
+def _storage_type(tensor: Any) -> torch.dtype | str:
     if type(tensor).__name__.startswith("Int4"):  # two to a byte
-        return torch.uint4 if hasattr(tensor, "scale_and_zero") else torch.int4
+        return "uint4" if hasattr(tensor, "scale_and_zero") else "int4"
     inner = getattr(tensor, tensor.__tensor_flatten__()[0][0])
     return _storage_type(inner) if hasattr(inner, "__tensor_flatten__") else inner.dtype
 

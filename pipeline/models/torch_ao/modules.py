@@ -34,7 +34,7 @@ def _ao_class(own: type) -> str:
 
 def ao_class(module: Any) -> str:
     """The full name of the module's class in torch.ao. Empty for any other module."""
-    return _ao_class(type(module))
+    return _ao_class(module.__class__)
 
 
 def ao_name(module: Any) -> str:
@@ -107,8 +107,7 @@ def layer_parameters(path: str, module: nn.Module) -> Parameters:
         return Parameters(**names, eps=layer.eps, computed=False)
     bias = layer.bias
     if callable(bias):  # `bias()` would unpack the weight as well
-        packed = layer._packed_params
-        bias = (packed._packed_params if isinstance(packed, nn.Module) else packed).bias()
+        bias = getattr(layer._packed_params, "_packed_params", layer._packed_params).bias()
     has_bias = bias is not None or inner_batch_norm(module) is not None
     return Parameters(f"{path}.weight", f"{path}.bias" if has_bias else None)
 

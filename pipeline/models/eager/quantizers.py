@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 
 from pipeline.models import torchao_tensors
-from pipeline.models.eager_layout import Layout, join
-from pipeline.models.eager_structure import Rounding, Structure
+from pipeline.models.eager.layout import Layout, join
+from pipeline.models.eager.structure import Rounding, Structure
 from pipeline.models.flow import Key, Step
 from pipeline.models.grids import Grid, Stored
 from pipeline.models.quantizers import Quantizer

@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch import nn
 
 from pipeline.models.base import LeafRule, ModuleUse
-from pipeline.models.eager_layout import ancestors
-from pipeline.models.eager_record import Recorder
+from pipeline.models.eager.layout import ancestors
+from pipeline.models.eager.record import Recorder
 from pipeline.models.flow import Flow, Kind
 from pipeline.models.state import is_quantizer
 from pipeline.models.torch_ao import modules as ao

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Interpreter, Node
 
-from pipeline.models.eager_layout import Layout
+from pipeline.models.eager.layout import Layout
 from pipeline.models.naming import Frame
 from pipeline.models.source_lines import Line, model_line, printed_frames
 

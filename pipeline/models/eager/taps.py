@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.eager_layout import Layout
-from pipeline.models.eager_structure import TapSite
-from pipeline.models.eager_watch import Site, Watcher
+from pipeline.models.eager.layout import Layout
+from pipeline.models.eager.structure import TapSite
+from pipeline.models.eager.watch import Site, Watcher
 from pipeline.models.flow import Tap, input_member
 from pipeline.models.naming import Frame
 from pipeline.models.nested import flatten, map_tensors

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
-from pipeline.models.eager_fx import Place, PlacedInterpreter, calls_per_run
-from pipeline.models.eager_layout import Layout, class_name, join
+from pipeline.models.eager.fx import Place, PlacedInterpreter, calls_per_run
+from pipeline.models.eager.layout import Layout, class_name, join
 from pipeline.models.naming import Frame, function_name
 from pipeline.models.nested import flatten
 from pipeline.models.source_lines import Line, model_line

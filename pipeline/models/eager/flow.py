@@ -6,10 +6,10 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from pipeline.models.eager_layout import Layout
-from pipeline.models.eager_record import Call, Conversion, Record
-from pipeline.models.eager_structure import Rounding, Structure, TapSite
-from pipeline.models.eager_watch import Site
+from pipeline.models.eager.events import Call, Conversion, Record
+from pipeline.models.eager.layout import Layout
+from pipeline.models.eager.structure import Rounding, Structure, TapSite
+from pipeline.models.eager.watch import Site
 from pipeline.models.flow import Flow, FlowBuilder, Key, Kind, Member, Parameters, Step, Tap
 from pipeline.models.naming import Frame, Naming, Operation
 from pipeline.models.torch_ao import modules as ao
@@ -132,7 +132,7 @@ class _Builder:
 
     def _tap_after_quantizers(self, flow: Flow, conversions: list[Conversion]) -> None:
         """Where every reader gets a tensor through one quantizer, that is the layer's output."""
-        readers = Counter(
+        readers: Counter[int | None] = Counter(
             value for call in self._calls if call.operations and call.writes for value in call.reads
         )
         readers.update(value for value, _ in self._record.outputs.values())

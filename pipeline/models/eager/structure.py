@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pipeline.models.eager_alignment import align, weight_names
-from pipeline.models.eager_record import Conversion
-from pipeline.models.eager_watch import Site
+from pipeline.models.eager.alignment import align, weight_names
+from pipeline.models.eager.events import Conversion
+from pipeline.models.eager.watch import Site
 from pipeline.models.flow import Flow, Key, Step, Tap
 from pipeline.models.quantizers import Part
 
@@ -46,7 +46,9 @@ class Structure:
 
         def step(own: Step) -> Step:
             given = {"weight": own.parameters.weight, "bias": own.parameters.bias}
-            renamed = {role: weights[name] for role, name in given.items() if name in weights}
+            renamed: dict[str, Any] = {
+                role: weights[name] for role, name in given.items() if name in weights
+            }
             return dataclasses.replace(
                 own,
                 members=names[own.key],

@@ -10,8 +10,8 @@ from torch import nn
 
 from pipeline.data.batch import Batch
 from pipeline.errors import InputError
-from pipeline.models.eager_fx import PlacedInterpreter
-from pipeline.models.eager_layout import Layout
+from pipeline.models.eager.fx import PlacedInterpreter
+from pipeline.models.eager.layout import Layout
 from pipeline.models.input_faults import explain_failure
 from pipeline.models.source_lines import Line, model_line
 
@@ -36,13 +36,12 @@ def located(layout: Layout, batch: Batch) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        message, about_input = _message(error, layout), explain_failure(layout.root, batch, error)
-        whole = f"{message.rstrip('.')}. {about_input}" if about_input else message
-        raise ForwardError(whole) from error
+        advice = explain_failure(layout.root, batch, error)
+        raise ForwardError(_message(error, layout, advice)) from error
 
 
-def _message(error: Exception, layout: Layout) -> str:
-    where, lines = f"the forward of the model ({type(layout.root).__name__})", []
+def _message(error: Exception, layout: Layout, advice: str) -> str:
+    where, lines = f"its own forward ({type(layout.root).__name__})", []
     for frame, number in traceback.walk_tb(error.__traceback__):
         lines.append(Line(frame.f_code.co_filename, number))
         owner = frame.f_locals.get("self")
@@ -62,4 +61,5 @@ def _message(error: Exception, layout: Layout) -> str:
     text = text if len(text) <= _MAX_CAUSE_CHARS else text[:_MAX_CAUSE_CHARS] + "..."
     cause = f"{type(error).__name__}: {text}" if text else type(error).__name__
     at = f" (at {line.in_full})" if line else ""
-    return f"the model fails in {where}{at}: {cause}" + (f". {hint}" if hint else "")
+    message = f"the model fails in {where}{at}: {cause}"
+    return f"{message.rstrip('.')}. {hint or advice}" if hint or advice else message

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
-from pipeline.models.eager_layout import ancestors
+from pipeline.models.eager.layout import ancestors
 
 _SAME_OUTPUT = 1e-4  # 80 dB: folding alone leaves far more
 # Converting shows the weights to their observers once more, which shifts the scales a little.
@@ -44,14 +44,14 @@ def converted_from(model: Model, others: Sequence[Model]) -> Model | None:
     tuned = [other for other in others if other.provenance.tuned_weights_id and other.float_twin()]
     if model.provenance.precision != "quantized" or not tuned:
         return None
-    rounded = {name: own for name, own in model.weights().items() if own.scale is not None}
+    rounded = {n: (w.values, w.scale) for n, w in model.weights().items() if w.scale is not None}
     for other in tuned:
         theirs = other.weights()
         if rounded and all(
             name in theirs
-            and theirs[name].values.shape == own.values.shape
-            and ((theirs[name].values - own.values).abs() / own.scale).max() <= _SAME_WEIGHT_STEPS
-            for name, own in rounded.items()
+            and theirs[name].values.shape == values.shape
+            and ((theirs[name].values - values).abs() / scale).max() <= _SAME_WEIGHT_STEPS
+            for name, (values, scale) in rounded.items()
         ):
             return other
     return None

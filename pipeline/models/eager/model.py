@@ -1,4 +1,4 @@
-"""The eager form: any `nn.Module`, seen through hooks while it really runs."""
+"""An `nn.Module` behind the model interface."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ from torch import Tensor, nn
 
 from pipeline.data.batch import Batch, Data
 from pipeline.errors import DeviceAbsentError, InputError
-from pipeline.models import eager_forms, eager_source, eager_weights
 from pipeline.models.base import LeafRule, Model, ModuleUse, Provenance, Trace, Weight
 from pipeline.models.binding import call_arguments
-from pipeline.models.eager_failure import located
-from pipeline.models.eager_flow import build_structure
-from pipeline.models.eager_layout import Layout
-from pipeline.models.eager_quantizers import list_quantizers
-from pipeline.models.eager_record import Recorder
-from pipeline.models.eager_structure import Structure, TapSite, union
-from pipeline.models.eager_taps import Tapper
-from pipeline.models.eager_uses import module_uses
-from pipeline.models.eager_watch import Watcher
+from pipeline.models.eager import forms, origin, weights
+from pipeline.models.eager.failure import located
+from pipeline.models.eager.flow import build_structure
+from pipeline.models.eager.layout import Layout
+from pipeline.models.eager.quantizers import list_quantizers
+from pipeline.models.eager.record import Recorder
+from pipeline.models.eager.structure import Structure, TapSite, union
+from pipeline.models.eager.taps import Tapper
+from pipeline.models.eager.uses import module_uses
+from pipeline.models.eager.watch import Watcher
 from pipeline.models.flow import Flow, Tap
 from pipeline.models.grids import Stored
 from pipeline.models.nested import flatten
@@ -46,7 +46,7 @@ class EagerModel(Model):
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
             raise InputError("TorchScript hides its layers. Give the module before it is scripted.")
         self.module = module
-        self.provenance = provenance or Provenance(eager_forms.precision(module))
+        self.provenance = provenance or Provenance(forms.precision(module))
         stored = next(iter([*module.parameters(), *module.buffers()]), None)
         self.device = "cpu" if stored is None else str(stored.device).replace("mps:0", "mps")
         self._sites: dict[Tap, TapSite] = {}  # of every flow so far
@@ -58,14 +58,14 @@ class EagerModel(Model):
 
     @property
     def simulated(self) -> bool:
-        return eager_forms.is_simulated(self.module)
+        return forms.is_simulated(self.module)
 
     @property
     def names_are_inferred(self) -> bool:
-        return not self.name_map and eager_forms.is_rewritten(self.module)
+        return not self.name_map and forms.is_rewritten(self.module)
 
     def named_after(self, others: Sequence[Model], batch: Batch) -> Model:
-        source = eager_source.lender(self, others)
+        source = origin.lender(self, others)
         if source is None:
             return self
         named = copy.copy(self)
@@ -73,7 +73,7 @@ class EagerModel(Model):
         named._source_paths = (
             set(source._layout().modules)
             if isinstance(source, EagerModel)
-            else eager_source.module_paths(source, batch)
+            else origin.module_paths(source, batch)
         )
         named._note_training(source, others, batch)
         return named
@@ -138,16 +138,16 @@ class EagerModel(Model):
         return {name: item.weight for name, item in self._stored().items()}
 
     def parameter_count(self) -> int:
-        return eager_weights.parameter_count(self._layout())
+        return weights.parameter_count(self._layout())
 
     def size_bytes(self) -> int:
-        return eager_weights.size_bytes(self._layout())
+        return weights.size_bytes(self._layout())
 
     def on(self, device: str) -> EagerModel:
         self.require_device(device)
         if device == self.device:
             return self
-        if eager_forms.has_packed_kernels(self.module):
+        if forms.has_packed_kernels(self.module):
             raise DeviceAbsentError(f"torch.ao's quantized kernels do not run on {device}")
         moved = copy.copy(self)
         moved.module, moved.device = copy.deepcopy(self.module).to(device), device
@@ -161,7 +161,7 @@ class EagerModel(Model):
 
     def hand_over(self, stem: Path) -> Path:
         path = stem.with_suffix(".pickle")
-        if eager_forms.is_lost_in_pickling(self.module):
+        if forms.is_lost_in_pickling(self.module):
             raise InputError("a model that torch.ao has converted does not survive pickling")
         path.write_bytes(cloudpickle.dumps(self.module))  # it also takes a notebook's classes
         return path
@@ -195,12 +195,12 @@ class EagerModel(Model):
         if self.provenance.precision == "fake_quantized" and self._layout().quantizers:
             twin = copy.copy(self)
             twin._rounds = False
-            if source.provenance.precision == "float" and eager_source.differ(source, twin, batch):
+            if source.provenance.precision == "float" and origin.differ(source, twin, batch):
                 self._twin = twin
                 self.provenance = dataclasses.replace(
                     self.provenance, tuned_weights_id=uuid.uuid4().hex
                 )
-        elif tuned := eager_source.converted_from(self, others):
+        elif tuned := origin.converted_from(self, others):
             self._twin, mark = tuned.float_twin(), tuned.provenance.tuned_weights_id
             self.provenance = dataclasses.replace(self.provenance, tuned_weights_id=mark)
 
@@ -208,7 +208,7 @@ class EagerModel(Model):
     def _running(self, layout: Layout, batch: Batch) -> Iterator[None]:
         with frozen(self.module), ExitStack() as idle, located(layout, batch):
             for quantizer in layout.quantizers.values():
-                if eager_forms.only_observes(quantizer) or not self._rounds:
+                if forms.only_observes(quantizer) or not self._rounds:
                     idle.enter_context(replaced(quantizer, "forward", lambda tensor: tensor))
             yield
 
@@ -222,7 +222,7 @@ class EagerModel(Model):
 
     def _stored(self) -> dict[str, Stored]:
         with frozen(self.module):
-            found = eager_weights.stored_tensors(self._layout())
+            found = weights.stored_tensors(self._layout())
         return {self._weight_names.get(name, name): item for name, item in found.items()}
 
     def _prepared(self, tensor: Tensor) -> Tensor:
