@@ -9,11 +9,11 @@ from scipy.special import bdtr
 from torch import Tensor
 
 from pipeline import plugins
-from pipeline.analysis.inputs import Models, checks_options, named_models
+from pipeline.analysis.inputs import Models, checks_options
+from pipeline.analysis.lineup import line_up
 from pipeline.analysis.metric_options import user_metrics
 from pipeline.analysis.metrics import ErrorSums, as_number, shaped_like
 from pipeline.analysis.overlap import overlap_findings
-from pipeline.data.loading import as_data
 from pipeline.errors import InputError, did_you_mean
 from pipeline.models.base import Model
 from pipeline.results import Finding, Result, Row
@@ -65,7 +65,7 @@ def evaluate(
     Each of `metrics` is a function `(outputs, targets) -> number`. It is called once, on all
     samples; the targets are the labels or, without any, the reference's outputs.
     """
-    named, stream = named_models(models), as_data(data)
+    named, stream = line_up(models, data)
     placed = {name: model.on(device) if device else model for name, model in named.items()}
     of_user = {name: plugins.as_callable(item) for name, item in user_metrics(metrics).items()}
     scores = {name: _Scores() for name in named}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pipeline.models import torchao_tensors
 from pipeline.models.eager.events import Call, Conversion, Record
 from pipeline.models.eager.fx import packed_stems
+from pipeline.models.eager.fx_scopes import scale_name
 from pipeline.models.eager.layout import Layout, join
 from pipeline.models.eager.values import TO_NUMPY, Values, shows_values
 from pipeline.models.eager.watch import Site, Watcher
@@ -186,9 +187,8 @@ class Recorder(Watcher):
             return self.functional
         if ao.is_converted(self.layout.modules.get(site.path, self.layout.root)):
             return site.path
-        scale_name = self.place.scale_name if self.place else None
-        if scale_name:
-            return join(self.graph_path, scale_name)
+        if self.place and (stored_as := scale_name(self.place.node)):
+            return join(self.graph_path, stored_as)
         return operation_name(site.path, site.function, site.ordinal)
 
     def _parameters(

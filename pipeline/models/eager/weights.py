@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from pipeline.models import torchao_tensors
 from pipeline.models.base import Weight
 from pipeline.models.eager.forms import has_packed_kernels
-from pipeline.models.eager.fx import is_scale_name, packed_stems
+from pipeline.models.eager.fx import packed_stems
+from pipeline.models.eager.fx_scopes import is_scale_name
 from pipeline.models.eager.layout import Layout, ancestors, join
 from pipeline.models.grids import Stored
 from pipeline.models.state import frozen, is_quantizer, is_torchao_fake_quantizer
