@@ -54,7 +54,7 @@ def check_fused(models: Models, data: Any, *, verify: bool = True) -> Result:
     rows, checks = [], []
     findings: list[Finding] = []
     for name, model in named.items():
-        patterns = find_patterns(model.flow(stream.first()), merge_shared=model.provenance.fused)
+        patterns = find_patterns(model.flow_over(stream), merge_shared=model.provenance.fused)
         for row, finding in (item for pattern in patterns for item in _rows(name, model, pattern)):
             rows.append(row)
             findings += filter(None, [finding])

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 import pipeline
 from pipeline.data.batch import Batch
 from pipeline.models.flow import Tap
+from pipeline.quantize.fusion import fuse
 from tests import networks, torch_forms
 from tests.helpers import alarms, findings, row, rows, sqnr_db
 from tests.torch_forms import Stubbed
@@ -82,6 +83,14 @@ def test_every_form_pairs_with_its_source(source, form):
     assert alarms(fusion) == []
 
 
+def test_a_source_with_stubs_keeps_its_names_beside_our_own_fused_graph(source):
+    fused = fuse(pipeline.load_model(source), pipeline.load_data(IMAGES))
+
+    layers, weights = compared(source, fused)
+
+    assert worst(layers.tables["layers"] + weights.tables["weights"], "sqnr_db") > 80
+
+
 def test_a_fused_module_is_seen_to_be_fused_without_its_source(source):
     result = pipeline.check_fused(FORMS["converted"](source), IMAGES)
 
@@ -122,6 +131,7 @@ def test_a_wrapper_is_left_out_of_the_names_unless_the_source_has_it_too():
     )
 
     assert [item["covers"] for item in bare.tables["layers"]] == [["0", "1"], ["2"]]
+    assert len(compared(module, converted)[1].tables["weights"]) == 4
     assert [r["layer"] for r in alike.tables["layers"]] == [
         "quant",
         "module.1",
@@ -194,6 +204,18 @@ def test_a_part_converted_by_fx_pairs_inside_an_eager_model():
     layers, _ = compared(module, partly)
 
     assert row(layers, "layers", layer="0.3.relu", call=1)["covers"] == ["0.3:add", "0.3.relu"]
+
+
+def test_weights_that_fx_packs_for_a_functional_layer_get_their_names_back():
+    kernel, bias = nn.Parameter(torch.randn(5, 256) / 16), nn.Parameter(torch.randn(5))
+    layer = networks.Forward(lambda m, x: F.linear(x, m.kernel, m.shift), kernel=kernel, shift=bias)
+    module = nn.Sequential(nn.Flatten(), layer).eval()
+    converted = torch_forms.converted_fx(module, IMAGES)
+
+    _, weights = compared(module, converted)
+
+    assert [item["name"] for item in weights.tables["weights"]] == ["1.kernel", "1.shift"]
+    assert pipeline.load_model(converted).parameter_count() == 5 * 257
 
 
 def test_a_wrong_scale_is_found_at_its_layer(source):

@@ -99,6 +99,11 @@ class _Aligner:
         """The source's steps from `start` on that together do what `step` does."""
         chain, wanted = [start], _functions(step)[1:]
         kinds_after = {reader.kind for reader in self._flow.readers(step)}
+        may_hide_a_norm = step.kind in WEIGHTED and bool(
+            wanted or Kind.BATCH_NORM not in kinds_after
+        )
+        if not may_hide_a_norm and any(m.kind is Kind.BATCH_NORM for m in start.members[1:]):
+            return None  # the source is the one that has folded it
         while True:
             done = _functions(*chain)[1:]
             if done != wanted[: len(done)]:
@@ -106,16 +111,9 @@ class _Aligner:
             following = self._source.sole_reader(chain[-1])
             if following is None or following.key in self._taken:
                 return chain if done == wanted else None
-            if following.kind is Kind.BATCH_NORM:
-                is_folded = len(chain) == 1 and step.kind in WEIGHTED and not done
-                if (
-                    is_folded
-                    and (wanted or Kind.BATCH_NORM not in kinds_after)
-                    and not self._is_elsewhere(following)
-                ):
-                    chain.append(following)
-                    continue
-            if done == wanted:
+            is_next_norm = following.kind is Kind.BATCH_NORM and len(chain) == 1 and not done
+            is_folded = is_next_norm and may_hide_a_norm and not self._is_elsewhere(following)
+            if done == wanted and not is_folded:
                 return chain
             chain.append(following)
 
