@@ -32,7 +32,7 @@ def weight_names(flow: Flow, source: Flow, names: Names) -> dict[str, str]:
     found = {}
     for key, members in names.items():
         own, other = flow.steps[key].parameters, theirs.get(members[0].key)
-        if other and own.weight not in known and not flow.steps[key].members[0].is_module:
+        if other and own.weight not in known:
             pairs = (own.weight, other.weight), (own.bias, other.bias)
             found.update({before: after for before, after in pairs if before and after})
     return found
