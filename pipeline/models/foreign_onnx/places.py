@@ -22,7 +22,8 @@ from pipeline.models.stamps import STAMP_KEY, Stamp, parse_stamp
 _SCOPES, _CLASSES = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _NUMBERED = re.compile(r"(.*?)(?:_(\d+))?")
-_OWNED = re.compile(r"([\w.]+)\.(?:in_proj_)?(?:weight|bias)")
+# The first and last parts are what onnxruntime adds when it folds something into a conv.
+_OWNED = re.compile(r"(?:Conv\w+?Fusion_W_)*([\w.]+)\.(?:in_proj_)?(?:weight|bias)(?:_token_\d+)*")
 _OWNERS = ("conv", "convtranspose", "matmul", "batchnorm", "layernorm", "embedding")
 
 
