@@ -140,6 +140,16 @@ def test_a_wrapper_is_left_out_of_the_names_unless_the_source_has_it_too():
     ]
 
 
+def test_a_wrapper_around_one_layer_has_no_unused_parts():
+    layer, data = nn.Linear(4, 2), torch.randn(8, 4)
+    converted = torch_forms.converted(legacy.QuantWrapper(layer), (), data)
+
+    layers, _ = compared(layer, converted, data)
+
+    assert [item["layer"] for item in layers.tables["layers"]] == [":linear"]
+    assert pipeline.check_shared([layer, converted], data).findings == []
+
+
 def test_an_identity_inside_a_fused_group_raises_no_alarm():
     module = nn.Sequential(networks.conv(), nn.BatchNorm2d(4), nn.Identity(), nn.ReLU())
 

@@ -47,8 +47,7 @@ class EagerModel(Model):
             raise InputError("TorchScript hides its layers. Give the module before it is scripted.")
         self.module = module
         self.provenance = provenance or Provenance(forms.precision(module))
-        stored = next(iter([*module.parameters(), *module.buffers()]), None)
-        self.device = "cpu" if stored is None else str(stored.device).replace("mps:0", "mps")
+        self.device = _device(module)
         self._sites: dict[Tap, TapSite] = {}  # of every flow so far
         self._weight_names: dict[str, str] = {}
         self._source: Model | None = None  # lends its names
@@ -150,7 +149,8 @@ class EagerModel(Model):
         if forms.has_packed_kernels(self.module):
             raise DeviceAbsentError(f"torch.ao's quantized kernels do not run on {device}")
         moved = copy.copy(self)
-        moved.module, moved.device = copy.deepcopy(self.module).to(device), device
+        moved.module = copy.deepcopy(self.module).to(device)
+        moved.device = _device(moved.module)
         return moved
 
     def save(self, folder: Path) -> Path:
@@ -231,6 +231,11 @@ class EagerModel(Model):
             stored = (p.dtype for p in self.module.parameters() if p.is_floating_point())
             dtype = next(stored, torch.float32)
         return tensor.to(self.device, dtype, copy=True)
+
+
+def _device(module: nn.Module) -> str:
+    stored = next(iter([*module.parameters(), *module.buffers()]), None)
+    return "cpu" if stored is None else str(stored.device).replace("mps:0", "mps")
 
 
 def _outputs(result: Any) -> dict[str, Tensor]:

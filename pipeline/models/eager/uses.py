@@ -16,6 +16,8 @@ _INERT_MODULES = (nn.Identity, nn.Dropout, nn.Dropout2d, nn.Flatten)
 
 
 def module_uses(recorder: Recorder, flow: Flow, is_leaf: LeafRule | None) -> list[ModuleUse]:
+    if ao.is_layer(recorder.layout.modules.get("")):  # one layer, like a bare Linear
+        return []
     inert = {m.layer for m in flow.members() if m.kind in (Kind.IDENTITY, Kind.MOVE)}
     owners = {name.rpartition(".")[0] for name in recorder.stored_read}
     uses: dict[str, ModuleUse] = {}

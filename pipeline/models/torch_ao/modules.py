@@ -50,7 +50,7 @@ def is_functional(module: nn.Module) -> bool:
     return ao_name(module).endswith("Functional")
 
 
-def is_layer(module: nn.Module) -> bool:
+def is_layer(module: Any) -> bool:
     """A fused, QAT or quantized module. It stands for one layer or group, whatever it holds."""
     in_nn = ao_class(module).startswith("torch.ao.nn.")
     return in_nn and not is_stub(module) and not is_functional(module)
