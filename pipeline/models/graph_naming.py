@@ -57,9 +57,12 @@ def stamp_graph(graph: Graph, stored: Mapping[Node, str], aliases: Mapping[str, 
         layers[naming.member_of(operation)] += nodes
         frames.update(dict.fromkeys(nodes, operation.stack[-1]))
     for member, nodes in layers.items():
+        _bypass_casts_of_inputs(nodes)
         for node in nodes:
             parameters = _parameters(node, member, frames[node], stored) if node in data else None
-            source = source_line(node, member.is_module)
+            source = source_line(
+                node, member.is_module and not frames[node].type.startswith("torch.")
+            )
             set_stamp(node, Stamp((member,), parameters=parameters, source=source))
         for node, path in _output_paths(member, nodes).items():
             mark_output(node, path)
@@ -113,7 +116,7 @@ def _function_calls(
             if path:
                 path = aliases.get(path, path)
                 # Repeated calls are keyed `path@1`, `path@2`, but each alias counts on its own.
-                suffix = key.rpartition("@")[2]
+                suffix = key.rpartition("@")[2] if "@" in key else ""
                 call = max(len(seen_calls[path]), int(suffix) if suffix.isdigit() else 0)
                 stack.append(Frame(path, str(type_name), seen_calls[path].setdefault(key, call)))
         calls[tuple(stack), origin.meta.get("torch_fn", origin)].append(node)
@@ -129,6 +132,19 @@ def _module_stack(node: Node, stored: Mapping[Node, str]) -> dict[str, tuple[str
         path = stored.get(arguments(node)["running_mean"], "").rpartition(".")[0]
         return {node.name: (path, "BatchNorm")}
     return None
+
+
+def _bypass_casts_of_inputs(nodes: list[Node]) -> None:
+    """A cast to the type that a tensor has already returns that tensor. Export then hands the cast
+    to later readers too, so a layer that begins with one would seem to give a second output."""
+    for cast in (node for node in nodes[:-1] if op_name(node) == "to"):
+        source = cast.all_input_nodes[0]
+        given = source_of(source).meta.get("val")
+        is_same = getattr(given, "dtype", None) == cast.meta["val"].dtype
+        if is_same and source not in nodes and not arguments(cast).get("copy"):
+            cast.replace_all_uses_with(
+                source, lambda user: gives_tensors(user) and user not in nodes
+            )
 
 
 def _output_paths(member: Member, nodes: list[Node]) -> dict[Node, str]:

@@ -10,11 +10,11 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
 _NOT_THE_MODEL = re.compile(r"^<(?!ipython|stdin|string)|[/\\](torch|torchao)[/\\]")
 
 
-def source_line(node: Node, in_layer_module: bool) -> str | None:
-    """For a node inside a module that is a layer, the line that calls that module."""
+def source_line(node: Node, in_own_layer: bool) -> str | None:
+    """Inside a layer whose class is the model's own, it is the line that calls that layer."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     forwards = [depth for depth, (_, _, function) in enumerate(frames) if function == "forward"]
-    if in_layer_module and forwards:
+    if in_own_layer and forwards:
         frames = frames[: forwards[-1]]
     for file, line, _ in reversed(frames):
         if not _NOT_THE_MODEL.search(file):

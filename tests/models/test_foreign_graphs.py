@@ -152,6 +152,25 @@ def test_a_decomposed_float_graph_pairs_fully(factory, tmp_path):
     compared(module, saved(exported(module, IMAGES).run_decompositions(), tmp_path), IMAGES, 80)
 
 
+def test_a_strict_export_counts_calls_from_zero():
+    module = networks.build()
+
+    layers, _ = compared(module, torch.export.export(module, (IMAGES,), strict=True), IMAGES, 80)
+
+    assert [each["call"] for each in rows(layers, "layers", layer="3.relu")] == [0, 1]
+
+
+def test_a_layer_that_casts_its_input_before_a_skip_branch_reads_it():
+    norm = networks.Apply(lambda x: x.to(torch.float32).tanh())
+    module = networks.Forward(
+        lambda m, x: m.norm(y := m.conv(x)) + y, conv=networks.conv(), norm=norm
+    )
+
+    layers, _ = compared(module, exported(module, IMAGES), IMAGES, 80)
+
+    assert [each["layer"] for each in layers.tables["layers"]] == ["conv", "norm", ":add"]
+
+
 @pytest.mark.parametrize("size", [1, 3])
 def test_every_sample_goes_through_a_graph_with_a_fixed_batch(source, size):
     graph = convert_pt2e(prepared(source, xnnpack(), IMAGES[:size]))
