@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pipeline.analysis.comparison import Comparison
+from pipeline.models.flow import WEIGHTED, Flow, Kind
 from pipeline.quantize.recipe import Recipe
 
 _OVERFLOW = (
@@ -18,6 +19,7 @@ def advise(comparison: Comparison, covers: Sequence[str], beyond_rounding: bool)
     if all(model.provenance.precision == "float" for model in models):
         return "Neither model is quantized, so compare their weights, code and precision here."
     stored = models[0].provenance.recipe
+    covers = _quantized_for(comparison.candidate.flow, covers)
     own = Recipe.model_validate(stored).for_layer(covers) if stored else None
     on_real_kernels = any(m.provenance.precision != "float" and not m.simulated for m in models)
     may_overflow = own and on_real_kernels and own.weights.range == "full" and own.weights.symmetric
@@ -38,3 +40,12 @@ def advise(comparison: Comparison, covers: Sequence[str], beyond_rounding: bool)
     ]
     glob = covers[0].replace("[", "[[]")
     return f"{look} Try a recipe override with match: '{glob}' and one of: {'; '.join(options)}."
+
+
+def _quantized_for(flow: Flow, covers: Sequence[str]) -> Sequence[str]:
+    """A GELU or a LayerNorm is rounded only for the linear that reads it, so that one is meant."""
+    step = next((s for s in flow.steps.values() if covers and s.key.layer == covers[-1]), None)
+    if step is None or step.kind in {*WEIGHTED, Kind.ADD} or step.members[0].type == "Conv1D":
+        return covers
+    reader = next((reader for reader in flow.readers(step) if reader.kind in WEIGHTED), None)
+    return [member.layer for member in reader.members] if reader else covers

@@ -9,6 +9,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from pipeline import progress
 from pipeline.analysis.inputs import Models, checks_options, named_models
+from pipeline.analysis.lineup import common_batch_size
 from pipeline.data.loading import as_data
 from pipeline.errors import DeviceAbsentError, InputError
 from pipeline.models.base import Model
@@ -66,12 +67,13 @@ def latency(
 ) -> Result:
     """Time one batch on each model, in a subprocess for each runtime.
 
-    `batch_size` defaults to the data's, and `threads` to torch's current number. A model's runs
-    stop early after `max_seconds`. Raises DeviceAbsentError when no model can use the device.
+    `batch_size` defaults to a model's fixed one or else the data's, and `threads` to torch's
+    current number. A model's runs stop early after `max_seconds`. Raises DeviceAbsentError when no
+    model can use the device.
     """
     named, stream = named_models(models), as_data(data)
     batch = stream.first()
-    if batch_size:
+    if batch_size := batch_size or common_batch_size(named):
         batch = stream.with_batch_size(batch_size).first().resized(batch_size)
     schedule = timing.Schedule(warmup, runs, max_seconds)
     setup = Setup(batch, device, threads or torch.get_num_threads(), schedule)

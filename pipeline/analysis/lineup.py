@@ -13,9 +13,14 @@ from pipeline.models.base import Model
 
 def line_up(models: Models, data: Any, at_least: int = 1) -> tuple[dict[str, Model], Data]:
     named, stream = named_models(models, at_least), as_data(data)
-    if sizes := [model.fixed_batch_size for model in named.values() if model.fixed_batch_size]:
-        stream = stream.with_batch_size(min(sizes))
+    if size := common_batch_size(named):
+        stream = stream.with_batch_size(size)
     return _with_common_names(named, stream), stream
+
+
+def common_batch_size(named: Mapping[str, Model]) -> int | None:
+    """None when all take any. A model that is fixed at a larger size fills each batch up."""
+    return min(filter(None, (model.fixed_batch_size for model in named.values())), default=None)
 
 
 def _with_common_names(named: Mapping[str, Model], data: Data) -> dict[str, Model]:

@@ -39,13 +39,14 @@ class OnnxRunner:
         stored = ((point.name, self._as_stored(point, tensor)) for point, tensor in forced)
         replacements = {name: array for name, array in stored if array is not None}
         tapped = frozenset(point.name for point in points if point.name not in feed)
-        arrays = {**feed} | sessions.run_session(
+        arrays = sessions.run_session(
             self.session(tapped, replacements),
-            list(dict.fromkeys([*self._outputs, *tapped])),
+            [*dict.fromkeys(self._outputs), *(name + sessions.TAPPED_SUFFIX for name in tapped)],
             {**feed} | {name + sessions.FORCED_SUFFIX: a for name, a in replacements.items()},
         )
-        self._dtypes.update({point.name: np.asarray(arrays[point.name]).dtype for point in points})
-        layers = [self._as_tensor(arrays[point.name], point) for point in points]
+        read = {**feed} | {name: arrays[name + sessions.TAPPED_SUFFIX] for name in tapped}
+        self._dtypes.update({point.name: np.asarray(read[point.name]).dtype for point in points})
+        layers = [self._as_tensor(read[point.name], point) for point in points]
         # A forced tensor that is also a model output is replaced there too.
         outputs = (replacements.get(name, arrays[name]) for name in self._outputs)
         return layers, [torch.from_numpy(np.asarray(array)) for array in outputs]

@@ -18,7 +18,7 @@ from pipeline.models.device_names import device_index, device_type
 from pipeline.models.onnx_files import OnnxFile
 from pipeline.models.onnx_signedness import make_unsigned
 
-FORCED_SUFFIX = "::forced"
+FORCED_SUFFIX, TAPPED_SUFFIX = "::forced", "::tapped"
 PROVIDERS = {
     "cpu": "CPUExecutionProvider",
     "cuda": "CUDAExecutionProvider",
@@ -84,7 +84,7 @@ def kernel_counts(file: OnnxFile, device: str) -> Counter[str]:
 def with_taps(
     file: OnnxFile, tapped: Collection[str], forced: Mapping[str, int], unsigned: Collection[str]
 ) -> OnnxFile:
-    """A copy that also returns the tapped tensors.
+    """A copy that also returns the tapped tensors, under names that end in TAPPED_SUFFIX.
 
     `forced` maps tensor names to element types. Their readers get a new input in their place.
     The int8 tensors in `unsigned` become uint8.
@@ -93,8 +93,6 @@ def with_taps(
     changed.CopyFrom(file.proto)
     graph = changed.graph
     make_unsigned(graph, unsigned)
-    outputs = {value.name for value in graph.output}
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in tapped if name not in outputs)
     known = {value.name: value for value in (*graph.value_info, *file.proto.graph.output)}
     for name, element_type in forced.items():
         value = onnx.helper.make_tensor_value_info(name + FORCED_SUFFIX, element_type, None)
@@ -102,6 +100,10 @@ def with_taps(
             value.type.CopyFrom(known[name].type)
         graph.input.append(value)
     _redirect(graph, forced)
+    # A tensor that is itself an output gets rounded when the runtime moves a quantizer up to it,
+    # past reshapes. Read through a node of its own, it stays as its layer wrote it.
+    graph.node.extend(onnx.helper.make_node("Identity", [n], [n + TAPPED_SUFFIX]) for n in tapped)
+    graph.output.extend(onnx.ValueInfoProto(name=name + TAPPED_SUFFIX) for name in tapped)
     return replace(file, proto=changed)
 
 

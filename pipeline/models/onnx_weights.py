@@ -105,6 +105,8 @@ def _unit_weights(unit: Unit) -> Iterator[tuple[str, ir.Value, OnnxWeight]]:
         if value is None or weight is None or not weight.values.ndim:
             continue
         name = getattr(stamp.parameters, role, None)
+        if role == "bias" and not name and not weight.values.any():
+            continue  # the exporter's stand-in for no bias
         if role == "weight" and _is_transposed(unit, by_layer=bool(name)):
             weight = weight.rearranged(lambda tensor: tensor.transpose(-2, -1))
         if role == "bias":

@@ -21,6 +21,29 @@ _GRID_KEEPING = frozenset(
 )
 
 
+@dataclass(frozen=True)
+class Operands:
+    """Of a conv or a linear."""
+
+    input: Node
+    weight: Node
+    bias: Node | None
+    output_axis: int | None  # of the weight; a grouped transposed conv has none
+    is_linear: bool
+
+
+def operands_of(node: Node) -> Operands | None:
+    kind = nodes.op_kind(node)
+    if kind not in WEIGHTED and nodes.op_name(node) != "addmm":
+        return None
+    given = nodes.arguments(node)
+    if kind not in WEIGHTED:  # GPT-2 writes its linears so, with the weight transposed
+        is_plain = not node.kwargs and given["self"].meta["val"].ndim == 1
+        return Operands(given["mat1"], given["mat2"], given["self"], 1, True) if is_plain else None
+    axis = 0 if kind is not Kind.CONV_TRANSPOSE else 1 if given.get("groups", 1) == 1 else None
+    return Operands(given["input"], given["weight"], given.get("bias"), axis, kind is Kind.LINEAR)
+
+
 @dataclass
 class Unit:
     """A quantized conv, linear or add. `result` is its output after any fused activation."""
@@ -34,7 +57,8 @@ class Unit:
     def quantizes_output(self) -> bool:
         # A linear has an integer kernel with float output, and rounding that output as well
         # costs transformers about 10 dB. It is rounded only where its reader needs integers.
-        return nodes.op_kind(self.node) is not Kind.LINEAR
+        operands = operands_of(self.node)
+        return operands is None or not operands.is_linear
 
 
 @dataclass
@@ -64,8 +88,9 @@ def make_plan(module: GraphModule, recipe: Recipe) -> Plan:
             calls[:] = sorted({*calls, stamp.key.call})
             continue
         first, kind = node.all_input_nodes[0], nodes.op_kind(node)
-        if kind in WEIGHTED and _is_float32(node) and constants >= set(node.all_input_nodes[1:]):
-            inputs = [first]
+        given = operands_of(node)
+        if given and _is_float32(node) and constants >= {given.weight, given.bias or given.weight}:
+            inputs = [given.input]
         elif kind is Kind.ADD and _adds_to_a_quantized_tensor(node, data, origins):
             inputs = node.all_input_nodes
         else:

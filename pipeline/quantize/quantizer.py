@@ -16,14 +16,12 @@ from torchao.quantization.pt2e.quantizer import (
     SharedQuantizationSpec,
 )
 
-from pipeline.models import graph_nodes as nodes
-from pipeline.models.flow import Kind
 from pipeline.quantize.observers import (
     FiniteHistogramObserver,
     FiniteMinMaxObserver,
     PercentileObserver,
 )
-from pipeline.quantize.plan import Plan, Unit
+from pipeline.quantize.plan import Operands, Plan, Unit, operands_of
 from pipeline.quantize.recipe import Activations, Weights
 
 _ANNOTATION = "quantization_annotation"
@@ -60,8 +58,8 @@ class RecipeQuantizer(Quantizer):
         for unit in plan.units:
             for tensor in unit.inputs:
                 self._annotate_input(tensor, unit.node)
-            if nodes.op_kind(unit.node) is not Kind.ADD:
-                self._annotate_weights(unit)
+            if operands := operands_of(unit.node):
+                self._annotate_weights(unit, operands)
         return model
 
     def validate(self, model: GraphModule) -> None:
@@ -76,21 +74,17 @@ class RecipeQuantizer(Quantizer):
             self._owners[origin] = (tensor, reader)
         _annotation(reader).input_qspec_map[tensor] = spec
 
-    def _annotate_weights(self, unit: Unit) -> None:
-        given, inputs = nodes.arguments(unit.node), _annotation(unit.node).input_qspec_map
-        is_transposed = nodes.op_kind(unit.node) is Kind.CONV_TRANSPOSE
-        # No axis of a grouped transposed conv's weight runs over its output channels.
-        per_channel = unit.recipe.weights.per_channel and not (
-            is_transposed and given.get("groups", 1) > 1
-        )
-        axis = int(is_transposed) if per_channel else None
-        inputs[given["weight"]] = _weight_spec(unit.recipe.weights, axis)
+    def _annotate_weights(self, unit: Unit, given: Operands) -> None:
+        inputs = _annotation(unit.node).input_qspec_map
+        axis = given.output_axis if unit.recipe.weights.per_channel else None
+        per_channel = axis is not None
+        inputs[given.weight] = _weight_spec(unit.recipe.weights, axis)
         source = unit.inputs[0]
         input_bits = self._plan.grids[self._plan.carriers.get(source, source)].bits
         # onnxruntime needs an int32 bias for an integer Gemm. At 16 bits it would overflow.
-        if given.get("bias") and input_bits == 8:
-            inputs[given["bias"]] = DerivedQuantizationSpec(
-                derived_from=[(source, unit.node), (given["weight"], unit.node)],
+        if given.bias and input_bits == 8:
+            inputs[given.bias] = DerivedQuantizationSpec(
+                derived_from=[(source, unit.node), (given.weight, unit.node)],
                 derive_qparams_fn=_bias_parameters,
                 dtype=torch.int32,
                 quant_min=torch.iinfo(torch.int32).min,

@@ -72,7 +72,7 @@ def test_unquantized_torch_forms_pair_fully(seed):
     assert_pairs_fully(module, forms)
 
 
-@pytest.mark.parametrize("seed", range(10, 12))
+@pytest.mark.parametrize("seed", range(10, 13))
 def test_unquantized_exported_forms_pair_fully(seed):
     module, data = random_network(seed), pipeline.load_data(IMAGES)
     graph = to_graph(pipeline.load_model(module), data)
