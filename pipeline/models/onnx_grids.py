@@ -61,11 +61,15 @@ class Grid:
         return shape(self.scale).astype(np.float32), shape(self.zero_point)
 
 
-def constant(value: ir.Value | None) -> np.ndarray | None:
+def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The legacy exporter stores equal tensors once, and gives the rest an Identity."""
     while value is not None and (node := value.producer()) and node.op_type == "Identity":
         value = node.inputs[0]
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if value is None else ir.convenience.get_const_tensor(value)
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    tensor = stored_tensor(value)
     return None if tensor is None else tensor.numpy()
 
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from pipeline.models import onnx_graph as nodes
 from pipeline.models import onnx_ops as ops
-from pipeline.models.onnx_grids import constant
+from pipeline.models.onnx_grids import stored_tensor
 
 _ADDED_TO_NODES = re.compile(r"(/MatMulAddFusion/?(_token_\d+)?)?(_quant|_Q[48])?$")
 _ADDED_TO_TENSORS = re.compile(r"(_Transposed)?(_quantized|_QuantizeLinear_Input|_Q[48])?$")
@@ -105,8 +105,8 @@ def stored_source(value: ir.Value) -> ir.Value:
 
 def is_stored(value: ir.Value | None) -> bool:
     """True for a tensor in the file, but for a lone number."""
-    array = None if value is None else constant(stored_source(value))
-    return array is not None and array.ndim > 0
+    tensor = None if value is None else stored_tensor(stored_source(value))
+    return tensor is not None and len(tensor.shape) > 0
 
 
 def _weighted_unit(node: ir.Node) -> Unit:
