@@ -78,7 +78,7 @@ class Fit:
         self.grid, self.rounded = grid, rounded
         self.axis = axis if grid.axis is None else grid.axis
         self._meant = meant
-        # Rows: values, those beyond the range, at its low end, at its high end, Σ value², Σ excess².
+        # Rows: values, those beyond the range, at its low end and high end, Σ value², Σ excess².
         self._sums = torch.zeros(6, 0, dtype=torch.float64)
         self.min = self.max = torch.zeros(0, dtype=torch.float64)
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pipeline.analysis.quantizer_fits import weight_axis
 from pipeline.models.flow import WEIGHTED, Flow, Key, Kind, Step, Tap
 from pipeline.models.naming import ROLES
 from pipeline.models.quantizers import Part, Quantizer
+from pipeline.models.state import per_tensor
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Subject:
     quantizer: Quantizer | None = None
     # True when the quantizer is this reader's alone, so the tap has not been through it.
     needs_rounding: bool = False
+    # True when an op such as a max pool only carries values that the quantizer rounded earlier.
+    is_carried: bool = False
 
     @property
     def label(self) -> str:
@@ -55,6 +60,8 @@ def list_subjects(
     of_weight = {q.weight: q for q in reversed(quantizers) if q.weight}
     of_output = {q.tap: q for q in quantizers if q.tap and q.part == "outputs"}
     of_input = {(q.layer, q.call, q.tap): q for q in quantizers if q.part == "inputs"}
+    carried = _carried_grids(flow, of_output, of_input)
+    of_output |= carried
     for key, step in flow.steps.items():
         last = step.members[-1]
         is_layer = last.is_module or last.kind not in (Kind.INPUT, Kind.MOVE, Kind.IDENTITY)
@@ -66,7 +73,13 @@ def list_subjects(
         )
         for path in step.outputs:
             tap = Tap(*key, path)
-            yield replace(base, output=path, stored=tap, quantizer=of_output.get(tap))
+            yield replace(
+                base,
+                output=path,
+                stored=tap,
+                quantizer=of_output.get(tap),
+                is_carried=tap in carried,
+            )
         for position, tap in enumerate(step.reads):
             own = of_input.get((*key, tap))
             yield replace(
@@ -77,6 +90,7 @@ def list_subjects(
                 axis=axes[key if step.kind in WEIGHTED else Key(*tap[:2])],
                 quantizer=own or of_output.get(tap),
                 needs_rounding=own is not None,
+                is_carried=own is None and tap in carried,
             )
         for name in owned.get(key, ()):
             short = next(
@@ -94,6 +108,23 @@ def list_subjects(
     for name in owned.get(None, ()):
         layer, _, short = name.rpartition(".")
         yield Subject(layer, (layer,), 0, short, (), "weights", name, 0, None, of_weight.get(name))
+
+
+def _carried_grids(
+    flow: Flow, of_output: Mapping[Tap, Quantizer], of_input: Mapping[Any, Quantizer]
+) -> dict[Tap, Quantizer]:
+    """The outputs that have no quantizer of their own, and are still on an input's grid."""
+    carried: dict[Tap, Quantizer] = {}
+    for key, step in flow.steps.items():
+        given = (of_input.get((*key, t)) or of_output.get(t) or carried.get(t) for t in step.reads)
+        source = next(filter(None, given), None)
+        scale = per_tensor(source.scale) if source else None
+        for path, output in step.outputs.items():
+            tap = Tap(*key, path)
+            is_same = scale and output.scale and math.isclose(scale, output.scale, rel_tol=1e-6)
+            if source and is_same and tap not in of_output:
+                carried[tap] = source
+    return carried
 
 
 def _weights_by_step(flow: Flow, weights: Collection[str]) -> dict[Key | None, list[str]]:

@@ -86,6 +86,9 @@ class Survey:
         for subject, profile in self._profiles.items():
             q = subject.quantizer
             fit, kind = self._fits.get(q) if q else None, "+".join(subject.types) or None
+            reason = unmeasured_because(q, fit) if q else None
+            if subject.is_carried:
+                fit, reason = None, "it stays on the grid of an earlier quantizer"
             values = self.name, subject.layer, subject.covers, subject.call, subject.output, kind
             identity = dict(zip(IDENTITY, (*values, subject.part), strict=True))
             own_type = profile.dtype and str(profile.dtype).removeprefix("torch.")
@@ -101,24 +104,26 @@ class Survey:
                 "samples": profile.shape.samples if subject.part != "weights" else None,
                 "origin": subject.origin if subject.part != "outputs" else None,
                 "source": subject.source,
-                "reason": profile.obstacle or (unmeasured_because(q, fit) if q else None),
+                "reason": profile.obstacle or reason,
             }
-            yield subject, row, list(_channel_rows(identity, profile, fit))
+            yield subject, row, list(_channel_rows(identity, profile, StaticGrid.of(q), fit))
 
     def _to_dump(self, tensors: dict[Any, Tensor]) -> dict[str, Tensor]:
         present = (subject for subject in self.dumped if subject.stored in tensors)
         return {s.label: self._profiles[s].shown(tensors[s.stored]) for s in present}
 
 
-def _channel_rows(identity: Row, profile: Profile, fit: Fit | None) -> Iterator[Row]:
+def _channel_rows(
+    identity: Row, profile: Profile, grid: StaticGrid | None, fit: Fit | None
+) -> Iterator[Row]:
     figures = profile.channel_figures()
     shares = fit.channel_shares() if fit and fit.axis == profile.axis else []
     for channel, own in enumerate(figures):
         row = {**identity, "channel": channel, **own}
         if len(shares) == len(figures):
             row |= shares[channel]
-        if fit and fit.grid.axis in (None, profile.axis):
-            index = 0 if fit.grid.axis is None else channel
-            row["scale"] = float(fit.grid.scale[index])
-            row["zero_point"] = int(fit.grid.zero_point[index])
+        if grid and grid.axis in (None, profile.axis):
+            index = 0 if grid.axis is None else channel
+            row["scale"] = float(grid.scale[index])
+            row["zero_point"] = int(grid.zero_point[index])
         yield row

@@ -251,6 +251,18 @@ def test_the_share_clipped_is_the_same_at_any_batch_size_and_in_both_analyses(fo
     assert shares(featuremap_stats, "layers", 7) == pytest.approx(expected, abs=1e-3)
 
 
+def test_a_pool_on_integers_stays_on_its_inputs_grid():
+    images = networks.images(8)
+    model = eager(stubbed(nn.MaxPool2d(2)), images)
+
+    result = featuremap_stats(model, images, keep_integers=True)
+
+    own = row(result, "layers", layer="1", part="outputs")
+    integers = model[1](model[0](images)).int_repr()
+    assert (own["dtype"], own["min"], own["max"]) == ("uint8", integers.min(), integers.max())
+    assert (own["scale"], own["clipped"]) == (pytest.approx(float(model[0].scale)), None)
+
+
 def test_a_dynamic_quantizer_is_listed_with_no_range_to_check():
     model = ao.quantize_dynamic(nn.Sequential(nn.Linear(4, 4)))
 

@@ -102,7 +102,9 @@ def test_an_output_that_mixes_the_samples_says_which_cannot_run(tmp_path):
 
 def test_a_doubled_dequantize_scale_is_blamed_on_its_layer_first(hybrid, tmp_path):
     model = onnx.load(hybrid.file("legacy", "qdq"))
-    (node,) = (n for n in model.graph.node if n.name.endswith("conv2/Conv_output_0_DequantizeLinear"))
+    (node,) = (
+        n for n in model.graph.node if n.name.endswith("conv2/Conv_output_0_DequantizeLinear")
+    )
     scale = onnx_tools.stored(hybrid.file("legacy", "qdq"))[node.input[1]]
     model.graph.initializer.append(numpy_helper.from_array(scale * 2, "doubled"))
     node.input[1] = "doubled"

@@ -67,7 +67,9 @@ def test_a_quantized_file_pairs_under_the_module_paths(hybrid, exporter, how, re
 
 @pytest.mark.parametrize("how", ["qdq", "qoperator"])
 @pytest.mark.parametrize("exporter", EXPORTERS)
-def test_a_relu_that_the_quantizer_absorbed_is_what_the_conv_is_compared_with(hybrid, exporter, how):
+def test_a_relu_that_the_quantizer_absorbed_is_what_the_conv_is_compared_with(
+    hybrid, exporter, how
+):
     path = hybrid.file(exporter, how)
     assert "Relu" not in {node.op_type for node in onnx.load(path).graph.node}
 
@@ -132,7 +134,9 @@ def test_our_float_export_keeps_its_names_when_another_tool_quantizes_it(forms, 
 @pytest.mark.parametrize("how", ["qdq", "qoperator", "dynamic"])
 def test_files_with_no_trace_of_their_source_pair_by_node_name(hybrid, how):
     source = onnx_tools.without_traces(hybrid.file("legacy"))
-    heavy = {n.name for n in onnx.load(source).graph.node if n.op_type in ("Conv", "MatMul", "Gemm")}
+    heavy = {
+        n.name for n in onnx.load(source).graph.node if n.op_type in ("Conv", "MatMul", "Gemm")
+    }
 
     models = [source, onnx_tools.quantize(source, hybrid.inputs, how)]
     result = pipeline.featuremap_similarity(models, hybrid.inputs)
