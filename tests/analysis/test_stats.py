@@ -8,6 +8,8 @@ from torch import nn
 
 import pipeline
 from pipeline import InputError, compare_weights, featuremap_stats
+from pipeline.stages.analyses import FeaturemapStats
+from pipeline.stages.base import Context
 from tests import networks
 from tests.helpers import all_inputs, assert_unchanged, row, rows, snapshot
 
@@ -189,6 +191,17 @@ def test_a_dump_holds_the_chosen_tensors_and_nothing_stale(forms, held_out, tmp_
     assert [set(batch) for batch in batches] == [{"0", "0/input0"}] * 2
     assert torch.equal(weights["0.weight"], forms.module[0].weight)
     torch.testing.assert_close(torch.cat([b["0"] for b in batches]), forms.module[0](images))
+
+
+def test_a_stage_dumps_into_its_own_folder(forms, held_out, tmp_path):
+    options = {"models": ["int8"], "data": "unseen", "dump": ["7"], "keep_integers": True}
+    stage = FeaturemapStats(kind="featuremap_stats", **options)
+    values = {"int8": forms.int8, "unseen": held_out}
+
+    stage.run(Context("stats", options, tmp_path / "stats", 0, "cpu", values, {}))
+
+    saved = load_file(tmp_path / "stats/tensors/int8/batch-00000.safetensors")
+    assert (saved["7"].dtype, saved["7/input0"].dtype) == (torch.float32, torch.uint8)
 
 
 def test_tensorboard_reads_the_histograms(tmp_path):
