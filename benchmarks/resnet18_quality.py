@@ -61,15 +61,18 @@ def with_outlier_channel(network: nn.Module, path: str, data: Data) -> nn.Module
 
 def show_thresholds(name: str, network: nn.Module, calibration: Data, held_out: Data) -> None:
     model = pipeline.load_model(network)
-    result = pipeline.featuremap_similarity(
-        [model, calibrate(model, calibration, Recipe())], held_out
-    )
+    simulated = calibrate(model, calibration, Recipe())
+    result = pipeline.featuremap_similarity([model, simulated], held_out)
     lowest = [
         min(row[column] for row in result.tables["layers"] if row[column] is not None)
         for column in ("local_sqnr_db", "local_channel_sqnr_db", "sqnr_db")
     ]
     flagged = [finding.layer for finding in result.findings]
-    print(f"  {name}: {', '.join(f'{value:.1f} dB' for value in lowest)}; {flagged}", flush=True)
+    print(f"  {name}: {', '.join(f'{value:.1f} dB' for value in lowest)}; {flagged}")
+    checked = pipeline.check_quantizers([simulated], held_out)
+    peak = max(row["peak_ratio"] or 0 for row in checked.tables["quantizers"])
+    faults = [(finding.code, finding.layer) for finding in checked.findings]
+    print(f"    highest peak ratio {peak:.1f}; {faults}", flush=True)
 
 
 def main() -> None:

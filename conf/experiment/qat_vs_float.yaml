@@ -22,5 +22,6 @@ stages:
   drift:      {kind: featuremap_similarity, models: [float, calib, qat, int8, onnx], data: eval_data}
   steps:      {kind: featuremap_similarity, models: [float, fused, calib, qat, int8, onnx], data: eval_data, against: previous}
   weights:    {kind: compare_weights, models: [float, calib, qat, int8, onnx], data: eval_data}
+  quantizers: {kind: check_quantizers, models: [calib], data: eval_data}
   placement:  {kind: deploy_device, models: [onnx], data: eval_data}
   timing:     {kind: latency, models: [float, int8, float_onnx, onnx], data: eval_data}

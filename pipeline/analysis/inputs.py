@@ -14,7 +14,7 @@ from pydantic import create_model
 from pipeline import configs
 from pipeline.errors import InputError
 from pipeline.models.base import Model
-from pipeline.models.graph_aliases import with_one_path_per_module
+from pipeline.models.graph.aliases import with_one_path_per_module
 from pipeline.models.loading import load_model
 from pipeline.results import Result
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from pipeline.models import onnx_graph as nodes
-from pipeline.models.onnx_model import OnnxModel
+from pipeline.models.onnx import nodes
+from pipeline.models.onnx.model import OnnxModel
 from pipeline.results import Finding
 
 _INTEGER_KERNELS = (

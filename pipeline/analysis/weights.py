@@ -11,7 +11,7 @@ from pipeline.analysis.lineup import line_up
 from pipeline.analysis.metric_options import user_metrics
 from pipeline.analysis.metrics import ErrorSums, ExtraMetrics, ExtraSums
 from pipeline.analysis.tensor_files import Board
-from pipeline.models.base import Weight
+from pipeline.models.base import Model, Weight
 from pipeline.models.flow import WEIGHTED, Flow, Kind
 from pipeline.models.naming import ROLES
 from pipeline.models.patterns import bias_name, fold_batch_norm, foldable_pairs
@@ -38,20 +38,19 @@ def compare_weights(
 ) -> Result:
     """Compare each model's weights with the first model's, or with the one before it.
 
-    One batch of `data` shows which BatchNorm follows which layer. `tensorboard` writes
+    `data` shows which BatchNorm follows which layer. `tensorboard` writes
     histograms of both sides and of their difference into `folder`.
     """
     named, stream = line_up(models, data, at_least=2)
-    batch = stream.first()
     board = Board(folder) if tensorboard else None
     of_user = {name: plugins.as_callable(item) for name, item in user_metrics(metrics).items()}
     extras = ExtraMetrics("kl" in metrics, of_user)
-    flows = {name: model.flow(batch) for name, model in named.items()}
+    flows = {name: m.name_map.rename_flow(m.flow_over(stream))[0] for name, m in named.items()}
     rows: list[Row] = []
     unmatched, findings = [], []
     for name, reference in references(list(named), against).items():
-        ours, covers = _folded(named[reference].weights(), flows[reference], flows[name])
-        theirs, other_covers = _folded(named[name].weights(), flows[name], flows[reference])
+        ours, covers = _folded(_weights(named[reference]), flows[reference], flows[name])
+        theirs, other_covers = _folded(_weights(named[name]), flows[name], flows[reference])
         lopsided = {
             *_folded_only_there(flows[name], flows[reference]),
             *_folded_only_there(flows[reference], flows[name]),
@@ -85,6 +84,10 @@ def compare_weights(
         tables={"weights": rows, "unmatched": Table(UnmatchedRow, unmatched)},
         findings=findings,
     )
+
+
+def _weights(model: Model) -> dict[str, Weight]:
+    return {model.name_map(name): weight for name, weight in model.weights().items()}
 
 
 def _folded(

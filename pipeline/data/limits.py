@@ -23,7 +23,7 @@ def check_unpacked_size(path: Path, unpacked: int) -> None:
     if unpacked > max(limit, packed):
         raise InputError(
             f"{path} unpacks to {unpacked / _GIB:,.1f} GiB, and the limit for a file of its size "
-            f"is {limit / _GIB:,.1f} GiB. Save it without compression, or save fewer samples."
+            f"is {limit / _GIB:,.1f} GiB. Save it without compression."
         )
 
 

@@ -113,6 +113,15 @@ class Model(ABC):
         """Stored tensors under the float model's names."""
 
     @abstractmethod
+    def quantizers(self, batch: Batch) -> list[Quantizer]:
+        """Every quantizer of activations or weights, in running order."""
+
+    @abstractmethod
+    def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
+        """What each static activation quantizer gets for a batch, by its name: a tensor for each
+        call, on the CPU. One that `rounds_in_kernel` shows its dequantized result instead."""
+
+    @abstractmethod
     def size_bytes(self) -> int:
         """The bytes of all stored tensors, at their stored precision."""
 
@@ -154,15 +163,6 @@ class Model(ABC):
         renamed = copy.copy(self)
         renamed.name_map = names
         return renamed
-
-    def quantizers(self, batch: Batch) -> list[Quantizer]:
-        """Every quantizer of activations or weights, in running order."""
-        return []
-
-    def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
-        """What each static activation quantizer gets for a batch, by its name: a tensor for each
-        call, on the CPU. One that `rounds_in_kernel` shows its dequantized result instead."""
-        return {}
 
     def require_device(self, device: str) -> None:
         """Raise DeviceAbsentError when this model's runtime has no such device."""

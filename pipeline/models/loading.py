@@ -21,11 +21,11 @@ from pipeline.models.archives import check_model_archive
 from pipeline.models.base import FLOAT_TWIN_FILE, Model, Provenance
 from pipeline.models.checkpoints import with_weights
 from pipeline.models.eager import EagerModel
-from pipeline.models.graph import PROVENANCE_ENTRY, GraphModel
-from pipeline.models.graph_program import adopt_module, is_exported_graph, module_from_program
+from pipeline.models.graph.model import PROVENANCE_ENTRY, GraphModel
+from pipeline.models.graph.program import adopt_module, is_exported_graph, module_from_program
 from pipeline.models.name_map import NameMap
-from pipeline.models.onnx_files import OnnxFile
-from pipeline.models.onnx_model import OnnxModel
+from pipeline.models.onnx.files import OnnxFile
+from pipeline.models.onnx.model import OnnxModel
 
 
 def load_model(

@@ -14,12 +14,12 @@ from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
 from pipeline.data.batch import Data, raw_bytes
 from pipeline.errors import InputError
-from pipeline.models import graph_nodes as nodes
 from pipeline.models.base import Model
 from pipeline.models.flow import Kind
-from pipeline.models.graph import GraphModel
-from pipeline.models.graph_program import call_structure
-from pipeline.models.graph_quantizers import with_observers_lowered, with_weights_folded
+from pipeline.models.graph import nodes
+from pipeline.models.graph.model import GraphModel
+from pipeline.models.graph.program import call_structure
+from pipeline.models.graph.quantizers import with_observers_lowered, with_weights_folded
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.observers import PercentileObserver
 from pipeline.quantize.plan import make_plan

@@ -11,9 +11,9 @@ from pipeline.errors import InputError, describe
 from pipeline.models.base import Model
 from pipeline.models.binding import call_arguments
 from pipeline.models.eager import EagerModel
-from pipeline.models.graph import GraphModel
-from pipeline.models.graph_nodes import mutates
-from pipeline.models.graph_program import export, module_from_program, program_from_module
+from pipeline.models.graph.model import GraphModel
+from pipeline.models.graph.nodes import mutates
+from pipeline.models.graph.program import export, module_from_program, program_from_module
 from pipeline.models.nested import to_builtin
 from pipeline.models.state import frozen
 

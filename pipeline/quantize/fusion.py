@@ -11,11 +11,11 @@ from torch.fx import GraphModule, Node
 
 from pipeline.data.batch import Data
 from pipeline.errors import InputError
-from pipeline.models import graph_nodes as nodes
 from pipeline.models.base import Model
 from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Key, Kind, Step
-from pipeline.models.graph import GraphModel
-from pipeline.models.graph_flow import read_flow
+from pipeline.models.graph import nodes
+from pipeline.models.graph.flow import read_flow
+from pipeline.models.graph.model import GraphModel
 from pipeline.models.naming import ROLES
 from pipeline.models.patterns import bias_name, fold_batch_norm, foldable_pairs
 from pipeline.models.stamps import Stamp, set_stamp, stamp_of

@@ -13,12 +13,14 @@ from onnx_ir.passes import common as passes
 from pipeline import progress
 from pipeline.data.batch import Data
 from pipeline.errors import InputError, describe
-from pipeline.models import graph_nodes, onnx_graph, onnx_ops
 from pipeline.models.base import Model
-from pipeline.models.graph import GraphModel
-from pipeline.models.graph_flow import output_paths
-from pipeline.models.graph_naming import marked_outputs, settle_outputs
-from pipeline.models.onnx_model import (
+from pipeline.models.graph import nodes as graph_nodes
+from pipeline.models.graph.flow import output_paths
+from pipeline.models.graph.model import GraphModel
+from pipeline.models.graph.naming import marked_outputs, settle_outputs
+from pipeline.models.onnx import nodes as onnx_graph
+from pipeline.models.onnx import ops as onnx_ops
+from pipeline.models.onnx.model import (
     OUTPUT_PATHS_KEY,
     PARAMETERS_KEY,
     PROVENANCE_KEY,

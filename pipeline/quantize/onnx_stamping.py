@@ -11,8 +11,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer
 
-from pipeline.models import onnx_graph as nodes
-from pipeline.models.onnx_ops import is_quantizer
+from pipeline.models.onnx import nodes
+from pipeline.models.onnx.ops import is_quantizer
 from pipeline.models.stamps import STAMP_KEY, Stamp
 
 _FX_NODE_NAME = re.compile(r"%(\w+) :")

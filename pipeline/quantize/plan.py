@@ -9,8 +9,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pipeline.errors import InputError, did_you_mean
-from pipeline.models import graph_nodes as nodes
 from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Kind
+from pipeline.models.graph import nodes
 from pipeline.models.stamps import stamp_of
 from pipeline.quantize.recipe import Activations, LayerRecipe, Recipe
 

@@ -13,11 +13,11 @@ from torch.fx import GraphModule
 from pipeline import plugins
 from pipeline.data.batch import Batch, Data
 from pipeline.errors import InputError
-from pipeline.models import graph_nodes as nodes
 from pipeline.models.base import Model
-from pipeline.models.graph import GraphModel
-from pipeline.models.graph_program import call_structure
-from pipeline.models.graph_quantizers import with_observers_lowered
+from pipeline.models.graph import nodes
+from pipeline.models.graph.model import GraphModel
+from pipeline.models.graph.program import call_structure
+from pipeline.models.graph.quantizers import with_observers_lowered
 from pipeline.quantize.calibration import calibrate, fingerprint
 from pipeline.quantize.losses import choose_loss
 from pipeline.quantize.recipe import Recipe

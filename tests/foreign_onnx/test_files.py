@@ -8,7 +8,7 @@ from onnx import numpy_helper
 from torch import nn
 
 import pipeline
-from pipeline.models import onnx_files
+from pipeline.models.onnx import files as onnx_files
 from tests import networks, onnx_tools
 from tests.helpers import alarms, findings, row, rows, run_onnx, sqnr_db
 

@@ -9,8 +9,9 @@ from torch import nn
 
 import pipeline
 from pipeline.data.batch import Batch
-from pipeline.models import devices, onnx_sessions
+from pipeline.models import devices
 from pipeline.models.eager import EagerModel
+from pipeline.models.onnx import sessions as onnx_sessions
 from pipeline.profiling.measure import Setup, measure
 from pipeline.profiling.timing import Schedule
 from tests import networks

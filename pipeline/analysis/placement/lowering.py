@@ -10,12 +10,11 @@ from onnxscript import optimizer
 
 from pipeline.analysis.placement.ops import Op, Operand
 from pipeline.data.batch import Batch
-from pipeline.models import onnx_graph as nodes
-from pipeline.models import onnx_ops as ops
 from pipeline.models.binding import assign
 from pipeline.models.flow import Member
-from pipeline.models.onnx_model import OnnxModel
-from pipeline.models.onnx_units import Unit, read_units
+from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.onnx.units import Unit, read_units
 
 _LARGEST_SETTING = 64  # elements; larger constants are weights, whose values no rule needs
 

@@ -6,7 +6,7 @@ import copy
 
 from torch.fx import GraphModule
 
-from pipeline.models.graph_nodes import is_quantize, is_quantizer_node, source_of, tidy
+from pipeline.models.graph.nodes import is_quantize, is_quantizer_node, source_of, tidy
 
 
 def with_observers_lowered(module: GraphModule) -> GraphModule:

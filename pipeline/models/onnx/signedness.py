@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from pipeline.models.onnx_ops import DEQUANTIZE, QUANTIZE
+from pipeline.models.onnx.ops import DEQUANTIZE, QUANTIZE
 
 _OFFSET = 128
 

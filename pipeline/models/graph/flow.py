@@ -6,8 +6,8 @@ from collections import defaultdict
 
 from torch.fx import GraphModule, Node
 
-from pipeline.models import graph_nodes as nodes
 from pipeline.models.flow import Flow, FlowBuilder, Output, Tap
+from pipeline.models.graph import nodes
 from pipeline.models.nested import paths_of
 from pipeline.models.stamps import stamp_of
 from pipeline.models.state import per_tensor

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from pipeline.models import graph_nodes as nodes
 from pipeline.models.base import can_force
 from pipeline.models.flow import Tap
+from pipeline.models.graph import nodes
 from pipeline.models.state import to_cpu
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from pipeline.models import graph_nodes as nodes
 from pipeline.models.flow import Flow, Key, Kind, Tap, input_member
-from pipeline.models.graph_weights import uses, weight_names
+from pipeline.models.graph import nodes
+from pipeline.models.graph.weights import uses, weight_names
 from pipeline.models.grids import Grid
 from pipeline.models.quantizers import Quantizer
 from pipeline.models.stamps import stamp_of

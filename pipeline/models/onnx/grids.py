@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.models import onnx_ops as ops
+from pipeline.models.onnx import ops
 
 # They rearrange or pick integers, so the meaning of their first input is that of their output.
 _MOVERS = """
@@ -70,6 +70,10 @@ def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
     tensor = stored_tensor(value)
+    if isinstance(tensor, ir.ExternalTensor) and tensor.dtype.bitwidth >= 8:
+        # Copy-on-write, so that torch can take it as it lies on disk.
+        shape = tensor.shape.numpy()
+        return np.memmap(tensor.path, tensor.dtype.numpy(), "c", tensor.offset or 0, shape)
     return None if tensor is None else tensor.numpy()
 
 

@@ -10,10 +10,10 @@ import onnx
 import torch
 from torch import Tensor
 
-from pipeline.models import onnx_sessions as sessions
-from pipeline.models import onnx_signedness as signs
-from pipeline.models.onnx_files import OnnxFile
-from pipeline.models.onnx_flow import TapPoint
+from pipeline.models.onnx import sessions
+from pipeline.models.onnx import signedness as signs
+from pipeline.models.onnx.files import OnnxFile
+from pipeline.models.onnx.flow import TapPoint
 
 _SESSIONS_KEPT = 4
 

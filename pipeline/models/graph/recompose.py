@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from pipeline.models import graph_nodes as nodes
+from pipeline.models.graph import nodes
 
 _CONV_OPTIONS = ("stride", "padding", "dilation", "groups")
 _TRANSPOSED_OPTIONS: tuple[str, ...] = ("stride", "padding", "output_padding", "groups", "dilation")

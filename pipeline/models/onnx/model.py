@@ -20,22 +20,20 @@ from torch import Tensor
 
 from pipeline.data.batch import Batch, InputSpec
 from pipeline.errors import InputError
-from pipeline.models import onnx_graph as nodes
-from pipeline.models import onnx_ops as ops
-from pipeline.models import onnx_sessions as sessions
 from pipeline.models.base import FLOAT_TWIN_FILE, Model, Provenance, Trace, Weight
 from pipeline.models.binding import conform
 from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
 from pipeline.models.flow import Flow, Tap
-from pipeline.models.foreign_onnx.guide import Guide
-from pipeline.models.foreign_onnx.stamping import relative_of, stamp_file
-from pipeline.models.graph import GraphModel
+from pipeline.models.graph.model import GraphModel
 from pipeline.models.name_map import NameMap
-from pipeline.models.onnx_files import OnnxFile
-from pipeline.models.onnx_flow import TapPoint, read_flow
-from pipeline.models.onnx_quantizers import Probe, activation_quantizers, weight_quantizers
-from pipeline.models.onnx_runner import OnnxRunner
-from pipeline.models.onnx_weights import OnnxWeight, onnx_weights
+from pipeline.models.onnx import nodes, ops, sessions
+from pipeline.models.onnx.files import OnnxFile
+from pipeline.models.onnx.flow import TapPoint, read_flow
+from pipeline.models.onnx.foreign.guide import Guide
+from pipeline.models.onnx.foreign.stamping import relative_of, stamp_file
+from pipeline.models.onnx.quantizers import Probe, activation_quantizers, weight_quantizers
+from pipeline.models.onnx.runner import OnnxRunner
+from pipeline.models.onnx.weights import OnnxWeight, onnx_weights
 from pipeline.models.quantizers import Quantizer
 
 PROVENANCE_KEY = "quantscope.provenance"
@@ -111,6 +109,7 @@ class OnnxModel(Model):
         named = copy.copy(self)
         named._guided = self._stamped(self._guide_among(others, batch))
         named.name_map = NameMap()  # the stamps have taken it in
+        named._runner = OnnxRunner(self.file, self.device)  # so its sessions end with the analysis
         return named
 
     def run(self, batch: Batch) -> dict[str, Tensor]:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 
 from pipeline.models import naming
 from pipeline.models.flow import WEIGHTED, Kind, Member
-from pipeline.models.foreign_onnx.families import family, kind_of
-from pipeline.models.foreign_onnx.guide import Guide, parents
-from pipeline.models.foreign_onnx.places import Place
-from pipeline.models.onnx_units import Unit
+from pipeline.models.onnx.foreign.families import family, kind_of
+from pipeline.models.onnx.foreign.guide import Guide, parents
+from pipeline.models.onnx.foreign.places import Place
+from pipeline.models.onnx.units import Unit
 from pipeline.models.stamps import Stamp
 
 _SPECIAL_ENDS = ("multiheadattention", "lstm", "gru", "rnn")

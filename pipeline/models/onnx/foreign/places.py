@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 import onnx
 import onnx_ir as ir
 
-from pipeline.models import onnx_ops as ops
 from pipeline.models.flow import Kind
-from pipeline.models.foreign_onnx.families import family, function_of, kind_of
-from pipeline.models.foreign_onnx.guide import Guide
 from pipeline.models.name_map import NameMap
 from pipeline.models.naming import function_name
-from pipeline.models.onnx_units import Unit, former_name, is_stored, stored_source
+from pipeline.models.onnx import ops
+from pipeline.models.onnx.foreign.families import family, function_of, kind_of
+from pipeline.models.onnx.foreign.guide import Guide
+from pipeline.models.onnx.units import Unit, former_name, is_stored, stored_source
 from pipeline.models.stamps import STAMP_KEY, Stamp, parse_stamp
 
 _SCOPES, _CLASSES = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"

@@ -15,7 +15,6 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from pipeline.data.batch import Batch
-from pipeline.models import graph_nodes as nodes
 from pipeline.models.base import (
     FLOAT_TWIN_FILE,
     Model,
@@ -27,17 +26,18 @@ from pipeline.models.base import (
 from pipeline.models.binding import InputSpec, conform
 from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
 from pipeline.models.flow import Flow, Tap
-from pipeline.models.graph_flow import read_flow
-from pipeline.models.graph_program import (
+from pipeline.models.graph import nodes
+from pipeline.models.graph.flow import read_flow
+from pipeline.models.graph.program import (
     call_structure,
     is_dynamic,
     program_from_module,
 )
-from pipeline.models.graph_quantizers import with_observers_lowered, without_quantizers
-from pipeline.models.graph_rounding import read_quantizers
-from pipeline.models.graph_source import drop_stack_traces
-from pipeline.models.graph_taps import InputReader, Tapper
-from pipeline.models.graph_weights import graph_weights
+from pipeline.models.graph.quantizers import with_observers_lowered, without_quantizers
+from pipeline.models.graph.rounding import read_quantizers
+from pipeline.models.graph.source import drop_stack_traces
+from pipeline.models.graph.taps import InputReader, Tapper
+from pipeline.models.graph.weights import graph_weights
 from pipeline.models.nested import flatten
 from pipeline.models.quantizers import Quantizer
 from pipeline.models.state import frozen, to_cpu, torch_threads

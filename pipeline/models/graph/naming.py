@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from torch.fx import Graph, Node
 
 from pipeline.models.flow import WEIGHTED, Key, Kind, Member, Parameters
-from pipeline.models.graph_nodes import (
+from pipeline.models.graph.nodes import (
     FOLDED_PREFIX,
     arguments,
     called_function,
@@ -22,7 +22,7 @@ from pipeline.models.graph_nodes import (
     readers,
     source_of,
 )
-from pipeline.models.graph_source import source_line
+from pipeline.models.graph.source import source_line
 from pipeline.models.naming import (
     ROLES,
     Frame,
@@ -194,6 +194,8 @@ def _last_real_op(node: Node) -> Kind:
 def _parameters(
     node: Node, member: Member, frame: Frame, stored: Mapping[Node, str]
 ) -> Parameters | None:
+    if op_name(node) == "addmm" and member.type == "Conv1D":  # GPT-2's linear
+        return Parameters(f"{member.layer}.weight", f"{member.layer}.bias")
     if op_kind(node) not in WEIGHTED | {Kind.BATCH_NORM}:
         return None
     given = arguments(node)

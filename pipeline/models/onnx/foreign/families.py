@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from pipeline.models import onnx_ops as ops
 from pipeline.models.flow import Kind
-from pipeline.models.onnx_grids import constant
-from pipeline.models.onnx_units import Unit, is_stored
+from pipeline.models.onnx import ops
+from pipeline.models.onnx.grids import constant
+from pipeline.models.onnx.units import Unit, is_stored
 
 _MOVES = """
     Cast CastLike Dropout Expand Flatten Identity Pad Reshape Slice Split Squeeze Transpose

@@ -10,12 +10,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from pipeline.models import onnx_graph as nodes
-from pipeline.models import onnx_ops as ops
 from pipeline.models.base import Weight
 from pipeline.models.naming import ROLES
-from pipeline.models.onnx_grids import Grid, constant, grid_of, grid_of_integers, operand_grid
-from pipeline.models.onnx_units import Unit, former_name, read_units, stored_source
+from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.grids import Grid, constant, grid_of, grid_of_integers, operand_grid
+from pipeline.models.onnx.units import Unit, former_name, read_units, stored_source
 
 _SEEN_THROUGH = (ops.QUANTIZE, ops.DEQUANTIZE, "Transpose", "Reshape", "Cast")
 
@@ -137,7 +136,7 @@ def _is_transposed(unit: Unit, by_layer: bool) -> bool:
 def _kernel(unit: Unit) -> OnnxWeight | None:
     if unit.main.op_type == "MatMulNBits":
         return _unpacked(unit.main)
-    has_outputs_first = unit.op == "Conv" or unit.main.attributes.get_int("transB", 0)
+    has_outputs_first = unit.op == "Conv" or bool(unit.main.attributes.get_int("transB"))
     weight = _operand_weight(unit.weight, 0 if has_outputs_first else 1)
     return weight if weight and weight.values.ndim > 1 else None
 
@@ -225,5 +224,7 @@ def _dequantized(array: np.ndarray, grid: Grid | None) -> OnnxWeight | None:
 def _tensor(array: np.ndarray) -> Tensor:
     """Types that numpy lacks, such as int4 and bfloat16, are widened."""
     is_native = np.issubdtype(array.dtype, np.number) or array.dtype == np.bool_
+    if is_native and array.flags.writeable:
+        return torch.from_numpy(np.asarray(array))
     wide = np.int16 if "int" in array.dtype.name else np.float32
     return torch.from_numpy(np.array(array, dtype=array.dtype if is_native else wide))

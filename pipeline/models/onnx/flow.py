@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from pipeline.models import onnx_graph as nodes
-from pipeline.models import onnx_ops as ops
 from pipeline.models.flow import Flow, FlowBuilder, Output, Tap
-from pipeline.models.onnx_grids import Grid, grid_of, grid_of_integers
+from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.grids import Grid, grid_of, grid_of_integers
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,17 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from pipeline.models import onnx_graph as nodes
 from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Key, Kind, Parameters, Tap
-from pipeline.models.foreign_onnx import outputs
-from pipeline.models.foreign_onnx.alignment import align, joins_its_activation
-from pipeline.models.foreign_onnx.guide import Call, Guide, Relative
-from pipeline.models.foreign_onnx.layers import Layer, group_layers, node_member
-from pipeline.models.foreign_onnx.places import places_of, stamps_of
 from pipeline.models.name_map import NameMap
 from pipeline.models.naming import ROLES
-from pipeline.models.onnx_files import OnnxFile
-from pipeline.models.onnx_units import (
+from pipeline.models.onnx import nodes
+from pipeline.models.onnx.files import OnnxFile
+from pipeline.models.onnx.foreign import outputs
+from pipeline.models.onnx.foreign.alignment import align, joins_its_activation
+from pipeline.models.onnx.foreign.guide import Call, Guide, Relative
+from pipeline.models.onnx.foreign.layers import Layer, group_layers, node_member
+from pipeline.models.onnx.foreign.places import places_of, stamps_of
+from pipeline.models.onnx.units import (
     Unit,
     before_quantizers,
     former_name,

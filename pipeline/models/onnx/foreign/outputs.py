@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from pipeline.models import onnx_graph as nodes
-from pipeline.models import onnx_ops as ops
 from pipeline.models.flow import Key, Kind
-from pipeline.models.foreign_onnx.families import family, kind_of
-from pipeline.models.foreign_onnx.guide import Call, Guide
-from pipeline.models.foreign_onnx.layers import Layer
 from pipeline.models.name_map import NameMap
-from pipeline.models.onnx_units import Unit, after_quantizers, before_quantizers, former_name
+from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.foreign.families import family, kind_of
+from pipeline.models.onnx.foreign.guide import Call, Guide
+from pipeline.models.onnx.foreign.layers import Layer
+from pipeline.models.onnx.units import Unit, after_quantizers, before_quantizers, former_name
 
 # Where torch returns what an ONNX operator gives first, second and third.
 _RECURRENT_PATHS = {"LSTM": ("0", "1.0", "1.1"), "GRU": ("0", "1"), "RNN": ("0", "1")}

@@ -14,7 +14,7 @@ from torch import nn
 from pipeline.models.base import Model
 from pipeline.models.eager import EagerModel
 from pipeline.models.flow import Key, Member
-from pipeline.models.graph import GraphModel
+from pipeline.models.graph.model import GraphModel
 from pipeline.models.naming import ROLES
 from pipeline.models.stamps import set_stamp, stamp_of
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from pipeline.models import onnx_ops as ops
 from pipeline.models.flow import Kind, Member
+from pipeline.models.onnx import ops
 from pipeline.models.stamps import STAMP_KEY, Stamp, parse_stamp
 
 OUTPUTS_KEY = "quantscope.outputs"  # on a node: {position of its output: the layer's output path}

@@ -10,13 +10,12 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from pipeline.models import onnx_graph as nodes
-from pipeline.models import onnx_ops as ops
 from pipeline.models.flow import Kind, Tap
-from pipeline.models.onnx_flow import TapPoint
-from pipeline.models.onnx_grids import Grid, grid_of, operand_grid
-from pipeline.models.onnx_units import after_quantizers, before_quantizers
-from pipeline.models.onnx_weights import OnnxWeight
+from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.flow import TapPoint
+from pipeline.models.onnx.grids import Grid, grid_of, operand_grid
+from pipeline.models.onnx.units import after_quantizers, before_quantizers
+from pipeline.models.onnx.weights import OnnxWeight
 from pipeline.models.quantizers import Quantizer
 
 _RELU6_TOP = 6.0
@@ -63,8 +62,6 @@ def weight_quantizers(weights: Mapping[str, OnnxWeight]) -> Iterator[Quantizer]:
         grid, scale, zero_point = weight.grid, weight.scale, weight.zero_point
         if grid is None or scale is None or zero_point is None:
             continue
-        if grid.zero_point.dtype == np.int32:
-            continue  # a bias, whose scale follows from the others
         own = replace(_described(name, grid), part="weights", weight=name, calibrated=True)
         varying = [axis for axis, length in enumerate(scale.shape) if length > 1]
         axis = varying[0] if len(varying) == 1 else None

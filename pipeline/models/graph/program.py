@@ -13,8 +13,8 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import Graph, GraphModule, Node
 
 from pipeline.models.flow import Kind
-from pipeline.models.graph_naming import marked_outputs, settle_outputs, stamp_graph
-from pipeline.models.graph_nodes import (
+from pipeline.models.graph.naming import marked_outputs, settle_outputs, stamp_graph
+from pipeline.models.graph.nodes import (
     arguments,
     gives_tensors,
     is_quantizer_node,
@@ -23,8 +23,8 @@ from pipeline.models.graph_nodes import (
     op_name,
     tidy,
 )
-from pipeline.models.graph_qat import is_prepared, settle_prepared
-from pipeline.models.graph_recompose import recompose
+from pipeline.models.graph.qat import is_prepared, settle_prepared
+from pipeline.models.graph.recompose import recompose
 from pipeline.models.stamps import stamp_of
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pipeline.models import graph_nodes as nodes
 from pipeline.models.base import Weight
 from pipeline.models.flow import WEIGHTED
+from pipeline.models.graph import nodes
 from pipeline.models.stamps import stamp_of
 
 _HOLD_THEIR_WEIGHTS = (
@@ -31,7 +31,8 @@ def graph_weights(module: GraphModule) -> dict[str, Weight]:
         if isinstance(values, Tensor) and values.is_floating_point():
             scale = nodes.broadcast_scale(source, values)
             is_plain = source.op == "get_attr" and source.target not in parameters
-            is_buffer = is_plain and nodes.op_kind(reader) not in WEIGHTED
+            is_weighted = nodes.op_kind(reader) in WEIGHTED or nodes.op_name(reader) == "addmm"
+            is_buffer = is_plain and not is_weighted
             scale = None if scale is None else scale.cpu()
             found[name] = Weight(values.detach().cpu(), scale, is_buffer)
     return found
@@ -39,10 +40,14 @@ def graph_weights(module: GraphModule) -> dict[str, Weight]:
 
 def weight_names(module: GraphModule) -> dict[tuple[Node, Node], str]:
     """The float model's name for each of the `uses` of a stored tensor."""
-    names = {}
+    names: dict[tuple[Node, Node], str] = {}
     # Folding and conversion rename a conv's or linear's tensors; its stamp keeps the old names.
     for node in module.graph.nodes:
         stamp = stamp_of(node)
+        if stamp and stamp.members[0].type == "Conv1D" and nodes.op_name(node) == "addmm":
+            given, layer = nodes.arguments(node), stamp.members[0].layer
+            names[given["mat2"], node] = f"{layer}.weight"
+            names[given["self"], node] = f"{layer}.bias"
         for role in ("weight", "bias") if stamp else ():
             if name := _name_by_layer(node, role):
                 names[nodes.arguments(node)[role], node] = name

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from pipeline.models import graph_nodes as nodes
 from pipeline.models.flow import WEIGHTED, Kind
+from pipeline.models.graph import nodes
 from pipeline.models.naming import ROLES
 from pipeline.models.patterns import fold_batch_norm
 

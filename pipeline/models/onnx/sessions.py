@@ -15,8 +15,8 @@ import torch
 
 from pipeline.errors import DeviceAbsentError, InputError, describe
 from pipeline.models.device_names import device_index, device_type
-from pipeline.models.onnx_files import OnnxFile
-from pipeline.models.onnx_signedness import make_unsigned
+from pipeline.models.onnx.files import OnnxFile
+from pipeline.models.onnx.signedness import make_unsigned
 
 FORCED_SUFFIX, TAPPED_SUFFIX = "::forced", "::tapped"
 PROVIDERS = {
@@ -39,18 +39,23 @@ def require_provider(device: str) -> str:
 def start_session(
     file: OnnxFile, device: str, threads: int | None = None, optimized: Path | None = None
 ) -> Any:
-    """A session with default optimisations, so that it runs the kernels users get."""
+    """A session with default optimisations, so that it runs the kernels users get.
+
+    `threads` is given for one that is to be timed.
+    """
     provider = require_provider(device)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or torch.get_num_threads()
     # Idle threads would spin on after each run and slow whatever runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.log_severity_level = _ERRORS_ONLY  # it warns of every unused tensor in a file
     if file.path is not None:
         options.add_session_config_entry(_SIDE_FILE_FOLDER, str(file.path.parent))
+    if file.path is not None and threads is None:  # not timed: spare each session its own copy
+        options.add_session_config_entry("session.disable_prepacking", "1")
     if optimized is not None:
         options.add_session_config_entry(_OPTIMIZED_SIDE_FILE, "weights")
         options.optimized_model_filepath = str(optimized)
-        options.log_severity_level = _ERRORS_ONLY  # it warns that the file suits this CPU alone
     settings = {"device_id": device_index(device)} if device_type(device) == "cuda" else {}
     try:
         session = onnxruntime.InferenceSession(

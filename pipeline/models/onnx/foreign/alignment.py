@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 
-from pipeline.models import onnx_ops as ops
 from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Kind
-from pipeline.models.foreign_onnx.families import family, kind_of
-from pipeline.models.foreign_onnx.guide import Call, Guide
-from pipeline.models.foreign_onnx.layers import Layer
-from pipeline.models.onnx_units import after_quantizers, former_name, stored_source
+from pipeline.models.onnx import ops
+from pipeline.models.onnx.foreign.families import family, kind_of
+from pipeline.models.onnx.foreign.guide import Call, Guide
+from pipeline.models.onnx.foreign.layers import Layer
+from pipeline.models.onnx.units import after_quantizers, former_name, stored_source
 
 _Vertex = TypeVar("_Vertex", Layer, Call)
 _Anchors = frozenset[Layer | None]  # None stands for the model's inputs

@@ -1,0 +1,1 @@
+"""The graph form: what `torch.export` gives, float or quantized, seen through an interpreter."""

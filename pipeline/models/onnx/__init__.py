@@ -1,0 +1,1 @@
+"""The ONNX form: a file that onnxruntime runs, seen through extra outputs."""
