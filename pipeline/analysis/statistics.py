@@ -57,9 +57,8 @@ def featuremap_stats(
     if tensorboard and not bins:
         raise InputError("`tensorboard` writes histograms, so `bins` must not be 0")
     wanted = Wanted(keep_integers, per_channel, bins, _by_column(statistics))
-    first = stream.first()
     surveys = [
-        Survey(name, model.on(device or model.device), first, skip_identities, channel_axis)
+        Survey(name, model.on(device or model.device), stream, skip_identities, channel_axis)
         for name, model in named.items()
     ]
     type_names = [name if isinstance(name, str) else name.__name__ for name in types]

@@ -17,7 +17,7 @@ from pipeline.analysis.quantizer_fits import (
 from pipeline.analysis.ranges import Fit, StaticGrid
 from pipeline.analysis.subjects import Subject, list_subjects
 from pipeline.analysis.tensor_files import Dump
-from pipeline.data.batch import Batch, Data
+from pipeline.data.batch import Data
 from pipeline.models.base import Model
 from pipeline.models.flow import Tap
 from pipeline.models.quantizers import Quantizer
@@ -30,12 +30,13 @@ class Survey:
     """Narrow `subjects` down and fill `dumped` before `measure`."""
 
     def __init__(
-        self, name: str, model: Model, first: Batch, skip_identities: bool, channel_axis: int | None
+        self, name: str, model: Model, data: Data, skip_identities: bool, channel_axis: int | None
     ) -> None:
         self.name, self.model, self._channel_axis = name, model, channel_axis
         # Observers only watch, so a model that has nothing else holds no integers.
-        self._quantizers = model.quantizers(first) if model.provenance.precision != "float" else []
-        self._flow, self._weights = model.flow(first), model.weights()
+        is_float = model.provenance.precision == "float"
+        self._quantizers = [] if is_float else model.quantizers(data.first())
+        self._flow, self._weights = model.flow_over(data), model.weights()
         self.subjects = [
             *list_subjects(self._flow, self._weights, self._quantizers, skip_identities)
         ]
