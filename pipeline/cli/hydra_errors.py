@@ -21,6 +21,8 @@ GROUPS = ("experiment", "model", "data", "recipe", "device", "target")
 def unknown_key(key: str, config: DictConfig) -> str:
     if key == "models":
         return "models: this experiment takes no list of models. Use +experiment=compare."
+    if key in ("model.path", "data.path"):
+        return f"{key}: the chosen entry reads no file. Add {key.partition('.')[0]}=custom."
     node: Any = config
     parts = key.split(".")
     while len(parts) > 1 and isinstance(node.get(parts[0]), DictConfig):

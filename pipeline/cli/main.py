@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pipeline import configs
 from pipeline.cli.compose import Sources, compose_experiments, composed_yaml
+from pipeline.cli.quoting import with_quotes
 from pipeline.cli.sweep import call_hydra, run_sweep
 from pipeline.configs.groups import find_file, without_suffix
 from pipeline.dag.runner import run_experiment
@@ -68,7 +69,7 @@ def _sources(options: argparse.Namespace) -> Sources:
 
 
 def _run(options: argparse.Namespace) -> int:
-    sources, overrides = _sources(options), options.overrides
+    sources, overrides = _sources(options), [*map(with_quotes, options.overrides)]
     if options.cfg and not options.help:
         composed = composed_yaml(sources, overrides, options.resolve)
         if options.cfg == "job":

@@ -12,6 +12,7 @@ from pipeline import configs
 from pipeline.analysis.placement.target import Target
 from pipeline.configs.limits import require_few_stages
 from pipeline.dag.edges import Draft, edge_problems, running_order
+from pipeline.dag.implied_models import with_implied_models
 from pipeline.dag.settings import Settings, folder_name
 from pipeline.errors import InputError, did_you_mean
 from pipeline.quantize.recipe import Recipe
@@ -47,12 +48,17 @@ def check(config: Mapping[str, Any], folders: Sequence[Path] = ()) -> Experiment
     written = {str(stage_id): options for stage_id, options in config["stages"].items()}
     drafts: dict[str, Draft] = {}
     stages: dict[str, Stage] = {}
-    for stage_id, options in written.items():
-        with _collecting(problems, "stages: the id "):
+    faults: dict[str, list[str]] = {stage_id: [] for stage_id in written}
+    for stage_id, own in faults.items():
+        with _collecting(own, "stages: the id "):
             folder_name(stage_id)
-        with _collecting(problems):
-            drafts[stage_id] = _with_groups(stage_id, _draft(stage_id, written), groups, problems)
-            stages[stage_id] = _parse(stage_id, drafts[stage_id], options)
+        with _collecting(own):
+            drafts[stage_id] = _with_groups(stage_id, _draft(stage_id, written), groups, own)
+    drafts = with_implied_models(drafts)
+    for stage_id, draft in drafts.items():
+        with _collecting(faults[stage_id]):
+            stages[stage_id] = _parse(stage_id, draft, written[stage_id])
+    problems += [problem for own in faults.values() for problem in own]
     problems += edge_problems(drafts, written)
     if problems:
         raise ConfigError(problems)

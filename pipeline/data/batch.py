@@ -64,6 +64,7 @@ class Source(ABC):
     natural_batch_size = DEFAULT_BATCH_SIZE
     notes: Sequence[str] = ()  # what was assumed or left out in reading it
     is_random = False
+    guessed_preprocessing: str | None = None  # what images were given, where nothing said
     # Set where labels are only positions among sorted names: they fit a model of this many classes.
     assumed_classes: int | None = None
     # Positions of the inputs whose axis 1 may differ in other samples, even if it does not here.

@@ -68,6 +68,8 @@ def label_values(labels: Mapping[str, str], reading: Reading) -> dict[str, Tenso
     if None in values.values() and reading.classes is None:
         numbers = {name: _number(name) for name in found}
         values = {name: numbers[name] if value is None else value for name, value in values.items()}
+    elif not any(value is not None for value in values.values()) and _are_words(known.listed):
+        values = {name: _position(name, known) for name in found}
     unknown = [name for name, value in values.items() if value is None]
     if unknown:
         raise InputError(f"{labels[unknown[0]]}: {_no_class(unknown[0], known.listed)}")
@@ -83,6 +85,16 @@ def _number(text: str) -> float | None:
     if text.casefold() in ("true", "false"):
         return float(text.casefold() == "true")
     return float(text.replace(",", ".")) if NUMBER.fullmatch(text) else None
+
+
+def _are_words(names: Iterable[str]) -> bool:
+    return all(_number(name) is None for name in names)
+
+
+def _position(text: str, known: ClassNames) -> float | None:
+    """A label that is a number stands for the class at that position."""
+    number = _number(text)
+    return number if number == NO_LABEL or number in known.positions.values() else None
 
 
 def _no_class(name: str, known: Collection[str]) -> str:

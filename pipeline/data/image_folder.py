@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,7 +29,14 @@ class ImageSource(Source):
         self._folders = [_class_folder(file, root) for file in self._files]
         _check_layout(root, set(self._folders), others)
         self._seed = reading.seed
-        self._transform = image_transform(reading.facts)
+        self._transform = image_transform(reading.facts, self._files)
+        if self._transform.is_guess:
+            self.guessed_preprocessing = self._transform.origin
+            warnings.warn(
+                f"the model does not say how its images are prepared, so they get "
+                f"{self._transform.origin}. Set `preprocess` as in training.",
+                stacklevel=5,
+            )
         self._labels: dict[str, int] = {}
         self._shapes: dict[tuple[int, int] | None, tuple[torch.Size, ...]] = {}
         self._is_one_shape = self._gives_one_shape()

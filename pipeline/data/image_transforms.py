@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -15,6 +16,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from pipeline import configs, plugins
+from pipeline.data.image_guess import guessed_numbers
 from pipeline.data.model_facts import ModelFacts
 from pipeline.data.pretrained import fetching
 from pipeline.data.stored_arrays import from_numpy
@@ -28,6 +30,7 @@ class ImageTransform:
     function: Callable[[Image.Image], Any]
     origin: str
     mode: str = "RGB"
+    is_guess: bool = False
 
     def __call__(self, image: Image.Image, seed: int) -> dict[str, Tensor]:
         """Inputs by name. A lone one has the empty name."""
@@ -78,7 +81,7 @@ class Resizing(configs.Options):
         return pixels if self.layout == "nhwc" else pixels.permute(2, 0, 1)
 
 
-def image_transform(facts: ModelFacts) -> ImageTransform:
+def image_transform(facts: ModelFacts, files: Sequence[Path] = ()) -> ImageTransform:
     own = facts.own_preprocess
     if isinstance(own, Mapping):
         values = {key: list(v) if isinstance(v, tuple) else v for key, v in own.items()}
@@ -99,6 +102,10 @@ def image_transform(facts: ModelFacts) -> ImageTransform:
         with fetching(facts.hub_name, "the image processor of", "Or set the data's `preprocess`."):
             processor = auto_processor.from_pretrained(facts.hub_name, trust_remote_code=False)
         return _of_processor(processor, f"the image processor of {facts.hub_name}", facts)
+    if files and (numbers := guessed_numbers(facts, files)):
+        resizing = Resizing(**numbers)
+        origin = f"size {resizing.size} and values from 0 to 1, with no mean or std"
+        return ImageTransform(resizing, origin, resizing.mode, is_guess=True)
     raise InputError(
         "images must be prepared as the model was trained, and the data has no `model` that says "
         "how. Set the data's `preprocess` to the name of a timm or Hugging Face model, to the "

@@ -79,6 +79,7 @@ def to_parts(item: Any, reading: Reading, where: str) -> Parts:
         raise InputError(
             f"{where}: the first axis counts samples, but the lengths are {lengths}. "
             "To read only some of them, set inputs=[NAME,...]."
+            + ("" if named else " A tuple is one batch; several batches go in a list.")
         )
     if not any(arrays[key].shape[1:].numel() for key in chosen):
         raise InputError(
@@ -90,9 +91,16 @@ def to_parts(item: Any, reading: Reading, where: str) -> Parts:
         for key in chosen
         if key in _USUAL_LABELS and reading.inputs is None
     ]
+    last, is_positional = arrays[chosen[-1]], not named & set(chosen)
+    is_unsorted = is_positional and len(chosen) > 1 and label is None and reading.inputs is None
+    if is_unsorted and looks_like_labels(last):
+        notes.append(
+            f"part {chosen[-1]} goes only to a model that has an input for it. If it holds the "
+            f"labels, set label={chosen[-1]}"
+        )
     return Parts(
         tuple(arrays[key] for key in chosen),
-        tuple(chosen) if named & set(chosen) else None,
+        None if is_positional else tuple(chosen),
         None if label is None else arrays[label],
         notes,
     )
@@ -125,6 +133,14 @@ def fields(item: Any, where: str) -> tuple[dict[str, Any], set[str]]:
 
 def is_array(value: Any) -> bool:
     return isinstance(value, Tensor | np.ndarray | StoredArray)
+
+
+def looks_like_labels(rows: Rows) -> bool:
+    """No more than one integer for each sample."""
+    is_float = (
+        rows.dtype.kind == "f" if isinstance(rows.dtype, np.dtype) else rows.dtype.is_floating_point
+    )
+    return len(rows.shape) <= 1 and not is_float
 
 
 def is_text(value: Any) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batch import Batch, InputSpec
+from pipeline.data.parts import looks_like_labels
 from pipeline.data.tokenizing import other_name
 from pipeline.errors import InputError
 from pipeline.models.shape_hints import fits, shape_hint, shown, type_hint
@@ -33,6 +34,9 @@ def assign(batch: Batch, names: Sequence[str], required: Sequence[str]) -> dict[
     free = [name for name in (required if is_by_name else names) if name not in positions]
     if given and (is_by_name or len(unnamed) > len(free)):
         unnamed = [index for index in unnamed if given[index] not in _PREPROCESSOR_EXTRAS]
+    last = batch.inputs[-1]
+    if not given and len(unnamed) - 1 == len(free) > 0 and looks_like_labels(last):
+        unnamed.pop()  # a loader of (x, y). The data's notes say how to make them count.
     positions.update(zip(free, unnamed, strict=False))
     if len(unnamed) > len(free) or any(name not in positions for name in required):
         found = ", ".join(given) or f"{len(batch.inputs)} tensor(s)"
@@ -40,8 +44,8 @@ def assign(batch: Batch, names: Sequence[str], required: Sequence[str]) -> dict[
         if len(unnamed) > len(free):
             stray = given[unnamed[-1]] if given else unnamed[-1]
             message += (
-                f" If '{stray}' holds labels, say so with label={stray} in the data's options; "
-                "to leave it out, list the others in inputs=[...]."
+                f" If '{stray}' holds labels, say so with label={stray} in the data's options "
+                "(in Python, those of load_data); to leave it out, list the others in inputs=[...]."
             )
             message += "" if given else " A tuple is one batch; several batches go in a list."
         raise InputError(message)

@@ -13,6 +13,7 @@ from pipeline.data.model_facts import facts_of
 from pipeline.models.shape_hints import Shape, fits, shape_hint, shown, type_hint
 
 _ABOUT_SHAPES = re.compile(r"shape|size|channel|dimension|\dD|height|width", re.IGNORECASE)
+_LACKS_AN_AXIS = "expected 4D input (got 3D input)"
 _ABOUT_TYPES = re.compile(r"dtype|scalar type|input type", re.IGNORECASE)
 
 
@@ -32,6 +33,8 @@ def explain_failure(module: nn.Module, batch: Batch, error: BaseException) -> st
                 )
     found = ", ".join(f"{name} is {t.dtype} of shape {list(t.shape)}" for name, t in inputs)
     hints = [type_hint(tensor) for tensor in batch.inputs if is_type]
+    if _LACKS_AN_AXIS in str(error) and batch.inputs[0].ndim == 3:  # a conv takes a lone sample
+        hints.append("The first axis must count samples. For a single one: x[None].")
     return " ".join([f"In the data, {found}.", *filter(None, hints)]) if is_shape or is_type else ""
 
 

@@ -39,6 +39,9 @@ def unwrapped(content: Any, module: nn.Module) -> tuple[State, list[str]]:
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping | nn.Module):
             content = content[key]
             notes.append(f"took the weights under '{key}'")
+    if only_key := _only_weights_key(content):
+        content = content[only_key]
+        notes.append(f"took the weights under '{only_key}'")
     if isinstance(content, nn.Module):
         content = content.state_dict()
         notes.append("took the weights of the pickled model")
@@ -80,6 +83,15 @@ def load_strictly(module: nn.Module, state: State) -> list[str]:
 def _is_weight(value: Any) -> bool:
     packed = value[0] if isinstance(value, tuple) and value else value
     return isinstance(packed, Tensor | torch.ScriptObject)
+
+
+def _only_weights_key(content: Any) -> Any:
+    """Scripts have their own words, such as `net`. Between two sets of weights, none is chosen."""
+    if not isinstance(content, Mapping) or any(map(_is_weight, content.values())):
+        return None
+    nested = {key: value for key, value in content.items() if isinstance(value, Mapping)}
+    keys = [key for key, value in nested.items() if any(map(_is_weight, value.values()))]
+    return keys[0] if len(keys) == 1 else None
 
 
 def _wrapper_of(state: State, expected: Collection[str]) -> str | None:

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from pipeline.report import digest
 from pipeline.report.formats import counted, printable
+from pipeline.report.input_notes import input_notes
 from pipeline.report.store import Report
 
 _STYLES = {
@@ -34,6 +35,8 @@ def show(report: Report) -> None:
         console.print(Text(printable(verdict.detail)))
     for grid in filter(None, (digest.job_grid(report), digest.model_grid(report))):
         print_grid(console, grid)
+    for note in input_notes(report):
+        console.print(Text.assemble(("note ", "cyan"), printable(note)), soft_wrap=True)
     for problem in digest.stage_problems(report)[:_FINDINGS_SHOWN]:
         if " failed: " in problem:
             console.print(Text(printable(problem), style="red"), soft_wrap=True)

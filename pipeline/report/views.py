@@ -15,6 +15,7 @@ import jinja2
 
 from pipeline.report import digest, formats, store
 from pipeline.report.charts import error_charts
+from pipeline.report.input_notes import input_notes
 from pipeline.results import Result
 
 _CHART_LIBRARY = "plotly.min.js"
@@ -43,6 +44,7 @@ def write_pages(report: store.Report) -> None:
         "models": digest.model_grid(report),
         "topics": digest.topics(report),
         "problems": digest.stage_problems(report),
+        "notes": input_notes(report),
         "charts": charts,
     }
     if charts and report.is_job:  # a sweep's jobs share one copy of the library

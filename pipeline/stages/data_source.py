@@ -10,12 +10,16 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from pipeline.data.kinds import ARRAY_SUFFIXES
 from pipeline.errors import InputError
-from pipeline.results import Result
+from pipeline.results import Finding, Result
 from pipeline.stages.base import Context, Outcome, Product
 from pipeline.stages.model_source import LoadModel
 from pipeline.stages.source import Source
 
 _READY_MADE = ("pipeline.examples.digits.samples", "pipeline.examples.photos.crops")
+_MADE_FOR_A_MODEL = (
+    "pipeline.data.random_input.random_input",
+    "pipeline.examples.sentences.reviews",
+)
 _NAME_ARGUMENTS = {
     "pipeline.models.hub.timm": "name",
     "pipeline.models.hub.huggingface": "name",
@@ -55,10 +59,14 @@ class LoadData(Source):
 
     @classmethod
     def idle_edges(cls, options: Mapping[str, Any]) -> Collection[str]:
-        factory = options.get("factory")
-        target = factory.get("_target_") if isinstance(factory, Mapping) else factory
         is_tensors = str(options.get("path")).lower().endswith(ARRAY_SUFFIXES)
-        return ("model",) if is_tensors or target in _READY_MADE else ()
+        return ("model",) if is_tensors or _target(options) in _READY_MADE else ()
+
+    @classmethod
+    def lacks_a_model(cls, options: Mapping[str, Any]) -> bool:
+        """Whether it names none, though what it reads is known to be prepared for one."""
+        is_raw = options.get("path") is not None or _target(options) in _MADE_FOR_A_MODEL
+        return is_raw and options.get("model") is None and not cls.idle_edges(options)
 
     def run(self, context: Context) -> Outcome:
         from pipeline.data.loading import load_data, load_factory
@@ -82,7 +90,8 @@ class LoadData(Source):
             },
             "notes": data.notes,
         }
-        return Outcome(Result(kind=self.kind, summary=summary), data, inputs)
+        findings = _guessed_preprocessing(data.source.guessed_preprocessing)
+        return Outcome(Result(kind=self.kind, summary=summary, findings=findings), data, inputs)
 
     def _model(self, context: Context) -> Any:
         """Without an edge, the run's models may still name their preprocessing, if they agree."""
@@ -93,6 +102,24 @@ class LoadData(Source):
         names = {_preprocessing_of(stage) for stage in stages if isinstance(stage, LoadModel)}
         name = names.pop() if len(names) == 1 else None
         return model if name is None else NamedModel(model, name)
+
+
+def _target(options: Mapping[str, Any]) -> Any:
+    factory = options.get("factory")
+    return factory.get("_target_") if isinstance(factory, Mapping) else factory
+
+
+def _guessed_preprocessing(guess: str | None) -> list[Finding]:
+    finding = Finding(
+        code="guessed_preprocessing",
+        severity="warning",
+        message=f"the model does not say how its images are prepared, so they were given {guess}. "
+        "If it was trained otherwise, accuracy and errors differ from those in real use",
+        advice="Set the data's `preprocess` as in training: a timm or Hugging Face name, the "
+        "dotted path of a transform, or numbers such as "
+        "'data.preprocess={size:224,resize:256,mean:[0.485,0.456,0.406],std:[0.229,0.224,0.225]}'.",
+    )
+    return [finding] if guess else []
 
 
 def _preprocessing_of(stage: LoadModel) -> str | None:

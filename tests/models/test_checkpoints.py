@@ -187,7 +187,7 @@ def without(state, key):
         (converted, lambda: without(converted().state_dict(), "3.scale"), r"it lacks 3\.scale\.$"),
         (converted, lambda: {**converted().state_dict(), "1.gain": torch.ones(1)}, "no 1.gain"),
         (linear, lambda: {**WEIGHTS, "weight": torch.ones(1, 2).char()}, "weight is int8 there"),
-        (linear, lambda: {"net": WEIGHTS, "epoch": 1}, "Its keys are net, epoch"),
+        (linear, lambda: {"net": WEIGHTS, "ema": WEIGHTS}, "Its keys are net, ema"),
         (tied, lambda: {"0.weight": torch.ones(3, 2), "1.weight": torch.zeros(3, 2)}, "one tensor"),
     ],
 )
