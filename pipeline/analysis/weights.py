@@ -12,7 +12,7 @@ from pipeline.analysis.metric_options import user_metrics
 from pipeline.analysis.metrics import ErrorSums, ExtraMetrics, ExtraSums
 from pipeline.analysis.tensor_files import Board
 from pipeline.models.base import Model, Weight
-from pipeline.models.flow import WEIGHTED, Flow, Kind
+from pipeline.models.flow import WEIGHTED, Flow, Kind, Step
 from pipeline.models.naming import ROLES
 from pipeline.models.patterns import bias_name, fold_batch_norm, foldable_pairs
 from pipeline.results import Finding, Result, Row, Table
@@ -103,7 +103,7 @@ def _folded(
     apart_there, apart_here = _unfoldable_norms(other), _unfoldable_norms(flow)
     folded = dict(weights)
     for layer, norm in foldable_pairs(flow):
-        if norm.key.layer in apart_there:
+        if _name_of(norm) in apart_there:
             continue
         names = str(layer.parameters.weight), bias_name(layer.parameters)
         stored = {role: name for role in ROLES if (name := getattr(norm.parameters, role))}
@@ -113,8 +113,8 @@ def _folded(
         weight, bias, factor = fold_batch_norm(layer.kind, own.values, bias, statistics, eps)
         scale = None if own.scale is None else own.scale * factor.abs()
         folded.update(zip(names, (Weight(weight, scale), Weight(bias)), strict=True))
-        covers.update(dict.fromkeys(names, (layer.key.layer, norm.key.layer)))
-        if norm.key.layer not in apart_here:
+        covers.update(dict.fromkeys(names, (layer.key.layer, _name_of(norm))))
+        if _name_of(norm) not in apart_here:
             for name in stored.values():
                 folded.pop(name, None)
     return folded, covers
@@ -122,18 +122,23 @@ def _folded(
 
 def _unfoldable_norms(flow: Flow) -> set[str]:
     foldable = {norm.key for _, norm in foldable_pairs(flow)}
-    norms = (step.key for step in flow.steps.values() if step.kind is Kind.BATCH_NORM)
-    return {key.layer for key in norms if key not in foldable}
+    norms = (step for step in flow.steps.values() if step.kind is Kind.BATCH_NORM)
+    return {_name_of(norm) for norm in norms if norm.key not in foldable}
+
+
+def _name_of(norm: Step) -> str:
+    """Its step goes by the name of the ReLU, if one has joined it."""
+    return norm.members[0].layer
 
 
 def _folded_only_there(flow: Flow, other: Flow) -> Iterator[str]:
     """Weights before a BatchNorm that cannot be folded here, and is gone from the other model."""
     apart = _unfoldable_norms(flow) - {
-        key.layer for key, step in other.steps.items() if step.kind is Kind.BATCH_NORM
+        _name_of(step) for step in other.steps.values() if step.kind is Kind.BATCH_NORM
     }
     for step in flow.steps.values():
         if step.kind in WEIGHTED and any(
-            reader.key.layer in apart for reader in flow.readers(step)
+            _name_of(reader) in apart for reader in flow.readers(step)
         ):
             yield step.parameters.weight or f"{step.key.layer}.weight"
             yield step.parameters.bias or f"{step.key.layer}.bias"

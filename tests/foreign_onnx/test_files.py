@@ -125,7 +125,9 @@ def test_quantizers_are_listed_with_the_parameters_in_the_file(hybrid, how):
     output = row(result, "quantizers", layer="stages.0.bn2", part="outputs")
     assert output["scale"] == pytest.approx(stored["/stages/stages.0/conv2/Conv_output_0_scale"])
     assert output["zero_point"] == stored["/stages/stages.0/conv2/Conv_output_0_zero_point"]
-    weight = row(result, "quantizers", layer="fc", part="weights")
+    bias = row(result, "quantizers", layer="fc", part="weights", weight="fc.bias")
+    assert bias["dtype"] == "int32"
+    weight = row(result, "quantizers", layer="fc", part="weights", weight="fc.weight")
     assert (weight["dtype"], weight["scale"]) == ("int8", pytest.approx(stored["fc.weight_scale"]))
     assert not findings(result, "clipping")  # what an absorbed ReLU cuts off is no clipping
 

@@ -398,3 +398,18 @@ def test_converted_models_are_timed_in_this_process_and_labelled(source):
         (name, False, False) for name in models
     ]
     assert [item.model for item in findings(result, "timed_in_process")] == list(models)
+
+
+@pytest.mark.parametrize("spread", [False, True], ids=["around", "among"])
+def test_stubs_in_a_sequential_do_not_shift_the_numbers_of_its_layers(spread):
+    module = nn.Sequential(networks.conv(), nn.ReLU(), networks.conv(), networks.conv()).eval()
+    inner = list(module) if spread else [module]
+    stubbed = nn.Sequential(legacy.QuantStub(), *inner, legacy.DeQuantStub())
+    models = [module, torch_forms.converted(stubbed, data=IMAGES)]
+
+    result = pipeline.featuremap_similarity(models, IMAGES)
+    weights = pipeline.compare_weights(models, IMAGES)
+
+    assert [item["layer"] for item in result.tables["layers"]] == ["0", "1", "2", "3"]
+    assert worst(result.tables["layers"], "sqnr_db") > 20 and not alarms(result)
+    assert len(weights.tables["weights"]) == 6 and not weights.tables["unmatched"]

@@ -26,7 +26,7 @@ def is_simulated(root: nn.Module) -> bool:
 def is_rewritten(root: nn.Module) -> bool:
     """Whether tracing, fusing or wrapping may have changed the names of its layers."""
     return any(
-        isinstance(part, GraphModule) or ao.ao_class(part) or is_quantizer(part)
+        isinstance(part, GraphModule | nn.DataParallel) or ao.ao_class(part) or is_quantizer(part)
         for part in root.modules()
     )
 

@@ -65,9 +65,11 @@ class Layout:
             self._wrapped_paths.add(join(path, wrapped))
         if isinstance(module, GraphModule):
             self.graphs[path] = module
+        renamed = {} if hidden else self._renumbered(module, path, wrapped)
         for name, child in module.named_children():
             is_placeholder = ao.is_functional(module) and not is_quantizer(child)
-            part = child, path if name == wrapped else join(path, name), hidden or is_placeholder
+            own_path = path if name == wrapped else join(path, renamed.get(name, name))
+            part = child, own_path, hidden or is_placeholder
             if ao.is_layer(module):
                 self._parts.append(part)
             else:
@@ -82,11 +84,32 @@ class Layout:
         working = [
             n for n, child in children.items() if not (ao.is_stub(child) or is_quantizer(child))
         ]
-        if len(working) != 1 or join(path, working[0]) in known:
+        if len(working) != 1:
             return None
         has_stubs = any(map(ao.is_stub, children.values()))
-        inner = (join(path, name) for name, _ in children[working[0]].named_children())
-        return working[0] if has_stubs or any(name in known for name in inner) else None
+        inner = [name for name, _ in children[working[0]].named_modules() if name]
+        as_it_is, unwrapped = (
+            sum(join(base, name) in known for name in inner)
+            for base in (join(path, working[0]), path)
+        )
+        if join(path, working[0]) in known:  # perhaps by chance, as with a Sequential's numbers
+            return working[0] if has_stubs and unwrapped > as_it_is else None
+        return working[0] if has_stubs or unwrapped else None
+
+    def _renumbered(self, module: nn.Module, path: str, wrapped: str | None) -> dict[str, str]:
+        """Stubs that were put into a Sequential have taken the numbers of the source's layers."""
+        known, children = self._source_paths, module._modules
+        stubs = [name for name, child in module.named_children() if ao.is_stub(child)]
+        if known is None or not stubs or not all(map(str.isdigit, stubs)):
+            return {}
+        apart = {name: f"stub{name}" for name in stubs}
+        if wrapped is not None:
+            return apart
+        working = [name for name in children if name.isdigit() and name not in stubs]
+        in_source = {n for n in range(len(children)) if join(path, str(n)) in known}
+        if in_source != set(range(len(working))):
+            return {}
+        return apart | {name: str(number) for number, name in enumerate(working)}
 
 
 def join(path: str, name: str) -> str:

@@ -49,7 +49,14 @@ class OnnxFile:
 
     def editable(self) -> ir.Model:
         """A graph of its own that shares the stored tensors."""
-        model = ir.from_proto(self.proto)
+        try:
+            model = ir.from_proto(self.proto)
+            model.graph.sort()  # onnxruntime takes nodes in any order, and its tools rely on that
+        except (ir.serde.SerdeError, ValueError) as error:
+            cause: BaseException = error
+            while cause.__cause__ is not None:
+                cause = cause.__cause__
+            raise InputError(f"the ONNX graph is not valid: {cause}. Export it anew.") from error
         if self.path is not None:
             ir.external_data.set_base_dir(model.graph, self.path.parent)
         return model

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -22,6 +22,7 @@ class TapPoint:
 
     name: str
     grid: Grid | None
+    copies: tuple[TapPoint, ...] = ()  # some tools give each reader a quantizer of its own
 
 
 def read_flow(graph: ir.Graph, output_paths: Sequence[str]) -> tuple[Flow, dict[Tap, TapPoint]]:
@@ -49,10 +50,20 @@ def read_flow(graph: ir.Graph, output_paths: Sequence[str]) -> tuple[Flow, dict[
 
 def _tap_point(value: ir.Value) -> TapPoint:
     users = nodes.readers(value)
-    is_rounded = len(users) == 1 and users[0].op_type == ops.QUANTIZE
-    stored = users[0].outputs[0] if is_rounded and not value.is_graph_output() else value
-    grid = grid_of_integers(stored)
-    return TapPoint(str((stored if grid else value).name), grid)
+    is_rounded = bool(users) and _round_alike(users) and not value.is_graph_output()
+    stored = [user.outputs[0] for user in users] if is_rounded else [value]
+    points = (TapPoint(str(each.name), grid_of_integers(each)) for each in stored)
+    first, *rest = sorted(points, key=lambda point: -(_scalar_scale(point.grid) or 0))
+    return replace(first, copies=tuple(rest)) if first.grid else TapPoint(str(value.name), None)
+
+
+def _round_alike(users: Sequence[ir.Node]) -> bool:
+    """Whether all are quantizers, and either equal or all doing a ReLU's work."""
+    if any(user.op_type != ops.QUANTIZE for user in users):
+        return False
+    first, *rest = grids = [grid_of(user) for user in users]
+    are_equal = all(first and other and first.is_same(other) for other in rest)
+    return are_equal or all(grid and grid.starts_at_zero for grid in grids)
 
 
 def _output(value: ir.Value, point: TapPoint) -> Output:

@@ -35,6 +35,15 @@ class Grid:
         limits = ml_dtypes.iinfo(self.zero_point.dtype)
         return int(limits.min), int(limits.max)
 
+    @property
+    def starts_at_zero(self) -> bool:
+        return self.limits is not None and bool((self.zero_point == self.limits[0]).all())
+
+    def is_same(self, other: Grid) -> bool:
+        parts = (self.scale, other.scale), (self.zero_point, other.zero_point)
+        layouts = {(grid.zero_point.dtype, grid.axis, grid.block_size) for grid in (self, other)}
+        return len(layouts) == 1 and all(np.array_equal(*pair) for pair in parts)
+
     def dequantize(self, values: np.ndarray) -> np.ndarray:
         scale, zero_point = self.shaped(values)
         return (values.astype(np.float32) - zero_point.astype(np.float32)) * scale
@@ -80,8 +89,9 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
 def operand_grid(operand: ops.Operand, axis: int = 1, block_size: int = 0) -> Grid | None:
     """None when the parameters are worked out at run time, or there are none."""
     scale, zero_point = constant(operand.scale), constant(operand.zero_point)
-    if operand.zero_point is None:
-        dtype = operand.value.dtype if operand.value else None
+    if operand.zero_point is None or _is_filled_with_zeros(operand.zero_point):
+        stored = stored_tensor(operand.value)
+        dtype = stored.dtype if stored is not None else operand.value and operand.value.dtype
         zero_point = np.zeros((), dtype.numpy() if dtype else np.uint8)
     if scale is None or zero_point is None or (scale.ndim > 1 and not block_size):
         return None
@@ -100,6 +110,17 @@ def grid_of_integers(value: ir.Value) -> Grid | None:
     """None for any tensor that does not stand for real numbers."""
     # The readers' parameters come first, since they decide what the integers mean from here on.
     return _as_read(value) or _as_written(value)
+
+
+def _is_filled_with_zeros(value: ir.Value | None) -> bool:
+    """The legacy exporter makes the zero point of a bias at run time."""
+    node = value.producer() if value else None
+    if node is not None and node.op_type == "Cast":
+        return _is_filled_with_zeros(node.inputs[0])
+    if node is None or node.op_type != "ConstantOfShape":
+        return False
+    fill = node.attributes.get_tensor("value")
+    return fill is None or not fill.numpy().any()
 
 
 def _as_read(value: ir.Value) -> Grid | None:

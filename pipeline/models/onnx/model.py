@@ -216,7 +216,11 @@ class OnnxModel(Model):
 
     def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
         points = self._named.structure[1] if taps or forced else {}
-        replacements = [(points[tap], tensor) for tap, tensor in forced.items()]
+        replacements = [
+            (point, tensor)
+            for tap, tensor in forced.items()
+            for point in (points[tap], *points[tap].copies)
+        ]
         layers, outputs = self._runner.run(
             self._feed(batch), [points[t] for t in taps], replacements
         )

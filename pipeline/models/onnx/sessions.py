@@ -109,7 +109,21 @@ def with_taps(
     # past reshapes. Read through a node of its own, it stays as its layer wrote it.
     graph.node.extend(onnx.helper.make_node("Identity", [n], [n + TAPPED_SUFFIX]) for n in tapped)
     graph.output.extend(onnx.ValueInfoProto(name=name + TAPPED_SUFFIX) for name in tapped)
+    # The runtime forgets a reader when it merges a Pad into a conv or a pool, and would then
+    # rename the tensor to its tap. It leaves the name of an output alone.
+    padded = _padded(graph).intersection(tapped) - {value.name for value in graph.output}
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in padded)
     return replace(file, proto=changed)
+
+
+def _padded(graph: onnx.GraphProto) -> set[str]:
+    """The tensors that a Pad reads, perhaps through nodes that the runtime drops."""
+    found: set[str] = set()
+    for node in reversed(graph.node):
+        passes_on = node.op_type in ("Identity", "Dropout", "Cast") and node.output[0] in found
+        if node.op_type == "Pad" or passes_on:
+            found.add(node.input[0])
+    return found
 
 
 def _redirect(graph: onnx.GraphProto, forced: Collection[str]) -> None:

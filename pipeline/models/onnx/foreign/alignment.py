@@ -11,6 +11,7 @@ from pipeline.models.onnx import ops
 from pipeline.models.onnx.foreign.families import family, kind_of
 from pipeline.models.onnx.foreign.guide import Call, Guide
 from pipeline.models.onnx.foreign.layers import Layer
+from pipeline.models.onnx.foreign.serials import depths, is_serial
 from pipeline.models.onnx.units import after_quantizers, former_name, stored_source
 
 _Vertex = TypeVar("_Vertex", Layer, Call)
@@ -88,7 +89,8 @@ class _Alignment:
     def _match_names(self) -> None:
         guide = self._guide
         counts = Counter(layer.members[0].layer for layer in self._layers)
-        for layer in self._layers:
+        shifted = self._shifted_serials()
+        for layer in (layer for layer in self._layers if layer not in shifted):
             own = layer.members[0]
             call = guide.calls.get(own.key)
             if layer.stamp is not None:
@@ -105,6 +107,17 @@ class _Alignment:
             is_free = layer not in self._calls and theirs.get(name) not in self._theirs.matched
             if is_free and name in theirs and layer.kind is theirs[name].member.kind:
                 self._match(layer, [theirs[name]])
+
+    def _shifted_serials(self) -> set[Layer]:
+        """The layers that are merely numbered, if any number stands for another in the guide."""
+        calls = self._guide.calls
+        bare = (layer for layer in self._layers if not (layer.place or layer.stamp))
+        numbered = {layer for layer in bare if is_serial(layer.members[0].layer)}
+        ours = depths(self._layers, lambda layer: layer.kind in WEIGHTED)
+        theirs = depths(calls.values(), lambda call: call.member.kind in WEIGHTED)
+        namesakes = ((layer, calls.get(layer.members[0].key)) for layer in numbered)
+        agree = all(call is None or ours[layer] == theirs[call] for layer, call in namesakes)
+        return set() if agree else numbered
 
     def _match_structure(self, layer: Layer) -> None:
         """Both graphs must have equally many such operations between the same matched layers."""

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -16,6 +17,7 @@ from pipeline.models.naming import function_name
 from pipeline.models.onnx import ops
 from pipeline.models.onnx.foreign.families import family, function_of, kind_of
 from pipeline.models.onnx.foreign.guide import Guide
+from pipeline.models.onnx.grids import constant
 from pipeline.models.onnx.units import Unit, former_name, is_stored, stored_source
 from pipeline.models.stamps import STAMP_KEY, Stamp, parse_stamp
 
@@ -116,8 +118,11 @@ def _by_weight(unit: Unit, path: str) -> Place:
 def _owner_of_weights(unit: Unit, origins: Mapping[str, str]) -> str | None:
     if family(unit.op) not in _OWNERS:
         return None
-    own = ops.operand(unit.main, 0).value if unit.op == "Gather" else unit.weight.value
-    return _owner(own, origins) or _owner(unit.bias, origins)
+    return _owner(_main_weight(unit), origins) or _owner(unit.bias, origins)
+
+
+def _main_weight(unit: Unit) -> ir.Value | None:
+    return ops.operand(unit.main, 0).value if unit.op == "Gather" else unit.weight.value
 
 
 def _owner(value: ir.Value | None, origins: Mapping[str, str]) -> str | None:
@@ -155,9 +160,11 @@ class _LegacyNames:
 
     def __init__(self, units: Sequence[Unit], guide: Guide, name_map: NameMap) -> None:
         self._guide, self._name_map = guide, name_map
-        names = [unit.name.split("/")[1:-1] for unit in units if unit.name.startswith("/")]
-        self._scopes = {tuple(parts) for parts in names}
-        self._parents = {tuple(parts[:n]) for parts in names for n in range(len(parts))}
+        self._scopes: dict[tuple[str, ...], list[Unit]] = {}  # in running order
+        for unit in (unit for unit in units if unit.name.startswith("/")):
+            self._scopes.setdefault(tuple(unit.name.split("/")[1:-1]), []).append(unit)
+        self._order = {scope: number for number, scope in enumerate(self._scopes)}
+        self._parents = {parts[:n] for parts in self._scopes for n in range(len(parts))}
 
     def place(self, unit: Unit, owner: str | None) -> Place | None:
         if not unit.name.startswith("/"):
@@ -179,8 +186,23 @@ class _LegacyNames:
         for path, call in readings:
             if not self._name_map and (full := self._guide.completed(path)):
                 return full, call
-        is_repeat = (*parts[:-1], stem) in self._scopes and tuple(parts) not in self._parents
-        return readings[-1] if is_repeat else readings[0]
+        return readings[-1] if self._repeats(tuple(parts), (*parts[:-1], stem)) else readings[0]
+
+    def _repeats(self, scope: tuple[str, ...], first: tuple[str, ...]) -> bool:
+        """Whether `fc_1` is the second call of `fc`, and not a module of that name."""
+        if scope in self._parents or self._order.get(first, len(self._order)) >= self._order[scope]:
+            return False
+        ours, theirs = (_weights_of(self._scopes[own]) for own in (scope, first))
+        return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+
+
+def _weights_of(units: Sequence[Unit]) -> list[np.ndarray]:
+    """Their values, since each call may have a copy of its own."""
+    owning = (
+        unit for unit in units if family(unit.op) in _OWNERS and kind_of(unit) is not Kind.MOVE
+    )
+    values = (value for value in map(_main_weight, owning) if value and is_stored(value))
+    return [array for value in values if (array := constant(stored_source(value))) is not None]
 
 
 def _joined(parts: Sequence[str]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -15,9 +15,11 @@ from pipeline.models.onnx import nodes
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.foreign import outputs
 from pipeline.models.onnx.foreign.alignment import align, joins_its_activation
+from pipeline.models.onnx.foreign.families import kind_of
 from pipeline.models.onnx.foreign.guide import Call, Guide, Relative
 from pipeline.models.onnx.foreign.layers import Layer, group_layers, node_member
 from pipeline.models.onnx.foreign.places import places_of, stamps_of
+from pipeline.models.onnx.foreign.serials import depths, is_serial
 from pipeline.models.onnx.units import (
     Unit,
     before_quantizers,
@@ -43,7 +45,8 @@ def stamp_file(file: OnnxFile, guide: Guide, names: NameMap) -> tuple[ir.Graph, 
         if layer in calls:
             layer.members = tuple(call.member for call in calls[layer])
         elif layer.units and any(member.key in guide.calls for member in layer.members):
-            layer.members = (node_member(layer.head),)  # its name must not pair it by chance
+            own = node_member(layer.head)  # its name must not pair it by chance
+            layer.members = (replace(own, layer=own.layer + "'" * (own.key in guide.calls)),)
     for layer in layers:
         if layer.units and joins_its_activation(layer):
             _join_activation(layer, calls)
@@ -66,7 +69,10 @@ def stamp_file(file: OnnxFile, guide: Guide, names: NameMap) -> tuple[ir.Graph, 
 def relative_of(graph: ir.Graph, other: ir.Graph, paths: Sequence[str]) -> Relative | None:
     """The names in `other`, a stamped graph, if `graph` was made from it or from the same file."""
     known = {unit.name: unit for unit in read_units(other)}
-    own = [unit for unit in read_units(graph) if node_member(unit).kind is not Kind.MOVE]
+    units = read_units(graph)
+    if _numbers_differ(units, known):
+        return None
+    own = [unit for unit in units if node_member(unit).kind is not Kind.MOVE]
     lacking = [unit for unit in own if not _is_alike(unit, known.get(unit.name))]
     # A layer that the other has folded away would be counted twice.
     has_more = any(node_member(u).kind in {*ACTIVATIONS, Kind.BATCH_NORM} for u in lacking)
@@ -83,6 +89,14 @@ def relative_of(graph: ir.Graph, other: ir.Graph, paths: Sequence[str]) -> Relat
         tensors,
         {str(value.name): path for value, path in zip(other.outputs, paths, strict=True)},
     )
+
+
+def _numbers_differ(units: Sequence[Unit], known: Mapping[str, Unit]) -> bool:
+    ours, theirs = (
+        depths(side, lambda unit: kind_of(unit) in WEIGHTED) for side in (units, known.values())
+    )
+    namesakes = (unit for unit in units if is_serial(unit.name) and unit.name in known)
+    return any(ours[unit] != theirs[known[unit.name]] for unit in namesakes)
 
 
 def _is_alike(unit: Unit, other: Unit | None) -> bool:
@@ -123,6 +137,8 @@ def _parameters(layer: Layer, calls: Sequence[Call]) -> Parameters | None:
             "weight": head.weight.value,
             "bias": head.bias or next(filter(None, addends), None),
         }
+        if any(unit.op == "BatchNormalization" for unit in layer.units):
+            del values["bias"]  # QAT scales the weights by the norm, and leaves the bias to it
     given = {role: value for role, value in values.items() if value is not None}
     names = {role: former_name(stored_source(v)) for role, v in given.items() if is_stored(v)}
     theirs = calls[0].parameters if calls else layer.stamp and layer.stamp.parameters
