@@ -71,7 +71,8 @@ def latency(
     current number. A model's runs stop early after `max_seconds`. Raises DeviceAbsentError when no
     model can use the device.
     """
-    named, stream = named_models(models), as_data(data)
+    named = named_models(models)
+    stream = as_data(data, next(iter(named.values())))
     batch = stream.first()
     if batch_size := batch_size or common_batch_size(named):
         batch = stream.with_batch_size(batch_size).first().resized(batch_size)

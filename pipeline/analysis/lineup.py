@@ -12,7 +12,8 @@ from pipeline.models.base import Model
 
 
 def line_up(models: Models, data: Any, at_least: int = 1) -> tuple[dict[str, Model], Data]:
-    named, stream = named_models(models, at_least), as_data(data)
+    named = named_models(models, at_least)
+    stream = as_data(data, next(iter(named.values())))
     if size := common_batch_size(named):
         stream = stream.with_batch_size(size)
     return _with_common_names(named, stream), stream

@@ -110,8 +110,9 @@ def load_factory(factory: plugins.Reference, *, split: Split = "all", **options:
     return load_data(plugins.build(factory, **({} if use_default else {"split": split})), **options)
 
 
-def as_data(data: Any) -> Data:
-    return data if isinstance(data, Data) else load_data(data)
+def as_data(data: Any, model: Any = None) -> Data:
+    """Images and text are prepared for `model`."""
+    return data if isinstance(data, Data) else load_data(data, model=model)
 
 
 def _listed(columns: Columns) -> list[str | int] | None:

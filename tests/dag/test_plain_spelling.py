@@ -165,3 +165,10 @@ def test_a_sweeps_notes_name_the_jobs_that_they_hold_for():
     sweep = SimpleNamespace(jobs={0: job("one"), 1: job("two")})
 
     assert input_notes(sweep) == ["a: shared", "job 0, b: one", "job 1, b: two"]
+
+
+def test_an_analysis_prepares_a_folder_for_its_reference():
+    with pytest.warns(UserWarning, match="values from 0 to 1"):
+        (scores,) = pipeline.evaluate([build()], "été").tables["scores"]
+
+    assert scores["samples"] == 2
