@@ -100,7 +100,9 @@ def _folded(
         for name in (step.parameters.weight, step.parameters.bias)
         if name
     }
-    apart_there, apart_here = _unfoldable_norms(other), _unfoldable_norms(flow)
+    # Another tool's export holds a frozen BatchNorm as plain arithmetic.
+    spelled_out = {s.members[0].layer for s in other.steps.values() if s.kind is Kind.OTHER}
+    apart_there, apart_here = _unfoldable_norms(other) | spelled_out, _unfoldable_norms(flow)
     folded = dict(weights)
     for layer, norm in foldable_pairs(flow):
         if _name_of(norm) in apart_there:

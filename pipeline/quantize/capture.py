@@ -11,6 +11,7 @@ from pipeline.errors import InputError, describe
 from pipeline.models.base import Model
 from pipeline.models.binding import call_arguments
 from pipeline.models.eager import EagerModel
+from pipeline.models.frozen_norms import as_batch_norms
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.nodes import mutates
 from pipeline.models.graph.program import export, module_from_program, program_from_module
@@ -40,7 +41,7 @@ def to_graph(model: Model, data: Data) -> GraphModel:
     # Export refuses dataclasses that it has not been told about.
     plain_outputs = model.module.register_forward_hook(lambda _, __, result: to_builtin(result))
     try:
-        with plain_outputs, frozen(model.module):
+        with plain_outputs, frozen(model.module), as_batch_norms(model.module):
             program = export(model.module, args, kwargs, axes)
     except Exception as error:
         raise InputError(f"torch.export cannot trace the model: {describe(error)}") from error

@@ -31,6 +31,7 @@ from pipeline.models.eager.taps import Tapper
 from pipeline.models.eager.uses import module_uses
 from pipeline.models.eager.watch import Watcher
 from pipeline.models.flow import Flow, Tap
+from pipeline.models.frozen_norms import as_batch_norms
 from pipeline.models.grids import Stored
 from pipeline.models.nested import flatten
 from pipeline.models.quantizers import Quantizer
@@ -215,7 +216,7 @@ class EagerModel(Model):
     def _record(self, batch: Batch, keeps_values: bool = False) -> tuple[Structure, Recorder]:
         layout = self._layout()
         args, kwargs = self.bind(batch)
-        with self._running(layout, batch):
+        with self._running(layout, batch), as_batch_norms(self.module):
             recorder = Recorder(layout, keeps_values)
             record = recorder.record(args, kwargs)
         return build_structure(record, layout), recorder
