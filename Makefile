@@ -23,6 +23,7 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/main_job.py
 	$(BIN)/python benchmarks/resnet18_quality.py
+	$(BIN)/python benchmarks/forms.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

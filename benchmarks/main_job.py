@@ -1,4 +1,4 @@
-"""Runs qat_vs_float as a user would, on the digits and on ResNet-18, and prints its figures."""
+"""Runs the main experiments as a user would, on three models, and prints their figures."""
 
 from __future__ import annotations
 
@@ -10,17 +10,22 @@ from pathlib import Path
 
 from pipeline.report.store import read_report
 
-RUNS = {"digits": [], "resnet18": ["model=resnet18", "data=photos"]}
+RUNS = {
+    "digits": ["qat_vs_float"],
+    "resnet18": ["qat_vs_float", "model=resnet18", "data=photos"],
+    "distilbert": ["ptq_vs_float", "model=distilbert", "data=sentences"],
+}
 
 
 def main() -> None:
-    for name, overrides in RUNS.items():
+    for name in sys.argv[1:] or RUNS:
+        experiment, *overrides = RUNS[name]
         with tempfile.TemporaryDirectory() as root:
-            command = [sys.executable, "-m", "pipeline", "+experiment=qat_vs_float", *overrides]
+            command = [sys.executable, "-m", "pipeline", f"+experiment={experiment}", *overrides]
             start = time.perf_counter()
             subprocess.run([*command, f"output_root='{root}'"], check=True)
             seconds = time.perf_counter() - start
-            report = read_report(Path(root, "qat_vs_float", "v0001"))
+            report = read_report(Path(root, experiment, "v0001"))
         export, timing = report.results["onnx"].summary, report.rows("latency", "timings")[-1]
         print(
             f"{name}: {seconds:.0f} s in all; "
