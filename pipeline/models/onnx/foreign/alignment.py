@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Kind
 from pipeline.models.onnx import ops
-from pipeline.models.onnx.foreign.families import family, kind_of
+from pipeline.models.onnx.foreign.families import ATTENTION, family, kind_of
 from pipeline.models.onnx.foreign.guide import Call, Guide
 from pipeline.models.onnx.foreign.layers import Layer
 from pipeline.models.onnx.foreign.serials import depths, is_serial
@@ -97,6 +97,8 @@ class _Alignment:
                 self._match(
                     layer, [guide.calls[m.key] for m in layer.members if m.key in guide.calls]
                 )
+            elif call and own.type == ATTENTION and own.peers == call.member.peers:
+                self._match(layer, [call] if layer.units[-1].op in ("MatMul", "Attention") else [])
             elif call and own.is_module and counts[own.layer] == guide.call_counts[own.layer]:
                 is_by_scope = layer.place is not None and not layer.place.by_weight
                 if is_by_scope or layer.family == family(call.member.type):
@@ -163,7 +165,7 @@ class _Alignment:
             return
         ours = [other for other in self._ours.free_below(start) if _ends_attention(other)]
         below = self._theirs.free_below(self._calls[start][-1])
-        theirs = [call for call in below if call.member.type == "scaled_dot_product_attention"]
+        theirs = [call for call in below if call.member.type == ATTENTION]
         if ours != [layer] or len(theirs) != 1:
             return
         while parts := [

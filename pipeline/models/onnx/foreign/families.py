@@ -9,6 +9,8 @@ from pipeline.models.onnx import ops
 from pipeline.models.onnx.grids import constant
 from pipeline.models.onnx.units import Unit, is_stored
 
+ATTENTION = "scaled_dot_product_attention"
+
 _MOVES = """
     Cast CastLike Dropout Expand Flatten Identity Pad Reshape Slice Split Squeeze Transpose
     Unsqueeze

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from pipeline.models.flow import Key, Kind
 from pipeline.models.name_map import NameMap
 from pipeline.models.onnx import nodes, ops
-from pipeline.models.onnx.foreign.families import family, kind_of
+from pipeline.models.onnx.foreign.families import ATTENTION, family, kind_of
 from pipeline.models.onnx.foreign.guide import Call, Guide
 from pipeline.models.onnx.foreign.layers import Layer
 from pipeline.models.onnx.units import Unit, after_quantizers, before_quantizers, former_name
@@ -22,6 +22,8 @@ def layer_outputs(layer: Layer, call: Call | None, guide: Guide) -> dict[str, ir
     """The tensors that leave a layer, by path. Those whose path is not known are left out."""
     values = _leaving(layer) if layer.is_whole else []
     wanted = call.outputs if call else None
+    if layer.members[0].type == ATTENTION:  # later calls reuse its work on the mask
+        values = [value for value in values if value is layer.units[-1].result]
     if wanted is not None and len(wanted) == 1 == len(values):
         return {wanted[0]: values[0]}
     if call is not None and guide.relative.tensors:
