@@ -110,7 +110,7 @@ def _row(site: Site) -> QuantizerRow:
         layer=q.layer,
         covers=site.covers,
         call=q.call,
-        part=q.part,
+        part="bias" if q.part == "weights" and q.dtype == "int32" else q.part,
         name=q.name,
         weight=q.weight,
         dtype=q.dtype,

@@ -14,6 +14,7 @@ from pipeline import progress
 from pipeline.data.batch import Data
 from pipeline.errors import InputError, describe
 from pipeline.models.base import Model
+from pipeline.models.flow import Key
 from pipeline.models.graph import nodes as graph_nodes
 from pipeline.models.graph.flow import output_paths
 from pipeline.models.graph.model import GraphModel
@@ -68,7 +69,8 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
     _keep_float_layers_float(exported.graph)
     _name_things(exported, graph)
     twin = graph.float_twin() if graph.provenance.precision == "quantized" else None
-    return OnnxModel(ir.to_proto(exported), graph.provenance, twin)
+    sources = _take_out_source_lines(exported.graph)
+    return OnnxModel(ir.to_proto(exported), graph.provenance, twin, sources)
 
 
 def _opset(graph: GraphModel, asked: int | None) -> int:
@@ -101,6 +103,16 @@ def _keep_float_layers_float(graph: ir.Graph) -> None:
             )
             graph.insert_before(node, barrier)
             node.replace_input_with(0, barrier.outputs[0])
+
+
+def _take_out_source_lines(graph: ir.Graph) -> dict[Key, str]:
+    """The file ships, so the names of the model's source files stay with this run."""
+    sources: dict[Key, str] = {}
+    for node in graph:
+        if (stamp := onnx_graph.stamp_of(node)).source:
+            sources.setdefault(stamp.key, stamp.source)
+            node.metadata_props[STAMP_KEY] = replace(stamp, source=None).to_json()
+    return sources
 
 
 def _name_things(model: ir.Model, source: GraphModel) -> None:

@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from pipeline.errors import InputError
 from pipeline.models.base import FLOAT_TWIN_FILE, Model, Provenance, Trace, Weight
 from pipeline.models.binding import conform
 from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
-from pipeline.models.flow import Flow, Tap
+from pipeline.models.flow import Flow, Key, Tap
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.name_map import NameMap
 from pipeline.models.onnx import nodes, ops, sessions
@@ -50,10 +50,14 @@ class _Named:
 
     graph: ir.Graph
     output_paths: list[str]
+    sources: Mapping[Key, str] = field(default_factory=dict)  # lines that the file does not hold
 
     @cached_property
     def structure(self) -> tuple[Flow, dict[Tap, TapPoint]]:
-        return read_flow(self.graph, self.output_paths)
+        flow, points = read_flow(self.graph, self.output_paths)
+        for key, step in flow.steps.items():
+            step.source = self.sources.get(key, step.source)
+        return flow, points
 
     @cached_property
     def quantizers(self) -> tuple[list[Quantizer], dict[str, Probe]]:
@@ -70,6 +74,7 @@ class OnnxModel(Model):
         source: onnx.ModelProto | OnnxFile,
         provenance: Provenance | None = None,
         twin: GraphModel | None = None,
+        sources: Mapping[Key, str] | None = None,
     ) -> None:
         self.file = source if isinstance(source, OnnxFile) else OnnxFile.of(source)
         self.proto = self.file.proto
@@ -85,7 +90,8 @@ class OnnxModel(Model):
         self.provenance = provenance or (Provenance.from_json(stored) if stored else found)
         self._twin = twin
         self._runner = OnnxRunner(self.file, self.device)
-        self._ours = _Named(graph, json.loads(self._notes[OUTPUT_PATHS_KEY])) if stored else None
+        paths = json.loads(self._notes[OUTPUT_PATHS_KEY]) if stored else None
+        self._ours = None if paths is None else _Named(graph, paths, sources or {})
         self._guided: _Named | None = None
 
     @property
