@@ -247,8 +247,8 @@ def _low_sqnr(name: str, reference: str, score: _Scores) -> Iterator[Finding]:
             severity="warning",
             model=name,
             message=f"the output is far from that of {reference}: its SQNR is {sqnr_db:.1f} dB",
-            advice="featuremap_similarity with against: previous shows which step lost it. "
-            "If that is QAT, check its loss and lower its `lr`.",
+            advice="featuremap_similarity shows which layers lost it. After QAT, check its loss "
+            "and lower its `lr`.",
         )
 
 

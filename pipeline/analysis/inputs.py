@@ -14,6 +14,8 @@ from pydantic import create_model
 from pipeline import configs
 from pipeline.errors import InputError
 from pipeline.models.base import Model
+from pipeline.models.eager import EagerModel
+from pipeline.models.eager.failure import ForwardError
 from pipeline.models.graph.aliases import with_one_path_per_module
 from pipeline.models.loading import load_model
 from pipeline.results import Result
@@ -25,12 +27,17 @@ Arguments = ParamSpec("Arguments")
 
 def named_models(models: Models, at_least: int = 1) -> dict[str, Model]:
     """Models in a list are named `model0`, `model1` and so on."""
-    if not isinstance(models, Mapping):
-        is_list = isinstance(models, Sequence) and not isinstance(models, str | os.PathLike)
-        models = {f"model{i}": item for i, item in enumerate(models if is_list else [models])}
+    models = _by_name(models)
     if len(models) < at_least:
         raise InputError(f"this analysis needs at least {at_least} model(s), not {len(models)}")
     return with_one_path_per_module({str(name): load_model(item) for name, item in models.items()})
+
+
+def _by_name(models: Models) -> Mapping[Any, Any]:
+    if isinstance(models, Mapping):
+        return models
+    is_list = isinstance(models, Sequence) and not isinstance(models, str | os.PathLike)
+    return {f"model{i}": item for i, item in enumerate(models if is_list else [models])}
 
 
 def references(names: Sequence[str], against: str) -> dict[str, str]:
@@ -57,6 +64,17 @@ def checks_options(analysis: Callable[Arguments, Result]) -> Callable[Arguments,
         given = {key: value for key, value in kwargs.items() if key not in ("models", "data")}
         options = configs.parse(schema, given, analysis.__name__)
         kwargs.update({key: getattr(options, key) for key in given})
-        return analysis(*args, **kwargs)
+        try:
+            return analysis(*args, **kwargs)
+        except ForwardError as error:
+            _say_which(error, _by_name(args[0] if args else kwargs["models"]))
+            raise
 
     return checked
+
+
+def _say_which(error: ForwardError, models: Mapping[Any, Any]) -> None:
+    for name, model in models.items() if len(models) > 1 else ():
+        if error.root is model or (isinstance(model, EagerModel) and error.root is model.module):
+            error.args = (f"{name}: {error}",)
+            return

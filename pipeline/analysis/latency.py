@@ -157,7 +157,7 @@ def _findings(row: TimingRow) -> Iterator[Finding]:
             message=f"{row.model} runs at {row.speedup:.2f}× the speed of {row.reference} on "
             f"{row.device} (95% interval {row.speedup_low:.2f} to {row.speedup_high:.2f})",
             advice="Layers on float kernels, 16-bit activations and very small layers cost more in "
-            "conversions than integers save. The export_onnx stage lists the kernels that run.",
+            "conversions than integers save. So do dynamically quantized convs.",
         )
     noise = None
     if is_contended(row.other_cores, row.threads):

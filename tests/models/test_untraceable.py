@@ -169,3 +169,9 @@ def test_a_failure_inside_an_fx_graph_names_the_module_that_was_traced(capfd):
 def test_channels_last_data_gets_its_hint():
     with pytest.raises(pipeline.InputError, match=r"in 0 \(Conv2d\).*NHWC"):
         pipeline.evaluate(nn.Sequential(nn.Conv2d(3, 4, 1)), torch.rand(2, 8, 8, 3))
+
+
+def test_a_failure_says_which_of_the_models_it_is():
+    models = {"sound": nn.Linear(4, 2), "narrow": nn.Linear(3, 2)}
+    with pytest.raises(pipeline.InputError, match=r"^narrow: the model fails"):
+        pipeline.evaluate(models, torch.zeros(2, 4))

@@ -27,6 +27,8 @@ _HINTS = {
 class ForwardError(InputError, RuntimeError):
     """The model cannot run the batch. Callers may catch it as torch's own RuntimeError."""
 
+    root: nn.Module | None = None  # the model, so that an analysis can tell which of its own it is
+
 
 @contextmanager
 def located(layout: Layout, batch: Batch) -> Iterator[None]:
@@ -37,7 +39,9 @@ def located(layout: Layout, batch: Batch) -> Iterator[None]:
         raise
     except Exception as error:
         advice = explain_failure(layout.root, batch, error)
-        raise ForwardError(_message(error, layout, advice)) from error
+        failure = ForwardError(_message(error, layout, advice))
+        failure.root = layout.root
+        raise failure from error
 
 
 def _message(error: Exception, layout: Layout, advice: str) -> str:
