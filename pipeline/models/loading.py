@@ -27,6 +27,8 @@ from pipeline.models.name_map import NameMap
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
 
+_COMPILED = "_orig_mod"  # where `torch.compile` keeps the module that it wraps
+
 
 def load_model(
     source: Any,
@@ -57,7 +59,8 @@ def _as_model(source: Any) -> Model:
         raise InputError(f"expected an nn.Module or a path, not a {type(source).__name__}")
     if isinstance(source, GraphModule) and is_exported_graph(source):
         return GraphModel(adopt_module(source))
-    return EagerModel(source)
+    is_compiled = [name for name, _ in source.named_children()] == [_COMPILED]
+    return EagerModel(source).with_names(NameMap({_COMPILED: ""} if is_compiled else {}))
 
 
 def take_over(path: Path) -> Model:

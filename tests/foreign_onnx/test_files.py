@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 import torch
 from onnx import numpy_helper
@@ -125,9 +126,9 @@ def test_quantizers_are_listed_with_the_parameters_in_the_file(hybrid, how):
     output = row(result, "quantizers", layer="stages.0.bn2", part="outputs")
     assert output["scale"] == pytest.approx(stored["/stages/stages.0/conv2/Conv_output_0_scale"])
     assert output["zero_point"] == stored["/stages/stages.0/conv2/Conv_output_0_zero_point"]
-    bias = row(result, "quantizers", layer="fc", part="weights", weight="fc.bias")
+    bias = row(result, "quantizers", layer="fc", part="bias")
     assert bias["dtype"] == "int32"
-    weight = row(result, "quantizers", layer="fc", part="weights", weight="fc.weight")
+    weight = row(result, "quantizers", layer="fc", part="weights")
     assert (weight["dtype"], weight["scale"]) == ("int8", pytest.approx(stored["fc.weight_scale"]))
     assert not findings(result, "clipping")  # what an absorbed ReLU cuts off is no clipping
 
@@ -197,6 +198,20 @@ def test_masked_scores_are_counted_apart_and_a_lone_nan_is_an_error(tmp_path):
     faulty = pipeline.featuremap_similarity([module, spoilt], inputs)
 
     assert row(sound, "outputs")["nonfinite"] == 6 and not alarms(sound)
+    assert row(sound, "layers", layer=":masked_fill")["nonfinite"] == 6
     assert (row(sound, "outputs")["sqnr_db"] or 99) > 80
     assert findings(faulty, "nonfinite")[0].layer == "scores"
     assert findings(faulty, "nonfinite")[0].severity == "error"
+
+
+def test_a_bias_in_a_constant_node_is_compared():
+    def shifted_by(values):
+        text = f"""<ir_version: 9, opset_import: ["": 17]> shift (float[N,2] x) => (float[N,2] y) {{
+            shift = Constant<value = float[2] {{{values}}}>()
+            y = Add(x, shift)
+        }}"""
+        return onnx.parser.parse_model(text)
+
+    result = pipeline.compare_weights([shifted_by("1, 2"), shifted_by("1, 4")], torch.ones(3, 2))
+
+    assert row(result, "weights", name="shift")["max_abs_error"] == 2

@@ -175,3 +175,15 @@ def test_a_failure_says_which_of_the_models_it_is():
     models = {"sound": nn.Linear(4, 2), "narrow": nn.Linear(3, 2)}
     with pytest.raises(pipeline.InputError, match=r"^narrow: the model fails"):
         pipeline.evaluate(models, torch.zeros(2, 4))
+
+
+def test_a_compiled_wrapper_pairs_with_its_module():
+    module = networks.build(lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    compiled = torch.compile(copy.deepcopy(module), backend="eager")
+
+    result = pipeline.featuremap_similarity([module, compiled], torch.randn(3, 4))
+
+    assert [(item["layer"], item["state"]) for item in result.tables["layers"]] == [
+        ("0", "identical"),
+        ("1", "identical"),
+    ]

@@ -46,8 +46,8 @@ def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str,
             found.setdefault(name, replace(own, layer=layer))
             taken.add(stored_source(value))
     scales = _quantizer_parameters(graph)
-    aliases = [node.outputs[0] for node in graph if node.op_type == "Identity"]
-    for value in (*graph.initializers.values(), *aliases):
+    inline = [node.outputs[0] for node in graph if node.op_type in ("Constant", "Identity")]
+    for value in (*graph.initializers.values(), *inline):
         name = former_name(value) if names is None else str(value.name)
         is_wanted = name in names if names is not None else value not in taken
         if name in found or value in scales or not value.uses() or not is_wanted:
