@@ -26,8 +26,9 @@ def as_batch_norms(root: nn.Module) -> Iterator[None]:
 
 def _batch_norm_of(module: Any) -> Callable[[Tensor], Tensor]:
     def forward(x: Tensor) -> Tensor:
-        stored: list[Any] = [getattr(module, name) for name in _TENSORS]
-        return nn.functional.batch_norm(x, *stored, eps=getattr(module, "eps", 1e-5))
+        mean, var, weight, bias = (getattr(module, name) for name in _TENSORS)
+        eps = getattr(module, "eps", 1e-5)
+        return nn.functional.batch_norm(x, mean, var, weight, bias, eps=eps)
 
     return forward
 
