@@ -98,7 +98,8 @@ class Step:
     parameters: Parameters = Parameters()
     is_model_output: bool = False
     reads: list[Tap] = field(default_factory=list)  # the very tensors, in argument order
-    source: str | None = None  # `file.py:12`, the line of the model's code that makes the call
+    # `file.py:12`, the line that makes the call. A saved ONNX file holds the same step without it.
+    source: str | None = field(default=None, compare=False)
 
     @property
     def key(self) -> Key:
