@@ -22,6 +22,10 @@ def alarms(result):
     return [finding for finding in result.findings if finding.severity != "info"]
 
 
+def is_exact(item):
+    return item["state"] == "identical" or item["sqnr_db"] > 80
+
+
 def sqnr_db(reference, candidate):
     reference, candidate = np.asarray(reference, np.float64), np.asarray(candidate, np.float64)
     return 10 * np.log10((reference**2).sum() / ((reference - candidate) ** 2).sum())

@@ -53,10 +53,17 @@ class Filling:
     samples: int
     size: int
 
+    @classmethod
+    def of(cls, batch: Batch, fixed_size: int | None) -> Filling:
+        """One that changes nothing, unless the batch is short of a fixed size."""
+        return cls(len(batch), max(len(batch), fixed_size or 0))
+
     def fill(self, batch: Batch) -> Batch:
         return _rows(batch, self._order)
 
     def cut(self, tensor: Tensor) -> Tensor | None:
+        if self.samples == self.size:
+            return tensor
         axis = self._batch_axis(tensor)
         if axis is None:
             return None

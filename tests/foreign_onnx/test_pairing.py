@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import pipeline
 from tests import networks, onnx_tools
-from tests.helpers import alarms, findings, row, rows, run_onnx, sqnr_db
+from tests.helpers import alarms, findings, is_exact, row, rows, run_onnx, sqnr_db
 from tests.random_networks import random_network
 
 EXPORTERS = ["legacy", "dynamo"]
@@ -28,10 +28,6 @@ MATMULS = ["mixers.0:matmul", "mixers.0:matmul#1"]
 
 def covered(result):
     return {name for item in result.tables["layers"] if item["samples"] for name in item["covers"]}
-
-
-def is_exact(item):
-    return item["state"] == "identical" or item["sqnr_db"] > 80
 
 
 @pytest.mark.parametrize("how", ["", "optimized"])

@@ -12,13 +12,9 @@ from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.recipe import Recipe
 from tests import networks, onnx_tools
-from tests.helpers import alarms, assert_unchanged, findings, row, snapshot
+from tests.helpers import alarms, assert_unchanged, findings, is_exact, row, snapshot
 
 INTEGER_MATMULS = ("QGemm", "MatMulIntegerToFloat", "QLinearMatMul")
-
-
-def is_exact(item):
-    return item["state"] == "identical" or item["sqnr_db"] > 80
 
 
 def tokens(count, seed):

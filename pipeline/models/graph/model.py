@@ -110,11 +110,9 @@ class GraphModel(Model):
 
     def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
         reader = InputReader(self.module, self._quantizers[1])
-        filling = Filling(len(batch), max(len(batch), self.fixed_batch_size or 0))
+        filling = Filling.of(batch, self.fixed_batch_size)
         with frozen(self.module):
             reader.run(*self.flat_inputs(filling.fill(batch)), enable_io_processing=False)
-        if filling.size == len(batch):
-            return reader.kept
         real = {name: list(map(filling.cut, tensors)) for name, tensors in reader.kept.items()}
         return {name: [t for t in tensors if t is not None] for name, tensors in real.items()}
 

@@ -137,13 +137,12 @@ class OnnxModel(Model):
 
     def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
         probes = self._named.quantizers[1]
-        filling = Filling(len(batch), max(len(batch), self.fixed_batch_size or 0))
+        filling = Filling.of(batch, self.fixed_batch_size)
         points = [probe.point for probe in probes.values()]
         tensors, _ = self._runner.run(self._feed(filling.fill(batch)), points)
-        real = tensors if filling.size == len(batch) else list(map(filling.cut, tensors))
         return {
             name: [probe.meant_for_rounding(tensor)]
-            for (name, probe), tensor in zip(probes.items(), real, strict=True)
+            for (name, probe), tensor in zip(probes.items(), map(filling.cut, tensors), strict=True)
             if tensor is not None
         }
 

@@ -40,12 +40,13 @@ def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str,
     """
     found: dict[str, OnnxWeight] = {}
     taken: set[ir.Value] = set()
-    for unit in read_units(graph):
+    units = read_units(graph)
+    for unit in units:
         layer = nodes.stamp_of(unit.main).key.layer
         for name, value, own in _unit_weights(unit):
             found.setdefault(name, replace(own, layer=layer))
             taken.add(stored_source(value))
-    scales = _quantizer_parameters(graph)
+    scales = _quantizer_parameters(graph, units)
     inline = [node.outputs[0] for node in graph if node.op_type in ("Constant", "Identity")]
     for value in (*graph.initializers.values(), *inline):
         name = former_name(value) if names is None else str(value.name)
@@ -204,8 +205,8 @@ def _as_first_used(value: ir.Value) -> OnnxWeight | None:
     return weight and replace(weight, layer=nodes.stamp_of(reader).key.layer)
 
 
-def _quantizer_parameters(graph: ir.Graph) -> set[ir.Value | None]:
-    found: set[ir.Value | None] = {unit.weight.scale for unit in read_units(graph)}
+def _quantizer_parameters(graph: ir.Graph, units: list[Unit]) -> set[ir.Value | None]:
+    found: set[ir.Value | None] = {unit.weight.scale for unit in units}
     for node in graph:
         if ops.is_quantizer(node):
             found.update(node.inputs[1:])
