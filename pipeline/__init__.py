@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pipeline.analysis.op_profile import profile_ops
     from pipeline.analysis.placement.deploy import deploy_device
     from pipeline.analysis.quantizer_check import check_quantizers
+    from pipeline.analysis.sensitivity.analysis import sensitivity
     from pipeline.analysis.shared import check_shared
     from pipeline.analysis.similarity import featuremap_similarity
     from pipeline.analysis.speed.latency import latency
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from pipeline.errors import DeviceAbsentError, InputError
     from pipeline.models.loading import load_model
     from pipeline.results import Finding, Result
+    from pipeline.tuning.tune import tune
 
 __all__ = [
     "DeviceAbsentError",
@@ -49,6 +51,8 @@ __all__ = [
     "memory",
     "profile_module",
     "profile_ops",
+    "sensitivity",
+    "tune",
 ]
 
 _HOMES = {
@@ -71,6 +75,8 @@ _HOMES = {
     "memory": "analysis.memory",
     "profile_module": "analysis.module_profile",
     "profile_ops": "analysis.op_profile",
+    "sensitivity": "analysis.sensitivity.analysis",
+    "tune": "tuning.tune",
 }
 
 __getattr__, __dir__ = lazy_names(__name__, _HOMES)

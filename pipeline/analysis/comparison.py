@@ -11,6 +11,7 @@ from pipeline.analysis.pairing import Pair, pair_layers
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
 from pipeline.models.flow import Flow, Kind, Tap
+from pipeline.models.rescaling import Units
 
 _ONE_STEP = 1.01  # with room for float32's own rounding
 
@@ -112,6 +113,10 @@ class Comparison:
             bool(ours.quantization_id) and ours.quantization_id == theirs.quantization_id
         )
         self.weights_moved = ours.tuned_weights_id != theirs.tuned_weights_id
+        units = Units(ours.rescalings, theirs.rescalings)
+        scaled = ((pair, units.of_layer(pair.members[-1].key)) for pair in self.layers)
+        # Equalised layers are compared at the candidate's scale, where its steps have a meaning.
+        self._factors = {pair: factors for pair, factors in scaled if factors is not None}
         self._handovers = self.pairing.quantized_handovers if self.same_quantization else []
         self.replayer = self._choose_replayer() if local else None
         self._replay_taps = {pair.candidate: pair.reference for pair in self.layers}
@@ -146,8 +151,11 @@ class Comparison:
                 )
                 if not self.weights_moved:  # otherwise it goes to the candidate's own twin
                     value = shaped_like(value, reference.layers[pair.reference])
-                measurement.add(reference.layers[pair.reference], value, len(batch))
+                expected = self._rescaled(pair, reference.layers[pair.reference])
+                measurement.add(expected, value, len(batch))
                 if not measurement.obstacle and pair.candidate in self._replay_taps:
+                    if pair in self._factors and not self.weights_moved:
+                        value = value / self._factors[pair]
                     forced[self._replay_taps[pair.candidate]] = value
         for path, measurement in self.outputs.items():
             if path in reference.outputs and path in candidate.outputs:  # an early exit has fewer
@@ -164,11 +172,16 @@ class Comparison:
         for pair, measurement in self.layers.items():
             if pair.candidate in candidate.layers and pair.candidate in self._replay_taps:
                 replayed = replay.layers.get(self._replay_taps[pair.candidate])
+                if replayed is not None and not self.weights_moved:
+                    replayed = self._rescaled(pair, replayed)
                 value = candidate.layers[pair.candidate]
                 measurement.add_local(replayed, _unflattened(pair, value, replayed))
         for path, measurement in self.outputs.items():
             if path in candidate.tapped_outputs:
                 measurement.add_local(replay.outputs.get(path), candidate.tapped_outputs[path])
+
+    def _rescaled(self, pair: Pair, tensor: Tensor) -> Tensor:
+        return tensor * self._factors[pair] if pair in self._factors else tensor
 
     def _rounded_alike(self, reference: Run, candidate: Run) -> dict[Tap, Tensor]:
         """Two runtimes break ties differently when they round an input, and 8-bit images can

@@ -41,7 +41,7 @@ class _Share:
 
 
 @dataclass
-class _Scores:
+class Scores:
     accuracy: _Share = field(default_factory=_Share)
     agreement: _Share = field(default_factory=_Share)
     error: ErrorSums = field(default_factory=ErrorSums)
@@ -68,22 +68,22 @@ def evaluate(
     named, stream = line_up(models, data)
     placed = {name: model.on(device) if device else model for name, model in named.items()}
     of_user = {name: plugins.as_callable(item) for name, item in user_metrics(metrics).items()}
-    scores = {name: _Scores() for name in named}
+    scores = {name: Scores() for name in named}
     reference_name = next(iter(named))
     targets: list[Tensor] = []
     channel_axis = None
     for batch in stream.tracked("evaluating"):
         outputs = {name: model.run(batch) for name, model in placed.items()}
-        path = _scored_path(outputs[reference_name], output, reference_name)
+        path = scored_path(outputs[reference_name], output, reference_name)
         reference = outputs[reference_name][path]
         if len(batch) == 1 and 1 not in reference.shape:  # a bare squeeze() took the batch axis
             reference = reference.unsqueeze(0)
         if channel_axis is None:
             channel_axis = placed[reference_name].flow(batch).output_channel_axis(path)
-        axis = _class_axis(reference, batch.labels, class_axis, channel_axis)
+        axis = class_axis_of(reference, batch.labels, class_axis, channel_axis)
         for name, score in scores.items():
             value = _counterpart(outputs[name], path, reference, name)
-            _add_batch(score, value, reference, batch.labels, axis)
+            add_batch(score, value, reference, batch.labels, axis)
             if (folders := stream.source.assumed_classes) and value[0].numel() != folders:
                 score.accuracy.reason = f"the output is not a score for each of {folders} folders"
             score.kept += [value] if of_user else []
@@ -108,7 +108,7 @@ def evaluate(
     )
 
 
-def _scored_path(outputs: Mapping[str, Tensor], asked: str | None, model: str) -> str:
+def scored_path(outputs: Mapping[str, Tensor], asked: str | None, model: str) -> str:
     if not outputs:
         raise InputError(f"{model} returns no tensor to score")
     if asked is not None and asked not in outputs:
@@ -131,7 +131,7 @@ def _counterpart(outputs: Mapping[str, Tensor], path: str, reference: Tensor, mo
     return value
 
 
-def _class_axis(output: Tensor, labels: Tensor | None, asked: int | None, usual: int) -> int:
+def class_axis_of(output: Tensor, labels: Tensor | None, asked: int | None, usual: int) -> int:
     if asked is not None:
         if not -output.ndim <= asked < output.ndim:
             raise InputError(
@@ -144,8 +144,8 @@ def _class_axis(output: Tensor, labels: Tensor | None, asked: int | None, usual:
     return next(fitting, usual)
 
 
-def _add_batch(
-    score: _Scores, value: Tensor, reference: Tensor, labels: Tensor | None, axis: int
+def add_batch(
+    score: Scores, value: Tensor, reference: Tensor, labels: Tensor | None, axis: int
 ) -> None:
     score.error.add(reference, value)
     has_scores = value.is_floating_point()
@@ -190,7 +190,7 @@ def _classes(output: Tensor, axis: int) -> Tensor:
     return torch.where(output.isnan().any(axis), -1, output.argmax(axis))
 
 
-def _row(name: str, reference: str, model: Model, score: _Scores, samples: int) -> Row:
+def _row(name: str, reference: str, model: Model, score: Scores, samples: int) -> Row:
     shares = {"accuracy": score.accuracy, "agreement": score.agreement}
     reasons = [f"{figure}: {share.reason}" for figure, share in shares.items() if share.reason]
     return {
@@ -222,7 +222,7 @@ def _user_figures(
     }
 
 
-def _accuracy_drop(name: str, reference: str, score: _Scores) -> Iterator[Finding]:
+def _accuracy_drop(name: str, reference: str, score: Scores) -> Iterator[Finding]:
     """McNemar's exact test keeps a few unlucky samples from raising an alarm."""
     if score.accuracy.value is None:
         return
@@ -238,7 +238,7 @@ def _accuracy_drop(name: str, reference: str, score: _Scores) -> Iterator[Findin
         )
 
 
-def _low_sqnr(name: str, reference: str, score: _Scores) -> Iterator[Finding]:
+def _low_sqnr(name: str, reference: str, score: Scores) -> Iterator[Finding]:
     """Without an accuracy, the output's SQNR is the only sign that a model is ruined."""
     sqnr_db = score.error.sqnr_db
     if score.accuracy.value is None and sqnr_db is not None and sqnr_db < _LOW_SQNR_DB:

@@ -88,6 +88,15 @@ class ErrorSums:
         return 10 * (math.log10(self._reference_energy) - math.log10(self._squared_error))
 
     @property
+    def noise(self) -> float:
+        """The squared error over the reference's energy; for integers, the share that differs."""
+        if self.nonfinite_one_sided or (self._squared_error and not self._reference_energy):
+            return math.inf
+        if self.mismatches is not None:
+            return self.mismatches / max(self.count, 1)
+        return self._squared_error and self._squared_error / self._reference_energy
+
+    @property
     def mse(self) -> float | None:
         return self._squared_error / self.count if self.count else None
 
@@ -187,6 +196,11 @@ class ExtraSums:
 
     def figures(self) -> dict[str, float | None]:
         return {name: self._totals[name] / n if n else None for name, n in self._counts.items()}
+
+
+def decibels(noise: float) -> float:
+    """The SQNR of that ratio of squared error to signal."""
+    return -10 * math.log10(noise) if noise else math.inf
 
 
 def shaped_like(tensor: Tensor, other: Tensor) -> Tensor:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt
 
 from pipeline import plugins
 from pipeline.analysis.comparison import Comparison, Measurement, Run, Side
@@ -17,6 +19,7 @@ from pipeline.analysis.lineup import line_up
 from pipeline.analysis.metric_options import Threshold, bounds_of, user_metrics
 from pipeline.analysis.metrics import ErrorSums, ExtraMetrics
 from pipeline.analysis.overlap import overlap_findings
+from pipeline.analysis.sample_errors import worst_of
 from pipeline.data.batch import Batch, Data
 from pipeline.errors import InputError, did_you_mean
 from pipeline.models.flow import Tap
@@ -46,11 +49,14 @@ def featuremap_similarity(
     local: bool = True,
     devices: Mapping[str, str] | None = None,
     channel_axis: int | None = None,
+    samples: Annotated[Sequence[int | str], Field(min_length=1)] | None = None,
+    worst_samples: PositiveInt | None = None,
 ) -> Result:
     """Compare every layer of each model with the first model, or with the one before it.
 
     `metrics` adds `kl` or functions `(reference, candidate) -> number` to the standard figures.
-    `devices` maps a model's name to the device that it runs on.
+    `devices` maps a model's name to the device that it runs on. `samples` keeps only those with
+    these indices or file names, and `worst_samples` so many where the last model is furthest off.
     """
     named, stream = line_up(models, data, at_least=2)
     bounds = bounds_of(thresholds or {}, metrics)
@@ -60,6 +66,8 @@ def featuremap_similarity(
         if name not in named:
             raise InputError(f"devices: no model '{name}'. {did_you_mean(name, named)}")
         named[name] = named[name].on(device)
+    stream = stream.only(samples) if samples else stream
+    stream = worst_of(named, stream, worst_samples) if worst_samples else stream
     first = stream.first()
     at_risk = {name: check_saturation(name, model, stream) for name, model in named.items()}
     sides = {
@@ -84,6 +92,7 @@ def featuremap_similarity(
     summary = {
         "against": against,
         "samples": stream.samples,
+        **({"sample_indices": list(stream.indices)} if samples or worst_samples else {}),
         "devices": {name: model.device for name, model in named.items()},
         "tapped_against_untouched": {
             name: {"state": sums.state, "sqnr_db": sums.sqnr_db}

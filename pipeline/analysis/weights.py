@@ -1,7 +1,7 @@
 """`compare_weights`: how far each stored tensor is from the reference's, BatchNorm folded first."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from pipeline.models.base import Model, Weight
 from pipeline.models.flow import WEIGHTED, Flow, Kind, Step
 from pipeline.models.naming import ROLES
 from pipeline.models.patterns import bias_name, fold_batch_norm, foldable_pairs
+from pipeline.models.rescaling import Units
 from pipeline.results import Finding, Result, Row, Table
 
 
@@ -49,7 +50,7 @@ def compare_weights(
     rows: list[Row] = []
     unmatched, findings = [], []
     for name, reference in references(list(named), against).items():
-        ours, covers = _folded(_weights(named[reference]), flows[reference], flows[name])
+        ours, covers = weights_like(named[reference], flows[reference], named[name], flows[name])
         theirs, other_covers = _folded(_weights(named[name]), flows[name], flows[reference])
         lopsided = {
             *_folded_only_there(flows[name], flows[reference]),
@@ -84,6 +85,15 @@ def compare_weights(
         tables={"weights": rows, "unmatched": Table(UnmatchedRow, unmatched)},
         findings=findings,
     )
+
+
+def weights_like(
+    model: Model, flow: Flow, other: Model, other_flow: Flow
+) -> tuple[dict[str, Weight], dict[str, Sequence[str]]]:
+    """A model's weights, folded and equalised as the other's are, and the layers of each."""
+    weights, covers = _folded(_weights(model), flow, other_flow)
+    units = Units(model.provenance.rescalings, other.provenance.rescalings)
+    return {n: replace(w, values=units.weight(n, w.values)) for n, w in weights.items()}, covers
 
 
 def _weights(model: Model) -> dict[str, Weight]:

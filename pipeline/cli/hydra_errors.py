@@ -13,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pipeline import configs
 from pipeline.cli.launchers import EXTRAS
 from pipeline.configs import limits
+from pipeline.configs.groups import FILE_GROUPS
 from pipeline.dag.settings import Settings
 from pipeline.errors import did_you_mean
 
@@ -76,8 +77,8 @@ def _missing(error: MissingConfigException, folders: Sequence[Path]) -> str:
             f"{group}= takes a name, not a path. Put {name} into DIR/{group}/, and write "
             f"--config-dir DIR {'+' * (group == 'experiment')}{group}={Path(name).stem}"
         )
-    if group == "target" and name.lower().endswith((".yaml", ".yml")):
-        return f"target: no such file: {name}"
+    if group in FILE_GROUPS and name.lower().endswith((".yaml", ".yml")):
+        return f"{group}: no such file: {name}"
     return f"no {group} '{name}'. {did_you_mean(name, configs.group_options(group, folders))}"
 
 

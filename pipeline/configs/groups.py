@@ -14,6 +14,7 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
+FILE_GROUPS = ("target", "recipe")  # their entry may be given as a path
 _SUFFIXES = (".yaml", ".yml")
 
 
@@ -27,7 +28,8 @@ def find_file(name: str, folders: Sequence[Path]) -> Path | None:
     `target/chips/mine.yaml`, which Hydra makes of `target=chips/mine.yaml`, is that very file.
     """
     group, _, path = name.partition("/")
-    if group == "target" and path != without_suffix(path) and Path(path).expanduser().is_file():
+    is_path = group in FILE_GROUPS and path != without_suffix(path)
+    if is_path and Path(path).expanduser().is_file():
         return Path(path).expanduser()
     for folder in folders:
         stem = folder / without_suffix(name)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from pipeline.dag.edges import Draft
+from pipeline.stages.base import Product
 from pipeline.stages.data_source import LoadData
 from pipeline.stages.model_source import LoadModel
 
@@ -14,9 +15,9 @@ def with_implied_models(drafts: Mapping[str, Draft]) -> dict[str, Draft]:
     """It is the first model that is run on the data. One from a factory knows more than a file."""
     users: dict[str, list[str]] = defaultdict(list)
     for draft in drafts.values():
-        edges = list(draft.edges())
-        models = [target for option, target in edges if option != "data"]
-        for data_id in (target for option, target in edges if option == "data"):
+        edges = [(draft.stage_class.takes[option], target) for option, target in draft.edges()]
+        models = [target for takes, target in edges if takes != Product.DATA]
+        for data_id in (target for takes, target in edges if takes == Product.DATA):
             users[data_id] += models[:1]
     completed = dict(drafts)
     for stage_id, draft in drafts.items():

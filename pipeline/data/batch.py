@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pipeline import progress
+from pipeline.errors import InputError, did_you_mean
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -83,6 +84,10 @@ class Source(ABC):
     def digest(self, index: int) -> bytes:
         return self[index].digest()
 
+    def name_of(self, index: int) -> str | None:
+        """The file that a sample comes from, where each has its own."""
+        return None
+
     def split_key(self, index: int) -> bytes:
         """Equal for copies of a sample. Splitting asks it of them all, so it must be cheap."""
         return self.digest(index)
@@ -135,6 +140,19 @@ class Data:
 
     def with_batch_size(self, batch_size: int) -> Data:
         return replace(self, batch_size=batch_size)
+
+    def only(self, wanted: Sequence[int | str]) -> Data:
+        """The samples with these file names, or these positions in the whole source."""
+        known: dict[int | str | None, int] = {index: index for index in self.indices}
+        known |= {self.source.name_of(index): index for index in self.indices}
+        for item in (item for item in wanted if item not in known):
+            names = [name for name in known if isinstance(name, str)]
+            hint = did_you_mean(item, names) if isinstance(item, str) and names else ""
+            raise InputError(
+                f"samples: {item!r} is not among these {self.samples} samples. "
+                + (hint or "Give an index of the `samples` table, with the same split and limit.")
+            )
+        return replace(self, indices=list(dict.fromkeys(known[item] for item in wanted)))
 
     def shuffled(self) -> Data:
         """Another order, drawn from torch's global generator."""

@@ -26,6 +26,7 @@ _PROBE_SIZES = ((640, 480), (360, 720))
 class ImageSource(Source):
     def __init__(self, root: Path, reading: Reading) -> None:
         self._files, others = find_files(root) if root.is_dir() else ([root], [])
+        self._root = root if root.is_dir() else root.parent
         self._folders = [_class_folder(file, root) for file in self._files]
         _check_layout(root, set(self._folders), others)
         self._seed = reading.seed
@@ -69,6 +70,9 @@ class ImageSource(Source):
         if size not in self._shapes:
             self._shapes[size] = tuple(tensor.shape for tensor in self._inputs(index).values())
         return self._shapes[size]
+
+    def name_of(self, index: int) -> str:
+        return self._files[index].relative_to(self._root).as_posix()
 
     def split_key(self, index: int) -> bytes:
         return fingerprint(self._files[index])

@@ -1,10 +1,11 @@
-"""Divides a source that has no splits of its own."""
+"""Divides samples by their content."""
 
 from __future__ import annotations
 
 import hashlib
+from dataclasses import replace
 
-from pipeline.data.batch import Source
+from pipeline.data.batch import Data, Source
 from pipeline.errors import InputError
 
 EVAL_SHARE = 0.25
@@ -33,3 +34,20 @@ def split_indices(source: Source, split: str, seed: int) -> list[int]:
         "train": set(distinct[calibration_end:]),
     }[split]
     return sorted((i for i, rank in enumerate(ranks) if rank in chosen), key=ranks.__getitem__)
+
+
+def leading_share(data: Data, share: float) -> Data:
+    """That share of the distinct samples, and at least one: the same ones in any order of data."""
+    if share == 1:
+        return data
+    ranks = [hashlib.blake2b(digest, person=b"share").digest() for digest in data.digests]
+    distinct = sorted(set(ranks))
+    last = distinct[max(1, round(len(distinct) * share)) - 1]
+    kept = [index for index, rank in zip(data.indices, ranks, strict=True) if rank <= last]
+    return replace(data, indices=kept)
+
+
+def without(data: Data, other: Data) -> Data:
+    """The samples that the other data does not hold."""
+    taken, pairs = set(other.digests), zip(data.indices, data.digests, strict=True)
+    return replace(data, indices=[index for index, digest in pairs if digest not in taken])

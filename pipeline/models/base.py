@@ -11,12 +11,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
 from pipeline.data.batch import Batch, Data
-from pipeline.errors import DeviceAbsentError
+from pipeline.errors import DeviceAbsentError, InputError
 from pipeline.models import devices
 from pipeline.models.device_names import AUTO
 from pipeline.models.flow import Flow, Kind, Tap
@@ -24,7 +24,11 @@ from pipeline.models.launch import Launch, Ready
 from pipeline.models.name_map import NameMap
 from pipeline.models.onnx.session_setup import SessionSetup
 from pipeline.models.quantizers import Quantizer
+from pipeline.models.rescaling import Rescaling
 from pipeline.models.scopes import Around
+
+if TYPE_CHECKING:
+    from pipeline.models.circuit.parts import Circuit, FloatWeights
 
 Precision = Literal["float", "fake_quantized", "quantized"]
 LeafRule = Callable[[nn.Module], bool]
@@ -44,15 +48,19 @@ class Provenance:
     quantization_id: str | None = None  # the same in every form of one quantized model
     tuned_weights_id: str | None = None  # set once QAT has moved the weights
     fitted_on: frozenset[bytes] = frozenset()  # digests of training and calibration samples
+    rescalings: tuple[Rescaling, ...] = ()  # channels that equalisation has scaled
 
     def to_json(self) -> str:
         names = (item.name for item in dataclasses.fields(self) if item.name != "fitted_on")
-        return json.dumps({name: getattr(self, name) for name in names})
+        fields = {name: getattr(self, name) for name in names}
+        return json.dumps(fields | {"rescalings": [item.to_plain() for item in self.rescalings]})
 
     @classmethod
     def from_json(cls, text: str) -> Provenance:
         known = {item.name for item in dataclasses.fields(cls)}
-        return cls(**{key: value for key, value in json.loads(text).items() if key in known})
+        fields = {key: value for key, value in json.loads(text).items() if key in known}
+        rescalings = tuple(map(Rescaling.from_plain, fields.pop("rescalings", ())))
+        return cls(**fields, rescalings=rescalings)
 
 
 @dataclass
@@ -158,6 +166,16 @@ class Model(ABC):
     ) -> AbstractContextManager[Callable[[], Any]]:
         """A call that runs the kernels of `timed_call`, with `around` making each torch call."""
         raise NotImplementedError(f"{self.runtime} makes no torch calls")
+
+    def circuit(self, float_weights: FloatWeights = lambda name: None) -> Circuit:
+        """The model on the CPU, with a switch for each quantizer.
+
+        `float_weights` is asked for the tensors that the model only stores rounded.
+        """
+        raise InputError(
+            "an eager or FX model's quantizers cannot be switched off one by one. Give a PT2E "
+            "graph or a QDQ ONNX file, or use featuremap_similarity for each layer's own error."
+        )
 
     def flow_over(self, data: Data) -> Flow:
         """The layers that run for any of the batches."""

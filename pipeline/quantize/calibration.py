@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import copy
 import hashlib
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
 from pipeline.data.batch import Data, raw_bytes
+from pipeline.data.splits import leading_share
 from pipeline.errors import InputError
 from pipeline.models.base import Model
 from pipeline.models.flow import Kind
@@ -20,43 +22,96 @@ from pipeline.models.graph import nodes
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.program import call_structure
 from pipeline.models.graph.quantizers import with_observers_lowered, with_weights_folded
+from pipeline.quantize.corrections import correct_weights
+from pipeline.quantize.equalization import equalize
 from pipeline.quantize.fusion import fuse
+from pipeline.quantize.layer_inputs import LayerInput, read_layer_inputs
 from pipeline.quantize.observers import PercentileObserver
-from pipeline.quantize.plan import make_plan
+from pipeline.quantize.plan import Plan, make_plan
 from pipeline.quantize.quantizer import RecipeQuantizer
-from pipeline.quantize.recipe import Recipe
+from pipeline.quantize.recipe import Recipe, Weights
 
 _BIAS_LIMIT = 2**20  # steps: far inside int32, and still counted exactly in float32
 
 
 def calibrate(model: Model, data: Data, recipe: Recipe) -> GraphModel:
     """The result holds float weights behind fixed quantize and dequantize ops."""
-    fused = fuse(model, data)
-    module = copy.deepcopy(fused.module)
-    plan = make_plan(module, recipe)
-    if not plan.units:
-        raise InputError(
-            "there is nothing to quantize: the model has no float32 conv or linear, "
-            "or the recipe leaves them all float"
+    data = leading_share(data, recipe.calibration_share)
+    return Calibrator(fuse(model, data), data).calibrate(recipe)
+
+
+class Calibrator:
+    """Calibrates one model on one set of samples, by any number of recipes."""
+
+    def __init__(self, fused: GraphModel, data: Data) -> None:
+        self.fused, self.data = fused, data
+        self._inputs: dict[str, LayerInput] = {}
+
+    def calibrate(self, recipe: Recipe) -> GraphModel:
+        fused, module = self.fused, copy.deepcopy(self.fused.module)
+        plan = make_plan(module, recipe)
+        if not plan.units:
+            raise InputError(
+                "there is nothing to quantize: the model has no float32 conv or linear, "
+                "or the recipe leaves them all float"
+            )
+        inputs = self._inputs_for(plan)
+        rescalings, factors = equalize(module, plan, inputs)
+        corrections = {
+            unit.node.name: (unit.recipe.weights, inputs[unit.node], factors.get(unit.node))
+            for unit in plan.units
+            if unit.node in inputs and _is_corrected(unit.recipe.weights)
+        }
+        plan = make_plan(nodes.tidy(module), recipe) if rescalings else plan
+        lowered = with_observers_lowered(self._observed(module, plan))
+        by_name = {node.name: node for node in lowered.graph.nodes}
+        correct_weights(lowered, {by_name[name]: each for name, each in corrections.items()})
+        provenance = replace(
+            fused.provenance,
+            precision="fake_quantized",
+            recipe=recipe.to_mapping(),
+            float_layers=plan.float_layers,
+            quantization_id=fingerprint(lowered),
+            fitted_on=fused.provenance.fitted_on | set(self.data.digests),
+            rescalings=(*fused.provenance.rescalings, *rescalings),
         )
-    shields = _shield_batch_norms(module)
-    prepared = prepare_pt2e(module, RecipeQuantizer(plan))
-    for shield in [node for node in prepared.graph.nodes if node.name in shields]:
-        shield.replace_all_uses_with(shield.all_input_nodes[0])
-        prepared.graph.erase_node(shield)
-    prepared.recompile()
-    _observe(prepared, fused, data)
-    _make_room_for_biases(prepared)
-    lowered = with_observers_lowered(prepared)
-    provenance = replace(
-        fused.provenance,
-        precision="fake_quantized",
-        recipe=recipe.to_mapping(),
-        float_layers=plan.float_layers,
-        quantization_id=fingerprint(lowered),
-        fitted_on=fused.provenance.fitted_on | set(data.digests),
-    )
-    return GraphModel(lowered, provenance)
+        return GraphModel(lowered, provenance)
+
+    def layer_inputs(self, with_products: Collection[str]) -> dict[str, LayerInput]:
+        """By the name of each conv's or linear's node. They are read once, and kept."""
+        known = self._inputs
+        if not known or any(not known[n].with_products for n in with_products if n in known):
+            circuit = self.fused.circuit()
+            names = {op: str(op.writes[0]) for op in circuit.products}
+            wanted = {op for op, name in names.items() if name in with_products}
+            found = read_layer_inputs(circuit, self.data, names, wanted)
+            self._inputs = {names[op]: record for op, record in found.items()}
+        return self._inputs
+
+    def _inputs_for(self, plan: Plan) -> dict[Node, LayerInput]:
+        recipes = {unit.node: unit.recipe for unit in plan.units}
+        if not any(r.activations.equalize or _is_corrected(r.weights) for r in recipes.values()):
+            return {}
+        known = self.layer_inputs(
+            {node.name for node, own in recipes.items() if own.weights.rounding == "compensated"}
+        )
+        found = {node: known.get(node.name) for node in recipes}
+        return {node: record for node, record in found.items() if record and record.high.ndim}
+
+    def _observed(self, module: GraphModule, plan: Plan) -> GraphModule:
+        shields = _shield_batch_norms(module)
+        prepared = prepare_pt2e(module, RecipeQuantizer(plan))
+        for shield in [node for node in prepared.graph.nodes if node.name in shields]:
+            shield.replace_all_uses_with(shield.all_input_nodes[0])
+            prepared.graph.erase_node(shield)
+        prepared.recompile()
+        _observe(prepared, self.fused, self.data)
+        _make_room_for_biases(prepared)
+        return prepared
+
+
+def _is_corrected(options: Weights) -> bool:
+    return options.bias_correction or options.rounding == "compensated"
 
 
 def convert(model: Model) -> GraphModel:

@@ -6,7 +6,6 @@ import copy
 from collections import defaultdict
 from dataclasses import replace
 
-from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from pipeline.data.batch import Data
@@ -52,8 +51,8 @@ def _fold_batch_norms(module: GraphModule) -> None:
         names = replace(layer.parameters, bias=bias_name(layer.parameters))
         weighted.args = (
             weighted.args[0],
-            _store(module, weighted, str(names.weight), weight),
-            _store(module, weighted, str(names.bias), bias),
+            nodes.store(module, weighted, f"{names.weight}_folded", weight),
+            nodes.store(module, weighted, f"{names.bias}_folded", bias),
             *weighted.args[3:],
         )
         for node, stamp in reversed(stamped[norm.key]):
@@ -96,15 +95,3 @@ def _node_with_parameters(stamped: list[tuple[Node, Stamp]]) -> Node:
     return next(
         node for node, stamp in stamped if stamp.parameters and nodes.op_kind(node) in kinds
     )
-
-
-def _store(module: GraphModule, reader: Node, name: str, value: Tensor) -> Node:
-    """A new parameter, since other layers may be tied to the old one."""
-    target = f"{name.replace('.', '_')}_folded"
-    while hasattr(module, target) and not getattr(module, target).equal(value):
-        target += "_"
-    module.register_parameter(target, nn.Parameter(value))
-    with module.graph.inserting_before(reader):
-        node = module.graph.get_attr(target)
-    node.meta["val"] = reader.meta["val"].fake_mode.from_tensor(value, static_shapes=True)
-    return node

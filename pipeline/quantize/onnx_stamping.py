@@ -13,6 +13,7 @@ from onnxscript import optimizer
 
 from pipeline.models.onnx import nodes
 from pipeline.models.onnx.ops import is_quantizer
+from pipeline.models.onnx.units import after_quantizers
 from pipeline.models.stamps import STAMP_KEY, Stamp
 
 _FX_NODE_NAME = re.compile(r"%(\w+) :")
@@ -87,11 +88,18 @@ def _stamp_new_nodes(graph: ir.Graph, by_value: Mapping[str | None, str]) -> Non
         if is_quantizer(node):
             node.metadata_props.pop(STAMP_KEY, None)
         elif STAMP_KEY not in node.metadata_props and node.domain != _PIN_DOMAIN:
-            neighbours = (*node.successors(), *node.predecessors())
+            neighbours = (*node.successors(), *node.predecessors(), *_past_quantizers(node))
             nearby = (other.metadata_props.get(STAMP_KEY) for other in neighbours)
             text = by_value.get(node.outputs[0].name) or next(filter(None, nearby), None)
             if text:
                 node.metadata_props[STAMP_KEY] = text
+
+
+def _past_quantizers(node: ir.Node) -> list[ir.Node]:
+    """The multiplication that equalises a model's input has no other neighbours."""
+    is_on_input = any(value and value.is_graph_input() for value in node.inputs)
+    forms = after_quantizers(node.outputs[0]) if is_on_input else ()
+    return [reader for value in forms for reader in value.consumers()]
 
 
 def _mark_output(value: ir.Value | None, stamp: Stamp) -> None:

@@ -9,39 +9,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from pipeline.errors import InputError, did_you_mean
-from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Kind
+from pipeline.models.flow import ACTIVATIONS, Kind
 from pipeline.models.graph import nodes
+from pipeline.models.graph.operands import GRID_KEEPING, operands_of
 from pipeline.models.stamps import stamp_of
 from pipeline.quantize.recipe import Activations, LayerRecipe, Recipe
-
-# These only pick or rearrange values, so their output can stay on their input's grid.
-_GRID_KEEPING = frozenset(
-    "max_pool1d max_pool2d max_pool3d flatten view reshape unsafe_view permute transpose "  # noqa: SIM905
-    "squeeze unsqueeze clone contiguous".split()
-)
-
-
-@dataclass(frozen=True)
-class Operands:
-    """Of a conv or a linear."""
-
-    input: Node
-    weight: Node
-    bias: Node | None
-    output_axis: int | None  # of the weight; a grouped transposed conv has none
-    is_linear: bool
-
-
-def operands_of(node: Node) -> Operands | None:
-    kind = nodes.op_kind(node)
-    if kind not in WEIGHTED and nodes.op_name(node) != "addmm":
-        return None
-    given = nodes.arguments(node)
-    if kind not in WEIGHTED:  # GPT-2 writes its linears so, with the weight transposed
-        is_plain = not node.kwargs and given["self"].meta["val"].ndim == 1
-        return Operands(given["mat1"], given["mat2"], given["self"], 1, True) if is_plain else None
-    axis = 0 if kind is not Kind.CONV_TRANSPOSE else 1 if given.get("groups", 1) == 1 else None
-    return Operands(given["input"], given["weight"], given.get("bias"), axis, kind is Kind.LINEAR)
 
 
 @dataclass
@@ -94,7 +66,7 @@ def make_plan(module: GraphModule, recipe: Recipe) -> Plan:
         elif kind is Kind.ADD and _adds_to_a_quantized_tensor(node, data, origins):
             inputs = node.all_input_nodes
         else:
-            if nodes.op_name(node) in _GRID_KEEPING and first in origins and _is_float32(node):
+            if nodes.op_name(node) in GRID_KEEPING and first in origins and _is_float32(node):
                 origins[node] = origins[first]
             continue
         unit = Unit(node, inputs, _result_of(node), layer_recipe)

@@ -103,11 +103,6 @@ def _differentiable(module: GraphModule) -> GraphModule:
             graph.erase_node(dequantize)
         graph.erase_node(node)
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy.default):
-        node.target, node.args = _copy, node.args[:2]
+        node.target, node.args = nodes.differentiable_copy, node.args[:2]
     module.recompile()
     return module
-
-
-def _copy(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """`aten.copy`, which an assignment to a slice becomes, has no derivative of its own."""
-    return source.to(target.dtype).expand_as(target).clone()

@@ -16,12 +16,15 @@ from torchao.quantization.pt2e.quantizer import (
     SharedQuantizationSpec,
 )
 
+from pipeline.models.graph.operands import Operands, operands_of
+from pipeline.models.grids import Grid
+from pipeline.models.torch_ao.quantizers import observer_grid
 from pipeline.quantize.observers import (
     FiniteHistogramObserver,
     FiniteMinMaxObserver,
     PercentileObserver,
 )
-from pipeline.quantize.plan import Operands, Plan, Unit, operands_of
+from pipeline.quantize.plan import Plan, Unit
 from pipeline.quantize.recipe import Activations, Weights
 
 _ANNOTATION = "quantization_annotation"
@@ -134,6 +137,25 @@ def _weight_spec(options: Weights, axis: int | None) -> Any:
         qscheme=scheme,
         ch_axis=axis,
     )
+
+
+def activation_observer(options: Activations) -> Any:
+    """The observer that calibration would put on a tensor."""
+    return _observer(_activation_spec(options))
+
+
+def weight_grid(weight: Tensor, options: Weights, output_axis: int) -> Grid:
+    observer = _observer(_weight_spec(options, output_axis if options.per_channel else None))
+    observer(weight)
+    grid = observer_grid(observer)
+    assert grid is not None
+    return grid
+
+
+def _observer(spec: Any) -> Any:
+    options = {name: getattr(spec, name) for name in ("dtype", "quant_min", "quant_max", "qscheme")}
+    axis = {} if spec.ch_axis is None else {"ch_axis": spec.ch_axis}
+    return spec.observer_or_fake_quant_ctr(**options, **axis)
 
 
 def _bias_parameters(observers: list[Any]) -> tuple[Tensor, Tensor]:

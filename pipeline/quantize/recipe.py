@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -17,6 +18,7 @@ class Activations(Options):
     symmetric: bool = False
     calibration: Literal["minmax", "percentile", "histogram"] = "minmax"
     percentile: float = Field(99.99, gt=50, le=100)
+    equalize: float = Field(0.0, ge=0, le=1)  # how far to even out the channels that a layer reads
 
 
 class Weights(Options):
@@ -24,6 +26,9 @@ class Weights(Options):
     range: Literal["reduced", "full"] = "reduced"
     per_channel: bool = True
     symmetric: bool = True
+    # Off here and on in the default recipe, so that a stored recipe without it keeps its meaning.
+    bias_correction: bool = False
+    rounding: Literal["nearest", "compensated"] = "nearest"
 
 
 class Override(Options):
@@ -35,6 +40,22 @@ class Override(Options):
 
     def matches(self, covers: Sequence[str]) -> bool:
         return any(fnmatchcase(layer, self.match) for layer in covers)
+
+    @classmethod
+    def of(cls, layer: str, options: Mapping[str, Any]) -> Override:
+        """For one layer, whatever characters its name has."""
+        return cls.model_validate({"match": re.sub(r"([*?\[])", r"[\1]", layer), **options})
+
+    def to_text(self) -> str:
+        """On one line, as both YAML and the command line take it."""
+        options = self.model_dump(exclude_unset=True, exclude={"match"})
+        quoted = "'" + self.match.replace("'", "''") + "'"
+        return _flow_mapping({"match": quoted} | {n: _flow_mapping(o) for n, o in options.items()})
+
+
+def _flow_mapping(values: Mapping[str, Any]) -> str:
+    shown = {key: str(v).lower() if isinstance(v, bool) else v for key, v in values.items()}
+    return "{" + ", ".join(f"{key}: {value}" for key, value in shown.items()) + "}"
 
 
 @dataclass(frozen=True)
@@ -52,6 +73,7 @@ class Recipe(Options):
     activations: Activations = Activations()
     weights: Weights = Weights()
     overrides: list[Override] = Field(default_factory=list)
+    calibration_share: float = Field(1.0, gt=0, le=1)  # of the data that it is given
 
     def for_layer(self, covers: Sequence[str]) -> LayerRecipe:
         activations, weights, last = self.activations, self.weights, 0
@@ -62,6 +84,14 @@ class Recipe(Options):
                 weights = weights.model_copy(update=changes.get("weights"))
                 last = number
         return LayerRecipe(activations, weights, last)
+
+    def edited(self, **groups: Mapping[str, Any]) -> Recipe:
+        """With some options of `activations` or `weights` set for all layers."""
+        changed = {name: getattr(self, name).model_copy(update=own) for name, own in groups.items()}
+        return self.model_copy(update=changed)
+
+    def with_overrides(self, overrides: Sequence[Override]) -> Recipe:
+        return self.model_copy(update={"overrides": [*self.overrides, *overrides]})
 
     def to_mapping(self) -> dict[str, object]:
         """Plain values that parse back to this recipe."""

@@ -1,4 +1,4 @@
-"""What the profiling stages found, as small tables that follow the models' figures."""
+"""What the profiling and tuning stages found, as small tables that follow the models' figures."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from pipeline.report.formats import NOT_MEASURED, cell, counted
 from pipeline.report.grids import Grid
+from pipeline.report.remedies import advice_grid, frontier_grid
 from pipeline.report.store import STAGES_FOLDER, Report
 from pipeline.results import NO_LAYER, Result, Row
 
@@ -33,6 +34,11 @@ def breakdowns(report: Report) -> list[Breakdown]:
         elif result.kind == "profile_module" and result.tables.get("lengths"):
             title = f"{result.summary['module']} alone"
             found.append(Breakdown(stage, title, _module_grid(result)))
+        elif result.kind == "sensitivity" and result.tables.get("advice"):
+            found.append(Breakdown(stage, "Layers to blame", advice_grid(result)))
+        elif result.kind == "tune" and result.tables.get("frontier"):
+            files = [result.summary["file"], result.summary["recipe_file"]]
+            found.append(Breakdown(stage, "Tuning", frontier_grid(result), files))
     return found
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     ConfigDict,
@@ -154,6 +154,8 @@ class FeaturemapSimilarity(_Comparison):
     local: bool = True
     devices: dict[str, DeviceName] | None = None
     channel_axis: int | None = None
+    samples: Annotated[list[int | str], Field(min_length=1)] | None = None
+    worst_samples: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _names_are_known(self) -> Self:

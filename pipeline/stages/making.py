@@ -90,12 +90,14 @@ class Calibrate(_Maker):
     recipe: Recipe
 
     def run(self, context: Context) -> Outcome:
+        from pipeline.data.splits import leading_share
         from pipeline.quantize.calibration import calibrate
 
         data = context.values[self.data]
         model = calibrate(context.values[self.model], data, self.recipe)
-        summary = {"samples": data.samples, "recipe": model.provenance.recipe}
-        return self._made(model, context, summary, _random_input(data, context))
+        samples = leading_share(data, self.recipe.calibration_share).samples
+        summary = {"samples": samples, "recipe": model.provenance.recipe}
+        return self._made(model, context, summary, random_input_findings(data, context))
 
 
 class Qat(_Maker):
@@ -126,7 +128,7 @@ class Qat(_Maker):
             advice=f"Lower the learning rate: ++stages.{context.stage_id}.lr={self.lr / 10:g}",
         )
         findings = [worse] if after - before > (_WORSE_LOSS - 1) * abs(before) else []
-        findings += _random_input(data, context)
+        findings += random_input_findings(data, context)
         return self._made(model, context, {**summary, "recipe": model.provenance.recipe}, findings)
 
 
@@ -159,7 +161,7 @@ class ExportOnnx(_Maker):
         return self._made(model, context, *kernel_census(context.stage_id, model))
 
 
-def _random_input(data: Data, context: Context) -> list[Finding]:
+def random_input_findings(data: Data, context: Context) -> list[Finding]:
     finding = Finding(
         code="random_calibration",
         severity="warning",

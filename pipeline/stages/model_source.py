@@ -44,6 +44,7 @@ class LoadModel(Source):
     train: Training | None = None  # what a `train` stage does with this model
     trust_pickle: bool = False  # full unpickling, which runs whatever code the file names
     names: Annotated[dict[str, str] | None, BeforeValidator(name_map)] = None
+    note: str | None = None  # shown at the top of the report
 
     @model_validator(mode="after")
     def _can_read_the_file(self) -> Self:
@@ -85,5 +86,5 @@ class LoadModel(Source):
         checkpoint = None if self.factory is None else self.path
         source, notes = with_weights(source, checkpoint, self.trust_pickle)
         model = load_model(source, names=self.names)
-        summary = {**model.describe(), "notes": notes}
+        summary = {**model.describe(), "notes": [*filter(None, [self.note]), *notes]}
         return Outcome(Result(kind=self.kind, summary=summary), model, inputs)

@@ -3,7 +3,16 @@
 from __future__ import annotations
 
 from pipeline.errors import InputError, did_you_mean
-from pipeline.stages import analyses, data_source, latency, making, memory, model_source, op_profile
+from pipeline.stages import (
+    analyses,
+    blame,
+    data_source,
+    latency,
+    making,
+    memory,
+    model_source,
+    op_profile,
+)
 from pipeline.stages.base import Stage
 from pipeline.stages.kernels import Kernels
 
@@ -16,6 +25,7 @@ KINDS: dict[str, type[Stage]] = {
     "qat": making.Qat,
     "convert": making.Convert,
     "export_onnx": making.ExportOnnx,
+    "tune": blame.Tune,
     "check_shared": analyses.CheckShared,
     "check_fused": analyses.CheckFused,
     "check_quantizers": analyses.CheckQuantizers,
@@ -23,6 +33,7 @@ KINDS: dict[str, type[Stage]] = {
     "featuremap_similarity": analyses.FeaturemapSimilarity,
     "featuremap_stats": analyses.FeaturemapStats,
     "evaluate": analyses.Evaluate,
+    "sensitivity": blame.Sensitivity,
     "deploy_device": analyses.DeployDevice,
     "latency": latency.Latency,
     "kernels": Kernels,

@@ -24,6 +24,8 @@ from pipeline.models.base import (
     Weight,
 )
 from pipeline.models.binding import InputSpec, conform
+from pipeline.models.circuit.of_graph import graph_circuit
+from pipeline.models.circuit.parts import Circuit, FloatWeights
 from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
 from pipeline.models.flow import Flow, Tap
 from pipeline.models.graph import nodes
@@ -119,6 +121,10 @@ class GraphModel(Model):
         real = {name: list(map(filling.cut, tensors)) for name, tensors in reader.kept.items()}
         return {name: [t for t in tensors if t is not None] for name, tensors in real.items()}
 
+    def circuit(self, float_weights: FloatWeights = lambda name: None) -> Circuit:
+        here = self.on("cpu")
+        return graph_circuit(here.module, here.flat_inputs, self.fixed_batch_size, float_weights)
+
     def size_bytes(self) -> int:
         stored = map(nodes.constant_value, self.module.graph.find_nodes(op="get_attr"))
         tensors = {id(item): item for item in stored if isinstance(item, Tensor)}
@@ -146,6 +152,7 @@ class GraphModel(Model):
                 fused=self.provenance.fused,
                 tuned_weights_id=self.provenance.tuned_weights_id,
                 fitted_on=self.provenance.fitted_on,
+                rescalings=self.provenance.rescalings,
             )
             self._twin = GraphModel(without_quantizers(self.on("cpu").module), provenance)
         return self if self.provenance.precision == "float" else self._twin

@@ -17,6 +17,9 @@ from pipeline.models.naming import function_name, kind_of
 from pipeline.models.state import fake_quantizer_scale, is_quantizer
 
 FOLDED_PREFIX = "_folded_"  # of a stored tensor that stands in for a layer's own
+OFFSET_PREFIX = (
+    "_rounding_offset_"  # of one that is added to a weight or bias on its way to integers
+)
 
 
 def op_name(node: Node) -> str:
@@ -71,7 +74,14 @@ def is_dequantize(node: Node) -> bool:
 def is_quantizer_node(node: Node) -> bool:
     if node.op == "call_module":
         return is_quantizer(_module_of(node))
-    return is_quantize(node) or is_dequantize(node)
+    return is_quantize(node) or is_dequantize(node) or is_offset(node)
+
+
+def is_offset(node: Node) -> bool:
+    """A correction of a weight or bias. It is part of the rounding, and goes when that does."""
+    if node.target is not torch.ops.aten.add.Tensor or not isinstance(node.args[1], Node):
+        return False
+    return node.args[1].op == "get_attr" and str(node.args[1].target).startswith(OFFSET_PREFIX)
 
 
 def source_of(node: Node) -> Node:
@@ -177,6 +187,27 @@ def tidy(module: GraphModule) -> GraphModule:
                 delattr(owner, name)
     module.recompile()
     return module
+
+
+def differentiable_copy(target: Tensor, source: Tensor, *_: Any) -> Tensor:
+    """`aten.copy`, which an assignment to a slice becomes, has no derivative of its own."""
+    return source.to(target.dtype).expand_as(target).clone()
+
+
+def store(module: GraphModule, reader: Node, name: str, value: Tensor, trains: bool = True) -> Node:
+    """A new stored tensor, since other layers may be tied to an old one."""
+    target = name.replace(".", "_")
+    while hasattr(module, target) and not getattr(module, target).equal(value):
+        target += "_"
+    if trains:
+        module.register_parameter(target, torch.nn.Parameter(value))
+    else:
+        module.register_buffer(target, value)
+    with module.graph.inserting_before(reader):
+        node = module.graph.get_attr(target)
+    if "val" in reader.meta:
+        node.meta["val"] = reader.meta["val"].fake_mode.from_tensor(value, static_shapes=True)
+    return node
 
 
 def _module_of(node: Node) -> Any:

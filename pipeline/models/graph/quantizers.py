@@ -6,7 +6,15 @@ import copy
 
 from torch.fx import GraphModule
 
-from pipeline.models.graph.nodes import is_quantize, is_quantizer_node, source_of, tidy
+from pipeline.models.graph.nodes import (
+    constant_value,
+    is_offset,
+    is_quantize,
+    is_quantizer_node,
+    source_of,
+    store,
+    tidy,
+)
 
 
 def with_observers_lowered(module: GraphModule) -> GraphModule:
@@ -24,6 +32,10 @@ def with_weights_folded(module: GraphModule) -> GraphModule:
     from torchao.quantization.pt2e.constant_fold import constant_fold
 
     module = copy.deepcopy(with_observers_lowered(module))
+    for offset in list(filter(is_offset, module.graph.nodes)):
+        if not all(map(is_quantize, offset.users)):  # a bias that stays float
+            value = constant_value(offset).detach()
+            offset.replace_all_uses_with(store(module, offset, f"{offset.name}_corrected", value))
     constant_fold(module, is_quantize)
     return tidy(module)
 

@@ -28,7 +28,7 @@ def read_quantizers(module: GraphModule, flow: Flow) -> tuple[list[Quantizer], d
     found: list[Quantizer] = []
     static: dict[Node, str] = {}
     for node in filter(_starts_rounding, module.graph.nodes):
-        grid = _grid(node, constants)
+        grid = grid_at(node, constants)
         if grid is None:
             continue
         name = str(node.target) if node.op == "call_module" else node.name
@@ -46,10 +46,10 @@ def _starts_rounding(node: Node) -> bool:
     """A dequantize counts where no quantize feeds it, as with a weight stored in integers."""
     if nodes.is_dequantize(node):
         return node.all_input_nodes[0].op == "get_attr"
-    return nodes.is_quantizer_node(node)
+    return nodes.is_quantizer_node(node) and not nodes.is_offset(node)
 
 
-def _grid(node: Node, constants: set[Node]) -> Grid | None:
+def grid_at(node: Node, constants: set[Node]) -> Grid | None:
     if node.op == "call_module":
         return observer_grid(nodes.attribute(node, str(node.target)))
     given, parameters = nodes.arguments(node), node.args[1:3]

@@ -21,6 +21,8 @@ from pipeline.data.batch import Batch, InputSpec
 from pipeline.errors import InputError
 from pipeline.models.base import FLOAT_TWIN_FILE, Model, Provenance, Trace, Weight
 from pipeline.models.binding import conform
+from pipeline.models.circuit.of_onnx import onnx_circuit
+from pipeline.models.circuit.parts import Circuit, FloatWeights
 from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
 from pipeline.models.flow import Flow, Key, Tap
 from pipeline.models.graph.model import GraphModel
@@ -173,6 +175,17 @@ class OnnxModel(Model):
 
     def weights(self) -> dict[str, Weight]:
         return dict(self._weights())
+
+    def circuit(self, float_weights: FloatWeights = lambda name: None) -> Circuit:
+        return onnx_circuit(
+            self.proto,
+            self.graph,
+            self._named.output_paths,
+            lambda batch: conform(batch, self.inputs),
+            self.fixed_batch_size,
+            self._weights(),
+            float_weights,
+        )
 
     def parameter_count(self) -> int:
         return int(self._notes.get(PARAMETERS_KEY, 0)) or super().parameter_count()

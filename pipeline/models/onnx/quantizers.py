@@ -53,7 +53,7 @@ def activation_quantizers(graph: ir.Graph) -> tuple[list[Quantizer], dict[str, P
         quantizers += _placed(replace(quantizer, tap=taps.get(origin)), node, origin)
         if grid is not None:
             point = TapPoint(str(source.name), grid if result else None)
-            probes[name] = Probe(point, *_meant_bounds(origin, grid))
+            probes[name] = Probe(point, *meant_bounds(origin, grid))
     return quantizers, probes
 
 
@@ -96,10 +96,12 @@ def _placed(quantizer: Quantizer, node: ir.Node, origin: ir.Value) -> list[Quant
     return [replace(quantizer, part="inputs", layer=key.layer, call=key.call) for key in keys]
 
 
-def _meant_bounds(origin: ir.Value, grid: Grid) -> tuple[float | None, float | None]:
+def meant_bounds(origin: ir.Value, grid: Grid) -> tuple[float | None, float | None]:
     """Quantization tools drop a ReLU or a ReLU6 and leave its work to the quantizer's range."""
     writer = origin.producer()
     if writer is None or grid.limits is None or grid.scale.size > 1:
+        return None, None
+    if writer.op_type == "Mul" and not nodes.layer_outputs(writer):  # it equalises the channels
         return None, None
     zero_point, scale = float(grid.zero_point.item()), float(grid.scale.item())
     last = nodes.stamp_of(writer).members[-1].kind

@@ -24,6 +24,7 @@ class OnnxWeight(Weight):
     zero_point: Tensor | None = None  # shaped like the scale
     grid: Grid | None = None
     layer: str | None = None  # the first that reads it
+    source: ir.Value | None = None  # the tensor in the file
 
     def rearranged(self, move: Callable[[Tensor], Tensor]) -> OnnxWeight:
         scale, zero_point = (
@@ -44,7 +45,7 @@ def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str,
     for unit in units:
         layer = nodes.stamp_of(unit.main).key.layer
         for name, value, own in _unit_weights(unit):
-            found.setdefault(name, replace(own, layer=layer))
+            found.setdefault(name, replace(own, layer=layer, source=stored_source(value)))
             taken.add(stored_source(value))
     scales = _quantizer_parameters(graph, units)
     inline = [node.outputs[0] for node in graph if node.op_type in ("Constant", "Identity")]
@@ -57,7 +58,7 @@ def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str,
         if weight and weight.values.is_floating_point() and (names or weight.values.ndim):
             # The legacy exporter names a folded constant after its node.
             is_buffer = names[name] if names else name.startswith("/")
-            found[name] = replace(weight, is_buffer=is_buffer)
+            found[name] = replace(weight, is_buffer=is_buffer, source=value)
     return found
 
 

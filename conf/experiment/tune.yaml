@@ -1,0 +1,29 @@
+# @package _global_
+# Names the layers that cost the recipe its accuracy, then searches for one that meets the goals.
+#   python -m pipeline +experiment=tune model=resnet18 data=photos \
+#       stages.tuned.min_sqnr_db=36 stages.tuned.min_speedup=1.5
+name: tune
+stages:
+  train_data:  {kind: load_data, model: source, split: train}
+  search_data: {kind: load_data, model: source, split: train, limit: 64}
+  calib_data:  {kind: load_data, model: source, split: calibration}
+  eval_data:   {kind: load_data, model: source, split: eval}
+
+  source:      {kind: load_model}
+  float:       {kind: train, model: source, data: train_data}
+  fused:       {kind: fuse, model: float, data: calib_data}
+  calib:       {kind: calibrate, model: fused, data: calib_data}
+  blame:       {kind: sensitivity, models: [float, calib], data: search_data, calibration: calib_data, optional: true}
+  tuned:
+    kind: tune
+    model: fused
+    calibration: calib_data
+    data: search_data
+    holdout: eval_data
+    min_sqnr_db: 30
+    min_agreement: null
+    max_accuracy_drop: null  # a fraction: 0.01 is one point
+    min_speedup: null        # against the float ONNX model
+    target: null             # such as bpu_bayes
+    max_seconds: 600
+  scores:      {kind: evaluate, models: [float, calib, tuned], data: eval_data}

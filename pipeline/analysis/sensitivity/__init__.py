@@ -1,0 +1,1 @@
+"""Which layers cost a quantized model its accuracy, why, and what to change."""

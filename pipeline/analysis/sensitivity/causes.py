@@ -1,0 +1,224 @@
+"""Says why a layer loses what it does, from its weights and the values at its quantizers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from pipeline.analysis.sensitivity.ranking import Entry, Ranking
+from pipeline.analysis.sensitivity.subject import Layer, Subject
+from pipeline.analysis.sensitivity.tensor_facts import LARGE, TensorFacts, read_tensors
+from pipeline.analysis.sensitivity.variants import Rounded, product_of
+from pipeline.models.circuit.parts import Name, Op, WeightSwitch
+from pipeline.models.flow import Kind
+
+Cause = Literal[
+    "outlier_channel",
+    "clipping",
+    "wasted_range",
+    "mismatched_inputs",
+    "shared_quantizer",
+    "uneven_weights",
+    "wrong_weights",
+    "saturation",
+    "weight_rounding",
+    "activation_rounding",
+]
+ORDINARY: tuple[Cause, ...] = ("weight_rounding", "activation_rounding")
+
+_FAR_APART = 8.0  # three of the eight bits
+_UNEVEN_WEIGHTS = 4.0
+_RARE = 0.001
+_FEW_CHANNELS = 0.1
+_WRONG_WEIGHTS_STEPS = 2.0
+_JOINS = ("add", "cat", "concat", "stack")
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: Cause
+    evidence: str
+    tensor: Rounded | None = None  # the one at fault
+
+
+def diagnose(
+    subject: Subject, ranking: Ranking, worst: Mapping[Layer, Entry], tensors: Sequence[Rounded]
+) -> dict[Layer, Diagnosis]:
+    return _Doctor(subject, ranking, tensors).diagnose(worst)
+
+
+class _Doctor:
+    def __init__(self, subject: Subject, ranking: Ranking, tensors: Sequence[Rounded]) -> None:
+        self._subject, self._circuit, self._ranking = subject, subject.circuit, ranking
+        self._tensors = [tensor for tensor in tensors if tensor.switches[0].grid]
+        self._facts: dict[Name, TensorFacts] = {}
+
+    def diagnose(self, worst: Mapping[Layer, Entry]) -> dict[Layer, Diagnosis]:
+        axes = self._subject.model.flow(self._subject.data.first()).channel_axes()
+        for layer in worst:
+            for tensor in (*self._own(layer), *self._read_by(layer)):
+                first = tensor.switches[0]
+                axis = axes.get(first.members[-1].key, 1)
+                axis = product_of(tensor.products[0]).channel_axis if tensor.products else axis
+                for name in self._joined(tensor):
+                    self._facts.setdefault(name, TensorFacts(None, axis))
+                self._facts[first.name] = TensorFacts(first.grid, axis)
+        read_tensors(self._circuit, self._subject.data, self._facts)
+        return {layer: self._diagnosis(layer, entry) for layer, entry in worst.items()}
+
+    def _diagnosis(self, layer: Layer, entry: Entry) -> Diagnosis:
+        weights, activations, both = (
+            self._ranking.noise_of(layer, part) for part in ("weights", "activations", "both")
+        )
+        if entry.parts == ("kernel",) and (entry.noise or 0) > 2 * both:
+            return Diagnosis("saturation", "its integer kernel overflows on this processor")
+        if weights > activations:
+            found = (*self._of_weights(layer), *self._outliers(self._read_by(layer)))
+            usual = Diagnosis("weight_rounding", "no fault stands out; its weights lose the most")
+            return next(iter(found), usual)
+        own = self._own(layer)
+        usual = Diagnosis(
+            "activation_rounding", "no fault stands out; its activations lose the most"
+        )
+        return next(self._of_tensors(layer, own), usual)
+
+    def _own(self, layer: Layer) -> list[Rounded]:
+        return [t for t in self._tensors if set(t.switches) & set(layer.activations)]
+
+    def _read_by(self, layer: Layer) -> list[Rounded]:
+        return [t for t in self._tensors if any(op.key == layer.key for op in t.products)]
+
+    def _of_tensors(self, layer: Layer, tensors: Sequence[Rounded]) -> Iterator[Diagnosis]:
+        checks = (self._clipping, self._shared, self._mismatched, self._outlier, self._wasted)
+        for check in checks:
+            for tensor in tensors:
+                facts = self._facts[tensor.switches[0].name]
+                if facts.count and (found := check(tensor, facts)):
+                    side = "output" if tensor.switches[0].by_writer else "input"
+                    yield Diagnosis(found[0], found[1].format(f"its {side}"), tensor)
+
+    def _outliers(self, tensors: Sequence[Rounded]) -> Iterator[Diagnosis]:
+        """The weights that read a huge channel are tiny, and round to nothing."""
+        for tensor in tensors:
+            facts = self._facts[tensor.switches[0].name]
+            if facts.count and (found := self._outlier(tensor, facts)):
+                yield Diagnosis(found[0], found[1].format("its input"), tensor)
+
+    def _clipping(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
+        if facts.clipping_error <= facts.rounding_error:
+            return None
+        return "clipping", (
+            f"{100 * facts.clipped / facts.count:.2g}% of {{}} is clipped: values reach "
+            f"{facts.peak:.3g}, and the range is [{facts.ends[0]:.3g}, {facts.ends[1]:.3g}]"
+        )
+
+    def _shared(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
+        first = tensor.switches[0]
+        name, calls = first.members[-1].layer, set()
+        for other in (t.switches[0] for t in self._tensors if t is not tensor):
+            if other.members[-1].layer == name and _same_grid(first.grid, other.grid):
+                calls.add(other.members[-1].call)
+        calls.discard(first.members[-1].call)
+        if not calls or facts.peak * _FAR_APART / 2 > facts.reach:
+            return None
+        return "shared_quantizer", (
+            f"{{}} shares one range with call {min(calls)} of the layer, and reaches "
+            f"{facts.peak:.3g} of {facts.reach:.3g}"
+        )
+
+    def _mismatched(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
+        peaks = [self._facts[name].peak for name in self._joined(tensor)]
+        peaks = [peak for peak in peaks if peak > 0]
+        if len(peaks) < 2 or max(peaks) < _FAR_APART * min(peaks):
+            return None
+        return "mismatched_inputs", (
+            f"{{}} has one range for the inputs of an add or a concat, whose peaks are "
+            f"{min(peaks):.3g} and {max(peaks):.3g}"
+        )
+
+    def _outlier(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
+        peaks = facts.peaks.clamp_max(facts.reach)
+        others = peaks[peaks > 0].sort().values[:-1]
+        if not len(others):
+            return None
+        channel = int(facts.peaks.argmax())
+        ratio = float(peaks[channel] / others.quantile(1 - _FEW_CHANNELS, interpolation="lower"))
+        is_often = float(facts.large[channel]) > max(1, _RARE * facts.count / len(peaks))
+        if ratio < _FAR_APART or not is_often:
+            return None
+        return "outlier_channel", (
+            f"channel {channel} of {{}} peaks {ratio:.0f}× above most others, and sets the range "
+            "for all"
+        )
+
+    def _wasted(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
+        large = int(facts.large.sum())
+        rest = f"within {LARGE * facts.reach:.3g}, in a range that reaches {facts.reach:.3g}"
+        if large >= facts.nonzero:
+            return None
+        if large <= _RARE * facts.nonzero or large == 1:
+            but = f"all but {large} value(s)" if large else "all"
+            return "wasted_range", f"{but} of {{}} stays {rest}"
+        if large == facts.at_the_end:
+            return "wasted_range", (
+                f"{large / facts.count:.0%} of {{}} is at the end of the range, like a mask, and "
+                f"the rest stays {rest}"
+            )
+        return None
+
+    def _joined(self, tensor: Rounded) -> list[Name]:
+        """The operands of the add or concat that writes the tensor, or reads it on one grid."""
+        first, writers = tensor.switches[0], self._circuit.writers
+        op = writers.get(first.source)
+        while op and (op.keeps_grid or len(self._operands(op)) == 1) and not op.product:
+            is_passing = op.keeps_grid or not op.members or op.members[-1].kind is Kind.RELU
+            op = writers.get(op.reads[0]) if is_passing else None
+        if op and _is_join(op):
+            return self._operands(op)
+        grids = {switch.name: switch.grid for switch in self._circuit.activations}
+        for reader in filter(_is_join, tensor.consumers):
+            if all(_same_grid(first.grid, grids.get(name)) for name in self._operands(reader)):
+                return self._operands(reader)
+        return []
+
+    def _operands(self, op: Op) -> list[Name]:
+        return [name for name in op.reads if name not in self._circuit.constants]
+
+    def _of_weights(self, layer: Layer) -> Iterator[Diagnosis]:
+        for switch in (s for s in layer.weights if s.on.ndim > 1 and s.has_float):
+            exact, grid = self._circuit.constants[switch.name], switch.grid
+            if grid is None or grid.scale is None:
+                continue
+            steps = float((switch.on - exact).square().mean().sqrt() / grid.scale.max())
+            if steps > _WRONG_WEIGHTS_STEPS:
+                yield Diagnosis(
+                    "wrong_weights",
+                    f"its weights are {steps:.1f} steps from the float ones, which is no rounding",
+                )
+            peaks = _channel_peaks(switch, exact)
+            ratio = float(peaks.max() / peaks[peaks > 0].median()) if peaks.any() else 0
+            if grid.scale.numel() == 1 and ratio >= _UNEVEN_WEIGHTS:
+                yield Diagnosis(
+                    "uneven_weights",
+                    f"its weights have one scale, and channel {int(peaks.argmax())} peaks "
+                    f"{ratio:.0f}× above the median channel",
+                )
+
+
+def _channel_peaks(switch: WeightSwitch, weight: Tensor) -> Tensor:
+    product = switch.reader.product
+    axis = product.output_axis if product else int(switch.members[0].kind is Kind.CONV_TRANSPOSE)
+    return weight.movedim(axis, 0).flatten(1).abs().amax(1)
+
+
+def _is_join(op: Op) -> bool:
+    return bool(op.members) and op.members[0].type.lower() in _JOINS and not op.product
+
+
+def _same_grid(one: object, other: object) -> bool:
+    scales = [getattr(grid, "scale", None) for grid in (one, other)]
+    return scales[0] is not None and scales[1] is not None and torch.equal(scales[0], scales[1])

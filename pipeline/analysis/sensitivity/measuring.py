@@ -1,0 +1,82 @@
+"""Measures the effect of changes on the output. What a change does not reach is not run again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from pipeline.analysis.metrics import ErrorSums, as_number
+from pipeline.analysis.sensitivity.subject import Subject
+from pipeline.data.batch import Batch
+from pipeline.errors import InputError
+from pipeline.models.circuit.parts import Changes
+from pipeline.models.circuit.passes import Pass, needed_for
+
+Label = TypeVar("Label", bound=Hashable)
+Observer = Callable[[Sequence[int], Batch, Pass], None]
+
+
+@dataclass
+class Effect:
+    """On the outputs that count. `metric` is the user's, where there is one."""
+
+    sums: ErrorSums = field(default_factory=ErrorSums)
+    metric: float | None = None
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    function: Callable[..., Any]
+
+    def of(self, outputs: list[Tensor], targets: list[Tensor]) -> float:
+        if len({tensor.shape[1:] for tensor in outputs}) > 1:
+            raise InputError(
+                "a metric of your own needs outputs of one shape. Pad the data to one length."
+            )
+        return as_number(self.function(torch.cat(outputs), torch.cat(targets)), self.name)
+
+
+@torch.no_grad()
+def measure(
+    subject: Subject,
+    variants: Mapping[Label, Changes],
+    *,
+    on_top_of: Changes | None = None,
+    metric: Metric | None = None,
+    observer: Observer | None = None,
+) -> dict[Label, Effect]:
+    """Against the model with every quantizer off. `observer` sees each batch's unrounded pass."""
+    circuit, data, first_path = subject.circuit, subject.data, subject.paths[0]
+    keep = needed_for(circuit, variants.values())
+    effects = {label: Effect() for label in variants}
+    kept: dict[Label, list[Tensor]] = {label: [] for label in variants}
+    targets = []
+    for indices, batch in zip(data.batches, data.tracked("measuring"), strict=True):
+        start = Pass(circuit, batch, on_top_of, keep)
+        unrounded = Pass(circuit, batch) if on_top_of else start
+        if observer:
+            observer(indices, batch, unrounded)
+        for label, changes in variants.items():
+            outputs = start.outputs_with(changes)
+            for path in subject.paths:
+                _add(effects[label].sums, unrounded.outputs[path], outputs[path])
+            kept[label] += [outputs[first_path]] if metric else []
+        if metric:
+            targets.append(unrounded.outputs[first_path] if batch.labels is None else batch.labels)
+    for label, effect in effects.items():
+        effect.metric = metric.of(kept[label], targets) if metric else None
+    return effects
+
+
+def _add(sums: ErrorSums, expected: Tensor, found: Tensor) -> None:
+    if expected.shape != found.shape:
+        raise InputError(
+            f"quantizing changes the shape of an output from {list(expected.shape)} to "
+            f"{list(found.shape)}, so the two cannot be compared. Choose another with `output`."
+        )
+    sums.add(expected, found)

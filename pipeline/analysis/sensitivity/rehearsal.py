@@ -1,0 +1,158 @@
+"""Plays a recipe's override on a model that is quantized already, whoever quantized it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from pipeline.analysis.sensitivity import variants
+from pipeline.analysis.sensitivity.subject import Layer, Subject
+from pipeline.analysis.sensitivity.variants import Recalibration, Rounded
+from pipeline.data.batch import Data
+from pipeline.models.circuit.parts import Name, Op
+from pipeline.models.flow import Kind
+from pipeline.quantize.layer_inputs import read_layer_inputs
+from pipeline.quantize.recipe import Activations, Override, Weights
+
+_REDUCED_PEAK = 64
+
+
+@dataclass
+class _Script:
+    """What an override does. Its ranges and weights are worked out once the data has been read."""
+
+    changes: dict[Name, Tensor | Op] = field(default_factory=dict)
+    weights: dict[Op, Weights] = field(default_factory=dict)
+    ranges: dict[Rounded, Activations] = field(default_factory=dict)
+    equalized: dict[Rounded, float] = field(default_factory=dict)
+
+
+class Rehearsal:
+    """`data` stands for the calibration samples."""
+
+    def __init__(self, subject: Subject, data: Data) -> None:
+        self._subject, self._circuit, self._data = subject, subject.circuit, data
+        self.tensors = variants.rounded_tensors(subject.circuit)
+
+    def changes(self, overrides: Sequence[Override]) -> list[dict[Name, Tensor | Op]]:
+        """To go on top of the quantized model. They are empty where an override does nothing."""
+        scripts = list(map(self._script, overrides))
+        wanted = {op for script in scripts for op in script.weights}
+        slow = {op for s in scripts for op, own in s.weights.items() if own.rounding != "nearest"}
+        inputs = read_layer_inputs(self._circuit, self._data, wanted, slow)
+        recalibrations = []
+        for script in scripts:
+            factors = {
+                tensor: variants.factors_for(self._circuit, tensor, inputs, strength)
+                for tensor, strength in script.equalized.items()
+            }
+            read = {op: own for tensor, own in factors.items() for op in tensor.products}
+            written = {op: own for tensor, own in factors.items() for op in self._writers(tensor)}
+            for op, options in script.weights.items():
+                script.changes |= variants.with_weights(
+                    self._circuit, op, options, inputs[op], read.get(op), written.get(op)
+                )
+            for tensor, ranges in script.ranges.items():
+                recalibrations.append((script, Recalibration(tensor, ranges, factors.get(tensor))))
+        variants.observe(self._circuit, self._data, [item for _, item in recalibrations])
+        for script, item in recalibrations:
+            script.changes |= item.changes()
+        return [script.changes for script in scripts]
+
+    def weights_of(self, op: Op) -> Weights | None:
+        """How a product's weights are rounded now. None if no recipe can say it."""
+        name = op.reads[variants.product_of(op).weight]
+        switch = next((each for each in self._circuit.weights if each.name == name), None)
+        if switch is None or not switch.has_float or switch.grid is None:
+            return None
+        if self._subject.recipe:
+            return self._subject.recipe.for_layer([m.layer for m in op.members]).weights
+        grid: Any = switch.grid
+        if grid.dtype not in ("int8", "uint8") or grid.scale is None:
+            return None
+        rows = variants.product_of(op).matrix(switch.on).flatten(0, 1)
+        if grid.scale.numel() not in (1, len(rows)):
+            return None
+        steps = rows / grid.scale.reshape(-1, 1)
+        is_reduced = float((steps.amax(1) - steps.amin(1)).max()) <= 2 * _REDUCED_PEAK
+        is_reduced &= grid.dtype == "uint8" or float(steps.abs().max()) <= _REDUCED_PEAK + 0.5
+        return Weights(
+            range="reduced" if is_reduced else "full",
+            per_channel=grid.scale.numel() > 1,
+            symmetric=grid.dtype == "int8",
+        )
+
+    def activations_of(self, tensor: Rounded) -> Activations:
+        recipe, first = self._subject.recipe, tensor.switches[0]
+        own = recipe.for_layer([m.layer for m in first.members]).activations if recipe else None
+        return (own or Activations()).model_copy(update={"bits": tensor.bits})
+
+    def _script(self, override: Override) -> _Script:
+        layers = [each for each in self._subject.layers.values() if override.matches(each.covers)]
+        keys, asked = {layer.key for layer in layers}, override.model_dump(exclude_unset=True)
+        of_activations, script = asked.get("activations", {}), _Script()
+        tensors = [
+            tensor for tensor in self.tensors if tensor.touches(keys) and tensor.switches[0].grid
+        ]
+        if of_activations.get("bits") == "float":
+            script.changes = self._left_float(layers)
+        elif of_activations.get("bits") == 16:
+            for tensor in tensors:
+                script.changes |= variants.with_16_bits(tensor)
+        elif "equalize" in of_activations:
+            for tensor in (t for t in tensors if any(op.key in keys for op in t.products)):
+                self._equalize(script, tensor, of_activations["equalize"])
+        elif of_activations:
+            script.ranges = {
+                t: self.activations_of(t).model_copy(update=of_activations) for t in tensors
+            }
+        for op in self._circuit.products if "weights" in asked else ():
+            own = self.weights_of(op) if op.key in keys else None
+            if (
+                own
+                and (changed := own.model_copy(update=asked["weights"])).model_dump()
+                != own.model_dump()
+            ):
+                script.weights[op] = changed
+        return script
+
+    def _equalize(self, script: _Script, tensor: Rounded, strength: float) -> None:
+        ranges = self.activations_of(tensor)
+        options: dict[Op, Any] = {op: self.weights_of(op) for op in tensor.products}
+        recipe = self._subject.recipe
+        covers = ([member.layer for member in op.members] for op in tensor.products)
+        is_done = recipe and any(recipe.for_layer(own).activations.equalize for own in covers)
+        if not tensor.can_equalize or not all(options.values()) or is_done:
+            return
+        for op in self._writers(tensor):  # a scale for each channel would take the factors in
+            if (own := self.weights_of(op)) and not own.per_channel:
+                options[op] = own
+        script.weights |= options
+        script.ranges[tensor], script.equalized[tensor] = ranges, strength
+
+    def _writers(self, tensor: Rounded) -> list[Op]:
+        first = tensor.switches[0]
+        key = first.members[-1].key
+        return [op for op in self._circuit.products if first.by_writer and op.key == key]
+
+    def _left_float(self, layers: Sequence[Layer]) -> dict[Name, Tensor | Op]:
+        """A quantizer stays as long as a quantized layer on either side needs it."""
+        keys = {layer.key for layer in layers}
+        is_quantized: Callable[[Any], bool] = (self._subject.layers.keys() - keys).__contains__
+        changes: dict[Name, Tensor | Op] = {
+            switch.name: self._circuit.constants[switch.name]
+            for layer in layers
+            for switch in layer.weights
+        }
+        for tensor in (tensor for tensor in self.tensors if tensor.touches(keys)):
+            for switch in tensor.switches:
+                is_needed = is_quantized(switch.members[-1].key)
+                if switch.by_writer:
+                    is_needed &= switch.members[0].kind is not Kind.LINEAR
+                    is_needed |= any(is_quantized(op.key) for op in tensor.consumers)
+                if not is_needed:
+                    changes[switch.name] = switch.off
+        return changes

@@ -1,0 +1,131 @@
+"""A quantized model with a switch for each quantizer, grouped by layer and part."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from pipeline.analysis.metrics import ErrorSums, shaped_like
+from pipeline.analysis.sample_errors import scored_paths
+from pipeline.analysis.weights import weights_like
+from pipeline.data.batch import Data
+from pipeline.errors import InputError, did_you_mean
+from pipeline.models.base import Model
+from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Switch, WeightSwitch
+from pipeline.models.circuit.passes import Pass
+from pipeline.models.flow import Key, Member
+from pipeline.quantize.recipe import Recipe
+
+
+@dataclass(eq=False)
+class Layer:
+    """One call of a layer, with the quantizers that count for it."""
+
+    members: tuple[Member, ...]
+    weights: list[WeightSwitch] = field(default_factory=list)
+    activations: list[ActivationSwitch] = field(default_factory=list)
+
+    @property
+    def key(self) -> Key:
+        return self.members[-1].key
+
+    @property
+    def covers(self) -> list[str]:
+        return [member.layer for member in self.members]
+
+    @property
+    def lacks_float_weights(self) -> bool:
+        """A rounded number, such as a divisor, is not what a user means by the weights."""
+        lacking = [switch for switch in self.weights if not switch.has_float]
+        is_all = bool(lacking) and len(lacking) == len(self.weights)
+        return is_all or any(switch.on.ndim > 1 for switch in lacking)
+
+
+def layers_of(circuit: Circuit) -> dict[Key, Layer]:
+    """In running order."""
+    layers: dict[Key, Layer] = {}
+    places: dict[Key, int] = defaultdict(int)
+    switches: list[Switch] = [*circuit.weights, *circuit.activations]
+    for switch in switches:
+        layer = layers.setdefault(switch.members[-1].key, Layer(switch.members))
+        if isinstance(switch, WeightSwitch):
+            layer.weights.append(switch)
+        else:
+            layer.activations.append(switch)
+        op = switch.reader if isinstance(switch, WeightSwitch) else switch.off
+        places[layer.key] = max(places[layer.key], circuit.positions[op])
+    return dict(sorted(layers.items(), key=lambda item: places[item[0]]))
+
+
+class Subject:
+    def __init__(
+        self, names: tuple[str, str], reference: Model, model: Model, data: Data, output: str | None
+    ) -> None:
+        self.reference_name, self.name = names
+        self.reference, self.model, self.data = reference, model, data
+        if model.provenance.precision == "float":
+            raise InputError(
+                f"{self.name} is not quantized. List the float model first, and then a "
+                "fake-quantized, converted or QDQ ONNX form of it."
+            )
+        stored = model.provenance.recipe
+        self.recipe = Recipe.model_validate(stored) if stored else None
+        self.weights_moved = bool(model.provenance.tuned_weights_id)
+        try:
+            self.circuit = self._circuit()
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from error
+        self.layers = layers_of(self.circuit)
+        if not self.layers:
+            raise InputError(f"{self.name} has no quantizer that its outputs depend on")
+        first = data.first()
+        with torch.no_grad():
+            unrounded = Pass(self.circuit, first).outputs
+        if output is not None and output not in unrounded:
+            hint = did_you_mean(output, unrounded)
+            raise InputError(f"{self.name} has no output '{output}'. {hint}")
+        self.paths = scored_paths(unrounded) if output is None else [output]
+        self.has_float_outputs = all(unrounded[path].is_floating_point() for path in self.paths)
+        # How far the model is from the reference with every quantizer off, on the first batch.
+        self.unrounded = ErrorSums()
+        expected = reference.run(first)
+        for path in (path for path in self.paths if path in expected):
+            own = shaped_like(unrounded[path], expected[path])
+            if own.shape == expected[path].shape:
+                self.unrounded.add(expected[path], own)
+
+    def _circuit(self) -> Circuit:
+        circuit = self.model.circuit(self._float_weight)
+        matrices = [s for s in circuit.weights if s.has_float and s.on.ndim > 1]
+        if self.recipe or self.model.float_twin() or len(matrices) < 2:
+            return circuit
+        # One layer that is far off is a fault to blame. If most are, they were trained or rescaled.
+        if sum(_has_moved(switch, circuit) for switch in matrices) > len(matrices) / 2:
+            self.weights_moved = True
+            return self.model.circuit()
+        return circuit
+
+    def _float_weight(self, name: str) -> Tensor | None:
+        if self.model.provenance.precision == "fake_quantized":
+            return None  # it holds its own
+        return self._float_weights.get(self.model.name_map(name))
+
+    @cached_property
+    def _float_weights(self) -> dict[str, Tensor]:
+        source = self.model.float_twin() or (None if self.weights_moved else self.reference)
+        if source is None:
+            return {}
+        flows = [m.name_map.rename_flow(m.flow(self.data.first()))[0] for m in (source, self.model)]
+        weights = weights_like(source, flows[0], self.model, flows[1])[0]
+        return {name: weight.values for name, weight in weights.items()}
+
+
+def _has_moved(switch: WeightSwitch, circuit: Circuit) -> bool:
+    if switch.grid is None or switch.grid.scale is None:
+        return False
+    gap = (switch.on - circuit.constants[switch.name]).square().mean().sqrt()
+    return float(gap) > float(switch.grid.scale.mean())

@@ -1,0 +1,79 @@
+"""How the values that reach a quantizer lie in its range."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.data.batch import Data
+from pipeline.models.circuit.parts import Circuit, Name
+from pipeline.models.circuit.passes import Pass
+from pipeline.models.grids import Grid
+
+LARGE = 1 / 16  # of the range: what lies below it is left with 16 steps or fewer
+_NEAR_THE_PEAK = 0.95
+
+
+class TensorFacts:
+    """Without a grid, only the peaks are kept."""
+
+    def __init__(self, grid: Grid | None, axis: int) -> None:
+        self._axis = axis
+        self.ends = (0.0, 0.0)
+        self.step = 0.0
+        if grid and grid.scale is not None and grid.low is not None and grid.high is not None:
+            zero_point = 0 if grid.zero_point is None else int(grid.zero_point)
+            self.step = float(grid.scale)
+            self.ends = (grid.low - zero_point) * self.step, (grid.high - zero_point) * self.step
+        self.peaks = self.large = torch.zeros(())  # for each channel
+        self.count = self.nonzero = self.at_the_end = self.clipped = 0
+        self.clipping_error = 0.0
+
+    @property
+    def reach(self) -> float:
+        return max(-self.ends[0], self.ends[1])
+
+    @property
+    def peak(self) -> float:
+        return float(self.peaks.max())
+
+    @property
+    def rounding_error(self) -> float:
+        return self.nonzero * self.step**2 / 12
+
+    def add(self, x: Tensor) -> None:
+        if not x.numel():
+            return
+        x = x.float().nan_to_num(0)
+        has_axis = x.ndim > 1 and -x.ndim <= self._axis < x.ndim
+        rows = x.abs().movedim(self._axis, 0).flatten(1) if has_axis else x.abs().reshape(1, -1)
+        if self.peaks.ndim and len(rows) != len(self.peaks):  # that axis follows the input's length
+            rows = rows.reshape(1, -1)
+            self.peaks, self.large = self.peaks.amax(0, True), self.large.sum(0, True)
+        self.peaks = self.peaks.maximum(rows.amax(1))
+        if not self.step:
+            return
+        self.large = self.large + (rows > LARGE * self.reach).sum(1)
+        self.count += x.numel()
+        self.nonzero += int(rows.count_nonzero())
+        self.at_the_end += int((rows > _NEAR_THE_PEAK * self.reach).sum())
+        excess = (x - x.clamp(*self.ends)).abs_()
+        excess = excess[excess > self.step / 2].double()
+        self.clipped += len(excess)
+        self.clipping_error += float(excess.square().sum())
+
+
+@torch.no_grad()
+def read_tensors(circuit: Circuit, data: Data, facts: Mapping[Name, TensorFacts]) -> None:
+    """With every quantizer off, so that no earlier layer's error is mistaken for a cause."""
+
+    def watch(name: Name, value: Any) -> Any:
+        if name in facts and isinstance(value, Tensor):
+            facts[name].add(value)
+        return value
+
+    for batch in data.tracked("looking for causes") if facts else ():
+        Pass(circuit, batch, watch=watch)

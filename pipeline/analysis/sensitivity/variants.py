@@ -1,0 +1,203 @@
+"""Changes to a circuit that round a tensor or a weight as other options of a recipe would."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.data.batch import Data
+from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Name, Op, rounder
+from pipeline.models.circuit.passes import Pass
+from pipeline.models.circuit.products import Product
+from pipeline.models.flow import Key, Kind
+from pipeline.models.rescaling import Slot, spread
+from pipeline.models.torch_ao.quantizers import observer_grid
+from pipeline.quantize.equalization import channel_factors
+from pipeline.quantize.layer_inputs import LayerInput
+from pipeline.quantize.observers import PercentileObserver
+from pipeline.quantize.quantizer import activation_observer, weight_grid
+from pipeline.quantize.recipe import Activations, Weights
+from pipeline.quantize.weight_rounding import round_weight
+
+_STEPS_16_PER_8 = 257
+
+
+@dataclass(frozen=True, eq=False)
+class Rounded:
+    """A tensor with a quantizer: one switch, or one for each layer that reads it."""
+
+    switches: tuple[ActivationSwitch, ...]
+    consumers: tuple[Op, ...]
+    can_equalize: bool
+
+    @property
+    def products(self) -> list[Op]:
+        return [op for op in self.consumers if op.product]
+
+    @property
+    def bits(self) -> int:
+        grid = self.switches[0].grid
+        return 16 if grid and grid.dtype.endswith("16") else 8
+
+    def touches(self, keys: Collection[Key]) -> bool:
+        """Whether one of these layers reads or writes it."""
+        owners = (switch.members[-1].key for switch in self.switches)
+        return any(key in keys for key in (*owners, *(op.key for op in self.consumers)))
+
+
+def rounded_tensors(circuit: Circuit) -> list[Rounded]:
+    by_source: dict[Name, list[ActivationSwitch]] = defaultdict(list)
+    for switch in circuit.activations:
+        by_source[switch.source].append(switch)
+    shared = {op.members[0].layer for op in circuit.products if op.members and op.members[0].call}
+    found = []
+    for switches in by_source.values():
+        consumers = tuple(op for switch in switches for op in circuit.consumers(switch.name))
+        can_equalize = _can_equalize(circuit, switches, consumers, shared)
+        found.append(Rounded(tuple(switches), consumers, can_equalize))
+    return found
+
+
+def _can_equalize(
+    circuit: Circuit, switches: Sequence[ActivationSwitch], readers: Sequence[Op], shared: set[str]
+) -> bool:
+    """What `quantize.equalization` asks of a graph, as far as a circuit shows it."""
+    axes = {op.product and op.product.channel_axis for op in readers}
+    if len(axes) != 1 or None in axes or any(switch.grid is None for switch in switches):
+        return False
+    if any(not op.members or op.members[0].layer in shared for op in readers):
+        return False
+    first = switches[0]
+    if not all(_only_pools_follow(circuit, switch.name) for switch in switches):
+        return False
+    if not first.by_writer:
+        return True
+    writers = [op for op in circuit.products if op.key == first.members[-1].key]
+    passes_factors = (
+        first.members[-1].kind is not Kind.RELU6 and first.members[0].layer not in shared
+    )
+    is_output = first.name in circuit.outputs.values()
+    return (
+        passes_factors and not is_output and {product_of(op).channel_axis for op in writers} == axes
+    )
+
+
+def _only_pools_follow(circuit: Circuit, name: Name) -> bool:
+    moves = [op for op in circuit.readers[name] if op.keeps_grid]
+    return all(op.is_max_pool and _only_pools_follow(circuit, op.writes[0]) for op in moves)
+
+
+def product_of(op: Op) -> Product:
+    assert op.product is not None
+    return op.product
+
+
+def float_weight(circuit: Circuit, op: Op) -> Tensor:
+    return circuit.constants[op.reads[product_of(op).weight]]
+
+
+def factors_for(
+    circuit: Circuit, tensor: Rounded, inputs: dict[Op, LayerInput], strength: float
+) -> Tensor:
+    peaks = torch.stack([inputs[op].peaks for op in tensor.products]).amax(0)
+    readers = [(product_of(op), float_weight(circuit, op)) for op in tensor.products]
+    return channel_factors(peaks, readers, strength)
+
+
+def with_weights(
+    circuit: Circuit,
+    op: Op,
+    options: Weights,
+    given: LayerInput,
+    factors: Tensor | None = None,
+    output_factors: Tensor | None = None,
+) -> dict[Name, Tensor | Op]:
+    """The factors are those of equalisation. They are taken out again after rounding."""
+    product, weight = product_of(op), float_weight(circuit, op)
+    gain: Any = 1.0
+    if factors is not None:
+        gain = spread(1 / factors, Slot("", 1 - product.output_axis, product.groups), weight)
+    if output_factors is not None:
+        gain = gain * spread(output_factors, Slot("", product.output_axis), weight)
+    scaled = weight * gain
+    grid = weight_grid(scaled, options, product.output_axis)
+    rounded, error = round_weight(scaled, grid, options, given, factors)
+    biases = (s for s in circuit.weights if s.reader.key == op.key and s.on.ndim == 1)
+    changes: dict[Name, Tensor | Op] = {
+        s.name: circuit.constants[s.name] for s in biases if s.reader is op or not s.reader.product
+    }
+    changes[op.reads[product.weight]] = rounded / gain
+    if options.bias_correction and product.has_bias:
+        shift = error if output_factors is None else error / output_factors
+        shift = _along_channels(shift, product)
+        changes[op.writes[0]] = replace(op, call=lambda *values: [op.call(*values)[0] - shift])
+    return changes
+
+
+def with_16_bits(tensor: Rounded) -> dict[Name, Tensor | Op]:
+    """The same range in finer steps."""
+    changes: dict[Name, Tensor | Op] = {}
+    for switch in tensor.switches:
+        own: Any = switch.grid
+        if own is not None and own.high - own.low < 2**8:
+            finer = {n: getattr(own, n) * _STEPS_16_PER_8 for n in ("low", "high")}
+            point, scale = own.zero_point.long() * _STEPS_16_PER_8, own.scale / _STEPS_16_PER_8
+            changes[switch.name] = switch.using(
+                rounder(replace(own, scale=scale, zero_point=point, **finer))
+            )
+    return changes
+
+
+class Recalibration:
+    """A tensor's quantizer under other options, once `observe` has shown it the data."""
+
+    def __init__(
+        self, tensor: Rounded, options: Activations, factors: Tensor | None = None
+    ) -> None:
+        self.tensor = tensor
+        self.observer = activation_observer(options)
+        self._factors = None
+        if factors is not None:
+            self._factors = _along_channels(factors, product_of(tensor.products[0]))
+
+    def add(self, value: Tensor) -> None:
+        self.observer(value if self._factors is None else value * self._factors)
+
+    def changes(self) -> dict[Name, Tensor | Op]:
+        grid, factors = observer_grid(self.observer), self._factors
+        if grid is None or grid.scale is None:
+            return {}
+        plain = rounder(grid)
+        rounding = plain if factors is None else lambda x: plain(x * factors).div_(factors)
+        return {switch.name: switch.using(rounding) for switch in self.tensor.switches}
+
+
+@torch.no_grad()
+def observe(circuit: Circuit, data: Data, recalibrations: Sequence[Recalibration]) -> None:
+    def run(wanted: Sequence[Recalibration]) -> None:
+        by_name = defaultdict(list)
+        for item in wanted:
+            by_name[item.tensor.switches[0].name].append(item)
+
+        def watch(name: Name, value: Any) -> Any:
+            for item in by_name.get(name, ()):
+                item.add(value)
+            return value
+
+        for batch in data.tracked("trying ranges") if wanted else ():
+            Pass(circuit, batch, watch=watch)
+
+    run(recalibrations)
+    twice = [item for item in recalibrations if isinstance(item.observer, PercentileObserver)]
+    for item in twice:
+        item.observer.start_second_pass()
+    run(twice)
+
+
+def _along_channels(values: Tensor, product: Product) -> Tensor:
+    return values.reshape(-1, *[1] * len(product.kernel))

@@ -1,0 +1,145 @@
+"""Runs a circuit on a batch, and then again from wherever something is changed."""
+
+from __future__ import annotations
+
+import heapq
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.data.batch import Batch
+from pipeline.models.circuit.parts import Changes, Circuit, Name, Op
+from pipeline.models.fixed_batch import Filling
+
+Values = MutableMapping[Name, Any]
+Watch = Callable[[Name, Any], Any]
+
+
+class Pass:
+    """One run, which keeps the values in `keep`. `watch` may replace each value as it is made."""
+
+    def __init__(
+        self,
+        circuit: Circuit,
+        batch: Batch,
+        changes: Changes | None = None,
+        keep: Collection[Name] = (),
+        watch: Watch | None = None,
+    ) -> None:
+        self._circuit, self._changes = circuit, changes or {}
+        self._filling = Filling.of(batch, circuit.fixed_batch_size)
+        self.values: dict[Name, Any] = circuit.constants | _constants_in(self._changes)
+        for name, value in zip(
+            circuit.inputs, circuit.feed(self._filling.fill(batch)), strict=True
+        ):
+            self.values[name] = watch(name, value) if watch else value
+        wanted = {*keep, *circuit.outputs.values()}
+        _run(circuit.ops, self.values, self._changes, wanted, watch)
+        self.outputs = self._outputs_in(self.values)
+
+    @torch.no_grad()
+    def outputs_with(self, changes: Changes) -> dict[str, Tensor]:
+        """Only what the changes reach runs again. It reads what `needed_for` says to keep."""
+        return self._outputs_in(self._rerun(changes, (), set(self._circuit.outputs.values())))
+
+    @torch.no_grad()
+    def local_errors(self, changes: Changes, stops: Collection[Name]) -> dict[Name, Tensor]:
+        """What the changes add to the first of the `stops` that they reach, which are kept."""
+        errors = {}
+
+        def watch(name: Name, value: Any) -> Any:
+            if name not in stops:
+                return value
+            errors[name] = value - self.values[name]
+            return self.values[name]
+
+        self._rerun(changes, stops, (), watch)
+        return errors
+
+    def real_part(self, tensor: Tensor) -> Tensor | None:
+        """Without the copies that filled the batch up, if they can be found."""
+        return self._filling.cut(tensor)
+
+    def _rerun(
+        self,
+        changes: Changes,
+        stops: Collection[Name],
+        wanted: Collection[Name],
+        watch: Watch | None = None,
+    ) -> Values:
+        values = ChainMap(_constants_in(changes), self.values)
+        ops = list(reached_by(self._circuit, changes, stops))
+        _run(ops, values, {**self._changes, **changes}, wanted, watch)
+        return values
+
+    def _outputs_in(self, values: Values) -> dict[str, Tensor]:
+        outputs = self._circuit.outputs.items()
+        return {path: self._filling.cut_output(path, values[name]) for path, name in outputs}
+
+
+def reached_by(circuit: Circuit, changes: Changes, stops: Collection[Name] = ()) -> Iterator[Op]:
+    """In running order."""
+    starts = (
+        [circuit.writers[name]] if isinstance(change, Op) else circuit.readers[name]
+        for name, change in changes.items()
+    )
+    seen = {circuit.positions[op] for ops in starts for op in ops}
+    waiting = sorted(seen)
+    while waiting:
+        op = circuit.ops[heapq.heappop(waiting)]
+        yield op
+        for name in (name for name in op.writes if name not in stops):
+            for position in {circuit.positions[reader] for reader in circuit.readers[name]} - seen:
+                seen.add(position)
+                heapq.heappush(waiting, position)
+
+
+def needed_for(
+    circuit: Circuit, variants: Iterable[Changes], stops: Collection[Name] = ()
+) -> set[Name]:
+    """The values of a first pass that these changes start from."""
+    needed: set[Name] = set()
+    for changes in variants:
+        made: set[Name] = set()
+        for op in reached_by(circuit, changes, stops):
+            stand_ins = _stand_ins(op, changes)
+            needed.update(n for each in (op, *stand_ins) for n in each.reads if n not in made)
+            made.update(op.writes)
+    return needed
+
+
+def _constants_in(changes: Changes) -> dict[Name, Any]:
+    return {name: change for name, change in changes.items() if not isinstance(change, Op)}
+
+
+def _stand_ins(op: Op, changes: Changes) -> list[Op]:
+    return [change for name in op.writes if isinstance(change := changes.get(name), Op)]
+
+
+def _run(
+    ops: list[Op],
+    values: Values,
+    changes: Changes,
+    wanted: Collection[Name],
+    watch: Watch | None,
+) -> None:
+    """Each value that it makes is dropped after its last reader, unless it is wanted."""
+    steps = [
+        step
+        for op in ops
+        for own in [_stand_ins(op, changes)]
+        for step in (own if len(own) == len(op.writes) else [op, *own])
+    ]
+    last_reader = {name: step for step in steps for name in step.reads}
+    made: set[Name] = set()
+    for step in steps:
+        results = step.call(*(values[name] for name in step.reads))
+        for name, value in zip(step.writes, results, strict=True):
+            values[name] = watch(name, value) if watch else value
+        made.update(step.writes)
+        for name in {*step.reads, *step.writes}:
+            if name in made and name not in wanted and last_reader.get(name, step) is step:
+                del values[name]

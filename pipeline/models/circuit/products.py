@@ -1,0 +1,58 @@
+"""A conv or a linear as a matrix product, whatever the form and layout of its weight."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Product:
+    """`input` and `weight` are positions among the operation's operands. A linear has no kernel."""
+
+    input: int
+    weight: int
+    has_bias: bool
+    kernel: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    padding: tuple[tuple[int, int], ...] = ()
+    groups: int = 1
+    inputs_first: bool = False  # the weight is stored as (inputs, outputs)
+
+    @property
+    def channel_axis(self) -> int:
+        """Of its input and its output. Counted from the end, since a batch axis is optional."""
+        return -1 - len(self.kernel)
+
+    @property
+    def output_axis(self) -> int:
+        return int(self.inputs_first)
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        """The weight as (groups, outputs of a group, values of a patch)."""
+        rows = weight.T if self.inputs_first else weight
+        return rows.reshape(self.groups, len(rows) // self.groups, -1)
+
+    def like(self, matrix: Tensor, weight: Tensor) -> Tensor:
+        """The reverse of `matrix`."""
+        return (matrix[0].T if self.inputs_first else matrix.reshape(weight.shape)).contiguous()
+
+    def by_patch(self, per_channel: Tensor) -> Tensor:
+        """A value for each input channel, as (groups, values of a patch)."""
+        taps = per_channel.reshape(self.groups, -1, *[1] * len(self.kernel))
+        return taps.expand(-1, -1, *self.kernel).flatten(1)
+
+    def windows(self, x: Tensor) -> Tensor:
+        """A view of what each output position reads: (samples, *positions, channels, *kernel)."""
+        rank = len(self.kernel)
+        if not rank:
+            return x.reshape(-1, x.shape[-1])
+        x = x.reshape(-1, *x.shape[self.channel_axis :])
+        x = functional.pad(x, [side for pair in reversed(self.padding) for side in pair])
+        for axis in range(rank):
+            span = self.dilation[axis] * (self.kernel[axis] - 1) + 1
+            x = x.unfold(2 + axis, span, self.stride[axis])[..., :: self.dilation[axis]]
+        return x.movedim(1, 1 + rank)

@@ -1,0 +1,85 @@
+"""What equalisation did to a model's channels, so that it can still be held against its source."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.models.flow import Key
+
+
+class Slot(NamedTuple):
+    """An axis of a stored tensor that runs over the scaled channels."""
+
+    name: str
+    axis: int
+    groups: int = 1  # of a conv that reads the channels
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """Each channel of one tensor is `factors` times the float model's."""
+
+    packed: bytes  # the factors, in float32
+    axis: int
+    layers: tuple[Key, ...]  # those whose output it is. None, where a multiplication follows them.
+    multiplied: tuple[Slot, ...]
+    divided: tuple[Slot, ...]
+
+    @property
+    def factors(self) -> Tensor:
+        return torch.from_numpy(np.frombuffer(self.packed, "<f4").astype(np.float32))
+
+    def to_plain(self) -> dict[str, Any]:
+        return vars(self) | {"packed": base64.b64encode(self.packed).decode()}
+
+    @classmethod
+    def from_plain(cls, fields: Mapping[str, Any]) -> Rescaling:
+        return cls(
+            base64.b64decode(fields["packed"]),
+            fields["axis"],
+            tuple(Key(*key) for key in fields["layers"]),
+            tuple(Slot(*slot) for slot in fields["multiplied"]),
+            tuple(Slot(*slot) for slot in fields["divided"]),
+        )
+
+
+def pack(factors: Tensor) -> bytes:
+    return factors.numpy().astype("<f4").tobytes()
+
+
+def spread(factors: Tensor, slot: Slot, weight: Tensor) -> Tensor:
+    """The factors, shaped to broadcast against a stored tensor."""
+    if slot.groups > 1:
+        by_output = factors.reshape(slot.groups, -1).repeat_interleave(
+            len(weight) // slot.groups, 0
+        )
+        return by_output.reshape(*by_output.shape, *[1] * (weight.ndim - 2))
+    return factors.reshape(-1, *[1] * (weight.ndim - 1 - slot.axis))
+
+
+class Units:
+    """Brings one model's tensors to the scale that they have in another."""
+
+    def __init__(self, source: Iterable[Rescaling], goal: Iterable[Rescaling]) -> None:
+        source, goal = list(source), list(goal)
+        self._steps = [(item, 1 / item.factors) for item in source if item not in goal]
+        self._steps += [(item, item.factors) for item in goal if item not in source]
+
+    def of_layer(self, key: Key) -> Tensor | None:
+        """What to multiply a layer's output by, if anything."""
+        found = [f.reshape(-1, *[1] * (-1 - r.axis)) for r, f in self._steps if key in r.layers]
+        return torch.stack(found).prod(0) if found else None
+
+    def weight(self, name: str, values: Tensor) -> Tensor:
+        for item, factors in self._steps:
+            for slots, own in ((item.multiplied, factors), (item.divided, 1 / factors)):
+                for slot in (slot for slot in slots if slot.name == name):
+                    values = values * spread(own, slot, values)
+        return values

@@ -1,0 +1,38 @@
+"""The three sets of samples: one to calibrate on, one to search on, and one to report on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pipeline.data.batch import Data
+from pipeline.data.splits import leading_share, without
+from pipeline.errors import InputError
+
+_CALIBRATION_OF_THREE, _HALF = 0.4, 0.5
+
+
+@dataclass(frozen=True)
+class Parts:
+    calibration: Data
+    search: Data
+    holdout: Data
+    calibration_share: float  # of the data that a recipe must be given to rebuild the model
+
+
+def divide(data: Data, calibration: Data | None, holdout: Data | None, share: float) -> Parts:
+    """What is not given is cut from `data`. `share` is the one that the recipe asks for."""
+    given = [part for part in (calibration, holdout) if part is not None]
+    if calibration is None and share == 1:
+        share = _HALF if holdout else _CALIBRATION_OF_THREE
+    calibration = leading_share(calibration or data, share)
+    rest = without(data, calibration)
+    rest = without(rest, holdout) if holdout else rest
+    search = leading_share(rest, _HALF) if rest.samples and not holdout else rest
+    holdout = holdout or without(rest, search)
+    if not (search.samples and holdout.samples):
+        others = " that `calibration` and `holdout` do not hold" if given else ""
+        raise InputError(
+            "tuning calibrates, searches and reports on different samples, and `data` has too "
+            f"few distinct ones{others}. Give it some dozens."
+        )
+    return Parts(calibration, search, holdout, share)

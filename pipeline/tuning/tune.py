@@ -1,0 +1,163 @@
+"""`tune`: a quantized ONNX model that meets goals of quality and speed, and its recipe."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr
+
+from pipeline import configs
+from pipeline.analysis.kernel_census import kernel_census
+from pipeline.analysis.overlap import overlap_findings
+from pipeline.analysis.placement.target import Target, load_target
+from pipeline.configs.keywords import checks_keywords
+from pipeline.data.loading import as_data
+from pipeline.errors import InputError, describe
+from pipeline.models.loading import load_model
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.quantize.calibration import Calibrator
+from pipeline.quantize.fusion import fuse
+from pipeline.quantize.recipe import Recipe
+from pipeline.results import Result, Table
+from pipeline.tuning import account
+from pipeline.tuning.goals import Goals
+from pipeline.tuning.parts import divide
+from pipeline.tuning.quality import Judge
+from pipeline.tuning.search import Search
+from pipeline.tuning.trials import Workshop
+
+RECIPE_FILE = "recipe.yaml"
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Tuned(Result):
+    """A result that also holds the model. The recipe is in its summary."""
+
+    _model: OnnxModel = PrivateAttr()
+
+    @property
+    def model(self) -> OnnxModel:
+        return self._model
+
+
+@checks_keywords
+def tune(
+    model: Any,
+    data: Any,
+    *,
+    min_sqnr_db: float | None = None,
+    min_agreement: Share | None = None,
+    max_accuracy_drop: Share | None = None,
+    min_speedup: PositiveFloat | None = None,
+    target: str | Path | Target | Mapping[str, Any] | None = None,
+    max_seconds: PositiveFloat = 600.0,
+    recipe: str | Path | Recipe | Mapping[str, Any] = "default",
+    calibration: Any = None,
+    holdout: Any = None,
+    output: str | None = None,
+    batch_size: PositiveInt | None = None,
+    threads: PositiveInt | None = None,
+    folder: str | Path | None = None,
+    name: str = "tuned",
+) -> Tuned:
+    """Search from `recipe` for the cheapest one that meets the goals, or else the best there is.
+
+    It calibrates on `calibration`, searches on `data` and reports on `holdout`; what is not given
+    is cut from `data`. `batch_size` and `threads` are those of the timing. With a `folder`, it
+    writes `model.onnx` and `recipe.yaml` there. `name` stands for the model in rows and findings.
+    """
+    started = time.monotonic()
+    rules = None if target is None else load_target(target)
+    goals = Goals(min_sqnr_db, min_agreement, max_accuracy_drop, min_speedup, rules)
+    start, source = _recipe(recipe), load_model(model)
+    if folder is not None:
+        _make_folder(Path(folder))
+    calibration, holdout = (p if p is None else as_data(p, source) for p in (calibration, holdout))
+    parts = divide(as_data(data, source), calibration, holdout, start.calibration_share)
+    fused = fuse(source, parts.calibration)
+    judge, examiner = (Judge(fused, part, output) for part in (parts.search, parts.holdout))
+    goals.require_measurable(judge.unchanged)
+    goals.require_measurable(examiner.unchanged)
+    timing = {"batch_size": batch_size, "threads": threads}
+    shop = Workshop(Calibrator(fused, parts.calibration), judge, goals, timing)
+    search = Search(shop, goals, started + max_seconds)
+    chosen = search.run(start.model_copy(update={"calibration_share": parts.calibration_share}))
+
+    held_out = {trial: examiner.quality(trial.onnx) for trial in shop.built if trial.onnx}
+    best, quality = chosen.onnx, held_out[chosen]
+    assert best is not None
+    fitted_on = best.provenance.fitted_on | set(parts.search.digests)
+    best.provenance = replace(best.provenance, fitted_on=fitted_on)
+    checks = account.checks_of(goals, shop, chosen, quality)
+    census, fallbacks = kernel_census(name, best)
+    result = Tuned(
+        kind="tune",
+        summary={
+            **best.describe(),
+            "goals_met": all(check.met for check in checks),
+            "trial": chosen.name,
+            "sqnr_db": quality.sqnr_db,
+            "agreement": quality.agreement,
+            "accuracy": quality.accuracy,
+            "accuracy_drop": quality.accuracy_drop,
+            **account.speed_summary(chosen.timing),
+            **census,
+            "samples": {p: getattr(parts, p).samples for p in ("calibration", "search", "holdout")},
+            "out_of_time": search.ran_out_of_time,
+            "recipe": chosen.recipe.to_mapping(),
+            **_write(best, chosen.recipe, folder),
+        },
+        tables={
+            "goals": Table(account.GoalRow, (account.GoalRow(name, **vars(c)) for c in checks)),
+            "frontier": Table(
+                account.FrontierRow,
+                account.frontier_rows(name, shop, held_out, examiner.unchanged, chosen),
+            ),
+            "trials": Table(account.TrialRow, account.trial_rows(name, shop)),
+        },
+        findings=[
+            *account.missed(name, goals, shop, chosen, checks, search.ran_out_of_time),
+            *account.timing_findings(name, shop, chosen),
+            *fallbacks,
+            *overlap_findings({name: best}, parts.holdout),
+        ],
+    )
+    result._model = best
+    return result
+
+
+def _recipe(recipe: str | Path | Recipe | Mapping[str, Any]) -> Recipe:
+    """A mapping merges over the default recipe, as it does in config."""
+    if isinstance(recipe, Recipe):
+        return recipe
+    if isinstance(recipe, Mapping):
+        values = configs.merged(configs.read_entry("recipe", "default"), recipe)
+    else:
+        values = configs.read_entry("recipe", str(recipe))
+    return configs.parse(Recipe, values, "recipe")
+
+
+def _make_folder(folder: Path) -> None:
+    """Before the search, whose work a folder that cannot be written would lose."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {describe(error)}") from error
+
+
+def _write(model: OnnxModel, recipe: Recipe, folder: str | Path | None) -> dict[str, str | None]:
+    if folder is None:
+        return {"file": None, "recipe_file": None}
+    plain = recipe.to_mapping()
+    lines = "".join(f"  - {override.to_text()}\n" for override in recipe.overrides)
+    del plain["overrides"]
+    text = (
+        "# Rebuilds model.onnx: calibrate the float model with it, on the data that `tune` got\n"
+        "# as `calibration` or else as `data`, and export that.\n"
+        f"{yaml.safe_dump(plain, sort_keys=False)}overrides:{'' if lines else ' []'}\n{lines}"
+    )
+    Path(folder, RECIPE_FILE).write_text(text, encoding="utf-8")
+    return {"file": model.save(Path(folder)).name, "recipe_file": RECIPE_FILE}
