@@ -14,6 +14,20 @@ from peer_job import Job, command_line, sqnr_db
 import aimet_onnx
 from aimet_onnx import lite_mp
 
+MASK_BELOW = -1e30
+
+
+def leave_masks_float(sim: aimet_onnx.QuantizationSimModel) -> int:
+    """An attention mask adds the lowest float, and a range that wide rounds every score to 0."""
+    masks = [
+        quantizer
+        for quantizer in sim.qc_quantize_op_dict.values()
+        if quantizer.enabled and any(e.min < MASK_BELOW for e in quantizer.get_encodings() or ())
+    ]
+    for quantizer in masks:
+        quantizer.enabled = False
+    return len(masks)
+
 
 def main() -> None:
     parser = command_line(__doc__)
@@ -40,6 +54,7 @@ def main() -> None:
     # The defaults are min-max ranges, asymmetric activations and symmetric per-channel weights.
     sim = aimet_onnx.QuantizationSimModel(job.model, dummy_input=job.calibration[0])
     sim.compute_encodings(job.calibration)
+    masks_left_float = leave_masks_float(sim)
 
     started = time.process_time()
     scores = aimet_onnx.analyze_per_layer_sensitivity(
@@ -58,6 +73,7 @@ def main() -> None:
         min_sqnr_db=options.min_sqnr_db,
         percent_to_flip=options.percent_to_flip,
         flip_to=options.flip_to,
+        masks_left_float=masks_left_float,
         worst_layers=sorted(scores, key=scores.get)[:5],
         sensitivity_cpu_seconds=sensitivity_cpu_seconds,
     )
