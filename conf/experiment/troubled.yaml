@@ -18,9 +18,9 @@ stages:
   onnx:        {kind: export_onnx, model: calib, data: calib_data}
 
   shared:      {kind: check_shared, models: [float], data: calib_data}
-  quantizers:  {kind: check_quantizers, models: [calib], data: eval_data}
+  placement:   {kind: deploy_device, models: [onnx], data: eval_data}
   blame:       {kind: sensitivity, models: [float, calib], data: eval_data, calibration: calib_data}
+  quantizers:  {kind: check_quantizers, models: [calib], data: eval_data}
   drift:       {kind: featuremap_similarity, models: [float, onnx], data: eval_data, worst_samples: 32}
-  tuned:       {kind: tune, model: fused, calibration: calib_data, data: search_data, holdout: eval_data, min_sqnr_db: 30}
+  tuned:       {kind: tune, model: fused, calibration: calib_data, data: search_data, holdout: eval_data, min_sqnr_db: 30, target: "${target}"}
   scores:      {kind: evaluate, models: [float, float_onnx, onnx, tuned], data: eval_data}
-  placement:   {kind: deploy_device, models: [tuned], data: eval_data}

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from pipeline.examples import digits
 
-_OUTLIER_GAIN = 256
+_OUTLIER_GAIN = 64
 _EPOCHS, _BATCH_SIZE, _PEAK_LR = 6, 32, 0.01
 # Of every twenty images, by position. The network trains on a split that no stage measures on.
 _SPLITS = {"train": range(12), "calibration": range(12, 15), "eval": range(15, 20)}

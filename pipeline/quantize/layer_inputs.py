@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from pipeline.data.batch import Data
 from pipeline.models.circuit.parts import Circuit, Name, Op
-from pipeline.models.circuit.passes import Pass
+from pipeline.models.circuit.passes import show
 from pipeline.models.circuit.products import Product
 
 _BLOCK = 2304  # values of a patch that are taken together; the cost grows with its cube
@@ -95,15 +96,13 @@ def read_layer_inputs(
         found[op] = own.setdefault(op.product, LayerInput(op.product, data.samples, False))
         found[op].with_products |= op in with_products
     for batch in data.tracked("reading layer inputs") if found else ():
-
-        def watch(name: Name, value: Any, samples: int = len(batch)) -> Any:
-            for record in by_tensor.get(name, {}).values():
-                record.add(value, samples)
-            return value
-
-        with torch.no_grad():
-            Pass(circuit, batch, watch=watch)
+        show(circuit, batch, {n: partial(_add, own, len(batch)) for n, own in by_tensor.items()})
     return found
+
+
+def _add(records: Mapping[Any, LayerInput], samples: int, value: Tensor) -> None:
+    for record in records.values():
+        record.add(value, samples)
 
 
 def _prime_from(least: int) -> int:

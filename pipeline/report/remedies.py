@@ -12,10 +12,10 @@ def advice_grid(result: Result) -> Grid:
     rows = [
         [
             _layer(row) + (f" [{row['model']}]" if several else ""),
-            cell("sqnr_db", row["sqnr_db"]),
             row["cause"].replace("_", " "),
-            cell("gain_db", row["gain_db"]),
             row["override_text"] or NOT_MEASURED,
+            cell("sqnr_db", row["sqnr_db"]),
+            cell("gain_db", row["gain_db"]),
         ]
         for row in result.tables["advice"]
     ]
@@ -23,7 +23,7 @@ def advice_grid(result: Result) -> Grid:
         "The output's SQNR with only that layer quantized, and what the whole model gained from "
         "each recipe override on its own, in simulation."
     )
-    return Grid(["layer", "alone dB", "cause", "gain dB", "override"], rows, note, labels=1)
+    return Grid(["layer", "cause", "override", "alone dB", "gain dB"], rows, note, labels=3)
 
 
 def frontier_grid(result: Result) -> Grid:
@@ -34,8 +34,8 @@ def frontier_grid(result: Result) -> Grid:
     rows = [
         [
             point["trial"] + (" (chosen)" if point["chosen"] else ""),
-            *(cell(name, point[name]) for name in columns.values()),
             point["changes"],
+            *(cell(name, point[name]) for name in columns.values()),
         ]
         for point in points
     ]
@@ -46,7 +46,7 @@ def frontier_grid(result: Result) -> Grid:
     if goals:
         verdicts = (f"{g['goal']} {g['wanted']} {'met' if g['met'] else 'MISSED'}" for g in goals)
         note += f" Goals: {', '.join(verdicts)}."
-    return Grid(["trial", *columns, "changes"], rows, note, labels=1, remarks=1)
+    return Grid(["trial", "changes", *columns], rows, note, labels=2)
 
 
 def _layer(row: Row) -> str:

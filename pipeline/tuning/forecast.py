@@ -51,9 +51,9 @@ class Forecast:
     def noises(self, variants: Mapping[Label, Changes]) -> dict[Label, float]:
         """Those that the gradients say nothing of are measured."""
         sums = dict.fromkeys(variants, 0.0)
-        estimator = Estimator(self.circuit, self._judge.gains, _PROBES)
+        estimator = Estimator(self.subject, self._judge.gains, _PROBES)
         try:
-            for effects in estimator.effects(self.subject.data, variants):
+            for effects in estimator.effects(variants):
                 for label, effect in effects.items():
                     sums[label] += float(effect.square().sum())
                 if self._is_late():

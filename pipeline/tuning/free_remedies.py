@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable
 from typing import Any
 
 from pipeline import progress
@@ -36,10 +36,7 @@ class FreeRemedies:
         for step in range(1, len(_WEIGHT_STEPS)):
             if self._of_weights(step) < (1 - _OF_ALL_WEIGHTS) * self._of_weights(self._weight_step):
                 self._weight_step = step
-        own = start.activations.calibration
-        best = min(_METHODS, key=self._of_tensors)
-        is_better = self._of_tensors(best) < (1 - _OF_ALL_TENSORS) * self._of_tensors(own)
-        self._method = best if is_better else own
+        self._method = start.activations.calibration
         least = sum(min(self._choices(tensor).values()) for tensor in forecast.tensors)
         self._least_saving = _OF_WHAT_REMAINS * min(least, allowed_noise)
 
@@ -62,14 +59,22 @@ class FreeRemedies:
             )
             for tensor, strength in strengths.items()
         ]
+        method = self._common_method(strengths)
         recipe = self._start.edited(
-            activations={"calibration": self._method}, weights=_WEIGHT_STEPS[self._weight_step]
+            activations={"calibration": method}, weights=_WEIGHT_STEPS[self._weight_step]
         )
-        return recipe.with_overrides(equalized), self._calibration_overrides(strengths)
+        return recipe.with_overrides(equalized), self._calibration_overrides(method, strengths)
 
-    def _calibration_overrides(self, equalized: Mapping[Rounded, Any]) -> list[Override]:
+    def _common_method(self, equalized: Collection[Rounded]) -> str:
+        """Equalisation was forecast with min-max, so with it no other becomes the rule."""
+        rest = [tensor for tensor in self._forecast.tensors if tensor not in equalized]
+        totals = {m: sum(self._noise[tensor, m] for tensor in rest) for m in _METHODS}
+        best = "minmax" if equalized else min(totals, key=totals.__getitem__)
+        return best if totals[best] < (1 - _OF_ALL_TENSORS) * totals[self._method] else self._method
+
+    def _calibration_overrides(self, common: str, equalized: Collection[Rounded]) -> list[Override]:
         """An override sets every tensor that its layer reads or writes."""
-        methods = dict.fromkeys(self._forecast.tensors, self._method)
+        methods = dict.fromkeys(self._forecast.tensors, common)
         overrides = []
         for layer in self._forecast.subject.layers.values():
             touched = [tensor for tensor in methods if tensor.touches({layer.key})]
@@ -108,9 +113,6 @@ class FreeRemedies:
 
     def _weight_noise(self, op: Op, step: int) -> float:
         return self._noise[op, self._weights(op, step).model_dump_json()]
-
-    def _of_tensors(self, method: str) -> float:
-        return sum(self._noise[tensor, method] for tensor in self._forecast.tensors)
 
     def _readers(self, tensor: Rounded) -> list[Op]:
         return [op for op in tensor.products if op in self._forecast.products]

@@ -16,7 +16,7 @@ from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.recipe import Recipe
 from tests import networks
-from tests.helpers import alarms, all_inputs, outputs, run_onnx, sqnr_db
+from tests.helpers import alarms, all_inputs, findings, outputs, run_onnx, sqnr_db
 from tests.networks import Forward, conv
 
 
@@ -193,12 +193,18 @@ def test_real_kernels_are_within_1_db_of_the_simulation(forms, held_out, tmp_pat
 @pytest.mark.parametrize("factory", networks.ALL)
 def test_awkward_networks_survive_quantization(factory, calibration, held_out):
     model = pipeline.load_model(networks.build(factory))
-    int8 = convert(calibrate(model, calibration, Recipe()))
+    weights = {"bias_correction": True, "rounding": "compensated"}
+    recipe = Recipe.model_validate({"activations": {"equalize": 0.5}, "weights": weights})
+    calib = calibrate(model, calibration, recipe)
+    int8 = convert(calib)
     models = {"float": model, "int8": int8, "onnx": to_onnx(int8, calibration)}
 
     result = pipeline.featuremap_similarity(models, held_out, against="previous")
+    ranked = pipeline.sensitivity({**models, "calib": calib}, held_out, top=1)
 
-    assert alarms(result) == result.tables["unmatched"] == []
+    assert alarms(result) == alarms(ranked) == result.tables["unmatched"] == []
+    assert [f for f in findings(ranked, "unexplained_error") if f.model == "calib"] == []
+    assert {item["model"] for item in ranked.tables["layers"]} == {"calib", "int8", "onnx"}
     figures = [item for item in result.tables["outputs"] if item["model"] == "int8"]
     assert all(20 < item["sqnr_db"] < 70 for item in figures if item["mismatches"] is None)
 

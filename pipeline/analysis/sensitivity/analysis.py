@@ -1,11 +1,12 @@
 """`sensitivity`: the layers by their effect on the output, and advice on the worst."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor
 
 from pipeline import plugins
 from pipeline.analysis.inputs import Models, checks_options
@@ -130,7 +131,7 @@ class _WholeModel:
         self.samples = SampleErrors()
         self.against_reference, self.against_unrounded = ErrorSums(), ErrorSums()
 
-    def add(self, indices: Sequence[int], batch: Batch, unrounded: Pass) -> None:
+    def add(self, indices: Sequence[int], batch: Batch, unrounded: Mapping[str, Tensor]) -> None:
         subject, circuit = self._subject, self._subject.circuit
         # The circuit gives what a simulated model does, without rounding its weights anew.
         is_simulated = subject.model.simulated
@@ -140,7 +141,7 @@ class _WholeModel:
             else subject.model.run(batch)
         )
         is_same = subject.unrounded.count and subject.unrounded.noise <= SAME_MODEL_NOISE / 1e3
-        expected = unrounded.outputs if is_same else subject.reference.run(batch)
+        expected = unrounded if is_same else subject.reference.run(batch)
         pairs = [
             (expected[p], shaped_like(found[p], expected[p]))
             for p in subject.paths
@@ -150,8 +151,8 @@ class _WholeModel:
         self.samples.add(indices, pairs)
         for pair in pairs:
             self.against_reference.add(*pair)
-        for path in (p for p in subject.paths if unrounded.outputs[p].shape == found[p].shape):
-            self.against_unrounded.add(unrounded.outputs[path], found[path])
+        for path in (p for p in subject.paths if unrounded[p].shape == found[p].shape):
+            self.against_unrounded.add(unrounded[path], found[path])
 
 
 def _layer_rows(subject: Subject, ranking: Ranking) -> list[LayerRow]:

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pipeline.data.batch import Batch, Data
+from pipeline.analysis.sensitivity.subject import Subject
+from pipeline.data.batch import Batch
 from pipeline.errors import describe
 from pipeline.models.circuit.parts import Changes, Circuit, Name
 from pipeline.models.circuit.passes import Pass, needed_for
@@ -39,9 +40,10 @@ class Estimator:
     """`gains` weighs the outputs that count, by path."""
 
     def __init__(
-        self, circuit: Circuit, gains: Mapping[str, float], probes: int, guide: Guide | None = None
+        self, subject: Subject, gains: Mapping[str, float], probes: int, guide: Guide | None = None
     ) -> None:
-        self._circuit, self._gains, self._probes, self._guide = circuit, gains, probes, guide
+        self._subject, self._gains, self._probes, self._guide = subject, gains, probes, guide
+        self._circuit = circuit = subject.circuit
         self._generator = torch.Generator().manual_seed(0)
         self.signal = 0.0  # the energy of the outputs so far
         if guide is None:
@@ -53,13 +55,13 @@ class Estimator:
             self._places = {n: theirs[tap] for n, tap in circuit.taps.items() if tap in theirs}
             self._places |= {circuit.outputs[p]: guide.circuit.outputs[p] for p in gains}
 
-    def effects(
-        self, data: Data, variants: Mapping[Label, Changes]
-    ) -> Iterator[dict[Label, Tensor]]:
+    def effects(self, variants: Mapping[Label, Changes]) -> Iterator[dict[Label, Tensor]]:
         """For each batch and variant, g·e for each probe and sample. NaN where there is none."""
         keep = needed_for(self._circuit, variants.values(), self._places) | set(self._places)
-        for batch in data.tracked("estimating"):
+        data = self._subject.data
+        for indices, batch in zip(data.batches, data.tracked("estimating"), strict=True):
             run, gradients = self._differentiated(batch, keep)
+            self._subject.outputs.add(indices, run.outputs)
             stops = {name for name in self._places if _is_float(run.values[name])}
             size = max(len(batch), self._circuit.fixed_batch_size or 0)
             yield {

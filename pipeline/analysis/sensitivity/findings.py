@@ -12,7 +12,7 @@ from pipeline.analysis.sensitivity.subject import Subject
 from pipeline.report.formats import counted
 from pipeline.results import Finding
 
-NO_GAIN_DB = 0.05
+NO_GAIN_DB = 0.1
 _ALARMING_GAIN_DB = 3.0  # the fault doubles the model's squared error
 _HARMLESS_DB = 30.0  # a layer that leaves this much is not worth an alarm, whatever it could gain
 SAME_MODEL_NOISE = 1e-7

@@ -17,7 +17,7 @@ from pipeline.models.circuit.parts import Changes
 from pipeline.models.circuit.passes import Pass, needed_for
 
 Label = TypeVar("Label", bound=Hashable)
-Observer = Callable[[Sequence[int], Batch, Pass], None]
+Observer = Callable[[Sequence[int], Batch, Mapping[str, Tensor]], None]
 
 
 @dataclass
@@ -50,24 +50,28 @@ def measure(
     metric: Metric | None = None,
     observer: Observer | None = None,
 ) -> dict[Label, Effect]:
-    """Against the model with every quantizer off. `observer` sees each batch's unrounded pass."""
+    """Against the model with every quantizer off. `observer` is shown that model's outputs."""
     circuit, data, first_path = subject.circuit, subject.data, subject.paths[0]
     keep = needed_for(circuit, variants.values())
     effects = {label: Effect() for label in variants}
     kept: dict[Label, list[Tensor]] = {label: [] for label in variants}
     targets = []
     for indices, batch in zip(data.batches, data.tracked("measuring"), strict=True):
-        start = Pass(circuit, batch, on_top_of, keep)
-        unrounded = Pass(circuit, batch) if on_top_of else start
+        unrounded = subject.outputs.get(indices)
+        is_partial = unrounded is not None and not on_top_of
+        start = Pass(circuit, batch, on_top_of, keep, partial=is_partial)
+        if unrounded is None:
+            unrounded = (Pass(circuit, batch) if on_top_of else start).outputs
+            subject.outputs.add(indices, unrounded)
         if observer:
             observer(indices, batch, unrounded)
         for label, changes in variants.items():
-            outputs = start.outputs_with(changes)
+            outputs = unrounded | start.outputs_with(changes)
             for path in subject.paths:
-                _add(effects[label].sums, unrounded.outputs[path], outputs[path])
+                _add(effects[label].sums, unrounded[path], outputs[path])
             kept[label] += [outputs[first_path]] if metric else []
         if metric:
-            targets.append(unrounded.outputs[first_path] if batch.labels is None else batch.labels)
+            targets.append(unrounded[first_path] if batch.labels is None else batch.labels)
     for label, effect in effects.items():
         effect.metric = metric.of(kept[label], targets) if metric else None
     return effects

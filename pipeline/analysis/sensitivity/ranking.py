@@ -51,8 +51,8 @@ class Ranking:
         sums = dict.fromkeys([*simple, *whole.values()], 0.0)
         try:
             gains = dict.fromkeys(self._subject.paths, 1.0)
-            estimator = Estimator(self._subject.circuit, gains, probes, self._guide())
-            for effects in estimator.effects(self._subject.data, simple):
+            estimator = Estimator(self._subject, gains, probes, self._guide())
+            for effects in estimator.effects(simple):
                 for entry in simple:
                     if together := whole.get(entry.layer):
                         effects[together] = effects.get(together, 0) + effects[entry]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -19,6 +20,8 @@ from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Switch, Wei
 from pipeline.models.circuit.passes import Pass
 from pipeline.models.flow import Key, Member
 from pipeline.quantize.recipe import Recipe
+
+_KEPT_BYTES = 2**26
 
 
 @dataclass(eq=False)
@@ -61,6 +64,23 @@ def layers_of(circuit: Circuit) -> dict[Key, Layer]:
     return dict(sorted(layers.items(), key=lambda item: places[item[0]]))
 
 
+class KeptOutputs:
+    """Those of each batch with every quantizer off, as long as they take little memory."""
+
+    def __init__(self) -> None:
+        self._by_batch: dict[tuple[int, ...], dict[str, Tensor]] = {}
+        self._room = _KEPT_BYTES
+
+    def get(self, indices: Sequence[int]) -> dict[str, Tensor] | None:
+        return self._by_batch.get(tuple(indices))
+
+    def add(self, indices: Sequence[int], outputs: Mapping[str, Tensor]) -> None:
+        size = sum(tensor.nbytes for tensor in outputs.values())
+        if size <= self._room and self.get(indices) is None:
+            self._room -= size
+            self._by_batch[tuple(indices)] = {p: t.detach().clone() for p, t in outputs.items()}
+
+
 class Subject:
     def __init__(
         self, names: tuple[str, str], reference: Model, model: Model, data: Data, output: str | None
@@ -82,7 +102,7 @@ class Subject:
         self.layers = layers_of(self.circuit)
         if not self.layers:
             raise InputError(f"{self.name} has no quantizer that its outputs depend on")
-        first = data.first()
+        first, self.outputs = data.first(), KeptOutputs()
         with torch.no_grad():
             unrounded = Pass(self.circuit, first).outputs
         if output is not None and output not in unrounded:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from pipeline.data.batch import Data
 from pipeline.models.circuit.parts import Circuit, Name
-from pipeline.models.circuit.passes import Pass
+from pipeline.models.circuit.passes import show
 from pipeline.models.grids import Grid
 
 LARGE = 1 / 16  # of the range: what lies below it is left with 16 steps or fewer
@@ -66,14 +65,7 @@ class TensorFacts:
         self.clipping_error += float(excess.square().sum())
 
 
-@torch.no_grad()
 def read_tensors(circuit: Circuit, data: Data, facts: Mapping[Name, TensorFacts]) -> None:
     """With every quantizer off, so that no earlier layer's error is mistaken for a cause."""
-
-    def watch(name: Name, value: Any) -> Any:
-        if name in facts and isinstance(value, Tensor):
-            facts[name].add(value)
-        return value
-
     for batch in data.tracked("looking for causes") if facts else ():
-        Pass(circuit, batch, watch=watch)
+        show(circuit, batch, {name: own.add for name, own in facts.items()})

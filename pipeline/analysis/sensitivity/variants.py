@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from pipeline.data.batch import Data
 from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Name, Op, rounder
-from pipeline.models.circuit.passes import Pass
+from pipeline.models.circuit.passes import show
 from pipeline.models.circuit.products import Product
 from pipeline.models.flow import Key, Kind
 from pipeline.models.rescaling import Slot, spread
@@ -177,20 +178,17 @@ class Recalibration:
         return {switch.name: switch.using(rounding) for switch in self.tensor.switches}
 
 
-@torch.no_grad()
 def observe(circuit: Circuit, data: Data, recalibrations: Sequence[Recalibration]) -> None:
+    def add(items: Sequence[Recalibration], value: Tensor) -> None:
+        for item in items:
+            item.add(value)
+
     def run(wanted: Sequence[Recalibration]) -> None:
         by_name = defaultdict(list)
         for item in wanted:
             by_name[item.tensor.switches[0].name].append(item)
-
-        def watch(name: Name, value: Any) -> Any:
-            for item in by_name.get(name, ()):
-                item.add(value)
-            return value
-
         for batch in data.tracked("trying ranges") if wanted else ():
-            Pass(circuit, batch, watch=watch)
+            show(circuit, batch, {name: partial(add, items) for name, items in by_name.items()})
 
     run(recalibrations)
     twice = [item for item in recalibrations if isinstance(item.observer, PercentileObserver)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -19,7 +19,10 @@ Watch = Callable[[Name, Any], Any]
 
 
 class Pass:
-    """One run, which keeps the values in `keep`. `watch` may replace each value as it is made."""
+    """One run, which keeps the values in `keep`. `watch` may replace each value as it is made.
+
+    A `partial` one ends as soon as it has those values, and has no outputs of its own.
+    """
 
     def __init__(
         self,
@@ -28,6 +31,7 @@ class Pass:
         changes: Changes | None = None,
         keep: Collection[Name] = (),
         watch: Watch | None = None,
+        partial: bool = False,
     ) -> None:
         self._circuit, self._changes = circuit, changes or {}
         self._filling = Filling.of(batch, circuit.fixed_batch_size)
@@ -36,13 +40,15 @@ class Pass:
             circuit.inputs, circuit.feed(self._filling.fill(batch)), strict=True
         ):
             self.values[name] = watch(name, value) if watch else value
-        wanted = {*keep, *circuit.outputs.values()}
-        _run(circuit.ops, self.values, self._changes, wanted, watch)
-        self.outputs = self._outputs_in(self.values)
+        writers = (circuit.positions[circuit.writers[n]] for n in keep if n in circuit.writers)
+        ops = circuit.ops[: max(writers, default=-1) + 1] if partial else circuit.ops
+        _run(ops, self.values, self._changes, {*keep, *circuit.outputs.values()}, watch)
+        self.outputs = {} if partial else self._outputs_in(self.values)
 
     @torch.no_grad()
     def outputs_with(self, changes: Changes) -> dict[str, Tensor]:
-        """Only what the changes reach runs again. It reads what `needed_for` says to keep."""
+        """Only what the changes reach runs again. It reads what `needed_for` says to keep, and
+        leaves out an output that neither run came to."""
         return self._outputs_in(self._rerun(changes, (), set(self._circuit.outputs.values())))
 
     @torch.no_grad()
@@ -59,10 +65,6 @@ class Pass:
         self._rerun(changes, stops, (), watch)
         return errors
 
-    def real_part(self, tensor: Tensor) -> Tensor | None:
-        """Without the copies that filled the batch up, if they can be found."""
-        return self._filling.cut(tensor)
-
     def _rerun(
         self,
         changes: Changes,
@@ -76,8 +78,22 @@ class Pass:
         return values
 
     def _outputs_in(self, values: Values) -> dict[str, Tensor]:
-        outputs = self._circuit.outputs.items()
+        outputs = (item for item in self._circuit.outputs.items() if item[1] in values)
         return {path: self._filling.cut_output(path, values[name]) for path, name in outputs}
+
+
+@torch.no_grad()
+def show(circuit: Circuit, batch: Batch, viewers: Mapping[Name, Callable[[Any], None]]) -> None:
+    """Runs the float model as far as it takes to show each viewer its value."""
+
+    def watch(name: Name, value: Any) -> Any:
+        if name in viewers:
+            viewers[name](value)
+        return value
+
+    writers = [name for name in viewers if name in circuit.writers]
+    last = max(writers, key=lambda name: circuit.positions[circuit.writers[name]], default=None)
+    Pass(circuit, batch, keep=[last], watch=watch, partial=True)
 
 
 def reached_by(circuit: Circuit, changes: Changes, stops: Collection[Name] = ()) -> Iterator[Op]:

@@ -1,0 +1,166 @@
+"""`tune`, with its file checked in a plain session. The clock is replaced, so no test times."""
+
+import pytest
+import torch
+import yaml
+from torch import nn
+
+import pipeline
+from pipeline.quantize.onnx_export import to_onnx
+from pipeline.results import Result
+from pipeline.tuning import trials
+from pipeline.tuning.parts import divide
+from tests import faults, networks
+from tests.helpers import all_inputs, findings, row, rows, run_onnx, sqnr_db
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """A float layer takes 2 ms, and a quantized one 1."""
+
+    def latency(models, data, **options):
+        def milliseconds(model):
+            matrices = [weight for weight in model.weights().values() if weight.values.ndim > 1]
+            return sum(
+                2 if weight.scale is None else 1 for weight in matrices if not weight.is_buffer
+            )
+
+        times = {name: milliseconds(model) for name, model in models.items()}
+        timings = [
+            {
+                "model": name,
+                "median_ms": ms,
+                "speedup": None if name == "float" else times["float"] / ms,
+            }
+            for name, ms in times.items()
+        ]
+        return Result(kind="latency", tables={"timings": timings})
+
+    monkeypatch.setattr(trials, "latency", latency)
+
+
+def masked():
+    """No free remedy helps the layer `a`, whose input holds a mask."""
+
+    def forward(m, x):
+        return m.c(m.b(m.a(x.masked_fill(x > 1, -300)).tanh()).relu())
+
+    parts = {"a": nn.Linear(16, 16), "b": nn.Linear(16, 16), "c": nn.Linear(16, 4)}
+    parts["a"].weight.data = torch.eye(16)
+    return networks.Forward(forward, **parts)
+
+
+@torch.no_grad()
+def test_the_planted_fault_is_repaired_for_free_and_the_recipe_rebuilds_the_file(tmp_path):
+    torch.manual_seed(0)
+    healthy = faults.chain(2)
+    torch.manual_seed(0)
+    module, data = faults.with_outlier(faults.chain(2), 0), pipeline.load_data(networks.images(200))
+    fresh = networks.images(64, seed=9)
+
+    result = pipeline.tune(module, data, min_sqnr_db=30, min_agreement=0.9, folder=tmp_path)
+
+    real = run_onnx(tmp_path / "model.onnx", fresh)
+    of_healthy = faults.quantized(healthy, data).run(
+        pipeline.load_data(fresh, batch_size=64).first()
+    )[""]
+    assert sqnr_db(module(fresh), real) > sqnr_db(healthy(fresh), of_healthy) - 1
+    assert result.findings == [] and result.summary["goals_met"]
+    assert result.summary["integer_kernels"] == result.summary["quantized_layers"] == 3
+    recipe = yaml.safe_load((tmp_path / "recipe.yaml").read_text())
+    assert recipe == result.summary["recipe"]
+    rebuilt = to_onnx(faults.quantized(module, data, **recipe), data)
+    assert (run_onnx(rebuilt.proto, fresh) == real).all()
+
+    unseen = all_inputs(data)[[d not in result.model.provenance.fitted_on for d in data.digests]]
+    assert result.summary["samples"] == {"calibration": 80, "search": 60, "holdout": len(unseen)}
+    expected = sqnr_db(module(unseen), run_onnx(tmp_path / "model.onnx", unseen))
+    assert result.summary["sqnr_db"] == pytest.approx(expected, abs=0.01)
+    points = {
+        item["trial"]: (item["on_frontier"], item["chosen"]) for item in result.tables["frontier"]
+    }
+    assert points == {
+        "float": (True, False),
+        "start": (False, False),
+        "free remedies": (True, True),
+    }
+
+
+@pytest.mark.parametrize(("target", "bits"), [(None, "float"), ("bpu_bayes", 16)])
+def test_only_the_layer_that_needs_it_is_raised_and_never_off_the_target(target, bits):
+    result = pipeline.tune(masked(), faults.features(400), min_sqnr_db=30, target=target)
+
+    raised = [
+        o for o in result.summary["recipe"]["overrides"] if "bits" in o.get("activations", {})
+    ]
+    assert raised == [{"match": "a", "activations": {"bits": bits}}]
+    assert result.summary["goals_met"] and result.summary["sqnr_db"] >= 30
+
+
+def test_a_speed_that_the_quality_rules_out_is_kept_and_the_miss_is_said():
+    result = pipeline.tune(masked(), faults.features(400), min_sqnr_db=30, min_speedup=1.9)
+
+    (missed,) = findings(result, "goal_missed")
+    assert (
+        "min_sqnr_db is 30.0 dB" in missed.message and "has the quality, at 1.50×" in missed.advice
+    )
+    assert (result.summary["speedup"], result.summary["goals_met"]) == (2, False)
+    assert [item["met"] for item in result.tables["goals"]] == [False, True]
+
+
+def test_an_impossible_goal_gives_the_best_model_that_is_still_quantized():
+    result = pipeline.tune(faults.mlp(16, 8, 4), faults.features(200), min_sqnr_db=200)
+
+    assert len(findings(result, "goal_missed")) == 1
+    real = rows(result, "trials", simulated=False)
+    assert result.summary["trial"] == max(real, key=lambda item: item["sqnr_db"])["trial"]
+    assert result.summary["quantized_layers"] >= 1
+
+
+def test_with_no_time_it_returns_the_start_verified():
+    result = pipeline.tune(masked(), faults.features(100), min_sqnr_db=30, max_seconds=1e-6)
+
+    assert (row(result, "trials")["trial"], result.summary["out_of_time"]) == ("start", True)
+    assert "max_seconds" in findings(result, "goal_missed")[0].advice
+
+
+@torch.no_grad()
+def test_an_accuracy_goal_is_met_on_labels():
+    module, x = masked(), faults.features(600)
+    module.c.bias -= module(x).mean(0)  # so that every class occurs
+
+    result = pipeline.tune(
+        module, pipeline.load_data((x, module(x).argmax(1)), label=1), max_accuracy_drop=0.05
+    )
+
+    assert row(result, "frontier", trial="start")["accuracy"] < 0.9
+    assert result.summary["accuracy"] == pytest.approx(1 - result.summary["accuracy_drop"])
+    assert result.summary["accuracy"] >= 0.95
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        (
+            {"max_accuracy_drop": 0.01},
+            "max_accuracy_drop cannot be measured: the data has no labels",
+        ),
+        ({"min_agreement": 95}, "min_agreement: should be less than or equal to 1"),
+        ({"min_sqnr": 30}, "Did you mean 'min_sqnr_db'"),
+        ({"target": "bayes"}, "no target 'bayes'"),
+        ({"recipe": {"weights": {"round": "up"}}}, "recipe.weights.round: unknown key"),
+        ({"calibration": faults.features(20)}, "too few distinct ones that `calibration`"),
+    ],
+)
+def test_bad_goals_are_refused_before_the_search(options, text):
+    with pytest.raises(pipeline.InputError, match=text):
+        pipeline.tune(faults.mlp(16, 4), faults.features(20), **options)
+
+
+def test_the_three_parts_share_no_sample_even_when_the_data_repeats_some():
+    data = pipeline.load_data(faults.features(20).repeat(2, 1))
+
+    parts = divide(data, None, None, 1.0)
+
+    own = [set(part.digests) for part in (parts.calibration, parts.search, parts.holdout)]
+    assert [len(each) for each in own] == [8, 6, 6] and len(set().union(*own)) == 20
