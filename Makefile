@@ -3,9 +3,10 @@ VENV ?= .venv
 EXPERIMENT ?= qat_vs_float
 ARGS ?=
 TEST_WORKERS ?= 2
+PEERS_VENV ?= .venv-peers
 BIN := $(VENV)/bin
 
-.PHONY: report install test lint bench
+.PHONY: report install test lint bench bench-peers
 
 report: $(VENV)/.installed
 	$(BIN)/python -m pipeline +experiment=$(EXPERIMENT) $(ARGS)
@@ -28,6 +29,16 @@ bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/action_profilers.py
 	$(BIN)/python benchmarks/timing_trust.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/sensitivity.py
+	$(BIN)/python benchmarks/tuning.py
+
+bench-peers: $(VENV)/.installed $(PEERS_VENV)/.installed
+	$(BIN)/python benchmarks/tuning.py --peers $(PEERS_VENV)/bin/python resnet18 planted distilbert
+
+$(PEERS_VENV)/.installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv $(PEERS_VENV)
+	$(PEERS_VENV)/bin/python -m pip install -r $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

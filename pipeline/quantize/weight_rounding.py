@@ -42,8 +42,12 @@ def round_weight(
             given.roundings[digest, is_centred] = found.short()
         steps = given.roundings[digest, is_centred].float()
     rounded = steps.round().clamp(*(limit[..., None] for limit in limits)) * scale[..., None]
-    error = ((rounded - matrix) @ (given.mean * by_patch)[..., None]).flatten()
-    return product.like(rounded, weight), error.nan_to_num(0, 0, 0)
+    return product.like(rounded, weight), mean_error((rounded - matrix) * by_patch[:, None], given)
+
+
+def mean_error(weight_error: Tensor, given: LayerInput) -> Tensor:
+    """In each output channel. `weight_error` is laid out by `Product.matrix`."""
+    return (weight_error.float() @ given.mean[..., None]).flatten().nan_to_num(0, 0, 0)
 
 
 def _compensated(

@@ -111,7 +111,7 @@ def test_an_equalised_model_still_compares_with_its_source_once_saved(repaired, 
 
     layers = pipeline.featuremap_similarity(models, held_out)
     weights = pipeline.compare_weights(models, held_out)
-    ranked = pipeline.sensitivity(models, held_out, top=1, advise=False)
+    ranked = pipeline.sensitivity(models, held_out, method="exact", advise=False)
 
     assert layers.findings == layers.tables["unmatched"] == weights.tables["unmatched"] == []
     assert all(min(item["sqnr_db"], item["local_sqnr_db"]) > 25 for item in layers.tables["layers"])
@@ -123,7 +123,10 @@ def test_an_equalised_model_still_compares_with_its_source_once_saved(repaired, 
         {(r["layer"], r["part"]): r["sqnr_db"] for r in rows(ranked, "layers", model=m)}
         for m in files
     )
-    assert exported == pytest.approx(own, abs=0.2)
+    assert exported == pytest.approx(own, abs=0.05)
+    guided = pipeline.sensitivity([module, files["onnx"]], held_out, top=1, probes=8, advise=False)
+    estimates = {(r["layer"], r["part"]): r["sqnr_db"] for r in guided.tables["layers"]}
+    assert estimates == pytest.approx(own, abs=2)
 
 
 @torch.no_grad()

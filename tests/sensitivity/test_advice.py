@@ -16,9 +16,15 @@ from tests import faults, networks, onnx_tools
 from tests.helpers import alarms, all_inputs, outputs, row, run_onnx, sqnr_db
 from tests.qdq_graphs import layer
 
+UINT8, WIDE = {"range": "full", "symmetric": False}, {"bits": 16}
+
 
 def outlier_channel():
-    return faults.with_outlier(faults.chain(3), 1), networks.images(64), {}
+    return faults.with_outlier(faults.chain(3), 1), networks.images(64), {"weights": UINT8}
+
+
+def weights_that_read_an_outlier():
+    return faults.with_outlier(faults.chain(3), 1), networks.images(64), {"activations": WIDE}
 
 
 def outlier_feature():
@@ -46,7 +52,7 @@ def mask():
 
     module = networks.Forward(forward, fc=nn.Linear(16, 16))
     module.fc.weight.data = torch.eye(16)
-    return module, faults.features(256), {}
+    return module, faults.features(256), {"weights": {"bias_correction": True}}
 
 
 def concat():
@@ -76,7 +82,7 @@ def uneven_weights():
 
 def plain_rounding():
     module = faults.mlp(16, 3)
-    return module, faults.features(512, 2) @ faults.features(2, 16, seed=1) + 3, {}
+    return module, torch.rand(512, 2) @ torch.rand(2, 16), {}
 
 
 @pytest.mark.parametrize(
@@ -88,6 +94,7 @@ def plain_rounding():
             "outlier_channel",
             {"match": "2.0", "activations": {"equalize": 0.5}},
         ),
+        (weights_that_read_an_outlier, "2.2", "outlier_channel", {"match": "2.0"}),
         (outlier_feature, "1", "outlier_channel", {"match": "0", "activations": {"equalize": 0.5}}),
         (clipping, "0", "clipping", {"activations": {"calibration": "minmax"}}),
         (rare_value, "fc", "wasted_range", {"match": "fc"}),
@@ -124,7 +131,8 @@ def test_a_fault_gets_its_cause_and_an_override_that_gains_what_it_says(
     assert (advice["gain_db"], advice["sqnr_after_db"]) == pytest.approx(
         (after - before, after), abs=0.3
     )
-    assert [f.layer for f in alarms(result)] == [culprit] * (cause != "weight_rounding")
+    blamed = [f.layer for f in alarms(result) if f.code != "data_overlap"]
+    assert blamed == [culprit] * (cause != "weight_rounding")
 
 
 def test_the_same_advice_holds_for_the_onnx_file(calibration):

@@ -77,7 +77,7 @@ def test_every_row_is_the_output_with_only_that_part_rounded(perceptron, form):
     assert all(item["exact"] for item in result.tables["layers"])
     assert list(figures(result).values()) == sorted(figures(result).values())
     assert row(result, "layers", layer="1", part="both")["covers"] == ["0", "1"]
-    assert result.findings == []
+    assert [f.code for f in result.findings] == ["data_overlap"]
 
 
 def test_two_probes_are_exact_for_a_linear_model_with_two_outputs():
@@ -89,10 +89,13 @@ def test_two_probes_are_exact_for_a_linear_model_with_two_outputs():
 
     estimated = pipeline.sensitivity(models, x, top=1, **PLAIN)
 
-    assert sum(not item["exact"] for item in estimated.tables["layers"]) >= 4
-    assert figures(estimated) == pytest.approx(
-        figures(pipeline.sensitivity(models, x, **EXACT)), abs=0.1
-    )
+    # Only weights: an output quantizer rounds other values once the input is rounded.
+    exact = figures(pipeline.sensitivity(models, x, **EXACT))
+    others = [item["layer"] for item in rows(estimated, "layers", part="both", exact=False)]
+    assert len(others) == 2
+    for name in others:
+        found = row(estimated, "layers", layer=name, part="weights", exact=False)
+        assert found["sqnr_db"] == pytest.approx(exact[name, 0, "weights"], abs=0.01)
 
 
 @pytest.mark.parametrize("form", ["calib", "int8", "onnx"])
@@ -124,7 +127,11 @@ def test_the_planted_fault_comes_first_wherever_it_is(block, calibration, held_o
         [module, faults.quantized(module, calibration)], held_out, **PLAIN
     )
 
-    assert result.tables["layers"][0]["covers"] == [f"{block}.{n}" for n in range(3)]
+    # It ruins two things: the block's output quantizer, and the weights that read the channel.
+    halves = {f"{block}.0": "activations", "4" if block == 3 else f"{block + 1}.0": "weights"}
+    parts = [item for item in result.tables["layers"] if item["part"] != "both"]
+    assert {item["covers"][0]: item["part"] for item in parts[:2]} == halves
+    assert result.tables["layers"][0]["covers"][0] in halves
 
 
 def test_a_measurement_runs_only_what_follows_the_layer(calibration):
@@ -175,6 +182,16 @@ def test_without_its_float_weights_a_tuned_model_has_only_activation_figures(
     assert all(item["sqnr_db"] > 30 for item in rows(result, "layers", part="activations"))
 
 
+def assert_the_outlier_in_block_1_is_blamed(result, parts=(0, 1, 2)):
+    first, second = rows(result, "layers", part="both")[:2]
+    writer_and_reader = [[f"{block}.{part}" for part in parts] for block in (1, 2)]
+    assert sorted([first["covers"], second["covers"]]) == writer_and_reader
+    assert [(f.code, f.layer) for f in result.findings] == [("sensitive_layer", first["layer"])]
+    advice = result.tables["advice"][0]
+    assert advice["cause"] == "outlier_channel"
+    assert advice["override"] == {"match": "2.0", "activations": {"equalize": 0.5}}
+
+
 @pytest.mark.parametrize("qat", [False, True])
 def test_another_tools_graph_with_a_fixed_batch(qat):
     module, images = faults.with_outlier(faults.chain(3), 1), networks.images(8)
@@ -186,8 +203,7 @@ def test_another_tools_graph_with_a_fixed_batch(qat):
         [module, graph if qat else convert_pt2e(graph)], networks.images(11)
     )
 
-    assert result.tables["layers"][0]["layer"] == "1.2"
-    assert [(f.code, f.layer) for f in result.findings] == [("sensitive_layer", "1.2")]
+    assert_the_outlier_in_block_1_is_blamed(result)
 
 
 @pytest.mark.parametrize("reference", ["torch", "onnx"])
@@ -201,13 +217,8 @@ def test_another_tools_file_is_measured_throughout(tmp_path, reference):
 
     assert all(item["exact"] for item in result.tables["layers"])
     assert result.summary["models"]["model1"]["reason"] == "it is another tool's ONNX file"
-    assert result.tables["layers"][0]["layer"] == "1.2"
     # No unexplained error: the ReLUs that the quantizers absorbed are still applied.
-    assert [(f.code, f.layer) for f in result.findings] == [("sensitive_layer", "1.2")]
-    assert result.tables["advice"][0]["override"] == {
-        "match": "2.0",
-        "activations": {"equalize": 0.5},
-    }
+    assert_the_outlier_in_block_1_is_blamed(result, (0, 1, 2) if reference == "torch" else (0, 2))
 
 
 @torch.no_grad()
@@ -260,10 +271,10 @@ def test_the_users_metric_sets_the_order(perceptron):
     assert values == sorted(values, reverse=True)
     by_hand = nn.functional.linear(module[:2](x), rounded_weight(module[2].weight), module[2].bias)
     assert row(result, "layers", layer="2", part="both")["metric"] == pytest.approx(
-        distance(by_hand, targets), abs=1e-5
+        float(distance(by_hand, targets)), abs=1e-5
     )
     assert result.summary["models"]["model1"]["unquantized_metric"] == pytest.approx(
-        distance(module(x), targets)
+        float(distance(module(x), targets))
     )
 
 
@@ -308,7 +319,7 @@ def test_error_that_no_quantizer_causes_is_not_passed_over(perceptron):
     module, x, models = perceptron
     other = nn.Sequential(*module, networks.Apply(lambda y: y + 1))
 
-    result = pipeline.sensitivity([other, models["calib"]], x, **PLAIN)
+    result = pipeline.sensitivity([other, models["calib"]], x / 2, **PLAIN)
 
     assert alarms(result) == findings(result, "unexplained_error") != []
 

@@ -159,16 +159,16 @@ def _layer_rows(subject: Subject, ranking: Ranking) -> list[LayerRow]:
     total = sum(entry.noise or 0 for entry in ranking.worst_layers(len(subject.layers)).values())
     rows = []
     for entry, part in ranking.rows():
-        layer, effect = entry.layer, entry.effect
+        members, effect = subject.in_float_names(entry.layer), entry.effect
         is_known = entry.noise is not None
         rows.append(
             LayerRow(
                 subject.name,
                 subject.reference_name,
-                subject.model.name_map(layer.key.layer),
-                list(map(subject.model.name_map, layer.covers)),
-                layer.key.call,
-                "+".join(member.type for member in layer.members),
+                members[-1].layer,
+                [member.layer for member in members],
+                members[-1].call,
+                "+".join(member.type for member in members),
                 part,
                 sqnr_db=_sqnr_db(entry),
                 exact=effect is not None,
@@ -215,12 +215,12 @@ def _advice(
     rows = []
     for layer, entry in worst.items():
         found, remedy = diagnoses[layer], remedies.get(layer)
-        covers = list(map(subject.model.name_map, layer.covers))
+        members = subject.in_float_names(layer)
         row = AdviceRow(
             subject.name,
-            covers[-1],
-            covers,
-            layer.key.call,
+            members[-1].layer,
+            [member.layer for member in members],
+            members[-1].call,
             _sqnr_db(entry),
             found.cause,
             found.evidence,

@@ -13,8 +13,8 @@ from pipeline.analysis.sensitivity.ranking import Entry, Ranking
 from pipeline.analysis.sensitivity.subject import Layer, Subject
 from pipeline.analysis.sensitivity.tensor_facts import LARGE, TensorFacts, read_tensors
 from pipeline.analysis.sensitivity.variants import Rounded, product_of
-from pipeline.models.circuit.parts import Name, Op, WeightSwitch
-from pipeline.models.flow import Kind
+from pipeline.models.circuit.parts import ActivationSwitch, Name, Op, WeightSwitch
+from pipeline.models.flow import Key, Kind
 
 Cause = Literal[
     "outlier_channel",
@@ -99,14 +99,15 @@ class _Doctor:
                 facts = self._facts[tensor.switches[0].name]
                 if facts.count and (found := check(tensor, facts)):
                     side = "output" if tensor.switches[0].by_writer else "input"
-                    yield Diagnosis(found[0], found[1].format(f"its {side}"), tensor)
+                    yield Diagnosis(found[0], found[1].replace("{}", f"its {side}", 1), tensor)
 
     def _outliers(self, tensors: Sequence[Rounded]) -> Iterator[Diagnosis]:
         """The weights that read a huge channel are tiny, and round to nothing."""
         for tensor in tensors:
             facts = self._facts[tensor.switches[0].name]
-            if facts.count and (found := self._outlier(tensor, facts)):
-                yield Diagnosis(found[0], found[1].format("its input"), tensor)
+            for check in (self._mismatched, self._outlier) if facts.count else ():
+                if found := check(tensor, facts):
+                    yield Diagnosis(found[0], found[1].replace("{}", "its input", 1), tensor)
 
     def _clipping(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
         if facts.clipping_error <= facts.rounding_error:
@@ -118,17 +119,20 @@ class _Doctor:
 
     def _shared(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
         first = tensor.switches[0]
-        name, calls = first.members[-1].layer, set()
-        for other in (t.switches[0] for t in self._tensors if t is not tensor):
-            if other.members[-1].layer == name and _same_grid(first.grid, other.grid):
-                calls.add(other.members[-1].call)
-        calls.discard(first.members[-1].call)
+        own = self._writer(first)
+        others = (t.switches[0] for t in self._tensors if t is not tensor)
+        sharers = {self._writer(other) for other in others if _same_grid(first.grid, other.grid)}
+        calls = [key.call for key in sharers if key.layer == own.layer and key != own]
         if not calls or facts.peak * _FAR_APART / 2 > facts.reach:
             return None
         return "shared_quantizer", (
-            f"{{}} shares one range with call {min(calls)} of the layer, and reaches "
+            f"{{}} shares one range with call {min(calls)} of {own.layer}, and reaches "
             f"{facts.peak:.3g} of {facts.reach:.3g}"
         )
+
+    def _writer(self, switch: ActivationSwitch) -> Key:
+        op = self._circuit.writers.get(switch.source)
+        return (op and op.key) or switch.members[-1].key
 
     def _mismatched(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
         peaks = [self._facts[name].peak for name in self._joined(tensor)]

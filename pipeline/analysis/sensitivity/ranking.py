@@ -109,7 +109,8 @@ class Ranking:
         else:
             yield Entry(layer, ("both", "activations"), activations)
         real_kernel = self._subject.circuit.real_kernel
-        if real_kernel and layer.key.layer in saturated and (changes := real_kernel(layer.key)):
+        is_saturated = any(name in saturated for name in layer.covers)
+        if real_kernel and is_saturated and (changes := real_kernel(layer.key)):
             yield Entry(layer, ("kernel",), activations | dict(changes))
 
     def _due(self, top: int) -> list[Entry]:

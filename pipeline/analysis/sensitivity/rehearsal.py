@@ -28,6 +28,7 @@ class _Script:
     weights: dict[Op, Weights] = field(default_factory=dict)
     ranges: dict[Rounded, Activations] = field(default_factory=dict)
     equalized: dict[Rounded, float] = field(default_factory=dict)
+    biases: set[Op] = field(default_factory=set)  # their grid goes with that of the op's input
 
 
 class Rehearsal:
@@ -40,7 +41,7 @@ class Rehearsal:
     def changes(self, overrides: Sequence[Override]) -> list[dict[Name, Tensor | Op]]:
         """To go on top of the quantized model. They are empty where an override does nothing."""
         scripts = list(map(self._script, overrides))
-        wanted = {op for script in scripts for op in script.weights}
+        wanted = {op for script in scripts for op in (*script.weights, *script.biases)}
         slow = {op for s in scripts for op, own in s.weights.items() if own.rounding != "nearest"}
         inputs = read_layer_inputs(self._circuit, self._data, wanted, slow)
         recalibrations = []
@@ -54,6 +55,11 @@ class Rehearsal:
             for op, options in script.weights.items():
                 script.changes |= variants.with_weights(
                     self._circuit, op, options, inputs[op], read.get(op), written.get(op)
+                )
+            for op in script.biases - script.weights.keys():
+                is_corrected = bool((own := self.weights_of(op)) and own.bias_correction)
+                script.changes |= variants.with_float_bias(
+                    self._circuit, op, inputs[op] if is_corrected else None
                 )
             for tensor, ranges in script.ranges.items():
                 recalibrations.append((script, Recalibration(tensor, ranges, factors.get(tensor))))
@@ -102,6 +108,7 @@ class Rehearsal:
         elif of_activations.get("bits") == 16:
             for tensor in tensors:
                 script.changes |= variants.with_16_bits(tensor)
+            script.biases = {op for t in tensors if t.bits < 16 for op in t.products}
         elif "equalize" in of_activations:
             for tensor in (t for t in tensors if any(op.key in keys for op in t.products)):
                 self._equalize(script, tensor, of_activations["equalize"])
@@ -109,6 +116,7 @@ class Rehearsal:
             script.ranges = {
                 t: self.activations_of(t).model_copy(update=of_activations) for t in tensors
             }
+            script.biases = {op for tensor in tensors for op in tensor.products}
         for op in self._circuit.products if "weights" in asked else ():
             own = self.weights_of(op) if op.key in keys else None
             if (

@@ -122,7 +122,9 @@ class Pharmacy:
             yield option(_UINT8, _SLOWER)
         else:
             yield option(_WIDE, _FLOAT)
-        yield option(_UNQUANTIZED, _FLOAT)
+        others = (each for each in self._subject.layers.values() if each.covers != layer.covers)
+        if any(each.weights for each in others):  # or it would be the float model
+            yield option(_UNQUANTIZED, _FLOAT)
 
 
 def _leaves_much(remedy: Remedy, own_noise: float, head_noise: float) -> bool:

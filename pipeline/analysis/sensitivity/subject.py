@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from pipeline.analysis.metrics import ErrorSums, shaped_like
+from pipeline.analysis.pairing import pair_layers
 from pipeline.analysis.sample_errors import scored_paths
 from pipeline.analysis.weights import weights_like
 from pipeline.data.batch import Data
@@ -117,6 +118,26 @@ class Subject:
             own = shaped_like(unrounded[path], expected[path])
             if own.shape == expected[path].shape:
                 self.unrounded.add(expected[path], own)
+
+    def in_float_names(self, layer: Layer) -> list[Member]:
+        """With any BatchNorm that another tool has folded away."""
+        found: dict[Key, Member] = {}
+        for member in layer.members:
+            own = replace(member, layer=self.model.name_map(member.layer))
+            found |= {each.key: each for each in self._stands_for.get(member.key, (own,))}
+        return list(found.values())
+
+    @cached_property
+    def _stands_for(self) -> dict[Key, tuple[Member, ...]]:
+        models, first = (self.reference, self.model), self.data.first()
+        flows = [model.flow(first) for model in models]
+        pairing = pair_layers(flows[0], flows[1], (models[0].name_map, models[1].name_map))
+        steps = flows[1].steps
+        return {
+            member.key: pair.members
+            for pair in pairing.pairs
+            for member in steps[pair.candidate.key].members
+        }
 
     def _circuit(self) -> Circuit:
         circuit = self.model.circuit(self._float_weight)

@@ -23,7 +23,7 @@ from pipeline.quantize.layer_inputs import LayerInput
 from pipeline.quantize.observers import PercentileObserver
 from pipeline.quantize.quantizer import activation_observer, weight_grid
 from pipeline.quantize.recipe import Activations, Weights
-from pipeline.quantize.weight_rounding import round_weight
+from pipeline.quantize.weight_rounding import mean_error, round_weight
 
 _STEPS_16_PER_8 = 257
 
@@ -128,16 +128,38 @@ def with_weights(
     scaled = weight * gain
     grid = weight_grid(scaled, options, product.output_axis)
     rounded, error = round_weight(scaled, grid, options, given, factors)
+    changes = _unrounded_biases(circuit, op)
+    changes[op.reads[product.weight]] = rounded / gain
+    if options.bias_correction:
+        changes |= _shifted(op, error if output_factors is None else error / output_factors)
+    return changes
+
+
+def with_float_bias(circuit: Circuit, op: Op, given: LayerInput | None) -> dict[Name, Tensor | Op]:
+    """With the layer's input `given`, the bias still corrects the weights as they are rounded."""
+    changes, product = _unrounded_biases(circuit, op), product_of(op)
+    if changes and given:
+        name = op.reads[product.weight]
+        rounded = next(switch.on for switch in circuit.weights if switch.name == name)
+        changes |= _shifted(
+            op, mean_error(product.matrix(rounded - circuit.constants[name]), given)
+        )
+    return changes
+
+
+def _unrounded_biases(circuit: Circuit, op: Op) -> dict[Name, Tensor | Op]:
     biases = (s for s in circuit.weights if s.reader.key == op.key and s.on.ndim == 1)
-    changes: dict[Name, Tensor | Op] = {
+    return {
         s.name: circuit.constants[s.name] for s in biases if s.reader is op or not s.reader.product
     }
-    changes[op.reads[product.weight]] = rounded / gain
-    if options.bias_correction and product.has_bias:
-        shift = error if output_factors is None else error / output_factors
-        shift = _along_channels(shift, product)
-        changes[op.writes[0]] = replace(op, call=lambda *values: [op.call(*values)[0] - shift])
-    return changes
+
+
+def _shifted(op: Op, error: Tensor) -> dict[Name, Tensor | Op]:
+    product = product_of(op)
+    if not product.has_bias:
+        return {}
+    shift = _along_channels(error, product)
+    return {op.writes[0]: replace(op, call=lambda *values: [op.call(*values)[0] - shift])}
 
 
 def with_16_bits(tensor: Rounded) -> dict[Name, Tensor | Op]:

@@ -194,7 +194,7 @@ def _real_kernels(circuit: Circuit, runner: NodeRunner, key: Key) -> dict[Name, 
         first = end.producer().inputs[0].producer()
         if not _ends_a_pair(first):
             continue
-        while len(readers := nodes.readers(end)) == 1 and _joins(readers[0], key):
+        while len(readers := nodes.readers(end)) == 1 and _joins(readers[0], op):
             end = readers[0].outputs[0]
         name = switches[end].name if end in switches else end
         if end in switches:
@@ -205,9 +205,10 @@ def _real_kernels(circuit: Circuit, runner: NodeRunner, key: Key) -> dict[Name, 
     return changes
 
 
-def _joins(node: ir.Node, key: Key) -> bool:
+def _joins(node: ir.Node, product: Op) -> bool:
     takes_constants = sum(stored_weight(value) is None for value in node.inputs if value) == 1
-    return node.op_type in _FUSED_AFTER and takes_constants and nodes.stamp_of(node).key == key
+    keys = [member.key for member in product.members]
+    return node.op_type in _FUSED_AFTER and takes_constants and nodes.stamp_of(node).key in keys
 
 
 def _between(start: ir.Value, end: ir.Value) -> tuple[list[onnx.NodeProto], list[onnx.TensorProto]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Name, Op, WeightSwitch
-from pipeline.models.flow import WEIGHTED, Key, Kind, Member, input_member
+from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Key, Kind, Member, input_member
 from pipeline.models.grids import Grid
+
+_JOINING = ACTIVATIONS | {Kind.BATCH_NORM}
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ def wire(
     """`draft` lists the operations as the form has them. `roundings` is keyed by their results."""
     ops, constants = _needed(draft, roundings, stored)
     ops = [op for op in ops if not _fold(op, constants)]
+    _join_activations(ops, draft, roundings)
     circuit = replace(draft, ops=[], constants={}, taps=dict(draft.taps))
     _wire_weights(circuit, ops, constants)
     _Activations(circuit, ops, roundings).wire()
@@ -83,6 +86,25 @@ def _fold(op: Op, constants: dict[Name, Stored]) -> bool:
     for name, value, own in zip(op.writes, values, exact, strict=True):
         constants[name] = Stored(value, own, grid)
     return True
+
+
+def _join_activations(ops: list[Op], draft: Circuit, roundings: Mapping[Name, Rounding]) -> None:
+    """Other tools leave a fused ReLU a layer apart, with no quantizer before it."""
+    uses = Counter(name for op in ops if not op.reads_shape_only for name in set(op.reads))
+    uses.update([*draft.outputs.values(), *(item.source for item in roundings.values())])
+    writers = {name: op for op in ops for name in op.writes}
+    by_layer: dict[Key | None, list[Op]] = defaultdict(list)
+    for op in ops:
+        by_layer[op.key].append(op)
+    for op in (op for op in ops if op.members and op.members[0].kind in _JOINING):
+        before = writers.get(op.reads[0])
+        if not before or before.key in (None, op.key) or uses[op.reads[0]] > 1:
+            continue
+        if before.members[0].kind in WEIGHTED | {Kind.ADD}:
+            members = before.members + op.members
+            by_layer[op.key] += by_layer.pop(before.key)
+            for own in by_layer[op.key]:
+                own.members = members
 
 
 def _wire_weights(circuit: Circuit, ops: list[Op], constants: Mapping[Name, Stored]) -> None:
