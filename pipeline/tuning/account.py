@@ -115,7 +115,7 @@ def frontier_rows(
             timing.get("speedup_low"),
             timing.get("speedup_high"),
             size_bytes=model.size_bytes(),
-            on_frontier=own in timed and not any(_beats(other, own) for other in timed),  # type: ignore[arg-type]
+            on_frontier=own in timed and not any(_beats(other, own) for other in timed),
             chosen=trial == chosen.name,
         )
         for (trial, changes, quality, timing, model), own in zip(points, costs, strict=True)
