@@ -34,6 +34,8 @@ hydra:
         python -m pipeline +experiment=compare data=custom data.path=x.npz \
             'models=[{factory:my_net.build,path:best.pt},int8.pt2]'
         python -m pipeline +experiment=compare 'models=[model,int8.onnx]' model=resnet18 data=photos
+        python -m pipeline +experiment=troubled
+        python -m pipeline +experiment=tune stages.tuned.min_sqnr_db=40
         python -m pipeline -m +experiment=latency device=cpu,cuda,mps
         python -m pipeline --config-dir my_configs +experiment=mine
 

@@ -38,7 +38,8 @@ def test_the_example_experiment_passes_the_checks(tmp_path, monkeypatch):
 def test_the_example_recipe_is_the_default_and_the_example_target_parses():
     recipe = Recipe.model_validate(yaml.safe_load(example("recipes", "yaml")))
 
-    assert recipe.model_copy(update={"overrides": []}) == Recipe()
+    default = yaml.safe_load((ROOT / "conf/recipe/default.yaml").read_text(encoding="utf-8"))
+    assert recipe.model_copy(update={"overrides": []}) == Recipe.model_validate(default)
     assert Target.model_validate(yaml.safe_load(example("targets", "yaml"))).name == "tiny"
 
 

@@ -36,7 +36,7 @@ def split_indices(source: Source, split: str, seed: int) -> list[int]:
     return sorted((i for i, rank in enumerate(ranks) if rank in chosen), key=ranks.__getitem__)
 
 
-def leading_share(data: Data, share: float) -> Data:
+def fixed_share(data: Data, share: float) -> Data:
     """That share of the distinct samples, and at least one: the same ones in any order of data."""
     if share == 1:
         return data

@@ -14,7 +14,7 @@ from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
 from pipeline.data.batch import Data, raw_bytes
-from pipeline.data.splits import leading_share
+from pipeline.data.splits import fixed_share
 from pipeline.errors import InputError
 from pipeline.models.base import Model
 from pipeline.models.flow import Kind
@@ -36,7 +36,7 @@ _BIAS_LIMIT = 2**20  # steps: far inside int32, and still counted exactly in flo
 
 def calibrate(model: Model, data: Data, recipe: Recipe) -> GraphModel:
     """The result holds float weights behind fixed quantize and dequantize ops."""
-    data = leading_share(data, recipe.calibration_share)
+    data = fixed_share(data, recipe.calibration_share)
     return Calibrator(fuse(model, data), data).calibrate(recipe)
 
 

@@ -90,12 +90,12 @@ class Calibrate(_Maker):
     recipe: Recipe
 
     def run(self, context: Context) -> Outcome:
-        from pipeline.data.splits import leading_share
+        from pipeline.data.splits import fixed_share
         from pipeline.quantize.calibration import calibrate
 
         data = context.values[self.data]
         model = calibrate(context.values[self.model], data, self.recipe)
-        samples = leading_share(data, self.recipe.calibration_share).samples
+        samples = fixed_share(data, self.recipe.calibration_share).samples
         summary = {"samples": samples, "recipe": model.provenance.recipe}
         return self._made(model, context, summary, random_input_findings(data, context))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pipeline.data.batch import Data
-from pipeline.data.splits import leading_share, without
+from pipeline.data.splits import fixed_share, without
 from pipeline.errors import InputError
 
 _CALIBRATION_OF_THREE, _HALF = 0.4, 0.5
@@ -24,10 +24,10 @@ def divide(data: Data, calibration: Data | None, holdout: Data | None, share: fl
     given = [part for part in (calibration, holdout) if part is not None]
     if calibration is None and share == 1:
         share = _HALF if holdout else _CALIBRATION_OF_THREE
-    calibration = leading_share(calibration or data, share)
+    calibration = fixed_share(calibration or data, share)
     rest = without(data, calibration)
     rest = without(rest, holdout) if holdout else rest
-    search = leading_share(rest, _HALF) if rest.samples and not holdout else rest
+    search = fixed_share(rest, _HALF) if rest.samples and not holdout else rest
     holdout = holdout or without(rest, search)
     if not (search.samples and holdout.samples):
         others = " that `calibration` and `holdout` do not hold" if given else ""

@@ -6,7 +6,7 @@ from torch import nn
 
 import pipeline
 from pipeline import configs
-from pipeline.data.splits import leading_share
+from pipeline.data.splits import fixed_share
 from pipeline.quantize.calibration import convert
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.qat import fine_tune
@@ -165,7 +165,7 @@ def test_qat_starts_from_the_corrections_and_learns_from_the_float_model(repaire
 
 
 def test_a_share_of_the_data_is_the_same_in_any_order(calibration):
-    part = leading_share(calibration, 0.25)
+    part = fixed_share(calibration, 0.25)
 
     model = faults.quantized(faults.chain(1), calibration.shuffled(), calibration_share=0.25)
 

@@ -31,7 +31,7 @@ from pipeline.analysis.sensitivity.remedies import Pharmacy
 from pipeline.analysis.sensitivity.subject import Subject
 from pipeline.data.batch import Batch, Data
 from pipeline.data.loading import as_data
-from pipeline.data.splits import leading_share
+from pipeline.data.splits import fixed_share
 from pipeline.errors import InputError
 from pipeline.models.circuit.passes import Pass
 from pipeline.results import Result, Table
@@ -206,7 +206,7 @@ def _advice(
 ) -> list[AdviceRow]:
     worst = {layer: entry for layer, entry in ranking.worst_layers(top).items() if entry.noise}
     if calibration and subject.recipe:
-        calibration = leading_share(calibration, subject.recipe.calibration_share)
+        calibration = fixed_share(calibration, subject.recipe.calibration_share)
     rehearsal = Rehearsal(subject, calibration or subject.data)
     diagnoses = diagnose(subject, ranking, worst, rehearsal.tensors)
     pharmacy = Pharmacy(subject, rehearsal, calibration is not None, whole.against_unrounded.noise)
