@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from pipeline.report.formats import NOT_MEASURED, cell, counted
 from pipeline.report.grids import Grid
-from pipeline.report.remedies import advice_grid, frontier_grid
+from pipeline.report.remedies import advice_grid, advice_in_brief, frontier_grid
 from pipeline.report.store import STAGES_FOLDER, Report
 from pipeline.results import NO_LAYER, Result, Row
 
@@ -20,6 +20,7 @@ class Breakdown:
     title: str
     grid: Grid
     files: list[str] = field(default_factory=list)  # in the stage's folder
+    brief: str | None = None  # stands for the grid on a screen that has other figures to show
 
 
 def breakdowns(report: Report) -> list[Breakdown]:
@@ -35,7 +36,8 @@ def breakdowns(report: Report) -> list[Breakdown]:
             title = f"{result.summary['module']} alone"
             found.append(Breakdown(stage, title, _module_grid(result)))
         elif result.kind == "sensitivity" and result.tables.get("advice"):
-            found.append(Breakdown(stage, "Layers to blame", advice_grid(result)))
+            grid, brief = advice_grid(result), advice_in_brief(result)
+            found.append(Breakdown(stage, "Layers to blame", grid, brief=brief))
         elif result.kind == "tune" and result.tables.get("frontier"):
             files = [result.summary["file"], result.summary["recipe_file"]]
             found.append(Breakdown(stage, "Tuning", frontier_grid(result), files))

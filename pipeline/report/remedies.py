@@ -6,6 +6,8 @@ from pipeline.report.formats import NOT_MEASURED, cell
 from pipeline.report.grids import Grid
 from pipeline.results import Result, Row
 
+_BRIEFLY = 2
+
 
 def advice_grid(result: Result) -> Grid:
     several = len(result.summary["models"]) > 1
@@ -13,17 +15,29 @@ def advice_grid(result: Result) -> Grid:
         [
             _layer(row) + (f" [{row['model']}]" if several else ""),
             row["cause"].replace("_", " "),
-            row["override_text"] or NOT_MEASURED,
             cell("sqnr_db", row["sqnr_db"]),
             cell("gain_db", row["gain_db"]),
+            row["override_text"] or NOT_MEASURED,
         ]
         for row in result.tables["advice"]
     ]
     note = (
-        "The output's SQNR with only that layer quantized, and what the whole model gained from "
-        "each recipe override on its own, in simulation."
+        "Alone: the output's SQNR with only that layer quantized. Gain: from its override, in "
+        "simulation."
     )
-    return Grid(["layer", "cause", "override", "alone dB", "gain dB"], rows, note, labels=3)
+    header = ["layer", "cause", "alone dB", "gain dB", "override"]
+    return Grid(header, rows, note, labels=2, remarks=1)
+
+
+def advice_in_brief(result: Result) -> str | None:
+    """One line for a stage that found no fault."""
+    if any(finding.severity != "info" for finding in result.findings):
+        return None
+    worst = (
+        f"{row['covers'][0]} ({cell('sqnr_db', row['sqnr_db'])} dB alone)"
+        for row in result.tables["advice"][:_BRIEFLY]
+    )
+    return f"Most error comes from {', '.join(worst)}."
 
 
 def frontier_grid(result: Result) -> Grid:

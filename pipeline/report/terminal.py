@@ -38,6 +38,9 @@ def show(report: Report) -> None:
     if grid := figure_grid(report):
         print_grid(console, grid)
     for part in breakdowns(report):
+        if grid and part.brief:
+            console.print(Text(printable(part.brief)), soft_wrap=True)
+            continue
         heading = printable(f"{part.title} ({part.stage})")
         console.print(Text.assemble("\n", (heading, "bold")), end="")  # the grid ends the line
         print_grid(console, part.grid)

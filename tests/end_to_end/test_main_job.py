@@ -52,7 +52,8 @@ def test_resnet18_runs_all_its_convs_on_integer_kernels(workplace):
         timm.create_model("resnet18.a1_in1k", pretrained=True)
     except OSError as error:
         pytest.skip(f"the pretrained weights cannot be downloaded: {error}")
-    shortened = ["data.limit=16", "++stages.qat.steps=4", "~stages.steps", "~stages.timing"]
+    shortened = ["data.limit=16", "~stages.steps", "~stages.timing"]
+    shortened += ["++stages.qat.steps=4", "++stages.qat.lr=3e-6"]  # too few to undo a wide step
 
     workplace.run("+experiment=qat_vs_float", "model=resnet18", "data=photos", *shortened)
 

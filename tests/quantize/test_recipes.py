@@ -172,8 +172,8 @@ def test_the_built_in_recipes_differ_in_the_weight_range_alone():
         Recipe.model_validate(configs.read_entry("recipe", n)) for n in ("default", "full_range")
     )
 
-    assert default == Recipe()
-    assert full == Recipe.model_validate({"weights": {"range": "full"}})
+    assert default == Recipe.model_validate({"weights": {"bias_correction": True}})
+    assert full == Recipe.model_validate({"weights": {"bias_correction": True, "range": "full"}})
 
 
 def test_real_kernels_are_within_1_db_of_the_simulation(forms, held_out, tmp_path):
@@ -202,7 +202,11 @@ def test_awkward_networks_survive_quantization(factory, calibration, held_out):
     result = pipeline.featuremap_similarity(models, held_out, against="previous")
     ranked = pipeline.sensitivity({**models, "calib": calib}, held_out, top=1)
 
-    assert alarms(result) == alarms(ranked) == result.tables["unmatched"] == []
+    assert alarms(result) == result.tables["unmatched"] == []
+    # Equalised on 64 samples, a quiet channel can really clip on others.
+    clips = findings(pipeline.check_quantizers([calib], held_out), "clipping")
+    assert {f.layer for f in alarms(ranked)} <= {f.layer for f in clips}
+    assert all("of its output is clipped" in f.message for f in alarms(ranked))
     assert [f for f in findings(ranked, "unexplained_error") if f.model == "calib"] == []
     assert {item["model"] for item in ranked.tables["layers"]} == {"calib", "int8", "onnx"}
     figures = [item for item in result.tables["outputs"] if item["model"] == "int8"]

@@ -9,11 +9,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from pipeline.analysis.sensitivity.measuring import measure
 from pipeline.analysis.sensitivity.ranking import Entry, Ranking
 from pipeline.analysis.sensitivity.subject import Layer, Subject
 from pipeline.analysis.sensitivity.tensor_facts import LARGE, TensorFacts, read_tensors
 from pipeline.analysis.sensitivity.variants import Rounded, product_of
-from pipeline.models.circuit.parts import ActivationSwitch, Name, Op, WeightSwitch
+from pipeline.models.circuit.parts import ActivationSwitch, Name, Op, WeightSwitch, switched_on
 from pipeline.models.flow import Key, Kind
 
 Cause = Literal[
@@ -34,6 +35,7 @@ _FAR_APART = 8.0  # three of the eight bits
 _UNEVEN_WEIGHTS = 4.0
 _RARE = 0.001
 _FEW_CHANNELS = 0.1
+_FAIR_SHARE = 0.25
 _WRONG_WEIGHTS_STEPS = 2.0
 _JOINS = ("add", "cat", "concat", "stack")
 
@@ -80,11 +82,10 @@ class _Doctor:
             found = (*self._of_weights(layer), *self._outliers(self._read_by(layer)))
             usual = Diagnosis("weight_rounding", "no fault stands out; its weights lose the most")
             return next(iter(found), usual)
-        own = self._own(layer)
         usual = Diagnosis(
             "activation_rounding", "no fault stands out; its activations lose the most"
         )
-        return next(self._of_tensors(layer, own), usual)
+        return self._of_tensors(layer) or usual
 
     def _own(self, layer: Layer) -> list[Rounded]:
         return [t for t in self._tensors if set(t.switches) & set(layer.activations)]
@@ -92,14 +93,25 @@ class _Doctor:
     def _read_by(self, layer: Layer) -> list[Rounded]:
         return [t for t in self._tensors if any(op.key == layer.key for op in t.products)]
 
-    def _of_tensors(self, layer: Layer, tensors: Sequence[Rounded]) -> Iterator[Diagnosis]:
+    def _of_tensors(self, layer: Layer) -> Diagnosis | None:
+        """Of a layer's input and output, one may have a flaw while the other does the harm."""
+        tensors = self._own(layer)
+        found = {tensor: own for tensor in tensors if (own := self._of_tensor(tensor))}
+        if not found or len(tensors) == 1:
+            return next(iter(found.values()), None)
+        alone = {t: switched_on([s for s in t.switches if s in layer.activations]) for t in tensors}
+        noise = {t: effect.sums.noise for t, effect in measure(self._subject, alone).items()}
+        worst = max(found, key=noise.__getitem__)
+        return found[worst] if noise[worst] >= _FAIR_SHARE * max(noise.values()) else None
+
+    def _of_tensor(self, tensor: Rounded) -> Diagnosis | None:
+        facts = self._facts[tensor.switches[0].name]
         checks = (self._clipping, self._shared, self._mismatched, self._outlier, self._wasted)
-        for check in checks:
-            for tensor in tensors:
-                facts = self._facts[tensor.switches[0].name]
-                if facts.count and (found := check(tensor, facts)):
-                    side = "output" if tensor.switches[0].by_writer else "input"
-                    yield Diagnosis(found[0], found[1].replace("{}", f"its {side}", 1), tensor)
+        for check in checks if facts.count else ():
+            if found := check(tensor, facts):
+                side = "output" if tensor.switches[0].by_writer else "input"
+                return Diagnosis(found[0], found[1].replace("{}", f"its {side}", 1), tensor)
+        return None
 
     def _outliers(self, tensors: Sequence[Rounded]) -> Iterator[Diagnosis]:
         """The weights that read a huge channel are tiny, and round to nothing."""

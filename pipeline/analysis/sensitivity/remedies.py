@@ -23,7 +23,8 @@ _MIN_MAX = {"activations": {"calibration": "minmax"}}
 _PERCENTILE = {"activations": {"calibration": "percentile", "percentile": 99.9}}
 _PER_CHANNEL = {"weights": {"per_channel": True}}
 _CORRECTED = {"weights": {"bias_correction": True}}
-_COMPENSATED = {"weights": {"bias_correction": True, "rounding": "compensated"}}
+_COMPENSATED = {"weights": {"rounding": "compensated"}}
+_BOTH = {"weights": {"bias_correction": True, "rounding": "compensated"}}
 _UINT8 = {"weights": {"range": "full", "symmetric": False}}
 _WIDE = {"activations": {"bits": 16}}
 _UNQUANTIZED = {"activations": {"bits": "float"}}
@@ -117,14 +118,20 @@ class Pharmacy:
         if cause == "uneven_weights":
             yield option(_PER_CHANNEL, _FREE)
         if cause == "weight_rounding":
-            # Fitted to the very samples that judge it, compensation would flatter itself.
-            yield option(_COMPENSATED if self._has_calibration else _CORRECTED, _FREE)
+            yield option(self._better_rounding(layer), _FREE)
             yield option(_UINT8, _SLOWER)
         else:
             yield option(_WIDE, _FLOAT)
         others = (each for each in self._subject.layers.values() if each.covers != layer.covers)
         if any(each.weights for each in others):  # or it would be the float model
             yield option(_UNQUANTIZED, _FLOAT)
+
+    def _better_rounding(self, layer: Layer) -> Mapping[str, Any]:
+        if not self._has_calibration:
+            return _CORRECTED  # fitted to the samples that judge it, compensation flatters itself
+        recipe = self._subject.recipe
+        is_corrected = recipe and recipe.for_layer(layer.covers).weights.bias_correction
+        return _COMPENSATED if is_corrected else _BOTH
 
 
 def _leaves_much(remedy: Remedy, own_noise: float, head_noise: float) -> bool:
