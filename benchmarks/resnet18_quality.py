@@ -10,13 +10,14 @@ import pipeline
 from pipeline.data.batch import Data
 from pipeline.quantize.onnx_export import to_onnx
 
+UNCORRECTED: dict[str, Any] = {"bias_correction": False}
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
-    "without bias correction": {"bias_correction": False},
     "compensated rounding": {"rounding": "compensated"},
-    "full range": {"range": "full"},
-    "full range, asymmetric": {"range": "full", "symmetric": False},
-    "per tensor": {"per_channel": False},
+    "uncorrected": UNCORRECTED,
+    "uncorrected, full range": UNCORRECTED | {"range": "full"},
+    "uncorrected, full range, asymmetric": UNCORRECTED | {"range": "full", "symmetric": False},
+    "uncorrected, per tensor": UNCORRECTED | {"per_channel": False},
 }
 
 

@@ -351,3 +351,26 @@ def test_a_file_that_rounds_its_weights_as_it_loads_needs_no_names():
     assert row(result, "layers", part="weights")["sqnr_db"] == pytest.approx(
         20 * np.log10(1.25 / 0.25)
     )
+
+
+@pytest.mark.parametrize(
+    "flatten",
+    [
+        lambda x: x.view(x.size(0), -1),
+        lambda x: x.as_strided((x.size(0), 256), (256, 1)),
+    ],
+)
+@torch.no_grad()
+def test_operations_that_read_a_convs_memory_layout_keep_their_result(flatten):
+    parts = {"conv": networks.conv(4, 4), "fc": nn.Linear(256, 3)}
+    module = networks.Forward(lambda m, x: m.fc(flatten(m.conv(x).tanh())), **parts).eval()
+    x = networks.images(16)
+    calib = faults.quantized(module, x)
+
+    result = pipeline.sensitivity([module, calib], x, **EXACT)
+
+    hidden = flatten(module.conv(x).tanh())
+    by_hand = nn.functional.linear(hidden, rounded_weight(module.fc.weight), module.fc.bias)
+    expected = sqnr_db(module(x), by_hand)
+    assert figures(result)["fc", 0, "weights"] == pytest.approx(expected, abs=0.25)
+    assert findings(result, "unexplained_error") == []

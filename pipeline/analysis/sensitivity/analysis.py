@@ -226,7 +226,7 @@ def _advice(
             found.evidence,
         )
         if remedy is None or not remedy.gain_db >= NO_GAIN_DB:
-            row.reason = "no override for this layer alone gained anything"
+            row.reason = "no override that was tried for this layer alone gained 0.1 dB"
         else:
             row.override = remedy.override.model_dump(exclude_unset=True)
             row.override_text, row.speed_cost = remedy.override.to_text(), remedy.speed_cost

@@ -130,9 +130,10 @@ class Estimator:
             if self._guide and tap and (factors := self._guide.units.of_layer(tap.key)) is not None:
                 error = error / factors
             axis = self._sample_axis(place, own[0], size)
-            rows = _by_sample(error.reshape(own[0].shape), axis)
+            error = error.reshape(own[0].shape)
             for probe, gradient in enumerate(own):
-                total[probe, : len(rows)] += torch.linalg.vecdot(rows, _by_sample(gradient, axis))
+                sums = _sum_by_sample(error * gradient, axis)
+                total[probe, : len(sums)] += sums
         return total
 
     def _sample_axis(self, name: Name, tensor: Tensor, size: int) -> int | None:
@@ -143,10 +144,12 @@ class Estimator:
         return 0 if tensor.shape[:1] == (size,) else None
 
 
-def _by_sample(tensor: Tensor, axis: int | None) -> Tensor:
+def _sum_by_sample(tensor: Tensor, axis: int | None) -> Tensor:
+    """Without a reshape, which would copy a channels-last tensor."""
     if axis is None:
-        return tensor.reshape(1, -1)
-    return tensor.movedim(axis, 0).reshape(tensor.shape[axis], -1)
+        return tensor.sum().reshape(1)
+    others = [each for each in range(tensor.ndim) if each != axis]
+    return tensor.sum(others) if others else tensor
 
 
 def _is_float(value: Any) -> bool:

@@ -9,12 +9,14 @@ from typing import Any
 
 from pipeline.analysis.metrics import decibels
 from pipeline.analysis.sensitivity.causes import Diagnosis
+from pipeline.analysis.sensitivity.findings import NO_GAIN_DB
 from pipeline.analysis.sensitivity.measuring import measure
 from pipeline.analysis.sensitivity.rehearsal import Rehearsal
 from pipeline.analysis.sensitivity.subject import Layer, Subject
 from pipeline.quantize.recipe import Override
 
-_WORTH_MORE_DB = 1.0  # below this, a dearer remedy is not even tried
+# A dearer remedy is only tried where this much is to be had: beyond a cheap one, or in its place.
+_WORTH_MORE_DB, _WORTH_ANY_DB = 1.0, 0.3
 _GOOD_ENOUGH = 0.5  # of the gain in dB
 
 _FREE, _SLOWER, _FLOAT = "none", "a slower integer kernel", "float kernels on a CPU"
@@ -139,7 +141,8 @@ def _leaves_much(remedy: Remedy, own_noise: float, head_noise: float) -> bool:
     if not math.isfinite(whole):
         return not math.isfinite(remedy.noise_after)
     possible = decibels(max(whole - own_noise, whole / 1e3)) - decibels(whole) if whole else 0
-    return possible > _WORTH_MORE_DB and remedy.gain_db < _GOOD_ENOUGH * possible
+    worth = _WORTH_MORE_DB if remedy.gain_db >= NO_GAIN_DB else _WORTH_ANY_DB
+    return possible > worth and remedy.gain_db < _GOOD_ENOUGH * possible
 
 
 def _first_good(remedies: list[Remedy]) -> Remedy:

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from pipeline.data.batch import Batch
+from pipeline.models.circuit import layout
 from pipeline.models.circuit.parts import Circuit, FloatWeights, Name, Op, rounder
 from pipeline.models.circuit.products import Product
 from pipeline.models.circuit.wiring import Rounding, Stored, wire
@@ -50,12 +51,13 @@ def graph_circuit(
         exact = float_weights(names[node]) if node in names and (grid or value.ndim == 1) else None
         return Stored(value, exact if exact is None or exact.shape == value.shape else None, grid)
 
+    is_channels_last = layout.allows_channels_last(graph)
     draft = Circuit(
         inputs=list(inputs),
         feed=feed,
         fixed_batch_size=fixed_batch_size,
         constants={},
-        ops=[_op(node, constants) for node in calls],
+        ops=[_op(node, constants, is_channels_last) for node in calls],
         outputs=dict(output_paths(module)),
         taps={
             n: Tap(*s.key, s.output) for n in calls if (s := stamp_of(n)) and s.output is not None
@@ -84,7 +86,7 @@ def _writes_where_others_read(node: Node) -> bool:
     return len(nodes.readers(target)) > 1 or nodes.op_kind(target) is Kind.MOVE
 
 
-def _caller(node: Node) -> Callable[..., Any]:
+def _caller(node: Node, is_channels_last: bool = False) -> Callable[..., Any]:
     """Takes the values of the node's inputs, in their order."""
     function: Any = node.target
     if node.op == "call_module":
@@ -93,6 +95,8 @@ def _caller(node: Node) -> Callable[..., Any]:
         function = getattr(Tensor, function)
     elif function is torch.ops.aten.copy.default:
         function = nodes.differentiable_copy
+    elif is_channels_last:
+        function = layout.channels_last(node, function)
     reads, mutates = node.all_input_nodes, nodes.mutates(node)
 
     def call(*values: Any) -> Any:
@@ -104,8 +108,8 @@ def _caller(node: Node) -> Callable[..., Any]:
     return call
 
 
-def _op(node: Node, constants: set[Node]) -> Op:
-    stamp, call, name = stamp_of(node), _caller(node), nodes.op_name(node)
+def _op(node: Node, constants: set[Node], is_channels_last: bool) -> Op:
+    stamp, call, name = stamp_of(node), _caller(node, is_channels_last), nodes.op_name(node)
     return Op(
         tuple(node.all_input_nodes),
         (node,),

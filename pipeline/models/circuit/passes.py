@@ -79,7 +79,8 @@ class Pass:
 
     def _outputs_in(self, values: Values) -> dict[str, Tensor]:
         outputs = (item for item in self._circuit.outputs.items() if item[1] in values)
-        return {path: self._filling.cut_output(path, values[name]) for path, name in outputs}
+        cut = self._filling.cut_output
+        return {path: cut(path, values[name]).contiguous() for path, name in outputs}
 
 
 @torch.no_grad()
