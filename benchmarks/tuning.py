@@ -40,7 +40,7 @@ def tuned(subject: Subject, **goals: float) -> OnnxModel:
     )
     seconds = time.process_time() - started
     chosen = next(row for row in result.tables["frontier"] if row["chosen"])
-    print(f"  tune: {seconds:.0f} s of CPU, its timing aside; goals met: {result.summary['goals_met']}")
+    print(f"  tune: {seconds:.0f} s of CPU without timing; met: {result.summary['goals_met']}")
     print(f"    {chosen['changes']}", flush=True)
     return result.model
 
