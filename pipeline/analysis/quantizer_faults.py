@@ -166,8 +166,8 @@ def _outlier_channel(site: Site) -> Finding | None:
     advice = (
         "Quantize these weights per channel."
         if site.quantizer.part == "weights"
-        else "Scale that channel down and the next layer's weights for it up, or give this "
-        "tensor 16 bits."
+        else "Scale that channel down and the next layer's weights for it up, as the recipe's "
+        "`activations.equalize` does, or give this tensor 16 bits."
     )
     code = "outlier_channel"
     return site.finding(code, "warning", message, advice)

@@ -48,8 +48,8 @@ def frontier_grid(result: Result) -> Grid:
     rows = [
         [
             point["trial"] + (" (chosen)" if point["chosen"] else ""),
-            point["changes"],
             *(cell(name, point[name]) for name in columns.values()),
+            point["changes"],
         ]
         for point in points
     ]
@@ -60,7 +60,7 @@ def frontier_grid(result: Result) -> Grid:
     if goals:
         verdicts = (f"{g['goal']} {g['wanted']} {'met' if g['met'] else 'MISSED'}" for g in goals)
         note += f" Goals: {', '.join(verdicts)}."
-    return Grid(["trial", "changes", *columns], rows, note, labels=2)
+    return Grid(["trial", *columns, "changes"], rows, note, labels=1, remarks=1)
 
 
 def _layer(row: Row) -> str:
