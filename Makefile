@@ -25,6 +25,7 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/main_job.py
 	$(BIN)/python benchmarks/resnet18_quality.py
+	$(BIN)/python benchmarks/corrections.py
 	$(BIN)/python benchmarks/forms.py
 	$(BIN)/python benchmarks/action_profilers.py
 	$(BIN)/python benchmarks/timing_trust.py

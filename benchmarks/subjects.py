@@ -10,7 +10,6 @@ from typing import Any
 
 import timm
 import torch
-from torch import nn
 
 import pipeline
 from pipeline import configs
@@ -31,7 +30,7 @@ class Subject:
     """The three sets of samples share none."""
 
     name: str
-    network: nn.Module
+    network: Any
     calibration: Data
     search: Data
     held_out: Data
@@ -54,22 +53,32 @@ def crops(split: Any, limit: int | None = None) -> Data:
 
 
 def resnet18() -> Subject:
-    network = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    parts = crops("calibration"), crops("train", SEARCH_SAMPLES), crops("eval")
-    return Subject("ResNet-18", network, *parts)
+    return of_images("ResNet-18", "resnet18.a1_in1k")
 
 
 def distilbert() -> Subject:
-    network = hub.huggingface(configs.read_entry("model", "distilbert")["name"])
+    return of_sentences(
+        "DistilBERT", configs.read_entry("model", "distilbert")["name"], "sentiment"
+    )
+
+
+def of_images(name: str, timm_name: str) -> Subject:
+    network = timm.create_model(timm_name, pretrained=True).eval()
+    parts = crops("calibration"), crops("train", SEARCH_SAMPLES), crops("eval")
+    return Subject(name, network, *parts)
+
+
+def of_sentences(name: str, hub_name: str, label: str | None = None) -> Subject:
+    network = hub.huggingface(hub_name)
 
     def reviews(split: Any, limit: int | None = None) -> Data:
-        options: dict[str, Any] = {"label": "sentiment", "max_length": 32, "batch_size": 8}
+        options: dict[str, Any] = {"label": label, "max_length": 32, "batch_size": 8}
         return pipeline.load_data(
             sentences.reviews(), model=network, split=split, limit=limit, **options
         )
 
     parts = reviews("calibration"), reviews("train", SEARCH_SAMPLES), reviews("eval")
-    return Subject("DistilBERT", network, *parts)
+    return Subject(name, network, *parts)
 
 
 @torch.no_grad()

@@ -42,7 +42,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     close = close or [choice for choice in known if word and choice.startswith(word)]
     if close:
         return f"Did you mean '{close[0]}'?"
-    listed = ", ".join(known[:_MAX_CHOICES]) + (", ..." if len(known) > _MAX_CHOICES else ".")
+    shown = (choice or "''" for choice in known[:_MAX_CHOICES])
+    listed = ", ".join(shown) + (", ..." if len(known) > _MAX_CHOICES else ".")
     return f"Choose from: {listed}" if known else ""
 
 

@@ -33,11 +33,10 @@ def advice_in_brief(result: Result) -> str | None:
     """One line for a stage that found no fault."""
     if any(finding.severity != "info" for finding in result.findings):
         return None
-    worst = (
-        f"{row['covers'][0]} ({cell('sqnr_db', row['sqnr_db'])} dB alone)"
-        for row in result.tables["advice"][:_BRIEFLY]
-    )
-    return f"Most error comes from {', '.join(worst)}."
+    rows = result.tables["advice"]
+    own = [row for row in rows if row["model"] == rows[-1]["model"] and row["sqnr_db"] is not None]
+    worst = (f"{r['covers'][0]} ({cell('sqnr_db', r['sqnr_db'])} dB alone)" for r in own[:_BRIEFLY])
+    return f"Most of {rows[-1]['model']}'s error comes from {', '.join(worst)}." if own else None
 
 
 def frontier_grid(result: Result) -> Grid:

@@ -128,7 +128,7 @@ def _beats(one: tuple[float, float], other: tuple[float, float]) -> bool:
 
 def changes_in(trial: Trial, start: Recipe) -> str:
     """In a few words."""
-    before, after = start.model_dump(), trial.recipe.model_dump()
+    before, after = (_for_most_layers(recipe) for recipe in (start, trial.recipe))
     parts = [
         f"{key}: {str(value).lower()}"
         for group in ("activations", "weights")
@@ -142,6 +142,12 @@ def changes_in(trial: Trial, start: Recipe) -> str:
     raised = Counter(item.level for item in sorted(trial.rung))
     parts += [f"{counted(count, 'layer')} {_LEVELS[level]}" for level, count in raised.items()]
     return "; ".join(parts) or "the recipe as given"
+
+
+def _for_most_layers(recipe: Recipe) -> dict[str, dict[str, object]]:
+    """An override that matches every layer takes the place of the recipe's own options."""
+    own = recipe.for_layer([""])
+    return {"activations": own.activations.model_dump(), "weights": own.weights.model_dump()}
 
 
 def missed(

@@ -36,7 +36,7 @@ def make_ladder(forecast: Forecast, recipe: Recipe, integers_only: bool) -> Ladd
             refiners = frozenset() if finer is None else frozenset({Raise(name, "uint8")})
             sources.append(Source(noise[layer], finer or 0, frozenset({name}), refiners))
     for tensor in forecast.tensors:
-        readers = {names[op.key] for op in tensor.consumers if op.key in names}
+        readers = {names[key] for key in tensor.readers if key in names}
         owners = {names[switch.members[-1].key] for switch in tensor.switches}
         refiners = frozenset(Raise(name, "16 bits") for name in readers | owners)
         for switch in tensor.switches:
@@ -96,7 +96,7 @@ def _sizes(forecast: Forecast, names: dict[Key | None, str]) -> tuple[Counter[st
         outputs = switch.on.shape[op.product.output_axis if op.product else 1]
         macs[names[op.key]] += counts[op.writes[0]] * switch.on.numel() // outputs
     for tensor in forecast.tensors:
-        keys = {*(op.key for op in tensor.consumers), tensor.switches[0].members[-1].key}
+        keys = {*tensor.readers, tensor.switches[0].members[-1].key}
         for key in keys & names.keys():
             values[names[key]] += counts[tensor.switches[0].name]
     return macs, values

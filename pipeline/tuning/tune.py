@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
-from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr
+from pydantic import Field, InstanceOf, PositiveFloat, PositiveInt, PrivateAttr
 
 from pipeline import configs
 from pipeline.analysis.kernel_census import kernel_census
@@ -54,7 +54,7 @@ def tune(
     min_speedup: PositiveFloat | None = None,
     target: str | Path | Target | Mapping[str, Any] | None = None,
     max_seconds: PositiveFloat = 600.0,
-    recipe: str | Path | Recipe | Mapping[str, Any] = "default",
+    recipe: str | Path | InstanceOf[Recipe] | Mapping[str, Any] = "default",
     calibration: Any = None,
     holdout: Any = None,
     output: str | None = None,

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from torchvision.ops import FrozenBatchNorm2d
 
 import pipeline
+from pipeline import configs
 from pipeline.analysis.kernel_census import kernel_census
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.fusion import fuse
@@ -16,6 +17,7 @@ from tests import networks, onnx_tools
 from tests.helpers import alarms, assert_unchanged, findings, is_exact, row, snapshot
 
 INTEGER_MATMULS = ("QGemm", "MatMulIntegerToFloat", "QLinearMatMul")
+DEFAULT = Recipe.model_validate(configs.read_entry("recipe", "default"))
 
 
 def tokens(count, seed):
@@ -45,7 +47,7 @@ def tiny(name):
 @pytest.mark.parametrize(("name", "linears"), [("distilbert", 8), ("gpt2", 5)])
 def test_every_linear_gets_an_integer_kernel_that_agrees_with_the_simulation(name, linears):
     module, fit, unseen = tiny(name), tokens(32, 0), tokens(4, 1)
-    simulated = convert(calibrate(pipeline.load_model(module), fit, Recipe()))
+    simulated = convert(calibrate(pipeline.load_model(module), fit, DEFAULT))
     real = to_onnx(simulated, fit)
 
     steps = pipeline.featuremap_similarity([simulated, real], unseen)
@@ -59,6 +61,18 @@ def test_every_linear_gets_an_integer_kernel_that_agrees_with_the_simulation(nam
     assert not alarms(steps)
     rounded = [w for w in weights.tables["weights"] if w["max_steps"] and "weight" in w["name"]]
     assert len(rounded) == 2 * linears and all(item["max_steps"] < 0.51 for item in rounded)
+
+
+@pytest.mark.parametrize("name", ["distilbert", "gpt2"])
+def test_every_remedy_keeps_a_transformers_float_output_and_its_layers_can_be_ranked(name):
+    module, fit, unseen = tiny(name), tokens(32, 0), tokens(4, 1)
+    recipe = DEFAULT.edited(activations={"equalize": 0.5}, weights={"rounding": "compensated"})
+    calib = calibrate(pipeline.load_model(module), fit, recipe)
+
+    result = pipeline.sensitivity([module, calib, to_onnx(calib, fit)], unseen, calibration=fit)
+
+    assert findings(result, "unexplained_error") == []
+    assert all(item["sqnr_db"] > 25 for item in result.tables["layers"])
 
 
 def test_advice_on_a_rounded_activation_names_the_linear_that_it_is_rounded_for():

@@ -357,6 +357,7 @@ def test_a_file_that_rounds_its_weights_as_it_loads_needs_no_names():
     "flatten",
     [
         lambda x: x.view(x.size(0), -1),
+        lambda x: nn.functional.max_pool3d(x, 1).flatten(1),
         lambda x: x.as_strided((x.size(0), 256), (256, 1)),
     ],
 )

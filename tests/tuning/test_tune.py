@@ -124,6 +124,15 @@ def test_with_no_time_it_returns_the_start_verified():
     assert "max_seconds" in findings(result, "goal_missed")[0].advice
 
 
+def test_a_recipe_given_as_a_mapping_merges_over_the_default():
+    recipe = {"activations": {"calibration": "histogram"}}
+
+    result = pipeline.tune(faults.mlp(16, 4), faults.features(), recipe=recipe, max_seconds=1e-6)
+
+    assert result.summary["recipe"]["activations"]["calibration"] == "histogram"
+    assert result.summary["recipe"]["weights"]["bias_correction"]
+
+
 @torch.no_grad()
 def test_an_accuracy_goal_is_met_on_labels():
     module, x = masked(), faults.features(600)

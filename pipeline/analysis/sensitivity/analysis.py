@@ -19,7 +19,6 @@ from pipeline.analysis.sample_errors import SampleErrors, SampleRow
 from pipeline.analysis.sensitivity.causes import diagnose
 from pipeline.analysis.sensitivity.findings import (
     NO_GAIN_DB,
-    SAME_MODEL_NOISE,
     AdviceRow,
     blame_findings,
     caveats,
@@ -28,7 +27,7 @@ from pipeline.analysis.sensitivity.measuring import Metric
 from pipeline.analysis.sensitivity.ranking import Entry, Part, Ranking
 from pipeline.analysis.sensitivity.rehearsal import Rehearsal
 from pipeline.analysis.sensitivity.remedies import Pharmacy
-from pipeline.analysis.sensitivity.subject import Subject
+from pipeline.analysis.sensitivity.subject import SAME_MODEL_NOISE, Subject
 from pipeline.data.batch import Batch, Data
 from pipeline.data.loading import as_data
 from pipeline.data.splits import fixed_share
@@ -224,13 +223,16 @@ def _advice(
             _sqnr_db(entry),
             found.cause,
             found.evidence,
+            changed=None if subject.has_float_outputs else entry.noise,
         )
         if remedy is None or not remedy.gain_db >= NO_GAIN_DB:
             row.reason = "no override that was tried for this layer alone gained 0.1 dB"
         else:
             row.override = remedy.override.model_dump(exclude_unset=True)
             row.override_text, row.speed_cost = remedy.override.to_text(), remedy.speed_cost
-            row.gain_db = remedy.gain_db
-            row.sqnr_after_db = decibels(remedy.noise_after) if subject.has_float_outputs else None
+            if subject.has_float_outputs:
+                row.gain_db, row.sqnr_after_db = remedy.gain_db, decibels(remedy.noise_after)
+            else:
+                row.changed_before, row.changed_after = remedy.noise_before, remedy.noise_after
         rows.append(row)
     return rows

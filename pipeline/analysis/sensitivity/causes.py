@@ -45,6 +45,7 @@ class Diagnosis:
     cause: Cause
     evidence: str
     tensor: Rounded | None = None  # the one at fault
+    is_range_unreached: bool = False  # by these samples, so others have set it
 
 
 def diagnose(
@@ -65,7 +66,9 @@ class _Doctor:
             for tensor in (*self._own(layer), *self._read_by(layer)):
                 first = tensor.switches[0]
                 axis = axes.get(first.members[-1].key, 1)
-                axis = product_of(tensor.products[0]).channel_axis if tensor.products else axis
+                names = {switch.name for switch in tensor.switches}
+                for op in (op for op in tensor.products if names & set(op.reads)):
+                    axis = product_of(op).channel_axis
                 for name in self._joined(tensor):
                     self._facts.setdefault(name, TensorFacts(None, axis))
                 self._facts[first.name] = TensorFacts(first.grid, axis)
@@ -110,7 +113,8 @@ class _Doctor:
         for check in checks if facts.count else ():
             if found := check(tensor, facts):
                 side = "output" if tensor.switches[0].by_writer else "input"
-                return Diagnosis(found[0], found[1].replace("{}", f"its {side}", 1), tensor)
+                evidence = found[1].replace("{}", f"its {side}", 1)
+                return Diagnosis(found[0], evidence, tensor, not facts.large.any())
         return None
 
     def _outliers(self, tensors: Sequence[Rounded]) -> Iterator[Diagnosis]:
@@ -125,8 +129,9 @@ class _Doctor:
         if facts.clipping_error <= facts.rounding_error:
             return None
         return "clipping", (
-            f"{100 * facts.clipped / facts.count:.2g}% of {{}} is clipped: values reach "
-            f"{facts.peak:.3g}, and the range is [{facts.ends[0]:.3g}, {facts.ends[1]:.3g}]"
+            f"{100 * facts.clipped / facts.count:.2g}% of {{}} is clipped: values span "
+            f"[{facts.low:.3g}, {facts.high:.3g}], and the range is "
+            f"[{facts.ends[0]:.3g}, {facts.ends[1]:.3g}]"
         )
 
     def _shared(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pipeline.analysis.metrics import decibels
 from pipeline.analysis.sensitivity.causes import ORDINARY
-from pipeline.analysis.sensitivity.subject import Subject
+from pipeline.analysis.sensitivity.subject import SAME_MODEL_NOISE, Subject
 from pipeline.report.formats import counted
 from pipeline.results import Finding
 
 NO_GAIN_DB = 0.1
 _ALARMING_GAIN_DB = 3.0  # the fault doubles the model's squared error
 _HARMLESS_DB = 30.0  # a layer that leaves this much is not worth an alarm, whatever it could gain
-SAME_MODEL_NOISE = 1e-7
+# Faults of like size hide each other's gain. So these count alone: for a fault, and for any cause.
+_HARMFUL_DB, _RUINOUS_DB = 20.0, 10.0
+_HARMFUL_SHARE, _RUINOUS_SHARE = 0.1, 0.25  # of integer outputs that change
 
 
 @dataclass
@@ -27,10 +30,13 @@ class AdviceRow:
     sqnr_db: float | None
     cause: str
     evidence: str
+    changed: float | None = None  # of integer outputs, the share
     override: dict[str, Any] | None = None
     override_text: str | None = None
     gain_db: float | None = None
     sqnr_after_db: float | None = None
+    changed_before: float | None = None
+    changed_after: float | None = None
     speed_cost: str | None = None
     reason: str | None = None
 
@@ -40,35 +46,56 @@ def blame_findings(rows: Sequence[AdviceRow], has_calibration: bool) -> Iterator
     faults = {row.override_text or row.layer: row for row in reversed(rows) if _is_alarming(row)}
     for row in [row for row in rows if any(row is each for each in faults.values())] or rows[:1]:
         call = f" (call {row.call})" if row.call else ""
-        alone = "spoils the output" if row.sqnr_db is None else f"leaves {row.sqnr_db:.1f} dB"
         yield Finding(
             code="sensitive_layer",
             severity="warning" if faults else "info",
             model=row.model,
             layer=row.layer,
-            message=f"quantizing {' + '.join(row.covers)}{call} alone {alone}: {row.evidence}",
+            message=f"quantizing {' + '.join(row.covers)}{call} alone {_harm(row)}: {row.evidence}",
             advice=_advice(row, has_calibration),
         )
 
 
+def _harm(row: AdviceRow) -> str:
+    if row.changed is not None:
+        return f"changes {row.changed:.1%} of the outputs"
+    return "spoils the output" if row.sqnr_db is None else f"leaves {row.sqnr_db:.1f} dB"
+
+
 def _is_alarming(row: AdviceRow) -> bool:
-    if row.cause in ORDINARY or (row.sqnr_db or 0) >= _HARMLESS_DB:
-        return False
-    return row.cause == "wrong_weights" or (row.gain_db or 0) >= _ALARMING_GAIN_DB
+    is_fault = row.cause not in ORDINARY
+    if row.changed is not None:
+        return row.changed >= (_HARMFUL_SHARE if is_fault else _RUINOUS_SHARE)
+    if row.sqnr_db is None or row.sqnr_db < (_HARMFUL_DB if is_fault else _RUINOUS_DB):
+        return True
+    is_shown = row.cause == "wrong_weights" or (row.gain_db or 0) >= _ALARMING_GAIN_DB
+    return is_fault and is_shown and row.sqnr_db < _HARMLESS_DB
 
 
 def _advice(row: AdviceRow, has_calibration: bool) -> str:
     if row.cause == "wrong_weights":
         return "Check this layer's weight scales, and that both models come from one checkpoint."
-    recalibrate = "Calibrate on data like this. " if row.cause == "clipping" else ""
+    options = (row.override or {}).get("activations", {})
+    has_new_ranges = not has_calibration and bool({"calibration", "equalize"} & set(options))
+    needs_other_data = row.cause == "clipping" or (row.cause == "wasted_range" and has_new_ranges)
+    recalibrate = "Calibrate on data like this. " if needs_other_data else ""
     if row.override_text is None:
         return f"{recalibrate}+experiment=tune tries remedies together."
-    after = "" if row.sqnr_after_db is None else f", to {row.sqnr_after_db:.1f} dB"
-    ranges = " with ranges from these samples" if recalibrate and not has_calibration else ""
+    ranges = "With ranges from these samples it" if has_new_ranges else "It"
     return (
-        f"{recalibrate}Add {row.override_text} to the recipe's overrides. It gained "
-        f"{row.gain_db:.1f} dB{ranges}{after}. Its cost in speed: {row.speed_cost}."
+        f"{recalibrate}Add {row.override_text} to the recipe's overrides. {ranges} {_gain(row)}. "
+        f"Its cost in speed: {row.speed_cost}."
     )
+
+
+def _gain(row: AdviceRow) -> str:
+    if row.changed_before is not None and row.changed_after is not None:
+        return f"took the changed outputs from {row.changed_before:.1%} to {row.changed_after:.1%}"
+    if row.gain_db is None or row.sqnr_after_db is None or math.isinf(row.sqnr_after_db):
+        return "left no error"
+    if math.isinf(row.gain_db):
+        return f"brought the output to {row.sqnr_after_db:.1f} dB"
+    return f"gained {row.gain_db:.1f} dB, to {row.sqnr_after_db:.1f} dB"
 
 
 def caveats(subject: Subject) -> Iterator[Finding]:

@@ -160,7 +160,7 @@ class Rehearsal:
                 is_needed = is_quantized(switch.members[-1].key)
                 if switch.by_writer:
                     is_needed &= switch.members[0].kind is not Kind.LINEAR
-                    is_needed |= any(is_quantized(op.key) for op in tensor.consumers)
+                    is_needed |= any(map(is_quantized, tensor.readers))
                 if not is_needed:
                     changes[switch.name] = switch.off
         return changes

@@ -116,7 +116,8 @@ class Pharmacy:
         if cause in ("clipping", "shared_quantizer"):
             yield option(_MIN_MAX, _FREE)
         if cause == "wasted_range":
-            yield option(_PERCENTILE, _FREE)
+            has_nothing_to_clip = diagnosis.is_range_unreached and not self._has_calibration
+            yield option(_MIN_MAX if has_nothing_to_clip else _PERCENTILE, _FREE)
         if cause == "uneven_weights":
             yield option(_PER_CHANNEL, _FREE)
         if cause == "weight_rounding":

@@ -13,8 +13,9 @@ from torch import Tensor
 from pipeline.analysis.metrics import ErrorSums, shaped_like
 from pipeline.analysis.pairing import pair_layers
 from pipeline.analysis.sample_errors import scored_paths
+from pipeline.analysis.sensitivity.dropped_clips import restore_clips
 from pipeline.analysis.weights import weights_like
-from pipeline.data.batch import Data
+from pipeline.data.batch import Batch, Data
 from pipeline.errors import InputError, did_you_mean
 from pipeline.models.base import Model
 from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Switch, WeightSwitch
@@ -22,6 +23,8 @@ from pipeline.models.circuit.passes import Pass
 from pipeline.models.flow import Key, Member
 from pipeline.quantize.recipe import Recipe
 
+SAME_MODEL_NOISE = 1e-7
+_FAR_WORSE, _SLIGHT_NOISE, _ENOUGH_VALUES = 4.0, 1e-3, 8
 _KEPT_BYTES = 2**26
 
 
@@ -111,13 +114,32 @@ class Subject:
             raise InputError(f"{self.name} has no output '{output}'. {hint}")
         self.paths = scored_paths(unrounded) if output is None else [output]
         self.has_float_outputs = all(unrounded[path].is_floating_point() for path in self.paths)
+        self._expected = reference.run(first)
         # How far the model is from the reference with every quantizer off, on the first batch.
-        self.unrounded = ErrorSums()
-        expected = reference.run(first)
-        for path in (path for path in self.paths if path in expected):
-            own = shaped_like(unrounded[path], expected[path])
-            if own.shape == expected[path].shape:
-                self.unrounded.add(expected[path], own)
+        self.unrounded = self._against_reference(unrounded)
+        may_lack_clips = self.circuit.may_lack_clips and not self.weights_moved
+        if may_lack_clips and self.unrounded.noise > SAME_MODEL_NOISE:
+            self._restore_clips(first)
+
+    def _against_reference(self, outputs: Mapping[str, Tensor]) -> ErrorSums:
+        sums = ErrorSums()
+        for path in (path for path in self.paths if path in self._expected):
+            own = shaped_like(outputs[path], self._expected[path])
+            if own.shape == self._expected[path].shape:
+                sums.add(self._expected[path], own)
+        return sums
+
+    def _restore_clips(self, first: Batch) -> None:
+        restore_clips(self.circuit, first, lambda outputs: self._against_reference(outputs).noise)
+        self.unrounded = self._against_reference(Pass(self.circuit, first).outputs)
+        rounded = self._against_reference(self.model.run(first))
+        is_telling = self.has_float_outputs and rounded.count >= _ENOUGH_VALUES
+        if is_telling and self.unrounded.noise > max(_FAR_WORSE * rounded.noise, _SLIGHT_NOISE):
+            raise InputError(
+                f"{self.name} is further from {self.reference_name} with its quantizers off than "
+                "on, so they do the work of operators that the file lacks, and cannot be switched "
+                "off. Use featuremap_similarity for each layer's own error."
+            )
 
     def in_float_names(self, layer: Layer) -> list[Member]:
         """With any BatchNorm that another tool has folded away."""

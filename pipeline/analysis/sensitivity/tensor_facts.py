@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -30,6 +31,7 @@ class TensorFacts:
         self.peaks = self.large = torch.zeros(())  # for each channel
         self.count = self.nonzero = self.at_the_end = self.clipped = 0
         self.clipping_error = 0.0
+        self.low, self.high = math.inf, -math.inf
 
     @property
     def reach(self) -> float:
@@ -56,6 +58,7 @@ class TensorFacts:
         if not self.step:
             return
         self.large = self.large + (rows > LARGE * self.reach).sum(1)
+        self.low, self.high = min(self.low, float(x.min())), max(self.high, float(x.max()))
         self.count += x.numel()
         self.nonzero += int(rows.count_nonzero())
         self.at_the_end += int((rows > _NEAR_THE_PEAK * self.reach).sum())

@@ -34,6 +34,7 @@ class Rounded:
 
     switches: tuple[ActivationSwitch, ...]
     consumers: tuple[Op, ...]
+    readers: frozenset[Key | None]  # but for a layer that rounds it again after padding it
     can_equalize: bool
 
     @property
@@ -48,7 +49,7 @@ class Rounded:
     def touches(self, keys: Collection[Key]) -> bool:
         """Whether one of these layers reads or writes it."""
         owners = (switch.members[-1].key for switch in self.switches)
-        return any(key in keys for key in (*owners, *(op.key for op in self.consumers)))
+        return any(key in keys for key in (*owners, *self.readers))
 
 
 def rounded_tensors(circuit: Circuit) -> list[Rounded]:
@@ -56,11 +57,13 @@ def rounded_tensors(circuit: Circuit) -> list[Rounded]:
     for switch in circuit.activations:
         by_source[switch.source].append(switch)
     shared = {op.members[0].layer for op in circuit.products if op.members and op.members[0].call}
+    inner = {(s.source, s.members[-1].key) for s in circuit.activations if not s.by_writer}
     found = []
     for switches in by_source.values():
         consumers = tuple(op for switch in switches for op in circuit.consumers(switch.name))
         can_equalize = _can_equalize(circuit, switches, consumers, shared)
-        found.append(Rounded(tuple(switches), consumers, can_equalize))
+        readers = frozenset(op.key for op in consumers if (op.writes[0], op.key) not in inner)
+        found.append(Rounded(tuple(switches), consumers, readers, can_equalize))
     return found
 
 

@@ -17,7 +17,7 @@ _FOR_ANY_LAYOUT: dict[Any, Callable[..., Tensor]] = {
     _aten._unsafe_view.default: _aten.reshape.default,
     _aten.view_as.default: _aten.reshape_as.default,
 }
-_BOUND_TO_A_LAYOUT = ("view", "strid", "reshape_alias", "storage", "resize")
+_BOUND_TO_A_LAYOUT = ("view", "strid", "reshape_alias", "storage", "resize", "3d")
 
 
 def allows_channels_last(graph: Graph) -> bool:

@@ -22,7 +22,7 @@ from pipeline.models.grids import Grid
 from pipeline.models.onnx import grids, nodes, ops
 from pipeline.models.onnx.quantizers import meant_bounds
 from pipeline.models.onnx.units import before_quantizers, stored_source
-from pipeline.models.onnx.weights import OnnxWeight, stored_weight
+from pipeline.models.onnx.weights import OnnxWeight, layer_weights_by_source, stored_weight
 from pipeline.models.stamps import STAMP_KEY
 
 _GRID_KEEPING = ("MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")
@@ -37,10 +37,12 @@ def onnx_circuit(
     fixed_batch_size: int | None,
     weights: Mapping[str, OnnxWeight],
     float_weights: FloatWeights,
+    may_lack_clips: bool,
 ) -> Circuit:
     _require_qdq(graph)
     runner, on_data = NodeRunner(proto), dict(nodes.data_nodes(graph))
     named = {weight.source: (name, weight) for name, weight in list(weights.items())[::-1]}
+    named = dict(layer_weights_by_source(graph)) | named
 
     def stored(value: Any) -> Stored | None:
         writer, array = value.producer(), grids.constant(value)
@@ -69,8 +71,9 @@ def onnx_circuit(
             for node in on_data
             for path, value in nodes.layer_outputs(node).items()
         },
+        may_lack_clips=may_lack_clips,
     )
-    pairs = ((node, _rounding(node)) for node in on_data if _ends_a_pair(node))
+    pairs = ((node, _rounding(node, may_lack_clips)) for node in on_data if _ends_a_pair(node))
     circuit = wire(draft, {node.outputs[0]: rounding for node, rounding in pairs}, stored)
     circuit.real_kernel = partial(_real_kernels, circuit, runner)
     return circuit
@@ -163,7 +166,7 @@ def _ends_a_pair(node: ir.Node | None) -> bool:
     )
 
 
-def _rounding(dequantize: ir.Node) -> Rounding:
+def _rounding(dequantize: ir.Node, may_lack_clips: bool) -> Rounding:
     quantize: Any = dequantize.inputs[0].producer()  # type: ignore[union-attr]
     there, back = grids.grid_of(quantize), grids.grid_of(dequantize)
     assert there is not None and back is not None
@@ -180,7 +183,7 @@ def _rounding(dequantize: ir.Node) -> Rounding:
     source = quantize.inputs[0]
     bounds = meant_bounds(before_quantizers(source), there)
     writer = source.producer()
-    if writer is not None and writer.op_type in ("Relu", "Clip"):  # the file still holds it
+    if not may_lack_clips or (writer is not None and writer.op_type in ("Relu", "Clip")):
         bounds = None, None
     return Rounding(source, on, _described(there) if is_plain else None, identity, bounds=bounds)
 

@@ -216,6 +216,8 @@ class _Activations:
         (_, readers), *others = self._audiences[source].items()
         if others or not writer.members:
             return False
+        if not writer.product and any(op and op.product and op.key == writer.key for op in readers):
+            return False  # the layer pads its input itself
         is_add = writer.members[0].kind is Kind.ADD and writer.key in self._reads_integers
         if is_add or writer.key in self._weighted:
             return True

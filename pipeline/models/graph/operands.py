@@ -33,7 +33,14 @@ def operands_of(node: Node) -> Operands | None:
         return None
     given = nodes.arguments(node)
     if kind not in WEIGHTED:  # GPT-2 writes its linears so, with the weight transposed
-        is_plain = not node.kwargs and given["self"].meta["val"].ndim == 1
+        is_plain = not node.kwargs and _rank(given["self"]) == 1
         return Operands(given["mat1"], given["mat2"], given["self"], 1, True) if is_plain else None
     axis = 0 if kind is not Kind.CONV_TRANSPOSE else 1 if given.get("groups", 1) == 1 else None
     return Operands(given["input"], given["weight"], given.get("bias"), axis, kind is Kind.LINEAR)
+
+
+def _rank(node: Node) -> int:
+    """Nodes that were put in after export, such as quantizers, have no example value."""
+    while "val" not in node.meta and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return int((node.meta["val"] if "val" in node.meta else nodes.constant_value(node)).ndim)

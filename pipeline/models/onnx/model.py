@@ -185,6 +185,7 @@ class OnnxModel(Model):
             self.fixed_batch_size,
             self._weights(),
             float_weights,
+            may_lack_clips=not self.provenance.recipe,
         )
 
     def parameter_count(self) -> int:

@@ -101,8 +101,8 @@ def meant_bounds(origin: ir.Value, grid: Grid) -> tuple[float | None, float | No
     writer = origin.producer()
     if writer is None or grid.limits is None or grid.scale.size > 1:
         return None, None
-    if writer.op_type == "Mul" and not nodes.layer_outputs(writer):  # it equalises the channels
-        return None, None
+    if writer.op_type in ("Mul", "MatMul") and not nodes.layer_outputs(writer):
+        return None, None  # it equalises the channels, or the bias is still to be added
     zero_point, scale = float(grid.zero_point.item()), float(grid.scale.item())
     last = nodes.stamp_of(writer).members[-1].kind
     if zero_point != grid.limits[0] and last not in (Kind.RELU, Kind.RELU6):

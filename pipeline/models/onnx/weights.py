@@ -62,6 +62,15 @@ def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str,
     return found
 
 
+def layer_weights_by_source(
+    graph: ir.Graph,
+) -> Iterator[tuple[ir.Value | None, tuple[str, OnnxWeight]]]:
+    """A name comes more than once where each call of a module has a rounded copy of its own."""
+    for unit in read_units(graph):
+        for name, value, weight in _unit_weights(unit):
+            yield stored_source(value), (name, weight)
+
+
 def stored_weight(value: ir.Value | None) -> OnnxWeight | None:
     """A stored tensor seen through any quantizers and transposes. None if it is not stored."""
     array = constant(value)

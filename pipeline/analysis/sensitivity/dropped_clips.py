@@ -1,0 +1,61 @@
+"""Finds the ReLUs and clips that another tool dropped from a file and left to its quantizers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from pipeline.data.batch import Batch
+from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Name, Op
+from pipeline.models.circuit.passes import Pass
+
+Bounds = tuple[float | None, float | None]
+Gap = Callable[[Mapping[str, Tensor]], float]  # from the outputs to the reference's
+
+_CLEARLY_NEARER = 0.1
+
+
+@torch.no_grad()
+def restore_clips(circuit: Circuit, batch: Batch, gap_of: Gap) -> None:
+    """The file does not say which there were. So every quantizer starts out cutting at its ends,
+    as in the file, and then each in turn cuts only what brings the outputs to the reference's."""
+    ends = {switch: own for switch in circuit.activations if (own := _ends(switch))}
+    chosen: dict[Name, Op] = {s.name: _cutting(s, own) for s, own in ends.items()}
+    run = Pass(circuit, batch, chosen, keep=circuit.writers)
+    for switch, (low, high) in ends.items():
+        value = run.values[switch.source]
+        if not value.numel() or low <= value.min() <= value.max() <= high:
+            chosen[switch.name] = switch.off
+            continue
+        bounds: list[Bounds] = [(None, None), (low, None), (None, high), (low, high)]
+        options = [switch.off, *(_cutting(switch, each) for each in bounds)]
+        gaps = [gap_of(run.outputs_with({switch.name: op})) for op in options]
+        chosen[switch.name] = options[gaps.index(min(gaps))]
+        run = Pass(circuit, batch, chosen, keep=circuit.writers)
+    before, after = (gap_of(Pass(circuit, batch, own).outputs) for own in ({}, chosen))
+    for switch in ends if after < _CLEARLY_NEARER * before else ():
+        switch.off.call = chosen[switch.name].call
+
+
+def _ends(switch: ActivationSwitch) -> tuple[float, float] | None:
+    grid = switch.grid
+    if grid is None or grid.scale is None or grid.low is None or grid.high is None:
+        return None
+    step, zero_point = float(grid.scale), 0 if grid.zero_point is None else int(grid.zero_point)
+    low, high = (_roundest((end - zero_point) * step, step) for end in (grid.low, grid.high))
+    return low, high
+
+
+def _roundest(value: float, step: float) -> float:
+    """A grid is shifted to hold zero, so its end only comes near a bound such as 1."""
+    rounded = (round(value, digits) for digits in range(3))
+    return next((each for each in rounded if abs(each - value) <= 0.51 * step), value)
+
+
+def _cutting(switch: ActivationSwitch, bounds: Bounds) -> Op:
+    def call(x: Tensor, *_: object) -> list[Tensor]:
+        return [x.view_as(x) if bounds == (None, None) else x.clamp(*bounds)]
+
+    return Op(switch.off.reads, switch.off.writes, call)

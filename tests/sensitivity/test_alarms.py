@@ -1,0 +1,77 @@
+"""A broken model is a warning, a healthy one is not, and the advice does not promise too much."""
+
+import pytest
+import torch
+from torch import nn
+
+import pipeline
+from tests import faults, networks
+from tests.helpers import alarms, all_inputs, outputs, sqnr_db
+
+
+@torch.no_grad()
+def with_outlier_before(*layers):
+    torch.manual_seed(0)
+    first = networks.conv(4, 16)
+    first.weight[1] *= 100
+    reader = layers[-1].weight
+    reader.view(len(reader), 16, -1)[:, 1] /= 100
+    return nn.Sequential(first, nn.ReLU(), *layers).eval()
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [nn.Upsample(scale_factor=2), networks.conv(16, 8)],
+        lambda: [nn.Conv2d(16, 8, 3, padding=1, padding_mode="reflect")],
+        lambda: [nn.Flatten(), nn.Linear(16 * 64, 8)],
+    ],
+)
+@torch.no_grad()
+def test_an_outlier_that_spoils_two_quantizers_is_named_and_its_gains_hold(layers):
+    module, data = with_outlier_before(*layers()), pipeline.load_data(networks.images(64))
+
+    result = pipeline.sensitivity([module, faults.quantized(module, data)], data, calibration=data)
+
+    assert "outlier_channel" in {item["cause"] for item in result.tables["advice"]}
+    assert "sensitive_layer" in {finding.code for finding in alarms(result)}
+    for item in (item for item in result.tables["advice"] if item["override"]):
+        pasted = faults.quantized(module, data, overrides=[item["override"]])
+        real = sqnr_db(module(all_inputs(data)), outputs(pasted, data))
+        assert item["sqnr_after_db"] == pytest.approx(real, abs=0.5)
+
+
+def test_faults_that_hide_each_others_gain_are_still_warnings():
+    module, x = faults.chain(3), networks.images(64)
+
+    result = pipeline.sensitivity([module, faults.quantized(module, x / 5)], x)
+
+    assert any("clipped" in finding.message for finding in alarms(result))
+
+
+def test_a_gain_from_other_samples_ranges_says_so():
+    module, spiky = faults.mlp(16, 3), faults.features(seed=1)
+    spiky[0, 0] = 300
+
+    result = pipeline.sensitivity([module, faults.quantized(module, spiky)], faults.features())
+
+    (alarm,) = alarms(result)
+    assert alarm.advice.startswith("Calibrate on data like this.")
+    assert "calibration: minmax" in alarm.advice and "ranges from these samples" in alarm.advice
+
+
+@pytest.mark.parametrize("scale", [1, 0.05])
+@torch.no_grad()
+def test_integer_outputs_alarm_by_the_share_that_changes(scale):
+    torch.manual_seed(0)
+    module = networks.Forward(lambda m, x: m.fc(x).argmax(1), fc=nn.Linear(16, 10)).eval()
+    data = pipeline.load_data(faults.features(400))
+    calib = faults.quantized(module, scale * faults.features(32, seed=1))
+
+    result = pipeline.sensitivity([module, calib], data)
+
+    changed = float((module(all_inputs(data)) != outputs(calib, data)).float().mean())
+    assert result.tables["advice"][0]["changed"] == pytest.approx(changed)
+    assert changed > 0 and bool(alarms(result)) == (scale < 1)
+    assert f"changes {changed:.1%} of the outputs" in result.findings[0].message
+    assert "dB" not in result.findings[0].advice
