@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -34,6 +35,7 @@ REFUSED_OR_FAILED, GATE_FAILED = 1, 3
 def main(arguments: Sequence[str] | None = None) -> int:
     if "" not in sys.path and str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))  # where the user's factories are
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing about a model leaves the machine
     try:
         return _run(_parse(sys.argv[1:] if arguments is None else arguments))
     except InputError as error:
