@@ -58,10 +58,12 @@ class Estimator:
     def effects(self, variants: Mapping[Label, Changes]) -> Iterator[dict[Label, Tensor]]:
         """For each batch and variant, g·e for each probe and sample. NaN where there is none."""
         keep = needed_for(self._circuit, variants.values(), self._places) | set(self._places)
-        data = self._subject.data
+        data, forks = self._subject.data, self._circuit.forks
         for indices, batch in zip(data.batches, data.tracked("estimating"), strict=True):
-            run, gradients = self._differentiated(batch, keep)
+            run, gradients = self._differentiated(batch, keep | forks)
             self._subject.outputs.add(indices, run.outputs)
+            at_forks = {n: run.values[n] for n in forks if isinstance(run.values[n], Tensor)}
+            self._subject.forks.add(indices, at_forks)
             stops = {name for name in self._places if _is_float(run.values[name])}
             size = max(len(batch), self._circuit.fixed_batch_size or 0)
             yield {

@@ -57,9 +57,9 @@ def measure(
     kept: dict[Label, list[Tensor]] = {label: [] for label in variants}
     targets = []
     for indices, batch in zip(data.batches, data.tracked("measuring"), strict=True):
-        unrounded = subject.outputs.get(indices)
+        unrounded, forks = subject.outputs.get(indices), subject.forks.get(indices)
         is_partial = unrounded is not None and not on_top_of
-        start = Pass(circuit, batch, on_top_of, keep, partial=is_partial)
+        start = Pass(circuit, batch, on_top_of, keep, partial=is_partial, known=forks)
         if unrounded is None:
             unrounded = (Pass(circuit, batch) if on_top_of else start).outputs
             subject.outputs.add(indices, unrounded)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,14 +19,16 @@ from pipeline.analysis.weights import weights_like
 from pipeline.data.batch import Batch, Data
 from pipeline.errors import InputError, did_you_mean
 from pipeline.models.base import Model
-from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Switch, WeightSwitch
+from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Name, Switch, WeightSwitch
 from pipeline.models.circuit.passes import Pass
 from pipeline.models.flow import Key, Member
 from pipeline.quantize.recipe import Recipe
 
 SAME_MODEL_NOISE = 1e-7
 _FAR_WORSE, _SLIGHT_NOISE, _ENOUGH_VALUES = 4.0, 1e-3, 8
-_KEPT_BYTES = 2**26
+_KEPT_BYTES = 2**27
+
+Label = TypeVar("Label")
 
 
 @dataclass(eq=False)
@@ -68,21 +71,21 @@ def layers_of(circuit: Circuit) -> dict[Key, Layer]:
     return dict(sorted(layers.items(), key=lambda item: places[item[0]]))
 
 
-class KeptOutputs:
-    """Those of each batch with every quantizer off, as long as they take little memory."""
+class Kept(Generic[Label]):
+    """Tensors of each batch with every quantizer off, for as many batches as fit."""
 
     def __init__(self) -> None:
-        self._by_batch: dict[tuple[int, ...], dict[str, Tensor]] = {}
+        self._by_batch: dict[tuple[int, ...], dict[Label, Tensor]] = {}
         self._room = _KEPT_BYTES
 
-    def get(self, indices: Sequence[int]) -> dict[str, Tensor] | None:
+    def get(self, indices: Sequence[int]) -> dict[Label, Tensor] | None:
         return self._by_batch.get(tuple(indices))
 
-    def add(self, indices: Sequence[int], outputs: Mapping[str, Tensor]) -> None:
-        size = sum(tensor.nbytes for tensor in outputs.values())
+    def add(self, indices: Sequence[int], tensors: Mapping[Label, Tensor]) -> None:
+        size = sum(tensor.nbytes for tensor in tensors.values())
         if size <= self._room and self.get(indices) is None:
             self._room -= size
-            self._by_batch[tuple(indices)] = {p: t.detach().clone() for p, t in outputs.items()}
+            self._by_batch[tuple(indices)] = {n: t.detach().clone() for n, t in tensors.items()}
 
 
 class Subject:
@@ -106,7 +109,7 @@ class Subject:
         self.layers = layers_of(self.circuit)
         if not self.layers:
             raise InputError(f"{self.name} has no quantizer that its outputs depend on")
-        first, self.outputs = data.first(), KeptOutputs()
+        first, self.outputs, self.forks = data.first(), Kept[str](), Kept[Name]()
         with torch.no_grad():
             unrounded = Pass(self.circuit, first).outputs
         if output is not None and output not in unrounded:
@@ -151,6 +154,8 @@ class Subject:
 
     @cached_property
     def _stands_for(self) -> dict[Key, tuple[Member, ...]]:
+        if self.recipe:  # our own layers list their BatchNorms
+            return {}
         models, first = (self.reference, self.model), self.data.first()
         flows = [model.flow(first) for model in models]
         pairing = pair_layers(flows[0], flows[1], (models[0].name_map, models[1].name_map))

@@ -116,6 +116,11 @@ class Circuit:
     def products(self) -> list[Op]:
         return [op for op in self.ops if op.product]
 
+    @cached_property
+    def forks(self) -> set[Name]:
+        """The values that several operations read, such as the input of a residual block."""
+        return {name for name in self.writers if len(self.readers[name]) > 1}
+
     @property
     def quantized(self) -> dict[Name, Tensor | Op]:
         """The changes that make it the quantized model."""

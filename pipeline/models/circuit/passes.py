@@ -21,7 +21,8 @@ Watch = Callable[[Name, Any], Any]
 class Pass:
     """One run, which keeps the values in `keep`. `watch` may replace each value as it is made.
 
-    A `partial` one ends as soon as it has those values, and has no outputs of its own.
+    A `partial` one ends as soon as it has those values, and has no outputs of its own. Given values
+    that are `known` from an earlier run, it only does what leads from them to the kept ones.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Pass:
         keep: Collection[Name] = (),
         watch: Watch | None = None,
         partial: bool = False,
+        known: Mapping[Name, Any] | None = None,
     ) -> None:
         self._circuit, self._changes = circuit, changes or {}
         self._filling = Filling.of(batch, circuit.fixed_batch_size)
@@ -42,6 +44,9 @@ class Pass:
             self.values[name] = watch(name, value) if watch else value
         writers = (circuit.positions[circuit.writers[n]] for n in keep if n in circuit.writers)
         ops = circuit.ops[: max(writers, default=-1) + 1] if partial else circuit.ops
+        if partial and known:
+            self.values.update(known)
+            ops = _leading_to(ops, keep, known)
         _run(ops, self.values, self._changes, {*keep, *circuit.outputs.values()}, watch)
         self.outputs = {} if partial else self._outputs_in(self.values)
 
@@ -126,6 +131,15 @@ def needed_for(
             needed.update(n for each in (op, *stand_ins) for n in each.reads if n not in made)
             made.update(op.writes)
     return needed
+
+
+def _leading_to(ops: list[Op], wanted: Collection[Name], known: Collection[Name]) -> list[Op]:
+    missing, found = {name for name in wanted if name not in known}, []
+    for op in reversed(ops):
+        if missing.intersection(op.writes):
+            missing.update(name for name in op.reads if name not in known)
+            found.append(op)
+    return found[::-1]
 
 
 def _constants_in(changes: Changes) -> dict[Name, Any]:
