@@ -17,9 +17,10 @@ from pipeline.quantize.recipe import Recipe
 from pipeline.tuning.forecast import Forecast
 from pipeline.tuning.ladder import OPTIONS, Ladder, Level, Raise, Source
 
-# Extra time for each multiply-accumulate, in those of an int8 kernel on AVX2. They only put the
+# Extra time for each multiply-accumulate, in those of an int8 kernel. They only put the
 # raises in order: every speed that is reported, or held against a goal, is measured.
 _ON_A_CPU: dict[Level, float] = {"uint8": 0.4, "float": 1.0, "16 bits": 3.0}
+_WITH_VNNI: dict[Level, float] = {"uint8": 1.5, "float": 1.6, "16 bits": 4.0}  # only int8 gains
 _ON_AN_INTEGER_TARGET: dict[Level, float] = {"uint8": 0.4, "16 bits": 1.0}
 _PER_CONVERTED_VALUE = 25.0
 
@@ -46,7 +47,7 @@ def make_ladder(forecast: Forecast, recipe: Recipe, integers_only: bool) -> Ladd
             finer = noise.get((switch, "16 bits"), noise[switch])
             sources.append(Source(noise[switch], finer, frozenset(holders), refiners))
     macs, values = _sizes(forecast, names)
-    rates = _ON_AN_INTEGER_TARGET if integers_only else _ON_A_CPU
+    rates = _ON_AN_INTEGER_TARGET if integers_only else _WITH_VNNI if _has_vnni() else _ON_A_CPU
     costs = {
         Raise(name, level): rate * macs[name]
         + (level != "uint8") * _PER_CONVERTED_VALUE * values[name]
@@ -54,6 +55,11 @@ def make_ladder(forecast: Forecast, recipe: Recipe, integers_only: bool) -> Ladd
         for level, rate in rates.items()
     }
     return Ladder(sources, costs, {names[key] for key, layer in layers.items() if layer.weights})
+
+
+def _has_vnni() -> bool:
+    flags = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(flags.get("avx512_vnni") or flags.get("avx_vnni"))
 
 
 def _variants(forecast: Forecast, recipe: Recipe) -> dict[Hashable, Changes]:
