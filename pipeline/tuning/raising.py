@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ def make_ladder(forecast: Forecast, recipe: Recipe, integers_only: bool) -> Ladd
 
 
 def _has_vnni() -> bool:
-    flags = getattr(torch.cpu, "get_capabilities", dict)()
+    flags: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(flags.get("avx512_vnni") or flags.get("avx_vnni"))
 
 
