@@ -64,7 +64,7 @@ def make_console() -> Console:
 
 def print_grid(console: Console, grid: Grid) -> None:
     """Figures that do not fit go on below, under the same labels. Remarks follow as lines."""
-    for columns in _parts(grid, console.width):
+    for number, columns in enumerate(_parts(grid, console.width)):
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
         for column in columns:
             name = Text(printable(grid.header[column]))
@@ -73,7 +73,9 @@ def print_grid(console: Console, grid: Grid) -> None:
             else:
                 table.add_column(name, justify="right", no_wrap=True)
         for row in grid.rows:
-            table.add_row(*(Text(printable(row[column])) for column in columns))
+            figures = {row[column] for column in columns[grid.labels :]}
+            if not number or figures != {NOT_MEASURED}:  # an empty row is not worth repeating
+                table.add_row(*(Text(printable(row[column])) for column in columns))
         console.print()
         console.print(table)
     if grid.note:
