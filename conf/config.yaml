@@ -11,7 +11,9 @@ name: null
 output_root: outputs
 seed: 0
 threads: null    # null: as many as torch picks, which is one for each physical core
-cache: true
+cache: true      # reuse the models that earlier runs and jobs made
+cache_dir: null  # null: .cache in the output root
+cache_limit_gb: 10
 fail_on: never   # exit 3 on findings of this severity: never | error | warning
 limits: {}
 profiler:

@@ -25,9 +25,9 @@ from pipeline.dag.runner import run_experiment
 from pipeline.errors import InputError, RefusingParser
 from pipeline.models.device_names import AUTO
 from pipeline.report import terminal
+from pipeline.report.index import write_index
 from pipeline.report.store import claim_version, read_report
 from pipeline.report.sweep_writer import SweepWriter
-from pipeline.report.views import write_index
 
 REFUSED_OR_FAILED, GATE_FAILED = 1, 3
 

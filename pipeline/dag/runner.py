@@ -12,7 +12,9 @@ from typing import Any
 
 from pipeline.dag.check import Experiment
 from pipeline.dag.display import Display
+from pipeline.dag.hardware import runtime_facts
 from pipeline.dag.host_lock import PLAIN_RUN_PATIENCE, WAIT_VARIABLE, HostLock, patience
+from pipeline.dag.reuse import Reuse
 from pipeline.dag.run_log import output_to_log
 from pipeline.dag.stage_meter import metered
 from pipeline.errors import DeviceAbsentError, describe
@@ -45,6 +47,7 @@ def run_experiment(
             return run_experiment(experiment, folder, overrides, Seat(lock))
     settings = experiment.settings
     writer = RunWriter(folder, settings.name, experiment.config, overrides)
+    writer.manifest.needs = experiment.needs
     try:
         writer.expect({stage_id: stage.kind for stage_id, stage in experiment.stages.items()})
         with output_to_log(folder / LOG_FILE) as screen:
@@ -54,10 +57,10 @@ def run_experiment(
             seat.lock.take(alone=False, say=display.note)  # to render the report
     except BaseException:
         writer.manifest.waited_seconds = seat.lock.waited_seconds
-        writer.finish(settings.fail_on, interrupted=True)
+        writer.finish(settings.fail_on, interrupted=True, limits=settings.limits)
         raise
     writer.manifest.waited_seconds = seat.lock.waited_seconds
-    return writer.finish(settings.fail_on)
+    return writer.finish(settings.fail_on, limits=settings.limits)
 
 
 class _Run:
@@ -68,6 +71,7 @@ class _Run:
         self._writer = writer
         self._display = display
         self._seat = seat
+        self._reuse = Reuse(experiment, display.note)
         self._values: dict[str, Any] = {}
         self._readers_left = Counter(need for needs in experiment.needs.values() for need in needs)
 
@@ -80,7 +84,7 @@ class _Run:
         chosen = self._experiment.settings.threads
         all_threads = chosen or torch.get_num_threads()
         share = chosen or min(self._seat.compute_threads or all_threads, all_threads)
-        self._writer.manifest.environment["threads"] = share
+        self._writer.manifest.environment |= runtime_facts(share)
         for stage_id, stage in self._experiment.stages.items():
             obstacle = self._obstacle(stage_id)
             if obstacle:
@@ -130,7 +134,7 @@ class _Run:
         company = self._seat.lock.company() if stage.measures_time else None
         try:
             with metered(record, context, experiment.profiler):
-                outcome = stage.run(context)
+                outcome = self._reuse.outcome(context, record)
             if company is not None:
                 company |= self._seat.lock.company() or set()
                 record.alone = not company

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
 from pipeline.configs import Options
 from pipeline.errors import InputError
+from pipeline.report.gates import Limits
 from pipeline.stages.base import DeviceName
 
 _FOLDER_NAME = re.compile(r"\w[\w.-]{0,99}")
@@ -22,12 +23,6 @@ def folder_name(name: str) -> str:
             "and start with a letter or digit."
         )
     return name
-
-
-def _no_limits(limits: dict[str, Any] | None) -> dict[str, Any] | None:
-    if limits:
-        raise InputError("no limits are defined, so it must be empty. Gate on `fail_on` instead.")
-    return limits
 
 
 def _as_entry(device: Any) -> Any:
@@ -44,8 +39,10 @@ class Settings(Options):
     seed: int = Field(0, ge=0, lt=2**32)
     threads: PositiveInt | None = None
     cache: bool = True
+    cache_dir: str | None = Field(None, min_length=1)
+    cache_limit_gb: float = Field(10.0, gt=0, allow_inf_nan=False)
     fail_on: Literal["never", "error", "warning"] = "never"
-    limits: Annotated[dict[str, Any] | None, AfterValidator(_no_limits)] = None
+    limits: Limits | None = None
     device: Annotated[Device, BeforeValidator(_as_entry)] = Device(name="cpu")
     profiler: Any = None  # checked against the stages that it names
     # These are checked as part of the stages that take them.

@@ -10,7 +10,7 @@ import torch
 
 from pipeline.errors import DeviceAbsentError
 from pipeline.models.device_names import AUTO, device_index, device_type
-from pipeline.report.manifest import processor_name
+from pipeline.report.environment import processor_name
 
 
 def resolve(device: str) -> str:

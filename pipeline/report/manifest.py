@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import platform
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any, Literal
 
 import psutil
@@ -15,16 +13,6 @@ from pydantic import BaseModel, Field
 SCHEMA = 1
 RunStatus = Literal["running", "ok", "failed", "interrupted"]
 
-_PACKAGES = (
-    "quantscope",
-    "torch",
-    "torchao",
-    "onnx",
-    "onnxscript",
-    "onnxruntime",
-    "numpy",
-    "hydra-core",
-)
 _SAME_START_SECONDS = 2.0
 
 
@@ -49,6 +37,19 @@ class StageRecord(BaseModel):
     rise_bytes: int | None = None  # how far that is above where the stage began
     memory_reason: str | None = None  # why a stage that ran has neither
     profiler: ProfilerRecord | None = None
+    cache_key: str | None = None  # of a stage that makes a model
+    cache_reason: str | None = None  # why such a stage was not cached, or its entry not used
+
+
+class GateRecord(BaseModel):
+    """One check that the config asked for."""
+
+    name: str  # `fail_on`, or a key of `limits`
+    passed: bool
+    message: str  # what was found and what was wanted, in words
+    model: str | None = None
+    limit: float | None = None
+    found: float | None = None
 
 
 class JobRecord(BaseModel):
@@ -86,34 +87,11 @@ class Manifest(BaseModel):
     overrides: list[str] = Field(default_factory=list)
     verdict: str | None = None
     failed_gates: list[str] = Field(default_factory=list)
+    gates: list[GateRecord] = Field(default_factory=list)
     stages: dict[str, StageRecord] = Field(default_factory=dict)
+    needs: dict[str, list[str]] = Field(default_factory=dict)  # the stages that each one reads
     stages_left: dict[str, str] = Field(default_factory=dict)  # their kinds, only while it runs
     jobs: list[JobRecord] | None = None  # only a sweep has them
     environment: dict[str, Any] = Field(default_factory=dict)
     inputs: dict[str, Any] = Field(default_factory=dict)
     process: Process | None = None  # only while it runs
-
-
-def environment() -> dict[str, Any]:
-    return {
-        "python": platform.python_version(),
-        "host": platform.node(),
-        "platform": platform.platform(),
-        "processor": processor_name(),
-        "cpus": os.cpu_count(),
-        "packages": {name: _version(name) for name in _PACKAGES},
-    }
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def processor_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text(errors="replace").splitlines() if cpuinfo.is_file() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())

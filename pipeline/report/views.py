@@ -6,26 +6,21 @@ import csv
 import importlib.util
 import io
 import json
-import re
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from pipeline.report import digest, formats, store
+from pipeline.report import digest, store
 from pipeline.report.breakdowns import breakdowns
 from pipeline.report.charts import error_charts
 from pipeline.report.grids import figure_grid
 from pipeline.report.input_notes import input_notes
 from pipeline.report.sweep_table import TABLE, sweep_table
+from pipeline.report.templating import render
 from pipeline.results import Result
 
 _CHART_LIBRARY = "plotly.min.js"
 _MAX_ROWS = 3000  # of a table on the page. One with a row for each channel would stall a browser
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-# An underscore inside a word is no markup, and layer names are full of them.
-_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$@]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def write_tables(folder: Path, result: Result) -> None:
@@ -53,50 +48,21 @@ def write_pages(report: store.Report) -> None:
         "problems": digest.problems(report),
         "notes": input_notes(report),
         "charts": charts,
+        "max_rows": _MAX_ROWS,
     }
     if charts and report.is_job:  # a sweep's jobs share one copy of the library
         store.write_text(report.folder.parent / _CHART_LIBRARY, _chart_library())
         fields["library_url"] = f"../{_CHART_LIBRARY}"
     elif charts:
         fields["library"] = _chart_library()
-    store.write_text(report.folder / "index.html", _render("report.html", fields))
-    store.write_text(report.folder / "report.md", _render("report.md", fields))
-
-
-def write_index(root: Path) -> None:
-    experiments: dict[str, list[Any]] = {}
-    for folder, manifest in store.stored_runs(root):
-        has_page = (folder / "index.html").is_file()
-        experiments.setdefault(folder.parent.name, []).insert(0, (folder.name, manifest, has_page))
-    store.write_text(root / "index.html", _render("index.html", {"experiments": experiments}))
-
-
-def _render(template: str, fields: dict[str, Any]) -> str:
-    return _templates().get_template(template).render(fields)
-
-
-@cache
-def _templates() -> jinja2.Environment:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("pipeline.report"),
-        autoescape=jinja2.select_autoescape(["html"]),
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    templates.globals.update(cell=formats.cell, column_help=formats.COLUMN_HELP, max_rows=_MAX_ROWS)
-    templates.filters["md"] = _markdown_text
-    return templates
+    store.write_text(report.folder / "index.html", render("report.html", fields))
+    store.write_text(report.folder / "report.md", render("report.md", fields))
 
 
 def _chart_library() -> str:
     spec = importlib.util.find_spec("plotly")  # found, not imported, which is slow
     assert spec is not None and spec.origin is not None
     return (Path(spec.origin).parent / "package_data" / _CHART_LIBRARY).read_text(encoding="utf-8")
-
-
-def _markdown_text(value: Any) -> str:
-    return _MARKDOWN_SYNTAX.sub(lambda match: "\\" + match[0], formats.printable(str(value)))
 
 
 def _csv_cell(value: Any) -> Any:

@@ -13,8 +13,10 @@ from omegaconf import OmegaConf
 from pipeline.errors import InputError
 from pipeline.report import store, views
 from pipeline.report.digest import verdict
-from pipeline.report.manifest import Manifest, Process, StageRecord, environment
-from pipeline.results import SEVERITY_RANK, Result, to_json_value
+from pipeline.report.environment import environment
+from pipeline.report.gates import Limits, judge
+from pipeline.report.manifest import Manifest, Process, StageRecord
+from pipeline.results import Result, to_json_value
 
 LOG_FILE, CONFIG_FILE = "run.log", "config.yaml"
 _TABLE_NAME = re.compile(r"\w[\w.-]*")
@@ -71,18 +73,15 @@ class RunWriter(Writer):
         self.manifest.stages_left.pop(stage_id, None)
         self._write_manifest()
 
-    def finish(self, fail_on: str, interrupted: bool = False) -> Manifest:
+    def finish(
+        self, fail_on: str, interrupted: bool = False, limits: Limits | None = None
+    ) -> Manifest:
         for stage_id, kind in list(self.manifest.stages_left.items()):
             left = StageRecord(kind=kind, status="skipped", reason="the run was interrupted")
             self.add_stage(stage_id, left)
         report = store.read_report(self.folder)
-        findings = (finding for result in report.results.values() for finding in result.findings)
-        least = SEVERITY_RANK.get(fail_on)
-        codes = [
-            f.code for f in findings if least is not None and SEVERITY_RANK[f.severity] >= least
-        ]
-        if codes:
-            self.manifest.failed_gates = [f"fail_on={fail_on}: {', '.join(dict.fromkeys(codes))}"]
+        report.manifest = self.manifest
+        judge(report, fail_on, limits)
         failed = any(record.status == "failed" for record in self.manifest.stages.values())
         return self._close(report, failed, interrupted)
 

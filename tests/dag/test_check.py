@@ -108,7 +108,7 @@ def test_a_name_cannot_lead_out_of_the_output_root(name):
 
 
 def test_a_gate_that_would_be_ignored_is_refused():
-    assert problems({"limits": {"min_sqnr_db": 30}})[0].startswith("limits:")
+    assert problems({"limits": {"sqnr": 30}})[0].startswith("limits.sqnr:")
 
 
 def test_stages_run_as_listed_but_after_what_they_need():

@@ -10,8 +10,9 @@ import pytest
 from omegaconf import OmegaConf
 
 from pipeline import Finding, InputError, Result
-from pipeline.report import store, views
+from pipeline.report import store
 from pipeline.report.__main__ import main
+from pipeline.report.index import write_index
 from pipeline.report.manifest import StageRecord
 from pipeline.report.writer import RunWriter
 
@@ -245,7 +246,7 @@ def test_a_report_that_cannot_be_read_is_refused_and_still_listed(
     assert re.search(
         r"mine/v0001 +unreadable.*mine/v0002 .* ok", capsys.readouterr().out, re.DOTALL
     )
-    views.write_index(tmp_path)
+    write_index(tmp_path)
     assert 'href="mine/v0002/index.html"' in (tmp_path / "index.html").read_text()
 
 
