@@ -16,3 +16,4 @@ stages:
   placement:  {kind: deploy_device, models: "${models}", data: samples, require_graph: false}
   execution:  {kind: kernels, models: "${models}", data: samples, optional: true}
   timing:     {kind: latency, models: "${models}", data: samples}
+  ops:        {kind: profile_ops, models: "${models}", data: samples, trace: false, optional: true}

@@ -27,3 +27,4 @@ stages:
   placement:  {kind: deploy_device, models: [onnx], data: eval_data}
   execution:  {kind: kernels, models: [onnx], data: eval_data, optional: true}
   timing:     {kind: latency, models: [float, int8, float_onnx, onnx], data: eval_data}
+  ops:        {kind: profile_ops, models: [float_onnx, onnx], data: eval_data, trace: false, optional: true}

@@ -21,6 +21,7 @@ class Pair:
     reference: Tap
     candidate: Tap
     scale: float | None  # the candidate's
+    source: str | None = field(default=None, compare=False)  # of the first member's call
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ def pair_layers(reference: Flow, candidate: Flow, names: tuple[NameMap, NameMap]
         for path in (path for path in step.outputs if path in other.outputs):
             covers, scale = max(members, other_members, key=len), other.outputs[path].scale
             taps = Tap(*reference_keys[step.key], path), Tap(*candidate_keys[other.key], path)
-            pair = Pair(covers, path, *taps, scale)
+            start = reference.steps.get(covers[0].key, step)
+            pair = Pair(covers, path, *taps, scale, start.source or other.source)
             if _has_row(members[-1]):
                 pairing.pairs.append(pair)
             elif scale and scale == step.outputs[path].scale:

@@ -88,6 +88,14 @@ class Profile:
         own = {name: total / n if n else None for name, (total, n) in self._results.items()}
         return next(iter(self._figures(False)), {}) | own
 
+    def grid_ends(self) -> Row:
+        """What the quantizer can hold, in the units of the other figures."""
+        if (grid := self._grid) is None:
+            return {}
+        if self.in_integers:
+            return {"range_min": grid.low, "range_max": grid.high}
+        return {"range_min": float(grid.ends[0].min()), "range_max": float(grid.ends[1].max())}
+
     def channel_figures(self) -> list[Row]:
         return self._figures(True)
 

@@ -20,6 +20,7 @@ from pipeline.models.flow import Key
 from pipeline.results import Result, Table
 
 _FULL_USE = 0.9
+_BINS = 64
 
 
 @dataclass
@@ -51,6 +52,11 @@ class QuantizerRow:
     peak_ratio: float | None = None
     scales: list[float] | None = None
     zero_points: list[int] | None = None
+    histogram: list[int] | None = None
+    histogram_low: float | None = None
+    histogram_high: float | None = None
+    channel_min: list[float] | None = None
+    channel_max: list[float] | None = None
     reason: str | None = None
 
 
@@ -76,14 +82,14 @@ def _sites(name: str, model: Model, data: Data, channel_axis: int | None) -> lis
     if not quantizers:
         return []
     flow = model.flow(first)
-    activations = ActivationFits(model, flow, quantizers, channel_axis)
+    activations = ActivationFits(model, flow, quantizers, channel_axis, _BINS)
     # Another batch may take a branch that the first one does not.
     idle = {q.name for q in quantizers if q.call is None and not q.calibrated}
     for batch in data.tracked("checking quantizers"):
         activations.add(batch)
         if idle:
             idle -= {q.name for q in model.quantizers(batch) if q.call is not None}
-    fits = activations.fits | weight_fits(model, flow, quantizers)
+    fits = activations.fits | weight_fits(model, flow, quantizers, _BINS)
     sites = []
     for q in quantizers:
         step, fit = flow.steps.get(Key(q.layer, q.call or 0)), fits.get(q)
@@ -131,6 +137,17 @@ def _row(site: Site) -> QuantizerRow:
         row.min, row.max = float(fit.min.min()), float(fit.max.max())
         row.range_used, row.clipping_sqnr_db = fit.range_used, fit.clipping_sqnr_db
         row.clipped, row.saturated = fit.clipped, fit.saturated
+    if fit and fit.count and row.part != "bias":
+        _add_distribution(row, fit)
     if site.outlier:
         row.peak_channel, row.peak_ratio = site.outlier.channel, site.outlier.ratio
     return row
+
+
+def _add_distribution(row: QuantizerRow, fit: Fit) -> None:
+    if fit.histogram:
+        row.histogram, row.histogram_low, row.histogram_high = fit.histogram.figures()
+    if len(fit.min) > 1:  # to four digits, since a transformer has thousands in each tensor
+        row.channel_min, row.channel_max = (
+            [float(f"{value:.4g}") for value in end.tolist()] for end in fit.channel_ranges()
+        )

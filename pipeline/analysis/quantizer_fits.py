@@ -18,7 +18,12 @@ class ActivationFits:
     """Streams batches past a model's static activation quantizers."""
 
     def __init__(
-        self, model: Model, flow: Flow, quantizers: list[Quantizer], channel_axis: int | None
+        self,
+        model: Model,
+        flow: Flow,
+        quantizers: list[Quantizer],
+        channel_axis: int | None,
+        bins: int = 0,
     ) -> None:
         self._model = model
         self.fits: dict[Quantizer, Fit] = {}
@@ -29,7 +34,7 @@ class ActivationFits:
             if q.part == "weights" or not (grid := StaticGrid.of(q)):
                 continue
             axis = channel_axis if channel_axis is not None else _channel_axis(q, flow, axes)
-            fit = Fit(grid, axis, q.rounds_in_kernel, _meant_bounds(q, grid, flow))
+            fit = Fit(grid, axis, q.rounds_in_kernel, _meant_bounds(q, grid, flow), bins)
             self.fits[q] = self._by_name[q.name].setdefault(q.tap or (q.layer, q.call), fit)
 
     def add(self, batch: Batch) -> None:
@@ -70,7 +75,9 @@ def _meant_bounds(quantizer: Quantizer, grid: StaticGrid, flow: Flow) -> tuple[f
     return 0.0, 6.0 if Kind.RELU6 in kinds or ends_at_six else math.inf
 
 
-def weight_fits(model: Model, flow: Flow, quantizers: list[Quantizer]) -> dict[Quantizer, Fit]:
+def weight_fits(
+    model: Model, flow: Flow, quantizers: list[Quantizer], bins: int = 0
+) -> dict[Quantizer, Fit]:
     """Against the weights from before rounding, where the model still holds them."""
     grids = {q: grid for q in quantizers if q.weight and (grid := StaticGrid.of(q))}
     if not grids:
@@ -81,7 +88,7 @@ def weight_fits(model: Model, flow: Flow, quantizers: list[Quantizer]) -> dict[Q
     for q, grid in grids.items():
         if weight := unrounded.get(str(q.weight)) or weights.get(str(q.weight)):
             step = flow.steps.get(Key(q.layer, q.call or 0))
-            fits[q] = Fit(grid, weight_axis(step), rounded=q.weight not in unrounded)
+            fits[q] = Fit(grid, weight_axis(step), rounded=q.weight not in unrounded, bins=bins)
             fits[q].add(weight.values)
     return fits
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pipeline.analysis.tallies import by_channel, chunks, own_axis
+from pipeline.analysis.tallies import GrowingHistogram, by_channel, chunks, own_axis
 from pipeline.models.base import along
 from pipeline.models.quantizers import Quantizer
 
@@ -74,7 +74,10 @@ class Fit:
         axis: int | None,
         rounded: bool,
         meant: tuple[float, float] = (-math.inf, math.inf),
+        bins: int = 0,
     ) -> None:
+        step = float(grid.scale.max())
+        self.histogram = GrowingHistogram(step, bins) if bins and 0 < step < math.inf else None
         self.grid, self.rounded = grid, rounded
         self.axis = axis if grid.axis is None else grid.axis
         self._meant = meant
@@ -105,6 +108,8 @@ class Fit:
         self.min = self.min.minimum(values.where(real, math.inf).amin(1))
         self.max = self.max.maximum(values.where(real, -math.inf).amax(1))
         values = values.clamp(*self._meant).where(real, 0.0)
+        if self.histogram:
+            self.histogram.add(values if real.all() else values[real])
         excess = (values - values.clamp(low, high)).abs_()
         # Zeros pile up at an end that is zero, and a ReLU6's sixes at six, with nothing clipped.
         at_low = (values < low + half) & (low < -half)
@@ -151,6 +156,14 @@ class Fit:
             least, most = least.min(), most.max()
         spans = most.clamp_min(0).minimum(high) - least.clamp_max(0).maximum(low)
         return float((spans / (high - low)).max())
+
+    def channel_ranges(self) -> tuple[Tensor, Tensor]:
+        """Without what a ReLU cuts anyway. A channel that had no finite value has NaN."""
+        has_values = self._sums[0] > 0
+        low, high = (
+            end.clamp(*self._meant).where(has_values, math.nan) for end in (self.min, self.max)
+        )
+        return low, high
 
     def channel_shares(self) -> list[dict[str, float | None]]:
         shares = (self._sums[1:4] / self._sums[0]).T.tolist()

@@ -141,7 +141,11 @@ def _rows(comparison: Comparison) -> Iterator[tuple[str, Measurement, Row]]:
             "output": pair.output,
             "type": "+".join(member.type for member in pair.members),
         }
-        yield "layers", measurement, {**names, **identity, **_figures(measurement)}
+        yield (
+            "layers",
+            measurement,
+            {**names, **identity, **_figures(measurement), "source": pair.source},
+        )
     for path, measurement in comparison.outputs.items():
         yield "outputs", measurement, {**names, "output": path, **_figures(measurement)}
 

@@ -22,7 +22,7 @@ from pipeline.results import Result, Row
 
 _FIGURES = ("min", "max", "mean", "var", "scale", "zero_point", "clipped", "saturated")
 _COUNTS = ("count", "nonfinite", "histogram", "histogram_low", "histogram_high")
-_NOTES = ("samples", "origin", "source", "reason")
+_NOTES = ("range_min", "range_max", "samples", "origin", "source", "reason")
 _COLUMNS = {
     "layers": (*IDENTITY, "shape", "dtype", *_FIGURES, *_COUNTS, *_NOTES),
     "channels": (*IDENTITY, "channel", *_FIGURES, *_COUNTS),

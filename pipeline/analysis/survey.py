@@ -100,6 +100,7 @@ class Survey:
                 "dtype": q.dtype if q else own_type,
                 "scale": float(q.scale.max()) if q and q.scale is not None else None,
                 "zero_point": common_zero_point(q),
+                **profile.grid_ends(),
                 "clipped": fit.clipped if fit else None,
                 "saturated": fit.saturated if fit else None,
                 "samples": profile.shape.samples if subject.part != "weights" else None,

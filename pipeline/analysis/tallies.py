@@ -108,6 +108,39 @@ class Histogram:
         ]
 
 
+class GrowingHistogram:
+    """Filled in one pass. Bins are whole steps of a grid, and merge in pairs as the values
+    spread, so the counts do not depend on the order of the values or on the batch size."""
+
+    def __init__(self, step: float, bins: int) -> None:
+        self._step, self._bins = step, bins
+        self._doublings = self._first = 0  # the first bin's number, where zero's is 0
+        self._counts = torch.zeros(0, dtype=torch.long)
+
+    def add(self, finite: Tensor) -> None:
+        if not finite.numel():
+            return
+        levels = (finite.flatten() / self._step).add_(0.5).floor_()
+        low, high = (int(end) for end in levels.aminmax())
+        doublings, held = self._doublings, self._counts.tolist()
+        starts = [(self._first + place) << doublings for place in range(len(held))]
+        low, high = min([low, *starts]), max([high, *starts])
+        while (high >> doublings) - (low >> doublings) >= self._bins:
+            doublings += 1
+        first = low >> doublings
+        places = levels.mul_(0.5**doublings).floor_().sub_(float(first)).long()
+        self._counts = places.bincount(minlength=(high >> doublings) - first + 1)
+        for start, count in zip(starts, held, strict=True):
+            self._counts[(start >> doublings) - first] += count
+        self._doublings, self._first = doublings, first
+
+    def figures(self) -> tuple[list[int], float, float]:
+        """The counts, and where the first bin starts and the last one ends."""
+        ends = self._first, self._first + len(self._counts)
+        low, high = (((end << self._doublings) - 0.5) * self._step for end in ends)
+        return self._counts.tolist(), low, high
+
+
 class JoinedShape:
     """The shape that a tensor would have with all samples in one batch."""
 

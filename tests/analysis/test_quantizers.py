@@ -281,3 +281,21 @@ def test_a_channel_that_rests_at_the_end_of_a_kernels_range_is_no_clipping():
     own = row(result, "quantizers", layer="1", part="outputs")
     assert own["saturated"] == pytest.approx(1 / 3, abs=0.02)
     assert findings(result, "clipping") == []
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+@pytest.mark.parametrize("form", ["calib", "onnx"])
+def test_the_histogram_and_channel_ranges_show_values_beyond_the_range(form, batch_size):
+    # Calibrated on 0 to 255, a step is 1. From -100 to 300, 64 bins must be 8 steps wide.
+    pixels = torch.linspace(0, 255, 64).reshape(8, 2, 2, 2)
+    model = quantized(nn.Sequential(identity_conv((1, 1))), pixels, form)
+    wild = torch.zeros(3, 2, 2, 2)
+    wild[0, 0, 0, 0], wild[1, 1, 0, 0], wild[2, 1, 0, 0] = 7.0, 300.0, -100.0
+
+    result = check_quantizers([model], pipeline.load_data(wild, batch_size=batch_size))
+
+    given = row(result, "quantizers", part="inputs")
+    assert (given["histogram_low"], given["histogram_high"]) == pytest.approx((-104.5, 303.5))
+    assert given["histogram"] == [1, *[0] * 12, 22, *[0] * 36, 1]
+    assert (given["channel_min"], given["channel_max"]) == ([0, -100], [7, 300])
+    assert (given["range_min"], given["range_max"]) == pytest.approx((0, 255))
