@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pipeline.report.figures import scores
 from pipeline.report.formats import NOT_MEASURED, cell, counted
 from pipeline.report.grids import Grid
 from pipeline.report.remedies import advice_grid, advice_in_brief, frontier_grid
@@ -31,7 +32,10 @@ def breakdowns(report: Report) -> list[Breakdown]:
             folder = report.folder / STAGES_FOLDER / stage
             # The stage's `folder` option may have sent them elsewhere.
             files = [name for name in names if (folder / name).is_file()]
-            found.append(Breakdown(stage, "Where the time goes", _time_grid(result), files))
+            grid = _time_grid(result)
+            # Beside quality, time by layer is a detail.
+            brief = _time_in_brief(grid) if scores(report) else None
+            found.append(Breakdown(stage, "Where the time goes", grid, files, brief))
         elif result.kind == "profile_module" and result.tables.get("lengths"):
             title = f"{result.summary['module']} alone"
             found.append(Breakdown(stage, title, _module_grid(result)))
@@ -58,6 +62,11 @@ def _time_grid(result: Result) -> Grid:
         if gap["figure"] in ("role", "device_ms"):
             note += f" {gap['model']}: {gap['reason']}."
     return Grid(["model", *_ROLES.values(), "costliest layer"], rows, note, labels=1)
+
+
+def _time_in_brief(grid: Grid) -> str:
+    model, *_, costliest = grid.rows[-1]
+    return f"The costliest layer of {model} in time: {costliest}."
 
 
 def _costliest(layers: Sequence[Row]) -> str:

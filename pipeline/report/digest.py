@@ -1,15 +1,18 @@
-"""What every view puts first: the verdict, what failed, and the findings by importance."""
+"""What every view puts first: the verdict, and what failed."""
 
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from pipeline.report.figures import Figures, figures_of, scores
 from pipeline.report.formats import cell, counted, size
 from pipeline.report.store import Report
-from pipeline.results import SEVERITY_RANK, Finding, Row
+from pipeline.report.topics import topics
+from pipeline.results import Row
+
+_INCOMPLETE = "Incomplete"
 
 
 @dataclass(frozen=True)
@@ -19,42 +22,17 @@ class Verdict:
     detail: str
 
     @property
+    def is_complete(self) -> bool:
+        return not self.title.startswith(_INCOMPLETE)
+
+    @property
     def text(self) -> str:
         return f"{self.title}. {self.detail}".strip()
 
 
-@dataclass
-class Topic:
-    """Findings with one code. Those about one layer are merged, whichever models share them."""
-
-    code: str
-    severity: str
-    items: list[tuple[Finding, list[str]]] = field(default_factory=list)  # with their models
-
-
-def topics(report: Report) -> list[Topic]:
-    """The gravest first, and otherwise in the order of the stages and their layers."""
-    found: dict[tuple[str, str], Topic] = {}
-    models_of: dict[tuple[str, str, str | None], list[str]] = {}
-    for finding in (finding for result in report.results.values() for finding in result.findings):
-        topic = found.setdefault(
-            (finding.code, finding.severity), Topic(finding.code, finding.severity)
-        )
-        subject = finding.layer if finding.code in ("divergence", "nonfinite") else finding.message
-        key = (finding.code, finding.severity + finding.advice, subject)
-        if key not in models_of:
-            topic.items.append((finding, models_of.setdefault(key, [])))
-        if finding.model and finding.model not in models_of[key]:
-            models_of[key].append(finding.model)
-    return sorted(found.values(), key=lambda topic: -SEVERITY_RANK[topic.severity])
-
-
 def verdict(report: Report) -> Verdict:
     manifest = report.manifest
-    reports = list(report.jobs.values()) or [report]
-    counts = Counter(
-        topic.severity for each in reports for topic in topics(each) for _ in topic.items
-    )
+    counts = Counter(topic.severity for topic in topics(report))
     if manifest.jobs is None:
         failed = [
             stage_id for stage_id, record in manifest.stages.items() if record.status == "failed"
@@ -69,13 +47,15 @@ def verdict(report: Report) -> Verdict:
             "job",
         )
     if manifest.status in ("running", "interrupted"):
-        return Verdict("bad", f"Incomplete: the run is {manifest.status}", detail)
+        return Verdict("bad", f"{_INCOMPLETE}: the run is {manifest.status}", detail)
     if failed:
         return Verdict(
-            "bad", f"Incomplete: {counted(len(failed), noun)} failed ({', '.join(failed)})", detail
+            "bad",
+            f"{_INCOMPLETE}: {counted(len(failed), noun)} failed ({', '.join(failed)})",
+            detail,
         )
     if manifest.status == "failed" and manifest.reason:
-        return Verdict("bad", "Incomplete: the run failed", detail)
+        return Verdict("bad", f"{_INCOMPLETE}: the run failed", detail)
     tally = " and ".join(
         counted(counts[name], name) for name in ("error", "warning") if counts[name]
     )
@@ -109,13 +89,17 @@ def _stage_problems(report: Report) -> list[str]:
     return [f"{', '.join(ids)} {status}: {reason}" for (status, reason), ids in by_status]
 
 
+def model_to_ship(report: Report) -> str | None:
+    """The last one that was scored, or else timed."""
+    timed = [str(line.model) for line in figures_of(report) if line.median_ms is not None]
+    return next(reversed([*scores(report)] or timed), None)
+
+
 def _headline(report: Report) -> str:
-    """One sentence on the last model that was scored or timed, which is the one to ship."""
-    scored = scores(report)
-    timings = [line for line in figures_of(report) if line.median_ms is not None]
-    model = next(reversed([*scored] or [str(line.model) for line in timings]), None)
+    model, scored = model_to_ship(report), scores(report)
     if model is None:
         return ""
+    timings = [line for line in figures_of(report) if line.median_ms is not None]
     parts = _quality(scored[model], scored[scored[model]["reference"]]) if model in scored else []
     own = [line for line in timings if line.model == model and not line.simulated]
     return f"{model}: {', '.join(parts)}." if (parts := parts + _speed(own)) else ""

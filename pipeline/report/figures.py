@@ -45,6 +45,7 @@ class Figures:
 
 
 _CONDITIONS = ("runtime", "device", "batch_size", "threads")
+_CENSUS = ("integer_kernels", "quantized_layers")
 _TIMING = (
     *_CONDITIONS,
     *("provider", "hardware", "simulated", "median_ms", "p90_ms", "fps"),
@@ -91,6 +92,9 @@ def _measurements(report: Report) -> dict[str, list[Row]]:
         for row in result.tables.get("timings", []) if result.kind == "latency" else []:
             line = {name: row.get(name) for name in _TIMING}
             lines.setdefault(row["model"], []).append(line | {"stage": stage_id})
+    for stage_id, result in report.results.items():
+        if result.kind == "tune" and stage_id not in lines and result.summary.get("median_ms"):
+            lines[stage_id] = [_timed_by_tune(stage_id, result)]
     for row in report.rows("memory", "memory"):
         own = lines.setdefault(row["model"], [])
         alike = [line for line in own if all(line[name] == row.get(name) for name in _CONDITIONS)]
@@ -102,12 +106,24 @@ def _measurements(report: Report) -> dict[str, list[Row]]:
     return lines
 
 
+def _timed_by_tune(stage_id: str, result: Result) -> Row:
+    """`tune` times its model against a float ONNX model of its own, which is no stage."""
+    noise = next((f.message for f in result.findings if f.code == "noisy_timing"), None)
+    fixed = {"stage": stage_id, "runtime": "onnxruntime", "device": "cpu", "simulated": False}
+    line = {name: result.summary.get(name) for name in _TIMING}
+    return line | fixed | {"reference": "float ONNX", "noise": noise}
+
+
 def _graphs(report: Report) -> list[tuple[str, Row]]:
     """What the first `kernels` and `deploy_device` stages say of each model."""
-    found: list[tuple[str, Row]] = []
+    found: list[tuple[str, Row]] = [
+        (stage_id, {name: result.summary.get(name) for name in _CENSUS})
+        for stage_id, result in report.results.items()
+        if result.kind == "tune" and result.summary
+    ]
     if kernels := _first(report, "kernels", "kernels"):
         found += [
-            (model, {name: census.get(name) for name in ("integer_kernels", "quantized_layers")})
+            (model, {name: census.get(name) for name in _CENSUS})
             for model, census in kernels.summary["models"].items()
         ]
     if placement := _first(report, "deploy_device", "placement"):

@@ -8,10 +8,19 @@ from typing import Any
 
 import jinja2
 
-from pipeline.report import formats
+from pipeline.report import column_help, formats
 
-# An underscore inside a word is no markup, and layer names are full of them.
-_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$@]|(?<![^\W_])_|_(?![^\W_])")
+_MARKDOWN_SYNTAX = re.compile(
+    r"""[\\`*\[\]<>|&~$]
+    | (?<![^\W_])_ | _(?![^\W_])    # inside a word it is no markup, and names are full of them
+    | :(?=//) | (?<=www)\.          # what makes a link of an address
+    | ^[#+=-](?=[\s#=-]|$)          # what makes a heading, a list or a rule of a line
+    """,
+    re.VERBOSE,
+)
+_LIST_NUMBER = re.compile(r"^(\d+)([.)](?:\s|$))")
+# A forge looks for people and issues after it has undone the escapes.
+_MENTION, _WORD_JOINER = re.compile(r"@(?=\w)|#(?=\d)"), "\u2060"
 
 
 def render(template: str, fields: dict[str, Any]) -> str:
@@ -27,10 +36,18 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.globals.update(cell=formats.cell, column_help=formats.COLUMN_HELP)
+    templates.globals.update(
+        cell=formats.cell,
+        column_meanings=column_help.column_meanings,
+        heading_meanings=column_help.heading_meanings,
+    )
     templates.filters["md"] = markdown_text
     return templates
 
 
-def markdown_text(value: Any) -> str:
-    return _MARKDOWN_SYNTAX.sub(lambda match: "\\" + match[0], formats.printable(str(value)))
+def markdown_text(value: Any, longest: int | None = None) -> str:
+    text = formats.printable(str(value)).strip()
+    if longest is not None and len(text) > longest:
+        text = f"{text[: longest - 1]}…"
+    text = _LIST_NUMBER.sub(r"\1\\\2", _MARKDOWN_SYNTAX.sub(lambda match: "\\" + match[0], text))
+    return _MENTION.sub(lambda match: match[0] + _WORD_JOINER, text)

@@ -15,6 +15,7 @@ from pipeline.report.formats import NOT_MEASURED, counted, printable
 from pipeline.report.grids import Grid, figure_grid
 from pipeline.report.input_notes import input_notes
 from pipeline.report.store import Report
+from pipeline.report.topics import topics
 
 _STYLES = {
     "good": "green",
@@ -23,7 +24,7 @@ _STYLES = {
     "bad": "red",
     "error": "red",
 }
-_FINDINGS_SHOWN, _PER_TOPIC = 4, 2
+_FINDINGS_SHOWN = 4
 _PIPE_WIDTH = 120
 _GAP = 2  # between two columns
 
@@ -108,28 +109,20 @@ def _print_remarks(console: Console, grid: Grid, column: int) -> None:
             owners.setdefault(row[column], {})[row[0]] = None
     for text, own in owners.items():
         where = f"{grid.header[0]} {', '.join(own)}, {grid.header[column]}: "
-        console.print(Text.assemble((where, "yellow"), printable(text)), soft_wrap=True)
+        console.print(Text.assemble((printable(where), "yellow"), printable(text)), soft_wrap=True)
 
 
 def _print_findings(console: Console, report: Report) -> None:
-    topics = digest.topics(report)
-    serious = [(t, item) for t in topics if t.severity != "info" for item in t.items[:_PER_TOPIC]]
-    shown = serious[:_FINDINGS_SHOWN]
-    last_advice = None
-    for topic, (finding, models) in shown:
-        where = f" [{', '.join(models)}]" if models else ""
+    found = topics(report)
+    shown = [topic for topic in found if topic.severity != "info"][:_FINDINGS_SHOWN]
+    for topic in shown:
+        where = f" [{topic.items[0].where}]" if topic.items[0].where else ""
+        more = f" (and {len(topic.items) - 1} more like it)" if topic.items[1:] else ""
         label = (f"{topic.severity} {printable(topic.code)}", _STYLES[topic.severity])
-        console.print(Text.assemble(label, printable(f"{where}: {finding.message}")))
-        if finding.advice and finding.advice != last_advice:
-            console.print(Text(f"  {printable(finding.advice)}", style="dim"))
-        last_advice = finding.advice
-    left = {t.code: len(t.items) - sum(t is topic for topic, _ in shown) for t in topics}
-    rest = [f"{count} {printable(code)}" for code, count in left.items() if count]
-    if rest:
-        console.print(
-            Text(
-                f"Also in the report: {counted(sum(left.values()), 'finding')} "
-                f"({', '.join(rest)}).",
-                style="dim",
-            )
-        )
+        console.print(Text.assemble(label, printable(f"{where}: {topic.lead.message}{more}")))
+        if topic.lead.advice:
+            console.print(Text(f"  {printable(topic.lead.advice)}", style="dim"))
+    if left := found[len(shown) :]:
+        codes = printable(", ".join(dict.fromkeys(topic.code for topic in left)))
+        rest = f"Also in the report: {counted(len(left), 'finding')} ({codes})."
+        console.print(Text(rest, style="dim"))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import importlib.util
 import io
 import json
 from pathlib import Path
@@ -11,16 +10,18 @@ from typing import Any
 
 from pipeline.report import digest, store
 from pipeline.report.breakdowns import breakdowns
-from pipeline.report.charts import error_charts
+from pipeline.report.decision import decide
 from pipeline.report.grids import figure_grid
 from pipeline.report.input_notes import input_notes
+from pipeline.report.page.content import CHART_LIBRARY, chart_library, page_fields
 from pipeline.report.sweep_table import TABLE, sweep_table
 from pipeline.report.templating import render
+from pipeline.report.topics import topics
 from pipeline.results import Result
 
-_CHART_LIBRARY = "plotly.min.js"
-_MAX_ROWS = 3000  # of a table on the page. One with a row for each channel would stall a browser
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_COMMENT_CHARS = 65_000  # GitHub takes 65,536 in a comment
+_MARKDOWN_CUTS = ((100, 2000), (20, 500), (5, 200))  # rows of a list, and characters of a text
 
 
 def write_tables(folder: Path, result: Result) -> None:
@@ -38,35 +39,44 @@ def write_pages(report: store.Report) -> None:
         table = sweep_table(report)
         store.write_json(report.folder / f"{TABLE}.json", table)
         write_tables(report.folder, table)
-    charts = error_charts(report)
+    verdict, found = digest.verdict(report), topics(report)
     fields: dict[str, Any] = {
         "report": report,
-        "verdict": digest.verdict(report),
+        "verdict": verdict,
+        "decision": decide(report, verdict, found),
         "figures": figure_grid(report),
         "breakdowns": breakdowns(report),
-        "topics": digest.topics(report),
+        "topics": found,
         "problems": digest.problems(report),
         "notes": input_notes(report),
-        "charts": charts,
-        "max_rows": _MAX_ROWS,
     }
-    if charts and report.is_job:  # a sweep's jobs share one copy of the library
-        store.write_text(report.folder.parent / _CHART_LIBRARY, _chart_library())
-        fields["library_url"] = f"../{_CHART_LIBRARY}"
-    elif charts:
-        fields["library"] = _chart_library()
-    store.write_text(report.folder / "index.html", render("report.html", fields))
-    store.write_text(report.folder / "report.md", render("report.md", fields))
+    store.write_text(report.folder / "index.html", _page(report, fields | page_fields(report)))
+    store.write_text(report.folder / "report.md", _comment(fields))
 
 
-def _chart_library() -> str:
-    spec = importlib.util.find_spec("plotly")  # found, not imported, which is slow
-    assert spec is not None and spec.origin is not None
-    return (Path(spec.origin).parent / "package_data" / _CHART_LIBRARY).read_text(encoding="utf-8")
+def _page(report: store.Report, fields: dict[str, Any]) -> str:
+    draws = fields["charts"] or fields["layers"]
+    if draws and report.is_job:  # a sweep's jobs share one copy of the library
+        store.write_text(report.folder.parent / CHART_LIBRARY, chart_library())
+        fields["library_url"] = f"../{CHART_LIBRARY}"
+    elif draws:
+        fields["library"] = chart_library()
+    return render("report.html", fields)
+
+
+def _comment(fields: dict[str, Any]) -> str:
+    """With as much as fits into a pull request's comment."""
+    for most, longest in _MARKDOWN_CUTS:
+        text = render("report.md", fields | {"most": most, "longest": longest})
+        if len(text) <= _COMMENT_CHARS:
+            break
+    return text
 
 
 def _csv_cell(value: Any) -> Any:
     if isinstance(value, bool | list | dict):
         return json.dumps(value, ensure_ascii=False)
-    is_formula = isinstance(value, str) and value.startswith(_FORMULA_STARTS)
+    if not isinstance(value, str):
+        return value
+    is_formula = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
     return f"'{value}" if is_formula else value

@@ -1,0 +1,61 @@
+"""The reader's two questions: can the model ship, and what is to be done next."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pipeline.report.digest import Verdict, model_to_ship
+from pipeline.report.figures import scores
+from pipeline.report.store import Report
+from pipeline.report.topics import Topic
+
+
+@dataclass(frozen=True)
+class Decision:
+    ship: str
+    action: str
+
+
+def decide(report: Report, verdict: Verdict, found: list[Topic]) -> Decision:
+    """It says yes only by the user's own limits, since what is good enough is theirs to know."""
+    alarms = [topic for topic in found if topic.severity != "info"]
+    manifest, runs = report.manifest, list(report.jobs.values()) or [report]
+    if not verdict.is_complete:
+        return Decision("Unknown: figures are missing.", _after_a_fault(report))
+    if manifest.failed_gates:
+        action = _remedy(alarms) or "+experiment=tune searches for a recipe that meets your goals."
+        return Decision("No: it fails a gate that you set.", action)
+    if any(topic.severity == "error" for topic in alarms):
+        return Decision("No: an error was found.", _remedy(alarms))
+    limits = [[gate for gate in run.manifest.gates if gate.name != "fail_on"] for run in runs]
+    if alarms:
+        ship = "It meets your limits, but" if all(limits) else "Not before you"
+        return Decision(f"{ship} look at the findings below.", _remedy(alarms))
+    if all(limits):
+        return Decision("Yes, by your limits.", "Nothing needs mending.")
+    if not all(len(scores(run)) > 1 for run in runs):
+        action = "To measure quality, run +experiment=ptq_vs_float or +experiment=compare."
+        return Decision("Unknown: no model's quality was compared with another's.", action)
+    subject = "the jobs' figures" if report.jobs else f"the figures of {model_to_ship(report)}"
+    return Decision(
+        f"Nothing speaks against it, if {subject} are good enough for you.",
+        "To hold later runs to them, set limits, such as limits.min_sqnr_db.",
+    )
+
+
+def _after_a_fault(report: Report) -> str:
+    if report.manifest.status == "running":
+        return "Wait for the run to end."
+    if report.manifest.status == "interrupted":
+        return "Run the command again. The stages that finished are below."
+    where = "Each job's page has its cause." if report.jobs else "run.log has the traceback."
+    return f"Mend the cause above, and run again. {where}"
+
+
+def _remedy(alarms: list[Topic]) -> str:
+    """That of the most important finding that has one."""
+    topic = next((topic for topic in alarms if topic.lead.advice), None)
+    if topic is None:
+        return f"Read the first finding: {alarms[0].lead.message}." if alarms else ""
+    where = f" ({topic.lead.layer})" if topic.lead.layer else ""
+    return f"{topic.title}{where}. {topic.lead.advice}"

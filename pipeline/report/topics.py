@@ -1,0 +1,197 @@
+"""Gathers a report's findings into one topic for each cause, the most important first."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+from pipeline.report.store import Report
+from pipeline.results import SEVERITY_RANK, Finding
+
+# In order of importance: what voids the figures, then quality, placement and speed, then hints.
+TITLES = {
+    "random_calibration": "Calibrated on random input",
+    "guessed_preprocessing": "The preprocessing is a guess",
+    "data_overlap": "Measured on samples that it was fitted to",
+    "unpaired": "The models could not be paired",
+    "nonfinite": "NaN or infinity appears",
+    "uncalibrated": "Quantizers were never calibrated",
+    "runtime_mismatch": "Integer kernels overflow on this processor",
+    "fusion_changes_output": "Fusing changes the output",
+    "goal_missed": "Tuning missed a goal",
+    "accuracy_drop": "Accuracy fell",
+    "sensitive_layer": "One layer costs the output most",
+    "low_output_sqnr": "The output is far from the reference",
+    "clipping": "Values are clipped",
+    "outlier_channel": "One channel sets the range for all",
+    "wide_range": "A range is far too wide",
+    "divergence": "Layers depart from the reference",
+    "unexplained_error": "Some error is not from quantizers",
+    "qat_worse": "Fine-tuning made it worse",
+    "unsupported_op": "The target cannot run some layers",
+    "slower": "It is slower than the reference",
+    "float_fallback": "Quantized layers run on float kernels",
+    "cpu_fallback": "Layers leave the accelerator",
+    "timing_failed": "A model could not be timed",
+    "profile_failed": "A model could not be profiled",
+    "kernels_not_read": "Kernels could not be read",
+    "shared_op": "Modules are called more than once",
+    "unused_op": "Modules are never called",
+    "unfused": "Patterns are not fused",
+    "taps_change_output": "Observing the layers changes the output",
+    "device_absent": "A device is absent",
+    "not_measured": "A figure was not measured",
+    "shared_host": "Another run disturbed a timing",
+    "noisy_timing": "A timing is too noisy to quote",
+    "saturation_risk": "Kernels can overflow on other processors",
+    "dynamic_shape": "The input's shape must be fixed",
+    "not_placed": "A model could not be placed",
+    "provider_fallback": "The provider left some nodes to another",
+    "superlinear_memory": "Memory grows faster than the length",
+    "timed_in_process": "Timed in the run's own process",
+    "unnamed_time": "Some time belongs to no layer",
+    "weights_moved": "Fine-tuning moved the weights",
+}
+_RANKS = {code: rank for rank, code in enumerate(TITLES)}
+_USERS_RANK = _RANKS["unsupported_op"] - 0.5
+
+_PLACEMENT, _PLACEMENT_REASON = ("cpu_fallback", "unsupported_op"), "(an estimate): "
+_RANGE_FAULTS = ("clipping", "outlier_channel", "wide_range")
+# A symptom goes under a finding at the same layer that says more, if there is one.
+_TOLD_BETTER_BY = {
+    **dict.fromkeys(_RANGE_FAULTS, ("uncalibrated", "sensitive_layer")),
+    "divergence": ("uncalibrated", "runtime_mismatch", "sensitive_layer", *_RANGE_FAULTS),
+}
+_PARTICULARS = re.compile(r"'[^']*'|\d+")
+
+
+@dataclass(eq=False)
+class Evidence:
+    """One statement, with all the models, and in a sweep the jobs, that it was made of."""
+
+    finding: Finding
+    models: list[str] = field(default_factory=list)
+    jobs: list[int] = field(default_factory=list)
+
+    @property
+    def where(self) -> str:
+        jobs = f"job {', '.join(map(str, self.jobs))}" if self.jobs else ""
+        return " in ".join(filter(None, (", ".join(self.models), jobs)))
+
+
+@dataclass
+class Topic:
+    """Findings with one cause. The first stands for them all."""
+
+    items: list[Evidence] = field(default_factory=list)
+    related: list[Evidence] = field(default_factory=list)  # other signs of it
+
+    @property
+    def lead(self) -> Finding:
+        return self.items[0].finding
+
+    @property
+    def code(self) -> str:
+        return self.lead.code
+
+    @property
+    def severity(self) -> str:
+        return self.lead.severity
+
+    @property
+    def title(self) -> str:
+        return TITLES.get(self.code, self.code)
+
+    @property
+    def rest(self) -> list[Evidence]:
+        return [*self.items[1:], *self.related]
+
+
+def topics(report: Report) -> list[Topic]:
+    everything = sorted(_evidence(report), key=lambda item: _importance(item.finding))
+    found: dict[Hashable, Topic] = {}
+    at_layer: dict[str | None, list[tuple[Evidence, Topic]]] = {}
+    alarm_for: dict[tuple[str, str], Topic] = {}
+    lineage = _Lineage(report)
+    for item in everything:  # in this order, what a finding goes under is always there first
+        finding = item.finding
+        hosts = (
+            topic
+            for other, topic in at_layer.get(finding.layer, [])
+            if other.finding.code in _TOLD_BETTER_BY.get(finding.code, ())
+            and lineage.joins(other, item)
+        )
+        host = next(hosts, None)
+        if finding.code in _PLACEMENT and finding.severity == "info":
+            host = alarm_for.get((finding.code, _placement_reason(finding)))
+        if host is not None:
+            host.related.append(item)
+            continue
+        topic = found.setdefault(_cause(finding), Topic())
+        topic.items.append(item)
+        if finding.severity != "info" and finding.code in _PLACEMENT:
+            alarm_for[finding.code, _placement_reason(finding)] = topic
+        elif finding.severity != "info" and finding.layer is not None:
+            at_layer.setdefault(finding.layer, []).append((item, topic))
+    return list(found.values())
+
+
+def _evidence(report: Report) -> Iterator[Evidence]:
+    seen: dict[Hashable, Evidence] = {}
+    for number, run in (report.jobs or {0: report}).items():
+        for finding in (f for result in run.results.values() for f in result.findings):
+            # Each form of a model repeats these, with slightly other figures.
+            by_layer = finding.code in ("divergence", "nonfinite")
+            subject = finding.layer if by_layer else finding.message
+            key = finding.code, finding.severity, finding.advice, subject
+            item = seen.setdefault(key, Evidence(finding))
+            if finding.model and finding.model not in item.models:
+                item.models.append(finding.model)
+            if report.jobs and number not in item.jobs:
+                item.jobs.append(number)
+    yield from seen.values()
+
+
+def _importance(finding: Finding) -> tuple[int, float]:
+    return -SEVERITY_RANK[finding.severity], _RANKS.get(finding.code, _USERS_RANK)
+
+
+def _cause(finding: Finding) -> Hashable:
+    """Findings of one code have one cause when they have one remedy, names and numbers apart."""
+    if finding.severity == "info":
+        detail = None
+    elif finding.code in _PLACEMENT:
+        detail = _placement_reason(finding)
+    elif finding.code == "sensitive_layer":
+        detail = finding.layer
+    else:
+        advice = finding.advice
+        if finding.code not in TITLES and finding.layer:
+            advice = advice.replace(finding.layer, "")
+        detail = _PARTICULARS.sub("", advice)
+    return finding.code, finding.severity, detail
+
+
+def _placement_reason(finding: Finding) -> str:
+    return finding.message.rpartition(_PLACEMENT_REASON)[2]
+
+
+class _Lineage:
+    """Which stages each one was made from. A layer of an unrelated model only shares a name."""
+
+    def __init__(self, report: Report) -> None:
+        self._sources: dict[str, set[str]] = {}
+        for run in (report.jobs or {0: report}).values():
+            for stage_id, needs in run.manifest.needs.items():
+                earlier = (self._sources.get(need, set()) | {need} for need in needs)
+                self._sources.setdefault(stage_id, set()).update(*earlier)
+
+    def joins(self, one: Evidence, other: Evidence) -> bool:
+        if not set(other.jobs) <= set(one.jobs):
+            return False
+        return all(any(self._related(a, b) for a in one.models) for b in other.models)
+
+    def _related(self, one: str, other: str) -> bool:
+        sources = self._sources
+        return one == other or one in sources.get(other, ()) or other in sources.get(one, ())
