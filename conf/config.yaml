@@ -15,7 +15,14 @@ cache: true      # reuse the models that earlier runs and jobs made
 cache_dir: null  # null: .cache in the output root
 cache_limit_gb: 10
 fail_on: never   # exit 3 on findings of this severity: never | error | warning
-limits: {}
+limits:          # exit 3 when the model breaks one of these, or its figure was not measured
+  model: null              # null: the model to ship, which is the last one that is scored
+  max_accuracy_drop: null  # a fraction: 0.01 is one point
+  min_agreement: null
+  min_sqnr_db: null
+  min_speedup: null
+  max_partitions: null
+junit: null      # a file to write the stages and gates to, as JUnit XML
 profiler:
   kind: null     # to profile stages: cpu_memory | gpu_memory | memray | torch
   stages: null   # null: all but those that measure time
@@ -38,6 +45,7 @@ hydra:
         python -m pipeline +experiment=compare 'models=[model,int8.onnx]' model=resnet18 data=photos
         python -m pipeline +experiment=troubled
         python -m pipeline +experiment=tune stages.tuned.min_sqnr_db=40
+        python -m pipeline +experiment=ptq_vs_float limits.min_sqnr_db=25 limits.min_speedup=1.2
         python -m pipeline -m +experiment=latency device=cpu,cuda,mps
         python -m pipeline --config-dir my_configs +experiment=mine
 
@@ -48,4 +56,4 @@ hydra:
 
       $APP_CONFIG_GROUPS
       Set any option of a stage with ++stages.ID.OPTION=VALUE. Print the config with --cfg job.
-      Read stored reports with python -m pipeline.report.
+      Read and compare stored reports with python -m pipeline.report.

@@ -1,70 +1,148 @@
-"""`python -m pipeline.report`: lists, shows and redraws stored reports."""
+"""`python -m pipeline.report`: lists, shows, redraws and compares stored reports."""
 
 from __future__ import annotations
 
+import argparse
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
 
 from pipeline.errors import InputError, RefusingParser
-from pipeline.report import store, terminal, views
-from pipeline.report.grids import Grid
+from pipeline.report import junit, schema, store, terminal, views
+from pipeline.report.diff import output
+from pipeline.report.diff.changes import Tolerances
+from pipeline.report.diff.compare import compare
+from pipeline.report.index import write_index
+from pipeline.report.listing import print_versions
+from pipeline.report.readings import damage_refused
+
+_STATUSES = {"no_regression": 0, "incomplete": 1, "regression": 3}
+_TOLERANCE_HELP = {
+    "accuracy": "the fall in accuracy that is allowed, as a fraction",
+    "agreement": "the fall in agreement that is allowed, as a fraction",
+    "sqnr_db": "the fall in SQNR that is allowed, in dB",
+    "speedup": "how far the old speed-up's interval may lie above the new one's, as a fraction",
+    "time": "how far the new times may lie above the old ones, as a fraction",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = RefusingParser(prog="python -m pipeline.report", description="Reads stored reports.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    listing = commands.add_parser("list", help="every version under an output root")
-    listing.add_argument("folder", nargs="?", type=Path, default=Path("outputs"), metavar="ROOT")
-    listing.set_defaults(command=_list)
-    for name, command, purpose in (
-        ("show", _show, "print a report's summary"),
-        ("render", _render, "write a report's CSV, Markdown and HTML again from its JSON"),
-    ):
-        one = commands.add_parser(name, help=purpose)
-        one.add_argument("folder", type=Path, metavar="DIR")
-        one.set_defaults(command=command)
     try:
-        options = parser.parse_args(arguments)
-        options.command(options.folder.expanduser())
+        options = _parser().parse_args(arguments)
+        return options.command(options) or 0
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    return 0
 
 
-def _list(root: Path) -> None:
-    runs = store.stored_runs(root) if root.is_dir() else []
-    if not runs:
-        print(f"No reports under {root}.")
+def _parser() -> RefusingParser:
+    parser = RefusingParser(prog="python -m pipeline.report", description="Reads stored reports.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(
+        name: str, command: Callable[[argparse.Namespace], int | None], purpose: str, *folders: str
+    ) -> argparse.ArgumentParser:
+        one = commands.add_parser(name, help=purpose, description=purpose)
+        one.set_defaults(command=command)
+        for folder in folders:
+            one.add_argument(folder.lower(), type=_path, metavar=folder)
+        return one
+
+    listing = add("list", _list, "every version under an output root, with its figures")
+    listing.add_argument("root", nargs="?", type=_path, default=Path("outputs"), metavar="ROOT")
+    add("show", _show, "print a report's summary", "DIR")
+    add("render", _render, "write a report's views, or an output root's index, again", "DIR")
+    _add_diff_options(add("diff", _diff, "compare two reports; a regression exits 3", "OLD", "NEW"))
+    xml = add("junit", _junit, "print a report's stages and gates as JUnit XML", "DIR")
+    xml.add_argument("--output", "-o", type=_path, metavar="FILE", help="write it there instead")
+    published = add("schema", _schema, "print the JSON Schema of a stored file")
+    published.add_argument("file", choices=list(schema.FILES))
+    return parser
+
+
+def _add_diff_options(parser: argparse.ArgumentParser) -> None:
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--markdown", action="store_true", help="for a pull-request comment")
+    form.add_argument("--json", action="store_true", help="all of it, for a script")
+    parser.add_argument("--all", action="store_true", help="leave out no row")
+    parser.add_argument("--model", metavar="ID", help="compare only this model's figures")
+    for field in fields(Tolerances):
+        parser.add_argument(
+            f"--{field.name.removesuffix('_db')}-tolerance",
+            dest=field.name,
+            type=_tolerance,
+            default=field.default,
+            metavar="X",
+            help=f"{_TOLERANCE_HELP[field.name]} (default: %(default)s)",
+        )
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _tolerance(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not value >= 0:
+        raise argparse.ArgumentTypeError(f"should be a number from 0 up, or inf, not '{text}'")
+    return value
+
+
+def _list(options: argparse.Namespace) -> None:
+    print_versions(options.root)
+
+
+def _show(options: argparse.Namespace) -> None:
+    terminal.show(store.read_report(options.dir))
+
+
+def _render(options: argparse.Namespace) -> None:
+    if _is_output_root(options.dir):
+        write_index(options.dir, afresh=True)
+        print(options.dir.absolute() / "index.html")
         return
-    rows = [
-        [f"{folder.parent.name}/{folder.name}", "", "unreadable", manifest]
-        if isinstance(manifest, str)
-        else [
-            f"{folder.parent.name}/{folder.name}",
-            manifest.started[:16],
-            manifest.status,
-            manifest.verdict or "",
-        ]
-        for folder, manifest in runs
-    ]
-    terminal.print_grid(
-        terminal.make_console(), Grid(["report", "started", "status", "verdict"], rows, labels=4)
-    )
-
-
-def _show(folder: Path) -> None:
-    terminal.show(store.read_report(folder))
-
-
-def _render(folder: Path) -> None:
-    report = store.read_report(folder)
+    report = store.read_report(options.dir)
     for each in (*report.jobs.values(), report):
         for stage_id, result in each.results.items():
             views.write_tables(each.folder / store.STAGES_FOLDER / stage_id, result)
         views.write_pages(each)
     print(report.folder / "index.html")
+
+
+def _is_output_root(folder: Path) -> bool:
+    is_report = (folder / store.MANIFEST_FILE).exists()
+    return not is_report and any(folder.glob("*/v[0-9][0-9][0-9][0-9]*/"))
+
+
+def _diff(options: argparse.Namespace) -> int:
+    tolerances = Tolerances(**{it.name: getattr(options, it.name) for it in fields(Tolerances)})
+    old, new = store.read_report(options.old), store.read_report(options.new)
+    with damage_refused(f"{options.old} or {options.new}"):
+        found = compare(old, new, tolerances, options.model)
+    if options.json:
+        sys.stdout.write(output.as_json(found))
+    elif options.markdown:
+        terminal.make_console().out(output.as_markdown(found, options.all).rstrip())
+    else:
+        output.print_comparison(found, options.all)
+    return _STATUSES[found.outcome]
+
+
+def _junit(options: argparse.Namespace) -> None:
+    report = store.read_report(options.dir)
+    if options.output:
+        junit.write_junit(report, options.output)
+    else:
+        sys.stdout.write(junit.junit_xml(report))
+
+
+def _schema(options: argparse.Namespace) -> None:
+    sys.stdout.write(schema.schema_text(options.file))
 
 
 if __name__ == "__main__":

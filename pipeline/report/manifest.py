@@ -25,6 +25,8 @@ class ProfilerRecord(BaseModel):
 
 
 class StageRecord(BaseModel):
+    """How one stage went."""
+
     kind: str
     status: Literal["ok", "cached", "failed", "skipped"]
     reason: str | None = None
@@ -40,6 +42,10 @@ class StageRecord(BaseModel):
     cache_key: str | None = None  # of a stage that makes a model
     cache_reason: str | None = None  # why such a stage was not cached, or its entry not used
 
+    @property
+    def succeeded(self) -> bool:
+        return self.status in ("ok", "cached")
+
 
 class GateRecord(BaseModel):
     """One check that the config asked for."""
@@ -53,6 +59,8 @@ class GateRecord(BaseModel):
 
 
 class JobRecord(BaseModel):
+    """One job of a sweep. Its own report is in `jobs/<number>`."""
+
     number: int
     overrides: list[str]
     status: RunStatus
@@ -78,6 +86,8 @@ class Process(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The record of one run or sweep."""
+
     name: str
     status: RunStatus = "running"
     reason: str | None = None  # why it ended early: a crash, a time limit, a launcher's fault
@@ -95,3 +105,10 @@ class Manifest(BaseModel):
     environment: dict[str, Any] = Field(default_factory=dict)
     inputs: dict[str, Any] = Field(default_factory=dict)
     process: Process | None = None  # only while it runs
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """Of every stage, run or still to come."""
+        return {
+            stage_id: record.kind for stage_id, record in self.stages.items()
+        } | self.stages_left

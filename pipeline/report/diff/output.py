@@ -1,0 +1,93 @@
+"""Writes a comparison for the terminal, for a pull-request comment, or as JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict, fields
+from typing import Any
+
+from rich.text import Text
+
+from pipeline.report.diff.changes import Comparison, Move
+from pipeline.report.diff.wording import Section, headline, sections
+from pipeline.report.formats import printable
+from pipeline.report.templating import render
+from pipeline.report.terminal import make_console, print_grid
+
+_STYLES = {"incomplete": "bold red", "regression": "bold red", "no_regression": "bold green"}
+
+
+def print_comparison(found: Comparison, in_full: bool = False) -> None:
+    console = make_console()
+    for number, (title, own, parts) in enumerate(_blocks(found, in_full)):
+        verdict = (printable(headline(own)), _STYLES[own.outcome])
+        lead = ("\n" * bool(number) + f"{printable(title)}: ", "bold")
+        console.print(Text.assemble(lead, verdict), soft_wrap=True)
+        for part in parts:
+            heading = Text.assemble("\n", (part.title, "bold"))
+            console.print(heading, end="" if part.grid else "\n")  # the grid ends the line
+            if part.grid:
+                print_grid(console, part.grid)
+            for line in part.lines:
+                console.print(Text(printable(line)), soft_wrap=True)
+
+
+def as_markdown(found: Comparison, in_full: bool = False) -> str:
+    blocks = [(title, headline(own), parts) for title, own, parts in _blocks(found, in_full)]
+    return render("diff.md", {"blocks": blocks})
+
+
+def as_json(found: Comparison) -> str:
+    return json.dumps(_plain(found), indent=1, allow_nan=False, default=str) + "\n"
+
+
+def _blocks(found: Comparison, in_full: bool) -> list[tuple[str, Comparison, list[Section]]]:
+    """In a sweep, a change that all jobs share is said once, and a sound job takes one line."""
+    own = sections(found, in_full)
+    jobs = {label: sections(job, in_full) for label, job in found.jobs.items()}
+    changed = [[it for it in parts if it.title == "Changed"] for parts in jobs.values()]
+    if changed and all(changed):
+        shared = [it for it in changed[0][0].lines if all(it in each[0].lines for each in changed)]
+        own += [Section("Changed in every job", lines=shared)] if shared else []
+        for (section,) in changed:
+            section.lines = [line for line in section.lines if line not in shared]
+    blocks = [(f"{found.old} -> {found.new}", found, own)]
+    for label, job in found.jobs.items():
+        is_plain = all(move.verdict == "same" for move in job.moves) and not job.incomplete
+        parts = [
+            part
+            for part in jobs[label]
+            if (part.grid or part.lines) and (in_full or not is_plain or part.title == "Changed")
+        ]
+        blocks.append((label, job, parts))
+    return blocks
+
+
+def _plain(found: Comparison) -> dict[str, Any]:
+    values: dict[str, Any] = {"outcome": found.outcome, "regressions": len(found.regressions)}
+    for name in (field.name for field in fields(found)):
+        value = getattr(found, name)
+        if name == "jobs":
+            value = {label: _plain(job) for label, job in value.items()}
+        values[name] = list(map(_entry, value)) if isinstance(value, list) else value
+    return values
+
+
+def _entry(item: Any) -> Any:
+    if isinstance(item, str):
+        return item
+    if hasattr(item, "model_dump"):
+        return item.model_dump()
+    return {key: _finite(value, isinstance(item, Move)) for key, value in asdict(item).items()}
+
+
+def _finite(value: Any, is_figure: bool = False) -> Any:
+    """JSON has no infinity. An SQNR takes the name of its state, and a setting YAML's word."""
+    if isinstance(value, dict):
+        return {str(key): _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    if not isinstance(value, float) or math.isfinite(value):
+        return value
+    return ("identical" if value > 0 else "nonfinite") if is_figure else str(value)

@@ -1,0 +1,106 @@
+"""What changed around the figures: config, environment, inputs, stages, gates and findings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pipeline.report.diff.changes import Change
+from pipeline.report.manifest import Manifest
+from pipeline.report.origins import Config
+from pipeline.report.store import Report
+from pipeline.results import SEVERITY_RANK, Finding
+
+# They say where things are kept, and change no figure.
+HOUSEKEEPING = ("output_root", "cache", "cache_dir", "cache_limit_gb", "junit")
+
+
+def config_changes(old: Config, new: Config) -> list[Change]:
+    one, two = ({k: v for k, v in own.items() if k not in HOUSEKEEPING} for own in (old, new))
+    return list(_changes("", one, two))
+
+
+def environment_changes(old: Manifest, new: Manifest) -> list[Change]:
+    """A key that only one of them has says more of the release that wrote it than of the run."""
+    one, two = _shared(old.environment, new.environment)
+    if isinstance(one.get("packages"), dict) and isinstance(two["packages"], dict):
+        one["packages"], two["packages"] = _shared(one["packages"], two["packages"])
+    return list(_changes("", one, two))
+
+
+def input_changes(old: Manifest, new: Manifest) -> list[Change]:
+    """One change that several stages share is listed once, under all their ids."""
+    found: dict[str, tuple[Change, list[str]]] = {}
+    for stage in (stage for stage in old.inputs if stage in new.inputs):
+        for change in _changes("", *_shared(old.inputs[stage], new.inputs[stage])):
+            found.setdefault(repr(change), (change, []))[1].append(stage)
+    return [Change(f"{', '.join(ids)}: {it.key}", it.old, it.new) for it, ids in found.values()]
+
+
+def stage_changes(old: Manifest, new: Manifest) -> list[Change]:
+    one, two = (
+        {stage: "ok" if it.succeeded else it.status for stage, it in own.stages.items()}
+        | dict.fromkeys(own.stages_left, "not run")
+        for own in (old, new)
+    )
+    return list(_changes("", one, two))
+
+
+def gate_changes(old: Manifest, new: Manifest) -> list[Change]:
+    one, two = (
+        {text.partition("=")[0]: "failed" for text in own.failed_gates}
+        | {gate.name: "passed" for gate in own.gates if gate.passed}
+        for own in (old, new)
+    )
+    return list(_changes("", one, two))
+
+
+def findings_only_in(report: Report, other: Report, names: Mapping[str, str]) -> list[Finding]:
+    """The gravest first. Messages hold figures, so they play no part in telling findings apart.
+
+    `names` gives a model's id in the other report, where that differs.
+    """
+    known = {(f.code, f.severity, f.model, f.layer) for f in _findings(other)}
+    own = {
+        (f.code, f.severity, names.get(f.model or "", f.model), f.layer): f
+        for f in _findings(report)
+    }
+    found = (finding for key, finding in own.items() if key not in known)
+    return sorted(found, key=lambda finding: -SEVERITY_RANK[finding.severity])
+
+
+def _findings(report: Report) -> Iterator[Finding]:
+    return (finding for result in report.results.values() for finding in result.findings)
+
+
+def _shared(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[Config, Config]:
+    keys = [key for key in old if key in new]
+    return {key: old[key] for key in keys}, {key: new[key] for key in keys}
+
+
+def _changes(key: str, old: Any, new: Any) -> Iterator[Change]:
+    """Down to single values, though a stage that came or another target is one change."""
+    old, new = _if_set(old), _if_set(new)
+    is_stage = key.startswith("stages.") and key.count(".") == 1
+    if old == new:
+        return
+    if key.rpartition(".")[2] == "target" and _name(old) != _name(new):
+        yield Change(key, _name(old), _name(new))
+    elif all(isinstance(side, dict) or (side is None and not is_stage) for side in (old, new)):
+        old, new = old or {}, new or {}
+        for name in old | new:
+            yield from _changes(f"{key}.{name}" if key else str(name), old.get(name), new.get(name))
+    else:
+        yield Change(key, old, new)
+
+
+def _if_set(value: Any) -> Any:
+    """Null, `{}` and a missing key all say that nothing is set."""
+    if not isinstance(value, dict):
+        return value
+    own = ((key, _if_set(item)) for key, item in value.items())
+    return {key: item for key, item in own if item is not None} or None
+
+
+def _name(target: Any) -> Any:
+    return target.get("name") if isinstance(target, dict) else target

@@ -1,0 +1,220 @@
+"""What a run measured of each model, in the one shape that gates, `diff` and the index compare."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from pipeline.errors import InputError, describe
+from pipeline.report.formats import counted
+from pipeline.report.store import Report
+from pipeline.results import Result
+
+# In the order in which they get to name the model to ship.
+MEASURING_KINDS = ("evaluate", "latency", "tune", "deploy_device", "kernels", "memory")
+_CONDITIONS = ("runtime", "device", "batch_size", "threads")
+_TUNED_PARTITIONS = re.compile(r"(\d+) partition")
+
+
+class Quality(BaseModel):
+    stage: str
+    reference: str
+    is_reference: bool = False
+    state: str | None = None
+    accuracy: float | None = None
+    accuracy_drop: float | None = None
+    agreement: float | None = None
+    sqnr_db: float | None = None
+    output: str | None = None
+    reason: str | None = None
+
+    @property
+    def ranked_sqnr_db(self) -> float | None:
+        return ranked_sqnr_db(self.sqnr_db, self.state)
+
+
+class Conditions(BaseModel):
+    stage: str
+    runtime: str | None = None
+    device: str | None = None
+    batch_size: int | None = None
+    threads: int | None = None
+
+    @property
+    def where(self) -> str:
+        threads = self.threads and counted(self.threads, "thread")
+        batch = self.batch_size and f"batch {self.batch_size}"
+        return ", ".join(str(part) for part in (self.runtime, self.device, batch, threads) if part)
+
+
+class Timing(Conditions):
+    median_ms: float
+    iqr_ms: float | None = None
+    min_ms: float | None = None
+    simulated: bool = False
+    reference: str | None = None
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    noise: str | None = None
+    reference_noise: str | None = None
+    hardware: str | None = None
+    provider: str | None = None
+    timer: str | None = None
+    sync: str | None = None
+    cuda_graph: bool | None = None
+    sample_shapes: Any = None
+
+    @property
+    def speedup_noise(self) -> str | None:
+        return self.noise or self.reference_noise
+
+
+class Peak(Conditions):
+    peak_bytes: int
+
+
+class Placement(BaseModel):
+    stage: str
+    target: str
+    partitions: int
+    mac_share: float | None = None
+
+
+class Kernels(BaseModel):
+    integer_kernels: int
+    quantized_layers: int
+    device: str = "cpu"
+
+
+class Readings(BaseModel):
+    """Of one model. Each list is in the order of the stages."""
+
+    qualities: list[Quality] = Field(default_factory=list)
+    timings: list[Timing] = Field(default_factory=list)
+    placements: list[Placement] = Field(default_factory=list)
+    peaks: list[Peak] = Field(default_factory=list)
+    kernels: Kernels | None = None
+    size_bytes: int | None = None
+
+
+def ranked_sqnr_db(sqnr_db: float | None, state: str | None) -> float | None:
+    """With the infinities that JSON stores as null, so that any two can be put in order."""
+    return {"identical": math.inf, "nonfinite": -math.inf}.get(state or "", sqnr_db)
+
+
+@contextmanager
+def damage_refused(report: object) -> Iterator[None]:
+    """To the store a row is any mapping, so a lost or mistyped column shows only when read."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{report} is damaged: {describe(error)}") from error
+
+
+def readings_of(report: Report) -> dict[str, Readings]:
+    """By model. What `tune` measured stands in where no other stage measured the same."""
+    found: dict[str, Readings] = defaultdict(Readings)
+    for stage, result in _of_kind(report, "evaluate"):
+        _add_scores(found, stage, result)
+    for stage, result in _of_kind(report, "latency"):
+        _add_timings(found, stage, result)
+    for stage, result in _of_kind(report, "deploy_device"):
+        summary, shares = result.summary, result.summary.get("mac_share", {})
+        for model, count in summary.get("partitions", {}).items():
+            facts = {"target": summary["target"], "mac_share": shares.get(model)}
+            found[model].placements.append(Placement(stage=stage, partitions=count, **facts))
+    for stage, result in _of_kind(report, "memory"):
+        for row in result.tables.get("memory", []):
+            if row.get("peak_bytes") is not None:
+                found[row["model"]].peaks.append(Peak.model_validate(row | {"stage": stage}))
+    for _, result in _of_kind(report, "kernels"):
+        for model, census in result.summary.get("models", {}).items():
+            found[model].kernels = found[model].kernels or _kernels(census)
+    for stage, result in _of_kind(report, "tune"):
+        _add_tuned(found[stage], stage, result)
+    for model, own in found.items():
+        made = report.results[model].summary if model in report.results else {}
+        own.size_bytes = made.get("size_bytes", own.size_bytes)
+        own.kernels = own.kernels or _kernels(made)
+    return dict(found)
+
+
+def model_to_ship(report: Report) -> str | None:
+    """The last model that the first `evaluate` stage lists.
+
+    Without one, the last to be timed, or else tuned, placed, read for its kernels or weighed.
+    """
+    for kind in MEASURING_KINDS:
+        stages = [stage for stage, own in report.manifest.kinds.items() if own == kind]
+        if kind == "tune" and stages:
+            return stages[-1]
+        listed = (models_of(report, stage) for stage in stages[: 1 if kind == "evaluate" else None])
+        if models := dict.fromkeys(model for own in listed for model in own):
+            return list(models)[-1]
+    return None
+
+
+def models_of(report: Report, stage: str) -> list[str]:
+    """Those that an analysis was given, even if it failed or was skipped on some of them."""
+    manifest = report.manifest
+    if stage in manifest.needs:
+        return [need for need in manifest.needs[stage] if manifest.kinds.get(need) != "load_data"]
+    tables = report.results[stage].tables.values() if stage in report.results else ()
+    return list(dict.fromkeys(row["model"] for rows in tables for row in rows if "model" in row))
+
+
+def _of_kind(report: Report, kind: str) -> Iterator[tuple[str, Result]]:
+    return ((stage, result) for stage, result in report.results.items() if result.kind == kind)
+
+
+def _add_scores(found: dict[str, Readings], stage: str, result: Result) -> None:
+    rows = {row["model"]: row for row in result.tables.get("scores", [])}
+    for model, row in rows.items():
+        before, after = rows.get(row["reference"], {}).get("accuracy"), row.get("accuracy")
+        drop = None if before is None or after is None else before - after
+        own = {"stage": stage, "accuracy_drop": drop, "output": result.summary.get("output")}
+        own["is_reference"] = model == row["reference"]
+        found[model].qualities.append(Quality.model_validate(row | own))
+        found[model].size_bytes = row.get("size_bytes")
+
+
+def _add_timings(found: dict[str, Readings], stage: str, result: Result) -> None:
+    rows = result.tables.get("timings", [])
+    simulated = {row["model"] for row in rows if row.get("simulated")}
+    noises = {(row["model"], *map(row.get, _CONDITIONS)): row.get("noise") for row in rows}
+    for row in rows:
+        own = {"stage": stage, "sample_shapes": result.summary.get("sample_shapes")}
+        own["reference_noise"] = noises.get((row.get("reference"), *map(row.get, _CONDITIONS)))
+        if {row["model"], row.get("reference")} & simulated:  # a ratio to a simulation says nothing
+            own |= dict.fromkeys(("speedup", "speedup_low", "speedup_high"))
+        found[row["model"]].timings.append(Timing.model_validate(row | own))
+
+
+def _kernels(census: dict[str, Any]) -> Kernels | None:
+    return None if census.get("integer_kernels") is None else Kernels.model_validate(census)
+
+
+def _add_tuned(own: Readings, stage: str, result: Result) -> None:
+    summary = result.summary
+    goals = {row["goal"]: row for row in result.tables.get("goals", [])}
+    if not own.qualities:
+        is_exact = summary.get("sqnr_db") is None and goals.get("min_sqnr_db", {}).get("met")
+        facts = {"stage": stage, "reference": "float", "state": "identical" if is_exact else None}
+        own.qualities.append(Quality.model_validate(summary | facts))
+    if summary.get("median_ms") and all(timing.speedup is None for timing in own.timings):
+        noise = next((f.message for f in result.findings if f.code == "noisy_timing"), None)
+        facts = {"stage": stage, "reference": "float", "runtime": "onnxruntime", "noise": noise}
+        own.timings.append(Timing.model_validate(summary | facts | {"device": "cpu"}))
+    placed = _TUNED_PARTITIONS.match(str(goals.get("target", {}).get("reached")))
+    if not own.placements and placed:
+        target = goals["target"]["wanted"]
+        own.placements.append(Placement(stage=stage, target=target, partitions=int(placed[1])))
