@@ -19,6 +19,7 @@ from pipeline.results import SEVERITY_RANK
 
 _EXACT = 1e-9  # 3 of 300 is a drop of 0.01, whatever the last bit says
 _DIGITS = 4
+_UNITS = {"min_sqnr_db": " dB", "min_speedup": "×"}
 
 
 class Limits(Options):
@@ -104,9 +105,8 @@ def _gate(
         is_finite = math.isfinite(worst.value)
         figure = _that_would_pass(worst.value, limit, sign) if is_finite else ""
         brief = f"{model} has {worst.before}{figure}{worst.after}"
-        message = (
-            f"{brief}{worst.remark}. The limit is {'at least' if sign > 0 else 'at most'} {bound}."
-        )
+        wanted = f"{'at least' if sign > 0 else 'at most'} {bound}{_UNITS.get(name, '')}"
+        message = f"{brief}{worst.remark}. The limit is {wanted}."
     value = worst.value if worst.value is not None and math.isfinite(worst.value) else None
     gate = GateRecord(
         name=name, passed=passed, message=message, model=model, limit=limit, found=value

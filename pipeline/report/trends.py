@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pipeline.report.diff.changes import Move, Tolerances, higher_is_better
 from pipeline.report.diff.figures import bytes_move, partitions_move
-from pipeline.report.diff.timings import other_conditions, speedup_move
+from pipeline.report.diff.timings import Circumstances, other_conditions, speedup_move
 from pipeline.report.headlines import Headline
 
 FIGURES = {
@@ -112,7 +112,7 @@ def _are_comparable(figure: str, old: Headline, new: Headline) -> bool:
 
 def _move(figure: str, old: Headline, new: Headline) -> Move:
     if figure == "speedup" and old.timing and new.timing:
-        return speedup_move(old.timing, new.timing, Tolerances.speedup, None)
+        return speedup_move(old.timing, new.timing, Tolerances.speedup, Circumstances())
     if figure == "partitions" and old.placement and new.placement:
         return partitions_move(old.placement, new.placement)
     if figure == "size_bytes":

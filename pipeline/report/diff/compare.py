@@ -80,6 +80,10 @@ def _add_model(found: Comparison, sides: Sides, model: str) -> None:
     if not sides.new.has_stage(name) and not sides.is_main(model):
         # A step on the way was taken out of the experiment, and nothing is left to measure.
         figures = [replace(move, verdict="gone", reason=None) for move in figures]
+    elif found.incomplete:  # what it did not get to is not known to be lost
+        figures = [
+            replace(it, verdict="gone", reason=None) if it.new is None else it for it in figures
+        ]
     layers, obstacles = layer_moves(sides, model)
     found.figures += [replace(move, model=name) for move in figures]
     found.layers += [replace(move, model=name) for move in layers]

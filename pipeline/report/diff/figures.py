@@ -106,10 +106,12 @@ def _speeds(sides: Sides, model: str, before: Readings, after: Readings) -> Iter
 def _timing_moves(sides: Sides, model: str, old: Timing, new: Timing) -> Iterator[Move]:
     obstacle = timings.other_conditions(old, new) or sides.other_machine
     against = obstacle or sides.other_reference(old.reference, new.reference)
-    yield timings.speedup_move(old, new, sides.tolerances.speedup, against)
+    has_cause = sides.may_differ(model, old.stage, is_reference=False)
+    around = timings.Circumstances(against, has_cause)
+    yield timings.speedup_move(old, new, sides.tolerances.speedup, around)
     ratio = None if against else _reference_ratio(sides, old, new)
-    witness = model if ratio is None else str(old.reference)
-    has_cause = sides.may_differ(witness, old.stage, is_reference=ratio is not None)
+    if ratio is not None:  # a reference that is the same shows the machine's pace
+        has_cause = sides.may_differ(str(old.reference), old.stage, is_reference=True)
     around = timings.Circumstances(obstacle, has_cause, ratio)
     move = timings.time_move(old, new, sides.tolerances.time, around)
     if move.verdict == "regression" and not sides.is_main(model):

@@ -13,6 +13,7 @@ from pipeline.results import SEVERITY_RANK, Finding
 
 # They say where things are kept, and change no figure.
 HOUSEKEEPING = ("output_root", "cache", "cache_dir", "cache_limit_gb", "junit")
+JUDGING_KEYS = ("name", "fail_on", "limits")  # nor do these, though a reader wants to see them
 
 
 def config_changes(old: Config, new: Config) -> list[Change]:

@@ -8,11 +8,9 @@ from typing import Any
 
 from pipeline.report import origins
 from pipeline.report.diff.changes import Tolerances
-from pipeline.report.diff.settings import config_changes, environment_changes
+from pipeline.report.diff.settings import JUDGING_KEYS, config_changes, environment_changes
 from pipeline.report.readings import Readings, model_to_ship, readings_of
 from pipeline.report.store import Report
-
-_JUDGING_KEYS = ("name", "fail_on", "limits")
 
 
 class Side:
@@ -88,8 +86,7 @@ class Sides:
         keys = [change.key for change in config_changes(old.config, new.config)]
         own_keys = (f"stages.{model}.", f"stages.{stage}.")
         if any(
-            k.startswith(own_keys) if is_reference else not k.startswith(_JUDGING_KEYS)
-            for k in keys
+            k.startswith(own_keys) if is_reference else not k.startswith(JUDGING_KEYS) for k in keys
         ):
             return True
         changes = environment_changes(old.report.manifest, new.report.manifest)

@@ -43,7 +43,7 @@ def other_conditions(old: Timing, new: Timing) -> str | None:
     return None
 
 
-def speedup_move(old: Timing, new: Timing, tolerance: float, obstacle: str | None) -> Move:
+def speedup_move(old: Timing, new: Timing, tolerance: float, around: Circumstances) -> Move:
     """A ratio within one run, which the machine's pace hardly moves."""
     if old.speedup is None or new.speedup is None:
         return one_sided("speedup", old.speedup, new.speedup)
@@ -53,16 +53,26 @@ def speedup_move(old: Timing, new: Timing, tolerance: float, obstacle: str | Non
     noise = new.speedup_noise or old.speedup_noise
     verdict: Verdict = "better" if high is new else "regression"
     reason = None
-    if obstacle:
-        verdict, reason = "not_comparable", obstacle
+    if around.obstacle:
+        verdict, reason = "not_comparable", around.obstacle
     elif high.speedup <= low.speedup * (1 + tolerance):
         verdict = "same"
-    # Threads that lack cores wait for each other, which hits two models unequally, and steadily.
-    elif noise and (new.threads != 1 or gap <= (1 + tolerance) ** 2):
+    elif noise and not _shows_through_noise(high, low, gap, (1 + tolerance) ** 2, around):
         verdict, reason = "not_comparable", _noisy(noise)
-    elif gap <= 1 + tolerance:
-        verdict, reason = "same", "their intervals are too close to tell them apart"
+    elif gap <= 1:
+        verdict, reason = "same", "the intervals overlap"
+    elif gap <= 1 + tolerance and high is old:
+        verdict, reason = "worse", "the intervals are no further apart than two runs' may be"
     return Move("speedup", old.speedup, new.speedup, verdict, reason)
+
+
+def _shows_through_noise(
+    quick: Timing, slow: Timing, gap: float, factor: float, around: Circumstances
+) -> bool:
+    """A scheduler interrupts long calls more than short ones, which can triple a speed-up and leave
+    its interval narrow. The fastest call escapes that, unless it needs several cores at once."""
+    is_open = slow.threads == 1 and around.has_cause is not False
+    return is_open and gap > factor and _best_moved(quick, slow, factor)
 
 
 def time_move(old: Timing, new: Timing, tolerance: float, around: Circumstances) -> Move:
@@ -89,8 +99,7 @@ def _drift(old: Timing, new: Timing, tolerance: float, around: Circumstances) ->
     quick, slow = sorted((old, new), key=lambda own: own.median_ms)
     if around.has_cause or slow.median_ms >= _BEYOND_DRIFT * quick.median_ms:
         return None
-    best_moved = quick.min_ms and slow.min_ms and slow.min_ms > quick.min_ms * (1 + tolerance)
-    if around.has_cause is None and best_moved:
+    if around.has_cause is None and _best_moved(quick, slow, 1 + tolerance):
         return None
     if around.reference_ratio is None:
         return "a change in the machine's pace, since nothing changed that could explain it"
@@ -98,6 +107,10 @@ def _drift(old: Timing, new: Timing, tolerance: float, around: Circumstances) ->
     if shared > 0.5:
         return "a change in the machine's pace, since the unchanged reference moved with it"
     return None
+
+
+def _best_moved(quick: Timing, slow: Timing, factor: float) -> bool:
+    return bool(quick.min_ms and slow.min_ms and slow.min_ms > quick.min_ms * factor)
 
 
 def _quartile(timing: Timing, side: int) -> float:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_args
 
 from pipeline.report.diff.changes import Change, Comparison, Move, Verdict
+from pipeline.report.diff.settings import JUDGING_KEYS
 from pipeline.report.formats import NOT_MEASURED, cell, counted
 from pipeline.report.grids import Grid
 from pipeline.results import Finding
@@ -20,7 +21,7 @@ Item = TypeVar("Item")
 _NAMES = {
     "sqnr_db": "SQNR",
     "local_sqnr_db": "own SQNR",
-    "sensitivity_db": "SQNR with only it quantized",
+    "sensitivity_db": "sensitivity",
     "median_ms": "median time",
     "speedup": "speed-up",
     "mac_share": "MACs accelerated",
@@ -142,7 +143,7 @@ def _figures(found: Comparison, most: float, most_reasons: float, in_full: bool)
     words: dict[Verdict, str] = {
         "same": "within tolerance",
         "new": "new",
-        "gone": "gone with a model",
+        "gone": "gone",
     }
     if tally := [
         f"{counted(counts[it], 'figure')} {text}" for it, text in words.items() if counts[it]
@@ -174,10 +175,13 @@ def _layers(layers: list[Move], most: float) -> Section:
         groups.setdefault((move.layer, move.figure, move.where, *values), []).append(move)
     shown, lines = _first(list(groups.values()), most)
     moves = [group[0] for group in shown]
+    is_one_reference = len({move.where for move in layers} - {""}) < 2
     labels = {
         "layer": [str(move.layer) for move in moves],
         "model": [", ".join(dict.fromkeys(move.model for move in group)) for group in shown],
-        "figure": [f"{_name(move)} {move.where}".strip() for move in moves],
+        "figure": [
+            _name(move) if is_one_reference else f"{_name(move)} {move.where}" for move in moves
+        ],
     }
     return Section("Layers", _table(moves, labels), lines + _reasons(moves, most))
 
@@ -191,12 +195,12 @@ def _importance(move: Move) -> tuple[int, bool, float]:
 
 def _changes(found: Comparison, most: float, in_full: bool) -> Iterator[str]:
     groups = {
-        "config": found.config,
+        "config": sorted(found.config, key=lambda it: it.key.startswith(JUDGING_KEYS)),
         "input": found.inputs,
         "environment": found.environment,
         "stage": [it for it in found.stages if in_full or not _is_in_config(it, found)],
         "model": found.models,
-        "gate": found.gates,
+        "gate": [it for it in found.gates if in_full or "failed" in (it.old, it.new)],
     }
     for group, changes in groups.items():
         shown, rest = _first(changes, most)
@@ -224,17 +228,19 @@ def _cut(text: str, length: int) -> str:
 
 
 def _findings(found: Comparison, most: float) -> Iterator[str]:
-    def line(word: str, finding: Finding) -> str:
-        message = finding.message
+    def line(word: str, alike: list[Finding]) -> str:
+        finding, message = alike[0], alike[0].message
         if len(message) > _FINDING_CHARS and math.isfinite(most):
             message = f"{message[:_FINDING_CHARS]}..."
-        model = f" [{finding.model}]" if finding.model else ""
-        return f"{word} {finding.severity} {finding.code}{model}: {message}"
+        models = ", ".join(it.model for it in alike if it.model)
+        return f"{word} {finding.severity} {finding.code}{f' [{models}]' * bool(models)}: {message}"
 
     for word, findings in (("new", found.new_findings), ("gone", found.gone_findings)):
-        grave = [it for it in findings if it.severity != "info" or math.isinf(most)]
-        shown, rest = _first(grave, most)
-        yield from (line(word, finding) for finding in shown)
+        grave: dict[tuple[str, str], list[Finding]] = {}
+        for finding in (it for it in findings if it.severity != "info" or math.isinf(most)):
+            grave.setdefault((finding.code, finding.message), []).append(finding)
+        shown, rest = _first(list(grave.values()), most)
+        yield from (line(word, alike) for alike in shown)
         yield from (f"{word}: {text}" for text in rest)
         if notes := Counter(
             it.code for it in findings if it.severity == "info" and math.isfinite(most)
