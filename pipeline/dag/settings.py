@@ -79,7 +79,7 @@ class Settings(Options):
     @classmethod
     def _name_a_file(cls, path: str | None) -> str | None:
         if path is not None:
-            require_writable(Path(path).expanduser())
+            require_writable(Path(path))
         return path
 
 
@@ -88,4 +88,4 @@ def _is_model(stage: Any) -> bool:
     kind = str(stage.get("kind")) if isinstance(stage, Mapping) else ""
     if kind not in KINDS:
         return "." not in kind
-    return KINDS[kind].gives not in (Product.RESULT, Product.DATA)
+    return KINDS[kind].product(stage) not in (Product.RESULT, Product.DATA)

@@ -80,7 +80,10 @@ def _add_diff_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser()
+    try:
+        return Path(text).expanduser()
+    except RuntimeError as error:
+        raise argparse.ArgumentTypeError(f"{text} is in the home of no known user") from error
 
 
 def _tolerance(text: str) -> float:

@@ -179,6 +179,6 @@ def _headline(report: store.Report) -> Headline:
 def _progress(manifest: Manifest) -> str:
     """For a run that has not come to a verdict."""
     stage = next(iter(manifest.stages_left), None)
-    if manifest.status == "running":
-        return f"At the stage {stage}." if stage else ""
+    if manifest.status != "interrupted":
+        return manifest.reason or (f"At the stage {stage}." if stage else "")
     return manifest.reason or f"Its process ended{f' in the stage {stage}' if stage else ' early'}."

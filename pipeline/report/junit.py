@@ -33,17 +33,22 @@ class _Case:
     output: str = ""
 
 
-def require_writable(path: Path) -> None:
-    """Before a run, so that its end is not the first to find out."""
+def require_writable(path: Path) -> Path:
+    """Asked before a run too, so that its end is not the first to find out."""
+    try:
+        path = path.expanduser()
+    except RuntimeError as error:
+        raise InputError(f"{path} is in the home of no known user.") from error
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if os.path.isdir(path):  # noqa: PTH112, since Path.is_dir raises where access is denied
         raise InputError(f"{path} is a folder. Name a file, such as {path / 'junit.xml'}.")
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(f"cannot write {path}: {folder} is not a folder that can be written.")
+    return path
 
 
 def write_junit(report: store.Report, path: Path) -> None:
-    require_writable(path)
+    path = require_writable(path)
     try:
         store.write_text(path, junit_xml(report))
     except OSError as error:

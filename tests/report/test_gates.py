@@ -1,0 +1,268 @@
+"""`fail_on` and `limits`, on results written by hand."""
+
+import pytest
+
+from pipeline import Finding, InputError, Result
+from pipeline.cli.compose import Sources, compose_experiments
+from pipeline.dag.check import ConfigError, check
+from pipeline.report import store
+from pipeline.report.gates import Limits, judge
+from pipeline.report.manifest import StageRecord
+from pipeline.report.readings import model_to_ship
+from pipeline.report.writer import RunWriter
+from tests.report.made_up import (
+    FORMAT_1,
+    in_memory,
+    latency,
+    placement,
+    score,
+    scores,
+    timing,
+    timings,
+)
+
+
+def gate(report, **limits):
+    report = in_memory(report) if isinstance(report, dict) else report
+    judge(report, "never", Limits(**limits))
+    (record,) = report.manifest.gates
+    assert len(report.manifest.failed_gates) == (not record.passed)
+    return record
+
+
+def usual():
+    return {"scores": scores(), "timing": timings(), "split": placement(2)}
+
+
+@pytest.mark.parametrize(
+    ("name", "found", "broken"),
+    [
+        ("max_accuracy_drop", 0.01, 0.0099),  # 0.91 - 0.9 is 0.010000000000000009
+        ("min_agreement", 0.98, 0.981),
+        ("min_sqnr_db", 30.0, 30.01),
+        ("min_speedup", 2.0, 2.01),
+        ("max_partitions", 2, 1),
+    ],
+)
+def test_a_figure_at_its_limit_passes_and_one_beyond_fails(name, found, broken):
+    met, missed = gate(usual(), **{name: found}), gate(usual(), **{name: broken})
+
+    assert (met.passed, missed.passed) == (True, False)
+    assert (missed.name, missed.model, missed.limit) == (name, "onnx", broken)
+    assert missed.found == pytest.approx(found)
+    assert f" {found:g}" in missed.message and f" {broken:g}" in missed.message
+
+
+def test_a_failure_shows_a_limit_that_would_have_passed():
+    results = {"scores": scores(sqnr_db=29.99996, accuracy=0.91 - 0.012341)}
+    report = in_memory(results)
+
+    judge(report, "never", Limits(min_sqnr_db=30, max_accuracy_drop=0.01))
+
+    assert report.manifest.failed_gates == [
+        "max_accuracy_drop=0.01: onnx has an accuracy drop of 0.01235",
+        "min_sqnr_db=30: onnx has an output SQNR of 29.99 dB",
+    ]
+    assert gate(results, min_sqnr_db=29.99).passed
+    assert gate(results, max_accuracy_drop=0.01235).passed
+    assert "SQNR of 29.9999 dB" in gate(results, min_sqnr_db=29.9999).message
+
+
+@pytest.mark.parametrize(
+    ("state", "passed", "words"),
+    [
+        ("identical", True, "the same output as float"),
+        ("nonfinite", False, "not finite"),
+        ("zero_reference", False, "not measured"),
+    ],
+)
+def test_an_sqnr_without_a_number(state, passed, words):
+    record = gate({"scores": scores(sqnr_db=None, state=state)}, min_sqnr_db=200)
+
+    assert (record.passed, record.found) == (passed, None)
+    assert words in record.message
+
+
+def test_the_finite_part_of_an_output_with_nan_passes_nothing():
+    assert not gate({"scores": scores(sqnr_db=50.0, state="nonfinite")}, min_sqnr_db=20).passed
+
+
+@pytest.mark.parametrize(
+    ("results", "limits", "words"),
+    [
+        ({}, {"min_sqnr_db": 1}, "the experiment has no `evaluate` stage"),
+        ({"scores": scores()}, {"min_speedup": 0.1}, "no `latency` stage lists it"),
+        ({"scores": scores()}, {"max_partitions": 9}, "no `deploy_device` stage lists it"),
+        ({"scores": scores()}, {"min_sqnr_db": 1, "model": "float"}, "it is the reference"),
+        (
+            {"scores": scores(accuracy=None, reason="accuracy: the data has no labels")},
+            {"max_accuracy_drop": 1},
+            "the data has no labels",
+        ),
+        ({"timing": timings(simulated=True)}, {"min_speedup": 0.1}, "only simulates"),
+        ({"timing": latency(timing("onnx", 1.0))}, {"min_speedup": 0.1}, "listed before it"),
+        (
+            {"t": latency(timing("float_onnx", 9.0, simulated=True), timing("onnx", 1.0, 9.0))},
+            {"min_speedup": 0.1},
+            "no real model",
+        ),
+    ],
+)
+def test_a_limit_on_what_was_not_measured_fails_with_the_reason(results, limits, words):
+    record = gate(results, **limits)
+
+    assert (record.passed, record.found) == (False, None)
+    assert "not measured" in record.message and words in record.message
+
+
+def test_every_timing_and_every_target_must_meet_the_limit():
+    results = usual() | {
+        "large": latency(timing("onnx", 4.0, 5.0, batch_size=64)),
+        "other": placement(3, "npu"),
+    }
+
+    speed = gate(results, min_speedup=1.5)
+
+    assert (speed.passed, speed.found, "batch 64" in speed.message) == (False, 1.25, True)
+    assert gate(results, min_speedup=1.25).passed
+    assert "3 partitions on npu" in gate(results, max_partitions=2).message
+
+
+def test_a_timing_that_is_missing_fails_though_the_others_pass():
+    lost = [{"model": "onnx", "reason": "out of memory"}]
+    partly = {"timing": latency(*timings().tables["timings"], not_timed=lost)}
+    absent = StageRecord(kind="latency", status="skipped", reason="cuda is not available")
+    skipped = in_memory(usual(), stages={"gpu": absent}, needs={"gpu": ["float_onnx", "onnx"]})
+
+    assert "out of memory" in gate(partly, min_speedup=1).message
+    assert "gpu was skipped (cuda is not available)" in gate(skipped, min_speedup=1).message
+    assert not gate(skipped, min_speedup=1).passed
+
+
+def test_the_measured_speedup_decides_and_its_doubts_are_told():
+    results = {"timing": timings(margin=0.2, noise="it was busy")}
+
+    above, below = gate(results, min_speedup=1.9), gate(results, min_speedup=2.1)
+
+    assert (above.passed, below.passed) == (True, False)
+    assert "1.60 to 2.40, so another run may fall on the other side" in above.message
+    assert "noisy: it was busy" in below.message
+    assert "another run" not in gate(results, min_speedup=1.5).message
+
+
+def test_a_model_with_nothing_on_the_accelerator_does_not_pass_for_its_few_partitions():
+    record = gate({"split": placement(0)}, max_partitions=1)
+
+    assert not record.passed and "no layer at all on bpu" in record.message
+
+
+def test_the_model_is_the_last_that_is_scored_unless_one_is_named():
+    results = {"scores": scores(score("calib", sqnr_db=10.0)), "timing": timings()}
+
+    assert gate(results, min_sqnr_db=20).passed
+    assert gate(results, min_sqnr_db=20, model="calib").found == 10
+
+
+def test_a_model_that_could_not_be_timed_is_not_replaced_by_the_one_before():
+    results = {"timing": latency(timing("float_onnx", 4.0), timing("half", 1.0, 4.0))}
+    samples = StageRecord(kind="load_data", status="ok")
+    needs = {"timing": ["float_onnx", "half", "onnx", "samples"]}
+
+    record = gate(in_memory(results, needs=needs, stages={"samples": samples}), min_speedup=2)
+
+    assert (record.model, record.passed) == ("onnx", False)
+
+
+def test_a_tuned_model_is_held_to_what_tune_measured():
+    report = store.read_report(FORMAT_1)
+    for stage in ("scores", "timing"):
+        del report.results[stage], report.manifest.stages[stage]
+
+    assert model_to_ship(report) == "tuned"
+    assert gate(report, min_sqnr_db=46).found == pytest.approx(46.6, abs=0.05)
+    assert gate(report, min_speedup=1).found == pytest.approx(0.76, abs=0.005)
+    assert gate(report, max_accuracy_drop=0).passed
+    assert gate(report, max_partitions=1).found == 2
+
+
+def test_a_cached_stage_counts_as_one_that_ran():
+    cached = {"timing": StageRecord(kind="latency", status="cached")}
+
+    assert gate(in_memory(usual(), stages=cached), min_speedup=2).passed
+
+
+def test_the_manifest_stores_passed_gates_too(tmp_path):
+    warning = Finding(code="slower", severity="warning", message="slow")
+    writer = RunWriter(tmp_path, "mine", {}, [])
+    for stage, result in {
+        "scores": scores(),
+        "own": Result(kind="own", findings=[warning]),
+    }.items():
+        writer.add_result(stage, result, {})
+        writer.add_stage(stage, StageRecord(kind=result.kind, status="ok"))
+
+    writer.finish("error", limits=Limits(min_sqnr_db=31))
+
+    manifest = store.read_manifest(tmp_path)
+    assert [(it.name, it.passed) for it in manifest.gates] == [
+        ("fail_on", True),
+        ("min_sqnr_db", False),
+    ]
+    assert manifest.status == "ok"
+    assert manifest.failed_gates == ["min_sqnr_db=31: onnx has an output SQNR of 30 dB"]
+
+
+def test_every_way_to_write_a_limit_on_the_command_line():
+    overrides = [
+        "limits={max_partitions:2,model:float}",
+        "limits.min_sqnr_db=30",
+        "+limits.min_speedup=1.5",
+        "++limits.min_agreement=0.99",
+    ]
+
+    (experiment,) = compose_experiments(Sources(), ["+experiment=check", *overrides], False)
+
+    assert experiment.settings.limits == Limits(
+        model="float", min_sqnr_db=30, min_speedup=1.5, min_agreement=0.99, max_partitions=2
+    )
+
+
+def test_a_misspelt_limit_on_the_command_line_is_refused():
+    with pytest.raises(InputError, match="Did you mean 'min_sqnr_db'"):
+        compose_experiments(Sources(), ["+experiment=check", "limits.min_sqnr=30"], False)
+
+
+def config(**root):
+    stages = {
+        "net": {"kind": "load_model", "factory": "torch.nn.Identity"},
+        "samples": {"kind": "load_data", "factory": "torch.ones"},
+    }
+    return {"name": "mine", "stages": stages, **root}
+
+
+@pytest.mark.parametrize("limits", [None, {}, {"min_sqnr_db": None}])
+def test_no_limits_make_no_gates(limits):
+    report = in_memory({})
+
+    judge(report, "never", check(config(limits=limits)).settings.limits)
+
+    assert (report.manifest.gates, report.manifest.failed_gates) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("root", "words"),
+    [
+        ({"limits": {"max_partition": 1}}, "Did you mean 'max_partitions'"),
+        ({"limits": {"model": "nett"}}, "Did you mean 'net'"),
+        ({"limits": {"model": "samples"}}, "which no stage makes"),
+        ({"limits": {"min_agreement": 99}}, "for 99% write 0.99"),
+        ({"limits": {"min_sqnr_db": float("nan")}}, "finite"),
+        ({"limits": {"min_speedup": True}}, "limits.min_speedup"),
+        ({"limits": {"max_partitions": 1.5}}, "limits.max_partitions"),
+        ({"junit": str(FORMAT_1)}, "is a folder"),
+        ({"junit": str(FORMAT_1 / "config.yaml" / "junit.xml")}, "is not a folder"),
+    ],
+)
+def test_a_bad_setting_is_refused_before_any_work(root, words):
+    with pytest.raises(ConfigError, match=words):
+        check(config(**root))
