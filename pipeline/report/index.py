@@ -10,7 +10,7 @@ from urllib.parse import quote
 from pipeline.report import store, trends
 from pipeline.report.diff.settings import HOUSEKEEPING
 from pipeline.report.diff.wording import change_text, value_text
-from pipeline.report.formats import NOT_MEASURED
+from pipeline.report.formats import NOT_MEASURED, printable
 from pipeline.report.headlines import Headline, Shelf
 from pipeline.report.templating import render
 from pipeline.report.trends import FIGURES, Version
@@ -59,6 +59,7 @@ def write_index(root: Path, afresh: bool = False) -> None:
             "names": FIGURES,
             "open_versions": _OPEN_VERSIONS,
             "value_text": value_text,
+            "printable": printable,
         }
         store.write_text(root / "index.html", render("index.html", fields))
         # A run that ended meanwhile may have written its index first, which this one replaced.
@@ -114,11 +115,10 @@ def _entry(name: str, folder: str, headline: Headline, earlier: Sequence[Version
 
 
 def _cell(figure: str, headline: Headline, earlier: Sequence[Version]) -> Cell:
-    text, hints = value_text(figure, trends.value_of(figure, headline)), []
+    text, hints = trends.text_of(figure, headline), []
     if figure == "speedup" and (timing := headline.timing) and timing.speedup:
         hints += [f"Against {timing.reference}: {timing.where}."]
         hints += [f"Noisy: {timing.speedup_noise}."] * bool(timing.speedup_noise)
-        text += "*" * bool(timing.speedup_noise)
     if figure == "partitions" and headline.placement:
         hints += [f"An estimate for {headline.placement.target}."]
     step = trends.step(figure, headline, earlier)

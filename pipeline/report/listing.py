@@ -7,11 +7,10 @@ from pathlib import Path
 from rich.text import Text
 
 from pipeline.report import terminal
-from pipeline.report.diff.wording import value_text
 from pipeline.report.formats import NOT_MEASURED, printable
 from pipeline.report.grids import Grid
 from pipeline.report.headlines import Shelf
-from pipeline.report.trends import FIGURES, value_of
+from pipeline.report.trends import FIGURES, text_of, value_of
 
 
 def print_versions(root: Path) -> None:
@@ -36,13 +35,15 @@ def print_versions(root: Path) -> None:
             run.started[:16].replace("T", " "),
             run.state,
             run.model or NOT_MEASURED,
-            *(value_text(figure, value_of(figure, run)) for figure in figures),
+            *(text_of(figure, run) for figure in figures),
         ]
         for name, run in runs.items()
     ]
     header = ["report", "started", "status", "model", *(FIGURES[it] for it in figures)]
     console = terminal.make_console()
     terminal.print_grid(console, Grid(header, rows, labels=4))
+    if any(text_of("speedup", run).endswith("*") for run in runs.values()):
+        console.print("* a noisy timing")
     verdicts: dict[str, list[str]] = {}
     for name, version in versions.items():
         verdicts.setdefault(version.brief_verdict, []).append(name)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pipeline.report.diff.changes import Move, Tolerances, higher_is_better
 from pipeline.report.diff.figures import bytes_move, partitions_move
 from pipeline.report.diff.timings import Circumstances, other_conditions, speedup_move
+from pipeline.report.diff.wording import value_text
 from pipeline.report.headlines import Headline
 
 FIGURES = {
@@ -58,6 +59,13 @@ def value_of(figure: str, headline: Headline) -> float | None:
     if figure == "partitions":
         return headline.placement.partitions if headline.placement else None
     return headline.size_bytes
+
+
+def text_of(figure: str, headline: Headline) -> str:
+    """With a star on a noisy speed-up."""
+    value, timing = value_of(figure, headline), headline.timing
+    is_noisy = figure == "speedup" and value and timing and timing.speedup_noise
+    return value_text(figure, value) + "*" * bool(is_noisy)
 
 
 def step(figure: str, headline: Headline, earlier: Sequence[Version]) -> Step | None:
@@ -112,7 +120,9 @@ def _are_comparable(figure: str, old: Headline, new: Headline) -> bool:
 
 def _move(figure: str, old: Headline, new: Headline) -> Move:
     if figure == "speedup" and old.timing and new.timing:
-        return speedup_move(old.timing, new.timing, Tolerances.speedup, Circumstances())
+        # The index does not look for a cause, without which a noisy timing shows nothing.
+        around = Circumstances(has_cause=False)
+        return speedup_move(old.timing, new.timing, Tolerances.speedup, around)
     if figure == "partitions" and old.placement and new.placement:
         return partitions_move(old.placement, new.placement)
     if figure == "size_bytes":

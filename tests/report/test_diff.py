@@ -269,6 +269,16 @@ def test_without_a_kernels_stage_the_count_of_the_export_decides(diff):
     assert having("regression", diff(old, new)) == ["integer_kernels"]
 
 
+@pytest.mark.parametrize(("peak", "verdict"), [(1050, "same"), (2000, "worse"), (None, "gone")])
+def test_peak_memory_is_shown_and_never_counts(peak, verdict, diff):
+    rows = ([{"model": "onnx", "device": "cpu", "peak_bytes": it}] for it in (1000, peak))
+    old, new = ({"memory": Result(kind="memory", tables={"memory": it})} for it in rows)
+
+    found = diff(old, new)
+
+    assert (found["regressions"], "peak_bytes" in having(verdict, found)) == (0, True)
+
+
 def test_the_layers_that_moved_came_and_went(diff):
     def blame(sqnr_db):
         row = {"model": "onnx", "layer": "a", "part": "weights", "sqnr_db": sqnr_db, "exact": True}

@@ -101,6 +101,14 @@ def test_no_trend_across_runs_that_cannot_be_compared(other, without_trend, add,
     )
 
 
+def test_a_noisy_speed_up_has_a_star_and_is_never_called_worse(add, tmp_path, capsys):
+    add(), add(timing=timings(8.0, noise="a busy core"))
+
+    assert rows(tmp_path)["v0002"][5] == "0.50×*"
+    main(["list", str(tmp_path)])
+    assert re.search(r"2\.00× .*0\.50×\* .*\* a noisy timing", capsys.readouterr().out, re.DOTALL)
+
+
 def test_a_sweeps_jobs_follow_those_with_the_same_overrides(tmp_path):
     def job(sqnr_db):
         return {"scores": scores(sqnr_db=sqnr_db)}
@@ -146,7 +154,7 @@ def test_names_stay_text(add, tmp_path, capsys):
     text = page(tmp_path)
     main(["list", str(tmp_path)])
 
-    assert "<img" not in text and "<b>" not in text
+    assert "<img" not in text and "<b>" not in text and "\x00" not in text
     assert 'href="a%20%23%3Cb%3E/v0001/index.html"' in text
     assert "\x1b" not in capsys.readouterr().out
 

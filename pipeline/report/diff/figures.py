@@ -29,7 +29,10 @@ def figure_moves(sides: Sides, model: str) -> Iterator[Move]:
 
 
 def bytes_move(figure: str, old: int | None, new: int | None) -> Move:
-    """Growth is shown but is no regression, since it is what a better model usually costs."""
+    """Growth is shown but is no regression, since it is what a better model usually costs.
+
+    Nor is a lost figure: a sampler may see a small peak in one run, and miss it in the next.
+    """
     if old is None or new is None:
         return Move(figure, old, new, "new" if old is None else "gone")
     is_same = abs(new - old) <= _BYTES_TOLERANCES[figure] * old
@@ -169,9 +172,7 @@ def _kernels(sides: Sides, model: str, old: Kernels | None, new: Kernels | None)
 def _peaks(before: Readings, after: Readings) -> Iterator[Move]:
     for old, new in _by_conditions(before.peaks, after.peaks):
         sizes = _of(old, "peak_bytes"), _of(new, "peak_bytes")
-        if not (old and new):
-            move = one_sided("peak_bytes", *sizes)
-        elif old.where != new.where:
+        if old and new and old.where != new.where:
             reason = f"other conditions: {old.where} against {new.where}"
             move = Move("peak_bytes", *sizes, "not_comparable", reason)
         else:
