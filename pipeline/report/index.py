@@ -18,6 +18,14 @@ from pipeline.report.trends import FIGURES, Version
 _ATTEMPTS = 5
 _OPEN_VERSIONS = 10  # the older ones are folded away
 _WORDS = {"regression": "worse", "worse": "worse", "better": "better"}
+_MEANINGS = {
+    "accuracy": "The share of samples whose top class is the label",
+    "agreement": "The share of samples whose top class is the reference's",
+    "sqnr_db": "The reference's output over the error in this one. Higher is closer",
+    "speedup": "How many times as fast as the first model timed with the same runtime",
+    "size_bytes": "The size of the stored model",
+    "partitions": "Pieces of the graph that the accelerator runs in one go",
+}
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,7 @@ def write_index(root: Path, afresh: bool = False) -> None:
         fields = {
             "experiments": _experiments(shelf.headlines(stamps)),
             "names": FIGURES,
+            "meanings": _MEANINGS,
             "open_versions": _OPEN_VERSIONS,
             "value_text": value_text,
             "printable": printable,
