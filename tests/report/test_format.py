@@ -133,7 +133,7 @@ def test_the_stored_report_is_read_whole():
 def test_list_show_and_junit_open_it(said):
     listed, shown = said("list", STORED), said("show", FORMAT_1)
 
-    assert re.search(r"tiny/v0001 \S+ \S+ ok onnx 95.5% 44.7 dB 0.52× 1.13 kB 2 ", listed)
+    assert re.search(r"tiny/v0001 \S+ \S+ ok onnx 95.5% 44.7 dB 0.52×\* 1.13 kB 2 ", listed)
     assert all(figure in shown for figure in ("95.5%", "44.7", "0.52×", "1.13 kB", "cpu_fallback"))
     assert ElementTree.fromstring(said("junit", FORMAT_1)).get("tests") == "25"
     assert sorted(path.name for path in STORED.iterdir()) == ["tiny"]  # reading writes nothing
