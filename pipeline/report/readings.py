@@ -93,7 +93,7 @@ class Kernels(BaseModel):
     device: str = "cpu"
 
 
-class Readings(BaseModel):
+class Readings(BaseModel, validate_assignment=True):
     """Of one model. Each list is in the order of the stages."""
 
     qualities: list[Quality] = Field(default_factory=list)
