@@ -62,6 +62,8 @@ class Display:
 
     def ended(self, stage_id: str, record: StageRecord) -> None:
         detail = f": {printable(record.reason)}" if record.reason else f" in {record.seconds:.1f} s"
+        if record.cache_reason and not record.reason:
+            detail += f"; {printable(record.cache_reason)}"
         line = Text.assemble(
             f"{self._label(stage_id)} ", (record.status, _STYLES[record.status]), detail
         )

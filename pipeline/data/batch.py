@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -65,6 +66,7 @@ class Source(ABC):
     natural_batch_size = DEFAULT_BATCH_SIZE
     notes: Sequence[str] = ()  # what was assumed or left out in reading it
     is_random = False
+    quickly_read = 100_000  # samples, in a few seconds
     guessed_preprocessing: str | None = None  # what images were given, where nothing said
     # Set where labels are only positions among sorted names: they fit a model of this many classes.
     assumed_classes: int | None = None
@@ -81,8 +83,13 @@ class Source(ABC):
     def shapes(self, index: int) -> tuple[torch.Size, ...]:
         """Of a sample's inputs and then its label, with as little reading as possible."""
 
-    def digest(self, index: int) -> bytes:
-        return self[index].digest()
+    def digest(self, index: int, sample: Sample | None = None) -> bytes:
+        """Whoever has read the sample already gives it."""
+        return (sample or self[index]).digest()
+
+    def file_of(self, index: int) -> Path | None:
+        """The file that a sample is read from, where each has its own."""
+        return None
 
     def name_of(self, index: int) -> str | None:
         """The file that a sample comes from, where each has its own."""
@@ -162,6 +169,17 @@ class Data:
     @cached_property
     def digests(self) -> tuple[bytes, ...]:
         return tuple(self.source.digest(index) for index in self.indices)
+
+    def keep_digests(self, digests: Sequence[bytes]) -> None:
+        """From a pass that was made for another purpose, so that `digests` needs none."""
+        vars(self)["digests"] = tuple(digests)
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """Those of the samples, where each has its own."""
+        if self.source.file_of(self.indices[0]) is None:
+            return []
+        return list(filter(None, map(self.source.file_of, self.indices)))
 
     @cached_property
     def varying_axes(self) -> tuple[frozenset[int], ...]:

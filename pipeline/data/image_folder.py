@@ -24,6 +24,8 @@ _PROBE_SIZES = ((640, 480), (360, 720))
 
 
 class ImageSource(Source):
+    quickly_read = 256
+
     def __init__(self, root: Path, reading: Reading) -> None:
         self._files, others = find_files(root) if root.is_dir() else ([root], [])
         self._root = root if root.is_dir() else root.parent
@@ -70,6 +72,9 @@ class ImageSource(Source):
         if size not in self._shapes:
             self._shapes[size] = tuple(tensor.shape for tensor in self._inputs(index).values())
         return self._shapes[size]
+
+    def file_of(self, index: int) -> Path:
+        return self._files[index]
 
     def name_of(self, index: int) -> str:
         return self._files[index].relative_to(self._root).as_posix()

@@ -43,6 +43,8 @@ class TextTable:
 
 
 class TextSource(Source):
+    quickly_read = 10_000
+
     def __init__(self, table: TextTable, reading: Reading) -> None:
         first_rows = list(itertools.islice(table.rows, _ROWS_TO_JUDGE_BY))
         if not first_rows:
@@ -82,7 +84,7 @@ class TextSource(Source):
             self._shapes[key] = tuple(tensor.shape for tensor in self[key].inputs)
         return self._shapes[key]
 
-    def digest(self, index: int) -> bytes:
+    def digest(self, index: int, sample: Sample | None = None) -> bytes:
         return hashlib.blake2b(json.dumps(self._row(index)[0]).encode(), digest_size=12).digest()
 
     def _row(self, index: int) -> tuple[list[str], str]:

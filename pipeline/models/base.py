@@ -139,6 +139,10 @@ class Model(ABC):
         """The bytes of all stored tensors, at their stored precision."""
 
     @abstractmethod
+    def content(self) -> dict[str, Any]:
+        """The live objects that make it the model that it is, for a fingerprint."""
+
+    @abstractmethod
     def on(self, device: str) -> Model:
         """This model on a device. Raises DeviceAbsentError when it is not there."""
 
@@ -185,6 +189,11 @@ class Model(ABC):
     def fixed_batch_size(self) -> int | None:
         """The only batch size at which its layers can be traced, if there is one."""
         return None
+
+    @property
+    def side_files(self) -> Sequence[Path]:
+        """The files beside its own that it was read from."""
+        return ()
 
     @property
     def names_are_inferred(self) -> bool:

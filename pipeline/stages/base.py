@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import AfterValidator
 
@@ -14,6 +14,9 @@ from pipeline import configs, plugins
 from pipeline.errors import InputError
 from pipeline.models.device_names import device_type
 from pipeline.results import Result
+
+if TYPE_CHECKING:
+    from pipeline.cache.samples import Samples
 
 
 class Product(Flag):
@@ -80,6 +83,7 @@ class Outcome:
     result: Result
     value: Any = None
     inputs: dict[str, Any] = field(default_factory=dict)  # what it read from outside the run
+    samples: Samples | None = None  # of a stage that gives data: its fingerprint
 
 
 class Stage(configs.Options):

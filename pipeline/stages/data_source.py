@@ -69,6 +69,8 @@ class LoadData(Source):
         return is_raw and options.get("model") is None and not cls.idle_edges(options)
 
     def run(self, context: Context) -> Outcome:
+        from pipeline.cache.inputs import data_hashes
+        from pipeline.cache.samples import Samples
         from pipeline.data.loading import load_data, load_factory
 
         inputs = self._inputs(context)
@@ -91,7 +93,10 @@ class LoadData(Source):
             "notes": data.notes,
         }
         findings = _guessed_preprocessing(data.source.guessed_preprocessing)
-        return Outcome(Result(kind=self.kind, summary=summary, findings=findings), data, inputs)
+        samples = Samples(data, data.files or list(filter(None, [self._file])))
+        inputs |= data_hashes(samples, self._file, [self.factory, self.preprocess])
+        result = Result(kind=self.kind, summary=summary, findings=findings)
+        return Outcome(result, data, inputs, samples)
 
     def _model(self, context: Context) -> Any:
         """Without an edge, the run's models may still name their preprocessing, if they agree."""

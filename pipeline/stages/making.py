@@ -20,9 +20,30 @@ if TYPE_CHECKING:
 _WORSE_LOSS = 1.1  # QAT's loss is scored on a few batches, so it may rise a little by chance
 
 
-class _Maker(Stage):
+class Maker(Stage):
+    """What it makes is cached, so it must follow from its model, its data and `ingredients`."""
+
+    reads_all_samples: ClassVar[bool] = True  # else the first batch, and the shapes of the others
+
     model: str
     save: bool = True  # into the stage's folder, for `load_model` to read
+
+    def ingredients(self, context: Context) -> dict[str, Any]:
+        """The options that decide what it makes."""
+        options = {name: value for name, value in self if name not in ("save", *self.takes)}
+        return {n: v.to_mapping() if isinstance(v, Recipe) else v for n, v in options.items()}
+
+    def passes_through(self, context: Context) -> bool:
+        """Whether it has nothing to make, and hands on the model that it is given."""
+        return False
+
+    def saved(self, model: Model, context: Context) -> str | None:
+        """Saves the model if it is to, and returns the file's name."""
+        if not self.save:
+            return None
+        progress.announce("saving")
+        context.folder.mkdir(parents=True, exist_ok=True)
+        return model.save(context.folder).name
 
     def _made(
         self,
@@ -31,16 +52,12 @@ class _Maker(Stage):
         summary: dict[str, Any],
         findings: Sequence[Finding] = (),
     ) -> Outcome:
-        file = None
-        if self.save:
-            progress.announce("saving")
-            context.folder.mkdir(parents=True, exist_ok=True)
-            file = model.save(context.folder).name
+        file = self.saved(model, context)
         summary = {**model.describe(), **summary, "file": file}
         return Outcome(Result(kind=self.kind, summary=summary, findings=list(findings)), model)
 
 
-class Train(_Maker, Training):
+class Train(Maker, Training):
     """Trains a float model as its entry's `train` asks. Options set here take precedence."""
 
     takes: ClassVar = {"model": Product.TORCH, "data": Product.DATA}
@@ -48,25 +65,35 @@ class Train(_Maker, Training):
 
     data: str
 
+    def ingredients(self, context: Context) -> dict[str, Any]:
+        return super().ingredients(context) | self._training(context)
+
+    def passes_through(self, context: Context) -> bool:
+        return not self._training(context)["epochs"]
+
     def run(self, context: Context) -> Outcome:
         from pipeline.quantize.training import train
 
-        model, source = context.values[self.model], context.stages[self.model]
-        entry = (source.train if isinstance(source, LoadModel) else None) or Training()
-        own = self.model_dump(include=set(Training.model_fields), exclude_unset=True)
-        options = entry.model_dump() | own
-        if not options["epochs"]:
+        model = context.values[self.model]
+        if self.passes_through(context):
             summary = {**model.describe(), "trained": False}
             return Outcome(Result(kind=self.kind, summary=summary), model)
-        trained, summary = train(model, context.values[self.data], **options)
+        trained, summary = train(model, context.values[self.data], **self._training(context))
         return self._made(trained, context, {"trained": True, **summary})
 
+    def _training(self, context: Context) -> dict[str, Any]:
+        source = context.stages[self.model]
+        entry = (source.train if isinstance(source, LoadModel) else None) or Training()
+        own = self.model_dump(include=set(Training.model_fields), exclude_unset=True)
+        return entry.model_dump() | own
 
-class Fuse(_Maker):
+
+class Fuse(Maker):
     """The float model as a graph, with BatchNorm folded and activations grouped."""
 
     takes: ClassVar = {"model": Product.FLOAT, "data": Product.DATA}
     gives: ClassVar = Product.FLOAT
+    reads_all_samples: ClassVar = False
 
     data: str
 
@@ -79,7 +106,7 @@ class Fuse(_Maker):
         return self._made(fused, context, {"groups": groups})
 
 
-class Calibrate(_Maker):
+class Calibrate(Maker):
     """A fake-quantized model, with ranges observed on the data."""
 
     takes: ClassVar = {"model": Product.FLOAT, "data": Product.DATA}
@@ -100,7 +127,7 @@ class Calibrate(_Maker):
         return self._made(model, context, summary, random_input_findings(data, context))
 
 
-class Qat(_Maker):
+class Qat(Maker):
     """Fine-tunes a fake-quantized model. A float one is calibrated on the same data first."""
 
     takes: ClassVar = {"model": Product.FLOAT | Product.FAKE_QUANTIZED, "data": Product.DATA}
@@ -112,6 +139,9 @@ class Qat(_Maker):
     steps: NonNegativeInt = 40
     lr: PositiveFloat = 1e-5
     loss: LossOption = "auto"
+
+    def ingredients(self, context: Context) -> dict[str, Any]:
+        return super().ingredients(context) | {"own_recipe": "recipe" in context.written_options}
 
     def run(self, context: Context) -> Outcome:
         from pipeline.quantize.qat import calibrated_start, fine_tune
@@ -132,7 +162,7 @@ class Qat(_Maker):
         return self._made(model, context, {**summary, "recipe": model.provenance.recipe}, findings)
 
 
-class Convert(_Maker):
+class Convert(Maker):
     """The quantized model, with its weights stored as integers."""
 
     takes: ClassVar = {"model": Product.FAKE_QUANTIZED}
@@ -144,11 +174,12 @@ class Convert(_Maker):
         return self._made(convert(context.values[self.model]), context, {})
 
 
-class ExportOnnx(_Maker):
+class ExportOnnx(Maker):
     """The model as ONNX: QDQ when it is quantized."""
 
     takes: ClassVar = {"model": Product.TORCH, "data": Product.DATA}
     gives: ClassVar = Product.ONNX
+    reads_all_samples: ClassVar = False
 
     data: str
     opset: int | None = Field(None, ge=18)

@@ -71,6 +71,7 @@ class LoadModel(Source):
     def run(self, context: Context) -> Outcome:
         from torch import nn
 
+        from pipeline.cache.inputs import model_hashes
         from pipeline.models.checkpoints import with_weights
         from pipeline.models.loading import load_model
 
@@ -87,4 +88,5 @@ class LoadModel(Source):
         source, notes = with_weights(source, checkpoint, self.trust_pickle)
         model = load_model(source, names=self.names)
         summary = {**model.describe(), "notes": [*filter(None, [self.note]), *notes]}
+        inputs |= model_hashes(model, self._file, self.factory)
         return Outcome(Result(kind=self.kind, summary=summary), model, inputs)

@@ -47,6 +47,10 @@ class Source(Stage):
             )
         return self
 
+    @property
+    def _file(self) -> Path | None:
+        return None if self.path is None else Path(self.path).expanduser()
+
     def _inputs(self, context: Context) -> dict[str, Any]:
         """Seeds the generators for the factory, and returns what the manifest says of it."""
         from pipeline.stages.seeding import seed_everything
@@ -54,5 +58,5 @@ class Source(Stage):
         # The run's seed and not the stage's: two stages that call one factory must get the same
         # samples to split, or the same random weights to compare.
         seed_everything(context.seed)
-        path = None if self.path is None else str(Path(self.path).expanduser().resolve())
+        path = None if self._file is None else str(self._file.resolve())
         return {"factory": self.factory, "path": path}

@@ -148,6 +148,9 @@ class EagerModel(Model):
     def size_bytes(self) -> int:
         return weights.size_bytes(self.layout())
 
+    def content(self) -> dict[str, Any]:
+        return {"model": self.module, "provenance": self.provenance, "names": self.name_map}
+
     def require_device(self, device: str) -> None:
         super().require_device(device)
         if device != "cpu" and forms.has_packed_kernels(self.module):

@@ -130,6 +130,11 @@ class GraphModel(Model):
         tensors = {id(item): item for item in stored if isinstance(item, Tensor)}
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
 
+    def content(self) -> dict[str, Any]:
+        found = {"model": self.module, "provenance": self.provenance, "names": self.name_map}
+        twin = self._twin if self.provenance.precision == "quantized" else None  # else derived
+        return found | {"twin": twin and twin.content()}
+
     def on(self, device: str) -> GraphModel:
         device = self.resolve_device(device)
         self.require_device(device)

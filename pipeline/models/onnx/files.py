@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ MAX_BYTES_HELD = 2**29
 class OnnxFile:
     proto: onnx.ModelProto
     path: Path | None = None  # set while some tensors are still in side files
+    side_files: tuple[Path, ...] = ()
 
     @classmethod
     def read(cls, path: Path) -> OnnxFile:
@@ -32,13 +34,15 @@ class OnnxFile:
             raise InputError(f"cannot read {path} as ONNX: it holds no graph")
         path = path.absolute()
         sizes = [(_checked_size(tensor, path), tensor) for tensor in _outside(proto.graph)]
+        names = {external.ExternalDataInfo(tensor).location for _, tensor in sizes}
+        side_files = tuple(path.parent / name for name in sorted(names))
         held = 0
         for size, tensor in sorted(sizes, key=lambda item: item[0]):
             held += size
             if held > MAX_BYTES_HELD:
-                return cls(proto, path)
+                return cls(proto, path, side_files)
             _take_in(tensor, path)
-        return cls(proto)
+        return cls(proto, None, side_files)
 
     @classmethod
     def of(cls, proto: onnx.ModelProto) -> OnnxFile:
@@ -60,6 +64,14 @@ class OnnxFile:
         if self.path is not None:
             ir.external_data.set_base_dir(model.graph, self.path.parent)
         return model
+
+    def sha256(self) -> str:
+        """Of the graph and all its tensors, wherever they are kept."""
+        digest = hashlib.sha256(self.proto.SerializeToString(deterministic=True))
+        for side_file in self.side_files if self.path is not None else ():
+            with side_file.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
     def write(self, path: Path) -> Path:
         onnx.save(self.proto, path)

@@ -111,6 +111,15 @@ class OnnxModel(Model):
     def names_are_inferred(self) -> bool:
         return self._ours is None
 
+    @property
+    def side_files(self) -> Sequence[Path]:
+        return self.file.side_files
+
+    @property
+    def source_lines(self) -> Mapping[Key, str]:
+        """Of our own export, whose file does not hold them."""
+        return {} if self._ours is None else self._ours.sources
+
     def with_names(self, names: NameMap) -> OnnxModel:
         renamed = copy.copy(self)
         renamed.name_map, renamed._guided = names, None
@@ -195,6 +204,13 @@ class OnnxModel(Model):
         inline = [node.outputs[0] for node in self.graph if node.op_type == "Constant"]
         tensors = map(ir.convenience.get_const_tensor, [*self.graph.initializers.values(), *inline])
         return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+    def content(self) -> dict[str, Any]:
+        return {
+            "model": self.file.sha256(),
+            "names": self.name_map,
+            "twin": self._twin and self._twin.content(),
+        }
 
     def require_device(self, device: str) -> None:
         providers.require_provider(device, self.session_setup.provider)

@@ -1,0 +1,50 @@
+"""Hashes of files, and a cheap way to tell that one has been written to."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+
+class NoFingerprintError(Exception):
+    """Something cannot be identified by its content. The message says what, and why."""
+
+
+class FileState(NamedTuple):
+    """Only for comparing within one run. No key is made of it."""
+
+    size: int
+    inode: int
+    written_ns: int
+    changed_ns: int  # which, unlike the time of writing, cannot be set back
+
+
+def state_of(path: Path) -> FileState | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return FileState(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def folder_sha256(root: Path, files: Iterable[Path]) -> str:
+    """Of these files' names within the folder, and their bytes."""
+    lines = sorted(f"{file_sha256(file)}  {file.relative_to(root).as_posix()}\n" for file in files)
+    return text_sha256("".join(lines))
+
+
+def text_sha256(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+
+
+def shown_path(path: Path) -> str:
+    """Relative where it can be, so that two checkouts of a project give the same name."""
+    path, here = path.absolute(), Path.cwd()
+    return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()

@@ -1,0 +1,101 @@
+"""The hashes that a manifest gives of a run's models and data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from pipeline.cache.files import (
+    FileState,
+    NoFingerprintError,
+    file_sha256,
+    folder_sha256,
+    shown_path,
+    state_of,
+)
+from pipeline.cache.samples import Samples
+from pipeline.cache.user_code import module_files, with_imports
+from pipeline.cache.values import Fingerprint
+from pipeline.models.base import FLOAT_TWIN_FILE, Model
+
+MOST_DATA_FILE_BYTES = 2**31
+MOST_DATA_FILES = 10_000
+_WORTH_REMEMBERING_BYTES = 2**26
+
+
+def model_hashes(model: Model, path: Path | None, factory: Any) -> dict[str, Any]:
+    files = [*filter(None, [path]), *model.side_files, *_source_files(factory)]
+    if path is not None and model.provenance.precision == "quantized" and model.float_twin():
+        files.append(path.with_name(FLOAT_TWIN_FILE))
+    hashes: dict[str, Any]
+    try:
+        fingerprint = Fingerprint(model.content())
+        hashes = {"sha256": fingerprint.content}
+        files += fingerprint.sources
+    except NoFingerprintError as error:
+        hashes = {"sha256": None, "sha256_reason": str(error)}
+    return hashes | {"files": _by_name(files)}
+
+
+def data_hashes(samples: Samples, path: Path | None, references: Any) -> dict[str, Any]:
+    """`references` are the options that may name the user's code."""
+    hashes: dict[str, Any]
+    try:
+        reason = samples.too_many()
+        hashes = (
+            {"sha256": None, "sha256_reason": reason} if reason else {"sha256": samples.sha256()}
+        )
+    except NoFingerprintError as error:
+        hashes = {"sha256": None, "sha256_reason": str(error)}
+    files = _by_name(_source_files(references))
+    if path is not None:
+        files[shown_path(path)] = _data_sha256(
+            path, samples.data.files if path.is_dir() else [path]
+        )
+    return hashes | {"files": files}
+
+
+def _data_sha256(path: Path, files: Sequence[Path]) -> str | None:
+    """A folder has one hash, of the files that this stage takes from it."""
+    with suppress(OSError):
+        is_few = len(files) <= MOST_DATA_FILES
+        if is_few and sum(file.stat().st_size for file in files) <= MOST_DATA_FILE_BYTES:
+            return folder_sha256(path, files) if path.is_dir() else _sha256(path)
+    return None
+
+
+def _by_name(files: Iterable[Path]) -> dict[str, str | None]:
+    named = {shown_path(file): file for file in files}
+    return {name: _sha256(named[name]) for name in sorted(named)}
+
+
+def _sha256(file: Path) -> str | None:
+    state = state_of(file)
+    with suppress(OSError):
+        is_large = state is not None and state.size > _WORTH_REMEMBERING_BYTES
+        return _remembered(file.absolute(), state) if is_large else file_sha256(file)
+    return None
+
+
+@lru_cache(maxsize=64)
+def _remembered(file: Path, state: FileState) -> str:
+    """Each split of one data file is a stage of its own."""
+    return file_sha256(file)
+
+
+def _source_files(references: Any) -> set[Path]:
+    return with_imports(file for name in _dotted_paths(references) for file in module_files(name))
+
+
+def _dotted_paths(reference: Any, is_argument: bool = False) -> Iterator[str]:
+    if isinstance(reference, Mapping):
+        for key, item in reference.items():
+            yield from _dotted_paths(item, is_argument=key != "_target_")
+    elif isinstance(reference, list):
+        for item in reference:
+            yield from _dotted_paths(item, is_argument)
+    elif isinstance(reference, str) and not is_argument:
+        yield reference
