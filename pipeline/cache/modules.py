@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 from torch.fx.node import map_aggregate
 
+from pipeline.models.stamps import STAMP_KEY
+
 if TYPE_CHECKING:
     from pipeline.cache.values import Fingerprint
 
 CONTAINERS = ("_modules", "_parameters", "_buffers")
 
 _COMPILED = "_orig_mod"  # where `torch.compile` keeps the module that it wraps
-_NAMING_NOTES = ("custom", "nn_module_stack", "torch_fn")
+_NAMING_NOTES = ("nn_module_stack", "torch_fn")
 # Of a graph module's other attributes, some follow from its graph and the rest are torch's notes.
 _GRAPH_STATE = (*CONTAINERS, "training", "_graph", "_non_persistent_buffers_set")
 
@@ -66,6 +68,8 @@ def add_graph(into: Fingerprint, graph: Graph) -> None:
     for node in graph.nodes:
         into.add((node.op, node.name, node.target))
         into.add(_frozen((node.args, node.kwargs)))
+        # Not all of `custom`: every export adds to it, in each graph that shares it.
+        into.add(node.meta.get("custom", {}).get(STAMP_KEY))
         into.add(repr([node.meta.get(name) for name in _NAMING_NOTES]))
         into.add(repr(map_aggregate(node.meta.get("val"), _described)))
 

@@ -71,7 +71,7 @@ def _own_files() -> dict[Path, FileState | None]:
 
 
 def _packages() -> list[str]:
-    """All that are installed, since a model's code may call any. A record's name has the version."""
+    """All that are installed, since a model's code may call any. Each name has its version."""
     found = set()
     for record in _install_records():
         origin = ""

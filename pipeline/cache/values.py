@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import copyreg
 import hashlib
+import itertools
 import logging
 import os
 import types
 import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -30,6 +32,8 @@ _PLAIN = (type(None), bool, int, float, complex, bytes, range, type(...))
 _NAMED = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme)
 # They change nothing that is computed. `code` reads the variables that a function names.
 _INERT = (logging.Logger, RemovableHandle, type(os.environ))
+# Export leaves a copy in the place of each, so it must not count whether two are one object.
+_COPIED_BY_EXPORT = (list, dict, tuple, deque)
 _MOST_OBJECTS = 2_000_000
 
 
@@ -41,6 +45,7 @@ class Fingerprint:
         self.installed_files: set[Path] = set()
         self._content, self._local = hashlib.sha256(), hashlib.sha256()
         self._seen: dict[int, tuple[int, Any]] = {}  # holding an object keeps its id its own
+        self._count = itertools.count()
         self._place: list[str] = []
         self._here = f"{Path.cwd()}{os.sep}"
         try:
@@ -71,11 +76,13 @@ class Fingerprint:
             self._add_set(value)
         elif id(value) in self._seen:  # tied weights are not two equal ones
             self._write("again", str(self._seen[id(value)][0]))
-        elif len(self._seen) > _MOST_OBJECTS:
+        elif (number := next(self._count)) > _MOST_OBJECTS:
             raise NoFingerprintError(f"it holds over {_MOST_OBJECTS:,} objects")
         else:
-            self._seen[id(value)] = len(self._seen), value
+            self._seen[id(value)] = number, value
             self._add_object(value)
+            if isinstance(value, _COPIED_BY_EXPORT):
+                del self._seen[id(value)]
 
     def add_named(self, values: Mapping[Any, Any]) -> None:
         self._write("mapping", str(len(values)))

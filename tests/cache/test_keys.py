@@ -1,0 +1,213 @@
+"""What must miss, what must hit, and what is not cached at all."""
+
+import os
+import py_compile
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from pipeline.cache import software
+
+MY_LOSS = """
+import torch
+from pathlib import Path
+
+def loss(output, target):
+    power = float(Path("power.txt").read_text())
+    return torch.nn.functional.cross_entropy(output, target) ** power
+"""
+
+
+def test_only_what_decides_the_model_changes_its_key(project):
+    first = project.run()
+    elsewhere = {"output_root": "other", "cache_dir": str(project.cache)}
+    unrelated = {"name": "other", "device": "cuda", "fail_on": "error", "cache_limit_gb": 5}
+
+    again = project.run(
+        elsewhere | unrelated,
+        source={"note": "mine"},
+        more={"kind": "load_data", "path": "x.npz", "limit": 2},
+    )
+
+    assert (first.status(), again.status(), again.reason()) == ("ok", "cached", None)
+    assert again.key() == first.key() and again.result() == first.result()
+    assert torch.equal(again.weights(), first.weights())
+    assert not torch.equal(first.weights(), project.state["fc.weight"])
+
+
+def test_every_option_that_changes_the_model_misses(project):
+    first = project.run()
+    own_training = {"kind": "train", "model": "source", "data": "samples", "epochs": 1}
+
+    others = [
+        project.run({"seed": 1}),
+        project.run(float={"lr": 0.01}),
+        project.run(float={"epochs": 2}),
+        project.run(source={"train": {"lr": 0.02}}),
+        project.run(source={"factory": {"_target_": "my_net.Net", "slope": 0.5}}),
+        project.run(samples={"batch_size": 2}),
+        project.run(samples={"limit": 6}),
+    ]
+    renamed = project.run(twin=own_training)
+
+    for run in others:
+        assert run.status() == "ok" and not torch.equal(run.weights(), first.weights())
+    assert (renamed.status(), renamed.status("twin")) == ("cached", "ok")  # its seed is another
+
+
+def test_every_edit_of_the_users_files_misses(project):
+    def save_data(**arrays):
+        np.savez("x.npz", **{"x": project.x, "y": project.y} | arrays)
+
+    edits = [
+        lambda: project.edit("my_net.py", "* GAIN", "/ GAIN"),
+        lambda: project.edit("my_net.py", "GAIN = 2.0", "GAIN = 3.0"),
+        lambda: project.edit("my_helpers.py", "leaky_relu", "elu"),
+        lambda: torch.save(project.state | {"fc.bias": torch.ones(3)}, "best.pt"),
+        lambda: save_data(x=project.x * 2),
+        lambda: save_data(y=project.y[::-1]),
+        lambda: save_data(x=project.x[::-1], y=project.y[::-1]),
+    ]
+    before = project.run()
+
+    for edit in edits:
+        edit()
+        after = project.run()
+
+        assert after.status() == "ok" and not torch.equal(after.weights(), before.weights())
+        before = after
+
+
+def test_an_edit_that_python_itself_overlooks_leaves_nothing_stale(project):
+    """With the same size and time, Python runs its old bytecode until that is removed."""
+    project.edit("my_helpers.py", "+ 0.0", "* (1.0 if x.requires_grad else 7.0)")
+    helpers = project.folder / "my_helpers.py"
+    py_compile.compile(helpers, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    first, times = project.run(), helpers.stat()
+    project.edit("my_helpers.py", "1.0 if", "9.0 if")
+    os.utime(helpers, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+    old_bytecode = project.run()
+    shutil.rmtree("__pycache__")
+    new_bytecode = project.run()
+
+    assert (old_bytecode.status(), new_bytecode.status()) == ("ok", "ok")
+    assert torch.equal(old_bytecode.weights(), first.weights())
+    assert not torch.equal(new_bytecode.weights(), first.weights())
+
+
+def test_files_that_forward_and_a_loss_read_count(project):
+    project.write("my_loss.py", MY_LOSS)
+    project.edit("my_net.py", "* GAIN", "* float(open('gain.txt').read())")
+    statuses = []
+
+    for gain, power in ("11", "11", "21", "22"):
+        project.write("gain.txt", gain)
+        project.write("power.txt", power)
+        statuses.append(project.run(float={"loss": "my_loss.loss"}).status())
+    project.edit("my_loss.py", "** power", "** power if not output.requires_grad else output.sum()")
+    statuses.append(project.run(float={"loss": "my_loss.loss"}).status())
+
+    assert statuses == ["ok", "cached", "ok", "ok", "ok"]
+
+
+def test_other_software_and_another_thread_count_miss(project, monkeypatch):
+    own = project.folder / "own"
+    own.mkdir()
+    (own / "training.py").write_text("steps = 1")
+    monkeypatch.setattr(software, "OWN_PACKAGE", own)
+    (project.folder / "timm-1.0.dist-info").mkdir()
+    statuses = [project.run({"threads": 1}).status()]
+
+    for change in (
+        lambda: None,
+        lambda: (own / "training.py").write_text("steps = 2"),
+        lambda: os.rename("timm-1.0.dist-info", "timm-1.1.dist-info"),  # noqa: PTH104
+        lambda: monkeypatch.setattr(software, "processor_name", lambda: "another"),
+    ):
+        change()
+        statuses.append(project.run({"threads": 1}).status())
+    statuses.append(project.run({"threads": 2}).status())
+
+    assert statuses == ["ok", "cached", "ok", "ok", "ok", "ok"]
+
+
+def test_a_model_that_is_made_again_otherwise_does_not_get_the_old_ones_successors(project):
+    noise = "(float(__import__('time').time_ns() % 997) if self.training else 1)"
+    project.edit("my_net.py", "+ self.shift", f"+ torch.arange(3) * {noise} / 99")
+    second = {"kind": "train", "model": "float", "data": "samples", "epochs": 1}
+    first = project.run(second=second)
+    shutil.rmtree(project.cache / f"{first.key()}.entry")
+
+    again = project.run(second=second)
+
+    assert again.key() == first.key() and not torch.equal(again.weights(), first.weights())
+    assert again.status("second") == "ok"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        (
+            "GAIN = 2.0",
+            "GAIN = 2.0\nmy_helpers.bend.steps = (n for n in [1])",
+            "bend.steps' has no fingerprint: the state of a generator is hidden",
+        ),
+        (
+            "return my",
+            "self.calls = getattr(self, 'calls', 0) + 1\n        return my",
+            "changed while it ran",
+        ),
+        (
+            "return my",
+            "if self.training: self.history = [1]\n        return my",
+            "training changed more of the model than tensors and numbers",
+        ),
+        (
+            "return my",
+            "if self.training: open('x.npz', 'ab').write(b'0')\n        return my",
+            "x.npz has changed since the run opened it",
+        ),
+    ],
+    ids=["hidden state", "a counter", "a list from training", "data edited meanwhile"],
+)
+def test_what_cannot_be_vouched_for_is_not_cached(project, old, new, reason):
+    project.edit("my_net.py", old, new)
+
+    run = project.run()
+
+    assert run.status() == "ok" and reason in run.reason()
+    assert list(project.cache.glob("*")) == []
+
+
+def test_what_training_leaves_in_a_module_comes_back(project):
+    step = "if self.training: self.slope += 0.25; self.shift += 1\n        return my"
+    project.edit("my_net.py", "return my", step)
+    project.write(
+        "my_checks.py",
+        "import pipeline\n"
+        "def look(models, data):\n"
+        "    model = models['float']\n"
+        "    net = model.module\n"
+        "    found = [net.slope, net.shift, net.training, model.keeps_modules]\n"
+        "    return pipeline.Result(kind='look', summary={'found': found})\n",
+    )
+    look = {"kind": "my_checks.look", "models": ["float"], "data": "samples"}
+
+    runs = [project.run(look=look), project.run(look=look)]
+
+    assert [run.status() for run in runs] == ["ok", "cached"]
+    for run in runs:  # after two steps
+        assert run.result("look")["summary"]["found"] == [0.6, [2, 2, 2], False, True]
+
+
+def test_the_stage_itself_is_not_disturbed_by_its_key(project):
+    project.edit("my_net.py", "+ self.shift", "+ torch.rand(3)")
+
+    without, with_cache = project.run({"cache": False}), project.run()
+
+    assert torch.equal(without.weights(), with_cache.weights())
+    assert (without.key(), without.reason()) == (None, None)
+    assert len(project.entries()) == 1

@@ -1,0 +1,120 @@
+"""A run gives the same report whichever of its models come from the cache."""
+
+import io
+import shutil
+
+import numpy as np
+import torch
+from torch import nn
+
+import pipeline
+from pipeline.cache.snapshots import read_snapshot, write_snapshot
+from pipeline.cache.values import Fingerprint
+from pipeline.quantize.fusion import fuse
+
+MY_NET = """
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.fc = nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4), nn.Linear(4, 3)
+
+    def forward(self, x):
+        features = self.norm(self.conv(x)).relu()
+        return self.fc(features.flatten(1))
+"""
+MADE = ["float", "fused", "calib", "qat", "int8", "onnx"]
+EQUALIZED = {"activations": {"equalize": 0.5}}
+STAGES = {
+    "source": {"kind": "load_model", "factory": "my_net.Net", "train": {"epochs": 1}},
+    "samples": {"kind": "load_data", "path": "x.npz", "label": "y", "batch_size": 8},
+    "float": {"kind": "train", "model": "source", "data": "samples"},
+    "fused": {"kind": "fuse", "model": "float", "data": "samples", "save": False},
+    "calib": {"kind": "calibrate", "model": "fused", "data": "samples", "recipe": EQUALIZED},
+    "qat": {"kind": "qat", "model": "calib", "data": "samples", "steps": 3, "lr": 0.01},
+    "int8": {"kind": "convert", "model": "qat"},
+    "onnx": {"kind": "export_onnx", "model": "int8", "data": "samples"},
+    **{
+        kind: {"kind": kind, "models": models, "data": "samples"}
+        for kind, models in {
+            "check_shared": ["float"],
+            "evaluate": MADE,
+            "featuremap_similarity": MADE,
+            "featuremap_stats": ["int8", "onnx"],
+            "compare_weights": MADE,
+            "check_quantizers": ["calib", "onnx"],
+            "sensitivity": ["float", "qat"],
+            "deploy_device": ["onnx"],
+        }.items()
+    },
+}
+
+
+def test_cold_warm_and_half_warm_runs_agree(project):
+    project.write("my_net.py", MY_NET)
+    x = np.random.default_rng(0).normal(size=(16, 2, 1, 1)).astype("float32")
+    np.savez("x.npz", x=x, y=np.arange(16) % 3)
+
+    def run_without(*evicted):
+        for stage_id in evicted:
+            shutil.rmtree(project.cache / f"{cold.key(stage_id)}.entry")
+        run = project.run(stages=STAGES, calib={"save": False}, qat={"save": False})
+        assert [run.reason(stage_id) for stage_id in MADE] == [None] * 6
+        return run, [stage_id for stage_id in MADE if run.status(stage_id) == "ok"]
+
+    cold, made = run_without()
+    assert made == MADE
+    # Between them, each kind of stage once starts from a cached model.
+    for evicted in ([], ["fused", "qat", "onnx"], ["calib", "int8"]):
+        run, made = run_without(*evicted)
+
+        assert made == evicted
+        assert [run.key(stage_id) for stage_id in MADE] == [cold.key(it) for it in MADE]
+        for stage_id in STAGES:
+            assert run.result(stage_id) == cold.result(stage_id), stage_id
+        onnx_files = (it.file("onnx", "model.onnx").read_bytes() for it in (run, cold))
+        assert len(set(onnx_files)) == 1
+        assert {file.name for file in run.file("int8", "").glob("model.*")} == {
+            "model.pt2",
+            "model.float_weights",
+        }
+
+    # What the saved files leave out was among what was compared.
+    overlaps = [f for f in cold.result("evaluate")["findings"] if f["code"] == "data_overlap"]
+    assert [finding["model"] for finding in overlaps] == MADE
+    rows = cold.result("featuremap_similarity")["tables"]["layers"]
+    assert {row["source"] for row in rows if row["layer"] == "fc"} == {"my_net.py:11"}
+    assert pipeline.load_model(cold.file("int8", "model.pt2")).provenance.rescalings
+
+
+class Awkward(nn.Module):
+    """With a graph inside the graph, a constant, tied weights and a length that stays open."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(2, 2), nn.Linear(2, 2)
+        self.second.weight = self.first.weight
+        self.table = torch.tensor([1.0, 2.0])
+
+    def forward(self, x):
+        y = self.second(self.first(x)) * self.table
+        with torch.autocast("cpu", enabled=False):
+            low, high = y.split(1, dim=-1)
+        return {"low": low[:, 1:].reshape(x.shape[0], -1), "rest": (high, None)}
+
+
+def test_a_graph_comes_back_node_for_node(tmp_path):
+    data = pipeline.load_data([torch.randn(2, 3, 2), torch.randn(2, 5, 2)])
+    given = pipeline.load_model(Awkward())
+    made = fuse(given, data)
+
+    write_snapshot(made, given, tmp_path / "snapshot")
+    back = read_snapshot(io.BytesIO((tmp_path / "snapshot").read_bytes()), given)
+
+    assert back.module.code == made.module.code and back.inputs == made.inputs
+    assert back.inputs[0].shape == (None, None, 2)
+    assert Fingerprint(back.content()).exact == Fingerprint(made.content()).exact
+    assert back.size_bytes() == made.size_bytes()
+    for batch in data:
+        torch.testing.assert_close(back.run(batch), given.run(batch))
