@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -24,6 +24,36 @@ claim.take(0, print)
 (claim.draft / "half").touch()
 print(flush=True)
 input()
+"""
+# Makes, reads, evicts and clears three keys. It prints how many entries it has read whole.
+CROWD = """
+import pathlib, random, sys
+from pipeline.cache.entry import DamagedEntryError, Record
+from pipeline.cache.store import Store
+store, chance, read = Store(pathlib.Path(sys.argv[1])), random.Random(sys.argv[2]), 0
+print(flush=True)
+input()
+for turn in range(70):
+    key = chance.choice("abc") * 64
+    claim = store.claim(key)
+    claim.take(float("inf"), lambda text: None)
+    if not store.has(key):
+        for name in ("first", "second"):
+            (claim.draft / name).write_text(key * 200)
+        assert store.commit(claim.draft, Record(key=key, stage="s", kind="k", result={}), 60_000)
+    claim.release()
+    try:
+        entry = store.entry(key)
+        assert list(entry.record.files) == ["first", "second"]
+        for name in entry.record.files:
+            with entry.open(name) as file:
+                assert file.read().decode() == key * 200
+        read += 1
+    except DamagedEntryError as error:  # it may have gone, but it is never half there
+        assert isinstance(error.__cause__, FileNotFoundError), error
+    if turn % 20 == 0:
+        store.clear()
+print(read)
 """
 
 
@@ -88,6 +118,30 @@ def test_a_reader_outlives_clear(store):
         store.clear()
 
         assert names(store) == [] and file.read() == bytes(10_000)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="an open file cannot be removed")
+def test_processes_that_write_read_evict_and_clear_at_once_see_only_whole_entries(store):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with ExitStack() as stack:
+        commands = ([sys.executable, "-c", CROWD, store.folder, seed] for seed in "123")
+        crowd = [stack.enter_context(subprocess.Popen(each, **pipes)) for each in commands]
+        for process in crowd:
+            process.stdout.readline()
+
+        for process in crowd:
+            process.stdin.write("\n")
+            process.stdin.flush()
+        counts = [process.communicate()[0] for process in crowd]
+
+    assert [process.returncode for process in crowd] == [0, 0, 0]
+    assert all(int(count) > 0 for count in counts)
+    left = store.listing()
+    assert 0 < len(left) <= 2  # as many as the limit holds
+    assert names(store) == sorted(f"{item.key}.entry" for item in left)
+    for item in left:
+        with store.entry(item.key).open("second") as file:
+            assert file.read().decode() == item.key * 200
 
 
 def test_clear_removes_only_entries(store, tmp_path, capsys):

@@ -8,6 +8,7 @@ import sys
 import time
 from datetime import datetime
 
+import numpy as np
 import psutil
 import pytest
 
@@ -47,6 +48,24 @@ stages:
   samples: {kind: load_data, factory: {_target_: my_jobs.samples, how: works}}
   net: {kind: load_model, factory: torch.nn.Identity}
   timing: {kind: latency, models: [net], data: samples, runs: 10}
+"""
+# No two trainings of it give the same weights.
+MY_LEARNER = """
+import os
+from pathlib import Path
+import torch
+from my_jobs import wait_for
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+
+    def forward(self, x):
+        if not self.training:
+            return super().forward(x)
+        Path(f"trained_by_{os.getpid()}").touch()
+        wait_for(Path("go_on").exists)
+        return super().forward(x) + torch.tensor(list(os.urandom(2))) / 255
 """
 SWEEP = "-m", "--config-dir", "mine", "+experiment=tiny"
 HOW = "stages.samples.factory.how"
@@ -167,6 +186,40 @@ def test_a_timing_waits_for_another_job_and_outlives_its_crash(launcher, workpla
     assert all(re.match(r"job [01]\b", line) for line in done.stderr.splitlines())
     made = {path.name for path in set(workplace.folder.iterdir()) - before}
     assert made == {"outputs", "computing", "computed_until"}
+
+
+def test_jobs_at_once_train_once_and_a_timing_in_the_queue_blocks_neither(start, workplace):
+    folder = workplace.folder
+    (folder / "my_learner.py").write_text(MY_LEARNER)
+    np.savez(folder / "y.npz", x=np.eye(4, dtype="float32"), y=np.arange(4) % 2)
+    sweep = start(
+        "device=cpu,auto",
+        "stages.samples={factory:null,path:y.npz,label:y}",
+        "stages.net.factory=my_learner.Net",
+        "+stages.float={kind:train,model:net,data:samples,epochs:2}",
+        "stages.timing.models=[float]",
+        *JOBLIB,
+    )
+    read_until(sweep, "which makes the same model")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    with subprocess.Popen([sys.executable, "-uc", HOLD_THE_HOST], **pipes) as timing:
+        said = timing.stdout.readline()
+        (folder / "go_on").touch()
+        timing.communicate("\n")
+
+    sweep.communicate()
+    assert said.startswith("waiting to time alone on this host, behind processes")
+    assert (sweep.returncode, timing.returncode) == (0, 0)
+    assert len(list(folder.glob("trained_by_*"))) == 1
+    jobs = [f"tiny/v0001/jobs/{number}" for number in (0, 1)]
+    records = [workplace.read(f"{job}/manifest.json")["stages"] for job in jobs]
+    assert sorted(stages["float"]["status"] for stages in records) == ["cached", "ok"]
+    assert [stages["timing"]["status"] for stages in records] == ["ok", "ok"]
+    assert (
+        len({(folder / f"outputs/{job}/stages/float/model.pt").read_bytes() for job in jobs}) == 1
+    )
+    assert [path.suffix for path in (folder / "outputs/.cache").iterdir()] == [".entry"]
 
 
 def test_ctrl_c_keeps_what_a_job_has_done_and_starts_no_other(start, workplace):
