@@ -81,7 +81,7 @@ class Fingerprint:
         else:
             self._seen[id(value)] = number, value
             self._add_object(value)
-            if isinstance(value, _COPIED_BY_EXPORT):
+            if isinstance(value, _COPIED_BY_EXPORT) or _is_frozen(value):
                 del self._seen[id(value)]
 
     def add_named(self, values: Mapping[Any, Any]) -> None:
@@ -124,6 +124,7 @@ class Fingerprint:
 
     def _add_instance(self, value: Any) -> None:
         """As pickle sees it, which covers state that is kept in C, and with what it leaves out."""
+        attributes = getattr(value, "__dict__", {})  # first, since asking makes it for some types
         try:
             if isinstance(value, torch.ScriptObject):
                 reduced: Any = (value.__getstate__(),)
@@ -134,7 +135,7 @@ class Fingerprint:
         except Exception:
             raise NoFingerprintError(f"the state of a {type(value).__name__} is hidden") from None
         self.add(type(value))
-        self.add_named(getattr(value, "__dict__", {}))
+        self.add_named(attributes)
         for position, part in enumerate([reduced] if isinstance(reduced, str) else reduced):
             is_items = position > 2 and isinstance(part, Iterator)
             self.add(tuple(part) if is_items else part)
@@ -152,8 +153,8 @@ class Fingerprint:
             raise NoFingerprintError("it is a sparse, nested or meta tensor")
         self.add((tensor.shape, tensor.stride(), tensor.device.type))
         if tensor.is_quantized:
-            self._content.update(tensor_bytes(tensor.int_repr()))
-            tensor = tensor.dequantize()
+            self.add(_quantization(tensor))
+            tensor = tensor.int_repr()
         self._content.update(tensor_bytes(tensor))
 
     def _add_set(self, items: set[Any] | frozenset[Any]) -> None:
@@ -171,6 +172,18 @@ class Fingerprint:
 
     def _write(self, kind: str, text: str) -> None:
         self._content.update(f"{kind} {len(text)} {text}".encode(errors="backslashreplace"))
+
+
+def _is_frozen(value: Any) -> bool:
+    """Models share such records when they are made, and have a copy each when they are read."""
+    return getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
+
+
+def _quantization(tensor: Tensor) -> tuple[Any, ...]:
+    if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
+        return tensor.qscheme(), tensor.q_scale(), tensor.q_zero_point()
+    scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+    return tensor.qscheme(), scales.tolist(), zero_points.tolist(), tensor.q_per_channel_axis()
 
 
 def tensor_bytes(tensor: Tensor) -> memoryview:

@@ -30,6 +30,11 @@ def holding(value):
     return lambda module: setattr(module[0], "extra", value)
 
 
+def per_channel(scale, axis):
+    scales, zero_points = torch.tensor([1.0, scale]), torch.zeros(2, dtype=torch.int64)
+    return torch.quantize_per_channel(torch.zeros(2, 2), scales, zero_points, axis, torch.qint8)
+
+
 CHANGES = {
     "nothing": lambda m: None,
     "one bit": lambda m: m[0].bias.data[1:].view(torch.int32).add_(1),
@@ -58,6 +63,7 @@ CHANGES = {
                 *(torch.Generator().manual_seed(seed) for seed in (0, 1)),
                 *(np.random.default_rng(seed) for seed in (0, 1)),
                 *(torch.quantize_per_tensor(torch.zeros(1), s, 0, torch.qint8) for s in (1, 2)),
+                *(per_channel(scale, axis) for scale, axis in ((1, 0), (2, 0), (2, 1))),
             ]
         )
     },
