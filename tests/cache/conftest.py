@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.cache import software
 from pipeline.dag.check import check
 from pipeline.dag.runner import run_experiment
 from pipeline.report import views
@@ -41,6 +42,8 @@ STAGES = {
     "samples": {"kind": "load_data", "path": "x.npz", "label": "y", "batch_size": 4},
     "float": {"kind": "train", "model": "source", "data": "samples", "epochs": 1},
 }
+# Reading the default target would take most of a tiny run's time.
+TARGET = {"name": "tiny", "source": "made up", "accelerator": {"Conv": [], "Gemm": []}}
 
 
 class Run:
@@ -97,9 +100,8 @@ class Project:
         self.forget_code()
         merged = {key: stages.get(key, {}) | changes.get(key, {}) for key in stages | changes}
         folder = self.folder / f"run{next(self._numbers)}"
-        manifest = run_experiment(
-            check({"name": "mine", "stages": merged, **(root or {})}), folder, []
-        )
+        config = {"name": "mine", "target": TARGET, "stages": merged, **(root or {})}
+        manifest = run_experiment(check(config), folder, [])
         assert [record.reason for record in manifest.stages.values() if record.reason] == []
         return Run(folder, manifest)
 
@@ -112,7 +114,8 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(views, "write_pages", lambda report: None)  # most of a tiny run's time
+    monkeypatch.setattr(views, "write_pages", lambda report: None)  # these two only save time
+    monkeypatch.setattr(software, "OWN_PACKAGE", software.OWN_PACKAGE / "cache")
     project = Project(tmp_path)
     yield project
     project.forget_code()
