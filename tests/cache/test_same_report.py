@@ -83,8 +83,11 @@ def test_cold_warm_and_half_warm_runs_agree(project):
     # What the saved files leave out was among what was compared.
     overlaps = [f for f in cold.result("evaluate")["findings"] if f["code"] == "data_overlap"]
     assert [finding["model"] for finding in overlaps] == MADE
-    rows = cold.result("featuremap_similarity")["tables"]["layers"]
-    assert {row["source"] for row in rows if row["layer"] == "fc"} == {"my_net.py:11"}
+    rows = (row for table in cold.result("featuremap_stats")["tables"].values() for row in table)
+    lines = {
+        (row["model"], row["source"]) for row in rows if "source" in row and row["layer"] == "fc"
+    }
+    assert lines == {("int8", "my_net.py:11"), ("onnx", "my_net.py:11")}
     assert pipeline.load_model(cold.file("int8", "model.pt2")).provenance.rescalings
 
 

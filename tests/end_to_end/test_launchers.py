@@ -67,6 +67,13 @@ class Net(torch.nn.Linear):
         wait_for(Path("go_on").exists)
         return super().forward(x) + torch.tensor(list(os.urandom(2))) / 255
 """
+LEARNING = """# @package _global_
+stages:
+  samples: {kind: load_data, path: y.npz, label: y}
+  net: {kind: load_model, factory: my_learner.Net}
+  float: {kind: train, model: net, data: samples, epochs: 2}
+  timing: {kind: latency, models: [float], data: samples, runs: 10}
+"""
 SWEEP = "-m", "--config-dir", "mine", "+experiment=tiny"
 HOW = "stages.samples.factory.how"
 JOBLIB = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
@@ -192,14 +199,8 @@ def test_jobs_at_once_train_once_and_a_timing_in_the_queue_blocks_neither(start,
     folder = workplace.folder
     (folder / "my_learner.py").write_text(MY_LEARNER)
     np.savez(folder / "y.npz", x=np.eye(4, dtype="float32"), y=np.arange(4) % 2)
-    sweep = start(
-        "device=cpu,auto",
-        "stages.samples={factory:null,path:y.npz,label:y}",
-        "stages.net.factory=my_learner.Net",
-        "+stages.float={kind:train,model:net,data:samples,epochs:2}",
-        "stages.timing.models=[float]",
-        *JOBLIB,
-    )
+    (folder / "mine/experiment/tiny.yml").write_text(LEARNING)
+    sweep = start("device=cpu,auto", *JOBLIB)
     read_until(sweep, "which makes the same model")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
