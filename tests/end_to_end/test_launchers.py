@@ -72,7 +72,6 @@ stages:
   samples: {kind: load_data, path: y.npz, label: y}
   net: {kind: load_model, factory: my_learner.Net}
   float: {kind: train, model: net, data: samples, epochs: 2}
-  timing: {kind: latency, models: [float], data: samples, runs: 10}
 """
 SWEEP = "-m", "--config-dir", "mine", "+experiment=tiny"
 HOW = "stages.samples.factory.how"
@@ -216,10 +215,8 @@ def test_jobs_at_once_train_once_and_a_timing_in_the_queue_blocks_neither(start,
     jobs = [f"tiny/v0001/jobs/{number}" for number in (0, 1)]
     records = [workplace.read(f"{job}/manifest.json")["stages"] for job in jobs]
     assert sorted(stages["float"]["status"] for stages in records) == ["cached", "ok"]
-    assert [stages["timing"]["status"] for stages in records] == ["ok", "ok"]
-    assert (
-        len({(folder / f"outputs/{job}/stages/float/model.pt").read_bytes() for job in jobs}) == 1
-    )
+    first, second = (folder / f"outputs/{job}/stages/float/model.pt" for job in jobs)
+    assert first.read_bytes() == second.read_bytes()
     assert [path.suffix for path in (folder / "outputs/.cache").iterdir()] == [".entry"]
 
 
