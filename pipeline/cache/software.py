@@ -52,14 +52,15 @@ def arithmetic() -> dict[str, Any]:
     """Each of these changes the order or the precision of sums, and so the last bits."""
     import torch
 
-    abilities = getattr(torch.cpu, "get_capabilities", dict)()
+    abilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    matmul = getattr(torch.backends.mkldnn, "matmul", None)
     return {
         "processor": [platform.machine(), processor_name()],
         "instructions": sorted(name for name, has in abilities.items() if has is True),
         "kernels": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "default_dtype": str(torch.get_default_dtype()),
-        "matmul_precision": getattr(torch.backends.mkldnn.matmul, "fp32_precision", None),
+        "matmul_precision": getattr(matmul, "fp32_precision", None),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "onednn": bool(torch.backends.mkldnn.enabled),
         "variables": {name: os.environ.get(name) for name in _KERNEL_VARIABLES},

@@ -128,7 +128,7 @@ class Fingerprint:
         try:
             if isinstance(value, torch.ScriptObject):
                 reduced: Any = (value.__getstate__(),)
-            elif reducer := copyreg.dispatch_table.get(type(value)):  # type: ignore[attr-defined]
+            elif reducer := copyreg.dispatch_table.get(type(value)):
                 reduced = reducer(value)
             else:
                 reduced = value.__reduce_ex__(4)
