@@ -67,7 +67,7 @@ def _model(fields: dict[str, Any], given: Model) -> Any:
 
 def _learned(trained: EagerModel, given: Model) -> list[dict[str, dict[str, Any]]]:
     """Each module's tensors and plain values. The user's code comes from the given model."""
-    learned = [
+    learned: list[dict[str, dict[str, Any]]] = [
         {
             "parameters": {n: p.data for n, p in module._parameters.items() if p is not None},
             "buffers": dict(module._buffers),
