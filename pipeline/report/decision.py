@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pipeline.report.digest import Verdict, model_to_ship
+from pipeline.report.digest import Verdict
 from pipeline.report.figures import scores
+from pipeline.report.readings import model_to_ship
 from pipeline.report.store import Report
 from pipeline.report.topics import Topic
 
@@ -57,5 +58,5 @@ def _remedy(alarms: list[Topic]) -> str:
     topic = next((topic for topic in alarms if topic.lead.advice), None)
     if topic is None:
         return f"Read the first finding: {alarms[0].lead.message}." if alarms else ""
-    where = f" ({topic.lead.layer})" if topic.lead.layer else ""
-    return f"{topic.title}{where}. {topic.lead.advice}"
+    where = " of ".join(filter(None, (topic.lead.layer, topic.items[0].where)))
+    return f"{topic.title}{f' ({where})' if where else ''}. {topic.lead.advice}"

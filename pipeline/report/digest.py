@@ -8,6 +8,7 @@ from typing import Literal
 
 from pipeline.report.figures import Figures, figures_of, scores
 from pipeline.report.formats import cell, counted, size
+from pipeline.report.readings import model_to_ship
 from pipeline.report.store import Report
 from pipeline.report.topics import topics
 from pipeline.results import Row
@@ -87,12 +88,6 @@ def _stage_problems(report: Report) -> list[str]:
             stages.setdefault((record.status, record.reason), []).append(stage_id)
     by_status = sorted(stages.items(), key=lambda item: item[0][0])
     return [f"{', '.join(ids)} {status}: {reason}" for (status, reason), ids in by_status]
-
-
-def model_to_ship(report: Report) -> str | None:
-    """The last one that was scored, or else timed."""
-    timed = [str(line.model) for line in figures_of(report) if line.median_ms is not None]
-    return next(reversed([*scores(report)] or timed), None)
 
 
 def _headline(report: Report) -> str:

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import jinja2
+from markupsafe import Markup, escape
 
 from pipeline.report import column_help, formats
 
@@ -18,6 +19,7 @@ _MARKDOWN_SYNTAX = re.compile(
     """,
     re.VERBOSE,
 )
+_KEY = re.compile(r"(?<![^\s(])`([a-z_][\w.]*)`(?!\w)")  # an option or a table, in a finding
 _LIST_NUMBER = re.compile(r"^(\d+)([.)](?:\s|$))")
 # A forge looks for people and issues after it has undone the escapes.
 _MENTION, _WORD_JOINER = re.compile(r"@(?=\w)|#(?=\d)"), "\u2060"
@@ -42,7 +44,12 @@ def _templates() -> jinja2.Environment:
         heading_meanings=column_help.heading_meanings,
     )
     templates.filters["md"] = markdown_text
+    templates.filters["keys_as_code"] = _keys_as_code
     return templates
+
+
+def _keys_as_code(text: str) -> Markup:
+    return Markup(_KEY.sub(r"<code>\1</code>", escape(text)))
 
 
 def markdown_text(value: Any, longest: int | None = None) -> str:

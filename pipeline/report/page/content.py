@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.report.digest import model_to_ship
 from pipeline.report.formats import cell, counted
 from pipeline.report.page import layer_charts, model_charts, stage_graph
 from pipeline.report.page.layer_details import packed_details
 from pipeline.report.page.layer_table import column_groups, row_flags
 from pipeline.report.page.layers import joined_layers
 from pipeline.report.page.tiles import tiles
+from pipeline.report.readings import model_to_ship
 from pipeline.report.store import Report
 from pipeline.report.sweep_table import TABLE, sweep_table
 

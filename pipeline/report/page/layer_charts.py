@@ -72,8 +72,10 @@ def error_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
             layout["yaxis"] = titled("so far, dB", domain=[0.54, 1])
             layout["yaxis2"] = titled("own, dB", domain=[0, 0.46])
         caption = "SQNR of each layer's output: higher is better."
-        caption += " Below, each layer alone: its dips show where error arises." * has_own
-        caption += " Figures above 80 dB are drawn at 80, and a layer with no error has no point."
+        caption += " The line stops at 80 dB, and a layer with no error has no point."
+        caption += (
+            " Below, each layer's own error: the lowest points are where it arises." * has_own
+        )
         title = "Error added by each step" if is_stepwise else "Error along the depth"
         yield Chart("error", stage_id, title, caption, 260 + 150 * has_own, data, layout, True)
 
@@ -84,13 +86,16 @@ def _depth_series(own: ByLayer, figure: str) -> Spec:
         fits = layer.ends_with if figure == "sqnr_db" else layer.is_all_of
         if values := [row[figure] for row in rows if fits(row) and row.get(figure) is not None]:
             points[layer] = min(values)
+    mode = "lines+markers" if len(points) <= _MARKED_POINTS else "lines"
+    if figure != "sqnr_db":  # a layer's own error does not lead on to the next one's
+        points, mode = {x: value for x, value in points.items() if value < _CEILING_DB}, "markers"
     return {
         "x": [layer.number for layer in points],
         "y": [round(min(value, _CEILING_DB), 2) for value in points.values()],
         "ids": [str(layer.number) for layer in points],
         "hovertext": [f"{as_text(x.label)}: {value:.1f} dB" for x, value in points.items()],
         "hoverinfo": "text+name",
-        "mode": "lines+markers" if len(points) <= _MARKED_POINTS else "lines",
+        "mode": mode,
     }
 
 
@@ -112,12 +117,13 @@ def sensitivity_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
             ]
             most = top[0][1]["error_share"]
             layout = {
-                "xaxis": titled("share of the output's error", tickformat=".0%"),
+                "xaxis": titled(
+                    "share of the output's error", tickformat=".0%", range=[0, 1.25 * most]
+                ),
                 "yaxis": rows_axis([layer.label for layer, _ in top]),
                 "barmode": "overlay",
                 "showlegend": True,
             }
-            layout["xaxis"] |= {"range": [0, 1.25 * most]}  # type: ignore[operator]
             caption = f"{_some(len(top), len(own))} that cost the output most. Beside each bar, "
             caption += "the output's SQNR with only that layer quantized."
             title = f"Sensitivity of {model}"
@@ -173,7 +179,8 @@ def time_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
             "showlegend": True,
         }
         caption = f"{_some(len(top), len(timed))} that take longest in {list(times)[-1]}. "
-        caption += "A profiler adds to every time."
+        caption += "A kernel that spans several layers counts for the first. A profiler adds to "
+        caption += "every time."
         height = height_for(len(top), max(22, 11 * len(times)))
         yield Chart("time", stage_id, "Time by layer", caption, height, data, layout)
 
@@ -218,7 +225,7 @@ def partition_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
         bars = [series | inside for series in data.values() if series["x"]]
         counts = result.summary.get("partitions", {})
         caption = ", ".join(f"{m} has {counted(n, 'partition')}" for m, n in counts.items())
-        caption += ". Data crosses over at each change of lane. It is an estimate."
+        caption += ", by an estimate. A bar bears the number of its partition."
         title = f"Partitions on {result.summary.get('target')}"
         height = height_for(len(lanes), 30) - 20
         yield Chart("partitions", stage_id, title, caption, height, bars, layout, True)

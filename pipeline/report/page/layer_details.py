@@ -17,6 +17,7 @@ from pipeline.report.page.layers import Layer, Source
 from pipeline.results import Row
 
 _BUDGET_BYTES = 4_000_000  # of the page, for all layers together
+_LEAST_SHARE = 1e-4
 _ERROR = ("sqnr_db", "local_sqnr_db", "cosine", "max_abs_error", "max_steps", "state", "reason")
 _GRID = ("dtype", "scale", "zero_point", "range_min", "range_max", "min", "max", "clipped")
 _TABLES: tuple[tuple[str, Source, tuple[str, ...]], ...] = (
@@ -119,14 +120,16 @@ def _title(layer: Layer, row: Row) -> str:
 def _histogram(layer: Layer, row: Row) -> dict[str, Any]:
     is_quantizer = "quant_min" in row
     before = " before rounding" if is_quantizer and row.get("clipped") is not None else ""
-    clipped = f"{cell('clipped', row['clipped'])} clipped" if row.get("clipped") else ""
+    share = row.get("clipped") or 0
+    clipped = f"{cell('clipped', share) if share >= _LEAST_SHARE else 'under 0.01%'} clipped"
     return {
         "title": _title(layer, row) + before,
         "counts": row["histogram"],
         "low": _short(row["histogram_low"], 7),
         "high": _short(row["histogram_high"], 7),
         "range": None if row.get("range_min") is None else _range(row),
-        "note": ", ".join(filter(None, (row.get("dtype"), clipped))),
+        "note": ", ".join(filter(None, (row.get("dtype"), clipped if share else None))),
+        "is_widest": bool(row.get("scales")),  # of the channels' ranges
     }
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pipeline.report.formats import NOT_MEASURED, cell, counted, size
 from pipeline.report.page import layers as join
-from pipeline.report.page.layers import Layer, Source
+from pipeline.report.page.layers import Layer, Source, covers_of
 from pipeline.report.store import Report
 from pipeline.results import Row
 
@@ -146,7 +146,7 @@ def _cost_groups(report: Report, table: _Table) -> Iterator[Group]:
             summary = result.summary
             meaning = f"Mean time under a profiler, for a batch of {summary.get('batch_size')} on "
             meaning += f"{counted(summary.get('threads', 0), 'thread')}. The bar is against the "
-            meaning += "slowest layer."
+            meaning += "slowest layer. + marks a kernel that does later layers too."
             columns = table.columns(join.TIMES, _time, stage_id, timed_name)
             names = [timed_name(row) for row in result.tables["layers"]]
             yield Group("Time, ms", meaning, _with_bars(_in_listed_order(columns, names)), "bar")
@@ -232,7 +232,10 @@ def _place(layer: Layer, rows: list[Row]) -> Cell:
 def _time(layer: Layer, rows: list[Row]) -> Cell:
     total = sum(row["self_ms"] for row in rows)
     share = sum(row.get("share") or 0 for row in rows)
-    return Cell(f"{total:.3f}" if total < 1 else cell("self_ms", total), total, f"{share:.1%}")
+    text, hint = f"{total:.3f}" if total < 10 else f"{total:,.1f}", f"{share:.1%} of the time"
+    if others := [name for row in rows for name in covers_of(row) if name not in layer.covers]:
+        text, hint = f"{text}+", f"{hint}, with {', '.join(others)}"
+    return Cell(text, total, hint)
 
 
 def _memory(layer: Layer, rows: list[Row]) -> Cell:

@@ -143,6 +143,7 @@ class _Join:
                 is_placed = source.is_in_running_order and entry.row["layer"] != NO_LAYER
                 fresh.add(layer := self._new(entry.row, after if is_placed else (math.inf,)))
             if layer is not None:
+                layer = self._first_of(entry.row, layer) if source is TIMES else layer
                 layer.entries[source].append(entry)
                 after = after if layer in fresh else layer.position
 
@@ -162,6 +163,12 @@ class _Join:
         for name in dict.fromkeys(layer.covers):
             self._holding[name].append(layer)
         return layer
+
+    def _first_of(self, row: Row, last: Layer) -> Layer:
+        """Where one kernel does a conv and the add after it, the time is the conv's."""
+        holding = self._holding.get(covers_of(row)[0], [])
+        earlier = (layer for layer in holding if layer.position <= last.position)
+        return max(earlier, key=lambda layer: layer.position, default=last)
 
     def _find(self, row: Row) -> Layer | None:
         name, call = row["layer"], row.get("call")

@@ -20,13 +20,16 @@ class Tile:
 
 
 def tiles(report: Report, model: str) -> list[Tile]:
-    lines = [line for line in figures_of(report) if line.model == model]
+    """None at all where the run has none of the four."""
+    lines = [line for line in figures_of(report) if line.model == model] or [Figures(model)]
     made = (
         ("Quality", "evaluate", _quality(report, model)),
         ("Speed", "latency", _speed(lines)),
         ("Size", "evaluate", _size(report, lines[0])),
-        ("Accelerator", "deploy_device", _placement(lines[0])),
+        ("Accelerator share", "deploy_device", _placement(lines[0])),
     )
+    if not any(words for _, _, words in made):
+        return []
     return [
         Tile(label, *words) if words else Tile(label, None, note=_why_not(report, kind))
         for label, kind, words in made
@@ -101,4 +104,4 @@ def _why_not(report: Report, kind: str) -> str:
             return f"stage {stage_id} {'failed' if record.status == 'failed' else 'was skipped'}"
     if kind in report.manifest.stages_left.values():
         return f"the run has not come to its {kind} stage"
-    return f"no {kind} stage gives it for this model"
+    return f"no {kind} stage lists this model"

@@ -30,11 +30,11 @@ function rangeText(range) {
   return range ? `range ${range.map(end => Number(end?.toPrecision(3))).join(" to ")}` : "";
 }
 
-function histogramPlot({title, counts, low, high, range, note}) {
+function histogramPlot({title, counts, low, high, range, note, is_widest}) {
   const width = (high - low) / counts.length || 1;
   const bars = {type: "bar", x: counts.map((_, bin) => low + (bin + 0.5) * width), y: counts, width, marker: {color: VALUES}, hoverinfo: "x+y"};
   return {
-    kind: "histogram", title, note: [note, rangeText(range)].filter(Boolean).join(", "), data: [bars],
+    kind: "histogram", title, note: [note, (is_widest ? "widest " : "") + rangeText(range)].filter(Boolean).join(", "), data: [bars],
     layout: {
       xaxis: {range: spanning([low, high, ...range ?? []]), zeroline: false},
       yaxis: {type: "log", range: [-0.3, Math.log10(Math.max(...counts, 1)) + 0.2], dtick: Math.max(...counts) > 1e5 ? 2 : 1},
@@ -82,10 +82,11 @@ async function fillDetails(panel, position) {
   panel.append(element("p", {}, element("b", {}, layer.covers.join(" + ")), layer.call ? ` (call ${layer.call})` : "", " · ", ...source));
   panel.append(...layer.findings.map(findingLine));
   const sets = [
-    ["Histograms", "Counts of values, on a log scale. Dashed lines are the ends of the quantizer's range.", layer.histograms.map(histogramPlot)],
+    ["Histograms", "Counts, on a log scale. Dashed lines are the ends of the quantizer's range.", layer.histograms.map(histogramPlot)],
     ["Ranges by channel", "A bar spans a channel's values. Lines are the ends of the quantizer's range.", layer.channels.map(channelPlot)],
   ];
   const drawings = [];
+  const gallery = panel.appendChild(element("div", {className: "gallery"}));
   for (const [title, caption, plots] of sets.filter(set => set[2].length)) {
     const figures = plots.map(plot => {
       const frame = element("div", {className: "chart"});
@@ -93,7 +94,8 @@ async function fillDetails(panel, position) {
       const label = element("figcaption", {}, plot.title, element("p", {className: "muted"}, plot.note));
       return element("figure", {className: plot.kind}, label, frame);
     });
-    panel.append(element("h4", {}, title, " ", element("span", {className: "muted"}, caption)), element("div", {className: "plots"}, ...figures));
+    const plotted = element("div", {className: "plots"}, ...figures);
+    gallery.append(element("section", {}, element("h4", {}, title), element("p", {className: "muted"}, caption), plotted));
   }
   if (note) panel.append(element("p", {className: "muted"}, note));
   panel.append(element("div", {className: "tables"}, ...layer.tables.map(each => detailTable(each, meanings))));
