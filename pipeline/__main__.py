@@ -1,6 +1,6 @@
 import sys
 
-from pipeline.cli.main import main
+from pipeline.cli.entry import run_command
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command())

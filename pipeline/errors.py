@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import difflib
+import errno
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -17,6 +18,11 @@ _LIBRARY_FOLDERS = (
 )
 _MAX_CAUSE_CHARS = 400
 _MAX_CHOICES = 20
+_REMEDIES_FOR_ROOM = {
+    errno.ENOSPC: "Free some space",
+    errno.EDQUOT: "Free some of your quota",
+    errno.EFBIG: "Raise the limit on file size (ulimit -f)",
+}
 
 
 class InputError(ValueError):
@@ -25,6 +31,20 @@ class InputError(ValueError):
 
 class DeviceAbsentError(RuntimeError):
     """The device asked for is not there. A stage that raises this is skipped, not failed."""
+
+
+class ReportError(Exception):
+    """A report cannot be written, so its run is over. The message names cause and remedy."""
+
+
+class CannotWriteError(ReportError, OSError):
+    """The file system refused a file of a report."""
+
+    def __init__(self, path: Path, cause: OSError) -> None:
+        OSError.__init__(self, cause.errno, cause.strerror or str(cause), str(path))
+
+    def __str__(self) -> str:
+        return f"cannot write {self.filename}: {self.strerror}. {remedy_for_writing(self)}"
 
 
 class RefusingParser(argparse.ArgumentParser):
@@ -47,6 +67,22 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {listed}" if known else ""
 
 
+def lack_of_room(error: BaseException | None) -> OSError | None:
+    """The full disk, quota or limit on file size behind an error, however it was wrapped."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, OSError) and error.errno in _REMEDIES_FOR_ROOM:
+            return error
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def remedy_for_writing(error: OSError) -> str:
+    remedy = _REMEDIES_FOR_ROOM.get(error.errno or 0)
+    return f"{remedy}, or set another output_root." if remedy else "Set another output_root."
+
+
 def is_library_file(filename: str) -> bool:
     """Whether code is Python's, an installed package's or ours, and so not the user's."""
     return filename.startswith(("<", *_LIBRARY_FOLDERS))
@@ -54,7 +90,7 @@ def is_library_file(filename: str) -> bool:
 
 def describe(error: BaseException) -> str:
     """One short statement of a failure, with the line of the user's code that led to it."""
-    if isinstance(error, InputError | DeviceAbsentError):
+    if isinstance(error, InputError | DeviceAbsentError | ReportError):
         return str(error)
     paragraph = str(error).strip().split("\n\n")[0]
     text = " ".join(paragraph.split())

@@ -20,13 +20,16 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from pipeline.cli.compose import Sources, config_values
-from pipeline.cli.job_process import Request
-from pipeline.cli.stopping import INTERRUPTED, JOB_START, stop
-from pipeline.errors import describe
-from pipeline.report import store
+from pipeline.cli.job_process import OUT_OF_ROOM, Request
+from pipeline.cli.stopping import JOB_START, stop_families
+from pipeline.dag.streams import forgiving
+from pipeline.errors import CannotWriteError, describe
+from pipeline.interruption import INTERRUPTED
+from pipeline.report import room, store
 from pipeline.report.digest import first_problem
+from pipeline.report.endings import end_job, shortage_in
 from pipeline.report.formats import printable
-from pipeline.report.sweep_writer import end_job
+from pipeline.report.manifest import RunStatus
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,12 @@ class Job:
         details = HydraConfig.get()
         number, overrides = details.job.num, list(details.overrides.task)
         folder = self.sweep_folder / store.JOBS_FOLDER / str(number)
+        if room.is_marked_full(self.sweep_folder):
+            return
         say(number, " ".join(overrides))
         shutil.rmtree(folder, ignore_errors=True)  # Slurm starts a pre-empted job again
         environment, share = self._environment()
+        status: RunStatus
         try:
             request = Request(
                 values=config_values(config, overrides, self.sources),
@@ -58,14 +64,24 @@ class Job:
             )
             code = self._run(request, environment)
         except Exception as error:  # submitit raises one when the time is up
-            end_job(folder, self.name, overrides, "failed", _why_abandoned(error))
+            status, reason = "failed", _why_abandoned(error)
         else:
-            if code == INTERRUPTED:
-                end_job(folder, self.name, overrides, "interrupted", "a signal stopped it")
-            else:
-                end_job(folder, self.name, overrides, "failed", _how_it_ended(code))
+            status, reason = self._outcome(code, folder)
+        try:
+            end_job(folder, self.name, overrides, status, reason)
+        except CannotWriteError:
+            room.mark_full(self.sweep_folder)
         report = store.read_job(folder, self.name)
         say(number, ": ".join(filter(None, (report.manifest.status, first_problem(report)))))
+
+    def _outcome(self, code: int, folder: Path) -> tuple[RunStatus, str]:
+        """For a job that has not closed its own report."""
+        if code == INTERRUPTED:
+            return "interrupted", "a signal stopped it"
+        shortage = shortage_in(store.read_job(folder, self.name))
+        if shortage or code == OUT_OF_ROOM:
+            room.mark_full(self.sweep_folder)  # so that no other job starts in vain
+        return "failed", shortage or _how_it_ended(code)
 
     def _run(self, request: Request, environment: dict[str, str]) -> int:
         command = [sys.executable, "-c", JOB_START, json.dumps(self.import_path)]
@@ -80,7 +96,7 @@ class Job:
                 return process.wait()
             except BaseException:
                 if process.poll() is None:
-                    stop([process.pid])
+                    stop_families([process.pid])
                 raise
 
     def _environment(self) -> tuple[dict[str, str], int | None]:
@@ -99,11 +115,14 @@ def thread_limits() -> dict[str, str]:
 
 def say(number: int, text: str) -> None:
     """In one write, so that the lines of jobs that run at once do not mix."""
-    sys.stderr.write(f"job {number}: {printable(text)}\n")
-    sys.stderr.flush()
+    screen = forgiving(sys.stderr)
+    screen.write(f"job {number}: {printable(text)}\n")
+    screen.flush()
 
 
 def _how_it_ended(code: int) -> str:
+    if code == OUT_OF_ROOM:
+        return "there was no room for its report"
     if code >= 0:
         return f"its process ended with status {code}"
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")

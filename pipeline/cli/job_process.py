@@ -10,12 +10,16 @@ import sys
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
-from pipeline.cli.stopping import INTERRUPTED, on_stop_signals
+from pipeline.cli.entry import exit_soon, leave_on_early_signals
+from pipeline.cli.guardian import guarded
 from pipeline.dag.host_lock import HostLock, patience
-from pipeline.errors import InputError
+from pipeline.dag.streams import forgiving_output
+from pipeline.errors import InputError, ReportError, lack_of_room
+from pipeline.interruption import INTERRUPTED, Interruptible
+
+OUT_OF_ROOM = 74  # EX_IOERR
 
 
 @dataclass(frozen=True)
@@ -31,23 +35,31 @@ class Request:
 
 def main() -> int:
     faulthandler.enable()  # a native crash leaves its stack in run.log
-    try:
-        on_stop_signals(_interrupt_once)
-        _run(_receive())
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    on_stop_signals(_do_nothing)
-    return 0
+    leave_on_early_signals()
+    # What starts a job records how it ended, so its guardian gets no report to close.
+    with forgiving_output(), guarded(runs_stages=True) as guardian:
+        try:
+            _run(_receive())
+        except KeyboardInterrupt:
+            status = INTERRUPTED
+        except ReportError as error:
+            status = OUT_OF_ROOM if lack_of_room(error) else 1
+        else:
+            return 0
+        guardian.clean_up()
+    exit_soon(status)
+    return status
 
 
 def _run(request: Request) -> None:
     # Never closed: unloading torch is work too, and the turn ends with the process.
     lock = HostLock(patience())
-    lock.take(alone=False, say=lambda text: print(f"{request.label}{text}", file=sys.stderr))
+    with Interruptible():
+        lock.take(alone=False, say=lambda text: print(f"{request.label}{text}", file=sys.stderr))
 
     from pipeline.dag.check import check
     from pipeline.dag.runner import Seat, run_experiment
-    from pipeline.report.sweep_writer import end_job
+    from pipeline.report.endings import end_job
 
     try:
         experiment = check(request.values, request.config_folders)
@@ -72,13 +84,3 @@ def _receive() -> Request:
 
     threading.Thread(target=stop_when_it_closes, daemon=True).start()
     return request
-
-
-def _interrupt_once(number: int, frame: FrameType | None) -> None:
-    """Ctrl-C comes from the terminal and again from the sweep, while the report is written."""
-    on_stop_signals(_do_nothing)
-    raise KeyboardInterrupt
-
-
-def _do_nothing(number: int, frame: FrameType | None) -> None:
-    """Unlike SIG_IGN, this is not handed down to other programs."""

@@ -13,23 +13,18 @@ import hydra
 from pipeline import configs
 from pipeline.cli import launchers
 from pipeline.cli.compose import HYDRA_VERSION, Sources, compose_experiments, composed_yaml
+from pipeline.cli.conduct import REFUSED_OR_FAILED, conduct
 from pipeline.cli.config_source import reading_configs
+from pipeline.cli.entry import NEVER_BEGAN
 from pipeline.cli.quoting import with_quotes
-from pipeline.cli.stopping import INTERRUPTED
-from pipeline.cli.sweep import run_sweep
 from pipeline.cli.sweep_plan import Plan, plan_sweep
 from pipeline.configs.groups import find_file, without_suffix
 from pipeline.dag.check import Experiment
 from pipeline.dag.host_lock import patience
-from pipeline.dag.runner import run_experiment
 from pipeline.errors import InputError, RefusingParser
+from pipeline.interruption import INTERRUPTED
 from pipeline.models.device_names import AUTO
 from pipeline.report import terminal
-from pipeline.report.index import write_index
-from pipeline.report.store import claim_version, read_report
-from pipeline.report.sweep_writer import SweepWriter
-
-REFUSED_OR_FAILED, GATE_FAILED = 1, 3
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -42,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return REFUSED_OR_FAILED
     except KeyboardInterrupt:
-        print("Interrupted. The stages that finished are in the report.", file=sys.stderr)
+        print(NEVER_BEGAN, file=sys.stderr)
         return INTERRUPTED
 
 
@@ -94,25 +89,10 @@ def _run(options: argparse.Namespace) -> int:
         return 0
     patience()  # refuses a bad value before a report is claimed
     experiments = compose_experiments(sources, overrides, options.multirun)
-    names = {experiment.settings.name for experiment in experiments}
-    name = names.pop() if len(names) == 1 else "sweep"
-    root = Path(experiments[0].settings.output_root).expanduser()
     plan = plan_sweep(sources, overrides) if options.multirun else None
     for note in _launch_notes(plan, overrides, experiments):
         print(f"note: {note}", file=sys.stderr)
-    folder = claim_version(root, name)
-    try:
-        if plan:
-            writer = SweepWriter(folder, name, experiments[0].config, overrides, plan.jobs)
-            manifest = run_sweep(sources, plan, writer)
-        else:
-            manifest = run_experiment(experiments[0], folder, overrides)
-    finally:
-        write_index(root)
-    terminal.show(read_report(folder))
-    if manifest.status != "ok":
-        return REFUSED_OR_FAILED
-    return GATE_FAILED if manifest.failed_gates else 0
+    return conduct(sources, overrides, experiments, plan)
 
 
 def _launch_notes(

@@ -1,86 +1,91 @@
-"""Stops a sweep's jobs on Ctrl-C or SIGTERM, leaving them time to close their reports."""
+"""Stops a sweep's jobs on a signal, leaving them time to close their reports."""
 
 from __future__ import annotations
 
 import signal
-import threading
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import Any
 
 import psutil
 
-INTERRUPTED = 130
+from pipeline import interruption
+
 # The job must find what the sweep found: this package, and the user's own modules.
 JOB_START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from pipeline.cli.job_process import main; sys.exit(main())"
 )
 
-_GRACE_SECONDS = 10.0
-
-Handler = Callable[[int, FrameType | None], None]
-
-
-def on_stop_signals(handler: Handler) -> dict[int, Any]:
-    """Returns the handlers that it replaced. A signal that is ignored stays so."""
-    if threading.current_thread() is not threading.main_thread():
-        return {}
-    heard = (n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN)
-    return {number: signal.signal(number, handler) for number in heard}
+_GRACE_SECONDS, _POLL_SECONDS = 10.0, 0.02
 
 
 @contextmanager
-def stopping_jobs_on_signals() -> Iterator[None]:
+def stopping_jobs_on_signals(jobs_outlive_terminal: bool) -> Iterator[None]:
     """Stops the jobs before a launcher hears of it, since joblib would kill them outright."""
 
     def stop_jobs(number: int, frame: FrameType | None) -> None:
-        on_stop_signals(signal.default_int_handler)  # a second Ctrl-C cuts the wait short
-        stop(child.pid for child in psutil.Process().children(recursive=True) if _is_job(child))
+        interruption.note(number)
+        if jobs_outlive_terminal and signal.Signals(number).name == "SIGHUP":
+            interruption.exit_now()
+        interruption.on_stop_signals(cut_wait_short)
+        stop_families(
+            child.pid for child in psutil.Process().children(recursive=True) if _is_job(child)
+        )
         raise KeyboardInterrupt
 
-    with _handling(stop_jobs):
+    def cut_wait_short(number: int, frame: FrameType | None) -> None:
+        if not interruption.is_echo():
+            raise KeyboardInterrupt
+
+    with interruption.Interruptible(), interruption.handling(stop_jobs):
         yield
 
 
-@contextmanager
-def signals_put_off() -> Iterator[None]:
-    """For a step that must not stop halfway, such as submitting jobs whose ids are yet to come."""
-    heard: list[int] = []
-    try:
-        with _handling(lambda number, frame: heard.append(number)):
-            yield
-    finally:
-        if heard:
-            signal.raise_signal(heard[0])
-
-
-def stop(pids: Iterable[int], grace_seconds: float = _GRACE_SECONDS) -> None:
+def stop_families(pids: Iterable[int], grace_seconds: float = _GRACE_SECONDS) -> None:
     """Ask processes to end, then kill what is left of them and of those that they started."""
-    asked, family = [], []
+    asked, descendants = [], []
     for pid in pids:
         with suppress(psutil.Error):
-            process = psutil.Process(pid)
-            family += [process, *process.children(recursive=True)]
-            process.terminate()
-            asked.append(process)
+            asked.append(psutil.Process(pid))
+            descendants += asked[-1].children(recursive=True)
     try:
-        psutil.wait_procs(asked, grace_seconds)
+        stop(asked, grace_seconds)
     finally:
-        for process in family:
+        _kill(descendants)
+
+
+def stop(processes: Iterable[psutil.Process], grace_seconds: float) -> None:
+    """Ask processes to end, and kill those that have not in time."""
+    asked = list(processes)
+    try:
+        for process in asked:
             with suppress(psutil.Error):
-                process.kill()
-
-
-@contextmanager
-def _handling(handler: Handler) -> Iterator[None]:
-    replaced = on_stop_signals(handler)
-    try:
-        yield
+                process.terminate()
+        _wait(asked, grace_seconds)
     finally:
-        for number, earlier in replaced.items():
-            signal.signal(number, earlier)
+        _kill(asked)
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    _wait(processes, _GRACE_SECONDS)
+
+
+def _wait(processes: list[psutil.Process], seconds: float) -> None:
+    """psutil's own wait would sit out its time on a zombie that is another's to collect."""
+    deadline = time.monotonic() + seconds
+    while any(map(_is_at_work, processes)) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+def _is_at_work(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _is_job(process: psutil.Process) -> bool:

@@ -20,8 +20,9 @@ import submitit
 
 from pipeline.cli import slurm
 from pipeline.cli.job import say
-from pipeline.cli.stopping import signals_put_off, stop
+from pipeline.cli.stopping import stop_families
 from pipeline.dag.run_log import output_to_log
+from pipeline.interruption import signals_put_off
 from pipeline.report.sweep_writer import SweepWriter
 
 _LAUNCHER_LOG = Path(".submitit") / "launcher.log"
@@ -144,7 +145,7 @@ def _ask_slurm(jobs: list[_Submitted]) -> None:
 def _cancel(jobs: list[_Submitted]) -> None:
     # A local job's id is the process id of its controller.
     local = (each.job for each in jobs if not each.is_on_slurm)
-    stop((int(job.job_id) for job in local if not job.done()), grace_seconds=0)
+    stop_families((int(job.job_id) for job in local if not job.done()), grace_seconds=0)
     ids = [each.job.job_id for each in jobs if each.is_on_slurm and not each.has_reported]
     if not ids:
         return

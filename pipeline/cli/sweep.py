@@ -20,7 +20,7 @@ from pipeline.cli.compose import Sources, composed, hydra_session
 from pipeline.cli.job import Job, thread_limits
 from pipeline.cli.stopping import stopping_jobs_on_signals
 from pipeline.cli.sweep_plan import Plan
-from pipeline.errors import describe
+from pipeline.errors import CannotWriteError, describe, lack_of_room
 from pipeline.report.manifest import Manifest
 from pipeline.report.store import JOBS_FOLDER
 from pipeline.report.sweep_writer import SweepWriter
@@ -40,15 +40,20 @@ _HYDRA_WRITES_NOTHING_ELSE = (
 def run_sweep(sources: Sources, plan: Plan, writer: SweepWriter) -> Manifest:
     """However the launcher ends, the report accounts for every job."""
     os.environ[_FOLDER_VARIABLE] = str(writer.folder)
+    is_on_slurm = launchers.kind(plan.launcher) == "submitit_slurm"
+    if writer.fault:
+        return writer.finish()
     try:
-        with hydra_session(sources, quiet=True), stopping_jobs_on_signals():
+        with stopping_jobs_on_signals(is_on_slurm), hydra_session(sources, quiet=True):
             # Hydra would leave the swept groups out here, and then miss the keys that they bring.
             first = [*plan.jobs[0], *plan.hydra_overrides, *_HYDRA_WRITES_NOTHING_ELSE]
             config, _ = composed(sources, first)
-            try:
-                _launch(sources, config, plan.task_overrides, writer)
-            except Exception as error:
-                writer.launcher_failed(describe(error))
+            _launch(sources, config, plan.task_overrides, writer)
+    except Exception as error:
+        if fault := lack_of_room(error):
+            writer.give_up(CannotWriteError(Path(fault.filename or writer.folder), fault))
+        else:
+            writer.launcher_failed(describe(error))
     except BaseException:
         writer.finish(interrupted=True)
         raise

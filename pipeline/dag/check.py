@@ -15,9 +15,10 @@ from pipeline.dag.edges import Draft, edge_problems, running_order
 from pipeline.dag.implied_models import with_implied_models
 from pipeline.dag.optional_stages import without_orphans
 from pipeline.dag.profiler_choice import ProfilerChoice, choose_profiler
-from pipeline.dag.settings import Settings, folder_name
+from pipeline.dag.settings import Settings
 from pipeline.errors import InputError, did_you_mean
 from pipeline.quantize.recipe import Recipe
+from pipeline.report.names import folder_name
 from pipeline.stages.base import Groups, Stage
 from pipeline.stages.registry import stage_class
 

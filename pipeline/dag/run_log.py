@@ -10,17 +10,45 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TextIO
 
+from pipeline.dag.streams import drop_unwritten, forgiving
+from pipeline.errors import CannotWriteError
+
 _STDOUT, _STDERR = 1, 2
 
 
-@contextmanager
-def output_to_log(path: Path) -> Iterator[TextIO]:
-    """Yields a stream that still reaches the user.
+class RunLog(logging.Handler):
+    """It keeps a fault for the runner to ask about, so that no stage fails over a line of log."""
 
-    File descriptors are redirected, not `sys.stderr`, because onnxruntime writes from C++.
-    """
+    def __init__(self, path: Path, file: TextIO, screen: TextIO) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self.screen = screen  # still reaches the user
+        self._path, self._file = path, file
+        self._fault: OSError | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._file.write(self.format(record) + "\n")
+            self._file.flush()
+        except OSError as error:
+            self._fault = self._fault or error.with_traceback(None)
+            drop_unwritten(self._file)
+        except Exception:
+            self.handleError(record)
+
+    def require_written(self) -> None:
+        if self._fault is not None:
+            raise CannotWriteError(self._path, self._fault)
+
+
+@contextmanager
+def output_to_log(path: Path) -> Iterator[RunLog]:
+    """File descriptors are redirected, not `sys.stderr`, because onnxruntime writes from C++."""
     with ExitStack() as stack:
-        log = stack.enter_context(path.open("a", encoding="utf-8", errors="backslashreplace"))
+        try:
+            file = stack.enter_context(path.open("a", encoding="utf-8", errors="backslashreplace"))
+        except OSError as error:
+            raise CannotWriteError(path, error) from error
         screen = os.fdopen(os.dup(_STDERR), "w", encoding=sys.stderr.encoding, errors="replace")
         stack.enter_context(screen)
         _flush()
@@ -28,18 +56,17 @@ def output_to_log(path: Path) -> Iterator[TextIO]:
             original = os.dup(descriptor)
             stack.callback(os.close, original)
             stack.callback(os.dup2, original, descriptor)
-            os.dup2(log.fileno(), descriptor)
+            os.dup2(file.fileno(), descriptor)
         stack.callback(_flush)
-        handler = logging.StreamHandler(log)
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        log = RunLog(path, file, forgiving(screen))
         logger = logging.getLogger("pipeline")
         stack.callback(logger.setLevel, logger.level)
-        stack.callback(logger.removeHandler, handler)
+        stack.callback(logger.removeHandler, log)
         logger.setLevel(logging.INFO)
-        logger.addHandler(handler)
-        yield screen
+        logger.addHandler(log)
+        yield log
 
 
 def _flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+    forgiving(sys.stdout).flush()
+    forgiving(sys.stderr).flush()

@@ -10,15 +10,19 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from pipeline import interruption
 from pipeline.dag.check import Experiment
 from pipeline.dag.display import Display
 from pipeline.dag.hardware import runtime_facts
 from pipeline.dag.host_lock import PLAIN_RUN_PATIENCE, WAIT_VARIABLE, HostLock, patience
 from pipeline.dag.reuse import Reuse
-from pipeline.dag.run_log import output_to_log
+from pipeline.dag.run_log import RunLog, output_to_log
 from pipeline.dag.stage_meter import metered
-from pipeline.errors import DeviceAbsentError, describe
+from pipeline.errors import DeviceAbsentError, ReportError, describe, lack_of_room
+from pipeline.interruption import Interruptible
+from pipeline.report import room
 from pipeline.report.manifest import Manifest, StageRecord
+from pipeline.report.store import with_place
 from pipeline.report.writer import LOG_FILE, RunWriter
 from pipeline.results import Finding, Result, Row
 from pipeline.stages.base import Context
@@ -40,46 +44,65 @@ def run_experiment(
 ) -> Manifest:
     """Fill a report folder. A failed stage skips its dependants, and the rest go on.
 
-    Whoever gives a `seat` ends its last turn on the host.
+    Raises a ReportError, with the report closed as far as can be, if it could not be written.
     """
+    writer = RunWriter(folder, experiment.settings.name, experiment.config, overrides)
+    manifest = run_stages(experiment, writer, seat)
+    if writer.fault:
+        raise writer.fault
+    return manifest
+
+
+def run_stages(experiment: Experiment, writer: RunWriter, seat: Seat | None = None) -> Manifest:
+    """However it ends, the report is closed. Whoever gives a `seat` ends its last turn."""
     if seat is None:
         with closing(HostLock(patience(PLAIN_RUN_PATIENCE))) as lock:
-            return run_experiment(experiment, folder, overrides, Seat(lock))
-    settings = experiment.settings
-    writer = RunWriter(folder, settings.name, experiment.config, overrides)
-    writer.manifest.needs = experiment.needs
+            return run_stages(experiment, writer, Seat(lock))
+    settings, manifest = experiment.settings, writer.manifest
+    manifest.needs = experiment.needs
+    interrupted = False
     try:
         writer.expect({stage_id: stage.kind for stage_id, stage in experiment.stages.items()})
-        with output_to_log(folder / LOG_FILE) as screen:
-            display = Display(screen, list(experiment.stages), seat.label)
-            seat.lock.take(alone=False, say=display.note)
-            _Run(experiment, writer, display, seat).run_all()
-            seat.lock.take(alone=False, say=display.note)  # to render the report
-    except BaseException:
-        writer.manifest.waited_seconds = seat.lock.waited_seconds
-        writer.finish(settings.fail_on, interrupted=True, limits=settings.limits)
-        raise
-    writer.manifest.waited_seconds = seat.lock.waited_seconds
-    return writer.finish(settings.fail_on, limits=settings.limits)
+        if writer.fault is None:
+            with output_to_log(writer.folder / LOG_FILE) as log:
+                _Run(experiment, writer, log, seat).run_all()
+    except ReportError as error:
+        writer.give_up(error)
+    except BaseException as error:
+        interrupted = isinstance(error, KeyboardInterrupt)
+        if not interrupted and (fault := room.shortage(writer.folder, None, error)):
+            writer.give_up(fault)
+        else:
+            cause = interruption.cause() if interrupted else f"{describe(error)} ended it"
+            manifest.reason = manifest.reason or with_place(cause, manifest)
+            raise
+    finally:
+        manifest.waited_seconds = seat.lock.waited_seconds
+        writer.finish(settings.fail_on, interrupted, limits=settings.limits)
+    return manifest
 
 
 class _Run:
-    def __init__(
-        self, experiment: Experiment, writer: RunWriter, display: Display, seat: Seat
-    ) -> None:
+    def __init__(self, experiment: Experiment, writer: RunWriter, log: RunLog, seat: Seat) -> None:
         self._experiment = experiment
         self._writer = writer
-        self._display = display
+        self._log = log
+        self._display = display = Display(log.screen, list(experiment.stages), seat.label)
         self._seat = seat
         self._reuse = Reuse(experiment, display.note)
         self._values: dict[str, Any] = {}
         self._readers_left = Counter(need for needs in experiment.needs.values() for need in needs)
 
     def run_all(self) -> None:
-        # Imported here, so that the config is checked first and warnings reach the log.
-        import torch
+        self._take_turn(alone=False)
+        _LOG.info("the run starts")
+        self._log.require_written()
+        # Imported here, so that the config is checked first and warnings reach the log. An
+        # exception in the middle of it can crash torch.
+        with Interruptible(unwind=False):
+            import torch
 
-        from pipeline.models.state import torch_threads
+            from pipeline.models.state import torch_threads
 
         chosen = self._experiment.settings.threads
         all_threads = chosen or torch.get_num_threads()
@@ -94,13 +117,21 @@ class _Run:
                     record = self._run_in_turn(stage_id)
             self._writer.add_stage(stage_id, record)
             self._display.ended(stage_id, record)
+            if self._writer.fault:
+                return
+            self._log.require_written()
             self._readers_left.subtract(self._experiment.needs[stage_id])
             for done in [key for key in self._values if self._readers_left[key] == 0]:
                 del self._values[done]
+        self._take_turn(alone=False)  # to render the report
+
+    def _take_turn(self, alone: bool) -> float:
+        with Interruptible():
+            return self._seat.lock.take(alone, self._display.note)
 
     def _run_in_turn(self, stage_id: str) -> StageRecord:
         stage = self._experiment.stages[stage_id]
-        waited = self._seat.lock.take(stage.measures_time, self._display.note)
+        waited = self._take_turn(stage.measures_time)
         record = StageRecord(kind=stage.kind, status="ok", waited_seconds=waited, started=_now())
         with self._display.running(stage_id, stage.kind):
             self._run_one(stage_id, record)
@@ -130,10 +161,11 @@ class _Run:
             stages=experiment.stages,
         )
         _LOG.info("stage %s (%s)", stage_id, stage.kind)
+        self._log.require_written()
         seed_everything(stage_seed(experiment.settings.seed, stage_id))
         company = self._seat.lock.company() if stage.measures_time else None
         try:
-            with metered(record, context, experiment.profiler):
+            with metered(record, context, experiment.profiler), Interruptible():
                 outcome = self._reuse.outcome(context, record)
             if company is not None:
                 company |= self._seat.lock.company() or set()
@@ -150,9 +182,20 @@ class _Run:
             tables: dict[str, list[Row]] = {name: [] for name in stage.promised_tables}
             empty = Result(kind=stage.kind, tables=tables, findings=[absent])
             self._writer.add_result(stage_id, empty, {})
-        except (Exception, SystemExit) as error:  # the user's code may call sys.exit
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # the user's code may call sys.exit
+            # Asked first, while the file that filled the disk is still there.
+            if fault := room.shortage(self._writer.folder, context.folder, error):
+                self._writer.give_up(fault)
             _LOG.exception("stage %s failed", stage_id)
-            record.status, record.reason = "failed", describe(error)
+            record.status, record.reason = "failed", str(fault) if fault else _why_failed(error)
+
+
+def _why_failed(error: BaseException) -> str:
+    if lack_of_room(error) is None:
+        return describe(error)
+    return f"{describe(error)}. The report's disk has room. If TMPDIR has none, set another"
 
 
 def _shared_host(stage_id: str, company: set[int]) -> Finding:

@@ -7,7 +7,6 @@ import logging
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ import cloudpickle
 import psutil
 import torch
 
+from pipeline import scratch
 from pipeline.errors import describe
 from pipeline.models.base import Model
 from pipeline.profiling.journal import JOB_FILE, JOURNAL_FILE, Journal
@@ -33,6 +33,7 @@ _SHORTEST_START_SECONDS = 120.0  # importing torch is no part of a user's time l
 # The child must find what the parent found: this package, and the user's own modules.
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from pipeline.profiling.lifeline import end_with_parent; end_with_parent(); "
     "from pipeline.profiling.worker import main; main(sys.argv[2])"
 )
 
@@ -70,7 +71,7 @@ def run_isolated(
 
 @contextmanager
 def handed_over(models: Mapping[str, Model]) -> Iterator[Parcel]:
-    with tempfile.TemporaryDirectory(prefix="quantscope-") as temporary:
+    with scratch.folder() as temporary:
         files = {}
         for number, (name, model) in enumerate(models.items()):
             try:

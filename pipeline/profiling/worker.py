@@ -24,7 +24,6 @@ _SECONDS_TO_EXIT = 10
 
 
 def main(folder: str) -> None:
-    _end_with_parent()
     with suppress(OSError):  # when memory runs out, Linux then ends this process and not the run
         Path("/proc/self/oom_score_adj").write_text("1000")
     journal.open_in(Path(folder))
@@ -62,14 +61,3 @@ def _apply(settings: Mapping[str, Any]) -> None:
         owner = functools.reduce(getattr, owners, torch.backends)
         if getattr(owner, name) != value:
             setattr(owner, name, value)
-
-
-def _end_with_parent() -> None:
-    lifeline = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

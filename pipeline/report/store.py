@@ -1,24 +1,34 @@
-"""The layout of report directories: claiming a version, and writing and reading its files."""
+"""The layout of report directories, and writing and reading their files."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from pipeline.errors import InputError
+from pipeline.report.atomic import write_text as write_text
+from pipeline.report.claims import abandoned_since
+from pipeline.report.claims import claim_version as claim_version
+from pipeline.report.claims import versions as versions
 from pipeline.report.manifest import SCHEMA, Manifest
+from pipeline.report.names import is_plain
 from pipeline.results import Result, Row
 
 MANIFEST_FILE, RESULT_FILE = "manifest.json", "result.json"
 STAGES_FOLDER, JOBS_FOLDER = "stages", "jobs"
 
-_VERSION = re.compile(r"v(\d{4,})")
+FINISHED = ("ok", "cached")  # the statuses of a stage that has done its work
+PROCESS_GONE = "its process was killed or crashed"
+
+_JOB_NUMBER = re.compile(r"0|[1-9][0-9]*")
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
@@ -45,51 +55,16 @@ class Report:
         return [row for result in results for row in result.tables.get(table, [])]
 
 
-def claim_version(root: Path, name: str) -> Path:
-    """A new folder that no other run has. Making a folder is atomic, so racing runs are safe."""
-    try:
-        (root / name).mkdir(parents=True, exist_ok=True)
-        number = max((int(path.name[1:]) for path in versions(root / name)), default=0)
-        while True:
-            number += 1
-            folder = (root / name / f"v{number:04d}").absolute()
-            try:
-                folder.mkdir()
-            except FileExistsError:
-                continue
-            return folder
-    except OSError as error:
-        raise InputError(
-            f"cannot write reports under {root}: {error.strerror}. Set another output_root."
-        ) from error
-
-
-def versions(experiment: Path) -> list[Path]:
-    found = (path for path in experiment.iterdir() if _VERSION.fullmatch(path.name))
-    return sorted(found, key=lambda path: int(path.name[1:]))
-
-
 def stored_runs(root: Path) -> list[tuple[Path, Manifest | str]]:
     """Every version under an output root, with its manifest or the reason it cannot be read."""
     runs: list[tuple[Path, Manifest | str]] = []
-    for experiment in sorted(path for path in root.iterdir() if path.is_dir()):
-        for folder in versions(experiment):
+    for experiment in sorted(root.iterdir()):
+        for folder in [] if experiment.name.startswith(".") else versions(experiment):
             try:
                 runs.append((folder, read_manifest(folder)))
-            except InputError as error:
+            except (InputError, OSError) as error:
                 runs.append((folder, str(error)))
     return runs
-
-
-def write_text(path: Path, text: str) -> None:
-    """Readers see the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, content: BaseModel) -> None:
@@ -99,21 +74,47 @@ def write_json(path: Path, content: BaseModel) -> None:
 
 def read_manifest(folder: Path) -> Manifest:
     if not (folder / MANIFEST_FILE).is_file():
-        raise InputError(f"{folder} is not a report: it has no {MANIFEST_FILE}")
+        if (claimed := abandoned_since(folder)) is None:
+            raise InputError(f"{folder} is not a report: it has no {MANIFEST_FILE}")
+        started = datetime.fromtimestamp(claimed, UTC).isoformat(timespec="seconds")
+        return _as_interrupted(Manifest(name=folder.absolute().parent.name, started=started))
     manifest = _read_json(folder / MANIFEST_FILE, Manifest)
+    _require_plain([*manifest.stages, *manifest.stages_left], folder / MANIFEST_FILE)
     if manifest.status == "running" and manifest.process and manifest.process.is_dead():
-        manifest.status = "interrupted"
+        # It may have finished since its manifest was read.
+        if _read_json(folder / MANIFEST_FILE, Manifest).status != "running":
+            return read_manifest(folder)
+        return _as_interrupted(manifest)
     return manifest
+
+
+def _as_interrupted(manifest: Manifest) -> Manifest:
+    manifest.status = "interrupted"
+    manifest.reason = manifest.reason or with_place(PROCESS_GONE, manifest)
+    manifest.verdict = f"Incomplete: {manifest.reason}."
+    return manifest
+
+
+def with_place(cause: str, manifest: Manifest) -> str:
+    """What ended a run, and how far it had come."""
+    if manifest.jobs is not None:
+        return cause
+    if manifest.stages_left:
+        return f"{cause} at stage '{next(iter(manifest.stages_left))}'"
+    return f"{cause} {'after its last' if manifest.stages else 'before its first'} stage"
 
 
 def read_report(folder: Path) -> Report:
     report = Report(folder.absolute(), read_manifest(folder))
-    for stage_id in report.manifest.stages:
+    for stage_id, record in report.manifest.stages.items():
         path = folder / STAGES_FOLDER / stage_id / RESULT_FILE
-        if path.is_file() or report.manifest.stages[stage_id].status == "ok":
-            report.results[stage_id] = _read_json(path, Result)
+        if path.is_file() or record.status in FINISHED:
+            _require_inside(path.parent, folder)
+            report.results[stage_id] = result = _read_json(path, Result)
+            _require_plain((f"{table}.csv" for table in result.tables), path)
     numbers = (path.parent.name for path in folder.glob(f"{JOBS_FOLDER}/*/{MANIFEST_FILE}"))
-    for number in sorted(int(name) for name in numbers if name.isdigit()):
+    for number in sorted(int(name) for name in numbers if _JOB_NUMBER.fullmatch(name)):
+        _require_inside(folder / JOBS_FOLDER / str(number), folder)
         report.jobs[number] = read_job(folder / JOBS_FOLDER / str(number), report.manifest.name)
     return report
 
@@ -126,10 +127,22 @@ def read_job(folder: Path, name: str) -> Report:
         return Report(folder.absolute(), Manifest(name=name, status="failed", reason=str(error)))
 
 
+def _require_plain(names: Iterable[str], source: Path) -> None:
+    """A report may have come by mail, and `render` writes files under the names in it."""
+    for name in names:
+        if not is_plain(name):
+            raise InputError(f"{source} is damaged: {name!r} cannot name a file in the report")
+
+
+def _require_inside(part: Path, folder: Path) -> None:
+    if Path(os.path.realpath(part)) != Path(os.path.realpath(folder)) / part.relative_to(folder):
+        raise InputError(f"{part} is reached through a link. Put the folder itself in its place.")
+
+
 def _read_json(path: Path, content_type: type[Stored]) -> Stored:
     try:
         fields: Any = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
     schema = fields.pop("schema", None) if isinstance(fields, dict) else None
     if isinstance(schema, int) and schema > SCHEMA:

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.report import store, views
-from pipeline.report.digest import verdict
-from pipeline.report.manifest import JobRecord, Manifest, RunStatus, StageRecord
+from pipeline.errors import ReportError
+from pipeline.report import room, store, views
+from pipeline.report.endings import end_job as end_job
+from pipeline.report.manifest import JobRecord, Manifest, RunStatus
 from pipeline.report.sweep_table import job_records
 from pipeline.report.writer import Writer
 
@@ -40,10 +41,20 @@ class SweepWriter(Writer):
 
     def finish(self, interrupted: bool = False) -> Manifest:
         """Call it once no job runs any more."""
+        ran_out_of_room = room.is_marked_full(self.folder)
+
+        def conclude(report: store.Report) -> bool:
+            if ran_out_of_room:
+                self.give_up(ReportError(_shortage(report)))
+            self._account_for_jobs(report, interrupted)
+            return any(job.status != "ok" for job in self.manifest.jobs or [])
+
+        return self._close(conclude, interrupted)
+
+    def _account_for_jobs(self, report: store.Report, interrupted: bool) -> None:
         manifest = self.manifest
         status: RunStatus = "interrupted" if interrupted else "failed"
         cause = "the sweep was interrupted" if interrupted else manifest.reason
-        report = store.read_report(self.folder)
         for number, job in report.jobs.items():
             own = job.manifest
             if own.process is not None or (own.status == "interrupted" and interrupted):
@@ -51,34 +62,20 @@ class SweepWriter(Writer):
                 end_job(job.folder, own.name, own.overrides, status, reason)
                 job = report.jobs[number] = store.read_job(job.folder, own.name)
             if job.manifest.reason or not (job.folder / "index.html").is_file():
-                views.write_pages(job)
+                try:
+                    views.write_pages(job)
+                except Exception as error:  # one job's page must not cost the table
+                    self._give_up_over(error)
             manifest.failed_gates += [f"job {number}: {gate}" for gate in own.failed_gates]
-        manifest.status, report.manifest = status, manifest
+        manifest.status = status
         manifest.jobs = job_records(report)
         for record in manifest.jobs:
             if record.number not in report.jobs and (why := self._lost.get(record.number, cause)):
                 record.reason = f"{record.reason}: {why}"
-        failed = bool(manifest.reason) or any(job.status != "ok" for job in manifest.jobs)
-        return self._close(report, failed, interrupted)
 
 
-def end_job(folder: Path, name: str, overrides: list[str], status: RunStatus, reason: str) -> None:
-    """Record why a job is over. One that came to its own end is left as it is."""
-    if (folder / store.MANIFEST_FILE).is_file():
-        report = store.read_job(folder, name)
-    else:
-        report = store.Report(folder, Manifest(name=name, overrides=overrides))
-    manifest = report.manifest
-    if manifest.status in ("ok", "failed"):
-        return
-    for position, (stage_id, kind) in enumerate(manifest.stages_left.items()):
-        is_cause = position == 0 and status == "failed"
-        manifest.stages[stage_id] = StageRecord(
-            kind=kind,
-            status="failed" if is_cause else "skipped",
-            reason=reason if is_cause else "the job ended before it",
-        )
-    manifest.status, manifest.reason = status, reason
-    manifest.stages_left, manifest.process = {}, None
-    manifest.verdict = verdict(report).text
-    store.write_json(folder / store.MANIFEST_FILE, manifest)
+def _shortage(report: store.Report) -> str:
+    """In the words of the job that met it, unless that job could not even store them."""
+    reasons = (job.manifest.reason or "" for job in report.jobs.values())
+    unsaid = f"a job found no room in {report.folder}. Free some space, or set another output_root."
+    return next((reason for reason in reasons if reason.startswith("cannot write")), unsaid)

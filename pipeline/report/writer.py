@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from pipeline.errors import InputError
-from pipeline.report import store, views
+from pipeline.errors import ReportError, describe
+from pipeline.report import endings, names, room, store, views
+from pipeline.report.atomic import sync_folder
 from pipeline.report.digest import verdict
 from pipeline.report.environment import environment
 from pipeline.report.gates import Limits, judge
@@ -19,7 +22,6 @@ from pipeline.report.manifest import Manifest, Process, StageRecord
 from pipeline.results import Result, to_json_value
 
 LOG_FILE, CONFIG_FILE = "run.log", "config.yaml"
-_TABLE_NAME = re.compile(r"\w[\w.-]*")
 _INTERPOLATION = re.compile(r"(\\*)\$\{")
 
 
@@ -31,24 +33,69 @@ class Writer:
         self.manifest = Manifest(
             name=name, overrides=overrides, environment=environment(), process=Process()
         )
+        self.fault: ReportError | None = None  # why the report is not whole
         self._start = time.perf_counter()
         store.write_text(folder / CONFIG_FILE, OmegaConf.to_yaml(_escaped(config)))
         self._write_manifest()
+        room.reserve(folder)
+
+    def give_up(self, fault: ReportError) -> None:
+        """Note a fault that ends the run. The first is the cause of any others."""
+        if self.fault is None:
+            self.fault, self.manifest.reason = fault, str(fault)
 
     def _write_manifest(self) -> None:
         store.write_json(self.folder / store.MANIFEST_FILE, self.manifest)
 
-    def _close(self, report: store.Report, failed: bool, interrupted: bool) -> Manifest:
-        manifest = report.manifest = self.manifest
+    def _close(self, conclude: Callable[[store.Report], bool], interrupted: bool) -> Manifest:
+        """`conclude` completes the manifest, and says whether a part of the run failed.
+
+        Whatever goes wrong here becomes the writer's `fault`, and the run ends all the same.
+        """
+        manifest = self.manifest
+        room.release(self.folder)
+        report = store.Report(self.folder.absolute(), manifest)
+        try:
+            self._write_manifest()
+            report = store.read_report(self.folder)
+            report.manifest = manifest
+            self._settle(conclude(report), interrupted)
+            manifest.verdict = verdict(report).text
+            views.write_pages(report)
+            self._write_manifest()  # last, so that a run is complete only once its pages are there
+        except Exception as error:
+            self._give_up_over(error)
+            self._settle(True, interrupted)
+            self._salvage(report)
+        return manifest
+
+    def _settle(self, failed: bool, interrupted: bool) -> None:
+        manifest, failed = self.manifest, failed or bool(self.manifest.reason)
         manifest.status = "interrupted" if interrupted else "failed" if failed else "ok"
         manifest.seconds, manifest.process = time.perf_counter() - self._start, None
-        manifest.verdict = verdict(report).text
-        views.write_pages(report)
-        self._write_manifest()  # last, so that a run is complete only once its pages are there
-        return manifest
+
+    def _salvage(self, report: store.Report) -> None:
+        endings.discard_pages(self.folder)
+        self.manifest.verdict = f"Incomplete: {self.fault}"
+        # If not even this fits, the stored manifest names a dead process, and reads as interrupted.
+        with suppress(Exception):
+            self._write_manifest()
+            views.write_pages(report)
+
+    def _give_up_over(self, error: Exception) -> None:
+        if isinstance(error, ReportError):
+            self.give_up(error)
+            return
+        path = self.folder / LOG_FILE
+        with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as log:
+            traceback.print_exception(error, file=log)
+        remedy = f"{LOG_FILE} has the traceback, and `python -m pipeline.report render` tries again"
+        self.give_up(ReportError(f"the report could not be drawn: {describe(error)}. {remedy}."))
 
 
 class RunWriter(Writer):
+    _table_fault: Exception | None = None
+
     def expect(self, kinds: Mapping[str, str]) -> None:
         """Note the stages to come, so that a run that dies shows where."""
         self.manifest.stages_left = dict(kinds)
@@ -60,15 +107,23 @@ class RunWriter(Writer):
     def add_result(self, stage_id: str, result: Result, inputs: Mapping[str, Any]) -> None:
         # Validated again, since the user's own analysis may have filled it after making it.
         result = Result(**dict(result))
-        for table in result.tables:
-            if not _TABLE_NAME.fullmatch(table):
-                raise InputError(f"the table name {table!r} cannot name a file")
-        store.write_json(self.stage_folder(stage_id) / store.RESULT_FILE, result)
-        views.write_tables(self.stage_folder(stage_id), result)
+        folder = self.stage_folder(stage_id)
+        names.require_table_names(result.tables)
+        names.require_distinct(result.tables, self.folder)
+        store.write_json(folder / store.RESULT_FILE, result)
+        try:
+            views.write_tables(folder, result)
+        except OSError:
+            raise
+        except Exception as error:  # a view's fault must not cost the result
+            self._table_fault = self._table_fault or error
+        sync_folder(folder)
         if inputs:
             self.manifest.inputs[stage_id] = to_json_value(inputs)
 
     def add_stage(self, stage_id: str, record: StageRecord) -> None:
+        if record.status == "failed":
+            endings.discard_unfinished(self.stage_folder(stage_id))
         self.manifest.stages[stage_id] = record
         self.manifest.stages_left.pop(stage_id, None)
         self._write_manifest()
@@ -76,14 +131,15 @@ class RunWriter(Writer):
     def finish(
         self, fail_on: str, interrupted: bool = False, limits: Limits | None = None
     ) -> Manifest:
-        for stage_id, kind in list(self.manifest.stages_left.items()):
-            left = StageRecord(kind=kind, status="skipped", reason="the run was interrupted")
-            self.add_stage(stage_id, left)
-        report = store.read_report(self.folder)
-        report.manifest = self.manifest
-        judge(report, fail_on, limits)
-        failed = any(record.status == "failed" for record in self.manifest.stages.values())
-        return self._close(report, failed, interrupted)
+        def conclude(report: store.Report) -> bool:
+            judge(report, fail_on, limits)
+            return any(record.status == "failed" for record in self.manifest.stages.values())
+
+        why = "the run was interrupted" if interrupted else "the run ended before it"
+        endings.end_stages(self.folder, self.manifest, None, why)
+        if self._table_fault is not None:
+            self._give_up_over(self._table_fault)
+        return self._close(conclude, interrupted)
 
 
 def _escaped(value: Any) -> Any:

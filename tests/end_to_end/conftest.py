@@ -9,18 +9,13 @@ import pytest
 import torch
 
 MY_NET = """
-import time, warnings
-from pathlib import Path
+import warnings
 from torch import nn
 
 def build(width=8):
     warnings.warn("a library grumbles")
     layers = [nn.Conv2d(3, width, 3), nn.BatchNorm2d(width), nn.ReLU(), nn.AdaptiveAvgPool2d(2)]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(4 * width, 4))
-
-def never_ready():
-    Path("waiting").touch()
-    time.sleep(600)
 """
 
 

@@ -1,11 +1,5 @@
 """The command, on a user's own model, data and experiment."""
 
-import os
-import signal
-import subprocess
-import sys
-import time
-
 import pytest
 import torch
 
@@ -112,49 +106,3 @@ def test_refusals_help_and_listings_import_no_torch(module, arguments, expect, w
     assert "pydantic" in imported
     assert not imported & {"torch", "onnx", "onnxruntime", "my_net"}
     assert not (workplace.folder / "outputs").exists()
-
-
-@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal and signals")
-def test_a_terminal_gets_a_live_bar_and_ctrl_c_keeps_the_finished_stages(workplace):
-    import pty
-
-    reader, terminal = pty.openpty()
-    command = [
-        sys.executable,
-        "-m",
-        "pipeline",
-        "+experiment=check",
-        *MINE,
-        "model.factory=my_net.never_ready",
-    ]
-    process = subprocess.Popen(
-        command,
-        cwd=workplace.folder,
-        env={**os.environ, "TERM": "xterm"},
-        stdout=terminal,
-        stderr=terminal,
-        preexec_fn=lambda: signal.signal(
-            signal.SIGINT, signal.SIG_DFL
-        ),  # a background job ignores it
-    )
-    try:
-        while process.poll() is None and not (workplace.folder / "waiting").exists():
-            time.sleep(0.1)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(timeout=120) == 130
-        screen = os.read(reader, 1 << 16).decode(errors="replace")
-    finally:
-        process.kill()
-        os.close(reader)
-        os.close(terminal)
-
-    manifest = workplace.read("check/v0001/manifest.json")
-    assert manifest["status"] == "interrupted"
-    assert [record["status"] for record in manifest["stages"].values()] == [
-        "ok",
-        "skipped",
-        "skipped",
-        "skipped",
-    ]
-    assert "\x1b[" in screen
-    assert "started" not in screen

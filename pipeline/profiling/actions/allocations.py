@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Unpack
 
-from pipeline import plugins
+from pipeline import plugins, scratch
 from pipeline.errors import describe, did_you_mean
 from pipeline.profiling.actions.base import CommonOptions, Folder
 from pipeline.profiling.actions.calls import TALLY_LOCK, Measurement
@@ -122,7 +122,7 @@ class MemrayProfiler(TallyingProfiler[Tally]):
 
     def _next_file(self) -> Path:
         if self.dirpath is None:
-            self._scratch = tempfile.TemporaryDirectory(prefix="quantscope-memray-")
+            self._scratch = scratch.folder()
             return Path(self._scratch.name, "capture.bin")
         return self.file(".bin", str(len(self._files) + 1) if self._files else "")
 

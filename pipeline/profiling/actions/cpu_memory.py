@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import threading
 from typing import Unpack
 
 import psutil
 
+from pipeline.interruption import GUARDIAN_VARIABLE
 from pipeline.profiling.actions.base import CommonOptions, Folder
 from pipeline.profiling.actions.calls import TALLY_LOCK
 from pipeline.profiling.actions.levels import CallLevels, Levels
@@ -125,6 +127,8 @@ class _Children:
     def _sample(self) -> None:
         sizes = []
         for child in psutil.Process().children(recursive=True):
+            if str(child.pid) == os.environ.get(GUARDIAN_VARIABLE):  # ours, and no part of the work
+                continue
             try:
                 sizes.append(child.memory_full_info().uss)
             except psutil.NoSuchProcess:  # it ended meanwhile

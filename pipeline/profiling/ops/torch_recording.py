@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, record_function
 
+from pipeline import scratch
 from pipeline.errors import InputError
 from pipeline.profiling.ops.plan import Detail
 
@@ -69,7 +69,7 @@ class Recording:
     def stop(self) -> dict[str, Any]:
         """The trace. Each mark has its place in `labels` as `mark` among its `args`."""
         self.discard()
-        with tempfile.TemporaryDirectory(prefix="quantscope-") as folder:
+        with scratch.folder() as folder:
             path = Path(folder) / "trace.json"
             self._profiler.export_chrome_trace(str(path))
             trace = json.loads(path.read_text(encoding="utf-8", errors="replace"), strict=False)

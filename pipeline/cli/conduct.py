@@ -1,0 +1,101 @@
+"""Takes a checked run or sweep from its claim on a folder to its exit status, come what may."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from pipeline import scratch
+from pipeline.cli.compose import Sources
+from pipeline.cli.guardian import Guardian, guarded
+from pipeline.cli.last_words import ended_early
+from pipeline.cli.sweep import run_sweep
+from pipeline.cli.sweep_plan import Plan
+from pipeline.dag.check import Experiment
+from pipeline.dag.runner import run_stages
+from pipeline.dag.streams import forgiving_output
+from pipeline.errors import InputError, ReportError, describe, lack_of_room
+from pipeline.interruption import INTERRUPTED
+from pipeline.report import endings, store, terminal
+from pipeline.report.index_upkeep import refresh_index
+from pipeline.report.sweep_writer import SweepWriter
+from pipeline.report.writer import RunWriter, Writer
+
+REFUSED_OR_FAILED, GATE_FAILED = 1, 3
+
+
+def conduct(
+    sources: Sources, overrides: list[str], experiments: Sequence[Experiment], plan: Plan | None
+) -> int:
+    first = experiments[0]
+    names = {experiment.settings.name for experiment in experiments}
+    name = names.pop() if len(names) == 1 else "sweep"
+    root = _output_root(first.settings.output_root)
+    with forgiving_output(), guarded(runs_stages=plan is None) as guardian:
+        folder = store.claim_version(root, name, [each.stages for each in experiments])
+        guardian.watch_report(folder, name)
+        scratch.clear_abandoned()
+        try:
+            if plan is None:
+                run = RunWriter(folder, name, first.config, overrides)
+                return _see_through(run, lambda: run_stages(first, run), guardian)
+            sweep = SweepWriter(folder, name, first.config, overrides, plan.jobs)
+            return _see_through(sweep, lambda: run_sweep(sources, plan, sweep), guardian)
+        except ReportError as error:  # in making the writer, so there is nothing to keep
+            guardian.watch_report(None)
+            shutil.rmtree(folder, ignore_errors=True)
+            raise InputError(str(error)) from error
+
+
+def _output_root(written: str) -> Path:
+    try:
+        return Path(written).expanduser()
+    except RuntimeError as error:
+        raise InputError(f"output_root: {written} is in the home of no known user.") from error
+
+
+def _see_through(writer: Writer, work: Callable[[], object], guardian: Guardian) -> int:
+    """`work` closes the report however it ends, and `writer.fault` has what kept it from that."""
+    try:
+        if fault := _update_index(writer):
+            writer.give_up(fault)
+        work()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        late_fault = _update_index(writer)
+    manifest = writer.manifest
+    if late_fault and manifest.status == "ok":
+        writer.give_up(late_fault)
+        manifest = endings.mark_failed(writer.folder, str(late_fault))
+    guardian.watch_report(None)
+    if manifest.status == "interrupted" or writer.fault:
+        guardian.clean_up()
+        sys.stderr.write(ended_early(writer.folder, manifest))
+        return INTERRUPTED if manifest.status == "interrupted" else REFUSED_OR_FAILED
+    _show(writer.folder)
+    if manifest.status != "ok":
+        return REFUSED_OR_FAILED
+    return GATE_FAILED if manifest.failed_gates else 0
+
+
+def _update_index(writer: Writer) -> ReportError | None:
+    """Returns a lack of room. Any other fault may be another run's, and is not this one's loss."""
+    root = writer.folder.parents[1]
+    try:
+        refresh_index(root)
+    except Exception as error:
+        if isinstance(error, ReportError) and lack_of_room(error):
+            return error
+        print(f"note: the index of {root} is out of date: {describe(error)}", file=sys.stderr)
+    return None
+
+
+def _show(folder: Path) -> None:
+    try:
+        terminal.show(store.read_report(folder))
+    except Exception as error:
+        print(f"note: the summary could not be shown: {describe(error)}", file=sys.stderr)
+        print(f"Report: {folder / 'index.html'}")

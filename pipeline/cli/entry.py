@@ -1,0 +1,56 @@
+"""The first and the last moments of the command's process. It imports little, to be there early."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from contextlib import suppress
+from types import FrameType
+
+from pipeline.interruption import INTERRUPTED, has_listened, on_stop_signals
+
+NEVER_BEGAN = "Interrupted before the run began. Nothing was written."
+
+_SECONDS_TO_EXIT = 10.0
+
+
+def run_command() -> int:
+    leave_on_early_signals(f"{NEVER_BEGAN}\n")
+    _open_closed_streams()
+
+    from pipeline.cli.main import main
+
+    status = main()
+    on_stop_signals(lambda number, frame: os._exit(status))
+    if status == INTERRUPTED:
+        exit_soon(status)
+    return status
+
+
+def exit_soon(status: int) -> None:
+    """A thread that a broken-off stage left running would keep the process for ever."""
+    deadline = threading.Timer(_SECONDS_TO_EXIT, os._exit, [status])
+    deadline.daemon = True
+    deadline.start()
+
+
+def leave_on_early_signals(words: str = "") -> None:
+    """A KeyboardInterrupt in the middle of an import would end in a traceback."""
+
+    def leave(number: int, frame: FrameType | None) -> None:
+        if not has_listened():  # or else the run is over, and its status on its way
+            with suppress(OSError):
+                os.write(2, words.encode())
+            os._exit(INTERRUPTED)
+
+    on_stop_signals(leave)
+
+
+def _open_closed_streams() -> None:
+    """After `>&-`, the next file to be opened would get all that is printed."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            stream = open(os.devnull, mode)  # noqa: PTH123, SIM115 - for the life of the process
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)

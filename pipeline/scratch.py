@@ -1,0 +1,35 @@
+"""Temporary folders that name their process, so that those of a killed one can be cleared away."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import tempfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def folder() -> tempfile.TemporaryDirectory[str]:
+    prefix = f"{_prefix()}{os.getpid()}-"
+    return tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True)
+
+
+def clear_abandoned(also_of: int | None = None) -> None:
+    """Remove the folders of dead processes, and of the one `also_of`, which is about to end."""
+    with suppress(OSError):
+        for path in Path(tempfile.gettempdir()).glob(f"{_prefix()}*-*"):
+            pid = path.name.removeprefix(_prefix()).partition("-")[0]
+            if pid.isdecimal() and (int(pid) == also_of or not psutil.pid_exists(int(pid))):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def _prefix() -> str:
+    """Hosts and containers may share a folder, and number their processes apart."""
+    place = platform.node()
+    with suppress(OSError):
+        place += str(Path("/proc/self/ns/pid").stat().st_ino)
+    return f"quantscope-{zlib.crc32(place.encode()):08x}-"

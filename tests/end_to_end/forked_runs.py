@@ -1,0 +1,150 @@
+"""Runs the command in real processes, forked from one that has torch imported already."""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+
+MISHAPS = "tests.end_to_end.mishaps"
+CONFIG = f"""
+name: mine
+stages:
+  samples: {{kind: load_data, factory: {MISHAPS}.samples, label: y}}
+  net: {{kind: load_model, factory: {MISHAPS}.net}}
+  work: {{kind: {MISHAPS}.work, models: [net], data: samples, how: works}}
+  last: {{kind: {MISHAPS}.work, models: [net], data: samples}}
+"""
+COMMAND = "--config-path", "conf", "--config-name", "mine"
+_WARM = ["torch._dynamo", "pipeline.cli.main", "pipeline.data.loading", "pipeline.models.loading"]
+_PATIENCE_SECONDS = 300
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def _command(folder, arguments, environment, screen, planted):
+    from pipeline.cli.entry import run_command
+
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    tempfile.tempdir, sys.dont_write_bytecode = None, True
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    for descriptor in (1, 2):
+        os.dup2(screen.fileno(), descriptor)
+    screen.close()
+    if planted:
+        from tests.end_to_end import mishaps
+
+        getattr(mishaps, planted[0])(*planted[1:])
+    sys.argv = ["pipeline", *COMMAND, *arguments]
+    sys.exit(run_command())
+
+
+class Run:
+    def __init__(self, lab, arguments, planted, ends):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_WARM)
+        self.screen, writer = ends or os.pipe()
+        with Connection(writer) as screen:
+            terms = lab.folder, arguments, lab.environment, screen, planted
+            self._process = context.Process(target=_command, args=terms)
+            self._process.start()
+        self.pid, self._folder = self._process.pid, lab.folder
+
+    def wait_until(self, event="ready", times=1):
+        """Returns every process that it has started by then."""
+        wait_for(lambda: len([*self._folder.glob(f"{event}.*")]) >= times or self._has_ended())
+        assert not self._has_ended(), self.end()
+        return psutil.Process(self.pid).children(recursive=True)
+
+    def _has_ended(self):
+        return self._process.exitcode is not None
+
+    def read_until(self, words):
+        said = b""
+        while words.encode() not in said:
+            more = os.read(self.screen, 4096)
+            assert more, said
+            said += more
+
+    def close_screen(self):
+        if self.screen is not None:
+            os.close(self.screen)
+            self.screen = None
+
+    def end(self):
+        """Its status and what it said, once it and its guardian have let go of the screen."""
+        self._process.join(_PATIENCE_SECONDS)
+        assert self._has_ended()
+        said = b""
+        with suppress(OSError):  # a terminal's way to say that it is over
+            while self.screen is not None and (more := os.read(self.screen, 4096)):
+                said += more
+        assert b"Traceback" not in said, said.decode()
+        return self._process.exitcode, said.decode()
+
+    def discard(self):
+        if not self._has_ended():
+            os.killpg(self.pid, signal.SIGKILL)
+            self._process.join()
+        self.close_screen()
+
+
+class Lab:
+    """A folder with a config of four stages, of which `work` does as it is told."""
+
+    def __init__(self, folder):
+        self.folder, self.root = folder, folder / "outputs"
+        self.report = self.root / "mine/v0001"
+        (folder / "conf").mkdir()
+        (folder / "conf/mine.yaml").write_text(CONFIG)
+        (folder / "tmp").mkdir()
+        self.environment = {
+            **os.environ,
+            "TMPDIR": str(folder / "tmp"),
+            "TERM": "xterm",
+            "PYTHONDONTWRITEBYTECODE": "1",  # a limit on file size would cut them short
+        }
+        self._runs = []
+
+    def start(self, *arguments, how="works", planted=(), ends=None):
+        self._runs.append(Run(self, [f"stages.work.how={how}", *arguments], planted, ends))
+        return self._runs[-1]
+
+    def manifest(self, report=None):
+        """As it is stored, without what a reader makes of a dead process."""
+        return json.loads(Path(report or self.report, "manifest.json").read_text())
+
+    def statuses(self):
+        return [record["status"] for record in self.manifest()["stages"].values()]
+
+    def litter(self):
+        hidden = self.root.glob("mine/**/.*")
+        return [*hidden, *self.root.glob(".*.partial"), *self.folder.glob("tmp/quantscope*")]
+
+    def close(self):
+        for run in self._runs:
+            run.discard()
