@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from pipeline import scratch
@@ -37,16 +38,19 @@ def conduct(
         folder = store.claim_version(root, name, [each.stages for each in experiments])
         guardian.watch_report(folder, name)
         scratch.clear_abandoned()
+        writer: Writer
         try:
             if plan is None:
-                run = RunWriter(folder, name, first.config, overrides)
-                return _see_through(run, lambda: run_stages(first, run), guardian)
-            sweep = SweepWriter(folder, name, first.config, overrides, plan.jobs)
-            return _see_through(sweep, lambda: run_sweep(sources, plan, sweep), guardian)
-        except ReportError as error:  # in making the writer, so there is nothing to keep
+                writer = RunWriter(folder, name, first.config, overrides)
+                work = partial(run_stages, first, writer)
+            else:
+                writer = SweepWriter(folder, name, first.config, overrides, plan.jobs)
+                work = partial(run_sweep, sources, plan, writer)
+        except ReportError as error:  # there is nothing to keep yet
             guardian.watch_report(None)
             shutil.rmtree(folder, ignore_errors=True)
             raise InputError(str(error)) from error
+        return _see_through(writer, work, guardian)
 
 
 def _output_root(written: str) -> Path:

@@ -129,7 +129,17 @@ def _marking_children(guardian_pid: int) -> Iterator[None]:
 def _after_fork() -> None:
     if _present is not None:
         _present.leave_to_parent()
+    _unblock()
+
+
+def _block() -> None:
+    """Or a signal for a child that is just born would reach the guardian as one for the run."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, interruption.STOP_SIGNALS)
+
+
+def _unblock() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, interruption.STOP_SIGNALS)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=_after_fork)

@@ -61,7 +61,12 @@ class Writer:
             report.manifest = manifest
             self._settle(conclude(report), interrupted)
             manifest.verdict = verdict(report).text
-            views.write_pages(report)
+            if self.fault is None:  # the pages must not take the manifest's room
+                room.reserve(self.folder)
+            try:
+                views.write_pages(report)
+            finally:
+                room.release(self.folder)
             self._write_manifest()  # last, so that a run is complete only once its pages are there
         except Exception as error:
             self._give_up_over(error)

@@ -55,6 +55,8 @@ def _command(folder, arguments, environment, screen, planted):
     for descriptor in (1, 2):
         os.dup2(screen.fileno(), descriptor)
     screen.close()
+    # The inherited ones remember what their descriptors were.
+    sys.stdout, sys.stderr = (os.fdopen(n, "w", buffering=1, closefd=False) for n in (1, 2))
     if planted:
         from tests.end_to_end import mishaps
 
@@ -82,13 +84,6 @@ class Run:
 
     def _has_ended(self):
         return self._process.exitcode is not None
-
-    def read_until(self, words):
-        said = b""
-        while words.encode() not in said:
-            more = os.read(self.screen, 4096)
-            assert more, said
-            said += more
 
     def close_screen(self):
         if self.screen is not None:

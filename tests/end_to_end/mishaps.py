@@ -104,9 +104,7 @@ def carries_on():
 def ends_a_worker():
     worker = torch.multiprocessing.get_context("fork").Process(target=hang)
     worker.start()
-    while not any(Path().glob("ready.*")):
-        time.sleep(0.01)
-    worker.terminate()
+    worker.terminate()  # at once, while it still has the run's handlers
     worker.join()
     assert worker.exitcode == -signal.SIGTERM
 

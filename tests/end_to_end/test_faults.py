@@ -7,10 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
-from pipeline.dag.host_lock import HostLock
 from pipeline.report import store
 from pipeline.report.__main__ import main as reports
 from tests.end_to_end.forked_runs import COMMAND, MISHAPS, Lab, is_gone, wait_for
@@ -304,17 +302,13 @@ def test_eight_runs_at_once_of_which_one_is_killed(lab):
     [("joblib", signal.SIGKILL, -9), ("basic", signal.SIGHUP, 130)],
 )
 def test_a_sweep_that_is_ended_leaves_a_closed_report_and_no_process(launcher, number, status, lab):
-    host = HostLock()
-    host.take(alone=True, say=print)  # keeps the job at its first turn, before it imports torch
-    try:
-        sweep = lab.start("-m", "+seed=1", f"hydra/launcher={launcher}")
-        sweep.read_until("waiting for a timing")
-        family = psutil.Process(sweep.pid).children(recursive=True)
-        os.kill(sweep.pid, number)
-        code, said = sweep.end()
-    finally:
-        host.close()
+    sweep = lab.start("-m", "+seed=1", f"hydra/launcher={launcher}", how="hang")
+    family = sweep.wait_until()
 
+    os.kill(sweep.pid, number)
+
+    code, said = sweep.end()
+    assert list(store.read_report(lab.report).jobs[0].results) == ["samples", "net"]
     assert (code, indexed(lab)) == (status, {"v0001": "interrupted"})
     assert [job["status"] for job in lab.manifest()["jobs"]] == ["interrupted"]
     assert f"0 jobs had finished. Report: {lab.report / 'index.html'}" in said
