@@ -19,8 +19,8 @@ from pipeline.dag.runner import run_stages
 from pipeline.dag.streams import forgiving_output
 from pipeline.errors import InputError, ReportError, describe, lack_of_room
 from pipeline.interruption import INTERRUPTED
-from pipeline.report import endings, store, terminal
-from pipeline.report.index_upkeep import refresh_index
+from pipeline.report import endings, junit, store, terminal
+from pipeline.report.index import write_index
 from pipeline.report.sweep_writer import SweepWriter
 from pipeline.report.writer import RunWriter, Writer
 
@@ -34,6 +34,7 @@ def conduct(
     names = {experiment.settings.name for experiment in experiments}
     name = names.pop() if len(names) == 1 else "sweep"
     root = _output_root(first.settings.output_root)
+    xml = Path(first.settings.junit).expanduser().absolute() if first.settings.junit else None
     with forgiving_output(), guarded(runs_stages=plan is None) as guardian:
         folder = store.claim_version(root, name, [each.stages for each in experiments])
         guardian.watch_report(folder, name)
@@ -50,7 +51,7 @@ def conduct(
             guardian.watch_report(None)
             shutil.rmtree(folder, ignore_errors=True)
             raise InputError(str(error)) from error
-        return _see_through(writer, work, guardian)
+        return _see_through(writer, work, guardian, xml)
 
 
 def _output_root(written: str) -> Path:
@@ -60,9 +61,12 @@ def _output_root(written: str) -> Path:
         raise InputError(f"output_root: {written} is in the home of no known user.") from error
 
 
-def _see_through(writer: Writer, work: Callable[[], object], guardian: Guardian) -> int:
+def _see_through(
+    writer: Writer, work: Callable[[], object], guardian: Guardian, xml: Path | None
+) -> int:
     """`work` closes the report however it ends, and `writer.fault` has what kept it from that."""
     try:
+        _update_junit(writer, xml)  # now too, or a killed run would leave the last one's green file
         if fault := _update_index(writer):
             writer.give_up(fault)
         work()
@@ -75,12 +79,13 @@ def _see_through(writer: Writer, work: Callable[[], object], guardian: Guardian)
         writer.give_up(late_fault)
         manifest = endings.mark_failed(writer.folder, str(late_fault))
     guardian.watch_report(None)
+    has_junit = _update_junit(writer, xml)
     if manifest.status == "interrupted" or writer.fault:
         guardian.clean_up()
         sys.stderr.write(ended_early(writer.folder, manifest))
         return INTERRUPTED if manifest.status == "interrupted" else REFUSED_OR_FAILED
     _show(writer.folder)
-    if manifest.status != "ok":
+    if manifest.status != "ok" or not has_junit:
         return REFUSED_OR_FAILED
     return GATE_FAILED if manifest.failed_gates else 0
 
@@ -89,12 +94,23 @@ def _update_index(writer: Writer) -> ReportError | None:
     """Returns a lack of room. Any other fault may be another run's, and is not this one's loss."""
     root = writer.folder.parents[1]
     try:
-        refresh_index(root)
+        write_index(root)
     except Exception as error:
         if isinstance(error, ReportError) and lack_of_room(error):
             return error
         print(f"note: the index of {root} is out of date: {describe(error)}", file=sys.stderr)
     return None
+
+
+def _update_junit(writer: Writer, xml: Path | None) -> bool:
+    """False where a file was asked for and could not be written."""
+    try:
+        if xml is not None:
+            junit.write_junit(store.read_report(writer.folder), xml)
+    except (InputError, OSError) as error:
+        print(f"error: junit: {error}", file=sys.stderr)
+        return False
+    return True
 
 
 def _show(folder: Path) -> None:

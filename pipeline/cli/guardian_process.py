@@ -72,7 +72,7 @@ def _close_report(path: str, name: str, cause: str | None) -> None:
     from pipeline.cli.last_words import ended_early
     from pipeline.errors import describe
     from pipeline.report.endings import end_abandoned
-    from pipeline.report.index_upkeep import refresh_index
+    from pipeline.report.index import write_index
     from pipeline.report.store import PROCESS_GONE
 
     folder = Path(path)
@@ -80,7 +80,7 @@ def _close_report(path: str, name: str, cause: str | None) -> None:
         return
     try:
         manifest = end_abandoned(folder, name, cause or PROCESS_GONE)
-        refresh_index(folder.parents[1])
+        write_index(folder.parents[1])
         words = ended_early(folder, manifest) if manifest else ""
     except Exception as error:
         words = f"error: the report in {folder} could not be closed: {describe(error)}\n"

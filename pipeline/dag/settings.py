@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -20,20 +19,9 @@ from pipeline.configs import Options
 from pipeline.errors import InputError, did_you_mean
 from pipeline.report.gates import Limits
 from pipeline.report.junit import require_writable
+from pipeline.report.names import folder_name
 from pipeline.stages.base import DeviceName, Product
 from pipeline.stages.registry import KINDS
-
-_FOLDER_NAME = re.compile(r"\w[\w.-]{0,99}")
-
-
-def folder_name(name: str) -> str:
-    """Experiment names and stage ids become folders, and must stay inside the output root."""
-    if not _FOLDER_NAME.fullmatch(name) or name == "index.html":
-        raise InputError(
-            f"{name!r} cannot name a folder. Use up to 100 letters, digits, '_', '-' and '.', "
-            "and start with a letter or digit."
-        )
-    return name
 
 
 def _as_entry(device: Any) -> Any:

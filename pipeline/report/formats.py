@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 NOT_MEASURED = "–"  # noqa: RUF001
@@ -65,7 +66,8 @@ def _span(values: list[float]) -> str:
 
 
 # The JSON and CSV files hold these in full.
-_NUMBER_LISTS = {"histogram": _bars, "scales": _span, "zero_points": _span}
+_NUMBER_LISTS: dict[str, Callable[[list[float]], str]] = {"histogram": _bars}
+_NUMBER_LISTS |= dict.fromkeys(("scales", "zero_points", "channel_min", "channel_max"), _span)
 
 
 def size(count: float) -> str:

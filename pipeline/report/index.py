@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from pipeline.report import store, trends
+from pipeline.report.atomic import remove_partial_files
 from pipeline.report.diff.settings import HOUSEKEEPING
 from pipeline.report.diff.wording import change_text, value_text
 from pipeline.report.formats import NOT_MEASURED, printable
@@ -15,7 +16,8 @@ from pipeline.report.headlines import Headline, Shelf
 from pipeline.report.templating import render
 from pipeline.report.trends import FIGURES, Version
 
-_ATTEMPTS = 5
+_ATTEMPTS = 20
+_STALE_SECONDS = 3600.0
 _OPEN_VERSIONS = 10  # the older ones are folded away
 _WORDS = {"regression": "worse", "worse": "worse", "better": "better"}
 _MEANINGS = {
@@ -58,7 +60,11 @@ class Experiment:
 
 
 def write_index(root: Path, afresh: bool = False) -> None:
-    """`afresh` reads every report again, where otherwise only those that changed are."""
+    """`afresh` reads every report again, where otherwise only those that changed are.
+
+    It takes no lock, for a killed run to hold or a network file system to lack.
+    """
+    remove_partial_files(root, _STALE_SECONDS)
     shelf = Shelf(root, afresh)
     stamps = shelf.stamps()
     for _ in range(_ATTEMPTS):

@@ -66,7 +66,8 @@ def on(kind, model="net", **options):
 def run(tmp_path_factory):
     def run_stages(root=None, **stages):
         folder = tmp_path_factory.mktemp("run")
-        config = {"name": "mine", "stages": {"samples": SAMPLES, **stages}, **(root or {})}
+        config = {"name": "mine", "cache": False, "stages": {"samples": SAMPLES, **stages}}
+        config |= root or {}
         run_experiment(check(config), folder, [])
         return read_report(folder)
 

@@ -147,7 +147,7 @@ def test_fitting_to_random_input_is_warned_of(tmp_path):
         "qat": {"kind": "qat", "model": "calib", "data": "noise", "steps": 0, "save": False},
     }
 
-    results = run(tmp_path, check({"name": "mine", "stages": stages}))
+    results = run(tmp_path, check({"name": "mine", "cache": False, "stages": stages}))
 
     for stage in ("calib", "qat"):
         found = [(item["code"], item["severity"]) for item in results[stage]["findings"]]

@@ -22,7 +22,9 @@ stages:
 
 def test_the_users_own_model_and_arrays_and_a_rerun_of_the_saved_config(workplace):
     done = workplace.run("+experiment=ptq_vs_float", *MINE, "~stages.timing")
-    workplace.run("--config-dir", "outputs/ptq_vs_float/v0001", "--config-name", "config")
+    workplace.run(
+        "--config-dir", "outputs/ptq_vs_float/v0001", "--config-name", "config", "cache=false"
+    )
 
     first, again = (
         workplace.table(f"ptq_vs_float/{v}", "scores", "scores") for v in ("v0001", "v0002")

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -243,6 +244,12 @@ def test_no_room_for_the_config_is_a_refusal(lab):
             1,
             "fit/model.pt",
         ),
+        (
+            ["~stages.work", "+stages.fit={kind:fuse,model:net,data:samples}"],
+            "works",
+            1,
+            "fit/model.pt2",
+        ),
         ([], "aborts_on_a_full_disk", -9, "work/model.pt2"),
     ],
 )
@@ -323,3 +330,35 @@ def test_a_sweep_starts_no_job_after_one_that_found_no_room(lab):
     assert "no room" in first["reason"] and second["reason"].startswith("it never started")
     assert "job 1" not in said and "Free some space" in said
     assert lab.litter() == []
+
+
+def test_a_failed_gate_exits_3_and_a_killed_run_leaves_no_green_junit(lab):
+    def counts():
+        root = ElementTree.parse(lab.folder / "ci/junit.xml").getroot()
+        return root.get("failures"), root.get("errors")
+
+    assert lab.start("+junit=ci/junit.xml", "+limits.min_speedup=1").end()[0] == 3
+    assert counts() == ("1", "0")
+
+    run = lab.start("+junit=ci/junit.xml", how="hang")
+    run.wait_until()
+    os.killpg(run.pid, signal.SIGKILL)
+    run.end()
+    assert counts() == ("0", "1")
+
+
+def test_the_run_after_a_kill_takes_the_trained_model_from_the_cache(lab):
+    training = (
+        "+stages.fit={kind:train,model:net,data:samples,epochs:1}",
+        "stages.work.models=[fit]",
+    )
+    killed = lab.start(*training, how="hang")
+    killed.wait_until()
+    os.killpg(killed.pid, signal.SIGKILL)
+    killed.end()
+
+    assert lab.start(*training).end()[0] == 0
+
+    reports = lab.report, lab.report.with_name("v0002")
+    assert [lab.manifest(each)["stages"]["fit"]["status"] for each in reports] == ["ok", "cached"]
+    assert len({(each / "stages/fit/model.pt").read_bytes() for each in reports}) == 1

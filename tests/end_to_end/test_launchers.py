@@ -261,7 +261,8 @@ def test_a_job_ends_with_the_process_that_started_it(start, busy_host):
 
     sweep.kill()
 
-    assert sweep.stdout.read() == ""  # ends once the job has let go of it too
+    said = sweep.stdout.read()  # ends once the job has let go of it too
+    assert said.startswith("Interrupted: its process was killed or crashed.")
     while not is_gone(job):
         time.sleep(0.05)
 

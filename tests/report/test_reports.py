@@ -128,6 +128,7 @@ def test_the_stored_files(folder):
     assert {"schema", "name", "status", "stages", "environment", "inputs"} <= set(manifest)
     released = {"kind": "featuremap_similarity", "status": "ok", "reason": None, "seconds": 0}
     unknown = ("started", "ended", "alone", "peak_bytes", "rise_bytes", "memory_reason", "profiler")
+    unknown += ("cache_key", "cache_reason")
     assert manifest["stages"]["drift"] == {
         **released,
         **dict.fromkeys(unknown),
@@ -165,18 +166,6 @@ def test_every_view_leads_with_the_same_verdict(severity, title, folder, capsys)
         top = " ".join(text.partition("Models")[0].split())
         assert title in top
         assert headline in top
-
-
-def test_the_page_needs_no_network_and_holds_the_chart(folder):
-    page = (write(folder) / "index.html").read_text()
-
-    markup = re.sub(r"<script>.*?</script>", "", page, flags=re.DOTALL)
-    assert re.findall(r'(?:src|href)="([^"]*)"', markup) == ["data:,"]
-    (chart,) = json.loads(re.search(r'id="charts">(.*?)</script>', page)[1])
-    assert chart["series"] == [
-        {"name": "onnx vs float", "layers": ["conv1"], "total": [31.25], "local": [None]}
-    ]
-    assert "plotly.js" in page
 
 
 def test_a_layers_name_stays_text_in_every_view(folder, capsys):

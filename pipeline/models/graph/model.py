@@ -46,6 +46,7 @@ from pipeline.models.nested import flatten
 from pipeline.models.quantizers import Quantizer
 from pipeline.models.scopes import Around
 from pipeline.models.state import frozen, to_cpu, torch_threads
+from pipeline.native_writes import unfailing_file
 
 PROVENANCE_ENTRY = "quantscope.json"
 
@@ -173,7 +174,7 @@ class GraphModel(Model):
     def write(self, path: Path) -> Path:
         extra_files = {PROVENANCE_ENTRY: self.provenance.to_json()}
         program = self.program  # first, so that a failed export leaves no empty file
-        with path.open("wb") as file:
+        with unfailing_file(path) as file:
             torch.export.save(program, file, extra_files=extra_files)
         return path
 

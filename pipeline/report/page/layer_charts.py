@@ -19,14 +19,13 @@ from pipeline.report.page.charts import (
     short,
     titled,
 )
-from pipeline.report.page.layer_table import blamed_rows, timed_name
+from pipeline.report.page.layer_table import DEVICES, blamed_rows, timed_name
 from pipeline.report.page.layers import Layer, Source
 from pipeline.report.store import Report
 from pipeline.results import Row
 
 _CEILING_DB = 80.0  # above this is float rounding, which would flatten the rest
 _NAMED_TICKS, _MARKED_POINTS, _BARS = 36, 250, 12
-_LANES = {"accelerator": "accelerator", "cpu": "CPU", "unsupported": "unsupported"}
 
 ByLayer = dict[Layer, list[Row]]
 
@@ -192,11 +191,11 @@ def partition_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
         lanes: dict[tuple[str, str], int] = {}
         for model, own in models.items():
             used = {"accelerator", "cpu", *(row["device"] for rows in own.values() for row in rows)}
-            for device in (device for device in _LANES if device in used):
+            for device in (device for device in DEVICES if device in used):
                 lanes[model, device] = len(lanes)
-        data = {
+        data: dict[str, Spec] = {
             device: _bars(name, position) | {"x": [], "y": [], "base": [], "ids": []}
-            for position, (device, name) in enumerate(_LANES.items())
+            for position, (device, name) in enumerate(DEVICES.items())
         }
         starts: dict[str, int] = defaultdict(int)
         runs = groupby(
@@ -207,13 +206,13 @@ def partition_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
             first, last = numbers[id(rows[0])], numbers[id(rows[-1])]
             span = first.label if first is last else f"{first.label} to {last.label}"
             why = rows[0].get("reason") if partition is None else f"partition {partition}"
-            point = {"x": len(rows), "y": lanes[model, device], "base": starts[model]}
+            point: Spec = {"x": len(rows), "y": lanes[model, device], "base": starts[model]}
             point |= {"ids": str(first.number), "text": "" if partition is None else str(partition)}
             point["hovertext"] = f"{as_text(span)}<br>{as_text(str(why))}"
             for key, value in point.items():
                 data[device].setdefault(key, []).append(value)
             starts[model] += len(rows)
-        labels = [f"{model}: " * (len(models) > 1) + _LANES[device] for model, device in lanes]
+        labels = [f"{model}: " * (len(models) > 1) + DEVICES[device] for model, device in lanes]
         layout = {
             "xaxis": titled("layers, in running order"),
             "yaxis": rows_axis(labels),

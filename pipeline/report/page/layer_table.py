@@ -19,7 +19,7 @@ _STATES = {
     "nonfinite": ("NaN", -math.inf, "NaN or infinity on one side only"),
     "zero_reference": ("zero", -math.inf, "The reference is all zeros here, and this is not"),
 }
-_DEVICES = {"accelerator": "accelerator", "cpu": "CPU", "unsupported": "unsupported"}
+DEVICES = {"accelerator": "accelerator", "cpu": "CPU", "unsupported": "unsupported"}
 
 
 @dataclass(frozen=True)
@@ -222,7 +222,7 @@ def _kernel(layer: Layer, rows: list[Row]) -> Cell:
 def _place(layer: Layer, rows: list[Row]) -> Cell:
     def place(row: Row) -> str:
         number = "" if row.get("partition") is None else f" {row['partition']}"
-        return _DEVICES.get(row["device"], row["device"]) + number
+        return f"{DEVICES.get(row['device'], row['device'])}{number}"
 
     reason = _listed(row.get("reason") for row in rows)
     is_off = any(row["device"] != "accelerator" for row in rows)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from pipeline import scratch
 from pipeline.errors import InputError
 from pipeline.models.flow import Member
 from pipeline.models.name_map import NameMap
@@ -81,7 +81,7 @@ def running(
 ) -> Iterator[RunGraph]:
     """`adjust` may change the SessionOptions before the session starts."""
     tags = Tags(model.file, model.graph)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+    with scratch.folder() as name:
         folder = Path(name)
 
         def start(saved_as: Path | None) -> Any:
