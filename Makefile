@@ -23,7 +23,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed
+bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/main_job.py
 	$(BIN)/python benchmarks/resnet18_quality.py
 	$(BIN)/python benchmarks/corrections.py
@@ -33,6 +33,8 @@ bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/sensitivity.py
 	$(BIN)/python benchmarks/tuning.py
+	$(BIN)/python benchmarks/page.py
+	$(BIN)/python benchmarks/cache.py
 
 bench-peers: $(VENV)/.installed $(PEERS_VENV)/.installed
 	$(BIN)/python benchmarks/tuning.py --peers $(PEERS_VENV)/bin/python resnet18 planted distilbert

@@ -5,7 +5,6 @@ python benchmarks/page.py [REPORT]    # by default, of a new run of qat_vs_float
 
 from __future__ import annotations
 
-import shutil
 import statistics
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from browser import find_chromium
 from deep_report import deepened
 from playwright.sync_api import Browser, sync_playwright
 
@@ -67,7 +67,7 @@ def main() -> None:
         if not sys.argv[1:]:
             command = [sys.executable, "-m", "pipeline", "+experiment=qat_vs_float"]
             subprocess.run([*command, f"output_root='{root}'"], check=True, capture_output=True)
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(executable_path=find_chromium())
         measure(browser, read_report(folder), Path(root))
 
 

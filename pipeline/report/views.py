@@ -13,7 +13,7 @@ from pipeline.report.breakdowns import breakdowns
 from pipeline.report.decision import decide
 from pipeline.report.grids import figure_grid
 from pipeline.report.input_notes import input_notes
-from pipeline.report.page.content import CHART_LIBRARY, chart_library, page_fields
+from pipeline.report.page.content import CHART_LIBRARY, chart_library, page_text
 from pipeline.report.sweep_table import TABLE, sweep_table
 from pipeline.report.templating import render
 from pipeline.report.topics import topics
@@ -50,18 +50,11 @@ def write_pages(report: store.Report) -> None:
         "problems": digest.problems(report),
         "notes": input_notes(report),
     }
-    store.write_text(report.folder / "index.html", _page(report, fields | page_fields(report)))
-    store.write_text(report.folder / "report.md", _comment(fields))
-
-
-def _page(report: store.Report, fields: dict[str, Any]) -> str:
-    draws = fields["charts"] or fields["layers"]
-    if draws and report.is_job:  # a sweep's jobs share one copy of the library
+    page = page_text(report, fields)
+    if report.is_job and f'src="../{CHART_LIBRARY}"' in page:
         store.write_text(report.folder.parent / CHART_LIBRARY, chart_library())
-        fields["library_url"] = f"../{CHART_LIBRARY}"
-    elif draws:
-        fields["library"] = chart_library()
-    return render("report.html", fields)
+    store.write_text(report.folder / "index.html", page)
+    store.write_text(report.folder / "report.md", _comment(fields))
 
 
 def _comment(fields: dict[str, Any]) -> str:

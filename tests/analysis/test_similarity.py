@@ -1,5 +1,6 @@
 import copy
 import math
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -193,6 +194,15 @@ def test_figures_do_not_depend_on_the_batch_size(form, forms, held_out):
         assert one["local_state"] == other["local_state"]
         if one["local_state"] == "ok":
             assert one["local_sqnr_db"] == pytest.approx(other["local_sqnr_db"], rel=2e-3)
+
+
+@pytest.mark.parametrize("form", ["float", "calib", "onnx"])
+def test_a_row_names_the_line_that_calls_its_layer(form, forms, held_out):
+    result = featuremap_similarity([forms.float, getattr(forms, form)], held_out, local=False)
+
+    file, _, number = rows(result, "layers")[-1]["source"].rpartition(":")
+    assert Path(file).name == "networks.py"
+    assert "self.fc(" in Path(networks.__file__).read_text().splitlines()[int(number) - 1]
 
 
 def test_local_error_leaves_out_what_came_from_upstream():

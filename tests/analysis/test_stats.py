@@ -127,7 +127,11 @@ def test_a_quantized_input_as_values_and_as_integers(forms, calibration, held_ou
     assert values["scale"] == integers["scale"] == pytest.approx(scale)
     assert values["clipped"] == pytest.approx(float(((steps < 0) | (steps > 255)).double().mean()))
     assert values["max"] == pytest.approx((255 - zero_point) * scale)
+    assert (values["range_min"], values["range_max"]) == pytest.approx(
+        (-zero_point * scale, (255 - zero_point) * scale)
+    )
     assert (integers["min"], integers["max"]) == (0, 255)
+    assert (integers["range_min"], integers["range_max"]) == (0, 255)
     counts = steps.clamp(0, 255).long().flatten().bincount().tolist()
     assert values["histogram"] == integers["histogram"] == counts
 

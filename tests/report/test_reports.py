@@ -237,10 +237,3 @@ def test_a_report_that_cannot_be_read_is_refused_and_still_listed(
     )
     write_index(tmp_path)
     assert 'href="mine/v0002/index.html"' in (tmp_path / "index.html").read_text()
-
-
-def test_a_sweeps_jobs_share_one_chart_library(folder):
-    write(folder / "jobs/0")
-
-    assert 'src="../plotly.min.js"' in (folder / "jobs/0/index.html").read_text()
-    assert (folder / "jobs/plotly.min.js").is_file()

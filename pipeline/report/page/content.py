@@ -1,4 +1,4 @@
-"""Gathers what the page's template needs beyond what every view has."""
+"""Renders the page, from what every view has and what only it shows."""
 
 from __future__ import annotations
 
@@ -11,14 +11,18 @@ from pipeline.report.formats import cell, counted
 from pipeline.report.page import layer_charts, model_charts, stage_graph
 from pipeline.report.page.layer_details import packed_details
 from pipeline.report.page.layer_table import column_groups, row_flags
-from pipeline.report.page.layers import joined_layers
+from pipeline.report.page.layers import Layer, joined_layers
+from pipeline.report.page.packing import packed
 from pipeline.report.page.tiles import tiles
 from pipeline.report.readings import model_to_ship
 from pipeline.report.store import Report
 from pipeline.report.sweep_table import TABLE, sweep_table
+from pipeline.report.templating import render
 
 CHART_LIBRARY = "plotly.min.js"
-_STAGE_CELLS = 60_000  # in the stages' own tables together. More would slow the page down
+_PAGE_BYTES = 14_000_000
+_DETAILS_START = '<script type="text/plain" id="layer-details">'
+_STAGE_CELLS = 40_000  # in the stages' own tables together. More would slow the page down
 _ROWS_AT_ONCE = 300  # of the layers. The others wait for a filter, a sort or a click
 _MOST_EVIDENCE = 100  # of one finding
 
@@ -31,8 +35,23 @@ class JobBar:
     share: float
 
 
-def page_fields(report: Report) -> dict[str, Any]:
-    layers, model = joined_layers(report), model_to_ship(report)
+def page_text(report: Report, shared: dict[str, Any]) -> str:
+    """A sweep's jobs link to one copy of the chart library. Any other page holds its own."""
+    layers = joined_layers(report)
+    fields = shared | _fields(report, layers)
+    if layers or fields["charts"]:
+        own = {"library": chart_library()}
+        fields |= {"library_url": f"../{CHART_LIBRARY}"} if report.is_job else own
+    text = render("report.html", fields)
+    if not layers:
+        return text
+    # The rows' details get the room that the rest has left.
+    details = packed_details(layers, _PAGE_BYTES - len(text.encode(errors="replace")))
+    return text.replace(_DETAILS_START, _DETAILS_START + details, 1)
+
+
+def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
+    model = model_to_ship(report)
     charts = [
         *layer_charts.error_charts(report, layers),
         *layer_charts.sensitivity_charts(report, layers),
@@ -53,9 +72,8 @@ def page_fields(report: Report) -> dict[str, Any]:
         "finding_rows": {f: layer.number for layer in reversed(layers) for f in layer.findings},
         "rows_at_once": _ROWS_AT_ONCE,
         "most_evidence": _MOST_EVIDENCE,
-        "details": packed_details(layers) if layers else None,
         "charts": charts,
-        "chart_specs": [{"data": chart.data, "layout": chart.layout} for chart in charts],
+        "chart_specs": packed([{"data": chart.data, "layout": chart.layout} for chart in charts]),
         "job_bars": _job_bars(report),
         "graph": stage_graph.stage_graph(report.manifest),
         "box": {"width": stage_graph.WIDTH, "height": stage_graph.HEIGHT},

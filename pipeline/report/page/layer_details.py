@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import gzip
-import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +11,9 @@ from pipeline.report.column_help import column_meanings
 from pipeline.report.formats import NOT_MEASURED, cell
 from pipeline.report.page import layers as join
 from pipeline.report.page.layers import Layer, Source
+from pipeline.report.page.packing import packed
 from pipeline.results import Row
 
-_BUDGET_BYTES = 4_000_000  # of the page, for all layers together
 _LEAST_SHARE = 1e-4
 _ERROR = ("sqnr_db", "local_sqnr_db", "cosine", "max_abs_error", "max_steps", "state", "reason")
 _GRID = ("dtype", "scale", "zero_point", "range_min", "range_max", "min", "max", "clipped")
@@ -51,8 +48,8 @@ _LEVELS = (
 )
 
 
-def packed_details(layers: Sequence[Layer]) -> str:
-    """Compressed JSON, with as much detail as fits. The page unpacks it when a row is opened."""
+def packed_details(layers: Sequence[Layer], most_bytes: int) -> str:
+    """With as much detail as fits. The page unpacks it when a row is opened."""
     words = [_words(layer) for layer in layers]
     meanings = {
         title: column_meanings(source.kind, ("model", "layer", *columns))
@@ -60,12 +57,10 @@ def packed_details(layers: Sequence[Layer]) -> str:
     }
     for level in _LEVELS:
         rows = [own | _plots(layer, level) for own, layer in zip(words, layers, strict=True)]
-        content = {"layers": rows, "meanings": meanings, "note": level.note}
-        text = json.dumps(content, separators=(",", ":"), allow_nan=False)
-        packed = base64.b64encode(gzip.compress(text.encode(), 6, mtime=0))
-        if len(packed) <= _BUDGET_BYTES:
+        text = packed({"layers": rows, "meanings": meanings, "note": level.note})
+        if len(text) <= most_bytes:
             break
-    return packed.decode()
+    return text
 
 
 def _words(layer: Layer) -> dict[str, Any]:

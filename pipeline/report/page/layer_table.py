@@ -134,7 +134,9 @@ def _cost_groups(report: Report, table: _Table) -> Iterator[Group]:
     scales: dict[str, Column] = {}
     for source in (join.QUANTIZERS, join.STATS):
         scales = {column.name: column for column in table.columns(source, _scale)} | scales
-    yield Group("Scale", meaning, [*scales.values()] or table.columns(join.ERRORS, _scale)[-1:])
+    made = {stage_id: position for position, stage_id in enumerate(report.manifest.stages)}
+    columns = sorted(scales.values(), key=lambda column: made.get(column.name, len(made)))
+    yield Group("Scale", meaning, columns or table.columns(join.ERRORS, _scale)[-1:])
     meaning = "What onnxruntime runs on this host. '(float)' marks a quantized layer that it "
     meaning += "computes in float."
     yield Group("Kernel", meaning, table.columns(join.KERNELS, _kernel), "text")

@@ -1,6 +1,7 @@
 // Draws the charts. Text and grid lines take their colours from the style sheet.
 
 async function draw(frame, data, layout) {
+  await parsed;
   if (typeof Plotly === "undefined") {
     frame.className = "muted";
     frame.textContent = "The chart library is missing. A job's page needs plotly.min.js in the folder above it.";
@@ -33,7 +34,7 @@ function letScale(frame) {
 
 // One at a time, so that the top of the page can be read at once.
 (async () => {
-  const specs = JSON.parse(document.getElementById("chart-specs")?.textContent ?? "[]");
+  const specs = await unpacked("chart-specs");
   const frames = document.querySelectorAll(".charts .chart");
   for (const [position, {data, layout}] of specs.entries()) {
     await nextFrame();

@@ -1,14 +1,10 @@
 // Fills the panel under a layer's row.
 
 const VALUES = "#0a84d0", RANGE = "#d55e00";
-let unpacked;
+let allDetails;
 
 function layerDetails() {
-  unpacked ??= (async () => {
-    const bytes = Uint8Array.from(atob(document.getElementById("layer-details").textContent), c => c.charCodeAt(0));
-    return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
-  })();
-  return unpacked;
+  return allDetails ??= unpacked("layer-details");
 }
 
 function rangeLines(axis, range) {

@@ -7,6 +7,14 @@ function element(tag, properties = {}, ...children) {
   return made;
 }
 
+const parsed = new Promise(resume => addEventListener("DOMContentLoaded", resume));
+
+async function unpacked(id) {
+  const encoded = atob(document.getElementById(id).textContent);
+  const bytes = new Uint8Array(encoded.length).map((_, at) => encoded.charCodeAt(at));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
 function nextFrame() {
   return new Promise(resume => requestAnimationFrame(() => setTimeout(resume)));
 }

@@ -1,0 +1,13 @@
+"""Finds the browser that the page's tests and its benchmark drive."""
+
+from __future__ import annotations
+
+import os
+import shutil
+
+_NAMES = ("chromium", "chromium-browser", "google-chrome", "chrome")
+
+
+def find_chromium() -> str | None:
+    """`CHROMIUM` names one that is not on the PATH, as on macOS."""
+    return os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, _NAMES)), None)

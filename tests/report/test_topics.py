@@ -1,0 +1,126 @@
+"""Findings become topics, and topics become an answer."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from pipeline import Finding, Result
+from pipeline.report import digest
+from pipeline.report.decision import decide
+from pipeline.report.manifest import GateRecord, StageRecord
+from pipeline.report.topics import TITLES, topics
+from tests.report.made_up import in_memory, scores
+
+LIMIT = GateRecord(name="min_sqnr_db", passed=True, message="30 dB")
+
+
+def found(code, layer=None, severity="warning", model="onnx", advice="", message=None):
+    fields = {"layer": layer, "model": model, "advice": advice}
+    return Finding(code=code, severity=severity, message=message or f"{code} at {layer}", **fields)
+
+
+def report(*findings, scored=True, **manifest):
+    results = {"checks": Result(kind="checks", findings=list(findings))}
+    return in_memory(results | ({"scores": scores()} if scored else {}), **manifest)
+
+
+def outline(*findings, **manifest):
+    return [(t.code, len(t.items), len(t.related)) for t in topics(report(*findings, **manifest))]
+
+
+def test_every_code_of_the_manual_has_a_title():
+    manual = (Path(__file__).parents[2] / "docs" / "analyses.md").read_text(encoding="utf-8")
+
+    assert set(TITLES) == set(re.findall(r"^\| `(\w+)`", manual.partition("## Findings")[2], re.M))
+
+
+def test_severity_comes_first_and_then_what_matters_most():
+    listed = [found("unfused", severity="info"), found("slower"), found("accuracy_drop")]
+    listed += [found("data_overlap"), found("timing_failed", severity="error")]
+
+    assert [code for code, *_ in outline(*listed)] == [
+        "timing_failed",
+        "data_overlap",
+        "accuracy_drop",
+        "slower",
+        "unfused",
+    ]
+
+
+def test_many_rows_with_one_remedy_are_one_topic_and_another_remedy_is_another():
+    many = [found("float_fallback", f"fc{n}", advice=f"Give 'fc{n}' 8 bits") for n in range(40)]
+
+    assert outline(*many, found("float_fallback", "conv", advice="Quantize its output")) == [
+        ("float_fallback", 40, 0),
+        ("float_fallback", 1, 0),
+    ]
+
+
+def test_layers_leave_the_accelerator_in_one_topic_for_each_reason():
+    def off(layer, reason):
+        return found("cpu_fallback", layer, message=f"{layer} leaves (an estimate): {reason}")
+
+    listed = (
+        off("a", "Erf is lacking"),
+        off("b", "the kernel is too wide"),
+        off("c", "Erf is lacking"),
+    )
+
+    assert outline(*listed) == [("cpu_fallback", 2, 0), ("cpu_fallback", 1, 0)]
+
+
+def test_each_form_of_a_model_does_not_repeat_a_finding():
+    (topic,) = topics(report(*(found("divergence", "fc", model=m) for m in ("calib", "onnx"))))
+
+    assert [item.where for item in topic.items] == ["calib, onnx"]
+
+
+@pytest.mark.parametrize(
+    ("layer", "needs", "expected"),
+    [
+        ("fc", {"int8": ["calib"], "onnx": ["int8"]}, [("sensitive_layer", 1, 1)]),
+        ("fc", {}, [("sensitive_layer", 1, 0), ("divergence", 1, 0)]),
+        ("conv", {"onnx": ["calib"]}, [("sensitive_layer", 1, 0), ("divergence", 1, 0)]),
+    ],
+)
+def test_a_symptom_goes_under_its_cause_at_the_same_layer_of_a_related_model(
+    layer, needs, expected
+):
+    listed = found("divergence", layer), found("sensitive_layer", "fc", model="calib")
+
+    assert outline(*listed, needs=needs) == expected
+
+
+def test_an_error_is_never_hidden_under_a_warning():
+    listed = found("clipping", "fc", "error"), found("sensitive_layer", "fc")
+
+    assert outline(*listed) == [("clipping", 1, 0), ("sensitive_layer", 1, 0)]
+
+
+FAILED = {"late": StageRecord(kind="latency", status="failed", reason="no room")}
+
+
+@pytest.mark.parametrize(
+    ("made", "ship", "action"),
+    [
+        (report(gates=[LIMIT]), "Yes, by your limits.", "Nothing"),
+        (report(), "Nothing speaks against it, if the figures of onnx", "set limits"),
+        (report(scored=False), "Unknown: no model's quality", "+experiment=compare"),
+        (report(gates=[LIMIT], status="interrupted"), "Unknown: figures", "Run the command again"),
+        (report(gates=[LIMIT], stages=FAILED), "Unknown: figures", "run.log"),
+        (report(failed_gates=["min_sqnr_db"]), "No: it fails a gate", "+experiment=tune"),
+        (report(found("nonfinite", "fc", "error"), gates=[LIMIT]), "No: an error", "at fc"),
+        (report(found("slower"), gates=[LIMIT]), "It meets your limits, but", "slower"),
+        (
+            report(found("slower", advice="Wait"), found("clipping", "fc", advice="Widen it")),
+            "Not before you",
+            "Values are clipped (fc of onnx). Widen it",
+        ),
+    ],
+)
+def test_it_says_yes_only_to_a_whole_run_that_meets_the_users_limits(made, ship, action):
+    decision = decide(made, digest.verdict(made), topics(made))
+
+    assert decision.ship.startswith(ship)
+    assert action in decision.action
