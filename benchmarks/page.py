@@ -20,11 +20,14 @@ from pipeline.report.store import Report, read_report
 from pipeline.report.views import write_pages
 
 DEPTHS, REPEATS = (200, 2000), 5
-FIRST_PAINT = "performance.getEntriesByName('first-contentful-paint')[0].startTime / 1000"
+SECONDS_AT = "name => performance.getEntriesByName(name)[0].startTime / 1000"
 
 
 def opened(browser: Browser, file: Path) -> tuple[float, ...]:
-    """Seconds until the top shows, the table works, and all charts are drawn; and for a sort."""
+    """Seconds until the top shows, the table works, the page has loaded and all charts are drawn.
+
+    The last figure is the time that a sort takes.
+    """
     with browser.new_context(viewport={"width": 1366, "height": 768}) as context:
         page = context.new_page()
         start = time.perf_counter()
@@ -32,15 +35,17 @@ def opened(browser: Browser, file: Path) -> tuple[float, ...]:
         loaded = time.perf_counter() - start
         page.wait_for_selector("body[data-charts]")
         drawn = time.perf_counter() - start
+        page.evaluate("async () => { table.scrollIntoView(); await nextFrame(); }")
         sorting = page.evaluate(
             "async () => { const start = performance.now(); sortBy(headings[3]); await nextFrame();"
             " return (performance.now() - start) / 1000; }"
         )
-        return page.evaluate(FIRST_PAINT), loaded, drawn, sorting
+        paint, table = (page.evaluate(SECONDS_AT, at) for at in ("first-contentful-paint", "table"))
+        return paint, table, loaded, drawn, sorting
 
 
 def measure(browser: Browser, report: Report, root: Path) -> None:
-    print("layers   MB  writing  first paint  usable  all charts  a sort (seconds)")
+    print("layers   MB  writing  first paint  table  loaded  all charts  a sort (seconds)")
     figures = []
     for depth in DEPTHS:
         deep = deepened(report, depth, root / str(depth))
@@ -48,16 +53,16 @@ def measure(browser: Browser, report: Report, root: Path) -> None:
         write_pages(deep)
         writing, file = time.perf_counter() - start, deep.folder / "index.html"
         runs = [opened(browser, file) for _ in range(REPEATS)]
-        paint, usable, drawn, sorting = map(statistics.median, zip(*runs, strict=True))
+        paint, table, loaded, drawn, sorting = map(statistics.median, zip(*runs, strict=True))
         print(
             f"{depth:6} {file.stat().st_size / 1e6:4.1f} {writing:8.1f} {paint:12.2f} "
-            f"{usable:7.2f} {drawn:11.2f} {sorting:7.2f}"
+            f"{table:6.2f} {loaded:7.2f} {drawn:11.2f} {sorting:7.2f}"
         )
-        figures.append((writing, usable))
-    (writing, usable), (deep_writing, deep_usable) = figures
+        figures.append((writing, loaded))
+    (writing, loaded), (deep_writing, deep_loaded) = figures
     print(
         f"Ten times the layers: {deep_writing / writing:.1f}× the time to write, "
-        f"{deep_usable / usable:.1f}× the time to open"
+        f"{deep_loaded / loaded:.1f}× the time to open"
     )
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import yaml
 
 from pipeline.examples import troubled
 from tests.helpers import run_onnx
@@ -46,4 +47,7 @@ def test_the_report_finds_each_planted_fault_and_tuning_repairs_the_outlier(work
     shown = workplace.run(
         "+experiment=ptq_vs_float", f"recipe={folder / 'recipe.yaml'}", "--cfg", "job"
     )
-    assert "equalize: 0.5" in shown.stdout
+    # Its strength is a near tie, which the processor's rounding decides.
+    (saved,) = yaml.safe_load((folder / "recipe.yaml").read_text())["overrides"]
+    assert (saved["match"], list(saved["activations"])) == ("block1.conv2", ["equalize"])
+    assert yaml.safe_load(shown.stdout)["recipe"]["overrides"] == [saved]

@@ -109,5 +109,6 @@ def test_each_finding_keeps_its_own_advice(folder, capsys):
     ]
 
     for text in views_of(folder, capsys, execution=Result(kind="kernels", findings=found)):
-        places = [text.index(part) for part in ("signed", "Use uint8", "clamped", "Use asym")]
+        listed = text[text.index("signed") :]  # the verdict above has the first remedy too
+        places = [listed.index(part) for part in ("signed", "Use uint8", "clamped", "Use asym")]
         assert places == sorted(places)

@@ -19,7 +19,7 @@ def test_scales_show_their_span():
 
 
 def test_a_long_table_is_cut_on_the_page_and_whole_in_its_file(tmp_path):
-    table = [{"layer": f"layer{number}", "histogram": [number, 1]} for number in range(3001)]
+    table = [{"layer": f"layer{number}", "histogram": [number, 1]} for number in range(20_001)]
     writer = RunWriter(tmp_path, "long", {}, [])
 
     writer.add_result("stats", Result(kind="featuremap_stats", tables={"layers": table}), {})
@@ -27,7 +27,7 @@ def test_a_long_table_is_cut_on_the_page_and_whole_in_its_file(tmp_path):
     writer.finish("never")
 
     page = (tmp_path / "index.html").read_text(encoding="utf-8")
-    assert "layer2999" in page and "layer3000" not in page
-    assert "The first 3,000 of 3,001 rows" in page
+    assert "layer19999" in page and "layer20000" not in page  # 40,000 cells in two columns
+    assert "The first 20,000 of 20,001 rows" in page
     with (tmp_path / "stages/stats/layers.csv").open(encoding="utf-8") as file:
-        assert json.loads(list(csv.DictReader(file))[-1]["histogram"]) == [3000, 1]
+        assert json.loads(list(csv.DictReader(file))[-1]["histogram"]) == [20_000, 1]

@@ -72,9 +72,10 @@ def error_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
             layout["yaxis2"] = titled("own, dB", domain=[0, 0.46])
         caption = "SQNR of each layer's output: higher is better."
         caption += " The line stops at 80 dB, and a layer with no error has no point."
-        caption += (
-            " Below, each layer's own error: the lowest points are where it arises." * has_own
-        )
+        if has_own:
+            caption += " Below, each layer's own error: the lowest points are where it arises."
+            is_thinned = len(drawn) > _MARKED_POINTS
+            caption += f" Only each model's lowest {_MARKED_POINTS} are drawn." * is_thinned
         title = "Error added by each step" if is_stepwise else "Error along the depth"
         yield Chart("error", stage_id, title, caption, 260 + 150 * has_own, data, layout, True)
 
@@ -87,7 +88,9 @@ def _depth_series(own: ByLayer, figure: str) -> Spec:
             points[layer] = min(values)
     mode = "lines+markers" if len(points) <= _MARKED_POINTS else "lines"
     if figure != "sqnr_db":  # a layer's own error does not lead on to the next one's
-        points, mode = {x: value for x, value in points.items() if value < _CEILING_DB}, "markers"
+        lowest = set(sorted(points, key=points.__getitem__)[:_MARKED_POINTS])
+        points = {x: value for x, value in points.items() if x in lowest and value < _CEILING_DB}
+        mode = "markers"
     return {
         "x": [layer.number for layer in points],
         "y": [round(min(value, _CEILING_DB), 2) for value in points.values()],

@@ -71,7 +71,7 @@ def test_the_answer_fits_on_a_laptops_first_screen(visit, tiny):
     box = page.locator(".tiles").bounding_box()
     assert box["y"] + box["height"] < 768
     assert page.evaluate("document.documentElement.scrollWidth") <= 1366
-    slower, fallback = page.locator(".finding.warning").all_inner_texts()
+    slower, fallback, *_ = page.locator(".finding.warning").all_inner_texts()
     assert re.search("Evidence.*the speed of.*Remedy", slower, re.DOTALL)
     assert re.search("Evidence.*:erf.*Remedy", fallback, re.DOTALL)
 

@@ -1,7 +1,7 @@
 // Draws the charts. Text and grid lines take their colours from the style sheet.
 
 async function draw(frame, data, layout) {
-  await parsed;
+  await loaded;
   if (typeof Plotly === "undefined") {
     frame.className = "muted";
     frame.textContent = "The chart library is missing. A job's page needs plotly.min.js in the folder above it.";

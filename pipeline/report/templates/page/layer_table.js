@@ -91,3 +91,4 @@ document.querySelectorAll("a[data-layer]").forEach(link => link.addEventListener
   revealLayer(link.dataset.layer);
 }));
 show();
+performance.mark("table");

@@ -7,7 +7,7 @@ function element(tag, properties = {}, ...children) {
   return made;
 }
 
-const parsed = new Promise(resume => addEventListener("DOMContentLoaded", resume));
+const loaded = new Promise(resume => addEventListener("load", resume)).then(nextFrame);
 
 async function unpacked(id) {
   const encoded = atob(document.getElementById(id).textContent);
