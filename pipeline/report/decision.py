@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from pipeline.report.digest import Verdict
@@ -9,6 +10,12 @@ from pipeline.report.figures import scores
 from pipeline.report.readings import model_to_ship
 from pipeline.report.store import Report
 from pipeline.report.topics import Topic
+from pipeline.results import Finding
+
+_MENDED_BY_TUNING = (
+    *("accuracy_drop", "low_output_sqnr", "sensitive_layer", "divergence"),
+    *("clipping", "outlier_channel", "wide_range"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,19 +36,37 @@ def decide(report: Report, verdict: Verdict, found: list[Topic]) -> Decision:
     if any(topic.severity == "error" for topic in alarms):
         return Decision("No: an error was found.", _remedy(alarms))
     limits = [[gate for gate in run.manifest.gates if gate.name != "fail_on"] for run in runs]
+    if not all(limits) and not all(len(scores(run)) > 1 for run in runs):
+        action = "To measure quality, run +experiment=ptq_vs_float or +experiment=compare."
+        return Decision(
+            "Unknown: no evaluate stage has compared two models.", _remedy(alarms) or action
+        )
     if alarms:
         ship = "It meets your limits, but" if all(limits) else "Not before you"
-        return Decision(f"{ship} look at the findings below.", _remedy(alarms))
+        return Decision(f"{ship} look at the findings below.", _next_step(report, alarms))
     if all(limits):
         return Decision("Yes, by your limits.", "Nothing needs mending.")
-    if not all(len(scores(run)) > 1 for run in runs):
-        action = "To measure quality, run +experiment=ptq_vs_float or +experiment=compare."
-        return Decision("Unknown: no model's quality was compared with another's.", action)
     subject = "the jobs' figures" if report.jobs else f"the figures of {model_to_ship(report)}"
     return Decision(
         f"Nothing speaks against it, if {subject} are good enough for you.",
         "To hold later runs to them, set limits, such as limits.min_sqnr_db.",
     )
+
+
+def _next_step(report: Report, alarms: list[Topic]) -> str:
+    """After tuning has met its goals, the remedies for the untuned model's error are not next."""
+    model = model_to_ship(report)
+    made = report.results.get(model or "")
+    if made is None or not made.summary.get("goals_met"):
+        return _remedy(alarms)
+    left = [
+        topic
+        for topic in alarms
+        if topic.code not in _MENDED_BY_TUNING
+        or any(model in item.models for item in (*topic.items, *topic.related))
+    ]
+    done = f"Tuning met its goals, so the findings on error are of the model before {model}."
+    return f"{done if len(left) < len(alarms) else ''} {_remedy(left)}".strip()
 
 
 def _after_a_fault(report: Report) -> str:
@@ -55,8 +80,15 @@ def _after_a_fault(report: Report) -> str:
 
 def _remedy(alarms: list[Topic]) -> str:
     """That of the most important finding that has one."""
-    topic = next((topic for topic in alarms if topic.lead.advice), None)
+    topic = next((topic for topic in alarms if topic.remedy), None)
     if topic is None:
         return f"Read the first finding: {alarms[0].lead.message}." if alarms else ""
-    where = " of ".join(filter(None, (topic.lead.layer, topic.items[0].where)))
-    return f"{topic.title}{f' ({where})' if where else ''}. {topic.lead.advice}"
+    where = " of ".join(filter(None, (_layer_label(topic.lead), topic.items[0].where)))
+    return f"{topic.title}{f' ({where})' if where else ''}. {topic.remedy}"
+
+
+def _layer_label(finding: Finding) -> str | None:
+    """A fused group goes by its first member, as in the table of layers."""
+    last = re.escape(finding.layer or "")
+    group = re.search(rf"(\S+)(?: \+ \S+)* \+ {last}(?!\w)", finding.message) if last else None
+    return group[1] if group else finding.layer

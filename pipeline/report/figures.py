@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from pipeline.report.readings import tuned_placement
 from pipeline.report.store import Report
 from pipeline.results import Result, Row
 
@@ -115,9 +116,9 @@ def _timed_by_tune(stage_id: str, result: Result) -> Row:
 
 
 def _graphs(report: Report) -> list[tuple[str, Row]]:
-    """What the first `kernels` and `deploy_device` stages say of each model."""
+    """What `tune`, and the first `kernels` and `deploy_device` stages, say of each model."""
     found: list[tuple[str, Row]] = [
-        (stage_id, {name: result.summary.get(name) for name in _CENSUS})
+        (stage_id, {name: result.summary.get(name) for name in _CENSUS} | tuned_placement(result))
         for stage_id, result in report.results.items()
         if result.kind == "tune" and result.summary
     ]

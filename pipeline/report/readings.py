@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from pipeline.errors import InputError, describe
 from pipeline.report.formats import counted
 from pipeline.report.store import Report
-from pipeline.results import Result
+from pipeline.results import Result, Row
 
 # In the order in which they get to name the model to ship.
 MEASURING_KINDS = ("evaluate", "latency", "tune", "deploy_device", "kernels", "memory")
@@ -214,7 +214,14 @@ def _add_tuned(own: Readings, stage: str, result: Result) -> None:
         noise = next((f.message for f in result.findings if f.code == "noisy_timing"), None)
         facts = {"stage": stage, "reference": "float", "runtime": "onnxruntime", "noise": noise}
         own.timings.append(Timing.model_validate(summary | facts | {"device": "cpu"}))
-    placed = _TUNED_PARTITIONS.match(str(goals.get("target", {}).get("reached")))
-    if not own.placements and placed:
-        target = goals["target"]["wanted"]
-        own.placements.append(Placement(stage=stage, target=target, partitions=int(placed[1])))
+    if not own.placements and (placed := tuned_placement(result)):
+        own.placements.append(Placement(stage=stage, **placed))
+
+
+def tuned_placement(result: Result) -> Row:
+    """Empty without a target. It reads the goal's words, which every report of format 1 has."""
+    for goal in result.tables.get("goals", []):
+        if goal["goal"] == "target" and (count := _TUNED_PARTITIONS.match(str(goal["reached"]))):
+            share = result.summary.get("mac_share")
+            return {"target": goal["wanted"], "partitions": int(count[1]), "mac_share": share}
+    return {}

@@ -120,8 +120,8 @@ def _print_findings(console: Console, report: Report) -> None:
         more = f" (and {len(topic.items) - 1} more like it)" if topic.items[1:] else ""
         label = (f"{topic.severity} {printable(topic.code)}", _STYLES[topic.severity])
         console.print(Text.assemble(label, printable(f"{where}: {topic.lead.message}{more}")))
-        if topic.lead.advice:
-            console.print(Text(f"  {printable(topic.lead.advice)}", style="dim"))
+        if topic.remedy:
+            console.print(Text(f"  {printable(topic.remedy)}", style="dim"))
     if left := found[len(shown) :]:
         codes = printable(", ".join(dict.fromkeys(topic.code for topic in left)))
         rest = f"Also in the report: {counted(len(left), 'finding')} ({codes})."

@@ -53,6 +53,16 @@ TITLES = {
     "unnamed_time": "Some time belongs to no layer",
     "weights_moved": "Fine-tuning moved the weights",
 }
+# For the findings that say only why something was not measured.
+_GENERAL_REMEDIES = {
+    "device_absent": "Run it on a machine with that device, or choose another with `device`.",
+    "not_placed": "Give the float model, or an ONNX export of this one.",
+    "timed_in_process": "To time it alone, make sure that the model can be pickled.",
+    **dict.fromkeys(
+        ("timing_failed", "profile_failed", "kernels_not_read", "not_measured"),
+        "Mend that cause and run again. Until then, these figures are missing.",
+    ),
+}
 _RANKS = {code: rank for rank, code in enumerate(TITLES)}
 _USERS_RANK = _RANKS["unsupported_op"] - 0.5
 
@@ -102,6 +112,10 @@ class Topic:
     @property
     def title(self) -> str:
         return TITLES.get(self.code, self.code)
+
+    @property
+    def remedy(self) -> str:
+        return self.lead.advice or _GENERAL_REMEDIES.get(self.code, "")
 
     @property
     def rest(self) -> list[Evidence]:

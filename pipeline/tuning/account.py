@@ -73,6 +73,13 @@ def checks_of(goals: Goals, shop: Workshop, trial: Trial, quality: Quality) -> l
     return checks
 
 
+def placement_summary(goals: Goals, trial: Trial) -> Row:
+    if not (goals.target and trial.placement):
+        return dict.fromkeys(("target", "partitions", "mac_share"))
+    own = trial.placement
+    return {"target": goals.target.name, "partitions": own.partitions, "mac_share": own.mac_share}
+
+
 def trial_rows(name: str, shop: Workshop) -> Iterator[TrialRow]:
     """On the samples of the search."""
     for trial in shop.trials:

@@ -26,6 +26,7 @@ FLOAT = "float"
 class Placement:
     off_target: frozenset[str]  # layers
     partitions: int
+    mac_share: float | None = None
 
 
 @dataclass(eq=False)
@@ -99,7 +100,8 @@ class Workshop:
             off = (
                 row["covers"][0] for row in tables["placement"] if row["device"] != "accelerator"
             )
-            trial.placement = Placement(frozenset(off), tables["coverage"][0]["partitions"])
+            (whole,) = tables["coverage"]
+            trial.placement = Placement(frozenset(off), whole["partitions"], whole["mac_share"])
 
     def time(self, trials: Sequence[Trial]) -> None:
         """Side by side with the float model, in a process of their own."""

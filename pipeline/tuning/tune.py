@@ -105,6 +105,7 @@ def tune(
             "accuracy_drop": quality.accuracy_drop,
             **account.speed_summary(chosen.timing),
             **census,
+            **account.placement_summary(goals, chosen),
             "samples": {p: getattr(parts, p).samples for p in ("calibration", "search", "holdout")},
             "out_of_time": search.ran_out_of_time,
             "recipe": chosen.recipe.to_mapping(),

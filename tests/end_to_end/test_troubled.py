@@ -33,6 +33,7 @@ def test_the_report_finds_each_planted_fault_and_tuning_repairs_the_outlier(work
     assert scores["onnx"]["sqnr_db"] < 20 and scores["tuned"]["sqnr_db"] > 35
     summary = workplace.read(f"{REPORT}/stages/tuned/result.json")["summary"]
     assert summary["goals_met"] and summary["speedup"] > 0
+    assert (summary["partitions"], summary["mac_share"]) == (2, 1)  # the erf has no MACs
     assert summary["sqnr_db"] == pytest.approx(scores["tuned"]["sqnr_db"], abs=0.01)
 
     folder, real = (

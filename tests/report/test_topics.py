@@ -106,7 +106,13 @@ FAILED = {"late": StageRecord(kind="latency", status="failed", reason="no room")
     [
         (report(gates=[LIMIT]), "Yes, by your limits.", "Nothing"),
         (report(), "Nothing speaks against it, if the figures of onnx", "set limits"),
-        (report(scored=False), "Unknown: no model's quality", "+experiment=compare"),
+        (report(scored=False), "Unknown: no evaluate", "+experiment=compare"),
+        (report(found("device_absent"), scored=False), "Unknown: no evaluate", "with that device"),
+        (
+            report(found("clipping", "relu", advice="Widen", message="conv + bn + relu clips")),
+            "Not before you",
+            "(conv of onnx)",
+        ),
         (report(gates=[LIMIT], status="interrupted"), "Unknown: figures", "Run the command again"),
         (report(gates=[LIMIT], stages=FAILED), "Unknown: figures", "run.log"),
         (report(failed_gates=["min_sqnr_db"]), "No: it fails a gate", "+experiment=tune"),
@@ -124,3 +130,15 @@ def test_it_says_yes_only_to_a_whole_run_that_meets_the_users_limits(made, ship,
 
     assert decision.ship.startswith(ship)
     assert action in decision.action
+
+
+@pytest.mark.parametrize(
+    ("goals_met", "about", "action"),
+    [(True, "calib", "Replace it"), (False, "calib", "Equalise"), (True, "onnx", "Equalise")],
+)
+def test_what_tuning_has_mended_is_not_the_next_step(goals_met, about, action):
+    blamed = found("sensitive_layer", "fc", model=about, advice="Equalise")
+    made = report(blamed, found("cpu_fallback", "erf", advice="Replace it"))
+    made.results["onnx"] = Result(kind="tune", summary={"goals_met": goals_met})
+
+    assert decide(made, digest.verdict(made), topics(made)).action.endswith(action)

@@ -114,13 +114,13 @@ def frontier_charts(report: Report) -> Iterator[Chart]:
 
 
 def _trials(figure: str, name: str, rows: list[Row], symbol: str, colour: str, size: int) -> Spec:
-    modes = {"on the frontier": "lines+markers+text", "chosen": "markers"}
     return {
         "name": name,
-        "mode": modes.get(name, "markers+text"),
+        "mode": "lines+" * (name == "on the frontier") + "markers+text",
         "x": [row["speedup"] for row in rows],
         "y": [row[figure] for row in rows],
-        "text": [as_text(row["trial"]) for row in rows],
+        # The chosen one's name goes with its star, which is wider.
+        "text": [as_text(row["trial"]) * (row["chosen"] == (name == "chosen")) for row in rows],
         "textposition": "bottom center",
         "cliponaxis": False,
         "marker": {"symbol": symbol, "color": colour, "size": size},
@@ -139,10 +139,11 @@ def _goal_lines(result: Result, quality_goal: str) -> Iterator[Spec]:
     for axis, value, text in (*lines, ("y", wanted.get(quality_goal), "goal")):
         if value is not None:
             other = "y" if axis == "x" else "x"
+            anchors = {"xanchor": "left", "yanchor": "top"} if axis == "x" else {}
             yield {
                 "type": "line",
                 **{f"{axis}0": value, f"{axis}1": value, f"{other}0": 0, f"{other}1": 1},
                 f"{other}ref": "paper",
                 "line": {"color": GREY, "width": 1, "dash": "dash"},
-                "label": {"text": text, "textposition": "end", "font": {"color": GREY}},
+                "label": {"text": f" {text} ", "textposition": "end", "textangle": 0, **anchors},
             }
