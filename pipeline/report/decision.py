@@ -65,8 +65,8 @@ def _next_step(report: Report, alarms: list[Topic]) -> str:
         if topic.code not in _MENDED_BY_TUNING
         or any(model in item.models for item in (*topic.items, *topic.related))
     ]
-    done = f"Tuning met its goals, so the findings on error are of the model before {model}."
-    return f"{done if len(left) < len(alarms) else ''} {_remedy(left)}".strip()
+    done = "Tuning met its goals: the findings on error concern the untuned model."
+    return f"{_remedy(left)} {done if len(left) < len(alarms) else ''}".strip()
 
 
 def _after_a_fault(report: Report) -> str:

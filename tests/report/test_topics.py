@@ -141,4 +141,5 @@ def test_what_tuning_has_mended_is_not_the_next_step(goals_met, about, action):
     made = report(blamed, found("cpu_fallback", "erf", advice="Replace it"))
     made.results["onnx"] = Result(kind="tune", summary={"goals_met": goals_met})
 
-    assert decide(made, digest.verdict(made), topics(made)).action.endswith(action)
+    said = decide(made, digest.verdict(made), topics(made)).action
+    assert action in said and ("untuned" in said) == (action == "Replace it")

@@ -139,7 +139,7 @@ def _goal_lines(result: Result, quality_goal: str) -> Iterator[Spec]:
     for axis, value, text in (*lines, ("y", wanted.get(quality_goal), "goal")):
         if value is not None:
             other = "y" if axis == "x" else "x"
-            anchors = {"xanchor": "left", "yanchor": "top"} if axis == "x" else {}
+            anchors = {"xanchor": "left", "yanchor": "top"} if axis == "x" else {"xanchor": "right"}
             yield {
                 "type": "line",
                 **{f"{axis}0": value, f"{axis}1": value, f"{other}0": 0, f"{other}1": 1},
