@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
+from pipeline import extras
+
 _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
     sysconfig.get_path("purelib"),
@@ -92,6 +94,8 @@ def describe(error: BaseException) -> str:
     """One short statement of a failure, with the line of the user's code that led to it."""
     if isinstance(error, InputError | DeviceAbsentError | ReportError):
         return str(error)
+    if isinstance(error, ModuleNotFoundError) and error.name in extras.MODULES:
+        return extras.missing(error.name)
     paragraph = str(error).strip().split("\n\n")[0]
     text = " ".join(paragraph.split())
     if len(text) > _MAX_CAUSE_CHARS:

@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping
 from importlib.machinery import PathFinder
 from typing import Any
 
+from pipeline import extras
 from pipeline.errors import InputError, describe, did_you_mean
 
 Reference = str | Mapping[str, Any] | Callable[..., Any]
 
-_EXTRAS = ("timm", "transformers", "tensorboard", "memray")
+# Our own factories that are nothing without an extra, so that a config is refused at once.
+_NEEDS = {"pipeline.models.hub.timm": "timm", "pipeline.models.hub.huggingface": "transformers"}
 
 
 def target_of(reference: str | Mapping[str, Any]) -> str:
@@ -28,7 +30,8 @@ def target_of(reference: str | Mapping[str, Any]) -> str:
 
 def require_module(reference: str | Mapping[str, Any]) -> None:
     """Refuse a reference whose module does not exist, without importing any of it."""
-    parts = target_of(reference).split(".")
+    target = target_of(reference)
+    parts = _NEEDS.get(target, target).split(".")
     try:
         spec = importlib.util.find_spec(parts[0])
     except ValueError:  # loaded already, with no spec: `__main__`
@@ -120,6 +123,6 @@ def _argument(value: Any) -> Any:
 
 
 def _missing_module(name: str) -> str:
-    if name in _EXTRAS:
-        return f"{name} is not installed. In the checkout, run: pip install '.[{name}]'"
+    if name in extras.MODULES:
+        return extras.missing(name)
     return f"no module '{name}' in the current directory or among the installed packages"

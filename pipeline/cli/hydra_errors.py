@@ -10,7 +10,7 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline import configs
+from pipeline import configs, extras
 from pipeline.cli.launchers import EXTRAS
 from pipeline.configs import limits
 from pipeline.configs.groups import FILE_GROUPS
@@ -84,8 +84,5 @@ def _missing(error: MissingConfigException, folders: Sequence[Path]) -> str:
 
 def _missing_launcher(name: str, installed: Sequence[str]) -> str:
     if name in EXTRAS:
-        return (
-            f"the launcher {name} is not installed. "
-            f"In the checkout, run: pip install '.[{EXTRAS[name]}]'"
-        )
+        return extras.missing(EXTRAS[name], f"the launcher {name}")
     return f"no launcher '{name}'. {did_you_mean(name, {*installed, *EXTRAS})}"

@@ -18,7 +18,7 @@ from torch import Tensor
 from pipeline import configs, plugins
 from pipeline.data.image_guess import guessed_numbers
 from pipeline.data.model_facts import ModelFacts
-from pipeline.data.pretrained import fetching
+from pipeline.data.pretrained import fetching, naming_absent_timm
 from pipeline.data.stored_arrays import from_numpy
 from pipeline.errors import InputError
 
@@ -99,7 +99,10 @@ def image_transform(facts: ModelFacts, files: Sequence[Path] = ()) -> ImageTrans
         return _of_timm(facts.timm_config)
     if facts.hub_name is not None:
         auto_processor = plugins.locate("transformers.AutoImageProcessor")
-        with fetching(facts.hub_name, "the image processor of", "Or set the data's `preprocess`."):
+        with (
+            naming_absent_timm(facts.hub_name),
+            fetching(facts.hub_name, "the image processor of", "Or set the data's `preprocess`."),
+        ):
             processor = auto_processor.from_pretrained(facts.hub_name, trust_remote_code=False)
         return _of_processor(processor, f"the image processor of {facts.hub_name}", facts)
     if files and (numbers := guessed_numbers(facts, files)):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from pipeline import plugins
 from pipeline.data.batch import Batch, InputSpec
-from pipeline.data.pretrained import fetching, hub_name, is_timm_name, timm_name
+from pipeline.data.pretrained import fetching, hub_name, is_timm_name, naming_absent_timm, timm_name
 from pipeline.errors import InputError
 
 
@@ -71,11 +71,16 @@ def facts_of(model: Any, preprocess: Any) -> ModelFacts:
         return facts
     if isinstance(preprocess, os.PathLike):
         preprocess = os.fspath(preprocess)
+    with naming_absent_timm(preprocess):
+        return _with_preprocess(facts, preprocess)
+
+
+def _with_preprocess(facts: ModelFacts, preprocess: Any) -> ModelFacts:
     if not isinstance(preprocess, str) or _is_dotted_path(preprocess):
         return replace(facts, own_preprocess=_own(preprocess))
     if is_timm_name(preprocess) and not Path(preprocess).is_dir():
         config = _timm_config(preprocess)
-        count = facts.class_count if model is not None else config.get("num_classes")
+        count = facts.class_count if facts.model is not None else config.get("num_classes")
         return replace(facts, hub_name=None, timm_config=config, class_count=count)
     name = hub_name(preprocess)
     config = facts.config or _hub_config(name)

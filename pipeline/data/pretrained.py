@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline import plugins
+from pipeline import extras, plugins
 from pipeline.errors import InputError, describe, did_you_mean
 
+_TIMM_NAME = re.compile(r"\w+(\.\w+)?")  # an architecture, and the tag of its weights
 _TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
 
 
@@ -31,6 +33,21 @@ def is_timm_name(name: str) -> bool:
     if "/" in name or importlib.util.find_spec("timm") is None:
         return False
     return bool(plugins.locate("timm.is_model")(name))
+
+
+@contextmanager
+def naming_absent_timm(name: object) -> Iterator[None]:
+    """Only timm knows its names. Without it, they fail as those of a module or of the hub."""
+    try:
+        yield
+    except InputError as error:
+        if not isinstance(name, str) or not _TIMM_NAME.fullmatch(name):
+            raise
+        if any(map(importlib.util.find_spec, ("timm", name.partition(".")[0]))):
+            raise
+        raise InputError(
+            f"{str(error).removesuffix('.')}\nIf '{name}' is a timm model: {extras.missing('timm')}"
+        ) from error
 
 
 def timm_name(name: str) -> str:

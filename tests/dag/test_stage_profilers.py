@@ -198,7 +198,7 @@ def test_a_wrong_profiler_is_refused_up_front(profiler, message):
 def test_a_missing_memray_is_refused_up_front(monkeypatch):
     monkeypatch.setitem(sys.modules, "memray", None)
 
-    with pytest.raises(ConfigError, match=r"pip install '\.\[memray\]'"):
+    with pytest.raises(ConfigError, match=r"pip install .*'memray>="):
         check(config("memray"))
 
 

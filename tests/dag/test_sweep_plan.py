@@ -6,6 +6,7 @@ import pytest
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 
+from pipeline import extras
 from pipeline.cli.compose import Sources
 from pipeline.cli.job import Job
 from pipeline.cli.main import main
@@ -45,7 +46,7 @@ def test_a_missing_launcher_is_named_with_its_extra(name, extra, refusal, monkey
     Plugins.instance()
     monkeypatch.delitem(ConfigStore.instance().repo["hydra"]["launcher"], f"{name}.yaml")
 
-    assert f"pip install '.[{extra}]'" in refusal(f"hydra/launcher={name}")
+    assert extras.install_command(extra) in refusal(f"hydra/launcher={name}")
 
 
 def test_an_experiment_may_choose_its_launcher_and_what_to_sweep(tmp_path):

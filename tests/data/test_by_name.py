@@ -75,7 +75,7 @@ def test_an_unknown_name_is_refused(factory, name, cause):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
 
-    with pytest.raises(InputError, match=r"pip install '\.\[timm\]'"):
+    with pytest.raises(InputError, match=r"pip install .*'timm>="):
         hub.timm("resnet18")
 
 

@@ -127,5 +127,5 @@ def test_a_second_recording_gives_null_and_spares_the_first():
 def test_a_missing_memray_is_named_with_its_install_command(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
 
-    with pytest.raises(InputError, match=r"pip install '\.\[memray\]'"):
+    with pytest.raises(InputError, match=r"pip install .*'memray>="):
         MemrayProfiler()
