@@ -59,7 +59,8 @@ def _messages() -> Iterator[dict[str, Any]]:
 
 def _insist(pid: int, number: int, grace_seconds: float, is_over: threading.Event) -> None:
     """A stage that swallowed the signal yields to a second. One in a native call hears neither."""
-    for patience, blow in ((grace_seconds, number), (2 * grace_seconds, signal.SIGKILL)):
+    kill = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, that one kills
+    for patience, blow in ((grace_seconds, number), (2 * grace_seconds, kill)):
         if is_over.wait(patience):
             return
         with suppress(OSError):

@@ -74,8 +74,10 @@ def fold_batch_norm(
 
     `norm` holds the BatchNorm's `mean` and `var`, and its `weight` and `bias` if it has them.
     """
+    device, weight = weight.device, weight.cpu()  # MPS has no float64
+    norm = {role: tensor.cpu() for role, tensor in norm.items()}
     gain = torch.rsqrt(norm["var"].double() + eps) * norm.get("weight", 1.0)
-    shifted = -norm["mean"].double() + (0.0 if bias is None else bias.double())
+    shifted = -norm["mean"].double() + (0.0 if bias is None else bias.cpu().double())
     folded_bias = shifted * gain + norm.get("bias", 0.0)
     if kind is Kind.CONV_TRANSPOSE:  # weights are (inputs, outputs per group, ...)
         per_group = gain.reshape(-1, weight.shape[1])
@@ -83,7 +85,8 @@ def fold_batch_norm(
         factor = per_input.reshape(*per_input.shape, *[1] * (weight.ndim - 2))
     else:
         factor = along(gain, weight, 0)
-    return (weight.double() * factor).to(weight.dtype), folded_bias.to(weight.dtype), factor
+    folded, folded_bias = (weight.double() * factor).to(weight.dtype), folded_bias.to(weight.dtype)
+    return folded.to(device), folded_bias.to(device), factor
 
 
 class _Finder:

@@ -157,9 +157,9 @@ def _torch_settings() -> dict[str, Any]:
 
 
 def _kill(child: subprocess.Popen[bytes]) -> None:
-    with suppress(psutil.NoSuchProcess):
+    with suppress(psutil.Error):
         for process in psutil.Process(child.pid).children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
+            with suppress(psutil.Error):  # one that may not be killed must not spare the rest
                 process.kill()
     child.kill()
 

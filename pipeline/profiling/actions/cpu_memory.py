@@ -26,6 +26,7 @@ class _Tally(Tally):
     children: int = 0
     children_peak: int = 0
     children_fault: str | None = None
+    children_by_resident_set: bool = False
 
 
 class CpuMemoryProfiler(TallyingProfiler[_Tally]):
@@ -51,8 +52,10 @@ class CpuMemoryProfiler(TallyingProfiler[_Tally]):
     def result(self) -> Result:
         with TALLY_LOCK:
             rows = [self._row(action, tally) for action, tally in self._tallies.items()]
+            is_rough = any(tally.children_by_resident_set for tally in self._tallies.values())
         rows.sort(key=lambda row: -(row["rise_bytes"] or 0))
         method = gauge_of("cpu").method + ("; children sampled" if self._children else "")
+        method += ", with the pages that they share" if is_rough else ""
         return Result(
             kind=self.kind,
             summary={"steps": self.steps or None, "method": method},
@@ -101,6 +104,7 @@ class _Call:
                 tally.children = max(tally.children, children.most)
                 tally.children_peak = max(tally.children_peak, children.peak_bytes)
                 tally.children_fault = tally.children_fault or children.fault
+                tally.children_by_resident_set |= children.by_resident_set
 
 
 class _Children:
@@ -109,6 +113,7 @@ class _Children:
     def __init__(self) -> None:
         self.most = self.peak_bytes = 0
         self.fault: str | None = None
+        self.by_resident_set = False
 
     def resume(self) -> None:
         self._paused = threading.Event()
@@ -130,9 +135,17 @@ class _Children:
             if str(child.pid) == os.environ.get(GUARDIAN_VARIABLE):  # ours, and no part of the work
                 continue
             try:
-                sizes.append(child.memory_full_info().uss)
+                sizes.append(self._bytes_of(child))
             except psutil.NoSuchProcess:  # it ended meanwhile
                 continue
             except psutil.AccessDenied:
                 self.fault = "the system does not let a child's memory be read"
         self.most, self.peak_bytes = max(self.most, len(sizes)), max(self.peak_bytes, sum(sizes))
+
+    def _bytes_of(self, child: psutil.Process) -> int:
+        try:
+            return child.memory_full_info().uss
+        except psutil.AccessDenied:  # macOS shows another process's pages only to root
+            resident = child.memory_info().rss
+            self.by_resident_set = True
+            return resident
