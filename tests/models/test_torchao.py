@@ -7,7 +7,7 @@ import torch
 import torch.ao.quantization as legacy
 import torchao.quantization as torchao
 from torch import nn
-from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
+from torchao.prototype.quantization import int4
 from torchao.quantization.qat import QATConfig
 
 import pipeline
@@ -17,12 +17,16 @@ from tests.helpers import alarms, findings, row, sqnr_db
 
 GROUPED = torchao.PerGroup(32)
 INT4 = torchao.Int8DynamicActivationIntxWeightConfig(torch.int4, GROUPED)
+# torchao 0.18 renamed it.
+PACKED = (
+    getattr(int4, "PrototypeInt4WeightOnlyConfig", None) or int4.Int4WeightOnlyOpaqueTensorConfig
+)
 # For a 32×64 weight: its bytes, with those of its scales and zero points; and its input's type.
 CONFIGS = {
     "int8": (torchao.Int8WeightOnlyConfig(), "int8", 2048 + 32 * 5, None),
     "dynamic": (torchao.Int8DynamicActivationInt8WeightConfig(), "int8", 2048 + 32 * 5, "int8"),
     "intx": (INT4, "int4", 2048 + 64 * 5, "int8"),
-    "packed": (PrototypeInt4WeightOnlyConfig(group_size=32), "uint4", 1024 + 64 * 8, None),
+    "packed": (PACKED(group_size=32), "uint4", 1024 + 64 * 8, None),
     "qat": (QATConfig(INT4, step="prepare"), "int4", 2048 * 4, "int8"),
 }
 
