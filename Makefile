@@ -54,3 +54,15 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[dev]"
 	touch $@ $(VENV)/.installed
+
+.PHONY: check-install supported-python
+
+check-install:
+	$(PYTHON) scripts/check_install.py $(PINS)
+
+$(BIN)/python: | supported-python
+
+# macOS comes with a python3 that is too old, and would leave a $(VENV) that nothing installs into.
+supported-python:
+	@test -x $(BIN)/python || $(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or \
+	sys.exit("$(PYTHON) is not Python 3.11 to 3.13. Name one that is: make PYTHON=python3.13")'

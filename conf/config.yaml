@@ -34,20 +34,20 @@ hydra:
     template: |
       Finds where a quantized model loses accuracy, where it runs, and whether it is faster.
 
-        python -m pipeline +experiment=qat_vs_float
-        python -m pipeline +experiment=ptq_vs_float model=resnet18 data=photos
-        python -m pipeline +experiment=ptq_vs_float model=custom model.factory=my_net.build \
+        quantscope +experiment=qat_vs_float
+        quantscope +experiment=ptq_vs_float model=resnet18 data=photos
+        quantscope +experiment=ptq_vs_float model=custom model.factory=my_net.build \
             model.path=best.pt data=custom data.path=x.npz data.label=y
-        python -m pipeline +experiment=compare 'models=[float.onnx,int8.onnx]' \
+        quantscope +experiment=compare 'models=[float.onnx,int8.onnx]' \
             data=custom data.path=x.npz
-        python -m pipeline +experiment=compare data=custom data.path=x.npz \
+        quantscope +experiment=compare data=custom data.path=x.npz \
             'models=[{factory:my_net.build,path:best.pt},int8.pt2]'
-        python -m pipeline +experiment=compare 'models=[model,int8.onnx]' model=resnet18 data=photos
-        python -m pipeline +experiment=troubled
-        python -m pipeline +experiment=tune stages.tuned.min_sqnr_db=40
-        python -m pipeline +experiment=ptq_vs_float limits.min_sqnr_db=25 limits.min_speedup=1.2
-        python -m pipeline -m +experiment=latency device=cpu,cuda,mps
-        python -m pipeline --config-dir my_configs +experiment=mine
+        quantscope +experiment=compare 'models=[model,int8.onnx]' model=resnet18 data=photos
+        quantscope +experiment=troubled
+        quantscope +experiment=tune stages.tuned.min_sqnr_db=40
+        quantscope +experiment=ptq_vs_float limits.min_sqnr_db=25 limits.min_speedup=1.2
+        quantscope -m +experiment=latency device=cpu,cuda,mps
+        quantscope --config-dir my_configs +experiment=mine
 
       compare takes models that exist already, the reference first. Each is a path, a mapping of
       load_model's options, or the word `model` for the model group's entry.
@@ -56,4 +56,5 @@ hydra:
 
       $APP_CONFIG_GROUPS
       Set any option of a stage with ++stages.ID.OPTION=VALUE. Print the config with --cfg job.
-      Read and compare stored reports with python -m pipeline.report.
+      Read and compare stored reports with quantscope report, and the cache with quantscope cache.
+      python -m pipeline is the same command as quantscope.

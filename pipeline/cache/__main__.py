@@ -16,10 +16,8 @@ _USUAL_ROOT = Path("outputs")
 _KEY_SHOWN = 12
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = RefusingParser(
-        prog="python -m pipeline.cache", description="Looks after the models that runs reuse."
-    )
+def main(arguments: Sequence[str] | None = None, prog: str = "python -m pipeline.cache") -> int:
+    parser = RefusingParser(prog=prog, description="Looks after the models that runs reuse.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command, purpose in (
         ("list", _list, "every entry, the most recently used first"),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 
 from pipeline.interruption import INTERRUPTED, has_listened, on_stop_signals
@@ -13,9 +15,13 @@ from pipeline.interruption import INTERRUPTED, has_listened, on_stop_signals
 NEVER_BEGAN = "Interrupted before the run began. Nothing was written."
 
 _SECONDS_TO_EXIT = 10.0
+_TOOLS = ("report", "cache")  # no override is a bare word, so these names are free
 
 
 def run_command() -> int:
+    """Both `quantscope` and `python -m pipeline`."""
+    if sys.argv[1:] and sys.argv[1] in _TOOLS:
+        return _run_tool(sys.argv[1], sys.argv[2:])
     leave_on_early_signals(f"{NEVER_BEGAN}\n")
     _open_closed_streams()
 
@@ -26,6 +32,12 @@ def run_command() -> int:
     if status == INTERRUPTED:
         exit_soon(status)
     return status
+
+
+def _run_tool(name: str, arguments: list[str]) -> int:
+    command = "python -m pipeline" if Path(sys.argv[0]).name == "__main__.py" else "quantscope"
+    tool = importlib.import_module(f"pipeline.{name}.__main__")
+    return tool.main(arguments, prog=f"{command} {name}")
 
 
 def exit_soon(status: int) -> None:

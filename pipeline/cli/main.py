@@ -16,6 +16,7 @@ from pipeline.cli.compose import HYDRA_VERSION, Sources, compose_experiments, co
 from pipeline.cli.conduct import REFUSED_OR_FAILED, conduct
 from pipeline.cli.config_source import reading_configs
 from pipeline.cli.entry import NEVER_BEGAN
+from pipeline.cli.import_path import add_current_directory
 from pipeline.cli.quoting import with_quotes
 from pipeline.cli.sweep_plan import Plan, plan_sweep
 from pipeline.configs.groups import find_file, without_suffix
@@ -28,8 +29,7 @@ from pipeline.report import terminal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if "" not in sys.path and str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))  # where the user's factories are
+    add_current_directory()
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing about a model leaves the machine
     try:
         return _run(_parse(sys.argv[1:] if arguments is None else arguments))

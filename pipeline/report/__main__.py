@@ -28,17 +28,17 @@ _TOLERANCE_HELP = {
 }
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, prog: str = "python -m pipeline.report") -> int:
     try:
-        options = _parser().parse_args(arguments)
+        options = _parser(prog).parse_args(arguments)
         return options.command(options) or 0
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
 
 
-def _parser() -> RefusingParser:
-    parser = RefusingParser(prog="python -m pipeline.report", description="Reads stored reports.")
+def _parser(prog: str) -> RefusingParser:
+    parser = RefusingParser(prog=prog, description="Reads stored reports.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(
