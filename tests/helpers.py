@@ -1,5 +1,8 @@
 """Small tools for reading results, written without the code under test."""
 
+import io
+import pickle
+
 import numpy as np
 import onnxruntime
 import torch
@@ -60,3 +63,13 @@ def assert_unchanged(module, before):
     assert state.keys() == before[0].keys()
     assert all(torch.equal(state[key], before[0][key]) for key in state)
     assert tuple(rest) == before[1:]
+
+
+def reads_legacy_files_safely():
+    """Whether this torch takes `weights_only` for the format from before 1.6. 2.16 does not."""
+    file = io.BytesIO()
+    torch.save({}, file, _use_new_zipfile_serialization=False)
+    try:
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True) == {}
+    except pickle.UnpicklingError:
+        return False

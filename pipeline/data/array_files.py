@@ -15,6 +15,7 @@ import numpy as np
 import safetensors
 import torch
 
+from pipeline.data.legacy_files import legacy_refusal
 from pipeline.data.limits import check_unpacked_size
 from pipeline.data.stored_arrays import FileBytes, StoredArray, UnpackedBytes, reading_file
 from pipeline.errors import InputError, describe
@@ -117,6 +118,10 @@ def _torch_file(path: Path) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=can_map and is_large)
     except pickle.UnpicklingError as error:
+        if legacy := legacy_refusal(path, error):
+            raise InputError(
+                f"{legacy} If you trust it, load it with weights_only=False and save it again."
+            ) from error
         found = re.search(r"GLOBAL (\S+)", str(error))
         if found is None:
             raise InputError(f"cannot read {path}: torch.save did not write it") from error

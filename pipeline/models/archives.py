@@ -20,6 +20,6 @@ def check_model_archive(path: Path) -> None:
     if any(PurePosixPath(member.filename).parts[1:] == ("constants.pkl",) for member in members):
         raise InputError(
             f"{path} is a TorchScript archive, whose layers cannot be observed. Give the model's "
-            "`factory`, with torch.jit.load(path).state_dict() saved as its checkpoint; or export "
-            "the model as .pt2 or .onnx."
+            "`factory`, with torch.jit.load(path).state_dict() saved as its checkpoint by a torch "
+            "that still has that function; or export the model as .pt2 or .onnx."
         )

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from pipeline.data.legacy_files import legacy_refusal
 from pipeline.errors import InputError, describe
 from pipeline.models.archives import check_model_archive
 from pipeline.models.state_dicts import NESTING_KEYS, load_strictly, unwrapped
@@ -105,6 +106,10 @@ def _unreadable(path: Path, error: Exception, trust_pickle: bool) -> str:
             start = file.read(len(_GIT_LFS_POINTER))
     if start == _GIT_LFS_POINTER:
         return f"{path} is a Git LFS pointer, not the weights. Fetch them with git lfs pull."
+    if path.stat().st_size == 0:
+        return f"cannot read the checkpoint {path}: it is empty"
+    if legacy := legacy_refusal(path, error):
+        return f"{legacy} {_OPT_IN}"
     if isinstance(error, pickle.UnpicklingError):
         if not start.startswith((b"PK", pickle.PROTO)):
             return f"{path} is not a file that torch.save wrote, or it is damaged"

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from pipeline import InputError, load_data
 from pipeline.data import array_files, limits
-from tests.helpers import all_inputs
+from tests.helpers import all_inputs, reads_legacy_files_safely
 
 X, Y = torch.arange(72.0).reshape(6, 3, 2, 2), torch.arange(6) % 2
 
@@ -43,6 +43,10 @@ WRITERS = {
 def test_every_format_gives_the_same_samples(name, small_bytes, tmp_path, monkeypatch):
     monkeypatch.setattr(array_files, "SMALL_BYTES", small_bytes)
     WRITERS[name](tmp_path / name)
+    if name == "old.pt" and not reads_legacy_files_safely():
+        with pytest.raises(InputError, match=r"before version 1\.6.*save it again"):
+            load_data(tmp_path / name, label="y")
+        torch.save(torch.load(tmp_path / name, weights_only=False), tmp_path / name)
 
     (batch,) = load_data(tmp_path / name, label="y")
 

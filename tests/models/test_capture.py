@@ -150,5 +150,8 @@ def test_nested_outputs_get_a_row_for_each_tensor():
 
 
 def test_torchscript_is_refused():
+    script = getattr(torch.jit, "script", None)  # torch 2.16 keeps only the class
+    scripted = script(nn.Linear(2, 2)) if script else torch.jit.ScriptModule()
+
     with pytest.raises(pipeline.InputError, match="TorchScript"):
-        pipeline.load_model(torch.jit.script(nn.Linear(2, 2)))
+        pipeline.load_model(scripted)

@@ -13,6 +13,7 @@ from torch.ao import quantization
 import pipeline
 from pipeline.models.archives import check_model_archive
 from pipeline.models.checkpoints import with_weights
+from tests.helpers import reads_legacy_files_safely
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -208,7 +209,12 @@ def test_safetensors_hold_tied_weights_once(tmp_path):
 
 @pytest.mark.parametrize("trust_pickle", [False, True])
 def test_torchscript_is_recognised(trust_pickle, tmp_path):
-    torch.jit.trace(linear(), torch.ones(2)).save(tmp_path / "traced.pt")
+    if hasattr(torch.jit, "trace"):
+        torch.jit.trace(linear(), torch.ones(2)).save(tmp_path / "traced.pt")
+    else:  # torch 2.16 writes none, but users still have them
+        with zipfile.ZipFile(tmp_path / "traced.pt", "w") as archive:
+            for member in ("data.pkl", "constants.pkl", "version"):
+                archive.writestr(f"traced/{member}", b"")
 
     for arguments in ((tmp_path / "traced.pt", None), (linear(), tmp_path / "traced.pt")):
         with pytest.raises(pipeline.InputError, match="is a TorchScript archive"):
@@ -231,6 +237,19 @@ def test_a_damaged_file_is_not_blamed_on_trust(name, content, cause, tmp_path):
         with_weights(linear(), tmp_path / name)
 
     assert "trust_pickle" not in str(refusal.value)
+
+
+def test_the_format_from_before_zip_loads_or_names_the_way_to(tmp_path):
+    path = tmp_path / "old.pt"
+    torch.save(WEIGHTS, path, _use_new_zipfile_serialization=False)
+    trust_pickle = not reads_legacy_files_safely()
+
+    if trust_pickle:
+        with pytest.raises(pipeline.InputError, match=r"before version 1\.6.*trust_pickle=true"):
+            with_weights(linear(), path)
+    module, _ = with_weights(nn.Linear(2, 1), path, trust_pickle)
+
+    assert module(torch.ones(2)).item() == 9
 
 
 def test_an_archive_that_claims_to_unpack_to_gigabytes_is_refused_unread(tmp_path):
