@@ -30,9 +30,12 @@ def stored_bytes(tensor: Tensor) -> int:
 
 
 def unpack(tensor: Any) -> Stored:
+    # torchao 0.17 wraps the weight of a layer that rounds its input, and keeps scales in a layout.
+    tensor = getattr(tensor, "original_weight_tensor", tensor)
+    holder = getattr(tensor, "tensor_impl", tensor)
     values = _dequantized(tensor).detach().cpu()
     dtype = getattr(tensor, "target_dtype", None) or _storage_type(tensor)
-    scale, zero_point = getattr(tensor, "scale", None), getattr(tensor, "zero_point", None)
+    scale, zero_point = getattr(holder, "scale", None), getattr(holder, "zero_point", None)
     if hasattr(tensor, "scale_and_zero"):  # (groups, rows, 2), with the offset as a float
         scale = tensor.scale_and_zero[..., 0].T
     return _with_blocks(values, Grid.of(dtype), scale, zero_point)
@@ -40,7 +43,12 @@ def unpack(tensor: Any) -> Stored:
 
 def input_grid(weight: Any) -> Grid | None:
     """How a layer with this weight rounds its input."""
-    settings = ("act_quant_kwargs", "activation_quantization", "act_mapping_type")
+    settings = (
+        "act_quant_kwargs",
+        "activation_quantization",
+        "act_mapping_type",
+        "input_quant_func",
+    )
     given = (getattr(weight, name, None) for name in settings)
     setting = next((item for item in given if item is not None), None)
     if setting is None or not is_quantized(weight):

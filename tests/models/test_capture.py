@@ -12,6 +12,7 @@ from pipeline.data.batch import Batch
 from pipeline.models.flow import Tap
 from pipeline.quantize.capture import to_graph
 from tests import networks
+from tests.foreign_graphs import exported, x86_needs_strict_export
 from tests.helpers import alarms, assert_unchanged, row, rows, snapshot
 
 ANALYSES = ["featuremap_similarity", "compare_weights", "evaluate", "check_shared", "check_fused"]
@@ -73,8 +74,8 @@ def pt2e_qat(module):
     from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
-    dynamic = ({0: torch.export.Dim.AUTO},)
-    graph = torch.export.export(module, (networks.images(4),), dynamic_shapes=dynamic).module()
+    strict = x86_needs_strict_export()
+    graph = exported(module, networks.images(4), any_batch=True, strict=strict).module()
     config = x86.get_default_x86_inductor_quantization_config(is_qat=True)
     return module, prepare_qat_pt2e(
         copy.deepcopy(graph), x86.X86InductorQuantizer().set_global(config)

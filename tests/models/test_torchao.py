@@ -29,6 +29,8 @@ CONFIGS = {
     "packed": (PACKED(group_size=32), "uint4", 1024 + 64 * 8, None),
     "qat": (QATConfig(INT4, step="prepare"), "int4", 2048 * 4, "int8"),
 }
+# The default of torchao 0.17, whose zero points are int64, or absent.
+FIRST_VERSION_BYTES = {"int8": 2048 + 32 * 12, "dynamic": 2048 + 32 * 4}
 
 
 def changed(module, config):
@@ -40,6 +42,7 @@ def changed(module, config):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_model_changed_by_quantize(name):
     config, dtype, size, input_dtype = CONFIGS[name]
+    size = FIRST_VERSION_BYTES[name] if dtype == "int8" and config.version == 1 else size
     module, data = nn.Sequential(nn.Linear(64, 32, bias=False), nn.ReLU()), torch.randn(16, 64)
     models = [module, changed(module, config)]
     attributes = [dict(vars(part)) for part in models[1].modules()]
