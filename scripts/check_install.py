@@ -22,6 +22,9 @@ ROOT = Path(__file__).resolve().parents[1]
 USERS_FOLDER = ROOT / "scripts" / "users_folder"
 WITHOUT_LINUX = ROOT / "tests" / "install" / "without_linux"
 
+# The checkout must not be found. Installs skip compiling, so the first import has to keep its work.
+_UNSET = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+
 MINE = ("--config-dir", "configs", "+experiment=mine")
 NEEDS_EXTRA = {
     "timm": ("+experiment=check", "model=timm", "model.name=resnet18"),
@@ -48,7 +51,7 @@ class Environment:
 
     def run(self, *command: str, expect: int = 0, **variables: str) -> str:
         print(f"  {shlex.join(command)}", flush=True)
-        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        inherited = {name: value for name, value in os.environ.items() if name not in _UNSET}
         done = subprocess.run(
             [self.scripts / command[0], *command[1:]],
             cwd=self.work,

@@ -43,7 +43,7 @@ def wheel(tmp_path_factory):
 def installed(wheel, tmp_path_factory):
     pytest.importorskip("pip")
     folder = tmp_path_factory.mktemp("installed") / "site-packages"
-    install = ["-m", "pip", "install", "--no-deps", "--no-index", "--no-compile", "--target"]
+    install = ["-m", "pip", "install", "--no-deps", "--no-index", "--target"]
     subprocess.run([sys.executable, *install, folder, wheel], check=True, capture_output=True)
     return folder
 
