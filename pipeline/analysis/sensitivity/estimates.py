@@ -141,9 +141,9 @@ class Estimator:
     def _sample_axis(self, name: Name, tensor: Tensor, size: int) -> int | None:
         """Without one the batch counts as one sample, which is as right on average, but noisier."""
         circuit = self._guide.circuit if self._guide else self._circuit
-        if circuit.fixed_batch_size is None:
-            return circuit.sample_axes.get(name)
-        return 0 if tensor.shape[:1] == (size,) else None
+        axis = circuit.sample_axes.get(name) if circuit.fixed_batch_size is None else 0
+        # A file's shapes can be wrong: torch 2.11 declares an axis too many after an LSTM.
+        return axis if axis is not None and tensor.shape[axis : axis + 1] == (size,) else None
 
 
 def _sum_by_sample(tensor: Tensor, axis: int | None) -> Tensor:
