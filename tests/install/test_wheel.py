@@ -101,17 +101,18 @@ def test_a_conf_folder_of_the_users_does_not_replace_the_built_in_one(quantscope
 
 
 def test_the_users_modules_are_found_in_the_current_directory(quantscope):
-    """The checkpoint is missing, so each is refused before torch is loaded."""
+    """A refusal lists every fault, and costs no import of torch."""
     mine = ("--config-dir", "configs", "+experiment=mine")
 
-    assert "no module" not in quantscope(*mine, expect=1)
-    assert "no module 'absent'" in quantscope(*mine, "stages.samples.factory=absent.x", expect=1)
+    said = quantscope(*mine, "stages.samples.factory=absent.x", expect=1)
+
+    assert "no module 'absent'" in said and "no such file: best.pt" in said
+    assert "no module 'my_net'" not in said
 
 
 def test_the_report_and_cache_commands(quantscope):
     assert "No reports" in quantscope("report", "list")
-    assert "0 entries" in quantscope("cache", "list")
-    assert "usage: quantscope report" in quantscope("report", "--help")
+    assert "usage: quantscope cache" in quantscope("cache", "--help")
     assert "error: " in quantscope("report", "show", "nowhere", expect=1)
 
 

@@ -142,7 +142,7 @@ class Estimator:
         """Without one the batch counts as one sample, which is as right on average, but noisier."""
         circuit = self._guide.circuit if self._guide else self._circuit
         axis = circuit.sample_axes.get(name) if circuit.fixed_batch_size is None else 0
-        # A file's shapes can be wrong: torch 2.11 declares an axis too many after an LSTM.
+        # Exported shapes can be wrong: torch 2.11 records an axis too many after an LSTM.
         return axis if axis is not None and tensor.shape[axis : axis + 1] == (size,) else None
 
 
