@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from pipeline.configs import Options
+from pipeline.configs.wording import Called
 from pipeline.errors import InputError, did_you_mean
 from pipeline.report.gates import Limits
 from pipeline.report.junit import require_writable
@@ -33,24 +34,75 @@ class Device(Options):
 
 
 class Settings(Options):
-    name: Annotated[str, AfterValidator(folder_name)]
-    output_root: str = Field("outputs", min_length=1)
-    seed: int = Field(0, ge=0, lt=2**32)
-    threads: PositiveInt | None = None
-    cache: bool = True
-    cache_dir: str | None = Field(None, min_length=1)
-    cache_limit_gb: float = Field(10.0, gt=0, allow_inf_nan=False)
-    fail_on: Literal["never", "error", "warning"] = "never"
-    junit: str | None = Field(None, min_length=1)
-    device: Annotated[Device, BeforeValidator(_as_entry)] = Device(name="cpu")
-    profiler: Any = None  # checked against the stages that it names
+    name: Annotated[str, AfterValidator(folder_name)] = Field(
+        description="The folder under `output_root`. An experiment that sets none goes by its "
+        "file's name"
+    )
+    output_root: str = Field("outputs", min_length=1, description="Where reports go")
+    seed: int = Field(
+        0,
+        ge=0,
+        lt=2**32,
+        description="Repeats every figure but timings, on the same machine and thread count",
+    )
+    threads: PositiveInt | None = Field(
+        None, description="For torch and onnxruntime. Null: one for each physical core"
+    )
+    cache: bool = Field(
+        True,
+        description="Reuse the models that earlier runs made. False: neither read nor write the "
+        "[cache](cache.md)",
+    )
+    cache_dir: str | None = Field(
+        None,
+        min_length=1,
+        description="Several output roots may share one. Null: `.cache` in `output_root`",
+    )
+    cache_limit_gb: float = Field(
+        10.0,
+        gt=0,
+        allow_inf_nan=False,
+        description="Beyond it, the least recently used entries are removed",
+    )
+    fail_on: Literal["never", "error", "warning"] = Field(
+        "never", description="Exit 3 on a finding of at least this severity"
+    )
+    junit: str | None = Field(
+        None,
+        min_length=1,
+        description="A file for the stages and gates as [JUnit XML](versions.md#junit)",
+    )
+    device: Annotated[Device, BeforeValidator(_as_entry), Called("device")] = Field(
+        Device(name="cpu"),
+        description="[Where](timing.md#devices) time and memory are measured. Models are always "
+        "made on the CPU",
+    )
+    # Checked against the stages that it names.
+    profiler: Annotated[Any, Called("mapping")] = Field(
+        None, description="[A profiler](profilers.md#on-an-experiments-stages) for chosen stages"
+    )
     # These are checked as part of the stages that take them.
-    model: dict[str, Any] = Field(default_factory=dict)
-    data: dict[str, Any] = Field(default_factory=dict)
-    recipe: str | dict[str, Any] = "default"
-    target: str | dict[str, Any] = "bpu_bayes"
-    stages: dict[Any, Any] = Field(default_factory=dict)
-    limits: Limits | None = None  # after `stages`, which its check reads
+    model: dict[str, Any] = Field(
+        default_factory=dict,
+        description="Options of [`load_model`](#load_model), for a stage with neither `path` "
+        "nor `factory`",
+    )
+    data: dict[str, Any] = Field(
+        default_factory=dict, description="Options of [`load_data`](#load_data), likewise"
+    )
+    recipe: str | dict[str, Any] = Field(
+        "default", description="The [recipe](#recipe) of stages that name none"
+    )
+    target: str | dict[str, Any] = Field(
+        "bpu_bayes", description="The [target](targets.md) of stages that name none"
+    )
+    stages: dict[Any, Any] = Field(
+        default_factory=dict, description="The stages by id, each with its `kind` and options"
+    )
+    # After `stages`, which its check reads.
+    limits: Limits | None = Field(
+        None, description="[Figures](versions.md#gates) that the model must meet, or exit 3"
+    )
 
     @field_validator("limits")
     @classmethod

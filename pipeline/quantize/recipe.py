@@ -14,21 +14,58 @@ from pipeline.configs import Options
 
 
 class Activations(Options):
-    bits: Literal[8, 16, "float"] = 8  # "float" leaves the whole layer unquantized
-    symmetric: bool = False
-    calibration: Literal["minmax", "percentile", "histogram"] = "minmax"
-    percentile: float = Field(99.99, gt=50, le=100)
-    equalize: float = Field(0.0, ge=0, le=1)  # how far to even out the channels that a layer reads
+    bits: Literal[8, 16, "float"] = Field(
+        8, description="`float` leaves the layer unquantized, weights too"
+    )
+    symmetric: bool = Field(
+        False, description="False: unsigned, with a zero point. True: signed, with zero point 0"
+    )
+    calibration: Literal["minmax", "percentile", "histogram"] = Field(
+        "minmax",
+        description="`percentile` reads the data twice; `histogram` is torchao's search for a "
+        "range with less squared error. All skip NaN and infinities",
+    )
+    percentile: float = Field(
+        99.99,
+        gt=50,
+        le=100,
+        description="That calibration clips exactly (100 − this)% of the values at each end",
+    )
+    equalize: float = Field(
+        0.0,
+        ge=0,
+        le=1,
+        description="How far to [even out](recipes.md#equalisation) the channels that the layer "
+        "reads. 0.5 suits an outlier channel",
+    )
 
 
 class Weights(Options):
     # x86 without VNNI adds two uint8 × int8 products in 16 bits. 2 × 255 × 63 fits; ±127 does not.
-    range: Literal["reduced", "full"] = "reduced"
-    per_channel: bool = True
-    symmetric: bool = True
+    range: Literal["reduced", "full"] = Field(
+        "reduced",
+        description="`reduced`: ±63, or 0 to 127 when asymmetric. `full`: ±127, or 0 to 255, "
+        "which [can saturate](recipes.md#weight-range-and-saturation)",
+    )
+    per_channel: bool = Field(
+        True,
+        description="One scale for each output channel. A grouped transposed conv always has "
+        "one scale",
+    )
+    symmetric: bool = Field(
+        True, description="True: int8, with zero point 0. False: uint8, with a zero point"
+    )
     # Off here and on in the default recipe, so that a stored recipe without it keeps its meaning.
-    bias_correction: bool = False
-    rounding: Literal["nearest", "compensated"] = "nearest"
+    bias_correction: bool = Field(
+        False,
+        description="Take the mean error of the rounded weights [out of the "
+        "bias](recipes.md#corrections). The built-in recipes turn it on",
+    )
+    rounding: Literal["nearest", "compensated"] = Field(
+        "nearest",
+        description="`compensated` lets later weights [make up for each "
+        "error](recipes.md#corrections)",
+    )
 
 
 class Override(Options):
@@ -72,8 +109,17 @@ class LayerRecipe:
 class Recipe(Options):
     activations: Activations = Activations()
     weights: Weights = Weights()
-    overrides: list[Override] = Field(default_factory=list)
-    calibration_share: float = Field(1.0, gt=0, le=1)  # of the data that it is given
+    overrides: list[Override] = Field(
+        default_factory=list,
+        description="Other options for [some layers](recipes.md#overrides). The last match wins",
+    )
+    calibration_share: float = Field(
+        1.0,
+        gt=0,
+        le=1,
+        description="Calibrate on only this share of the samples. They are chosen by content, "
+        "so their order does not matter",
+    )
 
     def for_layer(self, covers: Sequence[str]) -> LayerRecipe:
         activations, weights, last = self.activations, self.weights, 0

@@ -199,7 +199,7 @@ COLUMN_HELP = {
     "zero_point": "The integer that stands for zero",
     "zero_points": "The zero point of each channel",
 }
-_IN_ONE_KIND = {
+IN_ONE_KIND = {
     ("deploy_device", "device"): "Where it would run on the target; an estimate",
     ("deploy_device", "layers"): "The layers that it holds, or how many",
     ("evaluate", "sqnr_db"): "Signal over error of the model's output, in dB",
@@ -243,7 +243,7 @@ _HEADINGS = {
 
 def column_meanings(kind: str, columns: Iterable[str]) -> dict[str, str]:
     """A column of a user's own may have none."""
-    found = ((name, _IN_ONE_KIND.get((kind, name)) or COLUMN_HELP.get(name)) for name in columns)
+    found = ((name, IN_ONE_KIND.get((kind, name)) or COLUMN_HELP.get(name)) for name in columns)
     return {name: meaning for name, meaning in found if meaning}
 
 

@@ -6,53 +6,11 @@ import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
+from pipeline.report.catalogue import CATALOGUE
 from pipeline.report.store import Report
 from pipeline.results import SEVERITY_RANK, Finding
 
-# In order of importance: what voids the figures, then quality, placement and speed, then hints.
-TITLES = {
-    "random_calibration": "Calibrated on random input",
-    "guessed_preprocessing": "The preprocessing is a guess",
-    "data_overlap": "Measured on samples that it was fitted to",
-    "unpaired": "The models could not be paired",
-    "nonfinite": "NaN or infinity appears",
-    "uncalibrated": "Quantizers were never calibrated",
-    "runtime_mismatch": "Integer kernels overflow on this processor",
-    "fusion_changes_output": "Fusing changes the output",
-    "goal_missed": "Tuning missed a goal",
-    "accuracy_drop": "Accuracy fell",
-    "sensitive_layer": "One layer costs the output most",
-    "low_output_sqnr": "The output is far from the reference",
-    "clipping": "Values are clipped",
-    "outlier_channel": "One channel sets the range for all",
-    "wide_range": "A range is far too wide",
-    "divergence": "Layers depart from the reference",
-    "unexplained_error": "Some error is not from quantizers",
-    "qat_worse": "Fine-tuning made it worse",
-    "unsupported_op": "The target cannot run some layers",
-    "slower": "It is slower than the reference",
-    "float_fallback": "Quantized layers run on float kernels",
-    "cpu_fallback": "Layers leave the accelerator",
-    "timing_failed": "A model could not be timed",
-    "profile_failed": "A model could not be profiled",
-    "kernels_not_read": "Kernels could not be read",
-    "shared_op": "Modules are called more than once",
-    "unused_op": "Modules are never called",
-    "unfused": "Patterns are not fused",
-    "taps_change_output": "Observing the layers changes the output",
-    "device_absent": "A device is absent",
-    "not_measured": "A figure was not measured",
-    "shared_host": "Another run disturbed a timing",
-    "noisy_timing": "A timing is too noisy to quote",
-    "saturation_risk": "Kernels can overflow on other processors",
-    "dynamic_shape": "The input's shape must be fixed",
-    "not_placed": "A model could not be placed",
-    "provider_fallback": "The provider left some nodes to another",
-    "superlinear_memory": "Memory grows faster than the length",
-    "timed_in_process": "Timed in the run's own process",
-    "unnamed_time": "Some time belongs to no layer",
-    "weights_moved": "Fine-tuning moved the weights",
-}
+TITLES = {code: entry.title for code, entry in CATALOGUE.items()}
 # For the findings that say only why something was not measured.
 _GENERAL_REMEDIES = {
     "device_absent": "Run it on a machine with that device, or choose another with `device`.",

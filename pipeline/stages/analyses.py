@@ -18,6 +18,7 @@ from pipeline.analysis.metric_options import MAX_BINS, Threshold, bounds_of, use
 from pipeline.analysis.placement.target import Target
 from pipeline.errors import InputError, did_you_mean
 from pipeline.results import Finding, Result
+from pipeline.stages import shared_options as shared
 from pipeline.stages.base import (
     Context,
     DeviceName,
@@ -34,8 +35,10 @@ class Analysis(Stage):
 
     takes: ClassVar = {"models": Product.MODEL, "data": Product.DATA}
 
-    models: list[str] = Field(min_length=1)
-    data: str
+    models: list[str] = Field(
+        min_length=1, description="Where it compares, the first is the reference"
+    )
+    data: str = Field(description="The samples to run")
 
     def function_path(self) -> str:
         return f"pipeline.{self.kind}"
@@ -84,20 +87,33 @@ class UserAnalysis(Analysis):
 
 
 class CheckShared(Analysis):
-    is_leaf: UserCode | None = None
+    """Modules that are called more than once, or never."""
+
+    is_leaf: UserCode | None = Field(
+        None,
+        description="Your own `(module) -> bool`, in place of the rule that a leaf has no children",
+    )
 
 
 class CheckFused(Analysis):
-    verify: bool = True
+    """What can be fused, what is fused already, and what blocks the rest."""
+
+    verify: bool = Field(
+        True, description="Fuse a copy of each float model, and compare the outputs on all the data"
+    )
 
 
 class CheckQuantizers(Analysis):
-    channel_axis: int | None = None
+    """Every quantizer, and whether its range fits the data."""
+
+    channel_axis: shared.ChannelAxis = None
 
 
 class _WritesFiles(Analysis):
-    tensorboard: bool = False
-    folder: str | None = None  # None: the stage's own
+    tensorboard: bool = Field(
+        False, description="Write histograms under `tensorboard/`. Needs the `tensorboard` extra"
+    )
+    folder: shared.Folder = None
 
     @field_validator("tensorboard")
     @classmethod
@@ -111,30 +127,69 @@ class _WritesFiles(Analysis):
 
 
 class FeaturemapStats(_WritesFiles):
+    """Statistics and histograms of the tensors that each layer reads, writes or stores."""
+
     promised_tables: ClassVar = ("layers",)
 
     parts: Sequence[Literal["inputs", "outputs", "weights"]] = Field(
-        default=("inputs", "outputs", "weights"), min_length=1
+        default=("inputs", "outputs", "weights"), min_length=1, description="Which rows to make"
     )
-    prefixes: list[str] = Field(default_factory=list)
-    types: list[str] = Field(default_factory=list)
-    skip_identities: bool = False
-    keep_integers: bool = False
-    per_channel: bool = False
-    channel_axis: int | None = None
-    bins: int = Field(default=32, ge=0, le=MAX_BINS)
-    statistics: list[UserCode] = Field(default_factory=list)
-    device: DeviceName | None = None  # None: the `device` group's
-    dump: list[str] = Field(default_factory=list)
+    prefixes: list[str] = Field(
+        default_factory=list,
+        description="Only layers whose name starts so, such as `[layer1.]`. Any member of a "
+        "fused group counts",
+    )
+    types: list[str] = Field(
+        default_factory=list,
+        description="Only layers of such a type, such as `[Conv2d, add]`. Any member of a fused "
+        "group counts",
+    )
+    skip_identities: bool = Field(
+        False, description="Leave out Identity and Dropout, which only eager models keep"
+    )
+    keep_integers: bool = Field(
+        False,
+        description="Describe and dump quantized tensors as their integers. Dynamic and "
+        "blockwise ones stay float",
+    )
+    per_channel: bool = Field(
+        False,
+        description="Add table `channels`, with a row for each `channel`. Weights go by output "
+        "channel",
+    )
+    channel_axis: shared.ChannelAxis = None
+    bins: int = Field(
+        default=32,
+        ge=0,
+        le=MAX_BINS,
+        description="Of each histogram. They take a second pass over the data, which 0 saves",
+    )
+    statistics: list[UserCode] = Field(
+        default_factory=list,
+        description="Your own `(tensor) -> number`. It sees one sample at a time, and its "
+        "column is the mean",
+    )
+    device: shared.Device = None
+    dump: list[str] = Field(
+        default_factory=list,
+        description="Globs of layers whose tensors are saved under `tensors/MODEL/`",
+    )
 
     def options(self, context: Context) -> dict[str, Any]:
         return super().options(context) | {"device": self.device or context.device}
 
 
 class _Comparison(Analysis):
-    models: list[str] = Field(min_length=2)
-    against: Literal["first", "previous"] = "first"
-    metrics: list[NameOrUserCode] = Field(default_factory=list)
+    models: list[str] = Field(min_length=2, description="Two or more. The first is the reference")
+    against: Literal["first", "previous"] = Field(
+        "first",
+        description="`previous` holds each model against the one before it, to show which step "
+        "lost accuracy",
+    )
+    metrics: list[NameOrUserCode] = Field(
+        default_factory=list,
+        description="More columns: `kl`, or your own `(reference, candidate) -> number`",
+    )
 
     @field_validator("metrics")
     @classmethod
@@ -144,18 +199,35 @@ class _Comparison(Analysis):
 
 
 class CompareWeights(_Comparison, _WritesFiles):
-    pass
+    """The error of each stored tensor."""
 
 
 class FeaturemapSimilarity(_Comparison):
+    """The error at each layer's output, accumulated and the layer's own."""
+
     promised_tables: ClassVar = ("layers", "outputs", "unmatched")
 
-    thresholds: dict[str, Threshold] | None = None
-    local: bool = True
-    devices: dict[str, DeviceName] | None = None
-    channel_axis: int | None = None
-    samples: Annotated[list[int | str], Field(min_length=1)] | None = None
-    worst_samples: PositiveInt | None = None
+    thresholds: dict[str, Threshold] | None = Field(
+        None,
+        description="A floor or ceiling for any metric, beside [the "
+        "defaults](analyses.md#thresholds): `{cosine: 0.99, max_steps: 20}`. For "
+        "your own: `{peak: {max: 0.1}}`. A null entry switches a default off",
+    )
+    local: bool = Field(
+        True, description="Measure each layer's own error, at the cost of one more pass"
+    )
+    devices: dict[str, DeviceName] | None = Field(
+        None,
+        description='A device for each model. With `models: [float, float]`, `{"float#1": '
+        "cuda}` compares CPU with GPU",
+    )
+    channel_axis: shared.ChannelAxis = None
+    samples: Annotated[list[int | str], Field(min_length=1)] | None = Field(
+        None, description="Only the samples with these indices or file names"
+    )
+    worst_samples: PositiveInt | None = Field(
+        None, description="Only so many samples, on which the last model is furthest from the first"
+    )
 
     @model_validator(mode="after")
     def _names_are_known(self) -> Self:
@@ -170,18 +242,42 @@ class FeaturemapSimilarity(_Comparison):
 
 
 class Evaluate(Analysis):
+    """Accuracy, agreement with the reference, output SQNR and size."""
+
     promised_tables: ClassVar = ("scores",)
 
-    metrics: list[UserCode] = Field(default_factory=list)
-    output: str | None = None
-    class_axis: int | None = None
-    device: DeviceName | None = None
+    metrics: list[UserCode] = Field(
+        default_factory=list,
+        description="Your own `(outputs, targets) -> number`, called once on all samples. The "
+        "targets are the labels or, without any, the reference's outputs",
+    )
+    output: str | None = Field(None, description="The path of the output to score. Null: the first")
+    class_axis: int | None = Field(
+        None,
+        description="The axis of the argmax. Null: the one that fits the labels, or else the "
+        "output's channel axis",
+    )
+    device: DeviceName | None = Field(
+        None, description="Moves every model there. Null: each stays where it is"
+    )
 
 
 class DeployDevice(Analysis):
+    """An estimate of which layers an accelerator takes."""
+
     group_options: ClassVar = ("target",)
 
-    target: Target
-    batch_size: PositiveInt = 1
-    opt_in: list[str] = Field(default_factory=list)
-    require_graph: bool = True
+    target: Target = Field(description="The accelerator's [rules](targets.md#your-own-target)")
+    batch_size: PositiveInt = Field(
+        1, description="The length of an open batch axis. A file's fixed one stays"
+    )
+    opt_in: list[str] = Field(
+        default_factory=list,
+        description="Operator types or layer globs that the compiler is asked to move, such as "
+        "`[Softmax]`",
+    )
+    require_graph: bool = Field(
+        True,
+        description="Whether a model that gives no ONNX graph is an error. Otherwise it gets "
+        "the note `not_placed`",
+    )

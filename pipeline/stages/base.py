@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from pydantic import AfterValidator
 
 from pipeline import configs, plugins
+from pipeline.configs.wording import Called
 from pipeline.errors import InputError
 from pipeline.models.device_names import device_type
 from pipeline.results import Result
@@ -138,7 +139,9 @@ def _importable_unless_built_in(reference: str | dict[str, Any]) -> str | dict[s
     )
 
 
-ExistingFile = Annotated[str, AfterValidator(_existing_file)]
-UserCode = Annotated[str | dict[str, Any], AfterValidator(_importable)]
-NameOrUserCode = Annotated[str | dict[str, Any], AfterValidator(_importable_unless_built_in)]
-DeviceName = Annotated[str, AfterValidator(_device)]
+ExistingFile = Annotated[str, AfterValidator(_existing_file), Called("path")]
+UserCode = Annotated[str | dict[str, Any], AfterValidator(_importable), Called("code")]
+NameOrUserCode = Annotated[
+    str | dict[str, Any], AfterValidator(_importable_unless_built_in), Called("name or code")
+]
+DeviceName = Annotated[str, AfterValidator(_device), Called("device")]

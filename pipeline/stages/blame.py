@@ -16,18 +16,36 @@ from pipeline.stages.making import random_input_findings
 
 
 class Sensitivity(Analysis):
+    """The layers by their effect on the output, with a cause and a remedy for the worst."""
+
     takes: ClassVar = {**Analysis.takes, "calibration": Product.DATA}
 
-    models: list[str] = Field(min_length=2)
-    method: Literal["estimate", "exact"] = "estimate"
-    top: PositiveInt = 5
-    probes: PositiveInt = 2
-    metric: UserCode | None = None
-    higher_is_better: bool = True
-    output: str | None = None
-    advise: bool = True
-    calibration: str | None = None
-    worst_samples: NonNegativeInt = 10
+    models: list[str] = Field(
+        min_length=2, description="The float model, and then PT2E graphs or QDQ ONNX files"
+    )
+    method: Literal["estimate", "exact"] = Field(
+        "estimate", description="`exact` measures every row"
+    )
+    top: PositiveInt = Field(5, description="How many layers are measured and get advice")
+    probes: PositiveInt = Field(
+        2, description="Backward passes for each batch. More make the estimates steadier"
+    )
+    metric: UserCode | None = Field(
+        None,
+        description="With `exact`: your own `(outputs, targets) -> number`, called as in "
+        "`evaluate`. It then orders the rows",
+    )
+    higher_is_better: bool = Field(True, description="Which way `metric` points")
+    output: str | None = Field(
+        None, description="The path of the one output that counts. Null: all float outputs, pooled"
+    )
+    advise: bool = Field(
+        True, description="Find causes and remedies, which cost about as much as the ranking"
+    )
+    calibration: str | None = Field(
+        None, description="The samples that remedies take their ranges from. Null: `data`"
+    )
+    worst_samples: NonNegativeInt = Field(10, description="Rows of the table `samples`")
 
     @model_validator(mode="after")
     def _can_use_its_metric(self) -> Self:
@@ -51,20 +69,50 @@ class Tune(Stage):
     optional_groups: ClassVar = ("target",)
     measures_time: ClassVar = True
 
-    model: str
-    data: str
-    min_sqnr_db: float | None = None
-    min_agreement: float | None = Field(None, ge=0, le=1)
-    max_accuracy_drop: float | None = Field(None, ge=0, le=1)
-    min_speedup: PositiveFloat | None = None
-    target: Target | None = None
-    max_seconds: PositiveFloat = 600.0
-    recipe: Recipe
-    calibration: str | None = None
-    holdout: str | None = None
-    output: str | None = None
-    batch_size: PositiveInt | None = None
-    threads: PositiveInt | None = None
+    model: str = Field(description="The model to quantize")
+    data: str = Field(description="The samples to search on")
+    min_sqnr_db: float | None = Field(
+        None,
+        description="Goal: the worst float output has this SQNR. `+experiment=tune` asks for 30",
+    )
+    min_agreement: float | None = Field(
+        None, ge=0, le=1, description="Goal: this share of the predictions are the float model's"
+    )
+    max_accuracy_drop: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="Goal: accuracy falls by no more than this fraction, so 0.01 is one point. "
+        "It needs labels",
+    )
+    min_speedup: PositiveFloat | None = Field(
+        None,
+        description="Goal: at least this measured speed-up over the float ONNX model, on this CPU",
+    )
+    target: Target | None = Field(
+        None,
+        description="Goal: against the starting recipe, no layer leaves this "
+        "[accelerator](targets.md) and no partition is added. It is an estimate",
+    )
+    max_seconds: PositiveFloat = Field(
+        600.0,
+        description="No new step starts after this. The starting recipe is always built, and a "
+        "step under way, the timing and the report are finished",
+    )
+    recipe: Recipe = Field(
+        description="The [recipe](#recipe) that the search starts from. Its overrides are kept"
+    )
+    calibration: str | None = Field(
+        None, description="The samples to calibrate on. Null: cut from `data`"
+    )
+    holdout: str | None = Field(None, description="The samples to report on. Null: cut from `data`")
+    output: str | None = Field(
+        None,
+        description="The path of the one output that counts. Null: all for SQNR, and the first "
+        "for agreement and accuracy",
+    )
+    batch_size: PositiveInt | None = Field(None, description="Of the timing. Null: the data's")
+    threads: PositiveInt | None = Field(None, description="Of the timing. Null: the run's")
 
     def run(self, context: Context) -> Outcome:
         from pipeline.tuning.tune import tune

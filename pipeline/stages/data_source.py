@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from pipeline.data.kinds import ARRAY_SUFFIXES
 from pipeline.errors import InputError
 from pipeline.results import Finding, Result
-from pipeline.stages.base import Context, Outcome, Product
+from pipeline.stages.base import Context, ExistingFile, Outcome, Product, UserCode
 from pipeline.stages.model_source import LoadModel
 from pipeline.stages.source import Source
 
@@ -35,19 +35,66 @@ class LoadData(Source):
     gives: ClassVar = Product.DATA
     source_group: ClassVar = "data"
 
-    batch_size: PositiveInt | None = None
-    limit: PositiveInt | None = None
-    label: str | int | None = None
-    split: Literal["all", "train", "calibration", "eval"] = "all"
-    model: str | None = None  # whose preprocessing, class names and input shapes to use
-    preprocess: str | dict[str, Any] | None = None
-    classes: list[str | int] | dict[str | int, NonNegativeInt] | None = None
-    require_labels: bool = True
-    text: str | int | list[str | int] | None = None
-    max_length: PositiveInt | None = None
-    encoding: str | None = None
-    inputs: str | int | list[str | int] | None = None
-    items: Literal["samples", "batches", "inputs"] | None = None
+    factory: UserCode | None = Field(
+        None, description="Returns a batch, an iterable of batches or a path"
+    )
+    path: ExistingFile | None = Field(None, description="Arrays, a folder of images or a text file")
+    batch_size: PositiveInt | None = Field(
+        None, description="Null: 32, or that of a factory's first batch"
+    )
+    limit: PositiveInt | None = Field(
+        None, description="The most samples to keep, counted after splitting"
+    )
+    label: str | int | None = Field(
+        None,
+        description="The name or position of the labels: 1 for a loader of `(x, y)`. A negative "
+        "label is passed over",
+    )
+    split: Literal["all", "train", "calibration", "eval"] = Field(
+        "all", description="`train` is 60% of the samples, `calibration` 15% and `eval` 25%"
+    )
+    model: str | None = Field(
+        None, description="Whose preprocessing, class names and input shapes to use"
+    )
+    preprocess: str | dict[str, Any] | None = Field(
+        None,
+        description="For [images](data.md#images) and [text](data.md#text). Null: the model's own",
+    )
+    classes: list[str | int] | dict[str | int, NonNegativeInt] | None = Field(
+        None,
+        description="Class names in the order of the model's outputs, or the index of each. "
+        "Null: the model's own",
+    )
+    require_labels: bool = Field(
+        True,
+        description="False goes on without labels where a text's class name is not the model's, "
+        "which is otherwise refused",
+    )
+    text: str | int | list[str | int] | None = Field(
+        None,
+        description="The column that holds the text, or two for pairs. Null: a usual name "
+        "(`text`, `sentence`, `premise` with `hypothesis`), or the only column of "
+        "words",
+    )
+    max_length: PositiveInt | None = Field(
+        None,
+        description="Every text is cut or padded to this many tokens. Null: the length that an "
+        "exported model fixes, or else [each text's own](data.md#text)",
+    )
+    encoding: str | None = Field(
+        None,
+        description="Of a text file. Null: UTF-8, UTF-16 and UTF-32 are detected, and Western "
+        "text that is none of them is read as Windows-1252",
+    )
+    inputs: str | int | list[str | int] | None = Field(
+        None,
+        description="The arrays that the model takes, where a file or a batch holds others too",
+    )
+    items: Literal["samples", "batches", "inputs"] | None = Field(
+        None,
+        description="What a list in a `.pt` file holds; `inputs` are those of one batch. Null: "
+        "judged from the shapes, and noted",
+    )
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

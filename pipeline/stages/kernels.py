@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from pipeline.models.onnx.session_setup import ProviderOptions, SessionOptions
+from pipeline.stages import shared_options as shared
 from pipeline.stages.analyses import Analysis
-from pipeline.stages.base import Context, DeviceName
+from pipeline.stages.base import Context
 
 
 class Kernels(Analysis):
+    """Which layers onnxruntime runs on integer kernels, why the rest do not, and which saturate."""
+
     promised_tables: ClassVar = ("kernels", "saturation", "nodes")
 
-    device: DeviceName | None = None  # None: the `device` group's
-    provider: str | None = None
-    provider_options: ProviderOptions | None = None
-    session_options: SessionOptions | None = None
+    device: shared.Device = None
+    provider: shared.Provider = None
+    provider_options: shared.ProviderOptions = None
+    session_options: shared.SessionOptions = None
 
     def options(self, context: Context) -> dict[str, Any]:
         return super().options(context) | {"device": self.device or context.device}

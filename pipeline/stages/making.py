@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 from pipeline import progress
 from pipeline.quantize.recipe import Recipe
 from pipeline.results import Finding, Result
+from pipeline.stages import shared_options as shared
 from pipeline.stages.base import Context, Outcome, Product, Stage
 from pipeline.stages.model_source import LoadModel, LossOption, Training
 
@@ -25,8 +26,10 @@ class Maker(Stage):
 
     reads_all_samples: ClassVar[bool] = True  # else the first batch, and the shapes of the others
 
-    model: str
-    save: bool = True  # into the stage's folder, for `load_model` to read
+    model: str = Field(description="The model to start from")
+    save: bool = Field(
+        True, description="Save the model in the stage's folder, for `load_model` to read"
+    )
 
     def ingredients(self, context: Context) -> dict[str, Any]:
         """The options that decide what it makes."""
@@ -63,7 +66,7 @@ class Train(Maker, Training):
     takes: ClassVar = {"model": Product.TORCH, "data": Product.DATA}
     gives: ClassVar = Product.TORCH
 
-    data: str
+    data: str = Field(description="The samples to train on")
 
     def ingredients(self, context: Context) -> dict[str, Any]:
         return super().ingredients(context) | self._training(context)
@@ -95,7 +98,7 @@ class Fuse(Maker):
     gives: ClassVar = Product.FLOAT
     reads_all_samples: ClassVar = False
 
-    data: str
+    data: str = Field(description="The samples whose shapes the graph must take")
 
     def run(self, context: Context) -> Outcome:
         from pipeline.quantize.fusion import fuse
@@ -113,8 +116,8 @@ class Calibrate(Maker):
     gives: ClassVar = Product.FAKE_QUANTIZED
     group_options: ClassVar = ("recipe",)
 
-    data: str
-    recipe: Recipe
+    data: str = Field(description="The samples that set the ranges")
+    recipe: shared.RecipeOption
 
     def run(self, context: Context) -> Outcome:
         from pipeline.data.splits import fixed_share
@@ -134,10 +137,10 @@ class Qat(Maker):
     gives: ClassVar = Product.FAKE_QUANTIZED
     group_options: ClassVar = ("recipe",)
 
-    data: str
-    recipe: Recipe
-    steps: NonNegativeInt = 40
-    lr: PositiveFloat = 1e-5
+    data: str = Field(description="The samples to fine-tune on")
+    recipe: shared.RecipeOption
+    steps: NonNegativeInt = Field(40, description="Optimizer steps, of one batch each")
+    lr: PositiveFloat = Field(1e-05, description="Adam's learning rate, before cosine decay")
     loss: LossOption = "auto"
 
     def ingredients(self, context: Context) -> dict[str, Any]:
@@ -181,8 +184,8 @@ class ExportOnnx(Maker):
     gives: ClassVar = Product.ONNX
     reads_all_samples: ClassVar = False
 
-    data: str
-    opset: int | None = Field(None, ge=18)
+    data: str = Field(description="The samples whose shapes the file must take")
+    opset: int | None = Field(None, ge=18, description="Null: 18, or 21 for 16-bit activations")
 
     def run(self, context: Context) -> Outcome:
         from pipeline.analysis.kernel_census import kernel_census

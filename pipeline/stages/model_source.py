@@ -6,14 +6,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    model_validator,
+)
 
 from pipeline import configs, plugins
 from pipeline.configs.name_maps import name_map
 from pipeline.errors import InputError, did_you_mean
 from pipeline.models.archives import check_model_archive
 from pipeline.results import Result
-from pipeline.stages.base import Context, NameOrUserCode, Outcome, Product
+from pipeline.stages.base import Context, ExistingFile, NameOrUserCode, Outcome, Product, UserCode
 from pipeline.stages.source import Source
 
 _LOSSES = ("auto", "cross_entropy", "mse", "distill")
@@ -27,12 +34,20 @@ def _known_loss(loss: str | dict[str, Any]) -> str | dict[str, Any]:
     return loss
 
 
-LossOption = Annotated[NameOrUserCode, AfterValidator(_known_loss)]
+LossOption = Annotated[
+    NameOrUserCode,
+    AfterValidator(_known_loss),
+    Field(
+        description=f"One of [the losses](recipes.md#qat): `{'`, `'.join(_LOSSES)}`, or your own"
+    ),
+]
 
 
 class Training(configs.Options):
-    epochs: NonNegativeInt = 0
-    lr: PositiveFloat = 1e-3
+    epochs: NonNegativeInt = Field(
+        0, description="Passes over the data. With 0, the model passes through"
+    )
+    lr: PositiveFloat = Field(0.001, description="Adam's learning rate, before cosine decay")
     loss: LossOption = "auto"
 
 
@@ -41,10 +56,22 @@ class LoadModel(Source):
 
     source_group: ClassVar = "model"
 
-    train: Training | None = None  # what a `train` stage does with this model
-    trust_pickle: bool = False  # full unpickling, which runs whatever code the file names
-    names: Annotated[dict[str, str] | None, BeforeValidator(name_map)] = None
-    note: str | None = None  # shown at the top of the report
+    factory: UserCode | None = Field(
+        None, description="A function or class that returns the `nn.Module`"
+    )
+    path: ExistingFile | None = Field(
+        None, description="The factory's checkpoint or, with no factory, an `.onnx` or `.pt2` file"
+    )
+    train: Training | None = Field(None, description="What a `train` stage does with this model")
+    trust_pickle: bool = Field(
+        False, description="Unpickle the file in full, which **runs whatever code it names**"
+    )
+    names: Annotated[dict[str, str] | None, BeforeValidator(name_map)] = Field(
+        None,
+        description="This model's layer names, or prefixes of them, to the reference's: a [name "
+        "map](onnx-models.md#name-maps)",
+    )
+    note: str | None = Field(None, description="A line for the top of the report")
 
     @model_validator(mode="after")
     def _can_read_the_file(self) -> Self:

@@ -30,9 +30,10 @@ def outline(*findings, **manifest):
 
 
 def test_every_code_of_the_manual_has_a_title():
-    manual = (Path(__file__).parents[2] / "docs" / "analyses.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "reference.md").read_text(encoding="utf-8")
+    findings = manual.partition("## Findings")[2].partition("\n## ")[0]
 
-    assert set(TITLES) == set(re.findall(r"^\| `(\w+)`", manual.partition("## Findings")[2], re.M))
+    assert dict(re.findall(r"^\| `(\w+)` \| (.+?) \|", findings, re.M)) == TITLES
 
 
 def test_severity_comes_first_and_then_what_matters_most():

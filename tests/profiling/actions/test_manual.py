@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from pipeline.dag.profiler_choice import choose_profiler
-from tests.test_docs import example, page
+from tests.manual.pages import example, page
 
 
 def run(number, tmp_path, monkeypatch):

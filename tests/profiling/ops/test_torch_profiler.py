@@ -9,7 +9,7 @@ from torch import nn
 import pipeline
 from pipeline.profiling import TorchProfiler
 from tests.helpers import row, rows
-from tests.test_docs import example
+from tests.manual.pages import example
 
 X = torch.ones(4, 4)
 

@@ -1,0 +1,159 @@
+"""`python -m pipeline.dag.reference FILE`: writes the manual's reference from the code."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from pipeline.configs.wording import default_words, type_words
+from pipeline.dag.settings import Settings
+from pipeline.quantize.recipe import Recipe
+from pipeline.report.catalogue import CATALOGUE
+from pipeline.report.column_help import COLUMN_HELP, IN_ONE_KIND
+from pipeline.stages.analyses import Analysis
+from pipeline.stages.base import Stage
+from pipeline.stages.registry import KINDS
+
+COMMAND = "python -m pipeline.dag.reference docs/reference.md"
+
+# Where the manual explains a kind's method. The others have a section of analyses.md.
+_METHODS = {
+    "load_model": "experiments.md#models",
+    "load_data": "data.md",
+    **dict.fromkeys(("train", "fuse", "convert", "export_onnx"), "experiments.md#making-models"),
+    "calibrate": "recipes.md",
+    "qat": "recipes.md#qat",
+    "tune": "tuning.md",
+    "evaluate": "metrics.md#scores",
+    "sensitivity": "sensitivity.md",
+    "deploy_device": "targets.md",
+    "latency": "timing.md",
+    "kernels": "kernels.md",
+    "memory": "memory.md",
+    "profile_module": "memory.md#profile_module",
+    "profile_ops": "profiling.md",
+}
+_OPTION_HEADER = ("option", "type", "default", "meaning")
+_INTRODUCTION = f"""\
+# Reference
+
+<!-- Written from the code. After a change there, run: {COMMAND} -->
+
+[Root keys](#root-keys) · [Stages](#stages) · [Recipe](#recipe) · [Findings](#findings) ·
+[Columns](#columns)
+
+Set a root key as `seed=1`, and an option of a stage as `++stages.ID.OPTION=VALUE`.
+
+| type | is |
+|---|---|
+| stage | The id of another stage, which must give what the table says |
+| code | A dotted path, such as `my_net.build`, or a mapping with that path as `_target_` and its arguments |
+| device | `cpu`, `cuda`, `cuda:N`, `mps` or `auto` |
+| entry | The name of an entry of that config group, the path of a YAML file, or a mapping that merges over the group's entry |"""  # noqa: E501
+_ABOUT_ANALYSES = """\
+A kind that gives only a report is an analysis, and [a Python function](python.md) too. Each takes
+these, and `optional: true` lets it go when a stage that it names is dropped:"""
+
+
+def reference() -> str:
+    blocks = [
+        _INTRODUCTION,
+        "## Root keys",
+        _table(("key", *_OPTION_HEADER[1:]), _rows(Settings)),
+        "## Stages",
+        _table(("kind", "gives", "what it is"), map(_overview, KINDS)),
+        _ABOUT_ANALYSES,
+        _table(_OPTION_HEADER, _stage_rows(Analysis)),
+        *(block for kind in KINDS for block in _section(kind)),
+        "## Recipe",
+        "The defaults are those of a file that builds on no other. See [Recipes](recipes.md).",
+        _table(_OPTION_HEADER, _recipe_rows()),
+        "## Findings",
+        "Within a severity, a report lists them in this order.",
+        _table(
+            ("code", "title", "severity", "raised when"),
+            ((f"`{code}`", *entry) for code, entry in CATALOGUE.items()),
+        ),
+        "## Columns",
+        "These are the page's tooltips. [Metrics](metrics.md) leads to the method behind each.",
+        _table(("column", "meaning"), map(_column, COLUMN_HELP)),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _overview(kind: str) -> tuple[str, ...]:
+    stage = KINDS[kind]
+    gives = "a model" if stage.source_group == "model" else str(stage.gives)
+    purpose = inspect.cleandoc(stage.__doc__ or "").replace("\n", " ")
+    return f"[`{kind}`](#{kind})", gives, _required(purpose, f"{stage.__name__}'s docstring")
+
+
+def _section(kind: str) -> Iterator[str]:
+    stage = KINDS[kind]
+    common = list(_stage_rows(Analysis)) if issubclass(stage, Analysis) else []
+    yield f"### `{kind}`"
+    yield f"[How it works]({_METHODS.get(kind, f'analyses.md#{kind}')})"
+    yield _table(_OPTION_HEADER, (row for row in _stage_rows(stage) if row not in common))
+
+
+def _stage_rows(stage: type[Stage]) -> Iterator[tuple[str, ...]]:
+    fields = {name: field for name, field in stage.model_fields.items() if name != "kind"}
+    for name in sorted(fields, key=lambda name: not fields[name].is_required()):
+        option, takes, default, meaning = _row(stage, name, fields[name])
+        if name in stage.takes:
+            takes = f"{'stages' if takes.startswith('list') else 'stage'}: {stage.takes[name]}"
+        elif name in stage.group_options:
+            takes = "entry"
+            default = default if name in stage.optional_groups else "the group's"
+        yield option, takes, default, meaning
+
+
+def _recipe_rows() -> Iterator[tuple[str, ...]]:
+    for name, field in Recipe.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from _rows(type(field.default), f"{name}.")
+        else:
+            yield _row(Recipe, name, field)
+
+
+def _rows(options: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, ...]]:
+    return (_row(options, prefix + name, field) for name, field in options.model_fields.items())
+
+
+def _row(owner: type[BaseModel], name: str, field: FieldInfo) -> tuple[str, ...]:
+    meaning = _required(field.description, f"the description of {owner.__name__}'s `{name}`")
+    return f"`{name}`", type_words(field), default_words(field), meaning
+
+
+def _column(name: str) -> tuple[str, ...]:
+    others = (f"In `{kind}`: {text}" for (kind, own), text in IN_ONE_KIND.items() if own == name)
+    return f"`{name}`", ". ".join((COLUMN_HELP[name], *others))
+
+
+def _required(text: str | None, what: str) -> str:
+    if not text:
+        raise ValueError(f"the reference needs {what}")
+    return text
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    head, *body = (
+        "| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |"
+        for row in (header, *rows)
+    )
+    return "\n".join((head, "|---" * len(header) + "|", *body))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m pipeline.dag.reference", description=__doc__)
+    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.parse_args(arguments).file.write_text(reference(), encoding="utf-8", newline="\n")
+
+
+if __name__ == "__main__":
+    main()

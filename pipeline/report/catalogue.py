@@ -1,0 +1,200 @@
+"""Every finding that quantscope raises. Reports take the titles, and the reference all of it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    title: str
+    severity: str  # in words, since it may depend on the case
+    raised_when: str
+
+
+# In order of importance: what voids the figures, then quality, placement and speed, then hints.
+CATALOGUE = {
+    "random_calibration": Entry(
+        "Calibrated on random input", "warning", "Calibration or QAT used random input"
+    ),
+    "guessed_preprocessing": Entry(
+        "The preprocessing is a guess",
+        "warning",
+        "Nothing says how the model's [images](data.md#images) are prepared",
+    ),
+    "data_overlap": Entry(
+        "Measured on samples that it was fitted to",
+        "warning",
+        "Measured samples were used to train or calibrate the model in this run",
+    ),
+    "unpaired": Entry(
+        "The models could not be paired", "warning", "No layer, or no output, could be paired"
+    ),
+    "nonfinite": Entry("NaN or infinity appears", "error", "NaN or infinity is on one side only"),
+    "uncalibrated": Entry(
+        "Quantizers were never calibrated",
+        "error; warning while observers only watch; info for a layer that does not run",
+        "A quantizer has seen no data, by [these rules](analyses.md#check_quantizers)",
+    ),
+    "runtime_mismatch": Entry(
+        "Integer kernels overflow on this processor",
+        "warning",
+        "A layer's integer kernel [saturates](kernels.md#saturation) on this processor",
+    ),
+    "fusion_changes_output": Entry(
+        "Fusing changes the output", "warning", "The fused copy is under 60 dB"
+    ),
+    "goal_missed": Entry(
+        "Tuning missed a goal", "warning", "`tune` found no recipe that meets its goals"
+    ),
+    "accuracy_drop": Entry(
+        "Accuracy fell",
+        "warning",
+        "Accuracy fell by over 1 point, and McNemar's test puts chance under 1%",
+    ),
+    "sensitive_layer": Entry(
+        "One layer costs the output most",
+        "warning for [a fault that matters](sensitivity.md#causes-and-remedies); otherwise info",
+        "A layer is among those that cost the output most",
+    ),
+    "low_output_sqnr": Entry(
+        "The output is far from the reference",
+        "warning",
+        "There is no accuracy, and the output's SQNR is under 10 dB",
+    ),
+    "clipping": Entry(
+        "Values are clipped",
+        "warning",
+        "The data exceeds a quantizer's range, by [these rules](analyses.md#check_quantizers)",
+    ),
+    "outlier_channel": Entry(
+        "One channel sets the range for all",
+        "warning",
+        "One channel sets the range for all, by [these rules](analyses.md#check_quantizers)",
+    ),
+    "wide_range": Entry(
+        "A range is far too wide",
+        "warning",
+        "The data uses a sliver of a quantizer's range, by [these "
+        "rules](analyses.md#check_quantizers)",
+    ),
+    "divergence": Entry(
+        "Layers depart from the reference",
+        "warning",
+        "A layer or output breaks a [threshold](analyses.md#thresholds)",
+    ),
+    "unexplained_error": Entry(
+        "Some error is not from quantizers",
+        "info; warning under 30 dB",
+        "With every quantizer off, a model is still under 70 dB from the reference",
+    ),
+    "qat_worse": Entry("Fine-tuning made it worse", "warning", "Fine-tuning raised the loss"),
+    "unsupported_op": Entry(
+        "The target cannot run some layers",
+        "error; warning for one beyond the opset that its list covers; info for each further "
+        "layer of a cause",
+        "The target has no such operator",
+    ),
+    "slower": Entry(
+        "It is slower than the reference",
+        "warning",
+        "The speed-up is under 0.95 and its interval under 1. Never for a simulated model",
+    ),
+    "float_fallback": Entry(
+        "Quantized layers run on float kernels",
+        "warning; info when no conv or matrix product is affected",
+        "Quantized layers run on float kernels, for [one cause](kernels.md#why-a-layer-falls-back)",
+    ),
+    "cpu_fallback": Entry(
+        "Layers leave the accelerator",
+        "warning; info if they have no MACs and split no partition, and for each further layer "
+        "of a cause",
+        "Layers would leave the accelerator",
+    ),
+    "timing_failed": Entry(
+        "A model could not be timed",
+        "error",
+        "A model raised an error, crashed, hung or ran out of memory while it was timed",
+    ),
+    "profile_failed": Entry(
+        "A model could not be profiled", "error", "A model failed under the profiler"
+    ),
+    "kernels_not_read": Entry(
+        "Kernels could not be read",
+        "error; info when `kernels` has only torch models",
+        "A model gives no graph of kernels",
+    ),
+    "shared_op": Entry(
+        "Modules are called more than once",
+        "warning; info for a graph, or a module that changes no values",
+        "A module is called more than once",
+    ),
+    "unused_op": Entry(
+        "Modules are never called",
+        "warning; info for Identity and Dropout",
+        "A module is never called",
+    ),
+    "unfused": Entry(
+        "Patterns are not fused",
+        "info; warning when a quantizer sits inside",
+        "A pattern is not fused",
+    ),
+    "taps_change_output": Entry(
+        "Observing the layers changes the output",
+        "info; warning under 20 dB",
+        "Tapping changed an ONNX model's result",
+    ),
+    "device_absent": Entry("A device is absent", "warning", "A device is not there"),
+    "not_measured": Entry(
+        "A figure was not measured",
+        "warning",
+        "`memory` or `profile_module` has no figure for a row",
+    ),
+    "shared_host": Entry(
+        "Another run disturbed a timing",
+        "warning",
+        "Another run worked on the host during a timing, since one of the two gave up waiting",
+    ),
+    "noisy_timing": Entry(
+        "A timing is too noisy to quote",
+        "warning",
+        "The samples spread widely, or the timing was [short of cores](timing.md#method)",
+    ),
+    "saturation_risk": Entry(
+        "Kernels can overflow on other processors",
+        "info",
+        "Some kernels can saturate on x86 without VNNI",
+    ),
+    "dynamic_shape": Entry(
+        "The input's shape must be fixed",
+        "info",
+        "The split holds only once the input's open axes are fixed",
+    ),
+    "not_placed": Entry(
+        "A model could not be placed",
+        "info",
+        "With `require_graph: false`, a model gives no ONNX graph to place",
+    ),
+    "provider_fallback": Entry(
+        "The provider left some nodes to another",
+        "info",
+        "The timed provider left some nodes to another",
+    ),
+    "superlinear_memory": Entry(
+        "Memory grows faster than the length",
+        "info",
+        "A module's activations grow at least as length^1.5 between its two longest lengths",
+    ),
+    "timed_in_process": Entry(
+        "Timed in the run's own process",
+        "info",
+        "A model could not be sent to the measuring process",
+    ),
+    "unnamed_time": Entry(
+        "Some time belongs to no layer",
+        "info",
+        "Some of a torch model's operators could not be given their layers",
+    ),
+    "weights_moved": Entry(
+        "Fine-tuning moved the weights", "info", "QAT lies between the two models"
+    ),
+}

@@ -1,0 +1,106 @@
+"""Every Python block of the manual runs and shows what it is meant to, and its YAML is valid."""
+
+import re
+import runpy
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+import pipeline
+from pipeline.analysis.placement.target import Target
+from pipeline.dag.check import check
+from pipeline.quantize.recipe import Recipe
+from pipeline.stages.registry import stage_class
+from tests.helpers import row
+from tests.manual.pages import PAGES, ROOT, blocks, example
+
+NUMBER = r"\d[\d.e-]*"
+# For each of a page's Python blocks, what it prints.
+PRINTS = {
+    "memory": [r"^2000000 torch allocator\n$"],
+    "onnx-models": [r"^\['stem.relu', .*'head.fc'\]\n$"],
+    "profilers": [r"Net\.forward", r"block.py:8 300\d{4}\n$"],
+    "profiling": [r"aten::linear"],
+    "python": [
+        r"^2 2 departs from float",
+        rf"^float 1.0 None\nint8 {NUMBER} [2-5]\d\.\d+\n$",
+        r"^True .*'integer_kernels': 2",
+    ],
+    "sensitivity": [r"^(\S+ \w+ .*\n)+$"],
+    "timing": [rf"^{NUMBER} {NUMBER} \d+\n{NUMBER} (faster|slower|same)\n$"],
+    "torch-models": [r"^head.fc [3-6]\d\.\d+\n$"],
+    "writing-a-stage": [r"^$"],
+}
+PYTHON = [(name, n) for name in PAGES for n in range(len(blocks(name, "python")))]
+# The other YAML blocks are stages. tests/profiling has that of the profilers.
+WHOLE_FILES = ("experiments", "recipes", "targets", "sweeps", "profilers")
+
+
+@pytest.fixture
+def run(readers_folder, capsys):
+    """Runs a block where the reader has a `module`, its `converted` form and some `images`."""
+    module = runpy.run_path("my_net.py")["build"]().eval()
+    module.load_state_dict(torch.load("best.pt"))
+    given = {
+        "module": module,
+        "converted": torch.ao.quantization.quantize_dynamic(module),
+        "images": torch.from_numpy(np.load("x.npz")["x"]),
+    }
+
+    def run_block(name, number=0):
+        script = readers_folder / "block.py"
+        script.write_text(blocks(name, "python")[number], encoding="utf-8")
+        names = runpy.run_path(str(script), given, "__main__")
+        return SimpleNamespace(names=names, printed=capsys.readouterr().out)
+
+    return run_block
+
+
+@pytest.mark.parametrize(("name", "number"), PYTHON)
+def test_a_python_block_prints_what_it_should(name, number, run):
+    if "Memray" in blocks(name, "python")[number]:
+        pytest.importorskip("memray")
+
+    assert re.search(PRINTS[name][number], run(name, number).printed)
+
+
+def test_the_timing_example_gives_sound_figures(run):
+    median, p99, runs, *_ = run("timing").printed.split()
+
+    assert 0 < float(median) <= float(p99) and int(runs) <= 200
+
+
+def test_the_example_of_a_users_own_analysis(run):
+    data = pipeline.load_data(torch.tensor([[1.0], [-7.0], [3.0]]), batch_size=2)
+    models = {"net": torch.nn.Identity(), "clipped": torch.nn.ReLU()}
+    peak = run("writing-a-stage").names["peak"]
+
+    result = peak({name: pipeline.load_model(model) for name, model in models.items()}, data)
+
+    assert [row(result, "peaks", model=name)["peak"] for name in models] == [7, 3]
+    assert [(it.model, it.message) for it in result.findings] == [("net", "its output reaches 7")]
+
+
+def test_the_example_experiment_passes_the_checks(readers_folder):
+    experiment = check(yaml.safe_load(example("experiments", "yaml")))
+
+    assert experiment.stages["split"].target.name == "bpu_bernoulli2"
+
+
+def test_the_example_recipe_is_the_default_and_the_example_target_parses():
+    recipe = Recipe.model_validate(yaml.safe_load(example("recipes", "yaml")))
+
+    default = yaml.safe_load((ROOT / "conf/recipe/default.yaml").read_text(encoding="utf-8"))
+    assert recipe.model_copy(update={"overrides": []}) == Recipe.model_validate(default)
+    assert Target.model_validate(yaml.safe_load(example("targets", "yaml"))).name == "tiny"
+
+
+@pytest.mark.parametrize(
+    "text", [text for name in PAGES for text in blocks(name, "yaml")[name in WHOLE_FILES :]]
+)
+def test_an_example_stage_has_valid_options(text):
+    for options in yaml.safe_load(text).values():
+        assert stage_class(options["kind"]).model_validate(options).models == options["models"]
