@@ -16,6 +16,11 @@ _MENDED_BY_TUNING = (
     *("accuracy_drop", "low_output_sqnr", "sensitive_layer", "divergence"),
     *("clipping", "outlier_channel", "wide_range"),
 )
+_WORTHWHILE_GAIN_DB = 3.0
+_TUNE = (
+    "Several layers share the error, and no override gains much alone. Apply theirs together "
+    "or, for a float torch model, let +experiment=tune search for the set."
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ def _next_step(report: Report, alarms: list[Topic]) -> str:
     model = model_to_ship(report)
     made = report.results.get(model or "")
     if made is None or not made.summary.get("goals_met"):
-        return _remedy(alarms)
+        return _TUNE if _error_is_spread(report, alarms[0]) else _remedy(alarms)
     left = [
         topic
         for topic in alarms
@@ -67,6 +72,23 @@ def _next_step(report: Report, alarms: list[Topic]) -> str:
     ]
     done = "Tuning met its goals: the findings on error concern the untuned model."
     return f"{_remedy(left)} {done if len(left) < len(alarms) else ''}".strip()
+
+
+def _error_is_spread(report: Report, first: Topic) -> bool:
+    """Whether the worst finding blames one layer, though no override measured alone gains much."""
+    results = report.results.values()
+    if first.code != "sensitive_layer" or any(result.kind == "tune" for result in results):
+        return False
+    advice = [
+        row
+        for result in results
+        if result.kind == "sensitivity"
+        for row in result.tables.get("advice", [])
+        if row.get("model") == first.lead.model
+    ]
+    gains = [row["gain_db"] for row in advice if row.get("gain_db") is not None]
+    only_rounding = all(str(row.get("cause")).endswith("_rounding") for row in advice)
+    return bool(gains) and only_rounding and max(gains) < _WORTHWHILE_GAIN_DB
 
 
 def _after_a_fault(report: Report) -> str:

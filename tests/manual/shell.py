@@ -12,7 +12,7 @@ _RECORDERS = "exec 3>&1\n" + "".join(
     f"""{name}() {{ printf '%s\\0' {name} "$@" >&3; echo >&3; }}\n""" for name in PROGRAMS
 )
 _PLACEHOLDERS = {
-    r" \[[^\]=]*\]": "",  # what is optional
+    r" \[[A-Z-][^\]]*\]": "",  # what is optional
     r"\b(DIR|OLD)\b": "outputs/mine/v0001",
     r"\bNEW\b": "outputs/mine/v0002",
 }
@@ -25,8 +25,8 @@ def scripts(name):
         if token.type == "fence" and token.info == "sh":
             yield text
         elif token.type == "code_inline":
-            text = re.sub(r"^… |^(?=\+experiment=)", "python -m pipeline ", text)
-            if re.match(r"(python -m pipeline\S*|quantscope|make|pip) \S", text):
+            text = re.sub(r"^… |^(?=\+experiment=\w+ \w)", "python -m pipeline ", text)
+            if re.match(r"(python -m pipeline\S*|quantscope|make|pip) [^…]", text):
                 yield text
 
 

@@ -3,6 +3,8 @@
 With QUANTSCOPE_RUN_MANUAL=1 the experiments are run too, each page's in order.
 """
 
+import copy
+import functools
 import importlib
 import os
 import re
@@ -14,8 +16,9 @@ import tomllib
 import pytest
 
 from pipeline.cli import main as cli
+from pipeline.configs import files
 from tests.manual import shell
-from tests.manual.pages import PAGES, ROOT
+from tests.manual.pages import PAGES, ROOT, page
 from tests.manual.stand_ins import supply_reports
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
@@ -29,18 +32,24 @@ TOOLS = {
 }
 
 
+parsed_once = functools.cache(files.parse_config)  # or else parsing takes most of the time
+
+
 @pytest.fixture
 def accepted(readers_folder, monkeypatch):
     """Stops the command where its first stage would start. Slurm's is there to be found."""
     found, which = [], shutil.which
     monkeypatch.setattr(cli, "conduct", lambda _, __, jobs, ___: found.extend(jobs) or 0)
     monkeypatch.setattr(shutil, "which", lambda name: name if name == "sbatch" else which(name))
+    monkeypatch.setattr(files, "parse_config", lambda *source: copy.deepcopy(parsed_once(*source)))
     return found
 
 
 def check(words):
     supply_reports(words)
     match words:
+        case ["quantscope", "report" | "cache" as tool, *arguments]:
+            check(["python", "-m", f"pipeline.{tool}", *arguments])
         case ["quantscope", *arguments] | [_, "-m", "pipeline", *arguments]:
             assert cli.main(arguments) == 0, words
             if RUNS_EXPERIMENTS and not re.search("launcher=cluster|slurm", " ".join(words)):
@@ -97,6 +106,14 @@ def test_the_commands_of(name, accepted):
         check(words)
     wanted = [words for words in found if any(word.startswith("+experiment=") for word in words)]
     assert len(accepted) >= len(wanted)
+
+
+def test_every_experiment_that_is_named_exists_and_each_is_in_the_readme():
+    built_in = {file.stem for file in ROOT.glob("conf/experiment/*.yaml")}
+    named = {name: set(re.findall(r"\+experiment=([a-z_]+)", page(name))) for name in PAGES}
+
+    assert named["README"] == built_in
+    assert set().union(*named.values()) == built_in | {"mine"}
 
 
 @pytest.mark.parametrize(

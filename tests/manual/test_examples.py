@@ -27,7 +27,7 @@ PRINTS = {
     "python": [
         r"^2 2 departs from float",
         rf"^float 1.0 None\nint8 {NUMBER} [2-5]\d\.\d+\n$",
-        r"^True .*'integer_kernels': 2",
+        r"'met': True.*'integer_kernels': 2",
     ],
     "sensitivity": [r"^(\S+ \w+ .*\n)+$"],
     "timing": [rf"^{NUMBER} {NUMBER} \d+\n{NUMBER} (faster|slower|same)\n$"],

@@ -144,3 +144,20 @@ def test_what_tuning_has_mended_is_not_the_next_step(goals_met, about, action):
 
     said = decide(made, digest.verdict(made), topics(made)).action
     assert action in said and ("untuned" in said) == (action == "Replace it")
+
+
+@pytest.mark.parametrize(
+    ("cause", "gain_db", "action"),
+    [
+        ("activation_rounding", 0.6, "+experiment=tune"),
+        ("activation_rounding", 8.0, "Give it 16 bits"),
+        ("outlier_channel", 0.6, "Give it 16 bits"),
+        ("activation_rounding", None, "Give it 16 bits"),
+    ],
+)
+def test_an_override_that_gains_little_alone_is_not_the_next_step(cause, gain_db, action):
+    made = report(found("sensitive_layer", "fc", model="calib", advice="Give it 16 bits"))
+    advice = [{"model": "calib", "layer": "fc", "cause": cause, "gain_db": gain_db}]
+    made.results["blame"] = Result(kind="sensitivity", tables={"advice": advice})
+
+    assert action in decide(made, digest.verdict(made), topics(made)).action
