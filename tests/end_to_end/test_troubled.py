@@ -1,4 +1,4 @@
-"""The README's tour."""
+"""The report that the README shows."""
 
 import numpy as np
 import onnx

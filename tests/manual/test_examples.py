@@ -36,7 +36,7 @@ PRINTS = {
 }
 PYTHON = [(name, n) for name in PAGES for n in range(len(blocks(name, "python")))]
 # The other YAML blocks are stages. tests/profiling has that of the profilers.
-WHOLE_FILES = ("experiments", "recipes", "targets", "sweeps", "profilers")
+WHOLE_FILES = ("experiments", "recipes", "targets", "sweeps", "profilers", "walkthrough")
 
 
 @pytest.fixture
