@@ -10,12 +10,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from pipeline.analysis.energies import CHUNK, ROW, Sums, channel_energies, exact_sums, quick_sums
 from pipeline.errors import InputError
 
 State = Literal["ok", "identical", "zero_reference", "nonfinite", "not_measured"]
 UserMetric = Callable[[Tensor, Tensor], Any]
 
-_CHUNK = 1 << 16  # elements; three float64 copies of this many stay in the processor's cache
+_LARGE = 1 << 15  # elements. A smaller tensor gains nothing from float32
 
 
 @dataclass
@@ -40,29 +41,35 @@ class ErrorSums:
             reference, candidate = torch.view_as_real(reference), torch.view_as_real(candidate)
         if not (reference.is_floating_point() or candidate.is_floating_point()):
             self.mismatches = (self.mismatches or 0) + int((reference != candidate).sum())
-        chunks = zip(
-            reference.reshape(-1).split(_CHUNK), candidate.reshape(-1).split(_CHUNK), strict=True
-        )
-        for reference_chunk, candidate_chunk in chunks:
-            self._add_chunk(reference_chunk.double(), candidate_chunk.double())
+        one, other = reference.reshape(-1), candidate.reshape(-1)
+        in_rows = len(one) - len(one) % ROW if len(one) >= _LARGE else 0
+        for start in range(0, in_rows, CHUNK):
+            piece = slice(start, min(start + CHUNK, in_rows))
+            self._take(
+                quick_sums(one[piece], other[piece]) or self._exact(one[piece], other[piece])
+            )
+        if in_rows < len(one):
+            self._take(self._exact(one[in_rows:], other[in_rows:]))
 
-    def _add_chunk(self, reference: Tensor, candidate: Tensor) -> None:
-        error = (reference - candidate).abs_()
-        largest = float(error.max())
-        if not math.isfinite(largest):
-            finite = reference.isfinite() & candidate.isfinite()
-            alike = (reference == candidate) | (reference.isnan() & candidate.isnan())
-            self.nonfinite += int((~finite).sum())
-            self.nonfinite_one_sided += int((~finite & ~alike).sum())
-            reference, candidate, error = reference[finite], candidate[finite], error[finite]
-            largest = float(error.max()) if len(error) else 0.0
-        self.count += len(error)
-        self._reference_energy += float(reference @ reference)
-        self._candidate_energy += float(candidate @ candidate)
-        self._product += float(reference @ candidate)
-        self._squared_error += float(error @ error)
-        self._absolute_error += float(error.sum())
-        self._largest_error = max(self._largest_error, largest)
+    def _exact(self, reference: Tensor, candidate: Tensor) -> Sums:
+        reference, candidate = reference.double(), candidate.double()
+        sums = exact_sums(reference, candidate)
+        if math.isfinite(sums.largest_error):
+            return sums
+        finite = reference.isfinite() & candidate.isfinite()
+        alike = (reference == candidate) | (reference.isnan() & candidate.isnan())
+        self.nonfinite += int((~finite).sum())
+        self.nonfinite_one_sided += int((~finite & ~alike).sum())
+        return exact_sums(reference[finite], candidate[finite])
+
+    def _take(self, sums: Sums) -> None:
+        self.count += sums.count
+        self._reference_energy += sums.reference_energy
+        self._candidate_energy += sums.candidate_energy
+        self._product += sums.product
+        self._squared_error += sums.squared_error
+        self._absolute_error += sums.absolute_error
+        self._largest_error = max(self._largest_error, sums.largest_error)
 
     @property
     def state(self) -> State:
@@ -136,7 +143,7 @@ class ChannelSums:
             _has_axis(reference, self._axis) and reference.is_floating_point() and reference.numel()
         ):
             return
-        energies = torch.stack([self._energy(reference), self._energy(reference - candidate)])
+        energies = channel_energies(reference, candidate, self._axis)
         if self._energies is None:
             self._energies = energies
         elif self._energies.shape == energies.shape:
@@ -153,10 +160,6 @@ class ChannelSums:
         # Of two middle channels the better one, or one weak channel of two would raise an alarm.
         median = -float((-ratios).median()) if len(ratios) else math.inf
         return 10 * math.log10(median) if 0 < median < math.inf else None
-
-    def _energy(self, tensor: Tensor) -> Tensor:
-        others = [axis for axis in range(tensor.ndim) if axis != self._axis % tensor.ndim]
-        return torch.linalg.vector_norm(tensor, dim=others, dtype=torch.float64).square()
 
 
 @dataclass(frozen=True)

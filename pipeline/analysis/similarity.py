@@ -17,16 +17,14 @@ from pipeline.analysis.kernels.saturation import (
 )
 from pipeline.analysis.lineup import line_up
 from pipeline.analysis.metric_options import Threshold, bounds_of, user_metrics
-from pipeline.analysis.metrics import ErrorSums, ExtraMetrics
+from pipeline.analysis.metrics import ExtraMetrics
 from pipeline.analysis.overlap import overlap_findings
 from pipeline.analysis.sample_errors import worst_of
+from pipeline.analysis.tap_check import TapCheck
 from pipeline.data.batch import Batch, Data
 from pipeline.errors import InputError, did_you_mean
 from pipeline.models.flow import Tap
 from pipeline.results import Finding, Result, Row, Table
-
-_TAPS_HARMLESS_DB = 80.0  # float kernels that fuse differently still agree this well
-_TAPS_MISLEADING_DB = 20.0
 
 
 @dataclass
@@ -88,36 +86,36 @@ def featuremap_similarity(
             findings += filter(None, [judge(comparison, measurement, row, bounds)])
     tables["unmatched"] = Table(UnmatchedRow, (row for c in comparisons for row in _unmatched(c)))
     findings += [finding for c in comparisons for finding in _caveats(c, comparisons, local)]
-    findings += [finding for item in tap_checks.items() for finding in _tap_findings(*item)]
+    findings += [finding for check in tap_checks.values() for finding in check.findings()]
     summary = {
         "against": against,
         "samples": stream.samples,
         **({"sample_indices": list(stream.indices)} if samples or worst_samples else {}),
         "devices": {name: model.device for name, model in named.items()},
-        "tapped_against_untouched": {
-            name: {"state": sums.state, "sqnr_db": sums.sqnr_db}
-            for name, sums in tap_checks.items()
-        },
+        "tapped_against_untouched": {name: check.summary() for name, check in tap_checks.items()},
     }
     findings += overlap_findings(named, stream)
     return Result(kind="featuremap_similarity", summary=summary, tables=tables, findings=findings)
 
 
-def _stream(comparisons: list[Comparison], data: Data) -> dict[str, ErrorSums]:
+def _stream(comparisons: list[Comparison], data: Data) -> dict[str, TapCheck]:
     """Run every model once per batch, holding no more than two models' tensors at a time."""
     taps: dict[str, set[Tap]] = {}
     for comparison in comparisons:
         taps.setdefault(comparison.reference.name, set()).update(comparison.reference_taps)
         taps.setdefault(comparison.candidate.name, set()).update(comparison.candidate_taps)
-    tap_checks: dict[str, ErrorSums] = {}
+    tap_checks: dict[str, TapCheck] = {}
 
     def run(side: Side, batch: Batch) -> Run:
         trace = side.model.trace(batch, taps[side.name])
         if not side.model.taps_recompile:
             return Run(trace.layers, trace.outputs, trace.outputs)
+        check = tap_checks.setdefault(side.name, TapCheck(side.name))
+        own = (c for c in comparisons if side.name in (c.reference.name, c.candidate.name))
+        if check.is_settled(output.total for c in own for output in c.outputs.values()):
+            return Run(trace.layers, trace.outputs, trace.outputs)
         untouched = side.model.run(batch)
-        for path, output in untouched.items():
-            tap_checks.setdefault(side.name, ErrorSums()).add(output, trace.outputs[path])
+        check.add(untouched, trace.outputs, len(batch))
         return Run(trace.layers, untouched, trace.outputs)
 
     for batch in data.tracked("comparing"):
@@ -225,20 +223,4 @@ def _weights_moved(comparison: Comparison, everything: list[Comparison], local: 
     name = comparison.candidate.name
     return Finding(
         code="weights_moved", severity="info", model=name, message=message, advice=advice
-    )
-
-
-def _tap_findings(name: str, sums: ErrorSums) -> Iterator[Finding]:
-    sqnr_db = sums.sqnr_db
-    if sums.state in ("identical", "not_measured") or (sqnr_db or 0) > _TAPS_HARMLESS_DB:
-        return
-    agreement = f"agree to {sqnr_db:.1f} dB" if sqnr_db is not None else "differ"
-    yield Finding(
-        code="taps_change_output",
-        severity="info" if (sqnr_db or 0) > _TAPS_MISLEADING_DB else "warning",
-        model=name,
-        message="reading the layers changed the kernels that the runtime chose: the outputs with "
-        f"and without taps {agreement}",
-        advice="The `outputs` table is from the untouched model. The `layers` table is from "
-        "the tapped one.",
     )

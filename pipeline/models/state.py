@@ -130,4 +130,6 @@ def torch_threads(count: int) -> Iterator[None]:
 
 def to_cpu(tensor: Tensor) -> Tensor:
     """A dequantized copy, which later in-place operations cannot change."""
-    return tensor.dequantize() if tensor.is_quantized else tensor.detach().to("cpu", copy=True)
+    if tensor.is_quantized:  # it comes channels last, and bytes are cheaper to reorder than floats
+        return tensor.contiguous().dequantize()
+    return tensor.detach().to("cpu", copy=True)

@@ -256,6 +256,30 @@ def test_taps_that_change_the_result_are_reported(forms, held_out, monkeypatch):
     assert row(result, "outputs")["sqnr_db"] > 25  # from the untouched model
 
 
+@pytest.mark.parametrize(("gain", "checked"), [(1, 16), (1 + 1e-6, 16), (1 + 9e-5, 64), (2, 64)])
+def test_the_untouched_model_runs_for_as_long_as_taps_could_move_a_figure(
+    gain, checked, forms, calibration, monkeypatch
+):
+    # At about 35 dB, taps that agree to 120 dB cannot move the figure, and 81 dB can.
+    onnx_model = pipeline.load_model(forms.onnx.proto)
+    trace = onnx_model.trace
+
+    def disturbed(batch, taps, forced=None):
+        result = trace(batch, taps, forced)
+        result.outputs[""] *= gain if taps else 1
+        return result
+
+    monkeypatch.setattr(onnx_model, "trace", disturbed)
+    images = all_inputs(calibration)
+
+    result = featuremap_similarity([forms.float, onnx_model], calibration, local=False)
+
+    (check,) = result.summary["tapped_against_untouched"].values()
+    assert check["samples"] == checked
+    expected = sqnr_db(forms.module(images), run_onnx(forms.onnx.proto, images))
+    assert row(result, "outputs")["sqnr_db"] == pytest.approx(expected, abs=0.01)
+
+
 def test_steps_are_errors_in_units_of_the_candidates_scale(forms, calibration):
     result = featuremap_similarity([forms.float, forms.onnx], calibration.with_batch_size(64))
 

@@ -46,7 +46,11 @@ class Grid:
 
     def dequantize(self, values: np.ndarray) -> np.ndarray:
         scale, zero_point = self.shaped(values)
-        return (values.astype(np.float32) - zero_point.astype(np.float32)) * scale
+        real = values.astype(np.float32)
+        if zero_point.any():
+            real -= zero_point.astype(np.float32)
+        real *= scale
+        return real
 
     def quantize(self, values: np.ndarray) -> np.ndarray:
         scale, zero_point = self.shaped(values)

@@ -1,0 +1,38 @@
+"""Runs one job of a benchmark in a process of its own, which gives it its own peak of memory."""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Cost(NamedTuple):
+    cpu: float
+    wall: float
+    peak_bytes: float
+
+
+def report_cost(work: Callable[[], object]) -> None:
+    """The job's last act. The peak is the whole process's, with its imports and its models."""
+    cpu, wall = time.process_time(), time.perf_counter()
+    work()
+    cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(json.dumps(Cost(cpu, wall, peak * (1 if sys.platform == "darwin" else 1024))))
+
+
+def cost_of(*command: object) -> Cost:
+    """On one thread, since a waiting thread spins and would count as CPU time."""
+    settings = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
+    done = subprocess.run(
+        list(map(str, command)), env=os.environ | settings, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stderr}")
+    return Cost(*json.loads(done.stdout.splitlines()[-1]))

@@ -1,0 +1,84 @@
+"""The sums over two large tensors that a comparison needs, in pieces that stay in the cache."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+CHUNK = 1 << 17  # elements
+ROW = 1 << 10  # so few are added in float32, which keeps a sum within 1e-6 of the exact one
+_SAFE_ENERGIES = 1e-20, 1e30  # beyond these, a float32 square may underflow or overflow
+_ONES = np.ones((ROW, 1), np.float32)
+
+
+class Sums(NamedTuple):
+    count: int
+    reference_energy: float
+    candidate_energy: float
+    product: float
+    squared_error: float
+    absolute_error: float
+    largest_error: float
+
+
+def exact_sums(reference: Tensor, candidate: Tensor) -> Sums:
+    """Of two float64 vectors."""
+    error = (reference - candidate).abs_()
+    pairs = (reference, reference), (candidate, candidate), (reference, candidate), (error, error)
+    energy, other_energy, product, squared = (float(one @ other) for one, other in pairs)
+    largest = float(error.max()) if len(error) else 0.0
+    return Sums(len(error), energy, other_energy, product, squared, float(error.sum()), largest)
+
+
+def quick_sums(reference: Tensor, candidate: Tensor) -> Sums | None:
+    """Of two vectors of whole rows, at a third of the cost. None where float32 would not do."""
+    if any(side.dtype != torch.float32 or not side.is_cpu for side in (reference, candidate)):
+        return None
+    one, other = (side.detach().numpy().reshape(-1, ROW) for side in (reference, candidate))
+    with np.errstate(all="ignore"):
+        error = one - other
+        largest = float(np.abs(error, out=error).max())
+        energy, other_energy, squared = (_total(_row_energies(x)) for x in (one, other, error))
+        absolute = _total(error[:, None, :] @ _ONES)
+    low, high = _SAFE_ENERGIES
+    is_safe = all(low < each < high for each in (energy, other_energy, squared if largest else 1))
+    # The product follows from the three energies, unless the error is what dominates them.
+    if not (is_safe and squared <= min(energy, other_energy)):
+        return None
+    product = (energy + other_energy - squared) / 2
+    return Sums(error.size, energy, other_energy, product, squared, absolute, largest)
+
+
+def channel_energies(reference: Tensor, candidate: Tensor, axis: int) -> Tensor:
+    """For each position along the axis, that of the reference and that of the error, in float64."""
+    channels = reference.shape[axis]
+    shape = reference.shape[: axis % reference.ndim].numel(), channels, -1
+    one, other = reference.detach().reshape(shape), candidate.detach().reshape(shape)
+    energies = np.zeros((2, channels))
+    width = max(CHUNK // one.shape[2], 1)  # channels at a time
+    height = max(width // channels, 1)  # and of the axes before them
+    with np.errstate(all="ignore"):
+        for top in range(0, len(one), height):
+            for left in range(0, channels, width):
+                piece = slice(top, top + height), slice(left, left + width)
+                signal = one[piece].to("cpu", torch.float64).numpy()
+                error = (one[piece] - other[piece]).to("cpu", torch.float64).numpy()
+                energies[:, piece[1]] += [_by_channel(signal), _by_channel(error)]
+    return torch.from_numpy(energies)
+
+
+def _by_channel(values: np.ndarray) -> np.ndarray:
+    if values.shape[2] == 1:
+        return np.einsum("ijk,ijk->j", values, values)
+    return _row_energies(values).sum(0)
+
+
+def _row_energies(values: np.ndarray) -> np.ndarray:
+    return (values[..., None, :] @ values[..., :, None])[..., 0, 0]
+
+
+def _total(values: np.ndarray) -> float:
+    return float(values.sum(dtype=np.float64))
