@@ -6,8 +6,11 @@ by E. Alpaydin and C. Kaynak.
 
 from __future__ import annotations
 
+import importlib.util
+from pathlib import Path
+
+import numpy as np
 import torch
-from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 _MAX_INK = 16
@@ -52,6 +55,17 @@ class DigitsNet(nn.Module):
 
 def samples() -> dict[str, Tensor]:
     """All 1,797 images, 1×8×8 in [0, 1], with their labels."""
-    digits = load_digits()
-    images = torch.tensor(digits.images / _MAX_INK, dtype=torch.float32).unsqueeze(1)
-    return {"image": images, "digit": torch.tensor(digits.target)}
+    table = _table()
+    images = torch.tensor(table[:, :-1] / _MAX_INK, dtype=torch.float32).view(-1, 1, 8, 8)
+    return {"image": images, "digit": torch.tensor(table[:, -1], dtype=torch.int64)}
+
+
+def _table() -> np.ndarray:
+    """64 pixels and a label to a row. Its file is read directly, since the import takes seconds."""
+    spec = importlib.util.find_spec("sklearn")
+    file = Path(spec.origin if spec and spec.origin else "").parent / "datasets/data/digits.csv.gz"
+    if file.is_file():
+        return np.loadtxt(file, delimiter=",")
+    from sklearn.datasets import load_digits
+
+    return np.column_stack(load_digits(return_X_y=True))

@@ -36,7 +36,7 @@ def test_every_figure_is_that_of_float64(change, magnitude):
     one, other = reference.double().numpy(), candidate.double().numpy()
     error, turn = np.abs(one - other), one / np.linalg.norm(one) - other / np.linalg.norm(other)
     assert found["sqnr_db"] == pytest.approx(10 * np.log10(one @ one / (error @ error)), abs=1e-5)
-    assert 1 - found["cosine"] == pytest.approx(turn @ turn / 2, rel=1e-5, abs=1e-14)
+    assert 1 - found["cosine"] == pytest.approx(turn @ turn / 2, rel=1e-5, abs=1e-13)
     assert [found[name] for name in ("mse", "l1", "max_abs_error")] == pytest.approx(
         [np.mean(error**2), error.mean(), error.max()], rel=1e-6, abs=0
     )

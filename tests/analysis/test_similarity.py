@@ -276,7 +276,7 @@ def test_the_untouched_model_runs_for_as_long_as_taps_could_move_a_figure(
 
     (check,) = result.summary["tapped_against_untouched"].values()
     assert check["samples"] == checked
-    expected = sqnr_db(forms.module(images), run_onnx(forms.onnx.proto, images))
+    expected = sqnr_db(forms.module(images).detach(), run_onnx(forms.onnx.proto, images))
     assert row(result, "outputs")["sqnr_db"] == pytest.approx(expected, abs=0.01)
 
 
