@@ -30,9 +30,10 @@ def outline(*findings, **manifest):
 
 
 def test_every_code_of_the_manual_has_a_title():
-    manual = (Path(__file__).parents[2] / "docs" / "analyses.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "reference.md").read_text(encoding="utf-8")
+    findings = manual.partition("## Findings")[2].partition("\n## ")[0]
 
-    assert set(TITLES) == set(re.findall(r"^\| `(\w+)`", manual.partition("## Findings")[2], re.M))
+    assert dict(re.findall(r"^\| `(\w+)` \| (.+?) \|", findings, re.M)) == TITLES
 
 
 def test_severity_comes_first_and_then_what_matters_most():
@@ -143,3 +144,20 @@ def test_what_tuning_has_mended_is_not_the_next_step(goals_met, about, action):
 
     said = decide(made, digest.verdict(made), topics(made)).action
     assert action in said and ("untuned" in said) == (action == "Replace it")
+
+
+@pytest.mark.parametrize(
+    ("cause", "gain_db", "action"),
+    [
+        ("activation_rounding", 0.6, "+experiment=tune"),
+        ("activation_rounding", 8.0, "Give it 16 bits"),
+        ("outlier_channel", 0.6, "Give it 16 bits"),
+        ("activation_rounding", None, "Give it 16 bits"),
+    ],
+)
+def test_an_override_that_gains_little_alone_is_not_the_next_step(cause, gain_db, action):
+    made = report(found("sensitive_layer", "fc", model="calib", advice="Give it 16 bits"))
+    advice = [{"model": "calib", "layer": "fc", "cause": cause, "gain_db": gain_db}]
+    made.results["blame"] = Result(kind="sensitivity", tables={"advice": advice})
+
+    assert action in decide(made, digest.verdict(made), topics(made)).action
