@@ -16,7 +16,7 @@ from pipeline.analysis.metrics import ErrorSums, as_number, shaped_like
 from pipeline.analysis.overlap import overlap_findings
 from pipeline.errors import InputError, did_you_mean
 from pipeline.models.base import Model
-from pipeline.results import Finding, Result, Row
+from pipeline.results import Finding, Result, Row, Table
 
 _NOTABLE_DROP = 0.01
 _CHANCE = 0.01
@@ -45,9 +45,19 @@ class Scores:
     accuracy: _Share = field(default_factory=_Share)
     agreement: _Share = field(default_factory=_Share)
     error: ErrorSums = field(default_factory=ErrorSums)
+    others: dict[str, ErrorSums] = field(default_factory=dict)  # of the outputs not scored
     lost: int = 0  # predictions that the reference gets right and this model does not
     gained: int = 0
     kept: list[Tensor] = field(default_factory=list)  # only for the user's metrics
+
+
+@dataclass
+class OtherOutputRow:
+    model: str
+    reference: str
+    output: str
+    sqnr_db: float | None
+    state: str
 
 
 @checks_options
@@ -61,6 +71,8 @@ def evaluate(
     device: str | None = None,
 ) -> Result:
     """Score one output of each model: the first, unless `output` gives a path.
+
+    Without `output`, the SQNR of each other output is measured too.
 
     Each of `metrics` is a function `(outputs, targets) -> number`. It is called once, on all
     samples; the targets are the labels or, without any, the reference's outputs.
@@ -86,6 +98,8 @@ def evaluate(
             add_batch(score, value, reference, batch.labels, axis)
             if (folders := stream.source.assumed_classes) and value[0].numel() != folders:
                 score.accuracy.reason = f"the output is not a score for each of {folders} folders"
+            if output is None and name != reference_name:
+                _add_others(score, outputs[reference_name], outputs[name], path)
             score.kept += [value] if of_user else []
         targets += [reference if batch.labels is None else batch.labels] if of_user else []
     rows = [
@@ -100,12 +114,28 @@ def evaluate(
         for check in (_accuracy_drop, _low_sqnr)
         for item in check(name, reference_name, score)
     ]
+    others = [
+        OtherOutputRow(name, reference_name, other, sums.sqnr_db, sums.state)
+        for name, score in scores.items()
+        for other, sums in score.others.items()
+    ]
     return Result(
         kind="evaluate",
         summary={"samples": stream.samples, "reference": reference_name, "output": path},
-        tables={"scores": rows},
+        tables={"scores": rows}
+        | ({"other_outputs": Table(OtherOutputRow, others)} if others else {}),
         findings=findings + overlap_findings(named, stream),
     )
+
+
+def _add_others(
+    score: Scores, expected: Mapping[str, Tensor], found: Mapping[str, Tensor], scored: str
+) -> None:
+    for path, reference in expected.items():
+        if path != scored and path in found and reference.is_floating_point():
+            value = shaped_like(found[path], reference)
+            if value.shape == reference.shape:
+                score.others.setdefault(path, ErrorSums()).add(reference, value)
 
 
 def scored_path(outputs: Mapping[str, Tensor], asked: str | None, model: str) -> str:

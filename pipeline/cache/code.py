@@ -6,6 +6,7 @@ code counts with its name and its file, since the versions of all packages are i
 
 from __future__ import annotations
 
+import dis
 import functools
 import os
 import sys
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 _KNOWN_OPERATORS = {"aten", "prims", "higher_order", "quantized", "quantized_decomposed", "torchao"}
 _LOOKS_UP_BY_TEXT = {"getattr", "globals", "vars", "eval", "exec", "__dict__"}
-_READS_VARIABLES = {"environ", "getenv"}
+_IMPORT = dis.opmap["IMPORT_NAME"]
 _DESCRIPTORS = (
     types.GetSetDescriptorType,
     types.MemberDescriptorType,
@@ -99,10 +100,25 @@ def _add_function(into: Fingerprint, function: types.FunctionType) -> None:
     into.add((function.__defaults__, function.__kwdefaults__, _public(vars(function))))
     names = list(dict.fromkeys(name for block in blocks for name in block.co_names))
     texts = [item for block in blocks for item in block.co_consts if isinstance(item, str)]
-    named = _add_reachable(into, function.__globals__, names + texts, set())
-    if _READS_VARIABLES.intersection(names):
-        texts += [item for item in named if isinstance(item, str)]
-        into.add({text: os.environ[text] for text in texts if _is_variable(text)})
+    namespace = _imported_inside(function, blocks) | function.__globals__
+    named = _add_reachable(into, namespace, names + texts, {id(function.__globals__)})
+    # Whoever reads it: the name may be handed to a helper.
+    texts += [item for item in named if isinstance(item, str)]
+    into.add({text: os.environ[text] for text in texts if _is_variable(text)})
+
+
+def _imported_inside(function: types.FunctionType, blocks: list[types.CodeType]) -> dict[str, Any]:
+    """The user's modules that its own import statements bring in, under the names that they use."""
+    package = (function.__globals__.get("__package__") or "").split(".")
+    parents = [package[:length] for length in range(len(package) + 1)]  # for a relative import
+    found = {}
+    for block in (block for block in blocks if _IMPORT in block.co_code[::2]):
+        for name in (it.argval for it in dis.get_instructions(block) if it.opcode == _IMPORT):
+            for path in (".".join(filter(None, (*parent, name))) for parent in parents):
+                file = getattr(sys.modules.get(path), "__file__", None)
+                if isinstance(file, str) and not is_installed(file):
+                    found[name] = sys.modules[path]
+    return found
 
 
 def _add_reachable(

@@ -39,6 +39,7 @@ class Store:
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
         sweep(self.folder)
+        _unlink_stray(self._path(key))
         return Claim(self.folder, key)
 
     def commit(self, draft: Path, record: Record, limit_bytes: float) -> bool:
@@ -92,10 +93,19 @@ class Store:
             self.remove(item.key)
         if self.folder.is_dir():
             sweep(self.folder)
+            for path in self.folder.iterdir():
+                _unlink_stray(path)
         return removed
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{key}.entry"
+
+
+def _unlink_stray(path: Path) -> None:
+    """A file or a dead link in an entry's place would keep that entry from ever being made."""
+    if _ENTRY.fullmatch(path.name) and not path.is_dir():
+        with suppress(FileNotFoundError, IsADirectoryError, PermissionError):
+            path.unlink()
 
 
 def _size(folder: Path) -> int:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import hydra
@@ -24,7 +26,9 @@ from pipeline.dag.host_lock import patience
 from pipeline.errors import InputError, RefusingParser
 from pipeline.interruption import INTERRUPTED
 from pipeline.models.device_names import AUTO
-from pipeline.report import terminal
+from pipeline.report import junit, terminal
+
+_JUNIT = re.compile(r"""\+{0,2}junit=(['"]?)([^$,]+?)\1""")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -35,10 +39,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _run(_parse(sys.argv[1:] if arguments is None else arguments))
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
+        _note_refusal(sys.argv[1:] if arguments is None else arguments, str(error))
         return REFUSED_OR_FAILED
     except KeyboardInterrupt:
         print(NEVER_BEGAN, file=sys.stderr)
         return INTERRUPTED
+
+
+def _note_refusal(arguments: Sequence[str], reason: str) -> None:
+    """Only the command line can be trusted to name the JUnit file of a config that was refused."""
+    named = [found[2] for item in arguments if (found := _JUNIT.fullmatch(item))]
+    if named and named[-1] != "null":
+        with suppress(InputError, OSError):
+            junit.write_refusal(reason, Path(named[-1]))
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:

@@ -113,7 +113,8 @@ def _render(options: argparse.Namespace) -> None:
     for each in (*report.jobs.values(), report):
         for stage_id, result in each.results.items():
             views.write_tables(each.folder / store.STAGES_FOLDER / stage_id, result)
-        views.write_pages(each)
+        with damage_refused(each.folder):
+            views.write_pages(each)
     print(report.folder / "index.html")
 
 

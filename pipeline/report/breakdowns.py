@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pipeline.report.figures import scores
-from pipeline.report.formats import NOT_MEASURED, cell, counted
+from pipeline.report.formats import NOT_MEASURED, cell, counted, group_name
 from pipeline.report.grids import Grid
 from pipeline.report.remedies import advice_grid, advice_in_brief, frontier_grid
 from pipeline.report.store import STAGES_FOLDER, Report
@@ -75,10 +75,8 @@ def _costliest(layers: Sequence[Row]) -> str:
     if row is None:
         return NOT_MEASURED
     # A fused group is named after its last member, but it is not the ReLU that takes the time.
-    first, *rest = row["covers"] or [row["layer"]]
-    fused = f" + {len(rest)} fused" if rest else ""
-    call = f" (call {row['call']})" if row["call"] else ""
-    return f"{first}{fused}{call}, {cell('share', row['share'])}"
+    name = group_name(row["covers"] or [row["layer"]], row["call"])
+    return f"{name}, {cell('share', row['share'])}"
 
 
 def _module_grid(result: Result) -> Grid:

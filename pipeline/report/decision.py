@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from pipeline.report.digest import Verdict
 from pipeline.report.figures import scores
+from pipeline.report.manifest import GateRecord
 from pipeline.report.readings import model_to_ship
 from pipeline.report.store import Report
 from pipeline.report.topics import Topic
@@ -16,6 +17,12 @@ _MENDED_BY_TUNING = (
     *("accuracy_drop", "low_output_sqnr", "sensitive_layer", "divergence"),
     *("clipping", "outlier_channel", "wide_range"),
 )
+_SEARCH = "+experiment=tune searches for a recipe that meets your goals."
+# The findings that can be why a limit fails, and the step without any. The rest are on quality.
+_BEHIND_A_LIMIT = {
+    "min_speedup": (("slower", "float_fallback"), "+experiment=profile shows where the time goes."),
+    "max_partitions": (("unsupported_op", "cpu_fallback"), "Read the layers' placement below."),
+}
 _WORTHWHILE_GAIN_DB = 3.0
 _TUNE = (
     "Several layers share the error, and no override gains much alone. Apply theirs together "
@@ -36,8 +43,8 @@ def decide(report: Report, verdict: Verdict, found: list[Topic]) -> Decision:
     if not verdict.is_complete:
         return Decision("Unknown: figures are missing.", _after_a_fault(report))
     if manifest.failed_gates:
-        action = _remedy(alarms) or "+experiment=tune searches for a recipe that meets your goals."
-        return Decision("No: it fails a gate that you set.", action)
+        gate = next((gate for run in runs for gate in run.manifest.gates if not gate.passed), None)
+        return Decision("No: it fails a gate that you set.", _to_pass(gate, found))
     if any(topic.severity == "error" for topic in alarms):
         return Decision("No: an error was found.", _remedy(alarms))
     limits = [[gate for gate in run.manifest.gates if gate.name != "fail_on"] for run in runs]
@@ -56,6 +63,15 @@ def decide(report: Report, verdict: Verdict, found: list[Topic]) -> Decision:
         f"Nothing speaks against it, if {subject} are good enough for you.",
         "To hold later runs to them, set limits, such as limits.min_sqnr_db.",
     )
+
+
+def _to_pass(gate: GateRecord | None, found: list[Topic]) -> str:
+    if gate is None or gate.name == "fail_on":
+        return _remedy([topic for topic in found if topic.severity != "info"]) or _SEARCH
+    if gate.found is None and "was not measured" in gate.message:
+        return f"Have the figure of {gate.name} measured, or drop that limit. Its gate says why."
+    codes, otherwise = _BEHIND_A_LIMIT.get(gate.name, (("nonfinite", *_MENDED_BY_TUNING), _SEARCH))
+    return _remedy([topic for topic in found if topic.code in codes]) or otherwise
 
 
 def _next_step(report: Report, alarms: list[Topic]) -> str:
@@ -105,7 +121,9 @@ def _remedy(alarms: list[Topic]) -> str:
     topic = next((topic for topic in alarms if topic.remedy), None)
     if topic is None:
         return f"Read the first finding: {alarms[0].lead.message}." if alarms else ""
-    where = " of ".join(filter(None, (_layer_label(topic.lead), topic.items[0].where)))
+    where = " of ".join(
+        filter(None, (_layer_label(topic.lead), topic.items[0].where.partition(";")[0]))
+    )
     return f"{topic.title}{f' ({where})' if where else ''}. {topic.remedy}"
 
 

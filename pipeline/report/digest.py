@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.report.figures import Figures, figures_of, scores
+from pipeline.report.figures import Figures, figures_of, scores, worse_output
 from pipeline.report.formats import cell, counted, size
 from pipeline.report.readings import model_to_ship
 from pipeline.report.store import Report
@@ -95,7 +95,8 @@ def _headline(report: Report) -> str:
     if model is None:
         return ""
     timings = [line for line in figures_of(report) if line.median_ms is not None]
-    parts = _quality(scored[model], scored[scored[model]["reference"]]) if model in scored else []
+    row, worse = scored.get(model), worse_output(report, model)
+    parts = _quality(row, scored[row["reference"]], worse) if row else []
     own = [line for line in timings if line.model == model and not line.simulated]
     return f"{model}: {', '.join(parts)}." if (parts := parts + _speed(own)) else ""
 
@@ -124,7 +125,7 @@ def _speed(timings: list[Figures]) -> list[str]:
     return [" ".join([speed, *varied])]
 
 
-def _quality(row: Row, reference: Row) -> list[str]:
+def _quality(row: Row, reference: Row, worse: str | None) -> list[str]:
     parts = []
     if row["accuracy"] is not None:
         points = 100 * (row["accuracy"] - reference["accuracy"])
@@ -134,5 +135,6 @@ def _quality(row: Row, reference: Row) -> list[str]:
         parts.append(f"{row['agreement']:.1%} agreement with {reference['model']}")
     if row["sqnr_db"] is not None:
         parts.append(f"output SQNR {row['sqnr_db']:.1f} dB")
+    parts += [f"but {worse}"] if worse else []
     against = "" if row is reference else f" against {size(reference['size_bytes'])}"
     return [*parts, f"{size(row['size_bytes'])}{against}"]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from pipeline.report.readings import tuned_placement
+from pipeline.report.readings import other_outputs, ranked_sqnr_db, tuned_placement
 from pipeline.report.store import Report
 from pipeline.results import Result, Row
 
@@ -74,6 +75,19 @@ def scores(report: Report) -> dict[str, Row]:
     """By model, from the first `evaluate` stage: the others may use other references."""
     result = _first(report, "evaluate", "scores")
     return {row["model"]: row for row in result.tables["scores"]} if result else {}
+
+
+def worse_output(report: Report, model: str) -> str | None:
+    """In words, the worst of the outputs that were not scored, if it is below the scored one."""
+    result, row = _first(report, "evaluate", "scores"), scores(report).get(model)
+    others = other_outputs(result, model) if result else {}
+    if not (others and row):
+        return None
+    path, scored = min(others, key=others.__getitem__), ranked_sqnr_db(row["sqnr_db"], row["state"])
+    if others[path] >= (math.inf if scored is None else scored):
+        return None
+    figure = f"{others[path]:.1f} dB" if math.isfinite(others[path]) else "NaN or infinity"
+    return f"{figure} at its output '{path}'"
 
 
 def _first(report: Report, kind: str, table: str) -> Result | None:

@@ -80,5 +80,12 @@ def size(count: float) -> str:
     return f"{count:.3g} GB"
 
 
+def group_name(covers: list[str], call: int | None) -> str:
+    """A fused group by its first member. Its call is its last member's, and says so."""
+    first, *rest = covers
+    of_last = f" of {rest[-1]}" if rest else ""
+    return first + f" + {len(rest)} fused" * bool(rest) + f" (call {call}{of_last})" * bool(call)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -50,6 +50,7 @@ class _Found:
 
 def judge(report: Report, fail_on: str, limits: Limits | None) -> None:
     """Fills the manifest's `gates` and `failed_gates`."""
+    report.manifest.gates = []  # earlier ones would name the model to ship
     gates = [*_severity_gates(report, fail_on), *_limit_gates(report, limits or Limits())]
     report.manifest.gates = [gate for gate, _ in gates]
     report.manifest.failed_gates = [brief for gate, brief in gates if not gate.passed]
@@ -142,6 +143,12 @@ def _quality(name: str, limit: float, readings: Readings) -> Iterator[_Found]:
         found = _Found(-math.inf, f"an output that is not finite where {own.reference}'s is")
     else:
         found = _Found(own.sqnr_db, "an output SQNR of ", " dB", against)
+    for path, sqnr_db in own.other_outputs.items() if name == "min_sqnr_db" else ():
+        remark = f"{against}. To hold one output alone to it, set `output` in {own.stage}"
+        if math.isfinite(sqnr_db):
+            yield _Found(sqnr_db, "an SQNR of ", f" dB at its output '{path}'", remark)
+        elif sqnr_db < 0:
+            yield _Found(sqnr_db, f"an output '{path}' that is not finite", remark=remark)
     if found.value is not None:
         yield found
     elif name == "min_sqnr_db":

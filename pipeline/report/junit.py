@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 from pipeline.errors import InputError
 from pipeline.report import store
 from pipeline.report.digest import first_problem
+from pipeline.report.manifest import Manifest
 from pipeline.report.sweep_table import job_records
 
 Outcome = Literal["failure", "error", "skipped"]
@@ -53,6 +54,12 @@ def write_junit(report: store.Report, path: Path) -> None:
         store.write_text(path, junit_xml(report))
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}.") from error
+
+
+def write_refusal(reason: str, path: Path) -> None:
+    """Or a run that never began would leave the last one's green file."""
+    manifest = Manifest(name="quantscope", status="failed", reason=reason)
+    write_junit(store.Report(Path("refused"), manifest), path)
 
 
 def junit_xml(report: store.Report) -> str:

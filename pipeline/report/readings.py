@@ -32,6 +32,7 @@ class Quality(BaseModel):
     agreement: float | None = None
     sqnr_db: float | None = None
     output: str | None = None
+    other_outputs: dict[str, float] = Field(default_factory=dict)  # each one's ranked SQNR
     reason: str | None = None
 
     @property
@@ -149,12 +150,16 @@ def readings_of(report: Report) -> dict[str, Readings]:
 
 
 def model_to_ship(report: Report) -> str | None:
-    """The last model that the first `evaluate` stage lists.
+    """The one held to the limits, or else the last that the first `evaluate` stage lists.
 
     Without one, the last to be timed, or else tuned, placed, read for its kernels or weighed.
     """
+    if judged := next((gate.model for gate in report.manifest.gates if gate.model), None):
+        return judged
+    # A user's own stage may return a built-in analysis's result.
+    kinds = report.manifest.kinds | {stage: own.kind for stage, own in report.results.items()}
     for kind in MEASURING_KINDS:
-        stages = [stage for stage, own in report.manifest.kinds.items() if own == kind]
+        stages = [stage for stage, own in kinds.items() if own == kind]
         if kind == "tune" and stages:
             return stages[-1]
         listed = (models_of(report, stage) for stage in stages[: 1 if kind == "evaluate" else None])
@@ -183,8 +188,16 @@ def _add_scores(found: dict[str, Readings], stage: str, result: Result) -> None:
         drop = None if before is None or after is None else before - after
         own = {"stage": stage, "accuracy_drop": drop, "output": result.summary.get("output")}
         own["is_reference"] = model == row["reference"]
+        own["other_outputs"] = other_outputs(result, model)
         found[model].qualities.append(Quality.model_validate(row | own))
         found[model].size_bytes = row.get("size_bytes")
+
+
+def other_outputs(result: Result, model: str) -> dict[str, float]:
+    """The ranked SQNR of the outputs that an `evaluate` stage did not score."""
+    rows = (row for row in result.tables.get("other_outputs", []) if row["model"] == model)
+    ranked = {row["output"]: ranked_sqnr_db(row["sqnr_db"], row["state"]) for row in rows}
+    return {path: value for path, value in ranked.items() if value is not None}
 
 
 def _add_timings(found: dict[str, Readings], stage: str, result: Result) -> None:

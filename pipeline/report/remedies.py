@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pipeline.report.formats import NOT_MEASURED, cell
+from pipeline.report.formats import NOT_MEASURED, cell, group_name
 from pipeline.report.grids import Grid
 from pipeline.results import Result, Row
 
@@ -63,6 +63,4 @@ def frontier_grid(result: Result) -> Grid:
 
 
 def _layer(row: Row) -> str:
-    first, *rest = row["covers"]
-    call = f" (call {row['call']})" if row["call"] and not rest else ""
-    return f"{first}{f' + {len(rest)} fused' if rest else ''}{call}"
+    return group_name(row["covers"], row["call"])

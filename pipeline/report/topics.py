@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from pipeline.report.catalogue import CATALOGUE
+from pipeline.report.readings import model_to_ship
 from pipeline.report.store import Report
 from pipeline.results import SEVERITY_RANK, Finding
 
@@ -41,11 +42,14 @@ class Evidence:
     finding: Finding
     models: list[str] = field(default_factory=list)
     jobs: list[int] = field(default_factory=list)
+    likewise: list[str] = field(default_factory=list)  # those of the models whose figures differ
 
     @property
     def where(self) -> str:
         jobs = f"job {', '.join(map(str, self.jobs))}" if self.jobs else ""
-        return " in ".join(filter(None, (", ".join(self.models), jobs)))
+        models = ", ".join(model for model in self.models if model not in self.likewise)
+        others = f"; also {', '.join(self.likewise)}, with other figures" * bool(self.likewise)
+        return " in ".join(filter(None, (models, jobs))) + others
 
 
 @dataclass
@@ -81,11 +85,14 @@ class Topic:
 
 
 def topics(report: Report) -> list[Topic]:
-    everything = sorted(_evidence(report), key=lambda item: _importance(item.finding))
+    lineage, shipped = _Lineage(report), model_to_ship(report)
+    everything = sorted(
+        _evidence(report, lineage),
+        key=lambda item: (_importance(item.finding), shipped not in item.models),
+    )
     found: dict[Hashable, Topic] = {}
     at_layer: dict[str | None, list[tuple[Evidence, Topic]]] = {}
     alarm_for: dict[tuple[str, str], Topic] = {}
-    lineage = _Lineage(report)
     for item in everything:  # in this order, what a finding goes under is always there first
         finding = item.finding
         hosts = (
@@ -109,20 +116,27 @@ def topics(report: Report) -> list[Topic]:
     return list(found.values())
 
 
-def _evidence(report: Report) -> Iterator[Evidence]:
+def _evidence(report: Report, lineage: _Lineage) -> list[Evidence]:
     seen: dict[Hashable, Evidence] = {}
+    at_layer: dict[Hashable, Evidence] = {}
     for number, run in (report.jobs or {0: report}).items():
         for finding in (f for result in run.results.values() for f in result.findings):
+            kind = finding.code, finding.severity, finding.advice
+            item = seen.get((*kind, finding.message))
             # Each form of a model repeats these, with slightly other figures.
-            by_layer = finding.code in ("divergence", "nonfinite")
-            subject = finding.layer if by_layer else finding.message
-            key = finding.code, finding.severity, finding.advice, subject
-            item = seen.setdefault(key, Evidence(finding))
+            if item is None and finding.code in ("divergence", "nonfinite") and finding.model:
+                first = at_layer.get((*kind, finding.layer, number))
+                if first and all(lineage.related(finding.model, own) for own in first.models):
+                    item = first
+                    item.likewise += [finding.model] * (finding.model not in item.models)
+            if item is None:
+                item = seen[(*kind, finding.message)] = Evidence(finding)
+                at_layer.setdefault((*kind, finding.layer, number), item)
             if finding.model and finding.model not in item.models:
                 item.models.append(finding.model)
             if report.jobs and number not in item.jobs:
                 item.jobs.append(number)
-    yield from seen.values()
+    return list(seen.values())
 
 
 def _importance(finding: Finding) -> tuple[int, float]:
@@ -162,8 +176,8 @@ class _Lineage:
     def joins(self, one: Evidence, other: Evidence) -> bool:
         if not set(other.jobs) <= set(one.jobs):
             return False
-        return all(any(self._related(a, b) for a in one.models) for b in other.models)
+        return all(any(self.related(a, b) for a in one.models) for b in other.models)
 
-    def _related(self, one: str, other: str) -> bool:
+    def related(self, one: str, other: str) -> bool:
         sources = self._sources
         return one == other or one in sources.get(other, ()) or other in sources.get(one, ())

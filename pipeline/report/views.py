@@ -13,7 +13,9 @@ from pipeline.report.breakdowns import breakdowns
 from pipeline.report.decision import decide
 from pipeline.report.grids import figure_grid
 from pipeline.report.input_notes import input_notes
+from pipeline.report.manifest import Manifest, StageRecord
 from pipeline.report.page.content import CHART_LIBRARY, chart_library, page_text
+from pipeline.report.readings import readings_of
 from pipeline.report.sweep_table import TABLE, sweep_table
 from pipeline.report.templating import render
 from pipeline.report.topics import topics
@@ -39,6 +41,26 @@ def write_pages(report: store.Report) -> None:
         table = sweep_table(report)
         store.write_json(report.folder / f"{TABLE}.json", table)
         write_tables(report.folder, table)
+    page, comment = _texts(report)
+    if report.is_job and f'src="../{CHART_LIBRARY}"' in page:
+        store.write_text(report.folder.parent / CHART_LIBRARY, chart_library())
+    store.write_text(report.folder / "index.html", page)
+    store.write_text(report.folder / "report.md", comment)
+
+
+def can_show(result: Result) -> bool:
+    """Whether a result has the tables and columns that the views expect of its kind."""
+    manifest = Manifest(name="", stages={"own": StageRecord(kind=result.kind, status="ok")})
+    report = store.Report(Path(), manifest, {"own": result})
+    try:
+        readings_of(report)
+        _texts(report)
+    except Exception:
+        return False
+    return True
+
+
+def _texts(report: store.Report) -> tuple[str, str]:
     verdict, found = digest.verdict(report), topics(report)
     fields: dict[str, Any] = {
         "report": report,
@@ -50,11 +72,7 @@ def write_pages(report: store.Report) -> None:
         "problems": digest.problems(report),
         "notes": input_notes(report),
     }
-    page = page_text(report, fields)
-    if report.is_job and f'src="../{CHART_LIBRARY}"' in page:
-        store.write_text(report.folder.parent / CHART_LIBRARY, chart_library())
-    store.write_text(report.folder / "index.html", page)
-    store.write_text(report.folder / "report.md", _comment(fields))
+    return page_text(report, fields), _comment(fields)
 
 
 def _comment(fields: dict[str, Any]) -> str:

@@ -85,6 +85,15 @@ class UserAnalysis(Analysis):
     def function_path(self) -> str:
         return self.kind
 
+    def run(self, context: Context) -> Outcome:
+        from pipeline.report.views import can_show
+
+        result = super().run(context).result
+        # Under a built-in kind's name, other columns than that kind's would cost the page.
+        return Outcome(
+            result if can_show(result) else result.model_copy(update={"kind": self.kind})
+        )
+
 
 class CheckShared(Analysis):
     """Modules that are called more than once, or never."""

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from pipeline.cache import entry, shelf
+from pipeline.cache.store import Store
 
 
 def flip_a_bit(file):
@@ -133,3 +134,15 @@ def test_the_cache_is_private_and_another_users_entry_is_not_loaded(project, mon
 
     assert modes == [0o700, 0o700]
     assert run.status() == "ok" and "belongs to another user" in run.reason()
+
+
+def test_a_file_in_an_entrys_place_is_replaced_or_cleared(project):
+    project.run()
+    (folder,) = project.entries()
+    shutil.rmtree(folder)
+    folder.write_text("junk")
+
+    assert [project.run().status() for _ in range(2)] == ["ok", "cached"]
+    (project.cache / f"{'0' * 64}.entry").write_text("junk")
+    Store(project.cache).clear()
+    assert project.entries() == []

@@ -140,3 +140,37 @@ def test_imports_are_followed_without_running_them(project):
         project.write(name, text)
 
     assert with_imports([project.folder / "my_main.py"]) == {project.folder / n for n in files}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "import my_package.settings as s; return s.RATE",
+        "from my_package.settings import RATE; return RATE",
+        "from . import settings; return settings.RATE",
+        "from .settings import RATE; return RATE",
+    ],
+)
+def test_a_value_behind_an_import_inside_a_function_counts(body, project):
+    (project.folder / "my_package").mkdir()
+    for name, text in {"__init__": "", "settings": "RATE = 0", "net": f"def f(): {body}"}.items():
+        project.write(f"my_package/{name}.py", text)
+    from my_package import net, settings
+
+    before = Fingerprint(net.f).exact
+    settings.UNUSED = 1
+    assert Fingerprint(net.f).exact == before
+    settings.RATE = 1
+    assert Fingerprint(net.f).exact != before
+
+
+def test_a_variable_that_a_helper_reads_counts(project, monkeypatch):
+    project.write(
+        "my_env.py", "import os\ndef get(n): return os.getenv(n)\ndef f(): get('MY_RATE')"
+    )
+    import my_env
+
+    before = Fingerprint(my_env.f).exact
+    monkeypatch.setenv("MY_RATE", "1")
+
+    assert Fingerprint(my_env.f).exact != before

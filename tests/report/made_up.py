@@ -26,6 +26,14 @@ def scores(*others, **of_onnx):
     return Result(kind="evaluate", summary={"samples": 300}, tables={"scores": rows})
 
 
+def with_boxes(sqnr_db, state="ok"):
+    """Scores of a model that has a second output."""
+    result = scores()
+    row = {"model": "onnx", "reference": "float", "output": "boxes"}
+    result.tables["other_outputs"] = [row | {"sqnr_db": sqnr_db, "state": state}]
+    return result
+
+
 def timing(model, ms, reference_ms=None, spread=0.1, margin=0.05, **more):
     """Its fastest call takes 90% of the median, and its interval is ±`margin`."""
     row = {"model": model, "median_ms": ms, "min_ms": 0.9 * ms, "iqr_ms": spread * ms}

@@ -18,6 +18,7 @@ from tests.report.made_up import (
     scores,
     timing,
     timings,
+    with_boxes,
     write,
     write_sweep,
 )
@@ -451,3 +452,21 @@ def test_a_damaged_table_is_refused_and_a_lost_config_is_told(tmp_path, run):
     edit(new / "stages/scores/result.json", lambda it: it["tables"]["scores"][0].pop("model"))
     status, text = run({}, new)
     assert (status, "is damaged" in text) == (1, True)
+
+
+@pytest.mark.parametrize(("now", "outcome"), [(17.0, "regression"), (58.5, "no_regression")])
+def test_an_output_that_was_not_scored_counts_too(now, outcome, diff):
+    found = diff({"scores": with_boxes(59.0)}, {"scores": with_boxes(now)})
+
+    assert found["outcome"] == outcome
+
+
+@pytest.mark.parametrize(("accuracy", "outcome"), [(0.3, "regression"), (0.9, "no_regression")])
+def test_a_new_model_to_ship_is_held_against_the_old_one_that_stays(accuracy, outcome, diff):
+    longer = scores()
+    longer.tables["scores"].append(score("next", accuracy))
+
+    found = diff({}, {"scores": longer, "next": Result(kind="export_onnx")})
+
+    assert found["outcome"] == outcome
+    assert having("regression", found, "next") == ["accuracy"] * (outcome == "regression")

@@ -6,6 +6,7 @@ from pipeline import Finding, InputError, Result
 from pipeline.cli.compose import Sources, compose_experiments
 from pipeline.dag.check import ConfigError, check
 from pipeline.report import store
+from pipeline.report.digest import verdict
 from pipeline.report.gates import Limits, judge
 from pipeline.report.manifest import StageRecord
 from pipeline.report.readings import model_to_ship
@@ -19,6 +20,7 @@ from tests.report.made_up import (
     scores,
     timing,
     timings,
+    with_boxes,
 )
 
 
@@ -266,3 +268,36 @@ def test_no_limits_make_no_gates(limits):
 def test_a_bad_setting_is_refused_before_any_work(root, words):
     with pytest.raises(ConfigError, match=words):
         check(config(**root))
+
+
+@pytest.mark.parametrize(
+    ("boxes", "passed", "words"),
+    [
+        ((17.5,), False, "17.5 dB at its output 'boxes'"),
+        ((None, "nonfinite"), False, "'boxes' that is not finite"),
+        ((50.0,), True, "an output SQNR of 30 dB"),
+        ((None, "identical"), True, "an output SQNR of 30 dB"),
+        ((None, "zero_reference"), True, "an output SQNR of 30 dB"),
+    ],
+)
+def test_the_worst_output_decides_the_sqnr_and_is_in_the_verdict(boxes, passed, words):
+    report = in_memory({"scores": with_boxes(*boxes)})
+
+    record = gate(report, min_sqnr_db=25)
+
+    assert record.passed == passed and words in record.message
+    assert ("'boxes'" in verdict(report).detail) != passed
+
+
+def test_the_model_that_the_limits_name_is_the_one_that_the_report_describes():
+    report = in_memory({"scores": scores(score("tuned", sqnr_db=45.0))})
+
+    assert gate(report, model="tuned", min_sqnr_db=40).passed
+    assert verdict(report).detail.startswith("tuned:")
+    assert not gate(report, min_sqnr_db=40).passed
+
+
+def test_a_users_stage_that_returns_an_evaluation_is_gated():
+    own = {"scores": StageRecord(kind="mine.score", status="ok")}
+
+    assert gate(in_memory({"scores": scores()}, stages=own), min_sqnr_db=25).found == 30

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from pipeline.cli.main import main as run_command
 from pipeline.report.__main__ import main
 from pipeline.report.manifest import GateRecord, StageRecord
 from tests.report.made_up import HOSTILE, write, write_sweep
@@ -88,3 +89,13 @@ def test_it_can_be_written_to_a_file(tmp_path, capsys):
     assert ElementTree.parse(file).getroot().get("tests") == "6"
     assert main(["junit", str(folder), "-o", str(file.parent)]) == 1
     assert "is a folder" in capsys.readouterr().err
+
+
+def test_a_refused_run_does_not_leave_the_last_green_file(tmp_path):
+    file = tmp_path / "junit.xml"
+    file.write_text('<testsuites errors="0"/>')
+
+    assert run_command(["+experiment=nowhere", f"junit='{file}'"]) == 1
+
+    root = ElementTree.parse(file).getroot()
+    assert root.get("errors") == "1" and "nowhere" in root.find(".//error").get("message")

@@ -8,9 +8,10 @@ import pytest
 from pipeline import Finding, Result
 from pipeline.report import digest
 from pipeline.report.decision import decide
+from pipeline.report.gates import Limits, judge
 from pipeline.report.manifest import GateRecord, StageRecord
 from pipeline.report.topics import TITLES, topics
-from tests.report.made_up import in_memory, scores
+from tests.report.made_up import in_memory, placement, scores
 
 LIMIT = GateRecord(name="min_sqnr_db", passed=True, message="30 dB")
 
@@ -71,10 +72,21 @@ def test_layers_leave_the_accelerator_in_one_topic_for_each_reason():
     assert outline(*listed) == [("cpu_fallback", 2, 0), ("cpu_fallback", 1, 0)]
 
 
-def test_each_form_of_a_model_does_not_repeat_a_finding():
-    (topic,) = topics(report(*(found("divergence", "fc", model=m) for m in ("calib", "onnx"))))
+@pytest.mark.parametrize(
+    ("figures", "needs", "expected"),
+    [
+        ((14, 14), {}, [("14", "calib, onnx")]),
+        ((14, 13), {"onnx": ["calib"]}, [("14", "calib; also onnx, with other figures")]),
+        ((14, -5), {}, [("-5", "onnx"), ("14", "calib")]),  # the model to ship comes first
+    ],
+)
+def test_a_figure_is_never_given_to_another_model(figures, needs, expected):
+    own = zip(("calib", "onnx"), figures, strict=True)
+    listed = (found("divergence", "fc", model=model, message=str(db)) for model, db in own)
 
-    assert [item.where for item in topic.items] == ["calib, onnx"]
+    (topic,) = topics(report(*listed, needs=needs))
+
+    assert [(item.finding.message, item.where) for item in topic.items] == expected
 
 
 @pytest.mark.parametrize(
@@ -159,5 +171,22 @@ def test_an_override_that_gains_little_alone_is_not_the_next_step(cause, gain_db
     made = report(found("sensitive_layer", "fc", model="calib", advice="Give it 16 bits"))
     advice = [{"model": "calib", "layer": "fc", "cause": cause, "gain_db": gain_db}]
     made.results["blame"] = Result(kind="sensitivity", tables={"advice": advice})
+
+    assert action in decide(made, digest.verdict(made), topics(made)).action
+
+
+@pytest.mark.parametrize(
+    ("limit", "action"),
+    [
+        ({"min_sqnr_db": 50}, "Widen it"),
+        ({"max_partitions": 1}, "Replace it"),
+        ({"min_speedup": 1}, "Have the figure of min_speedup measured"),
+    ],
+)
+def test_the_next_step_is_one_that_can_clear_the_failed_gate(limit, action):
+    off = found("cpu_fallback", "erf", advice="Replace it")
+    made = report(off, found("sensitive_layer", "fc", "info", advice="Widen it"))
+    made.results["split"] = placement(2)
+    judge(made, "never", Limits(**limit))
 
     assert action in decide(made, digest.verdict(made), topics(made)).action

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pipeline.errors import InputError, did_you_mean
 from pipeline.report.diff import settings
 from pipeline.report.diff.changes import Change, Comparison, Move, Tolerances, pairs
-from pipeline.report.diff.figures import figure_moves
+from pipeline.report.diff.figures import figure_moves, successor_moves
 from pipeline.report.diff.layers import layer_moves, output_moves
 from pipeline.report.diff.sides import Side, Sides
 from pipeline.report.digest import first_problem
@@ -70,6 +70,8 @@ def _of_runs(old: Report, new: Report, tolerances: Tolerances, chosen: str | Non
     for model in dict.fromkeys([*sides.old.models, *(former.get(m, m) for m in sides.new.models)]):
         if chosen is None or sides.is_chosen(model):
             _add_model(found, sides, model)
+    if chosen is None and sides.ships_another:
+        found.figures += [replace(move, model=sides.new.shipped) for move in successor_moves(sides)]
     found.notes = list(dict.fromkeys(found.notes))
     return found
 
@@ -97,7 +99,7 @@ def _model_changes(sides: Sides) -> list[Change]:
     changes = [Change("renamed", *ids) for ids in sides.renamed.items()]
     changes += [Change(model, "measured", None) for model in gone]
     changes += [Change(model, None, "measured") for model in came]
-    if old.shipped and new.shipped and sides.now(old.shipped) != new.shipped:
+    if sides.ships_another:
         changes.append(Change("to ship", old.shipped, new.shipped))
     return changes
 

@@ -28,6 +28,14 @@ def figure_moves(sides: Sides, model: str) -> Iterator[Move]:
     return (move for move in moves if move.old is not None or move.new is not None)
 
 
+def successor_moves(sides: Sides) -> Iterator[Move]:
+    """Where another model is now the one to ship, its quality against that of the one before."""
+    old, new = sides.old.of(sides.old.shipped or ""), sides.new.of(sides.new.shipped or "")
+    for move in _qualities(sides, old, new):
+        if move.old is not None and move.new is not None:
+            yield replace(move, where=f"{move.where} in place of {sides.old.shipped}".strip())
+
+
 def bytes_move(figure: str, old: int | None, new: int | None) -> Move:
     """Growth is shown but is no regression, since it is what a better model usually costs.
 
@@ -80,6 +88,10 @@ def _qualities(sides: Sides, before: Readings, after: Readings) -> Iterator[Move
             tolerance = getattr(allowed, figure)
             moves += [higher_is_better(figure, _of(one, name), _of(two, name), tolerance, against)]
         yield from _at("" if is_one else _of(new or old, "stage"), moves)
+        for path, sqnr_db in old.other_outputs.items() if old and new else ():
+            if (now := new.other_outputs.get(path)) is not None:
+                move = higher_is_better("sqnr_db", sqnr_db, now, allowed.sqnr_db, against)
+                yield replace(move, where=f"output {path}")
 
 
 def _other_output(old: Quality, new: Quality) -> str | None:

@@ -55,6 +55,11 @@ class Sides:
         is_replaced = old.shipped in gone and new.shipped in came
         return {str(old.shipped): str(new.shipped)} if is_replaced else {}
 
+    @property
+    def ships_another(self) -> bool:
+        old, new = self.old.shipped, self.new.shipped
+        return bool(old and new and self.now(old) != new)
+
     def now(self, model: str) -> str:
         return self.renamed.get(model, model)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -55,6 +55,7 @@ class Layer:
     call: int
     covers: list[str]
     position: tuple[float, ...]
+    earlier_calls: int = 0  # of its first member
     number: int = 0  # its place in the table, from 1
     entries: dict[Source, list[Entry]] = field(default_factory=lambda: defaultdict(list))
     findings: list[Finding] = field(default_factory=list)
@@ -72,7 +73,8 @@ class Layer:
     @property
     def label(self) -> str:
         """A group goes by its first member here, since it is not the ReLU that matters."""
-        call = f" (call {self.call})" if self.call and len(self.covers) == 1 else ""
+        number = self.call if len(self.covers) == 1 else self.earlier_calls
+        call = f" (call {number})" if number else ""
         return f"{self.covers[0] or '<model>'}{call}"
 
     @property
@@ -108,8 +110,10 @@ def joined_layers(report: Report) -> list[Layer]:
             for layer in join.meant_by(finding):
                 layer.findings.append(finding)
     layers = sorted(join.layers.values(), key=lambda layer: layer.position)
+    calls: Counter[str] = Counter()
     for number, layer in enumerate(layers, 1):
-        layer.number = number
+        layer.number, layer.earlier_calls = number, calls[layer.covers[0]]
+        calls.update(layer.covers)
     return layers
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pipeline.report.figures import Figures, figures_of, scores
+from pipeline.report.figures import Figures, figures_of, scores, worse_output
 from pipeline.report.formats import cell, counted, size
 from pipeline.report.store import Report
 
@@ -43,7 +43,8 @@ def _quality(report: Report, model: str) -> tuple[str, str, str] | None:
     reference = scored[row["reference"]]
     against = f"against {reference['model']}"
     notes = [f"{cell('sqnr_db', row['sqnr_db'])} dB SQNR"] if row["sqnr_db"] is not None else []
-    notes.append(counted(row["samples"], "sample"))
+    worse, samples = worse_output(report, model), counted(row["samples"], "sample")
+    notes.append(f"but {worse} · {samples}" if worse else samples)
     if row["accuracy"] is not None:
         if row is not reference and reference["accuracy"] is not None:
             points = 100 * (row["accuracy"] - reference["accuracy"])

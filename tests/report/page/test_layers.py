@@ -61,6 +61,12 @@ def test_each_call_of_a_shared_module_has_its_row():
     assert cells(drift=drift)["Against float, dB", "onnx"] == ["40.0", "–", "20.0"]  # noqa: RUF001
 
 
+def test_a_fused_group_has_the_call_of_its_first_member():
+    groups = row("stem", "act"), row("twice", "act", call=1), row("twice", "act", call=2)
+
+    assert labels(drift=errors(*groups)) == ["stem", "twice", "twice (call 1)"]
+
+
 def test_a_layer_that_only_one_stage_knows_stands_where_it_runs():
     placed = [row(name, device="cpu") for name in ("first", "a", "between", "b")]
 
