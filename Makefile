@@ -25,6 +25,9 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/main_job.py
+	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/comparison.py
+	$(BIN)/python benchmarks/depth.py
 	$(BIN)/python benchmarks/resnet18_quality.py
 	$(BIN)/python benchmarks/corrections.py
 	$(BIN)/python benchmarks/forms.py
@@ -37,6 +40,8 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/cache.py
 
 bench-peers: $(VENV)/.installed $(PEERS_VENV)/.installed
+	$(BIN)/python benchmarks/comparison.py --peers
+	$(BIN)/python benchmarks/sensitivity_peers.py $(PEERS_VENV)/bin/python
 	$(BIN)/python benchmarks/tuning.py --peers $(PEERS_VENV)/bin/python resnet18 planted distilbert
 
 $(PEERS_VENV)/.installed: benchmarks/peers/requirements.txt

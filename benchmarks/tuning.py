@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import argparse
-import json
-import os
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+from peer_runs import hand_over, run_peer
 from subjects import Subject, distilbert, keep_quiet, resnet18, with_outlier_channel
 
 import pipeline
 from pipeline.analysis.kernel_census import kernel_census
-from pipeline.data.batch import Data
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
 
 PEERS = ("aimet", "nncf")
-PEER_SECONDS = 900
 FAULTY_BLOCK = "layer2.0"
 
 
@@ -45,32 +40,14 @@ def tuned(subject: Subject, **goals: float) -> OnnxModel:
     return result.model
 
 
-def save_inputs(data: Data, names: list[str], path: Path) -> None:
-    columns = zip(*(batch.inputs for batch in data), strict=True)
-    arrays: dict[str, Any] = {n: torch.cat(c).numpy() for n, c in zip(names, columns, strict=True)}
-    np.savez(path, **arrays)
-
-
 def run_peers(
     python: str, subject: Subject, float_onnx: OnnxModel, min_sqnr_db: float, folder: Path
 ) -> dict[str, Any]:
-    float_onnx.save(folder).rename(folder / "float.onnx")
-    names = [value.name for value in float_onnx.proto.graph.input]
-    save_inputs(subject.calibration, names, folder / "calibration.npz")
-    save_inputs(subject.search, names, folder / "search.npz")
+    hand_over(subject, float_onnx, folder)
     models = {}
     for peer in PEERS:
-        script = Path(__file__).parent / "peers" / f"run_{peer}.py"
-        command = [python, str(script), str(folder), f"--min-sqnr-db={min_sqnr_db}"]
-        one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
-        try:
-            subprocess.run(
-                command, check=True, timeout=PEER_SECONDS, env=one_thread, stdout=subprocess.DEVNULL
-            )
-        except subprocess.TimeoutExpired:
-            print(f"  {peer}: stopped after {PEER_SECONDS} s")
+        if (facts := run_peer(python, peer, folder, f"--min-sqnr-db={min_sqnr_db}")) is None:
             continue
-        facts = json.loads((folder / f"{peer}.json").read_text())
         passes = facts["cpu_seconds"] / facts["float_pass_cpu_seconds"]
         print(f"  {peer}: {facts['cpu_seconds']:.0f} s of CPU, {passes:.0f} float ONNX passes")
         models[peer] = pipeline.load_model(folder / f"{peer}.onnx")

@@ -56,11 +56,12 @@ def main() -> None:
     sim.compute_encodings(job.calibration)
     masks_left_float = leave_masks_float(sim)
 
-    started = time.process_time()
+    started, wall = time.process_time(), time.perf_counter()
     scores = aimet_onnx.analyze_per_layer_sensitivity(
         sim, lambda session: sqnr_db(session, job.search)[0]
     )
     sensitivity_cpu_seconds = time.process_time() - started
+    sensitivity_wall_seconds = time.perf_counter() - wall
 
     lite_mp.flip_layers_to_higher_precision(
         sim, scores, options.percent_to_flip, getattr(aimet_onnx, options.flip_to)
@@ -76,6 +77,7 @@ def main() -> None:
         masks_left_float=masks_left_float,
         worst_layers=sorted(scores, key=scores.get)[:5],
         sensitivity_cpu_seconds=sensitivity_cpu_seconds,
+        sensitivity_wall_seconds=sensitivity_wall_seconds,
     )
 
 

@@ -15,7 +15,7 @@ _ONES = np.ones((ROW, 1), np.float32)
 
 
 class Sums(NamedTuple):
-    count: int
+    elements: int
     reference_energy: float
     candidate_energy: float
     product: float

@@ -63,7 +63,7 @@ class ErrorSums:
         return exact_sums(reference[finite], candidate[finite])
 
     def _take(self, sums: Sums) -> None:
-        self.count += sums.count
+        self.count += sums.elements
         self._reference_energy += sums.reference_energy
         self._candidate_energy += sums.candidate_energy
         self._product += sums.product

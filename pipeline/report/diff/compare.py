@@ -71,7 +71,8 @@ def _of_runs(old: Report, new: Report, tolerances: Tolerances, chosen: str | Non
         if chosen is None or sides.is_chosen(model):
             _add_model(found, sides, model)
     if chosen is None and sides.ships_another:
-        found.figures += [replace(move, model=sides.new.shipped) for move in successor_moves(sides)]
+        name = str(sides.new.shipped)
+        found.figures += [replace(move, model=name) for move in successor_moves(sides)]
     found.notes = list(dict.fromkeys(found.notes))
     return found
 

@@ -89,7 +89,7 @@ def _qualities(sides: Sides, before: Readings, after: Readings) -> Iterator[Move
             moves += [higher_is_better(figure, _of(one, name), _of(two, name), tolerance, against)]
         yield from _at("" if is_one else _of(new or old, "stage"), moves)
         for path, sqnr_db in old.other_outputs.items() if old and new else ():
-            if (now := new.other_outputs.get(path)) is not None:
+            if (now := _of(new, "other_outputs").get(path)) is not None:
                 move = higher_is_better("sqnr_db", sqnr_db, now, allowed.sqnr_db, against)
                 yield replace(move, where=f"output {path}")
 
