@@ -39,8 +39,8 @@ hydra:
         python -m pipeline +experiment=ptq_vs_float model=custom model.factory=my_net.build \
             model.path=best.pt data=custom data.path=x.npz data.label=y
         python -m pipeline +experiment=compare 'models=[float.onnx,int8.onnx]' \
-            data=custom data.path=x.npz
-        python -m pipeline +experiment=compare data=custom data.path=x.npz \
+            data=custom data.path=x.npz data.label=y
+        python -m pipeline +experiment=compare data=custom data.path=x.npz data.label=y \
             'models=[{factory:my_net.build,path:best.pt},int8.pt2]'
         python -m pipeline +experiment=compare 'models=[model,int8.onnx]' model=resnet18 data=photos
         python -m pipeline +experiment=troubled

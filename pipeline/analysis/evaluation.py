@@ -111,8 +111,10 @@ def evaluate(
     findings += [
         item
         for name, score in scores.items()
-        for check in (_accuracy_drop, _low_sqnr)
-        for item in check(name, reference_name, score)
+        for item in (
+            *_accuracy_drop(name, reference_name, score),
+            *_low_sqnr(name, reference_name, score, named[name]),
+        )
     ]
     others = [
         OtherOutputRow(name, reference_name, other, sums.sqnr_db, sums.state)
@@ -268,7 +270,7 @@ def _accuracy_drop(name: str, reference: str, score: Scores) -> Iterator[Finding
         )
 
 
-def _low_sqnr(name: str, reference: str, score: Scores) -> Iterator[Finding]:
+def _low_sqnr(name: str, reference: str, score: Scores, model: Model) -> Iterator[Finding]:
     """Without an accuracy, the output's SQNR is the only sign that a model is ruined."""
     sqnr_db = score.error.sqnr_db
     if score.accuracy.value is None and sqnr_db is not None and sqnr_db < _LOW_SQNR_DB:
@@ -277,8 +279,8 @@ def _low_sqnr(name: str, reference: str, score: Scores) -> Iterator[Finding]:
             severity="warning",
             model=name,
             message=f"the output is far from that of {reference}: its SQNR is {sqnr_db:.1f} dB",
-            advice="featuremap_similarity shows which layers lost it. After QAT, check its loss "
-            "and lower its `lr`.",
+            advice="featuremap_similarity shows which layers lost it."
+            + " Check QAT's loss, and lower its `lr`." * bool(model.provenance.tuned_weights_id),
         )
 
 

@@ -82,5 +82,7 @@ def _findings(model: str, use: ModuleUse, keeps_modules: bool) -> Iterator[Findi
             model=model,
             layer=use.layer,
             message=f"{use.layer} ({use.type}) is never called on this data",
-            advice="Remove it, or use data that reaches it: it cannot be calibrated otherwise.",
+            advice="Nothing is needed: it gets no quantizer."
+            if use.inert
+            else "Remove it, or use data that reaches it: it cannot be calibrated otherwise.",
         )

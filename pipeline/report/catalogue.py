@@ -52,7 +52,7 @@ CATALOGUE = {
         "Accuracy fell by over 1 point, and McNemar's test puts chance under 1%",
     ),
     "sensitive_layer": Entry(
-        "One layer costs the output most",
+        "A layer costs the output much",
         "warning for [a fault that matters](sensitivity.md#causes-and-remedies); otherwise info",
         "A layer is among those that cost the output most",
     ),
