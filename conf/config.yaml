@@ -39,8 +39,8 @@ hydra:
         quantscope +experiment=ptq_vs_float model=custom model.factory=my_net.build \
             model.path=best.pt data=custom data.path=x.npz data.label=y
         quantscope +experiment=compare 'models=[float.onnx,int8.onnx]' \
-            data=custom data.path=x.npz
-        quantscope +experiment=compare data=custom data.path=x.npz \
+            data=custom data.path=x.npz data.label=y
+        quantscope +experiment=compare data=custom data.path=x.npz data.label=y \
             'models=[{factory:my_net.build,path:best.pt},int8.pt2]'
         quantscope +experiment=compare 'models=[model,int8.onnx]' model=resnet18 data=photos
         quantscope +experiment=troubled

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from pipeline.report.digest import Verdict
 from pipeline.report.figures import scores
+from pipeline.report.manifest import GateRecord
 from pipeline.report.readings import model_to_ship
 from pipeline.report.store import Report
 from pipeline.report.topics import Topic
@@ -15,6 +16,17 @@ from pipeline.results import Finding
 _MENDED_BY_TUNING = (
     *("accuracy_drop", "low_output_sqnr", "sensitive_layer", "divergence"),
     *("clipping", "outlier_channel", "wide_range"),
+)
+_SEARCH = "+experiment=tune searches for a recipe that meets your goals."
+# The findings that can be why a limit fails, and the step without any. The rest are on quality.
+_BEHIND_A_LIMIT = {
+    "min_speedup": (("slower", "float_fallback"), "+experiment=profile shows where the time goes."),
+    "max_partitions": (("unsupported_op", "cpu_fallback"), "Read the layers' placement below."),
+}
+_WORTHWHILE_GAIN_DB = 3.0
+_TUNE = (
+    "Several layers share the error, and no override gains much alone. Apply theirs together "
+    "or, for a float torch model, let +experiment=tune search for the set."
 )
 
 
@@ -31,8 +43,8 @@ def decide(report: Report, verdict: Verdict, found: list[Topic]) -> Decision:
     if not verdict.is_complete:
         return Decision("Unknown: figures are missing.", _after_a_fault(report))
     if manifest.failed_gates:
-        action = _remedy(alarms) or "+experiment=tune searches for a recipe that meets your goals."
-        return Decision("No: it fails a gate that you set.", action)
+        gate = next((gate for run in runs for gate in run.manifest.gates if not gate.passed), None)
+        return Decision("No: it fails a gate that you set.", _to_pass(gate, found))
     if any(topic.severity == "error" for topic in alarms):
         return Decision("No: an error was found.", _remedy(alarms))
     limits = [[gate for gate in run.manifest.gates if gate.name != "fail_on"] for run in runs]
@@ -53,12 +65,21 @@ def decide(report: Report, verdict: Verdict, found: list[Topic]) -> Decision:
     )
 
 
+def _to_pass(gate: GateRecord | None, found: list[Topic]) -> str:
+    if gate is None or gate.name == "fail_on":
+        return _remedy([topic for topic in found if topic.severity != "info"]) or _SEARCH
+    if gate.found is None and "was not measured" in gate.message:
+        return f"Have the figure of {gate.name} measured, or drop that limit. Its gate says why."
+    codes, otherwise = _BEHIND_A_LIMIT.get(gate.name, (("nonfinite", *_MENDED_BY_TUNING), _SEARCH))
+    return _remedy([topic for topic in found if topic.code in codes]) or otherwise
+
+
 def _next_step(report: Report, alarms: list[Topic]) -> str:
     """After tuning has met its goals, the remedies for the untuned model's error are not next."""
     model = model_to_ship(report)
     made = report.results.get(model or "")
     if made is None or not made.summary.get("goals_met"):
-        return _remedy(alarms)
+        return _TUNE if _error_is_spread(report, alarms[0]) else _remedy(alarms)
     left = [
         topic
         for topic in alarms
@@ -67,6 +88,23 @@ def _next_step(report: Report, alarms: list[Topic]) -> str:
     ]
     done = "Tuning met its goals: the findings on error concern the untuned model."
     return f"{_remedy(left)} {done if len(left) < len(alarms) else ''}".strip()
+
+
+def _error_is_spread(report: Report, first: Topic) -> bool:
+    """Whether the worst finding blames one layer, though no override measured alone gains much."""
+    results = report.results.values()
+    if first.code != "sensitive_layer" or any(result.kind == "tune" for result in results):
+        return False
+    advice = [
+        row
+        for result in results
+        if result.kind == "sensitivity"
+        for row in result.tables.get("advice", [])
+        if row.get("model") == first.lead.model
+    ]
+    gains = [row["gain_db"] for row in advice if row.get("gain_db") is not None]
+    only_rounding = all(str(row.get("cause")).endswith("_rounding") for row in advice)
+    return bool(gains) and only_rounding and max(gains) < _WORTHWHILE_GAIN_DB
 
 
 def _after_a_fault(report: Report) -> str:
@@ -83,7 +121,9 @@ def _remedy(alarms: list[Topic]) -> str:
     topic = next((topic for topic in alarms if topic.remedy), None)
     if topic is None:
         return f"Read the first finding: {alarms[0].lead.message}." if alarms else ""
-    where = " of ".join(filter(None, (_layer_label(topic.lead), topic.items[0].where)))
+    where = " of ".join(
+        filter(None, (_layer_label(topic.lead), topic.items[0].where.partition(";")[0]))
+    )
     return f"{topic.title}{f' ({where})' if where else ''}. {topic.remedy}"
 
 

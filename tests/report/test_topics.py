@@ -8,9 +8,10 @@ import pytest
 from pipeline import Finding, Result
 from pipeline.report import digest
 from pipeline.report.decision import decide
+from pipeline.report.gates import Limits, judge
 from pipeline.report.manifest import GateRecord, StageRecord
 from pipeline.report.topics import TITLES, topics
-from tests.report.made_up import in_memory, scores
+from tests.report.made_up import in_memory, placement, scores
 
 LIMIT = GateRecord(name="min_sqnr_db", passed=True, message="30 dB")
 
@@ -30,9 +31,10 @@ def outline(*findings, **manifest):
 
 
 def test_every_code_of_the_manual_has_a_title():
-    manual = (Path(__file__).parents[2] / "docs" / "analyses.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "reference.md").read_text(encoding="utf-8")
+    findings = manual.partition("## Findings")[2].partition("\n## ")[0]
 
-    assert set(TITLES) == set(re.findall(r"^\| `(\w+)`", manual.partition("## Findings")[2], re.M))
+    assert dict(re.findall(r"^\| `(\w+)` \| (.+?) \|", findings, re.M)) == TITLES
 
 
 def test_severity_comes_first_and_then_what_matters_most():
@@ -70,10 +72,21 @@ def test_layers_leave_the_accelerator_in_one_topic_for_each_reason():
     assert outline(*listed) == [("cpu_fallback", 2, 0), ("cpu_fallback", 1, 0)]
 
 
-def test_each_form_of_a_model_does_not_repeat_a_finding():
-    (topic,) = topics(report(*(found("divergence", "fc", model=m) for m in ("calib", "onnx"))))
+@pytest.mark.parametrize(
+    ("figures", "needs", "expected"),
+    [
+        ((14, 14), {}, [("14", "calib, onnx")]),
+        ((14, 13), {"onnx": ["calib"]}, [("14", "calib; also onnx, with other figures")]),
+        ((14, -5), {}, [("-5", "onnx"), ("14", "calib")]),  # the model to ship comes first
+    ],
+)
+def test_a_figure_is_never_given_to_another_model(figures, needs, expected):
+    own = zip(("calib", "onnx"), figures, strict=True)
+    listed = (found("divergence", "fc", model=model, message=str(db)) for model, db in own)
 
-    assert [item.where for item in topic.items] == ["calib, onnx"]
+    (topic,) = topics(report(*listed, needs=needs))
+
+    assert [(item.finding.message, item.where) for item in topic.items] == expected
 
 
 @pytest.mark.parametrize(
@@ -143,3 +156,37 @@ def test_what_tuning_has_mended_is_not_the_next_step(goals_met, about, action):
 
     said = decide(made, digest.verdict(made), topics(made)).action
     assert action in said and ("untuned" in said) == (action == "Replace it")
+
+
+@pytest.mark.parametrize(
+    ("cause", "gain_db", "action"),
+    [
+        ("activation_rounding", 0.6, "+experiment=tune"),
+        ("activation_rounding", 8.0, "Give it 16 bits"),
+        ("outlier_channel", 0.6, "Give it 16 bits"),
+        ("activation_rounding", None, "Give it 16 bits"),
+    ],
+)
+def test_an_override_that_gains_little_alone_is_not_the_next_step(cause, gain_db, action):
+    made = report(found("sensitive_layer", "fc", model="calib", advice="Give it 16 bits"))
+    advice = [{"model": "calib", "layer": "fc", "cause": cause, "gain_db": gain_db}]
+    made.results["blame"] = Result(kind="sensitivity", tables={"advice": advice})
+
+    assert action in decide(made, digest.verdict(made), topics(made)).action
+
+
+@pytest.mark.parametrize(
+    ("limit", "action"),
+    [
+        ({"min_sqnr_db": 50}, "Widen it"),
+        ({"max_partitions": 1}, "Replace it"),
+        ({"min_speedup": 1}, "Have the figure of min_speedup measured"),
+    ],
+)
+def test_the_next_step_is_one_that_can_clear_the_failed_gate(limit, action):
+    off = found("cpu_fallback", "erf", advice="Replace it")
+    made = report(off, found("sensitive_layer", "fc", "info", advice="Widen it"))
+    made.results["split"] = placement(2)
+    judge(made, "never", Limits(**limit))
+
+    assert action in decide(made, digest.verdict(made), topics(made)).action
