@@ -7,7 +7,7 @@ PEERS_VENV ?= .venv-peers
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: report install test lint bench bench-peers
+.PHONY: report install test lint bench bench-peers check-install check-manual supported-python
 
 report: $(VENV)/.installed
 	$(BIN)/python -m pipeline +experiment=$(EXPERIMENT) $(ARGS)
@@ -49,7 +49,7 @@ $(PEERS_VENV)/.installed: benchmarks/peers/requirements.txt
 	$(PEERS_VENV)/bin/python -m pip install -r $<
 	touch $@
 
-$(BIN)/python:
+$(BIN)/python: | supported-python
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
@@ -60,12 +60,11 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[dev]"
 	touch $@ $(VENV)/.installed
 
-.PHONY: check-install supported-python
-
 check-install:
 	$(PYTHON) scripts/check_install.py $(PINS)
 
-$(BIN)/python: | supported-python
+check-manual: $(VENV)/.installed-dev
+	QUANTSCOPE_RUN_MANUAL=1 $(BIN)/python -m pytest tests/manual
 
 # macOS comes with a python3 that is too old, and would leave a $(VENV) that nothing installs into.
 supported-python:

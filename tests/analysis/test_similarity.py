@@ -196,13 +196,29 @@ def test_figures_do_not_depend_on_the_batch_size(form, forms, held_out):
             assert one["local_sqnr_db"] == pytest.approx(other["local_sqnr_db"], rel=2e-3)
 
 
-@pytest.mark.parametrize("form", ["float", "calib", "onnx"])
-def test_a_row_names_the_line_that_calls_its_layer(form, forms, held_out):
-    result = featuremap_similarity([forms.float, getattr(forms, form)], held_out, local=False)
+class TwoLines(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(3, 3), nn.Linear(3, 2)
 
-    file, _, number = rows(result, "layers")[-1]["source"].rpartition(":")
-    assert Path(file).name == "networks.py"
-    assert "self.fc(" in Path(networks.__file__).read_text().splitlines()[int(number) - 1]
+    def forward(self, x):
+        x = self.first(x)
+        return self.second(x)
+
+
+def test_a_row_names_the_line_that_calls_its_layer():
+    model, data = pipeline.load_model(TwoLines()), pipeline.load_data(torch.randn(8, 3))
+    calib = calibrate(model, data, Recipe())
+    lines = Path(__file__).read_text().splitlines()
+
+    for pair in ([model, calib], [calib, to_onnx(calib, data)]):
+        found = rows(featuremap_similarity(pair, data, local=False), "layers")
+
+        assert [item["layer"] for item in found] == ["first", "second"]
+        for item in found:
+            file, _, number = item["source"].partition(":")
+            assert file == Path(__file__).name
+            assert f"self.{item['layer']}(x)" in lines[int(number) - 1]
 
 
 def test_local_error_leaves_out_what_came_from_upstream():
