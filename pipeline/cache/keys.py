@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +22,6 @@ from pipeline.models.base import Model
 from pipeline.models.eager import EagerModel
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.program import call_structure
-from pipeline.models.nested import flatten
 from pipeline.models.state import frozen
 from pipeline.quantize.losses import choose_loss
 
@@ -65,8 +63,6 @@ class Order:
         try:
             if isinstance(self.model, EagerModel):
                 found["outputs"] = self.model.run(batch)
-                if self.options.get("kind") == "train":
-                    found["in training"] = _outputs_in_training(self.model, batch)
             if has_own_loss:
                 found["loss"] = plugins.as_callable(loss)
         except Exception as error:
@@ -74,17 +70,6 @@ class Order:
         if has_own_loss:
             found["first loss"] = _loss_on(batch, self.model, loss, data)
         return found
-
-
-def _outputs_in_training(model: EagerModel, batch: Batch) -> Any:
-    """A rate of dropout, wherever it comes from, shows in no other mode."""
-    trial = EagerModel(copy.deepcopy(model.on("cpu").module).train())
-    args, kwargs = trial.bind(batch)
-    try:
-        with torch.no_grad():
-            return flatten(trial.module(*args, **kwargs))
-    except Exception as error:  # it may need gradients, or a larger batch
-        return type(error).__name__
 
 
 def _loss_on(batch: Batch, model: Model, loss: plugins.Reference, data: Data) -> Tensor | str:

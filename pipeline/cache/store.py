@@ -93,8 +93,6 @@ class Store:
             self.remove(item.key)
         if self.folder.is_dir():
             sweep(self.folder)
-            for path in self.folder.iterdir():
-                _unlink_stray(path)
         return removed
 
     def _path(self, key: str) -> Path:
@@ -103,7 +101,7 @@ class Store:
 
 def _unlink_stray(path: Path) -> None:
     """A file or a dead link in an entry's place would keep that entry from ever being made."""
-    if _ENTRY.fullmatch(path.name) and not path.is_dir():
+    if not path.is_dir():
         with suppress(FileNotFoundError, IsADirectoryError, PermissionError):
             path.unlink()
 

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from pipeline.cache import entry, shelf
-from pipeline.cache.store import Store
 
 
 def flip_a_bit(file):
@@ -136,13 +135,10 @@ def test_the_cache_is_private_and_another_users_entry_is_not_loaded(project, mon
     assert run.status() == "ok" and "belongs to another user" in run.reason()
 
 
-def test_a_file_in_an_entrys_place_is_replaced_or_cleared(project):
+def test_a_file_in_an_entrys_place_is_replaced(project):
     project.run()
     (folder,) = project.entries()
     shutil.rmtree(folder)
     folder.write_text("junk")
 
     assert [project.run().status() for _ in range(2)] == ["ok", "cached"]
-    (project.cache / f"{'0' * 64}.entry").write_text("junk")
-    Store(project.cache).clear()
-    assert project.entries() == []

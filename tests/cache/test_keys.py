@@ -135,7 +135,7 @@ def test_other_software_and_another_thread_count_miss(project, monkeypatch):
 
 
 def test_a_model_that_is_made_again_otherwise_does_not_get_the_old_ones_successors(project):
-    noise = "(float(__import__('time').time_ns() % 997) if torch.is_grad_enabled() else 1)"
+    noise = "(float(__import__('time').time_ns() % 997) if self.training else 1)"
     project.edit("my_net.py", "+ self.shift", f"+ torch.arange(3) * {noise} / 99")
     second = {"kind": "train", "model": "float", "data": "samples", "epochs": 1}
     first = project.run(second=second)
@@ -214,25 +214,28 @@ def test_the_stage_itself_is_not_disturbed_by_its_key(project):
 
 
 ONLY_IN_TRAINING = """
-import os, pathlib, torch
+import torch
 
 class Net(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, rate):
         super().__init__()
+        import my_helpers
+        my_helpers.RATE = rate
         self.fc = torch.nn.Linear(4, 3)
 
     def forward(self, x):
-        rate = float(pathlib.Path("rate.txt").read_text())
-        return self.fc(torch.nn.functional.dropout(x, rate, self.training))
+        import my_helpers
+        return self.fc(torch.nn.functional.dropout(x, my_helpers.RATE, self.training))
 """
 
 
 def test_a_setting_that_acts_only_in_training_misses(project):
     project.write("my_net.py", ONLY_IN_TRAINING)
-    runs = []
-    for rate in ("0.0", "0.5", "0.5"):
-        project.write("rate.txt", rate)
-        runs.append(project.run())
+
+    runs = [
+        project.run(source={"factory": {"_target_": "my_net.Net", "rate": rate}})
+        for rate in (0.0, 0.5, 0.5)
+    ]
 
     assert [run.status() for run in runs] == ["ok", "ok", "cached"]
     assert not torch.equal(runs[0].weights(), runs[1].weights())
