@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -23,8 +24,14 @@ def report_cost(work: Callable[[], object]) -> None:
     cpu, wall = time.process_time(), time.perf_counter()
     work()
     cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(json.dumps(Cost(cpu, wall, peak * (1 if sys.platform == "darwin" else 1024))))
+    print(json.dumps(Cost(cpu, wall, _peak_bytes())))
+
+
+def _peak_bytes() -> int:
+    """On Linux, `ru_maxrss` starts at that of the parent."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def cost_of(*command: object) -> Cost:
