@@ -142,7 +142,8 @@ class Comparison:
     def candidate_taps(self) -> set[Tap]:
         return {pair.candidate for pair in (*self.layers, *self._handovers)}
 
-    def add(self, batch: Batch, reference: Run, candidate: Run) -> None:
+    def add(self, batch: Batch, reference: Run, candidate: Run) -> dict[Tap, Tensor]:
+        """Returns what `add_local` has to force, so that the reference's tensors can go first."""
         forced: dict[Tap, Tensor] = {}
         for pair, measurement in self.layers.items():
             if pair.reference in reference.layers and pair.candidate in candidate.layers:
@@ -160,15 +161,12 @@ class Comparison:
         for path, measurement in self.outputs.items():
             if path in reference.outputs and path in candidate.outputs:  # an early exit has fewer
                 measurement.add(reference.outputs[path], candidate.outputs[path], len(batch))
-        if self.replayer is not None:
-            self._add_local(
-                self.replayer, batch, forced | self._rounded_alike(reference, candidate), candidate
-            )
+        return {} if self.replayer is None else forced | self._rounded_alike(reference, candidate)
 
-    def _add_local(
-        self, replayer: Model, batch: Batch, forced: dict[Tap, Tensor], candidate: Run
-    ) -> None:
-        replay = replayer.trace(batch, self._replay_taps.values(), forced)
+    def add_local(self, batch: Batch, forced: dict[Tap, Tensor], candidate: Run) -> None:
+        if self.replayer is None:
+            return
+        replay = self.replayer.trace(batch, self._replay_taps.values(), forced)
         for pair, measurement in self.layers.items():
             if pair.candidate in candidate.layers and pair.candidate in self._replay_taps:
                 replayed = replay.layers.get(self._replay_taps[pair.candidate])

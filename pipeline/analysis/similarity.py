@@ -118,13 +118,22 @@ def _stream(comparisons: list[Comparison], data: Data) -> dict[str, TapCheck]:
         check.add(untouched, trace.outputs, len(batch))
         return Run(trace.layers, untouched, trace.outputs)
 
+    def compare(comparison: Comparison, batch: Batch, held: dict[str, Run], keep: str) -> None:
+        reference, candidate = comparison.reference, comparison.candidate
+        held[reference.name] = held.get(reference.name) or run(reference, batch)
+        own = run(candidate, batch)
+        forced = comparison.add(batch, held[reference.name], own)
+        if keep != reference.name:
+            del held[reference.name]
+        if keep == candidate.name:
+            held[keep] = own
+        comparison.add_local(batch, forced, own)
+
+    next_references = [comparison.reference.name for comparison in comparisons[1:]] + [""]
     for batch in data.tracked("comparing"):
         held: dict[str, Run] = {}
-        for comparison in comparisons:
-            reference, candidate = comparison.reference, comparison.candidate
-            held = {reference.name: held.get(reference.name) or run(reference, batch)}
-            held[candidate.name] = run(candidate, batch)
-            comparison.add(batch, held[reference.name], held[candidate.name])
+        for comparison, keep in zip(comparisons, next_references, strict=True):
+            compare(comparison, batch, held, keep)
     return tap_checks
 
 

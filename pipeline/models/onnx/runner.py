@@ -60,7 +60,9 @@ class OnnxRunner:
             file = self._file
             if any(key):
                 file = sessions.with_taps(file, tapped, types, self._unsigned)
-            session = sessions.start_session(file, self._device, setup=self._setup)
+            session = sessions.start_session(
+                file, self._device, setup=self._setup, adjust=sessions.without_pools
+            )
         self._sessions[key] = session
         if len(self._sessions) > _SESSIONS_KEPT:
             del self._sessions[next(iter(self._sessions))]

@@ -68,6 +68,12 @@ def start_session(
     return session
 
 
+def without_pools(options: Any) -> None:
+    """Tensors come from malloc and go back to it. A pool would hold on to its session's peak."""
+    options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern = False
+
+
 def _apply(chosen: Mapping[str, Any], options: Any) -> None:
     for key, value in chosen.items():
         if key in CHOICES:
