@@ -1,5 +1,6 @@
 """With every quantizer off, an ONNX file must compute the float model, whatever it lacks."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -8,6 +9,7 @@ import pipeline
 from pipeline.quantize.onnx_export import to_onnx
 from tests import faults, networks, onnx_tools
 from tests.helpers import alarms, findings, run_onnx, sqnr_db
+from tests.qdq_graphs import layer
 
 
 def by_onnxruntime(module, x, folder):
@@ -36,6 +38,16 @@ def test_a_dropped_activation_is_no_error_of_a_layer(activation, shape, tmp_path
     whole = sqnr_db(module(x), run_onnx(file, x))
     assert whole < min(item["sqnr_db"] for item in result.tables["layers"])
     assert alarms(result) == findings(result, "unexplained_error") == []
+
+
+def test_a_file_whose_quantizer_stands_for_a_rounding_of_the_model_is_refused():
+    """At a step of 1 the file is exact. Without its quantizer it gives 8 × 1.3 in place of 10."""
+    plain = layer("MatMul", x=None, w=None, y=None, after="Round")
+    file, x = layer("MatMul", x=None, w=None), torch.full((2, 8), 1.3)
+    assert np.all(run_onnx(plain, x) == 10) and np.all(run_onnx(file, x) == 10)
+
+    with pytest.raises(pipeline.InputError, match="further from model0 with its quantizers off"):
+        pipeline.sensitivity([plain, file], x)
 
 
 def test_no_relu_is_made_up_for_a_range_that_starts_at_zero():
