@@ -95,9 +95,7 @@ def evaluate(
         axis = class_axis_of(reference, batch.labels, class_axis, channel_axis)
         for name, score in scores.items():
             value = _counterpart(outputs[name], path, reference, name)
-            add_batch(score, value, reference, batch.labels, axis)
-            if (folders := stream.source.assumed_classes) and value[0].numel() != folders:
-                score.accuracy.reason = f"the output is not a score for each of {folders} folders"
+            add_batch(score, value, reference, batch.labels, axis, stream.source.assumed_classes)
             if output is None and name != reference_name:
                 _add_others(score, outputs[reference_name], outputs[name], path)
             score.kept += [value] if of_user else []
@@ -177,9 +175,23 @@ def class_axis_of(output: Tensor, labels: Tensor | None, asked: int | None, usua
 
 
 def add_batch(
+    score: Scores,
+    value: Tensor,
+    reference: Tensor,
+    labels: Tensor | None,
+    axis: int,
+    folders: int | None,
+) -> None:
+    """`folders` is the `assumed_classes` of the data's source."""
+    score.error.add(reference, value)
+    _add_predictions(score, value, reference, labels, axis)
+    if folders and value[0].numel() != folders:
+        score.accuracy.reason = f"the output is not a score for each of {folders} folders"
+
+
+def _add_predictions(
     score: Scores, value: Tensor, reference: Tensor, labels: Tensor | None, axis: int
 ) -> None:
-    score.error.add(reference, value)
     has_scores = value.is_floating_point()
     if labels is None:
         score.accuracy.reason = "the data has no labels"

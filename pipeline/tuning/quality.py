@@ -66,8 +66,9 @@ class Judge:
                 by_sample[path].add(indices, [pair])
             reference = expected[self._path]
             axis = class_axis_of(reference, batch.labels, None, self._axis)
+            value = shaped_like(found[self._path], reference)
             add_batch(
-                scores, shaped_like(found[self._path], reference), reference, batch.labels, axis
+                scores, value, reference, batch.labels, axis, self.data.source.assumed_classes
             )
         worst = max(self.paths, key=lambda path: sums[path].noise)
         accuracy, are_integers = scores.accuracy.value, sums[worst].mismatches is not None

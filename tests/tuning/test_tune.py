@@ -3,6 +3,7 @@
 import pytest
 import torch
 import yaml
+from PIL import Image
 from torch import nn
 
 import pipeline
@@ -145,6 +146,18 @@ def test_an_accuracy_goal_is_met_on_labels():
     assert row(result, "frontier", trial="start")["accuracy"] < 0.9
     assert result.summary["accuracy"] == pytest.approx(1 - result.summary["accuracy_drop"])
     assert result.summary["accuracy"] >= 0.95
+
+
+def test_two_class_folders_give_a_model_of_ten_classes_no_accuracy(tmp_path):
+    for shade in range(20):
+        folder = tmp_path / ("cats", "dogs")[shade % 2]
+        folder.mkdir(exist_ok=True)
+        Image.new("RGB", (8, 8), (10 * shade,) * 3).save(folder / f"{shade}.png")
+    data = pipeline.load_data(tmp_path, preprocess={"size": 8})
+    module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 10))
+
+    with pytest.raises(pipeline.InputError, match="not a score for each of 2 folders"):
+        pipeline.tune(module, data, max_accuracy_drop=0.01, max_seconds=1e-6)
 
 
 @pytest.mark.parametrize(
