@@ -13,9 +13,9 @@ from pipeline import configs
 from pipeline.analysis.kernel_census import kernel_census
 from pipeline.analysis.overlap import overlap_findings
 from pipeline.analysis.placement.target import Target, load_target
+from pipeline.analysis.tensor_files import made_folder
 from pipeline.configs.keywords import checks_keywords
 from pipeline.data.loading import as_data
-from pipeline.errors import InputError, describe
 from pipeline.models.loading import load_model
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.calibration import Calibrator
@@ -73,8 +73,8 @@ def tune(
     rules = None if target is None else load_target(target)
     goals = Goals(min_sqnr_db, min_agreement, max_accuracy_drop, min_speedup, rules)
     start, source = _recipe(recipe), load_model(model)
-    if folder is not None:
-        _make_folder(Path(folder))
+    # Before the search, whose work a folder that cannot be written would lose.
+    folder = None if folder is None else made_folder(Path(folder))
     calibration, holdout = (p if p is None else as_data(p, source) for p in (calibration, holdout))
     parts = divide(as_data(data, source), calibration, holdout, start.calibration_share)
     fused = fuse(source, parts.calibration)
@@ -141,15 +141,7 @@ def _recipe(recipe: str | Path | Recipe | Mapping[str, Any]) -> Recipe:
     return configs.parse(Recipe, values, "recipe")
 
 
-def _make_folder(folder: Path) -> None:
-    """Before the search, whose work a folder that cannot be written would lose."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {describe(error)}") from error
-
-
-def _write(model: OnnxModel, recipe: Recipe, folder: str | Path | None) -> dict[str, str | None]:
+def _write(model: OnnxModel, recipe: Recipe, folder: Path | None) -> dict[str, str | None]:
     if folder is None:
         return {"file": None, "recipe_file": None}
     plain = recipe.to_mapping()
@@ -160,5 +152,5 @@ def _write(model: OnnxModel, recipe: Recipe, folder: str | Path | None) -> dict[
         "# as `calibration` or else as `data`, and export that.\n"
         f"{yaml.safe_dump(plain, sort_keys=False)}overrides:{'' if lines else ' []'}\n{lines}"
     )
-    Path(folder, RECIPE_FILE).write_text(text, encoding="utf-8")
-    return {"file": model.save(Path(folder)).name, "recipe_file": RECIPE_FILE}
+    (folder / RECIPE_FILE).write_text(text, encoding="utf-8")
+    return {"file": model.save(folder).name, "recipe_file": RECIPE_FILE}

@@ -160,6 +160,19 @@ def test_two_class_folders_give_a_model_of_ten_classes_no_accuracy(tmp_path):
         pipeline.tune(module, data, max_accuracy_drop=0.01, max_seconds=1e-6)
 
 
+def test_a_folder_may_start_at_the_home_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+
+    pipeline.tune(faults.mlp(16, 4), faults.features(), folder="~/out", max_seconds=1e-6)
+
+    assert {file.name for file in (tmp_path / "home/out").iterdir()} == {
+        "model.onnx",
+        "recipe.yaml",
+    }
+
+
 @pytest.mark.parametrize(
     ("options", "text"),
     [
