@@ -1,6 +1,6 @@
 """`evaluate`: each model's accuracy, agreement with the reference, output SQNR and size."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from pipeline import plugins
 from pipeline.analysis.inputs import Models, checks_options
 from pipeline.analysis.lineup import line_up
 from pipeline.analysis.metric_options import user_metrics
-from pipeline.analysis.metrics import ErrorSums, as_number, shaped_like
+from pipeline.analysis.metrics import ErrorSums, OutputMetric, shaped_like
 from pipeline.analysis.overlap import overlap_findings
 from pipeline.errors import InputError, did_you_mean
 from pipeline.models.base import Model
@@ -50,6 +50,12 @@ class Scores:
     gained: int = 0
     kept: list[Tensor] = field(default_factory=list)  # only for the user's metrics
 
+    @property
+    def accuracy_drop(self) -> float | None:
+        if self.accuracy.value is None:
+            return None
+        return (self.lost - self.gained) / self.accuracy.total
+
 
 @dataclass
 class OtherOutputRow:
@@ -79,7 +85,9 @@ def evaluate(
     """
     named, stream = line_up(models, data)
     placed = {name: model.on(device) if device else model for name, model in named.items()}
-    of_user = {name: plugins.as_callable(item) for name, item in user_metrics(metrics).items()}
+    of_user = [
+        OutputMetric(n, plugins.as_callable(item)) for n, item in user_metrics(metrics).items()
+    ]
     scores = {name: Scores() for name in named}
     reference_name = next(iter(named))
     targets: list[Tensor] = []
@@ -102,7 +110,7 @@ def evaluate(
         targets += [reference if batch.labels is None else batch.labels] if of_user else []
     rows = [
         _row(name, reference_name, placed[name], score, stream.samples)
-        | _user_figures(of_user, score.kept, targets)
+        | {metric.name: metric.of(score.kept, targets) for metric in of_user}
         for name, score in scores.items()
     ]
     findings = [_nonfinite(row) for row in rows if row["state"] == "nonfinite"]
@@ -253,24 +261,9 @@ def _row(name: str, reference: str, model: Model, score: Scores, samples: int) -
     }
 
 
-def _user_figures(
-    metrics: Mapping[str, Callable[..., Any]], outputs: list[Tensor], targets: list[Tensor]
-) -> Row:
-    if len({tensor.shape[1:] for tensor in outputs}) > 1:
-        raise InputError(
-            "a metric of your own needs outputs of one shape. Pad the data to one length."
-        )
-    return {
-        name: as_number(metric(torch.cat(outputs), torch.cat(targets)), name)
-        for name, metric in metrics.items()
-    }
-
-
 def _accuracy_drop(name: str, reference: str, score: Scores) -> Iterator[Finding]:
     """McNemar's exact test keeps a few unlucky samples from raising an alarm."""
-    if score.accuracy.value is None:
-        return
-    drop = (score.lost - score.gained) / score.accuracy.total
+    drop = score.accuracy_drop or 0
     if drop > _NOTABLE_DROP and bdtr(score.gained, score.gained + score.lost, 0.5) < _CHANCE:
         yield Finding(
             code="accuracy_drop",

@@ -201,6 +201,21 @@ class ExtraSums:
         return {name: self._totals[name] / n if n else None for name, n in self._counts.items()}
 
 
+@dataclass(frozen=True)
+class OutputMetric:
+    """The user's `(outputs, targets) -> number`, called once on all batches."""
+
+    name: str
+    function: Callable[..., Any]
+
+    def of(self, outputs: list[Tensor], targets: list[Tensor]) -> float:
+        if len({tensor.shape[1:] for tensor in outputs}) > 1:
+            raise InputError(
+                "a metric of your own needs outputs of one shape. Pad the data to one length."
+            )
+        return as_number(self.function(torch.cat(outputs), torch.cat(targets)), self.name)
+
+
 def decibels(noise: float) -> float:
     """The SQNR of that ratio of squared error to signal."""
     return -10 * math.log10(noise) if noise else math.inf

@@ -71,16 +71,14 @@ class Judge:
                 scores, value, reference, batch.labels, axis, self.data.source.assumed_classes
             )
         worst = max(self.paths, key=lambda path: sums[path].noise)
-        accuracy, are_integers = scores.accuracy.value, sums[worst].mismatches is not None
+        are_integers = sums[worst].mismatches is not None
         return Quality(
             noise=sums[worst].noise,
             sqnr_db=None if are_integers else decibels(sums[worst].noise),
             margin_db=_margin_db(by_sample[worst]),
             agreement=scores.agreement.value,
-            accuracy=accuracy,
-            accuracy_drop=None
-            if accuracy is None
-            else (scores.lost - scores.gained) / scores.accuracy.total,
+            accuracy=scores.accuracy.value,
+            accuracy_drop=scores.accuracy_drop,
             reasons={
                 "sqnr_db": "the outputs are integers" if are_integers else None,
                 "agreement": scores.agreement.reason,

@@ -13,7 +13,7 @@ from pipeline.analysis.inputs import Models, checks_options
 from pipeline.analysis.kernels.saturation import check_saturation, saturated_layers
 from pipeline.analysis.lineup import line_up
 from pipeline.analysis.metric_options import require_exact_for
-from pipeline.analysis.metrics import ErrorSums, decibels, shaped_like
+from pipeline.analysis.metrics import ErrorSums, OutputMetric, decibels, shaped_like
 from pipeline.analysis.overlap import overlap_findings
 from pipeline.analysis.sample_errors import SampleErrors, SampleRow
 from pipeline.analysis.sensitivity.causes import diagnose
@@ -23,7 +23,6 @@ from pipeline.analysis.sensitivity.findings import (
     blame_findings,
     caveats,
 )
-from pipeline.analysis.sensitivity.measuring import Metric
 from pipeline.analysis.sensitivity.ranking import Entry, Part, Ranking
 from pipeline.analysis.sensitivity.rehearsal import Rehearsal
 from pipeline.analysis.sensitivity.remedies import Pharmacy
@@ -81,7 +80,9 @@ def sensitivity(
     if reference.provenance.precision != "float":
         raise InputError(f"the first model must be the float one, and {reference_name} is not")
     samples = None if calibration is None else as_data(calibration, reference)
-    own_metric = Metric(plugins.name_of(metric), plugins.as_callable(metric)) if metric else None
+    own_metric = (
+        OutputMetric(plugins.name_of(metric), plugins.as_callable(metric)) if metric else None
+    )
     layers: list[LayerRow] = []
     advice: list[AdviceRow] = []
     worst: list[SampleRow] = []

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from pipeline.analysis.metrics import ErrorSums, as_number
+from pipeline.analysis.metrics import ErrorSums, OutputMetric
 from pipeline.analysis.sensitivity.subject import Subject
 from pipeline.data.batch import Batch
 from pipeline.errors import InputError
@@ -28,26 +28,13 @@ class Effect:
     metric: float | None = None
 
 
-@dataclass(frozen=True)
-class Metric:
-    name: str
-    function: Callable[..., Any]
-
-    def of(self, outputs: list[Tensor], targets: list[Tensor]) -> float:
-        if len({tensor.shape[1:] for tensor in outputs}) > 1:
-            raise InputError(
-                "a metric of your own needs outputs of one shape. Pad the data to one length."
-            )
-        return as_number(self.function(torch.cat(outputs), torch.cat(targets)), self.name)
-
-
 @torch.no_grad()
 def measure(
     subject: Subject,
     variants: Mapping[Label, Changes],
     *,
     on_top_of: Changes | None = None,
-    metric: Metric | None = None,
+    metric: OutputMetric | None = None,
     observer: Observer | None = None,
 ) -> dict[Label, Effect]:
     """Against the model with every quantizer off. `observer` is shown that model's outputs."""

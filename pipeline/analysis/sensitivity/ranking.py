@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from pipeline.analysis.metrics import OutputMetric
 from pipeline.analysis.sensitivity.estimates import Estimator, Guide, NoGradientsError
-from pipeline.analysis.sensitivity.measuring import Effect, Metric, Observer, measure
+from pipeline.analysis.sensitivity.measuring import Effect, Observer, measure
 from pipeline.analysis.sensitivity.subject import Layer, Subject
 from pipeline.errors import describe
 from pipeline.models.circuit.parts import Changes, switched_on
@@ -66,7 +67,7 @@ class Ranking:
             if 0 < total < math.inf and estimator.signal:
                 entry.estimate = total / estimator.signal
 
-    def confirm(self, top: int, metric: Metric | None, observer: Observer | None) -> None:
+    def confirm(self, top: int, metric: OutputMetric | None, observer: Observer | None) -> None:
         """Until the `top` worst layers and the `top` first rows are all measured."""
         while (due := self._due(top)) or observer:
             variants = {
