@@ -92,9 +92,8 @@ class Profile:
         """What the quantizer can hold, in the units of the other figures."""
         if (grid := self._grid) is None:
             return {}
-        if self.in_integers:
-            return {"range_min": grid.low, "range_max": grid.high}
-        return {"range_min": float(grid.ends[0].min()), "range_max": float(grid.ends[1].max())}
+        low, high = (grid.low, grid.high) if self.in_integers else grid.span
+        return {"range_min": low, "range_max": high}
 
     def channel_figures(self) -> list[Row]:
         return self._figures(True)

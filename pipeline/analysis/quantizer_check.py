@@ -130,7 +130,7 @@ def _row(site: Site) -> QuantizerRow:
         reason=unmeasured_because(q, fit),
     )
     if grid := StaticGrid.of(q):
-        row.range_min, row.range_max = float(grid.ends[0].min()), float(grid.ends[1].max())
+        row.range_min, row.range_max = grid.span
         if grid.axis is not None:
             row.scales, row.zero_points = grid.scale.tolist(), grid.zero_point.long().tolist()
     if fit and fit.count:

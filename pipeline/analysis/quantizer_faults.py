@@ -121,7 +121,8 @@ def _uncalibrated(sites: list[Site], runs: bool) -> Finding:
 def _clipping(site: Site) -> Finding | None:
     fit, is_weight = site.fit, site.quantizer.part == "weights"
     assert fit is not None
-    bounds = f"[{float(fit.grid.ends[0].min()):.3g}, {float(fit.grid.ends[1].max()):.3g}]"
+    low, high = fit.grid.span
+    bounds = f"[{low:.3g}, {high:.3g}]"
     clipped, saturated, sqnr_db = fit.clipped or 0, fit.saturated or 0, fit.clipping_sqnr_db
     limit = _MANY_CLIPPED_DB if clipped > _MANY_CLIPPED else _FEW_CLIPPED_DB
     # Every scale puts a weight at the end of its range, and small kernels have few others.
@@ -190,7 +191,7 @@ def _wide_ranges(sites: list[Site]) -> Iterator[Finding]:
             and fit.count >= _LEAST_VALUES
             and not is_silent
         ):
-            low, high = (float(end) for end in fit.grid.ends)
+            low, high = fit.grid.span
             message = (
                 f"{site.subject} spans {steps:.2g} steps, {_percent(used)} of its range "
                 f"[{low:.3g}, {high:.3g}]"

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pipeline.analysis.tallies import GrowingHistogram, by_channel, chunks, own_axis
 from pipeline.models.base import along
+from pipeline.models.grids import Grid
 from pipeline.models.quantizers import Quantizer
 
 _MASK = 1e30  # transformers mask with float32's least value, which stands for minus infinity
@@ -26,7 +27,7 @@ class StaticGrid:
     axis: int | None
 
     @classmethod
-    def of(cls, quantizer: Quantizer | None) -> StaticGrid | None:
+    def of(cls, quantizer: Quantizer | Grid | None) -> StaticGrid | None:
         """None for one that is dynamic, float, in blocks, or without parameters yet."""
         q = quantizer
         if q is None or q.scale is None or q.low is None or q.high is None:
@@ -41,6 +42,12 @@ class StaticGrid:
     @property
     def ends(self) -> tuple[Tensor, Tensor]:
         return (self.low - self.zero_point) * self.scale, (self.high - self.zero_point) * self.scale
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The least and the greatest value that any channel can hold."""
+        low, high = self.ends
+        return float(low.min()), float(high.max())
 
     def fits(self, tensor: Tensor) -> bool:
         axis = own_axis(tensor, self.axis)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from pipeline.analysis.ranges import StaticGrid
 from pipeline.data.batch import Batch
 from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Name, Op
 from pipeline.models.circuit.passes import Pass
@@ -40,11 +41,9 @@ def restore_clips(circuit: Circuit, batch: Batch, gap_of: Gap) -> None:
 
 
 def _ends(switch: ActivationSwitch) -> tuple[float, float] | None:
-    grid = switch.grid
-    if grid is None or grid.scale is None or grid.low is None or grid.high is None:
+    if (grid := StaticGrid.of(switch.grid)) is None:
         return None
-    step, zero_point = float(grid.scale), 0 if grid.zero_point is None else int(grid.zero_point)
-    low, high = (_roundest((end - zero_point) * step, step) for end in (grid.low, grid.high))
+    low, high = (_roundest(end, float(grid.scale)) for end in grid.span)
     return low, high
 
 

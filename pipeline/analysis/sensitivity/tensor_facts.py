@@ -8,6 +8,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from pipeline.analysis.ranges import StaticGrid
+from pipeline.analysis.tallies import by_channel, own_axis
 from pipeline.data.batch import Data
 from pipeline.models.circuit.parts import Circuit, Name
 from pipeline.models.circuit.passes import show
@@ -22,12 +24,8 @@ class TensorFacts:
 
     def __init__(self, grid: Grid | None, axis: int) -> None:
         self._axis = axis
-        self.ends = (0.0, 0.0)
-        self.step = 0.0
-        if grid and grid.scale is not None and grid.low is not None and grid.high is not None:
-            zero_point = 0 if grid.zero_point is None else int(grid.zero_point)
-            self.step = float(grid.scale)
-            self.ends = (grid.low - zero_point) * self.step, (grid.high - zero_point) * self.step
+        static = StaticGrid.of(grid)
+        self.ends, self.step = (static.span, float(static.scale)) if static else ((0.0, 0.0), 0.0)
         self.peaks = self.large = torch.zeros(())  # for each channel
         self.count = self.nonzero = self.at_the_end = self.clipped = 0
         self.clipping_error = 0.0
@@ -49,8 +47,7 @@ class TensorFacts:
         if not x.numel():
             return
         x = x.float().nan_to_num(0)
-        has_axis = x.ndim > 1 and -x.ndim <= self._axis < x.ndim
-        rows = x.abs().movedim(self._axis, 0).flatten(1) if has_axis else x.abs().reshape(1, -1)
+        rows = by_channel(x.abs(), own_axis(x, self._axis) if x.ndim > 1 else None)
         if self.peaks.ndim and len(rows) != len(self.peaks):  # that axis follows the input's length
             rows = rows.reshape(1, -1)
             self.peaks, self.large = self.peaks.amax(0, True), self.large.sum(0, True)
