@@ -155,6 +155,5 @@ class FreeRemedies:
         return found | {label: item.changes() for label, item in ranges.items()}
 
     def _may_equalize(self, tensor: Rounded) -> bool:
-        covers = ([member.layer for member in op.members] for op in tensor.products)
-        is_done = any(self._start.for_layer(own).activations.equalize for own in covers)
+        is_done = tensor.is_equalized_by(self._start)
         return tensor.can_equalize and not is_done and self._readers(tensor) == tensor.products

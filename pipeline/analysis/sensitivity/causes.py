@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -30,6 +30,8 @@ Cause = Literal[
     "activation_rounding",
 ]
 ORDINARY: tuple[Cause, ...] = ("weight_rounding", "activation_rounding")
+# Gives a cause and its evidence, in which {} stands for the tensor.
+_Check = Callable[[Rounded, TensorFacts], tuple[Cause, str] | None]
 
 _FAR_APART = 8.0  # three of the eight bits
 _UNEVEN_WEIGHTS = 4.0
@@ -108,22 +110,21 @@ class _Doctor:
         return found[worst] if noise[worst] >= _FAIR_SHARE * max(noise.values()) else None
 
     def _of_tensor(self, tensor: Rounded) -> Diagnosis | None:
-        facts = self._facts[tensor.switches[0].name]
         checks = (self._clipping, self._shared, self._mismatched, self._outlier, self._wasted)
-        for check in checks if facts.count else ():
-            if found := check(tensor, facts):
-                side = "output" if tensor.switches[0].by_writer else "input"
-                evidence = found[1].replace("{}", f"its {side}", 1)
-                return Diagnosis(found[0], evidence, tensor, not facts.large.any())
-        return None
+        side = "output" if tensor.switches[0].by_writer else "input"
+        return next(self._faults(tensor, side, checks), None)
 
     def _outliers(self, tensors: Sequence[Rounded]) -> Iterator[Diagnosis]:
         """The weights that read a huge channel are tiny, and round to nothing."""
         for tensor in tensors:
-            facts = self._facts[tensor.switches[0].name]
-            for check in (self._mismatched, self._outlier) if facts.count else ():
-                if found := check(tensor, facts):
-                    yield Diagnosis(found[0], found[1].replace("{}", "its input", 1), tensor)
+            yield from self._faults(tensor, "input", (self._mismatched, self._outlier))
+
+    def _faults(self, tensor: Rounded, side: str, checks: Sequence[_Check]) -> Iterator[Diagnosis]:
+        facts = self._facts[tensor.switches[0].name]
+        for check in checks if facts.count else ():
+            if found := check(tensor, facts):
+                evidence = found[1].replace("{}", f"its {side}", 1)
+                yield Diagnosis(found[0], evidence, tensor, not facts.large.any())
 
     def _clipping(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
         if facts.clipping_error <= facts.rounding_error:

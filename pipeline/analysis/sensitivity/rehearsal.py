@@ -131,8 +131,7 @@ class Rehearsal:
         ranges = self.activations_of(tensor)
         options: dict[Op, Any] = {op: self.weights_of(op) for op in tensor.products}
         recipe = self._subject.recipe
-        covers = ([member.layer for member in op.members] for op in tensor.products)
-        is_done = recipe and any(recipe.for_layer(own).activations.equalize for own in covers)
+        is_done = recipe and tensor.is_equalized_by(recipe)
         if not tensor.can_equalize or not all(options.values()) or is_done:
             return
         for op in self._writers(tensor):  # a scale for each channel would take the factors in

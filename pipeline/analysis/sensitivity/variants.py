@@ -22,7 +22,7 @@ from pipeline.quantize.equalization import channel_factors
 from pipeline.quantize.layer_inputs import LayerInput
 from pipeline.quantize.observers import PercentileObserver
 from pipeline.quantize.quantizer import activation_observer, weight_grid
-from pipeline.quantize.recipe import Activations, Weights
+from pipeline.quantize.recipe import Activations, Recipe, Weights
 from pipeline.quantize.weight_rounding import mean_error, round_weight
 
 _STEPS_16_PER_8 = 257
@@ -50,6 +50,10 @@ class Rounded:
         """Whether one of these layers reads or writes it."""
         owners = (switch.members[-1].key for switch in self.switches)
         return any(key in keys for key in (*owners, *self.readers))
+
+    def is_equalized_by(self, recipe: Recipe) -> bool:
+        covers = ([member.layer for member in op.members] for op in self.products)
+        return any(recipe.for_layer(own).activations.equalize for own in covers)
 
 
 def rounded_tensors(circuit: Circuit) -> list[Rounded]:
