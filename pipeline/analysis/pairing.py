@@ -66,7 +66,7 @@ def pair_layers(reference: Flow, candidate: Flow, names: tuple[NameMap, NameMap]
             taps = Tap(*reference_keys[step.key], path), Tap(*candidate_keys[other.key], path)
             start = reference.steps.get(covers[0].key, step)
             pair = Pair(covers, path, *taps, scale, start.source or other.source)
-            if _has_row(members[-1]):
+            if has_row(members[-1]):
                 pairing.pairs.append(pair)
             elif scale and scale == step.outputs[path].scale:
                 pairing.quantized_handovers.append(pair)
@@ -84,7 +84,7 @@ def _unmatched(
     ):
         elsewhere = {member.key for member in other_flow.members()}
         for member in flow.members():
-            if member.key in covered or not _has_row(member) or member.kind is Kind.IDENTITY:
+            if member.key in covered or not has_row(member) or member.kind is Kind.IDENTITY:
                 continue
             grouped = "the two models fuse it with different layers"
             fallback = grouped if member.key in elsewhere else f"only the {side} runs it"
@@ -118,5 +118,5 @@ def _groups(flow: Flow, other: Flow) -> dict[Key, tuple[tuple[Member, ...], Step
     return groups
 
 
-def _has_row(member: Member) -> bool:
+def has_row(member: Member) -> bool:
     return member.is_module or member.kind not in (Kind.INPUT, Kind.MOVE, Kind.IDENTITY)

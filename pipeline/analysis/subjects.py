@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pipeline.analysis.pairing import has_row
 from pipeline.analysis.quantizer_fits import weight_axis
 from pipeline.models.flow import WEIGHTED, Flow, Key, Kind, Step, Tap
 from pipeline.models.naming import ROLES
@@ -63,9 +64,7 @@ def list_subjects(
     carried = _carried_grids(flow, of_output, of_input)
     of_output |= carried
     for key, step in flow.steps.items():
-        last = step.members[-1]
-        is_layer = last.is_module or last.kind not in (Kind.INPUT, Kind.MOVE, Kind.IDENTITY)
-        if not is_layer or (skip_identities and step.kind is Kind.IDENTITY):
+        if not has_row(step.members[-1]) or (skip_identities and step.kind is Kind.IDENTITY):
             continue
         covers, types = zip(*((member.layer, member.type) for member in step.members), strict=True)
         base = Subject(
