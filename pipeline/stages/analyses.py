@@ -34,6 +34,8 @@ class Analysis(Stage):
     """Calls `function(models, data, **options)`, with the models by stage id."""
 
     takes: ClassVar = {"models": Product.MODEL, "data": Product.DATA}
+    # The options for which null stands for the context's field of the same name.
+    from_context: ClassVar[tuple[str, ...]] = ()
 
     models: list[str] = Field(
         min_length=1, description="Where it compares, the first is the reference"
@@ -44,7 +46,8 @@ class Analysis(Stage):
         return f"pipeline.{self.kind}"
 
     def options(self, context: Context) -> dict[str, Any]:
-        return {name: value for name, value in self if name not in ("kind", "models", "data")}
+        own = {name: value for name, value in self if name not in ("kind", "models", "data")}
+        return own | {name: own[name] or getattr(context, name) for name in self.from_context}
 
     def run(self, context: Context) -> Outcome:
         models: dict[str, Any] = {}
@@ -119,6 +122,8 @@ class CheckQuantizers(Analysis):
 
 
 class _WritesFiles(Analysis):
+    from_context: ClassVar[tuple[str, ...]] = ("folder",)
+
     tensorboard: bool = Field(
         False, description="Write histograms under `tensorboard/`. Needs the `tensorboard` extra"
     )
@@ -131,14 +136,12 @@ class _WritesFiles(Analysis):
             plugins.require_module("tensorboard.summary")
         return wanted
 
-    def options(self, context: Context) -> dict[str, Any]:
-        return super().options(context) | {"folder": self.folder or context.folder}
-
 
 class FeaturemapStats(_WritesFiles):
     """Statistics and histograms of the tensors that each layer reads, writes or stores."""
 
     promised_tables: ClassVar = ("layers",)
+    from_context: ClassVar = ("device", "folder")
 
     parts: Sequence[Literal["inputs", "outputs", "weights"]] = Field(
         default=("inputs", "outputs", "weights"), min_length=1, description="Which rows to make"
@@ -183,9 +186,6 @@ class FeaturemapStats(_WritesFiles):
         default_factory=list,
         description="Globs of layers whose tensors are saved under `tensors/MODEL/`",
     )
-
-    def options(self, context: Context) -> dict[str, Any]:
-        return super().options(context) | {"device": self.device or context.device}
 
 
 class _Comparison(Analysis):

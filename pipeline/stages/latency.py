@@ -9,7 +9,6 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from pipeline.profiling.timing.settings import Budget, StreamName, Sync, TorchRuntimes
 from pipeline.stages import shared_options as shared
 from pipeline.stages.analyses import Analysis
-from pipeline.stages.base import Context
 
 
 class Latency(Analysis):
@@ -17,6 +16,7 @@ class Latency(Analysis):
 
     promised_tables: ClassVar = ("timings",)
     measures_time: ClassVar = True
+    from_context: ClassVar = ("device",)
 
     device: shared.Device = None
     threads: shared.ThreadCounts = None
@@ -54,6 +54,3 @@ class Latency(Analysis):
     def _ends(self) -> Self:
         Budget(self.warmup, self.runs, self.max_seconds)
         return self
-
-    def options(self, context: Context) -> dict[str, Any]:
-        return super().options(context) | {"device": self.device or context.device}

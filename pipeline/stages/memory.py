@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from pipeline.stages import shared_options as shared
 from pipeline.stages.analyses import Analysis
-from pipeline.stages.base import Context
 
 
 class _Measures(Analysis):
+    from_context: ClassVar = ("device",)
+
     device: shared.Device = None
     threads: shared.Threads = None
     provider: shared.Provider = None
     provider_options: shared.ProviderOptions = None
     session_options: shared.SessionOptions = None
     timeout_seconds: shared.Timeout = 600.0
-
-    def options(self, context: Context) -> dict[str, Any]:
-        return super().options(context) | {"device": self.device or context.device}
 
 
 class Memory(_Measures):

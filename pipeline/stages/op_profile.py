@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from pipeline.profiling.ops.plan import Preset
 from pipeline.stages import shared_options as shared
 from pipeline.stages.analyses import Analysis
-from pipeline.stages.base import Context
 
 
 class ProfileOps(Analysis):
@@ -17,6 +16,7 @@ class ProfileOps(Analysis):
 
     promised_tables: ClassVar = ("layers",)
     measures_time: ClassVar = True
+    from_context: ClassVar = ("device", "folder")
 
     device: shared.Device = None
     threads: shared.Threads = None
@@ -54,7 +54,3 @@ class ProfileOps(Analysis):
         None, description="Goes into the file names. Null: the process's rank, if it has one"
     )
     folder: shared.Folder = None
-
-    def options(self, context: Context) -> dict[str, Any]:
-        placed = {"device": self.device or context.device, "folder": self.folder or context.folder}
-        return super().options(context) | placed
