@@ -21,10 +21,10 @@ _PATCHES = 16384  # about as many go into the second moments
 
 
 class LayerInput:
-    def __init__(self, product: Product, samples: int, with_products: bool) -> None:
+    def __init__(self, product: Product, samples: int) -> None:
         self.product = product
         self.low = self.high = torch.zeros(())  # for each channel, and taking in zero
-        self.with_products = with_products
+        self.with_products = False  # whether it gathers second moments
         self.roundings: dict[Any, Tensor] = {}  # a cache for whoever rounds weights against it
         self._samples = samples
         self._sum: Any = 0.0
@@ -93,7 +93,7 @@ def read_layer_inputs(
     for op in wanted:
         assert op.product is not None
         own = by_tensor.setdefault(op.reads[op.product.input], {})
-        found[op] = own.setdefault(op.product, LayerInput(op.product, data.samples, False))
+        found[op] = own.setdefault(op.product, LayerInput(op.product, data.samples))
         found[op].with_products |= op in with_products
     for batch in data.tracked("reading layer inputs") if found else ():
         show(circuit, batch, {n: partial(_add, own, len(batch)) for n, own in by_tensor.items()})

@@ -64,7 +64,7 @@ def checks_of(goals: Goals, shop: Workshop, trial: Trial, quality: Quality) -> l
             Check("min_speedup", goals.min_speedup, trial.speedup, shop.is_fast_enough(trial))
         )
     if goals.target and trial.placement:
-        reached = f"{counted(trial.placement.partitions, 'partition')}"
+        reached = counted(trial.placement.partitions, "partition")
         if off := trial.placement.off_target:
             since = "" if shop.left_target(trial) else ", as before tuning"
             reached += f", {counted(len(off), 'layer')} off it{since}"

@@ -26,7 +26,7 @@ FLOAT = "float"
 class Placement:
     off_target: frozenset[str]  # layers
     partitions: int
-    mac_share: float | None = None
+    mac_share: float | None
 
 
 @dataclass(eq=False)
