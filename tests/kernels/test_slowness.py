@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import pipeline
-from pipeline.analysis.slowness import Cost, explain, explain_slowness
+from pipeline.analysis.speed.slowness import Cost, explain, explain_slowness
 from pipeline.quantize.onnx_export import to_onnx
 from tests import networks, onnx_tools
 from tests.qdq_graphs import layer

@@ -11,10 +11,10 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from pipeline import progress
 from pipeline.analysis.inputs import Models, checks_options, named_models
 from pipeline.analysis.lineup import common_batch_size
-from pipeline.analysis.slowness import explain_slowness
 from pipeline.analysis.speed import rows as tables
 from pipeline.analysis.speed.findings import not_timed_findings, timing_findings
 from pipeline.analysis.speed.rows import Condition, NotTimedRow, SampleRow, TimingRow
+from pipeline.analysis.speed.slowness import explain_slowness
 from pipeline.data.loading import as_data
 from pipeline.errors import DeviceAbsentError, InputError, did_you_mean
 from pipeline.models.base import Model
