@@ -83,7 +83,7 @@ def test_findings_on_speed_and_noise(seconds, other_cores, codes, forms, held_ou
 
 
 def test_a_slower_model_s_finding_says_where_its_time_goes(tmp_path, monkeypatch):
-    """Case 22, with the times given and the profile real."""
+    """The times are given, and the profile is real."""
     with_samples(monkeypatch, {"float": [1.0], "dynamic": [4.0]})
     inputs = {"x": torch.randn(2, 16, 32, 32)}
     path = onnx_tools.export(networks.conv(16, 16).eval(), inputs, tmp_path / "m.onnx")
@@ -179,7 +179,7 @@ def test_a_crash_a_hang_or_want_of_memory_fails_that_row_only(tmp_path):
 
 
 def test_torch_is_never_timed_in_a_process_where_onnxruntime_ran(forms, held_out, monkeypatch):
-    """Case 24: onnxruntime's idle threads cannot slow torch, whichever is listed first."""
+    """onnxruntime's idle threads cannot slow torch, whichever is listed first."""
     processes = []
 
     def run(parcel, task, cases, setup, timeout_seconds):
@@ -195,8 +195,8 @@ def test_torch_is_never_timed_in_a_process_where_onnxruntime_ran(forms, held_out
     assert row(result, "timings", model="after")["reference"] == "before"
 
 
-def test_a_session_s_threads_do_not_spin_on_after_a_run(forms, held_out):
-    """Case 24, where torch must be timed in the main process."""
+def test_a_session_s_threads_do_not_spin_on_after_a_run(forms):
+    """They would slow a torch model that must be timed in the main process."""
     session = forms.onnx.start_session(forms.onnx.file, 2, lambda options: None)
 
     options = session.get_session_options()

@@ -9,8 +9,6 @@ from onnx import helper, numpy_helper
 from torch import nn
 
 import pipeline
-from pipeline.profiling import cases
-from pipeline.profiling.isolation import CannotHandOverError
 from pipeline.profiling.memory import onnx_usage
 from tests import networks, onnx_tools, torch_forms
 from tests.helpers import alarms, assert_unchanged, findings, row, rows, snapshot
@@ -50,16 +48,6 @@ def onnx_spike():
         helper.make_node("ReduceMax", ["wide"], ["y"], "max"),
     ]
     return onnx_model(nodes, {"repeats": np.array([1, 1000])})
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """Spares a test the start of a process."""
-
-    def refuse(models):
-        raise CannotHandOverError("kept here")
-
-    monkeypatch.setattr(cases, "handed_over", refuse)
 
 
 @pytest.fixture(scope="module")

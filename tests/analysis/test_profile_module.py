@@ -8,8 +8,6 @@ from torch import nn
 
 import pipeline
 from pipeline.analysis.growth import exponent
-from pipeline.profiling import cases
-from pipeline.profiling.isolation import CannotHandOverError
 from pipeline.profiling.parts.finding import find_part
 from pipeline.profiling.parts.lengths import at_length, sequence_axes
 from pipeline.profiling.parts.onnx_parts import cut_out
@@ -63,14 +61,6 @@ def part_output(model, path, batch, call=0):
         return result[0] if isinstance(result, list | tuple) else result
     alone, inputs = cut_out(part, model, batch)
     return next(iter(alone.run(inputs).values()))
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    def refuse(models):
-        raise CannotHandOverError("kept here")
-
-    monkeypatch.setattr(cases, "handed_over", refuse)
 
 
 @pytest.fixture(scope="module")

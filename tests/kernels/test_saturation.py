@@ -1,4 +1,4 @@
-"""Case 21: uint8 × int8 kernels overflow on x86 without VNNI.
+"""uint8 × int8 kernels overflow on x86 without VNNI.
 
 Each test asks a plain session what this processor does, and so holds on any.
 """

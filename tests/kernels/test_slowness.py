@@ -1,4 +1,4 @@
-"""Case 22: why a quantized model is slower. No test here depends on how long anything takes."""
+"""Why a quantized model is slower. No test here depends on how long anything takes."""
 
 import onnx
 import pytest

@@ -49,7 +49,7 @@ def test_training_that_cannot_work_says_why(labels, lr, cause):
         train(pipeline.load_model(nn.Linear(2, 3)), data, epochs=1, lr=lr, loss="auto")
 
 
-def test_without_labels_qat_distils_from_the_float_model(held_out):
+def test_without_labels_qat_distils_from_the_float_model():
     # Positive inputs turn the weights' rounding into an offset, which training can remove.
     model = pipeline.load_model(nn.Sequential(nn.Linear(64, 8)))
     fit, unseen = (pipeline.load_data(torch.rand(256, 64) + 3) for _ in range(2))
