@@ -74,10 +74,8 @@ def _read(path: Path) -> Model:
     if path.suffix.lower() == ".onnx":
         model = OnnxModel(OnnxFile.read(path))
         return model.with_twin(_read_twin(path, model.provenance))
-    if path.suffix.lower() == ".pt2":
-        module, provenance = _read_program(path)
-        return GraphModel(module, provenance, _read_twin(path, provenance))
-    raise InputError(f"{path} is not an .onnx or .pt2 file. A checkpoint needs a `factory` too.")
+    module, provenance = _read_program(path)  # `with_weights` has dealt with any other suffix
+    return GraphModel(module, provenance, _read_twin(path, provenance))
 
 
 def _read_program(path: Path) -> tuple[GraphModule, Provenance | None]:

@@ -132,7 +132,7 @@ class _Finder:
         if step.kind is not Kind.ADD and any(out.scale for out in last.outputs.values()):
             return Block(step, f"a quantizer sits between {name} and {step.key.layer}", True)
         reason = self._fold_obstacle(last, step) if step.kind is Kind.BATCH_NORM else None
-        reason = reason or self._sharing_obstacle(last, step)
+        reason = reason or self._sharing_obstacle(step)
         return Block(step, reason) if reason else None
 
     def _fold_obstacle(self, layer: Step, norm: Step) -> str | None:
@@ -147,7 +147,7 @@ class _Finder:
             return f"the weights of {name} are shared with a call that {norm_name} does not follow"
         return None
 
-    def _sharing_obstacle(self, last: Step, step: Step) -> str | None:
+    def _sharing_obstacle(self, step: Step) -> str | None:
         if self._merge_shared or len(step.members) > 1:
             return None
         name = step.key.layer

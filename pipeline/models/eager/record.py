@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipeline.models import torchao_tensors
 from pipeline.models.eager.events import Call, Conversion, Record
@@ -42,10 +42,10 @@ class Recorder(Watcher):
         self._record.outputs = self._values.outputs(self.run(args, kwargs))
         return self._record
 
-    def entered(self, frame: Frame, arguments: Any) -> None:
+    def entered(self, arguments: Any) -> None:
         self._open_modules.append((self._values.read(arguments), self.line()))
 
-    def left(self, frame: Frame, module: nn.Module, result: Any) -> Any:
+    def left(self, frame: Frame, result: Any) -> Any:
         reads, line = self._open_modules.pop()
         site, stack, writes = (
             Site(frame.path, frame.call),

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipeline.models.eager.layout import Layout
 from pipeline.models.eager.structure import TapSite
@@ -44,10 +44,10 @@ class Tapper(Watcher):
         ]
         return super().run(given[: len(args)], dict(zip(kwargs, given[len(args) :], strict=True)))
 
-    def entered(self, frame: Frame, arguments: Any) -> None:
+    def entered(self, arguments: Any) -> None:
         self._arguments.append(arguments)
 
-    def left(self, frame: Frame, module: nn.Module, result: Any) -> Any:
+    def left(self, frame: Frame, result: Any) -> Any:
         return self._visit(Site(frame.path, frame.call), self._arguments.pop(), result)
 
     def called(

@@ -52,10 +52,10 @@ class Watcher(TorchFunctionMode):
         self._quiet = 0
         self._start: FrameType | None = None
 
-    def entered(self, frame: Frame, arguments: Any) -> None:
+    def entered(self, arguments: Any) -> None:
         """A module is about to run. It is on the stack already."""
 
-    def left(self, frame: Frame, module: nn.Module, result: Any) -> Any:
+    def left(self, frame: Frame, result: Any) -> Any:
         """A module has run. It is off the stack already."""
         return result
 
@@ -123,11 +123,11 @@ class Watcher(TorchFunctionMode):
         self.stack.append(Frame(path, class_name(module), call))
         self.calls[path] += 1
         with self._event():
-            self.entered(self.stack[-1], (args, kwargs))
+            self.entered((args, kwargs))
 
     def _leave(self, module: nn.Module, args: Any, result: Any) -> Any:
         with self._event():
-            return self.left(self.stack.pop(), module, result)
+            return self.left(self.stack.pop(), result)
 
     def _enter_quantizer(self, module: nn.Module, args: Any) -> None:
         self._quiet += 1

@@ -59,8 +59,8 @@ def activation_quantizers(graph: ir.Graph) -> tuple[list[Quantizer], dict[str, P
 
 def weight_quantizers(weights: Mapping[str, OnnxWeight]) -> Iterator[Quantizer]:
     for name, weight in weights.items():
-        grid, scale, zero_point = weight.grid, weight.scale, weight.zero_point
-        if grid is None or scale is None or zero_point is None:
+        grid, scale = weight.grid, weight.scale
+        if grid is None or scale is None:
             continue
         own = replace(_described(name, grid), part="weights", weight=name, calibrated=True)
         varying = [axis for axis, length in enumerate(scale.shape) if length > 1]

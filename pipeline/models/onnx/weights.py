@@ -21,17 +21,13 @@ _SEEN_THROUGH = (ops.QUANTIZE, ops.DEQUANTIZE, "Transpose", "Reshape", "Cast")
 
 @dataclass(frozen=True)
 class OnnxWeight(Weight):
-    zero_point: Tensor | None = None  # shaped like the scale
     grid: Grid | None = None
     layer: str | None = None  # the first that reads it
     source: ir.Value | None = None  # the tensor in the file
 
     def rearranged(self, move: Callable[[Tensor], Tensor]) -> OnnxWeight:
-        scale, zero_point = (
-            move(part) if part is not None and part.ndim else part
-            for part in (self.scale, self.zero_point)
-        )
-        return replace(self, values=move(self.values), scale=scale, zero_point=zero_point)
+        scale = move(self.scale) if self.scale is not None and self.scale.ndim else self.scale
+        return replace(self, values=move(self.values), scale=scale)
 
 
 def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str, OnnxWeight]:
@@ -228,8 +224,8 @@ def _quantizer_parameters(graph: ir.Graph, units: list[Unit]) -> set[ir.Value | 
 def _dequantized(array: np.ndarray, grid: Grid | None) -> OnnxWeight | None:
     if grid is None:
         return None
-    scale, zero_point = map(_tensor, grid.shaped(array))
-    return OnnxWeight(_tensor(grid.dequantize(array)), scale, zero_point=zero_point, grid=grid)
+    scale = _tensor(grid.shaped(array)[0])
+    return OnnxWeight(_tensor(grid.dequantize(array)), scale, grid=grid)
 
 
 def _tensor(array: np.ndarray) -> Tensor:

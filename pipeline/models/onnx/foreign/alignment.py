@@ -80,7 +80,6 @@ class _Alignment:
                 self._match_attention(layer)
             if layer in self._calls:
                 self._settle_bias(layer)
-            if layer in self._calls:
                 self._take_in_what_is_missing(layer)
         for layer in [layer for layer in self._calls if self._may_hide_a_fold(layer)]:
             self._unmatch(layer)
