@@ -131,7 +131,7 @@ def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool) -> Op:
         product=_product(node, reads) if is_on_data else None,
         keeps_grid=node.op_type in _GRID_KEEPING or (node.op_type, len(node.inputs)) == ("Sum", 1),
         is_max_pool=node.op_type == "MaxPool",
-        reads_shape_only=node.op_type in ("Shape", "Size"),
+        reads_shape_only=node.op_type in ops.SHAPE_READERS,
     )
 
 

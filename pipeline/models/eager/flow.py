@@ -110,7 +110,7 @@ class _Builder:
                 self._hold(tap, call.site, path, value)
 
     def _hold(self, tap: Tap, site: Site, path: str, value: int | None) -> None:
-        self._sites[tap] = TapSite(site, path, tap[:2] in self._workers)
+        self._sites[tap] = TapSite(site, path, tap.key in self._workers)
         if value is not None:
             self._holders[value].append(tap)
 
@@ -147,7 +147,7 @@ class _Builder:
             if not is_sole or self._working_layer(conversion):
                 continue
             for tap in self._holders.get(conversion.before, []):
-                outputs = flow.steps[Key(*tap[:2])].outputs
+                outputs = flow.steps[tap.key].outputs
                 outputs[tap.output] = dataclasses.replace(
                     outputs[tap.output], scale=conversion.scale
                 )
@@ -164,16 +164,16 @@ class _Builder:
         key = Key(layer.path, layer.call) if layer else None
         given = self._tap_of(conversion.before)
         if conversion.is_input:
-            own = (Key(*t[:2]) for t, at in self._sites.items() if at.site == conversion.site)
+            own = (t.key for t, at in self._sites.items() if at.site == conversion.site)
             return [Rounding(conversion, key or next(own, None), "inputs", given)]
         if self._working_layer(conversion):
-            if given and given[:2] != key:
+            if given and given.key != key:
                 return [Rounding(conversion, key, "inputs", given)]
-            result = (tap for tap in self._holders.get(conversion.after, []) if tap[:2] == key)
+            result = (tap for tap in self._holders.get(conversion.after, []) if tap.key == key)
             return [Rounding(conversion, key, "outputs", given or next(result, None))]
         if key or given is None:  # a stub is the layer of its own quantizer
             return [Rounding(conversion, key, "outputs", given)]
-        writer = flow.steps[Key(*given[:2])]
+        writer = flow.steps[given.key]
         has_no_row = writer.kind in (Kind.INPUT, Kind.MOVE) and not writer.members[0].is_module
         is_for_some = conversion.scale and conversion.scale != writer.outputs[given.output].scale
         readers = self._readers[conversion.after] if has_no_row or is_for_some else {}
@@ -193,7 +193,7 @@ class _Builder:
     def _tap_of(self, value: int | None) -> Tap | None:
         """The step that wrote a value, through any conversions."""
         taps = (tap for each in self._with_origins(value) for tap in self._holders.get(each, []))
-        return next((tap for tap in taps if tap[:2] not in self._identities), None)
+        return next((tap for tap in taps if tap.key not in self._identities), None)
 
     def _with_origins(self, value: int | None) -> Iterator[int]:
         while value is not None:

@@ -12,11 +12,9 @@ from pipeline.models.eager.layout import Layout, join
 from pipeline.models.eager.structure import Rounding, Structure
 from pipeline.models.flow import Key, Step
 from pipeline.models.grids import Grid, Stored
-from pipeline.models.quantizers import Quantizer
+from pipeline.models.quantizers import PARTS, Quantizer
 from pipeline.models.state import is_torchao_fake_quantizer
 from pipeline.models.torch_ao import quantizers as ao
-
-_PARTS = ("inputs", "weights", "outputs")
 
 
 def list_quantizers(
@@ -35,7 +33,7 @@ def list_quantizers(
 
     def position(item: Quantizer) -> tuple[int, int]:
         key = None if item.call is None else Key(item.layer, item.call)
-        return order.get(key, len(order)) if key else len(order), _PARTS.index(item.part)
+        return order.get(key, len(order)) if key else len(order), PARTS.index(item.part)
 
     return sorted(found, key=position)
 

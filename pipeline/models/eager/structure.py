@@ -44,7 +44,7 @@ class Structure:
         weights = weight_names(self.flow, source, names)
 
         def tap(own: Tap) -> Tap:
-            return Tap(*keys.get(Key(*own[:2]), own[:2]), own.output)
+            return Tap(*keys.get(own.key, own.key), own.output)
 
         def step(own: Step) -> Step:
             given = {"weight": own.parameters.weight, "bias": own.parameters.bias}
@@ -64,7 +64,7 @@ class Structure:
             steps={keys[key]: step(self.flow.steps[key]) for key in names},
             output_writers={path: keys[key] for path, key in self.flow.output_writers.items()},
         )
-        sites = {tap(own): site for own, site in self.sites.items() if own[:2] in keys}
+        sites = {tap(own): site for own, site in self.sites.items() if own.key in keys}
         roundings = [
             dataclasses.replace(r, key=r.key and keys.get(r.key, r.key), tap=r.tap and tap(r.tap))
             for r in self.roundings

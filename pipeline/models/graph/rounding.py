@@ -13,11 +13,10 @@ from pipeline.models.flow import Flow, Key, Kind, Tap, input_member
 from pipeline.models.graph import nodes
 from pipeline.models.graph.weights import uses, weight_names
 from pipeline.models.grids import Grid
-from pipeline.models.quantizers import Quantizer
+from pipeline.models.quantizers import PARTS, Quantizer
 from pipeline.models.stamps import stamp_of
 from pipeline.models.torch_ao.quantizers import observer_grid
 
-_PARTS = ("inputs", "weights", "outputs")
 _Fields = dict[str, Any]
 
 
@@ -38,7 +37,7 @@ def read_quantizers(module: GraphModule, flow: Flow) -> tuple[list[Quantizer], d
             found.append(grid.placed(name, **place))
         if not is_weight and not grid.dynamic:
             static[node] = name
-    found.sort(key=lambda q: (order.get(Key(q.layer, q.call or 0), -1), _PARTS.index(q.part)))
+    found.sort(key=lambda q: (order.get(Key(q.layer, q.call or 0), -1), PARTS.index(q.part)))
     return found, static
 
 
@@ -82,7 +81,7 @@ def _weight_places(node: Node, names: dict[tuple[Node, Node], str]) -> Iterator[
 def _activation_places(node: Node, flow: Flow) -> Iterator[_Fields]:
     source = nodes.source_of(node)
     tap = _tap_of(source, flow)
-    writer = flow.steps[Key(*tap[:2])].members[-1] if tap else None
+    writer = flow.steps[tap.key].members[-1] if tap else None
     is_layer = writer and (writer.is_module or writer.kind not in (Kind.INPUT, Kind.MOVE))
     feeds_all = node.all_input_nodes[0] is source and nodes.after_quantizer(source) != [source]
     if tap and is_layer and feeds_all:

@@ -6,17 +6,19 @@ import re
 
 from torch.fx import GraphModule, Node
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
+from pipeline.models.source_lines import printed_frames
+
+# By name and not by folder: a saved graph holds the paths of the computer that exported it.
 _NOT_THE_MODEL = re.compile(r"^<(?!ipython|stdin|string)|[/\\](torch|torchao)[/\\]")
 
 
 def source_line(node: Node, in_own_layer: bool) -> str | None:
     """Inside a layer whose class is the model's own, it is the line that calls that layer."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    forwards = [depth for depth, (_, _, function) in enumerate(frames) if function == "forward"]
+    frames = printed_frames(node.meta.get("stack_trace") or "")
+    forwards = [depth for depth, (_, function) in enumerate(frames) if function == "forward"]
     if in_own_layer and forwards:
         frames = frames[: forwards[-1]]
-    for file, line, _ in reversed(frames):
+    for (file, line), _ in reversed(frames):
         if not _NOT_THE_MODEL.search(file):
             name = re.split(r"[/\\]", file)[-1]
             return f"{name}:{line}"

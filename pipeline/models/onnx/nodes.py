@@ -14,8 +14,6 @@ from pipeline.models.stamps import STAMP_KEY, Stamp, parse_stamp
 OUTPUTS_KEY = "quantscope.outputs"  # on a node: {position of its output: the layer's output path}
 WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
-_SHAPE_READERS = ("Shape", "Size")
-
 
 def has_quantized_weights(node: ir.Node) -> bool:
     if ops.plain_op(node) not in WEIGHTED_OPS:
@@ -30,7 +28,7 @@ def has_quantized_weights(node: ir.Node) -> bool:
 
 def readers(value: ir.Value) -> list[ir.Node]:
     """Users of a tensor's values, as opposed to its shape."""
-    return [node for node in value.consumers() if node.op_type not in _SHAPE_READERS]
+    return [node for node in value.consumers() if node.op_type not in ops.SHAPE_READERS]
 
 
 def real_inputs(graph: ir.Graph) -> list[ir.Value]:
@@ -43,7 +41,7 @@ def data_nodes(graph: ir.Graph) -> Iterator[tuple[ir.Node, list[ir.Value]]]:
     for node in graph:
         inner = ir.traversal.RecursiveGraphIterator([node]) if _has_subgraph(node) else [node]  # type: ignore[arg-type]
         reads = [value for part in inner for value in part.inputs if value in data and value]
-        if reads and node.op_type not in _SHAPE_READERS:
+        if reads and node.op_type not in ops.SHAPE_READERS:
             data.update(node.outputs)
             yield node, reads
 

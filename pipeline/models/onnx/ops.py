@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 DYNAMIC_QUANTIZE = "DynamicQuantizeLinear"
+SHAPE_READERS = ("Shape", "Size")
+UNSCALED = ("ConvInteger", "MatMulInteger")  # a Mul further on applies the scales
 
 
 class Operand(NamedTuple):
@@ -30,7 +32,7 @@ class _Layout:
 
 _UNARY = ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool", "ReduceMean")
 _TWO = ((0, 1, 2), (3, 4, 5))
-_ZERO_POINTS_ONLY = ((0, None, 2), (1, None, 3))  # a Mul further on applies the scales
+_ZERO_POINTS_ONLY = ((0, None, 2), (1, None, 3))
 _LAYOUTS = {
     **{f"QLinear{op}": _Layout(op, _TWO, 6) for op in ("MatMul", "Add", "Mul")},
     **{f"QLinear{op}": _Layout(op, _TWO[:1], 3) for op in _UNARY},

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from pipeline.models.flow import Kind, Tap
+from pipeline.models.flow import Kind, Tap, input_member
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.flow import TapPoint
 from pipeline.models.onnx.grids import Grid, grid_of, operand_grid
@@ -37,7 +37,7 @@ class Probe:
 def activation_quantizers(graph: ir.Graph) -> tuple[list[Quantizer], dict[str, Probe]]:
     quantizers: list[Quantizer] = []
     probes: dict[str, Probe] = {}
-    taps = {v: Tap(f"<input {n}>", 0, "") for n, v in enumerate(nodes.real_inputs(graph))}
+    taps = {v: Tap(*input_member(n).key, "") for n, v in enumerate(nodes.real_inputs(graph))}
     for node, _ in nodes.data_nodes(graph):
         key = nodes.stamp_of(node).key
         taps |= {value: Tap(*key, path) for path, value in nodes.layer_outputs(node).items()}

@@ -13,7 +13,6 @@ from pipeline.models.onnx.grids import stored_tensor
 
 _ADDED_TO_NODES = re.compile(r"(/MatMulAddFusion/?(_token_\d+)?)?(_quant|_Q[48])?$")
 _ADDED_TO_TENSORS = re.compile(r"(_Transposed)?(_quantized|_QuantizeLinear_Input|_Q[48])?$")
-_WITH_BIAS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 @dataclass(eq=False)
@@ -52,7 +51,7 @@ def read_units(graph: ir.Graph) -> list[Unit]:
     reads = dict(nodes.data_nodes(graph))
     owners: dict[ir.Node, Unit] = {}
     for node in reads:
-        if ops.plain_op(node) in _WITH_BIAS:
+        if ops.plain_op(node) in nodes.WEIGHTED_OPS:
             unit = _weighted_unit(node)
             owners.update(dict.fromkeys(unit.nodes, unit))
     for node in reads:
@@ -112,7 +111,7 @@ def _weighted_unit(node: ir.Node) -> Unit:
     name = _ADDED_TO_NODES.sub("", node.name or "", count=1)
     weight, bias = ops.operand(node, 1), ops.operand(node, 2).value
     unit = Unit(node, [node], name, ops.plain_op(node), weight, bias)
-    if node.op_type in ("ConvInteger", "MatMulInteger"):
+    if node.op_type in ops.UNSCALED:
         _take_rescaling(unit)
     adder = _sole_reader(unit.result)
     if adder is not None and adder.op_type == "Add" and unit.bias is None:

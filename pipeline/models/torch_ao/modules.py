@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pipeline.models.flow import Kind, Parameters
+from pipeline.models.naming import ROLES
 
 FUNCTIONAL_METHODS = ("add", "add_relu", "add_scalar", "cat", "matmul", "mul", "mul_scalar")
 _STUBS = ("QuantStub", "DeQuantStub", "Quantize", "DeQuantize")
@@ -98,10 +99,9 @@ def first_layer(module: nn.Module) -> Any:
 def layer_parameters(path: str, module: nn.Module) -> Parameters:
     layer = first_layer(module)
     if layer_kind(module) is Kind.BATCH_NORM:
-        stored = {"weight": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
         names = {
             role: f"{path}.{name}"
-            for role, name in stored.items()
+            for role, name in ROLES.items()
             if getattr(layer, name) is not None
         }
         return Parameters(**names, eps=layer.eps, computed=False)

@@ -23,7 +23,6 @@ CONTROL_OPS = ("If", "Loop", "Scan", "SequenceMap")
 REORDERS = ("ReorderInput", "ReorderOutput")
 COPIES = ("MemcpyFromHost", "MemcpyToHost")
 
-_UNSCALED = ("ConvInteger", "MatMulInteger")
 _MORE_INTEGER_KERNELS = ("QLinear", "QAttention", "QOrdered")
 _INT8_ACCURACY = 4  # MatMulNBits then rounds its input, and otherwise unpacks its weights to float
 
@@ -48,7 +47,7 @@ def read_roles(run: Sequence[ir.Node], tags: Tags) -> dict[ir.Node, Role]:
             roles[node] = "float" if _may_be_float(node) else "other"
         keeps = on_integers and not ops.involves_quantization(node) and node.op_type != "Cast"
         if keeps or node.op_type in (ops.QUANTIZE, ops.DYNAMIC_QUANTIZE) or _rounds(node):
-            quantized.update(node.outputs[: 0 if node.op_type in ("Shape", "Size") else 1])
+            quantized.update(node.outputs[: 0 if node.op_type in ops.SHAPE_READERS else 1])
     return roles
 
 
@@ -76,7 +75,7 @@ def _rescales(node: ir.Node) -> bool:
     """Dynamic quantization follows an integer op with a Cast, and a Mul by a product of scales."""
     writers = [(value.producer(), value.index()) for value in node.inputs if value is not None]
     if node.op_type == "Cast":
-        return any(writer and writer.op_type in _UNSCALED for writer, _ in writers)
+        return any(writer and writer.op_type in ops.UNSCALED for writer, _ in writers)
     return node.op_type == "Mul" and any(
         (writer.op_type, index) == (ops.DYNAMIC_QUANTIZE, 1)
         or (writer.op_type == "Cast" and _rescales(writer))
