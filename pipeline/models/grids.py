@@ -1,4 +1,4 @@
-"""The values to which an eager model rounds a tensor, and a weight together with them."""
+"""The values to which a model rounds a tensor, and a weight together with them."""
 
 from __future__ import annotations
 
@@ -60,3 +60,8 @@ class Stored:
         if scale is not None:
             scale = scale.reshape(()) if grid.axis is None else along(scale, values, grid.axis)
         return cls(Weight(values.detach().cpu(), scale), grid, packed_bytes)
+
+
+def are_defaults(scale: Tensor, zero_point: Tensor) -> bool:
+    """What an observer that has seen nothing gives, with no more than a warning."""
+    return bool((scale == 1).all() and (zero_point == 0).all())

@@ -18,7 +18,6 @@ from pipeline.models.circuit.parts import Circuit, FloatWeights, Name, Op
 from pipeline.models.circuit.products import Product
 from pipeline.models.circuit.wiring import Rounding, Stored, wire
 from pipeline.models.flow import Key, Tap
-from pipeline.models.grids import Grid
 from pipeline.models.onnx import grids, nodes, ops
 from pipeline.models.onnx.quantizers import meant_bounds
 from pipeline.models.onnx.units import before_quantizers, stored_source
@@ -51,7 +50,7 @@ def onnx_circuit(
         if own is None and array is None:
             return None
         tensor = own.values if own else to_torch(array)
-        grid = _described(own.grid) if own and own.grid else None
+        grid = own.grid.described() if own and own.grid else None
         origin = grids.constant(before_quantizers(value)) if own else None
         if origin is not None and origin.dtype.kind == "f":  # the file rounds it as it loads
             return Stored(tensor, to_torch(origin), grid)
@@ -97,13 +96,6 @@ def _laid_out(exact: Tensor, listed: Any, own: Tensor) -> Tensor | None:
         gaps = [(listed.values - each).norm() for each in (own.T, own) if each.shape == exact.shape]
         exact = exact.T if gaps[0] < min(gaps[1:], default=torch.inf) else exact
     return exact.reshape(own.shape).to(own.dtype).contiguous()
-
-
-def _described(grid: grids.Grid) -> Grid:
-    scale, zero_point = torch.tensor(grid.scale).float(), grid.zero_point.astype("int64")
-    axis = grid.axis if scale.numel() > 1 else None
-    name = grid.zero_point.dtype.name
-    return Grid.of(name, scale=scale, zero_point=torch.tensor(zero_point), axis=axis)
 
 
 def _reads(node: ir.Node) -> list[ir.Value]:
@@ -185,7 +177,7 @@ def _rounding(dequantize: ir.Node, may_lack_clips: bool) -> Rounding:
     writer = source.producer()
     if not may_lack_clips or (writer is not None and writer.op_type in ("Relu", "Clip")):
         bounds = None, None
-    return Rounding(source, on, _described(there) if is_plain else None, identity, bounds=bounds)
+    return Rounding(source, on, there.described() if is_plain else None, identity, bounds=bounds)
 
 
 def _real_kernels(circuit: Circuit, runner: NodeRunner, key: Key) -> dict[Name, Op]:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from pipeline.models.flow import Flow, Key, Kind, Tap, input_member
 from pipeline.models.graph import nodes
 from pipeline.models.graph.weights import uses, weight_names
-from pipeline.models.grids import Grid
+from pipeline.models.grids import Grid, are_defaults
 from pipeline.models.quantizers import PARTS, Quantizer
 from pipeline.models.stamps import stamp_of
 from pipeline.models.torch_ao.quantizers import observer_grid
@@ -67,8 +67,7 @@ def grid_at(node: Node, constants: set[Node]) -> Grid | None:
         "zero_point": zero_point.cpu().long(),
         "axis": given.get("axis"),
     }
-    are_defaults = bool((scale == 1).all()) and not zero_point.any()  # of an empty observer
-    return replace(grid, calibrated=not are_defaults, **parts)
+    return replace(grid, calibrated=not are_defaults(scale, zero_point), **parts)
 
 
 def _weight_places(node: Node, names: dict[tuple[Node, Node], str]) -> Iterator[_Fields]:

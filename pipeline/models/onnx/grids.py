@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
+import torch
 
+from pipeline.models import grids
 from pipeline.models.onnx import ops
 
 # They rearrange or pick integers, so the meaning of their first input is that of their output.
@@ -38,6 +40,18 @@ class Grid:
     @property
     def starts_at_zero(self) -> bool:
         return self.limits is not None and bool((self.zero_point == self.limits[0]).all())
+
+    def described(self) -> grids.Grid:
+        """In the terms that every form shares."""
+        scale = torch.tensor(self.scale.astype(np.float32))
+        zero_point = torch.tensor(self.zero_point.astype(np.int64))
+        return grids.Grid.of(
+            self.zero_point.dtype.name,
+            scale=scale,
+            zero_point=zero_point,
+            axis=self.axis if scale.numel() > 1 else None,
+            calibrated=not grids.are_defaults(scale, zero_point),
+        )
 
     def is_same(self, other: Grid) -> bool:
         parts = (self.scale, other.scale), (self.zero_point, other.zero_point)

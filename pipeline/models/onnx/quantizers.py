@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx_ir as ir
-import torch
 from torch import Tensor
 
 from pipeline.models.flow import Kind, Tap, input_member
@@ -71,15 +69,7 @@ def weight_quantizers(weights: Mapping[str, OnnxWeight]) -> Iterator[Quantizer]:
 def _described(name: str, grid: Grid | None) -> Quantizer:
     if grid is None:
         return Quantizer(name, "", "outputs", "uint8", 0, 255, dynamic=True)
-    low, high = grid.limits or (None, None)
-    scale = torch.tensor(grid.scale.astype(np.float32))
-    zero_point = torch.tensor(grid.zero_point.astype(np.int64))
-    is_default = bool((scale == 1).all() and (zero_point == 0).all())
-    axis = grid.axis if scale.numel() > 1 else None
-    dtype = grid.zero_point.dtype.name
-    return Quantizer(
-        name, "", "outputs", dtype, low, high, scale, zero_point, axis, calibrated=not is_default
-    )
+    return grid.described().placed(name, "", "outputs")
 
 
 def _placed(quantizer: Quantizer, node: ir.Node, origin: ir.Value) -> list[Quantizer]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.grids import Grid
+from pipeline.models.grids import Grid, are_defaults
 from pipeline.models.state import has_seen_data, is_dynamic_quantizer
 from pipeline.models.torch_ao import modules
 
@@ -31,7 +31,7 @@ def observer_grid(module: Any) -> Grid | None:
     axis = getattr(observer, "ch_axis", None)
     if observer is not module:
         scale, zero_point = module.scale.detach(), module.zero_point.detach()
-        calibrated = has_seen_data(module) or not _are_defaults(scale, zero_point)
+        calibrated = has_seen_data(module) or not are_defaults(scale, zero_point)
     elif has_seen_data(module) and hasattr(module, "qscheme"):
         (scale, zero_point), calibrated = module.calculate_qparams(), True
     else:
@@ -60,7 +60,7 @@ def activation_grid(dtype: torch.dtype, scale: Any, zero_point: Any, in_kernel: 
         dtype,
         scale=scale,
         zero_point=zero_point,
-        calibrated=not _are_defaults(scale, zero_point),
+        calibrated=not are_defaults(scale, zero_point),
         rounds_in_kernel=in_kernel,
     )
 
@@ -89,8 +89,3 @@ def packs_float16(module: Any) -> bool:
     holder = getattr(module, "_packed_params", module)
     holder = holder if isinstance(holder, nn.Module) else module
     return torch.float16 in (getattr(holder, "dtype", None), getattr(holder, "weight_dtype", None))
-
-
-def _are_defaults(scale: Tensor, zero_point: Tensor) -> bool:
-    """What an observer that has seen nothing gives, with no more than a warning."""
-    return bool((scale == 1).all() and (zero_point == 0).all())
