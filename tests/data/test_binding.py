@@ -9,7 +9,7 @@ import pipeline
 from pipeline import InputError, load_data
 from pipeline.data.batch import Batch, InputSpec
 from pipeline.models.binding import conform
-from pipeline.models.input_faults import explain_failure
+from pipeline.models.eager.input_faults import explain_failure
 from tests.helpers import row
 
 

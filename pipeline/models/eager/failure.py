@@ -11,8 +11,8 @@ from torch import nn
 from pipeline.data.batch import Batch
 from pipeline.errors import InputError
 from pipeline.models.eager.fx import PlacedInterpreter
+from pipeline.models.eager.input_faults import explain_failure
 from pipeline.models.eager.layout import Layout
-from pipeline.models.input_faults import explain_failure
 from pipeline.models.source_lines import Line, model_line
 
 _MAX_CAUSE_CHARS = 300
