@@ -24,10 +24,10 @@ def chain(depth=4, width=16):
 
 
 @torch.no_grad()
-def with_outlier(module, block, gain=64):
+def with_outlier(module, block):
     """The strongest channel grows and its readers shrink, so the float output is unchanged."""
     channel = module[: block + 1](networks.images()).amax((0, 2, 3)).argmax()
-    norm, reader = module[block][1], module[block + 1]
+    norm, reader, gain = module[block][1], module[block + 1], 64
     norm.weight[channel] *= gain
     norm.bias[channel] *= gain
     (reader[0] if isinstance(reader, nn.Sequential) else reader).weight[:, channel] /= gain

@@ -1,5 +1,6 @@
 """Small tools for reading results, written without the code under test."""
 
+import inspect
 import io
 import pickle
 
@@ -25,8 +26,8 @@ def alarms(result):
     return [finding for finding in result.findings if finding.severity != "info"]
 
 
-def is_exact(item):
-    return item["state"] == "identical" or item["sqnr_db"] > 80
+def is_exact(item, prefix=""):
+    return item[f"{prefix}state"] == "identical" or item[f"{prefix}sqnr_db"] > 80
 
 
 def sqnr_db(reference, candidate):
@@ -73,3 +74,8 @@ def reads_legacy_files_safely():
         return torch.load(io.BytesIO(file.getvalue()), weights_only=True) == {}
     except pickle.UnpicklingError:
         return False
+
+
+def line_of(owner, text):
+    lines, start = inspect.getsourcelines(owner)
+    return start + next(number for number, line in enumerate(lines) if text in line)

@@ -35,9 +35,9 @@ def conv(inputs=4, outputs=4, kernel=3, **options):
     return nn.Conv2d(inputs, outputs, kernel, **{"padding": kernel // 2, **options})
 
 
-def settled(module, seed=0):
+def settled(module):
     """In eval mode, with BatchNorm statistics far enough from 0 and 1 for folding to matter."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(0)
     for part in module.modules():
         if isinstance(part, nn.modules.batchnorm._BatchNorm):
             tensors = part.running_mean, part.running_var, part.weight, part.bias

@@ -60,7 +60,7 @@ def stored(path):
     return {t.name: numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer}
 
 
-def without_traces(path, prefix="n"):
+def without_traces(path):
     """A copy whose nodes and tensors are merely numbered, as some converters leave them."""
     model = onnx.load(path)
     graph = model.graph
@@ -68,15 +68,15 @@ def without_traces(path, prefix="n"):
     numbers = {}
 
     def numbered(name):
-        return name if name in kept else numbers.setdefault(name, f"{prefix}t{len(numbers)}")
+        return name if name in kept else numbers.setdefault(name, f"nt{len(numbers)}")
 
     for position, node in enumerate(graph.node):
-        node.name = f"{prefix}{position}"
+        node.name = f"n{position}"
         node.input[:], node.output[:] = [*map(numbered, node.input)], [*map(numbered, node.output)]
         del node.metadata_props[:]
     for tensor in graph.initializer:
         tensor.name = numbered(tensor.name)
     del graph.value_info[:]
-    target = path.with_name(f"{path.stem}_{prefix}.onnx")
+    target = path.with_name(f"{path.stem}_n.onnx")
     onnx.save(model, target)
     return target

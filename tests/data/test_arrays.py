@@ -141,7 +141,7 @@ def test_other_limits(tmp_path):
         load_data(nested)
 
 
-@pytest.mark.parametrize("name", ["x.npy", "x.pt", "x.safetensors"])
+@pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.pt", "x.safetensors"])
 @pytest.mark.parametrize("content", [b"", b"no tensors in here", b"PK\x03\x04 cut short"])
 def test_a_damaged_file_of_any_format_is_refused_by_name(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)

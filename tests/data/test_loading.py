@@ -110,11 +110,3 @@ def test_bad_arrays_are_refused_with_the_cause(arrays, options, cause, tmp_path)
 
     with pytest.raises(InputError, match=cause):
         load_data(tmp_path / "x.npz", **options)
-
-
-@pytest.mark.parametrize("content", [b"", b"not numpy", b"PK\x03\x04 cut short"])
-def test_a_damaged_file_is_refused_by_name(content, tmp_path):
-    (tmp_path / "x.npz").write_bytes(content)
-
-    with pytest.raises(InputError, match=r"cannot read .*x\.npz"):
-        load_data(tmp_path / "x.npz")

@@ -58,7 +58,7 @@ def tied():
     return module
 
 
-def test_case_15_a_wrapped_checkpoint_loads_and_one_with_a_key_missing_does_not(saved):
+def test_a_wrapped_checkpoint_loads_and_one_with_a_key_missing_does_not(saved):
     state = prefixed(WEIGHTS, "module.")
 
     module, notes = with_weights(nn.Linear(2, 1), saved({"state_dict": state, "epoch": 3}))
@@ -188,6 +188,11 @@ def without(state, key):
         (converted, lambda: without(converted().state_dict(), "3.scale"), r"it lacks 3\.scale\.$"),
         (converted, lambda: {**converted().state_dict(), "1.gain": torch.ones(1)}, "no 1.gain"),
         (linear, lambda: {**WEIGHTS, "weight": torch.ones(1, 2).char()}, "weight is int8 there"),
+        (linear, lambda: without(WEIGHTS, "bias"), "it lacks bias"),
+        (linear, lambda: {**WEIGHTS, "gain": torch.ones(1)}, "has no gain"),
+        (linear, lambda: {**WEIGHTS, "weight": torch.ones(1, 3)}, "size mismatch for weight"),
+        (linear, linear, "holds Python objects"),
+        (linear, lambda: [1, 2], "no state_dict"),
         (linear, lambda: {"net": WEIGHTS, "ema": WEIGHTS}, "Its keys are net, ema"),
         (tied, lambda: {"0.weight": torch.ones(3, 2), "1.weight": torch.zeros(3, 2)}, "one tensor"),
     ],

@@ -1,6 +1,4 @@
-"""Saving and loading models, checkpoints, and matching data to inputs."""
-
-import pickle
+"""Saving and loading models, and matching data to inputs."""
 
 import pytest
 import torch
@@ -8,7 +6,6 @@ from torch import nn
 
 import pipeline
 from pipeline.data.batch import Batch
-from pipeline.models.checkpoints import load_checkpoint
 from tests import networks
 from tests.helpers import all_inputs, findings, outputs, row, rows
 
@@ -73,34 +70,6 @@ def test_a_bad_model_file_is_refused_by_name(name, content, cause, tmp_path):
         pipeline.load_model(tmp_path / name)
 
     assert name in str(refusal.value)
-
-
-def test_a_wrapped_checkpoint_loads_and_says_what_was_stripped(tmp_path):
-    state = {"module.weight": torch.full((1, 2), 3.0), "module.bias": torch.tensor([4.0])}
-    torch.save({"state_dict": state, "epoch": 7}, tmp_path / "best.pt")
-    module = nn.Linear(2, 1)
-
-    notes = load_checkpoint(module, tmp_path / "best.pt")
-
-    assert module(torch.ones(2)).item() == 10
-    assert notes == ["took the weights under 'state_dict'", "stripped the prefix 'module.'"]
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        ({"weight": torch.ones(1, 2)}, "it lacks bias"),
-        ({"weight": torch.ones(1, 2), "bias": torch.ones(1), "gain": torch.ones(1)}, "has no gain"),
-        ({"weight": torch.ones(1, 3), "bias": torch.ones(1)}, "size mismatch for weight"),
-        (nn.Linear(2, 1), "holds Python objects"),
-        ([1, 2], "no state_dict"),
-    ],
-)
-def test_a_checkpoint_that_does_not_fit_is_refused(content, cause, tmp_path):
-    torch.save(content, tmp_path / "best.pt", pickle_module=pickle)
-
-    with pytest.raises(pipeline.InputError, match=cause):
-        load_checkpoint(nn.Linear(2, 1), tmp_path / "best.pt")
 
 
 class Difference(nn.Module):

@@ -1,7 +1,6 @@
 """Graphs that other tools exported or quantized pair with their float source."""
 
 import copy
-import inspect
 import json
 import zipfile
 
@@ -18,7 +17,7 @@ from pipeline import check_quantizers, compare_weights, featuremap_similarity, f
 from pipeline.models.stamps import parse_stamp
 from tests import networks
 from tests.foreign_graphs import exported, prepared, saved, x86, xnnpack
-from tests.helpers import alarms, row, rows, sqnr_db
+from tests.helpers import alarms, line_of, row, rows, sqnr_db
 
 IMAGES = networks.images(8)
 CNN_WEIGHTS = {
@@ -223,8 +222,7 @@ def test_a_hugging_face_model_pairs_in_every_linear_and_matmul():
 
 
 def test_source_lines_are_saved_without_their_folders(forms, held_out, tmp_path):
-    lines, first = inspect.getsourcelines(networks.SharedRelu)
-    add = first + next(number for number, line in enumerate(lines) if "y += x" in line)
+    add = line_of(networks.SharedRelu, "y += x")
     path = forms.int8.save(tmp_path)
 
     result = featuremap_stats({"saved": path, "onnx": forms.onnx}, held_out, types=["add"], bins=0)

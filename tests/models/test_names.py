@@ -12,11 +12,7 @@ from pipeline.quantize.capture import to_graph
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
 from tests import networks
-from tests.helpers import alarms, rows
-
-
-def is_close(item, prefix=""):
-    return item[f"{prefix}state"] == "identical" or item[f"{prefix}sqnr_db"] > 80
+from tests.helpers import alarms, is_exact, rows
 
 
 @pytest.mark.parametrize("factory", networks.ALL)
@@ -34,9 +30,9 @@ def test_unquantized_forms_pair_fully_and_agree(factory, held_out):
     for name in ("graph", "fused", "onnx"):
         compared = rows(layers, "layers", model=name) + rows(layers, "outputs", model=name)
         assert len(compared) > 2
-        assert all(is_close(item) and is_close(item, "local_") for item in compared)
+        assert all(is_exact(item) and is_exact(item, "local_") for item in compared)
         assert rows(weights, "weights", model=name)
-        assert all(map(is_close, rows(weights, "weights", model=name)))
+        assert all(map(is_exact, rows(weights, "weights", model=name)))
 
 
 def test_a_fused_group_is_one_row_under_its_last_member(forms, held_out):
@@ -90,7 +86,7 @@ def test_a_copy_fused_by_torch_and_a_program_exported_by_the_user_pair_too(held_
         ["3", "4"],
     ]
     assert [r["layer"] for r in rows(result, "layers", model="saved")] == ["0", "1", "2", "3", "4"]
-    assert all(map(is_close, result.tables["layers"] + weights.tables["weights"]))
+    assert all(map(is_exact, result.tables["layers"] + weights.tables["weights"]))
     assert len(weights.tables["weights"]) == 3 * 4
     assert result.findings == result.tables["unmatched"] == weights.tables["unmatched"] == []
 

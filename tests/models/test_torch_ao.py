@@ -15,6 +15,7 @@ from pipeline.models.flow import Tap
 from pipeline.quantize.fusion import fuse
 from tests import networks, torch_forms
 from tests.helpers import alarms, findings, row, rows, sqnr_db
+from tests.random_networks import Swish
 from tests.torch_forms import Stubbed
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -169,14 +170,9 @@ def test_a_relu_fused_out_of_a_larger_layer_is_listed_and_not_compared():
     assert alarms(result) == []
 
 
-class Gate(nn.Module):
-    def forward(self, x):
-        return x * torch.sigmoid(x)
-
-
 def test_ops_that_converting_rebuilds_keep_their_modules():
     def block():
-        parts = {"conv": networks.conv(), "gate": Gate()}
+        parts = {"conv": networks.conv(), "gate": Swish()}
         return networks.Forward(lambda m, x: F.relu(m.gate(m.conv(x * 2)) + x) + x, **parts)
 
     module = nn.Sequential(block(), block()).eval()
@@ -196,7 +192,7 @@ class Doubling(nn.Module):
 
 
 def test_a_module_of_which_converting_leaves_no_trace_is_not_taken_for_its_neighbour():
-    module = nn.Sequential(networks.conv(), Doubling(), Gate(), Doubling(), networks.conv()).eval()
+    module = nn.Sequential(networks.conv(), Doubling(), Swish(), Doubling(), networks.conv()).eval()
 
     result = pipeline.featuremap_similarity(
         [module, torch_forms.converted_fx(module, IMAGES)], IMAGES

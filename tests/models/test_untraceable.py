@@ -1,7 +1,6 @@
 """Eager models that no tracer takes, odd calls and outputs, and models that cannot run."""
 
 import copy
-import inspect
 import re
 
 import numpy as np
@@ -13,14 +12,9 @@ from torch import nn
 import pipeline
 from pipeline.data.batch import Batch
 from tests import networks, torch_forms
-from tests.helpers import alarms, row, rows
+from tests.helpers import alarms, line_of, row, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def line_of(owner, text):
-    lines, start = inspect.getsourcelines(owner)
-    return start + next(number for number, line in enumerate(lines) if text in line)
 
 
 class Untraceable(nn.Module):
