@@ -21,6 +21,7 @@ from pipeline.errors import InputError, describe
 
 _SPLIT_FOLDERS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _PROBE_SIZES = ((640, 480), (360, 720))
+_SEED_STRIDE = 0x9E3779B1  # torch and numpy keep 32 bits of a seed; this spreads ours over them
 
 
 class ImageSource(Source):
@@ -92,7 +93,7 @@ class ImageSource(Source):
         file = self._files[index]
         image = read_image(file, self._transform.mode)
         try:
-            return self._transform(image, self._seed << 32 | index)
+            return self._transform(image, (self._seed * _SEED_STRIDE + index) % 2**32)
         except InputError:
             raise
         except Exception as error:

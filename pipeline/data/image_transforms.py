@@ -145,7 +145,7 @@ def _seeded(seed: int) -> Iterator[None]:
     """A transform that augments must still give every model the same sample."""
     before = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
-    np.random.seed(seed % 2**32)
+    np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
     try:
         yield

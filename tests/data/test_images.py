@@ -213,3 +213,13 @@ def test_folders_read_without_a_model_give_no_accuracy_for_another_number_of_cla
     scores = [row(pipeline.evaluate(classifier(n), data), "scores") for n in (3, 1000)]
 
     assert [item["accuracy"] is None for item in scores] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: torch.rand(1), lambda: np.random.rand(1)], ids=["torch", "numpy"]
+)
+def test_a_random_transform_follows_the_seed(draw, tmp_path):
+    root = tree(tmp_path, "a", "b")
+    drawn = [all_inputs(load_data(root, preprocess=lambda _: draw(), seed=n)) for n in range(3)]
+
+    assert len(torch.cat(drawn).unique()) == 3 * 2
