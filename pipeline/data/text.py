@@ -128,7 +128,8 @@ def _label_values(
             raise
         notes.append(f"no labels: {error}")
         return None
-    blank = [labels[name] for name, value in values.items() if value == NO_LABEL]
+    classes = {name: value for name, value in values.items() if not value.is_floating_point()}
+    blank = [labels[name] for name, value in classes.items() if value == NO_LABEL]
     notes += [f"rows without a label do not count in accuracy, as at {blank[0]}"] if blank else []
     return values
 

@@ -182,3 +182,11 @@ def test_the_example_sentences_are_distinct_and_balanced():
 
     assert (len(set(texts)), sum(labels)) == (260, 130)
     assert read(reviews(), label="sentiment", require_labels=False) == (texts, [])
+
+
+@pytest.mark.parametrize(("other", "is_noted"), [("0.5", False), ("1", True)])
+def test_minus_one_is_a_missing_label_among_classes_only(other, is_noted, tmp_path):
+    path = written(tmp_path, f"text,y\na,-1\nb,{other}\n")
+    notes = load_data(path, preprocess=code_points, label="y").notes
+
+    assert any("without a label" in note for note in notes) == is_noted
