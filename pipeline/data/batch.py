@@ -92,7 +92,7 @@ class Source(ABC):
         return None
 
     def name_of(self, index: int) -> str | None:
-        """The file that a sample comes from, where each has its own."""
+        """What reports and the `samples` option call that file."""
         return None
 
     def split_key(self, index: int) -> bytes:
