@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
 from torch import Tensor
 
 from pipeline.models.flow import Tap
 
-Part = Literal["inputs", "weights", "outputs"]
-PARTS = get_args(Part)  # in the order in which a layer rounds them
+Part = Literal["inputs", "outputs", "weights"]
+PARTS = ("inputs", "weights", "outputs")  # in the order in which a layer rounds them
 
 
 @dataclass(frozen=True, eq=False)
