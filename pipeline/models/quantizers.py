@@ -10,6 +10,7 @@ from torch import Tensor
 from pipeline.models.flow import Tap
 
 Part = Literal["inputs", "outputs", "weights"]
+PARTS = ("inputs", "weights", "outputs")  # in the order in which a layer rounds them
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx_ir as ir
-import torch
 from torch import Tensor
 
-from pipeline.models.flow import Kind, Tap
+from pipeline.models.flow import Kind, Tap, input_member
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.flow import TapPoint
 from pipeline.models.onnx.grids import Grid, grid_of, operand_grid
@@ -37,7 +35,7 @@ class Probe:
 def activation_quantizers(graph: ir.Graph) -> tuple[list[Quantizer], dict[str, Probe]]:
     quantizers: list[Quantizer] = []
     probes: dict[str, Probe] = {}
-    taps = {v: Tap(f"<input {n}>", 0, "") for n, v in enumerate(nodes.real_inputs(graph))}
+    taps = {v: Tap(*input_member(n).key, "") for n, v in enumerate(nodes.real_inputs(graph))}
     for node, _ in nodes.data_nodes(graph):
         key = nodes.stamp_of(node).key
         taps |= {value: Tap(*key, path) for path, value in nodes.layer_outputs(node).items()}
@@ -59,8 +57,8 @@ def activation_quantizers(graph: ir.Graph) -> tuple[list[Quantizer], dict[str, P
 
 def weight_quantizers(weights: Mapping[str, OnnxWeight]) -> Iterator[Quantizer]:
     for name, weight in weights.items():
-        grid, scale, zero_point = weight.grid, weight.scale, weight.zero_point
-        if grid is None or scale is None or zero_point is None:
+        grid, scale = weight.grid, weight.scale
+        if grid is None or scale is None:
             continue
         own = replace(_described(name, grid), part="weights", weight=name, calibrated=True)
         varying = [axis for axis, length in enumerate(scale.shape) if length > 1]
@@ -71,15 +69,7 @@ def weight_quantizers(weights: Mapping[str, OnnxWeight]) -> Iterator[Quantizer]:
 def _described(name: str, grid: Grid | None) -> Quantizer:
     if grid is None:
         return Quantizer(name, "", "outputs", "uint8", 0, 255, dynamic=True)
-    low, high = grid.limits or (None, None)
-    scale = torch.tensor(grid.scale.astype(np.float32))
-    zero_point = torch.tensor(grid.zero_point.astype(np.int64))
-    is_default = bool((scale == 1).all() and (zero_point == 0).all())
-    axis = grid.axis if scale.numel() > 1 else None
-    dtype = grid.zero_point.dtype.name
-    return Quantizer(
-        name, "", "outputs", dtype, low, high, scale, zero_point, axis, calibrated=not is_default
-    )
+    return grid.described().placed(name, "", "outputs")
 
 
 def _placed(quantizer: Quantizer, node: ir.Node, origin: ir.Value) -> list[Quantizer]:
