@@ -5,7 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from pipeline.report.readings import other_outputs, ranked_sqnr_db, tuned_placement
+from pipeline.report.readings import (
+    CONDITIONS,
+    other_outputs,
+    ranked_sqnr_db,
+    tuned_placement,
+    tuned_timing,
+)
 from pipeline.report.store import Report
 from pipeline.results import Result, Row
 
@@ -46,10 +52,9 @@ class Figures:
     mac_share: float | None = None
 
 
-_CONDITIONS = ("runtime", "device", "batch_size", "threads")
 _CENSUS = ("integer_kernels", "quantized_layers")
 _TIMING = (
-    *_CONDITIONS,
+    *CONDITIONS,
     *("provider", "hardware", "simulated", "median_ms", "p90_ms", "fps"),
     *("reference", "speedup", "speedup_low", "speedup_high", "verdict", "noise"),
 )
@@ -108,25 +113,17 @@ def _measurements(report: Report) -> dict[str, list[Row]]:
             line = {name: row.get(name) for name in _TIMING}
             lines.setdefault(row["model"], []).append(line | {"stage": stage_id})
     for stage_id, result in report.results.items():
-        if result.kind == "tune" and stage_id not in lines and result.summary.get("median_ms"):
-            lines[stage_id] = [_timed_by_tune(stage_id, result)]
+        if result.kind == "tune" and stage_id not in lines and (timed := tuned_timing(result)):
+            lines[stage_id] = [{name: timed.get(name) for name in _TIMING} | {"stage": stage_id}]
     for row in report.rows("memory", "memory"):
         own = lines.setdefault(row["model"], [])
-        alike = [line for line in own if all(line[name] == row.get(name) for name in _CONDITIONS)]
+        alike = [line for line in own if all(line[name] == row.get(name) for name in CONDITIONS)]
         if not alike:
-            alike = [{name: row.get(name) for name in (*_CONDITIONS, "simulated")}]
+            alike = [{name: row.get(name) for name in (*CONDITIONS, "simulated")}]
             own += alike
         for line in alike:
             line.setdefault("peak_bytes", row["peak_bytes"])
     return lines
-
-
-def _timed_by_tune(stage_id: str, result: Result) -> Row:
-    """`tune` times its model against a float ONNX model of its own, which is no stage."""
-    noise = next((f.message for f in result.findings if f.code == "noisy_timing"), None)
-    fixed = {"stage": stage_id, "runtime": "onnxruntime", "device": "cpu", "simulated": False}
-    line = {name: result.summary.get(name) for name in _TIMING}
-    return line | fixed | {"reference": "float ONNX", "noise": noise}
 
 
 def _graphs(report: Report) -> list[tuple[str, Row]]:

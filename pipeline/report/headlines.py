@@ -23,7 +23,7 @@ from pipeline.report.sweep_table import job_records
 from pipeline.results import Result
 
 MEMO_FILE = ".index.json"
-_MEMO_LAYOUT = 1  # raise it whenever a headline is worked out differently
+_MEMO_LAYOUT = 2  # raise it whenever a headline is worked out differently
 _STAMPED_FILES = (store.MANIFEST_FILE, "index.html")
 
 

@@ -18,7 +18,7 @@ from pipeline.results import Result, Row
 
 # In the order in which they get to name the model to ship.
 MEASURING_KINDS = ("evaluate", "latency", "tune", "deploy_device", "kernels", "memory")
-_CONDITIONS = ("runtime", "device", "batch_size", "threads")
+CONDITIONS = ("runtime", "device", "batch_size", "threads")
 _TUNED_PARTITIONS = re.compile(r"(\d+) partition")
 
 
@@ -203,10 +203,10 @@ def other_outputs(result: Result, model: str) -> dict[str, float]:
 def _add_timings(found: dict[str, Readings], stage: str, result: Result) -> None:
     rows = result.tables.get("timings", [])
     simulated = {row["model"] for row in rows if row.get("simulated")}
-    noises = {(row["model"], *map(row.get, _CONDITIONS)): row.get("noise") for row in rows}
+    noises = {(row["model"], *map(row.get, CONDITIONS)): row.get("noise") for row in rows}
     for row in rows:
         own = {"stage": stage, "sample_shapes": result.summary.get("sample_shapes")}
-        own["reference_noise"] = noises.get((row.get("reference"), *map(row.get, _CONDITIONS)))
+        own["reference_noise"] = noises.get((row.get("reference"), *map(row.get, CONDITIONS)))
         if {row["model"], row.get("reference")} & simulated:  # a ratio to a simulation says nothing
             own |= dict.fromkeys(("speedup", "speedup_low", "speedup_high"))
         found[row["model"]].timings.append(Timing.model_validate(row | own))
@@ -223,12 +223,19 @@ def _add_tuned(own: Readings, stage: str, result: Result) -> None:
         is_exact = summary.get("sqnr_db") is None and goals.get("min_sqnr_db", {}).get("met")
         facts = {"stage": stage, "reference": "float", "state": "identical" if is_exact else None}
         own.qualities.append(Quality.model_validate(summary | facts))
-    if summary.get("median_ms") and all(timing.speedup is None for timing in own.timings):
-        noise = next((f.message for f in result.findings if f.code == "noisy_timing"), None)
-        facts = {"stage": stage, "reference": "float", "runtime": "onnxruntime", "noise": noise}
-        own.timings.append(Timing.model_validate(summary | facts | {"device": "cpu"}))
+    if all(it.speedup is None for it in own.timings) and (timed := tuned_timing(result)):
+        own.timings.append(Timing.model_validate(timed | {"stage": stage}))
     if not own.placements and (placed := tuned_placement(result)):
         own.placements.append(Placement(stage=stage, **placed))
+
+
+def tuned_timing(result: Result) -> Row:
+    """Empty without one. `tune` times against a float ONNX model of its own, which is no stage."""
+    if not result.summary.get("median_ms"):
+        return {}
+    noise = next((f.message for f in result.findings if f.code == "noisy_timing"), None)
+    fixed = {"runtime": "onnxruntime", "device": "cpu", "simulated": False}
+    return result.summary | fixed | {"reference": "float ONNX", "noise": noise}
 
 
 def tuned_placement(result: Result) -> Row:

@@ -183,6 +183,7 @@ def test_a_tuned_model_is_held_to_what_tune_measured():
     assert model_to_ship(report) == "tuned"
     assert gate(report, min_sqnr_db=46).found == pytest.approx(46.6, abs=0.05)
     assert gate(report, min_speedup=1).found == pytest.approx(0.76, abs=0.005)
+    assert "against float ONNX (" in gate(report, min_speedup=1).message  # not the stage `float`
     assert gate(report, max_accuracy_drop=0).passed
     assert gate(report, max_partitions=1).found == 2
 
