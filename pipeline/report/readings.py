@@ -22,7 +22,8 @@ CONDITIONS = ("runtime", "device", "batch_size", "threads")
 _TUNED_PARTITIONS = re.compile(r"(\d+) partition")
 
 
-class Quality(BaseModel):
+# The index's memo must read an infinite SQNR back, where pydantic would store null.
+class Quality(BaseModel, ser_json_inf_nan="constants"):
     stage: str
     reference: str
     is_reference: bool = False

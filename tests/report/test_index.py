@@ -18,6 +18,7 @@ from tests.report.made_up import (
     placement,
     scores,
     timings,
+    with_boxes,
     write,
     write_sweep,
 )
@@ -170,6 +171,15 @@ def test_only_new_versions_are_read_and_never_their_layers(add, tmp_path, monkey
 
     assert rows(tmp_path)["v0002"][4] == "30.0 dB ="
     assert read and not [it for it in read if first in it.parents or "drift" in it.parts]
+
+
+@pytest.mark.parametrize("state", ["identical", "nonfinite"])
+def test_an_output_with_no_finite_sqnr_does_not_cost_the_memo(state, add, tmp_path, monkeypatch):
+    add(scores=with_boxes(None, state))
+    fresh = page(tmp_path)
+    monkeypatch.setattr(store, "_read_json", lambda path, _: pytest.fail(f"{path} was read again"))
+
+    assert page(tmp_path) == fresh
 
 
 def test_what_is_remembered_is_what_was_read(add, tmp_path):
