@@ -43,7 +43,7 @@ def cell(column: str, value: Any) -> str:
         return f"{value:.2f}×"
     if column == "cosine":
         return f"{value:.5f}"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
 def _are_numbers(values: list[Any]) -> bool:

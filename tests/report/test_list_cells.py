@@ -1,4 +1,4 @@
-"""Cells that hold a list of numbers stay short on the page, and whole in the CSV file."""
+"""Cells stay short on the page, and whole in the CSV file."""
 
 import csv
 import json
@@ -31,3 +31,7 @@ def test_a_long_table_is_cut_on_the_page_and_whole_in_its_file(tmp_path):
     assert "The first 20,000 of 20,001 rows" in page
     with (tmp_path / "stages/stats/layers.csv").open(encoding="utf-8") as file:
         assert json.loads(list(csv.DictReader(file))[-1]["histogram"]) == [20_000, 1]
+
+
+def test_a_figure_that_rounds_to_a_thousand_has_no_exponent():
+    assert [cell("median_ms", ms) for ms in (999.4, 999.7, 1000.2)] == ["999", "1,000", "1,000"]
