@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.report.figures import Figures, figures_of, scores, worse_output
+from pipeline.report.figures import Figures, figures_of, points_gained, scores, worse_output
 from pipeline.report.formats import cell, counted, size
 from pipeline.report.readings import model_to_ship
 from pipeline.report.store import Report
@@ -128,9 +128,9 @@ def _speed(timings: list[Figures]) -> list[str]:
 def _quality(row: Row, reference: Row, worse: str | None) -> list[str]:
     parts = []
     if row["accuracy"] is not None:
-        points = 100 * (row["accuracy"] - reference["accuracy"])
-        change = f" ({points:+.1f} points against {reference['model']})"
-        parts.append(f"{row['accuracy']:.1%} accuracy{'' if row is reference else change}")
+        points = points_gained(row, reference)
+        change = "" if points is None else f" ({points:+.1f} points against {reference['model']})"
+        parts.append(f"{row['accuracy']:.1%} accuracy{change}")
     elif row["agreement"] is not None and row is not reference:
         parts.append(f"{row['agreement']:.1%} agreement with {reference['model']}")
     if row["sqnr_db"] is not None:

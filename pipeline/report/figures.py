@@ -82,6 +82,13 @@ def scores(report: Report) -> dict[str, Row]:
     return {row["model"]: row for row in result.tables["scores"]} if result else {}
 
 
+def points_gained(row: Row, reference: Row) -> float | None:
+    """Of accuracy. None for the reference itself, and where either has no accuracy."""
+    if row is reference or None in (row["accuracy"], reference["accuracy"]):
+        return None
+    return 100 * (row["accuracy"] - reference["accuracy"])
+
+
 def worse_output(report: Report, model: str) -> str | None:
     """In words, the worst of the outputs that were not scored, if it is below the scored one."""
     result, row = _first(report, "evaluate", "scores"), scores(report).get(model)

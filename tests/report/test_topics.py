@@ -190,3 +190,10 @@ def test_the_next_step_is_one_that_can_clear_the_failed_gate(limit, action):
     judge(made, "never", Limits(**limit))
 
     assert action in decide(made, digest.verdict(made), topics(made)).action
+
+
+def test_an_accuracy_that_the_reference_lacks_is_given_without_a_change():
+    made = report()
+    made.results["scores"].tables["scores"][0]["accuracy"] = None
+
+    assert digest.verdict(made).detail.startswith("onnx: 90.0% accuracy, output SQNR 30.0 dB")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pipeline.report.figures import Figures, figures_of, scores, worse_output
+from pipeline.report.figures import Figures, figures_of, points_gained, scores, worse_output
 from pipeline.report.formats import cell, counted, size
 from pipeline.report.store import Report
 
@@ -46,8 +46,7 @@ def _quality(report: Report, model: str) -> tuple[str, str, str] | None:
     worse, samples = worse_output(report, model), counted(row["samples"], "sample")
     notes.append(f"but {worse} · {samples}" if worse else samples)
     if row["accuracy"] is not None:
-        if row is not reference and reference["accuracy"] is not None:
-            points = 100 * (row["accuracy"] - reference["accuracy"])
+        if (points := points_gained(row, reference)) is not None:
             notes.insert(0, f"{points:+.1f} points {against}")
         return cell("accuracy", row["accuracy"]), "accuracy", " · ".join(notes)
     if row is reference:
