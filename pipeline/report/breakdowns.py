@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pipeline.report.figures import scores
-from pipeline.report.formats import NOT_MEASURED, cell, counted, group_name
+from pipeline.report.formats import NOT_MEASURED, cell, counted, group_name, model_label
 from pipeline.report.grids import Grid
 from pipeline.report.remedies import advice_grid, advice_in_brief, frontier_grid
 from pipeline.report.store import STAGES_FOLDER, Report
@@ -51,7 +51,7 @@ def breakdowns(report: Report) -> list[Breakdown]:
 def _time_grid(result: Result) -> Grid:
     rows = [
         [
-            _name(row),
+            model_label(row),
             *(cell("share", row[f"{role}_share"]) for role in _ROLES),
             _costliest([own for own in result.tables["layers"] if own["model"] == row["model"]]),
         ]
@@ -94,7 +94,7 @@ def _module_grid(result: Result) -> Grid:
         fitted = (growth.get(model, {}).get(name) for name in powers.values())
         rows.append(
             [
-                _name(own[0]),
+                model_label(own[0]),
                 *(_span(name, measured) for name in spans.values()),
                 *(NOT_MEASURED if power is None else f"{power:.2f}" for power in fitted),
             ]
@@ -108,10 +108,6 @@ def _span(column: str, rows: Sequence[Row]) -> str:
     """From the shortest length to the longest."""
     ends = rows if len(rows) < 2 else (rows[0], rows[-1])
     return " to ".join(cell(column, row[column]) for row in ends) or NOT_MEASURED
-
-
-def _name(row: Row) -> str:
-    return f"{row['model']} (simulated)" if row["simulated"] else str(row["model"])
 
 
 def _setting(result: Result) -> str:

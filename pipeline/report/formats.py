@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 NOT_MEASURED = "–"  # noqa: RUF001
@@ -89,3 +89,8 @@ def group_name(covers: list[str], call: int | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def model_label(row: Mapping[str, Any]) -> str:
+    """Beside a time, which for a simulated model is not int8 speed."""
+    return f"{row['model']} (simulated)" if row.get("simulated") else str(row["model"])

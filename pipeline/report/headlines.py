@@ -20,7 +20,6 @@ from pipeline.report.readings import (
     readings_of,
 )
 from pipeline.report.sweep_table import job_records
-from pipeline.results import Result
 
 MEMO_FILE = ".index.json"
 _MEMO_LAYOUT = 2  # raise it whenever a headline is worked out differently
@@ -140,7 +139,7 @@ def _measurements(folder: Path, manifest: Manifest) -> store.Report:
 def _add_result(report: store.Report, stage: str) -> None:
     if stage not in report.results and report.manifest.stages[stage].succeeded:
         path = report.folder / store.STAGES_FOLDER / stage / store.RESULT_FILE
-        report.results[stage] = store._read_json(path, Result)
+        report.results[stage] = store.read_result(path)
 
 
 def _headline(report: store.Report) -> Headline:

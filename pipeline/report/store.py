@@ -108,15 +108,19 @@ def read_report(folder: Path) -> Report:
     report = Report(folder.absolute(), read_manifest(folder))
     for stage_id, record in report.manifest.stages.items():
         path = folder / STAGES_FOLDER / stage_id / RESULT_FILE
-        if path.is_file() or record.status in FINISHED:
+        if path.is_file() or record.succeeded:
             _require_inside(path.parent, folder)
-            report.results[stage_id] = result = _read_json(path, Result)
+            report.results[stage_id] = result = read_result(path)
             _require_plain((f"{table}.csv" for table in result.tables), path)
     numbers = (path.parent.name for path in folder.glob(f"{JOBS_FOLDER}/*/{MANIFEST_FILE}"))
     for number in sorted(int(name) for name in numbers if _JOB_NUMBER.fullmatch(name)):
         _require_inside(folder / JOBS_FOLDER / str(number), folder)
         report.jobs[number] = read_job(folder / JOBS_FOLDER / str(number), report.manifest.name)
     return report
+
+
+def read_result(path: Path) -> Result:
+    return _read_json(path, Result)
 
 
 def read_job(folder: Path, name: str) -> Report:

@@ -18,8 +18,8 @@ KEY_PREFIX = "sweep."
 def sweep_table(report: Report) -> Result:
     """Every job has a row. Each speed-up is its own job's, whose models were timed in turns."""
     records = job_records(report)
-    settings = [_settings(record.overrides) for record in records]
-    keys = _swept_keys([own for own in settings if own])
+    settings = [settings_of(record.overrides) for record in records]
+    keys = swept_keys([own for own in settings if own])
     rows: list[Row] = []
     for record, own in zip(records, settings, strict=True):
         job = report.jobs.get(record.number)
@@ -77,7 +77,7 @@ def job_records(report: Report) -> list[JobRecord]:
     return [records[number] for number in sorted(records)]
 
 
-def _settings(overrides: list[str]) -> dict[str, str]:
+def settings_of(overrides: list[str]) -> dict[str, str]:
     pairs = (item.lstrip("+").partition("=") for item in overrides)
     return {key: _unquoted(value) for key, _, value in pairs}
 
@@ -87,7 +87,7 @@ def _unquoted(value: str) -> str:
     return value[1:-1] if is_quoted else value
 
 
-def _swept_keys(settings: list[dict[str, str]]) -> list[str]:
+def swept_keys(settings: list[dict[str, str]]) -> list[str]:
     keys = dict.fromkeys(key for own in settings for key in own)
     return [key for key in keys if len({own.get(key) for own in settings}) > 1]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.errors import ReportError
 from pipeline.report import room, store, views
-from pipeline.report.endings import end_job as end_job
+from pipeline.report.endings import end_job
 from pipeline.report.manifest import JobRecord, Manifest, RunStatus
 from pipeline.report.sweep_table import job_records
 from pipeline.report.writer import Writer

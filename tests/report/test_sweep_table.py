@@ -10,9 +10,10 @@ from rich.console import Console
 from pipeline import Finding, Result
 from pipeline.report import store, terminal
 from pipeline.report.__main__ import main
+from pipeline.report.endings import end_job
 from pipeline.report.grids import figure_grid
 from pipeline.report.manifest import StageRecord
-from pipeline.report.sweep_writer import SweepWriter, end_job
+from pipeline.report.sweep_writer import SweepWriter
 from pipeline.report.writer import RunWriter
 
 

@@ -13,7 +13,7 @@ from pipeline.report.diff.sides import Side, Sides
 from pipeline.report.digest import first_problem
 from pipeline.report.manifest import JobRecord
 from pipeline.report.store import JOBS_FOLDER, Report
-from pipeline.report.sweep_table import job_records
+from pipeline.report.sweep_table import job_records, settings_of, swept_keys
 
 
 def compare(
@@ -109,7 +109,7 @@ def _of_sweeps(old: Report, new: Report, tolerances: Tolerances, chosen: str | N
     found = _begin(old, new)
     before, after = job_records(old), job_records(new)
     # A key that all of a sweep's jobs share is a change to the config, and names no job.
-    swept = _swept_keys(before) | _swept_keys(after)
+    swept = {key for jobs in (before, after) for key in swept_keys([*map(_overrides, jobs)])}
 
     def identity(job: JobRecord) -> str:
         return " ".join(
@@ -135,10 +135,5 @@ def _of_sweeps(old: Report, new: Report, tolerances: Tolerances, chosen: str | N
 
 
 def _overrides(job: JobRecord) -> dict[str, str]:
-    parts = (item.lstrip("+").partition("=") for item in job.overrides)
-    return {key: value.strip("'\"") for key, _, value in parts if key not in settings.HOUSEKEEPING}
-
-
-def _swept_keys(jobs: list[JobRecord]) -> set[str]:
-    own = [_overrides(job) for job in jobs]
-    return {key for each in own for key in each if len({it.get(key) for it in own}) > 1}
+    given = settings_of(job.overrides)
+    return {key: value for key, value in given.items() if key not in settings.HOUSEKEEPING}

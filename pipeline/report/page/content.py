@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.report.formats import cell, counted
+from pipeline.report.formats import cell, counted, model_label
 from pipeline.report.page import layer_charts, model_charts, stage_graph
 from pipeline.report.page.layer_details import packed_details
 from pipeline.report.page.layer_table import column_groups, row_flags
@@ -110,7 +110,7 @@ def _job_bars(report: Report) -> list[JobBar]:
     return [
         JobBar(
             row["job"],
-            row["model"] + " (simulated)" * bool(row["simulated"]),
+            model_label(row),
             f"{cell('sample_ms', ms)} ms · {row['device']}, batch {row['batch_size']}, "
             + counted(row["threads"], "thread")
             + ", noisy" * bool(row["noise"]),

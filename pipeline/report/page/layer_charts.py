@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
-from pipeline.report.formats import cell, counted
+from pipeline.report.formats import cell, counted, model_label
 from pipeline.report.page import layers as join
 from pipeline.report.page.charts import (
     Chart,
@@ -19,7 +19,7 @@ from pipeline.report.page.charts import (
     short,
     titled,
 )
-from pipeline.report.page.layer_table import DEVICES, blamed_rows, timed_name
+from pipeline.report.page.layer_table import DEVICES, blamed_rows
 from pipeline.report.page.layers import Layer, Source
 from pipeline.report.store import Report
 from pipeline.results import Row
@@ -157,7 +157,7 @@ def _some(shown: int, count: int) -> str:
 def time_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
     for stage_id, models in _gathered(report, layers, join.TIMES).items():
         times = {
-            timed_name(next(iter(own.values()))[0]): {
+            model_label(next(iter(own.values()))[0]): {
                 layer: sum(row["self_ms"] for row in rows) for layer, rows in own.items()
             }
             for own in models.values()

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
-from pipeline.report.formats import NOT_MEASURED, cell, counted, size
+from pipeline.report.formats import NOT_MEASURED, cell, counted, model_label, size
 from pipeline.report.page import layers as join
 from pipeline.report.page.layers import Layer, Source, covers_of
 from pipeline.report.store import Report
@@ -149,16 +149,12 @@ def _cost_groups(report: Report, table: _Table) -> Iterator[Group]:
             meaning = f"Mean time under a profiler, for a batch of {summary.get('batch_size')} on "
             meaning += f"{counted(summary.get('threads', 0), 'thread')}. The bar is against the "
             meaning += "slowest layer. + marks a kernel that does later layers too."
-            columns = table.columns(join.TIMES, _time, stage_id, timed_name)
-            names = [timed_name(row) for row in result.tables["layers"]]
+            columns = table.columns(join.TIMES, _time, stage_id, model_label)
+            names = [model_label(row) for row in result.tables["layers"]]
             yield Group("Time, ms", meaning, _with_bars(_in_listed_order(columns, names)), "bar")
     meaning = "All that the run holds as this layer ends, without weights and the batch."
     columns = table.columns(join.MEMORY, _memory, None, _memory_name)
     yield Group("Live memory", meaning, _with_bars(columns), "bar")
-
-
-def timed_name(row: Row) -> str:
-    return f"{row['model']} (simulated)" if row.get("simulated") else str(row["model"])
 
 
 def _memory_name(row: Row) -> str:

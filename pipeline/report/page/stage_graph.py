@@ -37,7 +37,7 @@ class Graph:
 
 
 def stage_graph(manifest: Manifest) -> Graph | None:
-    kinds = {name: record.kind for name, record in manifest.stages.items()} | manifest.stages_left
+    kinds = manifest.kinds
     if not kinds:
         return None
     needs = _without_implied({name: manifest.needs.get(name, []) for name in kinds})
