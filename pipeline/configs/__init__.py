@@ -2,7 +2,7 @@
 
 from pipeline.configs.files import read_yaml
 from pipeline.configs.groups import BUILT_IN, group_options, merged, read_entry
-from pipeline.configs.schemas import Options, parse, problems
+from pipeline.configs.schemas import Options, parse
 
 __all__ = [
     "BUILT_IN",
@@ -10,7 +10,6 @@ __all__ = [
     "group_options",
     "merged",
     "parse",
-    "problems",
     "read_entry",
     "read_yaml",
 ]

@@ -24,10 +24,10 @@ def parse(schema: type[Schema], values: Any, where: str) -> Schema:
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        raise InputError("\n".join(problems(schema, error, where))) from None
+        raise InputError("\n".join(_problems(schema, error, where))) from None
 
 
-def problems(schema: type[BaseModel], error: ValidationError, where: str) -> list[str]:
+def _problems(schema: type[BaseModel], error: ValidationError, where: str) -> list[str]:
     """One line for each fault that pydantic found, under the key that the user wrote."""
     by_key: dict[str, list[str]] = {}
     for fault in error.errors():

@@ -55,11 +55,6 @@ class Schedule:
     def cycle_steps(self) -> int:
         return self.wait + self.warmup + self.active
 
-    @property
-    def total_steps(self) -> int | None:
-        """How many steps it takes to finish, or None if it never does."""
-        return self.skip_first + self.repeat * self.cycle_steps if self.repeat else None
-
     def phase(self, step: int) -> Phase:
         """Steps count from 0."""
         if step < self.skip_first:
