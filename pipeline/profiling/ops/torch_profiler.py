@@ -12,14 +12,14 @@ from typing import Self, Unpack
 import torch
 
 from pipeline import configs
-from pipeline.errors import DeviceAbsentError
-from pipeline.models.device_names import AUTO, device_type
+from pipeline.models.device_names import AUTO
 from pipeline.models.devices import require_torch_device
 from pipeline.profiling.actions.base import CommonOptions, Folder, Profiler
 from pipeline.profiling.ops import files, tables
 from pipeline.profiling.ops.merging import Merged
 from pipeline.profiling.ops.plan import Detail, Preset
 from pipeline.profiling.ops.torch_loop import LoopRecorder
+from pipeline.profiling.ops.torch_recording import is_profiled_on_gpu
 from pipeline.results import Result, Row
 
 
@@ -191,6 +191,4 @@ def _is_gpu(device: str) -> bool | None:
     if device == AUTO:
         return None if torch.cuda.is_available() else False
     require_torch_device(device)
-    if device_type(device) == "mps":
-        raise DeviceAbsentError("torch's profiler does not see the kernels that run on mps")
-    return device_type(device) == "cuda"
+    return is_profiled_on_gpu(device)

@@ -13,7 +13,8 @@ import torch
 from torch.profiler import ProfilerActivity, record_function
 
 from pipeline import scratch
-from pipeline.errors import InputError
+from pipeline.errors import DeviceAbsentError, InputError
+from pipeline.models.device_names import device_type
 from pipeline.profiling.ops.plan import Detail
 
 _MARK = "quantscope mark "
@@ -31,6 +32,12 @@ def quiet_kineto() -> Iterator[None]:
     finally:
         if not is_set:
             del os.environ[_LOG_LEVEL]
+
+
+def is_profiled_on_gpu(device: str) -> bool:
+    if device_type(device) == "mps":
+        raise DeviceAbsentError("torch's profiler does not see the kernels that run on mps")
+    return device_type(device) == "cuda"
 
 
 class Recording:

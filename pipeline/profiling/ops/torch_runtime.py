@@ -19,9 +19,8 @@ from typing import Any
 import torch
 
 from pipeline.data.batch import Batch
-from pipeline.errors import DeviceAbsentError, InputError
+from pipeline.errors import InputError
 from pipeline.models.base import Model
-from pipeline.models.device_names import device_type
 from pipeline.models.devices import synchronizer
 from pipeline.models.scopes import Scope
 from pipeline.models.state import torch_threads
@@ -29,7 +28,7 @@ from pipeline.profiling.ops.events import Event, Window
 from pipeline.profiling.ops.plan import Detail, Plan
 from pipeline.profiling.ops.torch_events import Description, EventMaker
 from pipeline.profiling.ops.torch_flops import packed_macs
-from pipeline.profiling.ops.torch_recording import Recording
+from pipeline.profiling.ops.torch_recording import Recording, is_profiled_on_gpu
 from pipeline.profiling.ops.torch_trace import DEVICE_WORK, Call, Step, read_steps
 from pipeline.results import NO_LAYER
 
@@ -46,9 +45,7 @@ class _Marked:
 
 def record_torch(model: Model, batch: Batch, plan: Plan) -> list[Window]:
     """A window for each repeat of the plan, on the device that the model is on."""
-    if device_type(model.device) == "mps":
-        raise DeviceAbsentError("torch's profiler does not see the kernels that run on mps")
-    on_gpu, wait = device_type(model.device) == "cuda", synchronizer(model.device)
+    on_gpu, wait = is_profiled_on_gpu(model.device), synchronizer(model.device)
     with model.timed_call(batch, plan.threads) as call:
 
         def step() -> None:

@@ -74,12 +74,9 @@ def _timing(call: Call, device: str, effort: Effort) -> Timing:
 
 
 def _timing_on_copies(call: ModuleCall, device: str, effort: Effort) -> Timing:
-    def fail(_: str, error: Exception) -> None:
-        raise error
-
     timer = _OnCopies(timed.torch_timer(device, CudaLaunch()), call)
     subject = Subject([call.fresh()], timer), timed.Record(timer=timer.name, sync=timer.sync)
-    records = timed.finish({"module": subject}, effort.budget, fail)
+    records = timed.finish({"module": subject}, effort.budget)
     return dict(timed.timings(records, device, effort.threads))["module"]
 
 

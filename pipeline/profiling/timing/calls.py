@@ -70,7 +70,7 @@ def compare_calls(
             subjects[name] = timed.started(
                 calls, timed.torch_timer(device, launch), device, capture
             )
-        records = timed.finish(subjects, budget, _raise)
+        records = timed.finish(subjects, budget)
     return dict(timed.timings(records, device, threads))
 
 
@@ -84,10 +84,6 @@ def _require_callables(functions: Any, args: Any, pool: Any) -> None:
         raise InputError(f"`args` should be a tuple such as (x,), not a {type(args).__name__}")
     if pool is not None and (args or not pool):
         raise InputError("`pool` takes the place of `args`, and needs at least one tuple")
-
-
-def _raise(name: str, error: Exception) -> None:
-    raise error
 
 
 def _device_of(functions: Mapping[str, Any], arguments: Sequence[Arguments]) -> str:

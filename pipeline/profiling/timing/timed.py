@@ -132,13 +132,17 @@ def pool_size_for(wanted: int, bytes_each: int) -> int:
     return min(wanted, math.ceil(POOL_BYTES / max(bytes_each, 1)))
 
 
+def _raise(name: str, error: Exception) -> None:
+    raise error
+
+
 def finish(
     subjects: Mapping[str, tuple[Subject, Record]],
     budget: Budget,
-    on_failure: Callable[[str, Exception], None],
+    on_failure: Callable[[str, Exception], None] = _raise,
     on_turn: Callable[[str], None] = lambda name: None,
 ) -> dict[str, Record]:
-    """Warm up and time the started subjects. Those that fail are left out."""
+    """Warm up and time the started subjects. One whose `on_failure` returns is left out."""
     load, wait = OtherLoad(), CoreWait()
     own = {name: subject for name, (subject, _) in subjects.items()}
     rounds = time_interleaved(own, budget, on_failure, on_turn)
