@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import difflib
 import errno
+import os
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -67,6 +68,14 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     shown = (choice or "''" for choice in known[:_MAX_CHOICES])
     listed = ", ".join(shown) + (", ..." if len(known) > _MAX_CHOICES else ".")
     return f"Choose from: {listed}" if known else ""
+
+
+def with_home(path: str | os.PathLike[str]) -> Path:
+    """Expands a leading `~`. pathlib's own error for `~typo` does not name the path."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError as error:
+        raise InputError(f"{path} is in the home of no known user.") from error
 
 
 def lack_of_room(error: BaseException | None) -> OSError | None:

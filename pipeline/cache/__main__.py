@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pipeline.cache.entry import DamagedEntryError
 from pipeline.cache.store import DEFAULT_FOLDER, Listed, Store
-from pipeline.errors import InputError, RefusingParser
+from pipeline.errors import InputError, RefusingParser, with_home
 from pipeline.report.formats import printable, size
 
 _USUAL_ROOT = Path("outputs")
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m pipeline
 
 
 def _store_at(given: Path | None) -> Store:
-    folder = (given or _USUAL_ROOT).expanduser()
+    folder = with_home(given or _USUAL_ROOT)
     if given is not None and not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give an output root, or a cache_dir.")
     inner, own = Store(folder / DEFAULT_FOLDER), Store(folder)

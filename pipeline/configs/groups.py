@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.configs import limits
 from pipeline.configs.files import read_yaml
-from pipeline.errors import InputError, did_you_mean
+from pipeline.errors import InputError, did_you_mean, with_home
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
@@ -29,8 +29,8 @@ def find_file(name: str, folders: Sequence[Path]) -> Path | None:
     """
     group, _, path = name.partition("/")
     is_path = group in FILE_GROUPS and path != without_suffix(path)
-    if is_path and Path(path).expanduser().is_file():
-        return Path(path).expanduser()
+    if is_path and with_home(path).is_file():
+        return with_home(path)
     for folder in folders:
         stem = folder / without_suffix(name)
         files = [file for file in _yaml_files(stem.parent) if file.stem == stem.name]
@@ -49,7 +49,7 @@ def group_options(group: str, folders: Sequence[Path] = ()) -> list[str]:
 def read_entry(group: str, name: str, folders: Sequence[Path] = ()) -> dict[str, Any]:
     """An entry of a config group by its name, or the YAML file at that path."""
     is_path = name != without_suffix(name)
-    file = Path(name).expanduser() if is_path else _entry_file(group, name, folders)
+    file = with_home(name) if is_path else _entry_file(group, name, folders)
     return _with_defaults([file], group, folders)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from pipeline.configs.files import checked_yaml, read_text
-from pipeline.errors import InputError
+from pipeline.errors import InputError, with_home
 
 _WAYS = "a mapping of layer names, a list of [own, reference] pairs, or a YAML or JSON file of one"
 
@@ -29,7 +29,7 @@ def name_map(written: Any) -> dict[str, str] | None:
         return None
     if not isinstance(written, str):
         return _from_pairs(written)
-    file = Path(written).expanduser()
+    file = with_home(written)
     content = _read(file)
     try:
         return _from_pairs(content)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.configs.limits import require_few_stages
-from pipeline.errors import InputError
+from pipeline.errors import InputError, with_home
 
 GROUP_ENTRY = "model"  # stands for the entry of the `model` group
 _USAGE = (
@@ -106,7 +106,7 @@ def _hints(
         return [Path(stage["name"]).name, Path(stage["name"]).parent.name, function]
     if path is None:
         return [function, module.rpartition(".")[2]]
-    file = Path(str(path)).expanduser().absolute()
+    file = with_home(str(path)).absolute()
     return [file.stem, function, file.suffix, *reversed(file.parent.parts[1:])]
 
 

@@ -17,7 +17,7 @@ from pydantic import (
 
 from pipeline.configs import Options
 from pipeline.configs.wording import Called
-from pipeline.errors import InputError, did_you_mean
+from pipeline.errors import InputError, did_you_mean, with_home
 from pipeline.report.gates import Limits
 from pipeline.report.junit import require_writable
 from pipeline.report.names import folder_name
@@ -114,6 +114,13 @@ class Settings(Options):
             hint = did_you_mean(limits.model, models)
             raise InputError(f"`model` is '{limits.model}', which no stage makes. {hint}")
         return limits
+
+    @field_validator("cache_dir")
+    @classmethod
+    def _have_a_home(cls, path: str | None) -> str | None:
+        if path is not None:
+            with_home(path)
+        return path
 
     @field_validator("junit")
     @classmethod

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from pipeline.errors import InputError, RefusingParser
+from pipeline.errors import InputError, RefusingParser, with_home
 from pipeline.report import junit, schema, store, terminal, views
 from pipeline.report.diff import output
 from pipeline.report.diff.changes import Tolerances
@@ -81,9 +81,9 @@ def _add_diff_options(parser: argparse.ArgumentParser) -> None:
 
 def _path(text: str) -> Path:
     try:
-        return Path(text).expanduser()
-    except RuntimeError as error:
-        raise argparse.ArgumentTypeError(f"{text} is in the home of no known user") from error
+        return with_home(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error).removesuffix(".")) from error
 
 
 def _tolerance(text: str) -> float:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 from xml.etree import ElementTree
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, with_home
 from pipeline.report import store
 from pipeline.report.digest import first_problem
 from pipeline.report.manifest import Manifest
@@ -36,10 +36,7 @@ class _Case:
 
 def require_writable(path: Path) -> Path:
     """Asked before a run too, so that its end is not the first to find out."""
-    try:
-        path = path.expanduser()
-    except RuntimeError as error:
-        raise InputError(f"{path} is in the home of no known user.") from error
+    path = with_home(path)
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if os.path.isdir(path):  # noqa: PTH112, since Path.is_dir raises where access is denied
         raise InputError(f"{path} is a folder. Name a file, such as {path / 'junit.xml'}.")

@@ -176,6 +176,8 @@ def test_list_needs_no_torch(store):
 def test_a_folder_that_is_not_there_is_refused(tmp_path, capsys):
     assert main(["clear", str(tmp_path / "typo")]) == 1
     assert "typo is not a folder" in capsys.readouterr().err
+    assert main(["list", "~no-such-user"]) == 1
+    assert "~no-such-user is in the home of no known user" in capsys.readouterr().err
 
 
 def test_a_waiter_goes_on_once_the_holder_is_killed_and_its_remains_are_swept(store, monkeypatch):

@@ -231,3 +231,20 @@ def test_a_bad_name_map_is_refused(names, cause, tmp_path):
 
     with pytest.raises(pipeline.InputError, match=rf"stages\.net\.names: .*{cause}"):
         names_of(names)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "cache_dir='~no-such-user/cache'",
+        "target='~no-such-user/chip.yaml'",
+        "++stages.placement.target='~no-such-user/chip.yaml'",
+        "++stages.digits.names='~no-such-user/names.json'",
+        "models=[model,'~no-such-user/a.onnx']",
+    ],
+)
+def test_a_path_in_the_home_of_no_user_is_refused(override, composed):
+    arguments = ["+experiment=compare", "models=[{id:digits},model]", override]
+
+    with pytest.raises(pipeline.InputError, match=r"~no-such-user/\S+ is in the home of no known"):
+        composed({}, *arguments)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypedDict, TypeVar, overload
 
-from pipeline.errors import InputError, did_you_mean
+from pipeline.errors import InputError, did_you_mean, with_home
 from pipeline.profiling.actions.calls import TALLY_LOCK, Call, Measurement, strand
 from pipeline.profiling.actions.files import file_stem, worker_name
 from pipeline.profiling.actions.schedule import Schedule, require_count
@@ -58,7 +58,7 @@ class Profiler(abc.ABC):
     ) -> None:
         if dirpath is None and filename is not None:
             dirpath = "."
-        self.dirpath = None if dirpath is None else Path(dirpath).expanduser().absolute()
+        self.dirpath = None if dirpath is None else with_home(dirpath).absolute()
         if self.dirpath is not None and self.dirpath.is_file():
             raise InputError(f"dirpath: {self.dirpath} is a file. Give a folder, and a filename.")
         self.filename = (filename or self.kind).removesuffix(".txt")
