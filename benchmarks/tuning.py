@@ -14,7 +14,7 @@ from peer_runs import hand_over, run_peer
 from subjects import Subject, distilbert, keep_quiet, resnet18, with_outlier_channel
 
 import pipeline
-from pipeline.analysis.kernel_census import kernel_census
+from pipeline.analysis.kernels.census import kernel_census
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx

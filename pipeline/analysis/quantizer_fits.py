@@ -48,7 +48,7 @@ class ActivationFits:
 
 def writer_of(quantizer: Quantizer, flow: Flow) -> Step | None:
     """The step that computed the quantizer's values, before any reshapes."""
-    step = flow.steps.get(Key(*quantizer.tap[:2])) if quantizer.tap else None
+    step = flow.steps.get(quantizer.tap.key) if quantizer.tap else None
     while step and step.kind in (Kind.MOVE, Kind.IDENTITY) and step.inputs:
         step = flow.steps[step.inputs[0]]
     return step
@@ -57,7 +57,7 @@ def writer_of(quantizer: Quantizer, flow: Flow) -> Step | None:
 def _channel_axis(quantizer: Quantizer, flow: Flow, axes: dict[Key, int]) -> int:
     own = Key(quantizer.layer, quantizer.call or 0)
     knows_its_axis = own in flow.steps and flow.steps[own].kind in WEIGHTED
-    return axes.get(own if knows_its_axis or not quantizer.tap else Key(*quantizer.tap[:2]), 1)
+    return axes.get(own if knows_its_axis or not quantizer.tap else quantizer.tap.key, 1)
 
 
 def _meant_bounds(quantizer: Quantizer, grid: StaticGrid, flow: Flow) -> tuple[float, float]:

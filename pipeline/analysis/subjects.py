@@ -86,7 +86,7 @@ def list_subjects(
                 output=f"input{position}",
                 part="inputs",
                 stored=tap,
-                axis=axes[key if step.kind in WEIGHTED else Key(*tap[:2])],
+                axis=axes[key if step.kind in WEIGHTED else tap.key],
                 quantizer=own or of_output.get(tap),
                 needs_rounding=own is not None,
                 is_carried=own is None and tap in carried,

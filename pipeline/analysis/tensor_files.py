@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pipeline import plugins
 from pipeline.analysis.tallies import Histogram, Moments, by_channel
-from pipeline.errors import InputError
+from pipeline.errors import InputError, with_home
 from pipeline.results import Row
 
 _COMPARISON_BINS = 64
@@ -91,7 +91,7 @@ def _made(folder: str | Path | None, name: str, option: str) -> Path:
 
 
 def made_folder(path: Path) -> Path:
-    path = path.expanduser()
+    path = with_home(path)
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pipeline import scratch
 from pipeline.cli.compose import Sources
+from pipeline.cli.entry import GATE_FAILED, REFUSED_OR_FAILED
 from pipeline.cli.guardian import Guardian, guarded
 from pipeline.cli.last_words import ended_early
 from pipeline.cli.sweep import run_sweep
@@ -17,14 +18,12 @@ from pipeline.cli.sweep_plan import Plan
 from pipeline.dag.check import Experiment
 from pipeline.dag.runner import run_stages
 from pipeline.dag.streams import forgiving_output
-from pipeline.errors import InputError, ReportError, describe, lack_of_room
+from pipeline.errors import InputError, ReportError, describe, lack_of_room, with_home
 from pipeline.interruption import INTERRUPTED
 from pipeline.report import endings, junit, store, terminal
 from pipeline.report.index import write_index
 from pipeline.report.sweep_writer import SweepWriter
 from pipeline.report.writer import RunWriter, Writer
-
-REFUSED_OR_FAILED, GATE_FAILED = 1, 3
 
 
 def conduct(
@@ -33,8 +32,8 @@ def conduct(
     first = experiments[0]
     names = {experiment.settings.name for experiment in experiments}
     name = names.pop() if len(names) == 1 else "sweep"
-    root = _output_root(first.settings.output_root)
-    xml = Path(first.settings.junit).expanduser().absolute() if first.settings.junit else None
+    root = with_home(first.settings.output_root)
+    xml = with_home(first.settings.junit).absolute() if first.settings.junit else None
     with forgiving_output(), guarded(runs_stages=plan is None) as guardian:
         folder = store.claim_version(root, name, [each.stages for each in experiments])
         guardian.watch_report(folder, name)
@@ -52,13 +51,6 @@ def conduct(
             shutil.rmtree(folder, ignore_errors=True)
             raise InputError(str(error)) from error
         return _see_through(writer, work, guardian, xml)
-
-
-def _output_root(written: str) -> Path:
-    try:
-        return Path(written).expanduser()
-    except RuntimeError as error:
-        raise InputError(f"output_root: {written} is in the home of no known user.") from error
 
 
 def _see_through(

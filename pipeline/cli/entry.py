@@ -12,6 +12,7 @@ from types import FrameType
 
 from pipeline.interruption import INTERRUPTED, has_listened, on_stop_signals
 
+REFUSED_OR_FAILED, GATE_FAILED = 1, 3
 NEVER_BEGAN = "Interrupted before the run began. Nothing was written."
 
 _SECONDS_TO_EXIT = 10.0

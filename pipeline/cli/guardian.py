@@ -14,13 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import interruption
+from pipeline.child_processes import python_command
 
 GRACE_SECONDS = 5.0  # for a stage to end after a signal, and for a process after SIGTERM
 
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from pipeline.cli.guardian_process import main; main(**json.loads(sys.argv[2]))"
-)
+_START = "from pipeline.cli.guardian_process import main; main(**json.loads(sys.argv[2]))"
 
 
 class Guardian:
@@ -100,10 +98,9 @@ def _start(grace_seconds: float) -> subprocess.Popen[bytes] | None:
     """Outside the run's process group, so that it outlives a kill of the whole group."""
     group = os.getpgrp() if hasattr(os, "getpgrp") else None
     orders = {"pid": os.getpid(), "group": group, "grace_seconds": grace_seconds}
-    paths = [str(path) for path in sys.path]
     try:
         return subprocess.Popen(
-            [sys.executable, "-c", _START, json.dumps(paths), json.dumps(orders)],
+            python_command(_START, json.dumps(orders)),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,

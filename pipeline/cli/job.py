@@ -9,7 +9,6 @@ import json
 import os
 import pickle
 import shutil
-import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -19,6 +18,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from pipeline.child_processes import signal_name
 from pipeline.cli.compose import Sources, config_values
 from pipeline.cli.job_process import OUT_OF_ROOM, Request
 from pipeline.cli.stopping import JOB_START, stop_families
@@ -125,7 +125,7 @@ def _how_it_ended(code: int) -> str:
         return "there was no room for its report"
     if code >= 0:
         return f"its process ended with status {code}"
-    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    name = signal_name(-code)
     hint = ", as happens when memory runs out" if name == "SIGKILL" else ""
     return f"its process was killed by {name}{hint}"
 

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from pipeline.report.formats import counted, printable
 from pipeline.report.manifest import Manifest
-from pipeline.report.store import FINISHED
 
 
 def ended_early(folder: Path, manifest: Manifest) -> str:
     reason = printable(manifest.reason or "the sweep was stopped").removesuffix(".")
     if manifest.jobs is None:
-        kept = counted(sum(r.status in FINISHED for r in manifest.stages.values()), "stage")
+        kept = counted(sum(r.succeeded for r in manifest.stages.values()), "stage")
     else:
         kept = counted(sum(job.status == "ok" for job in manifest.jobs), "job")
     page = folder / "index.html"

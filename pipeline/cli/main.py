@@ -15,16 +15,15 @@ import hydra
 from pipeline import configs
 from pipeline.cli import launchers
 from pipeline.cli.compose import HYDRA_VERSION, Sources, compose_experiments, composed_yaml
-from pipeline.cli.conduct import REFUSED_OR_FAILED, conduct
 from pipeline.cli.config_source import reading_configs
-from pipeline.cli.entry import NEVER_BEGAN
+from pipeline.cli.entry import NEVER_BEGAN, REFUSED_OR_FAILED
 from pipeline.cli.import_path import add_current_directory
 from pipeline.cli.quoting import with_quotes
 from pipeline.cli.sweep_plan import Plan, plan_sweep
 from pipeline.configs.groups import find_file, without_suffix
 from pipeline.dag.check import Experiment
 from pipeline.dag.host_lock import patience
-from pipeline.errors import InputError, RefusingParser
+from pipeline.errors import InputError, RefusingParser, with_home
 from pipeline.interruption import INTERRUPTED
 from pipeline.models.device_names import AUTO
 from pipeline.report import junit, terminal
@@ -70,7 +69,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def _sources(options: argparse.Namespace) -> Sources:
     folders = [
-        path.expanduser().resolve() if path else None
+        with_home(path).resolve() if path else None
         for path in (options.config_path, options.config_dir)
     ]
     for folder in filter(None, folders):
@@ -105,6 +104,9 @@ def _run(options: argparse.Namespace) -> int:
     plan = plan_sweep(sources, overrides) if options.multirun else None
     for note in _launch_notes(plan, overrides, experiments):
         print(f"note: {note}", file=sys.stderr)
+
+    from pipeline.cli.conduct import conduct  # late, so that help and refusals do not wait for it
+
     return conduct(sources, overrides, experiments, plan)
 
 

@@ -11,12 +11,9 @@ from types import FrameType
 import psutil
 
 from pipeline import interruption
+from pipeline.child_processes import TAKE_PATH
 
-# The job must find what the sweep found: this package, and the user's own modules.
-JOB_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from pipeline.cli.job_process import main; sys.exit(main())"
-)
+JOB_START = TAKE_PATH + "from pipeline.cli.job_process import main; sys.exit(main())"
 
 _GRACE_SECONDS, _POLL_SECONDS = 10.0, 0.02
 

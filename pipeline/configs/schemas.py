@@ -17,7 +17,9 @@ Schema = TypeVar("Schema", bound=BaseModel)
 class Options(BaseModel):
     """Base of everything that users configure: no unknown keys and no silent conversions."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True
+    )
 
 
 def parse(schema: type[Schema], values: Any, where: str) -> Schema:

@@ -17,7 +17,7 @@ from pipeline.cache.software import Software
 from pipeline.cache.store import DEFAULT_FOLDER, Store
 from pipeline.dag.check import Experiment
 from pipeline.dag.host_lock import patience
-from pipeline.errors import describe
+from pipeline.errors import describe, with_home
 from pipeline.report.manifest import StageRecord
 from pipeline.stages.base import Context, Outcome
 from pipeline.stages.making import Maker
@@ -35,7 +35,7 @@ class Reuse:
         folder = settings.cache_dir or Path(settings.output_root) / DEFAULT_FOLDER
         self._experiment = experiment
         self._say = say
-        self._store = Store(Path(folder).expanduser().absolute())
+        self._store = Store(with_home(folder).absolute())
         self._limit_bytes = settings.cache_limit_gb * _GB
         makes_models = any(isinstance(stage, Maker) for stage in experiment.stages.values())
         self._software = Software() if settings.cache and makes_models else None

@@ -25,7 +25,7 @@ from pipeline.data.sources import ArraySource, SpoolSource
 from pipeline.data.splits import split_indices
 from pipeline.data.text import TextSource
 from pipeline.data.text_files import read_table
-from pipeline.errors import InputError, did_you_mean
+from pipeline.errors import InputError, did_you_mean, with_home
 
 Split = Literal["all", "train", "calibration", "eval"]
 
@@ -125,7 +125,7 @@ def _open(source: Any, reading: Reading) -> Source:
     if isinstance(source, RandomOptions):
         return RandomSource(source, reading)
     if isinstance(source, str | os.PathLike):
-        return _open_path(Path(source).expanduser(), reading)
+        return _open_path(with_home(source), reading)
     one_tuple = isinstance(source, tuple) and all(map(is_array, source))
     if one_tuple or is_array(source) or isinstance(source, Mapping | Batch):
         if holds_text(source, reading):

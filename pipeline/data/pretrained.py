@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline import extras, plugins
-from pipeline.errors import InputError, describe, did_you_mean
+from pipeline.errors import InputError, describe, did_you_mean, with_home
 
 _TIMM_NAME = re.compile(r"\w+(\.\w+)?")  # an architecture, and the tag of its weights
 _TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
@@ -17,7 +17,7 @@ _TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
 
 def hub_name(name: str) -> str:
     """A hub name as it is, or a folder's absolute path."""
-    path = Path(name).expanduser()
+    path = with_home(name)
     if path.is_dir():
         return str(path.resolve())
     if path.is_file():
@@ -82,7 +82,7 @@ def fetching(name: str, what: str, remedy: str = "") -> Iterator[None]:
                 f"{what} '{name}' runs code of its own. If you trust it, allow that with "
                 "++model.factory.trust_remote_code=true, or load it in a factory of yours."
             ) from error
-        is_remote = isinstance(error, OSError) and not Path(name).expanduser().is_dir()
+        is_remote = isinstance(error, OSError) and not with_home(name).is_dir()
         checks = "Check the name, the connection and, for a gated model, HF_TOKEN."
         parts = (f"cannot load {what} '{name}'.", checks * is_remote, remedy, describe(error))
         raise InputError(" ".join(filter(None, parts))) from error

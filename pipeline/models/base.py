@@ -258,10 +258,6 @@ class Model(ABC):
         ]
 
 
-def can_force(own: Tensor, forced: Tensor | None) -> bool:
-    return forced is not None and own.is_floating_point() and own.shape == forced.shape
-
-
 def along(per_channel: Tensor, values: Tensor, axis: int) -> Tensor:
     """A vector reshaped to broadcast along one axis of `values`."""
     axis %= max(values.ndim, 1)

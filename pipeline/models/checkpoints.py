@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from pipeline.data.legacy_files import legacy_refusal
-from pipeline.errors import InputError, describe
+from pipeline.errors import InputError, describe, with_home
 from pipeline.models.archives import check_model_archive
 from pipeline.models.state_dicts import NESTING_KEYS, load_strictly, unwrapped
 
@@ -32,7 +32,7 @@ def with_weights(
     """
     notes: list[str] = []
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
+        path = with_home(source)
         if path.suffix.lower() not in _OWN_FORMATS and path.is_file():
             source, notes = _pickled_model(path, trust_pickle)
     if checkpoint is None:
@@ -40,7 +40,7 @@ def with_weights(
     if not isinstance(source, nn.Module):
         what = source if isinstance(source, str | os.PathLike) else f"a {type(source).__name__}"
         raise InputError(f"a checkpoint loads into an nn.Module, not into {what}")
-    return source, notes + load_checkpoint(source, Path(checkpoint).expanduser(), trust_pickle)
+    return source, notes + load_checkpoint(source, with_home(checkpoint), trust_pickle)
 
 
 def load_checkpoint(module: nn.Module, path: Path, trust_pickle: bool = False) -> list[str]:

@@ -16,7 +16,7 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from pipeline.errors import InputError, describe
+from pipeline.errors import InputError, describe, with_home
 from pipeline.models.archives import check_model_archive
 from pipeline.models.base import FLOAT_TWIN_FILE, Model, Provenance
 from pipeline.models.checkpoints import with_weights
@@ -50,7 +50,7 @@ def _as_model(source: Any) -> Model:
     if isinstance(source, Model):
         return source
     if isinstance(source, str | os.PathLike):
-        return _read(Path(source).expanduser())
+        return _read(with_home(source))
     if isinstance(source, onnx.ModelProto):
         return OnnxModel(source)
     if isinstance(source, ExportedProgram):

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import logging
-import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +17,7 @@ import psutil
 import torch
 
 from pipeline import scratch
+from pipeline.child_processes import python_command, signal_name
 from pipeline.errors import describe
 from pipeline.models.base import Model
 from pipeline.profiling.journal import JOB_FILE, JOURNAL_FILE, Journal
@@ -30,9 +28,7 @@ Loaders = Mapping[str, Callable[[], Model]]
 _LOG = logging.getLogger(__name__)
 _OUTPUT_FILE = "output.txt"
 _SHORTEST_START_SECONDS = 120.0  # importing torch is no part of a user's time limit
-# The child must find what the parent found: this package, and the user's own modules.
 _START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from pipeline.profiling.lifeline import end_with_parent; end_with_parent(); "
     "from pipeline.profiling.worker import main; main(sys.argv[2])"
 )
@@ -52,21 +48,6 @@ class ProcessFailedError(RuntimeError):
     def __init__(self, reason: str, doing: Any = None, kept: Sequence[Any] = ()) -> None:
         super().__init__(reason)
         self.doing, self.kept = doing, kept
-
-
-def run_isolated(
-    task: Callable[..., Value],
-    models: Mapping[str, Model],
-    *arguments: Any,
-    timeout_seconds: float | None,
-) -> Value:
-    """`task(loaders, *arguments)` in a fresh process. Each loader loads the model of its name.
-
-    The process is ended when it has written nothing to its journal for `timeout_seconds`. The
-    task's own InputError and DeviceAbsentError are raised here as they are.
-    """
-    with handed_over(models) as parcel:
-        return parcel.run(task, *arguments, timeout_seconds=timeout_seconds)
 
 
 @contextmanager
@@ -91,6 +72,11 @@ class Parcel:
     def run(
         self, task: Callable[..., Value], *arguments: Any, timeout_seconds: float | None
     ) -> Value:
+        """`task(loaders, *arguments)` in a fresh process. Each loader loads the model of its name.
+
+        The process is ended when it has written nothing to its journal for `timeout_seconds`. The
+        task's own InputError and DeviceAbsentError are raised here as they are.
+        """
         job = task, self.files, arguments, _torch_settings()
         (self.folder / JOB_FILE).write_bytes(cloudpickle.dumps(job))
         (self.folder / JOURNAL_FILE).write_bytes(b"")
@@ -109,13 +95,12 @@ class Parcel:
 
     def _run_child(self, timeout_seconds: float | None) -> int | None:
         """Its exit status, or None if it hung."""
-        paths = json.dumps([str(path) for path in sys.path])
         # A plain subprocess: multiprocessing fails inside joblib's workers. It ends by itself
         # when its input closes, so also when this process is killed.
         with (
             (self.folder / _OUTPUT_FILE).open("wb") as output,
             subprocess.Popen(
-                [sys.executable, "-c", _START, paths, str(self.folder)],
+                python_command(_START, str(self.folder)),
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -173,7 +158,7 @@ def _how_it_ended(status: int | None, output: str, timeout_seconds: float | None
     last_words = f": {output.splitlines()[-1]}" if output else ""
     if status >= 0:
         return f"the measuring process ended with status {status}{last_words}"
-    name = next((item.name for item in signal.Signals if item == -status), f"signal {-status}")
+    name = signal_name(-status)
     if name == "SIGKILL":
         return "the measuring process was killed by SIGKILL, most likely for want of memory"
     return f"the measuring process crashed with {name}{last_words}"

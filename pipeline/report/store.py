@@ -25,7 +25,6 @@ from pipeline.results import Result, Row
 MANIFEST_FILE, RESULT_FILE = "manifest.json", "result.json"
 STAGES_FOLDER, JOBS_FOLDER = "stages", "jobs"
 
-FINISHED = ("ok", "cached")  # the statuses of a stage that has done its work
 PROCESS_GONE = "its process was killed or crashed"
 
 _JOB_NUMBER = re.compile(r"0|[1-9][0-9]*")
@@ -53,18 +52,6 @@ class Report:
         """The rows of one table, from every stage of a kind."""
         results = (result for result in self.results.values() if result.kind == kind)
         return [row for result in results for row in result.tables.get(table, [])]
-
-
-def stored_runs(root: Path) -> list[tuple[Path, Manifest | str]]:
-    """Every version under an output root, with its manifest or the reason it cannot be read."""
-    runs: list[tuple[Path, Manifest | str]] = []
-    for experiment in sorted(root.iterdir()):
-        for folder in [] if experiment.name.startswith(".") else versions(experiment):
-            try:
-                runs.append((folder, read_manifest(folder)))
-            except (InputError, OSError) as error:
-                runs.append((folder, str(error)))
-    return runs
 
 
 def write_json(path: Path, content: BaseModel) -> None:

@@ -12,7 +12,7 @@ from pydantic import AfterValidator
 
 from pipeline import configs, plugins
 from pipeline.configs.wording import Called
-from pipeline.errors import InputError
+from pipeline.errors import InputError, with_home
 from pipeline.models.device_names import device_type
 from pipeline.results import Result
 
@@ -118,7 +118,7 @@ class Stage(configs.Options):
 
 
 def _existing_file(path: str) -> str:
-    if not Path(path).expanduser().exists():
+    if not with_home(path).exists():
         raise InputError(f"no such file: {path}")
     return path
 

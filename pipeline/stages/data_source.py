@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from pipeline.data.kinds import ARRAY_SUFFIXES
-from pipeline.errors import InputError
+from pipeline.errors import InputError, with_home
 from pipeline.results import Finding, Result
 from pipeline.stages.base import Context, ExistingFile, Outcome, Product, UserCode
 from pipeline.stages.model_source import LoadModel
@@ -181,7 +180,7 @@ def _preprocessing_of(stage: LoadModel) -> str | None:
     if stage.factory is not None or stage.path is None:
         return None
     # Hugging Face's exporters leave it beside the file, or beside the file's `onnx` folder.
-    folder = Path(stage.path).expanduser().absolute().parent
+    folder = with_home(stage.path).absolute().parent
     for place in (folder, folder.parent) if folder.name == "onnx" else (folder,):
         if any((place / name).is_file() for name in _PREPROCESSOR_FILES):
             return str(place)

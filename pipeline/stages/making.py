@@ -188,7 +188,7 @@ class ExportOnnx(Maker):
     opset: int | None = Field(None, ge=18, description="Null: 18, or 21 for 16-bit activations")
 
     def run(self, context: Context) -> Outcome:
-        from pipeline.analysis.kernel_census import kernel_census
+        from pipeline.analysis.kernels.census import kernel_census
         from pipeline.quantize.onnx_export import to_onnx
 
         model = to_onnx(context.values[self.model], context.values[self.data], self.opset)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
@@ -17,7 +16,7 @@ from pydantic import (
 
 from pipeline import configs, plugins
 from pipeline.configs.name_maps import name_map
-from pipeline.errors import InputError, did_you_mean
+from pipeline.errors import InputError, did_you_mean, with_home
 from pipeline.models.archives import check_model_archive
 from pipeline.results import Result
 from pipeline.stages.base import Context, ExistingFile, NameOrUserCode, Outcome, Product, UserCode
@@ -77,7 +76,7 @@ class LoadModel(Source):
     def _can_read_the_file(self) -> Self:
         is_whole_model = str(self.path).lower().endswith((".onnx", ".pt2"))
         if self.path:
-            check_model_archive(Path(self.path).expanduser())
+            check_model_archive(with_home(self.path))
         if self.path and self.factory is None and not (is_whole_model or self.trust_pickle):
             raise InputError(
                 f"{self.path} is not an .onnx or .pt2 file. A checkpoint needs a `factory` too. "

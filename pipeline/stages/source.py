@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, with_home
 from pipeline.stages.base import Context, ExistingFile, Stage, UserCode
 
 # Arguments of the built-in factories that an entry gives beside `factory`, for a short command
@@ -49,7 +49,7 @@ class Source(Stage):
 
     @property
     def _file(self) -> Path | None:
-        return None if self.path is None else Path(self.path).expanduser()
+        return None if self.path is None else with_home(self.path)
 
     def _inputs(self, context: Context) -> dict[str, Any]:
         """Seeds the generators for the factory, and returns what the manifest says of it."""

@@ -10,7 +10,7 @@ import yaml
 from pydantic import Field, InstanceOf, PositiveFloat, PositiveInt, PrivateAttr
 
 from pipeline import configs
-from pipeline.analysis.kernel_census import kernel_census
+from pipeline.analysis.kernels.census import kernel_census
 from pipeline.analysis.overlap import overlap_findings
 from pipeline.analysis.placement.target import Target, load_target
 from pipeline.analysis.tensor_files import made_folder

@@ -255,16 +255,21 @@ def test_onnx_figures_are_those_of_a_plain_session(forms, held_out):
     assert result.findings == []
 
 
-def test_taps_that_change_the_result_are_reported(forms, held_out, monkeypatch):
-    onnx_model = pipeline.load_model(forms.onnx.proto)
-    trace = onnx_model.trace
+def disturbed_by_taps(proto, gain):
+    model = pipeline.load_model(proto)
+    trace = model.trace
 
     def disturbed(batch, taps, forced=None):
         result = trace(batch, taps, forced)
-        result.outputs[""] *= 2 if taps else 1
+        result.outputs[""] *= gain if taps else 1
         return result
 
-    monkeypatch.setattr(onnx_model, "trace", disturbed)
+    model.trace = disturbed
+    return model
+
+
+def test_taps_that_change_the_result_are_reported(forms, held_out):
+    onnx_model = disturbed_by_taps(forms.onnx.proto, gain=2)
 
     result = featuremap_similarity([forms.float, onnx_model], held_out, local=False)
 
@@ -274,18 +279,10 @@ def test_taps_that_change_the_result_are_reported(forms, held_out, monkeypatch):
 
 @pytest.mark.parametrize(("gain", "checked"), [(1, 16), (1 + 1e-6, 16), (1 + 9e-5, 64), (2, 64)])
 def test_the_untouched_model_runs_for_as_long_as_taps_could_move_a_figure(
-    gain, checked, forms, calibration, monkeypatch
+    gain, checked, forms, calibration
 ):
     # At about 35 dB, taps that agree to 120 dB cannot move the figure, and 81 dB can.
-    onnx_model = pipeline.load_model(forms.onnx.proto)
-    trace = onnx_model.trace
-
-    def disturbed(batch, taps, forced=None):
-        result = trace(batch, taps, forced)
-        result.outputs[""] *= gain if taps else 1
-        return result
-
-    monkeypatch.setattr(onnx_model, "trace", disturbed)
+    onnx_model = disturbed_by_taps(forms.onnx.proto, gain)
     images = all_inputs(calibration)
 
     result = featuremap_similarity([forms.float, onnx_model], calibration, local=False)

@@ -241,6 +241,7 @@ def test_a_bad_name_map_is_refused(names, cause, tmp_path):
         "++stages.placement.target='~no-such-user/chip.yaml'",
         "++stages.digits.names='~no-such-user/names.json'",
         "models=[model,'~no-such-user/a.onnx']",
+        "++stages.digits.path='~no-such-user/best.pt'",
     ],
 )
 def test_a_path_in_the_home_of_no_user_is_refused(override, composed):

@@ -23,7 +23,13 @@ stages:
   last: {{kind: {MISHAPS}.work, models: [net], data: samples}}
 """
 COMMAND = "--config-path", "conf", "--config-name", "mine"
-_WARM = ["torch._dynamo", "pipeline.cli.main", "pipeline.data.loading", "pipeline.models.loading"]
+_WARM = [
+    "torch._dynamo",
+    "pipeline.cli.main",
+    "pipeline.cli.conduct",
+    "pipeline.data.loading",
+    "pipeline.models.loading",
+]
 _PATIENCE_SECONDS = 300
 
 

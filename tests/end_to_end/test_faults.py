@@ -232,7 +232,7 @@ def test_no_room_for_the_config_is_a_refusal(lab):
     code, said = lab.start(planted=("full_disk_from", "config.yaml")).end()
 
     assert (code, said) == (1, f"error: cannot write {lab.report}/config.yaml: {NO_SPACE}\n")
-    assert store.stored_runs(lab.root) == []
+    assert store.versions(lab.report.parent) == []
 
 
 @pytest.mark.parametrize(

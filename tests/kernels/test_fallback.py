@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import pipeline
-from pipeline.analysis.kernel_census import kernel_census
 from pipeline.analysis.kernels.causes import CAUSES
+from pipeline.analysis.kernels.census import kernel_census
 from pipeline.models.onnx import sessions
 from pipeline.models.onnx.signedness import runtime_prefers_uint8
 from pipeline.quantize.calibration import calibrate

@@ -13,6 +13,7 @@ from pipeline.data.batch import Batch
 from pipeline.models import devices
 from pipeline.models.eager import EagerModel
 from pipeline.models.launch import Ready
+from pipeline.models.name_map import NameMap
 from pipeline.models.onnx import providers
 from pipeline.models.onnx.session_setup import SessionSetup
 from pipeline.profiling.timing.cuda import EventTimer
@@ -186,11 +187,12 @@ def test_a_provider_that_fails_to_load_is_not_timed_as_cuda(forms, held_out, mon
 @pytest.mark.parametrize("form", ["float", "int8"])
 def test_moving_a_model_moves_a_copy_with_all_its_tensors(form, forms, held_out, monkeypatch):
     # torch's `meta` device stands in for a GPU: it refuses any tensor that was left behind.
-    model = getattr(forms, form)
+    model = getattr(forms, form).with_names(NameMap({"": "backbone"}))
     monkeypatch.setattr(type(model), "require_device", lambda self, device: None)
 
     moved = model.on("meta")
 
+    assert moved.name_map("conv") == "backbone.conv"
     with moved.timed_call(held_out.first(), threads=1) as call:
         assert call().device.type == "meta"
     assert {tensor.device.type for tensor in model.module.state_dict().values()} == {"cpu"}

@@ -11,7 +11,7 @@ from torch import nn
 
 import pipeline
 from pipeline import configs
-from pipeline.analysis.kernel_census import kernel_census
+from pipeline.analysis.kernels.census import kernel_census
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.recipe import Recipe

@@ -8,7 +8,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import pipeline
 from pipeline import configs
-from pipeline.analysis.kernel_census import kernel_census
+from pipeline.analysis.kernels.census import kernel_census
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.analysis.inputs import Models, checks_options
-from pipeline.analysis.kernel_census import census_of
+from pipeline.analysis.kernels.census import census_of
 from pipeline.analysis.kernels.fallback import fallback_findings
 from pipeline.analysis.kernels.layers import LayerKernel, layer_kernels
 from pipeline.analysis.kernels.saturation import SaturationRow, saturation_findings, saturation_rows

@@ -59,16 +59,13 @@ class NodeRunner:
         return call
 
     def _start(self, graph: onnx.GraphProto) -> Any:
-        def without_arena(options: Any) -> None:  # each would hold on to its own peak
-            options.enable_cpu_mem_arena = False
-
         model = helper.make_model(
             graph,
             ir_version=max(self._model.ir_version, onnx.IR_VERSION_2019_1_22),
             opset_imports=self._model.opset_import,
             functions=self._model.functions,
         )
-        return sessions.start_session(OnnxFile(model), "cpu", adjust=without_arena)
+        return sessions.start_session(OnnxFile(model), "cpu", adjust=sessions.without_pools)
 
 
 def to_torch(value: Any) -> Any:

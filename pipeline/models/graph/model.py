@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from pipeline.data.batch import Batch
+from pipeline.data.batch import Batch, InputSpec
 from pipeline.models.base import (
     FLOAT_TWIN_FILE,
     Model,
@@ -23,7 +23,7 @@ from pipeline.models.base import (
     Trace,
     Weight,
 )
-from pipeline.models.binding import InputSpec, conform
+from pipeline.models.binding import conform
 from pipeline.models.circuit.of_graph import graph_circuit
 from pipeline.models.circuit.parts import Circuit, FloatWeights
 from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
@@ -62,7 +62,7 @@ class GraphModel(Model):
         twin: GraphModel | None = None,
         device: str = "cpu",
     ) -> None:
-        """`module` is stamped, and is this object's alone: see `graph_program`."""
+        """`module` is stamped, and is this object's alone."""
         self.module = module
         self.provenance = provenance or Provenance(_precision(module))
         self.device = device
@@ -150,7 +150,9 @@ class GraphModel(Model):
                 if value.device.type != torch.device(device).type:  # a plain attribute
                     setattr(module.get_submodule(owner), name, value.to(device))
         module.recompile()
-        return GraphModel(module, self.provenance, self._twin, device)
+        moved = GraphModel(module, self.provenance, self._twin, device)
+        moved.name_map = self.name_map
+        return moved
 
     def float_twin(self) -> GraphModel | None:
         if self._twin is None and self.provenance.precision == "fake_quantized":

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from pipeline.models.base import can_force
 from pipeline.models.flow import Tap
 from pipeline.models.graph import nodes
 from pipeline.models.state import to_cpu
@@ -35,7 +34,7 @@ class Tapper(Interpreter):
         for tap in self._points.get(n, ()):
             if tap in self._taps and tap not in self.kept:
                 self.kept[tap] = to_cpu(value)
-            if can_force(value, self._forced.get(tap)):
+            if _can_force(value, self._forced.get(tap)):
                 target = value if nodes.mutates(n) else torch.empty_like(value)
                 value = target.copy_(self._forced[tap])
         return value
@@ -56,3 +55,7 @@ class InputReader(Interpreter):
             assert isinstance(given, Tensor)
             self.kept.setdefault(self._names[n], []).append(to_cpu(given))
         return super().run_node(n)
+
+
+def _can_force(own: Tensor, forced: Tensor | None) -> bool:
+    return forced is not None and own.is_floating_point() and own.shape == forced.shape

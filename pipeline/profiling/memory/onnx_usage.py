@@ -16,6 +16,7 @@ from pipeline.models.flow import Key
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.running.graph import RunGraph, RunNode, running
 from pipeline.models.onnx.running.profile import NodeEvent, read_profile
+from pipeline.models.onnx.sessions import without_pools
 from pipeline.models.scopes import Scope
 from pipeline.profiling.memory.arena_floor import (
     CHANGE,
@@ -75,9 +76,6 @@ def _tight_arena() -> Iterator[None]:
 
 
 def _resident_rise(model: OnnxModel, feed: dict[str, Any], threads: int) -> int:
-    def without_pools(options: Any) -> None:
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-
     run = partial(model.start_session(model.file, threads, without_pools).run, None, feed)
     run()
     return gauge_rise(run, "cpu")
