@@ -16,7 +16,7 @@ import timm
 import torch
 from comparison_jobs import BATCH_SIZE
 from forms import Reader
-from measuring import Cost, cost_of
+from measuring import Cost, cost_of, show
 from onnxruntime import quantization as ort
 from subjects import keep_quiet
 
@@ -56,15 +56,6 @@ def interleaved(folder: Path, pair: str, jobs: list[tuple[str, int]], rounds: in
     ]
     by_job = zip(*costs, strict=True)
     return [Cost(*map(statistics.median, zip(*own, strict=True))) for own in by_job]
-
-
-def show(label: str, cost: Cost, against: str, other: Cost) -> None:
-    cpu, wall, peak = (one / base for one, base in zip(cost, other, strict=True))
-    print(
-        f"  {label}: {cpu:.2f}× the CPU time, {wall:.2f}× the wall time and {peak:.2f}× the peak "
-        f"memory of {against} ({cost.cpu:.1f} s, {cost.peak_bytes / 2**30:.2f} GiB)",
-        flush=True,
-    )
 
 
 def measure_alone(folder: Path, pair: str, rounds: int) -> None:

@@ -24,10 +24,10 @@ def report_cost(work: Callable[[], object]) -> None:
     cpu, wall = time.process_time(), time.perf_counter()
     work()
     cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
-    print(json.dumps(Cost(cpu, wall, _peak_bytes())))
+    print(json.dumps(Cost(cpu, wall, peak_bytes())))
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     """On Linux, `ru_maxrss` starts at that of the parent."""
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -43,3 +43,12 @@ def cost_of(*command: object) -> Cost:
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr}")
     return Cost(*json.loads(done.stdout.splitlines()[-1]))
+
+
+def show(label: str, cost: Cost, against: str, other: Cost) -> None:
+    cpu, wall, peak = (one / base for one, base in zip(cost, other, strict=True))
+    print(
+        f"  {label}: {cpu:.2f}× the CPU time, {wall:.2f}× the wall time and {peak:.2f}× the peak "
+        f"memory of {against} ({cost.cpu:.1f} s, {cost.peak_bytes / 2**30:.2f} GiB)",
+        flush=True,
+    )

@@ -28,7 +28,7 @@ def hand_over(subject: Subject, float_onnx: OnnxModel, folder: Path) -> None:
 def run_peer(python: str, peer: str, folder: Path, *flags: str) -> dict[str, Any] | None:
     """What it noted of its run. None if it had to be stopped."""
     command = [python, str(Path(__file__).parent / "peers" / f"run_{peer}.py"), str(folder), *flags]
-    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parent)}
     try:
         subprocess.run(
             command, check=True, timeout=PEER_SECONDS, env=one_thread, stdout=subprocess.DEVNULL

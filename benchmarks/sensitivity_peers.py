@@ -8,10 +8,9 @@ from __future__ import annotations
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import torch
+from measuring import Cost, cost_of, report_cost, show
 from peer_runs import hand_over, run_peer
 from sensitivity import RANKING_ALONE
 from subjects import keep_quiet, resnet18
@@ -20,29 +19,32 @@ import pipeline
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
 
+OURS = "--ours"  # the same script, as the process that is measured
+
+
+def rank() -> None:
+    subject = resnet18()
+    models = [subject.network, subject.calibrated()]
+    report_cost(lambda: pipeline.sensitivity(models, subject.search, **RANKING_ALONE))
+
 
 def main(python: str) -> None:
     subject = resnet18()
-    models = [subject.network, subject.calibrated()]
     fused = fuse(pipeline.load_model(subject.network), subject.calibration)
-
-    def ours() -> tuple[float, float]:
-        cpu, wall = time.process_time(), time.perf_counter()
-        pipeline.sensitivity(models, subject.search, **RANKING_ALONE)
-        return time.process_time() - cpu, time.perf_counter() - wall
-
     with tempfile.TemporaryDirectory() as folder:
         hand_over(subject, to_onnx(fused, subject.calibration), Path(folder))
-        before, facts, after = ours(), run_peer(python, "aimet", Path(folder)), ours()
-    cpu, wall = map(statistics.mean, zip(before, after, strict=True))
+        before = cost_of(sys.executable, __file__, OURS)
+        facts = run_peer(python, "aimet", Path(folder))
+        after = cost_of(sys.executable, __file__, OURS)
+    ours = Cost(*map(statistics.mean, zip(before, after, strict=True)))
     if facts is not None:
-        print(
-            f"aimet-onnx: {facts['sensitivity_cpu_seconds'] / cpu:.1f}× our {cpu:.1f} s of CPU, "
-            f"{facts['sensitivity_wall_seconds'] / wall:.1f}× our wall time"
-        )
+        print("ranking ResNet-18's layers")
+        show("aimet-onnx", Cost(*facts["sensitivity_cost"]), "ours", ours)
 
 
 if __name__ == "__main__":
     keep_quiet()
-    torch.set_num_threads(1)  # a waiting thread spins, and would count as CPU time
-    main(sys.argv[1])
+    if sys.argv[1] == OURS:
+        rank()
+    else:
+        main(sys.argv[1])

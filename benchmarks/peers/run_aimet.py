@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import time
 
+from measuring import Cost, peak_bytes
 from peer_job import Job, command_line, sqnr_db
 
 # isort: split
@@ -60,8 +61,7 @@ def main() -> None:
     scores = aimet_onnx.analyze_per_layer_sensitivity(
         sim, lambda session: sqnr_db(session, job.search)[0]
     )
-    sensitivity_cpu_seconds = time.process_time() - started
-    sensitivity_wall_seconds = time.perf_counter() - wall
+    cost = Cost(time.process_time() - started, time.perf_counter() - wall, peak_bytes())
 
     lite_mp.flip_layers_to_higher_precision(
         sim, scores, options.percent_to_flip, getattr(aimet_onnx, options.flip_to)
@@ -76,8 +76,7 @@ def main() -> None:
         flip_to=options.flip_to,
         masks_left_float=masks_left_float,
         worst_layers=sorted(scores, key=scores.get)[:5],
-        sensitivity_cpu_seconds=sensitivity_cpu_seconds,
-        sensitivity_wall_seconds=sensitivity_wall_seconds,
+        sensitivity_cost=cost,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import sys
@@ -26,8 +27,11 @@ def run_command() -> int:
     leave_on_early_signals(f"{NEVER_BEGAN}\n")
     _open_closed_streams()
 
+    gc.disable()  # imports leave little garbage, and the search for it is slow
     from pipeline.cli.main import main
 
+    gc.freeze()
+    gc.enable()
     status = main()
     on_stop_signals(lambda number, frame: os._exit(status))
     if status == INTERRUPTED:

@@ -30,7 +30,8 @@ _OUTPUT_FILE = "output.txt"
 _SHORTEST_START_SECONDS = 120.0  # importing torch is no part of a user's time limit
 _START = (
     "from pipeline.profiling.lifeline import end_with_parent; end_with_parent(); "
-    "from pipeline.profiling.worker import main; main(sys.argv[2])"
+    "import gc; gc.disable(); "  # imports leave little garbage, and the search for it is slow
+    "from pipeline.profiling.worker import main; gc.freeze(); gc.enable(); main(sys.argv[2])"
 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import pickle
 import threading
@@ -46,6 +47,7 @@ def main(folder: str) -> None:
     deadline = threading.Timer(_SECONDS_TO_EXIT, os._exit, [0])
     deadline.daemon = True
     deadline.start()
+    gc.freeze()  # or else the interpreter takes torch apart, object by object
 
 
 def _load(name: str, path: Path) -> Model:
