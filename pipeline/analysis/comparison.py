@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from pipeline.analysis.metrics import ChannelSums, ErrorSums, ExtraMetrics, ExtraSums, shaped_like
+from pipeline.analysis.padding import Padding
 from pipeline.analysis.pairing import Pair, pair_layers
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
@@ -43,7 +44,7 @@ class Measurement:
         self._channel_axis = channel_axis
         self._start_over()
 
-    def add(self, reference: Tensor, candidate: Tensor, samples: int) -> None:
+    def add(self, reference: Tensor, candidate: Tensor, batch: Batch) -> None:
         candidate = shaped_like(candidate, reference)
         if reference.shape != candidate.shape:
             self.obstacle = (
@@ -51,13 +52,14 @@ class Measurement:
             )
             self._start_over()  # figures over some of the batches would mislead
         if not self.obstacle:
-            self.total.add(reference, candidate)
-            self.extra.add(reference, candidate, samples)
-            self.samples += samples
+            self.total.add(*map(Padding(batch).dropped, (reference, candidate)))
+            self.extra.add(reference, candidate, batch)
+            self.samples += len(batch)
 
-    def add_local(self, replayed: Tensor | None, candidate: Tensor) -> None:
+    def add_local(self, replayed: Tensor | None, candidate: Tensor, batch: Batch) -> None:
         replayed = None if replayed is None else shaped_like(replayed, candidate)
         if not self.obstacle and replayed is not None and replayed.shape == candidate.shape:
+            replayed, candidate = map(Padding(batch).dropped, (replayed, candidate))
             self.local.add(replayed, candidate)
             if self.scale:
                 self.local_channels.add(replayed, candidate)
@@ -153,14 +155,14 @@ class Comparison:
                 if not self.weights_moved:  # otherwise it goes to the candidate's own twin
                     value = shaped_like(value, reference.layers[pair.reference])
                 expected = self._rescaled(pair, reference.layers[pair.reference])
-                measurement.add(expected, value, len(batch))
+                measurement.add(expected, value, batch)
                 if not measurement.obstacle and pair.candidate in self._replay_taps:
                     if pair in self._factors and not self.weights_moved:
                         value = value / self._factors[pair]
                     forced[self._replay_taps[pair.candidate]] = value
         for path, measurement in self.outputs.items():
             if path in reference.outputs and path in candidate.outputs:  # an early exit has fewer
-                measurement.add(reference.outputs[path], candidate.outputs[path], len(batch))
+                measurement.add(reference.outputs[path], candidate.outputs[path], batch)
         return {} if self.replayer is None else forced | self._rounded_alike(reference, candidate)
 
     def add_local(self, batch: Batch, forced: dict[Tap, Tensor], candidate: Run) -> None:
@@ -173,10 +175,12 @@ class Comparison:
                 if replayed is not None and not self.weights_moved:
                     replayed = self._rescaled(pair, replayed)
                 value = candidate.layers[pair.candidate]
-                measurement.add_local(replayed, _unflattened(pair, value, replayed))
+                measurement.add_local(replayed, _unflattened(pair, value, replayed), batch)
         for path, measurement in self.outputs.items():
             if path in candidate.tapped_outputs:
-                measurement.add_local(replay.outputs.get(path), candidate.tapped_outputs[path])
+                measurement.add_local(
+                    replay.outputs.get(path), candidate.tapped_outputs[path], batch
+                )
 
     def _rescaled(self, pair: Pair, tensor: Tensor) -> Tensor:
         return tensor * self._factors[pair] if pair in self._factors else tensor

@@ -1,5 +1,6 @@
 """`evaluate`: each model's accuracy, agreement with the reference, output SQNR and size."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,8 @@ from pipeline.analysis.lineup import line_up
 from pipeline.analysis.metric_options import user_metrics
 from pipeline.analysis.metrics import ErrorSums, OutputMetric, shaped_like
 from pipeline.analysis.overlap import overlap_findings
+from pipeline.analysis.padding import Padding
+from pipeline.data.batch import Batch
 from pipeline.errors import InputError, did_you_mean
 from pipeline.models.base import Model
 from pipeline.results import Finding, Result, Row, Table
@@ -21,6 +24,7 @@ from pipeline.results import Finding, Result, Row, Table
 _NOTABLE_DROP = 0.01
 _CHANCE = 0.01
 _LOW_SQNR_DB = 10.0
+_EMBEDDING = re.compile(r"(hidden_states?|pooler_output|embed(s|dings?))[\W\d]*$")  # a path
 
 
 @dataclass
@@ -103,9 +107,11 @@ def evaluate(
         axis = class_axis_of(reference, batch.labels, class_axis, channel_axis)
         for name, score in scores.items():
             value = _counterpart(outputs[name], path, reference, name)
-            add_batch(score, value, reference, batch.labels, axis, stream.source.assumed_classes)
+            add_batch(score, value, reference, batch, axis, stream.source.assumed_classes)
+            if class_axis is None:
+                rule_out_embedding(score, path)
             if output is None and name != reference_name:
-                _add_others(score, outputs[reference_name], outputs[name], path)
+                _add_others(score, outputs[reference_name], outputs[name], path, Padding(batch))
             score.kept += [value] if of_user else []
         targets += [reference if batch.labels is None else batch.labels] if of_user else []
     rows = [
@@ -137,13 +143,18 @@ def evaluate(
 
 
 def _add_others(
-    score: Scores, expected: Mapping[str, Tensor], found: Mapping[str, Tensor], scored: str
+    score: Scores,
+    expected: Mapping[str, Tensor],
+    found: Mapping[str, Tensor],
+    scored: str,
+    padding: Padding,
 ) -> None:
     for path, reference in expected.items():
         if path != scored and path in found and reference.is_floating_point():
             value = shaped_like(found[path], reference)
             if value.shape == reference.shape:
-                score.others.setdefault(path, ErrorSums()).add(reference, value)
+                sums = score.others.setdefault(path, ErrorSums())
+                sums.add(padding.dropped(reference), padding.dropped(value))
 
 
 def scored_path(outputs: Mapping[str, Tensor], asked: str | None, model: str) -> str:
@@ -186,15 +197,28 @@ def add_batch(
     score: Scores,
     value: Tensor,
     reference: Tensor,
-    labels: Tensor | None,
+    batch: Batch,
     axis: int,
     folders: int | None,
 ) -> None:
     """`folders` is the `assumed_classes` of the data's source."""
-    score.error.add(reference, value)
+    fits_folders = not folders or value[0].numel() == folders
+    labels, padding = batch.labels, Padding(batch)
+    is_real = padding.real_positions(reference)
+    score.error.add(padding.dropped(reference), padding.dropped(value))
+    if is_real is not None and axis % reference.ndim == reference.ndim - 1:
+        value, reference = padding.dropped(value), padding.dropped(reference)
+        if labels is not None and labels.numel() == is_real.numel():
+            labels = labels.reshape(is_real.shape)[is_real]
     _add_predictions(score, value, reference, labels, axis)
-    if folders and value[0].numel() != folders:
+    if not fits_folders:
         score.accuracy.reason = f"the output is not a score for each of {folders} folders"
+
+
+def rule_out_embedding(score: Scores, path: str) -> None:
+    """The largest of an embedding's features is no prediction."""
+    if _EMBEDDING.search(path):
+        score.accuracy.reason = score.agreement.reason = f"{path} is an embedding, not class scores"
 
 
 def _add_predictions(

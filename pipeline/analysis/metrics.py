@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from pipeline.analysis.energies import CHUNK, ROW, Sums, channel_energies, exact_sums, quick_sums
+from pipeline.analysis.padding import Padding
+from pipeline.data.batch import Batch
 from pipeline.errors import InputError
 
 State = Literal["ok", "identical", "zero_reference", "nonfinite", "not_measured"]
@@ -181,18 +183,24 @@ class ExtraSums:
         self._totals = dict.fromkeys(metrics.names, 0.0)
         self._counts = dict.fromkeys(metrics.names, 0)
 
-    def add(self, reference: Tensor, candidate: Tensor, samples: int | None) -> None:
-        """Where the first axis counts `samples`, the user's metric sees one sample at a time,
+    def add(self, reference: Tensor, candidate: Tensor, batch: Batch | None) -> None:
+        """Where the first axis counts the batch's samples, the user's metric sees one at a time,
         so that its mean does not depend on the batch size."""
-        if not reference.is_floating_point() or not reference.numel():
+        if not self._totals or not reference.is_floating_point() or not reference.numel():
             return
+        sides = [[reference], [candidate]]
+        if batch is not None:
+            padding = Padding(batch)
+            if reference.shape[:1] == (len(batch),):
+                sides = [padding.by_sample(side) for side in (reference, candidate)]
+            else:
+                sides = [[padding.dropped(side)] for side in (reference, candidate)]
+            reference, candidate = padding.dropped(reference), padding.dropped(candidate)
         if self._metrics.kl and _has_axis(reference, self._axis):
             divergences = _kl(reference, candidate, self._axis)
             self._totals["kl"] += float(divergences.sum())
             self._counts["kl"] += len(divergences)
-        by_sample = reference.ndim > 0 and len(reference) == samples
         for name, metric in self._metrics.of_user.items():
-            sides = [side.split(1) if by_sample else (side,) for side in (reference, candidate)]
             for one, other in zip(*sides, strict=True):
                 self._totals[name] += as_number(metric(one.clone(), other.clone()), name)
                 self._counts[name] += 1

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline.analysis.metrics import decibels, shaped_like
+from pipeline.analysis.padding import Padding
 from pipeline.data.batch import Data
 from pipeline.errors import InputError
 from pipeline.models.base import Model
@@ -71,7 +72,9 @@ def worst_of(models: Mapping[str, Model], data: Data, count: int) -> Data:
     errors = SampleErrors()
     for indices, batch in zip(data.batches, data.tracked("ranking samples"), strict=True):
         expected, found = reference.run(batch), candidate.run(batch)
-        errors.add(indices, ((expected[p], found[p]) for p in scored_paths(expected) if p in found))
+        zeroed = Padding(batch).zeroed
+        paths = (path for path in scored_paths(expected) if path in found)
+        errors.add(indices, ((zeroed(expected[path]), zeroed(found[path])) for path in paths))
     if not errors.energies:
         raise InputError("worst_samples needs an output that both models give for each sample")
     return data.only(errors.worst(count))

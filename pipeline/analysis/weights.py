@@ -180,7 +180,7 @@ def _obstacle(reference: Weight | None, candidate: Weight | None, lopsided: bool
 def _figures(reference: Weight, candidate: Weight, extras: ExtraMetrics) -> Row:
     sums, extra = ErrorSums(), ExtraSums(extras, channel_axis=0)
     sums.add(reference.values, candidate.values)
-    extra.add(reference.values, candidate.values, samples=None)
+    extra.add(reference.values, candidate.values, batch=None)
     scale = max_steps = None
     if candidate.scale is not None:
         scale = float(candidate.scale.max())

@@ -65,7 +65,8 @@ class TextSource(Source):
         self.names = tuple(self._tokenizing(self._row(0)[0]))
         if not self._tokenizing.fixed_length:
             self.sequences = [n for n, name in enumerate(self.names) if name != "decoder_input_ids"]
-        read = f"read {' and '.join(map(repr, texts))} with {self._tokenizing.origin}"
+        what = "the text" if len(columns) == 1 else " and ".join(map(repr, texts))
+        read = f"read {what} with {self._tokenizing.origin}"
         self.notes = [*table.notes, f"{read}, up to {self._tokenizing.longest} tokens"]
         if label is None and "label" in map(folded, set(columns) - set(texts)):
             self.notes.append("the column 'label' is not used. For an accuracy, set label=label")

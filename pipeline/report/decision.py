@@ -54,8 +54,7 @@ def decide(report: Report, verdict: Verdict, found: list[Topic]) -> Decision:
             "Unknown: no evaluate stage has compared two models.", _remedy(alarms) or action
         )
     if alarms:
-        ship = "It meets your limits, but" if all(limits) else "Not before you"
-        return Decision(f"{ship} look at the findings below.", _next_step(report, alarms))
+        return _despite(report, alarms, has_limits=all(limits))
     if all(limits):
         return Decision("Yes, by your limits.", "Nothing needs mending.")
     subject = "the jobs' figures" if report.jobs else f"the figures of {model_to_ship(report)}"
@@ -74,12 +73,17 @@ def _to_pass(gate: GateRecord | None, found: list[Topic]) -> str:
     return _remedy([topic for topic in found if topic.code in codes]) or otherwise
 
 
-def _next_step(report: Report, alarms: list[Topic]) -> str:
+def _despite(report: Report, alarms: list[Topic], has_limits: bool) -> Decision:
     """After tuning has met its goals, the remedies for the untuned model's error are not next."""
     model = model_to_ship(report)
     made = report.results.get(model or "")
+    met = "your limits" if has_limits else "the goals of tuning"
+    look = f"It meets {met}, but look at the findings below."
     if made is None or not made.summary.get("goals_met"):
-        return _TUNE if _error_is_spread(report, alarms[0]) else _remedy(alarms)
+        action = _TUNE if _error_is_spread(report, alarms[0]) else _remedy(alarms)
+        return Decision(
+            look if has_limits else "Not before you look at the findings below.", action
+        )
     left = [
         topic
         for topic in alarms
@@ -87,7 +91,8 @@ def _next_step(report: Report, alarms: list[Topic]) -> str:
         or any(model in item.models for item in (*topic.items, *topic.related))
     ]
     done = "Tuning met its goals: the findings on error concern the untuned model."
-    return f"{_remedy(left)} {done if len(left) < len(alarms) else ''}".strip()
+    action = f"{_remedy(left)} {done if len(left) < len(alarms) else ''}".strip()
+    return Decision(look if left else f"It meets {met}.", action)
 
 
 def _error_is_spread(report: Report, first: Topic) -> bool:

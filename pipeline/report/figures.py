@@ -82,6 +82,12 @@ def scores(report: Report) -> dict[str, Row]:
     return {row["model"]: row for row in result.tables["scores"]} if result else {}
 
 
+def scored_output(report: Report) -> str | None:
+    """Its path, which is empty for a model that returns one tensor."""
+    result = _first(report, "evaluate", "scores")
+    return result.summary.get("output") if result else None
+
+
 def points_gained(row: Row, reference: Row) -> float | None:
     """Of accuracy. None for the reference itself, and where either has no accuracy."""
     if row is reference or None in (row["accuracy"], reference["accuracy"]):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from pipeline.report.figures import figures_of, scores
+from pipeline.report.figures import figures_of, scored_output, scores
 from pipeline.report.formats import NOT_MEASURED, cell, counted
 from pipeline.report.store import Report
 from pipeline.report.sweep_table import KEY_PREFIX, TABLE, sweep_table
@@ -128,6 +128,8 @@ def _notes(report: Report, rows: list[Row]) -> Iterator[str]:
             yield f"{subject}: {conditions}."
     if len(_values(timed, "job")) > 1:
         yield "A speed-up is within one job, whose models were timed in turns. Jobs were not."
+    if any(row["quantized_layers"] for row in rows):
+        yield "Integer kernels: of the quantized layers, so not of any that a recipe leaves float."
     yield from _by_job(report, _placement_note)
 
 
@@ -156,7 +158,8 @@ def _quality_note(report: Report) -> str | None:
     if row is None:
         return None
     samples = counted(row["samples"], "sample")
-    return f"Quality: {samples} on {row['device']}, against {row['reference']}"
+    output = f", of the output {path}" if (path := scored_output(report)) else ""
+    return f"Quality: {samples} on {row['device']}, against {row['reference']}{output}"
 
 
 def _placement_note(report: Report) -> str | None:

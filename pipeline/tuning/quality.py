@@ -7,10 +7,17 @@ from dataclasses import dataclass
 
 import torch
 
-from pipeline.analysis.evaluation import Scores, add_batch, class_axis_of, scored_path
+from pipeline.analysis.evaluation import (
+    Scores,
+    add_batch,
+    class_axis_of,
+    rule_out_embedding,
+    scored_path,
+)
 from pipeline.analysis.metrics import ErrorSums, decibels, shaped_like
+from pipeline.analysis.padding import Padding
 from pipeline.analysis.sample_errors import SampleErrors, scored_paths
-from pipeline.data.batch import Data
+from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
 
 _MOST_MARGIN_DB = 3.0
@@ -33,7 +40,7 @@ class Judge:
 
     def __init__(self, reference: Model, data: Data, output: str | None) -> None:
         self.data = data
-        self._expected = [reference.run(batch) for batch in data.tracked("running float")]
+        self._expected = [_outputs(reference, batch) for batch in data.tracked("running float")]
         self._path = scored_path(self._expected[0], output, "the model")
         self._axis = reference.flow(data.first()).output_channel_axis(self._path)
         self.paths = scored_paths(self._expected[0]) if output is None else [output]
@@ -52,7 +59,7 @@ class Judge:
         return {path: energy**-0.5 if energy else 1.0 for path, energy in energies.items()}
 
     def quality(self, model: Model) -> Quality:
-        return self._of([model.run(batch) for batch in self.data.tracked("scoring")])
+        return self._of([_outputs(model, batch) for batch in self.data.tracked("scoring")])
 
     def _of(self, outputs: list[dict[str, torch.Tensor]]) -> Quality:
         scores = Scores()
@@ -67,9 +74,8 @@ class Judge:
             reference = expected[self._path]
             axis = class_axis_of(reference, batch.labels, None, self._axis)
             value = shaped_like(found[self._path], reference)
-            add_batch(
-                scores, value, reference, batch.labels, axis, self.data.source.assumed_classes
-            )
+            add_batch(scores, value, reference, batch, axis, self.data.source.assumed_classes)
+        rule_out_embedding(scores, self._path)
         worst = max(self.paths, key=lambda path: sums[path].noise)
         are_integers = sums[worst].mismatches is not None
         return Quality(
@@ -85,6 +91,11 @@ class Judge:
                 "accuracy_drop": scores.accuracy.reason,
             },
         )
+
+
+def _outputs(model: Model, batch: Batch) -> dict[str, torch.Tensor]:
+    padding = Padding(batch)
+    return {path: padding.zeroed(tensor) for path, tensor in model.run(batch).items()}
 
 
 def _margin_db(errors: SampleErrors) -> float:

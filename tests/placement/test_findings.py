@@ -32,7 +32,7 @@ def test_the_costliest_causes_come_first_and_the_rest_share_a_finding():
     found = alarms(deploy(chain("Neg", "Sign", "Erf", "Erf", "Erf", "Round", "Round", "Tan")))
 
     assert [finding.layer for finding in found] == ["cut2", "cut5", "cut0"]
-    assert found[-1].message.endswith("3 more causes, in Neg, Sign, Tan")
+    assert found[-1].message.endswith("3 lesser causes, in Neg, Sign, Tan")
 
 
 def test_light_work_at_an_end_is_no_alarm():

@@ -159,6 +159,20 @@ def test_what_tuning_has_mended_is_not_the_next_step(goals_met, about, action):
 
 
 @pytest.mark.parametrize(
+    ("about", "ship"),
+    [
+        ("calib", "It meets the goals of tuning."),
+        ("onnx", "It meets the goals of tuning, but look"),
+    ],
+)
+def test_only_findings_that_tuning_has_left_hold_the_tuned_model_back(about, ship):
+    made = report(found("sensitive_layer", "fc", model=about, advice="Equalise"))
+    made.results["onnx"] = Result(kind="tune", summary={"goals_met": True})
+
+    assert decide(made, digest.verdict(made), topics(made)).ship.startswith(ship)
+
+
+@pytest.mark.parametrize(
     ("cause", "gain_db", "action"),
     [
         ("activation_rounding", 0.6, "+experiment=tune"),

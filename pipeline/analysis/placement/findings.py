@@ -10,6 +10,7 @@ from pipeline.analysis.placement.split import Part, Split, total
 from pipeline.results import Finding, Severity
 
 _CAUSES_SHOWN = 3  # for each code and severity. The rest share one finding.
+_MOST_TO_MOVE = 3  # layers
 _ANY_OPERATOR = (Cause.DYNAMIC_SHAPE, Cause.FLOAT_LAYER, Cause.QUANTIZATION_FORM)
 
 _FIX_AXES = "python -m onnxruntime.tools.make_dynamic_shape_fixed"
@@ -47,10 +48,10 @@ def findings_of(split: Split) -> Iterator[Finding]:
         shown = len(causes) if len(causes) <= _CAUSES_SHOWN else _CAUSES_SHOWN - 1
         leaders += [parts[0] for parts in causes[: shown + 1]]
         for parts in causes[:shown]:
-            yield _of_cause(split, parts, severity, str(parts[0].reason), _advice(parts[0]))
+            yield _of_cause(split, parts, severity, str(parts[0].reason), _advice(parts))
         if rest := [part for parts in causes[shown:] for part in parts]:
             types = dict.fromkeys(verdict.op for part in rest for verdict in part.verdicts)
-            reason = f"{len(causes) - shown} more causes, in {', '.join(types)}"
+            reason = f"{len(causes) - shown} lesser causes, in {', '.join(types)}"
             yield _of_cause(split, rest, severity, reason, "Table `placement` has each reason.")
     yield from _pinned_axes(split)
     # Programs look a layer up by `Finding.layer`, so each that an alarm only counts has a note.
@@ -80,11 +81,12 @@ def _severity(split: Split, parts: list[Part]) -> Severity:
     return "info" if is_free and split.partition_count else "warning"
 
 
-def _advice(part: Part) -> str:
-    verdict = part.verdicts[0]
+def _advice(parts: list[Part]) -> str:
+    verdict = parts[0].verdicts[0]
     assert verdict.cause is not None
     advice = _OPEN_AXIS_ADVICE if verdict.fact == OPEN_AXIS else _ADVICE[verdict.cause]
-    return advice if part.device == "cpu" else advice.replace(_MOVE, "")  # it runs nowhere
+    can_move = parts[0].device == "cpu" and len(parts) <= _MOST_TO_MOVE  # or else it runs nowhere
+    return advice if can_move else advice.replace(_MOVE, "")
 
 
 def _of_cause(

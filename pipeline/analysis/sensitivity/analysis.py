@@ -15,6 +15,7 @@ from pipeline.analysis.lineup import line_up
 from pipeline.analysis.metric_options import require_exact_for
 from pipeline.analysis.metrics import ErrorSums, OutputMetric, decibels, shaped_like
 from pipeline.analysis.overlap import overlap_findings
+from pipeline.analysis.padding import Padding
 from pipeline.analysis.sample_errors import SampleErrors, SampleRow
 from pipeline.analysis.sensitivity.causes import diagnose
 from pipeline.analysis.sensitivity.findings import (
@@ -142,8 +143,9 @@ class _WholeModel:
         )
         is_same = subject.unrounded.count and subject.unrounded.noise <= SAME_MODEL_NOISE / 1e3
         expected = unrounded if is_same else subject.reference.run(batch)
+        padding = Padding(batch)
         pairs = [
-            (expected[p], shaped_like(found[p], expected[p]))
+            (padding.zeroed(expected[p]), padding.zeroed(shaped_like(found[p], expected[p])))
             for p in subject.paths
             if p in expected
         ]
@@ -152,7 +154,7 @@ class _WholeModel:
         for pair in pairs:
             self.against_reference.add(*pair)
         for path in (p for p in subject.paths if unrounded[p].shape == found[p].shape):
-            self.against_unrounded.add(unrounded[path], found[path])
+            self.against_unrounded.add(*map(padding.dropped, (unrounded[path], found[path])))
 
 
 def _layer_rows(subject: Subject, ranking: Ranking) -> list[LayerRow]:

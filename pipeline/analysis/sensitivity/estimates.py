@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from pipeline.analysis.padding import Padding
 from pipeline.analysis.sensitivity.subject import Subject
 from pipeline.data.batch import Batch
 from pipeline.errors import describe
@@ -84,7 +85,8 @@ class Estimator:
         try:
             with torch.inference_mode(False), torch.enable_grad():
                 run = Pass(circuit, batch, keep=places if self._guide else keep, watch=watch)
-                gradients = self._gradients(run, [n for n in places if _is_float(run.values[n])])
+                names = [name for name in places if _is_float(run.values[name])]
+                gradients = self._gradients(run, names, Padding(batch))
         except (RuntimeError, NotImplementedError) as error:
             raise NoGradientsError(f"the backward pass failed: {describe(error)}") from error
         if self._guide:
@@ -92,8 +94,10 @@ class Estimator:
                 run = Pass(self._circuit, batch, keep=keep)
         return run, gradients
 
-    def _gradients(self, run: Pass, names: Sequence[Name]) -> dict[Name, list[Tensor]]:
-        outputs = [run.outputs[path] * gain for path, gain in self._gains.items()]
+    def _gradients(
+        self, run: Pass, names: Sequence[Name], padding: Padding
+    ) -> dict[Name, list[Tensor]]:
+        outputs = [padding.zeroed(run.outputs[path]) * gain for path, gain in self._gains.items()]
         self.signal += sum(
             float(o.detach().double().nan_to_num(0, 0, 0).square().sum()) for o in outputs
         )

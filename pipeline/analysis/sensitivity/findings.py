@@ -95,7 +95,7 @@ def _gain(row: AdviceRow) -> str:
         return "left no error"
     if math.isinf(row.gain_db):
         return f"brought the output to {row.sqnr_after_db:.1f} dB"
-    return f"gained {row.gain_db:.1f} dB, to {row.sqnr_after_db:.1f} dB"
+    return f"gained the whole model {row.gain_db:.1f} dB, to {row.sqnr_after_db:.1f} dB"
 
 
 def caveats(subject: Subject) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline.analysis.metrics import ErrorSums, OutputMetric
+from pipeline.analysis.padding import Padding
 from pipeline.analysis.sensitivity.subject import Subject
 from pipeline.data.batch import Batch
 from pipeline.errors import InputError
@@ -50,12 +51,13 @@ def measure(
         if unrounded is None:
             unrounded = (Pass(circuit, batch) if on_top_of else start).outputs
             subject.outputs.add(indices, unrounded)
+        padding = Padding(batch)
         if observer:
             observer(indices, batch, unrounded)
         for label, changes in variants.items():
             outputs = unrounded | start.outputs_with(changes)
             for path in subject.paths:
-                _add(effects[label].sums, unrounded[path], outputs[path])
+                _add(effects[label].sums, unrounded[path], outputs[path], padding)
             kept[label] += [outputs[first_path]] if metric else []
         if metric:
             targets.append(unrounded[first_path] if batch.labels is None else batch.labels)
@@ -64,10 +66,10 @@ def measure(
     return effects
 
 
-def _add(sums: ErrorSums, expected: Tensor, found: Tensor) -> None:
+def _add(sums: ErrorSums, expected: Tensor, found: Tensor, padding: Padding) -> None:
     if expected.shape != found.shape:
         raise InputError(
             f"quantizing changes the shape of an output from {list(expected.shape)} to "
             f"{list(found.shape)}, so the two cannot be compared. Choose another with `output`."
         )
-    sums.add(expected, found)
+    sums.add(padding.dropped(expected), padding.dropped(found))
