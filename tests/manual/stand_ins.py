@@ -45,6 +45,9 @@ def write_files(folder):
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(text, encoding="utf-8")
     (folder / "docs").mkdir()
+    rows = (ROOT / "pipeline/examples/sentences.tsv").read_text(encoding="utf-8").splitlines()
+    sentences = "\n".join(row.partition("\t")[2] for row in rows[1:])
+    (folder / "sentences.txt").write_text(sentences, encoding="utf-8")
 
     torch.manual_seed(0)
     net = runpy.run_path(folder / "my_net.py")["build"]().eval()

@@ -38,7 +38,8 @@ _BURDENS = {
     "conversion": (
         "conversions between float and integers",
         "Quantize whole runs of layers, so that tensors stay integers between them, and leave "
-        "float those too small to repay a conversion.",
+        "float those too small to repay a conversion. An activation without an integer kernel, "
+        "such as SiLU or GELU, breaks such a run, and a ReLU does not.",
     ),
     "float": (
         "layers that are not quantized",
