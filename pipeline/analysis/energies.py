@@ -56,21 +56,27 @@ def channel_energies(reference: Tensor, candidate: Tensor, axis: int) -> Tensor:
     """For each position along the axis, that of the reference and that of the error, in float64."""
     channels = reference.shape[axis]
     shape = reference.shape[: axis % reference.ndim].numel(), channels, -1
-    one, other = reference.detach().reshape(shape), candidate.detach().reshape(shape)
+    one, other = (_as_array(side.reshape(shape)) for side in (reference, candidate))
     energies = np.zeros((2, channels))
-    width = max(CHUNK // one.shape[2], 1)  # channels at a time
+    width = max(CHUNK // 2 // one.shape[2], 1)  # channels at a time
     height = max(width // channels, 1)  # and of the axes before them
     with np.errstate(all="ignore"):
         for top in range(0, len(one), height):
             for left in range(0, channels, width):
                 piece = slice(top, top + height), slice(left, left + width)
-                signal = one[piece].to("cpu", torch.float64).numpy()
-                error = (one[piece] - other[piece]).to("cpu", torch.float64).numpy()
-                energies[:, piece[1]] += [_by_channel(signal), _by_channel(error)]
+                energies[0, piece[1]] += _by_channel(one[piece])
+                energies[1, piece[1]] += _by_channel(one[piece] - other[piece])
     return torch.from_numpy(energies)
 
 
+def _as_array(tensor: Tensor) -> np.ndarray:
+    """numpy widens to float64 faster than torch does, but has no bfloat16."""
+    tensor = tensor.detach().cpu()
+    return (tensor if tensor.dtype == torch.float64 else tensor.float()).numpy()
+
+
 def _by_channel(values: np.ndarray) -> np.ndarray:
+    values = values.astype(np.float64, copy=False)
     if values.shape[2] == 1:
         return np.einsum("ijk,ijk->j", values, values)
     return _row_energies(values).sum(0)
