@@ -34,6 +34,22 @@ class Run:
     tapped_outputs: dict[str, Tensor]
 
 
+class BatchSums:
+    """The sums of a batch's pairs. An Identity has the very tensors of the layer before it."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self._padding = batch, Padding(batch)
+        self._latest: tuple[Tensor, Tensor, ErrorSums] | None = None
+
+    def of(self, reference: Tensor, candidate: Tensor) -> ErrorSums:
+        if self._latest and self._latest[0] is reference and self._latest[1] is candidate:
+            return self._latest[2]
+        sums = ErrorSums()
+        sums.add(self._padding.dropped(reference), self._padding.dropped(candidate))
+        self._latest = reference, candidate, sums
+        return sums
+
+
 class Measurement:
     """The sums for one pair of tensors."""
 
@@ -44,7 +60,7 @@ class Measurement:
         self._channel_axis = channel_axis
         self._start_over()
 
-    def add(self, reference: Tensor, candidate: Tensor, batch: Batch) -> None:
+    def add(self, reference: Tensor, candidate: Tensor, sums: BatchSums) -> None:
         candidate = shaped_like(candidate, reference)
         if reference.shape != candidate.shape:
             self.obstacle = (
@@ -52,9 +68,9 @@ class Measurement:
             )
             self._start_over()  # figures over some of the batches would mislead
         if not self.obstacle:
-            self.total.add(*map(Padding(batch).dropped, (reference, candidate)))
-            self.extra.add(reference, candidate, batch)
-            self.samples += len(batch)
+            self.total.merge(sums.of(reference, candidate))
+            self.extra.add(reference, candidate, sums.batch)
+            self.samples += len(sums.batch)
 
     def add_local(self, replayed: Tensor | None, candidate: Tensor, batch: Batch) -> None:
         replayed = None if replayed is None else shaped_like(replayed, candidate)
@@ -147,6 +163,7 @@ class Comparison:
     def add(self, batch: Batch, reference: Run, candidate: Run) -> dict[Tap, Tensor]:
         """Returns what `add_local` has to force, so that the reference's tensors can go first."""
         forced: dict[Tap, Tensor] = {}
+        sums = BatchSums(batch)
         for pair, measurement in self.layers.items():
             if pair.reference in reference.layers and pair.candidate in candidate.layers:
                 value = _unflattened(
@@ -155,14 +172,14 @@ class Comparison:
                 if not self.weights_moved:  # otherwise it goes to the candidate's own twin
                     value = shaped_like(value, reference.layers[pair.reference])
                 expected = self._rescaled(pair, reference.layers[pair.reference])
-                measurement.add(expected, value, batch)
+                measurement.add(expected, value, sums)
                 if not measurement.obstacle and pair.candidate in self._replay_taps:
                     if pair in self._factors and not self.weights_moved:
                         value = value / self._factors[pair]
                     forced[self._replay_taps[pair.candidate]] = value
         for path, measurement in self.outputs.items():
             if path in reference.outputs and path in candidate.outputs:  # an early exit has fewer
-                measurement.add(reference.outputs[path], candidate.outputs[path], batch)
+                measurement.add(reference.outputs[path], candidate.outputs[path], sums)
         return {} if self.replayer is None else forced | self._rounded_alike(reference, candidate)
 
     def add_local(self, batch: Batch, forced: dict[Tap, Tensor], candidate: Run) -> None:

@@ -53,6 +53,15 @@ class ErrorSums:
         if in_rows < len(one):
             self._take(self._exact(one[in_rows:], other[in_rows:]))
 
+    def merge(self, other: ErrorSums) -> None:
+        self.nonfinite += other.nonfinite
+        self.nonfinite_one_sided += other.nonfinite_one_sided
+        if other.mismatches is not None:
+            self.mismatches = (self.mismatches or 0) + other.mismatches
+        energies = other._reference_energy, other._candidate_energy, other._product
+        errors = other._squared_error, other._absolute_error, other._largest_error
+        self._take(Sums(other.count, *energies, *errors))
+
     def _exact(self, reference: Tensor, candidate: Tensor) -> Sums:
         reference, candidate = reference.double(), candidate.double()
         sums = exact_sums(reference, candidate)

@@ -404,3 +404,21 @@ def test_the_advice_fits_the_layers_recipe(
 
     assert advised in result.findings[0].advice
     assert not_advised not in result.findings[0].advice
+
+
+def test_an_identity_shares_figures_only_with_a_tensor_that_nothing_has_changed():
+    class Net(nn.Module):
+        def __init__(self, gain):
+            super().__init__()
+            self.fc, self.same, self.later = nn.Linear(1, 1, False), nn.Identity(), nn.Identity()
+            self.fc.weight.data.fill_(gain)
+
+        def forward(self, x):
+            x = self.same(self.fc(x))
+            x.data.add_(9)  # leaves the tensor's version as it was
+            return self.later(x)
+
+    result = featuremap_similarity([Net(1), Net(1.1)], torch.ones(4, 1), local=False)
+
+    found = [row(result, "layers", layer=name)["sqnr_db"] for name in ("fc", "same", "later")]
+    assert found == pytest.approx([20, 20, 40], abs=1e-3)

@@ -48,7 +48,8 @@ def test_the_report_finds_each_planted_fault_and_tuning_repairs_the_outlier(work
     shown = workplace.run(
         "+experiment=ptq_vs_float", f"recipe={folder / 'recipe.yaml'}", "--cfg", "job"
     )
-    # Its strength is a near tie, which the processor's rounding decides.
-    (saved,) = yaml.safe_load((folder / "recipe.yaml").read_text())["overrides"]
-    assert (saved["match"], list(saved["activations"])) == ("block1.conv2", ["equalize"])
-    assert yaml.safe_load(shown.stdout)["recipe"]["overrides"] == [saved]
+    # The processor's rounding in training decides the strength, and whether `fc` gains from it too.
+    saved = yaml.safe_load((folder / "recipe.yaml").read_text())["overrides"]
+    assert [each["match"] for each in saved] in (["block1.conv2"], ["block1.conv2", "fc"])
+    assert all(list(each["activations"]) == ["equalize"] for each in saved)
+    assert yaml.safe_load(shown.stdout)["recipe"]["overrides"] == saved

@@ -36,6 +36,7 @@ class Tapper(Watcher):
             if tap in self._taps or tap in forced:
                 self._wanted[site][path].append(tap)
         self._arguments: list[Any] = []
+        self._latest: tuple[Tensor, Tensor] | None = None  # and its copy, until any function runs
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         given = [
@@ -53,12 +54,20 @@ class Tapper(Watcher):
     def called(
         self, site: Site, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
     ) -> Any:
+        self._latest = None
         if site.function == "setitem":
             self._visit(site, args, args[0])
         return self._visit(site, (args, kwargs), result)
 
     def rounded(self, site: Site, before: Tensor, result: Tensor) -> Tensor:
+        self._latest = None
         return self._visit(site, (), result)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """An Identity shares the copy of the layer before it."""
+        if self._latest is None or self._latest[0] is not tensor or self._forced:
+            self._latest = tensor, to_cpu(tensor)
+        return self._latest[1]
 
     def _visit(self, site: Site, arguments: Any, result: Any) -> Any:
         if site not in self._wanted:
@@ -66,7 +75,7 @@ class Tapper(Watcher):
 
         def keep_and_force(path: str, tensor: Tensor) -> Tensor:
             taps = self._wanted[site].get(path, [])
-            self.kept.update({tap: to_cpu(tensor) for tap in taps if tap in self._taps})
+            self.kept.update({tap: self._copy(tensor) for tap in taps if tap in self._taps})
             for tap in taps:
                 tensor = self._force(tap, tensor, arguments)
             return tensor

@@ -11,10 +11,17 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from pipeline.models.flow import Tap
 from pipeline.models.graph import nodes
+from pipeline.models.graph.quick_rounding import quick_form
 from pipeline.models.state import to_cpu
 
 
-class Tapper(Interpreter):
+class _QuickInterpreter(Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_usual = kwargs.keys() <= {"out_dtype"}
+        return (quick_form(target) if is_usual else target)(*args, **kwargs)
+
+
+class Tapper(_QuickInterpreter):
     def __init__(
         self,
         module: GraphModule,
@@ -40,7 +47,7 @@ class Tapper(Interpreter):
         return value
 
 
-class InputReader(Interpreter):
+class InputReader(_QuickInterpreter):
     """Keeps the first argument of the named nodes."""
 
     def __init__(self, module: GraphModule, names: Mapping[Node, str]) -> None:
