@@ -72,10 +72,10 @@ class Measurement:
             self.extra.add(reference, candidate, sums.batch)
             self.samples += len(sums.batch)
 
-    def add_local(self, replayed: Tensor | None, candidate: Tensor, batch: Batch) -> None:
+    def add_local(self, replayed: Tensor | None, candidate: Tensor, padding: Padding) -> None:
         replayed = None if replayed is None else shaped_like(replayed, candidate)
         if not self.obstacle and replayed is not None and replayed.shape == candidate.shape:
-            replayed, candidate = map(Padding(batch).dropped, (replayed, candidate))
+            replayed, candidate = map(padding.dropped, (replayed, candidate))
             self.local.add(replayed, candidate)
             if self.scale:
                 self.local_channels.add(replayed, candidate)
@@ -186,17 +186,18 @@ class Comparison:
         if self.replayer is None:
             return
         replay = self.replayer.trace(batch, self._replay_taps.values(), forced)
+        padding = Padding(batch)
         for pair, measurement in self.layers.items():
             if pair.candidate in candidate.layers and pair.candidate in self._replay_taps:
                 replayed = replay.layers.get(self._replay_taps[pair.candidate])
                 if replayed is not None and not self.weights_moved:
                     replayed = self._rescaled(pair, replayed)
                 value = candidate.layers[pair.candidate]
-                measurement.add_local(replayed, _unflattened(pair, value, replayed), batch)
+                measurement.add_local(replayed, _unflattened(pair, value, replayed), padding)
         for path, measurement in self.outputs.items():
             if path in candidate.tapped_outputs:
                 measurement.add_local(
-                    replay.outputs.get(path), candidate.tapped_outputs[path], batch
+                    replay.outputs.get(path), candidate.tapped_outputs[path], padding
                 )
 
     def _rescaled(self, pair: Pair, tensor: Tensor) -> Tensor:

@@ -205,9 +205,10 @@ def add_batch(
     fits_folders = not folders or value[0].numel() == folders
     labels, padding = batch.labels, Padding(batch)
     is_real = padding.real_positions(reference)
-    score.error.add(padding.dropped(reference), padding.dropped(value))
+    unpadded = padding.dropped(reference), padding.dropped(value)
+    score.error.add(*unpadded)
     if is_real is not None and axis % reference.ndim == reference.ndim - 1:
-        value, reference = padding.dropped(value), padding.dropped(reference)
+        reference, value = unpadded
         if labels is not None and labels.numel() == is_real.numel():
             labels = labels.reshape(is_real.shape)[is_real]
     _add_predictions(score, value, reference, labels, axis)
