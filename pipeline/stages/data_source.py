@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from pipeline.data.kinds import ARRAY_SUFFIXES
-from pipeline.errors import InputError, with_home
-from pipeline.results import Finding, Result
+from pipeline.errors import InputError
+from pipeline.results import Result
 from pipeline.stages.base import Context, ExistingFile, Outcome, Product, UserCode
-from pipeline.stages.model_source import LoadModel
+from pipeline.stages.preprocessing import check_preprocessing, model_for
 from pipeline.stages.source import Source
 
 _READY_MADE = ("pipeline.examples.digits.samples", "pipeline.examples.photos.crops")
@@ -19,12 +19,6 @@ _MADE_FOR_A_MODEL = (
     "pipeline.data.random_input.random_input",
     "pipeline.examples.sentences.reviews",
 )
-_NAME_ARGUMENTS = {
-    "pipeline.models.hub.timm": "name",
-    "pipeline.models.hub.huggingface": "name",
-    "timm.create_model": "model_name",
-}
-_PREPROCESSOR_FILES = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json")
 
 
 class LoadData(Source):
@@ -121,7 +115,7 @@ class LoadData(Source):
 
         inputs = self._inputs(context)
         options = self.model_dump(exclude={"kind", "factory", "path"})
-        options |= {"model": self._model(context), "seed": context.seed}
+        options |= {"model": model_for(self.model, context), "seed": context.seed}
         if self.factory is None:
             data = load_data(self.path, **options)
         else:
@@ -138,50 +132,13 @@ class LoadData(Source):
             },
             "notes": data.notes,
         }
-        findings = _guessed_preprocessing(data.source.guessed_preprocessing)
+        findings = check_preprocessing(data, context)
         samples = Samples(data, data.files or list(filter(None, [self._file])))
         inputs |= data_hashes(samples, self._file, [self.factory, self.preprocess])
         result = Result(kind=self.kind, summary=summary, findings=findings)
         return Outcome(result, data, inputs, samples)
 
-    def _model(self, context: Context) -> Any:
-        """Without an edge, the run's models may still name their preprocessing, if they agree."""
-        from pipeline.data.model_facts import NamedModel
-
-        model = context.values.get(self.model or "")
-        stages = [context.stages[self.model]] if self.model else context.stages.values()
-        names = {_preprocessing_of(stage) for stage in stages if isinstance(stage, LoadModel)}
-        name = names.pop() if len(names) == 1 else None
-        return model if name is None else NamedModel(model, name)
-
 
 def _target(options: Mapping[str, Any]) -> Any:
     factory = options.get("factory")
     return factory.get("_target_") if isinstance(factory, Mapping) else factory
-
-
-def _guessed_preprocessing(guess: str | None) -> list[Finding]:
-    finding = Finding(
-        code="guessed_preprocessing",
-        severity="warning",
-        message=f"the model does not say how its images are prepared, so they were given {guess}. "
-        "If it was trained otherwise, accuracy and errors differ from those in real use",
-        advice="Set the data's `preprocess` as in training: a timm or Hugging Face name, the "
-        "dotted path of a transform, or numbers such as "
-        "'data.preprocess={size:224,resize:256,mean:[0.485,0.456,0.406],std:[0.229,0.224,0.225]}'.",
-    )
-    return [finding] if guess else []
-
-
-def _preprocessing_of(stage: LoadModel) -> str | None:
-    if isinstance(stage.factory, Mapping):
-        argument = _NAME_ARGUMENTS.get(stage.factory["_target_"])
-        return stage.factory.get(argument) if argument else None
-    if stage.factory is not None or stage.path is None:
-        return None
-    # Hugging Face's exporters leave it beside the file, or beside the file's `onnx` folder.
-    folder = with_home(stage.path).absolute().parent
-    for place in (folder, folder.parent) if folder.name == "onnx" else (folder,):
-        if any((place / name).is_file() for name in _PREPROCESSOR_FILES):
-            return str(place)
-    return None

@@ -1,0 +1,60 @@
+"""Finds out whose preprocessing a data stage is to use."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from pipeline.errors import with_home
+from pipeline.results import Finding
+from pipeline.stages.base import Context
+from pipeline.stages.model_source import LoadModel
+
+if TYPE_CHECKING:
+    from pipeline.data.batch import Data
+
+_NAME_ARGUMENTS = {
+    "pipeline.models.hub.timm": "name",
+    "pipeline.models.hub.huggingface": "name",
+    "timm.create_model": "model_name",
+}
+_PREPROCESSOR_FILES = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json")
+
+
+def model_for(edge: str | None, context: Context) -> Any:
+    """Without an edge, the run's models may still name their preprocessing, if they agree."""
+    from pipeline.data.model_facts import NamedModel
+
+    model = context.values.get(edge or "")
+    stages = [context.stages[edge]] if edge else context.stages.values()
+    names = {_preprocessing_of(stage) for stage in stages if isinstance(stage, LoadModel)}
+    name = names.pop() if len(names) == 1 else None
+    return model if name is None else NamedModel(model, name)
+
+
+def check_preprocessing(data: Data, context: Context) -> list[Finding]:
+    guess = data.source.guessed_preprocessing
+    finding = Finding(
+        code="guessed_preprocessing",
+        severity="warning",
+        message=f"the model does not say how its images are prepared, so they were given {guess}. "
+        "If it was trained otherwise, accuracy and errors differ from those in real use",
+        advice="Set the data's `preprocess` as in training: a timm or Hugging Face name, the "
+        "dotted path of a transform, or numbers such as "
+        "'data.preprocess={size:224,resize:256,mean:[0.485,0.456,0.406],std:[0.229,0.224,0.225]}'.",
+    )
+    return [finding] if guess else []
+
+
+def _preprocessing_of(stage: LoadModel) -> str | None:
+    if isinstance(stage.factory, Mapping):
+        argument = _NAME_ARGUMENTS.get(stage.factory["_target_"])
+        return stage.factory.get(argument) if argument else None
+    if stage.factory is not None or stage.path is None:
+        return None
+    # Hugging Face's exporters leave it beside the file, or beside the file's `onnx` folder.
+    folder = with_home(stage.path).absolute().parent
+    for place in (folder, folder.parent) if folder.name == "onnx" else (folder,):
+        if any((place / name).is_file() for name in _PREPROCESSOR_FILES):
+            return str(place)
+    return None
