@@ -181,6 +181,11 @@ class Model(ABC):
             "graph or a QDQ ONNX file, or use featuremap_similarity for each layer's own error."
         )
 
+    def file_bytes(self) -> int | None:
+        """The bytes of its file and side files, or those that `save` would write if that is cheap
+        to know. A module has None: its checkpoint may hold more than the model."""
+        return None
+
     def flow_over(self, data: Data) -> Flow:
         """The layers that run for any of the batches."""
         return self.flow(data.first())
@@ -246,6 +251,7 @@ class Model(ABC):
             "form": self.form,
             "precision": self.provenance.precision,
             "size_bytes": self.size_bytes(),
+            "file_bytes": self.file_bytes(),
         }
 
     def module_uses(self, batch: Batch, is_leaf: LeafRule | None = None) -> list[ModuleUse]:

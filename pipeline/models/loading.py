@@ -75,7 +75,9 @@ def _read(path: Path) -> Model:
         model = OnnxModel(OnnxFile.read(path))
         return model.with_twin(_read_twin(path, model.provenance))
     module, provenance = _read_program(path)  # `with_weights` has dealt with any other suffix
-    return GraphModel(module, provenance, _read_twin(path, provenance))
+    graph = GraphModel(module, provenance, _read_twin(path, provenance))
+    graph.read_bytes = path.stat().st_size
+    return graph
 
 
 def _read_program(path: Path) -> tuple[GraphModule, Provenance | None]:

@@ -48,6 +48,13 @@ class Maker(Stage):
         context.folder.mkdir(parents=True, exist_ok=True)
         return model.save(context.folder).name
 
+    def file_summary(self, model: Model, context: Context) -> dict[str, Any]:
+        """Saves the model if it is to, and returns what the summary says of its file."""
+        file, size = self.saved(model, context), model.file_bytes()
+        if file is not None and size is None:
+            size = (context.folder / file).stat().st_size
+        return {"file": file, "file_bytes": size}
+
     def _made(
         self,
         model: Model,
@@ -55,8 +62,7 @@ class Maker(Stage):
         summary: dict[str, Any],
         findings: Sequence[Finding] = (),
     ) -> Outcome:
-        file = self.saved(model, context)
-        summary = {**model.describe(), **summary, "file": file}
+        summary = {**model.describe(), **summary, **self.file_summary(model, context)}
         return Outcome(Result(kind=self.kind, summary=summary, findings=list(findings)), model)
 
 

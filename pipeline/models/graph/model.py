@@ -54,6 +54,7 @@ PROVENANCE_ENTRY = "quantscope.json"
 class GraphModel(Model):
     runtime = "torch"
     form = "graph"
+    read_bytes: int | None = None  # of the file that it was read from
 
     def __init__(
         self,
@@ -131,6 +132,9 @@ class GraphModel(Model):
         tensors = {id(item): item for item in stored if isinstance(item, Tensor)}
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
 
+    def file_bytes(self) -> int | None:
+        return self.read_bytes
+
     def content(self) -> dict[str, Any]:
         found = {"model": self.module, "provenance": self.provenance, "names": self.name_map}
         twin = self._twin if self.provenance.precision == "quantized" else None  # else derived
@@ -151,7 +155,7 @@ class GraphModel(Model):
                     setattr(module.get_submodule(owner), name, value.to(device))
         module.recompile()
         moved = GraphModel(module, self.provenance, self._twin, device)
-        moved.name_map = self.name_map
+        moved.name_map, moved.read_bytes = self.name_map, self.read_bytes
         return moved
 
     def float_twin(self) -> GraphModel | None:

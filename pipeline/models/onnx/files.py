@@ -23,6 +23,7 @@ class OnnxFile:
     proto: onnx.ModelProto
     path: Path | None = None  # set while some tensors are still in side files
     side_files: tuple[Path, ...] = ()
+    read_bytes: int | None = None  # of the files that it was read from
 
     @classmethod
     def read(cls, path: Path) -> OnnxFile:
@@ -36,13 +37,14 @@ class OnnxFile:
         sizes = [(_checked_size(tensor, path), tensor) for tensor in _outside(proto.graph)]
         names = {external.ExternalDataInfo(tensor).location for _, tensor in sizes}
         side_files = tuple(path.parent / name for name in sorted(names))
+        read_bytes = sum(file.stat().st_size for file in (path, *side_files))
         held = 0
         for size, tensor in sorted(sizes, key=lambda item: item[0]):
             held += size
             if held > MAX_BYTES_HELD:
-                return cls(proto, path, side_files)
+                return cls(proto, path, side_files, read_bytes)
             _take_in(tensor, path)
-        return cls(proto, None, side_files)
+        return cls(proto, None, side_files, read_bytes)
 
     @classmethod
     def of(cls, proto: onnx.ModelProto) -> OnnxFile:

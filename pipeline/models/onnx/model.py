@@ -205,6 +205,9 @@ class OnnxModel(Model):
         tensors = map(ir.convenience.get_const_tensor, [*self.graph.initializers.values(), *inline])
         return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
+    def file_bytes(self) -> int:
+        return self.file.read_bytes or self.proto.ByteSize()
+
     def content(self) -> dict[str, Any]:
         return {
             "model": self.file.sha256(),
