@@ -1,0 +1,181 @@
+"""An output's error, with each channel and each sample on its own scale.
+
+A pooled SQNR is that of the largest values: boxes in pixels hide scores that all rounded to zero.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pipeline.analysis.metrics import ErrorSums, decibels
+from pipeline.analysis.padding import Padding
+from pipeline.results import RUINED_DB
+
+_MASK_LEVEL = -1e4  # masks hold this or less, where they do not hold −∞
+_DEAD = 1e-12  # of the median channel's energy: what float32 leaves of a channel that is off
+_CONSTANT = 1e-10  # variance over energy
+# One of many channels falls this far under the output by chance, and further with few values.
+_CHANCE_DB, _CHANCE_WITH_FEW_DB, _FEW_VALUES = 10.0, 25.0, 30
+_RARE_PEAK, _RARE_COUNT = 0.1, 4.0
+_SAMPLE_VALUES = 8  # fewer can all be near zero by chance
+
+
+def without_masks(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor]:
+    """In float64, with zeros where a side is not finite, or where both hold a mask's value."""
+    reference, candidate = reference.double(), candidate.double()
+    dropped = ~(reference.isfinite() & candidate.isfinite())
+    lowest = reference.masked_fill(dropped, 0).min()
+    if lowest <= _MASK_LEVEL:
+        dropped |= (reference == lowest) & (candidate <= _MASK_LEVEL)
+    if not dropped.any():
+        return reference, candidate
+    return reference.masked_fill(dropped, 0), candidate.masked_fill(dropped, 0)
+
+
+def channel_axes(shape: Sequence[int], usual: int) -> list[int]:
+    """The graph's own channel axis, and the shortest one: (samples, anchors, 85) has it last."""
+    axes = [axis for axis in range(1, len(shape)) if shape[axis] > 1]
+    shortest = min(axes, key=lambda axis: shape[axis], default=None)
+    return [axis for axis in axes if axis in (usual % len(shape), shortest)]
+
+
+class Channels:
+    """Sums for each position along one axis. It takes tensors that `without_masks` gave."""
+
+    def __init__(self, axis: int, count: int) -> None:
+        self.axis, self.values = axis, 0
+        self.energy, self.error, self._total = torch.zeros(3, count, dtype=torch.float64)
+        self._low, self._high = torch.zeros(2, count, dtype=torch.float64)
+
+    def add(self, reference: Tensor, candidate: Tensor) -> None:
+        others = [axis for axis in range(reference.ndim) if axis != self.axis]
+        self.values += reference.numel() // len(self.energy)
+        self.energy += reference.square().sum(others)
+        self.error += (reference - candidate).square_().sum(others)
+        self._total += reference.sum(others)
+        self._low = self._low.minimum(reference.amin(others))
+        self._high = self._high.maximum(reference.amax(others))
+
+    @property
+    def variation(self) -> Tensor:
+        """Each channel's energy about its mean."""
+        return (self.energy - self._total.square() / self.values).clamp_min(0)
+
+    @property
+    def carries_signal(self) -> Tensor:
+        """False for a channel that is dead or constant."""
+        is_alive = self.energy > _DEAD * self.energy.median()
+        return is_alive & (self.variation > _CONSTANT * self.energy)
+
+    @property
+    def rare(self) -> Tensor:
+        """Probabilities that stay low, or seldom rise. They are judged with the others."""
+        is_seldom = self.energy < _RARE_COUNT * self._high.square()
+        return self._probabilities & (is_seldom | (self._high < _RARE_PEAK))
+
+    @property
+    def noise(self) -> Tensor:
+        """Each channel's squared error over its energy, and 0 where it carries no signal."""
+        together = self._probabilities & self.carries_signal
+        shared = self.error[together].sum() / self.energy[together].sum()
+        return torch.where(self.rare, shared, self.error / self.energy).where(
+            self.carries_signal, 0
+        )
+
+    @property
+    def ruined(self) -> list[int]:
+        """Those that are ruined, and far worse than the output as a whole."""
+        pooled = decibels(float((self.error.sum() / self.energy.sum()).nan_to_num(0)))
+        chance = _CHANCE_DB if self.values >= _FEW_VALUES else _CHANCE_WITH_FEW_DB
+        bound = min(RUINED_DB, pooled - chance)
+        return (self.noise > 10 ** (-bound / 10)).nonzero().flatten().tolist()
+
+    @property
+    def _probabilities(self) -> Tensor:
+        return (self._low >= 0) & (self._high <= 1)
+
+
+@dataclass
+class OutputFigures:
+    """An SQNR is None where there is no error, or nothing to measure it on."""
+
+    state: str
+    sqnr_db: float | None
+    variation_sqnr_db: float | None
+    channel_axis: int | None
+    worst_channel: int | None
+    worst_channel_sqnr_db: float | None
+    ruined_channels: list[int]
+    worst_sample: int | None
+    worst_sample_sqnr_db: float | None
+    ruined_samples: int
+
+
+class OutputErrors:
+    """Streams one output of a model against the reference's."""
+
+    def __init__(self, channel_axis: int) -> None:
+        self.pooled = ErrorSums()
+        self._usual_axis = channel_axis
+        self._channels: list[Channels] | None = None
+        self._worst_sample: tuple[float, int | None] = 0.0, None  # its noise and its index
+        self._ruined_samples = 0
+        self._flat = Channels(1, 1)  # all values as one channel, for outputs that have none
+
+    def add(
+        self, reference: Tensor, candidate: Tensor, padding: Padding, indices: Sequence[int]
+    ) -> None:
+        self.pooled.add(padding.dropped(reference), padding.dropped(candidate))
+        if not reference.is_floating_point() or not reference.numel():
+            return
+        pair = without_masks(padding.zeroed(reference), padding.zeroed(candidate))
+        if reference.shape[:1] == (len(indices),) and reference[0].numel() >= _SAMPLE_VALUES:
+            self._add_samples(*pair, indices)
+        real = [padding.dropped(side) for side in pair]
+        shape = real[0].shape
+        if self._channels is None:
+            axes = channel_axes(shape, self._usual_axis)
+            self._channels = [Channels(axis, shape[axis]) for axis in axes]
+        # An axis whose length varies counts positions, not channels.
+        self._channels = [
+            own for own in self._channels if shape[own.axis : own.axis + 1] == own.energy.shape
+        ]
+        for own in self._channels:
+            own.add(*real)
+        if not self._channels:
+            self._flat.add(*(side.reshape(-1, 1) for side in real))
+
+    def _add_samples(self, reference: Tensor, candidate: Tensor, indices: Sequence[int]) -> None:
+        energy = reference.flatten(1).square().sum(1)
+        noise = ((reference - candidate).flatten(1).square_().sum(1) / energy).where(energy > 0, 0)
+        self._ruined_samples += int((noise > 10 ** (-RUINED_DB / 10)).sum())
+        if float(noise.max()) > self._worst_sample[0]:
+            self._worst_sample = float(noise.max()), indices[int(noise.argmax())]
+
+    def figures(self) -> OutputFigures:
+        channels = self._channels or []
+        worst = max(channels, key=lambda own: (bool(own.ruined), own.noise.max()), default=None)
+        noise = 0.0 if worst is None else float(worst.noise.max())
+        whole = worst or self._flat
+        varies = whole.values > 1 and bool(whole.carries_signal.any())
+        return OutputFigures(
+            state=self.pooled.state,
+            sqnr_db=self.pooled.sqnr_db,
+            variation_sqnr_db=_db(whole.error.sum() / whole.variation.sum()) if varies else None,
+            channel_axis=worst and worst.axis,
+            worst_channel=int(worst.noise.argmax()) if worst and noise else None,
+            worst_channel_sqnr_db=_db(noise),
+            ruined_channels=worst.ruined if worst else [],
+            worst_sample=self._worst_sample[1],
+            worst_sample_sqnr_db=_db(self._worst_sample[0]),
+            ruined_samples=self._ruined_samples,
+        )
+
+
+def _db(noise: float | Tensor) -> float | None:
+    return decibels(float(noise)) if 0 < noise < math.inf else None
