@@ -5,7 +5,7 @@ defaults:
   - data: digits
   - recipe: default
   - device: cpu
-  - target: bpu_bayes
+  - target: example
 
 name: null
 output_root: outputs

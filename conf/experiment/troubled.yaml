@@ -2,6 +2,9 @@
 # A tour: the digits network with three faults planted on purpose. The report finds each of them,
 # and tuning repairs the numerical one.
 #   python -m pipeline +experiment=troubled
+defaults:
+  - override /target: bpu_bayes  # the accelerator that lacks the erf
+
 name: troubled
 stages:
   calib_data:  {kind: load_data, factory: pipeline.examples.troubled.samples, label: digit, split: calibration}

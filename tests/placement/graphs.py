@@ -38,10 +38,11 @@ def rounded(source, name, zero_point="z"):
     """
 
 
-def deploy(model, **options):
+def deploy(model, target="bpu_bayes", **options):
     """Open axes get a length of 8."""
     lengths = [axis.dim_value or 8 for axis in model.graph.input[0].type.tensor_type.shape.dim]
-    return pipeline.deploy_device({"net": OnnxModel(model)}, torch.randn(lengths), **options)
+    models = {"net": OnnxModel(model)}
+    return pipeline.deploy_device(models, torch.randn(lengths), target=target, **options)
 
 
 def devices(result):

@@ -66,7 +66,7 @@ def test_the_isnan_that_the_exporter_adds_to_attention_is_no_error():
             x = F.scaled_dot_product_attention(x, x, x, attn_mask=mask)
         return x
 
-    result = pipeline.deploy_device(Forward(attend), torch.randn(2, 2, 8, 4))
+    result = pipeline.deploy_device(Forward(attend), torch.randn(2, 2, 8, 4), target="bpu_bayes")
 
     assert ["IsNaN" in item["ops"] for item in rows(result, "placement", device="cpu")] == [
         True
@@ -82,7 +82,8 @@ def test_dynamic_quantization_is_one_warning(tmp_path):
     inputs = {"x": torch.randn(2, 8)}
     file = onnx_tools.export(module, inputs, tmp_path / "net.onnx")
 
-    result = pipeline.deploy_device([onnx_tools.quantize(file, inputs, "dynamic")], inputs)
+    dynamic = onnx_tools.quantize(file, inputs, "dynamic")
+    result = pipeline.deploy_device([dynamic], inputs, target="bpu_bayes")
 
     assert len(rows(result, "placement", op="MatMulInteger", device="cpu")) == 2
     assert alarms(result) == findings(result, "cpu_fallback")[:1] == result.findings[:1]

@@ -27,15 +27,16 @@ def deploy_device(
     models: Models,
     data: Any,
     *,
-    target: str | Path | Target | Mapping[str, Any] = "bpu_bayes",
+    target: str | Path | Target | Mapping[str, Any] = "example",
     batch_size: PositiveInt = 1,
     opt_in: Sequence[str] = (),
     require_graph: bool = True,
 ) -> Result:
     """Estimate the split from a target's published limits. Torch models are exported first.
 
-    `target` is a built-in name, the path of a rule file, or the rules themselves. `opt_in` names
-    the operator types or layers that the compiler is asked to move to the accelerator. Without
+    `target` is a built-in name, the path of a rule file, or the rules themselves. Without one,
+    `bpu_bayes` is shown as an example, and every finding is `info`. `opt_in` names the operator
+    types or layers that the compiler is asked to move to the accelerator. Without
     `require_graph`, a model that gives no ONNX graph is listed as not placed, and is no error.
     """
     rules = load_target(target)
@@ -60,6 +61,7 @@ def deploy_device(
     tables = tables_of(splits)
     summary = {
         "target": rules.name,
+        "example": rules.example,
         "estimate": True,
         "note": _note(rules),
         "source": rules.source,
@@ -69,6 +71,8 @@ def deploy_device(
         "mac_share": {row["model"]: row["mac_share"] for row in tables["coverage"]},
     }
     findings = [finding for split in splits for finding in findings_of(split)]
+    if rules.example:
+        findings = [it.model_copy(update={"severity": "info", "advice": ""}) for it in findings]
     return Result(
         kind="deploy_device", summary=summary, tables=dict(tables), findings=findings + not_placed
     )
@@ -76,10 +80,13 @@ def deploy_device(
 
 def _note(target: Target) -> str:
     if target.is_provider:
-        return "An estimate from the tables that onnxruntime ships. The device has the last word."
-    note = "An estimate from the target's published limits. Its compiler has the last word."
-    if target.computes_in_integers:
+        note = "An estimate from the tables that onnxruntime ships. The device has the last word."
+    else:
+        note = "An estimate from the target's published limits. Its compiler has the last word."
+    if target.computes_in_integers and not target.is_provider:
         note += " A float model is judged as if that compiler quantized all of it."
+    if target.example:
+        note += f" {target.name} is only an example. Choose your own chip with `target`."
     return note
 
 

@@ -107,7 +107,8 @@ def _finding(
     if share := split.share(total([part.macs for part in parts])):
         subject += f", with {100 * share:.3g}% of the MACs,"
     outcome = "would leave the accelerator" if on_cpu else "cannot run at all"
-    message = f"{subject} {outcome} on {split.target.name} (an estimate): {reason}"
+    standing = "an example" if split.target.example else "an estimate"
+    message = f"{subject} {outcome} on {split.target.name} ({standing}): {reason}"
     return Finding(
         code="cpu_fallback" if on_cpu else "unsupported_op",
         severity=severity,

@@ -31,6 +31,7 @@ class Target(configs.Options):
     name: str
     description: str = ""
     source: str = ""
+    example: bool = False  # the user did not choose it, so what it refuses is no fault
     opset: PositiveInt | None = None  # the last that its lists cover
     onnxruntime_table: str | None = None  # lists its operators; `accelerator` only adds rules
     computes_in: Literal["int8", "int16", "float16", "as_written"] = "int8"
