@@ -14,6 +14,7 @@ from pipeline.models.grids import Grid
 from pipeline.models.quantizers import Quantizer
 
 _MASK = 1e30  # transformers mask with float32's least value, which stands for minus infinity
+_INT32_END = 2**31 * (1 - 1e-6)  # as near as a float32 bias and scale can show it
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,12 @@ class StaticGrid:
         if self.axis is None:
             return self.scale[0], self.zero_point[0]
         return along(self.scale, tensor, self.axis), along(self.zero_point, tensor, self.axis)
+
+
+def overflowed_channels(bias: Tensor, scale: Tensor) -> list[int]:
+    """The channels whose bias, float or dequantized, reaches the end of int32 at that scale."""
+    steps = bias.double().flatten() / scale.double().flatten()
+    return (steps.abs() >= _INT32_END).nonzero().flatten().tolist()
 
 
 class Fit:
