@@ -8,6 +8,7 @@ import inspect
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,25 @@ class ModelFacts:
     class_count: int | None = None
     examples: Sequence[InputSpec] = ()  # from Lightning's `example_input_array`
     model: Any = None
+
+    @cached_property
+    def lacks_pad_token(self) -> bool:
+        """A classifier without one cannot find a text's end, and reads the last position."""
+        parts = self._module.modules() if self._module is not None else ()
+        named = [(type(part).__name__, getattr(part, "config", None)) for part in parts]
+        named = named or [(n, self.config) for n in getattr(self.config, "architectures", 0) or ()]
+        pads = (
+            getattr(config, "pad_token_id", 0)
+            for name, config in named
+            if name.endswith("ForSequenceClassification")
+        )
+        return any(pad is None or pad < 0 for pad in pads)
+
+    @property
+    def _module(self) -> nn.Module | None:
+        """The model where it is eager."""
+        module = getattr(self.model, "module", self.model)
+        return module if isinstance(module, nn.Module) and not self.specs else None
 
     def count_classes(self, batch: Batch) -> int | None:
         """By running a batch of one sample. 0 where the output is no list of class scores."""

@@ -41,6 +41,9 @@ class Tokenizing:
         if max_length and limit and max_length > limit:
             raise InputError(f"max_length is {max_length}, but the model takes {limit} tokens")
         self.longest = self.fixed_length or limit or _LONGEST_UNSTATED
+        self.largest_batch = 1 if facts.lacks_pad_token else None
+        self.notes = ["the model has no pad token, so it is given one text at a time"]
+        self.notes *= facts.lacks_pad_token
 
     def __call__(self, texts: Sequence[str]) -> dict[str, Tensor]:
         inputs = self._taken(self._encoded(texts))

@@ -18,6 +18,12 @@ _NAME_ARGUMENTS = {
     "pipeline.models.hub.huggingface": "name",
     "timm.create_model": "model_name",
 }
+# What these report holds whatever the values of the input are.
+_STRUCTURE_AND_TIMING = (
+    *("fuse", "calibrate", "convert", "export_onnx"),
+    *("check_shared", "check_fused", "compare_weights", "deploy_device", "kernels"),
+    *("latency", "memory", "profile_module", "profile_ops"),
+)
 _PREPROCESSOR_FILES = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json")
 
 
@@ -30,6 +36,20 @@ def model_for(edge: str | None, context: Context) -> Any:
     names = {_preprocessing_of(stage) for stage in stages if isinstance(stage, LoadModel)}
     name = names.pop() if len(names) == 1 else None
     return model if name is None else NamedModel(model, name)
+
+
+def is_structure_only(context: Context) -> bool:
+    """Whether no stage scores this data, or a model that is made from it."""
+    waiting = [context.stage_id]
+    while waiting:
+        given = waiting.pop()
+        for stage_id, stage in context.stages.items():
+            edges = (getattr(stage, option, None) for option in stage.takes)
+            if any(given in (edge if isinstance(edge, list) else [edge]) for edge in edges):
+                if stage.kind not in _STRUCTURE_AND_TIMING:
+                    return False
+                waiting.append(stage_id)
+    return True
 
 
 def check_preprocessing(data: Data, context: Context) -> list[Finding]:
