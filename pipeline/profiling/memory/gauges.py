@@ -66,7 +66,7 @@ def _gauge(kind: str, index: int) -> Gauge:
 def _resident() -> Gauge:
     mark = Mark(lambda: _status("VmHWM"), lambda: _CLEAR_REFS.write_text(_RESET_HIGH_WATER_MARK))
     try:
-        mark.reset()
+        _CLEAR_REFS.open("w").close()  # with nothing written, it resets nothing
         mark.read()
     except OSError:  # not Linux, or a sandbox that hides it
         return Gauge("resident set", lambda: psutil.Process().memory_info().rss, None)
@@ -95,7 +95,7 @@ def _mps() -> Gauge:
 
     mark = Mark(accelerator.max_memory_allocated, accelerator.reset_peak_memory_stats)
     try:
-        mark.reset()
+        mark.read()
     except RuntimeError:  # older versions of torch keep no statistics for it
         return Gauge("MPS allocator", mps.current_allocated_memory, None)
     return Gauge("MPS allocator", accelerator.memory_allocated, mark)

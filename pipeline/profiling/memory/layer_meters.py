@@ -50,7 +50,7 @@ class FromGauge:
         at_end, inside = self._levels.get(name, (0, 0))
         most = max(inside or 0, watch.peak_bytes - self._before)
         # Samples would miss the scratch memory of a short layer.
-        known = most if self._gauge.mark else None
+        known = None if watch.is_sampled or inside is None else most
         self._levels[name] = max(at_end, watch.end_bytes - self._before), known
 
     def run(self, call: Callable[[], Any]) -> Levels:

@@ -16,7 +16,7 @@ from pipeline.models.device_names import device_type
 from pipeline.profiling.memory.allocations import record_allocations
 from pipeline.profiling.memory.gauges import gauge_of
 from pipeline.profiling.memory.heap import large_blocks_from_the_system
-from pipeline.profiling.memory.watch import Watch
+from pipeline.profiling.memory.watch import Watch, method_of, resetting_peaks
 
 Call = Callable[[], Any]
 
@@ -42,11 +42,13 @@ def peak_memory(
     *,
     device: str = "cpu",
     warmup: int = 1,
+    reset_peaks: bool = False,
 ) -> Peak:
     """The most memory that `function(*args, **kwargs)` adds on a device, its result included.
 
     The function is called `warmup` times first, so what a library sets up once is left out. It is
-    then called once for each meter: twice on the CPU. Raises DeviceAbsentError.
+    then called once for each meter: twice on the CPU. `reset_peaks` lets it reset the device's
+    high-water mark, where otherwise it samples. Raises DeviceAbsentError.
     """
     if not callable(function):
         raise InputError(f"peak_memory needs a function to call, not a {type(function).__name__}")
@@ -59,7 +61,8 @@ def peak_memory(
     device = devices.resolve(device)
     devices.require_torch_device(device)
     call = partial(function, *args, **(kwargs or {}))
-    peak = measure_peak(lambda: call, device, warmup)
+    with resetting_peaks(reset_peaks):
+        peak = measure_peak(lambda: call, device, warmup)
     if peak.peak_bytes == 0:
         reason = (
             f"the call allocated nothing on {device} that the meters can see. It may work on "
@@ -78,7 +81,7 @@ def measure_peak(prepare: Callable[[], Call], device: str, warmup: int = 1) -> P
     rise = gauge_rise(prepare(), device)
     is_cpu = device_type(device) == "cpu"
     if gauge.mark and not is_cpu:
-        return Peak(device, rise, gauge.method)
+        return Peak(device, rise, method_of(gauge))
     ledger = record_allocations(prepare(), device)
     counted = ledger.peak_bytes if ledger else None
     if is_cpu:
@@ -87,7 +90,7 @@ def measure_peak(prepare: Callable[[], Call], device: str, warmup: int = 1) -> P
         return Peak(device, counted, gauge.name)
     if not rise:
         return Peak(device, None, None, reason=f"no sample saw an allocation on {device}")
-    return Peak(device, rise, gauge.method)
+    return Peak(device, rise, method_of(gauge))
 
 
 def gauge_rise(call: Call, device: str) -> int:
@@ -109,7 +112,7 @@ def with_resident(counted: int | None, allocator: str, rise: int) -> Peak:
     resolution = _LEAST_RESOLUTION + min(cores, 16) * max(32, 2 * cores) * mmap.PAGESIZE
     resident = rise if rise > resolution else None
     if rise > (counted or 0) * _PAGE_ROUNDING + resolution:
-        return Peak("cpu", rise, gauge_of("cpu").method, resident)
+        return Peak("cpu", rise, method_of(gauge_of("cpu")), resident)
     if counted is None:
         reason = (
             f"the {allocator} cannot be read here, and the resident set rose by less than it "
