@@ -11,3 +11,4 @@ max_length: null  # cut or pad every text to this many tokens
 encoding: null    # of a text file that is not Unicode
 inputs: null      # the arrays that the model takes, where a file or a batch holds others too
 items: null       # what a list in a .pt file holds: samples, batches or inputs
+bit_depth: null   # of 16- or 32-bit images whose values use fewer bits

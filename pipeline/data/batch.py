@@ -28,13 +28,24 @@ class InputSpec:
     shape: tuple[int | None, ...] | None
 
 
+class OrderedNames(tuple[str, ...]):
+    """Names in an order that the user gave as that of the model's inputs."""
+
+    def __repr__(self) -> str:
+        return f"OrderedNames({list(self)})"
+
+
 @dataclass(frozen=True)
 class Batch:
-    """Inputs whose first axis counts samples. `names` is None for positional inputs."""
+    """Inputs whose first axis counts samples. `names` is None for positional inputs.
+
+    Labels of classes are their indices, and a negative one is skipped.
+    """
 
     inputs: tuple[Tensor, ...]
     names: tuple[str, ...] | None = None
     labels: Tensor | None = None
+    scalars: Collection[int] = ()  # positions of inputs that are one number, repeated for each
 
     def __len__(self) -> int:
         return len(self.inputs[0])
@@ -43,7 +54,7 @@ class Batch:
         """The first `size` samples, repeated where there are too few."""
         rows = torch.arange(size) % len(self)
         labels = None if self.labels is None else self.labels[rows]
-        return Batch(tuple(tensor[rows] for tensor in self.inputs), self.names, labels)
+        return replace(self, inputs=tuple(tensor[rows] for tensor in self.inputs), labels=labels)
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,8 @@ class Source(ABC):
 
     names: tuple[str, ...] | None
     natural_batch_size = DEFAULT_BATCH_SIZE
+    largest_batch: int | None = None  # where the model cannot take more at once
+    scalars: Collection[int] = ()  # as in a Batch
     notes: Sequence[str] = ()  # what was assumed or left out in reading it
     is_random = False
     quickly_read = 100_000  # samples, in a few seconds
@@ -213,6 +226,7 @@ class Data:
             tuple(torch.stack(column) for column in columns),
             self.source.names,
             torch.stack(labels) if labels else None,
+            self.source.scalars,
         )
 
 

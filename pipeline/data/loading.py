@@ -35,7 +35,7 @@ _TENSOR_OPTIONS = ("inputs", "items")
 _USES: dict[type[Source], tuple[str, Sequence[str]]] = {
     ArraySource: ("tensors", _TENSOR_OPTIONS),
     SpoolSource: ("tensors", ("inputs",)),
-    ImageSource: ("images", ("preprocess",)),
+    ImageSource: ("images", ("preprocess", "bit_depth")),
     TextSource: ("text", _TEXT_OPTIONS),
     RandomSource: ("random input", ("preprocess", "max_length")),
 }
@@ -58,6 +58,8 @@ def load_data(
     encoding: str | None = None,
     inputs: Columns = None,
     items: Items | None = None,
+    bit_depth: int | None = None,
+    structure_only: bool = False,
     random: bool | Mapping[str, Any] = False,
 ) -> Data:
     """Read samples from a path, from one batch, from an iterable of batches or from texts.
@@ -71,7 +73,8 @@ def load_data(
         if word not in typing.get_args(kind):
             hint = did_you_mean(str(word), typing.get_args(kind))
             raise InputError(f"unknown {option} '{word}'. {hint}")
-    for option, count in (("batch_size", batch_size), ("limit", limit), ("max_length", max_length)):
+    counts = {"batch_size": batch_size, "limit": limit, "max_length": max_length}
+    for option, count in (counts | {"bit_depth": bit_depth}).items():
         if count is not None and count < 1:
             raise InputError(f"{option} must be at least 1, not {count}")
     if random is not False:
@@ -91,13 +94,16 @@ def load_data(
         encoding=encoding,
         inputs=_listed(inputs),
         items=items,
+        bit_depth=bit_depth,
+        structure_only=structure_only,
     )
     samples = _open(source, reading)
     if not len(samples):
         raise InputError("the data holds no samples")
     _refuse_unused(samples, reading)
     indices = samples.head(limit) if split == "all" else split_indices(samples, split, seed)
-    return Data(samples, indices[:limit], batch_size or samples.natural_batch_size)
+    size = batch_size or samples.natural_batch_size
+    return Data(samples, indices[:limit], min(size, samples.largest_batch or size))
 
 
 def load_factory(factory: plugins.Reference, *, split: Split = "all", **options: Any) -> Data:
@@ -110,9 +116,11 @@ def load_factory(factory: plugins.Reference, *, split: Split = "all", **options:
     return load_data(plugins.build(factory, **({} if use_default else {"split": split})), **options)
 
 
-def as_data(data: Any, model: Any = None) -> Data:
+def as_data(data: Any, model: Any = None, structure_only: bool = False) -> Data:
     """Images and text are prepared for `model`."""
-    return data if isinstance(data, Data) else load_data(data, model=model)
+    if isinstance(data, Data):
+        return data
+    return load_data(data, model=model, structure_only=structure_only)
 
 
 def _listed(columns: Columns) -> list[str | int] | None:
@@ -165,7 +173,7 @@ def _open_path(path: Path, reading: Reading) -> Source:
 
 def _refuse_unused(samples: Source, reading: Reading) -> None:
     kind, used = _USES[type(samples)]
-    for option in (*_TEXT_OPTIONS, *_TENSOR_OPTIONS):
+    for option in (*_TEXT_OPTIONS, *_TENSOR_OPTIONS, "bit_depth"):
         if getattr(reading, option) is not None and option not in used:
             raise InputError(
                 f"`{option}` has no effect on this data, which is {kind}. Leave it out."

@@ -29,6 +29,8 @@ class Reading:
     encoding: str | None = None
     inputs: Sequence[str | int] | None = None
     items: Items | None = None
+    bit_depth: int | None = None
+    structure_only: bool = False  # nothing is scored, so what only changes scores may be guessed
 
     @cached_property
     def facts(self) -> ModelFacts:

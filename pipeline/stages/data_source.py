@@ -88,6 +88,12 @@ class LoadData(Source):
         description="What a list in a `.pt` file holds; `inputs` are those of one batch. Null: "
         "judged from the shapes, and noted",
     )
+    bit_depth: PositiveInt | None = Field(
+        None,
+        le=32,
+        description="How many bits the values of [16- and 32-bit images](data.md#images) use. "
+        "Null: judged from the values, and refused where they leave doubt",
+    )
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
