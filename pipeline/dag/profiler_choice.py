@@ -52,6 +52,7 @@ class _CpuMemory(ProfilerChoice):
     target = "pipeline.profiling.CpuMemoryProfiler"
 
     children: bool | None = None
+    reset_peaks: bool | None = True  # once for each stage, before any of its code runs
 
 
 class _GpuMemory(ProfilerChoice):
@@ -60,6 +61,7 @@ class _GpuMemory(ProfilerChoice):
     device: DeviceName | None = None
     snapshots: bool | None = True
     history: PositiveInt | None = None
+    reset_peaks: bool | None = True
 
     def arguments(self, device: str) -> dict[str, Any]:
         return {"device": device, **super().arguments(device)}

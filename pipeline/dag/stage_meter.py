@@ -16,9 +16,11 @@ from pipeline.profiling.actions.base import Profiler
 from pipeline.profiling.actions.cpu_memory import CpuMemoryProfiler
 from pipeline.profiling.actions.durations import DurationProfiler
 from pipeline.profiling.memory.gauges import gauge_of
+from pipeline.profiling.memory.watch import resetting_peaks
 from pipeline.report import store
 from pipeline.report.manifest import ProfilerRecord, StageRecord
 from pipeline.stages.base import Context
+from pipeline.stages.registry import KINDS
 
 _LOG = logging.getLogger(__name__)
 _FOLDER = "profiler"
@@ -37,6 +39,7 @@ def metered(record: StageRecord, context: Context, choice: ProfilerChoice | None
             record.memory_reason = "here it must be sampled, which would disturb the timing"
         else:
             stack.enter_context(_memory(record, action))
+        stack.enter_context(resetting_peaks(stage.kind in KINDS))  # not in the user's own stage
         stack.enter_context(_duration(record, action))
         yield
 
@@ -54,7 +57,7 @@ def _duration(record: StageRecord, action: str) -> Iterator[None]:
 @contextmanager
 def _memory(record: StageRecord, action: str) -> Iterator[None]:
     _pass_on_peak()
-    profiler = CpuMemoryProfiler()
+    profiler = CpuMemoryProfiler(reset_peaks=True)
     try:
         with profiler.profile(action):
             yield

@@ -20,6 +20,7 @@ from pipeline.models.base import Model
 from pipeline.models.loading import take_over
 from pipeline.profiling import journal
 from pipeline.profiling.isolation import AbandonedError, CannotHandOverError
+from pipeline.profiling.memory.watch import resetting_peaks
 
 _SECONDS_TO_EXIT = 10
 
@@ -33,7 +34,8 @@ def main(folder: str) -> None:
         _apply(settings)
         journal.doing(None)
         loaders = {name: functools.partial(_load, name, path) for name, path in files.items()}
-        journal.write("returned", task(loaders, *arguments))
+        with resetting_peaks():
+            journal.write("returned", task(loaders, *arguments))
     except (CannotHandOverError, DeviceAbsentError) as error:
         journal.write("raised", error)
     except AbandonedError as error:

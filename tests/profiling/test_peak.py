@@ -53,10 +53,10 @@ def test_memory_from_outside_torch_is_seen_whatever_the_heap_holds():
     def outside():
         return float(np.ones(2 * MB).sum())  # 16 MB, gone at the end
 
-    first = peak_memory(outside)
+    first = peak_memory(outside, reset_peaks=True)
     blocks = [np.ones(MB) for _ in range(20)]
     del blocks[::2], blocks[1:7]  # holes, with their pages still resident
-    for found in (first, peak_memory(outside)):
+    for found in (first, peak_memory(outside, reset_peaks=True)):
         assert found.peak_bytes == pytest.approx(16 * MB, rel=0.08)
         assert found.method == "resident set"
 
@@ -75,11 +75,21 @@ def test_wandering_through_the_heap_is_not_taken_for_need():
         for size in sizes:
             torch.ones(size, dtype=torch.uint8)
 
-    found = peak_memory(one_at_a_time)
+    found = peak_memory(one_at_a_time, reset_peaks=True)
     for _, wall in blocks:
         libc.free(wall)
     assert found.peak_bytes == 13 * MB
     assert found.resident_bytes == pytest.approx(13 * MB, rel=0.1)
+
+
+@needs_mark
+def test_the_users_own_peak_is_left_alone():
+    np.ones(20 * MB)
+    before = gauge_of("cpu").mark.read()
+    found = peak_memory(np.ones, (2 * MB,))
+    assert gauge_of("cpu").mark.read() >= before - MB
+    assert found.peak_bytes == pytest.approx(16 * MB, rel=0.08)
+    assert found.method == "resident set, sampled"
 
 
 def test_what_no_meter_sees_is_null_with_the_reason():
@@ -158,6 +168,6 @@ def test_a_temporary_on_cuda():
     x = torch.ones(2**20, device="cuda")
     torch.ones(2**26, device="cuda")  # an earlier and higher peak
     torch.cuda.empty_cache()
-    found = peak_memory(spike, (x,), {"copies": 8}, device="cuda")
+    found = peak_memory(spike, (x,), {"copies": 8}, device="cuda", reset_peaks=True)
     assert found.peak_bytes == pytest.approx(2**25, abs=2**16)
     assert (found.device, found.method) == ("cuda", "CUDA allocator")

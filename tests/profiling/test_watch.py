@@ -7,7 +7,7 @@ import torch
 from pipeline.profiling.memory import gauges
 from pipeline.profiling.memory.gauges import Gauge, Mark, gauge_of
 from pipeline.profiling.memory.layer_meters import FromGauge
-from pipeline.profiling.memory.watch import Watch
+from pipeline.profiling.memory.watch import Watch, method_of, resetting_peaks
 
 MB = 1_000_000
 
@@ -24,6 +24,7 @@ class Device:
         self.level, self.highest = levels[-1], max(self.highest, *levels)
 
 
+@resetting_peaks()
 def test_an_inner_watch_hides_no_spike_from_an_outer_one():
     device = Device()
     device.go(900, 10)
@@ -35,6 +36,7 @@ def test_an_inner_watch_hides_no_spike_from_an_outer_one():
     assert (inner.start_bytes, inner.peak_bytes, inner.rise_bytes) == (20, 70, 50)
 
 
+@resetting_peaks()
 def test_watches_may_overlap_and_keep_to_their_own_device():
     one, other = Device(), Device()
     first, apart = Watch(one.gauge).start(), Watch(other.gauge).start()
@@ -47,6 +49,17 @@ def test_watches_may_overlap_and_keep_to_their_own_device():
     assert (first.peak_bytes, second.peak_bytes, apart.peak_bytes) == (40, 60, 0)
 
 
+def test_by_default_the_mark_is_read_and_never_reset():
+    device = Device()
+    device.go(900, 10)
+    with Watch(device.gauge) as lower:
+        device.go(500, 20)
+    assert (device.highest, lower.peak_bytes, lower.is_sampled) == (900, 20, True)
+    with Watch(device.gauge) as higher:
+        device.go(950, 30)
+    assert (device.highest, higher.peak_bytes, higher.is_sampled) == (950, 950, False)
+
+
 def test_a_gauge_without_a_mark_is_sampled_and_says_so():
     levels, seen = [5, 80], threading.Event()
 
@@ -57,10 +70,11 @@ def test_a_gauge_without_a_mark_is_sampled_and_says_so():
 
     with Watch(Gauge("fake", in_use, None)) as watch:
         assert seen.wait(30)
-    assert (watch.rise_bytes, watch.end_bytes, watch.gauge.method) == (75, 7, "fake, sampled")
+    assert (watch.rise_bytes, watch.end_bytes, method_of(watch.gauge)) == (75, 7, "fake, sampled")
 
 
 @pytest.mark.skipif(gauge_of("cpu").mark is None, reason="needs Linux's high-water mark")
+@resetting_peaks()
 def test_the_resident_set_shows_a_spike_that_is_over():
     with Watch(gauge_of("cpu")) as watch, mmap.mmap(-1, 40 * MB) as pages:
         for start in range(0, len(pages), mmap.PAGESIZE):
@@ -69,24 +83,27 @@ def test_the_resident_set_shows_a_spike_that_is_over():
     assert watch.end_bytes - watch.start_bytes < 4 * MB
 
 
+@resetting_peaks()
 def test_a_system_without_the_mark_falls_back_on_sampling(monkeypatch, tmp_path):
     monkeypatch.setattr(gauges, "_CLEAR_REFS", tmp_path / "absent" / "clear_refs")
     gauge = gauges._resident()
-    assert gauge.method == "resident set, sampled"
+    assert method_of(gauge) == "resident set, sampled"
     assert gauge.in_use() == pytest.approx(gauge_of("cpu").in_use(), rel=0.05)
 
 
+@resetting_peaks()
 def test_mps_is_sampled_where_torch_keeps_no_statistics(monkeypatch):
     def refuse():
         raise RuntimeError("Allocator for mps is not a DeviceAllocator")
 
-    monkeypatch.setattr(torch.accelerator, "reset_peak_memory_stats", refuse)
+    monkeypatch.setattr(torch.accelerator, "max_memory_allocated", refuse)
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 123)
     gauge = gauges._mps()
-    assert (gauge.method, gauge.in_use()) == ("MPS allocator, sampled", 123)
+    assert (method_of(gauge), gauge.in_use()) == ("MPS allocator, sampled", 123)
 
 
 @pytest.mark.parametrize(("has_mark", "inside"), [(True, (70, 45)), (False, (None, None))])
+@resetting_peaks()
 def test_layers_on_a_gpu_count_from_the_start_of_the_run(has_mark, inside):
     device = Device()
     device.go(1000)  # the weights

@@ -12,7 +12,7 @@ import psutil
 from pipeline.interruption import GUARDIAN_VARIABLE
 from pipeline.profiling.actions.base import CommonOptions, Folder
 from pipeline.profiling.actions.calls import TALLY_LOCK
-from pipeline.profiling.actions.levels import CallLevels, Levels
+from pipeline.profiling.actions.levels import CallLevels, Levels, method
 from pipeline.profiling.actions.tallying import Tally, TallyingProfiler
 from pipeline.profiling.memory.gauges import gauge_of
 from pipeline.results import Result, Row
@@ -33,6 +33,7 @@ class CpuMemoryProfiler(TallyingProfiler[_Tally]):
     """The process's resident memory by action, whichever thread or library took it.
 
     With `children`, the private memory of the processes that it started is sampled too.
+    `reset_peaks` makes every peak exact, by resetting the mark that `ru_maxrss` reads.
     """
 
     kind = "cpu_memory"
@@ -44,26 +45,29 @@ class CpuMemoryProfiler(TallyingProfiler[_Tally]):
         *,
         warmup: int = 0,
         children: bool = False,
+        reset_peaks: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
         super().__init__(dirpath, filename, warmup, **common)
         self._children = children
+        self._reset_peaks = reset_peaks
 
     def result(self) -> Result:
         with TALLY_LOCK:
             rows = [self._row(action, tally) for action, tally in self._tallies.items()]
             is_rough = any(tally.children_by_resident_set for tally in self._tallies.values())
         rows.sort(key=lambda row: -(row["rise_bytes"] or 0))
-        method = gauge_of("cpu").method + ("; children sampled" if self._children else "")
-        method += ", with the pages that they share" if is_rough else ""
+        how = method(gauge_of("cpu"), self._reset_peaks)
+        how += "; children sampled" if self._children else ""
+        how += ", with the pages that they share" if is_rough else ""
         return Result(
             kind=self.kind,
-            summary={"steps": self.steps or None, "method": method},
+            summary={"steps": self.steps or None, "method": how},
             tables={"actions": rows},
         )
 
     def _row(self, action: str, tally: _Tally) -> Row:
-        row = {"action": action, "count": tally.count, **dataclasses.asdict(tally.levels)}
+        row = {"action": action, "count": tally.count, **tally.levels.columns()}
         reason = tally.reason
         if self._children:
             reason = reason or tally.children_fault
@@ -76,13 +80,13 @@ class CpuMemoryProfiler(TallyingProfiler[_Tally]):
         return _Tally()
 
     def _measurement(self, action: str, tally: _Tally) -> _Call:
-        return _Call(tally, _Children() if self._children else None)
+        return _Call(tally, _Children() if self._children else None, self._reset_peaks)
 
 
 class _Call:
-    def __init__(self, tally: _Tally, children: _Children | None) -> None:
+    def __init__(self, tally: _Tally, children: _Children | None, reset_peaks: bool) -> None:
         self._tally = tally
-        self._own = CallLevels(gauge_of("cpu"))
+        self._own = CallLevels(gauge_of("cpu"), reset_peaks)
         self._children = children
 
     def resume(self) -> None:

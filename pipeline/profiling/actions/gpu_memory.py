@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -15,7 +16,7 @@ from pipeline.models import devices
 from pipeline.models.device_names import device_type
 from pipeline.profiling.actions.base import CommonOptions, Folder
 from pipeline.profiling.actions.calls import TALLY_LOCK
-from pipeline.profiling.actions.levels import CallLevels, Levels
+from pipeline.profiling.actions.levels import CallLevels, Levels, method
 from pipeline.profiling.actions.schedule import require_count
 from pipeline.profiling.actions.snapshots import AllocatorHistory
 from pipeline.profiling.actions.tallying import Tally, TallyingProfiler
@@ -38,6 +39,7 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
 
     `snapshots` is True or the actions to keep a snapshot of, from their highest call.
     `snapshot_every` adds one every so many steps. Each holds the last `history` events.
+    `reset_peaks` makes every peak exact, by resetting what `max_memory_allocated()` reads.
     """
 
     kind = "gpu_memory"
@@ -52,6 +54,7 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
         snapshots: bool | Collection[str] = False,
         snapshot_every: int | None = None,
         history: int = 100_000,
+        reset_peaks: bool = False,
         **common: Unpack[CommonOptions],
     ) -> None:
         super().__init__(dirpath, filename, warmup, **common)
@@ -62,6 +65,7 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
             raise InputError("snapshots are files, so give a dirpath for them")
         self._snapshot_actions = [snapshots] if isinstance(snapshots, str) else snapshots
         self._snapshot_every = snapshot_every
+        self._reset_peaks = reset_peaks
         self._history = AllocatorHistory(require_count("history", history, least=1))
         self._snapshots: dict[Path, None] = {}
         self.device, self._absence = _find_gpu(str(device))
@@ -87,7 +91,7 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
         summary = {
             "steps": self.steps or None,
             "device": self.device,
-            "method": None if self._absence else gauge_of(self.device).method,
+            "method": None if self._absence else method(gauge_of(self.device), self._reset_peaks),
             "reason": self._why_no_snapshots if self._keeps_history else self._absence,
         }
         snapshots = [{"snapshot": path} for path in self._snapshots]
@@ -110,7 +114,7 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
         if self._absence:
             tally.excuse = self._absence
             return None
-        call = _Call(self.device, tally, lambda ran_out: self._keep(action, tally, ran_out))
+        call = _Call(self.device, self._reset_peaks, tally, partial(self._keep, action, tally))
         if self._keeps_history and not self._why_no_snapshots:
             self._history.begin()
         return call
@@ -128,9 +132,11 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
 class _Call:
     """The allocator counts on the host, so there is no need to wait for the device."""
 
-    def __init__(self, device: str, tally: _Tally, recorded: Callable[[bool], None]) -> None:
-        self._allocated = CallLevels(gauge_of(device))
-        self._reserved = CallLevels(reserved_gauge_of(device))
+    def __init__(
+        self, device: str, reset_peaks: bool, tally: _Tally, recorded: Callable[[bool], None]
+    ) -> None:
+        self._allocated = CallLevels(gauge_of(device), reset_peaks)
+        self._reserved = CallLevels(reserved_gauge_of(device), reset_peaks)
         self._tally = tally
         self._recorded = recorded
 
@@ -170,7 +176,7 @@ def _row(action: str, tally: _Tally) -> Row:
     return {
         "action": action,
         "count": tally.count,
-        **dataclasses.asdict(tally.allocated),
+        **tally.allocated.columns(),
         "reserved_peak_bytes": tally.reserved.peak_bytes,
         "reserved_growth_bytes": tally.reserved.growth_bytes,
         "reason": tally.reason,

@@ -9,7 +9,7 @@ import torch
 from pipeline import InputError
 from pipeline.profiling import CpuMemoryProfiler, GpuMemoryProfiler
 from pipeline.profiling.actions import gpu_memory
-from pipeline.profiling.memory.gauges import Gauge, Mark
+from pipeline.profiling.memory.gauges import Gauge, Mark, gauge_of
 from tests.helpers import row
 
 MIB = 2**20
@@ -30,7 +30,7 @@ def figures(profiler, action, *columns):
 
 @linux
 def test_cpu_peak_and_growth_under_nesting():
-    profiler, kept = CpuMemoryProfiler(), []
+    profiler, kept = CpuMemoryProfiler(reset_peaks=True), []
     with profiler.profile("outer"):
         resident(90).close()
         for _ in range(2):
@@ -109,7 +109,7 @@ def gpu(monkeypatch):
 
 
 def test_gpu_peaks_survive_the_reset_of_a_nested_action(gpu):
-    profiler = GpuMemoryProfiler()
+    profiler = GpuMemoryProfiler(reset_peaks=True)
     gpu.take(5)
     with profiler.profile("outer"):
         gpu.spike(100)
@@ -121,6 +121,35 @@ def test_gpu_peaks_survive_the_reset_of_a_nested_action(gpu):
     columns = "peak", "rise", "growth", "end", "reserved_peak", "reserved_growth"
     assert figures(profiler, "outer", *columns) == [105, 100, 7, 12, 105, 30]
     assert figures(profiler, "inner", *columns) == [35, 30, 7, 12, 35, 30]
+
+
+def test_the_users_own_gpu_peak_is_left_alone_and_a_sampled_peak_says_so(gpu):
+    profiler = GpuMemoryProfiler()
+    gpu.spike(100)
+    with profiler.profile("lower"):
+        gpu.take(7)
+    assert (gpu.most_used, gpu.most_reserved) == (100, 100)
+    for _ in range(2):
+        with profiler.profile("higher"):
+            gpu.spike(200)
+
+    rows = profiler.result().tables["actions"]
+    assert [(it["peak_bytes"], it["sampled"]) for it in rows] == [(207, False), (7, True)]
+
+
+@linux
+def test_the_users_own_resident_peak_is_left_alone():
+    import resource
+
+    resident(120).close()
+    before = gauge_of("cpu").mark.read(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    profiler = CpuMemoryProfiler()
+    with profiler.profile("step"):
+        kept = resident(20)
+
+    after = gauge_of("cpu").mark.read(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    assert after == pytest.approx(before, abs=4 * MIB)
+    assert figures(profiler, "step", "rise") == [pytest.approx(len(kept), abs=4 * MIB)]
 
 
 def test_a_generator_is_not_charged_for_its_consumer(gpu):
@@ -190,7 +219,8 @@ def test_cuda_peaks_and_a_snapshot_that_torchs_viewer_reads(tmp_path):
         return torch.empty(mebibytes * MIB, dtype=torch.uint8, device="cuda")
 
     torch.cuda.empty_cache()
-    with GpuMemoryProfiler(tmp_path, snapshots=["inner"]) as profiler, profiler.profile("outer"):
+    profiler = GpuMemoryProfiler(tmp_path, snapshots=["inner"], reset_peaks=True)
+    with profiler, profiler.profile("outer"):
         tensor(512)
         torch.cuda.empty_cache()
         with profiler.profile("inner"):
