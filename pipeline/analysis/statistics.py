@@ -15,7 +15,7 @@ from pipeline.analysis.metric_options import MAX_BINS
 from pipeline.analysis.profiles import Wanted
 from pipeline.analysis.subjects import Subject
 from pipeline.analysis.survey import IDENTITY, Survey
-from pipeline.analysis.tensor_files import Board, Dump
+from pipeline.analysis.tensor_files import Board, dumps
 from pipeline.errors import InputError, did_you_mean
 from pipeline.models.quantizers import Part
 from pipeline.results import Result, Row
@@ -64,9 +64,10 @@ def featuremap_stats(
     type_names = [name if isinstance(name, str) else name.__name__ for name in types]
     _choose(surveys, parts, prefixes, type_names, dump)
     board = Board(folder) if tensorboard else None
+    dump_of = dumps(folder, named) if dump else {}
     tables: dict[str, list[Row]] = {"layers": [], **({"channels": []} if per_channel else {})}
     for survey in surveys:
-        survey.measure(stream, wanted, Dump(folder, survey.name) if dump else None)
+        survey.measure(stream, wanted, dump_of.get(survey.name))
         for subject, row, channels in survey.rows():
             tables["layers"].append(dict.fromkeys(_COLUMNS["layers"]) | row)
             if per_channel:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
@@ -24,7 +24,9 @@ class Board:
 
     def __init__(self, folder: str | Path | None) -> None:
         plugins.require_module("tensorboard.summary")
-        self._folder = _made(folder, "tensorboard", "tensorboard")
+        self._folder = _made(
+            folder, "tensorboard", "tensorboard", "*/events.out.tfevents.*.quantscope"
+        )
         self._runs: dict[str, dict[str, Row]] = defaultdict(dict)
 
     def add(self, model: str, tag: str, figures: Row) -> None:
@@ -48,7 +50,7 @@ class Board:
         from torch.utils.tensorboard import SummaryWriter
 
         for model, histograms in self._runs.items():
-            run = _emptied(self._folder / _file_name(model), "events.out.tfevents.*.quantscope")
+            run = self._folder / _file_name(model)
             with SummaryWriter(str(run), filename_suffix=".quantscope") as writer:
                 for tag, row in histograms.items():
                     counts, count, mean = row["histogram"], row["count"], row["mean"]
@@ -71,9 +73,8 @@ class Board:
 class Dump:
     """One model's tensors under `tensors/`. A file for each batch, so that none is held back."""
 
-    def __init__(self, folder: str | Path | None, model: str) -> None:
-        own = _made(folder, "tensors", "dump") / _file_name(model)
-        self._folder = _emptied(own, "batch-[0-9]*.safetensors", "weights.safetensors")
+    def __init__(self, folder: Path) -> None:
+        self._folder = made_folder(folder)
 
     def write(self, batch: int | None, tensors: Mapping[str, Tensor]) -> None:
         """With no batch number, these are the weights."""
@@ -84,10 +85,21 @@ class Dump:
             save_file(own, self._folder / f"{name}.safetensors")
 
 
-def _made(folder: str | Path | None, name: str, option: str) -> Path:
+def dumps(folder: str | Path | None, models: Iterable[str]) -> dict[str, Dump]:
+    root = _made(folder, "tensors", "dump", "*/*.safetensors")
+    return {model: Dump(root / _file_name(model)) for model in models}
+
+
+def _made(folder: str | Path | None, name: str, option: str, own_files: str) -> Path:
     if folder is None:
         raise InputError(f"`{option}` writes files, so it needs `folder`")
-    return made_folder(Path(folder) / name)
+    made = made_folder(Path(folder) / name)
+    if any(made.glob(own_files)):
+        raise InputError(
+            f"{made} holds the files of an earlier `{option}`, which would mix with the new ones. "
+            "Give another `folder`, or remove them."
+        )
+    return made
 
 
 def made_folder(path: Path) -> Path:
@@ -97,14 +109,6 @@ def made_folder(path: Path) -> Path:
     except OSError as error:
         raise InputError(f"cannot write to {path}: {error.strerror}") from error
     return path
-
-
-def _emptied(folder: Path, *patterns: str) -> Path:
-    """What an earlier call wrote there would pass for part of this one's."""
-    folder.mkdir(exist_ok=True)
-    for stale in (file for pattern in patterns for file in folder.glob(pattern)):
-        stale.unlink()
-    return folder
 
 
 def _file_name(model: str) -> str:

@@ -184,11 +184,15 @@ def test_the_users_statistic_is_a_mean_over_samples_and_replaces_no_column():
     assert (own["max"], own["user_max"], own["sum"]) == (9, 5, 8)
 
 
-def test_a_dump_holds_the_chosen_tensors_and_nothing_stale(forms, held_out, tmp_path):
+def test_a_dump_holds_the_chosen_tensors_and_a_second_one_leaves_it_whole(
+    forms, held_out, tmp_path
+):
     images = all_inputs(held_out)
-    for batch_size in (4, 8):
-        data = pipeline.load_data(images, batch_size=batch_size)
-        featuremap_stats({"../net": forms.float}, data, dump=["0"], folder=tmp_path)
+    data = pipeline.load_data(images, batch_size=8)
+    featuremap_stats({"../net": forms.float}, data, dump=["0"], folder=tmp_path)
+    for name in ("../net", "other"):
+        with pytest.raises(pipeline.InputError, match="another `folder`"):
+            featuremap_stats({name: forms.float}, held_out, dump=["1"], folder=tmp_path)
 
     (folder,) = (tmp_path / "tensors").iterdir()
     *batches, weights = map(load_file, sorted(folder.iterdir()))
