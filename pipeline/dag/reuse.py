@@ -134,7 +134,7 @@ class Reuse:
         with suppress(OSError):
             self._store.trim(self._limit_bytes)
         if not taken.has_files:
-            taken.result.summary["file"] = stage.saved(taken.model, context)
+            taken.result.summary.update(stage.file_summary(taken.model, context))
         return Outcome(taken.result, taken.model)
 
     def _keep(self, draft: Path, key: str, stage: Maker, context: Context, made: Outcome) -> None:

@@ -94,7 +94,9 @@ class Settings(Options):
         "default", description="The [recipe](#recipe) of stages that name none"
     )
     target: str | dict[str, Any] = Field(
-        "bpu_bayes", description="The [target](targets.md) of stages that name none"
+        "example",
+        description="The [target](targets.md) of stages that name none. `example` shows "
+        "`bpu_bayes`, with no warnings",
     )
     stages: dict[Any, Any] = Field(
         default_factory=dict, description="The stages by id, each with its `kind` and options"

@@ -61,6 +61,8 @@ class Groups:
             return configs.read_entry(group, own, self.folders)
         if group == "target" and isinstance(own, Mapping) and {"name", "accelerator"} <= set(own):
             return own  # a whole other target must not inherit the operators of this one
+        if group == "target" and own and isinstance(own, Mapping):
+            own = {"example": False, **own}  # whoever changes its rules has chosen it
         if own is None or isinstance(own, Mapping):
             return configs.merged(self.entries[group], own or {})
         raise InputError(f"should be a name or a mapping, not {own!r}")
