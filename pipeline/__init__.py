@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from pipeline import telemetry
 from pipeline.lazy import lazy_names
 
 if TYPE_CHECKING:
@@ -80,3 +81,5 @@ _HOMES = {
 }
 
 __getattr__, __dir__ = lazy_names(__name__, _HOMES)
+
+telemetry.switch_off()

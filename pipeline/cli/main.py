@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -33,7 +32,6 @@ _JUNIT = re.compile(r"""\+{0,2}junit=(['"]?)([^$,]+?)\1""")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     add_current_directory()
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing about a model leaves the machine
     try:
         return _run(_parse(sys.argv[1:] if arguments is None else arguments))
     except InputError as error:
