@@ -50,7 +50,7 @@ def check_fused(models: Models, data: Any, *, verify: bool = True) -> Result:
 
     `verify` fuses a copy of each float model and compares the outputs.
     """
-    named, stream = line_up(models, data)
+    named, stream = line_up(models, data, structure_only=True)
     rows, checks = [], []
     findings: list[Finding] = []
     for name, model in named.items():

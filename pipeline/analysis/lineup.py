@@ -11,9 +11,12 @@ from pipeline.data.loading import as_data
 from pipeline.models.base import Model
 
 
-def line_up(models: Models, data: Any, at_least: int = 1) -> tuple[dict[str, Model], Data]:
+def line_up(
+    models: Models, data: Any, at_least: int = 1, structure_only: bool = False
+) -> tuple[dict[str, Model], Data]:
+    """`structure_only` is for an analysis whose figures hold however images are prepared."""
     named = named_models(models, at_least)
-    stream = as_data(data, next(iter(named.values())))
+    stream = as_data(data, next(iter(named.values())), structure_only)
     if size := common_batch_size(named):
         stream = stream.with_batch_size(size)
     return _with_common_names(named, stream), stream

@@ -83,7 +83,7 @@ def profile_module(
 
     The batch is brought to each of `sequence_lengths`, or else is used as it is.
     """
-    named, stream = line_up(models, data)
+    named, stream = line_up(models, data, structure_only=True)
     setup = SessionSetup.of(provider, provider_options, session_options)
     effort = Effort(threads or torch.get_num_threads(), Budget(warmup, runs, max_seconds))
     batch = input_pool(stream, batch_size or common_batch_size(named) or len(stream.first()), 1)[0]

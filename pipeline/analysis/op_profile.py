@@ -71,7 +71,7 @@ def profile_ops(
     are written only with a `folder`. Raises DeviceAbsentError when no model can use the device.
     """
     device_type(device)
-    named, stream = line_up(models, data)
+    named, stream = line_up(models, data, structure_only=True)
     batch = stream.first()
     if batch_size := batch_size or common_batch_size(named):
         batch = stream.with_batch_size(batch_size).first().resized(batch_size)

@@ -26,7 +26,7 @@ def check_shared(models: Models, data: Any, *, is_leaf: plugins.Reference | None
 
     `is_leaf(module) -> bool` replaces the rule that a leaf has no children.
     """
-    named, stream = line_up(models, data)
+    named, stream = line_up(models, data, structure_only=True)
     rule = None if is_leaf is None else plugins.as_callable(is_leaf)
     rows = []
     findings: list[Finding] = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,13 +12,13 @@ from torch import Tensor
 from pipeline.data.batch import Batch, Sample, Source
 from pipeline.data.classes import NO_LABEL
 from pipeline.data.folder_labels import folder_labels
+from pipeline.data.image_depth import BitDepth
 from pipeline.data.image_transforms import image_transform
 from pipeline.data.images import find_files, fingerprint, read_image, upright_size
 from pipeline.data.kinds import IMAGE_SUFFIXES
 from pipeline.data.reading import Reading
 from pipeline.errors import InputError, describe
 
-_SPLIT_FOLDERS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _PROBE_SIZES = ((640, 480), (360, 720))
 _SEED_STRIDE = 0x9E3779B1  # torch and numpy keep 32 bits of a seed; this spreads ours over them
 
@@ -30,33 +29,31 @@ class ImageSource(Source):
     def __init__(self, root: Path, reading: Reading) -> None:
         self._files, others = find_files(root) if root.is_dir() else ([root], [])
         self._root = root if root.is_dir() else root.parent
-        self._folders = [_class_folder(file, root) for file in self._files]
-        _check_layout(root, set(self._folders), others)
+        if not self._files:
+            instead = f" To read {others[0].name}, give its own path." if others else ""
+            raise InputError(f"{root} holds no images ({', '.join(IMAGE_SUFFIXES)}).{instead}")
         self._seed = reading.seed
-        self._transform = image_transform(reading.facts, self._files)
-        if self._transform.is_guess:
-            self.guessed_preprocessing = self._transform.origin
-            warnings.warn(
-                f"the model does not say how its images are prepared, so they get "
-                f"{self._transform.origin}. Set `preprocess` as in training.",
-                stacklevel=5,
-            )
-        self._labels: dict[str, int] = {}
+        self._depth = BitDepth(self._files, reading.bit_depth, reading.structure_only)
+        self._transform = image_transform(reading.facts, self._files, reading.structure_only)
         self._shapes: dict[tuple[int, int] | None, tuple[torch.Size, ...]] = {}
         self._is_one_shape = self._gives_one_shape()
         first = self._inputs(0)
         self.names = None if "" in first else tuple(first)
+        guesses = [self._transform.origin] if self._transform.is_guess else []
+        guesses += [f"a depth of {self._depth.guess} bits"] if self._depth.guess else []
+        self.guessed_preprocessing = " and ".join(guesses) or None
         notes = [f"prepared with {self._transform.origin}"]
         if others:
             notes.append(f"left out {len(others)} file(s) that are no images, such as {others[0]}")
-        folders = sorted(set(self._folders) - {""})
-        if folders:
+        self._folders: Sequence[str] = [""] * len(self._files)
+        self._labels: dict[str, int] = {}
+        paths = [file.parent.relative_to(self._root).parts for file in self._files]
+        if any(paths):
             batch = Batch(tuple(tensor.unsqueeze(0) for tensor in first.values()), self.names)
-            found = folder_labels(folders, reading, reading.facts.count_classes(batch))
-            self._labels, self.assumed_classes = found.positions, found.assumed_classes
-            notes.append(found.note)
-            if self._labels and "" in self._folders:
-                notes.append(f"{self._folders.count('')} image(s) in no class folder have no label")
+            found = folder_labels(root, paths, reading, reading.facts.count_classes(batch))
+            self._folders, self._labels = found.folders, found.positions
+            self.assumed_classes = found.assumed_classes
+            notes += found.notes
         elif reading.label is not None or reading.classes is not None:
             raise InputError(f"{root} has no labels. For those, give it a folder for each class.")
         self.notes = notes
@@ -87,11 +84,12 @@ class ImageSource(Source):
         """The first files would all be of one class, so those of class folders are spread."""
         if limit is None or limit >= len(self) or len(set(self._folders)) == 1:
             return super().head(limit)
-        return [step * len(self) // limit for step in range(limit)]
+        by_class = sorted(range(len(self)), key=self._folders.__getitem__)
+        return sorted(by_class[step * len(self) // limit] for step in range(limit))
 
     def _inputs(self, index: int) -> dict[str, Tensor]:
         file = self._files[index]
-        image = read_image(file, self._transform.mode)
+        image = read_image(file, self._transform.mode, self._depth.white)
         try:
             return self._transform(image, (self._seed * _SEED_STRIDE + index) % 2**32)
         except InputError:
@@ -105,21 +103,3 @@ class ImageSource(Source):
         except Exception:  # the user's transform may take only images like the user's
             return False
         return len({tuple(tensor.shape for tensor in inputs.values()) for inputs in made}) == 1
-
-
-def _class_folder(file: Path, root: Path) -> str:
-    parts = file.parts[len(root.parts) :]
-    return parts[0] if len(parts) > 1 else ""
-
-
-def _check_layout(root: Path, folders: set[str], others: Sequence[Path]) -> None:
-    if not folders:
-        instead = f" To read {others[0].name}, give its own path." if others else ""
-        raise InputError(f"{root} holds no images ({', '.join(IMAGE_SUFFIXES)}).{instead}")
-    splits = sorted(name for name in folders if name.lower() in _SPLIT_FOLDERS)
-    # "train" alone among others may be a class of vehicle.
-    if len(splits) > 1 or (splits and folders - {""} == set(splits)):
-        raise InputError(
-            f"the folders {splits} in {root} look like splits, not classes. Give the path of one, "
-            f"such as {root / splits[-1]}."
-        )

@@ -1,35 +1,94 @@
-"""Guesses how to prepare images for a model that shows only the shape of its input."""
+"""What a model shows of the images that it takes, and the usual ways to prepare them."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from pipeline.data.images import upright_size
 from pipeline.data.model_facts import ModelFacts
+from pipeline.errors import InputError
 
 _CHANNEL_COUNTS = (1, 3)
 _USUAL_SIDE = 224
 _LARGEST_OWN_SIDE = 512  # larger images are photos, which nobody runs at full size
 _FILES_MEASURED = 64
+_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+_IMAGENET_CROP = 0.875
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    channels: int
+    layout: str = "nchw"
+    size: tuple[int, int] | None = None  # height and width
+    is_uint8: bool = False
+
+
+def stated_input(facts: ModelFacts) -> ImageInput | None:
+    """Of an exported model, or one with an example input, if that is one image."""
+    stated = facts.specs or facts.examples
+    if len(stated) != 1 or len(shape := (stated[0].shape or ())[1:]) != 3:
+        return None
+    is_last, is_uint8 = shape[0] not in _CHANNEL_COUNTS, stated[0].dtype == torch.uint8
+    channels, height, width = (shape[2], *shape[:2]) if is_last else shape
+    if channels not in _CHANNEL_COUNTS or not (is_uint8 or stated[0].dtype.is_floating_point):
+        return None
+    size = (height, width) if height and width else None
+    return ImageInput(channels or 0, "nhwc" if is_last else "nchw", size, is_uint8)
 
 
 def guessed_numbers(facts: ModelFacts, files: Sequence[Path]) -> dict[str, Any] | None:
     """What `preprocess` takes as numbers, or None where the model seems to take no images."""
-    shape = _sample_shape(facts)
-    if len(shape) != 3:
+    taken = stated_input(facts) or _convolved_input(facts)
+    if taken is None:
         return None
-    is_last = shape[0] not in _CHANNEL_COUNTS
-    channels, height, width = (shape[2], *shape[:2]) if is_last else shape
-    if channels not in _CHANNEL_COUNTS:
-        return None
-    if height is None or width is None:
-        height, width = _own_size(files)
+    height, width = taken.size or _own_size(files) or (_USUAL_SIDE, _USUAL_SIDE)
     size = height if height == width else [height, width]
-    return {"size": size, "channels": channels, "layout": "nhwc" if is_last else "nchw"}
+    return {"size": size, "channels": taken.channels, "layout": taken.layout}
+
+
+def unstated_refusal(facts: ModelFacts, files: Sequence[Path]) -> InputError:
+    numbers = (guessed_numbers(facts, files) if files else None) or {"size": _USUAL_SIDE}
+    size, stated = numbers["size"], stated_input(facts)
+    base = {"size": size} | ({"channels": 1} if numbers.get("channels") == 1 else {})
+    sides = size if isinstance(size, list) else [size, size]
+    is_cropped = isinstance(size, int) and _own_size(files) != (size, size)
+    if stated and stated.is_uint8:
+        choices = {"raw pixels, centre crop": base, "raw pixels, stretched": base | {"size": sides}}
+    else:
+        crop = {"resize": int(size / _IMAGENET_CROP)} if is_cropped else {}
+        choices = {} if "channels" in base else {"ImageNet's": base | crop | _IMAGENET}
+        choices |= {
+            "0 to 1, as ToTensor gives": base,
+            "-1 to 1": base | {"mean": 0.5, "std": 0.5},
+            "0 to 255": base | {"max_value": 255},
+        }
+    lines = (
+        f"  'data.preprocess={json.dumps(choice, separators=(',', ':'))}'  # {name}\n"
+        for name, choice in choices.items()
+    )
+    check = "" if stated and stated.size else " Check the size too: the model does not state it."
+    return InputError(
+        "nothing says how the model's images are prepared, and a guess would change every score. "
+        "Set the data's `preprocess` as in training. The usual choices:\n"
+        + "".join(lines).replace('"', "")
+        + "It may also be the name of a timm or Hugging Face model, or the dotted path of your "
+        f"transform.{check}"
+    )
+
+
+def _convolved_input(facts: ModelFacts) -> ImageInput | None:
+    conv = None if facts.module is None or facts.examples else _first_convolution(facts.module)
+    if conv is None or len(conv.kernel_size) != 2 or conv.in_channels not in _CHANNEL_COUNTS:
+        return None
+    return ImageInput(conv.in_channels)
 
 
 def _first_convolution(module: nn.Module) -> Any:
@@ -40,18 +99,10 @@ def _first_convolution(module: nn.Module) -> Any:
     )
 
 
-def _sample_shape(facts: ModelFacts) -> Sequence[int | None]:
-    if stated := facts.specs or facts.examples:
-        is_one_image = len(stated) == 1 and stated[0].dtype.is_floating_point
-        return (stated[0].shape or ())[1:] if is_one_image else ()
-    module = getattr(facts.model, "module", None)
-    module = facts.model if isinstance(facts.model, nn.Module) else module
-    conv = _first_convolution(module) if isinstance(module, nn.Module) else None
-    return () if conv is None else (conv.in_channels, *[None] * len(conv.kernel_size))
-
-
-def _own_size(files: Sequence[Path]) -> tuple[int, int]:
+def _own_size(files: Sequence[Path]) -> tuple[int, int] | None:
+    """The height and width that the images share, if a model may take them as they are."""
     sizes = {upright_size(file) for file in files[:: max(1, len(files) // _FILES_MEASURED)]}
+    if len(sizes) != 1:
+        return None
     width, height = sizes.pop()
-    is_usable = not sizes and max(width, height) <= _LARGEST_OWN_SIDE
-    return (height, width) if is_usable else (_USUAL_SIDE, _USUAL_SIDE)
+    return (height, width) if max(width, height) <= _LARGEST_OWN_SIDE else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,9 +16,10 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from pipeline import configs, plugins
-from pipeline.data.image_guess import guessed_numbers
+from pipeline.data.image_guess import ImageInput, guessed_numbers, stated_input, unstated_refusal
+from pipeline.data.images import upright_size
 from pipeline.data.model_facts import ModelFacts
-from pipeline.data.pretrained import fetching, naming_absent_timm
+from pipeline.data.pretrained import PROCESSOR_FILES, fetching, from_hub, naming_absent_timm
 from pipeline.data.stored_arrays import from_numpy
 from pipeline.errors import InputError
 
@@ -46,13 +47,16 @@ class ImageTransform:
 
 
 class Resizing(configs.Options):
-    """Preprocessing in numbers. `mean` and `std` apply to values from 0 to 1."""
+    """Preprocessing in numbers. `mean` and `std` apply to values from 0 to `max_value`."""
 
     size: PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)]
     resize: PositiveInt | None = None  # the shorter side before cropping to a square `size`
     mean: float | list[float] = 0.0
     std: PositiveFloat | list[PositiveFloat] = 1.0
+    max_value: Literal[1, 255] = 1
     channels: Literal[1, 3] | None = None
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    dtype: Literal["float32", "uint8"] = "float32"
     layout: Literal["nchw", "nhwc"] = "nchw"
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
 
@@ -76,21 +80,21 @@ class Resizing(configs.Options):
             left, top = round((width - self.size) / 2), round((height - self.size) / 2)
             image = image.resize((width, height), resampling)
             image = image.crop((left, top, left + self.size, top + self.size))
-        pixels = from_numpy(np.atleast_3d(np.asarray(image))) / 255
-        pixels = (pixels - torch.tensor(self.mean)) / torch.tensor(self.std)
+        pixels = from_numpy(np.atleast_3d(np.array(image)))
+        if self.channel_order == "bgr":
+            pixels = pixels.flip(-1)
+        if self.dtype == "float32":
+            pixels = pixels / (255 / self.max_value)
+            pixels = (pixels - torch.tensor(self.mean)) / torch.tensor(self.std)
         return pixels if self.layout == "nhwc" else pixels.permute(2, 0, 1)
 
 
-def image_transform(facts: ModelFacts, files: Sequence[Path] = ()) -> ImageTransform:
-    own = facts.own_preprocess
+def image_transform(
+    facts: ModelFacts, files: Sequence[Path] = (), may_guess: bool = False
+) -> ImageTransform:
+    own, stated = facts.own_preprocess, stated_input(facts)
     if isinstance(own, Mapping):
-        values = {key: list(v) if isinstance(v, tuple) else v for key, v in own.items()}
-        resizing = configs.parse(Resizing, values, "preprocess")
-        if resizing.resize and (isinstance(resizing.size, list) or resizing.resize < resizing.size):
-            raise InputError(
-                "preprocess: `resize` goes with one number as `size`, no larger than it"
-            )
-        return ImageTransform(resizing, str(resizing.model_dump(exclude_none=True)), resizing.mode)
+        return _of_numbers(own, stated)
     if hasattr(own, "model_input_names"):
         return _of_processor(own, plugins.name_of(own), facts)
     if own is not None:
@@ -98,23 +102,41 @@ def image_transform(facts: ModelFacts, files: Sequence[Path] = ()) -> ImageTrans
     if facts.timm_config is not None:
         return _of_timm(facts.timm_config)
     if facts.hub_name is not None:
-        auto_processor = plugins.locate("transformers.AutoImageProcessor")
         with (
             naming_absent_timm(facts.hub_name),
             fetching(facts.hub_name, "the image processor of", "Or set the data's `preprocess`."),
         ):
-            processor = auto_processor.from_pretrained(facts.hub_name, trust_remote_code=False)
+            processor = from_hub(
+                "AutoImageProcessor", facts.hub_name, facts.hub_options, PROCESSOR_FILES
+            )
         return _of_processor(processor, f"the image processor of {facts.hub_name}", facts)
-    if files and (numbers := guessed_numbers(facts, files)):
-        resizing = Resizing(**numbers)
-        origin = f"size {resizing.size} and values from 0 to 1, with no mean or std"
-        return ImageTransform(resizing, origin, resizing.mode, is_guess=True)
-    raise InputError(
-        "images must be prepared as the model was trained, and the data has no `model` that says "
-        "how. Set the data's `preprocess` to the name of a timm or Hugging Face model, to the "
-        "dotted path of a transform, or to numbers, such as "
-        "'data.preprocess={size:224,resize:256,mean:[0.485,0.456,0.406],std:[0.229,0.224,0.225]}'."
-    )
+    if files and stated and stated.is_uint8 and stated.size:
+        # Such a model scales its input itself, so only resizing could be in doubt.
+        as_stored = (upright_size(file) == stated.size[::-1] for file in files)
+        if all(as_stored):
+            raw = _of_numbers({"size": list(stated.size)}, stated)
+            return replace(raw, origin="nothing: the model takes raw pixels of this size")
+    numbers = guessed_numbers(facts, files) if files else None
+    if numbers is None or not may_guess:
+        raise unstated_refusal(facts, files)
+    return replace(_of_numbers(numbers, stated), is_guess=True)
+
+
+def _of_numbers(given: Mapping[str, Any], stated: ImageInput | None) -> ImageTransform:
+    """What they leave out follows the input that the model states."""
+    values = {key: list(v) if isinstance(v, tuple) else v for key, v in given.items()}
+    if stated:
+        dtype = "uint8" if stated.is_uint8 else "float32"
+        values = {"channels": stated.channels, "layout": stated.layout, "dtype": dtype} | values
+    resizing = configs.parse(Resizing, values, "preprocess")
+    if resizing.resize and (isinstance(resizing.size, list) or resizing.resize < resizing.size):
+        raise InputError("preprocess: `resize` goes with one number as `size`, no larger than it")
+    if resizing.dtype == "uint8" and {"mean", "std"} & set(given):
+        raise InputError("preprocess: a uint8 input takes raw pixels. Leave `mean` and `std` out.")
+    shown = resizing.model_dump(exclude_defaults=True)
+    if resizing.dtype == "float32":
+        shown |= {"mean": resizing.mean, "std": resizing.std}
+    return ImageTransform(resizing, str(shown), resizing.mode)
 
 
 def _of_timm(config: Mapping[str, Any]) -> ImageTransform:

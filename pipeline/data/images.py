@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -38,16 +41,28 @@ def find_files(root: Path) -> tuple[list[Path], list[Path]]:
     return images, others
 
 
-def read_image(path: Path, mode: str) -> Image.Image:
-    """Transparency is dropped, as the loaders that models are trained with drop it."""
+def read_image(path: Path, mode: str, white: Callable[[Path, np.ndarray], int]) -> Image.Image:
+    """Transparency is dropped, as the loaders that models are trained with drop it.
+
+    `white` is asked which value that is, in a file with over 8 bits to a channel.
+    """
     with _opened(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-        assert image is not None
-        if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-            image = _eight_bits(np.asarray(image))
+        values = _deep_values(path, stored)
+        if values is None:
+            image = _upright(stored)
+        else:  # Pillow would clip these at 255
+            scaled = values * (255 / white(path, values))
+            image = Image.fromarray(scaled.round().astype(np.uint8))
         if image.mode == "P":
             image = image.convert("RGBA")
         return image.convert(mode)
+
+
+def largest_deep_value(path: Path) -> float:
+    """0 for a file with 8 bits to a channel."""
+    with _opened(path) as image:
+        values = _deep_values(path, image)
+        return 0 if values is None else float(values.max())
 
 
 def upright_size(path: Path) -> tuple[int, int]:
@@ -92,10 +107,30 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise _unreadable(path, getattr(error, "strerror", None) or error) from error
 
 
-def _eight_bits(values: np.ndarray) -> Image.Image:
-    """Integers count as 16-bit. Floats run to 1, or to 255 where any is over 1."""
-    scale = 255 / 65535 if values.dtype.kind != "f" else 255 if np.nanmax(values) <= 1 else 1
-    return Image.fromarray(np.nan_to_num(values * scale).round().clip(0, 255).astype(np.uint8))
+def _upright(image: Image.Image) -> Image.Image:
+    return ImageOps.exif_transpose(image) or image
+
+
+def _deep_values(path: Path, image: Any) -> np.ndarray | None:
+    """Those of an image that has over 8 bits to a channel, and has not been decoded yet."""
+    if image.mode.startswith(("I", "F")):
+        return np.nan_to_num(np.asarray(_upright(image)), posinf=0, neginf=0)
+    if not any(re.search(r"RGB[AX]?;16", str(tile.args)) for tile in image.tile):
+        return None
+    # In colour Pillow keeps only each value's high byte. In the other byte order that is the low.
+    swapped: Any
+    with _opened(path) as swapped:
+        swapped.tile = [tile._replace(args=_other_byte_order(tile.args)) for tile in swapped.tile]
+        high, low = (np.asarray(_upright(it), np.uint16)[..., :3] for it in (image, swapped))
+    return high << 8 | low
+
+
+def _other_byte_order(args: Any) -> Any:
+    """`args` is a decoder's raw mode, or a tuple that starts with it."""
+    if isinstance(args, tuple):
+        return (_other_byte_order(args[0]), *args[1:])
+    is_big = args.endswith("B") or (args.endswith("N") and sys.byteorder == "big")
+    return args[:-1] + ("L" if is_big else "B")
 
 
 def _is_visible(name: str) -> bool:

@@ -7,7 +7,8 @@ import importlib.util
 import inspect
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,14 @@ from torch import Tensor, nn
 
 from pipeline import plugins
 from pipeline.data.batch import Batch, InputSpec
-from pipeline.data.pretrained import fetching, hub_name, is_timm_name, naming_absent_timm, timm_name
+from pipeline.data.pretrained import (
+    fetching,
+    from_hub,
+    hub_name,
+    is_timm_name,
+    naming_absent_timm,
+    timm_name,
+)
 from pipeline.errors import InputError
 
 
@@ -26,12 +34,14 @@ class ModelFacts:
     """A field is empty where nothing is known."""
 
     hub_name: str | None = None  # where a tokenizer or an image processor can be found
+    hub_options: Mapping[str, Any] = field(default_factory=dict)  # its revision and the like
     config: Any = None  # of transformers
     timm_config: Mapping[str, Any] | None = None
     own_preprocess: Any = None  # a callable, or a mapping of size, mean and std
     input_names: Sequence[str] | None = None  # all that it takes
     specs: Sequence[InputSpec] = ()  # of an exported model
     main_input: str | None = None
+    is_transformers: bool = False  # an eager model of that library, with no user's code around it
     decoder_start: int | None = None  # the token that an encoder-decoder must be given
     class_count: int | None = None
     examples: Sequence[InputSpec] = ()  # from Lightning's `example_input_array`
@@ -40,7 +50,7 @@ class ModelFacts:
     @cached_property
     def lacks_pad_token(self) -> bool:
         """A classifier without one cannot find a text's end, and reads the last position."""
-        parts = self._module.modules() if self._module is not None else ()
+        parts = self.module.modules() if self.module is not None else ()
         named = [(type(part).__name__, getattr(part, "config", None)) for part in parts]
         named = named or [(n, self.config) for n in getattr(self.config, "architectures", 0) or ()]
         pads = (
@@ -50,10 +60,30 @@ class ModelFacts:
         )
         return any(pad is None or pad < 0 for pad in pads)
 
+    @cached_property
+    def first_position(self) -> int:
+        """The position id of a text's first token. RoBERTa's kind count on from the pad token's."""
+        rows, module = getattr(self.config, "max_position_embeddings", None), self.module
+        if rows and module is None:
+            with torch.device("meta"), suppress(ValueError):  # it may need code of its own
+                from_config = plugins.locate("transformers.AutoModel").from_config
+                module = from_config(self.config, trust_remote_code=False)
+        for name, part in module.named_modules() if module is not None else ():
+            pad = getattr(part, "padding_idx", None)
+            if name.endswith("position_embeddings") and pad is not None:
+                return int(pad) + 1
+        return 0
+
     @property
-    def _module(self) -> nn.Module | None:
+    def most_tokens(self) -> int | None:
+        rows = getattr(self.config, "max_position_embeddings", None)
+        return rows - self.first_position if rows and rows > 0 else None
+
+    @property
+    def module(self) -> nn.Module | None:
         """The model where it is eager."""
-        module = getattr(self.model, "module", self.model)
+        module = self.model
+        module = module if isinstance(module, nn.Module) else getattr(module, "module", None)
         return module if isinstance(module, nn.Module) and not self.specs else None
 
     def count_classes(self, batch: Batch) -> int | None:
@@ -79,14 +109,18 @@ class NamedModel:
 
     model: Any
     name: str
+    hub_options: Mapping[str, Any]
 
 
 def facts_of(model: Any, preprocess: Any) -> ModelFacts:
     """`preprocess` decides how input is prepared; the model, what it is called and its classes."""
-    model, guess = (model.model, model.name) if isinstance(model, NamedModel) else (model, None)
+    named = model if isinstance(model, NamedModel) else None
+    model = named.model if named else model
     facts = ModelFacts() if model is None else replace(_of_model(model), model=model)
-    if preprocess is None and facts.hub_name is None and facts.timm_config is None:
-        preprocess = guess
+    if named:
+        facts = replace(facts, hub_options=named.hub_options or facts.hub_options)
+    if named and preprocess is None and facts.hub_name is None and facts.timm_config is None:
+        facts, preprocess = replace(facts, hub_name=named.name), named.name
     if preprocess is None:
         return facts
     if isinstance(preprocess, os.PathLike):
@@ -103,8 +137,10 @@ def _with_preprocess(facts: ModelFacts, preprocess: Any) -> ModelFacts:
         count = facts.class_count if facts.model is not None else config.get("num_classes")
         return replace(facts, hub_name=None, timm_config=config, class_count=count)
     name = hub_name(preprocess)
-    config = facts.config or _hub_config(name)
-    return replace(facts, hub_name=name, timm_config=None, config=config)
+    # Trust in one repository's code, like its revision, says nothing of another's.
+    options = facts.hub_options if facts.hub_name in (name, preprocess) else {}
+    config = facts.config or _hub_config(name, options)
+    return replace(facts, hub_name=name, hub_options=options, timm_config=None, config=config)
 
 
 def _of_model(model: Any) -> ModelFacts:
@@ -129,7 +165,9 @@ def _of_module(root: nn.Module) -> ModelFacts:
             parameters = inspect.signature(module.forward).parameters.values()
         return ModelFacts(
             hub_name=module.name_or_path or None,
+            hub_options=getattr(module, "hub_options", {}),
             config=module.config,
+            is_transformers=is_open or module is root,
             input_names=[item.name for item in parameters],
             main_input=module.main_input_name,
             decoder_start=_decoder_start(module),
@@ -228,9 +266,8 @@ def _timm_config(name: str) -> dict[str, Any]:
         return dict(plugins.locate("timm.get_pretrained_cfg")(known).to_dict())
 
 
-def _hub_config(name: str) -> Any:
-    auto_config = plugins.locate("transformers.AutoConfig")
+def _hub_config(name: str, options: Mapping[str, Any]) -> Any:
     try:
-        return auto_config.from_pretrained(name, trust_remote_code=False)
+        return from_hub("AutoConfig", name, options)
     except (OSError, ValueError):  # a folder may hold only a tokenizer; loading that reports faults
         return None

@@ -1,18 +1,57 @@
-"""Names of timm and Hugging Face models, and the wording when one cannot be fetched."""
+"""Names of timm and Hugging Face models, and how their files are fetched."""
 
 from __future__ import annotations
 
 import importlib.util
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from pipeline import extras, plugins
 from pipeline.errors import InputError, describe, did_you_mean, with_home
 
 _TIMM_NAME = re.compile(r"\w+(\.\w+)?")  # an architecture, and the tag of its weights
 _TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
+# Arguments of `from_pretrained` that hold for a model's config and preprocessor as for its weights.
+_HUB_OPTIONS = (
+    *("revision", "code_revision", "subfolder", "trust_remote_code"),
+    *("cache_dir", "force_download", "local_files_only"),
+)
+_CREDENTIALS = ("token", "use_auth_token", "proxies")
+# By the model's name, and never on the model, which is cached and handed to other processes.
+_credentials: dict[str, dict[str, Any]] = {}
+
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+def hub_options(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that say where a model's files are. Its credentials are kept for `from_hub`."""
+    if given := {key: arguments[key] for key in _CREDENTIALS if arguments.get(key) is not None}:
+        _credentials[name] = given
+    return {key: arguments[key] for key in _HUB_OPTIONS if arguments.get(key) is not None}
+
+
+def from_hub(
+    auto_class: str, name: str, options: Mapping[str, Any], files: tuple[str, ...] = ()
+) -> Any:
+    """A model's config or preprocessor. Where its subfolder has none of `files`, the root's."""
+    arguments = {"trust_remote_code": False, **options, **_credentials.get(name, {})}
+    if files and "subfolder" in arguments and not _has_any(name, files, arguments):
+        del arguments["subfolder"]
+    return plugins.locate(f"transformers.{auto_class}").from_pretrained(name, **arguments)
+
+
+def _has_any(name: str, files: tuple[str, ...], arguments: Mapping[str, Any]) -> bool:
+    from transformers.utils import cached_file
+
+    for file in files:
+        with suppress(OSError):
+            if cached_file(name, file, **arguments):
+                return True
+    return False
 
 
 def hub_name(name: str) -> str:
@@ -84,5 +123,10 @@ def fetching(name: str, what: str, remedy: str = "") -> Iterator[None]:
             ) from error
         is_remote = isinstance(error, OSError) and not with_home(name).is_dir()
         checks = "Check the name, the connection and, for a gated model, HF_TOKEN."
-        parts = (f"cannot load {what} '{name}'.", checks * is_remote, remedy, describe(error))
-        raise InputError(" ".join(filter(None, parts))) from error
+        cause = describe(error)
+        # An HTTP library quotes a header that it refuses, and so the token.
+        secrets = [str(value).strip() for value in _credentials.get(name, {}).values()]
+        for word in (word for secret in secrets for word in secret.split()):
+            cause = cause.replace(word, "***")
+        parts = (f"cannot load {what} '{name}'.", checks * is_remote, remedy, cause)
+        raise InputError(" ".join(filter(None, parts))) from None if secrets else error

@@ -49,9 +49,10 @@ class _Input:
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
+    is_scalar: bool = False  # one number for a whole batch, such as a temperature
 
     def drawn(self, high: int, generator: torch.Generator) -> Tensor:
-        if self.name.endswith("mask"):
+        if self.is_scalar or self.name.endswith("mask"):
             return torch.ones(self.shape, dtype=self.dtype)
         if self.name == "token_type_ids":
             return torch.zeros(self.shape, dtype=self.dtype)
@@ -173,7 +174,7 @@ def _with_dtypes(specs: list[InputSpec], given: Any) -> list[InputSpec]:
 
 def _sized(spec: InputSpec, max_length: int | None, facts: ModelFacts) -> _Input:
     if spec.shape is not None and spec.shape[1:] == (None,) and not spec.dtype.is_floating_point:
-        longest = getattr(facts.config, "max_position_embeddings", None) or _USUAL_TOKENS
+        longest = facts.most_tokens or _USUAL_TOKENS
         return _Input(spec.name, spec.dtype, (max_length or min(longest, _USUAL_TOKENS),))
     if spec.shape is None or None in spec.shape[1:]:
         raise InputError(
@@ -182,7 +183,7 @@ def _sized(spec: InputSpec, max_length: int | None, facts: ModelFacts) -> _Input
         )
     shape = torch.Size(length or 0 for length in spec.shape[1:])
     check_sample_size("random input", shape.numel() * spec.dtype.itemsize)
-    return _Input(spec.name, spec.dtype, tuple(shape))
+    return _Input(spec.name, spec.dtype, tuple(shape), is_scalar=spec.shape == ())
 
 
 def _with_lists(value: Any) -> Any:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from pipeline import plugins
 from pipeline.data.model_facts import ModelFacts
-from pipeline.data.pretrained import fetching
+from pipeline.data.pretrained import TOKENIZER_FILES, fetching, from_hub
 from pipeline.errors import InputError
 
 _SHORTEST_BUCKET = 16
@@ -36,14 +38,26 @@ class Tokenizing:
         self._tokenizer, self.origin = _tokenizer(facts)
         self._is_hub = hasattr(self._tokenizer, "pad_token_id")
         shapes = (spec.shape for spec in facts.specs if spec.shape and len(spec.shape) == 2)
-        self.fixed_length = max_length or next((shape[1] for shape in shapes), None)
+        own_length = next((shape[1] for shape in shapes), None)
         limit = self._models_limit()
         if max_length and limit and max_length > limit:
             raise InputError(f"max_length is {max_length}, but the model takes {limit} tokens")
-        self.longest = self.fixed_length or limit or _LONGEST_UNSTATED
+        self.longest = max_length or own_length or limit or _LONGEST_UNSTATED
         self.largest_batch = 1 if facts.lacks_pad_token else None
-        self.notes = ["the model has no pad token, so it is given one text at a time"]
-        self.notes *= facts.lacks_pad_token
+        # Padding on the left moves the text's positions, and on the right it takes the last one.
+        # So a model that may read the last position gets none, unless it fixes the length.
+        self._reads_last = (
+            facts.lacks_pad_token or getattr(facts.config, "summary_type", None) == "last"
+        )
+        asks_for_left = getattr(self._tokenizer, "padding_side", "right") == "left"
+        may_read_last = self._reads_last or (asks_for_left and not facts.is_transformers)
+        self._is_padded = bool(own_length) or not may_read_last
+        self.fixed_length = (max_length or own_length) if self._is_padded else None
+        self.notes = []
+        if not self._is_padded:
+            self.notes.append("the texts are not padded, as the model may read the last position")
+        if self.largest_batch:
+            self.notes.append("the model has no pad token, so it is given one text at a time")
 
     def __call__(self, texts: Sequence[str]) -> dict[str, Tensor]:
         inputs = self._taken(self._encoded(texts))
@@ -54,11 +68,21 @@ class Tokenizing:
                 f"{self.longest}. Check `max_length` and the tokenizer."
             )
         # Without a mask the model would read the padding as text.
-        is_masked = "attention_mask" in inputs
-        padded_length = self.fixed_length or (self._bucket(length) if is_masked else length)
-        padded = {name: self._padded(name, ids, padded_length) for name, ids in inputs.items()}
+        is_bucketed = self._is_padded and "attention_mask" in inputs
+        missing = (self.fixed_length or (self._bucket(length) if is_bucketed else length)) - length
+        sides = (missing, 0) if self._reads_last else (0, missing)
+        padded = {
+            name: functional.pad(ids, sides, value=self._pad_token if name == "input_ids" else 0)
+            for name, ids in inputs.items()
+        }
         if any(spec.name == "position_ids" for spec in self._facts.specs):
-            padded.setdefault("position_ids", torch.arange(padded_length))
+            positions = (torch.arange(length + missing) - sides[0]).clamp(min=0)
+            padded.setdefault("position_ids", positions + self._facts.first_position)
+        elif sides[0] and self._facts.lacks_pad_token:
+            raise InputError(
+                f"the model takes exactly {self.fixed_length} tokens, and has no pad token to "
+                "find where a shorter text ends. Set pad_token_id in its config and export again."
+            )
         if self._facts.decoder_start is not None:
             padded["decoder_input_ids"] = torch.tensor([self._facts.decoder_start])
         return padded
@@ -95,24 +119,19 @@ class Tokenizing:
     def _bucket(self, length: int) -> int:
         return min(max(_SHORTEST_BUCKET, 1 << (length - 1).bit_length()), self.longest)
 
-    def _padded(self, name: str, ids: Tensor, length: int) -> Tensor:
-        filler = 0
-        if name == "input_ids" and self._is_hub:
-            owners = (self._tokenizer, self._facts.config)
-            stated = [getattr(owner, "pad_token_id", None) for owner in owners]
-            known = (
-                token for token in (*stated, self._tokenizer.eos_token_id) if token is not None
-            )
-            filler = next(known, 0)
-        missing = length - len(ids)
-        on_left = getattr(self._tokenizer, "padding_side", "right") == "left"
-        return torch.nn.functional.pad(ids, (missing, 0) if on_left else (0, missing), value=filler)
+    @cached_property
+    def _pad_token(self) -> int:
+        """The model's before the tokenizer's: a classifier finds the text's end by it."""
+        stated = (
+            getattr(self._facts.config, "pad_token_id", None),
+            getattr(self._tokenizer, "pad_token_id", None),
+            getattr(self._tokenizer, "eos_token_id", None),
+        )
+        known = (token for token in stated if self._is_hub and token is not None and token >= 0)
+        return next(known, 0)
 
     def _models_limit(self) -> int | None:
-        stated = (
-            getattr(self._tokenizer, "model_max_length", None),
-            getattr(self._facts.config, "max_position_embeddings", None),
-        )
+        stated = (getattr(self._tokenizer, "model_max_length", None), self._facts.most_tokens)
         return min(
             (int(limit) for limit in stated if limit and 0 < limit < _NO_LIMIT), default=None
         )
@@ -127,9 +146,8 @@ def _tokenizer(facts: ModelFacts) -> tuple[Any, str]:
             "data's `model`, or set its `preprocess` to the name or folder of one, or to the "
             "dotted path of a function from a text to token ids."
         )
-    auto_tokenizer = plugins.locate("transformers.AutoTokenizer")
     with fetching(facts.hub_name, "the tokenizer of", "Or set the data's `preprocess`."):
-        tokenizer = auto_tokenizer.from_pretrained(facts.hub_name, trust_remote_code=False)
+        tokenizer = from_hub("AutoTokenizer", facts.hub_name, facts.hub_options, TOKENIZER_FILES)
     # Where its files are missing, transformers builds one that knows no words.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(

@@ -16,7 +16,7 @@ from torch import nn
 from pipeline.data.legacy_files import legacy_refusal
 from pipeline.errors import InputError, describe, with_home
 from pipeline.models.archives import check_model_archive
-from pipeline.models.state_dicts import NESTING_KEYS, load_strictly, unwrapped
+from pipeline.models.state_dicts import EMA_KEYS, NESTING_KEYS, load_strictly, unwrapped
 
 _OWN_FORMATS = (".onnx", ".pt2")
 _GIT_LFS_POINTER = b"version https://git-lfs"
@@ -64,7 +64,7 @@ def _pickled_model(path: Path, trust_pickle: bool) -> tuple[nn.Module, list[str]
     content = _read(path, trust_pickle)
     if isinstance(content, nn.Module):
         return content, []
-    for key in NESTING_KEYS:
+    for key in (*EMA_KEYS, *NESTING_KEYS):
         if isinstance(content, Mapping) and isinstance(content.get(key), nn.Module):
             return content[key], [f"took the model under '{key}'"]
     raise InputError(

@@ -20,7 +20,7 @@ _COPY_TOLERANCE = 0.02
 
 
 def fixed_batch_size(inputs: Sequence[InputSpec]) -> int | None:
-    lengths = {spec.shape[0] if spec.shape else None for spec in inputs}
+    lengths = {spec.shape[0] if spec.shape else None for spec in inputs if spec.shape != ()}
     return lengths.pop() if len(lengths) == 1 else None
 
 

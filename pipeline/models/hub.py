@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from pipeline import plugins
-from pipeline.data.pretrained import fetching, hub_name, timm_name
+from pipeline.data.pretrained import fetching, from_hub, hub_name, hub_options, timm_name
 from pipeline.errors import InputError
 
 
@@ -27,11 +27,10 @@ def huggingface(
 
     `task` names a class of transformers, in place of the one that the model's config names.
     """
-    auto_config = plugins.locate("transformers.AutoConfig")
     source = hub_name(name)
-    where = {key: options[key] for key in ("revision", "subfolder", "cache_dir") if key in options}
+    where = hub_options(source, {**options, "trust_remote_code": trust_remote_code})
     with fetching(name, "the Hugging Face model"):
-        config = auto_config.from_pretrained(source, trust_remote_code=trust_remote_code, **where)
+        config = from_hub("AutoConfig", source, where)
         model_class = plugins.locate(f"transformers.{task}") if task else _task_class(config)
         if not hasattr(model_class, "from_pretrained"):
             raise InputError(f"task '{task}' is not a model class, such as AutoModel")
@@ -40,6 +39,7 @@ def huggingface(
         if model_class.__name__.startswith("Auto"):
             options["trust_remote_code"] = trust_remote_code
         model = model_class.from_pretrained(source, **options)
+    model.hub_options = where  # for its tokenizer or image processor
     # A key-value cache in the outputs is no tensor, and torch.export refuses it.
     for part in model.modules():
         if getattr(getattr(part, "config", None), "use_cache", False):

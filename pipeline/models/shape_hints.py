@@ -23,6 +23,8 @@ def shown(shape: Shape) -> str:
 
 def shape_hint(expected: Shape, tensor: Tensor) -> str:
     """A sentence on the likely cause, or nothing."""
+    if not expected:
+        return "It is one number for the whole batch."
     found, sample = list(tensor.shape), expected[1:]
     if fits(sample, found[1:]):
         return (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from pipeline.errors import InputError, describe
 
 NESTING_KEYS = ("state_dict", "model_state_dict", "model")
+# A moving average of the weights. Trainers score and publish it, and timm loads it first.
+EMA_KEYS = ("state_dict_ema", "model_ema", "ema")
 # Added by DataParallel, torch.compile and trainers such as Lightning.
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "model.")
 _KEYS_SHOWN = 5
@@ -34,7 +37,22 @@ class State(OrderedDict[str, Any]):
 
 def unwrapped(content: Any, module: nn.Module) -> tuple[State, list[str]]:
     """The weights under the module's own names, and a note for each wrapper that was removed."""
-    expected, notes = module.state_dict(), []
+    expected = module.state_dict()
+    entries = content if isinstance(content, Mapping) else {}
+    unfit = []
+    for key in (key for key in EMA_KEYS if isinstance(entries.get(key), Mapping | nn.Module)):
+        with suppress(InputError):
+            state, notes = _unwrapped(entries[key], expected)
+            # Some trainers average only the parameters, or keep them under names of their own.
+            if all(name in state or name.endswith("num_batches_tracked") for name in expected):
+                return state, [f"took the EMA weights under '{key}'", *notes]
+        unfit.append(f"left the EMA weights under '{key}', which lack some of the model's")
+    state, notes = _unwrapped(content, expected)
+    return state, notes + unfit
+
+
+def _unwrapped(content: Any, expected: Mapping[str, Any]) -> tuple[State, list[str]]:
+    notes = []
     for key in NESTING_KEYS:
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping | nn.Module):
             content = content[key]
@@ -53,7 +71,9 @@ def unwrapped(content: Any, module: nn.Module) -> tuple[State, list[str]]:
             "Save one with torch.save(model.state_dict(), path)."
         )
     state = State(content, getattr(content, "_metadata", {}))
-    while prefix := _wrapper_of(state, expected):
+    if "n_averaged" not in expected:  # the counter of torch's AveragedModel
+        state.pop("n_averaged", None)
+    while state and (prefix := _wrapper_of(state, expected)):
         state = state.without(prefix)
         notes.append(f"stripped the prefix '{prefix}'")
     return state, notes

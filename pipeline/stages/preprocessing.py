@@ -24,7 +24,6 @@ _STRUCTURE_AND_TIMING = (
     *("check_shared", "check_fused", "compare_weights", "deploy_device", "kernels"),
     *("latency", "memory", "profile_module", "profile_ops"),
 )
-_PREPROCESSOR_FILES = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json")
 
 
 def model_for(edge: str | None, context: Context) -> Any:
@@ -33,9 +32,10 @@ def model_for(edge: str | None, context: Context) -> Any:
 
     model = context.values.get(edge or "")
     stages = [context.stages[edge]] if edge else context.stages.values()
-    names = {_preprocessing_of(stage) for stage in stages if isinstance(stage, LoadModel)}
-    name = names.pop() if len(names) == 1 else None
-    return model if name is None else NamedModel(model, name)
+    named = [_preprocessing_of(stage) for stage in stages if isinstance(stage, LoadModel)]
+    if not named or named[0] is None or named.count(named[0]) < len(named):
+        return model
+    return NamedModel(model, *named[0])
 
 
 def is_structure_only(context: Context) -> bool:
@@ -57,24 +57,27 @@ def check_preprocessing(data: Data, context: Context) -> list[Finding]:
     finding = Finding(
         code="guessed_preprocessing",
         severity="warning",
-        message=f"the model does not say how its images are prepared, so they were given {guess}. "
-        "If it was trained otherwise, accuracy and errors differ from those in real use",
-        advice="Set the data's `preprocess` as in training: a timm or Hugging Face name, the "
-        "dotted path of a transform, or numbers such as "
-        "'data.preprocess={size:224,resize:256,mean:[0.485,0.456,0.406],std:[0.229,0.224,0.225]}'.",
+        message=f"nothing says how the images are prepared, so they were given {guess}. Structure "
+        "and timing hold, but a model that is calibrated on them is not one to ship",
+        advice="Before you judge or ship a model, set `data.preprocess` as in training. "
+        "+experiment=ptq_vs_float lists the usual choices.",
     )
     return [finding] if guess else []
 
 
-def _preprocessing_of(stage: LoadModel) -> str | None:
+def _preprocessing_of(stage: LoadModel) -> tuple[str, Mapping[str, Any]] | None:
+    """The name of a model or a folder, and the arguments that say where its files are."""
+    from pipeline.data.pretrained import PROCESSOR_FILES, TOKENIZER_FILES, hub_options
+
     if isinstance(stage.factory, Mapping):
-        argument = _NAME_ARGUMENTS.get(stage.factory["_target_"])
-        return stage.factory.get(argument) if argument else None
+        argument = _NAME_ARGUMENTS.get(stage.factory["_target_"], "pretrained_model_name_or_path")
+        name = stage.factory.get(argument)
+        return (name, hub_options(name, stage.factory)) if isinstance(name, str) else None
     if stage.factory is not None or stage.path is None:
         return None
     # Hugging Face's exporters leave it beside the file, or beside the file's `onnx` folder.
     folder = with_home(stage.path).absolute().parent
     for place in (folder, folder.parent) if folder.name == "onnx" else (folder,):
-        if any((place / name).is_file() for name in _PREPROCESSOR_FILES):
-            return str(place)
+        if any((place / name).is_file() for name in (*TOKENIZER_FILES[:2], *PROCESSOR_FILES)):
+            return str(place), {}
     return None

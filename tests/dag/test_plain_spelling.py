@@ -1,9 +1,9 @@
 """What a newcomer writes first works, and the report says what was assumed."""
 
-import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -19,6 +19,7 @@ from pipeline.data.image_guess import guessed_numbers
 from pipeline.data.model_facts import ModelFacts
 from pipeline.quantize.capture import to_graph
 from pipeline.report.input_notes import input_notes
+from pipeline.stages.base import Context
 from tests.helpers import all_inputs
 
 BUILD = "tests.dag.test_plain_spelling.build"
@@ -36,13 +37,12 @@ def files(tmp_path, monkeypatch):
         Image.new("RGB", (6, 4), (51, 51, 51)).save(f"été/{name}/a.png")
 
 
-@pytest.mark.filterwarnings("ignore:the model does not say")
 def test_a_folder_for_ones_own_net_runs_and_every_view_has_the_notes(capsys):
     weights = {f"module.{key}": value for key, value in build().state_dict().items()}
     torch.save({"net": weights, "epoch": 3}, "best.pt")
     stages = [
         f"+stages.net={{kind:load_model,factory:{BUILD},path:best.pt}}",
-        "+stages.photos={kind:load_data,path:été}",
+        "+stages.photos={kind:load_data,path:été,preprocess:{size:4,channels:1}}",
         "+stages.scores={kind:evaluate,models:[net],data:photos}",
     ]
 
@@ -54,17 +54,30 @@ def test_a_folder_for_ones_own_net_runs_and_every_view_has_the_notes(capsys):
         view = view.replace("&#39;", "'")
         assert "net: took the weights under 'net'; stripped the prefix 'module.'" in view
         assert "no labels: 2 class folder(s), but the model has 5 classes" in view
-    result = json.loads((folder / "stages/photos/result.json").read_text())
-    assert [(f["code"], f["severity"]) for f in result["findings"]] == [
-        ("guessed_preprocessing", "warning")
-    ]
 
 
-def test_a_guess_keeps_the_size_that_the_images_share_and_warns():
-    with pytest.warns(UserWarning, match="values from 0 to 1"):
-        data = pipeline.load_data("été", model=build())
+@pytest.mark.parametrize(
+    ("last", "is_refused"), [("check_quantizers", True), ("check_shared", False)]
+)
+def test_preprocessing_is_guessed_only_where_nothing_made_from_it_is_scored(last, is_refused):
+    np.save("x.npy", np.ones((2, 1, 4, 6), "f4"))
+    stages = {
+        "net": {"kind": "load_model", "factory": BUILD},
+        "photos": {"kind": "load_data", "path": "été"},
+        "arrays": {"kind": "load_data", "path": "x.npy"},
+        "fused": {"kind": "fuse", "model": "net", "data": "photos"},
+        "last": {"kind": last, "models": ["fused"], "data": "arrays"},
+    }
+    stages = check({"name": "mine", "stages": stages}).stages
+    context = Context("photos", [], Path(), 0, "cpu", {"net": build()}, stages)
 
-    torch.testing.assert_close(all_inputs(data), torch.full((2, 1, 4, 6), 0.2))
+    if is_refused:
+        with pytest.raises(pipeline.InputError, match=r"data\.preprocess="):
+            stages["photos"].run(context)
+    else:
+        outcome = stages["photos"].run(context)
+        assert [finding.code for finding in outcome.result.findings] == ["guessed_preprocessing"]
+        torch.testing.assert_close(all_inputs(outcome.value), torch.full((2, 1, 4, 6), 0.2))
 
 
 @pytest.mark.parametrize(
@@ -167,8 +180,7 @@ def test_a_sweeps_notes_name_the_jobs_that_they_hold_for():
     assert input_notes(sweep) == ["a: shared", "job 0, b: one", "job 1, b: two"]
 
 
-def test_an_analysis_prepares_a_folder_for_its_reference():
-    with pytest.warns(UserWarning, match="values from 0 to 1"):
-        (scores,) = pipeline.evaluate([build()], "été").tables["scores"]
-
-    assert scores["samples"] == 2
+def test_a_folder_needs_no_preprocessing_for_structure_but_does_for_a_score():
+    assert pipeline.check_shared([build()], "été").findings == []
+    with pytest.raises(pipeline.InputError, match=r"data\.preprocess="):
+        pipeline.evaluate([build()], "été")

@@ -1,3 +1,5 @@
+import re
+import shlex
 import struct
 import zlib
 
@@ -5,6 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from PIL import Image
 from torch import nn
 
@@ -119,6 +122,22 @@ def test_folders_that_are_not_the_models_named_classes_give_no_labels(image_mode
         (["n01440764", "n02102040"], 2, {}, [0, 1]),
         (["cat", "dog"], 1000, {"classes": {"cat": 281, "dog": 207}}, [281, 207]),
         (["cat", "dog", ""], 2, {}, [-1, 0, 1]),
+        (["01", "02", "10"], 3, {}, [0, 1, 2]),
+        (["Cat", "bird"], 2, {"require_labels": False}, None),
+        (["Cat", "bird"], 2, {"structure_only": True}, None),
+        (["test_set/a", "test_set/b", "training_set/a", "training_set/b"], 2, {}, [0, 1, 0, 1]),
+        (["dev/b", "train/a", "train/b"], 2, {}, [1, 0, 1]),
+        (["test", "train/a", "train/b"], 2, {}, [-1, 0, 1]),
+        (["test/test/a", "test/test/b", "train/train/a", "train/train/b"], 2, {}, [0, 1, 0, 1]),
+        (["x/a", "x/b", "x/c", "y/a", "y/c"], 3, {}, [0, 1, 2, 0, 2]),
+        (["x/a", "x/b", "x/c", "y/a", "y/c"], 2, {}, [0, 0, 0, 1, 1]),
+        (["set/a", "set/b"], 2, {}, [0, 1]),
+        (["a/test", "a/train", "b/test", "b/train"], 2, {}, [0, 0, 1, 1]),
+        (["a/images", "b/images"], 2, {}, [0, 1]),
+        (["a/x", "a/y", "b/z"], 2, {}, [0, 0, 1]),
+        (["a/x", "a/y", "b/z"], 3, {}, None),
+        (["bus", "car", "train"], 3, {}, [0, 1, 2]),
+        (["train/bus", "train/train"], 2, {"classes": ["bus", "train"]}, [0, 1]),
     ],
 )
 def test_labels_from_folders(folders, classes, options, expected, tmp_path):
@@ -145,7 +164,7 @@ def test_limits_and_splits_decode_only_what_is_used(tmp_path, monkeypatch):
         save(tmp_path / "ab"[number // 20] / f"{number}.png", (number, 0, 0))
     decoded, read_image = set(), image_folder.read_image
     monkeypatch.setattr(
-        image_folder, "read_image", lambda path, mode: decoded.add(path) or read_image(path, mode)
+        image_folder, "read_image", lambda path, *rest: decoded.add(path) or read_image(path, *rest)
     )
 
     assert labels(load_data(tmp_path, preprocess=PLAIN, limit=4)) == [0, 0, 1, 1]
@@ -162,12 +181,14 @@ def test_a_random_transform_gives_the_same_samples_on_every_pass(tmp_path):
     assert first[0] != first[1]
 
 
-def png_header(width, height):
-    def chunk(body):
-        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+def png(*bodies):
+    chunks = (struct.pack(">I", len(b) - 4) + b + struct.pack(">I", zlib.crc32(b)) for b in bodies)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
 
+
+def png_header(width, height):
     header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT")
+    return png(header, b"IDAT")
 
 
 @pytest.mark.parametrize(
@@ -195,6 +216,7 @@ def test_a_bad_image_is_named(content, cause, tmp_path):
         ([], {}, "holds no images"),
         ([""], {"preprocess": None, "model": nn.Flatten()}, "Set the data's `preprocess`"),
         (["train/a", "val/a"], {}, "look like splits"),
+        (["training_set", "test_set"], {}, "look like splits"),
         ([""], {"label": 1}, "a folder for each class"),
         (["cat", "dog"], {"classes": ["cat", "dogs"]}, "'dog' is not in `classes`"),
         ([""], {"preprocess": {"size": 4, "meen": 1}}, "Did you mean 'mean'"),
@@ -223,3 +245,116 @@ def test_a_random_transform_follows_the_seed(draw, tmp_path):
     drawn = [all_inputs(load_data(root, preprocess=lambda _: draw(), seed=n)) for n in range(3)]
 
     assert len(torch.cat(drawn).unique()) == 3 * 2
+
+
+def offered(root, **options):
+    """The options in each line that a refusal gives to paste, read as the shell and Hydra would."""
+    with pytest.raises(InputError) as refusal:
+        load_data(root, **options)
+    lines = re.findall(r"^  '.*", str(refusal.value), re.MULTILINE)
+    words = [word for line in lines for word in shlex.split(line, comments=True)]
+    overrides = OverridesParser.create().parse_overrides(words)
+    return [{item.key_or_group.removeprefix("data."): item.value()} for item in overrides]
+
+
+TEXT_ORDER = [0, 1, 10, 11, 2, 3, 4, 5, 6, 7, 8, 9]
+FROM_ONE = [0, 9, 10, 11, 1, 2, 3, 4, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize(
+    ("folders", "as_timm"),
+    [
+        ([str(n) for n in range(12)], TEXT_ORDER),
+        ([str(n) for n in range(1, 13)], FROM_ONE),
+        ([f"class{n}" for n in range(1, 13)], FROM_ONE),
+        (["Cat", "bird"], [1, 0]),
+        (["True", "it's, é", "null"], [2, 0, 1]),
+    ],
+)
+def test_folders_that_sort_in_two_ways_are_refused_with_both(folders, as_timm, tmp_path):
+    root, options = tree(tmp_path, *folders), {"preprocess": PLAIN}
+    options["model"] = classifier(len(folders))
+
+    found = [labels(load_data(root, **options, **line)) for line in offered(root, **options)]
+
+    assert found == [list(range(len(folders))), as_timm]
+
+
+def test_two_levels_that_could_both_be_the_classes_are_refused_with_both(tmp_path):
+    root = tree(tmp_path, "a/x", "a/y", "b/x", "b/y")
+    options = {"preprocess": PLAIN, "model": classifier(2)}
+
+    found = [labels(load_data(root, **options, **line)) for line in offered(root, **options)]
+
+    assert found == [[0, 1, 0, 1], [0, 0, 1, 1]]
+
+
+def test_a_model_that_states_no_preprocessing_is_refused_with_the_usual_choices(tmp_path):
+    root, model = save(tmp_path / "a.png", (51, 51, 51)).parent, nn.Conv2d(3, 1, 1)
+
+    read = [load_data(root, model=model, **line) for line in offered(root, model=model)]
+
+    red = [all_inputs(data)[0, 0, 0, 0].item() for data in read]
+    assert red == pytest.approx([(0.2 - 0.485) / 0.229, 0.2, -0.6, 51])
+
+
+def test_numbers_can_give_blue_first(tmp_path):
+    save(tmp_path / "a.png", (10, 20, 30))
+    caffe = {"size": 1, "max_value": 255, "channel_order": "bgr", "mean": [1, 2, 3]}
+
+    assert all_inputs(load_data(tmp_path, preprocess=caffe)).flatten().tolist() == [29, 18, 7]
+
+
+def test_a_uint8_input_takes_raw_pixels_and_asks_only_how_to_resize(tmp_path):
+    pixels = torch.ones(1, 4, 4, 3, dtype=torch.uint8)
+    model = pipeline.load_model(torch.export.export(nn.Flatten(), (pixels,)))
+    root = save(tmp_path / "a.png", (7, 8, 255), size=(4, 4)).parent
+    expected = pixels * torch.tensor([7, 8, 255], dtype=torch.uint8)
+
+    torch.testing.assert_close(all_inputs(load_data(root, model=model)), expected)
+
+    save(tmp_path / "b.png", (7, 8, 255), size=(9, 5))
+    cropped, stretched = offered(root, model=model)
+    for line in (cropped, stretched):
+        torch.testing.assert_close(all_inputs(load_data(root, model=model, **line))[1:], expected)
+
+
+def save_deep(path, values):
+    if values.ndim == 2:
+        return Image.fromarray(values).save(path)
+    header = b"IHDR" + struct.pack(">IIBBBBB", values.shape[1], 1, 16, 2, 0, 0, 0)
+    row = b"IDAT" + zlib.compress(b"\0" + values.astype(">u2").tobytes())
+    return path.write_bytes(png(header, row, b"IEND"))
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "bits"),
+    [
+        ("a.png", np.uint16([[0, 819, 4095]]), 12),
+        ("a.png", np.uint16([[[0] * 3, [819] * 3, [4095] * 3]]), 12),
+        ("a.tiff", np.int32([[0, 51, 255]]), 8),
+        ("a.tiff", np.float32([[0, 819, 4095]]), 12),
+    ],
+    ids=["grey", "colour", "integers", "floats"],
+)
+def test_values_that_use_few_of_their_bits_need_the_depth(name, values, bits, tmp_path):
+    save_deep(tmp_path / name, values)
+
+    with pytest.raises(InputError, match=f"data.bit_depth={bits}"):
+        load_data(tmp_path, preprocess=as_array)
+    with pytest.raises(InputError, match=f"data.bit_depth={bits}"):
+        load_data(tmp_path, preprocess=as_array, bit_depth=bits - 1)
+    data = load_data(tmp_path, preprocess=as_array, bit_depth=bits)
+
+    assert all_inputs(data)[0, 0, :, 0].tolist() == [0, 51, 255]
+
+
+@pytest.mark.parametrize(
+    ("dark", "bright"),
+    [(np.uint16([[260]]), np.uint16([[65535]])), (np.float32([[1]]), np.float32([[255]]))],
+)
+def test_a_dark_image_is_read_on_the_scale_of_the_others(dark, bright, tmp_path):
+    save_deep(tmp_path / "a.tiff", dark)
+    save_deep(tmp_path / "b.tiff", bright)
+
+    assert all_inputs(load_data(tmp_path, preprocess=as_array))[:, 0, 0, 0].tolist() == [1, 255]

@@ -193,7 +193,7 @@ def without(state, key):
         (linear, lambda: {**WEIGHTS, "weight": torch.ones(1, 3)}, "size mismatch for weight"),
         (linear, linear, "holds Python objects"),
         (linear, lambda: [1, 2], "no state_dict"),
-        (linear, lambda: {"net": WEIGHTS, "ema": WEIGHTS}, "Its keys are net, ema"),
+        (linear, lambda: {"net": WEIGHTS, "teacher": WEIGHTS}, "Its keys are net, teacher"),
         (tied, lambda: {"0.weight": torch.ones(3, 2), "1.weight": torch.zeros(3, 2)}, "one tensor"),
     ],
 )
@@ -270,3 +270,29 @@ def test_an_archive_that_claims_to_unpack_to_gigabytes_is_refused_unread(tmp_pat
 
     with pytest.raises(pipeline.InputError, match=r"unpacks to 300\.0 GiB"):
         with_weights(linear(), path)
+
+
+OTHER_WEIGHTS = {"weight": torch.zeros(1, 2), "bias": torch.zeros(1)}
+
+
+@pytest.mark.parametrize(
+    ("ema", "expected"),
+    [
+        ({"state_dict_ema": WEIGHTS, "model_ema": OTHER_WEIGHTS}, 9),
+        ({"model_ema": {"n_averaged": torch.tensor(3), **prefixed(WEIGHTS, "module.")}}, 9),
+        ({"ema": {"module": WEIGHTS, "updates": 3}}, 9),
+        ({"ema": {"decay": 0.9, "shadow_params": list(WEIGHTS.values())}}, 0),
+    ],
+)
+def test_ema_weights_are_taken_where_they_are_whole_and_a_note_says_which(ema, expected, saved):
+    module, notes = with_weights(nn.Linear(2, 1), saved({"state_dict": OTHER_WEIGHTS, **ema}))
+
+    assert module(torch.ones(2)).item() == expected
+    assert any(f"'{next(iter(ema))}'" in note for note in notes)
+
+
+def test_a_pickled_ema_model_is_taken_unless_it_is_none(saved):
+    for content in ({"model": nn.Linear(2, 1), "ema": linear()}, {"model": linear(), "ema": None}):
+        module, _ = with_weights(saved(content), trust_pickle=True)
+
+        assert module(torch.ones(2)).item() == 9

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -39,7 +40,7 @@ def at_length(batch: Batch, axes: Axes, length: int) -> Batch:
         for axis in own:
             tensor = tensor.index_select(axis, torch.arange(length) % tensor.shape[axis])
         inputs.append(tensor)
-    return Batch(tuple(inputs), batch.names)
+    return replace(batch, inputs=tuple(inputs), labels=None)
 
 
 def _as_listed(batch: Batch, listed: Mapping[str | int, int | Sequence[int]]) -> Axes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 import torch
 
@@ -30,7 +31,7 @@ def input_pool(data: Data, batch_size: int, wanted: int) -> list[Batch]:
     # With too few, each batch starts one sample later, so that no two are alike.
     step = batch_size if samples >= count * batch_size else 1
     rows = ((torch.arange(batch_size) + number * step) % samples for number in range(count))
-    return [Batch(tuple(column[own] for column in columns), found[0].names) for own in rows]
+    return [replace(found[0], inputs=tuple(c[own] for c in columns), labels=None) for own in rows]
 
 
 def _sample_shapes(batch: Batch) -> list[torch.Size]:
