@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,7 +16,9 @@ from pipeline.errors import InputError, did_you_mean
 _REMEDY = "To label them, map each to its output: classes={FOLDER:INDEX,...}"
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|dev|eval)(ing|ation|set)?(?![a-z])")
 _NEEDS_NO_QUOTES = re.compile(r"0|[1-9][0-9]*|(?!(true|false|null|inf|nan)$)[a-z]\w*", re.I | re.A)
+_IMAGENET_CLASSES = 1000
 
+Order = Sequence[str] | Mapping[str, int]  # as `classes` takes it
 Paths = Sequence[tuple[str, ...]]  # for each image, the folders that lead to it
 
 
@@ -112,13 +114,8 @@ def _positions(folders: Sequence[str], reading: Reading, count: int | None) -> F
     if reading.classes is not None:
         hint = did_you_mean(unknown[0], known.listed)
         raise InputError(f"the folder '{unknown[0]}' is not in `classes`. {hint}")
-    natural = sorted(folders, key=_natural_key)
-    if known.are_placeholders and count in (None, len(folders)) and natural != list(folders):
-        raise _DoubtError(
-            "the model names no classes, and the class folders sort in two ways, which give "
-            "different labels. Set data.classes to the order that it was trained with:"
-            + _choices({"as torchvision and Keras sort": folders, "as timm sorts": natural})
-        )
+    if known.are_placeholders:
+        _require_one_order(folders, count)
     numbers = {name: int(name) for name in folders if name.isdecimal()}
     are_numbers = len(set(numbers.values())) == len(folders)
     if are_numbers and max(numbers.values()) < (count or len(folders)):
@@ -141,12 +138,28 @@ def _positions(folders: Sequence[str], reading: Reading, count: int | None) -> F
     return FolderLabels(positions, [note], len(folders))
 
 
+def _require_one_order(folders: Sequence[str], count: int | None) -> None:
+    orders: tuple[Order, Order] = (folders, sorted(folders, key=_natural_key))
+    if count is not None and count != len(folders):
+        every = sorted(map(str, range(count)))
+        # Some of the folders 0 to n. ImageNet's go by index, as its models were trained on synsets.
+        if count == _IMAGENET_CLASSES or not set(folders) <= set(every):
+            return
+        orders = ({n: every.index(n) for n in folders}, {n: int(n) for n in folders})
+    if orders[0] != orders[1]:
+        raise _DoubtError(
+            "the model names no classes, and the class folders sort in two ways, which give "
+            "different labels. Set data.classes to the order that it was trained with:"
+            + _choices({"as torchvision and Keras sort": orders[0], "as timm sorts": orders[1]})
+        )
+
+
 def _natural_key(name: str) -> list[str | int]:
     """Letter case is ignored, and a run of digits counts as a number."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())]
 
 
-def _choices(orders: dict[str, Sequence[str]]) -> str:
+def _choices(orders: dict[str, Order]) -> str:
     """A line for each, as the shell and Hydra read it."""
     lines = ""
     for what, names in orders.items():
@@ -155,5 +168,7 @@ def _choices(orders: dict[str, Sequence[str]]) -> str:
             for name in names
         )
         override = f"data.classes=[{','.join(words)}]"
+        if isinstance(names, Mapping):
+            override = f"data.classes={{{','.join(f'{n}:{i}' for n, i in names.items())}}}"
         lines += f"\n  {shlex.quote(override)}  # {what}"
     return lines

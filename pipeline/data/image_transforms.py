@@ -115,7 +115,7 @@ def image_transform(
         as_stored = (upright_size(file) == stated.size[::-1] for file in files)
         if all(as_stored):
             raw = _of_numbers({"size": list(stated.size)}, stated)
-            return replace(raw, origin="nothing: the model takes raw pixels of this size")
+            return replace(raw, origin="raw pixels, as the model takes uint8 of this size")
     numbers = guessed_numbers(facts, files) if files else None
     if numbers is None or not may_guess:
         raise unstated_refusal(facts, files)

@@ -75,6 +75,8 @@ class RandomSource(Source):
         specs = _with_dtypes(_with_shapes(stated, options.shape), options.dtype)
         self._inputs = [_sized(spec, reading.max_length, facts) for spec in specs]
         self._high = options.high or getattr(facts.config, "vocab_size", None) or 2
+        self.largest_batch = 1 if facts.lacks_pad_token else None
+        self.scalars = [index for index, item in enumerate(self._inputs) if item.is_scalar]
         self._samples, self._seed = options.samples, reading.seed
         names = tuple(item.name for item in self._inputs)
         self.names = names if all(names) else None

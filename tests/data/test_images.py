@@ -280,6 +280,14 @@ def test_folders_that_sort_in_two_ways_are_refused_with_both(folders, as_timm, t
     assert found == [list(range(len(folders))), as_timm]
 
 
+def test_some_of_the_numbered_folders_are_refused_with_both_indices(tmp_path):
+    root, options = tree(tmp_path, "10", "2"), {"preprocess": PLAIN, "model": classifier(12)}
+
+    found = [labels(load_data(root, **options, **line)) for line in offered(root, **options)]
+
+    assert found == [[2, 4], [10, 2]]
+
+
 def test_two_levels_that_could_both_be_the_classes_are_refused_with_both(tmp_path):
     root = tree(tmp_path, "a/x", "a/y", "b/x", "b/y")
     options = {"preprocess": PLAIN, "model": classifier(2)}
