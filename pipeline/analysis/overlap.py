@@ -5,23 +5,25 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from pipeline.data.batch import Data
-from pipeline.models.base import Model
+from pipeline.models.base import SAVED_DIGEST_BYTES, Model
 from pipeline.results import Finding
 
 
 def overlap_findings(models: Mapping[str, Model], data: Data) -> list[Finding]:
     findings = []
     for name, model in models.items():
-        fitted_on = model.provenance.fitted_on
-        seen = sum(digest in fitted_on for digest in data.digests) if fitted_on else 0
+        known = model.provenance.fitted_on
+        digests = data.digests if known else ()
+        seen = sum(digest in known or digest[:SAVED_DIGEST_BYTES] in known for digest in digests)
         if seen:
+            count = f"at least {seen}" if model.provenance.fitted_on_more else seen
             findings.append(
                 Finding(
                     code="data_overlap",
                     severity="warning",
                     model=name,
-                    message=f"{seen} of the {data.samples} samples measured here were also used to "
-                    "train or calibrate the model, so its figures may flatter it",
+                    message=f"{count} of the {data.samples} samples measured here were also used "
+                    "to train or calibrate the model, so its figures may flatter it",
                     advice="Load the data once with split: calibration (or train) and once with "
                     "split: eval.",
                 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import copy
 import dataclasses
 import json
@@ -33,12 +34,16 @@ if TYPE_CHECKING:
 Precision = Literal["float", "fake_quantized", "quantized"]
 LeafRule = Callable[[nn.Module], bool]
 
-FLOAT_TWIN_FILE = "model.float_weights"  # a .pt2 by another name, so it is not taken for the model
+FLOAT_TWIN_FILE = "model.float_weights"  # safetensors, named so that it is not taken for the model
+
+# A million other samples match one of the most that are saved with a chance of 1 in 30,000.
+SAVED_DIGEST_BYTES = 6
+_FEWEST_DIGESTS, _MOST_DIGESTS = 128, 8192
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """How a model came to be. It is saved with the model, but for `fitted_on`."""
+    """How a model came to be. It is saved with the model."""
 
     precision: Precision = "float"
     fused: bool = False
@@ -48,19 +53,28 @@ class Provenance:
     quantization_id: str | None = None  # the same in every form of one quantized model
     tuned_weights_id: str | None = None  # set once QAT has moved the weights
     fitted_on: frozenset[bytes] = frozenset()  # digests of training and calibration samples
+    fitted_on_more: bool = False  # its file had room for only some of them
     rescalings: tuple[Rescaling, ...] = ()  # channels that equalisation has scaled
 
-    def to_json(self) -> str:
-        names = (item.name for item in dataclasses.fields(self) if item.name != "fitted_on")
-        fields = {name: getattr(self, name) for name in names}
-        return json.dumps(fields | {"rescalings": [item.to_plain() for item in self.rescalings]})
+    def to_json(self, model_bytes: int) -> str:
+        """Of `fitted_on` it keeps the lowest digests, a fair sample, in 0.4% of `model_bytes`."""
+        digests = sorted({digest[:SAVED_DIGEST_BYTES] for digest in self.fitted_on})
+        room = min(max(model_bytes // 2000, _FEWEST_DIGESTS), _MOST_DIGESTS)
+        fields = vars(self) | {
+            "fitted_on": base64.b64encode(b"".join(digests[:room])).decode(),
+            "fitted_on_more": self.fitted_on_more or len(digests) > room,
+            "rescalings": [item.to_plain() for item in self.rescalings],
+        }
+        return json.dumps(fields, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str) -> Provenance:
         known = {item.name for item in dataclasses.fields(cls)}
         fields = {key: value for key, value in json.loads(text).items() if key in known}
         rescalings = tuple(map(Rescaling.from_plain, fields.pop("rescalings", ())))
-        return cls(**fields, rescalings=rescalings)
+        joined, size = base64.b64decode(fields.pop("fitted_on", "")), SAVED_DIGEST_BYTES
+        fitted_on = frozenset(joined[n : n + size] for n in range(0, len(joined), size))
+        return cls(**fields, fitted_on=fitted_on, rescalings=rescalings)
 
 
 @dataclass
@@ -247,11 +261,14 @@ class Model(ABC):
         return sum(weight.values.numel() for weight in weights if not weight.is_buffer)
 
     def describe(self) -> dict[str, Any]:
+        identity = self.provenance.quantization_id
         return {
             "form": self.form,
             "precision": self.provenance.precision,
             "size_bytes": self.size_bytes(),
             "file_bytes": self.file_bytes(),
+            "simulated": self.simulated,
+            **({"quantization_id": identity} if identity else {}),
         }
 
     def module_uses(self, batch: Batch, is_leaf: LeafRule | None = None) -> list[ModuleUse]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import pickle
 import zipfile
@@ -11,23 +10,23 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from pipeline.errors import InputError, describe, with_home
-from pipeline.models.archives import check_model_archive
+from pipeline.errors import InputError, with_home
 from pipeline.models.base import FLOAT_TWIN_FILE, Model, Provenance
 from pipeline.models.checkpoints import with_weights
 from pipeline.models.eager import EagerModel
-from pipeline.models.graph.model import PROVENANCE_ENTRY, GraphModel
+from pipeline.models.graph.archive import NeedsTrustError, read_program, read_safetensors
+from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.program import adopt_module, is_exported_graph, module_from_program
 from pipeline.models.name_map import NameMap
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
 
 _COMPILED = "_orig_mod"  # where `torch.compile` keeps the module that it wraps
+_OPT_IN = "If you trust the file, set trust_pickle=true beside the model's path."
 
 
 def load_model(
@@ -42,15 +41,15 @@ def load_model(
     `checkpoint` is loaded into the module, in place. `trust_pickle` allows files that can run code.
     `names` maps its layers' names, or module paths above them, to those of the reference.
     """
-    model = _as_model(with_weights(source, checkpoint, trust_pickle)[0])
+    model = _as_model(with_weights(source, checkpoint, trust_pickle)[0], trust_pickle)
     return model.with_names(NameMap(names)) if names else model
 
 
-def _as_model(source: Any) -> Model:
+def _as_model(source: Any, trust_pickle: bool) -> Model:
     if isinstance(source, Model):
         return source
     if isinstance(source, str | os.PathLike):
-        return _read(with_home(source))
+        return _read(with_home(source), trust_pickle)
     if isinstance(source, onnx.ModelProto):
         return OnnxModel(source)
     if isinstance(source, ExportedProgram):
@@ -65,42 +64,41 @@ def _as_model(source: Any) -> Model:
 
 def take_over(path: Path) -> Model:
     """Rebuild what `Model.hand_over` wrote. Only for our own files: it may unpickle."""
-    return load_model(pickle.loads(path.read_bytes()) if path.suffix == ".pickle" else path)
+    source = pickle.loads(path.read_bytes()) if path.suffix == ".pickle" else path
+    return load_model(source, trust_pickle=True)
 
 
-def _read(path: Path) -> Model:
+def _read(path: Path, trust_pickle: bool) -> Model:
     if not path.is_file():
         raise InputError(f"no such file: {path}")
     if path.suffix.lower() == ".onnx":
         model = OnnxModel(OnnxFile.read(path))
-        return model.with_twin(_read_twin(path, model.provenance))
-    module, provenance = _read_program(path)  # `with_weights` has dealt with any other suffix
-    graph = GraphModel(module, provenance, _read_twin(path, provenance))
+        return model.with_twin(_read_twin(path, model.provenance, trusted=False))
+    try:  # `with_weights` has dealt with any other suffix
+        module, provenance = _stamped(*read_program(path, trust_pickle))
+    except NeedsTrustError as error:
+        raise InputError(f"{path} {error}. {_OPT_IN}") from error
+    graph = GraphModel(module, provenance, _read_twin(path, provenance, trust_pickle))
     graph.read_bytes = path.stat().st_size
     return graph
 
 
-def _read_program(path: Path) -> tuple[GraphModule, Provenance | None]:
-    if not zipfile.is_zipfile(path):
-        raise InputError(f"cannot read {path}: it is not a file that torch.export.save wrote")
-    check_model_archive(path)
-    # This import registers the quantize and dequantize ops that the file may use.
-    importlib.import_module("torchao.quantization.pt2e.quantize_pt2e")
-    notes = {PROVENANCE_ENTRY: ""}
-    try:
-        with path.open("rb") as file:
-            program = torch.export.load(file, extra_files=notes)
-    except Exception as error:
-        raise InputError(f"cannot read {path} as an exported program: {describe(error)}") from error
-    stored = notes.get(PROVENANCE_ENTRY)
+def _stamped(program: ExportedProgram, stored: str | None) -> tuple[GraphModule, Provenance | None]:
     return module_from_program(program, {}), Provenance.from_json(stored) if stored else None
 
 
-def _read_twin(beside: Path, provenance: Provenance | None) -> GraphModel | None:
+def _read_twin(beside: Path, provenance: Provenance | None, trusted: bool) -> GraphModel | None:
     """The fine-tuned float weights that were saved with a QAT model, if they are still there."""
     path = beside.with_name(FLOAT_TWIN_FILE)
     wanted = provenance and provenance.precision == "quantized" and provenance.tuned_weights_id
     if not wanted or not path.is_file():
         return None
-    module, own = _read_program(path)
+    read = read_program if zipfile.is_zipfile(path) else read_safetensors  # format 1 is a .pt2
+    try:
+        module, own = _stamped(*read(path, trusted))
+    except NeedsTrustError as error:
+        way_out = _OPT_IN if beside.suffix.lower() == ".pt2" else "No ONNX model needs that."
+        raise InputError(
+            f"{path} {error}. {way_out} Move the file away to open {beside.name} without it."
+        ) from error
     return GraphModel(module, own) if own and own.tuned_weights_id == wanted else None

@@ -10,7 +10,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
 from pipeline.data.batch import Data, raw_bytes
@@ -20,6 +19,7 @@ from pipeline.models.base import Model
 from pipeline.models.flow import Kind
 from pipeline.models.graph import nodes
 from pipeline.models.graph.model import GraphModel
+from pipeline.models.graph.operands import operands_of
 from pipeline.models.graph.program import call_structure
 from pipeline.models.graph.quantizers import with_observers_lowered, with_weights_folded
 from pipeline.quantize.corrections import correct_weights
@@ -32,6 +32,7 @@ from pipeline.quantize.quantizer import RecipeQuantizer
 from pipeline.quantize.recipe import Recipe, Weights
 
 _BIAS_LIMIT = 2**20  # steps: far inside int32, and still counted exactly in float32
+_WIDE_BIAS_LIMIT = 2**30  # the steps of a 16-bit input are so fine that healthy biases need them
 
 
 def calibrate(model: Model, data: Data, recipe: Recipe) -> GraphModel:
@@ -172,14 +173,21 @@ def _observe(prepared: GraphModule, fused: GraphModel, data: Data) -> None:
 
 
 def _make_room_for_biases(prepared: GraphModule) -> None:
-    """A near-dead channel gets so small a scale that its bias would not fit. Widen it."""
+    """A near-dead channel gets so small a scale that its bias would not fit in int32. Widen it.
+
+    Behind a 16-bit input the file holds a float bias, which onnxruntime rounds as it loads.
+    """
     for node in prepared.graph.nodes:
-        observer = prepared.get_submodule(str(node.target)) if node.op == "call_module" else None
-        if not isinstance(observer, DerivedObserverOrFakeQuantize):
+        given = operands_of(node)
+        if not (given and given.bias and given.weight.op == given.input.op == "call_module"):
             continue
-        of_input, of_weight = observer.obs_or_fqs
-        bias = nodes.constant_value(node.all_input_nodes[0]).detach().abs()
-        least_scale = bias / (of_input.calculate_qparams()[0] * _BIAS_LIMIT)
-        least_max = least_scale * of_weight.quant_max
+        of_input, of_weight = (
+            prepared.get_submodule(str(each.target)) for each in (given.input, given.weight)
+        )
+        is_rounded = given.bias.op == "call_module"
+        stored = given.bias.all_input_nodes[0] if is_rounded else given.bias
+        bias = nodes.constant_value(stored).detach().abs()
+        limit = _BIAS_LIMIT if is_rounded else _WIDE_BIAS_LIMIT
+        least_max = bias / (of_input.calculate_qparams()[0] * limit) * of_weight.quant_max
         least_max = least_max if of_weight.max_val.ndim else least_max.max()
         of_weight.max_val.copy_(torch.maximum(of_weight.max_val, least_max))

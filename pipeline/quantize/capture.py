@@ -37,7 +37,7 @@ def to_graph(model: Model, data: Data) -> GraphModel:
     args, kwargs = model.bind(batch)
     positions = call_arguments(model.module.forward, _positions(batch))
     tensors = zip([*args, *kwargs.values()], [*positions[0], *positions[1].values()], strict=True)
-    axes = {tensor: [0, *data.varying_axes[int(position)]] for tensor, position in tensors}
+    axes = {t: [0, *data.varying_axes[int(position)]] if t.ndim else [] for t, position in tensors}
     # Export refuses dataclasses that it has not been told about.
     plain_outputs = model.module.register_forward_hook(lambda _, __, result: to_builtin(result))
     try:

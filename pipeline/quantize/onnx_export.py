@@ -140,7 +140,7 @@ def _name_things(model: ir.Model, source: GraphModel) -> None:
             value.shape = ir.Shape(["batch" if n == first_axis else n for n in value.shape])
     passes.NameFixPass()(model)
     graph.metadata_props.clear()
-    model.metadata_props[PROVENANCE_KEY] = source.provenance.to_json()
+    model.metadata_props[PROVENANCE_KEY] = source.provenance_json()
     model.metadata_props[PARAMETERS_KEY] = str(source.parameter_count())
     model.metadata_props[OUTPUT_PATHS_KEY] = json.dumps(paths)
     stored = {

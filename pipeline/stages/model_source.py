@@ -112,7 +112,7 @@ class LoadModel(Source):
             raise InputError(f"{name} must return an nn.Module, not a {type(source).__name__}")
         checkpoint = None if self.factory is None else self.path
         source, notes = with_weights(source, checkpoint, self.trust_pickle)
-        model = load_model(source, names=self.names)
+        model = load_model(source, trust_pickle=self.trust_pickle, names=self.names)
         summary = {**model.describe(), "notes": [*filter(None, [self.note]), *notes]}
         inputs |= model_hashes(model, self._file, self.factory)
         return Outcome(Result(kind=self.kind, summary=summary), model, inputs)

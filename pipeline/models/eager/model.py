@@ -88,8 +88,8 @@ class EagerModel(Model):
 
     def bind(self, batch: Batch) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
         """Copies of the batch's tensors as the arguments of `forward`."""
-        tensors = [self._prepared(tensor) for tensor in batch.inputs]
-        return call_arguments(self.module.forward, Batch(tuple(tensors), batch.names))
+        tensors = tuple(map(self._prepared, batch.inputs))
+        return call_arguments(self.module.forward, dataclasses.replace(batch, inputs=tensors))
 
     def run(self, batch: Batch) -> dict[str, Tensor]:
         layout = self.layout()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from pipeline.models.circuit.parts import Circuit, FloatWeights
 from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
 from pipeline.models.flow import Flow, Tap
 from pipeline.models.graph import nodes
+from pipeline.models.graph.archive import PROVENANCE_ENTRY, write_safetensors
 from pipeline.models.graph.flow import read_flow
 from pipeline.models.graph.program import (
     call_structure,
@@ -47,8 +49,6 @@ from pipeline.models.quantizers import Quantizer
 from pipeline.models.scopes import Around
 from pipeline.models.state import frozen, to_cpu, torch_threads
 from pipeline.native_writes import unfailing_file
-
-PROVENANCE_ENTRY = "quantscope.json"
 
 
 class GraphModel(Model):
@@ -160,25 +160,33 @@ class GraphModel(Model):
 
     def float_twin(self) -> GraphModel | None:
         if self._twin is None and self.provenance.precision == "fake_quantized":
-            provenance = Provenance(
-                fused=self.provenance.fused,
-                tuned_weights_id=self.provenance.tuned_weights_id,
-                fitted_on=self.provenance.fitted_on,
-                rescalings=self.provenance.rescalings,
+            provenance = replace(
+                self.provenance,
+                precision="float",
+                recipe=None,
+                float_layers={},
+                quantization_id=None,
             )
             self._twin = GraphModel(without_quantizers(self.on("cpu").module), provenance)
         return self if self.provenance.precision == "float" else self._twin
 
     def save(self, folder: Path) -> Path:
         if self.provenance.precision == "quantized" and self._twin is not None:
-            self._twin.write(folder / FLOAT_TWIN_FILE)
+            self._twin.save_as_twin(folder)
         return self.write(folder / "model.pt2")
+
+    def provenance_json(self) -> str:
+        return self.provenance.to_json(self.size_bytes())
+
+    def save_as_twin(self, folder: Path) -> None:
+        """As the float weights beside a QAT model."""
+        write_safetensors(self.program, self.provenance_json(), folder / FLOAT_TWIN_FILE)
 
     def hand_over(self, stem: Path) -> Path:
         return self.write(stem.with_suffix(".pt2"))
 
     def write(self, path: Path) -> Path:
-        extra_files = {PROVENANCE_ENTRY: self.provenance.to_json()}
+        extra_files = {PROVENANCE_ENTRY: self.provenance_json()}
         program = self.program  # first, so that a failed export leaves no empty file
         with unfailing_file(path) as file:
             torch.export.save(program, file, extra_files=extra_files)

@@ -6,7 +6,7 @@ import copy
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from pipeline.data.batch import Batch, InputSpec
 from pipeline.errors import InputError
-from pipeline.models.base import FLOAT_TWIN_FILE, Model, Provenance, Trace, Weight
+from pipeline.models.base import Model, Provenance, Trace, Weight
 from pipeline.models.binding import conform
 from pipeline.models.circuit.of_onnx import onnx_circuit
 from pipeline.models.circuit.parts import Circuit, FloatWeights
@@ -242,9 +242,17 @@ class OnnxModel(Model):
         joined._twin = twin
         return joined
 
+    def also_fitted_on(self, digests: Collection[bytes]) -> OnnxModel:
+        """Our own export, with more samples on record, in its file too."""
+        provenance = replace(self.provenance, fitted_on=self.provenance.fitted_on | set(digests))
+        proto = copy.deepcopy(self.proto)
+        notes = self._notes | {PROVENANCE_KEY: provenance.to_json(self.size_bytes())}
+        onnx.helper.set_model_props(proto, notes)
+        return OnnxModel(proto, provenance, self._twin, self.source_lines)
+
     def save(self, folder: Path) -> Path:
         if self._twin is not None:
-            self._twin.write(folder / FLOAT_TWIN_FILE)
+            self._twin.save_as_twin(folder)
         return self.file.write(folder / "model.onnx")
 
     def hand_over(self, stem: Path) -> Path:
