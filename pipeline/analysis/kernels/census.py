@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+import onnx_ir as ir
+
 from pipeline.analysis.kernels.fallback import fallback_findings
 from pipeline.analysis.kernels.layers import is_quantized_product, layer_kernels
 from pipeline.models.onnx import nodes, ops
@@ -24,9 +26,16 @@ def kernel_census(name: str, model: OnnxModel) -> tuple[dict[str, Any], list[Fin
 
 
 def census_of(graph: RunGraph) -> dict[str, Any]:
-    integer = (item.node for item in graph.nodes if item.role == "integer")
+    integer = [item for item in graph.nodes if item.role == "integer" and _is_product(item.node)]
+    # The runtime also quantizes a float conv that sits between two quantizers.
+    quantized = {source for item in integer for source in item.sources if _is_product(source)}
+    quantized.update(filter(is_quantized_product, graph.tags.nodes))
     return {
-        "quantized_layers": sum(map(is_quantized_product, graph.tags.nodes)),
-        "integer_kernels": sum(ops.plain_op(node) in nodes.WEIGHTED_OPS for node in integer),
+        "quantized_layers": len(quantized),
+        "integer_kernels": len(integer),
         "kernels": dict(Counter(item.node.op_type for item in graph.nodes)),
     }
+
+
+def _is_product(node: ir.Node) -> bool:
+    return ops.plain_op(node) in nodes.WEIGHTED_OPS

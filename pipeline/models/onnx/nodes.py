@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -20,7 +20,7 @@ def has_quantized_weights(node: ir.Node) -> bool:
         return False
     weight = ops.operand(node, 1).value
     while weight is not None and (writer := weight.producer()) and not ops.is_integer_op(node):
-        if writer.op_type != "Transpose":
+        if writer.op_type not in ("Transpose", "Identity"):
             return writer.op_type == ops.DEQUANTIZE
         weight = writer.inputs[0]
     return ops.is_integer_op(node)
@@ -35,13 +35,38 @@ def real_inputs(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in graph.inputs if not value.is_initializer()]
 
 
-def data_nodes(graph: ir.Graph) -> Iterator[tuple[ir.Node, list[ir.Value]]]:
-    """Each node that works on the model's data, with those of its inputs that carry the data."""
-    data = set(real_inputs(graph))
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """The branches of an If, or the body of a Loop or a Scan."""
+    attributes = (node.attributes[name] for name in sorted(node.attributes))
+    return [item.as_graph() for item in attributes if item.type == ir.AttributeType.GRAPH]
+
+
+def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """The graph, and then every subgraph within it."""
+    yield graph
+    for inner in (inner for node in graph for inner in subgraphs(node)):
+        yield from all_graphs(inner)
+
+
+def inner_nodes(node: ir.Node) -> list[ir.Node]:
+    """Those of its subgraphs, at any depth."""
+    return [part for own in subgraphs(node) for graph in all_graphs(own) for part in graph]
+
+
+def data_nodes(
+    graph: ir.Graph, with_subgraphs: bool = False, outer_data: Iterable[ir.Value] = ()
+) -> Iterator[tuple[ir.Node, list[ir.Value]]]:
+    """Each node that works on the model's data, with those of its inputs that carry the data.
+
+    A node with subgraphs reads what they read. `with_subgraphs` lists their nodes before it.
+    """
+    data = {*real_inputs(graph), *outer_data}
     for node in graph:
-        inner = ir.traversal.RecursiveGraphIterator([node]) if _has_subgraph(node) else [node]  # type: ignore[arg-type]
-        reads = [value for part in inner for value in part.inputs if value in data and value]
+        parts = (node, *inner_nodes(node))
+        reads = [value for part in parts for value in part.inputs if value in data and value]
         if reads and node.op_type not in ops.SHAPE_READERS:
+            for inner in subgraphs(node) if with_subgraphs else ():
+                yield from data_nodes(inner, with_subgraphs, reads)
             data.update(node.outputs)
             yield node, reads
 
@@ -57,7 +82,3 @@ def layer_outputs(node: ir.Node) -> dict[str, ir.Value]:
     """Those of a node's outputs that its layer returns, by path."""
     marks = json.loads(node.metadata_props.get(OUTPUTS_KEY, "{}"))
     return {path: node.outputs[int(position)] for position, path in marks.items()}
-
-
-def _has_subgraph(node: ir.Node) -> bool:
-    return any(item.type == ir.AttributeType.GRAPH for item in node.attributes.values())

@@ -21,6 +21,14 @@ class Operand(NamedTuple):
     zero_point: ir.Value | None = None
 
 
+class Rescaling(NamedTuple):
+    """What follows an unscaled operator: a Cast, then a Mul by the product of the two scales."""
+
+    product: ir.Node | None = None
+    cast: ir.Node | None = None
+    multiplication: ir.Node | None = None
+
+
 @dataclass(frozen=True)
 class _Layout:
     """Positions among a node's inputs: (value, scale, zero point) of each operand."""
@@ -79,12 +87,31 @@ def operands(node: ir.Node) -> list[Operand]:
     places = _LAYOUTS[node.op_type].operands
     if node.op_type == "QLinearConcat":
         places = tuple((n, n + 1, n + 2) for n in range(2, len(node.inputs), 3))
-    return [Operand(*(input_of(node, position) for position in place)) for place in places]
+    found = [Operand(*(input_of(node, position) for position in place)) for place in places]
+    if product := rescaling(node).product:
+        return [it._replace(scale=scale) for it, scale in zip(found, product.inputs, strict=True)]
+    return found
 
 
 def operand(node: ir.Node, position: int) -> Operand:
     found = operands(node)
     return found[position] if position < len(found) else Operand(None)
+
+
+def rescaling(node: ir.Node) -> Rescaling:
+    cast = sole_reader(node.outputs[0]) if node.op_type in UNSCALED else None
+    last = sole_reader(cast.outputs[0]) if cast and cast.op_type == "Cast" else None
+    if cast is None or last is None or last.op_type != "Mul":
+        return Rescaling()
+    factor = next((value for value in last.inputs if value is not cast.outputs[0]), None)
+    product = factor.producer() if factor else None
+    return Rescaling(product if product and product.op_type == "Mul" else None, cast, last)
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    """Of its values, as opposed to its shape."""
+    readers = [node for node in value.consumers() if node.op_type not in SHAPE_READERS]
+    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
 
 
 def rounded_result(node: ir.Node) -> Operand | None:

@@ -46,9 +46,9 @@ class Unit:
         return next(filter(is_stored, values), None)
 
 
-def read_units(graph: ir.Graph) -> list[Unit]:
+def read_units(graph: ir.Graph, with_subgraphs: bool = False) -> list[Unit]:
     """In running order."""
-    reads = dict(nodes.data_nodes(graph))
+    reads = dict(nodes.data_nodes(graph, with_subgraphs))
     owners: dict[ir.Node, Unit] = {}
     for node in reads:
         if ops.plain_op(node) in nodes.WEIGHTED_OPS:
@@ -101,9 +101,17 @@ def stored_source(value: ir.Value) -> ir.Value:
     return value
 
 
+def stored_original(value: ir.Value) -> ir.Value:
+    """Past the Identity nodes too, which give a tied weight its other names."""
+    value = stored_source(value)
+    while (node := value.producer()) and node.op_type == "Identity" and node.inputs[0]:
+        value = stored_source(node.inputs[0])
+    return value
+
+
 def is_stored(value: ir.Value | None) -> bool:
     """True for a tensor in the file, but for a lone number."""
-    tensor = None if value is None else stored_tensor(stored_source(value))
+    tensor = None if value is None else stored_tensor(stored_original(value))
     return tensor is not None and len(tensor.shape) > 0
 
 
@@ -111,9 +119,8 @@ def _weighted_unit(node: ir.Node) -> Unit:
     name = _ADDED_TO_NODES.sub("", node.name or "", count=1)
     weight, bias = ops.operand(node, 1), ops.operand(node, 2).value
     unit = Unit(node, [node], name, ops.plain_op(node), weight, bias)
-    if node.op_type in ops.UNSCALED:
-        _take_rescaling(unit)
-    adder = _sole_reader(unit.result)
+    unit.nodes += filter(None, ops.rescaling(node))
+    adder = ops.sole_reader(unit.result)
     if adder is not None and adder.op_type == "Add" and unit.bias is None:
         is_gemms = unit.result.name == f"{adder.outputs[0].name}_MatMul"
         if is_gemms or (adder.name or "").endswith("_bias_add"):
@@ -128,20 +135,6 @@ def _weighted_unit(node: ir.Node) -> Unit:
     return unit
 
 
-def _take_rescaling(unit: Unit) -> None:
-    """Dynamic quantization: a Cast, then a Mul by the product of the two scales."""
-    cast = _sole_reader(unit.result)
-    rescale = _sole_reader(cast.outputs[0]) if cast and cast.op_type == "Cast" else None
-    if cast is None or rescale is None or rescale.op_type != "Mul":
-        return
-    factor = next((value for value in rescale.inputs if value is not cast.outputs[0]), None)
-    product = factor.producer() if factor else None
-    if product is not None and product.op_type == "Mul":
-        unit.nodes += [product]
-        unit.weight = unit.weight._replace(scale=product.inputs[1])
-    unit.nodes += [cast, rescale]
-
-
 def _take_reshapes(unit: Unit) -> None:
     """A MatMul and Add that became a Gemm have a Reshape on each side."""
     source = unit.main.inputs[0]
@@ -154,8 +147,3 @@ def _take_reshapes(unit: Unit) -> None:
 
 def _is_reshape(node: ir.Node, prefix: str) -> bool:
     return node.op_type == "Reshape" and (node.name or "").startswith(prefix)
-
-
-def _sole_reader(value: ir.Value) -> ir.Node | None:
-    readers = nodes.readers(value)
-    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None

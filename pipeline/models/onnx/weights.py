@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,9 +14,17 @@ from pipeline.models.base import Weight
 from pipeline.models.naming import ROLES
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.grids import Grid, constant, grid_of, grid_of_integers, operand_grid
-from pipeline.models.onnx.units import Unit, former_name, read_units, stored_source
+from pipeline.models.onnx.units import (
+    Unit,
+    after_quantizers,
+    former_name,
+    read_units,
+    stored_original,
+    stored_source,
+)
+from pipeline.models.stamps import STAMP_KEY
 
-_SEEN_THROUGH = (ops.QUANTIZE, ops.DEQUANTIZE, "Transpose", "Reshape", "Cast")
+_SEEN_THROUGH = (ops.QUANTIZE, ops.DEQUANTIZE, "Transpose", "Reshape", "Cast", "Identity")
 
 
 @dataclass(frozen=True)
@@ -37,25 +45,46 @@ def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str,
     """
     found: dict[str, OnnxWeight] = {}
     taken: set[ir.Value] = set()
-    units = read_units(graph)
-    for unit in units:
+    for unit in read_units(graph, with_subgraphs=True):
         layer = nodes.stamp_of(unit.main).key.layer
         for name, value, own in _unit_weights(unit):
-            found.setdefault(name, replace(own, layer=layer, source=stored_source(value)))
-            taken.add(stored_source(value))
-    scales = _quantizer_parameters(graph, units)
-    inline = [node.outputs[0] for node in graph if node.op_type in ("Constant", "Identity")]
-    for value in (*graph.initializers.values(), *inline):
+            source = stored_source(value)
+            found.setdefault(
+                _free_name(name, source, found), replace(own, layer=layer, source=source)
+            )
+            taken.add(source)
+    scales = _quantizer_parameters(graph)
+    for value in _stored_values(graph, "Constant", "Identity"):
         name = former_name(value) if names is None else str(value.name)
         is_wanted = name in names if names is not None else value not in taken
-        if name in found or value in scales or not value.uses() or not is_wanted:
+        key = _free_name(name, value, found)
+        if key in found or value in scales or not value.uses() or not is_wanted:
             continue
         weight = _as_first_used(value)
         if weight and weight.values.is_floating_point() and (names or weight.values.ndim):
             # The legacy exporter names a folded constant after its node.
             is_buffer = names[name] if names else name.startswith("/")
-            found[name] = replace(weight, is_buffer=is_buffer, source=value)
+            found[key] = replace(weight, is_buffer=is_buffer, source=value)
     return found
+
+
+def count_parameters(weights: Iterable[OnnxWeight]) -> int:
+    """A matrix that several layers read counts once.
+
+    Equal vectors, such as biases of zeros, are no tie, though an exporter may store them once.
+    """
+    sizes = {
+        stored_original(it.source) if it.source and it.values.ndim > 1 else n: it.values.numel()
+        for n, it in enumerate(weights)
+        if not it.is_buffer
+    }
+    return sum(sizes.values())
+
+
+def stored_bytes(graph: ir.Graph) -> int:
+    """Of every tensor in the file, wherever in it they are."""
+    tensors = map(ir.convenience.get_const_tensor, _stored_values(graph, "Constant"))
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 def layer_weights_by_source(
@@ -81,12 +110,28 @@ def stored_weight(value: ir.Value | None) -> OnnxWeight | None:
         return source.rearranged(lambda tensor: tensor.permute(order))
     if node.op_type == "Reshape":  # only a bias, which is read as a vector anyway
         return source if source.values.ndim == 1 else None
+    if node.op_type == "Identity":
+        return source
     if node.op_type == "Cast":
         return source if source.values.is_floating_point() else None
     grid = grid_of(node)
     if grid is not None and node.op_type == ops.QUANTIZE:
         return OnnxWeight(_tensor(grid.quantize(source.values.numpy())))
     return _dequantized(source.values.numpy(), grid)
+
+
+def _stored_values(graph: ir.Graph, *op_types: str) -> Iterator[ir.Value]:
+    """The initializers, and what nodes of these types write, in subgraphs too."""
+    for own in nodes.all_graphs(graph):
+        yield from own.initializers.values()
+        yield from (node.outputs[0] for node in own if node.op_type in op_types)
+
+
+def _free_name(name: str, source: ir.Value, found: Mapping[str, OnnxWeight]) -> str:
+    """Two subgraphs may each store a tensor under one name."""
+    while name in found and (other := found[name].source) and other.graph is not source.graph:
+        name += "'"
+    return name
 
 
 def _unit_weights(unit: Unit) -> Iterator[tuple[str, ir.Value, OnnxWeight]]:
@@ -206,18 +251,21 @@ def _as_first_used(value: ir.Value) -> OnnxWeight | None:
         weight = next((stored_weight(node.outputs[0]) for node in rounded), weight)
     elif grid := grid_of_integers(value):
         weight = _dequantized(array, grid)
-    while ops.is_quantizer(reader) and reader.successors():
-        reader = reader.successors()[0]
-    return weight and replace(weight, layer=nodes.stamp_of(reader).key.layer)
+    readers = [n for form in after_quantizers(value) for n in form.consumers()]
+    working = [node for node in readers if not ops.is_quantizer(node)] or readers
+    first = next((node for node in working if STAMP_KEY in node.metadata_props), working[0])
+    return weight and replace(weight, layer=nodes.stamp_of(first).key.layer)
 
 
-def _quantizer_parameters(graph: ir.Graph, units: list[Unit]) -> set[ir.Value | None]:
-    found: set[ir.Value | None] = {unit.weight.scale for unit in units}
-    for node in graph:
+def _quantizer_parameters(graph: ir.Graph) -> set[ir.Value | None]:
+    found: set[ir.Value | None] = set()
+    for node in graph.all_nodes():
         if ops.is_quantizer(node):
             found.update(node.inputs[1:])
         elif ops.is_integer_op(node):
-            found.update({*node.inputs} - {operand.value for operand in ops.operands(node)})
+            operands = ops.operands(node)
+            found.update({*node.inputs} - {operand.value for operand in operands})
+            found.update(operand.scale for operand in operands)
     return found
 
 

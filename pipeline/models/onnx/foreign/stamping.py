@@ -58,6 +58,8 @@ def stamp_file(file: OnnxFile, guide: Guide, names: NameMap) -> tuple[ir.Graph, 
         stamp = replace(stamp, source=_source(layer, calls.get(layer, [])))
         for node in (node for unit in layer.units for node in unit.nodes):
             node.metadata_props[STAMP_KEY], writers[node] = stamp.to_json(), stamp.key
+            for inner in nodes.inner_nodes(node):
+                inner.metadata_props[STAMP_KEY] = Stamp(layer.members).to_json()
         last = calls[layer][-1] if layer in calls else None
         for path, value in outputs.layer_outputs(layer, last, guide).items():
             _mark(value, path)

@@ -58,12 +58,7 @@ def served_nodes(
 
 def _holders(everything: Iterable[ir.Node]) -> dict[Any, ir.Node]:
     """The node that each subgraph belongs to."""
-    return {
-        attribute.as_graph(): node
-        for node in everything
-        for attribute in node.attributes.values()
-        if attribute.type == ir.AttributeType.GRAPH
-    }
+    return {graph: node for node in everything for graph in nodes.subgraphs(node)}
 
 
 def _stamp(source: ir.Node | None, holders: Mapping[Any, ir.Node]) -> Stamp | None:
