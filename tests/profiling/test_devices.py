@@ -167,7 +167,7 @@ def test_a_gpu_that_is_listed_but_cannot_run_counts_as_absent(monkeypatch):
 def test_a_provider_that_fails_to_load_is_not_timed_as_cuda(forms, held_out, monkeypatch):
     start = onnxruntime.InferenceSession
 
-    def falls_back(model, options, providers):
+    def falls_back(model, options, providers, **rest):
         assert providers == [("CUDAExecutionProvider", {"device_id": 1})]
         return start(model, options, providers=["CPUExecutionProvider"])
 

@@ -24,6 +24,9 @@ ON_NVIDIA = (CUDA, *_TENSORRT)
 _DEVICE_OF = {name: device for device, name in PROVIDERS.items()} | dict.fromkeys(
     _ON_ROCM + _TENSORRT, "cuda"
 )
+# These take "True" and may refuse "1". CoreML takes all but "1" for false, and CUDA takes both.
+# Read in onnxruntime_pybind_state.cc, parse_string.h and the providers' own factories.
+_READ_TRUE_AS_A_WORD = ("Tensorrt", "NvTensorRTRTX", "OpenVINO", "Dml", "ACL", "MIGraphX")
 
 
 def require_provider(device: str, chosen: str | None = None) -> str:
@@ -42,7 +45,8 @@ def provider_list(device: str, setup: SessionSetup) -> list[tuple[str, dict[str,
     """What a session is started with, the wanted provider first."""
     provider = require_provider(device, setup.provider)
     on_gpu = {"device_id": device_index(device)} if device_type(device) == "cuda" else {}
-    own = on_gpu | {key: as_entry(value) for key, value in setup.provider_options.items()}
+    as_text = str if provider.removesuffix(_SUFFIX) in _READ_TRUE_AS_A_WORD else as_entry
+    own = on_gpu | {key: as_text(value) for key, value in setup.provider_options.items()}
     # What TensorRT cannot take should stay on the GPU.
     return [(provider, own), *([(CUDA, on_gpu)] if provider in _TENSORRT else [])]
 

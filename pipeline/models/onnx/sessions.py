@@ -54,18 +54,39 @@ def start_session(
     _apply(setup.session_options, options)
     if adjust is not None:
         adjust(options)
+    content = file.proto.SerializeToString()
     try:
-        session = onnxruntime.InferenceSession(
-            file.proto.SerializeToString(), options, providers=chosen
-        )
+        return _session_on(chosen, content, options)
     except Exception as error:  # its errors share no base class
-        raise InputError(f"onnxruntime cannot load the model: {describe(error)}") from error
-    # A provider that fails to load only logs, and the CPU runs in its place.
-    wanted = setup.provider or device
-    if session.get_providers()[0] != provider:
-        raise DeviceAbsentError(f"{wanted} is not available: {provider} failed to load")
+        if provider != providers.CPU:
+            _require_loadable(device, setup)
+        given = ", ".join(f"{key}={chosen[0][1][key]}" for key in setup.provider_options)
+        under = f" on {provider} with the options {given}" if given else ""
+        raise InputError(f"onnxruntime cannot load the model{under}: {describe(error)}") from error
+
+
+def _session_on(chosen: list[tuple[str, dict[str, Any]]], content: bytes, options: Any) -> Any:
+    """Left to itself, onnxruntime only logs a provider's failure and runs on the CPU."""
+    session = onnxruntime.InferenceSession(content, options, providers=chosen, enable_fallback=0)
+    if session.get_providers()[0] != chosen[0][0]:
+        raise InputError(f"{chosen[0][0]} did not start")
     session.disable_fallback()
     return session
+
+
+def _require_loadable(device: str, setup: SessionSetup) -> None:
+    """A provider is absent only if it also fails on the simplest model, with no options."""
+    bare = providers.provider_list(device, SessionSetup(setup.provider))
+    simplest = onnx.parser.parse_model(
+        '<ir_version: 7, opset_import: ["": 13]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
+    )
+    try:
+        _session_on(bare, simplest.SerializeToString(), onnxruntime.SessionOptions())
+    except Exception as error:
+        raise DeviceAbsentError(
+            f"{setup.provider or device} is not available: {bare[0][0]} failed to load. "
+            + describe(error)
+        ) from error
 
 
 def without_pools(options: Any) -> None:
