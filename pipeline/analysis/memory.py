@@ -74,7 +74,7 @@ def memory(
     `batch_size` defaults to a model's fixed one or else the data's, and `threads` to torch's
     current number. Raises DeviceAbsentError when no model can use the device.
     """
-    named, stream = line_up(models, data)
+    named, stream = line_up(models, data, structure_only=True)
     setup = SessionSetup.of(provider, provider_options, session_options)
     threads = threads or torch.get_num_threads()
     sizes = listed(batch_size or common_batch_size(named) or len(stream.first()))

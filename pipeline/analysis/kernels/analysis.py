@@ -73,7 +73,7 @@ def kernels(
 
     `device` defaults to where each model is.
     """
-    named, stream = line_up(models, data)
+    named, stream = line_up(models, data, structure_only=True)
     setup = SessionSetup.of(provider, provider_options, session_options)
     readable = {
         name: _placed(model, device, setup)

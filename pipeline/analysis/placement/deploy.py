@@ -40,7 +40,7 @@ def deploy_device(
     `require_graph`, a model that gives no ONNX graph is listed as not placed, and is no error.
     """
     rules = load_target(target)
-    named, stream = line_up(models, data)
+    named, stream = line_up(models, data, structure_only=True)
     splits: list[Split] = []
     not_placed: list[Finding] = []
     for name, model in named.items():

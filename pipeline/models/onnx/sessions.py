@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 import torch
 
+from pipeline import telemetry
 from pipeline.errors import DeviceAbsentError, InputError, describe
 from pipeline.models.onnx import providers
 from pipeline.models.onnx.files import OnnxFile
@@ -21,6 +22,8 @@ from pipeline.models.onnx.session_setup import (
     as_entry,
 )
 from pipeline.models.onnx.signedness import make_unsigned
+
+telemetry.switch_off()  # again, since builds that trace through Windows ignore the variable
 
 FORCED_SUFFIX, TAPPED_SUFFIX = "::forced", "::tapped"
 _ERRORS_ONLY = 3

@@ -30,10 +30,6 @@ class Gauge:
     in_use: Callable[[], int]
     mark: Mark | None  # without one, the peak has to be sampled
 
-    @property
-    def method(self) -> str:
-        return self.name if self.mark else f"{self.name}, sampled"
-
 
 def gauge_of(device: str) -> Gauge:
     """The same object for every name of one device. The CPU's needs no torch."""
