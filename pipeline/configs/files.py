@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.configs import limits
+from pipeline.decoding import decoded
 from pipeline.errors import InputError
 
 _BEFORE_CONTENT = re.compile(r"\s*(%.*|(---)?\s*(#.*)?)")
@@ -30,7 +30,6 @@ def read_yaml(file: Path) -> dict[str, Any]:
 
 
 def read_text(file: Path) -> str:
-    """UTF-8, or the UTF-16 that Windows tools write with a byte order mark."""
     if not file.is_file():
         raise InputError(f"no such file: {file}")
     try:
@@ -40,14 +39,7 @@ def read_text(file: Path) -> str:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
     if len(content) > limits.MAX_FILE_BYTES:
         raise InputError(f"{file} is over {limits.MAX_FILE_BYTES // 10**6} MB, a config's limit")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8")
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.")
-    text = text.lstrip("\ufeff")
+    text = decoded(content, file, "Save it as UTF-8.")
     if not text.strip():
         raise InputError(f"{file} is empty. If that is meant, write {{}} into it.")
     return text

@@ -7,19 +7,15 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from pipeline.data.model_facts import ModelFacts
+from pipeline.data.numbers import MISSING, NUMBER, read_numbers
 from pipeline.data.reading import Classes, Reading
 from pipeline.errors import InputError, did_you_mean
 
-NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 NO_LABEL = -1  # analyses pass over a negative label
 
-_MISSING = ("", "nan", "n/a", "#n/a", "null")
+_MOST_SHOWN = 6
 _SYNSET = re.compile(r"n\d{8}")
 _PLACEHOLDER = re.compile(r"LABEL_\d+")  # what transformers calls classes that nobody named
 _IMAGENET_CLASSES = 1000
@@ -27,14 +23,14 @@ _IMAGENET_CLASSES = 1000
 
 @dataclass(frozen=True)
 class ClassNames:
-    """Each name, as `_folded`, with its position. One that two classes share has None."""
+    """Each name, `_exact` and `_folded`, with its position. One that two share has None."""
 
     positions: Mapping[str, int | None]
     listed: tuple[str, ...]  # as written, for messages
     are_placeholders: bool = False
 
     def find(self, name: str) -> int | None:
-        return self.positions.get(_folded(name))
+        return self.positions.get(_exact(name), self.positions.get(_folded(name)))
 
 
 def class_names(
@@ -58,49 +54,93 @@ def class_names(
     return ClassNames(names.positions, names.listed, placeholders)
 
 
-def label_values(labels: Mapping[str, str], reading: Reading) -> dict[str, Tensor]:
-    """Class names become positions, and numbers stay numbers. `labels` says where each stands."""
-    found = [name for name in labels if name.casefold() not in _MISSING]
+def label_values(
+    places: Mapping[str, str],
+    reading: Reading,
+    facts: ModelFacts | None,
+    unlabelled: Collection[str] = (),
+) -> tuple[Mapping[str, float], list[str]]:
+    """Each distinct label's class index, or the scores of a regression; and notes on that.
+
+    `places` says where each stands. `unlabelled` are skipped unless they name a class.
+    """
+    known = class_names(reading.classes, facts or ModelFacts(), places)
+    numbers = read_numbers(places)
+    ignored = None if reading.ignore_label is None else str(reading.ignore_label)
+    skipped = [
+        name
+        for name in places
+        if (ignored is not None and ignored in (name, _plain(name, numbers[name])))
+        or (name.casefold() in (*MISSING, *unlabelled) and known.find(name) is None)
+    ]
+    found = {name: numbers[name] for name in places if name not in skipped}
     if not found:
-        raise InputError(f"the column '{reading.label}' holds no labels")
-    known = class_names(reading.classes, reading.facts, found)
-    values: dict[str, Any] = {name: known.find(name) for name in found}
-    if None in values.values() and reading.classes is None:
-        numbers = {name: _number(name) for name in found}
-        values = {name: numbers[name] if value is None else value for name, value in values.items()}
-    elif not any(value is not None for value in values.values()) and _are_words(known.listed):
-        values = {name: _position(name, known) for name in found}
-    unknown = [name for name, value in values.items() if value is None]
-    if unknown:
-        raise InputError(f"{labels[unknown[0]]}: {_no_class(unknown[0], known.listed)}")
-    if all(float(value).is_integer() for value in values.values()):
-        return {name: torch.tensor(int(values.get(name, NO_LABEL))) for name in labels}
-    for name in labels:
-        if name not in values:
-            raise InputError(f"{labels[name]} has no label. Fill it in or remove the row.")
-    return {name: torch.tensor(value, dtype=torch.float32) for name, value in values.items()}
+        raise InputError(f"'{reading.label}' holds no labels")
+    values = _indices(found, known, places, reading.classes is not None)
+    if not all(float(value).is_integer() for value in values.values()):
+        if skipped:
+            raise InputError(f"{places[skipped[0]]} has no label. Fill it in or remove the row.")
+        return {name: float(value) for name, value in values.items()}, []
+    indices = {name: int(values.get(name, NO_LABEL)) for name in places}
+    is_signed = set(found.values()) == {-1, 1} and min(values.values()) >= 0
+    notes = ["the labels are only -1 and +1, so they are two classes"] if is_signed else []
+    if blank := [name for name in places if indices[name] < 0]:
+        notes.append(f"{blank[:_MOST_SHOWN]} count as without a label, as in {places[blank[0]]}")
+    return indices, notes
 
 
-def _number(text: str) -> float | None:
-    if text.casefold() in ("true", "false"):
-        return float(text.casefold() == "true")
-    return float(text.replace(",", ".")) if NUMBER.fullmatch(text) else None
+def _indices(
+    found: Mapping[str, float | None], known: ClassNames, places: Mapping[str, str], is_users: bool
+) -> Mapping[str, float]:
+    """All labels are names or all are positions. Mixing the two would merge classes."""
+    named: dict[str, float] = {}
+    for name, number in found.items():
+        matches = (known.find(spelling) for spelling in (name, _plain(name, number)))
+        if (index := next((match for match in matches if match is not None), None)) is not None:
+            named[name] = index
+    numbers = {name: number for name, number in found.items() if number is not None}
+    negative = {name: n for name, n in numbers.items() if n < 0 and name not in named}
+    distinct = set(numbers.values())
+    if distinct == {-1, 1} and negative:
+        numbers, negative = {name: max(n, 0) for name, n in numbers.items()}, {}
+    by_name = {**negative, **named}
+    are_names = bool(named) and len(by_name) == len(found)
+    positions = set(known.positions.values()) - {None}
+    misfits = [
+        name for name in found if name not in negative and numbers.get(name) not in positions
+    ]
+    if are_names:
+        if not (is_users or misfits or by_name == numbers or "".join(found).isalpha()):
+            raise InputError(
+                f"the labels {sorted(found)[:_MOST_SHOWN]} could be the model's class names, "
+                f"{list(known.listed[:_MOST_SHOWN])}, or the positions of its outputs, counted "
+                "from 0. List the labels in the order of the model's outputs with "
+                "data.classes=[FIRST,SECOND,...]."
+            )
+        return by_name
+    if len(positions) > 2 and distinct == set(range(-1, len(positions) - 1)):
+        raise InputError(
+            f"the {len(positions)} labels are counted from -1. If -1 is a class, set "
+            f"data.classes=[-1,0,...]. If it marks samples with no label, set data.ignore_label=-1."
+        )
+    are_words = not any(map(NUMBER.fullmatch, known.listed))
+    if len(numbers) == len(found) and not (is_users and (misfits or not are_words)):
+        return numbers
+    strays = misfits if len(numbers) == len(found) and are_words else found
+    stray = min(strays, key=lambda name: (name in by_name, name in numbers))
+    raise InputError(f"{places[stray]}: {_no_class(stray, known.listed)}")
 
 
-def _are_words(names: Iterable[str]) -> bool:
-    return all(_number(name) is None for name in names)
-
-
-def _position(text: str, known: ClassNames) -> float | None:
-    """A label that is a number stands for the class at that position."""
-    number = _number(text)
-    return number if number == NO_LABEL or number in known.positions.values() else None
+def _plain(name: str, number: float | None) -> str:
+    """So that 1.0 and +1 are the class named 1."""
+    return name if number is None else f"{number:.15g}"
 
 
 def _no_class(name: str, known: Collection[str]) -> str:
     return (
         f"the label '{name}' is not a class of the model. {did_you_mean(name, known)} To give "
-        "your own names in the order of the model's outputs, set classes=[FIRST,SECOND,...]."
+        "your own names in the order of the model's outputs, set data.classes=[FIRST,SECOND,...]. "
+        "To skip it, set data.ignore_label."
     ).replace("  ", " ")
 
 
@@ -110,8 +150,10 @@ def _of_user(classes: Classes) -> ClassNames:
     pairs = classes.items() if isinstance(classes, Mapping) else _numbered(classes)
     positions: dict[str, int | None] = {}
     for name, position in pairs:
-        if positions.setdefault(_folded(str(name)), position) != position:
+        if positions.setdefault(_exact(str(name)), position) != position:
             raise InputError(f"`classes` lists '{name}' twice")
+        key = _folded(str(name))
+        positions[key] = position if positions.get(key, position) == position else None
     return ClassNames(positions, tuple(map(str, classes)))
 
 
@@ -135,9 +177,15 @@ def _with_synonyms(named: Iterable[tuple[int, str]]) -> ClassNames:
     listed = []
     for position, name in named:
         listed.append(name)
-        for key in {_folded(part) for part in (name, *name.split(","))}:
+        parts = [name] if NUMBER.fullmatch(name) else [name, *name.split(",")]
+        for key in {_exact(name), *map(_folded, parts)}:
             positions[key] = None if key in positions else position
     return ClassNames(positions, tuple(listed))
+
+
+def _exact(name: str) -> str:
+    """Tells the class 'a' from the class 'A'. No folded name has an underscore."""
+    return f"_{name}"
 
 
 def _folded(name: str) -> str:

@@ -14,8 +14,10 @@ from torch.utils.data import Dataset, IterableDataset
 
 from pipeline import plugins
 from pipeline.data.batch import Batch, Data, Source
+from pipeline.data.features import FeatureSource, holds_features
 from pipeline.data.image_folder import ImageSource
-from pipeline.data.kinds import ARRAY_SUFFIXES, IMAGE_SUFFIXES, TEXT_SUFFIXES
+from pipeline.data.kinds import ARRAY_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES
+from pipeline.data.labels import Labels
 from pipeline.data.live_text import holds_text, text_table
 from pipeline.data.parts import is_array, to_parts
 from pipeline.data.random_input import RandomOptions, RandomSource, random_input
@@ -23,20 +25,21 @@ from pipeline.data.reading import Classes, Columns, Items, Label, Reading
 from pipeline.data.saved_lists import array_source
 from pipeline.data.sources import ArraySource, SpoolSource
 from pipeline.data.splits import split_indices
+from pipeline.data.table_files import read_table
 from pipeline.data.text import TextSource
-from pipeline.data.text_files import read_table
 from pipeline.errors import InputError, did_you_mean, with_home
 
 Split = Literal["all", "train", "calibration", "eval"]
 
 # The options that only some sources use. Ignoring one would hide that it had no effect.
-_TEXT_OPTIONS = ("preprocess", "text", "max_length", "encoding")
-_TENSOR_OPTIONS = ("inputs", "items")
+_TENSOR_OPTIONS = ("inputs", "ignore_label")
+_TABLE_OPTIONS = (*_TENSOR_OPTIONS, "encoding", "header")
 _USES: dict[type[Source], tuple[str, Sequence[str]]] = {
-    ArraySource: ("tensors", _TENSOR_OPTIONS),
-    SpoolSource: ("tensors", ("inputs",)),
+    ArraySource: ("tensors", (*_TENSOR_OPTIONS, "items")),
+    SpoolSource: ("tensors", _TENSOR_OPTIONS),
+    FeatureSource: ("a table of numbers", _TABLE_OPTIONS),
     ImageSource: ("images", ("preprocess", "bit_depth")),
-    TextSource: ("text", _TEXT_OPTIONS),
+    TextSource: ("text", (*_TABLE_OPTIONS, "preprocess", "text", "max_length")),
     RandomSource: ("random input", ("preprocess", "max_length")),
 }
 
@@ -52,10 +55,12 @@ def load_data(
     model: Any = None,
     preprocess: Any = None,
     classes: Classes = None,
+    ignore_label: Label = None,
     require_labels: bool = True,
     text: Columns = None,
     max_length: int | None = None,
     encoding: str | None = None,
+    header: bool | int | None = None,
     inputs: Columns = None,
     items: Items | None = None,
     bit_depth: int | None = None,
@@ -88,10 +93,12 @@ def load_data(
         model=model,
         preprocess=preprocess,
         classes=classes,
+        ignore_label=ignore_label,
         require_labels=require_labels,
         text=_listed(text),
         max_length=max_length,
         encoding=encoding,
+        header=header,
         inputs=_listed(inputs),
         items=items,
         bit_depth=bit_depth,
@@ -138,7 +145,7 @@ def _open(source: Any, reading: Reading) -> Source:
     if one_tuple or is_array(source) or isinstance(source, Mapping | Batch):
         if holds_text(source, reading):
             return TextSource(text_table([source]), reading)
-        return ArraySource([to_parts(source, reading, "the data")])
+        return ArraySource([to_parts(source, reading, "the data")], Labels(reading), "the data")
     if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
         raise InputError("a Dataset yields single samples, not batches. Wrap it in a DataLoader.")
     if not isinstance(source, Iterable):
@@ -152,7 +159,7 @@ def _open_stream(stream: Iterator[Any], reading: Reading) -> Source:
     if start and holds_text(start[0], reading):
         return TextSource(text_table(batches), reading)
     parts = (to_parts(batch, reading, f"batch {number}") for number, batch in enumerate(batches))
-    return SpoolSource(parts, reading.limit)
+    return SpoolSource(parts, reading)
 
 
 def _open_path(path: Path, reading: Reading) -> Source:
@@ -163,9 +170,10 @@ def _open_path(path: Path, reading: Reading) -> Source:
         return ImageSource(path, reading)
     if suffix in ARRAY_SUFFIXES:
         return array_source(path, reading)
-    if suffix in TEXT_SUFFIXES:
-        return TextSource(read_table(path, reading), reading)
-    known = ", ".join(ARRAY_SUFFIXES + TEXT_SUFFIXES)
+    if suffix in TABLE_SUFFIXES:
+        table = read_table(path, reading)
+        return (FeatureSource if holds_features(table, reading) else TextSource)(table, reading)
+    known = ", ".join(ARRAY_SUFFIXES + TABLE_SUFFIXES)
     raise InputError(
         f"{path} is no folder of images, nor one of {known}. Read other data with a `factory`."
     )
@@ -173,7 +181,7 @@ def _open_path(path: Path, reading: Reading) -> Source:
 
 def _refuse_unused(samples: Source, reading: Reading) -> None:
     kind, used = _USES[type(samples)]
-    for option in (*_TEXT_OPTIONS, *_TENSOR_OPTIONS, "bit_depth"):
+    for option in dict.fromkeys(option for _, options in _USES.values() for option in options):
         if getattr(reading, option) is not None and option not in used:
             raise InputError(
                 f"`{option}` has no effect on this data, which is {kind}. Leave it out."

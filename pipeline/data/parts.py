@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from pipeline.data.batch import Batch
-from pipeline.data.classes import label_values
+from pipeline.data.batch import Batch, OrderedNames
 from pipeline.data.limits import DEEPEST_BATCH, check_sample_size
 from pipeline.data.reading import Reading
-from pipeline.data.stored_arrays import StoredArray, from_numpy
+from pipeline.data.stored_arrays import Rows, StoredArray, from_numpy
 from pipeline.errors import InputError, did_you_mean
-
-Rows = Tensor | StoredArray
 
 _USUAL_LABELS = ("label", "labels")
 
@@ -29,15 +25,12 @@ class Parts:
 
     inputs: tuple[Rows, ...]
     names: tuple[str, ...] | None
-    labels: Rows | None
+    labels: Rows | Sequence[str] | None  # as they were given
     notes: Sequence[str] = ()
+    scalars: Collection[int] = ()
 
     def __len__(self) -> int:
         return len(self.inputs[0])
-
-    @property
-    def arrays(self) -> tuple[Rows, ...]:
-        return self.inputs if self.labels is None else (*self.inputs, self.labels)
 
     def like(self, first: Parts, number: int) -> Parts:
         """With its inputs in the order of the first batch's."""
@@ -46,16 +39,18 @@ class Parts:
                 f"batch {number} has the inputs {self.names or len(self.inputs)}, "
                 f"but the first has {first.names or len(first.inputs)}"
             )
+        if (self.labels is None) != (first.labels is None):
+            raise InputError(f"only one of batch {number} and the first batch has labels")
         if self.names is None or first.names is None:
             return self
         inputs = tuple(self.inputs[self.names.index(name)] for name in first.names)
-        return Parts(inputs, first.names, self.labels)
+        return replace(self, inputs=inputs, names=first.names)
 
 
 def to_parts(item: Any, reading: Reading, where: str) -> Parts:
     """`item` is a tensor, a tuple of positional inputs or a dict of named ones."""
     if isinstance(item, Batch):
-        return Parts(item.inputs, item.names, item.labels)
+        return Parts(item.inputs, item.names, item.labels, scalars=item.scalars)
     values, named = fields(item, where)
     keys = list(values)
     label = None if reading.label is None else _key(reading.label, keys, where, "labels")
@@ -68,13 +63,16 @@ def to_parts(item: Any, reading: Reading, where: str) -> Parts:
         raise InputError(f"{where} holds no inputs")
     if len(left_out) < len(chosen):  # or else the first says below why it cannot be read
         chosen = [key for key in chosen if key not in left_out]
-    if label is not None and is_text(values[label]):
-        names = [_decoded(name) for name in values[label]]
-        positions = label_values(dict.fromkeys(names, where), reading)
-        values[label] = torch.stack([positions[name] for name in names])
-    used = chosen if label is None else [*chosen, label]
-    arrays = {key: _rows(values[key], f"{where}: '{key}'") for key in used}
+    scalars = [key for key in chosen if is_array(values[key]) and not values[key].shape]
+    if counted := [key for key in chosen if key not in scalars]:
+        count = len(_rows(values[counted[0]], f"{where}: '{counted[0]}'"))
+        values |= {key: values[key][None][[0] * count] for key in scalars}
+    arrays = {key: _rows(values[key], f"{where}: '{key}'") for key in chosen}
     lengths = {key: len(array) for key, array in arrays.items()}
+    labels = None
+    if label is not None:
+        labels = _labels(values[label], f"{where}: '{label}'")
+        lengths[label] = len(labels)
     if len(set(lengths.values())) > 1:
         raise InputError(
             f"{where}: the first axis counts samples, but the lengths are {lengths}. "
@@ -98,12 +96,13 @@ def to_parts(item: Any, reading: Reading, where: str) -> Parts:
             f"part {chosen[-1]} goes only to a model that has an input for it. If it holds the "
             f"labels, set label={chosen[-1]}"
         )
-    return Parts(
-        tuple(arrays[key] for key in chosen),
-        None if is_positional else tuple(chosen),
-        None if label is None else arrays[label],
-        notes,
-    )
+    # np.savez names by position the arrays that it is given without names.
+    is_numbered = chosen == [f"arr_{number}" for number in range(len(chosen))]
+    names: tuple[str, ...] | None = None if is_positional else tuple(chosen)
+    if reading.inputs is not None or (is_numbered and not looks_like_labels(last)):
+        names = OrderedNames(chosen)
+    inputs = tuple(arrays[key] for key in chosen)
+    return Parts(inputs, names, labels, notes, [chosen.index(key) for key in scalars])
 
 
 def fields(item: Any, where: str) -> tuple[dict[str, Any], set[str]]:
@@ -152,8 +151,13 @@ def is_text(value: Any) -> bool:
     )
 
 
-def _decoded(name: str | bytes) -> str:
-    return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
+def _labels(value: Any, where: str) -> Rows | list[str]:
+    if not is_text(value):
+        return _rows(value, where)
+    return [
+        (name.decode(errors="replace") if isinstance(name, bytes) else str(name)).strip()
+        for name in value
+    ]
 
 
 def _is_no_input(value: Any) -> bool:

@@ -23,10 +23,12 @@ class Reading:
     model: Any = None
     preprocess: Any = None
     classes: Classes = None
+    ignore_label: Label = None
     require_labels: bool = True
     text: Sequence[str | int] | None = None
     max_length: int | None = None
     encoding: str | None = None
+    header: bool | int | None = None
     inputs: Sequence[str | int] | None = None
     items: Items | None = None
     bit_depth: int | None = None

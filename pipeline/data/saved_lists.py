@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline.data.array_files import read_arrays
+from pipeline.data.labels import Labels
 from pipeline.data.limits import check_unpacked_size
 from pipeline.data.parts import fields, to_parts
 from pipeline.data.reading import Items, Reading
@@ -25,7 +26,7 @@ def array_source(path: Path, reading: Reading) -> ArraySource:
     content, where = read_arrays(path), str(path)
     items = reading.items
     if isinstance(content, Mapping) and any(map(_is_list_of_tensors, content.values())):
-        content, items = _by_sample(content, where), items or "samples"
+        content = _by_entry(content, where)
     if not isinstance(content, list | tuple):
         items = "inputs"
     elif not content:
@@ -35,7 +36,8 @@ def array_source(path: Path, reading: Reading) -> ArraySource:
     if items == "inputs":
         batches = [to_parts(content, reading, where)]
     else:
-        entries = content[: reading.limit] if items == "samples" else content
+        is_cut = items == "samples" and reading.label is None  # labels are judged all together
+        entries = content[: reading.limit] if is_cut else content
         batches = [
             to_parts(
                 _as_batch(entry, where) if items == "samples" else entry,
@@ -45,9 +47,9 @@ def array_source(path: Path, reading: Reading) -> ArraySource:
             for number, entry in enumerate(entries)
         ]
     # A tensor saved after `expand` is far larger than its file.
-    tensors = (array for batch in batches for array in batch.arrays if isinstance(array, Tensor))
-    check_unpacked_size(path, sum(tensor.nbytes for tensor in tensors))
-    source = ArraySource(batches)
+    arrays = (array for batch in batches for array in (*batch.inputs, batch.labels))
+    check_unpacked_size(path, sum(array.nbytes for array in arrays if isinstance(array, Tensor)))
+    source = ArraySource(batches, Labels(reading), where)
     if guessed:
         note = f"the list's {len(content)} entries were taken for {items}. `items` says otherwise"
         source.notes = [*source.notes, note]
@@ -58,7 +60,7 @@ def _is_list_of_tensors(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value)
 
 
-def _by_sample(columns: Mapping[str, Any], where: str) -> list[dict[str, Any]]:
+def _by_entry(columns: Mapping[str, Any], where: str) -> list[dict[str, Any]]:
     lists = {
         key: value for key, value in columns.items() if isinstance(value, list | tuple | Tensor)
     }
@@ -80,10 +82,28 @@ def _likely_items(content: Sequence[Any], reading: Reading, where: str) -> Items
         return "samples"
     if len({len(tensor) for tensor in tensors}) > 1:
         return "samples"
-    ranks = {tensor.ndim for tensor in tensors}
-    are_tokens = ranks == {2} and not any(tensor.is_floating_point() for tensor in tensors)
-    has_labels = 1 in ranks and len(ranks) > 1
-    return "batches" if max(ranks) >= _BATCH_OF_IMAGES or are_tokens or has_labels else "samples"
+    widest = max(tensors, key=lambda tensor: tensor.ndim)
+    *lengths, last = (_length(entry, where) for entry in content)
+    if widest.ndim == 1 or (len(set(lengths)) > 1 and widest.ndim < _BATCH_OF_IMAGES):
+        return "samples"  # vectors, or sequences of several lengths
+    has_labels = any(tensor.ndim == 1 for tensor in tensors)
+    is_image = widest.ndim == 3 and {*lengths, last} in ({1}, {3}) and not has_labels
+    if is_image:
+        return "samples"
+    are_images = widest.ndim == _BATCH_OF_IMAGES and min(widest.shape[1::2]) <= _MOST_CHANNELS
+    are_tokens = widest.ndim == 2 and widest.dtype in (torch.int32, torch.int64)
+    has_leftover = len(lengths) > 1 and last < min(lengths)
+    if are_images or are_tokens or has_leftover:
+        return "batches"
+    raise InputError(
+        f"{where} holds a list whose entries have the shape {list(widest.shape)}. Each could be "
+        "one sample or a batch. Set data.items=samples or data.items=batches."
+    )
+
+
+def _length(entry: Any, where: str) -> int:
+    parts = fields(entry, where)[0].values()
+    return next((len(part) for part in parts if isinstance(part, Tensor) and part.ndim), 0)
 
 
 def _are_inputs(content: Sequence[Any], reading: Reading) -> bool:

@@ -10,31 +10,38 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batch import Sample, Source, raw_bytes
+from pipeline.data.labels import LOOK_AHEAD, Labels
 from pipeline.data.parts import Parts
+from pipeline.data.reading import Reading
 from pipeline.data.spool import Spool
-from pipeline.data.stored_arrays import from_bytes
+from pipeline.data.stored_arrays import Rows, from_bytes
 
 Layout = tuple[tuple[torch.dtype, torch.Size], ...]
 
 
 class ArraySource(Source):
-    def __init__(self, batches: Sequence[Parts]) -> None:
-        self._batches = [batch.like(batches[0], number) for number, batch in enumerate(batches)]
+    def __init__(self, batches: Sequence[Parts], labels: Labels, where: str) -> None:
+        first, self._labels = batches[0], labels
+        self._batches = [
+            _arrays(batch.like(first, number), labels, where)
+            for number, batch in enumerate(batches)
+        ]
         self._starts = [0, *itertools.accumulate(map(len, batches))]
-        self.names, self.notes = batches[0].names, batches[0].notes
+        self._input_count = len(first.inputs)
+        self.names, self.scalars = first.names, first.scalars
+        self.notes = [*first.notes, *labels.settle()] if len(self) else []
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Sample:
         batch, row = self._find(index)
-        label = None if batch.labels is None else batch.labels[row]
-        return Sample(tuple(array[row] for array in batch.inputs), label)
+        return _sample([array[row] for array in batch], self._input_count, self._labels)
 
     def shapes(self, index: int) -> tuple[torch.Size, ...]:
-        return tuple(array.shape[1:] for array in self._find(index)[0].arrays)
+        return tuple(array.shape[1:] for array in self._find(index)[0])
 
-    def _find(self, index: int) -> tuple[Parts, int]:
+    def _find(self, index: int) -> tuple[tuple[Rows, ...], int]:
         number = bisect.bisect_right(self._starts, index) - 1
         return self._batches[number], index - self._starts[number]
 
@@ -46,18 +53,24 @@ class SpoolSource(Source):
     loader, and memory does not grow with the data set.
     """
 
-    def __init__(self, batches: Iterable[Parts], limit: int | None) -> None:
+    def __init__(self, batches: Iterable[Parts], reading: Reading) -> None:
+        self._labels, limit, count = Labels(reading), reading.limit, 0
         self._spool = Spool()
         self._layouts: list[Layout] = []
         first: Parts | None = None
         for number, batch in enumerate(batches):
             if not first:  # an empty batch does not count
                 first = batch
-                self.names, self.notes = first.names, first.notes
+                self.names, self.notes, self.scalars = first.names, first.notes, first.scalars
                 self.natural_batch_size, self._input_count = len(first), len(first.inputs)
-            self._append(batch.like(first, number))
-            if limit is not None and len(self) >= limit:
+            arrays = _arrays(batch.like(first, number), self._labels, f"batch {number}")
+            if limit is None or count < limit:
+                self._append(arrays)
+            count += len(batch)
+            if limit is not None and count >= limit + LOOK_AHEAD * self._labels.in_doubt:
                 break
+        if count:
+            self.notes = [*self.notes, *self._labels.settle()]
 
     def __len__(self) -> int:
         return len(self._layouts)
@@ -68,16 +81,26 @@ class SpoolSource(Source):
             size = shape.numel() * dtype.itemsize
             tensors.append(from_bytes(content[:size], dtype, shape))
             content = content[size:]
-        count = self._input_count
-        return Sample(tuple(tensors[:count]), tensors[count] if len(tensors) > count else None)
+        return _sample(tensors, self._input_count, self._labels)
 
     def shapes(self, index: int) -> tuple[torch.Size, ...]:
         return tuple(shape for _, shape in self._layouts[index])
 
-    def _append(self, batch: Parts) -> None:
+    def _append(self, arrays: Sequence[Rows]) -> None:
         layout: Layout = ()
-        for row in range(len(batch)):
-            tensors: list[Tensor] = [array[row] for array in batch.arrays]
+        for row in range(len(arrays[0])):
+            tensors: list[Tensor] = [array[row] for array in arrays]
             layout = layout or tuple((tensor.dtype, tensor.shape) for tensor in tensors)
             self._layouts.append(layout)
             self._spool.append(b"".join(map(raw_bytes, tensors)))
+
+
+def _arrays(batch: Parts, labels: Labels, where: str) -> tuple[Rows, ...]:
+    """The inputs, and then the labels if there are any."""
+    if batch.labels is None:
+        return batch.inputs
+    return (*batch.inputs, labels.add(batch.labels, where))
+
+
+def _sample(tensors: Sequence[Tensor], inputs: int, labels: Labels) -> Sample:
+    return Sample(tuple(tensors[:inputs]), labels(tensors[-1]) if len(tensors) > inputs else None)

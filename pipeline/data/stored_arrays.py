@@ -105,6 +105,9 @@ class StoredArray:
         return from_numpy(np.frombuffer(content, self.dtype).reshape(self.shape[1:]))
 
 
+Rows = Tensor | StoredArray
+
+
 def from_numpy(array: np.ndarray) -> Tensor:
     is_wide = array.dtype.kind == "f" and array.dtype.itemsize > 8  # torch has no long double
     native = np.dtype(np.float64) if is_wide else array.dtype.newbyteorder("=")

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import graphlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipeline.data.batch import Batch, InputSpec
+from pipeline.data.batch import Batch, InputSpec, OrderedNames
 from pipeline.data.parts import looks_like_labels
 from pipeline.data.tokenizing import other_name
 from pipeline.errors import InputError
@@ -20,24 +21,36 @@ from pipeline.models.shape_hints import fits, shape_hint, shown, type_hint
 _PREPROCESSOR_EXTRAS = ("token_type_ids", "special_tokens_mask", "offset_mapping", "pixel_mask")
 
 
-def assign(batch: Batch, names: Sequence[str], required: Sequence[str]) -> dict[str, int]:
-    """Each input's position in the batch: by name, or in order where the names differ."""
+def assign(
+    batch: Batch,
+    names: Sequence[str],
+    required: Sequence[str],
+    could_take: Callable[[str, Tensor], bool] | None = None,
+) -> dict[str, int]:
+    """Each input's position in the batch: by name, or in order where no other order could fit.
+
+    `could_take` says whether an input fits a tensor, where the model states its inputs.
+    """
     given = batch.names or ()
-    positions = {name: given.index(name) for name in names if name in given}
+    positions = _by_name(given, names)
     is_by_name = bool(positions)
     for index, own in enumerate(given):
-        other = other_name(own, [name for name in names if name not in given])
-        if other is not None and own not in names:
+        other = other_name(own, [name for name in names if name not in positions])
+        if other is not None and index not in positions.values():
             positions[other] = index
     unnamed = [index for index in range(len(batch.inputs)) if index not in positions.values()]
     # Once some names match, a stray array is more likely labels than an optional input.
-    free = [name for name in (required if is_by_name else names) if name not in positions]
-    if given and (is_by_name or len(unnamed) > len(free)):
+    is_ordered = isinstance(given, OrderedNames)
+    open_names = required if is_by_name and not is_ordered else names
+    free = [name for name in open_names if name not in positions]
+    is_exact = is_ordered and len(unnamed) == len({*required} - {*positions})
+    if given and (is_by_name or len(unnamed) > len(free)) and not is_exact:
         unnamed = [index for index in unnamed if given[index] not in _PREPROCESSOR_EXTRAS]
     last = batch.inputs[-1]
     if not given and len(unnamed) - 1 == len(free) > 0 and looks_like_labels(last):
         unnamed.pop()  # a loader of (x, y). The data's notes say how to make them count.
-    positions.update(zip(free, unnamed, strict=False))
+    in_order = dict(zip(free, unnamed, strict=False))
+    positions |= in_order
     if len(unnamed) > len(free) or any(name not in positions for name in required):
         found = ", ".join(given) or f"{len(batch.inputs)} tensor(s)"
         message = f"the model takes ({', '.join(names)}), but the data holds ({found})."
@@ -49,7 +62,77 @@ def assign(batch: Batch, names: Sequence[str], required: Sequence[str]) -> dict[
             )
             message += "" if given else " A tuple is one batch; several batches go in a list."
         raise InputError(message)
+    if not is_ordered:
+        _refuse_doubt(batch, in_order, [*names[:1], *required], could_take)
     return {name: positions[name] for name in names if name in positions}
+
+
+def _by_name(given: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+    """Letter case counts only where it tells two names apart."""
+    positions = {name: given.index(name) for name in names if name in given}
+    for name in (name for name in names if name not in given):
+        alike = [n for n, own in enumerate(given) if own.casefold() == name.casefold()]
+        if len(alike) == 1 and alike[0] not in positions.values():
+            positions[name] = alike[0]
+    return positions
+
+
+def _refuse_doubt(
+    batch: Batch,
+    in_order: Mapping[str, int],
+    needed: Sequence[str],
+    could_take: Callable[[str, Tensor], bool] | None,
+) -> None:
+    """A model often runs on swapped inputs, or on labels in place of an optional one."""
+    given, tensors = batch.names, batch.inputs
+    if not tensors[0].ndim:  # stand-ins, of a batch that has passed this
+        return
+    for name, index in in_order.items():
+        if name not in needed and (given or looks_like_labels(tensors[index])):
+            own = given[index] if given else index
+            listed = ",".join(map(str, given or range(len(tensors))))
+            raise InputError(
+                f"the data's '{own}' would go to the model's optional input '{name}' only by its "
+                f"position. If it holds labels, set data.label={own}. If not, list the model's "
+                f"inputs in its order, as in data.inputs=[{listed}]."
+            )
+    if not given:
+        return
+    # Token ids come first, whatever a model calls them.
+    loose = {n: i for n, i in in_order.items() if (n, given[i]) != (needed[0], "input_ids")}
+    fitting = [
+        [
+            could_take(name, tensors[other]) if could_take else _alike(tensors[own], tensors[other])
+            for other in loose.values()
+        ]
+        for name, own in loose.items()
+    ]
+    if _has_another_order(fitting):
+        raise InputError(
+            f"the model takes ({', '.join(in_order)}), and the data calls them "
+            f"({', '.join(given[index] for index in in_order.values())}). Their shapes do not "
+            "show that this is the right order, and a wrong one would spoil every score. List "
+            f"them in the model's order, as in data.inputs=[{','.join(given)}]."
+        )
+
+
+def _alike(one: Tensor, other: Tensor) -> bool:
+    """Whether a model that states nothing of its inputs might take one for the other."""
+    is_same_kind = one.is_floating_point() == other.is_floating_point()
+    return one.shape == other.shape or (one.ndim == other.ndim and is_same_kind)
+
+
+def _has_another_order(fitting: Sequence[Sequence[bool]]) -> bool:
+    """Whether some inputs could pass their tensors round. `fitting` is by input, then tensor."""
+    rows = {
+        own: {other for other, fit in enumerate(row) if fit and other != own}
+        for own, row in enumerate(fitting)
+    }
+    try:
+        graphlib.TopologicalSorter(rows).prepare()
+    except graphlib.CycleError:
+        return True
+    return False
 
 
 def call_arguments(
@@ -62,12 +145,17 @@ def call_arguments(
     names = [item.name for item in plain]
     required = [item.name for item in plain if item.default is item.empty]
     given = batch.names or ()
-    names_match = bool(set(given) & set(names))
-    if Parameter.VAR_POSITIONAL in starred and not names_match:
-        return batch.inputs, {}
-    if Parameter.VAR_KEYWORD in starred and (names_match or not names) and {*required} <= {*given}:
-        names += [name for name in given if name not in names]
-    bound = {name: batch.inputs[index] for name, index in assign(batch, names, required).items()}
+    matched = _by_name(given, names)
+    inputs = tuple(
+        tensor[0] if index in batch.scalars else tensor for index, tensor in enumerate(batch.inputs)
+    )
+    if Parameter.VAR_POSITIONAL in starred and not matched:
+        slots = [f"input {index}" for index in range(len(inputs))]
+        assign(batch, slots, slots)
+        return inputs, {}
+    if Parameter.VAR_KEYWORD in starred and (matched or not names) and {*required} <= {*matched}:
+        names += [name for index, name in enumerate(given) if index not in matched.values()]
+    bound = {name: inputs[index] for name, index in assign(batch, names, required).items()}
     args = []
     for item in plain:
         if item.name not in bound or item.kind is Parameter.KEYWORD_ONLY:
@@ -78,12 +166,30 @@ def call_arguments(
 
 def conform(batch: Batch, specs: Sequence[InputSpec]) -> list[Tensor]:
     """Copies of the batch's tensors, in the order and types that an exported model takes."""
-    names = [spec.name for spec in specs]
-    positions = assign(batch, names, names)
+    positions = assign_specs(batch, specs)
     return [_conformed(batch.inputs[positions[spec.name]], spec) for spec in specs]
 
 
+def assign_specs(batch: Batch, specs: Sequence[InputSpec]) -> dict[str, int]:
+    """Each input's position in the batch, for a model that states its inputs."""
+    by_name = {spec.name: spec for spec in specs}
+
+    def could_take(name: str, tensor: Tensor) -> bool:
+        shape, dtype = by_name[name].shape, by_name[name].dtype
+        is_same_kind = tensor.is_floating_point() == dtype.is_floating_point
+        return is_same_kind and (shape is None or fits(shape[1:], tensor.shape[1:]))
+
+    return assign(batch, list(by_name), list(by_name), could_take)
+
+
 def _conformed(tensor: Tensor, spec: InputSpec) -> Tensor:
+    if spec.shape == () and tensor.ndim and tensor.numel() == len(tensor):
+        if len(tensor.unique()) > 1:
+            raise InputError(
+                f"input '{spec.name}' is one number for a whole batch, but the samples have "
+                "different ones. Set the data's batch_size to 1."
+            )
+        tensor = tensor.flatten()[0]
     if spec.shape is not None and not fits(spec.shape, tensor.shape):
         fact = f"input '{spec.name}' must have shape {shown(spec.shape)}, not {list(tensor.shape)}."
         raise InputError(f"{fact} {shape_hint(spec.shape, tensor)}".strip())

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, StrictBool, model_validator
 
 from pipeline.data.kinds import ARRAY_SUFFIXES
 from pipeline.errors import InputError
 from pipeline.results import Result
 from pipeline.stages.base import Context, ExistingFile, Outcome, Product, UserCode
-from pipeline.stages.preprocessing import check_preprocessing, model_for
+from pipeline.stages.preprocessing import check_preprocessing, is_structure_only, model_for
 from pipeline.stages.source import Source
 
 _READY_MADE = ("pipeline.examples.digits.samples", "pipeline.examples.photos.crops")
@@ -31,7 +31,7 @@ class LoadData(Source):
     factory: UserCode | None = Field(
         None, description="Returns a batch, an iterable of batches or a path"
     )
-    path: ExistingFile | None = Field(None, description="Arrays, a folder of images or a text file")
+    path: ExistingFile | None = Field(None, description="Arrays, a folder of images or a table")
     batch_size: PositiveInt | None = Field(
         None, description="Null: 32, or that of a factory's first batch"
     )
@@ -40,8 +40,11 @@ class LoadData(Source):
     )
     label: str | int | None = Field(
         None,
-        description="The name or position of the labels: 1 for a loader of `(x, y)`. A negative "
-        "label is passed over",
+        description="The name or position of the [labels](data.md#labels): 1 for a loader of "
+        "`(x, y)`",
+    )
+    ignore_label: int | str | None = Field(
+        None, description="One more label to skip, beside the negative ones. Null: 255 in masks"
     )
     split: Literal["all", "train", "calibration", "eval"] = Field(
         "all", description="`train` is 60% of the samples, `calibration` 15% and `eval` 25%"
@@ -55,7 +58,7 @@ class LoadData(Source):
     )
     classes: list[str | int] | dict[str | int, NonNegativeInt] | None = Field(
         None,
-        description="Class names in the order of the model's outputs, or the index of each. "
+        description="The labels in the order of the model's outputs, or the index of each. "
         "Null: the model's own",
     )
     require_labels: bool = Field(
@@ -76,17 +79,23 @@ class LoadData(Source):
     )
     encoding: str | None = Field(
         None,
-        description="Of a text file. Null: UTF-8, UTF-16 and UTF-32 are detected, and Western "
-        "text that is none of them is read as Windows-1252",
+        description="Of a text file. Null: [detected](data.md#encodings), and refused where "
+        "it could be another",
+    )
+    header: StrictBool | PositiveInt | None = Field(
+        None,
+        description="The line of a [CSV file](data.md#tables) that names its columns. True: its "
+        "first. False: it has none. Null: the row that holds the named columns",
     )
     inputs: str | int | list[str | int] | None = Field(
         None,
-        description="The arrays that the model takes, where a file or a batch holds others too",
+        description="The arrays or the columns of numbers that the model takes, in [its "
+        "order](data.md#inputs)",
     )
     items: Literal["samples", "batches", "inputs"] | None = Field(
         None,
         description="What a list in a `.pt` file holds; `inputs` are those of one batch. Null: "
-        "judged from the shapes, and noted",
+        "judged from the shapes, and refused where they leave doubt",
     )
     bit_depth: PositiveInt | None = Field(
         None,
@@ -122,6 +131,7 @@ class LoadData(Source):
         inputs = self._inputs(context)
         options = self.model_dump(exclude={"kind", "factory", "path"})
         options |= {"model": model_for(self.model, context), "seed": context.seed}
+        options["structure_only"] = is_structure_only(context)
         if self.factory is None:
             data = load_data(self.path, **options)
         else:

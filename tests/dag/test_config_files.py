@@ -34,6 +34,8 @@ def composed(tmp_path):
         ("mine.yaml", codecs.BOM_UTF8 + MINE.encode()),
         ("mine.yaml", MINE.replace("\n", "\r\n").encode("utf-16")),
         ("mine.yaml", "\n# About it\n# @author A. N. Other\n%YAML 1.1\n---\n" + MINE),
+        ("mine.yaml", MINE.encode("utf-16-le")),
+        ("mine.yaml", MINE.encode() + b"# caf\xe9\n"),
         ("mine.yaml", BODY),
         ("mine.yml", MINE),
         ("mine.YAML", MINE),
@@ -64,8 +66,7 @@ def doubling(levels):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (MINE.encode() + b"# caf\xe9\n", r"mine\.yaml is not UTF-8"),
-        (MINE.encode("utf-16-le"), r"mine\.yaml is not UTF-8"),
+        (f"{MINE}# déjà vu\n".encode() + b"# caf\xe9\n", r"mine\.yaml is not UTF-8"),
         (MINE + "  net: {kind: load_model}\n", r"mine\.yaml, line 5: duplicate key net"),
         (MINE + "  1: {kind: load_model}\n  1: {kind: load_data}\n", "line 6: duplicate key 1"),
         (MINE + "  bad: {kind: [}\n", r"mine\.yaml, line 5 is not valid YAML"),

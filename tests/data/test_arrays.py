@@ -174,3 +174,15 @@ def test_a_tokenizers_output_beside_its_labels():
 
     assert batch.names == ("input_ids", "attention_mask")
     assert (batch.inputs[0].tolist(), batch.labels.tolist()) == ([[4, 5]], [7])
+
+
+@pytest.mark.parametrize(
+    "entry", [torch.ones(5, 4), torch.ones(8, 5, 4), (torch.ones(5, 4), torch.arange(5))]
+)
+def test_a_list_of_sequences_or_of_batches_asks_which(entry, tmp_path):
+    path, length = saved(tmp_path, [entry] * 6), len(entry[0] if type(entry) is tuple else entry)
+
+    with pytest.raises(InputError, match=r"data\.items"):
+        load_data(path)
+    assert load_data(path, items="samples").samples == 6
+    assert load_data(path, items="batches").samples == 6 * length

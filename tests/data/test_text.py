@@ -86,13 +86,13 @@ def test_pairs_scores_and_missing_labels(tmp_path):
     ("name", "content", "options", "cause"),
     [
         ("x.csv", TABLE, {"label": "labl"}, "no column 'labl'. Did you mean 'label'"),
-        ("x.csv", "a,b\nx y,z w\n", {}, r"columns \['a', 'b'\]. Say which"),
+        ("x.csv", "a,b\nx y,z w\n", {"header": True}, r"columns \['a', 'b'\]. Say which"),
         ("x.csv", TABLE + "good, bad,1\n", {}, "line 4 has 3 cells"),
         ("x.csv", TABLE + '"good,1\nbad,0\n', {}, "line 4: the quotes"),
         ("x.csv", "text,y\na,pos\n", {"label": "y"}, "line 2: the label 'pos'.*classes="),
         ("x.csv", "text,label\n", {}, "no samples"),
         ("x.txt", "", {}, "no samples"),
-        ("x.txt", "хороший фильм".encode("cp1251"), {}, "line 1 is not utf-8.*`encoding`"),
+        ("x.txt", "хороший фильм".encode("cp1251"), {}, r"cp1251.*data\.encoding"),
         ("x.txt", "a", {"encoding": "utf-9"}, "unknown encoding"),
         ("x.jsonl", '{"text": "a"}\n{"text": \n', {}, "line 2 is not JSON"),
         ("x.jsonl", '{"text": "a"}\n{"txt": "b"}\n', {}, "line 2 has no 'text'"),
@@ -184,7 +184,7 @@ def test_the_example_sentences_are_distinct_and_balanced():
     assert read(reviews(), label="sentiment", require_labels=False) == (texts, [])
 
 
-@pytest.mark.parametrize(("other", "is_noted"), [("0.5", False), ("1", True)])
+@pytest.mark.parametrize(("other", "is_noted"), [("0.5", False), ("0", True)])
 def test_minus_one_is_a_missing_label_among_classes_only(other, is_noted, tmp_path):
     path = written(tmp_path, f"text,y\na,-1\nb,{other}\n")
     notes = load_data(path, preprocess=code_points, label="y").notes

@@ -1,0 +1,108 @@
+"""Samples from a table of numbers: a row is one vector of features."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.labels import Labels
+from pipeline.data.numbers import read_numbers
+from pipeline.data.parts import to_parts
+from pipeline.data.reading import Reading
+from pipeline.data.sources import ArraySource
+from pipeline.data.table import Row, Table, as_text, cell_of, label_of
+from pipeline.errors import InputError
+
+_ROW_NUMBERS = re.compile(r"Unnamed: \d+|__index_level_\d+__")  # as pandas saves its index
+_MOST_SHOWN = 8
+
+
+def holds_features(table: Table, reading: Reading) -> bool:
+    """Or else it holds text."""
+    if reading.text is not None or reading.preprocess is not None:
+        return False
+    if reading.inputs is not None and all(table.find(name) for name in reading.inputs):
+        return True
+    columns = _input_columns(table, reading)
+    worded = sum(map(table.holds_words, columns))
+    return not worded or (len(columns) - worded > worded and reading.facts.hub_name is None)
+
+
+class FeatureSource(ArraySource):
+    """Columns of numbers make one input together. A column of lists is an input of its own."""
+
+    def __init__(self, table: Table, reading: Reading) -> None:
+        label = None if reading.label is None else table.column(reading.label)
+        chosen = list(map(table.column, reading.inputs or ()))
+        columns = chosen or _input_columns(table, reading)
+        if not columns:
+            raise InputError(f"{table.name} holds no inputs")
+        labels, targets = Labels(reading), []
+
+        def rows() -> Iterable[Row]:
+            for place, cells in table:
+                where = f"{table.name}, {place}"
+                if label is not None:
+                    target = label_of(cells, label, where)
+                    if not isinstance(target, list):
+                        labels.code(target := as_text(target), where)
+                    targets.append(target)
+                yield where, {name: cell_of(cells, name, where) for name in columns}
+
+        arrays: dict[str, Any]
+        if any(isinstance(table.head[0][1].get(name), list) for name in columns):
+            kept = [cells for _, cells in rows()]
+            arrays = {name: [cells[name] for cells in kept] for name in columns}
+        else:
+            arrays, chosen = {"features": _matrix(rows(), columns)}, []
+            shown = ", ".join(columns[:_MOST_SHOWN]) + ", ..." * (len(columns) > _MOST_SHOWN)
+            table.notes.append(f"each sample is {len(columns)} features: {shown}")
+        arrays |= {} if label is None else {label: targets}
+        parts = to_parts(arrays, replace(reading, label=label, inputs=chosen or None), table.name)
+        super().__init__([replace(parts, notes=[*table.notes, *parts.notes])], labels, table.name)
+
+
+def _input_columns(table: Table, reading: Reading) -> list[str]:
+    label = None if reading.label is None else table.column(reading.label)
+    return [
+        name
+        for name in table.columns
+        if name != label
+        and not _ROW_NUMBERS.fullmatch(name)
+        and (not name.isdecimal() or any(as_text(cells.get(name)) for _, cells in table.head))
+    ]
+
+
+def _matrix(rows: Iterable[Row], columns: Sequence[str]) -> np.ndarray:
+    vectors: list[Any] = []
+    places: dict[str, str] = {}  # of the cells that numpy does not read
+    dotted: dict[str, str] = {}  # one row that it does, to hold decimal commas against
+    for where, row in rows:
+        try:
+            vector = np.array(list(row.values()), np.float32)
+        except (ValueError, TypeError):
+            vector = None
+        if vector is not None and vector.ndim == 1 and np.isfinite(vector).all():
+            vectors.append(vector)
+            if not dotted and (vector % 1).any():
+                dotted = {cell.strip(): where for cell in row.values() if isinstance(cell, str)}
+            continue
+        vectors.append(list(map(as_text, row.values())))
+        for column, cell in zip(columns, vectors[-1], strict=True):
+            places.setdefault(cell, f"{where}, column '{column}'")
+    numbers = read_numbers(dotted | places)
+    for cell, where in places.items():
+        if numbers[cell] is None:
+            raise InputError(
+                f"{where}: {cell[:40]!r} is not a number. Mend the cell, or list the model's "
+                "features in data.inputs=[NAME,...]. If the column holds the labels, name it in "
+                "data.label."
+            )
+    return np.array(
+        [[numbers[cell] for cell in row] if isinstance(row, list) else row for row in vectors],
+        np.float32,
+    )

@@ -1,0 +1,88 @@
+"""Reads .txt, .csv, .jsonl and .parquet files as tables."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pipeline.data.delimited import delimited_rows
+from pipeline.data.limits import LONGEST_LINE, check_unpacked_size
+from pipeline.data.reading import Reading
+from pipeline.data.stored_arrays import reading_file
+from pipeline.data.table import Row, Table
+from pipeline.decoding import decoded
+from pipeline.errors import InputError
+
+_REMEDY = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1252."
+_PARQUET_ROWS_AT_ONCE = 1024
+
+
+def read_table(path: Path, reading: Reading) -> Table:
+    notes: list[str] = []
+    suffix = path.suffix.lower()
+    # Spreadsheets save tab-separated tables as .txt.
+    has_columns = any(item is not None for item in (reading.label, reading.text, reading.header))
+    if suffix in (".csv", ".tsv") or (suffix == ".txt" and has_columns):
+        rows = delimited_rows(_lines(path, reading), path, reading, notes)
+    elif reading.header is not None:
+        raise InputError(f"`header` has no effect on {path}, which names its cells. Leave it out.")
+    elif suffix == ".txt":
+        lines = enumerate(_lines(path, reading), 1)
+        rows = ((f"line {number}", {"text": line}) for number, line in lines if line.strip())
+    elif suffix == ".parquet":
+        rows = _parquet_rows(path)
+    else:
+        rows = _json_rows(_lines(path, reading), path)
+    return Table(str(path), rows, notes, has_end=True)
+
+
+def _lines(path: Path, reading: Reading) -> list[str]:
+    with reading_file(path):
+        content = path.read_bytes()
+    text = decoded(content, path, _REMEDY, reading.encoding).rstrip("\0\x1a")  # as DOS tools end
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    for number, line in enumerate(lines):
+        if len(line) > LONGEST_LINE:
+            raise InputError(f"{path}, line {number + 1} is over {LONGEST_LINE:,} characters")
+        if "\0" in line:
+            raise InputError(f"{path}, line {number + 1} holds a NUL character. {_REMEDY}")
+        lines[number] = line.lstrip("\ufeff") + "\n"  # joined files have a mark at each joint
+    return lines
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            check_unpacked_size(path, sum(group.total_byte_size for group in groups))
+            index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+            columns = [name for name in file.schema_arrow.names if name not in index]
+            batches = file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=columns, use_threads=False)
+            rows = (cells for batch in batches for cells in batch.to_pylist())
+            for number, cells in enumerate(rows, 1):
+                yield f"row {number}", cells
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"cannot read {path} as Parquet: {error}") from error
+
+
+def _json_rows(lines: Iterable[str], path: Path) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            value = json.loads(line, strict=False)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "it is nested too deeply")
+            raise InputError(
+                f"{path}, line {number} is not JSON: {cause}. Each line must hold one whole object."
+            ) from error
+        if not isinstance(value, dict | str):
+            raise InputError(
+                f"{path}, line {number} is a {type(value).__name__}. Each line must hold one "
+                'object, such as {"text": "..."}.'
+            )
+        yield f"line {number}", value if isinstance(value, dict) else {"text": value}
