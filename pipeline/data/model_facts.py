@@ -52,7 +52,7 @@ class ModelFacts:
         """A classifier without one cannot find a text's end, and reads the last position."""
         parts = self.module.modules() if self.module is not None else ()
         named = [(type(part).__name__, getattr(part, "config", None)) for part in parts]
-        named = named or [(n, self.config) for n in getattr(self.config, "architectures", 0) or ()]
+        named = named or [(n, self.config) for n in getattr(self.config, "architectures", ()) or ()]
         pads = (
             getattr(config, "pad_token_id", 0)
             for name, config in named
