@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.data.batch import Batch
 from pipeline.data.parts import fields, is_array, is_text
 from pipeline.data.reading import Reading
-from pipeline.data.text import Row, TextTable
+from pipeline.data.table import Row, Table
 from pipeline.errors import InputError
 
 
@@ -27,8 +27,8 @@ def holds_text(item: Any, reading: Reading) -> bool:
     return not arrays or reading.preprocess is not None or reading.facts.hub_name is not None
 
 
-def text_table(items: Iterable[Any]) -> TextTable:
-    return TextTable("the data", _rows(items))
+def text_table(items: Iterable[Any]) -> Table:
+    return Table("the data", _rows(items))
 
 
 def _rows(items: Iterable[Any]) -> Iterator[Row]:
