@@ -19,11 +19,15 @@ State = Literal["ok", "identical", "zero_reference", "nonfinite", "not_measured"
 UserMetric = Callable[[Tensor, Tensor], Any]
 
 _LARGE = 1 << 15  # elements. A smaller tensor gains nothing from float32
+MASK = 1e30  # transformers mask with float32's least value, which stands for minus infinity
+_MASK_LEVELS = (-1e4, -65504.0, -1e9)  # what older code, float16 and its converters use instead
+_NEAR = 0.01  # a score is added to the mask
 
 
 @dataclass
 class ErrorSums:
-    """Positions that are not finite on both sides are counted, and left out of every figure."""
+    """Positions that are not finite on both sides are counted, and left out of every figure.
+    So is a mask left out, which each number type writes in its own way."""
 
     count: int = 0
     nonfinite: int = 0
@@ -65,13 +69,17 @@ class ErrorSums:
     def _exact(self, reference: Tensor, candidate: Tensor) -> Sums:
         reference, candidate = reference.double(), candidate.double()
         sums = exact_sums(reference, candidate)
-        if math.isfinite(sums.largest_error):
+        may_be_masked = sums.reference_energy > 0.9 * _MASK_LEVELS[0] ** 2
+        if math.isfinite(sums.largest_error) and not may_be_masked:
             return sums
         finite = reference.isfinite() & candidate.isfinite()
-        alike = (reference == candidate) | (reference.isnan() & candidate.isnan())
+        # Near one of the lesser levels, two values that agree may as well be real ones.
+        are_real = (reference > -MASK) & reference.isclose(candidate, rtol=2 * _NEAR)
+        masked = is_mask(reference) & is_mask(candidate) & ~are_real
+        alike = masked | (reference == candidate) | (reference.isnan() & candidate.isnan())
         self.nonfinite += int((~finite).sum())
         self.nonfinite_one_sided += int((~finite & ~alike).sum())
-        return exact_sums(reference[finite], candidate[finite])
+        return exact_sums(reference[finite & ~masked], candidate[finite & ~masked])
 
     def _take(self, sums: Sums) -> None:
         self.count += sums.elements
@@ -231,6 +239,15 @@ class OutputMetric:
                 "a metric of your own needs outputs of one shape. Pad the data to one length."
             )
         return as_number(self.function(torch.cat(outputs), torch.cat(targets)), self.name)
+
+
+def is_mask(values: Tensor) -> Tensor:
+    """Where a tensor holds one of the values that stand for minus infinity."""
+    values = values if values.dtype == torch.float64 else values.float()
+    found = values <= -MASK
+    for level in _MASK_LEVELS:
+        found |= (values / level - 1).abs() < _NEAR
+    return found
 
 
 def decibels(noise: float) -> float:

@@ -3,12 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pipeline.analysis.batch_dependence import BatchRow, batch_findings, batch_rows
+from pipeline.analysis.float16.overflow import overflow_findings
 from pipeline.analysis.inputs import Models, checks_options
 from pipeline.analysis.lineup import line_up
+from pipeline.analysis.quantizer_calibration import was_calibrated
+from pipeline.analysis.quantizer_concats import concat_findings
 from pipeline.analysis.quantizer_faults import Site, find_faults, find_outlier
 from pipeline.analysis.quantizer_fits import (
     ActivationFits,
     common_zero_point,
+    float_reference,
     unmeasured_because,
     weight_fits,
     writer_of,
@@ -17,9 +22,8 @@ from pipeline.analysis.ranges import Fit, StaticGrid
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
 from pipeline.models.flow import Key
-from pipeline.results import Result, Table
+from pipeline.results import Finding, Result, Table
 
-_FULL_USE = 0.9
 _BINS = 64
 
 
@@ -62,27 +66,40 @@ class QuantizerRow:
 
 @checks_options
 def check_quantizers(models: Models, data: Any, *, channel_axis: int | None = None) -> Result:
-    """List each model's quantizers, and flag those that were never calibrated, whose range does
-    not fit `data`, or whose range one channel sets for all."""
+    """List each model's quantizers, and flag those that were never calibrated or do not fit
+    `data`, and float16 tensors that overflow. Some checks need the float model, listed first."""
     named, stream = line_up(models, data)
-    sites = {name: _sites(name, model, stream, channel_axis) for name, model in named.items()}
+    sites: dict[str, list[Site]] = {}
+    batches: list[BatchRow] = []
+    findings: list[Finding] = []
+    for name, model in named.items():
+        reference = float_reference(name, named)
+        own = sites[name] = _sites(name, model, reference, stream, channel_axis)
+        findings += [*find_faults(own), *overflow_findings(name, model, stream)]
+        findings += concat_findings(name, model, reference, stream) if own else ()
+        if dynamic := [site.quantizer for site in own if site.quantizer.dynamic]:
+            measured = batch_rows(name, model, reference or model.float_twin(), stream)
+            batches += measured
+            findings += batch_findings(measured, dynamic[0])
     counts = {name: len({site.quantizer.name for site in own}) for name, own in sites.items()}
     rows = Table(QuantizerRow, (_row(site) for own in sites.values() for site in own))
     return Result(
         kind="check_quantizers",
         summary={"samples": stream.samples, "quantizers": counts},
-        tables={"quantizers": rows},
-        findings=[finding for own in sites.values() for finding in find_faults(own)],
+        tables={"quantizers": rows, **({"batches": Table(BatchRow, batches)} if batches else {})},
+        findings=findings,
     )
 
 
-def _sites(name: str, model: Model, data: Data, channel_axis: int | None) -> list[Site]:
+def _sites(
+    name: str, model: Model, reference: Model | None, data: Data, channel_axis: int | None
+) -> list[Site]:
     first = data.first()
     quantizers = model.quantizers(first)
     if not quantizers:
         return []
     flow = model.flow(first)
-    activations = ActivationFits(model, flow, quantizers, channel_axis, _BINS)
+    activations = ActivationFits(model, flow, quantizers, channel_axis, _BINS, reference)
     # Another batch may take a branch that the first one does not.
     idle = {q.name for q in quantizers if q.call is None and not q.calibrated}
     for batch in data.tracked("checking quantizers"):
@@ -96,17 +113,12 @@ def _sites(name: str, model: Model, data: Data, channel_axis: int | None) -> lis
         covers = [member.layer for member in step.members] if step else [q.layer]
         writer = writer_of(q, flow)
         outlier = find_outlier(q, fit, writer)
+        calibrated = was_calibrated(q, writer, flow, fits)
         if q.call is None and not q.calibrated and q.name not in idle:
             q = replace(q, call=0)
-        if not q.calibrated and _fills_its_range(fit):
-            q = replace(q, calibrated=True)
+        q = replace(q, calibrated=calibrated)
         sites.append(Site(name, model.provenance, q, covers, fit, outlier, writer))
     return sites
-
-
-def _fills_its_range(fit: Fit | None) -> bool:
-    """Calibrating on pixels from 0 to 255 gives the very parameters that are the defaults."""
-    return bool(fit and fit.clipped == 0 and (fit.range_used or 0) > _FULL_USE)
 
 
 def _row(site: Site) -> QuantizerRow:

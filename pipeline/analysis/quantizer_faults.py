@@ -6,9 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pipeline.analysis.ranges import Fit
+import torch
+
+from pipeline.analysis.quantizer_calibration import other_preprocessing
+from pipeline.analysis.quantizer_concats import listed
+from pipeline.analysis.ranges import Fit, overflowed_channels
 from pipeline.models.base import Provenance
-from pipeline.models.flow import Step
+from pipeline.models.flow import Kind, Step
 from pipeline.models.quantizers import Quantizer
 from pipeline.results import Finding, Severity
 
@@ -97,10 +101,14 @@ def find_faults(sites: list[Site]) -> Iterator[Finding]:
         elif site.fit and site.fit.count and q.dtype != "int32":
             measured.setdefault(q.weight or site.fit, site)
     yield from (_uncalibrated(own, runs) for (_, runs), own in uncalibrated.items())
+    mismatches = list(filter(None, map(_calibration_mismatch, measured.values())))
+    yield from mismatches
+    biases = {s.quantizer.weight: s for s in sites if s.quantizer.dtype == "int32" and s.fit}
+    yield from filter(None, map(_bias_overflow, biases.values()))
     yield from filter(None, map(_clipping, measured.values()))
     yield from filter(None, map(_outlier_channel, measured.values()))
-    # Behind a layer that has no range, every later one is starved of data too.
-    if not any(runs for _, runs in uncalibrated):
+    # Behind a layer that has no range, or the wrong one, every later one is starved of data too.
+    if not mismatches and not any(runs for _, runs in uncalibrated):
         yield from _wide_ranges(list(measured.values()))
 
 
@@ -116,6 +124,39 @@ def _uncalibrated(sites: list[Site], runs: bool) -> Finding:
         severity, advice = "info", "If it runs in use, calibrate on data that reaches it."
     code = "uncalibrated"
     return site.finding(code, severity, message, advice)
+
+
+def _calibration_mismatch(site: Site) -> Finding | None:
+    fit, is_input = site.fit, site.writer is not None and site.writer.kind is Kind.INPUT
+    if not (fit and is_input and (ways := other_preprocessing(fit))):
+        return None
+    low, high = fit.grid.span
+    message = (
+        f"the model was calibrated on other preprocessing: {site.subject} has the range "
+        f"[{low:.3g}, {high:.3g}], as for values {ways[0]}, but this data spans "
+        f"[{float(fit.min.min()):.3g}, {float(fit.max.max()):.3g}], as values {ways[1]} do"
+    )
+    advice = "Find out which of the two the float model was trained on. Then calibrate and "
+    advice += "measure with that preprocessing."
+    code = "calibration_mismatch"
+    return site.finding(code, "warning", message, advice)
+
+
+def _bias_overflow(site: Site) -> Finding | None:
+    fit = site.fit
+    assert fit is not None
+    channels = overflowed_channels(torch.maximum(-fit.min, fit.max), fit.grid.scale)
+    if not (fit.count and channels):
+        return None
+    which = f" in {len(channels)} of {fit.count} channels ({listed(channels)})"
+    message = (
+        f"{site.subject} does not fit int32{which * (len(fit.min) > 1)}. Its scale is the input's "
+        "times the weight's, and these weights are so small that the bias is cut off"
+    )
+    advice = "Widen the weight scales of those channels until the bias fits. onnxruntime's "
+    advice += "quantizer does so from 1.20.1, unless `QDQDisableWeightAdjustForInt32Bias` is set."
+    code = "bias_overflow"
+    return site.finding(code, "warning", message, advice)
 
 
 def _clipping(site: Site) -> Finding | None:
@@ -165,7 +206,7 @@ def _outlier_channel(site: Site) -> Finding | None:
         f"{outlier.ordinary_steps:.2g} steps or fewer"
     )
     advice = (
-        "Quantize these weights per channel."
+        "Quantize these weights per channel, or leave them in float."
         if site.quantizer.part == "weights"
         else "Scale that channel down and the next layer's weights for it up, as the recipe's "
         "`activations.equalize` does, or give this tensor 16 bits."

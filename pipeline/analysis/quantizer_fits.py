@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 
 from pipeline.analysis.ranges import Fit, StaticGrid
 from pipeline.data.batch import Batch
@@ -15,7 +16,11 @@ _TAKES_ACTIVATION = WEIGHTED | {Kind.BATCH_NORM, Kind.ADD}
 
 
 class ActivationFits:
-    """Streams batches past a model's static activation quantizers."""
+    """Streams batches past a model's static activation quantizers.
+
+    A range that starts at zero may stand for a ReLU that a tool dropped, or may clip. At a model
+    output, the float model `reference` settles that: its output is what has to fit.
+    """
 
     def __init__(
         self,
@@ -24,8 +29,10 @@ class ActivationFits:
         quantizers: list[Quantizer],
         channel_axis: int | None,
         bins: int = 0,
+        reference: Model | None = None,
     ) -> None:
-        self._model = model
+        self._model, self._reference = model, reference
+        self._at_outputs: dict[str, tuple[Quantizer, Fit]] = {}
         self.fits: dict[Quantizer, Fit] = {}
         # For each name, a Fit for each tensor that it rounds. Several readers share one.
         self._by_name: dict[str, dict[object, Fit]] = defaultdict(dict)
@@ -34,10 +41,21 @@ class ActivationFits:
             if q.part == "weights" or not (grid := StaticGrid.of(q)):
                 continue
             axis = channel_axis if channel_axis is not None else _channel_axis(q, flow, axes)
-            fit = Fit(grid, axis, q.rounds_in_kernel, _meant_bounds(q, grid, flow), bins)
+            meant = _meant_bounds(q, grid, flow, may_lack_relus=model.form == "onnx")
+            fit = Fit(grid, axis, q.rounds_in_kernel, meant, bins)
             self.fits[q] = self._by_name[q.name].setdefault(q.tap or (q.layer, q.call), fit)
+            path = output_cut_at_zero(q, flow) if reference else None
+            if path is not None and path not in self._at_outputs:
+                is_direct = q.tap and q.tap.key == flow.output_writers[path]
+                self._at_outputs[path] = q, Fit(grid, axis if is_direct else None, False, bins=bins)
 
     def add(self, batch: Batch) -> None:
+        outputs = self._reference.run(batch) if self._reference and self._at_outputs else {}
+        for path, (q, fit) in self._at_outputs.items():
+            if path in outputs:
+                fit.add(outputs[path])
+                if fit.count and float(fit.min.min()) < 0:
+                    self.fits[q] = fit
         given = self._model.before_rounding(batch) if self.fits else {}
         for name, fits in self._by_name.items():
             tensors = given.get(name, [])
@@ -46,9 +64,28 @@ class ActivationFits:
                     fit.add(tensor)
 
 
+def float_reference(name: str, models: Mapping[str, Model]) -> Model | None:
+    """The first model, if it is float and not the named one."""
+    first, model = next(iter(models.items()))
+    return model if first != name and model.provenance.precision == "float" else None
+
+
 def writer_of(quantizer: Quantizer, flow: Flow) -> Step | None:
     """The step that computed the quantizer's values, before any reshapes."""
-    step = flow.steps.get(quantizer.tap.key) if quantizer.tap else None
+    return _before_moves(flow.steps.get(quantizer.tap.key) if quantizer.tap else None, flow)
+
+
+def output_cut_at_zero(quantizer: Quantizer, flow: Flow) -> str | None:
+    """The model output that this quantizer keeps from going below zero, if there is one."""
+    grid, writer = StaticGrid.of(quantizer), writer_of(quantizer, flow)
+    if grid is None or grid.axis is not None or grid.span[0] != 0 or writer is None:
+        return None
+    writers = flow.output_writers.items()
+    paths = [path for path, key in writers if _before_moves(flow.steps[key], flow) is writer]
+    return paths[0] if paths else None
+
+
+def _before_moves(step: Step | None, flow: Flow) -> Step | None:
     while step and step.kind in (Kind.MOVE, Kind.IDENTITY) and step.inputs:
         step = flow.steps[step.inputs[0]]
     return step
@@ -60,15 +97,19 @@ def _channel_axis(quantizer: Quantizer, flow: Flow, axes: dict[Key, int]) -> int
     return axes.get(own if knows_its_axis or not quantizer.tap else quantizer.tap.key, 1)
 
 
-def _meant_bounds(quantizer: Quantizer, grid: StaticGrid, flow: Flow) -> tuple[float, float]:
-    """Tools drop a ReLU or ReLU6 whose quantizer cuts at the same place, and leave no trace."""
+def _meant_bounds(
+    quantizer: Quantizer, grid: StaticGrid, flow: Flow, may_lack_relus: bool
+) -> tuple[float, float]:
+    """ONNX tools drop a ReLU or ReLU6 whose quantizer cuts at the same place, and leave no trace.
+    Nor can one be seen inside a kernel."""
     writer = writer_of(quantizer, flow)
     if writer is None:
         return -math.inf, math.inf
     reader = flow.sole_reader(writer)
     kinds = {writer.members[-1].kind, reader.kind if reader else None}
     low, high = (float(end.max()) for end in grid.ends)
-    absorbs = low == 0 and writer.kind in _TAKES_ACTIVATION
+    may_be_unseen = may_lack_relus or quantizer.rounds_in_kernel
+    absorbs = may_be_unseen and low == 0 and writer.kind in _TAKES_ACTIVATION
     if not absorbs and not kinds & ACTIVATIONS:
         return -math.inf, math.inf
     ends_at_six = low == 0 and abs(high - 6) <= float(grid.scale.max())

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pipeline.analysis.metrics import MASK
 from pipeline.analysis.tallies import GrowingHistogram, by_channel, chunks, own_axis
 from pipeline.models.base import along
 from pipeline.models.grids import Grid
 from pipeline.models.quantizers import Quantizer
 
-_MASK = 1e30  # transformers mask with float32's least value, which stands for minus infinity
 _INT32_END = 2**31 * (1 - 1e-6)  # as near as a float32 bias and scale can show it
 
 
@@ -102,6 +102,8 @@ class Fit:
     def add(self, tensor: Tensor) -> None:
         if not tensor.numel() or not self.grid.fits(tensor):
             return
+        if tensor.dtype == torch.float16:  # its least value is a mask too
+            tensor = tensor.where(tensor > torch.finfo(tensor.dtype).min, -math.inf)
         rows = by_channel(
             tensor, own_axis(tensor, self.axis) if tensor.ndim > 1 else self.grid.axis
         )
@@ -118,7 +120,7 @@ class Fit:
 
     def _add(self, values: Tensor) -> None:
         low, high, half = (item[:, None] for item in (*self.grid.ends, self.grid.scale / 2))
-        real = values.abs() < _MASK
+        real = values.abs() < MASK
         self.min = self.min.minimum(values.where(real, math.inf).amin(1))
         self.max = self.max.maximum(values.where(real, -math.inf).amax(1))
         values = values.clamp(*self._meant).where(real, 0.0)
