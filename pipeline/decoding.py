@@ -41,7 +41,8 @@ def decoded(content: bytes, file: Path, remedy: str, encoding: str | None = None
     if len(likely) == 1:
         return str(likely[0]).lstrip("\ufeff")
     choices = " or ".join(f"{_name(item)} ({_word(item, likely)!r})" for item in likely[:3])
-    doubt = f"it could be {choices}" if likely else "no other encoding fits all of it"
+    misfit = "it holds NUL characters" if b"\0" in content else "no other encoding fits all of it"
+    doubt = f"it could be {choices}" if likely else misfit
     raise InputError(f"{file} is not UTF-8 text, and {doubt}. {remedy}")
 
 

@@ -75,7 +75,7 @@ def label_values(
     ]
     found = {name: numbers[name] for name in places if name not in skipped}
     if not found:
-        raise InputError(f"'{reading.label}' holds no labels")
+        raise InputError(f"{next(iter(places.values()))} has no label, and nor has any other")
     values = _indices(found, known, places, reading.classes is not None)
     if not all(float(value).is_integer() for value in values.values()):
         if skipped:

@@ -11,12 +11,14 @@ from pathlib import Path
 
 from pipeline.data.header import Record, find_header, holds_names, usual_width
 from pipeline.data.limits import LONGEST_LINE
+from pipeline.data.numbers import NUMBER
 from pipeline.data.reading import Reading
 from pipeline.data.table import Row, folded
 from pipeline.errors import InputError
 
 _DELIMITERS = "\t;,|"  # of two that fit equally well, prose is less likely to hold the earlier
 _ROWS_TO_JUDGE_BY = 200
+_SUMS = ("total", "totals", "total:", "grandtotal", "sum")
 
 
 class _QuotesError(Exception):
@@ -28,6 +30,9 @@ def delimited_rows(
     lines: list[str], path: Path, reading: Reading, notes: list[str]
 ) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    if filled and lines[filled[0]].startswith("```") and lines[filled[-1]].strip() == "```":
+        lines[filled[0]] = lines[filled[-1]] = "\n"  # it was copied out of Markdown
     if stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):  # Excel's own way to name it
         lines[0] = "\n"
     delimiter = stated[1] if stated else _delimiter(lines, path, reading)
@@ -54,6 +59,7 @@ def _rows(
         notes.append("the table has no header, so its first row is a sample")
     columns = _column_names(header) if header else list(map(str, range(usual_width(top))))
     names = list(map(folded, header)) if header and len(header) > 1 else None
+    line, cells = first_line, [""]
     for line, cells in _records(lines, delimiter, quoted, spaced=len(columns) > 1):
         # Files that were joined repeat their header.
         is_header = names and folded(cells[0]) == names[0] and list(map(folded, cells)) == names
@@ -68,6 +74,11 @@ def _rows(
                 f"columns. Put text that holds {delimiter!r} or a line break in double quotes."
             )
         yield f"line {line}", dict(zip(columns, [*cells, *[""] * len(columns)], strict=False))
+    if folded(cells[0]) in _SUMS and any(NUMBER.fullmatch(cell.strip()) for cell in cells[1:]):
+        raise InputError(
+            f"{path}, line {line} looks like a row of totals, which would count as a sample. "
+            "Remove it, or move it up if it is one."
+        )
 
 
 def _records(

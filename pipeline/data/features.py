@@ -14,7 +14,7 @@ from pipeline.data.numbers import read_numbers
 from pipeline.data.parts import to_parts
 from pipeline.data.reading import Reading
 from pipeline.data.sources import ArraySource
-from pipeline.data.table import Row, Table, as_text, cell_of, label_of
+from pipeline.data.table import USUAL_COLUMNS, Row, Table, as_text, cell_of, folded, label_of
 from pipeline.errors import InputError
 
 _ROW_NUMBERS = re.compile(r"Unnamed: \d+|__index_level_\d+__")  # as pandas saves its index
@@ -27,9 +27,11 @@ def holds_features(table: Table, reading: Reading) -> bool:
         return False
     if reading.inputs is not None and all(table.find(name) for name in reading.inputs):
         return True
-    columns = _input_columns(table, reading)
-    worded = sum(map(table.holds_words, columns))
-    return not worded or (len(columns) - worded > worded and reading.facts.hub_name is None)
+    numeric, worded = _columns(table, reading)
+    if not worded:
+        return True
+    is_usual = any({*names} <= set(map(folded, worded)) for names in USUAL_COLUMNS)
+    return len(numeric) > len(worded) and not is_usual and reading.facts.hub_name is None
 
 
 class FeatureSource(ArraySource):
@@ -38,7 +40,11 @@ class FeatureSource(ArraySource):
     def __init__(self, table: Table, reading: Reading) -> None:
         label = None if reading.label is None else table.column(reading.label)
         chosen = list(map(table.column, reading.inputs or ()))
-        columns = chosen or _input_columns(table, reading)
+        columns, worded = (chosen, []) if chosen else _columns(table, reading)
+        if worded:
+            table.notes.append(
+                f"left out {worded}, which hold words. If one holds the labels, name it in `label`"
+            )
         if not columns:
             raise InputError(f"{table.name} holds no inputs")
         labels, targets = Labels(reading), []
@@ -66,15 +72,18 @@ class FeatureSource(ArraySource):
         super().__init__([replace(parts, notes=[*table.notes, *parts.notes])], labels, table.name)
 
 
-def _input_columns(table: Table, reading: Reading) -> list[str]:
+def _columns(table: Table, reading: Reading) -> tuple[list[str], list[str]]:
+    """Those of numbers and those of words, beside the labels."""
     label = None if reading.label is None else table.column(reading.label)
-    return [
+    used = [
         name
         for name in table.columns
         if name != label
         and not _ROW_NUMBERS.fullmatch(name)
-        and (not name.isdecimal() or any(as_text(cells.get(name)) for _, cells in table.head))
+        and any(as_text(cells.get(name)) for _, cells in table.head)
     ]
+    worded = list(filter(table.holds_words, used))
+    return [name for name in used if name not in worded], worded
 
 
 def _matrix(rows: Iterable[Row], columns: Sequence[str]) -> np.ndarray:
@@ -99,8 +108,7 @@ def _matrix(rows: Iterable[Row], columns: Sequence[str]) -> np.ndarray:
         if numbers[cell] is None:
             raise InputError(
                 f"{where}: {cell[:40]!r} is not a number. Mend the cell, or list the model's "
-                "features in data.inputs=[NAME,...]. If the column holds the labels, name it in "
-                "data.label."
+                "features in data.inputs=[NAME,...]."
             )
     return np.array(
         [[numbers[cell] for cell in row] if isinstance(row, list) else row for row in vectors],

@@ -26,14 +26,14 @@ def text_of(content):
 
 @pytest.mark.parametrize(("texts", "encoding"), LEGACY)
 def test_text_is_read_rightly_or_asks_for_its_encoding(texts, encoding, tmp_path):
-    for text in [*texts, " ".join(texts * 20)]:
+    for text in [*texts, "\n".join(texts * 20)]:
         path = written(tmp_path, text.encode(encoding), "x.txt")
         try:
             found = read(path)[0]
         except InputError as error:
             assert "data.encoding" in str(error)
             found = read(path, encoding=encoding)[0]
-        assert found == [text]
+        assert found == text.splitlines()
 
 
 @pytest.mark.parametrize(("texts", "encoding"), LEGACY[1:])

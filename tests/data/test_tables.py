@@ -86,6 +86,7 @@ def test_quoted_cells_keep_their_delimiters_quotes_and_lines(delimiter, quoting,
     ("content", "options"),
     [
         ("a,b,c,y\n1.5,-2,300,1\n.25,4,5,0\n", {"label": "y"}),
+        ("```csv\nid,a,b,c,y\nk,1.5,-2,300,1\nl,.25,4,5,0\n```\n", {"label": "y"}),
         ("1.5,-2,3e2,1\n0.25,4,5,0\n", {"label": -1}),
         ("Run 7\n,y,a,b,c\n0,1,1.5,-2,300\n1,0,0.25,4,5\n", {"label": "y"}),
         ("a;b;c;y\n1,5;-2;300;1\n0,25;4;5;0\n", {"label": 3}),
@@ -106,7 +107,7 @@ def test_a_row_of_numbers_is_a_vector_of_features(content, options, tmp_path):
     [
         ("a,b\n1,2\n3,\n", "line 3, column 'b'"),
         ("a,b\n1,2\n3,nan\n", "line 3, column 'b'"),
-        ("a,b,kind\n1,2,cat\n", r"column 'kind'.*data\.label"),
+        ("a,b\n1,2\n3,4\nTotal,6\n", "line 4 looks like a row of totals"),
         ('a,b\n1,"1,234"\n', "'1,234' could have"),
         ("a;b\n1.234;2\n1,5;2\n", "'1.234' could have"),
         ("0,1,2\n1.5,2.5,3.5\n", r"data\.header"),
