@@ -57,7 +57,11 @@ def _rows(
         notes.append(f"left out what stands above line {first_line}")
     if header is None:
         notes.append("the table has no header, so its first row is a sample")
-    columns = _column_names(header) if header else list(map(str, range(usual_width(top))))
+    if header:
+        columns = _column_names(header)
+    else:  # a delimiter at the end of each line starts no column
+        used = max(n for _, cells in top for n, cell in enumerate(cells, 1) if cell.strip())
+        columns = list(map(str, range(min(usual_width(top), used))))
     names = list(map(folded, header)) if header and len(header) > 1 else None
     line, cells = first_line, [""]
     for line, cells in _records(lines, delimiter, quoted, spaced=len(columns) > 1):

@@ -41,6 +41,8 @@ class FeatureSource(ArraySource):
         label = None if reading.label is None else table.column(reading.label)
         chosen = list(map(table.column, reading.inputs or ()))
         columns, worded = (chosen, []) if chosen else _columns(table, reading)
+        # Such as 12% or 5 kg: those are features, and reading them names the cell to mend.
+        columns += [name for name in worded if re.match(r"\W*\d", as_text(table.filled(name)[0]))]
         if worded:
             table.notes.append(
                 f"left out {worded}, which hold words. If one holds the labels, name it in `label`"

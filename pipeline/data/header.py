@@ -41,6 +41,8 @@ def find_header(
     is_repeated = width == 1 and [row for _, row in records].count(cells) > 1
     if (is_header is False and not top) or (is_repeated and not holds_names(cells, reading)):
         return first_line, None
+    if is_header is False and _stands_apart(records, top):
+        return line, None
     raise InputError(
         f"{path}: it is not clear whether line {first_line} is a sample. If the table has no "
         f"header and no title, set data.header=false. If line {line} holds the names of its "
@@ -69,6 +71,12 @@ def _named(reading: Reading) -> list[str]:
 def _is_title(cells: Sequence[str], width: int) -> bool:
     is_lone = not any(cell.strip() for cell in cells[1:])
     return width > 1 and (is_lone or len(cells) < width)
+
+
+def _stands_apart(records: Sequence[Record], top: int) -> bool:
+    """Whether a blank line lies above the table's first row, and none below it."""
+    lines = [line for line, _ in records[top - 1 : top + 2]]
+    return len(lines) == 3 and lines[0] + 1 < lines[1] == lines[2] - 1
 
 
 def _is_header(cells: list[str], below: list[list[str]], reading: Reading) -> bool | None:

@@ -109,8 +109,10 @@ def _usual_text(table: Table, label: str | None) -> list[str]:
         return [worded[name] for name in usual[0]]
     phrased = [name for name in worded.values() if _holds_phrases(table.filled(name))]
     lengths: Mapping[str, int] = {name: len(str(table.filled(name))) for name in worded.values()}
-    if len(columns) == 1 or len(worded) == 1:
-        return list(worded.values()) or columns
+    if len(columns) == 1 and (worded or folded(columns[0]) != "label"):
+        return columns
+    if len(worded) == 1 and not _holds_categories(table.filled(*worded.values())):
+        return list(worded.values())
     if not usual and phrased == [max(lengths, key=lengths.__getitem__, default=None)]:
         return phrased
     raise InputError(
@@ -120,9 +122,12 @@ def _usual_text(table: Table, label: str | None) -> list[str]:
 
 
 def _holds_phrases(cells: Sequence[Any]) -> bool:
-    """Categories may have several words too, but they recur."""
-    texts = list(map(as_text, cells))
-    return any(" " in text for text in texts) and len(set(texts)) > 0.8 * len(texts)
+    return any(" " in as_text(cell) for cell in cells) and not _holds_categories(cells)
+
+
+def _holds_categories(cells: Sequence[Any]) -> bool:
+    """They may have several words too, but they recur."""
+    return len(set(map(as_text, cells))) <= len(cells) / 2
 
 
 def _text(cell: Any, column: str, where: str) -> str:

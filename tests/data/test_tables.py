@@ -87,6 +87,7 @@ def test_quoted_cells_keep_their_delimiters_quotes_and_lines(delimiter, quoting,
     [
         ("a,b,c,y\n1.5,-2,300,1\n.25,4,5,0\n", {"label": "y"}),
         ("```csv\nid,a,b,c,y\nk,1.5,-2,300,1\nl,.25,4,5,0\n```\n", {"label": "y"}),
+        ("Run 7\n\n1.5,-2,300,1,\n.25,4,5,0,\n", {"label": -1}),
         ("1.5,-2,3e2,1\n0.25,4,5,0\n", {"label": -1}),
         ("Run 7\n,y,a,b,c\n0,1,1.5,-2,300\n1,0,0.25,4,5\n", {"label": "y"}),
         ("a;b;c;y\n1,5;-2;300;1\n0,25;4;5;0\n", {"label": 3}),
@@ -106,6 +107,7 @@ def test_a_row_of_numbers_is_a_vector_of_features(content, options, tmp_path):
     ("content", "cause"),
     [
         ("a,b\n1,2\n3,\n", "line 3, column 'b'"),
+        ("a,b,c\n1,2,5%\n", "line 2, column 'c'"),
         ("a,b\n1,2\n3,nan\n", "line 3, column 'b'"),
         ("a,b\n1,2\n3,4\nTotal,6\n", "line 4 looks like a row of totals"),
         ('a,b\n1,"1,234"\n', "'1,234' could have"),
@@ -118,6 +120,13 @@ def test_a_row_of_numbers_is_a_vector_of_features(content, options, tmp_path):
 def test_numbers_in_doubt_are_refused_with_their_place(content, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
         load_data(written(tmp_path, content))
+
+
+@pytest.mark.parametrize("cell", ["1,400.25", "1.400,25", "1\xa0400,25", "1400,250"])
+def test_a_number_that_can_be_only_one_is_read(cell, tmp_path):
+    (batch,) = load_data(written(tmp_path, f"a;b\n{cell};2\n"))
+
+    assert batch.inputs[0].tolist() == [[1400.25, 2]]
 
 
 def test_parquet_holds_features_lists_or_text(tmp_path):
