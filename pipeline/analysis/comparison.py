@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from pipeline.analysis.metrics import ChannelSums, ErrorSums, ExtraMetrics, ExtraSums, shaped_like
+from pipeline.analysis.output_errors import OutputErrors
 from pipeline.analysis.padding import Padding
 from pipeline.analysis.pairing import Pair, pair_layers
+from pipeline.analysis.quantizer_fits import before_moves
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
 from pipeline.models.flow import Flow, Kind, Tap
@@ -37,23 +40,30 @@ class Run:
 class BatchSums:
     """The sums of a batch's pairs. An Identity has the very tensors of the layer before it."""
 
-    def __init__(self, batch: Batch) -> None:
-        self.batch, self._padding = batch, Padding(batch)
+    def __init__(self, batch: Batch, indices: Sequence[int]) -> None:
+        self.batch, self.indices, self.padding = batch, indices, Padding(batch)
         self._latest: tuple[Tensor, Tensor, ErrorSums] | None = None
 
     def of(self, reference: Tensor, candidate: Tensor) -> ErrorSums:
         if self._latest and self._latest[0] is reference and self._latest[1] is candidate:
             return self._latest[2]
         sums = ErrorSums()
-        sums.add(self._padding.dropped(reference), self._padding.dropped(candidate))
+        sums.add(self.padding.dropped(reference), self.padding.dropped(candidate))
         self._latest = reference, candidate, sums
         return sums
 
 
 class Measurement:
-    """The sums for one pair of tensors."""
+    """The sums for one pair of tensors.
 
-    def __init__(self, extras: ExtraMetrics, channel_axis: int, scale: float | None) -> None:
+    Only where a tensor is a model output does each channel and sample count by itself. Inside a
+    healthy network, many faint channels round to nothing.
+    """
+
+    def __init__(
+        self, extras: ExtraMetrics, channel_axis: int, scale: float | None, is_output: bool
+    ) -> None:
+        self._is_output = is_output
         self.scale = scale
         self.obstacle: str | None = None  # why it could not be measured
         self._extras = extras
@@ -71,6 +81,14 @@ class Measurement:
             self.total.merge(sums.of(reference, candidate))
             self.extra.add(reference, candidate, sums.batch)
             self.samples += len(sums.batch)
+
+    def add_parts(self, reference: Tensor | None, candidate: Tensor, sums: BatchSums) -> None:
+        """An output is held against the reference's, and the layer that writes it against its
+        replay."""
+        if self._is_output and not self.obstacle and reference is not None:
+            candidate = shaped_like(candidate, reference)
+            if reference.shape == candidate.shape:
+                self.parts.add(reference, candidate, sums.padding, sums.indices)
 
     def add_local(self, replayed: Tensor | None, candidate: Tensor, padding: Padding) -> None:
         replayed = None if replayed is None else shaped_like(replayed, candidate)
@@ -94,6 +112,7 @@ class Measurement:
         self.total, self.local = ErrorSums(), ErrorSums()
         self.extra = ExtraSums(self._extras, self._channel_axis)
         self.local_channels = ChannelSums(self._channel_axis)
+        self.parts = OutputErrors(self._channel_axis)
         self.samples = 0
 
 
@@ -115,14 +134,19 @@ class Comparison:
         self.pairing = pair_layers(reference.flow, candidate.flow, names)
         axes = reference.flow.channel_axes()
 
-        def measurement(own_axis: int, scale: float | None) -> Measurement:
-            return Measurement(extras, own_axis if channel_axis is None else channel_axis, scale)
+        def measurement(own_axis: int, scale: float | None, is_output: bool) -> Measurement:
+            axis = own_axis if channel_axis is None else channel_axis
+            return Measurement(extras, axis, scale, is_output)
 
+        flow = reference.flow
+        writers = (before_moves(flow.steps[key], flow) for key in flow.output_writers.values())
+        last = {step.key for step in writers if step}
         self.layers = {
-            pair: measurement(axes[pair.reference.key], pair.scale) for pair in self.pairing.pairs
+            pair: measurement(axes[pair.reference.key], pair.scale, pair.reference.key in last)
+            for pair in self.pairing.pairs
         }
         self.outputs = {
-            path: measurement(reference.flow.output_channel_axis(path), scale)
+            path: measurement(reference.flow.output_channel_axis(path), scale, True)
             for path, scale in candidate.flow.output_scales.items()
             if path in reference.flow.output_scales
         }
@@ -160,10 +184,9 @@ class Comparison:
     def candidate_taps(self) -> set[Tap]:
         return {pair.candidate for pair in (*self.layers, *self._handovers)}
 
-    def add(self, batch: Batch, reference: Run, candidate: Run) -> dict[Tap, Tensor]:
+    def add(self, sums: BatchSums, reference: Run, candidate: Run) -> dict[Tap, Tensor]:
         """Returns what `add_local` has to force, so that the reference's tensors can go first."""
         forced: dict[Tap, Tensor] = {}
-        sums = BatchSums(batch)
         for pair, measurement in self.layers.items():
             if pair.reference in reference.layers and pair.candidate in candidate.layers:
                 value = _unflattened(
@@ -180,20 +203,22 @@ class Comparison:
         for path, measurement in self.outputs.items():
             if path in reference.outputs and path in candidate.outputs:  # an early exit has fewer
                 measurement.add(reference.outputs[path], candidate.outputs[path], sums)
+                measurement.add_parts(reference.outputs[path], candidate.outputs[path], sums)
         return {} if self.replayer is None else forced | self._rounded_alike(reference, candidate)
 
-    def add_local(self, batch: Batch, forced: dict[Tap, Tensor], candidate: Run) -> None:
+    def add_local(self, sums: BatchSums, forced: dict[Tap, Tensor], candidate: Run) -> None:
         if self.replayer is None:
             return
-        replay = self.replayer.trace(batch, self._replay_taps.values(), forced)
-        padding = Padding(batch)
+        replay = self.replayer.trace(sums.batch, self._replay_taps.values(), forced)
+        padding = sums.padding
         for pair, measurement in self.layers.items():
             if pair.candidate in candidate.layers and pair.candidate in self._replay_taps:
                 replayed = replay.layers.get(self._replay_taps[pair.candidate])
                 if replayed is not None and not self.weights_moved:
                     replayed = self._rescaled(pair, replayed)
-                value = candidate.layers[pair.candidate]
-                measurement.add_local(replayed, _unflattened(pair, value, replayed), padding)
+                value = _unflattened(pair, candidate.layers[pair.candidate], replayed)
+                measurement.add_local(replayed, value, padding)
+                measurement.add_parts(replayed, value, sums)
         for path, measurement in self.outputs.items():
             if path in candidate.tapped_outputs:
                 measurement.add_local(

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pipeline.analysis.advice import advise
 from pipeline.analysis.comparison import Comparison, Measurement
 from pipeline.analysis.metric_options import Bound
-from pipeline.results import Finding
+from pipeline.analysis.metrics import decibels
+from pipeline.analysis.quantizer_concats import listed
+from pipeline.results import Finding, Severity
 
 # See "Thresholds" in docs/analyses.md for the measurements behind these.
 DEFAULT_LOCAL_SQNR_DB = 15.0
@@ -19,42 +22,85 @@ _ROUNDING_MAX_STEPS = 2.5
 _ROUNDING_RMS_STEPS = 0.5
 _ROUNDING_SQNR_DB = 40.0  # for a layer whose output is not quantized
 _INTEGER_MISMATCH_SHARE = 0.25  # ties may be broken either way
+_UNHARMED_DB = 30.0
+_HIDDEN_DB = 15.0  # a sample this far under the pooled SQNR is not there by chance
 
 
 def judge(
     comparison: Comparison,
-    measurement: Measurement,
-    row: Mapping[str, Any],
+    measured: Sequence[tuple[Measurement, Mapping[str, Any]]],
     bounds: Mapping[str, Bound],
-) -> Finding | None:
-    """The finding that a row of the `layers` or `outputs` table deserves, if any."""
-    layer = row.get("layer")
-    subject = " + ".join(row["covers"]) if layer else f"the model's output {row['output']}".strip()
-    subject += f" (call {row['call']})" if row.get("call") else ""
+) -> Iterator[Finding]:
+    """The findings that the rows of the `layers` and `outputs` tables deserve, layers first."""
+    by_parts = bounds.get("local_channel_sqnr_db") != Bound()
+    for measurement, row in measured:
+        layer = row.get("layer")
+        own = measurement.local if layer and measurement.has_local else measurement.total
+        if own.state == "nonfinite":
+            yield _nonfinite(comparison, row, own.nonfinite_one_sided)
+            continue
+        beyond_rounding = _beyond_rounding(measurement) if comparison.same_quantization else None
+        faults = [*filter(None, [beyond_rounding]), *_broken_bounds(measurement, row, bounds)]
+        if by_parts and (hidden := _ruined_parts(measurement)):
+            faults += hidden
+            by_parts = by_parts and not layer  # the output would only repeat it
+        if faults:
+            yield Finding(
+                code="divergence",
+                severity="warning",
+                model=comparison.candidate.name,
+                layer=layer,
+                message=f"{_subject(row)} departs from {comparison.reference.name}: "
+                + "; ".join(faults),
+                advice=advise(comparison, row.get("covers", []), bool(beyond_rounding)),
+            )
+
+
+def _subject(row: Mapping[str, Any]) -> str:
+    if not row.get("layer"):
+        return f"the model's output {row['output']}".strip()
+    return " + ".join(row["covers"]) + (f" (call {row['call']})" if row.get("call") else "")
+
+
+def _nonfinite(comparison: Comparison, row: Mapping[str, Any], count: int) -> Finding:
+    """It is as grave as what comes of it at the model's outputs."""
     reference, model = comparison.reference.name, comparison.candidate.name
-    own = measurement.local if layer and measurement.has_local else measurement.total
-    if own.state == "nonfinite":
-        return Finding(
-            code="nonfinite",
-            severity="error",
-            model=model,
-            layer=layer,
-            message=f"{subject}: {own.nonfinite_one_sided} value(s) are NaN or infinite in only "
-            f"one of {model} and {reference}",
-            advice="Look for an overflow, or a division by a value that rounding made zero.",
-        )
-    beyond_rounding = _beyond_rounding(measurement) if comparison.same_quantization else None
-    faults = [*filter(None, [beyond_rounding]), *_broken_bounds(measurement, row, bounds)]
-    if not faults:
-        return None
+    outputs = [each.total for each in comparison.outputs.values() if each.samples]
+    message = f"{_subject(row)}: {count} value(s) are NaN or infinite in only one of {model} and "
+    message += reference
+    severity: Severity = "error"
+    if outputs and all(each.state != "nonfinite" for each in outputs):
+        worst_db = decibels(max(each.noise for each in outputs))
+        severity = "info" if worst_db >= _UNHARMED_DB else "warning"
+        message += ". The outputs stay finite"
+        message += f", at {worst_db:.1f} dB" if math.isfinite(worst_db) else ""
     return Finding(
-        code="divergence",
-        severity="warning",
+        code="nonfinite",
+        severity=severity,
         model=model,
-        layer=layer,
-        message=f"{subject} departs from {reference}: {'; '.join(faults)}",
-        advice=advise(comparison, row.get("covers", []), bool(beyond_rounding)),
+        layer=row.get("layer"),
+        message=message,
+        advice="Look for an overflow, or a division by a value that rounding made zero.",
     )
+
+
+def _ruined_parts(measurement: Measurement) -> list[str]:
+    """The channels and samples of a model output that its pooled SQNR hides."""
+    if measurement.parts.pooled.state != "ok":
+        return []
+    parts, faults = measurement.parts.figures(), []
+    if parts.ruined_channels:
+        faults.append(
+            f"it loses {listed(parts.ruined_channels)} of axis {parts.channel_axis}, "
+            f"the worst at {parts.worst_channel_sqnr_db or 0:.1f} dB"
+        )
+    worst_db = parts.worst_sample_sqnr_db
+    if parts.ruined_samples and (parts.sqnr_db or 0) - (worst_db or 0) >= _HIDDEN_DB:
+        faults.append(
+            f"it loses {parts.ruined_samples} sample(s), and sample {parts.worst_sample} is at "
+            f"{worst_db or 0:.1f} dB"
+        )
+    return faults
 
 
 def _beyond_rounding(measurement: Measurement) -> str | None:

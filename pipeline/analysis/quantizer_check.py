@@ -14,6 +14,7 @@ from pipeline.analysis.quantizer_fits import (
     ActivationFits,
     common_zero_point,
     float_reference,
+    output_cut_at_zero,
     unmeasured_because,
     weight_fits,
     writer_of,
@@ -25,6 +26,9 @@ from pipeline.models.flow import Key
 from pipeline.results import Finding, Result, Table
 
 _BINS = 64
+_MAY_BE_RELU = (
+    "what it cuts at zero is taken for a ReLU's work. List the float model first to check"
+)
 
 
 @dataclass
@@ -117,7 +121,8 @@ def _sites(
         if q.call is None and not q.calibrated and q.name not in idle:
             q = replace(q, call=0)
         q = replace(q, calibrated=calibrated)
-        sites.append(Site(name, model.provenance, q, covers, fit, outlier, writer))
+        unsure = not reference and model.form == "onnx" and output_cut_at_zero(q, flow) is not None
+        sites.append(Site(name, model.provenance, q, covers, fit, outlier, writer, unsure))
     return sites
 
 
@@ -139,7 +144,7 @@ def _row(site: Site) -> QuantizerRow:
         quant_max=q.high,
         dynamic=q.dynamic,
         calibrated=q.calibrated,
-        reason=unmeasured_because(q, fit),
+        reason=_MAY_BE_RELU if site.may_be_relu else unmeasured_because(q, fit),
     )
     if grid := StaticGrid.of(q):
         row.range_min, row.range_max = grid.span

@@ -49,6 +49,7 @@ class Site:
     fit: Fit | None
     outlier: Outlier | None
     writer: Step | None
+    may_be_relu: bool  # it cuts a model output at zero, and no float model says whether it should
 
     @property
     def subject(self) -> str:

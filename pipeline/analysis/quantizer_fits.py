@@ -13,6 +13,7 @@ from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Flow, Key, Kind, Step
 from pipeline.models.quantizers import Quantizer
 
 _TAKES_ACTIVATION = WEIGHTED | {Kind.BATCH_NORM, Kind.ADD}
+_NEVER_READ = "its values cannot be read, as inside a branch or a loop"
 
 
 class ActivationFits:
@@ -72,7 +73,7 @@ def float_reference(name: str, models: Mapping[str, Model]) -> Model | None:
 
 def writer_of(quantizer: Quantizer, flow: Flow) -> Step | None:
     """The step that computed the quantizer's values, before any reshapes."""
-    return _before_moves(flow.steps.get(quantizer.tap.key) if quantizer.tap else None, flow)
+    return before_moves(flow.steps.get(quantizer.tap.key) if quantizer.tap else None, flow)
 
 
 def output_cut_at_zero(quantizer: Quantizer, flow: Flow) -> str | None:
@@ -81,11 +82,11 @@ def output_cut_at_zero(quantizer: Quantizer, flow: Flow) -> str | None:
     if grid is None or grid.axis is not None or grid.span[0] != 0 or writer is None:
         return None
     writers = flow.output_writers.items()
-    paths = [path for path, key in writers if _before_moves(flow.steps[key], flow) is writer]
+    paths = [path for path, key in writers if before_moves(flow.steps[key], flow) is writer]
     return paths[0] if paths else None
 
 
-def _before_moves(step: Step | None, flow: Flow) -> Step | None:
+def before_moves(step: Step | None, flow: Flow) -> Step | None:
     while step and step.kind in (Kind.MOVE, Kind.IDENTITY) and step.inputs:
         step = flow.steps[step.inputs[0]]
     return step
@@ -153,7 +154,9 @@ def unmeasured_because(quantizer: Quantizer, fit: Fit | None) -> str | None:
         return "it has no range yet"
     if quantizer.part == "weights" and quantizer.weight is None:
         return "its weight is worked out at run time"
-    return "no finite value reached it" if fit else "its scales do not run along one axis"
+    if fit is None:
+        return "its scales do not run along one axis"
+    return "no finite value reached it" if len(fit.min) else _NEVER_READ
 
 
 def common_zero_point(quantizer: Quantizer | None) -> int | None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt
 
 from pipeline import plugins
-from pipeline.analysis.comparison import Comparison, Measurement, Run, Side
+from pipeline.analysis.comparison import BatchSums, Comparison, Measurement, Run, Side
 from pipeline.analysis.divergence import judge
 from pipeline.analysis.inputs import Models, checks_options, references
 from pipeline.analysis.kernels.saturation import (
@@ -81,9 +81,11 @@ def featuremap_similarity(
     tables: dict[str, list[Row]] = {"layers": [], "outputs": []}
     findings = [finding for rows in at_risk.values() for finding in saturation_findings(rows)]
     for comparison in comparisons:
+        measured = []
         for table, measurement, row in _rows(comparison):
             tables[table].append(row)
-            findings += filter(None, [judge(comparison, measurement, row, bounds)])
+            measured.append((measurement, row))
+        findings += judge(comparison, measured, bounds)
     tables["unmatched"] = Table(UnmatchedRow, (row for c in comparisons for row in _unmatched(c)))
     findings += [finding for c in comparisons for finding in _caveats(c, comparisons, local)]
     findings += [finding for check in tap_checks.values() for finding in check.findings()]
@@ -118,22 +120,24 @@ def _stream(comparisons: list[Comparison], data: Data) -> dict[str, TapCheck]:
         check.add(untouched, trace.outputs, len(batch))
         return Run(trace.layers, untouched, trace.outputs)
 
-    def compare(comparison: Comparison, batch: Batch, held: dict[str, Run], keep: str) -> None:
+    def compare(
+        comparison: Comparison, batch: Batch, indices: list[int], held: dict[str, Run], keep: str
+    ) -> None:
         reference, candidate = comparison.reference, comparison.candidate
         held[reference.name] = held.get(reference.name) or run(reference, batch)
         own = run(candidate, batch)
-        forced = comparison.add(batch, held[reference.name], own)
+        forced = comparison.add(BatchSums(batch, indices), held[reference.name], own)
         if keep != reference.name:
             del held[reference.name]
         if keep == candidate.name:
             held[keep] = own
-        comparison.add_local(batch, forced, own)
+        comparison.add_local(BatchSums(batch, indices), forced, own)
 
     next_references = [comparison.reference.name for comparison in comparisons[1:]] + [""]
-    for batch in data.tracked("comparing"):
+    for indices, batch in zip(data.batches, data.tracked("comparing"), strict=True):
         held: dict[str, Run] = {}
         for comparison, keep in zip(comparisons, next_references, strict=True):
-            compare(comparison, batch, held, keep)
+            compare(comparison, batch, indices, held, keep)
     return tap_checks
 
 

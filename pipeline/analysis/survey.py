@@ -30,8 +30,15 @@ class Survey:
     """Narrow `subjects` down and fill `dumped` before `measure`."""
 
     def __init__(
-        self, name: str, model: Model, data: Data, skip_identities: bool, channel_axis: int | None
+        self,
+        name: str,
+        model: Model,
+        data: Data,
+        skip_identities: bool,
+        channel_axis: int | None,
+        reference: Model | None = None,
     ) -> None:
+        self._reference = reference
         self.name, self.model, self._channel_axis = name, model, channel_axis
         # Observers only watch, so a model that has nothing else holds no integers.
         is_float = model.provenance.precision == "float"
@@ -63,7 +70,9 @@ class Survey:
             dump.write(None, self._to_dump({n: w.values for n, w in self._weights.items()}))
         used = {subject.quantizer.name for subject in self.subjects if subject.quantizer}
         quantizers = [quantizer for quantizer in self._quantizers if quantizer.name in used]
-        activations = ActivationFits(self.model, self._flow, quantizers, self._channel_axis)
+        activations = ActivationFits(
+            self.model, self._flow, quantizers, self._channel_axis, reference=self._reference
+        )
         self._fits = activations.fits | weight_fits(self.model, self._flow, quantizers)
         taps = {tap for tap, _ in tapped}
         for number, batch in enumerate(data.tracked("measuring") if taps else ()):

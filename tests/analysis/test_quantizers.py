@@ -137,14 +137,17 @@ def test_what_an_activation_cuts_is_no_clipping(form, activation):
     assert result.findings == []
 
 
-def test_a_relu_that_a_tool_dropped_is_no_clipping_but_a_negative_input_is():
+def test_a_graph_holds_its_relus_so_what_else_is_cut_at_zero_is_clipping():
     positive = RAMP.abs()[..., None, None]
     model = quantized(nn.Sequential(identity_conv()), positive, "calib")
     with_negative_outputs = copy.deepcopy(model)
     with_negative_outputs.module.get_parameter("0.weight").data[0] *= -1
 
-    assert codes(check_quantizers(with_negative_outputs, positive)) == []
-    assert codes(check_quantizers(model, RAMP[..., None, None])) == [("clipping", "0")]
+    assert codes(check_quantizers(with_negative_outputs, positive)) == [("clipping", "0")]
+    assert codes(check_quantizers(model, RAMP[..., None, None])) == [
+        ("calibration_mismatch", "0"),
+        ("clipping", "0"),
+    ]
 
 
 @pytest.mark.parametrize("method", ["minmax", "histogram", "percentile"])

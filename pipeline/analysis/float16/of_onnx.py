@@ -32,7 +32,7 @@ def holds_float16(model: OnnxModel) -> bool:
 class OnnxProbe:
     def __init__(self, model: OnnxModel) -> None:
         self._model = model.on("cpu")
-        layers = {v.name: nodes.stamp_of(n).key.layer for n in model.graph for v in n.outputs}
+        layers = {v.name: _layer_of(n) for n in model.graph for v in n.outputs}
         self._places = [
             Place(layers.get(value.name, node.name), node.op_type, str(value.name))
             for node, value in self._float16_tensors()
@@ -128,6 +128,13 @@ class OnnxProbe:
         model.graph.sort()
         file = replace(self._model.file, proto=ir.to_proto(model))
         return sessions.start_session(file, "cpu", adjust=sessions.without_pools)
+
+
+def _layer_of(node: ir.Node) -> str:
+    """A converter's casts belong to no layer, so they go to the one whose result they cast."""
+    while node.op_type == "Cast" and node.inputs[0] and (writer := node.inputs[0].producer()):
+        node = writer
+    return nodes.stamp_of(node).key.layer
 
 
 def _graphs(graph: ir.Graph) -> list[ir.Graph]:

@@ -48,8 +48,8 @@ def overflow_findings(name: str, model: Model, data: Data) -> Iterator[Finding]:
         layer=culprit.layer,
         message=f"{culprit.op} in {culprit.layer or 'the model'} reaches {peaks[culprit]:,.0f}, "
         f"and float16 ends at {FLOAT16_MAX:,.0f}. There it is infinite, and {effect}",
-        advice="Keep this layer in float32, or use bfloat16. onnxruntime's converter takes "
-        "`op_block_list` and `node_block_list` for that.",
+        advice="Keep this layer in float32, with no cast to float16 between its operators, or use "
+        "bfloat16. In onnxruntime, give `OnnxModel.convert_float_to_float16` an `op_block_list`.",
     )
 
 

@@ -36,7 +36,7 @@ def activation_quantizers(graph: ir.Graph) -> tuple[list[Quantizer], dict[str, P
     quantizers: list[Quantizer] = []
     probes: dict[str, Probe] = {}
     taps = {v: Tap(*input_member(n).key, "") for n, v in enumerate(nodes.real_inputs(graph))}
-    for node, _ in nodes.data_nodes(graph):
+    for node, _ in nodes.data_nodes(graph, with_subgraphs=True):
         key = nodes.stamp_of(node).key
         taps |= {value: Tap(*key, path) for path, value in nodes.layer_outputs(node).items()}
         name, result = str(node.outputs[0].name), ops.rounded_result(node)
@@ -49,7 +49,7 @@ def activation_quantizers(graph: ir.Graph) -> tuple[list[Quantizer], dict[str, P
         quantizer = replace(_described(name, grid), rounds_in_kernel=bool(result))
         origin = before_quantizers(source)
         quantizers += _placed(replace(quantizer, tap=taps.get(origin)), node, origin)
-        if grid is not None:
+        if grid is not None and node.graph is graph:  # a subgraph's tensors cannot be tapped
             point = TapPoint(str(source.name), grid if result else None)
             probes[name] = Probe(point, *meant_bounds(origin, grid))
     return quantizers, probes
