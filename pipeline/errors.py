@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pipeline import extras
+from pipeline.redaction import redact
 
 _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
@@ -102,15 +103,15 @@ def is_library_file(filename: str) -> bool:
 def describe(error: BaseException) -> str:
     """One short statement of a failure, with the line of the user's code that led to it."""
     if isinstance(error, InputError | DeviceAbsentError | ReportError):
-        return str(error)
+        return redact(str(error))
     if isinstance(error, ModuleNotFoundError) and error.name in extras.MODULES:
         return extras.missing(error.name)
-    paragraph = str(error).strip().split("\n\n")[0]
+    paragraph = redact(str(error)).strip().split("\n\n")[0]  # before a cut can split a secret
     text = " ".join(paragraph.split())
     if len(text) > _MAX_CAUSE_CHARS:
         text = text[:_MAX_CAUSE_CHARS] + "..."
     cause = f"{type(error).__name__}: {text}" if text else type(error).__name__
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if not is_library_file(frame.filename):
-            return f"{cause} (at {frame.filename}:{frame.lineno}: {frame.line})"
+            return f"{cause} (at {frame.filename}:{frame.lineno}: {redact(frame.line or '')})"
     return cause

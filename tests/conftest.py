@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import pipeline
+from pipeline import redaction
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
@@ -71,3 +72,8 @@ def tuned(forms, calibration):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no cuda device")
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_secrets(monkeypatch):
+    monkeypatch.setattr(redaction, "_known", {})

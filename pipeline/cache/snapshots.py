@@ -67,13 +67,15 @@ def _model(fields: dict[str, Any], given: Model) -> Any:
 
 def _learned(trained: EagerModel, given: Model) -> list[dict[str, dict[str, Any]]]:
     """Each module's tensors and plain values. The user's code comes from the given model."""
+    assert isinstance(given, EagerModel)
+    untrained = given.module.modules()
     learned: list[dict[str, dict[str, Any]]] = [
         {
             "parameters": {n: p.data for n, p in module._parameters.items() if p is not None},
             "buffers": dict(module._buffers),
-            "attributes": {n: v for n, v in vars(module).items() if isinstance(v, _PLAIN)},
+            "attributes": _changed(module, before),
         }
-        for module in trained.module.modules()
+        for module, before in zip(trained.module.modules(), untrained, strict=False)
     ]
     try:
         is_whole = Fingerprint(_taught(given, learned)).exact == Fingerprint(trained.module).exact
@@ -82,6 +84,15 @@ def _learned(trained: EagerModel, given: Model) -> list[dict[str, dict[str, Any]
     if not is_whole:
         raise NoFingerprintError("training changed more of the model than tensors and numbers")
     return learned
+
+
+def _changed(module: nn.Module, before: nn.Module) -> dict[str, Any]:
+    """A text that the factory set may be a secret, and the given model has it anyway."""
+    own = {name: value for name, value in vars(module).items() if isinstance(value, _PLAIN)}
+    old = {name: value for name, value in vars(before).items() if isinstance(value, str)}
+    return {
+        n: value for n, value in own.items() if not isinstance(value, str) or old.get(n) != value
+    }
 
 
 def _taught(given: Model, learned: list[dict[str, dict[str, Any]]]) -> nn.Module:

@@ -14,18 +14,21 @@ from typing import Any
 import hydra
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline import configs
+from pipeline import configs, redaction
+from pipeline.cli import example_data, hydra_settings, variables
 from pipeline.cli.config_source import reading_configs
 from pipeline.cli.hydra_errors import GROUPS, reworded, unknown_key
 from pipeline.configs import limits
-from pipeline.configs.groups import without_suffix
-from pipeline.dag.check import ConfigError, Experiment, check
+from pipeline.configs.groups import find_file, without_suffix
+from pipeline.dag.check import ConfigError, Experiment, References, check
 from pipeline.dag.model_list import model_stages, require_models
 from pipeline.errors import InputError
 
@@ -61,15 +64,23 @@ def compose_experiments(
     sources: Sources, overrides: Sequence[str], sweep: bool
 ) -> list[Experiment]:
     """Every job's experiment, checked. One fault in any of them refuses them all."""
-    experiments, problems = [], []
+    experiments: list[Experiment] = []
+    problems: list[str] = []
     with hydra_session(sources):
         for_task, for_hydra = split_overrides(overrides)
-        for job in sweep_jobs(sources, for_task, for_hydra) if sweep else [for_task]:
+        jobs = sweep_jobs(sources, for_task, for_hydra) if sweep else [for_task]
+        for number, job in enumerate(jobs):
             config, unknown_keys = composed(sources, [*job, *for_hydra])
-            problems += unknown_keys
+            problems += [*unknown_keys, *hydra_settings.problems(_written(config), sweep)]
+            if sweep:
+                config.hydra.job.num, config.hydra.job.id = number, str(number)
             try:
-                values = config_values(_without_hydra(config), job, sources)
-                experiments.append(check(values, sources.own_folders))
+                with hydra_known(config):
+                    values, references = config_values(_without_hydra(config), job, sources)
+                experiments.append(check(values, sources.own_folders, references))
+                model = example_data.own_model_on_group_digits(experiments[-1])
+                if model and not _has_chosen_data(sources, job):
+                    problems.append(example_data.refusal(model))
             except ConfigError as error:
                 problems += error.problems
     if problems:
@@ -83,18 +94,48 @@ def composed_yaml(sources: Sources, overrides: Sequence[str], resolve: bool) -> 
         config, unknown_keys = composed(sources, list(overrides))
         if unknown_keys:
             raise ConfigError(unknown_keys)
-        return OmegaConf.to_yaml(_values(_without_hydra(config), overrides, resolve))
+        with hydra_known(config):
+            values, _ = _values(_without_hydra(config), overrides, resolve)
+        return OmegaConf.to_yaml(redaction.masked_settings(values))
 
 
-def config_values(config: DictConfig, overrides: Sequence[str], sources: Sources) -> dict[str, Any]:
+def config_values(
+    config: DictConfig, overrides: Sequence[str], sources: Sources
+) -> tuple[dict[str, Any], References]:
     """What `check` takes. An experiment that gives no `name` goes by its file's."""
     if "models" in config and not config.models:
         require_models([])
-    values = _values(config, overrides, resolve=True)
+    values, references = _values(config, overrides, resolve=True)
     values.pop("models", None)  # its entries are stages by now
     if values.get("name") is None:
-        values["name"] = without_suffix(Path(_choice("experiment", overrides) or sources.name).name)
-    return values
+        values["name"] = without_suffix(Path(chosen("experiment", overrides) or sources.name).name)
+    return values, references
+
+
+@contextmanager
+def hydra_known(config: DictConfig) -> Iterator[None]:
+    """Lets `${hydra:runtime.cwd}` and the like resolve."""
+    earlier = HydraConfig.instance().cfg
+    HydraConfig.instance().set_config(config)
+    try:
+        yield
+    finally:
+        HydraConfig.instance().cfg = earlier
+
+
+def _has_chosen_data(sources: Sources, overrides: Sequence[str]) -> bool:
+    """False if only the built-in root config's list of defaults brings the digits in."""
+    loader: Any = GlobalHydra.instance().config_loader()
+    defaults = loader.compute_defaults_list(
+        sources.name, [*overrides, sources.search_path], RunMode.RUN
+    )
+    parents = [entry.parent for entry in defaults.defaults if entry.config_path == "data/digits"]
+    own_root = [sources.root] * (sources.root != configs.BUILT_IN)
+    is_built_in = parents == ["config"] and not find_file("config", own_root)
+    if not is_built_in or "data" in defaults.overrides.override_choices:
+        return True
+    config, _ = composed(sources, [*overrides, "data=custom"])  # they stay if they are named
+    return example_data.DIGITS in str(_written(config)["data"])
 
 
 def _without_hydra(config: DictConfig) -> DictConfig:
@@ -103,16 +144,38 @@ def _without_hydra(config: DictConfig) -> DictConfig:
     return config
 
 
-def _values(config: DictConfig, overrides: Sequence[str], resolve: bool) -> dict[str, Any]:
+def _written(config: DictConfig) -> Any:
+    return OmegaConf.to_container(config)
+
+
+def _values(
+    config: DictConfig, overrides: Sequence[str], resolve: bool
+) -> tuple[dict[str, Any], References]:
     """Plain values, with a stage for each entry of `models`. `${models}` reads their ids."""
-    limits.require_bounded(OmegaConf.to_container(config))
+    written = _written(config)
+    limits.require_bounded(written)
+    variables.remember_secrets(written)
     made = _model_stages(config, overrides)
     if made:
+        entries = written["models"] if isinstance(written["models"], list) else made.values()
+        as_written = {
+            key: _as_written(made[key], it) for key, it in zip(made, entries, strict=True)
+        }
         config = copy.deepcopy(config)
         config.models = list(made)
-    plain: Any = _plain(config) if resolve else OmegaConf.to_container(config)
-    values = {str(key): value for key, value in plain.items()}
-    return values | {"stages": configs.merged(made, values["stages"])} if made else values
+        written = _written(config)
+        written["stages"] = configs.merged(as_written, written["stages"])
+    values = {str(key): value for key, value in (_plain(config) if resolve else written).items()}
+    if made and resolve:
+        values["stages"] = configs.merged(made, values["stages"])
+    redaction.remember_settings(values)
+    return values, variables.references(written, values)
+
+
+def _as_written(stage: dict[str, Any], entry: Any) -> dict[str, Any]:
+    """The stage that was made of an entry of `models`, with the entry's own interpolations."""
+    own = entry if isinstance(entry, dict) else {"path": entry} if len(stage) == 2 else {}
+    return {key: own.get(key, value) for key, value in stage.items()}
 
 
 def _model_stages(config: DictConfig, overrides: Sequence[str]) -> dict[str, dict[str, Any]]:
@@ -122,7 +185,7 @@ def _model_stages(config: DictConfig, overrides: Sequence[str]) -> dict[str, dic
     # A stage without a kind is only an override, such as ++stages.ID.OPTION= of one made here.
     whole = [str(key) for key, it in written.items() if isinstance(it, DictConfig) and "kind" in it]
     entry = _plain(group_entry) if isinstance(group_entry, DictConfig) else {}
-    return model_stages(_plain(config.models), whole, entry, _choice("model", overrides))
+    return model_stages(_plain(config.models), whole, entry, chosen("model", overrides))
 
 
 def _plain(node: Any) -> Any:
@@ -131,7 +194,7 @@ def _plain(node: Any) -> Any:
     return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
 
 
-def _choice(group: str, overrides: Sequence[str]) -> str | None:
+def chosen(group: str, overrides: Sequence[str]) -> str | None:
     pairs = (item.lstrip("+").partition("=") for item in reversed(overrides))
     return next((value.strip("'\"") for key, _, value in pairs if key == group), None)
 
@@ -208,4 +271,6 @@ def composed(sources: Sources, overrides: list[str]) -> tuple[DictConfig, list[s
                 raise
             problems[key[1]] = ""
         else:
+            redaction.remember_settings(_written(config.hydra.job.env_set))
+            redaction.remember_settings(_written(config.hydra.launcher))
             return config, [unknown_key(key, config) for key in problems]

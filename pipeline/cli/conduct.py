@@ -17,7 +17,6 @@ from pipeline.cli.sweep import run_sweep
 from pipeline.cli.sweep_plan import Plan
 from pipeline.dag.check import Experiment
 from pipeline.dag.runner import run_stages
-from pipeline.dag.streams import forgiving_output
 from pipeline.errors import InputError, ReportError, describe, lack_of_room, with_home
 from pipeline.interruption import INTERRUPTED
 from pipeline.report import endings, junit, store, terminal
@@ -34,17 +33,17 @@ def conduct(
     name = names.pop() if len(names) == 1 else "sweep"
     root = with_home(first.settings.output_root)
     xml = with_home(first.settings.junit).absolute() if first.settings.junit else None
-    with forgiving_output(), guarded(runs_stages=plan is None) as guardian:
+    with guarded(runs_stages=plan is None) as guardian:
         folder = store.claim_version(root, name, [each.stages for each in experiments])
         guardian.watch_report(folder, name)
         scratch.clear_abandoned()
         writer: Writer
         try:
             if plan is None:
-                writer = RunWriter(folder, name, first.config, overrides)
+                writer = RunWriter(folder, name, first.stored_config, overrides)
                 work = partial(run_stages, first, writer)
             else:
-                writer = SweepWriter(folder, name, first.config, overrides, plan.jobs)
+                writer = SweepWriter(folder, name, first.stored_config, overrides, plan.jobs)
                 work = partial(run_sweep, sources, plan, writer)
         except ReportError as error:  # there is nothing to keep yet
             guardian.watch_report(None)

@@ -7,11 +7,13 @@ import importlib
 import os
 import sys
 import threading
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
 from pipeline.interruption import INTERRUPTED, has_listened, on_stop_signals
+from pipeline.redaction import redact
 
 REFUSED_OR_FAILED, GATE_FAILED = 1, 3
 NEVER_BEGAN = "Interrupted before the run began. Nothing was written."
@@ -26,6 +28,7 @@ def run_command() -> int:
         return _run_tool(sys.argv[1], sys.argv[2:])
     leave_on_early_signals(f"{NEVER_BEGAN}\n")
     _open_closed_streams()
+    sys.excepthook = print_crash
 
     gc.disable()  # imports leave little garbage, and the search for it is slow
     from pipeline.cli.main import main
@@ -43,6 +46,10 @@ def _run_tool(name: str, arguments: list[str]) -> int:
     command = "python -m pipeline" if Path(sys.argv[0]).name == "__main__.py" else "quantscope"
     tool = importlib.import_module(f"pipeline.{name}.__main__")
     return tool.main(arguments, prog=f"{command} {name}")
+
+
+def print_crash(kind: type[BaseException], error: BaseException, trace: object) -> None:
+    sys.stderr.write(redact("".join(traceback.format_exception(error))))
 
 
 def exit_soon(status: int) -> None:

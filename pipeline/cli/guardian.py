@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline import interruption
+from pipeline import interruption, redaction
 from pipeline.child_processes import python_command
 
 GRACE_SECONDS = 5.0  # for a stage to end after a signal, and for a process after SIGTERM
@@ -37,6 +37,8 @@ class Guardian:
 
     def watch_report(self, folder: Path | None, name: str = "") -> None:
         """Say which report to close, should this process die. None once it is closed."""
+        for secret in redaction.remembered().items() if folder else ():
+            self._tell(secret=secret)  # for it to take out of the log
         self._tell(report=folder and [str(folder), name])
 
     def clean_up(self) -> None:

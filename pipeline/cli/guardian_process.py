@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from pipeline import redaction
 from pipeline.interruption import STOP_SIGNALS, on_stop_signals, stopped_by
 
 _SHOW_CURSOR = "\r\x1b[2K\x1b[?25h"  # in place of the progress bar, which hid it
@@ -37,6 +38,7 @@ def main(pid: int, group: int | None, grace_seconds: float) -> None:
             terms = pid, message["signal"], grace_seconds, is_over
             threading.Thread(target=_insist, args=terms, daemon=True).start()
         forked.update([message["forked"]] if "forked" in message else [])
+        redaction.adopt(dict([message["secret"]] if "secret" in message else []))
         report = message.get("report", report)
     is_over.set()
 
@@ -74,11 +76,14 @@ def _close_report(path: str, name: str, cause: str | None) -> None:
     from pipeline.errors import describe
     from pipeline.report.endings import end_abandoned
     from pipeline.report.index import write_index
-    from pipeline.report.store import PROCESS_GONE
+    from pipeline.report.store import JOBS_FOLDER, PROCESS_GONE
+    from pipeline.report.writer import LOG_FILE
 
     folder = Path(path)
     if not folder.is_dir():
         return
+    for log in (folder / LOG_FILE, *folder.glob(f"{JOBS_FOLDER}/*/{LOG_FILE}")):
+        redaction.scrub(log)
     try:
         manifest = end_abandoned(folder, name, cause or PROCESS_GONE)
         write_index(folder.parents[1])

@@ -18,6 +18,7 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from pipeline import redaction
 from pipeline.child_processes import signal_name
 from pipeline.cli.compose import Sources, config_values
 from pipeline.cli.job_process import OUT_OF_ROOM, Request
@@ -30,6 +31,7 @@ from pipeline.report.digest import first_problem
 from pipeline.report.endings import end_job, shortage_in
 from pipeline.report.formats import printable
 from pipeline.report.manifest import RunStatus
+from pipeline.report.writer import LOG_FILE
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,10 @@ class Job:
 
     def __call__(self, config: DictConfig) -> None:
         details = HydraConfig.get()
-        number, overrides = details.job.num, list(details.overrides.task)
+        number, given = details.job.num, list(details.overrides.task)
+        redaction.remember_environment()  # this may be a launcher's new process
+        redaction.remember_overrides([*given, *details.overrides.hydra])
+        overrides = redaction.masked_overrides(given)
         folder = self.sweep_folder / store.JOBS_FOLDER / str(number)
         if room.is_marked_full(self.sweep_folder):
             return
@@ -53,8 +58,11 @@ class Job:
         environment, share = self._environment()
         status: RunStatus
         try:
+            values, references = config_values(config, given, self.sources)
             request = Request(
-                values=config_values(config, overrides, self.sources),
+                values=values,
+                references=references,
+                secrets=redaction.remembered(),
                 config_folders=self.sources.own_folders,
                 folder=folder,
                 name=self.name,
@@ -67,6 +75,7 @@ class Job:
             status, reason = "failed", _why_abandoned(error)
         else:
             status, reason = self._outcome(code, folder)
+        redaction.scrub(folder / LOG_FILE)  # if it crashed, it could not
         try:
             end_job(folder, self.name, overrides, status, reason)
         except CannotWriteError:

@@ -8,15 +8,17 @@ import pickle
 import signal
 import sys
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.cli.entry import exit_soon, leave_on_early_signals
+from pipeline import redaction
+from pipeline.cli.entry import exit_soon, leave_on_early_signals, print_crash
 from pipeline.cli.guardian import guarded
 from pipeline.dag.host_lock import HostLock, patience
 from pipeline.dag.streams import forgiving_output
-from pipeline.errors import InputError, ReportError, lack_of_room
+from pipeline.errors import InputError, ReportError, describe, lack_of_room
 from pipeline.interruption import INTERRUPTED, Interruptible
 
 OUT_OF_ROOM = 74  # EX_IOERR
@@ -25,6 +27,8 @@ OUT_OF_ROOM = 74  # EX_IOERR
 @dataclass(frozen=True)
 class Request:
     values: dict[str, Any]  # the resolved config
+    references: Mapping[redaction.Place, str]
+    secrets: Mapping[str, str]
     config_folders: tuple[Path, ...]
     folder: Path
     name: str
@@ -36,6 +40,7 @@ class Request:
 def main() -> int:
     faulthandler.enable()  # a native crash leaves its stack in run.log
     leave_on_early_signals()
+    sys.excepthook = print_crash
     # What starts a job records how it ended, so its guardian gets no report to close.
     with forgiving_output(), guarded(runs_stages=True) as guardian:
         try:
@@ -52,6 +57,7 @@ def main() -> int:
 
 
 def _run(request: Request) -> None:
+    redaction.adopt(request.secrets)
     # Never closed: unloading torch is work too, and the turn ends with the process.
     lock = HostLock(patience())
     with Interruptible():
@@ -62,9 +68,9 @@ def _run(request: Request) -> None:
     from pipeline.report.endings import end_job
 
     try:
-        experiment = check(request.values, request.config_folders)
+        experiment = check(request.values, request.config_folders, request.references)
     except InputError as error:  # a file has gone since the sweep was checked, or is not here
-        reason = f"it was refused: {' '.join(str(error).split())}"
+        reason = f"it was refused: {' '.join(describe(error).split())}"
         end_job(request.folder, request.name, request.overrides, "failed", reason)
         return
     seat = Seat(lock, request.label, request.compute_threads)

@@ -3,52 +3,55 @@
 from __future__ import annotations
 
 import argparse
-import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import hydra
 
-from pipeline import configs
+from pipeline import configs, redaction
 from pipeline.cli import launchers
 from pipeline.cli.compose import HYDRA_VERSION, Sources, compose_experiments, composed_yaml
 from pipeline.cli.config_source import reading_configs
 from pipeline.cli.entry import NEVER_BEGAN, REFUSED_OR_FAILED
 from pipeline.cli.import_path import add_current_directory
 from pipeline.cli.quoting import with_quotes
+from pipeline.cli.refusal import note_refusal
 from pipeline.cli.sweep_plan import Plan, plan_sweep
 from pipeline.configs.groups import find_file, without_suffix
 from pipeline.dag.check import Experiment
 from pipeline.dag.host_lock import patience
+from pipeline.dag.streams import forgiving_output
 from pipeline.errors import InputError, RefusingParser, with_home
 from pipeline.interruption import INTERRUPTED
 from pipeline.models.device_names import AUTO
-from pipeline.report import junit, terminal
-
-_JUNIT = re.compile(r"""\+{0,2}junit=(['"]?)([^$,]+?)\1""")
+from pipeline.report import terminal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     add_current_directory()
-    try:
-        return _run(_parse(sys.argv[1:] if arguments is None else arguments))
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        _note_refusal(sys.argv[1:] if arguments is None else arguments, str(error))
-        return REFUSED_OR_FAILED
-    except KeyboardInterrupt:
-        print(NEVER_BEGAN, file=sys.stderr)
-        return INTERRUPTED
-
-
-def _note_refusal(arguments: Sequence[str], reason: str) -> None:
-    """Only the command line can be trusted to name the JUnit file of a config that was refused."""
-    named = [found[2] for item in arguments if (found := _JUNIT.fullmatch(item))]
-    if named and named[-1] != "null":
-        with suppress(InputError, OSError):
-            junit.write_refusal(reason, Path(named[-1]))
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    redaction.remember_environment()
+    redaction.remember_overrides(given)
+    sys.argv[1:] = redaction.masked_overrides(sys.argv[1:])  # memray, for one, records it
+    sources, is_a_run = None, True
+    with forgiving_output():
+        try:
+            options = _parse(given)
+            given, is_a_run = (
+                [*map(with_quotes, options.overrides)],
+                not (options.cfg or options.help),
+            )
+            sources = _sources(options)
+            return _run(options, sources, given)
+        except InputError as error:
+            words, status = f"error: {error}", REFUSED_OR_FAILED
+        except KeyboardInterrupt:
+            words, status = NEVER_BEGAN, INTERRUPTED
+        print(words, file=sys.stderr)
+        if is_a_run:
+            note_refusal(words.removeprefix("error: "), sources, given)
+        return status
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -84,8 +87,7 @@ def _sources(options: argparse.Namespace) -> Sources:
     return Sources(root or configs.BUILT_IN, name, (user,) if user else ())
 
 
-def _run(options: argparse.Namespace) -> int:
-    sources, overrides = _sources(options), [*map(with_quotes, options.overrides)]
+def _run(options: argparse.Namespace, sources: Sources, overrides: list[str]) -> int:
     if options.cfg and not options.help:
         composed = composed_yaml(sources, overrides, options.resolve)
         if options.cfg == "job":

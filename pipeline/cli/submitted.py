@@ -18,6 +18,7 @@ from typing import Any
 
 import submitit
 
+from pipeline import redaction
 from pipeline.cli import slurm
 from pipeline.cli.job import say
 from pipeline.cli.stopping import stop_families
@@ -92,7 +93,7 @@ def watching_submitit(writer: SweepWriter) -> Iterator[None]:
         def map_array(self, fn: Any, *iterable: Any) -> list[Any]:
             jobs: list[_Submitted] = []
             log = writer.folder / _LAUNCHER_LOG
-            log.parent.mkdir(exist_ok=True)
+            log.parent.mkdir(mode=0o700, exist_ok=True)
             try:
                 with signals_put_off(), output_to_log(log):
                     started = super().map_array(fn, *iterable)
@@ -101,6 +102,8 @@ def watching_submitit(writer: SweepWriter) -> Iterator[None]:
             except BaseException:
                 _cancel(jobs)
                 raise
+            finally:
+                _remove_secrets(jobs)
             return []  # so the launcher has nothing left to wait for
 
     original = submitit.AutoExecutor
@@ -109,6 +112,16 @@ def watching_submitit(writer: SweepWriter) -> Iterator[None]:
         yield
     finally:
         submitit.AutoExecutor = original  # type: ignore[misc]
+
+
+def _remove_secrets(jobs: list[_Submitted]) -> None:
+    """submitit hands a job its whole config in a file, and gets it back in another."""
+    for paths in (each.job.paths for each in jobs):
+        for file in (paths.submitted_pickle, paths.result_pickle):
+            with suppress(OSError):
+                file.unlink()
+        for file in (paths.submission_file, paths.stdout, paths.stderr):
+            redaction.scrub(file)
 
 
 def _follow(jobs: list[_Submitted], writer: SweepWriter) -> None:

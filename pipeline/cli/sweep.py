@@ -13,8 +13,9 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from pipeline import scratch
 from pipeline.cli import launchers
 from pipeline.cli.compose import Sources, composed, hydra_session
 from pipeline.cli.job import Job, thread_limits
@@ -65,6 +66,7 @@ def _launch(
 ) -> None:
     config.hydra.mode = RunMode.MULTIRUN
     HydraConfig.instance().set_config(config)
+    OmegaConf.set_readonly(config.hydra, False)
     launcher = launchers.kind(config.hydra.launcher)
     job = Job(
         sources=sources,
@@ -80,10 +82,13 @@ def _launch(
         from pipeline.cli.submitted import watching_submitit
 
         watching = watching_submitit(writer)
+        config.hydra.launcher.submitit_folder = config.hydra.launcher.submitit_folder  # resolved
     callbacks = Callbacks(config)
     callbacks.on_multirun_start(config=config, config_name=sources.name)
     context = HydraContext(GlobalHydra.instance().config_loader(), callbacks)
-    with watching:
+    with watching, scratch.folder() as elsewhere:
+        # The sweeper saves the whole config here, secrets and all. Jobs compose their own.
+        config.hydra.sweep.dir = elsewhere
         sweeper = Plugins.instance().instantiate_sweeper(
             hydra_context=context, task_function=job, config=config
         )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline import configs
+from pipeline import configs, redaction
 from pipeline.analysis.placement.target import Target
 from pipeline.configs.limits import require_few_stages
 from pipeline.dag.edges import Draft, edge_problems, running_order
@@ -19,11 +19,14 @@ from pipeline.dag.settings import Settings
 from pipeline.errors import InputError, did_you_mean
 from pipeline.quantize.recipe import Recipe
 from pipeline.report.names import folder_name
+from pipeline.report.writer import Interpolation
 from pipeline.stages.base import Groups, Stage
 from pipeline.stages.registry import stage_class
 
 _NAMED_GROUPS: dict[str, type[configs.Options]] = {"recipe": Recipe, "target": Target}
 _PROBLEMS_SHOWN = 30
+
+References = Mapping[redaction.Place, str]  # as written: values that must not be stored resolved
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Experiment:
     needs: dict[str, list[str]]
     config: dict[str, Any]  # reruns as it is, without the folders that it was composed from
     profiler: ProfilerChoice | None = None
+    stored_config: dict[str, Any] = field(default_factory=dict)  # with `references` unresolved
 
 
 class ConfigError(InputError):
@@ -43,9 +47,12 @@ class ConfigError(InputError):
         super().__init__("\n  ".join([f"the config has {count}:", *shown]))
 
 
-def check(config: Mapping[str, Any], folders: Sequence[Path] = ()) -> Experiment:
+def check(
+    config: Mapping[str, Any], folders: Sequence[Path] = (), references: References | None = None
+) -> Experiment:
+    redaction.remember_settings(config)
     _require_stages(config, folders)
-    problems: list[str] = []
+    problems = _masked_values(config)
     with _collecting(problems):
         settings = configs.parse(Settings, dict(config), "")
     groups = _read_groups(config, folders, problems)
@@ -73,7 +80,33 @@ def check(config: Mapping[str, Any], folders: Sequence[Path] = ()) -> Experiment
     needs = {stage_id: draft.needs for stage_id, draft in drafts.items()}
     ordered = {stage_id: stages[stage_id] for stage_id in running_order(needs)}
     standalone = _standalone(config, groups, written, stages)
-    return Experiment(settings, ordered, needs, standalone, profiler)
+    stored = _unresolved(standalone, config, references or {})
+    return Experiment(settings, ordered, needs, standalone, profiler, stored)
+
+
+def _masked_values(config: Mapping[str, Any]) -> list[str]:
+    values = (*redaction.secrets_in(config), *redaction.leaves(config))
+    keys = (".".join(map(str, place)) for place, value in values if value == redaction.MASK)
+    return [
+        f"{key}: holds {redaction.MASK} in place of a secret, which a report does not store. Give "
+        f"it again, best from the environment: '{key}=${{oc.env:NAME}}'"
+        for key in keys
+    ]
+
+
+def _unresolved(saved: Any, given: Any, references: References, place: redaction.Place = ()) -> Any:
+    """A recipe or a target that was written out stays so."""
+    if place in references and saved == given:
+        return Interpolation(references[place])
+    if isinstance(saved, Mapping) and isinstance(given, Mapping):
+        given = {str(key): item for key, item in given.items()}
+        return {
+            key: _unresolved(item, given.get(str(key)), references, (*place, str(key)))
+            for key, item in saved.items()
+        }
+    if isinstance(saved, list) and saved == given:
+        return [_unresolved(it, it, references, (*place, str(n))) for n, it in enumerate(saved)]
+    return saved
 
 
 def _require_stages(config: Mapping[str, Any], folders: Sequence[Path]) -> None:

@@ -18,6 +18,7 @@ from pipeline.cache.store import DEFAULT_FOLDER, Store
 from pipeline.dag.check import Experiment
 from pipeline.dag.host_lock import patience
 from pipeline.errors import describe, with_home
+from pipeline.redaction import redacted
 from pipeline.report.manifest import StageRecord
 from pipeline.stages.base import Context, Outcome
 from pipeline.stages.making import Maker
@@ -148,7 +149,7 @@ class Reuse:
         if self._key(stage, context) != key:
             raise NoFingerprintError("its model, its loss or their code changed while it ran")
         fill(draft, made.value, context.values[stage.model], context.folder)
-        result = made.result.model_dump(mode="json")
+        result = redacted(made.result.model_dump(mode="json"))
         described = Record(key=key, stage=context.stage_id, kind=stage.kind, result=result)
         if not self._store.commit(draft, described, self._limit_bytes):
             raise too_large

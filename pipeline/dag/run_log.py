@@ -12,6 +12,7 @@ from typing import TextIO
 
 from pipeline.dag.streams import drop_unwritten, forgiving
 from pipeline.errors import CannotWriteError
+from pipeline.redaction import redact, scrub
 
 _STDOUT, _STDERR = 1, 2
 
@@ -28,13 +29,18 @@ class RunLog(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self._file.write(self.format(record) + "\n")
+            self._file.write(redact(self.format(record)) + "\n")
             self._file.flush()
         except OSError as error:
             self._fault = self._fault or error.with_traceback(None)
             drop_unwritten(self._file)
         except Exception:
             self.handleError(record)
+
+    def scrub(self) -> None:
+        """Native code and other programs write to the file directly."""
+        _flush()
+        scrub(self._path)
 
     def require_written(self) -> None:
         if self._fault is not None:
@@ -49,6 +55,7 @@ def output_to_log(path: Path) -> Iterator[RunLog]:
             file = stack.enter_context(path.open("a", encoding="utf-8", errors="backslashreplace"))
         except OSError as error:
             raise CannotWriteError(path, error) from error
+        stack.callback(scrub, path)
         screen = os.fdopen(os.dup(_STDERR), "w", encoding=sys.stderr.encoding, errors="replace")
         stack.enter_context(screen)
         _flush()

@@ -46,7 +46,7 @@ def run_experiment(
 
     Raises a ReportError, with the report closed as far as can be, if it could not be written.
     """
-    writer = RunWriter(folder, experiment.settings.name, experiment.config, overrides)
+    writer = RunWriter(folder, experiment.settings.name, experiment.stored_config, overrides)
     manifest = run_stages(experiment, writer, seat)
     if writer.fault:
         raise writer.fault
@@ -115,6 +115,7 @@ class _Run:
             else:
                 with torch_threads(all_threads if stage.measures_time else share):
                     record = self._run_in_turn(stage_id)
+            self._log.scrub()
             self._writer.add_stage(stage_id, record)
             self._display.ended(stage_id, record)
             if self._writer.fault:
@@ -175,7 +176,7 @@ class _Run:
             self._writer.add_result(stage_id, outcome.result, outcome.inputs)
             self._values[stage_id] = outcome.value
         except DeviceAbsentError as error:
-            record.status, record.reason = "skipped", str(error)
+            record.status, record.reason = "skipped", describe(error)
             absent = Finding(
                 code="device_absent", severity="warning", message=f"{stage_id} was skipped: {error}"
             )

@@ -1,4 +1,7 @@
-"""Output that a closed pipe, a lost terminal or a full disk cannot turn into an error."""
+"""Output that a closed pipe, a lost terminal or a full disk cannot turn into an error.
+
+It holds no secret either.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
+
+from pipeline.redaction import redact
 
 
 def forgiving(stream: TextIO) -> TextIO:
@@ -42,7 +47,7 @@ class _Forgiving:
 
     def write(self, text: str) -> int:
         try:
-            self._stream.write(text)
+            self._stream.write(redact(text))
         except OSError:
             drop_unwritten(self._stream)
         return len(text)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import importlib.metadata
 import os
 import platform
+import re
 import subprocess
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+from pipeline.redaction import is_secret_variable, redact
 
 _PACKAGES = (
     "quantscope",
@@ -32,6 +35,7 @@ _ONNXRUNTIME_BUILDS = tuple(
     f"onnxruntime-{build}" for build in ("gpu", "openvino", "directml", "rocm", "migraphx", "qnn")
 )
 _CPUINFO = Path("/proc/cpuinfo")
+_PLAIN_VALUE = re.compile(r"(?i)true|false|[\d.e-]+")
 _TOOL_SECONDS = 10
 
 
@@ -47,6 +51,18 @@ def environment() -> dict[str, Any]:
         "packages": _packages(),
         "git": git_state(),
     }
+
+
+def plain_variables(config: str) -> dict[str, Any]:
+    """The numbers and switches that a stored config takes from the environment, so that `diff`
+    sees them change."""
+    values = {name: os.environ.get(name, "") for name in re.findall(r"oc\.env:\s*(\w+)", config)}
+    plain = {
+        name: value
+        for name, value in values.items()
+        if _PLAIN_VALUE.fullmatch(value) and redact(value) == value and not is_secret_variable(name)
+    }
+    return {"variables": plain} if plain else {}
 
 
 def _packages() -> dict[str, str | None]:

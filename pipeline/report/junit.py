@@ -11,6 +11,7 @@ from typing import Literal
 from xml.etree import ElementTree
 
 from pipeline.errors import InputError, with_home
+from pipeline.redaction import redact
 from pipeline.report import store
 from pipeline.report.digest import first_problem
 from pipeline.report.manifest import Manifest
@@ -55,7 +56,7 @@ def write_junit(report: store.Report, path: Path) -> None:
 
 def write_refusal(reason: str, path: Path) -> None:
     """Or a run that never began would leave the last one's green file."""
-    manifest = Manifest(name="quantscope", status="failed", reason=reason)
+    manifest = Manifest(name="quantscope", status="failed", reason=redact(reason))
     write_junit(store.Report(Path("refused"), manifest), path)
 
 

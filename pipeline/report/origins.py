@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
-import yaml
 from pydantic import BaseModel
 
 from pipeline.report.store import Report
+from pipeline.report.store import read_config as read_config
 
 Config = dict[str, Any]
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # OmegaConf's takes twenty times as long
 _NO_PART_OF_THE_SAMPLES = ("kind", "model", "batch_size", "factory", "path")
 
 
@@ -64,15 +63,6 @@ class Machine(BaseModel):
                 return f"other hardware: one processor lacks {', '.join(sorted({*one} ^ {*two}))}"
             return f"other hardware: {one} against {two}{' cores' * (name == 'cpus')}"
         return None
-
-
-def read_config(folder: Path) -> Config | None:
-    """None where it is missing or damaged. The figures can be read without it."""
-    try:
-        config = yaml.load((folder / "config.yaml").read_bytes(), _LOADER)
-    except (OSError, ValueError, yaml.YAMLError):
-        return None
-    return config if isinstance(config, dict) else None
 
 
 def stage_options(config: Config | None, stage: Any) -> Config:

@@ -11,8 +11,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
 from pydantic import BaseModel, ValidationError
 
+from pipeline import redaction
+from pipeline.configs.limits import require_bounded
 from pipeline.errors import InputError
 from pipeline.report.atomic import write_text as write_text
 from pipeline.report.claims import abandoned_since
@@ -22,11 +25,12 @@ from pipeline.report.manifest import SCHEMA, Manifest
 from pipeline.report.names import is_plain
 from pipeline.results import Result, Row
 
-MANIFEST_FILE, RESULT_FILE = "manifest.json", "result.json"
+MANIFEST_FILE, RESULT_FILE, CONFIG_FILE = "manifest.json", "result.json", "config.yaml"
 STAGES_FOLDER, JOBS_FOLDER = "stages", "jobs"
 
 PROCESS_GONE = "its process was killed or crashed"
 
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # OmegaConf's takes twenty times as long
 _JOB_NUMBER = re.compile(r"0|[1-9][0-9]*")
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -55,8 +59,23 @@ class Report:
 
 
 def write_json(path: Path, content: BaseModel) -> None:
-    fields = {"schema": SCHEMA, **content.model_dump()}
+    fields = {"schema": SCHEMA, **redaction.redacted(content.model_dump())}
     write_text(path, json.dumps(fields, indent=1, allow_nan=False) + "\n")
+
+
+def without_secrets(content: Stored) -> Stored:
+    return content.model_validate(redaction.redacted(content.model_dump()))
+
+
+def read_config(folder: Path) -> dict[str, Any] | None:
+    """None where it is missing or damaged. The figures can be read without it."""
+    try:
+        config = yaml.load((folder / CONFIG_FILE).read_bytes(), _LOADER)
+        require_bounded(config)
+    except (OSError, ValueError, yaml.YAMLError):
+        return None
+    redaction.remember_settings(config)
+    return redaction.masked_settings(config) if isinstance(config, dict) else None
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -65,7 +84,7 @@ def read_manifest(folder: Path) -> Manifest:
             raise InputError(f"{folder} is not a report: it has no {MANIFEST_FILE}")
         started = datetime.fromtimestamp(claimed, UTC).isoformat(timespec="seconds")
         return _as_interrupted(Manifest(name=folder.absolute().parent.name, started=started))
-    manifest = _read_json(folder / MANIFEST_FILE, Manifest)
+    manifest = _masked(_read_json(folder / MANIFEST_FILE, Manifest), folder)
     _require_plain([*manifest.stages, *manifest.stages_left], folder / MANIFEST_FILE)
     if manifest.status == "running" and manifest.process and manifest.process.is_dead():
         # It may have finished since its manifest was read.
@@ -73,6 +92,21 @@ def read_manifest(folder: Path) -> Manifest:
             return read_manifest(folder)
         return _as_interrupted(manifest)
     return manifest
+
+
+def _masked(manifest: Manifest, folder: Path) -> Manifest:
+    """A stored report may hold secrets. They are learnt here, before its results are read."""
+    read_config(folder)
+    for record in (manifest, *(manifest.jobs or [])):
+        redaction.remember_overrides(record.overrides)
+        record.overrides = redaction.masked_overrides(record.overrides)
+    for stage_id, entry in manifest.inputs.items():
+        redaction.remember_settings(entry)
+        manifest.inputs[stage_id] = redaction.masked_settings(entry)
+    for told in (manifest, *manifest.stages.values(), *(manifest.jobs or [])):
+        told.reason = told.reason and redaction.redact(told.reason)
+    manifest.verdict = manifest.verdict and redaction.redact(manifest.verdict)
+    return without_secrets(manifest)
 
 
 def _as_interrupted(manifest: Manifest) -> Manifest:
@@ -141,7 +175,7 @@ def _read_json(path: Path, content_type: type[Stored]) -> Stored:
             f"{path} has format {schema}, and this quantscope reads up to {SCHEMA}. Upgrade it."
         )
     try:
-        return content_type.model_validate(fields)
+        return content_type.model_validate(redaction.redacted(fields))
     except ValidationError as error:
         fault = error.errors()[0]
         raise InputError(

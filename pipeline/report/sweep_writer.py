@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import ReportError
+from pipeline.redaction import masked_overrides, redact
 from pipeline.report import room, store, views
 from pipeline.report.endings import end_job
 from pipeline.report.manifest import JobRecord, Manifest, RunStatus
@@ -28,13 +29,13 @@ class SweepWriter(Writer):
         super().__init__(folder, name, config, overrides)
         self._lost: dict[int, str] = {}
         self.manifest.jobs = [
-            JobRecord(number=number, overrides=own, status="running")
+            JobRecord(number=number, overrides=masked_overrides(own), status="running")
             for number, own in enumerate(jobs)
         ]
         self._write_manifest()
 
     def job_lost(self, number: int, reason: str) -> None:
-        self._lost[number] = reason
+        self._lost[number] = redact(reason)
 
     def launcher_failed(self, reason: str) -> None:
         self.manifest.reason = f"the launcher failed: {reason}"

@@ -12,17 +12,22 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from pipeline import redaction
 from pipeline.errors import ReportError, describe
 from pipeline.report import endings, names, room, store, views
 from pipeline.report.atomic import sync_folder
 from pipeline.report.digest import verdict
-from pipeline.report.environment import environment
+from pipeline.report.environment import environment, plain_variables
 from pipeline.report.gates import Limits, judge
 from pipeline.report.manifest import Manifest, Process, StageRecord
 from pipeline.results import Result, to_json_value
 
-LOG_FILE, CONFIG_FILE = "run.log", "config.yaml"
+LOG_FILE = "run.log"
 _INTERPOLATION = re.compile(r"(\\*)\$\{")
+
+
+class Interpolation(str):
+    """A value of a config that is stored as it was written, for the rerun to resolve."""
 
 
 class Writer:
@@ -30,12 +35,18 @@ class Writer:
         self, folder: Path, name: str, config: Mapping[str, Any], overrides: list[str]
     ) -> None:
         self.folder = folder
+        redaction.remember_settings(config)
+        redaction.remember_overrides(overrides)
+        stored = OmegaConf.to_yaml(redaction.masked_settings(redaction.mapped(config, _escaped)))
         self.manifest = Manifest(
-            name=name, overrides=overrides, environment=environment(), process=Process()
+            name=name,
+            overrides=redaction.masked_overrides(overrides),
+            environment=environment() | plain_variables(stored),
+            process=Process(),
         )
         self.fault: ReportError | None = None  # why the report is not whole
         self._start = time.perf_counter()
-        store.write_text(folder / CONFIG_FILE, OmegaConf.to_yaml(_escaped(config)))
+        store.write_text(folder / store.CONFIG_FILE, stored)
         self._write_manifest()
         room.reserve(folder)
 
@@ -93,7 +104,7 @@ class Writer:
             return
         path = self.folder / LOG_FILE
         with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as log:
-            traceback.print_exception(error, file=log)
+            log.write(redaction.redact("".join(traceback.format_exception(error))))
         remedy = f"{LOG_FILE} has the traceback, and `python -m pipeline.report render` tries again"
         self.give_up(ReportError(f"the report could not be drawn: {describe(error)}. {remedy}."))
 
@@ -111,7 +122,7 @@ class RunWriter(Writer):
 
     def add_result(self, stage_id: str, result: Result, inputs: Mapping[str, Any]) -> None:
         # Validated again, since the user's own analysis may have filled it after making it.
-        result = Result(**dict(result))
+        result = store.without_secrets(Result(**dict(result)))
         folder = self.stage_folder(stage_id)
         names.require_table_names(result.tables)
         names.require_distinct(result.tables, self.folder)
@@ -124,7 +135,7 @@ class RunWriter(Writer):
             self._table_fault = self._table_fault or error
         sync_folder(folder)
         if inputs:
-            self.manifest.inputs[stage_id] = to_json_value(inputs)
+            self.manifest.inputs[stage_id] = redaction.masked_settings(to_json_value(inputs))
 
     def add_stage(self, stage_id: str, record: StageRecord) -> None:
         if record.status == "failed":
@@ -147,10 +158,8 @@ class RunWriter(Writer):
         return self._close(conclude, interrupted)
 
 
-def _escaped(value: Any) -> Any:
+def _escaped(place: redaction.Place, value: Any) -> Any:
     """A resolved value that holds `${` would be resolved again when the config is rerun."""
-    if isinstance(value, Mapping):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
+    if isinstance(value, Interpolation):
+        return str(value)
     return _INTERPOLATION.sub(r"\1\1\\${", value) if isinstance(value, str) else value
