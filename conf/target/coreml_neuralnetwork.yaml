@@ -1,19 +1,26 @@
 # Apple's Core ML, through onnxruntime with ModelFormat=NeuralNetwork, the older format.
 # Use with: target=coreml_neuralnetwork
-# The operators are those in the installed onnxruntime's table. The rules restate that table's notes.
+# The operators are those in the installed onnxruntime's table. The rules restate that table's notes,
+# but where a comment names a file of onnxruntime/core/providers/coreml/builders in
+# github.com/microsoft/onnxruntime.
 name: coreml_neuralnetwork
 description: onnxruntime's CoreML provider, in the NeuralNetwork format
 source: onnxruntime.tools.mobile_helpers
 onnxruntime_table: coreml_supported_neuralnetwork_ops.md
 computes_in: as_written
 fixes_input_shapes: false
+takes_open_axes: true  # helper.cc, IsInputSupported, unless RequireStaticInputShapes is set
 unlisted: cpu
 # What onnxruntime does to the graph before a provider sees it.
 removed: [Dropout, Identity]
 folded_into: {BatchNormalization: [Conv]}
 
 limits:
-  - {fact: input_ranks, max: 5}  # from usability_checker.py, beside the table
+  # helper.cc, IsInputSupported. Both hold for weights too.
+  - {fact: input_ranks, max: 5}
+  - {fact: input_lengths, max: 16384}
+  # impl/base_op_builder.cc asks for float32, or in MLProgram float16. Some builders add the rest.
+  - {fact: input_type, one_of: [float32, int32, int64, bool]}
 
 accelerator:
   AveragePool: &two_d [&rank_4 {fact: input_rank, one_of: [4]}]
@@ -43,5 +50,9 @@ accelerator:
     - {fact: attribute.coordinate_transformation_mode, one_of: [asymmetric]}
     - {fact: attribute.nearest_mode, one_of: [floor], when: {mode: nearest}}
     - {fact: attribute.exclude_outside, one_of: [0]}
-  Slice: [*constants, {fact: elements, min: 1}]
+  Reshape:  # impl/reshape_op_builder.cc
+    - *constants
+    - &fixed {fact: has_open_axis, one_of: [false]}
+    - {fact: rank, min: 1, max: 5}
+  Slice: [*constants, *fixed, {fact: elements, min: 1}]  # impl/slice_op_builder.cc
   Split: [*constants]

@@ -38,9 +38,8 @@ def test_a_compiler_fixes_other_open_axes_at_the_datas_lengths():
     assert "x [1, 4, 8, 8]" in findings(result, "dynamic_shape")[0].message
 
 
-@pytest.mark.parametrize("target", ["nnapi", "coreml"])
-def test_a_provider_leaves_what_follows_an_open_axis(target):
-    model = graph(HEAD, OPEN_SIDES)
+def test_nnapi_leaves_what_follows_an_open_axis():
+    model, target = graph(HEAD, OPEN_SIDES), "nnapi"
     fixing = configs.read_entry("target", target) | {"fixes_input_shapes": True}
 
     result = deploy(model, target=target)

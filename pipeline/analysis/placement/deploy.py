@@ -80,11 +80,13 @@ def deploy_device(
 
 def _note(target: Target) -> str:
     if target.is_provider:
-        note = "An estimate from the tables that onnxruntime ships. The device has the last word."
+        note = "An estimate from onnxruntime's tables and source. The device has the last word."
     else:
         note = "An estimate from the target's published limits. Its compiler has the last word."
     if target.computes_in_integers and not target.is_provider:
         note += " A float model is judged as if that compiler quantized all of it."
+    if target.note:
+        note += f" {target.note}"
     if target.example:
         note += f" {target.name} is only an example. Choose your own chip with `target`."
     return note

@@ -23,7 +23,12 @@ from pipeline.models.onnx.ops import DEQUANTIZE, DYNAMIC_QUANTIZE, QUANTIZE
 
 Device = Literal["accelerator", "cpu", "unsupported"]
 
-OPEN_AXIS = "has_open_axis"  # in place of a fact, as no rule states it
+OPEN_AXIS = "has_open_axis"
+_NO_OPEN_AXIS = Rule(
+    fact=OPEN_AXIS,
+    one_of=[False],
+    reason="a dynamic shape, which follows an open axis of the model's input",
+)
 
 _FUSED_ACTIVATIONS = ("Relu", "Clip")
 # onnxruntime has no kernel for these, and so expands them before a provider sees the graph.
@@ -74,7 +79,7 @@ def place(
         is_fused = len(item.members) > 1 and item.op.type in _FUSED_ACTIVATIONS
         host = leaders.get(item.key) if is_fused and not target.is_provider else None
         host = host or _folded_into(item.op, target)
-        verdicts[item.op] = verdicts[host] if host else own[item.op]
+        verdicts[item.op] = verdicts[host] if host else own[item.op.goes_with or item.op]
         item.op.is_accelerated = verdicts[item.op] == ACCELERATED
         leaders[item.key] = item.op
     return verdicts
@@ -101,9 +106,9 @@ def _judge(op: Op, target: Target, is_requested: bool) -> Verdict:
             reason += ", whose `cpu` list counts before `accelerator`"
         return _off(op, target, Cause.CPU_OPERATOR, reason)
     if (rules := _accelerator_rules(op, name, target)) is not None:
-        return _by_rules(op, [*rules, *target.limits])
+        return _by_rules(op, rules, target)
     if name in target.on_request:
-        verdict = _by_rules(op, [*target.on_request[name], *target.limits])
+        verdict = _by_rules(op, target.on_request[name], target)
         if is_requested or verdict != ACCELERATED:
             return verdict
         reason = f"{name} runs on the CPU on {target.name}, unless `opt_in` names it"
@@ -137,16 +142,25 @@ def _accelerator_rules(op: Op, name: str, target: Target) -> list[Rule] | None:
     return None
 
 
-def _by_rules(op: Op, rules: Sequence[Rule]) -> Verdict:
+def _by_rules(op: Op, own: Sequence[Rule], target: Target) -> Verdict:
     if any(item.known_shape is None for item in op.tensors):
         raise UnknownShapeError
-    for rule in rules:
+    for rule in (*own, *target.limits, *(() if target.takes_open_axes else [_NO_OPEN_AXIS])):
         if reason := rule.broken_by(op):
-            return Verdict(rule.otherwise, reason, Cause.LIMIT, op.type, rule.fact)
-    if op.has_open_axis:
-        reason = f"{op.type}: a dynamic shape, which follows an open axis of the model's input"
-        return Verdict("cpu", reason, Cause.DYNAMIC_SHAPE, op.type, OPEN_AXIS)
+            return _with_cause(Verdict(rule.otherwise, reason, Cause.LIMIT, op.type, rule.fact), op)
     return ACCELERATED
+
+
+def _with_cause(broken: Verdict, op: Op) -> Verdict:
+    """Where an input is not constant only because it cannot be folded, that is what to change."""
+    asks_for_constants = broken.fact in ("computed_inputs", "has_constant_weights")
+    unfolded = {item.unfolded_by for item in op.inputs if item and asks_for_constants}
+    if "quantizer" in unfolded:
+        reason = f"{broken.reason}, and what a {DEQUANTIZE} of its own gives is no constant"
+        return replace(broken, reason=reason, cause=Cause.QUANTIZATION_FORM, fact="")
+    if "open axis" in unfolded or broken.fact == OPEN_AXIS:
+        return replace(broken, cause=Cause.DYNAMIC_SHAPE, fact=OPEN_AXIS)
+    return broken
 
 
 def _unlisted(op: Op, name: str, target: Target) -> Verdict:

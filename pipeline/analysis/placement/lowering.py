@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -13,8 +13,10 @@ import onnx
 import onnx_ir as ir
 
 from pipeline.analysis.placement.node_macs import macs_of
-from pipeline.analysis.placement.ops import Op, Operand
+from pipeline.analysis.placement.ops import Op, Operand, QuantParams, Unfolded
 from pipeline.analysis.placement.provider_graph import Offered, offered
+from pipeline.analysis.placement.provider_tables import is_in_table
+from pipeline.analysis.placement.qdq_groups import group_of, way_to_quantizer
 from pipeline.analysis.placement.shapes import (
     following_open_axes,
     input_shapes,
@@ -25,6 +27,7 @@ from pipeline.analysis.placement.target import Target
 from pipeline.data.batch import Batch
 from pipeline.models.flow import Key, Member
 from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.grids import Grid, grid_of, operand_grid
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.units import read_units
 
@@ -36,7 +39,6 @@ class LayerOp:
     op: Op
     members: tuple[Member, ...]
     has_float_weights: bool
-    has_quantized_weights: bool
     is_quantizer: bool
     macs: int | None
     why_uncounted: str | None
@@ -82,10 +84,14 @@ class _Lowering:
         self._data.update(value for node in self._reads for value in node.outputs)
         self._shapes = shapes_at(model, batch, self._data)
         is_fixed = target.fixes_input_shapes
-        self._open = set() if is_fixed else following_open_axes(model, self._shapes)
+        self._open = {} if is_fixed else following_open_axes(model, self._shapes)
         self._batch = model.fixed_batch_size or len(batch)
         self._removed = set(target.removed) - target.listed
         self._owners: dict[ir.Node | None, Op] = {}
+        table = target.onnxruntime_table
+        has_groups = table is not None and is_in_table(table, "", ops.DEQUANTIZE)
+        self._qdq = {node: group_of(node) for node in self._reads} if has_groups else {}
+        self._unfolded = self._made_at_run_time() if target.is_provider else {}
         self.result = result
         for main, group in self._groups():
             if main.op_type not in self._removed:
@@ -93,6 +99,23 @@ class _Lowering:
         for value in self._graph.outputs:
             if value in self._data:
                 self._connect(value, None)
+        for main, group in self._qdq.items():
+            for node in self._owners.keys() & group:
+                self._owners[node].goes_with = self._owners.get(main)
+
+    def _made_at_run_time(self) -> dict[ir.Value, Unfolded]:
+        """The runtime folds neither a weight's DequantizeLinear nor the length of an open axis."""
+        grouped = {node for group in self._qdq.values() for node in group}
+        found: dict[ir.Value, Unfolded] = {}
+        for node in (node for node in self._graph if node not in self._reads):
+            cause = next((found[value] for value in node.inputs if value in found and value), None)
+            if any(value and value.name in self._open for value in node.inputs):
+                cause = "open axis"
+            elif node.op_type == ops.DEQUANTIZE and node not in grouped:
+                cause = "quantizer"
+            if cause is not None:
+                found.update(dict.fromkeys(node.outputs, cause))
+        return found
 
     def _groups(self) -> Iterator[tuple[ir.Node, list[ir.Node]]]:
         if self._target.is_provider:
@@ -114,6 +137,8 @@ class _Lowering:
             model_batch=self._batch,
             has_open_axis=any(value.name in self._open for value in reads),
         )
+        if self._target.is_provider:
+            _add_params(op, node, self._qdq.get(node, []))
         self._owners.update(dict.fromkeys(group, op))
         for value in reads:
             self._connect(value, op)
@@ -124,7 +149,6 @@ class _Lowering:
                 op,
                 self._members_of(node),
                 is_float and weight not in self._data,
-                weight is not None and not is_float and weight not in self._data,
                 ops.is_quantizer(node),
                 *macs_of(node, op),
             )
@@ -169,11 +193,40 @@ class _Lowering:
         values = tensor.numpy().reshape(-1).tolist() if tensor is not None and is_setting else None
         types = (self._dtype(form) for form in other_forms)
         quantized = next((name for name in types if "int" in name or "float8" in name), None)
-        return Operand(known, self._dtype(value), value not in self._data, values, quantized)
+        return Operand(
+            known,
+            self._dtype(value),
+            value not in self._data,
+            values,
+            quantized,
+            unfolded_by=self._unfolded.get(value),
+            open_axes=self._open.get(str(value.name), ()),
+        )
 
     def _dtype(self, value: ir.Value) -> str:
         dtype = self._shapes.values.get(str(value.name), value).dtype
         return dtype.numpy().name if dtype else "float32"
+
+
+def _add_params(op: Op, node: ir.Node, group: Collection[ir.Node]) -> None:
+    """Of the tensors that a quantizer, an integer operator or a QDQ group has as integers."""
+    for position, (operand, item) in enumerate(zip(op.inputs, ops.operands(node), strict=True)):
+        writer = item.value.producer() if item.value else None
+        own = node if node.op_type == ops.DEQUANTIZE and not position else None
+        quantizer = writer if writer in group else own
+        grid = grid_of(quantizer) if quantizer else operand_grid(item)
+        op.inputs[position] = operand and replace(operand, params=_params(grid))
+    way = way_to_quantizer(node.outputs[0]) if group else [node] * (node.op_type == ops.QUANTIZE)
+    result = ops.rounded_result(node)
+    grid = grid_of(way[-1]) if way else result and operand_grid(result)
+    op.outputs[0] = replace(op.outputs[0], params=_params(grid))
+
+
+def _params(grid: Grid | None) -> QuantParams | None:
+    if grid is None:
+        return None
+    scales, zero_points = grid.scale.ravel().tolist(), grid.zero_point.astype(int).ravel().tolist()
+    return QuantParams(grid.zero_point.dtype.name, tuple(scales), tuple(zero_points))
 
 
 def _is_scale(value: ir.Value, target: Target) -> bool:

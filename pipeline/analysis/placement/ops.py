@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 Shape = tuple[int, ...]
+Unfolded = Literal["quantizer", "open axis"]
 
 
 class UnknownShapeError(Exception):
@@ -20,12 +21,24 @@ def bits_of(dtype: str) -> int:
 
 
 @dataclass(frozen=True)
+class QuantParams:
+    dtype: str
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Operand:
     known_shape: Shape | None
     dtype: str = "float32"
     is_constant: bool = False
     values: list[Any] | None = None  # of a small constant, such as axes or pads
     quantized: str | None = None  # the type that a quantizer rounds it to
+    # The rest is known for a provider only.
+    params: QuantParams | None = None  # where the operator takes or gives it as integers
+    # What keeps the runtime from folding it, though it does not depend on the data's values.
+    unfolded_by: Unfolded | None = None
+    open_axes: tuple[int, ...] = ()
 
     @property
     def shape(self) -> Shape:
@@ -52,6 +65,7 @@ class Op:
     model_batch: int = 1
     is_output: bool = False
     has_open_axis: bool = False  # it reads a tensor whose shape follows an open input axis
+    goes_with: Op | None = field(default=None, repr=False)  # the operator of its QDQ group
     is_accelerated: bool = False  # set as it is judged, which is after its readers
 
     @property

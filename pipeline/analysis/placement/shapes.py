@@ -66,16 +66,21 @@ def open_axes(model: OnnxModel, inputs: Mapping[str, Sequence[int]]) -> dict[str
     return found
 
 
-def following_open_axes(model: OnnxModel, shapes: Shapes) -> set[str]:
-    """The tensors whose shape changes with an open axis other than the batch's."""
+def following_open_axes(model: OnnxModel, shapes: Shapes) -> dict[str, tuple[int, ...]]:
+    """The tensors whose shape changes with an open axis other than the batch's, with the axes
+    that are known to."""
     axes = {name: found for name, found in open_axes(model, shapes.inputs).items() if found != [0]}
     if not axes:
-        return set()
+        return {}
     inputs = {
         name: [f"{name}_{n}" if n and n in axes.get(name, ()) else it for n, it in enumerate(shape)]
         for name, shape in shapes.inputs.items()
     }
-    return _spread(model.graph, _inferred(*_with_inputs(model, inputs)), axes, lambda _: False)
+    values = _inferred(*_with_inputs(model, inputs))
+    return {
+        name: tuple(n for n, it in enumerate(values[name].shape or ()) if not isinstance(it, int))
+        for name in _spread(model.graph, values, axes, lambda _: False)
+    }
 
 
 def input_shapes(model: OnnxModel, batch: Batch) -> dict[str, list[int]]:

@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from pipeline.analysis.macs import OPS_WITH_MACS
 from pipeline.analysis.placement.boundaries import BoundaryRow, boundary_rows
 from pipeline.analysis.placement.judging import Device
-from pipeline.analysis.placement.provider_tables import is_in_table
 from pipeline.analysis.placement.replacements import replacement_steps
 from pipeline.analysis.placement.split import Part, Split, total
-from pipeline.models.onnx.ops import DEQUANTIZE
 from pipeline.results import Table
 
 
@@ -125,12 +123,6 @@ def _coverage(split: Split, boundaries: list[BoundaryRow]) -> CoverageRow:
     reason = None if split.macs else "the model has no convolution or matrix product"
     if uncounted := next((item for item in split.lowered.ops if item.macs is None), None):
         reason = f"{uncounted.key.layer}: {uncounted.why_uncounted}"
-    elif _rests_on_dequantized_weights(split):
-        accelerated = None
-        reason = (
-            f"{split.target.name} has no {DEQUANTIZE} operator, so it may refuse the layers whose "
-            "weights pass through one"
-        )
     return CoverageRow(
         split.model,
         split.lowered.input_shapes,
@@ -141,14 +133,6 @@ def _coverage(split: Split, boundaries: list[BoundaryRow]) -> CoverageRow:
         total([row.bytes for row in boundaries]),
         reason,
     )
-
-
-def _rests_on_dequantized_weights(split: Split) -> bool:
-    """The runtime does not fold them, so to a provider without quantizers they are no constants."""
-    table = split.target.onnxruntime_table
-    if table is None or is_in_table(table, "", DEQUANTIZE):
-        return False
-    return any(it.has_quantized_weights for it in split.lowered.ops if it.op in split.accelerated)
 
 
 def _replacements(split: Split) -> Iterator[ReplacementRow]:

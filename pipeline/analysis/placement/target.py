@@ -36,6 +36,8 @@ class Target(configs.Options):
     onnxruntime_table: str | None = None  # lists its operators; `accelerator` only adds rules
     computes_in: Literal["int8", "int16", "float16", "as_written"] = "int8"
     fixes_input_shapes: bool = True
+    takes_open_axes: bool = False  # of those that it does not fix
+    note: str = ""  # shown with every result
 
     limits: list[Rule] = Field(default_factory=list)  # for every accelerated operator
     # An operator that is listed twice counts for the first of these four.

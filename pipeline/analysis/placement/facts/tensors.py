@@ -27,6 +27,18 @@ def _shapes(op: Op) -> list[Shape]:
 
 
 @fact
+def operator(op: Op) -> str:
+    """operator"""
+    return op.written_as
+
+
+@fact
+def has_open_axis(op: Op) -> bool:
+    """a dynamic shape"""
+    return op.has_open_axis
+
+
+@fact
 def rank(op: Op) -> list[int]:
     """rank"""
     return [len(shape) for shape in _shapes(op)]
@@ -66,6 +78,13 @@ def sequence_batch(op: Op) -> int:
 def lengths(op: Op) -> list[int]:
     """axis length"""
     return [length for shape in _shapes(op) for length in shape[1:]]
+
+
+@fact
+def input_lengths(op: Op) -> list[int]:
+    """length of an input's axis"""
+    given = (item for item in op.inputs if item)
+    return [n for item in given for axis, n in enumerate(item.shape) if axis not in item.open_axes]
 
 
 @fact
@@ -132,7 +151,8 @@ def constant_inputs(op: Op) -> int:
 @fact
 def computed_inputs(op: Op) -> list[int]:
     """position of an input that is not constant"""
-    return [position for position, item in enumerate(op.inputs) if item and not item.is_constant]
+    given = ((position, item) for position, item in enumerate(op.inputs) if item)
+    return [position for position, it in given if not it.is_constant or it.unfolded_by]
 
 
 @fact

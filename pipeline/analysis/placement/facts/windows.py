@@ -140,6 +140,12 @@ def is_dilated(op: Op) -> bool:
 
 
 @fact
+def is_grouped(op: Op) -> bool:
+    """grouped, and not depthwise"""
+    return groups(op) > 1 and group_inputs(op) > 1
+
+
+@fact
 def is_plain(op: Op) -> bool:
     """neither grouped nor dilated"""
     return groups(op) == 1 and not is_dilated(op)
