@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxscript import optimizer
 
 from pipeline.data.batch import Batch
-from pipeline.models.binding import assign
+from pipeline.models.binding import assign_specs
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
 
@@ -84,8 +84,7 @@ def following_open_axes(model: OnnxModel, shapes: Shapes) -> dict[str, tuple[int
 
 
 def input_shapes(model: OnnxModel, batch: Batch) -> dict[str, list[int]]:
-    names = [spec.name for spec in model.inputs]
-    positions = assign(batch, names, names)
+    positions = assign_specs(batch, model.inputs)
     shapes = {}
     for spec in model.inputs:
         given = batch.inputs[positions[spec.name]].shape
