@@ -89,7 +89,7 @@ def _class_depth(root: Path, paths: Paths, reading: Reading, count: int | None) 
         raise _DoubtError(
             "both the outer and the inner folders could be the classes. Say which, in the order "
             "of the model's outputs:"
-            + _choices({"the inner": levels[sized[-1]], "the outer": levels[sized[0]]})
+            + _choices({"The inner": levels[sized[-1]], "The outer": levels[sized[0]]})
         )
     return sized[-1] if sized else 0
 
@@ -150,7 +150,7 @@ def _require_one_order(folders: Sequence[str], count: int | None) -> None:
         raise _DoubtError(
             "the model names no classes, and the class folders sort in two ways, which give "
             "different labels. Set data.classes to the order that it was trained with:"
-            + _choices({"as torchvision and Keras sort": orders[0], "as timm sorts": orders[1]})
+            + _choices({"As torchvision and Keras sort": orders[0], "As timm sorts": orders[1]})
         )
 
 
@@ -170,5 +170,5 @@ def _choices(orders: dict[str, Order]) -> str:
         override = f"data.classes=[{','.join(words)}]"
         if isinstance(names, Mapping):
             override = f"data.classes={{{','.join(f'{n}:{i}' for n, i in names.items())}}}"
-        lines += f"\n  {shlex.quote(override)}  # {what}"
+        lines += f"\n  {what}: {shlex.quote(override)}"
     return lines

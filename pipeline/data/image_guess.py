@@ -61,17 +61,17 @@ def unstated_refusal(facts: ModelFacts, files: Sequence[Path]) -> InputError:
     sides = size if isinstance(size, list) else [size, size]
     is_cropped = isinstance(size, int) and _own_size(files) != (size, size)
     if stated and stated.is_uint8:
-        choices = {"raw pixels, centre crop": base, "raw pixels, stretched": base | {"size": sides}}
+        choices = {"The centre, cropped": base, "The whole, stretched": base | {"size": sides}}
     else:
         crop = {"resize": int(size / _IMAGENET_CROP)} if is_cropped else {}
-        choices = {} if "channels" in base else {"ImageNet's": base | crop | _IMAGENET}
+        choices = {} if "channels" in base else {"As for ImageNet": base | crop | _IMAGENET}
         choices |= {
-            "0 to 1, as ToTensor gives": base,
-            "-1 to 1": base | {"mean": 0.5, "std": 0.5},
-            "0 to 255": base | {"max_value": 255},
+            "From 0 to 1, as ToTensor gives": base,
+            "From -1 to 1": base | {"mean": 0.5, "std": 0.5},
+            "From 0 to 255": base | {"max_value": 255},
         }
     lines = (
-        f"  'data.preprocess={json.dumps(choice, separators=(',', ':'))}'  # {name}\n"
+        f"  {name}: 'data.preprocess={json.dumps(choice, separators=(',', ':'))}'\n"
         for name, choice in choices.items()
     )
     check = "" if stated and stated.size else " Check the size too: the model does not state it."

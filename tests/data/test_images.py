@@ -251,8 +251,8 @@ def offered(root, **options):
     """The options in each line that a refusal gives to paste, read as the shell and Hydra would."""
     with pytest.raises(InputError) as refusal:
         load_data(root, **options)
-    lines = re.findall(r"^  '.*", str(refusal.value), re.MULTILINE)
-    words = [word for line in lines for word in shlex.split(line, comments=True)]
+    lines = re.findall(r"^  .*?: ('.*)", str(refusal.value), re.MULTILINE)
+    words = [word for line in lines for word in shlex.split(line)]
     overrides = OverridesParser.create().parse_overrides(words)
     return [{item.key_or_group.removeprefix("data."): item.value()} for item in overrides]
 
