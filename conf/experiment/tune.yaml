@@ -20,7 +20,7 @@ stages:
     calibration: calib_data
     data: search_data
     holdout: eval_data
-    min_sqnr_db: 30
+    min_sqnr_db: null        # with no goal of quality, it aims at a model that can ship
     min_agreement: null
     max_accuracy_drop: null  # a fraction: 0.01 is one point
     min_speedup: null        # against the float ONNX model

@@ -16,13 +16,17 @@ from pipeline.analysis.metrics import ErrorSums, decibels
 from pipeline.analysis.padding import Padding
 from pipeline.results import RUINED_DB
 
+_RUINED_NOISE = 10 ** (-RUINED_DB / 10)
 _MASK_LEVEL = -1e4  # masks hold this or less, where they do not hold −∞
 _DEAD = 1e-12  # of the median channel's energy: what float32 leaves of a channel that is off
 _CONSTANT = 1e-10  # variance over energy
 # One of many channels falls this far under the output by chance, and further with few values.
 _CHANCE_DB, _CHANCE_WITH_FEW_DB, _FEW_VALUES = 10.0, 25.0, 30
 _RARE_PEAK, _RARE_COUNT = 0.1, 4.0
-_SAMPLE_VALUES = 8  # fewer can all be near zero by chance
+QUIET = 1 / 16  # of the mean energy
+_SAME_KIND = 1 / 100  # of the mean variation
+_MOSTLY_OFF = 0.25
+SAMPLE_VALUES = 8  # fewer can all be near zero by chance
 
 
 def without_masks(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,10 +42,10 @@ def without_masks(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor]
 
 
 def channel_axes(shape: Sequence[int], usual: int) -> list[int]:
-    """The graph's own channel axis, and the shortest one: (samples, anchors, 85) has it last."""
+    """The graph's own channel axis, and those where detectors put theirs."""
     axes = [axis for axis in range(1, len(shape)) if shape[axis] > 1]
     shortest = min(axes, key=lambda axis: shape[axis], default=None)
-    return [axis for axis in axes if axis in (usual % len(shape), shortest)]
+    return [axis for axis in axes if axis in (usual % len(shape), shortest, 1, len(shape) - 1)]
 
 
 class Channels:
@@ -50,7 +54,7 @@ class Channels:
     def __init__(self, axis: int, count: int) -> None:
         self.axis, self.values = axis, 0
         self.energy, self.error, self._total = torch.zeros(3, count, dtype=torch.float64)
-        self._low, self._high = torch.zeros(2, count, dtype=torch.float64)
+        self._low, self._high, self._nonzero = torch.zeros(3, count, dtype=torch.float64)
 
     def add(self, reference: Tensor, candidate: Tensor) -> None:
         others = [axis for axis in range(reference.ndim) if axis != self.axis]
@@ -58,6 +62,7 @@ class Channels:
         self.energy += reference.square().sum(others)
         self.error += (reference - candidate).square_().sum(others)
         self._total += reference.sum(others)
+        self._nonzero += reference.count_nonzero(others)
         self._low = self._low.minimum(reference.amin(others))
         self._high = self._high.maximum(reference.amax(others))
 
@@ -79,21 +84,31 @@ class Channels:
         return self._probabilities & (is_seldom | (self._high < _RARE_PEAK))
 
     @property
+    def levels(self) -> Tensor:
+        """The energy that each channel is judged by, and 0 where it carries no signal.
+
+        A logit that varies as the others do is small by chance, and so is a ReLU that is mostly
+        off. Neither is judged by less than a quiet channel's energy.
+        """
+        live, variation = self.carries_signal, self.variation
+        levels = torch.where(self.rare, self.energy[self._probabilities & live].mean(), self.energy)
+        by_chance = variation >= _SAME_KIND * variation[live].mean()
+        by_chance |= self._nonzero < _MOSTLY_OFF * self.values
+        return levels.maximum(QUIET * levels[live].mean() * by_chance).where(live, 0)
+
+    @property
     def noise(self) -> Tensor:
-        """Each channel's squared error over its energy, and 0 where it carries no signal."""
-        together = self._probabilities & self.carries_signal
-        shared = self.error[together].sum() / self.energy[together].sum()
-        return torch.where(self.rare, shared, self.error / self.energy).where(
-            self.carries_signal, 0
-        )
+        """Each channel's squared error over its level, and 0 where it carries no signal."""
+        live = self.carries_signal
+        error = torch.where(self.rare, self.error[self._probabilities & live].mean(), self.error)
+        return (error / self.levels).where(live, 0)
 
     @property
     def ruined(self) -> list[int]:
         """Those that are ruined, and far worse than the output as a whole."""
-        pooled = decibels(float((self.error.sum() / self.energy.sum()).nan_to_num(0)))
         chance = _CHANCE_DB if self.values >= _FEW_VALUES else _CHANCE_WITH_FEW_DB
-        bound = min(RUINED_DB, pooled - chance)
-        return (self.noise > 10 ** (-bound / 10)).nonzero().flatten().tolist()
+        by_chance = self.error.sum() / self.energy.sum() * 10 ** (chance / 10)
+        return (self.noise > by_chance.clamp_min(_RUINED_NOISE)).nonzero().flatten().tolist()
 
     @property
     def _probabilities(self) -> Tensor:
@@ -106,6 +121,7 @@ class OutputFigures:
 
     state: str
     sqnr_db: float | None
+    changed_share: float | None  # of an output of integers
     variation_sqnr_db: float | None
     channel_axis: int | None
     worst_channel: int | None
@@ -121,6 +137,7 @@ class OutputErrors:
 
     def __init__(self, channel_axis: int) -> None:
         self.pooled = ErrorSums()
+        self.shapes_differ = False
         self._usual_axis = channel_axis
         self._channels: list[Channels] | None = None
         self._worst_sample: tuple[float, int | None] = 0.0, None  # its noise and its index
@@ -130,11 +147,14 @@ class OutputErrors:
     def add(
         self, reference: Tensor, candidate: Tensor, padding: Padding, indices: Sequence[int]
     ) -> None:
+        if reference.shape != candidate.shape:
+            self.shapes_differ = True
+            return
         self.pooled.add(padding.dropped(reference), padding.dropped(candidate))
         if not reference.is_floating_point() or not reference.numel():
             return
         pair = without_masks(padding.zeroed(reference), padding.zeroed(candidate))
-        if reference.shape[:1] == (len(indices),) and reference[0].numel() >= _SAMPLE_VALUES:
+        if reference.shape[:1] == (len(indices),) and reference[0].numel() >= SAMPLE_VALUES:
             self._add_samples(*pair, indices)
         real = [padding.dropped(side) for side in pair]
         shape = real[0].shape
@@ -153,7 +173,9 @@ class OutputErrors:
     def _add_samples(self, reference: Tensor, candidate: Tensor, indices: Sequence[int]) -> None:
         energy = reference.flatten(1).square().sum(1)
         noise = ((reference - candidate).flatten(1).square_().sum(1) / energy).where(energy > 0, 0)
-        self._ruined_samples += int((noise > 10 ** (-RUINED_DB / 10)).sum())
+        if reference.min() >= 0 and reference.max() <= 1:  # low throughout: nothing was found
+            noise = noise.where(reference.flatten(1).amax(1) >= _RARE_PEAK, 0)
+        self._ruined_samples += int((noise > _RUINED_NOISE).sum())
         if float(noise.max()) > self._worst_sample[0]:
             self._worst_sample = float(noise.max()), indices[int(noise.argmax())]
 
@@ -164,8 +186,9 @@ class OutputErrors:
         whole = worst or self._flat
         varies = whole.values > 1 and bool(whole.carries_signal.any())
         return OutputFigures(
-            state=self.pooled.state,
-            sqnr_db=self.pooled.sqnr_db,
+            state="not_measured" if self.shapes_differ else self.pooled.state,
+            sqnr_db=None if self.shapes_differ else self.pooled.sqnr_db,
+            changed_share=None if self.pooled.mismatches is None else self.pooled.noise,
             variation_sqnr_db=_db(whole.error.sum() / whole.variation.sum()) if varies else None,
             channel_axis=worst and worst.axis,
             worst_channel=int(worst.noise.argmax()) if worst and noise else None,

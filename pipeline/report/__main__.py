@@ -18,7 +18,7 @@ from pipeline.report.index import write_index
 from pipeline.report.listing import print_versions
 from pipeline.report.readings import damage_refused
 
-_STATUSES = {"no_regression": 0, "incomplete": 1, "regression": 3}
+_STATUSES = {"no_regression": 0, "incomplete": 1, "regression": 3, "incomparable": 3}
 _TOLERANCE_HELP = {
     "accuracy": "the fall in accuracy that is allowed, as a fraction",
     "agreement": "the fall in agreement that is allowed, as a fraction",
@@ -68,6 +68,11 @@ def _add_diff_options(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--json", action="store_true", help="all of it, for a script")
     parser.add_argument("--all", action="store_true", help="leave out no row")
     parser.add_argument("--model", metavar="ID", help="compare only this model's figures")
+    parser.add_argument(
+        "--allow-incomparable",
+        action="store_true",
+        help="exit 0 though the quality of the model to ship could not be compared",
+    )
     for field in fields(Tolerances):
         parser.add_argument(
             f"--{field.name.removesuffix('_db')}-tolerance",
@@ -134,7 +139,8 @@ def _diff(options: argparse.Namespace) -> int:
         terminal.make_console().out(output.as_markdown(found, options.all).rstrip())
     else:
         output.print_comparison(found, options.all)
-    return _STATUSES[found.outcome]
+    is_allowed = found.outcome == "incomparable" and options.allow_incomparable
+    return 0 if is_allowed else _STATUSES[found.outcome]
 
 
 def _junit(options: argparse.Namespace) -> None:

@@ -19,17 +19,34 @@ CATALOGUE = {
     "guessed_preprocessing": Entry(
         "The preprocessing is a guess",
         "warning",
-        "Nothing says how the model's [images](data.md#images) are prepared",
+        "Nothing says how the model's [images](data.md#images) are prepared, in a run that "
+        "measures only structure and timing",
     ),
     "data_overlap": Entry(
         "Measured on samples that it was fitted to",
         "warning",
-        "Measured samples were used to train or calibrate the model in this run",
+        "Measured samples were used to train or calibrate the model",
+    ),
+    "labels_unfit": Entry(
+        "The labels do not fit the model",
+        "warning",
+        "The reference's own accuracy is no better than a guess",
+    ),
+    "labels_unused": Entry(
+        "The labels gave no accuracy",
+        "warning",
+        "A label is beyond the model's classes",
     ),
     "unpaired": Entry(
         "The models could not be paired", "warning", "No layer, or no output, could be paired"
     ),
     "nonfinite": Entry("NaN or infinity appears", "error", "NaN or infinity is on one side only"),
+    "ruined_channels": Entry(
+        "Channels of an output are ruined",
+        "error",
+        "No accuracy vouches for an output, and it has [ruined "
+        "channels](metrics.md#channels-and-samples)",
+    ),
     "uncalibrated": Entry(
         "Quantizers were never calibrated",
         "error; warning while observers only watch; info for a layer that does not run",
@@ -44,7 +61,9 @@ CATALOGUE = {
         "Fusing changes the output", "warning", "The fused copy is under 60 dB"
     ),
     "goal_missed": Entry(
-        "Tuning missed a goal", "warning", "`tune` found no recipe that meets its goals"
+        "Tuning missed a goal",
+        "warning",
+        "`tune` found no recipe that meets its goals. The run exits 3",
     ),
     "accuracy_drop": Entry(
         "Accuracy fell",
@@ -59,7 +78,12 @@ CATALOGUE = {
     "low_output_sqnr": Entry(
         "The output is far from the reference",
         "warning",
-        "There is no accuracy, and the output's SQNR is under 10 dB",
+        "No accuracy vouches for an output, and its SQNR is under 10 dB",
+    ),
+    "ruined_samples": Entry(
+        "Some samples are ruined",
+        "warning",
+        "No accuracy vouches for an output, and it is under 6 dB for some samples",
     ),
     "clipping": Entry(
         "Values are clipped",
@@ -193,6 +217,11 @@ CATALOGUE = {
         "Some time belongs to no layer",
         "info",
         "Some of a torch model's operators could not be given their layers",
+    ),
+    "not_quantized": Entry(
+        "A model is not quantized",
+        "info",
+        "A file holds float weights, and gives the reference's output exactly",
     ),
     "weights_moved": Entry(
         "Fine-tuning moved the weights", "info", "QAT lies between the two models"

@@ -6,13 +6,15 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.report.figures import Figures, figures_of, points_gained, scores, worse_output
-from pipeline.report.formats import cell, counted, size
-from pipeline.report.readings import model_to_ship
+from pipeline.report.decisions import gains, lineage, quality
+from pipeline.report.decisions.candidates import candidates_of, featured
+from pipeline.report.figures import scores, worse_output
+from pipeline.report.formats import counted
+from pipeline.report.readings import readings_of
 from pipeline.report.store import Report
 from pipeline.report.topics import topics
-from pipeline.results import Row
 
+_HEADINGS = {"ship": "Ship", "check": "Check", "reject": "Reject"}
 _INCOMPLETE = "Incomplete"
 
 
@@ -62,9 +64,32 @@ def verdict(report: Report) -> Verdict:
     )
     if manifest.failed_gates:
         return Verdict("bad", f"Gate failed ({'; '.join(manifest.failed_gates)})", detail)
-    if tally:
-        return Verdict("bad" if counts["error"] else "attention", f"{tally} to look at", detail)
-    return Verdict("good", "No faults found", detail)
+    runs = list(report.jobs.values()) or [report]
+    decisions = {it.decision for run in runs for it in candidates_of(run)}
+    title = "; ".join(filter(None, (_decisions(report, runs), tally and f"{tally} to look at")))
+    if counts["error"] or decisions == {"reject"}:
+        return Verdict("bad", title, detail)
+    is_good = not tally and (decisions == {"ship"} or not title)
+    return Verdict("good" if is_good else "attention", title or "No faults found", detail)
+
+
+def _decisions(report: Report, runs: list[Report]) -> str:
+    found = [candidate for run in runs for candidate in candidates_of(run)]
+    parts = []
+    for decision, heading in _HEADINGS.items():
+        if models := [it.model for it in found if it.decision == decision]:
+            named = counted(len(models), "model") if report.jobs else ", ".join(models)
+            parts.append(f"{decision if parts else heading} {named}")
+    if parts:
+        return "; ".join(parts)
+    if all(len(scores(run)) > 1 for run in runs):
+        return "No quantized model was found"
+    is_made = any(lineage.path_to(run, it)[1:] for run in runs for it in _models(run))
+    return "Quality was not measured" * is_made
+
+
+def _models(report: Report) -> list[str]:
+    return [stage for stage in report.results if "precision" in lineage.made(report, stage)]
 
 
 def first_problem(report: Report) -> str | None:
@@ -91,26 +116,25 @@ def _stage_problems(report: Report) -> list[str]:
 
 
 def _headline(report: Report) -> str:
-    model, scored = model_to_ship(report), scores(report)
-    if model is None:
+    """Several candidates have a line each, and none stands for the others."""
+    model = featured(report)
+    if model is None or len(candidates_of(report)) > 1:
         return ""
-    timings = [line for line in figures_of(report) if line.median_ms is not None]
-    row, worse = scored.get(model), worse_output(report, model)
-    parts = _quality(row, scored[row["reference"]], worse) if row else []
-    own = [line for line in timings if line.model == model and not line.simulated]
-    return f"{model}: {', '.join(parts)}." if (parts := parts + _speed(own)) else ""
+    parts = []
+    if row := scores(report).get(model):
+        parts = quality.in_words(row)
+        parts += [f"but {worse}"] if (worse := worse_output(report, model)) else []
+        parts += [sizes.text] if (sizes := gains.sizes_of(report, model)) else []
+    parts += _speed(report, model)
+    return f"{model}: {', '.join(parts)}." if parts else ""
 
 
-def _speed(timings: list[Figures]) -> list[str]:
-    """The first timing. If a model has others, it says what sets this one apart."""
-    if not timings:
+def _speed(report: Report, model: str) -> list[str]:
+    """The first timing. If a model has others, it says which this one is."""
+    first = gains.first_timing(report, model)
+    if first is None:
         return []
-    first = timings[0]
-    speed = (
-        f"{first.speedup:.2f}× the speed of {first.reference}"
-        if first.speedup
-        else f"{cell('median_ms', first.median_ms)} ms a batch"
-    )
+    timings = readings_of(report)[model].timings
     conditions = {
         "runtime": f"with {first.runtime}",
         "device": f"on {first.device}",
@@ -120,21 +144,6 @@ def _speed(timings: list[Figures]) -> list[str]:
     varied = (
         words
         for name, words in conditions.items()
-        if any(getattr(line, name) != getattr(first, name) for line in timings)
+        if any(getattr(other, name) != getattr(first, name) for other in timings)
     )
-    return [" ".join([speed, *varied])]
-
-
-def _quality(row: Row, reference: Row, worse: str | None) -> list[str]:
-    parts = []
-    if row["accuracy"] is not None:
-        points = points_gained(row, reference)
-        change = "" if points is None else f" ({points:+.1f} points against {reference['model']})"
-        parts.append(f"{row['accuracy']:.1%} accuracy{change}")
-    elif row["agreement"] is not None and row is not reference:
-        parts.append(f"{row['agreement']:.1%} agreement with {reference['model']}")
-    if row["sqnr_db"] is not None:
-        parts.append(f"output SQNR {row['sqnr_db']:.1f} dB")
-    parts += [f"but {worse}"] if worse else []
-    against = "" if row is reference else f" against {size(reference['size_bytes'])}"
-    return [*parts, f"{size(row['size_bytes'])}{against}"]
+    return [" ".join([first.in_words, *varied])]

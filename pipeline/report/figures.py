@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from pipeline.report.formats import counted
 from pipeline.report.readings import (
     CONDITIONS,
     other_outputs,
     ranked_sqnr_db,
+    score_rows,
     tuned_placement,
     tuned_timing,
 )
@@ -27,6 +29,7 @@ class Figures:
     quality_reference: str | None = None
     quality_state: str | None = None
     size_bytes: int | None = None
+    file_bytes: int | None = None
     stage: str | None = None  # the one that timed it
     runtime: str | None = None
     provider: str | None = None
@@ -45,6 +48,7 @@ class Figures:
     verdict: str | None = None
     noise: str | None = None
     peak_bytes: int | None = None
+    default_peak_bytes: int | None = None
     integer_kernels: int | None = None
     quantized_layers: int | None = None
     target: str | None = None
@@ -52,6 +56,7 @@ class Figures:
     mac_share: float | None = None
 
 
+_SIZES = ("size_bytes", "file_bytes")
 _CENSUS = ("integer_kernels", "quantized_layers")
 _TIMING = (
     *CONDITIONS,
@@ -68,7 +73,7 @@ def figures_of(report: Report) -> list[Figures]:
         of_model.setdefault(model, {}).update(figures)
     for model, figures in of_model.items():
         made = report.results[model].summary if model in report.results else {}
-        figures["size_bytes"] = made.get("size_bytes", figures.get("size_bytes"))
+        figures |= {name: made.get(name, figures.get(name)) for name in _SIZES}
     return [
         Figures(model=model, **figures, **measurement)
         for model, figures in of_model.items()
@@ -79,7 +84,7 @@ def figures_of(report: Report) -> list[Figures]:
 def scores(report: Report) -> dict[str, Row]:
     """By model, from the first `evaluate` stage: the others may use other references."""
     result = _first(report, "evaluate", "scores")
-    return {row["model"]: row for row in result.tables["scores"]} if result else {}
+    return score_rows(result) if result else {}
 
 
 def scored_output(report: Report) -> str | None:
@@ -88,16 +93,18 @@ def scored_output(report: Report) -> str | None:
     return result.summary.get("output") if result else None
 
 
-def points_gained(row: Row, reference: Row) -> float | None:
-    """Of accuracy. None for the reference itself, and where either has no accuracy."""
-    if row is reference or None in (row["accuracy"], reference["accuracy"]):
-        return None
-    return 100 * (row["accuracy"] - reference["accuracy"])
+def is_example_target(report: Report) -> bool:
+    result = _first(report, "deploy_device", "placement")
+    return bool(result and result.summary.get("example"))
 
 
 def worse_output(report: Report, model: str) -> str | None:
-    """In words, the worst of the outputs that were not scored, if it is below the scored one."""
+    """In words, what the scored output's SQNR hides: ruined channels, or a worse output."""
     result, row = _first(report, "evaluate", "scores"), scores(report).get(model)
+    for own in result.tables.get("outputs", []) if result else ():
+        if own["model"] == model and own["ruined_channels"]:
+            channels = counted(len(own["ruined_channels"]), "ruined channel")
+            return f"{channels}, down to {own['worst_channel_sqnr_db']:.1f} dB"
     others = other_outputs(result, model) if result else {}
     if not (others and row):
         return None
@@ -114,7 +121,7 @@ def _first(report: Report, kind: str, table: str) -> Result | None:
 
 
 def _quality(row: Row) -> Row:
-    figures = {name: row[name] for name in ("accuracy", "agreement", "sqnr_db", "size_bytes")}
+    figures = {name: row.get(name) for name in ("accuracy", "agreement", "sqnr_db", *_SIZES)}
     return figures | {"quality_reference": row["reference"], "quality_state": row["state"]}
 
 
@@ -135,7 +142,8 @@ def _measurements(report: Report) -> dict[str, list[Row]]:
             alike = [{name: row.get(name) for name in (*CONDITIONS, "simulated")}]
             own += alike
         for line in alike:
-            line.setdefault("peak_bytes", row["peak_bytes"])
+            for name in ("peak_bytes", "default_peak_bytes"):
+                line.setdefault(name, row.get(name))
     return lines
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 NOT_MEASURED = "–"  # noqa: RUF001
+_SHARE = re.compile(r"(accuracy(_drop)?|agreement)(_low|_high)?|(.*_)?share")
 _BARS, _MAX_BARS = "▁▂▃▄▅▆▇█", 32
 
 
@@ -31,7 +33,7 @@ def cell(column: str, value: Any) -> str:
         return str(value)
     if column in ("clipped", "saturated", "range_used", "wrong_share", "mac_share"):
         return f"{100 * value:.3g}%"
-    if column in ("accuracy", "agreement", "share") or column.endswith("_share"):
+    if _SHARE.fullmatch(column):
         return f"{value:.1%}"
     if column.endswith("_bytes"):
         return size(value)
@@ -78,6 +80,14 @@ def size(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} GB"
+
+
+def percent_range(low: float, high: float) -> str:
+    return f"{100 * low:.1f} to {high:.1%}"
+
+
+def points_range(low: float, high: float) -> str:
+    return f"{100 * low:+.1f} to {100 * high:+.1f}"
 
 
 def group_name(covers: list[str], call: int | None) -> str:

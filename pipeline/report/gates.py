@@ -1,4 +1,4 @@
-"""Holds a finished run against `fail_on` and `limits`."""
+"""Holds a finished run against `fail_on`, `limits` and the goals of `tune`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 
 from pipeline.configs import Options
 from pipeline.errors import InputError
-from pipeline.report.formats import counted
+from pipeline.report.formats import cell, counted
 from pipeline.report.manifest import GateRecord
 from pipeline.report.readings import Readings, Timing, model_to_ship, models_of, readings_of
 from pipeline.report.store import Report
@@ -19,6 +19,7 @@ from pipeline.results import SEVERITY_RANK
 
 _EXACT = 1e-9  # 3 of 300 is a drop of 0.01, whatever the last bit says
 _DIGITS = 4
+_GOAL = ("wanted", "reached")
 _UNITS = {"min_sqnr_db": " dB", "min_speedup": "×"}
 
 
@@ -51,9 +52,34 @@ class _Found:
 def judge(report: Report, fail_on: str, limits: Limits | None) -> None:
     """Fills the manifest's `gates` and `failed_gates`."""
     report.manifest.gates = []  # earlier ones would name the model to ship
-    gates = [*_severity_gates(report, fail_on), *_limit_gates(report, limits or Limits())]
+    wanted = (limits or Limits()).model_dump(exclude_none=True)
+    model = wanted.pop("model", None) or model_to_ship(report)
+    gates = [*_severity_gates(report, fail_on), *_limit_gates(report, model, wanted)]
+    gates += _goal_gates(report)
     report.manifest.gates = [gate for gate, _ in gates]
     report.manifest.failed_gates = [brief for gate, brief in gates if not gate.passed]
+
+
+def broken_limit(report: Report, model: str) -> str | None:
+    """A gate that the model fails, or a limit that its figure breaks though another is gated."""
+    gates = report.manifest.gates
+    own = [gate for gate in gates if gate.model == model]
+    limits = {it.name: it.limit for it in gates if it.name in _FIGURES and it.limit is not None}
+    own += (gate for gate, _ in _limit_gates(report, model, limits) if gate.measured)
+    return next((f"it fails a limit: {gate.message}" for gate in own if not gate.passed), None)
+
+
+def _goal_gates(report: Report) -> Iterator[tuple[GateRecord, str]]:
+    for row in report.rows("tune", "goals"):
+        name, model = f"{row['model']}.{row['goal']}", row["model"]
+        limit, found = (it if isinstance(it, int | float) else None for it in map(row.get, _GOAL))
+        wanted, reached = (cell(row["goal"], row[key]) for key in _GOAL)
+        brief = f"{model} reached {reached}" + f" ({row.get('reason')})" * bool(row.get("reason"))
+        message = f"{brief}. The goal is {wanted}."
+        gate = GateRecord(
+            name=name, passed=row["met"], message=message, model=model, limit=limit, found=found
+        )
+        yield gate, f"{name}={wanted}: {brief}"
 
 
 def _severity_gates(report: Report, fail_on: str) -> Iterator[tuple[GateRecord, str]]:
@@ -69,11 +95,11 @@ def _severity_gates(report: Report, fail_on: str) -> Iterator[tuple[GateRecord, 
     )
 
 
-def _limit_gates(report: Report, limits: Limits) -> Iterator[tuple[GateRecord, str]]:
-    wanted = limits.model_dump(exclude={"model"}, exclude_none=True)
+def _limit_gates(
+    report: Report, model: str | None, wanted: dict[str, float]
+) -> Iterator[tuple[GateRecord, str]]:
     if not wanted:
         return
-    model = limits.model or model_to_ship(report)
     readings = readings_of(report).get(model or "", Readings())
     for name, limit in wanted.items():
         kind, figures = _FIGURES[name]
@@ -109,9 +135,8 @@ def _gate(
         wanted = f"{'at least' if sign > 0 else 'at most'} {bound}{_UNITS.get(name, '')}"
         message = f"{brief}{worst.remark}. The limit is {wanted}."
     value = worst.value if worst.value is not None and math.isfinite(worst.value) else None
-    gate = GateRecord(
-        name=name, passed=passed, message=message, model=model, limit=limit, found=value
-    )
+    figures = {"limit": limit, "found": value, "measured": worst.value is not None}
+    gate = GateRecord(name=name, passed=passed, message=message, model=model, **figures)
     return gate, f"{name}={bound}: {brief}"
 
 
@@ -149,6 +174,9 @@ def _quality(name: str, limit: float, readings: Readings) -> Iterator[_Found]:
             yield _Found(sqnr_db, "an SQNR of ", f" dB at its output '{path}'", remark)
         elif sqnr_db < 0:
             yield _Found(sqnr_db, f"an output '{path}' that is not finite", remark=remark)
+    for path in own.ruined_outputs if name == "min_sqnr_db" else ():
+        where = f" dB in a ruined channel of its output{f' {path!r}' * bool(path)}"
+        yield _Found(own.worst_channels[path], "an SQNR of ", where, against)
     if found.value is not None:
         yield found
     elif name == "min_sqnr_db":
@@ -160,7 +188,12 @@ def _quality(name: str, limit: float, readings: Readings) -> Iterator[_Found]:
 def _speedups(name: str, limit: float, readings: Readings) -> Iterator[_Found]:
     compared = [own for own in readings.timings if own.speedup is not None]
     for own in compared:
-        yield _Found(own.speedup, "a speed-up of ", "×", _of_timing(own, limit))
+        if own.speedup_noise:
+            yield _Found(None, f"the timing cannot be trusted, since {own.speedup_noise}")
+        elif own.speedup_low is None:
+            yield _Found(None, "too few calls were timed for an interval. Raise `runs`")
+        else:
+            yield _Found(own.speedup_low, "a speed-up of at least ", "×", _of_timing(own))
     if any(own.simulated for own in readings.timings):
         yield _Found(None, "it only simulates quantization. Time its ONNX export")
     elif readings.timings and not compared:
@@ -169,13 +202,9 @@ def _speedups(name: str, limit: float, readings: Readings) -> Iterator[_Found]:
         )
 
 
-def _of_timing(own: Timing, limit: float) -> str:
-    remark = f" against {own.reference}" + (f" ({own.where})" if own.where else "")
-    if own.speedup_low is not None and own.speedup_high is not None:
-        remark += f", with a 95% interval of {own.speedup_low:.2f} to {own.speedup_high:.2f}"
-        if own.speedup_low <= limit <= own.speedup_high:
-            remark += ", so another run may fall on the other side of the limit"
-    return remark + (f". The timing was noisy: {own.speedup_noise}" if own.speedup_noise else "")
+def _of_timing(own: Timing) -> str:
+    where = f" ({own.where})" if own.where else ""
+    return f" against {own.reference}{where}, by the 95% interval around {own.speedup:.2f}×"
 
 
 def _partitions(name: str, limit: float, readings: Readings) -> Iterator[_Found]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from pipeline.report.figures import figures_of, scored_output, scores
+from pipeline.report.figures import figures_of, is_example_target, scored_output, scores
 from pipeline.report.formats import NOT_MEASURED, cell, counted
 from pipeline.report.store import Report
 from pipeline.report.sweep_table import KEY_PREFIX, TABLE, sweep_table
@@ -43,6 +43,7 @@ def figure_grid(report: Report) -> Grid | None:
     if not rows:
         return None
     labels |= _filled({"model": _plain("model")}, rows) | _varying_conditions(rows)
+    labels |= _filled({"decision": lambda row: row.get("decision") or NOT_MEASURED}, rows)
     columns = labels | _filled(_FIGURES, rows) | remarks
     cells = [[column(row) for column in columns.values()] for row in rows]
     return Grid(list(columns), cells, " ".join(_notes(report, rows)), len(labels), len(remarks))
@@ -89,7 +90,7 @@ def _speedup(row: Row) -> str:
         return "simulated"
     if not row["speedup"]:
         return NOT_MEASURED
-    return f"{cell('speedup', row['speedup'])} {row['reference']}"
+    return f"{cell('speedup', row['speedup'])} {row['reference']}" + " (noisy)" * bool(row["noise"])
 
 
 def _interval(row: Row) -> str:
@@ -108,11 +109,12 @@ _FIGURES: dict[str, Column] = {
     "accuracy": _plain("accuracy"),
     "agreement": _plain("agreement"),
     "SQNR dB": _sqnr,
-    "size": _plain("size_bytes"),
+    "on disk": _plain("file_bytes"),
+    "tensors": _plain("size_bytes"),
     "median ms": _plain("median_ms"),
     "speed-up": _speedup,
     "95% interval": _interval,
-    "peak memory": lambda row: cell("size_bytes", row["peak_bytes"]),
+    "peak memory": lambda row: cell("size_bytes", row["default_peak_bytes"] or row["peak_bytes"]),
     "integer kernels": _kernels,
     "partitions": _plain("partitions"),
     "MACs accelerated": _plain("mac_share"),
@@ -159,9 +161,14 @@ def _quality_note(report: Report) -> str | None:
         return None
     samples = counted(row["samples"], "sample")
     output = f", of the output {path}" if (path := scored_output(report)) else ""
-    return f"Quality: {samples} on {row['device']}, against {row['reference']}{output}"
+    note = f"Quality: {samples} on {row['device']}, against {row['reference']}{output}"
+    if skipped := row.get("skipped_labels"):
+        note += f". Accuracy leaves out {counted(skipped, 'skipped label')}"
+    return note + f". No {row['reason'].replace('; ', '. No ')}" if row.get("reason") else note
 
 
 def _placement_note(report: Report) -> str | None:
     target = next((line.target for line in figures_of(report) if line.target), None)
+    if target and is_example_target(report):
+        return f"Partitions: an estimate for {target}, as an example. Choose your chip with target="
     return f"Partitions: an estimate for {target}" if target else None

@@ -22,7 +22,7 @@ from pipeline.report.readings import (
 from pipeline.report.sweep_table import job_records
 
 MEMO_FILE = ".index.json"
-_MEMO_LAYOUT = 2  # raise it whenever a headline is worked out differently
+_MEMO_LAYOUT = 3  # raise it whenever a headline is worked out differently
 _STAMPED_FILES = (store.MANIFEST_FILE, "index.html")
 
 
@@ -42,6 +42,7 @@ class Headline(BaseModel):
     timing: Timing | None = None
     placement: Placement | None = None
     size_bytes: int | None = None
+    file_bytes: int | None = None
     networks: list[object] = Field(default_factory=list)
     samples: origins.Samples = Field(default_factory=origins.Samples)
     machine: origins.Machine = Field(default_factory=origins.Machine)
@@ -162,7 +163,7 @@ def _headline(report: store.Report) -> Headline:
         found.timing = next((it for it in real if it.speedup is not None), next(iter(real), None))
         found.quality = next(iter(own.qualities), None)
         found.placement = next(iter(own.placements), None)
-        found.size_bytes = own.size_bytes
+        found.size_bytes, found.file_bytes = own.size_bytes, own.file_bytes
     if found.quality:
         config = origins.read_config(report.folder)
         found.samples = origins.samples_of(report, config, found.quality.stage)

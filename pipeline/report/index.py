@@ -25,7 +25,8 @@ _MEANINGS = {
     "agreement": "The share of samples whose top class is the reference's",
     "sqnr_db": "The reference's output over the error in this one. Higher is closer",
     "speedup": "How many times as fast as the first model timed with the same runtime",
-    "size_bytes": "The size of the stored model",
+    "file_bytes": "The model's file, with its side files",
+    "size_bytes": "Its stored tensors alone",
     "partitions": "Pieces of the graph that the accelerator runs in one go",
 }
 

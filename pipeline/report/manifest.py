@@ -50,12 +50,22 @@ class StageRecord(BaseModel):
 class GateRecord(BaseModel):
     """One check that the config asked for."""
 
-    name: str  # `fail_on`, or a key of `limits`
+    name: str  # `fail_on`, a key of `limits`, or STAGE.GOAL for a goal of `tune`
     passed: bool
     message: str  # what was found and what was wanted, in words
     model: str | None = None
     limit: float | None = None
     found: float | None = None
+    measured: bool | None = None  # of a limit: false where it has no figure to go by
+
+
+class Candidate(BaseModel):
+    """The decision on one model that could be shipped."""
+
+    model: str
+    decision: Literal["ship", "check", "reject"]
+    reason: str
+    file: str | None  # within the report, or the path as given
 
 
 class JobRecord(BaseModel):
@@ -98,6 +108,7 @@ class Manifest(BaseModel):
     verdict: str | None = None
     failed_gates: list[str] = Field(default_factory=list)
     gates: list[GateRecord] = Field(default_factory=list)
+    candidates: list[Candidate] = Field(default_factory=list)
     stages: dict[str, StageRecord] = Field(default_factory=dict)
     needs: dict[str, list[str]] = Field(default_factory=dict)  # the stages that each one reads
     stages_left: dict[str, str] = Field(default_factory=dict)  # their kinds, only while it runs

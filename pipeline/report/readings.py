@@ -12,13 +12,19 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from pipeline.errors import InputError, describe
-from pipeline.report.formats import counted
+from pipeline.report.formats import cell, counted
 from pipeline.report.store import Report
 from pipeline.results import Result, Row
 
 # In the order in which they get to name the model to ship.
 MEASURING_KINDS = ("evaluate", "latency", "tune", "deploy_device", "kernels", "memory")
 CONDITIONS = ("runtime", "device", "batch_size", "threads")
+_BALANCED = {
+    "sqnr_db": "balanced_sqnr_db",
+    "error_share": "balanced_share",
+    "gain_db": "balanced_gain_db",
+}
+_SAME_SPEED = 0.95
 _TUNED_PARTITIONS = re.compile(r"(\d+) partition")
 
 
@@ -34,6 +40,8 @@ class Quality(BaseModel, ser_json_inf_nan="constants"):
     sqnr_db: float | None = None
     output: str | None = None
     other_outputs: dict[str, float] = Field(default_factory=dict)  # each one's ranked SQNR
+    worst_channels: dict[str, float] = Field(default_factory=dict)  # that SQNR, by output
+    ruined_outputs: list[str] = Field(default_factory=list)  # those with a ruined channel
     reason: str | None = None
 
     @property
@@ -77,9 +85,36 @@ class Timing(Conditions):
     def speedup_noise(self) -> str | None:
         return self.noise or self.reference_noise
 
+    @property
+    def differs(self) -> bool:
+        """Whether a difference from the reference's speed was shown."""
+        if self.speedup_noise or not (self.speedup and self.speedup_low and self.speedup_high):
+            return False
+        is_clear = not self.speedup_low <= 1 <= self.speedup_high
+        return is_clear and min(self.speedup, 1 / self.speedup) < _SAME_SPEED
+
+    @property
+    def is_faster(self) -> bool:
+        return self.differs and (self.speedup or 0) > 1
+
+    @property
+    def in_words(self) -> str:
+        """A ratio is quoted only where a difference was shown."""
+        if not self.speedup:
+            return f"{cell('median_ms', self.median_ms)} ms a batch"
+        if self.speedup_noise or not (self.speedup_low and self.speedup_high):
+            why = "the timing was noisy" if self.speedup_noise else "too few calls were timed"
+        else:
+            why = f"95% interval {self.speedup_low:.2f} to {self.speedup_high:.2f}"
+        if not self.differs:
+            return f"no difference in speed from {self.reference} was shown ({why})"
+        slower = "" if self.is_faster else "slower, at "
+        return f"{slower}{self.speedup:.2f}× the speed of {self.reference} ({why})"
+
 
 class Peak(Conditions):
     peak_bytes: int
+    default_peak_bytes: int | None = None
 
 
 class Placement(BaseModel):
@@ -87,6 +122,7 @@ class Placement(BaseModel):
     target: str
     partitions: int
     mac_share: float | None = None
+    example: bool = False  # the user chose no target
 
 
 class Kernels(BaseModel):
@@ -104,6 +140,7 @@ class Readings(BaseModel, validate_assignment=True):
     peaks: list[Peak] = Field(default_factory=list)
     kernels: Kernels | None = None
     size_bytes: int | None = None
+    file_bytes: int | None = None
 
 
 def ranked_sqnr_db(sqnr_db: float | None, state: str | None) -> float | None:
@@ -128,11 +165,12 @@ def readings_of(report: Report) -> dict[str, Readings]:
     for stage, result in _of_kind(report, "evaluate"):
         _add_scores(found, stage, result)
     for stage, result in _of_kind(report, "latency"):
-        _add_timings(found, stage, result)
+        _add_timings(found, stage, result, shared_host=not _was_alone(report, stage))
     for stage, result in _of_kind(report, "deploy_device"):
         summary, shares = result.summary, result.summary.get("mac_share", {})
         for model, count in summary.get("partitions", {}).items():
             facts = {"target": summary["target"], "mac_share": shares.get(model)}
+            facts["example"] = summary.get("example", False)
             found[model].placements.append(Placement(stage=stage, partitions=count, **facts))
     for stage, result in _of_kind(report, "memory"):
         for row in result.tables.get("memory", []):
@@ -146,6 +184,7 @@ def readings_of(report: Report) -> dict[str, Readings]:
     for model, own in found.items():
         made = report.results[model].summary if model in report.results else {}
         own.size_bytes = made.get("size_bytes", own.size_bytes)
+        own.file_bytes = made.get("file_bytes", own.file_bytes)
         own.kernels = own.kernels or _kernels(made)
     return dict(found)
 
@@ -155,7 +194,8 @@ def model_to_ship(report: Report) -> str | None:
 
     Without one, the last to be timed, or else tuned, placed, read for its kernels or weighed.
     """
-    if judged := next((gate.model for gate in report.manifest.gates if gate.model), None):
+    limits = (gate for gate in report.manifest.gates if "." not in gate.name)  # no goals of `tune`
+    if judged := next((gate.model for gate in limits if gate.model), None):
         return judged
     # A user's own stage may return a built-in analysis's result.
     kinds = report.manifest.kinds | {stage: own.kind for stage, own in report.results.items()}
@@ -182,16 +222,39 @@ def _of_kind(report: Report, kind: str) -> Iterator[tuple[str, Result]]:
     return ((stage, result) for stage, result in report.results.items() if result.kind == kind)
 
 
-def _add_scores(found: dict[str, Readings], stage: str, result: Result) -> None:
+def score_rows(result: Result) -> dict[str, Row]:
+    """By model. Format 1 began without the column `accuracy_drop`."""
     rows = {row["model"]: row for row in result.tables.get("scores", [])}
-    for model, row in rows.items():
+
+    def drop(row: Row) -> float | None:
         before, after = rows.get(row["reference"], {}).get("accuracy"), row.get("accuracy")
-        drop = None if before is None or after is None else before - after
-        own = {"stage": stage, "accuracy_drop": drop, "output": result.summary.get("output")}
+        return None if before is None or after is None else before - after
+
+    return {model: {"accuracy_drop": drop(row)} | row for model, row in rows.items()}
+
+
+def on_own_scale(row: Row) -> Row:
+    """A row of `sensitivity`, with the figures that it is ranked by in the pooled ones' place."""
+    return row | {pooled: row[own] for pooled, own in _BALANCED.items() if own in row}
+
+
+def _add_scores(found: dict[str, Readings], stage: str, result: Result) -> None:
+    for model, row in score_rows(result).items():
+        own = {"stage": stage, "output": result.summary.get("output")}
         own["is_reference"] = model == row["reference"]
         own["other_outputs"] = other_outputs(result, model)
-        found[model].qualities.append(Quality.model_validate(row | own))
+        found[model].qualities.append(Quality.model_validate(row | own | _channels(result, model)))
         found[model].size_bytes = row.get("size_bytes")
+        found[model].file_bytes = row.get("file_bytes")
+
+
+def _channels(result: Result, model: str) -> Row:
+    rows = [row for row in result.tables.get("outputs", []) if row["model"] == model]
+    worst = {row["output"]: row["worst_channel_sqnr_db"] for row in rows}
+    return {
+        "worst_channels": {path: it for path, it in worst.items() if it is not None},
+        "ruined_outputs": [row["output"] for row in rows if row["ruined_channels"]],
+    }
 
 
 def other_outputs(result: Result, model: str) -> dict[str, float]:
@@ -201,13 +264,20 @@ def other_outputs(result: Result, model: str) -> dict[str, float]:
     return {path: value for path, value in ranked.items() if value is not None}
 
 
-def _add_timings(found: dict[str, Readings], stage: str, result: Result) -> None:
+def _was_alone(report: Report, stage: str) -> bool:
+    record = report.manifest.stages.get(stage)
+    return record is None or record.alone is not False
+
+
+def _add_timings(found: dict[str, Readings], stage: str, result: Result, shared_host: bool) -> None:
     rows = result.tables.get("timings", [])
     simulated = {row["model"] for row in rows if row.get("simulated")}
     noises = {(row["model"], *map(row.get, CONDITIONS)): row.get("noise") for row in rows}
     for row in rows:
         own = {"stage": stage, "sample_shapes": result.summary.get("sample_shapes")}
         own["reference_noise"] = noises.get((row.get("reference"), *map(row.get, CONDITIONS)))
+        if shared_host:
+            own["noise"] = row.get("noise") or "another run worked on this host"
         if {row["model"], row.get("reference")} & simulated:  # a ratio to a simulation says nothing
             own |= dict.fromkeys(("speedup", "speedup_low", "speedup_high"))
         found[row["model"]].timings.append(Timing.model_validate(row | own))
@@ -223,7 +293,7 @@ def _add_tuned(own: Readings, stage: str, result: Result) -> None:
     if not own.qualities:
         is_exact = summary.get("sqnr_db") is None and goals.get("min_sqnr_db", {}).get("met")
         facts = {"stage": stage, "reference": "float", "state": "identical" if is_exact else None}
-        own.qualities.append(Quality.model_validate(summary | facts))
+        own.qualities.append(Quality.model_validate(summary | facts | _channels(result, stage)))
     if all(it.speedup is None for it in own.timings) and (timed := tuned_timing(result)):
         own.timings.append(Timing.model_validate(timed | {"stage": stage}))
     if not own.placements and (placed := tuned_placement(result)):
@@ -234,7 +304,8 @@ def tuned_timing(result: Result) -> Row:
     """Empty without one. `tune` times against a float ONNX model of its own, which is no stage."""
     if not result.summary.get("median_ms"):
         return {}
-    noise = next((f.message for f in result.findings if f.code == "noisy_timing"), None)
+    said = (finding.message for finding in result.findings if finding.code == "noisy_timing")
+    noise = next(said, result.summary.get("noise"))
     fixed = {"runtime": "onnxruntime", "device": "cpu", "simulated": False}
     return result.summary | fixed | {"reference": "float ONNX", "noise": noise}
 

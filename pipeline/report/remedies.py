@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pipeline.report.formats import NOT_MEASURED, cell, group_name
 from pipeline.report.grids import Grid
+from pipeline.report.readings import on_own_scale
 from pipeline.results import Result, Row
 
 _BRIEFLY = 2
@@ -17,9 +18,9 @@ def advice_grid(result: Result) -> Grid:
             row["cause"].replace("_", " "),
             cell("sqnr_db", row["sqnr_db"]),
             cell("gain_db", row["gain_db"]),
-            row["override_text"] or NOT_MEASURED,
+            row["override_text"] or row.get("remedy") or NOT_MEASURED,
         ]
-        for row in result.tables["advice"]
+        for row in map(on_own_scale, result.tables["advice"])
     ]
     note = (
         "Alone: the output's SQNR with only that layer quantized. Gain: from its override, in "
@@ -33,7 +34,7 @@ def advice_in_brief(result: Result) -> str | None:
     """One line for a stage that found no fault."""
     if any(finding.severity != "info" for finding in result.findings):
         return None
-    rows = result.tables["advice"]
+    rows = list(map(on_own_scale, result.tables["advice"]))
     own = [row for row in rows if row["model"] == rows[-1]["model"] and row["sqnr_db"] is not None]
     worst = (f"{r['covers'][0]} ({cell('sqnr_db', r['sqnr_db'])} dB alone)" for r in own[:_BRIEFLY])
     return f"Most of {rows[-1]['model']}'s error comes from {', '.join(worst)}." if own else None

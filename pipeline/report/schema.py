@@ -39,7 +39,7 @@ _ENVIRONMENT = {
 }
 _INPUT = {
     "factory": {"type": ["string", "object", "null"]},
-    **dict.fromkeys(("path", "sha256", "sha256_reason"), _or_null("string")),
+    **dict.fromkeys(("path", "given_path", "sha256", "sha256_reason"), _or_null("string")),
     "files": _or_null("object", additionalProperties=_or_null("string")),
 }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict
 
+from pipeline.report.decisions.candidates import candidates_of
 from pipeline.report.digest import first_problem
 from pipeline.report.figures import Figures, figures_of
 from pipeline.report.manifest import JobRecord
@@ -25,6 +26,7 @@ def sweep_table(report: Report) -> Result:
         job = report.jobs.get(record.number)
         lines = (figures_of(job) if job else []) or [Figures()]
         models = {line.model for line in lines}
+        decisions = {it.model: it.decision for it in candidates_of(job)} if job else {}
         rows += [
             {
                 "job": record.number,
@@ -32,6 +34,7 @@ def sweep_table(report: Report) -> Result:
                 "status": record.status,
                 "reason": record.reason,
                 **asdict(line),
+                "decision": decisions.get(line.model or ""),
                 "findings": _codes(job, models - {line.model, None}) if job else [],
                 "host": job.manifest.environment.get("host") if job else None,
                 "processor": job.manifest.environment.get("processor") if job else None,

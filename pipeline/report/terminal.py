@@ -11,6 +11,8 @@ from rich.text import Text
 
 from pipeline.report import digest
 from pipeline.report.breakdowns import breakdowns
+from pipeline.report.decisions.candidates import candidates_of
+from pipeline.report.decisions.next_step import next_step
 from pipeline.report.formats import NOT_MEASURED, counted, printable
 from pipeline.report.grids import Grid, figure_grid
 from pipeline.report.input_notes import input_notes
@@ -18,6 +20,9 @@ from pipeline.report.store import Report
 from pipeline.report.topics import topics
 
 _STYLES = {
+    "ship": "green",
+    "check": "yellow",
+    "reject": "red",
     "good": "green",
     "attention": "yellow",
     "warning": "yellow",
@@ -34,8 +39,17 @@ def show(report: Report) -> None:
     verdict = digest.verdict(report)
     title = (printable(verdict.title), f"bold {_STYLES[verdict.level]}")
     console.print(Text.assemble("\n", (f"{printable(report.title)}: ", "bold"), title))
-    if verdict.detail:
+    candidates = candidates_of(report)
+    if verdict.detail and not candidates:
         console.print(Text(printable(verdict.detail)))
+    for it in candidates:
+        label = (printable(f"{it.decision} {it.model}"), _STYLES[it.decision])
+        console.print(Text.assemble(label, printable(f": {it.reason}")))
+        if it.file:
+            file = report.folder / it.file if (report.folder / it.file).is_file() else it.file
+            console.print(Text(printable(f"  File: {file}")), soft_wrap=True)
+    if action := next_step(report, topics(report)):
+        console.print(Text.assemble(("Next: ", "bold"), printable(action)), soft_wrap=True)
     if grid := figure_grid(report):
         print_grid(console, grid)
     for part in breakdowns(report):

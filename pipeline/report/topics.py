@@ -29,7 +29,7 @@ _PLACEMENT, _PLACEMENT_REASON = ("cpu_fallback", "unsupported_op"), "(an estimat
 _RANGE_FAULTS = ("clipping", "outlier_channel", "wide_range")
 # A symptom goes under a finding at the same layer that says more, if there is one.
 _TOLD_BETTER_BY = {
-    **dict.fromkeys(_RANGE_FAULTS, ("uncalibrated", "sensitive_layer")),
+    **dict.fromkeys(_RANGE_FAULTS, ("uncalibrated", "calibration_mismatch", "sensitive_layer")),
     "divergence": ("uncalibrated", "runtime_mismatch", "sensitive_layer", *_RANGE_FAULTS),
 }
 _PARTICULARS = re.compile(r"'[^']*'|\d+")

@@ -17,14 +17,15 @@ FIGURES = {
     "agreement": "agreement",
     "sqnr_db": "output SQNR",
     "speedup": "speed-up",
-    "size_bytes": "size",
+    "file_bytes": "on disk",
+    "size_bytes": "tensors",
     "partitions": "partitions",
 }
 _LOOK_BACK = 40  # versions
 _WIDTH, _HEIGHT, _MARGIN = 150, 36, 4
 # The least that a line's height stands for, so that noise does not look like a cliff.
 _LEAST_SPAN = {"accuracy": 0.02, "agreement": 0.02, "sqnr_db": 4.0, "partitions": 2.0}
-_LEAST_RELATIVE_SPAN = {"speedup": 0.6, "size_bytes": 0.1}
+_LEAST_RELATIVE_SPAN = {"speedup": 0.6, "size_bytes": 0.1, "file_bytes": 0.1}
 
 Version = tuple[str, Headline]
 
@@ -58,7 +59,7 @@ def value_of(figure: str, headline: Headline) -> float | None:
         return headline.timing.speedup if headline.timing else None
     if figure == "partitions":
         return headline.placement.partitions if headline.placement else None
-    return headline.size_bytes
+    return getattr(headline, figure)
 
 
 def text_of(figure: str, headline: Headline) -> str:
@@ -112,7 +113,7 @@ def _are_comparable(figure: str, old: Headline, new: Headline) -> bool:
         return not differs and old.timing.reference == new.timing.reference
     if figure == "partitions" and old.placement and new.placement:
         return old.placement.target == new.placement.target
-    if figure != "size_bytes" and old.quality and new.quality:
+    if not figure.endswith("_bytes") and old.quality and new.quality:
         one, two = ((own.reference, own.output) for own in (old.quality, new.quality))
         return one == two and not old.samples.difference(new.samples)
     return True
@@ -125,7 +126,7 @@ def _move(figure: str, old: Headline, new: Headline) -> Move:
         return speedup_move(old.timing, new.timing, Tolerances.speedup, around)
     if figure == "partitions" and old.placement and new.placement:
         return partitions_move(old.placement, new.placement)
-    if figure == "size_bytes":
-        return bytes_move(figure, old.size_bytes, new.size_bytes)
+    if figure.endswith("_bytes"):
+        return bytes_move(figure, getattr(old, figure), getattr(new, figure))
     values = value_of(figure, old), value_of(figure, new)
     return higher_is_better(figure, *values, getattr(Tolerances, figure))

@@ -10,7 +10,8 @@ from typing import Any
 
 from pipeline.report import digest, store
 from pipeline.report.breakdowns import breakdowns
-from pipeline.report.decision import decide
+from pipeline.report.decisions.candidates import candidates_of
+from pipeline.report.decisions.next_step import next_step
 from pipeline.report.grids import figure_grid
 from pipeline.report.input_notes import input_notes
 from pipeline.report.manifest import Manifest, StageRecord
@@ -65,7 +66,8 @@ def _texts(report: store.Report) -> tuple[str, str]:
     fields: dict[str, Any] = {
         "report": report,
         "verdict": verdict,
-        "decision": decide(report, verdict, found),
+        "candidates": candidates_of(report),
+        "next_step": next_step(report, found),
         "figures": figure_grid(report),
         "breakdowns": breakdowns(report),
         "topics": found,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     ConfigDict,
     Field,
     PositiveInt,
@@ -28,6 +29,14 @@ from pipeline.stages.base import (
     Stage,
     UserCode,
 )
+
+
+def _known(metrics: list[Any]) -> list[Any]:
+    user_metrics(metrics)
+    return metrics
+
+
+Metrics = Annotated[list[NameOrUserCode], AfterValidator(_known)]
 
 
 class Analysis(Stage):
@@ -195,16 +204,10 @@ class _Comparison(Analysis):
         description="`previous` holds each model against the one before it, to show which step "
         "lost accuracy",
     )
-    metrics: list[NameOrUserCode] = Field(
+    metrics: Metrics = Field(
         default_factory=list,
         description="More columns: `kl`, or your own `(reference, candidate) -> number`",
     )
-
-    @field_validator("metrics")
-    @classmethod
-    def _are_known(cls, metrics: list[Any]) -> list[Any]:
-        user_metrics(metrics)
-        return metrics
 
 
 class CompareWeights(_Comparison, _WritesFiles):
@@ -255,10 +258,11 @@ class Evaluate(Analysis):
 
     promised_tables: ClassVar = ("scores",)
 
-    metrics: list[UserCode] = Field(
+    metrics: Metrics = Field(
         default_factory=list,
-        description="Your own `(outputs, targets) -> number`, called once on all samples. The "
-        "targets are the labels or, without any, the reference's outputs",
+        description="More columns: `kl`, `cosine`, `mse`, `l1`, or your own `(outputs, targets) "
+        "-> number`, called once on all samples. The targets are the labels or, without any, the "
+        "reference's outputs",
     )
     output: str | None = Field(None, description="The path of the output to score. Null: the first")
     class_axis: int | None = Field(

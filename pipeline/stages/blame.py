@@ -37,13 +37,15 @@ class Sensitivity(Analysis):
     )
     higher_is_better: bool = Field(True, description="Which way `metric` points")
     output: str | None = Field(
-        None, description="The path of the one output that counts. Null: all float outputs, pooled"
+        None, description="The path of the one output that counts. Null: all float outputs"
     )
     advise: bool = Field(
         True, description="Find causes and remedies, which cost about as much as the ranking"
     )
     calibration: str | None = Field(
-        None, description="The samples that remedies take their ranges from. Null: `data`"
+        None,
+        description="The samples that remedies are fitted to. Null: each half of `data`, scored "
+        "on the other",
     )
     worst_samples: NonNegativeInt = Field(10, description="Rows of the table `samples`")
 
@@ -73,7 +75,8 @@ class Tune(Stage):
     data: str = Field(description="The samples to search on")
     min_sqnr_db: float | None = Field(
         None,
-        description="Goal: the worst float output has this SQNR. `+experiment=tune` asks for 30",
+        description="Goal: the worst float output has this SQNR. With no goal of quality, it aims "
+        "at [`ship`](reports.md#decisions)",
     )
     min_agreement: float | None = Field(
         None, ge=0, le=1, description="Goal: this share of the predictions are the float model's"
@@ -87,7 +90,7 @@ class Tune(Stage):
     )
     min_speedup: PositiveFloat | None = Field(
         None,
-        description="Goal: at least this measured speed-up over the float ONNX model, on this CPU",
+        description="Goal: the lower end of the speed-up over the float ONNX model, on this CPU",
     )
     target: Target | None = Field(
         None,

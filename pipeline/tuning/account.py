@@ -23,6 +23,7 @@ class GoalRow:
     wanted: float | str
     reached: float | str | None
     met: bool
+    reason: str | None
 
 
 @dataclass
@@ -60,9 +61,10 @@ class FrontierRow:
 def checks_of(goals: Goals, shop: Workshop, trial: Trial, quality: Quality) -> list[Check]:
     checks = goals.of_quality(quality)
     if goals.min_speedup is not None:
-        checks.append(
-            Check("min_speedup", goals.min_speedup, trial.speedup, shop.is_fast_enough(trial))
-        )
+        noise = shop.timing_noise(trial)
+        met = shop.is_fast_enough(trial) and not noise
+        reason = noise and f"the timing cannot be trusted, since {noise}"
+        checks.append(Check("min_speedup", goals.min_speedup, trial.least_speedup, met, reason))
     if goals.target and trial.placement:
         reached = counted(trial.placement.partitions, "partition")
         if off := trial.placement.off_target:
@@ -165,7 +167,9 @@ def missed(
         return
     assert chosen.real is not None
     gaps = "; ".join(
-        f"{c.goal} is {_shown(c, c.wanted)}, and it has {_shown(c, c.reached)}" for c in failed
+        f"{c.goal} is {_shown(c, c.wanted)}, and it has {_shown(c, c.reached)}"
+        + f", but {c.reason}" * bool(c.reason)
+        for c in failed
     )
     good = [t for t in shop.built if t.real and all(c.met for c in goals.of_quality(t.real))]
     if all(check.met for check in checks_of(goals, shop, chosen, chosen.real)):
@@ -173,6 +177,8 @@ def missed(
             "It met them on the samples of the search, and not on those held out. Give more "
             "samples, or ask for a little more than you need."
         )
+    elif all(check.reason for check in failed):
+        advice = "Run it again on a quiet machine, or with fewer threads."
     elif is_late:
         advice = "The time ran out. Raise `max_seconds`."
     elif good and chosen not in good:

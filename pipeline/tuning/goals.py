@@ -17,6 +17,7 @@ class Check:
     wanted: float | str
     reached: float | str | None
     met: bool
+    reason: str | None = None  # why it is not met, where the figure does not show that
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,9 @@ class Goals:
         return checks
 
     def are_safely_met(self, quality: Quality) -> bool:
-        """With room for the samples that the search has not seen."""
-        return all(check.met for check in self.of_quality(quality, with_margin=True))
+        """With room for samples that the search has not seen. No goal means good enough to ship."""
+        checks = self.of_quality(quality, with_margin=True)
+        return all(check.met for check in checks) if checks else quality.could_ship
 
     def shortfall_db(self, quality: Quality) -> float:
         if self.min_sqnr_db is None or quality.sqnr_db is None:

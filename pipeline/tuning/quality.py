@@ -7,18 +7,14 @@ from dataclasses import dataclass
 
 import torch
 
-from pipeline.analysis.evaluation import (
-    Scores,
-    add_batch,
-    class_axis_of,
-    rule_out_embedding,
-    scored_path,
-)
-from pipeline.analysis.metrics import ErrorSums, decibels, shaped_like
+from pipeline.analysis.metrics import decibels
 from pipeline.analysis.padding import Padding
 from pipeline.analysis.sample_errors import SampleErrors, scored_paths
+from pipeline.analysis.scoring import Scores, Scoring
 from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
+from pipeline.report.decisions import quality as rules
+from pipeline.results import Row
 
 _MOST_MARGIN_DB = 3.0
 _STANDARD_ERRORS = 2.0
@@ -26,13 +22,22 @@ _STANDARD_ERRORS = 2.0
 
 @dataclass(frozen=True)
 class Quality:
-    noise: float  # of the worst output
+    noise: float  # of the worst output, or of a ruined channel
     sqnr_db: float | None
     margin_db: float  # how much worse other samples of the kind may well be
     agreement: float | None
     accuracy: float | None
     accuracy_drop: float | None
     reasons: dict[str, str | None]  # why a figure is None
+    scores: Scores
+    figures: Row  # as a row of `evaluate`'s scores has them
+    outputs: list[Row]
+
+    @property
+    def could_ship(self) -> bool:
+        """By its figures, however few the samples are."""
+        doubts = rules.doubts(self.figures, self.outputs)
+        return not rules.ruin(self.figures, self.outputs) and all(it.of_samples for it in doubts)
 
 
 class Judge:
@@ -41,8 +46,7 @@ class Judge:
     def __init__(self, reference: Model, data: Data, output: str | None) -> None:
         self.data = data
         self._expected = [_outputs(reference, batch) for batch in data.tracked("running float")]
-        self._path = scored_path(self._expected[0], output, "the model")
-        self._axis = reference.flow(data.first()).output_channel_axis(self._path)
+        self._scoring = Scoring.of(reference, self._expected[0], data, output)
         self.paths = scored_paths(self._expected[0]) if output is None else [output]
         self.unchanged = self._of(self._expected)
 
@@ -62,34 +66,34 @@ class Judge:
         return self._of([_outputs(model, batch) for batch in self.data.tracked("scoring")])
 
     def _of(self, outputs: list[dict[str, torch.Tensor]]) -> Quality:
-        scores = Scores()
-        sums = {path: ErrorSums() for path in self.paths}
+        scores = Scores("the model", self._scoring)
         by_sample = {path: SampleErrors() for path in self.paths}
         batches = zip(self.data.batches, self.data, self._expected, outputs, strict=True)
         for indices, batch, expected, found in batches:
+            scores.add(expected, found, batch, indices)
             for path in self.paths:
-                pair = expected[path], shaped_like(found[path], expected[path])
-                sums[path].add(*pair)
-                by_sample[path].add(indices, [pair])
-            reference = expected[self._path]
-            axis = class_axis_of(reference, batch.labels, None, self._axis)
-            value = shaped_like(found[self._path], reference)
-            add_batch(scores, value, reference, batch, axis, self.data.source.assumed_classes)
-        rule_out_embedding(scores, self._path)
-        worst = max(self.paths, key=lambda path: sums[path].noise)
-        are_integers = sums[worst].mismatches is not None
+                by_sample[path].add(indices, [(expected[path], found[path])])
+        figures, rows = scores.figures(), scores.output_rows()
+        noises = {path: scores.outputs[path].pooled.noise for path in self.paths}
+        for row in (row for row in rows if row["ruined_channels"]):
+            noises[row["output"]] = 10 ** (-row["worst_channel_sqnr_db"] / 10)
+        worst, own = max(noises, key=noises.__getitem__), scores.predictions
+        are_integers = scores.outputs[worst].pooled.mismatches is not None
         return Quality(
-            noise=sums[worst].noise,
-            sqnr_db=None if are_integers else decibels(sums[worst].noise),
+            noise=noises[worst],
+            sqnr_db=None if are_integers else decibels(noises[worst]),
             margin_db=_margin_db(by_sample[worst]),
-            agreement=scores.agreement.value,
-            accuracy=scores.accuracy.value,
-            accuracy_drop=scores.accuracy_drop,
+            agreement=own.agreement.value,
+            accuracy=own.accuracy.value,
+            accuracy_drop=own.accuracy_drop,
             reasons={
                 "sqnr_db": "the outputs are integers" if are_integers else None,
-                "agreement": scores.agreement.reason,
-                "accuracy_drop": scores.accuracy.reason,
+                "agreement": own.agreement.reason,
+                "accuracy_drop": own.accuracy.reason,
             },
+            scores=scores,
+            figures=figures,
+            outputs=rows,
         )
 
 

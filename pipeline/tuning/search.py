@@ -139,10 +139,11 @@ class Search:
     def _step_back(self, ladder: Ladder, base: Trial, slow: Trial) -> None:
         """Spends what the speed goal leaves, with time taken as linear in the ladder's cost."""
         for _ in range(_STEPS_BACK):
-            if not (base.speedup and slow.speedup and self._goals.min_speedup):
+            fastest, slowest = base.least_speedup, slow.least_speedup
+            if not (fastest and slowest and self._goals.min_speedup):
                 return
-            allowed = 1 / (_SPEED_MARGIN * self._goals.min_speedup) - 1 / base.speedup
-            share = allowed / (1 / slow.speedup - 1 / base.speedup)
+            allowed = 1 / (_SPEED_MARGIN * self._goals.min_speedup) - 1 / fastest
+            share = allowed / (1 / slowest - 1 / fastest)
             slow = self._built(self._raised(ladder, ladder.rung(0, share * slow.cost)))
             if not slow.onnx or not self._is_too_slow(slow, base):
                 return

@@ -46,6 +46,11 @@ class Trial:
     def speedup(self) -> float | None:
         return self.timing.get("speedup")
 
+    @property
+    def least_speedup(self) -> float | None:
+        """The lower end of the interval, which a goal goes by."""
+        return self.timing.get("speedup_low")
+
 
 class Workshop:
     def __init__(
@@ -123,4 +128,7 @@ class Workshop:
         return not self.left_target(trial) and not is_cut_up
 
     def is_fast_enough(self, trial: Trial) -> bool:
-        return self._goals.min_speedup is None or (trial.speedup or 0) >= self._goals.min_speedup
+        return (trial.least_speedup or 0) >= (self._goals.min_speedup or 0)
+
+    def timing_noise(self, trial: Trial) -> str | None:
+        return trial.timing.get("noise") or self.float_timing.get("noise")

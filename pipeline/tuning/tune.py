@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +9,7 @@ import yaml
 from pydantic import Field, InstanceOf, PositiveFloat, PositiveInt, PrivateAttr
 
 from pipeline import configs
+from pipeline.analysis.evaluation import score_row
 from pipeline.analysis.kernels.census import kernel_census
 from pipeline.analysis.overlap import overlap_findings
 from pipeline.analysis.placement.target import Target, load_target
@@ -27,7 +27,7 @@ from pipeline.tuning.goals import Goals
 from pipeline.tuning.parts import divide
 from pipeline.tuning.quality import Judge
 from pipeline.tuning.search import Search
-from pipeline.tuning.trials import Workshop
+from pipeline.tuning.trials import FLOAT, Workshop
 
 RECIPE_FILE = "recipe.yaml"
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -65,6 +65,8 @@ def tune(
 ) -> Tuned:
     """Search from `recipe` for the cheapest one that meets the goals, or else the best there is.
 
+    With no goal of quality, it aims at a model that is good enough to ship.
+
     It calibrates on `calibration`, searches on `data` and reports on `holdout`; what is not given
     is cut from `data`. `batch_size` and `threads` are those of the timing. With a `folder`, it
     writes `model.onnx` and `recipe.yaml` there. `name` stands for the model in rows and findings.
@@ -89,8 +91,7 @@ def tune(
     held_out = {trial: examiner.quality(trial.onnx) for trial in shop.built if trial.onnx}
     best, quality = chosen.onnx, held_out[chosen]
     assert best is not None
-    fitted_on = best.provenance.fitted_on | set(parts.search.digests)
-    best.provenance = replace(best.provenance, fitted_on=fitted_on)
+    best = best.also_fitted_on(parts.search.digests)
     checks = account.checks_of(goals, shop, chosen, quality)
     census, fallbacks = kernel_census(name, best)
     result = Tuned(
@@ -104,9 +105,11 @@ def tune(
             "accuracy": quality.accuracy,
             "accuracy_drop": quality.accuracy_drop,
             **account.speed_summary(chosen.timing),
+            "noise": shop.timing_noise(chosen),
             **census,
             **account.placement_summary(goals, chosen),
             "samples": {p: getattr(parts, p).samples for p in ("calibration", "search", "holdout")},
+            "random_input": parts.holdout.source.is_random,
             "out_of_time": search.ran_out_of_time,
             "recipe": chosen.recipe.to_mapping(),
             **_write(best, chosen.recipe, folder),
@@ -117,6 +120,8 @@ def tune(
                 account.FrontierRow,
                 account.frontier_rows(name, shop, held_out, examiner.unchanged, chosen),
             ),
+            "scores": [score_row(name, FLOAT, best, quality.scores)],
+            "outputs": [{"model": name, "reference": FLOAT} | r for r in quality.outputs],
             "trials": Table(account.TrialRow, account.trial_rows(name, shop)),
         },
         findings=[

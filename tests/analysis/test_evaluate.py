@@ -34,7 +34,7 @@ def test_accuracy_agreement_and_sqnr_on_a_hand_worked_case():
     ("data", "reason"),
     [
         (SCORES, "no labels"),
-        (labelled(labels=LABELS + 1), "a label is 2, but there are 2 classes"),
+        (labelled(labels=2 * LABELS), "a label is 2, but there are 2 classes"),
         (labelled(labels=LABELS + 0.5), "not whole numbers"),
         (labelled(scores=SCORES[:, :1]), "not class scores"),
     ],

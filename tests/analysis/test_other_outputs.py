@@ -19,4 +19,6 @@ def test_each_float_output_is_measured_unless_one_is_chosen():
     (boxes,) = result.tables["other_outputs"]
     assert (boxes["model"], boxes["output"]) == ("b", "boxes")
     assert boxes["sqnr_db"] == pytest.approx(20, abs=1e-4)
-    assert list(evaluate(models, data, output="logits").tables) == ["scores"]
+    chosen = evaluate(models, data, output="logits").tables
+    assert [row["output"] for row in chosen["outputs"]] == ["logits"]
+    assert "other_outputs" not in chosen

@@ -48,7 +48,8 @@ def diff(run):
     def diff(old, new, *flags):
         status, text = run(old, new, "--json", *flags)
         found = json.loads(text, parse_constant=pytest.fail)
-        assert status == {"no_regression": 0, "incomplete": 1, "regression": 3}[found["outcome"]]
+        statuses = {"no_regression": 0, "incomplete": 1, "regression": 3, "incomparable": 3}
+        assert status == statuses[found["outcome"]]
         return found
 
     return diff
@@ -148,7 +149,59 @@ def test_quality_on_other_data_is_not_compared(old, new, words, diff, run):
     assert found["regressions"] == 0
     assert having("not_comparable", found) == ["accuracy", "agreement", "sqnr_db"]
     assert words in reason("accuracy", found)
-    assert "No regression, but 4 figures could not be compared" in run(old, new)[1]
+    assert found["outcome"] == "incomparable"
+    assert (run(old, new, "--model", "onnx")[0], run(old, new, "--allow-incomparable")[0]) == (3, 0)
+
+
+def test_a_baseline_without_quality_clears_nothing(diff):
+    assert diff({"scores": None}, {})["outcome"] == "incomparable"
+    assert diff({"scores": None}, {"scores": None})["outcome"] == "no_regression"
+
+
+@pytest.mark.parametrize(
+    ("passed_before", "flags", "regressions"),
+    [
+        (True, (), 1),
+        (True, ("--model", "onnx"), 1),
+        (True, ("--model", "float"), 0),
+        (False, (), 0),
+    ],
+)
+def test_a_gate_that_newly_fails_is_a_regression(passed_before, flags, regressions, diff):
+    old, new = (
+        {
+            "manifest": {
+                "gates": [{"name": "min_sqnr_db", "passed": it, "message": "", "model": "onnx"}]
+            }
+        }
+        for it in (passed_before, False)
+    )
+
+    assert diff(old, new, *flags)["regressions"] == regressions
+
+
+@pytest.mark.parametrize(("decision", "regressions"), [("check", 0), ("reject", 1)])
+def test_a_model_that_is_newly_rejected_is_a_regression(decision, regressions, diff):
+    old, new = (
+        {
+            "manifest": {
+                "candidates": [{"model": "onnx", "decision": it, "reason": "", "file": None}]
+            }
+        }
+        for it in ("ship", decision)
+    )
+
+    assert diff(old, new)["regressions"] == regressions
+
+
+def test_placement_on_a_chip_that_was_not_chosen_does_not_count(diff):
+    example = placement(3)
+    example.summary["example"] = True
+
+    assert (
+        diff({}, {"split": example})["regressions"],
+        diff({}, {"split": placement(3)})["regressions"],
+    ) == (0, 1)
 
 
 @pytest.mark.parametrize(

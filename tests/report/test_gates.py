@@ -27,8 +27,8 @@ from tests.report.made_up import (
 def gate(report, **limits):
     report = in_memory(report) if isinstance(report, dict) else report
     judge(report, "never", Limits(**limits))
-    (record,) = report.manifest.gates
-    assert len(report.manifest.failed_gates) == (not record.passed)
+    record, *goals = report.manifest.gates
+    assert len(report.manifest.failed_gates) == sum(not it.passed for it in (record, *goals))
     return record
 
 
@@ -42,7 +42,7 @@ def usual():
         ("max_accuracy_drop", 0.01, 0.0099),  # 0.91 - 0.9 is 0.010000000000000009
         ("min_agreement", 0.98, 0.981),
         ("min_sqnr_db", 30.0, 30.01),
-        ("min_speedup", 2.0, 2.01),
+        ("min_speedup", 1.9, 1.91),
         ("max_partitions", 2, 1),
     ],
 )
@@ -125,8 +125,8 @@ def test_every_timing_and_every_target_must_meet_the_limit():
 
     speed = gate(results, min_speedup=1.5)
 
-    assert (speed.passed, speed.found, "batch 64" in speed.message) == (False, 1.25, True)
-    assert gate(results, min_speedup=1.25).passed
+    assert (speed.passed, speed.found, "batch 64" in speed.message) == (False, 1.1875, True)
+    assert gate(results, min_speedup=1.1875).passed
     assert "3 partitions on npu" in gate(results, max_partitions=2).message
 
 
@@ -141,15 +141,47 @@ def test_a_timing_that_is_missing_fails_though_the_others_pass():
     assert not gate(skipped, min_speedup=1).passed
 
 
-def test_the_measured_speedup_decides_and_its_doubts_are_told():
-    results = {"timing": timings(margin=0.2, noise="it was busy")}
+def test_the_lower_end_of_a_speed_ups_interval_decides():
+    results = {"timing": timings(4.0, margin=0.03)}
 
-    above, below = gate(results, min_speedup=1.9), gate(results, min_speedup=2.1)
+    assert (gate(results, min_speedup=0.98).passed, gate(results, min_speedup=0.97).passed) == (
+        False,
+        True,
+    )
 
-    assert (above.passed, below.passed) == (True, False)
-    assert "1.60 to 2.40, so another run may fall on the other side" in above.message
-    assert "noisy: it was busy" in below.message
-    assert "another run" not in gate(results, min_speedup=1.5).message
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        {"timing": timings(noise="it was busy")},
+        {"timing": latency(timing("float_onnx", 4.0, noise="busy"), timing("onnx", 2.0, 4.0))},
+        {"timing": latency(timing("onnx", 2.0, 4.0, speedup_low=None, speedup_high=None))},
+        in_memory(
+            usual(), stages={"timing": StageRecord(kind="latency", status="ok", alone=False)}
+        ),
+    ],
+)
+def test_a_timing_that_cannot_be_trusted_fails(report):
+    record = gate(report, min_speedup=1)
+
+    assert (record.passed, record.found, record.measured) == (False, None, False)
+
+
+@pytest.mark.parametrize("met", [True, False])
+def test_a_goal_of_tuning_is_a_gate(met):
+    goal = {"model": "tuned", "goal": "min_sqnr_db", "wanted": 60.0, "reached": 36.0, "met": met}
+    report = in_memory({"tuned": Result(kind="tune", tables={"goals": [goal]})})
+
+    judge(report, "never", None)
+
+    (record,) = report.manifest.gates
+    assert (record.name, record.passed, record.limit, record.found) == (
+        "tuned.min_sqnr_db",
+        met,
+        60,
+        36,
+    )
+    assert len(report.manifest.failed_gates) == (not met)
 
 
 def test_a_model_with_nothing_on_the_accelerator_does_not_pass_for_its_few_partitions():
@@ -182,7 +214,7 @@ def test_a_tuned_model_is_held_to_what_tune_measured():
 
     assert model_to_ship(report) == "tuned"
     assert gate(report, min_sqnr_db=46).found == pytest.approx(46.6, abs=0.05)
-    assert gate(report, min_speedup=1).found == pytest.approx(0.76, abs=0.005)
+    assert gate(report, min_speedup=1).found == report.results["tuned"].summary["speedup_low"]
     assert "against float ONNX (" in gate(report, min_speedup=1).message  # not the stage `float`
     assert gate(report, max_accuracy_drop=0).passed
     assert gate(report, max_partitions=1).found == 2
@@ -191,7 +223,7 @@ def test_a_tuned_model_is_held_to_what_tune_measured():
 def test_a_cached_stage_counts_as_one_that_ran():
     cached = {"timing": StageRecord(kind="latency", status="cached")}
 
-    assert gate(in_memory(usual(), stages=cached), min_speedup=2).passed
+    assert gate(in_memory(usual(), stages=cached), min_speedup=1.9).passed
 
 
 def test_the_manifest_stores_passed_gates_too(tmp_path):

@@ -145,7 +145,7 @@ def test_the_stored_files(folder):
 @pytest.mark.parametrize(
     ("severity", "title"),
     [
-        ("info", "No faults found"),
+        ("info", "No quantized model was found"),
         ("warning", "1 warning to look at"),
         ("error", "1 error to look at"),
     ],
@@ -154,10 +154,7 @@ def test_every_view_leads_with_the_same_verdict(severity, title, folder, capsys)
     write(folder, severity=severity)
     main(["show", str(folder)])
 
-    headline = (
-        "onnx: 97.0% accuracy (-1.5 points against float), output SQNR 27.0 dB, "
-        "1 MB against 4 MB, 2.00× the speed of float_onnx."
-    )
+    figures = ("97.0%", "-1.5 points", "27.0 dB", "1 MB", "4 MB", "2.00×")
     for text in (
         (folder / "index.html").read_text(),
         (folder / "report.md").read_text(),
@@ -165,7 +162,7 @@ def test_every_view_leads_with_the_same_verdict(severity, title, folder, capsys)
     ):
         top = " ".join(text.partition("Models")[0].split())
         assert title in top
-        assert headline in top
+        assert [figure for figure in figures if figure not in top] == []
 
 
 def test_a_layers_name_stays_text_in_every_view(folder, capsys):

@@ -19,6 +19,8 @@ from tests.helpers import all_inputs, findings, row, rows, run_onnx, sqnr_db
 def clock(monkeypatch):
     """A float layer takes 2 ms, and a quantized one 1."""
 
+    noise = {}
+
     def latency(models, data, **options):
         def milliseconds(model):
             matrices = [weight for weight in model.weights().values() if weight.values.ndim > 1]
@@ -35,9 +37,11 @@ def clock(monkeypatch):
             }
             for name, ms in times.items()
         ]
+        timings = [own | {"speedup_low": own["speedup"]} | noise for own in timings]
         return Result(kind="latency", tables={"timings": timings})
 
     monkeypatch.setattr(trials, "latency", latency)
+    return noise
 
 
 def masked():
@@ -107,6 +111,24 @@ def test_a_speed_that_the_quality_rules_out_is_kept_and_the_miss_is_said():
     )
     assert (result.summary["speedup"], result.summary["goals_met"]) == (2, False)
     assert [item["met"] for item in result.tables["goals"]] == [False, True]
+
+
+@pytest.mark.parametrize("doubt", [{"noise": "it was busy"}, {"speedup_low": 1.4}])
+def test_a_speed_goal_is_met_only_by_a_timing_that_shows_it(doubt, clock):
+    clock |= doubt
+
+    result = pipeline.tune(
+        faults.mlp(16, 8, 4), faults.features(100), min_speedup=1.5, max_seconds=1e-6
+    )
+
+    assert (result.summary["speedup"], result.summary["goals_met"]) == (2, False)
+
+
+def test_with_no_goal_it_aims_at_a_model_that_can_ship():
+    result = pipeline.tune(masked(), faults.features(400))
+
+    assert result.tables["goals"] == []
+    assert row(result, "frontier", trial="start")["sqnr_db"] < 20 < result.summary["sqnr_db"]
 
 
 def test_an_impossible_goal_gives_the_best_model_that_is_still_quantized():

@@ -71,7 +71,7 @@ def latency(
     named = {name: model.with_session(session) for name, model in named_models(models).items()}
     torch_runtimes = [torch_runtime] if isinstance(torch_runtime, str) else torch_runtime
     groups = list(_groups(named, setup, torch_runtimes, compile_options or {}))
-    samples = as_data(data, next(iter(named.values())))
+    samples = as_data(data, next(iter(named.values())), structure_only=True)
     sizes = listed(batch_size or common_batch_size(named) or len(samples.first()))
     pools = {size: input_pool(samples, size, pool_size) for size in sizes}
     counts = listed(threads or torch.get_num_threads())

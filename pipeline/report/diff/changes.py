@@ -12,7 +12,7 @@ from pipeline.results import Finding
 Verdict = Literal[
     "regression", "worse", "better", "changed", "not_comparable", "gone", "new", "same"
 ]
-Outcome = Literal["incomplete", "regression", "no_regression"]
+Outcome = Literal["incomplete", "regression", "incomparable", "no_regression"]
 Item = TypeVar("Item")
 
 _EXACT = 1e-9  # a fall of just the tolerance is within it, whatever the last bit says
@@ -58,6 +58,7 @@ class Comparison:
     old: str
     new: str
     incomplete: str | None = None  # why the new report cannot clear anything
+    incomparable: str | None = None  # why the quality of the model to ship was not compared
     notes: list[str] = field(default_factory=list)
     config: list[Change] = field(default_factory=list)
     environment: list[Change] = field(default_factory=list)
@@ -83,7 +84,10 @@ class Comparison:
     def outcome(self) -> Outcome:
         if self.incomplete or any(job.incomplete for job in self.jobs.values()):
             return "incomplete"
-        return "regression" if self.regressions else "no_regression"
+        if self.regressions:
+            return "regression"
+        is_open = self.incomparable or any(job.incomparable for job in self.jobs.values())
+        return "incomparable" if is_open else "no_regression"
 
 
 def higher_is_better(

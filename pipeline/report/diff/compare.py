@@ -8,12 +8,16 @@ from pipeline.errors import InputError, did_you_mean
 from pipeline.report.diff import settings
 from pipeline.report.diff.changes import Change, Comparison, Move, Tolerances, pairs
 from pipeline.report.diff.figures import figure_moves, successor_moves
+from pipeline.report.diff.judgements import decision_moves, gate_moves
 from pipeline.report.diff.layers import layer_moves, output_moves
 from pipeline.report.diff.sides import Side, Sides
 from pipeline.report.digest import first_problem
 from pipeline.report.manifest import JobRecord
 from pipeline.report.store import JOBS_FOLDER, Report
 from pipeline.report.sweep_table import job_records, settings_of, swept_keys
+
+_QUALITY = ("accuracy", "agreement", "sqnr_db")
+_PLACEMENT = ("partitions", "mac_share", "device")
 
 
 def compare(
@@ -73,8 +77,20 @@ def _of_runs(old: Report, new: Report, tolerances: Tolerances, chosen: str | Non
     if chosen is None and sides.ships_another:
         name = str(sides.new.shipped)
         found.figures += [replace(move, model=name) for move in successor_moves(sides)]
+    found.figures += [*gate_moves(sides), *decision_moves(sides)]
+    found.incomparable = _why_incomparable(found.figures, chosen, sides)
     found.notes = list(dict.fromkeys(found.notes))
     return found
+
+
+def _why_incomparable(moves: list[Move], chosen: str | None, sides: Sides) -> str | None:
+    """None where a figure of quality was compared, or where neither run measured any."""
+    model = sides.now(chosen) if chosen else sides.new.shipped
+    own = [move for move in moves if move.model == model and move.figure in _QUALITY]
+    if not own or any(move.verdict not in ("not_comparable", "new") for move in own):
+        return None
+    reason = next((move.reason for move in own if move.reason), "the old report has none")
+    return f"The quality of {model} could not be compared ({reason})"
 
 
 def _add_model(found: Comparison, sides: Sides, model: str) -> None:
@@ -88,9 +104,17 @@ def _add_model(found: Comparison, sides: Sides, model: str) -> None:
             replace(it, verdict="gone", reason=None) if it.new is None else it for it in figures
         ]
     layers, obstacles = layer_moves(sides, model)
+    if any(placement.example for placement in sides.new.of(name).placements):
+        figures, layers = (list(map(_without_placement, own)) for own in (figures, layers))
     found.figures += [replace(move, model=name) for move in figures]
     found.layers += [replace(move, model=name) for move in layers]
     found.notes += obstacles
+
+
+def _without_placement(move: Move) -> Move:
+    """On a chip that the user did not choose, it is shown and does not count."""
+    counts = move.verdict == "regression" and move.figure in _PLACEMENT
+    return replace(move, verdict="worse") if counts else move
 
 
 def _model_changes(sides: Sides) -> list[Change]:

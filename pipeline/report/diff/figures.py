@@ -12,7 +12,9 @@ from pipeline.report.diff.sides import Sides
 from pipeline.report.readings import Conditions, Kernels, Placement, Quality, Readings, Timing
 
 _MAC_SHARE_TOLERANCE = 0.01
-_BYTES_TOLERANCES = {"size_bytes": 0.01, "peak_bytes": 0.1}
+_BYTES_TOLERANCES = {"file_bytes": 0.01, "size_bytes": 0.01}
+_BYTES_TOLERANCES |= {"default_peak_bytes": 0.1, "peak_bytes": 0.1}
+_CHANNEL_TOLERANCE = 3  # times the output's, since the worst of many moves more than their sum
 
 
 def figure_moves(sides: Sides, model: str) -> Iterator[Move]:
@@ -23,6 +25,7 @@ def figure_moves(sides: Sides, model: str) -> Iterator[Move]:
         *_placements(old, new),
         *_kernels(sides, model, old.kernels, new.kernels),
         *_peaks(old, new),
+        bytes_move("file_bytes", old.file_bytes, new.file_bytes),
         bytes_move("size_bytes", old.size_bytes, new.size_bytes),
     )
     return (move for move in moves if move.old is not None or move.new is not None)
@@ -92,6 +95,11 @@ def _qualities(sides: Sides, before: Readings, after: Readings) -> Iterator[Move
             if (now := _of(new, "other_outputs").get(path)) is not None:
                 move = higher_is_better("sqnr_db", sqnr_db, now, allowed.sqnr_db, against)
                 yield replace(move, where=f"output {path}")
+        for path, sqnr_db in old.worst_channels.items() if old and new and not against else ():
+            if (now := _of(new, "worst_channels").get(path)) is not None:
+                tolerance = _CHANNEL_TOLERANCE * allowed.sqnr_db
+                move = higher_is_better("worst_channel_sqnr_db", sqnr_db, now, tolerance)
+                yield replace(move, where=path and f"output {path}")
 
 
 def _other_output(old: Quality, new: Quality) -> str | None:
@@ -183,10 +191,12 @@ def _kernels(sides: Sides, model: str, old: Kernels | None, new: Kernels | None)
 
 def _peaks(before: Readings, after: Readings) -> Iterator[Move]:
     for old, new in _by_conditions(before.peaks, after.peaks):
-        sizes = _of(old, "peak_bytes"), _of(new, "peak_bytes")
+        has_default = all(own is None or own.default_peak_bytes for own in (old, new))
+        figure = "default_peak_bytes" if has_default else "peak_bytes"
+        sizes = _of(old, figure), _of(new, figure)
         if old and new and old.where != new.where:
             reason = f"other conditions: {old.where} against {new.where}"
-            move = Move("peak_bytes", *sizes, "not_comparable", reason)
+            move = Move(figure, *sizes, "not_comparable", reason)
         else:
-            move = bytes_move("peak_bytes", *sizes)
+            move = bytes_move(figure, *sizes)
         yield replace(move, where=(new or old).where)

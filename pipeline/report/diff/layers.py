@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.report.diff.changes import Move, Verdict, higher_is_better, pairs
 from pipeline.report.diff.sides import Side, Sides
-from pipeline.report.readings import ranked_sqnr_db
+from pipeline.report.readings import on_own_scale, ranked_sqnr_db
 from pipeline.results import Row
 
 Rows = dict[tuple[Any, ...], Row]
@@ -135,7 +135,8 @@ def _errors(sides: Sides, old: Row, new: Row) -> Iterator[Move]:
 
 def _sensitivity(sides: Sides, old: Row, new: Row) -> Iterator[Move]:
     if old.get("exact") == new.get("exact"):  # an estimate and a measurement differ anyway
-        yield from _decibels(sides, "sensitivity_db", _sqnr(old), _sqnr(new))
+        rows = map(on_own_scale, (old, new)) if old.keys() == new.keys() else (old, new)
+        yield from _decibels(sides, "sensitivity_db", *map(_sqnr, rows))
 
 
 def _kernel(sides: Sides, old: Row, new: Row) -> Iterator[Move]:

@@ -15,13 +15,14 @@ from pipeline.report.formats import printable
 from pipeline.report.templating import render
 from pipeline.report.terminal import make_console, print_grid
 
-_STYLES = {"incomplete": "bold red", "regression": "bold red", "no_regression": "bold green"}
-
 
 def print_comparison(found: Comparison, in_full: bool = False) -> None:
     console = make_console()
     for number, (title, own, parts) in enumerate(_blocks(found, in_full)):
-        verdict = (printable(headline(own)), _STYLES[own.outcome])
+        verdict = (
+            printable(headline(own)),
+            "bold green" if own.outcome == "no_regression" else "bold red",
+        )
         lead = ("\n" * bool(number) + f"{printable(title)}: ", "bold")
         console.print(Text.assemble(lead, verdict), soft_wrap=True)
         for part in parts:

@@ -26,8 +26,11 @@ _NAMES = {
     "speedup": "speed-up",
     "mac_share": "MACs accelerated",
     "integer_kernels": "integer kernels",
-    "size_bytes": "size",
-    "peak_bytes": "peak memory",
+    "worst_channel_sqnr_db": "worst channel",
+    "file_bytes": "size on disk",
+    "size_bytes": "tensors",
+    "default_peak_bytes": "peak memory",
+    "peak_bytes": "memory in use",
     "device": "placement",
 }
 _ROWS = {"figures": 10, "layers": 6, "changes": 8, "findings": 4, "reasons": 4}
@@ -52,6 +55,8 @@ def headline(found: Comparison) -> str:
         return f"Incomplete: {why}"
     if found.regressions:
         return count
+    if found.outcome == "incomparable":
+        return next(filter(None, (it.incomparable for it in (found, *found.jobs.values()))))
     figures = [move.verdict for move in found.moves if move.layer is None]
     if not {"same", "better", "worse"} & {*figures}:
         return "No figure could be compared"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.report.decisions.candidates import featured
 from pipeline.report.formats import cell, counted, model_label
 from pipeline.report.page import layer_charts, model_charts, stage_graph
 from pipeline.report.page.layer_details import packed_details
@@ -14,7 +15,6 @@ from pipeline.report.page.layer_table import column_groups, row_flags
 from pipeline.report.page.layers import Layer, joined_layers
 from pipeline.report.page.packing import packed
 from pipeline.report.page.tiles import tiles
-from pipeline.report.readings import model_to_ship
 from pipeline.report.store import Report
 from pipeline.report.sweep_table import TABLE, sweep_table
 from pipeline.report.templating import render
@@ -51,7 +51,7 @@ def page_text(report: Report, shared: dict[str, Any]) -> str:
 
 
 def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
-    model = model_to_ship(report)
+    model = featured(report)
     charts = [
         *layer_charts.error_charts(report, layers),
         *layer_charts.sensitivity_charts(report, layers),

@@ -21,7 +21,11 @@ _TABLES: tuple[tuple[str, Source, tuple[str, ...]], ...] = (
     ("Error", join.ERRORS, ("reference", "output", *_ERROR)),
     ("Not compared", join.UNMATCHED, ("reference", "reason")),
     ("Weights", join.WEIGHTS, ("reference", "name", "sqnr_db", "cosine", "max_steps", "state")),
-    ("Sensitivity", join.SENSITIVITY, ("part", "sqnr_db", "error_share", "exact", "reason")),
+    (
+        "Sensitivity",
+        join.SENSITIVITY,
+        ("part", "balanced_sqnr_db", "ruined", "sqnr_db", "error_share", "exact", "reason"),
+    ),
     ("Advice", join.ADVICE, ("evidence", "override_text", "gain_db", "speed_cost", "reason")),
     ("Quantizers", join.QUANTIZERS, ("part", *_GRID, "range_used", "peak_ratio", "reason")),
     ("Statistics", join.STATS, ("part", "output", "shape", "min", "max", "mean", "var", "reason")),

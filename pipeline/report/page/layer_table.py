@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pipeline.report.formats import NOT_MEASURED, cell, counted, model_label, size
 from pipeline.report.page import layers as join
 from pipeline.report.page.layers import Layer, Source, covers_of
+from pipeline.report.readings import on_own_scale
 from pipeline.report.store import Report
 from pipeline.results import Row
 
@@ -189,7 +190,7 @@ def _own(layer: Layer, rows: list[Row]) -> Cell:
 def blamed_rows(rows: list[Row]) -> list[Row]:
     """The rows for the whole layer, where there are any besides those for its parts."""
     whole = [row for row in rows if row.get("part") in ("both", "kernel")]
-    return whole or rows
+    return list(map(on_own_scale, whole or rows))
 
 
 def _sensitivity(layer: Layer, rows: list[Row]) -> Cell:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pipeline.report.figures import Figures, figures_of, points_gained, scores, worse_output
+from pipeline.report.decisions import gains
+from pipeline.report.decisions.quality import accuracy_notes
+from pipeline.report.figures import Figures, figures_of, is_example_target, scores, worse_output
 from pipeline.report.formats import cell, counted, size
 from pipeline.report.store import Report
-
-_NOTABLE_RATIO = 1.05
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ def tiles(report: Report, model: str) -> list[Tile]:
     lines = [line for line in figures_of(report) if line.model == model] or [Figures(model)]
     made = (
         ("Quality", "evaluate", _quality(report, model)),
-        ("Speed", "latency", _speed(lines)),
-        ("Size", "evaluate", _size(report, lines[0])),
-        ("Accelerator share", "deploy_device", _placement(lines[0])),
+        ("Speed", "latency", _speed(report, model, lines)),
+        ("Size", "evaluate", _size(report, model)),
+        ("Accelerator share", "deploy_device", _placement(lines[0], is_example_target(report))),
     )
     if not any(words for _, _, words in made):
         return []
@@ -46,8 +46,7 @@ def _quality(report: Report, model: str) -> tuple[str, str, str] | None:
     worse, samples = worse_output(report, model), counted(row["samples"], "sample")
     notes.append(f"but {worse} · {samples}" if worse else samples)
     if row["accuracy"] is not None:
-        if (points := points_gained(row, reference)) is not None:
-            notes.insert(0, f"{points:+.1f} points {against}")
+        notes[:0] = filter(None, [", ".join(accuracy_notes(row))])
         return cell("accuracy", row["accuracy"]), "accuracy", " · ".join(notes)
     if row is reference:
         return None
@@ -59,7 +58,7 @@ def _quality(report: Report, model: str) -> tuple[str, str, str] | None:
     return row["state"].replace("_", " "), "", f"{against} · {notes[-1]}"
 
 
-def _speed(lines: list[Figures]) -> tuple[str, str, str] | None:
+def _speed(report: Report, model: str, lines: list[Figures]) -> tuple[str, str, str] | None:
     line = next((line for line in lines if line.median_ms is not None), None)
     if line is None:
         return None
@@ -67,31 +66,25 @@ def _speed(lines: list[Figures]) -> tuple[str, str, str] | None:
     notes = [f"a batch of {line.batch_size} on {line.device}", counted(line.threads or 0, "thread")]
     notes += ["simulated in float, so not int8 speed"] * bool(line.simulated)
     notes += ["too noisy to quote"] * bool(line.noise)
-    if line.simulated or not line.speedup:
+    timing = gains.first_timing(report, model)
+    if line.simulated or timing is None or not timing.speedup:
         return median, "ms", " · ".join(notes)
-    notes += ["no clear difference"] * (line.verdict == "same")
-    note = f"{median} ms for {' · '.join(notes)}"
-    return cell("speedup", line.speedup), f"the speed of {line.reference}", note
+    if not timing.differs:
+        return median, "ms", " · ".join([timing.in_words, *notes])
+    note = f"{cell('median_ms', timing.median_ms)} ms for {' · '.join(notes)}"
+    return cell("speedup", timing.speedup), f"the speed of {timing.reference}", note
 
 
-def _size(report: Report, line: Figures) -> tuple[str, str, str] | None:
-    if line.size_bytes is None:
+def _size(report: Report, model: str) -> tuple[str, str, str] | None:
+    if (sizes := gains.sizes_of(report, model)) is None:
         return None
-    other = scores(report).get(line.quality_reference or "")
-    if not other or other["model"] == line.model or not (other["size_bytes"] and line.size_bytes):
-        return size(line.size_bytes), "", "its stored tensors"
-    ratio = other["size_bytes"] / line.size_bytes
-    if max(ratio, 1 / ratio) < _NOTABLE_RATIO:
-        change = "much the same as"
-    else:
-        change = f"{ratio:.1f}× smaller than" if ratio > 1 else f"{1 / ratio:.1f}× larger than"
-    return size(line.size_bytes), "", f"{change} {other['model']} ({size(other['size_bytes'])})"
+    return size(sizes.own), "on disk" if sizes.on_disk else "of tensors", sizes.against
 
 
-def _placement(line: Figures) -> tuple[str, str, str] | None:
+def _placement(line: Figures, is_example: bool) -> tuple[str, str, str] | None:
     if line.partitions is None:
         return None
-    where = f"on {line.target} · an estimate"
+    where = f"on {line.target} · an estimate" + ", and only an example" * is_example
     if line.mac_share is None:
         return counted(line.partitions, "partition"), "", where
     note = f"{counted(line.partitions, 'partition')} {where}"

@@ -1,0 +1,145 @@
+"""Streams a model's outputs against the reference's, for `evaluate` and for `tune`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Self
+
+from torch import Tensor
+
+from pipeline.analysis.metrics import ErrorSums, shaped_like
+from pipeline.analysis.output_errors import OutputErrors
+from pipeline.analysis.padding import Padding
+from pipeline.analysis.predictions import Predictions
+from pipeline.data.batch import Batch, Data
+from pipeline.errors import InputError, did_you_mean
+from pipeline.models.base import Model
+from pipeline.results import Row
+
+Outputs = Mapping[str, Tensor]
+
+_EMBEDDING = re.compile(r"(hidden_states?|pooler_output|embed(s|dings?))[\W\d]*$")  # a path
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What is scored. It is the same for all the models."""
+
+    path: str  # the output that predicts
+    channel_axes: dict[str, int]  # of each output that counts
+    class_axis: int | None
+    folders: int | None  # the `assumed_classes` of the data's source
+
+    @classmethod
+    def of(
+        cls,
+        reference: Model,
+        outputs: Outputs,
+        data: Data,
+        output: str | None,
+        class_axis: int | None = None,
+    ) -> Self:
+        """From the reference's `outputs` for the first batch."""
+        if not outputs:
+            raise InputError("the reference returns no tensor to score")
+        if output is not None and output not in outputs:
+            hint = did_you_mean(output, outputs)
+            raise InputError(f"the reference has no output '{output}'. {hint}")
+        first = next((path for path, it in outputs.items() if it.ndim), next(iter(outputs)))
+        flow, paths = reference.flow(data.first()), outputs if output is None else [output]
+        axes = {path: flow.output_channel_axis(path) for path in paths}
+        return cls(
+            first if output is None else output, axes, class_axis, data.source.assumed_classes
+        )
+
+    def axis_of(self, output: Tensor, labels: Tensor | None) -> int:
+        asked, usual = self.class_axis, self.channel_axes[self.path]
+        if asked is not None:
+            if not -output.ndim <= asked < output.ndim:
+                raise InputError(
+                    f"class_axis {asked} is outside the output's shape {list(output.shape)}"
+                )
+            return asked
+        if labels is None or output.ndim <= 2:
+            return usual
+        fitting = (axis for axis in (usual, 1, -1) if output.select(axis, 0).shape == labels.shape)
+        return next(fitting, usual)
+
+
+class Scores:
+    """Of one model."""
+
+    def __init__(self, name: str, scoring: Scoring) -> None:
+        self.predictions = Predictions()
+        self.outputs = {path: OutputErrors(axis) for path, axis in scoring.channel_axes.items()}
+        self.samples = 0
+        self._name, self._scoring = name, scoring
+
+    @property
+    def error(self) -> ErrorSums:
+        """Of the scored output."""
+        return self.outputs[self._scoring.path].pooled
+
+    def add(
+        self, expected: Outputs, found: Outputs, batch: Batch, indices: Sequence[int]
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the scored output of the reference and of the model, in one shape."""
+        scored, padding = self._scoring.path, Padding(batch)
+        if scored not in found and len(found) != 1:
+            hint = did_you_mean(scored, found)
+            raise InputError(f"{self._name} has no output '{scored}'. {hint}")
+        found = found if scored in found else {scored: next(iter(found.values()))}
+        pairs = {}
+        for path in self.outputs.keys() & expected.keys() & found.keys():
+            reference = expected[path]
+            if len(batch) == 1 and 1 not in reference.shape:  # a bare squeeze() took the batch axis
+                reference = reference.unsqueeze(0)
+            pairs[path] = reference, shaped_like(found[path], reference)
+            self.outputs[path].add(*pairs[path], padding, indices)
+        reference, value = pairs[scored]
+        if value.shape != reference.shape:
+            raise InputError(
+                f"{self._name} gives shape {list(value.shape)}, but the reference gives "
+                f"{list(reference.shape)}"
+            )
+        self.samples += len(batch)
+        self._predict(value, reference, batch.labels, padding)
+        return reference, value
+
+    def _predict(
+        self, value: Tensor, reference: Tensor, labels: Tensor | None, padding: Padding
+    ) -> None:
+        scoring = self._scoring
+        axis, is_real = scoring.axis_of(reference, labels), padding.real_positions(reference)
+        fits_folders = not scoring.folders or value[0].numel() == scoring.folders
+        if is_real is not None and axis % reference.ndim == reference.ndim - 1:
+            reference, value = padding.dropped(reference), padding.dropped(value)
+            if labels is not None and labels.numel() == is_real.numel():
+                labels = labels.reshape(is_real.shape)[is_real]
+        if scoring.class_axis is None and _EMBEDDING.search(scoring.path):
+            self.predictions.rule_out(f"{scoring.path} is an embedding, not class scores")
+            return
+        self.predictions.add(value, reference, labels, axis)
+        if not fits_folders:
+            reason = f"the output is not a score for each of {scoring.folders} folders"
+            self.predictions.accuracy.reason = reason
+
+    def figures(self) -> Row:
+        """Once all the batches are in."""
+        self.predictions.check_labels()
+        return self.predictions.figures(self.samples) | {
+            "sqnr_db": self.error.sqnr_db,
+            "state": self.error.state,
+            "samples": self.samples,
+            "reason": self.predictions.reason,
+        }
+
+    def output_rows(self) -> list[Row]:
+        """An output that the model lacks has none: exports often leave some out."""
+        return [
+            {"output": path, "scored": path == self._scoring.path, **asdict(errors.figures())}
+            for path, errors in self.outputs.items()
+            if errors.pooled.state != "not_measured" or errors.shapes_differ
+        ]

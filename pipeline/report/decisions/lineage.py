@@ -1,0 +1,80 @@
+"""Which stages a model was made from, and which models could be shipped."""
+
+from __future__ import annotations
+
+from pipeline.report.store import STAGES_FOLDER, Report
+from pipeline.results import Row
+
+_REDUCED_SIZE, _REDUCED_BYTES = 0.75, 3.0  # against the reference, and for each parameter
+
+
+def sources(report: Report, stage: str) -> set[str]:
+    """The stage, and every stage that it needed."""
+    found, pending = {stage}, [stage]
+    while pending:
+        new = set(report.manifest.needs.get(pending.pop(), ())) - found
+        found |= new
+        pending += new
+    return found
+
+
+def path_to(report: Report, model: str) -> list[str]:
+    """The models that it was made through, from the loaded one to itself."""
+    path, manifest = [model], report.manifest
+    for _ in manifest.needs:  # bounded, since a stored report may be damaged
+        needs = manifest.needs.get(path[0], ())
+        path[:0] = [need for need in needs if manifest.kinds.get(need) != "load_data"][:1]
+    return list(dict.fromkeys(path))
+
+
+def is_quantized(report: Report, model: str) -> bool:
+    return made(report, model).get("precision", "float") != "float"
+
+
+def is_simulation(report: Report, model: str) -> bool:
+    own = made(report, model)
+    is_graph = own.get("form") == "graph" and is_quantized(report, model)
+    return own.get("simulated", is_graph or own.get("precision") == "fake_quantized")
+
+
+def made(report: Report, model: str) -> Row:
+    """The summary of the stage that made or loaded a model."""
+    return report.results[model].summary if model in report.results else {}
+
+
+def candidate_models(report: Report) -> list[str]:
+    """The quantized and the 16-bit models, but for simulations that another model stands for."""
+    rows = report.rows("evaluate", "scores")
+    sizes = {row["model"]: row["size_bytes"] for row in rows}
+    reduced = {
+        row["model"]
+        for row in rows
+        if row["size_bytes"] < _REDUCED_SIZE * sizes[row["reference"]]
+        and row["size_bytes"] < _REDUCED_BYTES * row.get("parameters", 0)
+    }
+    models = [
+        stage
+        for stage, result in report.results.items()
+        if (is_quantized(report, stage) or stage in reduced) and result.kind != "train"
+    ]
+    return [model for model in models if not _has_a_later_form(report, model, models)]
+
+
+def _has_a_later_form(report: Report, model: str, models: list[str]) -> bool:
+    if not is_simulation(report, model):
+        return False
+    origin, identity = path_to(report, model)[0], made(report, model).get("quantization_id")
+    for other in (other for other in models if other != model):
+        path = path_to(report, other)
+        is_akin = origin == path[0] or identity == made(report, other).get("quantization_id", "")
+        if model in path or (is_akin and not is_simulation(report, other)):
+            return True
+    return False
+
+
+def file_of(report: Report, model: str) -> str | None:
+    """Within the report, or the path that was given. None for a model that is in no one file."""
+    if name := made(report, model).get("file"):
+        return f"{STAGES_FOLDER}/{model}/{name}"
+    entry = report.manifest.inputs.get(model, {})
+    return entry.get("given_path") or entry.get("path")
