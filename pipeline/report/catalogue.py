@@ -40,7 +40,12 @@ CATALOGUE = {
     "unpaired": Entry(
         "The models could not be paired", "warning", "No layer, or no output, could be paired"
     ),
-    "nonfinite": Entry("NaN or infinity appears", "error", "NaN or infinity is on one side only"),
+    "nonfinite": Entry(
+        "NaN or infinity appears",
+        "error when it reaches an output; warning when the outputs stay finite but are under 30"
+        " dB; otherwise info",
+        "NaN or infinity is on one side only. A mask raises nothing",
+    ),
     "ruined_channels": Entry(
         "Channels of an output are ruined",
         "error",
@@ -51,6 +56,32 @@ CATALOGUE = {
         "Quantizers were never calibrated",
         "error; warning while observers only watch; info for a layer that does not run",
         "A quantizer has seen no data, by [these rules](analyses.md#check_quantizers)",
+    ),
+    "calibration_mismatch": Entry(
+        "Calibrated on other preprocessing",
+        "warning",
+        "An input's range and the data are on different usual scales, such as 0 to 255 and "
+        "normalised",
+    ),
+    "float16_overflow": Entry(
+        "A value is too large for float16",
+        "warning",
+        "A float16 tensor's true value passes 65,504, and that changes the output",
+    ),
+    "batch_dependent": Entry(
+        "Results depend on the batch",
+        "warning",
+        "Dynamic quantization is at least 6 dB better with each sample alone",
+    ),
+    "bias_overflow": Entry(
+        "A bias does not fit int32",
+        "warning",
+        "A quantized bias is cut off at the end of int32",
+    ),
+    "shared_scale": Entry(
+        "One scale covers values of different kinds",
+        "warning",
+        "A concat's scale rounds one of its inputs to almost nothing",
     ),
     "runtime_mismatch": Entry(
         "Integer kernels overflow on this processor",

@@ -28,9 +28,16 @@ _USERS_RANK = _RANKS["unsupported_op"] - 0.5
 _PLACEMENT, _PLACEMENT_REASON = ("cpu_fallback", "unsupported_op"), "(an estimate): "
 _RANGE_FAULTS = ("clipping", "outlier_channel", "wide_range")
 # A symptom goes under a finding at the same layer that says more, if there is one.
+_CAUSES = ("uncalibrated", "calibration_mismatch", "shared_scale", "sensitive_layer")
 _TOLD_BETTER_BY = {
-    **dict.fromkeys(_RANGE_FAULTS, ("uncalibrated", "calibration_mismatch", "sensitive_layer")),
-    "divergence": ("uncalibrated", "runtime_mismatch", "sensitive_layer", *_RANGE_FAULTS),
+    **dict.fromkeys(_RANGE_FAULTS, _CAUSES),
+    "divergence": (
+        *_CAUSES,
+        *_RANGE_FAULTS,
+        "runtime_mismatch",
+        "bias_overflow",
+        "float16_overflow",
+    ),
 }
 _PARTICULARS = re.compile(r"'[^']*'|\d+")
 

@@ -38,6 +38,8 @@ def timing(model, median_ms, speedup=None):
         "model": model,
         "median_ms": median_ms,
         "speedup": speedup,
+        "speedup_low": speedup and 0.95 * speedup,
+        "speedup_high": speedup and 1.05 * speedup,
         "reference": "float_onnx",
         **shared,
     }
