@@ -7,6 +7,7 @@ from pipeline.analysis.batch_dependence import BatchRow, batch_findings, batch_r
 from pipeline.analysis.float16.overflow import overflow_findings
 from pipeline.analysis.inputs import Models, checks_options
 from pipeline.analysis.lineup import line_up
+from pipeline.analysis.quantizer_biases import bias_findings
 from pipeline.analysis.quantizer_calibration import was_calibrated
 from pipeline.analysis.quantizer_concats import concat_findings
 from pipeline.analysis.quantizer_faults import Site, find_faults, find_outlier
@@ -79,8 +80,9 @@ def check_quantizers(models: Models, data: Any, *, channel_axis: int | None = No
     for name, model in named.items():
         reference = float_reference(name, named)
         own = sites[name] = _sites(name, model, reference, stream, channel_axis)
-        findings += [*find_faults(own), *overflow_findings(name, model, stream)]
+        findings += [*bias_findings(own, reference), *find_faults(own)]
         findings += concat_findings(name, model, reference, stream) if own else ()
+        findings += overflow_findings(name, model, stream)
         if dynamic := [site.quantizer for site in own if site.quantizer.dynamic]:
             measured = batch_rows(name, model, reference or model.float_twin(), stream)
             batches += measured
@@ -114,7 +116,6 @@ def _sites(
     sites = []
     for q in quantizers:
         step, fit = flow.steps.get(Key(q.layer, q.call or 0)), fits.get(q)
-        covers = [member.layer for member in step.members] if step else [q.layer]
         writer = writer_of(q, flow)
         outlier = find_outlier(q, fit, writer)
         calibrated = was_calibrated(q, writer, flow, fits)
@@ -122,7 +123,7 @@ def _sites(
             q = replace(q, call=0)
         q = replace(q, calibrated=calibrated)
         unsure = not reference and model.form == "onnx" and output_cut_at_zero(q, flow) is not None
-        sites.append(Site(name, model.provenance, q, covers, fit, outlier, writer, unsure))
+        sites.append(Site(name, model.provenance, q, step, fit, outlier, writer, unsure))
     return sites
 
 
@@ -131,7 +132,7 @@ def _row(site: Site) -> QuantizerRow:
     row = QuantizerRow(
         model=site.model,
         layer=q.layer,
-        covers=site.covers,
+        covers=[member.layer for member in site.step.members] if site.step else [q.layer],
         call=q.call,
         part="bias" if q.part == "weights" and q.dtype == "int32" else q.part,
         name=q.name,

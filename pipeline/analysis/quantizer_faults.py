@@ -6,11 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-
 from pipeline.analysis.quantizer_calibration import other_preprocessing
-from pipeline.analysis.quantizer_concats import listed
-from pipeline.analysis.ranges import Fit, overflowed_channels
+from pipeline.analysis.ranges import Fit
 from pipeline.models.base import Provenance
 from pipeline.models.flow import Kind, Step
 from pipeline.models.quantizers import Quantizer
@@ -26,6 +23,7 @@ _ORDINARY_QUANTILE = 0.9
 _LEAST_VALUES = 16  # with fewer, a range or a channel's peak is chance
 # Probabilities gather in a few classes or tokens, and their range is 0 to 1 whatever they do.
 _PROBABILITIES = ("softmax", "sigmoid")
+_LOOKUPS = ("embedding", "gather")
 _BOUNDED = (*_PROBABILITIES, "tanh", "clamp", "clip")  # their values pile up at the ends by design
 
 
@@ -45,7 +43,7 @@ class Site:
     model: str
     provenance: Provenance
     quantizer: Quantizer
-    covers: list[str]
+    step: Step | None
     fit: Fit | None
     outlier: Outlier | None
     writer: Step | None
@@ -104,8 +102,6 @@ def find_faults(sites: list[Site]) -> Iterator[Finding]:
     yield from (_uncalibrated(own, runs) for (_, runs), own in uncalibrated.items())
     mismatches = list(filter(None, map(_calibration_mismatch, measured.values())))
     yield from mismatches
-    biases = {s.quantizer.weight: s for s in sites if s.quantizer.dtype == "int32" and s.fit}
-    yield from filter(None, map(_bias_overflow, biases.values()))
     yield from filter(None, map(_clipping, measured.values()))
     yield from filter(None, map(_outlier_channel, measured.values()))
     # Behind a layer that has no range, or the wrong one, every later one is starved of data too.
@@ -140,23 +136,6 @@ def _calibration_mismatch(site: Site) -> Finding | None:
     advice = "Find out which of the two the float model was trained on. Then calibrate and "
     advice += "measure with that preprocessing."
     code = "calibration_mismatch"
-    return site.finding(code, "warning", message, advice)
-
-
-def _bias_overflow(site: Site) -> Finding | None:
-    fit = site.fit
-    assert fit is not None
-    channels = overflowed_channels(torch.maximum(-fit.min, fit.max), fit.grid.scale)
-    if not (fit.count and channels):
-        return None
-    which = f" in {len(channels)} of {fit.count} channels ({listed(channels)})"
-    message = (
-        f"{site.subject} does not fit int32{which * (len(fit.min) > 1)}. Its scale is the input's "
-        "times the weight's, and these weights are so small that the bias is cut off"
-    )
-    advice = "Widen the weight scales of those channels until the bias fits. onnxruntime's "
-    advice += "quantizer does so from 1.20.1, unless `QDQDisableWeightAdjustForInt32Bias` is set."
-    code = "bias_overflow"
     return site.finding(code, "warning", message, advice)
 
 
@@ -201,19 +180,22 @@ def _outlier_channel(site: Site) -> Finding | None:
     is_inside = site.quantizer.part != "weights" and (fit.range_used or 0) < _OUTLIER_RANGE_USED
     if outlier.ordinary_steps > _OUTLIER_STEPS or is_inside:
         return None
+    # A table's rows are often added to larger ones, so their own precision says little.
+    is_table = site.quantizer.part == "weights" and _is_one_of(site.step, _LOOKUPS)
+    unit = "row" if is_table else "channel"
     message = (
-        f"channel {outlier.channel} sets the range of {site.subject}: its peak is "
-        f"{outlier.ratio:.0f}× that of most other channels, which get "
+        f"{unit} {outlier.channel} sets the range of {site.subject}: its peak is "
+        f"{outlier.ratio:.0f}× that of most other {unit}s, which get "
         f"{outlier.ordinary_steps:.2g} steps or fewer"
     )
     advice = (
-        "Quantize these weights per channel, or leave them in float."
+        f"Quantize these weights per {unit}, or leave them in float."
         if site.quantizer.part == "weights"
         else "Scale that channel down and the next layer's weights for it up, as the recipe's "
         "`activations.equalize` does, or give this tensor 16 bits."
     )
     code = "outlier_channel"
-    return site.finding(code, "warning", message, advice)
+    return site.finding(code, "info" if is_table else "warning", message, advice)
 
 
 def _wide_ranges(sites: list[Site]) -> Iterator[Finding]:

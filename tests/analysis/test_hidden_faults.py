@@ -264,14 +264,40 @@ def test_a_concat_of_boxes_and_scores_names_the_lost_channels(size, form, tmp_pa
 
 @pytest.mark.parametrize("is_widened", [False, True])
 def test_a_bias_that_does_not_fit_int32_is_named(is_widened, tmp_path):
-    conv = nn.Conv2d(4, 4, 1)
-    conv.weight.data[[1, 3]] *= 1e-10
-    conv.bias.data[[1, 3]] = torch.tensor([1.0, -1])
+    conv = nn.Conv2d(4, 5, 1)
+    conv.weight.data[1:4] *= 1e-10
+    conv.bias.data[1:4] = torch.tensor([1.0, -1, 2])  # the ReLU cuts channel 2 anyway
     x = torch.randn(16, 4, 2, 2)
     options = {"QDQDisableWeightAdjustForInt32Bias": not is_widened}
-    models = files(nn.Sequential(conv), x, tmp_path, per_channel=True, extra_options=options)
+    models = files(
+        nn.Sequential(conv, nn.ReLU()), x, tmp_path, per_channel=True, extra_options=options
+    )
 
     found = findings(check_quantizers(models, x), "bias_overflow")
 
-    expected = [("0", [0, 32, 2, 4, 1, 3])] * (not is_widened)  # "0.bias", "int32", 2 of 4: 1, 3
+    expected = [("1", [0, 32, 2, 5, 1, 3])] * (not is_widened)  # "0.bias", "int32", 2 of 5: 1, 3
     assert [(finding.layer, numbers(finding)) for finding in found] == expected
+
+
+def test_the_worst_samples_are_those_whose_small_channels_are_lost():
+    x = torch.rand(12, 3, 8) * torch.tensor([500, 500, 1])[:, None]
+    wrong = x.clone()
+    wrong[2, 0] *= 1.05  # the largest error, but 26 dB in its channel
+    wrong[9, 2] = 0
+
+    def spoil(given):
+        return wrong[(given[:, None] == x).flatten(2).all(2).long().argmax(1)]
+
+    result = featuremap_similarity([Apply(torch.clone), Apply(spoil)], x, worst_samples=2)
+
+    assert result.summary["sample_indices"] == [9, 2]
+
+
+def test_one_large_row_of_an_embedding_table_is_only_a_note(tmp_path):
+    table = nn.Embedding(40, 8)
+    table.weight.data[0] *= 50
+    tokens = torch.arange(40).reshape(4, 10)
+
+    result = check_quantizers(files(nn.Sequential(table), tokens, tmp_path, "dynamic"), tokens)
+
+    assert [(each.code, each.severity) for each in result.findings] == [("outlier_channel", "info")]

@@ -8,12 +8,14 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from pipeline.analysis.attempts import not_measured
 from pipeline.analysis.float16.of_onnx import OnnxProbe, holds_float16
 from pipeline.analysis.float16.of_torch import TorchProbe
 from pipeline.analysis.float16.probe import FLOAT16_MAX, Place, Probe
 from pipeline.analysis.metrics import ErrorSums, decibels
 from pipeline.analysis.padding import Padding
 from pipeline.data.batch import Batch, Data
+from pipeline.errors import InputError
 from pipeline.models.base import Model
 from pipeline.models.eager import EagerModel
 from pipeline.models.graph.model import GraphModel
@@ -25,6 +27,13 @@ _HARMLESS_DB = 40.0
 
 def overflow_findings(name: str, model: Model, data: Data) -> Iterator[Finding]:
     """An overflow that changes no output, as a mask's or a sigmoid's, is no fault."""
+    try:
+        yield from _search(name, model, data)
+    except InputError as error:  # an operator may lack a float32 kernel
+        yield not_measured(name, "for float16 overflow", str(error))
+
+
+def _search(name: str, model: Model, data: Data) -> Iterator[Finding]:
     probe = _probe_of(model)
     if probe is None:
         return
