@@ -12,12 +12,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pipeline.analysis.metrics import ErrorSums, decibels
+from pipeline.analysis.metrics import ErrorSums, decibels, is_mask
 from pipeline.analysis.padding import Padding
 from pipeline.results import RUINED_DB
 
 _RUINED_NOISE = 10 ** (-RUINED_DB / 10)
-_MASK_LEVEL = -1e4  # masks hold this or less, where they do not hold −∞
 _DEAD = 1e-12  # of the median channel's energy: what float32 leaves of a channel that is off
 _CONSTANT = 1e-10  # variance over energy
 # One of many channels falls this far under the output by chance, and further with few values.
@@ -33,9 +32,7 @@ def without_masks(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor]
     """In float64, with zeros where a side is not finite, or where both hold a mask's value."""
     reference, candidate = reference.double(), candidate.double()
     dropped = ~(reference.isfinite() & candidate.isfinite())
-    lowest = reference.masked_fill(dropped, 0).min()
-    if lowest <= _MASK_LEVEL:
-        dropped |= (reference == lowest) & (candidate <= _MASK_LEVEL)
+    dropped |= is_mask(reference) & is_mask(candidate)
     if not dropped.any():
         return reference, candidate
     return reference.masked_fill(dropped, 0), candidate.masked_fill(dropped, 0)

@@ -1,0 +1,62 @@
+"""Prints the decision and the warnings for pretrained models, healthy and not, on real data.
+
+    python benchmarks/decisions.py FOLDER [NAME...]
+
+FOLDER holds `imagenet/`, with a folder of photos for each WordNet id, and `sst2/dev.tsv`.
+"""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from pipeline.report.store import read_report
+from pipeline.report.topics import topics
+
+IMAGE_MODELS = {
+    "resnet18": "resnet18.a1_in1k",
+    "deit": "deit_tiny_patch16_224.fb_in1k",
+    "mobilenetv2": "mobilenetv2_100.ra_in1k",
+    "efficientnet": "efficientnet_b0.ra_in1k",
+}
+MINILM_FILES = ("onnx/model.onnx", "onnx/model_fp16.onnx", "onnx/model_quantized.onnx")
+NAMES = (*IMAGE_MODELS, "distilbert", "minilm")
+
+
+def arguments(name: str, folder: Path) -> list[str]:
+    sentences = ["data=custom", f"data.path='{folder / 'sst2' / 'dev.tsv'}'"]
+    if name == "minilm":
+        wanted = ["*.json", "*.txt", *MINILM_FILES]
+        files = Path(snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=wanted))
+        listed = ",".join(f"'{files / file}'" for file in MINILM_FILES)
+        return ["+experiment=compare", f"models=[{listed}]", *sentences, "data.limit=128"]
+    # The share meant for training is scored, since nothing is trained and it is the largest.
+    ptq = ["+experiment=ptq_vs_float", "stages.eval_data.split=train", "~stages.steps"]
+    if name == "distilbert":
+        return [*ptq, "model=distilbert", *sentences, "data.label=label"]
+    photos = ["data=custom", f"data.path='{folder / 'imagenet'}'", "data.batch_size=8"]
+    layers_on_few = [f"stages.{stage}.data=few" for stage in ("drift", "blame")]
+    few = "+stages.few={kind:load_data,model:source,split:eval,limit:32}"
+    return [*ptq, "model=timm", f"model.name={IMAGE_MODELS[name]}", *photos, few, *layers_on_few]
+
+
+def main() -> None:
+    folder, *names = sys.argv[1:]
+    for name in names or NAMES:
+        with tempfile.TemporaryDirectory() as root:
+            command = [sys.executable, "-m", "pipeline", *arguments(name, Path(folder).absolute())]
+            settings = [f"output_root='{root}'", "name=run", "~stages.timing", "~stages.ops"]
+            subprocess.run([*command, *settings, "cache=false"], check=True)
+            report = read_report(Path(root, "run", "v0001"))
+        alarms = [topic.code for topic in topics(report) if topic.severity != "info"]
+        for candidate in report.manifest.candidates:
+            print(f"{name}, {candidate.model}: {candidate.decision}. {candidate.reason}")
+        print(f"{name}: warnings and errors: {', '.join(alarms) or 'none'}\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
