@@ -5,6 +5,7 @@ ARGS ?=
 TEST_WORKERS ?= 2
 PEERS_VENV ?= .venv-peers
 BIN := $(VENV)/bin
+# For tests and benchmarks, which may import onnxruntime before quantscope.
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: report install test lint bench bench-peers check-install check-manual supported-python

@@ -13,6 +13,7 @@ from pipeline.analysis.inputs import Models, checks_options
 from pipeline.analysis.lineup import line_up
 from pipeline.analysis.metric_options import MAX_BINS
 from pipeline.analysis.profiles import Wanted
+from pipeline.analysis.quantizer_fits import float_reference
 from pipeline.analysis.subjects import Subject
 from pipeline.analysis.survey import IDENTITY, Survey
 from pipeline.analysis.tensor_files import Board, dumps
@@ -58,7 +59,14 @@ def featuremap_stats(
         raise InputError("`tensorboard` writes histograms, so `bins` must not be 0")
     wanted = Wanted(keep_integers, per_channel, bins, _by_column(statistics))
     surveys = [
-        Survey(name, model.on(device or model.device), stream, skip_identities, channel_axis)
+        Survey(
+            name,
+            model.on(device or model.device),
+            stream,
+            skip_identities,
+            channel_axis,
+            float_reference(name, named),
+        )
         for name, model in named.items()
     ]
     type_names = [name if isinstance(name, str) else name.__name__ for name in types]

@@ -1,4 +1,4 @@
 """Keeps the models that stages make, under keys that come from what they were made of.
 
-`store`, `entry`, `claims`, `files`, `software` and `user_code` load without torch.
+`store`, `entry`, `signing`, `claims`, `files`, `reads`, `software` and `user_code` need no torch.
 """

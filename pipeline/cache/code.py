@@ -100,6 +100,7 @@ def _add_function(into: Fingerprint, function: types.FunctionType) -> None:
     into.add((function.__defaults__, function.__kwdefaults__, _public(vars(function))))
     names = list(dict.fromkeys(name for block in blocks for name in block.co_names))
     texts = [item for block in blocks for item in block.co_consts if isinstance(item, str)]
+    into.texts.update(texts, (str(Path(code.co_filename).parent / text) for text in texts))
     namespace = _imported_inside(function, blocks) | function.__globals__
     named = _add_reachable(into, namespace, names + texts, {id(function.__globals__)})
     # Whoever reads it: the name may be handed to a helper.

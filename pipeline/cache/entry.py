@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import hmac
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,8 @@ from typing import IO, Any
 
 from pydantic import BaseModel, ValidationError
 
-from pipeline.cache.files import file_sha256, text_sha256
+from pipeline.cache.files import file_sha256
+from pipeline.cache.signing import signature
 
 RECORD_FILE = "entry.json"
 
@@ -28,17 +30,18 @@ class Record(BaseModel):
     kind: str
     result: dict[str, Any]
     files: dict[str, str] = {}  # their hashes, by path within the entry
-    sha256: str = ""  # of the fields above
+    reads: dict[str, str | None] = {}  # the hashes of the files that the user's code opened
+    signature: str = ""  # of the fields above
 
-    def checksum(self) -> str:
-        return text_sha256(self.model_dump_json(exclude={"sha256"}))
+    def signed(self) -> str:
+        return signature(self.model_dump_json(exclude={"signature"}))
 
 
 def seal(folder: Path, record: Record) -> None:
     """Add the record of the files that the folder holds."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     record.files = {path.relative_to(folder).as_posix(): file_sha256(path) for path in files}
-    record.sha256 = record.checksum()
+    record.signature = record.signed()
     (folder / RECORD_FILE).write_text(record.model_dump_json(), encoding="utf-8")
 
 
@@ -51,7 +54,11 @@ class Entry:
             if hasattr(os, "geteuid") and folder.stat().st_uid != os.geteuid():
                 raise DamagedEntryError("it belongs to another user, and loading it can run code")
             self.record = Record.model_validate_json((folder / RECORD_FILE).read_bytes())
-        if self.record.sha256 != self.record.checksum() or self.record.key != key:
+        if not hmac.compare_digest(self.record.signature.encode(), self.record.signed().encode()):
+            raise DamagedEntryError(
+                f"{RECORD_FILE} is not as it was written, or another user or machine wrote it"
+            )
+        if self.record.key != key:
             raise _changed(RECORD_FILE)
 
     @contextmanager

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
+
+_WORTH_REMEMBERING_BYTES = 2**26
 
 
 class NoFingerprintError(Exception):
@@ -32,6 +36,20 @@ def state_of(path: Path) -> FileState | None:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def known_sha256(file: Path) -> str | None:
+    """None if it cannot be read. A large file is read once, though many stages ask."""
+    state = state_of(file)
+    with suppress(OSError):
+        is_large = state is not None and state.size > _WORTH_REMEMBERING_BYTES
+        return _remembered(file.absolute(), state) if is_large else file_sha256(file)
+    return None
+
+
+@lru_cache(maxsize=64)
+def _remembered(file: Path, state: FileState) -> str:
+    return file_sha256(file)
 
 
 def folder_sha256(root: Path, files: Iterable[Path]) -> str:

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from pipeline.cache.files import (
-    FileState,
     NoFingerprintError,
-    file_sha256,
     folder_sha256,
+    known_sha256,
     shown_path,
-    state_of,
 )
 from pipeline.cache.samples import Samples
 from pipeline.cache.user_code import module_files, with_imports
@@ -23,7 +20,6 @@ from pipeline.models.base import FLOAT_TWIN_FILE, Model
 
 MOST_DATA_FILE_BYTES = 2**31
 MOST_DATA_FILES = 10_000
-_WORTH_REMEMBERING_BYTES = 2**26
 
 
 def model_hashes(model: Model, path: Path | None, factory: Any) -> dict[str, Any]:
@@ -63,27 +59,13 @@ def _data_sha256(path: Path, files: Sequence[Path]) -> str | None:
     with suppress(OSError):
         is_few = len(files) <= MOST_DATA_FILES
         if is_few and sum(file.stat().st_size for file in files) <= MOST_DATA_FILE_BYTES:
-            return folder_sha256(path, files) if path.is_dir() else _sha256(path)
+            return folder_sha256(path, files) if path.is_dir() else known_sha256(path)
     return None
 
 
 def _by_name(files: Iterable[Path]) -> dict[str, str | None]:
     named = {shown_path(file): file for file in files}
-    return {name: _sha256(named[name]) for name in sorted(named)}
-
-
-def _sha256(file: Path) -> str | None:
-    state = state_of(file)
-    with suppress(OSError):
-        is_large = state is not None and state.size > _WORTH_REMEMBERING_BYTES
-        return _remembered(file.absolute(), state) if is_large else file_sha256(file)
-    return None
-
-
-@lru_cache(maxsize=64)
-def _remembered(file: Path, state: FileState) -> str:
-    """Each split of one data file is a stage of its own."""
-    return file_sha256(file)
+    return {name: known_sha256(named[name]) for name in sorted(named)}
 
 
 def _source_files(references: Any) -> set[Path]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +13,8 @@ import torch.utils._pytree as pytree
 from torch import Tensor
 
 from pipeline import plugins
-from pipeline.cache.files import NoFingerprintError
+from pipeline.cache.calls import Calls
+from pipeline.cache.files import NoFingerprintError, known_sha256, text_sha256
 from pipeline.cache.modules import global_hooks
 from pipeline.cache.samples import Samples
 from pipeline.cache.software import Software, arithmetic
@@ -52,17 +55,21 @@ class Order:
             parts["data"] = self.samples.facts(self.reads_all_samples)
             parts |= self._behaviour(self.samples.data)
         # Last, so that what a module works out on its first call is there already.
-        return Fingerprint(parts | self.model.content()).exact
+        found = Fingerprint(parts | self.model.content())
+        return text_sha256(repr([found.exact, _named_files(found.texts)]))
 
     def _behaviour(self, data: Data) -> dict[str, Any]:
         """What the user's code computes shows what no reading of it does, such as a file that
-        `forward` opens."""
+        native code opens for it."""
         loss, batch = self.options.get("loss", ""), data.first()
         has_own_loss = not isinstance(loss, str) or "." in loss
         found: dict[str, Any] = {}
         try:
             if isinstance(self.model, EagerModel):
                 found["outputs"] = self.model.run(batch)
+                with Calls() as calls:  # on a second run, without what is set up only once
+                    self.model.run(batch)
+                found["calls"] = calls.seen
             if has_own_loss:
                 found["loss"] = plugins.as_callable(loss)
         except Exception as error:
@@ -70,6 +77,12 @@ class Order:
         if has_own_loss:
             found["first loss"] = _loss_on(batch, self.model, loss, data)
         return found
+
+
+def _named_files(texts: Collection[str]) -> list[str]:
+    """Python does not see native code open a file, but the name is in the model or its code."""
+    files = {Path(it).resolve() for it in texts if "." in it and os.path.isfile(it)}  # noqa: PTH113
+    return sorted({str(known_sha256(file)) for file in files})
 
 
 def _loss_on(batch: Batch, model: Model, loss: plugins.Reference, data: Data) -> Tensor | str:

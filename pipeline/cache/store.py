@@ -92,6 +92,9 @@ class Store:
         for item in removed:
             self.remove(item.key)
         if self.folder.is_dir():
+            for path in self.folder.iterdir():
+                if _ENTRY.fullmatch(path.name):
+                    _unlink_stray(path)
             sweep(self.folder)
         return removed
 
@@ -100,8 +103,8 @@ class Store:
 
 
 def _unlink_stray(path: Path) -> None:
-    """A file or a dead link in an entry's place would keep that entry from ever being made."""
-    if not path.is_dir():
+    """A file or a link in an entry's place would keep that entry from ever being made."""
+    if path.is_symlink() or not path.is_dir():
         with suppress(FileNotFoundError, IsADirectoryError, PermissionError):
             path.unlink()
 

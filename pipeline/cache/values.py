@@ -43,6 +43,7 @@ class Fingerprint:
     def __init__(self, *values: Any) -> None:
         self.user_files: set[Path] = set()
         self.installed_files: set[Path] = set()
+        self.texts: set[str] = set()  # any of which may name a file
         self._content, self._local = hashlib.sha256(), hashlib.sha256()
         self._seen: dict[int, tuple[int, Any]] = {}  # holding an object keeps its id its own
         self._count = itertools.count()
@@ -165,6 +166,7 @@ class Fingerprint:
             self.add(("set", *sorted(items, key=lambda item: Fingerprint(item).exact)))
 
     def _add_text(self, text: str) -> None:
+        self.texts.add(text)
         if f"{text}{os.sep}".startswith(self._here):
             self.add_local(text)
             text = f".{os.sep}{text[len(self._here) :]}"

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.cache.entry import DamagedEntryError, Record
 from pipeline.cache.files import NoFingerprintError
+from pipeline.cache.reads import Reads, changed_file
+from pipeline.cache.signing import NoSecretError
 from pipeline.cache.software import Software
 from pipeline.cache.store import DEFAULT_FOLDER, Store
 from pipeline.dag.check import Experiment
@@ -20,7 +22,7 @@ from pipeline.dag.host_lock import patience
 from pipeline.errors import describe, with_home
 from pipeline.redaction import redacted
 from pipeline.report.manifest import StageRecord
-from pipeline.stages.base import Context, Outcome
+from pipeline.stages.base import Context, Outcome, Product
 from pipeline.stages.making import Maker
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ class Reuse:
         self._limit_bytes = settings.cache_limit_gb * _GB
         makes_models = any(isinstance(stage, Maker) for stage in experiment.stages.values())
         self._software = Software() if settings.cache and makes_models else None
+        self._reads = Reads()
         self._samples: dict[str, Samples] = {}
         self._file_hashes: dict[str, set[str]] = {}  # of all that each stage descends from
 
@@ -50,10 +53,13 @@ class Reuse:
             return stage.run(context)
         hashes = set().union(*(self._file_hashes[need] for need in needs[stage_id]))
         self._file_hashes[stage_id] = hashes
-        if isinstance(stage, Maker) and not stage.passes_through(context):
-            outcome = self._reused_or_made(stage, context, record)
-        else:
-            outcome = stage.run(context)
+        # What a data stage reads shows in its samples, and a timing must bear no hook.
+        is_followed = stage.gives != Product.DATA and not stage.measures_time
+        with self._reads.recording() if is_followed else nullcontext():
+            if isinstance(stage, Maker) and not stage.passes_through(context):
+                outcome = self._reused_or_made(stage, context, record)
+            else:
+                outcome = stage.run(context)
         hashes.update(filter(None, outcome.inputs.get("files", {}).values()))
         if outcome.samples is not None:
             self._samples[stage_id] = outcome.samples
@@ -113,16 +119,22 @@ class Reuse:
     def _stored(
         self, key: str, stage: Maker, context: Context, record: StageRecord | None
     ) -> Outcome | None:
-        """Only the look with a `record`, which holds the claim, removes a damaged entry: before
-        that, another run may be replacing it."""
+        """Only the look with a `record`, which holds the claim, removes a damaged or stale entry:
+        before that, another run may be replacing it."""
         if not self._store.has(key):
             return None
         from pipeline.cache.shelf import take
 
         given, folder = context.values[stage.model], context.folder if stage.save else None
         try:
-            taken = take(self._store.entry(key), given, folder)
-        except (OSError, MemoryError):  # the entry is not to blame
+            entry = self._store.entry(key)
+            if changed := changed_file(entry.record.reads):
+                if record is not None:
+                    record.cache_reason = f"made again, since {changed} has changed"
+                    self._store.remove(key)
+                return None
+            taken = take(entry, given, folder)
+        except (OSError, MemoryError, NoSecretError):  # the entry is not to blame
             raise
         except Exception as error:
             if record is not None and self._store.has(key):  # else it was only evicted
@@ -148,14 +160,17 @@ class Reuse:
             raise too_large
         if self._key(stage, context) != key:
             raise NoFingerprintError("its model, its loss or their code changed while it ran")
+        reads = self._reads.hashes()
         fill(draft, made.value, context.values[stage.model], context.folder)
         result = redacted(made.result.model_dump(mode="json"))
-        described = Record(key=key, stage=context.stage_id, kind=stage.kind, result=result)
+        described = Record(
+            key=key, stage=context.stage_id, kind=stage.kind, result=result, reads=reads
+        )
         if not self._store.commit(draft, described, self._limit_bytes):
             raise too_large
 
     def _note(self, record: StageRecord, error: Exception) -> None:
-        if isinstance(error, NoFingerprintError):
+        if isinstance(error, NoFingerprintError | NoSecretError):
             cause = str(error)
         else:
             _LOG.exception("the cache failed")

@@ -59,4 +59,4 @@ class Source(Stage):
         # samples to split, or the same random weights to compare.
         seed_everything(context.seed)
         path = None if self._file is None else str(self._file.resolve())
-        return {"factory": self.factory, "path": path}
+        return {"factory": self.factory, "path": path, "given_path": self.path}

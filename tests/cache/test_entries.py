@@ -142,3 +142,32 @@ def test_a_file_in_an_entrys_place_is_replaced(project):
     folder.write_text("junk")
 
     assert [project.run().status() for _ in range(2)] == ["ok", "cached"]
+
+
+class Marks:
+    def __reduce__(self):
+        return os.mkdir, ("was_loaded",)
+
+
+def test_an_entry_from_somebody_elses_output_folder_is_never_unpickled(project, monkeypatch):
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("XDG_STATE_HOME", str(project.folder / "their_state"))
+        key = project.run().key()
+        (folder,) = project.entries()
+        record = entry.Entry(folder, key).record
+        (folder / entry.RECORD_FILE).unlink()
+        torch.save(Marks(), folder / "model.snapshot")
+        entry.seal(folder, record)
+
+    first, again = project.run(), project.run()
+
+    assert (first.key(), first.status(), again.status()) == (key, "ok", "cached")
+    assert not (project.folder / "was_loaded").exists()
+
+
+def test_with_nowhere_to_keep_its_secret_the_cache_needs_the_variable(project, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(project.folder / "best.pt"))
+
+    assert "QUANTSCOPE_CACHE_SECRET" in project.run().reason()
+    monkeypatch.setenv("QUANTSCOPE_CACHE_SECRET", "one for this test")
+    assert [project.run().status() for _ in range(2)] == ["ok", "cached"]

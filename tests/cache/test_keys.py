@@ -7,8 +7,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
+import pipeline
 from pipeline.cache import software
+from tests.cache.conftest import STAGES
+from tests.helpers import outputs
 
 MY_LOSS = """
 import torch
@@ -17,6 +21,24 @@ from pathlib import Path
 def loss(output, target):
     power = float(Path("power.txt").read_text())
     return torch.nn.functional.cross_entropy(output, target) ** power
+"""
+READS_A_FILE = """
+import functools, os, torch
+from pathlib import Path
+from safetensors.torch import load_file
+
+@functools.cache
+def kept():
+    return Path("top").read_text()
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = torch.nn.Linear(4, 3)
+        kept() if "kept" in "READING" else None
+
+    def forward(self, x):
+        return self.fc(x).clamp(max=READING)
 """
 
 
@@ -113,6 +135,50 @@ def test_files_that_forward_and_a_loss_read_count(project):
     assert statuses == ["ok", "cached", "ok", "ok", "ok"]
 
 
+@pytest.mark.parametrize(
+    "reading",
+    [
+        "float(Path('top').read_text())",
+        "float(kept())",
+        "float(len(os.listdir('tops')))",
+        "float(load_file('top.safetensors')['top'])",
+    ],
+    ids=["opened", "kept from an earlier call", "a folder's names", "by native code"],
+)
+def test_a_file_that_only_training_reads_counts(project, reading):
+    project.write(
+        "my_net.py", READS_A_FILE.replace("READING", f"{reading} if self.training else 9")
+    )
+
+    first, same, changed = runs_with_tops(project, 1, 1, 2, stages=STAGES)
+
+    assert [run.status() for run in (first, same, changed)] == ["ok", "cached", "ok"]
+    assert not torch.equal(first.weights(), changed.weights())
+
+
+def test_a_limit_from_a_file_that_the_first_batch_does_not_reach_counts(project):
+    reading = "100 * os.path.getsize('top')"  # which no hook hears of
+    project.write("my_net.py", READS_A_FILE.replace("READING", reading))
+    stages = STAGES | {"float": {"kind": "fuse", "model": "source", "data": "samples"}}
+
+    runs = runs_with_tops(project, 1, 1, 2, stages=stages)
+
+    assert [run.status() for run in runs] == ["ok", "cached", "ok"]
+    made = pipeline.load_model(runs[-1].file("float", "model.pt2"))
+    assert outputs(made, pipeline.load_data(torch.full((4, 4), 1e4))).max() == 200
+
+
+def runs_with_tops(project, *tops, stages):
+    (project.folder / "tops").mkdir()
+    runs = []
+    for top in tops:
+        project.write("top", str(top).rjust(top))
+        project.write(f"tops/{top}", "")
+        save_file({"top": torch.tensor(top)}, "top.safetensors")
+        runs.append(project.run(stages=stages))
+    return runs
+
+
 def test_other_software_and_another_thread_count_miss(project, monkeypatch):
     own = project.folder / "own"
     own.mkdir()
@@ -170,8 +236,13 @@ def test_a_model_that_is_made_again_otherwise_does_not_get_the_old_ones_successo
             "if self.training: open('x.npz', 'ab').write(b'0')\n        return my",
             "x.npz has changed since the run opened it",
         ),
+        (
+            "return my",
+            "if self.training: __import__('os').system('true')\n        return my",
+            "starts a program",
+        ),
     ],
-    ids=["hidden state", "a counter", "a list from training", "data edited meanwhile"],
+    ids=["hidden state", "a counter", "a list from training", "data edited meanwhile", "a program"],
 )
 def test_what_cannot_be_vouched_for_is_not_cached(project, old, new, reason):
     project.edit("my_net.py", old, new)

@@ -155,7 +155,7 @@ def test_clear_removes_only_entries(store, tmp_path, capsys):
     assert main(["clear", str(tmp_path)]) == 0
 
     assert capsys.readouterr().out.startswith("Removed 1 entry (10.")
-    assert names(store) == [f"{B}.entry", f"{C}.entry", D, "notes.lock"]
+    assert names(store) == [D, "notes.lock"]
     assert (tmp_path / "mine/keep").exists()
 
 

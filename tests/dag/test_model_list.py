@@ -18,7 +18,7 @@ def files(tmp_path, monkeypatch):
 
 
 def compared(*overrides, sweep=False):
-    return compose_experiments(Sources(), ["+experiment=compare", *overrides], sweep)
+    return compose_experiments(Sources(), ["+experiment=compare", "data=random", *overrides], sweep)
 
 
 @pytest.mark.parametrize(

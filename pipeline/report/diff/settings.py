@@ -34,7 +34,8 @@ def input_changes(old: Manifest, new: Manifest) -> list[Change]:
     found: dict[str, tuple[Change, list[str]]] = {}
     for stage in (stage for stage in old.inputs if stage in new.inputs):
         for change in _changes("", *_shared(old.inputs[stage], new.inputs[stage])):
-            found.setdefault(repr(change), (change, []))[1].append(stage)
+            if change.key != "given_path":  # `path` says the same
+                found.setdefault(repr(change), (change, []))[1].append(stage)
     return [Change(f"{', '.join(ids)}: {it.key}", it.old, it.new) for it, ids in found.values()]
 
 
