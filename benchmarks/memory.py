@@ -1,4 +1,4 @@
-"""On ResNet-18: `memory`'s activations against memray, which sees every malloc and mmap."""
+"""On ResNet-18: `memory`'s figures against memray, which sees every malloc and mmap."""
 
 from __future__ import annotations
 
@@ -23,21 +23,27 @@ from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.recipe import Recipe
 
 
-def heap_peak(call: Callable[[], Any], runs: int = 1) -> int:
+def heap_peak(call: Callable[[], Any]) -> int:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "capture.bin"
         with memray.Tracker(path):
-            for _ in range(runs):
-                call()
+            call()
         return memray.FileReader(path).metadata.peak_memory
 
 
-def session_call(model: Any, images: torch.Tensor, pooled: bool) -> Callable[[], Any]:
+def session_call(content: bytes, images: torch.Tensor, pooled: bool) -> Callable[[], Any]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.enable_cpu_mem_arena = options.enable_mem_pattern = pooled
-    session = onnxruntime.InferenceSession(model.proto.SerializeToString(), options)
+    session = onnxruntime.InferenceSession(content, options)
     return partial(session.run, None, {session.get_inputs()[0].name: images.numpy()})
+
+
+def serve(content: bytes, images: torch.Tensor) -> None:
+    """A default session from its start. Its memory pattern comes into use at the second run."""
+    call = session_call(content, images, pooled=True)
+    for _ in range(5):
+        call()
 
 
 @torch.no_grad()
@@ -52,18 +58,26 @@ def main() -> None:
         "float_onnx": to_onnx(fused, data),
         "onnx": to_onnx(calibrate(fused, data, Recipe()), data),
     }
-    print("model: weights, activations, peak; memray over ours; a default session over ours")
+    contents = {name: model.proto.SerializeToString() for name, model in files.items()}
+    print(
+        "model: weights, activations, peak; memray over our activations;"
+        " default peak; memray over that"
+    )
     for row in pipeline.memory({"float": network, **files}, data, by_layer=False).tables["memory"]:
         name, ours = row["model"], row["activation_bytes"]
         call = (
-            session_call(files[name], images, False) if name in files else partial(network, images)
+            session_call(contents[name], images, False)
+            if name in files
+            else partial(network, images)
         )
         call()
         sizes = (row[column] for column in ("weight_bytes", "activation_bytes", "peak_bytes"))
         line = f"  {name}: {', '.join(f'{size / 1e6:.1f} MB' for size in sizes)}"
         line += f"; {heap_peak(call) / ours:.3f}×"
-        if name in files:  # its memory pattern comes into use at the second run
-            line += f"; {heap_peak(session_call(files[name], images, True), runs=3) / ours:.1f}×"
+        line += f"; {row['default_peak_bytes'] / 1e6:.1f} MB"
+        if name in files:
+            seen = heap_peak(partial(serve, contents[name], images))
+            line += f"; {(seen + images.nbytes) / row['default_peak_bytes']:.3f}×"
         print(line, flush=True)
 
 

@@ -39,6 +39,7 @@ class MemoryRow:
     method: str | None = None
     isolated: bool | None = None
     reason: str | None = None
+    default_peak_bytes: int | None = None
 
 
 @dataclass
@@ -116,7 +117,7 @@ def _filled(row: MemoryRow, attempt: Attempt) -> MemoryRow:
         row.weight_bytes, row.input_bytes = usage.weight_bytes, usage.input_bytes
         row.peak_bytes, row.activation_bytes = usage.peak_bytes, made.peak_bytes
         row.resident_bytes, row.method, row.reason = made.resident_bytes, made.method, made.reason
-        row.isolated = attempt.isolated
+        row.isolated, row.default_peak_bytes = attempt.isolated, usage.default_peak_bytes
     return row
 
 

@@ -3,6 +3,7 @@ import os
 from types import SimpleNamespace
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from onnx import helper, numpy_helper
@@ -66,6 +67,7 @@ def test_weights_inputs_and_activations_are_apart(isolated):
     assert (found["weight_bytes"], found["input_bytes"]) == (WEIGHTS, 8 * 256 * 4)
     assert found["activation_bytes"] == 2 * hidden
     assert found["peak_bytes"] == WEIGHTS + 8 * 256 * 4 + 2 * hidden
+    assert found["default_peak_bytes"] == found["peak_bytes"]
     assert (found["device"], found["method"], found["isolated"]) == ("cpu", "torch allocator", True)
 
 
@@ -124,6 +126,29 @@ class TestInProcess:
     def test_an_onnx_temporary_is_counted_to_the_byte_but_for_rounding(self):
         found = row(pipeline.memory(onnx_spike(), X), "memory")
         assert found["activation_bytes"] == pytest.approx(8 * 256_000 * 4, abs=512)
+
+    @pytest.mark.parametrize("has_arena", [True, False])
+    def test_the_default_peak_is_what_malloc_gives_a_plain_session(self, has_arena, tmp_path):
+        memray = pytest.importorskip("memray")
+        steps = [("MatMul", "xw", "a"), ("Tanh", "a", "b"), ("Add", "ab", "c"), ("Mul", "ct", "y")]
+        stored = {"w": np.ones((256, 4000), "float32"), "t": np.ones((500, 4000), "float32")}
+        model = onnx_model([helper.make_node(*step) for step in steps], stored)
+        content, x = model.SerializeToString(), torch.ones(500, 256)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, has_arena
+        onnxruntime.InferenceSession(content, options)  # the first sets up the library itself
+        with memray.Tracker(tmp_path / "capture"):
+            session = onnxruntime.InferenceSession(content, options)
+            for _ in range(5):
+                session.run(None, {"x": x.numpy()})
+        seen = memray.FileReader(tmp_path / "capture").metadata.peak_memory + x.nbytes
+
+        chosen = {} if has_arena else {"enable_cpu_mem_arena": False}
+        result = pipeline.memory(model, x, batch_size=500, threads=1, session_options=chosen)
+        found = row(result, "memory")
+
+        assert found["default_peak_bytes"] == pytest.approx(seen, rel=0.05)
+        assert (found["default_peak_bytes"] > 1.3 * found["peak_bytes"]) == has_arena
 
     def test_what_packing_a_weight_took_is_not_an_activation(self):
         """Packing transposes 1 MB. The run holds only 1,024 bytes and 1,024 floats."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -11,6 +12,7 @@ from pipeline.models.base import Model
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.running.tags import all_nodes
 from pipeline.models.stamps import STAMP_KEY
+from pipeline.profiling.memory.default_session import default_peak_bytes
 from pipeline.profiling.memory.onnx_usage import onnx_usage
 from pipeline.profiling.memory.torch_usage import TorchModel, torch_layers, torch_usage
 from pipeline.profiling.memory.usage import LayerUsage, Usage
@@ -19,7 +21,7 @@ from pipeline.profiling.memory.usage import LayerUsage, Usage
 def usage_meter(model: Model, batch: Batch, threads: int) -> Callable[[Model], Usage]:
     """A call that measures this model, or the copy that another process has loaded."""
     if not isinstance(model, OnnxModel):
-        return lambda loaded: torch_usage(cast(TorchModel, loaded), batch, threads)
+        return partial(_torch_usage, batch, threads)
     stamps = [node.metadata_props.get(STAMP_KEY) for node in all_nodes(model.graph)]
     return partial(_stamped_usage, stamps, batch, threads)
 
@@ -34,10 +36,16 @@ def layer_usage(
     return torch_layers(cast(TorchModel, model.on(device)), batch, threads)
 
 
+def _torch_usage(batch: Batch, threads: int, model: Model) -> Usage:
+    usage = torch_usage(cast(TorchModel, model), batch, threads)
+    return replace(usage, default_peak_bytes=usage.peak_bytes)
+
+
 def _stamped_usage(stamps: Sequence[str | None], batch: Batch, threads: int, model: Model) -> Usage:
     """A foreign file does not hold the layer names that it was given."""
     assert isinstance(model, OnnxModel)
     for node, stamp in zip(all_nodes(model.graph), stamps, strict=True):
         if stamp is not None:
             node.metadata_props[STAMP_KEY] = stamp
-    return onnx_usage(model, batch, threads)
+    usage = onnx_usage(model, batch, threads)
+    return replace(usage, default_peak_bytes=default_peak_bytes(model, batch, threads, usage))

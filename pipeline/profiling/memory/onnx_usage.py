@@ -53,7 +53,8 @@ def onnx_usage(model: OnnxModel, batch: Batch, threads: int) -> Usage:
     else:
         reason = f"{provider} reports no memory statistics"
         activations = Peak(model.device, None, None, reason=reason)
-    return Usage(weights, sum(array.nbytes for array in feed.values()), activations, layers)
+    inputs = sum(array.nbytes for array in feed.values())
+    return Usage(weights, inputs, activations, layers, packed if is_cpu else weights)
 
 
 def _with_statistics(events: Sequence[NodeEvent], provider: str) -> list[NodeEvent]:

@@ -25,6 +25,8 @@ class Usage:
     input_bytes: int
     activations: Peak
     layers: list[LayerUsage] = field(default_factory=list)
+    arena_weight_bytes: int = 0  # the part of `weight_bytes` that lies in onnxruntime's arena
+    default_peak_bytes: int | None = None
 
     @property
     def peak_bytes(self) -> int | None:

@@ -69,7 +69,10 @@ class RunGraph:
             item.members = tuple(replace(each, layer=names(each.layer)) for each in item.members)
 
     def run(self, feed: Mapping[str, Any]) -> None:
-        run_session(self.session, [output.name for output in self.session.get_outputs()], feed)
+        try:
+            run_session(self.session, [output.name for output in self.session.get_outputs()], feed)
+        except InputError as error:
+            raise InputError(self.tags.untagged(str(error))) from error
 
 
 @contextmanager
