@@ -1,4 +1,5 @@
-# Your own model. Use with: model=custom model.factory=my_net.build model.path=best.pt
+# Your own model.
+# Use with: model=custom model.factory=my_net.build model.path=best.pt data=custom ...
 factory: null        # dotted path of a function or class that returns the nn.Module
 path: null           # the factory's checkpoint; or, with no factory, an .onnx or .pt2 file
 trust_pickle: false  # true lets `path` hold Python objects or a whole model, and so run code

@@ -1,5 +1,5 @@
 # Any Hugging Face model, by its name on the hub or the folder that `save_pretrained` wrote.
-# Use with: model=huggingface model.name=google/vit-base-patch16-224
+# Use with: model=huggingface model.name=google/vit-base-patch16-224 data=custom ...
 name: ???
 factory:
   _target_: pipeline.models.hub.huggingface

@@ -1,4 +1,5 @@
-# Any timm model, downloaded on first use. Use with: model=timm model.name=resnet50.a1_in1k
+# Any timm model, downloaded on first use.
+# Use with: model=timm model.name=resnet50.a1_in1k data=custom ...
 name: ???
 factory:
   _target_: pipeline.models.hub.timm

@@ -80,7 +80,9 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 
 def test_the_name_goes_to_the_factory_and_is_required():
-    stage = composed("+experiment=check", "model=timm", "model.name=test_vit").stages["float"]
+    stage = composed(
+        "+experiment=check", "model=timm", "model.name=test_vit", "data=random"
+    ).stages["float"]
 
     assert stage.factory["name"] == "test_vit"
     with pytest.raises(InputError, match=r"model\.name"):
