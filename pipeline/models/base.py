@@ -55,6 +55,7 @@ class Provenance:
     fitted_on: frozenset[bytes] = frozenset()  # digests of training and calibration samples
     fitted_on_more: bool = False  # its file had room for only some of them
     rescalings: tuple[Rescaling, ...] = ()  # channels that equalisation has scaled
+    guards: tuple[str, ...] = ()  # the input shapes for which the export is right
 
     def to_json(self, model_bytes: int) -> str:
         """Of `fitted_on` it keeps the lowest digests, a fair sample, in 0.4% of `model_bytes`."""
@@ -74,7 +75,8 @@ class Provenance:
         rescalings = tuple(map(Rescaling.from_plain, fields.pop("rescalings", ())))
         joined, size = base64.b64decode(fields.pop("fitted_on", "")), SAVED_DIGEST_BYTES
         fitted_on = frozenset(joined[n : n + size] for n in range(0, len(joined), size))
-        return cls(**fields, fitted_on=fitted_on, rescalings=rescalings)
+        guards = tuple(fields.pop("guards", ()))
+        return cls(**fields, fitted_on=fitted_on, rescalings=rescalings, guards=guards)
 
 
 @dataclass

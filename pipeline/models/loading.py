@@ -19,6 +19,7 @@ from pipeline.models.base import FLOAT_TWIN_FILE, Model, Provenance
 from pipeline.models.checkpoints import with_weights
 from pipeline.models.eager import EagerModel
 from pipeline.models.graph.archive import NeedsTrustError, read_program, read_safetensors
+from pipeline.models.graph.guards import stated_guards
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.program import adopt_module, is_exported_graph, module_from_program
 from pipeline.models.name_map import NameMap
@@ -53,11 +54,12 @@ def _as_model(source: Any, trust_pickle: bool) -> Model:
     if isinstance(source, onnx.ModelProto):
         return OnnxModel(source)
     if isinstance(source, ExportedProgram):
-        source = source.module(check_guards=False)
+        guards = stated_guards(source)
+        return GraphModel(adopt_module(source.module(check_guards=False))).with_guards(guards)
     if not isinstance(source, nn.Module):
         raise InputError(f"expected an nn.Module or a path, not a {type(source).__name__}")
     if isinstance(source, GraphModule) and is_exported_graph(source):
-        return GraphModel(adopt_module(source))
+        return GraphModel(adopt_module(source)).with_guards(stated_guards(source))
     is_compiled = [name for name, _ in source.named_children()] == [_COMPILED]
     return EagerModel(source).with_names(NameMap({_COMPILED: ""} if is_compiled else {}))
 
@@ -75,30 +77,34 @@ def _read(path: Path, trust_pickle: bool) -> Model:
         model = OnnxModel(OnnxFile.read(path))
         return model.with_twin(_read_twin(path, model.provenance, trusted=False))
     try:  # `with_weights` has dealt with any other suffix
-        module, provenance = _stamped(*read_program(path, trust_pickle))
+        graph = _graph(*read_program(path, trust_pickle))
     except NeedsTrustError as error:
         raise InputError(f"{path} {error}. {_OPT_IN}") from error
-    graph = GraphModel(module, provenance, _read_twin(path, provenance, trust_pickle))
+    twin = _read_twin(path, graph.provenance, trust_pickle)
+    graph = GraphModel(graph.module, graph.provenance, twin)
     graph.read_bytes = path.stat().st_size
     return graph
 
 
-def _stamped(program: ExportedProgram, stored: str | None) -> tuple[GraphModule, Provenance | None]:
-    return module_from_program(program, {}), Provenance.from_json(stored) if stored else None
+def _graph(program: ExportedProgram, provenance: str | None) -> GraphModel:
+    if provenance:
+        return GraphModel(module_from_program(program, {}), Provenance.from_json(provenance))
+    guards = stated_guards(program)
+    return GraphModel(module_from_program(program, {})).with_guards(guards)
 
 
-def _read_twin(beside: Path, provenance: Provenance | None, trusted: bool) -> GraphModel | None:
+def _read_twin(beside: Path, provenance: Provenance, trusted: bool) -> GraphModel | None:
     """The fine-tuned float weights that were saved with a QAT model, if they are still there."""
     path = beside.with_name(FLOAT_TWIN_FILE)
-    wanted = provenance and provenance.precision == "quantized" and provenance.tuned_weights_id
+    wanted = provenance.precision == "quantized" and provenance.tuned_weights_id
     if not wanted or not path.is_file():
         return None
     read = read_program if zipfile.is_zipfile(path) else read_safetensors  # format 1 is a .pt2
     try:
-        module, own = _stamped(*read(path, trusted))
+        twin = _graph(*read(path, trusted))
     except NeedsTrustError as error:
         way_out = _OPT_IN if beside.suffix.lower() == ".pt2" else "No ONNX model needs that."
         raise InputError(
             f"{path} {error}. {way_out} Move the file away to open {beside.name} without it."
         ) from error
-    return GraphModel(module, own) if own and own.tuned_weights_id == wanted else None
+    return twin if twin.provenance.tuned_weights_id == wanted else None

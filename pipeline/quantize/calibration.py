@@ -53,8 +53,8 @@ class Calibrator:
         plan = make_plan(module, recipe)
         if not plan.units:
             raise InputError(
-                "there is nothing to quantize: the model has no float32 conv or linear, "
-                "or the recipe leaves them all float"
+                "there is nothing to quantize: the model has no conv or linear in float32 or half "
+                "precision, or the recipe leaves them all float"
             )
         inputs = self._inputs_for(plan)
         rescalings, factors = equalize(module, plan, inputs)

@@ -11,12 +11,15 @@ from pipeline.errors import InputError, describe
 from pipeline.models.base import Model
 from pipeline.models.binding import call_arguments
 from pipeline.models.eager import EagerModel
+from pipeline.models.eager.parametrized import with_plain_weights
 from pipeline.models.frozen_norms import as_batch_norms
+from pipeline.models.graph.guards import noted_guards
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.nodes import mutates
 from pipeline.models.graph.program import export, module_from_program, program_from_module
 from pipeline.models.nested import to_builtin
 from pipeline.models.state import frozen
+from pipeline.quantize.guard_probes import guards_that_matter
 
 
 def to_graph(model: Model, data: Data) -> GraphModel:
@@ -37,14 +40,21 @@ def to_graph(model: Model, data: Data) -> GraphModel:
     args, kwargs = model.bind(batch)
     positions = call_arguments(model.module.forward, _positions(batch))
     tensors = zip([*args, *kwargs.values()], [*positions[0], *positions[1].values()], strict=True)
-    axes = {t: [0, *data.varying_axes[int(position)]] if t.ndim else [] for t, position in tensors}
+    places = {tensor: int(position) for tensor, position in tensors}
+    axes = {t: [0, *data.varying_axes[place]] if t.ndim else [] for t, place in places.items()}
     # Export refuses dataclasses that it has not been told about.
     plain_outputs = model.module.register_forward_hook(lambda _, __, result: to_builtin(result))
     try:
-        with plain_outputs, frozen(model.module), as_batch_norms(model.module):
+        with (
+            plain_outputs,
+            with_plain_weights(model.module),
+            frozen(model.module),
+            as_batch_norms(model.module),
+        ):
             program = export(model.module, args, kwargs, axes)
     except Exception as error:
         raise InputError(f"torch.export cannot trace the model: {describe(error)}") from error
+    noted = noted_guards(program)
     graph = GraphModel(module_from_program(program, _aliases(model.module)), model.provenance)
     for spec, wanted in zip(graph.inputs, axes.values(), strict=True):
         for axis in wanted[1:]:
@@ -54,7 +64,7 @@ def to_graph(model: Model, data: Data) -> GraphModel:
                     "fixes its length in this model, as it does for an LSTM. Pad the data "
                     "to one length."
                 )
-    return graph
+    return graph.with_guards(guards_that_matter(noted, graph, model, batch, [*places.values()]))
 
 
 def _takes_two(model: Model, batch: Batch) -> bool:

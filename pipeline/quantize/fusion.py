@@ -6,6 +6,7 @@ import copy
 from collections import defaultdict
 from dataclasses import replace
 
+import torch
 from torch.fx import GraphModule, Node
 
 from pipeline.data.batch import Data
@@ -15,23 +16,34 @@ from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Key, Kind, Step
 from pipeline.models.graph import nodes
 from pipeline.models.graph.flow import read_flow
 from pipeline.models.graph.model import GraphModel
+from pipeline.models.graph.program import half_types, in_float32
 from pipeline.models.naming import ROLES
 from pipeline.models.patterns import bias_name, fold_batch_norm, foldable_pairs
 from pipeline.models.stamps import Stamp, set_stamp, stamp_of
 from pipeline.quantize.capture import to_graph
+from pipeline.quantize.export_check import HALF_PRECISION_DB, SAME_KERNELS_DB, hold_against
 
 
-def fuse(model: Model, data: Data) -> GraphModel:
-    """An add stays a step of its own, as it does on onnxruntime's integer kernels."""
+def fuse(model: Model, data: Data, keep_float16: bool = False) -> GraphModel:
+    """An add stays a step of its own, as it does on onnxruntime's integer kernels.
+
+    A model in half precision becomes float32, which is what quantization starts from.
+    """
     if model.provenance.precision != "float":
         raise InputError("this needs a float model, and was given one that is quantized already")
     graph = to_graph(model, data)
+    source, half = model.on("cpu"), half_types(graph.module)
+    if half and not (keep_float16 and half == {torch.float16}):
+        hold_against(graph, source, data, HALF_PRECISION_DB)
+        source = graph = GraphModel(in_float32(graph.module), graph.provenance)
     if graph.provenance.fused:
         return graph
     module = copy.deepcopy(graph.module)
     _fold_batch_norms(module)
     _group_activations(module)
-    return GraphModel(nodes.tidy(module), replace(graph.provenance, fused=True))
+    fused = GraphModel(nodes.tidy(module), replace(graph.provenance, fused=True))
+    hold_against(fused, source, data, HALF_PRECISION_DB if half_types(module) else SAME_KERNELS_DB)
+    return fused
 
 
 def _fold_batch_norms(module: GraphModule) -> None:

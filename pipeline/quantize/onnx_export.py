@@ -19,6 +19,8 @@ from pipeline.models.graph import nodes as graph_nodes
 from pipeline.models.graph.flow import output_paths
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.naming import marked_outputs, settle_outputs
+from pipeline.models.graph.program import half_types
+from pipeline.models.graph.quantizers import without_quantizers
 from pipeline.models.onnx import nodes as onnx_graph
 from pipeline.models.onnx import ops as onnx_ops
 from pipeline.models.onnx.model import (
@@ -28,21 +30,26 @@ from pipeline.models.onnx.model import (
     WEIGHT_NAMES_KEY,
     OnnxModel,
 )
+from pipeline.models.onnx.session_setup import SessionSetup
 from pipeline.models.stamps import STAMP_KEY, stamp_of
 from pipeline.quantize.calibration import convert
+from pipeline.quantize.export_check import HALF_PRECISION_DB, OTHER_KERNELS_DB, hold_against
 from pipeline.quantize.fusion import fuse
+from pipeline.quantize.onnx_guards import add_guard_nodes
 from pipeline.quantize.onnx_stamping import simplify_and_stamp
 
 _DEFAULT_OPSET = 18
 _FIRST_OPSET_WITH_16_BITS = 21
 _MAX_FILE_BYTES = 2**31
+_NO_OPTIMISATIONS = {"graph_optimization_level": "disable"}
 
 
 def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
     """A float model is fused first, and a fake-quantized one converted."""
     if isinstance(model, OnnxModel):
         return model
-    graph = fuse(model, data) if model.provenance.precision == "float" else convert(model)
+    is_float = model.provenance.precision == "float"
+    graph = fuse(model, data, keep_float16=True) if is_float else convert(model).on("cpu")
     if graph.size_bytes() >= _MAX_FILE_BYTES:
         raise InputError("the model's weights exceed the 2 GB that one ONNX file can hold")
     progress.announce("exporting to ONNX")
@@ -70,7 +77,26 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
     _name_things(exported, graph)
     twin = graph.float_twin() if graph.provenance.precision == "quantized" else None
     sources = _take_out_source_lines(exported.graph)
-    return OnnxModel(ir.to_proto(exported), graph.provenance, twin, sources)
+    add_guard_nodes(exported.graph, graph.provenance.guards, graph.inputs)
+    result = OnnxModel(ir.to_proto(exported), graph.provenance, twin, sources)
+    _hold(result, graph, data)
+    return result
+
+
+def _hold(exported: OnnxModel, graph: GraphModel, data: Data) -> None:
+    """Without optimisations, so that no integer kernel runs: one that saturates is the processor's
+    fault, and the analyses say so."""
+    plain = exported.with_session(SessionSetup(session_options=_NO_OPTIMISATIONS))
+    try:
+        plain.start_session(plain.file, None, lambda options: None)
+    except InputError:
+        return  # a type that onnxruntime lacks, perhaps. Whatever runs the file says so.
+
+    def unrounded() -> GraphModel:
+        return GraphModel(without_quantizers(graph.module, keep_weights=True), graph.provenance)
+
+    least_db = HALF_PRECISION_DB if half_types(graph.module) else OTHER_KERNELS_DB
+    hold_against(plain, graph, data, least_db, unrounded)
 
 
 def _opset(graph: GraphModel, asked: int | None) -> int:

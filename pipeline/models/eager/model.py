@@ -26,6 +26,7 @@ from pipeline.models.eager import forms, origin, weights
 from pipeline.models.eager.failure import located
 from pipeline.models.eager.flow import build_structure
 from pipeline.models.eager.layout import Layout
+from pipeline.models.eager.parametrized import with_plain_weights
 from pipeline.models.eager.quantizers import list_quantizers
 from pipeline.models.eager.record import Recorder
 from pipeline.models.eager.scopes import Scoper
@@ -116,10 +117,11 @@ class EagerModel(Model):
     ) -> Trace:
         if not self._sites:
             self.flow(batch)
-        tapper = Tapper(self.layout(), self._sites, taps, forced or {})
         args, kwargs = self.bind(batch)
-        with self._running(tapper.layout, batch):
-            outputs = _outputs(tapper.run(args, kwargs))
+        with with_plain_weights(self.module):
+            tapper = Tapper(self.layout(), self._sites, taps, forced or {})
+            with self._running(tapper.layout, batch):
+                outputs = _outputs(tapper.run(args, kwargs))
         return Trace(tapper.kept, outputs)
 
     def quantizers(self, batch: Batch) -> list[Quantizer]:
@@ -136,14 +138,16 @@ class EagerModel(Model):
         return dict(found)
 
     def module_uses(self, batch: Batch, is_leaf: LeafRule | None = None) -> list[ModuleUse]:
-        structure, recorder = self._record(batch)
-        return module_uses(recorder, structure.flow, is_leaf)
+        with with_plain_weights(self.module):
+            structure, recorder = self._record(batch)
+            return module_uses(recorder, structure.flow, is_leaf)
 
     def weights(self) -> dict[str, Weight]:
         return {name: item.weight for name, item in self._stored().items()}
 
     def parameter_count(self) -> int:
-        return weights.parameter_count(self.layout())
+        with with_plain_weights(self.module):
+            return weights.parameter_count(self.layout())
 
     def size_bytes(self) -> int:
         return weights.size_bytes(self.layout())
@@ -242,15 +246,16 @@ class EagerModel(Model):
             yield
 
     def _record(self, batch: Batch, keeps_values: bool = False) -> tuple[Structure, Recorder]:
-        layout = self.layout()
         args, kwargs = self.bind(batch)
-        with self._running(layout, batch), as_batch_norms(self.module):
-            recorder = Recorder(layout, keeps_values)
-            record = recorder.record(args, kwargs)
-        return build_structure(record, layout), recorder
+        with with_plain_weights(self.module):
+            layout = self.layout()
+            with self._running(layout, batch), as_batch_norms(self.module):
+                recorder = Recorder(layout, keeps_values)
+                record = recorder.record(args, kwargs)
+            return build_structure(record, layout), recorder
 
     def _stored(self) -> dict[str, Stored]:
-        with frozen(self.module):
+        with with_plain_weights(self.module), frozen(self.module):
             found = weights.stored_tensors(self.layout())
         return {self._weight_names.get(name, name): item for name, item in found.items()}
 

@@ -24,7 +24,6 @@ from pipeline.models.base import (
     Trace,
     Weight,
 )
-from pipeline.models.binding import conform
 from pipeline.models.circuit.of_graph import graph_circuit
 from pipeline.models.circuit.parts import Circuit, FloatWeights
 from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
@@ -32,6 +31,7 @@ from pipeline.models.flow import Flow, Tap
 from pipeline.models.graph import nodes
 from pipeline.models.graph.archive import PROVENANCE_ENTRY, write_safetensors
 from pipeline.models.graph.flow import read_flow
+from pipeline.models.graph.guards import add_guards
 from pipeline.models.graph.program import (
     call_structure,
     is_dynamic,
@@ -43,6 +43,7 @@ from pipeline.models.graph.scopes import ScopedInterpreter
 from pipeline.models.graph.source import drop_stack_traces
 from pipeline.models.graph.taps import InputReader, Tapper
 from pipeline.models.graph.weights import graph_weights
+from pipeline.models.guards import conform_to_guards
 from pipeline.models.launch import Launch, Ready, compiled
 from pipeline.models.nested import flatten
 from pipeline.models.quantizers import Quantizer
@@ -79,11 +80,16 @@ class GraphModel(Model):
     def fixed_batch_size(self) -> int | None:
         return fixed_batch_size(self.inputs)
 
+    def with_guards(self, guards: tuple[str, ...]) -> GraphModel:
+        provenance = replace(self.provenance, guards=guards)
+        return GraphModel(self.module, provenance, self._twin, self.device)
+
     @cached_property
     def program(self) -> ExportedProgram:
         """Shared between callers, who must not edit it."""
         program = program_from_module(with_observers_lowered(self.on("cpu").module))
         drop_stack_traces(program.graph_module)
+        add_guards(program, self.provenance.guards)
         return program
 
     def run(self, batch: Batch) -> dict[str, Tensor]:
@@ -106,7 +112,8 @@ class GraphModel(Model):
         return Trace(tapper.kept, {path: to_cpu(tensor) for path, tensor in outputs.items()})
 
     def flat_inputs(self, batch: Batch) -> list[Tensor]:
-        return [tensor.to(self.device) for tensor in conform(batch, self.inputs)]
+        tensors = conform_to_guards(batch, self.inputs, self.provenance.guards)
+        return [tensor.to(self.device) for tensor in tensors]
 
     def weights(self) -> dict[str, Weight]:
         with frozen(self.module):

@@ -11,11 +11,13 @@ import torch.utils._pytree as pytree
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate
 
 from pipeline.models.flow import Kind
 from pipeline.models.graph.naming import marked_outputs, settle_outputs, stamp_graph
 from pipeline.models.graph.nodes import (
     arguments,
+    constant_value,
     gives_tensors,
     is_quantizer_node,
     mutates,
@@ -26,6 +28,8 @@ from pipeline.models.graph.nodes import (
 from pipeline.models.graph.qat import is_prepared, settle_prepared
 from pipeline.models.graph.recompose import recompose
 from pipeline.models.stamps import stamp_of
+
+_HALF = (torch.float16, torch.bfloat16)
 
 
 def is_exported_graph(module: nn.Module) -> bool:
@@ -92,6 +96,32 @@ def program_from_module(module: GraphModule) -> ExportedProgram:
     return export(
         module, *call_structure(module, examples), dict(zip(examples, dynamic, strict=True))
     )
+
+
+def half_types(module: GraphModule) -> set[torch.dtype]:
+    """Those that its stored tensors have."""
+    stored = map(constant_value, module.graph.find_nodes(op="get_attr"))
+    return {item.dtype for item in stored if isinstance(item, Tensor)}.intersection(_HALF)
+
+
+def in_float32(module: GraphModule) -> GraphModule:
+    """A copy in which all that was float16 or bfloat16 is float32: weights, inputs and casts."""
+    module = copy.deepcopy(module)
+
+    def widened(item: Any) -> Any:
+        return torch.float32 if isinstance(item, torch.dtype) and item in _HALF else item
+
+    for part in [each for each in module.modules() if isinstance(each, GraphModule)]:
+        for node in part.graph.nodes:
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), widened)
+            value = constant_value(node) if node.op == "get_attr" else node.meta.get("val")
+            if isinstance(value, Tensor) and value.dtype in _HALF:
+                if node.op == "get_attr":
+                    value.data = value.data.float()
+                elif node.op == "placeholder":
+                    node.meta["val"] = value.float()
+        part.recompile()
+    return module_from_program(program_from_module(module), {})
 
 
 def export(

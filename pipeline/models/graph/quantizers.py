@@ -7,6 +7,7 @@ import copy
 from torch.fx import GraphModule
 
 from pipeline.models.graph.nodes import (
+    constant_nodes,
     constant_value,
     is_offset,
     is_quantize,
@@ -40,10 +41,11 @@ def with_weights_folded(module: GraphModule) -> GraphModule:
     return tidy(module)
 
 
-def without_quantizers(module: GraphModule) -> GraphModule:
-    """The float graph under a fake-quantized one."""
+def without_quantizers(module: GraphModule, keep_weights: bool = False) -> GraphModule:
+    """The float graph under a fake-quantized one. A converted one must `keep_weights` rounded."""
     module = copy.deepcopy(module)
-    quantizers = [node for node in module.graph.nodes if is_quantizer_node(node)]
+    kept = constant_nodes(module.graph) if keep_weights else set()
+    quantizers = [n for n in module.graph.nodes if is_quantizer_node(n) and n not in kept]
     for node in reversed(quantizers):
         node.replace_all_uses_with(source_of(node))
         module.graph.erase_node(node)

@@ -20,12 +20,12 @@ from torch import Tensor
 from pipeline.data.batch import Batch, InputSpec
 from pipeline.errors import InputError
 from pipeline.models.base import Model, Provenance, Trace, Weight
-from pipeline.models.binding import conform
 from pipeline.models.circuit.of_onnx import onnx_circuit
 from pipeline.models.circuit.parts import Circuit, FloatWeights
 from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
 from pipeline.models.flow import Flow, Key, Tap
 from pipeline.models.graph.model import GraphModel
+from pipeline.models.guards import conform_to_guards
 from pipeline.models.launch import Launch, Ready
 from pipeline.models.name_map import NameMap
 from pipeline.models.onnx import nodes, ops, providers, sessions
@@ -190,7 +190,7 @@ class OnnxModel(Model):
             self.proto,
             self.graph,
             self._named.output_paths,
-            lambda batch: conform(batch, self.inputs),
+            self._conformed,
             self.fixed_batch_size,
             self._weights(),
             float_weights,
@@ -301,8 +301,11 @@ class OnnxModel(Model):
     def _weights(self) -> dict[str, OnnxWeight]:
         return onnx_weights(self.graph, json.loads(self._notes.get(WEIGHT_NAMES_KEY, "null")))
 
+    def _conformed(self, batch: Batch) -> list[Tensor]:
+        return conform_to_guards(batch, self.inputs, self.provenance.guards)
+
     def _feed(self, batch: Batch) -> dict[str, np.ndarray]:
-        tensors = zip(self.inputs, conform(batch, self.inputs), strict=True)
+        tensors = zip(self.inputs, self._conformed(batch), strict=True)
         return {spec.name: tensor.contiguous().numpy() for spec, tensor in tensors}
 
 

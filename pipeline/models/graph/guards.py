@@ -1,0 +1,93 @@
+"""Reads the guards that `torch.export` noted, and hands ours back to it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import torch
+import torch.utils._pytree as pytree
+from torch.export import ExportedProgram
+from torch.export.exported_program import _convert_guards_to_code
+from torch.fx import GraphModule
+
+from pipeline.errors import InputError
+from pipeline.models.graph.nodes import gives_tensors
+from pipeline.models.graph.program import is_dynamic
+from pipeline.models.guards import interpret
+
+_LENGTH = re.compile(r"L((?:\[[^\]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
+
+
+def noted_guards(source: ExportedProgram | GraphModule) -> tuple[str, ...]:
+    """Those on the shapes of tensor inputs. Many only chose a memory layout, and change nothing."""
+    if isinstance(source, ExportedProgram):
+        module, texts = source.module(check_guards=False), source._guards_code
+    else:
+        module, texts = source, _convert_guards_to_code(source)
+    positions = _positions(module)
+
+    def length(found: re.Match[str]) -> str:
+        keys = re.findall(r"\w+", found[1])
+        # torch puts the name of a `**kwargs` before its keys.
+        position = positions.get("_".join(keys), positions.get("_".join(keys[1:])))
+        return found[0] if position is None else f"inputs[{position}].shape[{found[2]}]"
+
+    guards = []
+    for guard in dict.fromkeys([*(_LENGTH.sub(length, text) for text in texts), *_ranges(module)]):
+        with suppress(InputError):  # it tests a stride, or an input that is no tensor
+            interpret(guard, lambda *_: 0)
+            guards.append(guard)
+    return tuple(guards)
+
+
+def stated_guards(source: ExportedProgram | GraphModule) -> tuple[str, ...]:
+    """Of a graph whose source is not there to try them on. torch refuses what breaks them, and
+    so do we, but for the `!= 1` that it notes wherever it asks whether a tensor is contiguous."""
+    return tuple(guard for guard in noted_guards(source) if not guard.endswith(") != 1"))
+
+
+def add_guards(program: ExportedProgram, guards: Sequence[str]) -> None:
+    """So that plain torch refuses those shapes too, in the saved file."""
+    paths = list(_paths(program.module(check_guards=False))) if guards else []
+
+    def length(found: re.Match[str]) -> str:
+        name, rest = paths[int(found[1])]
+        return f"L[{name!r}]{rest}.size()"
+
+    for guard in guards:
+        interpret(guard, lambda *_: 0)  # torch will run it, so it must be only arithmetic
+        program._guards_code.append(re.sub(r"inputs\[(\d+)\]\.shape", length, guard))
+
+
+def _paths(module: GraphModule) -> Iterator[tuple[str, str]]:
+    """For each flat input, its argument's name and the way into that argument."""
+    spec, names = module._in_spec, module.graph._codegen.pytree_info.orig_args  # type: ignore[attr-defined]
+    args, kwargs = pytree.tree_unflatten(range(spec.num_leaves), spec)
+    for name, value in (*zip(names, args, strict=False), *kwargs.items()):
+        for path, _ in pytree.tree_flatten_with_path(value)[0]:
+            yield name, pytree.keystr(path)
+
+
+def _positions(module: GraphModule) -> dict[str, int]:
+    """Among the tensor inputs, by the words of each name that a guard may use."""
+    inputs = zip(module.graph.find_nodes(op="placeholder"), _paths(module), strict=True)
+    tensors = [(n, "".join(path)) for n, (node, path) in enumerate(inputs) if gives_tensors(node)]
+    return {
+        name: position
+        for position, (flat, path) in enumerate(tensors)
+        for name in ("_".join(re.findall(r"\w+", path)), f"flat_args_{flat}")
+    }
+
+
+def _ranges(module: GraphModule) -> Iterator[str]:
+    inputs = filter(gives_tensors, module.graph.find_nodes(op="placeholder"))
+    for position, node in enumerate(inputs):
+        for axis, length in enumerate(node.meta["val"].shape):
+            if isinstance(length, torch.SymInt) and is_dynamic(length):
+                bounds = length.node.shape_env.bound_sympy(length.node.expr)
+                if bounds.lower > 2:  # export takes every length to be at least 2
+                    yield f"inputs[{position}].shape[{axis}] >= {bounds.lower}"
+                if bounds.upper < 2**31:
+                    yield f"inputs[{position}].shape[{axis}] <= {bounds.upper}"

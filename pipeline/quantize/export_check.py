@@ -1,0 +1,119 @@
+"""Holds an export against its source, on a sample of each input shape in the data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pipeline.data.batch import Batch, Data
+from pipeline.errors import InputError, describe
+from pipeline.models.base import Model
+from pipeline.models.graph.model import GraphModel
+from pipeline.models.guards import conform_to_guards
+from pipeline.models.onnx.model import OnnxModel
+
+Outputs = Mapping[str, Tensor]
+
+# Least SQNR. Sound exports give about 100 dB in float32, and 50 in float16.
+SAME_KERNELS_DB, OTHER_KERNELS_DB, HALF_PRECISION_DB = 60, 40, 20
+_NOISE_MARGIN = 10  # two draws of one noise differ by twice its power
+_NEGLIGIBLE_POWER = 1e-12
+
+
+def hold_against(
+    export: GraphModel | OnnxModel,
+    source: Model,
+    data: Data,
+    least_db: float,
+    unrounded: Callable[[], Model] | None = None,
+) -> None:
+    """Refuse an export that breaks a guard, fails, or gives other results.
+
+    It may differ as much as the source does from `unrounded`, its form with float activations:
+    one value that rounds the other way sets off others. A random source may differ as it does
+    from itself.
+    """
+    guards, fixed_size = export.provenance.guards, export.fixed_batch_size
+    for whole in _one_batch_of_each_shape(data, by_size_too=bool(guards)):
+        if guards:
+            conform_to_guards(
+                whole.first().resized(fixed_size or whole.samples), export.inputs, guards
+            )
+        with suppress(Exception):  # where one sample leaves any doubt, the whole batch decides
+            few = replace(whole, indices=whole.indices[:1]).first().resized(fixed_size or 1)
+            if not difference(seeded_run(source, few), seeded_run(export, few), least_db):
+                continue
+        batch = whole.first().resized(fixed_size or whole.samples)
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in batch.inputs)
+        expected = seeded_run(source, batch)
+        try:
+            found = seeded_run(export, batch)
+        except Exception as error:
+            cause = error if isinstance(error, InputError) else describe(error)
+            raise InputError(f"the export fails on inputs of shape {shapes}: {cause}") from error
+        if not difference(expected, found, least_db):
+            continue
+        other = unrounded() if unrounded else source
+        noise = _noise(source, other, batch, data.first())
+        if fault := difference(expected, found, least_db, noise):
+            raise InputError(
+                f"the export differs from its source on inputs of shape {shapes}: {fault}. Nothing "
+                "that is built on it could be trusted. Look in `forward` for what export cannot "
+                "follow, such as a Python number taken from a tensor, or state kept between calls."
+            )
+
+
+def seeded_run(model: Model, batch: Batch, seed: int = 0) -> Outputs:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return model.run(batch)
+
+
+def difference(
+    expected: Outputs, found: Outputs, least_db: float, noise: Mapping[str, float] | None = None
+) -> str | None:
+    """What is wrong with the first output that differs. Integers may, where scores are tied."""
+    if expected.keys() != found.keys():
+        return f"its outputs are {list(found)}, not {list(expected)}"
+    for path, want in expected.items():
+        got, name = found[path], f"the output '{path}'" if path else "the output"
+        if want.squeeze().shape != got.squeeze().shape:  # a graph keeps a batch axis of 1
+            return f"{name} has shape {list(got.shape)}, not {list(want.shape)}"
+        if want.is_floating_point():
+            signal, error = _power(want, torch.zeros_like(want)), _power(want, got)
+            floor = max(_NOISE_MARGIN * (noise or {}).get(path, 0), _NEGLIGIBLE_POWER)
+            if not math.isfinite(error):
+                return f"{name} holds NaN or infinity"
+            if error > max(signal * 10 ** (-least_db / 10), floor):
+                return f"{name} is at {10 * math.log10(max(signal / error, 1e-30)):.1f} dB"
+    return None
+
+
+def _power(want: Tensor, got: Tensor) -> float:
+    """Of the error, where the source is finite."""
+    errors = (want.flatten().double() - got.flatten().double())[want.flatten().isfinite()]
+    return float(errors.square().mean()) if errors.numel() else 0.0
+
+
+def _noise(source: Model, other: Model, *batches: Batch) -> dict[str, float]:
+    noise: dict[str, float] = {}
+    for batch in batches:
+        again = seeded_run(other, batch, seed=1)
+        for path, want in seeded_run(source, batch).items():
+            if want.is_floating_point() and want.shape == again[path].shape:
+                noise[path] = max(noise.get(path, 0), _power(want, again[path]))
+    return noise
+
+
+def _one_batch_of_each_shape(data: Data, by_size_too: bool) -> Iterator[Data]:
+    inputs, seen = len(data.varying_axes), set()
+    for indices in data.batches:
+        shape = data.source.shapes(indices[0])[:inputs], by_size_too and len(indices)
+        if shape not in seen:
+            seen.add(shape)
+            yield replace(data, indices=indices)
