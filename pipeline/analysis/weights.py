@@ -42,7 +42,7 @@ def compare_weights(
     `data` shows which BatchNorm follows which layer. `tensorboard` writes
     histograms of both sides and of their difference into `folder`.
     """
-    named, stream = line_up(models, data, at_least=2)
+    named, stream = line_up(models, data, at_least=2, structure_only=True)
     board = Board(folder) if tensorboard else None
     of_user = {name: plugins.as_callable(item) for name, item in user_metrics(metrics).items()}
     extras = ExtraMetrics("kl" in metrics, of_user)

@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from dataclasses import replace
 
+import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
@@ -78,7 +79,7 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
     twin = graph.float_twin() if graph.provenance.precision == "quantized" else None
     sources = _take_out_source_lines(exported.graph)
     add_guard_nodes(exported.graph, graph.provenance.guards, graph.inputs)
-    result = OnnxModel(ir.to_proto(exported), graph.provenance, twin, sources)
+    result = OnnxModel(_lean_proto(exported), graph.provenance, twin, sources)
     _hold(result, graph, data)
     return result
 
@@ -141,6 +142,27 @@ def _take_out_source_lines(graph: ir.Graph) -> dict[Key, str]:
     return sources
 
 
+def _lean_proto(model: ir.Model) -> onnx.ModelProto:
+    """Without the exporter's notes. They can outweigh a small model, and hold this computer's
+    paths. One stays: a transposed float weight's name, for when another tool quantizes the file."""
+    for graph in model.graphs():
+        stored = graph.initializers.values()
+        outputs = (value for node in graph for value in node.outputs)
+        matrices = {
+            v for v in stored if v.dtype and v.dtype.is_floating_point() and len(v.shape or ()) > 1
+        }
+        for item in (graph, *graph, *graph.inputs, *stored, *outputs):
+            for key in [key for key in item.metadata_props if not key.startswith("quantscope.")]:
+                if not (key.endswith(".folded_from") and item in matrices):
+                    del item.metadata_props[key]
+    proto = ir.to_proto(model)
+    infos = proto.graph.value_info
+    for index in reversed(range(len(infos))):  # a stored tensor states its own type and shape
+        if infos[index].name in model.graph.initializers and not infos[index].metadata_props:
+            del infos[index]
+    return proto
+
+
 def _name_things(model: ir.Model, source: GraphModel) -> None:
     """Readable names, and the notes that let the file be loaded with its layers and history."""
     graph = model.graph
@@ -151,10 +173,6 @@ def _name_things(model: ir.Model, source: GraphModel) -> None:
         value.name = f"output.{path}" if path else "output"
     seen: Counter[str] = Counter()
     for node in graph:
-        # The exporter's stack traces would put paths of this computer into a file that ships.
-        for key in [key for key in node.metadata_props if key.startswith("pkg.torch.onnx.")]:
-            if not key.endswith(".name_scopes"):
-                del node.metadata_props[key]
         is_stamped = STAMP_KEY in node.metadata_props
         layer = onnx_graph.stamp_of(node).members[0].layer if is_stamped else ""
         name = f"{layer}/{node.op_type}".removeprefix("/")
@@ -165,7 +183,6 @@ def _name_things(model: ir.Model, source: GraphModel) -> None:
         if isinstance(first_axis, ir.SymbolicDim) and value.shape is not None:
             value.shape = ir.Shape(["batch" if n == first_axis else n for n in value.shape])
     passes.NameFixPass()(model)
-    graph.metadata_props.clear()
     model.metadata_props[PROVENANCE_KEY] = source.provenance_json()
     model.metadata_props[PARAMETERS_KEY] = str(source.parameter_count())
     model.metadata_props[OUTPUT_PATHS_KEY] = json.dumps(paths)

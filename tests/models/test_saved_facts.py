@@ -9,7 +9,7 @@ import torch
 
 import pipeline
 from pipeline.models.base import Provenance
-from tests.helpers import findings
+from tests.helpers import findings, outputs
 
 
 def test_file_bytes_are_those_on_disk_with_the_side_files(forms, tmp_path):
@@ -63,3 +63,38 @@ def test_a_partial_record_still_finds_the_training_data(forms, tmp_path):
 
     assert overlap.message.startswith("at least")
     assert findings(pipeline.evaluate([forms.float, path], unseen), "data_overlap") == []
+
+
+def test_an_export_holds_only_our_own_notes(forms):
+    graph = forms.onnx.proto.graph
+    parts = (graph, *graph.node, *graph.value_info, *graph.input, *graph.output)
+
+    keys = {note.key for part in parts for note in part.metadata_props}
+
+    assert keys == {"quantscope.layer", "quantscope.outputs"}
+
+
+def test_side_files_behind_links_load_when_they_stay_on_disk(
+    forms, held_out, tmp_path, monkeypatch
+):
+    """As in the Hugging Face cache, where each file is a link into a folder of blobs."""
+    monkeypatch.setattr("pipeline.models.onnx.files.MAX_BYTES_HELD", 200)
+    blobs, snapshot, copy = (tmp_path / name for name in ("blobs", "snapshot", "copy"))
+    for folder in (blobs, snapshot, copy):
+        folder.mkdir()
+    proto = onnx.load(forms.float_onnx.save(blobs))
+    options = {"save_as_external_data": True, "location": "model.data", "size_threshold": 0}
+    onnx.save(proto, blobs / "model.onnx", **options)
+    for name, blob in (("model.onnx", "1f0a"), ("model.data", "77c3")):
+        (blobs / name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../blobs/{blob}")
+
+    model = pipeline.load_model(snapshot / "model.onnx")
+
+    expected = outputs(forms.float_onnx, held_out)
+    for each in (model, model.save(copy), model.hand_over(tmp_path / "other")):
+        assert torch.allclose(outputs(pipeline.load_model(each), held_out), expected, atol=1e-5)
+    assert sorted(file.name for file in copy.iterdir()) == ["model.data", "model.onnx"]
+    assert model.file_bytes() == sum(file.stat().st_size for file in blobs.iterdir())
+    assert pipeline.compare_weights([forms.float, model], held_out).summary["unmatched"] == 0
+    assert findings(pipeline.kernels([model], held_out), "not_measured") == []

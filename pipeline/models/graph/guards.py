@@ -10,7 +10,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch.export import ExportedProgram
 from torch.export.exported_program import _convert_guards_to_code
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from pipeline.errors import InputError
 from pipeline.models.graph.nodes import gives_tensors
@@ -25,7 +25,7 @@ def noted_guards(source: ExportedProgram | GraphModule) -> tuple[str, ...]:
     if isinstance(source, ExportedProgram):
         module, texts = source.module(check_guards=False), source._guards_code
     else:
-        module, texts = source, _convert_guards_to_code(source)
+        module, texts = source, _convert_guards_to_code(_inputs_alone(source))
     positions = _positions(module)
 
     def length(found: re.Match[str]) -> str:
@@ -59,6 +59,13 @@ def add_guards(program: ExportedProgram, guards: Sequence[str]) -> None:
     for guard in guards:
         interpret(guard, lambda *_: 0)  # torch will run it, so it must be only arithmetic
         program._guards_code.append(re.sub(r"inputs\[(\d+)\]\.shape", length, guard))
+
+
+def _inputs_alone(module: GraphModule) -> GraphModule:
+    """torch wants all nodes to come from one trace, and QAT's patterns bring in others."""
+    graph = Graph()
+    graph.output([graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")])
+    return GraphModule({}, graph)
 
 
 def _paths(module: GraphModule) -> Iterator[tuple[str, str]]:

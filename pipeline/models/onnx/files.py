@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,9 +23,11 @@ MAX_BYTES_HELD = 2**29
 @dataclass(frozen=True)
 class OnnxFile:
     proto: onnx.ModelProto
-    path: Path | None = None  # set while some tensors are still in side files
+    # Set while some tensors are still in side files, which the proto names from this path's folder.
+    path: Path | None = None
     side_files: tuple[Path, ...] = ()
     read_bytes: int | None = None  # of the files that it was read from
+    source: Path | None = None  # the file that it was read from, while `path` is set
 
     @classmethod
     def read(cls, path: Path) -> OnnxFile:
@@ -42,7 +46,7 @@ class OnnxFile:
         for size, tensor in sorted(sizes, key=lambda item: item[0]):
             held += size
             if held > MAX_BYTES_HELD:
-                return cls(proto, path, side_files, read_bytes)
+                return cls(proto, _follow_links(proto, path), side_files, read_bytes, path)
             _take_in(tensor, path)
         return cls(proto, None, side_files, read_bytes)
 
@@ -76,12 +80,35 @@ class OnnxFile:
         return digest.hexdigest()
 
     def write(self, path: Path) -> Path:
-        onnx.save(self.proto, path)
-        if self.path is not None and self.path.parent != path.absolute().parent:
-            for name in {external.ExternalDataInfo(t).location for t in _outside(self.proto.graph)}:
+        if self.path is None or self.source is None:
+            onnx.save(self.proto, path)
+            return path
+        proto = copy.deepcopy(self.proto)
+        names = {file.resolve(): file.relative_to(self.source.parent) for file in self.side_files}
+        for entry in _locations(proto):
+            entry.value = names[self.path.parent / entry.value].as_posix()
+        onnx.save(proto, path)
+        for stored, name in names.items():
+            if (path.parent / name).resolve() != stored:
                 (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self.path.parent / name, path.parent / name)
+                shutil.copyfile(stored, path.parent / name)
         return path
+
+
+def _follow_links(proto: onnx.ModelProto, model: Path) -> Path:
+    """onnxruntime refuses a link that leaves the model's folder, and the Hugging Face cache
+    consists of them. So the proto names the files themselves, from the folder that holds them."""
+    entries = list(_locations(proto))
+    stored = [(model.parent / entry.value).resolve() for entry in entries]
+    folder = Path(os.path.commonpath([file.parent for file in stored]))
+    for entry, file in zip(entries, stored, strict=True):
+        entry.value = file.relative_to(folder).as_posix()
+    return folder / model.name
+
+
+def _locations(proto: onnx.ModelProto) -> Iterator[onnx.StringStringEntryProto]:
+    for tensor in _outside(proto.graph):
+        yield from (entry for entry in tensor.external_data if entry.key == "location")
 
 
 def _outside(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

@@ -37,7 +37,7 @@ from pipeline.models.onnx.foreign.stamping import relative_of, stamp_file
 from pipeline.models.onnx.quantizers import Probe, activation_quantizers, weight_quantizers
 from pipeline.models.onnx.runner import OnnxRunner
 from pipeline.models.onnx.session_setup import DEFAULT_SETUP, SessionSetup
-from pipeline.models.onnx.weights import OnnxWeight, onnx_weights
+from pipeline.models.onnx.weights import OnnxWeight, count_parameters, onnx_weights, stored_bytes
 from pipeline.models.quantizers import Quantizer
 
 PROVENANCE_KEY = "quantscope.provenance"
@@ -198,12 +198,10 @@ class OnnxModel(Model):
         )
 
     def parameter_count(self) -> int:
-        return int(self._notes.get(PARAMETERS_KEY, 0)) or super().parameter_count()
+        return int(self._notes.get(PARAMETERS_KEY, 0)) or count_parameters(self._weights().values())
 
     def size_bytes(self) -> int:
-        inline = [node.outputs[0] for node in self.graph if node.op_type == "Constant"]
-        tensors = map(ir.convenience.get_const_tensor, [*self.graph.initializers.values(), *inline])
-        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        return stored_bytes(self.graph)
 
     def file_bytes(self) -> int:
         return self.file.read_bytes or self.proto.ByteSize()
@@ -256,7 +254,7 @@ class OnnxModel(Model):
         return self.file.write(folder / "model.onnx")
 
     def hand_over(self, stem: Path) -> Path:
-        return self.file.path or self.file.write(stem.with_suffix(".onnx"))
+        return self.file.source or self.file.write(stem.with_suffix(".onnx"))
 
     @contextmanager
     def timed_calls(self, batches: Sequence[Batch], launch: Launch) -> Iterator[Ready]:
