@@ -16,6 +16,7 @@ from pipeline import redaction
 from pipeline.errors import ReportError, describe
 from pipeline.report import endings, names, room, store, views
 from pipeline.report.atomic import sync_folder
+from pipeline.report.decisions.candidates import decide
 from pipeline.report.digest import verdict
 from pipeline.report.environment import environment, plain_variables
 from pipeline.report.gates import Limits, judge
@@ -71,6 +72,7 @@ class Writer:
             report = store.read_report(self.folder)
             report.manifest = manifest
             self._settle(conclude(report), interrupted)
+            manifest.candidates = decide(report)
             manifest.verdict = verdict(report).text
             if self.fault is None:  # the pages must not take the manifest's room
                 room.reserve(self.folder)
