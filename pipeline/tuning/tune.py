@@ -16,6 +16,7 @@ from pipeline.analysis.placement.target import Target, load_target
 from pipeline.analysis.tensor_files import made_folder
 from pipeline.configs.keywords import checks_keywords
 from pipeline.data.loading import as_data
+from pipeline.errors import InputError
 from pipeline.models.loading import load_model
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.calibration import Calibrator
@@ -76,7 +77,7 @@ def tune(
     goals = Goals(min_sqnr_db, min_agreement, max_accuracy_drop, min_speedup, rules)
     start, source = _recipe(recipe), load_model(model)
     # Before the search, whose work a folder that cannot be written would lose.
-    folder = None if folder is None else made_folder(Path(folder))
+    folder = None if folder is None else _unused(made_folder(Path(folder)))
     calibration, holdout = (p if p is None else as_data(p, source) for p in (calibration, holdout))
     parts = divide(as_data(data, source), calibration, holdout, start.calibration_share)
     fused = fuse(source, parts.calibration)
@@ -144,6 +145,13 @@ def _recipe(recipe: str | Path | Recipe | Mapping[str, Any]) -> Recipe:
     else:
         values = configs.read_entry("recipe", str(recipe))
     return configs.parse(Recipe, values, "recipe")
+
+
+def _unused(folder: Path) -> Path:
+    for file in (folder / "model.onnx", folder / RECIPE_FILE):
+        if file.exists():
+            raise InputError(f"{file} is there already. Move it, or name another `folder`.")
+    return folder
 
 
 def _write(model: OnnxModel, recipe: Recipe, folder: Path | None) -> dict[str, str | None]:

@@ -131,6 +131,15 @@ def test_with_no_goal_it_aims_at_a_model_that_can_ship():
     assert row(result, "frontier", trial="start")["sqnr_db"] < 20 < result.summary["sqnr_db"]
 
 
+def test_an_earlier_model_in_the_folder_is_not_overwritten(tmp_path):
+    (tmp_path / "model.onnx").write_text("mine")
+
+    with pytest.raises(pipeline.InputError, match="folder"):
+        pipeline.tune(masked(), faults.features(100), folder=tmp_path)
+
+    assert (tmp_path / "model.onnx").read_text() == "mine"
+
+
 def test_an_impossible_goal_gives_the_best_model_that_is_still_quantized():
     result = pipeline.tune(faults.mlp(16, 8, 4), faults.features(200), min_sqnr_db=200)
 
