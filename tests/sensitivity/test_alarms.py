@@ -1,5 +1,7 @@
 """A broken model is a warning, a healthy one is not, and the advice does not promise too much."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -58,6 +60,21 @@ def test_a_gain_from_other_samples_ranges_says_so():
     (alarm,) = alarms(result)
     assert alarm.advice.startswith("Calibrate on data like this.")
     assert "calibration: minmax" in alarm.advice and "ranges from these samples" in alarm.advice
+
+
+@torch.no_grad()
+def test_a_remedy_is_not_scored_on_the_samples_that_it_was_fitted_to():
+    """A range from the other sample clips the loud one at half its peak."""
+    module = nn.Sequential(nn.Linear(8, 8, bias=False))
+    module[0].weight.copy_(torch.eye(8))
+    x = torch.tensor([[1.0] * 8, [2.0] * 8])
+    model = faults.quantized(module, x / 100)
+
+    advice = pipeline.sensitivity([module, model], x).tables["advice"][0]
+
+    assert advice["sqnr_after_db"] == pytest.approx(10 * math.log10((1 + 4) / 1), abs=0.05)
+    alone = pipeline.sensitivity([module, model], x[:1]).tables["advice"][0]
+    assert (alone["cause"], alone["override"]) == ("clipping", None)
 
 
 @pytest.mark.parametrize("scale", [1, 0.05])

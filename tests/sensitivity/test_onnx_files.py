@@ -6,15 +6,16 @@ import torch
 from torch import nn
 
 import pipeline
+from pipeline.data.splits import fixed_share
 from pipeline.quantize.onnx_export import to_onnx
 from tests import faults, networks, onnx_tools
 from tests.helpers import alarms, findings, run_onnx, sqnr_db
 from tests.qdq_graphs import layer
 
 
-def by_onnxruntime(module, x, folder):
+def by_onnxruntime(module, x, folder, **options):
     exported = onnx_tools.export(module, {"x": x}, folder / "float.onnx")
-    options = {"per_channel": True, "activation_type": onnx_tools.ort.QuantType.QUInt8}
+    options |= {"per_channel": True, "activation_type": onnx_tools.ort.QuantType.QUInt8}
     return onnx_tools.quantize(exported, {"x": x}, "qdq", **options)
 
 
@@ -59,6 +60,79 @@ def test_no_relu_is_made_up_for_a_range_that_starts_at_zero():
     result = pipeline.sensitivity([module, to_onnx(calib, None)], -x.abs())
 
     assert findings(result, "unexplained_error") == []
+
+
+@pytest.mark.parametrize("first_negative", [0, 40])
+@pytest.mark.parametrize("then", [nn.Identity(), nn.Flatten()])
+@torch.no_grad()
+def test_an_output_that_is_cut_at_zero_is_clipping(first_negative, then, tmp_path):
+    """Also where the first batch has nothing below zero."""
+    module = nn.Sequential(networks.conv(), then).eval()
+    module[0].weight.abs_(), module[0].bias.abs_()
+    x = networks.images(64).abs()
+    file = by_onnxruntime(module, x, tmp_path)
+    x[first_negative::2] *= -1
+
+    result = pipeline.sensitivity([module, file], pipeline.load_data(x, batch_size=32))
+
+    assert result.tables["advice"][0]["cause"] == "clipping"
+    whole = sqnr_db(module(x), run_onnx(file, x))
+    assert result.summary["models"]["model1"]["sqnr_db"] == pytest.approx(whole, abs=0.01)
+    assert result.tables["layers"][0]["sqnr_db"] == pytest.approx(whole, abs=0.1)
+    assert {finding.code for finding in alarms(result)} == {"sensitive_layer"}
+
+
+@torch.no_grad()
+def test_a_relu_at_the_output_is_no_clipping(tmp_path):
+    module, x = nn.Sequential(networks.conv(), nn.ReLU()).eval(), networks.images(64)
+
+    result = pipeline.sensitivity([module, by_onnxruntime(module, x, tmp_path)], x)
+
+    assert alarms(result) == [] and result.tables["layers"][0]["sqnr_db"] > 30
+
+
+@pytest.mark.parametrize("kind", ["conv", "linear"])
+@torch.no_grad()
+def test_a_bias_that_overflows_int32_is_the_cause_and_wider_scales_mend_it(kind, tmp_path):
+    torch.manual_seed(0)
+    module, x = faults.mlp(16, 16, 6), faults.features()
+    if kind == "conv":
+        module = nn.Sequential(networks.conv(4, 16), nn.ReLU(), networks.conv(16, 6)).eval()
+        x = networks.images(32)
+    module[0].weight[[1, 4, 9]] *= 1e-9
+    module[0].bias[[1, 4, 9]] = 2
+    unguarded = {"QDQDisableWeightAdjustForInt32Bias": True}
+    file = by_onnxruntime(module, x, tmp_path, extra_options=unguarded)
+
+    result = pipeline.sensitivity([module, file], x)
+
+    advice = result.tables["advice"][0]
+    assert (advice["covers"][0], advice["cause"]) == ("0", "bias_overflow")
+    assert "3 of 16" in advice["evidence"] and len(alarms(result)) == 1
+    widened = by_onnxruntime(module, x, tmp_path)  # as onnxruntime does by default
+    real = sqnr_db(module(x), run_onnx(widened, x))
+    assert advice["sqnr_after_db"] == pytest.approx(real, abs=0.5) and advice["gain_db"] > 20
+    causes = {item["cause"] for item in pipeline.sensitivity([module, widened], x).tables["advice"]}
+    assert "bias_overflow" not in causes
+
+
+@pytest.mark.parametrize("top", [1, 255])
+@torch.no_grad()
+def test_other_preprocessing_is_one_warning_and_new_ranges_mend_it(top, tmp_path):
+    torch.manual_seed(0)
+    module, pixels = faults.mlp(16, 16, 16, 4), torch.rand(256, 16)
+    file, x = by_onnxruntime(module, pixels * top, tmp_path), (pixels - 0.5) / 0.25
+
+    result = pipeline.sensitivity([module, file], x)
+
+    advice = result.tables["advice"][0]
+    assert advice["override"] == {"match": "*", "activations": {"calibration": "minmax"}}
+    assert "other preprocessing" in advice["evidence"] and len(alarms(result)) == 1
+    first = fixed_share(pipeline.load_data(x), 0.5).indices
+    halves = x[first], x[sorted(set(range(256)) - set(first))]
+    real = [run_onnx(by_onnxruntime(module, a, tmp_path), b) for a, b in (halves[::-1], halves)]
+    expected = sqnr_db(module(torch.cat(halves)), np.concatenate(real))
+    assert advice["sqnr_after_db"] == pytest.approx(expected, abs=0.3)
 
 
 def test_each_call_of_a_shared_linear_has_its_float_weights():

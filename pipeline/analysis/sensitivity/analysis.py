@@ -1,12 +1,10 @@
 """`sensitivity`: the layers by their effect on the output, and advice on the worst."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
-from torch import Tensor
 
 from pipeline import plugins
 from pipeline.analysis.inputs import Models, checks_options
@@ -15,7 +13,6 @@ from pipeline.analysis.lineup import line_up
 from pipeline.analysis.metric_options import require_exact_for
 from pipeline.analysis.metrics import ErrorSums, OutputMetric, decibels, shaped_like
 from pipeline.analysis.overlap import overlap_findings
-from pipeline.analysis.padding import Padding
 from pipeline.analysis.sample_errors import SampleErrors, SampleRow
 from pipeline.analysis.sensitivity.causes import diagnose
 from pipeline.analysis.sensitivity.findings import (
@@ -24,16 +21,16 @@ from pipeline.analysis.sensitivity.findings import (
     blame_findings,
     caveats,
 )
+from pipeline.analysis.sensitivity.measuring import Baseline, Effect
 from pipeline.analysis.sensitivity.ranking import Entry, Part, Ranking
-from pipeline.analysis.sensitivity.rehearsal import Rehearsal
-from pipeline.analysis.sensitivity.remedies import Pharmacy
+from pipeline.analysis.sensitivity.remedies import Pharmacy, Remedy
 from pipeline.analysis.sensitivity.subject import SAME_MODEL_NOISE, Subject
+from pipeline.analysis.sensitivity.variants import rounded_tensors
 from pipeline.data.batch import Batch, Data
 from pipeline.data.loading import as_data
-from pipeline.data.splits import fixed_share
 from pipeline.errors import InputError
 from pipeline.models.circuit.passes import Pass
-from pipeline.results import Result, Table
+from pipeline.results import Finding, Result, Table
 
 
 @dataclass
@@ -52,6 +49,9 @@ class LayerRow:
     mismatches: int | None
     metric: float | None
     reason: str | None
+    balanced_sqnr_db: float | None
+    balanced_share: float | None
+    ruined: str | None
 
 
 @checks_options
@@ -73,7 +73,7 @@ def sensitivity(
 
     All are estimated from `probes` backward passes, and the `top` worst are measured and get
     advice. `method="exact"` measures all, and can rank by `metric(outputs, targets)`. Remedies
-    take their ranges from the `calibration` data, or else from `data`.
+    take their ranges from the `calibration` data, or else from the other half of `data`.
     """
     require_exact_for(metric, method)
     named, stream = line_up(models, data, at_least=2)
@@ -87,7 +87,8 @@ def sensitivity(
     layers: list[LayerRow] = []
     advice: list[AdviceRow] = []
     worst: list[SampleRow] = []
-    summaries, findings = {}, []
+    findings: list[Finding] = []
+    summaries = {}
     for name, model in candidates:
         subject = Subject((reference_name, name), reference, model, stream, output)
         ranking = Ranking(subject, saturated_layers(check_saturation(name, model, stream)))
@@ -99,7 +100,8 @@ def sensitivity(
         worst += whole.samples.rows(name, reference_name, stream, worst_samples)
         own = _advice(subject, ranking, top, samples, whole) if advise else []
         advice += own
-        findings += [*blame_findings(own, samples is not None), *caveats(subject)]
+        findings += blame_findings(own, samples is not None, subject.recipe is not None)
+        findings += caveats(subject)
         summaries[name] = {
             "method": "exact" if method == "exact" or ranking.why_exact else "estimate",
             "reason": ranking.why_exact,
@@ -130,9 +132,10 @@ class _WholeModel:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self.samples = SampleErrors()
-        self.against_reference, self.against_unrounded = ErrorSums(), ErrorSums()
+        self.against_reference, self.against_unrounded = ErrorSums(), Effect(subject.balance)
 
-    def add(self, indices: Sequence[int], batch: Batch, unrounded: Mapping[str, Tensor]) -> None:
+    def add(self, batch: Batch, baseline: Baseline) -> None:
+        unrounded, padding = baseline.outputs, baseline.padding
         subject, circuit = self._subject, self._subject.circuit
         # The circuit gives what a simulated model does, without rounding its weights anew.
         is_simulated = subject.model.simulated
@@ -143,22 +146,22 @@ class _WholeModel:
         )
         is_same = subject.unrounded.count and subject.unrounded.noise <= SAME_MODEL_NOISE / 1e3
         expected = unrounded if is_same else subject.reference.run(batch)
-        padding = Padding(batch)
         pairs = [
             (padding.zeroed(expected[p]), padding.zeroed(shaped_like(found[p], expected[p])))
             for p in subject.paths
             if p in expected
         ]
         pairs = [pair for pair in pairs if pair[0].shape == pair[1].shape]
-        self.samples.add(indices, pairs)
+        self.samples.add(baseline.indices, pairs)
         for pair in pairs:
             self.against_reference.add(*pair)
         for path in (p for p in subject.paths if unrounded[p].shape == found[p].shape):
-            self.against_unrounded.add(*map(padding.dropped, (unrounded[path], found[path])))
+            self.against_unrounded.add(baseline, path, found[path])
 
 
 def _layer_rows(subject: Subject, ranking: Ranking) -> list[LayerRow]:
-    total = sum(entry.noise or 0 for entry in ranking.worst_layers(len(subject.layers)).values())
+    whole = ranking.worst_layers(len(subject.layers)).values()
+    total, pooled = sum(e.noise or 0 for e in whole), sum(e.pooled_noise or 0 for e in whole)
     rows = []
     for entry, part in ranking.rows():
         members, effect = subject.in_float_names(entry.layer), entry.effect
@@ -175,12 +178,13 @@ def _layer_rows(subject: Subject, ranking: Ranking) -> list[LayerRow]:
                 sqnr_db=_sqnr_db(entry),
                 exact=effect is not None,
                 state=effect.sums.state if effect else "ok" if is_known else "not_measured",
-                error_share=(entry.noise or 0) / total
-                if is_known and 0 < total < math.inf
-                else None,
+                error_share=_share(entry.pooled_noise, pooled),
                 mismatches=effect.sums.mismatches if effect else None,
                 metric=effect.metric if effect else None,
                 reason=None if is_known else "its weights from before rounding are not at hand",
+                balanced_sqnr_db=_balanced_sqnr_db(entry),
+                balanced_share=_share(entry.noise, total),
+                ruined=entry.ruined,
             )
         )
     return rows
@@ -189,7 +193,17 @@ def _layer_rows(subject: Subject, ranking: Ranking) -> list[LayerRow]:
 def _sqnr_db(entry: Entry) -> float | None:
     if entry.effect:
         return entry.effect.sums.sqnr_db
+    return None if entry.pooled_estimate is None else decibels(entry.pooled_estimate)
+
+
+def _balanced_sqnr_db(entry: Entry) -> float | None:
+    if entry.effect:
+        return entry.effect.balanced.sqnr_db
     return None if entry.estimate is None else decibels(entry.estimate)
+
+
+def _share(noise: float | None, total: float) -> float | None:
+    return noise / total if noise is not None and 0 < total < math.inf else None
 
 
 def _by_metric(rows: list[LayerRow], higher_is_better: bool) -> list[LayerRow]:
@@ -207,11 +221,8 @@ def _advice(
     subject: Subject, ranking: Ranking, top: int, calibration: Data | None, whole: _WholeModel
 ) -> list[AdviceRow]:
     worst = {layer: entry for layer, entry in ranking.worst_layers(top).items() if entry.noise}
-    if calibration and subject.recipe:
-        calibration = fixed_share(calibration, subject.recipe.calibration_share)
-    rehearsal = Rehearsal(subject, calibration or subject.data)
-    diagnoses = diagnose(subject, ranking, worst, rehearsal.tensors)
-    pharmacy = Pharmacy(subject, rehearsal, calibration is not None, whole.against_unrounded.noise)
+    diagnoses = diagnose(subject, ranking, worst, rounded_tensors(subject.circuit))
+    pharmacy = Pharmacy(subject, calibration, whole.against_unrounded)
     own_noise = {layer: entry.noise or 0 for layer, entry in worst.items()}
     remedies = pharmacy.prescribe(diagnoses, own_noise)
     rows = []
@@ -227,15 +238,25 @@ def _advice(
             found.cause,
             found.evidence,
             changed=None if subject.has_float_outputs else entry.noise,
+            ruined=entry.ruined,
+            balanced_sqnr_db=_balanced_sqnr_db(entry),
         )
         if remedy is None or not remedy.gain_db >= NO_GAIN_DB:
             row.reason = "no override that was tried for this layer alone gained 0.1 dB"
         else:
-            row.override = remedy.override.model_dump(exclude_unset=True)
-            row.override_text, row.speed_cost = remedy.override.to_text(), remedy.speed_cost
-            if subject.has_float_outputs:
-                row.gain_db, row.sqnr_after_db = remedy.gain_db, decibels(remedy.noise_after)
-            else:
-                row.changed_before, row.changed_after = remedy.noise_before, remedy.noise_after
+            _write_remedy(row, remedy, subject.has_float_outputs)
         rows.append(row)
     return rows
+
+
+def _write_remedy(row: AdviceRow, remedy: Remedy, has_float_outputs: bool) -> None:
+    option, before, after = remedy.option, remedy.before, remedy.after
+    row.remedy, row.speed_cost = option.action, option.speed_cost
+    if option.override:
+        row.override = option.override.model_dump(exclude_unset=True)
+        row.override_text = option.override.to_text()
+    if has_float_outputs:
+        row.gain_db, row.sqnr_after_db = remedy.pooled_gain_db, decibels(after.sums.noise)
+        row.balanced_gain_db, row.balanced_after_db = remedy.gain_db, decibels(after.balanced.noise)
+    else:
+        row.changed_before, row.changed_after = before.sums.noise, after.sums.noise

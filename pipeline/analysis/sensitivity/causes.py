@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -13,7 +13,7 @@ from pipeline.analysis.sensitivity.measuring import measure
 from pipeline.analysis.sensitivity.ranking import Entry, Ranking
 from pipeline.analysis.sensitivity.subject import Layer, Subject
 from pipeline.analysis.sensitivity.tensor_facts import LARGE, TensorFacts, read_tensors
-from pipeline.analysis.sensitivity.variants import Rounded, product_of
+from pipeline.analysis.sensitivity.variants import Rounded, overflows, product_of
 from pipeline.models.circuit.parts import ActivationSwitch, Name, Op, WeightSwitch, switched_on
 from pipeline.models.flow import Key, Kind
 
@@ -22,7 +22,9 @@ Cause = Literal[
     "clipping",
     "wasted_range",
     "mismatched_inputs",
+    "mixed_scales",
     "shared_quantizer",
+    "bias_overflow",
     "uneven_weights",
     "wrong_weights",
     "saturation",
@@ -39,6 +41,8 @@ _RARE = 0.001
 _FEW_CHANNELS = 0.1
 _FAIR_SHARE = 0.25
 _WRONG_WEIGHTS_STEPS = 2.0
+_MOSTLY_IN_SMALL_VALUES = 4.0  # the balanced noise over the pooled one
+_OFTEN_CLIPPED = 0.05
 _JOINS = ("add", "cat", "concat", "stack")
 
 
@@ -48,6 +52,8 @@ class Diagnosis:
     evidence: str
     tensor: Rounded | None = None  # the one at fault
     is_range_unreached: bool = False  # by these samples, so others have set it
+    bias: WeightSwitch | None = None  # the one that overflows
+    is_miscalibrated: bool = False  # the model's input does not fit its range either
 
 
 def diagnose(
@@ -64,8 +70,9 @@ class _Doctor:
 
     def diagnose(self, worst: Mapping[Layer, Entry]) -> dict[Layer, Diagnosis]:
         axes = self._subject.model.flow(self._subject.data.first()).channel_axes()
+        inputs = [t for t in self._tensors if t.switches[0].source in self._circuit.inputs]
         for layer in worst:
-            for tensor in (*self._own(layer), *self._read_by(layer)):
+            for tensor in (*self._own(layer), *self._read_by(layer), *inputs):
                 first = tensor.switches[0]
                 axis = axes.get(first.members[-1].key, 1)
                 names = {switch.name for switch in tensor.switches}
@@ -75,7 +82,26 @@ class _Doctor:
                     self._facts.setdefault(name, TensorFacts(None, axis))
                 self._facts[first.name] = TensorFacts(first.grid, axis)
         read_tensors(self._circuit, self._subject.data, self._facts)
-        return {layer: self._diagnosis(layer, entry) for layer, entry in worst.items()}
+        found = {layer: self._diagnosis(layer, entry) for layer, entry in worst.items()}
+        misfit = next(filter(None, map(self._misfit, inputs)), None) if worst else None
+        for layer, own in found.items():
+            if misfit and own.cause in ("clipping", "wasted_range"):
+                evidence = f"{own.evidence}. {misfit}"
+                found[layer] = replace(own, evidence=evidence, is_miscalibrated=True)
+        return found
+
+    def _misfit(self, tensor: Rounded) -> str | None:
+        """Every range follows from that of the model's input."""
+        facts, recipe = self._facts[tensor.switches[0].name], self._subject.recipe
+        covers = [member.layer for member in tensor.switches[0].members]
+        may_clip = recipe and recipe.for_layer(covers).activations.calibration != "minmax"
+        is_clipped = facts.clipped > _OFTEN_CLIPPED * facts.count and not may_clip
+        if not facts.nonzero or not (is_clipped or not facts.large.any()):
+            return None
+        return (
+            f"The model's input spans [{facts.low:.3g}, {facts.high:.3g}] and was calibrated for "
+            f"[{facts.ends[0]:.3g}, {facts.ends[1]:.3g}], so on other data or other preprocessing"
+        )
 
     def _diagnosis(self, layer: Layer, entry: Entry) -> Diagnosis:
         weights, activations, both = (
@@ -84,13 +110,15 @@ class _Doctor:
         if entry.parts == ("kernel",) and (entry.noise or 0) > 2 * both:
             return Diagnosis("saturation", "its integer kernel overflows on this processor")
         if weights > activations:
-            found = (*self._of_weights(layer), *self._outliers(self._read_by(layer)))
+            outliers = self._outliers(self._read_by(layer))
+            found = (*self._of_biases(layer), *self._of_weights(layer), *outliers)
             usual = Diagnosis("weight_rounding", "no fault stands out; its weights lose the most")
             return next(iter(found), usual)
         usual = Diagnosis(
             "activation_rounding", "no fault stands out; its activations lose the most"
         )
-        return self._of_tensors(layer) or usual
+        hits_small = (entry.noise or 0) > _MOSTLY_IN_SMALL_VALUES * (entry.pooled_noise or 0)
+        return self._of_tensors(layer, hits_small) or usual
 
     def _own(self, layer: Layer) -> list[Rounded]:
         return [t for t in self._tensors if set(t.switches) & set(layer.activations)]
@@ -98,21 +126,22 @@ class _Doctor:
     def _read_by(self, layer: Layer) -> list[Rounded]:
         return [t for t in self._tensors if any(op.key == layer.key for op in t.products)]
 
-    def _of_tensors(self, layer: Layer) -> Diagnosis | None:
+    def _of_tensors(self, layer: Layer, hits_small: bool) -> Diagnosis | None:
         """Of a layer's input and output, one may have a flaw while the other does the harm."""
-        tensors = self._own(layer)
-        found = {tensor: own for tensor in tensors if (own := self._of_tensor(tensor))}
+        subject, tensors = self._subject, self._own(layer)
+        found = {tensor: own for tensor in tensors if (own := self._of_tensor(tensor, hits_small))}
         if not found or len(tensors) == 1:
             return next(iter(found.values()), None)
         alone = {t: switched_on([s for s in t.switches if s in layer.activations]) for t in tensors}
-        noise = {t: effect.sums.noise for t, effect in measure(self._subject, alone).items()}
+        noise = {t: e.balanced.noise for t, e in measure(subject, alone, subject.balance).items()}
         worst = max(found, key=noise.__getitem__)
         return found[worst] if noise[worst] >= _FAIR_SHARE * max(noise.values()) else None
 
-    def _of_tensor(self, tensor: Rounded) -> Diagnosis | None:
-        checks = (self._clipping, self._shared, self._mismatched, self._outlier, self._wasted)
+    def _of_tensor(self, tensor: Rounded, hits_small: bool) -> Diagnosis | None:
+        """`hits_small` says that the layer's error is mostly in the output's quiet parts."""
+        checks = [self._clipping, self._shared, self._mismatched, self._outlier, self._wasted]
         side = "output" if tensor.switches[0].by_writer else "input"
-        return next(self._faults(tensor, side, checks), None)
+        return next(self._faults(tensor, side, checks + [self._mixed] * hits_small), None)
 
     def _outliers(self, tensors: Sequence[Rounded]) -> Iterator[Diagnosis]:
         """The weights that read a huge channel are tiny, and round to nothing."""
@@ -158,8 +187,20 @@ class _Doctor:
         if len(peaks) < 2 or max(peaks) < _FAR_APART * min(peaks):
             return None
         return "mismatched_inputs", (
-            f"{{}} has one range for the inputs of an add or a concat, whose peaks are "
-            f"{min(peaks):.3g} and {max(peaks):.3g}"
+            f"{{}} has one scale for values of different kinds: the inputs of an add or a concat, "
+            f"whose peaks are {min(peaks):.3g} and {max(peaks):.3g}. One step is {facts.step:.3g}"
+        )
+
+    def _mixed(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
+        if not facts.nonzero:
+            return None
+        of_channels = float(facts.peaks[facts.peaks > 0].min())
+        least, kind = min((of_channels, "channels"), (facts.least_sample_peak, "samples"))
+        if facts.peak < _FAR_APART * least:
+            return None
+        return "mixed_scales", (
+            f"{{}} has one scale for {kind} of different sizes, whose peaks run from {least:.3g} "
+            f"to {facts.peak:.3g}. One step is {facts.step:.3g}"
         )
 
     def _outlier(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
@@ -209,6 +250,15 @@ class _Doctor:
 
     def _operands(self, op: Op) -> list[Name]:
         return [name for name in op.reads if name not in self._circuit.constants]
+
+    def _of_biases(self, layer: Layer) -> Iterator[Diagnosis]:
+        for switch in layer.weights:
+            if channels := overflows(self._circuit, switch):
+                evidence = (
+                    f"its bias overflows int32 in {len(channels)} of {switch.on.numel()} channels, "
+                    f"such as channel {channels[0]}, because the weights' scale there is tiny"
+                )
+                yield Diagnosis("bias_overflow", evidence, bias=switch)
 
     def _of_weights(self, layer: Layer) -> Iterator[Diagnosis]:
         for switch in (s for s in layer.weights if s.on.ndim > 1 and s.has_float):

@@ -40,6 +40,19 @@ def restore_clips(circuit: Circuit, batch: Batch, gap_of: Gap) -> None:
         switch.off.call = chosen[switch.name].call
 
 
+def keep_negative_outputs(circuit: Circuit, expected: Mapping[str, Tensor]) -> None:
+    """No ReLU was dropped from an output that goes below 0 in the reference. A range that starts
+    at 0 clips it."""
+    switches = {switch.name: switch for switch in circuit.activations}
+    for path, name in circuit.outputs.items():
+        if path not in expected or not (expected[path] < 0).any():
+            continue
+        while (op := circuit.writers.get(name)) and (name in switches or op.keeps_grid):
+            if name in switches and (ends := _ends(switches[name])) and ends[0] == 0:
+                op.call = _cutting(switches[name], (None, None)).call
+            name = op.reads[0]
+
+
 def _ends(switch: ActivationSwitch) -> tuple[float, float] | None:
     if (grid := StaticGrid.of(switch.grid)) is None:
         return None

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from pipeline.analysis.padding import Padding
+from pipeline.analysis.sensitivity.balance import Balance, weighted
 from pipeline.analysis.sensitivity.subject import Subject
 from pipeline.data.batch import Batch
 from pipeline.errors import describe
@@ -38,11 +39,17 @@ class Guide:
 
 
 class Estimator:
-    """`gains` weighs the outputs that count, by path."""
+    """`gains` weighs the outputs that count, by path, and a `balance` each of their values."""
 
     def __init__(
-        self, subject: Subject, gains: Mapping[str, float], probes: int, guide: Guide | None = None
+        self,
+        subject: Subject,
+        gains: Mapping[str, float],
+        probes: int,
+        guide: Guide | None = None,
+        balance: Balance | None = None,
     ) -> None:
+        self._balance = balance
         self._subject, self._gains, self._probes, self._guide = subject, gains, probes, guide
         self._circuit = circuit = subject.circuit
         self._generator = torch.Generator().manual_seed(0)
@@ -86,7 +93,7 @@ class Estimator:
             with torch.inference_mode(False), torch.enable_grad():
                 run = Pass(circuit, batch, keep=places if self._guide else keep, watch=watch)
                 names = [name for name in places if _is_float(run.values[name])]
-                gradients = self._gradients(run, names, Padding(batch))
+                gradients = self._gradients(run, names, batch)
         except (RuntimeError, NotImplementedError) as error:
             raise NoGradientsError(f"the backward pass failed: {describe(error)}") from error
         if self._guide:
@@ -95,9 +102,9 @@ class Estimator:
         return run, gradients
 
     def _gradients(
-        self, run: Pass, names: Sequence[Name], padding: Padding
+        self, run: Pass, names: Sequence[Name], batch: Batch
     ) -> dict[Name, list[Tensor]]:
-        outputs = [padding.zeroed(run.outputs[path]) * gain for path, gain in self._gains.items()]
+        outputs = [self._weighed(path, run.outputs[path], batch) for path in self._gains]
         self.signal += sum(
             float(o.detach().double().nan_to_num(0, 0, 0).square().sum()) for o in outputs
         )
@@ -112,6 +119,11 @@ class Estimator:
         ]
         by_name = zip(names, zip(*found, strict=True), strict=True)
         return {name: list(each) for name, each in by_name if each[0] is not None}
+
+    def _weighed(self, path: str, output: Tensor, batch: Batch) -> Tensor:
+        if self._balance:
+            output = weighted(output, self._balance.weights(path, output, batch))
+        return Padding(batch).zeroed(output) * self._gains[path]
 
     def _signs(self, output: Tensor) -> list[Tensor]:
         """Each second probe flips every other sign of the one before. The two are then orthogonal,

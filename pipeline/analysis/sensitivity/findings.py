@@ -39,12 +39,22 @@ class AdviceRow:
     changed_after: float | None = None
     speed_cost: str | None = None
     reason: str | None = None
+    remedy: str | None = None
+    ruined: str | None = None
+    balanced_sqnr_db: float | None = None
+    balanced_gain_db: float | None = None
+    balanced_after_db: float | None = None
 
 
-def blame_findings(rows: Sequence[AdviceRow], has_calibration: bool) -> Iterator[Finding]:
+def blame_findings(
+    rows: Sequence[AdviceRow], has_calibration: bool, has_recipe: bool
+) -> Iterator[Finding]:
     """A warning for each fault that matters, and otherwise a note on the worst layer."""
-    faults = {row.override_text or row.layer: row for row in reversed(rows) if _is_alarming(row)}
-    for row in [row for row in rows if any(row is each for each in faults.values())] or rows[:1]:
+    faults: list[AdviceRow] = []
+    for row in filter(_is_alarming, rows):
+        if not any(_is_same_fault(row, earlier) for earlier in faults):
+            faults.append(row)
+    for row in faults or rows[:1]:
         call = f" (call {row.call})" if row.call else ""
         yield Finding(
             code="sensitive_layer",
@@ -52,50 +62,68 @@ def blame_findings(rows: Sequence[AdviceRow], has_calibration: bool) -> Iterator
             model=row.model,
             layer=row.layer,
             message=f"quantizing {' + '.join(row.covers)}{call} alone {_harm(row)}: {row.evidence}",
-            advice=_advice(row, has_calibration),
+            advice=_advice(row, has_calibration, has_recipe),
         )
+
+
+def _is_same_fault(row: AdviceRow, other: AdviceRow) -> bool:
+    if row.remedy:
+        return row.remedy == other.remedy
+    return row.layer == other.layer or (
+        row.cause not in ORDINARY and row.evidence == other.evidence
+    )
 
 
 def _harm(row: AdviceRow) -> str:
     if row.changed is not None:
         return f"changes {row.changed:.1%} of the outputs"
-    return "spoils the output" if row.sqnr_db is None else f"leaves {row.sqnr_db:.1f} dB"
+    if row.balanced_sqnr_db is None:
+        return "spoils the output"
+    ruin = f"ruins {row.ruined} and " if row.ruined else ""
+    return f"{ruin}leaves {row.balanced_sqnr_db:.1f} dB{_weighing(row)}"
+
+
+def _weighing(row: AdviceRow) -> str:
+    is_pooled = row.balanced_sqnr_db == row.sqnr_db
+    return "" if is_pooled else " with small values on their own scale"
 
 
 def _is_alarming(row: AdviceRow) -> bool:
-    is_fault = row.cause not in ORDINARY
+    is_fault, sqnr_db = row.cause not in ORDINARY, row.balanced_sqnr_db
     if row.changed is not None:
         return row.changed >= (_HARMFUL_SHARE if is_fault else _RUINOUS_SHARE)
-    if row.sqnr_db is None or row.sqnr_db < (_HARMFUL_DB if is_fault else _RUINOUS_DB):
+    if row.ruined or sqnr_db is None or sqnr_db < (_HARMFUL_DB if is_fault else _RUINOUS_DB):
         return True
-    is_shown = row.cause == "wrong_weights" or (row.gain_db or 0) >= _ALARMING_GAIN_DB
-    return is_fault and is_shown and row.sqnr_db < _HARMLESS_DB
+    is_shown = row.cause == "wrong_weights" or (row.balanced_gain_db or 0) >= _ALARMING_GAIN_DB
+    return is_fault and is_shown and sqnr_db < _HARMLESS_DB
 
 
-def _advice(row: AdviceRow, has_calibration: bool) -> str:
+def _advice(row: AdviceRow, has_calibration: bool, has_recipe: bool) -> str:
     if row.cause == "wrong_weights":
         return "Check this layer's weight scales, and that both models come from one checkpoint."
     options = (row.override or {}).get("activations", {})
     has_new_ranges = not has_calibration and bool({"calibration", "equalize"} & set(options))
     needs_other_data = row.cause == "clipping" or (row.cause == "wasted_range" and has_new_ranges)
     recalibrate = "Calibrate on data like this. " if needs_other_data else ""
-    if row.override_text is None:
+    if row.remedy is None:
         return f"{recalibrate}+experiment=tune tries remedies together."
+    step = f"Add {row.override_text} to the recipe's overrides"
+    if not (has_recipe and row.override_text):
+        override = f" (in a recipe's overrides, {row.override_text})" if row.override_text else ""
+        step = f"Quantize the model again, and {row.remedy}{override}"
     ranges = "With ranges from these samples it" if has_new_ranges else "It"
-    return (
-        f"{recalibrate}Add {row.override_text} to the recipe's overrides. {ranges} {_gain(row)}. "
-        f"Its cost in speed: {row.speed_cost}."
-    )
+    return f"{recalibrate}{step}. {ranges} {_gain(row)}. Its cost in speed: {row.speed_cost}."
 
 
 def _gain(row: AdviceRow) -> str:
+    gain, after = row.balanced_gain_db, row.balanced_after_db
     if row.changed_before is not None and row.changed_after is not None:
         return f"took the changed outputs from {row.changed_before:.1%} to {row.changed_after:.1%}"
-    if row.gain_db is None or row.sqnr_after_db is None or math.isinf(row.sqnr_after_db):
+    if gain is None or after is None or math.isinf(after):
         return "left no error"
-    if math.isinf(row.gain_db):
-        return f"brought the output to {row.sqnr_after_db:.1f} dB"
-    return f"gained the whole model {row.gain_db:.1f} dB, to {row.sqnr_after_db:.1f} dB"
+    if math.isinf(gain):
+        return f"brought the output to {after:.1f} dB{_weighing(row)}"
+    return f"gained the whole model {gain:.1f} dB, to {after:.1f} dB{_weighing(row)}"
 
 
 def caveats(subject: Subject) -> Iterator[Finding]:
@@ -123,7 +151,7 @@ def caveats(subject: Subject) -> Iterator[Finding]:
             code="unexplained_error",
             severity="warning" if gap < _HARMLESS_DB or not subject.unrounded.count else "info",
             model=subject.name,
-            message=f"with every quantizer off it {seen} {subject.reference_name} on the first "
+            message=f"with every quantizer off it {seen} {subject.reference_name} on one "
             f"batch{cause}. No row accounts for that",
             advice="compare_weights and featuremap_similarity show where the two differ.",
         )

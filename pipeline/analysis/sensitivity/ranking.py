@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pipeline.analysis.metrics import OutputMetric
+from pipeline.analysis.sensitivity.balance import Balance
 from pipeline.analysis.sensitivity.estimates import Estimator, Guide, NoGradientsError
 from pipeline.analysis.sensitivity.measuring import Effect, Observer, measure
 from pipeline.analysis.sensitivity.subject import Layer, Subject
@@ -15,8 +16,10 @@ from pipeline.errors import describe
 from pipeline.models.circuit.parts import Changes, switched_on
 from pipeline.models.rescaling import Units
 from pipeline.quantize.fusion import fuse
+from pipeline.results import RUINED_DB
 
 Part = Literal["both", "weights", "activations", "kernel"]
+_RUINED = 10 ** (-RUINED_DB / 10)
 
 
 @dataclass(eq=False)
@@ -27,11 +30,27 @@ class Entry:
     parts: tuple[Part, ...]
     changes: Changes | None  # None: it cannot be measured
     estimate: float | None = None  # of the noise
+    pooled_estimate: float | None = None
     effect: Effect | None = None
 
     @property
     def noise(self) -> float | None:
-        return self.effect.sums.noise if self.effect else self.estimate
+        """The balanced one, which the ranking goes by."""
+        return self.effect.balanced.noise if self.effect else self.estimate
+
+    @property
+    def pooled_noise(self) -> float | None:
+        return self.effect.sums.noise if self.effect else self.pooled_estimate
+
+    @property
+    def ruined(self) -> str | None:
+        return self.effect.ruined if self.effect else None
+
+    @property
+    def place(self) -> tuple[bool, float]:
+        """One ruined channel among thousands adds little to any mean, so it goes first."""
+        noise = -1.0 if self.noise is None else self.noise
+        return not self.ruined and noise < _RUINED, -noise
 
 
 class Ranking:
@@ -43,6 +62,21 @@ class Ranking:
 
     def estimate(self, probes: int) -> None:
         """What gets no estimate is measured."""
+        subject = self._subject
+        try:
+            guide = self._guide()
+            pooled = balanced = self._estimates(probes, guide, None)
+            if subject.balance and not subject.balance.is_pooled:
+                balanced = self._estimates(probes, guide, subject.balance)
+        except NoGradientsError as error:
+            self.why_exact = str(error)
+            return
+        for entry in pooled.keys() & balanced.keys():
+            entry.estimate, entry.pooled_estimate = balanced[entry], pooled[entry]
+
+    def _estimates(
+        self, probes: int, guide: Guide | None, balance: Balance | None
+    ) -> dict[Entry, float]:
         simple = {
             entry: entry.changes
             for entry in self.entries
@@ -50,30 +84,26 @@ class Ranking:
         }
         whole = {e.layer: e for e in self.entries if e.changes and e.parts == ("both",)}
         sums = dict.fromkeys([*simple, *whole.values()], 0.0)
-        try:
-            gains = dict.fromkeys(self._subject.paths, 1.0)
-            estimator = Estimator(self._subject, gains, probes, self._guide())
-            for effects in estimator.effects(simple):
-                for entry in simple:
-                    if together := whole.get(entry.layer):
-                        effects[together] = effects.get(together, 0) + effects[entry]
-                for entry, effect in effects.items():
-                    sums[entry] += float(effect.square().sum())
-        except NoGradientsError as error:
-            self.why_exact = str(error)
-            return
-        for entry, total in sums.items():
-            # A flat step, such as a rounding in the model itself, hides an error from the gradient.
-            if 0 < total < math.inf and estimator.signal:
-                entry.estimate = total / estimator.signal
+        gains = dict.fromkeys(self._subject.paths, 1.0)
+        estimator = Estimator(self._subject, gains, probes, guide, balance)
+        for effects in estimator.effects(simple):
+            for entry in simple:
+                if together := whole.get(entry.layer):
+                    effects[together] = effects.get(together, 0) + effects[entry]
+            for entry, effect in effects.items():
+                sums[entry] += float(effect.square().sum())
+        # A flat step, such as a rounding in the model itself, hides an error from the gradient.
+        signal = estimator.signal
+        return {e: total / signal for e, total in sums.items() if 0 < total < math.inf and signal}
 
     def confirm(self, top: int, metric: OutputMetric | None, observer: Observer | None) -> None:
         """Until the `top` worst layers and the `top` first rows are all measured."""
+        subject = self._subject
         while (due := self._due(top)) or observer:
             variants = {
                 entry: entry.changes or {} for entry in (*due, *[_UNCHANGED] * bool(metric))
             }
-            effects = measure(self._subject, variants, metric=metric, observer=observer)
+            effects = measure(subject, variants, subject.balance, metric=metric, observer=observer)
             self.unchanged, observer = effects.get(_UNCHANGED), None
             for entry in due:
                 entry.effect = effects[entry]
@@ -83,7 +113,7 @@ class Ranking:
     def rows(self) -> list[tuple[Entry, Part]]:
         """Worst first. Those that have no figure come last."""
         rows = [(entry, part) for entry in self.entries for part in entry.parts]
-        return sorted(rows, key=lambda row: 1 if row[0].noise is None else -row[0].noise)
+        return sorted(rows, key=lambda row: row[0].place)
 
     def worst_layers(self, top: int) -> dict[Layer, Entry]:
         """Each with its worst row among those that stand for the whole layer."""
@@ -121,10 +151,13 @@ class Ranking:
 
     def _correct_siblings(self, entry: Entry) -> None:
         """The estimates of a layer's parts share the probes' luck with that of the whole."""
-        if entry.parts == ("both",) and entry.estimate and 0 < (entry.noise or 0) < math.inf:
-            for other in self.entries:
-                if other.layer is entry.layer and other.estimate and not other.effect:
-                    other.estimate *= (entry.noise or 0) / entry.estimate
+        noise, pooled = entry.noise or 0, entry.pooled_noise or 0
+        is_finite = 0 < noise < math.inf and 0 < pooled < math.inf
+        if entry.parts == ("both",) and entry.estimate and entry.pooled_estimate and is_finite:
+            for other in (e for e in self.entries if e.layer is entry.layer and not e.effect):
+                if other.estimate and other.pooled_estimate:
+                    other.estimate *= noise / entry.estimate
+                    other.pooled_estimate *= pooled / entry.pooled_estimate
 
     def _guide(self) -> Guide | None:
         subject, model = self._subject, self._subject.model

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Generic, TypeVar
@@ -14,7 +14,8 @@ from torch import Tensor
 from pipeline.analysis.metrics import ErrorSums, shaped_like
 from pipeline.analysis.pairing import pair_layers
 from pipeline.analysis.sample_errors import scored_paths
-from pipeline.analysis.sensitivity.dropped_clips import restore_clips
+from pipeline.analysis.sensitivity.balance import Balance
+from pipeline.analysis.sensitivity.dropped_clips import keep_negative_outputs, restore_clips
 from pipeline.analysis.weights import weights_like
 from pipeline.data.batch import Batch, Data
 from pipeline.errors import InputError, did_you_mean
@@ -27,6 +28,7 @@ from pipeline.quantize.recipe import Recipe
 SAME_MODEL_NOISE = 1e-7
 _FAR_WORSE, _SLIGHT_NOISE, _ENOUGH_VALUES = 4.0, 1e-3, 8
 _KEPT_BYTES = 2**27
+_FLOAT_NOISE = 1e-6  # an output that stays under this holds nothing else
 
 Label = TypeVar("Label")
 
@@ -69,6 +71,14 @@ def layers_of(circuit: Circuit) -> dict[Key, Layer]:
         op = switch.reader if isinstance(switch, WeightSwitch) else switch.off
         places[layer.key] = max(places[layer.key], circuit.positions[op])
     return dict(sorted(layers.items(), key=lambda item: places[item[0]]))
+
+
+@dataclass(frozen=True)
+class Gap:
+    """From the reference's outputs. Each output's noise counts on its own scale."""
+
+    noise: float
+    count: int  # of the values compared
 
 
 class Kept(Generic[Label]):
@@ -117,32 +127,61 @@ class Subject:
             raise InputError(f"{self.name} has no output '{output}'. {hint}")
         self.paths = scored_paths(unrounded) if output is None else [output]
         self.has_float_outputs = all(unrounded[path].is_floating_point() for path in self.paths)
-        self._expected = reference.run(first)
-        # How far the model is from the reference with every quantizer off, on the first batch.
-        self.unrounded = self._against_reference(unrounded)
-        may_lack_clips = self.circuit.may_lack_clips and not self.weights_moved
-        if may_lack_clips and self.unrounded.noise > SAME_MODEL_NOISE:
-            self._restore_clips(first)
+        # How far the model is from the reference with every quantizer off.
+        self.unrounded = self._against(reference.run(first), unrounded)
+        if self.circuit.may_lack_clips:
+            self._restore_clips()
 
-    def _against_reference(self, outputs: Mapping[str, Tensor]) -> ErrorSums:
-        sums = ErrorSums()
-        for path in (path for path in self.paths if path in self._expected):
-            own = shaped_like(outputs[path], self._expected[path])
-            if own.shape == self._expected[path].shape:
-                sums.add(self._expected[path], own)
-        return sums
+    @cached_property
+    def balance(self) -> Balance | None:
+        """None for integer outputs."""
+        if not self.has_float_outputs:
+            return None
+        flow = self.model.flow(self.data.first())
+        axes = {path: flow.output_channel_axis(path) for path in self.paths}
+        return Balance(axes, self._unrounded_runs())
 
-    def _restore_clips(self, first: Batch) -> None:
-        restore_clips(self.circuit, first, lambda outputs: self._against_reference(outputs).noise)
-        self.unrounded = self._against_reference(Pass(self.circuit, first).outputs)
-        rounded = self._against_reference(self.model.run(first))
+    def _unrounded_runs(self) -> Iterator[tuple[Batch, Mapping[str, Tensor]]]:
+        for indices, batch in zip(self.data.batches, self.data.tracked("weighing"), strict=True):
+            with torch.no_grad():
+                outputs = self.outputs.get(indices) or Pass(self.circuit, batch).outputs
+            self.outputs.add(indices, outputs)
+            yield batch, outputs
+
+    def _against(self, expected: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Gap:
+        sums = {path: ErrorSums() for path in self.paths if path in expected}
+        for path, own in sums.items():
+            if (found := shaped_like(outputs[path], expected[path])).shape == expected[path].shape:
+                own.add(expected[path], found)
+        live = [p for p in sums if (expected[p].double().abs() > _FLOAT_NOISE).any()] or sums
+        return Gap(sum(sums[p].noise for p in live), sum(own.count for own in sums.values()))
+
+    @torch.no_grad()
+    def _restore_clips(self) -> None:
+        """On every batch that shows something new, since the first may have nothing to clip."""
+        gaps: list[Gap] = []
+        for batch in self.data.tracked("looking for dropped activations"):
+            expected = self.reference.run(batch)
+            keep_negative_outputs(self.circuit, expected)
+            gap = self._against(expected, Pass(self.circuit, batch).outputs)
+            known = max((_FAR_WORSE * each.noise for each in gaps), default=0)
+            if gap.noise > max(SAME_MODEL_NOISE, known) and not self.weights_moved:
+                gap = self._restored(batch, expected)
+            gaps.append(gap)
+        self.unrounded = max(gaps, key=lambda gap: gap.noise)
+
+    def _restored(self, batch: Batch, expected: Mapping[str, Tensor]) -> Gap:
+        restore_clips(self.circuit, batch, lambda outputs: self._against(expected, outputs).noise)
+        gap = self._against(expected, Pass(self.circuit, batch).outputs)
+        rounded = self._against(expected, self.model.run(batch))
         is_telling = self.has_float_outputs and rounded.count >= _ENOUGH_VALUES
-        if is_telling and self.unrounded.noise > max(_FAR_WORSE * rounded.noise, _SLIGHT_NOISE):
+        if is_telling and gap.noise > max(_FAR_WORSE * rounded.noise, _SLIGHT_NOISE):
             raise InputError(
                 f"{self.name} is further from {self.reference_name} with its quantizers off than "
                 "on, so they do the work of operators that the file lacks, and cannot be switched "
                 "off. Use featuremap_similarity for each layer's own error."
             )
+        return gap
 
     def in_float_names(self, layer: Layer) -> list[Member]:
         """With any BatchNorm that another tool has folded away."""
@@ -196,4 +235,4 @@ def _has_moved(switch: WeightSwitch, circuit: Circuit) -> bool:
     if switch.grid is None or switch.grid.scale is None:
         return False
     gap = (switch.on - circuit.constants[switch.name]).square().mean().sqrt()
-    return float(gap) > float(switch.grid.scale.mean())
+    return float(gap) > float(switch.grid.scale.abs().mean())

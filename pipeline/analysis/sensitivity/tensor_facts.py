@@ -27,6 +27,7 @@ class TensorFacts:
         static = StaticGrid.of(grid)
         self.ends, self.step = (static.span, float(static.scale)) if static else ((0.0, 0.0), 0.0)
         self.peaks = self.large = torch.zeros(())  # for each channel
+        self.least_sample_peak = math.inf  # along the first axis, and above 0
         self.count = self.nonzero = self.at_the_end = self.clipped = 0
         self.clipping_error = 0.0
         self.low, self.high = math.inf, -math.inf
@@ -54,6 +55,9 @@ class TensorFacts:
         self.peaks = self.peaks.maximum(rows.amax(1))
         if not self.step:
             return
+        by_sample = x.reshape(len(x) if x.ndim > 1 else 1, -1).abs().amax(1)
+        least = by_sample.masked_fill(by_sample == 0, math.inf).min()
+        self.least_sample_peak = min(self.least_sample_peak, float(least))
         self.large = self.large + (rows > LARGE * self.reach).sum(1)
         self.low, self.high = min(self.low, float(x.min())), max(self.high, float(x.max()))
         self.count += x.numel()

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.analysis.ranges import overflowed_channels
 from pipeline.data.batch import Data
-from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Name, Op, rounder
+from pipeline.models.base import along
+from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Name, Op, WeightSwitch, rounder
 from pipeline.models.circuit.passes import show
 from pipeline.models.circuit.products import Product
 from pipeline.models.flow import Key, Kind
@@ -26,6 +28,7 @@ from pipeline.quantize.recipe import Activations, Recipe, Weights
 from pipeline.quantize.weight_rounding import mean_error, round_weight
 
 _STEPS_16_PER_8 = 257
+_BIAS_STEPS = 2**30  # half of int32, which leaves the rest to the sum of products
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,6 +170,35 @@ def _shifted(op: Op, error: Tensor) -> dict[Name, Tensor | Op]:
         return {}
     shift = _along_channels(error, product)
     return {op.writes[0]: replace(op, call=lambda *values: [op.call(*values)[0] - shift])}
+
+
+def overflows(circuit: Circuit, switch: WeightSwitch) -> list[int]:
+    """The channels in which a bias does not fit in int32."""
+    grid, bias = switch.grid, circuit.constants[switch.name]
+    if grid is None or grid.dtype != "int32" or grid.scale is None:
+        return []
+    return overflowed_channels(bias, grid.scale) if grid.scale.numel() in (1, bias.numel()) else []
+
+
+def with_room_for_bias(
+    circuit: Circuit, bias: WeightSwitch, layer: Sequence[WeightSwitch]
+) -> dict[Name, Tensor | Op]:
+    """A bias's scale is its input's times its weights', so the two are widened together."""
+    assert bias.grid is not None and bias.grid.scale is not None
+    steps = circuit.constants[bias.name].flatten().abs() / bias.grid.scale.flatten()
+    factors = (steps / _BIAS_STEPS).clamp_min(1)
+    factors = factors if bias.grid.scale.numel() > 1 else factors.amax(0, keepdim=True)
+    changes: dict[Name, Tensor | Op] = {}
+    for switch in layer:
+        grid, exact = switch.grid, circuit.constants[switch.name]
+        if grid is None or grid.scale is None or grid.scale.numel() != len(factors):
+            continue
+        if switch is bias or exact.ndim > 1:
+            product = switch.reader.product if exact.ndim > 1 else None
+            axis = product.output_axis if product else grid.axis or 0
+            scale = along(grid.scale.flatten() * factors, exact, axis)
+            changes[switch.name] = (exact / scale).round() * scale
+    return changes
 
 
 def with_16_bits(tensor: Rounded) -> dict[Name, Tensor | Op]:

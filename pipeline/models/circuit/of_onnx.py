@@ -86,6 +86,11 @@ def _require_qdq(graph: ir.Graph) -> None:
                 "switched off one by one. Quantize it statically in the QDQ format, or use "
                 "featuremap_similarity for each layer's own error."
             )
+        if ops.is_quantizer(node) and node.graph is not graph:
+            raise InputError(
+                "it has quantizers inside an If, a Loop or a Scan, which cannot be switched off "
+                "one by one. Use featuremap_similarity for each layer's own error."
+            )
 
 
 def _laid_out(exact: Tensor, listed: Any, own: Tensor) -> Tensor | None:
@@ -124,6 +129,7 @@ def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool) -> Op:
         keeps_grid=node.op_type in _GRID_KEEPING or (node.op_type, len(node.inputs)) == ("Sum", 1),
         is_max_pool=node.op_type == "MaxPool",
         reads_shape_only=node.op_type in ops.SHAPE_READERS,
+        node_name=node.name,
     )
 
 

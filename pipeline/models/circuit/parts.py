@@ -32,6 +32,7 @@ class Op:
     keeps_grid: bool = False  # it only picks or rearranges the values of its first operand
     is_max_pool: bool = False
     reads_shape_only: bool = False
+    node_name: str | None = None  # in an ONNX file
 
     @property
     def key(self) -> Key | None:
