@@ -164,6 +164,20 @@ def test_quiet_samples_among_loud_ones(method, quiet):
     assert sqnr_db(module(x[:quiet]), found) > 20
 
 
+@pytest.mark.parametrize(
+    "last", [lambda y: y.T, lambda y: y.sum(), lambda y: y[:, 0], lambda y: (y, y[:, :0], 0 * y)]
+)
+def test_outputs_of_other_layouts(last):
+    module = networks.Forward(lambda m, x: last(m.fc(x)), fc=nn.Linear(16, 16, bias=False)).eval()
+    x = faults.features(32)
+    x[:4] /= 1000
+
+    result = pipeline.sensitivity([module, faults.quantized(module, x)], x)
+
+    assert all(math.isfinite(item["balanced_sqnr_db"]) for item in result.tables["layers"])
+    assert [item["layer"] for item in result.tables["advice"]] == ["fc"]
+
+
 def healthy(kind):
     torch.manual_seed(0)
     fc, after = nn.Linear(16, 40), nn.Identity()

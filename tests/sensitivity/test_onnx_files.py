@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from onnx import TensorProto, helper
+from onnx.numpy_helper import from_array
 from torch import nn
 
 import pipeline
@@ -49,6 +51,20 @@ def test_a_file_whose_quantizer_stands_for_a_rounding_of_the_model_is_refused():
 
     with pytest.raises(pipeline.InputError, match="further from model0 with its quantizers off"):
         pipeline.sensitivity([plain, file], x)
+
+
+def test_quantizers_inside_a_branch_are_refused():
+    plain, file = layer("MatMul", x=None, w=None, y=None), layer("MatMul")
+    outer = file.graph
+    result = helper.make_tensor_value_info("result", TensorProto.FLOAT, None)
+    branch = helper.make_graph(outer.node, "branch", [], outer.output)
+    always = helper.make_node("Constant", [], ["always"], value=from_array(np.array(True)))
+    choice = helper.make_node("If", ["always"], ["result"], then_branch=branch, else_branch=branch)
+    graph = helper.make_graph([always, choice], "outer", outer.input, [result], outer.initializer)
+    file.graph.CopyFrom(graph)
+
+    with pytest.raises(pipeline.InputError, match="inside an If"):
+        pipeline.sensitivity([plain, file], torch.ones(2, 8))
 
 
 def test_no_relu_is_made_up_for_a_range_that_starts_at_zero():

@@ -100,7 +100,9 @@ class _Output:
         if not reference.numel():
             return torch.ones_like(reference)
         values, counts = _counted(reference, Padding(batch))
-        weights = counts * along(self._gains, values, self._axis)
+        weights = counts.double()
+        if values.shape[self._axis : self._axis + 1] == self._gains.shape:  # or it is the batch's
+            weights = weights * along(self._gains, values, self._axis)
         gains = self._sample_gains(_sample_levels(values * weights, counts, batch))
         return weights * along(gains, values, 0)
 
