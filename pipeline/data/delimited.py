@@ -89,9 +89,12 @@ def _records(
     lines: Sequence[str], delimiter: str, quoted: bool = True, spaced: bool = True
 ) -> Iterator[Record]:
     """Those that are not blank. With `spaced`, a space after a delimiter is no part of a cell."""
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
-        lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
+        lines,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=spaced,
+        strict=True,
     )
     start = 1
     try:

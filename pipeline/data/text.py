@@ -14,11 +14,8 @@ from pipeline.data.labels import LOOK_AHEAD, Labels
 from pipeline.data.reading import Reading
 from pipeline.data.spool import Spool
 from pipeline.data.table import USUAL_COLUMNS, Table, as_text, cell_of, folded, label_of
-from pipeline.data.table import Row as Row
 from pipeline.data.tokenizing import Tokenizing
 from pipeline.errors import InputError, did_you_mean
-
-TextTable = Table
 
 
 class TextSource(Source):
@@ -36,7 +33,7 @@ class TextSource(Source):
         self._fill(table, texts, label, reading.limit)
         if not len(self):
             raise InputError(f"{table.name} holds no text in {texts}")
-        label_notes = [] if label is None else self._labels.settle()
+        label_notes = self._labels.settle()
         self._shapes: dict[int, tuple[torch.Size, ...]] = {}
         self.names = _chosen(tuple(self._tokenizing(self._row(0)[0])), reading.inputs)
         if not self._tokenizing.fixed_length:

@@ -90,6 +90,7 @@ def test_pairs_scores_and_missing_labels(tmp_path):
         ("x.csv", TABLE + "good, bad,1\n", {}, "line 4 has 3 cells"),
         ("x.csv", TABLE + '"good,1\nbad,0\n', {}, "line 4: the quotes"),
         ("x.csv", "text,y\na,pos\n", {"label": "y"}, "line 2: the label 'pos'.*classes="),
+        ("x.csv", TABLE, {"classes": [0, 1]}, "`label` is not set"),
         ("x.csv", "text,label\n", {}, "no samples"),
         ("x.txt", "", {}, "no samples"),
         ("x.txt", "хороший фильм".encode("cp1251"), {}, r"cp1251.*data\.encoding"),
