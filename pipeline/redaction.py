@@ -123,7 +123,11 @@ def redact(text: str, fewest_chars: int = _FEWEST_CHARS) -> str:
 
 def redacted(content: Any) -> Any:
     """Results, in which a column named `token` holds no secret and a short word is a name."""
-    return mapped(content, lambda _, it: redact(it, DISTINCTIVE_CHARS) if type(it) is str else it)
+    if isinstance(content, dict):
+        return {key: redacted(item) for key, item in content.items()}
+    if isinstance(content, list):
+        return [redacted(item) for item in content]
+    return redact(content, DISTINCTIVE_CHARS) if isinstance(content, str) else content
 
 
 def masked_settings(settings: Any) -> Any:

@@ -21,8 +21,8 @@ def note_refusal(reason: str, sources: Sources | None, arguments: Sequence[str])
     named = [found[2] for item in arguments if (found := _OVERRIDE.fullmatch(item))]
     with suppress(InputError, OSError):
         file = named[-1] if named else sources and _configured(sources, arguments)
-        if file and file != "null":
-            junit.write_refusal(reason, Path(str(file)))
+        if isinstance(file, str) and file != "null":
+            junit.write_refusal(reason, Path(file))
 
 
 def _configured(sources: Sources, overrides: Sequence[str]) -> object:
