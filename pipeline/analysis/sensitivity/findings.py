@@ -107,12 +107,13 @@ def _advice(row: AdviceRow, has_calibration: bool, has_recipe: bool) -> str:
     recalibrate = "Calibrate on data like this. " if needs_other_data else ""
     if row.remedy is None:
         return f"{recalibrate}+experiment=tune tries remedies together."
-    step = f"Add {row.override_text} to the recipe's overrides"
+    step, aside = f"Add {row.override_text} to the recipe's overrides", ""
     if not (has_recipe and row.override_text):
-        override = f" (in a recipe's overrides, {row.override_text})" if row.override_text else ""
-        step = f"Quantize the model again, and {row.remedy}{override}"
+        step = f"Quantize the model again, and {row.remedy}"
+        aside = f" As a recipe's override it is {row.override_text}." if row.override_text else ""
     ranges = "With ranges from these samples it" if has_new_ranges else "It"
-    return f"{recalibrate}{step}. {ranges} {_gain(row)}. Its cost in speed: {row.speed_cost}."
+    cost = f"Its cost in speed: {row.speed_cost}."
+    return f"{recalibrate}{step}. {ranges} {_gain(row)}. {cost}{aside}"
 
 
 def _gain(row: AdviceRow) -> str:
