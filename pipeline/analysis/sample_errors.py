@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pipeline.analysis.metrics import decibels, shaped_like
 from pipeline.analysis.padding import Padding
+from pipeline.analysis.sensitivity.balance import Balance, weighted
 from pipeline.data.batch import Data
 from pipeline.errors import InputError
 from pipeline.models.base import Model
@@ -46,7 +47,7 @@ class SampleErrors:
             self.energies.update(zip(indices, map(tuple, totals), strict=True))
 
     def worst(self, count: int) -> list[int]:
-        """By the error itself: a faint output has a poor SQNR, but adds little to the model's."""
+        """By the error itself, so outputs of several scales must be balanced first."""
         return sorted(self.energies, key=lambda index: -self.energies[index][1])[:count]
 
     def rows(self, model: str, reference: str, data: Data, count: int) -> list[SampleRow]:
@@ -67,17 +68,31 @@ def scored_paths(outputs: Mapping[str, Tensor]) -> list[str]:
 
 
 def worst_of(models: Mapping[str, Model], data: Data, count: int) -> Data:
-    """Where the last model is furthest from the first."""
+    """Where the last model is furthest from the first, with quiet outputs, channels and samples
+    scaled up to the level of the others."""
     reference, *_, candidate = models.values()
-    errors = SampleErrors()
+    balance, errors = _balance_of(reference, data), SampleErrors()
     for indices, batch in zip(data.batches, data.tracked("ranking samples"), strict=True):
         expected, found = reference.run(batch), candidate.run(batch)
-        zeroed = Padding(batch).zeroed
-        paths = (path for path in scored_paths(expected) if path in found)
-        errors.add(indices, ((zeroed(expected[path]), zeroed(found[path])) for path in paths))
+        pairs = []
+        for path in (path for path in scored_paths(expected) if path in found):
+            pair = expected[path], shaped_like(found[path], expected[path])
+            if path in balance.axes and pair[0].shape == pair[1].shape:
+                weights = balance.weights(path, pair[0], batch)
+                pairs.append((weighted(pair[0], weights), weighted(pair[1], weights)))
+            else:
+                pairs.append((Padding(batch).zeroed(pair[0]), Padding(batch).zeroed(pair[1])))
+        errors.add(indices, pairs)
     if not errors.energies:
         raise InputError("worst_samples needs an output that both models give for each sample")
     return data.only(errors.worst(count))
+
+
+def _balance_of(model: Model, data: Data) -> Balance:
+    flow, outputs = model.flow(data.first()), model.run(data.first())
+    axes = {p: flow.output_channel_axis(p) for p, own in outputs.items() if own.is_floating_point()}
+    absent = dict.fromkeys(axes, torch.empty(0))  # an early exit gives fewer outputs
+    return Balance(axes, ((batch, absent | model.run(batch)) for batch in data.tracked("weighing")))
 
 
 def _energies(expected: Tensor, found: Tensor) -> Tensor:
