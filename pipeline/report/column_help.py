@@ -57,7 +57,7 @@ COLUMN_HELP = {
     "count": "Finite values, over all samples",
     "covers": "The float model's layers that this row stands for",
     "cuda_graph": "Timed as the replay of a captured CUDA graph",
-    "default_peak_bytes": "The peak of a default session, with all of its arena. For torch, `peak_bytes`",
+    "default_peak_bytes": "The peak of a default session, with its arena. For torch, `peak_bytes`",
     "device": "Where it ran",
     "dims": "The tensor's shape for one batch",
     "direction": "Whether the tensor enters the partition or leaves it",

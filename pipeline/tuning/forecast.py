@@ -39,7 +39,7 @@ class Forecast:
         self.tensors = [t for t in rounded_tensors(self.circuit) if t.switches[0].grid]
         rounded = {switch.reader for switch in self.circuit.weights if switch.grid}
         self.products = [op for op in self.circuit.products if op in rounded and op.members]
-        self._calibrator, self._judge, self._is_late = calibrator, judge, is_late
+        self._calibrator, self._is_late = calibrator, is_late
 
     def layer_inputs(self, with_products: bool) -> dict[Op, LayerInput]:
         slow = self.products if with_products else []
@@ -51,7 +51,8 @@ class Forecast:
     def noises(self, variants: Mapping[Label, Changes]) -> dict[Label, float]:
         """Those that the gradients say nothing of are measured."""
         sums = dict.fromkeys(variants, 0.0)
-        estimator = Estimator(self.subject, self._judge.gains, _PROBES)
+        balance, gains = self.subject.balance, dict.fromkeys(self.subject.paths, 1.0)
+        estimator = Estimator(self.subject, gains, _PROBES, balance=balance)
         try:
             for effects in estimator.effects(variants):
                 for label, effect in effects.items():
@@ -62,5 +63,6 @@ class Forecast:
             sums = dict.fromkeys(variants, math.nan)
         found = {label: total / (estimator.signal or 1) for label, total in sums.items()}
         if unknown := {label: variants[label] for label, n in found.items() if math.isnan(n)}:
-            found |= {label: e.sums.noise for label, e in measure(self.subject, unknown).items()}
+            measured = measure(self.subject, unknown, balance)
+            found |= {label: effect.balanced.noise for label, effect in measured.items()}
         return {label: min(noise, _HOPELESS) for label, noise in found.items()}

@@ -50,18 +50,6 @@ class Judge:
         self.paths = scored_paths(self._expected[0]) if output is None else [output]
         self.unchanged = self._of(self._expected)
 
-    @property
-    def gains(self) -> dict[str, float]:
-        """For each output, the factor that gives it an energy of 1."""
-        energies = {
-            path: sum(
-                float(own[path].double().nan_to_num(0, 0, 0).square().sum())
-                for own in self._expected
-            )
-            for path in self.paths
-        }
-        return {path: energy**-0.5 if energy else 1.0 for path, energy in energies.items()}
-
     def quality(self, model: Model) -> Quality:
         return self._of([_outputs(model, batch) for batch in self.data.tracked("scoring")])
 
