@@ -71,8 +71,9 @@ def conform_to_guards(
             given = " and ".join(f"{specs[n].name} has shape {shapes[n]}" for n in read)
             raise InputError(
                 f"the exported model is right only where {shown(guard, specs)}, and here {given}. "
-                "Export keeps one way through `forward`, and other shapes take another. Remove "
-                "that test of the shape, write it with torch.cond, or pad or cut the data to fit."
+                "Export keeps only what the model did for one shape, and there is a step in "
+                "`forward` that depends on it, such as an `if` or an adaptive pool. Rewrite that "
+                "step, or pad or cut the data to fit."
             )
     return tensors
 

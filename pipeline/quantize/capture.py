@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 
@@ -19,7 +21,8 @@ from pipeline.models.graph.nodes import mutates
 from pipeline.models.graph.program import export, module_from_program, program_from_module
 from pipeline.models.nested import to_builtin
 from pipeline.models.state import frozen
-from pipeline.quantize.guard_probes import guards_that_matter
+from pipeline.quantize.export_check import SAME_KERNELS_DB, ExportCheck
+from pipeline.quantize.guard_probes import guards_against_one, guards_that_matter
 
 
 def to_graph(model: Model, data: Data) -> GraphModel:
@@ -40,8 +43,7 @@ def to_graph(model: Model, data: Data) -> GraphModel:
     args, kwargs = model.bind(batch)
     positions = call_arguments(model.module.forward, _positions(batch))
     tensors = zip([*args, *kwargs.values()], [*positions[0], *positions[1].values()], strict=True)
-    places = {tensor: int(position) for tensor, position in tensors}
-    axes = {t: [0, *data.varying_axes[place]] if t.ndim else [] for t, place in places.items()}
+    axes = {t: [0, *data.varying_axes[int(position)]] if t.ndim else [] for t, position in tensors}
     # Export refuses dataclasses that it has not been told about.
     plain_outputs = model.module.register_forward_hook(lambda _, __, result: to_builtin(result))
     try:
@@ -64,7 +66,10 @@ def to_graph(model: Model, data: Data) -> GraphModel:
                     "fixes its length in this model, as it does for an LSTM. Pad the data "
                     "to one length."
                 )
-    return graph.with_guards(guards_that_matter(noted, graph, model, batch, [*places.values()]))
+    check = ExportCheck(graph, model, data, SAME_KERNELS_DB)
+    graph = graph.with_guards(guards_that_matter(noted, check))
+    against_one = guards_against_one(replace(check, export=graph))
+    return graph.with_guards((*graph.provenance.guards, *against_one))
 
 
 def _takes_two(model: Model, batch: Batch) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,48 +19,55 @@ from pipeline.models.onnx.model import OnnxModel
 
 Outputs = Mapping[str, Tensor]
 
-# Least SQNR. Sound exports give about 100 dB in float32, and 50 in float16.
+# The least SQNR of an export: far under what sound ones give, and far over what faulty ones do.
 SAME_KERNELS_DB, OTHER_KERNELS_DB, HALF_PRECISION_DB = 60, 40, 20
 _NOISE_MARGIN = 10  # two draws of one noise differ by twice its power
 _NEGLIGIBLE_POWER = 1e-12
 
 
-def hold_against(
-    export: GraphModel | OnnxModel,
-    source: Model,
-    data: Data,
-    least_db: float,
-    unrounded: Callable[[], Model] | None = None,
-) -> None:
-    """Refuse an export that breaks a guard, fails, or gives other results.
+@dataclass(frozen=True)
+class ExportCheck:
+    """A quantized export may differ as much as its source does from `unrounded`, the source with
+    float activations: one value that rounds the other way sets off others. A random source may
+    differ as it does from itself."""
 
-    It may differ as much as the source does from `unrounded`, its form with float activations:
-    one value that rounds the other way sets off others. A random source may differ as it does
-    from itself.
-    """
-    guards, fixed_size = export.provenance.guards, export.fixed_batch_size
-    for whole in _one_batch_of_each_shape(data, by_size_too=bool(guards)):
-        if guards:
-            conform_to_guards(
-                whole.first().resized(fixed_size or whole.samples), export.inputs, guards
-            )
-        with suppress(Exception):  # where one sample leaves any doubt, the whole batch decides
-            few = replace(whole, indices=whole.indices[:1]).first().resized(fixed_size or 1)
-            if not difference(seeded_run(source, few), seeded_run(export, few), least_db):
-                continue
-        batch = whole.first().resized(fixed_size or whole.samples)
+    export: GraphModel | OnnxModel
+    source: Model
+    data: Data
+    least_db: float
+    unrounded: Callable[[], Model] | None = None
+
+    def require_same(self) -> None:
+        """Refuse an export that breaks a guard, fails, or gives other results."""
+        guards, size = self.export.provenance.guards, self.export.fixed_batch_size
+        for whole in _one_batch_of_each_shape(self.data, by_size_too=bool(guards)):
+            if guards:
+                batch = whole.first().resized(size or whole.samples)
+                conform_to_guards(batch, self.export.inputs, guards)
+            with suppress(Exception):  # where one sample leaves any doubt, the whole batch decides
+                one = replace(whole, indices=whole.indices[:1]).first().resized(size or 1)
+                expected, found = seeded_run(self.source, one), seeded_run(self.export, one)
+                if not difference(expected, found, self.least_db):
+                    continue
+            self._require_same_on(whole.first().resized(size or whole.samples))
+
+    def fault(self, batch: Batch, expected: Outputs, found: Outputs) -> str | None:
+        """Any difference that rounding or chance does not explain."""
+        if not difference(expected, found, self.least_db):
+            return None
+        other = self.unrounded() if self.unrounded else self.source
+        noise = _noise(self.source, other, batch, self.data.first())
+        return difference(expected, found, self.least_db, noise)
+
+    def _require_same_on(self, batch: Batch) -> None:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in batch.inputs)
-        expected = seeded_run(source, batch)
+        expected = seeded_run(self.source, batch)
         try:
-            found = seeded_run(export, batch)
+            found = seeded_run(self.export, batch)
         except Exception as error:
             cause = error if isinstance(error, InputError) else describe(error)
             raise InputError(f"the export fails on inputs of shape {shapes}: {cause}") from error
-        if not difference(expected, found, least_db):
-            continue
-        other = unrounded() if unrounded else source
-        noise = _noise(source, other, batch, data.first())
-        if fault := difference(expected, found, least_db, noise):
+        if fault := self.fault(batch, expected, found):
             raise InputError(
                 f"the export differs from its source on inputs of shape {shapes}: {fault}. Nothing "
                 "that is built on it could be trusted. Look in `forward` for what export cannot "

@@ -21,7 +21,7 @@ from pipeline.models.naming import ROLES
 from pipeline.models.patterns import bias_name, fold_batch_norm, foldable_pairs
 from pipeline.models.stamps import Stamp, set_stamp, stamp_of
 from pipeline.quantize.capture import to_graph
-from pipeline.quantize.export_check import HALF_PRECISION_DB, SAME_KERNELS_DB, hold_against
+from pipeline.quantize.export_check import HALF_PRECISION_DB, SAME_KERNELS_DB, ExportCheck
 
 
 def fuse(model: Model, data: Data, keep_float16: bool = False) -> GraphModel:
@@ -34,7 +34,7 @@ def fuse(model: Model, data: Data, keep_float16: bool = False) -> GraphModel:
     graph = to_graph(model, data)
     source, half = model.on("cpu"), half_types(graph.module)
     if half and not (keep_float16 and half == {torch.float16}):
-        hold_against(graph, source, data, HALF_PRECISION_DB)
+        ExportCheck(graph, source, data, HALF_PRECISION_DB).require_same()
         source = graph = GraphModel(in_float32(graph.module), graph.provenance)
     if graph.provenance.fused:
         return graph
@@ -42,7 +42,8 @@ def fuse(model: Model, data: Data, keep_float16: bool = False) -> GraphModel:
     _fold_batch_norms(module)
     _group_activations(module)
     fused = GraphModel(nodes.tidy(module), replace(graph.provenance, fused=True))
-    hold_against(fused, source, data, HALF_PRECISION_DB if half_types(module) else SAME_KERNELS_DB)
+    least_db = HALF_PRECISION_DB if half_types(module) else SAME_KERNELS_DB
+    ExportCheck(fused, source, data, least_db).require_same()
     return fused
 
 

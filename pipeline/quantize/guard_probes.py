@@ -15,9 +15,9 @@ from torch import Tensor
 
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
-from pipeline.models.graph.model import GraphModel
+from pipeline.models.binding import assign_specs
 from pipeline.models.guards import holds
-from pipeline.quantize.export_check import SAME_KERNELS_DB, Outputs, difference, seeded_run
+from pipeline.quantize.export_check import ExportCheck, Outputs, seeded_run
 
 _Resize = tuple[tuple[int, ...], int, int]  # the graph's inputs, their axis, and its new length
 
@@ -26,32 +26,30 @@ _MOST_GROWTH = 4  # of a probe over the batch, which is known to fit in memory
 _ALWAYS_AFFORDABLE = 2**13  # input values
 
 
-def guards_that_matter(
-    noted: Sequence[str], graph: GraphModel, source: Model, batch: Batch, positions: Sequence[int]
-) -> tuple[str, ...]:
-    """`graph` has no guards yet, and was exported on `batch`, whose inputs it takes from
-    `positions`. A guard stays if it is too costly to break."""
-    prober = _Prober(graph, source, batch, positions)
-    kept = [guard for guard in noted if prober.matters(guard)]
-    for inputs, axis in prober.together:  # export assumes, with no guard, that no length is 1
-        guard = f"inputs[{inputs[0]}].shape[{axis}] > 1"
-        resize = inputs, axis, 1
-        if all(holds(each, prober.shapes(resize)) for each in kept) and prober.differs(
-            resize, False
-        ):
-            kept.append(guard)
-    return tuple(kept)
+def guards_that_matter(noted: Sequence[str], check: ExportCheck) -> tuple[str, ...]:
+    """The export does not enforce them yet. One that is too costly to break stays."""
+    return tuple(filter(_Prober(check).matters, noted)) if noted else ()
+
+
+def guards_against_one(check: ExportCheck) -> tuple[str, ...]:
+    """Export assumes that no open axis has length 1, and notes no guard where the code asks."""
+    prober = _Prober(check)
+    return tuple(
+        f"inputs[{inputs[0]}].shape[{axis}] > 1"
+        for inputs, axis in prober.together
+        if prober.differs((inputs, axis, 1), or_one_fails=False)
+    )
 
 
 class _Prober:
-    def __init__(
-        self, graph: GraphModel, source: Model, batch: Batch, positions: Sequence[int]
-    ) -> None:
-        self._graph, self._source, self._batch, self._positions = graph, source, batch, positions
-        self._shapes = [batch.inputs[position].shape for position in positions]
+    def __init__(self, check: ExportCheck) -> None:
+        self._check, self._batch, specs = check, check.data.first(), check.export.inputs
+        places = assign_specs(self._batch, specs)
+        self._positions = [places[spec.name] for spec in specs]
+        self._shapes = [self._batch.inputs[position].shape for position in self._positions]
         self._outputs = cache(self._run_both)
         open_in: dict[int, list[int]] = {}
-        for index, spec in enumerate(graph.inputs):
+        for index, spec in enumerate(specs):
             for axis in (n for n, length in enumerate(spec.shape or ()) if length is None):
                 open_in.setdefault(axis, []).append(index)
         self.together = [(tuple(inputs), axis) for axis, inputs in open_in.items()]
@@ -62,7 +60,9 @@ class _Prober:
             together = (inputs, axis) in self.together
             own = self._shapes[inputs[0]][axis]
             resizes = ((inputs, axis, n) for n in _lengths(guard, own) if together or n > 1)
-            breaking = [resize for resize in resizes if not holds(guard, self.shapes(resize))]
+            breaking = [
+                resize for resize in resizes if not holds(guard, self._shapes_after(resize))
+            ]
             affordable = list(filter(self._is_affordable, breaking))
             if breaking and not affordable:
                 return True
@@ -73,15 +73,15 @@ class _Prober:
         return False
 
     def differs(self, resize: _Resize, or_one_fails: bool) -> bool:
-        expected, found = self._outputs(resize)
+        probe, expected, found = self._outputs(resize)
         if expected is None or found is None:
             return or_one_fails and expected is not found
         integers = (path for path, tensor in expected.items() if not tensor.is_floating_point())
-        return bool(difference(expected, found, SAME_KERNELS_DB)) or any(
+        return bool(self._check.fault(probe, expected, found)) or any(
             not expected[path].flatten().equal(found[path].flatten()) for path in integers
         )
 
-    def shapes(self, resize: _Resize) -> list[list[int]]:
+    def _shapes_after(self, resize: _Resize) -> list[list[int]]:
         inputs, axis, length = resize
         return [
             [length if index in inputs and n == axis else own for n, own in enumerate(shape)]
@@ -98,16 +98,16 @@ class _Prober:
         return length <= _MOST_GROWTH * shape[axis] or (is_few and length < 2**10)
 
     def _rows(self, resize: _Resize) -> int:
-        return resize[2] if resize[1] == 0 else self._graph.fixed_batch_size or 2
+        return resize[2] if resize[1] == 0 else self._check.export.fixed_batch_size or 2
 
-    def _run_both(self, resize: _Resize) -> tuple[Outputs | None, Outputs | None]:
+    def _run_both(self, resize: _Resize) -> tuple[Batch, Outputs | None, Outputs | None]:
         inputs, axis, length = resize
         batch = self._batch.resized(self._rows(resize))
         tensors = list(batch.inputs)
         for position in (self._positions[index] for index in inputs if axis):
             tensors[position] = _resized(tensors[position], axis, length)
         probe = replace(batch, inputs=tuple(tensors), labels=None)
-        return _attempt(self._source, probe), _attempt(self._graph, probe)
+        return probe, _attempt(self._check.source, probe), _attempt(self._check.export, probe)
 
 
 def _lengths(guard: str, own: int) -> Iterator[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 import onnx
 import onnx_ir as ir
@@ -18,6 +19,7 @@ from pipeline.models.base import Model
 from pipeline.models.flow import Key
 from pipeline.models.graph import nodes as graph_nodes
 from pipeline.models.graph.flow import output_paths
+from pipeline.models.graph.guards import guards_added
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.naming import marked_outputs, settle_outputs
 from pipeline.models.graph.program import half_types
@@ -34,9 +36,10 @@ from pipeline.models.onnx.model import (
 from pipeline.models.onnx.session_setup import SessionSetup
 from pipeline.models.stamps import STAMP_KEY, stamp_of
 from pipeline.quantize.calibration import convert
-from pipeline.quantize.export_check import HALF_PRECISION_DB, OTHER_KERNELS_DB, hold_against
+from pipeline.quantize.export_check import HALF_PRECISION_DB, OTHER_KERNELS_DB, ExportCheck
 from pipeline.quantize.fusion import fuse
-from pipeline.quantize.onnx_guards import add_guard_nodes
+from pipeline.quantize.guard_probes import guards_that_matter
+from pipeline.quantize.onnx_guards import set_guard_nodes
 from pipeline.quantize.onnx_stamping import simplify_and_stamp
 
 _DEFAULT_OPSET = 18
@@ -78,26 +81,40 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
     _name_things(exported, graph)
     twin = graph.float_twin() if graph.provenance.precision == "quantized" else None
     sources = _take_out_source_lines(exported.graph)
-    add_guard_nodes(exported.graph, graph.provenance.guards, graph.inputs)
-    result = OnnxModel(_lean_proto(exported), graph.provenance, twin, sources)
-    _hold(result, graph, data)
+
+    def finished(more_guards: tuple[str, ...]) -> OnnxModel:
+        provenance = replace(graph.provenance, guards=(*graph.provenance.guards, *more_guards))
+        exported.metadata_props[PROVENANCE_KEY] = provenance.to_json(graph.size_bytes())
+        set_guard_nodes(exported.graph, provenance.guards, graph.inputs)
+        return OnnxModel(_lean_proto(exported), provenance, twin, sources)
+
+    result = finished(())
+    check = _check_of(result, graph, data)
+    # The exporter has guards of its own: it writes an adaptive pool for one input size.
+    noted = guards_added(graph.program, program.exported_program)
+    if check and (more_guards := guards_that_matter(noted, check)):
+        result = finished(more_guards)
+        check = _check_of(result, graph, data)
+    if check:
+        check.require_same()
     return result
 
 
-def _hold(exported: OnnxModel, graph: GraphModel, data: Data) -> None:
+def _check_of(exported: OnnxModel, graph: GraphModel, data: Data) -> ExportCheck | None:
     """Without optimisations, so that no integer kernel runs: one that saturates is the processor's
     fault, and the analyses say so."""
     plain = exported.with_session(SessionSetup(session_options=_NO_OPTIMISATIONS))
     try:
         plain.start_session(plain.file, None, lambda options: None)
     except InputError:
-        return  # a type that onnxruntime lacks, perhaps. Whatever runs the file says so.
+        return None  # a type that onnxruntime lacks, perhaps. Whatever runs the file says so.
 
+    @cache
     def unrounded() -> GraphModel:
         return GraphModel(without_quantizers(graph.module, keep_weights=True), graph.provenance)
 
     least_db = HALF_PRECISION_DB if half_types(graph.module) else OTHER_KERNELS_DB
-    hold_against(plain, graph, data, least_db, unrounded)
+    return ExportCheck(plain, graph, data, least_db, unrounded)
 
 
 def _opset(graph: GraphModel, asked: int | None) -> int:
@@ -183,7 +200,6 @@ def _name_things(model: ir.Model, source: GraphModel) -> None:
         if isinstance(first_axis, ir.SymbolicDim) and value.shape is not None:
             value.shape = ir.Shape(["batch" if n == first_axis else n for n in value.shape])
     passes.NameFixPass()(model)
-    model.metadata_props[PROVENANCE_KEY] = source.provenance_json()
     model.metadata_props[PARAMETERS_KEY] = str(source.parameter_count())
     model.metadata_props[OUTPUT_PATHS_KEY] = json.dumps(paths)
     stored = {

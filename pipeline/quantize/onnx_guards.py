@@ -11,15 +11,19 @@ import onnx_ir as ir
 from pipeline.data.batch import InputSpec
 from pipeline.models.guards import interpret, shown
 
+_MARK = "quantscope.guard"
 
-def add_guard_nodes(graph: ir.Graph, guards: Sequence[str], specs: Sequence[InputSpec]) -> None:
+
+def set_guard_nodes(graph: ir.Graph, guards: Sequence[str], specs: Sequence[InputSpec]) -> None:
     """ONNX has no assertion, so each guard ends in a Gather whose index is out of bounds when it
     is broken. onnxruntime's error gives that node's name, which is the guard."""
+    graph.remove([node for node in graph if _MARK in node.meta], safe=True)
     added: list[ir.Node] = []
 
     def node(op: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         added.append(ir.node(op, inputs, attributes, name=f"guard/{op}_{len(added)}"))
         added[-1].outputs[0].name = f"guard_{len(added)}"
+        added[-1].meta[_MARK] = True
         return added[-1].outputs[0]
 
     def apply(op: str, *operands: Any) -> ir.Value:
@@ -36,4 +40,4 @@ def add_guard_nodes(graph: ir.Graph, guards: Sequence[str], specs: Sequence[Inpu
         node("Gather", node("Constant", value=ir.tensor(np.zeros(1, np.int64))), index)
         added[-1].name = f"guard: this model is right only where {shown(guard, specs)}"
     if added:
-        graph.insert_before(graph[0], added) if len(graph) else graph.extend(added)
+        graph.insert_before(graph[0], added)

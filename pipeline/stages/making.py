@@ -40,20 +40,14 @@ class Maker(Stage):
         """Whether it has nothing to make, and hands on the model that it is given."""
         return False
 
-    def saved(self, model: Model, context: Context) -> str | None:
-        """Saves the model if it is to, and returns the file's name."""
-        if not self.save:
-            return None
-        progress.announce("saving")
-        context.folder.mkdir(parents=True, exist_ok=True)
-        return model.save(context.folder).name
-
     def file_summary(self, model: Model, context: Context) -> dict[str, Any]:
         """Saves the model if it is to, and returns what the summary says of its file."""
-        file, size = self.saved(model, context), model.file_bytes()
-        if file is not None and size is None:
-            size = (context.folder / file).stat().st_size
-        return {"file": file, "file_bytes": size}
+        if not self.save:
+            return {"file": None, "file_bytes": model.file_bytes()}
+        progress.announce("saving")
+        context.folder.mkdir(parents=True, exist_ok=True)
+        file = model.save(context.folder)
+        return {"file": file.name, "file_bytes": file.stat().st_size}
 
     def _made(
         self,

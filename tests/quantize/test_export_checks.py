@@ -130,7 +130,7 @@ def test_the_guards_of_a_users_own_export_hold(form, tmp_path):
         lambda x: (
             nn.functional.conv1d(x.mT, torch.eye(4).expand(3, 4, 4).permute(1, 2, 0), stride=2).mT
         ),
-        lambda x: x + torch.randn_like(x),
+        lambda x: nn.functional.dropout(x + torch.randn_like(x)),
     ],
     ids=["harmless_branch", "layout_guards", "random"],
 )
@@ -139,6 +139,24 @@ def test_a_healthy_model_takes_every_length(prepare):
 
     assert exported.provenance.guards == ()
     assert outputs(exported, sequences(3, 64, count=1)).shape == (2, 16)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_guard_of_the_onnx_exporter_holds(quantized):
+    """It writes an adaptive pool with the window of one input size."""
+    module = nn.Sequential(nn.Conv2d(3, 4, 1), nn.AdaptiveAvgPool2d(2))
+    both = pipeline.load_data([torch.randn(2, 3, 8, 8), torch.randn(2, 3, 12, 8)])
+    first, second = both.only([0, 1]), both.only([2, 3])
+    graph = fuse(pipeline.load_model(module), both)
+    graph = calibrate(graph, both, Recipe()) if quantized else graph
+
+    exported = to_onnx(graph, first)
+
+    assert sqnr_db(module(all_inputs(first)).detach(), outputs(exported, first)) > 25
+    with pytest.raises(pipeline.InputError, match=r"shape"):
+        exported.run(second.first())
+    with pytest.raises(pipeline.InputError, match=r"right only where .*shape\[2\]"):
+        to_onnx(graph, both)
 
 
 def test_what_export_cannot_follow_is_refused():

@@ -42,6 +42,14 @@ def noted_guards(source: ExportedProgram | GraphModule) -> tuple[str, ...]:
     return tuple(guards)
 
 
+def guards_added(before: ExportedProgram, after: ExportedProgram) -> list[str]:
+    """By a pass that traced the program again."""
+    if set(after._guards_code) <= set(before._guards_code):
+        return []
+    known = noted_guards(before)
+    return [guard for guard in noted_guards(after) if guard not in known]
+
+
 def stated_guards(source: ExportedProgram | GraphModule) -> tuple[str, ...]:
     """Of a graph whose source is not there to try them on. torch refuses what breaks them, and
     so do we, but for the `!= 1` that it notes wherever it asks whether a tensor is contiguous."""
