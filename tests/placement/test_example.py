@@ -34,6 +34,7 @@ def test_without_a_target_the_same_split_gives_only_notes():
         (["+experiment=ptq_vs_float"], True),
         (["+experiment=ptq_vs_float", "target=bpu_bayes"], False),
         (["+experiment=ptq_vs_float", "++stages.placement.target=bpu_bayes"], False),
+        (["+experiment=ptq_vs_float", "++stages.placement.target.opset=11"], False),
         (["+experiment=troubled"], False),
         (["+experiment=troubled", "target=example"], True),
     ],
