@@ -181,7 +181,9 @@ def _outlier_channel(site: Site) -> Finding | None:
     if outlier.ordinary_steps > _OUTLIER_STEPS or is_inside:
         return None
     # A table's rows are often added to larger ones, so their own precision says little.
-    is_table = site.quantizer.part == "weights" and _is_one_of(site.step, _LOOKUPS)
+    # A lookup by position reads no data, so in ONNX it is no step, and goes by its node's name.
+    reader = site.step.members[-1].type if site.step else site.quantizer.layer.rpartition("/")[2]
+    is_table = site.quantizer.part == "weights" and reader.lower().startswith(_LOOKUPS)
     unit = "row" if is_table else "channel"
     message = (
         f"{unit} {outlier.channel} sets the range of {site.subject}: its peak is "

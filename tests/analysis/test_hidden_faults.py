@@ -293,11 +293,16 @@ def test_the_worst_samples_are_those_whose_small_channels_are_lost():
     assert result.summary["sample_indices"] == [9, 2]
 
 
-def test_one_large_row_of_an_embedding_table_is_only_a_note(tmp_path):
+@pytest.mark.parametrize("by_position", [False, True])
+def test_one_large_row_of_an_embedding_table_is_only_a_note(by_position, tmp_path):
     table = nn.Embedding(40, 8)
     table.weight.data[0] *= 50
     tokens = torch.arange(40).reshape(4, 10)
 
-    result = check_quantizers(files(nn.Sequential(table), tokens, tmp_path, "dynamic"), tokens)
+    def forward(m, x):
+        return m.table(torch.arange(x.shape[0])).sum() + x if by_position else m.table(x)
+
+    models = files(Forward(forward, table=table), tokens, tmp_path, "dynamic")
+    result = check_quantizers(models, tokens)
 
     assert [(each.code, each.severity) for each in result.findings] == [("outlier_channel", "info")]
