@@ -80,8 +80,10 @@ def _decisions(report: Report, runs: list[Report]) -> str:
         if models := [it.model for it in found if it.decision == decision]:
             named = counted(len(models), "model") if report.jobs else ", ".join(models)
             parts.append(f"{decision if parts else heading} {named}")
+    findings = (it for result in report.results.values() for it in result.findings)
+    parts += [f"{it.model} is not quantized" for it in findings if it.code == "not_quantized"]
     if parts:
-        return "; ".join(parts)
+        return "; ".join(dict.fromkeys(parts))
     if all(len(scores(run)) > 1 for run in runs):
         return "No quantized model was found"
     is_made = any(lineage.path_to(run, it)[1:] for run in runs for it in _models(run))

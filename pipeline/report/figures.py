@@ -104,7 +104,7 @@ def worse_output(report: Report, model: str) -> str | None:
     for own in result.tables.get("outputs", []) if result else ():
         if own["model"] == model and own["ruined_channels"]:
             channels = counted(len(own["ruined_channels"]), "ruined channel")
-            return f"{channels}, down to {own['worst_channel_sqnr_db']:.1f} dB"
+            return f"{channels}, down to {own['worst_channel_sqnr_db']:z.1f} dB"
     others = other_outputs(result, model) if result else {}
     if not (others and row):
         return None

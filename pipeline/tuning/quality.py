@@ -37,7 +37,9 @@ class Quality:
     def could_ship(self) -> bool:
         """By its figures, however few the samples are."""
         doubts = rules.doubts(self.figures, self.outputs)
-        return not rules.ruin(self.figures, self.outputs) and all(it.of_samples for it in doubts)
+        return not rules.ruin(self.figures, self.outputs) and all(
+            it.wants == "samples" for it in doubts
+        )
 
 
 class Judge:

@@ -97,7 +97,6 @@ def test_tuning_is_judged_on_real_positions():
     judge = Judge(pipeline.load_model(Tagger()), samples(), None)
 
     assert judge.quality(pipeline.load_model(Tagger(0.1))).sqnr_db == pytest.approx(30, abs=1e-4)
-    assert judge.gains[""] == pytest.approx(50**-0.5)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pipeline.report.catalogue import CATALOGUE
 from pipeline.report.decisions import gains, lineage, quality
 from pipeline.report.decisions.quality import Doubt
 from pipeline.report.formats import counted
@@ -55,7 +54,8 @@ def decide(report: Report) -> list[Candidate]:
 def _decide(report: Report, model: str) -> Candidate:
     found, gained = evidence(report, model), gains.gains_of(report, model)
     ruin = found.ruin or broken_limit(report, model)
-    against = [*map(_as_reason, found.findings), *(it.reason for it in found.doubts), *found.gaps]
+    against = [f"{it.message} ({it.code})" for it in found.findings]
+    against += [*(it.reason for it in found.doubts), *found.gaps]
     if not gained.is_worthwhile:
         against.append("it was not shown to be smaller or faster")
     sentences = [cause.rstrip(".") for cause in ([ruin] if ruin else against[:2])]
@@ -141,8 +141,3 @@ def _of_model(report: Report, model: str) -> Iterator[Finding]:
             )
             if is_inherited or is_in_making or is_own:
                 yield finding
-
-
-def _as_reason(finding: Finding) -> str:
-    entry = CATALOGUE.get(finding.code)
-    return f"{entry.title if entry else finding.code}: {finding.message}"

@@ -16,6 +16,7 @@ from pipeline.report.topics import Topic
 from pipeline.results import Finding, Row
 
 _SEARCH = "+experiment=tune searches for a recipe that keeps more."
+_RANK = "Leave the layers that cost most in float. The table of layers and `sensitivity` name them."
 _MEASURE = "To measure quality, run +experiment=ptq_vs_float or +experiment=compare."
 # The findings that can explain a loss, those that name a cause first.
 _CAUSES = ("nonfinite", "uncalibrated", "calibration_mismatch", "batch_dependent")
@@ -52,10 +53,13 @@ def next_step(report: Report, found: list[Topic]) -> str:
         return _MEASURE
     if against.findings and not against.ruin:
         return against.findings[0].advice or _remedy(alarms)
-    if against.ruin or not all(doubt.of_samples for doubt in against.doubts):
+    if against.ruin or not all(doubt.wants for doubt in against.doubts):
         return _to_regain_quality(report, model, found)
     if against.doubts:
-        return "Score it on more held-out samples, with labels if you have them."
+        is_labelled = against.score["accuracy"] is not None
+        return (
+            f"Score it on a few hundred held-out samples{'' if is_labelled else ', with labels'}."
+        )
     if lineage.is_simulation(report, model):
         return f"Add an export_onnx stage for {model}, and score that."
     return _remedy(alarms) or "Ship the float model: this one gains nothing."
@@ -139,9 +143,11 @@ def _remedy_for(
 ) -> str:
     alarms = [it for it in found if it.severity != "info" or it.code == "sensitive_layer"]
     topics = _about(alarms, models, (*causes, *_SYMPTOMS))
+    is_loaded = report.manifest.kinds.get(models[0]) == "load_model" and len(models) == 1
+    search = _RANK if is_loaded else _SEARCH
     if topics and _error_is_spread(report, topics[0]):
-        return f"Several layers share the error, and no override gains much alone. {_SEARCH}"
-    return _remedy(topics) or _SEARCH
+        return f"Several layers share the error, and no override gains much alone. {search}"
+    return _remedy(topics) or search
 
 
 def _about(found: list[Topic], models: Collection[str], codes: tuple[str, ...]) -> list[Topic]:

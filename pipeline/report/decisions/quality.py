@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pipeline.report.formats import counted, percent_range, points_range
 from pipeline.results import RUINED_DB, Row
@@ -22,7 +22,7 @@ class Doubt(NamedTuple):
     """Why a model cannot get `ship`."""
 
     reason: str
-    of_samples: bool = False  # the figures are good, and only more samples are needed
+    wants: Literal["samples", "labels"] | None = None  # what may settle it, with no other change
 
 
 def ruin(score: Row, outputs: Sequence[Row]) -> str | None:
@@ -37,7 +37,7 @@ def ruin(score: Row, outputs: Sequence[Row]) -> str | None:
         if is_vouched_for(score, output):
             continue
         if output["sqnr_db"] is not None and output["sqnr_db"] < RUINED_DB:
-            return f"{output_name(output)} is ruined, at {output['sqnr_db']:.1f} dB"
+            return f"{output_name(output)} is ruined, at {output['sqnr_db']:z.1f} dB"
         if output["ruined_channels"]:
             return ruined_channels(output)
     return None
@@ -54,7 +54,7 @@ def doubts(score: Row, outputs: Sequence[Row]) -> list[Doubt]:
             found += [Doubt(f"{gap}, and no task score vouches for it") for gap in _gaps(output)]
     if score["samples"] < _LEAST_SAMPLES:
         found.append(_too_few(score, f"it takes {_LEAST_SAMPLES} at least"))
-    return sorted(found, key=lambda doubt: doubt.of_samples)
+    return sorted(found, key=lambda doubt: doubt.wants == "samples")
 
 
 def is_vouched_for(score: Row, output: Row) -> bool:
@@ -81,7 +81,9 @@ def _of_predictions(score: Row, output: Row) -> Iterator[Doubt]:
         if score["accuracy_drop_high"] > _DOUBTED_DROP:
             yield _too_few(score, f"a loss of {100 * _DOUBTED_DROP:g} points is not ruled out")
     elif gaps and (agreement < 1 - ALLOWED_DROP - _EXACT or any(_gaps(output, _FAIR_DB))):
-        yield Doubt(f"{gaps[0]}, and no accuracy vouches for it. Labels would settle that")
+        yield Doubt(
+            f"{gaps[0]}, and no accuracy vouches for it. Labels would settle that", "labels"
+        )
     # Without labels, the accuracy can fall by no more than the share of predictions that changed.
     elif score["agreement_low"] < 1 - _DOUBTED_DROP:
         yield _too_few(score, f"the agreement may be as low as {score['agreement_low']:.1%}")
@@ -89,7 +91,7 @@ def _of_predictions(score: Row, output: Row) -> Iterator[Doubt]:
 
 def _too_few(score: Row, why: str) -> Doubt:
     samples = counted(score["samples"], "sample")
-    return Doubt(f"{samples} cannot settle it: {why}. Score it on more", of_samples=True)
+    return Doubt(f"{samples} cannot settle it: {why}. Score it on more", "samples")
 
 
 def _gaps(output: Row, least_db: float = _CLOSE_DB) -> Iterator[str]:
@@ -121,7 +123,7 @@ def ruined_channels(output: Row) -> str:
     )
     return (
         f"{output_name(output)} has {counted(len(channels), 'ruined channel')} ({listed} on axis "
-        f"{output['channel_axis']}), the worst at {output['worst_channel_sqnr_db']:.1f} dB. Larger "
+        f"{output['channel_axis']}), the worst at {output['worst_channel_sqnr_db']:z.1f} dB. Larger "
         f"channels hide that in its SQNR of {output['sqnr_db']:.1f} dB"
     )
 
@@ -130,7 +132,7 @@ def accuracy_notes(score: Row) -> list[str]:
     """The change from the reference's, and the labels that were left out."""
     notes = []
     if score["accuracy_drop"] is not None and score["model"] != score["reference"]:
-        notes.append(f"{0 - 100 * score['accuracy_drop']:+.1f} points against {score['reference']}")
+        notes.append(f"{-100 * score['accuracy_drop']:+z.1f} points against {score['reference']}")
         if (low := score.get("accuracy_drop_low")) is not None:
             notes.append(f"95% interval {points_range(-score['accuracy_drop_high'], -low)}")
     skipped = score.get("skipped_labels")
