@@ -73,7 +73,6 @@ class Survey:
         activations = ActivationFits(
             self.model, self._flow, quantizers, self._channel_axis, reference=self._reference
         )
-        self._fits = activations.fits | weight_fits(self.model, self._flow, quantizers)
         taps = {tap for tap, _ in tapped}
         for number, batch in enumerate(data.tracked("measuring") if taps else ()):
             activations.add(batch)
@@ -84,6 +83,7 @@ class Survey:
             if dump:
                 dump.write(number, self._to_dump(tensors))
             del tensors  # before the next batch's are made
+        self._fits = activations.fits | weight_fits(self.model, self._flow, quantizers)
         for batch in data.tracked("counting") if taps and wanted.bins else ():
             tensors = self.model.trace(batch, taps).layers
             for tap, profile in tapped:

@@ -231,6 +231,8 @@ def test_an_output_cut_at_zero_is_clipping_unless_the_float_model_cuts_it(how, h
     if not has_relu:  # half the values, and half the energy
         own = row(checked, "quantizers", layer="0", part="outputs")
         assert (own["clipped"], own["clipping_sqnr_db"]) == pytest.approx((0.5, 3.01), abs=0.01)
+        stats = pipeline.featuremap_stats(models, both)
+        assert row(stats, "layers", model="int8", layer="0", part="outputs")["clipped"] == 0.5
 
 
 def detector(size):
