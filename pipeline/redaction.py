@@ -148,7 +148,8 @@ def scrub(path: Path) -> None:
     """For a log that native code and other programs write. It is changed in place and keeps its
     length, so they can go on, and a full disk is no obstacle."""
     with suppress(OSError), path.open("r+b") as file:
-        text = file.read().decode(errors="surrogateescape")
+        size = os.fstat(file.fileno()).st_size  # a link to a device would never end
+        text = file.read(size).decode(errors="surrogateescape")
         pattern = _any_of(tuple(_known), _FEWEST_CHARS)
         spans = [found.span() for found in pattern.finditer(text)] if pattern else []
         done = offset = 0
