@@ -181,9 +181,8 @@ def _make_room_for_biases(prepared: GraphModule) -> None:
         given = operands_of(node)
         if not (given and given.bias and given.weight.op == given.input.op == "call_module"):
             continue
-        of_input, of_weight = (
-            prepared.get_submodule(str(each.target)) for each in (given.input, given.weight)
-        )
+        of_input = nodes.attribute(node, str(given.input.target))
+        of_weight = nodes.attribute(node, str(given.weight.target))
         is_rounded = given.bias.op == "call_module"
         stored = given.bias.all_input_nodes[0] if is_rounded else given.bias
         bias = nodes.constant_value(stored).detach().abs()

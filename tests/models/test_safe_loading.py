@@ -12,6 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torchao.quantization import IntxWeightOnlyConfig, quantize_
 
 import pipeline
 from pipeline.stages.base import Context
@@ -217,3 +218,16 @@ def test_an_ordinary_pt2_needs_no_trust(tmp_path):
     result = model.run(pipeline.load_data({"x": x, "gain": gain}).first())
     assert torch.allclose(result["user's"], module(x, gain=gain)["user's"])
     assert model.file_bytes() == (tmp_path / "own.pt2").stat().st_size
+
+
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_an_exported_torchao_model_opens_as_a_quantized_one(decomposed, tmp_path):
+    module, x = nn.Sequential(nn.Linear(32, 8)), torch.randn(4, 32)
+    quantize_(module, IntxWeightOnlyConfig())
+    program = torch.export.export(module, (x,))
+    torch.export.save(program.run_decompositions({}) if decomposed else program, tmp_path / "a.pt2")
+
+    model = pipeline.load_model(tmp_path / "a.pt2")
+
+    assert model.provenance.precision == "quantized"
+    assert torch.allclose(outputs(model, pipeline.load_data(x)), module(x))

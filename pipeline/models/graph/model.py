@@ -49,6 +49,7 @@ from pipeline.models.nested import flatten
 from pipeline.models.quantizers import Quantizer
 from pipeline.models.scopes import Around
 from pipeline.models.state import frozen, to_cpu, torch_threads
+from pipeline.models.torchao_tensors import is_quantized
 from pipeline.native_writes import unfailing_file
 
 
@@ -237,4 +238,7 @@ def _precision(module: GraphModule) -> Precision:
     rounding = [n for n in quantizers if n.op != "call_module" or nodes.scale_at(n) is not None]
     if any(nodes.is_dequantize(n) and n.all_input_nodes[0].op == "get_attr" for n in rounding):
         return "quantized"
+    stored = (*module.named_parameters(), *module.named_buffers())
+    if any(is_quantized(t) or (".weight." in f".{n}" and t.element_size() == 1) for n, t in stored):
+        return "quantized"  # by torchao's `quantize_`: its tensors, or the parts of those
     return "fake_quantized" if rounding else "float"

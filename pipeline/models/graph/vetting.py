@@ -18,6 +18,7 @@ from torch.utils._sympy import functions as torch_functions
 _OPERATOR = re.compile(
     r"torch\.ops\.(aten|prims|quantized|quantized_decomposed|torchao|torchvision)"
     r"\.(?!(from_file|save)\.)\w+\.[A-Za-z]\w*"
+    r"|torch\.ops\.export\.access_subclass_inner_tensor\.default"  # reads a torchao weight's parts
 )
 # torch's verifier narrows `_operator` and `math` to arithmetic before anything runs.
 _FUNCTION = re.compile(
