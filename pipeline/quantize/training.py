@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +16,7 @@ from pipeline.data.batch import Batch, Data
 from pipeline.errors import InputError
 from pipeline.models.base import Model
 from pipeline.models.eager import EagerModel
+from pipeline.models.eager.parametrized import copy_of
 from pipeline.quantize.losses import Loss, choose_loss
 
 _LEFTOVER_SHARE = 0.1
@@ -29,7 +29,7 @@ def train(
     if not isinstance(model, EagerModel) or model.provenance.precision != "float":
         raise InputError("only a float nn.Module can be trained. For a quantized one, use `qat`.")
     fitted_on = model.provenance.fitted_on | set(data.digests)
-    module = copy.deepcopy(model.on("cpu").module).train()
+    module = copy_of(model.on("cpu").module).train()
     trained = EagerModel(module, replace(model.provenance, fitted_on=fitted_on))
     name, loss_of = choose_loss(loss, data)
 

@@ -13,6 +13,7 @@ from pipeline.quantize.calibration import calibrate
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.recipe import Recipe
+from pipeline.quantize.training import train
 from tests.helpers import alarms, all_inputs, outputs, row, rows, sqnr_db
 
 
@@ -60,6 +61,16 @@ def test_a_computed_weight_is_compared_under_its_layers_name(wrap):
     assert alarms(pipeline.check_shared([source], data)) == []
     assert list(map(type, module.modules())) == classes
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+def test_a_model_with_the_hook_form_of_weight_norm_trains():
+    module, x = nn.utils.weight_norm(nn.Linear(4, 2)), torch.randn(32, 4)
+    data = pipeline.load_data((x, (x[:, 0] > 0).long()), label=1)
+
+    trained, _ = train(pipeline.load_model(module), data, epochs=40, lr=0.1, loss="auto")
+
+    assert (outputs(trained, data).argmax(1) == (x[:, 0] > 0)).float().mean() > 0.9
 
 
 class Casting(nn.Module):

@@ -26,7 +26,7 @@ from pipeline.models.eager import forms, origin, weights
 from pipeline.models.eager.failure import located
 from pipeline.models.eager.flow import build_structure
 from pipeline.models.eager.layout import Layout
-from pipeline.models.eager.parametrized import with_plain_weights
+from pipeline.models.eager.parametrized import copy_of, with_plain_weights
 from pipeline.models.eager.quantizers import list_quantizers
 from pipeline.models.eager.record import Recorder
 from pipeline.models.eager.scopes import Scoper
@@ -172,7 +172,7 @@ class EagerModel(Model):
             return self
         moved = copy.copy(self)
         if not same_device(device, self.device):
-            moved.module = copy.deepcopy(self.module).to(device)
+            moved.module = copy_of(self.module).to(device)
         moved.device = device
         return moved
 

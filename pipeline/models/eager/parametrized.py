@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -27,6 +28,13 @@ def with_plain_weights(root: nn.Module) -> Iterator[None]:
             if _hooks(module) or _is_parametrized(module):
                 stack.enter_context(_plain(module))
         yield
+
+
+def copy_of(root: nn.Module) -> nn.Module:
+    """`deepcopy` alone refuses the weight that such a hook has worked out, for its gradient."""
+    values = (value for module in root.modules() for value in vars(module).values())
+    computed = (value for value in values if isinstance(value, Tensor) and not value.is_leaf)
+    return copy.deepcopy(root, {id(value): value.detach().clone() for value in computed})
 
 
 def _is_parametrized(module: nn.Module) -> bool:

@@ -40,7 +40,7 @@ from pipeline.models.graph.program import (
 from pipeline.models.graph.quantizers import with_observers_lowered, without_quantizers
 from pipeline.models.graph.rounding import read_quantizers
 from pipeline.models.graph.scopes import ScopedInterpreter
-from pipeline.models.graph.source import drop_stack_traces
+from pipeline.models.graph.source import drop_history
 from pipeline.models.graph.taps import InputReader, Tapper
 from pipeline.models.graph.weights import graph_weights
 from pipeline.models.guards import conform_to_guards
@@ -89,7 +89,7 @@ class GraphModel(Model):
     def program(self) -> ExportedProgram:
         """Shared between callers, who must not edit it."""
         program = program_from_module(with_observers_lowered(self.on("cpu").module))
-        drop_stack_traces(program.graph_module)
+        drop_history(program.graph_module)
         add_guards(program, self.provenance.guards)
         return program
 

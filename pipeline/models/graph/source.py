@@ -25,8 +25,13 @@ def source_line(node: Node, in_own_layer: bool) -> str | None:
     return None
 
 
-def drop_stack_traces(root: GraphModule) -> None:
-    """They would put this computer's paths into a saved file."""
+def drop_history(root: GraphModule) -> None:
+    """Stack traces would put this computer's paths into a saved file. The notes on earlier passes
+    would make its size depend on whether a stage came from the cache."""
     for module in root.modules():
         for node in module.graph.nodes if isinstance(module, GraphModule) else ():
             node.meta.pop("stack_trace", None)
+            node.meta.pop("from_node", None)
+            notes = node.meta.pop("custom", {})
+            if kept := {key: note for key, note in notes.items() if "_torchdynamo" not in key}:
+                node.meta["custom"] = kept
