@@ -14,6 +14,7 @@ from pipeline.analysis.metric_options import require_exact_for
 from pipeline.analysis.metrics import ErrorSums, OutputMetric, decibels, shaped_like
 from pipeline.analysis.overlap import overlap_findings
 from pipeline.analysis.sample_errors import SampleErrors, SampleRow
+from pipeline.analysis.sensitivity.balance import weighted
 from pipeline.analysis.sensitivity.causes import diagnose
 from pipeline.analysis.sensitivity.findings import (
     NO_GAIN_DB,
@@ -146,14 +147,21 @@ class _WholeModel:
         )
         is_same = subject.unrounded.count and subject.unrounded.noise <= SAME_MODEL_NOISE / 1e3
         expected = unrounded if is_same else subject.reference.run(batch)
-        pairs = [
-            (padding.zeroed(expected[p]), padding.zeroed(shaped_like(found[p], expected[p])))
+        pairs = {
+            p: (padding.zeroed(expected[p]), padding.zeroed(shaped_like(found[p], expected[p])))
             for p in subject.paths
             if p in expected
-        ]
-        pairs = [pair for pair in pairs if pair[0].shape == pair[1].shape]
-        self.samples.add(baseline.indices, pairs)
-        for pair in pairs:
+        }
+        pairs = {path: pair for path, pair in pairs.items() if pair[0].shape == pair[1].shape}
+        weights = baseline.weights
+        balanced = (
+            (weighted(one, weights[p]), weighted(other, weights[p]))
+            if p in weights
+            else (one, other)
+            for p, (one, other) in pairs.items()
+        )
+        self.samples.add(baseline.indices, balanced)
+        for pair in pairs.values():
             self.against_reference.add(*pair)
         for path in (p for p in subject.paths if unrounded[p].shape == found[p].shape):
             self.against_unrounded.add(baseline, path, found[path])

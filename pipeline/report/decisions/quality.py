@@ -81,9 +81,7 @@ def _of_predictions(score: Row, output: Row) -> Iterator[Doubt]:
         if score["accuracy_drop_high"] > _DOUBTED_DROP:
             yield _too_few(score, f"a loss of {100 * _DOUBTED_DROP:g} points is not ruled out")
     elif gaps and (agreement < 1 - ALLOWED_DROP - _EXACT or any(_gaps(output, _FAIR_DB))):
-        yield Doubt(
-            f"{gaps[0]}, and no accuracy vouches for it. Labels would settle that", "labels"
-        )
+        yield Doubt(f"{gaps[0]}, and no accuracy vouches for it. Add labels", "labels")
     # Without labels, the accuracy can fall by no more than the share of predictions that changed.
     elif score["agreement_low"] < 1 - _DOUBTED_DROP:
         yield _too_few(score, f"the agreement may be as low as {score['agreement_low']:.1%}")
