@@ -126,7 +126,8 @@ def _resized(tensor: Tensor, axis: int, length: int) -> Tensor:
     extra[axis] = max(length - tensor.shape[axis], 0)
     draws = torch.rand(extra, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     low, high = tensor.double().min(), tensor.double().max() + (not tensor.is_floating_point())
-    values = (low + draws * (high - low)).to(tensor.dtype if tensor.is_floating_point() else torch.long)
+    values = low + draws * (high - low)
+    values = values if tensor.is_floating_point() else values.floor()
     return torch.cat([tensor, values.to(tensor.dtype)], axis).narrow(axis, 0, length).contiguous()
 
 

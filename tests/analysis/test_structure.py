@@ -146,7 +146,11 @@ def test_every_kind_of_pattern_is_found_and_keeps_the_output(factory, expected, 
         (nn.Sequential(conv(), nn.BatchNorm2d(4, track_running_stats=False)), "each batch's own"),
         (nn.Sequential(nn.Linear(8, 8), nn.BatchNorm2d(4)), "last axis"),
         (
-            nn.Sequential(nn.utils.parametrizations.weight_norm(conv()), nn.BatchNorm2d(4)),
+            Forward(
+                lambda m, x: m.norm(nn.functional.conv2d(x, m.conv.weight.tanh())),
+                conv=conv(),
+                norm=nn.BatchNorm2d(4),
+            ),
             "at run time",
         ),
         (Forward(lambda m, x: (y := m.conv(x), y.relu()), conv=conv()), "also an output"),
