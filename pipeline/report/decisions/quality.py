@@ -121,8 +121,8 @@ def ruined_channels(output: Row) -> str:
     )
     return (
         f"{output_name(output)} has {counted(len(channels), 'ruined channel')} ({listed} on axis "
-        f"{output['channel_axis']}), the worst at {output['worst_channel_sqnr_db']:z.1f} dB. Larger "
-        f"channels hide that in its SQNR of {output['sqnr_db']:.1f} dB"
+        f"{output['channel_axis']}), the worst at {output['worst_channel_sqnr_db']:z.1f} dB. "
+        f"Larger channels hide that in its SQNR of {output['sqnr_db']:.1f} dB"
     )
 
 
