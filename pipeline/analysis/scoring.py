@@ -28,6 +28,7 @@ class Scoring:
     """What is scored. It is the same for all the models."""
 
     path: str  # the output that predicts
+    embedding: str | None  # that output's name, if it says that it predicts nothing
     channel_axes: dict[str, int]  # of each output that counts
     class_axis: int | None
     folders: int | None  # the `assumed_classes` of the data's source
@@ -50,9 +51,10 @@ class Scoring:
         first = next((path for path, it in outputs.items() if it.ndim), next(iter(outputs)))
         flow, paths = reference.flow(data.first()), outputs if output is None else [output]
         axes = {path: flow.output_channel_axis(path) for path in paths}
-        return cls(
-            first if output is None else output, axes, class_axis, data.source.assumed_classes
-        )
+        path = first if output is None else output
+        name = reference.output_name(path)
+        embedding = name if class_axis is None and _EMBEDDING.search(name) else None
+        return cls(path, embedding, axes, class_axis, data.source.assumed_classes)
 
     def axis_of(self, output: Tensor, labels: Tensor | None) -> int:
         asked, usual = self.class_axis, self.channel_axes[self.path]
@@ -118,8 +120,8 @@ class Scores:
             reference, value = padding.dropped(reference), padding.dropped(value)
             if labels is not None and labels.numel() == is_real.numel():
                 labels = labels.reshape(is_real.shape)[is_real]
-        if scoring.class_axis is None and _EMBEDDING.search(scoring.path):
-            self.predictions.rule_out(f"{scoring.path} is an embedding, not class scores")
+        if scoring.embedding:
+            self.predictions.rule_out(f"{scoring.embedding} is an embedding, not class scores")
             return
         self.predictions.add(value, reference, labels, axis)
         if not fits_folders:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +14,7 @@ from pipeline.cache.files import NoFingerprintError
 from pipeline.cache.values import Fingerprint
 from pipeline.models.base import Model
 from pipeline.models.eager import EagerModel
+from pipeline.models.eager.parametrized import copy_of
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.onnx.model import OnnxModel
 
@@ -98,7 +98,7 @@ def _changed(module: nn.Module, before: nn.Module) -> dict[str, Any]:
 def _taught(given: Model, learned: list[dict[str, dict[str, Any]]]) -> nn.Module:
     on_cpu = given.on("cpu")
     assert isinstance(on_cpu, EagerModel)
-    root = copy.deepcopy(on_cpu.module)
+    root = copy_of(on_cpu.module)
     for module, state in zip(root.modules(), learned, strict=True):
         for name, values in state["parameters"].items():
             module.get_parameter(name).data = values

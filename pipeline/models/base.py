@@ -202,6 +202,10 @@ class Model(ABC):
         to know. A module has None: its checkpoint may hold more than the model."""
         return None
 
+    def output_name(self, path: str) -> str:
+        """What the model itself calls an output. A lone output's path is empty."""
+        return path
+
     def flow_over(self, data: Data) -> Flow:
         """The layers that run for any of the batches."""
         return self.flow(data.first())

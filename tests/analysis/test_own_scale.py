@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from onnx import TensorProto, helper
 from scipy.stats import binomtest
 
 import pipeline
@@ -124,6 +125,19 @@ def test_labels_that_the_reference_only_guesses_at_are_called_unfit():
     result = compared(torch.eye(2)[classes], torch.clone, torch.arange(40) // 20)
 
     assert codes(result) == ["labels_unfit"]
+
+
+def test_a_files_lone_output_that_is_named_as_an_embedding_has_no_agreement():
+    x, y = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", 4])
+        for name in ("x", "last_hidden_state")
+    )
+    graph = helper.make_graph([helper.make_node("Tanh", [x.name], [y.name])], "g", [x], [y])
+    file = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+
+    result = evaluate([file, file], torch.randn(8, 4))
+
+    assert [item["agreement"] for item in result.tables["scores"]] == [None, None]
 
 
 def test_kl_is_a_column():

@@ -111,7 +111,7 @@ def test_a_small_second_output_that_is_ruined_comes_first(form, method):
     torch.manual_seed(0)
     module, x = two_outputs(), faults.features()
     model = faults.quantized(module, x)
-    model = to_onnx(model, None) if form == "onnx" else model
+    model = to_onnx(model, pipeline.load_data(x)) if form == "onnx" else model
 
     result = pipeline.sensitivity([module, model], x, method=method, top=1, calibration=x)
 

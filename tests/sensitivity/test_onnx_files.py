@@ -73,7 +73,7 @@ def test_no_relu_is_made_up_for_a_range_that_starts_at_zero():
     x = networks.images(32)
     calib = faults.quantized(module, x.abs())
 
-    result = pipeline.sensitivity([module, to_onnx(calib, None)], -x.abs())
+    result = pipeline.sensitivity([module, to_onnx(calib, pipeline.load_data(x))], -x.abs())
 
     assert findings(result, "unexplained_error") == []
 
@@ -155,7 +155,9 @@ def test_each_call_of_a_shared_linear_has_its_float_weights():
     module = networks.Forward(lambda m, x: m.fc(m.fc(x).relu()), fc=nn.Linear(16, 16)).eval()
     x = faults.features()
 
-    result = pipeline.sensitivity([module, to_onnx(faults.quantized(module, x), None)], x)
+    result = pipeline.sensitivity(
+        [module, to_onnx(faults.quantized(module, x), pipeline.load_data(x))], x
+    )
 
     assert {item["state"] for item in result.tables["layers"]} == {"ok"}
     assert findings(result, "unexplained_error") == []

@@ -43,7 +43,11 @@ def perceptron():
     torch.manual_seed(0)
     module, x = faults.mlp(16, 12, 3), faults.features()
     calib = faults.quantized(module, x)
-    return module, x, {"calib": calib, "int8": convert(calib), "onnx": to_onnx(calib, None)}
+    return (
+        module,
+        x,
+        {"calib": calib, "int8": convert(calib), "onnx": to_onnx(calib, pipeline.load_data(x))},
+    )
 
 
 @pytest.mark.parametrize("form", ["calib", "int8", "onnx"])

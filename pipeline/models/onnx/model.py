@@ -135,6 +135,10 @@ class OnnxModel(Model):
     def run(self, batch: Batch) -> dict[str, Tensor]:
         return self.trace(batch, ()).outputs
 
+    def output_name(self, path: str) -> str:
+        named = self._named
+        return path or named.graph.outputs[named.output_paths.index(path)].name or ""
+
     def flow(self, batch: Batch) -> Flow:
         return self._named.structure[0]
 

@@ -46,7 +46,7 @@ def next_step(report: Report, found: list[Topic]) -> str:
     if model is None or candidate is None:
         return _remedy(alarms) or _MEASURE * (len(scores(report)) < 2)
     if candidate.decision == "ship":
-        ship = f"Ship {candidate.file or model}, and set `limits` to hold later runs to it."
+        ship = f"Ship {model}, and set `limits` to hold later runs to it."
         return " ".join(filter(None, (ship, _remedy(_about(alarms, {model}, ("slower",))))))
     against = evidence(report, model)
     if against.score is None:
