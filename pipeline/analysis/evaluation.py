@@ -58,7 +58,7 @@ def evaluate(
             kl[name].add(expected, value, batch)
             kept[name] += [value] if of_user else []
         targets += [expected if batch.labels is None else batch.labels] if of_user else []
-    rows = [
+    rows: list[Row] = [
         score_row(name, reference, placed[name], score)
         | {metric: getattr(score.error, metric) for metric in _OF_ERROR if metric in metrics}
         | kl[name].figures()
@@ -71,8 +71,7 @@ def evaluate(
         if name != reference
     }
     findings = label_findings(rows[0], scores[reference].predictions)
-    for row in rows[1:]:
-        name = row["model"]
+    for name, row in zip(by_output, rows[1:], strict=True):
         findings += quality_findings(row, by_output[name], scores[name].predictions)
         findings += unquantized_findings(row, rows[0], named[name])
     every_output = [row for own in by_output.values() for row in own]

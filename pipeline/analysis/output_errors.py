@@ -187,7 +187,7 @@ class OutputErrors:
             sqnr_db=None if self.shapes_differ else self.pooled.sqnr_db,
             changed_share=None if self.pooled.mismatches is None else self.pooled.noise,
             variation_sqnr_db=_db(whole.error.sum() / whole.variation.sum()) if varies else None,
-            channel_axis=worst and worst.axis,
+            channel_axis=worst.axis if worst else None,
             worst_channel=int(worst.noise.argmax()) if worst and noise else None,
             worst_channel_sqnr_db=_db(noise),
             ruined_channels=worst.ruined if worst else [],

@@ -75,7 +75,7 @@ def verdict(report: Report) -> Verdict:
 
 def _decisions(report: Report, runs: list[Report]) -> str:
     found = [candidate for run in runs for candidate in candidates_of(run)]
-    parts = []
+    parts: list[str] = []
     for decision, heading in _HEADINGS.items():
         if models := [it.model for it in found if it.decision == decision]:
             named = counted(len(models), "model") if report.jobs else ", ".join(models)

@@ -21,7 +21,7 @@ from pipeline.report.atomic import write_text as write_text
 from pipeline.report.claims import abandoned_since
 from pipeline.report.claims import claim_version as claim_version
 from pipeline.report.claims import versions as versions
-from pipeline.report.manifest import SCHEMA, Manifest
+from pipeline.report.manifest import SCHEMA, JobRecord, Manifest, StageRecord
 from pipeline.report.names import is_plain
 from pipeline.results import Result, Row
 
@@ -97,13 +97,15 @@ def read_manifest(folder: Path) -> Manifest:
 def _masked(manifest: Manifest, folder: Path) -> Manifest:
     """A stored report may hold secrets. They are learnt here, before its results are read."""
     read_config(folder)
-    for record in (manifest, *(manifest.jobs or [])):
+    runs: list[Manifest | JobRecord] = [manifest, *(manifest.jobs or [])]
+    for record in runs:
         redaction.remember_overrides(record.overrides)
         record.overrides = redaction.masked_overrides(record.overrides)
     for stage_id, entry in manifest.inputs.items():
         redaction.remember_settings(entry)
         manifest.inputs[stage_id] = redaction.masked_settings(entry)
-    for told in (manifest, *manifest.stages.values(), *(manifest.jobs or [])):
+    records: list[Manifest | JobRecord | StageRecord] = [*runs, *manifest.stages.values()]
+    for told in records:
         told.reason = told.reason and redaction.redact(told.reason)
     manifest.verdict = manifest.verdict and redaction.redact(manifest.verdict)
     return without_secrets(manifest)

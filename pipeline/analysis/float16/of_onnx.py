@@ -6,7 +6,7 @@ onnxruntime's CPU computes most float16 operators in float32 too, and so hides t
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -155,7 +155,9 @@ def _casts(graph: ir.Graph) -> Iterator[ir.Node]:
     return (n for n in graph if n.op_type == "Cast" and n.attributes.get_int("to") == _HALF)
 
 
-def _redirect(graph: ir.Graph, old: ir.Value, uses: list[ir.Usage], new: ir.Value) -> None:
+def _redirect(
+    graph: ir.Graph, old: ir.Value, uses: Sequence[tuple[ir.Node, int]], new: ir.Value
+) -> None:
     for node, position in uses:
         node.replace_input_with(position, new)
     for position, output in enumerate(list(graph.outputs)):

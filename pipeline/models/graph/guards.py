@@ -101,6 +101,7 @@ def _ranges(module: GraphModule) -> Iterator[str]:
     for position, node in enumerate(inputs):
         for axis, length in enumerate(node.meta["val"].shape):
             if isinstance(length, torch.SymInt) and is_dynamic(length):
+                assert length.node.shape_env is not None
                 bounds = length.node.shape_env.bound_sympy(length.node.expr)
                 if bounds.lower > 2:  # export takes every length to be at least 2
                     yield f"inputs[{position}].shape[{axis}] >= {bounds.lower}"

@@ -19,8 +19,16 @@ _SEARCH = "+experiment=tune searches for a recipe that keeps more."
 _RANK = "Leave the layers that cost most in float. The table of layers and `sensitivity` name them."
 _MEASURE = "To measure quality, run +experiment=ptq_vs_float or +experiment=compare."
 # The findings that can explain a loss, those that name a cause first.
-_CAUSES = ("nonfinite", "uncalibrated", "calibration_mismatch", "batch_dependent")
-_CAUSES += ("float16_overflow", "bias_overflow", "shared_scale", "sensitive_layer")
+_CAUSES = (
+    "nonfinite",
+    "uncalibrated",
+    "calibration_mismatch",
+    "batch_dependent",
+    "float16_overflow",
+    "bias_overflow",
+    "shared_scale",
+    "sensitive_layer",
+)
 _SYMPTOMS = ("outlier_channel", "ruined_channels", "clipping", "wide_range", "divergence")
 # The findings that can be why a limit fails, and the step without any. The rest are on quality.
 _BEHIND_A_LIMIT = {
