@@ -23,7 +23,7 @@ _SECRET_NAME = re.compile(
     r"(password|passwd|passphrase|secret|credential|authorization|cookie)s?$"
     r"|(^|_)(auth|pwd|jwt|bearer)$|(^|(db|user|smtp)_)pass$|(gh|github|gitlab)_pat$"
     r"|(api|access|secret|private|licen[cs]e|auth|account|subscription|client|app|signing|"
-    r"encryption|master|service)_?key$"
+    r"encryption|master|service)_?keys?$"
     r"|token$"
 )
 _VOCABULARY = re.compile(
@@ -41,6 +41,7 @@ _ASSIGNMENT = re.compile(
     r"""(?<![\w.:-])(?P<name>[\w-]+)['"]?\s*[=:]\s*"""
     r"""(?=('[^']*'|"[^"]*"|\[[^\]]*\]|\{[^}]*\}|(?:(?i:bearer|basic|token) )?[^\s,;&}\]'"]+))"""
 )
+_OPAQUE = re.compile(r"""[\['"]*(sk-|hf_|(?=[\w-]*[A-Za-z0-9]{16})(?=[\w-]*\d))""")
 _SCHEME = re.compile(r"^(bearer|basic|token)\s+", re.IGNORECASE)
 _INTERPOLATION = re.compile(r"(?<!\\)\$\{(?:[^{}]|\{[^{}]*\})*\}")
 # Shorter ones are ordinary words and numbers too. They are masked in their place, and in messages.
@@ -52,6 +53,7 @@ _known: dict[str, str] = {}  # each spelling of a secret, and what is shown for 
 
 def is_secret_name(name: object) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", str(name)).lower()
+    words = re.sub(r"_?\d+$|_(value|header|string|str)$", "", words)
     return bool(_SECRET_NAME.search(words)) and not _VOCABULARY.search(words)
 
 
@@ -59,6 +61,12 @@ def is_secret_place(place: Place) -> bool:
     keys = place[2:] if place[:1] == ("stages",) else place  # a stage's id may be any word
     is_exempt = "_target_" in keys[-1:] or not _MAPS_OF_NAMES.isdisjoint(keys[:-1])
     return not is_exempt and any(map(is_secret_name, keys))
+
+
+def _holds_a_secret(place: Place, text: str) -> bool:
+    """A plain `key` often names a column, so there the value has to look like a secret too."""
+    is_key = any(re.search(r"(?i)(^|[_-])keys?$", str(key)) for key in place[-2:])
+    return "\0" not in text and (is_secret_place(place) or (is_key and bool(_OPAQUE.match(text))))
 
 
 def is_secret_variable(name: str) -> bool:
@@ -183,7 +191,7 @@ def _spans(place: Place, value: Any) -> Iterator[tuple[int, int]]:
             yield 0, len(str(value))
     elif isinstance(value, str):
         text = _blanked(value)
-        if is_secret_place(place) and "\0" not in text:
+        if _holds_a_secret(place, text):
             yield from [] if _is_ordinary(text) else [(0, len(text))]
         else:
             yield from _embedded_spans(text)
@@ -192,7 +200,7 @@ def _spans(place: Place, value: Any) -> Iterator[tuple[int, int]]:
 def _override_spans(override: str) -> Iterator[tuple[int, int]]:
     key, _, value = _blanked(override).partition("=")
     place = tuple(key.lstrip("+~").split("."))
-    if is_secret_place(place) and "\0" not in value:
+    if _holds_a_secret(place, value):
         yield from [] if _is_ordinary(value) else [(len(key) + 1, len(override))]
     else:
         find = _url_spans if place[-1] in _MAPS_OF_NAMES else _embedded_spans

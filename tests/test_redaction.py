@@ -10,6 +10,11 @@ from pipeline.redaction import masked_overrides, masked_settings, redact, redact
     [
         ({"api_key": "abc"}, {"api_key": "***"}),
         ({"hfToken": "a", "PGPASSWORD": 4711}, {"hfToken": "***", "PGPASSWORD": "***"}),
+        ({"openai_key": "sk-abc", "sort_key": "age"}, {"openai_key": "***", "sort_key": "age"}),
+        ({"key": "0123456789abcdef0123"}, {"key": "***"}),
+        ({"key": "layer1.0.conv1.weight"}, {"key": "layer1.0.conv1.weight"}),
+        ({"api_keys": ["a"], "api_key_2": "b"}, {"api_keys": ["***"], "api_key_2": "***"}),
+        ({"auth_header": "a", "token_value": "b"}, {"auth_header": "***", "token_value": "***"}),
         ({"aws_secret_access_key": "a/b"}, {"aws_secret_access_key": "***"}),
         (
             {"Authorization": "Bearer a", "X-Api-Key": "b"},

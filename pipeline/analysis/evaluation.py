@@ -50,7 +50,9 @@ def evaluate(
         outputs = {name: model.run(batch) for name, model in placed.items()}
         if not scores:
             scoring = Scoring.of(placed[reference], outputs[reference], stream, output, class_axis)
-            scores = {name: Scores(name, scoring) for name in named}
+            # An export to another format often leaves some outputs out on purpose.
+            runtime = named[reference].runtime
+            scores = {n: Scores(n, scoring, it.runtime == runtime) for n, it in named.items()}
             axis = scoring.axis_of(outputs[reference][scoring.path], batch.labels)
             kl = {name: ExtraSums(ExtraMetrics("kl" in metrics, {}), axis) for name in named}
         for name, score in scores.items():

@@ -16,7 +16,8 @@ _OTHER_COLUMNS = (
     "model reference layer covers call output type state local_state scale nonfinite mismatches "
     "samples device reference_device name reason accuracy agreement parameters size_bytes form "
     "precision file_bytes skipped_labels accuracy_low accuracy_high accuracy_kappa accuracy_drop "
-    "accuracy_drop_low accuracy_drop_high agreement_low agreement_high agreement_kappa"
+    "accuracy_drop_low accuracy_drop_high agreement_low agreement_high agreement_kappa "
+    "lost_classes"
 )
 
 

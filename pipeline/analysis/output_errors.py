@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -22,8 +22,10 @@ _CONSTANT = 1e-10  # variance over energy
 # One of many channels falls this far under the output by chance, and further with few values.
 _CHANCE_DB, _CHANCE_WITH_FEW_DB, _FEW_VALUES = 10.0, 25.0, 30
 _RARE_PEAK, _RARE_COUNT = 0.1, 4.0
+_STEADY = 0.2  # mean square over squared peak. A small quantity has more, a low probability less
 QUIET = 1 / 16  # of the mean energy
 _SAME_KIND = 1 / 100  # of the mean variation
+_LONG_AXIS, _SMOOTH_STEP = 32, 100.0  # the step is between neighbours' energies
 _MOSTLY_OFF = 0.25
 SAMPLE_VALUES = 8  # fewer can all be near zero by chance
 
@@ -76,9 +78,10 @@ class Channels:
 
     @property
     def rare(self) -> Tensor:
-        """Probabilities that stay low, or seldom rise. They are judged with the others."""
-        is_seldom = self.energy < _RARE_COUNT * self._high.square()
-        return self._probabilities & (is_seldom | (self._high < _RARE_PEAK))
+        """Probabilities that seldom rise, or stay low and uneven. They are judged together."""
+        peaks = self.energy / self._high.square()  # how many values at the peak have that energy
+        is_low = (self._high < _RARE_PEAK) & (peaks < _STEADY * self.values)
+        return self._probabilities & ((peaks < _RARE_COUNT) | is_low)
 
     @property
     def levels(self) -> Tensor:
@@ -105,7 +108,21 @@ class Channels:
         """Those that are ruined, and far worse than the output as a whole."""
         chance = _CHANCE_DB if self.values >= _FEW_VALUES else _CHANCE_WITH_FEW_DB
         by_chance = self.error.sum() / self.energy.sum() * 10 ** (chance / 10)
-        return (self.noise > by_chance.clamp_min(_RUINED_NOISE)).nonzero().flatten().tolist()
+        is_ruined = (self.noise > by_chance.clamp_min(_RUINED_NOISE)) & ~self._tapering
+        return is_ruined.nonzero().flatten().tolist()
+
+    @property
+    def variation_noise(self) -> float:
+        """The worst channel's squared error over its variation, which an offset cannot hide."""
+        counts = self.carries_signal & ~self.rare & (self._nonzero >= _MOSTLY_OFF * self.values)
+        return float((self.error / self.variation).where(counts, 0).max())
+
+    @property
+    def _tapering(self) -> Tensor:
+        """Quiet positions of a long axis whose level changes smoothly, as a window's edges."""
+        steps = self.energy[self.carries_signal].log().diff().abs()
+        is_smooth = len(steps) >= _LONG_AXIS and bool(steps.max() < math.log(_SMOOTH_STEP))
+        return (self.energy < QUIET * self.energy.mean()) & is_smooth
 
     @property
     def _probabilities(self) -> Tensor:
@@ -117,16 +134,17 @@ class OutputFigures:
     """An SQNR is None where there is no error, or nothing to measure it on."""
 
     state: str
-    sqnr_db: float | None
-    changed_share: float | None  # of an output of integers
-    variation_sqnr_db: float | None
-    channel_axis: int | None
-    worst_channel: int | None
-    worst_channel_sqnr_db: float | None
-    ruined_channels: list[int]
-    worst_sample: int | None
-    worst_sample_sqnr_db: float | None
-    ruined_samples: int
+    sqnr_db: float | None = None
+    nan_values: int = 0
+    changed_share: float | None = None  # of an output of integers
+    variation_sqnr_db: float | None = None
+    channel_axis: int | None = None
+    worst_channel: int | None = None
+    worst_channel_sqnr_db: float | None = None
+    ruined_channels: list[int] = field(default_factory=list)
+    worst_sample: int | None = None
+    worst_sample_sqnr_db: float | None = None
+    ruined_samples: int = 0
 
 
 class OutputErrors:
@@ -134,7 +152,8 @@ class OutputErrors:
 
     def __init__(self, channel_axis: int) -> None:
         self.pooled = ErrorSums()
-        self.shapes_differ = False
+        self.is_unmatched = False  # the model lacks it, or gives it in another shape
+        self._nans = 0
         self._usual_axis = channel_axis
         self._channels: list[Channels] | None = None
         self._worst_sample: tuple[float, int | None] = 0.0, None  # its noise and its index
@@ -145,11 +164,12 @@ class OutputErrors:
         self, reference: Tensor, candidate: Tensor, padding: Padding, indices: Sequence[int]
     ) -> None:
         if reference.shape != candidate.shape:
-            self.shapes_differ = True
+            self.is_unmatched = True
             return
         self.pooled.add(padding.dropped(reference), padding.dropped(candidate))
         if not reference.is_floating_point() or not reference.numel():
             return
+        self._nans += int(padding.dropped(candidate).isnan().sum())
         pair = without_masks(padding.zeroed(reference), padding.zeroed(candidate))
         if reference.shape[:1] == (len(indices),) and reference[0].numel() >= SAMPLE_VALUES:
             self._add_samples(*pair, indices)
@@ -177,16 +197,17 @@ class OutputErrors:
             self._worst_sample = float(noise.max()), indices[int(noise.argmax())]
 
     def figures(self) -> OutputFigures:
+        if self.is_unmatched:
+            return OutputFigures("not_measured")
         channels = self._channels or []
         worst = max(channels, key=lambda own: (bool(own.ruined), own.noise.max()), default=None)
         noise = 0.0 if worst is None else float(worst.noise.max())
-        whole = worst or self._flat
-        varies = whole.values > 1 and bool(whole.carries_signal.any())
         return OutputFigures(
-            state="not_measured" if self.shapes_differ else self.pooled.state,
-            sqnr_db=None if self.shapes_differ else self.pooled.sqnr_db,
+            state=self.pooled.state,
+            sqnr_db=self.pooled.sqnr_db,
+            nan_values=self._nans,
             changed_share=None if self.pooled.mismatches is None else self.pooled.noise,
-            variation_sqnr_db=_db(whole.error.sum() / whole.variation.sum()) if varies else None,
+            variation_sqnr_db=_db(max(own.variation_noise for own in channels or [self._flat])),
             channel_axis=worst.axis if worst else None,
             worst_channel=int(worst.noise.argmax()) if worst and noise else None,
             worst_channel_sqnr_db=_db(noise),

@@ -12,6 +12,8 @@ from pipeline.analysis.intervals import drop_interval, share_interval
 from pipeline.errors import InputError
 from pipeline.results import Row
 
+_GUESSING_KAPPA, _GUESSING_LABELS = 0.05, 30
+_COMMON_CLASS = 20  # predictions of the reference
 _SHIFT_HITS = 8  # fewer may fit shifted labels by chance
 
 
@@ -26,10 +28,13 @@ class Matches:
         default_factory=lambda: (Counter(), Counter())
     )
 
+    hits_by_class: Counter[int] = field(default_factory=Counter)
+
     def add(self, one: Tensor, other: Tensor) -> None:
         self.hits += int((one == other).sum())
         self.total += one.numel()
-        for counter, side in zip(self.classes, (one, other), strict=True):
+        sides = one, other, one[one == other]
+        for counter, side in zip((*self.classes, self.hits_by_class), sides, strict=True):
             values, counts = side.unique(return_counts=True)
             counter.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
 
@@ -53,6 +58,7 @@ class Predictions:
 
     def __init__(self) -> None:
         self.accuracy, self.agreement = Matches(), Matches()
+        self._of_reference = Matches()
         self.lost = self.gained = 0  # right for the reference alone, and for this model alone
         self.skipped = 0
         self._labels: set[int] = set()
@@ -63,6 +69,24 @@ class Predictions:
     def has_stray_label(self) -> bool:
         return self._classes is not None and max(self._labels, default=0) >= self._classes
 
+    @property
+    def labels_are_unfit(self) -> bool:
+        """Whether the reference only guesses at them, so that no model can fall below it."""
+        kappa, is_enough = self._of_reference.kappa, self._of_reference.total >= _GUESSING_LABELS
+        return (
+            self.accuracy.value is not None
+            and is_enough
+            and (kappa or 0) < _GUESSING_KAPPA
+            and len(self._labels) > 1
+        )
+
+    @property
+    def lost_classes(self) -> list[int]:
+        """Those that the reference often predicts, and this model mostly misses."""
+        own, expected = self.agreement.hits_by_class, self.agreement.classes[1]
+        common = (key for key, count in expected.items() if count >= _COMMON_CLASS and key >= 0)
+        return sorted(int(key) for key in common if 2 * own[key] < expected[key])
+
     def rule_out(self, reason: str) -> None:
         self.accuracy.reason = self.agreement.reason = reason
 
@@ -70,13 +94,15 @@ class Predictions:
         has_scores = value.is_floating_point()
         if labels is None:
             self.accuracy.reason = "the data has no labels"
+        elif labels.is_floating_point():
+            labels = labels.nan_to_num(-1)  # a missing label
         if has_scores and (value.ndim < 2 or value.shape[axis] < 2):
             self.rule_out("the output holds one value per sample, not class scores")
         elif labels is not None and labels.is_floating_point() and not labels.equal(labels.round()):
             self.rule_out("the labels are not whole numbers, so the outputs are not class scores")
         else:
             self._classes = value.shape[axis] if has_scores else None
-            predicted, expected = _classes(value, axis), _classes(reference, axis)
+            predicted, expected = _classes(value, axis, -1), _classes(reference, axis, -2)
             self.agreement.add(predicted, expected)
             if labels is not None:
                 self._add_labels(predicted, expected, labels)
@@ -92,6 +118,7 @@ class Predictions:
         self.skipped += int((~counted).sum())
         self._labels.update(labels.unique().tolist())
         self.accuracy.add(predicted, labels)
+        self._of_reference.add(expected, labels)
         right, was_right = predicted == labels, expected == labels
         self.lost += int((was_right & ~right).sum())
         self.gained += int((right & ~was_right).sum())
@@ -114,7 +141,8 @@ class Predictions:
                 "classes count from 0. List the labels in the order of the model's outputs: "
                 f"'data.classes={_listed(1, self._classes or high)}'."
             )
-        if self._classes and high + 2 == self._classes and hits[1] >= needed:
+        is_from_minus_one = self.skipped and high > 0 and hits[1] > hits[0]
+        if high + 2 == self._classes and (hits[1] >= needed or is_from_minus_one):
             raise InputError(
                 "the model's predictions are one above the labels, as if −1 were a class, or its "
                 "first output a background. List the labels in the order of its outputs: "
@@ -128,7 +156,7 @@ class Predictions:
 
     @property
     def accuracy_drop(self) -> float | None:
-        if self.accuracy.value is None:
+        if self.accuracy.value is None or self.labels_are_unfit:
             return None
         return (self.lost - self.gained) / self.accuracy.total
 
@@ -148,20 +176,28 @@ class Predictions:
             "accuracy_drop_high": high,
             "accuracy_kappa": self.accuracy.kappa,
             "agreement_kappa": self.agreement.kappa,
+            "lost_classes": self.lost_classes,
             "skipped_labels": self.skipped,
         }
 
     @property
     def reason(self) -> str | None:
-        shares = {"accuracy": self.accuracy, "agreement": self.agreement}
-        return "; ".join(f"{name}: {it.reason}" for name, it in shares.items() if it.reason) or None
+        reasons = {"accuracy": self.accuracy.reason, "agreement": self.agreement.reason}
+        if self.labels_are_unfit:
+            reasons["accuracy drop"] = self.drop_reason
+        return "; ".join(f"{name}: {text}" for name, text in reasons.items() if text) or None
+
+    @property
+    def drop_reason(self) -> str | None:
+        unfit = "the reference is no better than a guess on these labels"
+        return unfit if self.labels_are_unfit else self.accuracy.reason
 
 
-def _classes(output: Tensor, axis: int) -> Tensor:
-    """−1 where the scores hold a NaN, which argmax would otherwise take for the winner."""
+def _classes(output: Tensor, axis: int, for_nan: int) -> Tensor:
+    """`for_nan` where the scores hold a NaN, which argmax would otherwise take for the winner."""
     if not output.is_floating_point():
         return output
-    return torch.where(output.isnan().any(axis), -1, output.argmax(axis))
+    return torch.where(output.isnan().any(axis), for_nan, output.argmax(axis))
 
 
 def _listed(first: int, last: int) -> str:

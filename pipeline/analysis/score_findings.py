@@ -14,13 +14,12 @@ from pipeline.results import RUINED_DB, Finding, Row
 
 _CHANCE = 0.01
 _LOW_SQNR_DB = 10.0
-_GUESSING_KAPPA, _GUESSING_SAMPLES = 0.05, 30
 _FIND_THE_LAYER = "featuremap_similarity shows which layers lost it."
 
 
 def label_findings(reference: Row, own: Predictions) -> list[Finding]:
     """Labels that were given, and say nothing of the models."""
-    name, kappa = reference["model"], reference["accuracy_kappa"]
+    name = reference["model"]
     if own.has_stray_label:
         return [
             Finding(
@@ -29,7 +28,7 @@ def label_findings(reference: Row, own: Predictions) -> list[Finding]:
                 message=f"the labels gave no {reference['reason']}",
             )
         ]
-    if kappa is not None and kappa < _GUESSING_KAPPA and reference["samples"] >= _GUESSING_SAMPLES:
+    if own.labels_are_unfit:
         return [
             Finding(
                 code="labels_unfit",

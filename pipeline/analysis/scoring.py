@@ -30,6 +30,7 @@ class Scoring:
     path: str  # the output that predicts
     embedding: str | None  # that output's name, if it says that it predicts nothing
     channel_axes: dict[str, int]  # of each output that counts
+    ranks: dict[str, int]  # of the outputs, where a batch of several samples showed them
     class_axis: int | None
     folders: int | None  # the `assumed_classes` of the data's source
 
@@ -49,12 +50,14 @@ class Scoring:
             hint = did_you_mean(output, outputs)
             raise InputError(f"the reference has no output '{output}'. {hint}")
         first = next((path for path, it in outputs.items() if it.ndim), next(iter(outputs)))
-        flow, paths = reference.flow(data.first()), outputs if output is None else [output]
+        batch, paths = data.first(), outputs if output is None else [output]
+        flow = reference.flow(batch)
+        ranks = {path: outputs[path].ndim for path in paths if len(batch) > 1}
         axes = {path: flow.output_channel_axis(path) for path in paths}
         path = first if output is None else output
         name = reference.output_name(path)
         embedding = name if class_axis is None and _EMBEDDING.search(name) else None
-        return cls(path, embedding, axes, class_axis, data.source.assumed_classes)
+        return cls(path, embedding, axes, ranks, class_axis, data.source.assumed_classes)
 
     def axis_of(self, output: Tensor, labels: Tensor | None) -> int:
         asked, usual = self.class_axis, self.channel_axes[self.path]
@@ -73,7 +76,8 @@ class Scoring:
 class Scores:
     """Of one model."""
 
-    def __init__(self, name: str, scoring: Scoring) -> None:
+    def __init__(self, name: str, scoring: Scoring, needs_all_outputs: bool = True) -> None:
+        self._needs_all_outputs = needs_all_outputs
         self.predictions = Predictions()
         self.outputs = {path: OutputErrors(axis) for path, axis in scoring.channel_axes.items()}
         self.samples = 0
@@ -94,10 +98,14 @@ class Scores:
             raise InputError(f"{self._name} has no output '{scored}'. {hint}")
         found = found if scored in found else {scored: next(iter(found.values()))}
         pairs = {}
-        for path in self.outputs.keys() & expected.keys() & found.keys():
+        for path in self.outputs.keys() & expected.keys():
             reference = expected[path]
-            if len(batch) == 1 and 1 not in reference.shape:  # a bare squeeze() took the batch axis
-                reference = reference.unsqueeze(0)
+            if path not in found:
+                self.outputs[path].is_unmatched |= self._needs_all_outputs
+                continue
+            is_short = reference.ndim < self._scoring.ranks.get(path, reference.ndim + 1)
+            if len(batch) == 1 and 1 not in reference.shape and is_short:
+                reference = reference.unsqueeze(0)  # a bare squeeze() took the batch axis
             pairs[path] = reference, shaped_like(found[path], reference)
             self.outputs[path].add(*pairs[path], padding, indices)
         reference, value = pairs[scored]
@@ -105,6 +113,11 @@ class Scores:
             raise InputError(
                 f"{self._name} gives shape {list(value.shape)}, but the reference gives "
                 f"{list(reference.shape)}"
+            )
+        if value.is_floating_point() != reference.is_floating_point():
+            raise InputError(
+                f"{self._name} gives {value.dtype}, but the reference gives {reference.dtype}. "
+                "Have it dequantize its output."
             )
         self.samples += len(batch)
         self._predict(value, reference, batch.labels, padding)
@@ -123,6 +136,9 @@ class Scores:
         if scoring.embedding:
             self.predictions.rule_out(f"{scoring.embedding} is an embedding, not class scores")
             return
+        if value.is_complex():
+            self.predictions.rule_out("the output holds complex numbers, not class scores")
+            return
         self.predictions.add(value, reference, labels, axis)
         if not fits_folders:
             reason = f"the output is not a score for each of {scoring.folders} folders"
@@ -139,9 +155,8 @@ class Scores:
         }
 
     def output_rows(self) -> list[Row]:
-        """An output that the model lacks has none: exports often leave some out."""
         return [
             {"output": path, "scored": path == self._scoring.path, **asdict(errors.figures())}
             for path, errors in self.outputs.items()
-            if errors.pooled.state != "not_measured" or errors.shapes_differ
+            if errors.pooled.count or errors.pooled.nonfinite or errors.is_unmatched
         ]

@@ -11,7 +11,7 @@ from typing import Any
 from pipeline.errors import did_you_mean
 from pipeline.stages.base import Product, Stage
 
-_FOR_ONNX_FILES = ". To analyse and time ONNX files, use +experiment=compare 'models=[a.onnx]'"
+_FOR_ONNX_FILES = ". To analyse ONNX files, use +experiment=compare 'models=[a.onnx,b.onnx]'"
 
 
 @dataclass(frozen=True)

@@ -100,12 +100,18 @@ def _indices(
             named[name] = index
     numbers = {name: number for name, number in found.items() if number is not None}
     negative = {name: n for name, n in numbers.items() if n < 0 and name not in named}
-    distinct = set(numbers.values())
-    if distinct == {-1, 1} and negative:
-        numbers, negative = {name: max(n, 0) for name, n in numbers.items()}, {}
+    distinct = {number for number in numbers.values() if number >= -1}
+    positions = set(known.positions.values()) - {None}
+    if distinct == {-1, 1} and -1 in negative.values():
+        if len(positions) > 2 and not is_users:
+            raise InputError(
+                f"the labels are -1 and +1, but the model has {len(positions)} classes. Give the "
+                "output of each, as in 'data.classes=[-1,0,1]'."
+            )
+        numbers = {name: 0 if n == -1 else n for name, n in numbers.items()}
+        negative = {name: n for name, n in negative.items() if n != -1}
     by_name = {**negative, **named}
     are_names = bool(named) and len(by_name) == len(found)
-    positions = set(known.positions.values()) - {None}
     misfits = [
         name for name in found if name not in negative and numbers.get(name) not in positions
     ]

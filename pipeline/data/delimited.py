@@ -19,6 +19,8 @@ from pipeline.errors import InputError
 _DELIMITERS = "\t;,|"  # of two that fit equally well, prose is less likely to hold the earlier
 _ROWS_TO_JUDGE_BY = 200
 _SUMS = ("total", "totals", "total:", "grandtotal", "sum")
+_MOST_ROWS = 0.8  # a few rows may be ragged, or hold a delimiter
+_LINES_OF_A_CELL = 20
 
 
 class _QuotesError(Exception):
@@ -114,10 +116,12 @@ def _uses_quotes(lines: Sequence[str], delimiter: str) -> bool:
         for line, cells in _records(lines, delimiter):
             breaks = sum(cell.count("\n") for cell in cells)
             own = [row for row in lines[line - 1 : line + breaks] if row.strip()]
-            are_rows = all(row.count(delimiter) == len(cells) - 1 for row in own)
+            fitting = sum(row.count(delimiter) == len(cells) - 1 for row in own)
+            are_rows = fitting >= _MOST_ROWS * len(own)
             # Prose has commas, so a cell of two lines can look like two rows by chance.
             is_clear = len(own) > 1 if delimiter == "\t" else len(own) > 2 and len(cells) > 1
-            if are_rows and is_clear:
+            is_most_of_the_file = len(own) > max(_LINES_OF_A_CELL, len(lines) / 2)
+            if (are_rows and is_clear) or is_most_of_the_file:
                 raise _QuotesError(line, f"one opens here and takes in {len(own)} rows")
     except _QuotesError:
         if delimiter == "\t":

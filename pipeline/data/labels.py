@@ -62,7 +62,7 @@ class Labels:
         """Whether more labels could change what these stand for."""
         if self._codes:
             return any(name.lstrip("+-")[:1].isdecimal() for name in self._codes)
-        is_pair = self._numbers in ({-1}, {-1, 1}, {0, _UNLABELLED_PIXEL})
+        is_pair = self._from_minus_one in ({-1}, {-1, 1}, {0, _UNLABELLED_PIXEL})
         return bool(self._shapes) and self._are_whole and (is_pair or self._is_one_hot)
 
     def settle(self) -> list[str]:
@@ -100,6 +100,11 @@ class Labels:
             self._are_one_hot &= labels.ndim == 2 and bool((labels.sum(1) == 1).all())
 
     @property
+    def _from_minus_one(self) -> set[int]:
+        """Lower ones, such as −100, mark samples to skip, whatever −1 is."""
+        return {number for number in self._numbers if number >= -1}
+
+    @property
     def _is_one_hot(self) -> bool:
         is_possible = self._are_whole and self._are_one_hot and len(self._shapes) == 1
         return is_possible and self._numbers == {0, 1}
@@ -127,7 +132,8 @@ class Labels:
         is_mask = self._are_integers and all(len(shape) > 1 for shape in self._shapes)
         # In an image that is a target, 255 is one shade among its neighbours.
         has_mark = is_mask and {n for n in numbers if n > 250} == {_UNLABELLED_PIXEL}
-        if is_told or has_mark or (numbers == {-1, 1} and (is_single or self._are_integers)):
+        is_signed = self._from_minus_one == {-1, 1} and (is_single or self._are_integers)
+        if is_told or has_mark or is_signed:
             if has_mark and numbers == {0, _UNLABELLED_PIXEL} and not is_told:
                 raise InputError(
                     f"{places['0']}: the masks hold only 0 and 255. If 255 is a class, set "

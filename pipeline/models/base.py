@@ -258,6 +258,11 @@ class Model(ABC):
         """True when quantization is imitated in float, so its time is not int8 speed."""
         return False
 
+    @property
+    @abstractmethod
+    def has_half_weights(self) -> bool:
+        """Whether it stores tensors in float16 or bfloat16."""
+
     def float_twin(self) -> Model | None:
         """The float model that has this one's weights from before they were rounded."""
         return None
@@ -274,6 +279,7 @@ class Model(ABC):
             "size_bytes": self.size_bytes(),
             "file_bytes": self.file_bytes(),
             "simulated": self.simulated,
+            "half_precision": self.has_half_weights,
             **({"quantization_id": identity} if identity else {}),
         }
 
@@ -285,6 +291,10 @@ class Model(ABC):
             ModuleUse(layer, member.type, calls[layer], member.kind in (Kind.IDENTITY, Kind.MOVE))
             for layer, member in {member.layer: member for member in modules}.items()
         ]
+
+
+def is_half(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() == 2
 
 
 def along(per_channel: Tensor, values: Tensor, axis: int) -> Tensor:

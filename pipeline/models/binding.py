@@ -112,7 +112,7 @@ def _refuse_doubt(
             f"the model takes ({', '.join(in_order)}), and the data calls them "
             f"({', '.join(given[index] for index in in_order.values())}). Their shapes do not "
             "show that this is the right order, and a wrong one would spoil every score. List "
-            f"them in the model's order, as in data.inputs=[{','.join(given)}]."
+            "them in the model's order with data.inputs=[FIRST,SECOND,...]."
         )
 
 

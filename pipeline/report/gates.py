@@ -147,7 +147,7 @@ def _that_would_pass(value: float, limit: float, sign: int) -> str:
     for digits in range(_DIGITS, 16):
         shown = float(Context(digits, rounding).plus(exact))
         if not meets or sign * (shown - limit) >= 0:
-            return f"{shown:.15g}"
+            return f"{shown:z.15g}"
     return f"{limit:.15g}"
 
 
@@ -174,6 +174,8 @@ def _quality(name: str, limit: float, readings: Readings) -> Iterator[_Found]:
             yield _Found(sqnr_db, "an SQNR of ", f" dB at its output '{path}'", remark)
         elif sqnr_db < 0:
             yield _Found(sqnr_db, f"an output '{path}' that is not finite", remark=remark)
+    for path in own.unmatched_outputs if name == "min_sqnr_db" else ():
+        yield _Found(None, f"its output '{path}' is missing, or has another shape")
     for path in own.ruined_outputs if name == "min_sqnr_db" else ():
         where = f" dB in a ruined channel of its output{f' {path!r}' * bool(path)}"
         yield _Found(own.worst_channels[path], "an SQNR of ", where, against)

@@ -41,6 +41,7 @@ class Quality(BaseModel, ser_json_inf_nan="constants"):
     output: str | None = None
     other_outputs: dict[str, float] = Field(default_factory=dict)  # each one's ranked SQNR
     worst_channels: dict[str, float] = Field(default_factory=dict)  # that SQNR, by output
+    unmatched_outputs: list[str] = Field(default_factory=list)
     ruined_outputs: list[str] = Field(default_factory=list)  # those with a ruined channel
     reason: str | None = None
 
@@ -253,6 +254,7 @@ def _channels(result: Result, model: str) -> Row:
     worst = {row["output"]: row["worst_channel_sqnr_db"] for row in rows}
     return {
         "worst_channels": {path: it for path, it in worst.items() if it is not None},
+        "unmatched_outputs": [row["output"] for row in rows if row["state"] == "not_measured"],
         "ruined_outputs": [row["output"] for row in rows if row["ruined_channels"]],
     }
 

@@ -79,7 +79,7 @@ class Judge:
             reasons={
                 "sqnr_db": "the outputs are integers" if are_integers else None,
                 "agreement": own.agreement.reason,
-                "accuracy_drop": own.accuracy.reason,
+                "accuracy_drop": own.drop_reason,
             },
             scores=scores,
             figures=figures,

@@ -275,7 +275,9 @@ def test_session_options_reach_the_timed_session(forms, held_out, in_process, mo
     monkeypatch.setattr(
         onnxruntime,
         "InferenceSession",
-        lambda model, options, providers: seen.append(options) or start(model, options, providers),
+        lambda model, options, *rest, **more: (
+            seen.append(options) or start(model, options, *rest, **more)
+        ),
     )
     chosen = {
         "graph_optimization_level": "basic",

@@ -58,6 +58,57 @@ def test_rare_classes_and_dead_or_constant_channels_are_not_ruined():
         assert (row(result, "outputs")["ruined_channels"], codes(result)) == ([], [])
 
 
+def test_a_last_batch_of_one_keeps_the_channels_of_a_flattened_output():
+    rows = Apply(lambda x: x.flatten(0, 1))
+    ruined = Apply(lambda x: rounded(640 / 255)(x).flatten(0, 1))
+
+    result = evaluate([rows, ruined], boxes_and_scores(2).transpose(1, 2)[:33])
+
+    assert row(result, "outputs")["ruined_channels"] == [4, 5]
+
+
+def test_the_edges_of_a_window_are_not_ruined_channels():
+    torch.manual_seed(0)
+    waves = 0.3 * torch.randn(200, 1, 256) * torch.hann_window(256)
+
+    assert codes(compared(waves, rounded(2.5 / 255))) == []
+
+
+def test_a_missing_label_is_skipped():
+    result = compared(torch.eye(3), torch.clone, torch.tensor([0, math.nan, 2]))
+
+    other = row(result, "scores", model="other")
+    assert (other["accuracy"], other["skipped_labels"]) == (1, 1)
+
+
+def test_three_classes_counted_from_minus_one_are_refused_for_a_weak_model_too():
+    classes = torch.arange(30) % 3
+    predicted = torch.where(torch.arange(30) < 15, classes, 0)
+
+    with pytest.raises(InputError, match=r"data\.classes=\[-1,0,1\]"):
+        compared(torch.eye(3)[predicted], torch.clone, classes - 1)
+
+
+def test_signed_labels_are_two_classes_beside_ones_to_skip():
+    labels = torch.tensor([-1, 1, -100, 1, -1])
+
+    other = row(compared(torch.eye(2)[[1] * 5], torch.clone, labels), "scores", model="other")
+
+    assert (other["accuracy"], other["skipped_labels"]) == (0.5, 1)
+
+
+def test_an_output_of_raw_integers_is_refused():
+    with pytest.raises(InputError, match="int8"):
+        compared(torch.eye(3), lambda x: x.to(torch.int8))
+
+
+def test_a_small_positive_channel_is_not_taken_for_a_rare_class():
+    torch.manual_seed(0)
+    values = torch.rand(200, 5) * torch.tensor([1, 1, 1, 1, 0.0019])
+
+    assert row(compared(values, rounded(1 / 255)), "outputs")["ruined_channels"] == [4]
+
+
 def test_a_quiet_sample_among_loud_ones_is_found():
     torch.manual_seed(0)
     values = 100 * torch.randn(40, 16)

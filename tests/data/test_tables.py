@@ -61,6 +61,15 @@ def test_a_first_row_in_doubt_is_settled_by_header(content, rest, tmp_path):
     assert rest is None or read(path, text=0, header=1)[0] == rest
 
 
+def test_a_ragged_row_does_not_hide_a_stray_quote(tmp_path):
+    texts = ['"so it begins', *(f"row {number}" for number in range(50)), 'a 5"', "last"]
+    rows = "".join(f"1\t{text}{chr(9) * (text == 'row 7')}\n" for text in texts)
+
+    assert read(written(tmp_path, f"label\ttext\n{rows}", "x.tsv"), label="label")[0] == texts
+    with pytest.raises(InputError, match="line 2"):
+        read(written(tmp_path, "\n".join(["text", *texts])))
+
+
 @pytest.mark.parametrize("closed", [True, False])
 def test_a_stray_quote_late_in_a_tsv_swallows_no_row(closed, tmp_path):
     texts = [f"row {number}" for number in range(352)]

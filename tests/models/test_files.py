@@ -82,7 +82,6 @@ class Difference(nn.Module):
     [
         (("left", "right"), 3),
         (("right", "left"), -3),
-        (("a", "b"), 3),
         (("a", "left"), -3),
         (None, 3),
     ],
@@ -106,3 +105,10 @@ def test_stray_labels_are_not_taken_for_an_optional_input():
 def test_a_wrong_shape_shows_expected_and_found(form, forms):
     with pytest.raises(pipeline.InputError, match=r"\[any, 4, 8, 8\], not \[2, 8, 8, 4\]"):
         getattr(forms, form).run(Batch((torch.zeros(2, 8, 8, 4),)))
+
+
+def test_inputs_under_other_names_that_fit_either_way_are_refused():
+    batch = Batch((torch.tensor([5.0]), torch.tensor([2.0])), ("a", "b"))
+
+    with pytest.raises(pipeline.InputError, match=r"data\.inputs=\[FIRST"):
+        pipeline.load_model(Difference()).run(batch)

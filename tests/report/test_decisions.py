@@ -101,6 +101,50 @@ def test_an_embedding_goes_by_its_error(sqnr_db, expected):
     assert decision(report) == expected
 
 
+def without_class(scores):
+    return scores * (torch.arange(scores.shape[1]) != 2)
+
+
+def test_a_rare_class_that_is_lost_does_not_ship():
+    labels = (torch.arange(4000) % 2).index_fill(0, torch.arange(0, 4000, 125), 2)
+
+    assert decision(run(without_class, values=(10 * torch.eye(3)[labels] + 1, labels))) == "check"
+
+
+def test_labels_that_the_reference_guesses_at_vouch_for_nothing_and_pass_no_gate():
+    values, labels = logits(400)
+    report = run(torch.zeros_like, values=(values, (labels + 3) % 10))
+    assert decision(report) == "reject"
+
+    judge(report, "never", Limits(max_accuracy_drop=0.5))
+    assert [(gate.passed, gate.measured) for gate in report.manifest.gates] == [(False, False)]
+
+
+def test_nan_in_both_models_is_no_agreement():
+    report = run(
+        torch.clone, labelled=False, output=lambda x: x.index_fill(0, torch.arange(200), math.nan)
+    )
+
+    assert report.results["scores"].tables["scores"][1]["agreement"] == 0.5
+    assert decision(report) == "check"
+
+
+def test_a_model_that_lacks_an_output_does_not_ship_or_pass():
+    whole, part = Apply(lambda x: {"logits": x, "boxes": -x}), Apply(lambda x: {"logits": x})
+    report = run(torch.clone, scores=evaluate({"float": whole, "onnx": part}, logits(400)[0]))
+    assert decision(report) == "check"
+
+    judge(report, "never", Limits(min_sqnr_db=30))
+    assert not report.manifest.gates[0].passed
+
+
+def test_a_channel_that_became_constant_beside_its_offset_does_not_ship():
+    torch.manual_seed(0)
+    values = torch.cat([48 + 0.05 * torch.randn(400, 2), 100 + 200 * torch.rand(400, 1)], 1)
+
+    assert decision(run(torch.round, labelled=False, values=(values, None))) == "check"
+
+
 def test_accuracy_does_not_vouch_for_a_second_output():
     report = run(noisy(0), output=lambda x: {"logits": x, "boxes": x / 1000})
 
@@ -180,12 +224,10 @@ def test_each_loaded_file_gets_its_own_decision_and_the_limits():
     changes = {"good": noisy(40), "half": noisy(25), "bad": wrong_in(100)}
     data = pipeline.load_data(logits(400), label=1, batch_size=400)
     scored = evaluate({n: Apply(it) for n, it in {"float": torch.clone, **changes}.items()}, data)
-    for row, size in zip(scored.tables["scores"], (4000, 1000, 2000, 1000), strict=True):
-        row |= {"size_bytes": size, "parameters": 1000}
     results = {
         "float": made("load_model", "float", size=4000),
         "good": made("load_model"),
-        "half": made("load_model", "float", size=2000),
+        "half": made("load_model", "float", size=2000, half_precision=True),
         "bad": made("load_model"),
         "scores": scored,
     }

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from pipeline.data.batch import Batch, Data
 from pipeline.errors import DeviceAbsentError, InputError
-from pipeline.models.base import LeafRule, Model, ModuleUse, Provenance, Trace, Weight
+from pipeline.models.base import LeafRule, Model, ModuleUse, Provenance, Trace, Weight, is_half
 from pipeline.models.binding import call_arguments
 from pipeline.models.devices import same_device
 from pipeline.models.eager import forms, origin, weights
@@ -148,6 +148,10 @@ class EagerModel(Model):
     def parameter_count(self) -> int:
         with with_plain_weights(self.module):
             return weights.parameter_count(self.layout())
+
+    @property
+    def has_half_weights(self) -> bool:
+        return any(map(is_half, self.module.parameters()))
 
     def size_bytes(self) -> int:
         return weights.size_bytes(self.layout())

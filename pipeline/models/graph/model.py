@@ -23,6 +23,7 @@ from pipeline.models.base import (
     Provenance,
     Trace,
     Weight,
+    is_half,
 )
 from pipeline.models.circuit.of_graph import graph_circuit
 from pipeline.models.circuit.parts import Circuit, FloatWeights
@@ -134,6 +135,10 @@ class GraphModel(Model):
     def circuit(self, float_weights: FloatWeights = lambda name: None) -> Circuit:
         here = self.on("cpu")
         return graph_circuit(here.module, here.flat_inputs, self.fixed_batch_size, float_weights)
+
+    @property
+    def has_half_weights(self) -> bool:
+        return any(map(is_half, self.module.parameters()))
 
     def size_bytes(self) -> int:
         stored = map(nodes.constant_value, self.module.graph.find_nodes(op="get_attr"))

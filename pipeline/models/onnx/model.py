@@ -204,6 +204,11 @@ class OnnxModel(Model):
     def parameter_count(self) -> int:
         return int(self._notes.get(PARAMETERS_KEY, 0)) or count_parameters(self._weights().values())
 
+    @property
+    def has_half_weights(self) -> bool:
+        halves = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
+        return any(value.dtype in halves for value in self.graph.initializers.values())
+
     def size_bytes(self) -> int:
         return stored_bytes(self.graph)
 

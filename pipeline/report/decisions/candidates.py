@@ -19,7 +19,7 @@ _ORDER = ("ship", "check", "reject")
 _VOIDING = ("random_calibration", "guessed_preprocessing", "data_overlap", "labels_unfit")
 # The model would do worse in use than it did here.
 _HIDDEN = ("float16_overflow", "batch_dependent", "calibration_mismatch", "bias_overflow")
-_WORDS = ("it", "its", "the", "channel", "sample", "stage", "your")  # that start our sentences
+_WORDS = ("a", "it", "its", "the", "channel", "sample", "stage", "your")  # that start our sentences
 _METRIC_CHANGE = 0.02  # of the reference's value
 
 
@@ -119,7 +119,7 @@ def _of_scores(report: Report, model: str, stage: str, result: Result, row: Row)
     ]
     if result.summary.get("random_input"):
         found.ruin = None  # noise leaves the calibrated ranges, and so spoils a healthy model
-        found.doubts.insert(0, Doubt("it was scored on random input. Score it on real samples"))
+        found.doubts.insert(0, Doubt("it was scored on random input", "real samples"))
     reference = result.tables["scores"][0]
     for metric in result.summary.get("task_metrics", ()):
         before, after = reference[metric], row[metric]

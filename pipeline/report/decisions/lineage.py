@@ -5,7 +5,7 @@ from __future__ import annotations
 from pipeline.report.store import STAGES_FOLDER, Report
 from pipeline.results import Row
 
-_REDUCED_SIZE, _REDUCED_BYTES = 0.75, 3.0  # against the reference, and for each parameter
+_KINDS = ("load_model", "calibrate", "qat", "convert", "export_onnx", "tune")
 
 
 def sources(report: Report, stage: str) -> set[str]:
@@ -44,20 +44,16 @@ def made(report: Report, model: str) -> Row:
 
 def candidate_models(report: Report) -> list[str]:
     """The quantized and the 16-bit models, but for simulations that another model stands for."""
-    rows = report.rows("evaluate", "scores")
-    sizes = {row["model"]: row["size_bytes"] for row in rows}
-    reduced = {
-        row["model"]
-        for row in rows
-        if row["size_bytes"] < _REDUCED_SIZE * sizes[row["reference"]]
-        and row["size_bytes"] < _REDUCED_BYTES * row.get("parameters", 0)
-    }
-    models = [
-        stage
-        for stage, result in report.results.items()
-        if (is_quantized(report, stage) or stage in reduced) and result.kind != "train"
-    ]
+    manifest = report.manifest
+    stages = [it for it in report.results if manifest.kinds.get(it) in _KINDS]
+    models = [it for it in stages if is_quantized(report, it) or _is_reduced(report, it)]
     return [model for model in models if not _has_a_later_form(report, model, models)]
+
+
+def _is_reduced(report: Report, model: str) -> bool:
+    """A 16-bit model that others are made from, or held against, is the user's float model."""
+    is_source = any(path_to(report, stage)[-2:-1] == [model] for stage in report.manifest.needs)
+    return bool(made(report, model).get("half_precision")) and not is_source
 
 
 def _has_a_later_form(report: Report, model: str, models: list[str]) -> bool:
@@ -67,6 +63,7 @@ def _has_a_later_form(report: Report, model: str, models: list[str]) -> bool:
     for other in (other for other in models if other != model):
         path = path_to(report, other)
         is_akin = origin == path[0] or identity == made(report, other).get("quantization_id", "")
+        is_akin |= not report.manifest.needs  # the earliest reports do not say
         if model in path or (is_akin and not is_simulation(report, other)):
             return True
     return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection
 from itertools import pairwise
@@ -10,13 +11,17 @@ from pipeline.report.decisions import lineage
 from pipeline.report.decisions.candidates import candidates_of, evidence, featured
 from pipeline.report.figures import scores
 from pipeline.report.manifest import GateRecord
-from pipeline.report.readings import on_own_scale, ranked_sqnr_db
+from pipeline.report.readings import Readings, model_to_ship, on_own_scale, readings_of
 from pipeline.report.store import Report
 from pipeline.report.topics import Topic
 from pipeline.results import Finding, Row
 
 _SEARCH = "+experiment=tune searches for a recipe that keeps more."
 _RANK = "Leave the layers that cost most in float. The table of layers and `sensitivity` name them."
+_FOR_EVIDENCE = {
+    "real samples": "Score it on real samples: data=custom data.path=...",
+    "a new run": "Run the experiment again, for the figures that a decision needs.",
+}
 _MEASURE = "To measure quality, run +experiment=ptq_vs_float or +experiment=compare."
 # The findings that can explain a loss, those that name a cause first.
 _CAUSES = (
@@ -54,13 +59,17 @@ def next_step(report: Report, found: list[Topic]) -> str:
     if model is None or candidate is None:
         return _remedy(alarms) or _MEASURE * (len(scores(report)) < 2)
     if candidate.decision == "ship":
-        ship = f"Ship {model}, and set `limits` to hold later runs to it."
+        named = f", with limits.model={model}," * (model != model_to_ship(report))
+        ship = f"Ship {model}, and set `limits`{named} to hold later runs to it."
         return " ".join(filter(None, (ship, _remedy(_about(alarms, {model}, ("slower",))))))
     against = evidence(report, model)
     if against.score is None:
         return _MEASURE
     if against.findings and not against.ruin:
         return against.findings[0].advice or _remedy(alarms)
+    wanted = {doubt.wants for doubt in against.doubts}
+    if step := next((step for wish, step in _FOR_EVIDENCE.items() if wish in wanted), None):
+        return step
     if against.ruin or not all(doubt.wants for doubt in against.doubts):
         return _to_regain_quality(report, model, found)
     if against.doubts:
@@ -116,7 +125,8 @@ def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> str:
 def _largest_loss(report: Report, path: list[str]) -> tuple[Row, Row] | None:
     """The two scored models between which the error grew most."""
     scored = scores(report)
-    rows = [scored[model] for model in path if model in scored]
+    readings = readings_of(report)
+    rows = [scored[it] | {"sqnr_db": _worst_db(readings[it])} for it in path if it in scored]
     steps = max(pairwise(rows), key=lambda it: _noise(it[1]) - _noise(it[0]), default=None)
     if steps is None:
         return None
@@ -126,8 +136,16 @@ def _largest_loss(report: Report, path: list[str]) -> tuple[Row, Row] | None:
     return None if len(lossy) > 1 else (steps[0], steps[1] | {"model": (lossy or between)[-1]})
 
 
+def _worst_db(readings: Readings) -> float | None:
+    """Of the worst output, or of a ruined channel."""
+    own = readings.qualities[0]
+    channels = (own.worst_channels[path] for path in own.ruined_outputs)
+    figures = (own.ranked_sqnr_db, *own.other_outputs.values(), *channels)
+    return min((it for it in figures if it is not None), default=None)
+
+
 def _noise(row: Row) -> float:
-    sqnr_db = ranked_sqnr_db(row["sqnr_db"], row["state"])
+    sqnr_db = row["sqnr_db"]
     if sqnr_db is None:
         return 1 - (row["agreement"] or 0)
     return 10 ** (-max(sqnr_db, -300) / 10)
@@ -139,11 +157,11 @@ def _chance(row: Row) -> float:
 
 
 def _change(before: Row, after: Row) -> str:
-    if after["sqnr_db"] is None:
+    if after["sqnr_db"] is None or math.isinf(after["sqnr_db"]):
         return "the output changes there"
     is_exact = before["sqnr_db"] is None or before["sqnr_db"] > 80
     start = "" if is_exact else f" from {before['sqnr_db']:.1f}"
-    return f"it takes the output{start} to {after['sqnr_db']:.1f} dB"
+    return f"it takes the output{start} to {after['sqnr_db']:z.1f} dB"
 
 
 def _remedy_for(

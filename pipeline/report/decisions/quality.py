@@ -11,18 +11,21 @@ from pipeline.results import RUINED_DB, Row
 ALLOWED_DROP, _DOUBTED_DROP, _RUINOUS_DROP = 0.01, 0.02, 0.05
 _AGREEMENT, _DOUBTED_AGREEMENT = 0.95, 0.9
 _KAPPA = 0.8  # where one class is common, always answering it agrees often
-# An output is close from the first. Its worst channel and sample, and its variation, need the last.
-_CLOSE_DB, _FAIR_DB, _PART_DB = 30.0, 20.0, 15.0
+_CLOSE_DB, _FAIR_DB = 30.0, 20.0  # of a whole output
+_PART_DB, _VARIATION_DB = 15.0, 10.0  # of its worst channel or sample, and with no mean
 _LEAST_SAMPLES = 16
 _EXACT = 1e-9
 _CHANNELS_NAMED = 6
+
+
+Wanted = Literal["samples", "labels", "real samples", "a new run"]
 
 
 class Doubt(NamedTuple):
     """Why a model cannot get `ship`."""
 
     reason: str
-    wants: Literal["samples", "labels"] | None = None  # what may settle it, with no other change
+    wants: Wanted | None = None  # what may settle it, with no change to the model
 
 
 def ruin(score: Row, outputs: Sequence[Row]) -> str | None:
@@ -47,9 +50,11 @@ def doubts(score: Row, outputs: Sequence[Row]) -> list[Doubt]:
     """Empty for a model that is good enough to ship. A loss comes before a want of samples."""
     scored = next((output for output in outputs if output["scored"]), None)
     if scored is None:
-        return [Doubt("the report has no intervals and no figures by channel. Run it again")]
+        return [Doubt("the report has no intervals and no figures by channel", "a new run")]
     found = list(_of_predictions(score, scored))
     for output in outputs:
+        if output["nan_values"]:
+            found.append(Doubt(f"{output_name(output)} holds NaN, as the reference's does"))
         if output is not scored or score["agreement"] is None:
             found += [Doubt(f"{gap}, and no task score vouches for it") for gap in _gaps(output)]
     if score["samples"] < _LEAST_SAMPLES:
@@ -59,7 +64,7 @@ def doubts(score: Row, outputs: Sequence[Row]) -> list[Doubt]:
 
 def is_vouched_for(score: Row, output: Row) -> bool:
     """Whether an accuracy says how good the output is, so that its error need not."""
-    return bool(output["scored"]) and score["accuracy"] is not None
+    return bool(output["scored"]) and score["accuracy_drop"] is not None
 
 
 def _of_predictions(score: Row, output: Row) -> Iterator[Doubt]:
@@ -71,9 +76,12 @@ def _of_predictions(score: Row, output: Row) -> Iterator[Doubt]:
         rest = "" if is_sure else ", though more samples may show a smaller loss"
         yield Doubt(f"its accuracy falls by over {100 * ALLOWED_DROP:g} point{rest}")
     if agreement < _AGREEMENT - _EXACT:
-        yield Doubt(f"{1 - agreement:.1%} of its predictions changed, where 5% may")
+        rest = ", though more samples may show fewer" * (score["agreement_high"] >= _AGREEMENT)
+        yield Doubt(f"{1 - agreement:.1%} of its predictions changed, and `ship` allows 5%{rest}")
     elif kappa is not None and kappa < _KAPPA:
         yield Doubt(f"it agrees mostly on the commonest class: Cohen's kappa is {kappa:.2f}")
+    if lost := score["lost_classes"]:
+        yield Doubt(f"it misses most of the reference's predictions of class {lost[0]}")
     gaps = list(_gaps(output))
     if not gaps and score["agreement_low"] >= _DOUBTED_AGREEMENT:
         return
@@ -95,19 +103,21 @@ def _too_few(score: Row, why: str) -> Doubt:
 def _gaps(output: Row, least_db: float = _CLOSE_DB) -> Iterator[str]:
     """Where an output is not close to the reference's."""
     subject = output_name(output)
-    if output["state"] not in ("ok", "identical"):
-        yield f"{subject} could not be compared ({output['state'].replace('_', ' ')})"
+    if output["state"] == "not_measured":
+        yield f"{subject} is missing, or has another shape"
+    elif output["state"] == "zero_reference":
+        yield f"{subject} is all zeros in the reference alone"
     if (output["changed_share"] or 0) > 1 - _AGREEMENT + _EXACT:
         yield f"{output['changed_share']:.1%} of the values of {subject} changed"
     parts = {
         "sqnr_db": (subject, least_db),
         "worst_channel_sqnr_db": (f"channel {output['worst_channel']} of {subject}", _PART_DB),
         "worst_sample_sqnr_db": (f"sample {output['worst_sample']} of {subject}", _PART_DB),
-        "variation_sqnr_db": (f"the variation of {subject} about its mean", _PART_DB),
+        "variation_sqnr_db": (f"a channel of {subject}, less its mean,", _VARIATION_DB),
     }
     for column, (part, least) in parts.items():
         if output[column] is not None and output[column] < least:
-            yield f"{part} is at {output[column]:.1f} dB, under {least:g}"
+            yield f"{part} is at {output[column]:z.1f} dB, under {least:g}"
 
 
 def output_name(output: Row) -> str:

@@ -92,7 +92,8 @@ def _qualities(sides: Sides, before: Readings, after: Readings) -> Iterator[Move
             moves += [higher_is_better(figure, _of(one, name), _of(two, name), tolerance, against)]
         yield from _at("" if is_one else _of(new or old, "stage"), moves)
         for path, sqnr_db in old.other_outputs.items() if old and new else ():
-            if (now := _of(new, "other_outputs").get(path)) is not None:
+            now = _of(new, "other_outputs").get(path)
+            if now is not None or path in _of(new, "unmatched_outputs"):
                 move = higher_is_better("sqnr_db", sqnr_db, now, allowed.sqnr_db, against)
                 yield replace(move, where=f"output {path}")
         for path, sqnr_db in old.worst_channels.items() if old and new and not against else ():

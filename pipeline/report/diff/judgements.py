@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from pipeline.report.decisions.candidates import candidates_of
 from pipeline.report.diff.changes import Move, Verdict
 from pipeline.report.diff.sides import Sides
 
@@ -21,15 +22,12 @@ def gate_moves(sides: Sides) -> Iterator[Move]:
 
 
 def decision_moves(sides: Sides) -> Iterator[Move]:
-    now = {it.model: it for it in sides.new.report.manifest.candidates}
-    for old in sides.old.report.manifest.candidates:
-        new = now.get(sides.now(old.model))
-        if (
-            new
-            and new.decision != old.decision
-            and (not sides.chosen or sides.is_chosen(old.model))
-        ):
-            verdict: Verdict = "regression" if new.decision == "reject" else "worse"
-            if _ORDER.index(new.decision) < _ORDER.index(old.decision):
-                verdict = "better"
-            yield Move("decision", old.decision, new.decision, verdict, model=new.model)
+    before = {sides.now(it.model): it.decision for it in candidates_of(sides.old.report)}
+    for new in candidates_of(sides.new.report):
+        old = before.get(new.model)
+        if old == new.decision or (sides.chosen and new.model != sides.now(sides.chosen)):
+            continue
+        verdict: Verdict = "regression" if new.decision == "reject" else "worse" if old else "new"
+        if old and _ORDER.index(new.decision) < _ORDER.index(old):
+            verdict = "better"
+        yield Move("decision", old, new.decision, verdict, model=new.model)

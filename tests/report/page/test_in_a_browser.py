@@ -67,7 +67,8 @@ def test_the_answer_fits_on_a_laptops_first_screen(visit, tiny):
     assert quality == f"{score['accuracy']:.1%}"
     assert float(size.split()[0]) == pytest.approx(score["size_bytes"] / 1000, abs=0.01)
     assert float(share[:-1]) == pytest.approx(100 * cover["mac_share"], abs=0.5)
-    assert "Can it ship?" in page.inner_text("#verdict")
+    assert page.locator("#verdict dt .check").count() == 2  # onnx and tuned
+    assert page.locator("#verdict a").first.get_attribute("href") == "stages/onnx/model.onnx"
     box = page.locator(".tiles").bounding_box()
     assert box["y"] + box["height"] < 768
     assert page.evaluate("document.documentElement.scrollWidth") <= 1366
