@@ -136,7 +136,7 @@ class OutputFigures:
     state: str
     sqnr_db: float | None = None
     nan_values: int = 0
-    changed_share: float | None = None  # of an output of integers
+    changed_share: float | None = None  # of integers, but for the zeros of both sides
     variation_sqnr_db: float | None = None
     channel_axis: int | None = None
     worst_channel: int | None = None
@@ -153,7 +153,7 @@ class OutputErrors:
     def __init__(self, channel_axis: int) -> None:
         self.pooled = ErrorSums()
         self.is_unmatched = False  # the model lacks it, or gives it in another shape
-        self._nans = 0
+        self._nans = self._nonzero_integers = 0
         self._usual_axis = channel_axis
         self._channels: list[Channels] | None = None
         self._worst_sample: tuple[float, int | None] = 0.0, None  # its noise and its index
@@ -167,6 +167,8 @@ class OutputErrors:
             self.is_unmatched = True
             return
         self.pooled.add(padding.dropped(reference), padding.dropped(candidate))
+        if self.pooled.mismatches is not None:
+            self._nonzero_integers += int(((reference != 0) | (candidate != 0)).sum())
         if not reference.is_floating_point() or not reference.numel():
             return
         self._nans += int(padding.dropped(candidate).isnan().sum())
@@ -199,14 +201,14 @@ class OutputErrors:
     def figures(self) -> OutputFigures:
         if self.is_unmatched:
             return OutputFigures("not_measured")
-        channels = self._channels or []
+        channels, changed = self._channels or [], self.pooled.mismatches
         worst = max(channels, key=lambda own: (bool(own.ruined), own.noise.max()), default=None)
         noise = 0.0 if worst is None else float(worst.noise.max())
         return OutputFigures(
             state=self.pooled.state,
             sqnr_db=self.pooled.sqnr_db,
             nan_values=self._nans,
-            changed_share=None if self.pooled.mismatches is None else self.pooled.noise,
+            changed_share=None if changed is None else changed / max(self._nonzero_integers, 1),
             variation_sqnr_db=_db(max(own.variation_noise for own in channels or [self._flat])),
             channel_axis=worst.axis if worst else None,
             worst_channel=int(worst.noise.argmax()) if worst and noise else None,

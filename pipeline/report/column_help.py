@@ -40,7 +40,7 @@ COLUMN_HELP = {
     "changed": "Share of the integer outputs that this layer alone changes",
     "changed_after": "Share of the integer outputs that the whole model changes, with the override",
     "changed_before": "Share of the integer outputs that the whole model changes",
-    "changed_share": "Of an output of integers, the share that differs from the reference's",
+    "changed_share": "Of an output of integers, the share that differs. Shared zeros do not count",
     "changes": "How the trial's recipe differs from the one that the search began with",
     "channel": "The channel's number, from 0",
     "channel_axis": "The axis along which the channels lie",

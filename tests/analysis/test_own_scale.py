@@ -109,6 +109,12 @@ def test_a_small_positive_channel_is_not_taken_for_a_rare_class():
     assert row(compared(values, rounded(1 / 255)), "outputs")["ruined_channels"] == [4]
 
 
+def test_a_sparse_mask_that_is_lost_has_changed_wholly():
+    models = [Apply(lambda x, level=level: (x, x > level)) for level in (0.5, 2)]
+
+    assert row(evaluate(models, torch.eye(50)), "outputs", output="1")["changed_share"] == 1
+
+
 def test_a_quiet_sample_among_loud_ones_is_found():
     torch.manual_seed(0)
     values = 100 * torch.randn(40, 16)

@@ -126,7 +126,9 @@ def _largest_loss(report: Report, path: list[str]) -> tuple[Row, Row] | None:
     """The two scored models between which the error grew most."""
     scored = scores(report)
     readings = readings_of(report)
-    rows = [scored[it] | {"sqnr_db": _worst_db(readings[it])} for it in path if it in scored]
+    rows: list[Row] = [
+        scored[it] | {"sqnr_db": _worst_db(readings[it])} for it in path if it in scored
+    ]
     steps = max(pairwise(rows), key=lambda it: _noise(it[1]) - _noise(it[0]), default=None)
     if steps is None:
         return None
