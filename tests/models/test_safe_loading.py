@@ -201,8 +201,8 @@ class Assorted(nn.Module):
         self.shift = torch.randn(4).bfloat16()
 
     def forward(self, x, *, gain):
+        x = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
         y = self.second(self.first(x[:, ::2])) @ self.mix + self.shift + self.nothing.sum()
-        y = torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,))
         return {"user's": y * gain / x.shape[1] ** 0.5}
 
 
