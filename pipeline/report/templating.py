@@ -49,7 +49,7 @@ def _templates() -> jinja2.Environment:
 
 
 def _keys_as_code(text: str) -> Markup:
-    return Markup(_KEY.sub(r"<code>\1</code>", escape(text)))
+    return Markup(_KEY.sub(r"<code>\1</code>", str(escape(text))))
 
 
 def markdown_text(value: Any, longest: int | None = None) -> str:

@@ -11,6 +11,8 @@ from torch import nn
 
 import pipeline
 from pipeline.profiling.memory import onnx_usage
+from pipeline.profiling.memory.arena_floor import IN_USE, MARK
+from pipeline.profiling.memory.onnx_usage import run_set_the_mark
 from tests import networks, onnx_tools, torch_forms
 from tests.helpers import alarms, assert_unchanged, findings, row, rows, snapshot
 
@@ -293,3 +295,11 @@ def test_the_layers_peak_where_the_model_does(device, in_process):
     assert live == [4, 4 + 16, 16 + 64, 64 + 1]
     highest = max(item["activation_bytes"] for item in rows(result, "layers"))
     assert highest == row(result, "memory")["activation_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("levels", "expected"),
+    [([(900, 100), (900, 300)], False), ([(900, 100), (950, 300)], True), ([(900, 900)], True)],
+)
+def test_a_providers_mark_counts_only_if_the_run_set_it(levels, expected):
+    assert run_set_the_mark([{MARK: mark, IN_USE: used} for mark, used in levels]) == expected

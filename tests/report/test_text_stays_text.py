@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from pipeline import Finding, Result
-from pipeline.report.templating import markdown_text
+from pipeline.report.templating import _keys_as_code, markdown_text
 from pipeline.report.views import write_pages, write_tables
 from tests.report.made_up import in_memory, scores
 
@@ -62,3 +62,7 @@ def test_a_spreadsheet_finds_no_formula_and_numbers_keep_their_sign(tmp_path):
         header, *lines = csv.reader(file)
     assert header == ["'=name", "db"]
     assert lines == [[f"'{text}", "-3.5"] for text in texts] + [["a=1", "-3.5"]]
+
+
+def test_an_option_is_set_in_code_type_and_the_rest_stays_text():
+    assert _keys_as_code("<b> `limits`") == "&lt;b&gt; <code>limits</code>"

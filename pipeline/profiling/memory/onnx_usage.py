@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -48,6 +48,9 @@ def onnx_usage(model: OnnxModel, batch: Batch, threads: int) -> Usage:
     made = max((int(event.args[MARK]) - start for event in counted), default=None)
     if is_cpu:
         activations = with_resident(made, _ARENA, _resident_rise(model, feed, threads))
+    elif made and not run_set_the_mark([event.args for event in counted]):
+        reason = f"{provider}'s high-water mark may be that of loading the model"
+        activations = Peak(model.device, None, None, reason=reason)
     elif made:
         activations = Peak(model.device, made, _ARENA)
     else:
@@ -55,6 +58,12 @@ def onnx_usage(model: OnnxModel, batch: Batch, threads: int) -> Usage:
         activations = Peak(model.device, None, None, reason=reason)
     inputs = sum(array.nbytes for array in feed.values())
     return Usage(weights, inputs, activations, layers, packed if is_cpu else weights)
+
+
+def run_set_the_mark(levels: Sequence[Mapping[str, Any]]) -> bool:
+    """The mark cannot be reset. It is the run's if it rose, or if that much was seen in use."""
+    marks, in_use = ([int(level[key]) for level in levels] for key in (MARK, IN_USE))
+    return max(marks) > marks[0] or max(in_use) >= marks[0]
 
 
 def _with_statistics(events: Sequence[NodeEvent], provider: str) -> list[NodeEvent]:
