@@ -26,8 +26,11 @@ class Grid:
     remarks: int = 0  # how many, from the right, hold free text
 
 
-def figure_grid(report: Report) -> Grid | None:
-    """A condition that all rows share goes into the note, and an empty column is left out."""
+def figure_grid(report: Report, brief: bool = False) -> Grid | None:
+    """A condition that all rows share goes into the note, and an empty column is left out.
+
+    `brief` is for one screen. It leaves out an example's placement, and tensors beside files.
+    """
     labels: dict[str, Column] = {}
     remarks: dict[str, Column] = {}
     if report.manifest.jobs is None:
@@ -44,9 +47,15 @@ def figure_grid(report: Report) -> Grid | None:
         return None
     labels |= _filled({"model": _plain("model")}, rows) | _varying_conditions(rows)
     labels |= _filled({"decision": lambda row: row.get("decision") or NOT_MEASURED}, rows)
-    columns = labels | _filled(_FIGURES, rows) | remarks
+    figures, notes = _filled(_FIGURES, rows), list(_notes(report, rows))
+    left_out = ["tensors"] if brief and "on disk" in figures else []
+    if brief and is_example_target(report):
+        left_out += ["partitions", "MACs accelerated"]
+    else:
+        notes += _by_job(report, _placement_note)
+    columns = labels | {name: it for name, it in figures.items() if name not in left_out} | remarks
     cells = [[column(row) for column in columns.values()] for row in rows]
-    return Grid(list(columns), cells, " ".join(_notes(report, rows)), len(labels), len(remarks))
+    return Grid(list(columns), cells, " ".join(notes), len(labels), len(remarks))
 
 
 def _plain(name: str) -> Column:
@@ -132,7 +141,6 @@ def _notes(report: Report, rows: list[Row]) -> Iterator[str]:
         yield "A speed-up is within one job, whose models were timed in turns. Jobs were not."
     if any(row["quantized_layers"] for row in rows):
         yield "Integer kernels: of the quantized layers, so not of any that a recipe leaves float."
-    yield from _by_job(report, _placement_note)
 
 
 def _shared_conditions(rows: list[Row]) -> str:

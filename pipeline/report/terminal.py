@@ -50,7 +50,7 @@ def show(report: Report) -> None:
             console.print(Text(printable(f"  File: {file}")), soft_wrap=True)
     if action := next_step(report, topics(report)):
         console.print(Text.assemble(("Next: ", "bold"), printable(action)), soft_wrap=True)
-    if grid := figure_grid(report):
+    if grid := figure_grid(report, brief=True):
         print_grid(console, grid)
     for part in breakdowns(report):
         if grid and part.brief:
