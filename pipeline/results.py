@@ -15,6 +15,7 @@ Row = dict[str, Any]
 
 SEVERITY_RANK: dict[str, int] = {"info": 0, "warning": 1, "error": 2}
 NO_LAYER = "<no layer>"  # time that belongs to no layer is listed under this name
+LAST_BIT = 1e-9  # 3 of 300 is a drop of 0.01, whatever the last bit says
 RUINED_DB = 6.0  # under this SQNR, the error is over half of the signal
 
 

@@ -15,9 +15,8 @@ from pipeline.report.formats import cell, counted
 from pipeline.report.manifest import GateRecord
 from pipeline.report.readings import Readings, Timing, model_to_ship, models_of, readings_of
 from pipeline.report.store import Report
-from pipeline.results import SEVERITY_RANK
+from pipeline.results import LAST_BIT, SEVERITY_RANK
 
-_EXACT = 1e-9  # 3 of 300 is a drop of 0.01, whatever the last bit says
 _DIGITS = 4
 _GOAL = ("wanted", "reached")
 _UNITS = {"min_sqnr_db": " dB", "min_speedup": "×"}
@@ -118,10 +117,10 @@ def _gate(
     sign = 1 if name.startswith("min_") else -1
 
     def margin(figure: _Found) -> float:
-        return -2 * _EXACT if figure.value is None else sign * (figure.value - limit)
+        return -2 * LAST_BIT if figure.value is None else sign * (figure.value - limit)
 
     worst = min(found, key=margin)
-    passed, bound = margin(worst) >= -_EXACT, f"{limit:.15g}"
+    passed, bound = margin(worst) >= -LAST_BIT, f"{limit:.15g}"
     if worst.value is None:
         subject = f"not measured for {model}" if model else "not measured"
         brief, message = (
@@ -142,7 +141,10 @@ def _gate(
 
 def _that_would_pass(value: float, limit: float, sign: int) -> str:
     """Rounded towards failing, but never across the limit, so that it can be pasted as one."""
-    rounding, meets = ROUND_FLOOR if sign > 0 else ROUND_CEILING, sign * (value - limit) >= -_EXACT
+    rounding, meets = (
+        ROUND_FLOOR if sign > 0 else ROUND_CEILING,
+        sign * (value - limit) >= -LAST_BIT,
+    )
     exact = Decimal(f"{value:.10f}")
     for digits in range(_DIGITS, 16):
         shown = float(Context(digits, rounding).plus(exact))

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import platform
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import psutil
 from pydantic import BaseModel, Field
 
 SCHEMA = 1
 RunStatus = Literal["running", "ok", "failed", "interrupted"]
+Decision = Literal["ship", "check", "reject"]
+DECISIONS = get_args(Decision)  # the best first
 
 _SAME_START_SECONDS = 2.0
 
@@ -63,7 +65,7 @@ class Candidate(BaseModel):
     """The decision on one model that could be shipped."""
 
     model: str
-    decision: Literal["ship", "check", "reject"]
+    decision: Decision
     reason: str
     file: str | None  # within the report, or the path as given
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from pipeline.report.catalogue import CATALOGUE
+from pipeline.report.decisions.lineage import sources
 from pipeline.report.readings import model_to_ship
 from pipeline.report.store import Report
 from pipeline.results import SEVERITY_RANK, Finding
@@ -176,9 +177,8 @@ class _Lineage:
     def __init__(self, report: Report) -> None:
         self._sources: dict[str, set[str]] = {}
         for run in (report.jobs or {0: report}).values():
-            for stage_id, needs in run.manifest.needs.items():
-                earlier = (self._sources.get(need, set()) | {need} for need in needs)
-                self._sources.setdefault(stage_id, set()).update(*earlier)
+            for stage_id in run.manifest.needs:
+                self._sources.setdefault(stage_id, set()).update(sources(run, stage_id))
 
     def joins(self, one: Evidence, other: Evidence) -> bool:
         if not set(other.jobs) <= set(one.jobs):
@@ -186,5 +186,5 @@ class _Lineage:
         return all(any(self.related(a, b) for a in one.models) for b in other.models)
 
     def related(self, one: str, other: str) -> bool:
-        sources = self._sources
-        return one == other or one in sources.get(other, ()) or other in sources.get(one, ())
+        known = self._sources
+        return one == other or one in known.get(other, ()) or other in known.get(one, ())

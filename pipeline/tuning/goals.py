@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 from pipeline.analysis.placement.target import Target
 from pipeline.errors import InputError
+from pipeline.results import LAST_BIT
 from pipeline.tuning.quality import Quality
-
-_EXACT = 1e-9  # 3 of 300 is a drop of 0.01, whatever the last bit says
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Goals:
             if wanted is not None:
                 margin = quality.margin_db if with_margin and goal == "min_sqnr_db" else 0
                 sign = 1 if goal.startswith("min") else -1
-                met = reached is not None and sign * (reached - wanted) >= margin - _EXACT
+                met = reached is not None and sign * (reached - wanted) >= margin - LAST_BIT
                 checks.append(Check(goal, wanted, reached, met))
         return checks
 

@@ -9,12 +9,11 @@ from pipeline.report.decisions import gains, lineage, quality
 from pipeline.report.decisions.quality import Doubt
 from pipeline.report.formats import counted
 from pipeline.report.gates import broken_limit
-from pipeline.report.manifest import Candidate
+from pipeline.report.manifest import DECISIONS, Candidate
 from pipeline.report.readings import model_to_ship, score_rows
 from pipeline.report.store import Report
 from pipeline.results import Finding, Result, Row
 
-_ORDER = ("ship", "check", "reject")
 # These make the figures worthless, whatever they are.
 _VOIDING = ("random_calibration", "guessed_preprocessing", "data_overlap", "labels_unfit")
 # The model would do worse in use than it did here.
@@ -44,7 +43,9 @@ def featured(report: Report) -> str | None:
     last, found = model_to_ship(report), candidates_of(report)
     if not found or any(gate.model for gate in report.manifest.gates):
         return last
-    return min(reversed(found), key=lambda it: (_ORDER.index(it.decision), it.model != last)).model
+    return min(
+        reversed(found), key=lambda it: (DECISIONS.index(it.decision), it.model != last)
+    ).model
 
 
 def decide(report: Report) -> list[Candidate]:

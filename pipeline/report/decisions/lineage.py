@@ -20,11 +20,16 @@ def sources(report: Report, stage: str) -> set[str]:
 
 def path_to(report: Report, model: str) -> list[str]:
     """The models that it was made through, from the loaded one to itself."""
-    path, manifest = [model], report.manifest
-    for _ in manifest.needs:  # bounded, since a stored report may be damaged
-        needs = manifest.needs.get(path[0], ())
-        path[:0] = [need for need in needs if manifest.kinds.get(need) != "load_data"][:1]
-    return list(dict.fromkeys(path))
+    path = [model]
+    while (parent := _parent(report, path[0])) and parent not in path:  # damage may make a circle
+        path.insert(0, parent)
+    return path
+
+
+def _parent(report: Report, stage: str) -> str | None:
+    """The first model that a stage reads."""
+    kinds, needs = report.manifest.kinds, report.manifest.needs.get(stage, ())
+    return next((need for need in needs if kinds.get(need) != "load_data"), None)
 
 
 def is_quantized(report: Report, model: str) -> bool:
@@ -52,8 +57,8 @@ def candidate_models(report: Report) -> list[str]:
 
 def _is_reduced(report: Report, model: str) -> bool:
     """A 16-bit model that others are made from, or held against, is the user's float model."""
-    is_source = any(path_to(report, stage)[-2:-1] == [model] for stage in report.manifest.needs)
-    return bool(made(report, model).get("half_precision")) and not is_source
+    parents = (_parent(report, stage) for stage in report.manifest.needs)
+    return bool(made(report, model).get("half_precision")) and model not in parents
 
 
 def _has_a_later_form(report: Report, model: str, models: list[str]) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from pipeline.report.formats import counted, percent_range, points_range
-from pipeline.results import RUINED_DB, Row
+from pipeline.results import LAST_BIT, RUINED_DB, Row
 
 ALLOWED_DROP, _DOUBTED_DROP, _RUINOUS_DROP = 0.01, 0.02, 0.05
 _AGREEMENT, _DOUBTED_AGREEMENT = 0.95, 0.9
@@ -14,7 +14,6 @@ _KAPPA = 0.8  # where one class is common, always answering it agrees often
 _CLOSE_DB, _FAIR_DB = 30.0, 20.0  # of a whole output
 _PART_DB, _VARIATION_DB = 15.0, 10.0  # of its worst channel or sample, and with no mean
 _LEAST_SAMPLES = 16
-_EXACT = 1e-9
 _CHANNELS_NAMED = 6
 
 
@@ -71,11 +70,11 @@ def _of_predictions(score: Row, output: Row) -> Iterator[Doubt]:
     agreement, drop, kappa = score["agreement"], score["accuracy_drop"], score["agreement_kappa"]
     if agreement is None:
         return
-    if drop is not None and drop > ALLOWED_DROP + _EXACT:
+    if drop is not None and drop > ALLOWED_DROP + LAST_BIT:
         is_sure = score["accuracy_drop_low"] > ALLOWED_DROP
         rest = "" if is_sure else ", though more samples may show a smaller loss"
         yield Doubt(f"its accuracy falls by over {100 * ALLOWED_DROP:g} point{rest}")
-    if agreement < _AGREEMENT - _EXACT:
+    if agreement < _AGREEMENT - LAST_BIT:
         rest = ", though more samples may show fewer" * (score["agreement_high"] >= _AGREEMENT)
         yield Doubt(f"{1 - agreement:.1%} of its predictions changed, and `ship` allows 5%{rest}")
     elif kappa is not None and kappa < _KAPPA:
@@ -88,7 +87,7 @@ def _of_predictions(score: Row, output: Row) -> Iterator[Doubt]:
     if drop is not None:
         if score["accuracy_drop_high"] > _DOUBTED_DROP:
             yield _too_few(score, f"a loss of {100 * _DOUBTED_DROP:g} points is not ruled out")
-    elif gaps and (agreement < 1 - ALLOWED_DROP - _EXACT or any(_gaps(output, _FAIR_DB))):
+    elif gaps and (agreement < 1 - ALLOWED_DROP - LAST_BIT or any(_gaps(output, _FAIR_DB))):
         yield Doubt(f"{gaps[0]}, and no accuracy vouches for it. Add labels", "labels")
     # Without labels, the accuracy can fall by no more than the share of predictions that changed.
     elif score["agreement_low"] < 1 - _DOUBTED_DROP:
@@ -107,7 +106,7 @@ def _gaps(output: Row, least_db: float = _CLOSE_DB) -> Iterator[str]:
         yield f"{subject} is missing, or has another shape"
     elif output["state"] == "zero_reference":
         yield f"{subject} is all zeros in the reference alone"
-    if (output["changed_share"] or 0) > 1 - _AGREEMENT + _EXACT:
+    if (output["changed_share"] or 0) > 1 - _AGREEMENT + LAST_BIT:
         yield f"{output['changed_share']:.1%} of the values of {subject} changed"
     parts = {
         "sqnr_db": (subject, least_db),

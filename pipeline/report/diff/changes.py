@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from pipeline.results import Finding
+from pipeline.results import LAST_BIT, Finding
 
 # `worse` is a move in the wrong direction that does not count as a regression.
 Verdict = Literal[
@@ -15,7 +15,6 @@ Verdict = Literal[
 Outcome = Literal["incomplete", "regression", "incomparable", "no_regression"]
 Item = TypeVar("Item")
 
-_EXACT = 1e-9  # a fall of just the tolerance is within it, whatever the last bit says
 _FLOAT_ROUNDING_DB = 80.0  # above this, an error comes from the order of float32 sums
 
 
@@ -100,7 +99,7 @@ def higher_is_better(
         return Move(figure, old, new, "not_comparable", obstacle)
     ceiling = _FLOAT_ROUNDING_DB if figure.endswith("_db") else float("inf")
     before, after = min(old, ceiling), min(new, ceiling)
-    if before == after or abs(after - before) <= tolerance + _EXACT:
+    if before == after or abs(after - before) <= tolerance + LAST_BIT:
         return Move(figure, old, new, "same")
     return Move(figure, old, new, "better" if after > before else "regression")
 

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pipeline.report.decisions.candidates import candidates_of
 from pipeline.report.diff.changes import Move, Verdict
 from pipeline.report.diff.sides import Sides
-
-_ORDER = ("ship", "check", "reject")
+from pipeline.report.manifest import DECISIONS
 
 
 def gate_moves(sides: Sides) -> Iterator[Move]:
@@ -28,6 +27,6 @@ def decision_moves(sides: Sides) -> Iterator[Move]:
         if old == new.decision or (sides.chosen and new.model != sides.now(sides.chosen)):
             continue
         verdict: Verdict = "regression" if new.decision == "reject" else "worse" if old else "new"
-        if old and _ORDER.index(new.decision) < _ORDER.index(old):
+        if old and DECISIONS.index(new.decision) < DECISIONS.index(old):
             verdict = "better"
         yield Move("decision", old, new.decision, verdict, model=new.model)
