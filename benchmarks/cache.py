@@ -13,7 +13,7 @@ from pathlib import Path
 
 from main_job import RUNS
 
-from pipeline.report.store import read_manifest
+from pipeline.report.store.files import read_manifest
 
 MAKERS = ("train", "fuse", "calibrate", "qat", "convert", "export_onnx")
 PASSES = {"cache=false": "false", "first run": "true", "second run": "true"}

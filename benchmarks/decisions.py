@@ -16,8 +16,8 @@ import onnx
 from huggingface_hub import snapshot_download
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from pipeline.report.store import read_report
-from pipeline.report.topics import topics
+from pipeline.report.decisions.topics import topics
+from pipeline.report.store.files import read_report
 
 IMAGE_MODELS = {
     "resnet18": "resnet18.a1_in1k",

@@ -6,9 +6,9 @@ import random
 from pathlib import Path
 from typing import Any
 
-from pipeline.report.page.layers import joined_layers
-from pipeline.report.store import Report
-from pipeline.results import NO_LAYER, Result, Row
+from pipeline.core.results import NO_LAYER, Result, Row
+from pipeline.report.store.files import Report
+from pipeline.report.views.page.layers import joined_layers
 
 _PREFIX = "backbone.encoder.stages.{}."
 

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pipeline.report.store import read_manifest
+from pipeline.report.store.files import read_manifest
 
 SHORT = ("++stages.qat.steps=4", "++stages.timing.runs=5", "cache=false")
 EXTRA = {"stats": "featuremap_stats", "memory": "memory"}

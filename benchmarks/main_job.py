@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from pipeline.report.store import read_report
+from pipeline.report.store.files import read_report
 
 RUNS = {
     "digits": ["qat_vs_float"],

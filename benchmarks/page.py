@@ -16,8 +16,8 @@ from browser import find_chromium
 from deep_report import deepened
 from playwright.sync_api import Browser, sync_playwright
 
-from pipeline.report.store import Report, read_report
-from pipeline.report.views import write_pages
+from pipeline.report.store.files import Report, read_report
+from pipeline.report.views.render import write_pages
 
 DEPTHS, REPEATS = (200, 2000), 5
 SECONDS_AT = "name => performance.getEntriesByName(name)[0].startTime / 1000"

@@ -14,8 +14,8 @@ from scipy.stats import spearmanr
 from subjects import BLOCKS, Subject, crops, distilbert, keep_quiet, resnet18, with_outlier_channel
 
 import pipeline
+from pipeline.core.results import Result
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.results import Result
 
 RANKING_ALONE: dict[str, Any] = {"advise": False, "worst_samples": 0}
 REPEATS = 3

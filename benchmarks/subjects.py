@@ -12,7 +12,7 @@ import timm
 import torch
 
 import pipeline
-from pipeline import configs
+from pipeline.core import configs
 from pipeline.data.batch import Data
 from pipeline.examples import photos, sentences
 from pipeline.models import hub

@@ -8,28 +8,28 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pipeline import telemetry
-from pipeline.lazy import lazy_names
+from pipeline.core import telemetry
+from pipeline.core.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from pipeline.analysis.evaluation import evaluate
-    from pipeline.analysis.fused import check_fused
+    from pipeline.analysis.comparison.similarity import featuremap_similarity
+    from pipeline.analysis.comparison.weights import compare_weights
     from pipeline.analysis.kernels.analysis import kernels
-    from pipeline.analysis.memory import memory
-    from pipeline.analysis.module_profile import profile_module
-    from pipeline.analysis.op_profile import profile_ops
     from pipeline.analysis.placement.deploy import deploy_device
-    from pipeline.analysis.quantizer_check import check_quantizers
+    from pipeline.analysis.ranges.quantizer_check import check_quantizers
+    from pipeline.analysis.ranges.statistics import featuremap_stats
+    from pipeline.analysis.scores.evaluation import evaluate
     from pipeline.analysis.sensitivity.analysis import sensitivity
-    from pipeline.analysis.shared import check_shared
-    from pipeline.analysis.similarity import featuremap_similarity
     from pipeline.analysis.speed.latency import latency
-    from pipeline.analysis.statistics import featuremap_stats
-    from pipeline.analysis.weights import compare_weights
+    from pipeline.analysis.speed.memory import memory
+    from pipeline.analysis.speed.module_profile import profile_module
+    from pipeline.analysis.speed.op_profile import profile_ops
+    from pipeline.analysis.structure.fused import check_fused
+    from pipeline.analysis.structure.shared import check_shared
+    from pipeline.core.errors import DeviceAbsentError, InputError
+    from pipeline.core.results import Finding, Result
     from pipeline.data.loading import load_data
-    from pipeline.errors import DeviceAbsentError, InputError
     from pipeline.models.loading import load_model
-    from pipeline.results import Finding, Result
     from pipeline.tuning.tune import tune
 
 __all__ = [
@@ -57,25 +57,25 @@ __all__ = [
 ]
 
 _HOMES = {
-    "DeviceAbsentError": "errors",
-    "Finding": "results",
-    "InputError": "errors",
-    "Result": "results",
-    "check_fused": "analysis.fused",
-    "check_quantizers": "analysis.quantizer_check",
-    "check_shared": "analysis.shared",
-    "compare_weights": "analysis.weights",
+    "DeviceAbsentError": "core.errors",
+    "Finding": "core.results",
+    "InputError": "core.errors",
+    "Result": "core.results",
+    "check_fused": "analysis.structure.fused",
+    "check_quantizers": "analysis.ranges.quantizer_check",
+    "check_shared": "analysis.structure.shared",
+    "compare_weights": "analysis.comparison.weights",
     "deploy_device": "analysis.placement.deploy",
-    "evaluate": "analysis.evaluation",
-    "featuremap_similarity": "analysis.similarity",
-    "featuremap_stats": "analysis.statistics",
+    "evaluate": "analysis.scores.evaluation",
+    "featuremap_similarity": "analysis.comparison.similarity",
+    "featuremap_stats": "analysis.ranges.statistics",
     "latency": "analysis.speed.latency",
     "kernels": "analysis.kernels.analysis",
     "load_data": "data.loading",
     "load_model": "models.loading",
-    "memory": "analysis.memory",
-    "profile_module": "analysis.module_profile",
-    "profile_ops": "analysis.op_profile",
+    "memory": "analysis.speed.memory",
+    "profile_module": "analysis.speed.module_profile",
+    "profile_ops": "analysis.speed.op_profile",
     "sensitivity": "analysis.sensitivity.analysis",
     "tune": "tuning.tune",
 }

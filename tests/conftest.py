@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pipeline
-from pipeline import redaction
+from pipeline.core import redaction
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx

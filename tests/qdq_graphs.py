@@ -34,7 +34,7 @@ def layer(
         nodes.append(helper.make_node(op_type, inputs, [output], **{"name": output, **options}))
         return output
 
-    def grid(name, scale, dtype, shape=(), zero=0):
+    def qparams(name, scale, dtype, shape=(), zero=0):
         stored[f"{name}_scale"] = np.full(shape, scale, np.float32)
         stored[f"{name}_zero"] = np.full(shape, zero, dtype)
         return [f"{name}_scale", f"{name}_zero"]
@@ -49,7 +49,7 @@ def layer(
     inputs = ["x"]
     if x:
         along = {} if x_axis is None else {"axis": x_axis}
-        inputs = [rounded("x", "x", grid("x", scales[0], x, (width,) * len(along)), **along)]
+        inputs = [rounded("x", "x", qparams("x", scales[0], x, (width,) * len(along)), **along)]
     if op in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
         axis = _OUTPUT_AXIS.get(op, 1) if axis == "output" else axis
         shape, along = ((), {}) if axis is None else ((weights.shape[axis],), {"axis": axis})
@@ -57,22 +57,22 @@ def layer(
             shape = [n // block if i == axis else n for i, n in enumerate(weights.shape)]
             along["block_size"] = block
         stored["w"] = weights.astype(w if w and folded else np.float32)
-        parameters = grid("w", scales[1], w, shape, zero_point) if w else None
+        parameters = qparams("w", scales[1], w, shape, zero_point) if w else None
         if w and folded:
             inputs.append(add("DequantizeLinear", ["w", *parameters], "w_dq", **along))
         else:
             inputs.append(rounded("w", "w", parameters, **along) if w else "w")
     elif op in ("Add", "Mul", "Sub"):
-        inputs.append(rounded("x", "other", grid("other", 2, w)) if w else "x")
+        inputs.append(rounded("x", "other", qparams("other", 2, w)) if w else "x")
     if bias:
         stored["b"] = np.ones(weights.shape[_OUTPUT_AXIS.get(op, 1)], bias.replace("float", "f"))
         parameters = (
-            grid("b", scales[0] * scales[1] * bias_factor, "int32") if bias == "int32" else None
+            qparams("b", scales[0] * scales[1] * bias_factor, "int32") if bias == "int32" else None
         )
         inputs.append(add("DequantizeLinear", ["b", *parameters], "b_dq") if parameters else "b")
     last = add(op, inputs, "result", name="layer", **attributes)
     last = add(after, [last], "after") if after else last
-    last = rounded(last, "y", grid("y", scales[2], y)) if y else last
+    last = rounded(last, "y", qparams("y", scales[2], y)) if y else last
 
     def tensor(name, shape=None):
         return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)

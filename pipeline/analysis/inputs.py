@@ -5,20 +5,23 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
-from pipeline.configs.keywords import checks_keywords
-from pipeline.errors import InputError
+from pipeline.analysis.options import AnalysisOptions
+from pipeline.core.configs.keywords import checks_keywords
+from pipeline.core.configs.schemas import parse, signature_with
+from pipeline.core.errors import InputError
+from pipeline.core.results import Result
 from pipeline.models.base import Model
 from pipeline.models.eager import EagerModel
 from pipeline.models.eager.failure import ForwardError
 from pipeline.models.graph.aliases import with_one_path_per_module
 from pipeline.models.loading import load_model
-from pipeline.results import Result
 
 # Models by name, or a list of them, or one. Each is a Model, an nn.Module or a path.
 Models = Any
 Arguments = ParamSpec("Arguments")
+Chosen = TypeVar("Chosen", bound=AnalysisOptions)
 
 
 def named_models(models: Models, at_least: int = 1) -> dict[str, Model]:
@@ -42,6 +45,28 @@ def references(names: Sequence[str], against: str) -> dict[str, str]:
         name: names[0] if against == "first" else names[position]
         for position, name in enumerate(names[1:])
     }
+
+
+def analysis(
+    schema: type[Chosen],
+) -> Callable[[Callable[[Models, Any, Chosen], Result]], Callable[..., Result]]:
+    """Makes `function(models, data, options)` take its options as keywords, and checks them."""
+
+    def with_keywords(function: Callable[[Models, Any, Chosen], Result]) -> Callable[..., Result]:
+        @functools.wraps(function)
+        def checked(models: Models, data: Any, **keywords: Any) -> Result:
+            options = parse(schema, keywords, function.__name__, strict=False)
+            options.check_models([str(name) for name in _by_name(models)])
+            try:
+                return function(models, data, options)
+            except ForwardError as error:
+                _say_which(error, _by_name(models))
+                raise
+
+        checked.__signature__ = signature_with(function, schema)  # type: ignore[attr-defined]
+        return checked
+
+    return with_keywords
 
 
 def checks_options(analysis: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

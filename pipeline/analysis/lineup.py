@@ -41,7 +41,7 @@ def _with_common_names(named: Mapping[str, Model], data: Data) -> dict[str, Mode
         if model.names_are_inferred:
             model = model.named_after(list(done.values()), data.first())
         elif model.name_map:
-            layers = (member.layer for member in model.flow(data.first()).members())
+            layers = (member.layer for member in model.layer_graph(data.first()).members())
             model.name_map.require_keys_among({*layers, *model.weights()})
         done[name] = model
     return {name: done[name] for name in named}

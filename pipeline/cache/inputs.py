@@ -16,7 +16,7 @@ from pipeline.cache.files import (
 from pipeline.cache.samples import Samples
 from pipeline.cache.user_code import module_files, with_imports
 from pipeline.cache.values import Fingerprint
-from pipeline.models.base import FLOAT_TWIN_FILE, Model
+from pipeline.models.base import QAT_WEIGHTS_FILE, Model
 
 MOST_DATA_FILE_BYTES = 2**31
 MOST_DATA_FILES = 10_000
@@ -24,8 +24,8 @@ MOST_DATA_FILES = 10_000
 
 def model_hashes(model: Model, path: Path | None, factory: Any) -> dict[str, Any]:
     files = [*filter(None, [path]), *model.side_files, *_source_files(factory)]
-    if path is not None and model.provenance.precision == "quantized" and model.float_twin():
-        files.append(path.with_name(FLOAT_TWIN_FILE))
+    if path is not None and model.provenance.precision == "quantized" and model.qat_weights():
+        files.append(path.with_name(QAT_WEIGHTS_FILE))
     hashes: dict[str, Any]
     try:
         fingerprint = Fingerprint(model.content())

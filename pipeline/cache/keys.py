@@ -12,15 +12,15 @@ import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
 
-from pipeline import plugins
 from pipeline.cache.calls import Calls
 from pipeline.cache.files import NoFingerprintError, known_sha256, text_sha256
 from pipeline.cache.modules import global_hooks
 from pipeline.cache.samples import Samples
 from pipeline.cache.software import Software, arithmetic
 from pipeline.cache.values import Fingerprint
+from pipeline.core import plugins
+from pipeline.core.errors import describe
 from pipeline.data.batch import Batch, Data
-from pipeline.errors import describe
 from pipeline.models.base import Model
 from pipeline.models.eager import EagerModel
 from pipeline.models.graph.model import GraphModel

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 from torch.fx.node import map_aggregate
 
-from pipeline.models.stamps import STAMP_KEY
+from pipeline.models.layer_ids import LAYER_ID_KEY
 
 if TYPE_CHECKING:
     from pipeline.cache.values import Fingerprint
@@ -69,7 +69,7 @@ def add_graph(into: Fingerprint, graph: Graph) -> None:
         into.add((node.op, node.name, node.target))
         into.add(_frozen((node.args, node.kwargs)))
         # Not all of `custom`: every export adds to it, in each graph that shares it.
-        into.add(node.meta.get("custom", {}).get(STAMP_KEY))
+        into.add(node.meta.get("custom", {}).get(LAYER_ID_KEY))
         into.add(repr([node.meta.get(name) for name in _NAMING_NOTES]))
         into.add(repr(map_aggregate(node.meta.get("val"), _described)))
 

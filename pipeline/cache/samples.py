@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline import progress
 from pipeline.cache.files import NoFingerprintError, state_of
 from pipeline.cache.values import tensor_bytes
+from pipeline.core import progress
+from pipeline.core.errors import describe
 from pipeline.data.batch import Data, Sample
-from pipeline.errors import describe
 
 MOST_BYTES_READ_FOR_A_HASH = 2**29
 _READ_TWICE = 8  # samples, to see that reading them gives one answer

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline import progress
 from pipeline.cache.entry import Entry
 from pipeline.cache.snapshots import read_snapshot, write_snapshot
+from pipeline.core import progress
+from pipeline.core.results import Result
 from pipeline.models.base import Model
-from pipeline.results import Result
 
 _SNAPSHOT = "model.snapshot"
 _SAVED = "saved"  # the stage's folder

@@ -39,9 +39,9 @@ def _fields(model: Model, given: Model) -> dict[str, Any]:
     if isinstance(model, EagerModel):
         return fields | {"learned": _learned(model, given)}
     # A fake-quantized graph derives its twin when it is asked.
-    twin = model.float_twin() if model.provenance.precision == "quantized" else None
+    twin = model.qat_weights() if model.provenance.precision == "quantized" else None
     if twin is not None:
-        is_inherited = twin is given.float_twin()
+        is_inherited = twin is given.qat_weights()
         fields["twin"] = {"form": _TWIN_OF_GIVEN} if is_inherited else _fields(twin, given)
     if isinstance(model, OnnxModel):
         return fields | {"proto": model.proto.SerializeToString(), "sources": model.source_lines}
@@ -51,7 +51,7 @@ def _fields(model: Model, given: Model) -> dict[str, Any]:
 
 def _model(fields: dict[str, Any], given: Model) -> Any:
     if fields["form"] in (_GIVEN, _TWIN_OF_GIVEN):
-        return given if fields["form"] == _GIVEN else given.float_twin()
+        return given if fields["form"] == _GIVEN else given.qat_weights()
     provenance, twin = fields["provenance"], fields.get("twin") and _model(fields["twin"], given)
     model: Model
     if fields["form"] == EagerModel.form:

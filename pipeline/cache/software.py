@@ -12,7 +12,7 @@ from typing import Any
 
 from pipeline.cache.files import FileState, folder_sha256, state_of
 from pipeline.cache.user_code import OWN_PACKAGE
-from pipeline.report.environment import processor_name
+from pipeline.report.store.environment import processor_name
 
 # The variables by which torch's math libraries choose their kernels or their precision.
 _KERNEL_VARIABLES = (

@@ -26,7 +26,7 @@ from torch.utils.hooks import RemovableHandle
 from pipeline.cache import code, modules
 from pipeline.cache.files import NoFingerprintError, file_sha256
 from pipeline.cache.user_code import with_imports
-from pipeline.errors import describe
+from pipeline.core.errors import describe
 
 _PLAIN = (type(None), bool, int, float, complex, bytes, range, type(...))
 _NAMED = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme)

@@ -22,15 +22,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline import configs, redaction
 from pipeline.cli import example_data, hydra_settings, variables
 from pipeline.cli.config_source import reading_configs
 from pipeline.cli.hydra_errors import GROUPS, reworded, unknown_key
-from pipeline.configs import limits
-from pipeline.configs.groups import find_file, without_suffix
+from pipeline.core import configs, redaction
+from pipeline.core.configs import limits
+from pipeline.core.configs.groups import find_file, without_suffix
+from pipeline.core.errors import InputError
 from pipeline.dag.check import ConfigError, Experiment, References, check
 from pipeline.dag.model_list import model_stages, require_models
-from pipeline.errors import InputError
 
 HYDRA_VERSION = "1.3"
 

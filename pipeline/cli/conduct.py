@@ -8,21 +8,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from pipeline import scratch
 from pipeline.cli.compose import Sources
 from pipeline.cli.entry import GATE_FAILED, REFUSED_OR_FAILED
 from pipeline.cli.guardian import Guardian, guarded
 from pipeline.cli.last_words import ended_early
 from pipeline.cli.sweep import run_sweep
 from pipeline.cli.sweep_plan import Plan
+from pipeline.core import scratch
+from pipeline.core.errors import InputError, ReportError, describe, lack_of_room, with_home
+from pipeline.core.interruption import INTERRUPTED
 from pipeline.dag.check import Experiment
 from pipeline.dag.runner import run_stages
-from pipeline.errors import InputError, ReportError, describe, lack_of_room, with_home
-from pipeline.interruption import INTERRUPTED
-from pipeline.report import endings, junit, store, terminal
-from pipeline.report.index import write_index
-from pipeline.report.sweep_writer import SweepWriter
-from pipeline.report.writer import RunWriter, Writer
+from pipeline.report.store import claims, endings
+from pipeline.report.store import files as store
+from pipeline.report.store.sweep_writer import SweepWriter
+from pipeline.report.store.writer import RunWriter, Writer
+from pipeline.report.views import junit, terminal
+from pipeline.report.views.index import write_index
 
 
 def conduct(
@@ -34,7 +36,7 @@ def conduct(
     root = with_home(first.settings.output_root)
     xml = with_home(first.settings.junit).absolute() if first.settings.junit else None
     with guarded(runs_stages=plan is None) as guardian:
-        folder = store.claim_version(root, name, [each.stages for each in experiments])
+        folder = claims.claim_version(root, name, [each.stages for each in experiments])
         guardian.watch_report(folder, name)
         scratch.clear_abandoned()
         writer: Writer

@@ -12,8 +12,8 @@ from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig
 
-from pipeline.configs import files, groups, limits
-from pipeline.errors import InputError
+from pipeline.core.configs import files, groups, limits
+from pipeline.core.errors import InputError
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
-from pipeline.interruption import INTERRUPTED, has_listened, on_stop_signals
-from pipeline.redaction import redact
+from pipeline.core.interruption import INTERRUPTED, has_listened, on_stop_signals
+from pipeline.core.redaction import redact
 
 REFUSED_OR_FAILED, GATE_FAILED = 1, 3
 NEVER_BEGAN = "Interrupted before the run began. Nothing was written."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pipeline import plugins
+from pipeline.core import plugins
 from pipeline.dag.check import Experiment
 from pipeline.stages.base import Stage
 from pipeline.stages.data_source import LoadData

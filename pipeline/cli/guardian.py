@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline import interruption, redaction
-from pipeline.child_processes import python_command
+from pipeline.core import interruption, redaction
+from pipeline.core.child_processes import python_command
 
 GRACE_SECONDS = 5.0  # for a stage to end after a signal, and for a process after SIGTERM
 

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from pipeline import redaction
-from pipeline.interruption import STOP_SIGNALS, on_stop_signals, stopped_by
+from pipeline.core import redaction
+from pipeline.core.interruption import STOP_SIGNALS, on_stop_signals, stopped_by
 
 _SHOW_CURSOR = "\r\x1b[2K\x1b[?25h"  # in place of the progress bar, which hid it
 
@@ -42,8 +42,8 @@ def main(pid: int, group: int | None, grace_seconds: float) -> None:
         report = message.get("report", report)
     is_over.set()
 
-    from pipeline import scratch
     from pipeline.cli.leftovers import end_leftovers
+    from pipeline.core import scratch
 
     end_leftovers(pid, group, forked, grace_seconds)
     scratch.clear_abandoned(also_of=pid)
@@ -73,11 +73,11 @@ def _close_report(path: str, name: str, cause: str | None) -> None:
     from pathlib import Path
 
     from pipeline.cli.last_words import ended_early
-    from pipeline.errors import describe
-    from pipeline.report.endings import end_abandoned
-    from pipeline.report.index import write_index
-    from pipeline.report.store import JOBS_FOLDER, PROCESS_GONE
-    from pipeline.report.writer import LOG_FILE
+    from pipeline.core.errors import describe
+    from pipeline.report.store.endings import end_abandoned
+    from pipeline.report.store.files import JOBS_FOLDER, PROCESS_GONE
+    from pipeline.report.store.writer import LOG_FILE
+    from pipeline.report.views.index import write_index
 
     folder = Path(path)
     if not folder.is_dir():

@@ -10,12 +10,12 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline import configs, extras
 from pipeline.cli.launchers import EXTRAS
-from pipeline.configs import limits
-from pipeline.configs.groups import FILE_GROUPS
+from pipeline.core import configs, extras
+from pipeline.core.configs import limits
+from pipeline.core.configs.groups import FILE_GROUPS
+from pipeline.core.errors import did_you_mean
 from pipeline.dag.settings import Settings
-from pipeline.errors import did_you_mean
 
 GROUPS = ("experiment", "model", "data", "recipe", "device", "target")
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.redaction import leaves
+from pipeline.core.redaction import leaves
 
 _FOLDERS = "a report goes to OUTPUT_ROOT/NAME/vNNNN. Set output_root and name."
 # With Hydra's default, and any other value that asks for what happens anyway.

@@ -18,20 +18,21 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from pipeline import redaction
-from pipeline.child_processes import signal_name
 from pipeline.cli.compose import Sources, config_values
 from pipeline.cli.job_process import OUT_OF_ROOM, Request
 from pipeline.cli.stopping import JOB_START, stop_families
+from pipeline.core import redaction
+from pipeline.core.child_processes import signal_name
+from pipeline.core.errors import CannotWriteError, describe
+from pipeline.core.interruption import INTERRUPTED
 from pipeline.dag.streams import forgiving
-from pipeline.errors import CannotWriteError, describe
-from pipeline.interruption import INTERRUPTED
-from pipeline.report import room, store
-from pipeline.report.digest import first_problem
-from pipeline.report.endings import end_job, shortage_in
-from pipeline.report.formats import printable
-from pipeline.report.manifest import RunStatus
-from pipeline.report.writer import LOG_FILE
+from pipeline.report.store import files as store
+from pipeline.report.store import room
+from pipeline.report.store.endings import end_job, shortage_in
+from pipeline.report.store.manifest import RunStatus
+from pipeline.report.store.writer import LOG_FILE
+from pipeline.report.views.digest import first_problem
+from pipeline.report.views.formats import printable
 
 
 @dataclass(frozen=True)

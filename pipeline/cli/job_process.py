@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline import redaction
 from pipeline.cli.entry import exit_soon, leave_on_early_signals, print_crash
 from pipeline.cli.guardian import guarded
+from pipeline.core import redaction
+from pipeline.core.errors import InputError, ReportError, describe, lack_of_room
+from pipeline.core.interruption import INTERRUPTED, Interruptible
 from pipeline.dag.host_lock import HostLock, patience
 from pipeline.dag.streams import forgiving_output
-from pipeline.errors import InputError, ReportError, describe, lack_of_room
-from pipeline.interruption import INTERRUPTED, Interruptible
 
 OUT_OF_ROOM = 74  # EX_IOERR
 
@@ -65,7 +65,7 @@ def _run(request: Request) -> None:
 
     from pipeline.dag.check import check
     from pipeline.dag.runner import Seat, run_experiment
-    from pipeline.report.endings import end_job
+    from pipeline.report.store.endings import end_job
 
     try:
         experiment = check(request.values, request.config_folders, request.references)

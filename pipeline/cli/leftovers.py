@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 
 from pipeline.cli.stopping import stop
-from pipeline.interruption import GUARDIAN_VARIABLE
+from pipeline.core.interruption import GUARDIAN_VARIABLE
 
 _CLOCK_SLACK_SECONDS = 2.0
 

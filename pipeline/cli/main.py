@@ -9,7 +9,6 @@ from pathlib import Path
 
 import hydra
 
-from pipeline import configs, redaction
 from pipeline.cli import launchers
 from pipeline.cli.compose import HYDRA_VERSION, Sources, compose_experiments, composed_yaml
 from pipeline.cli.config_source import reading_configs
@@ -18,14 +17,15 @@ from pipeline.cli.import_path import add_current_directory
 from pipeline.cli.quoting import with_quotes
 from pipeline.cli.refusal import note_refusal
 from pipeline.cli.sweep_plan import Plan, plan_sweep
-from pipeline.configs.groups import find_file, without_suffix
+from pipeline.core import configs, redaction
+from pipeline.core.configs.groups import find_file, without_suffix
+from pipeline.core.errors import InputError, RefusingParser, with_home
+from pipeline.core.interruption import INTERRUPTED
 from pipeline.dag.check import Experiment
 from pipeline.dag.host_lock import patience
 from pipeline.dag.streams import forgiving_output
-from pipeline.errors import InputError, RefusingParser, with_home
-from pipeline.interruption import INTERRUPTED
 from pipeline.models.device_names import AUTO
-from pipeline.report import terminal
+from pipeline.report.views import terminal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeline.cli.compose import Sources, chosen, composed, hydra_known, hydra_session
-from pipeline.configs.groups import find_file
-from pipeline.errors import InputError
-from pipeline.report import junit
+from pipeline.core.configs.groups import find_file
+from pipeline.core.errors import InputError
+from pipeline.report.views import junit
 
 _OVERRIDE = re.compile(r"""\+{0,2}junit=(['"]?)([^$,]+?)\1""")
 _LINE = re.compile(rb"""(?m)^junit: *(['"]?)([^$#\r\n]+?)\1 *(?:#.*)?\r?$""")

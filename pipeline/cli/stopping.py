@@ -10,8 +10,8 @@ from types import FrameType
 
 import psutil
 
-from pipeline import interruption
-from pipeline.child_processes import TAKE_PATH
+from pipeline.core import interruption
+from pipeline.core.child_processes import TAKE_PATH
 
 JOB_START = TAKE_PATH + "from pipeline.cli.job_process import main; sys.exit(main())"
 

@@ -15,16 +15,16 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline import scratch
 from pipeline.cli import launchers
 from pipeline.cli.compose import Sources, composed, hydra_session
 from pipeline.cli.job import Job, thread_limits
 from pipeline.cli.stopping import stopping_jobs_on_signals
 from pipeline.cli.sweep_plan import Plan
-from pipeline.errors import CannotWriteError, describe, lack_of_room
-from pipeline.report.manifest import Manifest
-from pipeline.report.store import JOBS_FOLDER
-from pipeline.report.sweep_writer import SweepWriter
+from pipeline.core import scratch
+from pipeline.core.errors import CannotWriteError, describe, lack_of_room
+from pipeline.report.store.files import JOBS_FOLDER
+from pipeline.report.store.manifest import Manifest
+from pipeline.report.store.sweep_writer import SweepWriter
 
 # Passed through the environment, since a path may hold characters that an override cannot.
 _FOLDER_VARIABLE = "QUANTSCOPE_SWEEP_FOLDER"

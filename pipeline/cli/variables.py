@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pipeline import redaction
-from pipeline.redaction import Place, leaves
+from pipeline.core import redaction
+from pipeline.core.redaction import Place, leaves
 
 _VARIABLE = re.compile(r"""\$\{\s*oc\.env:\s*['"]?(\w+)['"]?\s*(?:,([^${}]*)\})?""")
 # Arguments that say what to load, and so tell one run from another.

@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline import configs, redaction
 from pipeline.analysis.placement.target import Target
-from pipeline.configs.limits import require_few_stages
+from pipeline.core import configs, redaction
+from pipeline.core.configs.limits import require_few_stages
+from pipeline.core.errors import InputError, did_you_mean
 from pipeline.dag.edges import Draft, edge_problems, running_order
 from pipeline.dag.implied_models import with_implied_models
 from pipeline.dag.optional_stages import without_orphans
 from pipeline.dag.profiler_choice import ProfilerChoice, choose_profiler
 from pipeline.dag.settings import Settings
-from pipeline.errors import InputError, did_you_mean
 from pipeline.quantize.recipe import Recipe
-from pipeline.report.names import folder_name
-from pipeline.report.writer import Interpolation
+from pipeline.report.store.names import folder_name
+from pipeline.report.store.writer import Interpolation
 from pipeline.stages.base import Groups, Stage
 from pipeline.stages.registry import stage_class
 

@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.text import Text
 
-from pipeline import progress
-from pipeline.report.formats import printable
-from pipeline.report.manifest import StageRecord
+from pipeline.core import progress
+from pipeline.report.store.manifest import StageRecord
+from pipeline.report.views.formats import printable
 
 _STYLES = {"ok": "green", "cached": "green", "failed": "bold red", "skipped": "yellow"}
 _REDRAW_SECONDS = 0.1

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.errors import did_you_mean
+from pipeline.core.errors import did_you_mean
 from pipeline.stages.base import Product, Stage
 
 _FOR_ONNX_FILES = ". To analyse ONNX files, use +experiment=compare 'models=[a.onnx,b.onnx]'"

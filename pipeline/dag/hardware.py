@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.report.environment import tool_output
+from pipeline.report.store.environment import tool_output
 
 # The instructions by which runtimes choose their int8 and float kernels, under torch's names.
 _X86_FLAGS = (

@@ -14,9 +14,9 @@ from contextlib import suppress
 
 import psutil
 
+from pipeline.core.errors import InputError
 from pipeline.dag import tickets
 from pipeline.dag.tickets import OwnTicket, Ticket
-from pipeline.errors import InputError
 
 WAIT_VARIABLE = "QUANTSCOPE_LOCK_WAIT"
 PLAIN_RUN_PATIENCE = 600.0  # seconds. A sweep's jobs wait for as long as it takes

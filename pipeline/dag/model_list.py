@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.configs.limits import require_few_stages
-from pipeline.errors import InputError, with_home
+from pipeline.core.configs.limits import require_few_stages
+from pipeline.core.errors import InputError, with_home
 
 GROUP_ENTRY = "model"  # stands for the entry of the `model` group
 _USAGE = (

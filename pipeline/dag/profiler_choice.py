@@ -7,10 +7,11 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, ConfigDict, NonNegativeInt, PositiveInt
 
-from pipeline import configs, plugins
-from pipeline.errors import InputError, did_you_mean
+from pipeline.core import configs, plugins
+from pipeline.core.errors import InputError, did_you_mean
+from pipeline.models.device_names import DeviceName
 from pipeline.profiling.ops.plan import Preset
-from pipeline.stages.base import DeviceName, Stage
+from pipeline.stages.base import Stage
 
 
 def _as_list(ids: Any) -> Any:

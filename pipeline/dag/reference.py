@@ -10,11 +10,11 @@ from pathlib import Path
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from pipeline.configs.wording import default_words, type_words
+from pipeline.core.configs.wording import default_words, type_words
 from pipeline.dag.settings import Settings
 from pipeline.quantize.recipe import Recipe
 from pipeline.report.catalogue import CATALOGUE
-from pipeline.report.column_help import COLUMN_HELP, IN_ONE_KIND
+from pipeline.report.views.column_help import COLUMN_HELP, IN_ONE_KIND
 from pipeline.stages.analyses import Analysis
 from pipeline.stages.base import Stage
 from pipeline.stages.registry import KINDS

@@ -17,11 +17,11 @@ from pipeline.cache.reads import Reads, changed_file
 from pipeline.cache.signing import NoSecretError
 from pipeline.cache.software import Software
 from pipeline.cache.store import DEFAULT_FOLDER, Store
+from pipeline.core.errors import describe, with_home
+from pipeline.core.redaction import redacted
 from pipeline.dag.check import Experiment
 from pipeline.dag.host_lock import patience
-from pipeline.errors import describe, with_home
-from pipeline.redaction import redacted
-from pipeline.report.manifest import StageRecord
+from pipeline.report.store.manifest import StageRecord
 from pipeline.stages.base import Context, Outcome, Product
 from pipeline.stages.making import Maker
 

@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TextIO
 
+from pipeline.core.errors import CannotWriteError
+from pipeline.core.redaction import redact, scrub
 from pipeline.dag.streams import drop_unwritten, forgiving
-from pipeline.errors import CannotWriteError
-from pipeline.redaction import redact, scrub
 
 _STDOUT, _STDERR = 1, 2
 

@@ -10,7 +10,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from pipeline import interruption
+from pipeline.core import interruption
+from pipeline.core.errors import DeviceAbsentError, ReportError, describe, lack_of_room
+from pipeline.core.interruption import Interruptible
+from pipeline.core.results import Finding, Result, Row
 from pipeline.dag.check import Experiment
 from pipeline.dag.display import Display
 from pipeline.dag.hardware import runtime_facts
@@ -18,13 +21,10 @@ from pipeline.dag.host_lock import PLAIN_RUN_PATIENCE, WAIT_VARIABLE, HostLock, 
 from pipeline.dag.reuse import Reuse
 from pipeline.dag.run_log import RunLog, output_to_log
 from pipeline.dag.stage_meter import metered
-from pipeline.errors import DeviceAbsentError, ReportError, describe, lack_of_room
-from pipeline.interruption import Interruptible
-from pipeline.report import room
-from pipeline.report.manifest import Manifest, StageRecord
-from pipeline.report.store import with_place
-from pipeline.report.writer import LOG_FILE, RunWriter
-from pipeline.results import Finding, Result, Row
+from pipeline.report.store import room
+from pipeline.report.store.files import with_place
+from pipeline.report.store.manifest import Manifest, StageRecord
+from pipeline.report.store.writer import LOG_FILE, RunWriter
 from pipeline.stages.base import Context
 
 _LOG = logging.getLogger(__name__)

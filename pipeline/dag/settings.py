@@ -15,13 +15,14 @@ from pydantic import (
     field_validator,
 )
 
-from pipeline.configs import Options
-from pipeline.configs.wording import Called
-from pipeline.errors import InputError, did_you_mean, with_home
-from pipeline.report.gates import Limits
-from pipeline.report.junit import require_writable
-from pipeline.report.names import folder_name
-from pipeline.stages.base import DeviceName, Product
+from pipeline.core.configs import Options
+from pipeline.core.configs.wording import Called
+from pipeline.core.errors import InputError, did_you_mean, with_home
+from pipeline.models.device_names import DeviceName
+from pipeline.report.decisions.gates import Limits
+from pipeline.report.store.names import folder_name
+from pipeline.report.views.junit import require_writable
+from pipeline.stages.base import Product
 from pipeline.stages.registry import KINDS
 
 

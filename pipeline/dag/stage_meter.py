@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from pipeline import plugins
+from pipeline.core import plugins
+from pipeline.core.errors import InputError, describe
 from pipeline.dag.profiler_choice import ProfilerChoice
-from pipeline.errors import InputError, describe
 from pipeline.profiling.actions.base import Profiler
 from pipeline.profiling.actions.cpu_memory import CpuMemoryProfiler
 from pipeline.profiling.actions.durations import DurationProfiler
 from pipeline.profiling.memory.gauges import gauge_of
 from pipeline.profiling.memory.watch import resetting_peaks
-from pipeline.report import store
-from pipeline.report.manifest import ProfilerRecord, StageRecord
+from pipeline.report.store import files as store
+from pipeline.report.store.manifest import ProfilerRecord, StageRecord
 from pipeline.stages.base import Context
 from pipeline.stages.registry import KINDS
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
-from pipeline.redaction import redact
+from pipeline.core.redaction import redact
 
 
 def forgiving(stream: TextIO) -> TextIO:

@@ -15,10 +15,10 @@ import numpy as np
 import safetensors
 import torch
 
+from pipeline.core.errors import InputError, describe
 from pipeline.data.legacy_files import legacy_refusal
 from pipeline.data.limits import check_unpacked_size
 from pipeline.data.stored_arrays import FileBytes, StoredArray, UnpackedBytes, reading_file
-from pipeline.errors import InputError, describe
 
 SMALL_BYTES = 2**24  # an array up to this size is read at once, which checks its checksum too
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pipeline import progress
-from pipeline.errors import InputError, did_you_mean
+from pipeline.core import progress
+from pipeline.core.errors import InputError, did_you_mean
 
 DEFAULT_BATCH_SIZE = 32
 

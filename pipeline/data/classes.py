@@ -8,10 +8,10 @@ import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
+from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.model_facts import ModelFacts
 from pipeline.data.numbers import MISSING, NUMBER, read_numbers
 from pipeline.data.reading import Classes, Reading
-from pipeline.errors import InputError, did_you_mean
 
 NO_LABEL = -1  # analyses pass over a negative label
 

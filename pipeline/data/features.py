@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.core.errors import InputError
 from pipeline.data.labels import Labels
 from pipeline.data.numbers import read_numbers
 from pipeline.data.parts import to_parts
 from pipeline.data.reading import Reading
 from pipeline.data.sources import ArraySource
 from pipeline.data.table import USUAL_COLUMNS, Row, Table, as_text, cell_of, folded, label_of
-from pipeline.errors import InputError
 
 _ROW_NUMBERS = re.compile(r"Unnamed: \d+|__index_level_\d+__")  # as pandas saves its index
 _MOST_SHOWN = 8

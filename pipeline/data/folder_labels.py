@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.classes import class_names
 from pipeline.data.reading import Reading
-from pipeline.errors import InputError, did_you_mean
 
 _REMEDY = "To label them, map each to its output: classes={FOLDER:INDEX,...}"
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|dev|eval)(ing|ation|set)?(?![a-z])")

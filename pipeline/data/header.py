@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from pipeline.core.errors import InputError
 from pipeline.data.numbers import MISSING, NUMBER
 from pipeline.data.reading import Reading
 from pipeline.data.table import USUAL_COLUMNS, folded
-from pipeline.errors import InputError
 
 Record = tuple[int, list[str]]  # the line that it starts on, and its cells
 

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from pipeline.core.errors import InputError, describe
 from pipeline.data.batch import Batch, Sample, Source
 from pipeline.data.classes import NO_LABEL
 from pipeline.data.folder_labels import folder_labels
@@ -17,7 +18,6 @@ from pipeline.data.image_transforms import image_transform
 from pipeline.data.images import find_files, fingerprint, read_image, upright_size
 from pipeline.data.kinds import IMAGE_SUFFIXES
 from pipeline.data.reading import Reading
-from pipeline.errors import InputError, describe
 
 _PROBE_SIZES = ((640, 480), (360, 720))
 _SEED_STRIDE = 0x9E3779B1  # torch and numpy keep 32 bits of a seed; this spreads ours over them

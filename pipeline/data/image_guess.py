@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from pipeline.core.errors import InputError
 from pipeline.data.images import upright_size
 from pipeline.data.model_facts import ModelFacts
-from pipeline.errors import InputError
 
 _CHANNEL_COUNTS = (1, 3)
 _USUAL_SIDE = 224

@@ -15,13 +15,13 @@ from PIL import Image
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from pipeline import configs, plugins
+from pipeline.core import configs, plugins
+from pipeline.core.errors import InputError
 from pipeline.data.image_guess import ImageInput, guessed_numbers, stated_input, unstated_refusal
 from pipeline.data.images import upright_size
 from pipeline.data.model_facts import ModelFacts
 from pipeline.data.pretrained import PROCESSOR_FILES, fetching, from_hub, naming_absent_timm
 from pipeline.data.stored_arrays import from_numpy
-from pipeline.errors import InputError
 
 _MODES = {1: "L", 3: "RGB"}
 

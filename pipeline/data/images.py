@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from pipeline.core.errors import InputError
 from pipeline.data.kinds import IMAGE_SUFFIXES
 from pipeline.data.limits import check_image_size, too_large_image
-from pipeline.errors import InputError
 
 # Whatever its suffix, a file goes only to these decoders: Pillow has others that start programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")

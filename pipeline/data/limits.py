@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 
 _GIB = 2**30
 MOST_UNPACKED_BYTES = 64 * _GIB  # of a compressed archive

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
 from pipeline.data.parts import fields, is_array, is_text
 from pipeline.data.reading import Reading
 from pipeline.data.table import Row, Table
-from pipeline.errors import InputError
 
 
 def holds_text(item: Any, reading: Reading) -> bool:

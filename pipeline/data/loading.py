@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 from torch.utils.data import Dataset, IterableDataset
 
-from pipeline import plugins
+from pipeline.core import plugins
+from pipeline.core.errors import InputError, did_you_mean, with_home
 from pipeline.data.batch import Batch, Data, Source
 from pipeline.data.features import FeatureSource, holds_features
 from pipeline.data.image_folder import ImageSource
@@ -27,7 +28,6 @@ from pipeline.data.sources import ArraySource, SpoolSource
 from pipeline.data.splits import split_indices
 from pipeline.data.table_files import read_table
 from pipeline.data.text import TextSource
-from pipeline.errors import InputError, did_you_mean, with_home
 
 Split = Literal["all", "train", "calibration", "eval"]
 

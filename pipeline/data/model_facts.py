@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline import plugins
+from pipeline.core import plugins
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, InputSpec
 from pipeline.data.pretrained import (
     fetching,
@@ -26,7 +27,6 @@ from pipeline.data.pretrained import (
     naming_absent_timm,
     timm_name,
 )
-from pipeline.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 
 _PLAIN = r"(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?"
 _GROUPED = r"\d{1,3}((,\d{3})+\.\d+|(\.\d{3})+,\d+|([\xa0\u202f]\d{3})+([.,]\d+)?)"

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline import extras, plugins
-from pipeline.errors import InputError, describe, did_you_mean, with_home
+from pipeline.core import extras, plugins
+from pipeline.core.errors import InputError, describe, did_you_mean, with_home
 
 _TIMM_NAME = re.compile(r"\w+(\.\w+)?")  # an architecture, and the tag of its weights
 _TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")

@@ -11,13 +11,13 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from pipeline import configs
+from pipeline.core import configs
+from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.batch import InputSpec, Sample, Source
 from pipeline.data.image_transforms import image_transform
 from pipeline.data.limits import check_sample_size
 from pipeline.data.model_facts import ModelFacts
 from pipeline.data.reading import Reading
-from pipeline.errors import InputError, did_you_mean
 
 _USUAL_TOKENS = 128
 _USUAL_SOUND_SAMPLES = 16_000  # a second of speech

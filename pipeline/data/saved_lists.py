@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.core.errors import InputError
 from pipeline.data.array_files import read_arrays
 from pipeline.data.labels import Labels
 from pipeline.data.limits import check_unpacked_size
 from pipeline.data.parts import fields, to_parts
 from pipeline.data.reading import Items, Reading
 from pipeline.data.sources import ArraySource
-from pipeline.errors import InputError
 
 _MOST_INPUTS = 4
 _MOST_CHANNELS = 4

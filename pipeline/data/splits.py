@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 from dataclasses import replace
 
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Data, Source
-from pipeline.errors import InputError
 
 EVAL_SHARE = 0.25
 CALIBRATION_SHARE = 0.15

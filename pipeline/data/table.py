@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.numbers import MISSING, NUMBER
-from pipeline.errors import InputError, did_you_mean
 
 # Columns that hold the text when `text` does not say.
 USUAL_COLUMNS = (

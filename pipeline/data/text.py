@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.batch import OrderedNames, Sample, Source
 from pipeline.data.labels import LOOK_AHEAD, Labels
 from pipeline.data.reading import Reading
 from pipeline.data.spool import Spool
 from pipeline.data.table import USUAL_COLUMNS, Table, as_text, cell_of, folded, label_of
 from pipeline.data.tokenizing import Tokenizing
-from pipeline.errors import InputError, did_you_mean
 
 
 class TextSource(Source):

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipeline import plugins
+from pipeline.core import plugins
+from pipeline.core.errors import InputError
 from pipeline.data.model_facts import ModelFacts
 from pipeline.data.pretrained import TOKENIZER_FILES, fetching, from_hub
-from pipeline.errors import InputError
 
 _SHORTEST_BUCKET = 16
 _LONGEST_UNSTATED = 512  # tokens, for a model and a tokenizer that state no limit

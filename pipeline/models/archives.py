@@ -5,8 +5,8 @@ from __future__ import annotations
 import zipfile
 from pathlib import Path, PurePosixPath
 
+from pipeline.core.errors import InputError
 from pipeline.data.limits import check_unpacked_size
-from pipeline.errors import InputError
 
 
 def check_model_archive(path: Path) -> None:

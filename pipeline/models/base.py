@@ -16,25 +16,25 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
+from pipeline.core.errors import DeviceAbsentError, InputError
 from pipeline.data.batch import Batch, Data
-from pipeline.errors import DeviceAbsentError, InputError
 from pipeline.models import devices
 from pipeline.models.device_names import AUTO
-from pipeline.models.flow import Flow, Kind, Tap
 from pipeline.models.launch import Launch, Ready
+from pipeline.models.layer_graph import Kind, LayerGraph, Tap
 from pipeline.models.name_map import NameMap
-from pipeline.models.onnx.session_setup import SessionSetup
 from pipeline.models.quantizers import Quantizer
 from pipeline.models.rescaling import Rescaling
 from pipeline.models.scopes import Around
+from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 
 if TYPE_CHECKING:
-    from pipeline.models.circuit.parts import Circuit, FloatWeights
+    from pipeline.quantize.simulator.parts import FloatWeights, QuantSim
 
 Precision = Literal["float", "fake_quantized", "quantized"]
 LeafRule = Callable[[nn.Module], bool]
 
-FLOAT_TWIN_FILE = "model.float_weights"  # safetensors, named so that it is not taken for the model
+QAT_WEIGHTS_FILE = "model.float_weights"  # safetensors, named so that it is not taken for the model
 
 # A million other samples match one of the most that are saved with a chance of 1 in 30,000.
 SAVED_DIGEST_BYTES = 6
@@ -124,7 +124,7 @@ class Model(ABC):
         """The model's outputs by path, on the CPU."""
 
     @abstractmethod
-    def flow(self, batch: Batch) -> Flow:
+    def layer_graph(self, batch: Batch) -> LayerGraph:
         """The layers that run for this batch, and what feeds what."""
 
     @abstractmethod
@@ -187,7 +187,7 @@ class Model(ABC):
         """A call that runs the kernels of `timed_call`, with `around` making each torch call."""
         raise NotImplementedError(f"{self.runtime} makes no torch calls")
 
-    def circuit(self, float_weights: FloatWeights = lambda name: None) -> Circuit:
+    def sim(self, float_weights: FloatWeights = lambda name: None) -> QuantSim:
         """The model on the CPU, with a switch for each quantizer.
 
         `float_weights` is asked for the tensors that the model only stores rounded.
@@ -206,9 +206,9 @@ class Model(ABC):
         """What the model itself calls an output. A lone output's path is empty."""
         return path
 
-    def flow_over(self, data: Data) -> Flow:
+    def layer_graph_over(self, data: Data) -> LayerGraph:
         """The layers that run for any of the batches."""
-        return self.flow(data.first())
+        return self.layer_graph(data.first())
 
     @property
     def fixed_batch_size(self) -> int | None:
@@ -263,7 +263,7 @@ class Model(ABC):
     def has_half_weights(self) -> bool:
         """Whether it stores tensors in float16 or bfloat16."""
 
-    def float_twin(self) -> Model | None:
+    def qat_weights(self) -> Model | None:
         """The float model that has this one's weights from before they were rounded."""
         return None
 
@@ -285,7 +285,7 @@ class Model(ABC):
 
     def module_uses(self, batch: Batch, is_leaf: LeafRule | None = None) -> list[ModuleUse]:
         """Calls of each leaf module. An exported model no longer holds the unused ones."""
-        modules = [member for member in self.flow(batch).members() if member.is_module]
+        modules = [member for member in self.layer_graph(batch).members() if member.is_module]
         calls = Counter(member.layer for member in modules)
         return [
             ModuleUse(layer, member.type, calls[layer], member.kind in (Kind.IDENTITY, Kind.MOVE))

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, InputSpec, OrderedNames
 from pipeline.data.parts import looks_like_labels
 from pipeline.data.tokenizing import other_name
-from pipeline.errors import InputError
 from pipeline.models.shape_hints import fits, shape_hint, shown, type_hint
 
 # What a tokenizer or an image processor gives, whether or not the model has a use for it.

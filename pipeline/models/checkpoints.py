@@ -13,8 +13,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from pipeline.core.errors import InputError, describe, with_home
 from pipeline.data.legacy_files import legacy_refusal
-from pipeline.errors import InputError, describe, with_home
 from pipeline.models.archives import check_model_archive
 from pipeline.models.state_dicts import EMA_KEYS, NESTING_KEYS, load_strictly, unwrapped
 

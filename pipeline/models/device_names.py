@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
-from pipeline.errors import InputError
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from pipeline.core.configs.wording import Called
+from pipeline.core.errors import InputError
 
 AUTO = "auto"  # `devices.resolve` turns it into one of the others
 
@@ -17,3 +22,11 @@ def device_type(device: str) -> str:
 
 def device_index(device: str) -> int:
     return int(device.partition(":")[2] or 0)
+
+
+def _device(name: str) -> str:
+    device_type(name)
+    return name
+
+
+DeviceName = Annotated[str, AfterValidator(_device), Called("device")]

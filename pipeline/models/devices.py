@@ -8,9 +8,9 @@ from contextlib import suppress
 
 import torch
 
-from pipeline.errors import DeviceAbsentError
+from pipeline.core.errors import DeviceAbsentError
 from pipeline.models.device_names import AUTO, device_index, device_type
-from pipeline.report.environment import processor_name
+from pipeline.report.store.environment import processor_name
 
 
 def resolve(device: str) -> str:

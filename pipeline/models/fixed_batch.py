@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, InputSpec
-from pipeline.errors import InputError
 from pipeline.models.base import Trace
-from pipeline.models.flow import Tap
+from pipeline.models.layer_graph import Tap
 
 Tracer = Callable[[Batch, Collection[Tap], Mapping[Tap, Tensor]], Trace]
 

@@ -17,8 +17,8 @@ from typing import Any
 
 from torch import Tensor
 
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, InputSpec
-from pipeline.errors import InputError
 from pipeline.models.binding import conform
 
 Shapes = Sequence[Sequence[int]]

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipeline import plugins
+from pipeline.core import plugins
+from pipeline.core.errors import InputError
 from pipeline.data.pretrained import fetching, from_hub, hub_name, hub_options, timm_name
-from pipeline.errors import InputError
 
 
 def timm(name: str, pretrained: bool = True, **options: Any) -> nn.Module:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 
 _RECOMPILES = 256
 

@@ -14,8 +14,8 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from pipeline.errors import InputError, with_home
-from pipeline.models.base import FLOAT_TWIN_FILE, Model, Provenance
+from pipeline.core.errors import InputError, with_home
+from pipeline.models.base import QAT_WEIGHTS_FILE, Model, Provenance
 from pipeline.models.checkpoints import with_weights
 from pipeline.models.eager import EagerModel
 from pipeline.models.graph.archive import NeedsTrustError, read_program, read_safetensors
@@ -75,12 +75,12 @@ def _read(path: Path, trust_pickle: bool) -> Model:
         raise InputError(f"no such file: {path}")
     if path.suffix.lower() == ".onnx":
         model = OnnxModel(OnnxFile.read(path))
-        return model.with_twin(_read_twin(path, model.provenance, trusted=False))
+        return model.with_qat_weights(_read_qat_weights(path, model.provenance, trusted=False))
     try:  # `with_weights` has dealt with any other suffix
         graph = _graph(*read_program(path, trust_pickle))
     except NeedsTrustError as error:
         raise InputError(f"{path} {error}. {_OPT_IN}") from error
-    twin = _read_twin(path, graph.provenance, trust_pickle)
+    twin = _read_qat_weights(path, graph.provenance, trust_pickle)
     graph = GraphModel(graph.module, graph.provenance, twin)
     graph.read_bytes = path.stat().st_size
     return graph
@@ -93,9 +93,9 @@ def _graph(program: ExportedProgram, provenance: str | None) -> GraphModel:
     return GraphModel(module_from_program(program, {})).with_guards(guards)
 
 
-def _read_twin(beside: Path, provenance: Provenance, trusted: bool) -> GraphModel | None:
+def _read_qat_weights(beside: Path, provenance: Provenance, trusted: bool) -> GraphModel | None:
     """The fine-tuned float weights that were saved with a QAT model, if they are still there."""
-    path = beside.with_name(FLOAT_TWIN_FILE)
+    path = beside.with_name(QAT_WEIGHTS_FILE)
     wanted = provenance.precision == "quantized" and provenance.tuned_weights_id
     if not wanted or not path.is_file():
         return None

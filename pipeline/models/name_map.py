@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from pipeline.errors import InputError, did_you_mean
-from pipeline.models.flow import Flow, Key, Member, Parameters, Step, Tap
+from pipeline.core.errors import InputError, did_you_mean
+from pipeline.models.layer_graph import Key, LayerGraph, Member, Parameters, Step, Tap
 
 _SEPARATORS = re.compile(r"[.:]")
 
@@ -47,17 +47,17 @@ class NameMap:
                     f"values the reference's. {did_you_mean(key, names)}"
                 )
 
-    def rename_flow(self, flow: Flow) -> tuple[Flow, dict[Key, Key]]:
+    def rename_layer_graph(self, layer_graph: LayerGraph) -> tuple[LayerGraph, dict[Key, Key]]:
         """The renamed flow, and the key that each of its steps had before."""
-        steps = {key: self._step(step) for key, step in flow.steps.items()}
+        steps = {key: self._step(step) for key, step in layer_graph.steps.items()}
         former: dict[Key, Key] = {}
         for key, step in steps.items():
             if former.setdefault(step.key, key) != key:
                 both = f"'{former[step.key].layer}' and '{key.layer}'"
                 raise InputError(f"names: {both} would both be called '{step.key.layer}'")
-        writers = {path: self._key(key) for path, key in flow.output_writers.items()}
+        writers = {path: self._key(key) for path, key in layer_graph.output_writers.items()}
         by_new_key = {step.key: step for step in steps.values()}
-        return replace(flow, steps=by_new_key, output_writers=writers), former
+        return replace(layer_graph, steps=by_new_key, output_writers=writers), former
 
     def _prefix_of(self, name: str) -> str | None:
         if name.startswith("<input "):

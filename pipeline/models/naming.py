@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Kind, Member, Parameters
+from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Kind, Member, Parameters
 
 # The argument of a conv, linear or batch_norm call that fills each field of Parameters.
 ROLES = {"weight": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from pipeline.models.base import along
-from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Flow, Key, Kind, Member, Parameters, Step
+from pipeline.models.layer_graph import (
+    ACTIVATIONS,
+    WEIGHTED,
+    Key,
+    Kind,
+    LayerGraph,
+    Member,
+    Parameters,
+    Step,
+)
 from pipeline.models.naming import kind_of
 from pipeline.models.torch_ao.modules import fused_functions
 
@@ -43,10 +52,10 @@ class Pattern:
         return [member for step in self.steps for member in step.members]
 
 
-def find_patterns(flow: Flow, merge_shared: bool = False) -> list[Pattern]:
+def find_patterns(layer_graph: LayerGraph, merge_shared: bool = False) -> list[Pattern]:
     """`merge_shared` lets a module that is called twice join, as it can in a graph."""
-    finder = _Finder(flow, merge_shared)
-    return [finder.grow(step) for step in flow.steps.values() if step.kind in WEIGHTED]
+    finder = _Finder(layer_graph, merge_shared)
+    return [finder.grow(step) for step in layer_graph.steps.values() if step.kind in WEIGHTED]
 
 
 def kinds_of(member: Member) -> list[Kind]:
@@ -54,9 +63,9 @@ def kinds_of(member: Member) -> list[Kind]:
     return [member.kind, *(kind_of(name, (), {}) for name in fused_functions(member.type))]
 
 
-def foldable_pairs(flow: Flow) -> list[tuple[Step, Step]]:
+def foldable_pairs(layer_graph: LayerGraph) -> list[tuple[Step, Step]]:
     """Each conv or linear with the BatchNorm that can be folded into its weights."""
-    chains = (pattern.steps for pattern in find_patterns(flow, merge_shared=True))
+    chains = (pattern.steps for pattern in find_patterns(layer_graph, merge_shared=True))
     return [(s[0], s[1]) for s in chains if len(s) > 1 and s[1].kind is Kind.BATCH_NORM]
 
 
@@ -90,16 +99,16 @@ def fold_batch_norm(
 
 
 class _Finder:
-    def __init__(self, flow: Flow, merge_shared: bool) -> None:
-        self._flow = flow
+    def __init__(self, layer_graph: LayerGraph, merge_shared: bool) -> None:
+        self._layer_graph = layer_graph
         self._merge_shared = merge_shared
         self._taken: set[Key] = set()
-        self._calls = Counter(member.layer for member in flow.members() if member.is_module)
+        self._calls = Counter(member.layer for member in layer_graph.members() if member.is_module)
         # What follows each use of a weight, and what each layer follows.
         self._followers: dict[str | None, set[str | None]] = defaultdict(set)
         self._leaders: dict[str, set[str]] = defaultdict(set)
-        for step in flow.steps.values():
-            reader = flow.sole_reader(step)
+        for step in layer_graph.steps.values():
+            reader = layer_graph.sole_reader(step)
             self._followers[step.parameters.weight].add(reader.key.layer if reader else None)
             self._leaders[step.key.layer].update(key.layer for key in step.inputs)
 
@@ -107,7 +116,7 @@ class _Finder:
         pattern = Pattern([start])
         while True:
             last = pattern.steps[-1]
-            fitting = [step for step in self._flow.readers(last) if self._fits(last, step)]
+            fitting = [step for step in self._layer_graph.readers(last) if self._fits(last, step)]
             blocks = [block for step in fitting if (block := self._block(last, step))]
             if blocks or not fitting:
                 pattern.blocks = blocks
@@ -122,7 +131,7 @@ class _Finder:
 
     def _block(self, last: Step, step: Step) -> Block | None:
         name = last.key.layer
-        others = [other.key.layer for other in self._flow.readers(last) if other is not step]
+        others = [other.key.layer for other in self._layer_graph.readers(last) if other is not step]
         if others:
             return Block(step, f"the output of {name} also feeds {', '.join(others)}")
         if last.is_model_output:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from pipeline.models.flow import Tap
+from pipeline.models.layer_graph import Tap
 
 Part = Literal["inputs", "outputs", "weights"]
 PARTS = ("inputs", "weights", "outputs")  # in the order in which a layer rounds them

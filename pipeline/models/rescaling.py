@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.models.flow import Key
+from pipeline.models.layer_graph import Key
 
 
 class Slot(NamedTuple):

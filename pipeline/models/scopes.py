@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.models.flow import Member
+from pipeline.models.layer_graph import Member
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.errors import InputError, describe
+from pipeline.core.errors import InputError, describe
 
 NESTING_KEYS = ("state_dict", "model_state_dict", "model")
 # A moving average of the weights. Trainers score and publish it, and timm loads it first.

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipeline.errors import InputError, describe
+from pipeline.core.errors import InputError, describe
 from pipeline.models.base import Weight
-from pipeline.models.grids import Grid, Stored
+from pipeline.models.quant_params import QuantParams, Stored
 from pipeline.models.state import is_dynamic_quantizer
 
 
@@ -38,10 +38,10 @@ def unpack(tensor: Any) -> Stored:
     scale, zero_point = getattr(holder, "scale", None), getattr(holder, "zero_point", None)
     if hasattr(tensor, "scale_and_zero"):  # (groups, rows, 2), with the offset as a float
         scale = tensor.scale_and_zero[..., 0].T
-    return _with_blocks(values, Grid.of(dtype), scale, zero_point)
+    return _with_blocks(values, QuantParams.of(dtype), scale, zero_point)
 
 
-def input_grid(weight: Any) -> Grid | None:
+def input_qparams(weight: Any) -> QuantParams | None:
     """How a layer with this weight rounds its input."""
     settings = (
         "act_quant_kwargs",
@@ -53,21 +53,21 @@ def input_grid(weight: Any) -> Grid | None:
     setting = next((item for item in given if item is not None), None)
     if setting is None or not is_quantized(weight):
         return None
-    grid = Grid.of(getattr(setting, "float8_dtype", torch.int8))
+    qparams = QuantParams.of(getattr(setting, "float8_dtype", torch.int8))
     scale = getattr(weight, "act_quant_scale", None)
     if scale is None:
-        return dataclasses.replace(grid, dynamic=True, rounds_in_kernel=True)
+        return dataclasses.replace(qparams, dynamic=True, rounds_in_kernel=True)
     zero_point = getattr(weight, "act_quant_zero_point", None)
     zero_point = torch.zeros_like(scale, dtype=torch.long) if zero_point is None else zero_point
     return dataclasses.replace(
-        grid, scale=scale.detach().cpu().squeeze(), zero_point=zero_point.cpu().squeeze()
+        qparams, scale=scale.detach().cpu().squeeze(), zero_point=zero_point.cpu().squeeze()
     )
 
 
-def fake_quantizer_grid(quantizer: Any) -> Grid:
+def fake_quantizer_qparams(quantizer: Any) -> QuantParams:
     """QAT's fake quantizers work their scales out anew at each call, unless told otherwise."""
     dtype: Any = getattr(quantizer.config, "dtype", "int4")
-    return Grid.of(dtype, dynamic=is_dynamic_quantizer(quantizer))
+    return QuantParams.of(dtype, dynamic=is_dynamic_quantizer(quantizer))
 
 
 def fake_quantized(weight: Tensor, quantizer: Any) -> Stored:
@@ -75,30 +75,32 @@ def fake_quantized(weight: Tensor, quantizer: Any) -> Stored:
     values = quantizer(weight).detach().cpu()
     if not quantizer.enabled:
         return Stored(Weight(values))
-    grid = dataclasses.replace(fake_quantizer_grid(quantizer), dynamic=False)
+    qparams = dataclasses.replace(fake_quantizer_qparams(quantizer), dynamic=False)
     scale, zero_point = (getattr(quantizer, name, None) for name in ("scale", "zero_point"))
-    return _with_blocks(values, grid, scale, zero_point)
+    return _with_blocks(values, qparams, scale, zero_point)
 
 
 def _with_blocks(
-    values: Tensor, grid: Grid, scale: Tensor | None, zero_point: Tensor | None
+    values: Tensor, qparams: QuantParams, scale: Tensor | None, zero_point: Tensor | None
 ) -> Stored:
     """Scales come for the tensor, for each row, or for each group of values within a row."""
     if scale is None or (scale.numel() > 1 and scale.shape[0] != len(values)):
-        return Stored(Weight(values), grid)
+        return Stored(Weight(values), qparams)
     scale = scale.detach().float().cpu()
     is_grouped = scale.numel() > len(values)
     shape = scale.shape if is_grouped else (-1,) if scale.numel() > 1 else ()
     zero_point = None if zero_point is None else zero_point.detach().cpu().reshape(shape)
     axis = 0 if shape else None
-    grid = dataclasses.replace(grid, scale=scale.reshape(shape), zero_point=zero_point, axis=axis)
-    if grid.low is None:  # a float8 type has no steps of one size
-        return Stored(Weight(values), grid)
+    qparams = dataclasses.replace(
+        qparams, scale=scale.reshape(shape), zero_point=zero_point, axis=axis
+    )
+    if qparams.low is None:  # a float8 type has no steps of one size
+        return Stored(Weight(values), qparams)
     if not is_grouped:
-        return Stored.rounded(values, grid)
+        return Stored.rounded(values, qparams)
     for position, (length, groups) in enumerate(zip(values.shape, scale.shape, strict=False)):
         scale = scale.repeat_interleave(length // groups, dim=position)
-    return Stored(Weight(values, scale if scale.shape == values.shape else None), grid)
+    return Stored(Weight(values, scale if scale.shape == values.shape else None), qparams)
 
 
 def _storage_type(tensor: Any) -> torch.dtype | str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pipeline.lazy import lazy_names
+from pipeline.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from pipeline.profiling.actions.allocations import MemrayProfiler

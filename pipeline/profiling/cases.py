@@ -8,10 +8,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline import progress
-from pipeline.errors import DeviceAbsentError, describe
+from pipeline.core import progress
+from pipeline.core.errors import DeviceAbsentError, describe
 from pipeline.models.base import Model
-from pipeline.models.onnx.session_setup import SessionSetup
 from pipeline.profiling import journal
 from pipeline.profiling.isolation import (
     CannotHandOverError,
@@ -20,6 +19,7 @@ from pipeline.profiling.isolation import (
     ProcessFailedError,
     handed_over,
 )
+from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ import cloudpickle
 import psutil
 import torch
 
-from pipeline import scratch
-from pipeline.child_processes import python_command, signal_name
-from pipeline.errors import describe
+from pipeline.core import scratch
+from pipeline.core.child_processes import python_command, signal_name
+from pipeline.core.errors import describe
 from pipeline.models.base import Model
 from pipeline.profiling.journal import JOB_FILE, JOURNAL_FILE, Journal
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from pipeline.errors import DeviceAbsentError, InputError, describe
+from pipeline.core.errors import DeviceAbsentError, InputError, describe
 from pipeline.models.base import Model
 from pipeline.models.loading import take_over
 from pipeline.profiling import journal

@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Data, raw_bytes
 from pipeline.data.splits import fixed_share
-from pipeline.errors import InputError
 from pipeline.models.base import Model
-from pipeline.models.flow import Kind
 from pipeline.models.graph import nodes
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.operands import operands_of
 from pipeline.models.graph.program import call_structure
 from pipeline.models.graph.quantizers import with_observers_lowered, with_weights_folded
+from pipeline.models.layer_graph import Kind
 from pipeline.quantize.corrections import correct_weights
 from pipeline.quantize.equalization import equalize
 from pipeline.quantize.fusion import fuse
@@ -82,10 +82,10 @@ class Calibrator:
         """By the name of each conv's or linear's node. They are read once, and kept."""
         known = self._inputs
         if not known or any(not known[n].with_products for n in with_products if n in known):
-            circuit = self.fused.circuit()
-            names = {op: str(op.writes[0]) for op in circuit.products}
+            sim = self.fused.sim()
+            names = {op: str(op.writes[0]) for op in sim.products}
             wanted = {op for op, name in names.items() if name in with_products}
-            found = read_layer_inputs(circuit, self.data, names, wanted)
+            found = read_layer_inputs(sim, self.data, names, wanted)
             self._inputs = {names[op]: record for op, record in found.items()}
         return self._inputs
 
@@ -125,7 +125,7 @@ def convert(model: Model) -> GraphModel:
         )
     if model.provenance.precision == "quantized":
         return model
-    twin = model.float_twin() if model.provenance.tuned_weights_id else None
+    twin = model.qat_weights() if model.provenance.tuned_weights_id else None
     provenance = replace(model.provenance, precision="quantized")
     return GraphModel(with_weights_folded(model.on("cpu").module), provenance, twin)
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from pipeline import progress
+from pipeline.core import progress
+from pipeline.core.errors import InputError, describe
 from pipeline.data.batch import Batch, Data
-from pipeline.errors import InputError, describe
 from pipeline.models.base import Model
 from pipeline.models.binding import call_arguments
 from pipeline.models.eager import EagerModel

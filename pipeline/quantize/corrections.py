@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pipeline import progress
+from pipeline.core import progress
 from pipeline.models.graph import nodes
 from pipeline.models.graph.operands import operands_of
-from pipeline.models.graph.rounding import grid_at
+from pipeline.models.graph.rounding import qparams_at
 from pipeline.quantize.layer_inputs import LayerInput
 from pipeline.quantize.recipe import Weights
 from pipeline.quantize.weight_rounding import round_weight
@@ -29,12 +29,12 @@ def correct_weights(module: GraphModule, wanted: Mapping[Node, Wanted]) -> None:
         options, layer_input, factors = wanted[node]
         given = operands_of(node)
         assert given is not None
-        weight, grid = (
+        weight, qparams = (
             nodes.constant_value(nodes.source_of(given.weight)),
-            grid_at(given.weight, constants),
+            qparams_at(given.weight, constants),
         )
-        assert grid is not None
-        rounded, error = round_weight(weight, grid, options, layer_input, factors)
+        assert qparams is not None
+        rounded, error = round_weight(weight, qparams, options, layer_input, factors)
         if options.rounding == "compensated":
             _add_offset(module, node, given.weight, rounded - weight)
         if options.bias_correction and given.bias:

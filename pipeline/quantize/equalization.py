@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pipeline.models.circuit.products import Product
-from pipeline.models.flow import Kind
 from pipeline.models.graph import nodes
 from pipeline.models.graph.operands import Operands, operands_of
 from pipeline.models.graph.weights import weight_names
+from pipeline.models.layer_graph import Kind
+from pipeline.models.layer_ids import layer_id_of
 from pipeline.models.rescaling import Rescaling, Slot, pack, spread
-from pipeline.models.stamps import stamp_of
 from pipeline.quantize.layer_inputs import LayerInput
 from pipeline.quantize.plan import Plan, Unit
+from pipeline.quantize.simulator.products import Product
 
 # A channel that was quiet in calibration may not stay so, and must not be scaled up without end.
 _QUIETEST_CHANNEL = 1 / 8
@@ -113,7 +113,9 @@ class _Equalizer:
             self._scale(reader, "weight", 1 / factors, 1 - product.output_axis, product.groups)
             for reader, product in zip(readers, products, strict=True)
         ]
-        layers = dict.fromkeys(stamp.key for node in carried or () if (stamp := stamp_of(node)))
+        layers = dict.fromkeys(
+            layer_id.key for node in carried or () if (layer_id := layer_id_of(node))
+        )
         return Rescaling(pack(factors), axis, tuple(layers), tuple(multiplied), tuple(divided))
 
     def _is_own(self, node: Node) -> bool:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pipeline.core.errors import InputError, describe
 from pipeline.data.batch import Batch, Data
-from pipeline.errors import InputError, describe
 from pipeline.models.base import Model
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.guards import conform_to_guards

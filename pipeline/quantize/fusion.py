@@ -9,17 +9,17 @@ from dataclasses import replace
 import torch
 from torch.fx import GraphModule, Node
 
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Data
-from pipeline.errors import InputError
 from pipeline.models.base import Model
-from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Key, Kind, Step
 from pipeline.models.graph import nodes
-from pipeline.models.graph.flow import read_flow
+from pipeline.models.graph.layer_graph import read_layer_graph
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.program import half_types, in_float32
+from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Key, Kind, Step
+from pipeline.models.layer_ids import LayerId, layer_id_of, set_layer_id
 from pipeline.models.naming import ROLES
 from pipeline.models.patterns import bias_name, fold_batch_norm, foldable_pairs
-from pipeline.models.stamps import Stamp, set_stamp, stamp_of
 from pipeline.quantize.capture import to_graph
 from pipeline.quantize.export_check import HALF_PRECISION_DB, SAME_KERNELS_DB, ExportCheck
 
@@ -49,7 +49,7 @@ def fuse(model: Model, data: Data, keep_float16: bool = False) -> GraphModel:
 
 def _fold_batch_norms(module: GraphModule) -> None:
     stamped = _stamped_nodes(module)
-    for layer, norm in foldable_pairs(read_flow(module)[0]):
+    for layer, norm in foldable_pairs(read_layer_graph(module)[0]):
         weighted = _node_with_parameters(stamped[layer.key])
         norm_arguments = nodes.arguments(_node_with_parameters(stamped[norm.key]))
         statistics = {
@@ -68,43 +68,43 @@ def _fold_batch_norms(module: GraphModule) -> None:
             nodes.store(module, weighted, f"{names.bias}_folded", bias),
             *weighted.args[3:],
         )
-        for node, stamp in reversed(stamped[norm.key]):
-            if stamp.output is not None:
+        for node, layer_id in reversed(stamped[norm.key]):
+            if layer_id.output is not None:
                 node.replace_all_uses_with(weighted)
-        for node, stamp in stamped[layer.key]:
-            parameters = names if node is weighted else stamp.parameters
-            set_stamp(node, Stamp(layer.members + norm.members, stamp.output, parameters))
+        for node, layer_id in stamped[layer.key]:
+            parameters = names if node is weighted else layer_id.parameters
+            set_layer_id(node, LayerId(layer.members + norm.members, layer_id.output, parameters))
     module.graph.eliminate_dead_code()
 
 
 def _group_activations(module: GraphModule) -> None:
     stamped = _stamped_nodes(module)
-    flow = read_flow(module)[0]
-    for step in flow.steps.values():
-        activation = flow.sole_reader(step)
+    layer_graph = read_layer_graph(module)[0]
+    for step in layer_graph.steps.values():
+        activation = layer_graph.sole_reader(step)
         if activation is None or activation.kind not in ACTIVATIONS or not _takes_activation(step):
             continue
         members = step.members + activation.members
-        for node, stamp in stamped[step.key]:
-            set_stamp(node, replace(stamp, members=members, output=None))
-        for node, stamp in stamped[activation.key]:
-            set_stamp(node, replace(stamp, members=members))
+        for node, layer_id in stamped[step.key]:
+            set_layer_id(node, replace(layer_id, members=members, output=None))
+        for node, layer_id in stamped[activation.key]:
+            set_layer_id(node, replace(layer_id, members=members))
 
 
 def _takes_activation(step: Step) -> bool:
     return step.kind in WEIGHTED or (step.kind is Kind.ADD and len(step.inputs) == 2)
 
 
-def _stamped_nodes(module: GraphModule) -> dict[Key, list[tuple[Node, Stamp]]]:
+def _stamped_nodes(module: GraphModule) -> dict[Key, list[tuple[Node, LayerId]]]:
     found = defaultdict(list)
     for node in module.graph.nodes:
-        if stamp := stamp_of(node):
-            found[stamp.key].append((node, stamp))
+        if layer_id := layer_id_of(node):
+            found[layer_id.key].append((node, layer_id))
     return found
 
 
-def _node_with_parameters(stamped: list[tuple[Node, Stamp]]) -> Node:
+def _node_with_parameters(stamped: list[tuple[Node, LayerId]]) -> Node:
     kinds = WEIGHTED | {Kind.BATCH_NORM}
     return next(
-        node for node, stamp in stamped if stamp.parameters and nodes.op_kind(node) in kinds
+        node for node, layer_id in stamped if layer_id.parameters and nodes.op_kind(node) in kinds
     )

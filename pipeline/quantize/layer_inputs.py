@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batch import Data
-from pipeline.models.circuit.parts import Circuit, Name, Op
-from pipeline.models.circuit.passes import show
-from pipeline.models.circuit.products import Product
+from pipeline.quantize.simulator.parts import Name, Op, QuantSim
+from pipeline.quantize.simulator.passes import show
+from pipeline.quantize.simulator.products import Product
 
 _BLOCK = 2304  # values of a patch that are taken together; the cost grows with its cube
 _PATCHES = 16384  # about as many go into the second moments
@@ -85,7 +85,7 @@ class LayerInput:
 
 
 def read_layer_inputs(
-    circuit: Circuit, data: Data, wanted: Collection[Op], with_products: Collection[Op] = ()
+    sim: QuantSim, data: Data, wanted: Collection[Op], with_products: Collection[Op] = ()
 ) -> dict[Op, LayerInput]:
     """Of the float model. Layers that read one tensor in one way share a record."""
     by_tensor: dict[Name, dict[Any, LayerInput]] = {}
@@ -96,7 +96,7 @@ def read_layer_inputs(
         found[op] = own.setdefault(op.product, LayerInput(op.product, data.samples))
         found[op].with_products |= op in with_products
     for batch in data.tracked("reading layer inputs") if found else ():
-        show(circuit, batch, {n: partial(_add, own, len(batch)) for n, own in by_tensor.items()})
+        show(sim, batch, {n: partial(_add, own, len(batch)) for n, own in by_tensor.items()})
     return found
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipeline import plugins
+from pipeline.core import plugins
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, Data
-from pipeline.errors import InputError
 from pipeline.models.nested import flatten
 
 Loss = Callable[[Any, Batch], Tensor]

@@ -12,18 +12,19 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 
-from pipeline import progress
+from pipeline.core import progress
+from pipeline.core.errors import InputError, describe
 from pipeline.data.batch import Data
-from pipeline.errors import InputError, describe
 from pipeline.models.base import Model
-from pipeline.models.flow import Key
 from pipeline.models.graph import nodes as graph_nodes
-from pipeline.models.graph.flow import output_paths
 from pipeline.models.graph.guards import guards_added
+from pipeline.models.graph.layer_graph import output_paths
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.naming import marked_outputs, settle_outputs
 from pipeline.models.graph.program import half_types
 from pipeline.models.graph.quantizers import without_quantizers
+from pipeline.models.layer_graph import Key
+from pipeline.models.layer_ids import LAYER_ID_KEY, layer_id_of
 from pipeline.models.onnx import nodes as onnx_graph
 from pipeline.models.onnx import ops as onnx_ops
 from pipeline.models.onnx.model import (
@@ -33,14 +34,13 @@ from pipeline.models.onnx.model import (
     WEIGHT_NAMES_KEY,
     OnnxModel,
 )
-from pipeline.models.onnx.session_setup import SessionSetup
-from pipeline.models.stamps import STAMP_KEY, stamp_of
 from pipeline.quantize.calibration import convert
 from pipeline.quantize.export_check import HALF_PRECISION_DB, OTHER_KERNELS_DB, ExportCheck
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.guard_probes import guards_that_matter
 from pipeline.quantize.onnx_guards import set_guard_nodes
 from pipeline.quantize.onnx_stamping import simplify_and_stamp
+from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 
 _DEFAULT_OPSET = 18
 _FIRST_OPSET_WITH_16_BITS = 21
@@ -70,16 +70,16 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
     assert program is not None and program.exported_program is not None
     decomposed = program.exported_program.graph
     settle_outputs(decomposed, marked_outputs(graph.module.graph))
-    stamps = {
+    layer_ids = {
         n.name: s
         for n in decomposed.nodes
-        if (s := stamp_of(n)) and not graph_nodes.is_quantizer_node(n)
+        if (s := layer_id_of(n)) and not graph_nodes.is_quantizer_node(n)
     }
     exported = program.model
-    simplify_and_stamp(exported, stamps)
+    simplify_and_stamp(exported, layer_ids)
     _keep_float_layers_float(exported.graph)
     _name_things(exported, graph)
-    twin = graph.float_twin() if graph.provenance.precision == "quantized" else None
+    twin = graph.qat_weights() if graph.provenance.precision == "quantized" else None
     sources = _take_out_source_lines(exported.graph)
 
     def finished(more_guards: tuple[str, ...]) -> OnnxModel:
@@ -139,8 +139,10 @@ def _keep_float_layers_float(graph: ir.Graph) -> None:
             not onnx_graph.has_quantized_weights(node),
         )
         if has_float_weight and source and source.op_type == onnx_ops.DEQUANTIZE:
-            stamp = replace(onnx_graph.stamp_of(node), parameters=None)
-            barrier = ir.node("Sum", [node.inputs[0]], metadata_props={STAMP_KEY: stamp.to_json()})
+            layer_id = replace(onnx_graph.layer_id_of(node), parameters=None)
+            barrier = ir.node(
+                "Sum", [node.inputs[0]], metadata_props={LAYER_ID_KEY: layer_id.to_json()}
+            )
             barrier.outputs[0].type, barrier.outputs[0].shape = (
                 node.inputs[0].type,
                 node.inputs[0].shape,
@@ -153,9 +155,9 @@ def _take_out_source_lines(graph: ir.Graph) -> dict[Key, str]:
     """The file ships, so the names of the model's source files stay with this run."""
     sources: dict[Key, str] = {}
     for node in graph:
-        if (stamp := onnx_graph.stamp_of(node)).source:
-            sources.setdefault(stamp.key, stamp.source)
-            node.metadata_props[STAMP_KEY] = replace(stamp, source=None).to_json()
+        if (layer_id := onnx_graph.layer_id_of(node)).source:
+            sources.setdefault(layer_id.key, layer_id.source)
+            node.metadata_props[LAYER_ID_KEY] = replace(layer_id, source=None).to_json()
     return sources
 
 
@@ -190,8 +192,8 @@ def _name_things(model: ir.Model, source: GraphModel) -> None:
         value.name = f"output.{path}" if path else "output"
     seen: Counter[str] = Counter()
     for node in graph:
-        is_stamped = STAMP_KEY in node.metadata_props
-        layer = onnx_graph.stamp_of(node).members[0].layer if is_stamped else ""
+        is_stamped = LAYER_ID_KEY in node.metadata_props
+        layer = onnx_graph.layer_id_of(node).members[0].layer if is_stamped else ""
         name = f"{layer}/{node.op_type}".removeprefix("/")
         node.name = f"{name}_{seen[name]}" if seen[name] else name
         seen[name] += 1

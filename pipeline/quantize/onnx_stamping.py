@@ -11,38 +11,38 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer
 
+from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId
 from pipeline.models.onnx import nodes
 from pipeline.models.onnx.ops import is_quantizer
 from pipeline.models.onnx.units import after_quantizers
-from pipeline.models.stamps import STAMP_KEY, Stamp
 
 _FX_NODE_NAME = re.compile(r"%(\w+) :")
 _PIN_DOMAIN = "quantscope"
 
 
-def simplify_and_stamp(model: ir.Model, stamps: Mapping[str, Stamp]) -> None:
+def simplify_and_stamp(model: ir.Model, layer_ids: Mapping[str, LayerId]) -> None:
     """`stamps` is keyed by graph node name, which the exporter also gives to that node's value.
 
     Constants are folded, but no operators are merged: a merged node would belong to two layers.
     """
     graph = model.graph
     by_value: dict[str | None, str] = {}
-    pins: list[tuple[ir.Node, Stamp]] = []
+    pins: list[tuple[ir.Node, LayerId]] = []
     for node in list(graph):
         origin = _FX_NODE_NAME.match(node.metadata_props.get("pkg.torch.onnx.fx_node", ""))
-        if origin and origin[1] in stamps:
-            node.metadata_props[STAMP_KEY] = text = replace(
-                stamps[origin[1]], output=None
+        if origin and origin[1] in layer_ids:
+            node.metadata_props[LAYER_ID_KEY] = text = replace(
+                layer_ids[origin[1]], output=None
             ).to_json()
             by_value.update({value.name: text for value in node.outputs})
         for value in node.outputs:
-            own = stamps.get(str(value.name))
+            own = layer_ids.get(str(value.name))
             if own and own.output is not None:
                 pins.append((_pin(graph, value), own))
     _fold(model)
     _stamp_new_nodes(graph, by_value)
-    for pin, stamp in pins:
-        _mark_output(pin.inputs[0], stamp)
+    for pin, layer_id in pins:
+        _mark_output(pin.inputs[0], layer_id)
         graph.outputs.remove(pin.outputs[0])
         graph.remove(pin, safe=True)
     del graph.opset_imports[_PIN_DOMAIN]
@@ -86,13 +86,13 @@ def _stamp_new_nodes(graph: ir.Graph, by_value: Mapping[str | None, str]) -> Non
     """A node that replaces another keeps its value's name, but not its metadata."""
     for node in reversed(graph):
         if is_quantizer(node):
-            node.metadata_props.pop(STAMP_KEY, None)
-        elif STAMP_KEY not in node.metadata_props and node.domain != _PIN_DOMAIN:
+            node.metadata_props.pop(LAYER_ID_KEY, None)
+        elif LAYER_ID_KEY not in node.metadata_props and node.domain != _PIN_DOMAIN:
             neighbours = (*node.successors(), *node.predecessors(), *_past_quantizers(node))
-            nearby = (other.metadata_props.get(STAMP_KEY) for other in neighbours)
+            nearby = (other.metadata_props.get(LAYER_ID_KEY) for other in neighbours)
             text = by_value.get(node.outputs[0].name) or next(filter(None, nearby), None)
             if text:
-                node.metadata_props[STAMP_KEY] = text
+                node.metadata_props[LAYER_ID_KEY] = text
 
 
 def _past_quantizers(node: ir.Node) -> list[ir.Node]:
@@ -102,14 +102,16 @@ def _past_quantizers(node: ir.Node) -> list[ir.Node]:
     return [reader for value in forms for reader in value.consumers()]
 
 
-def _mark_output(value: ir.Value | None, stamp: Stamp) -> None:
+def _mark_output(value: ir.Value | None, layer_id: LayerId) -> None:
     node = value.producer() if value else None
     # A layer that turned out to do nothing has no node of its own.
     if (
         value
         and node
-        and STAMP_KEY in node.metadata_props
-        and nodes.stamp_of(node).key == stamp.key
+        and LAYER_ID_KEY in node.metadata_props
+        and nodes.layer_id_of(node).key == layer_id.key
     ):
         marks = json.loads(node.metadata_props.get(nodes.OUTPUTS_KEY, "{}"))
-        node.metadata_props[nodes.OUTPUTS_KEY] = json.dumps({**marks, value.index(): stamp.output})
+        node.metadata_props[nodes.OUTPUTS_KEY] = json.dumps(
+            {**marks, value.index(): layer_id.output}
+        )

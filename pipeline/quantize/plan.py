@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import GraphModule, Node
 
-from pipeline.errors import InputError, did_you_mean
-from pipeline.models.flow import ACTIVATIONS, Kind
+from pipeline.core.errors import InputError, did_you_mean
 from pipeline.models.graph import nodes
 from pipeline.models.graph.operands import GRID_KEEPING, operands_of
-from pipeline.models.stamps import stamp_of
+from pipeline.models.layer_graph import ACTIVATIONS, Kind
+from pipeline.models.layer_ids import layer_id_of
 from pipeline.quantize.recipe import Activations, LayerRecipe, Recipe
 
 
@@ -50,14 +50,14 @@ def make_plan(module: GraphModule, recipe: Recipe) -> Plan:
     origins: dict[Node, Node] = {}  # tensors that are on a grid, and where that grid starts
     layers: dict[str, None] = {}
     for node in module.graph.nodes:
-        stamp = stamp_of(node)
-        if stamp is None or node not in data:
+        layer_id = layer_id_of(node)
+        if layer_id is None or node not in data:
             continue
-        layers.update(dict.fromkeys(stamp.covers))
-        layer_recipe = recipe.for_layer(stamp.covers)
+        layers.update(dict.fromkeys(layer_id.covers))
+        layer_recipe = recipe.for_layer(layer_id.covers)
         if layer_recipe.is_float:
-            calls = plan.float_layers.setdefault(stamp.key.layer, [])
-            calls[:] = sorted({*calls, stamp.key.call})
+            calls = plan.float_layers.setdefault(layer_id.key.layer, [])
+            calls[:] = sorted({*calls, layer_id.key.call})
             continue
         first, kind = node.all_input_nodes[0], nodes.op_kind(node)
         given = operands_of(node)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from pipeline import plugins
+from pipeline.core import plugins
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, Data
-from pipeline.errors import InputError
 from pipeline.models.base import Model
 from pipeline.models.graph import nodes
 from pipeline.models.graph.model import GraphModel
@@ -33,7 +33,7 @@ def calibrated_start(model: Model, data: Data, recipe: Recipe, recipe_is_own: bo
     if not isinstance(model, GraphModel) or model.provenance.precision != "fake_quantized":
         raise InputError("qat needs a float model or a fake-quantized PT2E graph")
     if recipe_is_own and recipe.to_mapping() != model.provenance.recipe:
-        twin = model.float_twin()
+        twin = model.qat_weights()
         assert twin is not None
         return calibrate(twin, data, recipe)
     return model.on("cpu")
@@ -45,7 +45,7 @@ def fine_tune(
     """The fine-tuned model, and a summary of the run."""
     tuned = copy.deepcopy(with_observers_lowered(start.module))
     trainable = _differentiable(tuned)
-    teacher = start.float_twin()
+    teacher = start.qat_weights()
     assert teacher is not None
 
     def forward(batch: Batch, module: GraphModule = trainable) -> Any:
@@ -87,17 +87,17 @@ def _differentiable(module: GraphModule) -> GraphModule:
                 rounded = given["input"]
             elif "axis" in given:
                 zero_points = graph.call_method("int", (given["zero_points"],))
-                grid: tuple[Any, ...] = (
+                qparams: tuple[Any, ...] = (
                     given["input"],
                     given["scales"],
                     zero_points,
                     given["axis"],
                     *limits,
                 )
-                rounded = graph.call_function(torch.fake_quantize_per_channel_affine, grid)
+                rounded = graph.call_function(torch.fake_quantize_per_channel_affine, qparams)
             else:
-                grid = given["input"], given["scale"], given["zero_point"], *limits
-                rounded = graph.call_function(torch.fake_quantize_per_tensor_affine, grid)
+                qparams = given["input"], given["scale"], given["zero_point"], *limits
+                rounded = graph.call_function(torch.fake_quantize_per_tensor_affine, qparams)
         for dequantize in list(node.users):
             dequantize.replace_all_uses_with(rounded)
             graph.erase_node(dequantize)

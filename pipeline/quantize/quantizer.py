@@ -17,8 +17,8 @@ from torchao.quantization.pt2e.quantizer import (
 )
 
 from pipeline.models.graph.operands import Operands, operands_of
-from pipeline.models.grids import Grid
-from pipeline.models.torch_ao.quantizers import observer_grid
+from pipeline.models.quant_params import QuantParams
+from pipeline.models.torch_ao.quantizers import observer_qparams
 from pipeline.quantize.observers import (
     FiniteHistogramObserver,
     FiniteMinMaxObserver,
@@ -144,12 +144,12 @@ def activation_observer(options: Activations) -> Any:
     return _observer(_activation_spec(options))
 
 
-def weight_grid(weight: Tensor, options: Weights, output_axis: int) -> Grid:
+def weight_qparams(weight: Tensor, options: Weights, output_axis: int) -> QuantParams:
     observer = _observer(_weight_spec(options, output_axis if options.per_channel else None))
     observer(weight)
-    grid = observer_grid(observer)
-    assert grid is not None
-    return grid
+    qparams = observer_qparams(observer)
+    assert qparams is not None
+    return qparams
 
 
 def _observer(spec: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from pipeline.configs import Options
+from pipeline.core.configs import Options
 
 
 class Activations(Options):
@@ -87,10 +87,12 @@ class Override(Options):
         """On one line, as both YAML and the command line take it."""
         options = self.model_dump(exclude_unset=True, exclude={"match"})
         quoted = "'" + self.match.replace("'", "''") + "'"
-        return _flow_mapping({"match": quoted} | {n: _flow_mapping(o) for n, o in options.items()})
+        return _layer_graph_mapping(
+            {"match": quoted} | {n: _layer_graph_mapping(o) for n, o in options.items()}
+        )
 
 
-def _flow_mapping(values: Mapping[str, Any]) -> str:
+def _layer_graph_mapping(values: Mapping[str, Any]) -> str:
     shown = {key: str(v).lower() if isinstance(v, bool) else v for key, v in values.items()}
     return "{" + ", ".join(f"{key}: {value}" for key, value in shown.items()) + "}"
 

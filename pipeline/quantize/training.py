@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipeline import plugins, progress
+from pipeline.core import plugins, progress
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, Data
-from pipeline.errors import InputError
 from pipeline.models.base import Model
 from pipeline.models.eager import EagerModel
 from pipeline.models.eager.parametrized import copy_of

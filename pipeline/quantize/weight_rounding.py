@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batch import raw_bytes
-from pipeline.models.grids import Grid
+from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.layer_inputs import LayerInput
 from pipeline.quantize.recipe import Weights
 
@@ -18,7 +18,11 @@ _COLUMNS_AT_ONCE = 128
 
 
 def round_weight(
-    weight: Tensor, grid: Grid, options: Weights, given: LayerInput, factors: Tensor | None = None
+    weight: Tensor,
+    qparams: QuantParams,
+    options: Weights,
+    given: LayerInput,
+    factors: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The weight on its grid, and the mean error that this leaves in each output channel.
 
@@ -26,12 +30,12 @@ def round_weight(
     """
     product = given.product
     matrix = product.matrix(weight).float()
-    assert grid.scale is not None and grid.zero_point is not None
+    assert qparams.scale is not None and qparams.zero_point is not None
     scale, zero_point = (
         part.float().flatten().expand(matrix.shape[0] * matrix.shape[1]).reshape(*matrix.shape[:2])
-        for part in (grid.scale, grid.zero_point)
+        for part in (qparams.scale, qparams.zero_point)
     )
-    limits = grid.low - zero_point, grid.high - zero_point  # type: ignore[operator]
+    limits = qparams.low - zero_point, qparams.high - zero_point  # type: ignore[operator]
     by_patch = torch.ones_like(given.mean) if factors is None else product.by_patch(factors)
     steps = matrix * scale.reciprocal()[..., None]
     if options.rounding == "compensated":

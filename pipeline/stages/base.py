@@ -6,15 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from pydantic import AfterValidator
-
-from pipeline import configs, plugins
-from pipeline.configs.wording import Called
-from pipeline.errors import InputError, with_home
-from pipeline.models.device_names import device_type
-from pipeline.results import Result
+from pipeline.core import configs
+from pipeline.core.errors import InputError
+from pipeline.core.results import Result
 
 if TYPE_CHECKING:
     from pipeline.cache.samples import Samples
@@ -117,33 +113,3 @@ class Stage(configs.Options):
 
     def run(self, context: Context) -> Outcome:
         raise NotImplementedError
-
-
-def _existing_file(path: str) -> str:
-    if not with_home(path).exists():
-        raise InputError(f"no such file: {path}")
-    return path
-
-
-def _importable(reference: str | dict[str, Any]) -> str | dict[str, Any]:
-    plugins.require_module(reference)
-    return reference
-
-
-def _device(name: str) -> str:
-    device_type(name)
-    return name
-
-
-def _importable_unless_built_in(reference: str | dict[str, Any]) -> str | dict[str, Any]:
-    return (
-        reference if isinstance(reference, str) and "." not in reference else _importable(reference)
-    )
-
-
-ExistingFile = Annotated[str, AfterValidator(_existing_file), Called("path")]
-UserCode = Annotated[str | dict[str, Any], AfterValidator(_importable), Called("code")]
-NameOrUserCode = Annotated[
-    str | dict[str, Any], AfterValidator(_importable_unless_built_in), Called("name or code")
-]
-DeviceName = Annotated[str, AfterValidator(_device), Called("device")]

@@ -7,10 +7,11 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, StrictBool, model_validator
 
+from pipeline.core.configs.fields import ExistingFile, UserCode
+from pipeline.core.errors import InputError
+from pipeline.core.results import Result
 from pipeline.data.kinds import ARRAY_SUFFIXES
-from pipeline.errors import InputError
-from pipeline.results import Result
-from pipeline.stages.base import Context, ExistingFile, Outcome, Product, UserCode
+from pipeline.stages.base import Context, Outcome, Product
 from pipeline.stages.preprocessing import check_preprocessing, is_structure_only, model_for
 from pipeline.stages.source import Source
 

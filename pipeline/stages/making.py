@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from pipeline import progress
+from pipeline.core import progress
+from pipeline.core.results import Finding, Result
 from pipeline.quantize.recipe import Recipe
-from pipeline.results import Finding, Result
-from pipeline.stages import shared_options as shared
 from pipeline.stages.base import Context, Outcome, Product, Stage
 from pipeline.stages.model_source import LoadModel, LossOption, Training
 
@@ -19,6 +18,8 @@ if TYPE_CHECKING:
     from pipeline.models.base import Model
 
 _WORSE_LOSS = 1.1  # QAT's loss is scored on a few batches, so it may rise a little by chance
+
+_RecipeOption = Annotated[Recipe, Field(description="How to quantize: see [Recipe](#recipe)")]
 
 
 class Maker(Stage):
@@ -105,7 +106,9 @@ class Fuse(Maker):
 
         data = context.values[self.data]
         fused = fuse(context.values[self.model], data)
-        groups = sum(len(step.members) > 1 for step in fused.flow(data.first()).steps.values())
+        groups = sum(
+            len(step.members) > 1 for step in fused.layer_graph(data.first()).steps.values()
+        )
         return self._made(fused, context, {"groups": groups})
 
 
@@ -117,7 +120,7 @@ class Calibrate(Maker):
     group_options: ClassVar = ("recipe",)
 
     data: str = Field(description="The samples that set the ranges")
-    recipe: shared.RecipeOption
+    recipe: _RecipeOption
 
     def run(self, context: Context) -> Outcome:
         from pipeline.data.splits import fixed_share
@@ -138,7 +141,7 @@ class Qat(Maker):
     group_options: ClassVar = ("recipe",)
 
     data: str = Field(description="The samples to fine-tune on")
-    recipe: shared.RecipeOption
+    recipe: _RecipeOption
     steps: NonNegativeInt = Field(40, description="Optimizer steps, of one batch each")
     lr: PositiveFloat = Field(1e-05, description="Adam's learning rate, before cosine decay")
     loss: LossOption = "auto"

@@ -14,12 +14,13 @@ from pydantic import (
     model_validator,
 )
 
-from pipeline import configs, plugins
-from pipeline.configs.name_maps import name_map
-from pipeline.errors import InputError, did_you_mean, with_home
+from pipeline.core import configs, plugins
+from pipeline.core.configs.fields import ExistingFile, NameOrUserCode, UserCode
+from pipeline.core.configs.name_maps import name_map
+from pipeline.core.errors import InputError, did_you_mean, with_home
+from pipeline.core.results import Result
 from pipeline.models.archives import check_model_archive
-from pipeline.results import Result
-from pipeline.stages.base import Context, ExistingFile, NameOrUserCode, Outcome, Product, UserCode
+from pipeline.stages.base import Context, Outcome, Product
 from pipeline.stages.source import Source
 
 _LOSSES = ("auto", "cross_entropy", "mse", "distill")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from pipeline.errors import with_home
-from pipeline.results import Finding
+from pipeline.core.errors import with_home
+from pipeline.core.results import Finding
 from pipeline.stages.base import Context
 from pipeline.stages.model_source import LoadModel
 

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from pipeline.errors import InputError, did_you_mean
-from pipeline.stages import (
-    analyses,
-    blame,
-    data_source,
-    latency,
-    making,
-    memory,
-    model_source,
-    op_profile,
-)
+from pipeline.analysis.comparison import options as comparison
+from pipeline.analysis.kernels import options as kernels
+from pipeline.analysis.placement import options as placement
+from pipeline.analysis.ranges import options as ranges
+from pipeline.analysis.scores import options as scores
+from pipeline.analysis.sensitivity import options as sensitivity
+from pipeline.analysis.speed import options as speed
+from pipeline.analysis.structure import options as structure
+from pipeline.core.errors import InputError, did_you_mean
+from pipeline.stages import analyses, data_source, making, model_source, tune
+from pipeline.stages.analyses import stage_of
 from pipeline.stages.base import Stage
-from pipeline.stages.kernels import Kernels
 
 KINDS: dict[str, type[Stage]] = {
     "load_model": model_source.LoadModel,
@@ -25,21 +24,21 @@ KINDS: dict[str, type[Stage]] = {
     "qat": making.Qat,
     "convert": making.Convert,
     "export_onnx": making.ExportOnnx,
-    "tune": blame.Tune,
-    "check_shared": analyses.CheckShared,
-    "check_fused": analyses.CheckFused,
-    "check_quantizers": analyses.CheckQuantizers,
-    "compare_weights": analyses.CompareWeights,
-    "featuremap_similarity": analyses.FeaturemapSimilarity,
-    "featuremap_stats": analyses.FeaturemapStats,
-    "evaluate": analyses.Evaluate,
-    "sensitivity": blame.Sensitivity,
-    "deploy_device": analyses.DeployDevice,
-    "latency": latency.Latency,
-    "kernels": Kernels,
-    "memory": memory.Memory,
-    "profile_module": memory.ProfileModule,
-    "profile_ops": op_profile.ProfileOps,
+    "tune": tune.Tune,
+    "check_shared": stage_of(structure.CheckSharedOptions),
+    "check_fused": stage_of(structure.CheckFusedOptions),
+    "check_quantizers": stage_of(ranges.CheckQuantizersOptions),
+    "compare_weights": stage_of(comparison.CompareWeightsOptions),
+    "featuremap_similarity": stage_of(comparison.FeaturemapSimilarityOptions),
+    "featuremap_stats": stage_of(ranges.FeaturemapStatsOptions),
+    "evaluate": stage_of(scores.EvaluateOptions),
+    "sensitivity": stage_of(sensitivity.SensitivityOptions),
+    "deploy_device": stage_of(placement.DeployDeviceOptions),
+    "latency": stage_of(speed.LatencyOptions),
+    "kernels": stage_of(kernels.KernelsOptions),
+    "memory": stage_of(speed.MemoryOptions),
+    "profile_module": stage_of(speed.ProfileModuleOptions),
+    "profile_ops": stage_of(speed.ProfileOpsOptions),
 }
 
 

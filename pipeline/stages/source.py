@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from pipeline.errors import InputError, with_home
-from pipeline.stages.base import Context, ExistingFile, Stage, UserCode
+from pipeline.core.configs.fields import ExistingFile, UserCode
+from pipeline.core.errors import InputError, with_home
+from pipeline.stages.base import Context, Stage
 
 # Arguments of the built-in factories that an entry gives beside `factory`, for a short command
 # line: model.name=... stands for model.factory.name=...

@@ -10,10 +10,10 @@ from pipeline.analysis.sensitivity.estimates import Estimator, NoGradientsError
 from pipeline.analysis.sensitivity.measuring import measure
 from pipeline.analysis.sensitivity.subject import Subject
 from pipeline.analysis.sensitivity.variants import rounded_tensors
-from pipeline.models.circuit.parts import Changes, Op
 from pipeline.models.graph.model import GraphModel
 from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.layer_inputs import LayerInput, read_layer_inputs
+from pipeline.quantize.simulator.parts import Changes, Op
 from pipeline.tuning.quality import Judge
 
 Label = TypeVar("Label", bound=Hashable)
@@ -35,16 +35,16 @@ class Forecast:
     ) -> None:
         output = judge.paths[0] if len(judge.paths) == 1 else None
         self.subject = Subject(("float", "trial"), calibrator.fused, model, judge.data, output)
-        self.circuit, self.calibration = self.subject.circuit, calibrator.data
-        self.tensors = [t for t in rounded_tensors(self.circuit) if t.switches[0].grid]
-        rounded = {switch.reader for switch in self.circuit.weights if switch.grid}
-        self.products = [op for op in self.circuit.products if op in rounded and op.members]
+        self.sim, self.calibration = self.subject.sim, calibrator.data
+        self.tensors = [t for t in rounded_tensors(self.sim) if t.switches[0].qparams]
+        rounded = {switch.reader for switch in self.sim.weights if switch.qparams}
+        self.products = [op for op in self.sim.products if op in rounded and op.members]
         self._calibrator, self._is_late = calibrator, is_late
 
     def layer_inputs(self, with_products: bool) -> dict[Op, LayerInput]:
         slow = self.products if with_products else []
         if self.subject.model.provenance.rescalings:  # the calibrator's are from before
-            return read_layer_inputs(self.circuit, self.calibration, self.products, slow)
+            return read_layer_inputs(self.sim, self.calibration, self.products, slow)
         known = self._calibrator.layer_inputs({str(op.writes[0]) for op in slow})
         return {op: known[str(op.writes[0])] for op in self.products}
 

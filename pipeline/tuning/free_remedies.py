@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable
 from typing import Any
 
-from pipeline import progress
 from pipeline.analysis.sensitivity import variants
 from pipeline.analysis.sensitivity.variants import Recalibration, Rounded
-from pipeline.models.circuit.parts import Changes, Op, switched_on
+from pipeline.core import progress
 from pipeline.quantize.recipe import Activations, Override, Recipe, Weights
+from pipeline.quantize.simulator.parts import Changes, Op, switched_on
 from pipeline.tuning.forecast import Forecast
 
 _METHODS = ("minmax", "percentile", "histogram")
@@ -30,7 +30,7 @@ class FreeRemedies:
     """`allowed_noise` is the most that the goals leave room for."""
 
     def __init__(self, forecast: Forecast, start: Recipe, allowed_noise: float) -> None:
-        self._forecast, self._start, self._circuit = forecast, start, forecast.circuit
+        self._forecast, self._start, self._sim = forecast, start, forecast.sim
         self._noise = forecast.noises(self._variants())
         self._weight_step = 0
         for step in range(1, len(_WEIGHT_STEPS)):
@@ -127,31 +127,29 @@ class FreeRemedies:
         return own.model_copy(update={"bits": tensor.bits})
 
     def _variants(self) -> dict[Hashable, Changes]:
-        forecast, circuit = self._forecast, self._circuit
+        forecast, sim = self._forecast, self._sim
         inputs = forecast.layer_inputs(with_products=True)
         found: dict[Hashable, Changes] = {}
         for op in progress.track(forecast.products, "trying weights", len(forecast.products)):
             for step in range(len(_WEIGHT_STEPS)):
                 options = self._weights(op, step)
                 if (label := (op, options.model_dump_json())) not in found:
-                    found[label] = variants.with_weights(circuit, op, options, inputs[op])
+                    found[label] = variants.with_weights(sim, op, options, inputs[op])
         ranges: dict[Hashable, Recalibration] = {}
         for tensor in forecast.tensors:
             found[tensor, self._start.activations.calibration] = switched_on(tensor.switches)
             for method in (m for m in _METHODS if (tensor, m) not in found):
                 ranges[tensor, method] = Recalibration(tensor, self._activations(tensor, method))
             for strength in _STRENGTHS if self._may_equalize(tensor) else ():
-                factors = variants.factors_for(circuit, tensor, inputs, strength)
+                factors = variants.factors_for(sim, tensor, inputs, strength)
                 options_of_range = self._activations(tensor, "minmax")
                 ranges[tensor, strength] = Recalibration(tensor, options_of_range, factors)
                 for op in tensor.products:
                     plain = self._weights(op, _PLAIN_STEP).model_copy(
                         update={"rounding": "nearest"}
                     )
-                    found[op, strength] = variants.with_weights(
-                        circuit, op, plain, inputs[op], factors
-                    )
-        variants.observe(circuit, forecast.calibration, list(ranges.values()))
+                    found[op, strength] = variants.with_weights(sim, op, plain, inputs[op], factors)
+        variants.observe(sim, forecast.calibration, list(ranges.values()))
         return found | {label: item.changes() for label, item in ranges.items()}
 
     def _may_equalize(self, tensor: Rounded) -> bool:

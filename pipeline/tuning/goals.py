@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pipeline.analysis.placement.target import Target
-from pipeline.errors import InputError
-from pipeline.results import LAST_BIT
+from pipeline.core.errors import InputError
+from pipeline.core.results import LAST_BIT
 from pipeline.tuning.quality import Quality
 
 

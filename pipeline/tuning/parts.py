@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Data
 from pipeline.data.splits import fixed_share, without
-from pipeline.errors import InputError
 
 _CALIBRATION_OF_THREE, _HALF = 0.4, 0.5
 

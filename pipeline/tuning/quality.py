@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import torch
 
-from pipeline.analysis.metrics import decibels
-from pipeline.analysis.padding import Padding
-from pipeline.analysis.sample_errors import SampleErrors, scored_paths
-from pipeline.analysis.scoring import Scores, Scoring
+from pipeline.analysis.comparison.sample_errors import SampleErrors, scored_paths
+from pipeline.analysis.scores.scoring import Scores, Scoring
+from pipeline.core.results import Row
 from pipeline.data.batch import Batch, Data
+from pipeline.metrics.error_sums import decibels
+from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
 from pipeline.report.decisions import quality as rules
-from pipeline.results import Row
 
 _MOST_MARGIN_DB = 3.0
 _STANDARD_ERRORS = 2.0

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from pipeline.analysis.sensitivity import variants
-from pipeline.models.circuit.parts import Changes, Name, switched_on
-from pipeline.models.circuit.passes import Pass
-from pipeline.models.flow import Key, Kind
+from pipeline.models.layer_graph import Key, Kind
 from pipeline.quantize.recipe import Recipe
+from pipeline.quantize.simulator.parts import Changes, Name, switched_on
+from pipeline.quantize.simulator.passes import Pass
 from pipeline.tuning.forecast import Forecast
 from pipeline.tuning.ladder import OPTIONS, Ladder, Level, Raise, Source
 
@@ -72,9 +72,7 @@ def _variants(forecast: Forecast, recipe: Recipe) -> dict[Hashable, Changes]:
         finer = now[layer].model_copy(update=OPTIONS["uint8"]["weights"])
         products = [op for op in forecast.products if op.key == layer.key]
         if products and finer.model_dump() != now[layer].model_dump():
-            parts = (
-                variants.with_weights(forecast.circuit, op, finer, inputs[op]) for op in products
-            )
+            parts = (variants.with_weights(forecast.sim, op, finer, inputs[op]) for op in products)
             found[layer, "uint8"] = {name: item for part in parts for name, item in part.items()}
     for tensor in forecast.tensors:
         wide = variants.with_16_bits(tensor)
@@ -88,16 +86,16 @@ def _variants(forecast: Forecast, recipe: Recipe) -> dict[Hashable, Changes]:
 @torch.no_grad()
 def _sizes(forecast: Forecast, names: dict[Key | None, str]) -> tuple[Counter[str], Counter[str]]:
     """For one batch, each layer's multiply-accumulates, and the values that it reads and writes."""
-    circuit, counts = forecast.circuit, {}
+    sim, counts = forecast.sim, {}
 
     def watch(name: Name, value: Any) -> Any:
         counts[name] = value.numel() if isinstance(value, Tensor) else 0
         return value
 
-    Pass(circuit, forecast.subject.data.first(), watch=watch)
+    Pass(sim, forecast.subject.data.first(), watch=watch)
     macs: Counter[str] = Counter()
     values: Counter[str] = Counter()
-    for switch in (switch for switch in circuit.weights if switch.on.ndim > 1):
+    for switch in (switch for switch in sim.weights if switch.on.ndim > 1):
         op = switch.reader
         outputs = switch.on.shape[op.product.output_axis if op.product else 1]
         macs[names[op.key]] += counts[op.writes[0]] * switch.on.numel() // outputs

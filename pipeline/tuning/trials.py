@@ -8,13 +8,13 @@ from typing import Any
 
 from pipeline.analysis.placement.deploy import deploy_device
 from pipeline.analysis.speed.latency import latency
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
+from pipeline.core.results import Finding, Row
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.recipe import Recipe
-from pipeline.results import Finding, Row
 from pipeline.tuning.goals import Goals
 from pipeline.tuning.ladder import Rung
 from pipeline.tuning.quality import Judge, Quality
@@ -92,7 +92,7 @@ class Workshop:
         if trial.onnx or trial.failure:
             return
         try:
-            exported = to_onnx(self.graph(trial), self.calibrator.data).with_twin(None)
+            exported = to_onnx(self.graph(trial), self.calibrator.data).with_qat_weights(None)
             trial.real = self.judge.quality(exported)
         except InputError as error:
             if not self.built:

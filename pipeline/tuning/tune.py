@@ -8,21 +8,21 @@ from typing import Annotated, Any
 import yaml
 from pydantic import Field, InstanceOf, PositiveFloat, PositiveInt, PrivateAttr
 
-from pipeline import configs
-from pipeline.analysis.evaluation import score_row
 from pipeline.analysis.kernels.census import kernel_census
-from pipeline.analysis.overlap import overlap_findings
 from pipeline.analysis.placement.target import Target, load_target
-from pipeline.analysis.tensor_files import made_folder
-from pipeline.configs.keywords import checks_keywords
+from pipeline.analysis.ranges.tensor_files import made_folder
+from pipeline.analysis.scores.evaluation import score_row
+from pipeline.analysis.scores.overlap import overlap_findings
+from pipeline.core import configs
+from pipeline.core.configs.keywords import checks_keywords
+from pipeline.core.errors import InputError
+from pipeline.core.results import Result, Table
 from pipeline.data.loading import as_data
-from pipeline.errors import InputError
 from pipeline.models.loading import load_model
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.recipe import Recipe
-from pipeline.results import Result, Table
 from pipeline.tuning import account
 from pipeline.tuning.goals import Goals
 from pipeline.tuning.parts import divide

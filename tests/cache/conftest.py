@@ -12,7 +12,7 @@ import torch
 from pipeline.cache import software
 from pipeline.dag.check import check
 from pipeline.dag.runner import run_experiment
-from pipeline.report import views
+from pipeline.report.views import render as views
 
 MY_NET = """
 import torch

@@ -5,8 +5,8 @@ import inspect
 import pytest
 
 import pipeline
-from pipeline import configs
 from pipeline.cli.compose import Sources, compose_experiments
+from pipeline.core import configs
 from pipeline.dag.check import ConfigError, check
 from pipeline.stages.analyses import Analysis
 from pipeline.stages.registry import KINDS

@@ -8,7 +8,7 @@ import pytest
 import pipeline
 from pipeline.cli.compose import Sources, compose_experiments
 from pipeline.cli.main import main
-from pipeline.configs import read_entry, read_yaml
+from pipeline.core.configs import read_entry, read_yaml
 from pipeline.dag.check import check
 
 PACKAGE = "# @package _global_\n"

@@ -6,7 +6,7 @@ import torch
 import pipeline
 from pipeline.dag.check import check
 from pipeline.dag.runner import run_experiment
-from pipeline.report import store
+from pipeline.report.store import files as store
 
 
 def own_columns(models, data):

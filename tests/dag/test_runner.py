@@ -12,7 +12,7 @@ import torch
 import pipeline
 from pipeline.dag.check import check
 from pipeline.dag.runner import run_experiment
-from pipeline.report.store import read_report
+from pipeline.report.store.files import read_report
 from tests import networks
 
 HERE = "tests.dag.test_runner"

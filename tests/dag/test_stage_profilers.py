@@ -11,16 +11,16 @@ import threading
 import pytest
 
 import pipeline
-from pipeline import plugins
+from pipeline.core import plugins
 from pipeline.dag import profiler_choice, stage_meter
 from pipeline.dag.check import ConfigError, check
 from pipeline.dag.runner import run_experiment
 from pipeline.profiling import DurationProfiler
 from pipeline.profiling.actions import cpu_memory
 from pipeline.profiling.memory.gauges import Gauge
-from pipeline.report.formats import size
-from pipeline.report.store import read_report
-from pipeline.report.views import write_pages
+from pipeline.report.store.files import read_report
+from pipeline.report.views.formats import size
+from pipeline.report.views.render import write_pages
 from pipeline.stages.registry import KINDS
 
 HERE, MIB = "tests.dag.test_stage_profilers", 2**20

@@ -8,9 +8,9 @@ import yaml
 
 from pipeline.cli.compose import Sources, compose_experiments
 from pipeline.cli.main import main
+from pipeline.core.redaction import redact
 from pipeline.dag.check import ConfigError
-from pipeline.redaction import redact
-from pipeline.report.writer import RunWriter
+from pipeline.report.store.writer import RunWriter
 
 SECRET = "hf_Zq81LmXw27"
 OWN = "model=custom", "model.factory=tests.networks.residual"

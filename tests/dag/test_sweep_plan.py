@@ -6,11 +6,11 @@ import pytest
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 
-from pipeline import extras
 from pipeline.cli.compose import Sources
 from pipeline.cli.job import Job
 from pipeline.cli.main import main
 from pipeline.cli.sweep_plan import plan_sweep
+from pipeline.core import extras
 
 
 @pytest.fixture

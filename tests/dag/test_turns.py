@@ -13,7 +13,7 @@ from pipeline.dag.host_lock import HostLock
 from pipeline.dag.runner import Seat, run_experiment
 from pipeline.dag.settings import Settings
 from pipeline.models.state import torch_threads
-from pipeline.report.store import read_report
+from pipeline.report.store.files import read_report
 from pipeline.stages.base import Outcome, Stage
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 
 import pipeline
-from pipeline import interruption, scratch
 from pipeline.cli import conduct, guardian
-from pipeline.report import views
+from pipeline.core import interruption, scratch
+from pipeline.report.views import render as views
 
 
 def announce(event="ready"):

@@ -13,9 +13,9 @@ from PIL import Image
 from torch import nn
 
 import pipeline
-from pipeline import extras, plugins
 from pipeline.cli.main import main
-from pipeline.errors import InputError
+from pipeline.core import extras, plugins
+from pipeline.core.errors import InputError
 from tests import networks
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]

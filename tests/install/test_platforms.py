@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from pipeline.cli import guardian_process
-from pipeline.models.flow import Kind
+from pipeline.models.layer_graph import Kind
 from pipeline.models.patterns import fold_batch_norm
 from pipeline.profiling import CpuMemoryProfiler, isolation
 from pipeline.profiling.memory.heap import large_blocks_from_the_system

@@ -17,7 +17,7 @@ import pytest
 
 from pipeline.cli import conduct
 from pipeline.cli import main as cli
-from pipeline.configs import files
+from pipeline.core.configs import files
 from tests.manual import shell
 from tests.manual.pages import PAGES, ROOT, page
 from tests.manual.stand_ins import supply_reports

@@ -12,10 +12,10 @@ from pydantic import Field, PositiveInt, create_model
 import pipeline
 import pipeline.profiling
 from pipeline.analysis.placement.target import Target
-from pipeline.configs.wording import default_words, type_words
+from pipeline.core.configs.wording import default_words, type_words
 from pipeline.dag import reference
 from pipeline.report.catalogue import CATALOGUE
-from pipeline.report.gates import Limits
+from pipeline.report.decisions.gates import Limits
 from pipeline.stages.analyses import Analysis
 from pipeline.stages.base import UserCode
 from pipeline.stages.registry import KINDS

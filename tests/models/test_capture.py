@@ -9,7 +9,7 @@ from torch import nn
 
 import pipeline
 from pipeline.data.batch import Batch
-from pipeline.models.flow import Tap
+from pipeline.models.layer_graph import Tap
 from pipeline.quantize.capture import to_graph
 from tests import networks
 from tests.foreign_graphs import exported, x86_needs_strict_export

@@ -17,7 +17,7 @@ def test_a_saved_model_loads_with_the_same_outputs_and_layers(form, forms, held_
     loaded = pipeline.load_model(model.save(tmp_path))
 
     assert torch.equal(outputs(loaded, held_out), outputs(model, held_out))
-    assert loaded.flow(held_out.first()).steps == model.flow(held_out.first()).steps
+    assert loaded.layer_graph(held_out.first()).steps == model.layer_graph(held_out.first()).steps
     assert loaded.provenance.precision == model.provenance.precision
     assert loaded.weights().keys() == model.weights().keys()
 

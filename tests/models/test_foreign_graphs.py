@@ -14,7 +14,7 @@ from torchao.quantization.pt2e.quantizer.embedding_quantizer import EmbeddingQua
 
 import pipeline
 from pipeline import check_quantizers, compare_weights, featuremap_similarity, featuremap_stats
-from pipeline.models.stamps import parse_stamp
+from pipeline.models.layer_ids import parse_layer_id
 from tests import networks
 from tests.foreign_graphs import exported, prepared, saved, x86, xnnpack
 from tests.helpers import alarms, line_of, row, rows, sqnr_db
@@ -239,6 +239,6 @@ def test_source_lines_are_saved_without_their_folders(forms, held_out, tmp_path)
 def test_a_stamp_with_no_source_line_still_parses():
     fields = {"members": [["fc", 0, "Linear", "linear", 0]], "output": "", "parameters": None}
 
-    stamp = parse_stamp(json.dumps({**fields, "items": []}))
+    layer_id = parse_layer_id(json.dumps({**fields, "items": []}))
 
-    assert (stamp.key, stamp.source) == (("fc", 0), None)
+    assert (layer_id.key, layer_id.source) == (("fc", 0), None)

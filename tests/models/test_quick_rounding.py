@@ -9,21 +9,21 @@ OPS = torch.ops.quantized_decomposed
 
 @pytest.mark.parametrize("given", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    "grid",
+    "qparams",
     [
         (0.037, 11, 0, 255, torch.uint8),
         (0.25, -3, -127, 127, torch.int8),
         (1e-4, 0, -32768, 32767, torch.int16),
     ],
 )
-def test_it_gives_what_torch_does_and_leaves_its_input_alone(grid, given):
-    ties = (torch.arange(-300, 300) + 0.5) * grid[0]
+def test_it_gives_what_torch_does_and_leaves_its_input_alone(qparams, given):
+    ties = (torch.arange(-300, 300) + 0.5) * qparams[0]
     x = torch.cat([ties, 5 * torch.randn(9999), torch.tensor([torch.inf, -torch.inf])]).to(given)
     quantize, dequantize = OPS.quantize_per_tensor.default, OPS.dequantize_per_tensor.default
-    before, integers = x.clone(), quantize(x, *grid)
+    before, integers = x.clone(), quantize(x, *qparams)
 
     assert quick_form(quantize) is not quantize and quick_form(dequantize) is not dequantize
-    assert quick_form(quantize)(x, *grid).equal(integers) and x.equal(before)
-    assert quick_form(dequantize)(integers, *grid, out_dtype=given).equal(
-        dequantize(integers, *grid, out_dtype=given)
+    assert quick_form(quantize)(x, *qparams).equal(integers) and x.equal(before)
+    assert quick_form(dequantize)(integers, *qparams, out_dtype=given).equal(
+        dequantize(integers, *qparams, out_dtype=given)
     )

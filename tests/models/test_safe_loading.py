@@ -141,7 +141,7 @@ def test_sample_inputs_are_not_read(name, folder):
     for altered in ("model.pt2", "model.float_weights"):
         alter(folder / altered, in_sample_inputs, folder / "marker")
 
-    assert pipeline.load_model(folder / name).float_twin() is not None
+    assert pipeline.load_model(folder / name).qat_weights() is not None
     assert not (folder / "marker").exists()
 
 
@@ -171,7 +171,7 @@ def test_a_qat_model_of_format_1_opens_whole(name):
     model = pipeline.load_model(FORMAT_1 / name)
     result = pipeline.featuremap_similarity({"float": source, "old": model}, data)
 
-    assert torch.equal(outputs(model.float_twin(), data), tuned)
+    assert torch.equal(outputs(model.qat_weights(), data), tuned)
     expected = torch.as_tensor(run_onnx(FORMAT_1 / "model.onnx", all_inputs(data)))
     assert torch.allclose(outputs(model, data), expected, atol=1e-4)
     assert row(result, "layers", layer="2")["covers"] == ["0", "1", "2"]
@@ -180,13 +180,13 @@ def test_a_qat_model_of_format_1_opens_whole(name):
 
 
 def test_qat_weights_are_stored_as_safetensors(tuned, held_out, tmp_path):
-    twin = tuned.onnx.float_twin()
+    twin = tuned.onnx.qat_weights()
 
     loaded = pipeline.load_model(tuned.onnx.save(tmp_path))
 
     stored = safetensors.torch.load_file(tmp_path / "model.float_weights")
     assert sum(tensor.numel() for tensor in stored.values()) == twin.parameter_count()
-    assert torch.equal(outputs(loaded.float_twin(), held_out), outputs(twin, held_out))
+    assert torch.equal(outputs(loaded.qat_weights(), held_out), outputs(twin, held_out))
 
 
 class Assorted(nn.Module):

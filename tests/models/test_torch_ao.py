@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import pipeline
 from pipeline.data.batch import Batch
-from pipeline.models.flow import Tap
+from pipeline.models.layer_graph import Tap
 from pipeline.quantize.fusion import fuse
 from tests import networks, torch_forms
 from tests.helpers import alarms, findings, row, rows, sqnr_db
@@ -178,7 +178,7 @@ def test_ops_that_converting_rebuilds_keep_their_modules():
     module = nn.Sequential(block(), block()).eval()
     converted = pipeline.load_model(torch_forms.converted_fx(module, IMAGES))
 
-    alone = converted.flow(Batch((IMAGES,)))
+    alone = converted.layer_graph(Batch((IMAGES,)))
     layers, _ = compared(module, converted)
 
     names = [f"{n}{x}" for n in "01" for x in (":mul", ".conv", ".gate", ":add", ":relu", ":add#1")]
@@ -370,7 +370,7 @@ def test_values_are_seen_before_a_quantizer_and_tapped_after_it(make):
     # The kernel clamps at 255, whatever range the observer was told to use.
     top = 2.55 if make is torch_forms.converted else 1.27
     assert after.flatten().tolist() == pytest.approx([0.5, top], rel=0.01)
-    assert model.flow(batch).steps["used", 0].reads == [tap]
+    assert model.layer_graph(batch).steps["used", 0].reads == [tap]
 
 
 def test_one_float_functional_for_two_sums_is_shared():

@@ -114,7 +114,7 @@ def test_a_step_knows_the_line_that_calls_it(traced):
     module, images = networks.build(), networks.images()
     model = pipeline.load_model(torch_forms.prepared_fx(module, images) if traced else module)
 
-    steps = model.flow(Batch((images,))).steps
+    steps = model.layer_graph(Batch((images,))).steps
 
     assert steps["3:add", 0].source == f"networks.py:{line_of(networks.SharedRelu, 'y += x')}"
     assert (
@@ -123,7 +123,7 @@ def test_a_step_knows_the_line_that_calls_it(traced):
     assert steps["4", 0].source is None  # torch's own Sequential calls it
 
 
-@pytest.mark.parametrize("method", ["run", "flow", "trace"])
+@pytest.mark.parametrize("method", ["run", "layer_graph", "trace"])
 def test_a_plain_plus_on_quantized_tensors_names_its_module_and_line(method):
     images = networks.images()
     wrapped = legacy.QuantWrapper(networks.build())

@@ -14,11 +14,11 @@ from pipeline.models import devices
 from pipeline.models.eager import EagerModel
 from pipeline.models.launch import Ready
 from pipeline.models.name_map import NameMap
-from pipeline.models.onnx import providers
-from pipeline.models.onnx.session_setup import SessionSetup
 from pipeline.profiling.timing.cuda import EventTimer
 from pipeline.profiling.timing.measure import Case, Setup, measure_here
 from pipeline.profiling.timing.settings import Budget
+from pipeline.runtimes.onnxruntime import providers
+from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 from tests import networks
 from tests.helpers import row
 

@@ -10,8 +10,8 @@ from onnx import numpy_helper
 from torch import nn
 
 import pipeline
-from pipeline import configs
 from pipeline.analysis.kernels.census import kernel_census
+from pipeline.core import configs
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.recipe import Recipe

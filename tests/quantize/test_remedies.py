@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import pipeline
-from pipeline import configs
+from pipeline.core import configs
 from pipeline.data.splits import fixed_share
 from pipeline.quantize.calibration import convert
 from pipeline.quantize.onnx_export import to_onnx
@@ -101,7 +101,7 @@ def test_equalisation_repairs_an_outlier_and_keeps_the_float_result(
     plain = sqnr_db(expected, outputs(faults.quantized(module, calibration), held_out))
 
     assert sqnr_db(expected, outputs(calib, held_out)) > plain + 12
-    assert sqnr_db(expected, outputs(calib.float_twin(), held_out)) > 100
+    assert sqnr_db(expected, outputs(calib.qat_weights(), held_out)) > 100
 
 
 def test_an_equalised_model_still_compares_with_its_source_once_saved(repaired, held_out, tmp_path):
@@ -144,7 +144,7 @@ def test_a_factor_is_not_folded_through_a_relu6_or_into_a_tensor_that_others_rea
     assert [[slot.name for slot in item.divided] for item in calib.provenance.rescalings] == [
         ["a.weight"]
     ]
-    assert sqnr_db(module(all_inputs(calibration)), outputs(calib.float_twin(), calibration)) > 100
+    assert sqnr_db(module(all_inputs(calibration)), outputs(calib.qat_weights(), calibration)) > 100
 
 
 def test_qat_starts_from_the_corrections_and_learns_from_the_float_model(repaired, calibration):

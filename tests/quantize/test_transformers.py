@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from torchvision.ops import FrozenBatchNorm2d
 
 import pipeline
-from pipeline import configs
 from pipeline.analysis.kernels.census import kernel_census
+from pipeline.core import configs
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx

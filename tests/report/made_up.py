@@ -5,9 +5,9 @@ from pathlib import Path
 
 import yaml
 
-from pipeline.report import store
-from pipeline.report.manifest import JobRecord, Manifest, StageRecord
-from pipeline.results import Result
+from pipeline.core.results import Result
+from pipeline.report.store import files as store
+from pipeline.report.store.manifest import JobRecord, Manifest, StageRecord
 
 HOSTILE = '=1+1 <img src=x onerror="alert(1)"> | [red]*x* \x1b[2J\x00'
 STORED = Path(__file__).parent / "stored"

@@ -3,11 +3,12 @@
 import pytest
 
 from pipeline import Finding, Result
-from pipeline.report import store
 from pipeline.report.__main__ import main
-from pipeline.report.breakdowns import breakdowns
-from pipeline.report.manifest import StageRecord
-from pipeline.report.writer import RunWriter
+from pipeline.report.store import claims
+from pipeline.report.store import files as store
+from pipeline.report.store.manifest import StageRecord
+from pipeline.report.store.writer import RunWriter
+from pipeline.report.views.breakdowns import breakdowns
 
 SETTING = {"batch_size": 8, "threads": 1}
 
@@ -62,7 +63,7 @@ ATTENTION = Result(
 
 @pytest.fixture
 def folder(tmp_path):
-    return store.claim_version(tmp_path, "mine")
+    return claims.claim_version(tmp_path, "mine")
 
 
 def views_of(folder, capsys, **results):

@@ -7,12 +7,12 @@ import torch
 
 import pipeline
 from pipeline import Finding, Result, evaluate
-from pipeline.report import digest
 from pipeline.report.decisions.candidates import decide, featured
+from pipeline.report.decisions.gates import Limits, judge
 from pipeline.report.decisions.next_step import next_step
-from pipeline.report.gates import Limits, judge
-from pipeline.report.manifest import StageRecord
-from pipeline.report.topics import topics
+from pipeline.report.decisions.topics import topics
+from pipeline.report.store.manifest import StageRecord
+from pipeline.report.views import digest
 from tests.networks import Apply
 from tests.report.made_up import in_memory, latency, placement, score, timing
 

@@ -6,7 +6,7 @@ import pytest
 
 from pipeline import Finding, Result
 from pipeline.report.__main__ import main
-from pipeline.report.manifest import StageRecord
+from pipeline.report.store.manifest import StageRecord
 from tests.report.made_up import (
     HOSTILE,
     drift,

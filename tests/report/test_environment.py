@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pipeline.dag import hardware
-from pipeline.report import environment
+from pipeline.report.store import environment
 
 
 def git(*arguments):

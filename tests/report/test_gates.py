@@ -5,12 +5,12 @@ import pytest
 from pipeline import Finding, InputError, Result
 from pipeline.cli.compose import Sources, compose_experiments
 from pipeline.dag.check import ConfigError, check
-from pipeline.report import store
-from pipeline.report.digest import verdict
-from pipeline.report.gates import Limits, judge
-from pipeline.report.manifest import StageRecord
-from pipeline.report.readings import model_to_ship
-from pipeline.report.writer import RunWriter
+from pipeline.report.decisions.gates import Limits, judge
+from pipeline.report.decisions.readings import model_to_ship
+from pipeline.report.store import files as store
+from pipeline.report.store.manifest import StageRecord
+from pipeline.report.store.writer import RunWriter
+from pipeline.report.views.digest import verdict
 from tests.report.made_up import (
     FORMAT_1,
     in_memory,

@@ -6,7 +6,7 @@ import pytest
 
 from pipeline.cli.main import main as run_command
 from pipeline.report.__main__ import main
-from pipeline.report.manifest import GateRecord, StageRecord
+from pipeline.report.store.manifest import GateRecord, StageRecord
 from tests.report.made_up import HOSTILE, write, write_sweep
 
 GATES = [

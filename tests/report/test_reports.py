@@ -10,11 +10,12 @@ import pytest
 from omegaconf import OmegaConf
 
 from pipeline import Finding, InputError, Result
-from pipeline.report import store
 from pipeline.report.__main__ import main
-from pipeline.report.index import write_index
-from pipeline.report.manifest import StageRecord
-from pipeline.report.writer import RunWriter
+from pipeline.report.store import claims
+from pipeline.report.store import files as store
+from pipeline.report.store.manifest import StageRecord
+from pipeline.report.store.writer import RunWriter
+from pipeline.report.views.index import write_index
 
 HOSTILE = '=1+1 <img src=x onerror="alert(1)"></script> | [red]*x* \x1b[2J'
 
@@ -92,12 +93,12 @@ def write(folder, finish=True, config=None, overrides=(), **options):
 
 @pytest.fixture
 def folder(tmp_path):
-    return store.claim_version(tmp_path, "mine")
+    return claims.claim_version(tmp_path, "mine")
 
 
 def test_runs_that_start_at_once_get_versions_of_their_own(tmp_path):
     with ThreadPoolExecutor(8) as pool:
-        folders = list(pool.map(lambda _: store.claim_version(tmp_path, "mine"), range(8)))
+        folders = list(pool.map(lambda _: claims.claim_version(tmp_path, "mine"), range(8)))
 
     assert sorted(folder.name for folder in folders) == [f"v000{number}" for number in range(1, 9)]
 
@@ -105,14 +106,14 @@ def test_runs_that_start_at_once_get_versions_of_their_own(tmp_path):
 def test_a_gap_in_the_versions_is_not_filled(tmp_path):
     (tmp_path / "mine" / "v0007").mkdir(parents=True)
 
-    assert store.claim_version(tmp_path, "mine").name == "v0008"
+    assert claims.claim_version(tmp_path, "mine").name == "v0008"
 
 
 def test_an_output_root_that_cannot_be_written_is_refused(tmp_path):
     (tmp_path / "file").touch()
 
     with pytest.raises(InputError, match="cannot write reports"):
-        store.claim_version(tmp_path / "file", "mine")
+        claims.claim_version(tmp_path / "file", "mine")
 
 
 def test_the_stored_files(folder):
@@ -226,7 +227,7 @@ def test_a_report_that_cannot_be_read_is_refused_and_still_listed(
 ):
     if content:
         (folder / "manifest.json").write_text(content)
-    write(store.claim_version(tmp_path, "mine"))
+    write(claims.claim_version(tmp_path, "mine"))
 
     assert main(["show", str(folder)]) == 1
     assert cause in capsys.readouterr().err

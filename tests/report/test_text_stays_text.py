@@ -6,8 +6,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from pipeline import Finding, Result
-from pipeline.report.templating import _keys_as_code, markdown_text
-from pipeline.report.views import write_pages, write_tables
+from pipeline.report.views.render import write_pages, write_tables
+from pipeline.report.views.templating import _keys_as_code, markdown_text
 from tests.report.made_up import in_memory, scores
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])

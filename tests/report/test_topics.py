@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from pipeline import Finding, Result
-from pipeline.report import digest
-from pipeline.report.topics import TITLES, topics
+from pipeline.report.decisions.topics import TITLES, topics
+from pipeline.report.views import digest
 from tests.report.made_up import in_memory, scores
 
 

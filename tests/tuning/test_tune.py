@@ -7,8 +7,8 @@ from PIL import Image
 from torch import nn
 
 import pipeline
+from pipeline.core.results import Result
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.results import Result
 from pipeline.tuning import trials
 from pipeline.tuning.parts import divide
 from tests import faults, networks

@@ -11,14 +11,18 @@ from pipeline.analysis.kernels.fallback import fallback_findings
 from pipeline.analysis.kernels.layers import LayerKernel, layer_kernels
 from pipeline.analysis.kernels.saturation import SaturationRow, saturation_findings, saturation_rows
 from pipeline.analysis.lineup import line_up
+from pipeline.core.errors import InputError
+from pipeline.core.results import Finding, Result, Severity, Table
 from pipeline.data.batch import Data
-from pipeline.errors import InputError
 from pipeline.models.base import Model
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.providers import require_provider
-from pipeline.models.onnx.running.graph import RunGraph, running
-from pipeline.models.onnx.session_setup import ProviderOptions, SessionOptions, SessionSetup
-from pipeline.results import Finding, Result, Severity, Table
+from pipeline.runtimes.onnxruntime.providers import require_provider
+from pipeline.runtimes.onnxruntime.running.graph import RunGraph, running
+from pipeline.runtimes.onnxruntime.session_setup import (
+    ProviderOptions,
+    SessionOptions,
+    SessionSetup,
+)
 
 
 @dataclass

@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from pipeline.analysis.kernels.fallback import fallback_findings
 from pipeline.analysis.kernels.layers import is_quantized_product, layer_kernels
+from pipeline.core.results import Finding
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.running.graph import RunGraph, running
-from pipeline.results import Finding
+from pipeline.runtimes.onnxruntime.running.graph import RunGraph, running
 
 
 def kernel_census(name: str, model: OnnxModel) -> tuple[dict[str, Any], list[Finding]]:

@@ -17,14 +17,15 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from pipeline.analysis.metrics import ErrorSums
 from pipeline.data.batch import Data
+from pipeline.metrics.error_sums import ErrorSums
 from pipeline.models.fixed_batch import Filling
-from pipeline.models.onnx import ops, sessions
+from pipeline.models.onnx import ops
 from pipeline.models.onnx.files import OnnxFile
-from pipeline.models.onnx.grids import Grid, constant, operand_grid
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.signedness import to_unsigned
+from pipeline.models.onnx.quant_params import QuantParams, constant, operand_qparams
+from pipeline.runtimes.onnxruntime import sessions
+from pipeline.runtimes.onnxruntime.signedness import to_unsigned
 
 # The positions of each kernel's weights and their zero points among its inputs.
 # ConvInteger passes its operands the other way round, and is exact with int8 weights.
@@ -44,20 +45,22 @@ _FLOAT_NOISE = 1e-5  # of the largest value, where the kernel scales its sums in
 class Gap:
     """Between a kernel's output and the exact one."""
 
-    grid: Grid | None
+    qparams: QuantParams | None
     sums: ErrorSums = field(default_factory=ErrorSums)
     wrong: int = 0  # values that differ by more than rounding
     worst: tuple[float, float] = (0.0, 0.0)  # the exact and the real value
 
     @property
     def scale(self) -> float | None:
-        return None if self.grid is None else float(self.grid.scale.item())
+        return None if self.qparams is None else float(self.qparams.scale.item())
 
     def add(self, exact: Tensor, real: Tensor) -> None:
         if not exact.numel():
             return
-        if self.grid is not None:
-            exact, real = (torch.from_numpy(self.grid.dequantize(t.numpy())) for t in (exact, real))
+        if self.qparams is not None:
+            exact, real = (
+                torch.from_numpy(self.qparams.dequantize(t.numpy())) for t in (exact, real)
+            )
         noise = _FLOAT_NOISE * float(exact.nan_to_num(0, 0, 0).abs().max())
         allowed = _ONE_STEP * self.scale if self.scale else noise * exact.is_floating_point()
         if not exact.is_floating_point():  # the sums themselves
@@ -80,7 +83,7 @@ def measure_gaps(
     # With threads given the weights are packed, as in the sessions that users run.
     session = sessions.start_session(file, model.device, torch.get_num_threads(), setup)
     results = {node: ops.rounded_result(node) for node in kernels}
-    gaps = {node: Gap(result and operand_grid(result)) for node, result in results.items()}
+    gaps = {node: Gap(result and operand_qparams(result)) for node, result in results.items()}
     names = [f"{_result(node)}{suffix}" for node in kernels for suffix in (_EXACT, "")]
     for batch in data.tracked("checking for saturation"):
         arrays = sessions.run_session(session, names, model.feed(batch))

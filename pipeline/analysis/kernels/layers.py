@@ -14,13 +14,13 @@ from pipeline.analysis.kernels.obstacles import (
     input_quantizers,
     output_quantizers,
 )
-from pipeline.analysis.macs import OPS_WITH_MACS
-from pipeline.models.flow import Key
+from pipeline.analysis.speed.macs import OPS_WITH_MACS
+from pipeline.models.layer_graph import Key
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.running.graph import RunGraph, RunNode
-from pipeline.models.onnx.running.roles import FREE_OPS
 from pipeline.models.onnx.units import is_stored
+from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode
+from pipeline.runtimes.onnxruntime.running.roles import FREE_OPS
 
 _COMPILED = "a provider compiles its share of the graph, so the kernels cannot be seen"
 
@@ -96,7 +96,7 @@ def is_quantized_product(source: ir.Node) -> bool:
 
 
 def _is_left_float(source: ir.Node, model: OnnxModel) -> bool:
-    layer, call = nodes.stamp_of(source).key
+    layer, call = nodes.layer_id_of(source).key
     return call in model.provenance.float_layers.get(layer, ())
 
 

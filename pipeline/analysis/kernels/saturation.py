@@ -10,17 +10,17 @@ import onnx_ir as ir
 
 from pipeline.analysis.kernels.exact import WEIGHT_INPUTS, Gap, measure_gaps
 from pipeline.analysis.kernels.fallback import listed
+from pipeline.core.results import Finding
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
 from pipeline.models.onnx import ops
-from pipeline.models.onnx.grids import constant
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.providers import CPU
-from pipeline.models.onnx.running.graph import RunGraph, RunNode, running
-from pipeline.models.onnx.running.tags import all_nodes
-from pipeline.models.onnx.signedness import runtime_prefers_uint8
-from pipeline.report.formats import cell, counted
-from pipeline.results import Finding
+from pipeline.models.onnx.quant_params import constant
+from pipeline.report.views.formats import cell, counted
+from pipeline.runtimes.onnxruntime.providers import CPU
+from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
+from pipeline.runtimes.onnxruntime.running.tags import all_nodes
+from pipeline.runtimes.onnxruntime.signedness import runtime_prefers_uint8
 
 _SAFE_WEIGHT = 64  # 2 × 255 × 64 still fits in 16 bits
 _INT8 = ir.DataType.INT8

@@ -16,10 +16,10 @@ from pipeline.analysis.placement.spelling import is_slip_for
 from pipeline.analysis.placement.split import Split
 from pipeline.analysis.placement.tables import tables_of
 from pipeline.analysis.placement.target import Target, load_target
-from pipeline.errors import InputError, describe, did_you_mean
+from pipeline.core.errors import InputError, describe, did_you_mean
+from pipeline.core.results import Finding, Result
 from pipeline.models.base import Model
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.results import Finding, Result
 
 
 @checks_options

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 
 from pipeline.analysis.placement.judging import OPEN_AXIS, Cause, Verdict
 from pipeline.analysis.placement.split import Part, Split, total
-from pipeline.results import Finding, Severity
+from pipeline.core.results import Finding, Severity
 
 _CAUSES_SHOWN = 3  # for each code and severity. The rest share one finding.
 _MOST_TO_MOVE = 3  # layers

@@ -18,7 +18,7 @@ from pipeline.analysis.placement.rules import Rule
 from pipeline.analysis.placement.spelling import is_slip_for
 from pipeline.analysis.placement.target import Target
 from pipeline.models.base import Provenance
-from pipeline.models.flow import Key
+from pipeline.models.layer_graph import Key
 from pipeline.models.onnx.ops import DEQUANTIZE, DYNAMIC_QUANTIZE, QUANTIZE
 
 Device = Literal["accelerator", "cpu", "unsupported"]

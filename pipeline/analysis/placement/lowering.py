@@ -25,10 +25,11 @@ from pipeline.analysis.placement.shapes import (
 )
 from pipeline.analysis.placement.target import Target
 from pipeline.data.batch import Batch
-from pipeline.models.flow import Key, Member
+from pipeline.models.layer_graph import Key, Member
 from pipeline.models.onnx import nodes, ops
-from pipeline.models.onnx.grids import Grid, grid_of, operand_grid
 from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.onnx.quant_params import QuantParams as OnnxParams
+from pipeline.models.onnx.quant_params import operand_qparams, qparams_of
 from pipeline.models.onnx.units import read_units
 
 _LARGEST_SETTING = 64  # elements; larger constants are weights, whose values no rule needs
@@ -214,19 +215,22 @@ def _add_params(op: Op, node: ir.Node, group: Collection[ir.Node]) -> None:
         writer = item.value.producer() if item.value else None
         own = node if node.op_type == ops.DEQUANTIZE and not position else None
         quantizer = writer if writer in group else own
-        grid = grid_of(quantizer) if quantizer else operand_grid(item)
-        op.inputs[position] = operand and replace(operand, params=_params(grid))
+        qparams = qparams_of(quantizer) if quantizer else operand_qparams(item)
+        op.inputs[position] = operand and replace(operand, params=_params(qparams))
     way = way_to_quantizer(node.outputs[0]) if group else [node] * (node.op_type == ops.QUANTIZE)
     result = ops.rounded_result(node)
-    grid = grid_of(way[-1]) if way else result and operand_grid(result)
-    op.outputs[0] = replace(op.outputs[0], params=_params(grid))
+    qparams = qparams_of(way[-1]) if way else result and operand_qparams(result)
+    op.outputs[0] = replace(op.outputs[0], params=_params(qparams))
 
 
-def _params(grid: Grid | None) -> QuantParams | None:
-    if grid is None:
+def _params(qparams: OnnxParams | None) -> QuantParams | None:
+    if qparams is None:
         return None
-    scales, zero_points = grid.scale.ravel().tolist(), grid.zero_point.astype(int).ravel().tolist()
-    return QuantParams(grid.zero_point.dtype.name, tuple(scales), tuple(zero_points))
+    scales, zero_points = (
+        qparams.scale.ravel().tolist(),
+        qparams.zero_point.astype(int).ravel().tolist(),
+    )
+    return QuantParams(qparams.zero_point.dtype.name, tuple(scales), tuple(zero_points))
 
 
 def _is_scale(value: ir.Value, target: Target) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from pipeline.analysis.macs import OPS_WITH_MACS, UncountableError, count_macs
 from pipeline.analysis.placement.ops import Op
+from pipeline.analysis.speed.macs import OPS_WITH_MACS, UncountableError, count_macs
 from pipeline.models.onnx import ops
 
 _FUSED = {"FusedConv": "Conv", "FusedGemm": "Gemm"}

@@ -14,12 +14,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from pipeline.errors import InputError
-from pipeline.models.flow import Member
+from pipeline.core.errors import InputError
+from pipeline.models.layer_graph import Member
 from pipeline.models.onnx import nodes
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.running.graph import RunGraph, running
-from pipeline.models.onnx.session_setup import SessionSetup
+from pipeline.runtimes.onnxruntime.running.graph import RunGraph, running
+from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Offered:
     members: Mapping[str, tuple[Member, ...]] = field(default_factory=dict)
 
     def members_of(self, node: ir.Node) -> tuple[Member, ...]:
-        return self.members.get(str(node.outputs[0].name)) or nodes.stamp_of(node).members
+        return self.members.get(str(node.outputs[0].name)) or nodes.layer_id_of(node).members
 
 
 @contextmanager

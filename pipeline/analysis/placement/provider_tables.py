@@ -7,7 +7,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from pipeline.errors import InputError, did_you_mean
+from pipeline.core.errors import InputError, did_you_mean
 
 # One row has a dot where the others have a colon: `ai.onnx.ReduceSum`.
 _ROW = re.compile(r"^\|\s*([\w.]+)[:.](\w+)\s*\|", re.MULTILINE)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.models.onnx import nodes, ops
-from pipeline.models.onnx.grids import Grid, constant, grid_of
+from pipeline.models.onnx.quant_params import QuantParams, constant, qparams_of
 
 # Every input of these needs a quantizer. Of the others, only the first does.
 _ON_SEVERAL = "Add Concat Conv ConvTranspose Div Gemm MatMul Max Min Mul Pow PRelu Sub"
@@ -37,8 +37,8 @@ def group_of(node: ir.Node) -> list[ir.Node]:
     if not all(after):
         return before if node.op_type == "Gemm" else []  # only it may give floats
     activations = before[:1] if node.op_type in nodes.WEIGHTED_OPS else before
-    first, *rest = grids = [grid_of(it) for it in (*activations, *(way[-1] for way in after))]
-    if len({grid and grid.zero_point.dtype for grid in grids}) > 1:
+    first, *rest = grids = [qparams_of(it) for it in (*activations, *(way[-1] for way in after))]
+    if len({qparams and qparams.zero_point.dtype for qparams in grids}) > 1:
         return []
     is_rescaled = not all(first and other and first.is_same(other) for other in rest)
     if is_rescaled and node.op_type in _KEEP_THEIR_SCALE:
@@ -54,14 +54,14 @@ def way_to_quantizer(value: ir.Value) -> list[ir.Node]:
     last = ops.sole_reader(reader.outputs[0])
     if last is None or last.op_type != ops.QUANTIZE:
         return []
-    return [reader, last] if _is_redundant(reader, grid_of(last)) else []
+    return [reader, last] if _is_redundant(reader, qparams_of(last)) else []
 
 
-def _is_redundant(clamp: ir.Node, grid: Grid | None) -> bool:
+def _is_redundant(clamp: ir.Node, qparams: QuantParams | None) -> bool:
     """Whether the quantizer's range lies within the clamp's."""
-    if grid is None or grid.scale.size > 1:
+    if qparams is None or qparams.scale.size > 1:
         return False
     widest = 0.0 if clamp.op_type == "Relu" else -np.inf, np.inf
     given = (constant(ops.input_of(clamp, position)) for position in (1, 2))
     bounds = [end if own is None else own.item() for own, end in zip(given, widest, strict=True)]
-    return tuple(grid.quantize(np.array(bounds, np.float32)).tolist()) == grid.limits
+    return tuple(qparams.quantize(np.array(bounds, np.float32)).tolist()) == qparams.limits

@@ -10,8 +10,8 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from pipeline.analysis.placement.facts import Fact, fact_named
 from pipeline.analysis.placement.facts.registry import ATTRIBUTE
 from pipeline.analysis.placement.ops import Op
-from pipeline.configs import Options
-from pipeline.errors import InputError
+from pipeline.core.configs import Options
+from pipeline.core.errors import InputError
 
 
 def _require_kind(name: str, value: Any) -> None:

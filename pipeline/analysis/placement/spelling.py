@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 
-from pipeline.errors import did_you_mean
+from pipeline.core.errors import did_you_mean
 
 
 def is_slip_for(name: str, op_type: str) -> bool:

@@ -11,7 +11,7 @@ from pipeline.analysis.placement.lowering import LayerOp, Lowered
 from pipeline.analysis.placement.ops import Op
 from pipeline.analysis.placement.partitions import visits_from, visits_up_to
 from pipeline.analysis.placement.target import Target
-from pipeline.models.flow import Key, Member
+from pipeline.models.layer_graph import Key, Member
 
 
 @dataclass(frozen=True)

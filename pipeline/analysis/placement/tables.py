@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pipeline.analysis.macs import OPS_WITH_MACS
 from pipeline.analysis.placement.boundaries import BoundaryRow, boundary_rows
 from pipeline.analysis.placement.judging import Device
 from pipeline.analysis.placement.replacements import replacement_steps
 from pipeline.analysis.placement.split import Part, Split, total
-from pipeline.results import Table
+from pipeline.analysis.speed.macs import OPS_WITH_MACS
+from pipeline.core.results import Table
 
 
 @dataclass

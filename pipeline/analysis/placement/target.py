@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator
 
-from pipeline import configs
 from pipeline.analysis.placement.provider_tables import read_table
 from pipeline.analysis.placement.rules import Conditions, Rule, attributes_among
 from pipeline.analysis.placement.spelling import require_attributes
-from pipeline.errors import InputError
+from pipeline.core import configs
+from pipeline.core.errors import InputError
 
 
 def _with_empty_rules(operators: Any) -> Any:

@@ -6,14 +6,11 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from pipeline import plugins
+from pipeline.analysis.comparison.sample_errors import SampleErrors, SampleRow
 from pipeline.analysis.inputs import Models, checks_options
 from pipeline.analysis.kernels.saturation import check_saturation, saturated_layers
 from pipeline.analysis.lineup import line_up
-from pipeline.analysis.metric_options import require_exact_for
-from pipeline.analysis.metrics import ErrorSums, OutputMetric, decibels, shaped_like
-from pipeline.analysis.overlap import overlap_findings
-from pipeline.analysis.sample_errors import SampleErrors, SampleRow
+from pipeline.analysis.scores.overlap import overlap_findings
 from pipeline.analysis.sensitivity.balance import weighted
 from pipeline.analysis.sensitivity.causes import diagnose
 from pipeline.analysis.sensitivity.findings import (
@@ -27,11 +24,14 @@ from pipeline.analysis.sensitivity.ranking import Entry, Part, Ranking
 from pipeline.analysis.sensitivity.remedies import Pharmacy, Remedy
 from pipeline.analysis.sensitivity.subject import SAME_MODEL_NOISE, Subject
 from pipeline.analysis.sensitivity.variants import rounded_tensors
+from pipeline.core import plugins
+from pipeline.core.errors import InputError
+from pipeline.core.results import Finding, Result, Table
 from pipeline.data.batch import Batch, Data
 from pipeline.data.loading import as_data
-from pipeline.errors import InputError
-from pipeline.models.circuit.passes import Pass
-from pipeline.results import Finding, Result, Table
+from pipeline.metrics.error_sums import ErrorSums, OutputMetric, decibels, shaped_like
+from pipeline.metrics.options import require_exact_for
+from pipeline.quantize.simulator.passes import Pass
 
 
 @dataclass
@@ -137,13 +137,11 @@ class _WholeModel:
 
     def add(self, batch: Batch, baseline: Baseline) -> None:
         unrounded, padding = baseline.outputs, baseline.padding
-        subject, circuit = self._subject, self._subject.circuit
+        subject, sim = self._subject, self._subject.sim
         # The circuit gives what a simulated model does, without rounding its weights anew.
         is_simulated = subject.model.simulated
         found = (
-            Pass(circuit, batch, circuit.quantized).outputs
-            if is_simulated
-            else subject.model.run(batch)
+            Pass(sim, batch, sim.quantized).outputs if is_simulated else subject.model.run(batch)
         )
         is_same = subject.unrounded.count and subject.unrounded.noise <= SAME_MODEL_NOISE / 1e3
         expected = unrounded if is_same else subject.reference.run(batch)
@@ -229,7 +227,7 @@ def _advice(
     subject: Subject, ranking: Ranking, top: int, calibration: Data | None, whole: _WholeModel
 ) -> list[AdviceRow]:
     worst = {layer: entry for layer, entry in ranking.worst_layers(top).items() if entry.noise}
-    diagnoses = diagnose(subject, ranking, worst, rounded_tensors(subject.circuit))
+    diagnoses = diagnose(subject, ranking, worst, rounded_tensors(subject.sim))
     pharmacy = Pharmacy(subject, calibration, whole.against_unrounded)
     own_noise = {layer: entry.noise or 0 for layer, entry in worst.items()}
     remedies = pharmacy.prescribe(diagnoses, own_noise)

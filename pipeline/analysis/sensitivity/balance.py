@@ -11,15 +11,15 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from pipeline.analysis.output_errors import (
+from pipeline.data.batch import Batch
+from pipeline.metrics.output_errors import (
     QUIET,
     SAMPLE_VALUES,
     Channels,
     channel_axes,
     without_masks,
 )
-from pipeline.analysis.padding import Padding
-from pipeline.data.batch import Batch
+from pipeline.metrics.padding import Padding
 from pipeline.models.base import along
 
 _SILENT = 1e-12  # of the mean energy

@@ -14,8 +14,8 @@ from pipeline.analysis.sensitivity.ranking import Entry, Ranking
 from pipeline.analysis.sensitivity.subject import Layer, Subject
 from pipeline.analysis.sensitivity.tensor_facts import LARGE, TensorFacts, read_tensors
 from pipeline.analysis.sensitivity.variants import Rounded, overflows, product_of
-from pipeline.models.circuit.parts import ActivationSwitch, Name, Op, WeightSwitch, switched_on
-from pipeline.models.flow import Key, Kind
+from pipeline.models.layer_graph import Key, Kind
+from pipeline.quantize.simulator.parts import ActivationSwitch, Name, Op, WeightSwitch, switched_on
 
 Cause = Literal[
     "outlier_channel",
@@ -64,13 +64,13 @@ def diagnose(
 
 class _Doctor:
     def __init__(self, subject: Subject, ranking: Ranking, tensors: Sequence[Rounded]) -> None:
-        self._subject, self._circuit, self._ranking = subject, subject.circuit, ranking
-        self._tensors = [tensor for tensor in tensors if tensor.switches[0].grid]
+        self._subject, self._sim, self._ranking = subject, subject.sim, ranking
+        self._tensors = [tensor for tensor in tensors if tensor.switches[0].qparams]
         self._facts: dict[Name, TensorFacts] = {}
 
     def diagnose(self, worst: Mapping[Layer, Entry]) -> dict[Layer, Diagnosis]:
-        axes = self._subject.model.flow(self._subject.data.first()).channel_axes()
-        inputs = [t for t in self._tensors if t.switches[0].source in self._circuit.inputs]
+        axes = self._subject.model.layer_graph(self._subject.data.first()).channel_axes()
+        inputs = [t for t in self._tensors if t.switches[0].source in self._sim.inputs]
         for layer in worst:
             for tensor in (*self._own(layer), *self._read_by(layer), *inputs):
                 first = tensor.switches[0]
@@ -80,8 +80,8 @@ class _Doctor:
                     axis = product_of(op).channel_axis
                 for name in self._joined(tensor):
                     self._facts.setdefault(name, TensorFacts(None, axis))
-                self._facts[first.name] = TensorFacts(first.grid, axis)
-        read_tensors(self._circuit, self._subject.data, self._facts)
+                self._facts[first.name] = TensorFacts(first.qparams, axis)
+        read_tensors(self._sim, self._subject.data, self._facts)
         found = {layer: self._diagnosis(layer, entry) for layer, entry in worst.items()}
         misfit = next(filter(None, map(self._misfit, inputs)), None) if worst else None
         for layer, own in found.items():
@@ -168,7 +168,9 @@ class _Doctor:
         first = tensor.switches[0]
         own = self._writer(first)
         others = (t.switches[0] for t in self._tensors if t is not tensor)
-        sharers = {self._writer(other) for other in others if _same_grid(first.grid, other.grid)}
+        sharers = {
+            self._writer(other) for other in others if _same_qparams(first.qparams, other.qparams)
+        }
         calls = [key.call for key in sharers if key.layer == own.layer and key != own]
         if not calls or facts.peak * _FAR_APART / 2 > facts.reach:
             return None
@@ -178,7 +180,7 @@ class _Doctor:
         )
 
     def _writer(self, switch: ActivationSwitch) -> Key:
-        op = self._circuit.writers.get(switch.source)
+        op = self._sim.writers.get(switch.source)
         return (op and op.key) or switch.members[-1].key
 
     def _mismatched(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
@@ -235,25 +237,27 @@ class _Doctor:
 
     def _joined(self, tensor: Rounded) -> list[Name]:
         """The operands of the add or concat that writes the tensor, or reads it on one grid."""
-        first, writers = tensor.switches[0], self._circuit.writers
+        first, writers = tensor.switches[0], self._sim.writers
         op = writers.get(first.source)
         while op and (op.keeps_grid or len(self._operands(op)) == 1) and not op.product:
             is_passing = op.keeps_grid or not op.members or op.members[-1].kind is Kind.RELU
             op = writers.get(op.reads[0]) if is_passing else None
         if op and _is_join(op):
             return self._operands(op)
-        grids = {switch.name: switch.grid for switch in self._circuit.activations}
+        grids = {switch.name: switch.qparams for switch in self._sim.activations}
         for reader in filter(_is_join, tensor.consumers):
-            if all(_same_grid(first.grid, grids.get(name)) for name in self._operands(reader)):
+            if all(
+                _same_qparams(first.qparams, grids.get(name)) for name in self._operands(reader)
+            ):
                 return self._operands(reader)
         return []
 
     def _operands(self, op: Op) -> list[Name]:
-        return [name for name in op.reads if name not in self._circuit.constants]
+        return [name for name in op.reads if name not in self._sim.constants]
 
     def _of_biases(self, layer: Layer) -> Iterator[Diagnosis]:
         for switch in layer.weights:
-            if channels := overflows(self._circuit, switch):
+            if channels := overflows(self._sim, switch):
                 evidence = (
                     f"its bias overflows int32 in {len(channels)} of {switch.on.numel()} channels, "
                     f"such as channel {channels[0]}, because the weights' scale there is tiny"
@@ -262,10 +266,10 @@ class _Doctor:
 
     def _of_weights(self, layer: Layer) -> Iterator[Diagnosis]:
         for switch in (s for s in layer.weights if s.on.ndim > 1 and s.has_float):
-            exact, grid = self._circuit.constants[switch.name], switch.grid
-            if grid is None or grid.scale is None:
+            exact, qparams = self._sim.constants[switch.name], switch.qparams
+            if qparams is None or qparams.scale is None:
                 continue
-            steps = float((switch.on - exact).square().mean().sqrt() / grid.scale.max())
+            steps = float((switch.on - exact).square().mean().sqrt() / qparams.scale.max())
             if steps > _WRONG_WEIGHTS_STEPS:
                 yield Diagnosis(
                     "wrong_weights",
@@ -273,7 +277,7 @@ class _Doctor:
                 )
             peaks = _channel_peaks(switch, exact)
             ratio = float(peaks.max() / peaks[peaks > 0].median()) if peaks.any() else 0
-            if grid.scale.numel() == 1 and ratio >= _UNEVEN_WEIGHTS:
+            if qparams.scale.numel() == 1 and ratio >= _UNEVEN_WEIGHTS:
                 yield Diagnosis(
                     "uneven_weights",
                     f"its weights have one scale, and channel {int(peaks.argmax())} peaks "
@@ -291,6 +295,6 @@ def _is_join(op: Op) -> bool:
     return bool(op.members) and op.members[0].type.lower() in _JOINS and not op.product
 
 
-def _same_grid(one: object, other: object) -> bool:
-    scales = [getattr(grid, "scale", None) for grid in (one, other)]
+def _same_qparams(one: object, other: object) -> bool:
+    scales = [getattr(qparams, "scale", None) for qparams in (one, other)]
     return scales[0] is not None and scales[1] is not None and torch.equal(scales[0], scales[1])

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from pipeline.analysis.ranges import StaticGrid
+from pipeline.analysis.ranges.fit import StaticGrid
 from pipeline.data.batch import Batch
-from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Name, Op
-from pipeline.models.circuit.passes import Pass
+from pipeline.quantize.simulator.parts import ActivationSwitch, Name, Op, QuantSim
+from pipeline.quantize.simulator.passes import Pass
 
 Bounds = tuple[float | None, float | None]
 Gap = Callable[[Mapping[str, Tensor]], float]  # from the outputs to the reference's
@@ -19,12 +19,12 @@ _CLEARLY_NEARER = 0.1
 
 
 @torch.no_grad()
-def restore_clips(circuit: Circuit, batch: Batch, gap_of: Gap) -> None:
+def restore_clips(sim: QuantSim, batch: Batch, gap_of: Gap) -> None:
     """The file does not say which there were. So every quantizer starts out cutting at its ends,
     as in the file, and then each in turn cuts only what brings the outputs to the reference's."""
-    ends = {switch: own for switch in circuit.activations if (own := _ends(switch))}
+    ends = {switch: own for switch in sim.activations if (own := _ends(switch))}
     chosen: dict[Name, Op] = {s.name: _cutting(s, own) for s, own in ends.items()}
-    run = Pass(circuit, batch, chosen, keep=circuit.writers)
+    run = Pass(sim, batch, chosen, keep=sim.writers)
     for switch, (low, high) in ends.items():
         value = run.values[switch.source]
         if not value.numel() or low <= value.min() <= value.max() <= high:
@@ -34,29 +34,29 @@ def restore_clips(circuit: Circuit, batch: Batch, gap_of: Gap) -> None:
         options = [switch.off, *(_cutting(switch, each) for each in bounds)]
         gaps = [gap_of(run.outputs_with({switch.name: op})) for op in options]
         chosen[switch.name] = options[gaps.index(min(gaps))]
-        run = Pass(circuit, batch, chosen, keep=circuit.writers)
-    before, after = (gap_of(Pass(circuit, batch, own).outputs) for own in ({}, chosen))
+        run = Pass(sim, batch, chosen, keep=sim.writers)
+    before, after = (gap_of(Pass(sim, batch, own).outputs) for own in ({}, chosen))
     for switch in ends if after < _CLEARLY_NEARER * before else ():
         switch.off.call = chosen[switch.name].call
 
 
-def keep_negative_outputs(circuit: Circuit, expected: Mapping[str, Tensor]) -> None:
+def keep_negative_outputs(sim: QuantSim, expected: Mapping[str, Tensor]) -> None:
     """No ReLU was dropped from an output that goes below 0 in the reference. A range that starts
     at 0 clips it."""
-    switches = {switch.name: switch for switch in circuit.activations}
-    for path, name in circuit.outputs.items():
+    switches = {switch.name: switch for switch in sim.activations}
+    for path, name in sim.outputs.items():
         if path not in expected or not (expected[path] < 0).any():
             continue
-        while (op := circuit.writers.get(name)) and (name in switches or op.keeps_grid):
+        while (op := sim.writers.get(name)) and (name in switches or op.keeps_grid):
             if name in switches and (ends := _ends(switches[name])) and ends[0] == 0:
                 op.call = _cutting(switches[name], (None, None)).call
             name = op.reads[0]
 
 
 def _ends(switch: ActivationSwitch) -> tuple[float, float] | None:
-    if (grid := StaticGrid.of(switch.grid)) is None:
+    if (qparams := StaticGrid.of(switch.qparams)) is None:
         return None
-    low, high = (_roundest(end, float(grid.scale)) for end in grid.span)
+    low, high = (_roundest(end, float(qparams.scale)) for end in qparams.span)
     return low, high
 
 

@@ -14,14 +14,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pipeline.analysis.padding import Padding
 from pipeline.analysis.sensitivity.balance import Balance, weighted
 from pipeline.analysis.sensitivity.subject import Subject
+from pipeline.core.errors import describe
 from pipeline.data.batch import Batch
-from pipeline.errors import describe
-from pipeline.models.circuit.parts import Changes, Circuit, Name
-from pipeline.models.circuit.passes import Pass, needed_for
+from pipeline.metrics.padding import Padding
 from pipeline.models.rescaling import Units
+from pipeline.quantize.simulator.parts import Changes, Name, QuantSim
+from pipeline.quantize.simulator.passes import Pass, needed_for
 
 Label = TypeVar("Label", bound=Hashable)
 
@@ -34,7 +34,7 @@ class NoGradientsError(Exception):
 class Guide:
     """A float graph that lends its gradients to a circuit without any, layer by layer."""
 
-    circuit: Circuit
+    sim: QuantSim
     units: Units  # from the guide's scale to the other's
 
 
@@ -51,29 +51,29 @@ class Estimator:
     ) -> None:
         self._balance = balance
         self._subject, self._gains, self._probes, self._guide = subject, gains, probes, guide
-        self._circuit = circuit = subject.circuit
+        self._sim = sim = subject.sim
         self._generator = torch.Generator().manual_seed(0)
         self.signal = 0.0  # the energy of the outputs so far
         if guide is None:
-            own = [switch.name for switch in circuit.activations]
-            own += [name for switch in circuit.weights for name in switch.reader.writes]
+            own = [switch.name for switch in sim.activations]
+            own += [name for switch in sim.weights for name in switch.reader.writes]
             self._places = {name: name for name in own}
         else:
-            theirs = {tap: name for name, tap in guide.circuit.taps.items()}
-            self._places = {n: theirs[tap] for n, tap in circuit.taps.items() if tap in theirs}
-            self._places |= {circuit.outputs[p]: guide.circuit.outputs[p] for p in gains}
+            theirs = {tap: name for name, tap in guide.sim.taps.items()}
+            self._places = {n: theirs[tap] for n, tap in sim.taps.items() if tap in theirs}
+            self._places |= {sim.outputs[p]: guide.sim.outputs[p] for p in gains}
 
     def effects(self, variants: Mapping[Label, Changes]) -> Iterator[dict[Label, Tensor]]:
         """For each batch and variant, g·e for each probe and sample. NaN where there is none."""
-        keep = needed_for(self._circuit, variants.values(), self._places) | set(self._places)
-        data, forks = self._subject.data, self._circuit.forks
+        keep = needed_for(self._sim, variants.values(), self._places) | set(self._places)
+        data, forks = self._subject.data, self._sim.forks
         for indices, batch in zip(data.batches, data.tracked("estimating"), strict=True):
             run, gradients = self._differentiated(batch, keep | forks)
             self._subject.outputs.add(indices, run.outputs)
             at_forks = {n: run.values[n] for n in forks if isinstance(run.values[n], Tensor)}
             self._subject.forks.add(indices, at_forks)
             stops = {name for name in self._places if _is_float(run.values[name])}
-            size = max(len(batch), self._circuit.fixed_batch_size or 0)
+            size = max(len(batch), self._sim.fixed_batch_size or 0)
             yield {
                 label: self._dot(run.local_errors(changes, stops), gradients, size)
                 for label, changes in variants.items()
@@ -82,7 +82,7 @@ class Estimator:
     def _differentiated(
         self, batch: Batch, keep: Collection[Name]
     ) -> tuple[Pass, dict[Name, list[Tensor]]]:
-        circuit = self._guide.circuit if self._guide else self._circuit
+        sim = self._guide.sim if self._guide else self._sim
         places = set(self._places.values())
 
         def watch(name: Name, value: Any) -> Any:
@@ -91,14 +91,14 @@ class Estimator:
 
         try:
             with torch.inference_mode(False), torch.enable_grad():
-                run = Pass(circuit, batch, keep=places if self._guide else keep, watch=watch)
+                run = Pass(sim, batch, keep=places if self._guide else keep, watch=watch)
                 names = [name for name in places if _is_float(run.values[name])]
                 gradients = self._gradients(run, names, batch)
         except (RuntimeError, NotImplementedError) as error:
             raise NoGradientsError(f"the backward pass failed: {describe(error)}") from error
         if self._guide:
             with torch.no_grad():
-                run = Pass(self._circuit, batch, keep=keep)
+                run = Pass(self._sim, batch, keep=keep)
         return run, gradients
 
     def _gradients(
@@ -144,7 +144,7 @@ class Estimator:
             own = gradients.get(place)
             if own is None or own[0].numel() != error.numel():
                 return total + math.nan
-            tap = self._circuit.taps.get(name)
+            tap = self._sim.taps.get(name)
             if self._guide and tap and (factors := self._guide.units.of_layer(tap.key)) is not None:
                 error = error / factors
             axis = self._sample_axis(place, own[0], size)
@@ -156,8 +156,8 @@ class Estimator:
 
     def _sample_axis(self, name: Name, tensor: Tensor, size: int) -> int | None:
         """Without one the batch counts as one sample, which is as right on average, but noisier."""
-        circuit = self._guide.circuit if self._guide else self._circuit
-        axis = circuit.sample_axes.get(name) if circuit.fixed_batch_size is None else 0
+        sim = self._guide.sim if self._guide else self._sim
+        axis = sim.sample_axes.get(name) if sim.fixed_batch_size is None else 0
         # Exported shapes can be wrong: torch 2.11 records an axis too many after an LSTM.
         return axis if axis is not None and tensor.shape[axis : axis + 1] == (size,) else None
 

@@ -9,17 +9,17 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from pipeline.analysis.metrics import ErrorSums, OutputMetric
-from pipeline.analysis.output_errors import OutputErrors
-from pipeline.analysis.padding import Padding
 from pipeline.analysis.sensitivity.balance import Balance, weighted
 from pipeline.analysis.sensitivity.subject import Subject
+from pipeline.core.errors import InputError
+from pipeline.core.results import RUINED_DB
 from pipeline.data.batch import Batch, Data
-from pipeline.errors import InputError
-from pipeline.models.circuit.parts import Changes
-from pipeline.models.circuit.passes import Pass, needed_for
-from pipeline.report.formats import counted
-from pipeline.results import RUINED_DB
+from pipeline.metrics.error_sums import ErrorSums, OutputMetric
+from pipeline.metrics.output_errors import OutputErrors
+from pipeline.metrics.padding import Padding
+from pipeline.quantize.simulator.parts import Changes
+from pipeline.quantize.simulator.passes import Pass, needed_for
+from pipeline.report.views.formats import counted
 
 Label = TypeVar("Label", bound=Hashable)
 
@@ -97,17 +97,17 @@ def measure(
 
     `data` is a part of the subject's, whose errors are added `into` those of the other parts.
     """
-    circuit, data, first_path = subject.circuit, data or subject.data, subject.paths[0]
-    keep = needed_for(circuit, variants.values())
+    sim, data, first_path = subject.sim, data or subject.data, subject.paths[0]
+    keep = needed_for(sim, variants.values())
     effects = into or {label: Effect(balance) for label in variants}
     kept: dict[Label, list[Tensor]] = {label: [] for label in variants}
     targets = []
     for indices, batch in zip(data.batches, data.tracked("measuring"), strict=True):
         unrounded, forks = subject.outputs.get(indices), subject.forks.get(indices)
         is_partial = unrounded is not None and not on_top_of
-        start = Pass(circuit, batch, on_top_of, keep, partial=is_partial, known=forks)
+        start = Pass(sim, batch, on_top_of, keep, partial=is_partial, known=forks)
         if unrounded is None:
-            unrounded = (Pass(circuit, batch) if on_top_of else start).outputs
+            unrounded = (Pass(sim, batch) if on_top_of else start).outputs
             subject.outputs.add(indices, unrounded)
         baseline = Baseline(indices, batch, unrounded, balance)
         if observer:

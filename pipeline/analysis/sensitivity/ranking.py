@@ -7,16 +7,16 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.analysis.metrics import OutputMetric
 from pipeline.analysis.sensitivity.balance import Balance
 from pipeline.analysis.sensitivity.estimates import Estimator, Guide, NoGradientsError
 from pipeline.analysis.sensitivity.measuring import Effect, Observer, measure
 from pipeline.analysis.sensitivity.subject import Layer, Subject
-from pipeline.errors import describe
-from pipeline.models.circuit.parts import Changes, switched_on
+from pipeline.core.errors import describe
+from pipeline.core.results import RUINED_DB
+from pipeline.metrics.error_sums import OutputMetric
 from pipeline.models.rescaling import Units
 from pipeline.quantize.fusion import fuse
-from pipeline.results import RUINED_DB
+from pipeline.quantize.simulator.parts import Changes, switched_on
 
 Part = Literal["both", "weights", "activations", "kernel"]
 _RUINED = 10 ** (-RUINED_DB / 10)
@@ -139,7 +139,7 @@ class Ranking:
             yield Entry(layer, ("both", "weights"), weights)
         else:
             yield Entry(layer, ("both", "activations"), activations)
-        real_kernel = self._subject.circuit.real_kernel
+        real_kernel = self._subject.sim.real_kernel
         is_saturated = any(name in saturated for name in layer.covers)
         if real_kernel and is_saturated and (changes := real_kernel(layer.key)):
             yield Entry(layer, ("kernel",), activations | dict(changes))
@@ -163,19 +163,19 @@ class Ranking:
         subject, model = self._subject, self._subject.model
         if not subject.has_float_outputs:
             raise NoGradientsError("its outputs are integers")
-        if subject.circuit.differentiable:
+        if subject.sim.differentiable:
             return None
         if model.names_are_inferred:
             raise NoGradientsError("it is another tool's ONNX file")
         try:
-            source = fuse(model.float_twin() or subject.reference, subject.data)
+            source = fuse(model.qat_weights() or subject.reference, subject.data)
         except Exception as error:  # whatever keeps the reference from being a graph
             raise NoGradientsError(f"the reference gives no graph: {describe(error)}") from error
-        circuit = source.circuit()
-        sizes = {circuit.fixed_batch_size, subject.circuit.fixed_batch_size}
-        if len(sizes) > 1 or not set(subject.paths) <= set(circuit.outputs):
+        sim = source.sim()
+        sizes = {sim.fixed_batch_size, subject.sim.fixed_batch_size}
+        if len(sizes) > 1 or not set(subject.paths) <= set(sim.outputs):
             raise NoGradientsError("the reference has other outputs or another fixed batch size")
-        return Guide(circuit, Units(source.provenance.rescalings, model.provenance.rescalings))
+        return Guide(sim, Units(source.provenance.rescalings, model.provenance.rescalings))
 
 
 _UNCHANGED = Entry(Layer(()), (), {})

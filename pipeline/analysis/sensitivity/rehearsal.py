@@ -12,10 +12,10 @@ from pipeline.analysis.sensitivity import variants
 from pipeline.analysis.sensitivity.subject import Layer, Subject
 from pipeline.analysis.sensitivity.variants import Recalibration, Rounded
 from pipeline.data.batch import Data
-from pipeline.models.circuit.parts import Name, Op
-from pipeline.models.flow import Kind
+from pipeline.models.layer_graph import Kind
 from pipeline.quantize.layer_inputs import read_layer_inputs
 from pipeline.quantize.recipe import Activations, Override, Weights
+from pipeline.quantize.simulator.parts import Name, Op
 
 _REDUCED_PEAK = 64
 
@@ -35,35 +35,35 @@ class Rehearsal:
     """`data` stands for the calibration samples."""
 
     def __init__(self, subject: Subject, data: Data) -> None:
-        self._subject, self._circuit, self._data = subject, subject.circuit, data
-        self.tensors = variants.rounded_tensors(subject.circuit)
+        self._subject, self._sim, self._data = subject, subject.sim, data
+        self.tensors = variants.rounded_tensors(subject.sim)
 
     def changes(self, overrides: Sequence[Override]) -> list[dict[Name, Tensor | Op]]:
         """To go on top of the quantized model. They are empty where an override does nothing."""
         scripts = list(map(self._script, overrides))
         wanted = {op for script in scripts for op in (*script.weights, *script.biases)}
         slow = {op for s in scripts for op, own in s.weights.items() if own.rounding != "nearest"}
-        inputs = read_layer_inputs(self._circuit, self._data, wanted, slow)
+        inputs = read_layer_inputs(self._sim, self._data, wanted, slow)
         recalibrations = []
         for script in scripts:
             factors = {
-                tensor: variants.factors_for(self._circuit, tensor, inputs, strength)
+                tensor: variants.factors_for(self._sim, tensor, inputs, strength)
                 for tensor, strength in script.equalized.items()
             }
             read = {op: own for tensor, own in factors.items() for op in tensor.products}
             written = {op: own for tensor, own in factors.items() for op in self._writers(tensor)}
             for op, options in script.weights.items():
                 script.changes |= variants.with_weights(
-                    self._circuit, op, options, inputs[op], read.get(op), written.get(op)
+                    self._sim, op, options, inputs[op], read.get(op), written.get(op)
                 )
             for op in script.biases - script.weights.keys():
                 is_corrected = bool((own := self.weights_of(op)) and own.bias_correction)
                 script.changes |= variants.with_float_bias(
-                    self._circuit, op, inputs[op] if is_corrected else None
+                    self._sim, op, inputs[op] if is_corrected else None
                 )
             for tensor, ranges in script.ranges.items():
                 recalibrations.append((script, Recalibration(tensor, ranges, factors.get(tensor))))
-        variants.observe(self._circuit, self._data, [item for _, item in recalibrations])
+        variants.observe(self._sim, self._data, [item for _, item in recalibrations])
         for script, item in recalibrations:
             script.changes |= item.changes()
         return [script.changes for script in scripts]
@@ -71,24 +71,24 @@ class Rehearsal:
     def weights_of(self, op: Op) -> Weights | None:
         """How a product's weights are rounded now. None if no recipe can say it."""
         name = op.reads[variants.product_of(op).weight]
-        switch = next((each for each in self._circuit.weights if each.name == name), None)
-        if switch is None or not switch.has_float or switch.grid is None:
+        switch = next((each for each in self._sim.weights if each.name == name), None)
+        if switch is None or not switch.has_float or switch.qparams is None:
             return None
         if self._subject.recipe:
             return self._subject.recipe.for_layer([m.layer for m in op.members]).weights
-        grid: Any = switch.grid
-        if grid.dtype not in ("int8", "uint8") or grid.scale is None:
+        qparams: Any = switch.qparams
+        if qparams.dtype not in ("int8", "uint8") or qparams.scale is None:
             return None
         rows = variants.product_of(op).matrix(switch.on).flatten(0, 1)
-        if grid.scale.numel() not in (1, len(rows)):
+        if qparams.scale.numel() not in (1, len(rows)):
             return None
-        steps = rows / grid.scale.reshape(-1, 1)
+        steps = rows / qparams.scale.reshape(-1, 1)
         is_reduced = float((steps.amax(1) - steps.amin(1)).max()) <= 2 * _REDUCED_PEAK
-        is_reduced &= grid.dtype == "uint8" or float(steps.abs().max()) <= _REDUCED_PEAK + 0.5
+        is_reduced &= qparams.dtype == "uint8" or float(steps.abs().max()) <= _REDUCED_PEAK + 0.5
         return Weights(
             range="reduced" if is_reduced else "full",
-            per_channel=grid.scale.numel() > 1,
-            symmetric=grid.dtype == "int8",
+            per_channel=qparams.scale.numel() > 1,
+            symmetric=qparams.dtype == "int8",
         )
 
     def activations_of(self, tensor: Rounded) -> Activations:
@@ -101,7 +101,7 @@ class Rehearsal:
         keys, asked = {layer.key for layer in layers}, override.model_dump(exclude_unset=True)
         of_activations, script = asked.get("activations", {}), _Script()
         tensors = [
-            tensor for tensor in self.tensors if tensor.touches(keys) and tensor.switches[0].grid
+            tensor for tensor in self.tensors if tensor.touches(keys) and tensor.switches[0].qparams
         ]
         if of_activations.get("bits") == "float":
             script.changes = self._left_float(layers)
@@ -117,7 +117,7 @@ class Rehearsal:
                 t: self.activations_of(t).model_copy(update=of_activations) for t in tensors
             }
             script.biases = {op for tensor in tensors for op in tensor.products}
-        for op in self._circuit.products if "weights" in asked else ():
+        for op in self._sim.products if "weights" in asked else ():
             own = self.weights_of(op) if op.key in keys else None
             if (
                 own
@@ -143,14 +143,14 @@ class Rehearsal:
     def _writers(self, tensor: Rounded) -> list[Op]:
         first = tensor.switches[0]
         key = first.members[-1].key
-        return [op for op in self._circuit.products if first.by_writer and op.key == key]
+        return [op for op in self._sim.products if first.by_writer and op.key == key]
 
     def _left_float(self, layers: Sequence[Layer]) -> dict[Name, Tensor | Op]:
         """A quantizer stays as long as a quantized layer on either side needs it."""
         keys = {layer.key for layer in layers}
         is_quantized: Callable[[Any], bool] = (self._subject.layers.keys() - keys).__contains__
         changes: dict[Name, Tensor | Op] = {
-            switch.name: self._circuit.constants[switch.name]
+            switch.name: self._sim.constants[switch.name]
             for layer in layers
             for switch in layer.weights
         }

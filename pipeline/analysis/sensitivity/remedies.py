@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.analysis.metrics import decibels
 from pipeline.analysis.sensitivity.causes import Diagnosis
 from pipeline.analysis.sensitivity.findings import NO_GAIN_DB
 from pipeline.analysis.sensitivity.measuring import Effect, measure
@@ -16,8 +15,9 @@ from pipeline.analysis.sensitivity.subject import Layer, Subject
 from pipeline.analysis.sensitivity.variants import with_room_for_bias
 from pipeline.data.batch import Data
 from pipeline.data.splits import fixed_share, without
-from pipeline.models.circuit.parts import Changes
+from pipeline.metrics.error_sums import decibels
 from pipeline.quantize.recipe import Override
+from pipeline.quantize.simulator.parts import Changes
 
 # A dearer remedy is only tried where this much is to be had: beyond a cheap one, or in its place.
 _WORTH_MORE_DB, _WORTH_ANY_DB = 1.0, 0.3
@@ -103,7 +103,7 @@ class Pharmacy:
             due = {o: Effect(subject.balance) for o in (_NOTHING, *wanted) if o not in effects}
             for changes, (_, data) in zip(by_fold, self._folds, strict=True) if due else ():
                 variants = {option: changes.get(option, {}) for option in due}
-                base = subject.circuit.quantized
+                base = subject.sim.quantized
                 measure(subject, variants, subject.balance, on_top_of=base, data=data, into=due)
             effects.update(due)
 
@@ -125,7 +125,7 @@ class Pharmacy:
 
     def _options(self, layer: Layer, diagnosis: Diagnosis) -> Iterator[Option]:
         if diagnosis.bias:
-            changes = with_room_for_bias(self._subject.circuit, diagnosis.bias, layer.weights)
+            changes = with_room_for_bias(self._subject.sim, diagnosis.bias, layer.weights)
             action = f"widen the weight scales of {self._in_words(layer.covers[0])} to fit its bias"
             yield Option(action, _FREE, changes=changes)
             return
@@ -137,7 +137,7 @@ class Pharmacy:
 
     def _in_words(self, layer: str | None) -> str:
         """Another tool knows a layer of its ONNX file by the names of the nodes."""
-        ops = () if self._subject.recipe else self._subject.circuit.ops
+        ops = () if self._subject.recipe else self._subject.sim.ops
         nodes = [op.node_name for op in ops if op.members and op.members[0].layer == layer]
         named = ", ".join(filter(None, nodes))
         return f"{layer} (ONNX: {named})" if named else layer or "every layer"

@@ -11,19 +11,19 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from pipeline.analysis.metrics import ErrorSums, shaped_like
-from pipeline.analysis.pairing import pair_layers
-from pipeline.analysis.sample_errors import scored_paths
+from pipeline.analysis.comparison.pairing import pair_layers
+from pipeline.analysis.comparison.sample_errors import scored_paths
+from pipeline.analysis.comparison.weights import weights_like
 from pipeline.analysis.sensitivity.balance import Balance
 from pipeline.analysis.sensitivity.dropped_clips import keep_negative_outputs, restore_clips
-from pipeline.analysis.weights import weights_like
+from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.batch import Batch, Data
-from pipeline.errors import InputError, did_you_mean
+from pipeline.metrics.error_sums import ErrorSums, shaped_like
 from pipeline.models.base import Model
-from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Name, Switch, WeightSwitch
-from pipeline.models.circuit.passes import Pass
-from pipeline.models.flow import Key, Member
+from pipeline.models.layer_graph import Key, Member
 from pipeline.quantize.recipe import Recipe
+from pipeline.quantize.simulator.parts import ActivationSwitch, Name, QuantSim, Switch, WeightSwitch
+from pipeline.quantize.simulator.passes import Pass
 
 SAME_MODEL_NOISE = 1e-7
 _FAR_WORSE, _SLIGHT_NOISE, _ENOUGH_VALUES = 4.0, 1e-3, 8
@@ -57,11 +57,11 @@ class Layer:
         return is_all or any(switch.on.ndim > 1 for switch in lacking)
 
 
-def layers_of(circuit: Circuit) -> dict[Key, Layer]:
+def layers_of(sim: QuantSim) -> dict[Key, Layer]:
     """In running order."""
     layers: dict[Key, Layer] = {}
     places: dict[Key, int] = defaultdict(int)
-    switches: list[Switch] = [*circuit.weights, *circuit.activations]
+    switches: list[Switch] = [*sim.weights, *sim.activations]
     for switch in switches:
         layer = layers.setdefault(switch.members[-1].key, Layer(switch.members))
         if isinstance(switch, WeightSwitch):
@@ -69,7 +69,7 @@ def layers_of(circuit: Circuit) -> dict[Key, Layer]:
         else:
             layer.activations.append(switch)
         op = switch.reader if isinstance(switch, WeightSwitch) else switch.off
-        places[layer.key] = max(places[layer.key], circuit.positions[op])
+        places[layer.key] = max(places[layer.key], sim.positions[op])
     return dict(sorted(layers.items(), key=lambda item: places[item[0]]))
 
 
@@ -113,15 +113,15 @@ class Subject:
         self.recipe = Recipe.model_validate(stored) if stored else None
         self.weights_moved = bool(model.provenance.tuned_weights_id)
         try:
-            self.circuit = self._circuit()
+            self.sim = self._sim()
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from error
-        self.layers = layers_of(self.circuit)
+        self.layers = layers_of(self.sim)
         if not self.layers:
             raise InputError(f"{self.name} has no quantizer that its outputs depend on")
         first, self.outputs, self.forks = data.first(), Kept[str](), Kept[Name]()
         with torch.no_grad():
-            unrounded = Pass(self.circuit, first).outputs
+            unrounded = Pass(self.sim, first).outputs
         if output is not None and output not in unrounded:
             hint = did_you_mean(output, unrounded)
             raise InputError(f"{self.name} has no output '{output}'. {hint}")
@@ -129,7 +129,7 @@ class Subject:
         self.has_float_outputs = all(unrounded[path].is_floating_point() for path in self.paths)
         # How far the model is from the reference with every quantizer off.
         self.unrounded = self._against(reference.run(first), unrounded)
-        if self.circuit.may_lack_clips:
+        if self.sim.may_lack_clips:
             self._restore_clips()
 
     @cached_property
@@ -137,14 +137,14 @@ class Subject:
         """None for integer outputs."""
         if not self.has_float_outputs:
             return None
-        flow = self.model.flow(self.data.first())
-        axes = {path: flow.output_channel_axis(path) for path in self.paths}
+        layer_graph = self.model.layer_graph(self.data.first())
+        axes = {path: layer_graph.output_channel_axis(path) for path in self.paths}
         return Balance(axes, self._unrounded_runs())
 
     def _unrounded_runs(self) -> Iterator[tuple[Batch, Mapping[str, Tensor]]]:
         for indices, batch in zip(self.data.batches, self.data.tracked("weighing"), strict=True):
             with torch.no_grad():
-                outputs = self.outputs.get(indices) or Pass(self.circuit, batch).outputs
+                outputs = self.outputs.get(indices) or Pass(self.sim, batch).outputs
             self.outputs.add(indices, outputs)
             yield batch, outputs
 
@@ -162,8 +162,8 @@ class Subject:
         gaps: list[Gap] = []
         for batch in self.data.tracked("looking for dropped activations"):
             expected = self.reference.run(batch)
-            keep_negative_outputs(self.circuit, expected)
-            gap = self._against(expected, Pass(self.circuit, batch).outputs)
+            keep_negative_outputs(self.sim, expected)
+            gap = self._against(expected, Pass(self.sim, batch).outputs)
             known = max((_FAR_WORSE * each.noise for each in gaps), default=0)
             if gap.noise > max(SAME_MODEL_NOISE, known) and not self.weights_moved:
                 gap = self._restored(batch, expected)
@@ -171,8 +171,8 @@ class Subject:
         self.unrounded = max(gaps, key=lambda gap: gap.noise)
 
     def _restored(self, batch: Batch, expected: Mapping[str, Tensor]) -> Gap:
-        restore_clips(self.circuit, batch, lambda outputs: self._against(expected, outputs).noise)
-        gap = self._against(expected, Pass(self.circuit, batch).outputs)
+        restore_clips(self.sim, batch, lambda outputs: self._against(expected, outputs).noise)
+        gap = self._against(expected, Pass(self.sim, batch).outputs)
         rounded = self._against(expected, self.model.run(batch))
         is_telling = self.has_float_outputs and rounded.count >= _ENOUGH_VALUES
         if is_telling and gap.noise > max(_FAR_WORSE * rounded.noise, _SLIGHT_NOISE):
@@ -196,25 +196,27 @@ class Subject:
         if self.recipe:  # our own layers list their BatchNorms
             return {}
         models, first = (self.reference, self.model), self.data.first()
-        flows = [model.flow(first) for model in models]
-        pairing = pair_layers(flows[0], flows[1], (models[0].name_map, models[1].name_map))
-        steps = flows[1].steps
+        layer_graphs = [model.layer_graph(first) for model in models]
+        pairing = pair_layers(
+            layer_graphs[0], layer_graphs[1], (models[0].name_map, models[1].name_map)
+        )
+        steps = layer_graphs[1].steps
         return {
             member.key: pair.members
             for pair in pairing.pairs
             for member in steps[pair.candidate.key].members
         }
 
-    def _circuit(self) -> Circuit:
-        circuit = self.model.circuit(self._float_weight)
-        matrices = [s for s in circuit.weights if s.has_float and s.on.ndim > 1]
-        if self.recipe or self.model.float_twin() or len(matrices) < 2:
-            return circuit
+    def _sim(self) -> QuantSim:
+        sim = self.model.sim(self._float_weight)
+        matrices = [s for s in sim.weights if s.has_float and s.on.ndim > 1]
+        if self.recipe or self.model.qat_weights() or len(matrices) < 2:
+            return sim
         # One layer that is far off is a fault to blame. If most are, they were trained or rescaled.
-        if sum(_has_moved(switch, circuit) for switch in matrices) > len(matrices) / 2:
+        if sum(_has_moved(switch, sim) for switch in matrices) > len(matrices) / 2:
             self.weights_moved = True
-            return self.model.circuit()
-        return circuit
+            return self.model.sim()
+        return sim
 
     def _float_weight(self, name: str) -> Tensor | None:
         if self.model.provenance.precision == "fake_quantized":
@@ -223,16 +225,19 @@ class Subject:
 
     @cached_property
     def _float_weights(self) -> dict[str, Tensor]:
-        source = self.model.float_twin() or (None if self.weights_moved else self.reference)
+        source = self.model.qat_weights() or (None if self.weights_moved else self.reference)
         if source is None:
             return {}
-        flows = [m.name_map.rename_flow(m.flow(self.data.first()))[0] for m in (source, self.model)]
-        weights = weights_like(source, flows[0], self.model, flows[1])[0]
+        layer_graphs = [
+            m.name_map.rename_layer_graph(m.layer_graph(self.data.first()))[0]
+            for m in (source, self.model)
+        ]
+        weights = weights_like(source, layer_graphs[0], self.model, layer_graphs[1])[0]
         return {name: weight.values for name, weight in weights.items()}
 
 
-def _has_moved(switch: WeightSwitch, circuit: Circuit) -> bool:
-    if switch.grid is None or switch.grid.scale is None:
+def _has_moved(switch: WeightSwitch, sim: QuantSim) -> bool:
+    if switch.qparams is None or switch.qparams.scale is None:
         return False
-    gap = (switch.on - circuit.constants[switch.name]).square().mean().sqrt()
-    return float(gap) > float(switch.grid.scale.abs().mean())
+    gap = (switch.on - sim.constants[switch.name]).square().mean().sqrt()
+    return float(gap) > float(switch.qparams.scale.abs().mean())

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from pipeline.analysis.ranges import StaticGrid
-from pipeline.analysis.tallies import by_channel, own_axis
+from pipeline.analysis.ranges.fit import StaticGrid
+from pipeline.analysis.ranges.tallies import by_channel, own_axis
 from pipeline.data.batch import Data
-from pipeline.models.circuit.parts import Circuit, Name
-from pipeline.models.circuit.passes import show
-from pipeline.models.grids import Grid
+from pipeline.models.quant_params import QuantParams
+from pipeline.quantize.simulator.parts import Name, QuantSim
+from pipeline.quantize.simulator.passes import show
 
 LARGE = 1 / 16  # of the range: what lies below it is left with 16 steps or fewer
 _NEAR_THE_PEAK = 0.95
@@ -22,9 +22,9 @@ _NEAR_THE_PEAK = 0.95
 class TensorFacts:
     """Without a grid, only the peaks are kept."""
 
-    def __init__(self, grid: Grid | None, axis: int) -> None:
+    def __init__(self, qparams: QuantParams | None, axis: int) -> None:
         self._axis = axis
-        static = StaticGrid.of(grid)
+        static = StaticGrid.of(qparams)
         self.ends, self.step = (static.span, float(static.scale)) if static else ((0.0, 0.0), 0.0)
         self.peaks = self.large = torch.zeros(())  # for each channel
         self.least_sample_peak = math.inf  # along the first axis, and above 0
@@ -69,7 +69,7 @@ class TensorFacts:
         self.clipping_error += float(excess.square().sum())
 
 
-def read_tensors(circuit: Circuit, data: Data, facts: Mapping[Name, TensorFacts]) -> None:
+def read_tensors(sim: QuantSim, data: Data, facts: Mapping[Name, TensorFacts]) -> None:
     """With every quantizer off, so that no earlier layer's error is mistaken for a cause."""
     for batch in data.tracked("looking for causes") if facts else ():
-        show(circuit, batch, {name: own.add for name, own in facts.items()})
+        show(sim, batch, {name: own.add for name, own in facts.items()})

@@ -11,20 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.analysis.ranges import overflowed_channels
+from pipeline.analysis.ranges.fit import overflowed_channels
 from pipeline.data.batch import Data
 from pipeline.models.base import along
-from pipeline.models.circuit.parts import ActivationSwitch, Circuit, Name, Op, WeightSwitch, rounder
-from pipeline.models.circuit.passes import show
-from pipeline.models.circuit.products import Product
-from pipeline.models.flow import Key, Kind
+from pipeline.models.layer_graph import Key, Kind
 from pipeline.models.rescaling import Slot, spread
-from pipeline.models.torch_ao.quantizers import observer_grid
+from pipeline.models.torch_ao.quantizers import observer_qparams
 from pipeline.quantize.equalization import channel_factors
 from pipeline.quantize.layer_inputs import LayerInput
 from pipeline.quantize.observers import PercentileObserver
-from pipeline.quantize.quantizer import activation_observer, weight_grid
+from pipeline.quantize.quantizer import activation_observer, weight_qparams
 from pipeline.quantize.recipe import Activations, Recipe, Weights
+from pipeline.quantize.simulator.parts import (
+    ActivationSwitch,
+    Name,
+    Op,
+    QuantSim,
+    WeightSwitch,
+    rounder,
+)
+from pipeline.quantize.simulator.passes import show
+from pipeline.quantize.simulator.products import Product
 from pipeline.quantize.weight_rounding import mean_error, round_weight
 
 _STEPS_16_PER_8 = 257
@@ -46,8 +53,8 @@ class Rounded:
 
     @property
     def bits(self) -> int:
-        grid = self.switches[0].grid
-        return 16 if grid and grid.dtype.endswith("16") else 8
+        qparams = self.switches[0].qparams
+        return 16 if qparams and qparams.dtype.endswith("16") else 8
 
     def touches(self, keys: Collection[Key]) -> bool:
         """Whether one of these layers reads or writes it."""
@@ -59,48 +66,48 @@ class Rounded:
         return any(recipe.for_layer(own).activations.equalize for own in covers)
 
 
-def rounded_tensors(circuit: Circuit) -> list[Rounded]:
+def rounded_tensors(sim: QuantSim) -> list[Rounded]:
     by_source: dict[Name, list[ActivationSwitch]] = defaultdict(list)
-    for switch in circuit.activations:
+    for switch in sim.activations:
         by_source[switch.source].append(switch)
-    shared = {op.members[0].layer for op in circuit.products if op.members and op.members[0].call}
-    inner = {(s.source, s.members[-1].key) for s in circuit.activations if not s.by_writer}
+    shared = {op.members[0].layer for op in sim.products if op.members and op.members[0].call}
+    inner = {(s.source, s.members[-1].key) for s in sim.activations if not s.by_writer}
     found = []
     for switches in by_source.values():
-        consumers = tuple(op for switch in switches for op in circuit.consumers(switch.name))
-        can_equalize = _can_equalize(circuit, switches, consumers, shared)
+        consumers = tuple(op for switch in switches for op in sim.consumers(switch.name))
+        can_equalize = _can_equalize(sim, switches, consumers, shared)
         readers = frozenset(op.key for op in consumers if (op.writes[0], op.key) not in inner)
         found.append(Rounded(tuple(switches), consumers, readers, can_equalize))
     return found
 
 
 def _can_equalize(
-    circuit: Circuit, switches: Sequence[ActivationSwitch], readers: Sequence[Op], shared: set[str]
+    sim: QuantSim, switches: Sequence[ActivationSwitch], readers: Sequence[Op], shared: set[str]
 ) -> bool:
     """What `quantize.equalization` asks of a graph, as far as a circuit shows it."""
     axes = {op.product and op.product.channel_axis for op in readers}
-    if len(axes) != 1 or None in axes or any(switch.grid is None for switch in switches):
+    if len(axes) != 1 or None in axes or any(switch.qparams is None for switch in switches):
         return False
     if any(not op.members or op.members[0].layer in shared for op in readers):
         return False
     first = switches[0]
-    if not all(_only_pools_follow(circuit, switch.name) for switch in switches):
+    if not all(_only_pools_follow(sim, switch.name) for switch in switches):
         return False
     if not first.by_writer:
         return True
-    writers = [op for op in circuit.products if op.key == first.members[-1].key]
+    writers = [op for op in sim.products if op.key == first.members[-1].key]
     passes_factors = (
         first.members[-1].kind is not Kind.RELU6 and first.members[0].layer not in shared
     )
-    is_output = first.name in circuit.outputs.values()
+    is_output = first.name in sim.outputs.values()
     return (
         passes_factors and not is_output and {product_of(op).channel_axis for op in writers} == axes
     )
 
 
-def _only_pools_follow(circuit: Circuit, name: Name) -> bool:
-    moves = [op for op in circuit.readers[name] if op.keeps_grid]
-    return all(op.is_max_pool and _only_pools_follow(circuit, op.writes[0]) for op in moves)
+def _only_pools_follow(sim: QuantSim, name: Name) -> bool:
+    moves = [op for op in sim.readers[name] if op.keeps_grid]
+    return all(op.is_max_pool and _only_pools_follow(sim, op.writes[0]) for op in moves)
 
 
 def product_of(op: Op) -> Product:
@@ -108,20 +115,20 @@ def product_of(op: Op) -> Product:
     return op.product
 
 
-def float_weight(circuit: Circuit, op: Op) -> Tensor:
-    return circuit.constants[op.reads[product_of(op).weight]]
+def float_weight(sim: QuantSim, op: Op) -> Tensor:
+    return sim.constants[op.reads[product_of(op).weight]]
 
 
 def factors_for(
-    circuit: Circuit, tensor: Rounded, inputs: dict[Op, LayerInput], strength: float
+    sim: QuantSim, tensor: Rounded, inputs: dict[Op, LayerInput], strength: float
 ) -> Tensor:
     peaks = torch.stack([inputs[op].peaks for op in tensor.products]).amax(0)
-    readers = [(product_of(op), float_weight(circuit, op)) for op in tensor.products]
+    readers = [(product_of(op), float_weight(sim, op)) for op in tensor.products]
     return channel_factors(peaks, readers, strength)
 
 
 def with_weights(
-    circuit: Circuit,
+    sim: QuantSim,
     op: Op,
     options: Weights,
     given: LayerInput,
@@ -129,39 +136,35 @@ def with_weights(
     output_factors: Tensor | None = None,
 ) -> dict[Name, Tensor | Op]:
     """The factors are those of equalisation. They are taken out again after rounding."""
-    product, weight = product_of(op), float_weight(circuit, op)
+    product, weight = product_of(op), float_weight(sim, op)
     gain: Any = 1.0
     if factors is not None:
         gain = spread(1 / factors, Slot("", 1 - product.output_axis, product.groups), weight)
     if output_factors is not None:
         gain = gain * spread(output_factors, Slot("", product.output_axis), weight)
     scaled = weight * gain
-    grid = weight_grid(scaled, options, product.output_axis)
-    rounded, error = round_weight(scaled, grid, options, given, factors)
-    changes = _unrounded_biases(circuit, op)
+    qparams = weight_qparams(scaled, options, product.output_axis)
+    rounded, error = round_weight(scaled, qparams, options, given, factors)
+    changes = _unrounded_biases(sim, op)
     changes[op.reads[product.weight]] = rounded / gain
     if options.bias_correction:
         changes |= _shifted(op, error if output_factors is None else error / output_factors)
     return changes
 
 
-def with_float_bias(circuit: Circuit, op: Op, given: LayerInput | None) -> dict[Name, Tensor | Op]:
+def with_float_bias(sim: QuantSim, op: Op, given: LayerInput | None) -> dict[Name, Tensor | Op]:
     """With the layer's input `given`, the bias still corrects the weights as they are rounded."""
-    changes, product = _unrounded_biases(circuit, op), product_of(op)
+    changes, product = _unrounded_biases(sim, op), product_of(op)
     if changes and given:
         name = op.reads[product.weight]
-        rounded = next(switch.on for switch in circuit.weights if switch.name == name)
-        changes |= _shifted(
-            op, mean_error(product.matrix(rounded - circuit.constants[name]), given)
-        )
+        rounded = next(switch.on for switch in sim.weights if switch.name == name)
+        changes |= _shifted(op, mean_error(product.matrix(rounded - sim.constants[name]), given))
     return changes
 
 
-def _unrounded_biases(circuit: Circuit, op: Op) -> dict[Name, Tensor | Op]:
-    biases = (s for s in circuit.weights if s.reader.key == op.key and s.on.ndim == 1)
-    return {
-        s.name: circuit.constants[s.name] for s in biases if s.reader is op or not s.reader.product
-    }
+def _unrounded_biases(sim: QuantSim, op: Op) -> dict[Name, Tensor | Op]:
+    biases = (s for s in sim.weights if s.reader.key == op.key and s.on.ndim == 1)
+    return {s.name: sim.constants[s.name] for s in biases if s.reader is op or not s.reader.product}
 
 
 def _shifted(op: Op, error: Tensor) -> dict[Name, Tensor | Op]:
@@ -172,31 +175,35 @@ def _shifted(op: Op, error: Tensor) -> dict[Name, Tensor | Op]:
     return {op.writes[0]: replace(op, call=lambda *values: [op.call(*values)[0] - shift])}
 
 
-def overflows(circuit: Circuit, switch: WeightSwitch) -> list[int]:
+def overflows(sim: QuantSim, switch: WeightSwitch) -> list[int]:
     """The channels in which a bias does not fit in int32."""
-    grid, bias = switch.grid, circuit.constants[switch.name]
-    if grid is None or grid.dtype != "int32" or grid.scale is None:
+    qparams, bias = switch.qparams, sim.constants[switch.name]
+    if qparams is None or qparams.dtype != "int32" or qparams.scale is None:
         return []
-    return overflowed_channels(bias, grid.scale) if grid.scale.numel() in (1, bias.numel()) else []
+    return (
+        overflowed_channels(bias, qparams.scale)
+        if qparams.scale.numel() in (1, bias.numel())
+        else []
+    )
 
 
 def with_room_for_bias(
-    circuit: Circuit, bias: WeightSwitch, layer: Sequence[WeightSwitch]
+    sim: QuantSim, bias: WeightSwitch, layer: Sequence[WeightSwitch]
 ) -> dict[Name, Tensor | Op]:
     """A bias's scale is its input's times its weights', so the two are widened together."""
-    assert bias.grid is not None and bias.grid.scale is not None
-    steps = circuit.constants[bias.name].flatten().abs() / bias.grid.scale.flatten()
+    assert bias.qparams is not None and bias.qparams.scale is not None
+    steps = sim.constants[bias.name].flatten().abs() / bias.qparams.scale.flatten()
     factors = (steps / _BIAS_STEPS).clamp_min(1)
-    factors = factors if bias.grid.scale.numel() > 1 else factors.amax(0, keepdim=True)
+    factors = factors if bias.qparams.scale.numel() > 1 else factors.amax(0, keepdim=True)
     changes: dict[Name, Tensor | Op] = {}
     for switch in layer:
-        grid, exact = switch.grid, circuit.constants[switch.name]
-        if grid is None or grid.scale is None or grid.scale.numel() != len(factors):
+        qparams, exact = switch.qparams, sim.constants[switch.name]
+        if qparams is None or qparams.scale is None or qparams.scale.numel() != len(factors):
             continue
         if switch is bias or exact.ndim > 1:
             product = switch.reader.product if exact.ndim > 1 else None
-            axis = product.output_axis if product else grid.axis or 0
-            scale = along(grid.scale.flatten() * factors, exact, axis)
+            axis = product.output_axis if product else qparams.axis or 0
+            scale = along(qparams.scale.flatten() * factors, exact, axis)
             changes[switch.name] = (exact / scale).round() * scale
     return changes
 
@@ -205,7 +212,7 @@ def with_16_bits(tensor: Rounded) -> dict[Name, Tensor | Op]:
     """The same range in finer steps."""
     changes: dict[Name, Tensor | Op] = {}
     for switch in tensor.switches:
-        own: Any = switch.grid
+        own: Any = switch.qparams
         if own is not None and own.high - own.low < 2**8:
             finer = {n: getattr(own, n) * _STEPS_16_PER_8 for n in ("low", "high")}
             point, scale = own.zero_point.long() * _STEPS_16_PER_8, own.scale / _STEPS_16_PER_8
@@ -231,15 +238,15 @@ class Recalibration:
         self.observer(value if self._factors is None else value * self._factors)
 
     def changes(self) -> dict[Name, Tensor | Op]:
-        grid, factors = observer_grid(self.observer), self._factors
-        if grid is None or grid.scale is None:
+        qparams, factors = observer_qparams(self.observer), self._factors
+        if qparams is None or qparams.scale is None:
             return {}
-        plain = rounder(grid)
+        plain = rounder(qparams)
         rounding = plain if factors is None else lambda x: plain(x * factors).div_(factors)
         return {switch.name: switch.using(rounding) for switch in self.tensor.switches}
 
 
-def observe(circuit: Circuit, data: Data, recalibrations: Sequence[Recalibration]) -> None:
+def observe(sim: QuantSim, data: Data, recalibrations: Sequence[Recalibration]) -> None:
     def add(items: Sequence[Recalibration], value: Tensor) -> None:
         for item in items:
             item.add(value)
@@ -249,7 +256,7 @@ def observe(circuit: Circuit, data: Data, recalibrations: Sequence[Recalibration
         for item in wanted:
             by_name[item.tensor.switches[0].name].append(item)
         for batch in data.tracked("trying ranges") if wanted else ():
-            show(circuit, batch, {name: partial(add, items) for name, items in by_name.items()})
+            show(sim, batch, {name: partial(add, items) for name, items in by_name.items()})
 
     run(recalibrations)
     twice = [item for item in recalibrations if isinstance(item.observer, PercentileObserver)]

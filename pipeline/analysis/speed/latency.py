@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from pipeline import progress
 from pipeline.analysis.inputs import Models, checks_options, named_models
 from pipeline.analysis.lineup import common_batch_size
 from pipeline.analysis.speed import rows as tables
 from pipeline.analysis.speed.findings import not_timed_findings, timing_findings
 from pipeline.analysis.speed.rows import Condition, NotTimedRow, SampleRow, TimingRow
 from pipeline.analysis.speed.slowness import explain_slowness
+from pipeline.core import progress
+from pipeline.core.errors import DeviceAbsentError, InputError, did_you_mean
+from pipeline.core.results import Result, Table
 from pipeline.data.loading import as_data
-from pipeline.errors import DeviceAbsentError, InputError, did_you_mean
 from pipeline.models.base import Model
-from pipeline.models.onnx.session_setup import ProviderOptions, SessionOptions, SessionSetup
 from pipeline.profiling.timing.measure import Case, Setup
 from pipeline.profiling.timing.pool import input_pool
 from pipeline.profiling.timing.settings import (
@@ -31,7 +31,11 @@ from pipeline.profiling.timing.settings import (
     listed,
 )
 from pipeline.profiling.timing.supervision import measure_cases
-from pipeline.results import Result, Table
+from pipeline.runtimes.onnxruntime.session_setup import (
+    ProviderOptions,
+    SessionOptions,
+    SessionSetup,
+)
 
 _COMPILED = "torch.compile"
 

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from pipeline.analysis.kernels.causes import CAUSES
 from pipeline.analysis.kernels.layers import LayerKernel, layer_kernels
 from pipeline.analysis.lineup import line_up
+from pipeline.core.results import NO_LAYER
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.providers import CPU
-from pipeline.models.onnx.running.graph import running
-from pipeline.models.onnx.running.profile import read_profile
 from pipeline.profiling.ops.events import Event, Role
 from pipeline.profiling.ops.plan import Plan
 from pipeline.profiling.ops.torch_runtime import record_torch
-from pipeline.results import NO_LAYER
+from pipeline.runtimes.onnxruntime.providers import CPU
+from pipeline.runtimes.onnxruntime.running.graph import running
+from pipeline.runtimes.onnxruntime.running.profile import read_profile
 
 _WARMUP, _STEPS = 2, 3
 _WORTH_NAMING = 0.2  # of the time; under it, no change there would help much

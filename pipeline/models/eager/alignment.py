@@ -11,7 +11,7 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Flow, Key, Kind, Member, Step
+from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Key, Kind, LayerGraph, Member, Step
 from pipeline.models.torch_ao.modules import fused_functions
 
 Names = dict[Key, tuple[Member, ...]]
@@ -20,18 +20,18 @@ _NOWHERE = Key("", -1)
 _ANONYMOUS = ACTIVATIONS | {Kind.ADD}  # the same whether a module or a function does it
 
 
-def align(flow: Flow, source: Flow, is_traced: bool) -> Names:
+def align(layer_graph: LayerGraph, source: LayerGraph, is_traced: bool) -> Names:
     """The source's layers that each step stands for. A placeholder that fusion left has none."""
-    return _Aligner(flow, source, is_traced).names()
+    return _Aligner(layer_graph, source, is_traced).names()
 
 
-def weight_names(flow: Flow, source: Flow, names: Names) -> dict[str, str]:
+def weight_names(layer_graph: LayerGraph, source: LayerGraph, names: Names) -> dict[str, str]:
     """The source's names for the weights that were packed without theirs."""
     theirs = {step.members[0].key: step.parameters for step in source.steps.values()}
     known = {parameters.weight for parameters in theirs.values()}
     found = {}
     for key, members in names.items():
-        own, other = flow.steps[key].parameters, theirs.get(members[0].key)
+        own, other = layer_graph.steps[key].parameters, theirs.get(members[0].key)
         if other and own.weight not in known:
             pairs = (own.weight, other.weight), (own.bias, other.bias)
             found.update({before: after for before, after in pairs if before and after})
@@ -39,13 +39,16 @@ def weight_names(flow: Flow, source: Flow, names: Names) -> dict[str, str]:
 
 
 class _Aligner:
-    def __init__(self, flow: Flow, source: Flow, is_traced: bool) -> None:
-        self._flow, self._source, self._is_traced = flow, source, is_traced
-        self._origins, self._source_origins = _origins(flow), _origins(source)
-        self._stands_for = {key: key for key, s in flow.steps.items() if s.kind is Kind.INPUT}
+    def __init__(self, layer_graph: LayerGraph, source: LayerGraph, is_traced: bool) -> None:
+        self._layer_graph, self._source, self._is_traced = layer_graph, source, is_traced
+        self._origins, self._source_origins = _origins(layer_graph), _origins(source)
+        self._stands_for = {
+            key: key for key, s in layer_graph.steps.items() if s.kind is Kind.INPUT
+        }
         self._taken: set[Key] = set()
         self._counts = [
-            Counter(f for s in x.steps.values() for f in _functions(s)) for x in (flow, source)
+            Counter(f for s in x.steps.values() for f in _functions(s))
+            for x in (layer_graph, source)
         ]
         self._alike: dict[str, list[Step]] = defaultdict(list)
         for step in source.steps.values():
@@ -54,16 +57,16 @@ class _Aligner:
 
     def names(self) -> Names:
         found: Names = {}
-        for key, step in self._flow.steps.items():
+        for key, step in self._layer_graph.steps.items():
             if step.kind not in (*_PASSIVE, Kind.INPUT) and (members := self._match(step)):
                 found[key] = members
         given = {member.key for members in found.values() for member in members}
-        for key, step in self._flow.steps.items():
+        for key, step in self._layer_graph.steps.items():
             is_taken = any(member.key in given for member in step.members)
             if key in found or (step.kind is Kind.IDENTITY and (is_taken or self._has_moved(step))):
                 continue
             found[key] = tuple(map(_set_apart, step.members)) if is_taken else step.members
-        return {key: found[key] for key in self._flow.steps if key in found}
+        return {key: found[key] for key in self._layer_graph.steps if key in found}
 
     def _match(self, step: Step) -> tuple[Member, ...] | None:
         options = self._options(step)
@@ -98,7 +101,7 @@ class _Aligner:
     def _extend(self, step: Step, start: Step) -> list[Step] | None:
         """The source's steps from `start` on that together do what `step` does."""
         chain, wanted = [start], _functions(step)[1:]
-        kinds_after = {reader.kind for reader in self._flow.readers(step)}
+        kinds_after = {reader.kind for reader in self._layer_graph.readers(step)}
         may_hide_a_norm = step.kind in WEIGHTED and bool(
             wanted or Kind.BATCH_NORM not in kinds_after
         )
@@ -119,7 +122,7 @@ class _Aligner:
 
     def _is_elsewhere(self, norm: Step) -> bool:
         """Whether this model does other work under that name, as an unrelated one may."""
-        own = self._flow.steps.get(norm.key)
+        own = self._layer_graph.steps.get(norm.key)
         return own is not None and own.kind is not Kind.IDENTITY and norm.members[0].is_module
 
     def _has_moved(self, identity: Step) -> bool:
@@ -130,14 +133,14 @@ class _Aligner:
         return None not in inputs and inputs != self._source_origins[identity.key]
 
 
-def _origins(flow: Flow) -> Mapping[Key, frozenset[Key]]:
+def _origins(layer_graph: LayerGraph) -> Mapping[Key, frozenset[Key]]:
     """The working steps that feed each step. Which reshapes do anything depends on the layout."""
     found: dict[Key, frozenset[Key]] = {}
-    for key, step in flow.steps.items():
+    for key, step in layer_graph.steps.items():
         found[key] = frozenset(
             origin
             for own in step.inputs
-            for origin in (found.get(own, ()) if flow.steps[own].kind in _PASSIVE else [own])
+            for origin in (found.get(own, ()) if layer_graph.steps[own].kind in _PASSIVE else [own])
         )
     return found
 

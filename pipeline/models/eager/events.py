@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from pipeline.models.eager.watch import Site
-from pipeline.models.flow import Output
-from pipeline.models.grids import Grid
+from pipeline.models.layer_graph import Output
 from pipeline.models.naming import Frame, Operation
+from pipeline.models.quant_params import QuantParams
 from pipeline.models.source_lines import Line
 
 
@@ -35,7 +35,7 @@ class Conversion:
     before: int | None
     after: int | None
     name: str | None = None  # of the quantizer
-    grid: Grid | None = None  # None for a module, which can be asked
+    qparams: QuantParams | None = None  # None for a module, which can be asked
     scale: float | None = None  # set when it rounds to one fixed scale
     is_input: bool = False  # a kernel rounds it for its own use
     values: Tensor | None = None  # what the quantizer was given

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
-from pipeline.errors import InputError
 from pipeline.models.eager.fx import PlacedInterpreter
 from pipeline.models.eager.input_faults import explain_failure
 from pipeline.models.eager.layout import Layout

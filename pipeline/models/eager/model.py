@@ -17,14 +17,14 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from pipeline.core.errors import DeviceAbsentError, InputError
 from pipeline.data.batch import Batch, Data
-from pipeline.errors import DeviceAbsentError, InputError
 from pipeline.models.base import LeafRule, Model, ModuleUse, Provenance, Trace, Weight, is_half
 from pipeline.models.binding import call_arguments
 from pipeline.models.devices import same_device
 from pipeline.models.eager import forms, origin, weights
 from pipeline.models.eager.failure import located
-from pipeline.models.eager.flow import build_structure
+from pipeline.models.eager.layer_graph import build_structure
 from pipeline.models.eager.layout import Layout
 from pipeline.models.eager.parametrized import copy_of, with_plain_weights
 from pipeline.models.eager.quantizers import list_quantizers
@@ -34,11 +34,11 @@ from pipeline.models.eager.structure import Structure, TapSite, union
 from pipeline.models.eager.taps import Tapper
 from pipeline.models.eager.uses import module_uses
 from pipeline.models.eager.watch import Watcher
-from pipeline.models.flow import Flow, Tap
 from pipeline.models.frozen_norms import as_batch_norms
-from pipeline.models.grids import Stored
 from pipeline.models.launch import Launch, Ready, compiled
+from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.nested import flatten
+from pipeline.models.quant_params import Stored
 from pipeline.models.quantizers import Quantizer
 from pipeline.models.scopes import Around
 from pipeline.models.state import frozen, replaced, to_cpu, torch_threads
@@ -59,7 +59,7 @@ class EagerModel(Model):
         self._weight_names: dict[str, str] = {}
         self._source: Model | None = None  # lends its names
         self._source_paths: set[str] | None = None
-        self._twin: Model | None = None
+        self._qat_weights: Model | None = None
         self._rounds = True  # false in a QAT model's float twin
 
     @property
@@ -84,8 +84,8 @@ class EagerModel(Model):
         named._note_training(source, others, batch)
         return named
 
-    def float_twin(self) -> Model | None:
-        return self._twin
+    def qat_weights(self) -> Model | None:
+        return self._qat_weights
 
     def bind(self, batch: Batch) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
         """Copies of the batch's tensors as the arguments of `forward`."""
@@ -101,22 +101,22 @@ class EagerModel(Model):
                 return _outputs(Watcher(layout).run(args, kwargs))
             return _outputs(self.module(*args, **kwargs))
 
-    def flow(self, batch: Batch) -> Flow:
-        return self._named(self._record(batch)[0], batch).flow
+    def layer_graph(self, batch: Batch) -> LayerGraph:
+        return self._named(self._record(batch)[0], batch).layer_graph
 
-    def flow_over(self, data: Data) -> Flow:
+    def layer_graph_over(self, data: Data) -> LayerGraph:
         structure, recorder = self._record(data.first())
-        flow = self._named(structure, data.first()).flow
+        layer_graph = self._named(structure, data.first()).layer_graph
         if recorder.reads_values or any(data.varying_axes):
             for batch in itertools.islice(data.tracked("following branches"), 1, None):
-                flow = union(flow, self.flow(batch))
-        return flow
+                layer_graph = union(layer_graph, self.layer_graph(batch))
+        return layer_graph
 
     def trace(
         self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor] | None = None
     ) -> Trace:
         if not self._sites:
-            self.flow(batch)
+            self.layer_graph(batch)
         args, kwargs = self.bind(batch)
         with with_plain_weights(self.module):
             tapper = Tapper(self.layout(), self._sites, taps, forced or {})
@@ -140,7 +140,7 @@ class EagerModel(Model):
     def module_uses(self, batch: Batch, is_leaf: LeafRule | None = None) -> list[ModuleUse]:
         with with_plain_weights(self.module):
             structure, recorder = self._record(batch)
-            return module_uses(recorder, structure.flow, is_leaf)
+            return module_uses(recorder, structure.layer_graph, is_leaf)
 
     def weights(self) -> dict[str, Weight]:
         return {name: item.weight for name, item in self._stored().items()}
@@ -222,7 +222,9 @@ class EagerModel(Model):
 
     def _named(self, structure: Structure, batch: Batch) -> Structure:
         if self._source is not None:
-            structure = structure.named_after(self._source.flow(batch), bool(self.layout().graphs))
+            structure = structure.named_after(
+                self._source.layer_graph(batch), bool(self.layout().graphs)
+            )
         self._sites = self._sites | structure.sites
         self._weight_names = self._weight_names | structure.weight_names
         return structure
@@ -233,12 +235,12 @@ class EagerModel(Model):
             twin = copy.copy(self)
             twin._rounds = False
             if source.provenance.precision == "float" and origin.differ(source, twin, batch):
-                self._twin = twin
+                self._qat_weights = twin
                 self.provenance = dataclasses.replace(
                     self.provenance, tuned_weights_id=uuid.uuid4().hex
                 )
         elif tuned := origin.converted_from(self, others):
-            self._twin, mark = tuned.float_twin(), tuned.provenance.tuned_weights_id
+            self._qat_weights, mark = tuned.qat_weights(), tuned.provenance.tuned_weights_id
             self.provenance = dataclasses.replace(self.provenance, tuned_weights_id=mark)
 
     @contextmanager

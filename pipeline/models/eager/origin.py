@@ -41,7 +41,7 @@ def differ(source: Model, twin: Model, batch: Batch) -> bool:
 
 def converted_from(model: Model, others: Sequence[Model]) -> Model | None:
     """The fine-tuned model whose rounded weights a converted one holds."""
-    tuned = [other for other in others if other.provenance.tuned_weights_id and other.float_twin()]
+    tuned = [other for other in others if other.provenance.tuned_weights_id and other.qat_weights()]
     if model.provenance.precision != "quantized" or not tuned:
         return None
     rounded = {n: (w.values, w.scale) for n, w in model.weights().items() if w.scale is not None}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pipeline.models.eager.events import Call, Conversion, Record
 from pipeline.models.eager.watch import Site
-from pipeline.models.flow import Member
+from pipeline.models.layer_graph import Member
 from pipeline.models.naming import Naming
 
 Owners = dict[Site, tuple[Member, ...]]

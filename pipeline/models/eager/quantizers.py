@@ -10,8 +10,8 @@ from torch import nn
 from pipeline.models import torchao_tensors
 from pipeline.models.eager.layout import Layout, join
 from pipeline.models.eager.structure import Rounding, Structure
-from pipeline.models.flow import Key, Step
-from pipeline.models.grids import Grid, Stored
+from pipeline.models.layer_graph import Key, Step
+from pipeline.models.quant_params import QuantParams, Stored
 from pipeline.models.quantizers import PARTS, Quantizer
 from pipeline.models.state import is_torchao_fake_quantizer
 from pipeline.models.torch_ao import quantizers as ao
@@ -22,14 +22,14 @@ def list_quantizers(
 ) -> list[Quantizer]:
     """`calls` counts those of each module. Observers must hold what the user left in them."""
     steps: dict[str, list[Step]] = defaultdict(list)
-    for step in structure.flow.steps.values():
+    for step in structure.layer_graph.steps.values():
         steps[step.members[0].layer].append(step)
-    grids = {path: _module_grid(module) for path, module in layout.quantizers.items()}
+    grids = {path: _module_qparams(module) for path, module in layout.quantizers.items()}
     found = [item for rounding in structure.roundings for item in _of_rounding(rounding, grids)]
     found += _of_dynamic_layers(layout, steps, calls)
     found += _of_weights(layout, structure, steps, stored)
     found += _idle(layout, grids, calls)
-    order = {key: position for position, key in enumerate(structure.flow.steps)}
+    order = {key: position for position, key in enumerate(structure.layer_graph.steps)}
 
     def position(item: Quantizer) -> tuple[int, int]:
         key = None if item.call is None else Key(item.layer, item.call)
@@ -38,31 +38,35 @@ def list_quantizers(
     return sorted(found, key=position)
 
 
-def _module_grid(quantizer: nn.Module) -> Grid | None:
+def _module_qparams(quantizer: nn.Module) -> QuantParams | None:
     if is_torchao_fake_quantizer(quantizer):
-        return torchao_tensors.fake_quantizer_grid(quantizer)
-    return ao.observer_grid(quantizer)
+        return torchao_tensors.fake_quantizer_qparams(quantizer)
+    return ao.observer_qparams(quantizer)
 
 
-def _of_rounding(rounding: Rounding, grids: Mapping[str, Grid | None]) -> Iterator[Quantizer]:
+def _of_rounding(
+    rounding: Rounding, grids: Mapping[str, QuantParams | None]
+) -> Iterator[Quantizer]:
     conversion = rounding.conversion
     name = str(conversion.name)
-    if grid := conversion.grid or grids[name]:
+    if qparams := conversion.qparams or grids[name]:
         layer, call = rounding.key or (conversion.stack[-1].path, conversion.stack[-1].call)
-        yield grid.placed(name, layer, rounding.part, call=call, tap=rounding.tap)
+        yield qparams.placed(name, layer, rounding.part, call=call, tap=rounding.tap)
 
 
 def _of_dynamic_layers(
     layout: Layout, steps: Mapping[str, list[Step]], calls: Mapping[str, int]
 ) -> Iterator[Quantizer]:
     for path, module in layout.modules.items():
-        if grid := ao.input_grid(module):
+        if qparams := ao.input_qparams(module):
             name = join(path, "input")
             for step in steps.get(path, []):
                 tap = step.reads[0] if step.reads else None
-                yield grid.placed(name, step.key.layer, "inputs", call=step.key.call, tap=tap)
+                yield qparams.placed(name, step.key.layer, "inputs", call=step.key.call, tap=tap)
             if path not in steps:
-                yield grid.placed(name, path, "inputs", call=0 if calls[path] or not path else None)
+                yield qparams.placed(
+                    name, path, "inputs", call=0 if calls[path] or not path else None
+                )
 
 
 def _of_weights(
@@ -71,30 +75,32 @@ def _of_weights(
     steps: Mapping[str, list[Step]],
     stored: Mapping[str, Stored],
 ) -> Iterator[Quantizer]:
-    users = {step.parameters.weight: step for step in reversed(structure.flow.steps.values())}
+    users = {
+        step.parameters.weight: step for step in reversed(structure.layer_graph.steps.values())
+    }
     for name, item in stored.items():
-        if item.grid is not None:
+        if item.qparams is not None:
             path = layout.owner(name.rpartition(".")[0])
             # Attention reads the weights of `out_proj` without calling it.
             around = steps.get(path) or steps.get(path.rpartition(".")[0], [])
             step = users.get(name) or next(iter(around), None)
             layer, call = step.key if step else (path, None)
-            yield item.grid.placed(name, layer, "weights", call=call, weight=name)
+            yield item.qparams.placed(name, layer, "weights", call=call, weight=name)
 
 
 def _idle(
-    layout: Layout, grids: Mapping[str, Grid | None], calls: Mapping[str, int]
+    layout: Layout, grids: Mapping[str, QuantParams | None], calls: Mapping[str, int]
 ) -> Iterator[Quantizer]:
     """The activations' quantizers in layers that did not run."""
     for path, module in layout.modules.items():
         if path and not calls[layout.owner(path)]:
             weight = module._parameters.get("weight")
-            if grid := ao.output_grid(module):
-                yield grid.placed(path, layout.owner(path), "outputs", call=None)
-            if grid := torchao_tensors.input_grid(weight):
-                yield grid.placed(f"{path}.weight.input", path, "inputs", call=None)
-    for path, grid in grids.items():
+            if qparams := ao.output_qparams(module):
+                yield qparams.placed(path, layout.owner(path), "outputs", call=None)
+            if qparams := torchao_tensors.input_qparams(weight):
+                yield qparams.placed(f"{path}.weight.input", path, "inputs", call=None)
+    for path, qparams in grids.items():
         parent, _, attribute = path.rpartition(".")
         layer = layout.owner(parent)
-        if grid and layer and not calls[layer] and not attribute.startswith("weight"):
-            yield grid.placed(path, layer, "outputs", call=None)
+        if qparams and layer and not calls[layer] and not attribute.startswith("weight"):
+            yield qparams.placed(path, layer, "outputs", call=None)

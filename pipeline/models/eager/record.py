@@ -14,13 +14,13 @@ from pipeline.models.eager.fx_scopes import scale_name
 from pipeline.models.eager.layout import Layout, join
 from pipeline.models.eager.values import TO_NUMPY, Values, shows_values
 from pipeline.models.eager.watch import Site, Watcher
-from pipeline.models.flow import WEIGHTED, Kind, Parameters, input_member
+from pipeline.models.layer_graph import WEIGHTED, Kind, Parameters, input_member
 from pipeline.models.naming import Frame, Operation, kind_of, operation_name
 from pipeline.models.nested import flatten
 from pipeline.models.source_lines import Line
 from pipeline.models.state import fake_quantizer_scale, is_dynamic_quantizer, per_tensor, to_cpu
 from pipeline.models.torch_ao import modules as ao
-from pipeline.models.torch_ao.quantizers import activation_grid, dynamic_grid
+from pipeline.models.torch_ao.quantizers import activation_qparams, dynamic_qparams
 
 
 class Recorder(Watcher):
@@ -122,9 +122,11 @@ class Recorder(Watcher):
             for name, kind in zip(names, kinds, strict=True)
         ]
         self._add(site, operations, reads, writes, written)
-        if reads and is_kernel and ao.sets_grid([*args, *kwargs.values()], result):
-            grid = activation_grid(result.dtype, result.q_scale(), result.q_zero_point(), True)
-            self._convert(site, result, result, name=self._quantizer_name(site), grid=grid)
+        if reads and is_kernel and ao.sets_qparams([*args, *kwargs.values()], result):
+            qparams = activation_qparams(
+                result.dtype, result.q_scale(), result.q_zero_point(), True
+            )
+            self._convert(site, result, result, name=self._quantizer_name(site), qparams=qparams)
 
     def _add(
         self,
@@ -147,11 +149,11 @@ class Recorder(Watcher):
                 self._convert(site, before, after)
             elif site.function.endswith("dynamic"):
                 name = self._quantizer_name(site)
-                self._convert(site, before, after, name=name, grid=dynamic_grid())
+                self._convert(site, before, after, name=name, qparams=dynamic_qparams())
             else:
-                grid = activation_grid(after.dtype, scale, after.q_zero_point(), False)
+                qparams = activation_qparams(after.dtype, scale, after.q_zero_point(), False)
                 name = self._quantizer_name(site)
-                self._convert(site, before, after, name=name, grid=grid, scale=scale)
+                self._convert(site, before, after, name=name, qparams=qparams, scale=scale)
 
     def _note_input_rounding(self, site: Site, function: Any, args: Sequence[Any]) -> None:
         """For a functional layer. Those of modules are listed whether they run or not."""
@@ -159,12 +161,15 @@ class Recorder(Watcher):
             return
         is_graph_kernel = self.place and self.place.node.target is function
         if is_graph_kernel and ao.is_kernel(function) and site.function.endswith("dynamic"):
-            name, grid = operation_name(site.path, site.function, site.ordinal), dynamic_grid()
-        elif site.function == "linear" and (found := torchao_tensors.input_grid(args[1])):
-            name, grid = f"{self._values.stored_name(args[1])}.input", found
+            name, qparams = (
+                operation_name(site.path, site.function, site.ordinal),
+                dynamic_qparams(),
+            )
+        elif site.function == "linear" and (found := torchao_tensors.input_qparams(args[1])):
+            name, qparams = f"{self._values.stored_name(args[1])}.input", found
         else:
             return
-        self._convert(site, args[0], args[0], name=name, grid=grid, is_input=True)
+        self._convert(site, args[0], args[0], name=name, qparams=qparams, is_input=True)
 
     def _convert(self, site: Site, before: Tensor, after: Tensor, **fields: Any) -> None:
         old = self._values.number(before)
@@ -178,8 +183,8 @@ class Recorder(Watcher):
         self._record.events.append(conversion)
 
     def _is_static(self, conversion: Conversion) -> bool:
-        if conversion.grid:
-            return not conversion.grid.dynamic
+        if conversion.qparams:
+            return not conversion.qparams.dynamic
         return not is_dynamic_quantizer(self.layout.quantizers[conversion.site.path])
 
     def _quantizer_name(self, site: Site) -> str:

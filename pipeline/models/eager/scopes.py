@@ -15,7 +15,7 @@ from pipeline.models import torchao_tensors
 from pipeline.models.eager.layout import Layout
 from pipeline.models.eager.structure import Structure
 from pipeline.models.eager.watch import Site, Watcher
-from pipeline.models.flow import Kind
+from pipeline.models.layer_graph import Kind
 from pipeline.models.naming import function_name, operation_name
 from pipeline.models.scopes import Around, Scope
 from pipeline.models.state import replaced
@@ -77,7 +77,7 @@ class Scoper(Watcher):
         starts = (f"{path}.", f"{path}:") if path else ""
         members = [
             member
-            for member in self._structure.flow.members()
+            for member in self._structure.layer_graph.members()
             if member.layer.startswith(starts) and member.call == call
             if member.kind not in _PASSIVE
         ]

@@ -10,7 +10,7 @@ from pipeline.models.eager.alignment import align, weight_names
 from pipeline.models.eager.events import Conversion
 from pipeline.models.eager.owners import Owners
 from pipeline.models.eager.watch import Site
-from pipeline.models.flow import Flow, Key, Step, Tap
+from pipeline.models.layer_graph import Key, LayerGraph, Step, Tap
 from pipeline.models.quantizers import Part
 
 
@@ -32,16 +32,16 @@ class Rounding:
 
 @dataclass
 class Structure:
-    flow: Flow
+    layer_graph: LayerGraph
     sites: dict[Tap, TapSite]
     roundings: list[Rounding]
     owners: Owners
     weight_names: dict[str, str] = field(default_factory=dict)  # where the source's differ
 
-    def named_after(self, source: Flow, is_traced: bool) -> Structure:
-        names = align(self.flow, source, is_traced)
+    def named_after(self, source: LayerGraph, is_traced: bool) -> Structure:
+        names = align(self.layer_graph, source, is_traced)
         keys = {key: members[-1].key for key, members in names.items()}
-        weights = weight_names(self.flow, source, names)
+        weights = weight_names(self.layer_graph, source, names)
 
         def tap(own: Tap) -> Tap:
             return Tap(*keys.get(own.key, own.key), own.output)
@@ -59,10 +59,12 @@ class Structure:
                 parameters=dataclasses.replace(own.parameters, **renamed),
             )
 
-        flow = dataclasses.replace(
-            self.flow,
-            steps={keys[key]: step(self.flow.steps[key]) for key in names},
-            output_writers={path: keys[key] for path, key in self.flow.output_writers.items()},
+        layer_graph = dataclasses.replace(
+            self.layer_graph,
+            steps={keys[key]: step(self.layer_graph.steps[key]) for key in names},
+            output_writers={
+                path: keys[key] for path, key in self.layer_graph.output_writers.items()
+            },
         )
         sites = {tap(own): site for own, site in self.sites.items() if own.key in keys}
         roundings = [
@@ -70,24 +72,24 @@ class Structure:
             for r in self.roundings
         ]
         owners = {site: own and names.get(own[-1].key, own) for site, own in self.owners.items()}
-        return Structure(flow, sites, roundings, owners, weights)
+        return Structure(layer_graph, sites, roundings, owners, weights)
 
 
-def union(flow: Flow, other: Flow) -> Flow:
+def union(layer_graph: LayerGraph, other: LayerGraph) -> LayerGraph:
     """The steps of two runs of one model. A new step goes after the one that ran before it."""
-    order, position = list(flow.steps), 0
-    if not other.steps.keys() <= flow.steps.keys():
+    order, position = list(layer_graph.steps), 0
+    if not other.steps.keys() <= layer_graph.steps.keys():
         for key in other.steps:
-            if key in flow.steps:
+            if key in layer_graph.steps:
                 position = order.index(key) + 1
             else:
                 order.insert(position, key)
                 position += 1
     return dataclasses.replace(
-        flow,
-        steps={key: _joined(flow.steps.get(key), other.steps.get(key)) for key in order},
-        output_scales=other.output_scales | flow.output_scales,
-        output_writers=other.output_writers | flow.output_writers,
+        layer_graph,
+        steps={key: _joined(layer_graph.steps.get(key), other.steps.get(key)) for key in order},
+        output_scales=other.output_scales | layer_graph.output_scales,
+        output_writers=other.output_writers | layer_graph.output_writers,
     )
 
 

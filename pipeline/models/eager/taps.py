@@ -12,7 +12,7 @@ from torch import Tensor
 from pipeline.models.eager.layout import Layout
 from pipeline.models.eager.structure import TapSite
 from pipeline.models.eager.watch import Site, Watcher
-from pipeline.models.flow import Tap, input_member
+from pipeline.models.layer_graph import Tap, input_member
 from pipeline.models.naming import Frame
 from pipeline.models.nested import flatten, map_tensors
 from pipeline.models.state import to_cpu
@@ -87,8 +87,8 @@ class Tapper(Watcher):
         if forced is None or forced.shape != tensor.shape:
             return tensor
         if tensor.is_quantized:
-            grid = tensor.q_scale(), tensor.q_zero_point(), tensor.dtype
-            return torch.quantize_per_tensor(forced.float(), *grid)
+            qparams = tensor.q_scale(), tensor.q_zero_point(), tensor.dtype
+            return torch.quantize_per_tensor(forced.float(), *qparams)
         if not tensor.is_floating_point():
             return tensor
         is_argument = any(tensor is given for given in flatten(arguments).values())

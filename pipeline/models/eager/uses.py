@@ -7,7 +7,7 @@ from torch import nn
 from pipeline.models.base import LeafRule, ModuleUse
 from pipeline.models.eager.layout import ancestors
 from pipeline.models.eager.record import Recorder
-from pipeline.models.flow import Flow, Kind
+from pipeline.models.layer_graph import Kind, LayerGraph
 from pipeline.models.state import is_quantizer
 from pipeline.models.torch_ao import modules as ao
 
@@ -15,10 +15,12 @@ from pipeline.models.torch_ao import modules as ao
 _INERT_MODULES = (nn.Identity, nn.Dropout, nn.Dropout2d, nn.Flatten)
 
 
-def module_uses(recorder: Recorder, flow: Flow, is_leaf: LeafRule | None) -> list[ModuleUse]:
+def module_uses(
+    recorder: Recorder, layer_graph: LayerGraph, is_leaf: LeafRule | None
+) -> list[ModuleUse]:
     if ao.is_layer(recorder.layout.modules.get("")):  # one layer, like a bare Linear
         return []
-    inert = {m.layer for m in flow.members() if m.kind in (Kind.IDENTITY, Kind.MOVE)}
+    inert = {m.layer for m in layer_graph.members() if m.kind in (Kind.IDENTITY, Kind.MOVE)}
     owners = {name.rpartition(".")[0] for name in recorder.stored_read}
     uses: dict[str, ModuleUse] = {}
     for path, module in recorder.layout.modules.items():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pipeline.models.flow import WEIGHTED, Kind, Output, Parameters
+from pipeline.models.layer_graph import WEIGHTED, Kind, Output, Parameters
 from pipeline.models.naming import ROLES, Frame, parameter_name
 from pipeline.models.nested import flatten, paths_of
 from pipeline.models.torch_ao.modules import per_tensor_scale

@@ -13,10 +13,10 @@ from torch import nn
 
 from pipeline.models.base import Model
 from pipeline.models.eager import EagerModel
-from pipeline.models.flow import Key, Member
 from pipeline.models.graph.model import GraphModel
+from pipeline.models.layer_graph import Key, Member
+from pipeline.models.layer_ids import layer_id_of, set_layer_id
 from pipeline.models.naming import ROLES
-from pipeline.models.stamps import set_stamp, stamp_of
 
 
 def with_one_path_per_module(models: Mapping[str, Model]) -> dict[str, Model]:
@@ -45,8 +45,8 @@ def _renamed(model: GraphModel, aliases: Mapping[str, str]) -> Model:
         path, dot, own = name.rpartition(".")
         return aliases.get(path, path) + dot + own
 
-    stamps = filter(None, map(stamp_of, model.module.graph.nodes))
-    members = {member.key: member for stamp in stamps for member in stamp.members}
+    layer_ids = filter(None, map(layer_id_of, model.module.graph.nodes))
+    members = {member.key: member for layer_id in layer_ids for member in layer_id.members}
     if all(layer_name(key.layer) == key.layer for key in members):
         return model
     shared = {layer_name(key.layer) for key in members if layer_name(key.layer) != key.layer}
@@ -58,12 +58,12 @@ def _renamed(model: GraphModel, aliases: Mapping[str, str]) -> Model:
             calls[layer] += 1
     module = copy.deepcopy(model.module)
     for node in module.graph.nodes:
-        if node.meta.get("custom") and (stamp := stamp_of(node)):
-            own = tuple(renamed.get(member.key, member) for member in stamp.members)
-            parameters = stamp.parameters
+        if node.meta.get("custom") and (layer_id := layer_id_of(node)):
+            own = tuple(renamed.get(member.key, member) for member in layer_id.members)
+            parameters = layer_id.parameters
             if parameters:
                 stored = ((role, getattr(parameters, role)) for role in ROLES)
                 names: dict[str, Any] = {role: tensor_name(name) for role, name in stored if name}
                 parameters = replace(parameters, **names)
-            set_stamp(node, replace(stamp, members=own, parameters=parameters))
+            set_layer_id(node, replace(layer_id, members=own, parameters=parameters))
     return GraphModel(module, model.provenance, device=model.device).with_names(model.name_map)

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch._export.serde import serialize as serde
 from torch.export import ExportedProgram
 
-from pipeline.errors import InputError, describe
+from pipeline.core.errors import InputError, describe
 from pipeline.models.archives import check_model_archive
 from pipeline.models.graph.vetting import code_in
 

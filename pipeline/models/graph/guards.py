@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.exported_program import _convert_guards_to_code
 from torch.fx import Graph, GraphModule
 
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 from pipeline.models.graph.nodes import gives_tensors
 from pipeline.models.graph.program import is_dynamic
 from pipeline.models.guards import interpret

@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from pipeline.core.native_writes import unfailing_file
 from pipeline.data.batch import Batch, InputSpec
 from pipeline.models.base import (
-    FLOAT_TWIN_FILE,
+    QAT_WEIGHTS_FILE,
     Model,
     Precision,
     Provenance,
@@ -25,14 +26,11 @@ from pipeline.models.base import (
     Weight,
     is_half,
 )
-from pipeline.models.circuit.of_graph import graph_circuit
-from pipeline.models.circuit.parts import Circuit, FloatWeights
 from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
-from pipeline.models.flow import Flow, Tap
 from pipeline.models.graph import nodes
 from pipeline.models.graph.archive import PROVENANCE_ENTRY, write_safetensors
-from pipeline.models.graph.flow import read_flow
 from pipeline.models.graph.guards import add_guards
+from pipeline.models.graph.layer_graph import read_layer_graph
 from pipeline.models.graph.program import (
     call_structure,
     is_dynamic,
@@ -46,12 +44,14 @@ from pipeline.models.graph.taps import InputReader, Tapper
 from pipeline.models.graph.weights import graph_weights
 from pipeline.models.guards import conform_to_guards
 from pipeline.models.launch import Launch, Ready, compiled
+from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.nested import flatten
 from pipeline.models.quantizers import Quantizer
 from pipeline.models.scopes import Around
 from pipeline.models.state import frozen, to_cpu, torch_threads
 from pipeline.models.torchao_tensors import is_quantized
-from pipeline.native_writes import unfailing_file
+from pipeline.quantize.simulator.of_graph import graph_sim
+from pipeline.quantize.simulator.parts import FloatWeights, QuantSim
 
 
 class GraphModel(Model):
@@ -71,7 +71,7 @@ class GraphModel(Model):
         self.provenance = provenance or Provenance(_precision(module))
         self.device = device
         self.inputs = [_input_spec(node) for node in module.graph.find_nodes(op="placeholder")]
-        self._twin = twin
+        self._qat_weights = twin
 
     @property
     def simulated(self) -> bool:
@@ -84,7 +84,7 @@ class GraphModel(Model):
 
     def with_guards(self, guards: tuple[str, ...]) -> GraphModel:
         provenance = replace(self.provenance, guards=guards)
-        return GraphModel(self.module, provenance, self._twin, self.device)
+        return GraphModel(self.module, provenance, self._qat_weights, self.device)
 
     @cached_property
     def program(self) -> ExportedProgram:
@@ -97,7 +97,7 @@ class GraphModel(Model):
     def run(self, batch: Batch) -> dict[str, Tensor]:
         return self.trace(batch, ()).outputs
 
-    def flow(self, batch: Batch) -> Flow:
+    def layer_graph(self, batch: Batch) -> LayerGraph:
         return self._structure[0]
 
     def trace(
@@ -132,9 +132,9 @@ class GraphModel(Model):
         real = {name: list(map(filling.cut, tensors)) for name, tensors in reader.kept.items()}
         return {name: [t for t in tensors if t is not None] for name, tensors in real.items()}
 
-    def circuit(self, float_weights: FloatWeights = lambda name: None) -> Circuit:
+    def sim(self, float_weights: FloatWeights = lambda name: None) -> QuantSim:
         here = self.on("cpu")
-        return graph_circuit(here.module, here.flat_inputs, self.fixed_batch_size, float_weights)
+        return graph_sim(here.module, here.flat_inputs, self.fixed_batch_size, float_weights)
 
     @property
     def has_half_weights(self) -> bool:
@@ -150,7 +150,9 @@ class GraphModel(Model):
 
     def content(self) -> dict[str, Any]:
         found = {"model": self.module, "provenance": self.provenance, "names": self.name_map}
-        twin = self._twin if self.provenance.precision == "quantized" else None  # else derived
+        twin = (
+            self._qat_weights if self.provenance.precision == "quantized" else None
+        )  # else derived
         return found | {"twin": twin and twin.content()}
 
     def on(self, device: str) -> GraphModel:
@@ -167,12 +169,12 @@ class GraphModel(Model):
                 if value.device.type != torch.device(device).type:  # a plain attribute
                     setattr(module.get_submodule(owner), name, value.to(device))
         module.recompile()
-        moved = GraphModel(module, self.provenance, self._twin, device)
+        moved = GraphModel(module, self.provenance, self._qat_weights, device)
         moved.name_map, moved.read_bytes = self.name_map, self.read_bytes
         return moved
 
-    def float_twin(self) -> GraphModel | None:
-        if self._twin is None and self.provenance.precision == "fake_quantized":
+    def qat_weights(self) -> GraphModel | None:
+        if self._qat_weights is None and self.provenance.precision == "fake_quantized":
             provenance = replace(
                 self.provenance,
                 precision="float",
@@ -180,20 +182,20 @@ class GraphModel(Model):
                 float_layers={},
                 quantization_id=None,
             )
-            self._twin = GraphModel(without_quantizers(self.on("cpu").module), provenance)
-        return self if self.provenance.precision == "float" else self._twin
+            self._qat_weights = GraphModel(without_quantizers(self.on("cpu").module), provenance)
+        return self if self.provenance.precision == "float" else self._qat_weights
 
     def save(self, folder: Path) -> Path:
-        if self.provenance.precision == "quantized" and self._twin is not None:
-            self._twin.save_as_twin(folder)
+        if self.provenance.precision == "quantized" and self._qat_weights is not None:
+            self._qat_weights.save_as_qat_weights(folder)
         return self.write(folder / "model.pt2")
 
     def provenance_json(self) -> str:
         return self.provenance.to_json(self.size_bytes())
 
-    def save_as_twin(self, folder: Path) -> None:
+    def save_as_qat_weights(self, folder: Path) -> None:
         """As the float weights beside a QAT model."""
-        write_safetensors(self.program, self.provenance_json(), folder / FLOAT_TWIN_FILE)
+        write_safetensors(self.program, self.provenance_json(), folder / QAT_WEIGHTS_FILE)
 
     def hand_over(self, stem: Path) -> Path:
         return self.write(stem.with_suffix(".pt2"))
@@ -223,8 +225,8 @@ class GraphModel(Model):
             yield lambda: interpreter.run(*inputs, enable_io_processing=False)
 
     @cached_property
-    def _structure(self) -> tuple[Flow, dict[Node, list[Tap]]]:
-        return read_flow(self.module)
+    def _structure(self) -> tuple[LayerGraph, dict[Node, list[Tap]]]:
+        return read_layer_graph(self.module)
 
     @cached_property
     def _quantizers(self) -> tuple[list[Quantizer], dict[Node, str]]:

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 
 from torch.fx import Graph, Node
 
-from pipeline.models.flow import WEIGHTED, Key, Kind, Member, Parameters
 from pipeline.models.graph.nodes import (
     FOLDED_PREFIX,
     arguments,
@@ -23,6 +22,8 @@ from pipeline.models.graph.nodes import (
     source_of,
 )
 from pipeline.models.graph.source import source_line
+from pipeline.models.layer_graph import WEIGHTED, Key, Kind, Member, Parameters
+from pipeline.models.layer_ids import LayerId, layer_id_of, mark_output, set_layer_id
 from pipeline.models.naming import (
     ROLES,
     Frame,
@@ -31,7 +32,6 @@ from pipeline.models.naming import (
     kind_of,
     parameter_name,
 )
-from pipeline.models.stamps import Stamp, mark_output, set_stamp, stamp_of
 
 _LSTM_OUTPUTS = ("0", "1.0", "1.1")
 _REWRITE_WRAPPER = "pt2e.export_utils.WrapperModule"
@@ -63,24 +63,24 @@ def stamp_graph(graph: Graph, stored: Mapping[Node, str], aliases: Mapping[str, 
             source = source_line(
                 node, member.is_module and not frames[node].type.startswith("torch.")
             )
-            set_stamp(node, Stamp((member,), parameters=parameters, source=source))
+            set_layer_id(node, LayerId((member,), parameters=parameters, source=source))
         for node, path in _output_paths(member, nodes).items():
             mark_output(node, path)
 
 
 def marked_outputs(graph: Graph) -> dict[tuple[Key, str], str]:
     """Which op gives each layer output, noted before a pass that may split ops."""
-    stamps = ((stamp_of(node), node) for node in graph.nodes)
-    return {(s.key, s.output): op_name(node) for s, node in stamps if s and s.output is not None}
+    layer_ids = ((layer_id_of(node), node) for node in graph.nodes)
+    return {(s.key, s.output): op_name(node) for s, node in layer_ids if s and s.output is not None}
 
 
 def settle_outputs(graph: Graph, ops_before: Mapping[tuple[Key, str], str]) -> None:
     """A split op leaves its stamp on every piece. Keep the output mark on the right one."""
     pieces: dict[tuple[Key, str], list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        stamp = stamp_of(node)
-        if stamp and stamp.output is not None:
-            pieces[stamp.key, stamp.output].append(node)
+        layer_id = layer_id_of(node)
+        if layer_id and layer_id.output is not None:
+            pieces[layer_id.key, layer_id.output].append(node)
     for (key, path), marked in pieces.items():
         tensors = [tensor for node in marked for tensor in _first_tensor(node)]
         # An in-place op on a view is followed by pieces that write the result back.

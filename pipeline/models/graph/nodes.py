@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from pipeline.models.base import along
-from pipeline.models.flow import Kind
+from pipeline.models.layer_graph import Kind
 from pipeline.models.naming import function_name, kind_of
 from pipeline.models.state import fake_quantizer_scale, is_quantizer
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from pipeline.models.flow import WEIGHTED, Kind
 from pipeline.models.graph import nodes
+from pipeline.models.layer_graph import WEIGHTED, Kind
 
 # These only pick or rearrange values, so their output can stay on their input's grid.
 GRID_KEEPING = frozenset(

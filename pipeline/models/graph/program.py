@@ -13,7 +13,6 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from pipeline.models.flow import Kind
 from pipeline.models.graph.naming import marked_outputs, settle_outputs, stamp_graph
 from pipeline.models.graph.nodes import (
     arguments,
@@ -27,7 +26,8 @@ from pipeline.models.graph.nodes import (
 )
 from pipeline.models.graph.qat import is_prepared, settle_prepared
 from pipeline.models.graph.recompose import recompose
-from pipeline.models.stamps import stamp_of
+from pipeline.models.layer_graph import Kind
+from pipeline.models.layer_ids import layer_id_of
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -179,7 +179,7 @@ def _drop_write_backs(graph: Graph) -> None:
 
 
 def _is_stamped(graph: Graph) -> bool:
-    return any(stamp_of(node) for node in graph.nodes)
+    return any(layer_id_of(node) for node in graph.nodes)
 
 
 def _for_inference(graph: Graph) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from pipeline.models.flow import WEIGHTED, Kind
 from pipeline.models.graph import nodes
+from pipeline.models.layer_graph import WEIGHTED, Kind
 from pipeline.models.naming import ROLES
 from pipeline.models.patterns import fold_batch_norm
 
@@ -115,13 +115,13 @@ def _rounding_for(node: Node) -> Node:
     scale, zero_point = given["scale"], given["zero_point"]
     scales: Tensor = nodes.constant_value(scale)
     if len(scales) > 1:
-        grain, grid = "channel", (scale, zero_point, given["ch_axis"])
+        grain, qparams = "channel", (scale, zero_point, given["ch_axis"])
     else:
-        grain, grid = "tensor", (float(scales), int(nodes.constant_value(zero_point)))  # type: ignore[assignment]
+        grain, qparams = "tensor", (float(scales), int(nodes.constant_value(zero_point)))  # type: ignore[assignment]
     import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401  (it registers the two ops)
 
     with node.graph.inserting_before(node):
         for name in ("quantize", "dequantize"):
             op = getattr(torch.ops.quantized_decomposed, f"{name}_per_{grain}").default
-            source = node.graph.call_function(op, (source, *grid, low, high, dtype))
+            source = node.graph.call_function(op, (source, *qparams, low, high, dtype))
     return source

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch.fx import GraphModule, Interpreter, Node
 
-from pipeline.models.flow import Member
 from pipeline.models.graph import nodes
+from pipeline.models.layer_graph import Member
+from pipeline.models.layer_ids import layer_id_of
 from pipeline.models.scopes import Around, Scope
-from pipeline.models.stamps import stamp_of
 
 
 class ScopedInterpreter(Interpreter):
@@ -41,18 +41,18 @@ def _owner(node: Node) -> tuple[Member, ...]:
     At the model's inputs and outputs, and for weights, there is only one of the two.
     """
     if not _converts(node):
-        stamp = stamp_of(node)
-        return stamp.members if stamp else ()
+        layer_id = layer_id_of(node)
+        return layer_id.members if layer_id else ()
     writer, readers = [nodes.source_of(node)], list(_readers(node))
     for neighbour in readers + writer if nodes.is_dequantize(node) else writer + readers:
-        if not _converts(neighbour) and (stamp := stamp_of(neighbour)):
-            return stamp.members
+        if not _converts(neighbour) and (layer_id := layer_id_of(neighbour)):
+            return layer_id.members
     return ()
 
 
 def _readers(node: Node) -> Iterator[Node]:
     for user in node.users:
-        if _converts(user) or stamp_of(user) is None:
+        if _converts(user) or layer_id_of(user) is None:
             yield from _readers(user)
         else:
             yield user

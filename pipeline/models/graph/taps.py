@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from pipeline.models.flow import Tap
 from pipeline.models.graph import nodes
 from pipeline.models.graph.quick_rounding import quick_form
+from pipeline.models.layer_graph import Tap
 from pipeline.models.state import to_cpu
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from pipeline.models.base import Weight
-from pipeline.models.flow import WEIGHTED
 from pipeline.models.graph import nodes
-from pipeline.models.stamps import stamp_of
+from pipeline.models.layer_graph import WEIGHTED
+from pipeline.models.layer_ids import layer_id_of
 
 _HOLD_THEIR_WEIGHTS = (
     "embedding",
@@ -43,12 +43,12 @@ def weight_names(module: GraphModule) -> dict[tuple[Node, Node], str]:
     names: dict[tuple[Node, Node], str] = {}
     # Folding and conversion rename a conv's or linear's tensors; its stamp keeps the old names.
     for node in module.graph.nodes:
-        stamp = stamp_of(node)
-        if stamp and stamp.members[0].type == "Conv1D" and nodes.op_name(node) == "addmm":
-            given, layer = nodes.arguments(node), stamp.members[0].layer
+        layer_id = layer_id_of(node)
+        if layer_id and layer_id.members[0].type == "Conv1D" and nodes.op_name(node) == "addmm":
+            given, layer = nodes.arguments(node), layer_id.members[0].layer
             names[given["mat2"], node] = f"{layer}.weight"
             names[given["self"], node] = f"{layer}.bias"
-        for role in ("weight", "bias") if stamp else ():
+        for role in ("weight", "bias") if layer_id else ():
             if name := _name_by_layer(node, role):
                 names[nodes.arguments(node)[role], node] = name
     for node in module.graph.find_nodes(op="get_attr"):
@@ -58,13 +58,13 @@ def weight_names(module: GraphModule) -> dict[tuple[Node, Node], str]:
 
 
 def _name_by_layer(node: Node, role: str) -> str | None:
-    stamp = stamp_of(node)
-    assert stamp is not None
-    if stamp.parameters and nodes.op_kind(node) in WEIGHTED:
-        return getattr(stamp.parameters, role) if nodes.arguments(node).get(role) else None
-    if nodes.op_name(node) not in _HOLD_THEIR_WEIGHTS or not stamp.members[0].is_module:
+    layer_id = layer_id_of(node)
+    assert layer_id is not None
+    if layer_id.parameters and nodes.op_kind(node) in WEIGHTED:
+        return getattr(layer_id.parameters, role) if nodes.arguments(node).get(role) else None
+    if nodes.op_name(node) not in _HOLD_THEIR_WEIGHTS or not layer_id.members[0].is_module:
         return None
-    given, layer = nodes.arguments(node).get(role), stamp.members[0].layer
+    given, layer = nodes.arguments(node).get(role), layer_id.members[0].layer
     stored = nodes.source_of(given) if given else None
     # A tied tensor is stored under just one of its names, and a converted one under none.
     is_elsewhere = (

@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 from onnx import external_data_helper as external
 
-from pipeline.errors import InputError, describe
+from pipeline.core.errors import InputError, describe
 
 # A protobuf holds 2 GB, and each session gets a copy of it. The rest is read from disk in place.
 MAX_BYTES_HELD = 2**29

@@ -17,28 +17,29 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, InputSpec
-from pipeline.errors import InputError
 from pipeline.models.base import Model, Provenance, Trace, Weight
-from pipeline.models.circuit.of_onnx import onnx_circuit
-from pipeline.models.circuit.parts import Circuit, FloatWeights
 from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
-from pipeline.models.flow import Flow, Key, Tap
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.guards import conform_to_guards
 from pipeline.models.launch import Launch, Ready
+from pipeline.models.layer_graph import Key, LayerGraph, Tap
 from pipeline.models.name_map import NameMap
-from pipeline.models.onnx import nodes, ops, providers, sessions
-from pipeline.models.onnx.bound_calls import bound_calls
+from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.files import OnnxFile
-from pipeline.models.onnx.flow import TapPoint, read_flow
 from pipeline.models.onnx.foreign.guide import Guide
 from pipeline.models.onnx.foreign.stamping import relative_of, stamp_file
+from pipeline.models.onnx.layer_graph import TapPoint, read_layer_graph
 from pipeline.models.onnx.quantizers import Probe, activation_quantizers, weight_quantizers
-from pipeline.models.onnx.runner import OnnxRunner
-from pipeline.models.onnx.session_setup import DEFAULT_SETUP, SessionSetup
 from pipeline.models.onnx.weights import OnnxWeight, count_parameters, onnx_weights, stored_bytes
 from pipeline.models.quantizers import Quantizer
+from pipeline.quantize.simulator.of_onnx import onnx_sim
+from pipeline.quantize.simulator.parts import FloatWeights, QuantSim
+from pipeline.runtimes.onnxruntime import providers, sessions
+from pipeline.runtimes.onnxruntime.bound_calls import bound_calls
+from pipeline.runtimes.onnxruntime.runner import OnnxRunner
+from pipeline.runtimes.onnxruntime.session_setup import DEFAULT_SETUP, SessionSetup
 
 PROVENANCE_KEY = "quantscope.provenance"
 OUTPUT_PATHS_KEY = "quantscope.output_paths"
@@ -57,11 +58,11 @@ class _Named:
     sources: Mapping[Key, str] = field(default_factory=dict)  # lines that the file does not hold
 
     @cached_property
-    def structure(self) -> tuple[Flow, dict[Tap, TapPoint]]:
-        flow, points = read_flow(self.graph, self.output_paths)
-        for key, step in flow.steps.items():
+    def structure(self) -> tuple[LayerGraph, dict[Tap, TapPoint]]:
+        layer_graph, points = read_layer_graph(self.graph, self.output_paths)
+        for key, step in layer_graph.steps.items():
             step.source = self.sources.get(key, step.source)
-        return flow, points
+        return layer_graph, points
 
     @cached_property
     def quantizers(self) -> tuple[list[Quantizer], dict[str, Probe]]:
@@ -93,7 +94,7 @@ class OnnxModel(Model):
             self._notes, stored = {}, None  # another tool has quantized our float export
         found = Provenance("quantized" if quantized else "float")
         self.provenance = provenance or (Provenance.from_json(stored) if stored else found)
-        self._twin = twin
+        self._qat_weights = twin
         self._runner = self._new_runner()
         paths = json.loads(self._notes[OUTPUT_PATHS_KEY]) if stored else None
         self._ours = None if paths is None else _Named(graph, paths, sources or {})
@@ -139,7 +140,7 @@ class OnnxModel(Model):
         named = self._named
         return path or named.graph.outputs[named.output_paths.index(path)].name or ""
 
-    def flow(self, batch: Batch) -> Flow:
+    def layer_graph(self, batch: Batch) -> LayerGraph:
         return self._named.structure[0]
 
     def trace(
@@ -149,7 +150,9 @@ class OnnxModel(Model):
         return trace_at_size(self._trace, size, batch, taps, forced or {})
 
     def quantizers(self, batch: Batch) -> list[Quantizer]:
-        order = {key.layer: n for n, key in reversed(list(enumerate(self.flow(batch).steps)))}
+        order = {
+            key.layer: n for n, key in reversed(list(enumerate(self.layer_graph(batch).steps)))
+        }
         found = [*weight_quantizers(self._weights()), *self._named.quantizers[0]]
         return sorted(found, key=lambda quantizer: order.get(quantizer.layer, 0))
 
@@ -189,8 +192,8 @@ class OnnxModel(Model):
     def weights(self) -> dict[str, Weight]:
         return dict(self._weights())
 
-    def circuit(self, float_weights: FloatWeights = lambda name: None) -> Circuit:
-        return onnx_circuit(
+    def sim(self, float_weights: FloatWeights = lambda name: None) -> QuantSim:
+        return onnx_sim(
             self.proto,
             self.graph,
             self._named.output_paths,
@@ -219,7 +222,7 @@ class OnnxModel(Model):
         return {
             "model": self.file.sha256(),
             "names": self.name_map,
-            "twin": self._twin and self._twin.content(),
+            "twin": self._qat_weights and self._qat_weights.content(),
         }
 
     def require_device(self, device: str) -> None:
@@ -241,12 +244,12 @@ class OnnxModel(Model):
         changed._runner = changed._new_runner()
         return changed
 
-    def float_twin(self) -> GraphModel | None:
-        return self._twin
+    def qat_weights(self) -> GraphModel | None:
+        return self._qat_weights
 
-    def with_twin(self, twin: GraphModel | None) -> OnnxModel:
+    def with_qat_weights(self, twin: GraphModel | None) -> OnnxModel:
         joined = copy.copy(self)
-        joined._twin = twin
+        joined._qat_weights = twin
         return joined
 
     def also_fitted_on(self, digests: Collection[bytes]) -> OnnxModel:
@@ -255,11 +258,11 @@ class OnnxModel(Model):
         proto = copy.deepcopy(self.proto)
         notes = self._notes | {PROVENANCE_KEY: provenance.to_json(self.size_bytes())}
         onnx.helper.set_model_props(proto, notes)
-        return OnnxModel(proto, provenance, self._twin, self.source_lines)
+        return OnnxModel(proto, provenance, self._qat_weights, self.source_lines)
 
     def save(self, folder: Path) -> Path:
-        if self._twin is not None:
-            self._twin.save_as_twin(folder)
+        if self._qat_weights is not None:
+            self._qat_weights.save_as_qat_weights(folder)
         return self.file.write(folder / "model.onnx")
 
     def hand_over(self, stem: Path) -> Path:
@@ -289,8 +292,12 @@ class OnnxModel(Model):
             if isinstance(other, OnnxModel) and not other.name_map:
                 relative = relative_of(graph, other.graph, other._named.output_paths)
                 if relative is not None:
-                    return Guide(other.flow(batch), relative)
-        return Guide(others[0].name_map.rename_flow(others[0].flow(batch))[0] if others else None)
+                    return Guide(other.layer_graph(batch), relative)
+        return Guide(
+            others[0].name_map.rename_layer_graph(others[0].layer_graph(batch))[0]
+            if others
+            else None
+        )
 
     def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
         points = self._named.structure[1] if taps or forced else {}

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from pipeline.models.flow import Kind, Member
+from pipeline.models.layer_graph import Kind, Member
+from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId, parse_layer_id
 from pipeline.models.onnx import ops
-from pipeline.models.stamps import STAMP_KEY, Stamp, parse_stamp
 
 OUTPUTS_KEY = "quantscope.outputs"  # on a node: {position of its output: the layer's output path}
 WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -71,11 +71,11 @@ def data_nodes(
             yield node, reads
 
 
-def stamp_of(node: ir.Node) -> Stamp:
+def layer_id_of(node: ir.Node) -> LayerId:
     """A node that belongs to no layer stands for itself, under its own name."""
-    if STAMP_KEY in node.metadata_props:
-        return parse_stamp(node.metadata_props[STAMP_KEY])
-    return Stamp((Member(node.name or str(node.outputs[0].name), 0, node.op_type, Kind.OTHER),))
+    if LAYER_ID_KEY in node.metadata_props:
+        return parse_layer_id(node.metadata_props[LAYER_ID_KEY])
+    return LayerId((Member(node.name or str(node.outputs[0].name), 0, node.op_type, Kind.OTHER),))
 
 
 def layer_outputs(node: ir.Node) -> dict[str, ir.Value]:

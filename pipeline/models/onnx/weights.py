@@ -11,9 +11,16 @@ import torch
 from torch import Tensor
 
 from pipeline.models.base import Weight
+from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.naming import ROLES
 from pipeline.models.onnx import nodes, ops
-from pipeline.models.onnx.grids import Grid, constant, grid_of, grid_of_integers, operand_grid
+from pipeline.models.onnx.quant_params import (
+    QuantParams,
+    constant,
+    operand_qparams,
+    qparams_of,
+    qparams_of_integers,
+)
 from pipeline.models.onnx.units import (
     Unit,
     after_quantizers,
@@ -22,14 +29,13 @@ from pipeline.models.onnx.units import (
     stored_original,
     stored_source,
 )
-from pipeline.models.stamps import STAMP_KEY
 
 _SEEN_THROUGH = (ops.QUANTIZE, ops.DEQUANTIZE, "Transpose", "Reshape", "Cast", "Identity")
 
 
 @dataclass(frozen=True)
 class OnnxWeight(Weight):
-    grid: Grid | None = None
+    qparams: QuantParams | None = None
     layer: str | None = None  # the first that reads it
     source: ir.Value | None = None  # the tensor in the file
 
@@ -46,7 +52,7 @@ def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str,
     found: dict[str, OnnxWeight] = {}
     taken: set[ir.Value] = set()
     for unit in read_units(graph, with_subgraphs=True):
-        layer = nodes.stamp_of(unit.main).key.layer
+        layer = nodes.layer_id_of(unit.main).key.layer
         for name, value, own in _unit_weights(unit):
             source = stored_source(value)
             found.setdefault(
@@ -114,10 +120,10 @@ def stored_weight(value: ir.Value | None) -> OnnxWeight | None:
         return source
     if node.op_type == "Cast":
         return source if source.values.is_floating_point() else None
-    grid = grid_of(node)
-    if grid is not None and node.op_type == ops.QUANTIZE:
-        return OnnxWeight(_tensor(grid.quantize(source.values.numpy())))
-    return _dequantized(source.values.numpy(), grid)
+    qparams = qparams_of(node)
+    if qparams is not None and node.op_type == ops.QUANTIZE:
+        return OnnxWeight(_tensor(qparams.quantize(source.values.numpy())))
+    return _dequantized(source.values.numpy(), qparams)
 
 
 def _stored_values(graph: ir.Graph, *op_types: str) -> Iterator[ir.Value]:
@@ -136,12 +142,12 @@ def _free_name(name: str, source: ir.Value, found: Mapping[str, OnnxWeight]) -> 
 
 def _unit_weights(unit: Unit) -> Iterator[tuple[str, ir.Value, OnnxWeight]]:
     """Those whose layout or name differs from the file's, under the names that stamps keep."""
-    stamp = nodes.stamp_of(unit.main)
+    layer_id = nodes.layer_id_of(unit.main)
     parts: dict[str, tuple[ir.Value | None, OnnxWeight | None]] = {}
     if unit.op in nodes.WEIGHTED_OPS:
         weight = _kernel(unit)
         parts = {"weight": (unit.weight.value, weight), "bias": (unit.bias, _bias(unit, weight))}
-    elif unit.op == "Add" and stamp.parameters:
+    elif unit.op == "Add" and layer_id.parameters:
         addend = next((o for o in ops.operands(unit.main) if o.value is unit.stored_addend), None)
         parts = {"bias": (addend.value, _operand_weight(addend, 0))} if addend else {}
     elif unit.op == "BatchNormalization":
@@ -155,7 +161,7 @@ def _unit_weights(unit: Unit) -> Iterator[tuple[str, ir.Value, OnnxWeight]]:
     for role, (value, weight) in parts.items():
         if value is None or weight is None or not weight.values.ndim:
             continue
-        name = getattr(stamp.parameters, role, None)
+        name = getattr(layer_id.parameters, role, None)
         if role == "bias" and not name and not weight.values.any():
             continue  # the exporter's stand-in for no bias
         if role == "weight" and _is_transposed(unit, by_layer=bool(name)):
@@ -176,7 +182,7 @@ def _is_transposed(unit: Unit, by_layer: bool) -> bool:
     has_inputs_first = not unit.main.attributes.get_int("transB", 0) if is_gemm else True
     if unit.op not in ("Gemm", "MatMul") or not has_inputs_first:
         return False
-    if nodes.stamp_of(unit.main).members[0].type == "Conv1D":  # GPT-2 stores it that way too
+    if nodes.layer_id_of(unit.main).members[0].type == "Conv1D":  # GPT-2 stores it that way too
         return False
     # Older quantizers transpose a Gemm's weight and leave it its name.
     is_named = unit.weight.value and former_name(stored_source(unit.weight.value)).endswith(
@@ -200,15 +206,15 @@ def _bias(unit: Unit, kernel: OnnxWeight | None) -> OnnxWeight | None:
         return bias
     if scale is None or kernel is None or kernel.scale is None:
         return None
-    grid = Grid(scale * kernel.scale.flatten().numpy(), np.zeros((), np.int32), axis=-1)
-    return _dequantized(bias.values.numpy(), grid)
+    qparams = QuantParams(scale * kernel.scale.flatten().numpy(), np.zeros((), np.int32), axis=-1)
+    return _dequantized(bias.values.numpy(), qparams)
 
 
 def _operand_weight(operand: ops.Operand, axis: int) -> OnnxWeight | None:
     weight = stored_weight(operand.value)
     if weight is None or weight.values.is_floating_point():
         return weight
-    return _dequantized(weight.values.numpy(), operand_grid(operand, axis))
+    return _dequantized(weight.values.numpy(), operand_qparams(operand, axis))
 
 
 def _recurrent_kernel(operand: ops.Operand) -> OnnxWeight | None:
@@ -216,8 +222,10 @@ def _recurrent_kernel(operand: ops.Operand) -> OnnxWeight | None:
     if values is None or scale is None or zero_point is None:
         return None
     shape = (len(values), -1, 1)  # for each direction, and perhaps for each output
-    grid = Grid(scale.reshape(shape), zero_point.reshape(shape), axis=2, block_size=values.shape[1])
-    return _dequantized(values.transpose(0, 2, 1), grid)
+    qparams = QuantParams(
+        scale.reshape(shape), zero_point.reshape(shape), axis=2, block_size=values.shape[1]
+    )
+    return _dequantized(values.transpose(0, 2, 1), qparams)
 
 
 def _unpacked(node: ir.Node) -> OnnxWeight | None:
@@ -237,8 +245,10 @@ def _unpacked(node: ir.Node) -> OnnxWeight | None:
         return None
     zeros = np.full(scale.shape, 2 ** (bits - 1)) if zero_point is None else unpack(zero_point)
     dtype = (ir.DataType.UINT4 if bits == 4 else ir.DataType.UINT8).numpy()
-    grid = Grid(scale.T, zeros[:, : scale.shape[1]].T.astype(dtype), axis=0, block_size=block)
-    return _dequantized(unpack(packed)[:, :inputs].T, grid)
+    qparams = QuantParams(
+        scale.T, zeros[:, : scale.shape[1]].T.astype(dtype), axis=0, block_size=block
+    )
+    return _dequantized(unpack(packed)[:, :inputs].T, qparams)
 
 
 def _as_first_used(value: ir.Value) -> OnnxWeight | None:
@@ -249,12 +259,12 @@ def _as_first_used(value: ir.Value) -> OnnxWeight | None:
     if reader.op_type == ops.QUANTIZE:
         rounded = (node for node in reader.successors() if node.op_type == ops.DEQUANTIZE)
         weight = next((stored_weight(node.outputs[0]) for node in rounded), weight)
-    elif grid := grid_of_integers(value):
-        weight = _dequantized(array, grid)
+    elif qparams := qparams_of_integers(value):
+        weight = _dequantized(array, qparams)
     readers = [n for form in after_quantizers(value) for n in form.consumers()]
     working = [node for node in readers if not ops.is_quantizer(node)] or readers
-    first = next((node for node in working if STAMP_KEY in node.metadata_props), working[0])
-    return weight and replace(weight, layer=nodes.stamp_of(first).key.layer)
+    first = next((node for node in working if LAYER_ID_KEY in node.metadata_props), working[0])
+    return weight and replace(weight, layer=nodes.layer_id_of(first).key.layer)
 
 
 def _quantizer_parameters(graph: ir.Graph) -> set[ir.Value | None]:
@@ -269,11 +279,11 @@ def _quantizer_parameters(graph: ir.Graph) -> set[ir.Value | None]:
     return found
 
 
-def _dequantized(array: np.ndarray, grid: Grid | None) -> OnnxWeight | None:
-    if grid is None:
+def _dequantized(array: np.ndarray, qparams: QuantParams | None) -> OnnxWeight | None:
+    if qparams is None:
         return None
-    scale = _tensor(grid.shaped(array)[0])
-    return OnnxWeight(_tensor(grid.dequantize(array)), scale, grid=grid)
+    scale = _tensor(qparams.shaped(array)[0])
+    return OnnxWeight(_tensor(qparams.dequantize(array)), scale, qparams=qparams)
 
 
 def _tensor(array: np.ndarray) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pipeline.models.flow import Kind, Parameters
+from pipeline.models.layer_graph import Kind, Parameters
 from pipeline.models.naming import ROLES
 
 FUNCTIONAL_METHODS = ("add", "add_relu", "add_scalar", "cat", "matmul", "mul", "mul_scalar")
@@ -124,7 +124,7 @@ def kernel_functions(name: str) -> list[str]:
     return [_KERNEL_SUFFIXES.sub("", name), *(["relu"] if "_relu" in name else [])]
 
 
-def sets_grid(arguments: Sequence[Any], result: Any) -> bool:
+def sets_qparams(arguments: Sequence[Any], result: Any) -> bool:
     """Whether a call rounded its result to a scale and zero point that it was given.
 
     ReLU6 and arithmetic with a number keep or derive their input's instead.

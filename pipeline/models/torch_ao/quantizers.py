@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.grids import Grid, are_defaults
+from pipeline.models.quant_params import QuantParams, are_defaults
 from pipeline.models.state import has_seen_data, is_dynamic_quantizer
 from pipeline.models.torch_ao import modules
 
@@ -16,18 +16,18 @@ from pipeline.models.torch_ao import modules
 _DYNAMIC_HIGH = {"qnnpack": 255}
 
 
-def observer_grid(module: Any) -> Grid | None:
+def observer_qparams(module: Any) -> QuantParams | None:
     """For an observer or a fake quantizer. None for one that only marks a float tensor."""
     observer = getattr(module, "activation_post_process", module)
-    grid = Grid.of(module.dtype)
-    if grid.dtype == "float32":
+    qparams = QuantParams.of(module.dtype)
+    if qparams.dtype == "float32":
         return None
-    if grid.low is None:
-        return grid
+    if qparams.low is None:
+        return qparams
     ends = {"low": observer.quant_min, "high": observer.quant_max}
-    grid = dataclasses.replace(grid, **{k: v for k, v in ends.items() if v is not None})
+    qparams = dataclasses.replace(qparams, **{k: v for k, v in ends.items() if v is not None})
     if is_dynamic_quantizer(module):
-        return dataclasses.replace(grid, dynamic=True)
+        return dataclasses.replace(qparams, dynamic=True)
     axis = getattr(observer, "ch_axis", None)
     if observer is not module:
         scale, zero_point = module.scale.detach(), module.zero_point.detach()
@@ -35,18 +35,18 @@ def observer_grid(module: Any) -> Grid | None:
     elif has_seen_data(module) and hasattr(module, "qscheme"):
         (scale, zero_point), calibrated = module.calculate_qparams(), True
     else:
-        return dataclasses.replace(grid, axis=axis, calibrated=False)
+        return dataclasses.replace(qparams, axis=axis, calibrated=False)
     parameters = {"scale": scale.cpu().clone(), "zero_point": zero_point.cpu().clone()}
     if axis is None:
         parameters = {name: tensor.reshape(()) for name, tensor in parameters.items()}
-    return dataclasses.replace(grid, axis=axis, calibrated=calibrated, **parameters)
+    return dataclasses.replace(qparams, axis=axis, calibrated=calibrated, **parameters)
 
 
-def tensor_grid(tensor: Tensor) -> Grid:
+def tensor_qparams(tensor: Tensor) -> QuantParams:
     if (scale := modules.per_tensor_scale(tensor)) is not None:
         zero_point = torch.tensor(tensor.q_zero_point())
-        return Grid.of(tensor.dtype, scale=torch.tensor(scale), zero_point=zero_point)
-    return Grid.of(
+        return QuantParams.of(tensor.dtype, scale=torch.tensor(scale), zero_point=zero_point)
+    return QuantParams.of(
         tensor.dtype,
         scale=tensor.q_per_channel_scales().float(),
         zero_point=tensor.q_per_channel_zero_points(),
@@ -54,9 +54,11 @@ def tensor_grid(tensor: Tensor) -> Grid:
     )
 
 
-def activation_grid(dtype: torch.dtype, scale: Any, zero_point: Any, in_kernel: bool) -> Grid:
+def activation_qparams(
+    dtype: torch.dtype, scale: Any, zero_point: Any, in_kernel: bool
+) -> QuantParams:
     scale, zero_point = torch.tensor(float(scale)), torch.tensor(int(zero_point))
-    return Grid.of(
+    return QuantParams.of(
         dtype,
         scale=scale,
         zero_point=zero_point,
@@ -65,24 +67,24 @@ def activation_grid(dtype: torch.dtype, scale: Any, zero_point: Any, in_kernel: 
     )
 
 
-def output_grid(module: Any) -> Grid | None:
+def output_qparams(module: Any) -> QuantParams | None:
     """The grid that a converted module holds for its output, known without running it."""
     is_static = modules.is_converted(module) and not modules.is_dynamic(module)
     if not (is_static and hasattr(module, "scale") and hasattr(module, "zero_point")):
         return None
     is_stub = modules.is_stub(module)
     dtype = module.dtype if is_stub else torch.quint8
-    return activation_grid(dtype, module.scale, module.zero_point, not is_stub)
+    return activation_qparams(dtype, module.scale, module.zero_point, not is_stub)
 
 
-def dynamic_grid() -> Grid:
+def dynamic_qparams() -> QuantParams:
     high = _DYNAMIC_HIGH.get(torch.backends.quantized.engine, 127)
-    return Grid.of(torch.quint8, high=high, dynamic=True, rounds_in_kernel=True)
+    return QuantParams.of(torch.quint8, high=high, dynamic=True, rounds_in_kernel=True)
 
 
-def input_grid(module: nn.Module) -> Grid | None:
+def input_qparams(module: nn.Module) -> QuantParams | None:
     """A dynamic layer rounds its input anew for each batch, unless its weights are float16."""
-    return dynamic_grid() if modules.is_dynamic(module) and not packs_float16(module) else None
+    return dynamic_qparams() if modules.is_dynamic(module) and not packs_float16(module) else None
 
 
 def packs_float16(module: Any) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from pipeline.models.base import Weight
-from pipeline.models.grids import Stored
+from pipeline.models.quant_params import Stored
 from pipeline.models.torch_ao.modules import ao_class, ao_name
 
 _GATES = re.compile(r"layers\.(\d+)\.layer_(fw|bw)\.cell\.([ih])gates\.(weight|bias)")
@@ -42,12 +42,14 @@ def _gate_name(match: re.Match[str]) -> str:
 
 def _stacked(parts: list[Stored]) -> Stored:
     values = torch.cat([part.weight.values for part in parts])
-    size, grid = sum(part.packed_bytes for part in parts), parts[0].grid
-    if grid is None or any(part.weight.scale is None for part in parts):
+    size, qparams = sum(part.packed_bytes for part in parts), parts[0].qparams
+    if qparams is None or any(part.weight.scale is None for part in parts):
         return Stored(Weight(values), packed_bytes=size)
     rows = {
-        field: torch.cat([getattr(p.grid, field).expand(len(p.weight.values)) for p in parts])
+        field: torch.cat([getattr(p.qparams, field).expand(len(p.weight.values)) for p in parts])
         for field in ("scale", "zero_point")
     }
-    grid = dataclasses.replace(grid, axis=0, scale=rows["scale"], zero_point=rows["zero_point"])
-    return Stored.rounded(values, grid, size)
+    qparams = dataclasses.replace(
+        qparams, axis=0, scale=rows["scale"], zero_point=rows["zero_point"]
+    )
+    return Stored.rounded(values, qparams, size)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.models.base import Weight
-from pipeline.models.flow import Kind
-from pipeline.models.grids import Grid, Stored
+from pipeline.models.layer_graph import Kind
 from pipeline.models.naming import ROLES
 from pipeline.models.patterns import fold_batch_norm
+from pipeline.models.quant_params import QuantParams, Stored
 from pipeline.models.state import fake_quantizer_scale
 from pipeline.models.torch_ao import modules
-from pipeline.models.torch_ao.quantizers import observer_grid, packs_float16, tensor_grid
+from pipeline.models.torch_ao.quantizers import observer_qparams, packs_float16, tensor_qparams
 
 _QPARAM_BYTES = 8  # the kernels hold a float32 scale and an int32 zero point
 _QPARAM_BUFFERS = ("scale", "zero_point", "weight_scale", "weight_zero_point", "weight_axis")
@@ -31,7 +31,7 @@ def layer_weights(module: nn.Module, plain: dict[str, Stored]) -> dict[str, Stor
         found["weight"] = fake_quantized(found["weight"].weight.values, layer.weight_fake_quant)
     elif modules.is_reference(layer) and hasattr(layer, "get_quantized_weight"):
         quantized = layer.get_quantized_weight()
-        found["weight"] = Stored.rounded(quantized.dequantize(), tensor_grid(quantized))
+        found["weight"] = Stored.rounded(quantized.dequantize(), tensor_qparams(quantized))
     elif modules.is_converted(layer):
         half = packs_float16(layer)
         found.update({name: packed(t, half, name) for name, t in _unpacked(layer).items()})
@@ -42,22 +42,22 @@ def fake_quantized(values: Tensor, quantizer: nn.Module) -> Stored:
     """Call it on a frozen model: a quantizer that has seen nothing looks at the weight first."""
     device = next((buffer.device for buffer in quantizer.buffers()), values.device)
     rounded = quantizer(values.to(device))
-    grid = observer_grid(quantizer)
-    if grid is None or fake_quantizer_scale(quantizer) is None:
-        return Stored(Weight(values), grid)
-    return Stored.rounded(rounded, grid)
+    qparams = observer_qparams(quantizer)
+    if qparams is None or fake_quantizer_scale(quantizer) is None:
+        return Stored(Weight(values), qparams)
+    return Stored.rounded(rounded, qparams)
 
 
 def packed(tensor: Tensor, half: bool, name: str) -> Stored:
     """A tensor out of a packed object. float16 weights come out widened to float32."""
     if tensor.is_quantized:
-        grid = tensor_grid(tensor)
-        assert grid.scale is not None and grid.low is not None and grid.high is not None
-        bits = (grid.high - grid.low).bit_length()
-        size = tensor.numel() * bits // 8 + grid.scale.numel() * _QPARAM_BYTES
-        return Stored.rounded(tensor.dequantize(), grid, size)
+        qparams = tensor_qparams(tensor)
+        assert qparams.scale is not None and qparams.low is not None and qparams.high is not None
+        bits = (qparams.high - qparams.low).bit_length()
+        size = tensor.numel() * bits // 8 + qparams.scale.numel() * _QPARAM_BYTES
+        return Stored.rounded(tensor.dequantize(), qparams, size)
     if half and name.startswith("weight"):
-        return Stored.rounded(tensor, Grid.of(torch.float16), 2 * tensor.numel())
+        return Stored.rounded(tensor, QuantParams.of(torch.float16), 2 * tensor.numel())
     return Stored(Weight(tensor.detach()), packed_bytes=tensor.numel() * tensor.element_size())
 
 

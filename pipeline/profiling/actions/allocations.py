@@ -7,15 +7,15 @@ import tempfile
 from pathlib import Path
 from typing import Unpack
 
-from pipeline import plugins, scratch
-from pipeline.errors import describe, did_you_mean
+from pipeline.core import plugins, scratch
+from pipeline.core.errors import describe, did_you_mean
+from pipeline.core.results import Result, Row
 from pipeline.profiling.actions.base import CommonOptions, Folder
 from pipeline.profiling.actions.calls import TALLY_LOCK, Measurement
 from pipeline.profiling.actions.capture import BEGIN, END, Capture, Ledger, mark
 from pipeline.profiling.actions.schedule import require_count
 from pipeline.profiling.actions.tallying import Tally, TallyingProfiler
 from pipeline.profiling.actions.wrapping import require_action
-from pipeline.results import Result, Row
 
 _WHAT_LEAKS = "All that is still held when recording stops counts as leaked: results and caches too"
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypedDict, TypeVar, overload
 
-from pipeline.errors import InputError, did_you_mean, with_home
+from pipeline.core.errors import InputError, did_you_mean, with_home
+from pipeline.core.results import Result
 from pipeline.profiling.actions.calls import TALLY_LOCK, Call, Measurement, strand
 from pipeline.profiling.actions.files import file_stem, worker_name
 from pipeline.profiling.actions.schedule import Schedule, require_count
@@ -21,7 +22,6 @@ from pipeline.profiling.actions.wrapping import (
     require_action,
     wrap_methods,
 )
-from pipeline.results import Result
 
 Class = TypeVar("Class", bound=type)
 Folder = str | os.PathLike[str] | None

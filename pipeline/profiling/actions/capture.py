@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import is_library_file
+from pipeline.core.errors import is_library_file
 
 # A mark is a mapping of one of these sizes, made from this file: memray has no events of its own.
 BEGIN, END = 1021, 1019

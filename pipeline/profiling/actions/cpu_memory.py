@@ -9,13 +9,13 @@ from typing import Unpack
 
 import psutil
 
-from pipeline.interruption import GUARDIAN_VARIABLE
+from pipeline.core.interruption import GUARDIAN_VARIABLE
+from pipeline.core.results import Result, Row
 from pipeline.profiling.actions.base import CommonOptions, Folder
 from pipeline.profiling.actions.calls import TALLY_LOCK
 from pipeline.profiling.actions.levels import CallLevels, Levels, method
 from pipeline.profiling.actions.tallying import Tally, TallyingProfiler
 from pipeline.profiling.memory.gauges import gauge_of
-from pipeline.results import Result, Row
 
 _CHILDREN_SAMPLE_SECONDS = 0.05  # reading a process's private memory walks all its pages
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Unpack
 
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
+from pipeline.core.results import Result, Table
 from pipeline.profiling.actions.base import CommonOptions, Folder
 from pipeline.profiling.actions.calls import TALLY_LOCK, strand
 from pipeline.profiling.actions.tallying import Tally, TallyingProfiler
-from pipeline.results import Result, Table
 
 
 @dataclass

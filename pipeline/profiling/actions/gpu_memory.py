@@ -11,7 +11,8 @@ from typing import Unpack
 
 import torch
 
-from pipeline.errors import DeviceAbsentError, InputError
+from pipeline.core.errors import DeviceAbsentError, InputError
+from pipeline.core.results import Result, Row
 from pipeline.models import devices
 from pipeline.models.device_names import device_type
 from pipeline.profiling.actions.base import CommonOptions, Folder
@@ -21,7 +22,6 @@ from pipeline.profiling.actions.schedule import require_count
 from pipeline.profiling.actions.snapshots import AllocatorHistory
 from pipeline.profiling.actions.tallying import Tally, TallyingProfiler
 from pipeline.profiling.memory.gauges import gauge_of, reserved_gauge_of
-from pipeline.results import Result, Row
 
 # A snapshot is slow to write, and a leak would set a new peak at every call.
 _PEAK_RATIO_FOR_SNAPSHOT = 1.1

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from pipeline.core.results import Row
 from pipeline.profiling.memory.gauges import Gauge
 from pipeline.profiling.memory.watch import Watch, method_of, resetting_peaks
-from pipeline.results import Row
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from pipeline.core.results import Result
 from pipeline.profiling.actions.base import Profiler
-from pipeline.results import Result
 
 
 class NoOpProfiler(Profiler):

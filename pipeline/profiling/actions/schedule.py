@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pipeline.errors import InputError, did_you_mean
+from pipeline.core.errors import InputError, did_you_mean
 
 Phase = Literal["skip", "wait", "warmup", "active", "done"]
 

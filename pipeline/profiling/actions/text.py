@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from pipeline.report.formats import size
-from pipeline.results import Result, Row
+from pipeline.core.results import Result, Row
+from pipeline.report.views.formats import size
 
 _ROWS_SHOWN = 40
 _SHAPES_WIDTH = 60  # one list of a batch's samples would push every row off the screen

@@ -14,7 +14,7 @@ from collections.abc import (
 )
 from typing import Any, Generic, TypeVar, cast
 
-from pipeline.errors import InputError, did_you_mean
+from pipeline.core.errors import InputError, did_you_mean
 from pipeline.profiling.actions.calls import Call, strand
 from pipeline.profiling.actions.functions import wrapper_of
 

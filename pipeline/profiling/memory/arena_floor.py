@@ -16,7 +16,7 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
 
-from pipeline.models.onnx.providers import CPU
+from pipeline.runtimes.onnxruntime.providers import CPU
 
 MARK, IN_USE, CHANGE = "mem_in_use_peak", "mem_bytes_in_use", "mem_in_use_delta"
 _GRAIN = 256  # the arena rounds a block up to a multiple of this

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pipeline import scratch
+from pipeline.core import scratch
 from pipeline.data.batch import Batch
 from pipeline.models.device_names import device_type
 from pipeline.models.onnx.model import OnnxModel

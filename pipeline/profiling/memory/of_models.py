@@ -9,21 +9,21 @@ from typing import cast
 
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
+from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.running.tags import all_nodes
-from pipeline.models.stamps import STAMP_KEY
 from pipeline.profiling.memory.default_session import default_peak_bytes
 from pipeline.profiling.memory.onnx_usage import onnx_usage
 from pipeline.profiling.memory.torch_usage import TorchModel, torch_layers, torch_usage
 from pipeline.profiling.memory.usage import LayerUsage, Usage
+from pipeline.runtimes.onnxruntime.running.tags import all_nodes
 
 
 def usage_meter(model: Model, batch: Batch, threads: int) -> Callable[[Model], Usage]:
     """A call that measures this model, or the copy that another process has loaded."""
     if not isinstance(model, OnnxModel):
         return partial(_torch_usage, batch, threads)
-    stamps = [node.metadata_props.get(STAMP_KEY) for node in all_nodes(model.graph)]
-    return partial(_stamped_usage, stamps, batch, threads)
+    layer_ids = [node.metadata_props.get(LAYER_ID_KEY) for node in all_nodes(model.graph)]
+    return partial(_stamped_usage, layer_ids, batch, threads)
 
 
 def layer_usage(
@@ -41,11 +41,13 @@ def _torch_usage(batch: Batch, threads: int, model: Model) -> Usage:
     return replace(usage, default_peak_bytes=usage.peak_bytes)
 
 
-def _stamped_usage(stamps: Sequence[str | None], batch: Batch, threads: int, model: Model) -> Usage:
+def _stamped_usage(
+    layer_ids: Sequence[str | None], batch: Batch, threads: int, model: Model
+) -> Usage:
     """A foreign file does not hold the layer names that it was given."""
     assert isinstance(model, OnnxModel)
-    for node, stamp in zip(all_nodes(model.graph), stamps, strict=True):
-        if stamp is not None:
-            node.metadata_props[STAMP_KEY] = stamp
+    for node, layer_id in zip(all_nodes(model.graph), layer_ids, strict=True):
+        if layer_id is not None:
+            node.metadata_props[LAYER_ID_KEY] = layer_id
     usage = onnx_usage(model, batch, threads)
     return replace(usage, default_peak_bytes=default_peak_bytes(model, batch, threads, usage))

@@ -12,11 +12,8 @@ import onnxruntime
 
 from pipeline.data.batch import Batch
 from pipeline.models.device_names import device_type
-from pipeline.models.flow import Key
+from pipeline.models.layer_graph import Key
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.running.graph import RunGraph, RunNode, running
-from pipeline.models.onnx.running.profile import NodeEvent, read_profile
-from pipeline.models.onnx.sessions import without_pools
 from pipeline.models.scopes import Scope
 from pipeline.profiling.memory.arena_floor import (
     CHANGE,
@@ -27,6 +24,9 @@ from pipeline.profiling.memory.arena_floor import (
 )
 from pipeline.profiling.memory.peak import Peak, gauge_rise, with_resident
 from pipeline.profiling.memory.usage import LayerUsage, Usage
+from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
+from pipeline.runtimes.onnxruntime.running.profile import NodeEvent, read_profile
+from pipeline.runtimes.onnxruntime.sessions import without_pools
 
 _ARENA = "onnxruntime arena"
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 from pipeline.models import devices
 from pipeline.models.device_names import device_type
 from pipeline.profiling.memory.allocations import record_allocations

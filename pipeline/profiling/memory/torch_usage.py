@@ -12,8 +12,8 @@ from pipeline.models.device_names import device_type
 from pipeline.models.eager import EagerModel
 from pipeline.models.eager.layout import Layout, ancestors
 from pipeline.models.eager.weights import packed_bytes
-from pipeline.models.flow import Key
 from pipeline.models.graph.model import GraphModel
+from pipeline.models.layer_graph import Key
 from pipeline.models.scopes import Scope
 from pipeline.models.state import torch_threads
 from pipeline.profiling.memory.holdings import Tally, bytes_of, own_tensors, tensors_in

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from pipeline.core.results import Row
 from pipeline.profiling.ops.merging import Merged, Tally
-from pipeline.results import Row
 
 Name = TypeVar("Name")
 

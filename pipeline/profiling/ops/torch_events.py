@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.models.flow import Kind
+from pipeline.core.results import NO_LAYER
+from pipeline.models.layer_graph import Kind
 from pipeline.models.naming import function_name, kind_of
 from pipeline.models.scopes import Scope
 from pipeline.profiling.ops.events import RUNTIME, Event, Role
 from pipeline.profiling.ops.plan import Detail
 from pipeline.profiling.ops.torch_flops import UncountedError, count_macs, multiplies
 from pipeline.profiling.ops.torch_trace import Call, Span
-from pipeline.results import NO_LAYER
 
 _CONVERSION = re.compile(r"(::|_)(de)?quantize(_|$)|fake_quant|choose_qparams|::int_repr$")
 _INTEGER = re.compile(r"^quantized::|::quantized_|^onednn::q|::_int_mm$")

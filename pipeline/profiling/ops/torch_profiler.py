@@ -11,7 +11,8 @@ from typing import Self, Unpack
 
 import torch
 
-from pipeline import configs
+from pipeline.core import configs
+from pipeline.core.results import Result, Row
 from pipeline.models.device_names import AUTO
 from pipeline.models.devices import require_torch_device
 from pipeline.profiling.actions.base import CommonOptions, Folder, Profiler
@@ -20,7 +21,6 @@ from pipeline.profiling.ops.merging import Merged
 from pipeline.profiling.ops.plan import Detail, Preset
 from pipeline.profiling.ops.torch_loop import LoopRecorder
 from pipeline.profiling.ops.torch_recording import is_profiled_on_gpu
-from pipeline.results import Result, Row
 
 
 class _Options(configs.Options):

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, record_function
 
-from pipeline import scratch
-from pipeline.errors import DeviceAbsentError, InputError
+from pipeline.core import scratch
+from pipeline.core.errors import DeviceAbsentError, InputError
 from pipeline.models.device_names import device_type
 from pipeline.profiling.ops.plan import Detail
 

@@ -18,8 +18,9 @@ from typing import Any
 
 import torch
 
+from pipeline.core.errors import InputError
+from pipeline.core.results import NO_LAYER
 from pipeline.data.batch import Batch
-from pipeline.errors import InputError
 from pipeline.models.base import Model
 from pipeline.models.devices import synchronizer
 from pipeline.models.scopes import Scope
@@ -30,7 +31,6 @@ from pipeline.profiling.ops.torch_events import Description, EventMaker
 from pipeline.profiling.ops.torch_flops import packed_macs
 from pipeline.profiling.ops.torch_recording import Recording, is_profiled_on_gpu
 from pipeline.profiling.ops.torch_trace import DEVICE_WORK, Call, Step, read_steps
-from pipeline.results import NO_LAYER
 
 _NO_SCOPE = Scope(None)
 

@@ -28,8 +28,8 @@ def find_part(model: Model, path: str, call: int, batch: Batch) -> Part:
     """`path` is the float model's."""
     if isinstance(model, EagerModel):
         return _eager_part(model, path, call)
-    flow, own_keys = model.name_map.rename_flow(model.flow(batch))
-    layers = {own_keys[key] for key in layers_under(flow, path, call)}
+    layer_graph, own_keys = model.name_map.rename_layer_graph(model.layer_graph(batch))
+    layers = {own_keys[key] for key in layers_under(layer_graph, path, call)}
     if isinstance(model, OnnxModel):
         return find_cut(model.graph, layers)
     return partial(exported_module, layers)

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import torch
 
+from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.batch import Batch, Data
-from pipeline.errors import InputError, did_you_mean
 
 Axes = tuple[tuple[int, ...], ...]  # the sequence axes of each input
 AxisOption = int | Mapping[str | int, int | Sequence[int]] | None

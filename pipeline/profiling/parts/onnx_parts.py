@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from pipeline.data.batch import Batch
-from pipeline.models.flow import Key
+from pipeline.models.layer_graph import Key
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.profiling.parts.selection import with_helpers
@@ -31,7 +31,9 @@ def find_cut(graph: ir.Graph, layers: Collection[Key]) -> Cut:
         if all(value.is_initializer() or value.producer() in constants for value in _reads(node)):
             constants.add(node)
     inside = [
-        node for node in graph if not ops.is_quantizer(node) and nodes.stamp_of(node).key in layers
+        node
+        for node in graph
+        if not ops.is_quantizer(node) and nodes.layer_id_of(node).key in layers
     ]
     order = with_helpers(
         list(graph),

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from pipeline.errors import InputError, did_you_mean
+from pipeline.core.errors import InputError, did_you_mean
 from pipeline.models.eager.layout import ancestors
-from pipeline.models.flow import Flow, Key, Kind
+from pipeline.models.layer_graph import Key, Kind, LayerGraph
 
 Node = TypeVar("Node", bound=Hashable)
 
@@ -31,15 +31,17 @@ def require_call(path: str, call: int, calls: int) -> None:
         raise InputError(f"'{path}' is called {calls} time(s), and `call` counts from 0")
 
 
-def layers_under(flow: Flow, path: str, call: int) -> frozenset[Key]:
+def layers_under(layer_graph: LayerGraph, path: str, call: int) -> frozenset[Key]:
     """The steps that one call of a module consists of."""
 
     def is_under(layer: str) -> bool:
         return layer == path or layer.startswith((f"{path}.", f"{path}:"))
 
-    members = [member for member in flow.members() if is_under(member.layer)]
+    members = [member for member in layer_graph.members() if is_under(member.layer)]
     if not members:
-        layers = (m.layer.partition(":")[0] for m in flow.members() if m.kind is not Kind.INPUT)
+        layers = (
+            m.layer.partition(":")[0] for m in layer_graph.members() if m.kind is not Kind.INPUT
+        )
         raise NoSuchModuleError(path, (p for layer in layers for p in (*ancestors(layer), layer)))
     counts = Counter(member.layer for member in members)
     # The module's own operations are numbered by its calls. Those of its children are not.
@@ -56,7 +58,7 @@ def layers_under(flow: Flow, path: str, call: int) -> frozenset[Key]:
     }
     steps = {
         key: step
-        for key, step in flow.steps.items()
+        for key, step in layer_graph.steps.items()
         if not chosen.isdisjoint(m.key for m in step.members)
     }
     for step in steps.values():
@@ -64,7 +66,9 @@ def layers_under(flow: Flow, path: str, call: int) -> frozenset[Key]:
             raise InputError(
                 f"'{path}' is fused with '{outside[0]}' in this model. Name the module around both."
             )
-    if strays := between(list(flow.steps), lambda key: flow.steps[key].inputs, steps.keys()):
+    if strays := between(
+        list(layer_graph.steps), lambda key: layer_graph.steps[key].inputs, steps.keys()
+    ):
         raise InputError(
             f"'{strays[0].layer}' runs in the middle of '{path}' and is no part of it, so that "
             "cannot be cut out of this graph. Name the module around both."

@@ -12,15 +12,15 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
-from pipeline.errors import InputError
 from pipeline.models.eager import EagerModel
 from pipeline.models.eager.fx import Place, PlacedInterpreter, calls_per_run, places
-from pipeline.models.flow import Key
 from pipeline.models.graph import nodes
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.program import call_structure
-from pipeline.models.stamps import stamp_of
+from pipeline.models.layer_graph import Key
+from pipeline.models.layer_ids import layer_id_of
 from pipeline.models.state import frozen
 from pipeline.profiling.memory.holdings import tensors_in
 from pipeline.profiling.parts.selection import require_call, with_helpers
@@ -85,11 +85,11 @@ def traced_module(
 
 def exported_module(layers: Collection[Key], model: GraphModel, batch: Batch) -> ModuleCall:
     def feeds(node: Node) -> bool:
-        is_loose = node.op != "placeholder" and not nodes.is_size(node) and not stamp_of(node)
+        is_loose = node.op != "placeholder" and not nodes.is_size(node) and not layer_id_of(node)
         return is_loose or node.op == "get_attr" or nodes.is_quantizer_node(node)
 
-    stamped = ((node, stamp_of(node)) for node in model.module.graph.nodes)
-    inside = [node for node, stamp in stamped if stamp and stamp.key in layers]
+    stamped = ((node, layer_id_of(node)) for node in model.module.graph.nodes)
+    inside = [node for node, layer_id in stamped if layer_id and layer_id.key in layers]
     whole = ModuleCall(model.module, *call_structure(model.module, model.flat_inputs(batch)))
     return _cut(whole, inside, feeds, nodes.is_quantizer_node)
 

@@ -10,8 +10,8 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from pipeline.configs.keywords import checks_keywords
-from pipeline.errors import InputError
+from pipeline.core.configs.keywords import checks_keywords
+from pipeline.core.errors import InputError
 from pipeline.models import devices
 from pipeline.models.device_names import device_type
 from pipeline.models.state import torch_threads

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pipeline.errors import InputError, describe
+from pipeline.core.errors import InputError, describe
 from pipeline.profiling.timing.settings import Sync
 from pipeline.profiling.timing.timers import Call
 

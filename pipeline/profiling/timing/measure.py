@@ -10,13 +10,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from pipeline.core.errors import DeviceAbsentError, describe
 from pipeline.data.batch import Batch
-from pipeline.errors import DeviceAbsentError, describe
 from pipeline.models import devices
 from pipeline.models.base import Model
 from pipeline.models.device_names import device_type
 from pipeline.models.launch import Launch
-from pipeline.models.onnx.session_setup import DEFAULT_SETUP, SessionSetup
 from pipeline.profiling import journal
 from pipeline.profiling.isolation import AbandonedError, Loaders
 from pipeline.profiling.timing import cuda, timed
@@ -24,6 +23,7 @@ from pipeline.profiling.timing.rounds import Subject
 from pipeline.profiling.timing.settings import Budget, CudaLaunch
 from pipeline.profiling.timing.timed import Record
 from pipeline.profiling.timing.timers import Timer, WallTimer
+from pipeline.runtimes.onnxruntime.session_setup import DEFAULT_SETUP, SessionSetup
 
 
 @dataclass(frozen=True)

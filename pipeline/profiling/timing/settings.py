@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, PositiveInt
 
-from pipeline.errors import InputError
+from pipeline.core.errors import InputError
 
 Sync = Literal["each", "end"]
 StreamName = Literal["default", "new", "high_priority"]

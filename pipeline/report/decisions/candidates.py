@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from pipeline.core.results import Finding, Result, Row
 from pipeline.report.decisions import gains, lineage, quality
+from pipeline.report.decisions.gates import broken_limit
 from pipeline.report.decisions.quality import Doubt
-from pipeline.report.formats import counted
-from pipeline.report.gates import broken_limit
-from pipeline.report.manifest import DECISIONS, Candidate
-from pipeline.report.readings import model_to_ship, score_rows
-from pipeline.report.store import Report
-from pipeline.results import Finding, Result, Row
+from pipeline.report.decisions.readings import model_to_ship, score_rows
+from pipeline.report.store.files import Report
+from pipeline.report.store.manifest import DECISIONS, Candidate
+from pipeline.report.views.formats import counted
 
 # These make the figures worthless, whatever they are.
 _VOIDING = ("random_calibration", "guessed_preprocessing", "data_overlap", "labels_unfit")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from pipeline.report.store import STAGES_FOLDER, Report
-from pipeline.results import Row
+from pipeline.core.results import Row
+from pipeline.report.store.files import STAGES_FOLDER, Report
 
 _KINDS = ("load_model", "calibrate", "qat", "convert", "export_onnx", "tune")
 

@@ -7,14 +7,14 @@ import re
 from collections.abc import Collection
 from itertools import pairwise
 
+from pipeline.core.results import Finding, Row
 from pipeline.report.decisions import lineage
 from pipeline.report.decisions.candidates import candidates_of, evidence, featured
-from pipeline.report.figures import scores
-from pipeline.report.manifest import GateRecord
-from pipeline.report.readings import Readings, model_to_ship, on_own_scale, readings_of
-from pipeline.report.store import Report
-from pipeline.report.topics import Topic
-from pipeline.results import Finding, Row
+from pipeline.report.decisions.readings import Readings, model_to_ship, on_own_scale, readings_of
+from pipeline.report.decisions.topics import Topic
+from pipeline.report.store.files import Report
+from pipeline.report.store.manifest import GateRecord
+from pipeline.report.views.figures import scores
 
 _SEARCH = "+experiment=tune searches for a recipe that keeps more."
 _RANK = "Leave the layers that cost most in float. The table of layers and `sensitivity` name them."

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from pipeline.report.formats import counted, percent_range, points_range
-from pipeline.results import LAST_BIT, RUINED_DB, Row
+from pipeline.core.results import LAST_BIT, RUINED_DB, Row
+from pipeline.report.views.formats import counted, percent_range, points_range
 
 ALLOWED_DROP, _DOUBTED_DROP, _RUINOUS_DROP = 0.01, 0.02, 0.05
 _AGREEMENT, _DOUBTED_AGREEMENT = 0.95, 0.9

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from pipeline.results import LAST_BIT, Finding
+from pipeline.core.results import LAST_BIT, Finding
 
 # `worse` is a move in the wrong direction that does not count as a regression.
 Verdict = Literal[

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pipeline.errors import InputError, did_you_mean
+from pipeline.core.errors import InputError, did_you_mean
 from pipeline.report.diff import settings
 from pipeline.report.diff.changes import Change, Comparison, Move, Tolerances, pairs
 from pipeline.report.diff.figures import figure_moves, successor_moves
 from pipeline.report.diff.judgements import decision_moves, gate_moves
 from pipeline.report.diff.layers import layer_moves, output_moves
 from pipeline.report.diff.sides import Side, Sides
-from pipeline.report.digest import first_problem
-from pipeline.report.manifest import JobRecord
-from pipeline.report.store import JOBS_FOLDER, Report
-from pipeline.report.sweep_table import job_records, settings_of, swept_keys
+from pipeline.report.store.files import JOBS_FOLDER, Report
+from pipeline.report.store.manifest import JobRecord
+from pipeline.report.views.digest import first_problem
+from pipeline.report.views.sweep_table import job_records, settings_of, swept_keys
 
 _QUALITY = ("accuracy", "agreement", "sqnr_db")
 _PLACEMENT = ("partitions", "mac_share", "device")

@@ -6,10 +6,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from pipeline.report.decisions.readings import (
+    Conditions,
+    Kernels,
+    Placement,
+    Quality,
+    Readings,
+    Timing,
+)
 from pipeline.report.diff import timings
 from pipeline.report.diff.changes import Move, Verdict, higher_is_better, one_sided, pairs
 from pipeline.report.diff.sides import Sides
-from pipeline.report.readings import Conditions, Kernels, Placement, Quality, Readings, Timing
 
 _MAC_SHARE_TOLERANCE = 0.01
 _BYTES_TOLERANCES = {"file_bytes": 0.01, "size_bytes": 0.01}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pipeline.report.decisions.candidates import candidates_of
 from pipeline.report.diff.changes import Move, Verdict
 from pipeline.report.diff.sides import Sides
-from pipeline.report.manifest import DECISIONS
+from pipeline.report.store.manifest import DECISIONS
 
 
 def gate_moves(sides: Sides) -> Iterator[Move]:

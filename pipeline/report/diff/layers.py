@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from pipeline.core.results import Row
+from pipeline.report.decisions.readings import on_own_scale, ranked_sqnr_db
 from pipeline.report.diff.changes import Move, Verdict, higher_is_better, pairs
 from pipeline.report.diff.sides import Side, Sides
-from pipeline.report.readings import on_own_scale, ranked_sqnr_db
-from pipeline.results import Row
 
 Rows = dict[tuple[Any, ...], Row]
 Judge = Callable[[Sides, Row, Row], Iterator[Move]]

@@ -11,9 +11,9 @@ from rich.text import Text
 
 from pipeline.report.diff.changes import Comparison, Move
 from pipeline.report.diff.wording import Section, headline, sections
-from pipeline.report.formats import printable
-from pipeline.report.templating import render
-from pipeline.report.terminal import make_console, print_grid
+from pipeline.report.views.formats import printable
+from pipeline.report.views.templating import render
+from pipeline.report.views.terminal import make_console, print_grid
 
 
 def print_comparison(found: Comparison, in_full: bool = False) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pipeline.core.results import SEVERITY_RANK, Finding
 from pipeline.report.diff.changes import Change
-from pipeline.report.manifest import Manifest
-from pipeline.report.origins import Config
-from pipeline.report.store import Report
-from pipeline.results import SEVERITY_RANK, Finding
+from pipeline.report.store.files import Report
+from pipeline.report.store.manifest import Manifest
+from pipeline.report.store.origins import Config
 
 # They say where things are kept, and change no figure.
 HOUSEKEEPING = ("output_root", "cache", "cache_dir", "cache_limit_gb", "junit")

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from pipeline.report import origins
+from pipeline.report.decisions.readings import Readings, model_to_ship, readings_of
 from pipeline.report.diff.changes import Tolerances
 from pipeline.report.diff.settings import JUDGING_KEYS, config_changes, environment_changes
-from pipeline.report.readings import Readings, model_to_ship, readings_of
-from pipeline.report.store import Report
+from pipeline.report.store import files as store
+from pipeline.report.store import origins
+from pipeline.report.store.files import Report
 
 
 class Side:
     def __init__(self, report: Report) -> None:
         self.report = report
-        self.config = origins.read_config(report.folder)
+        self.config = store.read_config(report.folder)
         self.readings = readings_of(report)
         self.shipped = model_to_ship(report)
 

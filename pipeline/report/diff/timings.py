@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from pipeline.report.decisions.readings import Timing
 from pipeline.report.diff.changes import Move, Verdict, one_sided
-from pipeline.report.readings import Timing
 
 _CONDITIONS = {
     "hardware": "hardware",

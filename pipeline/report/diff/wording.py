@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_args
 
+from pipeline.core.results import Finding
 from pipeline.report.diff.changes import Change, Comparison, Move, Verdict
 from pipeline.report.diff.settings import JUDGING_KEYS
-from pipeline.report.formats import NOT_MEASURED, cell, counted
-from pipeline.report.grids import Grid
-from pipeline.results import Finding
+from pipeline.report.views.formats import NOT_MEASURED, cell, counted
+from pipeline.report.views.tables import Grid
 
 Item = TypeVar("Item")
 

@@ -8,11 +8,11 @@ import pytest
 
 from benchmarks.deep_report import deepened
 from pipeline import Finding
-from pipeline.report import store
 from pipeline.report.__main__ import main
-from pipeline.report.index import write_index
-from pipeline.report.manifest import StageRecord
-from pipeline.report.views import write_pages
+from pipeline.report.store import files as store
+from pipeline.report.store.manifest import StageRecord
+from pipeline.report.views.index import write_index
+from pipeline.report.views.render import write_pages
 from tests.report import made_up
 from tests.report.made_up import FORMAT_1
 

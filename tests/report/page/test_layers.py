@@ -5,9 +5,9 @@ import gzip
 import json
 
 from pipeline import Finding, Result
-from pipeline.report.page.layer_details import packed_details
-from pipeline.report.page.layer_table import column_groups
-from pipeline.report.page.layers import joined_layers
+from pipeline.report.views.page.layer_details import packed_details
+from pipeline.report.views.page.layer_table import column_groups
+from pipeline.report.views.page.layers import joined_layers
 from tests.report.made_up import in_memory
 
 GROUP = ["conv", "bn", "relu"]

@@ -1,8 +1,8 @@
 import random
 from itertools import combinations
 
-from pipeline.report.manifest import Manifest, StageRecord
-from pipeline.report.page.stage_graph import HEIGHT, stage_graph
+from pipeline.report.store.manifest import Manifest, StageRecord
+from pipeline.report.views.page.stage_graph import HEIGHT, stage_graph
 
 
 def test_a_stage_stands_right_of_all_that_it_reads_and_no_boxes_overlap():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from pipeline.analysis.placement.ops import Op
-from pipeline.errors import did_you_mean
+from pipeline.core.errors import did_you_mean
 
 Function = TypeVar("Function", bound=Callable[[Op], Any])
 Kind = Literal["a number", "text", "true or false"]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 
-from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Kind
+from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Kind
 from pipeline.models.onnx import ops
 from pipeline.models.onnx.foreign.families import ATTENTION, family, kind_of
 from pipeline.models.onnx.foreign.guide import Call, Guide
@@ -92,7 +92,7 @@ class _Alignment:
         for layer in (layer for layer in self._layers if layer not in shifted):
             own = layer.members[0]
             call = guide.calls.get(own.key)
-            if layer.stamp is not None:
+            if layer.layer_id is not None:
                 self._match(
                     layer, [guide.calls[m.key] for m in layer.members if m.key in guide.calls]
                 )
@@ -112,7 +112,7 @@ class _Alignment:
     def _shifted_serials(self) -> set[Layer]:
         """The layers that are merely numbered, if any number stands for another in the guide."""
         calls = self._guide.calls
-        bare = (layer for layer in self._layers if not (layer.place or layer.stamp))
+        bare = (layer for layer in self._layers if not (layer.place or layer.layer_id))
         numbered = {layer for layer in bare if is_serial(layer.members[0].layer)}
         ours = depths(self._layers, lambda layer: layer.kind in WEIGHTED)
         theirs = depths(calls.values(), lambda call: call.member.kind in WEIGHTED)
@@ -179,7 +179,7 @@ class _Alignment:
     def _settle_bias(self, layer: Layer) -> None:
         """A matmul and its bias may be one layer on one side and two on the other."""
         call = self._calls[layer][-1]
-        if layer.kind is not Kind.LINEAR or layer.stamp or len(self._calls[layer]) > 1:
+        if layer.kind is not Kind.LINEAR or layer.layer_id or len(self._calls[layer]) > 1:
             return
         if family(call.member.type) != "matmul" or call.parameters.computed:
             return

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from pipeline.models.flow import Kind
+from pipeline.models.layer_graph import Kind
 from pipeline.models.onnx import ops
-from pipeline.models.onnx.grids import constant
+from pipeline.models.onnx.quant_params import constant
 from pipeline.models.onnx.units import Unit, is_stored
 
 ATTENTION = "scaled_dot_product_attention"

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from pipeline.models.flow import Flow, Key, Kind, Member, Parameters, Tap
-from pipeline.models.stamps import Stamp
+from pipeline.models.layer_graph import Key, Kind, LayerGraph, Member, Parameters, Tap
+from pipeline.models.layer_ids import LayerId
 
 
 @dataclass(eq=False)
@@ -39,17 +39,19 @@ class Call:
 class Relative:
     """What an ONNX file that this one was made from calls its nodes and tensors."""
 
-    stamps: Mapping[str, Stamp] = field(default_factory=dict)
+    layer_ids: Mapping[str, LayerId] = field(default_factory=dict)
     tensors: Mapping[str, Tap] = field(default_factory=dict)
     outputs: Mapping[str, str] = field(default_factory=dict)  # each model output's path
 
 
 class Guide:
-    def __init__(self, flow: Flow | None = None, relative: Relative | None = None) -> None:
-        self.flow = flow or Flow({}, {}, {})
+    def __init__(
+        self, layer_graph: LayerGraph | None = None, relative: Relative | None = None
+    ) -> None:
+        self.layer_graph = layer_graph or LayerGraph({}, {}, {})
         self.relative = relative or Relative()
         self.calls: dict[Key, Call] = {}
-        self._read(self.flow)
+        self._read(self.layer_graph)
         members = [call.member for call in self.calls.values()]
         self.modules = {member.layer: member for member in members if member.is_module}
         self.call_counts = Counter(member.layer for member in members)
@@ -74,8 +76,8 @@ class Guide:
         ]
         return found[0] if len(found) == 1 else None
 
-    def _read(self, flow: Flow) -> None:
-        for step in flow.steps.values():
+    def _read(self, layer_graph: LayerGraph) -> None:
+        for step in layer_graph.steps.values():
             if step.kind in (Kind.INPUT, Kind.IDENTITY):
                 continue
             writers = list(dict.fromkeys(self.calls.get(key) for key in step.inputs))

@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, field, replace
 
 from pipeline.models import naming
-from pipeline.models.flow import WEIGHTED, Kind, Member
+from pipeline.models.layer_graph import WEIGHTED, Kind, Member
+from pipeline.models.layer_ids import LayerId
 from pipeline.models.onnx.foreign.families import family, kind_of
 from pipeline.models.onnx.foreign.guide import Guide, parents
 from pipeline.models.onnx.foreign.places import Place
 from pipeline.models.onnx.units import Unit
-from pipeline.models.stamps import Stamp
 
 _SPECIAL_ENDS = ("multiheadattention", "lstm", "gru", "rnn")
 
@@ -22,7 +22,7 @@ class Layer:
     units: list[Unit]
     members: tuple[Member, ...]
     place: Place | None = None
-    stamp: Stamp | None = None
+    layer_id: LayerId | None = None
     # False when operators that lost their trace may belong to it, so its end is not known.
     is_whole: bool = True
     writers: list[Layer | None] = field(default_factory=list)  # None: an input of the model
@@ -64,12 +64,19 @@ class Layer:
 
 
 def group_layers(
-    units: Sequence[Unit], stamps: Mapping[Unit, Stamp], places: Mapping[Unit, Place], guide: Guide
+    units: Sequence[Unit],
+    layer_ids: Mapping[Unit, LayerId],
+    places: Mapping[Unit, Place],
+    guide: Guide,
 ) -> list[Layer]:
     """In running order. An operator with no trace is a layer of its own, under its node's name."""
-    grouping = _Grouping(units, {u: p for u, p in places.items() if u not in stamps}, guide, stamps)
-    stamped = _grouped(stamps, lambda unit: stamps[unit].key)
-    layers = [Layer(group, stamps[group[0]].members, stamp=stamps[group[0]]) for group in stamped]
+    grouping = _Grouping(
+        units, {u: p for u, p in places.items() if u not in layer_ids}, guide, layer_ids
+    )
+    stamped = _grouped(layer_ids, lambda unit: layer_ids[unit].key)
+    layers = [
+        Layer(group, layer_ids[group[0]].members, layer_id=layer_ids[group[0]]) for group in stamped
+    ]
     layers += [*grouping.modules(), *grouping.functions()]
     owners = {unit: layer for layer in layers for unit in layer.units}
     has_traces = bool(owners)
@@ -96,9 +103,9 @@ class _Grouping:
         units: Sequence[Unit],
         places: dict[Unit, Place],
         guide: Guide,
-        stamps: Mapping[Unit, Stamp],
+        layer_ids: Mapping[Unit, LayerId],
     ) -> None:
-        self._units, self._places, self._guide, self._stamps = units, places, guide, stamps
+        self._units, self._places, self._guide, self._layer_ids = units, places, guide, layer_ids
         paths = {place.path for place in places.values()}
         self._containers = {"", *guide.containers, *(p for path in paths for p in parents(path))}
         leaves = {u: p.path if p.is_chosen else self._leaf(p.path) for u, p in places.items()}
@@ -206,7 +213,7 @@ class _Grouping:
         return not place.by_weight and all(kind_of(u) in {*WEIGHTED, Kind.MOVE} for u in lost)
 
     def _is_lost(self, unit: Unit) -> bool:
-        return unit not in self._places and unit not in self._stamps
+        return unit not in self._places and unit not in self._layer_ids
 
     def _in_order(self, chosen: Iterable[Unit]) -> list[Unit]:
         wanted = set(chosen)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from pipeline.models.flow import Key, Kind
+from pipeline.models.layer_graph import Key, Kind
 from pipeline.models.name_map import NameMap
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.foreign.families import ATTENTION, family, kind_of
@@ -42,10 +42,12 @@ def model_outputs(
     names: Sequence[str], writers: Sequence[Key | None], guide: Guide, chosen: NameMap
 ) -> list[str]:
     """The guide's path for each output: by its writer, by its name, or as exporters order them."""
-    paths = list(guide.flow.output_scales)
+    paths = list(guide.layer_graph.output_scales)
     found: dict[int, str] = {}
     for position, (name, writer) in enumerate(zip(names, writers, strict=True)):
-        by_writer = [path for path, key in guide.flow.output_writers.items() if key == writer]
+        by_writer = [
+            path for path, key in guide.layer_graph.output_writers.items() if key == writer
+        ]
         # The legacy exporter numbers its outputs at will, so a number is no name.
         by_name = [p for p in paths if not name.isdigit() and name in (p, p.rpartition(".")[2])]
         inherited = [guide.relative.outputs[name]] if name in guide.relative.outputs else []

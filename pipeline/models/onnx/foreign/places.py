@@ -11,15 +11,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from pipeline.models.flow import Kind
+from pipeline.models.layer_graph import Kind
+from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId, parse_layer_id
 from pipeline.models.name_map import NameMap
 from pipeline.models.naming import function_name
 from pipeline.models.onnx import ops
 from pipeline.models.onnx.foreign.families import family, function_of, kind_of
 from pipeline.models.onnx.foreign.guide import Guide
-from pipeline.models.onnx.grids import constant
+from pipeline.models.onnx.quant_params import constant
 from pipeline.models.onnx.units import Unit, former_name, is_stored, stored_source
-from pipeline.models.stamps import STAMP_KEY, Stamp, parse_stamp
 
 _SCOPES, _CLASSES = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
@@ -46,13 +46,13 @@ class Place:
         return self.call or 0, self.order
 
 
-def stamps_of(units: Sequence[Unit], guide: Guide) -> dict[Unit, Stamp]:
+def layer_ids_of(units: Sequence[Unit], guide: Guide) -> dict[Unit, LayerId]:
     """Layers known for sure: from the file that this one was made from, or from our own export."""
-    inherited = guide.relative.stamps
+    inherited = guide.relative.layer_ids
     if inherited:
         return {unit: inherited[unit.name] for unit in units if unit.name in inherited}
-    own = {unit: unit.main.metadata_props.get(STAMP_KEY) for unit in units}
-    return {unit: parse_stamp(text) for unit, text in own.items() if text}
+    own = {unit: unit.main.metadata_props.get(LAYER_ID_KEY) for unit in units}
+    return {unit: parse_layer_id(text) for unit, text in own.items() if text}
 
 
 def places_of(

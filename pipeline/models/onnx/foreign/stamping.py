@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from pipeline.models.flow import ACTIVATIONS, WEIGHTED, Key, Kind, Parameters, Tap
+from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Key, Kind, Parameters, Tap
+from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId
 from pipeline.models.name_map import NameMap
 from pipeline.models.naming import ROLES
 from pipeline.models.onnx import nodes
@@ -18,7 +19,7 @@ from pipeline.models.onnx.foreign.alignment import align, joins_its_activation
 from pipeline.models.onnx.foreign.families import kind_of
 from pipeline.models.onnx.foreign.guide import Call, Guide, Relative
 from pipeline.models.onnx.foreign.layers import Layer, group_layers, node_member
-from pipeline.models.onnx.foreign.places import places_of, stamps_of
+from pipeline.models.onnx.foreign.places import layer_ids_of, places_of
 from pipeline.models.onnx.foreign.serials import depths, is_serial
 from pipeline.models.onnx.units import (
     Unit,
@@ -29,7 +30,6 @@ from pipeline.models.onnx.units import (
     stored_source,
 )
 from pipeline.models.patterns import bias_name
-from pipeline.models.stamps import STAMP_KEY, Stamp
 
 _SHARE_OF_A_RELATIVE = 0.9  # tools add a few nodes of their own, such as casts
 
@@ -39,7 +39,7 @@ def stamp_file(file: OnnxFile, guide: Guide, names: NameMap) -> tuple[ir.Graph, 
     graph = file.editable().graph
     units = read_units(graph)
     places = places_of(units, guide, names, file.proto)
-    layers = group_layers(units, stamps_of(units, guide), places, guide)
+    layers = group_layers(units, layer_ids_of(units, guide), places, guide)
     calls = align(layers, guide)
     for layer in layers:
         if layer in calls:
@@ -54,12 +54,12 @@ def stamp_file(file: OnnxFile, guide: Guide, names: NameMap) -> tuple[ir.Graph, 
         node.metadata_props.pop(nodes.OUTPUTS_KEY, None)
     writers: dict[ir.Node | None, Key] = {}
     for layer in (layer for layer in layers if layer.units):
-        stamp = Stamp(layer.members, parameters=_parameters(layer, calls.get(layer, [])))
-        stamp = replace(stamp, source=_source(layer, calls.get(layer, [])))
+        layer_id = LayerId(layer.members, parameters=_parameters(layer, calls.get(layer, [])))
+        layer_id = replace(layer_id, source=_source(layer, calls.get(layer, [])))
         for node in (node for unit in layer.units for node in unit.nodes):
-            node.metadata_props[STAMP_KEY], writers[node] = stamp.to_json(), stamp.key
+            node.metadata_props[LAYER_ID_KEY], writers[node] = layer_id.to_json(), layer_id.key
             for inner in nodes.inner_nodes(node):
-                inner.metadata_props[STAMP_KEY] = Stamp(layer.members).to_json()
+                inner.metadata_props[LAYER_ID_KEY] = LayerId(layer.members).to_json()
         last = calls[layer][-1] if layer in calls else None
         for path, value in outputs.layer_outputs(layer, last, guide).items():
             _mark(value, path)
@@ -81,13 +81,13 @@ def relative_of(graph: ir.Graph, other: ir.Graph, paths: Sequence[str]) -> Relat
     if not own or has_more or len(lacking) > (1 - _SHARE_OF_A_RELATIVE) * len(own):
         return None
     tensors = {
-        former_name(value): Tap(*nodes.stamp_of(node).key, path)
+        former_name(value): Tap(*nodes.layer_id_of(node).key, path)
         for node in other
         for path, value in nodes.layer_outputs(node).items()
     }
     strays = {unit.name for unit in lacking}
     return Relative(
-        {name: nodes.stamp_of(unit.main) for name, unit in known.items() if name not in strays},
+        {name: nodes.layer_id_of(unit.main) for name, unit in known.items() if name not in strays},
         tensors,
         {str(value.name): path for value, path in zip(other.outputs, paths, strict=True)},
     )
@@ -113,7 +113,7 @@ def _join_activation(layer: Layer, calls: dict[Layer, list[Call]]) -> None:
 
 
 def _source(layer: Layer, calls: Sequence[Call]) -> str | None:
-    return calls[0].source if calls else layer.stamp.source if layer.stamp else None
+    return calls[0].source if calls else layer.layer_id.source if layer.layer_id else None
 
 
 def _mark(value: ir.Value, path: str) -> None:
@@ -143,7 +143,7 @@ def _parameters(layer: Layer, calls: Sequence[Call]) -> Parameters | None:
             del values["bias"]  # QAT scales the weights by the norm, and leaves the bias to it
     given = {role: value for role, value in values.items() if value is not None}
     names = {role: former_name(stored_source(v)) for role, v in given.items() if is_stored(v)}
-    theirs = calls[0].parameters if calls else layer.stamp and layer.stamp.parameters
+    theirs = calls[0].parameters if calls else layer.layer_id and layer.layer_id.parameters
     if theirs and theirs.weight:
         theirs = replace(theirs, bias=bias_name(theirs))
         names = {role: getattr(theirs, role) or name for role, name in names.items()}

@@ -1,0 +1,87 @@
+"""What the options of all analyses share.
+
+Each package declares its own in an `options.py`, for its stage and its Python function alike.
+The config is checked against them before torch is imported, so they must load without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    PositiveInt,
+    field_validator,
+)
+
+from pipeline.core import plugins
+from pipeline.core.configs import Options
+from pipeline.core.configs.fields import NameOrUserCode
+from pipeline.core.configs.wording import Called
+from pipeline.metrics.options import user_metrics
+from pipeline.models.device_names import DeviceName
+
+
+def _known(metrics: list[Any]) -> list[Any]:
+    user_metrics(metrics)
+    return metrics
+
+
+Metrics = Annotated[list[NameOrUserCode], AfterValidator(_known)]
+BatchSize = Annotated[
+    PositiveInt | None,
+    Field(description="Samples in one call. Null: a model's fixed size, or else the data's"),
+]
+Threads = Annotated[
+    PositiveInt | None, Field(description="Threads that one call may use. Null: the run's")
+]
+Device = Annotated[
+    DeviceName | None,
+    Field(description="The [device](timing.md#devices) to run on. Null: the `device` group's"),
+]
+ChannelAxis = Annotated[
+    int | None,
+    Field(description="The axis of channels. Null: 1 after a conv, and the last after a linear"),
+]
+Folder = Annotated[
+    str | Path | None,
+    Called("path"),
+    Field(description="Where its files go. Null: the stage's own folder of the report"),
+]
+
+
+class AnalysisOptions(Options):
+    """A subclass has a one-line docstring and a `description` for each field, for the reference."""
+
+    least_models: ClassVar[int] = 1
+    models_help: ClassVar[str] = "Where it compares, the first is the reference"
+    # The options that take data. In a config each names a stage.
+    data_options: ClassVar[tuple[str, ...]] = ()
+    # The options for which null, in a stage, stands for the run's `device` or the stage's `folder`.
+    from_context: ClassVar[tuple[str, ...]] = ()
+    # These mean what they do in any `Stage`.
+    group_options: ClassVar[tuple[str, ...]] = ()
+    promised_tables: ClassVar[tuple[str, ...]] = ()
+    measures_time: ClassVar[bool] = False
+
+    def check_models(self, names: Sequence[str]) -> None:
+        """Raises an InputError if the options do not fit the models of these names."""
+
+
+class WritesFiles(AnalysisOptions):
+    from_context: ClassVar[tuple[str, ...]] = ("folder",)
+
+    tensorboard: bool = Field(
+        False, description="Write histograms under `tensorboard/`. Needs the `tensorboard` extra"
+    )
+    folder: Folder = None
+
+    @field_validator("tensorboard")
+    @classmethod
+    def _is_installed(cls, wanted: bool) -> bool:
+        if wanted:
+            plugins.require_module("tensorboard.summary")
+        return wanted

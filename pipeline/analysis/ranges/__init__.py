@@ -1,0 +1,1 @@
+"""The ranges of tensors, and whether the quantizers fit them."""

@@ -1,0 +1,117 @@
+"""Finds the concats whose one scale leaves nothing of their smaller inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from pipeline.core.results import Finding
+from pipeline.data.batch import Data
+from pipeline.metrics.error_sums import ErrorSums, is_mask
+from pipeline.models.base import Model
+from pipeline.models.layer_graph import Key, LayerGraph, Step, Tap
+
+_CONCATS = ("cat", "concat", "concatenate", "hstack", "stack", "qlinearconcat")
+_LOST_DB = 10.0
+_LEAST_RATIO = 16.0
+
+
+@dataclass
+class _Input:
+    """One of the joined tensors, against itself rounded to the concat's step."""
+
+    sums: ErrorSums
+    peak: float = 0.0
+
+    def add(self, tensor: Tensor, step: float) -> None:
+        values = tensor[tensor.isfinite() & ~is_mask(tensor)].float()
+        self.sums.add(values, (values / step).round() * step)
+        self.peak = max(self.peak, float(values.abs().max()) if len(values) else 0)
+
+
+def concat_findings(
+    name: str, model: Model, reference: Model | None, data: Data
+) -> Iterator[Finding]:
+    """The inputs are read in the float model, if there is one: some tools give them the concat's
+    scale, and then they are lost before they are joined."""
+    first = data.first()
+    scales = _concat_scales(model.layer_graph(first))
+    if not scales:
+        return
+    source = model.qat_weights() or reference or model
+    if not scales.keys() <= source.layer_graph(first).steps.keys():
+        source = model
+    steps = [source.layer_graph(first).steps[key] for key in scales]
+    taps = {tap for step in steps for tap in (*step.reads, Tap(*step.key, ""))}
+    inputs = {step.key: [_Input(ErrorSums()) for _ in step.reads] for step in steps}
+    shapes: dict[Tap, Sequence[int]] = {}
+    for batch in data.tracked("checking concats"):
+        tensors = source.trace(batch, taps).layers
+        shapes = shapes or {tap: tensor.shape for tap, tensor in tensors.items()}
+        for step in steps:
+            for tap, own in zip(step.reads, inputs[step.key], strict=True):
+                if tap in tensors:
+                    own.add(tensors[tap], scales[step.key])
+    for step in steps:
+        if message := _loss(step, inputs[step.key], scales[step.key], shapes):
+            yield Finding(
+                code="shared_scale",
+                severity="warning",
+                model=name,
+                layer=step.key.layer,
+                message=message,
+                advice="Leave this concat and the layers after it in float, or return its inputs "
+                "as separate outputs, or bring them to one scale before they are joined.",
+            )
+
+
+def listed(channels: Sequence[int]) -> str:
+    """Runs are shortened: `channels 1, 4 to 6`."""
+    own = set(channels)
+    starts, ends = (sorted(n for n in own if n + side not in own) for side in (-1, 1))
+    runs = [str(a) if a == b else f"{a} to {b}" for a, b in zip(starts, ends, strict=True)]
+    return f"channel{'s' * (len(own) > 1)} {', '.join(runs[:8])}{' and more' * (len(runs) > 8)}"
+
+
+def _concat_scales(layer_graph: LayerGraph) -> dict[Key, float]:
+    return {
+        key: scale
+        for key, step in layer_graph.steps.items()
+        if step.members[-1].type.lower() in _CONCATS and len(step.reads) > 1
+        if "" in step.outputs and (scale := step.outputs[""].scale)
+    }
+
+
+def _loss(
+    step: Step, inputs: list[_Input], scale: float, shapes: Mapping[Tap, Sequence[int]]
+) -> str | None:
+    top = max((own.peak for own in inputs), default=0)
+    lost = [
+        position
+        for position, own in enumerate(inputs)
+        if own.sums.sqnr_db is not None and own.sums.sqnr_db < _LOST_DB
+        if own.peak * _LEAST_RATIO <= top
+    ]
+    if not lost:
+        return None
+    sources = " and ".join(step.reads[position].layer for position in lost)
+    channels = _channels(step, lost, shapes)
+    best_db = max(inputs[position].sums.sqnr_db or 0 for position in lost)
+    return (
+        f"{step.key.layer} has one scale for values of different kinds: some reach {top:.3g}, so "
+        f"a step is {scale:.3g}, and those from {sources} reach only "
+        f"{max(inputs[position].peak for position in lost):.3g}. Rounding leaves them "
+        f"{best_db:.1f} dB" + (f", so it loses {listed(channels)}" if channels else "")
+    )
+
+
+def _channels(step: Step, lost: list[int], shapes: Mapping[Tap, Sequence[int]]) -> list[int]:
+    """Where those inputs lie along the joined axis. Empty where their shapes do not tell."""
+    whole, parts = shapes.get(Tap(*step.key, ""), ()), [shapes.get(tap, ()) for tap in step.reads]
+    for axis in range(len(whole)) if all(len(part) == len(whole) for part in parts) else ():
+        lengths = [part[axis] for part in parts]
+        if sum(lengths) == whole[axis]:
+            return [sum(lengths[:n]) + offset for n in lost for offset in range(lengths[n])]
+    return []

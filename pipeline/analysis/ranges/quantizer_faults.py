@@ -1,0 +1,234 @@
+"""Decides which quantizers do not fit their data, and words the findings."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pipeline.analysis.ranges.fit import Fit
+from pipeline.analysis.ranges.quantizer_calibration import other_preprocessing
+from pipeline.core.results import Finding, Severity
+from pipeline.models.base import Provenance
+from pipeline.models.layer_graph import Kind, Step
+from pipeline.models.quantizers import Quantizer
+
+_FEW_CLIPPED_DB = 20.0  # clipping this costly counts however few the values are
+_MANY_CLIPPED, _MANY_CLIPPED_DB = 0.01, 30.0
+_MANY_SATURATED, _LEAST_SATURATED = 0.05, 8
+_LEAST_RANGE_USED, _FEW_STEPS = 1 / 16, 16
+_OUTLIER_RATIO, _OUTLIER_STEPS, _OUTLIER_RANGE_USED = 8.0, 32, 1 / 4
+_LEAST_WIPED_OUT = 7  # fewer channels of nothing but zeros may just be dead
+_ORDINARY_QUANTILE = 0.9
+_LEAST_VALUES = 16  # with fewer, a range or a channel's peak is chance
+# Probabilities gather in a few classes or tokens, and their range is 0 to 1 whatever they do.
+_PROBABILITIES = ("softmax", "sigmoid")
+_LOOKUPS = ("embedding", "gather")
+_BOUNDED = (*_PROBABILITIES, "tanh", "clamp", "clip")  # their values pile up at the ends by design
+
+
+@dataclass(frozen=True)
+class Outlier:
+    """The channel with the largest values, against the peak that nine in ten others stay under."""
+
+    channel: int
+    ratio: float
+    ordinary_steps: float
+
+
+@dataclass(frozen=True)
+class Site:
+    """A quantizer of a model, with what was measured at it."""
+
+    model: str
+    provenance: Provenance
+    quantizer: Quantizer
+    step: Step | None
+    fit: Fit | None
+    outlier: Outlier | None
+    writer: Step | None
+    may_be_relu: bool  # it cuts a model output at zero, and no float model says whether it should
+
+    @property
+    def subject(self) -> str:
+        q = self.quantizer
+        side = "input" if q.part == "inputs" else "output"
+        return (
+            q.weight
+            or f"the {'weight' if q.part == 'weights' else side} of {q.layer or 'the model'}"
+        )
+
+    def finding(self, code: str, severity: Severity, message: str, advice: str) -> Finding:
+        where = {"model": self.model, "layer": self.quantizer.layer}
+        return Finding(code=code, severity=severity, message=message, advice=advice, **where)
+
+
+def find_outlier(quantizer: Quantizer, fit: Fit | None, writer: Step | None) -> Outlier | None:
+    """None where the channels do not share one scale, or are too few or too short to judge."""
+    if fit is None or not fit.count or fit.qparams.axis is not None:
+        return None
+    if _is_one_of(writer, _PROBABILITIES):
+        return None
+    if quantizer.part != "weights" and fit.count < _LEAST_VALUES * len(fit.min):
+        return None
+    (low, high), step = fit.qparams.ends, float(fit.qparams.scale)
+    peaks = (-fit.min.maximum(low)).maximum(fit.max.minimum(high)).clamp_min(0)
+    channel = int(peaks.argmax())
+    # A dead channel needs no range. Once rounded, it looks like one that the outlier wiped out.
+    others = (peaks if fit.rounded else peaks[peaks > 0]).sort().values[:-1]
+    may_be_dead = quantizer.part != "weights" and len(others) < _LEAST_WIPED_OUT
+    if not len(others) or (may_be_dead and not others.any()):
+        return None
+    ordinary = float(others.quantile(_ORDINARY_QUANTILE, interpolation="higher"))
+    ordinary = max(ordinary, step / 2) if fit.rounded else ordinary
+    return Outlier(channel, float(peaks[channel]) / ordinary, ordinary / step)
+
+
+def _is_one_of(step: Step | None, types: tuple[str, ...]) -> bool:
+    return step is not None and any(name in step.members[-1].type.lower() for name in types)
+
+
+def find_faults(sites: list[Site]) -> Iterator[Finding]:
+    """For one model, earliest layer first within each code."""
+    uncalibrated: dict[tuple[str, bool], list[Site]] = defaultdict(list)
+    # The readers of one tensor share its Fit.
+    measured: dict[object, Site] = {}
+    for site in sites:
+        q = site.quantizer
+        if not q.calibrated:
+            uncalibrated[q.layer, q.call is not None].append(site)
+        elif site.fit and site.fit.count and q.dtype != "int32":
+            measured.setdefault(q.weight or site.fit, site)
+    yield from (_uncalibrated(own, runs) for (_, runs), own in uncalibrated.items())
+    mismatches = list(filter(None, map(_calibration_mismatch, measured.values())))
+    yield from mismatches
+    yield from filter(None, map(_clipping, measured.values()))
+    yield from filter(None, map(_outlier_channel, measured.values()))
+    # Behind a layer that has no range, or the wrong one, every later one is starved of data too.
+    if not mismatches and not any(runs for _, runs in uncalibrated):
+        yield from _wide_ranges(list(measured.values()))
+
+
+def _uncalibrated(sites: list[Site], runs: bool) -> Finding:
+    site = sites[0]
+    parts = " and ".join(dict.fromkeys(each.quantizer.part for each in sites))
+    message = f"{site.quantizer.layer or 'the model'} was never calibrated ({parts})"
+    severity: Severity = "warning" if site.provenance.precision == "float" else "error"
+    advice = "Run representative data through the prepared model, with its observers on, "
+    advice += "before you convert it."
+    if not runs:
+        message += ", but it does not run on this data"
+        severity, advice = "info", "If it runs in use, calibrate on data that reaches it."
+    code = "uncalibrated"
+    return site.finding(code, severity, message, advice)
+
+
+def _calibration_mismatch(site: Site) -> Finding | None:
+    fit, is_input = site.fit, site.writer is not None and site.writer.kind is Kind.INPUT
+    if not (fit and is_input and (ways := other_preprocessing(fit))):
+        return None
+    low, high = fit.qparams.span
+    message = (
+        f"the model was calibrated on other preprocessing: {site.subject} has the range "
+        f"[{low:.3g}, {high:.3g}], as for values {ways[0]}, but this data spans "
+        f"[{float(fit.min.min()):.3g}, {float(fit.max.max()):.3g}], as values {ways[1]} do"
+    )
+    advice = "Find out which of the two the float model was trained on. Then calibrate and "
+    advice += "measure with that preprocessing."
+    code = "calibration_mismatch"
+    return site.finding(code, "warning", message, advice)
+
+
+def _clipping(site: Site) -> Finding | None:
+    fit, is_weight = site.fit, site.quantizer.part == "weights"
+    assert fit is not None
+    low, high = fit.qparams.span
+    bounds = f"[{low:.3g}, {high:.3g}]"
+    clipped, saturated, sqnr_db = fit.clipped or 0, fit.saturated or 0, fit.clipping_sqnr_db
+    limit = _MANY_CLIPPED_DB if clipped > _MANY_CLIPPED else _FEW_CLIPPED_DB
+    # Every scale puts a weight at the end of its range, and small kernels have few others.
+    piled_up = (
+        fit.rounded
+        and not is_weight
+        and fit.piled_up >= max(_LEAST_SATURATED, _MANY_SATURATED * fit.count)
+    )
+    if sqnr_db is not None and sqnr_db < limit:
+        message = (
+            f"{_percent(clipped)} of {site.subject} is clipped, which alone leaves {sqnr_db:.1f} "
+            f"dB: values span [{float(fit.min.min()):.3g}, {float(fit.max.max()):.3g}], and the "
+            f"range is {bounds}"
+        )
+    elif piled_up and not _is_one_of(site.writer, _BOUNDED):
+        message = f"{_percent(saturated)} of {site.subject} is at an end of its range, {bounds}"
+    else:
+        return None
+    advice = (
+        "The weights have outgrown their scales. Calibrate again, or fine-tune at a lower rate."
+        if is_weight
+        else "Calibrate on data like this, with the same preprocessing, and with min-max or a "
+        "higher percentile."
+    )
+    code = "clipping"
+    return site.finding(code, "warning", message, advice)
+
+
+def _outlier_channel(site: Site) -> Finding | None:
+    outlier, fit = site.outlier, site.fit
+    if not (outlier and fit) or outlier.ratio < _OUTLIER_RATIO:
+        return None
+    # A channel that stays far inside an activation's range is not what set it.
+    is_inside = site.quantizer.part != "weights" and (fit.range_used or 0) < _OUTLIER_RANGE_USED
+    if outlier.ordinary_steps > _OUTLIER_STEPS or is_inside:
+        return None
+    # A table's rows are often added to larger ones, so their own precision says little.
+    # A lookup by position reads no data, so in ONNX it is no step, and goes by its node's name.
+    reader = site.step.members[-1].type if site.step else site.quantizer.layer.rpartition("/")[2]
+    is_table = site.quantizer.part == "weights" and reader.lower().startswith(_LOOKUPS)
+    unit = "row" if is_table else "channel"
+    message = (
+        f"{unit} {outlier.channel} sets the range of {site.subject}: its peak is "
+        f"{outlier.ratio:.0f}× that of most other {unit}s, which get "
+        f"{outlier.ordinary_steps:.2g} steps or fewer"
+    )
+    advice = (
+        f"Quantize these weights per {unit}, or leave them in float."
+        if site.quantizer.part == "weights"
+        else "Scale that channel down and the next layer's weights for it up, as the recipe's "
+        "`activations.equalize` does, or give this tensor 16 bits."
+    )
+    code = "outlier_channel"
+    return site.finding(code, "info" if is_table else "warning", message, advice)
+
+
+def _wide_ranges(sites: list[Site]) -> Iterator[Finding]:
+    """Tensors that are joined or pooled share a grid, and one of them filling it is enough."""
+    sharing: dict[tuple[float, float], list[tuple[float, Fit, Site]]] = defaultdict(list)
+    for site in sites:
+        if (fit := site.fit) and fit.qparams.axis is None and site.quantizer.part != "weights":
+            qparams = float(fit.qparams.scale), float(fit.qparams.zero_point)
+            sharing[qparams].append((fit.range_used or 0, fit, site))
+    for group in sharing.values():
+        used, fit, site = max(group, key=lambda item: item[0])
+        steps = used * (fit.qparams.high - fit.qparams.low)
+        is_silent = used == 0 and not fit.rounded
+        if (
+            used < _LEAST_RANGE_USED
+            and steps < _FEW_STEPS
+            and fit.count >= _LEAST_VALUES
+            and not is_silent
+        ):
+            low, high = fit.qparams.span
+            message = (
+                f"{site.subject} spans {steps:.2g} steps, {_percent(used)} of its range "
+                f"[{low:.3g}, {high:.3g}]"
+            )
+            advice = (
+                "Check the calibration data for other preprocessing or a stray sample, or "
+                "calibrate by percentile."
+            )
+            code = "wide_range"
+            yield site.finding(code, "warning", message, advice)
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"

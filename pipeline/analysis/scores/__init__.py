@@ -1,0 +1,1 @@
+"""Scores whole models by their task."""

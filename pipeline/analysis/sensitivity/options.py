@@ -1,0 +1,57 @@
+"""The options of `sensitivity`."""
+
+from __future__ import annotations
+
+from typing import ClassVar, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
+
+from pipeline.analysis.options import (
+    AnalysisOptions,
+)
+from pipeline.core.configs.fields import UserCode
+from pipeline.metrics.options import require_exact_for
+
+
+class SensitivityOptions(AnalysisOptions):
+    """The layers by their effect on the output, with a cause and a remedy for the worst."""
+
+    least_models: ClassVar = 2
+    models_help: ClassVar = "The float model, and then PT2E graphs or QDQ ONNX files"
+    data_options: ClassVar = ("calibration",)
+
+    method: Literal["estimate", "exact"] = Field(
+        "estimate", description="`exact` measures every row"
+    )
+    top: PositiveInt = Field(5, description="How many layers are measured and get advice")
+    probes: PositiveInt = Field(
+        2, description="Backward passes for each batch. More make the estimates steadier"
+    )
+    metric: UserCode | None = Field(
+        None,
+        description="With `exact`: your own `(outputs, targets) -> number`, called as in "
+        "`evaluate`. It then orders the rows",
+    )
+    higher_is_better: bool = Field(True, description="Which way `metric` points")
+    output: str | None = Field(
+        None, description="The path of the one output that counts. Null: all float outputs"
+    )
+    advise: bool = Field(
+        True, description="Find causes and remedies, which cost about as much as the ranking"
+    )
+    calibration: str | None = Field(
+        None,
+        description="The samples that remedies are fitted to. Null: each half of `data`, scored "
+        "on the other",
+    )
+    worst_samples: NonNegativeInt = Field(10, description="Rows of the table `samples`")
+
+    @model_validator(mode="after")
+    def _can_use_its_metric(self) -> Self:
+        require_exact_for(self.metric, self.method)
+        return self

@@ -1,0 +1,89 @@
+"""`check_shared`: how often each leaf module is called."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.analysis.inputs import Models, analysis
+from pipeline.analysis.lineup import line_up
+from pipeline.analysis.structure.options import CheckSharedOptions
+from pipeline.core import plugins
+from pipeline.core.results import Finding, Result, Table
+from pipeline.data.batch import Data
+from pipeline.models.base import LeafRule, Model, ModuleUse
+
+
+@dataclass
+class CallsRow:
+    model: str
+    layer: str
+    type: str
+    calls: int
+
+
+@analysis(CheckSharedOptions)
+def check_shared(models: Models, data: Any, options: CheckSharedOptions) -> Result:
+    """Count each leaf module's calls in one forward pass: the most that any batch makes.
+
+    `is_leaf(module) -> bool` replaces the rule that a leaf has no children.
+    """
+    named, stream = line_up(models, data, structure_only=True)
+    rule = None if options.is_leaf is None else plugins.as_callable(options.is_leaf)
+    rows = []
+    findings: list[Finding] = []
+    for name, model in named.items():
+        for use in _most_uses(model, stream, rule):
+            rows.append(CallsRow(name, use.layer, use.type, use.calls))
+            findings += _findings(name, use, model.keeps_modules)
+    summary: dict[str, Any] = {
+        "shared": sum(finding.code == "shared_op" for finding in findings),
+        "unused": sum(finding.code == "unused_op" for finding in findings),
+    }
+    exported = [name for name, model in named.items() if not model.keeps_modules]
+    if exported:
+        summary["note"] = (
+            f"Export has dropped the modules of {', '.join(exported)}: "
+            "unused ones cannot be seen there, and `is_leaf` does not apply."
+        )
+    return Result(
+        kind="check_shared",
+        summary=summary,
+        tables={"calls": Table(CallsRow, rows)},
+        findings=findings,
+    )
+
+
+def _most_uses(model: Model, data: Data, rule: LeafRule | None) -> list[ModuleUse]:
+    most: dict[str, ModuleUse] = {}
+    for batch in data.tracked("counting calls"):
+        for use in model.module_uses(batch, rule):
+            known = most.get(use.layer, use)
+            busiest = max(known, use, key=lambda item: item.calls)
+            most[use.layer] = replace(busiest, weights_read=known.weights_read or use.weights_read)
+    return list(most.values())
+
+
+def _findings(model: str, use: ModuleUse, keeps_modules: bool) -> Iterator[Finding]:
+    if use.calls > 1:
+        yield Finding(
+            code="shared_op",
+            # In a graph each call is a node with a quantizer of its own.
+            severity="warning" if keeps_modules and not use.inert else "info",
+            model=model,
+            layer=use.layer,
+            message=f"{use.layer} ({use.type}) is called {use.calls} times in one pass",
+            advice="Quantization that swaps modules gives all the calls one range, and cannot fuse "
+            "them: give each call a module of its own. PT2E graphs, as made here, are "
+            "not affected.",
+        )
+    elif use.calls == 0 and not use.weights_read:
+        yield Finding(
+            code="unused_op",
+            severity="info" if use.inert else "warning",
+            model=model,
+            layer=use.layer,
+            message=f"{use.layer} ({use.type}) is never called on this data",
+            advice="Nothing is needed: it gets no quantizer."
+            if use.inert
+            else "Remove it, or use data that reaches it: it cannot be calibrated otherwise.",
+        )

@@ -1,0 +1,1 @@
+"""What every other package needs: results, errors, progress and child processes."""

@@ -1,0 +1,1 @@
+"""Streaming sums for the error between two models' tensors."""

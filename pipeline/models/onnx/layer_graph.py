@@ -1,0 +1,81 @@
+"""Reads the flow of an ONNX graph, and finds the tensors that can be tapped without harm."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from pipeline.models.layer_graph import LayerGraph, LayerGraphBuilder, Output, Tap
+from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.quant_params import QuantParams, qparams_of, qparams_of_integers
+
+
+@dataclass(frozen=True)
+class TapPoint:
+    """A layer's output. With a grid, it is the integer tensor that the kernel really writes.
+
+    Tapping the float tensor between a Conv and its QuantizeLinear would stop onnxruntime from
+    fusing them, and we would measure other kernels than the ones that run.
+    """
+
+    name: str
+    qparams: QuantParams | None
+    copies: tuple[TapPoint, ...] = ()  # some tools give each reader a quantizer of its own
+
+
+def read_layer_graph(
+    graph: ir.Graph, output_paths: Sequence[str]
+) -> tuple[LayerGraph, dict[Tap, TapPoint]]:
+    builder = LayerGraphBuilder()
+    points: dict[Tap, TapPoint] = {}
+    for position, value in enumerate(nodes.real_inputs(graph)):
+        point = _tap_point(value)
+        points[builder.add_input(position, value, _output(value, point))] = point
+    for node, reads in nodes.data_nodes(graph):
+        if ops.is_quantizer(node):
+            builder.pass_through(reads[0], node.outputs[0])
+            continue
+        layer_id = nodes.layer_id_of(node)
+        step = builder.add(layer_id.members, reads, node.outputs, layer_id.parameters)
+        if step is None:
+            continue
+        step.source = step.source or layer_id.source
+        for path, value in nodes.layer_outputs(node).items():
+            point = _tap_point(value)
+            points[builder.add_output(step, path, value, _output(value, point))] = point
+    outputs = dict(zip(output_paths, graph.outputs, strict=True))
+    scales = {path: _output_scale(value) for path, value in outputs.items()}
+    return builder.finish(outputs, scales), points
+
+
+def _tap_point(value: ir.Value) -> TapPoint:
+    users = nodes.readers(value)
+    is_rounded = bool(users) and _round_alike(users) and not value.is_graph_output()
+    stored = [user.outputs[0] for user in users] if is_rounded else [value]
+    points = (TapPoint(str(each.name), qparams_of_integers(each)) for each in stored)
+    first, *rest = sorted(points, key=lambda point: -(_scalar_scale(point.qparams) or 0))
+    return replace(first, copies=tuple(rest)) if first.qparams else TapPoint(str(value.name), None)
+
+
+def _round_alike(users: Sequence[ir.Node]) -> bool:
+    """Whether all are quantizers, and either equal or all doing a ReLU's work."""
+    if any(user.op_type != ops.QUANTIZE for user in users):
+        return False
+    first, *rest = grids = [qparams_of(user) for user in users]
+    are_equal = all(first and other and first.is_same(other) for other in rest)
+    return are_equal or all(qparams and qparams.starts_at_zero for qparams in grids)
+
+
+def _output(value: ir.Value, point: TapPoint) -> Output:
+    return Output(None if value.shape is None else len(value.shape), _scalar_scale(point.qparams))
+
+
+def _output_scale(value: ir.Value) -> float | None:
+    node = value.producer()
+    return _scalar_scale(qparams_of(node)) if node and node.op_type == ops.DEQUANTIZE else None
+
+
+def _scalar_scale(qparams: QuantParams | None) -> float | None:
+    return float(qparams.scale.item()) if qparams and qparams.scale.size == 1 else None

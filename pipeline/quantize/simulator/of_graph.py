@@ -1,0 +1,189 @@
+"""The circuit of a `torch.export` graph. Gradients flow through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from pipeline.data.batch import Batch
+from pipeline.models.graph import nodes
+from pipeline.models.graph.layer_graph import output_paths
+from pipeline.models.graph.operands import GRID_KEEPING, operands_of
+from pipeline.models.graph.program import is_dynamic, module_from_program, program_from_module
+from pipeline.models.graph.quantizers import with_observers_lowered
+from pipeline.models.graph.rounding import qparams_at
+from pipeline.models.graph.weights import weight_names
+from pipeline.models.layer_graph import Kind, Tap
+from pipeline.models.layer_ids import layer_id_of
+from pipeline.quantize.simulator import layout
+from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, QuantSim, rounder
+from pipeline.quantize.simulator.products import Product
+from pipeline.quantize.simulator.wiring import Rounding, Stored, wire
+
+
+def graph_sim(
+    module: GraphModule,
+    feed: Callable[[Batch], Sequence[Tensor]],
+    fixed_batch_size: int | None,
+    float_weights: FloatWeights,
+) -> QuantSim:
+    module = with_observers_lowered(module)
+    if any(map(_writes_where_others_read, module.graph.nodes)):
+        module = module_from_program(program_from_module(module), {})
+    graph, constants = module.graph, nodes.constant_nodes(module.graph)
+    inputs, calls = graph.find_nodes(op="placeholder"), _calls(module)
+    names = {source: name for (source, _), name in reversed(weight_names(module).items())}
+
+    def stored(node: Any) -> Stored | None:
+        if node not in constants or not (node.op == "get_attr" or nodes.is_quantizer_node(node)):
+            return None
+        value, origin = _constant(node), _constant(nodes.source_of(node))
+        qparams = qparams_at(node, constants) if nodes.is_dequantize(node) else None
+        if not (isinstance(value, Tensor) and value.is_floating_point()):
+            return Stored(value)
+        if node.op != "get_attr" and origin.is_floating_point():
+            return Stored(value, origin, qparams)
+        exact = (
+            float_weights(names[node]) if node in names and (qparams or value.ndim == 1) else None
+        )
+        return Stored(
+            value, exact if exact is None or exact.shape == value.shape else None, qparams
+        )
+
+    is_channels_last = layout.allows_channels_last(graph)
+    draft = QuantSim(
+        inputs=list(inputs),
+        feed=feed,
+        fixed_batch_size=fixed_batch_size,
+        constants={},
+        ops=[_op(node, constants, is_channels_last) for node in calls],
+        outputs=dict(output_paths(module)),
+        taps={
+            n: Tap(*s.key, s.output)
+            for n in calls
+            if (s := layer_id_of(n)) and s.output is not None
+        },
+        differentiable=True,
+        sample_axes=_sample_axes(graph.nodes, inputs),
+    )
+    pairs = [n for n in calls if nodes.is_dequantize(n) and nodes.is_quantize(n.all_input_nodes[0])]
+    return wire(draft, {n: _rounding(n, constants) for n in pairs if n not in constants}, stored)
+
+
+def _calls(module: GraphModule) -> list[Node]:
+    return [node for node in module.graph.nodes if node.op.startswith("call_")]
+
+
+def _constant(node: Node) -> Any:
+    with torch.no_grad():
+        value = nodes.constant_value(node)
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def _writes_where_others_read(node: Node) -> bool:
+    if not nodes.mutates(node):
+        return False
+    target = node.all_input_nodes[0]
+    return len(nodes.readers(target)) > 1 or nodes.op_kind(target) is Kind.MOVE
+
+
+def _caller(node: Node, is_channels_last: bool = False) -> Callable[..., Any]:
+    """Takes the values of the node's inputs, in their order."""
+    function: Any = node.target
+    if node.op == "call_module":
+        function = nodes.attribute(node, function)
+    elif node.op == "call_method":
+        function = getattr(Tensor, function)
+    elif function is torch.ops.aten.copy.default:
+        function = nodes.differentiable_copy
+    elif is_channels_last:
+        function = layout.channels_last(node, function)
+    reads, mutates = node.all_input_nodes, nodes.mutates(node)
+
+    def call(*values: Any) -> Any:
+        if mutates:
+            values = (values[0].clone(), *values[1:])
+        given = dict(zip(reads, values, strict=True)).__getitem__
+        return function(*map_arg(node.args, given), **map_arg(node.kwargs, given))
+
+    return call
+
+
+def _op(node: Node, constants: set[Node], is_channels_last: bool) -> Op:
+    layer_id, call, name = layer_id_of(node), _caller(node, is_channels_last), nodes.op_name(node)
+    return Op(
+        tuple(node.all_input_nodes),
+        (node,),
+        lambda *values: [call(*values)],
+        members=layer_id.members if layer_id else (),
+        product=product_of(node, constants),
+        keeps_grid=name in GRID_KEEPING,
+        is_max_pool=name.startswith("max_pool"),
+        reads_shape_only=nodes.is_size(node),
+    )
+
+
+def product_of(node: Node, constants: set[Node]) -> Product | None:
+    """None for a transposed conv, and for weights that are worked out at run time."""
+    given = operands_of(node)
+    kind = nodes.op_kind(node)
+    if not given or kind is Kind.CONV_TRANSPOSE or given.weight not in constants:
+        return None
+    if given.input in constants:
+        return None
+    place = node.all_input_nodes.index
+    operands = place(given.input), place(given.weight), given.bias is not None
+    if given.is_linear:
+        return Product(*operands, inputs_first=given.output_axis == 1)
+    options = nodes.arguments(node)
+    kernel = tuple(_constant(nodes.source_of(given.weight)).shape[2:])
+
+    def per_axis(option: str, default: int) -> tuple[int, ...]:
+        value = options.get(option, [default])
+        return tuple(value) * (len(kernel) // len(value))
+
+    dilation = per_axis("dilation", 1)
+    if isinstance(word := options.get("padding"), str):
+        spans = [d * (k - 1) * (word == "same") for d, k in zip(dilation, kernel, strict=True)]
+        padding = tuple((span // 2, span - span // 2) for span in spans)
+    else:
+        padding = tuple((side, side) for side in per_axis("padding", 0))
+    groups = options.get("groups", 1)
+    return Product(*operands, kernel, per_axis("stride", 1), dilation, padding, groups)
+
+
+def _rounding(dequantize: Node, constants: set[Node]) -> Rounding:
+    quantize = dequantize.all_input_nodes[0]
+    source, qparams = quantize.all_input_nodes[0], qparams_at(quantize, constants)
+    identity: Any = quantize.args[1:], dequantize.args[1:]
+    if qparams and qparams.low is not None and qparams.scale is not None and qparams.axis is None:
+        if identity[0] == identity[1]:
+            return Rounding(source, rounder(qparams), qparams, identity)
+    else:
+        qparams = None
+    there, back = _caller(quantize), _caller(dequantize)
+    count = len(quantize.all_input_nodes) - 1
+
+    def on(x: Tensor, *parameters: Any) -> Tensor:
+        return back(there(x, *parameters[:count]), *parameters[count:])
+
+    parameters = (*quantize.all_input_nodes[1:], *dequantize.all_input_nodes[1:])
+    return Rounding(source, on, qparams, identity, parameters)
+
+
+def _sample_axes(graph_nodes: Iterable[Node], inputs: Sequence[Node]) -> dict[Name, int]:
+    """The axis of each tensor that export gave the length of the batch, where that is open."""
+    lengths = [node.meta["val"].shape[0] for node in inputs if node.meta["val"].ndim]
+    batch = {length.node.expr for length in lengths if is_dynamic(length)}
+    found: dict[Name, int] = {}
+    for node in graph_nodes:
+        shape = getattr(node.meta.get("val"), "shape", ())
+        axes = [axis for axis, n in enumerate(shape) if is_dynamic(n) and n.node.expr in batch]
+        if len(axes) == 1:
+            found[node] = axes[0]
+    return found

@@ -1,0 +1,229 @@
+"""The circuit of a QDQ ONNX file. onnxruntime runs it node by node, in float."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from pipeline.core.errors import InputError
+from pipeline.data.batch import Batch
+from pipeline.models.layer_graph import Key, Tap
+from pipeline.models.layer_ids import LAYER_ID_KEY
+from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx import quant_params as grids
+from pipeline.models.onnx.quantizers import meant_bounds
+from pipeline.models.onnx.units import before_quantizers, stored_source
+from pipeline.models.onnx.weights import OnnxWeight, layer_weights_by_source, stored_weight
+from pipeline.quantize.simulator.onnx_calls import NodeRunner, to_torch
+from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, QuantSim
+from pipeline.quantize.simulator.products import Product
+from pipeline.quantize.simulator.wiring import Rounding, Stored, wire
+
+_GRID_KEEPING = ("MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")
+_FUSED_AFTER = ("Add", "Relu", "Clip")
+
+
+def onnx_sim(
+    proto: onnx.ModelProto,
+    graph: ir.Graph,
+    output_paths: Sequence[str],
+    feed: Callable[[Batch], Sequence[Tensor]],
+    fixed_batch_size: int | None,
+    weights: Mapping[str, OnnxWeight],
+    float_weights: FloatWeights,
+    may_lack_clips: bool,
+) -> QuantSim:
+    _require_qdq(graph)
+    runner, on_data = NodeRunner(proto), dict(nodes.data_nodes(graph))
+    named = {weight.source: (name, weight) for name, weight in list(weights.items())[::-1]}
+    named = dict(layer_weights_by_source(graph)) | named
+
+    def stored(value: Any) -> Stored | None:
+        writer, array = value.producer(), grids.constant(value)
+        is_rounded = writer and writer.op_type == ops.DEQUANTIZE and writer not in on_data
+        own = stored_weight(value) if is_rounded else None
+        if own is None and array is None:
+            return None
+        tensor = own.values if own else to_torch(array)
+        qparams = own.qparams.described() if own and own.qparams else None
+        origin = grids.constant(before_quantizers(value)) if own else None
+        if origin is not None and origin.dtype.kind == "f":  # the file rounds it as it loads
+            return Stored(tensor, to_torch(origin), qparams)
+        name, listed = named.get(stored_source(value), (None, None))
+        exact = float_weights(name) if name and (own or tensor.ndim == 1) else None
+        return Stored(tensor, None if exact is None else _laid_out(exact, listed, tensor), qparams)
+
+    draft = QuantSim(
+        inputs=list(nodes.real_inputs(graph)),
+        feed=feed,
+        fixed_batch_size=fixed_batch_size,
+        constants={},
+        ops=[_op(node, runner, node in on_data) for node in graph],
+        outputs=dict(zip(output_paths, graph.outputs, strict=True)),
+        taps={
+            value: Tap(*nodes.layer_id_of(node).key, path)
+            for node in on_data
+            for path, value in nodes.layer_outputs(node).items()
+        },
+        may_lack_clips=may_lack_clips,
+    )
+    pairs = ((node, _rounding(node, may_lack_clips)) for node in on_data if _ends_a_pair(node))
+    sim = wire(draft, {node.outputs[0]: rounding for node, rounding in pairs}, stored)
+    sim.real_kernel = partial(_real_kernels, sim, runner)
+    return sim
+
+
+def _require_qdq(graph: ir.Graph) -> None:
+    for node in ir.traversal.RecursiveGraphIterator(graph):
+        if ops.involves_quantization(node) and node.op_type not in (ops.QUANTIZE, ops.DEQUANTIZE):
+            raise InputError(
+                f"its {node.op_type} computes on integers itself, so its quantizers cannot be "
+                "switched off one by one. Quantize it statically in the QDQ format, or use "
+                "featuremap_similarity for each layer's own error."
+            )
+        if ops.is_quantizer(node) and node.graph is not graph:
+            raise InputError(
+                "it has quantizers inside an If, a Loop or a Scan, which cannot be switched off "
+                "one by one. Use featuremap_similarity for each layer's own error."
+            )
+
+
+def _laid_out(exact: Tensor, listed: Any, own: Tensor) -> Tensor | None:
+    """`exact` has the layout of `listed`, which is `own` as torch would store it."""
+    if exact.shape != listed.values.shape or exact.numel() != own.numel():
+        return None
+    if own.ndim == 2 and own.T.shape == exact.shape:
+        gaps = [(listed.values - each).norm() for each in (own.T, own) if each.shape == exact.shape]
+        exact = exact.T if gaps[0] < min(gaps[1:], default=torch.inf) else exact
+    return exact.reshape(own.shape).to(own.dtype).contiguous()
+
+
+def _reads(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and what its branches take from outside."""
+    inner = ir.traversal.RecursiveGraphIterator([node])  # type: ignore[arg-type]
+    values = (value for part in inner for value in part.inputs)
+    return list(dict.fromkeys(v for v in values if v is not None and v.graph is node.graph))
+
+
+def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool) -> Op:
+    reads = _reads(node)
+    has_layer = is_on_data and not ops.is_quantizer(node) and LAYER_ID_KEY in node.metadata_props
+    call: Any = None
+
+    def lazily(*values: Any) -> list[Any]:  # most nodes on constants are never run
+        nonlocal call
+        call = call or runner.of_node(node, reads)
+        return call(*values)
+
+    return Op(
+        tuple(reads),
+        tuple(value for value in node.outputs if value.name),
+        lazily,
+        members=nodes.layer_id_of(node).members if has_layer else (),
+        product=_product(node, reads) if is_on_data else None,
+        keeps_grid=node.op_type in _GRID_KEEPING or (node.op_type, len(node.inputs)) == ("Sum", 1),
+        is_max_pool=node.op_type == "MaxPool",
+        reads_shape_only=node.op_type in ops.SHAPE_READERS,
+        node_name=node.name,
+    )
+
+
+def _product(node: ir.Node, reads: list[ir.Value]) -> Product | None:
+    if node.op_type not in ("Conv", "Gemm", "MatMul") or node.attributes.get_int("transA"):
+        return None
+    weight, options = stored_weight(node.inputs[1]), node.attributes
+    if weight is None or options.get_string("auto_pad", "NOTSET") != "NOTSET":
+        return None
+    parameters = nodes.layer_id_of(node).parameters
+    has_bias = bool(parameters.bias) if parameters else len(reads) > 2
+    if node.op_type != "Conv":
+        is_plain = weight.values.ndim == 2 and options.get_float("alpha", 1.0) == 1
+        inputs_first = not options.get_int("transB")
+        return Product(0, 1, has_bias, inputs_first=inputs_first) if is_plain else None
+    kernel = tuple(weight.values.shape[2:])
+    rank = len(kernel)
+    stride, dilation = (tuple(options.get_ints(n, [1] * rank)) for n in ("strides", "dilations"))
+    pads = options.get_ints("pads", [0] * 2 * rank)
+    padding = tuple(zip(pads[:rank], pads[rank:], strict=True))
+    return Product(0, 1, has_bias, kernel, stride, dilation, padding, options.get_int("group", 1))
+
+
+def _ends_a_pair(node: ir.Node | None) -> bool:
+    if node is None or node.op_type != ops.DEQUANTIZE or node.inputs[0] is None:
+        return False
+    writer = node.inputs[0].producer()
+    return (
+        writer is not None
+        and writer.op_type == ops.QUANTIZE
+        and all(map(grids.qparams_of, (writer, node)))
+    )
+
+
+def _rounding(dequantize: ir.Node, may_lack_clips: bool) -> Rounding:
+    quantize: Any = dequantize.inputs[0].producer()  # type: ignore[union-attr]
+    there, back = grids.qparams_of(quantize), grids.qparams_of(dequantize)
+    assert there is not None and back is not None
+
+    def on(x: Tensor) -> Tensor:
+        rounded = back.dequantize(there.quantize(x.float().numpy()))
+        return torch.as_tensor(rounded).to(x.dtype)
+
+    identity = tuple(
+        (qparams.scale.tobytes(), qparams.zero_point.tobytes(), qparams.zero_point.dtype.name)
+        for qparams in (there, back)
+    )
+    is_plain = there.scale.size == 1 and there.limits is not None
+    source = quantize.inputs[0]
+    bounds = meant_bounds(before_quantizers(source), there)
+    writer = source.producer()
+    if not may_lack_clips or (writer is not None and writer.op_type in ("Relu", "Clip")):
+        bounds = None, None
+    return Rounding(source, on, there.described() if is_plain else None, identity, bounds=bounds)
+
+
+def _real_kernels(sim: QuantSim, runner: NodeRunner, key: Key) -> dict[Name, Op]:
+    """Each product of a layer, cut out with its quantizers, so that onnxruntime fuses them."""
+    switches = {switch.source: switch for switch in sim.activations if switch.by_writer}
+    changes: dict[Name, Op] = {}
+    for op in (op for op in sim.products if op.key == key):
+        end: Any = op.writes[0]
+        first = end.producer().inputs[0].producer()
+        if not _ends_a_pair(first):
+            continue
+        while len(readers := nodes.readers(end)) == 1 and _joins(readers[0], op):
+            end = readers[0].outputs[0]
+        name = switches[end].name if end in switches else end
+        if end in switches:
+            end = nodes.readers(nodes.readers(end)[0].outputs[0])[0].outputs[0]
+        start = first.inputs[0].producer().inputs[0]
+        call = runner.of_graph(*_between(start, end), [start.name], [end.name])
+        changes[name] = Op(op.reads[:1], (name,), call)
+    return changes
+
+
+def _joins(node: ir.Node, product: Op) -> bool:
+    takes_constants = sum(stored_weight(value) is None for value in node.inputs if value) == 1
+    keys = [member.key for member in product.members]
+    return node.op_type in _FUSED_AFTER and takes_constants and nodes.layer_id_of(node).key in keys
+
+
+def _between(start: ir.Value, end: ir.Value) -> tuple[list[onnx.NodeProto], list[onnx.TensorProto]]:
+    found: dict[ir.Node, onnx.NodeProto] = {}
+    stored: dict[ir.Value, onnx.TensorProto] = {}
+
+    def take(value: ir.Value) -> None:
+        if (array := grids.constant(value)) is not None:
+            stored[value] = onnx.numpy_helper.from_array(array, value.name)
+        elif value is not start and (node := value.producer()) and node not in found:
+            for operand in filter(None, node.inputs):
+                take(operand)
+            found[node] = ir.serde.serialize_node(node)
+
+    take(end)
+    return list(found.values()), list(stored.values())

@@ -1,0 +1,97 @@
+"""Runs single ONNX nodes, or a few together, on torch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import torch
+from onnx import helper
+
+from pipeline.models.onnx.files import OnnxFile
+from pipeline.runtimes.onnxruntime import sessions
+
+
+class NodeRunner:
+    """Weights are fed like any input, so all nodes of one type and setting share a session."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model = model
+        self._sessions: dict[Any, Any] = {}
+
+    def of_node(self, node: ir.Node, reads: Sequence[ir.Value]) -> Callable[..., list[Any]]:
+        proto = ir.serde.serialize_node(node)
+        del proto.metadata_props[:]
+        proto.name = proto.doc_string = ""
+        inputs, outputs = [str(value.name) for value in reads], list(filter(None, proto.output))
+        if not any(attribute.HasField("g") for attribute in proto.attribute):  # a branch uses names
+            plain = {"": ""} | {name: f"v{n}" for n, name in enumerate([*inputs, *outputs])}
+            proto.input[:] = [plain[name] for name in proto.input]
+            proto.output[:] = [plain[name] for name in proto.output]
+            inputs, outputs = [plain[name] for name in inputs], [plain[name] for name in outputs]
+        return self.of_graph([proto], [], inputs, outputs)
+
+    def of_graph(
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        stored: Sequence[onnx.TensorProto],
+        inputs: list[str],
+        outputs: list[str],
+    ) -> Callable[..., list[Any]]:
+        content = b"".join(node.SerializeToString() for node in nodes)
+
+        def call(*values: Any) -> list[Any]:
+            arrays = [_to_numpy(value) for value in values]
+            key = content, tuple(map(_type_of, arrays))
+            if key not in self._sessions:
+                declared = list(map(_declared, inputs, arrays))
+                results = [onnx.ValueInfoProto(name=name) for name in outputs]
+                graph = helper.make_graph(nodes, "part", declared, results, stored)
+                self._sessions[key] = self._start(graph)
+            feed = dict(zip(inputs, arrays, strict=True))
+            return list(
+                map(to_torch, sessions.run_session(self._sessions[key], outputs, feed).values())
+            )
+
+        return call
+
+    def _start(self, graph: onnx.GraphProto) -> Any:
+        model = helper.make_model(
+            graph,
+            ir_version=max(self._model.ir_version, onnx.IR_VERSION_2019_1_22),
+            opset_imports=self._model.opset_import,
+            functions=self._model.functions,
+        )
+        return sessions.start_session(OnnxFile(model), "cpu", adjust=sessions.without_pools)
+
+
+def to_torch(value: Any) -> Any:
+    """Sequences, and types that torch lacks, stay as they are."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+        return value
+    if value.dtype.type.__module__ != "numpy":
+        return value
+    return torch.from_numpy(value if value.flags.writeable else value.copy())
+
+
+def _to_numpy(value: Any) -> Any:
+    return value.contiguous().numpy() if isinstance(value, torch.Tensor) else value
+
+
+def _type_of(value: Any) -> tuple[bool, np.dtype[Any], int | None]:
+    if isinstance(value, list):
+        return True, value[0].dtype if value else np.dtype(np.float32), None
+    return False, value.dtype, value.ndim
+
+
+def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
+    is_sequence, dtype, rank = _type_of(value)
+    declare = (
+        helper.make_tensor_sequence_value_info if is_sequence else helper.make_tensor_value_info
+    )
+    return declare(
+        name, helper.np_dtype_to_tensor_dtype(dtype), None if rank is None else [None] * rank
+    )

@@ -1,0 +1,151 @@
+"""What a circuit is made of."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from pipeline.data.batch import Batch
+from pipeline.models.layer_graph import Key, Member, Tap
+from pipeline.models.quant_params import QuantParams
+from pipeline.quantize.simulator.products import Product
+
+Name = Hashable
+# The float tensor that a stored one was made from, by its name among the model's weights.
+FloatWeights = Callable[[str], Tensor | None]
+
+
+@dataclass(eq=False)
+class Op:
+    """`call` takes the values of `reads`, returns those of `writes`, and changes none of them."""
+
+    reads: tuple[Name, ...]
+    writes: tuple[Name, ...]
+    call: Callable[..., Sequence[Any]]
+    members: tuple[Member, ...] = ()  # the layer that it belongs to, if any
+    product: Product | None = None
+    keeps_grid: bool = False  # it only picks or rearranges the values of its first operand
+    is_max_pool: bool = False
+    reads_shape_only: bool = False
+    node_name: str | None = None  # in an ONNX file
+
+    @property
+    def key(self) -> Key | None:
+        return self.members[-1].key if self.members else None
+
+
+# What takes the place of a constant, or of the operation that writes a value.
+Changes = Mapping[Name, Tensor | Op]
+
+
+@dataclass(frozen=True, eq=False)
+class ActivationSwitch:
+    """A quantizer of activations, for the readers of the value `name`."""
+
+    name: Name
+    source: Name
+    members: tuple[Member, ...]  # the layer that it counts for
+    on: Op
+    off: Op
+    qparams: QuantParams | None  # None unless it has one fixed scale and an integer type
+    by_writer: bool  # otherwise each layer that reads the tensor has a switch of its own
+
+    def using(self, rounding: Callable[[Tensor], Tensor]) -> Op:
+        """Another quantizer in its place."""
+        return Op((self.source,), (self.name,), lambda x: [rounding(*self.off.call(x))])
+
+
+@dataclass(frozen=True, eq=False)
+class WeightSwitch:
+    """A stored tensor, for one operation. The circuit holds it as it was before rounding."""
+
+    name: Name
+    reader: Op
+    on: Tensor
+    qparams: QuantParams | None  # None for a bias that was corrected and not rounded
+    has_float: bool  # false where only the rounded tensor is at hand
+
+    @property
+    def members(self) -> tuple[Member, ...]:
+        return self.reader.members
+
+
+Switch = ActivationSwitch | WeightSwitch
+
+
+@dataclass
+class QuantSim:
+    """With no changes, it computes the float model."""
+
+    inputs: list[Name]
+    feed: Callable[[Batch], Sequence[Tensor]]
+    fixed_batch_size: int | None
+    constants: dict[Name, Any]
+    ops: list[Op]
+    outputs: dict[str, Name]
+    taps: dict[Name, Tap]
+    activations: list[ActivationSwitch] = field(default_factory=list)
+    weights: list[WeightSwitch] = field(default_factory=list)
+    differentiable: bool = False
+    may_lack_clips: bool = False  # other tools drop a ReLU or a clip in front of a quantizer
+    sample_axes: dict[Name, int] = field(default_factory=dict)  # where known
+    # Makes a layer run on the runtime's own integer kernel, with the quantizers around it.
+    real_kernel: Callable[[Key], Changes] | None = None
+
+    @cached_property
+    def readers(self) -> dict[Name, list[Op]]:
+        found: dict[Name, list[Op]] = defaultdict(list)
+        for op in self.ops:
+            for name in dict.fromkeys(op.reads):
+                found[name].append(op)
+        return found
+
+    @cached_property
+    def writers(self) -> dict[Name, Op]:
+        return {name: op for op in self.ops for name in op.writes}
+
+    @cached_property
+    def positions(self) -> dict[Op, int]:
+        return {op: position for position, op in enumerate(self.ops)}
+
+    @cached_property
+    def products(self) -> list[Op]:
+        return [op for op in self.ops if op.product]
+
+    @cached_property
+    def forks(self) -> set[Name]:
+        """The values that several operations read, such as the input of a residual block."""
+        return {name for name in self.writers if len(self.readers[name]) > 1}
+
+    @property
+    def quantized(self) -> dict[Name, Tensor | Op]:
+        """The changes that make it the quantized model."""
+        return switched_on([*self.activations, *self.weights])
+
+    def consumers(self, name: Name) -> Iterator[Op]:
+        """The operations that compute with a value, past those that only rearrange it."""
+        for op in self.readers[name]:
+            if op.keeps_grid and op.reads[0] == name:
+                yield from self.consumers(op.writes[0])
+            elif not op.reads_shape_only:
+                yield op
+
+
+def switched_on(switches: Sequence[Switch]) -> dict[Name, Tensor | Op]:
+    return {switch.name: switch.on for switch in switches}
+
+
+def rounder(qparams: QuantParams) -> Callable[[Tensor], Tensor]:
+    """Quantizes and dequantizes on a grid of one scale, as torch's own operators do."""
+    assert qparams.scale is not None and qparams.low is not None and qparams.high is not None
+    scale, zero_point = (
+        float(qparams.scale),
+        0 if qparams.zero_point is None else int(qparams.zero_point),
+    )
+    low, high = qparams.low - zero_point, qparams.high - zero_point
+    return lambda x: (x * (1 / scale)).round_().clamp_(low, high).mul_(scale)

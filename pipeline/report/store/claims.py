@@ -1,0 +1,89 @@
+"""Gives each run a version folder of its own, under a number that no run has had."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from pipeline.core.errors import InputError, remedy_for_writing
+from pipeline.report.store import names, room
+
+_VERSION = re.compile(r"v[0-9]{4,}")
+# Holds an empty file for each experiment's latest version, which outlives that version's folder.
+_CLAIMS_FOLDER = ".versions"
+_START_SECONDS = 60.0  # far more than a run takes from its claim to its first manifest
+
+
+def claim_version(root: Path, name: str, stage_ids: Iterable[Iterable[str]] = ()) -> Path:
+    """A new folder that no other run has. Making a folder is atomic, so racing runs are safe.
+
+    `stage_ids` has those of each job, which must not collide on this disk.
+    """
+    names.folder_name(name)
+    try:
+        _make_folder(root)
+        if fault := room.obstacle(root):
+            raise fault
+        for together in ([names.INDEX_FILE, name], *stage_ids):
+            names.require_distinct(together, root)
+        _make_folder(root / name)
+        return _claim(root.absolute() / name, root / _CLAIMS_FOLDER / name)
+    except OSError as error:
+        raise InputError(
+            f"cannot write reports under {root}: {error.strerror}. {remedy_for_writing(error)}"
+        ) from error
+
+
+def versions(experiment: Path) -> list[Path]:
+    """Oldest first. What is no folder, or cannot be listed, has none."""
+    try:
+        found = [path for path in experiment.iterdir() if _VERSION.fullmatch(path.name)]
+    except OSError:
+        return []
+    return sorted(found, key=_number)
+
+
+def abandoned_since(folder: Path) -> float | None:
+    """When a version was claimed, if its run died before it had a manifest."""
+    with suppress(OSError):
+        is_bare = all(path.name[0] == "." or path.stem == "config" for path in folder.iterdir())
+        claimed = folder.stat().st_mtime
+        if _VERSION.fullmatch(folder.name) and is_bare and time.time() - claimed > _START_SECONDS:
+            return claimed
+    return None
+
+
+def _claim(experiment: Path, claims: Path) -> Path:
+    earlier = versions(claims)
+    number = max(map(_number, [*earlier, *versions(experiment)]), default=0)
+    while True:
+        number += 1
+        folder = experiment / f"v{number:04d}"
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        with suppress(PermissionError):  # in a shared root, the notes may be another user's
+            claims.mkdir(parents=True, exist_ok=True)
+            (claims / folder.name).touch()
+            for note in earlier:
+                note.unlink(missing_ok=True)
+        return folder
+
+
+def _make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError) as error:
+        blocker = next(each for each in (path, *path.parents) if os.path.lexists(each))
+        raise OSError(error.errno, f"{blocker} is not a folder") from error
+    except ValueError as error:  # a null character
+        raise OSError(None, str(error)) from error
+
+
+def _number(version: Path) -> int:
+    return int(version.name[1:])

@@ -1,0 +1,78 @@
+"""Tells whether a report's disk is full, and keeps enough room on it to record that."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from pipeline.core.errors import CannotWriteError, lack_of_room
+from pipeline.report.store.atomic import partial_file, sync
+
+_RESERVE_FILE, _FULL_FILE = ".reserve", ".full"
+_RESERVE_BYTES = 256 * 1024  # for a manifest and an index
+_PROBE_BYTES = 4096
+
+
+def reserve(folder: Path) -> None:
+    with suppress(OSError):  # the next file that matters will say so
+        (folder / _RESERVE_FILE).write_bytes(os.urandom(_RESERVE_BYTES))  # a disk may compress
+
+
+def release(folder: Path) -> None:
+    for name in (_RESERVE_FILE, _FULL_FILE):
+        with suppress(OSError):
+            (folder / name).unlink()
+
+
+def mark_full(folder: Path) -> None:
+    """Tells a sweep's other processes. Renaming takes no room, where a new file would."""
+    with suppress(OSError):
+        (folder / _RESERVE_FILE).rename(folder / _FULL_FILE)
+
+
+def is_marked_full(folder: Path) -> bool:
+    return (folder / _FULL_FILE).exists()
+
+
+def obstacle(folder: Path) -> OSError | None:
+    """What keeps a small file from being written here, found by trying."""
+    probe = partial_file(folder)
+    try:
+        return _obstacle_to_growth(probe)
+    finally:
+        with suppress(OSError):
+            probe.unlink()
+
+
+def shortage(
+    folder: Path, stage_folder: Path | None, error: BaseException | None = None
+) -> CannotWriteError | None:
+    """The lack of room in the report at `folder` that broke off a stage, if there is one.
+
+    torch reports it as a fault of its archive, or aborts, so the disk is asked as well. That
+    spoils the files in `stage_folder`, which count for nothing by now.
+    """
+    files = [path for path in stage_folder.glob("*") if path.is_file()] if stage_folder else []
+    for path in (path for path in files if not path.is_symlink() and path.stat().st_nlink == 1):
+        if fault := lack_of_room(_obstacle_to_growth(path)):
+            return CannotWriteError(path, fault)
+    if fault := lack_of_room(obstacle(folder)):
+        return CannotWriteError(folder, fault)
+    if fault := lack_of_room(error):
+        # A failed `write` names no file. If the stage had begun one here, that is the one.
+        named = Path(str(fault.filename)) if fault.filename else next(iter(files), None)
+        if named and named.absolute().is_relative_to(folder.absolute()):
+            return CannotWriteError(named, fault)
+    return None
+
+
+def _obstacle_to_growth(path: Path) -> OSError | None:
+    try:
+        with path.open("ab") as file:
+            file.write(os.urandom(_PROBE_BYTES))
+            file.flush()
+            sync(file.fileno())
+    except OSError as error:
+        return error
+    return None

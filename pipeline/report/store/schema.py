@@ -1,0 +1,71 @@
+"""The JSON Schemas of the stored files. Those in `schemas/` are this module's output."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema
+
+from pipeline.core.results import Result
+from pipeline.report.store.manifest import SCHEMA, Manifest
+
+# With the keys that every release has written.
+FILES: dict[str, tuple[type[BaseModel], list[str]]] = {
+    "manifest": (Manifest, ["name", "status", "stages", "environment", "inputs"]),
+    "result": (Result, ["kind", "summary", "tables", "findings"]),
+}
+
+
+def _or_null(kind: str, **more: Any) -> dict[str, Any]:
+    return {"type": [kind, "null"], **more}
+
+
+_TEXT = {"type": "string"}
+# The models hold these as plain mappings. All their keys are optional, and more may be added.
+_ENVIRONMENT = {
+    **dict.fromkeys(("python", "host", "platform", "machine", "processor"), _TEXT),
+    **dict.fromkeys(("cpus", "threads", "memory_bytes"), _or_null("integer")),
+    "packages": {"type": "object", "additionalProperties": _or_null("string")},
+    "git": _or_null("object", properties={"commit": _TEXT, "dirty": _or_null("boolean")}),
+    **dict.fromkeys(
+        ("processor_flags", "devices", "onnxruntime_providers"), _or_null("array", items=_TEXT)
+    ),
+    "gpus": _or_null(
+        "array", items={"type": "object", "properties": {"name": _TEXT, "driver": _TEXT}}
+    ),
+    **dict.fromkeys(("cuda", "rocm"), _or_null("string")),
+}
+_INPUT = {
+    "factory": {"type": ["string", "object", "null"]},
+    **dict.fromkeys(("path", "given_path", "sha256", "sha256_reason"), _or_null("string")),
+    "files": _or_null("object", additionalProperties=_or_null("string")),
+}
+
+
+class _Generator(GenerateJsonSchema):
+    """Leaves out what says nothing, and what differs between releases of pydantic."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def dict_schema(self, schema: Any) -> dict[str, Any]:
+        found = super().dict_schema(schema)
+        return {key: value for key, value in found.items() if value is not True}
+
+
+def schema_text(name: str) -> str:
+    model, required = FILES[name]
+    body = model.model_json_schema(schema_generator=_Generator)
+    properties = {"schema": {"const": SCHEMA}, **body["properties"]}
+    if model is Manifest:
+        properties["environment"]["properties"] = _ENVIRONMENT
+        properties["inputs"]["additionalProperties"] = {"type": "object", "properties": _INPUT}
+    head = {
+        "$schema": _Generator.schema_dialect,
+        "title": f"quantscope {name}.json, format {SCHEMA}",
+    }
+    rest = {key: value for key, value in body.items() if key not in ("title", "$defs")}
+    own = {"properties": properties, "required": ["schema", *required], "$defs": body["$defs"]}
+    return json.dumps(head | rest | own, indent=1) + "\n"

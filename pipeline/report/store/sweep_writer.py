@@ -1,0 +1,84 @@
+"""Writes a sweep's report, and closes those of the jobs that could not close their own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pipeline.core.errors import ReportError
+from pipeline.core.redaction import masked_overrides, redact
+from pipeline.report.store import files as store
+from pipeline.report.store import room
+from pipeline.report.store.endings import end_job
+from pipeline.report.store.manifest import JobRecord, Manifest, RunStatus
+from pipeline.report.store.writer import Writer
+from pipeline.report.views import render as views
+from pipeline.report.views.sweep_table import job_records
+
+
+class SweepWriter(Writer):
+    """`config` is the first job's. With the manifest's overrides, it gives the sweep again."""
+
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        config: Mapping[str, Any],
+        overrides: list[str],
+        jobs: Sequence[list[str]],
+    ) -> None:
+        super().__init__(folder, name, config, overrides)
+        self._lost: dict[int, str] = {}
+        self.manifest.jobs = [
+            JobRecord(number=number, overrides=masked_overrides(own), status="running")
+            for number, own in enumerate(jobs)
+        ]
+        self._write_manifest()
+
+    def job_lost(self, number: int, reason: str) -> None:
+        self._lost[number] = redact(reason)
+
+    def launcher_failed(self, reason: str) -> None:
+        self.manifest.reason = f"the launcher failed: {reason}"
+
+    def finish(self, interrupted: bool = False) -> Manifest:
+        """Call it once no job runs any more."""
+        ran_out_of_room = room.is_marked_full(self.folder)
+
+        def conclude(report: store.Report) -> bool:
+            if ran_out_of_room:
+                self.give_up(ReportError(_shortage(report)))
+            self._account_for_jobs(report, interrupted)
+            return any(job.status != "ok" for job in self.manifest.jobs or [])
+
+        return self._close(conclude, interrupted)
+
+    def _account_for_jobs(self, report: store.Report, interrupted: bool) -> None:
+        manifest = self.manifest
+        status: RunStatus = "interrupted" if interrupted else "failed"
+        cause = "the sweep was interrupted" if interrupted else manifest.reason
+        for number, job in report.jobs.items():
+            own = job.manifest
+            if own.process is not None or (own.status == "interrupted" and interrupted):
+                reason = self._lost.get(number) or cause or "its process is gone"
+                end_job(job.folder, own.name, own.overrides, status, reason)
+                job = report.jobs[number] = store.read_job(job.folder, own.name)
+            if job.manifest.reason or not (job.folder / "index.html").is_file():
+                try:
+                    views.write_pages(job)
+                except Exception as error:  # one job's page must not cost the table
+                    self._give_up_over(error)
+            manifest.failed_gates += [f"job {number}: {gate}" for gate in own.failed_gates]
+        manifest.status = status
+        manifest.jobs = job_records(report)
+        for record in manifest.jobs:
+            if record.number not in report.jobs and (why := self._lost.get(record.number, cause)):
+                record.reason = f"{record.reason}: {why}"
+
+
+def _shortage(report: store.Report) -> str:
+    """In the words of the job that met it, unless that job could not even store them."""
+    reasons = (job.manifest.reason or "" for job in report.jobs.values())
+    unsaid = f"a job found no room in {report.folder}. Free some space, or set another output_root."
+    return next((reason for reason in reasons if reason.startswith("cannot write")), unsaid)

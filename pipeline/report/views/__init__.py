@@ -1,0 +1,1 @@
+"""Shows stored reports: the page, Markdown, CSV, JUnit and the terminal."""

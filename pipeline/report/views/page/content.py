@@ -1,0 +1,120 @@
+"""Renders the page, from what every view has and what only it shows."""
+
+from __future__ import annotations
+
+import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.report.decisions.candidates import featured
+from pipeline.report.store.files import Report
+from pipeline.report.views.formats import cell, counted, model_label
+from pipeline.report.views.page import layer_charts, model_charts, stage_graph
+from pipeline.report.views.page.layer_details import packed_details
+from pipeline.report.views.page.layer_table import column_groups, row_flags
+from pipeline.report.views.page.layers import Layer, joined_layers
+from pipeline.report.views.page.packing import packed
+from pipeline.report.views.page.tiles import tiles
+from pipeline.report.views.sweep_table import TABLE, sweep_table
+from pipeline.report.views.templating import render
+
+CHART_LIBRARY = "plotly.min.js"
+_PAGE_BYTES = 14_000_000
+_DETAILS_START = '<script type="text/plain" id="layer-details">'
+_STAGE_CELLS = 40_000  # in the stages' own tables together. More would slow the page down
+_ROWS_AT_ONCE = 300  # of the layers. The others wait for a filter, a sort or a click
+_MOST_EVIDENCE = 100  # of one finding
+
+
+@dataclass(frozen=True)
+class JobBar:
+    job: int
+    label: str
+    text: str
+    share: float
+
+
+def page_text(report: Report, shared: dict[str, Any]) -> str:
+    """A sweep's jobs link to one copy of the chart library. Any other page holds its own."""
+    layers = joined_layers(report)
+    fields = shared | _fields(report, layers)
+    if layers or fields["charts"]:
+        own = {"library": chart_library()}
+        fields |= {"library_url": f"../{CHART_LIBRARY}"} if report.is_job else own
+    text = render("report.html", fields)
+    if not layers:
+        return text
+    # The rows' details get the room that the rest has left.
+    details = packed_details(layers, _PAGE_BYTES - len(text.encode(errors="replace")))
+    return text.replace(_DETAILS_START, _DETAILS_START + details, 1)
+
+
+def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
+    model = featured(report)
+    charts = [
+        *layer_charts.error_charts(report, layers),
+        *layer_charts.sensitivity_charts(report, layers),
+        *layer_charts.time_charts(report, layers),
+        *model_charts.latency_charts(report),
+        *model_charts.frontier_charts(report),
+        *layer_charts.partition_charts(report, layers),
+    ]
+    groups = column_groups(report, layers)
+    flags = row_flags(layers, groups)
+    return {
+        "model": model,
+        "tiles": tiles(report, model) if model else [],
+        "layers": layers,
+        "groups": groups,
+        "layer_flags": flags,
+        "all_flags": {flag for own in flags for flag in own},
+        "finding_rows": {f: layer.number for layer in reversed(layers) for f in layer.findings},
+        "rows_at_once": _ROWS_AT_ONCE,
+        "most_evidence": _MOST_EVIDENCE,
+        "charts": charts,
+        "chart_specs": packed([{"data": chart.data, "layout": chart.layout} for chart in charts]),
+        "job_bars": _job_bars(report),
+        "graph": stage_graph.stage_graph(report.manifest),
+        "box": {"width": stage_graph.WIDTH, "height": stage_graph.HEIGHT},
+        "max_cells": _cells_for_each(report),
+    }
+
+
+def chart_library() -> str:
+    spec = importlib.util.find_spec("plotly")  # found, not imported, which is slow
+    assert spec is not None and spec.origin is not None
+    return (Path(spec.origin).parent / "package_data" / CHART_LIBRARY).read_text(encoding="utf-8")
+
+
+def _cells_for_each(report: Report) -> int:
+    """The most that one table may show. Small ones are whole, and the rest share what is left."""
+    sizes = sorted(
+        len(rows) * len(result.columns_of(name))
+        for result in report.results.values()
+        for name, rows in result.tables.items()
+    )
+    left = _STAGE_CELLS
+    for position, size in enumerate(sizes):
+        if size > (share := left // (len(sizes) - position)):
+            return share
+        left -= size
+    return _STAGE_CELLS
+
+
+def _job_bars(report: Report) -> list[JobBar]:
+    """A sweep's timings for one sample, which compare across batch sizes. It needs no library."""
+    rows = sweep_table(report).tables[TABLE] if report.manifest.jobs is not None else []
+    timed = [(r, r["median_ms"] / r["batch_size"]) for r in rows if r["median_ms"] is not None]
+    longest = max((ms for _, ms in timed), default=0) or 1
+    return [
+        JobBar(
+            row["job"],
+            model_label(row),
+            f"{cell('sample_ms', ms)} ms · {row['device']}, batch {row['batch_size']}, "
+            + counted(row["threads"], "thread")
+            + ", noisy" * bool(row["noise"]),
+            ms / longest,
+        )
+        for row, ms in timed
+    ]

@@ -1,0 +1,149 @@
+"""The charts of whole models: the spread of their timings, and the tuning frontier."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.core.results import Result, Row
+from pipeline.report.store.files import Report
+from pipeline.report.views.formats import cell, counted
+from pipeline.report.views.page.charts import (
+    COLOURS,
+    GREY,
+    Chart,
+    Spec,
+    as_text,
+    height_for,
+    rows_axis,
+    titled,
+)
+
+_CONDITIONS = ("runtime", "batch_size", "threads")
+_MOST_POINTS = 200
+_LOG_AXIS_RATIO = 30
+
+
+def latency_charts(report: Report) -> Iterator[Chart]:
+    for stage_id, result in report.results.items():
+        samples: dict[tuple[Any, ...], list[float]] = defaultdict(list)
+        for row in result.tables.get("samples", []) if result.kind == "latency" else []:
+            samples[_case(row)].append(row["ms"])
+        # A model that is listed twice has one set of samples under its name.
+        timings = {_case(row): row for row in result.tables["timings"]} if samples else {}
+        timings = {case: row for case, row in timings.items() if case in samples}
+        if not timings:
+            continue
+        data = [_box(at, row, samples[case]) for at, (case, row) in enumerate(timings.items())]
+        everything = [ms for own in samples.values() for ms in own]
+        is_log = max(everything) > _LOG_AXIS_RATIO * min(everything) > 0
+        scale = {"type": "log"} if is_log else {"rangemode": "tozero"}
+        layout = {
+            "xaxis": titled("ms for one batch" + ", log scale" * is_log, **scale),
+            "yaxis": rows_axis([_label(row, list(timings.values())) for row in timings.values()]),
+            "showlegend": False,
+        }
+        caption = "Each dot is a call. A box holds the middle half, with a line at the median."
+        if max(map(len, samples.values())) > _MOST_POINTS:
+            caption += f" Longer series are thinned evenly to {_MOST_POINTS} calls."
+        height = height_for(len(data), 46)
+        yield Chart("latency", stage_id, "Latency", caption, height, data, layout)
+
+
+def _case(row: Row) -> tuple[Any, ...]:
+    return tuple(row.get(name) for name in ("model", *_CONDITIONS))
+
+
+def _label(row: Row, rows: list[Row]) -> str:
+    words = {
+        "runtime": row.get("runtime"),
+        "batch_size": f"batch {row.get('batch_size')}",
+        "threads": counted(row.get("threads") or 0, "thread"),
+    }
+    own = [other for other in rows if other["model"] == row["model"]]
+    notes = [str(words[name]) for name in words if any(o.get(name) != row.get(name) for o in own)]
+    notes += ["simulated"] * bool(row.get("simulated")) + ["noisy"] * bool(row.get("noise"))
+    return row["model"] + (f" ({', '.join(notes)})" if notes else "")
+
+
+def _box(position: int, row: Row, samples: list[float]) -> Spec:
+    ordered, count = sorted(samples), min(len(samples), _MOST_POINTS)
+    steps = (round(at * (len(ordered) - 1) / max(count - 1, 1)) for at in range(count))
+    return {
+        "type": "box",
+        "orientation": "h",
+        "name": as_text(row["model"]),
+        "y0": position,
+        "x": [float(f"{ordered[step]:.4g}") for step in steps],
+        "boxpoints": "all",
+        "pointpos": 0,
+        "jitter": 0.7,
+        "width": 0.6,
+        "marker": {"color": GREY if row.get("simulated") else COLOURS[0], "size": 3},
+        "line": {"width": 1.4},
+        "fillcolor": "rgba(128,128,128,0.12)",
+        "hoverinfo": "x",
+    }
+
+
+def frontier_charts(report: Report) -> Iterator[Chart]:
+    for stage_id, result in report.results.items():
+        rows = result.tables.get("frontier", []) if result.kind == "tune" else []
+        timed = [row for row in rows if row["speedup"] is not None]
+        figure = "sqnr_db" if any(row["sqnr_db"] is not None for row in timed) else "agreement"
+        points = sorted((r for r in timed if r[figure] is not None), key=lambda r: r["speedup"])
+        if not points:
+            continue
+        series = (
+            ("on the frontier", [p for p in points if p["on_frontier"]], "circle", COLOURS[0], 9),
+            ("beaten on both", [p for p in points if not p["on_frontier"]], "x", GREY, 9),
+            ("chosen", [p for p in points if p["chosen"]], "star-open", COLOURS[3], 22),
+        )
+        data = [_trials(figure, *each) for each in series if each[1]]
+        is_db = figure == "sqnr_db"
+        layout = {
+            "xaxis": titled("speed against float ONNX", ticksuffix="×"),
+            "yaxis": titled("SQNR, dB") if is_db else titled("agreement", tickformat=".0%"),
+            "shapes": list(_goal_lines(result, "min_sqnr_db" if is_db else "min_agreement")),
+            "showlegend": True,
+        }
+        caption = "Each recipe that was built, on samples that the search never saw. Up and to "
+        caption += "the right is better."
+        yield Chart("frontier", stage_id, "Tuning frontier", caption, 330, data, layout)
+
+
+def _trials(figure: str, name: str, rows: list[Row], symbol: str, colour: str, size: int) -> Spec:
+    return {
+        "name": name,
+        "mode": "lines+" * (name == "on the frontier") + "markers+text",
+        "x": [row["speedup"] for row in rows],
+        "y": [row[figure] for row in rows],
+        # The chosen one's name goes with its star, which is wider.
+        "text": [as_text(row["trial"]) * (row["chosen"] == (name == "chosen")) for row in rows],
+        "textposition": "bottom center",
+        "cliponaxis": False,
+        "marker": {"symbol": symbol, "color": colour, "size": size},
+        "line": {"color": colour, "width": 1.4},
+        "hovertext": [
+            as_text(f"{cell(figure, r[figure])} at {cell('speedup', r['speedup'])}: {r['changes']}")
+            for r in rows
+        ],
+        "hoverinfo": "text",
+    }
+
+
+def _goal_lines(result: Result, quality_goal: str) -> Iterator[Spec]:
+    wanted = {row["goal"]: row["wanted"] for row in result.tables.get("goals", [])}
+    lines = [("x", 1.0, "float"), ("x", wanted.get("min_speedup"), "goal")]
+    for axis, value, text in (*lines, ("y", wanted.get(quality_goal), "goal")):
+        if value is not None:
+            other = "y" if axis == "x" else "x"
+            anchors = {"xanchor": "left", "yanchor": "top"} if axis == "x" else {"xanchor": "right"}
+            yield {
+                "type": "line",
+                **{f"{axis}0": value, f"{axis}1": value, f"{other}0": 0, f"{other}1": 1},
+                f"{other}ref": "paper",
+                "line": {"color": GREY, "width": 1, "dash": "dash"},
+                "label": {"text": f" {text} ", "textposition": "end", "textangle": 0, **anchors},
+            }

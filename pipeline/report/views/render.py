@@ -1,0 +1,97 @@
+"""Writes the CSV, Markdown and HTML views of stored reports."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from pipeline.core.results import Result
+from pipeline.report.decisions.candidates import candidates_of
+from pipeline.report.decisions.next_step import next_step
+from pipeline.report.decisions.readings import readings_of
+from pipeline.report.decisions.topics import topics
+from pipeline.report.store import atomic
+from pipeline.report.store import files as store
+from pipeline.report.store.manifest import Manifest, StageRecord
+from pipeline.report.views import digest
+from pipeline.report.views.breakdowns import breakdowns
+from pipeline.report.views.input_notes import input_notes
+from pipeline.report.views.page.content import CHART_LIBRARY, chart_library, page_text
+from pipeline.report.views.sweep_table import TABLE, sweep_table
+from pipeline.report.views.tables import figure_grid
+from pipeline.report.views.templating import render
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_COMMENT_CHARS = 65_000  # GitHub takes 65,536 in a comment
+_MARKDOWN_CUTS = ((100, 2000), (20, 500), (5, 200))  # rows of a list, and characters of a text
+
+
+def write_tables(folder: Path, result: Result) -> None:
+    for name, rows in result.tables.items():
+        text = io.StringIO()
+        columns = result.columns_of(name)
+        writer = csv.writer(text)
+        writer.writerow(map(_csv_cell, columns))
+        writer.writerows([_csv_cell(row.get(column)) for column in columns] for row in rows)
+        atomic.write_text(folder / f"{name}.csv", text.getvalue())
+
+
+def write_pages(report: store.Report) -> None:
+    if report.manifest.jobs is not None:
+        table = sweep_table(report)
+        store.write_json(report.folder / f"{TABLE}.json", table)
+        write_tables(report.folder, table)
+    page, comment = _texts(report)
+    if report.is_job and f'src="../{CHART_LIBRARY}"' in page:
+        atomic.write_text(report.folder.parent / CHART_LIBRARY, chart_library())
+    atomic.write_text(report.folder / "index.html", page)
+    atomic.write_text(report.folder / "report.md", comment)
+
+
+def can_show(result: Result) -> bool:
+    """Whether a result has the tables and columns that the views expect of its kind."""
+    manifest = Manifest(name="", stages={"own": StageRecord(kind=result.kind, status="ok")})
+    report = store.Report(Path(), manifest, {"own": result})
+    try:
+        readings_of(report)
+        _texts(report)
+    except Exception:
+        return False
+    return True
+
+
+def _texts(report: store.Report) -> tuple[str, str]:
+    verdict, found = digest.verdict(report), topics(report)
+    fields: dict[str, Any] = {
+        "report": report,
+        "verdict": verdict,
+        "candidates": candidates_of(report),
+        "next_step": next_step(report, found),
+        "figures": figure_grid(report),
+        "breakdowns": breakdowns(report),
+        "topics": found,
+        "problems": digest.problems(report),
+        "notes": input_notes(report),
+    }
+    return page_text(report, fields), _comment(fields)
+
+
+def _comment(fields: dict[str, Any]) -> str:
+    """With as much as fits into a pull request's comment."""
+    for most, longest in _MARKDOWN_CUTS:
+        text = render("report.md", fields | {"most": most, "longest": longest})
+        if len(text) <= _COMMENT_CHARS:
+            break
+    return text
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    if not isinstance(value, str):
+        return value
+    is_formula = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
+    return f"'{value}" if is_formula else value

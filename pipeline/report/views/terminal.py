@@ -1,0 +1,142 @@
+"""The one screen that a run ends with."""
+
+from __future__ import annotations
+
+import sys
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from pipeline.report.decisions.candidates import candidates_of
+from pipeline.report.decisions.next_step import next_step
+from pipeline.report.decisions.topics import topics
+from pipeline.report.store.files import Report
+from pipeline.report.views import digest
+from pipeline.report.views.breakdowns import breakdowns
+from pipeline.report.views.formats import NOT_MEASURED, counted, printable
+from pipeline.report.views.input_notes import input_notes
+from pipeline.report.views.tables import Grid, figure_grid
+
+_STYLES = {
+    "ship": "green",
+    "check": "yellow",
+    "reject": "red",
+    "good": "green",
+    "attention": "yellow",
+    "warning": "yellow",
+    "bad": "red",
+    "error": "red",
+}
+_FINDINGS_SHOWN = 4
+_PIPE_WIDTH = 120
+_GAP = 2  # between two columns
+
+
+def show(report: Report) -> None:
+    console = make_console()
+    verdict = digest.verdict(report)
+    title = (printable(verdict.title), f"bold {_STYLES[verdict.level]}")
+    console.print(Text.assemble("\n", (f"{printable(report.title)}: ", "bold"), title))
+    candidates = candidates_of(report)
+    if verdict.detail and not candidates:
+        console.print(Text(printable(verdict.detail)))
+    for it in candidates:
+        label = (printable(f"{it.decision} {it.model}"), _STYLES[it.decision])
+        console.print(Text.assemble(label, printable(f": {it.reason}")))
+        if it.file:
+            file = report.folder / it.file if (report.folder / it.file).is_file() else it.file
+            console.print(Text(printable(f"  File: {file}")), soft_wrap=True)
+    if action := next_step(report, topics(report)):
+        console.print(Text.assemble(("Next: ", "bold"), printable(action)), soft_wrap=True)
+    if grid := figure_grid(report, brief=True):
+        print_grid(console, grid)
+    for part in breakdowns(report):
+        if grid and part.brief:
+            console.print(Text(printable(part.brief)), soft_wrap=True)
+            continue
+        heading = printable(f"{part.title} ({part.stage})")
+        console.print(Text.assemble("\n", (heading, "bold")), end="")  # the grid ends the line
+        print_grid(console, part.grid)
+    for note in input_notes(report):
+        console.print(Text.assemble(("note ", "cyan"), printable(note)), soft_wrap=True)
+    for problem in digest.problems(report)[:_FINDINGS_SHOWN]:
+        if " failed: " in problem or problem == report.manifest.reason:
+            console.print(Text(printable(problem), style="red"), soft_wrap=True)
+    _print_findings(console, report)
+    console.print(Text(f"\nReport: {report.folder / 'index.html'}"), soft_wrap=True)
+
+
+def make_console() -> Console:
+    is_terminal = sys.stdout.isatty()
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")  # a pipe may only take ASCII
+    return Console(
+        force_terminal=is_terminal, highlight=False, width=None if is_terminal else _PIPE_WIDTH
+    )
+
+
+def print_grid(console: Console, grid: Grid) -> None:
+    """Figures that do not fit go on below, under the same labels. Remarks follow as lines."""
+    for number, columns in enumerate(_parts(grid, console.width)):
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+        for column in columns:
+            name = Text(printable(grid.header[column]))
+            if column < grid.labels:
+                table.add_column(name, overflow="fold")
+            else:
+                table.add_column(name, justify="right", no_wrap=True)
+        for row in grid.rows:
+            figures = {row[column] for column in columns[grid.labels :]}
+            if not number or figures != {NOT_MEASURED}:  # an empty row is not worth repeating
+                table.add_row(*(Text(printable(row[column])) for column in columns))
+        console.print()
+        console.print(table)
+    if grid.note:
+        console.print(Text(printable(grid.note), style="dim"))
+    for column in range(len(grid.header) - grid.remarks, len(grid.header)):
+        _print_remarks(console, grid, column)
+
+
+def _parts(grid: Grid, width: int) -> list[list[int]]:
+    """The columns of each table that it takes."""
+    widths = [
+        max(len(text) for text in (name, *(row[column] for row in grid.rows))) + _GAP
+        for column, name in enumerate(grid.header)
+    ]
+    labels = list(range(grid.labels))
+    room = max(width + _GAP - sum(widths[: grid.labels]), width // 3)  # long labels fold
+    parts: list[list[int]] = [[]]
+    for column in range(grid.labels, len(grid.header) - grid.remarks):
+        if parts[-1] and sum(widths[each] for each in (*parts[-1], column)) > room:
+            parts.append([])
+        parts[-1].append(column)
+    return [labels + part for part in parts]
+
+
+def _print_remarks(console: Console, grid: Grid, column: int) -> None:
+    """Each text once, with the first cells of the rows that have it."""
+    owners: dict[str, dict[str, None]] = {}
+    for row in grid.rows:
+        if row[column] != NOT_MEASURED:
+            owners.setdefault(row[column], {})[row[0]] = None
+    for text, own in owners.items():
+        where = f"{grid.header[0]} {', '.join(own)}, {grid.header[column]}: "
+        console.print(Text.assemble((printable(where), "yellow"), printable(text)), soft_wrap=True)
+
+
+def _print_findings(console: Console, report: Report) -> None:
+    found = topics(report)
+    shown = [topic for topic in found if topic.severity != "info"][:_FINDINGS_SHOWN]
+    for topic in shown:
+        where = f" [{topic.items[0].where}]" if topic.items[0].where else ""
+        more = f" (and {len(topic.items) - 1} more like it)" if topic.items[1:] else ""
+        label = (f"{topic.severity} {printable(topic.code)}", _STYLES[topic.severity])
+        console.print(Text.assemble(label, printable(f"{where}: {topic.lead.message}{more}")))
+        if topic.remedy:
+            console.print(Text(f"  {printable(topic.remedy)}", style="dim"))
+    if left := found[len(shown) :]:
+        codes = printable(", ".join(dict.fromkeys(topic.code for topic in left)))
+        rest = f"Also in the report: {counted(len(left), 'finding')} ({codes})."
+        console.print(Text(rest, style="dim"))

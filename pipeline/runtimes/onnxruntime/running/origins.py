@@ -1,0 +1,159 @@
+"""Finds the nodes of the file that each node of the optimised graph does the work of."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnx_ir as ir
+
+from pipeline.models.onnx import nodes, ops
+from pipeline.runtimes.onnxruntime.running.roles import COPIES, REORDERS, Role
+from pipeline.runtimes.onnxruntime.running.tags import Tags
+
+# The runtime moves, merges and drops these freely, so they say nothing of where a layer ends.
+_PASSING = "Cast Dropout Expand Flatten Identity Pad Reshape Squeeze Transpose Unsqueeze"
+_PASSES_ON = frozenset((*_PASSING.split(), *REORDERS, *COPIES))
+
+
+def find_origins(
+    run: Sequence[ir.Node], roles: Mapping[ir.Node, Role], tags: Tags
+) -> dict[ir.Node, list[ir.Node]]:
+    """In the file's order. A node that the runtime made up has none, and nor has a quantizer."""
+    owners = _named_owners(run, roles, tags)
+    _add_expanded(owners, run, roles)
+    _add_fused(owners, run, tags)
+    origins: dict[ir.Node, list[ir.Node]] = defaultdict(list)
+    for source in tags.nodes:
+        if source in owners:
+            origins[owners[source]].append(source)
+    return {node: origins[node] for node in run}
+
+
+def _named_owners(
+    run: Sequence[ir.Node], roles: Mapping[ir.Node, Role], tags: Tags
+) -> dict[ir.Node, ir.Node]:
+    """For each node of the file, the one that is named after it or else after what it writes."""
+    owners: dict[ir.Node, ir.Node] = {}
+    # A quantizer or a reshape that the runtime adds may be named after the layer that it serves.
+    candidates = sorted((node for node in run if not ops.is_quantizer(node)), key=_passes_on)
+    for node in candidates:
+        source = tags.node_in(node.name)
+        if source is not None and not ops.is_quantizer(source):
+            owners.setdefault(source, node)
+    named = set(owners.values())
+    renamed: list[tuple[ir.Node, ir.Node]] = []
+    for node in candidates:
+        if node in named or roles[node] == "conversion" or _passes_on(node):
+            continue
+        names = (node.name, *(value.name for out in node.outputs for value in _later(out)))
+        written = next(filter(None, map(tags.value_in, names)), None)
+        source = None if written is None else _earliest(written).producer()
+        if source is not None and owners.setdefault(source, node) is node:
+            renamed.append((source, node))
+    for source, node in renamed:  # `relu_nchwc` is a Conv, named after the ReLU that it took in
+        owners.update(dict.fromkeys(_way_back(source, ops.plain_op(node), owners), node))
+    return owners
+
+
+def _add_expanded(
+    owners: dict[ir.Node, ir.Node], run: Sequence[ir.Node], roles: Mapping[ir.Node, Role]
+) -> None:
+    """A kernel that has kept no name at all makes what the file's node after it reads."""
+    first_source = {node: source for source, node in reversed(owners.items())}
+    for node in reversed(run):
+        if node in first_source or roles[node] not in ("integer", "float"):
+            continue
+        for reader in _readers(node.outputs[0]) & first_source.keys():
+            pairs = zip(ops.operands(reader), ops.operands(first_source[reader]), strict=False)
+            for own, theirs in pairs:
+                if own.value and theirs.value and _earliest(own.value).producer() is node:
+                    source = _earliest(theirs.value).producer()
+                    if source is not None and owners.setdefault(source, node) is node:
+                        first_source[node] = source
+
+
+def _add_fused(owners: dict[ir.Node, ir.Node], run: Sequence[ir.Node], tags: Tags) -> None:
+    """A node that is gone was merged into one before it, or one after it, or was not needed."""
+    position = {node: number for number, node in enumerate(run)}
+    writers = {  # of each of the file's tensors that still exists
+        _earliest(own): _earliest(value).producer()
+        for node in run
+        for value in node.outputs
+        if (own := tags.value_in(value.name)) is not None
+    }
+    fusions = {node for source, node in owners.items() if source.op_type != node.op_type}
+    gone = [node for node in tags.nodes if node not in owners and not _passes_on(node)]
+    for source in gone:
+        writer = next(filter(None, map(writers.get, source.outputs)), None)
+        inputs = [_earliest(value) for value in source.inputs if value is not None]
+        merged = [value for value in inputs if value not in writers and len(_readers(value)) == 1]
+        before = [owners[maker] for value in merged if (maker := value.producer()) in owners]
+        # Of two convs that feed an Add, the one that takes it in must run later.
+        if owner := writer or max(before, key=position.__getitem__, default=None):
+            owners[source] = owner
+    for source in reversed(gone):
+        after = {owners.get(reader) for value in source.outputs for reader in _readers(value)}
+        if source not in owners and len(after) == 1 and (owner := after.pop()):
+            is_fusion = owner in fusions or tags.node_in(owner.name) is None
+            # What is worked out from constants alone, or a second time, is simply dropped.
+            if is_fusion and _is_merged_into(source, owner, owners, writers):
+                owners[source] = owner
+
+
+def _is_merged_into(
+    source: ir.Node,
+    owner: ir.Node,
+    owners: Mapping[ir.Node, ir.Node],
+    writers: Mapping[ir.Value, ir.Node | None],
+) -> bool:
+    """Whether what the file's node reads comes, through merged nodes alone, from what feeds it."""
+    feeders = {_earliest(value).producer() for value in owner.inputs if value is not None}
+    waiting, seen = [source], {source}
+    while waiting:
+        for value in (_earliest(value) for value in waiting.pop().inputs if value is not None):
+            maker = value.producer()
+            if maker is None:
+                if not value.is_initializer() and None in feeders:
+                    return True
+            elif value in writers or maker in owners:
+                if (writers.get(value) or owners.get(maker)) in {owner, *feeders} - {None}:
+                    return True
+            elif maker not in seen:
+                seen.add(maker)
+                waiting.append(maker)
+    return False
+
+
+def _way_back(start: ir.Node, op: str, owners: Mapping[ir.Node, ir.Node]) -> list[ir.Node]:
+    """The nodes from `start` back to the nearest free one of that operator, if there is one."""
+    ways = [[start]]
+    for way in ways:
+        if ops.plain_op(way[-1]) == op:
+            return way
+        for value in (_earliest(value) for value in way[-1].inputs if value is not None):
+            maker = value.producer()
+            if maker is not None and maker not in owners and len(_readers(value)) == 1:
+                ways.append([*way, maker])
+    return []
+
+
+def _passes_on(node: ir.Node) -> bool:
+    return node.op_type in _PASSES_ON or ops.is_quantizer(node)
+
+
+def _earliest(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) and _passes_on(node) and node.inputs[0] is not None:
+        value = node.inputs[0]
+    return value
+
+
+def _later(value: ir.Value) -> Iterator[ir.Value]:
+    yield value
+    for node, position in value.uses():
+        if _passes_on(node) and position == 0:
+            yield from _later(node.outputs[0])
+
+
+def _readers(value: ir.Value) -> set[ir.Node]:
+    return {node for each in _later(value) for node in nodes.readers(each) if not _passes_on(node)}

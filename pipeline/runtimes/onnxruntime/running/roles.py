@@ -1,0 +1,104 @@
+"""What each node of the optimised graph spends its time on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+import onnx_ir as ir
+
+from pipeline.models.onnx import ops
+from pipeline.runtimes.onnxruntime.running.tags import Tags
+
+Role = Literal["integer", "float", "conversion", "other"]
+
+# They pick, rearrange or describe values, and compute nothing.
+_FREE = """
+    Compress Concat Constant ConstantOfShape DepthToSpace Dropout Expand Flatten Gather
+    GatherElements GatherND Identity Pad Range Reshape Shape Size Slice SpaceToDepth Split Squeeze
+    Tile Transpose Unsqueeze Where
+"""
+FREE_OPS = frozenset(_FREE.split())
+CONTROL_OPS = ("If", "Loop", "Scan", "SequenceMap")
+REORDERS = ("ReorderInput", "ReorderOutput")
+COPIES = ("MemcpyFromHost", "MemcpyToHost")
+
+_MORE_INTEGER_KERNELS = ("QLinear", "QAttention", "QOrdered")
+_INT8_ACCURACY = 4  # MatMulNBits then rounds its input, and otherwise unpacks its weights to float
+
+
+def read_roles(run: Sequence[ir.Node], tags: Tags) -> dict[ir.Node, Role]:
+    """`run` is in running order."""
+    changes_layout = any(map(_is_channels_last, run))
+    quantized: set[ir.Value] = set()  # tensors of integers that stand for real numbers
+    roles: dict[ir.Node, Role] = {}
+    for node in run:
+        on_integers = bool(node.inputs) and node.inputs[0] in quantized
+        is_inserted = tags.node_in(node.name) is None
+        if _converts(node) or (node.op_type == "Transpose" and is_inserted and changes_layout):
+            roles[node] = "conversion"
+        elif is_integer_kernel(node):
+            roles[node] = "integer"
+        elif node.op_type in (*FREE_OPS, *CONTROL_OPS, "Cast"):
+            roles[node] = "other"
+        elif on_integers or _reads_bytes(node):
+            roles[node] = "integer"  # a max pool, say
+        else:
+            roles[node] = "float" if _may_be_float(node) else "other"
+        keeps = on_integers and not ops.involves_quantization(node) and node.op_type != "Cast"
+        if keeps or node.op_type in (ops.QUANTIZE, ops.DYNAMIC_QUANTIZE) or _rounds(node):
+            quantized.update(node.outputs[: 0 if node.op_type in ops.SHAPE_READERS else 1])
+    return roles
+
+
+def is_integer_kernel(node: ir.Node) -> bool:
+    if node.op_type == "MatMulNBits":
+        return node.attributes.get_int("accuracy_level", 0) == _INT8_ACCURACY
+    return ops.is_integer_op(node) or node.op_type.startswith(_MORE_INTEGER_KERNELS)
+
+
+def writer_of(node: ir.Node, position: int) -> ir.Node | None:
+    value = ops.input_of(node, position)
+    return None if value is None else value.producer()
+
+
+def _converts(node: ir.Node) -> bool:
+    if ops.is_quantizer(node) or node.op_type in (*REORDERS, *COPIES):
+        return True
+    if node.op_type == "Cast":  # one of indices or a mask is the model's own business
+        ends = (*node.inputs, *node.outputs)
+        return _rescales(node) or all(v and v.dtype and v.dtype.is_floating_point() for v in ends)
+    return _rescales(node)
+
+
+def _rescales(node: ir.Node) -> bool:
+    """Dynamic quantization follows an integer op with a Cast, and a Mul by a product of scales."""
+    writers = [(value.producer(), value.index()) for value in node.inputs if value is not None]
+    if node.op_type == "Cast":
+        return any(writer and writer.op_type in ops.UNSCALED for writer, _ in writers)
+    return node.op_type == "Mul" and any(
+        (writer.op_type, index) == (ops.DYNAMIC_QUANTIZE, 1)
+        or (writer.op_type == "Cast" and _rescales(writer))
+        for writer, index in writers
+        if writer is not None
+    )
+
+
+def _rounds(node: ir.Node) -> bool:
+    return ops.rounded_result(node) is not None
+
+
+def _reads_bytes(node: ir.Node) -> bool:
+    value = ops.input_of(node, 0)
+    return value is not None and value.dtype in (ir.DataType.INT8, ir.DataType.UINT8)
+
+
+def _may_be_float(node: ir.Node) -> bool:
+    """False for arithmetic on shapes, indices and masks."""
+    types = [value.dtype for value in (*node.inputs, *node.outputs) if value and value.dtype]
+    return not types or any(dtype.is_floating_point() for dtype in types)
+
+
+def _is_channels_last(node: ir.Node) -> bool:
+    marks = node.domain.endswith("nhwc"), node.op_type.startswith("Nhwc")
+    return any(marks) or bool(node.attributes.get_int("channels_last", 0))
