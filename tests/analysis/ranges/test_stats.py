@@ -8,8 +8,8 @@ from torch import nn
 
 import pipeline
 from pipeline import InputError, compare_weights, featuremap_stats
-from pipeline.stages.analyses import FeaturemapStats
 from pipeline.stages.base import Context
+from pipeline.stages.registry import KINDS
 from tests import networks
 from tests.helpers import all_inputs, assert_unchanged, row, rows, snapshot
 
@@ -203,7 +203,7 @@ def test_a_dump_holds_the_chosen_tensors_and_a_second_one_leaves_it_whole(
 
 def test_a_stage_dumps_into_its_own_folder(forms, held_out, tmp_path):
     options = {"models": ["int8"], "data": "unseen", "dump": ["7"], "keep_integers": True}
-    stage = FeaturemapStats(kind="featuremap_stats", **options)
+    stage = KINDS["featuremap_stats"](kind="featuremap_stats", **options)
     values = {"int8": forms.int8, "unseen": held_out}
 
     stage.run(Context("stats", options, tmp_path / "stats", 0, "cpu", values, {}))
