@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from pipeline.analysis.structure.fused import check_fused
     from pipeline.analysis.structure.shared import check_shared
     from pipeline.core.errors import DeviceAbsentError, InputError
-    from pipeline.core.results import Finding, Result
+    from pipeline.core.measurements import measured
+    from pipeline.core.results import Finding, Measurement, Objection, Result
     from pipeline.data.loading import load_data
     from pipeline.models.loading import load_model
     from pipeline.tuning.tune import tune
@@ -36,6 +37,8 @@ __all__ = [
     "DeviceAbsentError",
     "Finding",
     "InputError",
+    "Measurement",
+    "Objection",
     "Result",
     "check_fused",
     "check_quantizers",
@@ -49,6 +52,7 @@ __all__ = [
     "latency",
     "load_data",
     "load_model",
+    "measured",
     "memory",
     "profile_module",
     "profile_ops",
@@ -60,6 +64,8 @@ _HOMES = {
     "DeviceAbsentError": "core.errors",
     "Finding": "core.results",
     "InputError": "core.errors",
+    "Measurement": "core.results",
+    "Objection": "core.results",
     "Result": "core.results",
     "check_fused": "analysis.structure.fused",
     "check_quantizers": "analysis.ranges.quantizer_check",
@@ -73,6 +79,7 @@ _HOMES = {
     "kernels": "analysis.kernels.analysis",
     "load_data": "data.loading",
     "load_model": "models.loading",
+    "measured": "core.measurements",
     "memory": "analysis.speed.memory",
     "profile_module": "analysis.speed.module_profile",
     "profile_ops": "analysis.speed.op_profile",

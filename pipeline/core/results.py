@@ -1,4 +1,4 @@
-"""What an analysis returns: a summary, tables and findings, all of them strict JSON."""
+"""What an analysis returns: a summary, tables, measurements and findings, all strict JSON."""
 
 from __future__ import annotations
 
@@ -8,9 +8,18 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 Severity = Literal["info", "warning", "error"]
+About = Literal["quality", "speed", "placement", "kernels", "memory", "size", "other"]
 Row = dict[str, Any]
 
 SEVERITY_RANK: dict[str, int] = {"info": 0, "warning": 1, "error": 2}
@@ -30,6 +39,100 @@ class Finding(BaseModel):
     layer: str | None = None
     message: str
     advice: str = ""
+    cause: str | None = None  # findings with one code and one cause are shown as one
+    call: int | None = None  # which call of the layer. None: all of them
+    covers: list[str] = Field(default_factory=list)  # the members of a fused group, in order
+    override: dict[str, Any] | None = None  # the recipe's override that the advice names
+
+    def __hash__(self) -> int:
+        return hash((self.code, self.model, self.layer, self.message))
+
+
+class Measurement(BaseModel):
+    """One figure of one model, or of one of its layers. Limits, `diff` and trends go by these."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: str
+    model: str
+    value: float | None
+    unit: str = ""  # `fraction`, `count` and `bytes` are formatted, and any other is printed
+    higher_is_better: bool = True
+    about: About = "other"
+    low: float | None = None  # the ends of its 95% interval
+    high: float | None = None
+    reason: str | None = None  # why there is no value, or what lies behind it
+    state: Literal["identical", "nonfinite"] | None = None  # of an SQNR that is infinite
+
+    reference: str | None = None
+    relative: bool = False  # the value compares the two models, as an agreement does
+    reference_value: float | None = None
+    drop: float | None = None  # positive when the model is worse than the reference
+    drop_low: float | None = None
+    drop_high: float | None = None
+
+    layer: str | None = None
+    call: int | None = None
+    covers: list[str] = Field(default_factory=list)
+    part: str = ""  # tells apart several of one name, as in `output boxes`. Empty for the main one
+
+    conditions: dict[str, Any] = Field(default_factory=dict)  # two compare only under the same
+    samples: int | None = None
+    noise: str | None = None  # why a timing cannot be trusted
+    simulated: bool = False  # timed or weighed in a model that only imitates quantization
+    estimated: bool = False
+    example: bool = False  # on a target that the user did not choose
+    text: str | None = None  # shown in place of a value that only gives an order
+    note: str | None = None  # shown beside the value
+    tolerance: float | None = None  # how far `diff` lets it move. None: by its unit
+
+    @field_validator(
+        "value", "low", "high", "reference_value", "drop", "drop_low", "drop_high", "conditions",
+        mode="before",
+    )  # fmt: skip
+    @classmethod
+    def _make_strict(cls, value: Any) -> Any:
+        return to_json_value(value)
+
+    @model_serializer(mode="wrap")
+    def _without_defaults(self, dump: SerializerFunctionWrapHandler) -> Row:
+        return {key: it for key, it in dump(self).items() if it != _DEFAULTS.get(key, ...)}
+
+    @property
+    def ranked(self) -> float | None:
+        """With the infinities that JSON lacks, so that any two can be put in order."""
+        return {"identical": math.inf, "nonfinite": -math.inf}.get(self.state or "", self.value)
+
+
+_DEFAULTS = {
+    name: field.get_default(call_default_factory=True)
+    for name, field in Measurement.model_fields.items()
+    if not field.is_required()
+}
+
+
+class Objection(BaseModel):
+    """Why a model cannot get the decision `ship`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    decision: Literal["reject", "check"]
+    reason: str
+    advice: str = ""  # the step that would settle it. Empty where the model itself must change
+
+
+class Gate(BaseModel):
+    """One check that the config asked for."""
+
+    name: str  # `fail_on`, a key of `limits`, or STAGE.GOAL for a goal of `tune`
+    passed: bool
+    message: str  # what was found and what was wanted, in words
+    brief: str = ""  # the same, to follow its name in a list
+    model: str | None = None
+    limit: float | None = None
+    found: float | None = None
+    measured: bool | None = None  # of a limit: false where it has no figure to go by
+    stage: str | None = None  # the one whose goal it is
 
 
 class Table(list[Row]):
@@ -49,6 +152,10 @@ class Result(BaseModel):
     summary: dict[str, Any] = Field(default_factory=dict)
     tables: dict[str, list[Row]] = Field(default_factory=dict)
     findings: list[Finding] = Field(default_factory=list)
+    measurements: list[Measurement] = Field(default_factory=list)
+    # By model. A stage that scored a model vouches for its quality with an empty list.
+    objections: dict[str, list[Objection]] = Field(default_factory=dict)
+    gates: list[Gate] = Field(default_factory=list)  # the goals that the stage was given
     columns: dict[str, list[str]] = Field(default_factory=dict)
 
     @model_validator(mode="before")
