@@ -23,7 +23,7 @@ from pipeline.models.device_names import AUTO
 from pipeline.models.launch import Launch, Ready
 from pipeline.models.layer_graph import Kind, LayerGraph, Tap
 from pipeline.models.name_map import NameMap
-from pipeline.models.quantizers import Quantizer
+from pipeline.models.quant_params import Quantizer
 from pipeline.models.rescaling import Rescaling
 from pipeline.models.scopes import Around
 from pipeline.runtimes.onnxruntime.session_setup import SessionSetup

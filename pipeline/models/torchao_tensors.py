@@ -14,8 +14,9 @@ from torch.nn import functional
 
 from pipeline.core.errors import InputError, describe
 from pipeline.models.base import Weight
-from pipeline.models.quant_params import QuantParams, Stored
+from pipeline.models.quant_params import QuantParams
 from pipeline.models.state import is_dynamic_quantizer
+from pipeline.models.stored import Stored
 
 
 def is_quantized(tensor: Tensor) -> bool:

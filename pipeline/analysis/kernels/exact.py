@@ -23,7 +23,8 @@ from pipeline.models.fixed_batch import Filling
 from pipeline.models.onnx import ops
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.quant_params import QuantParams, constant, operand_qparams
+from pipeline.models.onnx.quant_params import constant, operand_qparams
+from pipeline.models.quant_params import QuantParams
 from pipeline.runtimes.onnxruntime import sessions
 from pipeline.runtimes.onnxruntime.signedness import to_unsigned
 
@@ -58,9 +59,7 @@ class Gap:
         if not exact.numel():
             return
         if self.qparams is not None:
-            exact, real = (
-                torch.from_numpy(self.qparams.dequantize(t.numpy())) for t in (exact, real)
-            )
+            exact, real = map(self.qparams.dequantize, (exact, real))
         noise = _FLOAT_NOISE * float(exact.nan_to_num(0, 0, 0).abs().max())
         allowed = _ONE_STEP * self.scale if self.scale else noise * exact.is_floating_point()
         if not exact.is_floating_point():  # the sums themselves

@@ -28,9 +28,9 @@ from pipeline.data.batch import Batch
 from pipeline.models.layer_graph import Key, Member
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.quant_params import QuantParams as OnnxParams
 from pipeline.models.onnx.quant_params import operand_qparams, qparams_of
 from pipeline.models.onnx.units import read_units
+from pipeline.models.quant_params import QuantParams as OnnxParams
 
 _LARGEST_SETTING = 64  # elements; larger constants are weights, whose values no rule needs
 
@@ -228,9 +228,9 @@ def _params(qparams: OnnxParams | None) -> QuantParams | None:
         return None
     scales, zero_points = (
         qparams.scale.ravel().tolist(),
-        qparams.zero_point.astype(int).ravel().tolist(),
+        qparams.zero_point.long().ravel().tolist(),
     )
-    return QuantParams(qparams.zero_point.dtype.name, tuple(scales), tuple(zero_points))
+    return QuantParams(qparams.dtype, tuple(scales), tuple(zero_points))
 
 
 def _is_scale(value: ir.Value, target: Target) -> bool:

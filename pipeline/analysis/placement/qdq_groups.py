@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
 from pipeline.models.onnx import nodes, ops
-from pipeline.models.onnx.quant_params import QuantParams, constant, qparams_of
+from pipeline.models.onnx.quant_params import constant, qparams_of
+from pipeline.models.quant_params import QuantParams
 
 # Every input of these needs a quantizer. Of the others, only the first does.
 _ON_SEVERAL = "Add Concat Conv ConvTranspose Div Gemm MatMul Max Min Mul Pow PRelu Sub"
@@ -38,7 +40,7 @@ def group_of(node: ir.Node) -> list[ir.Node]:
         return before if node.op_type == "Gemm" else []  # only it may give floats
     activations = before[:1] if node.op_type in nodes.WEIGHTED_OPS else before
     first, *rest = grids = [qparams_of(it) for it in (*activations, *(way[-1] for way in after))]
-    if len({qparams and qparams.zero_point.dtype for qparams in grids}) > 1:
+    if len({qparams and qparams.dtype for qparams in grids}) > 1:
         return []
     is_rescaled = not all(first and other and first.is_same(other) for other in rest)
     if is_rescaled and node.op_type in _KEEP_THEIR_SCALE:
@@ -59,9 +61,9 @@ def way_to_quantizer(value: ir.Value) -> list[ir.Node]:
 
 def _is_redundant(clamp: ir.Node, qparams: QuantParams | None) -> bool:
     """Whether the quantizer's range lies within the clamp's."""
-    if qparams is None or qparams.scale.size > 1:
+    if qparams is None or qparams.axis is not None:
         return False
     widest = 0.0 if clamp.op_type == "Relu" else -np.inf, np.inf
     given = (constant(ops.input_of(clamp, position)) for position in (1, 2))
     bounds = [end if own is None else own.item() for own, end in zip(given, widest, strict=True)]
-    return tuple(qparams.quantize(np.array(bounds, np.float32)).tolist()) == qparams.limits
+    return tuple(qparams.quantize(torch.tensor(bounds)).tolist()) == qparams.limits

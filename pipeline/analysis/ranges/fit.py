@@ -11,8 +11,7 @@ from torch import Tensor
 from pipeline.analysis.ranges.tallies import GrowingHistogram, by_channel, chunks, own_axis
 from pipeline.metrics.error_sums import MASK
 from pipeline.models.base import along
-from pipeline.models.quant_params import QuantParams
-from pipeline.models.quantizers import Quantizer
+from pipeline.models.quant_params import Quantizer, QuantParams
 
 _INT32_END = 2**31 * (1 - 1e-6)  # as near as a float32 bias and scale can show it
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from pipeline.analysis.ranges.fit import Fit
 from pipeline.models.layer_graph import Key, Kind, LayerGraph, Step
-from pipeline.models.quantizers import Quantizer
+from pipeline.models.quant_params import Quantizer
 
 _FULL_USE = 0.9
 _LEAST_VALUES = 256

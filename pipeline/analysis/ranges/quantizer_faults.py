@@ -11,7 +11,7 @@ from pipeline.analysis.ranges.quantizer_calibration import other_preprocessing
 from pipeline.core.results import Finding, Severity
 from pipeline.models.base import Provenance
 from pipeline.models.layer_graph import Kind, Step
-from pipeline.models.quantizers import Quantizer
+from pipeline.models.quant_params import Quantizer
 
 _FEW_CLIPPED_DB = 20.0  # clipping this costly counts however few the values are
 _MANY_CLIPPED, _MANY_CLIPPED_DB = 0.01, 30.0

@@ -10,7 +10,7 @@ from pipeline.analysis.ranges.fit import Fit, StaticGrid
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
 from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Key, Kind, LayerGraph, Step
-from pipeline.models.quantizers import Quantizer
+from pipeline.models.quant_params import Quantizer
 
 _TAKES_ACTIVATION = WEIGHTED | {Kind.BATCH_NORM, Kind.ADD}
 _NEVER_READ = "its values cannot be read, as inside a branch or a loop"

@@ -19,7 +19,7 @@ from pipeline.core import plugins
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.core.results import Result, Row
 from pipeline.metrics.options import MAX_BINS
-from pipeline.models.quantizers import Part
+from pipeline.models.quant_params import Part
 
 _FIGURES = ("min", "max", "mean", "var", "scale", "zero_point", "clipped", "saturated")
 _COUNTS = ("count", "nonfinite", "histogram", "histogram_low", "histogram_high")

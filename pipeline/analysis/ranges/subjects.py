@@ -12,7 +12,7 @@ from pipeline.analysis.comparison.pairing import has_row
 from pipeline.analysis.ranges.quantizer_fits import weight_axis
 from pipeline.models.layer_graph import WEIGHTED, Key, Kind, LayerGraph, Step, Tap
 from pipeline.models.naming import ROLES
-from pipeline.models.quantizers import Part, Quantizer
+from pipeline.models.quant_params import Part, Quantizer
 from pipeline.models.state import per_tensor
 
 

@@ -21,7 +21,7 @@ from pipeline.core.results import Row
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
 from pipeline.models.layer_graph import Tap
-from pipeline.models.quantizers import Quantizer
+from pipeline.models.quant_params import Quantizer
 
 IDENTITY = ("model", "layer", "covers", "call", "output", "type", "part")
 

@@ -16,7 +16,7 @@ from pipeline.data.batch import Batch, Data
 from pipeline.metrics.error_sums import decibels
 from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
-from pipeline.models.quantizers import Quantizer
+from pipeline.models.quant_params import Quantizer
 
 _LEAST_LOSS_DB = 6.0  # one bit
 _GOOD_DB, _GOOD_SAMPLE_DB = 30.0, 20.0

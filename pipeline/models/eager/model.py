@@ -38,10 +38,10 @@ from pipeline.models.frozen_norms import as_batch_norms
 from pipeline.models.launch import Launch, Ready, compiled
 from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.nested import flatten
-from pipeline.models.quant_params import Stored
-from pipeline.models.quantizers import Quantizer
+from pipeline.models.quant_params import Quantizer
 from pipeline.models.scopes import Around
 from pipeline.models.state import frozen, replaced, to_cpu, torch_threads
+from pipeline.models.stored import Stored
 
 
 class EagerModel(Model):

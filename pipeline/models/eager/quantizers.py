@@ -11,9 +11,9 @@ from pipeline.models import torchao_tensors
 from pipeline.models.eager.layout import Layout, join
 from pipeline.models.eager.structure import Rounding, Structure
 from pipeline.models.layer_graph import Key, Step
-from pipeline.models.quant_params import QuantParams, Stored
-from pipeline.models.quantizers import PARTS, Quantizer
+from pipeline.models.quant_params import PARTS, Quantizer, QuantParams
 from pipeline.models.state import is_torchao_fake_quantizer
+from pipeline.models.stored import Stored
 from pipeline.models.torch_ao import quantizers as ao
 
 

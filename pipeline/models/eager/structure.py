@@ -11,7 +11,7 @@ from pipeline.models.eager.events import Conversion
 from pipeline.models.eager.owners import Owners
 from pipeline.models.eager.watch import Site
 from pipeline.models.layer_graph import Key, LayerGraph, Step, Tap
-from pipeline.models.quantizers import Part
+from pipeline.models.quant_params import Part
 
 
 class TapSite(NamedTuple):

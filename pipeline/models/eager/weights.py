@@ -12,8 +12,8 @@ from pipeline.models.eager.forms import has_packed_kernels
 from pipeline.models.eager.fx import packed_stems
 from pipeline.models.eager.fx_scopes import is_scale_name
 from pipeline.models.eager.layout import Layout, ancestors, join
-from pipeline.models.quant_params import Stored
 from pipeline.models.state import frozen, is_quantizer, is_torchao_fake_quantizer
+from pipeline.models.stored import Stored
 from pipeline.models.torch_ao import modules as ao
 from pipeline.models.torch_ao import rebuilt
 from pipeline.models.torch_ao import weights as ao_weights

@@ -46,7 +46,7 @@ from pipeline.models.guards import conform_to_guards
 from pipeline.models.launch import Launch, Ready, compiled
 from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.nested import flatten
-from pipeline.models.quantizers import Quantizer
+from pipeline.models.quant_params import Quantizer
 from pipeline.models.scopes import Around
 from pipeline.models.state import frozen, to_cpu, torch_threads
 from pipeline.models.torchao_tensors import is_quantized

@@ -13,8 +13,7 @@ from pipeline.models.graph import nodes
 from pipeline.models.graph.weights import uses, weight_names
 from pipeline.models.layer_graph import Key, Kind, LayerGraph, Tap, input_member
 from pipeline.models.layer_ids import layer_id_of
-from pipeline.models.quant_params import QuantParams, are_defaults
-from pipeline.models.quantizers import PARTS, Quantizer
+from pipeline.models.quant_params import PARTS, Quantizer, QuantParams, are_defaults
 from pipeline.models.torch_ao.quantizers import observer_qparams
 
 _Fields = dict[str, Any]

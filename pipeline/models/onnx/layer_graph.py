@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from pipeline.models.layer_graph import LayerGraph, LayerGraphBuilder, Output, Tap
 from pipeline.models.onnx import nodes, ops
-from pipeline.models.onnx.quant_params import QuantParams, qparams_of, qparams_of_integers
+from pipeline.models.onnx.quant_params import qparams_of, qparams_of_integers
+from pipeline.models.quant_params import QuantParams
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def _round_alike(users: Sequence[ir.Node]) -> bool:
         return False
     first, *rest = grids = [qparams_of(user) for user in users]
     are_equal = all(first and other and first.is_same(other) for other in rest)
-    return are_equal or all(qparams and qparams.starts_at_zero for qparams in grids)
+    return are_equal or all(qparams and qparams.span[0] == 0 for qparams in grids)
 
 
 def _output(value: ir.Value, point: TapPoint) -> Output:
@@ -78,4 +79,4 @@ def _output_scale(value: ir.Value) -> float | None:
 
 
 def _scalar_scale(qparams: QuantParams | None) -> float | None:
-    return float(qparams.scale.item()) if qparams and qparams.scale.size == 1 else None
+    return float(qparams.scale.item()) if qparams and qparams.axis is None else None

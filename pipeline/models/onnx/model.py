@@ -33,7 +33,7 @@ from pipeline.models.onnx.foreign.stamping import relative_of, stamp_file
 from pipeline.models.onnx.layer_graph import TapPoint, read_layer_graph
 from pipeline.models.onnx.quantizers import Probe, activation_quantizers, weight_quantizers
 from pipeline.models.onnx.weights import OnnxWeight, count_parameters, onnx_weights, stored_bytes
-from pipeline.models.quantizers import Quantizer
+from pipeline.models.quant_params import Quantizer
 from pipeline.quantize.simulator.of_onnx import onnx_sim
 from pipeline.quantize.simulator.parts import FloatWeights, QuantSim
 from pipeline.runtimes.onnxruntime import providers, sessions

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 import torch
+from torch import Tensor
 
-from pipeline.models import quant_params as grids
 from pipeline.models.onnx import ops
+from pipeline.models.quant_params import QuantParams, are_defaults
 
 # They rearrange or pick integers, so the meaning of their first input is that of their output.
 _MOVERS = """
@@ -20,75 +18,41 @@ _MOVERS = """
 _KEEPS_GRID = frozenset(_MOVERS.split())
 
 
-@dataclass(frozen=True)
-class QuantParams:
-    """A scale and zero point: one of each, or one for each position or block along `axis`."""
+def widened(array: np.ndarray) -> Tensor:
+    """Types that numpy lacks, such as int4 and bfloat16, become wider ones."""
+    is_native = np.issubdtype(array.dtype, np.number) or array.dtype == np.bool_
+    if is_native and array.flags.writeable:
+        return torch.from_numpy(np.asarray(array))
+    wide = np.int16 if "int" in array.dtype.name else np.float32
+    return torch.from_numpy(np.array(array, dtype=array.dtype if is_native else wide))
 
-    scale: np.ndarray
-    zero_point: np.ndarray
-    axis: int
-    block_size: int = 0
 
-    @property
-    def limits(self) -> tuple[int, int] | None:
-        """None for a float8 type."""
-        if "int" not in self.zero_point.dtype.name:
-            return None
-        limits = ml_dtypes.iinfo(self.zero_point.dtype)
-        return int(limits.min), int(limits.max)
+def dequantized(array: np.ndarray, qparams: QuantParams) -> Tensor:
+    return qparams.dequantize(widened(np.asarray(array)))
 
-    @property
-    def starts_at_zero(self) -> bool:
-        return self.limits is not None and bool((self.zero_point == self.limits[0]).all())
 
-    def described(self) -> grids.QuantParams:
-        """In the terms that every form shares."""
-        scale = torch.tensor(self.scale.astype(np.float32))
-        zero_point = torch.tensor(self.zero_point.astype(np.int64))
-        return grids.QuantParams.of(
-            self.zero_point.dtype.name,
-            scale=scale,
-            zero_point=zero_point,
-            axis=self.axis if scale.numel() > 1 else None,
-            calibrated=not grids.are_defaults(scale, zero_point),
-        )
+def quantized(values: Tensor, qparams: QuantParams) -> np.ndarray:
+    """In the type that the graph stores."""
+    levels = qparams.quantize(values)
+    return (levels.nan_to_num_() if qparams.is_integer else levels).numpy().astype(qparams.dtype)
 
-    def is_same(self, other: QuantParams) -> bool:
-        parts = (self.scale, other.scale), (self.zero_point, other.zero_point)
-        layouts = {
-            (qparams.zero_point.dtype, qparams.axis, qparams.block_size)
-            for qparams in (self, other)
-        }
-        return len(layouts) == 1 and all(np.array_equal(*pair) for pair in parts)
 
-    def dequantize(self, values: np.ndarray) -> np.ndarray:
-        scale, zero_point = self.shaped(values)
-        real = values.astype(np.float32)
-        if zero_point.any():
-            real -= zero_point.astype(np.float32)
-        real *= scale
-        return real
-
-    def quantize(self, values: np.ndarray) -> np.ndarray:
-        scale, zero_point = self.shaped(values)
-        if self.limits is None:
-            largest = float(ml_dtypes.finfo(zero_point.dtype).max)
-            return np.clip(values / scale, -largest, largest).astype(zero_point.dtype)
-        steps = np.nan_to_num(np.rint(values / scale) + zero_point.astype(np.float32))
-        return np.clip(steps, *self.limits).astype(zero_point.dtype)
-
-    def shaped(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Both, ready to broadcast against `values`."""
-
-        def shape(given: np.ndarray) -> np.ndarray:
-            if given.size == 1:
-                return given.reshape(())
-            axis = self.axis % values.ndim
-            if self.block_size:
-                return given.take(np.arange(values.shape[axis]) // self.block_size, axis)
-            return given.reshape([-1 if i == axis else 1 for i in range(values.ndim)])
-
-        return shape(self.scale).astype(np.float32), shape(self.zero_point)
+def onnx_qparams(
+    scale: np.ndarray, zero_point: np.ndarray, axis: int, block_size: int = 0
+) -> QuantParams:
+    """The zero point's type is that of the levels."""
+    scales, zeros = widened(np.array(scale)).float(), widened(np.array(zero_point))
+    zeros = zeros if zeros.is_floating_point() else zeros.long()
+    is_single = scales.numel() == 1
+    return QuantParams.of(
+        zero_point.dtype.name,
+        scale=scales.reshape(()) if is_single else scales,
+        zero_point=zeros.reshape(()) if zeros.numel() == 1 else zeros,
+        axis=None if is_single else axis,
+        block_size=0 if is_single else block_size,
+        calibrated=not are_defaults(scales, zeros),
+        divides=True,
+    )
 
 
 def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
@@ -116,7 +80,7 @@ def operand_qparams(operand: ops.Operand, axis: int = 1, block_size: int = 0) ->
         zero_point = np.zeros((), dtype.numpy() if dtype else np.uint8)
     if scale is None or zero_point is None or (scale.ndim > 1 and not block_size):
         return None
-    return QuantParams(scale, zero_point, axis, block_size)
+    return onnx_qparams(scale, zero_point, axis, block_size)
 
 
 def qparams_of(node: ir.Node) -> QuantParams | None:
@@ -155,7 +119,7 @@ def _as_read(value: ir.Value) -> QuantParams | None:
         qparams = (
             _as_read(node.outputs[0]) if node.op_type in _KEEPS_GRID and not position else None
         )
-        if qparams and qparams.scale.size == 1:
+        if qparams and qparams.axis is None:
             return qparams
     return None
 
@@ -170,4 +134,4 @@ def _as_written(value: ir.Value) -> QuantParams | None:
     qparams = (
         qparams_of(node) if node.op_type == ops.QUANTIZE else result and operand_qparams(result)
     )
-    return qparams if qparams and (qparams.scale.size == 1 or node is value.producer()) else None
+    return qparams if qparams and (qparams.axis is None or node is value.producer()) else None

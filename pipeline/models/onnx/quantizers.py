@@ -11,10 +11,10 @@ from torch import Tensor
 from pipeline.models.layer_graph import Kind, Tap, input_member
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.layer_graph import TapPoint
-from pipeline.models.onnx.quant_params import QuantParams, operand_qparams, qparams_of
+from pipeline.models.onnx.quant_params import operand_qparams, qparams_of
 from pipeline.models.onnx.units import after_quantizers, before_quantizers
 from pipeline.models.onnx.weights import OnnxWeight
-from pipeline.models.quantizers import Quantizer
+from pipeline.models.quant_params import Quantizer, QuantParams
 
 _RELU6_TOP = 6.0
 
@@ -68,8 +68,8 @@ def weight_quantizers(weights: Mapping[str, OnnxWeight]) -> Iterator[Quantizer]:
 
 def _described(name: str, qparams: QuantParams | None) -> Quantizer:
     if qparams is None:
-        return Quantizer(name, "", "outputs", "uint8", 0, 255, dynamic=True)
-    return qparams.described().placed(name, "", "outputs")
+        return QuantParams.of("uint8", dynamic=True).placed(name, "", "outputs")
+    return qparams.placed(name, "", "outputs")
 
 
 def _placed(quantizer: Quantizer, node: ir.Node, origin: ir.Value) -> list[Quantizer]:
@@ -91,7 +91,7 @@ def _placed(quantizer: Quantizer, node: ir.Node, origin: ir.Value) -> list[Quant
 def meant_bounds(origin: ir.Value, qparams: QuantParams) -> tuple[float | None, float | None]:
     """Quantization tools drop a ReLU or a ReLU6 and leave its work to the quantizer's range."""
     writer = origin.producer()
-    if writer is None or qparams.limits is None or qparams.scale.size > 1:
+    if writer is None or not qparams.is_integer or qparams.axis is not None:
         return None, None
     if writer.op_type in ("Mul", "MatMul") and not nodes.layer_outputs(writer):
         return None, None  # it equalises the channels, or the bias is still to be added

@@ -15,11 +15,13 @@ from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.naming import ROLES
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.quant_params import (
-    QuantParams,
     constant,
+    dequantized,
+    onnx_qparams,
     operand_qparams,
     qparams_of,
     qparams_of_integers,
+    widened,
 )
 from pipeline.models.onnx.units import (
     Unit,
@@ -29,6 +31,7 @@ from pipeline.models.onnx.units import (
     stored_original,
     stored_source,
 )
+from pipeline.models.quant_params import QuantParams
 
 _SEEN_THROUGH = (ops.QUANTIZE, ops.DEQUANTIZE, "Transpose", "Reshape", "Cast", "Identity")
 
@@ -106,7 +109,7 @@ def stored_weight(value: ir.Value | None) -> OnnxWeight | None:
     """A stored tensor seen through any quantizers and transposes. None if it is not stored."""
     array = constant(value)
     if array is not None:
-        return OnnxWeight(_tensor(array))
+        return OnnxWeight(widened(array))
     node = value.producer() if value else None
     source = stored_weight(node.inputs[0]) if node and node.op_type in _SEEN_THROUGH else None
     if node is None or source is None:
@@ -122,7 +125,7 @@ def stored_weight(value: ir.Value | None) -> OnnxWeight | None:
         return source if source.values.is_floating_point() else None
     qparams = qparams_of(node)
     if qparams is not None and node.op_type == ops.QUANTIZE:
-        return OnnxWeight(_tensor(qparams.quantize(source.values.numpy())))
+        return OnnxWeight(qparams.quantize(source.values))
     return _dequantized(source.values.numpy(), qparams)
 
 
@@ -206,7 +209,7 @@ def _bias(unit: Unit, kernel: OnnxWeight | None) -> OnnxWeight | None:
         return bias
     if scale is None or kernel is None or kernel.scale is None:
         return None
-    qparams = QuantParams(scale * kernel.scale.flatten().numpy(), np.zeros((), np.int32), axis=-1)
+    qparams = onnx_qparams(scale * kernel.scale.flatten().numpy(), np.zeros((), np.int32), axis=-1)
     return _dequantized(bias.values.numpy(), qparams)
 
 
@@ -222,7 +225,7 @@ def _recurrent_kernel(operand: ops.Operand) -> OnnxWeight | None:
     if values is None or scale is None or zero_point is None:
         return None
     shape = (len(values), -1, 1)  # for each direction, and perhaps for each output
-    qparams = QuantParams(
+    qparams = onnx_qparams(
         scale.reshape(shape), zero_point.reshape(shape), axis=2, block_size=values.shape[1]
     )
     return _dequantized(values.transpose(0, 2, 1), qparams)
@@ -245,7 +248,7 @@ def _unpacked(node: ir.Node) -> OnnxWeight | None:
         return None
     zeros = np.full(scale.shape, 2 ** (bits - 1)) if zero_point is None else unpack(zero_point)
     dtype = (ir.DataType.UINT4 if bits == 4 else ir.DataType.UINT8).numpy()
-    qparams = QuantParams(
+    qparams = onnx_qparams(
         scale.T, zeros[:, : scale.shape[1]].T.astype(dtype), axis=0, block_size=block
     )
     return _dequantized(unpack(packed)[:, :inputs].T, qparams)
@@ -255,7 +258,7 @@ def _as_first_used(value: ir.Value) -> OnnxWeight | None:
     array, reader = constant(value), value.uses()[0].node  # type: ignore[index]
     if array is None:
         return None
-    weight: OnnxWeight | None = OnnxWeight(_tensor(array))
+    weight: OnnxWeight | None = OnnxWeight(widened(array))
     if reader.op_type == ops.QUANTIZE:
         rounded = (node for node in reader.successors() if node.op_type == ops.DEQUANTIZE)
         weight = next((stored_weight(node.outputs[0]) for node in rounded), weight)
@@ -282,14 +285,5 @@ def _quantizer_parameters(graph: ir.Graph) -> set[ir.Value | None]:
 def _dequantized(array: np.ndarray, qparams: QuantParams | None) -> OnnxWeight | None:
     if qparams is None:
         return None
-    scale = _tensor(qparams.shaped(array)[0])
-    return OnnxWeight(_tensor(qparams.dequantize(array)), scale, qparams=qparams)
-
-
-def _tensor(array: np.ndarray) -> Tensor:
-    """Types that numpy lacks, such as int4 and bfloat16, are widened."""
-    is_native = np.issubdtype(array.dtype, np.number) or array.dtype == np.bool_
-    if is_native and array.flags.writeable:
-        return torch.from_numpy(np.asarray(array))
-    wide = np.int16 if "int" in array.dtype.name else np.float32
-    return torch.from_numpy(np.array(array, dtype=array.dtype if is_native else wide))
+    values = dequantized(array, qparams)
+    return OnnxWeight(values, qparams.broadcast(values)[0], qparams=qparams)

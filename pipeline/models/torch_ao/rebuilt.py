@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from pipeline.models.base import Weight
-from pipeline.models.quant_params import Stored
+from pipeline.models.stored import Stored
 from pipeline.models.torch_ao.modules import ao_class, ao_name
 
 _GATES = re.compile(r"layers\.(\d+)\.layer_(fw|bw)\.cell\.([ih])gates\.(weight|bias)")

@@ -12,8 +12,9 @@ from pipeline.models.base import Weight
 from pipeline.models.layer_graph import Kind
 from pipeline.models.naming import ROLES
 from pipeline.models.patterns import fold_batch_norm
-from pipeline.models.quant_params import QuantParams, Stored
+from pipeline.models.quant_params import QuantParams
 from pipeline.models.state import fake_quantizer_scale
+from pipeline.models.stored import Stored
 from pipeline.models.torch_ao import modules
 from pipeline.models.torch_ao.quantizers import observer_qparams, packs_float16, tensor_qparams
 

@@ -51,7 +51,7 @@ def onnx_sim(
         if own is None and array is None:
             return None
         tensor = own.values if own else to_torch(array)
-        qparams = own.qparams.described() if own and own.qparams else None
+        qparams = own.qparams if own else None
         origin = grids.constant(before_quantizers(value)) if own else None
         if origin is not None and origin.dtype.kind == "f":  # the file rounds it as it loads
             return Stored(tensor, to_torch(origin), qparams)
@@ -171,20 +171,19 @@ def _rounding(dequantize: ir.Node, may_lack_clips: bool) -> Rounding:
     assert there is not None and back is not None
 
     def on(x: Tensor) -> Tensor:
-        rounded = back.dequantize(there.quantize(x.float().numpy()))
-        return torch.as_tensor(rounded).to(x.dtype)
+        return back.dequantize(there.quantize(x)).to(x.dtype)
 
     identity = tuple(
-        (qparams.scale.tobytes(), qparams.zero_point.tobytes(), qparams.zero_point.dtype.name)
+        (*(end.numpy().tobytes() for end in qparams.ends), qparams.dtype)
         for qparams in (there, back)
     )
-    is_plain = there.scale.size == 1 and there.limits is not None
+    is_plain = there.axis is None and there.is_integer
     source = quantize.inputs[0]
     bounds = meant_bounds(before_quantizers(source), there)
     writer = source.producer()
     if not may_lack_clips or (writer is not None and writer.op_type in ("Relu", "Clip")):
         bounds = None, None
-    return Rounding(source, on, there.described() if is_plain else None, identity, bounds=bounds)
+    return Rounding(source, on, there if is_plain else None, identity, bounds=bounds)
 
 
 def _real_kernels(sim: QuantSim, runner: NodeRunner, key: Key) -> dict[Name, Op]:

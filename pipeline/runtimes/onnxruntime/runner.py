@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.layer_graph import TapPoint
+from pipeline.models.onnx.quant_params import dequantized, quantized, widened
 from pipeline.runtimes.onnxruntime import sessions
 from pipeline.runtimes.onnxruntime import signedness as signs
 from pipeline.runtimes.onnxruntime.session_setup import DEFAULT_SETUP, SessionSetup
@@ -72,12 +73,10 @@ class OnnxRunner:
         """None for indices and the like, which are never forced."""
         array, dtype = tensor.float().numpy(), self._dtypes[point.name]
         if point.qparams:
-            integers = np.asarray(point.qparams.quantize(array))
+            integers = quantized(tensor, point.qparams)
             return signs.to_unsigned(integers) if point.name in self._unsigned else integers
         return np.asarray(array, dtype) if np.issubdtype(dtype, np.floating) else None
 
     def _as_tensor(self, array: np.ndarray, point: TapPoint) -> Tensor:
         array = signs.to_signed(array) if point.name in self._unsigned else array
-        return torch.from_numpy(
-            np.asarray(point.qparams.dequantize(array) if point.qparams else array)
-        )
+        return dequantized(array, point.qparams) if point.qparams else widened(np.asarray(array))
