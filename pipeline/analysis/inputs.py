@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from pipeline.analysis.options import AnalysisOptions
+from pipeline.analysis.passes import Passes, drive
 from pipeline.core.configs.keywords import checks_keywords
 from pipeline.core.configs.schemas import parse, signature_with
 from pipeline.core.errors import InputError
@@ -29,7 +32,12 @@ def named_models(models: Models, at_least: int = 1) -> dict[str, Model]:
     models = _by_name(models)
     if len(models) < at_least:
         raise InputError(f"this analysis needs at least {at_least} model(s), not {len(models)}")
-    return with_one_path_per_module({str(name): load_model(item) for name, item in models.items()})
+    named: dict[str, Model] = {}
+    for name, item in models.items():
+        model = load_model(item)
+        # A model that is listed again, as a control, must not share the first one's runs.
+        named[str(name)] = copy.copy(model) if model in named.values() else model
+    return with_one_path_per_module(named)
 
 
 def _by_name(models: Models) -> Mapping[Any, Any]:
@@ -49,21 +57,33 @@ def references(names: Sequence[str], against: str) -> dict[str, str]:
 
 def analysis(
     schema: type[Chosen],
-) -> Callable[[Callable[[Models, Any, Chosen], Result]], Callable[..., Result]]:
-    """Makes `function(models, data, options)` take its options as keywords, and checks them."""
+) -> Callable[[Callable[[Models, Any, Chosen], Result | Passes[Result]]], Callable[..., Result]]:
+    """Makes `function(models, data, options)` take its options as keywords, and checks them.
 
-    def with_keywords(function: Callable[[Models, Any, Chosen], Result]) -> Callable[..., Result]:
-        @functools.wraps(function)
-        def checked(models: Models, data: Any, **keywords: Any) -> Result:
+    A generator of passes is driven to its end. Its attribute `passes` leaves that to the caller.
+    """
+
+    def with_keywords(function: Callable[[Models, Any, Chosen], Any]) -> Callable[..., Result]:
+        is_generator = inspect.isgeneratorfunction(function)
+
+        def passes(models: Models, data: Any, **keywords: Any) -> Passes[Result]:
             options = parse(schema, keywords, function.__name__, strict=False)
             options.check_models([str(name) for name in _by_name(models)])
             try:
-                return function(models, data, options)
+                made = function(models, data, options)
+                return cast(Result, (yield from made) if is_generator else made)
             except ForwardError as error:
                 _say_which(error, _by_name(models))
                 raise
 
-        checked.__signature__ = signature_with(function, schema)  # type: ignore[attr-defined]
+        @functools.wraps(function)
+        def checked(models: Models, data: Any, **keywords: Any) -> Result:
+            return drive(passes(models, data, **keywords))
+
+        vars(checked)["__signature__"] = signature_with(function, schema).replace(
+            return_annotation="Result"
+        )
+        vars(checked)["passes"] = passes if is_generator else None
         return checked
 
     return with_keywords

@@ -20,6 +20,7 @@ from pipeline.dag.hardware import runtime_facts
 from pipeline.dag.host_lock import PLAIN_RUN_PATIENCE, WAIT_VARIABLE, HostLock, patience
 from pipeline.dag.reuse import Reuse
 from pipeline.dag.run_log import RunLog, output_to_log
+from pipeline.dag.shared_passes import SharedPasses
 from pipeline.dag.stage_meter import metered
 from pipeline.report.store import room
 from pipeline.report.store.files import with_place
@@ -90,6 +91,7 @@ class _Run:
         self._display = display = Display(log.screen, list(experiment.stages), seat.label)
         self._seat = seat
         self._reuse = Reuse(experiment, display.note)
+        self._passes = SharedPasses(experiment, self._context)
         self._values: dict[str, Any] = {}
         self._readers_left = Counter(need for needs in experiment.needs.values() for need in needs)
 
@@ -137,6 +139,7 @@ class _Run:
         with self._display.running(stage_id, stage.kind):
             self._run_one(stage_id, record)
         record.ended = _now()
+        record.seconds = record.seconds and record.seconds + self._passes.seconds[stage_id]
         return record
 
     def _obstacle(self, stage_id: str) -> str | None:
@@ -148,19 +151,24 @@ class _Run:
                 )
         return None
 
-    def _run_one(self, stage_id: str, record: StageRecord) -> None:
-        from pipeline.stages.seeding import seed_everything, stage_seed
-
-        experiment, stage = self._experiment, self._experiment.stages[stage_id]
-        context = Context(
+    def _context(self, stage_id: str) -> Context:
+        experiment = self._experiment
+        return Context(
             stage_id=stage_id,
             written_options=list(experiment.config["stages"][stage_id]),
             folder=self._writer.stage_folder(stage_id),
             seed=experiment.settings.seed,
             device=experiment.settings.device.name,
-            values={need: self._values[need] for need in experiment.needs[stage_id]},
+            values={n: self._values[n] for n in experiment.needs[stage_id] if n in self._values},
             stages=experiment.stages,
+            shared=self._passes.outcome,
         )
+
+    def _run_one(self, stage_id: str, record: StageRecord) -> None:
+        from pipeline.stages.seeding import seed_everything, stage_seed
+
+        experiment, stage = self._experiment, self._experiment.stages[stage_id]
+        context = self._context(stage_id)
         _LOG.info("stage %s (%s)", stage_id, stage.kind)
         self._log.require_written()
         seed_everything(stage_seed(experiment.settings.seed, stage_id))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import (
     ConfigDict,
@@ -17,6 +17,9 @@ from pipeline.core import plugins
 from pipeline.core.errors import InputError
 from pipeline.core.results import Finding, Result
 from pipeline.stages.base import Context, Outcome, Product, Stage
+
+if TYPE_CHECKING:
+    from pipeline.analysis.passes import Passes
 
 
 class Analysis(Stage, AnalysisOptions):
@@ -40,13 +43,26 @@ class Analysis(Stage, AnalysisOptions):
         own |= {name: context.values.get(own[name]) for name in self.data_options}
         return own | {name: own[name] or getattr(context, name) for name in self.from_context}
 
+    def makes_passes(self) -> bool:
+        """Whether its function leaves the trips over the data to the pass driver."""
+        return bool(getattr(plugins.function_of(self.function_path()), "passes", None))
+
     def run(self, context: Context) -> Outcome:
+        from pipeline.analysis.passes import drive
+
+        return context.shared(context) if context.shared else drive(self.passes(context))
+
+    def passes(self, context: Context) -> Passes[Outcome]:
         models: dict[str, Any] = {}
         for name in self.models:  # a model may be held against itself, as a control
             repeats = sum(key.partition("#")[0] == name for key in models)
             models[f"{name}#{repeats}" if repeats else name] = context.values[name]
-        function = plugins.function_of(self.function_path())
-        result = function(models, context.values[self.data], **self.options(context))
+        function: Any = plugins.function_of(self.function_path())
+        data, options = context.values[self.data], self.options(context)
+        if self.makes_passes():
+            result = yield from function.passes(models, data, **options)
+        else:
+            result = function(models, data, **options)
         if not isinstance(result, Result):
             found = type(result).__name__
             raise InputError(f"{self.function_path()} must return a pipeline.Result, not a {found}")
@@ -95,6 +111,9 @@ class UserAnalysis(Analysis):
 
     def function_path(self) -> str:
         return self.kind
+
+    def makes_passes(self) -> bool:
+        return False  # its code is imported, and runs, only in its own turn
 
     def run(self, context: Context) -> Outcome:
         from pipeline.report.views.render import can_show

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from pathlib import Path
@@ -75,6 +75,7 @@ class Context:
     device: str
     values: Mapping[str, Any]  # what the stages on its edges gave
     stages: Mapping[str, Stage]
+    shared: Callable[[Context], Outcome] | None = None  # runs an analysis beside later ones
 
 
 @dataclass

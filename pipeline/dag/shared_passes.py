@@ -1,0 +1,96 @@
+"""Lets the analyses of one experiment make their passes over the data together.
+
+When such a stage's turn comes, the later ones that could run now are started too, and see the same
+batches. Each is finished, and its result or its failure is reported, in its own turn.
+"""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from pipeline.dag.check import Experiment
+from pipeline.stages.analyses import Analysis
+from pipeline.stages.base import Context, Outcome
+
+if TYPE_CHECKING:
+    from pipeline.analysis.passes import Job
+
+
+class SharedPasses:
+    def __init__(self, experiment: Experiment, context_of: Callable[[str], Context]) -> None:
+        """`context_of` gives a stage's context, with those of its inputs that are there by now."""
+        self._experiment, self._context_of = experiment, context_of
+        self._jobs: dict[str, Job[Outcome]] = {}
+        self._running = ""
+        # To add to each stage's time: its work in others' turns, less theirs in its own.
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    def outcome(self, context: Context) -> Outcome:
+        from pipeline.analysis.passes import Driver, Job
+
+        ids, stages = list(self._experiment.stages), self._experiment.stages
+        self._running = own = context.stage_id
+        stage = stages[own]
+        assert isinstance(stage, Analysis)
+        job = self._jobs.pop(own, None) or Job(stage.passes(context), self._turns(own))
+        if not self._may_share(own):
+            return Driver().finish(job)
+        for later in ids[ids.index(own) + 1 :]:
+            other = stages[later]
+            is_new = later not in self._jobs and self._may_share(later)
+            if is_new and isinstance(other, Analysis) and other.data == stage.data:
+                theirs = self._context_of(later)
+                if theirs.values.keys() == set(self._experiment.needs[later]):
+                    self._jobs[later] = Job(other.passes(theirs), self._turns(later))
+        return Driver().finish(job, list(self._jobs.values()))
+
+    def _may_share(self, stage_id: str) -> bool:
+        """A stage that is timed or profiled must do its own work, and nobody else's."""
+        stage, profiler = self._experiment.stages[stage_id], self._experiment.profiler
+        if stage.measures_time or (profiler is not None and profiler.covers(stage_id, stage)):
+            return False
+        return isinstance(stage, Analysis) and stage.makes_passes()
+
+    def _turns(self, stage_id: str) -> Callable[[], AbstractContextManager[None]]:
+        """A stage has its own random generators and its own clock, whoever else runs."""
+        from pipeline.stages.seeding import seed_everything, stage_seed
+
+        states: list[Any] = []
+
+        @contextmanager
+        def turn() -> Iterator[None]:
+            start = time.perf_counter()
+            if states:
+                _restore(*states)
+            else:
+                seed_everything(stage_seed(self._experiment.settings.seed, stage_id))
+            try:
+                yield
+            finally:
+                states[:] = _generator_states()
+                seconds = time.perf_counter() - start
+                self.seconds[stage_id] += seconds
+                self.seconds[self._running] -= seconds
+
+        return turn
+
+
+def _generator_states() -> tuple[Any, ...]:
+    import numpy as np
+    import torch
+
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def _restore(of_python: Any, of_numpy: Any, of_torch: Any) -> None:
+    import numpy as np
+    import torch
+
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
+    torch.set_rng_state(of_torch)
