@@ -1,0 +1,119 @@
+"""What runs in a child process: it answers its parent's calls until the parent lets it go."""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import gc
+import importlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.core import redaction
+from pipeline.core.errors import describe
+from pipeline.core.processes.channel import Channel
+
+_PR_SET_PDEATHSIG = 1
+_parent: Channel | None = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The first message. A fork server's own surroundings are those of an earlier moment."""
+
+    folder: Path
+    environment: Mapping[str, str]
+    import_path: list[str]
+    secrets: Mapping[str, str]
+    preload: tuple[str, ...]
+    reraise: tuple[type[Exception], ...]
+
+
+@dataclass(frozen=True)
+class Remote:
+    """An object that stays in the child. As an argument of a call, it stands for that object."""
+
+    number: int
+
+
+def send(value: Any) -> None:
+    """Add a value to the parent's `stream`, from any depth. Outside a child this does nothing."""
+    if _parent is not None:
+        _parent.send(("value", value))
+
+
+def import_all(modules: Iterable[str]) -> None:
+    """Imports leave little garbage, and the search for it is slow, then and ever after."""
+    if missing := [name for name in modules if name not in sys.modules]:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            for name in missing:
+                importlib.import_module(name)
+        finally:
+            gc.freeze()
+            if was_collecting:
+                gc.enable()
+
+
+def serve(ends_gently: bool) -> None:
+    """Calls come on the standard input and are answered on the standard output."""
+    global _parent
+    calls, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    faulthandler.enable(2)  # a native crash leaves its stack
+    if sys.platform == "linux":
+        with suppress(OSError):  # when memory runs out, this process is ended and not its parent
+            Path("/proc/self/oom_score_adj").write_text("500" if ends_gently else "1000")
+        if not ends_gently:  # a thread cannot act while a native call holds the interpreter
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+    def end_with_parent() -> None:
+        os.kill(os.getpid(), signal.SIGTERM) if ends_gently else os._exit(1)
+
+    _parent = Channel(calls, answers, end_with_parent)
+    with suppress(EOFError):
+        setup: Setup = _parent.receive()
+        os.chdir(setup.folder)
+        os.environ.clear()
+        os.environ.update(setup.environment)
+        sys.path[:] = setup.import_path
+        importlib.invalidate_caches()
+        redaction.adopt(setup.secrets)
+        import_all(setup.preload)
+        kept: list[Any] = []
+        while _answer(_parent, setup, kept):
+            pass
+
+
+def _answer(parent: Channel, setup: Setup, kept: list[Any]) -> bool:
+    """False once the parent has no more calls."""
+    try:
+        if (call := parent.receive()) is None:
+            return False
+        function, arguments, manner = call
+        parent.send(("started", None))
+        value = function(*(kept[a.number] if isinstance(a, Remote) else a for a in arguments))
+        if manner == "create":
+            kept.append(value)
+            value = Remote(len(kept) - 1)
+        for each in value if manner == "stream" else [value]:
+            send(each)
+        sys.stdout.flush()
+        parent.send(("done", None))
+    except Exception as error:
+        # Built anew, since a subclass may hold a whole model.
+        if kind := next((kind for kind in setup.reraise if isinstance(error, kind)), None):
+            parent.send(("raised", kind(str(error))))
+        else:
+            print(redaction.redact(traceback.format_exc()), file=sys.stderr, flush=True)
+            parent.send(("failed", describe(error)))
+    return True

@@ -1,0 +1,179 @@
+"""Calls functions in a fresh process, away from this one's threads, caches and allocator."""
+
+from __future__ import annotations
+
+import logging
+import os
+import queue
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from pipeline.core import redaction
+from pipeline.core.errors import DeviceAbsentError, InputError
+from pipeline.core.processes import child, fork_server
+from pipeline.core.processes.channel import Channel
+from pipeline.core.processes.system import how_it_ended, python_command, stop_families
+
+Value = TypeVar("Value")
+
+_LOG = logging.getLogger(__name__)
+_IMPORT_SECONDS = 120.0  # importing torch is no part of a time limit
+_EXIT_SECONDS = 10.0
+
+
+class ChildError(RuntimeError):
+    """A call failed in a child. The message names the cause, and the line of the user's code."""
+
+
+class ChildDiedError(ChildError):
+    """The child crashed, exited or was killed. A negative `status` is a signal's number."""
+
+    def __init__(self, reason: str, status: int) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class ChildTimeoutError(ChildDiedError):
+    """The child gave no sign of life, and was killed."""
+
+
+class Child:
+    """A process that answers calls until it is closed, and never outlives this one.
+
+    It is forked from a server that has imported `preload` once for all children. A child that
+    will use a GPU needs `fork=False`, which starts a new interpreter. What it prints goes to the
+    log. An error of a type in `reraise` is raised here as that type, and any other as a ChildError.
+
+    With `grace_seconds` it is a job with work of its own to save: it has a new interpreter,
+    prints to this process's screen, and is sent SIGTERM that long before it is killed.
+    """
+
+    def __init__(
+        self,
+        name: str = "the child process",
+        *,
+        preload: Sequence[str] = (),
+        fork: bool = True,
+        reraise: Sequence[type[Exception]] = (),
+        environment: Mapping[str, str] | None = None,
+        grace_seconds: float = 0.0,
+    ) -> None:
+        self._name, self._grace_seconds = name, grace_seconds
+        self._status: int | None = None
+        self._last_line, self._is_busy = "", False
+        self._output = None if grace_seconds else tempfile.TemporaryFile()  # noqa: SIM115
+        self._process: fork_server.Forked | subprocess.Popen[bytes]
+        if fork and fork_server.IS_SAFE and self._output and environment is None:
+            self._process = fork_server.Forked(tuple(preload), self._output)
+        else:
+            command, pipe = python_command(child.serve, bool(grace_seconds)), subprocess.PIPE
+            self._process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=self._output, env=environment
+            )
+        self.pid = self._process.pid
+        assert self._process.stdout and self._process.stdin
+        self._channel = Channel(self._process.stdout, self._process.stdin)
+        self._channel.send(
+            child.Setup(
+                folder=Path.cwd(),
+                environment=dict(os.environ if environment is None else environment),
+                import_path=[str(path) for path in sys.path],
+                secrets=redaction.remembered(),
+                preload=tuple(preload),
+                reraise=(*reraise, InputError, DeviceAbsentError),
+            )
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
+
+    def call(
+        self, function: Callable[..., Value], *arguments: Any, timeout: float | None = None
+    ) -> Value:
+        """`function(*arguments)` in the child, which is killed after `timeout` silent seconds."""
+        *_, value = self._answers(function, arguments, "call", timeout)
+        return value
+
+    def create(
+        self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None
+    ) -> child.Remote:
+        """Like `call`, but the value stays in the child, to be an argument of later calls."""
+        *_, remote = self._answers(function, arguments, "create", timeout)
+        return remote
+
+    def stream(
+        self,
+        function: Callable[..., Iterable[Value]],
+        *arguments: Any,
+        timeout: float | None = None,
+    ) -> Iterator[Value]:
+        """Each value that the function yields or `send`s, as it comes, so that a crash loses
+        none. Each starts the timeout anew. To stop early is to close the child."""
+        return self._answers(function, arguments, "stream", timeout)
+
+    def close(self) -> int:
+        """End the child and all that it has started. Returns its exit status."""
+        if self._status is None:
+            if self._grace_seconds and not self._is_busy:
+                self._channel.send(None)
+                self._let_it_exit()
+            if self._process.returncode is None:  # or else its id may be another's by now
+                stop_families([self.pid], self._grace_seconds)
+            self._status = self._process.wait()
+            self._channel.close()
+            self._log_output()
+        return self._status
+
+    def _answers(
+        self, function: Callable[..., Any], arguments: Any, manner: str, timeout: float | None
+    ) -> Iterator[Any]:
+        if self._status is not None:
+            raise self._death()
+        self._channel.send((function, arguments, manner))
+        self._is_busy, patience = True, timeout and max(timeout, _IMPORT_SECONDS)
+        try:
+            while (answer := self._channel.receive(patience))[0] in ("started", "value"):
+                patience = timeout
+                if answer[0] == "value":
+                    yield answer[1]
+        except queue.Empty:
+            reason = f"{self._name} made no progress for {timeout:g} s and was ended"
+            raise ChildTimeoutError(reason, self.close()) from None
+        except EOFError:
+            self._let_it_exit()
+            raise self._death() from None
+        except BaseException:  # its next answer would be to this call
+            self.close()
+            raise
+        self._is_busy = False
+        if answer[0] != "done":
+            raise answer[1] if answer[0] == "raised" else ChildError(answer[1])
+
+    def _let_it_exit(self) -> None:
+        """An interpreter closes its pipes some time before it has a status."""
+        if isinstance(self._process, subprocess.Popen):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_SECONDS)
+
+    def _death(self) -> ChildDiedError:
+        status = self.close()
+        last_line = f": {self._last_line}" if self._last_line else ""
+        return ChildDiedError(f"{self._name} {how_it_ended(status)}{last_line}", status)
+
+    def _log_output(self) -> None:
+        if self._output is not None:
+            with self._output as file:
+                file.seek(0)
+                text = redaction.redact(file.read().decode(errors="replace")).strip()
+            if text:
+                _LOG.info("%s wrote:\n%s", self._name, text)
+            before_stack = text.partition("Fatal Python error")[0].strip()
+            self._last_line = before_stack.rpartition("\n")[2]
