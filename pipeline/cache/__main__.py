@@ -11,7 +11,7 @@ from pipeline.cache.entry import DamagedEntryError
 from pipeline.cache.signing import NoSecretError
 from pipeline.cache.store import DEFAULT_FOLDER, Listed, Store
 from pipeline.core.errors import InputError, RefusingParser, with_home
-from pipeline.report.views.formats import printable, size
+from pipeline.report.formats import printable, size
 
 _USUAL_ROOT = Path("outputs")
 _KEY_SHOWN = 12

@@ -19,12 +19,13 @@ from pipeline.core.errors import InputError, ReportError, describe, lack_of_room
 from pipeline.core.interruption import INTERRUPTED
 from pipeline.dag.check import Experiment
 from pipeline.dag.runner import run_stages
-from pipeline.report.store import claims, endings
+from pipeline.report.index.page import write_index
 from pipeline.report.store import files as store
-from pipeline.report.store.sweep_writer import SweepWriter
-from pipeline.report.store.writer import RunWriter, Writer
+from pipeline.report.store import versions
 from pipeline.report.views import junit, terminal
-from pipeline.report.views.index import write_index
+from pipeline.report.writing import recovery
+from pipeline.report.writing.sweep_writer import SweepWriter
+from pipeline.report.writing.writer import RunWriter, Writer
 
 
 def conduct(
@@ -36,7 +37,7 @@ def conduct(
     root = with_home(first.settings.output_root)
     xml = with_home(first.settings.junit).absolute() if first.settings.junit else None
     with guarded(runs_stages=plan is None) as guardian:
-        folder = claims.claim_version(root, name, [each.stages for each in experiments])
+        folder = versions.claim_version(root, name, [each.stages for each in experiments])
         guardian.watch_report(folder, name)
         scratch.clear_abandoned()
         writer: Writer
@@ -70,7 +71,7 @@ def _see_through(
     manifest = writer.manifest
     if late_fault and manifest.status == "ok":
         writer.give_up(late_fault)
-        manifest = endings.mark_failed(writer.folder, str(late_fault))
+        manifest = recovery.mark_failed(writer.folder, str(late_fault))
     guardian.watch_report(None)
     has_junit = _update_junit(writer, xml)
     if manifest.status == "interrupted" or writer.fault:

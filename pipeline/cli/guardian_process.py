@@ -74,10 +74,10 @@ def _close_report(path: str, name: str, cause: str | None) -> None:
 
     from pipeline.cli.last_words import ended_early
     from pipeline.core.errors import describe
-    from pipeline.report.store.endings import end_abandoned
+    from pipeline.report.index.page import write_index
     from pipeline.report.store.files import JOBS_FOLDER, PROCESS_GONE
-    from pipeline.report.store.writer import LOG_FILE
-    from pipeline.report.views.index import write_index
+    from pipeline.report.writing.recovery import end_abandoned
+    from pipeline.report.writing.writer import LOG_FILE
 
     folder = Path(path)
     if not folder.is_dir():

@@ -26,13 +26,13 @@ from pipeline.core.child_processes import signal_name
 from pipeline.core.errors import CannotWriteError, describe
 from pipeline.core.interruption import INTERRUPTED
 from pipeline.dag.streams import forgiving
+from pipeline.report.formats import printable
+from pipeline.report.store import disk_space
 from pipeline.report.store import files as store
-from pipeline.report.store import room
-from pipeline.report.store.endings import end_job, shortage_in
 from pipeline.report.store.manifest import RunStatus
-from pipeline.report.store.writer import LOG_FILE
 from pipeline.report.views.digest import first_problem
-from pipeline.report.views.formats import printable
+from pipeline.report.writing.recovery import end_job, shortage_in
+from pipeline.report.writing.writer import LOG_FILE
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Job:
         redaction.remember_overrides([*given, *details.overrides.hydra])
         overrides = redaction.masked_overrides(given)
         folder = self.sweep_folder / store.JOBS_FOLDER / str(number)
-        if room.is_marked_full(self.sweep_folder):
+        if disk_space.is_marked_full(self.sweep_folder):
             return
         say(number, " ".join(overrides))
         shutil.rmtree(folder, ignore_errors=True)  # Slurm starts a pre-empted job again
@@ -80,7 +80,7 @@ class Job:
         try:
             end_job(folder, self.name, overrides, status, reason)
         except CannotWriteError:
-            room.mark_full(self.sweep_folder)
+            disk_space.mark_full(self.sweep_folder)
         report = store.read_job(folder, self.name)
         say(number, ": ".join(filter(None, (report.manifest.status, first_problem(report)))))
 
@@ -90,7 +90,7 @@ class Job:
             return "interrupted", "a signal stopped it"
         shortage = shortage_in(store.read_job(folder, self.name))
         if shortage or code == OUT_OF_ROOM:
-            room.mark_full(self.sweep_folder)  # so that no other job starts in vain
+            disk_space.mark_full(self.sweep_folder)  # so that no other job starts in vain
         return "failed", shortage or _how_it_ended(code)
 
     def _run(self, request: Request, environment: dict[str, str]) -> int:

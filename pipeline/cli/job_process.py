@@ -65,7 +65,7 @@ def _run(request: Request) -> None:
 
     from pipeline.dag.check import check
     from pipeline.dag.runner import Seat, run_experiment
-    from pipeline.report.store.endings import end_job
+    from pipeline.report.writing.recovery import end_job
 
     try:
         experiment = check(request.values, request.config_folders, request.references)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from pipeline.report.formats import counted, printable
 from pipeline.report.store.manifest import Manifest
-from pipeline.report.views.formats import counted, printable
 
 
 def ended_early(folder: Path, manifest: Manifest) -> str:

@@ -24,7 +24,7 @@ from pipeline.cli.stopping import stop_families
 from pipeline.core import redaction
 from pipeline.core.interruption import signals_put_off
 from pipeline.dag.run_log import output_to_log
-from pipeline.report.store.sweep_writer import SweepWriter
+from pipeline.report.writing.sweep_writer import SweepWriter
 
 _LAUNCHER_LOG = Path(".submitit") / "launcher.log"
 _JOBS_LINE = re.compile(r"job \d+\b")

@@ -24,7 +24,7 @@ from pipeline.core import scratch
 from pipeline.core.errors import CannotWriteError, describe, lack_of_room
 from pipeline.report.store.files import JOBS_FOLDER
 from pipeline.report.store.manifest import Manifest
-from pipeline.report.store.sweep_writer import SweepWriter
+from pipeline.report.writing.sweep_writer import SweepWriter
 
 # Passed through the environment, since a path may hold characters that an override cannot.
 _FOLDER_VARIABLE = "QUANTSCOPE_SWEEP_FOLDER"

@@ -19,7 +19,7 @@ from pipeline.dag.profiler_choice import ProfilerChoice, choose_profiler
 from pipeline.dag.settings import Settings
 from pipeline.quantize.recipe import Recipe
 from pipeline.report.store.names import folder_name
-from pipeline.report.store.writer import Interpolation
+from pipeline.report.writing.writer import Interpolation
 from pipeline.stages.base import Groups, Stage
 from pipeline.stages.registry import stage_class
 

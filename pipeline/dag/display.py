@@ -12,8 +12,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.text import Text
 
 from pipeline.core import progress
+from pipeline.report.formats import printable
 from pipeline.report.store.manifest import StageRecord
-from pipeline.report.views.formats import printable
 
 _STYLES = {"ok": "green", "cached": "green", "failed": "bold red", "skipped": "yellow"}
 _REDRAW_SECONDS = 0.1

@@ -22,10 +22,10 @@ from pipeline.dag.reuse import Reuse
 from pipeline.dag.run_log import RunLog, output_to_log
 from pipeline.dag.shared_passes import SharedPasses
 from pipeline.dag.stage_meter import metered
-from pipeline.report.store import room
+from pipeline.report.store import disk_space
 from pipeline.report.store.files import with_place
 from pipeline.report.store.manifest import Manifest, StageRecord
-from pipeline.report.store.writer import LOG_FILE, RunWriter
+from pipeline.report.writing.writer import LOG_FILE, RunWriter
 from pipeline.stages.base import Context
 
 _LOG = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def run_stages(experiment: Experiment, writer: RunWriter, seat: Seat | None = No
         writer.give_up(error)
     except BaseException as error:
         interrupted = isinstance(error, KeyboardInterrupt)
-        if not interrupted and (fault := room.shortage(writer.folder, None, error)):
+        if not interrupted and (fault := disk_space.shortage(writer.folder, None, error)):
             writer.give_up(fault)
         else:
             cause = interruption.cause() if interrupted else f"{describe(error)} ended it"
@@ -195,7 +195,7 @@ class _Run:
             raise
         except BaseException as error:  # the user's code may call sys.exit
             # Asked first, while the file that filled the disk is still there.
-            if fault := room.shortage(self._writer.folder, context.folder, error):
+            if fault := disk_space.shortage(self._writer.folder, context.folder, error):
                 self._writer.give_up(fault)
             _LOG.exception("stage %s failed", stage_id)
             record.status, record.reason = "failed", str(fault) if fault else _why_failed(error)

@@ -14,12 +14,12 @@ from pipeline.report.decisions.readings import damage_refused
 from pipeline.report.diff import output
 from pipeline.report.diff.changes import Tolerances
 from pipeline.report.diff.compare import compare
+from pipeline.report.index.listing import print_versions
+from pipeline.report.index.page import write_index
 from pipeline.report.store import files as store
 from pipeline.report.store import schema
 from pipeline.report.views import junit, terminal
 from pipeline.report.views import render as views
-from pipeline.report.views.index import write_index
-from pipeline.report.views.listing import print_versions
 
 _STATUSES = {"no_regression": 0, "incomplete": 1, "regression": 3, "incomparable": 3}
 _TOLERANCE_HELP = {

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pipeline.core.results import Finding, Row
 from pipeline.quantize.recipe import Recipe
-from pipeline.report.views.formats import cell, counted
+from pipeline.report.formats import cell, counted
 from pipeline.tuning.goals import Check, Goals
 from pipeline.tuning.quality import Quality
 from pipeline.tuning.trials import FLOAT, Trial, Workshop

@@ -18,8 +18,8 @@ from pipeline.dag.runner import run_experiment
 from pipeline.profiling import DurationProfiler
 from pipeline.profiling.actions import cpu_memory
 from pipeline.profiling.memory.gauges import Gauge
+from pipeline.report.formats import size
 from pipeline.report.store.files import read_report
-from pipeline.report.views.formats import size
 from pipeline.report.views.render import write_pages
 from pipeline.stages.registry import KINDS
 

@@ -10,7 +10,7 @@ from pipeline.cli.compose import Sources, compose_experiments
 from pipeline.cli.main import main
 from pipeline.core.redaction import redact
 from pipeline.dag.check import ConfigError
-from pipeline.report.store.writer import RunWriter
+from pipeline.report.writing.writer import RunWriter
 
 SECRET = "hf_Zq81LmXw27"
 OWN = "model=custom", "model.factory=tests.networks.residual"

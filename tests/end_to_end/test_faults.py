@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 import pytest
 
 from pipeline.report.__main__ import main as reports
-from pipeline.report.store import claims
 from pipeline.report.store import files as store
+from pipeline.report.store import versions
 from tests.end_to_end.forked_runs import COMMAND, MISHAPS, Lab, is_gone, wait_for
 
 if os.name != "posix":
@@ -233,7 +233,7 @@ def test_no_room_for_the_config_is_a_refusal(lab):
     code, said = lab.start(planted=("full_disk_from", "config.yaml")).end()
 
     assert (code, said) == (1, f"error: cannot write {lab.report}/config.yaml: {NO_SPACE}\n")
-    assert claims.versions(lab.report.parent) == []
+    assert versions.versions(lab.report.parent) == []
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from pipeline.report.__main__ import main as report_tool
-from pipeline.report.store.writer import RunWriter
+from pipeline.report.writing.writer import RunWriter
 
 SECRETS = {
     "variable": "hf_Zq81LmXw27",

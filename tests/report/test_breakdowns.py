@@ -4,11 +4,11 @@ import pytest
 
 from pipeline import Finding, Result
 from pipeline.report.__main__ import main
-from pipeline.report.store import claims
 from pipeline.report.store import files as store
+from pipeline.report.store import versions
 from pipeline.report.store.manifest import StageRecord
-from pipeline.report.store.writer import RunWriter
 from pipeline.report.views.breakdowns import breakdowns
+from pipeline.report.writing.writer import RunWriter
 
 SETTING = {"batch_size": 8, "threads": 1}
 
@@ -63,7 +63,7 @@ ATTENTION = Result(
 
 @pytest.fixture
 def folder(tmp_path):
-    return claims.claim_version(tmp_path, "mine")
+    return versions.claim_version(tmp_path, "mine")
 
 
 def views_of(folder, capsys, **results):

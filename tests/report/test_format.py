@@ -22,8 +22,8 @@ from pipeline.dag.check import check
 from pipeline.dag.runner import run_experiment
 from pipeline.dag.settings import Settings
 from pipeline.report.__main__ import main
-from pipeline.report.store import claims, schema
 from pipeline.report.store import files as store
+from pipeline.report.store import schema, versions
 from pipeline.report.store.manifest import Manifest, StageRecord
 from tests.report.made_up import FORMAT_1, STORED, edit, write_sweep
 
@@ -86,7 +86,7 @@ def test_a_report_of_this_release_validates(tmp_path):
     }
     config = {"name": "mine", "stages": stages, "limits": {"min_speedup": 1}, "cache": False}
 
-    manifest = run_experiment(check(config), claims.claim_version(tmp_path, "mine"), [])
+    manifest = run_experiment(check(config), versions.claim_version(tmp_path, "mine"), [])
     write_sweep(tmp_path / "sweep", {"seed=0": {}})
 
     assert (manifest.status, len(manifest.failed_gates)) == ("ok", 1)

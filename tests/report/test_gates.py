@@ -9,8 +9,8 @@ from pipeline.report.decisions.gates import Limits, judge
 from pipeline.report.decisions.readings import model_to_ship
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import StageRecord
-from pipeline.report.store.writer import RunWriter
 from pipeline.report.views.digest import verdict
+from pipeline.report.writing.writer import RunWriter
 from tests.report.made_up import (
     FORMAT_1,
     in_memory,

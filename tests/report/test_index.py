@@ -7,12 +7,12 @@ import shutil
 import pytest
 
 from pipeline.report.__main__ import main
-from pipeline.report.store import claims
+from pipeline.report.index import page as index
+from pipeline.report.index.headlines import MEMO_FILE, Shelf
+from pipeline.report.index.page import write_index
 from pipeline.report.store import files as store
+from pipeline.report.store import versions
 from pipeline.report.store.manifest import Process, StageRecord
-from pipeline.report.views import index
-from pipeline.report.views.headlines import MEMO_FILE, Shelf
-from pipeline.report.views.index import write_index
 from tests.report.made_up import (
     HOSTILE,
     drift,
@@ -28,7 +28,7 @@ from tests.report.made_up import (
 
 @pytest.fixture
 def add(tmp_path):
-    return lambda **options: write(claims.claim_version(tmp_path, "mine"), **options)
+    return lambda **options: write(versions.claim_version(tmp_path, "mine"), **options)
 
 
 def page(root):

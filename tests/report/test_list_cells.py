@@ -4,9 +4,9 @@ import csv
 import json
 
 from pipeline import Result
+from pipeline.report.formats import cell
 from pipeline.report.store.manifest import StageRecord
-from pipeline.report.store.writer import RunWriter
-from pipeline.report.views.formats import cell
+from pipeline.report.writing.writer import RunWriter
 
 
 def test_a_histogram_is_drawn_on_a_log_scale_with_its_gaps():

@@ -11,11 +11,11 @@ from omegaconf import OmegaConf
 
 from pipeline import Finding, InputError, Result
 from pipeline.report.__main__ import main
-from pipeline.report.store import claims
+from pipeline.report.index.page import write_index
 from pipeline.report.store import files as store
+from pipeline.report.store import versions
 from pipeline.report.store.manifest import StageRecord
-from pipeline.report.store.writer import RunWriter
-from pipeline.report.views.index import write_index
+from pipeline.report.writing.writer import RunWriter
 
 HOSTILE = '=1+1 <img src=x onerror="alert(1)"></script> | [red]*x* \x1b[2J'
 
@@ -93,12 +93,12 @@ def write(folder, finish=True, config=None, overrides=(), **options):
 
 @pytest.fixture
 def folder(tmp_path):
-    return claims.claim_version(tmp_path, "mine")
+    return versions.claim_version(tmp_path, "mine")
 
 
 def test_runs_that_start_at_once_get_versions_of_their_own(tmp_path):
     with ThreadPoolExecutor(8) as pool:
-        folders = list(pool.map(lambda _: claims.claim_version(tmp_path, "mine"), range(8)))
+        folders = list(pool.map(lambda _: versions.claim_version(tmp_path, "mine"), range(8)))
 
     assert sorted(folder.name for folder in folders) == [f"v000{number}" for number in range(1, 9)]
 
@@ -106,14 +106,14 @@ def test_runs_that_start_at_once_get_versions_of_their_own(tmp_path):
 def test_a_gap_in_the_versions_is_not_filled(tmp_path):
     (tmp_path / "mine" / "v0007").mkdir(parents=True)
 
-    assert claims.claim_version(tmp_path, "mine").name == "v0008"
+    assert versions.claim_version(tmp_path, "mine").name == "v0008"
 
 
 def test_an_output_root_that_cannot_be_written_is_refused(tmp_path):
     (tmp_path / "file").touch()
 
     with pytest.raises(InputError, match="cannot write reports"):
-        claims.claim_version(tmp_path / "file", "mine")
+        versions.claim_version(tmp_path / "file", "mine")
 
 
 def test_the_stored_files(folder):
@@ -227,7 +227,7 @@ def test_a_report_that_cannot_be_read_is_refused_and_still_listed(
 ):
     if content:
         (folder / "manifest.json").write_text(content)
-    write(claims.claim_version(tmp_path, "mine"))
+    write(versions.claim_version(tmp_path, "mine"))
 
     assert main(["show", str(folder)]) == 1
     assert cause in capsys.readouterr().err

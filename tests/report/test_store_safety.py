@@ -11,15 +11,15 @@ import torch
 from pipeline import InputError, Result
 from pipeline.core.native_writes import unfailing_file
 from pipeline.report.__main__ import main
-from pipeline.report.store import claims, names
 from pipeline.report.store import files as store
+from pipeline.report.store import names, versions
 from pipeline.report.store.manifest import StageRecord
-from pipeline.report.store.writer import RunWriter
+from pipeline.report.writing.writer import RunWriter
 
 
 @pytest.fixture
 def report(tmp_path):
-    writer = RunWriter(claims.claim_version(tmp_path / "outputs", "mine"), "mine", {}, [])
+    writer = RunWriter(versions.claim_version(tmp_path / "outputs", "mine"), "mine", {}, [])
     writer.add_result("work", Result(kind="work", tables={"rows": [{"x": 1}]}), {})
     writer.add_stage("work", StageRecord(kind="work", status="cached"))
     writer.finish("never")
@@ -38,13 +38,13 @@ def test_a_cached_stage_counts_as_finished(report):
 def test_the_number_of_a_deleted_version_is_not_given_again(report):
     shutil.rmtree(report.parent)
 
-    assert claims.claim_version(report.parents[1], "mine").name == "v0002"
+    assert versions.claim_version(report.parents[1], "mine").name == "v0002"
 
 
 @pytest.mark.parametrize("name", ["../up", "a/b", "..", ".versions", "index.html", "語" * 100])
 def test_a_bad_name_claims_nothing(name, tmp_path):
     with pytest.raises(InputError, match="cannot name a folder"):
-        claims.claim_version(tmp_path / "outputs", name)
+        versions.claim_version(tmp_path / "outputs", name)
     assert [*tmp_path.iterdir()] == []
 
 
@@ -52,7 +52,7 @@ def test_ids_that_differ_in_case_are_refused_where_the_disk_ignores_it(tmp_path,
     monkeypatch.setattr(names, "_ignores_case", lambda folder: True)
 
     with pytest.raises(InputError, match="would share a file"):
-        claims.claim_version(tmp_path, "mine", [["net", "Net"]])
+        versions.claim_version(tmp_path, "mine", [["net", "Net"]])
 
 
 @pytest.mark.parametrize("way", ["stage", "table", "link"])

@@ -10,12 +10,12 @@ from rich.console import Console
 from pipeline import Finding, Result
 from pipeline.report.__main__ import main
 from pipeline.report.store import files as store
-from pipeline.report.store.endings import end_job
 from pipeline.report.store.manifest import StageRecord
-from pipeline.report.store.sweep_writer import SweepWriter
-from pipeline.report.store.writer import RunWriter
 from pipeline.report.views import terminal
 from pipeline.report.views.tables import figure_grid
+from pipeline.report.writing.recovery import end_job
+from pipeline.report.writing.sweep_writer import SweepWriter
+from pipeline.report.writing.writer import RunWriter
 
 
 def timing(model, batch_size, median_ms, speedup=None, device="cpu"):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pipeline.analysis.kernels.causes import CAUSES
 from pipeline.analysis.kernels.layers import LayerKernel
 from pipeline.core.results import Finding
-from pipeline.report.views.formats import counted
+from pipeline.report.formats import counted
 
 _LAYERS_NAMED = 6
 

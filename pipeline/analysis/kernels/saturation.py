@@ -16,7 +16,7 @@ from pipeline.models.base import Model
 from pipeline.models.onnx import ops
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import constant
-from pipeline.report.views.formats import cell, counted
+from pipeline.report.formats import cell, counted
 from pipeline.runtimes.onnxruntime.providers import CPU
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
 from pipeline.runtimes.onnxruntime.running.tags import all_nodes

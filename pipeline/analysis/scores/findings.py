@@ -10,7 +10,7 @@ from pipeline.analysis.scores.predictions import Predictions
 from pipeline.core.results import RUINED_DB, Finding, Row
 from pipeline.models.base import Model
 from pipeline.report.decisions import quality
-from pipeline.report.views.formats import counted
+from pipeline.report.formats import counted
 
 _CHANCE = 0.01
 _LOW_SQNR_DB = 10.0

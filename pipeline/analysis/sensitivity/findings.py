@@ -11,7 +11,7 @@ from pipeline.analysis.sensitivity.causes import ORDINARY
 from pipeline.analysis.sensitivity.subject import SAME_MODEL_NOISE, Subject
 from pipeline.core.results import Finding
 from pipeline.metrics.error_sums import decibels
-from pipeline.report.views.formats import counted
+from pipeline.report.formats import counted
 
 NO_GAIN_DB = 0.1
 _ALARMING_GAIN_DB = 3.0  # the fault doubles the model's squared error

@@ -19,7 +19,7 @@ from pipeline.metrics.output_errors import OutputErrors
 from pipeline.metrics.padding import Padding
 from pipeline.quantize.simulator.parts import Changes
 from pipeline.quantize.simulator.passes import Pass, needed_for
-from pipeline.report.views.formats import counted
+from pipeline.report.formats import counted
 
 Label = TypeVar("Label", bound=Hashable)
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from pipeline.analysis.speed.rows import NotTimedRow, TimingRow
 from pipeline.core.results import Finding
-from pipeline.report.views.formats import counted
+from pipeline.report.formats import counted
 
 AnyRow = TypeVar("AnyRow")
 # What the time of a slower model goes into, and what to change. None where that is not known.

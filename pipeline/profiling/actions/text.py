@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pipeline.core.results import Result, Row
-from pipeline.report.views.formats import size
+from pipeline.report.formats import size
 
 _ROWS_SHOWN = 40
 _SHAPES_WIDTH = 60  # one list of a batch's samples would push every row off the screen

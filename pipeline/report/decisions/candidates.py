@@ -10,9 +10,9 @@ from pipeline.report.decisions import gains, lineage, quality
 from pipeline.report.decisions.gates import broken_limit
 from pipeline.report.decisions.quality import Doubt
 from pipeline.report.decisions.readings import model_to_ship, score_rows
+from pipeline.report.formats import counted
 from pipeline.report.store.files import Report
 from pipeline.report.store.manifest import DECISIONS, Candidate
-from pipeline.report.views.formats import counted
 
 # These make the figures worthless, whatever they are.
 _VOIDING = ("random_calibration", "guessed_preprocessing", "data_overlap", "labels_unfit")

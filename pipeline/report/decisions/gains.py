@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from pipeline.report.decisions import lineage
 from pipeline.report.decisions.readings import Readings, Timing, readings_of
+from pipeline.report.formats import size
 from pipeline.report.store.files import Report
-from pipeline.report.views.formats import size
 
 _NOTABLE_RATIO = 1.05
 

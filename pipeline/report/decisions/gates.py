@@ -19,9 +19,9 @@ from pipeline.report.decisions.readings import (
     models_of,
     readings_of,
 )
+from pipeline.report.formats import cell, counted
 from pipeline.report.store.files import Report
 from pipeline.report.store.manifest import GateRecord
-from pipeline.report.views.formats import cell, counted
 
 _DIGITS = 4
 _GOAL = ("wanted", "reached")

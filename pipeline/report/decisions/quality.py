@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from pipeline.core.results import LAST_BIT, RUINED_DB, Row
-from pipeline.report.views.formats import counted, percent_range, points_range
+from pipeline.report.formats import counted, percent_range, points_range
 
 ALLOWED_DROP, _DOUBTED_DROP, _RUINOUS_DROP = 0.01, 0.02, 0.05
 _AGREEMENT, _DOUBTED_AGREEMENT = 0.95, 0.9

@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field
 
 from pipeline.core.errors import InputError, describe
 from pipeline.core.results import Result, Row
+from pipeline.report.formats import cell, counted
 from pipeline.report.store.files import Report
-from pipeline.report.views.formats import cell, counted
 
 # In the order in which they get to name the model to ship.
 MEASURING_KINDS = ("evaluate", "latency", "tune", "deploy_device", "kernels", "memory")

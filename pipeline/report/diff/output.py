@@ -11,7 +11,7 @@ from rich.text import Text
 
 from pipeline.report.diff.changes import Comparison, Move
 from pipeline.report.diff.wording import Section, headline, sections
-from pipeline.report.views.formats import printable
+from pipeline.report.formats import printable
 from pipeline.report.views.templating import render
 from pipeline.report.views.terminal import make_console, print_grid
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, get_args
 from pipeline.core.results import Finding
 from pipeline.report.diff.changes import Change, Comparison, Move, Verdict
 from pipeline.report.diff.settings import JUDGING_KEYS
-from pipeline.report.views.formats import NOT_MEASURED, cell, counted
+from pipeline.report.formats import NOT_MEASURED, cell, counted
 from pipeline.report.views.tables import Grid
 
 Item = TypeVar("Item")

@@ -19,9 +19,9 @@ from pipeline.core.configs.limits import require_bounded
 from pipeline.core.errors import InputError
 from pipeline.core.results import Result, Row
 from pipeline.report.store.atomic import write_text
-from pipeline.report.store.claims import abandoned_since
 from pipeline.report.store.manifest import SCHEMA, JobRecord, Manifest, StageRecord
 from pipeline.report.store.names import is_plain
+from pipeline.report.store.versions import abandoned_since
 
 MANIFEST_FILE, RESULT_FILE, CONFIG_FILE = "manifest.json", "result.json", "config.yaml"
 STAGES_FOLDER, JOBS_FOLDER = "stages", "jobs"

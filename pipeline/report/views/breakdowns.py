@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pipeline.core.results import NO_LAYER, Result, Row
+from pipeline.report.formats import NOT_MEASURED, cell, counted, group_name, model_label
 from pipeline.report.store.files import STAGES_FOLDER, Report
 from pipeline.report.views.figures import scores
-from pipeline.report.views.formats import NOT_MEASURED, cell, counted, group_name, model_label
 from pipeline.report.views.remedies import advice_grid, advice_in_brief, frontier_grid
 from pipeline.report.views.tables import Grid
 

@@ -10,9 +10,9 @@ from pipeline.report.decisions import gains, lineage, quality
 from pipeline.report.decisions.candidates import candidates_of, featured
 from pipeline.report.decisions.readings import readings_of
 from pipeline.report.decisions.topics import topics
+from pipeline.report.formats import counted
 from pipeline.report.store.files import Report
 from pipeline.report.views.figures import scores, worse_output
-from pipeline.report.views.formats import counted
 
 _HEADINGS = {"ship": "Ship", "check": "Check", "reject": "Reject"}
 _INCOMPLETE = "Incomplete"

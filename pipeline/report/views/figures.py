@@ -14,8 +14,8 @@ from pipeline.report.decisions.readings import (
     tuned_placement,
     tuned_timing,
 )
+from pipeline.report.formats import counted
 from pipeline.report.store.files import Report
-from pipeline.report.views.formats import counted
 
 
 @dataclass

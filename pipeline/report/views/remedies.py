@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pipeline.core.results import Result, Row
 from pipeline.report.decisions.readings import on_own_scale
-from pipeline.report.views.formats import NOT_MEASURED, cell, group_name
+from pipeline.report.formats import NOT_MEASURED, cell, group_name
 from pipeline.report.views.tables import Grid
 
 _BRIEFLY = 2

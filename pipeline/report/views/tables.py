@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from pipeline.core.results import Row
+from pipeline.report.formats import NOT_MEASURED, cell, counted
 from pipeline.report.store.files import Report
 from pipeline.report.views.figures import figures_of, is_example_target, scored_output, scores
-from pipeline.report.views.formats import NOT_MEASURED, cell, counted
 from pipeline.report.views.sweep_table import KEY_PREFIX, TABLE, sweep_table
 
 Column = Callable[[Row], str]

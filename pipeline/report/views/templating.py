@@ -9,7 +9,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from pipeline.report.views import column_help, formats
+from pipeline.report import formats
+from pipeline.report.views import column_help
 
 _MARKDOWN_SYNTAX = re.compile(
     r"""[\\`*\[\]<>|&~$]

@@ -12,10 +12,10 @@ from rich.text import Text
 from pipeline.report.decisions.candidates import candidates_of
 from pipeline.report.decisions.next_step import next_step
 from pipeline.report.decisions.topics import topics
+from pipeline.report.formats import NOT_MEASURED, counted, printable
 from pipeline.report.store.files import Report
 from pipeline.report.views import digest
 from pipeline.report.views.breakdowns import breakdowns
-from pipeline.report.views.formats import NOT_MEASURED, counted, printable
 from pipeline.report.views.input_notes import input_notes
 from pipeline.report.views.tables import Grid, figure_grid
 

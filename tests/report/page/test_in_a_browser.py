@@ -9,9 +9,9 @@ import pytest
 from benchmarks.deep_report import deepened
 from pipeline import Finding
 from pipeline.report.__main__ import main
+from pipeline.report.index.page import write_index
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import StageRecord
-from pipeline.report.views.index import write_index
 from pipeline.report.views.render import write_pages
 from tests.report import made_up
 from tests.report.made_up import FORMAT_1

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.report.decisions.candidates import featured
+from pipeline.report.formats import cell, counted, model_label
 from pipeline.report.store.files import Report
-from pipeline.report.views.formats import cell, counted, model_label
 from pipeline.report.views.page import layer_charts, model_charts, stage_graph
 from pipeline.report.views.page.layer_details import packed_details
 from pipeline.report.views.page.layer_table import column_groups, row_flags

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from pipeline.core.results import Row
+from pipeline.report.formats import cell, counted, model_label
 from pipeline.report.store.files import Report
-from pipeline.report.views.formats import cell, counted, model_label
 from pipeline.report.views.page import layers as join
 from pipeline.report.views.page.charts import (
     Chart,

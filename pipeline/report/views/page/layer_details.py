@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pipeline.core.results import Row
+from pipeline.report.formats import NOT_MEASURED, cell
 from pipeline.report.views.column_help import column_meanings
-from pipeline.report.views.formats import NOT_MEASURED, cell
 from pipeline.report.views.page import layers as join
 from pipeline.report.views.page.layers import Layer, Source
 from pipeline.report.views.page.packing import packed

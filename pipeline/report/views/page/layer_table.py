@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from pipeline.core.results import Row
 from pipeline.report.decisions.readings import on_own_scale
+from pipeline.report.formats import NOT_MEASURED, cell, counted, model_label, size
 from pipeline.report.store.files import Report
-from pipeline.report.views.formats import NOT_MEASURED, cell, counted, model_label, size
 from pipeline.report.views.page import layers as join
 from pipeline.report.views.page.layers import Layer, Source, covers_of
 

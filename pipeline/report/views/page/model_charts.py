@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.core.results import Result, Row
+from pipeline.report.formats import cell, counted
 from pipeline.report.store.files import Report
-from pipeline.report.views.formats import cell, counted
 from pipeline.report.views.page.charts import (
     COLOURS,
     GREY,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pipeline.report.decisions import gains
 from pipeline.report.decisions.quality import accuracy_notes
+from pipeline.report.formats import cell, counted, size
 from pipeline.report.store.files import Report
 from pipeline.report.views.figures import (
     Figures,
@@ -14,7 +15,6 @@ from pipeline.report.views.figures import (
     scores,
     worse_output,
 )
-from pipeline.report.views.formats import cell, counted, size
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from rich.text import Text
 
+from pipeline.report.formats import NOT_MEASURED, printable
+from pipeline.report.index.headlines import Shelf
+from pipeline.report.index.trends import FIGURES, text_of, value_of
 from pipeline.report.views import terminal
-from pipeline.report.views.formats import NOT_MEASURED, printable
-from pipeline.report.views.headlines import Shelf
 from pipeline.report.views.tables import Grid
-from pipeline.report.views.trends import FIGURES, text_of, value_of
 
 
 def print_versions(root: Path) -> None:

@@ -17,7 +17,7 @@ from pipeline.report.decisions.readings import (
     model_to_ship,
     readings_of,
 )
-from pipeline.report.store import atomic, claims, origins
+from pipeline.report.store import atomic, origins, versions
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import Manifest
 from pipeline.report.views.sweep_table import job_records
@@ -81,7 +81,7 @@ class Shelf:
         found = {}
         for experiment in sorted(self._root.glob("[!.]*")):
             with suppress(OSError):  # a file, another user's folder, or one that is being deleted
-                for folder in claims.versions(experiment):
+                for folder in versions.versions(experiment):
                     found[f"{experiment.name}/{folder.name}"] = _stamp(folder)
         return found
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeline.core.errors import InputError, remedy_for_writing
-from pipeline.report.store import names, room
+from pipeline.report.store import disk_space, names
 
 _VERSION = re.compile(r"v[0-9]{4,}")
 # Holds an empty file for each experiment's latest version, which outlives that version's folder.
@@ -26,7 +26,7 @@ def claim_version(root: Path, name: str, stage_ids: Iterable[Iterable[str]] = ()
     names.folder_name(name)
     try:
         _make_folder(root)
-        if fault := room.obstacle(root):
+        if fault := disk_space.obstacle(root):
             raise fault
         for together in ([names.INDEX_FILE, name], *stage_ids):
             names.require_distinct(together, root)

@@ -9,14 +9,14 @@ from urllib.parse import quote
 
 from pipeline.report.diff.settings import HOUSEKEEPING
 from pipeline.report.diff.wording import change_text, value_text
+from pipeline.report.formats import NOT_MEASURED, printable
+from pipeline.report.index import trends
+from pipeline.report.index.headlines import Headline, Shelf
+from pipeline.report.index.trends import FIGURES, Version
 from pipeline.report.store import atomic
 from pipeline.report.store import files as store
 from pipeline.report.store.atomic import remove_partial_files
-from pipeline.report.views import trends
-from pipeline.report.views.formats import NOT_MEASURED, printable
-from pipeline.report.views.headlines import Headline, Shelf
 from pipeline.report.views.templating import render
-from pipeline.report.views.trends import FIGURES, Version
 
 _ATTEMPTS = 20
 _STALE_SECONDS = 3600.0

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeline.core.errors import CannotWriteError
+from pipeline.report.store import disk_space
 from pipeline.report.store import files as store
-from pipeline.report.store import room
 from pipeline.report.store.atomic import remove_partial_files
 from pipeline.report.store.manifest import Manifest, RunStatus, StageRecord
 from pipeline.report.views import render as views
@@ -68,7 +68,7 @@ def end_abandoned(folder: Path, name: str, cause: str) -> Manifest | None:
     reason = store.with_place(cause, report.manifest)
     if fault := shortage_in(report):
         status, reason = "failed", fault
-    room.release(folder)
+    disk_space.release(folder)
     for job in report.jobs.values():
         if job.manifest.status == "interrupted" and job.manifest.process is not None:
             _end(job, "interrupted", "the sweep was interrupted", "the job ended before it")
@@ -92,13 +92,13 @@ def shortage_in(report: store.Report) -> str | None:
     stage_id = next(iter(report.manifest.stages_left), None)
     if stage_id is None:
         return None
-    fault = room.shortage(report.folder, report.folder / store.STAGES_FOLDER / stage_id)
+    fault = disk_space.shortage(report.folder, report.folder / store.STAGES_FOLDER / stage_id)
     return str(fault) if fault else None
 
 
 def _end(report: store.Report, status: RunStatus, reason: str, why_skipped: str) -> None:
     folder, manifest = report.folder, report.manifest
-    room.release(folder)
+    disk_space.release(folder)
     remove_partial_files(folder)
     discard_pages(folder)
     kind = next(iter(manifest.stages_left.values()), None)

@@ -17,13 +17,14 @@ from pipeline.core.errors import ReportError, describe
 from pipeline.core.results import Result, to_json_value
 from pipeline.report.decisions.candidates import decide
 from pipeline.report.decisions.gates import Limits, judge
-from pipeline.report.store import atomic, endings, names, room
+from pipeline.report.store import atomic, disk_space, names
 from pipeline.report.store import files as store
 from pipeline.report.store.atomic import sync_folder
 from pipeline.report.store.environment import environment, plain_variables
 from pipeline.report.store.manifest import Manifest, Process, StageRecord
 from pipeline.report.views import render as views
 from pipeline.report.views.digest import verdict
+from pipeline.report.writing import recovery
 
 LOG_FILE = "run.log"
 _INTERPOLATION = re.compile(r"(\\*)\$\{")
@@ -51,7 +52,7 @@ class Writer:
         self._start = time.perf_counter()
         atomic.write_text(folder / store.CONFIG_FILE, stored)
         self._write_manifest()
-        room.reserve(folder)
+        disk_space.reserve(folder)
 
     def give_up(self, fault: ReportError) -> None:
         """Note a fault that ends the run. The first is the cause of any others."""
@@ -67,7 +68,7 @@ class Writer:
         Whatever goes wrong here becomes the writer's `fault`, and the run ends all the same.
         """
         manifest = self.manifest
-        room.release(self.folder)
+        disk_space.release(self.folder)
         report = store.Report(self.folder.absolute(), manifest)
         try:
             self._write_manifest()
@@ -77,11 +78,11 @@ class Writer:
             manifest.candidates = decide(report)
             manifest.verdict = verdict(report).text
             if self.fault is None:  # the pages must not take the manifest's room
-                room.reserve(self.folder)
+                disk_space.reserve(self.folder)
             try:
                 views.write_pages(report)
             finally:
-                room.release(self.folder)
+                disk_space.release(self.folder)
             self._write_manifest()  # last, so that a run is complete only once its pages are there
         except Exception as error:
             self._give_up_over(error)
@@ -95,7 +96,7 @@ class Writer:
         manifest.seconds, manifest.process = time.perf_counter() - self._start, None
 
     def _salvage(self, report: store.Report) -> None:
-        endings.discard_pages(self.folder)
+        recovery.discard_pages(self.folder)
         self.manifest.verdict = f"Incomplete: {self.fault}"
         # If not even this fits, the stored manifest names a dead process, and reads as interrupted.
         with suppress(Exception):
@@ -143,7 +144,7 @@ class RunWriter(Writer):
 
     def add_stage(self, stage_id: str, record: StageRecord) -> None:
         if record.status == "failed":
-            endings.discard_unfinished(self.stage_folder(stage_id))
+            recovery.discard_unfinished(self.stage_folder(stage_id))
         self.manifest.stages[stage_id] = record
         self.manifest.stages_left.pop(stage_id, None)
         self._write_manifest()
@@ -156,7 +157,7 @@ class RunWriter(Writer):
             return any(record.status == "failed" for record in self.manifest.stages.values())
 
         why = "the run was interrupted" if interrupted else "the run ended before it"
-        endings.end_stages(self.folder, self.manifest, None, why)
+        recovery.end_stages(self.folder, self.manifest, None, why)
         if self._table_fault is not None:
             self._give_up_over(self._table_fault)
         return self._close(conclude, interrupted)

@@ -8,13 +8,13 @@ from typing import Any
 
 from pipeline.core.errors import ReportError
 from pipeline.core.redaction import masked_overrides, redact
+from pipeline.report.store import disk_space
 from pipeline.report.store import files as store
-from pipeline.report.store import room
-from pipeline.report.store.endings import end_job
 from pipeline.report.store.manifest import JobRecord, Manifest, RunStatus
-from pipeline.report.store.writer import Writer
 from pipeline.report.views import render as views
 from pipeline.report.views.sweep_table import job_records
+from pipeline.report.writing.recovery import end_job
+from pipeline.report.writing.writer import Writer
 
 
 class SweepWriter(Writer):
@@ -44,7 +44,7 @@ class SweepWriter(Writer):
 
     def finish(self, interrupted: bool = False) -> Manifest:
         """Call it once no job runs any more."""
-        ran_out_of_room = room.is_marked_full(self.folder)
+        ran_out_of_room = disk_space.is_marked_full(self.folder)
 
         def conclude(report: store.Report) -> bool:
             if ran_out_of_room:

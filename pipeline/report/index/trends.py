@@ -10,7 +10,7 @@ from pipeline.report.diff.changes import Move, Tolerances, higher_is_better
 from pipeline.report.diff.figures import bytes_move, partitions_move
 from pipeline.report.diff.timings import Circumstances, other_conditions, speedup_move
 from pipeline.report.diff.wording import value_text
-from pipeline.report.views.headlines import Headline
+from pipeline.report.index.headlines import Headline
 
 FIGURES = {
     "accuracy": "accuracy",
