@@ -8,8 +8,8 @@ import dataclasses
 import json
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -20,16 +20,16 @@ from pipeline.core.errors import DeviceAbsentError, InputError
 from pipeline.data.batch import Batch, Data
 from pipeline.models import devices
 from pipeline.models.device_names import AUTO
-from pipeline.models.launch import Launch, Ready
 from pipeline.models.layer_graph import Kind, LayerGraph, Tap
 from pipeline.models.name_map import NameMap
 from pipeline.models.quant_params import Quantizer
 from pipeline.models.rescaling import Rescaling
+from pipeline.models.runtime_names import built_in
 from pipeline.models.scopes import Around
-from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 
 if TYPE_CHECKING:
     from pipeline.quantize.simulator.parts import FloatWeights, QuantSim
+    from pipeline.runtimes.base import Runtime
 
 Precision = Literal["float", "fake_quantized", "quantized"]
 LeafRule = Callable[[nn.Module], bool]
@@ -108,7 +108,6 @@ class ModuleUse:
 class Model(ABC):
     """No method changes the model or the batch that it is given."""
 
-    runtime: ClassVar[str]
     form: ClassVar[str]
     # Whether tapping makes the runtime optimise the graph anew, which may change its result.
     taps_recompile: ClassVar[bool] = False
@@ -118,6 +117,16 @@ class Model(ABC):
     provenance: Provenance
     device: str = "cpu"
     name_map: NameMap = NameMap()  # applied where its layers and weights are paired
+
+    @property
+    def backend(self) -> Runtime:
+        """What runs it."""
+        return built_in("torch")
+
+    @property
+    def runtime(self) -> str:
+        """The name of that, as rows give it."""
+        return self.backend.name
 
     @abstractmethod
     def run(self, batch: Batch) -> dict[str, Tensor]:
@@ -170,21 +179,10 @@ class Model(ABC):
     def hand_over(self, stem: Path) -> Path:
         """Write one file, from which `take_over` rebuilds the model in another process."""
 
-    @abstractmethod
-    def timed_calls(
-        self, batches: Sequence[Batch], launch: Launch
-    ) -> AbstractContextManager[Ready]:
-        """For each batch, a call that runs it and nothing else: no hooks and no conversions."""
-
-    @contextmanager
-    def timed_call(self, batch: Batch, threads: int) -> Iterator[Callable[[], Any]]:
-        with self.timed_calls([batch], Launch(threads)) as ready:
-            yield ready.calls[0]
-
     def scoped_call(
         self, batch: Batch, around: Around
     ) -> AbstractContextManager[Callable[[], Any]]:
-        """A call that runs the kernels of `timed_call`, with `around` making each torch call."""
+        """A call that runs the kernels that are timed, with `around` making each torch call."""
         raise NotImplementedError(f"{self.runtime} makes no torch calls")
 
     def sim(self, float_weights: FloatWeights = lambda name: None) -> QuantSim:
@@ -236,7 +234,7 @@ class Model(ABC):
 
     def require_device(self, device: str) -> None:
         """Raise DeviceAbsentError when this model's runtime has no such device."""
-        devices.require_torch_device(device)
+        self.backend.require_device(device)
 
     def resolve_device(self, device: str) -> str:
         """For `auto`, the machine's GPU if this model can run there, or else the CPU."""
@@ -249,9 +247,13 @@ class Model(ABC):
             return "cpu"
         return best
 
-    def with_session(self, setup: SessionSetup) -> Model:
-        """This model under other options for onnxruntime, if that is what runs it."""
+    def with_runtime(self, runtime: Runtime) -> Model:
+        """This model on another runtime. A torch model stays with torch."""
         return self
+
+    def with_options(self, **options: Any) -> Model:
+        """This model under other options of its runtime, such as `session_options`."""
+        return self.with_runtime(self.backend.with_options(**options))
 
     @property
     def simulated(self) -> bool:

@@ -25,6 +25,7 @@ from pipeline.models.graph.program import adopt_module, is_exported_graph, modul
 from pipeline.models.name_map import NameMap
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.runtime_names import runtime_of
 
 _COMPILED = "_orig_mod"  # where `torch.compile` keeps the module that it wraps
 _OPT_IN = "If you trust the file, set trust_pickle=true beside the model's path."
@@ -36,13 +37,20 @@ def load_model(
     checkpoint: str | os.PathLike[str] | None = None,
     trust_pickle: bool = False,
     names: Mapping[str, str] | None = None,
+    runtime: Any = None,
 ) -> Model:
     """A model from an `nn.Module`, an `ExportedProgram`, or a path to a `.pt2` or `.onnx` file.
 
     `checkpoint` is loaded into the module, in place. `trust_pickle` allows files that can run code.
     `names` maps its layers' names, or module paths above them, to those of the reference.
+    `runtime` is what runs an ONNX file: a name, or the dotted path of your own.
     """
     model = _as_model(with_weights(source, checkpoint, trust_pickle)[0], trust_pickle)
+    if runtime is not None:
+        chosen = runtime_of(runtime)
+        if model.form not in chosen.forms:
+            raise InputError(f"{chosen.name} cannot run this model, whose form is '{model.form}'")
+        model = model.with_runtime(chosen)
     return model.with_names(NameMap(names)) if names else model
 
 

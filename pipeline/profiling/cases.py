@@ -70,7 +70,7 @@ def _without_device(
 ) -> Iterator[tuple[int, Attempt]]:
     for number, case in enumerate(cases):
         try:
-            models[case.model].with_session(setup).require_device(case.device)
+            models[case.model].with_options(**vars(setup)).require_device(case.device)
         except DeviceAbsentError as error:
             yield number, _failure(error)
 
@@ -111,7 +111,7 @@ def _attempts(
         for number in numbers:
             journal.doing(number)
             try:
-                model = model or loaders[name]().with_session(setup).on(device)
+                model = model or loaders[name]().with_options(**vars(setup)).on(device)
                 attempt = Attempt(cases[number].measure(model))
             except CannotHandOverError:
                 break

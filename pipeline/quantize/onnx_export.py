@@ -40,7 +40,6 @@ from pipeline.quantize.fusion import fuse
 from pipeline.quantize.guard_probes import guards_that_matter
 from pipeline.quantize.onnx_guards import set_guard_nodes
 from pipeline.quantize.onnx_stamping import simplify_and_stamp
-from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 
 _DEFAULT_OPSET = 18
 _FIRST_OPSET_WITH_16_BITS = 21
@@ -103,9 +102,9 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
 def _check_of(exported: OnnxModel, graph: GraphModel, data: Data) -> ExportCheck | None:
     """Without optimisations, so that no integer kernel runs: one that saturates is the processor's
     fault, and the analyses say so."""
-    plain = exported.with_session(SessionSetup(session_options=_NO_OPTIMISATIONS))
+    plain = exported.with_options(session_options=_NO_OPTIMISATIONS)
     try:
-        plain.start_session(plain.file, None, lambda options: None)
+        plain.backend.load(plain.file)
     except InputError:
         return None  # a type that onnxruntime lacks, perhaps. Whatever runs the file says so.
 

@@ -1,1 +1,14 @@
-"""What runs a model, apart from its format."""
+"""What runs a model, apart from its format: a package for each runtime."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pipeline.core.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from pipeline.runtimes.base import FileRuntime
+
+__all__ = ["FileRuntime"]
+
+__getattr__, __dir__ = lazy_names(__name__, {"FileRuntime": "base"})

@@ -98,7 +98,8 @@ def test_a_transformer_layer_has_a_row_for_attention_and_is_timed_without_hooks(
 
     layers = pipeline.featuremap_similarity([module, copy.deepcopy(module)], data)
     shared = pipeline.check_shared(module, data)
-    with pipeline.load_model(module).timed_call(Batch((data,)), threads=1) as call:
+    model = pipeline.load_model(module)
+    with model.backend.timed_call(model, Batch((data,)), threads=1) as call:
         hooks = [part._forward_hooks or part._forward_pre_hooks for part in module.modules()]
         with torch.profiler.profile() as profile:
             call()

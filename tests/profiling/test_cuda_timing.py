@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import pipeline
-from pipeline.models.launch import Launch
 from pipeline.profiling import time_call
 from pipeline.profiling.timing.cuda import captured
+from pipeline.runtimes.base import Launch
 from tests.helpers import row, rows
 from tests.networks import Apply
 

@@ -12,11 +12,11 @@ import pipeline
 from pipeline.data.batch import Batch
 from pipeline.models import devices
 from pipeline.models.eager import EagerModel
-from pipeline.models.launch import Ready
 from pipeline.models.name_map import NameMap
 from pipeline.profiling.timing.cuda import EventTimer
 from pipeline.profiling.timing.measure import Case, Setup, measure_here
 from pipeline.profiling.timing.settings import Budget
+from pipeline.runtimes.base import Ready
 from pipeline.runtimes.onnxruntime import providers
 from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 from tests import networks
@@ -193,7 +193,7 @@ def test_moving_a_model_moves_a_copy_with_all_its_tensors(form, forms, held_out,
     moved = model.on("meta")
 
     assert moved.name_map("conv") == "backbone.conv"
-    with moved.timed_call(held_out.first(), threads=1) as call:
+    with moved.backend.timed_call(moved, held_out.first(), threads=1) as call:
         assert call().device.type == "meta"
     assert {tensor.device.type for tensor in model.module.state_dict().values()} == {"cpu"}
 

@@ -78,7 +78,7 @@ def kernels(
     `device` defaults to where each model is.
     """
     named, stream = line_up(models, data, structure_only=True)
-    setup = SessionSetup.of(provider, provider_options, session_options)
+    setup = SessionSetup(provider, provider_options or {}, session_options or {})
     readable = {
         name: _placed(model, device, setup)
         for name, model in named.items()
@@ -107,7 +107,7 @@ def kernels(
 
 
 def _placed(model: OnnxModel, device: str | None, setup: SessionSetup) -> OnnxModel:
-    model = model.with_session(setup)
+    model = model.with_options(**vars(setup))
     device = model.resolve_device(device or model.device)
     require_provider(device, setup.provider)
     return model.on(device)

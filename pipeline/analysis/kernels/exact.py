@@ -76,8 +76,8 @@ def measure_gaps(
     model: OnnxModel, optimized: OnnxFile, kernels: Sequence[ir.Node], data: Data
 ) -> dict[ir.Node, Gap]:
     """The optimised graph runs as it is, so that the extra outputs change no kernel."""
-    options = {**model.session_setup.session_options, "graph_optimization_level": "disable"}
-    setup = replace(model.session_setup, session_options=options)
+    options = {**model.backend.session_options, "graph_optimization_level": "disable"}
+    setup = replace(model.backend, session_options=options)
     file = _with_twins(optimized, kernels)
     # With threads given the weights are packed, as in the sessions that users run.
     session = sessions.start_session(file, model.device, torch.get_num_threads(), setup)

@@ -31,7 +31,7 @@ _BIAS_TOLERANCE = 1e-2, 1e-6  # relative and absolute, as onnxruntime checks a b
 
 def causes_of(item: RunNode, op: str, model: OnnxModel) -> list[str]:
     """Keys of CAUSES, for a quantized layer whose `op` runs on a float kernel."""
-    options = {key: as_entry(value) for key, value in model.session_setup.session_options.items()}
+    options = {key: as_entry(value) for key, value in model.backend.session_options.items()}
     is_unfused = options.get("graph_optimization_level") in ("disable", "basic")
     if item.node.op_type == "MatMulNBits":
         return ["float_math"]

@@ -19,7 +19,7 @@ from pipeline.models.layer_graph import Member
 from pipeline.models.onnx import nodes
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, running
-from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
+from pipeline.runtimes.onnxruntime.runtime import OnnxRuntime
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def offered(model: OnnxModel, lengths: Mapping[str, Sequence[int]]) -> Iterator[
         for name, length in named.items():
             options.add_free_dimension_override_by_name(name, length)
 
-    basic = model.with_session(SessionSetup.of(None, None, {"graph_optimization_level": "basic"}))
+    basic = model.with_runtime(OnnxRuntime(session_options={"graph_optimization_level": "basic"}))
     with ExitStack() as stack:
         found = Offered(model)
         try:

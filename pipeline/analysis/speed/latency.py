@@ -68,11 +68,13 @@ def latency(
     current number. A model's runs end at `runs` or `max_seconds`. Raises DeviceAbsentError when no
     model can use the device, and InputError when none could be timed.
     """
-    session = SessionSetup.of(provider, provider_options, session_options)
+    session = SessionSetup(provider, provider_options or {}, session_options or {})
     setup = Setup(
         device, Budget(warmup, runs, max_seconds), CudaLaunch(sync, stream, cuda_graph), session
     )
-    named = {name: model.with_session(session) for name, model in named_models(models).items()}
+    named = {
+        name: model.with_options(**vars(session)) for name, model in named_models(models).items()
+    }
     torch_runtimes = [torch_runtime] if isinstance(torch_runtime, str) else torch_runtime
     groups = list(_groups(named, setup, torch_runtimes, compile_options or {}))
     samples = as_data(data, next(iter(named.values())), structure_only=True)

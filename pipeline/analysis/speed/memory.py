@@ -80,11 +80,13 @@ def memory(
     current number. Raises DeviceAbsentError when no model can use the device.
     """
     named, stream = line_up(models, data, structure_only=True)
-    setup = SessionSetup.of(provider, provider_options, session_options)
+    setup = SessionSetup(provider, provider_options or {}, session_options or {})
     threads = threads or torch.get_num_threads()
     sizes = listed(batch_size or common_batch_size(named) or len(stream.first()))
     batches = [input_pool(stream, size, 1)[0] for size in sizes]
-    places = {n: model.with_session(setup).resolve_device(device) for n, model in named.items()}
+    places = {
+        n: model.with_options(**vars(setup)).resolve_device(device) for n, model in named.items()
+    }
     wanted = [(name, batch) for name in named for batch in batches]
     cases = [Case(n, places[n], usage_meter(named[n], batch, threads)) for n, batch in wanted]
     attempts = attempt_all(named, cases, setup, timeout_seconds)

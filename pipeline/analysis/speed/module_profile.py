@@ -88,12 +88,14 @@ def profile_module(
     The batch is brought to each of `sequence_lengths`, or else is used as it is.
     """
     named, stream = line_up(models, data, structure_only=True)
-    setup = SessionSetup.of(provider, provider_options, session_options)
+    setup = SessionSetup(provider, provider_options or {}, session_options or {})
     effort = Effort(threads or torch.get_num_threads(), Budget(warmup, runs, max_seconds))
     batch = input_pool(stream, batch_size or common_batch_size(named) or len(stream.first()), 1)[0]
     axes = sequence_axes(stream, sequence_axis) if sequence_lengths else ()
     lengths: list[int | None] = [*sorted(set(sequence_lengths or ()))] or [None]
-    places = {n: model.with_session(setup).resolve_device(device) for n, model in named.items()}
+    places = {
+        n: model.with_options(**vars(setup)).resolve_device(device) for n, model in named.items()
+    }
     cases: dict[tuple[str, int | None], Case] = {}
     refused: dict[str, Attempt] = {}
     for name, model in named.items():

@@ -83,7 +83,7 @@ def profile_ops(
     schedule = {"skip_first": skip_first, "wait": wait, "warmup": warmup}
     schedule |= {"active": active, "repeat": repeat}
     plan = Plan(**schedule, threads=threads or torch.get_num_threads(), detail=detail)
-    setup = SessionSetup.of(provider, provider_options, session_options)
+    setup = SessionSetup(provider, provider_options or {}, session_options or {})
     writer = None if folder is None else _Writer(folder, worker, trace, gzip)
     tables: dict[str, list[Row]] = {name: [] for name in _TABLES}
     findings: list[Finding] = []
@@ -91,7 +91,7 @@ def profile_ops(
     for name, model in named.items():
         progress.announce(f"profiling {name}")
         try:
-            placed = model.with_session(setup).on(model.resolve_device(device))
+            placed = model.with_options(**vars(setup)).on(model.resolve_device(device))
             windows = _record(placed, batch, plan)
         except Exception as error:
             errors[name] = error

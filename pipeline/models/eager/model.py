@@ -9,7 +9,6 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,17 +34,15 @@ from pipeline.models.eager.taps import Tapper
 from pipeline.models.eager.uses import module_uses
 from pipeline.models.eager.watch import Watcher
 from pipeline.models.frozen_norms import as_batch_norms
-from pipeline.models.launch import Launch, Ready, compiled
 from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.nested import flatten
 from pipeline.models.quant_params import Quantizer
 from pipeline.models.scopes import Around
-from pipeline.models.state import frozen, replaced, to_cpu, torch_threads
+from pipeline.models.state import frozen, replaced, to_cpu
 from pipeline.models.stored import Stored
 
 
 class EagerModel(Model):
-    runtime = "torch"
     form = "eager"
     keeps_modules = True
 
@@ -192,23 +189,6 @@ class EagerModel(Model):
             raise InputError("a model that torch.ao has converted does not survive pickling")
         path.write_bytes(cloudpickle.dumps(self.module))  # it also takes a notebook's classes
         return path
-
-    @contextmanager
-    def timed_calls(self, batches: Sequence[Batch], launch: Launch) -> Iterator[Ready]:
-        def call(batch: Batch, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]) -> Any:
-            try:
-                return forward(*args, **kwargs)
-            except Exception:
-                if self.device == "cpu":  # a GPU may be in the middle of a capture
-                    self.run(batch)  # it fails again, and says where
-                raise
-
-        with (
-            frozen(self.module, fast_attention=True),
-            torch_threads(launch.threads),
-            compiled(self.module, launch) as (forward, check),
-        ):
-            yield Ready([partial(call, batch, *self.bind(batch)) for batch in batches], check)
 
     @contextmanager
     def scoped_call(self, batch: Batch, around: Around) -> Iterator[Callable[[], Any]]:

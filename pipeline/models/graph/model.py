@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,19 +43,17 @@ from pipeline.models.graph.source import drop_history
 from pipeline.models.graph.taps import InputReader, Tapper
 from pipeline.models.graph.weights import graph_weights
 from pipeline.models.guards import conform_to_guards
-from pipeline.models.launch import Launch, Ready, compiled
 from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.nested import flatten
 from pipeline.models.quant_params import Quantizer
 from pipeline.models.scopes import Around
-from pipeline.models.state import frozen, to_cpu, torch_threads
+from pipeline.models.state import frozen, to_cpu
 from pipeline.models.torchao_tensors import is_quantized
 from pipeline.quantize.simulator.of_graph import graph_sim
 from pipeline.quantize.simulator.parts import FloatWeights, QuantSim
 
 
 class GraphModel(Model):
-    runtime = "torch"
     form = "graph"
     read_bytes: int | None = None  # of the file that it was read from
 
@@ -116,6 +114,10 @@ class GraphModel(Model):
     def flat_inputs(self, batch: Batch) -> list[Tensor]:
         tensors = conform_to_guards(batch, self.inputs, self.provenance.guards)
         return [tensor.to(self.device) for tensor in tensors]
+
+    def bind(self, batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The batch's tensors as the arguments of `forward`."""
+        return call_structure(self.module, self.flat_inputs(batch))
 
     def weights(self) -> dict[str, Weight]:
         with frozen(self.module):
@@ -206,17 +208,6 @@ class GraphModel(Model):
         with unfailing_file(path) as file:
             torch.export.save(program, file, extra_files=extra_files)
         return path
-
-    @contextmanager
-    def timed_calls(self, batches: Sequence[Batch], launch: Launch) -> Iterator[Ready]:
-        arguments = [call_structure(self.module, self.flat_inputs(batch)) for batch in batches]
-        with (
-            frozen(self.module),
-            torch_threads(launch.threads),
-            # `forward` and not the module, whose hook checks every input's shape again.
-            compiled(self.module.forward, launch) as (forward, check),
-        ):
-            yield Ready([partial(forward, *args, **kwargs) for args, kwargs in arguments], check)
 
     @contextmanager
     def scoped_call(self, batch: Batch, around: Around) -> Iterator[Callable[[], Any]]:

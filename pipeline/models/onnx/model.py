@@ -1,15 +1,14 @@
-"""The ONNX form, run by onnxruntime on its real kernels."""
+"""The ONNX form, which a runtime runs on its real kernels."""
 
 from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import onnx
@@ -23,7 +22,6 @@ from pipeline.models.base import Model, Provenance, Trace, Weight
 from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.guards import conform_to_guards
-from pipeline.models.launch import Launch, Ready
 from pipeline.models.layer_graph import Key, LayerGraph, Tap
 from pipeline.models.name_map import NameMap
 from pipeline.models.onnx import nodes, ops
@@ -34,12 +32,13 @@ from pipeline.models.onnx.layer_graph import TapPoint, read_layer_graph
 from pipeline.models.onnx.quantizers import Probe, activation_quantizers, weight_quantizers
 from pipeline.models.onnx.weights import OnnxWeight, count_parameters, onnx_weights, stored_bytes
 from pipeline.models.quant_params import Quantizer
+from pipeline.models.runtime_names import built_in
 from pipeline.quantize.simulator.of_onnx import onnx_sim
 from pipeline.quantize.simulator.parts import FloatWeights, QuantSim
-from pipeline.runtimes.onnxruntime import providers, sessions
-from pipeline.runtimes.onnxruntime.bound_calls import bound_calls
-from pipeline.runtimes.onnxruntime.runner import OnnxRunner
-from pipeline.runtimes.onnxruntime.session_setup import DEFAULT_SETUP, SessionSetup
+
+if TYPE_CHECKING:
+    from pipeline.runtimes.base import FileRuntime, Runtime
+    from pipeline.runtimes.taps import Tapper
 
 PROVENANCE_KEY = "quantscope.provenance"
 OUTPUT_PATHS_KEY = "quantscope.output_paths"
@@ -70,10 +69,8 @@ class _Named:
 
 
 class OnnxModel(Model):
-    runtime = "onnxruntime"
     form = "onnx"
     taps_recompile = True
-    session_setup = DEFAULT_SETUP
 
     def __init__(
         self,
@@ -95,10 +92,14 @@ class OnnxModel(Model):
         found = Provenance("quantized" if quantized else "float")
         self.provenance = provenance or (Provenance.from_json(stored) if stored else found)
         self._qat_weights = twin
-        self._runner = self._new_runner()
+        self._backend = cast("FileRuntime", built_in("onnxruntime"))
         paths = json.loads(self._notes[OUTPUT_PATHS_KEY]) if stored else None
         self._ours = None if paths is None else _Named(graph, paths, sources or {})
         self._guided: _Named | None = None
+
+    @property
+    def backend(self) -> FileRuntime:
+        return self._backend
 
     @property
     def graph(self) -> ir.Graph:
@@ -127,10 +128,9 @@ class OnnxModel(Model):
         return renamed
 
     def named_after(self, others: Sequence[Model], batch: Batch) -> OnnxModel:
-        named = copy.copy(self)
+        named = self._unloaded()  # so its sessions end with the analysis
         named._guided = self._stamped(self._guide_among(others, batch))
         named.name_map = NameMap()  # the stamps have taken it in
-        named._runner = named._new_runner()  # so its sessions end with the analysis
         return named
 
     def run(self, batch: Batch) -> dict[str, Tensor]:
@@ -160,7 +160,7 @@ class OnnxModel(Model):
         probes = self._named.quantizers[1]
         filling = Filling.of(batch, self.fixed_batch_size)
         points = [probe.point for probe in probes.values()]
-        tensors, _ = self._runner.run(self._feed(filling.fill(batch)), points)
+        tensors, _ = self._tapper.run(self._feed(filling.fill(batch)), points)
         return {
             name: [probe.meant_for_rounding(tensor)]
             for (name, probe), tensor in zip(probes.items(), map(filling.cut, tensors), strict=True)
@@ -177,13 +177,7 @@ class OnnxModel(Model):
 
     def read_tensors(self, batch: Batch, names: Sequence[str]) -> list[Tensor]:
         """Tensors of the graph for a batch, as they are stored."""
-        return self._runner.run(self._feed(batch), [TapPoint(name, None) for name in names])[0]
-
-    def start_session(
-        self, file: OnnxFile, threads: int | None, adjust: Callable[[Any], None]
-    ) -> Any:
-        """A session like this model's own, on a changed copy of its file."""
-        return sessions.start_session(file, self.device, threads, self.session_setup, adjust)
+        return self._tapper.run(self._feed(batch), [TapPoint(name, None) for name in names])[0]
 
     def feed(self, batch: Batch, fill: bool = True) -> dict[str, np.ndarray]:
         """A session's inputs for a batch, filled up to the file's batch size if that is fixed."""
@@ -222,26 +216,25 @@ class OnnxModel(Model):
         return {
             "model": self.file.sha256(),
             "names": self.name_map,
+            "runtime": (self.runtime, vars(self.backend)),
             "twin": self._qat_weights and self._qat_weights.content(),
         }
-
-    def require_device(self, device: str) -> None:
-        providers.require_provider(device, self.session_setup.provider)
 
     def on(self, device: str) -> OnnxModel:
         device = self.resolve_device(device)
         if device == self.device:
             return self
-        moved = copy.copy(self)
+        self.require_device(device)
+        moved = self._unloaded()
         moved.device = device
-        moved._runner = moved._new_runner()
-        moved._runner.session(frozenset(), {})  # only a session shows whether the provider loads
+        moved._tapper.load()  # only a session shows whether the device takes it
         return moved
 
-    def with_session(self, setup: SessionSetup) -> OnnxModel:
-        changed = copy.copy(self)
-        changed.session_setup = setup
-        changed._runner = changed._new_runner()
+    def with_runtime(self, runtime: Runtime) -> OnnxModel:
+        if runtime == self.backend or self.form not in runtime.forms:
+            return self
+        changed = self._unloaded()
+        changed._backend = cast("FileRuntime", runtime)
         return changed
 
     def qat_weights(self) -> GraphModel | None:
@@ -258,7 +251,8 @@ class OnnxModel(Model):
         proto = copy.deepcopy(self.proto)
         notes = self._notes | {PROVENANCE_KEY: provenance.to_json(self.size_bytes())}
         onnx.helper.set_model_props(proto, notes)
-        return OnnxModel(proto, provenance, self._qat_weights, self.source_lines)
+        noted = OnnxModel(proto, provenance, self._qat_weights, self.source_lines)
+        return noted.with_runtime(self.backend)
 
     def save(self, folder: Path) -> Path:
         if self._qat_weights is not None:
@@ -268,19 +262,21 @@ class OnnxModel(Model):
     def hand_over(self, stem: Path) -> Path:
         return self.file.source or self.file.write(stem.with_suffix(".onnx"))
 
-    @contextmanager
-    def timed_calls(self, batches: Sequence[Batch], launch: Launch) -> Iterator[Ready]:
-        feeds = [self._feed(batch) for batch in batches]
-        yield bound_calls(self.file, self.device, self.session_setup, feeds, launch)
-
     @property
     def _named(self) -> _Named:
         if self._ours is None and self._guided is None:
             self._guided = self._stamped(Guide())
         return self._ours or self._guided  # type: ignore[return-value]
 
-    def _new_runner(self) -> OnnxRunner:
-        return OnnxRunner(self.file, self.device, self.session_setup)
+    @cached_property
+    def _tapper(self) -> Tapper:
+        return self.backend.tapper(self.file, self.device)
+
+    def _unloaded(self) -> OnnxModel:
+        """A copy that shares no session with this one."""
+        other = copy.copy(self)
+        vars(other).pop("_tapper", None)
+        return other
 
     def _stamped(self, guide: Guide) -> _Named:
         return _Named(*stamp_file(self.file, guide, self.name_map))
@@ -306,7 +302,7 @@ class OnnxModel(Model):
             for tap, tensor in forced.items()
             for point in (points[tap], *points[tap].copies)
         ]
-        layers, outputs = self._runner.run(
+        layers, outputs = self._tapper.run(
             self._feed(batch), [points[t] for t in taps], replacements
         )
         by_path = dict(zip(self._named.output_paths, outputs, strict=True))

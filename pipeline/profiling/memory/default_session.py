@@ -12,6 +12,7 @@ from pipeline.models.device_names import device_type
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.profiling.memory.peak import gauge_rise
 from pipeline.profiling.memory.usage import Usage
+from pipeline.runtimes.onnxruntime.sessions import start_session
 
 _HELD = "mem_arena_held"
 _RUNS = 3  # the memory pattern takes its block in the second, beside what the first left behind
@@ -28,7 +29,7 @@ def default_peak_bytes(model: OnnxModel, batch: Batch, threads: int, needs: Usag
             options.enable_profiling = True
             options.profile_file_prefix = str(Path(folder) / "profile")
 
-        session = model.start_session(model.file, threads, profiled)
+        session = start_session(model.file, model.device, threads, model.backend, profiled)
 
         def run() -> None:
             for _ in range(_RUNS):

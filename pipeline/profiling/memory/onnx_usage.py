@@ -26,7 +26,7 @@ from pipeline.profiling.memory.peak import Peak, gauge_rise, with_resident
 from pipeline.profiling.memory.usage import LayerUsage, Usage
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
 from pipeline.runtimes.onnxruntime.running.profile import NodeEvent, read_profile
-from pipeline.runtimes.onnxruntime.sessions import without_pools
+from pipeline.runtimes.onnxruntime.sessions import start_session, without_pools
 
 _ARENA = "onnxruntime arena"
 
@@ -86,7 +86,11 @@ def _tight_arena() -> Iterator[None]:
 
 
 def _resident_rise(model: OnnxModel, feed: dict[str, Any], threads: int) -> int:
-    run = partial(model.start_session(model.file, threads, without_pools).run, None, feed)
+    run = partial(
+        start_session(model.file, model.device, threads, model.backend, without_pools).run,
+        None,
+        feed,
+    )
     run()
     return gauge_rise(run, "cpu")
 

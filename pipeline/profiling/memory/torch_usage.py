@@ -25,7 +25,7 @@ TorchModel = EagerModel | GraphModel
 
 
 def torch_usage(model: TorchModel, batch: Batch, threads: int) -> Usage:
-    with model.timed_call(batch, threads) as call:
+    with model.backend.timed_call(model, batch, threads) as call:
         activations = measure_peak(lambda: call, model.device)
         weights = weight_bytes(model.module, model.device)  # now, with what it has cached
     inputs = model.bind(batch) if isinstance(model, EagerModel) else model.flat_inputs(batch)

@@ -46,7 +46,7 @@ class _Marked:
 def record_torch(model: Model, batch: Batch, plan: Plan) -> list[Window]:
     """A window for each repeat of the plan, on the device that the model is on."""
     on_gpu, wait = is_profiled_on_gpu(model.device), synchronizer(model.device)
-    with model.timed_call(batch, plan.threads) as call:
+    with model.backend.timed_call(model, batch, plan.threads) as call:
 
         def step() -> None:
             call()

@@ -49,7 +49,7 @@ def measure_part(
         return _torch_figures(part(model, batch), model.device, effort)
     assert isinstance(model, OnnxModel)
     alone, inputs = cut_out(part, model, batch)
-    with alone.timed_call(inputs, effort.threads) as call:
+    with alone.backend.timed_call(alone, inputs, effort.threads) as call:
         timing = _timing(call, "cpu", effort)  # its run returns only when its device is done
     return PartFigures(timing, onnx_usage(alone, inputs, effort.threads))
 

@@ -84,7 +84,7 @@ def cut_out(cut: Cut, model: OnnxModel, batch: Batch) -> tuple[OnnxModel, Batch]
         ir_version=whole.ir_version,
         functions=whole.functions,
     )
-    part = OnnxModel(replace(model.file, proto=proto)).with_session(model.session_setup)
+    part = OnnxModel(replace(model.file, proto=proto)).with_runtime(model.backend)
     return part.on(model.device), Batch(tuple(tensors), cut.inputs)
 
 

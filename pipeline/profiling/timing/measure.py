@@ -15,7 +15,6 @@ from pipeline.data.batch import Batch
 from pipeline.models import devices
 from pipeline.models.base import Model
 from pipeline.models.device_names import device_type
-from pipeline.models.launch import Launch
 from pipeline.profiling import journal
 from pipeline.profiling.isolation import AbandonedError, Loaders
 from pipeline.profiling.timing import cuda, timed
@@ -23,6 +22,7 @@ from pipeline.profiling.timing.rounds import Subject
 from pipeline.profiling.timing.settings import Budget, CudaLaunch
 from pipeline.profiling.timing.timed import Record
 from pipeline.profiling.timing.timers import Timer, WallTimer
+from pipeline.runtimes.base import Launch
 from pipeline.runtimes.onnxruntime.session_setup import DEFAULT_SETUP, SessionSetup
 
 
@@ -128,7 +128,7 @@ class _Measurer:
     def _on_device(self, name: str) -> _Placed:
         if name not in self._moved:
             loaded, device = self._models[name], self._setup.device
-            model = loaded.model.with_session(self._setup.session)
+            model = loaded.model.with_options(**vars(self._setup.session))
             model.require_device(device)  # which starts the GPU: no part of a model's load
             start = time.perf_counter()
             model = model.on(device)
@@ -144,8 +144,11 @@ class _Measurer:
         timer, stream = (
             (timed.torch_timer(setup.device, setup.cuda), None) if is_torch else self._onnx_timer()
         )
-        launch = Launch(case.threads, setup.compile_options, stream, replays)
-        ready = stack.enter_context(placed.model.timed_calls(case.pool, launch))
+        launch = Launch(case.threads, setup.device, setup.compile_options, stream, replays)
+        model, backend = placed.model, placed.model.backend
+        inputs = [backend.inputs(model, batch) for batch in case.pool]
+        package = backend.package(model, setup.device)
+        ready = stack.enter_context(backend.timed_calls(package, inputs, launch))
         subject, record = timed.started(ready.calls, timer, setup.device, replays and is_torch)
         ready.after_first_call()
         return subject, replace(

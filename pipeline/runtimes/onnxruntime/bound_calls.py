@@ -13,8 +13,8 @@ import onnxruntime
 
 from pipeline.core.errors import DeviceAbsentError, InputError, describe
 from pipeline.models.device_names import device_index
-from pipeline.models.launch import Launch, Ready
 from pipeline.models.onnx.files import OnnxFile
+from pipeline.runtimes.base import Launch, Ready
 from pipeline.runtimes.onnxruntime import providers, sessions
 from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 

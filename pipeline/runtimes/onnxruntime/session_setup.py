@@ -84,14 +84,8 @@ class SessionSetup:
     provider_options: Mapping[str, Any] = field(default_factory=dict)
     session_options: Mapping[str, Any] = field(default_factory=dict)
 
-    @classmethod
-    def of(
-        cls,
-        provider: str | None,
-        provider_options: Mapping[str, Any] | None,
-        session_options: Mapping[str, Any] | None,
-    ) -> SessionSetup:
-        return cls(provider, provider_options or {}, _checked(session_options or {}))
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "session_options", _checked(self.session_options))
 
 
 DEFAULT_SETUP = SessionSetup()

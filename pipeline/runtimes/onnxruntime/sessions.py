@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx
@@ -21,11 +20,9 @@ from pipeline.runtimes.onnxruntime.session_setup import (
     SessionSetup,
     as_entry,
 )
-from pipeline.runtimes.onnxruntime.signedness import make_unsigned
 
 telemetry.switch_off()  # again, since builds that trace through Windows ignore the variable
 
-FORCED_SUFFIX, TAPPED_SUFFIX = "::forced", "::tapped"
 _ERRORS_ONLY = 3
 _SIDE_FILE_FOLDER = "session.model_external_initializers_file_folder_path"
 
@@ -116,49 +113,7 @@ def run_session(session: Any, names: list[str], feed: Mapping[str, Any]) -> dict
         raise InputError(f"onnxruntime cannot run the batch: {describe(error)}") from error
 
 
-def with_taps(
-    file: OnnxFile, tapped: Collection[str], forced: Mapping[str, int], unsigned: Collection[str]
-) -> OnnxFile:
-    """A copy that also returns the tapped tensors, under names that end in TAPPED_SUFFIX.
-
-    `forced` maps tensor names to element types. Their readers get a new input in their place.
-    The int8 tensors in `unsigned` become uint8.
-    """
-    changed = onnx.ModelProto()
-    changed.CopyFrom(file.proto)
-    graph = changed.graph
-    make_unsigned(graph, unsigned)
-    known = {value.name: value for value in (*graph.value_info, *file.proto.graph.output)}
-    for name, element_type in forced.items():
-        value = onnx.helper.make_tensor_value_info(name + FORCED_SUFFIX, element_type, None)
-        if name in known:  # some fusions only fire when they know the rank
-            value.type.CopyFrom(known[name].type)
-        graph.input.append(value)
-    _redirect(graph, forced)
-    # A tensor that is itself an output gets rounded when the runtime moves a quantizer up to it,
-    # past reshapes. Read through a node of its own, it stays as its layer wrote it.
-    graph.node.extend(onnx.helper.make_node("Identity", [n], [n + TAPPED_SUFFIX]) for n in tapped)
-    graph.output.extend(onnx.ValueInfoProto(name=name + TAPPED_SUFFIX) for name in tapped)
-    # The runtime forgets a reader when it merges a Pad into a conv or a pool, and would then
-    # rename the tensor to its tap. It leaves the name of an output alone.
-    padded = _padded(graph).intersection(tapped) - {value.name for value in graph.output}
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in padded)
-    return replace(file, proto=changed)
-
-
-def _padded(graph: onnx.GraphProto) -> set[str]:
-    """The tensors that a Pad reads, perhaps through nodes that the runtime drops."""
-    found: set[str] = set()
-    for node in reversed(graph.node):
-        passes_on = node.op_type in ("Identity", "Dropout", "Cast") and node.output[0] in found
-        if node.op_type == "Pad" or passes_on:
-            found.add(node.input[0])
-    return found
-
-
-def _redirect(graph: onnx.GraphProto, forced: Collection[str]) -> None:
-    for node in graph.node:
-        node.input[:] = [name + FORCED_SUFFIX if name in forced else name for name in node.input]
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _redirect(attribute.g, forced)
+def run_all(session: Any, names: list[str], feed: Mapping[str, Any]) -> list[Any]:
+    """A file may list an output twice."""
+    arrays = run_session(session, [*dict.fromkeys(names)], feed)
+    return [arrays[name] for name in names]

@@ -15,10 +15,10 @@ from torch import nn
 
 import pipeline
 from pipeline.analysis.speed import latency as analysis
-from pipeline.models.launch import Launch
 from pipeline.profiling.timing import supervision
 from pipeline.profiling.timing.measure import measure_here
 from pipeline.profiling.timing.timed import Record
+from pipeline.runtimes.base import Launch
 from tests import networks, onnx_tools
 from tests.helpers import findings, row, rows
 from tests.networks import Apply

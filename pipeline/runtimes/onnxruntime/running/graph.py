@@ -23,7 +23,7 @@ from pipeline.runtimes.onnxruntime.running.layers import own_layers, served_node
 from pipeline.runtimes.onnxruntime.running.origins import find_origins
 from pipeline.runtimes.onnxruntime.running.roles import Role, read_roles
 from pipeline.runtimes.onnxruntime.running.tags import Tags, all_nodes
-from pipeline.runtimes.onnxruntime.sessions import run_session
+from pipeline.runtimes.onnxruntime.sessions import run_session, start_session
 
 _OPTIMIZED_SIDE_FILE = "session.optimized_model_external_initializers_file_name"
 _CANNOT_BE_SAVED = "compiled nodes"
@@ -98,7 +98,7 @@ def running(
                     adjust(options)
 
             try:
-                return model.start_session(tags.file, threads, prepare)
+                return start_session(tags.file, model.device, threads, model.backend, prepare)
             except InputError as error:
                 raise InputError(tags.untagged(str(error))) from error
 

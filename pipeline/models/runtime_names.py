@@ -1,0 +1,64 @@
+"""Finds a runtime by its name or its dotted path. Config checks read this, so it needs no torch."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+from pipeline.core import plugins
+from pipeline.core.configs.wording import Called
+from pipeline.core.errors import InputError, did_you_mean
+
+if TYPE_CHECKING:
+    from pipeline.runtimes.base import Runtime
+
+_HOME = "pipeline.runtimes"  # a package for each, whose module `runtime` has the class as RUNTIME
+
+
+def runtime_of(choice: str | Mapping[str, Any] | Runtime) -> Runtime:
+    """`choice` is a name, a dotted path, a mapping with either as `name` beside the runtime's
+    options, or the runtime itself."""
+    base = plugins.locate(f"{_HOME}.base.Runtime")
+    if isinstance(choice, base):
+        return choice  # type: ignore[no-any-return]
+    options = dict(_checked(_as_entry(choice)))
+    name = options.pop("name")
+    kind = plugins.locate(name if "." in name else f"{_HOME}.{name}.runtime.RUNTIME")
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise InputError(f"'{name}' is no subclass of pipeline.runtimes.FileRuntime")
+    known = inspect.signature(kind).parameters
+    for key in options.keys() - known.keys():
+        raise InputError(f"the runtime {name} has no option '{key}'. {did_you_mean(key, known)}")
+    return kind(**options)  # type: ignore[no-any-return]
+
+
+built_in = functools.cache(runtime_of)
+
+
+def _as_entry(choice: Any) -> Any:
+    return {"name": choice} if isinstance(choice, str) else choice
+
+
+def _checked(entry: Any) -> dict[str, Any]:
+    name = entry.get("name") if isinstance(entry, Mapping) else None
+    if not isinstance(name, str):
+        raise InputError(f"a runtime is a name or a dotted path, not {entry!r}")
+    packages = pkgutil.iter_modules(importlib.import_module(_HOME).__path__)
+    known = [package.name for package in packages if package.ispkg]
+    if "." in name:
+        plugins.require_module(name)
+    elif name not in known:
+        hint = did_you_mean(name, known)
+        raise InputError(f"unknown runtime '{name}'. {hint} Your own is a dotted path.")
+    return dict(entry)
+
+
+RuntimeEntry = Annotated[
+    dict[str, Any], BeforeValidator(_as_entry), AfterValidator(_checked), Called("runtime")
+]

@@ -1,0 +1,107 @@
+"""Runs an ONNX file on any runtime, reading or replacing its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor
+
+from pipeline.models.onnx.files import OnnxFile
+from pipeline.models.onnx.layer_graph import TapPoint
+
+if TYPE_CHECKING:
+    from pipeline.runtimes.base import FileRuntime, Session
+
+_FORCED, _TAPPED = "::forced", "::tapped"
+_SESSIONS_KEPT = 4
+
+
+class Tapper:
+    """It loads a copy of the file that has more outputs, and an input for each forced tensor."""
+
+    def __init__(self, runtime: FileRuntime, file: OnnxFile, device: str) -> None:
+        self.file, self._runtime, self._device = file, runtime, device
+        self._outputs = [value.name for value in file.proto.graph.output]
+        self._sessions: dict[Any, tuple[Session, list[str]]] = {}
+        self._dtypes: dict[str, np.dtype[Any]] = {}  # many files state none for inner tensors
+
+    def run(
+        self,
+        feed: Mapping[str, np.ndarray],
+        points: Collection[TapPoint] = (),
+        forced: Collection[tuple[TapPoint, Tensor]] = (),
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors at the points, and the model's outputs."""
+        if unseen := [point for point, _ in forced if point.name not in self._dtypes]:
+            self.run(feed, unseen)
+        stored = ((point.name, self.as_stored(point, tensor)) for point, tensor in forced)
+        replacements = {name: array for name, array in stored if array is not None}
+        tapped = frozenset(point.name for point in points if point.name not in feed)
+        session, names = self.load(tapped, replacements)
+        given = {**feed} | {name + _FORCED: array for name, array in replacements.items()}
+        arrays = dict(zip(names, session(given), strict=True))
+        read = {**feed} | {name: arrays[name + _TAPPED] for name in tapped}
+        self._dtypes.update({point.name: np.asarray(read[point.name]).dtype for point in points})
+        layers = [self.as_tensor(point, read[point.name]) for point in points]
+        # A forced tensor that is also a model output is replaced there too.
+        outputs = (replacements.get(name, arrays[name]) for name in self._outputs)
+        return layers, [torch.from_numpy(np.asarray(array)) for array in outputs]
+
+    def load(
+        self, tapped: frozenset[str] = frozenset(), forced: Mapping[str, np.ndarray] | None = None
+    ) -> tuple[Session, list[str]]:
+        """A session, and the names of its outputs. The latest few are kept."""
+        key = tapped, frozenset(forced or ())
+        loaded = self._sessions.pop(key, None)
+        if loaded is None:
+            file = self.file
+            if any(key):
+                file = replace(file, proto=onnx.ModelProto())
+                file.proto.CopyFrom(self.file.proto)
+                self.add_taps(file.proto.graph, tapped, forced or {})
+            names = [value.name for value in file.proto.graph.output]
+            loaded = self._runtime.load(file, self._device), names
+        self._sessions[key] = loaded
+        if len(self._sessions) > _SESSIONS_KEPT:
+            del self._sessions[next(iter(self._sessions))]
+        return loaded
+
+    def add_taps(
+        self, graph: onnx.GraphProto, tapped: Collection[str], forced: Mapping[str, np.ndarray]
+    ) -> None:
+        known = {value.name: value for value in (*graph.value_info, *graph.output)}
+        for name, array in forced.items():
+            element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            value = onnx.helper.make_tensor_value_info(name + _FORCED, element_type, None)
+            if name in known:  # some fusions only fire when they know the rank
+                value.type.CopyFrom(known[name].type)
+            graph.input.append(value)
+        _redirect(graph, forced)
+        # A tensor that is itself an output gets rounded when a runtime moves a quantizer up to it,
+        # past reshapes. Read through a node of its own, it stays as its layer wrote it.
+        graph.node.extend(onnx.helper.make_node("Identity", [n], [n + _TAPPED]) for n in tapped)
+        graph.output.extend(onnx.ValueInfoProto(name=name + _TAPPED) for name in tapped)
+
+    def as_stored(self, point: TapPoint, tensor: Tensor) -> np.ndarray | None:
+        """None for indices and the like, which are never forced."""
+        array, dtype = tensor.float().numpy(), self._dtypes[point.name]
+        if point.qparams:
+            return np.asarray(point.qparams.quantize(array))
+        return np.asarray(array, dtype) if np.issubdtype(dtype, np.floating) else None
+
+    def as_tensor(self, point: TapPoint, array: np.ndarray) -> Tensor:
+        values = point.qparams.dequantize(array) if point.qparams else array
+        return torch.from_numpy(np.asarray(values))
+
+
+def _redirect(graph: onnx.GraphProto, forced: Collection[str]) -> None:
+    for node in graph.node:
+        node.input[:] = [name + _FORCED if name in forced else name for name in node.input]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _redirect(attribute.g, forced)

@@ -1,0 +1,1 @@
+"""Runs modules and exported graphs on torch."""
