@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pipeline.analysis.sensitivity.balance import Balance, weighted
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Data
+from pipeline.metrics.balance import Balance, weighted
 from pipeline.metrics.error_sums import decibels, shaped_like
 from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model

@@ -11,7 +11,6 @@ from pipeline.analysis.inputs import Models, checks_options
 from pipeline.analysis.kernels.saturation import check_saturation, saturated_layers
 from pipeline.analysis.lineup import line_up
 from pipeline.analysis.scores.overlap import overlap_findings
-from pipeline.analysis.sensitivity.balance import weighted
 from pipeline.analysis.sensitivity.causes import diagnose
 from pipeline.analysis.sensitivity.findings import (
     NO_GAIN_DB,
@@ -29,6 +28,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.results import Finding, Result, Table
 from pipeline.data.batch import Batch, Data
 from pipeline.data.loading import as_data
+from pipeline.metrics.balance import weighted
 from pipeline.metrics.error_sums import ErrorSums, OutputMetric, decibels, shaped_like
 from pipeline.metrics.options import require_exact_for
 from pipeline.quantize.simulator.passes import Pass

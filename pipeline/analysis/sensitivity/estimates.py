@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pipeline.analysis.sensitivity.balance import Balance, weighted
 from pipeline.analysis.sensitivity.subject import Subject
 from pipeline.core.errors import describe
 from pipeline.data.batch import Batch
+from pipeline.metrics.balance import Balance, weighted
 from pipeline.metrics.padding import Padding
 from pipeline.models.rescaling import Units
 from pipeline.quantize.simulator.parts import Changes, Name, QuantSim

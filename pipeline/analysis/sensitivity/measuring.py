@@ -9,11 +9,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from pipeline.analysis.sensitivity.balance import Balance, weighted
 from pipeline.analysis.sensitivity.subject import Subject
 from pipeline.core.errors import InputError
 from pipeline.core.results import RUINED_DB
 from pipeline.data.batch import Batch, Data
+from pipeline.metrics.balance import Balance, weighted
 from pipeline.metrics.error_sums import ErrorSums, OutputMetric
 from pipeline.metrics.output_errors import OutputErrors
 from pipeline.metrics.padding import Padding

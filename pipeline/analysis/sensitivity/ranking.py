@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.analysis.sensitivity.balance import Balance
 from pipeline.analysis.sensitivity.estimates import Estimator, Guide, NoGradientsError
 from pipeline.analysis.sensitivity.measuring import Effect, Observer, measure
 from pipeline.analysis.sensitivity.subject import Layer, Subject
 from pipeline.core.errors import describe
 from pipeline.core.results import RUINED_DB
+from pipeline.metrics.balance import Balance
 from pipeline.metrics.error_sums import OutputMetric
 from pipeline.models.rescaling import Units
 from pipeline.quantize.fusion import fuse

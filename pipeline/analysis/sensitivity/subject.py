@@ -14,10 +14,10 @@ from torch import Tensor
 from pipeline.analysis.comparison.pairing import pair_layers
 from pipeline.analysis.comparison.sample_errors import scored_paths
 from pipeline.analysis.comparison.weights import weights_like
-from pipeline.analysis.sensitivity.balance import Balance
 from pipeline.analysis.sensitivity.dropped_clips import keep_negative_outputs, restore_clips
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.batch import Batch, Data
+from pipeline.metrics.balance import Balance
 from pipeline.metrics.error_sums import ErrorSums, shaped_like
 from pipeline.models.base import Model
 from pipeline.models.layer_graph import Key, Member
