@@ -5,31 +5,28 @@ from __future__ import annotations
 import inspect
 import itertools
 import os
-import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
-from pipeline.core import plugins
-from pipeline.core.errors import InputError, did_you_mean, with_home
+from pipeline.core import configs, plugins
+from pipeline.core.errors import InputError, with_home
+from pipeline.data.arrays.lists import array_source
+from pipeline.data.arrays.parts import is_array, to_parts
+from pipeline.data.arrays.sources import ArraySource, SpoolSource
 from pipeline.data.batch import Batch, Data, Source
-from pipeline.data.features import FeatureSource, holds_features
-from pipeline.data.image_folder import ImageSource
-from pipeline.data.kinds import ARRAY_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES
-from pipeline.data.labels import Labels
-from pipeline.data.live_text import holds_text, text_table
-from pipeline.data.parts import is_array, to_parts
+from pipeline.data.images.source import ImageSource
+from pipeline.data.labels.coding import Labels
+from pipeline.data.options import ARRAY_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES
 from pipeline.data.random_input import RandomOptions, RandomSource, random_input
-from pipeline.data.reading import Classes, Columns, Items, Label, Reading
-from pipeline.data.saved_lists import array_source
-from pipeline.data.sources import ArraySource, SpoolSource
+from pipeline.data.reading import Reading
 from pipeline.data.splits import split_indices
-from pipeline.data.table_files import read_table
-from pipeline.data.text import TextSource
-
-Split = Literal["all", "train", "calibration", "eval"]
+from pipeline.data.tables.features import FeatureSource, holds_features
+from pipeline.data.tables.files import read_table
+from pipeline.data.text.live import holds_text, text_table
+from pipeline.data.text.source import TextSource
 
 # The options that only some sources use. Ignoring one would hide that it had no effect.
 _TENSOR_OPTIONS = ("inputs", "ignore_label")
@@ -45,27 +42,7 @@ _USES: dict[type[Source], tuple[str, Sequence[str]]] = {
 
 
 def load_data(
-    source: Any = None,
-    *,
-    batch_size: int | None = None,
-    limit: int | None = None,
-    label: Label = None,
-    split: Split = "all",
-    seed: int = 0,
-    model: Any = None,
-    preprocess: Any = None,
-    classes: Classes = None,
-    ignore_label: Label = None,
-    require_labels: bool = True,
-    text: Columns = None,
-    max_length: int | None = None,
-    encoding: str | None = None,
-    header: bool | int | None = None,
-    inputs: Columns = None,
-    items: Items | None = None,
-    bit_depth: int | None = None,
-    structure_only: bool = False,
-    random: bool | Mapping[str, Any] = False,
+    source: Any = None, *, random: bool | Mapping[str, Any] = False, **options: Any
 ) -> Data:
     """Read samples from a path, from one batch, from an iterable of batches or from texts.
 
@@ -73,47 +50,24 @@ def load_data(
     name or position of the part that holds labels. Images and text are prepared as `model` (a
     module, or what `load_model` returned) was trained, or else as `preprocess` says. In place of
     a source, `random` is True or a mapping of `shape`, `dtype`, `samples` and `high`.
+    The other options are those of the stage `load_data`.
     """
-    for option, word, kind in (("split", split, Split), ("items", items or "samples", Items)):
-        if word not in typing.get_args(kind):
-            hint = did_you_mean(str(word), typing.get_args(kind))
-            raise InputError(f"unknown {option} '{word}'. {hint}")
-    counts = {"batch_size": batch_size, "limit": limit, "max_length": max_length}
-    for option, count in (counts | {"bit_depth": bit_depth}).items():
-        if count is not None and count < 1:
-            raise InputError(f"{option} must be at least 1, not {count}")
+    reading = configs.parse(Reading, options, "load_data", strict=False)
     if random is not False:
         if source is not None:
             raise InputError("give a source or `random`, not both")
         source = random_input(**({} if random is True else random))
-    reading = Reading(
-        label=label,
-        limit=limit if split == "all" else None,
-        seed=seed,
-        model=model,
-        preprocess=preprocess,
-        classes=classes,
-        ignore_label=ignore_label,
-        require_labels=require_labels,
-        text=_listed(text),
-        max_length=max_length,
-        encoding=encoding,
-        header=header,
-        inputs=_listed(inputs),
-        items=items,
-        bit_depth=bit_depth,
-        structure_only=structure_only,
-    )
     samples = _open(source, reading)
     if not len(samples):
         raise InputError("the data holds no samples")
     _refuse_unused(samples, reading)
-    indices = samples.head(limit) if split == "all" else split_indices(samples, split, seed)
-    size = batch_size or samples.natural_batch_size
+    limit, split = reading.limit, reading.split
+    indices = samples.head(limit) if split == "all" else split_indices(samples, split, reading.seed)
+    size = reading.batch_size or samples.natural_batch_size
     return Data(samples, indices[:limit], min(size, samples.largest_batch or size))
 
 
-def load_factory(factory: plugins.Reference, *, split: Split = "all", **options: Any) -> Data:
+def load_factory(factory: plugins.Reference, *, split: str = "all", **options: Any) -> Data:
     """Call a data factory. One that takes a `split` argument has splits of its own."""
     parameter = inspect.signature(plugins.function_of(factory)).parameters.get("split")
     fixed_by_user = isinstance(factory, Mapping) and "split" in factory
@@ -128,12 +82,6 @@ def as_data(data: Any, model: Any = None, structure_only: bool = False) -> Data:
     if isinstance(data, Data):
         return data
     return load_data(data, model=model, structure_only=structure_only)
-
-
-def _listed(columns: Columns) -> list[str | int] | None:
-    if columns is None:
-        return None
-    return [columns] if isinstance(columns, str | int) else list(columns)
 
 
 def _open(source: Any, reading: Reading) -> Source:

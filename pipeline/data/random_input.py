@@ -14,7 +14,7 @@ from torch import Tensor
 from pipeline.core import configs
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.batch import InputSpec, Sample, Source
-from pipeline.data.image_transforms import image_transform
+from pipeline.data.images.transforms import image_transform
 from pipeline.data.limits import check_sample_size
 from pipeline.data.model_facts import ModelFacts
 from pipeline.data.reading import Reading

@@ -1,38 +1,35 @@
-"""The options that say how a source is read."""
+"""All that says how a source is read: the options, and what the model shows."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
+
+from pydantic import field_validator
 
 from pipeline.data.model_facts import ModelFacts, facts_of
+from pipeline.data.options import DataOptions
 
-Label = str | int | None
-Columns = str | int | Sequence[str | int] | None
-Items = Literal["samples", "batches", "inputs"]
 Classes = Sequence[str | int] | Mapping[Any, int] | None
 
 
-@dataclass(frozen=True)
-class Reading:
-    label: Label = None
-    limit: int | None = None  # a reader may stop after this many samples
+class Reading(DataOptions):
     seed: int = 0
     model: Any = None
-    preprocess: Any = None
-    classes: Classes = None
-    ignore_label: Label = None
-    require_labels: bool = True
-    text: Sequence[str | int] | None = None
-    max_length: int | None = None
-    encoding: str | None = None
-    header: bool | int | None = None
-    inputs: Sequence[str | int] | None = None
-    items: Items | None = None
-    bit_depth: int | None = None
     structure_only: bool = False  # nothing is scored, so what only changes scores may be guessed
+    text: list[str | int] | None = None
+    inputs: list[str | int] | None = None
+
+    @field_validator("text", "inputs", mode="before")
+    @classmethod
+    def _as_list(cls, columns: Any) -> Any:
+        return [columns] if isinstance(columns, str | int) else columns
+
+    @property
+    def enough(self) -> int | None:
+        """The samples after which a reader may stop. A split is taken from all of them."""
+        return self.limit if self.split == "all" else None
 
     @cached_property
     def facts(self) -> ModelFacts:

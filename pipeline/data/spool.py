@@ -5,6 +5,14 @@ from __future__ import annotations
 import tempfile
 import weakref
 from array import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pipeline.data.batch import raw_bytes
+
+Layout = tuple[tuple[torch.dtype, torch.Size], ...]
 
 
 class Spool:
@@ -28,3 +36,30 @@ class Spool:
         if self._file.tell() != self._ends[-1]:
             self._file.seek(self._ends[-1])
         self._ends.append(self._ends[-1] + self._file.write(content))
+
+    @property
+    def size_bytes(self) -> int:
+        return self._ends[-1]
+
+
+class TensorSpool(Spool):
+    """Each item is the tensors of one sample."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layouts: list[Layout] = []
+        self._distinct: dict[Layout, Layout] = {}
+
+    def append_tensors(self, tensors: Sequence[Tensor]) -> None:
+        layout = tuple((tensor.dtype, tensor.shape) for tensor in tensors)
+        self.layouts.append(self._distinct.setdefault(layout, layout))
+        self.append(b"".join(map(raw_bytes, tensors)))
+
+    def tensors(self, index: int) -> list[Tensor]:
+        content, tensors = memoryview(self[index]), []
+        for dtype, shape in self.layouts[index]:
+            tensors.append(torch.empty(shape, dtype=dtype))
+            size = tensors[-1].nbytes
+            tensors[-1].view(-1).view(torch.uint8).numpy().data[:] = content[:size]
+            content = content[size:]
+        return tensors

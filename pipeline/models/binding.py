@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError
+from pipeline.data.arrays.parts import looks_like_labels
 from pipeline.data.batch import Batch, InputSpec, OrderedNames
-from pipeline.data.parts import looks_like_labels
-from pipeline.data.tokenizing import other_name
+from pipeline.data.text.tokenizing import other_name
 from pipeline.models.shape_hints import fits, shape_hint, shown, type_hint
 
 # What a tokenizer or an image processor gives, whether or not the model has a use for it.

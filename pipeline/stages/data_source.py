@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, StrictBool, model_validator
+from pydantic import Field, model_validator
 
 from pipeline.core.configs.fields import ExistingFile, UserCode
 from pipeline.core.errors import InputError
 from pipeline.core.results import Result
-from pipeline.data.kinds import ARRAY_SUFFIXES
+from pipeline.data.options import ARRAY_SUFFIXES, DataOptions
 from pipeline.stages.base import Context, Outcome, Product
 from pipeline.stages.preprocessing import check_preprocessing, is_structure_only, model_for
 from pipeline.stages.source import Source
@@ -22,7 +22,7 @@ _MADE_FOR_A_MODEL = (
 )
 
 
-class LoadData(Source):
+class LoadData(DataOptions, Source):
     """A stream of batches from a file, a folder or a factory."""
 
     takes: ClassVar = {"model": Product.MODEL}
@@ -33,76 +33,8 @@ class LoadData(Source):
         None, description="Returns a batch, an iterable of batches or a path"
     )
     path: ExistingFile | None = Field(None, description="Arrays, a folder of images or a table")
-    batch_size: PositiveInt | None = Field(
-        None, description="Null: 32, or that of a factory's first batch"
-    )
-    limit: PositiveInt | None = Field(
-        None, description="The most samples to keep, counted after splitting"
-    )
-    label: str | int | None = Field(
-        None,
-        description="The name or position of the [labels](data.md#labels): 1 for a loader of "
-        "`(x, y)`",
-    )
-    ignore_label: int | str | None = Field(
-        None, description="One more label to skip, beside the negative ones. Null: 255 in masks"
-    )
-    split: Literal["all", "train", "calibration", "eval"] = Field(
-        "all", description="`train` is 60% of the samples, `calibration` 15% and `eval` 25%"
-    )
     model: str | None = Field(
         None, description="Whose preprocessing, class names and input shapes to use"
-    )
-    preprocess: str | dict[str, Any] | None = Field(
-        None,
-        description="For [images](data.md#images) and [text](data.md#text). Null: the model's own",
-    )
-    classes: list[str | int] | dict[str | int, NonNegativeInt] | None = Field(
-        None,
-        description="The labels in the order of the model's outputs, or the index of each. "
-        "Null: the model's own",
-    )
-    require_labels: bool = Field(
-        True,
-        description="False goes on without labels where a text's class name is not the model's, "
-        "which is otherwise refused",
-    )
-    text: str | int | list[str | int] | None = Field(
-        None,
-        description="The column that holds the text, or two for pairs. Null: a usual name "
-        "(`text`, `sentence`, `premise` with `hypothesis`), or the only column of "
-        "words",
-    )
-    max_length: PositiveInt | None = Field(
-        None,
-        description="Every text is cut or padded to this many tokens. Null: the length that an "
-        "exported model fixes, or else [each text's own](data.md#text)",
-    )
-    encoding: str | None = Field(
-        None,
-        description="Of a text file. Null: [detected](data.md#encodings), and refused where "
-        "it could be another",
-    )
-    header: StrictBool | PositiveInt | None = Field(
-        None,
-        description="The line of a [CSV file](data.md#tables) that names its columns. True: its "
-        "first. False: it has none. Null: the row that holds the named columns",
-    )
-    inputs: str | int | list[str | int] | None = Field(
-        None,
-        description="The arrays or the columns of numbers that the model takes, in [its "
-        "order](data.md#inputs)",
-    )
-    items: Literal["samples", "batches", "inputs"] | None = Field(
-        None,
-        description="What a list in a `.pt` file holds; `inputs` are those of one batch. Null: "
-        "judged from the shapes, and refused where they leave doubt",
-    )
-    bit_depth: PositiveInt | None = Field(
-        None,
-        le=32,
-        description="How many bits the values of [16- and 32-bit images](data.md#images) use. "
-        "Null: judged from the values, and refused where they leave doubt",
     )
 
     @model_validator(mode="after")

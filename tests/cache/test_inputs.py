@@ -14,7 +14,7 @@ from PIL import Image
 import pipeline
 from pipeline.cache.files import NoFingerprintError
 from pipeline.cache.samples import Samples
-from pipeline.data.sources import ArraySource
+from pipeline.data.arrays.sources import ArraySource
 
 NO_CACHE = {"cache": False}
 IMAGES = {"kind": "load_data", "path": "images", "preprocess": "my_images.prepare"}

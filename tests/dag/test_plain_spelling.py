@@ -15,7 +15,7 @@ from pipeline.cli.main import main
 from pipeline.cli.quoting import with_quotes
 from pipeline.dag.check import check
 from pipeline.data.batch import InputSpec
-from pipeline.data.image_guess import guessed_numbers
+from pipeline.data.images.guess import guessed_numbers
 from pipeline.data.model_facts import ModelFacts
 from pipeline.quantize.capture import to_graph
 from pipeline.report.views.input_notes import input_notes

@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from pipeline import InputError, load_data
-from pipeline.data import array_files, limits
+from pipeline.data import limits
+from pipeline.data.arrays import files as array_files
 from tests.helpers import all_inputs, reads_legacy_files_safely
 
 X, Y = torch.arange(72.0).reshape(6, 3, 2, 2), torch.arange(6) % 2

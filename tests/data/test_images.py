@@ -13,7 +13,7 @@ from torch import nn
 
 import pipeline
 from pipeline import InputError, load_data
-from pipeline.data import image_folder
+from pipeline.data.images import source as image_folder
 from tests.helpers import all_inputs, row
 
 PLAIN = {"size": 4}

@@ -6,8 +6,8 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from pipeline import InputError, load_data
-from pipeline.data import array_files
-from pipeline.data.classes import label_values
+from pipeline.data.arrays import files as array_files
+from pipeline.data.labels.classes import label_values
 from pipeline.data.model_facts import ModelFacts
 from pipeline.data.reading import Reading
 

@@ -11,11 +11,11 @@ import torch
 
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.batch import OrderedNames, Sample, Source
-from pipeline.data.labels import LOOK_AHEAD, Labels
+from pipeline.data.labels.coding import LOOK_AHEAD, Labels
 from pipeline.data.reading import Reading
 from pipeline.data.spool import Spool
-from pipeline.data.table import USUAL_COLUMNS, Table, as_text, cell_of, folded, label_of
-from pipeline.data.tokenizing import Tokenizing
+from pipeline.data.tables.table import USUAL_COLUMNS, Table, as_text, cell_of, folded, label_of
+from pipeline.data.text.tokenizing import Tokenizing
 
 
 class TextSource(Source):
@@ -30,7 +30,7 @@ class TextSource(Source):
         self._tokenizing = Tokenizing(reading.facts, reading.max_length)
         self.largest_batch = self._tokenizing.largest_batch
         self._rows, self._labels = Spool(), Labels(reading)
-        self._fill(table, texts, label, reading.limit)
+        self._fill(table, texts, label, reading.enough)
         if not len(self):
             raise InputError(f"{table.name} holds no text in {texts}")
         label_notes = self._labels.settle()

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from pipeline.core.errors import InputError
-from pipeline.data.images import upright_size
+from pipeline.data.images.files import upright_size
 from pipeline.data.model_facts import ModelFacts
 
 _CHANNEL_COUNTS = (1, 3)

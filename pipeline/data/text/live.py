@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pipeline.core.errors import InputError
+from pipeline.data.arrays.parts import fields, is_array, is_text
 from pipeline.data.batch import Batch
-from pipeline.data.parts import fields, is_array, is_text
 from pipeline.data.reading import Reading
-from pipeline.data.table import Row, Table
+from pipeline.data.tables.table import Row, Table
 
 
 def holds_text(item: Any, reading: Reading) -> bool:

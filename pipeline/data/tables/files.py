@@ -8,11 +8,11 @@ from pathlib import Path
 
 from pipeline.core.decoding import decoded
 from pipeline.core.errors import InputError
-from pipeline.data.delimited import delimited_rows
+from pipeline.data.arrays.stored import reading_file
 from pipeline.data.limits import LONGEST_LINE, check_unpacked_size
 from pipeline.data.reading import Reading
-from pipeline.data.stored_arrays import reading_file
-from pipeline.data.table import Row, Table
+from pipeline.data.tables.delimited import delimited_rows
+from pipeline.data.tables.table import Row, Table
 
 _REMEDY = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1252."
 _PARQUET_ROWS_AT_ONCE = 1024

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.core.errors import InputError
-from pipeline.data.images import largest_deep_value
+from pipeline.data.images.files import largest_deep_value
 
 _FILES_SURVEYED = 256
 _USUAL_DEPTHS = (8, 10, 12, 14, 16, 32)

@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeline.core.errors import InputError
-from pipeline.data.header import Record, find_header, holds_names, usual_width
 from pipeline.data.limits import LONGEST_LINE
 from pipeline.data.numbers import NUMBER
 from pipeline.data.reading import Reading
-from pipeline.data.table import Row, folded
+from pipeline.data.tables.header import Record, find_header, holds_names, usual_width
+from pipeline.data.tables.table import Row, folded
 
 _DELIMITERS = "\t;,|"  # of two that fit equally well, prose is less likely to hold the earlier
 _ROWS_TO_JUDGE_BY = 200

@@ -16,8 +16,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from pipeline.core.errors import InputError
-from pipeline.data.kinds import IMAGE_SUFFIXES
 from pipeline.data.limits import check_image_size, too_large_image
+from pipeline.data.options import IMAGE_SUFFIXES
 
 # Whatever its suffix, a file goes only to these decoders: Pillow has others that start programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")

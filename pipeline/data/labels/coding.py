@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError
-from pipeline.data.classes import NO_LABEL, label_values
+from pipeline.data.arrays.stored import Rows
+from pipeline.data.labels.classes import NO_LABEL, label_values
 from pipeline.data.reading import Reading
-from pipeline.data.stored_arrays import Rows
 
 # Samples of a stream that are read past a limit, for their labels alone. It may have no end.
 LOOK_AHEAD = 10_000

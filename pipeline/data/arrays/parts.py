@@ -11,10 +11,10 @@ import numpy as np
 from torch import Tensor
 
 from pipeline.core.errors import InputError, did_you_mean
+from pipeline.data.arrays.stored import Rows, StoredArray, from_numpy
 from pipeline.data.batch import Batch, OrderedNames
 from pipeline.data.limits import DEEPEST_BATCH, check_sample_size
 from pipeline.data.reading import Reading
-from pipeline.data.stored_arrays import Rows, StoredArray, from_numpy
 
 _USUAL_LABELS = ("label", "labels")
 

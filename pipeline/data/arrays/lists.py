@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError
-from pipeline.data.array_files import read_arrays
-from pipeline.data.labels import Labels
+from pipeline.data.arrays.files import read_arrays
+from pipeline.data.arrays.parts import fields, to_parts
+from pipeline.data.arrays.sources import ArraySource
+from pipeline.data.labels.coding import Labels
 from pipeline.data.limits import check_unpacked_size
-from pipeline.data.parts import fields, to_parts
-from pipeline.data.reading import Items, Reading
-from pipeline.data.sources import ArraySource
+from pipeline.data.options import Items
+from pipeline.data.reading import Reading
 
 _MOST_INPUTS = 4
 _MOST_CHANNELS = 4
@@ -37,7 +38,7 @@ def array_source(path: Path, reading: Reading) -> ArraySource:
         batches = [to_parts(content, reading, where)]
     else:
         is_cut = items == "samples" and reading.label is None  # labels are judged all together
-        entries = content[: reading.limit] if is_cut else content
+        entries = content[: reading.enough] if is_cut else content
         batches = [
             to_parts(
                 _as_batch(entry, where) if items == "samples" else entry,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline.core.errors import InputError, did_you_mean
-from pipeline.data.classes import class_names
+from pipeline.data.labels.classes import class_names
 from pipeline.data.reading import Reading
 
 _REMEDY = "To label them, map each to its output: classes={FOLDER:INDEX,...}"

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.errors import InputError
-from pipeline.data.labels import Labels
+from pipeline.data.arrays.parts import to_parts
+from pipeline.data.arrays.sources import ArraySource
+from pipeline.data.labels.coding import Labels
 from pipeline.data.numbers import read_numbers
-from pipeline.data.parts import to_parts
 from pipeline.data.reading import Reading
-from pipeline.data.sources import ArraySource
-from pipeline.data.table import USUAL_COLUMNS, Row, Table, as_text, cell_of, folded, label_of
+from pipeline.data.tables.table import USUAL_COLUMNS, Row, Table, as_text, cell_of, folded, label_of
 
 _ROW_NUMBERS = re.compile(r"Unnamed: \d+|__index_level_\d+__")  # as pandas saves its index
 _MOST_SHOWN = 8
@@ -70,7 +70,8 @@ class FeatureSource(ArraySource):
             shown = ", ".join(columns[:_MOST_SHOWN]) + ", ..." * (len(columns) > _MOST_SHOWN)
             table.notes.append(f"each sample is {len(columns)} features: {shown}")
         arrays |= {} if label is None else {label: targets}
-        parts = to_parts(arrays, replace(reading, label=label, inputs=chosen or None), table.name)
+        found = reading.model_copy(update={"label": label, "inputs": chosen or None})
+        parts = to_parts(arrays, found, table.name)
         super().__init__([replace(parts, notes=[*table.notes, *parts.notes])], labels, table.name)
 
 

@@ -11,15 +11,17 @@ from torch import Tensor
 
 from pipeline.core.errors import InputError, describe
 from pipeline.data.batch import Batch, Sample, Source
-from pipeline.data.classes import NO_LABEL
-from pipeline.data.folder_labels import folder_labels
-from pipeline.data.image_depth import BitDepth
-from pipeline.data.image_transforms import image_transform
-from pipeline.data.images import find_files, fingerprint, read_image, upright_size
-from pipeline.data.kinds import IMAGE_SUFFIXES
+from pipeline.data.images.depth import BitDepth
+from pipeline.data.images.files import find_files, fingerprint, read_image, upright_size
+from pipeline.data.images.transforms import image_transform
+from pipeline.data.labels.classes import NO_LABEL
+from pipeline.data.labels.folders import folder_labels
+from pipeline.data.options import IMAGE_SUFFIXES
 from pipeline.data.reading import Reading
+from pipeline.data.spool import TensorSpool
 
 _PROBE_SIZES = ((640, 480), (360, 720))
+_MOST_KEPT_BYTES = 2**30  # in a temporary file
 _SEED_STRIDE = 0x9E3779B1  # torch and numpy keep 32 bits of a seed; this spreads ours over them
 
 
@@ -32,7 +34,8 @@ class ImageSource(Source):
         if not self._files:
             instead = f" To read {others[0].name}, give its own path." if others else ""
             raise InputError(f"{root} holds no images ({', '.join(IMAGE_SUFFIXES)}).{instead}")
-        self._seed = reading.seed
+        self._seed, self._spool = reading.seed, TensorSpool()
+        self._kept: dict[int, tuple[int, tuple[str, ...]]] = {}  # the place there, and the names
         self._depth = BitDepth(self._files, reading.bit_depth, reading.structure_only)
         self._transform = image_transform(reading.facts, self._files, reading.structure_only)
         self._shapes: dict[tuple[int, int] | None, tuple[torch.Size, ...]] = {}
@@ -88,6 +91,17 @@ class ImageSource(Source):
         return sorted(by_class[step * len(self) // limit] for step in range(limit))
 
     def _inputs(self, index: int) -> dict[str, Tensor]:
+        """Decoded once, since a run reads each image many times."""
+        if index in self._kept:
+            position, names = self._kept[index]
+            return dict(zip(names, self._spool.tensors(position), strict=True))
+        inputs = self._decoded(index)
+        if self._spool.size_bytes < _MOST_KEPT_BYTES:
+            self._kept[index] = len(self._spool), tuple(inputs)
+            self._spool.append_tensors(list(inputs.values()))
+        return inputs
+
+    def _decoded(self, index: int) -> dict[str, Tensor]:
         file = self._files[index]
         image = read_image(file, self._transform.mode, self._depth.white)
         try:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
+import functools
 import math
 import pickle
 import re
-import struct
 import zipfile
 from pathlib import Path
 from typing import IO, Any
@@ -16,13 +15,10 @@ import safetensors
 import torch
 
 from pipeline.core.errors import InputError, describe
-from pipeline.data.legacy_files import legacy_refusal
+from pipeline.data.arrays.stored import FileBytes, StoredArray, UnpackedBytes, reading_file
 from pipeline.data.limits import check_unpacked_size
-from pipeline.data.stored_arrays import FileBytes, StoredArray, UnpackedBytes, reading_file
 
 SMALL_BYTES = 2**24  # an array up to this size is read at once, which checks its checksum too
-
-_ZIP_ENTRY = struct.Struct("<26xHH")  # before each member: the lengths of its name and extras
 
 
 def read_arrays(path: Path) -> Any:
@@ -58,26 +54,25 @@ def _npy(file: IO[bytes], size: int, content: FileBytes, start: int) -> Any:
             f"cannot read {content.path}: it is cut short. An array of shape {list(shape)} needs "
             f"{length:,} bytes, and there are {size - file.tell():,}."
         )
+    order: Any = "F" if fortran_order else "C"
     if length > SMALL_BYTES and shape and dtype.kind not in "US":
-        return StoredArray(content, start + file.tell(), dtype, shape, fortran_order)
-    values = np.frombuffer(file.read(length), dtype)
-    return values.reshape(shape, order="F" if fortran_order else "C")
+        return content.rows(start + file.tell(), dtype, shape, order)
+    return np.frombuffer(file.read(length), dtype).reshape(shape, order=order)
 
 
 def _npz(path: Path) -> dict[str, Any]:
     arrays, whole = {}, FileBytes(path)
-    with zipfile.ZipFile(path) as archive:
+    with path.open("rb") as raw, zipfile.ZipFile(raw) as archive:
         members = [member for member in archive.infolist() if _is_array(member.filename)]
         if not members:
             raise InputError(f"cannot read {path}: it is an archive with no .npy arrays in it")
         check_unpacked_size(path, sum(member.file_size for member in members))
         for member in members:
-            if member.compress_type == zipfile.ZIP_STORED:
-                lengths = _ZIP_ENTRY.unpack(whole.read(member.header_offset, _ZIP_ENTRY.size))
-                content, start = whole, member.header_offset + _ZIP_ENTRY.size + sum(lengths)
-            else:
-                content, start = UnpackedBytes(path, archive.open(member)), 0
             with archive.open(member) as file:
+                content, start = whole, raw.tell()  # opening a member goes to its first byte
+                if member.compress_type != zipfile.ZIP_STORED:
+                    with zipfile.ZipFile(path) as own:  # an open member keeps its file open
+                        content, start = UnpackedBytes(path, own.open(member)), 0
                 name = member.filename.removesuffix(".npy")
                 arrays[name] = _npy(file, member.file_size, content, start)
     return arrays
@@ -88,22 +83,20 @@ def _is_array(name: str) -> bool:
 
 
 def _safetensors(path: Path) -> dict[str, Any]:
+    def row(name: str, index: int) -> torch.Tensor:
+        # Opened anew, since the mapped pages would all count as this process's memory.
+        with reading_file(path), safetensors.safe_open(path, "pt") as file:
+            return file.get_slice(name)[index].clone()
+
+    arrays: dict[str, Any] = {}
     try:
-        opened = safetensors.safe_open(path, "pt")  # it checks the header against the file
+        with safetensors.safe_open(path, "pt") as file:
+            for name in sorted(file.keys()):
+                mapped = file.get_tensor(name)
+                stored = StoredArray(mapped.shape, mapped.dtype, functools.partial(row, name))
+                arrays[name] = mapped.clone() if mapped.nbytes <= SMALL_BYTES else stored
     except safetensors.SafetensorError as error:
         raise InputError(f"cannot read {path} as safetensors: {error}") from error
-    content = FileBytes(path)
-    start = 8 + int.from_bytes(content.read(0, 8), "little")
-    header = json.loads(content.read(8, start - 8))
-    arrays: dict[str, Any] = {}
-    with opened as file:
-        for name in sorted(file.keys()):
-            (begin, end), shape = header[name]["data_offsets"], tuple(header[name]["shape"])
-            if end - begin <= SMALL_BYTES:
-                arrays[name] = file.get_tensor(name).clone()
-            else:
-                dtype = file.get_slice(name)[:0].dtype
-                arrays[name] = StoredArray(content, start + begin, dtype, shape)
     return arrays
 
 
@@ -118,9 +111,11 @@ def _torch_file(path: Path) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=can_map and is_large)
     except pickle.UnpicklingError as error:
-        if legacy := legacy_refusal(path, error):
+        if "not in the zipfile format" in str(error):
             raise InputError(
-                f"{legacy} If you trust it, load it with weights_only=False and save it again."
+                f"cannot read {path}: it is no torch file, or it has the format from before "
+                "version 1.6, which this torch cannot read without letting it run code. If you "
+                "trust it, load it with weights_only=False and save it again."
             ) from error
         found = re.search(r"GLOBAL (\S+)", str(error))
         if found is None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import tempfile
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -48,12 +50,22 @@ class FileBytes:
             raise InputError(f"cannot read {self.path}: it is cut short")
         return content
 
-    def mapped(self, offset: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-        """An array in Fortran order, whose samples are spread over the whole file."""
-        with reading_file(self.path):
-            self._reach(offset + math.prod(shape) * dtype.itemsize)
-            self._file.flush()
-            return np.memmap(self._file, dtype, "r", offset, shape, "F")
+    def rows(self, offset: int, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> StoredArray:
+        """Of the array that starts at `offset`."""
+        size = math.prod(shape[1:]) * dtype.itemsize
+
+        def row(index: int) -> np.ndarray:
+            return np.frombuffer(self.read(offset + index * size, size), dtype).reshape(shape[1:])
+
+        @functools.cache
+        def mapped() -> np.ndarray:  # in Fortran order a sample is spread over the whole file
+            with reading_file(self.path):
+                self._reach(offset + shape[0] * size)
+                self._file.flush()
+                return np.memmap(self._file, dtype, "r", offset, shape, "F")
+
+        read = row if order == "C" else lambda index: np.array(mapped()[index])
+        return StoredArray(torch.Size(shape), dtype, lambda index: from_numpy(read(index)))
 
     def _reach(self, end: int) -> None:
         pass
@@ -74,35 +86,19 @@ class UnpackedBytes(FileBytes):
             self._unpacked += self._file.write(chunk)
 
 
+@dataclass(frozen=True)
 class StoredArray:
     """Like a tensor, as far as its shape and the reading of one row go."""
 
-    def __init__(
-        self,
-        content: FileBytes,
-        offset: int,
-        dtype: np.dtype | torch.dtype,
-        shape: tuple[int, ...],
-        fortran_order: bool = False,
-    ) -> None:
-        self.shape = torch.Size(shape)
-        self.dtype = dtype
-        self._content, self._offset, self._fortran_order = content, offset, fortran_order
-        self._mapped: np.ndarray | None = None
+    shape: torch.Size
+    dtype: np.dtype | torch.dtype
+    read: Callable[[int], Tensor]
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, row: int) -> Tensor:
-        if self._fortran_order and isinstance(self.dtype, np.dtype):
-            if self._mapped is None:
-                self._mapped = self._content.mapped(self._offset, self.dtype, tuple(self.shape))
-            return from_numpy(np.array(self._mapped[row]))
-        size = self.shape[1:].numel() * self.dtype.itemsize
-        content = self._content.read(self._offset + row * size, size)
-        if isinstance(self.dtype, torch.dtype):
-            return from_bytes(content, self.dtype, self.shape[1:])
-        return from_numpy(np.frombuffer(content, self.dtype).reshape(self.shape[1:]))
+        return self.read(row)
 
 
 Rows = Tensor | StoredArray
@@ -112,9 +108,3 @@ def from_numpy(array: np.ndarray) -> Tensor:
     is_wide = array.dtype.kind == "f" and array.dtype.itemsize > 8  # torch has no long double
     native = np.dtype(np.float64) if is_wide else array.dtype.newbyteorder("=")
     return torch.from_numpy(np.require(array, native, ["C", "W"]))
-
-
-def from_bytes(content: bytearray | memoryview, dtype: torch.dtype, shape: torch.Size) -> Tensor:
-    if not shape.numel():
-        return torch.empty(shape, dtype=dtype)
-    return torch.frombuffer(content, dtype=torch.uint8).clone().view(dtype).reshape(shape)

@@ -9,14 +9,12 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from pipeline.data.batch import Sample, Source, raw_bytes
-from pipeline.data.labels import LOOK_AHEAD, Labels
-from pipeline.data.parts import Parts
+from pipeline.data.arrays.parts import Parts
+from pipeline.data.arrays.stored import Rows
+from pipeline.data.batch import Sample, Source
+from pipeline.data.labels.coding import LOOK_AHEAD, Labels
 from pipeline.data.reading import Reading
-from pipeline.data.spool import Spool
-from pipeline.data.stored_arrays import Rows, from_bytes
-
-Layout = tuple[tuple[torch.dtype, torch.Size], ...]
+from pipeline.data.spool import TensorSpool
 
 
 class ArraySource(Source):
@@ -54,9 +52,8 @@ class SpoolSource(Source):
     """
 
     def __init__(self, batches: Iterable[Parts], reading: Reading) -> None:
-        self._labels, limit, count = Labels(reading), reading.limit, 0
-        self._spool = Spool()
-        self._layouts: list[Layout] = []
+        self._labels, limit, count = Labels(reading), reading.enough, 0
+        self._spool = TensorSpool()
         first: Parts | None = None
         for number, batch in enumerate(batches):
             if not first:  # an empty batch does not count
@@ -64,8 +61,8 @@ class SpoolSource(Source):
                 self.names, self.notes, self.scalars = first.names, first.notes, first.scalars
                 self.natural_batch_size, self._input_count = len(first), len(first.inputs)
             arrays = _arrays(batch.like(first, number), self._labels, f"batch {number}")
-            if limit is None or count < limit:
-                self._append(arrays)
+            for row in range(len(batch) if limit is None or count < limit else 0):
+                self._spool.append_tensors([array[row] for array in arrays])
             count += len(batch)
             if limit is not None and count >= limit + LOOK_AHEAD * self._labels.in_doubt:
                 break
@@ -73,26 +70,13 @@ class SpoolSource(Source):
             self.notes = [*self.notes, *self._labels.settle()]
 
     def __len__(self) -> int:
-        return len(self._layouts)
+        return len(self._spool)
 
     def __getitem__(self, index: int) -> Sample:
-        content, tensors = memoryview(self._spool[index]), []
-        for dtype, shape in self._layouts[index]:
-            size = shape.numel() * dtype.itemsize
-            tensors.append(from_bytes(content[:size], dtype, shape))
-            content = content[size:]
-        return _sample(tensors, self._input_count, self._labels)
+        return _sample(self._spool.tensors(index), self._input_count, self._labels)
 
     def shapes(self, index: int) -> tuple[torch.Size, ...]:
-        return tuple(shape for _, shape in self._layouts[index])
-
-    def _append(self, arrays: Sequence[Rows]) -> None:
-        layout: Layout = ()
-        for row in range(len(arrays[0])):
-            tensors: list[Tensor] = [array[row] for array in arrays]
-            layout = layout or tuple((tensor.dtype, tensor.shape) for tensor in tensors)
-            self._layouts.append(layout)
-            self._spool.append(b"".join(map(raw_bytes, tensors)))
+        return tuple(shape for _, shape in self._spool.layouts[index])
 
 
 def _arrays(batch: Parts, labels: Labels, where: str) -> tuple[Rows, ...]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from pipeline.core.errors import InputError
 from pipeline.data.numbers import MISSING, NUMBER
 from pipeline.data.reading import Reading
-from pipeline.data.table import USUAL_COLUMNS, folded
+from pipeline.data.tables.table import USUAL_COLUMNS, folded
 
 Record = tuple[int, list[str]]  # the line that it starts on, and its cells
 

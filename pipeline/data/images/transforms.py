@@ -17,11 +17,11 @@ from torch import Tensor
 
 from pipeline.core import configs, plugins
 from pipeline.core.errors import InputError
-from pipeline.data.image_guess import ImageInput, guessed_numbers, stated_input, unstated_refusal
-from pipeline.data.images import upright_size
+from pipeline.data.arrays.stored import from_numpy
+from pipeline.data.images.files import upright_size
+from pipeline.data.images.guess import ImageInput, guessed_numbers, stated_input, unstated_refusal
 from pipeline.data.model_facts import ModelFacts
 from pipeline.data.pretrained import PROCESSOR_FILES, fetching, from_hub, naming_absent_timm
-from pipeline.data.stored_arrays import from_numpy
 
 _MODES = {1: "L", 3: "RGB"}
 

@@ -1,0 +1,1 @@
+"""Turns labels, as people write them, into class indices."""

@@ -1,0 +1,90 @@
+"""The options of `load_data`. Config checks use this, so it imports no torch."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt, StrictBool
+
+from pipeline.core.configs import Options
+from pipeline.core.configs.wording import Called
+
+ARRAY_SUFFIXES = (".npz", ".npy", ".pt", ".pth", ".safetensors")
+TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
+
+Items = Literal["samples", "batches", "inputs"]
+
+
+class DataOptions(Options):
+    batch_size: PositiveInt | None = Field(
+        None, description="Null: 32, or that of a factory's first batch"
+    )
+    limit: PositiveInt | None = Field(
+        None, description="The most samples to keep, counted after splitting"
+    )
+    label: str | int | None = Field(
+        None,
+        description="The name or position of the [labels](data.md#labels): 1 for a loader of "
+        "`(x, y)`",
+    )
+    ignore_label: int | str | None = Field(
+        None, description="One more label to skip, beside the negative ones. Null: 255 in masks"
+    )
+    split: Literal["all", "train", "calibration", "eval"] = Field(
+        "all", description="`train` is 60% of the samples, `calibration` 15% and `eval` 25%"
+    )
+    preprocess: Annotated[Any, Called("text or mapping")] = Field(
+        None,
+        description="For [images](data.md#images) and [text](data.md#text). Null: the model's own",
+    )
+    classes: list[str | int] | dict[str | int, NonNegativeInt] | None = Field(
+        None,
+        description="The labels in the order of the model's outputs, or the index of each. "
+        "Null: the model's own",
+    )
+    require_labels: bool = Field(
+        True,
+        description="False goes on without labels where a text's class name is not the model's, "
+        "which is otherwise refused",
+    )
+    text: str | int | list[str | int] | None = Field(
+        None,
+        description="The column that holds the text, or two for pairs. Null: a usual name "
+        "(`text`, `sentence`, `premise` with `hypothesis`), or the only column of "
+        "words",
+    )
+    max_length: PositiveInt | None = Field(
+        None,
+        description="Every text is cut or padded to this many tokens. Null: the length that an "
+        "exported model fixes, or else [each text's own](data.md#text)",
+    )
+    encoding: str | None = Field(
+        None,
+        description="Of a text file. Null: [detected](data.md#encodings), and refused where "
+        "it could be another",
+    )
+    header: StrictBool | PositiveInt | None = Field(
+        None,
+        description="The line of a [CSV file](data.md#tables) that names its columns. True: its "
+        "first. False: it has none. Null: the row that holds the named columns",
+    )
+    inputs: str | int | list[str | int] | None = Field(
+        None,
+        description="The arrays or the columns of numbers that the model takes, in [its "
+        "order](data.md#inputs)",
+    )
+    items: Items | None = Field(
+        None,
+        description="What a list in a `.pt` file holds; `inputs` are those of one batch. Null: "
+        "judged from the shapes, and refused where they leave doubt",
+    )
+    bit_depth: PositiveInt | None = Field(
+        None,
+        le=32,
+        description="How many bits the values of [16- and 32-bit images](data.md#images) use. "
+        "Null: judged from the values, and refused where they leave doubt",
+    )

@@ -1,0 +1,1 @@
+"""Reads CSV, JSON Lines and Parquet files into rows."""

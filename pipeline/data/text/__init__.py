@@ -1,0 +1,1 @@
+"""Samples of text, and their tokens."""
