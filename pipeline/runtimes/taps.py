@@ -9,15 +9,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 import torch
+from onnx import helper, numpy_helper
 from torch import Tensor
 
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.layer_graph import TapPoint
+from pipeline.models.onnx.ops import DEQUANTIZE, QUANTIZE
+from pipeline.models.onnx.quant_params import dequantized, quantized
 
 if TYPE_CHECKING:
     from pipeline.runtimes.base import FileRuntime, Session
 
 _FORCED, _TAPPED = "::forced", "::tapped"
+_LEVELS, _ONE = "::levels", "::one"
 _SESSIONS_KEPT = 4
 
 
@@ -29,6 +33,8 @@ class Tapper:
         self._outputs = [value.name for value in file.proto.graph.output]
         self._sessions: dict[Any, tuple[Session, list[str]]] = {}
         self._dtypes: dict[str, np.dtype[Any]] = {}  # many files state none for inner tensors
+        # Runtimes neither take nor return types that numpy lacks, so their levels go as floats.
+        self._narrow: dict[str, str] = {}
 
     def run(
         self,
@@ -37,6 +43,9 @@ class Tapper:
         forced: Collection[tuple[TapPoint, Tensor]] = (),
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors at the points, and the model's outputs."""
+        for point in (*points, *(point for point, _ in forced)):
+            if point.qparams and (point.qparams.bits < 8 or not point.qparams.is_integer):
+                self._narrow[point.name] = point.qparams.dtype
         if unseen := [point for point, _ in forced if point.name not in self._dtypes]:
             self.run(feed, unseen)
         stored = ((point.name, self.as_stored(point, tensor)) for point, tensor in forced)
@@ -76,32 +85,54 @@ class Tapper:
     ) -> None:
         known = {value.name: value for value in (*graph.value_info, *graph.output)}
         for name, array in forced.items():
-            element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-            value = onnx.helper.make_tensor_value_info(name + _FORCED, element_type, None)
+            element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+            value = helper.make_tensor_value_info(name + _FORCED, element_type, None)
             if name in known:  # some fusions only fire when they know the rank
                 value.type.CopyFrom(known[name].type)
+                value.type.tensor_type.elem_type = element_type
             graph.input.append(value)
-        _redirect(graph, forced)
+        _redirect(graph, {n: n + (_LEVELS if n in self._narrow else _FORCED) for n in forced})
         # A tensor that is itself an output gets rounded when a runtime moves a quantizer up to it,
         # past reshapes. Read through a node of its own, it stays as its layer wrote it.
-        graph.node.extend(onnx.helper.make_node("Identity", [n], [n + _TAPPED]) for n in tapped)
+        plain = (name for name in tapped if name not in self._narrow)
+        graph.node.extend(helper.make_node("Identity", [n], [n + _TAPPED]) for n in plain)
         graph.output.extend(onnx.ValueInfoProto(name=name + _TAPPED) for name in tapped)
+        if self._narrow:
+            self._convert_narrow(graph, tapped, forced)
+
+    def _convert_narrow(
+        self, graph: onnx.GraphProto, tapped: Collection[str], forced: Collection[str]
+    ) -> None:
+        """By quantizers of scale 1, in a domain that is known to have the type."""
+        domain = max((node.domain for node in graph.node if node.op_type == QUANTIZE), default="")
+        graph.initializer.append(numpy_helper.from_array(np.ones((), np.float32), _ONE))
+        for name, dtype in self._narrow.items():
+            if name in tapped:
+                ends = [name, _ONE], [name + _TAPPED]
+                graph.node.append(helper.make_node(DEQUANTIZE, *ends, domain=domain))
+            if name in forced:
+                zero = numpy_helper.from_array(np.zeros((), dtype), f"{name}::zero")
+                ends = [name + _FORCED, _ONE, zero.name], [name + _LEVELS]
+                graph.node.append(helper.make_node(QUANTIZE, *ends, domain=domain))
+                graph.initializer.append(zero)
 
     def as_stored(self, point: TapPoint, tensor: Tensor) -> np.ndarray | None:
         """None for indices and the like, which are never forced."""
-        array, dtype = tensor.float().numpy(), self._dtypes[point.name]
         if point.qparams:
-            return np.asarray(point.qparams.quantize(array))
-        return np.asarray(array, dtype) if np.issubdtype(dtype, np.floating) else None
+            levels = quantized(tensor, point.qparams)
+            return levels.astype(np.float32) if point.name in self._narrow else levels
+        dtype = self._dtypes[point.name]
+        return np.asarray(tensor.float().numpy(), dtype) if dtype.kind == "f" else None
 
     def as_tensor(self, point: TapPoint, array: np.ndarray) -> Tensor:
-        values = point.qparams.dequantize(array) if point.qparams else array
-        return torch.from_numpy(np.asarray(values))
+        if point.qparams:
+            return dequantized(array, point.qparams)
+        return torch.from_numpy(np.asarray(array))
 
 
-def _redirect(graph: onnx.GraphProto, forced: Collection[str]) -> None:
+def _redirect(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
     for node in graph.node:
-        node.input[:] = [name + _FORCED if name in forced else name for name in node.input]
+        node.input[:] = [names.get(name, name) for name in node.input]
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                _redirect(attribute.g, forced)
+                _redirect(attribute.g, names)
