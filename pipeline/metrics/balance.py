@@ -6,7 +6,8 @@ Where there is none, as in most classifiers, the balanced error is the pooled on
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -26,26 +27,32 @@ _SILENT = 1e-12  # of the mean energy
 
 
 class Balance:
-    """`axes` has the channel axis of each output that counts, and `runs` gives the float values."""
+    """`axes` has the channel axis of each output that counts. Add every batch before any use."""
 
-    def __init__(
-        self, axes: Mapping[str, int], runs: Iterable[tuple[Batch, Mapping[str, Tensor]]]
-    ) -> None:
+    def __init__(self, axes: Mapping[str, int]) -> None:
         self.axes = axes
         self._outputs = {path: _Output(axis) for path, axis in axes.items()}
-        for batch, outputs in runs:
-            for path, own in self._outputs.items():
-                own.add(outputs[path], batch)
-        for own in self._outputs.values():
-            own.settle()
-        energies = [own.energy * own.carries_signal for own in self._outputs.values()]
-        gains = _gains(torch.tensor(energies, dtype=torch.float64)).tolist()
-        self._gains = dict(zip(axes, gains, strict=True))
-        self.is_pooled = set(gains) <= {1} and all(o.is_even for o in self._outputs.values())
+
+    def add(self, batch: Batch, reference: Mapping[str, Tensor]) -> None:
+        for path in self._outputs.keys() & reference.keys():  # an early exit gives fewer outputs
+            self._outputs[path].add(reference[path], batch)
+
+    @cached_property
+    def is_pooled(self) -> bool:
+        """Whether nothing needs scaling."""
+        return set(self._gains.values()) <= {1} and all(o.is_even for o in self._outputs.values())
 
     def weights(self, path: str, reference: Tensor, batch: Batch) -> Tensor:
         """A factor for each value, which is 0 at padding and at a mask's values."""
         return self._gains[path] * self._outputs[path].weights(reference.detach(), batch)
+
+    @cached_property
+    def _gains(self) -> dict[str, float]:
+        for own in self._outputs.values():
+            own.settle()
+        energies = [own.energy * own.carries_signal for own in self._outputs.values()]
+        gains = _gains(torch.tensor(energies, dtype=torch.float64)).tolist()
+        return dict(zip(self.axes, gains, strict=True))
 
 
 def weighted(tensor: Tensor, weights: Tensor) -> Tensor:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pipeline.analysis.passes import Pass, Passes, Runs, drive
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Data
 from pipeline.metrics.balance import Balance, weighted
-from pipeline.metrics.error_sums import decibels, shaped_like
-from pipeline.metrics.padding import Padding
+from pipeline.metrics.error_sums import ErrorSums, decibels, shaped_like
 from pipeline.models.base import Model
 
 
@@ -67,36 +67,59 @@ def scored_paths(outputs: Mapping[str, Tensor]) -> list[str]:
     return [path for path, item in outputs.items() if item.is_floating_point()] or list(outputs)
 
 
+class ModelErrors:
+    """A model's outputs against the reference's: `pooled`, and balanced for each of the `samples`.
+
+    `paths` are the outputs that count, and None stands for `scored_paths`.
+    """
+
+    def __init__(self, reference: Model, model: Model, paths: Sequence[str] | None = None) -> None:
+        self._models, self._paths = (reference, model), paths
+        self.pooled, self.samples, self.balance = ErrorSums(), SampleErrors(), Balance({})
+
+    def passes(self, data: Data) -> Passes[None]:
+        yield Pass(data, "comparing samples", self._pool, keep=self._models)
+        if not self.balance.is_pooled:
+            self.samples = SampleErrors()
+            yield Pass(data, "balancing samples", self._balance)
+
+    def _pool(self, runs: Runs) -> None:
+        pairs = self._pairs(runs)
+        if not runs.number:
+            axis = self._models[0].layer_graph(runs.batch).output_channel_axis
+            floats = (path for path, pair in pairs.items() if pair[0].is_floating_point())
+            self.balance = Balance({path: axis(path) for path in floats})
+        self.balance.add(runs.batch, {path: pair[0] for path, pair in pairs.items()})
+        self.samples.add(runs.indices, pairs.values())
+        for pair in pairs.values():
+            self.pooled.add(*pair)
+
+    def _balance(self, runs: Runs) -> None:
+        pairs = self._pairs(runs)
+        for path in pairs.keys() & self.balance.axes.keys():
+            expected, found = pairs[path]
+            weights = self.balance.weights(path, expected, runs.batch)
+            pairs[path] = weighted(expected, weights), weighted(found, weights)
+        self.samples.add(runs.indices, pairs.values())
+
+    def _pairs(self, runs: Runs) -> dict[str, tuple[Tensor, Tensor]]:
+        expected, found = map(runs.outputs, self._models)
+        zeroed, paths = runs.padding.zeroed, self._paths or scored_paths(expected)
+        shared = (path for path in paths if path in expected and path in found)
+        pairs = {
+            p: (zeroed(expected[p]), zeroed(shaped_like(found[p], expected[p]))) for p in shared
+        }
+        return {path: pair for path, pair in pairs.items() if pair[0].shape == pair[1].shape}
+
+
 def worst_of(models: Mapping[str, Model], data: Data, count: int) -> Data:
-    """Where the last model is furthest from the first, with quiet outputs, channels and samples
-    scaled up to the level of the others."""
+    """The samples where the last model is furthest from the first."""
     reference, *_, candidate = models.values()
-    balance, errors = _balance_of(reference, data), SampleErrors()
-    for indices, batch in zip(data.batches, data.tracked("ranking samples"), strict=True):
-        expected, found = reference.run(batch), candidate.run(batch)
-        pairs = []
-        for path in (path for path in scored_paths(expected) if path in found):
-            pair = expected[path], shaped_like(found[path], expected[path])
-            if path in balance.axes and pair[0].shape == pair[1].shape:
-                weights = balance.weights(path, pair[0], batch)
-                pairs.append((weighted(pair[0], weights), weighted(pair[1], weights)))
-            else:
-                pairs.append((Padding(batch).zeroed(pair[0]), Padding(batch).zeroed(pair[1])))
-        errors.add(indices, pairs)
-    if not errors.energies:
+    errors = ModelErrors(reference, candidate)
+    drive(errors.passes(data))
+    if not errors.samples.energies:
         raise InputError("worst_samples needs an output that both models give for each sample")
-    return data.only(errors.worst(count))
-
-
-def _balance_of(model: Model, data: Data) -> Balance:
-    layer_graph, outputs = model.layer_graph(data.first()), model.run(data.first())
-    axes = {
-        p: layer_graph.output_channel_axis(p)
-        for p, own in outputs.items()
-        if own.is_floating_point()
-    }
-    absent = dict.fromkeys(axes, torch.empty(0))  # an early exit gives fewer outputs
-    return Balance(axes, ((batch, absent | model.run(batch)) for batch in data.tracked("weighing")))
+    return data.only(errors.samples.worst(count))
 
 
 def _energies(expected: Tensor, found: Tensor) -> Tensor:

@@ -139,7 +139,10 @@ class Subject:
             return None
         layer_graph = self.model.layer_graph(self.data.first())
         axes = {path: layer_graph.output_channel_axis(path) for path in self.paths}
-        return Balance(axes, self._unrounded_runs())
+        balance = Balance(axes)
+        for batch, outputs in self._unrounded_runs():
+            balance.add(batch, outputs)
+        return balance
 
     def _unrounded_runs(self) -> Iterator[tuple[Batch, Mapping[str, Tensor]]]:
         for indices, batch in zip(self.data.batches, self.data.tracked("weighing"), strict=True):
