@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
-from pipeline.core.errors import DeviceAbsentError, InputError
+from pipeline.core.errors import DeviceAbsentError
 from pipeline.data.batch import Batch, Data
 from pipeline.models import devices
 from pipeline.models.device_names import AUTO
@@ -28,7 +28,6 @@ from pipeline.models.runtime_names import built_in
 from pipeline.models.scopes import Around
 
 if TYPE_CHECKING:
-    from pipeline.quantize.simulator.parts import FloatWeights, QuantSim
     from pipeline.runtimes.base import Runtime
 
 Precision = Literal["float", "fake_quantized", "quantized"]
@@ -184,16 +183,6 @@ class Model(ABC):
     ) -> AbstractContextManager[Callable[[], Any]]:
         """A call that runs the kernels that are timed, with `around` making each torch call."""
         raise NotImplementedError(f"{self.runtime} makes no torch calls")
-
-    def sim(self, float_weights: FloatWeights = lambda name: None) -> QuantSim:
-        """The model on the CPU, with a switch for each quantizer.
-
-        `float_weights` is asked for the tensors that the model only stores rounded.
-        """
-        raise InputError(
-            "an eager or FX model's quantizers cannot be switched off one by one. Give a PT2E "
-            "graph or a QDQ ONNX file, or use featuremap_similarity for each layer's own error."
-        )
 
     def file_bytes(self) -> int | None:
         """The bytes of its file and side files, or those that `save` would write if that is cheap

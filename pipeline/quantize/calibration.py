@@ -30,6 +30,7 @@ from pipeline.quantize.observers import PercentileObserver
 from pipeline.quantize.plan import Plan, make_plan
 from pipeline.quantize.quantizer import RecipeQuantizer
 from pipeline.quantize.recipe import Recipe, Weights
+from pipeline.quantize.simulator.build import simulate
 
 _BIAS_LIMIT = 2**20  # steps: far inside int32, and still counted exactly in float32
 _WIDE_BIAS_LIMIT = 2**30  # the steps of a 16-bit input are so fine that healthy biases need them
@@ -82,7 +83,7 @@ class Calibrator:
         """By the name of each conv's or linear's node. They are read once, and kept."""
         known = self._inputs
         if not known or any(not known[n].with_products for n in with_products if n in known):
-            sim = self.fused.sim()
+            sim = simulate(self.fused)
             names = {op: str(op.writes[0]) for op in sim.products}
             wanted = {op for op, name in names.items() if name in with_products}
             found = read_layer_inputs(sim, self.data, names, wanted)

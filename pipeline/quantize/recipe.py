@@ -55,11 +55,10 @@ class Weights(Options):
     symmetric: bool = Field(
         True, description="True: int8, with zero point 0. False: uint8, with a zero point"
     )
-    # Off here and on in the default recipe, so that a stored recipe without it keeps its meaning.
     bias_correction: bool = Field(
-        False,
+        True,
         description="Take the mean error of the rounded weights [out of the "
-        "bias](recipes.md#corrections). The built-in recipes turn it on",
+        "bias](recipes.md#corrections)",
     )
     rounding: Literal["nearest", "compensated"] = Field(
         "nearest",

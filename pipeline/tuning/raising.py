@@ -13,7 +13,7 @@ from pipeline.analysis.sensitivity import variants
 from pipeline.models.layer_graph import Key, Kind
 from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.simulator.parts import Changes, Name, switched_on
-from pipeline.quantize.simulator.passes import Pass
+from pipeline.quantize.simulator.runs import Run
 from pipeline.tuning.forecast import Forecast
 from pipeline.tuning.ladder import OPTIONS, Ladder, Level, Raise, Source
 
@@ -92,7 +92,7 @@ def _sizes(forecast: Forecast, names: dict[Key | None, str]) -> tuple[Counter[st
         counts[name] = value.numel() if isinstance(value, Tensor) else 0
         return value
 
-    Pass(sim, forecast.subject.data.first(), watch=watch)
+    Run(sim, forecast.subject.data.first(), watch=watch)
     macs: Counter[str] = Counter()
     values: Counter[str] = Counter()
     for switch in (switch for switch in sim.weights if switch.on.ndim > 1):

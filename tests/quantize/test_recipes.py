@@ -172,8 +172,8 @@ def test_the_built_in_recipes_differ_in_the_weight_range_alone():
         Recipe.model_validate(configs.read_entry("recipe", n)) for n in ("default", "full_range")
     )
 
-    assert default == Recipe.model_validate({"weights": {"bias_correction": True}})
-    assert full == Recipe.model_validate({"weights": {"bias_correction": True, "range": "full"}})
+    assert default == Recipe()
+    assert full == Recipe.model_validate({"weights": {"range": "full"}})
 
 
 def test_real_kernels_are_within_1_db_of_the_simulation(forms, held_out, tmp_path):

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import pipeline
-from pipeline.core import configs
 from pipeline.data.splits import fixed_share
 from pipeline.quantize.calibration import convert
 from pipeline.quantize.onnx_export import to_onnx
@@ -46,7 +45,7 @@ def test_bias_correction_leaves_no_mean_error_from_the_weights(make, shape):
 
     error, step = mean_error(**CORRECTED)
     assert (error <= 0.51 * step + 1e-6).all()
-    assert (mean_error()[0] > 10 * step).any()
+    assert (mean_error(bias_correction=False)[0] > 10 * step).any()
 
 
 @torch.no_grad()
@@ -172,14 +171,7 @@ def test_a_share_of_the_data_is_the_same_in_any_order(calibration):
     assert part.samples == 16 and model.provenance.fitted_on == set(part.digests)
 
 
-def test_a_recipe_that_does_not_name_the_remedies_has_none():
-    stored = Recipe.model_validate(
-        {"weights": {"range": "reduced", "per_channel": True, "symmetric": True}}
-    )
+def test_a_stored_recipe_keeps_its_meaning():
+    stored = pipeline.load_model("tests/models/format_1/model.onnx").provenance.recipe
 
-    assert (
-        stored.weights.bias_correction,
-        stored.weights.rounding,
-        stored.activations.equalize,
-    ) == (False, "nearest", 0)
-    assert configs.read_entry("recipe", "default")["weights"]["bias_correction"] is True
+    assert Recipe.model_validate(stored).weights.bias_correction is False

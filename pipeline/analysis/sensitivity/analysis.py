@@ -31,7 +31,7 @@ from pipeline.data.loading import as_data
 from pipeline.metrics.balance import weighted
 from pipeline.metrics.error_sums import ErrorSums, OutputMetric, decibels, shaped_like
 from pipeline.metrics.options import require_exact_for
-from pipeline.quantize.simulator.passes import Pass
+from pipeline.quantize.simulator.runs import Run
 
 
 @dataclass
@@ -140,9 +140,7 @@ class _WholeModel:
         subject, sim = self._subject, self._subject.sim
         # The circuit gives what a simulated model does, without rounding its weights anew.
         is_simulated = subject.model.simulated
-        found = (
-            Pass(sim, batch, sim.quantized).outputs if is_simulated else subject.model.run(batch)
-        )
+        found = Run(sim, batch, sim.quantized).outputs if is_simulated else subject.model.run(batch)
         is_same = subject.unrounded.count and subject.unrounded.noise <= SAME_MODEL_NOISE / 1e3
         expected = unrounded if is_same else subject.reference.run(batch)
         pairs = {

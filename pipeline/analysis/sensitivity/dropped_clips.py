@@ -10,7 +10,7 @@ from torch import Tensor
 from pipeline.analysis.ranges.fit import StaticGrid
 from pipeline.data.batch import Batch
 from pipeline.quantize.simulator.parts import ActivationSwitch, Name, Op, QuantSim
-from pipeline.quantize.simulator.passes import Pass
+from pipeline.quantize.simulator.runs import Run
 
 Bounds = tuple[float | None, float | None]
 Gap = Callable[[Mapping[str, Tensor]], float]  # from the outputs to the reference's
@@ -24,7 +24,7 @@ def restore_clips(sim: QuantSim, batch: Batch, gap_of: Gap) -> None:
     as in the file, and then each in turn cuts only what brings the outputs to the reference's."""
     ends = {switch: own for switch in sim.activations if (own := _ends(switch))}
     chosen: dict[Name, Op] = {s.name: _cutting(s, own) for s, own in ends.items()}
-    run = Pass(sim, batch, chosen, keep=sim.writers)
+    run = Run(sim, batch, chosen, keep=sim.writers)
     for switch, (low, high) in ends.items():
         value = run.values[switch.source]
         if not value.numel() or low <= value.min() <= value.max() <= high:
@@ -34,8 +34,8 @@ def restore_clips(sim: QuantSim, batch: Batch, gap_of: Gap) -> None:
         options = [switch.off, *(_cutting(switch, each) for each in bounds)]
         gaps = [gap_of(run.outputs_with({switch.name: op})) for op in options]
         chosen[switch.name] = options[gaps.index(min(gaps))]
-        run = Pass(sim, batch, chosen, keep=sim.writers)
-    before, after = (gap_of(Pass(sim, batch, own).outputs) for own in ({}, chosen))
+        run = Run(sim, batch, chosen, keep=sim.writers)
+    before, after = (gap_of(Run(sim, batch, own).outputs) for own in ({}, chosen))
     for switch in ends if after < _CLEARLY_NEARER * before else ():
         switch.off.call = chosen[switch.name].call
 

@@ -21,7 +21,7 @@ from pipeline.metrics.balance import Balance, weighted
 from pipeline.metrics.padding import Padding
 from pipeline.models.rescaling import Units
 from pipeline.quantize.simulator.parts import Changes, Name, QuantSim
-from pipeline.quantize.simulator.passes import Pass, needed_for
+from pipeline.quantize.simulator.runs import Run, needed_for
 
 Label = TypeVar("Label", bound=Hashable)
 
@@ -81,7 +81,7 @@ class Estimator:
 
     def _differentiated(
         self, batch: Batch, keep: Collection[Name]
-    ) -> tuple[Pass, dict[Name, list[Tensor]]]:
+    ) -> tuple[Run, dict[Name, list[Tensor]]]:
         sim = self._guide.sim if self._guide else self._sim
         places = set(self._places.values())
 
@@ -91,19 +91,17 @@ class Estimator:
 
         try:
             with torch.inference_mode(False), torch.enable_grad():
-                run = Pass(sim, batch, keep=places if self._guide else keep, watch=watch)
+                run = Run(sim, batch, keep=places if self._guide else keep, watch=watch)
                 names = [name for name in places if _is_float(run.values[name])]
                 gradients = self._gradients(run, names, batch)
         except (RuntimeError, NotImplementedError) as error:
             raise NoGradientsError(f"the backward pass failed: {describe(error)}") from error
         if self._guide:
             with torch.no_grad():
-                run = Pass(self._sim, batch, keep=keep)
+                run = Run(self._sim, batch, keep=keep)
         return run, gradients
 
-    def _gradients(
-        self, run: Pass, names: Sequence[Name], batch: Batch
-    ) -> dict[Name, list[Tensor]]:
+    def _gradients(self, run: Run, names: Sequence[Name], batch: Batch) -> dict[Name, list[Tensor]]:
         outputs = [self._weighed(path, run.outputs[path], batch) for path in self._gains]
         self.signal += sum(
             float(o.detach().double().nan_to_num(0, 0, 0).square().sum()) for o in outputs

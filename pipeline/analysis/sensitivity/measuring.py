@@ -18,7 +18,7 @@ from pipeline.metrics.error_sums import ErrorSums, OutputMetric
 from pipeline.metrics.output_errors import OutputErrors
 from pipeline.metrics.padding import Padding
 from pipeline.quantize.simulator.parts import Changes
-from pipeline.quantize.simulator.passes import Pass, needed_for
+from pipeline.quantize.simulator.runs import Run, needed_for
 from pipeline.report.formats import counted
 
 Label = TypeVar("Label", bound=Hashable)
@@ -105,9 +105,9 @@ def measure(
     for indices, batch in zip(data.batches, data.tracked("measuring"), strict=True):
         unrounded, forks = subject.outputs.get(indices), subject.forks.get(indices)
         is_partial = unrounded is not None and not on_top_of
-        start = Pass(sim, batch, on_top_of, keep, partial=is_partial, known=forks)
+        start = Run(sim, batch, on_top_of, keep, partial=is_partial, known=forks)
         if unrounded is None:
-            unrounded = (Pass(sim, batch) if on_top_of else start).outputs
+            unrounded = (Run(sim, batch) if on_top_of else start).outputs
             subject.outputs.add(indices, unrounded)
         baseline = Baseline(indices, batch, unrounded, balance)
         if observer:

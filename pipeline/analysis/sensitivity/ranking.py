@@ -16,6 +16,7 @@ from pipeline.metrics.balance import Balance
 from pipeline.metrics.error_sums import OutputMetric
 from pipeline.models.rescaling import Units
 from pipeline.quantize.fusion import fuse
+from pipeline.quantize.simulator.build import simulate
 from pipeline.quantize.simulator.parts import Changes, switched_on
 
 Part = Literal["both", "weights", "activations", "kernel"]
@@ -171,7 +172,7 @@ class Ranking:
             source = fuse(model.qat_weights() or subject.reference, subject.data)
         except Exception as error:  # whatever keeps the reference from being a graph
             raise NoGradientsError(f"the reference gives no graph: {describe(error)}") from error
-        sim = source.sim()
+        sim = simulate(source)
         sizes = {sim.fixed_batch_size, subject.sim.fixed_batch_size}
         if len(sizes) > 1 or not set(subject.paths) <= set(sim.outputs):
             raise NoGradientsError("the reference has other outputs or another fixed batch size")

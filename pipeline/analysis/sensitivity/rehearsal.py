@@ -89,6 +89,7 @@ class Rehearsal:
             range="reduced" if is_reduced else "full",
             per_channel=qparams.scale.numel() > 1,
             symmetric=qparams.dtype == "int8",
+            bias_correction=False,
         )
 
     def activations_of(self, tensor: Rounded) -> Activations:

@@ -22,8 +22,9 @@ from pipeline.metrics.error_sums import ErrorSums, shaped_like
 from pipeline.models.base import Model
 from pipeline.models.layer_graph import Key, Member
 from pipeline.quantize.recipe import Recipe
+from pipeline.quantize.simulator.build import simulate
 from pipeline.quantize.simulator.parts import ActivationSwitch, Name, QuantSim, Switch, WeightSwitch
-from pipeline.quantize.simulator.passes import Pass
+from pipeline.quantize.simulator.runs import Run
 
 SAME_MODEL_NOISE = 1e-7
 _FAR_WORSE, _SLIGHT_NOISE, _ENOUGH_VALUES = 4.0, 1e-3, 8
@@ -121,7 +122,7 @@ class Subject:
             raise InputError(f"{self.name} has no quantizer that its outputs depend on")
         first, self.outputs, self.forks = data.first(), Kept[str](), Kept[Name]()
         with torch.no_grad():
-            unrounded = Pass(self.sim, first).outputs
+            unrounded = Run(self.sim, first).outputs
         if output is not None and output not in unrounded:
             hint = did_you_mean(output, unrounded)
             raise InputError(f"{self.name} has no output '{output}'. {hint}")
@@ -147,7 +148,7 @@ class Subject:
     def _unrounded_runs(self) -> Iterator[tuple[Batch, Mapping[str, Tensor]]]:
         for indices, batch in zip(self.data.batches, self.data.tracked("weighing"), strict=True):
             with torch.no_grad():
-                outputs = self.outputs.get(indices) or Pass(self.sim, batch).outputs
+                outputs = self.outputs.get(indices) or Run(self.sim, batch).outputs
             self.outputs.add(indices, outputs)
             yield batch, outputs
 
@@ -166,7 +167,7 @@ class Subject:
         for batch in self.data.tracked("looking for dropped activations"):
             expected = self.reference.run(batch)
             keep_negative_outputs(self.sim, expected)
-            gap = self._against(expected, Pass(self.sim, batch).outputs)
+            gap = self._against(expected, Run(self.sim, batch).outputs)
             known = max((_FAR_WORSE * each.noise for each in gaps), default=0)
             if gap.noise > max(SAME_MODEL_NOISE, known) and not self.weights_moved:
                 gap = self._restored(batch, expected)
@@ -175,7 +176,7 @@ class Subject:
 
     def _restored(self, batch: Batch, expected: Mapping[str, Tensor]) -> Gap:
         restore_clips(self.sim, batch, lambda outputs: self._against(expected, outputs).noise)
-        gap = self._against(expected, Pass(self.sim, batch).outputs)
+        gap = self._against(expected, Run(self.sim, batch).outputs)
         rounded = self._against(expected, self.model.run(batch))
         is_telling = self.has_float_outputs and rounded.count >= _ENOUGH_VALUES
         if is_telling and gap.noise > max(_FAR_WORSE * rounded.noise, _SLIGHT_NOISE):
@@ -211,14 +212,14 @@ class Subject:
         }
 
     def _sim(self) -> QuantSim:
-        sim = self.model.sim(self._float_weight)
+        sim = simulate(self.model, self._float_weight)
         matrices = [s for s in sim.weights if s.has_float and s.on.ndim > 1]
         if self.recipe or self.model.qat_weights() or len(matrices) < 2:
             return sim
         # One layer that is far off is a fault to blame. If most are, they were trained or rescaled.
         if sum(_has_moved(switch, sim) for switch in matrices) > len(matrices) / 2:
             self.weights_moved = True
-            return self.model.sim()
+            return simulate(self.model)
         return sim
 
     def _float_weight(self, name: str) -> Tensor | None:

@@ -13,7 +13,7 @@ from pipeline.analysis.ranges.tallies import by_channel, own_axis
 from pipeline.data.batch import Data
 from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.simulator.parts import Name, QuantSim
-from pipeline.quantize.simulator.passes import show
+from pipeline.quantize.simulator.runs import show
 
 LARGE = 1 / 16  # of the range: what lies below it is left with 16 steps or fewer
 _NEAR_THE_PEAK = 0.95

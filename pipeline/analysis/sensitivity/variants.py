@@ -30,8 +30,8 @@ from pipeline.quantize.simulator.parts import (
     WeightSwitch,
     rounder,
 )
-from pipeline.quantize.simulator.passes import show
 from pipeline.quantize.simulator.products import Product
+from pipeline.quantize.simulator.runs import show
 from pipeline.quantize.weight_rounding import mean_error, round_weight
 
 _STEPS_16_PER_8 = 257

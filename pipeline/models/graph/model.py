@@ -49,8 +49,6 @@ from pipeline.models.quant_params import Quantizer
 from pipeline.models.scopes import Around
 from pipeline.models.state import frozen, to_cpu
 from pipeline.models.torchao_tensors import is_quantized
-from pipeline.quantize.simulator.of_graph import graph_sim
-from pipeline.quantize.simulator.parts import FloatWeights, QuantSim
 
 
 class GraphModel(Model):
@@ -133,10 +131,6 @@ class GraphModel(Model):
             reader.run(*self.flat_inputs(filling.fill(batch)), enable_io_processing=False)
         real = {name: list(map(filling.cut, tensors)) for name, tensors in reader.kept.items()}
         return {name: [t for t in tensors if t is not None] for name, tensors in real.items()}
-
-    def sim(self, float_weights: FloatWeights = lambda name: None) -> QuantSim:
-        here = self.on("cpu")
-        return graph_sim(here.module, here.flat_inputs, self.fixed_batch_size, float_weights)
 
     @property
     def has_half_weights(self) -> bool:

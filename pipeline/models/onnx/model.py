@@ -33,8 +33,6 @@ from pipeline.models.onnx.quantizers import Probe, activation_quantizers, weight
 from pipeline.models.onnx.weights import OnnxWeight, count_parameters, onnx_weights, stored_bytes
 from pipeline.models.quant_params import Quantizer
 from pipeline.models.runtime_names import built_in
-from pipeline.quantize.simulator.of_onnx import onnx_sim
-from pipeline.quantize.simulator.parts import FloatWeights, QuantSim
 
 if TYPE_CHECKING:
     from pipeline.runtimes.base import FileRuntime, Runtime
@@ -153,7 +151,7 @@ class OnnxModel(Model):
         order = {
             key.layer: n for n, key in reversed(list(enumerate(self.layer_graph(batch).steps)))
         }
-        found = [*weight_quantizers(self._weights()), *self._named.quantizers[0]]
+        found = [*weight_quantizers(self.stored_weights()), *self._named.quantizers[0]]
         return sorted(found, key=lambda quantizer: order.get(quantizer.layer, 0))
 
     def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
@@ -184,22 +182,16 @@ class OnnxModel(Model):
         return self._feed(Filling.of(batch, self.fixed_batch_size).fill(batch) if fill else batch)
 
     def weights(self) -> dict[str, Weight]:
-        return dict(self._weights())
+        return dict(self.stored_weights())
 
-    def sim(self, float_weights: FloatWeights = lambda name: None) -> QuantSim:
-        return onnx_sim(
-            self.proto,
-            self.graph,
-            self._named.output_paths,
-            self._conformed,
-            self.fixed_batch_size,
-            self._weights(),
-            float_weights,
-            may_lack_clips=not self.provenance.recipe,
-        )
+    @property
+    def output_paths(self) -> list[str]:
+        return self._named.output_paths
 
     def parameter_count(self) -> int:
-        return int(self._notes.get(PARAMETERS_KEY, 0)) or count_parameters(self._weights().values())
+        return int(self._notes.get(PARAMETERS_KEY, 0)) or count_parameters(
+            self.stored_weights().values()
+        )
 
     @property
     def has_half_weights(self) -> bool:
@@ -308,14 +300,14 @@ class OnnxModel(Model):
         by_path = dict(zip(self._named.output_paths, outputs, strict=True))
         return Trace(dict(zip(taps, layers, strict=True)), by_path)
 
-    def _weights(self) -> dict[str, OnnxWeight]:
+    def stored_weights(self) -> dict[str, OnnxWeight]:
         return onnx_weights(self.graph, json.loads(self._notes.get(WEIGHT_NAMES_KEY, "null")))
 
-    def _conformed(self, batch: Batch) -> list[Tensor]:
+    def flat_inputs(self, batch: Batch) -> list[Tensor]:
         return conform_to_guards(batch, self.inputs, self.provenance.guards)
 
     def _feed(self, batch: Batch) -> dict[str, np.ndarray]:
-        tensors = zip(self.inputs, self._conformed(batch), strict=True)
+        tensors = zip(self.inputs, self.flat_inputs(batch), strict=True)
         return {spec.name: tensor.contiguous().numpy() for spec, tensor in tensors}
 
 

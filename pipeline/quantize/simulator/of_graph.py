@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from pipeline.data.batch import Batch
 from pipeline.models.graph import nodes
 from pipeline.models.graph.layer_graph import output_paths
+from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.operands import GRID_KEEPING, operands_of
 from pipeline.models.graph.program import is_dynamic, module_from_program, program_from_module
 from pipeline.models.graph.quantizers import with_observers_lowered
@@ -26,13 +26,9 @@ from pipeline.quantize.simulator.products import Product
 from pipeline.quantize.simulator.wiring import Rounding, Stored, wire
 
 
-def graph_sim(
-    module: GraphModule,
-    feed: Callable[[Batch], Sequence[Tensor]],
-    fixed_batch_size: int | None,
-    float_weights: FloatWeights,
-) -> QuantSim:
-    module = with_observers_lowered(module)
+def graph_sim(model: GraphModel, float_weights: FloatWeights) -> QuantSim:
+    model = model.on("cpu")
+    module = with_observers_lowered(model.module)
     if any(map(_writes_where_others_read, module.graph.nodes)):
         module = module_from_program(program_from_module(module), {})
     graph, constants = module.graph, nodes.constant_nodes(module.graph)
@@ -58,8 +54,8 @@ def graph_sim(
     is_channels_last = layout.allows_channels_last(graph)
     draft = QuantSim(
         inputs=list(inputs),
-        feed=feed,
-        fixed_batch_size=fixed_batch_size,
+        feed=model.flat_inputs,
+        fixed_batch_size=model.fixed_batch_size,
         constants={},
         ops=[_op(node, constants, is_channels_last) for node in calls],
         outputs=dict(output_paths(module)),

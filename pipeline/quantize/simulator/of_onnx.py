@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,14 +11,14 @@ import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError
-from pipeline.data.batch import Batch
 from pipeline.models.layer_graph import Key, Tap
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx import quant_params as grids
+from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quantizers import meant_bounds
 from pipeline.models.onnx.units import before_quantizers, stored_source
-from pipeline.models.onnx.weights import OnnxWeight, layer_weights_by_source, stored_weight
+from pipeline.models.onnx.weights import layer_weights_by_source, stored_weight
 from pipeline.quantize.simulator.onnx_calls import NodeRunner, to_torch
 from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, QuantSim
 from pipeline.quantize.simulator.products import Product
@@ -29,18 +28,11 @@ _GRID_KEEPING = ("MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqu
 _FUSED_AFTER = ("Add", "Relu", "Clip")
 
 
-def onnx_sim(
-    proto: onnx.ModelProto,
-    graph: ir.Graph,
-    output_paths: Sequence[str],
-    feed: Callable[[Batch], Sequence[Tensor]],
-    fixed_batch_size: int | None,
-    weights: Mapping[str, OnnxWeight],
-    float_weights: FloatWeights,
-    may_lack_clips: bool,
-) -> QuantSim:
+def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
+    graph, weights = model.graph, model.stored_weights()
+    may_lack_clips = not model.provenance.recipe
     _require_qdq(graph)
-    runner, on_data = NodeRunner(proto), dict(nodes.data_nodes(graph))
+    runner, on_data = NodeRunner(model.proto), dict(nodes.data_nodes(graph))
     named = {weight.source: (name, weight) for name, weight in list(weights.items())[::-1]}
     named = dict(layer_weights_by_source(graph)) | named
 
@@ -61,11 +53,11 @@ def onnx_sim(
 
     draft = QuantSim(
         inputs=list(nodes.real_inputs(graph)),
-        feed=feed,
-        fixed_batch_size=fixed_batch_size,
+        feed=model.flat_inputs,
+        fixed_batch_size=model.fixed_batch_size,
         constants={},
         ops=[_op(node, runner, node in on_data) for node in graph],
-        outputs=dict(zip(output_paths, graph.outputs, strict=True)),
+        outputs=dict(zip(model.output_paths, graph.outputs, strict=True)),
         taps={
             value: Tap(*nodes.layer_id_of(node).key, path)
             for node in on_data

@@ -13,7 +13,8 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 import pipeline
 from pipeline.quantize.calibration import convert
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.quantize.simulator import passes
+from pipeline.quantize.simulator import runs
+from pipeline.quantize.simulator.build import simulate
 from tests import faults, foreign_graphs, networks, onnx_tools
 from tests.helpers import alarms, assert_unchanged, findings, row, rows, snapshot, sqnr_db
 from tests.qdq_graphs import layer
@@ -139,11 +140,11 @@ def test_the_planted_fault_comes_first_wherever_it_is(block, calibration, held_o
 
 
 def test_a_measurement_runs_only_what_follows_the_layer(calibration):
-    sim = faults.quantized(faults.chain(), calibration).sim()
+    sim = simulate(faults.quantized(faults.chain(), calibration))
     last_weight = sim.weights[-2]
     changes = {last_weight.name: last_weight.on}
 
-    again = [op.members[0].layer for op in passes.reached_by(sim, changes) if op.members]
+    again = [op.members[0].layer for op in runs.reached_by(sim, changes) if op.members]
 
     assert again == ["4"]
 

@@ -18,7 +18,7 @@ Values = MutableMapping[Name, Any]
 Watch = Callable[[Name, Any], Any]
 
 
-class Pass:
+class Run:
     """One run, which keeps the values in `keep`. `watch` may replace each value as it is made.
 
     A `partial` one ends as soon as it has those values, and has no outputs of its own. Given values
@@ -97,7 +97,7 @@ def show(sim: QuantSim, batch: Batch, viewers: Mapping[Name, Callable[[Any], Non
 
     writers = [name for name in viewers if name in sim.writers]
     last = max(writers, key=lambda name: sim.positions[sim.writers[name]], default=None)
-    Pass(sim, batch, keep=[last], watch=watch, partial=True)
+    Run(sim, batch, keep=[last], watch=watch, partial=True)
 
 
 def reached_by(sim: QuantSim, changes: Changes, stops: Collection[Name] = ()) -> Iterator[Op]:
