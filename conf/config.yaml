@@ -10,6 +10,8 @@ defaults:
 name: null
 output_root: outputs
 seed: 0
+task: auto       # what the outputs mean: auto | classification | none | the dotted path of your own
+metrics: []      # dotted paths of your own (outputs, targets) -> number
 threads: null    # null: as many as torch picks, which is one for each physical core
 cache: true      # reuse the models that earlier runs and jobs made
 cache_dir: null  # null: .cache in the output root

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from pipeline.core.results import Finding, Measurement, Objection, Result
     from pipeline.data.loading import load_data
     from pipeline.models.loading import load_model
+    from pipeline.tasks.base import Metric, Task
     from pipeline.tuning.tune import tune
 
 __all__ = [
@@ -38,8 +39,10 @@ __all__ = [
     "Finding",
     "InputError",
     "Measurement",
+    "Metric",
     "Objection",
     "Result",
+    "Task",
     "check_fused",
     "check_quantizers",
     "check_shared",
@@ -66,7 +69,9 @@ _HOMES = {
     "InputError": "core.errors",
     "Measurement": "core.results",
     "Objection": "core.results",
+    "Metric": "tasks.base",
     "Result": "core.results",
+    "Task": "tasks.base",
     "check_fused": "analysis.structure.fused",
     "check_quantizers": "analysis.ranges.quantizer_check",
     "check_shared": "analysis.structure.shared",

@@ -53,6 +53,7 @@ def check(
     redaction.remember_settings(config)
     _require_stages(config, folders)
     problems = _masked_values(config)
+    settings = None
     with _collecting(problems):
         settings = configs.parse(Settings, dict(config), "")
     groups = _read_groups(config, folders, problems)
@@ -68,14 +69,14 @@ def check(
     drafts = with_implied_models(drafts)
     for stage_id, draft in drafts.items():
         with _collecting(faults[stage_id]):
-            stages[stage_id] = _parse(stage_id, draft, written[stage_id])
+            stages[stage_id] = _parse(stage_id, _with_task(draft, settings), written[stage_id])
     problems += [problem for own in faults.values() for problem in own]
     problems += edge_problems(drafts, written)
     with _collecting(problems):
         profiler = choose_profiler(config.get("profiler"))
         if profiler is not None:
             profiler.require_stages(written, stages)
-    if problems:
+    if problems or settings is None:
         raise ConfigError(problems)
     needs = {stage_id: draft.needs for stage_id, draft in drafts.items()}
     ordered = {stage_id: stages[stage_id] for stage_id in running_order(needs)}
@@ -185,6 +186,16 @@ def _with_groups(stage_id: str, draft: Draft, groups: Groups, problems: list[str
         own_entry, options[group] = options.get(group), groups.entries[group]
         with _collecting(problems, f"stages.{stage_id}.{group}: "):
             options[group] = groups.option(group, own_entry)
+    return Draft(draft.stage_class, options)
+
+
+def _with_task(draft: Draft, settings: Settings | None) -> Draft:
+    """A stage that has a `task` takes the run's, and the run's `metrics` before its own."""
+    fields, options = draft.stage_class.model_fields, dict(draft.options)
+    if settings and "task" in fields:
+        options.setdefault("task", settings.task)
+        if "metrics" in fields and isinstance(own := options.get("metrics", []), list):
+            options["metrics"] = [*(it for it in settings.metrics if it not in own), *own]
     return Draft(draft.stage_class, options)
 
 

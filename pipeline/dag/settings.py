@@ -24,6 +24,7 @@ from pipeline.report.store.names import folder_name
 from pipeline.report.views.junit import require_writable
 from pipeline.stages.base import Product
 from pipeline.stages.registry import KINDS
+from pipeline.tasks.options import ScoreMetrics, TaskOption
 
 
 def _as_entry(device: Any) -> Any:
@@ -91,6 +92,8 @@ class Settings(Options):
     data: dict[str, Any] = Field(
         default_factory=dict, description="Options of [`load_data`](#load_data), likewise"
     )
+    task: TaskOption = "auto"
+    metrics: ScoreMetrics = Field(default_factory=list)
     recipe: str | dict[str, Any] = Field(
         "default", description="The [recipe](#recipe) of stages that name none"
     )

@@ -1,10 +1,39 @@
-"""95% intervals for shares of predictions."""
+"""A metric's value and its drop from the reference's, with their 95% intervals."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
+import numpy as np
+from scipy.special import stdtrit
+
+GROUPS = 50
 _Z = 1.96
+
+Figure = Callable[[int | None], float]  # of all samples, or of all but one group
+
+
+@dataclass(frozen=True)
+class Score:
+    """One metric of one model. `drop` is positive when the model is worse than the reference."""
+
+    metric: str
+    higher_is_better: bool = True
+    is_share: bool = False
+    uses_labels: bool = False
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    reference_value: float | None = None
+    drop: float | None = None
+    drop_low: float | None = None
+    drop_high: float | None = None
+    reason: str | None = None  # why a figure is None
+
+    def without_drop(self, reason: str) -> Score:
+        return replace(self, drop=None, drop_low=None, drop_high=None, reason=reason)
 
 
 def share_interval(share: float, trials: int) -> tuple[float, float]:
@@ -21,3 +50,31 @@ def drop_interval(lost: float, gained: float, trials: int) -> tuple[float, float
     down, up = ((share * trials + 1) / (trials + 2) for share in (lost, gained))
     margin = _Z * math.sqrt((down + up - (down - up) ** 2) / (trials + 2))
     return max(down - up - margin, -1.0), min(down - up + margin, 1.0)
+
+
+def sample_groups(samples: int) -> list[int]:
+    """Each sample's group. They are drawn at random, since data is often sorted by class."""
+    return (np.random.default_rng(0).permutation(samples) % GROUPS).tolist()
+
+
+def jackknifed(score: Score, own: Figure, reference: Figure, groups: int) -> Score:
+    """Fills a score in. The jackknife leaves one group of samples out at a time.
+
+    Unlike the bootstrap it needs few runs of a metric, and never shows it one sample twice.
+    """
+    value, expected = own(None), reference(None)
+    if not math.isfinite(value) or not math.isfinite(expected):
+        known = [it if math.isfinite(it) else None for it in (value, expected)]
+        reason = f"it is {value:g} for this model, and {expected:g} for the reference"
+        return replace(score, value=known[0], reference_value=known[1], reason=reason)
+    drop = expected - value if score.higher_is_better else value - expected
+    score = replace(score, value=value, reference_value=expected, drop=drop)
+    parts = np.array([[own(it), reference(it)] for it in range(groups if groups > 1 else 0)])
+    if not len(parts) or not np.isfinite(parts).all():
+        return replace(score, reason="no interval, since it is undefined on fewer samples")
+    factor = float(stdtrit(groups - 1, 0.975)) * math.sqrt(groups - 1)
+    margin, paired = (factor * float(it.std()) for it in (parts[:, 0], parts[:, 1] - parts[:, 0]))
+    low, high = value - margin, value + margin
+    if score.is_share:
+        low, high = max(low, 0.0), min(high, 1.0)
+    return replace(score, low=low, high=high, drop_low=drop - paired, drop_high=drop + paired)

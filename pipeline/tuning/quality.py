@@ -8,13 +8,12 @@ from dataclasses import dataclass
 import torch
 
 from pipeline.analysis.comparison.sample_errors import SampleErrors, scored_paths
+from pipeline.analysis.scores.objections import could_ship
 from pipeline.analysis.scores.scoring import Scores, Scoring
-from pipeline.core.results import Row
 from pipeline.data.batch import Batch, Data
 from pipeline.metrics.error_sums import decibels
 from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
-from pipeline.report.decisions import quality as rules
 
 _MOST_MARGIN_DB = 3.0
 _STANDARD_ERRORS = 2.0
@@ -30,16 +29,11 @@ class Quality:
     accuracy_drop: float | None
     reasons: dict[str, str | None]  # why a figure is None
     scores: Scores
-    figures: Row  # as a row of `evaluate`'s scores has them
-    outputs: list[Row]
 
     @property
     def could_ship(self) -> bool:
         """By its figures, however few the samples are."""
-        doubts = rules.doubts(self.figures, self.outputs)
-        return not rules.ruin(self.figures, self.outputs) and all(
-            it.wants == "samples" for it in doubts
-        )
+        return could_ship(self.scores)
 
 
 class Judge:
@@ -48,7 +42,7 @@ class Judge:
     def __init__(self, reference: Model, data: Data, output: str | None) -> None:
         self.data = data
         self._expected = [_outputs(reference, batch) for batch in data.tracked("running float")]
-        self._scoring = Scoring.of(reference, self._expected[0], data, output)
+        self._scoring = Scoring(reference, self._expected[0], data, output)
         self.paths = scored_paths(self._expected[0]) if output is None else [output]
         self.unchanged = self._of(self._expected)
 
@@ -63,27 +57,25 @@ class Judge:
             scores.add(expected, found, batch, indices)
             for path in self.paths:
                 by_sample[path].add(indices, [(expected[path], found[path])])
-        figures, rows = scores.figures(), scores.output_rows()
         noises = {path: scores.outputs[path].pooled.noise for path in self.paths}
-        for row in (row for row in rows if row["ruined_channels"]):
-            noises[row["output"]] = 10 ** (-row["worst_channel_sqnr_db"] / 10)
-        worst, own = max(noises, key=noises.__getitem__), scores.predictions
+        for path, it in scores.output_figures.items():
+            if it.ruined_channels and it.worst_channel_sqnr_db is not None:
+                noises[path] = 10 ** (-it.worst_channel_sqnr_db / 10)
+        worst, own = max(noises, key=noises.__getitem__), scores.metrics
         are_integers = scores.outputs[worst].pooled.mismatches is not None
         return Quality(
             noise=noises[worst],
             sqnr_db=None if are_integers else decibels(noises[worst]),
             margin_db=_margin_db(by_sample[worst]),
-            agreement=own.agreement.value,
-            accuracy=own.accuracy.value,
-            accuracy_drop=own.accuracy_drop,
+            agreement=own["agreement"].value,
+            accuracy=own["accuracy"].value,
+            accuracy_drop=own["accuracy"].drop,
             reasons={
                 "sqnr_db": "the outputs are integers" if are_integers else None,
-                "agreement": own.agreement.reason,
-                "accuracy_drop": own.drop_reason,
+                "agreement": own["agreement"].reason,
+                "accuracy_drop": own["accuracy"].reason,
             },
             scores=scores,
-            figures=figures,
-            outputs=rows,
         )
 
 

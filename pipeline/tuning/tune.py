@@ -11,8 +11,8 @@ from pydantic import Field, InstanceOf, PositiveFloat, PositiveInt, PrivateAttr
 from pipeline.analysis.kernels.census import kernel_census
 from pipeline.analysis.placement.target import Target, load_target
 from pipeline.analysis.ranges.tensor_files import made_folder
-from pipeline.analysis.scores.evaluation import score_row
 from pipeline.analysis.scores.overlap import overlap_findings
+from pipeline.analysis.scores.result import output_rows, score_row
 from pipeline.core import configs
 from pipeline.core.configs.keywords import checks_keywords
 from pipeline.core.errors import InputError
@@ -121,8 +121,8 @@ def tune(
                 account.FrontierRow,
                 account.frontier_rows(name, shop, held_out, examiner.unchanged, chosen),
             ),
-            "scores": [score_row(name, FLOAT, best, quality.scores)],
-            "outputs": [{"model": name, "reference": FLOAT} | r for r in quality.outputs],
+            "scores": [score_row(quality.scores, FLOAT, best) | {"model": name}],
+            "outputs": [it | {"model": name} for it in output_rows(quality.scores, FLOAT)],
             "trials": Table(account.TrialRow, account.trial_rows(name, shop)),
         },
         findings=[

@@ -4,28 +4,20 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
-from pipeline.analysis.options import (
-    AnalysisOptions,
-    Metrics,
-)
+from pipeline.analysis.options import AnalysisOptions
 from pipeline.models.device_names import DeviceName
+from pipeline.tasks.options import ScoreMetrics, TaskOption
 
 
 class EvaluateOptions(AnalysisOptions):
-    """Accuracy, agreement with the reference, output SQNR and size."""
+    """The task's metrics and your own, output SQNR and size."""
 
-    promised_tables: ClassVar = ("scores",)
+    promised_tables: ClassVar = ("scores", "metrics")
 
-    metrics: Metrics = Field(
-        default_factory=list,
-        description="More columns: `kl`, `cosine`, `mse`, `l1`, or your own `(outputs, targets) "
-        "-> number`, called once on all samples. The targets are the labels or, without any, the "
-        "reference's outputs",
-    )
+    task: TaskOption = "auto"
+    metrics: ScoreMetrics = Field(default_factory=list)
     output: str | None = Field(None, description="The path of the output to score. Null: the first")
     class_axis: int | None = Field(
         None,

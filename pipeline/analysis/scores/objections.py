@@ -1,0 +1,189 @@
+"""The rules for a model's quality: what keeps it from the decision `ship`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from pipeline.analysis.scores.scoring import Scores
+from pipeline.core.results import LAST_BIT, RUINED_DB, Objection
+from pipeline.metrics.intervals import Score
+from pipeline.metrics.output_errors import OutputFigures
+from pipeline.report.formats import counted
+from pipeline.tasks.base import ALLOWED_DROP
+
+_DOUBTED_DROP, _RUINOUS_DROP = 0.02, 0.05
+_AGREEMENT, _DOUBTED_AGREEMENT = 0.95, 0.9
+_CLOSE_DB, _FAIR_DB = 30.0, 20.0  # of a whole output
+_PART_DB, _VARIATION_DB = 15.0, 10.0  # of its worst channel or sample, and with no mean
+_LEAST_SAMPLES = 16
+# Fewer may all miss a fault in 2% of the data, and a jackknife's interval would not show that.
+_SAMPLES_TO_VOUCH = 150
+_METRIC_CHANGE = 0.02  # of the reference's value
+_CHANNELS_NAMED = 6
+
+MORE_SAMPLES = "Score it on a few hundred held-out samples."
+_WITH_LABELS = "Score it on a few hundred held-out samples, with labels."
+_REAL_SAMPLES = "Score it on real samples: data=custom data.path=..."
+
+
+def objections(scores: Scores) -> list[Objection]:
+    """The gravest first, and none for a model that is good enough to ship."""
+    found = [*map(_check, _of_user_metrics(scores)), *_doubts(scores)]
+    if scores.scoring.is_random:  # noise leaves the calibrated ranges, and spoils a healthy model
+        return [_check("it was scored on random input", _REAL_SAMPLES), *found]
+    ruin = next(_ruins(scores), None)
+    return [Objection(decision="reject", reason=ruin), *found] if ruin else found
+
+
+def could_ship(scores: Scores) -> bool:
+    """By its figures, however few the samples are."""
+    doubts = [*_ruins(scores), *_of_user_metrics(scores), *_losses(scores)]
+    return not doubts and not _wants_labels(scores)
+
+
+def _check(reason: str, advice: str = "") -> Objection:
+    return Objection(decision="check", reason=reason, advice=advice)
+
+
+def _doubts(scores: Scores) -> Iterator[Objection]:
+    yield from map(_check, _losses(scores))
+    if gap := _wants_labels(scores):
+        yield _check(f"{gap}, and no task score vouches for it. Add labels", _WITH_LABELS)
+    for why in _unsettled(scores):
+        reason = f"{counted(scores.samples, 'sample')} cannot settle it: {why}. Score it on more"
+        yield _check(reason, MORE_SAMPLES if scores.task_score else _WITH_LABELS)
+
+
+def _ruins(scores: Scores) -> Iterator[str]:
+    score = scores.task_score
+    for path, output in scores.output_figures.items():
+        if output.state == "nonfinite":
+            yield f"{output_name(path)} holds NaN or infinity"
+    if score and _as_share(score, score.drop_low) > _RUINOUS_DROP:
+        yield _worsens(score, _RUINOUS_DROP)
+    for path, output in scores.output_figures.items():
+        if is_vouched_for(scores, path):
+            continue
+        if output.sqnr_db is not None and output.sqnr_db < RUINED_DB:
+            yield f"{output_name(path)} is ruined, at {output.sqnr_db:z.1f} dB"
+        if output.ruined_channels:
+            yield ruined_channels(path, output)
+
+
+def _losses(scores: Scores) -> Iterator[str]:
+    """What only a better model can mend."""
+    score, agreement = scores.task_score, _agreement(scores)
+    if scores.scoring.path not in scores.output_figures:
+        yield "its output is empty"
+    if score and _as_share(score, score.drop) > ALLOWED_DROP + LAST_BIT:
+        is_sure = _as_share(score, score.drop_low) > ALLOWED_DROP
+        rest = "" if is_sure else ", though more samples may show a smaller loss"
+        yield _worsens(score, ALLOWED_DROP) + rest
+    if agreement and (changed := agreement.drop or 0) > 1 - _AGREEMENT + LAST_BIT:
+        rest = ", though more samples may show fewer" * ((agreement.high or 0) >= _AGREEMENT)
+        yield f"{changed:.1%} of its predictions changed, and `ship` allows 5%{rest}"
+    yield from scores.scorer.doubts()
+    for path, output in scores.output_figures.items():
+        if output.nan_values and output.state != "nonfinite":
+            yield f"{output_name(path)} holds NaN, as the reference's does"
+        if path != scores.scoring.path or not (score or agreement):
+            yield from (f"{gap}, and no task score vouches for it" for gap in _gaps(path, output))
+
+
+def _wants_labels(scores: Scores) -> str | None:
+    """How the output differs, if that is too much for an agreement alone to vouch for."""
+    agreement, gaps = _agreement(scores), _scored_gaps(scores)
+    if scores.task_score or not (agreement and gaps):
+        return None
+    has_changed = (agreement.drop or 0) > ALLOWED_DROP + LAST_BIT
+    return gaps[0] if has_changed or _scored_gaps(scores, _FAIR_DB) else None
+
+
+def _unsettled(scores: Scores) -> Iterator[str]:
+    score, agreement = scores.task_score, _agreement(scores)
+    low = 1.0 if agreement is None else agreement.low or 0
+    is_close = not _scored_gaps(scores) and low >= _DOUBTED_AGREEMENT
+    if score and not is_close:
+        high = math.inf if score.drop_high is None else _as_share(score, score.drop_high)
+        if high > _DOUBTED_DROP or (not agreement and scores.samples < _SAMPLES_TO_VOUCH):
+            yield f"a loss of {_amount(score, _DOUBTED_DROP)} is not ruled out"
+    # Without labels, the score can fall by no more than the share of predictions that changed.
+    elif not is_close and low < 1 - _DOUBTED_DROP and not _wants_labels(scores):
+        yield f"the agreement may be as low as {low:.1%}"
+    if scores.samples < _LEAST_SAMPLES:
+        yield f"it takes {_LEAST_SAMPLES} at least"
+
+
+def _of_user_metrics(scores: Scores) -> Iterator[str]:
+    """A clear gain counts too where the entry does not say which way is better."""
+    for metric, it in zip(scores.scoring.user_metrics, scores.of_user, strict=True):
+        is_unsure = metric.higher_is_better is None and (it.drop_high or -1) < 0
+        change = _as_share(it, it.drop)
+        is_moved = (abs(change) if is_unsure else change) > _METRIC_CHANGE
+        if it.uses_labels and (it.drop is None or is_moved):
+            sides = ("none" if x is None else f"{x:.4g}" for x in (it.reference_value, it.value))
+            yield f"your metric {it.metric} moves from {' to '.join(sides)}"
+
+
+def _agreement(scores: Scores) -> Score | None:
+    found = (it for it in scores.of_task if it.metric == "agreement" and it.value is not None)
+    return next(found, None)
+
+
+def _as_share(score: Score, drop: float | None) -> float:
+    """Points of a share, and of any other metric a part of the reference's value."""
+    if score.is_share or not drop:
+        return drop or 0.0
+    return drop / abs(score.reference_value) if score.reference_value else drop * math.inf
+
+
+def _amount(score: Score, share: float) -> str:
+    return counted(round(100 * share), "point") if score.is_share else f"{share:.0%}"
+
+
+def _worsens(score: Score, share: float) -> str:
+    verb = "falls" if score.higher_is_better else "rises"
+    return f"its {score.metric} {verb} by over {_amount(score, share)}"
+
+
+def is_vouched_for(scores: Scores, path: str) -> bool:
+    return path == scores.scoring.path and scores.task_score is not None
+
+
+def _scored_gaps(scores: Scores, least_db: float = _CLOSE_DB) -> list[str]:
+    path, figures = scores.scoring.path, scores.output_figures
+    return list(_gaps(path, figures[path], least_db)) if path in figures else []
+
+
+def _gaps(path: str, output: OutputFigures, least_db: float = _CLOSE_DB) -> Iterator[str]:
+    """Where an output is not close to the reference's."""
+    subject = output_name(path)
+    if output.state == "not_measured":
+        yield f"{subject} is missing, or has another shape"
+    elif output.state == "zero_reference":
+        yield f"{subject} is all zeros in the reference alone"
+    if (output.changed_share or 0) > 1 - _AGREEMENT + LAST_BIT:
+        yield f"{output.changed_share:.1%} of the values of {subject} changed"
+    for part, found, least in (
+        (subject, output.sqnr_db, least_db),
+        (f"channel {output.worst_channel} of {subject}", output.worst_channel_sqnr_db, _PART_DB),
+        (f"sample {output.worst_sample} of {subject}", output.worst_sample_sqnr_db, _PART_DB),
+        (f"a channel of {subject}, less its mean,", output.variation_sqnr_db, _VARIATION_DB),
+    ):
+        if found is not None and found < least:
+            yield f"{part} is at {found:z.1f} dB, under {least:g}"
+
+
+def output_name(path: str) -> str:
+    return f"the output '{path}'" if path else "the output"
+
+
+def ruined_channels(path: str, output: OutputFigures) -> str:
+    channels = output.ruined_channels
+    listed = [*map(str, channels[:_CHANNELS_NAMED]), *["..."] * (len(channels) > _CHANNELS_NAMED)]
+    return (
+        f"{output_name(path)} has {counted(len(channels), 'ruined channel')} ({', '.join(listed)} "
+        f"on axis {output.channel_axis}), the worst at {output.worst_channel_sqnr_db:z.1f} dB. "
+        f"Larger channels hide that in its SQNR of {output.sqnr_db:.1f} dB"
+    )

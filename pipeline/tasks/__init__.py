@@ -1,0 +1,1 @@
+"""What a model's outputs mean: a file for each task. Only `options` loads without torch."""

@@ -1,0 +1,71 @@
+"""The options `task` and `metrics`. Config checks use this, so it imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
+
+from pipeline.core import plugins
+from pipeline.core.configs.fields import NameOrUserCode
+from pipeline.core.configs.wording import Called
+from pipeline.core.errors import InputError, did_you_mean
+from pipeline.metrics.options import user_metrics
+
+TASKS = {
+    "classification": "pipeline.tasks.classification.Classification",
+    "none": "pipeline.tasks.base.NoTask",
+}
+
+
+def _task(task: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    if callable(task) or hasattr(task, "scorer"):  # from Python: a task, or its class
+        return task
+    if isinstance(task := validate(task), Mapping) or "." in task:
+        plugins.require_module(task)
+    elif task not in (known := ("auto", *TASKS)):
+        hint = did_you_mean(task, known)
+        raise InputError(f"unknown task '{task}'. {hint} Your own is a dotted path.")
+    return task
+
+
+class UserMetric(NamedTuple):
+    name: str
+    function: plugins.Reference
+    higher_is_better: bool | None  # None where its entry does not say, which counts as true
+
+
+def own_metrics(metrics: Sequence[plugins.Reference]) -> list[UserMetric]:
+    """The entries that are the user's code."""
+    found = []
+    for name, entry in user_metrics(metrics).items():
+        is_higher = None
+        if isinstance(entry, Mapping):
+            entry = dict(entry)
+            is_higher = entry.pop("higher_is_better", None)
+        if not isinstance(is_higher, bool | None):
+            raise InputError(f"higher_is_better of {name} should be true or false: {is_higher!r}")
+        found.append(UserMetric(name, entry, is_higher))
+    return found
+
+
+def _known(metrics: list[Any]) -> list[Any]:
+    own_metrics(metrics)
+    return metrics
+
+
+TaskOption = Annotated[
+    str | dict[str, Any],
+    WrapValidator(_task),
+    Called("name or code"),
+    Field(description="What the outputs mean: `auto`, or a [task](tasks.md)"),
+]
+ScoreMetrics = Annotated[
+    list[NameOrUserCode],
+    AfterValidator(_known),
+    Field(
+        description="Beside the task's: `kl`, `cosine`, `mse`, `l1`, or "
+        "[your own](tasks.md#your-own-metric)"
+    ),
+]
