@@ -46,6 +46,7 @@ class QuantParams:
     # ONNX divides by the scale and torch multiplies by its reciprocal. They differ near ties.
     divides: bool = False
     saturates: bool = True  # otherwise a float type overflows, to infinity or NaN
+    codebook: tuple[float, ...] = ()  # the levels of a type that lists them, such as "nf4"
 
     @staticmethod
     def of(dtype: torch.dtype | str, **given: Any) -> QuantParams:
@@ -81,7 +82,7 @@ class QuantParams:
         """The least and the greatest level, of a float type too."""
         if self.low is not None and self.high is not None:
             return self.low, self.high
-        largest = float(ml_dtypes.finfo(self.dtype).max)
+        largest = max(self.codebook) if self.codebook else float(ml_dtypes.finfo(self.dtype).max)
         return -largest, largest
 
     @property
@@ -89,7 +90,8 @@ class QuantParams:
         """The least and the greatest real number at each scale, in float64."""
         scale, zero_point = (part.double() for part in self._parameters())
         low, high = self.limits
-        return (low - zero_point) * scale, (high - zero_point) * scale
+        first, last = (low - zero_point) * scale, (high - zero_point) * scale
+        return first.minimum(last), first.maximum(last)  # a scale may be negative
 
     @property
     def span(self) -> tuple[float, float]:
@@ -132,6 +134,9 @@ class QuantParams:
         scale, zero_point = self.broadcast(values)
         values = values.float()
         steps = values / scale.float() if self.divides else values * scale.reciprocal().float()
+        if self.codebook:
+            known = torch.tensor(sorted(self.codebook), device=values.device)
+            return known[torch.bucketize(steps.contiguous(), (known[1:] + known[:-1]) / 2)]
         if not self.is_integer:
             steps = steps + zero_point.float()
             steps = steps.clamp_(*self.limits) if self.saturates else steps

@@ -6,6 +6,7 @@ import copy
 import hashlib
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +14,14 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 from onnx import external_data_helper as external
+from onnx_ir.passes.common import InlinePass
 
 from pipeline.core.errors import InputError, describe
+from pipeline.models.onnx.ops import is_quantizer
 
 # A protobuf holds 2 GB, and each session gets a copy of it. The rest is read from disk in place.
 MAX_BYTES_HELD = 2**29
+_CALL = "quantscope.call"
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class OnnxFile:
             raise InputError(f"cannot read {path} as ONNX: {describe(error)}") from error
         if not proto.graph.output:
             raise InputError(f"cannot read {path} as ONNX: it holds no graph")
-        path = path.absolute()
+        path, proto = path.absolute(), _inlined(proto)
         sizes = [(_checked_size(tensor, path), tensor) for tensor in _outside(proto.graph)]
         names = {external.ExternalDataInfo(tensor).location for _, tensor in sizes}
         side_files = tuple(path.parent / name for name in sorted(names))
@@ -55,7 +59,7 @@ class OnnxFile:
         if tensor := next(_outside(proto.graph), None):
             side_file = external.ExternalDataInfo(tensor).location
             raise InputError(f"the model's weights are in {side_file}. Give the .onnx file's path.")
-        return cls(proto)
+        return cls(_inlined(proto))
 
     def editable(self) -> ir.Model:
         """A graph of its own that shares the stored tensors."""
@@ -93,6 +97,33 @@ class OnnxFile:
                 (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(stored, path.parent / name)
         return path
+
+
+def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Without local functions, which would hide their weights and quantizers.
+
+    The last operator of each call takes the call's name, and those before it a number too.
+    """
+    if not proto.functions:
+        return proto
+    try:
+        model = ir.from_proto(proto)
+        for node in model.graph.all_nodes():
+            if node.op_identifier() in model.functions:
+                node.metadata_props[_CALL] = node.name or str(node.outputs[0].name)
+        InlinePass()(model)
+    except (ir.serde.SerdeError, ir.passes.PassError, ValueError) as error:
+        raise InputError(f"cannot read the model's local functions: {describe(error)}") from error
+    calls: dict[str, list[ir.Node]] = defaultdict(list)
+    for node in model.graph.all_nodes():
+        if call := node.metadata_props.pop(_CALL, None):
+            calls[call].append(node)
+    for call, parts in calls.items():
+        for number, node in enumerate(parts):
+            node.name = f"{call}_part{number}"
+        working = [node for node in parts if not is_quantizer(node) and node.op_type != "Constant"]
+        (working or parts)[-1].name = call
+    return ir.to_proto(model)
 
 
 def _follow_links(proto: onnx.ModelProto, model: Path) -> Path:

@@ -79,4 +79,5 @@ def _output_scale(value: ir.Value) -> float | None:
 
 
 def _scalar_scale(qparams: QuantParams | None) -> float | None:
-    return float(qparams.scale.item()) if qparams and qparams.axis is None else None
+    has_one_step = qparams and qparams.is_integer and qparams.axis is None
+    return abs(float(qparams.scale)) if has_one_step and qparams and qparams.scale else None

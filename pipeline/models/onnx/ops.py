@@ -54,7 +54,11 @@ _LAYOUTS = {
     "DynamicQuantizeMatMul": _Layout("MatMul", ((0,), (1, 2, 3), (4,))),
     "DynamicQuantizeLSTM": _Layout("LSTM", ((0,), (1, 8, 9), (2, 10, 11), (3,))),
     "MatMulNBits": _Layout("MatMul", ((0,), (1, 2, 3), (5,))),
+    "MatMulBnb4": _Layout("MatMul", ((0,), (1, 2))),
+    "GatherBlockQuantized": _Layout("Gather", ((0, 2, 3), (1,))),
 }
+# They take floats, and unpack the weight at this position among the float operator's inputs.
+PACKED_WEIGHTS = {"MatMulNBits": 1, "MatMulBnb4": 1, "GatherBlockQuantized": 0}
 _QUANTIZED_WORDS = ("Quantize", "Dequantize", "QLinear", "QAttention", "QEmbed", "QOrdered")
 
 
@@ -63,7 +67,7 @@ def is_quantizer(node: ir.Node) -> bool:
 
 
 def is_integer_op(node: ir.Node) -> bool:
-    """One that computes on integers itself, as opposed to a float one between quantizers."""
+    """One that takes quantized operands itself, as opposed to a float one between quantizers."""
     return node.op_type in _LAYOUTS
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 import torch
@@ -15,7 +17,7 @@ _MOVERS = """
     AveragePool Clip DepthToSpace Expand Flatten Gather Identity MaxPool Pad Relu Reshape Resize
     Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze
 """
-_KEEPS_GRID = frozenset(_MOVERS.split())
+_KEEPS_LEVELS = frozenset(_MOVERS.split())
 
 
 def widened(array: np.ndarray) -> Tensor:
@@ -38,16 +40,21 @@ def quantized(values: Tensor, qparams: QuantParams) -> np.ndarray:
 
 
 def onnx_qparams(
-    scale: np.ndarray, zero_point: np.ndarray, axis: int, block_size: int = 0
+    dtype: str,
+    scale: np.ndarray,
+    zero_point: np.ndarray | None,
+    axis: int = 1,
+    block_size: int = 0,
 ) -> QuantParams:
-    """The zero point's type is that of the levels."""
-    scales, zeros = widened(np.array(scale)).float(), widened(np.array(zero_point))
-    zeros = zeros if zeros.is_floating_point() else zeros.long()
+    scales = widened(np.array(scale)).float()
+    zeros = torch.tensor(0) if zero_point is None else widened(np.array(zero_point))
+    zeros = zeros.float() if zeros.is_floating_point() else zeros.long()
     is_single = scales.numel() == 1
+    scales = scales.reshape(()) if is_single else scales
     return QuantParams.of(
-        zero_point.dtype.name,
-        scale=scales.reshape(()) if is_single else scales,
-        zero_point=zeros.reshape(()) if zeros.numel() == 1 else zeros,
+        dtype,
+        scale=scales,
+        zero_point=zeros.reshape(()).expand_as(scales) if zeros.numel() == 1 else zeros,
         axis=None if is_single else axis,
         block_size=0 if is_single else block_size,
         calibrated=not are_defaults(scales, zeros),
@@ -74,21 +81,42 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
 def operand_qparams(operand: ops.Operand, axis: int = 1, block_size: int = 0) -> QuantParams | None:
     """None when the parameters are worked out at run time, or there are none."""
     scale, zero_point = constant(operand.scale), constant(operand.zero_point)
-    if operand.zero_point is None or _is_filled_with_zeros(operand.zero_point):
-        stored = stored_tensor(operand.value)
-        dtype = stored.dtype if stored is not None else operand.value and operand.value.dtype
-        zero_point = np.zeros((), dtype.numpy() if dtype else np.uint8)
-    if scale is None or zero_point is None or (scale.ndim > 1 and not block_size):
+    is_known = zero_point is not None or _is_filled_with_zeros(operand.zero_point)
+    if scale is None or not is_known or (scale.ndim > 1 and scale.size > 1 and not block_size):
         return None
-    return onnx_qparams(scale, zero_point, axis, block_size)
+    return onnx_qparams(level_type(operand), scale, zero_point, axis, block_size)
+
+
+def quantized_operand(node: ir.Node) -> ops.Operand:
+    """What a quantizer writes, or a DequantizeLinear reads."""
+    levels = node.inputs[0] if node.op_type == ops.DEQUANTIZE else node.outputs[0]
+    return ops.Operand(levels, ops.input_of(node, 1), ops.input_of(node, 2))
 
 
 def qparams_of(node: ir.Node) -> QuantParams | None:
     """That of a QuantizeLinear or DequantizeLinear node."""
-    integers = node.inputs[0] if node.op_type == ops.DEQUANTIZE else node.outputs[0]
-    operand = ops.Operand(integers, ops.input_of(node, 1), ops.input_of(node, 2))
     axis, block_size = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
-    return operand_qparams(operand, axis, block_size)
+    qparams = operand_qparams(quantized_operand(node), axis, block_size)
+    saturates = node.attributes.get_int("saturate", 1)
+    return qparams if saturates or qparams is None else replace(qparams, saturates=False)
+
+
+def level_type(operand: ops.Operand) -> str:
+    """Many files state no types for inner tensors. The zero point or the writer then tells."""
+    origin = operand.value and _before_moves(operand.value)
+    writer = origin and origin.producer()
+    quantizer = writer if writer and writer.op_type == ops.QUANTIZE else None
+    for source in (
+        operand.zero_point,
+        operand.value,
+        origin,
+        quantizer and ops.input_of(quantizer, 2),
+    ):
+        stored = stored_tensor(source)
+        if dtype := stored.dtype if stored is not None else source and source.dtype:
+            return dtype.numpy().name
+    chosen = quantizer and quantizer.attributes.get_int("output_dtype")
+    return ir.DataType(chosen or ir.DataType.UINT8).numpy().name
 
 
 def qparams_of_integers(value: ir.Value) -> QuantParams | None:
@@ -100,6 +128,8 @@ def qparams_of_integers(value: ir.Value) -> QuantParams | None:
 def _is_filled_with_zeros(value: ir.Value | None) -> bool:
     """The legacy exporter makes the zero point of a bias at run time."""
     node = value.producer() if value else None
+    if value is None:
+        return True
     if node is not None and node.op_type == "Cast":
         return _is_filled_with_zeros(node.inputs[0])
     if node is None or node.op_type != "ConstantOfShape":
@@ -112,22 +142,27 @@ def _as_read(value: ir.Value) -> QuantParams | None:
     for node, position in value.uses():
         if node.op_type == ops.DEQUANTIZE and position == 0:
             return qparams_of(node)
-        for operand in ops.operands(node) if ops.is_integer_op(node) else ():
+        is_plain = ops.is_integer_op(node) and node.op_type not in ops.PACKED_WEIGHTS
+        for operand in ops.operands(node) if is_plain else ():
             if operand.value is value and operand.scale is not None:
                 return operand_qparams(operand)
     for node, position in value.uses():
         qparams = (
-            _as_read(node.outputs[0]) if node.op_type in _KEEPS_GRID and not position else None
+            _as_read(node.outputs[0]) if node.op_type in _KEEPS_LEVELS and not position else None
         )
         if qparams and qparams.axis is None:
             return qparams
     return None
 
 
+def _before_moves(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) and node.op_type in _KEEPS_LEVELS and node.inputs[0]:
+        value = node.inputs[0]
+    return value
+
+
 def _as_written(value: ir.Value) -> QuantParams | None:
-    node = value.producer()
-    while node is not None and node.op_type in _KEEPS_GRID and node.inputs[0] is not None:
-        node = node.inputs[0].producer()
+    node = _before_moves(value).producer()
     if node is None:
         return None
     result = ops.rounded_result(node)

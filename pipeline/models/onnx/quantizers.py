@@ -11,7 +11,12 @@ from torch import Tensor
 from pipeline.models.layer_graph import Kind, Tap, input_member
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.layer_graph import TapPoint
-from pipeline.models.onnx.quant_params import operand_qparams, qparams_of
+from pipeline.models.onnx.quant_params import (
+    level_type,
+    operand_qparams,
+    qparams_of,
+    quantized_operand,
+)
 from pipeline.models.onnx.units import after_quantizers, before_quantizers
 from pipeline.models.onnx.weights import OnnxWeight
 from pipeline.models.quant_params import Quantizer, QuantParams
@@ -46,9 +51,12 @@ def activation_quantizers(graph: ir.Graph) -> tuple[list[Quantizer], dict[str, P
         is_dynamic = node.op_type.startswith("DynamicQuantize")
         if source is None or not (result or is_dynamic or node.op_type == ops.QUANTIZE):
             continue
-        quantizer = replace(_described(name, qparams), rounds_in_kernel=bool(result))
+        dtype = "uint8" if is_dynamic else level_type(result or quantized_operand(node))
+        known = replace(
+            qparams or QuantParams.of(dtype, dynamic=True), rounds_in_kernel=bool(result)
+        )
         origin = before_quantizers(source)
-        quantizers += _placed(replace(quantizer, tap=taps.get(origin)), node, origin)
+        quantizers += _placed(known.placed(name, "", "outputs", tap=taps.get(origin)), node, origin)
         if qparams is not None and node.graph is graph:  # a subgraph's tensors cannot be tapped
             point = TapPoint(str(source.name), qparams if result else None)
             probes[name] = Probe(point, *meant_bounds(origin, qparams))
@@ -57,19 +65,9 @@ def activation_quantizers(graph: ir.Graph) -> tuple[list[Quantizer], dict[str, P
 
 def weight_quantizers(weights: Mapping[str, OnnxWeight]) -> Iterator[Quantizer]:
     for name, weight in weights.items():
-        qparams, scale = weight.qparams, weight.scale
-        if qparams is None or scale is None:
-            continue
-        own = replace(_described(name, qparams), part="weights", weight=name, calibrated=True)
-        varying = [axis for axis, length in enumerate(scale.shape) if length > 1]
-        axis = varying[0] if len(varying) == 1 else None
-        yield replace(own, layer=weight.layer or name, axis=axis)
-
-
-def _described(name: str, qparams: QuantParams | None) -> Quantizer:
-    if qparams is None:
-        return QuantParams.of("uint8", dynamic=True).placed(name, "", "outputs")
-    return qparams.placed(name, "", "outputs")
+        if weight.qparams is not None:
+            qparams = replace(weight.qparams, calibrated=True)
+            yield qparams.placed(name, weight.layer or name, "weights", weight=name)
 
 
 def _placed(quantizer: Quantizer, node: ir.Node, origin: ir.Value) -> list[Quantizer]:
@@ -95,9 +93,9 @@ def meant_bounds(origin: ir.Value, qparams: QuantParams) -> tuple[float | None, 
         return None, None
     if writer.op_type in ("Mul", "MatMul") and not nodes.layer_outputs(writer):
         return None, None  # it equalises the channels, or the bias is still to be added
-    zero_point, scale = float(qparams.zero_point.item()), float(qparams.scale.item())
+    (low, high), (least, most) = qparams.span, qparams.limits
     last = nodes.layer_id_of(writer).members[-1].kind
-    if zero_point != qparams.limits[0] and last not in (Kind.RELU, Kind.RELU6):
+    if low != 0 and last not in (Kind.RELU, Kind.RELU6):
         return None, None
-    ends_at_six = abs((qparams.limits[1] - zero_point) * scale - _RELU6_TOP) < scale
+    ends_at_six = abs(high - _RELU6_TOP) < (high - low) / (most - least)
     return 0.0, _RELU6_TOP if last is Kind.RELU6 or ends_at_six else None

@@ -11,8 +11,12 @@ import onnx_ir as ir
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.quant_params import stored_tensor
 
-_ADDED_TO_NODES = re.compile(r"(/MatMulAddFusion/?(_token_\d+)?)?(_quant|_Q[48])?$")
-_ADDED_TO_TENSORS = re.compile(r"(_Transposed)?(_quantized|_QuantizeLinear_Input|_Q[48])?$")
+_ADDED_TO_NODES = re.compile(
+    r"(/MatMulAddFusion/?(_token_\d+)?)?(_quant|(_matmul)?_Q[248]|_Bnb4)?$"
+)
+_ADDED_TO_TENSORS = re.compile(
+    r"(_Transposed)?(_quantized|_QuantizeLinear_Input|(_DQ)?_Q[248]|_Bnb4)?$"
+)
 
 
 @dataclass(eq=False)

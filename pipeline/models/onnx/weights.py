@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx_ir as ir
-import torch
 from torch import Tensor
 
 from pipeline.models.base import Weight
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.naming import ROLES
 from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.packed import unpacked
 from pipeline.models.onnx.quant_params import (
     constant,
-    dequantized,
     onnx_qparams,
     operand_qparams,
     qparams_of,
@@ -38,13 +36,34 @@ _SEEN_THROUGH = (ops.QUANTIZE, ops.DEQUANTIZE, "Transpose", "Reshape", "Cast", "
 
 @dataclass(frozen=True)
 class OnnxWeight(Weight):
-    qparams: QuantParams | None = None
+    qparams: QuantParams | None = None  # for `values` as they are laid out here
     layer: str | None = None  # the first that reads it
     source: ir.Value | None = None  # the tensor in the file
 
-    def rearranged(self, move: Callable[[Tensor], Tensor]) -> OnnxWeight:
-        scale = move(self.scale) if self.scale is not None and self.scale.ndim else self.scale
-        return replace(self, values=move(self.values), scale=scale)
+    @classmethod
+    def of_levels(cls, levels: Tensor, qparams: QuantParams | None) -> OnnxWeight | None:
+        """A scale may be negative, and a float type has no steps of one size."""
+        if qparams is None:
+            return None
+        step = qparams.broadcast(levels)[0].abs() if qparams.is_integer else None
+        return cls(qparams.dequantize(levels), step, qparams=qparams)
+
+    def permuted(self, order: Sequence[int]) -> OnnxWeight:
+        step = (
+            self.scale.permute(*order) if self.scale is not None and self.scale.ndim else self.scale
+        )
+        qparams = self.qparams and self.qparams.permuted(order)
+        return replace(self, values=self.values.permute(*order), scale=step, qparams=qparams)
+
+    def transposed(self) -> OnnxWeight:
+        *leading, rows, columns = range(self.values.ndim)
+        return self.permuted([*leading, columns, rows])
+
+    def flattened(self) -> OnnxWeight:
+        step = self.scale.flatten() if self.scale is not None and self.scale.ndim else self.scale
+        is_along = self.qparams and self.qparams.axis is not None
+        qparams = replace(self.qparams, axis=0) if self.qparams and is_along else self.qparams
+        return replace(self, values=self.values.flatten(), scale=step, qparams=qparams)
 
 
 def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str, OnnxWeight]:
@@ -53,15 +72,11 @@ def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str,
     Without it, every stored float tensor but a lone number or a quantizer's scale is a weight.
     """
     found: dict[str, OnnxWeight] = {}
-    taken: set[ir.Value] = set()
+    taken: set[ir.Value | None] = set()
     for unit in read_units(graph, with_subgraphs=True):
-        layer = nodes.layer_id_of(unit.main).key.layer
-        for name, value, own in _unit_weights(unit):
-            source = stored_source(value)
-            found.setdefault(
-                _free_name(name, source, found), replace(own, layer=layer, source=source)
-            )
-            taken.add(source)
+        for name, own in _unit_weights(unit):
+            found.setdefault(_free_name(name, own.source, found), own)
+            taken.add(own.source)
     scales = _quantizer_parameters(graph)
     for value in _stored_values(graph, "Constant", "Identity"):
         name = former_name(value) if names is None else str(value.name)
@@ -100,9 +115,7 @@ def layer_weights_by_source(
     graph: ir.Graph,
 ) -> Iterator[tuple[ir.Value | None, tuple[str, OnnxWeight]]]:
     """A name comes more than once where each call of a module has a rounded copy of its own."""
-    for unit in read_units(graph):
-        for name, value, weight in _unit_weights(unit):
-            yield stored_source(value), (name, weight)
+    return ((it[1].source, it) for unit in read_units(graph) for it in _unit_weights(unit))
 
 
 def stored_weight(value: ir.Value | None) -> OnnxWeight | None:
@@ -112,21 +125,62 @@ def stored_weight(value: ir.Value | None) -> OnnxWeight | None:
         return OnnxWeight(widened(array))
     node = value.producer() if value else None
     source = stored_weight(node.inputs[0]) if node and node.op_type in _SEEN_THROUGH else None
-    if node is None or source is None:
-        return None
+    if node is None or source is None or node.op_type == "Identity":
+        return source
     if node.op_type == "Transpose":
-        order = list(node.attributes.get_ints("perm", range(source.values.ndim)[::-1]))
-        return source.rearranged(lambda tensor: tensor.permute(order))
+        return source.permuted(node.attributes.get_ints("perm", range(source.values.ndim)[::-1]))
     if node.op_type == "Reshape":  # only a bias, which is read as a vector anyway
         return source if source.values.ndim == 1 else None
-    if node.op_type == "Identity":
-        return source
     if node.op_type == "Cast":
         return source if source.values.is_floating_point() else None
     qparams = qparams_of(node)
     if qparams is not None and node.op_type == ops.QUANTIZE:
-        return OnnxWeight(qparams.quantize(source.values))
-    return _dequantized(source.values.numpy(), qparams)
+        levels = qparams.quantize(source.values)
+        return OnnxWeight(levels.int() if qparams.is_integer else levels)
+    weight, scale = OnnxWeight.of_levels(source.values, qparams), node.inputs[1]
+    if (
+        weight
+        and (node.attributes.get_int("output_dtype") or (scale and scale.dtype))
+        == ir.DataType.FLOAT16
+    ):
+        return replace(weight, values=weight.values.half())
+    return weight
+
+
+def operand_weight(node: ir.Node, position: int) -> OnnxWeight | None:
+    """A stored input of any operator, dequantized and as the float operator would take it."""
+    operand = ops.operand(node, position)
+    if ops.PACKED_WEIGHTS.get(node.op_type) == position:
+        levels = unpacked(node, operand)
+        return levels and OnnxWeight.of_levels(*levels)
+    weight = stored_weight(operand.value)
+    if weight is None or (weight.values.is_floating_point() and operand.scale is None):
+        return weight
+    if node.op_type == "DynamicQuantizeLSTM":
+        return _recurrent_kernel(weight.values, operand)
+    if position == 2 and ops.plain_op(node) in nodes.WEIGHTED_OPS:
+        return _integer_bias(weight.values, node)
+    has_outputs_first = ops.plain_op(node) in ("Conv", "Add") or node.attributes.get_int("transB")
+    axis = 0 if has_outputs_first else 1 if ops.plain_op(node) == "ConvTranspose" else -1
+    return OnnxWeight.of_levels(weight.values, operand_qparams(operand, axis))
+
+
+def _integer_bias(levels: Tensor, node: ir.Node) -> OnnxWeight | None:
+    """It counts in steps of the product of the operator's two scales."""
+    first, second = (constant(ops.operand(node, position).scale) for position in (0, 1))
+    if first is None or second is None:
+        return None
+    return OnnxWeight.of_levels(levels, onnx_qparams("int32", first * second.flatten(), None, -1))
+
+
+def _recurrent_kernel(levels: Tensor, operand: ops.Operand) -> OnnxWeight | None:
+    """It is stored transposed, with scales for each direction, and perhaps for each output."""
+    scale, zero_point = constant(operand.scale), constant(operand.zero_point)
+    if scale is None or zero_point is None:
+        return None
+    parts = (part.reshape(len(levels), -1, 1) for part in (scale, zero_point))
+    qparams = onnx_qparams(zero_point.dtype.name, *parts, axis=2, block_size=levels.shape[1])
+    return OnnxWeight.of_levels(levels.mT, qparams)
 
 
 def _stored_values(graph: ir.Graph, *op_types: str) -> Iterator[ir.Value]:
@@ -136,134 +190,65 @@ def _stored_values(graph: ir.Graph, *op_types: str) -> Iterator[ir.Value]:
         yield from (node.outputs[0] for node in own if node.op_type in op_types)
 
 
-def _free_name(name: str, source: ir.Value, found: Mapping[str, OnnxWeight]) -> str:
+def _free_name(name: str, source: ir.Value | None, found: Mapping[str, OnnxWeight]) -> str:
     """Two subgraphs may each store a tensor under one name."""
-    while name in found and (other := found[name].source) and other.graph is not source.graph:
+    while source and name in found and (other := found[name].source):
+        if other.graph is source.graph:
+            break
         name += "'"
     return name
 
 
-def _unit_weights(unit: Unit) -> Iterator[tuple[str, ir.Value, OnnxWeight]]:
-    """Those whose layout or name differs from the file's, under the names that stamps keep."""
-    layer_id = nodes.layer_id_of(unit.main)
-    parts: dict[str, tuple[ir.Value | None, OnnxWeight | None]] = {}
+def _unit_weights(unit: Unit) -> Iterator[tuple[str, OnnxWeight]]:
+    """Those whose layout or name differs from the file's, under the names that layer ids keep."""
+    layer_id, positions = nodes.layer_id_of(unit.main), dict[str, int]()
+    values = [operand.value for operand in ops.operands(unit.main)]
     if unit.op in nodes.WEIGHTED_OPS:
-        weight = _kernel(unit)
-        parts = {"weight": (unit.weight.value, weight), "bias": (unit.bias, _bias(unit, weight))}
-    elif unit.op == "Add" and layer_id.parameters:
-        addend = next((o for o in ops.operands(unit.main) if o.value is unit.stored_addend), None)
-        parts = {"bias": (addend.value, _operand_weight(addend, 0))} if addend else {}
+        positions = {"weight": 1, "bias": 2}
+    elif unit.op == "Add" and layer_id.parameters and unit.stored_addend:
+        positions = {"bias": values.index(unit.stored_addend)}
     elif unit.op == "BatchNormalization":
-        parts = {
-            r: (v, stored_weight(v)) for r, v in zip(ROLES, unit.main.inputs[1:], strict=False)
-        }
-    elif unit.main.op_type == "DynamicQuantizeLSTM":  # it stores both matrices transposed
-        for position in (1, 2):
-            operand = ops.operand(unit.main, position)
-            parts[str(position)] = operand.value, _recurrent_kernel(operand)
-    for role, (value, weight) in parts.items():
-        if value is None or weight is None or not weight.values.ndim:
+        positions = {role: position for position, role in enumerate(ROLES, start=1)}
+    elif unit.main.op_type in ("DynamicQuantizeLSTM", "GatherBlockQuantized"):
+        positions = {"input": 1, "state": 2} if unit.op == "LSTM" else {"table": 0}
+    for role, position in positions.items():
+        value, weight = ops.operand(unit.main, position).value, operand_weight(unit.main, position)
+        if role == "bias" and value is None:  # a tool has moved it to an Add
+            value, weight = unit.bias, stored_weight(unit.bias)
+        if value is None or weight is None or weight.values.ndim < 1 + (role == "weight"):
             continue
-        name = getattr(layer_id.parameters, role, None)
+        name, source = getattr(layer_id.parameters, role, None), stored_source(value)
         if role == "bias" and not name and not weight.values.any():
             continue  # the exporter's stand-in for no bias
         if role == "weight" and _is_transposed(unit, by_layer=bool(name)):
-            weight = weight.rearranged(lambda tensor: tensor.transpose(-2, -1))
-        if role == "bias":
-            weight = weight.rearranged(torch.flatten)
-        is_statistic = role in ("mean", "var")
-        yield (
-            name or former_name(stored_source(value)),
-            value,
-            replace(weight, is_buffer=is_statistic),
-        )
+            weight = weight.transposed()
+        weight = weight.flattened() if role == "bias" else weight
+        place = replace(weight, layer=layer_id.key.layer, source=source)
+        yield name or former_name(source), replace(place, is_buffer=role in ("mean", "var"))
 
 
 def _is_transposed(unit: Unit, by_layer: bool) -> bool:
     """Whether the file holds (inputs, outputs) where the tensor's name promises the reverse."""
     is_gemm = ops.plain_op(unit.main) == "Gemm"
-    has_inputs_first = not unit.main.attributes.get_int("transB", 0) if is_gemm else True
-    if unit.op not in ("Gemm", "MatMul") or not has_inputs_first:
+    if unit.op not in ("Gemm", "MatMul") or (is_gemm and unit.main.attributes.get_int("transB")):
         return False
     if nodes.layer_id_of(unit.main).members[0].type == "Conv1D":  # GPT-2 stores it that way too
         return False
     # Older quantizers transpose a Gemm's weight and leave it its name.
-    is_named = unit.weight.value and former_name(stored_source(unit.weight.value)).endswith(
-        "weight"
-    )
-    return by_layer or unit.is_transposed or bool(unit.op == "Gemm" and not is_gemm and is_named)
-
-
-def _kernel(unit: Unit) -> OnnxWeight | None:
-    if unit.main.op_type == "MatMulNBits":
-        return _unpacked(unit.main)
-    has_outputs_first = unit.op == "Conv" or bool(unit.main.attributes.get_int("transB"))
-    weight = _operand_weight(unit.weight, 0 if has_outputs_first else 1)
-    return weight if weight and weight.values.ndim > 1 else None
-
-
-def _bias(unit: Unit, kernel: OnnxWeight | None) -> OnnxWeight | None:
-    """An integer operator's bias counts in steps of the product of its two scales."""
-    bias, scale = stored_weight(unit.bias), constant(ops.operand(unit.main, 0).scale)
-    if bias is None or bias.values.is_floating_point():
-        return bias
-    if scale is None or kernel is None or kernel.scale is None:
-        return None
-    qparams = onnx_qparams(scale * kernel.scale.flatten().numpy(), np.zeros((), np.int32), axis=-1)
-    return _dequantized(bias.values.numpy(), qparams)
-
-
-def _operand_weight(operand: ops.Operand, axis: int) -> OnnxWeight | None:
-    weight = stored_weight(operand.value)
-    if weight is None or weight.values.is_floating_point():
-        return weight
-    return _dequantized(weight.values.numpy(), operand_qparams(operand, axis))
-
-
-def _recurrent_kernel(operand: ops.Operand) -> OnnxWeight | None:
-    values, scale, zero_point = map(constant, operand)
-    if values is None or scale is None or zero_point is None:
-        return None
-    shape = (len(values), -1, 1)  # for each direction, and perhaps for each output
-    qparams = onnx_qparams(
-        scale.reshape(shape), zero_point.reshape(shape), axis=2, block_size=values.shape[1]
-    )
-    return _dequantized(values.transpose(0, 2, 1), qparams)
-
-
-def _unpacked(node: ir.Node) -> OnnxWeight | None:
-    """MatMulNBits packs each output's weights in blocks, low bits first."""
-    packed, scale, zero_point = map(constant, ops.operand(node, 1))
-    settings = (node.attributes.get_int(name, 0) for name in ("bits", "K", "N", "block_size"))
-    bits, inputs, outputs, block = settings
-    if packed is None or scale is None or bits not in (4, 8) or not (inputs and outputs and block):
-        return None
-
-    def unpack(array: np.ndarray) -> np.ndarray:
-        rows = array.reshape(outputs, -1)
-        return rows if bits == 8 else np.stack([rows & 15, rows >> 4], -1).reshape(outputs, -1)
-
-    scale = scale.reshape(outputs, -1)
-    if zero_point is not None and zero_point.dtype != np.uint8:
-        return None
-    zeros = np.full(scale.shape, 2 ** (bits - 1)) if zero_point is None else unpack(zero_point)
-    dtype = (ir.DataType.UINT4 if bits == 4 else ir.DataType.UINT8).numpy()
-    qparams = onnx_qparams(
-        scale.T, zeros[:, : scale.shape[1]].T.astype(dtype), axis=0, block_size=block
-    )
-    return _dequantized(unpack(packed)[:, :inputs].T, qparams)
+    name = former_name(stored_source(unit.weight.value)) if unit.weight.value else ""
+    was_gemm = unit.op == "Gemm" and not is_gemm and name.endswith("weight")
+    return by_layer or unit.is_transposed or was_gemm
 
 
 def _as_first_used(value: ir.Value) -> OnnxWeight | None:
-    array, reader = constant(value), value.uses()[0].node  # type: ignore[index]
-    if array is None:
+    weight, reader = stored_weight(value), value.consumers()[0]
+    if weight is None or constant(value) is None:
         return None
-    weight: OnnxWeight | None = OnnxWeight(widened(array))
     if reader.op_type == ops.QUANTIZE:
         rounded = (node for node in reader.successors() if node.op_type == ops.DEQUANTIZE)
         weight = next((stored_weight(node.outputs[0]) for node in rounded), weight)
     elif qparams := qparams_of_integers(value):
-        weight = _dequantized(array, qparams)
+        weight = OnnxWeight.of_levels(weight.values, qparams)
     readers = [n for form in after_quantizers(value) for n in form.consumers()]
     working = [node for node in readers if not ops.is_quantizer(node)] or readers
     first = next((node for node in working if LAYER_ID_KEY in node.metadata_props), working[0])
@@ -280,10 +265,3 @@ def _quantizer_parameters(graph: ir.Graph) -> set[ir.Value | None]:
             found.update({*node.inputs} - {operand.value for operand in operands})
             found.update(operand.scale for operand in operands)
     return found
-
-
-def _dequantized(array: np.ndarray, qparams: QuantParams | None) -> OnnxWeight | None:
-    if qparams is None:
-        return None
-    values = dequantized(array, qparams)
-    return OnnxWeight(values, qparams.broadcast(values)[0], qparams=qparams)

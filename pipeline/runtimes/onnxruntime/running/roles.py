@@ -52,7 +52,7 @@ def read_roles(run: Sequence[ir.Node], tags: Tags) -> dict[ir.Node, Role]:
 
 
 def is_integer_kernel(node: ir.Node) -> bool:
-    if node.op_type == "MatMulNBits":
+    if node.op_type in ops.PACKED_WEIGHTS:
         return node.attributes.get_int("accuracy_level", 0) == _INT8_ACCURACY
     return ops.is_integer_op(node) or node.op_type.startswith(_MORE_INTEGER_KERNELS)
 

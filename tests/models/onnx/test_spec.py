@@ -1,0 +1,99 @@
+"""Quantizers are read as ONNX's reference evaluator runs them, whatever the type and layout."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+import pipeline
+from pipeline.models.onnx.quant_params import qparams_of
+
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (2, 4, 8, 16)]
+FLOAT8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
+TYPES = [*INTEGERS, *FLOAT8, "float4_e2m1fn"]
+DRAWS = 12
+
+
+def drawn(rng, dtype, grain):
+    """Values, and a quantizer for them. A block may be short, and a scale negative."""
+    shape = rng.integers(1, 8, rng.integers(1, 5)).tolist()
+    axis = int(rng.integers(-len(shape), len(shape)))
+    layout, attributes = [], {}
+    if grain == "channel":
+        layout, attributes = [shape[axis]], {"axis": axis}
+    if grain == "block":
+        block = int(rng.integers(1, shape[axis] + 1))
+        layout, attributes = list(shape), {"axis": axis, "block_size": block}
+        layout[axis] = -(-shape[axis] // block)
+    stored = {"scale": np.float32(rng.uniform(0.01, 2, layout) * rng.choice([1, 1, -1], layout))}
+    limits = ml_dtypes.iinfo(dtype) if "int" in dtype else ml_dtypes.finfo(dtype)
+    if rng.random() < 0.6:
+        zero = rng.integers(limits.min, limits.max + 1, layout) if "int" in dtype else 0
+        stored["zero"] = np.broadcast_to(zero, layout).astype(dtype)
+    steps = rng.normal(0, 1, shape) * rng.choice([1, float(limits.max)], shape)
+    ties = (rng.integers(-3, 3, shape) + 0.5) * stored["scale"].flat[0]
+    return np.where(rng.random(shape) < 0.2, ties, steps).astype(np.float32), stored, attributes
+
+
+def pair(source, dtype, stored, attributes, **of_quantizer):
+    if "zero" not in stored:
+        of_quantizer["output_dtype"] = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return [
+        helper.make_node("QuantizeLinear", [source, *stored], ["q"], **attributes, **of_quantizer),
+        helper.make_node("DequantizeLinear", ["q", *stored], ["dq"], **attributes),
+    ]
+
+
+def model_of(nodes, stored):
+    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "xy")
+    tensors = [numpy_helper.from_array(np.asarray(it), name) for name, it in stored.items()]
+    graph = helper.make_graph(nodes, "g", [x], [y], tensors)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 25)])
+
+
+def evaluated(proto, x, name):
+    with np.errstate(all="ignore"):
+        return ReferenceEvaluator(proto).run([name], {"x": x})[0]
+
+
+@pytest.mark.parametrize("grain", ["tensor", "channel", "block"])
+@pytest.mark.parametrize("dtype", TYPES)
+def test_activations_round_to_the_same_levels_and_come_back_the_same(dtype, grain):
+    rng = np.random.default_rng([TYPES.index(dtype), len(grain)])
+    for _ in range(DRAWS):
+        x, stored, attributes = drawn(rng, dtype, grain)
+        saturate = int(rng.random() < 0.7)
+        nodes = pair("x", dtype, stored, attributes, saturate=saturate)
+        proto = model_of([*nodes, helper.make_node("Neg", ["dq"], ["y"])], stored)
+        there, back = map(qparams_of, list(pipeline.load_model(proto).graph)[:2])
+
+        levels = there.quantize(torch.from_numpy(x))
+
+        assert there.dtype == back.dtype == dtype
+        np.testing.assert_array_equal(levels, evaluated(proto, x, "q").astype(np.float32))
+        np.testing.assert_array_equal(back.dequantize(levels), evaluated(proto, x, "dq"))
+
+
+@pytest.mark.parametrize("grain", ["tensor", "channel", "block"])
+@pytest.mark.parametrize("dtype", TYPES)
+def test_weights_are_the_same_and_their_quantizer_describes_them(dtype, grain):
+    rng = np.random.default_rng([TYPES.index(dtype), len(grain), 1])
+    for _ in range(DRAWS):
+        w, stored, attributes = drawn(rng, dtype, grain)
+        nodes = [*pair("w", dtype, stored, attributes), helper.make_node("Mul", ["x", "dq"], ["y"])]
+        proto = model_of(nodes, stored | {"w": w})
+        expected = evaluated(proto, w, "dq")
+        if rng.random() < 0.5:  # stored as levels
+            nodes[1].input[0] = "w"
+            proto = model_of(nodes[1:], stored | {"w": evaluated(proto, w, "q")})
+        model = pipeline.load_model(proto)
+
+        (weight,) = model.weights().values()
+        (quantizer,) = model.quantizers(pipeline.load_data(torch.from_numpy(w)).first())
+
+        np.testing.assert_array_equal(weight.values, expected)
+        np.testing.assert_array_equal(quantizer.fake_quantize(torch.from_numpy(w)), expected)
+        assert quantizer.dtype == dtype and model.parameter_count() == w.size
