@@ -94,8 +94,8 @@ def fold_batch_norm(
         factor = per_input.reshape(*per_input.shape, *[1] * (weight.ndim - 2))
     else:
         factor = along(gain, weight, 0)
-    folded, folded_bias = (weight.double() * factor).to(weight.dtype), folded_bias.to(weight.dtype)
-    return folded.to(device), folded_bias.to(device), factor
+    folded = weight * factor.to(torch.promote_types(weight.dtype, torch.float32))
+    return folded.to(device, weight.dtype), folded_bias.to(weight.dtype).to(device), factor
 
 
 class _Finder:

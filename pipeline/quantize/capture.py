@@ -18,7 +18,7 @@ from pipeline.models.frozen_norms import as_batch_norms
 from pipeline.models.graph.guards import noted_guards
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.nodes import mutates
-from pipeline.models.graph.program import export, module_from_program, program_from_module
+from pipeline.models.graph.program import export, module_from_program, traced_again
 from pipeline.models.nested import to_builtin
 from pipeline.models.state import frozen
 from pipeline.quantize.export_check import SAME_KERNELS_DB, ExportCheck
@@ -30,15 +30,16 @@ def to_graph(model: Model, data: Data) -> GraphModel:
     model = model.on("cpu")
     if isinstance(model, GraphModel):
         if model.provenance.precision == "float" and any(map(mutates, model.module.graph.nodes)):
-            module = module_from_program(program_from_module(model.module), {})
+            module = module_from_program(traced_again(model.module), {})
             return GraphModel(module, model.provenance)
         return model
     if not isinstance(model, EagerModel):
         raise InputError("this needs a torch model, and was given an ONNX one")
     progress.announce("exporting")
     batch = data.first()
-    model.run(batch)  # a model that cannot run at all should say so in its own words
-    if len(batch) == 1 and _takes_two(model, batch):
+    if not _takes_two(model, batch):
+        model.run(batch)  # a model that cannot run at all should say so in its own words
+    elif len(batch) == 1:
         batch = batch.resized(2)  # export fixes any axis of length 1
     args, kwargs = model.bind(batch)
     positions = call_arguments(model.module.forward, _positions(batch))

@@ -13,11 +13,10 @@ import torch
 from onnx_ir.passes import common as passes
 
 from pipeline.core import progress
-from pipeline.core.errors import InputError, describe
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
 from pipeline.models.graph import nodes as graph_nodes
-from pipeline.models.graph.guards import guards_added
 from pipeline.models.graph.layer_graph import output_paths
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.naming import marked_outputs, settle_outputs
@@ -40,6 +39,7 @@ from pipeline.quantize.fusion import fuse
 from pipeline.quantize.guard_probes import guards_that_matter
 from pipeline.quantize.onnx_guards import set_guard_nodes
 from pipeline.quantize.onnx_stamping import simplify_and_stamp
+from pipeline.quantize.onnx_translation import translate
 
 _DEFAULT_OPSET = 18
 _FIRST_OPSET_WITH_16_BITS = 21
@@ -56,25 +56,13 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
     if graph.size_bytes() >= _MAX_FILE_BYTES:
         raise InputError("the model's weights exceed the 2 GB that one ONNX file can hold")
     progress.announce("exporting to ONNX")
-    try:
-        program = torch.onnx.export(
-            graph.program,
-            dynamo=True,
-            optimize=False,
-            verbose=False,
-            opset_version=_opset(graph, opset),
-        )
-    except torch.onnx.OnnxExporterError as error:
-        raise InputError(f"ONNX export failed: {describe(error.__cause__ or error)}") from error
-    assert program is not None and program.exported_program is not None
-    decomposed = program.exported_program.graph
+    exported, decomposed, noted = translate(graph, _opset(graph, opset))
     settle_outputs(decomposed, marked_outputs(graph.module.graph))
     layer_ids = {
         n.name: s
         for n in decomposed.nodes
         if (s := layer_id_of(n)) and not graph_nodes.is_quantizer_node(n)
     }
-    exported = program.model
     simplify_and_stamp(exported, layer_ids)
     _keep_float_layers_float(exported.graph)
     _name_things(exported, graph)
@@ -89,8 +77,6 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
 
     result = finished(())
     check = _check_of(result, graph, data)
-    # The exporter has guards of its own: it writes an adaptive pool for one input size.
-    noted = guards_added(graph.program, program.exported_program)
     if check and (more_guards := guards_that_matter(noted, check)):
         result = finished(more_guards)
         check = _check_of(result, graph, data)

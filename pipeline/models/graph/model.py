@@ -34,7 +34,7 @@ from pipeline.models.graph.layer_graph import read_layer_graph
 from pipeline.models.graph.program import (
     call_structure,
     is_dynamic,
-    program_from_module,
+    program_of,
 )
 from pipeline.models.graph.quantizers import with_observers_lowered, without_quantizers
 from pipeline.models.graph.rounding import read_quantizers
@@ -82,10 +82,10 @@ class GraphModel(Model):
         provenance = replace(self.provenance, guards=guards)
         return GraphModel(self.module, provenance, self._qat_weights, self.device)
 
-    @cached_property
     def program(self) -> ExportedProgram:
-        """Shared between callers, who must not edit it."""
-        program = program_from_module(with_observers_lowered(self.on("cpu").module))
+        """What is saved. Its example input is saved too, so that is kept small."""
+        module = with_observers_lowered(self.on("cpu").module)
+        program = program_of(module, small_example=not self.provenance.guards)
         drop_history(program.graph_module)
         add_guards(program, self.provenance.guards)
         return program
@@ -191,14 +191,14 @@ class GraphModel(Model):
 
     def save_as_qat_weights(self, folder: Path) -> None:
         """As the float weights beside a QAT model."""
-        write_safetensors(self.program, self.provenance_json(), folder / QAT_WEIGHTS_FILE)
+        write_safetensors(self.program(), self.provenance_json(), folder / QAT_WEIGHTS_FILE)
 
     def hand_over(self, stem: Path) -> Path:
         return self.write(stem.with_suffix(".pt2"))
 
     def write(self, path: Path) -> Path:
         extra_files = {PROVENANCE_ENTRY: self.provenance_json()}
-        program = self.program  # first, so that a failed export leaves no empty file
+        program = self.program()  # first, so that a failed export leaves no empty file
         with unfailing_file(path) as file:
             torch.export.save(program, file, extra_files=extra_files)
         return path

@@ -13,6 +13,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from pipeline.models.graph.lifting import can_lift, lift
 from pipeline.models.graph.naming import marked_outputs, settle_outputs, stamp_graph
 from pipeline.models.graph.nodes import (
     arguments,
@@ -22,6 +23,7 @@ from pipeline.models.graph.nodes import (
     mutates,
     op_kind,
     op_name,
+    readers,
     tidy,
 )
 from pipeline.models.graph.qat import is_prepared, settle_prepared
@@ -30,6 +32,9 @@ from pipeline.models.layer_graph import Kind
 from pipeline.models.layer_ids import layer_id_of
 
 _HALF = (torch.float16, torch.bfloat16)
+_WITH_PURE_FORM = frozenset(
+    "add sub mul div clamp relu hardtanh leaky_relu elu silu hardswish hardsigmoid sigmoid".split()  # noqa: SIM905
+)
 
 
 def is_exported_graph(module: nn.Module) -> bool:
@@ -54,6 +59,7 @@ def module_from_program(program: ExportedProgram, aliases: Mapping[str, str]) ->
         inputs = program.graph.find_nodes(op="placeholder")
         stamp_graph(program.graph, {n: names[n.name] for n in inputs if n.name in names}, aliases)
     _for_inference(program.graph)
+    _out_of_place(program.graph)
     program.graph_module.recompile()
     ops_before = marked_outputs(program.graph)
     # Quantizers copy the tensors they touch, which would cut a later write through a view.
@@ -84,18 +90,30 @@ def adopt_module(module: GraphModule) -> GraphModule:
     return module
 
 
-def program_from_module(module: GraphModule) -> ExportedProgram:
-    """Export a graph module again, with the same dynamic axes. Zeros stand in for the data."""
-    examples: list[Tensor] = []
-    dynamic = []
+def program_of(module: GraphModule, small_example: bool = False) -> ExportedProgram:
+    """A new program that shares the module's tensors. It is traced only where it must be."""
+    if not can_lift(module):
+        return traced_again(module)
+    return lift(module, call_structure(module, list(_examples(module, small_example))))
+
+
+def traced_again(module: GraphModule) -> ExportedProgram:
+    """With the same dynamic axes, and with shapes and guards that are worked out anew."""
+    examples = _examples(module)
+    return export(module, *call_structure(module, list(examples)), examples)
+
+
+def _examples(module: GraphModule, small: bool = False) -> dict[Tensor, list[int]]:
+    """Zeros that stand in for each input, with its dynamic axes. `small` asks for two samples."""
+    examples = {}
     for node in module.graph.find_nodes(op="placeholder"):
         shape = node.meta["val"].shape
         lengths = [n if isinstance(n, int) else n.node.hint or 2 for n in shape]
-        examples.append(torch.zeros(lengths, dtype=node.meta["val"].dtype))
-        dynamic.append([axis for axis, n in enumerate(shape) if is_dynamic(n)])
-    return export(
-        module, *call_structure(module, examples), dict(zip(examples, dynamic, strict=True))
-    )
+        dynamic = [axis for axis, n in enumerate(shape) if is_dynamic(n)]
+        if small and 0 in dynamic:
+            lengths[0] = 2
+        examples[torch.zeros(lengths, dtype=node.meta["val"].dtype)] = dynamic
+    return examples
 
 
 def half_types(module: GraphModule) -> set[torch.dtype]:
@@ -121,7 +139,7 @@ def in_float32(module: GraphModule) -> GraphModule:
                 elif node.op == "placeholder":
                     node.meta["val"] = value.float()
         part.recompile()
-    return module_from_program(program_from_module(module), {})
+    return module_from_program(traced_again(module), {})
 
 
 def export(
@@ -176,6 +194,36 @@ def _drop_write_backs(graph: Graph) -> None:
         if node.all_input_nodes[0].op in ("placeholder", "get_attr"):
             node.replace_all_uses_with(node.all_input_nodes[-1])
             graph.erase_node(node)
+
+
+def _out_of_place(graph: Graph) -> None:
+    """An in-place op on a tensor that nothing reads afterwards needs no tracing to be made pure."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    for node in graph.nodes:
+        if not mutates(node) or op_name(node) not in _WITH_PURE_FORM or "out" in node.kwargs:
+            continue
+        written = node.all_input_nodes[0]
+        others = [user for user in readers(written) if user is not node]
+        values = [read.meta["val"] for read in node.all_input_nodes if gives_tensors(read)]
+        if (
+            all(map(_makes_new_tensor, (written, *others)))
+            and all(position[user] < position[node] for user in others)
+            and all(value.dtype == node.meta["val"].dtype for value in values)
+        ):
+            pure = getattr(torch.ops.aten, op_name(node))
+            node.target = getattr(pure, node.target._overloadname)
+
+
+def _makes_new_tensor(node: Node) -> bool:
+    """A composite op, such as `type_as` or `einsum`, may return its input without saying so."""
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload) or op.is_view or mutates(node):
+        return False
+    is_composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    computes = op_kind(node) not in (Kind.MOVE, Kind.IDENTITY, Kind.OTHER) or "norm" in op_name(
+        node
+    )
+    return computes or not is_composite
 
 
 def _is_stamped(graph: Graph) -> bool:

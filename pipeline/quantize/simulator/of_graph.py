@@ -14,7 +14,7 @@ from pipeline.models.graph import nodes
 from pipeline.models.graph.layer_graph import output_paths
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.operands import GRID_KEEPING, operands_of
-from pipeline.models.graph.program import is_dynamic, module_from_program, program_from_module
+from pipeline.models.graph.program import is_dynamic, module_from_program, traced_again
 from pipeline.models.graph.quantizers import with_observers_lowered
 from pipeline.models.graph.rounding import qparams_at
 from pipeline.models.graph.weights import weight_names
@@ -30,7 +30,7 @@ def graph_sim(model: GraphModel, float_weights: FloatWeights) -> QuantSim:
     model = model.on("cpu")
     module = with_observers_lowered(model.module)
     if any(map(_writes_where_others_read, module.graph.nodes)):
-        module = module_from_program(program_from_module(module), {})
+        module = module_from_program(traced_again(module), {})
     graph, constants = module.graph, nodes.constant_nodes(module.graph)
     inputs, calls = graph.find_nodes(op="placeholder"), _calls(module)
     names = {source: name for (source, _), name in reversed(weight_names(module).items())}

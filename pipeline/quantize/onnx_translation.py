@@ -1,0 +1,86 @@
+"""Runs the steps of torch's ONNX exporter, and leaves out the two that cost most where it can.
+
+`torch.onnx.export` builds its table of translations anew at each call, and traces the graph again
+to take apart the ops that the table lacks, even when there are none.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import torch
+from onnxscript import version_converter
+from torch.export import ExportedProgram
+from torch.fx import Graph, Node
+from torch.onnx._internal.exporter import _core, _fx_passes, _registration
+
+from pipeline.core.errors import InputError, describe
+from pipeline.models.graph import nodes
+from pipeline.models.graph.guards import guards_added
+from pipeline.models.graph.lifting import can_lift
+from pipeline.models.graph.model import GraphModel
+from pipeline.models.graph.program import is_dynamic, program_of, traced_again
+
+aten = torch.ops.aten
+_ADAPTIVE_POOLS = ("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+
+
+class Translation(NamedTuple):
+    model: ir.Model
+    graph: Graph  # what was translated. The model's values have the names of its nodes.
+    guards: list[str]  # the exporter's own: it writes an adaptive pool for one input size
+
+
+def translate(source: GraphModel, opset: int) -> Translation:
+    registry, guards = _registry(opset), []
+    try:
+        program = _without_tracing(source, registry)
+        if program is None:
+            traced = traced_again(source.module)
+            program = _core._prepare_exported_program_for_export(traced, registry=registry)
+            guards = guards_added(traced, program)
+        model = _core._exported_program_to_onnx_program(program, registry=registry).model
+        version_converter.convert_version(model, opset, fallback=True)
+    except Exception as error:
+        raise InputError(f"ONNX export failed: {describe(error.__cause__ or error)}") from error
+    return Translation(model, program.graph, guards)
+
+
+@cache
+def _registry(opset: int) -> Any:
+    return _registration.ONNXRegistry.from_torchlib(opset_version=opset)
+
+
+def _without_tracing(source: GraphModel, registry: Any) -> ExportedProgram | None:
+    """The program to translate, if each of its ops has a translation as it is."""
+    if not can_lift(source.module):
+        return None
+    program = program_of(source.module)
+    for node in program.graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload):
+            _take_apart(node)
+            if not _is_final(node.target, registry):
+                return None
+    _fx_passes.insert_type_promotion_nodes(program.graph_module)
+    return program
+
+
+def _take_apart(node: Node) -> None:
+    """What torch would do with a global pool and a flatten, with which most conv nets end."""
+    name = nodes.op_name(node)
+    if name in _ADAPTIVE_POOLS and set(nodes.arguments(node)["output_size"]) == {1}:
+        axes = [-1 - axis for axis in range(int(name[-2]))]
+        node.target, node.args, node.kwargs = aten.mean.dim, (node.args[0], axes, True), {}
+    elif name in ("flatten", "reshape"):
+        shape = [-1 if is_dynamic(length) else int(length) for length in node.meta["val"].shape]
+        if shape.count(-1) <= 1:
+            node.target, node.args, node.kwargs = aten.view.default, (node.args[0], shape), {}
+
+
+def _is_final(op: Any, registry: Any) -> bool:
+    """torch takes apart a composite op that may return its input, though it has a translation."""
+    is_composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    may_alias = op.is_view or torch.Tag.maybe_aliasing_or_mutating in op.tags
+    return registry.is_registered(op) and not (is_composite and may_alias)
