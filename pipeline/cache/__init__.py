@@ -1,4 +1,1 @@
-"""Keeps the models that stages make, under keys that come from what they were made of.
-
-`store`, `entry`, `signing`, `claims`, `files`, `reads`, `software` and `user_code` need no torch.
-"""
+"""Keeps the models that stages make, under keys that come from what they were made of."""

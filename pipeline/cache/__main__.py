@@ -8,7 +8,6 @@ from datetime import datetime
 from pathlib import Path
 
 from pipeline.cache.entry import DamagedEntryError
-from pipeline.cache.signing import NoSecretError
 from pipeline.cache.store import DEFAULT_FOLDER, Listed, Store
 from pipeline.core.errors import InputError, RefusingParser, with_home
 from pipeline.report.formats import printable, size
@@ -31,7 +30,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m pipeline
     try:
         options = parser.parse_args(arguments)
         options.command(_store_at(options.folder))
-    except (InputError, NoSecretError, OSError) as error:
+    except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     return 0

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline.cache.digests import sha256, source_files
 from pipeline.cache.files import (
     NoFingerprintError,
+    file_sha256,
     folder_sha256,
     known_sha256,
     shown_path,
 )
 from pipeline.cache.samples import Samples
-from pipeline.cache.user_code import module_files, with_imports
-from pipeline.cache.values import Fingerprint
+from pipeline.cache.user_code import named_files
 from pipeline.models.base import QAT_WEIGHTS_FILE, Model
 
 MOST_DATA_FILE_BYTES = 2**31
@@ -23,17 +24,17 @@ MOST_DATA_FILES = 10_000
 
 
 def model_hashes(model: Model, path: Path | None, factory: Any) -> dict[str, Any]:
-    files = [*filter(None, [path]), *model.side_files, *_source_files(factory)]
+    files = [*filter(None, [path]), *model.side_files, *named_files(factory)]
     if path is not None and model.provenance.precision == "quantized" and model.qat_weights():
         files.append(path.with_name(QAT_WEIGHTS_FILE))
+    content = model.content()["model"]
+    sources = source_files(content)
     hashes: dict[str, Any]
     try:
-        fingerprint = Fingerprint(model.content())
-        hashes = {"sha256": fingerprint.content}
-        files += fingerprint.sources
+        hashes = {"sha256": sha256([content, sorted(map(file_sha256, sources))])}
     except NoFingerprintError as error:
         hashes = {"sha256": None, "sha256_reason": str(error)}
-    return hashes | {"files": _by_name(files)}
+    return hashes | {"files": _by_name([*files, *sources])}
 
 
 def data_hashes(samples: Samples, path: Path | None, references: Any) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def data_hashes(samples: Samples, path: Path | None, references: Any) -> dict[st
         )
     except NoFingerprintError as error:
         hashes = {"sha256": None, "sha256_reason": str(error)}
-    files = _by_name(_source_files(references))
+    files = _by_name(named_files(references))
     if path is not None:
         files[shown_path(path)] = _data_sha256(
             path, samples.data.files if path.is_dir() else [path]
@@ -66,18 +67,3 @@ def _data_sha256(path: Path, files: Sequence[Path]) -> str | None:
 def _by_name(files: Iterable[Path]) -> dict[str, str | None]:
     named = {shown_path(file): file for file in files}
     return {name: known_sha256(named[name]) for name in sorted(named)}
-
-
-def _source_files(references: Any) -> set[Path]:
-    return with_imports(file for name in _dotted_paths(references) for file in module_files(name))
-
-
-def _dotted_paths(reference: Any, is_argument: bool = False) -> Iterator[str]:
-    if isinstance(reference, Mapping):
-        for key, item in reference.items():
-            yield from _dotted_paths(item, is_argument=key != "_target_")
-    elif isinstance(reference, list):
-        for item in reference:
-            yield from _dotted_paths(item, is_argument)
-    elif isinstance(reference, str) and not is_argument:
-        yield reference

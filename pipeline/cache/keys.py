@@ -1,100 +1,83 @@
-"""The key of a model that is yet to be made."""
+"""What a stage's key says of the model that the stage starts from."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch import Tensor
+from torch import Tensor, nn
 
-from pipeline.cache.calls import Calls
-from pipeline.cache.files import NoFingerprintError, known_sha256, text_sha256
-from pipeline.cache.modules import global_hooks
-from pipeline.cache.samples import Samples
-from pipeline.cache.software import Software, arithmetic
-from pipeline.cache.values import Fingerprint
-from pipeline.core import plugins
-from pipeline.core.errors import describe
+from pipeline.cache.digests import sha256, source_files
+from pipeline.cache.files import NoFingerprintError, file_sha256
+from pipeline.cache.user_code import named_files
+from pipeline.core.errors import InputError, describe
 from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
-from pipeline.models.eager import EagerModel
-from pipeline.models.graph.model import GraphModel
-from pipeline.models.graph.program import call_structure
-from pipeline.models.state import frozen
-from pipeline.quantize.losses import choose_loss
+from pipeline.models.eager.parametrized import copy_of
+from pipeline.models.nested import flatten
+from pipeline.quantize.capture import to_graph
+from pipeline.quantize.losses import Loss, choose_loss
 
 
-@dataclass(frozen=True)
-class Order:
-    """All that a stage makes its model from."""
+def content_sha256(model: Model) -> str:
+    return sha256([model.content()["model"], model.provenance, model.name_map])
 
-    options: Mapping[str, Any]  # with the stage's kind, id and seed
-    model: Model
-    samples: Samples | None
-    reads_all_samples: bool
-    file_hashes: Collection[str]  # of the user's files that the model and the data came from
 
-    def key(self, software: Software) -> str:
-        """From the model as it is now, not from how it was made: one that is made again may come
-        out otherwise, and a stage of the user's may have changed it."""
-        if software.has_changed():
-            raise NoFingerprintError("quantscope or a package has changed since the run began")
-        parts: dict[str, Any] = {
-            "options": dict(self.options),
-            "files": sorted(self.file_hashes),
-            "software": software.facts(),
-            "arithmetic": arithmetic(),
-            "global hooks": global_hooks(),
-        }
-        if self.samples is not None:
-            parts["data"] = self.samples.facts(self.reads_all_samples)
-            parts |= self._behaviour(self.samples.data)
-        # Last, so that what a module works out on its first call is there already.
-        found = Fingerprint(parts | self.model.content())
-        return text_sha256(repr([found.exact, _named_files(found.texts)]))
+def user_code_sha256(model: Model, data: Data | None, options: Mapping[str, Any]) -> str:
+    """Of the graph that the user's code exports to, and of its source files.
 
-    def _behaviour(self, data: Data) -> dict[str, Any]:
-        """What the user's code computes shows what no reading of it does, such as a file that
-        native code opens for it."""
-        loss, batch = self.options.get("loss", ""), data.first()
-        has_own_loss = not isinstance(loss, str) or "." in loss
-        found: dict[str, Any] = {}
+    The graph holds every constant that the code uses, whichever file or variable it came from.
+    """
+    own = [options.get(name) for name in ("loss", "task")]
+    own = [it for it in own if isinstance(it, Mapping) or "." in str(it)]
+    files = source_files(model.content()["model"]) | named_files(own)
+    graphs = []
+    if data is not None and model.keeps_modules and options["kind"] != "train":
         try:
-            if isinstance(self.model, EagerModel):
-                found["outputs"] = self.model.run(batch)
-                with Calls() as calls:  # on a second run, without what is set up only once
-                    self.model.run(batch)
-                found["calls"] = calls.seen
-            if has_own_loss:
-                found["loss"] = plugins.as_callable(loss)
-        except Exception as error:
-            raise NoFingerprintError(f"a trial on one batch failed: {describe(error)}") from error
-        if has_own_loss:
-            found["first loss"] = _loss_on(batch, self.model, loss, data)
-        return found
+            graphs.append(content_sha256(to_graph(model, data)))
+        except InputError as error:  # the stage itself fails with it
+            raise NoFingerprintError("the model cannot be exported") from error
+    if data is not None and (own or options["kind"] == "train"):
+        graphs.append(_training_step(model, data, options if own else None))
+    return sha256([graphs, sorted(map(file_sha256, files))])
 
 
-def _named_files(texts: Collection[str]) -> list[str]:
-    """Python does not see native code open a file, but the name is in the model or its code."""
-    files = {Path(it).resolve() for it in texts if "." in it and os.path.isfile(it)}  # noqa: PTH113
-    return sorted({str(known_sha256(file)) for file in files})
+class _Step(nn.Module):
+    def __init__(self, module: nn.Module, loss: Loss | None, batch: Batch) -> None:
+        super().__init__()
+        self.module, self.loss, self.batch = module, loss, batch
+
+    def forward(self, args: Any, kwargs: Any, labels: Tensor | None) -> list[Tensor]:
+        output = self.module(*args, **kwargs)
+        if self.loss is None:
+            return list(flatten(output).values())
+        return [self.loss(output, Batch(self.batch.inputs, self.batch.names, labels))]
 
 
-def _loss_on(batch: Batch, model: Model, loss: plugins.Reference, data: Data) -> Tensor | str:
-    assert isinstance(model, EagerModel | GraphModel)
-    if isinstance(model, EagerModel):
-        args, kwargs = model.bind(batch)
-    else:
-        args, kwargs = call_structure(model.module, model.flat_inputs(batch))
+def _training_step(model: Any, data: Data, options: Mapping[str, Any] | None) -> str:
+    """Of the model in training mode, with the user's loss if `options` are given."""
+    batch = data.first()
+    module = copy_of(model.module).train() if model.keeps_modules else copy.deepcopy(model.module)
+    hooked = (*model.module.modules(), *model.module.parameters())
+    if any(it._backward_hooks or getattr(it, "_backward_pre_hooks", None) for it in hooked):
+        raise NoFingerprintError("it has a backward hook, which no exported graph shows")
+    if any(data.varying_axes):
+        raise NoFingerprintError("its samples have several shapes, and one graph shows only one")
+    args, kwargs = model.bind(batch)
     try:
-        with frozen(model.module):
-            output = model.module(*args, **kwargs)
-            other = pytree.tree_map_only(Tensor, torch.ones_like, output)
-            return choose_loss(loss, data, lambda _: other)[1](output, batch)
-    except Exception as error:  # it may need gradients, or outputs that only training has
-        return type(error).__name__
+        loss = None
+        if options:
+            with torch.no_grad():
+                teacher = pytree.tree_map_only(Tensor, torch.ones_like, module(*args, **kwargs))
+            _, loss = choose_loss(
+                options["loss"], data, lambda _: teacher, options.get("task", "auto")
+            )
+        step = _Step(module, loss, batch)
+        program = torch.export.export(step, (args, kwargs, batch.labels), strict=False)
+    except Exception as error:
+        cause = describe(error).splitlines()[0]
+        raise NoFingerprintError(f"its training step cannot be exported: {cause}") from error
+    return sha256(program.graph_module) + sha256(program.constants)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pipeline.cache.digests import tensor_bytes
 from pipeline.cache.files import NoFingerprintError, state_of
-from pipeline.cache.values import tensor_bytes
 from pipeline.core import progress
 from pipeline.core.errors import describe
 from pipeline.data.batch import Data, Sample

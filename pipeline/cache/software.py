@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline.cache.files import FileState, folder_sha256, state_of
+from pipeline.cache.files import FileState, NoFingerprintError, folder_sha256, state_of
 from pipeline.cache.user_code import OWN_PACKAGE
 from pipeline.report.store.environment import processor_name
 
@@ -32,12 +32,11 @@ class Software:
         self._own_files, self._packages = _own_files(), _packages()
         self._own_sha256: str | None = None
 
-    def has_changed(self) -> bool:
-        return self._own_files != _own_files() or self._packages != _packages()
-
     def facts(self) -> dict[str, Any]:
         import torch
 
+        if self._own_files != _own_files() or self._packages != _packages():
+            raise NoFingerprintError("quantscope or a package has changed since the run began")
         # The source and not the version, which an editable install outlives.
         self._own_sha256 = self._own_sha256 or folder_sha256(OWN_PACKAGE, self._own_files)
         return {
@@ -45,10 +44,11 @@ class Software:
             "python": sys.version,
             "torch": [str(torch.__version__), torch.version.git_version],
             "packages": self._packages,
+            "arithmetic": _arithmetic(),
         }
 
 
-def arithmetic() -> dict[str, Any]:
+def _arithmetic() -> dict[str, Any]:
     """Each of these changes the order or the precision of sums, and so the last bits."""
     import torch
 

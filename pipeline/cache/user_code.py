@@ -7,9 +7,10 @@ import importlib.util
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 OWN_PACKAGE = Path(__file__).parents[1]
 
@@ -42,6 +43,22 @@ def with_imports(files: Iterable[Path]) -> set[Path]:
             found.add(file)
             waiting += _imported_by(file) if file.suffix == ".py" else ()
     return found
+
+
+def named_files(reference: Any) -> set[Path]:
+    """The user's files behind a dotted path, a `_target_` mapping or a list of those."""
+    return with_imports(file for name in _dotted_paths(reference) for file in module_files(name))
+
+
+def _dotted_paths(reference: Any, is_argument: bool = False) -> Iterator[str]:
+    if isinstance(reference, Mapping):
+        for key, item in reference.items():
+            yield from _dotted_paths(item, is_argument=key != "_target_")
+    elif isinstance(reference, list):
+        for item in reference:
+            yield from _dotted_paths(item, is_argument)
+    elif isinstance(reference, str) and not is_argument:
+        yield reference
 
 
 def module_files(name: str) -> list[Path]:

@@ -6,27 +6,31 @@ Whatever goes wrong with the cache costs a reason in the stage's record, and nev
 from __future__ import annotations
 
 import logging
+import shutil
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from pipeline.cache.entry import DamagedEntryError, Record
-from pipeline.cache.files import NoFingerprintError
-from pipeline.cache.reads import Reads, changed_file
-from pipeline.cache.signing import NoSecretError
+from pipeline.cache.files import NoFingerprintError, text_sha256
 from pipeline.cache.software import Software
 from pipeline.cache.store import DEFAULT_FOLDER, Store
+from pipeline.core import progress, scratch
 from pipeline.core.errors import describe, with_home
 from pipeline.core.redaction import redacted
+from pipeline.core.results import Result
 from pipeline.dag.check import Experiment
 from pipeline.dag.host_lock import patience
 from pipeline.report.store.manifest import StageRecord
-from pipeline.stages.base import Context, Outcome, Product
+from pipeline.stages.base import Context, Outcome
 from pipeline.stages.making import Maker
 
 if TYPE_CHECKING:
     from pipeline.cache.samples import Samples
+    from pipeline.models.base import Model
 
 _LOG = logging.getLogger(__name__)
 _GB = 10**9
@@ -42,28 +46,19 @@ class Reuse:
         self._limit_bytes = settings.cache_limit_gb * _GB
         makes_models = any(isinstance(stage, Maker) for stage in experiment.stages.values())
         self._software = Software() if settings.cache and makes_models else None
-        self._reads = Reads()
         self._samples: dict[str, Samples] = {}
-        self._file_hashes: dict[str, set[str]] = {}  # of all that each stage descends from
+        # By the content of a model that a stage made: a name that is the same once it is read back.
+        self._names: dict[str, str] = {}
 
     def outcome(self, context: Context, record: StageRecord) -> Outcome:
-        stage_id, needs = context.stage_id, self._experiment.needs
-        stage = self._experiment.stages[stage_id]
-        if self._software is None:
-            return stage.run(context)
-        hashes = set().union(*(self._file_hashes[need] for need in needs[stage_id]))
-        self._file_hashes[stage_id] = hashes
-        # What a data stage reads shows in its samples, and a timing must bear no hook.
-        is_followed = stage.gives != Product.DATA and not stage.measures_time
-        with self._reads.recording() if is_followed else nullcontext():
-            if isinstance(stage, Maker) and not stage.passes_through(context):
-                outcome = self._reused_or_made(stage, context, record)
-            else:
-                outcome = stage.run(context)
-        hashes.update(filter(None, outcome.inputs.get("files", {}).values()))
-        if outcome.samples is not None:
-            self._samples[stage_id] = outcome.samples
-        self._let_go_of_samples(stage_id)
+        stage = self._experiment.stages[context.stage_id]
+        if self._software and isinstance(stage, Maker) and not stage.passes_through(context):
+            outcome = self._reused_or_made(stage, context, record)
+        else:
+            outcome = stage.run(context)
+        if self._software and outcome.samples is not None:
+            self._samples[context.stage_id] = outcome.samples
+        self._let_go_of_samples(context.stage_id)
         return outcome
 
     def _let_go_of_samples(self, ended: str) -> None:
@@ -77,18 +72,19 @@ class Reuse:
         if profiler is not None and profiler.covers(context.stage_id, stage):
             record.cache_reason = "not cached: the profiler is on it"
             return stage.run(context)
-        draft = None
+        draft = outcome = None
         with ExitStack() as claimed:
             try:
-                key = record.cache_key = self._key(stage, context)
-                outcome = self._stored(key, stage, context, None)
-                if outcome is None:
+                _seed(context)
+                code = self._code(stage, context)  # first, since a first call may change a module
+                inputs = self._inputs(stage, context)
+                key = record.cache_key = text_sha256(code + inputs)
+                if (outcome := self._stored(key, stage, context, None)) is None:
                     claim = self._store.claim(key)
                     claimed.callback(claim.release)
                     claim.take(patience(), lambda text: self._say(f"{context.stage_id}: {text}"))
                     draft, outcome = claim.draft, self._stored(key, stage, context, record)
             except Exception as error:
-                outcome = None
                 self._note(record, error)
             if outcome is not None:
                 record.status = "cached"
@@ -97,46 +93,59 @@ class Reuse:
             outcome = stage.run(context)
             try:
                 if draft is not None:
+                    if self._inputs(stage, context) != inputs:
+                        raise NoFingerprintError("its model changed while it ran")
                     self._keep(draft, key, stage, context, outcome)
             except Exception as error:
                 self._note(record, error)
             return outcome
 
-    def _key(self, stage: Maker, context: Context) -> str:
-        from pipeline.cache.keys import Order
+    def _code(self, stage: Maker, context: Context) -> str:
+        from pipeline.cache.keys import user_code_sha256
+
+        data = context.values.get(getattr(stage, "data", ""))
+        return user_code_sha256(context.values[stage.model], data, stage.ingredients(context))
+
+    def _inputs(self, stage: Maker, context: Context) -> str:
+        """From the model as it is now, since a stage of the user's may have changed it."""
+        from pipeline.cache.digests import sha256
+        from pipeline.cache.keys import content_sha256
 
         assert self._software is not None
-        order = Order(
-            options={**stage.ingredients(context), "id": context.stage_id, "seed": context.seed},
-            model=context.values[stage.model],
-            samples=self._samples[data] if (data := getattr(stage, "data", None)) else None,
-            reads_all_samples=stage.reads_all_samples,
-            file_hashes=self._file_hashes[context.stage_id],
-        )
-        _seed(context)
-        return order.key(self._software)
+        content = content_sha256(context.values[stage.model])
+        samples = self._samples[data] if (data := getattr(stage, "data", None)) else None
+        own = stage.ingredients(context), context.stage_id, context.seed
+        facts = samples and samples.facts(stage.reads_all_samples), self._software.facts()
+        return sha256([self._names.get(content, content), *own, *facts])
+
+    def _name(self, model: Model, key: str) -> None:
+        """With its weights, since a model that is made again may come out otherwise."""
+        from pipeline.cache.digests import sha256
+        from pipeline.cache.keys import content_sha256
+
+        if not model.keeps_modules:
+            weights = sorted((name, it.values) for name, it in model.weights().items())
+            self._names[content_sha256(model)] = sha256([key, weights])
 
     def _stored(
         self, key: str, stage: Maker, context: Context, record: StageRecord | None
     ) -> Outcome | None:
-        """Only the look with a `record`, which holds the claim, removes a damaged or stale entry:
-        before that, another run may be replacing it."""
+        """Only the look with a `record`, which holds the claim, removes a damaged entry: before
+        that, another run may be replacing it."""
         if not self._store.has(key):
             return None
-        from pipeline.cache.shelf import take
+        from pipeline.cache import saved_models
 
-        given, folder = context.values[stage.model], context.folder if stage.save else None
+        progress.announce("reading from the cache")
+        folder = context.folder if stage.save else Path(self._unsaved.name, context.stage_id)
         try:
             entry = self._store.entry(key)
-            if changed := changed_file(entry.record.reads):
-                if record is not None:
-                    record.cache_reason = f"made again, since {changed} has changed"
-                    self._store.remove(key)
-                return None
-            taken = take(entry, given, folder)
-        except (OSError, MemoryError, NoSecretError):  # the entry is not to blame
-            raise
+            entry.copy_to(folder)
+            model = saved_models.read(folder, entry.record.model, context.values[stage.model])
         except Exception as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            if isinstance(error, OSError | MemoryError):  # the entry is not to blame
+                raise
             if record is not None and self._store.has(key):  # else it was only evicted
                 _LOG.exception("the cache entry %s is damaged", key)
                 cause = str(error) if isinstance(error, DamagedEntryError) else describe(error)
@@ -146,31 +155,41 @@ class Reuse:
         self._store.mark_used(key)
         with suppress(OSError):
             self._store.trim(self._limit_bytes)
-        if not taken.has_files:
-            taken.result.summary.update(stage.file_summary(taken.model, context))
-        return Outcome(taken.result, taken.model)
+        self._name(model, key)
+        result, file = Result.model_validate(entry.record.result), entry.record.model["file"]
+        if stage.save:
+            result.summary |= {"file": file, "file_bytes": (folder / file).stat().st_size}
+        else:
+            result.summary |= stage.file_summary(model, context)
+        return Outcome(result, model)
+
+    @cached_property
+    def _unsaved(self) -> TemporaryDirectory[str]:
+        """For the files of models that the report does not keep. A large model stays in its."""
+        return scratch.folder()
 
     def _keep(self, draft: Path, key: str, stage: Maker, context: Context, made: Outcome) -> None:
-        from pipeline.cache.shelf import fill
+        from pipeline.cache import saved_models
 
-        too_large = NoFingerprintError(
-            f"it is larger than cache_limit_gb ({self._limit_bytes / _GB:g})"
-        )
-        if made.value.size_bytes() > self._limit_bytes:
+        self._name(made.value, key)
+        limit = self._limit_bytes
+        too_large = NoFingerprintError(f"it is larger than cache_limit_gb ({limit / _GB:g})")
+        if made.value.size_bytes() > limit:
             raise too_large
-        if self._key(stage, context) != key:
-            raise NoFingerprintError("its model, its loss or their code changed while it ran")
-        reads = self._reads.hashes()
-        fill(draft, made.value, context.values[stage.model], context.folder)
+        progress.announce("storing in the cache")
+        file = made.result.summary.get("file")
+        for saved in context.folder.glob("model.*") if file else ():
+            shutil.copyfile(saved, draft / saved.name)
+        model = saved_models.write(made.value, context.values[stage.model], draft, file)
         result = redacted(made.result.model_dump(mode="json"))
-        described = Record(
-            key=key, stage=context.stage_id, kind=stage.kind, result=result, reads=reads
+        record = Record(
+            key=key, stage=context.stage_id, kind=stage.kind, result=result, model=model
         )
-        if not self._store.commit(draft, described, self._limit_bytes):
+        if not self._store.commit(draft, record, limit):
             raise too_large
 
     def _note(self, record: StageRecord, error: Exception) -> None:
-        if isinstance(error, NoFingerprintError | NoSecretError):
+        if isinstance(error, NoFingerprintError):
             cause = str(error)
         else:
             _LOG.exception("the cache failed")

@@ -9,7 +9,7 @@ import stat
 import pytest
 import torch
 
-from pipeline.cache import entry, shelf
+from pipeline.cache import entry, saved_models
 
 
 def flip_a_bit(file):
@@ -29,9 +29,8 @@ def test_a_damaged_entry_is_made_again(project):
     (folder,) = project.entries()
 
     for name, damage in (
-        ("model.snapshot", flip_a_bit),
-        ("saved/model.pt", flip_a_bit),
-        ("saved/model.pt", os.unlink),
+        ("model.pt", flip_a_bit),
+        ("model.pt", os.unlink),
         ("entry.json", edit_the_result),
         ("entry.json", lambda file: file.write_text("")),
     ):
@@ -90,13 +89,13 @@ def test_an_entry_over_the_limit_is_not_kept_and_costs_no_other(project):
 
 def test_an_entry_that_goes_while_it_is_read_is_a_plain_miss(project, monkeypatch):
     first = project.run()
-    copy = entry.Entry.copy
+    copy = entry.Entry.copy_to
 
     def copy_and_clear(self, *arguments):
-        copy(self, *arguments)
         shutil.rmtree(self.folder)
+        copy(self, *arguments)
 
-    monkeypatch.setattr(entry.Entry, "copy", copy_and_clear)
+    monkeypatch.setattr(entry.Entry, "copy_to", copy_and_clear)
     run = project.run()
 
     assert (run.status(), run.reason()) == ("ok", None)
@@ -112,11 +111,11 @@ def test_an_unwritable_cache_costs_a_note(project, capfd):
 
 
 def test_a_full_disk_costs_a_note_and_leaves_nothing(project, monkeypatch):
-    def fill_the_disk(made, given, path):
-        path.write_bytes(b"half")
+    def fill_the_disk(made, given, folder, saved):
+        (folder / "model.pt").write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(shelf, "write_snapshot", fill_the_disk)
+    monkeypatch.setattr(saved_models, "write", fill_the_disk)
     run = project.run()
 
     assert run.status() == "ok" and run.reason().endswith("No space left on device")
@@ -149,25 +148,15 @@ class Marks:
         return os.mkdir, ("was_loaded",)
 
 
-def test_an_entry_from_somebody_elses_output_folder_is_never_unpickled(project, monkeypatch):
-    with monkeypatch.context() as elsewhere:
-        elsewhere.setenv("XDG_STATE_HOME", str(project.folder / "their_state"))
-        key = project.run().key()
-        (folder,) = project.entries()
-        record = entry.Entry(folder, key).record
-        (folder / entry.RECORD_FILE).unlink()
-        torch.save(Marks(), folder / "model.snapshot")
-        entry.seal(folder, record)
+def test_an_entry_from_somebody_elses_output_folder_runs_no_code(project):
+    key = project.run().key()
+    (folder,) = project.entries()
+    record = entry.Entry(folder, key).record
+    (folder / entry.RECORD_FILE).unlink()
+    torch.save(Marks(), folder / "model.pt")
+    entry.seal(folder, record)
 
     first, again = project.run(), project.run()
 
     assert (first.key(), first.status(), again.status()) == (key, "ok", "cached")
     assert not (project.folder / "was_loaded").exists()
-
-
-def test_with_nowhere_to_keep_its_secret_the_cache_needs_the_variable(project, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(project.folder / "best.pt"))
-
-    assert "QUANTSCOPE_CACHE_SECRET" in project.run().reason()
-    monkeypatch.setenv("QUANTSCOPE_CACHE_SECRET", "one for this test")
-    assert [project.run().status() for _ in range(2)] == ["ok", "cached"]

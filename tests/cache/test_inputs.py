@@ -111,14 +111,14 @@ def test_a_folder_of_images_has_one_hash_and_each_way_of_changing_it_shows(proje
     Image.new("RGB", (4, 4), "blue").save("images/b.png")
     repainted = entry()
     project.edit("my_images.py", "+ 0.0", "+ np.random.default_rng().random()")
-    unseeded = entry()
+    unseeded = entry(), entry()
 
     listing = "".join(f"{of_files(f'images/{n}.png').popitem()[1]}  {n}.png\n" for n in "ab")
     lines = "".join(sorted(listing.splitlines(keepends=True)))
     assert repainted["files"]["images"] == hashlib.sha256(lines.encode()).hexdigest()
     assert set(first["files"]) == {"images", "my_images.py"}
     assert None is not first["sha256"] != repainted["sha256"]
-    assert unseeded["sha256"] is None and "differ each time" in unseeded["sha256_reason"]
+    assert unseeded[0]["sha256"] != unseeded[1]["sha256"]
 
 
 def test_a_file_that_is_rewritten_under_a_run_loses_its_hash(project):

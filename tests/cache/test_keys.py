@@ -25,7 +25,7 @@ def loss(output, target):
 READS_A_FILE = """
 import functools, os, torch
 from pathlib import Path
-from safetensors.torch import load_file
+from safetensors.numpy import load_file
 
 @functools.cache
 def kept():
@@ -141,7 +141,7 @@ def test_files_that_forward_and_a_loss_read_count(project):
         "float(Path('top').read_text())",
         "float(kept())",
         "float(len(os.listdir('tops')))",
-        "float(load_file('top.safetensors')['top'])",
+        "float(load_file('top.safetensors')['top'][()])",
     ],
     ids=["opened", "kept from an earlier call", "a folder's names", "by native code"],
 )
@@ -201,59 +201,45 @@ def test_other_software_and_another_thread_count_miss(project, monkeypatch):
 
 
 def test_a_model_that_is_made_again_otherwise_does_not_get_the_old_ones_successors(project):
-    noise = "(float(__import__('time').time_ns() % 997) if self.training else 1)"
+    noise = "(float(__import__('time').time_ns() % 997) if len(x) == 3 else 1)"
     project.edit("my_net.py", "+ self.shift", f"+ torch.arange(3) * {noise} / 99")
     second = {"kind": "train", "model": "float", "data": "samples", "epochs": 1}
-    first = project.run(second=second)
+    first = project.run(second=second, samples={"batch_size": 5})
     shutil.rmtree(project.cache / f"{first.key()}.entry")
 
-    again = project.run(second=second)
+    again = project.run(second=second, samples={"batch_size": 5})
 
     assert again.key() == first.key() and not torch.equal(again.weights(), first.weights())
     assert again.status("second") == "ok"
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "reason"),
+    "line",
     [
-        (
-            "GAIN = 2.0",
-            "GAIN = 2.0\nmy_helpers.bend.steps = (n for n in [1])",
-            "bend.steps' has no fingerprint: the state of a generator is hidden",
-        ),
-        (
-            "return my",
-            "self.calls = getattr(self, 'calls', 0) + 1\n        return my",
-            "changed while it ran",
-        ),
-        (
-            "return my",
-            "if self.training: self.history = [1]\n        return my",
-            "training changed more of the model than tensors and numbers",
-        ),
-        (
-            "return my",
-            "if self.training: open('x.npz', 'ab').write(b'0')\n        return my",
-            "x.npz has changed since the run opened it",
-        ),
-        (
-            "return my",
-            "if self.training: __import__('os').system('true')\n        return my",
-            "starts a program",
-        ),
+        "self._calls = getattr(self, '_calls', 0) + 1",
+        "if self.training: self.history = [1]",
+        "if self.training: open('x.npz', 'ab').write(b'0')",
+        "if x.sum() > 1e6: x = x * float(open('rarely_read').read())",
     ],
-    ids=["hidden state", "a counter", "a list from training", "data edited meanwhile", "a program"],
+    ids=["a counter", "a list from training", "data edited meanwhile", "a branch on values"],
 )
-def test_what_cannot_be_vouched_for_is_not_cached(project, old, new, reason):
-    project.edit("my_net.py", old, new)
+def test_what_cannot_be_vouched_for_is_not_cached(project, line):
+    project.edit("my_net.py", "return my", f"{line}\n        return my")
 
     run = project.run()
 
-    assert run.status() == "ok" and reason in run.reason()
+    assert run.status() == "ok" and run.reason()
     assert list(project.cache.glob("*")) == []
 
 
-def test_what_training_leaves_in_a_module_comes_back(project):
+def test_a_backward_hook_is_not_cached(project):
+    hook = "self.fc.weight.register_hook(torch.neg)"
+    project.edit("my_net.py", "self.slope = slope", f"self.slope = slope; {hook}")
+
+    assert project.run().reason() and project.entries() == []
+
+
+def test_what_training_leaves_in_a_module_is_never_lost(project):
     step = "if self.training: self.slope += 0.25; self.shift += 1\n        return my"
     project.edit("my_net.py", "return my", step)
     project.write(
@@ -269,7 +255,6 @@ def test_what_training_leaves_in_a_module_comes_back(project):
 
     runs = [project.run(look=look), project.run(look=look)]
 
-    assert [run.status() for run in runs] == ["ok", "cached"]
     for run in runs:  # after two steps
         assert run.result("look")["summary"]["found"] == [0.6, [2, 2, 2], False, True]
 

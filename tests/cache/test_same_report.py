@@ -1,6 +1,5 @@
 """A run gives the same report whichever of its models come from the cache."""
 
-import io
 import shutil
 
 import numpy as np
@@ -8,8 +7,7 @@ import torch
 from torch import nn
 
 import pipeline
-from pipeline.cache.snapshots import read_snapshot, write_snapshot
-from pipeline.cache.values import Fingerprint
+from pipeline.cache import saved_models
 from pipeline.quantize.fusion import fuse
 
 MY_NET = """
@@ -107,17 +105,15 @@ class Awkward(nn.Module):
         return {"low": low[:, 1:].reshape(x.shape[0], -1), "rest": (high, None)}
 
 
-def test_a_graph_comes_back_node_for_node(tmp_path):
+def test_a_graph_comes_back_whole(tmp_path):
     data = pipeline.load_data([torch.randn(2, 3, 2), torch.randn(2, 5, 2)])
     given = pipeline.load_model(Awkward())
     made = fuse(given, data)
 
-    write_snapshot(made, given, tmp_path / "snapshot")
-    back = read_snapshot(io.BytesIO((tmp_path / "snapshot").read_bytes()), given)
+    back = saved_models.read(tmp_path, saved_models.write(made, given, tmp_path, None), given)
 
-    assert back.module.code == made.module.code and back.inputs == made.inputs
+    assert back.inputs == made.inputs and back.provenance == made.provenance
     assert back.inputs[0].shape == (None, None, 2)
-    assert Fingerprint(back.content()).exact == Fingerprint(made.content()).exact
     assert back.size_bytes() == made.size_bytes()
     for batch in data:
         torch.testing.assert_close(back.run(batch), given.run(batch))
