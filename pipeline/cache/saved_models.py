@@ -48,5 +48,6 @@ def read(folder: Path, facts: dict[str, Any], given: Model) -> Model:
         model: Model = EagerModel(module.eval())
     else:
         model = load_model(file)
+        vars(model).pop("read_bytes", None)  # a graph that a stage made is in no file of its own
     model.provenance = provenance
     return model.with_names(given.name_map) if facts["has_names"] else model

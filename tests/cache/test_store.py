@@ -45,9 +45,8 @@ for turn in range(70):
     try:
         entry = store.entry(key)
         assert list(entry.record.files) == ["first", "second"]
-        for name in entry.record.files:
-            with entry.open(name) as file:
-                assert file.read().decode() == key * 200
+        entry.copy_to(copy := store.folder.parent / sys.argv[2])
+        assert [file.read_text() for file in copy.iterdir()] == [key * 200] * 2
         read += 1
     except DamagedEntryError as error:  # it may have gone, but it is never half there
         assert isinstance(error.__cause__, FileNotFoundError), error
@@ -105,19 +104,9 @@ def test_the_first_of_two_makers_stays(store):
 
     assert put(store, A, size=2)
 
-    with store.entry(A).open("model") as file:
-        assert file.read() == bytes(1)
+    store.entry(A).copy_to(store.folder.parent / "copy")
+    assert (store.folder.parent / "copy/model").read_bytes() == bytes(1)
     assert names(store) == [f"{A}.entry"]
-
-
-@pytest.mark.skipif(os.name != "posix", reason="an open file cannot be removed")
-def test_a_reader_outlives_clear(store):
-    put(store, A)
-
-    with store.entry(A).open("model") as file:
-        store.clear()
-
-        assert names(store) == [] and file.read() == bytes(10_000)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="an open file cannot be removed")
