@@ -14,14 +14,15 @@ from pipeline.models.base import Model, Provenance
 from pipeline.models.eager import EagerModel
 from pipeline.models.eager.parametrized import copy_of
 from pipeline.models.loading import load_model
+from pipeline.models.onnx.model import OnnxModel
 
 
-def write(made: Model, given: Model, folder: Path, saved: str | None) -> dict[str, Any]:
-    """Returns what the files leave out. `saved` names its file, if that is there already."""
-    file = saved or made.save(folder).name
+def write(made: Model, given: Model, folder: Path) -> dict[str, Any]:
+    """Returns what the files leave out."""
     provenance = made.provenance
     facts = {
-        "file": file,
+        "file": made.save(folder).name,
+        "source_lines": list(getattr(made, "source_lines", {}).items()),
         "has_names": bool(made.name_map),
         "provenance": provenance.to_json(0),
         "fitted_on": sorted(digest.hex() for digest in provenance.fitted_on),
@@ -48,6 +49,9 @@ def read(folder: Path, facts: dict[str, Any], given: Model) -> Model:
         model: Model = EagerModel(module.eval())
     else:
         model = load_model(file)
+        if isinstance(model, OnnxModel):
+            lines = {(layer, call): line for (layer, call), line in facts["source_lines"]}
+            model = OnnxModel(model.file, provenance, model.qat_weights(), lines)
         vars(model).pop("read_bytes", None)  # a graph that a stage made is in no file of its own
     model.provenance = provenance
     return model.with_names(given.name_map) if facts["has_names"] else model

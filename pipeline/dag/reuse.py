@@ -137,13 +137,12 @@ class Reuse:
         from pipeline.cache import saved_models
 
         progress.announce("reading from the cache")
-        folder = context.folder if stage.save else Path(self._unsaved.name, context.stage_id)
+        folder = Path(self._copies.name, context.stage_id)
         try:
             entry = self._store.entry(key)
             entry.copy_to(folder)
             model = saved_models.read(folder, entry.record.model, context.values[stage.model])
         except Exception as error:
-            shutil.rmtree(folder, ignore_errors=True)
             if isinstance(error, OSError | MemoryError):  # the entry is not to blame
                 raise
             if record is not None and self._store.has(key):  # else it was only evicted
@@ -156,16 +155,13 @@ class Reuse:
         with suppress(OSError):
             self._store.trim(self._limit_bytes)
         self._name(model, key)
-        result, file = Result.model_validate(entry.record.result), entry.record.model["file"]
-        if stage.save:
-            result.summary |= {"file": file, "file_bytes": (folder / file).stat().st_size}
-        else:
-            result.summary |= stage.file_summary(model, context)
+        result = Result.model_validate(entry.record.result)
+        result.summary |= stage.file_summary(model, context)
         return Outcome(result, model)
 
     @cached_property
-    def _unsaved(self) -> TemporaryDirectory[str]:
-        """For the files of models that the report does not keep. A large model stays in its."""
+    def _copies(self) -> TemporaryDirectory[str]:
+        """A large model stays in its files, which must outlive the entry."""
         return scratch.folder()
 
     def _keep(self, draft: Path, key: str, stage: Maker, context: Context, made: Outcome) -> None:
@@ -177,10 +173,7 @@ class Reuse:
         if made.value.size_bytes() > limit:
             raise too_large
         progress.announce("storing in the cache")
-        file = made.result.summary.get("file")
-        for saved in context.folder.glob("model.*") if file else ():
-            shutil.copyfile(saved, draft / saved.name)
-        model = saved_models.write(made.value, context.values[stage.model], draft, file)
+        model = saved_models.write(made.value, context.values[stage.model], draft)
         result = redacted(made.result.model_dump(mode="json"))
         record = Record(
             key=key, stage=context.stage_id, kind=stage.kind, result=result, model=model

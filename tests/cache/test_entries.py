@@ -111,7 +111,7 @@ def test_an_unwritable_cache_costs_a_note(project, capfd):
 
 
 def test_a_full_disk_costs_a_note_and_leaves_nothing(project, monkeypatch):
-    def fill_the_disk(made, given, folder, saved):
+    def fill_the_disk(made, given, folder):
         (folder / "model.pt").write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 

@@ -22,7 +22,7 @@ class Net(nn.Module):
         features = self.norm(self.conv(x)).relu()
         return self.fc(features.flatten(1))
 """
-MADE = ["float", "fused", "calib", "qat", "int8", "onnx"]
+MADE = ["float", "fused", "calib", "qat", "int8", "onnx", "ptq"]
 EQUALIZED = {"activations": {"equalize": 0.5}}
 STAGES = {
     "source": {"kind": "load_model", "factory": "my_net.Net", "train": {"epochs": 1}},
@@ -32,6 +32,7 @@ STAGES = {
     "calib": {"kind": "calibrate", "model": "fused", "data": "samples", "recipe": EQUALIZED},
     "qat": {"kind": "qat", "model": "calib", "data": "samples", "steps": 3, "lr": 0.01},
     "int8": {"kind": "convert", "model": "qat"},
+    "ptq": {"kind": "convert", "model": "calib"},
     "onnx": {"kind": "export_onnx", "model": "int8", "data": "samples"},
     **{
         kind: {"kind": kind, "models": models, "data": "samples"}
@@ -58,7 +59,7 @@ def test_cold_warm_and_half_warm_runs_agree(project):
         for stage_id in evicted:
             shutil.rmtree(project.cache / f"{cold.key(stage_id)}.entry")
         run = project.run(stages=STAGES, calib={"save": False}, qat={"save": False})
-        assert [run.reason(stage_id) for stage_id in MADE] == [None] * 6
+        assert [run.reason(stage_id) for stage_id in MADE] == [None] * 7
         return run, [stage_id for stage_id in MADE if run.status(stage_id) == "ok"]
 
     cold, made = run_without()
@@ -110,7 +111,7 @@ def test_a_graph_comes_back_whole(tmp_path):
     given = pipeline.load_model(Awkward())
     made = fuse(given, data)
 
-    back = saved_models.read(tmp_path, saved_models.write(made, given, tmp_path, None), given)
+    back = saved_models.read(tmp_path, saved_models.write(made, given, tmp_path), given)
 
     assert back.inputs == made.inputs and back.provenance == made.provenance
     assert back.inputs[0].shape == (None, None, 2)

@@ -129,8 +129,7 @@ def test_processes_that_write_read_evict_and_clear_at_once_see_only_whole_entrie
     assert 0 < len(left) <= 2  # as many as the limit holds
     assert names(store) == sorted(f"{item.key}.entry" for item in left)
     for item in left:
-        with store.entry(item.key).open("second") as file:
-            assert file.read().decode() == item.key * 200
+        assert (store.entry(item.key).folder / "second").read_text() == item.key * 200
 
 
 def test_clear_removes_only_entries(store, tmp_path, capsys):
