@@ -21,7 +21,6 @@ def private_host_lock(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QUANTSCOPE_LOCK_DIR", str(tmp_path_factory.mktemp("lock")))
         patch.delenv("QUANTSCOPE_LOCK_WAIT", raising=False)
-        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))  # the cache's secret
         yield
 
 

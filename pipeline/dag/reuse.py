@@ -156,7 +156,12 @@ class Reuse:
             self._store.trim(self._limit_bytes)
         self._name(model, key)
         result = Result.model_validate(entry.record.result)
-        result.summary |= stage.file_summary(model, context)
+        if stage.save:
+            shutil.copytree(folder, context.folder, dirs_exist_ok=True)
+            file = context.folder / entry.record.model["file"]
+            result.summary |= {"file": file.name, "file_bytes": file.stat().st_size}
+        else:
+            result.summary |= stage.file_summary(model, context)
         return Outcome(result, model)
 
     @cached_property

@@ -71,7 +71,13 @@ def test_cold_warm_and_half_warm_runs_agree(project):
         assert made == evicted
         assert [run.key(stage_id) for stage_id in MADE] == [cold.key(it) for it in MADE]
         for stage_id in STAGES:
-            assert run.result(stage_id) == cold.result(stage_id), stage_id
+            found, expected = run.result(stage_id), cold.result(stage_id)
+            if stage_id in evicted and found["summary"]["file"] == "model.pt2":
+                # Reading a graph renames its nodes, and the file holds the names.
+                size = run.file(stage_id, "model.pt2").stat().st_size
+                assert found["summary"].pop("file_bytes") == size
+                del expected["summary"]["file_bytes"]
+            assert found == expected, stage_id
         onnx_files = (it.file("onnx", "model.onnx").read_bytes() for it in (run, cold))
         assert len(set(onnx_files)) == 1
         assert {file.name for file in run.file("int8", "").glob("model.*")} == {
