@@ -36,7 +36,15 @@ def _repeated(result: Result, prefixes: list[str], chance: random.Random) -> Res
         for f in result.findings
         if f.layer
     ]
-    return result.model_copy(update={"tables": tables, "findings": findings})
+    measurements = [it for it in result.measurements if it.layer is None]
+    measurements += [
+        it.model_copy(update=_copy(vars(it), prefix, chance))
+        for prefix in prefixes
+        for it in result.measurements
+        if it.layer is not None
+    ]
+    update = {"tables": tables, "findings": findings, "measurements": measurements}
+    return result.model_copy(update=update)
 
 
 def _copy(row: Row, prefix: str, chance: random.Random) -> Row:

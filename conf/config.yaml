@@ -24,6 +24,10 @@ limits:          # exit 3 when the model breaks one of these, or its figure was 
   min_sqnr_db: null
   min_speedup: null
   max_partitions: null
+  max_size_mb: null
+  min: null                # by the name of any measurement, as in ++limits.max_drop.f1=0.01
+  max: null
+  max_drop: null
 junit: null      # a file to write the stages and gates to, as JUnit XML
 profiler:
   kind: null     # to profile stages: cpu_memory | gpu_memory | memray | torch

@@ -30,7 +30,6 @@ from pipeline.report.formats import printable
 from pipeline.report.store import disk_space
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import RunStatus
-from pipeline.report.views.digest import first_problem
 from pipeline.report.writing.recovery import end_job, shortage_in
 from pipeline.report.writing.writer import LOG_FILE
 
@@ -82,7 +81,7 @@ class Job:
         except CannotWriteError:
             disk_space.mark_full(self.sweep_folder)
         report = store.read_job(folder, self.name)
-        say(number, ": ".join(filter(None, (report.manifest.status, first_problem(report)))))
+        say(number, ": ".join(filter(None, (report.manifest.status, report.first_problem))))
 
     def _outcome(self, code: int, folder: Path) -> tuple[RunStatus, str]:
         """For a job that has not closed its own report."""

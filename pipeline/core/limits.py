@@ -12,7 +12,7 @@ from pydantic import Field, field_validator, model_validator
 
 from pipeline.core.configs import Options
 from pipeline.core.errors import InputError
-from pipeline.core.measurements import STANDARD
+from pipeline.core.measurements import STANDARD, conditions_text
 from pipeline.core.results import LAST_BIT, Gate, Measurement
 
 Side = Literal["min", "max", "max_drop"]
@@ -99,7 +99,9 @@ class Limit:
             return _Found(None, f"the timing cannot be trusted, since {it.noise}")
         if self.side == "max_drop":
             if it.drop is None:
-                return _Found(None, f"its {label} has no reference's value to drop from")
+                return _Found(
+                    None, it.reason or f"its {label} has no reference's value to drop from"
+                )
             return _Found(it.drop, f"a drop in {label} of {{}}{unit}{place}", against)
         if it.state:
             words = "the same values" if it.ranked > 0 else "NaN or infinity"
@@ -109,14 +111,16 @@ class Limit:
         if it.name == "speedup" and self.side == "min":
             if it.low is None:
                 return _Found(None, "too few calls were timed for an interval. Raise `runs`")
-            remark = f"{against}, by the 95% interval around {it.value:.2f}×"
+            where = f" ({conditions_text(it.conditions)})" * bool(it.conditions)
+            remark = f"{against}{where}, by the 95% interval around {it.value:.2f}×"
             return _Found(it.low, "a speed-up of at least {}×", remark)
         if it.name == "partitions":
             target = it.conditions.get("target")
             if not it.value and self.bound:  # the fewest partitions, and the worst outcome
                 return _Found(math.inf, f"no layer at all on {target}")
             return _Found(it.ranked, f"{{}} partition{'s' * (it.value != 1)} on {target}")
-        return _Found(it.ranked, f"{label} {{}}{unit}{place}", against * it.relative)
+        words = f"{{}}{unit} {label}" if unit else f"{label} {{}}"
+        return _Found(it.ranked, words + place, against * it.relative)
 
     def _rounded(self, value: float) -> str:
         """Towards failing, but never across the limit, so that it can be pasted as one."""

@@ -10,11 +10,11 @@ from pipeline.core.results import About, Measurement, Row
 
 DEVICES = ("unsupported", "cpu", "accelerator")  # where a layer may be placed, the worst first
 _FIELDS = ("reference", "layer", "call", "covers", "reason", "noise", "simulated", "samples")
-_RUN = ("runtime", "device", "batch_size", "threads")
-_TIMING = ("hardware", *_RUN, "provider", "sample_shapes", "timer", "sync", "cuda_graph")
+RUN_CONDITIONS = ("runtime", "device", "batch_size", "threads")
+_TIMING = ("hardware", *RUN_CONDITIONS, "provider", "sample_shapes", "timer", "sync", "cuda_graph")
 _CONDITIONS: dict[About, tuple[str, ...]] = {
     "speed": _TIMING,
-    "memory": _RUN,
+    "memory": RUN_CONDITIONS,
     "kernels": ("device",),
     "placement": ("target",),
 }
@@ -85,6 +85,14 @@ STANDARD = {
     "size_bytes": Standard("tensors", "bytes", "size", False),
 }
 TIMINGS = ("speedup", "median_ms", "min_ms", "iqr_ms", "p90_ms", "fps")
+
+
+def conditions_text(own: Row) -> str:
+    """The conditions that tell one run's measurements apart."""
+    threads = own.get("threads") and f"{own['threads']} thread{'s' * (own['threads'] != 1)}"
+    batch = own.get("batch_size") and f"batch {own['batch_size']}"
+    parts = own.get("target"), own.get("runtime"), own.get("device"), batch, threads
+    return ", ".join(map(str, filter(None, parts)))
 
 
 def measured(rows: Iterable[Row], *names: str, **fields: Any) -> list[Measurement]:

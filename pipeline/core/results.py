@@ -55,7 +55,7 @@ class Measurement(BaseModel):
 
     name: str
     model: str
-    value: float | None
+    value: int | float | None
     unit: str = ""  # `fraction`, `count` and `bytes` are formatted, and any other is printed
     higher_is_better: bool = True
     about: About = "other"
@@ -93,6 +93,11 @@ class Measurement(BaseModel):
     @classmethod
     def _make_strict(cls, value: Any) -> Any:
         return to_json_value(value)
+
+    @field_validator("value", mode="before")
+    @classmethod
+    def _count_truth(cls, value: Any) -> Any:
+        return int(value) if isinstance(value, bool) else value
 
     @model_serializer(mode="wrap")
     def _without_defaults(self, dump: SerializerFunctionWrapHandler) -> Row:

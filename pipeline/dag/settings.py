@@ -18,8 +18,8 @@ from pydantic import (
 from pipeline.core.configs import Options
 from pipeline.core.configs.wording import Called
 from pipeline.core.errors import InputError, did_you_mean, with_home
+from pipeline.core.limits import Limits
 from pipeline.models.device_names import DeviceName
-from pipeline.report.decisions.gates import Limits
 from pipeline.report.store.names import folder_name
 from pipeline.report.views.junit import require_writable
 from pipeline.stages.base import Product

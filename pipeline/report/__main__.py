@@ -6,11 +6,9 @@ import argparse
 import math
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from pathlib import Path
 
 from pipeline.core.errors import InputError, RefusingParser, with_home
-from pipeline.report.decisions.readings import damage_refused
 from pipeline.report.diff import output
 from pipeline.report.diff.changes import Tolerances
 from pipeline.report.diff.compare import compare
@@ -76,15 +74,21 @@ def _add_diff_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="exit 0 though the quality of the model to ship could not be compared",
     )
-    for field in fields(Tolerances):
+    for name, words in _TOLERANCE_HELP.items():
+        flag, default = f"--{name.removesuffix('_db')}-tolerance", getattr(Tolerances, name)
+        words += " (default: %(default)s)"
         parser.add_argument(
-            f"--{field.name.removesuffix('_db')}-tolerance",
-            dest=field.name,
-            type=_tolerance,
-            default=field.default,
-            metavar="X",
-            help=f"{_TOLERANCE_HELP[field.name]} (default: %(default)s)",
+            flag, dest=name, type=_tolerance, default=default, metavar="X", help=words
         )
+    words = "the change that is allowed in any other measurement, in its own unit"
+    parser.add_argument(
+        "--tolerance",
+        action="append",
+        type=_named_tolerance,
+        default=[],
+        metavar="NAME=X",
+        help=words,
+    )
 
 
 def _path(text: str) -> Path:
@@ -104,6 +108,13 @@ def _tolerance(text: str) -> float:
     return value
 
 
+def _named_tolerance(text: str) -> tuple[str, float]:
+    name, _, value = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"should be NAME=X, as in f1=0.01, not '{text}'")
+    return name, _tolerance(value)
+
+
 def _list(options: argparse.Namespace) -> None:
     print_versions(options.root)
 
@@ -121,7 +132,7 @@ def _render(options: argparse.Namespace) -> None:
     for each in (*report.jobs.values(), report):
         for stage_id, result in each.results.items():
             views.write_tables(each.folder / store.STAGES_FOLDER / stage_id, result)
-        with damage_refused(each.folder):
+        with store.damage_refused(each.folder):
             views.write_pages(each)
     print(report.folder / "index.html")
 
@@ -132,9 +143,10 @@ def _is_output_root(folder: Path) -> bool:
 
 
 def _diff(options: argparse.Namespace) -> int:
-    tolerances = Tolerances(**{it.name: getattr(options, it.name) for it in fields(Tolerances)})
+    given = {name: getattr(options, name) for name in _TOLERANCE_HELP}
+    tolerances = Tolerances(**given, by_name=dict(options.tolerance))
     old, new = store.read_report(options.old), store.read_report(options.new)
-    with damage_refused(f"{options.old} or {options.new}"):
+    with store.damage_refused(f"{options.old} or {options.new}"):
         found = compare(old, new, tolerances, options.model)
     if options.json:
         sys.stdout.write(output.as_json(found))

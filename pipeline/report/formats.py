@@ -6,11 +6,48 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
+
+from pipeline.core.measurements import STANDARD
 
 NOT_MEASURED = "–"  # noqa: RUF001
 _SHARE = re.compile(r"(accuracy(_drop)?|agreement)(_low|_high)?|(.*_)?share")
 _BARS, _MAX_BARS = "▁▂▃▄▅▆▇█", 32
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A small table of text, with a line under it."""
+
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+    labels: int = 0  # how many columns, from the left, say what a row is about
+    remarks: int = 0  # how many, from the right, hold free text
+
+
+def label(name: str) -> str:
+    """Of a measurement."""
+    return STANDARD[name].label if name in STANDARD else name
+
+
+def figure_text(value: Any, unit: str, with_unit: bool = True) -> str:
+    """The value of a measurement."""
+    if not isinstance(value, int | float):
+        return NOT_MEASURED if value is None else str(value)
+    if math.isinf(value):
+        return "identical" if value > 0 else "nonfinite"
+    if unit == "bytes":
+        return size(value)
+    if form := {"fraction": "{:.1%}", "count": "{:,.0f}", "×": "{:.2f}×"}.get(unit):
+        return form.format(value)
+    text = f"{value:z.1f}" if unit == "dB" else _number(value, 3 if unit == "ms" else 4)
+    return f"{text} {unit}" if unit and with_unit else text
+
+
+def _number(value: float, digits: int) -> str:
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e9 else f"{value:.{digits}g}"
 
 
 def printable(text: str) -> str:
@@ -45,7 +82,7 @@ def cell(column: str, value: Any) -> str:
         return f"{value:.2f}×"
     if column == "cosine":
         return f"{value:.5f}"
-    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e9 else f"{value:.3g}"
+    return _number(value, 3)
 
 
 def _are_numbers(values: list[Any]) -> bool:
@@ -80,14 +117,6 @@ def size(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} GB"
-
-
-def percent_range(low: float, high: float) -> str:
-    return f"{100 * low:.1f} to {high:.1%}"
-
-
-def points_range(low: float, high: float) -> str:
-    return f"{100 * low:+.1f} to {100 * high:+.1f}"
 
 
 def group_name(covers: list[str], call: int | None) -> str:

@@ -18,7 +18,7 @@ from pipeline.data.batch import InputSpec
 from pipeline.data.images.guess import guessed_numbers
 from pipeline.data.model_facts import ModelFacts
 from pipeline.quantize.capture import to_graph
-from pipeline.report.views.input_notes import input_notes
+from pipeline.report.views.digest import input_notes
 from pipeline.stages.base import Context
 from tests.helpers import all_inputs
 

@@ -14,9 +14,9 @@ import pipeline.profiling
 from pipeline.analysis.placement.target import Target
 from pipeline.core.configs.fields import UserCode
 from pipeline.core.configs.wording import default_words, type_words
+from pipeline.core.limits import Limits
 from pipeline.dag import reference
 from pipeline.report.catalogue import CATALOGUE
-from pipeline.report.decisions.gates import Limits
 from pipeline.stages.analyses import Analysis
 from pipeline.stages.registry import KINDS
 from tests.manual.pages import ROOT, page

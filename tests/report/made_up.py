@@ -8,10 +8,16 @@ import yaml
 from pipeline.core.results import Result
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import JobRecord, Manifest, StageRecord
+from pipeline.report.store.migration import migrate_result
 
 HOSTILE = '=1+1 <img src=x onerror="alert(1)"> | [red]*x* \x1b[2J\x00'
 STORED = Path(__file__).parent / "stored"
 FORMAT_1 = STORED / "tiny" / "v0001"
+
+
+def made(kind, precision="quantized", form="onnx", size=1000, **more):
+    summary = {"precision": precision, "form": form, "size_bytes": size, "file_bytes": size}
+    return Result(kind=kind, summary=summary | more)
 
 
 def score(model, accuracy=0.9, agreement=0.98, sqnr_db=30.0, **more):
@@ -87,7 +93,9 @@ def in_memory(results, folder=Path("mine/v0001"), **manifest):
     records = {key: StageRecord(kind=it.kind, status="ok") for key, it in results.items()}
     records |= manifest.pop("stages", {})
     fields = {"name": "mine", "status": "ok", "stages": records} | manifest
-    return store.Report(folder, Manifest(**fields), results)
+    manifest = Manifest(**fields)
+    read = {stage: migrate_result(stage, it, manifest) for stage, it in results.items()}
+    return store.Report(folder, manifest, read)
 
 
 def write(folder, config=None, data=None, model=None, manifest=None, **results):

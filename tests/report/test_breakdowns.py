@@ -105,7 +105,9 @@ def test_every_view_shows_a_modules_growth_over_the_lengths_that_ran(folder, cap
 
 def test_each_finding_keeps_its_own_advice(folder, capsys):
     found = [
-        Finding(code="float_fallback", severity="warning", message=message, advice=advice)
+        Finding(
+            code="float_fallback", severity="warning", message=message, advice=advice, cause=message
+        )
         for message, advice in (("signed", "Use uint8."), ("clamped", "Use asymmetric."))
     ]
 

@@ -7,21 +7,17 @@ import torch
 
 import pipeline
 from pipeline import Finding, Result, evaluate
+from pipeline.core.limits import Limits
 from pipeline.report.decisions.candidates import decide, featured
-from pipeline.report.decisions.gates import Limits, judge
+from pipeline.report.decisions.gates import judge
 from pipeline.report.decisions.next_step import next_step
 from pipeline.report.decisions.topics import topics
 from pipeline.report.store.manifest import StageRecord
 from pipeline.report.views import digest
 from tests.networks import Apply
-from tests.report.made_up import in_memory, latency, placement, score, timing
+from tests.report.made_up import in_memory, latency, made, placement, score, timing
 
 KINDS = {"float": "load_model", "calib": "calibrate", "qat": "qat", "onnx": "export_onnx"}
-
-
-def made(kind, precision="quantized", form="onnx", size=1000, **more):
-    summary = {"precision": precision, "form": form, "size_bytes": size, "file_bytes": size}
-    return Result(kind=kind, summary=summary | more)
 
 
 def logits(samples):

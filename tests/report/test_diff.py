@@ -13,6 +13,7 @@ from tests.report.made_up import (
     edit,
     kernels,
     latency,
+    made,
     placement,
     score,
     scores,
@@ -316,8 +317,7 @@ def test_a_lost_integer_kernel(new, figures, diff):
 
 def test_without_a_kernels_stage_the_count_of_the_export_decides(diff):
     old, new = (
-        {"onnx": Result(kind="export_onnx", summary={"integer_kernels": n, "quantized_layers": n})}
-        for n in (7, 6)
+        {"onnx": made("export_onnx", integer_kernels=n, quantized_layers=n)} for n in (7, 6)
     )
 
     assert having("regression", diff(old, new)) == ["integer_kernels"]
@@ -346,9 +346,9 @@ def test_the_layers_that_moved_came_and_went(diff):
         new | {"split": placement(a="cpu", b="accelerator")},
     )
 
-    assert [
-        (m["layer"], m["figure"], m["old"], m["new"], m["verdict"]) for m in found["layers"]
-    ] == [
+    moves = [(m["layer"], m["figure"], m["old"], m["new"], m["verdict"]) for m in found["layers"]]
+    assert len(moves) == 8
+    assert set(moves) == {
         ("a", "device", "accelerator", "cpu", "regression"),
         ("b", "device", "cpu", "accelerator", "better"),
         ("a", "local_sqnr_db", 40, 20, "worse"),
@@ -357,7 +357,7 @@ def test_the_layers_that_moved_came_and_went(diff):
         ("c", "layer", True, None, "gone"),
         ("d", "layer", None, True, "new"),
         ("a (weights)", "sensitivity_db", 30, 45, "better"),
-    ]
+    }
 
 
 def test_without_scores_the_output_of_the_layer_comparison_counts(diff):
@@ -376,12 +376,16 @@ def test_what_changed_around_the_figures(diff):
         "model": {"sha256": "a", "files": {"my.py": "1", "old.py": "2"}},
         "own": own(("clipping", "3% is clipped"), ("slower", "slow")),
     }
-    environment = {"processor": "Xeon", "packages": {"torch": "2.12", "timm": "1"}, "git": None}
+    environment = {
+        "processor": "Xeon",
+        "cpus": 2,
+        "packages": {"torch": "2.12", "timm": "1"},
+        "git": None,
+    }
     cached = {"onnx": StageRecord(kind="export_onnx", status="cached")}
     new = {
         "config": {"recipe": {"weights": {"bits": 4}}, "target": {"name": "npu", "opset": 17}},
         "model": {"sha256": "b", "files": {"my.py": "3"}},
-        "data": {"sha256": "only the new release has it"},
         "manifest": {"environment": environment, "stages": cached},
         "own": own(("clipping", "4% is clipped"), ("divergence", "departs")),
         "more": own(),
@@ -397,7 +401,10 @@ def test_what_changed_around_the_figures(diff):
         "target": ("bpu", "npu"),
         "stages.more": (None, {"kind": "own", "data": "samples"}),
     }
-    assert changes("environment") == {"packages.torch": ("2.11", "2.12")}
+    assert changes("environment") == {
+        "packages.torch": ("2.11", "2.12"),
+        "packages.timm": (None, "1"),
+    }
     assert changes("inputs") == {
         "float: sha256": ("a", "b"),
         "float: files.my.py": ("1", "3"),

@@ -123,9 +123,10 @@ def test_the_stored_report_is_read_whole():
     assert len({result.kind for result in report.results.values()}) == 22
     for stage, result in report.results.items():
         stored = json.loads((FORMAT_1 / "stages" / stage / "result.json").read_text())
-        assert {key: it for key, it in result.model_dump().items() if key in stored} == {
-            key: it for key, it in stored.items() if key != "schema"
-        }
+        read = result.model_dump()
+        for old, new in zip(stored.pop("findings"), read["findings"], strict=True):
+            assert old.items() <= new.items()
+        assert stored.items() <= (read | {"schema": 1}).items()
     assert (
         Settings.model_validate(yaml.safe_load((FORMAT_1 / "config.yaml").read_text())).threads == 1
     )

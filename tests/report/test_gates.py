@@ -4,9 +4,10 @@ import pytest
 
 from pipeline import Finding, InputError, Result
 from pipeline.cli.compose import Sources, compose_experiments
+from pipeline.core.limits import Limits
 from pipeline.dag.check import ConfigError, check
-from pipeline.report.decisions.gates import Limits, judge
-from pipeline.report.decisions.readings import model_to_ship
+from pipeline.report.decisions.figures import model_to_ship
+from pipeline.report.decisions.gates import judge
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import StageRecord
 from pipeline.report.views.digest import verdict
@@ -61,28 +62,22 @@ def test_a_failure_shows_a_limit_that_would_have_passed():
 
     judge(report, "never", Limits(min_sqnr_db=30, max_accuracy_drop=0.01))
 
-    assert report.manifest.failed_gates == [
-        "max_accuracy_drop=0.01: onnx has an accuracy drop of 0.01235",
-        "min_sqnr_db=30: onnx has an output SQNR of 29.99 dB",
-    ]
+    drop, sqnr = report.manifest.failed_gates
+    assert drop.startswith("max_accuracy_drop=0.01: ") and drop.endswith(" 0.01235")
+    assert sqnr.startswith("min_sqnr_db=30: ") and " 29.99 dB" in sqnr
     assert gate(results, min_sqnr_db=29.99).passed
     assert gate(results, max_accuracy_drop=0.01235).passed
-    assert "SQNR of 29.9999 dB" in gate(results, min_sqnr_db=29.9999).message
+    assert " 29.9999 dB" in gate(results, min_sqnr_db=29.9999).message
 
 
 @pytest.mark.parametrize(
-    ("state", "passed", "words"),
-    [
-        ("identical", True, "the same output as float"),
-        ("nonfinite", False, "not finite"),
-        ("zero_reference", False, "not measured"),
-    ],
+    ("state", "passed", "measured"),
+    [("identical", True, True), ("nonfinite", False, True), ("zero_reference", False, False)],
 )
-def test_an_sqnr_without_a_number(state, passed, words):
+def test_an_sqnr_without_a_number(state, passed, measured):
     record = gate({"scores": scores(sqnr_db=None, state=state)}, min_sqnr_db=200)
 
-    assert (record.passed, record.found) == (passed, None)
-    assert words in record.message
+    assert (record.passed, record.found, record.measured) == (passed, None, measured)
 
 
 def test_the_finite_part_of_an_output_with_nan_passes_nothing():
@@ -92,7 +87,7 @@ def test_the_finite_part_of_an_output_with_nan_passes_nothing():
 @pytest.mark.parametrize(
     ("results", "limits", "words"),
     [
-        ({}, {"min_sqnr_db": 1}, "the experiment has no `evaluate` stage"),
+        ({}, {"min_sqnr_db": 1}, "`evaluate`"),
         ({"scores": scores()}, {"min_speedup": 0.1}, "no `latency` stage lists it"),
         ({"scores": scores()}, {"max_partitions": 9}, "no `deploy_device` stage lists it"),
         ({"scores": scores()}, {"min_sqnr_db": 1, "model": "float"}, "it is the reference"),
@@ -244,7 +239,7 @@ def test_the_manifest_stores_passed_gates_too(tmp_path):
         ("min_sqnr_db", False),
     ]
     assert manifest.status == "ok"
-    assert manifest.failed_gates == ["min_sqnr_db=31: onnx has an output SQNR of 30 dB"]
+    assert [it.partition(":")[0] for it in manifest.failed_gates] == ["min_sqnr_db=31"]
 
 
 def test_every_way_to_write_a_limit_on_the_command_line():
@@ -253,12 +248,20 @@ def test_every_way_to_write_a_limit_on_the_command_line():
         "limits.min_sqnr_db=30",
         "+limits.min_speedup=1.5",
         "++limits.min_agreement=0.99",
+        "++limits.max_drop.f1=0.01",
+        "limits.min={miou:0.5}",
     ]
 
     (experiment,) = compose_experiments(Sources(), ["+experiment=check", *overrides], False)
 
     assert experiment.settings.limits == Limits(
-        model="float", min_sqnr_db=30, min_speedup=1.5, min_agreement=0.99, max_partitions=2
+        model="float",
+        min_sqnr_db=30,
+        min_speedup=1.5,
+        min_agreement=0.99,
+        max_partitions=2,
+        max_drop={"f1": 0.01},
+        min={"miou": 0.5},
     )
 
 
@@ -304,22 +307,22 @@ def test_a_bad_setting_is_refused_before_any_work(root, words):
 
 
 @pytest.mark.parametrize(
-    ("boxes", "passed", "words"),
+    ("boxes", "passed", "found"),
     [
-        ((17.5,), False, "17.5 dB at its output 'boxes'"),
-        ((None, "nonfinite"), False, "'boxes' that is not finite"),
-        ((50.0,), True, "an output SQNR of 30 dB"),
-        ((None, "identical"), True, "an output SQNR of 30 dB"),
-        ((None, "zero_reference"), True, "an output SQNR of 30 dB"),
+        ((17.5,), False, 17.5),
+        ((None, "nonfinite"), False, None),
+        ((50.0,), True, 30),
+        ((None, "identical"), True, 30),
+        ((None, "zero_reference"), True, 30),
     ],
 )
-def test_the_worst_output_decides_the_sqnr_and_is_in_the_verdict(boxes, passed, words):
+def test_the_worst_output_decides_the_sqnr_and_is_in_the_verdict(boxes, passed, found):
     report = in_memory({"scores": with_boxes(*boxes)})
 
     record = gate(report, min_sqnr_db=25)
 
-    assert record.passed == passed and words in record.message
-    assert ("'boxes'" in verdict(report).detail) != passed
+    assert (record.passed, record.found, record.measured) == (passed, found, True)
+    assert ("boxes" in verdict(report).detail) != passed
 
 
 def test_the_model_that_the_limits_name_is_the_one_that_the_report_describes():

@@ -8,7 +8,7 @@ import pytest
 
 from pipeline.report.__main__ import main
 from pipeline.report.index import page as index
-from pipeline.report.index.headlines import MEMO_FILE, Shelf
+from pipeline.report.index.headlines import MEMO_FILE, read_headlines
 from pipeline.report.index.page import write_index
 from pipeline.report.store import files as store
 from pipeline.report.store import versions
@@ -205,13 +205,13 @@ def test_a_version_that_changes_or_goes_is_noticed(add, tmp_path):
 
 def test_a_run_that_ends_while_the_index_is_written_is_in_it(add, tmp_path, monkeypatch):
     add()
-    late, original = [add], Shelf.headlines
+    late = [add]
 
-    def headlines(shelf, stamps):
-        found = original(shelf, stamps)
+    def headlines(*arguments, **options):
+        found = read_headlines(*arguments, **options)
         return (late and late.pop()(), found)[1]
 
-    monkeypatch.setattr(index.Shelf, "headlines", headlines)
+    monkeypatch.setattr(index, "read_headlines", headlines)
 
     assert list(rows(tmp_path)) == ["v0002", "v0001"]
 

@@ -5,13 +5,14 @@ from xml.etree import ElementTree
 import pytest
 
 from pipeline.cli.main import main as run_command
+from pipeline.core.results import Gate
 from pipeline.report.__main__ import main
-from pipeline.report.store.manifest import GateRecord, StageRecord
+from pipeline.report.store.manifest import StageRecord
 from tests.report.made_up import HOSTILE, write, write_sweep
 
 GATES = [
-    GateRecord(name="min_sqnr_db", passed=False, message="too low"),
-    GateRecord(name="min_speedup", passed=True, message="fast enough"),
+    Gate(name="min_sqnr_db", passed=False, message="too low"),
+    Gate(name="min_speedup", passed=True, message="fast enough"),
 ]
 
 

@@ -12,7 +12,7 @@ from pipeline.report.__main__ import main
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import StageRecord
 from pipeline.report.views import terminal
-from pipeline.report.views.tables import figure_grid
+from pipeline.report.views.summary_table import figure_grid
 from pipeline.report.writing.recovery import end_job
 from pipeline.report.writing.sweep_writer import SweepWriter
 from pipeline.report.writing.writer import RunWriter

@@ -107,7 +107,9 @@ def test_an_error_is_never_hidden_under_a_warning():
 
 
 def test_an_accuracy_that_the_reference_lacks_is_given_without_a_change():
-    made = report()
-    made.results["scores"].tables["scores"][0]["accuracy"] = None
+    result = scores()
+    result.tables["scores"][0]["accuracy"] = None
 
-    assert digest.verdict(made).detail.startswith("onnx: 90.0% accuracy, 98.0% agreement")
+    detail = digest.verdict(in_memory({"scores": result})).detail
+
+    assert "90.0% accuracy" in detail and "points" not in detail

@@ -1,36 +1,36 @@
-"""Weighs everything that a run knows of a model into one decision."""
+"""Finds the models that could be shipped, and weighs all that a run knows into a decision."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pipeline.core.results import Finding, Result, Row
-from pipeline.report.decisions import gains, lineage, quality
+from pipeline.core.results import Finding, Objection
+from pipeline.report.decisions import wording
+from pipeline.report.decisions.figures import Figures, figures_in, first, model_to_ship
 from pipeline.report.decisions.gates import broken_limit
-from pipeline.report.decisions.quality import Doubt
-from pipeline.report.decisions.readings import model_to_ship, score_rows
 from pipeline.report.formats import counted
-from pipeline.report.store.files import Report
 from pipeline.report.store.manifest import DECISIONS, Candidate
+from pipeline.report.store.report import STAGES_FOLDER, Report
 
 # These make the figures worthless, whatever they are.
 _VOIDING = ("random_calibration", "guessed_preprocessing", "data_overlap", "labels_unfit")
 # The model would do worse in use than it did here.
 _HIDDEN = ("float16_overflow", "batch_dependent", "calibration_mismatch", "bias_overflow")
 _WORDS = ("a", "it", "its", "the", "channel", "sample", "stage", "your")  # that start our sentences
-_METRIC_CHANGE = 0.02  # of the reference's value
 
 
 @dataclass
 class Evidence:
-    """Against one model, the gravest first."""
+    """For and against one model."""
 
-    ruin: str | None = None
+    quality: Figures | None = None
+    objections: list[Objection] = field(default_factory=list)  # the gravest first
     findings: list[Finding] = field(default_factory=list)  # those that stand in its way
-    doubts: list[Doubt] = field(default_factory=list)  # of its measured quality
-    gaps: list[str] = field(default_factory=list)  # what was not measured, or not gained
-    score: Row | None = None
+
+    @property
+    def rejection(self) -> str | None:
+        return next((it.reason for it in self.objections if it.decision == "reject"), None)
 
 
 def candidates_of(report: Report) -> list[Candidate]:
@@ -43,102 +43,127 @@ def featured(report: Report) -> str | None:
     last, found = model_to_ship(report), candidates_of(report)
     if not found or any(gate.model for gate in report.manifest.gates):
         return last
-    return min(
-        reversed(found), key=lambda it: (DECISIONS.index(it.decision), it.model != last)
-    ).model
+    return min(found[::-1], key=lambda it: (DECISIONS.index(it.decision), it.model != last)).model
 
 
 def decide(report: Report) -> list[Candidate]:
-    return [_decide(report, model) for model in lineage.candidate_models(report)]
+    """On the quantized and the 16-bit models, but for simulations that another stands for."""
+    models = [it for it in report.results if report.is_quantized(it) or _is_reduced(report, it)]
+    return [_decide(report, it) for it in models if not _has_a_later_form(report, it, models)]
+
+
+def is_simulation(report: Report, model: str) -> bool:
+    return bool((facts := report.model(model)) and facts.is_simulation)
+
+
+def _is_reduced(report: Report, model: str) -> bool:
+    """A 16-bit model that others are made from, or held against, is the user's float model."""
+    facts = report.model(model)
+    if not (facts and facts.half_precision):
+        return False
+    is_a_step = facts.form in ("eager", "graph") and report.models_read_by(model)
+    return not is_a_step and all(
+        report.models_read_by(it)[:1] != [model] for it in report.manifest.needs
+    )
+
+
+def _has_a_later_form(report: Report, model: str, models: list[str]) -> bool:
+    if not is_simulation(report, model):
+        return False
+    origin = report.path_to(model)[0]
+    ids = {it: getattr(report.model(it), "quantization_id", None) for it in models}
+    for other in (it for it in models if it != model):
+        path = report.path_to(other)
+        is_akin = origin == path[0] or (ids[model] and ids[model] == ids[other])
+        if model in path or (is_akin and not is_simulation(report, other)):
+            return True
+    return False
 
 
 def _decide(report: Report, model: str) -> Candidate:
-    found, gained = evidence(report, model), gains.gains_of(report, model)
-    ruin = found.ruin or broken_limit(report, model)
+    found, sizes, timing = (
+        evidence(report, model),
+        wording.sizes_of(report, model),
+        first(report, "speed", model),
+    )
+    gate = broken_limit(report, model)
+    rejection = found.rejection or (gate and f"it fails a limit: {gate.message}")
     against = [f"{it.message} ({it.code})" for it in found.findings]
-    against += [*(it.reason for it in found.doubts), *found.gaps]
-    if not gained.is_worthwhile:
+    against += [*(it.reason for it in found.objections), *_gaps(report, model, found)]
+    if (
+        not (sizes and sizes.ratio >= wording.NOTABLE_RATIO)
+        and wording.shown_speed(timing) != "faster"
+    ):
         against.append("it was not shown to be smaller or faster")
-    sentences = [cause.rstrip(".") for cause in ([ruin] if ruin else against[:2])]
-    if found.score:
-        samples = counted(found.score["samples"], "sample")
-        sentences.append(f"Quality on {samples}: {', '.join(quality.in_words(found.score))}")
-    sentences += gained.words
+    sentences = [text.rstrip(".") for text in ([rejection] if rejection else against[:2])]
+    if found.quality:
+        samples = found.quality.items[0].samples
+        where = f" on {counted(samples, 'sample')}" if samples else ""
+        sentences.append(f"Quality{where}: {', '.join(wording.quality_words(found.quality))}")
+    sentences += [f"Size: {sizes.text}"] if sizes else []
+    sentences += (
+        [f"Speed: {wording.speed_words(timing)}"] if timing and not timing.simulated else []
+    )
+    file, given = getattr(report.model(model), "file", None), report.manifest.inputs.get(model, {})
     return Candidate(
         model=model,
-        decision="reject" if ruin else "check" if against else "ship",
+        decision="reject" if rejection else "check" if against else "ship",
         reason=" ".join(f"{_capitalised(text)}." for text in sentences),
-        file=lineage.file_of(report, model),
+        file=f"{STAGES_FOLDER}/{model}/{file}"
+        if file
+        else given.get("given_path") or given.get("path"),
     )
 
 
 def _capitalised(text: str) -> str:
     """Only our own words: a model's or a layer's name keeps its case."""
-    first = text.partition(" ")[0]
-    return first.capitalize() + text[len(first) :] if first in _WORDS else text
+    return text[0].upper() + text[1:] if text.partition(" ")[0] in _WORDS else text
+
+
+def _gaps(report: Report, model: str, found: Evidence) -> Iterator[str]:
+    manifest = report.manifest
+    if found.quality is None:
+        yield "its quality was not measured against a float model"
+    if is_simulation(report, model):
+        yield "it only simulates quantization. Export it, and score the real kernels"
+    failed = (stage for stage, it in manifest.stages.items() if it.status == "failed")
+    readers = [it for it in (*failed, *manifest.stages_left) if model in manifest.needs.get(it, ())]
+    if readers:
+        yield f"stage {readers[0]} did not finish"
+    if manifest.status == "interrupted":
+        yield "the run did not finish"
 
 
 def evidence(report: Report, model: str) -> Evidence:
     """From the scores that speak most against it, among those that can be believed."""
-    each = [_of_scores(report, model, *own) for own in _scores(report, model)]
-    believed = [it for it in each if it.ruin or not any(f.code in _VOIDING for f in it.findings)]
-    unmeasured = Evidence(gaps=["its quality was not measured against a float model"])
-    found = max(believed or each or [unmeasured], key=lambda it: (bool(it.ruin), len(it.doubts)))
-    found.findings = [*found.findings, *_of_model(report, model)]
-    if lineage.is_simulation(report, model):
-        found.gaps.append("it only simulates quantization. Export it, and score the real kernels")
-    manifest = report.manifest
-    unfinished = [stage for stage, it in manifest.stages.items() if it.status == "failed"]
-    found.gaps += [
-        f"stage {stage} did not finish"
-        for stage in (*unfinished, *manifest.stages_left)
-        if model in manifest.needs.get(stage, ())
-    ][:1]
-    found.gaps += ["the run did not finish"] * (manifest.status == "interrupted")
-    return found
-
-
-def _scores(report: Report, model: str) -> Iterator[tuple[str, Result, Row]]:
-    """`tune` has scores too, on the samples that it held out."""
+    scored, others = [], []
     for stage, result in report.results.items():
-        for row in score_rows(result).values() if result.kind in ("evaluate", "tune") else ():
-            is_against_float = not lineage.is_quantized(report, row["reference"])
-            if row["model"] == model != row["reference"] and is_against_float:
-                yield stage, result, row
+        if model not in result.objections:
+            continue
+        groups = figures_in(report, stage)
+        quality = next((it for it in groups if (it.model, it.about) == (model, "quality")), None)
+        if quality is None:
+            others += result.objections[model]
+        elif quality.reference != model and not report.is_quantized(quality.reference):
+            read = (report.results.get(it) for it in (stage, *report.manifest.needs.get(stage, ())))
+            findings = (it for own in filter(None, read) for it in own.findings)
+            voiding = [it for it in findings if it.code in _VOIDING and it.model in (model, None)]
+            scored.append(Evidence(quality, result.objections[model], voiding))
+    believed = [it for it in scored if it.rejection or not it.findings] or scored or [Evidence()]
+    worst = max(believed, key=lambda it: (bool(it.rejection), len(it.objections)))
+    findings = dict.fromkeys((*worst.findings, *_findings_against(report, model)))
+    return Evidence(worst.quality, [*worst.objections, *others], list(findings))
 
 
-def _of_scores(report: Report, model: str, stage: str, result: Result, row: Row) -> Evidence:
-    outputs = [own for own in result.tables.get("outputs", []) if own["model"] == model]
-    found = Evidence(quality.ruin(row, outputs), doubts=quality.doubts(row, outputs), score=row)
-    loaders = (it for it in report.manifest.needs.get(stage, ()) if it in report.results)
-    stages = [result, *(report.results[it] for it in loaders)]
-    found.findings = [
-        finding
-        for own in stages
-        for finding in own.findings
-        if finding.code in _VOIDING and finding.model in (model, None)
-    ]
-    if result.summary.get("random_input"):
-        found.ruin = None  # noise leaves the calibrated ranges, and so spoils a healthy model
-        found.doubts.insert(0, Doubt("it was scored on random input", "real samples"))
-    reference = result.tables["scores"][0]
-    for metric in result.summary.get("task_metrics", ()):
-        before, after = reference[metric], row[metric]
-        if None in (before, after) or abs(after - before) > _METRIC_CHANGE * abs(before):
-            change = " to ".join("none" if it is None else f"{it:.4g}" for it in (before, after))
-            found.doubts.insert(0, Doubt(f"your metric {metric} moves from {change}"))
-    return found
-
-
-def _of_model(report: Report, model: str) -> Iterator[Finding]:
+def _findings_against(report: Report, model: str) -> Iterator[Finding]:
     """What was found in the model, in its simulation, or in the stages that made it."""
-    sources = lineage.sources(report, model)
+    sources = report.sources(model)
     for stage, result in report.results.items():
-        for finding in (it for it in result.findings if it.severity != "info"):
-            is_inherited = finding.code in _HIDDEN and finding.model in sources
-            is_in_making = finding.code in _VOIDING and stage in sources - {model}
-            is_own = finding.model == model and (
-                finding.severity == "error" or finding.code == "random_calibration"
+        for it in (it for it in result.findings if it.severity != "info"):
+            is_inherited = it.code in _HIDDEN and it.model in sources
+            is_in_making = it.code in _VOIDING and stage in sources - {model}
+            is_own = it.model == model and (
+                it.severity == "error" or it.code == "random_calibration"
             )
             if is_inherited or is_in_making or is_own:
-                yield finding
+                yield it

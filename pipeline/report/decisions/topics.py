@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from pipeline.core.results import SEVERITY_RANK, Finding
 from pipeline.report.catalogue import CATALOGUE
-from pipeline.report.decisions.lineage import sources
-from pipeline.report.decisions.readings import model_to_ship
-from pipeline.report.store.files import Report
+from pipeline.report.decisions.figures import model_to_ship
+from pipeline.report.store.report import Report
 
 TITLES = {code: entry.title for code, entry in CATALOGUE.items()}
 # For the findings that say only why something was not measured.
@@ -26,26 +25,18 @@ _GENERAL_REMEDIES = {
 _RANKS = {code: rank for rank, code in enumerate(TITLES)}
 _USERS_RANK = _RANKS["unsupported_op"] - 0.5
 
-_PLACEMENT, _PLACEMENT_REASON = ("cpu_fallback", "unsupported_op"), "(an estimate): "
-_RANGE_FAULTS = ("clipping", "outlier_channel", "wide_range")
 # A symptom goes under a finding at the same layer that says more, if there is one.
+_RANGE_FAULTS = ("clipping", "outlier_channel", "wide_range")
 _CAUSES = ("uncalibrated", "calibration_mismatch", "shared_scale", "sensitive_layer")
-_TOLD_BETTER_BY = {
-    **dict.fromkeys(_RANGE_FAULTS, _CAUSES),
-    "divergence": (
-        *_CAUSES,
-        *_RANGE_FAULTS,
-        "runtime_mismatch",
-        "bias_overflow",
-        "float16_overflow",
-    ),
-}
-_PARTICULARS = re.compile(r"'[^']*'|\d+")
+_OVERFLOWS = ("runtime_mismatch", "bias_overflow", "float16_overflow")
+_TOLD_BETTER_BY: dict[str, tuple[str, ...]] = dict.fromkeys(_RANGE_FAULTS, _CAUSES)
+_TOLD_BETTER_BY["divergence"] = (*_CAUSES, *_RANGE_FAULTS, *_OVERFLOWS)
+_REPEATED_BY_EACH_FORM = ("divergence", "nonfinite")  # with slightly other figures
 
 
 @dataclass(eq=False)
-class Evidence:
-    """One statement, with all the models, and in a sweep the jobs, that it was made of."""
+class Statement:
+    """A finding, with all the models, and in a sweep the jobs, that it was made of."""
 
     finding: Finding
     models: list[str] = field(default_factory=list)
@@ -53,19 +44,23 @@ class Evidence:
     likewise: list[str] = field(default_factory=list)  # those of the models whose figures differ
 
     @property
-    def where(self) -> str:
-        jobs = f"job {', '.join(map(str, self.jobs))}" if self.jobs else ""
+    def subject(self) -> str:
         models = ", ".join(model for model in self.models if model not in self.likewise)
-        others = f"; also {', '.join(self.likewise)}, with other figures" * bool(self.likewise)
-        return " in ".join(filter(None, (models, jobs))) + others
+        jobs = f"job {', '.join(map(str, self.jobs))}" * bool(self.jobs)
+        return " in ".join(filter(None, (models, jobs)))
+
+    @property
+    def where(self) -> str:
+        others = f"; also {', '.join(self.likewise)}, with other figures"
+        return self.subject + others * bool(self.likewise)
 
 
 @dataclass
 class Topic:
     """Findings with one cause. The first stands for them all."""
 
-    items: list[Evidence] = field(default_factory=list)
-    related: list[Evidence] = field(default_factory=list)  # other signs of it
+    items: list[Statement] = field(default_factory=list)
+    related: list[Statement] = field(default_factory=list)  # other signs of it
 
     @property
     def lead(self) -> Finding:
@@ -80,6 +75,10 @@ class Topic:
         return self.lead.severity
 
     @property
+    def is_alarm(self) -> bool:
+        return self.severity != "info"
+
+    @property
     def title(self) -> str:
         return TITLES.get(self.code, self.code)
 
@@ -88,103 +87,72 @@ class Topic:
         return self.lead.advice or _GENERAL_REMEDIES.get(self.code, "")
 
     @property
-    def rest(self) -> list[Evidence]:
+    def rest(self) -> list[Statement]:
         return [*self.items[1:], *self.related]
 
 
 def topics(report: Report) -> list[Topic]:
-    lineage, shipped = _Lineage(report), model_to_ship(report)
-    everything = sorted(
-        _evidence(report, lineage),
-        key=lambda item: (_importance(item.finding), shipped not in item.models),
+    sources: dict[str, set[str]] = defaultdict(set)
+    for run in report.runs.values():
+        for stage in run.manifest.needs:
+            sources[stage] |= run.sources(stage)
+
+    def are_related(one: str, other: str) -> bool:
+        """A layer of an unrelated model only shares a name."""
+        return one == other or one in sources[other] or other in sources[one]
+
+    def explains(cause: Statement, item: Statement) -> bool:
+        return (
+            cause.finding.code in _TOLD_BETTER_BY.get(item.finding.code, ())
+            and set(item.jobs) <= set(cause.jobs)
+            and all(any(are_related(a, b) for a in cause.models) for b in item.models)
+        )
+
+    shipped = model_to_ship(report)
+    statements = sorted(
+        _statements(report, are_related),
+        key=lambda it: (
+            -SEVERITY_RANK[it.finding.severity],
+            _RANKS.get(it.finding.code, _USERS_RANK),
+            shipped not in it.models,
+        ),
     )
     found: dict[Hashable, Topic] = {}
-    at_layer: dict[str | None, list[tuple[Evidence, Topic]]] = {}
-    alarm_for: dict[tuple[str, str], Topic] = {}
-    for item in everything:  # in this order, what a finding goes under is always there first
-        finding = item.finding
-        hosts = (
-            topic
-            for other, topic in at_layer.get(finding.layer, [])
-            if other.finding.code in _TOLD_BETTER_BY.get(finding.code, ())
-            and lineage.joins(other, item)
-        )
-        host = next(hosts, None)
-        if finding.code in _PLACEMENT and finding.severity == "info":
-            host = alarm_for.get((finding.code, _placement_reason(finding)))
-        if host is not None:
+    at_layer: dict[str | None, list[tuple[Statement, Topic]]] = defaultdict(list)
+    alarms: dict[tuple[str, str], Topic] = {}
+    for item in statements:  # in this order, what a finding goes under is always there first
+        it, is_alarm = item.finding, item.finding.severity != "info"
+        host = next((topic for cause, topic in at_layer[it.layer] if explains(cause, item)), None)
+        if not is_alarm and it.cause and it.code != "sensitive_layer":
+            host = host or alarms.get((it.code, it.cause))
+        if host:
             host.related.append(item)
             continue
-        topic = found.setdefault(_cause(finding), Topic())
+        cause = it.layer if it.code == "sensitive_layer" else it.cause  # each has its own override
+        topic = found.setdefault((it.code, it.severity, is_alarm and cause), Topic())
         topic.items.append(item)
-        if finding.severity != "info" and finding.code in _PLACEMENT:
-            alarm_for[finding.code, _placement_reason(finding)] = topic
-        elif finding.severity != "info" and finding.layer is not None:
-            at_layer.setdefault(finding.layer, []).append((item, topic))
+        if is_alarm and it.cause:
+            alarms.setdefault((it.code, it.cause), topic)
+        if is_alarm and it.layer is not None:
+            at_layer[it.layer].append((item, topic))
     return list(found.values())
 
 
-def _evidence(report: Report, lineage: _Lineage) -> list[Evidence]:
-    seen: dict[Hashable, Evidence] = {}
-    at_layer: dict[Hashable, Evidence] = {}
-    for number, run in (report.jobs or {0: report}).items():
-        for finding in (f for result in run.results.values() for f in result.findings):
-            kind = finding.code, finding.severity, finding.advice
-            item = seen.get((*kind, finding.message))
-            # Each form of a model repeats these, with slightly other figures.
-            if item is None and finding.code in ("divergence", "nonfinite") and finding.model:
-                first = at_layer.get((*kind, finding.layer, number))
-                if first and all(lineage.related(finding.model, own) for own in first.models):
-                    item = first
-                    item.likewise += [finding.model] * (finding.model not in item.models)
+def _statements(report: Report, are_related: Callable[[str, str], bool]) -> list[Statement]:
+    seen: dict[Hashable, Statement] = {}
+    at_layer: dict[Hashable, Statement] = {}
+    for number, run in report.runs.items():
+        for it in run.findings:
+            kind = it.code, it.severity, it.advice
+            item, first = seen.get((*kind, it.message)), at_layer.get((*kind, it.layer, number))
+            if item is None and first and it.model and it.code in _REPEATED_BY_EACH_FORM:
+                item = first if all(are_related(it.model, own) for own in first.models) else None
+                first.likewise += [it.model] if item and it.model not in first.models else []
             if item is None:
-                item = seen[(*kind, finding.message)] = Evidence(finding)
-                at_layer.setdefault((*kind, finding.layer, number), item)
-            if finding.model and finding.model not in item.models:
-                item.models.append(finding.model)
+                item = seen[(*kind, it.message)] = Statement(it)
+                at_layer.setdefault((*kind, it.layer, number), item)
+            if it.model and it.model not in item.models:
+                item.models.append(it.model)
             if report.jobs and number not in item.jobs:
                 item.jobs.append(number)
     return list(seen.values())
-
-
-def _importance(finding: Finding) -> tuple[int, float]:
-    return -SEVERITY_RANK[finding.severity], _RANKS.get(finding.code, _USERS_RANK)
-
-
-def _cause(finding: Finding) -> Hashable:
-    """Findings of one code have one cause when they have one remedy, names and numbers apart."""
-    if finding.severity == "info":
-        detail = None
-    elif finding.code in _PLACEMENT:
-        detail = _placement_reason(finding)
-    elif finding.code == "sensitive_layer":
-        detail = finding.layer
-    else:
-        advice = finding.advice
-        if finding.code not in TITLES and finding.layer:
-            advice = advice.replace(finding.layer, "")
-        detail = _PARTICULARS.sub("", advice)
-    return finding.code, finding.severity, detail
-
-
-def _placement_reason(finding: Finding) -> str:
-    return finding.message.rpartition(_PLACEMENT_REASON)[2]
-
-
-class _Lineage:
-    """Which stages each one was made from. A layer of an unrelated model only shares a name."""
-
-    def __init__(self, report: Report) -> None:
-        self._sources: dict[str, set[str]] = {}
-        for run in (report.jobs or {0: report}).values():
-            for stage_id in run.manifest.needs:
-                self._sources.setdefault(stage_id, set()).update(sources(run, stage_id))
-
-    def joins(self, one: Evidence, other: Evidence) -> bool:
-        if not set(other.jobs) <= set(one.jobs):
-            return False
-        return all(any(self.related(a, b) for a in one.models) for b in other.models)
-
-    def related(self, one: str, other: str) -> bool:
-        known = self._sources
-        return one == other or one in known.get(other, ()) or other in known.get(one, ())

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from pipeline.core.results import LAST_BIT, Finding
+from pipeline.core.results import Finding
 
 # `worse` is a move in the wrong direction that does not count as a regression.
 Verdict = Literal[
@@ -14,8 +14,6 @@ Verdict = Literal[
 ]
 Outcome = Literal["incomplete", "regression", "incomparable", "no_regression"]
 Item = TypeVar("Item")
-
-_FLOAT_ROUNDING_DB = 80.0  # above this, an error comes from the order of float32 sums
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,7 @@ class Tolerances:
     sqnr_db: float = 1.0
     speedup: float = 0.2
     time: float = 0.5
+    by_name: Mapping[str, float] = field(default_factory=dict)  # each in its figure's own unit
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,8 @@ class Move:
     where: str = ""  # its conditions, or what it is held against
     model: str = ""
     layer: str | None = None
+    unit: str = ""
+    note: str | None = None  # the new one's change from its reference, with the interval
 
 
 @dataclass
@@ -81,33 +82,12 @@ class Comparison:
 
     @property
     def outcome(self) -> Outcome:
-        if self.incomplete or any(job.incomplete for job in self.jobs.values()):
+        parts = self, *self.jobs.values()
+        if any(it.incomplete for it in parts):
             return "incomplete"
         if self.regressions:
             return "regression"
-        is_open = self.incomparable or any(job.incomparable for job in self.jobs.values())
-        return "incomparable" if is_open else "no_regression"
-
-
-def higher_is_better(
-    figure: str, old: float | None, new: float | None, tolerance: float, obstacle: str | None = None
-) -> Move:
-    """`obstacle` says why the two cannot be compared. A figure that is lost is lost even so."""
-    if old is None or new is None:
-        return one_sided(figure, old, new)
-    if obstacle:
-        return Move(figure, old, new, "not_comparable", obstacle)
-    ceiling = _FLOAT_ROUNDING_DB if figure.endswith("_db") else float("inf")
-    before, after = min(old, ceiling), min(new, ceiling)
-    if before == after or abs(after - before) <= tolerance + LAST_BIT:
-        return Move(figure, old, new, "same")
-    return Move(figure, old, new, "better" if after > before else "regression")
-
-
-def one_sided(figure: str, old: Any, new: Any) -> Move:
-    if old is None:
-        return Move(figure, old, new, "new")
-    return Move(figure, old, new, "regression", "no longer measured")
+        return "incomparable" if any(it.incomparable for it in parts) else "no_regression"
 
 
 def pairs(

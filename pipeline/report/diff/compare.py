@@ -2,43 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import get_args
 
 from pipeline.core.errors import InputError, did_you_mean
-from pipeline.report.diff import settings
-from pipeline.report.diff.changes import Change, Comparison, Move, Tolerances, pairs
-from pipeline.report.diff.figures import figure_moves, successor_moves
-from pipeline.report.diff.judgements import decision_moves, gate_moves
-from pipeline.report.diff.layers import layer_moves, output_moves
+from pipeline.core.results import About
+from pipeline.report.decisions.candidates import candidates_of
+from pipeline.report.decisions.figures import Figures
+from pipeline.report.diff import rules, settings
+from pipeline.report.diff.changes import Change, Comparison, Move, Tolerances, Verdict, pairs
+from pipeline.report.diff.layers import add_layers
 from pipeline.report.diff.sides import Side, Sides
-from pipeline.report.store.files import JOBS_FOLDER, Report
-from pipeline.report.store.manifest import JobRecord
-from pipeline.report.views.digest import first_problem
-from pipeline.report.views.sweep_table import job_records, settings_of, swept_keys
+from pipeline.report.store.manifest import DECISIONS, JobRecord, swept_keys
+from pipeline.report.store.report import JOBS_FOLDER, Report
 
-_QUALITY = ("accuracy", "agreement", "sqnr_db")
-_PLACEMENT = ("partitions", "mac_share", "device")
+_OUTPUT_SQNR = "output_sqnr_db"  # of a comparison of layers. It stands in for a missing score
 
 
 def compare(
     old: Report, new: Report, tolerances: Tolerances | None = None, model: str | None = None
 ) -> Comparison:
     """With `model`, only that one's figures and layers are compared."""
-    tolerances = tolerances or Tolerances()
-    sweeps = [report for report in (old, new) if report.manifest.jobs is not None]
-    if len(sweeps) == 1:
+    if old.is_sweep != new.is_sweep:
+        sweep = (old if old.is_sweep else new).folder
         raise InputError(
-            f"{sweeps[0].folder} is a sweep, and the other report is one run. "
-            f"Name one of its jobs, such as {sweeps[0].folder / JOBS_FOLDER / '0'}."
+            f"{sweep} is a sweep, and the other report is one run. "
+            f"Name one of its jobs, such as {sweep / JOBS_FOLDER / '0'}."
         )
     if model is not None:
-        runs = [run for report in (old, new) for run in (report, *report.jobs.values())]
-        known = {name for run in runs for name in Side(run).models}
+        known = {
+            it for report in (old, new) for run in report.runs.values() for it in Side(run).models
+        }
         if model not in known:
-            raise InputError(
-                f"neither report measured a model '{model}'. {did_you_mean(model, known)}"
-            )
-    return (_of_sweeps if sweeps else _of_runs)(old, new, tolerances, model)
+            hint = did_you_mean(model, known)
+            raise InputError(f"neither report measured a model '{model}'. {hint}")
+    return (_of_sweeps if old.is_sweep else _of_runs)(old, new, tolerances or Tolerances(), model)
 
 
 def _begin(old: Report, new: Report) -> Comparison:
@@ -49,10 +48,9 @@ def _begin(old: Report, new: Report) -> Comparison:
 
 
 def _shortcoming(report: Report) -> str | None:
-    status = report.manifest.status
-    if status == "ok":
+    if (status := report.manifest.status) == "ok":
         return None
-    problem = None if status == "running" else first_problem(report)
+    problem = None if status == "running" else report.first_problem
     state = "failed" if status == "failed" else f"is {status}"
     return f"the run {state}" + (f" ({problem.rstrip('.')})" if problem else "")
 
@@ -70,75 +68,121 @@ def _of_runs(old: Report, new: Report, tolerances: Tolerances, chosen: str | Non
     former = {now: before for before, now in sides.renamed.items()}
     found.new_findings = settings.findings_only_in(new, old, former)
     found.gone_findings = settings.findings_only_in(old, new, sides.renamed)
-    found.models = _model_changes(sides)
-    for model in dict.fromkeys([*sides.old.models, *(former.get(m, m) for m in sides.new.models)]):
-        if chosen is None or sides.is_chosen(model):
-            _add_model(found, sides, model)
-    if chosen is None and sides.ships_another:
-        name = str(sides.new.shipped)
-        found.figures += [replace(move, model=name) for move in successor_moves(sides)]
-    found.figures += [*gate_moves(sides), *decision_moves(sides)]
-    found.incomparable = _why_incomparable(found.figures, chosen, sides)
+    were, are = sides.old.models, [former.get(it, it) for it in sides.new.models]
+    found.models = [Change("renamed", *ids) for ids in sides.renamed.items()]
+    found.models += [Change(it, "measured", None) for it in were if it not in are]
+    found.models += [Change(it, None, "measured") for it in are if it not in were]
+    for model in filter(sides.counts, dict.fromkeys([*were, *are])):
+        found.figures += _of_model(sides, model, is_complete=not found.incomplete)
+        add_layers(found, sides, model)
+    if sides.ships_another:
+        found.models.append(Change("to ship", sides.old.shipped, sides.new.shipped))
+        found.figures += _of_successor(sides) if chosen is None else ()
+    found.incomparable = _why_incomparable(found.figures, sides)
+    found.figures += [*_gate_moves(sides), *_decision_moves(sides)]
     found.notes = list(dict.fromkeys(found.notes))
     return found
 
 
-def _why_incomparable(moves: list[Move], chosen: str | None, sides: Sides) -> str | None:
+def _of_model(sides: Sides, model: str, is_complete: bool) -> Iterator[Move]:
+    name = sides.now(model)
+    # A step on the way may be taken out of the experiment, which leaves nothing to measure.
+    has_left = not sides.new.has_stage(name) and not sides.is_main(model)
+    was_scored, is_scored = sides.old.of(model, "quality"), sides.new.of(name, "quality")
+    for about in get_args(About):
+        for move in _moves(sides, sides.old.of(model, about), sides.new.of(name, about)):
+            change: dict[str, str | None] = {}
+            if move.figure == _OUTPUT_SQNR:
+                if was_scored or (is_scored and None in (move.old, move.new)):
+                    continue
+                change = {"figure": "sqnr_db"}
+            if has_left or (move.new is None and not is_complete):
+                change |= {"verdict": "gone", "reason": None}
+            elif (
+                (move.figure, move.verdict) == ("median_ms", "regression")
+                and move.new
+                and not sides.is_main(model)
+            ):
+                change |= {"verdict": "worse", "reason": "milliseconds count for the model to ship"}
+            yield replace(move, model=name, **change)  # type: ignore[arg-type]
+
+
+def _moves(sides: Sides, old: list[Figures], new: list[Figures]) -> Iterator[Move]:
+    """What is left over is paired too: it was measured, though not so that it can be compared."""
+    if not old and not new:
+        return
+    about = (old or new)[0].about
+    if about == "kernels" and not any(it.value for own in (*old, *new) for it in own.items):
+        return  # a float model
+    keys = [
+        lambda it: (it.where, it.stage),
+        lambda it: it.where,
+        lambda it: it.conditions.get("runtime"),
+        lambda _: 0,
+    ]
+    if is_by_stage := about in ("quality", "other"):
+        keys = [
+            lambda it: (it.stage, it.main[0].name),
+            lambda it: it.stage,
+            lambda it: about == "quality" or it.main[0].name,
+        ]
+    for one, two in pairs(old, new, *keys):
+        own = two or one
+        assert own is not None
+        where = own.stage * (max(len(old), len(new)) > 1) if is_by_stage else own.where
+        for move in rules.moves(one, two, sides.circumstances(one, two)):
+            yield replace(move, where=move.where or where * (about != "kernels"))
+
+
+def _of_successor(sides: Sides) -> Iterator[Move]:
+    """The quality of the new model to ship, against that of the one before."""
+    old, new = sides.old.shipped, str(sides.new.shipped)
+    for move in _moves(sides, sides.old.of(old, "quality"), sides.new.of(new, "quality")):
+        if move.old is not None and move.new is not None:
+            yield replace(move, model=new, where=f"{move.where} in place of {old}".strip())
+
+
+def _why_incomparable(moves: list[Move], sides: Sides) -> str | None:
     """None where a figure of quality was compared, or where neither run measured any."""
-    model = sides.now(chosen) if chosen else sides.new.shipped
-    own = [move for move in moves if move.model == model and move.figure in _QUALITY]
+    model = sides.now(sides.chosen) if sides.chosen else sides.new.shipped
+    names = {"sqnr_db", *(it.name for own in sides.new.of(model, "quality") for it in own.items)}
+    own = [move for move in moves if move.model == model and move.figure in names]
     if not own or any(move.verdict not in ("not_comparable", "new") for move in own):
         return None
     reason = next((move.reason for move in own if move.reason), "the old report has none")
     return f"The quality of {model} could not be compared ({reason})"
 
 
-def _add_model(found: Comparison, sides: Sides, model: str) -> None:
-    name = sides.now(model)
-    figures = [*figure_moves(sides, model), *output_moves(sides, model)]
-    if not sides.new.has_stage(name) and not sides.is_main(model):
-        # A step on the way was taken out of the experiment, and nothing is left to measure.
-        figures = [replace(move, verdict="gone", reason=None) for move in figures]
-    elif found.incomplete:  # what it did not get to is not known to be lost
-        figures = [
-            replace(it, verdict="gone", reason=None) if it.new is None else it for it in figures
-        ]
-    layers, obstacles = layer_moves(sides, model)
-    if any(placement.example for placement in sides.new.of(name).placements):
-        figures, layers = (list(map(_without_placement, own)) for own in (figures, layers))
-    found.figures += [replace(move, model=name) for move in figures]
-    found.layers += [replace(move, model=name) for move in layers]
-    found.notes += obstacles
+def _gate_moves(sides: Sides) -> Iterator[Move]:
+    before = {gate.name: gate.passed for gate in sides.old.report.manifest.gates}
+    for gate in sides.new.report.manifest.gates:
+        if sides.counts(gate.model) and not gate.passed and before.get(gate.name, True):
+            old = "passed" if gate.name in before else None
+            yield Move(
+                "gate", old, "failed", "regression", gate.message, gate.name, gate.model or ""
+            )
 
 
-def _without_placement(move: Move) -> Move:
-    """On a chip that the user did not choose, it is shown and does not count."""
-    counts = move.verdict == "regression" and move.figure in _PLACEMENT
-    return replace(move, verdict="worse") if counts else move
-
-
-def _model_changes(sides: Sides) -> list[Change]:
-    old, new = sides.old, sides.new
-    gone = [model for model in old.models if sides.now(model) not in new.models]
-    came = [model for model in new.models if model not in map(sides.now, old.models)]
-    changes = [Change("renamed", *ids) for ids in sides.renamed.items()]
-    changes += [Change(model, "measured", None) for model in gone]
-    changes += [Change(model, None, "measured") for model in came]
-    if sides.ships_another:
-        changes.append(Change("to ship", old.shipped, new.shipped))
-    return changes
+def _decision_moves(sides: Sides) -> Iterator[Move]:
+    before = {sides.now(it.model): it.decision for it in candidates_of(sides.old.report)}
+    for new in candidates_of(sides.new.report):
+        if (old := before.get(new.model)) != new.decision and sides.counts(new.model):
+            verdict: Verdict = (
+                "regression" if new.decision == "reject" else "worse" if old else "new"
+            )
+            is_better = old and DECISIONS.index(new.decision) < DECISIONS.index(old)
+            yield Move(
+                "decision", old, new.decision, "better" if is_better else verdict, model=new.model
+            )
 
 
 def _of_sweeps(old: Report, new: Report, tolerances: Tolerances, chosen: str | None) -> Comparison:
-    found = _begin(old, new)
-    before, after = job_records(old), job_records(new)
+    found, before, after = _begin(old, new), old.job_records(), new.job_records()
     # A key that all of a sweep's jobs share is a change to the config, and names no job.
-    swept = {key for jobs in (before, after) for key in swept_keys([*map(_overrides, jobs)])}
+    swept = sorted({*swept_keys(before), *swept_keys(after)} - {*settings.HOUSEKEEPING})
 
     def identity(job: JobRecord) -> str:
-        return " ".join(
-            f"{key}={it}" for key, it in sorted(_overrides(job).items()) if key in swept
-        )
+        return " ".join(f"{key}={job.settings[key]}" for key in swept if key in job.settings)
 
     for one, two in pairs(before, after, identity):
         record = two or one
@@ -153,11 +197,5 @@ def _of_sweeps(old: Report, new: Report, tolerances: Tolerances, chosen: str | N
         elif two:
             found.figures.append(Move("job", None, two.status, "new", where=label))
         elif one and one.status == "ok":
-            lost = Move("job", one.status, None, "regression", "no longer measured", label)
-            found.figures.append(lost)
+            found.figures.append(Move("job", "ok", None, "regression", "no longer measured", label))
     return found
-
-
-def _overrides(job: JobRecord) -> dict[str, str]:
-    given = settings_of(job.overrides)
-    return {key: value for key, value in given.items() if key not in settings.HOUSEKEEPING}

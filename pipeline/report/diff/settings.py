@@ -7,9 +7,9 @@ from typing import Any
 
 from pipeline.core.results import SEVERITY_RANK, Finding
 from pipeline.report.diff.changes import Change
-from pipeline.report.store.files import Report
 from pipeline.report.store.manifest import Manifest
 from pipeline.report.store.origins import Config
+from pipeline.report.store.report import Report
 
 # They say where things are kept, and change no figure.
 HOUSEKEEPING = ("output_root", "cache", "cache_dir", "cache_limit_gb", "junit")
@@ -22,18 +22,14 @@ def config_changes(old: Config, new: Config) -> list[Change]:
 
 
 def environment_changes(old: Manifest, new: Manifest) -> list[Change]:
-    """A key that only one of them has says more of the release that wrote it than of the run."""
-    one, two = _shared(old.environment, new.environment)
-    if isinstance(one.get("packages"), dict) and isinstance(two["packages"], dict):
-        one["packages"], two["packages"] = _shared(one["packages"], two["packages"])
-    return list(_changes("", one, two))
+    return list(_changes("", old.environment, new.environment))
 
 
 def input_changes(old: Manifest, new: Manifest) -> list[Change]:
     """One change that several stages share is listed once, under all their ids."""
     found: dict[str, tuple[Change, list[str]]] = {}
     for stage in (stage for stage in old.inputs if stage in new.inputs):
-        for change in _changes("", *_shared(old.inputs[stage], new.inputs[stage])):
+        for change in _changes("", old.inputs[stage], new.inputs[stage]):
             if change.key != "given_path":  # `path` says the same
                 found.setdefault(repr(change), (change, []))[1].append(stage)
     return [Change(f"{', '.join(ids)}: {it.key}", it.old, it.new) for it, ids in found.values()]
@@ -50,9 +46,7 @@ def stage_changes(old: Manifest, new: Manifest) -> list[Change]:
 
 def gate_changes(old: Manifest, new: Manifest) -> list[Change]:
     one, two = (
-        {text.partition("=")[0]: "failed" for text in own.failed_gates}
-        | {gate.name: "passed" for gate in own.gates if gate.passed}
-        for own in (old, new)
+        {it.name: "passed" if it.passed else "failed" for it in own.gates} for own in (old, new)
     )
     return list(_changes("", one, two))
 
@@ -62,22 +56,12 @@ def findings_only_in(report: Report, other: Report, names: Mapping[str, str]) ->
 
     `names` gives a model's id in the other report, where that differs.
     """
-    known = {(f.code, f.severity, f.model, f.layer) for f in _findings(other)}
+    known = {(f.code, f.severity, f.model, f.layer) for f in other.findings}
     own = {
-        (f.code, f.severity, names.get(f.model or "", f.model), f.layer): f
-        for f in _findings(report)
+        (f.code, f.severity, names.get(f.model or "", f.model), f.layer): f for f in report.findings
     }
     found = (finding for key, finding in own.items() if key not in known)
     return sorted(found, key=lambda finding: -SEVERITY_RANK[finding.severity])
-
-
-def _findings(report: Report) -> Iterator[Finding]:
-    return (finding for result in report.results.values() for finding in result.findings)
-
-
-def _shared(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[Config, Config]:
-    keys = [key for key in old if key in new]
-    return {key: old[key] for key in keys}, {key: new[key] for key in keys}
 
 
 def _changes(key: str, old: Any, new: Any) -> Iterator[Change]:

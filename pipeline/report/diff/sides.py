@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from pipeline.report.decisions.readings import Readings, model_to_ship, readings_of
+from pipeline.core.results import Measurement
+from pipeline.report.decisions.figures import Figures, figures_of, model_to_ship
 from pipeline.report.diff.changes import Tolerances
+from pipeline.report.diff.rules import Circumstances, other_conditions
 from pipeline.report.diff.settings import JUDGING_KEYS, config_changes, environment_changes
-from pipeline.report.store import files as store
 from pipeline.report.store import origins
-from pipeline.report.store.files import Report
+from pipeline.report.store.files import read_config
+from pipeline.report.store.report import Report
 
 
 class Side:
     def __init__(self, report: Report) -> None:
         self.report = report
-        self.config = store.read_config(report.folder)
-        self.readings = readings_of(report)
+        self.config = read_config(report.folder)
         self.shipped = model_to_ship(report)
+        self.figures = figures_of(report)
+        self.layers: dict[str, dict[str, list[Measurement]]] = {}  # by model, and then by stage
+        for stage, result in report.results.items():
+            for it in (it for it in result.measurements if it.layer is not None):
+                self.layers.setdefault(it.model, defaultdict(list))[stage].append(it)
+        measured = (
+            it.model for it in self.figures if it.stage != it.model or it.about == "quality"
+        )
+        self.models = list(dict.fromkeys([*measured, *self.layers]))
 
-    def of(self, model: str) -> Readings:
-        return self.readings.get(model) or Readings()
-
-    @cached_property
-    def models(self) -> list[str]:
-        """Those that were measured, layer by layer at least."""
-        rows = self.report.rows("featuremap_similarity", "outputs")
-        return list(dict.fromkeys([*self.readings, *(row["model"] for row in rows)]))
+    def of(self, model: str | None, about: str) -> list[Figures]:
+        own = (it for it in self.figures if (it.model, it.about) == (model, about))
+        return [it for it in own if it.main and not (it.simulated and about == "speed")]
 
     def has_stage(self, stage: str) -> bool:
         return stage in self.report.manifest.kinds or stage in self.models
@@ -64,12 +70,12 @@ class Sides:
     def now(self, model: str) -> str:
         return self.renamed.get(model, model)
 
-    def is_chosen(self, model: str) -> bool:
-        """`model` is an id of the old report, as it is below."""
-        return self.chosen in (model, self.now(model))
+    def counts(self, model: str | None) -> bool:
+        """By either of its ids."""
+        return self.chosen is None or self.now(self.chosen) == self.now(model or "")
 
     def is_main(self, model: str) -> bool:
-        return self.is_chosen(model) if self.chosen else model == self.old.shipped
+        return self.counts(model) if self.chosen else model == self.old.shipped
 
     def other_samples(self, old_stage: str, new_stage: str) -> str | None:
         one = origins.samples_of(self.old.report, self.old.config, old_stage)
@@ -79,35 +85,67 @@ class Sides:
         is_same = old is None or new is None or self.now(old) == new
         return None if is_same else f"another reference: {old} against {new}"
 
-    @cached_property
-    def other_machine(self) -> str | None:
-        return origins.machine_of(self.old.report).difference(origins.machine_of(self.new.report))
+    def circumstances(self, old: Figures | None, new: Figures | None) -> Circumstances:
+        if old is None or new is None:
+            return Circumstances(self.tolerances)
+        obstacle, against = (
+            other_conditions(old, new),
+            self.other_reference(old.reference, new.reference),
+        )
+        if old.about in ("quality", "other"):
+            obstacle = self.other_samples(old.stage, new.stage) or obstacle
+        if old.about != "speed":
+            has_layers = all(
+                it.stage in side.layers.get(it.model, ())
+                for side, it in ((self.old, old), (self.new, new))
+            )
+            return Circumstances(self.tolerances, obstacle, against, has_layers=has_layers)
+        machines = origins.machine_of(self.old.report), origins.machine_of(self.new.report)
+        obstacle = obstacle or machines[0].difference(machines[1])
+        before, after = _reference_time(self.old, old), _reference_time(self.new, new)
+        ratio = after / before if before and after and not against else None
+        causes = (
+            self._may_differ(str(it), old.stage, it != old.model)
+            for it in (old.model, old.reference)
+        )
+        return Circumstances(self.tolerances, obstacle, against, next(causes), ratio, next(causes))
 
-    def may_differ(self, model: str, stage: str, is_reference: bool) -> bool | None:
+    def _may_differ(self, model: str, stage: str, is_reference: bool) -> bool | None:
         """Whether a model that a stage timed may be another now. None: nothing shows it, nor rules
         it out. A reference is taken to be float, so that the recipe plays no part in it."""
         old, new = self.old, self.new
         if old.config is None or new.config is None:
             return None
-        keys = [change.key for change in config_changes(old.config, new.config)]
-        own_keys = (f"stages.{model}.", f"stages.{stage}.")
-        if any(
-            k.startswith(own_keys) if is_reference else not k.startswith(JUDGING_KEYS) for k in keys
+        own = f"stages.{model}.", f"stages.{stage}."
+        keys = (change.key for change in config_changes(old.config, new.config))
+        software = environment_changes(old.report.manifest, new.report.manifest)
+        sizes = [
+            [it.value("size_bytes") for it in side.of(name, "size")[:1]]
+            for side, name in ((old, model), (new, self.now(model)))
+        ]
+        if (
+            any(
+                it.startswith(own) if is_reference else not it.startswith(JUDGING_KEYS)
+                for it in keys
+            )
+            or any(change.key.startswith("packages.") for change in software)
+            or sizes[0] != sizes[1]
         ):
             return True
-        changes = environment_changes(old.report.manifest, new.report.manifest)
-        if any(change.key.startswith("packages.") for change in changes):
-            return True
-        if old.of(model).size_bytes != new.of(self.now(model)).size_bytes:
-            return True
         one, two = _sources(old.report, model), _sources(new.report, self.now(model))
-        if one and two and all(entry.get("sha256") for entry in (*one, *two)):
-            if [it["sha256"] for it in one] == [it["sha256"] for it in two]:
-                return False
-            return None if [*map(_code, one)] == [*map(_code, two)] else True
-        return (
-            None if [it.get("factory") for it in one] == [it.get("factory") for it in two] else True
-        )
+        if not (one and two and all(entry.get("sha256") for entry in (*one, *two))):
+            return [it.get("factory") for it in one] != [it.get("factory") for it in two] or None
+        if [it["sha256"] for it in one] == [it["sha256"] for it in two]:
+            return False
+        return [*map(_code, one)] != [*map(_code, two)] or None
+
+
+def _reference_time(side: Side, own: Figures) -> float | None:
+    theirs = side.of(own.reference, "speed") if own.value("speedup") else []
+    return next(
+        (it.value("median_ms") for it in theirs if (it.stage, it.where) == (own.stage, own.where)),
+        None,
+    )
 
 
 def _code(entry: dict[str, Any]) -> Any:

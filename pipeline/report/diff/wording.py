@@ -13,26 +13,10 @@ from typing import Any, TypeVar, get_args
 from pipeline.core.results import Finding
 from pipeline.report.diff.changes import Change, Comparison, Move, Verdict
 from pipeline.report.diff.settings import JUDGING_KEYS
-from pipeline.report.formats import NOT_MEASURED, cell, counted
-from pipeline.report.views.tables import Grid
+from pipeline.report.formats import NOT_MEASURED, Grid, counted, figure_text, label
 
 Item = TypeVar("Item")
 
-_NAMES = {
-    "sqnr_db": "SQNR",
-    "local_sqnr_db": "own SQNR",
-    "sensitivity_db": "sensitivity",
-    "median_ms": "median time",
-    "speedup": "speed-up",
-    "mac_share": "MACs accelerated",
-    "integer_kernels": "integer kernels",
-    "worst_channel_sqnr_db": "worst channel",
-    "file_bytes": "size on disk",
-    "size_bytes": "tensors",
-    "default_peak_bytes": "peak memory",
-    "peak_bytes": "memory in use",
-    "device": "placement",
-}
 _ROWS = {"figures": 10, "layers": 6, "changes": 8, "findings": 4, "reasons": 4}
 _HASH = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{28,52}\b")
 _VALUE_CHARS, _FINDING_CHARS = 70, 160
@@ -47,25 +31,18 @@ class Section:
 
 
 def headline(found: Comparison) -> str:
-    count = counted(len(found.regressions), "regression")
+    parts = found, *found.jobs.values()
     if found.outcome == "incomplete":
-        why = found.incomplete or next(
-            job.incomplete for job in found.jobs.values() if job.incomplete
-        )
-        return f"Incomplete: {why}"
+        return f"Incomplete: {next(filter(None, (it.incomplete for it in parts)))}"
     if found.regressions:
-        return count
+        return counted(len(found.regressions), "regression")
     if found.outcome == "incomparable":
-        return next(filter(None, (it.incomparable for it in (found, *found.jobs.values()))))
+        return next(filter(None, (it.incomparable for it in parts)))
     figures = [move.verdict for move in found.moves if move.layer is None]
     if not {"same", "better", "worse"} & {*figures}:
         return "No figure could be compared"
     left = figures.count("not_comparable")
-    return (
-        f"No regression, but {counted(left, 'figure')} could not be compared"
-        if left
-        else "No regression"
-    )
+    return "No regression" + f", but {counted(left, 'figure')} could not be compared" * bool(left)
 
 
 def sections(found: Comparison, in_full: bool = False) -> list[Section]:
@@ -80,13 +57,10 @@ def sections(found: Comparison, in_full: bool = False) -> list[Section]:
     return [part for part in parts if part.grid or part.lines]
 
 
-def value_text(figure: str, value: Any) -> str:
-    if figure == "layer" and value:
-        return "there"
-    if isinstance(value, float) and math.isinf(value):
-        return "identical" if value > 0 else "nonfinite"
-    unit = " dB" if figure.endswith("_db") else " ms" if figure.endswith("_ms") else ""
-    return cell(figure, value) + (unit if value is not None else "")
+def _texts(move: Move) -> tuple[str, ...]:
+    return tuple(
+        "there" if it is True else figure_text(it, move.unit) for it in (move.old, move.new)
+    )
 
 
 def change_text(move: Move) -> str:
@@ -95,13 +69,13 @@ def change_text(move: Move) -> str:
     are_numbers = all(isinstance(it, int | float) and math.isfinite(it) for it in (old, new))
     if not are_numbers or move.verdict == "not_comparable":
         return ""
-    if move.figure in ("accuracy", "agreement", "mac_share"):
+    if move.unit == "fraction":
         return f"{100 * (new - old):+.1f} pt"
-    if move.figure.endswith("_db"):
+    if move.unit == "dB":
         return f"{new - old:+.1f} dB"
-    if move.figure in ("partitions", "integer_kernels"):
-        return f"{new - old:+d}"
-    return f"{new / old - 1:+.0%}" if old else ""
+    if move.unit in ("×", "ms", "bytes"):
+        return f"{new / old - 1:+.0%}" if old else ""
+    return f"{new - old:+.3g}"
 
 
 def _first(items: Sequence[Item], most: float) -> tuple[Sequence[Item], list[str]]:
@@ -115,7 +89,7 @@ def _table(moves: Sequence[Move], labels: dict[str, list[str]]) -> Grid | None:
     rows = [
         [
             *(texts[number] for texts in columns.values()),
-            *(value_text(move.figure, value) for value in (move.old, move.new)),
+            *_texts(move),
             change_text(move),
             "REGRESSION" if move.verdict == "regression" else move.verdict.replace("_", " "),
         ]
@@ -123,10 +97,6 @@ def _table(moves: Sequence[Move], labels: dict[str, list[str]]) -> Grid | None:
     ]
     header = [*columns, "old", "new", "change", "verdict"]
     return Grid(header, rows, labels=len(columns)) if rows else None
-
-
-def _name(move: Move) -> str:
-    return _NAMES.get(move.figure, move.figure)
 
 
 def _figures(found: Comparison, most: float, most_reasons: float, in_full: bool) -> Section:
@@ -138,18 +108,14 @@ def _figures(found: Comparison, most: float, most_reasons: float, in_full: bool)
     moves, lines = _first(listed, most)
     labels = {
         "model": [move.model for move in moves],
-        "figure": [_name(move) for move in moves],
+        "figure": [label(move.figure) for move in moves],
         "where": [move.where for move in moves],
     }
     lines += _reasons(
         [*moves, *(m for m in found.figures if m.verdict == "not_comparable")], most_reasons
     )
     counts = Counter(move.verdict for move in found.figures if move not in listed)
-    words: dict[Verdict, str] = {
-        "same": "within tolerance",
-        "new": "new",
-        "gone": "gone",
-    }
+    words: dict[Verdict, str] = {"same": "within tolerance", "new": "new", "gone": "gone"}
     if tally := [
         f"{counted(counts[it], 'figure')} {text}" for it, text in words.items() if counts[it]
     ]:
@@ -160,12 +126,12 @@ def _figures(found: Comparison, most: float, most_reasons: float, in_full: bool)
 def _reasons(moves: Sequence[Move], most: float) -> list[str]:
     """Each reason once, with the figures that it holds for."""
     owners: dict[str, list[Move]] = {}
-    for move in (move for move in moves if move.reason):
+    for move in (move for move in moves if move.reason or move.note):
         lead = "not comparable; " * (move.verdict == "not_comparable")
-        owners.setdefault(f"{lead}{move.reason}", []).append(move)
+        owners.setdefault(lead + (move.reason or f"now {move.note}"), []).append(move)
     lines = []
     for reason, own in owners.items():
-        names = ", ".join(dict.fromkeys(_name(move) for move in own))
+        names = ", ".join(dict.fromkeys(label(move.figure) for move in own))
         subjects = ", ".join(dict.fromkeys(move.layer or move.model or move.where for move in own))
         lines.append(f"{names} of {subjects}: {reason.rstrip('.')}.")
     shown, rest = _first(lines, most)
@@ -176,8 +142,7 @@ def _layers(layers: list[Move], most: float) -> Section:
     """The forms of one quantized model move alike, so they share a row."""
     groups: dict[tuple[Any, ...], list[Move]] = {}
     for move in sorted(layers, key=_importance):
-        values = (value_text(move.figure, value) for value in (move.old, move.new))
-        groups.setdefault((move.layer, move.figure, move.where, *values), []).append(move)
+        groups.setdefault((move.layer, move.figure, move.where, *_texts(move)), []).append(move)
     shown, lines = _first(list(groups.values()), most)
     moves = [group[0] for group in shown]
     is_one_reference = len({move.where for move in layers} - {""}) < 2
@@ -185,7 +150,8 @@ def _layers(layers: list[Move], most: float) -> Section:
         "layer": [str(move.layer) for move in moves],
         "model": [", ".join(dict.fromkeys(move.model for move in group)) for group in shown],
         "figure": [
-            _name(move) if is_one_reference else f"{_name(move)} {move.where}" for move in moves
+            label(move.figure) if is_one_reference else f"{label(move.figure)} {move.where}"
+            for move in moves
         ],
     }
     return Section("Layers", _table(moves, labels), lines + _reasons(moves, most))
@@ -193,7 +159,7 @@ def _layers(layers: list[Move], most: float) -> Section:
 
 def _importance(move: Move) -> tuple[int, bool, float]:
     """A layer's own error is a cause, and what it accumulates only a consequence."""
-    is_decibels = move.figure.endswith("_db")
+    is_decibels = move.unit == "dB" and move.figure != "layer"
     size = abs(min(move.new, 100) - min(move.old, 100)) if is_decibels else math.inf
     return _ORDER.index(move.verdict), move.figure == "sqnr_db", -size
 

@@ -3,37 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pipeline.report.diff.changes import Move, Tolerances, higher_is_better
-from pipeline.report.diff.figures import bytes_move, partitions_move
-from pipeline.report.diff.timings import Circumstances, other_conditions, speedup_move
-from pipeline.report.diff.wording import value_text
-from pipeline.report.index.headlines import Headline
+from pipeline.report.diff import rules
+from pipeline.report.diff.changes import Move
+from pipeline.report.formats import NOT_MEASURED, figure_text, label
+from pipeline.report.index.headlines import SHOWN, Headline
 
-FIGURES = {
-    "accuracy": "accuracy",
-    "agreement": "agreement",
-    "sqnr_db": "output SQNR",
-    "speedup": "speed-up",
-    "file_bytes": "on disk",
-    "size_bytes": "tensors",
-    "partitions": "partitions",
-}
+_NAMES = {"sqnr_db": "output SQNR", "file_bytes": "on disk"}
 _LOOK_BACK = 40  # versions
 _WIDTH, _HEIGHT, _MARGIN = 150, 36, 4
-# The least that a line's height stands for, so that noise does not look like a cliff.
-_LEAST_SPAN = {"accuracy": 0.02, "agreement": 0.02, "sqnr_db": 4.0, "partitions": 2.0}
-_LEAST_RELATIVE_SPAN = {"speedup": 0.6, "size_bytes": 0.1, "file_bytes": 0.1}
+# By unit, the least that a line's height stands for, so that noise does not look like a cliff.
+_LEAST_SPAN = {"fraction": 0.02, "dB": 4.0, "count": 2.0}
+_LEAST_RELATIVE_SPAN = {"×": 0.6, "ms": 0.6, "bytes": 0.1}
 
 Version = tuple[str, Headline]
-
-
-@dataclass(frozen=True)
-class Step:
-    move: Move
-    since: str  # the version that it is held against
 
 
 @dataclass(frozen=True)
@@ -41,55 +26,55 @@ class Line:
     """The versions that can be held against the newest, oldest first, as points of an SVG."""
 
     versions: list[str]
-    values: list[float]
+    values: list[str]
     points: list[tuple[float, float]]
     width: int = _WIDTH
     height: int = _HEIGHT
 
 
-def value_of(figure: str, headline: Headline) -> float | None:
-    quality = headline.quality
-    if figure == "accuracy":
-        return quality.accuracy if quality else None
-    if figure in ("agreement", "sqnr_db"):
-        if quality is None or quality.is_reference:
-            return None
-        return quality.agreement if figure == "agreement" else quality.ranked_sqnr_db
-    if figure == "speedup":
-        return headline.timing.speedup if headline.timing else None
-    if figure == "partitions":
-        return headline.placement.partitions if headline.placement else None
-    return getattr(headline, figure)
+def figure_names(headlines: Iterable[Headline]) -> dict[str, str]:
+    """The heading of each figure that any of them has. A task's metrics follow the accuracy."""
+    abouts = {name: it.about for own in headlines for name, (it, _) in reversed(own.shown.items())}
+
+    def rank(name: str) -> float:
+        return (
+            SHOWN.index(name) if name in SHOWN else 0.5 if abouts[name] == "quality" else math.inf
+        )
+
+    return {name: _NAMES.get(name) or label(name) for name in sorted(abouts, key=rank)}
 
 
-def text_of(figure: str, headline: Headline) -> str:
-    """With a star on a noisy speed-up."""
-    value, timing = value_of(figure, headline), headline.timing
-    is_noisy = figure == "speedup" and value and timing and timing.speedup_noise
-    return value_text(figure, value) + "*" * bool(is_noisy)
+def text_of(name: str, headline: Headline) -> str:
+    """With a star on a noisy timing."""
+    if name not in headline.shown:
+        return NOT_MEASURED
+    it, _ = headline.shown[name]
+    return figure_text(it.ranked, it.unit) + "*" * bool(it.noise)
 
 
-def step(figure: str, headline: Headline, earlier: Sequence[Version]) -> Step | None:
+def step(name: str, headline: Headline, earlier: Sequence[Version]) -> tuple[Move, str] | None:
     """From the latest of the earlier versions that can be compared, judged as `diff` would."""
-    for name, old in reversed(earlier[-_LOOK_BACK:]):
-        if _are_comparable(figure, old, headline):
-            return Step(_move(figure, old, headline), name)
+    for version, old in reversed(earlier[-_LOOK_BACK:]):
+        if _are_comparable(name, old, headline):
+            moves = rules.moves(old.shown[name][1], headline.shown[name][1], rules.Circumstances())
+            return next((it, version) for it in moves if (it.figure, it.where) == (name, ""))
     return None
 
 
-def line(figure: str, versions: Sequence[Version]) -> Line | None:
+def line(name: str, versions: Sequence[Version]) -> Line | None:
     """It ends at the last of the versions."""
+    newest, latest = versions[-1]
+    own = (
+        (version, it) for version, it in versions[-_LOOK_BACK:] if _are_comparable(name, it, latest)
+    )
     values = {
-        name: value
-        for name, own in versions[-_LOOK_BACK:]
-        if _are_comparable(figure, own, versions[-1][1])
-        and (value := value_of(figure, own)) is not None
-        and math.isfinite(value)
+        version: value for version, it in own if (value := it.shown[name][0].value) is not None
     }
-    if len(values) < 2 or versions[-1][0] not in values:
+    if len(values) < 2 or newest not in values:
         return None
-    low, high = min(values.values()), max(values.values())
-    span = max(high - low, _LEAST_SPAN.get(figure) or _LEAST_RELATIVE_SPAN[figure] * high) or 1
+    low, high, unit = min(values.values()), max(values.values()), latest.shown[name][0].unit
+    least = _LEAST_SPAN.get(unit) or _LEAST_RELATIVE_SPAN.get(unit, 0.02) * abs(high)
+    span = max(high - low, least) or 1
     points = [
         (
             round(_MARGIN + (_WIDTH - 2 * _MARGIN) * number / (len(values) - 1), 1),
@@ -97,36 +82,20 @@ def line(figure: str, versions: Sequence[Version]) -> Line | None:
         )
         for number, value in enumerate(values.values())
     ]
-    return Line(list(values), list(values.values()), points)
+    return Line(list(values), [figure_text(it, unit) for it in values.values()], points)
 
 
-def _are_comparable(figure: str, old: Headline, new: Headline) -> bool:
-    if (old.status, new.status) != ("ok", "ok") or (old.model, old.networks) != (
-        new.model,
-        new.networks,
-    ):
+def _are_comparable(name: str, old: Headline, new: Headline) -> bool:
+    if (old.status, old.model, old.networks) != ("ok", new.model, new.networks):
         return False
-    if value_of(figure, old) is None or value_of(figure, new) is None:
+    if new.status != "ok" or name not in old.shown or name not in new.shown:
         return False
-    if figure == "speedup" and old.timing and new.timing:
-        differs = other_conditions(old.timing, new.timing) or old.machine.difference(new.machine)
-        return not differs and old.timing.reference == new.timing.reference
-    if figure == "partitions" and old.placement and new.placement:
-        return old.placement.target == new.placement.target
-    if not figure.endswith("_bytes") and old.quality and new.quality:
-        one, two = ((own.reference, own.output) for own in (old.quality, new.quality))
-        return one == two and not old.samples.difference(new.samples)
+    (one, before), (two, after) = old.shown[name], new.shown[name]
+    if rules.other_conditions(before, after) or one.about != two.about:
+        return False
+    if one.about == "speed":
+        return one.reference == two.reference and not old.machine.difference(new.machine)
+    if one.about in ("quality", "other"):
+        is_same = one.reference == two.reference or not one.relative
+        return is_same and not old.samples[before.stage].difference(new.samples[after.stage])
     return True
-
-
-def _move(figure: str, old: Headline, new: Headline) -> Move:
-    if figure == "speedup" and old.timing and new.timing:
-        # The index does not look for a cause, without which a noisy timing shows nothing.
-        around = Circumstances(has_cause=False)
-        return speedup_move(old.timing, new.timing, Tolerances.speedup, around)
-    if figure == "partitions" and old.placement and new.placement:
-        return partitions_move(old.placement, new.placement)
-    if figure.endswith("_bytes"):
-        return bytes_move(figure, getattr(old, figure), getattr(new, figure))
-    values = value_of(figure, old), value_of(figure, new)
-    return higher_is_better(figure, *values, getattr(Tolerances, figure))

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import json
-import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,16 +15,18 @@ from pydantic import BaseModel, ValidationError
 
 from pipeline.core import redaction
 from pipeline.core.configs.limits import require_bounded
-from pipeline.core.errors import InputError
-from pipeline.core.results import Result, Row
+from pipeline.core.errors import InputError, describe
+from pipeline.core.results import Result
 from pipeline.report.store.atomic import write_text
 from pipeline.report.store.manifest import SCHEMA, JobRecord, Manifest, StageRecord
+from pipeline.report.store.migration import migrate_manifest, migrate_result
 from pipeline.report.store.names import is_plain
+from pipeline.report.store.report import JOBS_FOLDER as JOBS_FOLDER
+from pipeline.report.store.report import STAGES_FOLDER as STAGES_FOLDER
+from pipeline.report.store.report import Report as Report
 from pipeline.report.store.versions import abandoned_since
 
 MANIFEST_FILE, RESULT_FILE, CONFIG_FILE = "manifest.json", "result.json", "config.yaml"
-STAGES_FOLDER, JOBS_FOLDER = "stages", "jobs"
-
 PROCESS_GONE = "its process was killed or crashed"
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # OmegaConf's takes twenty times as long
@@ -33,36 +34,9 @@ _JOB_NUMBER = re.compile(r"0|[1-9][0-9]*")
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
-@dataclass
-class Report:
-    folder: Path
-    manifest: Manifest
-    results: dict[str, Result] = field(default_factory=dict)
-    jobs: dict[int, Report] = field(default_factory=dict)
-
-    @property
-    def is_job(self) -> bool:
-        return self.folder.parent.name == JOBS_FOLDER and self.folder.name.isdigit()
-
-    @property
-    def title(self) -> str:
-        if self.is_job:
-            return f"{self.manifest.name} {self.folder.parents[1].name}, job {self.folder.name}"
-        return f"{self.manifest.name} {self.folder.name}"
-
-    def rows(self, kind: str, table: str) -> list[Row]:
-        """The rows of one table, from every stage of a kind."""
-        results = (result for result in self.results.values() if result.kind == kind)
-        return [row for result in results for row in result.tables.get(table, [])]
-
-
 def write_json(path: Path, content: BaseModel) -> None:
     fields = {"schema": SCHEMA, **redaction.redacted(content.model_dump())}
     write_text(path, json.dumps(fields, indent=1, allow_nan=False) + "\n")
-
-
-def without_secrets(content: Stored) -> Stored:
-    return content.model_validate(redaction.redacted(content.model_dump()))
 
 
 def read_config(folder: Path) -> dict[str, Any] | None:
@@ -77,24 +51,24 @@ def read_config(folder: Path) -> dict[str, Any] | None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    if not (folder / MANIFEST_FILE).is_file():
+    path = folder / MANIFEST_FILE
+    if not path.is_file():
         if (claimed := abandoned_since(folder)) is None:
             raise InputError(f"{folder} is not a report: it has no {MANIFEST_FILE}")
         started = datetime.fromtimestamp(claimed, UTC).isoformat(timespec="seconds")
         return _as_interrupted(Manifest(name=folder.absolute().parent.name, started=started))
-    manifest = _masked(_read_json(folder / MANIFEST_FILE, Manifest), folder)
-    _require_plain([*manifest.stages, *manifest.stages_left], folder / MANIFEST_FILE)
+    manifest = _read_json(path, Manifest)
+    migrate_manifest(manifest, read_config(folder))
+    manifest = _masked(manifest)
+    _require_plain(manifest.kinds, path)
     if manifest.status == "running" and manifest.process and manifest.process.is_dead():
-        # It may have finished since its manifest was read.
-        if _read_json(folder / MANIFEST_FILE, Manifest).status != "running":
-            return read_manifest(folder)
-        return _as_interrupted(manifest)
+        has_finished = _read_json(path, Manifest).status != "running"  # since it was read
+        return read_manifest(folder) if has_finished else _as_interrupted(manifest)
     return manifest
 
 
-def _masked(manifest: Manifest, folder: Path) -> Manifest:
+def _masked(manifest: Manifest) -> Manifest:
     """A stored report may hold secrets. They are learnt here, before its results are read."""
-    read_config(folder)
     runs: list[Manifest | JobRecord] = [manifest, *(manifest.jobs or [])]
     for record in runs:
         redaction.remember_overrides(record.overrides)
@@ -106,7 +80,7 @@ def _masked(manifest: Manifest, folder: Path) -> Manifest:
     for told in records:
         told.reason = told.reason and redaction.redact(told.reason)
     manifest.verdict = manifest.verdict and redaction.redact(manifest.verdict)
-    return without_secrets(manifest)
+    return Manifest.model_validate(redaction.redacted(manifest.model_dump()))
 
 
 def _as_interrupted(manifest: Manifest) -> Manifest:
@@ -125,31 +99,42 @@ def with_place(cause: str, manifest: Manifest) -> str:
     return f"{cause} {'after its last' if manifest.stages else 'before its first'} stage"
 
 
-def read_report(folder: Path) -> Report:
+def read_report(folder: Path, without: Collection[str] = ()) -> Report:
+    """`without` names kinds of stage whose results are not needed."""
     report = Report(folder.absolute(), read_manifest(folder))
-    for stage_id, record in report.manifest.stages.items():
-        path = folder / STAGES_FOLDER / stage_id / RESULT_FILE
-        if path.is_file() or record.succeeded:
+    for stage, record in report.manifest.stages.items():
+        path = folder / STAGES_FOLDER / stage / RESULT_FILE
+        if record.kind not in without and (record.succeeded or path.is_file()):
             _require_inside(path.parent, folder)
-            report.results[stage_id] = result = read_result(path)
+            with damage_refused(path):
+                result = migrate_result(stage, _read_json(path, Result), report.manifest)
             _require_plain((f"{table}.csv" for table in result.tables), path)
+            report.results[stage] = result
     numbers = (path.parent.name for path in folder.glob(f"{JOBS_FOLDER}/*/{MANIFEST_FILE}"))
     for number in sorted(int(name) for name in numbers if _JOB_NUMBER.fullmatch(name)):
-        _require_inside(folder / JOBS_FOLDER / str(number), folder)
-        report.jobs[number] = read_job(folder / JOBS_FOLDER / str(number), report.manifest.name)
+        job = folder / JOBS_FOLDER / str(number)
+        _require_inside(job, folder)
+        report.jobs[number] = read_job(job, report.manifest.name, without)
     return report
 
 
-def read_result(path: Path) -> Result:
-    return _read_json(path, Result)
-
-
-def read_job(folder: Path, name: str) -> Report:
+def read_job(folder: Path, name: str, without: Collection[str] = ()) -> Report:
     """A node that went down may leave a damaged job, which must not hide the others."""
     try:
-        return read_report(folder)
+        return read_report(folder, without)
     except InputError as error:
         return Report(folder.absolute(), Manifest(name=name, status="failed", reason=str(error)))
+
+
+@contextmanager
+def damage_refused(report: object) -> Iterator[None]:
+    """To the store a row is any mapping, so a lost or mistyped column shows only when read."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{report} is damaged: {describe(error)}") from error
 
 
 def _require_plain(names: Iterable[str], source: Path) -> None:
@@ -160,7 +145,7 @@ def _require_plain(names: Iterable[str], source: Path) -> None:
 
 
 def _require_inside(part: Path, folder: Path) -> None:
-    if Path(os.path.realpath(part)) != Path(os.path.realpath(folder)) / part.relative_to(folder):
+    if part.resolve() != folder.resolve() / part.relative_to(folder):
         raise InputError(f"{part} is reached through a link. Put the folder itself in its place.")
 
 
@@ -178,6 +163,5 @@ def _read_json(path: Path, content_type: type[Stored]) -> Stored:
         return content_type.model_validate(redaction.redacted(fields))
     except ValidationError as error:
         fault = error.errors()[0]
-        raise InputError(
-            f"{path} is damaged: {'.'.join(map(str, fault['loc']))}: {fault['msg']}"
-        ) from error
+        place = ".".join(map(str, fault["loc"]))
+        raise InputError(f"{path} is damaged: {place}: {fault['msg']}") from error

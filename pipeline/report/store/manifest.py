@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import platform
+import re
 from datetime import UTC, datetime
 from typing import Any, Literal, get_args
 
 import psutil
 from pydantic import BaseModel, Field
+
+from pipeline.core.results import Gate
 
 SCHEMA = 1
 RunStatus = Literal["running", "ok", "failed", "interrupted"]
@@ -49,18 +52,6 @@ class StageRecord(BaseModel):
         return self.status in ("ok", "cached")
 
 
-class GateRecord(BaseModel):
-    """One check that the config asked for."""
-
-    name: str  # `fail_on`, a key of `limits`, or STAGE.GOAL for a goal of `tune`
-    passed: bool
-    message: str  # what was found and what was wanted, in words
-    model: str | None = None
-    limit: float | None = None
-    found: float | None = None
-    measured: bool | None = None  # of a limit: false where it has no figure to go by
-
-
 class Candidate(BaseModel):
     """The decision on one model that could be shipped."""
 
@@ -77,6 +68,19 @@ class JobRecord(BaseModel):
     overrides: list[str]
     status: RunStatus
     reason: str | None = None
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """Its overrides by key, without quotes."""
+        pairs = (item.lstrip("+").partition("=") for item in self.overrides)
+        return {key: re.sub(r"""^(['"])(.*)\1$""", r"\2", value) for key, _, value in pairs}
+
+
+def swept_keys(jobs: list[JobRecord]) -> list[str]:
+    """Those whose values differ between the jobs."""
+    settings = [job.settings for job in jobs if job.overrides]
+    keys = dict.fromkeys(key for own in settings for key in own)
+    return [key for key in keys if len({own.get(key) for own in settings}) > 1]
 
 
 class Process(BaseModel):
@@ -109,7 +113,7 @@ class Manifest(BaseModel):
     overrides: list[str] = Field(default_factory=list)
     verdict: str | None = None
     failed_gates: list[str] = Field(default_factory=list)
-    gates: list[GateRecord] = Field(default_factory=list)
+    gates: list[Gate] = Field(default_factory=list)
     candidates: list[Candidate] = Field(default_factory=list)
     stages: dict[str, StageRecord] = Field(default_factory=dict)
     needs: dict[str, list[str]] = Field(default_factory=dict)  # the stages that each one reads

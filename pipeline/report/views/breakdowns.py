@@ -1,54 +1,56 @@
-"""What the profiling and tuning stages found, as small tables that follow the models' figures."""
+"""What profiling, sensitivity and tuning found, as small tables that follow the models' figures."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from pipeline.core.results import NO_LAYER, Result, Row
-from pipeline.report.formats import NOT_MEASURED, cell, counted, group_name, model_label
-from pipeline.report.store.files import STAGES_FOLDER, Report
-from pipeline.report.views.figures import scores
-from pipeline.report.views.remedies import advice_grid, advice_in_brief, frontier_grid
-from pipeline.report.views.tables import Grid
+from pipeline.report.decisions.figures import scores
+from pipeline.report.formats import NOT_MEASURED, Grid, cell, counted, group_name, model_label
+from pipeline.report.store.report import STAGES_FOLDER, Report
 
 _ROLES = {"integer": "integer", "float": "float", "conversion": "conversions", "other": "other"}
+_HEADINGS = {
+    "sqnr_db": "SQNR dB",
+    "median_ms": "median ms",
+    "speedup": "speed-up",
+    "on_frontier": "frontier",
+}
+_NO_FIGURES = (
+    "model",
+    "trial",
+    "changes",
+    "chosen",
+    "size_bytes",
+    "file_bytes",
+    "speedup_low",
+    "speedup_high",
+)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Breakdown:
-    stage: str
     title: str
     grid: Grid
     files: list[str] = field(default_factory=list)  # in the stage's folder
     brief: str | None = None  # stands for the grid on a screen that has other figures to show
+    stage: str = ""
 
 
 def breakdowns(report: Report) -> list[Breakdown]:
     found = []
     for stage, result in report.results.items():
-        if result.kind == "profile_ops" and result.tables.get("totals"):
-            names = (row["file"] for row in result.tables.get("files", []))
-            folder = report.folder / STAGES_FOLDER / stage
-            # The stage's `folder` option may have sent them elsewhere.
-            files = [name for name in names if (folder / name).is_file()]
-            grid = _time_grid(result)
-            # Beside quality, time by layer is a detail.
-            brief = _time_in_brief(grid) if scores(report) else None
-            found.append(Breakdown(stage, "Where the time goes", grid, files, brief))
-        elif result.kind == "profile_module" and result.tables.get("lengths"):
-            title = f"{result.summary['module']} alone"
-            found.append(Breakdown(stage, title, _module_grid(result)))
-        elif result.kind == "sensitivity" and result.tables.get("advice"):
-            grid, brief = advice_grid(result), advice_in_brief(result)
-            found.append(Breakdown(stage, "Layers to blame", grid, brief=brief))
-        elif result.kind == "tune" and result.tables.get("frontier"):
-            files = [result.summary["file"], result.summary["recipe_file"]]
-            found.append(Breakdown(stage, "Tuning", frontier_grid(result), files))
+        table, make = _BREAKDOWNS.get(result.kind, ("", None))
+        if make and result.tables.get(table):
+            part, folder = make(result, report), report.folder / STAGES_FOLDER / stage
+            # A stage's `folder` option may have sent its files elsewhere.
+            part.stage, part.files = stage, [it for it in part.files if (folder / it).is_file()]
+            found.append(part)
     return found
 
 
-def _time_grid(result: Result) -> Grid:
+def _time(result: Result, report: Report) -> Breakdown:
     rows = [
         [
             model_label(row),
@@ -58,58 +60,136 @@ def _time_grid(result: Result) -> Grid:
         for row in result.tables["totals"]
     ]
     note = f"Shares of each model's time by kind of kernel, under a profiler: {_setting(result)}."
-    for gap in result.tables.get("not_measured", []):
-        if gap["figure"] in ("role", "device_ms"):
-            note += f" {gap['model']}: {gap['reason']}."
-    return Grid(["model", *_ROLES.values(), "costliest layer"], rows, note, labels=1)
-
-
-def _time_in_brief(grid: Grid) -> str:
-    model, *_, costliest = grid.rows[-1]
-    return f"The costliest layer of {model} in time: {costliest}."
+    gaps = (
+        it for it in result.tables.get("not_measured", []) if it["figure"] in ("role", "device_ms")
+    )
+    note += "".join(f" {it['model']}: {it['reason']}." for it in gaps)
+    grid = Grid(["model", *_ROLES.values(), "costliest layer"], rows, note, labels=1)
+    # Beside quality, time by layer is a detail.
+    brief = (
+        f"The slowest layer of {rows[-1][0]}: {rows[-1][-1]} of its time."
+        if scores(report)
+        else None
+    )
+    return Breakdown(
+        "Where the time goes", grid, [it["file"] for it in result.tables.get("files", [])], brief
+    )
 
 
 def _costliest(layers: Sequence[Row]) -> str:
     named = (row for row in layers if row["layer"] != NO_LAYER)
-    row = max(named, key=lambda row: row["self_ms"], default=None)
-    if row is None:
+    if (row := max(named, key=lambda row: row["self_ms"], default=None)) is None:
         return NOT_MEASURED
-    # A fused group is named after its last member, but it is not the ReLU that takes the time.
-    name = group_name(row["covers"] or [row["layer"]], row["call"])
-    return f"{name}, {cell('share', row['share'])}"
+    return (
+        f"{group_name(row['covers'] or [row['layer']], row['call'])}, {cell('share', row['share'])}"
+    )
 
 
-def _module_grid(result: Result) -> Grid:
+def _module(result: Result, report: Report) -> Breakdown:
     growth = {row["model"]: row for row in result.tables.get("growth", [])}
-    by_model: dict[str, list[Row]] = {}
-    for row in result.tables["lengths"]:
-        by_model.setdefault(row["model"], []).append(row)
-    spans = {"length": "sequence_length", "median ms": "median_ms"}
-    spans |= {"activations": "activation_bytes"}
-    powers = {"time exponent": "time_exponent", "memory exponent": "memory_exponent"}
-    powers = powers if growth else {}
+    spans = {
+        "length": "sequence_length",
+        "median ms": "median_ms",
+        "activations": "activation_bytes",
+    }
+    powers = ["time exponent", "memory exponent"] if growth else []
     rows = []
-    for model, own in by_model.items():
-        measured = [row for row in own if row["median_ms"] is not None]
-        fitted = (growth.get(model, {}).get(name) for name in powers.values())
+    for model, sample in {row["model"]: row for row in result.tables["lengths"]}.items():
+        own = [
+            it
+            for it in result.tables["lengths"]
+            if it["model"] == model and it["median_ms"] is not None
+        ]
+        ends = own[:1] + own[1:][-1:]
+        fitted = (growth.get(model, {}).get(name.replace(" ", "_")) for name in powers)
         rows.append(
             [
-                model_label(own[0]),
-                *(_span(name, measured) for name in spans.values()),
+                model_label(sample),
+                *(
+                    " to ".join(cell(it, row[it]) for row in ends) or NOT_MEASURED
+                    for it in spans.values()
+                ),
                 *(NOT_MEASURED if power is None else f"{power:.2f}" for power in fitted),
             ]
         )
     note = f"Measured on {_setting(result)}."
-    note += " An exponent of 1 is linear in the length, and 2 quadratic." if growth else ""
-    return Grid(["model", *spans, *powers], rows, note, labels=1)
-
-
-def _span(column: str, rows: Sequence[Row]) -> str:
-    """From the shortest length to the longest."""
-    ends = rows if len(rows) < 2 else (rows[0], rows[-1])
-    return " to ".join(cell(column, row[column]) for row in ends) or NOT_MEASURED
+    note += " An exponent of 1 is linear in the length, and 2 quadratic." * bool(growth)
+    return Breakdown(
+        f"{result.summary['module']} alone", Grid(["model", *spans, *powers], rows, note, labels=1)
+    )
 
 
 def _setting(result: Result) -> str:
-    summary = result.summary
-    return f"a batch of {summary['batch_size']}, {counted(summary['threads'], 'thread')}"
+    return (
+        f"a batch of {result.summary['batch_size']}, {counted(result.summary['threads'], 'thread')}"
+    )
+
+
+def _advice(result: Result, report: Report) -> Breakdown:
+    advice, several = result.tables["advice"], len(result.summary["models"]) > 1
+    rows = [
+        [
+            group_name(row["covers"], row["call"]) + f" [{row['model']}]" * several,
+            row["cause"].replace("_", " "),
+            *(
+                cell(name, row.get(f"balanced_{name}", row[name]))
+                for name in ("sqnr_db", "gain_db")
+            ),
+            row["override_text"] or row.get("remedy") or NOT_MEASURED,
+        ]
+        for row in advice
+    ]
+    note = "Alone: the output's SQNR with only that layer quantized. "
+    note += "Gain: from its override, in simulation."
+    grid = Grid(
+        ["layer", "cause", "alone dB", "gain dB", "override"], rows, note, labels=2, remarks=1
+    )
+    model = advice[-1]["model"]
+    worst = [
+        f"{row['covers'][0]} ({texts[2]} dB alone)"
+        for row, texts in zip(advice, rows, strict=True)
+        if row["model"] == model and texts[2] != NOT_MEASURED
+    ]
+    is_sound = worst and all(it.severity == "info" for it in result.findings)
+    brief = f"Most of {model}'s error comes from {', '.join(worst[:2])}." if is_sound else None
+    return Breakdown("Layers to blame", grid, brief=brief)
+
+
+def _frontier(result: Result, report: Report) -> Breakdown:
+    points, summary = result.tables["frontier"], result.summary
+    names = [
+        it
+        for it in points[0]
+        if it not in _NO_FIGURES and any(p.get(it) is not None for p in points)
+    ]
+    rows = [
+        [
+            it["trial"] + " (chosen)" * it["chosen"],
+            *(cell(name, it.get(name)) for name in names),
+            it["changes"],
+        ]
+        for it in points
+    ]
+    note = f"Measured on {summary['samples']['holdout']} samples that the search never saw."
+    goals = (
+        f"{it['goal']} {it['wanted']} {'met' if it['met'] else 'MISSED'}"
+        for it in result.tables["goals"]
+    )
+    note += f" Goals: {', '.join(goals)}." * bool(result.tables["goals"])
+    grid = Grid(
+        ["trial", *(_HEADINGS.get(it, it) for it in names), "changes"],
+        rows,
+        note,
+        labels=1,
+        remarks=1,
+    )
+    return Breakdown("Tuning", grid, [summary["file"], summary["recipe_file"]])
+
+
+# By a result's kind: the table without which it has no breakdown, and what makes that.
+_BREAKDOWNS: dict[str, tuple[str, Callable[[Result, Report], Breakdown] | None]] = {
+    "profile_ops": ("totals", _time),
+    "profile_module": ("lengths", _module),
+    "sensitivity": ("advice", _advice),
+    "tune": ("frontier", _frontier),
+}

@@ -282,10 +282,11 @@ def column_meanings(kind: str, columns: Iterable[str]) -> dict[str, str]:
     return {name: meaning for name, meaning in found if meaning}
 
 
+def meaning_of(name: str) -> str:
+    """Of a heading in one of the small tables."""
+    own = "A setting that the sweep varies" if name.endswith("=") else "A measurement of that name"
+    return _HEADINGS.get(name) or COLUMN_HELP.get(name) or own
+
+
 def heading_meanings(header: Iterable[str]) -> dict[str, str]:
-    found = ((name, _HEADINGS.get(name) or COLUMN_HELP.get(name)) for name in header)
-    return {
-        name: meaning or "A setting that the sweep varies"
-        for name, meaning in found
-        if meaning or name.endswith("=")
-    }
+    return {name: meaning_of(name) for name in header}

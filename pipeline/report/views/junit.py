@@ -15,8 +15,6 @@ from pipeline.core.redaction import redact
 from pipeline.report.store import atomic
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import Manifest
-from pipeline.report.views.digest import first_problem
-from pipeline.report.views.sweep_table import job_records
 
 Outcome = Literal["failure", "error", "skipped"]
 
@@ -97,7 +95,7 @@ def _cases(report: store.Report) -> Iterator[_Case]:
         yield _Case("stages", stage_id, outcome, record.reason or "", record.seconds, said)
     for stage_id in manifest.stages_left:
         yield _Case("stages", stage_id, "skipped", "it has not run")
-    for job in job_records(report) if manifest.jobs is not None else []:
+    for job in report.job_records():
         outcome = None if job.status == "ok" else "error"
         overrides = " ".join(job.overrides)
         yield _Case(
@@ -106,13 +104,10 @@ def _cases(report: store.Report) -> Iterator[_Case]:
     for gate in manifest.gates:
         outcome = None if gate.passed else "failure"
         yield _Case("gates", gate.name, outcome, gate.message, output=gate.message * gate.passed)
-    if not manifest.gates and manifest.jobs is None:  # an earlier release stored the failures alone
-        for text in manifest.failed_gates:
-            yield _Case("gates", text.partition("=")[0], "failure", text)
     # A run that was cut short has no failed stage, and must not look green.
     is_blamed = any(record.status == "failed" for record in manifest.stages.values())
     if manifest.status != "ok" and not (is_blamed and manifest.status == "failed"):
-        why = first_problem(report)
+        why = report.first_problem
         yield _Case(
             "run", "complete", "error", f"the run is {manifest.status}" + f": {why}" * bool(why)
         )

@@ -11,17 +11,15 @@ from typing import Any
 from pipeline.core.results import Result
 from pipeline.report.decisions.candidates import candidates_of
 from pipeline.report.decisions.next_step import next_step
-from pipeline.report.decisions.readings import readings_of
 from pipeline.report.decisions.topics import topics
 from pipeline.report.store import atomic
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import Manifest, StageRecord
+from pipeline.report.store.migration import migrate_result
 from pipeline.report.views import digest
 from pipeline.report.views.breakdowns import breakdowns
-from pipeline.report.views.input_notes import input_notes
 from pipeline.report.views.page.content import CHART_LIBRARY, chart_library, page_text
-from pipeline.report.views.sweep_table import TABLE, sweep_table
-from pipeline.report.views.tables import figure_grid
+from pipeline.report.views.summary_table import SWEEP, figure_grid, sweep_table
 from pipeline.report.views.templating import render
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -40,9 +38,9 @@ def write_tables(folder: Path, result: Result) -> None:
 
 
 def write_pages(report: store.Report) -> None:
-    if report.manifest.jobs is not None:
+    if report.is_sweep:
         table = sweep_table(report)
-        store.write_json(report.folder / f"{TABLE}.json", table)
+        store.write_json(report.folder / f"{SWEEP}.json", table)
         write_tables(report.folder, table)
     page, comment = _texts(report)
     if report.is_job and f'src="../{CHART_LIBRARY}"' in page:
@@ -54,10 +52,8 @@ def write_pages(report: store.Report) -> None:
 def can_show(result: Result) -> bool:
     """Whether a result has the tables and columns that the views expect of its kind."""
     manifest = Manifest(name="", stages={"own": StageRecord(kind=result.kind, status="ok")})
-    report = store.Report(Path(), manifest, {"own": result})
     try:
-        readings_of(report)
-        _texts(report)
+        _texts(store.Report(Path(), manifest, {"own": migrate_result("own", result, manifest)}))
     except Exception:
         return False
     return True
@@ -73,8 +69,8 @@ def _texts(report: store.Report) -> tuple[str, str]:
         "figures": figure_grid(report),
         "breakdowns": breakdowns(report),
         "topics": found,
-        "problems": digest.problems(report),
-        "notes": input_notes(report),
+        "problems": report.problems(),
+        "notes": digest.input_notes(report),
     }
     return page_text(report, fields), _comment(fields)
 

@@ -12,23 +12,16 @@ from rich.text import Text
 from pipeline.report.decisions.candidates import candidates_of
 from pipeline.report.decisions.next_step import next_step
 from pipeline.report.decisions.topics import topics
-from pipeline.report.formats import NOT_MEASURED, counted, printable
+from pipeline.report.formats import NOT_MEASURED, Grid, counted, printable
 from pipeline.report.store.files import Report
 from pipeline.report.views import digest
 from pipeline.report.views.breakdowns import breakdowns
-from pipeline.report.views.input_notes import input_notes
-from pipeline.report.views.tables import Grid, figure_grid
+from pipeline.report.views.summary_table import figure_grid
 
-_STYLES = {
-    "ship": "green",
-    "check": "yellow",
-    "reject": "red",
-    "good": "green",
-    "attention": "yellow",
-    "warning": "yellow",
-    "bad": "red",
-    "error": "red",
-}
+_STYLES = dict.fromkeys(("ship", "good"), "green") | dict.fromkeys(
+    ("reject", "bad", "error"), "red"
+)
+_STYLES |= dict.fromkeys(("check", "attention", "warning"), "yellow")
 _FINDINGS_SHOWN = 4
 _PIPE_WIDTH = 120
 _GAP = 2  # between two columns
@@ -59,11 +52,10 @@ def show(report: Report) -> None:
         heading = printable(f"{part.title} ({part.stage})")
         console.print(Text.assemble("\n", (heading, "bold")), end="")  # the grid ends the line
         print_grid(console, part.grid)
-    for note in input_notes(report):
+    for note in digest.input_notes(report):
         console.print(Text.assemble(("note ", "cyan"), printable(note)), soft_wrap=True)
-    for problem in digest.problems(report)[:_FINDINGS_SHOWN]:
-        if " failed: " in problem or problem == report.manifest.reason:
-            console.print(Text(printable(problem), style="red"), soft_wrap=True)
+    for problem in report.problems(with_skipped=False)[:_FINDINGS_SHOWN]:
+        console.print(Text(printable(problem), style="red"), soft_wrap=True)
     _print_findings(console, report)
     console.print(Text(f"\nReport: {report.folder / 'index.html'}"), soft_wrap=True)
 
@@ -106,10 +98,10 @@ def _parts(grid: Grid, width: int) -> list[list[int]]:
         for column, name in enumerate(grid.header)
     ]
     labels = list(range(grid.labels))
-    room = max(width + _GAP - sum(widths[: grid.labels]), width // 3)  # long labels fold
+    space = max(width + _GAP - sum(widths[: grid.labels]), width // 3)  # long labels fold
     parts: list[list[int]] = [[]]
     for column in range(grid.labels, len(grid.header) - grid.remarks):
-        if parts[-1] and sum(widths[each] for each in (*parts[-1], column)) > room:
+        if parts[-1] and sum(widths[each] for each in (*parts[-1], column)) > space:
             parts.append([])
         parts[-1].append(column)
     return [labels + part for part in parts]
@@ -128,7 +120,7 @@ def _print_remarks(console: Console, grid: Grid, column: int) -> None:
 
 def _print_findings(console: Console, report: Report) -> None:
     found = topics(report)
-    shown = [topic for topic in found if topic.severity != "info"][:_FINDINGS_SHOWN]
+    shown = [topic for topic in found if topic.is_alarm][:_FINDINGS_SHOWN]
     for topic in shown:
         where = f" [{topic.items[0].where}]" if topic.items[0].where else ""
         more = f" (and {len(topic.items) - 1} more like it)" if topic.items[1:] else ""

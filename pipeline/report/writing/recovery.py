@@ -12,7 +12,6 @@ from pipeline.report.store.atomic import remove_partial_files
 from pipeline.report.store.manifest import Manifest, RunStatus, StageRecord
 from pipeline.report.views import render as views
 from pipeline.report.views.digest import verdict
-from pipeline.report.views.sweep_table import job_records
 
 _PAGES = ("index.html", "report.md")
 
@@ -107,7 +106,7 @@ def _end(report: store.Report, status: RunStatus, reason: str, why_skipped: str)
     end_stages(folder, manifest, first, why_skipped)
     manifest.status, manifest.reason, manifest.process = status, reason, None
     if manifest.jobs is not None:
-        manifest.jobs = job_records(report)
+        manifest.jobs = report.job_records()
     manifest.verdict = f"Incomplete: {reason}"
     with suppress(Exception):  # the record matters more than its wording
         manifest.verdict = verdict(report).text

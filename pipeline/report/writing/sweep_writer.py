@@ -12,7 +12,6 @@ from pipeline.report.store import disk_space
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import JobRecord, Manifest, RunStatus
 from pipeline.report.views import render as views
-from pipeline.report.views.sweep_table import job_records
 from pipeline.report.writing.recovery import end_job
 from pipeline.report.writing.writer import Writer
 
@@ -71,7 +70,7 @@ class SweepWriter(Writer):
                     self._give_up_over(error)
             manifest.failed_gates += [f"job {number}: {gate}" for gate in own.failed_gates]
         manifest.status = status
-        manifest.jobs = job_records(report)
+        manifest.jobs = report.job_records()
         for record in manifest.jobs:
             if record.number not in report.jobs and (why := self._lost.get(record.number, cause)):
                 record.reason = f"{record.reason}: {why}"

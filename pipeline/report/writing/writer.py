@@ -14,9 +14,10 @@ from omegaconf import OmegaConf
 
 from pipeline.core import redaction
 from pipeline.core.errors import ReportError, describe
+from pipeline.core.limits import Limits
 from pipeline.core.results import Result, to_json_value
 from pipeline.report.decisions.candidates import decide
-from pipeline.report.decisions.gates import Limits, judge
+from pipeline.report.decisions.gates import judge
 from pipeline.report.store import atomic, disk_space, names
 from pipeline.report.store import files as store
 from pipeline.report.store.atomic import sync_folder
@@ -127,7 +128,7 @@ class RunWriter(Writer):
 
     def add_result(self, stage_id: str, result: Result, inputs: Mapping[str, Any]) -> None:
         # Validated again, since the user's own analysis may have filled it after making it.
-        result = store.without_secrets(Result(**dict(result)))
+        result = Result.model_validate(redaction.redacted(Result(**dict(result)).model_dump()))
         folder = self.stage_folder(stage_id)
         names.require_table_names(result.tables)
         names.require_distinct(result.tables, self.folder)

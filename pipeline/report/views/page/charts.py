@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import base64
+import gzip
 import html
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +33,12 @@ class Chart:
     data: list[Spec]
     layout: Spec = field(default_factory=dict)
     is_wide: bool = False
+
+
+def packed(content: Any) -> str:
+    """For `unpacked` in page.js. It is compressed, since layers' names fill most of it."""
+    text = json.dumps(content, separators=(",", ":"), allow_nan=False)
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
 
 
 def _cycled(choices: tuple[str, ...], position: int) -> str:

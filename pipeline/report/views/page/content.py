@@ -9,14 +9,14 @@ from typing import Any
 
 from pipeline.report.decisions.candidates import featured
 from pipeline.report.formats import cell, counted, model_label
-from pipeline.report.store.files import Report
+from pipeline.report.store.report import Report
 from pipeline.report.views.page import layer_charts, model_charts, stage_graph
+from pipeline.report.views.page.charts import packed
 from pipeline.report.views.page.layer_details import packed_details
 from pipeline.report.views.page.layer_table import column_groups, row_flags
 from pipeline.report.views.page.layers import Layer, joined_layers
-from pipeline.report.views.page.packing import packed
 from pipeline.report.views.page.tiles import tiles
-from pipeline.report.views.sweep_table import TABLE, sweep_table
+from pipeline.report.views.summary_table import SWEEP, sweep_table
 from pipeline.report.views.templating import render
 
 CHART_LIBRARY = "plotly.min.js"
@@ -104,7 +104,7 @@ def _cells_for_each(report: Report) -> int:
 
 def _job_bars(report: Report) -> list[JobBar]:
     """A sweep's timings for one sample, which compare across batch sizes. It needs no library."""
-    rows = sweep_table(report).tables[TABLE] if report.manifest.jobs is not None else []
+    rows = sweep_table(report).tables[SWEEP] if report.is_sweep else []
     timed = [(r, r["median_ms"] / r["batch_size"]) for r in rows if r["median_ms"] is not None]
     longest = max((ms for _, ms in timed), default=0) or 1
     return [

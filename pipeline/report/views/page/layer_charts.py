@@ -8,7 +8,7 @@ from itertools import groupby
 
 from pipeline.core.results import Row
 from pipeline.report.formats import cell, counted, model_label
-from pipeline.report.store.files import Report
+from pipeline.report.store.report import Report
 from pipeline.report.views.page import layers as join
 from pipeline.report.views.page.charts import (
     Chart,
@@ -21,37 +21,27 @@ from pipeline.report.views.page.charts import (
     short,
     titled,
 )
-from pipeline.report.views.page.layer_table import DEVICES, blamed_rows
-from pipeline.report.views.page.layers import Layer, Source
+from pipeline.report.views.page.layer_table import DEVICES
+from pipeline.report.views.page.layers import ByLayer, Layer, Source, gathered
 
 _CEILING_DB = 80.0  # above this is float rounding, which would flatten the rest
 _NAMED_TICKS, _MARKED_POINTS, _BARS = 36, 250, 12
 
-ByLayer = dict[Layer, list[Row]]
-
-
-def _gathered(report: Report, layers: list[Layer], source: Source) -> dict[str, dict[str, ByLayer]]:
-    """By stage and then by model, both in the order of the report."""
-    found: dict[str, dict[str, ByLayer]] = {
-        stage_id: {row["model"]: defaultdict(list) for row in rows if "model" in row}
-        for stage_id, result in report.results.items()
-        if result.kind == source.kind and (rows := result.tables.get(source.table))
-    }
-    for layer in layers:
-        for stage_id, row in layer.entries.get(source, []):
-            found[stage_id][row["model"]][layer].append(row)
-    return {s: kept for s, own in found.items() if (kept := {m: r for m, r in own.items() if r})}
-
 
 def error_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
-    for stage_id, models in _gathered(report, layers, join.ERRORS).items():
+    totals, owns = (
+        gathered(report, layers, Source(None, it)) for it in ("sqnr_db", "local_sqnr_db")
+    )
+    for stage_id, models in totals.items():
         is_stepwise = report.results[stage_id].summary.get("against") == "previous"
         data = []
         for position, (model, own) in enumerate(models.items()):
-            name = as_text(f"{model} against {next(iter(own.values()))[0]['reference']}")
+            name = as_text(f"{model} against {next(iter(own.values()))[0].reference}")
             common = {"name": name, "legendgroup": name, **line_style(position)}
-            data.append(common | _depth_series(own, "sqnr_db"))
-            data.append(common | _depth_series(own, "local_sqnr_db") | {"yaxis": "y2"})
+            data.append(common | _depth_series(own, is_own=False))
+            data.append(
+                common | _depth_series(owns[stage_id].get(model, {}), is_own=True) | {"yaxis": "y2"}
+            )
         data = [series for series in data if series["x"]]
         if not data:
             continue
@@ -80,14 +70,14 @@ def error_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
         yield Chart("error", stage_id, title, caption, 260 + 150 * has_own, data, layout, True)
 
 
-def _depth_series(own: ByLayer, figure: str) -> Spec:
+def _depth_series(own: ByLayer, is_own: bool) -> Spec:
     points = {}
-    for layer, rows in own.items():
-        fits = layer.ends_with if figure == "sqnr_db" else layer.is_all_of
-        if values := [row[figure] for row in rows if fits(row) and row.get(figure) is not None]:
+    for layer, items in own.items():
+        fitting = filter(layer.is_all_of if is_own else layer.ends_with, items)
+        if values := [it.value for it in fitting if it.value is not None]:
             points[layer] = min(values)
     mode = "lines+markers" if len(points) <= _MARKED_POINTS else "lines"
-    if figure != "sqnr_db":  # a layer's own error does not lead on to the next one's
+    if is_own:  # a layer's own error does not lead on to the next one's
         lowest = set(sorted(points, key=points.__getitem__)[:_MARKED_POINTS])
         points = {x: value for x, value in points.items() if x in lowest and value < _CEILING_DB}
         mode = "markers"
@@ -102,10 +92,10 @@ def _depth_series(own: ByLayer, figure: str) -> Spec:
 
 
 def sensitivity_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
-    for stage_id, models in _gathered(report, layers, join.SENSITIVITY).items():
+    for stage_id, models in gathered(report, layers, join.SENSITIVITY).items():
         for model, own in models.items():
             worst = {
-                layer: max(blamed_rows(rows), key=lambda row: row.get("error_share") or 0)
+                layer: max(_blamed(rows), key=lambda row: row.get("error_share") or 0)
                 for layer, rows in own.items()
             }
             known = [(layer, row) for layer, row in worst.items() if row.get("error_share")]
@@ -132,6 +122,13 @@ def sensitivity_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
             yield Chart("sensitivity", stage_id, title, caption, height_for(len(top)), data, layout)
 
 
+def _blamed(rows: list[Row]) -> list[Row]:
+    """Those for the whole layer where there are any, with the figures that they are ranked by."""
+    whole = [row for row in rows if row.get("part") in ("both", "kernel")] or rows
+    ranked = {"sqnr_db": "balanced_sqnr_db", "error_share": "balanced_share"}
+    return [row | {key: row[own] for key, own in ranked.items() if own in row} for row in whole]
+
+
 def _share_bars(top: list[tuple[Layer, Row]], exact: bool, name: str, position: int) -> Spec:
     own = [(at, *item) for at, item in enumerate(top) if bool(item[1]["exact"]) == exact]
     return {
@@ -155,7 +152,7 @@ def _some(shown: int, count: int) -> str:
 
 
 def time_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
-    for stage_id, models in _gathered(report, layers, join.TIMES).items():
+    for stage_id, models in gathered(report, layers, join.TIMES).items():
         times = {
             model_label(next(iter(own.values()))[0]): {
                 layer: sum(row["self_ms"] for row in rows) for layer, rows in own.items()
@@ -188,7 +185,7 @@ def time_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
 
 
 def partition_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
-    for stage_id, models in _gathered(report, layers, join.PLACEMENT).items():
+    for stage_id, models in gathered(report, layers, join.PLACEMENT).items():
         result = report.results[stage_id]
         numbers = {id(r): x for own in models.values() for x, rows in own.items() for r in rows}
         lanes: dict[tuple[str, str], int] = {}

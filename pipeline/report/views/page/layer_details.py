@@ -11,8 +11,8 @@ from pipeline.core.results import Row
 from pipeline.report.formats import NOT_MEASURED, cell
 from pipeline.report.views.column_help import column_meanings
 from pipeline.report.views.page import layers as join
+from pipeline.report.views.page.charts import packed
 from pipeline.report.views.page.layers import Layer, Source
-from pipeline.report.views.page.packing import packed
 
 _LEAST_SHARE = 1e-4
 _ERROR = ("sqnr_db", "local_sqnr_db", "cosine", "max_abs_error", "max_steps", "state", "reason")
@@ -56,7 +56,7 @@ def packed_details(layers: Sequence[Layer], most_bytes: int) -> str:
     """With as much detail as fits. The page unpacks it when a row is opened."""
     words = [_words(layer) for layer in layers]
     meanings = {
-        title: column_meanings(source.kind, ("model", "layer", *columns))
+        title: column_meanings(str(source.kind), ("model", "layer", *columns))
         for title, source, columns in _TABLES
     }
     for level in _LEVELS:

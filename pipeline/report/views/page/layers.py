@@ -1,4 +1,4 @@
-"""Joins the rows of every stage's tables to the layer that they are about."""
+"""Joins every stage's rows, measurements and findings to the layer that they are about."""
 
 from __future__ import annotations
 
@@ -7,19 +7,33 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pipeline.core.results import NO_LAYER, SEVERITY_RANK, Finding, Row
-from pipeline.report.store.files import Report
+from pipeline.core.results import NO_LAYER, SEVERITY_RANK, Finding, Measurement, Row
+from pipeline.report.store.report import Report
+
+Item = Any  # a table's row, or a measurement
 
 
 class Source(NamedTuple):
-    """A table that has rows about layers."""
+    """A table that has rows about layers or, with no kind, the measurements of one name."""
 
-    kind: str
-    table: str
+    kind: str | None
+    name: str
     is_in_running_order: bool = True
     adds_layers: bool = True
+
+    def by_model(self, report: Report) -> dict[tuple[str, str], list[Item]]:
+        """By stage and model, in the order of the report."""
+        found: dict[tuple[str, str], list[Item]] = defaultdict(list)
+        for stage, result in report.results.items():
+            for it in result.measurements if self.kind is None else ():
+                if it.name == self.name and it.layer is not None:
+                    found[stage, it.model].append(it)
+            for row in result.tables.get(self.name, []) if result.kind == self.kind else ():
+                if isinstance(row.get("layer"), str) and isinstance(row.get("model"), str):
+                    found[stage, row["model"]].append(row)
+        return found
 
 
 ERRORS = Source("featuremap_similarity", "layers")
@@ -36,15 +50,21 @@ ADVICE = Source("sensitivity", "advice", adds_layers=False)
 TIMES = Source("profile_ops", "layers", False)
 WEIGHTS = Source("compare_weights", "weights")
 # The first to name a layer decides what it is fused with, and where it stands.
-_SOURCES = (
+_TABLES = (
     *(ERRORS, KERNELS, PLACEMENT, QUANTIZERS, STATS, MEMORY, SENSITIVITY, TIMES, WEIGHTS),
     *(UNMATCHED, SATURATION, CHANNELS, ADVICE),
 )
 
 
-class Entry(NamedTuple):
-    stage: str
-    row: Row
+class Place(NamedTuple):
+    layer: str
+    call: int | None
+    covers: list[str]
+
+
+def place_of(item: Row | Measurement) -> Place:
+    own = item if isinstance(item, dict) else vars(item)
+    return Place(own["layer"], own.get("call"), own.get("covers") or [own["layer"]])
 
 
 @dataclass(eq=False)
@@ -57,58 +77,77 @@ class Layer:
     position: tuple[float, ...]
     earlier_calls: int = 0  # of its first member
     number: int = 0  # its place in the table, from 1
-    entries: dict[Source, list[Entry]] = field(default_factory=lambda: defaultdict(list))
+    # By source, and then by stage and model.
+    items: dict[Source, dict[tuple[str, str], list[Item]]] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
-    def rows(self, source: Source) -> list[Row]:
-        return [entry.row for entry in self.entries.get(source, [])]
+    def rows(self, source: Source) -> list[Item]:
+        return [item for own in self.items.get(source, {}).values() for item in own]
 
-    def ends_with(self, row: Row) -> bool:
-        """Whether a row is about this group's output, and not about one of its inner members."""
-        return (row["layer"], row.get("call") or 0) == (self.name, self.call)
+    def ends_with(self, item: Item) -> bool:
+        """Whether it is about this group's output, and not about one of its inner members."""
+        place = place_of(item)
+        return (place.layer, place.call or 0) == (self.name, self.call)
 
-    def is_all_of(self, row: Row) -> bool:
-        return self.ends_with(row) and covers_of(row) == self.covers
+    def is_all_of(self, item: Item) -> bool:
+        return self.ends_with(item) and place_of(item).covers == self.covers
 
     @property
     def label(self) -> str:
         """A group goes by its first member here, since it is not the ReLU that matters."""
         number = self.call if len(self.covers) == 1 else self.earlier_calls
-        call = f" (call {number})" if number else ""
-        return f"{self.covers[0] or '<model>'}{call}"
+        return (self.covers[0] or "<model>") + f" (call {number})" * bool(number)
 
     @property
     def type(self) -> str:
-        rows = (row for source in _SOURCES for row in self.rows(source) if self.is_all_of(row))
+        rows = (row for source in _TABLES for row in self.rows(source) if self.is_all_of(row))
         return next(filter(None, (row.get("type") or row.get("op") for row in rows)), "")
 
     @property
     def alarms(self) -> dict[str, str]:
         """The severity of each code that warns of it."""
         ranked = sorted(self.findings, key=lambda finding: SEVERITY_RANK[finding.severity])
-        return {f.code: f.severity for f in ranked if f.severity != "info"}
+        return {it.code: it.severity for it in ranked if it.severity != "info"}
 
     @property
     def source_line(self) -> str | None:
         rows = (row for source in (ERRORS, STATS) for row in self.rows(source))
-        own = (row.get("source") for row in rows if covers_of(row)[0] == self.covers[0])
+        own = (row.get("source") for row in rows if place_of(row).covers[0] == self.covers[0])
         return next(filter(None, own), None)
 
 
-def covers_of(row: Row) -> list[str]:
-    return row.get("covers") or [row["layer"]]
+ByLayer = dict[Layer, list[Item]]
+
+
+def measurement_names(report: Report) -> list[str]:
+    own = (it for result in report.results.values() for it in result.measurements)
+    return list(dict.fromkeys(it.name for it in own if it.layer is not None))
+
+
+def gathered(report: Report, layers: list[Layer], source: Source) -> dict[str, dict[str, ByLayer]]:
+    """By stage and then by model, both in the order of the report."""
+    found: dict[str, dict[str, ByLayer]] = defaultdict(dict)
+    for key in source.by_model(report):
+        if own := {it: items for it in layers if (items := it.items.get(source, {}).get(key))}:
+            found[key[0]][key[1]] = own
+    return found
 
 
 def joined_layers(report: Report) -> list[Layer]:
     """In running order, as far as a table tells it."""
     join = _Join()
-    for source in _SOURCES:
-        for entries in _by_model(report, source):
-            join.add(source, entries)
-    for result in report.results.values():
-        for finding in result.findings:
-            for layer in join.meant_by(finding):
-                layer.findings.append(finding)
+    for source in (*_TABLES, *(Source(None, name) for name in measurement_names(report))):
+        groups = source.by_model(report)
+        fused = {
+            key: sum(len(place_of(it).covers) - 1 for it in own) for key, own in groups.items()
+        }
+        # The model that fuses most comes first, so that the others' layers fall into its groups.
+        for key in sorted(fused, key=fused.__getitem__, reverse=True):
+            for layer, item in join.add(source, groups[key]):
+                layer.items.setdefault(source, {}).setdefault(key, []).append(item)
+    for finding in report.findings:
+        for layer in join.meant_by(finding):
+            layer.findings.append(finding)
     layers = sorted(join.layers.values(), key=lambda layer: layer.position)
     calls: Counter[str] = Counter()
     for number, layer in enumerate(layers, 1):
@@ -117,69 +156,48 @@ def joined_layers(report: Report) -> list[Layer]:
     return layers
 
 
-def _by_model(report: Report, source: Source) -> list[list[Entry]]:
-    """The model that fuses most comes first, so that the others' layers fall into its groups."""
-    found: dict[tuple[str, str], list[Entry]] = defaultdict(list)
-    for stage_id, result in report.results.items():
-        for row in result.tables.get(source.table, []) if result.kind == source.kind else []:
-            if isinstance(row.get("layer"), str) and isinstance(row.get("model"), str):
-                found[stage_id, row["model"]].append(Entry(stage_id, row))
-
-    def fused(entries: list[Entry]) -> int:
-        return sum(len(covers_of(entry.row)) - 1 for entry in entries)
-
-    return sorted(found.values(), key=fused, reverse=True)
-
-
 class _Join:
     def __init__(self) -> None:
         self.layers: dict[tuple[str, int], Layer] = {}
-        self._holding: dict[str, list[Layer]] = defaultdict(list)
+        self._holding: dict[str | None, list[Layer]] = defaultdict(list)
         self._serial = itertools.count()
 
-    def add(self, source: Source, entries: list[Entry]) -> None:
+    def add(self, source: Source, items: list[Item]) -> Iterator[tuple[Layer, Item]]:
         """A layer that is new goes behind the last known one of the same table."""
         after: tuple[float, ...] = (-1,) if self.layers else ()
         fresh: set[Layer] = set()
-        for entry in entries:
-            layer = self._find(entry.row)
+        for item in items:
+            layer = self._find(place := place_of(item))
             if layer is None and source.adds_layers:
-                is_placed = source.is_in_running_order and entry.row["layer"] != NO_LAYER
-                fresh.add(layer := self._new(entry.row, after if is_placed else (math.inf,)))
+                is_placed = source.is_in_running_order and place.layer != NO_LAYER
+                fresh.add(layer := self._new(place, after if is_placed else (math.inf,)))
             if layer is not None:
-                layer = self._first_of(entry.row, layer) if source is TIMES else layer
-                layer.entries[source].append(entry)
+                if (
+                    source is TIMES
+                ):  # where one kernel does a conv and an add, the time is the conv's
+                    earlier = [
+                        it for it in self._holding[place.covers[0]] if it.position <= layer.position
+                    ]
+                    layer = max(earlier, key=lambda it: it.position, default=layer)
                 after = after if layer in fresh else layer.position
+                yield layer, item
 
-    def meant_by(self, finding: Finding) -> Iterator[Layer]:
-        """A finding names no call. Where its layer has several, its message may tell which."""
-        holding = self._holding.get(finding.layer, []) if finding.layer is not None else []
-        text = f" {finding.message} "
-        named = [layer for layer in holding if f" {' + '.join(layer.covers)} " in text]
-        by_call = [layer for layer in named if f"(call {layer.call})" in text]
-        yield from holding if finding.code == "shared_op" else by_call or named or holding
+    def meant_by(self, finding: Finding) -> list[Layer]:
+        holding = self._holding[finding.layer]
+        named = [it for it in holding if it.covers == finding.covers] or holding
+        return [it for it in named if (it.name, it.call) == (finding.layer, finding.call)] or named
 
-    def _new(self, row: Row, after: tuple[float, ...]) -> Layer:
-        layer = Layer(
-            row["layer"], row.get("call") or 0, covers_of(row), (*after, next(self._serial))
-        )
+    def _new(self, place: Place, after: tuple[float, ...]) -> Layer:
+        layer = Layer(place.layer, place.call or 0, place.covers, (*after, next(self._serial)))
         self.layers[layer.name, layer.call] = layer
         for name in dict.fromkeys(layer.covers):
             self._holding[name].append(layer)
         return layer
 
-    def _first_of(self, row: Row, last: Layer) -> Layer:
-        """Where one kernel does a conv and the add after it, the time is the conv's."""
-        holding = self._holding.get(covers_of(row)[0], [])
-        earlier = (layer for layer in holding if layer.position <= last.position)
-        return max(earlier, key=lambda layer: layer.position, default=last)
-
-    def _find(self, row: Row) -> Layer | None:
-        name, call = row["layer"], row.get("call")
-        holding = self._holding.get(name, [])
+    def _find(self, place: Place) -> Layer | None:
+        name, call, holding = place.layer, place.call, self._holding[place.layer]
         if call is None:  # a weight has no call, and is the same in each
-            first = covers_of(row)[0]
-            return next((layer for layer in holding if first in layer.covers), None)
+            return next((layer for layer in holding if place.covers[0] in layer.covers), None)
         if (name, call) in self.layers:
             return self.layers[name, call]
         # An inner member of a group. The groups that hold a name are its calls, in order.

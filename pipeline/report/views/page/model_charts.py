@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.core.results import Result, Row
 from pipeline.report.formats import cell, counted
-from pipeline.report.store.files import Report
+from pipeline.report.store.report import Report
 from pipeline.report.views.page.charts import (
     COLOURS,
     GREY,
@@ -26,9 +26,9 @@ _LOG_AXIS_RATIO = 30
 
 
 def latency_charts(report: Report) -> Iterator[Chart]:
-    for stage_id, result in report.results.items():
+    for stage_id, result in report.of_kind("latency").items():
         samples: dict[tuple[Any, ...], list[float]] = defaultdict(list)
-        for row in result.tables.get("samples", []) if result.kind == "latency" else []:
+        for row in result.tables.get("samples", []):
             samples[_case(row)].append(row["ms"])
         # A model that is listed twice has one set of samples under its name.
         timings = {_case(row): row for row in result.tables["timings"]} if samples else {}
@@ -88,8 +88,8 @@ def _box(position: int, row: Row, samples: list[float]) -> Spec:
 
 
 def frontier_charts(report: Report) -> Iterator[Chart]:
-    for stage_id, result in report.results.items():
-        rows = result.tables.get("frontier", []) if result.kind == "tune" else []
+    for stage_id, result in report.of_kind("tune").items():
+        rows = result.tables.get("frontier", [])
         timed = [row for row in rows if row["speedup"] is not None]
         figure = "sqnr_db" if any(row["sqnr_db"] is not None for row in timed) else "agreement"
         points = sorted((r for r in timed if r[figure] is not None), key=lambda r: r["speedup"])

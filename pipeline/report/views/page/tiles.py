@@ -2,105 +2,84 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from pipeline.report.decisions import gains
-from pipeline.report.decisions.quality import accuracy_notes
-from pipeline.report.formats import cell, counted, size
-from pipeline.report.store.files import Report
-from pipeline.report.views.figures import (
-    Figures,
-    figures_of,
-    is_example_target,
-    scores,
-    worse_output,
-)
+from pipeline.core.results import About
+from pipeline.report.decisions import wording
+from pipeline.report.decisions.figures import KIND_ABOUT, Figures, first
+from pipeline.report.formats import cell, counted, figure_text, label, size
+from pipeline.report.store.report import Report
+
+Words = tuple[str, str, str]  # a tile's value, its unit and its note
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     label: str
     value: str | None  # None when it was not measured, and the note says why
-    unit: str = ""
-    note: str = ""
+    unit: str
+    note: str
 
 
 def tiles(report: Report, model: str) -> list[Tile]:
     """None at all where the run has none of the four."""
-    lines = [line for line in figures_of(report) if line.model == model] or [Figures(model)]
-    made = (
-        ("Quality", "evaluate", _quality(report, model)),
-        ("Speed", "latency", _speed(report, model, lines)),
-        ("Size", "evaluate", _size(report, model)),
-        ("Accelerator share", "deploy_device", _placement(lines[0], is_example_target(report))),
-    )
+    quality, timing, placed = (first(report, it, model) for it in ("quality", "speed", "placement"))
+    sizes = wording.sizes_of(report, model)
+    made: list[tuple[str, About, Words | None]] = [
+        ("Quality", "quality", quality and _quality(quality)),
+        ("Speed", "speed", timing and _speed(timing)),
+        ("Size", "quality", sizes and (size(sizes.own), sizes.kind, sizes.against)),
+        ("Accelerator share", "placement", placed and _placement(placed)),
+    ]
     if not any(words for _, _, words in made):
         return []
     return [
-        Tile(label, *words) if words else Tile(label, None, note=_why_not(report, kind))
-        for label, kind, words in made
+        Tile(title, *words) if words else Tile(title, None, "", _why_not(report, KIND_ABOUT[about]))
+        for title, about, words in made
     ]
 
 
-def _quality(report: Report, model: str) -> tuple[str, str, str] | None:
-    scored = scores(report)
-    if (row := scored.get(model)) is None:
-        return None
-    reference = scored[row["reference"]]
-    against = f"against {reference['model']}"
-    notes = [f"{cell('sqnr_db', row['sqnr_db'])} dB SQNR"] if row["sqnr_db"] is not None else []
-    worse, samples = worse_output(report, model), counted(row["samples"], "sample")
-    notes.append(f"but {worse} · {samples}" if worse else samples)
-    if row["accuracy"] is not None:
-        notes[:0] = filter(None, [", ".join(accuracy_notes(row))])
-        return cell("accuracy", row["accuracy"]), "accuracy", " · ".join(notes)
-    if row is reference:
-        return None
-    if row["agreement"] is not None:
-        notes.insert(0, f"with {reference['model']}'s predictions")
-        return cell("agreement", row["agreement"]), "agreement", " · ".join(notes)
-    if row["sqnr_db"] is not None:
-        return cell("sqnr_db", row["sqnr_db"]), "dB SQNR", f"{against} · {notes[-1]}"
-    return row["state"].replace("_", " "), "", f"{against} · {notes[-1]}"
+def _quality(own: Figures) -> Words:
+    lead, *others = wording.headline_figures(own) or own.main
+    notes = [f"against {lead.reference}"] if lead.relative else []
+    notes += [", ".join(wording.figure_notes(lead))]
+    notes += [
+        f"{figure_text(it.ranked, it.unit)} {label(it.name)}"
+        for it in others
+        if it.name != "agreement"
+    ]
+    notes += [f"but {loss}"] if (loss := wording.hidden_loss(own)) else []
+    notes += [counted(lead.samples, "sample")] if lead.samples else []
+    return figure_text(lead.ranked, lead.unit), label(lead.name), " · ".join(filter(None, notes))
 
 
-def _speed(report: Report, model: str, lines: list[Figures]) -> tuple[str, str, str] | None:
-    line = next((line for line in lines if line.median_ms is not None), None)
-    if line is None:
-        return None
-    median = cell("median_ms", line.median_ms)
-    notes = [f"a batch of {line.batch_size} on {line.device}", counted(line.threads or 0, "thread")]
-    notes += ["simulated in float, so not int8 speed"] * bool(line.simulated)
-    notes += ["too noisy to quote"] * bool(line.noise)
-    timing = gains.first_timing(report, model)
-    if line.simulated or timing is None or not timing.speedup:
-        return median, "ms", " · ".join(notes)
-    if not timing.differs:
-        return median, "ms", " · ".join([timing.in_words, *notes])
-    note = f"{cell('median_ms', timing.median_ms)} ms for {' · '.join(notes)}"
-    return cell("speedup", timing.speedup), f"the speed of {timing.reference}", note
+def _speed(own: Figures) -> Words:
+    median, where = cell("median_ms", own.value("median_ms")), own.conditions
+    notes = [f"a batch of {where.get('batch_size')} on {where.get('device')}"]
+    notes += [counted(where.get("threads", 0), "thread")]
+    notes += ["simulated in float, so not int8 speed"] * own.simulated
+    notes += ["too noisy to quote"] * any(it.noise for it in own.main)
+    if wording.shown_speed(own):
+        speedup = cell("speedup", own.value("speedup"))
+        return speedup, f"the speed of {own.reference}", f"{median} ms for {' · '.join(notes)}"
+    return (
+        median,
+        "ms",
+        " · ".join([wording.speed_words(own), *notes] if own.value("speedup") else notes),
+    )
 
 
-def _size(report: Report, model: str) -> tuple[str, str, str] | None:
-    if (sizes := gains.sizes_of(report, model)) is None:
-        return None
-    return size(sizes.own), "on disk" if sizes.on_disk else "of tensors", sizes.against
-
-
-def _placement(line: Figures, is_example: bool) -> tuple[str, str, str] | None:
-    if line.partitions is None:
-        return None
-    where = f"on {line.target} · an estimate" + ", and only an example" * is_example
-    if line.mac_share is None:
-        return counted(line.partitions, "partition"), "", where
-    note = f"{counted(line.partitions, 'partition')} {where}"
-    return cell("mac_share", line.mac_share), "of the MACs", note
+def _placement(own: Figures) -> Words:
+    where = f"on {own.where} · an estimate" + ", and only an example" * own.items[0].example
+    partitions = counted(int(own.value("partitions") or 0), "partition")
+    if (share := own.value("mac_share")) is None:
+        return partitions, "", where
+    return cell("mac_share", share), "of the MACs", f"{partitions} {where}"
 
 
 def _why_not(report: Report, kind: str) -> str:
-    for stage_id, record in report.manifest.stages.items():
-        if record.kind == kind and record.status in ("failed", "skipped"):
-            return f"stage {stage_id} {'failed' if record.status == 'failed' else 'was skipped'}"
+    for stage, record in report.manifest.stages.items():
+        if record.kind == kind and not record.succeeded:
+            return f"stage {stage} {'failed' if record.status == 'failed' else 'was skipped'}"
     if kind in report.manifest.stages_left.values():
         return f"the run has not come to its {kind} stage"
     return f"no {kind} stage lists this model"

@@ -1,0 +1,131 @@
+"""A model's quality, size and speed in words, as decisions and views give them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from pipeline.core.results import Measurement
+from pipeline.report.decisions.figures import Figures, figures_of, speed_verdict
+from pipeline.report.formats import cell, figure_text, label, size
+from pipeline.report.store.report import Report
+
+NOTABLE_RATIO = 1.05
+
+
+def headline_figures(quality: Figures) -> list[Measurement]:
+    return [it for it in quality.main if it.name != "worst_channel_sqnr_db"]
+
+
+def quality_words(quality: Figures) -> list[str]:
+    """Each metric, with its 95% interval."""
+    words = []
+    for it in headline_figures(quality):
+        notes = ", ".join(figure_notes(it))
+        if it.state:
+            text = "the same output" if it.state == "identical" else "NaN or infinity in its output"
+        elif it.name == "sqnr_db":
+            text = f"output SQNR {figure_text(it.value, it.unit)}"
+        elif it.unit == "fraction":
+            text = f"{figure_text(it.value, it.unit)} {label(it.name)}"
+        else:
+            text = f"{label(it.name)} {figure_text(it.value, it.unit)}"
+        words.append(f"{text} ({notes})" if notes else text)
+    return words
+
+
+def figure_notes(it: Measurement) -> list[str]:
+    """Its change from the reference's value, or else its own interval."""
+    notes = []
+    if it.drop is not None and it.reference != it.model and not it.relative:
+        sign, is_share = -1 if it.higher_is_better else 1, it.unit == "fraction"
+
+        def change(drop: float) -> str:
+            return f"{100 * sign * drop:+z.1f}" if is_share else f"{sign * drop:+z.3g}"
+
+        notes.append(f"{change(it.drop)}{' points' * is_share} against {it.reference}")
+        if it.drop_low is not None and it.drop_high is not None:
+            ends = (it.drop_low, it.drop_high)[::sign]
+            notes.append(f"95% interval {' to '.join(map(change, ends))}")
+    elif it.relative and it.low is not None and it.high is not None:
+        notes.append(" to ".join(figure_text(end, it.unit) for end in (it.low, it.high)))
+    return [*notes, it.note] if it.note else notes
+
+
+def worst_sqnr(quality: Figures) -> Measurement | None:
+    """Of all the outputs, and of their ruined channels."""
+    own = (it for it in quality.items if it.name == "sqnr_db" and it.ranked is not None)
+    return min(own, key=lambda it: it.ranked or 0, default=None)
+
+
+def hidden_loss(quality: Figures) -> str | None:
+    """What the scored output's SQNR hides: a ruined channel, or a worse output."""
+    worst = worst_sqnr(quality)
+    if worst is None or not worst.part or worst.ranked == math.inf:
+        return None
+    figure = "NaN or infinity" if worst.state else figure_text(worst.value, worst.unit)
+    return f"{figure} at its {worst.part}"
+
+
+def shown_speed(timing: Figures | None) -> str | None:
+    """`faster` or `slower`, where a timing that can be trusted shows that."""
+    speedup = timing.get("speedup") if timing else None
+    verdict = speed_verdict(speedup) if speedup and not speedup.noise else None
+    return None if verdict == "same" else verdict
+
+
+def speed_words(timing: Figures) -> str:
+    """A ratio is quoted only where a difference was shown."""
+    it = timing.get("speedup")
+    if it is None or not it.value:
+        return f"{cell('median_ms', timing.value('median_ms'))} ms a batch"
+    if it.noise or not (it.low and it.high):
+        why = "the timing was noisy" if it.noise else "too few calls were timed"
+    else:
+        why = f"95% interval {it.low:.2f} to {it.high:.2f}"
+    if not (verdict := shown_speed(timing)):
+        return f"no difference in speed from {it.reference} was shown ({why})"
+    slower = "slower, at " * (verdict == "slower")
+    return f"{slower}{it.value:.2f}× the speed of {it.reference} ({why})"
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A model's bytes beside a float model's."""
+
+    own: float
+    kind: str  # `on disk`, or `of tensors`
+    ratio: float = 0.0  # the float model's size over this one's
+    against: str = ""
+
+    @property
+    def text(self) -> str:
+        return ", ".join(filter(None, (f"{size(self.own)} {self.kind}", self.against)))
+
+
+def sizes_of(report: Report, model: str) -> Sizes | None:
+    """Against a float file of the same format where there is one, since formats add their own."""
+    known = {it.model: it for it in figures_of(report, "size") if it.main}
+    if (own := known.get(model)) is None:
+        return None
+    on_disk = own.value("file_bytes")
+    mine, kind = on_disk or own.value("size_bytes") or 0, "on disk" if on_disk else "of tensors"
+    references = filter(None, (it.reference for it in figures_of(report, "quality", model)))
+    origins = {report.path_to(it)[0] for it in (model, *references)}
+    floats = [
+        name
+        for name in known
+        if name != model and not report.is_quantized(name) and report.path_to(name)[0] in origins
+    ]
+    forms = {name: getattr(report.model(name), "form", None) for name in (model, *floats)}
+    name = min(floats, key=lambda it: forms[it] != forms[model], default=None)
+    if name is None:
+        return Sizes(mine, kind)
+    # A float model's tensors are the least that its file could take.
+    file = on_disk and forms[name] == forms[model] and known[name].value("file_bytes")
+    if not (mine and (theirs := file or known[name].value("size_bytes"))):
+        return Sizes(mine, kind)
+    ratio = theirs / mine
+    factor, change = max(ratio, 1 / ratio), "smaller" if ratio > 1 else "larger"
+    words = "much the same as" if factor < NOTABLE_RATIO else f"{factor:.1f}× {change} than"
+    return Sizes(mine, kind, ratio, f"{words} {name} ({size(theirs)})")

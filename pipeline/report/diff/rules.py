@@ -1,0 +1,218 @@
+"""Whether a measurement moved, and whether that is a regression. The index goes by these too."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.core.results import LAST_BIT, Measurement
+from pipeline.report.decisions.figures import Figures
+from pipeline.report.decisions.wording import figure_notes
+from pipeline.report.diff.changes import Move, Tolerances, Verdict
+
+Ruling = tuple[Verdict, str | None]  # with its reason
+
+_DETAILS = ("min_ms", "iqr_ms", "p90_ms", "fps", "quantized_layers")  # they only back others
+_WORST_CHANNEL = "worst_channel_sqnr_db"
+_FLOAT_ROUNDING_DB = 80.0  # above this, an error comes from the order of float32 sums
+# A virtual machine changes its pace by up to about 1.7 without any sign of noise, and other
+# programs can slow even the fastest call of a timing by nearly 4.
+_BEYOND_DRIFT, _BEYOND_NOISE = 2.5, 5.0
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """What the rest of the two reports says about two groups of figures."""
+
+    tolerances: Tolerances = field(default_factory=Tolerances)
+    obstacle: str | None = None  # why none of them can be compared
+    other_reference: str | None = None  # why those against the reference cannot
+    # Whether the timed model may have changed. None: nothing shows it, nor rules it out.
+    has_cause: bool | None = False
+    reference_ratio: float | None = None  # its new time over its old one
+    reference_has_cause: bool | None = None
+    has_layers: bool = False  # whether each layer's kernel is compared too
+
+
+def other_conditions(old: Figures, new: Figures) -> str | None:
+    for name, one in old.conditions.items():
+        two = new.conditions.get(name)
+        is_free = old.about == "quality" and name in ("device", "runtime")
+        if one is not None and two is not None and one != two and not is_free:
+            return f"other {name.replace('_', ' ')}: {one} against {two}"
+    return None
+
+
+def moves(old: Figures | None, new: Figures | None, around: Circumstances) -> Iterator[Move]:
+    before, after = _listed(old), _listed(new)
+    if all(own.get(("default_peak_bytes", "")) for own in (before, after) if own):
+        hidden = "peak_bytes"
+    else:
+        hidden = "default_peak_bytes"
+    for key, sample in (before | after).items():
+        one, two = before.get(key), after.get(key)
+        values = [None if it is None else it.ranked for it in (one, two)]
+        if sample.name == hidden or values == [None, None]:
+            continue
+        obstacle = around.obstacle or (around.other_reference if sample.relative else None)
+        if sample.name == _WORST_CHANNEL and (obstacle or None in values):
+            continue
+        if sample.part and (one is None or two is None):  # an output that was added or taken out
+            continue
+        if values[0] is None:
+            ruling: Ruling = "new", None
+        elif values[1] is None:
+            # A sampler may see a small peak in one run, and miss it in the next.
+            ruling = ("regression", "no longer measured") if _counts(sample) else ("gone", None)
+        elif obstacle:
+            ruling = "not_comparable", obstacle
+        else:
+            assert old and new and one and two
+            special = _SPECIAL.get(sample.name)
+            ruling = (
+                special(old, new, around)
+                if special
+                else (judged(one, two, around.tolerances), None)
+            )
+        verdict = "worse" if ruling[0] == "regression" and sample.example else ruling[0]
+        note = ", ".join(figure_notes(two)) if two and two.drop is not None else ""
+        yield Move(
+            sample.name,
+            values[0],
+            values[1],
+            verdict,
+            ruling[1],
+            sample.part,
+            unit=sample.unit,
+            note=note or None,
+        )
+
+
+def _listed(figures: Figures | None) -> dict[tuple[str, str], Measurement]:
+    own = (it for it in figures.items if it.name not in _DETAILS) if figures else ()
+    own = (it for it in own if not (it.relative and it.reference == it.model))
+    return {(it.name, it.part): it for it in own if it.part or it.ranked is not None}
+
+
+def _counts(it: Measurement) -> bool:
+    """Growth is what a better model usually costs, and a layer's error may not reach the output."""
+    if it.layer is not None:
+        return it.about in ("kernels", "placement") and not it.example
+    return it.about not in ("size", "memory")
+
+
+def judged(old: Measurement, new: Measurement, tolerances: Tolerances) -> Verdict:
+    """For two measurements that have values, and can be compared."""
+    ceiling = _FLOAT_ROUNDING_DB if old.unit == "dB" and old.relative else math.inf
+    before, after = (min(it.ranked or 0, ceiling) for it in (old, new))
+    if before == after or abs(after - before) <= _tolerance(new, before, tolerances) + LAST_BIT:
+        return "same"
+    if (after > before) == new.higher_is_better:
+        return "better"
+    return "regression" if _counts(new) else "worse"
+
+
+def _tolerance(it: Measurement, before: float, allowed: Tolerances) -> float:
+    by_name = {
+        "accuracy": allowed.accuracy,
+        "agreement": allowed.agreement,
+        _WORST_CHANNEL: 3 * allowed.sqnr_db,  # the worst of many moves more than their sum
+        "mac_share": 0.01,
+        **allowed.by_name,
+    }
+    by_unit = {
+        "fraction": 0.005,
+        "dB": allowed.sqnr_db,
+        "count": 0.0,
+        "ms": allowed.time * before,
+        "bytes": (0.1 if it.about == "memory" else 0.01) * before,
+    }
+    own = by_unit.get(it.unit, 0.005 * abs(before)) if it.tolerance is None else it.tolerance
+    return by_name.get(it.name, own)
+
+
+def _partitions(old: Figures, new: Figures, around: Circumstances) -> Ruling:
+    before, after = (it.value("partitions") or math.inf for it in (old, new))  # none is the worst
+    if before == after:
+        return "same", None
+    reason = "no layer is left on the accelerator" if math.isinf(after) else None
+    return "better" if after < before else "regression", reason
+
+
+def _integer_kernels(old: Figures, new: Figures, around: Circumstances) -> Ruling:
+    before, after = (int(it.value("integer_kernels") or 0) for it in (old, new))
+    left = [int(it.value("quantized_layers") or 0) - n for it, n in ((old, before), (new, after))]
+    if left[1] > max(left[0], 0):
+        return "regression", f"quantized layers on float kernels went from {left[0]} to {left[1]}"
+    if after < before:  # a layer may be gone from the network, so each is judged alone
+        return "worse" if around.has_layers else "regression", None
+    return "same" if after == before else "better", None
+
+
+def _speedup(old: Figures, new: Figures, around: Circumstances) -> Ruling:
+    """A ratio within one run, which the machine's pace hardly moves."""
+    slow, quick = sorted((old, new), key=lambda it: it.value("speedup") or 0)
+    low: Any = slow.get("speedup")
+    high: Any = quick.get("speedup")
+    factor = 1 + around.tolerances.speedup
+    gap = (high.low or high.value) / (low.high or low.value)
+    if high.value <= low.value * factor:
+        return "same", None
+    # A scheduler interrupts long calls more than short ones, which can triple a speed-up and leave
+    # its interval narrow. The fastest call escapes that, unless it needs several cores at once.
+    is_open = slow.conditions.get("threads") == 1 and around.has_cause is not False
+    shows_through = is_open and gap > factor**2 and _fastest_call_moved(quick, slow, factor**2)
+    if (noise := low.noise or high.noise) and not shows_through:
+        return "not_comparable", f"a noisy timing: {noise}"
+    if gap <= 1:
+        return "same", "the intervals overlap"
+    if quick is new:
+        return "better", None
+    if gap <= factor:
+        return "worse", "the intervals are no further apart than two runs' may be"
+    return "regression", None
+
+
+def _median_time(old: Figures, new: Figures, around: Circumstances) -> Ruling:
+    """Milliseconds follow the machine's pace, so they need a wide gap and a cause."""
+    quick, slow = sorted((old, new), key=lambda it: it.value("median_ms") or 0)
+    least, most = (it.value("median_ms") or 0 for it in (quick, slow))
+    factor, ratio = 1 + around.tolerances.time, around.reference_ratio
+    # A reference that is the same shows the machine's pace.
+    has_cause = around.has_cause if ratio is None else around.reference_has_cause
+    moved: Ruling = "better" if quick is new else "regression", None
+    if most <= least * factor or not least:
+        return "same", None
+    if noise := getattr(slow.get("median_ms"), "noise", None):  # noise only adds time
+        is_beyond = has_cause is not False and (slow.value("min_ms") or 0) > _BEYOND_NOISE * least
+        return moved if is_beyond else ("not_comparable", f"a noisy timing: {noise}")
+    if (
+        most - (slow.value("iqr_ms") or 0) / 2
+        <= (least + (quick.value("iqr_ms") or 0) / 2) * factor
+    ):
+        return "same", "the calls spread too widely to tell them apart"
+    if has_cause or most >= _BEYOND_DRIFT * least:
+        return moved
+    if has_cause is None and _fastest_call_moved(quick, slow, factor):
+        return moved
+    drift = "a change in the machine's pace, since"
+    if ratio is None:
+        return "not_comparable", f"{drift} nothing changed that could explain it"
+    if math.log(ratio) / math.log(most / least if slow is new else least / most) > 0.5:
+        return "not_comparable", f"{drift} the unchanged reference moved with it"
+    return moved
+
+
+def _fastest_call_moved(quick: Figures, slow: Figures, factor: float) -> bool:
+    least, most = quick.value("min_ms"), slow.value("min_ms")
+    return bool(least and most and most > least * factor)
+
+
+_SPECIAL = {
+    "partitions": _partitions,
+    "integer_kernels": _integer_kernels,
+    "speedup": _speedup,
+    "median_ms": _median_time,
+}
