@@ -9,7 +9,7 @@ stages:
   shared:     {kind: check_shared, models: ["${models[0]}"], data: samples}
   fusion:     {kind: check_fused, models: ["${models[0]}"], data: samples}
   scores:     {kind: evaluate, models: "${models}", data: samples}
-  drift:      {kind: featuremap_similarity, models: "${models}", data: samples}
+  drift:      {kind: featuremap_similarity, models: "${models}", data: samples, local: estimate}
   weights:    {kind: compare_weights, models: "${models}", data: samples}
   quantizers: {kind: check_quantizers, models: "${models}", data: samples}
   stats:      {kind: featuremap_stats, models: "${models}", data: samples}

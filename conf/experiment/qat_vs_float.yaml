@@ -19,8 +19,8 @@ stages:
   shared:     {kind: check_shared, models: [float], data: calib_data}
   fusion:     {kind: check_fused, models: [float], data: calib_data}
   scores:     {kind: evaluate, models: [float, fused, float_onnx, calib, qat, int8, onnx], data: eval_data}
-  drift:      {kind: featuremap_similarity, models: [float, calib, qat, int8, onnx], data: eval_data}
-  steps:      {kind: featuremap_similarity, models: [float, fused, calib, qat, int8, onnx], data: eval_data, against: previous}
+  drift:      {kind: featuremap_similarity, models: [float, calib, qat, int8, onnx], data: eval_data, local: estimate}
+  steps:      {kind: featuremap_similarity, models: [float, fused, calib, qat, int8, onnx], data: eval_data, against: previous, local: estimate}
   weights:    {kind: compare_weights, models: [float, calib, qat, int8, onnx], data: eval_data}
   quantizers: {kind: check_quantizers, models: [calib], data: eval_data}
   blame:      {kind: sensitivity, models: [float, calib], data: eval_data, calibration: calib_data, optional: true}

@@ -19,8 +19,10 @@ from pipeline.data.batch import Batch, Data
 from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model, Trace
 from pipeline.models.layer_graph import Tap
+from pipeline.profiling.memory.heap import keeping_freed_blocks
 
 Value = TypeVar("Value")
+Outputs = dict[Model, dict[str, Tensor]]
 
 # Beyond these a model is run again, so memory does not grow with the data or the analyses.
 TRACE_BYTES = 1 << 30  # of one batch's layers, held for a later analysis
@@ -33,6 +35,7 @@ class Want:
 
     model: Model
     taps: Collection[Tap] = ()
+    before_rounding: bool = False  # also what each activation quantizer gets
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,21 +56,22 @@ class Runs:
     """One batch, and what the models make of it. The tensors are shared: do not write to them."""
 
     def __init__(
-        self, batch: Batch, indices: Sequence[int], number: int, wants: list[Want]
+        self, batch: Batch, indices: Sequence[int], number: int, stand_ins: _StandIns
     ) -> None:
         self.batch, self.indices, self.number = batch, indices, number
         self.padding = Padding(batch)
-        self._waiting = wants
-        self._outputs: dict[Model, dict[str, Tensor]] = {}
+        self._stand_ins = stand_ins
+        self._waiting: list[Want] = []
+        self._outputs: Outputs = {}
         self._traces: dict[Want, Trace] = {}
 
     def outputs(self, model: Model) -> dict[str, Tensor]:
         """Of the model as users run it, whatever layers others read."""
-        if model in self._outputs:
-            return dict(self._outputs[model])
+        if (key := self._stand_ins[model]) in self._outputs:
+            return dict(self._outputs[key])
         outputs, is_repeatable = _watched(lambda: model.run(self.batch))
         if is_repeatable:
-            self._outputs[model] = dict(outputs)
+            self._outputs[key] = dict(outputs)
         return outputs
 
     def trace(self, want: Want) -> Trace:
@@ -75,18 +79,31 @@ class Runs:
         self._waiting = [other for other in self._waiting if other is not want]
         if want in self._traces:
             return self._traces.pop(want)
-        others = [other for other in self._waiting if _can_share(want, other)]
-        if others:
+        if others := [other for other in self._waiting if self._can_share(want, other)]:
             with suppress(Exception):  # another's taps may be to blame, so it tries alone too
                 return self._trace(want, others)
         return self._trace(want, [])
 
+    def _can_share(self, want: Want, other: Want) -> bool:
+        """Where taps change the kernels, a run serves only those who would have made the same."""
+        if not all(it.taps or it.before_rounding for it in (want, other)):
+            return False
+        if other.before_rounding and other.model is not want.model:
+            return False  # each model has its own names for its quantizers
+        is_same = (
+            set(want.taps) == set(other.taps) and want.before_rounding == other.before_rounding
+        )
+        return self._stand_ins[want.model] is self._stand_ins[other.model] and (
+            is_same or not want.model.taps_recompile
+        )
+
     def _trace(self, want: Want, others: list[Want]) -> Trace:
         model, wants = want.model, [want, *others]
         taps = list(dict.fromkeys(tap for each in wants for tap in each.taps))
-        trace, is_repeatable = _watched(lambda: model.trace(self.batch, taps))
-        if is_repeatable and not model.taps_recompile:
-            self._outputs.setdefault(model, dict(trace.outputs))
+        tracer = model.trace_unrounded if any(it.before_rounding for it in wants) else model.trace
+        trace, is_repeatable = _watched(lambda: tracer(self.batch, taps))
+        if is_repeatable and trace.outputs and not model.taps_recompile:
+            self._outputs.setdefault(self._stand_ins[model], dict(trace.outputs))
         held = {other: _part(trace, other) for other in others} | self._traces
         if is_repeatable and _bytes(t for it in held.values() for t in _tensors(it)) <= TRACE_BYTES:
             self._traces = held
@@ -95,6 +112,13 @@ class Runs:
     def _done_with(self, wants: Sequence[Want]) -> None:
         self._waiting = [want for want in self._waiting if want not in wants]
         self._traces = {want: it for want, it in self._traces.items() if want not in wants}
+
+
+class _StandIns(dict[Model, Model]):
+    """For each model, the first one that computes the very same."""
+
+    def __missing__(self, model: Model) -> Model:
+        return self.setdefault(model, next(filter(model.computes_as, set(self.values())), model))
 
 
 class Job(Generic[Value]):
@@ -106,6 +130,8 @@ class Job(Generic[Value]):
         self.pending: list[Pass] = []
         self.is_done = False
         self._passes, self._turn = passes, turn
+        self._kept: dict[Hashable, tuple[object, Outputs]] = {}
+        self._room = OUTPUT_BYTES
         self._value: Value
         self._error: BaseException | None = None
 
@@ -125,6 +151,10 @@ class Job(Generic[Value]):
             self.is_done, self._error = True, failure
 
     def visit(self, own: Pass, runs: Runs) -> None:
+        # The source is held in the entry, so that no other can take its id.
+        samples = id(own.data.source), *runs.indices
+        for model, outputs in self._kept.get(samples, (None, {}))[1].items():
+            runs._outputs.setdefault(runs._stand_ins[model], outputs)
         try:
             with self._turn():
                 own.visit(runs)
@@ -132,6 +162,12 @@ class Job(Generic[Value]):
             raise
         except BaseException as error:
             self.advance(error)
+            return
+        for model in own.keep:
+            outputs = runs._outputs.get(runs._stand_ins[model], {})
+            kept = self._kept.setdefault(samples, (own.data.source, {}))[1]
+            if outputs and model not in kept and _bytes(outputs.values()) <= self._room:
+                kept[model], self._room = outputs, self._room - _bytes(outputs.values())
 
     def result(self) -> Value:
         if self._error:
@@ -139,62 +175,44 @@ class Job(Generic[Value]):
         return self._value
 
 
-class Driver:
-    """Makes the passes of one job, and lets the other jobs ride along."""
-
-    def __init__(self) -> None:
-        self._kept: dict[Hashable, dict[Model, dict[str, Tensor]]] = {}
-        self._kept_bytes = 0
-        self._sources: list[object] = []  # held, so that no other takes their ids
-
-    def finish(self, job: Job[Value], others: Sequence[Job[Any]] = ()) -> Value:
-        while True:
-            if not (job.pending or job.is_done):
-                job.advance()
+def finish(job: Job[Value], others: Sequence[Job[Any]] = ()) -> Value:
+    """Makes the passes of one job. The others ride along on those that they need too."""
+    while True:
+        for each in (job, *others):
+            if not (each.pending or each.is_done):
+                each.advance()
             if job.is_done:
                 return job.result()
-            for other in others:
-                if not (other.pending or other.is_done):
-                    other.advance()
-            data = job.pending[0].data
-            riders = [(j, p) for j in (job, *others) for p in j.pending if p.data == data]
-            self._run(data, job.pending[0].activity, riders)
-
-    def _run(self, data: Data, activity: str, riders: list[tuple[Job[Any], Pass]]) -> None:
-        riders.sort(key=lambda rider: not rider[1].wants)  # a trace gives the outputs for free
-        self._sources.append(data.source)
-        keep = {model for _, own in riders for model in own.keep}
-        try:
-            for number, batch in enumerate(data.tracked(activity)):
-                wants = [want for _, own in riders for want in own.wants]
-                runs = Runs(batch, data.batches[number], number, wants)
-                samples = id(data.source), *runs.indices
-                runs._outputs |= self._kept.get(samples, {})
-                for job, own in riders:
-                    if own in job.pending:
-                        job.visit(own, runs)
-                    runs._done_with(own.wants)
-                self._keep(samples, {m: it for m, it in runs._outputs.items() if m in keep})
-                if not (riders := [(job, own) for job, own in riders if own in job.pending]):
-                    return
-        except Exception as error:  # the data could not be read
-            for job, own in riders:
-                if own in job.pending:
-                    job.advance(error)
-        for job, own in riders:
-            job.pending = [other for other in job.pending if other is not own]
-
-    def _keep(self, samples: Hashable, outputs: dict[Model, dict[str, Tensor]]) -> None:
-        for model in outputs.keys() - self._kept.get(samples, {}).keys():
-            size = _bytes(outputs[model].values())
-            if self._kept_bytes + size <= OUTPUT_BYTES:
-                self._kept.setdefault(samples, {})[model] = outputs[model]
-                self._kept_bytes += size
+        data, activity = job.pending[0].data, job.pending[0].activity
+        riders = [(it, own) for it in (job, *others) for own in it.pending if own.data == data]
+        with keeping_freed_blocks():
+            _make_pass(data, activity, riders)
 
 
 def drive(passes: Passes[Value]) -> Value:
     """Runs one analysis, or a part of one, by itself."""
-    return Driver().finish(Job(passes))
+    return finish(Job(passes))
+
+
+def _make_pass(data: Data, activity: str, riders: list[tuple[Job[Any], Pass]]) -> None:
+    riders.sort(key=lambda rider: not rider[1].wants)  # a trace gives the outputs for free
+    stand_ins = _StandIns()
+    try:
+        for number, batch in enumerate(data.tracked(activity)):
+            runs = Runs(batch, data.batches[number], number, stand_ins)
+            runs._waiting = [want for _, own in riders for want in own.wants]
+            for job, own in riders:
+                if own in job.pending:
+                    job.visit(own, runs)
+                runs._done_with(own.wants)
+            if not (riders := [(job, own) for job, own in riders if own in job.pending]):
+                return
+    except Exception as error:  # the data could not be read
+        for job, own in riders:
+            if own in job.pending:
+                job.advance(error)
+    for job, own in riders:
+        job.pending = [other for other in job.pending if other is not own]
 
 
 def together(parts: Iterable[Passes[Value]]) -> Passes[list[Value]]:
@@ -213,13 +231,6 @@ def together(parts: Iterable[Passes[Value]]) -> Passes[list[Value]]:
     return [results[number] for number in sorted(results)]
 
 
-def _can_share(want: Want, other: Want) -> bool:
-    """Where taps change the kernels, a run serves only those who would have made the same."""
-    if want.model is not other.model or not want.model.taps_recompile:
-        return want.model is other.model
-    return set(want.taps) == set(other.taps)
-
-
 def _watched(run: Callable[[], Value]) -> tuple[Value, bool]:
     """Also whether it drew no random numbers. If it did, each analysis makes its own run."""
     before = torch.get_rng_state()
@@ -228,11 +239,11 @@ def _watched(run: Callable[[], Value]) -> tuple[Value, bool]:
 
 def _part(trace: Trace, want: Want) -> Trace:
     layers = {tap: trace.layers[tap] for tap in want.taps if tap in trace.layers}
-    return Trace(layers, dict(trace.outputs))
+    return Trace(layers, dict(trace.outputs), trace.before_rounding if want.before_rounding else {})
 
 
 def _tensors(trace: Trace) -> list[Tensor]:
-    return list(trace.layers.values())
+    return [*trace.layers.values(), *(t for own in trace.before_rounding.values() for t in own)]
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:

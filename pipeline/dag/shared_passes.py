@@ -31,7 +31,7 @@ class SharedPasses:
         self.seconds: dict[str, float] = defaultdict(float)
 
     def outcome(self, context: Context) -> Outcome:
-        from pipeline.analysis.passes import Driver, Job
+        from pipeline.analysis.passes import Job, finish
 
         ids, stages = list(self._experiment.stages), self._experiment.stages
         self._running = own = context.stage_id
@@ -39,7 +39,7 @@ class SharedPasses:
         assert isinstance(stage, Analysis)
         job = self._jobs.pop(own, None) or Job(stage.passes(context), self._turns(own))
         if not self._may_share(own):
-            return Driver().finish(job)
+            return finish(job)
         for later in ids[ids.index(own) + 1 :]:
             other = stages[later]
             is_new = later not in self._jobs and self._may_share(later)
@@ -47,7 +47,7 @@ class SharedPasses:
                 theirs = self._context_of(later)
                 if theirs.values.keys() == set(self._experiment.needs[later]):
                     self._jobs[later] = Job(other.passes(theirs), self._turns(later))
-        return Driver().finish(job, list(self._jobs.values()))
+        return finish(job, list(self._jobs.values()))
 
     def _may_share(self, stage_id: str) -> bool:
         """A stage that is timed or profiled must do its own work, and nobody else's."""

@@ -39,6 +39,10 @@ def quick_sums(reference: Tensor, candidate: Tensor) -> Sums | None:
         return None
     one, other = (side.detach().numpy().reshape(-1, ROW) for side in (reference, candidate))
     with np.errstate(all="ignore"):
+        if reference.is_set_to(candidate):  # two models that share a run
+            energy = _total(_row_energies(one))
+            is_safe = _SAFE_ENERGIES[0] < energy < _SAFE_ENERGIES[1]
+            return Sums(one.size, energy, energy, energy, 0.0, 0.0, 0.0) if is_safe else None
         error = one - other
         largest = float(np.abs(error, out=error).max())
         energy, other_energy, squared = (_total(_row_energies(x)) for x in (one, other, error))
@@ -54,32 +58,12 @@ def quick_sums(reference: Tensor, candidate: Tensor) -> Sums | None:
 
 def channel_energies(reference: Tensor, candidate: Tensor, axis: int) -> Tensor:
     """For each position along the axis, that of the reference and that of the error, in float64."""
-    channels = reference.shape[axis]
-    shape = reference.shape[: axis % reference.ndim].numel(), channels, -1
-    one, other = (_as_array(side.reshape(shape)) for side in (reference, candidate))
-    energies = np.zeros((2, channels))
-    width = max(CHUNK // 2 // one.shape[2], 1)  # channels at a time
-    height = max(width // channels, 1)  # and of the axes before them
+    shape = reference.shape[: axis % reference.ndim].numel(), reference.shape[axis], -1
+    kind = torch.promote_types(reference.dtype, torch.float32)  # numpy has no bfloat16
+    one, other = (side.to(kind).reshape(shape).numpy(force=True) for side in (reference, candidate))
     with np.errstate(all="ignore"):
-        for top in range(0, len(one), height):
-            for left in range(0, channels, width):
-                piece = slice(top, top + height), slice(left, left + width)
-                energies[0, piece[1]] += _by_channel(one[piece])
-                energies[1, piece[1]] += _by_channel(one[piece] - other[piece])
-    return torch.from_numpy(energies)
-
-
-def _as_array(tensor: Tensor) -> np.ndarray:
-    """numpy widens to float64 faster than torch does, but has no bfloat16."""
-    tensor = tensor.detach().cpu()
-    return (tensor if tensor.dtype == torch.float64 else tensor.float()).numpy()
-
-
-def _by_channel(values: np.ndarray) -> np.ndarray:
-    values = values.astype(np.float64, copy=False)
-    if values.shape[2] == 1:
-        return np.einsum("ijk,ijk->j", values, values)
-    return _row_energies(values).sum(0)
+        sums = [np.einsum("ijk,ijk->j", x, x, dtype=np.float64) for x in (one, one - other)]
+    return torch.from_numpy(np.stack(sums))
 
 
 def _row_energies(values: np.ndarray) -> np.ndarray:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from pipeline.core import plugins
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
 from pipeline.metrics.energies import CHUNK, ROW, Sums, channel_energies, exact_sums, quick_sums
+from pipeline.metrics.options import user_metrics
 from pipeline.metrics.padding import Padding
 
 State = Literal["ok", "identical", "zero_reference", "nonfinite", "not_measured"]
@@ -187,6 +189,11 @@ class ExtraMetrics:
 
     kl: bool
     of_user: Mapping[str, UserMetric]
+
+    @classmethod
+    def of(cls, metrics: Sequence[plugins.Reference]) -> ExtraMetrics:
+        own = {name: plugins.as_callable(item) for name, item in user_metrics(metrics).items()}
+        return cls("kl" in metrics, own)
 
     @property
     def names(self) -> list[str]:

@@ -14,6 +14,7 @@ HIGHER_IS_BETTER = ("cosine", "sqnr_db", "local_sqnr_db", "local_channel_sqnr_db
 LOWER_IS_BETTER = ("mse", "l1", "kl", "max_abs_error", "max_steps", "local_max_steps")
 _OTHER_COLUMNS = (
     "model reference layer covers call output type state local_state scale nonfinite mismatches "
+    "local_samples "
     "samples device reference_device name reason accuracy agreement parameters size_bytes form "
     "precision file_bytes skipped_labels accuracy_low accuracy_high accuracy_kappa accuracy_drop "
     "accuracy_drop_low accuracy_drop_high agreement_low agreement_high agreement_kappa "

@@ -84,6 +84,7 @@ class Trace:
 
     layers: dict[Tap, Tensor]
     outputs: dict[str, Tensor]
+    before_rounding: dict[str, list[Tensor]] = field(default_factory=dict)  # where asked for
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,8 @@ class Model(ABC):
     form: ClassVar[str]
     # Whether tapping makes the runtime optimise the graph anew, which may change its result.
     taps_recompile: ClassVar[bool] = False
+    # Whether tools drop a ReLU in front of a quantizer that cuts at zero, and leave no trace.
+    may_lack_relus: ClassVar[bool] = False
     # Whether it still holds the modules that it was written with. Export drops them.
     keeps_modules: ClassVar[bool] = False
 
@@ -157,6 +160,15 @@ class Model(ABC):
     def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
         """What each static activation quantizer gets for a batch, by its name: a tensor for each
         call, on the CPU. One that `rounds_in_kernel` shows its dequantized result instead."""
+
+    def trace_unrounded(self, batch: Batch, taps: Collection[Tap]) -> Trace:
+        """A trace with `before_rounding`. Without taps it may lack the outputs."""
+        trace = self.trace(batch, taps) if taps else Trace({}, {})
+        return dataclasses.replace(trace, before_rounding=self.before_rounding(batch))
+
+    def computes_as(self, other: Model) -> bool:
+        """Whether both are proven to give the very same tensors, so that one run serves both."""
+        return other is self
 
     @abstractmethod
     def size_bytes(self) -> int:

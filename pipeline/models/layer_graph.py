@@ -134,6 +134,13 @@ class LayerGraph:
         readers = self.readers(step)
         return readers[0] if len(readers) == 1 and not step.is_model_output else None
 
+    def before_moves(self, key: Key) -> Step:
+        """The step that computed this one's values, before any reshapes."""
+        step = self.steps[key]
+        while step.kind in (Kind.MOVE, Kind.IDENTITY) and step.inputs:
+            step = self.steps[step.inputs[0]]
+        return step
+
     def channel_axes(self) -> dict[Key, int]:
         """Axis 1 after a conv, the last after a linear, and otherwise as the step's input has."""
         axes: dict[Key, int] = {}

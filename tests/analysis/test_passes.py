@@ -6,7 +6,7 @@ from torch import nn
 
 import pipeline
 from pipeline.analysis import passes
-from pipeline.analysis.passes import Driver, Job, Pass, Want, drive, together
+from pipeline.analysis.passes import Job, Pass, Want, drive, finish, together
 from pipeline.models.layer_graph import Tap
 
 X = torch.arange(12.0).reshape(6, 2) - 5
@@ -43,8 +43,8 @@ def layer(model, data, tap):
 
 
 def finished(*generators):
-    jobs, driver = [Job(generator) for generator in generators], Driver()
-    return [driver.finish(job, jobs[number + 1 :]) for number, job in enumerate(jobs)]
+    jobs = [Job(generator) for generator in generators]
+    return [finish(job, jobs[number + 1 :]) for number, job in enumerate(jobs)]
 
 
 def test_three_analyses_share_one_run_of_each_batch(model, data):
@@ -95,10 +95,10 @@ def test_a_failure_stays_with_its_analysis(model, data, error):
     def failing():
         yield Pass(data, "failing", fail)
 
-    bad, good, driver = Job(failing()), Job(outputs(model, data)), Driver()
+    bad, good = Job(failing()), Job(outputs(model, data))
     with pytest.raises(error):
-        driver.finish(bad, [good])
-    assert torch.equal(driver.finish(good), X.relu().tanh())
+        finish(bad, [good])
+    assert torch.equal(finish(good), X.relu().tanh())
     assert len(model.calls) == 3
 
 

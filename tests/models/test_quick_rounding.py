@@ -27,3 +27,19 @@ def test_it_gives_what_torch_does_and_leaves_its_input_alone(qparams, given):
     assert quick_form(dequantize)(integers, *qparams, out_dtype=given).equal(
         dequantize(integers, *qparams, out_dtype=given)
     )
+
+
+@pytest.mark.parametrize("scale_type", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("dtype", "end"), [(torch.int8, 63), (torch.int32, 2**31 - 1)])
+@pytest.mark.parametrize("zero_point", [0, 3])
+def test_rounding_by_channel_is_torchs_own(scale_type, dtype, end, zero_point):
+    ops, x = torch.ops.quantized_decomposed, torch.randn(5, 4, 300)
+    scale = (torch.rand(4).to(scale_type) + 1) / (1e8 if end > 63 else 30)
+    rest = scale, torch.full((4,), zero_point), 1, -end, end, dtype
+
+    for op in (ops.quantize_per_channel.default, ops.dequantize_per_channel.default):
+        found, x = quick_form(op)(x, *rest), op(x, *rest)
+
+        assert quick_form(op) is not op
+        assert found.dtype == x.dtype
+        assert torch.equal(found, x)

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from pipeline.analysis.comparison.pairing import Pair, pair_layers
-from pipeline.analysis.ranges.quantizer_fits import before_moves
-from pipeline.data.batch import Batch
-from pipeline.metrics.error_sums import ChannelSums, ErrorSums, ExtraMetrics, ExtraSums, shaped_like
-from pipeline.metrics.output_errors import OutputErrors
-from pipeline.metrics.padding import Padding
-from pipeline.models.base import Model
+from pipeline.analysis.comparison.tensor_errors import TensorErrors
+from pipeline.analysis.passes import Runs
+from pipeline.core.results import Row
+from pipeline.data.batch import Data
+from pipeline.metrics.error_sums import ErrorSums, ExtraMetrics, shaped_like
+from pipeline.models.base import Model, Trace
 from pipeline.models.layer_graph import Kind, LayerGraph, Tap
 from pipeline.models.rescaling import Units
 
 _ONE_STEP = 1.01  # with room for float32's own rounding
+# An estimate replays every so many batches, and more where that leaves too little to go by.
+_STRIDE, _LEAST_SAMPLES, _LEAST_VALUES = 8, 16, 1 << 25
 
 
 @dataclass(frozen=True)
@@ -30,230 +33,177 @@ class Side:
 
 @dataclass(frozen=True)
 class Run:
-    """One model's tensors for one batch. `outputs` come from the model as users run it."""
+    """One model's tensors for one batch."""
 
-    layers: dict[Tap, Tensor]
-    outputs: dict[str, Tensor]
-    tapped_outputs: dict[str, Tensor]
-
-
-class BatchSums:
-    """The sums of a batch's pairs. An Identity has the very tensors of the layer before it."""
-
-    def __init__(self, batch: Batch, indices: Sequence[int]) -> None:
-        self.batch, self.indices, self.padding = batch, indices, Padding(batch)
-        self._latest: tuple[Tensor, Tensor, ErrorSums] | None = None
-
-    def of(self, reference: Tensor, candidate: Tensor) -> ErrorSums:
-        if self._latest and self._latest[0] is reference and self._latest[1] is candidate:
-            return self._latest[2]
-        sums = ErrorSums()
-        sums.add(self.padding.dropped(reference), self.padding.dropped(candidate))
-        self._latest = reference, candidate, sums
-        return sums
+    tapped: Trace
+    outputs: dict[str, Tensor]  # of the model as users run it
 
 
-class Measurement:
-    """The sums for one pair of tensors.
-
-    Only where a tensor is a model output does each channel and sample count by itself. Inside a
-    healthy network, many faint channels round to nothing.
-    """
-
-    def __init__(
-        self, extras: ExtraMetrics, channel_axis: int, scale: float | None, is_output: bool
-    ) -> None:
-        self._is_output = is_output
-        self.scale = scale
-        self.obstacle: str | None = None  # why it could not be measured
-        self._extras = extras
-        self._channel_axis = channel_axis
-        self._start_over()
-
-    def add(self, reference: Tensor, candidate: Tensor, sums: BatchSums) -> None:
-        candidate = shaped_like(candidate, reference)
-        if reference.shape != candidate.shape:
-            self.obstacle = (
-                f"the shapes differ: {list(reference.shape)} and {list(candidate.shape)}"
-            )
-            self._start_over()  # figures over some of the batches would mislead
-        if not self.obstacle:
-            self.total.merge(sums.of(reference, candidate))
-            self.extra.add(reference, candidate, sums.batch)
-            self.samples += len(sums.batch)
-
-    def add_parts(self, reference: Tensor | None, candidate: Tensor, sums: BatchSums) -> None:
-        """An output is held against the reference's, and the layer that writes it against its
-        replay."""
-        if self._is_output and not self.obstacle and reference is not None:
-            candidate = shaped_like(candidate, reference)
-            if reference.shape == candidate.shape:
-                self.parts.add(reference, candidate, sums.padding, sums.indices)
-
-    def add_local(self, replayed: Tensor | None, candidate: Tensor, padding: Padding) -> None:
-        replayed = None if replayed is None else shaped_like(replayed, candidate)
-        if not self.obstacle and replayed is not None and replayed.shape == candidate.shape:
-            replayed, candidate = map(padding.dropped, (replayed, candidate))
-            self.local.add(replayed, candidate)
-            if self.scale:
-                self.local_channels.add(replayed, candidate)
-
-    @property
-    def reason(self) -> str | None:
-        """Why there are no figures."""
-        never = None if self.samples else "the two models never give it for the same batch"
-        return self.obstacle or never
-
-    @property
-    def has_local(self) -> bool:
-        return bool(self.local.count or self.local.nonfinite)
-
-    def _start_over(self) -> None:
-        self.total, self.local = ErrorSums(), ErrorSums()
-        self.extra = ExtraSums(self._extras, self._channel_axis)
-        self.local_channels = ChannelSums(self._channel_axis)
-        self.parts = OutputErrors(self._channel_axis)
-        self.samples = 0
+@dataclass(frozen=True)
+class Method:
+    extras: ExtraMetrics
+    channel_axis: int | None
+    local: bool
+    estimates: bool  # the local figures, from some of the batches
 
 
 class Comparison:
     """A layer's own error comes from a replay: the reference runs once more, with each layer's
     output replaced by the candidate's, so that every layer gets the candidate's input."""
 
-    def __init__(
-        self,
-        reference: Side,
-        candidate: Side,
-        extras: ExtraMetrics,
-        local: bool,
-        channel_axis: int | None,
-        first: Batch,
-    ) -> None:
-        self.reference, self.candidate = reference, candidate
-        names = reference.model.name_map, candidate.model.name_map
-        self.pairing = pair_layers(reference.layer_graph, candidate.layer_graph, names)
-        axes = reference.layer_graph.channel_axes()
+    def __init__(self, reference: Side, candidate: Side, method: Method, data: Data) -> None:
+        self.reference, self.candidate, self._data = reference, candidate, data
+        graph, names = reference.layer_graph, (reference.model.name_map, candidate.model.name_map)
+        self.pairing = pair_layers(graph, candidate.layer_graph, names)
 
-        def measurement(own_axis: int, scale: float | None, is_output: bool) -> Measurement:
-            axis = own_axis if channel_axis is None else channel_axis
-            return Measurement(extras, axis, scale, is_output)
+        def errors(own_axis: int, scale: float | None, is_output: bool) -> TensorErrors:
+            axis = own_axis if method.channel_axis is None else method.channel_axis
+            return TensorErrors(method.extras, axis, scale, is_output)
 
-        layer_graph = reference.layer_graph
-        writers = (
-            before_moves(layer_graph.steps[key], layer_graph)
-            for key in layer_graph.output_writers.values()
-        )
-        last = {step.key for step in writers if step}
+        axes = graph.channel_axes()
+        last = {graph.before_moves(key).key for key in graph.output_writers.values()}
         self.layers = {
-            pair: measurement(axes[pair.reference.key], pair.scale, pair.reference.key in last)
+            pair: errors(axes[pair.reference.key], pair.scale, pair.reference.key in last)
             for pair in self.pairing.pairs
         }
         self.outputs = {
-            path: measurement(reference.layer_graph.output_channel_axis(path), scale, True)
+            path: errors(graph.output_channel_axis(path), scale, True)
             for path, scale in candidate.layer_graph.output_scales.items()
-            if path in reference.layer_graph.output_scales
+            if path in graph.output_scales
         }
         ours, theirs = reference.model.provenance, candidate.model.provenance
         self.same_quantization = (
             bool(ours.quantization_id) and ours.quantization_id == theirs.quantization_id
         )
-        self.weights_moved = ours.tuned_weights_id != theirs.tuned_weights_id
+        self._handovers = self.pairing.quantized_handovers if self.same_quantization else []
         units = Units(ours.rescalings, theirs.rescalings)
         scaled = ((pair, units.of_layer(pair.members[-1].key)) for pair in self.layers)
         # Equalised layers are compared at the candidate's scale, where its steps have a meaning.
         self._factors = {pair: factors for pair, factors in scaled if factors is not None}
-        self._handovers = self.pairing.quantized_handovers if self.same_quantization else []
-        self.replayer = self._choose_replayer() if local else None
-        self._replay_taps = {pair.candidate: pair.reference for pair in self.layers}
-        if self.replayer is not None and self.weights_moved:
-            twin_pairs = pair_layers(
-                self.replayer.layer_graph(first), candidate.layer_graph, (names[1],) * 2
-            ).pairs
-            self._replay_taps = {
-                pair.candidate: pair.reference
-                for pair in twin_pairs
-                if pair.candidate in self._replay_taps
-            }
+
+        self.weights_moved = ours.tuned_weights_id != theirs.tuned_weights_id
+        self.replayer = reference.model if method.local else None
+        replayed = self.pairing.pairs
+        if method.local and self.weights_moved:
+            self.replayer = candidate.model.qat_weights() if theirs.tuned_weights_id else None
+            if self.replayer is not None:
+                own = self.replayer.layer_graph(data.first())
+                replayed = pair_layers(own, candidate.layer_graph, (names[1],) * 2).pairs
+        by_candidate = {pair.candidate: pair.reference for pair in replayed}
+        self._replay_taps = {
+            pair: by_candidate[pair.candidate]
+            for pair in self.layers
+            if pair.candidate in by_candidate
+        }
+        self._replays_itself = self.replayer is reference.model and (
+            reference.model.computes_as(candidate.model) and not any(names)
+        )
+        self._stride = 0 if method.estimates else 1  # 0 until the first batch shows its size
 
     @property
-    def saturated(self) -> frozenset[str]:
-        return self.reference.saturated | self.candidate.saturated
+    def tapped(self) -> list[Pair]:
+        return [*self.layers, *self._handovers]
 
     @property
-    def reference_taps(self) -> set[Tap]:
-        return {pair.reference for pair in (*self.layers, *self._handovers)}
+    def is_estimate(self) -> bool:
+        return self.replayer is not None and self._stride > 1
 
-    @property
-    def candidate_taps(self) -> set[Tap]:
-        return {pair.candidate for pair in (*self.layers, *self._handovers)}
-
-    def add(self, sums: BatchSums, reference: Run, candidate: Run) -> dict[Tap, Tensor]:
-        """Returns what `add_local` has to force, so that the reference's tensors can go first."""
+    def add(self, runs: Runs, reference: Run, candidate: Run) -> dict[Tap, Tensor] | None:
+        """Returns what `replay` has to force, if this batch has one. So the reference's tensors
+        can be let go before it."""
+        ours, theirs = reference.tapped.layers, candidate.tapped.layers
         forced: dict[Tap, Tensor] = {}
-        for pair, measurement in self.layers.items():
-            if pair.reference in reference.layers and pair.candidate in candidate.layers:
-                value = _unflattened(
-                    pair, candidate.layers[pair.candidate], reference.layers[pair.reference]
-                )
-                if not self.weights_moved:  # otherwise it goes to the candidate's own twin
-                    value = shaped_like(value, reference.layers[pair.reference])
-                expected = self._rescaled(pair, reference.layers[pair.reference])
-                measurement.add(expected, value, sums)
-                if not measurement.obstacle and pair.candidate in self._replay_taps:
-                    if pair in self._factors and not self.weights_moved:
-                        value = value / self._factors[pair]
-                    forced[self._replay_taps[pair.candidate]] = value
-        for path, measurement in self.outputs.items():
+        known: dict[tuple[int, int], ErrorSums] = {}  # an Identity has the tensors before it
+        for pair, errors in self.layers.items():
+            if pair.reference not in ours or pair.candidate not in theirs:
+                continue
+            expected = ours[pair.reference]
+            value = _unflattened(pair, theirs[pair.candidate], expected)
+            identity = id(expected), id(theirs[pair.candidate])
+            errors.add(self._rescaled(pair, expected), value, runs, known.get(identity))
+            if not errors.obstacle:
+                known[identity] = errors.latest
+                if pair in self._replay_taps:
+                    forced[self._replay_taps[pair]] = value
+        for path, errors in self.outputs.items():
             if path in reference.outputs and path in candidate.outputs:  # an early exit has fewer
-                measurement.add(reference.outputs[path], candidate.outputs[path], sums)
-                measurement.add_parts(reference.outputs[path], candidate.outputs[path], sums)
-        return {} if self.replayer is None else forced | self._rounded_alike(reference, candidate)
+                errors.add(reference.outputs[path], candidate.outputs[path], runs)
+                errors.add_parts(reference.outputs[path], candidate.outputs[path], runs)
+        self._stride = self._stride or _stride(self._data, runs, theirs)
+        if self.replayer is None or runs.number % self._stride:
+            return None
+        for pair, tap in self._replay_taps.items():
+            if tap in forced and not self.weights_moved:  # its own QAT weights take it as it is
+                value = shaped_like(forced[tap], ours[tap])
+                forced[tap] = value / self._factors[pair] if pair in self._factors else value
+        return forced | dict(self._rounded_alike(ours, theirs))
 
-    def add_local(self, sums: BatchSums, forced: dict[Tap, Tensor], candidate: Run) -> None:
-        if self.replayer is None:
-            return
-        replay = self.replayer.trace(sums.batch, self._replay_taps.values(), forced)
-        padding = sums.padding
-        for pair, measurement in self.layers.items():
-            if pair.candidate in candidate.layers and pair.candidate in self._replay_taps:
-                replayed = replay.layers.get(self._replay_taps[pair.candidate])
-                if replayed is not None and not self.weights_moved:
-                    replayed = self._rescaled(pair, replayed)
+    def replay(self, runs: Runs, forced: dict[Tap, Tensor], candidate: Trace) -> None:
+        assert self.replayer is not None
+        if self._replays_itself:
+            replay = candidate
+        else:
+            replay = self.replayer.trace(runs.batch, self._replay_taps.values(), forced)
+        for pair, tap in self._replay_taps.items():
+            if pair.candidate in candidate.layers and tap in replay.layers:
+                replayed = replay.layers[tap]
+                replayed = replayed if self.weights_moved else self._rescaled(pair, replayed)
                 value = _unflattened(pair, candidate.layers[pair.candidate], replayed)
-                measurement.add_local(replayed, value, padding)
-                measurement.add_parts(replayed, value, sums)
-        for path, measurement in self.outputs.items():
-            if path in candidate.tapped_outputs:
-                measurement.add_local(
-                    replay.outputs.get(path), candidate.tapped_outputs[path], padding
-                )
+                self.layers[pair].add_local(replayed, value, runs)
+                self.layers[pair].add_parts(replayed, value, runs)
+        for path in self.outputs.keys() & replay.outputs.keys() & candidate.outputs.keys():
+            self.outputs[path].add_local(replay.outputs[path], candidate.outputs[path], runs)
+
+    def repeats(self, other: Comparison) -> bool:
+        """Whether it would come to the very same figures, as for a model and its converted form."""
+        return (
+            self.reference is other.reference
+            and self.candidate.model.computes_as(other.candidate.model)
+            and (self.tapped, self._replay_taps) == (other.tapped, other._replay_taps)
+            and (self.replayer is None) == (other.replayer is None)
+        )
+
+    def copy_figures(self, other: Comparison) -> None:
+        self.layers, self.outputs, self._stride = other.layers, other.outputs, other._stride
+
+    def rows(self) -> Iterator[tuple[TensorErrors, Row]]:
+        """Those of the layers, and then those of the outputs."""
+        names = {"model": self.candidate.name, "reference": self.reference.name}
+        for pair, errors in self.layers.items():
+            identity = {
+                "layer": pair.members[-1].layer,
+                "covers": [member.layer for member in pair.members],
+                "call": pair.members[-1].call,
+                "output": pair.output,
+                "type": "+".join(member.type for member in pair.members),
+            }
+            yield errors, names | identity | errors.figures() | {"source": pair.source}
+        for path, errors in self.outputs.items():
+            yield errors, names | {"output": path} | errors.figures()
 
     def _rescaled(self, pair: Pair, tensor: Tensor) -> Tensor:
         return tensor * self._factors[pair] if pair in self._factors else tensor
 
-    def _rounded_alike(self, reference: Run, candidate: Run) -> dict[Tap, Tensor]:
+    def _rounded_alike(
+        self, ours: dict[Tap, Tensor], theirs: dict[Tap, Tensor]
+    ) -> Iterator[tuple[Tap, Tensor]]:
         """Two runtimes break ties differently when they round an input, and 8-bit images can
         consist of ties. That is not the first layer's error, so the replay gets the same input."""
-
-        def is_within_a_step(pair: Pair) -> bool:
-            if pair.reference not in reference.layers or pair.candidate not in candidate.layers:
-                return False
-            gap = reference.layers[pair.reference] - candidate.layers[pair.candidate]
-            return float(gap.abs().max()) <= _ONE_STEP * (pair.scale or 0)
-
-        alike = filter(is_within_a_step, self._handovers)
-        return {pair.reference: candidate.layers[pair.candidate] for pair in alike}
-
-    def _choose_replayer(self) -> Model | None:
-        if not self.weights_moved:
-            return self.reference.model
-        is_tuned = self.candidate.model.provenance.tuned_weights_id is not None
-        return self.candidate.model.qat_weights() if is_tuned else None
+        for pair in self._handovers:
+            if pair.reference in ours and pair.candidate in theirs:
+                gap = float((ours[pair.reference] - theirs[pair.candidate]).abs().max())
+                if gap <= _ONE_STEP * (pair.scale or 0):
+                    yield pair.reference, theirs[pair.candidate]
 
 
-def _unflattened(pair: Pair, tensor: Tensor, other: Tensor | None) -> Tensor:
+def _stride(data: Data, first: Runs, layers: dict[Tap, Tensor]) -> int:
+    values = max(sum(tensor.numel() for tensor in layers.values()), 1)
+    batches = math.ceil(max(_LEAST_SAMPLES / len(first.batch), _LEAST_VALUES / values, 2))
+    return max(min(len(data.batches) // batches, _STRIDE), 1)
+
+
+def _unflattened(pair: Pair, tensor: Tensor, other: Tensor) -> Tensor:
     """Optimisers run a linear on flattened axes, and merge the reshape after it with the next."""
     is_linear = pair.members[0].kind is Kind.LINEAR or pair.members[0].type == "Conv1D"  # GPT-2's
-    if other is None or not is_linear or tensor.ndim == other.ndim:
-        return tensor
-    return tensor.reshape(other.shape) if tensor.numel() == other.numel() else tensor
+    is_flattened = is_linear and tensor.ndim != other.ndim and tensor.numel() == other.numel()
+    return tensor.reshape(other.shape) if is_flattened else tensor

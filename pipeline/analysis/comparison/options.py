@@ -52,8 +52,10 @@ class FeaturemapSimilarityOptions(_Comparison):
         "defaults](analyses.md#thresholds): `{cosine: 0.99, max_steps: 20}`. For "
         "your own: `{peak: {max: 0.1}}`. A null entry switches a default off",
     )
-    local: bool = Field(
-        True, description="Measure each layer's own error, at the cost of one more pass"
+    local: bool | Literal["estimate"] = Field(
+        True,
+        description="Measure each layer's own error, at the cost of one more pass. `estimate` "
+        "takes [a part of the batches](metrics.md#a-layers-own-error) where all is well",
     )
     devices: dict[str, DeviceName] | None = Field(
         None,
@@ -75,7 +77,7 @@ class FeaturemapSimilarityOptions(_Comparison):
 
     def check_models(self, names: Sequence[str]) -> None:
         for name in self.devices or {}:
-            if name.partition("#")[0] not in names:
+            if name not in names and name.partition("#")[0] not in names:
                 raise InputError(
                     f"`devices` names '{name}', which is not in `models`. "
                     f"{did_you_mean(name, names)}"

@@ -24,16 +24,10 @@ class Pair:
     source: str | None = field(default=None, compare=False)  # of the first member's call
 
 
-@dataclass(frozen=True)
-class Unmatched:
-    member: Member
-    reason: str
-
-
 @dataclass
 class Pairing:
     pairs: list[Pair] = field(default_factory=list)
-    unmatched: list[Unmatched] = field(default_factory=list)
+    unmatched: list[tuple[Member, str]] = field(default_factory=list)  # with the reason
     # Model inputs and reshapes get no rows, but a quantizer can sit on them.
     quantized_handovers: list[Pair] = field(default_factory=list)
 
@@ -72,15 +66,21 @@ def pair_layers(
             pair = Pair(covers, path, *taps, scale, start.source or other.source)
             if has_row(members[-1]):
                 pairing.pairs.append(pair)
-            elif scale and scale == step.outputs[path].scale:
+            elif scale and scale == step.outputs[path].scale and _rounds(other, scale, candidate):
                 pairing.quantized_handovers.append(pair)
     pairing.unmatched = list(_unmatched(reference, candidate, pairing.pairs, reasons))
     return pairing
 
 
+def _rounds(step: Step, scale: float, layer_graph: LayerGraph) -> bool:
+    """False for a reshape of values that are on that grid already."""
+    sources = [layer_graph.steps[tap.key].outputs.get(tap.output) for tap in step.reads]
+    return not sources or any(source is None or source.scale != scale for source in sources)
+
+
 def _unmatched(
     reference: LayerGraph, candidate: LayerGraph, pairs: list[Pair], reasons: dict[Key, str]
-) -> Iterator[Unmatched]:
+) -> Iterator[tuple[Member, str]]:
     covered = {member.key for pair in pairs for member in pair.members}
     for layer_graph, other_layer_graph, side in (
         (reference, candidate, "reference"),
@@ -92,7 +92,7 @@ def _unmatched(
                 continue
             grouped = "the two models fuse it with different layers"
             fallback = grouped if member.key in elsewhere else f"only the {side} runs it"
-            yield Unmatched(member, reasons.get(member.key, fallback))
+            yield member, reasons.get(member.key, fallback)
             covered.add(member.key)
 
 

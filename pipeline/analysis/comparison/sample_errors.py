@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pipeline.analysis.passes import Pass, Passes, Runs, drive
+from pipeline.analysis.passes import Pass, Passes, Runs
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Data
 from pipeline.metrics.balance import Balance, weighted
@@ -112,11 +112,11 @@ class ModelErrors:
         return {path: pair for path, pair in pairs.items() if pair[0].shape == pair[1].shape}
 
 
-def worst_of(models: Mapping[str, Model], data: Data, count: int) -> Data:
+def worst_of(models: Mapping[str, Model], data: Data, count: int) -> Passes[Data]:
     """The samples where the last model is furthest from the first."""
     reference, *_, candidate = models.values()
     errors = ModelErrors(reference, candidate)
-    drive(errors.passes(data))
+    yield from errors.passes(data)
     if not errors.samples.energies:
         raise InputError("worst_samples needs an output that both models give for each sample")
     return data.only(errors.samples.worst(count))

@@ -1,30 +1,33 @@
 """`featuremap_similarity`: how far each layer's output is from the reference's."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from __future__ import annotations
 
-from pydantic import Field, PositiveInt
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
-from pipeline.analysis.comparison.divergence import judge
-from pipeline.analysis.comparison.layer_errors import BatchSums, Comparison, Measurement, Run, Side
+from pipeline.analysis.comparison.findings import caveats, divergences, estimate_is_in_doubt
+from pipeline.analysis.comparison.layer_errors import Comparison, Method, Run, Side
+from pipeline.analysis.comparison.options import FeaturemapSimilarityOptions
 from pipeline.analysis.comparison.sample_errors import worst_of
 from pipeline.analysis.comparison.tap_check import TapCheck
-from pipeline.analysis.inputs import Models, checks_options, references
+from pipeline.analysis.inputs import Models, analysis, references
 from pipeline.analysis.kernels.saturation import (
     check_saturation,
     saturated_layers,
     saturation_findings,
 )
 from pipeline.analysis.lineup import line_up
+from pipeline.analysis.passes import Pass, Passes, Runs, Want
 from pipeline.analysis.scores.overlap import overlap_findings
-from pipeline.core import plugins
 from pipeline.core.errors import InputError, did_you_mean
-from pipeline.core.results import Finding, Result, Row, Table
-from pipeline.data.batch import Batch, Data
+from pipeline.core.measurements import measured
+from pipeline.core.results import Result, Table
+from pipeline.data.batch import Data
 from pipeline.metrics.error_sums import ExtraMetrics
-from pipeline.metrics.options import Threshold, bounds_of, user_metrics
-from pipeline.models.layer_graph import Tap
+from pipeline.metrics.options import bounds_of
+from pipeline.models.layer_graph import Kind, Tap
 
 
 @dataclass
@@ -36,20 +39,10 @@ class UnmatchedRow:
     reason: str
 
 
-@checks_options
+@analysis(FeaturemapSimilarityOptions)
 def featuremap_similarity(
-    models: Models,
-    data: Any,
-    *,
-    against: Literal["first", "previous"] = "first",
-    metrics: Sequence[plugins.Reference] = (),
-    thresholds: Mapping[str, Threshold] | None = None,
-    local: bool = True,
-    devices: Mapping[str, str] | None = None,
-    channel_axis: int | None = None,
-    samples: Annotated[Sequence[int | str], Field(min_length=1)] | None = None,
-    worst_samples: PositiveInt | None = None,
-) -> Result:
+    models: Models, data: Any, options: FeaturemapSimilarityOptions
+) -> Passes[Result]:
     """Compare every layer of each model with the first model, or with the one before it.
 
     `metrics` adds `kl` or functions `(reference, candidate) -> number` to the standard figures.
@@ -57,183 +50,126 @@ def featuremap_similarity(
     these indices or file names, and `worst_samples` so many where the last model is furthest off.
     """
     named, stream = line_up(models, data, at_least=2)
-    bounds = bounds_of(thresholds or {}, metrics)
-    of_user = {name: plugins.as_callable(item) for name, item in user_metrics(metrics).items()}
-    extras = ExtraMetrics("kl" in metrics, of_user)
-    for name, device in (devices or {}).items():
+    bounds = bounds_of(options.thresholds or {}, options.metrics)
+    for name, device in (options.devices or {}).items():
         if name not in named:
             raise InputError(f"devices: no model '{name}'. {did_you_mean(name, named)}")
         named[name] = named[name].on(device)
-    stream = stream.only(samples) if samples else stream
-    stream = worst_of(named, stream, worst_samples) if worst_samples else stream
-    first = stream.first()
+    stream = stream.only(options.samples) if options.samples else stream
+    if options.worst_samples:
+        stream = yield from worst_of(named, stream, options.worst_samples)
     at_risk = {name: check_saturation(name, model, stream) for name, model in named.items()}
     sides = {
         name: Side(name, model, model.layer_graph_over(stream), saturated_layers(at_risk[name]))
         for name, model in named.items()
     }
-    comparisons = [
-        Comparison(sides[reference], sides[name], extras, local, channel_axis, first)
-        for name, reference in references(list(named), against).items()
-    ]
-    tap_checks = _stream(comparisons, stream)
+    # A threshold of the user's own is never held against an estimate.
+    estimates = options.local == "estimate" and not any(n.startswith("local_") for n in bounds)
+    extras = ExtraMetrics.of(options.metrics)
+    method = Method(extras, options.channel_axis, bool(options.local), estimates)
+    by_name = {
+        name: Comparison(sides[reference], sides[name], method, stream)
+        for name, reference in references(list(named), options.against).items()
+    }
+    tap_checks = yield from _stream(list(by_name.values()), stream)
+    again = {
+        name: Comparison(own.reference, own.candidate, replace(method, estimates=False), stream)
+        for name, own in by_name.items()
+        if own.is_estimate and estimate_is_in_doubt(own, bounds)
+    }
+    if again:
+        tap_checks |= yield from _stream(list(again.values()), stream)
+    comparisons = list((by_name | again).values())
 
-    tables: dict[str, list[Row]] = {"layers": [], "outputs": []}
     findings = [finding for rows in at_risk.values() for finding in saturation_findings(rows)]
-    for comparison in comparisons:
-        measured = []
-        for table, measurement, row in _rows(comparison):
-            tables[table].append(row)
-            measured.append((measurement, row))
-        findings += judge(comparison, measured, bounds)
-    tables["unmatched"] = Table(UnmatchedRow, (row for c in comparisons for row in _unmatched(c)))
-    findings += [finding for c in comparisons for finding in _caveats(c, comparisons, local)]
+    findings += [finding for own in comparisons for finding in divergences(own, bounds)]
+    findings += caveats(comparisons, method.local)
     findings += [finding for check in tap_checks.values() for finding in check.findings()]
-    summary = {
-        "against": against,
-        "samples": stream.samples,
-        **({"sample_indices": list(stream.indices)} if samples or worst_samples else {}),
-        "devices": {name: model.device for name, model in named.items()},
-        "tapped_against_untouched": {name: check.summary() for name, check in tap_checks.items()},
+    rows = [row for own in comparisons for _, row in own.rows()]
+    layers, outputs = ([row for row in rows if ("layer" in row) == it] for it in (True, False))
+    measurements = measured(layers, "sqnr_db", about="other") + measured(outputs, "output_sqnr_db")
+    for row in layers:
+        samples = row["local_samples"]
+        fields = {"samples": samples, "estimated": 0 < samples < row["samples"]}
+        measurements += measured([row], "local_sqnr_db", about="other", **fields)
+    is_part = options.samples or options.worst_samples
+    return Result(
+        kind="featuremap_similarity",
+        summary={
+            "against": options.against,
+            "samples": stream.samples,
+            **({"sample_indices": list(stream.indices)} if is_part else {}),
+            "devices": {name: model.device for name, model in named.items()},
+            "tapped_against_untouched": {name: it.summary() for name, it in tap_checks.items()},
+        },
+        tables={
+            "layers": layers,
+            "outputs": outputs,
+            "unmatched": Table(UnmatchedRow, (r for own in comparisons for r in _unmatched(own))),
+        },
+        findings=findings + overlap_findings(named, stream),
+        measurements=measurements,
+    )
+
+
+def _stream(everything: list[Comparison], data: Data) -> Passes[dict[str, TapCheck]]:
+    """Runs every model once per batch, holding no more than two models' tensors at a time."""
+    originals = {
+        own: next(it for it in everything if it is own or own.repeats(it)) for own in everything
     }
-    findings += overlap_findings(named, stream)
-    return Result(kind="featuremap_similarity", summary=summary, tables=tables, findings=findings)
+    comparisons = list(dict.fromkeys(originals.values()))
+    wants = _wants(comparisons)
+    checks = {name: TapCheck(name) for name, want in wants.items() if want.model.taps_recompile}
+
+    def run(side: Side, runs: Runs) -> Run:
+        trace, check = runs.trace(wants[side.name]), checks.get(side.name)
+        own = (it for it in comparisons if side is it.reference or side is it.candidate)
+        if not check or check.is_settled(o.total for it in own for o in it.outputs.values()):
+            return Run(trace, trace.outputs)
+        untouched = runs.outputs(side.model)
+        check.add(untouched, trace.outputs, len(runs.batch))
+        return Run(trace, untouched)
+
+    def compare(own: Comparison, runs: Runs, held: list[Run], following: Side | None) -> None:
+        """`held` has the reference's run, and is left with that of the `following` reference."""
+        candidate = run(own.candidate, runs)
+        forced = own.add(runs, held[0], candidate)
+        if following is not own.reference:
+            held[:] = [candidate]
+        if forced is not None:
+            own.replay(runs, forced, candidate.tapped)
+
+    def visit(runs: Runs) -> None:
+        held = [run(comparisons[0].reference, runs)]
+        following = [own.reference for own in comparisons[1:]]
+        for own, side in zip(comparisons, [*following, None], strict=True):
+            compare(own, runs, held, side)
+
+    yield Pass(data, "comparing", visit, list(wants.values()))
+    for own, original in originals.items():
+        own.copy_figures(original)
+    return checks
 
 
-def _stream(comparisons: list[Comparison], data: Data) -> dict[str, TapCheck]:
-    """Run every model once per batch, holding no more than two models' tensors at a time."""
-    taps: dict[str, set[Tap]] = {}
-    for comparison in comparisons:
-        taps.setdefault(comparison.reference.name, set()).update(comparison.reference_taps)
-        taps.setdefault(comparison.candidate.name, set()).update(comparison.candidate_taps)
-    tap_checks: dict[str, TapCheck] = {}
-
-    def run(side: Side, batch: Batch) -> Run:
-        trace = side.model.trace(batch, taps[side.name])
-        if not side.model.taps_recompile:
-            return Run(trace.layers, trace.outputs, trace.outputs)
-        check = tap_checks.setdefault(side.name, TapCheck(side.name))
-        own = (c for c in comparisons if side.name in (c.reference.name, c.candidate.name))
-        if check.is_settled(output.total for c in own for output in c.outputs.values()):
-            return Run(trace.layers, trace.outputs, trace.outputs)
-        untouched = side.model.run(batch)
-        check.add(untouched, trace.outputs, len(batch))
-        return Run(trace.layers, untouched, trace.outputs)
-
-    def compare(
-        comparison: Comparison, batch: Batch, indices: list[int], held: dict[str, Run], keep: str
-    ) -> None:
-        reference, candidate = comparison.reference, comparison.candidate
-        held[reference.name] = held.get(reference.name) or run(reference, batch)
-        own = run(candidate, batch)
-        forced = comparison.add(BatchSums(batch, indices), held[reference.name], own)
-        if keep != reference.name:
-            del held[reference.name]
-        if keep == candidate.name:
-            held[keep] = own
-        comparison.add_local(BatchSums(batch, indices), forced, own)
-
-    next_references = [comparison.reference.name for comparison in comparisons[1:]] + [""]
-    for indices, batch in zip(data.batches, data.tracked("comparing"), strict=True):
-        held: dict[str, Run] = {}
-        for comparison, keep in zip(comparisons, next_references, strict=True):
-            compare(comparison, batch, indices, held, keep)
-    return tap_checks
-
-
-def _rows(comparison: Comparison) -> Iterator[tuple[str, Measurement, Row]]:
-    names = {"model": comparison.candidate.name, "reference": comparison.reference.name}
-    for pair, measurement in comparison.layers.items():
-        last = pair.members[-1]
-        identity = {
-            "layer": last.layer,
-            "covers": [member.layer for member in pair.members],
-            "call": last.call,
-            "output": pair.output,
-            "type": "+".join(member.type for member in pair.members),
-        }
-        yield (
-            "layers",
-            measurement,
-            {**names, **identity, **_figures(measurement), "source": pair.source},
-        )
-    for path, measurement in comparison.outputs.items():
-        yield "outputs", measurement, {**names, "output": path, **_figures(measurement)}
-
-
-def _figures(measurement: Measurement) -> Row:
-    total, local, scale = measurement.total, measurement.local, measurement.scale
-    return {
-        **total.figures(),
-        **measurement.extra.figures(),
-        "scale": scale,
-        "max_steps": total.max_steps(scale),
-        "local_state": local.state,
-        "local_sqnr_db": local.sqnr_db,
-        "local_channel_sqnr_db": measurement.local_channels.median_sqnr_db,
-        "local_max_steps": local.max_steps(scale),
-        "mismatches": total.mismatches,
-        "samples": measurement.samples,
-        "reason": measurement.reason,
-    }
+def _wants(comparisons: list[Comparison]) -> dict[str, Want]:
+    taps: dict[str, set[Tap]] = defaultdict(set)
+    sides = {}
+    for own in comparisons:
+        taps[own.reference.name].update(pair.reference for pair in own.tapped)
+        taps[own.candidate.name].update(pair.candidate for pair in own.tapped)
+        sides |= {side.name: side for side in (own.reference, own.candidate)}
+    for name, side in sides.items():
+        # Only some comparisons read a rounded input. With it in all, they can share one session.
+        inputs = (step for step in side.layer_graph.steps.values() if step.kind is Kind.INPUT)
+        rounded = ((s.key, path) for s in inputs for path, it in s.outputs.items() if it.scale)
+        taps[name].update(Tap(*key, path) for key, path in rounded if side.model.taps_recompile)
+    return {name: Want(side.model, taps[name]) for name, side in sides.items()}
 
 
 def _unmatched(comparison: Comparison) -> Iterator[UnmatchedRow]:
     names = comparison.candidate.name, comparison.reference.name
-    for item in comparison.pairing.unmatched:
-        yield UnmatchedRow(*names, *item.member.key, item.reason)
-    for pair, measurement in comparison.layers.items():
-        if measurement.reason:
-            yield UnmatchedRow(*names, *pair.members[-1].key, measurement.reason)
-
-
-def _caveats(
-    comparison: Comparison, everything: list[Comparison], local: bool
-) -> Iterator[Finding]:
-    if unpaired := _nothing_paired(comparison):
-        message, advice = unpaired
-        name = comparison.candidate.name
-        yield Finding(
-            code="unpaired", severity="warning", model=name, message=message, advice=advice
-        )
-    if comparison.weights_moved:
-        yield _weights_moved(comparison, everything, local)
-
-
-def _nothing_paired(comparison: Comparison) -> tuple[str, str] | None:
-    """An empty comparison raises no divergence, and must not pass for a clean one."""
-    reference, candidate = comparison.reference, comparison.candidate
-    if not any(measurement.samples for measurement in comparison.outputs.values()):
-        obstacles = [item.obstacle for item in comparison.outputs.values() if item.obstacle]
-        ours, theirs = (list(side.layer_graph.output_scales) for side in (reference, candidate))
-        cause = obstacles[0] if obstacles else f"their names differ: {ours} and {theirs}"
-        message = f"no output could be compared with {reference.name}: {cause}"
-        return message, "Check that both are forms of one model."
-    if comparison.pairing.unmatched and not comparison.layers:
-        message = (
-            f"no layer shares its name with one of {reference.name}; only outputs are compared"
-        )
-        return message, "Give load_model a `names` map from its layers to the reference's."
-    return None
-
-
-def _weights_moved(comparison: Comparison, everything: list[Comparison], local: bool) -> Finding:
-    message = (
-        f"QAT moved the weights, so part of the difference from {comparison.reference.name} "
-        "is training and not rounding."
-    )
-    if comparison.replayer is not None:
-        message += " The local figures use the fine-tuned weights on both sides."
-    elif local:
-        message += " The local figures are null: the fine-tuned float weights are not at hand."
-    provenances = ((c.candidate.name, c.candidate.model.provenance) for c in everything)
-    calibrated = [n for n, p in provenances if p.precision != "float" and not p.tuned_weights_id]
-    advice = (
-        f"The rows of {calibrated[0]} show the same quantization before fine-tuning."
-        if calibrated
-        else "Add the calibrated model to `models` to see rounding alone."
-    )
-    name = comparison.candidate.name
-    return Finding(
-        code="weights_moved", severity="info", model=name, message=message, advice=advice
-    )
+    for member, reason in comparison.pairing.unmatched:
+        yield UnmatchedRow(*names, *member.key, reason)
+    for pair, errors in comparison.layers.items():
+        if errors.reason:
+            yield UnmatchedRow(*names, *pair.members[-1].key, errors.reason)

@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pipeline.analysis.inputs import Models, checks_options, references
+from pipeline.analysis.comparison.options import CompareWeightsOptions
+from pipeline.analysis.inputs import Models, analysis, references
 from pipeline.analysis.lineup import line_up
 from pipeline.analysis.ranges.tensor_files import Board
-from pipeline.core import plugins
 from pipeline.core.results import Finding, Result, Row, Table
 from pipeline.metrics.error_sums import ErrorSums, ExtraMetrics, ExtraSums
-from pipeline.metrics.options import user_metrics
 from pipeline.models.base import Model, Weight
 from pipeline.models.layer_graph import WEIGHTED, Kind, LayerGraph, Step
 from pipeline.models.naming import ROLES
@@ -27,42 +25,27 @@ class UnmatchedRow:
     reason: str
 
 
-@checks_options
-def compare_weights(
-    models: Models,
-    data: Any,
-    *,
-    against: Literal["first", "previous"] = "first",
-    metrics: Sequence[plugins.Reference] = (),
-    tensorboard: bool = False,
-    folder: str | Path | None = None,
-) -> Result:
+@analysis(CompareWeightsOptions)
+def compare_weights(models: Models, data: Any, options: CompareWeightsOptions) -> Result:
     """Compare each model's weights with the first model's, or with the one before it.
 
     `data` shows which BatchNorm follows which layer. `tensorboard` writes
     histograms of both sides and of their difference into `folder`.
     """
     named, stream = line_up(models, data, at_least=2, structure_only=True)
-    board = Board(folder) if tensorboard else None
-    of_user = {name: plugins.as_callable(item) for name, item in user_metrics(metrics).items()}
-    extras = ExtraMetrics("kl" in metrics, of_user)
+    board = Board(options.folder) if options.tensorboard else None
+    extras = ExtraMetrics.of(options.metrics)
     layer_graphs = {
         name: m.name_map.rename_layer_graph(m.layer_graph_over(stream))[0]
         for name, m in named.items()
     }
     rows: list[Row] = []
     unmatched, findings = [], []
-    for name, reference in references(list(named), against).items():
-        ours, covers = weights_like(
-            named[reference], layer_graphs[reference], named[name], layer_graphs[name]
-        )
-        theirs, other_covers = _folded(
-            _weights(named[name]), layer_graphs[name], layer_graphs[reference]
-        )
-        lopsided = {
-            *_folded_only_there(layer_graphs[name], layer_graphs[reference]),
-            *_folded_only_there(layer_graphs[reference], layer_graphs[name]),
-        }
+    for name, reference in references(list(named), options.against).items():
+        first, own = layer_graphs[reference], layer_graphs[name]
+        ours, covers = weights_like(named[reference], first, named[name], own)
+        theirs, other_covers = _folded(_weights(named[name]), own, first)
+        lopsided = {*_folded_only_there(own, first), *_folded_only_there(first, own)}
         for key in {**ours, **theirs}:
             reason = _obstacle(ours.get(key), theirs.get(key), key in lopsided)
             if reason:
@@ -88,7 +71,7 @@ def compare_weights(
         board.write()
     return Result(
         kind="compare_weights",
-        summary={"against": against, "compared": len(rows), "unmatched": len(unmatched)},
+        summary={"against": options.against, "compared": len(rows), "unmatched": len(unmatched)},
         tables={"weights": rows, "unmatched": Table(UnmatchedRow, unmatched)},
         findings=findings,
     )
@@ -191,8 +174,10 @@ def _figures(reference: Weight, candidate: Weight, extras: ExtraMetrics) -> Row:
     scale = max_steps = None
     if candidate.scale is not None:
         scale = float(candidate.scale.max())
-        steps = (reference.values.double() - candidate.values.double()).abs() / candidate.scale
-        max_steps = float(steps.nan_to_num(0.0).max())
+        steps = (
+            reference.values.float() - candidate.values.float()
+        ).abs_() / candidate.scale.float()
+        max_steps = float(steps.nan_to_num_(0.0).max())
     return {**sums.figures(), **extra.figures(), "scale": scale, "max_steps": max_steps}
 
 
@@ -202,6 +187,7 @@ def _nonfinite(row: Row) -> Finding:
         severity="error",
         model=row["model"],
         layer=row["layer"],
+        covers=list(row["covers"]),
         message=f"{row['name']} holds NaN or infinity in only one of {row['model']} and "
         f"{row['reference']}",
         advice="Check the checkpoint, and whether training diverged.",

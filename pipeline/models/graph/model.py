@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -29,6 +30,7 @@ from pipeline.models.base import (
 from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
 from pipeline.models.graph import nodes
 from pipeline.models.graph.archive import PROVENANCE_ENTRY, write_safetensors
+from pipeline.models.graph.equality import compute_alike
 from pipeline.models.graph.guards import add_guards
 from pipeline.models.graph.layer_graph import read_layer_graph
 from pipeline.models.graph.program import (
@@ -40,7 +42,7 @@ from pipeline.models.graph.quantizers import with_observers_lowered, without_qua
 from pipeline.models.graph.rounding import read_quantizers
 from pipeline.models.graph.scopes import ScopedInterpreter
 from pipeline.models.graph.source import drop_history
-from pipeline.models.graph.taps import InputReader, Tapper
+from pipeline.models.graph.taps import Tapper
 from pipeline.models.graph.weights import graph_weights
 from pipeline.models.guards import conform_to_guards
 from pipeline.models.layer_graph import LayerGraph, Tap
@@ -102,12 +104,36 @@ class GraphModel(Model):
         size = self.fixed_batch_size or len(batch)
         return trace_at_size(self._trace, size, batch, taps, forced or {})
 
-    def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
-        tapper = Tapper(self.module, self._structure[1], frozenset(taps), forced)
+    def trace_unrounded(self, batch: Batch, taps: Collection[Tap]) -> Trace:
+        if self.fixed_batch_size in (None, len(batch)):
+            return self._trace(batch, taps, {}, self._quantizers[1])
+        return super().trace_unrounded(batch, taps)
+
+    def computes_as(self, other: Model) -> bool:
+        if not isinstance(other, GraphModel) or other.module is self.module:
+            return other is self  # a copy is listed as a control
+        ours, theirs = (
+            (it.provenance.quantization_id, it.provenance.tuned_weights_id, it.inputs, it.device)
+            for it in (self, other)
+        )
+        paths = (list(it._structure[0].output_scales) for it in (self, other))
+        if ours != theirs or not ours[0] or self.device != "cpu" or operator.ne(*paths):
+            return False
+        with torch.no_grad():
+            return compute_alike(*((model.module, model._structure[1]) for model in (self, other)))
+
+    def _trace(
+        self,
+        batch: Batch,
+        taps: Collection[Tap],
+        forced: Mapping[Tap, Tensor],
+        readers: Mapping[Node, str] | None = None,
+    ) -> Trace:
+        tapper = Tapper(self.module, self._structure[1], frozenset(taps), forced, readers or {})
         with frozen(self.module):
             flat = tapper.run(*self.flat_inputs(batch), enable_io_processing=False)
         outputs = flatten(self.module.graph.process_outputs(flat))
-        return Trace(tapper.kept, {path: to_cpu(tensor) for path, tensor in outputs.items()})
+        return Trace(tapper.kept, {path: to_cpu(it) for path, it in outputs.items()}, tapper.read)
 
     def flat_inputs(self, batch: Batch) -> list[Tensor]:
         tensors = conform_to_guards(batch, self.inputs, self.provenance.guards)
@@ -125,11 +151,9 @@ class GraphModel(Model):
         return list(self._quantizers[0])
 
     def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
-        reader = InputReader(self.module, self._quantizers[1])
         filling = Filling.of(batch, self.fixed_batch_size)
-        with frozen(self.module):
-            reader.run(*self.flat_inputs(filling.fill(batch)), enable_io_processing=False)
-        real = {name: list(map(filling.cut, tensors)) for name, tensors in reader.kept.items()}
+        read = self._trace(filling.fill(batch), (), {}, self._quantizers[1]).before_rounding
+        real = {name: list(map(filling.cut, tensors)) for name, tensors in read.items()}
         return {name: [t for t in tensors if t is not None] for name, tensors in real.items()}
 
     @property

@@ -49,6 +49,11 @@ def mutates(node: Node) -> bool:
     return schema is not None and schema.is_mutable
 
 
+def writes_in_place(module: GraphModule) -> bool:
+    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    return any(mutates(node) for graph in graphs for node in graph.nodes)
+
+
 def gives_tensors(node: Node) -> bool:
     """False for size arithmetic, assertions and the parameters of a dynamic quantizer."""
     origin = node.all_input_nodes[0] if node.target is operator.getitem else node

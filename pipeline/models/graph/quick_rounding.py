@@ -1,4 +1,4 @@
-"""torch's quantize and dequantize of activations, bit for bit, without their temporary tensors."""
+"""torch's quantize and dequantize, bit for bit, without their temporary tensors."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from pipeline.models.base import along
 
 
 def quick_form(target: Any) -> Callable[..., Any]:
@@ -26,7 +28,30 @@ def _dequantize(
     return x.to(out_dtype or torch.float32, copy=True).sub_(zero_point).mul_(scale)
 
 
+def _quantize_channels(
+    x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, low: int, high: int, dtype: torch.dtype
+) -> Tensor:
+    steps = (x.float() * along(1.0 / scale, x, axis)).round_()
+    steps = steps.add_(along(zero_point, x, axis).to(steps.dtype))
+    return steps.clamp_(low, high).to(dtype)
+
+
+def _dequantize_channels(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    axis: int,
+    *_: Any,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    if zero_point is not None and zero_point.any():
+        x = x - along(zero_point, x, axis)
+    return x.to(scale.dtype, copy=True).mul_(along(scale, x, axis)).to(out_dtype or torch.float32)
+
+
 _QUICK: dict[str, Callable[..., Any]] = {
     "quantized_decomposed.quantize_per_tensor.default": _quantize,
     "quantized_decomposed.dequantize_per_tensor.default": _dequantize,
+    "quantized_decomposed.quantize_per_channel.default": _quantize_channels,
+    "quantized_decomposed.dequantize_per_channel.default": _dequantize_channels,
 }

@@ -69,6 +69,7 @@ class _Named:
 class OnnxModel(Model):
     form = "onnx"
     taps_recompile = True
+    may_lack_relus = True
 
     def __init__(
         self,

@@ -43,6 +43,22 @@ def large_blocks_from_the_system() -> Iterator[None]:
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * _ADAPTED)
 
 
+@contextmanager
+def keeping_freed_blocks() -> Iterator[None]:
+    """For a loop that frees and takes the same tensors again, where fresh pages cost a fifth."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL("libc.so.6")
+    libc.mallopt(_M_MMAP_THRESHOLD, _ADAPTED)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _ADAPTED)
+        libc.malloc_trim(0)
+
+
 def _plug_holes(libc: ctypes.CDLL) -> Iterator[int]:
     """malloc fills a hole in the heap before it asks the system. The plugs are never written to."""
     size, room = _ADAPTED, psutil.Process().memory_info().vms

@@ -103,6 +103,7 @@ COLUMN_HELP = {
     "live_bytes": "All that the run holds as this layer ends, without weights and the batch",
     "load_ms": "Starting the session, or reading the saved model and moving it to the device",
     "local_channel_sqnr_db": "The layer's own SQNR in its median channel",
+    "local_samples": "Samples behind the layer's own error. Fewer than all make it an estimate",
     "local_max_steps": "The layer's own largest error, in steps",
     "local_sqnr_db": "SQNR of this layer alone, when both sides get the same input",
     "local_state": "Why the local figures are empty, if they are",

@@ -11,6 +11,8 @@ from torch import nn
 
 import pipeline
 from pipeline import featuremap_similarity
+from pipeline.analysis.comparison import layer_errors
+from pipeline.models.graph.model import GraphModel
 from pipeline.quantize.calibration import calibrate
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.recipe import Recipe
@@ -168,7 +170,7 @@ def test_a_default_threshold_can_be_switched_off():
         ({"against": "last"}, "should be 'first' or 'previous'"),
         ({"locale": False}, "Did you mean 'local'"),
         ({"metrics": [lambda a, b: a - b]}, "must return one number"),
-        ({"devices": {"model7": "cpu"}}, "no model 'model7'"),
+        ({"devices": {"model7": "cpu"}}, "'model7', which is not in"),
     ],
 )
 def test_bad_options_are_refused(options, cause):
@@ -422,3 +424,60 @@ def test_an_identity_shares_figures_only_with_a_tensor_that_nothing_has_changed(
 
     found = [row(result, "layers", layer=name)["sqnr_db"] for name in ("fc", "same", "later")]
     assert found == pytest.approx([20, 20, 40], abs=1e-3)
+
+
+@pytest.fixture
+def small_estimates(monkeypatch):
+    monkeypatch.setattr(layer_errors, "_LEAST_VALUES", 1)
+
+
+def estimated(function, **options):
+    """32 batches of 4 samples, of which sample n holds n + 1."""
+    data = pipeline.load_data(torch.arange(1.0, 129)[:, None], batch_size=4)
+    return compare(torch.clone, function, data, local="estimate", **options)
+
+
+def test_an_estimate_replays_every_eighth_batch_and_says_so(small_estimates):
+    item, result = estimated(lambda x: 1.01 * x)
+
+    assert (item["samples"], item["local_samples"]) == (128, 16)
+    assert item["local_sqnr_db"] == pytest.approx(40, abs=1e-3)
+    assert {m.name for m in result.measurements if m.estimated} == {"local_sqnr_db"}
+
+
+def test_a_small_model_is_never_estimated():
+    item, result = estimated(lambda x: 1.01 * x)
+
+    assert item["local_samples"] == 128
+    assert not any(m.estimated for m in result.measurements)
+
+
+@pytest.mark.parametrize("wrong", [0, math.nan])
+def test_a_fault_outside_the_replayed_batches_is_measured_in_full(small_estimates, wrong):
+    item, result = estimated(lambda x: x.where(x < 121, wrong))
+
+    assert item["local_samples"] == 128
+    assert result.findings[0].layer == "0"
+    if wrong == 0:
+        signal, error = (sum(n * n for n in range(start, 129)) for start in (1, 121))
+        assert item["local_sqnr_db"] == pytest.approx(10 * math.log10(signal / error))
+
+
+def test_a_threshold_of_the_users_is_not_held_against_an_estimate(small_estimates):
+    item, _ = estimated(lambda x: 1.01 * x, thresholds={"local_sqnr_db": 10})
+
+    assert item["local_samples"] == 128
+
+
+def test_a_converted_model_shares_the_runs_of_its_source_only_while_it_is_the_same(forms, held_out):
+    damaged = GraphModel(copy.deepcopy(forms.int8.module), forms.int8.provenance)
+    next(t for t in damaged.module.buffers() if t.dtype == torch.int8 and t.ndim == 4).neg_()
+    models = {"float": forms.float, "calib": forms.calib, "int8": forms.int8, "damaged": damaged}
+
+    result = featuremap_similarity(models, held_out)
+
+    assert forms.int8.computes_as(forms.calib)
+    assert not damaged.computes_as(forms.calib)
+    for name in ("int8", "damaged"):
+        expected = sqnr_db(outputs(forms.float, held_out), outputs(models[name], held_out))
+        assert row(result, "outputs", model=name)["sqnr_db"] == pytest.approx(expected, abs=1e-3)

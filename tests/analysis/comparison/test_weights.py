@@ -68,7 +68,9 @@ def test_calibration_moves_no_weight_by_more_than_half_a_step(forms, held_out):
     }
     for model in ("int8", "onnx"):
         assert {item["name"] for item in rows(result, "weights", model=model)} == names
-    assert all(0 < item["max_steps"] < 0.501 for item in result.tables["weights"])
+    # The shipped recipe corrects the biases, which moves them further on purpose.
+    weights = [item for item in result.tables["weights"] if item["name"].endswith("weight")]
+    assert all(0 < item["max_steps"] < 0.501 for item in weights)
 
 
 def test_a_batch_norm_that_only_one_side_could_fold_is_not_compared_raw():

@@ -1,0 +1,242 @@
+"""Turns a comparison's figures into findings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from pipeline.analysis.comparison.layer_errors import Comparison
+from pipeline.analysis.comparison.tensor_errors import TensorErrors
+from pipeline.analysis.kernels.saturation import REMEDY
+from pipeline.analysis.ranges.quantizer_concats import listed
+from pipeline.core.results import Finding, Row
+from pipeline.metrics.error_sums import decibels
+from pipeline.metrics.options import Bound
+from pipeline.models.layer_graph import WEIGHTED, Key, Kind, LayerGraph
+from pipeline.quantize.recipe import Recipe
+
+# See "Thresholds" in docs/analyses.md for the measurements behind these.
+DEFAULT_LOCAL_SQNR_DB = 15.0
+DEFAULT_CHANNEL_SQNR_DB = 10.0
+DEFAULT_SQNR_DB_WITHOUT_LOCAL = 3.0
+# Two forms of one quantized model may round a value, and one of its inputs, the other way.
+_ROUNDING_MAX_STEPS = 2.5
+_ROUNDING_RMS_STEPS = 0.5
+_ROUNDING_SQNR_DB = 40.0  # for a layer whose output is not quantized
+_INTEGER_MISMATCH_SHARE = 0.25  # ties may be broken either way
+_UNHARMED_DB = 30.0
+_HIDDEN_DB = 15.0  # a sample this far under the pooled SQNR is not there by chance
+_MARGIN_DB = 1.0  # an estimate this near a threshold is measured in full
+_USUAL_PEAK = 3.0  # times the largest error in the replayed batches
+_FLOAT_NOISE = 1e-8
+
+
+def divergences(comparison: Comparison, bounds: Mapping[str, Bound]) -> Iterator[Finding]:
+    """The findings that the rows of the `layers` and `outputs` tables deserve, layers first."""
+    by_parts = bounds.get("local_channel_sqnr_db") != Bound()
+    for errors, row in comparison.rows():
+        layer = row.get("layer")
+        where = {key: row[key] for key in ("model", "layer", "call", "covers") if key in row}
+        own = errors.local if layer and errors.has_local else errors.total
+        if own.state == "nonfinite":
+            yield Finding(**where, **_nonfinite(comparison, row, own.nonfinite_one_sided))
+            continue
+        beyond_rounding = _beyond_rounding(errors) if comparison.same_quantization else None
+        faults = [*filter(None, [beyond_rounding]), *_broken_bounds(errors, row, bounds)]
+        if by_parts and (hidden := _ruined_parts(errors)):
+            faults += hidden
+            by_parts = not layer  # the output would only repeat it
+        if faults:
+            yield Finding(
+                code="divergence",
+                severity="warning",
+                message=f"{_subject(row)} differs from {row['reference']}: {'; '.join(faults)}",
+                advice=_advice(comparison, row.get("covers", []), bool(beyond_rounding)),
+                **where,
+            )
+
+
+def estimate_is_in_doubt(comparison: Comparison, bounds: Mapping[str, Bound]) -> bool:
+    """Whether a layer may be at fault, in the replayed batches or in the others.
+
+    Every batch shows in the accumulated error. Whatever the others add to that is taken, at
+    worst, to be the layer's own.
+    """
+    for errors in comparison.layers.values():
+        total, replayed = errors.total, errors.replayed
+        if total.noise <= _FLOAT_NOISE:
+            continue
+        at_worst = decibels(errors.local.noise + max(total.noise - replayed.noise, 0))
+        median = errors.local_channels.median_sqnr_db
+        usual = _USUAL_PEAK * max(replayed.max_abs_error or 0, errors.scale or 0)
+        if (
+            not at_worst >= DEFAULT_LOCAL_SQNR_DB + _MARGIN_DB  # it may be NaN
+            or (median is not None and median < DEFAULT_CHANNEL_SQNR_DB + _MARGIN_DB)
+            or (comparison.same_quantization and (total.max_abs_error or 0) > usual)
+        ):
+            return True
+    return any(divergences(comparison, bounds))
+
+
+def _subject(row: Row) -> str:
+    if not row.get("layer"):
+        return f"the model's output {row['output']}".strip()
+    return " + ".join(row["covers"]) + (f" (call {row['call']})" if row.get("call") else "")
+
+
+def _nonfinite(comparison: Comparison, row: Row, count: int) -> Row:
+    """It is as grave as what comes of it at the model's outputs."""
+    reference, model = comparison.reference.name, comparison.candidate.name
+    outputs = [each.total for each in comparison.outputs.values() if each.samples]
+    message = f"{_subject(row)}: {count} value(s) are NaN or infinite in only one of {model} and "
+    message += reference
+    severity = "error"
+    if outputs and all(each.state != "nonfinite" for each in outputs):
+        worst_db = decibels(max(each.noise for each in outputs))
+        severity = "info" if worst_db >= _UNHARMED_DB else "warning"
+        message += ". The outputs stay finite"
+        message += f", at {worst_db:.1f} dB" if math.isfinite(worst_db) else ""
+    advice = "Look for an overflow, or a division by a value that rounding made zero."
+    return {"code": "nonfinite", "severity": severity, "message": message, "advice": advice}
+
+
+def _ruined_parts(errors: TensorErrors) -> list[str]:
+    """The channels and samples of a model output that its pooled SQNR hides."""
+    if errors.parts.pooled.state != "ok":
+        return []
+    parts, faults = errors.parts.figures(), []
+    if parts.ruined_channels:
+        faults.append(
+            f"it loses {listed(parts.ruined_channels)} of axis {parts.channel_axis}, "
+            f"the worst at {parts.worst_channel_sqnr_db or 0:.1f} dB"
+        )
+    worst_db = parts.worst_sample_sqnr_db
+    if parts.ruined_samples and (parts.sqnr_db or 0) - (worst_db or 0) >= _HIDDEN_DB:
+        faults.append(
+            f"it loses {parts.ruined_samples} sample(s), and sample {parts.worst_sample} is at "
+            f"{worst_db or 0:.1f} dB"
+        )
+    return faults
+
+
+def _beyond_rounding(errors: TensorErrors) -> str | None:
+    local, scale = errors.local, errors.scale
+    largest, typical = local.max_steps(scale), local.rms_steps(scale)
+    if largest is not None and typical is not None:
+        # At 16 bits a step nears float32's own error, so the gap must show in the SQNR too.
+        is_float_noise = local.sqnr_db is not None and local.sqnr_db > 2 * _ROUNDING_SQNR_DB
+        if (largest > _ROUNDING_MAX_STEPS or typical > _ROUNDING_RMS_STEPS) and not is_float_noise:
+            return f"given the same input it is up to {largest:.0f} steps off, more than rounding"
+    elif local.sqnr_db is not None and local.sqnr_db < _ROUNDING_SQNR_DB:
+        return f"given the same input it agrees to only {local.sqnr_db:.1f} dB"
+    return None
+
+
+def _broken_bounds(errors: TensorErrors, row: Row, bounds: Mapping[str, Bound]) -> list[str]:
+    default = (
+        {
+            "local_sqnr_db": Bound(min=DEFAULT_LOCAL_SQNR_DB),
+            "local_channel_sqnr_db": Bound(min=DEFAULT_CHANNEL_SQNR_DB),
+        }
+        if errors.has_local
+        else {"sqnr_db": Bound(min=DEFAULT_SQNR_DB_WITHOUT_LOCAL)}
+    )
+    faults = []
+    for name, bound in {**default, **bounds}.items():
+        sums = errors.local if name.startswith("local_") else errors.total
+        value = row.get(name)
+        if name in ("sqnr_db", "local_sqnr_db") and bound.min is not None:
+            if sums.state == "zero_reference":
+                faults.append("the reference is all zeros here, and this model is not")
+            elif sums.mismatches and sums.mismatches > _INTEGER_MISMATCH_SHARE * sums.count:
+                faults.append(f"{sums.mismatches} of {sums.count} integers differ")
+        if value is not None and bound.min is not None and value < bound.min:
+            faults.append(f"{name} is {value:.4g}, under the threshold of {bound.min:g}")
+        if value is not None and bound.max is not None and value > bound.max:
+            faults.append(f"{name} is {value:.4g}, over the threshold of {bound.max:g}")
+    return list(dict.fromkeys(faults))
+
+
+def _advice(comparison: Comparison, covers: Sequence[str], beyond_rounding: bool) -> str:
+    """What to try, given how the layer is quantized now. `covers` is empty for a model output."""
+    saturated = comparison.reference.saturated | comparison.candidate.saturated
+    if saturated and (not covers or saturated.intersection(covers)):
+        return f"The real kernels saturate on this processor: see runtime_mismatch. {REMEDY}"
+    models = comparison.candidate.model, comparison.reference.model
+    if all(model.provenance.precision == "float" for model in models):
+        return "Neither model is quantized, so compare their weights, code and precision here."
+    stored = models[0].provenance.recipe
+    covers = _quantized_for(comparison.candidate.layer_graph, covers)
+    own = Recipe.model_validate(stored).for_layer(covers) if stored else None
+    if beyond_rounding:
+        return "These two should compute the same. Check this layer's scales and weights in both."
+    look = "Look for an outlier channel or clipping in this layer's input, weights and output."
+    if own is None or not covers:
+        return look
+    if own.is_float:
+        return "The layer is float, so the error is in the quantizers of the layers next to it."
+    options = [
+        *(["weights: {per_channel: true}"] if not own.weights.per_channel else []),
+        *(["activations: {bits: 16}"] if own.activations.bits == 8 else []),
+        *(["weights: {range: full, symmetric: false}"] if own.weights.range == "reduced" else []),
+        "activations: {bits: float}",
+    ]
+    glob = covers[0].replace("[", "[[]")
+    return f"{look} Try a recipe override with match: '{glob}' and one of: {'; '.join(options)}."
+
+
+def _quantized_for(layer_graph: LayerGraph, covers: Sequence[str]) -> Sequence[str]:
+    """A GELU or a LayerNorm is rounded only for the linear that reads it, so that one is meant."""
+    step = layer_graph.steps.get(Key(covers[-1], 0)) if covers else None
+    if step is None or step.kind in {*WEIGHTED, Kind.ADD} or step.members[0].type == "Conv1D":
+        return covers
+    reader = next((reader for reader in layer_graph.readers(step) if reader.kind in WEIGHTED), None)
+    return [member.layer for member in reader.members] if reader else covers
+
+
+def caveats(comparisons: Sequence[Comparison], local: bool) -> Iterator[Finding]:
+    """What the figures do not show."""
+    provenances = ((own.candidate.name, own.candidate.model.provenance) for own in comparisons)
+    calibrated = [n for n, p in provenances if p.precision != "float" and not p.tuned_weights_id]
+    for own in comparisons:
+        name = own.candidate.name
+        if unpaired := _nothing_paired(own):
+            message, advice = unpaired
+            yield Finding(
+                code="unpaired", severity="warning", model=name, message=message, advice=advice
+            )
+        if not own.weights_moved:
+            continue
+        message = (
+            f"QAT moved the weights, so part of the difference from {own.reference.name} "
+            "is training and not rounding."
+        )
+        if own.replayer is not None:
+            message += " The local figures use the fine-tuned weights on both sides."
+        elif local:
+            message += " The local figures are null: the fine-tuned float weights are not at hand."
+        advice = (
+            f"The rows of {calibrated[0]} show the same quantization before fine-tuning."
+            if calibrated
+            else "Add the calibrated model to `models` to see rounding alone."
+        )
+        yield Finding(
+            code="weights_moved", severity="info", model=name, message=message, advice=advice
+        )
+
+
+def _nothing_paired(comparison: Comparison) -> tuple[str, str] | None:
+    """An empty comparison raises no divergence, and must not pass for a clean one."""
+    reference, candidate = comparison.reference, comparison.candidate
+    if not any(errors.samples for errors in comparison.outputs.values()):
+        obstacles = [item.obstacle for item in comparison.outputs.values() if item.obstacle]
+        ours, theirs = (list(side.layer_graph.output_scales) for side in (reference, candidate))
+        cause = obstacles[0] if obstacles else f"their names differ: {ours} and {theirs}"
+        message = f"no output could be compared with {reference.name}: {cause}"
+        return message, "Check that both are forms of one model."
+    if comparison.pairing.unmatched and not comparison.layers:
+        message = (
+            f"no layer shares its name with one of {reference.name}; only outputs are compared"
+        )
+        return message, "Give load_model a `names` map from its layers to the reference's."
+    return None
