@@ -1,80 +1,78 @@
 """`deploy_device`: accelerator or CPU for each layer, and the partitions that this makes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import product
-from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveInt
-
-from pipeline.analysis.inputs import Models, checks_options
+from pipeline.analysis.inputs import Models, analysis
 from pipeline.analysis.lineup import line_up
 from pipeline.analysis.placement.findings import findings_of
 from pipeline.analysis.placement.judging import is_named, place
 from pipeline.analysis.placement.lowering import lower
-from pipeline.analysis.placement.spelling import is_slip_for
+from pipeline.analysis.placement.options import DeployDeviceOptions
 from pipeline.analysis.placement.split import Split
-from pipeline.analysis.placement.tables import tables_of
-from pipeline.analysis.placement.target import Target, load_target
+from pipeline.analysis.placement.tables import COLUMNS, tables_of
+from pipeline.analysis.placement.target import Target, is_slip_for, load_target
 from pipeline.core.errors import InputError, describe, did_you_mean
-from pipeline.core.results import Finding, Result
+from pipeline.core.measurements import measured
+from pipeline.core.results import Finding, Result, Row
 from pipeline.models.base import Model
 from pipeline.quantize.onnx_export import to_onnx
 
 
-@checks_options
-def deploy_device(
-    models: Models,
-    data: Any,
-    *,
-    target: str | Path | Target | Mapping[str, Any] = "example",
-    batch_size: PositiveInt = 1,
-    opt_in: Sequence[str] = (),
-    require_graph: bool = True,
-) -> Result:
+@analysis(DeployDeviceOptions)
+def deploy_device(models: Models, data: Any, options: DeployDeviceOptions) -> Result:
     """Estimate the split from a target's published limits. Torch models are exported first.
 
     `target` is a built-in name, the path of a rule file, or the rules themselves. Without one,
-    `bpu_bayes` is shown as an example, and every finding is `info`. `opt_in` names the operator
-    types or layers that the compiler is asked to move to the accelerator. Without
-    `require_graph`, a model that gives no ONNX graph is listed as not placed, and is no error.
+    `bpu_bayes` is shown as an example, and every finding is `info`.
     """
-    rules = load_target(target)
+    target = load_target(options.target)
     named, stream = line_up(models, data, structure_only=True)
     splits: list[Split] = []
-    not_placed: list[Finding] = []
+    not_placed: list[Row] = []
     for name, model in named.items():
         try:
             exported = to_onnx(model, stream)
-            lowered = lower(exported, stream.first().resized(batch_size), rules)
+            lowered = lower(exported, stream.first().resized(options.batch_size), target)
         except Exception as error:  # exporters and shape inference fail in many ways
             reason = _why_no_graph(model, error)
-            if require_graph:
+            if options.require_graph:
                 raise InputError(f"cannot place {name}: {reason}") from error
-            message = f"not placed: {reason}"
-            not_placed += [Finding(code="not_placed", severity="info", model=name, message=message)]
+            not_placed.append({"model": name, "reason": f"not placed: {reason}"})
         else:
-            verdicts = place(lowered.ops, rules, exported.provenance, opt_in)
-            splits.append(Split(name, rules, lowered, verdicts))
-    _require_named(opt_in, rules, splits)
-    _require_no_lost_entry(rules, splits)
+            place(lowered.ops, target, exported.provenance, options.opt_in)
+            splits.append(Split(name, target, lowered))
+    _require_named(options.opt_in, target, splits)
+    _require_no_lost_entry(target, splits)
     tables = tables_of(splits)
     summary = {
-        "target": rules.name,
-        "example": rules.example,
+        "target": target.name,
+        "example": target.example,
         "estimate": True,
-        "note": _note(rules),
-        "source": rules.source,
-        "batch_size": batch_size,
-        "opt_in": list(opt_in),
+        "note": _note(target),
+        "source": target.source,
+        "batch_size": options.batch_size,
+        "opt_in": options.opt_in,
         "partitions": {row["model"]: row["partitions"] for row in tables["coverage"]},
         "mac_share": {row["model"]: row["mac_share"] for row in tables["coverage"]},
     }
     findings = [finding for split in splits for finding in findings_of(split)]
-    if rules.example:
+    if target.example:
         findings = [it.model_copy(update={"severity": "info", "advice": ""}) for it in findings]
+    findings += [
+        Finding(code="not_placed", severity="info", model=row["model"], message=row["reason"])
+        for row in not_placed
+    ]
+    on = {"conditions": {"target": target.name}, "example": target.example, "estimated": True}
     return Result(
-        kind="deploy_device", summary=summary, tables=dict(tables), findings=findings + not_placed
+        kind="deploy_device",
+        summary=summary,
+        tables=tables,
+        columns={name: COLUMNS[name] for name, rows in tables.items() if not rows},
+        findings=findings,
+        measurements=measured(tables["coverage"] + not_placed, "partitions", "mac_share", **on)
+        + measured(tables["placement"], "device", **on),
     )
 
 
@@ -100,10 +98,10 @@ def _why_no_graph(model: Model, error: Exception) -> str:
 
 def _require_named(opt_in: Sequence[str], target: Target, splits: Sequence[Split]) -> None:
     """A misspelt entry would silently leave its operator on the CPU."""
-    items = [item for split in splits for item in split.lowered.ops]
+    ops = [op for split in splits for op in split.ops]
     for pattern in opt_in if splits else ():
-        if pattern not in target.listed and not any(is_named(item, pattern) for item in items):
-            hint = did_you_mean(pattern, {*target.on_request, *(item.key.layer for item in items)})
+        if pattern not in target.listed and not any(is_named(op, pattern) for op in ops):
+            hint = did_you_mean(pattern, {*target.on_request, *(op.key.layer for op in ops)})
             raise InputError(f"opt_in: '{pattern}' names no operator and no layer. {hint}")
 
 

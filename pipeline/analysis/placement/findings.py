@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from functools import partial
 
-from pipeline.analysis.placement.judging import OPEN_AXIS, Cause, Verdict
-from pipeline.analysis.placement.split import Part, Split, total
+from pipeline.analysis.placement.judging import OPEN_AXIS
+from pipeline.analysis.placement.ops import Cause, Verdict
+from pipeline.analysis.placement.split import Part, Split
 from pipeline.core.results import Finding, Severity
+from pipeline.models.layer_graph import Key
 
 _CAUSES_SHOWN = 3  # for each code and severity. The rest share one finding.
 _MOST_TO_MOVE = 3  # layers
@@ -35,29 +38,32 @@ _OPEN_AXIS_ADVICE = (
 
 
 def findings_of(split: Split) -> Iterator[Finding]:
-    """The costliest first."""
+    """The costliest first. A finding names one layer, so the others of its cause get notes."""
     by_cause: dict[Hashable, list[Part]] = defaultdict(list)
     for part in split.parts:
         if part.device != "accelerator":
-            by_cause[part.device, frozenset(map(_cause_key, part.verdicts))].append(part)
+            by_cause[part.device, frozenset(_cause_key(op.verdict) for op in part.ops)].append(part)
     groups: dict[tuple[str, Severity], list[list[Part]]] = defaultdict(list)
     for parts in sorted(by_cause.values(), key=lambda parts: _cost(split, parts), reverse=True):
         groups[parts[0].device, _severity(split, parts)].append(parts)
-    leaders: list[Part] = []
+    staying = {op.key for op in split.accelerated if not op.is_quantizer}
+    notes: dict[Part, Finding] = {}
     for (_, severity), causes in groups.items():
         shown = len(causes) if len(causes) <= _CAUSES_SHOWN else _CAUSES_SHOWN - 1
-        leaders += [parts[0] for parts in causes[: shown + 1]]
-        for parts in causes[:shown]:
-            yield _of_cause(split, parts, severity, str(parts[0].reason), _advice(parts))
+        alarms = [(parts, str(parts[0].reason), _advice(parts)) for parts in causes[:shown]]
         if rest := [part for parts in causes[shown:] for part in parts]:
-            types = dict.fromkeys(verdict.op for part in rest for verdict in part.verdicts)
+            types = dict.fromkeys(op.verdict.op for part in rest for op in part.ops)
             reason = f"{len(causes) - shown} lesser causes, in {', '.join(types)}"
-            yield _of_cause(split, rest, severity, reason, "Table `placement` has each reason.")
+            alarms.append((rest, reason, "Table `placement` has each reason."))
+        for parts, cause, advice in alarms:
+            finding = partial(_finding, split, staying, cause)
+            if severity == "info":
+                yield finding(parts, f"{cause}. That splits no partition.")
+            else:
+                yield finding(parts, cause, severity, advice)
+            notes |= {part: finding([part], str(part.reason)) for part in parts[1:]}
     yield from _pinned_axes(split)
-    # Programs look a layer up by `Finding.layer`, so each that an alarm only counts has a note.
-    for part in split.parts:
-        if part.device != "accelerator" and not any(part is leader for leader in leaders):
-            yield _finding(split, [part], "info", str(part.reason), "")
+    yield from (notes[part] for part in split.parts if part in notes)
 
 
 def _cause_key(verdict: Verdict) -> Hashable:
@@ -66,15 +72,14 @@ def _cause_key(verdict: Verdict) -> Hashable:
 
 def _cost(split: Split, parts: list[Part]) -> tuple[float, int]:
     """The share of all MACs to a tenth, then the layers that lie between partitions."""
-    share = split.share(total([part.macs for part in parts])) or 0
-    cutting = sum(any(it.op in split.between_partitions for it in part.items) for part in parts)
-    return round(share, 1), cutting
+    cutting = sum(not split.between_partitions.isdisjoint(part.ops) for part in parts)
+    return round(split.share(parts) or 0, 1), cutting
 
 
 def _severity(split: Split, parts: list[Part]) -> Severity:
-    causes = {verdict.cause for part in parts for verdict in part.verdicts}
     if parts[0].device == "unsupported":
         # A list of ONNX operators cannot rule on what an exporter or a runtime could write anew.
+        causes = {op.verdict.cause for part in parts for op in part.ops}
         is_spelling = causes <= {Cause.BEYOND_OPSET, Cause.QUANTIZATION_FORM}
         return "warning" if is_spelling and split.target.opset else "error"
     is_free = not _cost(split, parts)[1] and all(part.macs == 0 for part in parts)
@@ -82,53 +87,46 @@ def _severity(split: Split, parts: list[Part]) -> Severity:
 
 
 def _advice(parts: list[Part]) -> str:
-    verdict = parts[0].verdicts[0]
+    verdict = parts[0].ops[0].verdict
     assert verdict.cause is not None
     advice = _OPEN_AXIS_ADVICE if verdict.fact == OPEN_AXIS else _ADVICE[verdict.cause]
     can_move = parts[0].device == "cpu" and len(parts) <= _MOST_TO_MOVE  # or else it runs nowhere
     return advice if can_move else advice.replace(_MOVE, "")
 
 
-def _of_cause(
-    split: Split, parts: list[Part], severity: Severity, reason: str, advice: str
-) -> Finding:
-    if severity == "info":
-        reason, advice = f"{reason}. That splits no partition.", ""
-    return _finding(split, parts, severity, reason, advice)
-
-
 def _finding(
-    split: Split, parts: list[Part], severity: Severity, reason: str, advice: str
+    split: Split,
+    staying: set[Key],
+    cause: str,
+    parts: list[Part],
+    reason: str,
+    severity: Severity = "info",
+    advice: str = "",
 ) -> Finding:
-    on_cpu, more = parts[0].device == "cpu", len(parts) - 1
-    subject = " + ".join(parts[0].covers)
-    subject += f" and {more} more layer{'s' * (more > 1)}" if more else ""
-    subject = _extent(split, parts) + subject
-    if share := split.share(total([part.macs for part in parts])):
+    """A layer whose own work is `staying` on the accelerator is not said to leave it."""
+    first, more = parts[0], len(parts) - 1
+    subject = " + ".join(first.covers) + (
+        f" and {more} more layer{'s' * (more > 1)}" if more else ""
+    )
+    if all(op.is_quantizer for part in parts for op in part.ops):
+        subject = f"the quantizers at {subject}"
+    elif all(part.key in staying for part in parts):
+        subject = f"part of {subject}"
+    if share := split.share(parts):
         subject += f", with {100 * share:.3g}% of the MACs,"
-    outcome = "would leave the accelerator" if on_cpu else "cannot run at all"
+    outcome = "would leave the accelerator" if first.device == "cpu" else "cannot run at all"
     standing = "an example" if split.target.example else "an estimate"
-    message = f"{subject} {outcome} on {split.target.name} ({standing}): {reason}"
     return Finding(
-        code="cpu_fallback" if on_cpu else "unsupported_op",
+        code="cpu_fallback" if first.device == "cpu" else "unsupported_op",
         severity=severity,
         model=split.model,
-        layer=parts[0].key.layer,
-        message=message,
+        layer=first.key.layer,
+        call=first.key.call,
+        covers=first.covers,
+        cause=cause,
+        message=f"{subject} {outcome} on {split.target.name} ({standing}): {reason}",
         advice=advice,
     )
-
-
-def _extent(split: Split, parts: list[Part]) -> str:
-    """So that a layer whose own work stays on the accelerator is not said to leave it."""
-    if not any(map(_works, parts)):
-        return "the quantizers at "
-    staying = {part.key for part in split.parts if part.device == "accelerator" and _works(part)}
-    return "part of " if all(part.key in staying for part in parts) else ""
-
-
-def _works(part: Part) -> bool:
-    return not all(item.is_quantizer for item in part.items)
 
 
 def _pinned_axes(split: Split) -> Iterator[Finding]:

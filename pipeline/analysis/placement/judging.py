@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from enum import StrEnum
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Literal
 
 import onnx
 
 from pipeline.analysis.placement.decomposition import decomposed
-from pipeline.analysis.placement.lowering import LayerOp
-from pipeline.analysis.placement.ops import Op, UnknownShapeError
-from pipeline.analysis.placement.provider_tables import is_in_table
+from pipeline.analysis.placement.ops import ACCELERATED, Cause, Op, UnknownShapeError, Verdict
 from pipeline.analysis.placement.rules import Rule
-from pipeline.analysis.placement.spelling import is_slip_for
-from pipeline.analysis.placement.target import Target
+from pipeline.analysis.placement.target import Target, is_slip_for
 from pipeline.models.base import Provenance
 from pipeline.models.layer_graph import Key
-from pipeline.models.onnx.ops import DEQUANTIZE, DYNAMIC_QUANTIZE, QUANTIZE
-
-Device = Literal["accelerator", "cpu", "unsupported"]
 
 OPEN_AXIS = "has_open_axis"
 _NO_OPEN_AXIS = Rule(
@@ -29,65 +21,39 @@ _NO_OPEN_AXIS = Rule(
     one_of=[False],
     reason="a dynamic shape, which follows an open axis of the model's input",
 )
-
+_FLOAT_LAYER = "the layer is float in a quantized model, and the accelerator computes in integers"
 _FUSED_ACTIVATIONS = ("Relu", "Clip")
 # onnxruntime has no kernel for these, and so expands them before a provider sees the graph.
 _EXPANDED_FOR_PROVIDERS = ("HardSwish", "Mish")
 
 
-class Cause(StrEnum):
-    LIMIT = "limit"
-    CPU_OPERATOR = "cpu_operator"
-    NOT_REQUESTED = "not_requested"
-    NOT_INTEGRATED = "not_integrated"
-    UNLISTED = "unlisted"
-    BEYOND_OPSET = "beyond_opset"
-    DYNAMIC_SHAPE = "dynamic_shape"
-    FLOAT_LAYER = "float_layer"
-    QUANTIZATION_FORM = "quantization_form"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    device: Device
-    reason: str | None = None
-    cause: Cause | None = None
-    op: str = ""  # the type at fault, which for a fused activation is that of its layer
-    fact: str = ""  # of the broken rule
-
-
-ACCELERATED = Verdict("accelerator")
-
-
 def place(
-    ops: Sequence[LayerOp], target: Target, provenance: Provenance, opt_in: Collection[str]
-) -> dict[Op, Verdict]:
-    """In running order."""
-    float_layers = _float_layers(ops, provenance) if target.computes_in_integers else set()
-    own: dict[Op, Verdict] = {}
-    for item in reversed(ops):  # some limits depend on where an operator's readers run
-        verdict = judge(item.op, target, any(is_named(item, pattern) for pattern in opt_in))
-        if verdict == ACCELERATED and item.key in float_layers:
-            reason = (
-                "the layer is float in a quantized model, and the accelerator computes in integers"
-            )
-            verdict = Verdict("cpu", reason, Cause.FLOAT_LAYER, item.op.type)
-        own[item.op], item.op.is_accelerated = verdict, verdict == ACCELERATED
-    verdicts: dict[Op, Verdict] = {}
+    ops: Sequence[Op], target: Target, provenance: Provenance, opt_in: Collection[str]
+) -> None:
+    """Gives each its verdict. They are in running order."""
+    floats = {Key(layer, n) for layer, calls in provenance.float_layers.items() for n in calls}
+    if provenance.precision != "float":
+        floats.update(op.key for op in ops if op.has_float_weights)
+    for op in reversed(ops):  # some limits depend on where an operator's readers run
+        op.verdict = judge(op, target, any(is_named(op, pattern) for pattern in opt_in))
+        if op.is_accelerated and op.key in floats and target.computes_in_integers:
+            op.verdict = Verdict("cpu", _FLOAT_LAYER, Cause.FLOAT_LAYER, op.type)
+    own = {op: op.verdict for op in ops}
     leaders: dict[Key, Op] = {}
-    for item in ops:
-        is_fused = len(item.members) > 1 and item.op.type in _FUSED_ACTIVATIONS
-        host = leaders.get(item.key) if is_fused and not target.is_provider else None
-        host = host or _folded_into(item.op, target)
-        verdicts[item.op] = verdicts[host] if host else own[item.op.goes_with or item.op]
-        item.op.is_accelerated = verdicts[item.op] == ACCELERATED
-        leaders[item.key] = item.op
-    return verdicts
+    for op in ops:
+        is_fused = len(op.members) > 1 and op.type in _FUSED_ACTIVATIONS and not target.is_provider
+        hosts = target.folded_into.get(op.type, ())
+        host = leaders.get(op.key) if is_fused else None
+        host = host or next(
+            (w for w in op.writers if w.type in hosts and w.sole_reader is op), None
+        )
+        op.verdict = host.verdict if host else own[op.goes_with or op]
+        leaders[op.key] = op
 
 
-def is_named(item: LayerOp, pattern: str) -> bool:
-    """By its operator's type, or by a glob on a layer that it covers."""
-    return pattern == item.op.type or any(fnmatchcase(m.layer, pattern) for m in item.members)
+def is_named(op: Op, pattern: str) -> bool:
+    """By its type, or by a glob on a layer that it covers."""
+    return pattern == op.type or any(fnmatchcase(member.layer, pattern) for member in op.members)
 
 
 def judge(op: Op, target: Target, is_requested: bool = False) -> Verdict:
@@ -99,13 +65,16 @@ def judge(op: Op, target: Target, is_requested: bool = False) -> Verdict:
 
 
 def _judge(op: Op, target: Target, is_requested: bool) -> Verdict:
-    name = _listed_name(op, target)
+    # A target that says nothing of integer operators takes them as the float ones.
+    is_literal = target.is_provider or (op.domain and target.opset)
+    name = op.written_as if is_literal or op.written_as in target.listed else op.type
     if name in target.cpu:
         reason = f"{name} runs on the CPU on {target.name}"
         if name in target.accelerator:  # as when a file adds it to a target that it extends
             reason += ", whose `cpu` list counts before `accelerator`"
         return _off(op, target, Cause.CPU_OPERATOR, reason)
-    if (rules := _accelerator_rules(op, name, target)) is not None:
+    if target.has_in_table(name, op.domain) if target.is_provider else name in target.accelerator:
+        rules = target.accelerator.get(name, target.accelerator.get(op.type, []))
         return _by_rules(op, rules, target)
     if name in target.on_request:
         verdict = _by_rules(op, target.on_request[name], target)
@@ -128,20 +97,6 @@ def _judge(op: Op, target: Target, is_requested: bool) -> Verdict:
     return ACCELERATED
 
 
-def _listed_name(op: Op, target: Target) -> str:
-    """A target that says nothing of integer operators takes them as the float ones."""
-    is_literal = target.is_provider or (op.domain and target.opset)
-    return op.written_as if is_literal or op.written_as in target.listed else op.type
-
-
-def _accelerator_rules(op: Op, name: str, target: Target) -> list[Rule] | None:
-    if target.onnxruntime_table is None:
-        return target.accelerator.get(name)
-    if is_in_table(target.onnxruntime_table, op.domain, name):
-        return target.accelerator.get(name, target.accelerator.get(op.type, []))
-    return None
-
-
 def _by_rules(op: Op, own: Sequence[Rule], target: Target) -> Verdict:
     if any(item.known_shape is None for item in op.tensors):
         raise UnknownShapeError
@@ -156,7 +111,7 @@ def _with_cause(broken: Verdict, op: Op) -> Verdict:
     asks_for_constants = broken.fact in ("computed_inputs", "has_constant_weights")
     unfolded = {item.unfolded_by for item in op.inputs if item and asks_for_constants}
     if "quantizer" in unfolded:
-        reason = f"{broken.reason}, and what a {DEQUANTIZE} of its own gives is no constant"
+        reason = f"{broken.reason}, and what a DequantizeLinear of its own gives is no constant"
         return replace(broken, reason=reason, cause=Cause.QUANTIZATION_FORM, fact="")
     if "open axis" in unfolded or broken.fact == OPEN_AXIS:
         return replace(broken, cause=Cause.DYNAMIC_SHAPE, fact=OPEN_AXIS)
@@ -177,18 +132,6 @@ def _off(op: Op, target: Target, cause: Cause, reason: str) -> Verdict:
     """The verdict on an operator whose very type keeps it off the accelerator."""
     if note := target.notes.get(op.written_as):
         reason += f" ({note})"
-    if op.integer_type or op.type in (QUANTIZE, DEQUANTIZE, DYNAMIC_QUANTIZE):
+    if op.integer_type or op.is_quantizer:
         cause = Cause.QUANTIZATION_FORM
     return Verdict("cpu", reason, cause, op.written_as)
-
-
-def _folded_into(op: Op, target: Target) -> Op | None:
-    hosts = target.folded_into.get(op.type, ())
-    return next((w for w in op.writers if w.type in hosts and w.sole_reader is op), None)
-
-
-def _float_layers(ops: Sequence[LayerOp], provenance: Provenance) -> set[Key]:
-    keys = {Key(layer, call) for layer, calls in provenance.float_layers.items() for call in calls}
-    if provenance.precision != "float":
-        keys.update(item.key for item in ops if item.has_float_weights)
-    return keys

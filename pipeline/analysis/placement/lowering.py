@@ -12,10 +12,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from pipeline.analysis.placement.node_macs import macs_of
-from pipeline.analysis.placement.ops import Op, Operand, QuantParams, Unfolded
+from pipeline.analysis.placement.ops import Op, Operand, Unfolded
 from pipeline.analysis.placement.provider_graph import Offered, offered
-from pipeline.analysis.placement.provider_tables import is_in_table
 from pipeline.analysis.placement.qdq_groups import group_of, way_to_quantizer
 from pipeline.analysis.placement.shapes import (
     following_open_axes,
@@ -24,29 +22,17 @@ from pipeline.analysis.placement.shapes import (
     shapes_at,
 )
 from pipeline.analysis.placement.target import Target
+from pipeline.analysis.speed.macs import OPS_WITH_MACS, UncountableError, count_macs
 from pipeline.data.batch import Batch
-from pipeline.models.layer_graph import Key, Member
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import operand_qparams, qparams_of
 from pipeline.models.onnx.units import read_units
-from pipeline.models.quant_params import QuantParams as OnnxParams
 
 _LARGEST_SETTING = 64  # elements; larger constants are weights, whose values no rule needs
-
-
-@dataclass(frozen=True)
-class LayerOp:
-    op: Op
-    members: tuple[Member, ...]
-    has_float_weights: bool
-    is_quantizer: bool
-    macs: int | None
-    why_uncounted: str | None
-
-    @property
-    def key(self) -> Key:
-        return self.members[-1].key
+_FUSED = {"FusedConv": "Conv", "FusedGemm": "Gemm"}
+# Endings of the names of onnxruntime's own operators that hold no product.
+_WITHOUT_MACS = ("Gelu", "Normalization", "Softmax", "uantizeLinear", "RotaryEmbedding")
 
 
 @dataclass(frozen=True)
@@ -63,7 +49,7 @@ class Edge:
 class Lowered:
     input_shapes: dict[str, list[int]]
     open_axes: dict[str, list[int]]
-    ops: list[LayerOp] = field(default_factory=list)  # in running order
+    ops: list[Op] = field(default_factory=list)  # in running order
     edges: list[Edge] = field(default_factory=list)
 
 
@@ -89,8 +75,7 @@ class _Lowering:
         self._batch = model.fixed_batch_size or len(batch)
         self._removed = set(target.removed) - target.listed
         self._owners: dict[ir.Node | None, Op] = {}
-        table = target.onnxruntime_table
-        has_groups = table is not None and is_in_table(table, "", ops.DEQUANTIZE)
+        has_groups = target.has_in_table(ops.DEQUANTIZE)
         self._qdq = {node: group_of(node) for node in self._reads} if has_groups else {}
         self._unfolded = self._made_at_run_time() if target.is_provider else {}
         self.result = result
@@ -136,24 +121,23 @@ class _Lowering:
             domain=node.domain,
             opset=opset,
             model_batch=self._batch,
+            members=self._members_of(node),
+            is_quantizer=ops.is_quantizer(node),
             has_open_axis=any(value.name in self._open for value in reads),
         )
         if self._target.is_provider:
             _add_params(op, node, self._qdq.get(node, []))
+        weight = ops.operand(node, 1).value if ops.plain_op(node) in nodes.WEIGHTED_OPS else None
+        if weight is not None and weight not in self._data:
+            op.has_float_weights = not nodes.has_quantized_weights(node)
+        try:
+            op.macs = _macs(node, op)
+        except UncountableError as error:
+            op.macs, op.why_uncounted = None, str(error)
         self._owners.update(dict.fromkeys(group, op))
+        self.result.ops.append(op)
         for value in reads:
             self._connect(value, op)
-        weight = ops.operand(node, 1).value if ops.plain_op(node) in nodes.WEIGHTED_OPS else None
-        is_float = weight is not None and not nodes.has_quantized_weights(node)
-        self.result.ops.append(
-            LayerOp(
-                op,
-                self._members_of(node),
-                is_float and weight not in self._data,
-                ops.is_quantizer(node),
-                *macs_of(node, op),
-            )
-        )
 
     def _connect(self, value: ir.Value, reader: Op | None) -> None:
         source = self._chain(value)[-1]
@@ -216,21 +200,34 @@ def _add_params(op: Op, node: ir.Node, group: Collection[ir.Node]) -> None:
         own = node if node.op_type == ops.DEQUANTIZE and not position else None
         quantizer = writer if writer in group else own
         qparams = qparams_of(quantizer) if quantizer else operand_qparams(item)
-        op.inputs[position] = operand and replace(operand, params=_params(qparams))
+        op.inputs[position] = operand and replace(operand, params=qparams)
     way = way_to_quantizer(node.outputs[0]) if group else [node] * (node.op_type == ops.QUANTIZE)
     result = ops.rounded_result(node)
     qparams = qparams_of(way[-1]) if way else result and operand_qparams(result)
-    op.outputs[0] = replace(op.outputs[0], params=_params(qparams))
+    op.outputs[0] = replace(op.outputs[0], params=qparams)
 
 
-def _params(qparams: OnnxParams | None) -> QuantParams | None:
-    if qparams is None:
-        return None
-    scales, zero_points = (
-        qparams.scale.ravel().tolist(),
-        qparams.zero_point.long().ravel().tolist(),
-    )
-    return QuantParams(qparams.dtype, tuple(scales), tuple(zero_points))
+def _macs(node: ir.Node, op: Op) -> int:
+    if _is_opaque(node):
+        raise UncountableError(
+            f"what {node.op_type} of the domain {node.domain} computes is not known"
+        )
+    if any(_is_opaque(it) or _float_type(it) in OPS_WITH_MACS for it in nodes.inner_nodes(node)):
+        raise UncountableError(
+            f"how often the body of {node.op_type} runs is only known at run time"
+        )
+    inputs = [operand.known_shape if operand else None for operand in op.inputs]
+    output = op.outputs[0].known_shape if op.outputs else None
+    return count_macs(_float_type(node), inputs, output, op.attributes)
+
+
+def _float_type(node: ir.Node) -> str:
+    return _FUSED.get(node.op_type) or ops.plain_op(node)
+
+
+def _is_opaque(node: ir.Node) -> bool:
+    is_known = ops.is_integer_op(node) or node.op_type.endswith((*_FUSED, *_WITHOUT_MACS))
+    return bool(node.domain) and not is_known
 
 
 def _is_scale(value: ir.Value, target: Target) -> bool:

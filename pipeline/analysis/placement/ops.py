@@ -1,12 +1,19 @@
-"""An operator as a target's rules see it."""
+"""An operator as a target's rules see it, and the verdict on it. A config check imports this."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from pipeline.models.layer_graph import Key, Member
+    from pipeline.models.quant_params import QuantParams
 
 Shape = tuple[int, ...]
+Device = Literal["accelerator", "cpu", "unsupported"]
+Side = Literal["writers", "readers"]
 Unfolded = Literal["quantizer", "open axis"]
 
 
@@ -14,17 +21,28 @@ class UnknownShapeError(Exception):
     """A rule needs a shape that is only known at run time."""
 
 
-def bits_of(dtype: str) -> int:
-    """From numpy's name for a type."""
-    digits = re.search(r"\d+", dtype)
-    return int(digits[0]) if digits else 8
+class Cause(StrEnum):
+    LIMIT = "limit"
+    CPU_OPERATOR = "cpu_operator"
+    NOT_REQUESTED = "not_requested"
+    NOT_INTEGRATED = "not_integrated"
+    UNLISTED = "unlisted"
+    BEYOND_OPSET = "beyond_opset"
+    DYNAMIC_SHAPE = "dynamic_shape"
+    FLOAT_LAYER = "float_layer"
+    QUANTIZATION_FORM = "quantization_form"
 
 
 @dataclass(frozen=True)
-class QuantParams:
-    dtype: str
-    scales: tuple[float, ...]
-    zero_points: tuple[int, ...]
+class Verdict:
+    device: Device
+    reason: str | None = None
+    cause: Cause | None = None
+    op: str = ""  # the type at fault, which for a fused activation is that of its layer
+    fact: str = ""  # of the broken rule
+
+
+ACCELERATED = Verdict("accelerator")
 
 
 @dataclass(frozen=True)
@@ -63,23 +81,45 @@ class Op:
     domain: str = ""
     opset: int = 11
     model_batch: int = 1
+    members: tuple[Member, ...] = ()  # of its layer
+    macs: int | None = 0
+    why_uncounted: str | None = None
     is_output: bool = False
+    is_quantizer: bool = False
+    has_float_weights: bool = False
     has_open_axis: bool = False  # it reads a tensor whose shape follows an open input axis
     goes_with: Op | None = field(default=None, repr=False)  # the operator of its QDQ group
-    is_accelerated: bool = False  # set as it is judged, which is after its readers
+    verdict: Verdict = Verdict("cpu")  # set as it is judged, which is after its readers
+    partition: int | None = None
+
+    @property
+    def key(self) -> Key:
+        return self.members[-1].key
+
+    @property
+    def is_accelerated(self) -> bool:
+        return self.verdict == ACCELERATED
 
     @property
     def written_as(self) -> str:
         return self.integer_type or self.type
 
     @property
+    def given(self) -> list[Operand]:
+        return [item for item in self.inputs if item]
+
+    @property
     def features(self) -> list[Operand]:
         """The inputs that carry data, as opposed to constants."""
-        return [item for item in self.inputs if item and not item.is_constant]
+        return [item for item in self.given if not item.is_constant]
 
     @property
     def tensors(self) -> list[Operand]:
         return [*self.features, *self.outputs]
+
+    @property
+    def result(self) -> Shape:
+        return self.outputs[0].shape
 
     @property
     def sole_reader(self) -> Op | None:
@@ -96,3 +136,14 @@ class Op:
         """What older opsets give as an attribute, and newer ones as a constant input."""
         operand = self.input(position)
         return self.attributes.get(name, operand.values if operand else None)
+
+    def after(self, *folded: str) -> Op:
+        """The last of the operators of these types that follow it and can be folded into it."""
+        reader = self.sole_reader
+        return reader.after(*folded) if reader and reader.type in folded else self
+
+
+def bits_of(dtype: str) -> int:
+    """From numpy's name for a type."""
+    digits = re.search(r"\d+", dtype)
+    return int(digits[0]) if digits else 8

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+import os
+from typing import Annotated, Any, ClassVar
 
-from pydantic import (
-    Field,
-    PositiveInt,
-)
+from pydantic import BeforeValidator, Field, PositiveInt
 
-from pipeline.analysis.options import (
-    AnalysisOptions,
-)
-from pipeline.analysis.placement.target import Target
+from pipeline.analysis.options import AnalysisOptions
+from pipeline.analysis.placement.target import Target, load_target
+
+
+def _read(target: Any) -> Any:
+    return load_target(target) if isinstance(target, str | os.PathLike) else target
 
 
 class DeployDeviceOptions(AnalysisOptions):
@@ -20,7 +20,11 @@ class DeployDeviceOptions(AnalysisOptions):
 
     group_options: ClassVar = ("target",)
 
-    target: Target = Field(description="The accelerator's [rules](targets.md#your-own-target)")
+    target: Annotated[Target, BeforeValidator(_read)] = Field(
+        default="example",
+        validate_default=True,
+        description="The accelerator's [rules](targets.md#your-own-target)",
+    )
     batch_size: PositiveInt = Field(
         1, description="The length of an open batch axis. A file's fixed one stays"
     )

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from pipeline.analysis.placement.facts import Fact, fact_named
-from pipeline.analysis.placement.facts.registry import ATTRIBUTE
 from pipeline.analysis.placement.ops import Op
 from pipeline.core.configs import Options
 from pipeline.core.errors import InputError
@@ -30,10 +29,6 @@ def _checked_conditions(conditions: dict[str, Any]) -> dict[str, Any]:
 
 
 Conditions = Annotated[dict[str, Any], AfterValidator(_checked_conditions)]
-
-
-def attributes_among(facts: Iterable[str]) -> list[str]:
-    return [name.removeprefix(ATTRIBUTE) for name in facts if name.startswith(ATTRIBUTE)]
 
 
 def holds(conditions: Mapping[str, Any], op: Op) -> bool:

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
+import re
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator
 
-from pipeline.analysis.placement.provider_tables import read_table
-from pipeline.analysis.placement.rules import Conditions, Rule, attributes_among
-from pipeline.analysis.placement.spelling import require_attributes
+from pipeline.analysis.placement.facts import ATTRIBUTE
+from pipeline.analysis.placement.rules import Conditions, Rule
 from pipeline.core import configs
-from pipeline.core.errors import InputError
+from pipeline.core.errors import InputError, did_you_mean
+
+# Of a provider's table. One has a dot where the others have a colon: `ai.onnx.ReduceSum`.
+_ROW = re.compile(r"^\|\s*([\w.]+)[:.](\w+)\s*\|", re.MULTILINE)
 
 
 def _with_empty_rules(operators: Any) -> Any:
@@ -56,7 +63,7 @@ class Target(configs.Options):
     @classmethod
     def _is_shipped(cls, table: str | None) -> str | None:
         if table is not None:
-            read_table(table)
+            _read_table(table)
         return table
 
     @property
@@ -72,23 +79,73 @@ class Target(configs.Options):
     def listed(self) -> set[str]:
         return {*self.cpu, *self.accelerator, *self.on_request, *self.not_integrated}
 
+    def has_in_table(self, op_type: str, domain: str = "") -> bool:
+        """Case is ignored, since the MLProgram table spells ArgMax as `Argmax`."""
+        table = self.onnxruntime_table
+        return table is not None and (domain or "ai.onnx", op_type.lower()) in _read_table(table)
+
 
 def load_target(target: str | os.PathLike[str] | Target | Mapping[str, Any]) -> Target:
     """From a built-in name, the path of a rule file, or the rules themselves."""
+    where, values = "target", target
     if isinstance(target, str | os.PathLike):
-        source = os.fspath(target)
-        where, values = f"{source}: target", configs.read_entry("target", source)
-        return _with_real_attributes(configs.parse(Target, values, where), where)
-    return _with_real_attributes(configs.parse(Target, target, "target"), "target")
-
-
-def _with_real_attributes(target: Target, where: str) -> Target:
-    """No validator, since it needs onnx and a config is checked without it."""
-    by_operator = [*target.accelerator.items(), *target.on_request.items()]
-    for op_type, rules in [(None, target.limits), *by_operator]:
+        where, values = (
+            f"{os.fspath(target)}: target",
+            configs.read_entry("target", os.fspath(target)),
+        )
+    loaded = configs.parse(Target, values, where)
+    # A misspelt attribute would never break its rule. A validator could not import onnx.
+    known = {"": set[str]().union(*_attributes().values()), **_attributes()}
+    by_operator = ("", loaded.limits), *loaded.accelerator.items(), *loaded.on_request.items()
+    for op_type, rules in (item for item in by_operator if item[0] in known):
         facts = (name for rule in rules for name in (rule.fact, *rule.when))
-        try:
-            require_attributes(op_type, attributes_among(facts))
-        except ValueError as error:
-            raise InputError(f"{where} {target.name}: {error}") from error
-    return target
+        for key in (name.removeprefix(ATTRIBUTE) for name in facts if name.startswith(ATTRIBUTE)):
+            if key not in known[op_type]:
+                owner = f"{op_type} has no" if op_type else "no ONNX operator has an"
+                hint = did_you_mean(key, known[op_type])
+                raise InputError(
+                    f"{where} {loaded.name}: {owner} attribute '{key}'. {hint}".strip()
+                )
+    return loaded
+
+
+def is_slip_for(name: str, op_type: str) -> bool:
+    """Wrong case, two letters swapped, or one dropped or doubled.
+
+    No more than that, since a data sheet may well list `Rsqrt` or `Relu6`, which ONNX lacks.
+    """
+    if name == op_type or name in _attributes():
+        return False
+    word = op_type.lower()
+    slips = {word}
+    for n in range(len(word)):
+        before, letter, after = word[:n], word[n], word[n + 1 :]
+        slips |= {before + after, before + after[:1] + letter + after[1:], word[: n + 1] + word[n:]}
+    return name.lower() in slips
+
+
+@cache
+def _attributes() -> dict[str, set[str]]:
+    """Of each ONNX operator, in any opset."""
+    import onnx  # not while a config is checked
+
+    found: dict[str, set[str]] = defaultdict(set)
+    for schema in onnx.defs.get_all_schemas_with_history():
+        found[schema.name] |= set(schema.attributes)
+    return dict(found)
+
+
+@cache
+def _read_table(table: str) -> frozenset[tuple[str, str]]:
+    """The domain and the lower-case name of each operator."""
+    spec = importlib.util.find_spec("onnxruntime")  # found, not imported: its tools import torch
+    assert spec is not None and spec.origin is not None
+    folder = Path(spec.origin).parent / "tools" / "mobile_helpers"
+    files = {file.name: file for file in folder.glob("*.md")}
+    if table not in files:
+        hint = did_you_mean(table, files) or "Install a build of it that has its mobile helpers."
+        raise InputError(f"the installed onnxruntime ships no table '{table}'. {hint}")
+    rows = _ROW.findall(files[table].read_text(encoding="utf-8"))
+    if not rows:
+        raise InputError(f"{files[table]} lists no operators in a form that is known here")
+    return frozenset((domain, op_type.lower()) for domain, op_type in rows)

@@ -22,17 +22,29 @@ def test_many_layers_with_one_cause_are_one_alarm():
 
     assert [(f.severity, f.layer) for f in notes] == [("info", f"cut{n}") for n in range(1, 20)]
     assert (only.code, only.severity, only.layer) == ("cpu_fallback", "warning", "cut0")
-    assert only.message == (
-        "cut0 and 19 more layers would leave the accelerator on bpu_bayes (an estimate): "
-        "Erf runs on the CPU on bpu_bayes"
-    )
+    assert {f.cause for f in notes} == {only.cause} and (only.covers, only.call) == (["cut0"], 0)
 
 
 def test_the_costliest_causes_come_first_and_the_rest_share_a_finding():
-    found = alarms(deploy(chain("Neg", "Sign", "Erf", "Erf", "Erf", "Round", "Round", "Tan")))
+    result = deploy(chain("Neg", "Sign", "Erf", "Erf", "Erf", "Round", "Round", "Tan"))
+    found = alarms(result)
 
     assert [finding.layer for finding in found] == ["cut2", "cut5", "cut0"]
-    assert found[-1].message.endswith("3 lesser causes, in Neg, Sign, Tan")
+    shared = [f.layer for f in result.findings if f.cause == found[-1].cause]
+    assert shared == ["cut0", "cut1", "cut7"]
+
+
+def test_the_split_is_measured_as_an_estimate_on_its_target():
+    found = deploy(chain("Erf")).measurements
+
+    assert [(m.name, m.layer, m.text or m.value) for m in found] == [
+        ("partitions", None, 2),
+        ("mac_share", None, None),
+        ("device", "t0", "accelerator"),
+        ("device", "cut0", "cpu"),
+        ("device", "t1", "accelerator"),
+    ]
+    assert all(m.estimated and m.conditions == {"target": "bpu_bayes"} for m in found)
 
 
 def test_light_work_at_an_end_is_no_alarm():

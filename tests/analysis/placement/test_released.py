@@ -1,4 +1,4 @@
-"""Target files and programs that were made for the first release keep working."""
+"""What the manual of the first release shows keeps working."""
 
 import pytest
 import yaml

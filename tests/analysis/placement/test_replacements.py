@@ -5,7 +5,6 @@ from unittest.mock import Mock
 import pytest
 
 from pipeline.analysis.placement import partitions as partitioning
-from pipeline.analysis.placement import replacements
 from pipeline.analysis.placement.ops import Op
 from tests.analysis.placement.graphs import deploy, graph, partitions
 
@@ -80,7 +79,7 @@ def test_on_random_graphs_each_step_saves_what_it_says():
         )
         count = most_visits(ops, accelerated)
         assert partitioning.partition_count(ops, accelerated) == count
-        for step in replacements.replacement_steps(ops, accelerated, lambda op: op.type):
+        for step in partitioning.replacement_steps(ops, accelerated, lambda op: op.type):
             accelerated = accelerated | step.ops
             assert step.partitions_before == count > step.partitions_after
             count, checked = most_visits(ops, accelerated), checked + 1
@@ -89,12 +88,12 @@ def test_on_random_graphs_each_step_saves_what_it_says():
 
 
 def test_a_thousand_cuts_take_a_few_passes_over_the_graph(monkeypatch):
-    passes = Mock(wraps=partitioning._visits)
-    monkeypatch.setattr(partitioning, "_visits", passes)
+    passes = Mock(wraps=partitioning.visits)
+    monkeypatch.setattr(partitioning, "visits", passes)
     types = [f"op{n % 80}" if n % 2 else "on" for n in range(2001)]
     ops, accelerated = linked(types, lambda n: [n - 1] if n else [])
 
-    found = replacements.replacement_steps(ops, accelerated, lambda op: op.type)
+    found = partitioning.replacement_steps(ops, accelerated, lambda op: op.type)
 
     assert [step.partitions_after for step in found] == [976, 951, 926, 901, 876]
     assert passes.call_count < 20
