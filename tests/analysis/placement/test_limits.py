@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from pipeline.analysis.placement.judging import judge
-from pipeline.analysis.placement.ops import Op, Operand
+from pipeline.analysis.placement.ops import Op, Operand, Verdict
 from pipeline.analysis.placement.target import load_target
 
 BAYES, BERNOULLI = load_target("bpu_bayes"), load_target("bpu_bernoulli2")
@@ -60,7 +60,8 @@ def binary(kind, left, right):
 
 def before(first, kind="Relu", accelerated=True):
     inputs = [first.outputs[0].shape] * (2 if kind == "Add" else 1)
-    return replace(first, readers=[replace(op(kind, *inputs), is_accelerated=accelerated)])
+    verdict = Verdict("accelerator" if accelerated else "cpu")
+    return replace(first, readers=[replace(op(kind, *inputs), verdict=verdict)])
 
 
 def giving(first, dtype):

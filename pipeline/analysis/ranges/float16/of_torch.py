@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from pipeline.analysis.ranges.float16.probe import FLOAT16_MAX, OVERFLOWS_AT, Place
+from pipeline.analysis.ranges.float16.probe import FLOAT16_MAX, OVERFLOWS_AT, Place, Probe, Run
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
 from pipeline.models.naming import function_name
@@ -20,49 +21,40 @@ from pipeline.models.state import to_cpu
 _IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
 
 
-class TorchProbe:
+def torch_probe(model: Model, first: Batch) -> Probe | None:
+    return partial(_run, model) if model.has_half_weights else None
+
+
+def _run(model: Model, batch: Batch, overflowing: Collection[Place]) -> Run:
     """Where an overflow is not let through, the tensor gets float16's largest value instead."""
+    peaks: dict[Place, float] = {}
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-
-    def overflows(self, batch: Batch) -> dict[Place, float]:
-        return self._run(batch, ())[1]
-
-    def run(self, batch: Batch, overflowing: Collection[Place]) -> dict[str, Tensor]:
-        return self._run(batch, overflowing)[0]
-
-    def _run(
-        self, batch: Batch, overflowing: Collection[Place]
-    ) -> tuple[dict[str, Tensor], dict[Place, float]]:
-        peaks: dict[Place, float] = {}
-
-        def around(
-            scope: Scope,
-            function: Callable[..., Any],
-            args: Sequence[Any],
-            kwargs: Mapping[str, Any],
-        ) -> Any:
-            name = getattr(function, "__name__", "call").partition(".")[0]
-            in_place = name in _IN_PLACE_OPERATORS or (name[-1] == "_" and name[0] != "_")
-            before = [_widened(args[0]), *args[1:]] if in_place and args else args
-            result = function(*args, **kwargs)
-            if not _is_half(result) or result.isfinite().all():
-                return result
-            wide_args, wide_kwargs = tree_map(_widened, (list(before), dict(kwargs)))
-            true = wide_args[0] if name == "half" else function(*wide_args, **wide_kwargs)
-            beyond = true.isfinite() & (true.abs() >= OVERFLOWS_AT)
-            if beyond.any():
-                place = Place(scope.layer, function_name(name), str(scope.call))
-                ends = map(float, true[beyond].aminmax())
-                peaks[place] = max(peaks.get(place, 0), *ends, key=abs)
-                if place not in overflowing:
-                    result[beyond] = true[beyond].clamp(-FLOAT16_MAX, FLOAT16_MAX).half()
+    def around(
+        scope: Scope,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        name = getattr(function, "__name__", "call").partition(".")[0]
+        in_place = name in _IN_PLACE_OPERATORS or (name[-1] == "_" and name[0] != "_")
+        before = [_widened(args[0]), *args[1:]] if in_place and args else args
+        result = function(*args, **kwargs)
+        if not _is_half(result) or result.isfinite().all():
             return result
+        wide_args, wide_kwargs = tree_map(_widened, (list(before), dict(kwargs)))
+        true = wide_args[0] if name == "half" else function(*wide_args, **wide_kwargs)
+        beyond = true.isfinite() & (true.abs() >= OVERFLOWS_AT)
+        if beyond.any():
+            place = Place(scope.layer, function_name(name), str(scope.call))
+            ends = map(float, true[beyond].aminmax())
+            peaks[place] = max(peaks.get(place, 0), *ends, key=abs)
+            if place not in overflowing:
+                result[beyond] = true[beyond].clamp(-FLOAT16_MAX, FLOAT16_MAX).half()
+        return result
 
-        with self._model.scoped_call(batch, around) as call:
-            outputs = flatten(call())
-        return {path: to_cpu(tensor) for path, tensor in outputs.items()}, peaks
+    with model.scoped_call(batch, around) as call:
+        outputs = flatten(call())
+    return Run({path: to_cpu(tensor) for path, tensor in outputs.items()}, peaks)
 
 
 def _is_half(value: Any) -> bool:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from bisect import bisect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from pipeline.analysis.ranges.float16.of_onnx import OnnxProbe, holds_float16
-from pipeline.analysis.ranges.float16.of_torch import TorchProbe
-from pipeline.analysis.ranges.float16.probe import FLOAT16_MAX, Place, Probe
+from pipeline.analysis.ranges.float16.of_onnx import onnx_probe
+from pipeline.analysis.ranges.float16.of_torch import torch_probe
+from pipeline.analysis.ranges.float16.probe import FLOAT16_MAX, Place, Probe, Run
 from pipeline.analysis.speed.attempts import not_measured
 from pipeline.core.errors import InputError
 from pipeline.core.results import Finding
@@ -18,11 +19,9 @@ from pipeline.data.batch import Batch, Data
 from pipeline.metrics.error_sums import ErrorSums, decibels
 from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
-from pipeline.models.eager import EagerModel
-from pipeline.models.graph.model import GraphModel
-from pipeline.models.onnx.model import OnnxModel
 
 _HARMLESS_DB = 40.0
+_PROBES: dict[str, Callable[[Any, Batch], Probe | None]] = {"onnx": onnx_probe}  # by form
 
 
 def overflow_findings(name: str, model: Model, data: Data) -> Iterator[Finding]:
@@ -34,20 +33,20 @@ def overflow_findings(name: str, model: Model, data: Data) -> Iterator[Finding]:
 
 
 def _search(name: str, model: Model, data: Data) -> Iterator[Finding]:
-    probe = _probe_of(model)
+    probe = _PROBES.get(model.form, torch_probe)(model, data.first())
     if probe is None:
         return
     peaks: dict[Place, float] = {}
     culprit, worst = None, 0.0
     for batch in data.tracked("checking float16"):
-        found = probe.overflows(batch)
-        peaks |= {place: max(peak, peaks.get(place, 0), key=abs) for place, peak in found.items()}
-        if found and culprit is None:
-            culprit, worst = _first_harmful(probe, batch, list(found))
+        true = probe(batch, ())
+        peaks |= {at: max(peak, peaks.get(at, 0), key=abs) for at, peak in true.overflows.items()}
+        if true.overflows and culprit is None:
+            culprit, worst = _first_harmful(probe, batch, true)
     if culprit is None:
         return
     effect = "that changes the output" if worst < math.inf else "the output gets NaN or infinity"
-    if isinstance(model, OnnxModel):
+    if model.form in _PROBES:
         effect += f": the worst sample is left {decibels(worst):.1f} dB" if worst < math.inf else ""
         effect += ". onnxruntime's CPU can hide this, since it computes most operators in float32"
     yield Finding(
@@ -62,24 +61,17 @@ def _search(name: str, model: Model, data: Data) -> Iterator[Finding]:
     )
 
 
-def _probe_of(model: Model) -> Probe | None:
-    if isinstance(model, OnnxModel):
-        return OnnxProbe(model) if holds_float16(model) else None
-    stored = model.module.parameters() if isinstance(model, EagerModel | GraphModel) else ()
-    return TorchProbe(model) if any(item.dtype == torch.float16 for item in stored) else None
-
-
-def _first_harmful(probe: Probe, batch: Batch, places: list[Place]) -> tuple[Place | None, float]:
+def _first_harmful(probe: Probe, batch: Batch, true: Run) -> tuple[Place | None, float]:
     """The place from which the overflows change the outputs, and the noise that they all leave."""
-    true = probe.run(batch, ())
+    places = list(true.overflows)
 
-    def noise(count: int) -> float:
-        return _worst_noise(true, probe.run(batch, places[:count]), batch)
+    def noise(last: int) -> float:
+        return _worst_noise(true.outputs, probe(batch, places[: last + 1]).outputs, batch)
 
     if decibels(of_all := noise(len(places))) >= _HARMLESS_DB:
         return None, 0.0
-    harmful = (p for n, p in enumerate(places, 1) if decibels(noise(n)) < _HARMLESS_DB)
-    return next(harmful, places[-1]), of_all
+    earlier = range(len(places) - 1)
+    return places[bisect(earlier, False, key=lambda n: decibels(noise(n)) < _HARMLESS_DB)], of_all
 
 
 def _worst_noise(true: Mapping[str, Tensor], found: Mapping[str, Tensor], batch: Batch) -> float:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -21,9 +21,10 @@ class Place(NamedTuple):
     name: str  # tells it from the layer's other operations
 
 
-class Probe(Protocol):
-    def overflows(self, batch: Batch) -> dict[Place, float]:
-        """In running order, each with the true value that is furthest from zero."""
+class Run(NamedTuple):
+    outputs: dict[str, Tensor]
+    overflows: dict[Place, float]  # in running order, each with its value furthest from zero
 
-    def run(self, batch: Batch, overflowing: Collection[Place]) -> dict[str, Tensor]:
-        """The outputs when values become infinite at these places, and nowhere else."""
+
+# Runs a batch, and lets values become infinite at these places and nowhere else.
+Probe = Callable[[Batch, Collection[Place]], Run]
