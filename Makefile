@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 # For tests and benchmarks, which may import onnxruntime before quantscope.
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: report install test lint bench bench-peers check-install check-manual supported-python
+.PHONY: report install test test-quick lint bench bench-peers check-install check-manual supported-python
 
 report: $(VENV)/.installed
 	$(BIN)/python -m pipeline +experiment=$(EXPERIMENT) $(ARGS)
@@ -18,6 +18,9 @@ install: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(TEST_WORKERS) --dist loadfile $(PYTEST_ARGS)
 
+test-quick:
+	$(MAKE) test PYTEST_ARGS="-m 'not slow and not pretrained' $(PYTEST_ARGS)"
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -25,6 +28,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/against_release.py
 	$(BIN)/python benchmarks/main_job.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/comparison.py
