@@ -16,9 +16,7 @@ from pipeline.core.configs.schemas import parse, signature_with
 from pipeline.core.errors import InputError
 from pipeline.core.results import Result
 from pipeline.models.base import Model
-from pipeline.models.eager import EagerModel
 from pipeline.models.eager.failure import ForwardError
-from pipeline.models.graph.aliases import with_one_path_per_module
 from pipeline.models.loading import load_model
 
 # Models by name, or a list of them, or one. Each is a Model, an nn.Module or a path.
@@ -37,7 +35,8 @@ def named_models(models: Models, at_least: int = 1) -> dict[str, Model]:
         model = load_model(item)
         # A model that is listed again, as a control, must not share the first one's runs.
         named[str(name)] = copy.copy(model) if model in named.values() else model
-    return with_one_path_per_module(named)
+    aliases = next(filter(None, (model.aliases() for model in named.values())), {})
+    return {name: model.with_aliases(aliases) for name, model in named.items()}
 
 
 def _by_name(models: Models) -> Mapping[Any, Any]:
@@ -106,6 +105,6 @@ def checks_options(analysis: Callable[Arguments, Result]) -> Callable[Arguments,
 
 def _say_which(error: ForwardError, models: Mapping[Any, Any]) -> None:
     for name, model in models.items() if len(models) > 1 else ():
-        if error.root is model or (isinstance(model, EagerModel) and error.root is model.module):
+        if error.root is getattr(model, "module", None) or error.root is model:
             error.args = (f"{name}: {error}",)
             return

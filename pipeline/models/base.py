@@ -9,7 +9,7 @@ import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 Precision = Literal["float", "fake_quantized", "quantized"]
 LeafRule = Callable[[nn.Module], bool]
 
+PROVENANCE_ENTRY = "quantscope.json"  # in a saved graph
 QAT_WEIGHTS_FILE = "model.float_weights"  # safetensors, named so that it is not taken for the model
 
 # A million other samples match one of the most that are saved with a chance of 1 in 30,000.
@@ -228,6 +229,15 @@ class Model(ABC):
         """This model, with its layers and outputs named as those of the others."""
         return self
 
+    def aliases(self) -> dict[str, str]:
+        """The first path of each module that has several, by each of its others."""
+        return {}
+
+    def with_aliases(self, aliases: Mapping[str, str]) -> Model:
+        """A graph that was exported elsewhere cannot tell that two paths are one module, but the
+        module that it came from can."""
+        return self
+
     def with_names(self, names: NameMap) -> Model:
         renamed = copy.copy(self)
         renamed.name_map = names
@@ -285,6 +295,10 @@ class Model(ABC):
             "half_precision": self.has_half_weights,
             **({"quantization_id": identity} if identity else {}),
         }
+
+    def counted_calls(self) -> AbstractContextManager[Counter[nn.Module]]:
+        """How often each of the modules that it keeps is called inside the block."""
+        return nullcontext(Counter())
 
     def module_uses(self, batch: Batch, is_leaf: LeafRule | None = None) -> list[ModuleUse]:
         """Calls of each leaf module. An exported model no longer holds the unused ones."""

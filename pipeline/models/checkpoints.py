@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from pipeline.core.errors import InputError, describe, with_home
-from pipeline.data.legacy_files import legacy_refusal
 from pipeline.models.archives import check_model_archive
 from pipeline.models.state_dicts import EMA_KEYS, NESTING_KEYS, load_strictly, unwrapped
 
 _OWN_FORMATS = (".onnx", ".pt2")
 _GIT_LFS_POINTER = b"version https://git-lfs"
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _OPT_IN = "If you trust the file, set trust_pickle=true beside its path."
 
 
@@ -103,13 +103,16 @@ def _unreadable(path: Path, error: Exception, trust_pickle: bool) -> str:
     start = b""
     if os.access(path, os.R_OK):
         with path.open("rb") as file:
-            start = file.read(len(_GIT_LFS_POINTER))
-    if start == _GIT_LFS_POINTER:
+            start = file.read(32)
+    if start.startswith(_GIT_LFS_POINTER):
         return f"{path} is a Git LFS pointer, not the weights. Fetch them with git lfs pull."
     if path.stat().st_size == 0:
         return f"cannot read the checkpoint {path}: it is empty"
-    if legacy := legacy_refusal(path, error):
-        return f"{legacy} {_OPT_IN}"
+    if _LEGACY_MAGIC in start and "not in the zipfile format" in str(error):
+        return (
+            f"{path} has torch.save's format from before version 1.6, which this torch cannot "
+            f"read without letting it run code. {_OPT_IN}"
+        )
     if isinstance(error, pickle.UnpicklingError):
         if not start.startswith((b"PK", pickle.PROTO)):
             return f"{path} is not a file that torch.save wrote, or it is damaged"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
@@ -80,6 +80,11 @@ class Parameters:
     var: str | None = None
     eps: float = 0.0
     computed: bool = False  # one of them is worked out at run time
+
+    def renamed(self, new_name: Callable[[str], str]) -> Parameters:
+        names = (self.weight, self.bias, self.mean, self.var)
+        weight, bias, mean, var = (name and new_name(name) for name in names)
+        return Parameters(weight, bias, mean, var, self.eps, self.computed)
 
 
 @dataclass(frozen=True)
@@ -158,6 +163,25 @@ class LayerGraph:
     def output_channel_axis(self, path: str) -> int:
         return self.channel_axes()[self.output_writers[path]] if path in self.output_writers else 1
 
+    def renamed(
+        self, members: Mapping[Key, tuple[Member, ...]], weight_name: Callable[[str], str]
+    ) -> LayerGraph:
+        """`members` gives each step its new ones. A step that it lacks is left out."""
+        keys = {key: own[-1].key for key, own in members.items()}
+        steps = {
+            keys[key]: replace(
+                step,
+                members=members[key],
+                inputs=[keys[own] for own in step.inputs],
+                reads=[Tap(*keys.get(tap.key, tap.key), tap.output) for tap in step.reads],
+                parameters=step.parameters.renamed(weight_name),
+            )
+            for key, step in self.steps.items()
+            if key in members
+        }
+        writers = {path: keys[key] for path, key in self.output_writers.items()}
+        return LayerGraph(steps, self.output_scales, writers)
+
     def members(self) -> Iterable[Member]:
         return (member for step in self.steps.values() for member in step.members)
 
@@ -167,7 +191,7 @@ def input_member(position: int) -> Member:
 
 
 class LayerGraphBuilder:
-    """Builds a Flow from operations in running order. A value is any handle to a tensor."""
+    """Builds a layer graph from operations in running order. A value is any handle to a tensor."""
 
     def __init__(self) -> None:
         self._steps: dict[Key, Step] = {}

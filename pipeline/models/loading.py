@@ -88,17 +88,17 @@ def _read(path: Path, trust_pickle: bool) -> Model:
         graph = _graph(*read_program(path, trust_pickle))
     except NeedsTrustError as error:
         raise InputError(f"{path} {error}. {_OPT_IN}") from error
-    twin = _read_qat_weights(path, graph.provenance, trust_pickle)
-    graph = GraphModel(graph.module, graph.provenance, twin)
+    tuned = _read_qat_weights(path, graph.provenance, trust_pickle)
+    graph = GraphModel(graph.module, graph.provenance, tuned)
     graph.read_bytes = path.stat().st_size
     return graph
 
 
 def _graph(program: ExportedProgram, provenance: str | None) -> GraphModel:
     if provenance:
-        return GraphModel(module_from_program(program, {}), Provenance.from_json(provenance))
+        return GraphModel(module_from_program(program), Provenance.from_json(provenance))
     guards = stated_guards(program)
-    return GraphModel(module_from_program(program, {})).with_guards(guards)
+    return GraphModel(module_from_program(program)).with_guards(guards)
 
 
 def _read_qat_weights(beside: Path, provenance: Provenance, trusted: bool) -> GraphModel | None:
@@ -109,10 +109,10 @@ def _read_qat_weights(beside: Path, provenance: Provenance, trusted: bool) -> Gr
         return None
     read = read_program if zipfile.is_zipfile(path) else read_safetensors  # format 1 is a .pt2
     try:
-        twin = _graph(*read(path, trusted))
+        tuned = _graph(*read(path, trusted))
     except NeedsTrustError as error:
         way_out = _OPT_IN if beside.suffix.lower() == ".pt2" else "No ONNX model needs that."
         raise InputError(
             f"{path} {error}. {way_out} Move the file away to open {beside.name} without it."
         ) from error
-    return twin if twin.provenance.tuned_weights_id == wanted else None
+    return tuned if tuned.provenance.tuned_weights_id == wanted else None

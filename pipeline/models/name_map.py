@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from pipeline.core.errors import InputError, did_you_mean
-from pipeline.models.layer_graph import Key, LayerGraph, Member, Parameters, Step, Tap
+from pipeline.models.layer_graph import Key, LayerGraph
 
 _SEPARATORS = re.compile(r"[.:]")
 
@@ -48,37 +48,20 @@ class NameMap:
                 )
 
     def rename_layer_graph(self, layer_graph: LayerGraph) -> tuple[LayerGraph, dict[Key, Key]]:
-        """The renamed flow, and the key that each of its steps had before."""
-        steps = {key: self._step(step) for key, step in layer_graph.steps.items()}
+        """The renamed graph, and the key that each of its steps had before."""
+        members = {
+            key: tuple(replace(member, layer=self(member.layer)) for member in step.members)
+            for key, step in layer_graph.steps.items()
+        }
         former: dict[Key, Key] = {}
-        for key, step in steps.items():
-            if former.setdefault(step.key, key) != key:
-                both = f"'{former[step.key].layer}' and '{key.layer}'"
-                raise InputError(f"names: {both} would both be called '{step.key.layer}'")
-        writers = {path: self._key(key) for path, key in layer_graph.output_writers.items()}
-        by_new_key = {step.key: step for step in steps.values()}
-        return replace(layer_graph, steps=by_new_key, output_writers=writers), former
+        for key, (*_, last) in members.items():
+            if former.setdefault(last.key, key) != key:
+                both = f"'{former[last.key].layer}' and '{key.layer}'"
+                raise InputError(f"names: {both} would both be called '{last.layer}'")
+        return layer_graph.renamed(members, self), former
 
     def _prefix_of(self, name: str) -> str | None:
         if name.startswith("<input "):
             return None
         ends = [0, *(match.start() for match in _SEPARATORS.finditer(name)), len(name)]
         return next((name[:end] for end in reversed(ends) if name[:end] in self.entries), None)
-
-    def _key(self, key: Key) -> Key:
-        return Key(self(key.layer), key.call)
-
-    def _member(self, member: Member) -> Member:
-        return replace(member, layer=self(member.layer))
-
-    def _step(self, step: Step) -> Step:
-        stored = step.parameters
-        names = (stored.weight, stored.bias, stored.mean, stored.var)
-        weight, bias, mean, var = (name and self(name) for name in names)
-        return replace(
-            step,
-            members=tuple(map(self._member, step.members)),
-            inputs=[self._key(key) for key in step.inputs],
-            reads=[Tap(self(tap.layer), tap.call, tap.output) for tap in step.reads],
-            parameters=Parameters(weight, bias, mean, var, stored.eps, stored.computed),
-        )

@@ -6,6 +6,7 @@ stack of modules. Naming that list in one place is what makes the forms agree.
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -44,6 +45,8 @@ _KINDS = {
     "relu6": Kind.RELU6,
 }
 _FUSABLE = WEIGHTED | ACTIVATIONS | {Kind.BATCH_NORM, Kind.ADD}
+_FUSED_CLASS = re.compile(r"(?:Conv|Linear|BN)((?:Bn|Add|LeakyReLU|ReLU|Tanh)+)(?:\dd)?")
+_FUSED_FUNCTIONS = {"Bn": "batch_norm", "LeakyReLU": "leaky_relu"}
 _STANDARD_WEIGHTED_MODULES = ("torch.nn.modules.conv.", "torch.nn.modules.linear.")
 
 
@@ -83,6 +86,13 @@ def kind_of(function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ki
         given = dict(zip(("input", "min_val", "max_val"), args, strict=False)) | dict(kwargs)
         return Kind.RELU6 if (given.get("min_val"), given.get("max_val")) == (0, 6) else Kind.OTHER
     return _KINDS.get(function, Kind.OTHER)
+
+
+def fused_functions(class_name: str) -> list[str]:
+    """What a fused class runs after its first layer: for ConvBnReLU2d, batch_norm and relu."""
+    match = _FUSED_CLASS.fullmatch(class_name)
+    parts = re.findall("Bn|Add|LeakyReLU|ReLU|Tanh", match[1]) if match else []
+    return [_FUSED_FUNCTIONS.get(part, part.lower()) for part in parts]
 
 
 def parameter_name(frame: Frame, role: str, stored_as: str) -> str:

@@ -19,7 +19,7 @@ Leaf = TypeVar("Leaf")
 
 def flatten(value: Any) -> dict[str, Tensor]:
     """Every tensor in a value, by path. A lone tensor has the empty path."""
-    return paths_of(value, Tensor)
+    return {"": value} if isinstance(value, Tensor) else paths_of(value, Tensor)
 
 
 def paths_of(value: Any, leaf_type: type[Leaf]) -> dict[str, Leaf]:

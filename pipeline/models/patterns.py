@@ -19,8 +19,7 @@ from pipeline.models.layer_graph import (
     Parameters,
     Step,
 )
-from pipeline.models.naming import kind_of
-from pipeline.models.torch_ao.modules import fused_functions
+from pipeline.models.naming import fused_functions, kind_of
 
 # After a conv or linear, members may only come in rising order.
 _ORDER = {

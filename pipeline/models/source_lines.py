@@ -7,7 +7,8 @@ import os
 import re
 import sysconfig
 from collections.abc import Iterable
-from pathlib import Path
+from functools import cache
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ _TORCH = Path(torch.__file__).parent
 _NOT_THE_MODEL = tuple(
     f"{folder}{os.sep}" for folder in (_TORCH, _TORCH.with_name("torchao"), Path(__file__).parent)
 )
+# Generated code, and the torch of another computer: a saved graph holds that one's paths.
+_NEITHER = re.compile(r"^<(?!ipython|stdin|string)|-packages[/\\](torch|torchao)[/\\]")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PRINTED_FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 
@@ -25,7 +28,7 @@ class Line(NamedTuple):
     number: int
 
     def __str__(self) -> str:
-        return f"{Path(self.file).name}:{self.number}"
+        return f"{PureWindowsPath(self.file).name}:{self.number}"  # it splits at either slash
 
     @property
     def in_full(self) -> str:
@@ -38,13 +41,22 @@ def model_line(innermost_first: Iterable[Line]) -> Line | None:
     return next((line for line in innermost_first if _is_model_code(line.file)), None)
 
 
+def traced_line(stack_trace: str, in_own_layer: bool = False) -> Line | None:
+    """Of a graph's node. Inside a layer whose class is the model's own, the line that calls it."""
+    frames = printed_frames(stack_trace)
+    forwards = [depth for depth, (_, function) in enumerate(frames) if function == "forward"]
+    if in_own_layer and forwards:
+        frames = frames[: forwards[-1]]
+    return model_line(line for line, _ in reversed(frames))
+
+
 def printed_frames(stack_trace: str) -> list[tuple[Line, str]]:
     """The lines of a printed stack with their functions' names, outermost first."""
     found = _PRINTED_FRAME.findall(stack_trace)
     return [(Line(file, int(number)), function) for file, number, function in found]
 
 
+@cache
 def _is_model_code(file: str) -> bool:
     is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-    is_generated = file.startswith(("<eval_with_key", "<frozen"))
-    return not (is_standard or is_generated or file.startswith(_NOT_THE_MODEL))
+    return not (is_standard or _NEITHER.search(file) or file.startswith(_NOT_THE_MODEL))

@@ -95,13 +95,14 @@ def _with_blocks(
     qparams = dataclasses.replace(
         qparams, scale=scale.reshape(shape), zero_point=zero_point, axis=axis
     )
-    if qparams.low is None:  # a float8 type has no steps of one size
+    if is_grouped and scale.ndim == values.ndim and scale.shape[2:] == values.shape[2:]:
+        qparams = dataclasses.replace(qparams, axis=1, block_size=values.shape[1] // scale.shape[1])
+    elif is_grouped:
         return Stored(Weight(values), qparams)
-    if not is_grouped:
-        return Stored.rounded(values, qparams)
-    for position, (length, groups) in enumerate(zip(values.shape, scale.shape, strict=False)):
-        scale = scale.repeat_interleave(length // groups, dim=position)
-    return Stored(Weight(values, scale if scale.shape == values.shape else None), qparams)
+    # A float8 type has no steps of one size.
+    return (
+        Stored.rounded(values, qparams) if qparams.is_integer else Stored(Weight(values), qparams)
+    )
 
 
 def _storage_type(tensor: Any) -> torch.dtype | str:

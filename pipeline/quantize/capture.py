@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import weakref
+import zlib
 from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pipeline.core import progress
 from pipeline.core.errors import InputError, describe
-from pipeline.data.batch import Batch, Data
+from pipeline.data.batch import Batch, Data, raw_bytes
 from pipeline.models.base import Model
 from pipeline.models.binding import call_arguments
 from pipeline.models.eager import EagerModel
@@ -24,41 +27,69 @@ from pipeline.models.state import frozen
 from pipeline.quantize.export_check import SAME_KERNELS_DB, ExportCheck
 from pipeline.quantize.guard_probes import guards_against_one, guards_that_matter
 
+# Each model's last graph, and what it was traced from. Several stages of a run ask for the same.
+_traced: weakref.WeakKeyDictionary[Model, tuple[Any, GraphModel]] = weakref.WeakKeyDictionary()
+
 
 def to_graph(model: Model, data: Data) -> GraphModel:
-    """A graph on the CPU that takes any batch size, if the model does."""
-    model = model.on("cpu")
+    """A graph on the CPU that takes any batch size, if the model does. Callers must not edit it."""
     if isinstance(model, GraphModel):
+        model = model.on("cpu")
         if model.provenance.precision == "float" and any(map(mutates, model.module.graph.nodes)):
-            module = module_from_program(traced_again(model.module), {})
-            return GraphModel(module, model.provenance)
+            return GraphModel(module_from_program(traced_again(model.module)), model.provenance)
         return model
     if not isinstance(model, EagerModel):
         raise InputError("this needs a torch model, and was given an ONNX one")
+    if model not in _traced or _traced[model][0] != (data, _state(model.module)):
+        graph = _trace(model.on("cpu"), data)
+        _traced[model] = (data, _state(model.module)), graph
+    return _traced[model][1]
+
+
+def _state(root: nn.Module) -> list[Any]:
+    """What differs if the user changes a module between two analyses."""
+
+    def summary(value: Any) -> Any:
+        if type(value) in (Tensor, nn.Parameter) and not (value.is_quantized or value.is_sparse):
+            return value.shape, value.dtype, zlib.crc32(raw_bytes(value))
+        return value if isinstance(value, int | float | str | None) else id(value)
+
+    return [
+        (id(part), [(name, summary(value)) for name, value in table.items()])
+        for part in root.modules()
+        for table in (
+            vars(part),
+            part._parameters,
+            part._buffers,
+            part._forward_hooks,
+            part._forward_pre_hooks,
+        )
+    ]
+
+
+def _trace(model: EagerModel, data: Data) -> GraphModel:
     progress.announce("exporting")
-    batch = data.first()
+    batch, root = data.first(), model.module
     if not _takes_two(model, batch):
         model.run(batch)  # a model that cannot run at all should say so in its own words
     elif len(batch) == 1:
         batch = batch.resized(2)  # export fixes any axis of length 1
     args, kwargs = model.bind(batch)
-    positions = call_arguments(model.module.forward, _positions(batch))
+    # Inputs that are their own positions show where each one goes.
+    positions = call_arguments(
+        root.forward, Batch(tuple(torch.arange(len(batch.inputs))), batch.names)
+    )
     tensors = zip([*args, *kwargs.values()], [*positions[0], *positions[1].values()], strict=True)
     axes = {t: [0, *data.varying_axes[int(position)]] if t.ndim else [] for t, position in tensors}
     # Export refuses dataclasses that it has not been told about.
-    plain_outputs = model.module.register_forward_hook(lambda _, __, result: to_builtin(result))
+    plain_outputs = root.register_forward_hook(lambda _, __, result: to_builtin(result))
     try:
-        with (
-            plain_outputs,
-            with_plain_weights(model.module),
-            frozen(model.module),
-            as_batch_norms(model.module),
-        ):
-            program = export(model.module, args, kwargs, axes)
+        with plain_outputs, with_plain_weights(root), frozen(root), as_batch_norms(root):
+            program = export(root, args, kwargs, axes)
     except Exception as error:
         raise InputError(f"torch.export cannot trace the model: {describe(error)}") from error
     noted = noted_guards(program)
-    graph = GraphModel(module_from_program(program, _aliases(model.module)), model.provenance)
+    graph = GraphModel(module_from_program(program, model.aliases()), model.provenance)
     for spec, wanted in zip(graph.inputs, axes.values(), strict=True):
         for axis in wanted[1:]:
             if spec.shape and spec.shape[axis] is not None:
@@ -79,15 +110,3 @@ def _takes_two(model: Model, batch: Batch) -> bool:
     except (RuntimeError, ValueError, AssertionError):
         return False
     return True
-
-
-def _positions(batch: Batch) -> Batch:
-    """A stand-in batch whose inputs are their own positions, to see where each one goes."""
-    return Batch(tuple(torch.arange(len(batch.inputs))), batch.names)
-
-
-def _aliases(root: nn.Module) -> dict[str, str]:
-    first_paths = {module: path for path, module in root.named_modules()}
-    return {
-        path: first_paths[module] for path, module in root.named_modules(remove_duplicate=False)
-    }

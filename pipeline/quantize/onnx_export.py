@@ -66,14 +66,14 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
     simplify_and_stamp(exported, layer_ids)
     _keep_float_layers_float(exported.graph)
     _name_things(exported, graph)
-    twin = graph.qat_weights() if graph.provenance.precision == "quantized" else None
+    tuned = graph.qat_weights() if graph.provenance.precision == "quantized" else None
     sources = _take_out_source_lines(exported.graph)
 
     def finished(more_guards: tuple[str, ...]) -> OnnxModel:
         provenance = replace(graph.provenance, guards=(*graph.provenance.guards, *more_guards))
         exported.metadata_props[PROVENANCE_KEY] = provenance.to_json(graph.size_bytes())
         set_guard_nodes(exported.graph, provenance.guards, graph.inputs)
-        return OnnxModel(_lean_proto(exported), provenance, twin, sources)
+        return OnnxModel(_lean_proto(exported), provenance, tuned, sources)
 
     result = finished(())
     check = _check_of(result, graph, data)

@@ -43,11 +43,17 @@ class Maker(Stage):
 
     def file_summary(self, model: Model, context: Context) -> dict[str, Any]:
         """Saves the model if it is to, and returns what the summary says of its file."""
+        from pipeline.models.shared_weights import share_weights
+
         if not self.save:
             return {"file": None, "file_bytes": model.file_bytes()}
         progress.announce("saving")
         context.folder.mkdir(parents=True, exist_ok=True)
         file = model.save(context.folder)
+        others = [
+            context.folder.with_name(name) for name in context.stages if name != context.stage_id
+        ]
+        share_weights(context.folder, others)
         return {"file": file.name, "file_bytes": file.stat().st_size}
 
     def _made(

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
-from pipeline.analysis.options import (
-    AnalysisOptions,
-)
+from pipeline.analysis.options import AnalysisOptions
 from pipeline.core.configs.fields import UserCode
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.analysis.inputs import Models, analysis
 from pipeline.analysis.lineup import line_up
+from pipeline.analysis.passes import Pass, Passes, Runs
 from pipeline.analysis.structure.options import CheckSharedOptions
 from pipeline.core import plugins
 from pipeline.core.results import Finding, Result, Table
@@ -22,7 +23,7 @@ class CallsRow:
 
 
 @analysis(CheckSharedOptions)
-def check_shared(models: Models, data: Any, options: CheckSharedOptions) -> Result:
+def check_shared(models: Models, data: Any, options: CheckSharedOptions) -> Passes[Result]:
     """Count each leaf module's calls in one forward pass: the most that any batch makes.
 
     `is_leaf(module) -> bool` replaces the rule that a leaf has no children.
@@ -32,7 +33,7 @@ def check_shared(models: Models, data: Any, options: CheckSharedOptions) -> Resu
     rows = []
     findings: list[Finding] = []
     for name, model in named.items():
-        for use in _most_uses(model, stream, rule):
+        for use in (yield from _most_uses(model, stream, rule)):
             rows.append(CallsRow(name, use.layer, use.type, use.calls))
             findings += _findings(name, use, model.keeps_modules)
     summary: dict[str, Any] = {
@@ -53,13 +54,26 @@ def check_shared(models: Models, data: Any, options: CheckSharedOptions) -> Resu
     )
 
 
-def _most_uses(model: Model, data: Data, rule: LeafRule | None) -> list[ModuleUse]:
+def _most_uses(model: Model, data: Data, rule: LeafRule | None) -> Passes[list[ModuleUse]]:
+    if not model.keeps_modules:  # a graph makes the same calls for every batch
+        return model.module_uses(data.first(), rule)
     most: dict[str, ModuleUse] = {}
-    for batch in data.tracked("counting calls"):
-        for use in model.module_uses(batch, rule):
+    ways_seen: set[frozenset[Any]] = set()
+
+    def visit(runs: Runs) -> None:
+        # A plain run, which other analyses share, shows whether this batch has anything to add.
+        if all(use.calls or use.weights_read for use in most.values()):
+            with model.counted_calls() as calls:
+                runs.outputs(model)
+            if calls and frozenset(calls.items()) in ways_seen:
+                return
+            ways_seen.add(frozenset(calls.items()))
+        for use in model.module_uses(runs.batch, rule):
             known = most.get(use.layer, use)
             busiest = max(known, use, key=lambda item: item.calls)
             most[use.layer] = replace(busiest, weights_read=known.weights_read or use.weights_read)
+
+    yield Pass(data, "counting calls", visit)
     return list(most.values())
 
 

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Key, Kind, LayerGraph, Member, Step
-from pipeline.models.torch_ao.modules import fused_functions
+from pipeline.models.naming import fused_functions
 
 Names = dict[Key, tuple[Member, ...]]
 _PASSIVE = (Kind.IDENTITY, Kind.MOVE)

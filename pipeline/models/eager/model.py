@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import itertools
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -52,12 +52,12 @@ class EagerModel(Model):
         self.module = module
         self.provenance = provenance or Provenance(forms.precision(module))
         self.device = _device(module)
-        self._sites: dict[Tap, TapSite] = {}  # of every flow so far
+        self._sites: dict[Tap, TapSite] = {}  # of every layer graph so far
         self._weight_names: dict[str, str] = {}
         self._source: Model | None = None  # lends its names
         self._source_paths: set[str] | None = None
         self._qat_weights: Model | None = None
-        self._rounds = True  # false in a QAT model's float twin
+        self._rounds = True  # false in the model that stands for a QAT model's weights
 
     @property
     def simulated(self) -> bool:
@@ -80,6 +80,11 @@ class EagerModel(Model):
         )
         named._note_training(source, others, batch)
         return named
+
+    def aliases(self) -> dict[str, str]:
+        first = {module: path for path, module in self.module.named_modules()}
+        every = self.module.named_modules(remove_duplicate=False)
+        return {path: first[module] for path, module in every if path != first[module]}
 
     def qat_weights(self) -> Model | None:
         return self._qat_weights
@@ -112,7 +117,7 @@ class EagerModel(Model):
     def trace(
         self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor] | None = None
     ) -> Trace:
-        if not self._sites:
+        if not self._sites and (taps or forced):
             self.layer_graph(batch)
         args, kwargs = self.bind(batch)
         with with_plain_weights(self.module):
@@ -133,6 +138,14 @@ class EagerModel(Model):
             if conversion.values is not None:
                 found[str(conversion.name)].append(conversion.values)
         return dict(found)
+
+    @contextmanager
+    def counted_calls(self) -> Iterator[Counter[nn.Module]]:
+        calls: Counter[nn.Module] = Counter()
+        with ExitStack() as hooks:
+            for part in self.module.modules():
+                hooks.enter_context(part.register_forward_pre_hook(lambda m, _: calls.update([m])))
+            yield calls
 
     def module_uses(self, batch: Batch, is_leaf: LeafRule | None = None) -> list[ModuleUse]:
         with with_plain_weights(self.module):
@@ -212,10 +225,10 @@ class EagerModel(Model):
     def _note_training(self, source: Model, others: Sequence[Model], batch: Batch) -> None:
         """torch.ao keeps no record of QAT, so whether it moved the weights has to be found out."""
         if self.provenance.precision == "fake_quantized" and self.layout().quantizers:
-            twin = copy.copy(self)
-            twin._rounds = False
-            if source.provenance.precision == "float" and origin.differ(source, twin, batch):
-                self._qat_weights = twin
+            unrounded = copy.copy(self)
+            unrounded._rounds = False
+            if source.provenance.precision == "float" and origin.differ(source, unrounded, batch):
+                self._qat_weights = unrounded
                 self.provenance = dataclasses.replace(
                     self.provenance, tuned_weights_id=uuid.uuid4().hex
                 )

@@ -33,9 +33,9 @@ def module_paths(model: Model, batch: Batch) -> set[str]:
     return {path for layer in layers for path in (*ancestors(layer), layer)}
 
 
-def differ(source: Model, twin: Model, batch: Batch) -> bool:
+def differ(source: Model, unrounded: Model, batch: Batch) -> bool:
     """Whether a QAT model with its rounding switched off gives other outputs than its source."""
-    before, after = source.run(batch), twin.run(batch)
+    before, after = source.run(batch), unrounded.run(batch)
     return any(_is_far(before[path], after[path]) for path in before.keys() & after.keys())
 
 

@@ -1,10 +1,10 @@
-"""An eager model's flow, with where in a run each of its tensors and quantizers is found."""
+"""An eager model's layer graph, with where in a run each of its tensors and quantizers is found."""
 
 from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pipeline.models.eager.alignment import align, weight_names
 from pipeline.models.eager.events import Conversion
@@ -46,26 +46,7 @@ class Structure:
         def tap(own: Tap) -> Tap:
             return Tap(*keys.get(own.key, own.key), own.output)
 
-        def step(own: Step) -> Step:
-            given = {"weight": own.parameters.weight, "bias": own.parameters.bias}
-            renamed: dict[str, Any] = {
-                role: weights[name] for role, name in given.items() if name in weights
-            }
-            return dataclasses.replace(
-                own,
-                members=names[own.key],
-                inputs=[keys[key] for key in own.inputs],
-                reads=[tap(read) for read in own.reads],
-                parameters=dataclasses.replace(own.parameters, **renamed),
-            )
-
-        layer_graph = dataclasses.replace(
-            self.layer_graph,
-            steps={keys[key]: step(self.layer_graph.steps[key]) for key in names},
-            output_writers={
-                path: keys[key] for path, key in self.layer_graph.output_writers.items()
-            },
-        )
+        layer_graph = self.layer_graph.renamed(names, lambda name: weights.get(name, name))
         sites = {tap(own): site for own, site in self.sites.items() if own.key in keys}
         roundings = [
             dataclasses.replace(r, key=r.key and keys.get(r.key, r.key), tap=r.tap and tap(r.tap))
@@ -77,14 +58,15 @@ class Structure:
 
 def union(layer_graph: LayerGraph, other: LayerGraph) -> LayerGraph:
     """The steps of two runs of one model. A new step goes after the one that ran before it."""
-    order, position = list(layer_graph.steps), 0
-    if not other.steps.keys() <= layer_graph.steps.keys():
-        for key in other.steps:
-            if key in layer_graph.steps:
-                position = order.index(key) + 1
-            else:
-                order.insert(position, key)
-                position += 1
+    following: dict[Key | None, list[Key]] = {}
+    known = None
+    for key in other.steps:
+        if key in layer_graph.steps:
+            known = key
+        else:
+            following.setdefault(known, []).append(key)
+    order = following.get(None, [])
+    order += [each for key in layer_graph.steps for each in (key, *following.get(key, ()))]
     return dataclasses.replace(
         layer_graph,
         steps={key: _joined(layer_graph.steps.get(key), other.steps.get(key)) for key in order},

@@ -24,9 +24,9 @@ from torch.export import ExportedProgram
 
 from pipeline.core.errors import InputError, describe
 from pipeline.models.archives import check_model_archive
+from pipeline.models.base import PROVENANCE_ENTRY
 from pipeline.models.graph.vetting import code_in
-
-PROVENANCE_ENTRY = "quantscope.json"
+from pipeline.models.shared_weights import open_whole
 
 _GRAPH, _TIED = "quantscope.graph", "quantscope.tied"
 _GRAPH_BEFORE_2_8 = "serialized_exported_program.json"
@@ -42,12 +42,11 @@ def read_program(path: Path, trusted: bool) -> tuple[ExportedProgram, str | None
     if not zipfile.is_zipfile(path):
         raise InputError(f"cannot read {path}: it is not a file that torch.export.save wrote")
     check_model_archive(path)
-    with _reading(path):
+    with _reading(path), open_whole(path) as file:
         if trusted:
             notes = {PROVENANCE_ENTRY: ""}
-            with path.open("rb") as file:
-                return torch.export.load(file, extra_files=notes), notes[PROVENANCE_ENTRY]
-        with zipfile.ZipFile(path) as archive:
+            return torch.export.load(file, extra_files=notes), notes[PROVENANCE_ENTRY]
+        with zipfile.ZipFile(file) as archive:
             graph, tensors, provenance = _contents(archive)
         return _program(graph, tensors, trusted), provenance
 
@@ -86,6 +85,8 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except NeedsTrustError:
         raise
+    except InputError as error:
+        raise InputError(f"cannot read {path}: {error}") from error
     except Exception as error:
         raise InputError(f"cannot read {path} as an exported program: {describe(error)}") from error
 

@@ -19,6 +19,7 @@ from torch.fx import GraphModule, Node
 from pipeline.core.native_writes import unfailing_file
 from pipeline.data.batch import Batch, InputSpec
 from pipeline.models.base import (
+    PROVENANCE_ENTRY,
     QAT_WEIGHTS_FILE,
     Model,
     Precision,
@@ -29,19 +30,20 @@ from pipeline.models.base import (
 )
 from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
 from pipeline.models.graph import nodes
-from pipeline.models.graph.archive import PROVENANCE_ENTRY, write_safetensors
+from pipeline.models.graph.aliases import under_first_paths
+from pipeline.models.graph.archive import write_safetensors
 from pipeline.models.graph.equality import compute_alike
 from pipeline.models.graph.guards import add_guards
 from pipeline.models.graph.layer_graph import read_layer_graph
 from pipeline.models.graph.program import (
     call_structure,
+    drop_history,
     is_dynamic,
     program_of,
 )
 from pipeline.models.graph.quantizers import with_observers_lowered, without_quantizers
 from pipeline.models.graph.rounding import read_quantizers
 from pipeline.models.graph.scopes import ScopedInterpreter
-from pipeline.models.graph.source import drop_history
 from pipeline.models.graph.taps import Tapper
 from pipeline.models.graph.weights import graph_weights
 from pipeline.models.guards import conform_to_guards
@@ -61,7 +63,7 @@ class GraphModel(Model):
         self,
         module: GraphModule,
         provenance: Provenance | None = None,
-        twin: GraphModel | None = None,
+        qat_weights: GraphModel | None = None,
         device: str = "cpu",
     ) -> None:
         """`module` is stamped, and is this object's alone."""
@@ -69,7 +71,7 @@ class GraphModel(Model):
         self.provenance = provenance or Provenance(_precision(module))
         self.device = device
         self.inputs = [_input_spec(node) for node in module.graph.find_nodes(op="placeholder")]
-        self._qat_weights = twin
+        self._qat_weights = qat_weights
 
     @property
     def simulated(self) -> bool:
@@ -83,6 +85,12 @@ class GraphModel(Model):
     def with_guards(self, guards: tuple[str, ...]) -> GraphModel:
         provenance = replace(self.provenance, guards=guards)
         return GraphModel(self.module, provenance, self._qat_weights, self.device)
+
+    def with_aliases(self, aliases: Mapping[str, str]) -> Model:
+        module = under_first_paths(self.module, aliases) if aliases else self.module
+        if module is self.module:
+            return self
+        return GraphModel(module, self.provenance, device=self.device).with_names(self.name_map)
 
     def program(self) -> ExportedProgram:
         """What is saved. Its example input is saved too, so that is kept small."""
@@ -170,10 +178,10 @@ class GraphModel(Model):
 
     def content(self) -> dict[str, Any]:
         found = {"model": self.module, "provenance": self.provenance, "names": self.name_map}
-        twin = (
+        tuned = (
             self._qat_weights if self.provenance.precision == "quantized" else None
-        )  # else derived
-        return found | {"twin": twin and twin.content()}
+        )  # or derived
+        return found | {"qat_weights": tuned and tuned.content()}
 
     def on(self, device: str) -> GraphModel:
         device = self.resolve_device(device)

@@ -21,7 +21,6 @@ from pipeline.models.graph.nodes import (
     readers,
     source_of,
 )
-from pipeline.models.graph.source import source_line
 from pipeline.models.layer_graph import WEIGHTED, Key, Kind, Member, Parameters
 from pipeline.models.layer_ids import LayerId, layer_id_of, mark_output, set_layer_id
 from pipeline.models.naming import (
@@ -32,6 +31,7 @@ from pipeline.models.naming import (
     kind_of,
     parameter_name,
 )
+from pipeline.models.source_lines import traced_line
 
 _LSTM_OUTPUTS = ("0", "1.0", "1.1")
 _REWRITE_WRAPPER = "pt2e.export_utils.WrapperModule"
@@ -60,9 +60,9 @@ def stamp_graph(graph: Graph, stored: Mapping[Node, str], aliases: Mapping[str, 
         _bypass_casts_of_inputs(nodes)
         for node in nodes:
             parameters = _parameters(node, member, frames[node], stored) if node in data else None
-            source = source_line(
-                node, member.is_module and not frames[node].type.startswith("torch.")
-            )
+            is_own = member.is_module and not frames[node].type.startswith("torch.")
+            line = traced_line(node.meta.get("stack_trace") or "", is_own)
+            source = str(line) if line else None
             set_layer_id(node, LayerId((member,), parameters=parameters, source=source))
         for node, path in _output_paths(member, nodes).items():
             mark_output(node, path)

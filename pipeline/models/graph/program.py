@@ -44,7 +44,9 @@ def is_exported_graph(module: nn.Module) -> bool:
     return any("val" in node.meta for node in module.graph.find_nodes(op="placeholder"))
 
 
-def module_from_program(program: ExportedProgram, aliases: Mapping[str, str]) -> GraphModule:
+def module_from_program(
+    program: ExportedProgram, aliases: Mapping[str, str] | None = None
+) -> GraphModule:
     """A stamped module with no in-place ops. It edits the program, which must be our own."""
     if not _is_stamped(program.graph):
         recompose(program.graph)
@@ -57,7 +59,9 @@ def module_from_program(program: ExportedProgram, aliases: Mapping[str, str]) ->
             **signature.inputs_to_lifted_tensor_constants,
         }
         inputs = program.graph.find_nodes(op="placeholder")
-        stamp_graph(program.graph, {n: names[n.name] for n in inputs if n.name in names}, aliases)
+        stamp_graph(
+            program.graph, {n: names[n.name] for n in inputs if n.name in names}, aliases or {}
+        )
     _for_inference(program.graph)
     _out_of_place(program.graph)
     program.graph_module.recompile()
@@ -116,6 +120,18 @@ def _examples(module: GraphModule, small: bool = False) -> dict[Tensor, list[int
     return examples
 
 
+def drop_history(root: GraphModule) -> None:
+    """Stack traces would put this computer's paths into a saved file. The notes on earlier passes
+    would make its size depend on whether a stage came from the cache."""
+    for module in root.modules():
+        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            node.meta.pop("stack_trace", None)
+            node.meta.pop("from_node", None)
+            notes = node.meta.pop("custom", {})
+            if kept := {key: note for key, note in notes.items() if "_torchdynamo" not in key}:
+                node.meta["custom"] = kept
+
+
 def half_types(module: GraphModule) -> set[torch.dtype]:
     """Those that its stored tensors have."""
     stored = map(constant_value, module.graph.find_nodes(op="get_attr"))
@@ -139,7 +155,7 @@ def in_float32(module: GraphModule) -> GraphModule:
                 elif node.op == "placeholder":
                     node.meta["val"] = value.float()
         part.recompile()
-    return module_from_program(traced_again(module), {})
+    return module_from_program(traced_again(module))
 
 
 def export(

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pipeline.models.layer_graph import Kind, Parameters
-from pipeline.models.naming import ROLES
+from pipeline.models.naming import ROLES, fused_functions
 
 FUNCTIONAL_METHODS = ("add", "add_relu", "add_scalar", "cat", "matmul", "mul", "mul_scalar")
 _STUBS = ("QuantStub", "DeQuantStub", "Quantize", "DeQuantize")
@@ -22,8 +22,6 @@ _KINDS = {
     "BN": Kind.BATCH_NORM,
     "BatchNorm": Kind.BATCH_NORM,
 }
-_FUSED_CLASS = re.compile(r"(?:Conv|Linear|BN)((?:Bn|Add|LeakyReLU|ReLU|Tanh)+)(?:\dd)?")
-_FUSED_FUNCTIONS = {"Bn": "batch_norm", "LeakyReLU": "leaky_relu"}
 _KERNEL_SUFFIXES = re.compile(r"_(dynamic|fp16|scalar|relu)(?=_|$)|(?<=batch_norm)\dd")
 
 
@@ -69,13 +67,6 @@ def is_reference(module: nn.Module) -> bool:
 
 def is_dynamic(module: nn.Module) -> bool:
     return ".quantized.dynamic." in ao_class(module) and hasattr(module, "_weight_bias")
-
-
-def fused_functions(class_name: str) -> list[str]:
-    """What a fused class runs after its first layer: for ConvBnReLU2d, batch_norm and relu."""
-    match = _FUSED_CLASS.fullmatch(class_name)
-    parts = re.findall("Bn|Add|LeakyReLU|ReLU|Tanh", match[1]) if match else []
-    return [_FUSED_FUNCTIONS.get(part, part.lower()) for part in parts]
 
 
 def layer_kind(module: Any) -> Kind | None:

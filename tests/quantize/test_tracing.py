@@ -1,0 +1,80 @@
+"""A model is traced once, and what is made from that trace computes what the model does."""
+
+import pytest
+import torch
+from torch import nn
+
+import pipeline
+from pipeline.quantize.calibration import calibrate, convert
+from pipeline.quantize.capture import to_graph
+from pipeline.quantize.fusion import fuse
+from pipeline.quantize.onnx_export import to_onnx
+from pipeline.quantize.recipe import Recipe
+from tests import networks
+from tests.helpers import all_inputs, outputs
+
+
+def test_every_form_of_a_conv_net_comes_from_one_trace(held_out, tmp_path, monkeypatch):
+    traces = []
+
+    def counted(function):
+        return lambda *args, **kwargs: traces.append(function) or function(*args, **kwargs)
+
+    program = torch.export.ExportedProgram
+    monkeypatch.setattr(torch.export, "export", counted(torch.export.export))
+    monkeypatch.setattr(program, "run_decompositions", counted(program.run_decompositions))
+    model = pipeline.load_model(networks.build())
+
+    fused = fuse(model, held_out)
+    calibrated = calibrate(fused, held_out, Recipe())
+    int8 = convert(calibrated)
+    for form in (fused, calibrated, int8, to_onnx(fused, held_out), to_onnx(int8, held_out)):
+        form.save(tmp_path)
+    pipeline.check_fused(model, held_out)
+
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    "change", [lambda m: m[0].weight.data.neg_(), lambda m: setattr(m[1], "negative_slope", 0.5)]
+)
+def test_a_module_that_has_changed_is_traced_again(change, held_out):
+    module = nn.Sequential(networks.conv(), nn.LeakyReLU())
+    model = pipeline.load_model(module)
+    to_graph(model, held_out)
+
+    change(module)
+
+    expected = module(all_inputs(held_out))
+    assert torch.allclose(outputs(to_graph(model, held_out), held_out), expected, atol=1e-5)
+
+
+def through_a_view(m, x):
+    y = m.conv(x)
+    y[:, :2].relu_()
+    return y
+
+
+def seen_by_an_earlier_view(m, x):
+    y = m.conv(x)
+    view = y.flatten(1)
+    y.relu_()
+    return view
+
+
+def through_a_reshape_that_does_nothing(m, x):
+    y = m.conv(x)
+    view = y.transpose(1, 2)
+    y.reshape_as(x).relu_()
+    return view
+
+
+@pytest.mark.parametrize(
+    "forward", [through_a_view, seen_by_an_earlier_view, through_a_reshape_that_does_nothing]
+)
+def test_a_write_in_place_reaches_every_view(forward, held_out):
+    module = networks.Forward(forward, conv=networks.conv())
+
+    graph = to_graph(pipeline.load_model(module), held_out)
+
+    assert torch.allclose(outputs(graph, held_out), module(all_inputs(held_out)), atol=1e-5)
