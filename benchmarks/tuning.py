@@ -14,7 +14,7 @@ from peer_runs import hand_over, run_peer
 from subjects import Subject, distilbert, keep_quiet, resnet18, with_outlier_channel
 
 import pipeline
-from pipeline.analysis.kernels.census import kernel_census
+from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
@@ -62,7 +62,7 @@ def show(subject: Subject, models: Mapping[str, Any]) -> None:
         for size in (1, 8)
     ]
     for score, *timed in list(zip(scores, *timings, strict=True))[1:]:
-        census, _ = kernel_census(score["model"], models[score["model"]])
+        census, _ = kernel_summary(score["model"], models[score["model"]])
         speeds = ", ".join(
             f"{row['speedup']:.2f}× ({row['speedup_low']:.2f} to {row['speedup_high']:.2f}) "
             f"at batch {row['batch_size']}"

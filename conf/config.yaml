@@ -4,6 +4,7 @@ defaults:
   - model: digits
   - data: digits
   - recipe: default
+  - runtime: onnxruntime
   - device: cpu
   - target: example
 

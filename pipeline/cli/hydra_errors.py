@@ -17,7 +17,7 @@ from pipeline.core.configs.groups import FILE_GROUPS
 from pipeline.core.errors import did_you_mean
 from pipeline.dag.settings import Settings
 
-GROUPS = ("experiment", "model", "data", "recipe", "device", "target")
+GROUPS = ("experiment", "model", "data", "recipe", "runtime", "device", "target")
 
 
 def unknown_key(key: str, config: DictConfig) -> str:

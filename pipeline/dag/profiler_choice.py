@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, NonNegativeInt, PositiveInt
 from pipeline.core import configs, plugins
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.models.device_names import DeviceName
-from pipeline.profiling.ops.plan import Preset
+from pipeline.profiling.ops.events import Preset
 from pipeline.stages.base import Stage
 
 

@@ -159,6 +159,7 @@ class _Run:
             folder=self._writer.stage_folder(stage_id),
             seed=experiment.settings.seed,
             device=experiment.settings.device.name,
+            runtime=experiment.settings.runtime,
             values={n: self._values[n] for n in experiment.needs[stage_id] if n in self._values},
             stages=experiment.stages,
             shared=self._passes.outcome,

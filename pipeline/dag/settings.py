@@ -20,6 +20,7 @@ from pipeline.core.configs.wording import Called
 from pipeline.core.errors import InputError, did_you_mean, with_home
 from pipeline.core.limits import Limits
 from pipeline.models.device_names import DeviceName
+from pipeline.models.runtime_names import RuntimeEntry
 from pipeline.report.store.names import folder_name
 from pipeline.report.views.junit import require_writable
 from pipeline.stages.base import Product
@@ -78,6 +79,10 @@ class Settings(Options):
         Device(name="cpu"),
         description="[Where](timing.md#devices) time and memory are measured. Models are always "
         "made on the CPU",
+    )
+    runtime: RuntimeEntry = Field(
+        {"name": "onnxruntime"},
+        description="[What runs](runtimes.md) the ONNX models, by its `name`, with its options",
     )
     # Checked against the stages that it names.
     profiler: Annotated[Any, Called("mapping")] = Field(

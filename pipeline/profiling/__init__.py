@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from pipeline.profiling.memory.peak import Peak, peak_memory
     from pipeline.profiling.ops.torch_profiler import TorchProfiler
     from pipeline.profiling.timing.calls import compare_calls, time_call
-    from pipeline.profiling.timing.timed import Timing
+    from pipeline.profiling.timing.figures import Timing
 
 __all__ = [
     "CpuMemoryProfiler",
@@ -51,7 +51,7 @@ _HOMES = {
     "Peak": "memory.peak",
     "Profiler": "actions.base",
     "Schedule": "actions.schedule",
-    "Timing": "timing.timed",
+    "Timing": "timing.figures",
     "compare_calls": "timing.calls",
     "peak_memory": "memory.peak",
     "time_call": "timing.calls",

@@ -1,4 +1,4 @@
-"""What every runtime does. A measuring process imports this, so it needs no torch."""
+"""What runs a model. A format knows names, weights and quantizers; a runtime knows execution."""
 
 from __future__ import annotations
 
@@ -6,46 +6,38 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
+
+import cloudpickle
+import numpy as np
 
 from pipeline.core.errors import DeviceAbsentError, InputError
-
-if TYPE_CHECKING:
-    import numpy as np
-
-    from pipeline.data.batch import Batch
-    from pipeline.models.base import Model
-    from pipeline.models.onnx.files import OnnxFile
-    from pipeline.models.onnx.model import OnnxModel
-    from pipeline.runtimes.taps import Tapper
-
-# A loaded file: from its inputs by name to its outputs, in the file's order.
-Session = Callable[[Mapping[str, "np.ndarray"]], Sequence[Any]]
-
-
-@dataclass(frozen=True)
-class Launch:
-    threads: int
-    device: str = "cpu"
-    compile_options: Mapping[str, Any] | None = None  # torch.compile's. None: not compiled
-    # These two are for onnxruntime. Torch's calls are put on a stream, or captured, from outside.
-    cuda_stream: int | None = None
-    cuda_graph: bool = False
+from pipeline.data.batch import Batch, Data
+from pipeline.models.base import Model
+from pipeline.models.layer_ids import LAYER_ID_KEY
+from pipeline.models.onnx.files import OnnxFile
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.profiling.ops.events import Plan, Window
+from pipeline.profiling.timing.figures import Timing
+from pipeline.profiling.timing.rounds import time_side_by_side
+from pipeline.profiling.timing.settings import Budget, Launch
+from pipeline.profiling.timing.timers import Call, Subject
+from pipeline.runtimes.onnx_parts import Cut, cut_out, find_cut
+from pipeline.runtimes.readings import Kernels, LayerUsage, Saturation, Usage
+from pipeline.runtimes.taps import Session, Tapper
 
 
-@dataclass(frozen=True)
-class Ready:
-    calls: Sequence[Callable[[], Any]]  # one for each batch
-    after_first_call: Callable[[], None] = lambda: None
-    load_seconds: float | None = None
-    provider: str | None = None
-    provider_share: float | None = None  # of the graph's nodes
+class NotMeasuredError(Exception):
+    """The runtime has no way to measure this. The message is the reason beside the nulls."""
 
 
 class Runtime(ABC):
-    """It holds its options and no state, and goes to a measuring process by pickling."""
+    """It holds its options and no state, and goes to a measuring process by pickling.
+
+    A method that takes a model works on the device that the model is on.
+    """
 
     name: ClassVar[str]
     forms: ClassVar[tuple[str, ...]]  # those of the models that it runs
@@ -67,6 +59,9 @@ class Runtime(ABC):
     def package(self, model: Any, device: str) -> Any:
         """The least that `timed_calls` needs of a model."""
 
+    def pickled(self, package: Any) -> bytes:
+        return cloudpickle.dumps(package)  # type: ignore[no-any-return]
+
     @abstractmethod
     def inputs(self, model: Any, batch: Batch) -> Any:
         """A batch as `timed_calls` takes it."""
@@ -74,15 +69,46 @@ class Runtime(ABC):
     @abstractmethod
     def timed_calls(
         self, package: Any, inputs: Sequence[Any], launch: Launch
-    ) -> AbstractContextManager[Ready]:
-        """For each of the inputs, a call that runs it and nothing else."""
+    ) -> AbstractContextManager[Subject]:
+        """For each of the inputs, a call that runs it and nothing else: no hook, no conversion."""
 
     @contextmanager
-    def timed_call(self, model: Model, batch: Batch, threads: int) -> Iterator[Callable[[], Any]]:
-        """One such call in this process, on the device that the model is on."""
+    def timed_call(self, model: Model, batch: Batch, threads: int) -> Iterator[Call]:
         package, inputs = self.package(model, model.device), [self.inputs(model, batch)]
-        with self.timed_calls(package, inputs, Launch(threads, model.device)) as ready:
-            yield ready.calls[0]
+        with self.timed_calls(package, inputs, Launch(threads, model.device)) as subject:
+            yield subject.calls[0]
+
+    @abstractmethod
+    def loader(self, model: Any, folder: Path) -> Callable[[], Model]:
+        """What gives another process the whole model. It may keep files in the folder."""
+
+    @abstractmethod
+    def find_part(self, model: Any, path: str, call: int, batch: Batch) -> Any:
+        """One call of the module with this path in the float model, for `measure_part`."""
+
+    @abstractmethod
+    def measure_part(
+        self, model: Any, part: Any, batch: Batch, threads: int, budget: Budget
+    ) -> tuple[Timing, Usage | str]:
+        """The part alone, on what it gets when the model runs the batch. Text says why its memory
+        was not measured."""
+
+    def kernels(self, model: Any) -> Kernels:
+        raise NotMeasuredError(f"{self.name} does not tell which kernels it runs")
+
+    def saturation(self, model: Any, data: Data) -> list[Saturation]:
+        """Of the kernels that are known to be able to overflow."""
+        return []
+
+    def profile(self, model: Any, batch: Batch, plan: Plan) -> list[Window]:
+        """A window for each repeat of the plan."""
+        raise NotMeasuredError(f"{self.name} has no profiler")
+
+    def memory(self, model: Any, batch: Batch, threads: int) -> Usage:
+        raise NotMeasuredError(f"{self.name} does not tell how much memory it holds")
+
+    def layer_memory(self, model: Any, batch: Batch, threads: int) -> list[LayerUsage]:
+        raise NotMeasuredError(f"{self.name} does not tell what each layer holds")
 
 
 class FileRuntime(Runtime):
@@ -92,25 +118,50 @@ class FileRuntime(Runtime):
 
     @abstractmethod
     def load(self, file: OnnxFile, device: str = "cpu", threads: int | None = None) -> Session:
-        """`file.proto` is the model. `threads` is None unless the session is to be timed."""
+        """`file.proto` is the model. `threads` is None unless the session is to be measured."""
 
     def tapper(self, file: OnnxFile, device: str) -> Tapper:
         """What runs the file, reading or replacing any of its tensors."""
-        from pipeline.runtimes.taps import Tapper
-
-        return Tapper(self, file, device)
+        return Tapper(self.load, file, device)
 
     def package(self, model: OnnxModel, device: str) -> OnnxFile:
         return model.file
 
-    def inputs(self, model: OnnxModel, batch: Batch) -> dict[str, np.ndarray]:
+    def inputs(self, model: OnnxModel, batch: Batch) -> Mapping[str, np.ndarray]:
         return model.feed(batch, fill=False)
 
     @contextmanager
     def timed_calls(
         self, package: OnnxFile, inputs: Sequence[Any], launch: Launch
-    ) -> Iterator[Ready]:
+    ) -> Iterator[Subject]:
         start = time.perf_counter()
         session = self.load(package, launch.device, launch.threads)
-        seconds = time.perf_counter() - start
-        yield Ready([partial(session, feed) for feed in inputs], load_seconds=seconds)
+        facts = {"load_ms": 1000 * (time.perf_counter() - start), "cuda_graph": False}
+        yield Subject([partial(session, feed) for feed in inputs], facts=facts)
+
+    def loader(self, model: OnnxModel, folder: Path) -> Callable[[], Model]:
+        layer_ids = [node.metadata_props.get(LAYER_ID_KEY) for node in model.graph.all_nodes()]
+        return partial(self._named, model.file, layer_ids)
+
+    def _named(self, file: OnnxFile, layer_ids: Sequence[str | None]) -> OnnxModel:
+        """A file from another tool does not hold the layer names that it was given."""
+        model = OnnxModel(file).with_runtime(self)
+        for node, layer_id in zip(model.graph.all_nodes(), layer_ids, strict=True):
+            if layer_id is not None:
+                node.metadata_props[LAYER_ID_KEY] = layer_id
+        return model
+
+    def find_part(self, model: OnnxModel, path: str, call: int, batch: Batch) -> Cut:
+        return find_cut(model, path, call, batch)
+
+    def measure_part(
+        self, model: OnnxModel, part: Cut, batch: Batch, threads: int, budget: Budget
+    ) -> tuple[Timing, Usage | str]:
+        alone, inputs = cut_out(part, model, batch)
+        launch = Launch(threads, model.device)
+        with self.timed_calls(alone.file, [self.inputs(alone, inputs)], launch) as subject:
+            timing = time_side_by_side({"": subject}, budget, launch)[""]
+        try:
+            return timing, self.memory(alone, inputs, threads)
+        except NotMeasuredError as error:
+            return timing, str(error)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,8 +17,9 @@ from pipeline.models.onnx.layer_graph import TapPoint
 from pipeline.models.onnx.ops import DEQUANTIZE, QUANTIZE
 from pipeline.models.onnx.quant_params import dequantized, quantized
 
-if TYPE_CHECKING:
-    from pipeline.runtimes.base import FileRuntime, Session
+# A loaded file: from its inputs by name to its outputs, in the file's order.
+Session = Callable[[Mapping[str, np.ndarray]], Sequence[Any]]
+Load = Callable[[OnnxFile, str], Session]
 
 _FORCED, _TAPPED = "::forced", "::tapped"
 _LEVELS, _ONE = "::levels", "::one"
@@ -28,8 +29,8 @@ _SESSIONS_KEPT = 4
 class Tapper:
     """It loads a copy of the file that has more outputs, and an input for each forced tensor."""
 
-    def __init__(self, runtime: FileRuntime, file: OnnxFile, device: str) -> None:
-        self.file, self._runtime, self._device = file, runtime, device
+    def __init__(self, load: Load, file: OnnxFile, device: str) -> None:
+        self.file, self._load, self._device = file, load, device
         self._outputs = [value.name for value in file.proto.graph.output]
         self._sessions: dict[Any, tuple[Session, list[str]]] = {}
         self._dtypes: dict[str, np.dtype[Any]] = {}  # many files state none for inner tensors
@@ -74,7 +75,7 @@ class Tapper:
                 file.proto.CopyFrom(self.file.proto)
                 self.add_taps(file.proto.graph, tapped, forced or {})
             names = [value.name for value in file.proto.graph.output]
-            loaded = self._runtime.load(file, self._device), names
+            loaded = self._load(file, self._device), names
         self._sessions[key] = loaded
         if len(self._sessions) > _SESSIONS_KEPT:
             del self._sessions[next(iter(self._sessions))]

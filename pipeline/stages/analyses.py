@@ -56,7 +56,7 @@ class Analysis(Stage, AnalysisOptions):
         models: dict[str, Any] = {}
         for name in self.models:  # a model may be held against itself, as a control
             repeats = sum(key.partition("#")[0] == name for key in models)
-            models[f"{name}#{repeats}" if repeats else name] = context.values[name]
+            models[f"{name}#{repeats}" if repeats else name] = context.model(name)
         function: Any = plugins.function_of(self.function_path())
         data, options = context.values[self.data], self.options(context)
         if self.makes_passes():

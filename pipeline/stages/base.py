@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pipeline.core import configs
 from pipeline.core.errors import InputError
 from pipeline.core.results import Result
+from pipeline.models.runtime_names import runtime_of
 
 if TYPE_CHECKING:
     from pipeline.cache.samples import Samples
@@ -76,6 +77,13 @@ class Context:
     values: Mapping[str, Any]  # what the stages on its edges gave
     stages: Mapping[str, Stage]
     shared: Callable[[Context], Outcome] | None = None  # runs an analysis beside later ones
+    runtime: Mapping[str, Any] = field(default_factory=lambda: {"name": "onnxruntime"})
+
+    def model(self, stage_id: str) -> Any:
+        """What that stage gave, on the run's runtime unless the stage names its own."""
+        model = self.values[stage_id]
+        has_own = getattr(self.stages.get(stage_id), "runtime", None)
+        return model if has_own else model.with_runtime(runtime_of(self.runtime))
 
 
 @dataclass

@@ -197,11 +197,11 @@ class ExportOnnx(Maker):
     opset: int | None = Field(None, ge=18, description="Null: 18, or 21 for 16-bit activations")
 
     def run(self, context: Context) -> Outcome:
-        from pipeline.analysis.kernels.census import kernel_census
+        from pipeline.analysis.kernels.fallback import kernel_summary
         from pipeline.quantize.onnx_export import to_onnx
 
         model = to_onnx(context.values[self.model], context.values[self.data], self.opset)
-        return self._made(model, context, *kernel_census(context.stage_id, model))
+        return self._made(model, context, *kernel_summary(context.stage_id, model))
 
 
 def random_input_findings(data: Data, context: Context) -> list[Finding]:

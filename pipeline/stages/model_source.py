@@ -20,6 +20,7 @@ from pipeline.core.configs.name_maps import name_map
 from pipeline.core.errors import InputError, did_you_mean, with_home
 from pipeline.core.results import Result
 from pipeline.models.archives import check_model_archive
+from pipeline.models.runtime_names import RuntimeEntry
 from pipeline.stages.base import Context, Outcome, Product
 from pipeline.stages.source import Source
 
@@ -71,6 +72,9 @@ class LoadModel(Source):
         description="This model's layer names, or prefixes of them, to the reference's: a [name "
         "map](onnx-models.md#name-maps)",
     )
+    runtime: RuntimeEntry | None = Field(
+        None, description="[What runs](runtimes.md) this ONNX file. Null: the `runtime` group's"
+    )
     note: str | None = Field(None, description="A line for the top of the report")
 
     @model_validator(mode="after")
@@ -113,7 +117,9 @@ class LoadModel(Source):
             raise InputError(f"{name} must return an nn.Module, not a {type(source).__name__}")
         checkpoint = None if self.factory is None else self.path
         source, notes = with_weights(source, checkpoint, self.trust_pickle)
-        model = load_model(source, trust_pickle=self.trust_pickle, names=self.names)
+        model = load_model(
+            source, trust_pickle=self.trust_pickle, names=self.names, runtime=self.runtime
+        )
         summary = {**model.describe(), "notes": [*filter(None, [self.note]), *notes]}
         inputs |= model_hashes(model, self._file, self.factory)
         return Outcome(Result(kind=self.kind, summary=summary), model, inputs)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import yaml
 from pydantic import Field, InstanceOf, PositiveFloat, PositiveInt, PrivateAttr
 
-from pipeline.analysis.kernels.census import kernel_census
+from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.analysis.placement.target import Target, load_target
 from pipeline.analysis.ranges.tensor_files import made_folder
 from pipeline.analysis.scores.overlap import overlap_findings
@@ -94,7 +94,7 @@ def tune(
     assert best is not None
     best = best.also_fitted_on(parts.search.digests)
     checks = account.checks_of(goals, shop, chosen, quality)
-    census, fallbacks = kernel_census(name, best)
+    census, fallbacks = kernel_summary(name, best)
     result = Tuned(
         kind="tune",
         summary={

@@ -1,14 +1,13 @@
 import pytest
 
-from pipeline.profiling import cases
-from pipeline.profiling.isolation import CannotHandOverError
+from pipeline.analysis.speed.process import CannotSendError, MeasuringProcess
 
 
 @pytest.fixture
 def in_process(monkeypatch):
-    """Spares a test the start of a process."""
+    """Measures in the test's own process, as for a model that cannot be saved."""
 
-    def refuse(models):
-        raise CannotHandOverError("kept here")
+    def refuse(process, pickled):
+        raise CannotSendError("kept here")
 
-    monkeypatch.setattr(cases, "handed_over", refuse)
+    monkeypatch.setattr(MeasuringProcess, "save", refuse)

@@ -3,8 +3,6 @@
 import ctypes
 import platform
 import signal
-import subprocess
-import sys
 import threading
 from types import SimpleNamespace
 
@@ -15,7 +13,7 @@ import torch
 from pipeline.cli import guardian_process
 from pipeline.models.layer_graph import Kind
 from pipeline.models.patterns import fold_batch_norm
-from pipeline.profiling import CpuMemoryProfiler, isolation
+from pipeline.profiling import CpuMemoryProfiler
 from pipeline.profiling.memory.heap import large_blocks_from_the_system
 from tests.helpers import row
 
@@ -44,15 +42,6 @@ def test_a_child_that_shows_nothing_is_not_zero_bytes(monkeypatch):
     found = row(profiled_child(monkeypatch, denied), "actions")
 
     assert found["children_peak_bytes"] is None and "does not let" in found["reason"]
-
-
-def test_the_measuring_process_ends_though_its_own_child_may_not_be_killed(monkeypatch):
-    monkeypatch.setattr(psutil.Process, "children", lambda *_, **__: [SimpleNamespace(kill=denied)])
-
-    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as child:
-        isolation._kill(child)
-
-        assert child.wait() == -signal.SIGKILL
 
 
 def test_the_guardian_insists_where_there_is_no_sigkill(monkeypatch):

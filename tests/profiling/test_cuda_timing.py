@@ -8,7 +8,7 @@ from torch import nn
 import pipeline
 from pipeline.profiling import time_call
 from pipeline.profiling.timing.cuda import captured
-from pipeline.runtimes.base import Launch
+from pipeline.profiling.timing.settings import Launch
 from tests.helpers import row, rows
 from tests.networks import Apply
 
@@ -67,11 +67,10 @@ def test_a_spoilt_context_a_failed_capture_or_a_full_gpu_fails_that_row_only():
 @pytest.mark.parametrize("graph", [False, True])
 def test_onnx_calls_on_a_lent_stream_give_each_batch_s_own_result(graph, forms, held_out):
     batches, stream = list(held_out.with_batch_size(2))[:2], torch.cuda.Stream()
-    launch = Launch(1, cuda_stream=stream.cuda_stream, cuda_graph=graph)
+    model, launch = forms.float_onnx, Launch(1, "cuda", stream=stream, cuda_graph=graph)
 
-    with forms.float_onnx.on("cuda").timed_calls(batches, launch) as ready:
-        ready.after_first_call()
-        bindings = [call() for call in ready.calls]
+    with model.backend.timed_calls(model.file, list(map(model.feed, batches)), launch) as subject:
+        bindings = [call() for call in subject.prepare(subject.calls)]
         stream.synchronize()
 
     for binding, batch in zip(bindings, batches, strict=True):

@@ -1,24 +1,19 @@
 """Devices: injected ones everywhere, and real ones where the hardware is there."""
 
-from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import onnxruntime
 import pytest
 import torch
-from torch import nn
 
 import pipeline
-from pipeline.data.batch import Batch
+from pipeline.analysis.speed.process import CannotSendError, MeasuringProcess
 from pipeline.models import devices
-from pipeline.models.eager import EagerModel
 from pipeline.models.name_map import NameMap
+from pipeline.profiling import time_call
 from pipeline.profiling.timing.cuda import EventTimer
-from pipeline.profiling.timing.measure import Case, Setup, measure_here
-from pipeline.profiling.timing.settings import Budget
-from pipeline.runtimes.base import Ready
 from pipeline.runtimes.onnxruntime import providers
-from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 from tests import networks
 from tests.helpers import row
 
@@ -37,22 +32,11 @@ def test_only_the_device_under_test_is_synchronised(device, wait, monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", events.append)
     monkeypatch.setattr(torch.mps, "synchronize", lambda: events.append("mps"))
 
-    class Pretending(EagerModel):
-        def require_device(self, device):
-            pass
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
 
-        def on(self, device):
-            return self
+    time_call(lambda: events.append("run"), device=device, warmup=0, runs=1)
 
-        @contextmanager
-        def timed_calls(self, batches, launch):
-            yield Ready([lambda: events.append("run")])
-
-    case = Case([Batch((torch.ones(1),))], threads=1)
-
-    measure_here({"model": Pretending(nn.ReLU())}, [case], Setup(device, Budget(0, 1, 1)))
-
-    assert events == wait + [*wait, "run", *wait] * 2  # the load, the first call, the timed one
+    assert events == [*wait, "run", *wait] * 2  # the first call, and the timed one
 
 
 @pytest.mark.parametrize(
@@ -126,12 +110,8 @@ def test_a_gpu_provider_is_not_timed_under_the_label_cpu(forms, held_out, monkey
     reason="needs a provider that loads and takes no ordinary operator",
 )
 def test_a_provider_that_takes_no_node_gives_no_figure(forms, held_out):
-    setup = Setup("cpu", Budget(0, 1, 1), session=SessionSetup("Azure"))
-
-    (case,) = measure_here({"onnx": forms.onnx}, [Case([held_out.first()], 1)], setup)
-
-    assert case.records == {}
-    assert "took none of the model's nodes" in case.absent["onnx"]
+    with pytest.raises(pipeline.DeviceAbsentError, match="took none of the model's nodes"):
+        pipeline.latency(forms.onnx, held_out, provider="Azure")
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])
@@ -176,12 +156,10 @@ def test_a_provider_that_fails_to_load_is_not_timed_as_cuda(forms, held_out, mon
     )
     monkeypatch.setattr(onnxruntime, "InferenceSession", falls_back)
 
-    cases, setup = [Case([held_out.first()], 1)], Setup("cuda:1", Budget(0, 1, 1))
+    monkeypatch.setattr(MeasuringProcess, "save", Mock(side_effect=CannotSendError))
 
-    (outcome,) = measure_here({"onnx": forms.onnx}, cases, setup)
-
-    assert outcome.records == {}
-    assert "CUDAExecutionProvider failed to load" in outcome.absent["onnx"]
+    with pytest.raises(pipeline.DeviceAbsentError, match="CUDAExecutionProvider failed to load"):
+        pipeline.latency(forms.onnx, held_out, device="cuda:1")
 
 
 @pytest.mark.parametrize("form", ["float", "int8"])

@@ -9,7 +9,7 @@ import pipeline
 from pipeline.profiling import peak_memory
 from pipeline.profiling.memory import peak as peaks
 from pipeline.profiling.memory.gauges import Gauge, gauge_of
-from pipeline.profiling.memory.holdings import bytes_of
+from pipeline.runtimes.torch.holdings import bytes_of
 
 MB = 1_000_000
 needs_mark = pytest.mark.skipif(gauge_of("cpu").mark is None, reason="needs Linux's mark")

@@ -1,5 +1,6 @@
 """Timing logic, on a clock and a device that the tests control."""
 
+import itertools
 import math
 from types import SimpleNamespace
 
@@ -8,45 +9,56 @@ import pytest
 import torch
 
 import pipeline
+from pipeline.analysis.speed.batches import input_pool
 from pipeline.profiling.timing import load
-from pipeline.profiling.timing.figures import Speedup, figures, speedup
-from pipeline.profiling.timing.pool import input_pool
-from pipeline.profiling.timing.rounds import Subject, time_interleaved
-from pipeline.profiling.timing.settings import Budget
-from pipeline.profiling.timing.timed import Record, timings
-from pipeline.profiling.timing.timers import WallTimer
+from pipeline.profiling.timing.figures import is_settled, speedup, timings
+from pipeline.profiling.timing.rounds import time_side_by_side
+from pipeline.profiling.timing.settings import Budget, Launch
+from pipeline.profiling.timing.timers import Subject, Timer
 
 
 class QueueingDevice:
     """Like a GPU: a call returns at once, and the time passes when someone waits for it."""
 
     def __init__(self):
-        self.now, self.queued, self.log, self.failures = 0.0, 0.0, [], {}
+        self.now, self.queued, self.log = 0.0, 0.0, []
 
-    def subject(self, name, seconds, first=None, fails_at=None):
+    def subject(self, name, *seconds, first=None):
+        paces = itertools.cycle(seconds)
+
         def call():
-            if self.log.count(name) == fails_at:
-                raise MemoryError
-            self.queued += first if first and name not in self.log else seconds
+            self.queued += first if first and name not in self.log else next(paces)
             self.log.append(name)
 
-        return Subject([call], WallTimer(self.synchronize, lambda: self.now))
+        return Subject([call], Timer(self.synchronize, lambda: self.now))
 
     def synchronize(self):
         self.now, self.queued = self.now + self.queued, 0.0
 
     def time(self, subjects, warmup=0, runs=20, max_seconds=None):
-        budget = Budget(warmup, runs, max_seconds)
-        return time_interleaved(subjects, budget, self.failures.__setitem__)
+        return time_side_by_side(subjects, Budget(warmup, runs, max_seconds), Launch(1))
 
 
-def test_queued_work_is_waited_for_and_warm_up_is_left_out():
+def timing_of(rounds, **facts):
+    return timings({"m": rounds}, {"m": {"device": "cpu", "threads": 1, **facts}})["m"]
+
+
+def test_queued_work_is_waited_for_and_the_first_call_and_warm_up_are_left_out():
     device = QueueingDevice()
 
-    samples = device.time({"a": device.subject("a", 2.0, first=500.0)}, warmup=3, runs=25)
+    found = device.time({"a": device.subject("a", 2.0, first=500.0)}, warmup=3, runs=25)["a"]
 
-    assert [seconds for own in samples["a"] for seconds in own] == [2.0] * 25
-    assert len(device.log) == 28
+    assert (found.first_call_ms, found.samples_ms) == (500_000, [2000] * 25)
+    assert len(device.log) == 1 + 3 + 25
+
+
+@pytest.mark.parametrize(("seconds", "calls"), [(1 / 1024, 5), (1 / 16, 2), (1.0, 1)])
+def test_slow_calls_warm_up_sooner(seconds, calls):
+    device = QueueingDevice()
+
+    device.time({"a": device.subject("a", seconds)}, warmup=None, runs=1)
+
+    assert len(device.log) == 1 + calls + 1
 
 
 def test_models_take_turns_and_the_order_alternates():
@@ -54,56 +66,62 @@ def test_models_take_turns_and_the_order_alternates():
 
     device.time({name: device.subject(name, 1.0) for name in "ab"}, runs=4)
 
-    assert "".join(device.log) == "abbaabba"
+    assert "".join(device.log) == "ab" + "abbaabba"
 
 
 def test_a_long_turn_begins_with_a_call_that_is_not_kept():
     device = QueueingDevice()
 
-    samples = device.time({name: device.subject(name, 1.0) for name in "ab"}, warmup=1, runs=60)
+    found = device.time({name: device.subject(name, 1.0) for name in "ab"}, warmup=1, runs=60)
 
-    assert [len(own) for own in samples["a"]] == [3] * 20
-    assert "".join(device.log).startswith("ab" + "aaaa" + "bbbb" + "bbbb" + "aaaa")
+    assert [len(own) for own in found["a"].rounds_ms] == [3] * 20
+    assert "".join(device.log).startswith("ab" + "ab" + "aaaa" + "bbbb" + "bbbb" + "aaaa")
 
 
 @pytest.mark.parametrize(
     ("runs", "max_seconds", "rounds"),
-    [(1000, 60, [3] * 20), (None, 60, [3] * 20), (1000, 5, [1] * 10), (40, None, [2] * 20)],
+    [(1000, 60, [3] * 20), (None, 60, [3] * 20), (1000, 5, [1] * 6), (40, None, [2] * 20)],
 )
 def test_timing_ends_at_the_runs_or_the_time_budget(runs, max_seconds, rounds):
     device = QueueingDevice()
 
-    samples = device.time({"a": device.subject("a", 1.0)}, 1, runs, max_seconds)
+    found = device.time({"a": device.subject("a", 1.0)}, 1, runs, max_seconds)
 
-    assert [len(own) for own in samples["a"]] == rounds
+    assert [len(own) for own in found["a"].rounds_ms] == rounds
 
 
-def test_a_subject_that_fails_midway_leaves_the_others_whole():
+@pytest.mark.parametrize(
+    ("seconds", "rounds"),
+    [((0.5, 0.51, 0.49), 6), ((1.0, 1.001), 6), ((0.3, 0.5, 0.7), 10), ((0.95, 1.0, 1.05), 10)],
+    ids=["clearly faster", "clearly the same", "faster by how much", "a close call"],
+)
+def test_slow_models_get_more_rounds_only_while_those_would_tell_more(seconds, rounds):
     device = QueueingDevice()
-    subjects = {"a": device.subject("a", 1.0, fails_at=7), "b": device.subject("b", 1.0)}
+    subjects = {"a": device.subject("a", 1.0), "b": device.subject("b", *seconds)}
 
-    samples = device.time(subjects)
+    assert len(device.time(subjects, 1, 1000, 2)["b"].rounds_ms) == rounds
 
-    assert samples == {"b": [[1.0]] * 20}
-    assert isinstance(device.failures["a"], MemoryError)
+
+@pytest.mark.parametrize("spread", [0.01, 0.04, 0.15])
+@pytest.mark.parametrize("true", [1.0, 1.5])
+@pytest.mark.slow
+def test_an_interval_that_ends_early_still_holds_the_truth_19_times_in_20(spread, true):
+    random, misses = np.random.default_rng(0), 0
+    for _ in range(300):
+        pair = random.lognormal(0, spread, (2, 10, 1)) * np.array([true, 1])[:, None, None]
+        count = next((n for n in range(6, 10) if is_settled(pair[:, :n])), 10)
+        found = speedup(*pair[:, :count])
+        misses += not found["speedup_low"] <= true <= found["speedup_high"]
+
+    assert misses <= 15 + 2 * 3.8  # the mean and two deviations of 300 draws at 5%
 
 
 def test_figures_of_known_samples():
-    milliseconds = list(range(1, 102))  # 1 to 101
+    found = timing_of([[value / 1000 for value in range(1, 102)]])  # 1 to 101 ms
 
-    found = figures([[value / 1000 for value in milliseconds]])
-
-    assert found == pytest.approx(
-        {
-            "runs": 101,
-            "median_ms": 51,
-            "mean_ms": 51,
-            "min_ms": 1,
-            "p90_ms": 91,
-            "p99_ms": 100,
-            "iqr_ms": 50,
-        }
-    )
+    expected = {"runs": 101, "median_ms": 51, "mean_ms": 51, "min_ms": 1}
+    expected |= {"p90_ms": 91, "p99_ms": 100, "iqr_ms": 50}
+    assert {name: getattr(found, name) for name in expected} == pytest.approx(expected)
 
 
 def test_the_speedup_interval_comes_from_the_spread_between_rounds():
@@ -111,23 +129,27 @@ def test_the_speedup_interval_comes_from_the_spread_between_rounds():
     found = speedup([[1.0], [2.0], [4.0]], [[1.0], [1.0], [1.0]])
 
     factor = math.exp(math.hypot(math.log(2) * 4.303 / math.sqrt(3), 0.03))
-    assert (found.ratio, found.low, found.high) == pytest.approx((2, 2 / factor, 2 * factor), 1e-3)
-    assert speedup([[2.0]], [[1.0]]) == Speedup(2, None, None)
+    assert (found["speedup"], found["speedup_low"], found["speedup_high"]) == pytest.approx(
+        (2, 2 / factor, 2 * factor), 1e-3
+    )
+    assert speedup([[2.0]], [[1.0]]) == {"speedup": 2}
 
 
 def test_one_disturbed_round_does_not_hide_a_speedup():
     found = speedup([[2.0]] * 10, [[1.0]] * 9 + [[50.0]])
 
-    assert (found.low, found.high) == pytest.approx((2 / math.exp(0.03), 2 * math.exp(0.03)))
-    assert found.verdict == "faster"
+    assert (found["speedup_low"], found["speedup_high"]) == pytest.approx(
+        (2 / math.exp(0.03), 2 * math.exp(0.03))
+    )
+    assert found["verdict"] == "faster"
 
 
 def test_a_change_of_the_machine_s_pace_is_no_speedup():
     # It halves its speed in the middle of a round, so the two medians fall on either side.
     found = speedup([[1.0]] * 11 + [[2.0]] * 10, [[1.0]] * 10 + [[2.0]] * 11)
 
-    assert (found.ratio, found.verdict) == (0.5, "same")
-    assert found.low <= 0.5 < 1 < found.high
+    assert (found["speedup"], found["verdict"]) == (0.5, "same")
+    assert found["speedup_low"] <= 0.5 < 1 < found["speedup_high"]
 
 
 def test_equal_models_under_heavy_noise_rarely_leave_the_interval():
@@ -139,7 +161,7 @@ def test_equal_models_under_heavy_noise_rarely_leave_the_interval():
     paces = random.lognormal(0, 0.3, (1000, 20, 1))
     found = [speedup(rounds(pace), rounds(pace)) for pace in paces]
 
-    assert sum(not each.low <= 1 <= each.high for each in found) <= 1000 / 20
+    assert sum(not each["speedup_low"] <= 1 <= each["speedup_high"] for each in found) <= 1000 / 20
 
 
 @pytest.mark.parametrize(
@@ -200,6 +222,4 @@ def test_steady_times_are_noisy_if_the_thread_kept_waiting_for_a_core(
     else:
         statistics.write_text(f"5000 {7000 + waited_ns} 40\n")
 
-    record = Record([[0.008] * 5] * 4, other_cores=0.0, core_wait=wait.share())
-
-    assert dict(timings({"m": record}, "cpu", 1))["m"].noise == noise
+    assert timing_of([[0.008] * 5] * 4, other_cores=0.0, core_wait=wait.share()).noise == noise

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from torch import nn
 
 import pipeline
-from pipeline.analysis.kernels.census import kernel_census
+from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.core import configs
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.onnx_export import to_onnx
@@ -125,7 +125,7 @@ def test_a_16_bit_layer_reads_and_writes_16_bits():
 
     types = [operands(model, f"{layer}/Conv", 0)[2].dtype for layer in "0123"]
     assert types == [np.uint8, np.uint16, np.uint16, np.uint8]
-    assert kernel_census("onnx", model)[1][0].code == "float_fallback"
+    assert kernel_summary("onnx", model)[1][0].code == "float_fallback"
 
 
 def test_a_float_layer_between_quantized_ones_really_runs_in_float(tmp_path):

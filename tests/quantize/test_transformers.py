@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torchvision.ops import FrozenBatchNorm2d
 
 import pipeline
-from pipeline.analysis.kernels.census import kernel_census
+from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.core import configs
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.fusion import fuse
@@ -53,7 +53,7 @@ def test_every_linear_gets_an_integer_kernel_that_agrees_with_the_simulation(nam
     steps = pipeline.featuremap_similarity([simulated, real], unseen)
     weights = pipeline.compare_weights([module, simulated, real], unseen)
 
-    kernels = kernel_census("onnx", real)[0]["kernels"]
+    kernels = kernel_summary("onnx", real)[0]["kernels"]
     assert sum(kernels.get(kernel, 0) for kernel in INTEGER_MATMULS) == linears
     # onnxruntime moves the next quantizer up to the attention, which must not show as its error.
     attention = [item for item in steps.tables["layers"] if "dot_product" in item["layer"]]

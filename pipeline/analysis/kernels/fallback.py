@@ -1,26 +1,41 @@
-"""Words the findings about quantized layers that run on float kernels."""
+"""The findings about quantized layers that run on float kernels."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import Any
 
-from pipeline.analysis.kernels.causes import CAUSES
-from pipeline.analysis.kernels.layers import LayerKernel
 from pipeline.core.results import Finding
+from pipeline.models.base import Model
 from pipeline.report.formats import counted
+from pipeline.runtimes.base import NotMeasuredError
+from pipeline.runtimes.readings import Kernels, LayerKernel
 
 _LAYERS_NAMED = 6
 
 
-def fallback_findings(name: str, layers: Sequence[LayerKernel]) -> list[Finding]:
+def kernel_summary(name: str, model: Model) -> tuple[dict[str, Any], list[Finding]]:
+    """How many of its quantized layers get integer kernels here, and where it falls short.
+
+    The warnings are word for word those of `kernels`, so a report shows each once.
+    """
+    try:
+        found = model.backend.kernels(model)
+    except NotMeasuredError:
+        return {}, []
+    return found.counts, [it for it in fallback_findings(name, found) if it.severity != "info"]
+
+
+def fallback_findings(name: str, kernels: Kernels) -> list[Finding]:
     """One for each cause. It is only a note unless a conv or a matrix product is among them."""
     by_cause: dict[str, list[LayerKernel]] = defaultdict(list)
-    for layer in layers:
-        for cause in layer.causes:
-            by_cause[cause].append(layer)
+    for layer in kernels.layers:
+        for key in layer.causes:
+            by_cause[key].append(layer)
     findings = []
     for key, own in by_cause.items():
+        cause = kernels.causes[key]
         own.sort(key=lambda layer: not layer.is_heavy)
         verb = "runs on a float kernel" if len(own) == 1 else "run on float kernels"
         heavy = sum(layer.is_heavy for layer in own)
@@ -31,12 +46,15 @@ def fallback_findings(name: str, layers: Sequence[LayerKernel]) -> list[Finding]
         findings.append(
             Finding(
                 code="float_fallback",
-                severity="warning" if own[0].is_heavy and not CAUSES[key].is_by_design else "info",
+                severity="warning" if own[0].is_heavy and not cause.is_by_design else "info",
                 model=name,
-                layer=own[0].key.layer,
+                layer=own[0].layer,
+                call=own[0].call,
+                covers=own[0].covers,
+                cause=key,
                 message=f"{counted(len(own), 'quantized layer')}{among} {verb} "
-                f"({listed(layer.covers[0] for layer in own)}): {CAUSES[key].reason}",
-                advice=CAUSES[key].remedy,
+                f"({listed(layer.covers[0] for layer in own)}): {cause.reason}",
+                advice=cause.remedy,
             )
         )
     return findings

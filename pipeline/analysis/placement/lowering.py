@@ -22,9 +22,9 @@ from pipeline.analysis.placement.shapes import (
     shapes_at,
 )
 from pipeline.analysis.placement.target import Target
-from pipeline.analysis.speed.macs import OPS_WITH_MACS, UncountableError, count_macs
 from pipeline.data.batch import Batch
 from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.macs import OPS_WITH_MACS, UncountableError, count_macs
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import operand_qparams, qparams_of
 from pipeline.models.onnx.units import read_units

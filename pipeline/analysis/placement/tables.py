@@ -14,8 +14,8 @@ from pipeline.analysis.placement.partitions import replacement_steps
 from pipeline.analysis.placement.rules import holds
 from pipeline.analysis.placement.split import Part, Split, total
 from pipeline.analysis.placement.target import Target
-from pipeline.analysis.speed.macs import OPS_WITH_MACS
 from pipeline.core.results import Row
+from pipeline.models.onnx.macs import OPS_WITH_MACS
 
 # After `model`. A table states them even when it is empty.
 _COLUMNS = {

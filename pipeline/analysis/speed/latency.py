@@ -1,177 +1,186 @@
 """`latency`: how long a batch takes on each model, and whether the difference is real."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from pipeline.analysis.inputs import Models, checks_options, named_models
-from pipeline.analysis.lineup import common_batch_size
-from pipeline.analysis.speed import rows as tables
-from pipeline.analysis.speed.findings import not_timed_findings, timing_findings
-from pipeline.analysis.speed.rows import Condition, NotTimedRow, SampleRow, TimingRow
-from pipeline.analysis.speed.slowness import explain_slowness
+from pipeline.analysis.inputs import Models, analysis, named_models
+from pipeline.analysis.speed.attempts import noisy_timing, require_any
+from pipeline.analysis.speed.batches import batch_sizes, input_pool, listed
+from pipeline.analysis.speed.options import LatencyOptions
+from pipeline.analysis.speed.side_by_side import Case, time_models
+from pipeline.analysis.speed.slowness import Slowness, explain_slowness
 from pipeline.core import progress
-from pipeline.core.errors import DeviceAbsentError, InputError, did_you_mean
-from pipeline.core.results import Result, Table
+from pipeline.core.errors import InputError, did_you_mean
+from pipeline.core.measurements import TIMINGS, measured
+from pipeline.core.results import Finding, Result, Row
 from pipeline.data.loading import as_data
 from pipeline.models.base import Model
-from pipeline.profiling.timing.measure import Case, Setup
-from pipeline.profiling.timing.pool import input_pool
-from pipeline.profiling.timing.settings import (
-    Budget,
-    Counts,
-    CudaLaunch,
-    StreamName,
-    Sync,
-    TorchRuntimes,
-    listed,
-)
-from pipeline.profiling.timing.supervision import measure_cases
-from pipeline.runtimes.onnxruntime.session_setup import (
-    ProviderOptions,
-    SessionOptions,
-    SessionSetup,
-)
+from pipeline.profiling.timing.figures import Timing
+from pipeline.profiling.timing.settings import Launch
+from pipeline.report.formats import counted
 
 _COMPILED = "torch.compile"
+_FIRST_COLUMNS = (
+    *("model", "device", "runtime", "threads", "simulated", "isolated", "batch_size", "runs"),
+    *("median_ms", "mean_ms", "p90_ms", "p99_ms", "iqr_ms", "sample_ms", "fps"),
+)
+_NOT_TIMED = ["model", "reason", "runtime", "threads", "batch_size", "failed"]
+_GENERAL_ADVICE = (
+    "Layers on float kernels, 16-bit activations and very small layers cost more in conversions "
+    "than integers save. So do dynamically quantized convs. `profile_ops` shows the time by layer."
+)
 
 
-@checks_options
-def latency(
-    models: Models,
-    data: Any,
-    *,
-    device: str = "cpu",
-    threads: Counts | None = None,
-    batch_size: Counts | None = None,
-    warmup: NonNegativeInt = 5,
-    runs: PositiveInt | None = 200,
-    max_seconds: PositiveFloat | None = 2.0,
-    pool_size: PositiveInt = 4,
-    torch_runtime: TorchRuntimes = "eager",
-    compile_options: dict[str, Any] | None = None,
-    provider: str | None = None,
-    provider_options: ProviderOptions | None = None,
-    session_options: SessionOptions | None = None,
-    sync: Sync = "each",
-    stream: StreamName = "default",
-    cuda_graph: bool = False,
-    timeout_seconds: PositiveFloat | None = 600.0,
-) -> Result:
-    """Time each model at each batch size and thread count, in a subprocess for each runtime.
+@analysis(LatencyOptions)
+def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
+    """Time each model at each batch size and thread count, in a fresh process for each runtime.
 
-    `batch_size` defaults to a model's fixed one or else the data's, and `threads` to torch's
-    current number. A model's runs end at `runs` or `max_seconds`. Raises DeviceAbsentError when no
-    model can use the device, and InputError when none could be timed.
+    Raises DeviceAbsentError when no model can use the device, and InputError when none was timed.
     """
-    session = SessionSetup(provider, provider_options or {}, session_options or {})
-    setup = Setup(
-        device, Budget(warmup, runs, max_seconds), CudaLaunch(sync, stream, cuda_graph), session
-    )
-    named = {
-        name: model.with_options(**vars(session)) for name, model in named_models(models).items()
-    }
-    torch_runtimes = [torch_runtime] if isinstance(torch_runtime, str) else torch_runtime
-    groups = list(_groups(named, setup, torch_runtimes, compile_options or {}))
-    samples = as_data(data, next(iter(named.values())), structure_only=True)
-    sizes = listed(batch_size or common_batch_size(named) or len(samples.first()))
-    pools = {size: input_pool(samples, size, pool_size) for size in sizes}
-    counts = listed(threads or torch.get_num_threads())
-    cases = [Case(pools[size], count) for size in sizes for count in counts]
-
-    timed: list[TimingRow] = []
-    raw: list[SampleRow] = []
-    missing: list[NotTimedRow] = []
-    for runtime, group, own in groups:
+    _check_compile_options(options)
+    named = options.applied_to(named_models(models))
+    stream = as_data(data, next(iter(named.values())), structure_only=True)
+    sizes = batch_sizes(options.batch_size, named, stream)
+    pools = {size: input_pool(stream, size, options.pool_size) for size in sizes}
+    counts = listed(options.threads or torch.get_num_threads())
+    timed, samples, missing, attempts = [], [], [], []
+    for (runtime, device), group in _groups(named, options).items():
         progress.announce(f"timing on {runtime}")
-        outcomes, isolated = _measure(group, cases, own, timeout_seconds)
-        for case, outcome in zip(cases, outcomes, strict=True):
-            condition = Condition(own.device, runtime, case.threads, len(case.pool[0]))
-            timed += tables.timing_rows(group, outcome, condition, isolated)
-            raw += tables.sample_rows(outcome, condition)
-            missing += tables.not_timed_rows(outcome, condition)
-    if not timed:
-        raise _why_none(missing)
-    timed.sort(key=lambda row: list(named).index(row.model))
+        compiling = (options.compile_options or {}) if runtime == _COMPILED else None
+        how = device, options.sync, options.stream, options.cuda_graph, compiling
+        cases = [Case(pools[size], Launch(count, *how)) for size in sizes for count in counts]
+        outcomes = time_models(group, cases, options.budget, options.timeout_seconds)
+        for (pool, launch), outcome in zip(cases, outcomes, strict=True):
+            where = {"runtime": runtime, "threads": launch.threads, "batch_size": len(pool[0])}
+            attempts += outcome.items()
+            for name, it in outcome.items():
+                own: Row = {"model": name, **where}
+                if it.reason is not None:
+                    missing.append({"model": name, "reason": it.reason, **where})
+                    missing[-1]["failed"] = it.status != "absent"
+                    continue
+                labels = {"simulated": group[name].simulated, "isolated": it.isolated}
+                timed.append(_row(own | labels, it.value))
+                for number, calls in enumerate(it.value.rounds_ms):
+                    samples += [own | {"round": number, "ms": ms} for ms in calls]
+    require_any(attempts)
+    timed.sort(key=lambda row: list(named).index(row["model"]))
 
-    def explain(row: TimingRow) -> tuple[str, str] | None:
-        if row.runtime == _COMPILED:  # a profile would be of the eager call
+    def explain(row: Row) -> Slowness | None:
+        if row["runtime"] == _COMPILED:  # a profile would be of the eager call
             return None
-        found = explain_slowness(
-            named[row.model], pools[row.batch_size][0], row.threads, row.device, named.values()
-        )
-        return (found.sentence, found.advice) if found else None
+        batch, model = pools[row["batch_size"]][0], named[row["model"]]
+        return explain_slowness(model, batch, row["threads"], row["device"], named.values())
 
+    shapes = [list(tensor.shape[1:]) for tensor in pools[sizes[0]][0].inputs]
+    summary = {"device": [row["device"] for row in timed], "threads": counts, "batch_size": sizes}
     return Result(
         kind="latency",
-        summary={
-            "device": _one_or_all([row.device for row in timed]),
-            "threads": _one_or_all(counts),
-            "batch_size": _one_or_all(sizes),
-            "warmup": warmup,
-            "sample_shapes": [tensor.shape[1:] for tensor in pools[sizes[0]][0].inputs],
-        },
-        tables={
-            "timings": Table(TimingRow, timed),
-            "not_timed": Table(NotTimedRow, missing),
-            "samples": Table(SampleRow, raw),
-        },
-        findings=[*timing_findings(timed, explain), *not_timed_findings(missing, timed)],
+        summary={key: _one_or_all(values) for key, values in summary.items()}
+        | {"warmup": options.warmup, "sample_shapes": shapes},
+        tables={"timings": timed, "not_timed": missing, "samples": samples},
+        columns={} if missing else {"not_timed": _NOT_TIMED},
+        measurements=measured(timed, *TIMINGS, conditions={"sample_shapes": shapes})
+        + measured(missing, "speedup"),
+        findings=[*_findings(timed, explain), *_not_timed(missing, timed)],
     )
 
 
 def _groups(
-    named: Mapping[str, Model],
-    setup: Setup,
-    torch_runtimes: Sequence[str],
-    compile_options: Mapping[str, Any],
-) -> Iterator[tuple[str, dict[str, Model], Setup]]:
+    named: Mapping[str, Model], options: LatencyOptions
+) -> dict[tuple[str, str], dict[str, Model]]:
     """The models that are timed side by side: those of one runtime on one device."""
-    _check_compile_options(compile_options, torch_runtimes)
-    groups: dict[tuple[str, str], dict[str, Model]] = {}
+    torch_ways = {"eager": "torch", "compile": _COMPILED}
+    groups: dict[tuple[str, str], dict[str, Model]] = defaultdict(dict)
     for name, model in named.items():
-        groups.setdefault((model.runtime, model.resolve_device(setup.device)), {})[name] = model
-    for (runtime, device), group in groups.items():
-        own = replace(setup, device=device)
-        if runtime != "torch" or "eager" in torch_runtimes:
-            yield runtime, group, own
-        if runtime == "torch" and "compile" in torch_runtimes:
-            yield _COMPILED, group, replace(own, compile_options=compile_options)
+        ways = [runtime for way, runtime in torch_ways.items() if way in options.torch_runtime]
+        for runtime in ways if model.runtime == "torch" else [model.runtime]:
+            groups[runtime, options.device_of(model)][name] = model
+    return groups
 
 
-def _check_compile_options(options: Mapping[str, Any], torch_runtimes: Sequence[str]) -> None:
-    if options and "compile" not in torch_runtimes:
-        raise InputError("`compile_options` needs `torch_runtime: compile`")
+def _check_compile_options(options: LatencyOptions) -> None:
     known = [name for name in inspect.signature(torch.compile).parameters if name != "model"]
-    for key in options:
+    for key in options.compile_options or ():
         if key not in known:
             raise InputError(f"compile_options.{key}: unknown key. {did_you_mean(key, known)}")
 
 
-def _measure(
-    models: Mapping[str, Model], cases: Sequence[Case], setup: Setup, timeout_seconds: float | None
-) -> tuple[list[Case], bool]:
-    absent = {}
-    for name, model in models.items():
-        try:
-            model.require_device(setup.device)
-        except DeviceAbsentError as error:
-            absent[name] = str(error)
-    present = {name: model for name, model in models.items() if name not in absent}
-    outcomes, isolated = measure_cases(present, cases, setup, timeout_seconds)
-    return [replace(case, absent=absent | case.absent) for case in outcomes], isolated
-
-
-def _why_none(missing: Sequence[NotTimedRow]) -> Exception:
-    if failures := dict.fromkeys(f"{row.model}: {row.reason}" for row in missing if row.failed):
-        return InputError("; ".join(failures))
-    return DeviceAbsentError(missing[0].reason)
+def _row(labels: Row, timing: Timing) -> Row:
+    size, median = labels["batch_size"], timing.median_ms
+    rates = {"sample_ms": median / size, "fps": 1000 * size / median if median else None}
+    row = dict.fromkeys(_FIRST_COLUMNS) | vars(timing) | labels | rates
+    del row["rounds_ms"]
+    return row
 
 
 def _one_or_all(values: Sequence[Any]) -> Any:
     distinct = list(dict.fromkeys(values))
     return distinct[0] if len(distinct) == 1 else distinct
+
+
+def _findings(rows: Sequence[Row], explain: Callable[[Row], Slowness | None]) -> Iterator[Finding]:
+    """Rows of one model with one cause make one finding."""
+    for model in dict.fromkeys(row["model"] for row in rows):
+        own = [row for row in rows if row["model"] == model]
+        real = [row for row in own if not row["simulated"]]
+        slower = sorted((r for r in real if r["verdict"] == "slower"), key=lambda r: r["speedup"])
+        if slower:
+            worst, why = slower[0], explain(slower[0])
+            message = (
+                "{model} runs at {speedup:.2f}× the speed of {reference} on {device} (95% interval "
+                "{speedup_low:.2f} to {speedup_high:.2f})"
+            ).format(**worst)
+            yield Finding(
+                code="slower",
+                severity="warning",
+                model=model,
+                message=message + _where(slower, len(own)) + (f". {why.sentence}" if why else ""),
+                advice=why.advice if why else _GENERAL_ADVICE,
+                cause=why and why.cause,
+            )
+        if noisy := [row for row in real if row["noise"]]:
+            yield noisy_timing(model, noisy[0]["noise"] + _where(noisy, len(own)))
+        if shared := next((row for row in own if (row["provider_share"] or 1) < 1), None):
+            yield Finding(
+                code="provider_fallback",
+                severity="info",
+                model=model,
+                message=f"{shared['provider']} took {shared['provider_share']:.0%} of the nodes. "
+                "The rest ran on another provider, and count in the time",
+                advice="`kernels` names them. Shape arithmetic on the CPU is harmless.",
+            )
+        if not own[0]["isolated"]:
+            yield Finding(
+                code="timed_in_process",
+                severity="info",
+                model=model,
+                message="timed in the main process, since a model of this runtime could not be "
+                "saved for a fresh one",
+            )
+
+
+def _not_timed(rows: Sequence[Row], timed: Sequence[Row]) -> Iterator[Finding]:
+    for model, reason in dict.fromkeys((row["model"], row["reason"]) for row in rows):
+        own = [row for row in rows if (row["model"], row["reason"]) == (model, reason)]
+        is_only_some = len(own) < sum(row["model"] == model for row in (*rows, *timed))
+        cases = f" ({'; '.join(map(_condition, own))})" if is_only_some else ""
+        yield Finding(
+            code="timing_failed" if own[0]["failed"] else "device_absent",
+            severity="error" if own[0]["failed"] else "warning",
+            model=model,
+            message=f"not timed{cases}: {reason}",
+        )
+
+
+def _where(rows: Sequence[Row], of: int) -> str:
+    others = f" and in {len(rows) - 1} more of its {of} rows" if len(rows) > 1 else ""
+    return f", with {_condition(rows[0])}{others}" if of > 1 else ""
+
+
+def _condition(row: Row) -> str:
+    return f"{row['runtime']}, batch {row['batch_size']}, {counted(row['threads'], 'thread')}"

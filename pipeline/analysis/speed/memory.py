@@ -1,136 +1,85 @@
 """`memory`: the most that each model holds while it runs a batch, in all and by layer."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, fields
+from functools import partial
 from typing import Any
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
 
-from pipeline.analysis.inputs import Models, checks_options
-from pipeline.analysis.lineup import common_batch_size, line_up
-from pipeline.analysis.speed.attempts import not_measured, require_any
+from pipeline.analysis.inputs import Models, analysis
+from pipeline.analysis.lineup import line_up
+from pipeline.analysis.speed.attempts import attempt_apart, attempt_here, not_measured, require_any
+from pipeline.analysis.speed.batches import batch_sizes, input_pool
+from pipeline.analysis.speed.options import MemoryOptions
 from pipeline.core import progress
-from pipeline.core.errors import describe
-from pipeline.core.results import Finding, Result, Table
+from pipeline.core.measurements import measured
+from pipeline.core.results import Result
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
-from pipeline.profiling.cases import Attempt, Case, attempt_all
-from pipeline.profiling.memory.of_models import layer_usage, usage_meter
-from pipeline.profiling.memory.usage import Usage
-from pipeline.profiling.timing.pool import input_pool
-from pipeline.profiling.timing.settings import Counts, listed
-from pipeline.runtimes.onnxruntime.session_setup import (
-    ProviderOptions,
-    SessionOptions,
-    SessionSetup,
+from pipeline.runtimes.readings import LayerUsage, Usage, renamed
+
+_FIGURES = (
+    *("peak_bytes", "weight_bytes", "input_bytes", "activation_bytes", "resident_bytes"),
+    *("method", "isolated", "reason", "default_peak_bytes"),
 )
+_LAYER_COLUMNS = ["model", "batch_size", *(field.name for field in fields(LayerUsage))]
 
 
-@dataclass
-class MemoryRow:
-    model: str
-    device: str
-    runtime: str
-    threads: int
-    batch_size: int
-    simulated: bool
-    peak_bytes: int | None = None
-    weight_bytes: int | None = None
-    input_bytes: int | None = None
-    activation_bytes: int | None = None
-    resident_bytes: int | None = None
-    method: str | None = None
-    isolated: bool | None = None
-    reason: str | None = None
-    default_peak_bytes: int | None = None
-
-
-@dataclass
-class LayerRow:
-    model: str
-    batch_size: int
-    layer: str
-    call: int
-    covers: list[str]
-    type: str | None
-    weight_bytes: int
-    output_bytes: int | None
-    live_bytes: int | None
-    activation_bytes: int | None
-
-
-@checks_options
-def memory(
-    models: Models,
-    data: Any,
-    *,
-    device: str = "cpu",
-    batch_size: Counts | None = None,
-    threads: PositiveInt | None = None,
-    by_layer: bool = True,
-    provider: str | None = None,
-    provider_options: ProviderOptions | None = None,
-    session_options: SessionOptions | None = None,
-    timeout_seconds: PositiveFloat | None = 600.0,
-) -> Result:
+@analysis(MemoryOptions)
+def memory(models: Models, data: Any, options: MemoryOptions) -> Result:
     """Measure each model's peak on one batch of each size, in a fresh process.
 
-    `batch_size` defaults to a model's fixed one or else the data's, and `threads` to torch's
-    current number. Raises DeviceAbsentError when no model can use the device.
+    Raises DeviceAbsentError when no model can use the device.
     """
     named, stream = line_up(models, data, structure_only=True)
-    setup = SessionSetup(provider, provider_options or {}, session_options or {})
-    threads = threads or torch.get_num_threads()
-    sizes = listed(batch_size or common_batch_size(named) or len(stream.first()))
-    batches = [input_pool(stream, size, 1)[0] for size in sizes]
-    places = {
-        n: model.with_options(**vars(setup)).resolve_device(device) for n, model in named.items()
-    }
-    wanted = [(name, batch) for name in named for batch in batches]
-    cases = [Case(n, places[n], usage_meter(named[n], batch, threads)) for n, batch in wanted]
-    attempts = attempt_all(named, cases, setup, timeout_seconds)
-    require_any([(case.model, attempt) for case, attempt in zip(cases, attempts, strict=True)])
-    rows: list[MemoryRow] = []
-    layers: list[LayerRow] = []
-    findings: list[Finding] = []
-    for (name, batch), attempt in zip(wanted, attempts, strict=True):
-        where = f"at batch size {len(batch)}"
-        model = named[name]
-        row = MemoryRow(name, places[name], model.runtime, threads, len(batch), model.simulated)
-        rows.append(_filled(row, attempt))
-        if row.reason is not None:
-            findings.append(not_measured(name, where, row.reason, attempt.is_absent))
-        if by_layer and attempt.value is not None:
-            progress.announce(f"measuring the layers of {name}")
-            try:
-                layers += list(_layers(row, model, attempt.value, batch))
-            except Exception as error:
-                findings.append(not_measured(name, f"by layer {where}", describe(error)))
+    threads = options.threads or torch.get_num_threads()
+    batches = [input_pool(stream, n)[0] for n in batch_sizes(options.batch_size, named, stream)]
+    rows, layers, findings, attempts = [], [], [], []
+    for name, model in options.applied_to(named).items():
+        progress.announce(f"measuring {name}")
+        device = options.device_of(model)
+        measures = [partial(_usage, batch, threads) for batch in batches]
+        found = attempt_apart(model, device, measures, options.timeout_seconds)
+        for batch, attempt in zip(batches, found, strict=True):
+            attempts.append((name, attempt))
+            row = {"model": name, "device": device, "runtime": model.runtime, "threads": threads}
+            row |= {"batch_size": len(batch), "simulated": model.simulated}
+            row |= dict.fromkeys(_FIGURES) | {
+                "reason": attempt.reason,
+                "isolated": attempt.isolated,
+            }
+            rows.append(row)
+            usage, where = attempt.value, f"at batch size {len(batch)}"
+            if usage:
+                row |= usage.columns() | {"default_peak_bytes": usage.default_peak_bytes}
+                row["resident_bytes"] = usage.activations.resident_bytes
+            if reason := row["reason"]:
+                findings.append(not_measured(name, where, str(reason), attempt.status == "absent"))
+            if usage and options.by_layer:
+                own = attempt_here(partial(_layers, model, device, batch, threads, usage))
+                labels = {"model": name, "batch_size": len(batch)}
+                layers += [labels | asdict(renamed(it, model.name_map)) for it in own.value or ()]
+                if own.reason:
+                    findings.append(not_measured(name, f"by layer {where}", own.reason))
+    require_any(attempts)
     return Result(
         kind="memory",
         summary={"threads": threads},
-        tables={"memory": Table(MemoryRow, rows), "layers": Table(LayerRow, layers)},
+        tables={"memory": rows, "layers": layers},
+        columns={} if layers else {"layers": _LAYER_COLUMNS},
+        measurements=measured(rows, "peak_bytes", "default_peak_bytes"),
         findings=list(dict.fromkeys(findings)),
     )
 
 
-def _filled(row: MemoryRow, attempt: Attempt) -> MemoryRow:
-    row.reason = attempt.reason
-    usage: Usage | None = attempt.value
-    if usage is not None:
-        made = usage.activations
-        row.weight_bytes, row.input_bytes = usage.weight_bytes, usage.input_bytes
-        row.peak_bytes, row.activation_bytes = usage.peak_bytes, made.peak_bytes
-        row.resident_bytes, row.method, row.reason = made.resident_bytes, made.method, made.reason
-        row.isolated, row.default_peak_bytes = attempt.isolated, usage.default_peak_bytes
-    return row
+def _usage(batch: Batch, threads: int, model: Model) -> Usage:
+    return model.backend.memory(model, batch, threads)
 
 
-def _layers(whole: MemoryRow, model: Model, usage: Usage, batch: Batch) -> Iterator[LayerRow]:
-    for layer in layer_usage(model, usage, batch, whole.device, whole.threads):
-        names: dict[str, Any] = {
-            "layer": model.name_map(layer.layer),
-            "covers": [*map(model.name_map, layer.covers)],
-        }
-        yield LayerRow(whole.model, whole.batch_size, **asdict(layer) | names)
+def _layers(
+    model: Model, device: str, batch: Batch, threads: int, usage: Usage
+) -> list[LayerUsage]:
+    """A model may have to run again here, where it knows the names that others have lent it."""
+    if usage.layers is not None:
+        return usage.layers
+    return model.backend.layer_memory(model.on(device), batch, threads)

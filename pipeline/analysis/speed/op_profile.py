@@ -3,174 +3,164 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
 
-from pipeline.analysis.inputs import Models, checks_options
+from pipeline.analysis.inputs import Models, analysis
 from pipeline.analysis.lineup import common_batch_size, line_up
 from pipeline.analysis.ranges.tensor_files import made_folder
-from pipeline.analysis.speed.onnx_profile import record_onnx
-from pipeline.analysis.speed.op_profile_rows import ModelProfile
+from pipeline.analysis.speed.attempts import attempt_here, require_any
+from pipeline.analysis.speed.options import ProfileOpsOptions
 from pipeline.core import progress
-from pipeline.core.errors import DeviceAbsentError, InputError, describe
-from pipeline.core.results import NO_LAYER, Finding, Result, Row
+from pipeline.core.results import NO_LAYER, Finding, Result, Row, Severity
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
-from pipeline.models.device_names import device_type
-from pipeline.models.name_map import NameMap
-from pipeline.models.onnx.model import OnnxModel
 from pipeline.profiling.actions.files import file_stem, worker_name
 from pipeline.profiling.ops import files
-from pipeline.profiling.ops.events import Event, Window
+from pipeline.profiling.ops.events import Detail, Plan, Window
 from pipeline.profiling.ops.merging import Merged
-from pipeline.profiling.ops.plan import Detail, Plan, Preset
-from pipeline.profiling.ops.torch_runtime import record_torch
-from pipeline.runtimes.onnxruntime.session_setup import (
-    ProviderOptions,
-    SessionOptions,
-    SessionSetup,
-)
+from pipeline.runtimes.readings import renamed
 
+_SCHEDULE = ("skip_first", "wait", "warmup", "active", "repeat")
 _OFTEN_EMPTY = {
     "shapes": ["model", "layer", "call", "kernel", "shapes"],
     "not_measured": ["model", "figure", "reason"],
     "not_profiled": ["model", "reason"],
     "files": ["model", "content", "file"],
 }
-_TABLES = ("totals", "layers", "operators", *_OFTEN_EMPTY)
+_NOT_PROFILED: dict[str, tuple[str, Severity]] = {
+    "absent": ("device_absent", "warning"),
+    "unsupported": ("not_measured", "warning"),
+    "failed": ("profile_failed", "error"),
+}
 
 
-@checks_options
-def profile_ops(
-    models: Models,
-    data: Any,
-    *,
-    device: str = "cpu",
-    threads: PositiveInt | None = None,
-    batch_size: PositiveInt | None = None,
-    provider: str | None = None,
-    provider_options: ProviderOptions | None = None,
-    session_options: SessionOptions | None = None,
-    skip_first: NonNegativeInt = 2,
-    wait: NonNegativeInt = 0,
-    warmup: NonNegativeInt = 1,
-    active: PositiveInt = 5,
-    repeat: PositiveInt = 2,
-    preset: Preset = "standard",
-    shapes: bool | None = None,
-    flops: bool | None = None,
-    memory: bool | None = None,
-    stacks: bool | None = None,
-    trace: bool = True,
-    gzip: bool = False,
-    worker: str | None = None,
-    folder: str | Path | None = None,
-) -> Result:
+@analysis(ProfileOpsOptions)
+def profile_ops(models: Models, data: Any, options: ProfileOpsOptions) -> Result:
     """Profile one batch on each model. A step of the schedule is one call.
 
-    `shapes`, `flops`, `memory` and `stacks` override the `preset`. Traces and flame-graph stacks
-    are written only with a `folder`. Raises DeviceAbsentError when no model can use the device.
+    Traces and flame-graph stacks are written only with a `folder`. Raises DeviceAbsentError when no
+    model can use the device.
     """
-    device_type(device)
     named, stream = line_up(models, data, structure_only=True)
     batch = stream.first()
-    if batch_size := batch_size or common_batch_size(named):
-        batch = stream.with_batch_size(batch_size).first().resized(batch_size)
-    detail = Detail.of(preset, shapes=shapes, flops=flops, memory=memory, stacks=stacks)
-    schedule = {"skip_first": skip_first, "wait": wait, "warmup": warmup}
-    schedule |= {"active": active, "repeat": repeat}
-    plan = Plan(**schedule, threads=threads or torch.get_num_threads(), detail=detail)
-    setup = SessionSetup(provider, provider_options or {}, session_options or {})
-    writer = None if folder is None else _Writer(folder, worker, trace, gzip)
-    tables: dict[str, list[Row]] = {name: [] for name in _TABLES}
-    findings: list[Finding] = []
-    errors: dict[str, Exception] = {}
-    for name, model in named.items():
+    if size := options.batch_size or common_batch_size(named):
+        batch = stream.with_batch_size(size).first().resized(size)
+    switches = {field.name: getattr(options, field.name) for field in dataclasses.fields(Detail)}
+    detail, threads = Detail.of(options.preset, **switches), options.threads
+    given = {key: count for key in _SCHEDULE if (count := getattr(options, key)) is not None}
+    plan = Plan(
+        **given, may_shorten=not given, threads=threads or torch.get_num_threads(), detail=detail
+    )
+    folder = None if options.folder is None else made_folder(Path(options.folder))
+    tables: dict[str, list[Row]] = {n: [] for n in ("totals", "layers", "operators", *_OFTEN_EMPTY)}
+    findings, attempts, stems = [], [], set[str]()
+    for name, model in options.applied_to(named).items():
         progress.announce(f"profiling {name}")
-        try:
-            placed = model.with_options(**vars(setup)).on(model.resolve_device(device))
-            windows = _record(placed, batch, plan)
-        except Exception as error:
-            errors[name] = error
-            tables["not_profiled"].append({"model": name, "reason": describe(error)})
-            findings.append(_not_profiled(name, error))
+        device = options.device_of(model)
+        attempt = attempt_here(partial(profiled, model, device, batch, plan))
+        attempts.append((name, attempt))
+        if attempt.reason is not None:
+            code, severity = _NOT_PROFILED[attempt.status]
+            message = f"not profiled: {attempt.reason}"
+            findings.append(Finding(code=code, severity=severity, model=name, message=message))
+            tables["not_profiled"].append({"model": name, "reason": attempt.reason})
             continue
-        profile = ModelProfile(name, placed, plan, len(batch), windows)
-        for table, rows in profile.tables().items():
-            tables[table] += rows
-        findings += profile.findings()
-        if writer is not None:
-            tables["files"] += writer.write(name, windows, profile.merged)
-    if len(errors) == len(named):
-        _refuse(errors)
-    summary = {"device": device, "threads": plan.threads, "batch_size": len(batch), **schedule}
+        merged = Merged(windows := attempt.value)
+        gaps = _gaps(merged, detail)
+        totals = {"runtime": model.runtime, "device": device, "provider": windows[0].provider}
+        totals |= {"threads": plan.threads, "batch_size": len(batch), "simulated": model.simulated}
+        totals |= _totals(merged, gaps)
+        labels = {"device": device, "simulated": model.simulated}
+        own = {
+            "totals": [totals],
+            "layers": [row | labels for row in merged.layer_rows()],
+            "operators": merged.operator_rows(),
+            "shapes": merged.shape_rows(),
+            "not_measured": [{"figure": figure, "reason": why} for figure, why in gaps.items()],
+        }
+        if folder is not None:
+            stem = folder / _new_stem(name, options.worker or worker_name(), stems)
+            own["files"] = list(_write(stem, windows, merged, options))
+        for table, rows in own.items():
+            tables[table] += [{"model": name, **row} for row in rows]
+        if reason := gaps.get("layer"):
+            findings.append(
+                Finding(
+                    code="unnamed_time",
+                    severity="info",
+                    model=name,
+                    message=f"{totals['no_layer_share']:.0%} of the time has no layer: {reason}",
+                    advice="Profile the module from before `torch.compile`, or read `operators`.",
+                )
+            )
+    require_any(attempts)
+    summary = {"device": options.device or "cpu", "threads": plan.threads, "batch_size": len(batch)}
+    summary |= {key: getattr(plan, key) for key in _SCHEDULE}
     summary["input_shapes"] = [list(tensor.shape) for tensor in batch.inputs]
-    summary |= {"preset": preset, **dataclasses.asdict(detail)}
+    summary |= {"preset": options.preset, **dataclasses.asdict(detail)}
     return Result(
         kind="profile_ops", summary=summary, tables=tables, findings=findings, columns=_OFTEN_EMPTY
     )
 
 
-def _record(model: Model, batch: Batch, plan: Plan) -> list[Window]:
-    if isinstance(model, OnnxModel):
-        windows = record_onnx(model, batch, plan)
-    else:
-        windows = record_torch(model, batch, plan)
+def profiled(model: Model, device: str, batch: Batch, plan: Plan) -> list[Window]:
+    """Under the user's names for its layers."""
+    windows = model.backend.profile(model.on(device), batch, plan)
     for window in windows if model.name_map else ():
-        window.steps = [[_renamed(e, model.name_map) for e in step] for step in window.steps]
+        window.steps = [[renamed(event, model.name_map) for event in step] for step in window.steps]
     return windows
 
 
-def _renamed(event: Event, names: NameMap) -> Event:
-    if event.layer == NO_LAYER:
-        return event
-    covers = tuple(map(names, event.covers))
-    return dataclasses.replace(event, layer=names(event.layer), covers=covers)
+def _totals(merged: Merged, gaps: dict[str, str]) -> Row:
+    unnamed = (tally.total_ms for (layer, _), tally in merged.layers.items() if layer == NO_LAYER)
+    return {
+        "steps": merged.steps,
+        **merged.whole.figures(merged.steps),
+        **({"flops": None} if "flops" in gaps else {}),
+        **{f"{role}_share": share for role, share in merged.role_shares().items()},
+        "no_layer_share": merged.share(sum(unnamed)),
+    }
 
 
-def _not_profiled(name: str, error: Exception) -> Finding:
-    is_absent = isinstance(error, DeviceAbsentError)
-    return Finding(
-        code="device_absent" if is_absent else "profile_failed",
-        severity="warning" if is_absent else "error",
-        model=name,
-        message=f"not profiled: {describe(error)}",
-    )
+def _gaps(merged: Merged, detail: Detail) -> dict[str, str]:
+    """Why a figure is null, or means less than its name says."""
+    gaps = dict(merged.not_measured)
+    if not detail.memory:
+        gaps["allocated_bytes"] = "`memory` is off"
+    if not detail.flops:
+        gaps["flops"] = "`flops` is off"
+    elif merged.whole.uncounted:
+        gaps["flops"] = merged.whole.uncounted
+    elif "layer" in gaps:
+        gaps["flops"] = "the operators that have no layer may hide products"
+    elif "flops" not in merged.whole.amounts:
+        gaps.setdefault("flops", "it runs no conv and no matrix product")
+    if merged.steps == 1:
+        gaps["ucl_ms"] = "one step has no spread"
+    return gaps
 
 
-def _refuse(errors: dict[str, Exception]) -> None:
-    failed = {n: error for n, error in errors.items() if not isinstance(error, DeviceAbsentError)}
-    if not failed:
-        raise next(iter(errors.values()))
-    reasons = "; ".join(f"{name}: {describe(error)}" for name, error in failed.items())
-    raise InputError(reasons) from next(iter(failed.values()))
+def _new_stem(model: str, worker: str | None, taken: set[str]) -> str:
+    """Two names may differ only in what a file's name cannot hold, or in case."""
+    stems = (file_stem(model, str(number or ""), worker) for number in itertools.count())
+    stem = next(stem for stem in stems if stem.lower() not in taken)
+    taken.add(stem.lower())
+    return stem
 
 
-class _Writer:
-    def __init__(self, folder: str | Path, worker: str | None, trace: bool, gzip: bool) -> None:
-        self._folder = made_folder(Path(folder))
-        self._worker = worker or worker_name()
-        self._trace_suffix = files.trace_suffix(gzip) if trace else None
-        self._taken: set[str] = set()
-
-    def write(self, model: str, windows: list[Window], merged: Merged) -> Iterator[Row]:
-        stem = self._new_stem(model)
-        if self._trace_suffix:
-            name = stem + self._trace_suffix
-            files.write_trace(self._folder / name, (window.trace for window in windows))
-            yield {"model": model, "content": "Chrome trace", "file": name}
-        files.write_layer_stacks(self._folder / (name := f"{stem}.layers.folded"), merged)
-        yield {"model": model, "content": "flame graph by layer", "file": name}
-        if any(stack for _, stack, _ in merged.stacks):
-            files.write_python_stacks(self._folder / (name := f"{stem}.python.folded"), merged)
-            yield {"model": model, "content": "flame graph by Python call", "file": name}
-
-    def _new_stem(self, model: str) -> str:
-        """Two names may differ only in what a file's name cannot hold, or in case."""
-        stems = (file_stem(model, str(n or ""), self._worker) for n in itertools.count())
-        stem = next(stem for stem in stems if stem.lower() not in self._taken)
-        self._taken.add(stem.lower())
-        return stem
+def _write(
+    stem: Path, windows: list[Window], merged: Merged, options: ProfileOpsOptions
+) -> Iterator[Row]:
+    if options.trace:
+        path = Path(f"{stem}{files.trace_suffix(options.gzip)}")
+        files.write_trace(path, (window.trace for window in windows))
+        yield {"content": "Chrome trace", "file": path.name}
+    files.write_layer_stacks(path := Path(f"{stem}.layers.folded"), merged)
+    yield {"content": "flame graph by layer", "file": path.name}
+    if any(stack for _, stack, _ in merged.stacks):
+        files.write_python_stacks(path := Path(f"{stem}.python.folded"), merged)
+        yield {"content": "flame graph by Python call", "file": path.name}

@@ -2,69 +2,79 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, ClassVar, Self
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from pipeline.analysis.options import (
-    AnalysisOptions,
-    BatchSize,
-    Device,
-    Folder,
-    Threads,
-)
-from pipeline.profiling.ops.plan import Preset
-from pipeline.profiling.timing.settings import Budget, Counts, StreamName, Sync, TorchRuntimes
+from pipeline.analysis.options import AnalysisOptions, BatchSize, Device, Folder, Threads
+from pipeline.core.errors import InputError
+from pipeline.profiling.ops.events import Preset
+from pipeline.profiling.timing.settings import Budget, StreamName, Sync
 from pipeline.runtimes.onnxruntime import session_setup
 
-_BATCH_SIZE = "Samples in one call. Null: a model's fixed size, or else the data's"
-_THREADS = "Threads that one call may use. Null: the run's"
+if TYPE_CHECKING:
+    from pipeline.models.base import Model
+
 _SESSION_OPTIONS = [
     *(f"`{name}` ({', '.join(words)})" for name, (_, words) in session_setup.CHOICES.items()),
     *(f"`{name}`" for name in session_setup.ATTRIBUTES),
 ]
-BatchSizes = Annotated[Counts | None, Field(description=_BATCH_SIZE)]
-ThreadCounts = Annotated[Counts | None, Field(description=_THREADS)]
+Counts = PositiveInt | Annotated[list[PositiveInt], Field(min_length=1)]
+TorchRuntime = Literal["eager", "compile"]
+BatchSizes = Annotated[
+    Counts | None,
+    Field(description="Samples in one call. Null: a model's fixed size, or else the data's"),
+]
 Timeout = Annotated[
     PositiveFloat | None,
     Field(description="A load or a measurement that takes longer counts as a hang. Null: no limit"),
 ]
-Provider = Annotated[
-    str | None,
-    Field(
+
+
+class RuntimeOptions(AnalysisOptions):
+    """Where and how the models run."""
+
+    from_context: ClassVar[tuple[str, ...]] = ("device",)
+
+    device: Device = None
+    provider: str | None = Field(
+        None,
         description="onnxruntime's execution provider, such as `Tensorrt`, `OpenVINO` or "
-        "`Xnnpack`. Null: the device's own"
-    ),
-]
-ProviderOptions = Annotated[
-    session_setup.ProviderOptions | None, Field(description="The provider's own options")
-]
-SessionOptions = Annotated[
-    session_setup.SessionOptions | None,
-    Field(
+        "`Xnnpack`. Null: the device's own",
+    )
+    provider_options: session_setup.ProviderOptions | None = Field(
+        None, description="The provider's own options"
+    )
+    session_options: session_setup.SessionOptions | None = Field(
+        None,
         description=f"{', '.join(_SESSION_OPTIONS)}, or a dotted config entry such as "
-        "`session.x64quantprecision`. onnxruntime ignores a config entry that it does not know"
-    ),
-]
+        "`session.x64quantprecision`. onnxruntime ignores a config entry that it does not know",
+    )
+
+    def applied_to(self, models: Mapping[str, Model]) -> dict[str, Model]:
+        own = {
+            key: getattr(self, key) for key in ("provider", "provider_options", "session_options")
+        }
+        return {name: model.with_options(**own) for name, model in models.items()}
+
+    def device_of(self, model: Model) -> str:
+        return model.resolve_device(self.device or "cpu")
 
 
-class LatencyOptions(AnalysisOptions):
+class LatencyOptions(RuntimeOptions):
     """Time for a batch, and the speed-up with its interval."""
 
     promised_tables: ClassVar = ("timings",)
     measures_time: ClassVar = True
-    from_context: ClassVar = ("device",)
 
-    device: Device = None
-    threads: ThreadCounts = None
+    threads: Counts | None = Field(
+        None, description="Threads that one call may use. Null: the run's"
+    )
     batch_size: BatchSizes = None
-    warmup: NonNegativeInt = Field(5, description="Calls that are not kept")
+    warmup: NonNegativeInt | None = Field(
+        None, description="Calls that are not kept. Null: 5, or fewer once they have taken 0.1 s"
+    )
     runs: PositiveInt | None = Field(
         200,
         description="A row ends after so many calls, or at `max_seconds`. Null: at most 100,000",
@@ -75,15 +85,14 @@ class LatencyOptions(AnalysisOptions):
     pool_size: PositiveInt = Field(
         4, description="Different batches to rotate through; fewer once they fill 512 MiB"
     )
-    torch_runtime: TorchRuntimes = Field("eager", description="How torch models run")
+    torch_runtime: TorchRuntime | Annotated[list[TorchRuntime], Field(min_length=1)] = Field(
+        "eager", description="How torch models run"
+    )
     compile_options: dict[str, Any] | None = Field(
         None,
         description="Arguments of `torch.compile`, such as `{mode: max-autotune}`. `dynamic` "
         "defaults to false",
     )
-    provider: Provider = None
-    provider_options: ProviderOptions = None
-    session_options: SessionOptions = None
     sync: Sync = Field(
         "each",
         description="CUDA: wait after `each` call, or only at the `end` of a turn, which lets "
@@ -93,20 +102,20 @@ class LatencyOptions(AnalysisOptions):
     cuda_graph: bool = Field(False, description="CUDA: time the replay of a captured graph")
     timeout_seconds: Timeout = 600.0
 
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.warmup, self.runs, self.max_seconds)
+
     @model_validator(mode="after")
-    def _ends(self) -> Self:
+    def _fit_together(self) -> Self:
         Budget(self.warmup, self.runs, self.max_seconds)
+        if self.compile_options and "compile" not in self.torch_runtime:
+            raise InputError("`compile_options` needs `torch_runtime: compile`")
         return self
 
 
-class _Measures(AnalysisOptions):
-    from_context: ClassVar = ("device",)
-
-    device: Device = None
+class _Measures(RuntimeOptions):
     threads: Threads = None
-    provider: Provider = None
-    provider_options: ProviderOptions = None
-    session_options: SessionOptions = None
     timeout_seconds: Timeout = 600.0
 
 
@@ -144,29 +153,37 @@ class ProfileModuleOptions(_Measures):
     runs: PositiveInt = Field(50, description="The most timed calls for each length")
     max_seconds: PositiveFloat = Field(1.0, description="The longest timing for each length")
 
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.warmup, self.runs, self.max_seconds)
 
-class ProfileOpsOptions(AnalysisOptions):
+
+class ProfileOpsOptions(RuntimeOptions):
     """Each layer's time, kernel, memory and FLOPs, from the runtime's profiler."""
 
     promised_tables: ClassVar = ("layers",)
     measures_time: ClassVar = True
     from_context: ClassVar = ("device", "folder")
 
-    device: Device = None
     threads: Threads = None
     batch_size: BatchSize = None
-    provider: Provider = None
-    provider_options: ProviderOptions = None
-    session_options: SessionOptions = None
-    skip_first: NonNegativeInt = Field(
-        2, description="Steps before the first cycle. A step is one call on the first batch"
+    skip_first: NonNegativeInt | None = Field(
+        None,
+        description="Steps before the first cycle. A step is one call on the first batch. Null: 2",
     )
-    wait: NonNegativeInt = Field(
-        0, description="Steps of a cycle with the profiler off. onnxruntime's stays on throughout"
+    wait: NonNegativeInt | None = Field(
+        None,
+        description="Steps of a cycle with the profiler off. onnxruntime's stays on. Null: 0",
     )
-    warmup: NonNegativeInt = Field(1, description="Steps of a cycle whose events are dropped")
-    active: PositiveInt = Field(5, description="Steps of a cycle that are kept")
-    repeat: PositiveInt = Field(2, description="Cycles")
+    warmup: NonNegativeInt | None = Field(
+        None, description="Steps of a cycle whose events are dropped. Null: 1"
+    )
+    active: PositiveInt | None = Field(None, description="Steps of a cycle that are kept. Null: 5")
+    repeat: PositiveInt | None = Field(
+        None,
+        description="Cycles. Null: 2. With none of these five options given, a model whose step "
+        "takes over 50 ms gets one cycle of three steps",
+    )
     preset: Preset = Field(
         "standard",
         description="`light` records time; `standard` also `flops` and `memory`; `detailed` "

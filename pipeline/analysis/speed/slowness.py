@@ -4,29 +4,23 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from pipeline.analysis.kernels.causes import CAUSES
-from pipeline.analysis.kernels.layers import LayerKernel, layer_kernels
 from pipeline.analysis.lineup import line_up
 from pipeline.core.results import NO_LAYER
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
-from pipeline.models.onnx.model import OnnxModel
-from pipeline.profiling.ops.events import Event, Role
-from pipeline.profiling.ops.plan import Plan
-from pipeline.profiling.ops.torch_runtime import record_torch
-from pipeline.runtimes.onnxruntime.providers import CPU
-from pipeline.runtimes.onnxruntime.running.graph import running
-from pipeline.runtimes.onnxruntime.running.profile import read_profile
+from pipeline.profiling.ops.events import RUNTIME, Event, Plan, Role
+from pipeline.runtimes.base import NotMeasuredError
+from pipeline.runtimes.readings import Cause, Kernels
 
-_WARMUP, _STEPS = 2, 3
 _WORTH_NAMING = 0.2  # of the time; under it, no change there would help much
 _LAYERS_NAMED = 3
 _LOG = logging.getLogger(__name__)
 
-# What takes the time, and the remedy. The keys of CAUSES are burdens too.
+# What takes the time, and the remedy. A runtime's causes of float kernels are burdens too.
 _BURDENS = {
     "dynamic_conv": (
         "dynamically quantized convs, whose ConvInteger kernel is slow and has its input "
@@ -85,20 +79,36 @@ def explain_slowness(
     """
     if model.provenance.precision != "quantized" or model.simulated:
         return None
+    kernels = Kernels([], [], {}, {})
     try:
-        placed = _with_shared_names(model, among, batch).on(device)
-        if isinstance(placed, OnnxModel):
-            steps = _onnx_steps(placed, batch, threads)
-        else:
-            steps = _torch_steps(placed, batch, threads)
+        named, _ = line_up([*(other for other in among if other is not model), model], batch)
+        model = list(named.values())[-1].on(device)
+        plan = Plan(skip_first=1, warmup=1, active=3, repeat=1, threads=threads)
+        (window,) = model.backend.profile(model, batch, plan)
+        with suppress(NotMeasuredError):
+            kernels = model.backend.kernels(model)
     except Exception:  # the timing stands without its explanation
         _LOG.debug("no profile to explain the timing", exc_info=True)
         return None
-    steps.sort(key=_total)
-    return explain(steps[len(steps) // 2]) if steps else None
+    if window.not_measured.keys() & {"role", "device_ms"}:
+        return None  # a provider hides its kernels, or works on after the host has timed them
+    burdens = {
+        (it.layer, it.call): "dynamic_conv" if it.kernel == "ConvInteger" else it.causes[0]
+        for it in kernels.layers
+        if it.kernel == "ConvInteger" or it.causes
+    }
+
+    def cost(event: Event) -> Cost:
+        # Of a fused group, the conv and not the ReLU that it is named after.
+        layer = model.name_map(event.covers[0]) if event.covers else NO_LAYER
+        burden = burdens.get((event.layer, event.call), event.role)
+        return Cost(layer, event.role, burden, event.self_ms)
+
+    steps = ([cost(event) for event in step if event.kernel != RUNTIME] for step in window.steps)
+    return explain(sorted(steps, key=_total)[len(window.steps) // 2], kernels.causes)
 
 
-def explain(costs: Sequence[Cost]) -> Slowness | None:
+def explain(costs: Sequence[Cost], causes: Mapping[str, Cause]) -> Slowness | None:
     total = _total(costs)
     if not total:
         return None
@@ -115,8 +125,8 @@ def explain(costs: Sequence[Cost]) -> Slowness | None:
     if cause is None:
         return None
     what, advice = _BURDENS.get(cause) or (
-        f"quantized layers that run on float kernels, since {CAUSES[cause].reason}",
-        CAUSES[cause].remedy,
+        f"quantized layers that run on float kernels, since {causes[cause].reason}",
+        causes[cause].remedy,
     )
     sentence = (
         f"{conversion:.0%} of its time is in conversions, {in_float:.0%} in layers left on float "
@@ -124,53 +134,6 @@ def explain(costs: Sequence[Cost]) -> Slowness | None:
         f"{_slowest(by_burden[cause])}."
     )
     return Slowness(conversion, in_float, integer, cause, sentence, advice)
-
-
-def _with_shared_names(model: Model, among: Iterable[Model], batch: Batch) -> Model:
-    lenders = [other for other in among if other is not model]
-    named, _ = line_up([*lenders, model], batch)
-    return list(named.values())[-1]
-
-
-def _onnx_steps(model: OnnxModel, batch: Batch, threads: int) -> list[list[Cost]]:
-    feed = model.feed(batch)
-    with running(model, threads, profile=True) as graph:
-        # Other providers work on after the host has timed them, or hide their kernels.
-        if graph.file is None or any(item.provider not in (CPU, None) for item in graph.nodes):
-            return []
-        graph.rename(model.name_map)
-        for _ in range(_WARMUP + _STEPS):
-            graph.run(feed)
-        runs = read_profile(graph, _WARMUP + _STEPS)[_WARMUP:]
-        layers = layer_kernels(graph, model)
-    layer_of = {item: layer for layer in layers for item in (layer.main, *layer.others)}
-    steps: list[list[Cost]] = [[] for _ in runs]
-    for step, run in zip(steps, runs, strict=True):
-        for event in run.nodes:
-            layer = layer_of.get(event.node) if event.node else None
-            role = event.node.role if event.node else "other"
-            name = layer.covers[0] if layer else NO_LAYER
-            step.append(Cost(name, role, _burden_of(layer) or role, event.self_us))
-    return steps
-
-
-def _burden_of(layer: LayerKernel | None) -> str | None:
-    """One that all of a layer's time goes to, its conversions too."""
-    if layer is None:
-        return None
-    return "dynamic_conv" if layer.main.kernel == "ConvInteger" else next(iter(layer.causes), None)
-
-
-def _torch_steps(model: Model, batch: Batch, threads: int) -> list[list[Cost]]:
-    plan = Plan(skip_first=_WARMUP - 1, warmup=1, active=_STEPS, threads=threads)
-    (window,) = record_torch(model, batch, plan)
-
-    def cost(event: Event) -> Cost:
-        # As for ONNX: of a fused group, the conv and not the ReLU that it is named after.
-        layer = model.name_map(event.covers[0]) if event.covers else NO_LAYER
-        return Cost(layer, event.role, event.role, event.self_ms)
-
-    return [list(map(cost, step)) for step in window.steps]
 
 
 def _total(costs: Iterable[Cost]) -> float:

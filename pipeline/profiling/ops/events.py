@@ -1,15 +1,20 @@
-"""What a runtime's profiler reports, in the terms that both runtimes share."""
+"""What a runtime's profiler is asked to record, and what it reports. Stage options read this, so
+it needs no torch."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
+Preset = Literal["light", "standard", "detailed"]
 # integer: computes on quantized values. float: computes on floats. conversion: quantizes,
 # dequantizes or finds a range. other: moves data, or is the runtime's own work between kernels.
 Role = Literal["integer", "float", "conversion", "other"]
 
 RUNTIME = "<runtime>"  # the kernel of the time between kernels
+_SLOW_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -39,5 +44,45 @@ class Window:
     trace: bytes  # the runtime's own Chrome trace, as JSON
     # Why a field of Event that was asked for is None throughout: {"stack": "..."}.
     not_measured: dict[str, str] = field(default_factory=dict)
-    # Where it really ran, for the model's row: {"provider": "CPUExecutionProvider"}.
-    facts: dict[str, Any] = field(default_factory=dict)
+    provider: str | None = None  # where it really ran
+
+
+@dataclass(frozen=True)
+class Detail:
+    """What is recorded besides time. Each costs time of its own."""
+
+    shapes: bool = False
+    flops: bool = False
+    memory: bool = False
+    stacks: bool = False
+
+    @classmethod
+    def of(cls, preset: Preset, **overrides: bool | None) -> Detail:
+        """The preset, but for the overrides that are not None."""
+        some, most = preset != "light", preset == "detailed"
+        given = {name: value for name, value in overrides.items() if value is not None}
+        return replace(cls(shapes=most, flops=some, memory=some, stacks=most), **given)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """How a model is profiled, in the terms of a `Schedule`. A step is one call."""
+
+    skip_first: int = 2
+    wait: int = 0
+    warmup: int = 1
+    active: int = 5
+    repeat: int = 2
+    may_shorten: bool = False
+    threads: int = 1
+    detail: Detail = Detail()
+
+    def skip(self, step: Callable[[], object]) -> Plan:
+        """Make the skipped steps, and return the plan for the rest. A slow step varies little."""
+        seconds = 0.0
+        for _ in range(self.skip_first):
+            start = time.perf_counter()
+            step()
+            seconds = time.perf_counter() - start
+        is_slow = self.may_shorten and seconds > _SLOW_SECONDS
+        return replace(self, warmup=0, active=3, repeat=1) if is_slow else self

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
+from pipeline.core.results import Row
 from pipeline.profiling.ops.events import Event, Role, Window
+
+Name = TypeVar("Name")
 
 _CONTROL_SIGMAS = 3
 _AMOUNTS = ("host_ms", "allocated_bytes", "flops")
@@ -95,15 +98,48 @@ class Merged:
         figures = tally.figures(self.steps)
         return {"self_ms": figures["self_ms"], "share": self.share(tally.total_ms), **figures}
 
-    @property
-    def knows_roles(self) -> bool:
-        return "role" not in self.not_measured
-
     def role_shares(self) -> dict[Role, float | None]:
         """The share of the time that kernels of each role took."""
-        if not self.knows_roles:
-            return dict.fromkeys(get_args(Role))
-        return {role: self.share(self.whole.by_role[role]) for role in get_args(Role)}
+        return {it: self._if_known(self.share(self.whole.by_role[it])) for it in get_args(Role)}
+
+    def layer_rows(self) -> list[Row]:
+        rows = []
+        for (layer, call), tally in costliest_first(self.layers):
+            first, times = tally.first, tally.by_kernel
+            assert first is not None
+            # A layer is known by the kernel that computes, even where its conversions cost more.
+            kernel, role = max(times, key=lambda key: (key[1] in ("integer", "float"), times[key]))
+            converting = tally.by_role["conversion"] / self.steps
+            row = {"layer": layer, "call": call, "op": first.op if first.covers else ""}
+            row |= {"kernel": kernel, "role": self._if_known(role), **self.figures(tally)}
+            row |= {"conversion_ms": self._if_known(converting), "covers": list(first.covers)}
+            rows.append(row | {"reason": tally.uncounted})
+        return rows
+
+    def operator_rows(self) -> list[Row]:
+        return [
+            {"kernel": kernel, "role": self._if_known(role), **self._with_calls(tally)}
+            for (kernel, role), tally in costliest_first(self.operators)
+        ]
+
+    def shape_rows(self) -> list[Row]:
+        return [
+            dict(zip(("layer", "call", "kernel", "shapes"), key, strict=True))
+            | self._with_calls(own)
+            for key, own in costliest_first(self.shapes)
+        ]
+
+    def _if_known(self, by_role: Name) -> Name | None:
+        return None if "role" in self.not_measured else by_role
+
+    def _with_calls(self, tally: Tally) -> Row:
+        count, rest = divmod(tally.count, self.steps)
+        calls = tally.count / self.steps if rest else count
+        return {"calls": calls, **self.figures(tally), "reason": tally.uncounted}
+
+
+def costliest_first(tallies: Mapping[Name, Tally]) -> list[tuple[Name, Tally]]:
+    return sorted(tallies.items(), key=lambda item: -item[1].total_ms)
 
 
 def _add_by(

@@ -13,8 +13,7 @@ from pipeline.core.results import NO_LAYER
 from pipeline.models.layer_graph import Kind
 from pipeline.models.naming import function_name, kind_of
 from pipeline.models.scopes import Scope
-from pipeline.profiling.ops.events import RUNTIME, Event, Role
-from pipeline.profiling.ops.plan import Detail
+from pipeline.profiling.ops.events import RUNTIME, Detail, Event, Role
 from pipeline.profiling.ops.torch_flops import UncountedError, count_macs, multiplies
 from pipeline.profiling.ops.torch_trace import Call, Span
 

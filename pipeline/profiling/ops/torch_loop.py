@@ -9,8 +9,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import ExitStack
 
 from pipeline.models.scopes import Scope
-from pipeline.profiling.ops.events import Event, Window
-from pipeline.profiling.ops.plan import Detail
+from pipeline.profiling.ops.events import Detail, Event, Window
 from pipeline.profiling.ops.torch_events import Description, EventMaker
 from pipeline.profiling.ops.torch_recording import Recording
 from pipeline.profiling.ops.torch_trace import Span, Step, read_steps

@@ -16,9 +16,9 @@ from pipeline.core.results import Result, Row
 from pipeline.models.device_names import AUTO
 from pipeline.models.devices import require_torch_device
 from pipeline.profiling.actions.base import CommonOptions, Folder, Profiler
-from pipeline.profiling.ops import files, tables
-from pipeline.profiling.ops.merging import Merged
-from pipeline.profiling.ops.plan import Detail, Preset
+from pipeline.profiling.ops import files
+from pipeline.profiling.ops.events import Detail, Preset
+from pipeline.profiling.ops.merging import Merged, costliest_first
 from pipeline.profiling.ops.torch_loop import LoopRecorder
 from pipeline.profiling.ops.torch_recording import is_profiled_on_gpu
 
@@ -102,13 +102,13 @@ class TorchProfiler(Profiler):
             "reason": None if merged.steps else "no step has been recorded in a finished cycle",
             "files": list(self._files),
         }
-        shapes = [{"action": row.pop("layer"), **row} for row in tables.shape_rows(merged)]
+        shapes = [{"action": row.pop("layer"), **row} for row in merged.shape_rows()]
         return Result(
             kind=self.kind,
             summary=summary,
             tables={
                 "actions": self._action_rows(),
-                "operators": tables.operator_rows(merged),
+                "operators": merged.operator_rows(),
                 "shapes": [{k: v for k, v in row.items() if k != "call"} for row in shapes],
             },
         )
@@ -117,7 +117,7 @@ class TorchProfiler(Profiler):
         rows = [
             {"action": action, "count": self._calls.get(action), **self._merged.figures(tally)}
             | {"reason": tally.uncounted}
-            for (action, _), tally in tables.costliest_first(self._merged.layers)
+            for (action, _), tally in costliest_first(self._merged.layers)
         ]
         reason = "its calls in other threads are left out: torch's profiler follows one"
         return rows + [{"action": action, "reason": reason} for action in sorted(self._elsewhere)]

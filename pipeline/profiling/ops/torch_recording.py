@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, record_function
 from pipeline.core import scratch
 from pipeline.core.errors import DeviceAbsentError, InputError
 from pipeline.models.device_names import device_type
-from pipeline.profiling.ops.plan import Detail
+from pipeline.profiling.ops.events import Detail
 
 _MARK = "quantscope mark "
 _LOG_LEVEL = "KINETO_LOG_LEVEL"

@@ -1,7 +1,7 @@
 """`time_call` and `compare_calls`: any callable, timed as `latency` times a model."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 from pipeline.core.configs.keywords import checks_keywords
 from pipeline.core.errors import InputError
 from pipeline.models import devices
-from pipeline.models.device_names import device_type
 from pipeline.models.state import torch_threads
-from pipeline.profiling.timing import timed
-from pipeline.profiling.timing.settings import Budget, CudaLaunch, StreamName, Sync
-from pipeline.profiling.timing.timed import Timing
+from pipeline.profiling.timing.cuda import torch_subject
+from pipeline.profiling.timing.figures import Timing
+from pipeline.profiling.timing.rounds import pool_size_for, time_side_by_side
+from pipeline.profiling.timing.settings import Budget, Launch, StreamName, Sync
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -40,7 +40,7 @@ def compare_calls(
     *,
     device: str | None = None,
     threads: PositiveInt | None = None,
-    warmup: NonNegativeInt = 5,
+    warmup: NonNegativeInt | None = None,
     runs: PositiveInt | None = 200,
     max_seconds: PositiveFloat | None = 2.0,
     pool_size: PositiveInt = 4,
@@ -56,22 +56,17 @@ def compare_calls(
     default, where the arguments or a module's parameters are. What a function raises is raised.
     """
     _require_callables(functions, args, pool)
-    budget, launch = Budget(warmup, runs, max_seconds), CudaLaunch(sync, stream, cuda_graph)
+    budget = Budget(warmup, runs, max_seconds)
     given = [(each, kwargs or {}) for each in pool or [tuple(args)]]
     device = devices.resolve(device or _device_of(functions, given))
     devices.require_torch_device(device)
-    threads = threads or torch.get_num_threads()
-    capture = cuda_graph and device_type(device) == "cuda"
-    with torch_threads(threads):
-        subjects = {}
-        for name, function in functions.items():
-            own = given if pool else _copies(given[0], pool_size)
-            calls = [functools.partial(function, *a, **k) for a, k in own]
-            subjects[name] = timed.started(
-                calls, timed.torch_timer(device, launch), device, capture
-            )
-        records = timed.finish(subjects, budget)
-    return dict(timed.timings(records, device, threads))
+    launch = Launch(threads or torch.get_num_threads(), device, sync, stream, cuda_graph)
+    subjects = {}
+    for name, function in functions.items():
+        own = given if pool else _copies(given[0], pool_size)
+        subjects[name] = torch_subject([partial(function, *a, **k) for a, k in own], launch)
+    with torch_threads(launch.threads):
+        return time_side_by_side(subjects, budget, launch)
 
 
 def _require_callables(functions: Any, args: Any, pool: Any) -> None:
@@ -105,7 +100,7 @@ def _copies(arguments: Arguments, wanted: int) -> list[Arguments]:
     arrays = [leaf for leaf in tree_leaves(arguments) if _is_copied(leaf)]
     if not arrays or wanted == 1:
         return [arguments]
-    count = timed.pool_size_for(wanted, sum(array.nbytes for array in arrays))
+    count = pool_size_for(wanted, sum(array.nbytes for array in arrays))
     return [_copied(arguments) for _ in range(count)]
 
 

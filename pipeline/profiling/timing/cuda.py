@@ -1,20 +1,31 @@
-"""Timing on CUDA and ROCm: events, streams and graph replay."""
+"""Timing torch's work on a GPU: events, streams and graph replay."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from pipeline.core.errors import InputError, describe
-from pipeline.profiling.timing.settings import Sync
-from pipeline.profiling.timing.timers import Call
+from pipeline.models import devices
+from pipeline.profiling.timing.settings import Launch, Sync
+from pipeline.profiling.timing.timers import Call, Subject, Timer
 
 _CALLS_BEFORE_CAPTURE = 3  # libraries choose kernels and take workspaces, which capture forbids
 _HIGH_PRIORITY = -1
+
+
+def torch_subject(calls: Sequence[Call], launch: Launch) -> Subject:
+    """Calls that may return before their device is done."""
+    device = launch.device
+    if not launch.on_cuda:
+        return Subject(calls, Timer(devices.synchronizer(device) if device == "mps" else None))
+    timer = EventTimer(stream_for(launch.stream, device), launch.sync)
+    return Subject(calls, timer, partial(captured, device=device) if launch.replays else list)
 
 
 def stream_for(choice: Any, device: str) -> torch.cuda.Stream:
@@ -27,11 +38,12 @@ def stream_for(choice: Any, device: str) -> torch.cuda.Stream:
     return choice
 
 
-class EventTimer:
+class EventTimer(Timer):
     name = "cuda_events"
 
     def __init__(self, stream: torch.cuda.Stream, sync: Sync) -> None:
-        self.sync: str | None = sync
+        super().__init__(partial(torch.cuda.synchronize, stream.device))
+        self.sync = sync
         self._stream = stream
         self._events: list[Any] = []
 

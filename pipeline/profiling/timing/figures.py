@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 from scipy.special import stdtrit
 
 from pipeline.profiling.timing.load import is_contended
-from pipeline.profiling.timing.rounds import Rounds
 
+Rounds = list[list[float]]  # seconds for each call, round by round
 Verdict = Literal["faster", "slower", "same"]
 
 _TRIMMED = 0.2  # of the rounds, at each end
@@ -19,59 +20,102 @@ _TRIMMED = 0.2  # of the rounds, at each end
 # that, so the interval allows for it. benchmarks/timing_trust.py measures it.
 _BETWEEN_COPIES = 0.03
 _LEAST_DIFFERENCE = 0.05
+_WIDEST_SETTLED = 0.1
 _NOISY_SPREAD = 0.25  # interquartile range over median
 _NOISY_WAIT = 0.2  # of the time, without a core
 
 
-@dataclass(frozen=True)
-class Speedup:
-    ratio: float
-    low: float | None = None
-    high: float | None = None
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """The figures of one subject. Times are for one call."""
+
+    device: str
+    threads: int
+    runs: int
+    median_ms: float
+    mean_ms: float
+    p90_ms: float
+    p99_ms: float
+    iqr_ms: float
+    other_cores: float | None = None
+    reference: str | None = None
+    speedup: float | None = None
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    verdict: Verdict | None = None
+    noise: str | None = None  # why it should not be quoted
+    min_ms: float
+    first_call_ms: float | None = None
+    load_ms: float | None = None
+    hardware: str | None = None
+    provider: str | None = None
+    provider_share: float | None = None  # of the graph's nodes
+    pool_size: int = 1
+    timer: str = "wall"
+    sync: str | None = None
+    cuda_graph: bool = False
+    rounds_ms: list[list[float]] = field(repr=False)
 
     @property
-    def verdict(self) -> Verdict | None:
-        if self.low is None or self.high is None:
-            return None
-        if self.high < 1 and self.ratio < 1 - _LEAST_DIFFERENCE:
-            return "slower"
-        return "faster" if self.low > 1 and 1 / self.ratio < 1 - _LEAST_DIFFERENCE else "same"
+    def samples_ms(self) -> list[float]:
+        return [sample for own in self.rounds_ms for sample in own]
 
 
-def figures(rounds: Rounds) -> dict[str, Any]:
-    milliseconds = np.concatenate(rounds) * 1000
-    first_quartile, median, third_quartile, p90, p99 = np.percentile(
-        milliseconds, [25, 50, 75, 90, 99]
-    )
-    return {
-        "runs": len(milliseconds),
-        "median_ms": float(median),
-        "mean_ms": float(milliseconds.mean()),
-        "min_ms": float(milliseconds.min()),
-        "p90_ms": float(p90),
-        "p99_ms": float(p99),
-        "iqr_ms": float(third_quartile - first_quartile),
-    }
+def timings(
+    rounds: Mapping[str, Rounds], facts: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Timing]:
+    """Of subjects that were timed side by side. `facts` are other fields, and `core_wait`."""
+    first, found = next(iter(rounds)), {}
+    for name, own in rounds.items():
+        ms = np.concatenate(own) * 1000
+        low, median, high, p90, p99 = np.percentile(ms, [25, 50, 75, 90, 99]).tolist()
+        fields = {"runs": len(ms), "mean_ms": float(ms.mean()), "min_ms": float(ms.min())}
+        fields |= {"median_ms": median, "p90_ms": p90, "p99_ms": p99, "iqr_ms": high - low}
+        given: dict[str, Any] = {**fields, **facts[name]}
+        given["noise"] = _noise(given, given.pop("core_wait", None))
+        if name != first:
+            given |= {"reference": first, **speedup(rounds[first], own)}
+        found[name] = Timing(**given, rounds_ms=[[1000 * s for s in each] for each in own])
+    return found
 
 
-def speedup(reference: Rounds, candidate: Rounds) -> Speedup | None:
+def speedup(reference: Rounds, candidate: Rounds) -> dict[str, Any]:
     """The ratio of medians, with a 95% interval from how that ratio varies between rounds.
 
-    None where a call is too short for the clock.
+    Nothing where a call is too short for the clock.
     """
-    medians = np.array([[np.median(each) for each in own] for own in (reference, candidate)])
+    medians = _medians([reference, candidate])
     if not medians.all():
-        return None
+        return {}
     ratio = float(np.median(np.concatenate(reference)) / np.median(np.concatenate(candidate)))
     if len(reference) < 2:
-        return Speedup(ratio)
+        return {"speedup": ratio}
     centre, margin = _trimmed_mean(np.log(medians[0] / medians[1]))
     margin = math.hypot(margin, _BETWEEN_COPIES)
     # When the machine changes pace, the two medians can fall on either side of the change. So the
     # interval is built around the paired rounds, and only stretched to take in their ratio.
-    return Speedup(
-        ratio, min(ratio, math.exp(centre - margin)), max(ratio, math.exp(centre + margin))
+    low, high = min(ratio, math.exp(centre - margin)), max(ratio, math.exp(centre + margin))
+    is_slower = high < 1 and ratio < 1 - _LEAST_DIFFERENCE
+    is_faster = low > 1 and 1 / ratio < 1 - _LEAST_DIFFERENCE
+    verdict = "slower" if is_slower else "faster" if is_faster else "same"
+    return {"speedup": ratio, "speedup_low": low, "speedup_high": high, "verdict": verdict}
+
+
+def is_settled(subjects: Sequence[Rounds]) -> bool:
+    """Whether more rounds would tell little: each interval is as narrow as two copies allow, or
+    else within a tenth and far from 1. A lone subject goes by its own time."""
+    medians = _medians(subjects)
+    if not medians.all():
+        return False
+    logs = np.log(medians[0] / (medians[1:] if len(medians) > 1 else [[np.median(medians)]]))
+    return all(
+        margin <= max(_BETWEEN_COPIES, min(_WIDEST_SETTLED, abs(centre) / 3))
+        for centre, margin in map(_trimmed_mean, logs)
     )
+
+
+def _medians(subjects: Sequence[Rounds]) -> np.ndarray:
+    return np.array([[np.median(each) for each in own] for own in subjects])
 
 
 def _trimmed_mean(values: np.ndarray) -> tuple[float, float]:
@@ -84,18 +128,12 @@ def _trimmed_mean(values: np.ndarray) -> tuple[float, float]:
     return float(kept.mean()), float(stdtrit(len(kept) - 1, 0.975) * error)
 
 
-def noise(
-    median_ms: float,
-    iqr_ms: float,
-    other_cores: float | None,
-    threads: int,
-    core_wait: float | None,
-) -> str | None:
-    """Why a timing should not be quoted, if there is a reason."""
-    if is_contended(other_cores, threads):
-        return f"other programs kept {other_cores:.1f} core(s) busy during the timing"
+def _noise(fields: Mapping[str, Any], core_wait: float | None) -> str | None:
+    median, spread, others = fields["median_ms"], fields["iqr_ms"], fields.get("other_cores")
+    if is_contended(others, fields["threads"]):
+        return f"other programs kept {others:.1f} core(s) busy during the timing"
     if core_wait is not None and core_wait > _NOISY_WAIT:
         return f"the timing spent {core_wait:.0%} of its time waiting for a core"
-    if median_ms and iqr_ms > _NOISY_SPREAD * median_ms:
-        return f"the middle half of the timings spans {iqr_ms / median_ms:.0%} of the median"
+    if median and spread > _NOISY_SPREAD * median:
+        return f"the middle half of the timings spans {spread / median:.0%} of the median"
     return None

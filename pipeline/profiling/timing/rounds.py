@@ -4,86 +4,103 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
 
-from pipeline.profiling.timing.settings import Budget
-from pipeline.profiling.timing.timers import Call, Timer
+from pipeline.models import devices
+from pipeline.profiling.timing.figures import Rounds, Timing, is_settled, timings
+from pipeline.profiling.timing.load import CoreWait, OtherLoad
+from pipeline.profiling.timing.settings import Budget, Launch
+from pipeline.profiling.timing.timers import Subject
 
-Rounds = list[list[float]]  # seconds for each call, round by round
+POOL_BYTES = 512 * 2**20  # far more than any cache holds
 
-_ROUNDS, _ROUNDS_IF_SLOW = 20, 10
+_ROUNDS, _ROUNDS_IF_SLOW, _FEWEST_ROUNDS = 20, 10, 6
+_WARMUP_CALLS, _WARMUP_SECONDS = 5, 0.1
 _MOST_RUNS = 100_000  # under a time budget alone
 _MOST_QUEUED = 1000  # calls between two waits for the device
-_SETTLES_FROM = 3  # calls in a turn
+_LONG_TURN = 3  # calls
 _SECONDS_BETWEEN_SIGNS = 0.5
 
 
-class Subject:
-    """Makes its calls in rotation: one for each input of a pool."""
+def pool_size_for(wanted: int, bytes_each: int) -> int:
+    return min(wanted, math.ceil(POOL_BYTES / max(bytes_each, 1)))
 
-    def __init__(self, calls: Sequence[Call], timer: Timer) -> None:
-        self.timer = timer
-        self.pace = 0.0  # seconds that its latest call took
-        self._calls = calls
-        self._places = itertools.cycle(range(len(calls)))
+
+def time_side_by_side(
+    subjects: Mapping[str, Subject],
+    budget: Budget,
+    launch: Launch,
+    announce: Callable[[str], None] = lambda name: None,
+) -> dict[str, Timing]:
+    """The first is the reference of the rest. `announce` gets a name as its turn begins, and
+    again now and then in a long one."""
+    turns = {name: _Turns(name, subject, announce) for name, subject in subjects.items()}
+    load, wait = OtherLoad(), CoreWait()
+    rounds = _interleaved(turns, budget)
+    shared = {"device": launch.device, "threads": launch.threads, "cuda_graph": launch.replays}
+    shared |= {"other_cores": load.cores(), "core_wait": wait.share()}
+    shared["hardware"] = devices.hardware_name(launch.device)
+    return timings(rounds, {name: shared | own.facts for name, own in turns.items()})
+
+
+class _Turns:
+    """It begins with the subject's first call, which is timed apart and by the host's clock."""
+
+    def __init__(self, name: str, subject: Subject, announce: Callable[[str], None]) -> None:
+        self._name, self._timer, self._announce = name, subject.timer, announce
+        announce(name)
+        with self._timer.active():
+            self.pace = self._timer.on_host(subject.calls[0])  # the seconds of its latest call
+        self._calls = subject.prepare(subject.calls)
+        count = len(self._calls)
+        self._places = itertools.cycle([*range(1, count), 0])
         # A result lives until its place comes round again, so the allocator cannot hand every
         # call the same block, still warm in the cache.
-        self._results: list[Any] = [None] * len(calls)
+        self._results = [None] * count
+        self.facts = subject.facts | {"first_call_ms": 1000 * self.pace, "pool_size": count}
+        self.facts |= {"timer": self._timer.name, "sync": self._timer.sync}
 
-    def call(self) -> None:
-        place = next(self._places)
-        self._results[place] = None
-        self._results[place] = self._calls[place]()
-
-    def turn(self, runs: int, seconds: float, alive: Callable[[], None]) -> list[float]:
+    def take(self, runs: int, seconds: float = math.inf, drops_one: bool = False) -> list[float]:
         """At least one call, and then more until either limit is reached."""
         samples: list[float] = []
         spent = unannounced = 0.0
-        alive()
-        with self.timer.active():
+        self._announce(self._name)
+        with self._timer.active():
+            if drops_one:
+                self._timer.time(self._call, 1)
             while len(samples) < runs and (not samples or spent < seconds):
                 fitting = (seconds - spent) / self.pace if self.pace else 1
                 most = math.ceil(min(runs - len(samples), fitting, _MOST_QUEUED))
-                taken = self.timer.time(self.call, max(most, 1))
+                taken = self._timer.time(self._call, max(most, 1))
                 samples += taken
                 self.pace, elapsed = taken[-1], sum(taken)
                 spent, unannounced = spent + elapsed, unannounced + elapsed
                 if unannounced > _SECONDS_BETWEEN_SIGNS:
                     unannounced = 0.0
-                    alive()
+                    self._announce(self._name)
         return samples
 
+    def _call(self) -> None:
+        place = next(self._places)
+        self._results[place] = None
+        self._results[place] = self._calls[place]()
 
-def time_interleaved(
-    subjects: Mapping[str, Subject],
-    budget: Budget,
-    on_failure: Callable[[str, Exception], None],
-    on_turn: Callable[[str], None] = lambda name: None,
-) -> dict[str, Rounds]:
-    """The rounds of each subject that never failed. The others go on when one does."""
-    samples: dict[str, Rounds] = {name: [] for name in subjects}
 
-    def turn(name: str, runs: int, seconds: float = math.inf) -> list[float]:
-        try:
-            if name in samples:
-                return subjects[name].turn(runs, seconds, lambda: on_turn(name))
-        except Exception as error:
-            del samples[name]
-            on_failure(name, error)
-        return []
-
-    for name in subjects:
-        turn(name, budget.warmup)
+def _interleaved(subjects: Mapping[str, _Turns], budget: Budget) -> dict[str, Rounds]:
+    warmup = (_WARMUP_CALLS, _WARMUP_SECONDS) if budget.warmup is None else (budget.warmup,)
+    for subject in subjects.values():
+        subject.take(*warmup)
     runs, seconds = budget.runs or _MOST_RUNS, budget.max_seconds or math.inf
-    slowest = max((subjects[name].pace for name in samples), default=0.0)
-    count = min(_ROUNDS if slowest * _ROUNDS <= seconds else _ROUNDS_IF_SLOW, runs)
+    is_slow = max(subject.pace for subject in subjects.values()) * _ROUNDS > seconds
+    count = min(_ROUNDS_IF_SLOW if is_slow else _ROUNDS, runs)
+    rounds: dict[str, Rounds] = {name: [] for name in subjects}
     for number in range(count):
         share = len(range(number, runs, count))
-        for name in list(samples)[:: -1 if number % 2 else 1]:
-            is_long = min(share, seconds / count / (subjects[name].pace or 1e-9)) >= _SETTLES_FROM
-            if len(samples) > 1 and budget.warmup and is_long:
-                turn(name, 1)  # not kept: the other subjects have taken the caches
-            if taken := turn(name, share, seconds / count):
-                samples[name].append(taken)
-    return samples
+        for name, subject in list(subjects.items())[:: -1 if number % 2 else 1]:
+            is_long = min(share, seconds / count / (subject.pace or 1e-9)) >= _LONG_TURN
+            # The other subjects have taken the caches.
+            drops_one = len(subjects) > 1 and budget.warmup != 0 and is_long
+            rounds[name].append(subject.take(share, seconds / count, drops_one))
+        if is_slow and number + 1 >= _FEWEST_ROUNDS and is_settled(list(rounds.values())):
+            break
+    return rounds

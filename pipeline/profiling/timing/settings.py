@@ -3,30 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
-
-from pydantic import Field, PositiveInt
+from typing import Any, Literal
 
 from pipeline.core.errors import InputError
 
 Sync = Literal["each", "end"]
 StreamName = Literal["default", "new", "high_priority"]
-TorchRuntime = Literal["eager", "compile"]
-Counts = PositiveInt | Annotated[list[PositiveInt], Field(min_length=1)]
-TorchRuntimes = TorchRuntime | Annotated[list[TorchRuntime], Field(min_length=1)]
-Item = TypeVar("Item")
-
-
-def listed(option: Item | list[Item]) -> list[Item]:
-    """Of an option that takes one value or several."""
-    return list(dict.fromkeys(option)) if isinstance(option, list) else [option]
 
 
 @dataclass(frozen=True)
 class Budget:
     """Timed runs end at `runs` or `max_seconds`, whichever comes first."""
 
-    warmup: int
+    warmup: int | None  # None: a few calls, or one if they are slow
     runs: int | None
     max_seconds: float | None
 
@@ -36,9 +25,20 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class CudaLaunch:
-    """Other devices ignore it, so that one config serves a sweep over devices."""
+class Launch:
+    """Other devices ignore the options for CUDA, so that one config serves a sweep over devices."""
 
+    threads: int
+    device: str = "cpu"
     sync: Sync = "each"
     stream: Any = "default"  # a StreamName, or a torch.cuda.Stream
-    graph: bool = False
+    cuda_graph: bool = False
+    compile_options: dict[str, Any] | None = None  # torch.compile's. None: not compiled
+
+    @property
+    def on_cuda(self) -> bool:
+        return self.device.startswith("cuda")
+
+    @property
+    def replays(self) -> bool:
+        return self.cuda_graph and self.on_cuda

@@ -1,41 +1,36 @@
-"""Times one subject's turn, by the host's clock."""
+"""What is timed, and the clock that it is timed by."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any
 
 Call = Callable[[], Any]
 
 
-class Timer(Protocol):
-    name: str
-    sync: str | None  # None where there is no device to wait for
+class Timer:
+    """The host's clock. `synchronize` waits for the device, where a call does not."""
 
-    def active(self) -> AbstractContextManager[Any]:
-        """What must hold while its calls are made."""
-
-    def time(self, call: Call, most: int) -> list[float]:
-        """The seconds of each call up to the next wait for the device: from one to `most`."""
-
-
-class WallTimer:
     name = "wall"
 
     def __init__(
-        self,
-        synchronize: Callable[[], None] | None = None,
-        clock: Callable[[], float] = time.perf_counter,
+        self, synchronize: Call | None = None, clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        self.sync = "each" if synchronize else None
+        self.sync: str | None = "each" if synchronize else None
         self._synchronize, self._clock = synchronize, clock
 
     def active(self) -> AbstractContextManager[Any]:
+        """What must hold while its calls are made."""
         return nullcontext()
 
     def time(self, call: Call, most: int) -> list[float]:
+        """The seconds of each call up to the next wait for the device: from one to `most`."""
+        return [self.on_host(call)]
+
+    def on_host(self, call: Call) -> float:
         synchronize, clock = self._synchronize, self._clock
         if synchronize:
             synchronize()  # work queued earlier is not this call's
@@ -43,4 +38,13 @@ class WallTimer:
         call()
         if synchronize:
             synchronize()
-        return [clock() - start]
+        return clock() - start
+
+
+@dataclass
+class Subject:
+    calls: Sequence[Call]  # one for each input of a pool, made in rotation
+    timer: Timer = field(default_factory=Timer)
+    # Once the first call is made, it gives the calls to go on with, such as a CUDA graph's replays.
+    prepare: Callable[[Sequence[Call]], Sequence[Call]] = list
+    facts: dict[str, Any] = field(default_factory=dict)  # fields of its Timing

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 import onnxruntime
@@ -51,14 +50,10 @@ def provider_list(device: str, setup: SessionSetup) -> list[tuple[str, dict[str,
     return [(provider, own), *([(CUDA, on_gpu)] if provider in _TENSORRT else [])]
 
 
-def nodes_by_provider(session: Any) -> Counter[str] | None:
-    """None where this onnxruntime keeps no record. The session needs RECORD_ASSIGNMENT."""
-    if not hasattr(session, "get_provider_graph_assignment_info"):
-        return None
-    counts: Counter[str] = Counter()
-    for part in session.get_provider_graph_assignment_info():
-        counts[part.ep_name] += len(part.get_nodes())
-    return counts
+def assigned_nodes(session: Any) -> list[tuple[str, str]]:
+    """Each node's name and provider. Empty before onnxruntime 1.24, which keeps no record."""
+    parts = getattr(session, "get_provider_graph_assignment_info", list)()
+    return [(node.name, part.ep_name) for part in parts for node in part.get_nodes()]
 
 
 def _default_for(device: str, available: list[str]) -> str:

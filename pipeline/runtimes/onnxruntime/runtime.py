@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pipeline.runtimes.base import FileRuntime, Launch, Ready, Session
-from pipeline.runtimes.onnxruntime import providers, sessions
-from pipeline.runtimes.onnxruntime.bound_calls import bound_calls
+from pipeline.models.onnx.files import OnnxFile
+from pipeline.profiling.timing.settings import Launch
+from pipeline.profiling.timing.timers import Subject
+from pipeline.runtimes.base import FileRuntime
+from pipeline.runtimes.onnxruntime import memory, profile, providers, sessions
+from pipeline.runtimes.onnxruntime.kernels import layers, saturation
 from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
-
-if TYPE_CHECKING:
-    from pipeline.models.onnx.files import OnnxFile
-    from pipeline.runtimes.taps import Tapper
+from pipeline.runtimes.onnxruntime.taps import OrtTapper
+from pipeline.runtimes.onnxruntime.timed_calls import bound_calls
+from pipeline.runtimes.taps import Session
 
 
 @dataclass(frozen=True)
 class OnnxRuntime(SessionSetup, FileRuntime):
     name = "onnxruntime"
+
+    kernels = staticmethod(layers.kernels)
+    saturation = staticmethod(saturation.saturation)
+    profile = staticmethod(profile.profile)
+    memory = staticmethod(memory.memory)
 
     def with_options(self, **options: Any) -> OnnxRuntime:
         return replace(self, **{key: value for key, value in options.items() if value})
@@ -30,18 +36,22 @@ class OnnxRuntime(SessionSetup, FileRuntime):
 
     def load(self, file: OnnxFile, device: str = "cpu", threads: int | None = None) -> Session:
         session = sessions.start_session(file, device, threads, self, sessions.without_pools)
-        return partial(sessions.run_all, session, [value.name for value in file.proto.graph.output])
+        names = [value.name for value in file.proto.graph.output]  # it may list one twice
 
-    def tapper(self, file: OnnxFile, device: str) -> Tapper:
-        from pipeline.runtimes.onnxruntime.taps import OrtTapper
+        def run(feed: Mapping[str, Any]) -> list[Any]:
+            arrays = sessions.run_session(session, [*dict.fromkeys(names)], feed)
+            return [arrays[name] for name in names]
 
-        return OrtTapper(self, file, device)
+        return run
+
+    def tapper(self, file: OnnxFile, device: str) -> OrtTapper:
+        return OrtTapper(self.load, file, device)
 
     @contextmanager
     def timed_calls(
         self, package: OnnxFile, inputs: Sequence[Any], launch: Launch
-    ) -> Iterator[Ready]:
-        yield bound_calls(package, launch.device, self, inputs, launch)
+    ) -> Iterator[Subject]:
+        yield bound_calls(package, self, inputs, launch)
 
 
 RUNTIME = OnnxRuntime

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import onnx
 import onnxruntime
@@ -11,6 +11,7 @@ import torch
 
 from pipeline.core import telemetry
 from pipeline.core.errors import DeviceAbsentError, InputError, describe
+from pipeline.models.base import Model
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.runtimes.onnxruntime import providers
 from pipeline.runtimes.onnxruntime.session_setup import (
@@ -113,7 +114,6 @@ def run_session(session: Any, names: list[str], feed: Mapping[str, Any]) -> dict
         raise InputError(f"onnxruntime cannot run the batch: {describe(error)}") from error
 
 
-def run_all(session: Any, names: list[str], feed: Mapping[str, Any]) -> list[Any]:
-    """A file may list an output twice."""
-    arrays = run_session(session, [*dict.fromkeys(names)], feed)
-    return [arrays[name] for name in names]
+def setup_of(model: Model) -> SessionSetup:
+    """Of a model that onnxruntime runs."""
+    return cast(SessionSetup, model.backend)

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.layer_graph import TapPoint
-from pipeline.runtimes.base import FileRuntime
 from pipeline.runtimes.onnxruntime import signedness as signs
-from pipeline.runtimes.taps import Tapper
+from pipeline.runtimes.taps import Load, Tapper
 
 
 class OrtTapper(Tapper):
-    def __init__(self, runtime: FileRuntime, file: OnnxFile, device: str) -> None:
-        super().__init__(runtime, file, device)
+    def __init__(self, load: Load, file: OnnxFile, device: str) -> None:
+        super().__init__(load, file, device)
         prefers_uint8 = signs.runtime_prefers_uint8(device)
         self._unsigned = signs.lone_int8_pairs(file.proto.graph) if prefers_uint8 else set()
 

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from pipeline.core.errors import InputError
+from pipeline.data.batch import Batch
 from pipeline.models import devices
+from pipeline.models.base import Model
+from pipeline.models.loading import take_over
 from pipeline.models.state import frozen, torch_threads
-from pipeline.runtimes.base import Launch, Ready, Runtime
-
-if TYPE_CHECKING:
-    from pipeline.data.batch import Batch
-    from pipeline.models.eager import EagerModel
-    from pipeline.models.graph.model import GraphModel
+from pipeline.profiling.memory.peak import measure_peak
+from pipeline.profiling.timing.cuda import torch_subject
+from pipeline.profiling.timing.settings import Launch
+from pipeline.profiling.timing.timers import Call, Subject
+from pipeline.runtimes.base import NotMeasuredError, Runtime
+from pipeline.runtimes.readings import Kernels, Usage
+from pipeline.runtimes.torch import memory, parts, pickling, profile
+from pipeline.runtimes.torch.holdings import bytes_of
+from pipeline.runtimes.torch.memory import TorchModel
 
 _RECOMPILES = 256
 
@@ -30,53 +37,84 @@ class TorchRuntime(Runtime):
     name = "torch"
     forms = ("eager", "graph")
 
+    pickled = staticmethod(pickling.pickled)
+    find_part = staticmethod(parts.find_part)
+    measure_part = staticmethod(parts.measure_part)
+    profile = staticmethod(profile.profile)
+    layer_memory = staticmethod(memory.layer_memory)
+
     def with_options(self, **options: Any) -> TorchRuntime:
         return self  # they are meant for the ONNX models beside these
 
     def require_device(self, device: str) -> None:
         devices.require_torch_device(device)
 
-    def package(self, model: EagerModel | GraphModel, device: str) -> nn.Module:
+    def package(self, model: TorchModel, device: str) -> nn.Module:
         return model.on(device).module
 
-    def inputs(self, model: EagerModel | GraphModel, batch: Batch) -> Any:
+    def inputs(self, model: TorchModel, batch: Batch) -> Any:
         return model.bind(batch)
 
     @contextmanager
     def timed_calls(
         self, package: nn.Module, inputs: Sequence[Any], launch: Launch
-    ) -> Iterator[Ready]:
+    ) -> Iterator[Subject]:
         inputs = tree_map_only(Tensor, lambda tensor: tensor.to(launch.device), list(inputs))
-        # An exported graph's hook would check every input's shape again.
-        function = package.forward if isinstance(package, torch.fx.GraphModule) else package
-        with (
-            frozen(package, fast_attention=True),
-            torch_threads(launch.threads),
-            _compiled(function, launch) as (forward, check),
-        ):
-            yield Ready([partial(forward, *args, **kwargs) for args, kwargs in inputs], check)
+        # A graph's own `__call__` would check every input's shape again.
+        forward = package.forward if isinstance(package, torch.fx.GraphModule) else package
+        with frozen(package, fast_attention=True), torch_threads(launch.threads), ExitStack() as es:
+            if launch.compile_options is not None:
+                forward = es.enter_context(_compiled(forward, launch.compile_options))
+            subject = torch_subject([partial(forward, *a, **k) for a, k in inputs], launch)
+            if launch.compile_options is not None:
+                subject = replace(subject, prepare=partial(_if_compiled, subject.prepare))
+            yield subject
+
+    @contextmanager
+    def timed_call(self, model: Model, batch: Batch, threads: int) -> Iterator[Call]:
+        try:
+            with super().timed_call(model, batch, threads) as call:
+                yield call
+        except Exception:
+            if model.device == "cpu":
+                model.run(batch)  # it fails again, and says where
+            raise
+
+    def loader(self, model: TorchModel, folder: Path) -> Callable[[], Model]:
+        return partial(take_over, model.hand_over(folder / "model"))
+
+    def kernels(self, model: TorchModel) -> Kernels:
+        raise NotMeasuredError(
+            "torch imitates its quantization on float kernels. Export it to ONNX"
+            if model.simulated
+            else "torch runs it, and has no graph of its kernels. Export it to ONNX, or use "
+            "profile_ops"
+        )
+
+    def memory(self, model: TorchModel, batch: Batch, threads: int) -> Usage:
+        with self.timed_call(model, batch, threads) as call:
+            activations = measure_peak(lambda: call, model.device)
+            weights = memory.weight_bytes(model.module, model.device)  # with what it has cached
+        usage = Usage(weights, bytes_of(model.bind(batch)), activations)
+        return replace(usage, default_peak_bytes=usage.peak_bytes)
 
 
 @contextmanager
-def _compiled(
-    forward: Callable[..., Any], launch: Launch
-) -> Iterator[tuple[Callable[..., Any], Callable[[], None]]]:
-    """`forward` as the launch wants it, and a check to make once it has been called."""
-    if launch.compile_options is None:
-        yield forward, lambda: None
-        return
+def _compiled(forward: Callable[..., Any], options: dict[str, Any]) -> Iterator[Callable[..., Any]]:
     from torch._dynamo import config
-    from torch._dynamo.utils import counters
-
-    def require_a_graph() -> None:
-        if not counters["stats"]["unique_graphs"]:
-            raise InputError("torch.compile compiled nothing, so this would be eager time")
 
     # Models of one class share a limit on recompiles, past which they silently run eagerly. And
     # by default a second batch size would get slower code, made for any size.
     with config.patch(recompile_limit=_RECOMPILES, suppress_errors=False):
-        options: dict[str, Any] = {"dynamic": False, **launch.compile_options}
-        yield torch.compile(forward, **options), require_a_graph
+        yield torch.compile(forward, **{"dynamic": False, **options})
+
+
+def _if_compiled(prepare: Callable[..., Sequence[Call]], calls: Sequence[Call]) -> Sequence[Call]:
+    from torch._dynamo.utils import counters
+
+    if not counters["stats"]["unique_graphs"]:
+        raise InputError("torch.compile compiled nothing, so this would be eager time")
+    return prepare(calls)
 
 
 RUNTIME = TorchRuntime

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 import pipeline
-from pipeline.analysis.kernels.causes import CAUSES
-from pipeline.analysis.kernels.census import kernel_census
+from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.quantize.calibration import calibrate
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.recipe import Recipe
 from pipeline.runtimes.onnxruntime import sessions
+from pipeline.runtimes.onnxruntime.kernels.causes import CAUSES
 from pipeline.runtimes.onnxruntime.signedness import runtime_prefers_uint8
 from tests import networks, onnx_tools
 from tests.helpers import alarms, findings, row, rows, run_onnx
@@ -182,7 +182,7 @@ def test_layers_meant_to_be_float_raise_nothing_and_export_says_the_same(calibra
     assert reasons[":sin"] == "onnxruntime has no static integer kernel for it"
     assert reasons[":matmul"] == "an input is not quantized"
     assert [(item.layer, "(wide)" in item.message) for item in result.findings] == [("wide", True)]
-    summary, at_export = kernel_census("onnx", exported)
+    summary, at_export = kernel_summary("onnx", exported)
     assert (summary["quantized_layers"], summary["integer_kernels"]) == (3, 2)
     assert at_export == result.findings
 

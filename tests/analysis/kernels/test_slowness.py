@@ -8,6 +8,7 @@ from torch import nn
 import pipeline
 from pipeline.analysis.speed.slowness import Cost, explain, explain_slowness
 from pipeline.quantize.onnx_export import to_onnx
+from pipeline.runtimes.onnxruntime.kernels.causes import CAUSES
 from tests import networks, onnx_tools
 from tests.qdq_graphs import layer
 
@@ -27,20 +28,20 @@ def test_the_shares_and_the_cause_of_worked_times():
             Cost("c", "float", "activation_type", 20),
             Cost("d", "float", "float", 10),
             Cost("e", "other", "other", 5),
-        ]
+        ],
+        CAUSES,
     )
 
     assert (found.conversion_share, found.float_share, found.integer_share) == (0.15, 0.35, 0.45)
-    assert found.sentence.startswith("15% of its time is in conversions, 35% in layers left on")
-    assert "35% goes to quantized layers" in found.sentence and "(most in c, b)" in found.sentence
-    assert found.advice.startswith("Use 8-bit activations")
+    assert (found.cause, found.advice) == ("activation_type", CAUSES["activation_type"].remedy)
+    assert "35%" in found.sentence and "(most in c, b)" in found.sentence
 
 
 def test_small_burdens_are_not_blamed():
-    found = explain([Cost("a", "integer", "integer", 90), Cost("b", "float", "float", 10)])
+    found = explain([Cost("a", "integer", "integer", 90), Cost("b", "float", "float", 10)], {})
 
     assert (found.cause, "larger batch" in found.advice) == ("integer", True)
-    assert explain([Cost("a", "other", "other", 1)]) is None
+    assert explain([Cost("a", "other", "other", 1)], {}) is None
 
 
 def test_a_dynamically_quantized_conv_net(tmp_path):

@@ -1,10 +1,9 @@
 import ctypes
+import gc
 import os
-import re
 import signal
 import threading
 import time
-from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -15,10 +14,10 @@ from torch import nn
 
 import pipeline
 from pipeline.analysis.speed import latency as analysis
-from pipeline.profiling.timing import supervision
-from pipeline.profiling.timing.measure import measure_here
-from pipeline.profiling.timing.timed import Record
-from pipeline.runtimes.base import Launch
+from pipeline.analysis.speed.attempts import Attempt
+from pipeline.profiling.timing.figures import timings
+from pipeline.profiling.timing.settings import Launch
+from pipeline.runtimes.onnxruntime.sessions import start_session
 from tests import networks, onnx_tools
 from tests.helpers import findings, row, rows
 from tests.networks import Apply
@@ -27,21 +26,17 @@ from tests.networks import Apply
 def with_samples(monkeypatch, seconds, other_cores=0.0):
     """Each model takes its given times in every one of ten rounds."""
 
-    def measured(models, cases, setup, timeout_seconds):
-        records = {name: Record([seconds[name]] * 10, other_cores=other_cores) for name in models}
-        return [replace(case, records=records) for case in cases], True
+    real = analysis.time_models
 
-    monkeypatch.setattr(analysis, "measure_cases", measured)
+    def timed(models, cases, budget, timeout):
+        if not models.keys() <= seconds.keys():
+            return real(models, cases, budget, timeout)
+        rounds = {name: [seconds[name]] * 10 for name in models}
+        facts = {"device": cases[0].launch.device, "threads": 1, "other_cores": other_cores}
+        found = timings(rounds, dict.fromkeys(models, facts))
+        return [{name: Attempt(it, isolated=True) for name, it in found.items()} for _ in cases]
 
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """Real timing, without the seconds that a new process takes to import torch."""
-
-    def measured(models, cases, setup, timeout_seconds):
-        return measure_here(models, cases, setup), True
-
-    monkeypatch.setattr(analysis, "measure_cases", measured)
+    monkeypatch.setattr(analysis, "time_models", timed)
 
 
 def test_each_model_is_held_against_the_first_of_its_own_runtime(forms, held_out, monkeypatch):
@@ -92,9 +87,7 @@ def test_a_slower_model_s_finding_says_where_its_time_goes(tmp_path, monkeypatch
     (slower,) = pipeline.latency(models, inputs["x"], batch_size=[1, 2]).findings
 
     assert (slower.code, slower.model) == ("slower", "dynamic")
-    assert slower.message.startswith("dynamic runs at 0.25× the speed of float")
-    assert re.search(r"\d+% of its time is in conversions, \d+% in layers left", slower.message)
-    assert "statically" in slower.advice
+    assert (slower.cause, "0.25×" in slower.message) == ("dynamic_conv", True)
 
 
 def test_a_gpu_that_only_torch_has_times_the_torch_models_alone(forms, held_out, monkeypatch):
@@ -118,7 +111,7 @@ def test_timing_runs_in_another_process_with_the_stated_threads_and_no_hooks(tmp
                 print(os.getpid(), torch.get_num_threads(), len(x), hooks, self.training, file=file)
             return x
 
-    models = {"fine": nn.Sequential(Reporting()), "broken": nn.Linear(5, 5)}
+    models = {"broken": nn.Linear(5, 5), "fine": nn.Sequential(Reporting())}
 
     result = pipeline.latency(models, torch.ones(2, 3), threads=1, batch_size=6, warmup=2, runs=10)
 
@@ -128,7 +121,7 @@ def test_timing_runs_in_another_process_with_the_stated_threads_and_no_hooks(tmp
     assert (int(pid) != os.getpid(), seen) == (True, ["1", "6", "0", "False"])
     item = row(result, "timings")
     assert (item["model"], item["threads"], item["runs"], item["isolated"]) == ("fine", 1, 10, True)
-    assert "shapes" in findings(result, "timing_failed")[0].message
+    assert "fails in" in row(result, "not_timed", model="broken")["reason"]
 
 
 def test_a_model_that_cannot_be_saved_is_timed_here_and_labelled():
@@ -163,11 +156,13 @@ def test_a_crash_a_hang_or_want_of_memory_fails_that_row_only(tmp_path):
         "greedy": at_batch(1, lambda: torch.empty(2**60, dtype=torch.uint8)),
     }
 
-    result = pipeline.latency(models, torch.ones(2, 3), batch_size=[1, 2], timeout_seconds=4)
+    result = pipeline.latency(
+        models, torch.ones(2, 3), batch_size=[1, 2], timeout_seconds=4, runs=4
+    )
 
     reasons = {(r["model"], r["batch_size"]): r["reason"] for r in rows(result, "not_timed")}
     assert "SIGSEGV" in reasons.pop(("crashes", 1))
-    assert "want of memory" in reasons.pop(("killed", 2))
+    assert "SIGKILL" in reasons.pop(("killed", 2))
     assert "no progress for 4 s" in reasons.pop(("hangs", 2))
     assert "allocate" in reasons.pop(("greedy", 1))
     assert (reasons, len(rows(result, "timings"))) == ({}, 10 - 4)
@@ -178,26 +173,39 @@ def test_a_crash_a_hang_or_want_of_memory_fails_that_row_only(tmp_path):
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
 
 
-def test_torch_is_never_timed_in_a_process_where_onnxruntime_ran(forms, held_out, monkeypatch):
+def test_torch_is_never_timed_in_a_process_where_onnxruntime_ran(forms, held_out):
     """onnxruntime's idle threads cannot slow torch, whichever is listed first."""
-    processes = []
 
-    def run(parcel, task, cases, setup, timeout_seconds):
-        processes.append(list(parcel.files))
-        return [replace(case, records={n: Record([[1.0]]) for n in parcel.files}) for case in cases]
+    def alone(x):
+        assert not any(isinstance(it, onnxruntime.InferenceSession) for it in gc.get_objects())
+        return x
 
-    monkeypatch.setattr(supervision.Parcel, "run", run)
-    models = {"before": forms.float, "onnx": forms.onnx, "after": forms.float}
+    models = {"onnx": forms.onnx, "before": Apply(alone), "after": nn.ReLU()}
 
-    result = pipeline.latency(models, held_out)
+    result = pipeline.latency(models, held_out, runs=1, warmup=0)
 
-    assert processes == [["before", "after"], ["onnx"]]
-    assert row(result, "timings", model="after")["reference"] == "before"
+    assert [(r["model"], r["reference"], r["isolated"]) for r in rows(result, "timings")] == [
+        ("onnx", None, True),
+        ("before", None, True),
+        ("after", "before", True),
+    ]
+
+
+def test_every_form_is_timed_in_a_fresh_process_and_measured(forms, held_out):
+    models = {name: model for name, model in vars(forms).items() if name != "module"}
+
+    result = pipeline.latency(models, held_out, runs=2)
+
+    assert [(r["model"], r["isolated"]) for r in rows(result, "timings")] == [
+        (n, True) for n in models
+    ]
+    medians = {it.model: it.value for it in result.measurements if it.name == "median_ms"}
+    assert medians == {r["model"]: r["median_ms"] for r in rows(result, "timings")}
 
 
 def test_a_session_s_threads_do_not_spin_on_after_a_run(forms):
     """They would slow a torch model that must be timed in the main process."""
-    session = forms.onnx.start_session(forms.onnx.file, 2, lambda options: None)
+    session = start_session(forms.onnx.file, "cpu", 2)
 
     options = session.get_session_options()
     assert options.get_session_config_entry("session.force_spinning_stop") == "1"
@@ -234,7 +242,9 @@ def test_calls_rotate_through_different_samples(in_process):
 def test_each_onnx_call_writes_its_own_batch_s_result_into_a_buffer_of_its_own(forms, held_out):
     batches = list(held_out.with_batch_size(2))[:2]
 
-    with forms.onnx.timed_calls(batches, Launch(threads=1)) as ready:
+    feeds = [forms.onnx.feed(batch) for batch in batches]
+
+    with forms.onnx.backend.timed_calls(forms.onnx.file, feeds, Launch(threads=1)) as ready:
         outputs = [call().get_outputs()[0] for call in [*ready.calls, *ready.calls]]
 
     first, second, *again = (output.data_ptr() for output in outputs)

@@ -10,9 +10,9 @@ from onnx import helper, numpy_helper
 from torch import nn
 
 import pipeline
-from pipeline.profiling.memory import onnx_usage
-from pipeline.profiling.memory.arena_floor import IN_USE, MARK
-from pipeline.profiling.memory.onnx_usage import run_set_the_mark
+from pipeline.runtimes.onnxruntime import memory as onnx_usage
+from pipeline.runtimes.onnxruntime.arena import IN_USE, MARK
+from pipeline.runtimes.onnxruntime.memory import run_set_the_mark
 from tests import networks, onnx_tools, torch_forms
 from tests.helpers import alarms, assert_unchanged, findings, row, rows, snapshot
 

@@ -7,12 +7,11 @@ import torch
 from torch import nn
 
 import pipeline
-from pipeline.analysis.speed.growth import exponent
-from pipeline.profiling.parts.finding import find_part
-from pipeline.profiling.parts.lengths import at_length, sequence_axes
-from pipeline.profiling.parts.onnx_parts import cut_out
+from pipeline.analysis.speed.batches import at_length, sequence_axes
+from pipeline.analysis.speed.module_profile import exponent
 from pipeline.quantize.capture import to_graph
 from pipeline.quantize.onnx_export import to_onnx
+from pipeline.runtimes.onnx_parts import cut_out
 from tests import networks, onnx_tools, torch_forms
 from tests.helpers import assert_unchanged, findings, row, rows, run_onnx, snapshot
 
@@ -54,7 +53,7 @@ def profile(models, data=None, module="attention", **options):
 
 
 def part_output(model, path, batch, call=0):
-    part = find_part(model, path, call, batch)
+    part = model.backend.find_part(model, path, call, batch)
     if callable(part):
         with torch.no_grad():
             result = part(model, batch).fresh()()
@@ -126,7 +125,9 @@ class TestInProcess:
 
     def test_a_quantized_block_keeps_its_integer_kernels(self, forms, held_out, tmp_path):
         batch, saved = held_out.first(), tmp_path / "optimized.onnx"
-        alone, inputs = cut_out(find_part(forms.onnx, "3", 0, batch), forms.onnx, batch)
+        alone, inputs = cut_out(
+            forms.onnx.backend.find_part(forms.onnx, "3", 0, batch), forms.onnx, batch
+        )
         run_onnx(alone.proto, inputs.inputs[0], saved)
         kernels = Counter(node.op_type for node in onnx.load(saved).graph.node)
         assert (kernels["QLinearConv"], kernels["Conv"]) == (2, 0)

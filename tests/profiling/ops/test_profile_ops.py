@@ -1,5 +1,4 @@
 import gzip
-import inspect
 import json
 from collections import Counter
 
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 import pipeline
-from pipeline.stages.registry import KINDS
+from pipeline.profiling.ops import events
 from tests import networks, torch_forms
 from tests.helpers import alarms, assert_unchanged, findings, row, rows, snapshot
 
@@ -325,14 +324,11 @@ def test_session_options_reach_onnxruntime(forms):
     assert row(result, "totals")["integer_share"] == 0
 
 
-def test_the_stage_has_the_options_of_the_function():
-    own = inspect.signature(pipeline.profile_ops).parameters.values()
-    defaults = {p.name: p.default for p in own if p.kind is p.KEYWORD_ONLY}
-    fields = KINDS["profile_ops"].model_fields
+@pytest.mark.parametrize(("options", "steps"), [({}, 3), ({"repeat": 2}, 10)])
+def test_a_slow_model_gets_fewer_steps_unless_a_schedule_is_given(options, steps, monkeypatch):
+    monkeypatch.setattr(events, "_SLOW_SECONDS", -1.0)
 
-    assert {n: f.default for n, f in fields.items() if not f.is_required()} == defaults | {
-        "device": None
-    }
+    assert row(pipeline.profile_ops(nn.ReLU(), BATCH, **options), "totals")["steps"] == steps
 
 
 @pytest.mark.cuda

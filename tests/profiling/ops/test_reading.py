@@ -3,10 +3,8 @@
 import pytest
 
 from pipeline.models.scopes import Scope
-from pipeline.profiling.ops.events import Event, Window
+from pipeline.profiling.ops.events import Detail, Event, Window
 from pipeline.profiling.ops.merging import Merged
-from pipeline.profiling.ops.plan import Detail
-from pipeline.profiling.ops.tables import layer_rows, operator_rows
 from pipeline.profiling.ops.torch_events import Description, EventMaker
 from pipeline.profiling.ops.torch_trace import read_steps
 
@@ -19,12 +17,12 @@ def step(conv_ms, relu_ms=None):
 def test_repeats_merge_into_totals_and_an_upper_control_limit():
     merged = Merged([Window([step(2, 3), step(4)], b""), Window([step(6)], b"")])
 
-    conv, relu = layer_rows(merged)
+    conv, relu = merged.layer_rows()
 
     assert [conv[name] for name in ("total_ms", "self_ms", "std_ms", "ucl_ms")] == [12, 4, 2, 10]
     assert (relu["self_ms"], relu["std_ms"]) == (1, pytest.approx(3**0.5))  # of 3, 0 and 0
     assert merged.role_shares() == {"integer": 0.8, "float": 0.2, "conversion": 0, "other": 0}
-    assert [row["calls"] for row in operator_rows(merged)] == [1, pytest.approx(1 / 3)]
+    assert [row["calls"] for row in merged.operator_rows()] == [1, pytest.approx(1 / 3)]
 
 
 def span(category, name, start, length, thread=1, **args):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,15 @@ import onnx_ir as ir
 from pipeline.core import scratch
 from pipeline.core.errors import InputError
 from pipeline.models.layer_graph import Member
-from pipeline.models.name_map import NameMap
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.runtimes.onnxruntime.providers import CPU
+from pipeline.profiling.ops.events import Role
+from pipeline.runtimes.onnxruntime.providers import CPU, assigned_nodes
 from pipeline.runtimes.onnxruntime.running.layers import own_layers, served_nodes
 from pipeline.runtimes.onnxruntime.running.origins import find_origins
-from pipeline.runtimes.onnxruntime.running.roles import Role, read_roles
-from pipeline.runtimes.onnxruntime.running.tags import Tags, all_nodes
-from pipeline.runtimes.onnxruntime.sessions import run_session, start_session
+from pipeline.runtimes.onnxruntime.running.roles import read_roles
+from pipeline.runtimes.onnxruntime.running.tags import Tags
+from pipeline.runtimes.onnxruntime.sessions import run_session, setup_of, start_session
 
 _OPTIMIZED_SIDE_FILE = "session.optimized_model_external_initializers_file_name"
 _CANNOT_BE_SAVED = "compiled nodes"
@@ -63,11 +63,6 @@ class RunGraph:
         """By the names that the session uses, as in its profile."""
         return {item.node.name: item for item in reversed(self.nodes)}
 
-    def rename(self, names: NameMap) -> None:
-        """The stamps of our own exports hold the model's names, and not the user's for them."""
-        for item in self.nodes:
-            item.members = tuple(replace(each, layer=names(each.layer)) for each in item.members)
-
     def run(self, feed: Mapping[str, Any]) -> None:
         try:
             run_session(self.session, [output.name for output in self.session.get_outputs()], feed)
@@ -98,7 +93,7 @@ def running(
                     adjust(options)
 
             try:
-                return start_session(tags.file, model.device, threads, model.backend, prepare)
+                return start_session(tags.file, model.device, threads, setup_of(model), prepare)
             except InputError as error:
                 raise InputError(tags.untagged(str(error))) from error
 
@@ -114,7 +109,7 @@ def running(
 
 
 def _read_nodes(file: OnnxFile | None, tags: Tags, session: Any) -> list[RunNode]:
-    run = all_nodes((file or tags.file).editable().graph)
+    run = list((file or tags.file).editable().graph.all_nodes())
     roles: Mapping[ir.Node, Role] = read_roles(run, tags) if file else dict.fromkeys(run, "other")
     origins, providers = find_origins(run, roles, tags), _providers(session, tags)
     layers = own_layers(origins, tags.nodes)
@@ -134,11 +129,6 @@ def _read_nodes(file: OnnxFile | None, tags: Tags, session: Any) -> list[RunNode
 
 def _providers(session: Any, tags: Tags) -> dict[ir.Node, str]:
     """Providers take their nodes before most fusions, and no fusion joins two providers."""
-    if not hasattr(session, "get_provider_graph_assignment_info"):  # an older onnxruntime
-        return dict.fromkeys(tags.nodes, CPU) if session.get_providers() == [CPU] else {}
-    return {
-        source: part.ep_name
-        for part in session.get_provider_graph_assignment_info()
-        for node in part.get_nodes()
-        if (source := tags.node_in(node.name)) is not None
-    }
+    if session.get_providers() == [CPU]:
+        return dict.fromkeys(tags.nodes, CPU)
+    return {node: own for name, own in assigned_nodes(session) if (node := tags.node_in(name))}

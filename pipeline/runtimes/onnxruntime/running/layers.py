@@ -11,7 +11,8 @@ import onnx_ir as ir
 from pipeline.models.layer_graph import Key, Member
 from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId
 from pipeline.models.onnx import nodes, ops
-from pipeline.runtimes.onnxruntime.running.roles import FREE_OPS, Role
+from pipeline.profiling.ops.events import Role
+from pipeline.runtimes.onnxruntime.running.roles import FREE_OPS
 
 
 def own_layers(

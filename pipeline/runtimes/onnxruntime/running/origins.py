@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from pipeline.models.onnx import nodes, ops
-from pipeline.runtimes.onnxruntime.running.roles import COPIES, REORDERS, Role
+from pipeline.profiling.ops.events import Role
+from pipeline.runtimes.onnxruntime.running.roles import COPIES, REORDERS
 from pipeline.runtimes.onnxruntime.running.tags import Tags
 
 # The runtime moves, merges and drops these freely, so they say nothing of where a layer ends.
@@ -87,8 +88,8 @@ def _add_fused(owners: dict[ir.Node, ir.Node], run: Sequence[ir.Node], tags: Tag
     for source in gone:
         writer = next(filter(None, map(writers.get, source.outputs)), None)
         inputs = [_earliest(value) for value in source.inputs if value is not None]
-        merged = [value for value in inputs if value not in writers and len(_readers(value)) == 1]
-        before = [owners[maker] for value in merged if (maker := value.producer()) in owners]
+        merged = (value for value in inputs if value not in writers and value.producer() in owners)
+        before = [owners[value.producer()] for value in merged if len(_readers(value)) == 1]  # type: ignore[index]
         # Of two convs that feed an Add, the one that takes it in must run later.
         if owner := writer or max(before, key=position.__getitem__, default=None):
             owners[source] = owner

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
 
 import onnx_ir as ir
 
 from pipeline.models.onnx import ops
+from pipeline.profiling.ops.events import Role
 from pipeline.runtimes.onnxruntime.running.tags import Tags
-
-Role = Literal["integer", "float", "conversion", "other"]
 
 # They pick, rearrange or describe values, and compute nothing.
 _FREE = """

@@ -16,19 +16,14 @@ from pipeline.models.onnx.files import OnnxFile
 _TAG = re.compile(r"@([nt])(\d+)@")
 
 
-def all_nodes(graph: ir.Graph) -> list[ir.Node]:
-    """Each node is followed by those of its subgraphs."""
-    return list(ir.traversal.RecursiveGraphIterator(graph))
-
-
 class Tags:
     """`file` is the tagged copy. Tags lead back to `graph`, which carries the layers' stamps."""
 
     def __init__(self, file: OnnxFile, graph: ir.Graph) -> None:
-        self.nodes = all_nodes(graph)
+        self.nodes = list(graph.all_nodes())  # each is followed by those of its subgraphs
         self._values: list[ir.Value] = []
         copy = file.editable()
-        for number, (own, node) in enumerate(zip(self.nodes, all_nodes(copy.graph), strict=True)):
+        for number, (own, node) in enumerate(zip(self.nodes, copy.graph.all_nodes(), strict=True)):
             node.name = f"@n{number}@"
             for own_value, value in zip(own.outputs, node.outputs, strict=True):
                 if value.name:  # an optional output that is left out has none

@@ -1,4 +1,4 @@
-"""Hides what loading a model took from the high-water mark of onnxruntime's shared CPU arena.
+"""Makes onnxruntime's shared CPU arena a meter: exact, and with loading kept out of its mark.
 
 Packing a weight needs a temporary copy of it. The mark cannot be reset, so a run that needs less
 than that copy would be given its size. Filling the arena up to the mark lets the run set a new one.
@@ -22,6 +22,25 @@ MARK, IN_USE, CHANGE = "mem_in_use_peak", "mem_bytes_in_use", "mem_in_use_delta"
 _GRAIN = 256  # the arena rounds a block up to a multiple of this
 
 
+@contextmanager
+def tight_arena() -> Iterator[None]:
+    """The default arena counts a block as in use up to twice its size. This one splits it."""
+    arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    place = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
+    exact = onnxruntime.OrtArenaCfg({"arena_extend_strategy": 1, "max_dead_bytes_per_chunk": 1})
+    onnxruntime.create_and_register_allocator(place, exact)
+    try:
+        yield
+    finally:
+        onnxruntime.create_and_register_allocator(place, exact)  # which lets go of the used one
+
+
+def statistics(session: Any) -> list[dict[str, Any]]:
+    """End a session's profiling, for the arguments of each event."""
+    text = Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace")
+    return [event.get("args", {}) for event in json.loads(text)]
+
+
 def use_shared_arena(options: Any) -> None:
     options.add_session_config_entry("session.use_env_allocators", "1")
 
@@ -31,8 +50,7 @@ def filled_to_its_mark(folder: Path) -> Iterator[int]:
     """Gives the bytes that it holds in the arena meanwhile. `folder` takes a scratch file."""
     session = _filler(folder)
     _fill(session, 0)
-    events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
-    levels = (event["args"] for event in events if MARK in event.get("args", {}))
+    levels = (level for level in statistics(session) if MARK in level)
     gap = next((int(level[MARK]) - int(level[IN_USE]) for level in levels), 0)
     gap += -gap % _GRAIN
     held = _fill(session, gap)

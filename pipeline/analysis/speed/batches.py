@@ -1,19 +1,59 @@
-"""Brings a batch to a sequence length."""
+"""The batches that speed and memory are measured on."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
+from pipeline.analysis.lineup import common_batch_size
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.batch import Batch, Data
+from pipeline.models.base import Model
+from pipeline.profiling.timing.rounds import pool_size_for
 
 Axes = tuple[tuple[int, ...], ...]  # the sequence axes of each input
 AxisOption = int | Mapping[str | int, int | Sequence[int]] | None
 
+_MOST_BATCHES_SEARCHED = 64
 _MOST_AXES_OF_A_SEQUENCE = 3  # samples, positions, features
+
+
+def batch_sizes(
+    option: int | list[int] | None, named: Mapping[str, Model], data: Data
+) -> list[int]:
+    return listed(option or common_batch_size(named) or len(data.first()))
+
+
+def listed(option: int | list[int]) -> list[int]:
+    return list(dict.fromkeys(option)) if isinstance(option, list) else [option]
+
+
+def input_pool(data: Data, batch_size: int, wanted: int = 1) -> list[Batch]:
+    """Batches of one shape, the first batch's. Samples come round again where there are too few."""
+    batches = iter(data.with_batch_size(batch_size))
+    found = [next(batches)]
+    sample_bytes = sum(tensor[0].nbytes for tensor in found[0].inputs)
+    count = pool_size_for(wanted, batch_size * sample_bytes)
+    alike = (
+        batch
+        for batch in itertools.islice(batches, max(_MOST_BATCHES_SEARCHED, count))
+        if _sample_shapes(batch) == _sample_shapes(found[0])
+    )
+    while sum(map(len, found)) < count * batch_size and (batch := next(alike, None)):
+        found.append(batch)
+    columns = [torch.cat(column) for column in zip(*(b.inputs for b in found), strict=True)]
+    samples = len(columns[0])
+    # With too few, each batch starts one sample later, so that no two are alike.
+    step = batch_size if samples >= count * batch_size else 1
+    rows = ((torch.arange(batch_size) + number * step) % samples for number in range(count))
+    return [replace(found[0], inputs=tuple(c[own] for c in columns), labels=None) for own in rows]
+
+
+def _sample_shapes(batch: Batch) -> list[torch.Size]:
+    return [tensor.shape[1:] for tensor in batch.inputs]
 
 
 def sequence_axes(data: Data, option: AxisOption) -> Axes:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import onnx
 import onnx_ir as ir
 
 from pipeline.data.batch import Batch
-from pipeline.models.layer_graph import Key
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.profiling.parts.selection import with_helpers
+from pipeline.runtimes.parts import layers_under, with_helpers
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,8 @@ class Cut:
     outputs: tuple[str, ...]
 
 
-def find_cut(graph: ir.Graph, layers: Collection[Key]) -> Cut:
+def find_cut(model: OnnxModel, path: str, call: int, batch: Batch) -> Cut:
+    graph, layers = model.graph, layers_under(model, path, call, batch)
     constants: set[ir.Node] = set()
     for node in graph:
         if all(value.is_initializer() or value.producer() in constants for value in _reads(node)):

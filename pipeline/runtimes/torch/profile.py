@@ -25,8 +25,7 @@ from pipeline.models.base import Model
 from pipeline.models.devices import synchronizer
 from pipeline.models.scopes import Scope
 from pipeline.models.state import torch_threads
-from pipeline.profiling.ops.events import Event, Window
-from pipeline.profiling.ops.plan import Detail, Plan
+from pipeline.profiling.ops.events import Detail, Event, Plan, Window
 from pipeline.profiling.ops.torch_events import Description, EventMaker
 from pipeline.profiling.ops.torch_flops import packed_macs
 from pipeline.profiling.ops.torch_recording import Recording, is_profiled_on_gpu
@@ -43,8 +42,7 @@ class _Marked:
     packed_macs: Callable[[], int] | None = None
 
 
-def record_torch(model: Model, batch: Batch, plan: Plan) -> list[Window]:
-    """A window for each repeat of the plan, on the device that the model is on."""
+def profile(model: Model, batch: Batch, plan: Plan) -> list[Window]:
     on_gpu, wait = is_profiled_on_gpu(model.device), synchronizer(model.device)
     with model.backend.timed_call(model, batch, plan.threads) as call:
 
@@ -52,7 +50,7 @@ def record_torch(model: Model, batch: Batch, plan: Plan) -> list[Window]:
             call()
             wait()
 
-        _repeat(step, plan.skip_first)
+        plan = plan.skip(step)
         traces = [_record(step, plan, on_gpu) for _ in range(plan.repeat)]
     maker = EventMaker(plan.detail, on_gpu)
     with torch_threads(plan.threads):

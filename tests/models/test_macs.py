@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.analysis.speed.macs import UncountableError, count_macs
+from pipeline.models.onnx.macs import UncountableError, count_macs
 
 WORKED_BY_HAND = [
     # 8 × 4 × 4 outputs, each of 3 × 3 × 3 products

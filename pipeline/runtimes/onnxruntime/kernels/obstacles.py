@@ -18,6 +18,7 @@ from pipeline.runtimes.onnxruntime.providers import CUDA
 from pipeline.runtimes.onnxruntime.running.graph import RunNode
 from pipeline.runtimes.onnxruntime.running.roles import writer_of
 from pipeline.runtimes.onnxruntime.session_setup import as_entry
+from pipeline.runtimes.onnxruntime.sessions import setup_of
 from pipeline.runtimes.onnxruntime.signedness import runtime_prefers_uint8
 
 _BINARY = ("Add", "Mul")
@@ -31,7 +32,7 @@ _BIAS_TOLERANCE = 1e-2, 1e-6  # relative and absolute, as onnxruntime checks a b
 
 def causes_of(item: RunNode, op: str, model: OnnxModel) -> list[str]:
     """Keys of CAUSES, for a quantized layer whose `op` runs on a float kernel."""
-    options = {key: as_entry(value) for key, value in model.backend.session_options.items()}
+    options = {key: as_entry(value) for key, value in setup_of(model).session_options.items()}
     is_unfused = options.get("graph_optimization_level") in ("disable", "basic")
     if item.node.op_type == "MatMulNBits":
         return ["float_math"]

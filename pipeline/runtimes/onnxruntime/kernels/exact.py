@@ -76,8 +76,9 @@ def measure_gaps(
     model: OnnxModel, optimized: OnnxFile, kernels: Sequence[ir.Node], data: Data
 ) -> dict[ir.Node, Gap]:
     """The optimised graph runs as it is, so that the extra outputs change no kernel."""
-    options = {**model.backend.session_options, "graph_optimization_level": "disable"}
-    setup = replace(model.backend, session_options=options)
+    setup = sessions.setup_of(model)
+    options = {**setup.session_options, "graph_optimization_level": "disable"}
+    setup = replace(setup, session_options=options)
     file = _with_twins(optimized, kernels)
     # With threads given the weights are packed, as in the sessions that users run.
     session = sessions.start_session(file, model.device, torch.get_num_threads(), setup)
@@ -103,6 +104,7 @@ def _with_twins(file: OnnxFile, kernels: Sequence[ir.Node]) -> OnnxFile:
     proto = onnx.ModelProto()
     proto.CopyFrom(file.proto)
     graph, unsigned = proto.graph, {}
+    known = {value.name for value in graph.output}
     for node in kernels:
         twin = ir.serde.serialize_node(node)
         twin.name += _EXACT
@@ -114,7 +116,6 @@ def _with_twins(file: OnnxFile, kernels: Sequence[ir.Node]) -> OnnxFile:
             twin.input.extend([""] * (position + 1 - len(twin.input)))
             twin.input[position] = unsigned[value]
         graph.node.append(twin)
-        known = {value.name for value in graph.output}
         wanted = (_result(node), _result(node) + _EXACT)
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted if name not in known)
     return replace(file, proto=proto)

@@ -2,15 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-
-@dataclass(frozen=True)
-class Cause:
-    reason: str
-    remedy: str
-    is_by_design: bool = False
-
+from pipeline.runtimes.readings import Cause
 
 CAUSES = {
     "provider": Cause(

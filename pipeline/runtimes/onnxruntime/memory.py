@@ -2,38 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
-import onnxruntime
 
+from pipeline.core import scratch
 from pipeline.data.batch import Batch
 from pipeline.models.device_names import device_type
 from pipeline.models.layer_graph import Key
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.scopes import Scope
-from pipeline.profiling.memory.arena_floor import (
+from pipeline.profiling.memory.peak import Peak, gauge_rise, with_resident
+from pipeline.runtimes.onnxruntime.arena import (
     CHANGE,
     IN_USE,
     MARK,
     filled_to_its_mark,
+    statistics,
+    tight_arena,
     use_shared_arena,
 )
-from pipeline.profiling.memory.peak import Peak, gauge_rise, with_resident
-from pipeline.profiling.memory.usage import LayerUsage, Usage
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
 from pipeline.runtimes.onnxruntime.running.profile import NodeEvent, read_profile
-from pipeline.runtimes.onnxruntime.sessions import start_session, without_pools
+from pipeline.runtimes.onnxruntime.sessions import setup_of, start_session
+from pipeline.runtimes.readings import LayerUsage, Usage
 
 _ARENA = "onnxruntime arena"
+_RUNS = 3  # the memory pattern takes its block in the second, beside what the first left behind
 
 
-def onnx_usage(model: OnnxModel, batch: Batch, threads: int) -> Usage:
+def memory(model: OnnxModel, batch: Batch, threads: int) -> Usage:
     feed, is_cpu = model.feed(batch, fill=False), device_type(model.device) == "cpu"
-    with _tight_arena(), running(model, threads, profile=True, adjust=use_shared_arena) as graph:
+    with tight_arena(), running(model, threads, profile=True, adjust=use_shared_arena) as graph:
         with filled_to_its_mark(graph.folder) as filler:
             graph.run(feed)
         events = read_profile(graph, runs=1)[0].nodes
@@ -56,8 +59,35 @@ def onnx_usage(model: OnnxModel, batch: Batch, threads: int) -> Usage:
     else:
         reason = f"{provider} reports no memory statistics"
         activations = Peak(model.device, None, None, reason=reason)
-    inputs = sum(array.nbytes for array in feed.values())
-    return Usage(weights, inputs, activations, layers, packed if is_cpu else weights)
+    usage = Usage(weights, sum(array.nbytes for array in feed.values()), activations, layers)
+    if usage.peak_bytes is not None:
+        held, rise = _default_session(model, feed, threads)
+        # Without a figure for the arena, the user has turned it off, or it tells nothing.
+        taken = held + weights - (packed if is_cpu else weights) if held else rise + weights
+        if held or is_cpu:  # a kernel may go past the arena
+            usage.default_peak_bytes = max(taken + usage.input_bytes, usage.peak_bytes)
+    return usage
+
+
+def _default_session(model: OnnxModel, feed: dict[str, Any], threads: int) -> tuple[int, int]:
+    """What its arena holds after some runs, and the rise of the resident set over them.
+
+    The arena grows in steps and gives nothing back, so all that it holds counts.
+    """
+    with scratch.folder() as folder:
+
+        def profiled(options: Any) -> None:
+            options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "run"))
+
+        session = start_session(model.file, model.device, threads, setup_of(model), profiled)
+
+        def run() -> None:
+            for _ in range(_RUNS):
+                session.run(None, feed)
+
+        rise = gauge_rise(run, "cpu")
+        own = (it for it in statistics(session) if it.get("provider") == session.get_providers()[0])
+        return max((int(it.get("mem_arena_held", 0)) for it in own), default=0), rise
 
 
 def run_set_the_mark(levels: Sequence[Mapping[str, Any]]) -> bool:
@@ -72,25 +102,8 @@ def _with_statistics(events: Sequence[NodeEvent], provider: str) -> list[NodeEve
     return sorted(own, key=lambda event: event.raw["ts"] + event.raw["dur"])
 
 
-@contextmanager
-def _tight_arena() -> Iterator[None]:
-    """The default arena counts a block as in use up to twice its size. This one splits it."""
-    arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
-    place = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
-    exact = onnxruntime.OrtArenaCfg({"arena_extend_strategy": 1, "max_dead_bytes_per_chunk": 1})
-    onnxruntime.create_and_register_allocator(place, exact)
-    try:
-        yield
-    finally:
-        onnxruntime.create_and_register_allocator(place, exact)  # which lets go of the used one
-
-
 def _resident_rise(model: OnnxModel, feed: dict[str, Any], threads: int) -> int:
-    run = partial(
-        start_session(model.file, model.device, threads, model.backend, without_pools).run,
-        None,
-        feed,
-    )
+    run = partial(model.backend.load(model.file, model.device, threads), feed)
     run()
     return gauge_rise(run, "cpu")
 

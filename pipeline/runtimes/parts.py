@@ -7,8 +7,10 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from pipeline.core.errors import InputError, did_you_mean
+from pipeline.data.batch import Batch
+from pipeline.models.base import Model
 from pipeline.models.eager.layout import ancestors
-from pipeline.models.layer_graph import Key, Kind, LayerGraph
+from pipeline.models.layer_graph import Key, Kind
 
 Node = TypeVar("Node", bound=Hashable)
 
@@ -31,8 +33,9 @@ def require_call(path: str, call: int, calls: int) -> None:
         raise InputError(f"'{path}' is called {calls} time(s), and `call` counts from 0")
 
 
-def layers_under(layer_graph: LayerGraph, path: str, call: int) -> frozenset[Key]:
-    """The steps that one call of a module consists of."""
+def layers_under(model: Model, path: str, call: int, batch: Batch) -> set[Key]:
+    """The steps that one call of a module consists of. `path` is the float model's."""
+    layer_graph, own_keys = model.name_map.rename_layer_graph(model.layer_graph(batch))
 
     def is_under(layer: str) -> bool:
         return layer == path or layer.startswith((f"{path}.", f"{path}:"))
@@ -73,7 +76,7 @@ def layers_under(layer_graph: LayerGraph, path: str, call: int) -> frozenset[Key
             f"'{strays[0].layer}' runs in the middle of '{path}' and is no part of it, so that "
             "cannot be cut out of this graph. Name the module around both."
         )
-    return frozenset(steps)
+    return {own_keys[key] for key in steps}
 
 
 def between(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
@@ -18,12 +19,18 @@ from pipeline.models.eager import EagerModel
 from pipeline.models.eager.fx import Place, PlacedInterpreter, calls_per_run, places
 from pipeline.models.graph import nodes
 from pipeline.models.graph.model import GraphModel
-from pipeline.models.graph.program import call_structure
 from pipeline.models.layer_graph import Key
 from pipeline.models.layer_ids import layer_id_of
-from pipeline.models.state import frozen
-from pipeline.profiling.memory.holdings import tensors_in
-from pipeline.profiling.parts.selection import require_call, with_helpers
+from pipeline.models.state import frozen, torch_threads
+from pipeline.profiling.memory.peak import measure_peak
+from pipeline.profiling.timing.cuda import torch_subject
+from pipeline.profiling.timing.figures import Timing
+from pipeline.profiling.timing.rounds import time_side_by_side
+from pipeline.profiling.timing.settings import Budget, Launch
+from pipeline.runtimes.parts import NoSuchModuleError, layers_under, require_call, with_helpers
+from pipeline.runtimes.readings import Usage
+from pipeline.runtimes.torch.holdings import bytes_of, tensors_in
+from pipeline.runtimes.torch.memory import TorchModel, weight_bytes
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,47 @@ class ModuleCall:
         versions = [(id(tensor), tensor._version) for tensor in before]
         call()
         return versions != [(id(t), t._version) for t in tensors_in((call.args, call.keywords))]
+
+
+Part = Callable[[Any, Batch], ModuleCall]  # it also finds the module in another process's copy
+
+
+def find_part(model: TorchModel, path: str, call: int, batch: Batch) -> Part:
+    if not isinstance(model, EagerModel):
+        return partial(exported_module, layers_under(model, path, call, batch))
+    layout, found = model.layout(), {}
+    own_paths = {module: own for own, module in model.module.named_modules()}
+    for name, module in (
+        *model.module.named_modules(remove_duplicate=False),
+        *layout.modules.items(),
+    ):
+        found[model.name_map(name)] = partial(called_module, own_paths[module], call)
+    for graph_path, graph in layout.graphs.items():
+        for traced in calls_per_run(places(graph)):
+            shared = model.name_map(layout.traced_path(graph_path, traced))
+            found[shared] = partial(traced_module, own_paths[graph], traced, call)
+    if path not in found:
+        raise NoSuchModuleError(path, found)
+    return found[path]
+
+
+def measure_part(
+    model: TorchModel, part: Part, batch: Batch, threads: int, budget: Budget
+) -> tuple[Timing, Usage]:
+    call, launch = part(model, batch), Launch(threads, model.device)
+    with (
+        torch.inference_mode(False),  # whose tensors do not show that they were written to
+        frozen(call.module, fast_attention=True),
+        torch_threads(threads),
+    ):
+        subject = torch_subject([call.fresh()], launch)
+        if call.changes_arguments():  # each call gets its own, copied before the clock starts
+            time = subject.timer.time
+            subject.timer.time = lambda *_: time(call.fresh(), 1)  # type: ignore[method-assign]
+        timing = time_side_by_side({"": subject}, budget, launch)[""]
+        activations = measure_peak(call.fresh, model.device, warmup=0)
+        weights = weight_bytes(call.module, model.device)
+    return timing, Usage(weights, bytes_of((call.args, call.kwargs)), activations)
 
 
 def called_module(own_path: str, call: int, model: EagerModel, batch: Batch) -> ModuleCall:
@@ -90,7 +138,7 @@ def exported_module(layers: Collection[Key], model: GraphModel, batch: Batch) ->
 
     stamped = ((node, layer_id_of(node)) for node in model.module.graph.nodes)
     inside = [node for node, layer_id in stamped if layer_id and layer_id.key in layers]
-    whole = ModuleCall(model.module, *call_structure(model.module, model.flat_inputs(batch)))
+    whole = ModuleCall(model.module, *model.bind(batch))
     return _cut(whole, inside, feeds, nodes.is_quantizer_node)
 
 
@@ -103,7 +151,9 @@ def _cut(
     source = whole.module
     assert isinstance(source, GraphModule)
     inside = [node for node in inside if node.op not in ("placeholder", "output")]
-    order = with_helpers(list(source.graph.nodes), _sources, inside, feeds, rounds)
+    order = with_helpers(
+        list(source.graph.nodes), lambda node: node.all_input_nodes, inside, feeds, rounds
+    )
     chosen, values, memo = set(order), {}, {}  # type: ignore[var-annotated]
 
     def arrive(place: Place) -> None:
@@ -123,10 +173,6 @@ def _cut(
         raise InputError("nothing reads what the module computes")
     graph.output([copies[node] for node in results])
     return ModuleCall(GraphModule(source, graph), list(values.values()), {})
-
-
-def _sources(node: Node) -> list[Node]:
-    return node.all_input_nodes
 
 
 def _copied(

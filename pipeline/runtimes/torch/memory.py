@@ -1,4 +1,4 @@
-"""The memory of a torch model: in all, and by layer."""
+"""The memory of a torch model's weights, and of each of its layers."""
 
 from __future__ import annotations
 
@@ -16,20 +16,11 @@ from pipeline.models.graph.model import GraphModel
 from pipeline.models.layer_graph import Key
 from pipeline.models.scopes import Scope
 from pipeline.models.state import torch_threads
-from pipeline.profiling.memory.holdings import Tally, bytes_of, own_tensors, tensors_in
-from pipeline.profiling.memory.layer_meters import LayerMeter, layer_meter
-from pipeline.profiling.memory.peak import measure_peak
-from pipeline.profiling.memory.usage import LayerUsage, Usage
+from pipeline.runtimes.readings import LayerUsage
+from pipeline.runtimes.torch.holdings import Tally, bytes_of, own_tensors, tensors_in
+from pipeline.runtimes.torch.layer_meters import LayerMeter, layer_meter
 
 TorchModel = EagerModel | GraphModel
-
-
-def torch_usage(model: TorchModel, batch: Batch, threads: int) -> Usage:
-    with model.backend.timed_call(model, batch, threads) as call:
-        activations = measure_peak(lambda: call, model.device)
-        weights = weight_bytes(model.module, model.device)  # now, with what it has cached
-    inputs = model.bind(batch) if isinstance(model, EagerModel) else model.flat_inputs(batch)
-    return Usage(weights, bytes_of(inputs), activations)
 
 
 def weight_bytes(module: nn.Module, device: str) -> int:
@@ -37,7 +28,7 @@ def weight_bytes(module: nn.Module, device: str) -> int:
     return held + sum(packed_bytes(Layout(module)).values())
 
 
-def torch_layers(model: TorchModel, batch: Batch, threads: int) -> list[LayerUsage]:
+def layer_memory(model: TorchModel, batch: Batch, threads: int) -> list[LayerUsage]:
     """In running order, and then the modules whose weights nothing reads."""
     meter = layer_meter(model.device)
     book = _Book(meter)

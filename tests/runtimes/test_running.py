@@ -11,8 +11,7 @@ from torch import nn
 
 import pipeline
 from pipeline.analysis.lineup import line_up
-from pipeline.analysis.speed.onnx_profile import record_onnx
-from pipeline.profiling.ops.plan import Detail, Plan
+from pipeline.profiling.ops.events import Detail, Plan
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.runtimes.onnxruntime.running.graph import running
 from tests import networks, onnx_tools
@@ -36,8 +35,8 @@ def parsed(text, **stored):
 
 def profiled(model, inputs, **plan):
     named, data = line_up([model], pipeline.load_data(inputs, batch_size=len(inputs)))
-    plan = Plan(**{"detail": Detail.of("detailed"), **plan})
-    return record_onnx(named["model0"], data.first(), plan)
+    plan = Plan(**{"detail": Detail.of("detailed"), "repeat": 1, **plan})
+    return named["model0"].backend.profile(named["model0"], data.first(), plan)
 
 
 def test_it_is_the_graph_that_a_plain_session_runs(forms, tmp_path):

@@ -7,29 +7,29 @@ import math
 
 import onnx_ir as ir
 
-from pipeline.analysis.speed.macs import OPS_WITH_MACS, UncountableError, count_macs
 from pipeline.core.results import NO_LAYER
 from pipeline.data.batch import Batch
 from pipeline.models.onnx import ops
+from pipeline.models.onnx.macs import OPS_WITH_MACS, UncountableError, count_macs
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import stored_tensor
 from pipeline.models.onnx.units import stored_source
-from pipeline.profiling.ops.events import RUNTIME, Event, Window
-from pipeline.profiling.ops.plan import Detail, Plan
+from pipeline.profiling.ops.events import RUNTIME, Detail, Event, Plan, Window
 from pipeline.runtimes.onnxruntime.providers import CPU
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
 from pipeline.runtimes.onnxruntime.running.profile import NodeEvent, ProfiledRun, read_profile
 
 
-def record_onnx(model: OnnxModel, batch: Batch, plan: Plan) -> list[Window]:
+def profile(model: OnnxModel, batch: Batch, plan: Plan) -> list[Window]:
     """This profiler cannot pause, so it is on for every step, and those not active are dropped."""
-    cycle = plan.wait + plan.warmup + plan.active
-    steps, feed = plan.skip_first + plan.repeat * cycle, model.feed(batch)
+    feed = model.feed(batch)
     with running(model, plan.threads, profile=True) as graph:
-        for _ in range(steps):
+        plan = plan.skip(lambda: graph.run(feed))
+        cycle = plan.wait + plan.warmup + plan.active
+        for _ in range(plan.repeat * cycle):
             graph.run(feed)
-        runs = read_profile(graph, steps)
-    ends = range(plan.skip_first + cycle, steps + 1, cycle)
+        runs = read_profile(graph, plan.skip_first + plan.repeat * cycle)
+    ends = range(plan.skip_first + cycle, len(runs) + 1, cycle)
     return [_window(runs[end - plan.active : end], plan.detail, graph) for end in ends]
 
 
@@ -49,7 +49,7 @@ def _window(runs: list[ProfiledRun], detail: Detail, graph: RunGraph) -> Window:
     if set(providers) - {CPU}:
         not_measured["device_ms"] = "onnxruntime times nodes on the host, which may not wait"
     trace = json.dumps([event for run in runs for event in run.raw]).encode()
-    return Window(steps, trace, not_measured, {"provider": ", ".join(providers)})
+    return Window(steps, trace, not_measured, ", ".join(providers))
 
 
 def _event(item: NodeEvent, detail: Detail) -> Event:

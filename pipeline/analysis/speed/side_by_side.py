@@ -1,0 +1,137 @@
+"""Times the models of one runtime side by side, whichever of them crashes or hangs."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pipeline.analysis.speed.attempts import Attempt, attempt_here
+from pipeline.analysis.speed.process import CannotSendError, MeasuringProcess, load
+from pipeline.core.processes import ChildDiedError, send
+from pipeline.data.batch import Batch
+from pipeline.models.base import Model
+from pipeline.profiling.timing.figures import Timing
+from pipeline.profiling.timing.rounds import time_side_by_side
+from pipeline.profiling.timing.settings import Budget, Launch
+from pipeline.runtimes.base import Runtime
+
+_LOG = logging.getLogger(__name__)
+
+
+class Case(NamedTuple):
+    """Models are only held against each other in one of these."""
+
+    pool: Sequence[Batch]
+    launch: Launch
+
+
+class _Entrant(NamedTuple):
+    runtime: Runtime
+    package: Any  # or the Path of its pickle
+    inputs: list[Any]
+
+
+def time_models(
+    models: Mapping[str, Model], cases: Sequence[Case], budget: Budget, timeout: float | None
+) -> list[dict[str, Attempt]]:
+    """For each case, each model's Timing or why it has none. All cases are on one device."""
+    device = cases[0].launch.device
+
+    def package(model: Model) -> Any:
+        model.require_device(device)
+        return model.backend.package(model, device)
+
+    def packages() -> dict[str, Attempt]:
+        return {name: attempt_here(partial(package, model)) for name, model in models.items()}
+
+    def saved(name: str, it: Attempt) -> Attempt:
+        pickled = partial(models[name].backend.pickled, it.value)
+        return it if it.reason else Attempt(process.save(pickled))
+
+    try:
+        with MeasuringProcess(device, timeout) as process:
+            files = {name: saved(name, it) for name, it in packages().items()}
+            return [_until_done(models, files, case, budget, process) for case in cases]
+    except CannotSendError as error:
+        _LOG.info("timing in this process: %s", error)
+    # Speed-ups need models timed side by side, so all stay with the one that cannot move.
+    here = packages()
+    return [_until_done(models, here, case, budget, None) for case in cases]
+
+
+def _until_done(
+    models: Mapping[str, Model],
+    packages: Mapping[str, Attempt],
+    case: Case,
+    budget: Budget,
+    process: MeasuringProcess | None,
+) -> dict[str, Attempt]:
+    """A failure ends the timing, which starts again without the model whose turn it was."""
+
+    def entrant(model: Model, package: Any) -> _Entrant:
+        inputs = [model.backend.inputs(model, batch) for batch in case.pool]
+        return _Entrant(model.backend, package, inputs)
+
+    found = {
+        name: it if it.reason else attempt_here(partial(entrant, models[name], it.value))
+        for name, it in packages.items()
+    }
+    while entrants := {name: it.value for name, it in found.items() if not it.reason}:
+        told: list[Any] = []  # the name at each turn, and in the end the timings
+        task = partial(_time, entrants, budget, case.launch)
+        try:
+            for value in process.stream(task, send) if process else task(told.append):
+                told.append(value)
+        except CannotSendError:
+            raise
+        except Exception as error:
+            for name in told[-1:] or entrants:
+                found[name] = _failure(error, models[name], case)
+        else:
+            isolated = process is not None
+            return found | {name: Attempt(it, isolated=isolated) for name, it in told[-1].items()}
+    return found
+
+
+def _failure(error: Exception, model: Model, case: Case) -> Attempt:
+    """What a module raised in the plain call, it raises again in a run that says where."""
+    plain = Attempt.ended_by(error)
+    if isinstance(error, ChildDiedError) or not model.keeps_modules or case.launch.device != "cpu":
+        return plain
+    again = attempt_here(lambda: model.on("cpu").run(case.pool[0]))
+    return again if again.reason else plain
+
+
+def _time(
+    entrants: Mapping[str, _Entrant],
+    budget: Budget,
+    launch: Launch,
+    announce: Callable[[str], None],
+) -> Iterator[dict[str, Timing]]:
+    with ExitStack() as stack:
+        subjects = {}
+        for name, (runtime, package, inputs) in entrants.items():
+            announce(name)
+            runtime.require_device(launch.device)  # which starts a GPU: no part of a model's load
+            package, load_ms = _loaded(package) if isinstance(package, Path) else (package, None)
+            subject = stack.enter_context(runtime.timed_calls(package, inputs, launch))
+            subjects[name] = replace(subject, facts={"load_ms": load_ms} | subject.facts)
+        timings = time_side_by_side(subjects, budget, launch, announce)
+    yield timings
+
+
+def _loaded(path: Path) -> tuple[Any, float]:
+    """A load that imports libraries is made again, so that its time is the model's own."""
+    for _ in range(2):
+        package, modules, start = None, len(sys.modules), time.perf_counter()
+        package = load(path)
+        if len(sys.modules) == modules:
+            break
+    return package, 1000 * (time.perf_counter() - start)

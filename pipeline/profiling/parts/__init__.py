@@ -1,1 +1,0 @@
-"""One named submodule of a model, alone and on the inputs that it really gets."""

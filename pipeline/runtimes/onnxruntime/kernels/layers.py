@@ -1,0 +1,146 @@
+"""For each call of each layer: the kernel that does its main work, and why it is not integer."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from pipeline.models.layer_graph import Key
+from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.macs import OPS_WITH_MACS
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.onnx.units import is_stored
+from pipeline.runtimes.onnxruntime.kernels import obstacles
+from pipeline.runtimes.onnxruntime.kernels.causes import CAUSES
+from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
+from pipeline.runtimes.onnxruntime.running.roles import FREE_OPS
+from pipeline.runtimes.readings import Kernels, LayerKernel, NodeKernel, is_heavy
+
+_COMPILED = "a provider compiles its share of the graph, so the kernels cannot be seen"
+
+
+def kernels(model: OnnxModel) -> Kernels:
+    with running(model) as graph:
+        by_layer: dict[Key, list[RunNode]] = defaultdict(list)
+        for item in graph.nodes:
+            if item.members:
+                by_layer[item.members[-1].key].append(item)
+        found = [_layer(own, graph, model) for own in by_layer.values() if any(map(_works, own))]
+    position = {source: number for number, source in enumerate(graph.tags.nodes)}
+    layers = [layer for _, layer in sorted(found, key=lambda pair: position[pair[0]])]
+    if graph.file is None:
+        return Kernels(layers, [], {}, CAUSES)
+    return Kernels(layers, list(map(_node, graph.nodes)), _counts(graph), CAUSES)
+
+
+def _works(item: RunNode) -> bool:
+    return bool(item.sources)
+
+
+def _node(item: RunNode) -> NodeKernel:
+    layer, call = item.members[-1].key if item.members else (None, None)
+    return NodeKernel(item.name, layer, call, item.kernel, item.role, item.provider)
+
+
+def _counts(graph: RunGraph) -> dict[str, Any]:
+    def is_product(node: ir.Node) -> bool:
+        return ops.plain_op(node) in nodes.WEIGHTED_OPS
+
+    integer = [item for item in graph.nodes if item.role == "integer" and is_product(item.node)]
+    # The runtime also quantizes a float conv that sits between two quantizers.
+    quantized = {source for item in integer for source in item.sources if is_product(source)}
+    quantized.update(filter(_is_quantized_product, graph.tags.nodes))
+    return {
+        "quantized_layers": len(quantized),
+        "integer_kernels": len(integer),
+        "kernels": dict(Counter(item.node.op_type for item in graph.nodes)),
+    }
+
+
+def _layer(
+    items: Sequence[RunNode], graph: RunGraph, model: OnnxModel
+) -> tuple[ir.Node, LayerKernel]:
+    """With the file's node that it goes by."""
+    is_seen, own = graph.file is not None, list(filter(_works, items))
+    verdicts = {
+        item: _why_not_integer(item, model) if is_seen else _COMPILED
+        for item in [item for item in own if item.role != "conversion"] or own
+    }
+
+    def importance(item: RunNode) -> tuple[bool, ...]:
+        """A layer counts as integer only if none of its quantized products falls back."""
+        gives_result = any(map(nodes.layer_outputs, item.sources))  # a Reshape, and not its Shape
+        roles = item.role == "integer", item.role == "float", item.role == "other" and gives_result
+        return is_heavy(ops.plain_op(_main_source(item))), isinstance(verdicts[item], list), *roles
+
+    main = max(verdicts, key=importance)
+    source, verdict = _main_source(main), verdicts[main]
+    causes = verdict if isinstance(verdict, list) else []
+    others = [item for item in items if item is not main and is_seen]
+    return source, LayerKernel(
+        layer=main.members[-1].layer,
+        covers=[member.layer for member in main.members],
+        call=main.members[-1].call,
+        type="+".join(member.type for member in main.members),
+        op=ops.plain_op(source),
+        kernel=main.kernel if is_seen else None,
+        integer=main.role == "integer" if is_seen else None,
+        provider=main.provider,
+        causes=causes,
+        reason="; ".join(CAUSES[c].reason for c in causes)
+        if isinstance(verdict, list)
+        else verdict,
+        other_kernels=[item.kernel for item in others if item.role in ("integer", "float")],
+        conversions=[item.kernel for item in others if item.role == "conversion"],
+    )
+
+
+def _why_not_integer(item: RunNode, model: OnnxModel) -> list[str] | str | None:
+    """The causes, for a quantized layer. For any other, a harmless reason."""
+    source = _main_source(item)
+    op = ops.plain_op(source)
+    if item.role == "integer":
+        return None
+    if model.provenance.precision == "float":
+        return "the model is float"
+    if item.role != "float":
+        return "it only moves, picks or converts values, or works on indices and masks"
+    layer, call = nodes.layer_id_of(source).key
+    if call in model.provenance.float_layers.get(layer, ()):
+        return "the recipe leaves it float"
+    return _why_not_quantized(item, source, op) or obstacles.causes_of(item, op, model)
+
+
+def _is_quantized_product(source: ir.Node) -> bool:
+    """A conv or a linear with quantized weights, or a product of two quantized activations."""
+    if not nodes.has_quantized_weights(source):
+        return False
+    is_weighted = ops.is_integer_op(source) or is_stored(source.inputs[1])
+    return is_weighted or None not in obstacles.input_quantizers(source, source.op_type)
+
+
+def _why_not_quantized(item: RunNode, source: ir.Node, op: str) -> str | None:
+    if _is_quantized_product(source):
+        return None
+    if op in nodes.WEIGHTED_OPS:
+        has_weights = is_stored(source.inputs[1])
+        return "its weights are not quantized" if has_weights else "an input is not quantized"
+    is_fused_away = op not in item.node.op_type  # the Mul of a GELU, say
+    if op not in obstacles.HAS_INTEGER_KERNEL or is_fused_away:
+        return "onnxruntime has no static integer kernel for it"
+    if None in obstacles.input_quantizers(item.node, op):
+        return "an input is not quantized"
+    return None if obstacles.output_quantizers(item.node)[0] else "its output is not quantized"
+
+
+def _main_source(item: RunNode) -> ir.Node:
+    """Of those that were fused, the conv or matrix product, or else the one it is named after."""
+
+    def rank(source: ir.Node) -> tuple[bool, ...]:
+        op = ops.plain_op(source)
+        return op in OPS_WITH_MACS, op in item.node.op_type, op not in FREE_OPS
+
+    return max(item.sources, key=rank)

@@ -1,0 +1,130 @@
+"""What a runtime tells of a model's kernels and memory. Layers go by the model's own names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from pipeline.core.results import NO_LAYER
+from pipeline.models.onnx.macs import OPS_WITH_MACS
+from pipeline.profiling.memory.peak import Peak
+from pipeline.profiling.ops.events import Role
+
+Reading = TypeVar("Reading", bound=Any)
+
+SAFE_WEIGHT = 64  # 2 × 255 × 64 still fits in 16 bits
+
+
+def renamed(reading: Reading, names: Callable[[str], str]) -> Reading:
+    """Anything that has a `layer` and `covers`, under the user's names for them."""
+    if reading.layer in (None, NO_LAYER):
+        return reading
+    covers = type(reading.covers)(map(names, reading.covers))
+    return replace(reading, layer=names(reading.layer), covers=covers)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why a quantized layer runs on a float kernel."""
+
+    reason: str
+    remedy: str
+    is_by_design: bool = False
+
+
+@dataclass
+class LayerKernel:
+    """The kernel that does the main work of one call of a layer, or of a fused group."""
+
+    layer: str
+    covers: list[str]
+    call: int
+    type: str
+    op: str  # the file's operator, as it would be in a float model
+    kernel: str | None  # None where it cannot be seen, and so is `integer`
+    integer: bool | None
+    provider: str | None
+    causes: list[str]  # keys of `Kernels.causes`, for a quantized layer on a float kernel
+    reason: str | None  # why the kernel is not an integer one
+    other_kernels: list[str]
+    conversions: list[str]
+
+    @property
+    def is_heavy(self) -> bool:
+        return is_heavy(self.op)
+
+
+def is_heavy(op: str) -> bool:
+    """A conv or a matrix product."""
+    return op in OPS_WITH_MACS or op == "QAttention"
+
+
+@dataclass
+class NodeKernel:
+    node: str
+    layer: str | None
+    call: int | None
+    kernel: str
+    role: Role
+    provider: str | None
+
+
+@dataclass
+class Kernels:
+    layers: list[LayerKernel]  # in the file's order. One that needs no kernel is left out
+    nodes: list[NodeKernel]  # in running order
+    # `quantized_layers` and the `integer_kernels` among them, and `kernels`, a count of each.
+    counts: dict[str, Any]
+    causes: Mapping[str, Cause]
+
+
+@dataclass
+class Saturation:
+    """A kernel whose integer sums can overflow, and what it did on the data."""
+
+    layer: str
+    covers: list[str]
+    call: int
+    kernel: str
+    peak_weight: int
+    overflows: bool | None = None
+    wrong_share: float | None = None
+    sqnr_db: float | None = None
+    max_steps: float | None = None
+    worst_exact: float | None = None
+    worst_real: float | None = None
+    reason: str | None = None
+
+
+@dataclass
+class LayerUsage:
+    layer: str
+    call: int = 0
+    covers: list[str] = field(default_factory=list)
+    type: str | None = None
+    weight_bytes: int = 0
+    output_bytes: int | None = None
+    live_bytes: int | None = None
+    activation_bytes: int | None = None
+
+
+@dataclass
+class Usage:
+    """What one run of a model, or of a part of it, holds at its peak."""
+
+    weight_bytes: int
+    input_bytes: int
+    activations: Peak
+    layers: list[LayerUsage] | None = None  # None: `Runtime.layer_memory` measures them apart
+    default_peak_bytes: int | None = None  # as users run it, with whatever the runtime pools
+
+    @property
+    def peak_bytes(self) -> int | None:
+        made = self.activations.peak_bytes
+        return None if made is None else self.weight_bytes + self.input_bytes + made
+
+    def columns(self) -> dict[str, Any]:
+        sizes = {"weight_bytes": self.weight_bytes, "input_bytes": self.input_bytes}
+        made = {"activation_bytes": self.activations.peak_bytes, "method": self.activations.method}
+        return {"peak_bytes": self.peak_bytes, **sizes, **made, "reason": self.activations.reason}
