@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from pipeline.core import progress
 from pipeline.core.results import Finding, Result
+from pipeline.models.runtime_names import runtime_of
 from pipeline.quantize.recipe import Recipe
 from pipeline.stages.base import Context, Outcome, Product, Stage
 from pipeline.stages.model_source import LoadModel, LossOption, Training
@@ -196,12 +197,16 @@ class ExportOnnx(Maker):
     data: str = Field(description="The samples whose shapes the file must take")
     opset: int | None = Field(None, ge=18, description="Null: 18, or 21 for 16-bit activations")
 
+    def ingredients(self, context: Context) -> dict[str, Any]:
+        return super().ingredients(context) | {"runtime": dict(context.runtime)}
+
     def run(self, context: Context) -> Outcome:
         from pipeline.analysis.kernels.fallback import kernel_summary
         from pipeline.quantize.onnx_export import to_onnx
 
         model = to_onnx(context.values[self.model], context.values[self.data], self.opset)
-        return self._made(model, context, *kernel_summary(context.stage_id, model))
+        deployed = model.with_runtime(runtime_of(context.runtime))
+        return self._made(model, context, *kernel_summary(context.stage_id, deployed))
 
 
 def random_input_findings(data: Data, context: Context) -> list[Finding]:
