@@ -11,5 +11,6 @@ weights:
   symmetric: true
   bias_correction: true
   rounding: nearest    # nearest | compensated (less error at the same speed; calibrates slower)
+algorithms: []         # your own, as dotted paths
 calibration_share: 1.0
 overrides: []          # such as [{match: "layer4.*", activations: {bits: 16}}]; the last match wins

@@ -1,118 +1,242 @@
-"""Decides which operations and tensors of a fused graph a recipe quantizes."""
+"""Which tensors and layers of a simulator are quantized, and with which options."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-
-import torch
-from torch.fx import GraphModule, Node
+from typing import NamedTuple
 
 from pipeline.core.errors import InputError, did_you_mean
-from pipeline.models.graph import nodes
-from pipeline.models.graph.operands import GRID_KEEPING, operands_of
-from pipeline.models.layer_graph import ACTIVATIONS, Kind
-from pipeline.models.layer_ids import layer_id_of
-from pipeline.quantize.recipe import Activations, LayerRecipe, Recipe
+from pipeline.models.layer_graph import ACTIVATIONS, Key, Kind
+from pipeline.quantize.recipe import Activations, LayerRecipe, Recipe, Weights
+from pipeline.quantize.simulator.parts import ActivationSwitch, Name, Op, QuantSim
 
 
-@dataclass
-class Unit:
-    """A quantized conv, linear or add. `result` is its output after any fused activation."""
+@dataclass(frozen=True, eq=False)
+class QuantizedTensor:
+    """An activation with one quantizer."""
 
-    node: Node
-    inputs: list[Node]
-    result: Node
-    recipe: LayerRecipe
+    name: Name
+    consumers: tuple[Op, ...]  # the operations that it is rounded for
+    by_writer: bool  # it is rounded as it is written, and so for every reader
+    writer: Op | None  # the conv or linear of the layer that does so
+    can_equalize: bool
+    readers: frozenset[Key | None] = frozenset()  # the layers of the consumers
+    # In a quantized model: one switch, or one for each layer that reads the tensor.
+    switches: tuple[ActivationSwitch, ...] = ()
+    # In a float one: the max pools and reshapes on the way to the consumers. They keep its scale.
+    carriers: tuple[Name, ...] = ()
 
     @property
-    def quantizes_output(self) -> bool:
-        # A linear has an integer kernel with float output, and rounding that output as well
-        # costs transformers about 10 dB. It is rounded only where its reader needs integers.
-        operands = operands_of(self.node)
-        return operands is None or not operands.is_linear
+    def products(self) -> list[Op]:
+        return [op for op in self.consumers if op.product]
+
+    @property
+    def channel_axis(self) -> int:
+        """Of one that can be equalised. It is counted from the end."""
+        return self.consumers[0].as_product.channel_axis
+
+    @property
+    def bits(self) -> int:
+        """The width that a recipe would give it as it is now."""
+        qparams = self.switches[0].qparams
+        return 16 if qparams and qparams.bits == 16 else 8
+
+    def touches(self, keys: Collection[Key]) -> bool:
+        """Whether one of these layers reads it, or has a switch for it."""
+        owners = (switch.members[-1].key for switch in self.switches)
+        return any(key in keys for key in (*owners, *self.readers))
 
 
 @dataclass
 class Plan:
-    units: list[Unit] = field(default_factory=list)
-    # Each quantized tensor that has a quantizer of its own, and how that one is set up.
-    grids: dict[Node, Activations] = field(default_factory=dict)
-    # Each grid-keeping op on the way to a quantized layer, and the tensor whose grid it keeps.
-    carriers: dict[Node, Node] = field(default_factory=dict)
-    float_layers: dict[str, list[int]] = field(default_factory=dict)
+    activations: dict[QuantizedTensor, Activations] = field(default_factory=dict)
+    weights: dict[Op, Weights] = field(default_factory=dict)
+    float_layers: dict[str, list[int]] = field(default_factory=dict)  # and their calls
 
 
-def make_plan(module: GraphModule, recipe: Recipe) -> Plan:
-    plan = Plan()
-    constants = nodes.constant_nodes(module.graph)
-    data = nodes.data_nodes(module.graph, module.graph.find_nodes(op="placeholder"))
-    origins: dict[Node, Node] = {}  # tensors that are on a grid, and where that grid starts
-    layers: dict[str, None] = {}
-    for node in module.graph.nodes:
-        layer_id = layer_id_of(node)
-        if layer_id is None or node not in data:
+class _Claim(NamedTuple):
+    """A quantized operation that reads or writes a tensor."""
+
+    op: Op
+    recipe: LayerRecipe
+    writes: bool = False
+    carriers: tuple[Name, ...] = ()
+
+    @property
+    def rank(self) -> tuple[int, int, bool]:
+        """The widest layer decides, then the one with the latest override, then the writer."""
+        return int(self.recipe.activations.bits), self.recipe.last_override, self.writes
+
+
+def make_plan(sim: QuantSim, recipe: Recipe) -> Plan:
+    """All that a recipe quantizes in a float model."""
+    plan, layers = Plan(), list(_layer_ops(sim))
+    _refuse_idle_overrides(recipe, [name for op in layers for name in op.covers])
+    claims: dict[Name, list[_Claim]] = defaultdict(list)
+    # Values that are rounded already: the tensor whose scale each has, and the way from there.
+    rounded: dict[Name, tuple[Name, ...]] = {}
+    data = {*sim.inputs, *(name for op in layers for name in op.writes)}
+    for op in layers:
+        own = recipe.for_layer(op.covers)
+        if own.is_float:
+            layer, call = op.members[-1].key
+            plan.float_layers[layer] = sorted({*plan.float_layers.get(layer, ()), call})
             continue
-        layers.update(dict.fromkeys(layer_id.covers))
-        layer_recipe = recipe.for_layer(layer_id.covers)
-        if layer_recipe.is_float:
-            calls = plan.float_layers.setdefault(layer_id.key.layer, [])
-            calls[:] = sorted({*calls, layer_id.key.call})
+        if not op.is_float32:
             continue
-        first, kind = node.all_input_nodes[0], nodes.op_kind(node)
-        given = operands_of(node)
-        if given and _is_float32(node) and constants >= {given.weight, given.bias or given.weight}:
-            inputs = [given.input]
-        elif kind is Kind.ADD and _adds_to_a_quantized_tensor(node, data, origins):
-            inputs = node.all_input_nodes
+        if op.operands:
+            plan.weights[op], inputs = own.weights, [op.reads[op.operands.input]]
+        elif op.kind is Kind.ADD and data.issuperset(op.reads) and rounded.keys() & set(op.reads):
+            inputs = list(op.reads)  # residual adds of convs. Those of transformers stay float
         else:
-            if nodes.op_name(node) in GRID_KEEPING and first in origins and _is_float32(node):
-                origins[node] = origins[first]
+            if op.keeps_grid and op.reads[0] in rounded:
+                rounded[op.writes[0]] = (*rounded[op.reads[0]], op.writes[0])
             continue
-        unit = Unit(node, inputs, _result_of(node), layer_recipe)
-        plan.units.append(unit)
-        if unit.quantizes_output:
-            origins[unit.result] = unit.result
-    _refuse_idle_overrides(recipe, list(layers))
-    _choose_grids(plan, origins)
+        for name in inputs:
+            origin, *carriers = rounded.get(name, (name,))
+            claims[origin].append(_Claim(op, own, carriers=tuple(carriers)))
+        result = _result_of(sim, op)
+        claims[result].append(_Claim(op, own, writes=True))
+        if rounds_its_output(op.kind):
+            rounded[result] = (result,)
+    if not plan.weights:
+        raise InputError(
+            "there is nothing to quantize: the model has no conv or linear in float32 or half "
+            "precision, or the recipe leaves them all float"
+        )
+    for name, rivals in claims.items():
+        plan.activations.update(_quantizers_of(sim, name, rivals))
     return plan
 
 
-def _choose_grids(plan: Plan, origins: dict[Node, Node]) -> None:
-    """A tensor has one quantizer. Of the layers that touch it, the widest decides its options,
-    then the one that the latest override names, then the one that writes it."""
-    claims: dict[Node, list[tuple[int, int, bool, LayerRecipe]]] = defaultdict(list)
-    for unit in plan.units:
-        rank = (int(unit.recipe.activations.bits), unit.recipe.last_override)
-        for tensor in unit.inputs:
-            origin = origins.get(tensor, tensor)
-            claims[origin].append((*rank, False, unit.recipe))
-            while tensor is not origin:
-                plan.carriers[tensor] = origin
-                tensor = tensor.all_input_nodes[0]
-    for unit in plan.units:
-        if unit.quantizes_output or unit.result in claims:
-            rank = (int(unit.recipe.activations.bits), unit.recipe.last_override)
-            claims[unit.result].append((*rank, True, unit.recipe))
-    for tensor, rivals in claims.items():
-        plan.grids[tensor] = max(rivals, key=lambda claim: claim[:3])[3].activations
+def rounds_its_output(kind: Kind) -> bool:
+    """A linear has an integer kernel with float output, and rounding that output as well costs
+    transformers about 10 dB. It is rounded only where its reader needs integers."""
+    return kind is not Kind.LINEAR
 
 
-def _adds_to_a_quantized_tensor(node: Node, data: set[Node], origins: dict[Node, Node]) -> bool:
-    """Residual adds of convs are quantized. Those of transformers, and masks, stay float."""
-    terms = node.args[:2]
-    if not all(isinstance(term, Node) and term in data and _is_float32(term) for term in terms):
+def quantized_tensors(sim: QuantSim) -> list[QuantizedTensor]:
+    """Those of a model that is quantized already."""
+    by_source: dict[Name, list[ActivationSwitch]] = defaultdict(list)
+    for switch in sim.activations:
+        by_source[switch.source].append(switch)
+    writers = {op.key: op for op in sim.products}
+    # A layer that pads its input, and rounds it again after that, does not need it rounded before.
+    inner = {(s.source, s.members[-1].key) for s in sim.activations if not s.by_writer}
+    found = []
+    for switches in by_source.values():
+        first, names = switches[0], [switch.name for switch in switches]
+        consumers = tuple(op for name in names for op in sim.consumers(name))
+        writer = writers.get(first.members[-1].key) if first.by_writer else None
+        can_equalize = (
+            all(switch.qparams for switch in switches)
+            and all(_only_pools_follow(sim, name) for name in names)
+            and _take_factors(sim, consumers)
+            and (not first.by_writer or _gives_factors(sim, writer, first.name, consumers))
+        )
+        readers = frozenset(op.key for op in consumers if (op.writes[0], op.key) not in inner)
+        found.append(
+            QuantizedTensor(
+                first.name,
+                consumers,
+                first.by_writer,
+                writer,
+                can_equalize,
+                readers,
+                tuple(switches),
+            )
+        )
+    return found
+
+
+def _layer_ops(sim: QuantSim) -> Iterator[Op]:
+    """Those that belong to a layer and work on the values of the model's inputs."""
+    data = set(sim.inputs)
+    for op in sim.ops:
+        if not op.reads_shape_only and not data.isdisjoint(op.reads):
+            data.update(op.writes)
+            if op.members:
+                yield op
+
+
+def _result_of(sim: QuantSim, op: Op) -> Name:
+    """Its output, after its bias and any fused activation."""
+    bias = sim.bias_of(op) if op.operands else None
+    name = (sim.readers[bias][0] if bias else op).writes[0]
+    reader = sim.sole_reader(name)
+    return reader.writes[0] if reader and reader.kind in ACTIVATIONS else name
+
+
+def _quantizers_of(
+    sim: QuantSim, name: Name, claims: list[_Claim]
+) -> Iterator[tuple[QuantizedTensor, Activations]]:
+    """One, or two where equalisation multiplies the tensor for only some of its readers."""
+    readers = [claim for claim in claims if not claim.writes]
+    is_due = any(claim.writes and rounds_its_output(claim.op.kind) for claim in claims)
+    products = [claim for claim in readers if claim.op.product]
+    whole, options = _quantizer(sim, name, claims)
+    if is_due or options.equalize or not any(c.recipe.activations.equalize for c in products):
+        yield from [(whole, options)] if readers or is_due else ()
+    elif (multiplied := _quantizer(sim, name, products))[0].can_equalize:
+        yield multiplied
+        if others := [claim for claim in readers if not claim.op.product]:
+            yield _quantizer(sim, name, others)
+    else:
+        yield whole, options
+
+
+def _quantizer(
+    sim: QuantSim, name: Name, claims: list[_Claim]
+) -> tuple[QuantizedTensor, Activations]:
+    readers = [claim for claim in claims if not claim.writes]
+    consumers = tuple(claim.op for claim in readers)
+    writer = next((claim.op for claim in claims if claim.writes), None)
+    can_equalize = _take_factors(sim, consumers) and (
+        writer is None
+        or (
+            _gives_factors(sim, writer, name, consumers)
+            and _only_pools_follow(sim, name)
+            and set(sim.consumers(name)) == set(consumers)
+        )
+    )
+    tensor = QuantizedTensor(
+        name,
+        consumers,
+        by_writer=writer is not None,
+        writer=writer if writer and writer.operands else None,
+        can_equalize=can_equalize,
+        readers=frozenset(op.key for op in consumers),
+        carriers=tuple(dict.fromkeys(name for claim in readers for name in claim.carriers)),
+    )
+    strength = max(claim.recipe.activations.equalize for claim in readers) if can_equalize else 0
+    options = max(claims, key=lambda claim: claim.rank).recipe.activations
+    return tensor, options.model_copy(update={"equalize": strength})
+
+
+def _take_factors(sim: QuantSim, ops: Sequence[Op]) -> bool:
+    """Whether all are convs or linears with one channel axis, and weights of their own."""
+    if not all(op.product and sim.has_own_weights(op) for op in ops):
         return False
-    return bool(node.kwargs.get("alpha", 1) == 1) and any(term in origins for term in terms)
+    return len({op.as_product.channel_axis for op in ops}) == 1
 
 
-def _result_of(node: Node) -> Node:
-    users = nodes.readers(node)
-    return users[0] if len(users) == 1 and nodes.op_kind(users[0]) in ACTIVATIONS else node
+def _gives_factors(sim: QuantSim, writer: Op | None, name: Name, readers: Sequence[Op]) -> bool:
+    """Whether scaling its weights scales the tensor. A factor passes a ReLU, but not a ReLU6."""
+    if writer is None or name in sim.outputs.values() or not _take_factors(sim, [writer, *readers]):
+        return False
+    return Kind.RELU6 not in (sim.writers[name].kind, writer.members[-1].kind)
 
 
-def _is_float32(node: Node) -> bool:
-    return getattr(node.meta.get("val"), "dtype", None) is torch.float32
+def _only_pools_follow(sim: QuantSim, name: Name) -> bool:
+    moves = [op for op in sim.readers[name] if op.keeps_grid]
+    return all(
+        op.is_max_pool
+        and op.writes[0] not in sim.outputs.values()
+        and _only_pools_follow(sim, op.writes[0])
+        for op in moves
+    )
 
 
 def _refuse_idle_overrides(recipe: Recipe, layers: list[str]) -> None:
@@ -122,5 +246,5 @@ def _refuse_idle_overrides(recipe: Recipe, layers: list[str]) -> None:
             if override.model_copy(update={"match": inside}).matches(layers):
                 hint = f"For the layers inside that module, use '{override.match}[.:]*'."
             else:
-                hint = did_you_mean(override.match, layers)
+                hint = did_you_mean(override.match, dict.fromkeys(layers))
             raise InputError(f"the recipe's override '{override.match}' matches no layer. {hint}")

@@ -32,11 +32,16 @@ def calibrated_start(model: Model, data: Data, recipe: Recipe, recipe_is_own: bo
         return calibrate(model, data, recipe)
     if not isinstance(model, GraphModel) or model.provenance.precision != "fake_quantized":
         raise InputError("qat needs a float model or a fake-quantized PT2E graph")
-    if recipe_is_own and recipe.to_mapping() != model.provenance.recipe:
+    if recipe_is_own and not _is_recipe_of(model, recipe):
         twin = model.qat_weights()
         assert twin is not None
         return calibrate(twin, data, recipe)
     return model.on("cpu")
+
+
+def _is_recipe_of(model: Model, recipe: Recipe) -> bool:
+    stored = model.provenance.recipe
+    return bool(stored) and Recipe.model_validate(stored).to_mapping() == recipe.to_mapping()
 
 
 def fine_tune(

@@ -86,12 +86,10 @@ class Override(Options):
         """On one line, as both YAML and the command line take it."""
         options = self.model_dump(exclude_unset=True, exclude={"match"})
         quoted = "'" + self.match.replace("'", "''") + "'"
-        return _layer_graph_mapping(
-            {"match": quoted} | {n: _layer_graph_mapping(o) for n, o in options.items()}
-        )
+        return _inline({"match": quoted} | {n: _inline(o) for n, o in options.items()})
 
 
-def _layer_graph_mapping(values: Mapping[str, Any]) -> str:
+def _inline(values: Mapping[str, Any]) -> str:
     shown = {key: str(v).lower() if isinstance(v, bool) else v for key, v in values.items()}
     return "{" + ", ".join(f"{key}: {value}" for key, value in shown.items()) + "}"
 
@@ -113,6 +111,11 @@ class Recipe(Options):
     overrides: list[Override] = Field(
         default_factory=list,
         description="Other options for [some layers](recipes.md#overrides). The last match wins",
+    )
+    algorithms: list[str | dict[str, Any]] = Field(
+        default_factory=list,
+        description="[Your own algorithms](recipes.md#your-own-algorithm), each a dotted path or "
+        "a `_target_` mapping",
     )
     calibration_share: float = Field(
         1.0,

@@ -43,10 +43,7 @@ class Forecast:
 
     def layer_inputs(self, with_products: bool) -> dict[Op, LayerInput]:
         slow = self.products if with_products else []
-        if self.subject.model.provenance.rescalings:  # the calibrator's are from before
-            return read_layer_inputs(self.sim, self.calibration, self.products, slow)
-        known = self._calibrator.layer_inputs({str(op.writes[0]) for op in slow})
-        return {op: known[str(op.writes[0])] for op in self.products}
+        return read_layer_inputs(self.sim, self.calibration, self.products, slow)
 
     def noises(self, variants: Mapping[Label, Changes]) -> dict[Label, float]:
         """Those that the gradients say nothing of are measured."""

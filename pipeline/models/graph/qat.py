@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
 from pipeline.models.graph import nodes
+from pipeline.models.graph.quantizers import quantizer_ops
 from pipeline.models.layer_graph import WEIGHTED, Kind
 from pipeline.models.naming import ROLES
 from pipeline.models.patterns import fold_batch_norm
@@ -114,14 +115,10 @@ def _rounding_for(node: Node) -> Node:
     )
     scale, zero_point = given["scale"], given["zero_point"]
     scales: Tensor = nodes.constant_value(scale)
-    if len(scales) > 1:
-        grain, qparams = "channel", (scale, zero_point, given["ch_axis"])
-    else:
-        grain, qparams = "tensor", (float(scales), int(nodes.constant_value(zero_point)))  # type: ignore[assignment]
-    import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401  (it registers the two ops)
-
+    qparams: tuple[Any, ...] = scale, zero_point, given["ch_axis"]
+    if len(scales) == 1:
+        qparams = float(scales), int(nodes.constant_value(zero_point))
     with node.graph.inserting_before(node):
-        for name in ("quantize", "dequantize"):
-            op = getattr(torch.ops.quantized_decomposed, f"{name}_per_{grain}").default
+        for op in quantizer_ops(per_channel=len(scales) > 1):
             source = node.graph.call_function(op, (source, *qparams, low, high, dtype))
     return source

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import copy
+import importlib
+import itertools
+from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from pipeline.models.graph.nodes import (
@@ -27,17 +31,30 @@ def with_observers_lowered(module: GraphModule) -> GraphModule:
     return tidy(convert_pt2e(copy.deepcopy(module), fold_quantize=False))
 
 
-def with_weights_folded(module: GraphModule) -> GraphModule:
-    """Weights are stored as integers: the last step of `convert_pt2e`, which refuses to run on
-    a graph that has been saved and loaded."""
-    from torchao.quantization.pt2e.constant_fold import constant_fold
+def quantizer_ops(per_channel: bool) -> tuple[Any, Any]:
+    """PT2E's quantize and dequantize."""
+    importlib.import_module("torch.ao.quantization.fx._decomposed")  # it registers them
 
+    ops, grain = torch.ops.quantized_decomposed, "channel" if per_channel else "tensor"
+    return getattr(ops, f"quantize_per_{grain}").default, getattr(
+        ops, f"dequantize_per_{grain}"
+    ).default
+
+
+def with_weights_folded(module: GraphModule) -> GraphModule:
+    """Weights are stored as integers, under the names that `convert_pt2e` would give them."""
     module = copy.deepcopy(with_observers_lowered(module))
-    for offset in list(filter(is_offset, module.graph.nodes)):
-        if not all(map(is_quantize, offset.users)):  # a bias that stays float
-            value = constant_value(offset).detach()
-            offset.replace_all_uses_with(store(module, offset, f"{offset.name}_corrected", value))
-    constant_fold(module, is_quantize)
+    constants, numbers = constant_nodes(module.graph), itertools.count()
+    for node in [node for node in module.graph.nodes if node in constants]:
+        if is_quantize(node):
+            name, trains = f"_frozen_param{next(numbers)}", False
+        elif is_offset(node) and not all(map(is_quantize, node.users)):  # a bias that stays float
+            name, trains = f"{node.name}_corrected", True
+        else:
+            continue
+        with torch.no_grad():
+            value = constant_value(node).contiguous()
+        node.replace_all_uses_with(store(module, node, name, value, trains))
     return tidy(module)
 
 

@@ -42,7 +42,10 @@ def channels_last(node: Node, function: Callable[..., Any]) -> Callable[..., Any
         return _FOR_ANY_LAYOUT.get(function, function)
 
     def conv(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        laid_out = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
-        return function(laid_out, *args, **kwargs)
+        return function(laid_out(x) if x.ndim == 4 else x, *args, **kwargs)
 
     return conv
+
+
+def laid_out(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)

@@ -1,8 +1,8 @@
-"""The circuit of a `torch.export` graph. Gradients flow through it."""
+"""The simulator of a `torch.export` graph. Gradients flow through it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,9 +21,11 @@ from pipeline.models.graph.weights import weight_names
 from pipeline.models.layer_graph import Kind, Tap
 from pipeline.models.layer_ids import layer_id_of
 from pipeline.quantize.simulator import layout
-from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, QuantSim, rounder
-from pipeline.quantize.simulator.products import Product
+from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, QuantSim
+from pipeline.quantize.simulator.products import Operands, Product
 from pipeline.quantize.simulator.wiring import Rounding, Stored, wire
+
+_Names = Mapping[tuple[Node, Node], str]  # of a stored tensor, for one of its readers
 
 
 def graph_sim(model: GraphModel, float_weights: FloatWeights) -> QuantSim:
@@ -33,7 +35,8 @@ def graph_sim(model: GraphModel, float_weights: FloatWeights) -> QuantSim:
         module = module_from_program(traced_again(module), {})
     graph, constants = module.graph, nodes.constant_nodes(module.graph)
     inputs, calls = graph.find_nodes(op="placeholder"), _calls(module)
-    names = {source: name for (source, _), name in reversed(weight_names(module).items())}
+    by_use, is_channels_last = weight_names(module), layout.allows_channels_last(graph)
+    names = {source: name for (source, _), name in reversed(by_use.items())}
 
     def stored(node: Any) -> Stored | None:
         if node not in constants or not (node.op == "get_attr" or nodes.is_quantizer_node(node)):
@@ -42,22 +45,22 @@ def graph_sim(model: GraphModel, float_weights: FloatWeights) -> QuantSim:
         qparams = qparams_at(node, constants) if nodes.is_dequantize(node) else None
         if not (isinstance(value, Tensor) and value.is_floating_point()):
             return Stored(value)
-        if node.op != "get_attr" and origin.is_floating_point():
-            return Stored(value, origin, qparams)
-        exact = (
-            float_weights(names[node]) if node in names and (qparams or value.ndim == 1) else None
-        )
-        return Stored(
-            value, exact if exact is None or exact.shape == value.shape else None, qparams
-        )
+        exact = origin if node.op != "get_attr" and origin.is_floating_point() else None
+        if exact is None and node in names and (qparams or value.ndim == 1):
+            exact = float_weights(names[node])
+        if exact is not None and exact.shape != value.shape:
+            exact = None
+        if is_channels_last and value.ndim == 4:  # or each call of a conv would copy it
+            value, exact = (t if t is None else layout.laid_out(t) for t in (value, exact))
+        return Stored(value, exact, qparams)
 
-    is_channels_last = layout.allows_channels_last(graph)
     draft = QuantSim(
+        source=module,
         inputs=list(inputs),
         feed=model.flat_inputs,
         fixed_batch_size=model.fixed_batch_size,
         constants={},
-        ops=[_op(node, constants, is_channels_last) for node in calls],
+        ops=[_op(node, constants, by_use, is_channels_last) for node in calls],
         outputs=dict(output_paths(module)),
         taps={
             n: Tap(*s.key, s.output)
@@ -110,21 +113,51 @@ def _caller(node: Node, is_channels_last: bool = False) -> Callable[..., Any]:
     return call
 
 
-def _op(node: Node, constants: set[Node], is_channels_last: bool) -> Op:
+def _op(node: Node, constants: set[Node], names: _Names, is_channels_last: bool) -> Op:
     layer_id, call, name = layer_id_of(node), _caller(node, is_channels_last), nodes.op_name(node)
+    kind = Kind.LINEAR if name == "addmm" else nodes.op_kind(node)
+    is_scaled_add = kind is Kind.ADD and node.kwargs.get("alpha", 1) != 1
+    if is_scaled_add or (kind is Kind.ADD and not all(map(_is_float32, node.args[:2]))):
+        kind = Kind.OTHER
     return Op(
         tuple(node.all_input_nodes),
         (node,),
         lambda *values: [call(*values)],
         members=layer_id.members if layer_id else (),
-        product=product_of(node, constants),
+        kind=kind,
+        operands=_operands(node, constants, names),
+        product=_product(node, constants),
+        is_float32=_is_float32(node),
         keeps_grid=name in GRID_KEEPING,
         is_max_pool=name.startswith("max_pool"),
         reads_shape_only=nodes.is_size(node),
     )
 
 
-def product_of(node: Node, constants: set[Node]) -> Product | None:
+def _is_float32(node: Any) -> bool:
+    value = nodes.source_of(node).meta.get("val") if isinstance(node, Node) else None
+    return getattr(value, "dtype", None) is torch.float32
+
+
+def _operands(node: Node, constants: set[Node], names: _Names) -> Operands | None:
+    if not (given := operands_of(node)) or given.input in constants:
+        return None
+    stored = [given.weight, *filter(None, [given.bias])]
+    if not constants.issuperset(stored):
+        return None
+    place = node.all_input_nodes.index
+    return Operands(
+        place(given.input),
+        place(given.weight),
+        place(given.bias) if given.bias else None,
+        given.output_axis,
+        tuple(
+            names.get((n, node)) if nodes.source_of(n).op == "get_attr" else None for n in stored
+        ),
+    )
+
+
+def _product(node: Node, constants: set[Node]) -> Product | None:
     """None for a transposed conv, and for weights that are worked out at run time."""
     given = operands_of(node)
     kind = nodes.op_kind(node)
@@ -159,7 +192,7 @@ def _rounding(dequantize: Node, constants: set[Node]) -> Rounding:
     identity: Any = quantize.args[1:], dequantize.args[1:]
     if qparams and qparams.low is not None and qparams.scale is not None and qparams.axis is None:
         if identity[0] == identity[1]:
-            return Rounding(source, rounder(qparams), qparams, identity)
+            return Rounding(source, qparams.fake_quantize, qparams, identity)
     else:
         qparams = None
     there, back = _caller(quantize), _caller(dequantize)

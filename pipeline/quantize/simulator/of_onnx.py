@@ -1,4 +1,4 @@
-"""The circuit of a QDQ ONNX file. onnxruntime runs it node by node, in float."""
+"""The simulator of a float or QDQ ONNX file. Its runtime runs it node by node, in float."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError
-from pipeline.models.layer_graph import Key, Tap
+from pipeline.models.layer_graph import WEIGHTED, Key, Kind, Tap
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx import quant_params as grids
@@ -21,18 +21,26 @@ from pipeline.models.onnx.units import before_quantizers, stored_source
 from pipeline.models.onnx.weights import layer_weights_by_source, stored_weight
 from pipeline.quantize.simulator.onnx_calls import NodeRunner, to_torch
 from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, QuantSim
-from pipeline.quantize.simulator.products import Product
+from pipeline.quantize.simulator.products import Operands, Product
 from pipeline.quantize.simulator.wiring import Rounding, Stored, wire
 
 _GRID_KEEPING = ("MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")
 _FUSED_AFTER = ("Add", "Relu", "Clip")
+_KINDS = {
+    "Conv": Kind.CONV,
+    "ConvTranspose": Kind.CONV_TRANSPOSE,
+    "Gemm": Kind.LINEAR,
+    "MatMul": Kind.LINEAR,
+    "Add": Kind.ADD,
+    "Relu": Kind.RELU,
+}
 
 
 def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
     graph, weights = model.graph, model.stored_weights()
     may_lack_clips = not model.provenance.recipe
     _require_qdq(graph)
-    runner, on_data = NodeRunner(model.proto), dict(nodes.data_nodes(graph))
+    runner, on_data = NodeRunner(model.proto, model.backend), dict(nodes.data_nodes(graph))
     named = {weight.source: (name, weight) for name, weight in list(weights.items())[::-1]}
     named = dict(layer_weights_by_source(graph)) | named
 
@@ -52,6 +60,7 @@ def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
         return Stored(tensor, None if exact is None else _laid_out(exact, listed, tensor), qparams)
 
     draft = QuantSim(
+        source=graph,
         inputs=list(nodes.real_inputs(graph)),
         feed=model.flat_inputs,
         fixed_batch_size=model.fixed_batch_size,
@@ -106,6 +115,7 @@ def _reads(node: ir.Node) -> list[ir.Value]:
 def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool) -> Op:
     reads = _reads(node)
     has_layer = is_on_data and not ops.is_quantizer(node) and LAYER_ID_KEY in node.metadata_props
+    operands = _operands(node) if is_on_data else None
     call: Any = None
 
     def lazily(*values: Any) -> list[Any]:  # most nodes on constants are never run
@@ -118,7 +128,10 @@ def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool) -> Op:
         tuple(value for value in node.outputs if value.name),
         lazily,
         members=nodes.layer_id_of(node).members if has_layer else (),
-        product=_product(node, reads) if is_on_data else None,
+        kind=_kind(node),
+        operands=operands,
+        product=operands and _product(node, operands),
+        is_float32=node.outputs[0].dtype in (None, ir.DataType.FLOAT),
         keeps_grid=node.op_type in _GRID_KEEPING or (node.op_type, len(node.inputs)) == ("Sum", 1),
         is_max_pool=node.op_type == "MaxPool",
         reads_shape_only=node.op_type in ops.SHAPE_READERS,
@@ -126,18 +139,42 @@ def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool) -> Op:
     )
 
 
-def _product(node: ir.Node, reads: list[ir.Value]) -> Product | None:
-    if node.op_type not in ("Conv", "Gemm", "MatMul") or node.attributes.get_int("transA"):
+def _kind(node: ir.Node) -> Kind:
+    if node.op_type != "Clip":
+        return _KINDS.get(node.op_type, Kind.OTHER)
+    bounds = (grids.constant(value) if value else None for value in node.inputs[1:])
+    return Kind.RELU6 if [None if b is None else b.item() for b in bounds] == [0, 6] else Kind.OTHER
+
+
+def _operands(node: ir.Node) -> Operands | None:
+    kind, options = _kind(node), node.attributes
+    if kind not in WEIGHTED or options.get_int("transA"):
         return None
-    weight, options = stored_weight(node.inputs[1]), node.attributes
-    if weight is None or options.get_string("auto_pad", "NOTSET") != "NOTSET":
+    stored = list(filter(None, node.inputs[1:]))
+    weight, *bias = map(stored_weight, stored)
+    is_scaled = any(options.get_float(name, 1.0) != 1 for name in ("alpha", "beta"))
+    if weight is None or None in bias or is_scaled:
         return None
-    parameters = nodes.layer_id_of(node).parameters
-    has_bias = bool(parameters.bias) if parameters else len(reads) > 2
-    if node.op_type != "Conv":
-        is_plain = weight.values.ndim == 2 and options.get_float("alpha", 1.0) == 1
-        inputs_first = not options.get_int("transB")
-        return Product(0, 1, has_bias, inputs_first=inputs_first) if is_plain else None
+    axis: int | None = 0
+    if kind is Kind.CONV_TRANSPOSE:
+        axis = 1 if options.get_int("group", 1) == 1 else None
+    elif kind is Kind.LINEAR:
+        if weight.values.ndim != 2:
+            return None
+        axis = int(not options.get_int("transB"))
+    own = nodes.layer_id_of(node).parameters
+    names = [own.weight, *filter(None, [own.bias])] if own else [v.name for v in stored]
+    has_bias = bool(bias and bias[0] and bias[0].values.ndim == 1)
+    return Operands(0, 1, 2 if has_bias else None, axis, tuple(names))
+
+
+def _product(node: ir.Node, operands: Operands) -> Product | None:
+    options, has_bias = node.attributes, len(operands.names) > 1
+    if node.op_type in ("Gemm", "MatMul"):
+        return Product(0, 1, has_bias, inputs_first=operands.output_axis == 1)
+    if node.op_type != "Conv" or options.get_string("auto_pad", "NOTSET") != "NOTSET":
+        return None
+    weight: Any = stored_weight(node.inputs[1])
     kernel = tuple(weight.values.shape[2:])
     rank = len(kernel)
     stride, dilation = (tuple(options.get_ints(n, [1] * rank)) for n in ("strides", "dilations"))

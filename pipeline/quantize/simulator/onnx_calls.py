@@ -12,15 +12,15 @@ import torch
 from onnx import helper
 
 from pipeline.models.onnx.files import OnnxFile
-from pipeline.runtimes.onnxruntime import sessions
+from pipeline.runtimes.base import FileRuntime, Session
 
 
 class NodeRunner:
     """Weights are fed like any input, so all nodes of one type and setting share a session."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._model = model
-        self._sessions: dict[Any, Any] = {}
+    def __init__(self, model: onnx.ModelProto, runtime: FileRuntime) -> None:
+        self._model, self._runtime = model, runtime
+        self._sessions: dict[Any, Session] = {}
 
     def of_node(self, node: ir.Node, reads: Sequence[ir.Value]) -> Callable[..., list[Any]]:
         proto = ir.serde.serialize_node(node)
@@ -52,20 +52,18 @@ class NodeRunner:
                 graph = helper.make_graph(nodes, "part", declared, results, stored)
                 self._sessions[key] = self._start(graph)
             feed = dict(zip(inputs, arrays, strict=True))
-            return list(
-                map(to_torch, sessions.run_session(self._sessions[key], outputs, feed).values())
-            )
+            return list(map(to_torch, self._sessions[key](feed)))
 
         return call
 
-    def _start(self, graph: onnx.GraphProto) -> Any:
+    def _start(self, graph: onnx.GraphProto) -> Session:
         model = helper.make_model(
             graph,
             ir_version=max(self._model.ir_version, onnx.IR_VERSION_2019_1_22),
             opset_imports=self._model.opset_import,
             functions=self._model.functions,
         )
-        return sessions.start_session(OnnxFile(model), "cpu", adjust=sessions.without_pools)
+        return self._runtime.load(OnnxFile(model))
 
 
 def to_torch(value: Any) -> Any:

@@ -1,8 +1,8 @@
-"""What a circuit is made of."""
+"""What a simulator is made of."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from pipeline.data.batch import Batch
-from pipeline.models.layer_graph import Key, Member, Tap
+from pipeline.models.layer_graph import Key, Kind, Member, Tap
 from pipeline.models.quant_params import QuantParams
-from pipeline.quantize.simulator.products import Product
+from pipeline.quantize.simulator.products import Operands, Product
 
 Name = Hashable
 # The float tensor that a stored one was made from, by its name among the model's weights.
@@ -28,7 +28,10 @@ class Op:
     writes: tuple[Name, ...]
     call: Callable[..., Sequence[Any]]
     members: tuple[Member, ...] = ()  # the layer that it belongs to, if any
-    product: Product | None = None
+    kind: Kind = Kind.OTHER
+    operands: Operands | None = None
+    product: Product | None = None  # a transposed conv is none
+    is_float32: bool = False
     keeps_grid: bool = False  # it only picks or rearranges the values of its first operand
     is_max_pool: bool = False
     reads_shape_only: bool = False
@@ -37,6 +40,15 @@ class Op:
     @property
     def key(self) -> Key | None:
         return self.members[-1].key if self.members else None
+
+    @property
+    def covers(self) -> list[str]:
+        return [member.layer for member in self.members]
+
+    @property
+    def as_product(self) -> Product:
+        assert self.product is not None
+        return self.product
 
 
 # What takes the place of a constant, or of the operation that writes a value.
@@ -62,7 +74,7 @@ class ActivationSwitch:
 
 @dataclass(frozen=True, eq=False)
 class WeightSwitch:
-    """A stored tensor, for one operation. The circuit holds it as it was before rounding."""
+    """A stored tensor, for one operation. The simulator holds it as it was before rounding."""
 
     name: Name
     reader: Op
@@ -82,6 +94,7 @@ Switch = ActivationSwitch | WeightSwitch
 class QuantSim:
     """With no changes, it computes the float model."""
 
+    source: Any  # the graph that it was made from. Its values are the names here
     inputs: list[Name]
     feed: Callable[[Batch], Sequence[Tensor]]
     fixed_batch_size: int | None
@@ -134,6 +147,49 @@ class QuantSim:
                 yield from self.consumers(op.writes[0])
             elif not op.reads_shape_only:
                 yield op
+
+    def sole_reader(self, name: Name) -> Op | None:
+        """The only operation that reads a value, unless the model returns it too."""
+        readers = [op for op in self.readers[name] if not op.reads_shape_only]
+        return readers[0] if len(readers) == 1 and name not in self.outputs.values() else None
+
+    def switch_before(self, name: Name) -> ActivationSwitch | None:
+        """The quantizer on whose levels a value lies, when all are on."""
+        while name in self.writers and self.writers[name].keeps_grid:
+            name = self.writers[name].reads[0]
+        return self._switches.get(name)
+
+    def weight_of(self, op: Op) -> Name:
+        """The constant that is a conv's or a linear's weight. No other operation reads it."""
+        assert op.operands is not None
+        return op.reads[op.operands.weight]
+
+    def bias_of(self, op: Op) -> Name | None:
+        """The same for its bias, which ONNX adds to a MatMul in a node of its own."""
+        assert op.operands is not None
+        if op.operands.bias is not None:
+            return op.reads[op.operands.bias]
+        add = self.sole_reader(op.writes[0])
+        if add and add.writes[0] in self._switches:
+            add = self.sole_reader(add.writes[0])
+        if not (add and add.kind is Kind.ADD and add.key == op.key and len(op.operands.names) > 1):
+            return None
+        shape = (self.constants[self.weight_of(op)].shape[op.operands.output_axis],)
+        return next(
+            (n for n in add.reads if n in self.constants and self.constants[n].shape == shape), None
+        )
+
+    def has_own_weights(self, op: Op) -> bool:
+        """Whether they are stored as they are used, and no other call shares them."""
+        return bool(op.operands and all(n and self._weight_uses[n] == 1 for n in op.operands.names))
+
+    @cached_property
+    def _switches(self) -> dict[Name, ActivationSwitch]:
+        return {switch.name: switch for switch in self.activations}
+
+    @cached_property
+    def _weight_uses(self) -> Counter[str | None]:
+        return Counter(name for op in self.ops if op.operands for name in op.operands.names)
 
 
 def switched_on(switches: Sequence[Switch]) -> dict[Name, Tensor | Op]:

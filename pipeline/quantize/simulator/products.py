@@ -4,8 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Where a conv or a linear with stored weights has its operands, among those that it reads."""
+
+    input: int
+    weight: int
+    bias: int | None
+    output_axis: int | None  # of the weight; a grouped transposed conv has none
+    # The model's names for the weight and any bias. None for one that is worked out from others.
+    names: tuple[str | None, ...]
 
 
 @dataclass(frozen=True)
@@ -38,7 +51,19 @@ class Product:
 
     def like(self, matrix: Tensor, weight: Tensor) -> Tensor:
         """The reverse of `matrix`."""
-        return (matrix[0].T if self.inputs_first else matrix.reshape(weight.shape)).contiguous()
+        values = matrix[0].T if self.inputs_first else matrix.reshape(weight.shape)
+        return torch.empty_like(weight).copy_(values)
+
+    def scaled(
+        self, weight: Tensor, inputs: Tensor | None = None, outputs: Tensor | None = None
+    ) -> Tensor:
+        """The weight, times a factor for each input channel and for each output channel."""
+        matrix = self.matrix(weight)
+        if inputs is not None:
+            matrix = matrix * self.by_patch(inputs)[:, None]
+        if outputs is not None:
+            matrix = matrix * outputs.reshape(self.groups, -1, 1)
+        return self.like(matrix, weight)
 
     def by_patch(self, per_channel: Tensor) -> Tensor:
         """A value for each input channel, as (groups, values of a patch)."""

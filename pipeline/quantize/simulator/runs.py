@@ -1,4 +1,4 @@
-"""Runs a circuit on a batch, and then again from wherever something is changed."""
+"""Runs a simulator on a batch, and then again from wherever something is changed."""
 
 from __future__ import annotations
 

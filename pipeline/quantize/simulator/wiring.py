@@ -1,4 +1,4 @@
-"""Turns a form's operations and quantizers into a circuit, and gives each quantizer to a layer."""
+"""Makes a simulator of operations and quantizers, and gives each quantizer to a layer."""
 
 from __future__ import annotations
 
@@ -37,6 +37,12 @@ class Stored:
     exact: Tensor | None = None
     qparams: QuantParams | None = None
 
+    @property
+    def is_changed(self) -> bool:
+        """By rounding, or by a correction."""
+        is_corrected = self.exact is not None and not torch.equal(self.exact, self.value)
+        return isinstance(self.value, Tensor) and bool(self.qparams or is_corrected)
+
 
 def wire(
     draft: QuantSim, roundings: Mapping[Name, Rounding], stored: Callable[[Name], Stored | None]
@@ -44,7 +50,8 @@ def wire(
     """`draft` lists the operations as the form has them. `roundings` is keyed by their results."""
     ops, constants = _needed(draft, roundings, stored)
     ops = [op for op in ops if not _fold(op, constants)]
-    _join_activations(ops, draft, roundings)
+    if roundings or any(item.qparams for item in constants.values()):
+        _join_activations(ops, draft, roundings)
     sim = replace(draft, ops=[], constants={}, taps=dict(draft.taps))
     _wire_weights(sim, ops, constants)
     _Activations(sim, ops, roundings).wire()
@@ -113,16 +120,19 @@ def _wire_weights(sim: QuantSim, ops: list[Op], constants: Mapping[Name, Stored]
 
     sim.constants.update({name: item.value for name, item in constants.items()})
     rounded_layers = {op.key for op in ops if any(map(is_rounded, op.reads))} - {None}
-    for op in (op for op in ops if op.key in rounded_layers and not op.reads_shape_only):
+    for op in ops:
+        may_round = op.key in rounded_layers and not op.reads_shape_only
         reads = list(op.reads)
         for position, name in enumerate(op.reads):
-            item = constants.get(name)
-            if item is None or not isinstance(item.value, Tensor):
+            if (item := constants.get(name)) is None:
                 continue
-            if item.qparams or (item.exact is not None and not torch.equal(item.exact, item.value)):
-                reads[position] = own = (name, op.writes, position)
-                sim.constants[own] = item.value if item.exact is None else item.exact
-                switch = WeightSwitch(own, op, item.value, item.qparams, item.exact is not None)
+            is_switched = may_round and item.is_changed
+            if is_switched or op.operands or op.kind is Kind.ADD:  # so that it can change alone
+                reads[position] = name = (name, op.writes, position)
+            sim.constants[name] = item.value
+            if is_switched:
+                sim.constants[name] = item.value if item.exact is None else item.exact
+                switch = WeightSwitch(name, op, item.value, item.qparams, item.exact is not None)
                 sim.weights.append(switch)
         op.reads = tuple(reads)
 

@@ -1,0 +1,1 @@
+"""The post-training algorithms. Each is written once, on the simulator."""

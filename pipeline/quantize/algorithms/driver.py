@@ -1,0 +1,52 @@
+"""Runs the algorithms in turn, so that they share their passes over the data.
+
+An algorithm is a function of `(encodings, statistics)` that edits the encodings. One that needs
+data is a generator: it requests statistics and yields, and goes on once they are gathered. Up to
+its first `yield` it runs before all others, so it must only request there.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from pipeline.quantize.algorithms.biases import correct_biases, make_room_for_biases, round_biases
+from pipeline.quantize.algorithms.equalization import equalize
+from pipeline.quantize.algorithms.gptq import gptq
+from pipeline.quantize.algorithms.ranges import calibrate_activations, calibrate_weights
+from pipeline.quantize.encodings import Encodings
+from pipeline.quantize.statistics import Statistics
+
+Algorithm = Callable[[Encodings, Statistics], Any]
+
+_RANGES = equalize, calibrate_activations, calibrate_weights, make_room_for_biases
+_ROUNDING = gptq, correct_biases, round_biases
+
+
+@torch.no_grad()
+def encode(
+    wanted: Sequence[Encodings], statistics: Statistics, added: Sequence[Algorithm] = ()
+) -> None:
+    """Fills in each of them. The `added` algorithms run once every range is set."""
+    turns = [
+        [_steps(algorithm, encodings, statistics) for encodings in wanted]
+        for algorithm in (*_RANGES, *added, *_ROUNDING)
+    ]
+    for running in list(map(_advance, turns)):
+        while running:
+            statistics.gather()
+            running = _advance(running)
+
+
+def _steps(algorithm: Algorithm, encodings: Encodings, statistics: Statistics) -> Iterator[None]:
+    if not inspect.isgeneratorfunction(algorithm):
+        yield  # until its turn
+    yield from algorithm(encodings, statistics) or ()
+
+
+def _advance(running: list[Iterator[None]]) -> list[Iterator[None]]:
+    """Each goes on to its next `yield`. Those that have not ended are returned."""
+    return [steps for steps in running if next(steps, StopIteration) is not StopIteration]

@@ -1,0 +1,84 @@
+"""GPTQ (Frantar et al., 2022): weights are rounded input by input, and those still to come make
+up for each error as far as their inputs go together."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from pipeline.core import progress
+from pipeline.data.batch import raw_bytes
+from pipeline.quantize.encodings import Encodings, LayerEncoding
+from pipeline.quantize.simulator.products import Product
+from pipeline.quantize.statistics import PatchMoments, Statistics
+
+_LEAST_DAMPING = 0.01
+_DAMPING_PER_SHORTAGE = 0.05  # moments from fewer patches than they have rows are mostly chance
+_COLUMNS_AT_ONCE = 128
+
+_Limits = tuple[Tensor, Tensor]  # in steps from zero, as (groups, outputs)
+
+
+def gptq(encodings: Encodings, statistics: Statistics) -> Iterator[None]:
+    inputs = {
+        op: statistics.request_input(op, PatchMoments)
+        for op, layer in encodings.layers.items()
+        if layer.options.rounding == "compensated" and layer.rounded is None and op.product
+    }
+    yield
+    for op in progress.track(inputs, "rounding weights", len(inputs)) if inputs else ():
+        if (layer := encodings.layers[op]).rounded is None:  # else an added algorithm has done it
+            layer.rounded = _rounded(layer, op.as_product, inputs[op])
+
+
+def _rounded(layer: LayerEncoding, product: Product, seen: PatchMoments) -> Tensor:
+    matrix = product.matrix(layer.weight).float()
+    scale, zero_point = (
+        product.matrix(part.float().expand_as(layer.weight))[..., 0]
+        for part in layer.qparams.broadcast(layer.weight)
+    )
+    low, high = layer.qparams.limits
+    limits = low - zero_point, high - zero_point
+    steps = matrix * scale.reciprocal()[..., None]
+    factors = layer.input_factors
+    by_patch = torch.ones_like(matrix[:, 0]) if factors is None else product.by_patch(factors)
+    is_centred = layer.options.bias_correction and layer.bias is not None  # the bias takes the mean
+    digest = hashlib.blake2b(b"".join(map(raw_bytes, (steps, by_patch, *limits)))).digest()
+    if (key := (digest, is_centred)) not in seen.roundings:
+        seen.roundings[key] = _compensated(steps, limits, seen, by_patch, is_centred).short()
+    return product.like(seen.roundings[key] * scale[..., None], layer.weight)
+
+
+def _compensated(
+    steps: Tensor, limits: _Limits, seen: PatchMoments, by_patch: Tensor, is_centred: bool
+) -> Tensor:
+    rounded = steps.round().clamp(*(limit[..., None] for limit in limits))
+    for place, moments in seen.blocks(is_centred):
+        moments = moments * by_patch[:, place, None] * by_patch[:, None, place]
+        diagonal = moments.diagonal(dim1=1, dim2=2)
+        damping = _LEAST_DAMPING + _DAMPING_PER_SHORTAGE * moments.shape[1] / seen.patches
+        level = diagonal.mean(1, keepdim=True)
+        diagonal += torch.where(level > 0, damping * level, 1.0)
+        # Reversed, a Cholesky factor is the inverse of the one that the inverse matrix has.
+        factor, failed = torch.linalg.cholesky_ex(moments.flip(1, 2))
+        if not failed.any() and factor.isfinite().all():
+            rounded[..., place] = _in_turn(steps[..., place].mT, factor.flip(1, 2), limits).mT
+    return rounded
+
+
+def _in_turn(steps: Tensor, upper: Tensor, limits: _Limits) -> Tensor:
+    """`steps` is (groups, inputs, outputs), and `upper` times its transpose gives the moments."""
+    carry = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
+    steps = steps.contiguous()
+    errors, rounded = torch.zeros_like(steps), torch.empty_like(steps)
+    for start in range(0, steps.shape[1], _COLUMNS_AT_ONCE):
+        block = slice(start, start + _COLUMNS_AT_ONCE)
+        wanted = steps[:, block] + carry[:, block, :start] @ errors[:, :start]
+        for row in range(start, start + wanted.shape[1]):
+            nearby = carry[:, row : row + 1, start:row] @ errors[:, start:row]
+            rounded[:, row] = (wanted[:, row - start] + nearby[:, 0]).round_().clamp_(*limits)
+            errors[:, row] = steps[:, row] - rounded[:, row]
+    return rounded

@@ -1,0 +1,96 @@
+"""Chooses the range that each quantizer covers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pipeline.models.quant_params import QuantParams
+from pipeline.models.torch_ao.quantizers import observer_qparams
+from pipeline.quantize.encodings import ActivationEncoding, Encodings
+from pipeline.quantize.statistics import Range, Statistics
+
+
+def calibrate_weights(encodings: Encodings, statistics: Statistics) -> None:
+    for layer in encodings.layers.values():
+        if layer.qparams.scale is None:
+            layer.qparams = layer.qparams.fit(layer.weight)
+
+
+def calibrate_activations(encodings: Encodings, statistics: Statistics) -> Iterator[None]:
+    """Min-max takes one pass. The other methods need its result for a second."""
+    wanted = {t: own for t, own in encodings.activations.items() if own.qparams.scale is None}
+    ranges = {
+        tensor: statistics.request(
+            tensor.name, Range, tensor.channel_axis if own.options.equalize else None
+        )
+        for tensor, own in wanted.items()
+    }
+    yield
+    clipping: list[tuple[_Tails | _Histogram, ActivationEncoding]] = []
+    for tensor, own in wanted.items():
+        seen, options, factors = ranges[tensor], own.options, own.factors
+        gain = 1 if factors is None else factors.flatten()
+        own.qparams = own.qparams.for_range((seen.low * gain).min(), (seen.high * gain).max())
+        if not seen.count:  # any later value would be lost in the least scale
+            own.qparams = replace(own.qparams, scale=torch.ones(()))
+        elif options.calibration == "percentile":
+            size = math.floor(round(seen.count * (100 - options.percentile) / 100, 6)) + 1
+            clipping.append((statistics.request(tensor.name, _Tails, size, factors), own))
+        elif options.calibration == "histogram":
+            scheme = options.bits, options.symmetric
+            clipping.append((statistics.request(tensor.name, _Histogram, *scheme, factors), own))
+    yield
+    for collector, own in clipping:
+        own.qparams = collector.fitted(own.qparams)
+
+
+class _Tails:
+    """The `size` least and greatest values, so that a percentile is exact."""
+
+    def __init__(self, size: int, factors: Tensor | None) -> None:
+        self._size, self._factors = size, factors
+        self._lowest = self._highest = torch.empty(0)
+
+    def add(self, value: Tensor, share: float) -> None:
+        values = _finite(value, self._factors)
+        self._lowest = -self._greatest(-self._lowest, -values)
+        self._highest = self._greatest(self._highest, values)
+
+    def fitted(self, qparams: QuantParams) -> QuantParams:
+        return qparams.for_range(self._lowest.max(), self._highest.min())
+
+    def _greatest(self, kept: Tensor, values: Tensor) -> Tensor:
+        if len(kept) == self._size:  # sorting out is quicker than selecting
+            values = values[values > kept.min()]
+        pool = torch.cat([kept, values])
+        return pool.topk(min(self._size, len(pool)), sorted=False).values
+
+
+class _Histogram:
+    """torchao's search for a narrower range that lowers the squared error."""
+
+    def __init__(self, bits: int, symmetric: bool, factors: Tensor | None) -> None:
+        from torchao.quantization.pt2e.observer import HistogramObserver  # seconds to import
+
+        dtype = getattr(torch, f"{'' if symmetric else 'u'}int{bits}")
+        levels = torch.iinfo(dtype)
+        self._observer = HistogramObserver(dtype=dtype, quant_min=levels.min, quant_max=levels.max)
+        self._factors = factors
+
+    def add(self, value: Tensor, share: float) -> None:
+        self._observer(_finite(value, self._factors))
+
+    def fitted(self, qparams: QuantParams) -> QuantParams:
+        found = observer_qparams(self._observer)
+        assert found is not None
+        return qparams.for_range(*found.span)
+
+
+def _finite(value: Tensor, factors: Tensor | None) -> Tensor:
+    values = (value if factors is None else value * factors).flatten()
+    return values if math.isfinite(values.sum()) else values[values.isfinite()]

@@ -1,0 +1,91 @@
+"""What the algorithms decide: the parameters of each quantizer, and the changed weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from pipeline.models.quant_params import QuantParams
+from pipeline.quantize.plan import Plan, QuantizedTensor
+from pipeline.quantize.recipe import Activations, Weights
+from pipeline.quantize.simulator.parts import Op, QuantSim
+
+_WEIGHT_LEVELS = {
+    ("reduced", True): ("int8", -63, 63),
+    ("full", True): ("int8", -127, 127),
+    ("reduced", False): ("uint8", 0, 127),
+    ("full", False): ("uint8", 0, 255),
+}
+
+
+@dataclass
+class ActivationEncoding:
+    options: Activations
+    qparams: QuantParams  # without a scale until its range is calibrated
+    factors: Tensor | None = None  # by which equalisation scales its channels before rounding
+
+    @classmethod
+    def of(cls, options: Activations) -> ActivationEncoding:
+        dtype = f"{'' if options.symmetric else 'u'}int{options.bits}"
+        return cls(options, QuantParams.of(dtype, symmetric=options.symmetric))
+
+
+@dataclass
+class LayerEncoding:
+    """Of a conv or a linear. Tensors are replaced and never edited, since the model holds them."""
+
+    options: Weights
+    weight: Tensor  # in float, and equalised, as is the bias
+    bias: Tensor | None
+    qparams: QuantParams  # without a scale until its range is calibrated
+    rounded: Tensor | None = None  # the weight on its levels, if those are not the nearest
+    bias_shift: Tensor | None = None  # added to the bias before it is rounded
+    bias_qparams: QuantParams | None = None  # None: it stays float
+    # By which equalisation has scaled the channels of the layer's input and output.
+    input_factors: Tensor | None = None
+    output_factors: Tensor | None = None
+
+    @classmethod
+    def of(cls, sim: QuantSim, op: Op, options: Weights) -> LayerEncoding:
+        assert op.operands is not None
+        dtype, low, high = _WEIGHT_LEVELS[options.range, options.symmetric]
+        axis = op.operands.output_axis if options.per_channel else None
+        qparams = QuantParams.of(dtype, low=low, high=high, axis=axis, symmetric=options.symmetric)
+        weight, bias = sim.constants[sim.weight_of(op)], sim.constants.get(sim.bias_of(op))
+        return cls(options, weight, bias, qparams)
+
+    def quantized_weight(self) -> Tensor:
+        """What the layer computes with."""
+        return self.qparams.fake_quantize(self.weight) if self.rounded is None else self.rounded
+
+    def quantized_bias(self) -> Tensor:
+        assert self.bias is not None
+        bias = self.bias if self.bias_shift is None else self.bias + self.bias_shift
+        return self.bias_qparams.fake_quantize(bias) if self.bias_qparams else bias
+
+
+class Encodings:
+    """It starts from a plan, the algorithms fill it in, and a writer makes a model of it."""
+
+    def __init__(self, sim: QuantSim, plan: Plan) -> None:
+        self.sim = sim
+        self.activations: dict[QuantizedTensor, ActivationEncoding] = {
+            tensor: ActivationEncoding.of(options) for tensor, options in plan.activations.items()
+        }
+        self.layers: dict[Op, LayerEncoding] = {
+            op: LayerEncoding.of(sim, op, options) for op, options in plan.weights.items()
+        }
+
+    def input_qparams(self, op: Op) -> QuantParams | None:
+        """How a layer's input is rounded: as decided here, or else as in the model."""
+        assert op.operands is not None
+        if op in self._inputs:
+            return self._inputs[op].qparams
+        switch = self.sim.switch_before(op.reads[op.operands.input])
+        return switch.qparams if switch else None
+
+    @cached_property
+    def _inputs(self) -> dict[Op, ActivationEncoding]:
+        return {op: own for tensor, own in self.activations.items() for op in tensor.consumers}

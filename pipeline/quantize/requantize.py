@@ -1,0 +1,154 @@
+"""Tries other options on a model that is quantized already, whoever quantized it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from pipeline.data.batch import Data
+from pipeline.models.layer_graph import Key
+from pipeline.quantize.algorithms.driver import encode
+from pipeline.quantize.encodings import Encodings, LayerEncoding
+from pipeline.quantize.plan import Plan, QuantizedTensor, quantized_tensors, rounds_its_output
+from pipeline.quantize.recipe import Activations, Override, Recipe, Weights
+from pipeline.quantize.simulator.parts import Name, Op, QuantSim, Switch
+from pipeline.quantize.statistics import Statistics
+from pipeline.quantize.writers.simulation import to_changes
+
+_REDUCED_PEAK = 64
+
+
+class Requantizer:
+    """`recipe` is the one that made the model, if known. `data` holds the calibration samples.
+
+    The recipe's own `algorithms` are never run: a model's file must not choose code to run.
+    """
+
+    def __init__(self, sim: QuantSim, recipe: Recipe | None, data: Data) -> None:
+        self._sim, self._recipe, self._statistics = sim, recipe, Statistics(sim, data)
+        self._weights = {switch.name: switch for switch in sim.weights}
+        switches: list[Switch] = [*sim.weights, *sim.activations]
+        self._layers = {s.members[-1].key: [m.layer for m in s.members] for s in switches}
+        self.tensors = quantized_tensors(sim)
+
+    def changes(self, wanted: Sequence[Override | Plan]) -> list[dict[Name, Tensor | Op]]:
+        """For each, only what it alters, which may be nothing. All share their passes.
+
+        Those of an override go on top of the quantized model. Those of a plan hold for the
+        tensors and layers that it names, whichever other quantizers are on.
+        """
+        encodings = [
+            self._of_plan(each) if isinstance(each, Plan) else self._of_override(each)
+            for each in wanted
+        ]
+        encode(encodings, self._statistics)
+        return [
+            self._left_float(self._matched(each)) if _leaves_float(each) else to_changes(own)
+            for each, own in zip(wanted, encodings, strict=True)
+        ]
+
+    def weights_of(self, op: Op) -> Weights | None:
+        """How a layer's weights are rounded now. None if no recipe can say it."""
+        switch = self._weights.get(self._sim.weight_of(op)) if op.operands else None
+        qparams = switch.qparams if switch and switch.has_float else None
+        if switch is None or qparams is None or qparams.scale is None:
+            return None
+        if self._recipe:
+            return self._recipe.for_layer(op.covers).weights
+        if not op.product or qparams.dtype not in ("int8", "uint8") or qparams.block_size:
+            return None
+        rows = op.product.matrix(switch.on).flatten(0, 1)
+        if qparams.scale.numel() not in (1, len(rows)):
+            return None
+        steps = rows / qparams.scale.reshape(-1, 1)
+        is_reduced = float((steps.amax(1) - steps.amin(1)).max()) <= 2 * _REDUCED_PEAK
+        is_reduced &= not qparams.signed or float(steps.abs().max()) <= _REDUCED_PEAK + 0.5
+        return Weights(
+            range="reduced" if is_reduced else "full",
+            per_channel=qparams.scale.numel() > 1,
+            symmetric=qparams.signed,
+            bias_correction=False,
+        )
+
+    def activations_of(self, tensor: QuantizedTensor) -> Activations:
+        """How a tensor is rounded now. With `equalize`, the model has that built in."""
+        recipe = self._recipe or Recipe()
+        own = recipe.for_layer([member.layer for member in tensor.switches[0].members])
+        strengths = (recipe.for_layer(op.covers).activations.equalize for op in tensor.products)
+        now = {"bits": tensor.bits, "equalize": max(strengths, default=0.0)}
+        return own.activations.model_copy(update=now)
+
+    def _of_plan(self, plan: Plan) -> Encodings:
+        encodings = Encodings(self._sim, plan)
+        for tensor, own in encodings.activations.items():
+            now, qparams = self.activations_of(tensor), tensor.switches[0].qparams
+            assert qparams is not None
+            changed = {name for name, value in own.options if value != getattr(now, name)}
+            if changed == {"bits"}:  # the same range in other steps
+                own.qparams = own.qparams.for_range(*qparams.span)
+            elif qparams.bits != tensor.bits and "bits" not in changed:  # such as 4 bits
+                own.qparams = replace(qparams, scale=None, zero_point=None)
+            if now.equalize or not tensor.can_equalize:
+                own.options = own.options.model_copy(update={"equalize": 0.0})
+        return encodings
+
+    def _of_override(self, override: Override) -> Encodings:
+        keys = set() if _leaves_float(override) else self._matched(override)
+        asked, plan = override.model_dump(exclude_unset=True), Plan()
+        for tensor in (t for t in self.tensors if t.switches[0].qparams and t.touches(keys)):
+            self._plan_tensor(plan, tensor, dict(asked.get("activations", {})), keys)
+        for op in (op for op in self._sim.ops if op.key in keys and "weights" in asked):
+            now = self.weights_of(op)
+            if now and any(getattr(now, name) != new for name, new in asked["weights"].items()):
+                plan.weights[op] = now.model_copy(update=asked["weights"])
+        encodings = self._of_plan(plan)
+        # A bias's steps go with those of the layer's input. Its weights stay as they are.
+        for op in (op for tensor in plan.activations for op in tensor.products):
+            if op not in encodings.layers and (now := self.weights_of(op)):
+                switch = self._weights[self._sim.weight_of(op)]
+                kept: dict[str, Any] = {"qparams": switch.qparams, "rounded": switch.on}
+                encodings.layers[op] = replace(LayerEncoding.of(self._sim, op, now), **kept)
+        return encodings
+
+    def _plan_tensor(
+        self, plan: Plan, tensor: QuantizedTensor, asked: dict[str, Any], keys: Collection[Key]
+    ) -> None:
+        now = self.activations_of(tensor)
+        readers = {op: own for op in tensor.consumers if (own := self.weights_of(op))}
+        may_equalize = (
+            tensor.can_equalize and not now.equalize and len(readers) == len(tensor.consumers)
+        )
+        if asked.get("equalize") and may_equalize and any(op.key in keys for op in readers):
+            plan.weights |= readers
+            # A scale for each of the writer's channels would take the factors in.
+            if tensor.writer and (own := self.weights_of(tensor.writer)) and not own.per_channel:
+                plan.weights[tensor.writer] = own
+        else:
+            asked.pop("equalize", None)
+        if asked and asked != {"bits": now.bits}:
+            plan.activations[tensor] = now.model_copy(update=asked)
+
+    def _matched(self, override: Any) -> set[Key]:
+        return {key for key, covers in self._layers.items() if override.matches(covers)}
+
+    def _left_float(self, keys: set[Key]) -> dict[Name, Tensor | Op]:
+        """A quantizer stays as long as a quantized layer on either side needs it."""
+        quantized = self._layers.keys() - keys
+        weights = (switch for switch in self._sim.weights if switch.reader.key in keys)
+        changes: dict[Name, Tensor | Op] = {s.name: self._sim.constants[s.name] for s in weights}
+        for tensor in (tensor for tensor in self.tensors if tensor.touches(keys)):
+            for switch in tensor.switches:
+                is_needed = switch.members[-1].key in quantized
+                if switch.by_writer:
+                    is_needed &= rounds_its_output(switch.members[0].kind)
+                    is_needed |= not quantized.isdisjoint(tensor.readers)
+                if not is_needed:
+                    changes[switch.name] = switch.off
+        return changes
+
+
+def _leaves_float(wanted: Override | Plan) -> bool:
+    return isinstance(wanted, Override) and wanted.activations.bits == "float"

@@ -1,0 +1,1 @@
+"""Each writer turns `Encodings` into one form of a quantized model."""

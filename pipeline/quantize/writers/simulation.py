@@ -1,0 +1,56 @@
+"""Writes encodings as changes to their simulator, so that no model has to be made.
+
+Equalisation's factors are taken out again after rounding. Every value so keeps its scale, and any
+part of the changes holds on its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import Tensor
+
+from pipeline.quantize.encodings import ActivationEncoding, Encodings
+from pipeline.quantize.simulator.parts import Name, Op
+
+_Rounding = Callable[[Tensor], Tensor]
+
+
+def to_changes(encodings: Encodings) -> dict[Name, Tensor | Op]:
+    sim = encodings.sim
+    changes: dict[Name, Tensor | Op] = {}
+    for op, layer in encodings.layers.items():
+        weight, factors = layer.quantized_weight(), layer.output_factors
+        if layer.input_factors is not None or factors is not None:
+            undone = None if factors is None else 1 / factors
+            weight = op.as_product.scaled(weight, layer.input_factors, undone)
+        changes[sim.weight_of(op)] = weight
+        if layer.bias is not None:
+            changes[sim.bias_of(op)] = layer.quantized_bias() / (1 if factors is None else factors)
+    ops: dict[Op, Op] = {}  # a float model has no switches, so its operations do the rounding
+    for tensor, own in encodings.activations.items():
+        rounding = _rounding(own)
+        if tensor.switches:
+            changes |= {switch.name: switch.using(rounding) for switch in tensor.switches}
+        elif tensor.by_writer:
+            writer = sim.writers[tensor.name]
+            ops[writer] = _rounding_output(ops.get(writer, writer), rounding)
+        else:
+            for op in tensor.consumers:
+                ops[op] = _rounding_input(ops.get(op, op), tensor.name, rounding)
+    return changes | {op.writes[0]: op for op in ops.values()}
+
+
+def _rounding(own: ActivationEncoding) -> _Rounding:
+    plain, factors = own.qparams.fake_quantize, own.factors
+    return plain if factors is None else lambda x: plain(x * factors).div_(factors)
+
+
+def _rounding_output(op: Op, rounding: _Rounding) -> Op:
+    return replace(op, call=lambda *values: [rounding(*op.call(*values))])
+
+
+def _rounding_input(op: Op, name: Name, rounding: _Rounding) -> Op:
+    at = op.reads.index(name)
+    return replace(op, call=lambda *v: op.call(*v[:at], rounding(v[at]), *v[at + 1 :]))
