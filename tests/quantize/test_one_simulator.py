@@ -1,0 +1,161 @@
+"""The same algorithms serve torch and ONNX graphs, float and quantized, and a user's join them."""
+
+import pytest
+import torch
+from torch import nn
+
+import pipeline
+from pipeline.data.batch import Data
+from pipeline.quantize.calibration import Calibrator, convert
+from pipeline.quantize.onnx_export import to_onnx
+from pipeline.quantize.plan import Plan
+from pipeline.quantize.recipe import Override, Recipe
+from pipeline.quantize.requantize import Requantizer
+from pipeline.quantize.simulator.build import simulate
+from pipeline.quantize.simulator.runs import Run
+from tests import faults
+from tests.helpers import sqnr_db
+
+OWN = "tests.quantize.own_algorithm"
+EVERYTHING = {"activations": {"equalize": 0.5}, "weights": {"rounding": "compensated"}}
+
+
+@torch.no_grad()
+def simulated(sim, changes, batch):
+    return Run(sim, batch, changes).outputs[""]
+
+
+def assert_same_model(found, expected, unrounded):
+    """A value near a tie may round the other way, so the two only agree far above their noise."""
+    assert sqnr_db(expected, found) > sqnr_db(unrounded, expected) + 15
+
+
+@pytest.fixture(scope="module")
+def calibrator(forms, calibration):
+    return Calibrator(forms.fused, calibration)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    made, tracked = [], Data.tracked
+    monkeypatch.setattr(Data, "tracked", lambda *given: made.append(given) or tracked(*given))
+    return made
+
+
+@pytest.mark.parametrize("form", ["fused", "float_onnx"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, EVERYTHING, {"overrides": [{"match": "3.conv2", "activations": {"bits": "float"}}]}],
+)
+def test_a_recipe_simulated_on_a_float_graph_is_the_model_that_it_makes(
+    form, options, forms, calibrator, calibration, held_out
+):
+    recipe, batch = Recipe.model_validate(options), held_out.first()
+    own = Calibrator(getattr(forms, form), calibration)
+
+    (changes,) = own.changes([own.plan(recipe)])
+
+    expected = calibrator.calibrate(recipe).run(batch)[""]
+    assert_same_model(simulated(own.sim, changes, batch), expected, forms.fused.run(batch)[""])
+
+
+@pytest.mark.slow
+def test_an_onnx_matmul_has_its_bias_corrected_and_its_input_equalised():
+    module = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 3))
+    data = pipeline.load_data(torch.rand(32, 5, 6) + 1)
+    own = Calibrator(to_onnx(pipeline.load_model(module), data), data)
+
+    (changes,) = own.changes([own.plan(Recipe.model_validate(EVERYTHING))])
+
+    batch, made = data.first(), faults.quantized(module, data, **EVERYTHING)
+    assert len(made.provenance.rescalings) == 3
+    unrounded = module(*batch.inputs).detach()
+    assert_same_model(simulated(own.sim, changes, batch), made.run(batch)[""], unrounded)
+
+
+@pytest.mark.parametrize("form", ["calib", "int8", "onnx"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"activations": {"bits": 16}},
+        {"activations": {"bits": "float"}},
+        {"activations": {"calibration": "percentile", "percentile": 99}},
+        {"activations": {"equalize": 0.5}},
+        {"weights": {"per_channel": False, "bias_correction": False}},
+        {"weights": {"range": "full", "symmetric": False, "rounding": "compensated"}},
+    ],
+)
+def test_an_override_tried_on_a_quantized_model_is_the_model_that_it_makes(
+    form, options, forms, calibrator, calibration, held_out
+):
+    override, batch = Override.of("3.conv2", options), held_out.first()
+    floats = {name: weight.values for name, weight in forms.fused.weights().items()}
+    sim = simulate(getattr(forms, form), floats.get)
+
+    (changes,) = Requantizer(sim, Recipe(), calibration).changes([override])
+
+    expected = calibrator.calibrate(Recipe(overrides=[override])).run(batch)[""]
+    assert changes
+    assert_same_model(
+        simulated(sim, sim.quantized | changes, batch), expected, forms.fused.run(batch)[""]
+    )
+
+
+def test_an_override_that_alters_nothing_reads_no_data(forms, calibration, passes):
+    same = Override(match="*", activations={"bits": 8}, weights={"per_channel": True})
+    requantizer = Requantizer(simulate(forms.calib), Recipe(), calibration)
+    tensor = requantizer.tensors[0]
+    wider = requantizer.activations_of(tensor).model_copy(update={"bits": 16})
+
+    nothing, one = requantizer.changes([same, Plan({tensor: wider})])
+
+    assert (nothing, list(one), passes) == ({}, [tensor.name], [])
+
+
+def test_algorithms_and_recipes_share_their_passes(forms, calibration, passes):
+    own = Calibrator(forms.fused, calibration)
+
+    own.calibrate(Recipe.model_validate(EVERYTHING))
+    own.calibrate(Recipe.model_validate(EVERYTHING | {"weights": {"range": "full"}}))
+
+    assert len(passes) == 1
+
+
+@pytest.fixture(scope="module")
+def with_own_algorithms():
+    module = nn.Sequential(nn.Linear(2, 1))
+    module[0].weight.data, module[0].bias.data = torch.tensor([[63, 10.75]]), torch.zeros(1)
+    samples = torch.tensor([[1.0, 7.0], [1.0, 7.0], [7.0, 1.0]])  # their mean square is 25
+    algorithms = [{"_target_": f"{OWN}.sigma_ranges", "sigmas": 2}, f"{OWN}.round_down"]
+    data = pipeline.load_data(samples, batch_size=2)
+    return module, data, faults.quantized(module, data, algorithms=algorithms)
+
+
+def test_an_algorithm_from_outside_the_package(with_own_algorithms):
+    _, data, calib = with_own_algorithms
+
+    model = convert(calib)
+
+    (of_input,) = (each for each in model.quantizers(data.first()) if each.part == "inputs")
+    assert float(of_input.scale) == pytest.approx(20 / 255)
+    assert model.weights()["0.weight"].values.tolist() == [[63, 10]]
+    # Bias correction follows it: 0.75 was lost of a weight whose input has a mean of 5.
+    assert float(model.weights()["0.bias"].values) == pytest.approx(3.75, abs=10 / 255)
+
+
+def test_the_algorithms_that_a_model_names_are_not_run_to_analyse_it(
+    with_own_algorithms, monkeypatch
+):
+    module, data, calib = with_own_algorithms
+    monkeypatch.delattr(f"{OWN}.round_down")
+
+    result = pipeline.sensitivity([module, calib], data, calibration=data)
+
+    assert result.tables["advice"]
+
+
+def test_an_algorithm_that_does_not_exist_is_refused_before_the_data_is_read(calibrator, passes):
+    with pytest.raises(pipeline.InputError, match="round_down"):
+        calibrator.calibrate(Recipe(algorithms=[f"{OWN}.round_dwn"]))
+
+    assert passes == []
