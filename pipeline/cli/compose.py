@@ -6,8 +6,7 @@ import copy
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,13 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.cli import example_data, hydra_settings, variables
-from pipeline.cli.config_source import reading_configs
+from pipeline.cli.config_source import Sources, reading_configs
 from pipeline.cli.hydra_errors import GROUPS, reworded, unknown_key
 from pipeline.core import configs, redaction
 from pipeline.core.configs import limits
@@ -34,30 +33,8 @@ from pipeline.dag.model_list import model_stages, require_models
 
 HYDRA_VERSION = "1.3"
 
-
-@dataclass(frozen=True)
-class Sources:
-    """Where configs are looked for."""
-
-    root: Path = configs.BUILT_IN
-    name: str = "config"
-    user_folders: tuple[Path, ...] = ()
-
-    @property
-    def own_folders(self) -> tuple[Path, ...]:
-        """All that are the user's. Their entries take the place of built-in ones."""
-        return tuple(f for f in (self.root, *self.user_folders) if f != configs.BUILT_IN)
-
-    @property
-    def search_path(self) -> str:
-        """The override that adds the other folders to Hydra's search."""
-        folders = (
-            folder for folder in (configs.BUILT_IN, *self.user_folders) if folder != self.root
-        )
-        quoted = (
-            QuotedString(f"file://{folder}", Quote.single).with_quotes() for folder in folders
-        )
-        return f"hydra.searchpath=[{','.join(quoted)}]"
+_NEEDS_QUOTES = re.compile(r"[^\x00-\x7f]|[()=~&!#;'\[\]]")
+_WORD_IN_CONTAINER = r"""'[^']*'|"[^"]*"|[^\[\]{},:'"]+"""
 
 
 def compose_experiments(
@@ -126,9 +103,7 @@ def hydra_known(config: DictConfig) -> Iterator[None]:
 def _has_chosen_data(sources: Sources, overrides: Sequence[str]) -> bool:
     """False if only the built-in root config's list of defaults brings the digits in."""
     loader: Any = GlobalHydra.instance().config_loader()
-    defaults = loader.compute_defaults_list(
-        sources.name, [*overrides, sources.search_path], RunMode.RUN
-    )
+    defaults = loader.compute_defaults_list(sources.name, list(overrides), RunMode.RUN)
     parents = [entry.parent for entry in defaults.defaults if entry.config_path == "data/digits"]
     own_root = [sources.root] * (sources.root != configs.BUILT_IN)
     is_built_in = parents == ["config"] and not find_file("config", own_root)
@@ -202,9 +177,9 @@ def chosen(group: str, overrides: Sequence[str]) -> str | None:
 @contextmanager
 def hydra_session(sources: Sources, quiet: bool = False) -> Iterator[None]:
     """Sets Hydra up to read these sources, and rewords its errors."""
-    with reading_configs(sources.own_folders) as replacing:
+    with reading_configs(sources) as replacing:
         try:
-            with hydra.initialize_config_dir(str(sources.root), "quantscope", HYDRA_VERSION):
+            with hydra.initialize(None, "quantscope", version_base=HYDRA_VERSION):
                 yield
         except InputError:
             raise
@@ -219,6 +194,26 @@ def hydra_session(sources: Sources, quiet: bool = False) -> Iterator[None]:
         finally:
             for file in [] if quiet else sorted(replacing):
                 print(f"note: {file} takes the place of the built-in file.", file=sys.stderr)
+
+
+def with_quotes(override: str) -> str:
+    """Hydra's grammar takes a name such as `données (1).npz` only in quotes. They are added where
+    that alone makes the override readable."""
+
+    def quoted(match: re.Match[str]) -> str:
+        word = match[0].strip()
+        is_bare = _NEEDS_QUOTES.search(word) and not word.startswith(("'", '"'))
+        return QuotedString(word, Quote.single).with_quotes() if is_bare else match[0]
+
+    key, _, value = override.partition("=")
+    words = _WORD_IN_CONTAINER if value.startswith(("[", "{")) else "[^,]+"
+    attempts = override, f"{key}={re.sub(words, quoted, value)}"
+    with suppress(HydraException, RecursionError):  # another fault, which composing reports
+        for attempt in attempts if _NEEDS_QUOTES.search(value) else ():
+            with suppress(OverrideParseException):
+                OverridesParser.create().parse_overrides([attempt])
+                return attempt
+    return override
 
 
 def split_overrides(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -262,9 +257,7 @@ def composed(sources: Sources, overrides: list[str]) -> tuple[DictConfig, list[s
     while True:
         kept = [item for item in overrides if item.partition("=")[0] not in problems]
         try:
-            config = hydra.compose(
-                sources.name, [*kept, sources.search_path], return_hydra_config=True
-            )
+            config = hydra.compose(sources.name, kept, return_hydra_config=True)
         except HydraException as error:
             key = re.match(r"Could not override '([^']+)'", str(error))
             if key is None or key[1] in problems or key[1] in GROUPS:

@@ -1,54 +1,105 @@
-"""Makes Hydra read config files as the rest of the program does."""
+"""Where configs are looked for, and a Hydra plugin that reads them as the rest of the program does.
+
+Hydra's own source silently drops a package line that is not the first, prefers a built-in file to
+the user's, and sets no limits.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from hydra._internal.core_plugins import file_config_source
-from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
-from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig
 
-from pipeline.core.configs import files, groups, limits
+from pipeline.core.configs import BUILT_IN, files, groups, limits
 from pipeline.core.errors import InputError
+
+_SCHEME = "quantscope"
+
+
+@dataclass(frozen=True)
+class Sources:
+    root: Path = BUILT_IN
+    name: str = "config"
+    user_folders: tuple[Path, ...] = ()
+
+    @property
+    def own_folders(self) -> tuple[Path, ...]:
+        """All that are the user's. Their entries take the place of built-in ones."""
+        return tuple(f for f in (self.root, *self.user_folders) if f != BUILT_IN)
+
+
+_sources: Sources | None = None
+_replacing: set[Path] = set()
 
 
 @contextmanager
-def reading_configs(user_folders: Sequence[Path]) -> Iterator[set[Path]]:
-    """Yields the user's files that take the place of built-in ones, as they are read.
-
-    Hydra's own reader silently drops a package line that is not the first, prefers a built-in file
-    to the user's, and sets no limits. A source with a scheme of its own cannot serve the root
-    config, so this one stands in for `file://`.
-    """
-    replacing: set[Path] = set()
-
-    # A launcher's worker registers the plugins again, and refuses a class of another name.
-    class FileConfigSource(file_config_source.FileConfigSource):
-        def is_config(self, config_path: str) -> bool:
-            return groups.find_file(config_path, [Path(self.path)]) is not None
-
-        def load_config(self, config_path: str) -> ConfigResult:
-            is_in_group = "/" in config_path
-            folders = [*user_folders, Path(self.path)] if is_in_group else [Path(self.path)]
-            file = groups.find_file(config_path, folders)
-            assert file is not None
-            if is_in_group and groups.find_file(config_path, [groups.BUILT_IN]) not in (None, file):
-                replacing.add(file)
-            config, package = _read(file, config_path)
-            return ConfigResult(self.provider, self.full_path(), config, {"package": package})
-
-    Plugins.instance()  # registers the source that this one replaces
-    types = SourcesRegistry.instance().types
-    hydras, types["file"] = types["file"], FileConfigSource
+def reading_configs(sources: Sources) -> Iterator[set[Path]]:
+    """Start Hydra within it. Yields the user's files that took the place of built-in ones."""
+    global _sources
+    Plugins.instance().register(_Folders)
+    Plugins.instance().register(_SearchPath)
+    _sources = sources
+    _replacing.clear()
     try:
-        yield replacing
+        yield _replacing
     finally:
-        # Looked up again, since joblib swaps the registry when it runs a job in this process.
-        SourcesRegistry.instance().types["file"] = hydras
+        _sources = None
+
+
+class _SearchPath(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if _sources is not None:  # a launcher's worker gets the folders with this path
+            folders = json.dumps([str(_sources.root), *map(str, _sources.own_folders)])
+            search_path.append(_SCHEME, f"{_SCHEME}://{folders}")
+
+
+class _Folders(ConfigSource):
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+        self._root, *self._own = map(Path, json.loads(self.path))
+
+    @staticmethod
+    def scheme() -> str:
+        return _SCHEME
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return any((folder / config_path).is_dir() for folder in (*self._own, BUILT_IN))
+
+    def is_config(self, config_path: str) -> bool:
+        return self._find(config_path) is not None
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = self._find(config_path)
+        assert file is not None
+        if "/" in config_path and groups.find_file(config_path, [BUILT_IN]) not in (None, file):
+            _replacing.add(file)
+        config, package = _read(file, config_path)
+        return ConfigResult(self.provider, self.full_path(), config, {"package": package})
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        inside = (path for it in (*self._own, BUILT_IN) for path in (it / config_path).glob("*"))
+        found = {
+            ObjectType.GROUP: {path.name for path in inside if path.is_dir()},
+            ObjectType.CONFIG: groups.group_options(config_path, self._own),
+        }
+        return sorted({n for kind in found if results_filter in (None, kind) for n in found[kind]})
+
+    def _find(self, config_path: str) -> Path | None:
+        """A `config.yaml` of the user's is the root config only where they say so."""
+        first = self._own if "/" in config_path else [self._root]
+        return groups.find_file(config_path, [*first, BUILT_IN, *self._own])
 
 
 def _read(file: Path, config_path: str) -> tuple[DictConfig, str | None]:

@@ -10,32 +10,29 @@ from pathlib import Path
 import hydra
 
 from pipeline.cli import launchers
-from pipeline.cli.compose import HYDRA_VERSION, Sources, compose_experiments, composed_yaml
-from pipeline.cli.config_source import reading_configs
-from pipeline.cli.entry import NEVER_BEGAN, REFUSED_OR_FAILED
-from pipeline.cli.import_path import add_current_directory
-from pipeline.cli.quoting import with_quotes
+from pipeline.cli.compose import HYDRA_VERSION, compose_experiments, composed_yaml, with_quotes
+from pipeline.cli.config_source import Sources, reading_configs
+from pipeline.cli.exits import NEVER_BEGAN, REFUSED_OR_FAILED
 from pipeline.cli.refusal import note_refusal
-from pipeline.cli.sweep_plan import Plan, plan_sweep
+from pipeline.cli.sweep.launch import Plan, plan_sweep
 from pipeline.core import configs, redaction
 from pipeline.core.configs.groups import find_file, without_suffix
 from pipeline.core.errors import InputError, RefusingParser, with_home
 from pipeline.core.interruption import INTERRUPTED
 from pipeline.dag.check import Experiment
 from pipeline.dag.host_lock import patience
-from pipeline.dag.streams import forgiving_output
+from pipeline.dag.output import safe_output
 from pipeline.models.device_names import AUTO
 from pipeline.report.views import terminal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    add_current_directory()
     given = list(sys.argv[1:] if arguments is None else arguments)
     redaction.remember_environment()
     redaction.remember_overrides(given)
     sys.argv[1:] = redaction.masked_overrides(sys.argv[1:])  # memray, for one, records it
     sources, is_a_run = None, True
-    with forgiving_output():
+    with safe_output():
         try:
             options = _parse(given)
             given, is_a_run = (
@@ -105,9 +102,9 @@ def _run(options: argparse.Namespace, sources: Sources, overrides: list[str]) ->
     for note in _launch_notes(plan, overrides, experiments):
         print(f"note: {note}", file=sys.stderr)
 
-    from pipeline.cli.conduct import conduct  # late, so that help and refusals do not wait for it
+    from pipeline.cli.run import run  # late, so that help and refusals do not wait for it
 
-    return conduct(sources, overrides, experiments, plan)
+    return run(overrides, experiments, plan)
 
 
 def _launch_notes(
@@ -124,9 +121,9 @@ def _launch_notes(
 
 def _let_hydra_print(sources: Sources, flags: Sequence[str], overrides: Sequence[str]) -> None:
     """Hydra's own entry point, for its --help and --cfg."""
-    own_arguments, sys.argv = sys.argv, [sys.argv[0], *overrides, sources.search_path, *flags]
+    own_arguments, sys.argv = sys.argv, [sys.argv[0], *overrides, *flags]
     try:
-        with reading_configs(sources.own_folders):
-            hydra.main(str(sources.root), sources.name, HYDRA_VERSION)(lambda config: None)()
+        with reading_configs(sources):
+            hydra.main(None, sources.name, HYDRA_VERSION)(lambda config: None)()
     finally:
         sys.argv = own_arguments

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from pipeline.cli.compose import Sources, chosen, composed, hydra_known, hydra_session
+from pipeline.cli.compose import chosen, composed, hydra_known, hydra_session
+from pipeline.cli.config_source import Sources
 from pipeline.core.configs.groups import find_file
 from pipeline.core.errors import InputError
 from pipeline.report.views import junit

@@ -18,8 +18,6 @@ from typing import Any
 
 INTERRUPTED = 130
 STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
-# The id of the process that guards a run. It also marks the programs that the run starts.
-GUARDIAN_VARIABLE = "QUANTSCOPE_GUARDIAN"
 
 _ECHO_SECONDS = 1.0  # `make`, `timeout` and a sweep pass on what the terminal has sent to all
 

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import zlib
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -27,9 +28,14 @@ def clear_abandoned(also_of: int | None = None) -> None:
                 shutil.rmtree(path, ignore_errors=True)
 
 
-def _prefix() -> str:
+@cache
+def process_space() -> str:
     """Hosts and containers may share a folder, and number their processes apart."""
     place = platform.node()
     with suppress(OSError):
         place += str(Path("/proc/self/ns/pid").stat().st_ino)
-    return f"quantscope-{zlib.crc32(place.encode()):08x}-"
+    return f"{zlib.crc32(place.encode()):08x}"
+
+
+def _prefix() -> str:
+    return f"quantscope-{process_space()}-"

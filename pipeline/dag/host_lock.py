@@ -1,74 +1,97 @@
 """Lets the runs on a host compute side by side, and time only one at a time with none computing.
 
-Turns go by arrival, so a timing waits only for the work that came before it. A run gives up one
-turn before it asks for the next, so no two can wait for each other.
+A read-write lock keeps them apart. It cannot tell who holds it or who came first, so each run also
+leaves an empty file whose name describes its turn.
 """
 
 from __future__ import annotations
 
 import math
 import os
+import platform
+import sqlite3
+import sys
+import tempfile
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+from filelock import ReadWriteLock, Timeout
 
 from pipeline.core.errors import InputError
-from pipeline.dag import tickets
-from pipeline.dag.tickets import OwnTicket, Ticket
+from pipeline.core.scratch import process_space
 
-WAIT_VARIABLE = "QUANTSCOPE_LOCK_WAIT"
+FOLDER_VARIABLE, WAIT_VARIABLE = "QUANTSCOPE_LOCK_DIR", "QUANTSCOPE_LOCK_WAIT"
 PLAIN_RUN_PATIENCE = 600.0  # seconds. A sweep's jobs wait for as long as it takes
 
 _POLL_SECONDS = 0.1
 _QUIET_SECONDS, _REMINDER_SECONDS = 1.0, 300.0
 _STOPPED_SECONDS = 5.0  # profilers and debuggers stop a process for moments
+_CLOCK_SLACK_SECONDS = 2.0
 
-Say = Callable[[str], None]
 
+class Turn(NamedTuple):
+    since_ns: int
+    pid: int
+    within: int  # `since_ns` of the turn whose stage started this run, or 0
+    alone: int
+    holds: int = 0
 
-def patience(default: float = math.inf) -> float:
-    """How many seconds to wait for a turn."""
-    written = os.environ.get(WAIT_VARIABLE)
-    if not written:
-        return default
-    with suppress(ValueError):
-        if float(written) >= 0:
-            return float(written)
-    raise InputError(f"{WAIT_VARIABLE} is {written!r}. Set it to a number of seconds, or to inf.")
+    @property
+    def name(self) -> str:
+        return ".".join([process_space(), *map(str, map(int, self))])
+
+    def status(self) -> str:
+        with suppress(psutil.Error, OverflowError):
+            process = psutil.Process(self.pid)
+            if process.create_time() < self.since_ns / 1e9 + _CLOCK_SLACK_SECONDS:  # not reused
+                return process.status()
+        return psutil.STATUS_ZOMBIE
+
+    def is_stopped(self) -> bool:
+        return self.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 class HostLock:
-    """One run's place in the host's queue."""
+    """One run's turns. It ends one before it asks for the next, so no two wait for each other."""
 
     def __init__(self, patience_seconds: float = math.inf) -> None:
         self.waited_seconds = 0.0  # over all its turns
-        self._patience = patience_seconds
-        self._folder = tickets.lock_folder()
-        self._own: OwnTicket | None = None
-        self._outer: list[Ticket] = []  # the turns of the runs whose stages started this one
-        self._overtaken: set[int] = set()
-        self._has_complained = False
+        self._patience, self._folder = patience_seconds, host_folder()
+        self._turn: Turn | None = None
+        self._lock: ReadWriteLock | None = None
+        self._is_locked = self._has_complained = self._has_given_up = False
+        self._outer: list[Turn] = []
+        self._passed: set[int] = set()
 
-    def take(self, alone: bool, say: Say) -> float:
+    def take(self, alone: bool, say: Callable[[str], None]) -> float:
         """End the present turn and wait for the next. Returns the seconds that it waited."""
         self.close()
         start = time.monotonic()
         try:
-            tickets.prepare(self._folder)
-            self._outer = _of_ancestors(tickets.live_tickets(self._folder))
-            within = self._outer[-1].drawn_ns if self._outer else 0
-            self._own = OwnTicket(self._folder, within, alone)
-            self._wait(self._own, say)
-        except OSError as error:
+            _make_for_all_users(self._folder)
+            family = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+            self._outer = [t for t in turns(self._folder) if t.holds and t.pid in family]
+            within = self._outer[-1].since_ns if self._outer else 0
+            self._turn = turn = Turn(time.time_ns(), os.getpid(), within, alone)
+            (self._folder / turn.name).touch(exist_ok=False)
+            self._lock = _lock_for_all_users(self._folder / f"{within}.lock")
+            self._wait(turn, say)
+            self._turn = turn._replace(holds=1)
+            (self._folder / turn.name).rename(self._folder / self._turn.name)
+        except (OSError, ValueError, sqlite3.Error, psutil.Error) as error:
             self.close()
             if not self._has_complained:
                 self._has_complained = True
                 say(
-                    f"cannot use the host lock in {self._folder} ({error.strerror or error}), so "
-                    f"other runs may compute during a timing. Set {tickets.FOLDER_VARIABLE} to a "
-                    "folder that all runs on this host can write."
+                    f"cannot use the host lock in {self._folder.parent} "
+                    f"({getattr(error, 'strerror', None) or error}), so other runs may compute "
+                    f"during a timing. Set {FOLDER_VARIABLE} to a folder that all runs on this "
+                    "host can write."
                 )
         waited = time.monotonic() - start
         self.waited_seconds += waited
@@ -76,76 +99,109 @@ class HostLock:
 
     def close(self) -> None:
         """End the present turn."""
-        if self._own is not None:
-            self._own.discard()
-            self._own = None
+        for name in (self._turn.name, f"{self._turn.since_ns}.lock") if self._turn else ():
+            with suppress(OSError):
+                (self._folder / name).unlink()
+        if self._lock is not None:
+            self._lock.close()
+        self._turn, self._lock, self._is_locked = None, None, False
 
     def company(self) -> set[int] | None:
         """The processes that work now although this turn excludes them. None if it is unknown."""
-        if self._own is None or not all(ticket.alone for ticket in self._outer):
-            return None
-        try:
-            rivals = self._rivals(self._own.ticket)
-        except OSError:
-            return None
-        return {ticket.pid for ticket in rivals if ticket.holds and not ticket.is_stopped()}
+        if self._turn is not None and all(turn.alone for turn in self._outer):
+            with suppress(OSError):
+                holders = [turn for turn in self._rivals(self._turn) if turn.holds]
+                if holders or self._is_locked:
+                    return {turn.pid for turn in holders if not turn.is_stopped()}
+        return None
 
-    def _wait(self, own: OwnTicket, say: Say) -> None:
+    def _wait(self, own: Turn, say: Callable[[str], None]) -> None:
         start, next_word = time.monotonic(), _QUIET_SECONDS
-        stopped_since: dict[int, float] = {}
+        stopped: dict[Turn, float] = {}  # since when
         while True:
-            ahead = self._ahead(own.ticket)
-            if not ahead:
-                # Claim, then look again: of two that claim at once, at least one sees the other.
-                own.mark(holds=True)
-                if not any(ticket.holds for ticket in self._ahead(own.ticket)):
-                    return
-                own.mark(holds=False)
-                time.sleep(_POLL_SECONDS)
-                continue
+            rivals = [turn for turn in self._rivals(own) if turn.holds or turn < own]
+            ahead = [turn for turn in rivals if turn.since_ns not in self._passed]
+            # One that was passed may still hold the lock, so this run then goes without it.
+            if not ahead and (self._acquire(own) or rivals or self._has_given_up):
+                return
             waited = time.monotonic() - start
-            stopped_since = {
-                t.drawn_ns: stopped_since.get(t.drawn_ns, waited) for t in ahead if t.is_stopped()
-            }
-            stopped = [
-                t
-                for t in ahead
-                if waited - stopped_since.get(t.drawn_ns, waited) > _STOPPED_SECONDS
-            ]
-            if stopped:
-                say(f"not waiting for {_named(stopped)}: stopped, as by Ctrl-Z")
-                self._overtaken.update(ticket.drawn_ns for ticket in stopped)
+            stopped = {turn: stopped.get(turn, waited) for turn in ahead if turn.is_stopped()}
+            if idle := [t for t, since in stopped.items() if waited - since > _STOPPED_SECONDS]:
+                say(f"not waiting for {_named(idle)}: stopped, as by Ctrl-Z")
+                self._passed.update(turn.since_ns for turn in idle)
             elif waited >= self._patience:
                 say(f"not waiting for {_named(ahead)} after {waited:.0f} s ({WAIT_VARIABLE})")
-                self._overtaken.update(ticket.drawn_ns for ticket in ahead)
+                self._passed.update(turn.since_ns for turn in ahead)
+                self._has_given_up = not ahead
             else:
                 if waited >= next_word:
                     next_word += _REMINDER_SECONDS
-                    why = "to time alone on this host" if own.ticket.alone else "for a timing"
+                    why = "to time alone on this host" if own.alone else "for a timing"
                     say(f"waiting {why}, behind {_named(ahead)}")
                 time.sleep(_POLL_SECONDS)
 
-    def _rivals(self, own: Ticket) -> list[Ticket]:
+    def _acquire(self, own: Turn) -> bool:
+        assert self._lock is not None
+        with suppress(Timeout):
+            (self._lock.acquire_write if own.alone else self._lock.acquire_read)(_POLL_SECONDS)
+            self._is_locked, self._has_given_up = True, False
+        return self._is_locked
+
+    def _rivals(self, own: Turn) -> list[Turn]:
         """A run that a stage started works in that stage's turn, against its siblings only."""
-        return [
-            ticket
-            for ticket in tickets.live_tickets(self._folder)
-            if ticket != own and ticket.within == own.within and (ticket.alone or own.alone)
-        ]
-
-    def _ahead(self, own: Ticket) -> list[Ticket]:
-        rivals = (t for t in self._rivals(own) if t.drawn_ns not in self._overtaken)
-        return [ticket for ticket in rivals if ticket.holds or ticket < own]
+        siblings = (t for t in turns(self._folder) if t != own and t.within == own.within)
+        return [turn for turn in siblings if turn.alone or own.alone]
 
 
-def _of_ancestors(queue: list[Ticket]) -> list[Ticket]:
-    held = [ticket for ticket in queue if ticket.holds]
-    family = [psutil.Process()] if held else []
-    with suppress(psutil.Error):
-        while family and (parent := family[-1].parent()):
-            family.append(parent)
-    return [ticket for ticket in held if ticket.process() in family]
+def patience(default: float = math.inf) -> float:
+    """How many seconds to wait for a turn."""
+    written = os.environ.get(WAIT_VARIABLE)
+    with suppress(ValueError):
+        if (seconds := float(written or default)) >= 0:
+            return seconds
+    raise InputError(f"{WAIT_VARIABLE} is {written!r}. Set it to a number of seconds, or to inf.")
 
 
-def _named(queue: list[Ticket]) -> str:
-    return f"process{'es' * (len(queue) > 1)} {', '.join(str(ticket.pid) for ticket in queue)}"
+def host_folder() -> Path:
+    """One for all users and containers. Slurm gives each job its own TMPDIR, and often /tmp."""
+    usual = [] if sys.platform == "win32" else ["/var/tmp", "/tmp"]
+    base = next((path for path in usual if os.access(path, os.W_OK)), tempfile.gettempdir())
+    folder = os.path.expanduser(os.environ.get(FOLDER_VARIABLE) or f"{base}/quantscope-lock")  # noqa: PTH111 - this one never raises
+    host = platform.node().encode()
+    with suppress(OSError):
+        host = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    return Path(folder, f"{zlib.crc32(host):08x}").absolute()
+
+
+def turns(folder: Path) -> list[Turn]:
+    """Oldest first. The files of dead processes are cleared away."""
+    found = []
+    for path in list(folder.glob(f"{process_space()}.*")):
+        with suppress(OSError, TypeError, ValueError):
+            turn = Turn(*map(int, path.name.split(".")[1:]))
+            if turn.status() == psutil.STATUS_ZOMBIE:
+                path.unlink()
+            else:
+                found.append(turn)
+    return sorted(found)
+
+
+def _make_for_all_users(folder: Path) -> None:
+    # The inner one is not sticky, or Linux would keep one user from opening another's lock.
+    for path, mode in ((folder.parent, 0o1777), (folder, 0o777)):
+        with suppress(FileExistsError):
+            path.mkdir(parents=True)
+            path.chmod(mode)
+        if path.is_symlink() and (path == folder or not os.environ.get(FOLDER_VARIABLE)):
+            raise OSError("it is a link, which anyone may have put there")
+
+
+def _lock_for_all_users(path: Path) -> ReadWriteLock:
+    with suppress(FileExistsError), path.open("x") as file:
+        os.chmod(file.fileno() if os.chmod in os.supports_fd else path, 0o666)  # noqa: PTH101
+    return ReadWriteLock(path, is_singleton=False)
+
+
+def _named(queue: list[Turn]) -> str:
+    pids = ", ".join(str(turn.pid) for turn in queue)
+    return f"process{'es' * (len(queue) > 1)} {pids}" if queue else "a run in another container"

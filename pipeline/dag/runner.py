@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,22 +14,30 @@ from typing import Any
 from pipeline.core import interruption
 from pipeline.core.errors import DeviceAbsentError, ReportError, describe, lack_of_room
 from pipeline.core.interruption import Interruptible
+from pipeline.core.processes import fork_server
+from pipeline.core.processes.child import import_all
 from pipeline.core.results import Finding, Result, Row
 from pipeline.dag.check import Experiment
 from pipeline.dag.display import Display
 from pipeline.dag.hardware import runtime_facts
 from pipeline.dag.host_lock import PLAIN_RUN_PATIENCE, WAIT_VARIABLE, HostLock, patience
+from pipeline.dag.output import RunLog, output_to_log
 from pipeline.dag.reuse import Reuse
-from pipeline.dag.run_log import RunLog, output_to_log
 from pipeline.dag.shared_passes import SharedPasses
 from pipeline.dag.stage_meter import metered
 from pipeline.report.store import disk_space
 from pipeline.report.store.files import with_place
 from pipeline.report.store.manifest import Manifest, StageRecord
 from pipeline.report.writing.writer import LOG_FILE, RunWriter
-from pipeline.stages.base import Context
+from pipeline.stages.base import Context, Product
 
 _LOG = logging.getLogger(__name__)
+_FOR_MAKING_MODELS = (
+    "torch._export.serde.serialize",
+    "torchao.quantization.pt2e",
+    "onnx_ir",
+    "onnxruntime",
+)
 
 
 @dataclass(frozen=True)
@@ -99,9 +108,10 @@ class _Run:
         self._take_turn(alone=False)
         _LOG.info("the run starts")
         self._log.require_written()
-        # Imported here, so that the config is checked first and warnings reach the log. An
-        # exception in the middle of it can crash torch.
+        # Only now, so that the config is checked first and warnings reach the log. An exception
+        # in the middle of it can crash torch.
         with Interruptible(unwind=False):
+            _import_libraries(self._experiment)
             import torch
 
             from pipeline.models.state import torch_threads
@@ -200,6 +210,17 @@ class _Run:
                 self._writer.give_up(fault)
             _LOG.exception("stage %s failed", stage_id)
             record.status, record.reason = "failed", str(fault) if fault else _why_failed(error)
+
+
+def _import_libraries(experiment: Experiment) -> None:
+    """Once, for this process and for all that it measures in."""
+    is_unused = "torch" not in sys.modules
+    import_all(["torch"])
+    if any("model" in s.takes and s.gives & Product.MODEL for s in experiment.stages.values()):
+        with suppress(Exception):  # a broken install fails the stages that need it, and no others
+            import_all(_FOR_MAKING_MODELS)
+    if is_unused:
+        fork_server.start_here()
 
 
 def _why_failed(error: BaseException) -> str:

@@ -132,7 +132,7 @@ def test_a_child_stuck_in_native_code_dies_with_its_parent(fork):
     script = f"""
 import ctypes, os
 from pipeline.core.processes import Child, fork_server, send
-fork_server.import_and_start(["wave"])
+fork_server.start_here()
 def stick():
     send(os.getpid())
     ctypes.PyDLL(None).sleep(600)

@@ -5,7 +5,8 @@ import inspect
 import pytest
 
 import pipeline
-from pipeline.cli.compose import Sources, compose_experiments
+from pipeline.cli.compose import compose_experiments
+from pipeline.cli.config_source import Sources
 from pipeline.core import configs
 from pipeline.dag.check import ConfigError, check
 from pipeline.stages.analyses import Analysis

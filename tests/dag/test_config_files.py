@@ -6,7 +6,8 @@ import json
 import pytest
 
 import pipeline
-from pipeline.cli.compose import Sources, compose_experiments
+from pipeline.cli.compose import compose_experiments
+from pipeline.cli.config_source import Sources
 from pipeline.cli.main import main
 from pipeline.core.configs import read_entry, read_yaml
 from pipeline.dag.check import check

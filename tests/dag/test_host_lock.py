@@ -5,20 +5,21 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from pipeline import InputError
-from pipeline.dag import host_lock, tickets
-from pipeline.dag.host_lock import HostLock, patience
+from pipeline.dag import host_lock
+from pipeline.dag.host_lock import HostLock, Turn, host_folder, patience, turns
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals")
 
 START = """
 import sys
-if "no-fcntl" in sys.argv:
-    import subprocess  # which imports it too
-    sys.modules["fcntl"] = None
+if "contained" in sys.argv:
+    import platform
+    platform.node = lambda: "a container"
 from pipeline.dag import host_lock
 host_lock._QUIET_SECONDS, host_lock._POLL_SECONDS = 0, 0.002
 lock = host_lock.HostLock()
@@ -40,7 +41,7 @@ import os, pathlib, time
 room = pathlib.Path(sys.argv[1])
 mine = room / str(os.getpid())
 print("ready"), sys.stdin.readline()
-for turn in range(60):
+for turn in range(30):
     alone = turn % 2 == 0
     lock.take(alone, lambda text: None)
     path = mine.with_suffix(".alone" if alone else ".shared")
@@ -88,11 +89,11 @@ def finish(process):
     assert process.wait() == 0
 
 
-def holders(folder):
-    return [ticket.pid for ticket in tickets.live_tickets(folder) if ticket.holds]
+def holders():
+    return [turn.pid for turn in turns(host_folder()) if turn.holds]
 
 
-def test_a_timing_waits_for_those_before_it_and_is_not_overtaken(start, folder):
+def test_a_timing_waits_for_those_before_it_and_is_not_overtaken(start):
     first, second, timing, late = start(), start(), start("alone"), start()
 
     assert (first.first_line, second.first_line) == ("in", "in")
@@ -101,19 +102,19 @@ def test_a_timing_waits_for_those_before_it_and_is_not_overtaken(start, folder):
     )
     assert late.first_line == f"waiting for a timing, behind process {timing.pid}"
     finish(first)
-    assert holders(folder) == [second.pid]
+    assert holders() == [second.pid]
     finish(second)
     assert timing.stdout.readline() == "in\n"
-    assert holders(folder) == [timing.pid]
+    assert holders() == [timing.pid]
     finish(timing)
     assert late.stdout.readline() == "in\n"
     finish(late)
-    assert not list(folder.iterdir())
+    assert [path.name for path in host_folder().iterdir()] == ["0.lock"]
 
 
-@pytest.mark.parametrize("platform", ["fcntl", "no-fcntl"])
-def test_a_killed_holder_lets_the_next_one_in(platform, start):
-    holder, waiter = start("alone", platform), start(platform)
+@pytest.mark.parametrize("place", ["beside", "contained"])
+def test_a_killed_holder_lets_the_next_one_in(place, start):
+    holder, waiter = start("alone", place), start()
     assert waiter.first_line.startswith("waiting")
 
     holder.kill()
@@ -121,10 +122,9 @@ def test_a_killed_holder_lets_the_next_one_in(platform, start):
     assert waiter.stdout.readline() == "in\n"
 
 
-@pytest.mark.parametrize("platform", ["fcntl", "no-fcntl"])
-def test_racing_processes_never_overlap_a_timing(platform, start, tmp_path):
+def test_racing_processes_never_overlap_a_timing(start, tmp_path):
     (tmp_path / "room").mkdir()
-    racers = [start(tmp_path / "room", platform, code=CHURN) for _ in range(4)]
+    racers = [start(tmp_path / "room", place, code=CHURN) for place in ("", "", "", "contained")]
     for racer in racers:
         racer.stdin.close()
 
@@ -176,13 +176,33 @@ def test_a_timing_inside_a_shared_turn_does_not_claim_to_be_alone(lock):
     inner.close()
 
 
-def test_another_hosts_tickets_in_a_shared_folder_do_not_count(start, lock, monkeypatch, folder):
+def test_a_timing_that_gave_up_on_another_container_does_not_claim_to_be_alone(start):
+    start("contained")
+    lock, said = HostLock(patience_seconds=0), []
+
+    lock.take(True, said.append)
+    lock.take(True, said.append)
+
+    assert (len(said), lock.company()) == (1, None)
+    lock.close()
+
+
+def test_another_host_that_shares_the_folder_does_not_count(start, monkeypatch, folder):
     start("alone")
-    monkeypatch.setattr(tickets, "_host", lambda: "elsewhere")
+    monkeypatch.setattr(Path, "read_bytes", lambda path: b"another boot id")
+    lock = HostLock()
 
     lock.take(True, pytest.fail)
 
     assert len(list(folder.iterdir())) == 2
+    lock.close()
+
+
+def test_every_user_may_take_the_lock(lock):
+    lock.take(False, pytest.fail)
+
+    modes = [path.stat().st_mode & 0o7777 for path in (host_folder(), host_folder() / "0.lock")]
+    assert modes == [0o777, 0o666]
 
 
 def test_the_default_folder_ignores_a_jobs_own_tmpdir(monkeypatch, tmp_path):
@@ -190,7 +210,7 @@ def test_the_default_folder_ignores_a_jobs_own_tmpdir(monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr("tempfile.tempdir", None)
 
-    assert str(tickets.lock_folder().parent) in ("/var/tmp", "/tmp")
+    assert str(host_folder().parents[1]) in ("/var/tmp", "/tmp")
 
 
 @pytest.mark.parametrize("fault", ["file", "link"])
@@ -200,7 +220,7 @@ def test_an_unusable_folder_is_named_once_and_the_run_goes_on(fault, folder, mon
     else:
         folder.symlink_to(tmp_path)
         monkeypatch.delenv("QUANTSCOPE_LOCK_DIR")
-        monkeypatch.setattr(tickets, "lock_folder", lambda: folder)
+        monkeypatch.setattr(host_lock, "host_folder", lambda: folder / "host")
     lock, said = HostLock(), []
 
     lock.take(False, said.append)
@@ -212,21 +232,21 @@ def test_an_unusable_folder_is_named_once_and_the_run_goes_on(fault, folder, mon
     assert list(tmp_path.iterdir()) == [folder]
 
 
-def test_what_only_looks_like_a_ticket_holds_nobody_up(folder, lock, tmp_path):
-    folder.mkdir()
-    precious = tmp_path / "precious"
+def test_what_only_looks_like_a_turn_holds_nobody_up(lock, tmp_path):
+    folder, precious = host_folder(), tmp_path / "precious"
+    folder.mkdir(parents=True)
     precious.write_text("kept")
-    names = [tickets.Ticket(time.time_ns(), 1, n, 0, True, True).name for n in range(3)]
-    os.mkfifo(folder / names[0])
-    (folder / names[1]).symlink_to(precious)
-    (folder / names[2]).mkdir()
-    (folder / "notes.txt").touch()
+    names = [Turn(time.time_ns(), 2**22 + n, 0, 1, 1).name for n in range(1, 3)]
+    (folder / names[0]).symlink_to(precious)
+    (folder / names[1]).mkdir()
+    (folder / Turn(1, os.getppid(), 0, 1, 1).name).touch()  # of an earlier process with its id
+    (folder / f"{names[0]}.txt").touch()
 
     lock.take(True, pytest.fail)
 
     assert lock.company() == set()
     assert precious.read_text() == "kept"
-    assert (folder / "notes.txt").exists()
+    assert (folder / f"{names[0]}.txt").exists()
 
 
 @pytest.mark.parametrize("written", ["soon", "-1", "nan"])

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.cli.compose import Sources, compose_experiments
+from pipeline.cli.compose import compose_experiments
+from pipeline.cli.config_source import Sources
 from pipeline.dag.check import check
 from pipeline.dag.model_list import model_stages
 

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import pipeline
+from pipeline.cli.compose import with_quotes
 from pipeline.cli.main import main
-from pipeline.cli.quoting import with_quotes
 from pipeline.dag.check import check
 from pipeline.data.batch import InputSpec
 from pipeline.data.images.guess import guessed_numbers

@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
-from pipeline.cli.compose import Sources, compose_experiments
+from pipeline.cli.compose import compose_experiments
+from pipeline.cli.config_source import Sources
 from pipeline.cli.main import main
 from pipeline.core.redaction import redact
 from pipeline.dag.check import ConfigError

@@ -6,10 +6,10 @@ import pytest
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 
-from pipeline.cli.compose import Sources
-from pipeline.cli.job import Job
+from pipeline.cli.config_source import Sources
 from pipeline.cli.main import main
-from pipeline.cli.sweep_plan import plan_sweep
+from pipeline.cli.sweep.job import Job
+from pipeline.cli.sweep.launch import plan_sweep
 from pipeline.core import extras
 
 

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from pipeline import Result
-from pipeline.dag import tickets
 from pipeline.dag.check import Experiment
-from pipeline.dag.host_lock import HostLock
+from pipeline.dag.host_lock import HostLock, host_folder, turns
 from pipeline.dag.runner import Seat, run_experiment
 from pipeline.dag.settings import Settings
 from pipeline.models.state import torch_threads
@@ -19,8 +18,8 @@ from pipeline.stages.base import Outcome, Stage
 
 class Computes(Stage):
     def run(self, context):
-        turns = [ticket.alone for ticket in tickets.live_tickets(tickets.lock_folder())]
-        summary = {"turns": turns, "threads": torch.get_num_threads()}
+        held = [turn.alone for turn in turns(host_folder())]
+        summary = {"turns": held, "threads": torch.get_num_threads()}
         return Outcome(Result(kind=self.kind, summary=summary))
 
 
@@ -52,7 +51,7 @@ def test_only_a_timing_has_the_host_alone_and_the_manifest_shows_when(run):
     assert [result.summary["turns"] for result in report.results.values()] == [[False], [True]]
     assert (work.alone, timing.alone) == (None, True)
     assert work.started < work.ended <= timing.started < timing.ended
-    assert not tickets.live_tickets(tickets.lock_folder())
+    assert not turns(host_folder())
 
 
 def test_waiting_is_not_in_a_stages_seconds(run, monkeypatch):

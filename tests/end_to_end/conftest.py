@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.end_to_end.forked_runs import run_to_the_end
+
 MY_NET = """
 import warnings
 from torch import nn
@@ -23,14 +25,15 @@ class Workplace:
     def __init__(self, folder):
         self.folder = folder
 
-    def run(self, *arguments, expect=0, module="pipeline", python_flags=()):
-        done = subprocess.run(
-            [sys.executable, *python_flags, "-m", module, *arguments],
-            cwd=self.folder,
-            capture_output=True,
-            encoding="utf-8",
-            check=False,
-        )
+    def run(self, *arguments, expect=0, python=()):
+        """With `python`, the arguments of a new interpreter, which has to import torch."""
+        if python:
+            command = [sys.executable, *python, *arguments]
+            done = subprocess.run(
+                command, cwd=self.folder, capture_output=True, encoding="utf-8", check=False
+            )
+        else:
+            done = run_to_the_end(self.folder, arguments)
         assert done.returncode == expect, done.stdout + done.stderr
         assert "Traceback" not in done.stdout + done.stderr
         return done

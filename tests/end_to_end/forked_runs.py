@@ -4,9 +4,11 @@ import json
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -24,11 +26,9 @@ stages:
 """
 COMMAND = "--config-path", "conf", "--config-name", "mine"
 _WARM = [
-    "torch._dynamo",
-    "pipeline.cli.main",
-    "pipeline.cli.conduct",
-    "pipeline.data.loading",
-    "pipeline.models.loading",
+    *("torch._dynamo", "torch._export.serde.serialize", "torchao.quantization.pt2e.quantize_pt2e"),
+    *("onnxscript.function_libs.torch_lib.ops", "onnxruntime", "sklearn.datasets"),
+    *("pipeline.cli.main", "pipeline.cli.run", "pipeline.data.loading", "pipeline.models.loading"),
 ]
 _PATIENCE_SECONDS = 300
 
@@ -48,8 +48,9 @@ def is_gone(process):
         return True
 
 
-def _command(folder, arguments, environment, screen, planted):
+def _command(folder, arguments, environment, screens, planted):
     from pipeline.cli.entry import run_command
+    from pipeline.core.processes import fork_server
 
     os.setsid()
     os.chdir(folder)
@@ -58,28 +59,53 @@ def _command(folder, arguments, environment, screen, planted):
     tempfile.tempdir, sys.dont_write_bytecode = None, True
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    for descriptor in (1, 2):
+    for descriptor, screen in zip((1, 2), screens, strict=True):
         os.dup2(screen.fileno(), descriptor)
-    screen.close()
+        screen.close()
     # The inherited ones remember what their descriptors were.
     sys.stdout, sys.stderr = (os.fdopen(n, "w", buffering=1, closefd=False) for n in (1, 2))
     if planted:
         from tests.end_to_end import mishaps
 
         getattr(mishaps, planted[0])(*planted[1:])
-    sys.argv = ["pipeline", *COMMAND, *arguments]
+    fork_server.start_here()  # as the command does, when it is the one to import torch
+    sys.argv = ["pipeline", *arguments]
     sys.exit(run_command())
+
+
+def start(folder, arguments, environment, screens, planted=()):
+    """`screens` are the descriptors for its output and its errors."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_WARM)
+    with Connection(os.dup(screens[0])) as out, Connection(os.dup(screens[1])) as errors:
+        terms = folder, arguments, environment, (out, errors), planted
+        process = context.Process(target=_command, args=terms)
+        process.start()
+    return process
+
+
+def run_to_the_end(folder, arguments):
+    """Like `subprocess.run`, it also waits for whoever else holds the output open."""
+    pipes = os.pipe(), os.pipe()
+    process = start(folder, arguments, dict(os.environ), [writer for _, writer in pipes])
+
+    def read(reader, writer):
+        os.close(writer)
+        with os.fdopen(reader, encoding="utf-8") as stream:
+            return stream.read()
+
+    with ThreadPoolExecutor(2) as pool:
+        said = list(pool.map(read, *zip(*pipes, strict=True)))
+    process.join()
+    return subprocess.CompletedProcess(arguments, process.exitcode, *said)
 
 
 class Run:
     def __init__(self, lab, arguments, planted, ends):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_WARM)
         self.screen, writer = ends or os.pipe()
-        with Connection(writer) as screen:
-            terms = lab.folder, arguments, lab.environment, screen, planted
-            self._process = context.Process(target=_command, args=terms)
-            self._process.start()
+        command = [*COMMAND, *arguments]
+        self._process = start(lab.folder, command, lab.environment, (writer, writer), planted)
+        os.close(writer)
         self.pid, self._folder = self._process.pid, lab.folder
 
     def wait_until(self, event="ready", times=1):
@@ -97,7 +123,7 @@ class Run:
             self.screen = None
 
     def end(self):
-        """Its status and what it said, once it and its guardian have let go of the screen."""
+        """Its status and what it said, once it and its watchdog have let go of the screen."""
         self._process.join(_PATIENCE_SECONDS)
         assert self._has_ended()
         said = b""

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import pipeline
-from pipeline.cli import conduct, guardian
+from pipeline.cli import run, watchdog
 from pipeline.core import interruption, scratch
 from pipeline.report.views import render as views
 
@@ -132,12 +132,12 @@ def aborts_on_a_full_disk():
 
 
 def short_patience():
-    guardian.GRACE_SECONDS = 0.2
+    watchdog.GRACE_SECONDS = 0.2
 
 
 def no_echo():
     interruption._ECHO_SECONDS = 0.0
-    guardian.GRACE_SECONDS = 600.0  # so that only the user insists
+    watchdog.GRACE_SECONDS = 600.0  # so that only the user insists
 
 
 def before_pages(event):
@@ -186,10 +186,10 @@ def full_disk_from(ending, times=1, for_good=False):
 
 
 def log_on_a_full_disk():
-    original = conduct.run_stages
+    original = run.run_stages
 
     def run_stages(experiment, writer):
         (writer.folder / "run.log").symlink_to("/dev/full")
         return original(experiment, writer)
 
-    conduct.run_stages = run_stages
+    run.run_stages = run_stages

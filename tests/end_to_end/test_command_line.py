@@ -99,9 +99,7 @@ def test_a_sweep_over_devices_skips_the_absent_ones(workplace):
     ],
 )
 def test_refusals_help_and_listings_import_no_torch(module, arguments, expect, words, workplace):
-    done = workplace.run(
-        *arguments, expect=expect, module=module, python_flags=["-X", "importtime"]
-    )
+    done = workplace.run(*arguments, expect=expect, python=["-X", "importtime", "-m", module])
 
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert words in done.stdout + done.stderr

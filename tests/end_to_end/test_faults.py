@@ -72,7 +72,7 @@ def test_a_signal_keeps_the_finished_stages_and_leaves_nothing_else(
     code, said = run.end()
     assert code == status
     assert_interrupted(lab, said, f"{cause} at stage 'work'")
-    assert len(family) == 3  # the guardian, the program and the worker
+    assert len(family) == 4  # the watchdog, the fork server, the program and the worker
     wait_for(lambda: all(map(is_gone, family)))
 
 
@@ -112,21 +112,21 @@ def test_a_terminal_gets_a_live_bar_and_its_cursor_back_from_a_stage_that_goes_o
     assert said.rindex("\x1b[?25h") > said.rindex("\x1b[?25l")
 
 
-def test_with_its_guardian_killed_too_a_run_reads_as_interrupted(lab, capsys):
+def test_with_its_watchdog_killed_too_a_run_reads_as_interrupted(lab, capsys):
     timing = "+stages.timing={kind:latency,models:[net],data:samples}"
     run = lab.start(timing, f"stages.net.factory={MISHAPS}.StuckWhenTimed")
     family = run.wait_until()
-    (guardian,) = (each for each in family if "guardian" in " ".join(each.cmdline()[:3]))
+    (watchdog,) = (each for each in family if "watchdog" in " ".join(each.cmdline()[3:4]))
 
-    guardian.kill()
+    watchdog.kill()
     os.kill(run.pid, signal.SIGKILL)
 
     run.end()
-    if sys.platform != "linux":  # only the guardian can end a process in native code there
+    if sys.platform != "linux":  # only the watchdog can end a process in native code there
         for process in family:
             process.kill()
     wait_for(lambda: all(map(is_gone, family)))
-    assert (len(family), lab.manifest()["status"]) == (2, "running")
+    assert (len(family), lab.manifest()["status"]) == (3, "running")
     for command, folder in (("list", lab.root), ("show", lab.report), ("render", lab.report)):
         assert reports([command, str(folder)]) == 0
     assert " ".join(capsys.readouterr().out.split()).count("at stage 'timing'") == 2

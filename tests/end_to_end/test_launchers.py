@@ -33,7 +33,7 @@ def samples(how):
     if how == "is_killed":  # after it has kept a timing waiting
         Path("computing").touch()
         lock = Path(os.environ["QUANTSCOPE_LOCK_DIR"])
-        wait_for(lambda: any(lock.glob("*.alone.*")))
+        wait_for(lambda: any(lock.glob("*/*.1.0")))
         time.sleep(1.5)
         Path("computed_until").write_text(str(time.time()))
         os.kill(os.getpid(), signal.SIGKILL)
@@ -154,7 +154,7 @@ def outcomes(workplace):
 
 def jobs_of(sweep):
     family = psutil.Process(sweep.pid).children(recursive=True)
-    return [each for each in family if "job_process" in " ".join(each.cmdline())]
+    return [each for each in family if "serve_job" in " ".join(each.cmdline())]
 
 
 def is_gone(process):

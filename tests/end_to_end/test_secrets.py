@@ -1,14 +1,13 @@
 """Every byte that a run leaves or prints is searched for the secrets that it was given."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import yaml
 
 from pipeline.report.__main__ import main as report_tool
 from pipeline.report.writing.writer import RunWriter
+from tests.end_to_end.forked_runs import run_to_the_end
 
 SECRETS = {
     "variable": "hf_Zq81LmXw27",
@@ -71,8 +70,7 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", SECRETS["unnamed"])
 
     def command(*arguments):
-        line = [sys.executable, "-m", "pipeline", *COMMAND, *arguments]
-        done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=False)
+        done = run_to_the_end(tmp_path, [*COMMAND, *arguments])
         return done.returncode, done.stdout + done.stderr
 
     return command

@@ -3,6 +3,8 @@
 import ctypes
 import platform
 import signal
+import subprocess
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -10,7 +12,8 @@ import psutil
 import pytest
 import torch
 
-from pipeline.cli import guardian_process
+from pipeline.cli import watchdog_process
+from pipeline.core.processes.system import stop_families
 from pipeline.models.layer_graph import Kind
 from pipeline.models.patterns import fold_batch_norm
 from pipeline.profiling import CpuMemoryProfiler
@@ -44,12 +47,22 @@ def test_a_child_that_shows_nothing_is_not_zero_bytes(monkeypatch):
     assert found["children_peak_bytes"] is None and "does not let" in found["reason"]
 
 
-def test_the_guardian_insists_where_there_is_no_sigkill(monkeypatch):
+def test_the_measuring_process_ends_though_its_own_child_may_not_be_killed(monkeypatch):
+    stubborn = SimpleNamespace(kill=denied, is_running=denied)
+    monkeypatch.setattr(psutil.Process, "children", lambda *_, **__: [stubborn])
+
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as child:
+        stop_families([child.pid], 0)
+
+        assert child.wait() == -signal.SIGKILL
+
+
+def test_the_watchdog_insists_where_there_is_no_sigkill(monkeypatch):
     sent = []
     monkeypatch.delattr(signal, "SIGKILL")
-    monkeypatch.setattr(guardian_process.os, "kill", lambda pid, number: sent.append(number))
+    monkeypatch.setattr(watchdog_process.os, "kill", lambda pid, number: sent.append(number))
 
-    guardian_process._insist(0, signal.SIGINT, 0, threading.Event())
+    watchdog_process._insist(0, signal.SIGINT, 0, threading.Event())
 
     assert sent == [signal.SIGINT, signal.SIGTERM]
 

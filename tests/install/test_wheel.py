@@ -125,7 +125,7 @@ def test_python_dash_m_has_those_commands_too(folder):
 
 
 def test_a_timed_sweep_beside_a_namesake_and_without_what_only_linux_has(quantscope, folder):
-    """The launcher, the job, its guardian and the measuring process each import `pipeline`."""
+    """The launcher, the job, its watchdog and the measuring process each import `pipeline`."""
     (folder / "pipeline.py").write_text("raise SystemExit('Traceback: the namesake ran')\n")
     (folder / "configs" / "experiment" / "timed.yaml").write_text(TIMED)
     with (folder / "my_net.py").open("a") as code:

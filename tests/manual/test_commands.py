@@ -15,8 +15,8 @@ import tomllib
 
 import pytest
 
-from pipeline.cli import conduct
 from pipeline.cli import main as cli
+from pipeline.cli import run
 from pipeline.core.configs import files
 from tests.manual import shell
 from tests.manual.pages import PAGES, ROOT, page
@@ -40,7 +40,7 @@ parsed_once = functools.cache(files.parse_config)  # or else parsing takes most 
 def accepted(readers_folder, monkeypatch):
     """Stops the command where its first stage would start. Slurm's is there to be found."""
     found, which = [], shutil.which
-    monkeypatch.setattr(conduct, "conduct", lambda _, __, jobs, ___: found.extend(jobs) or 0)
+    monkeypatch.setattr(run, "run", lambda _, jobs, __: found.extend(jobs) or 0)
     monkeypatch.setattr(shutil, "which", lambda name: name if name == "sbatch" else which(name))
     monkeypatch.setattr(files, "parse_config", lambda *source: copy.deepcopy(parsed_once(*source)))
     return found

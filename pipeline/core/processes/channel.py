@@ -30,7 +30,7 @@ class Channel:
         threading.Thread(target=self._read, args=(incoming, on_close), daemon=True).start()
 
     def send(self, message: Any) -> None:
-        # Pickled twice, so that a message that cannot be loaded does not spoil the next.
+        # Pickled twice, so that it is loaded by `receive`, whose caller hears of a failure.
         self._write(pickle.dumps(cloudpickle.dumps(message)))
 
     def receive(self, timeout: float | None = None) -> Any:

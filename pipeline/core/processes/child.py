@@ -7,6 +7,7 @@ import faulthandler
 import gc
 import importlib
 import os
+import pickle
 import signal
 import sys
 import traceback
@@ -63,7 +64,7 @@ def import_all(modules: Iterable[str]) -> None:
                 gc.enable()
 
 
-def serve(ends_gently: bool) -> None:
+def serve(is_job: bool = False) -> None:
     """Calls come on the standard input and are answered on the standard output."""
     global _parent
     calls, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
@@ -72,12 +73,12 @@ def serve(ends_gently: bool) -> None:
     faulthandler.enable(2)  # a native crash leaves its stack
     if sys.platform == "linux":
         with suppress(OSError):  # when memory runs out, this process is ended and not its parent
-            Path("/proc/self/oom_score_adj").write_text("500" if ends_gently else "1000")
-        if not ends_gently:  # a thread cannot act while a native call holds the interpreter
+            Path("/proc/self/oom_score_adj").write_text("500" if is_job else "1000")
+        if not is_job:  # a thread cannot act while a native call holds the interpreter
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
     def end_with_parent() -> None:
-        os.kill(os.getpid(), signal.SIGTERM) if ends_gently else os._exit(1)
+        os.kill(os.getpid(), signal.SIGTERM) if is_job else os._exit(1)
 
     _parent = Channel(calls, answers, end_with_parent)
     with suppress(EOFError):
@@ -90,16 +91,17 @@ def serve(ends_gently: bool) -> None:
         redaction.adopt(setup.secrets)
         import_all(setup.preload)
         kept: list[Any] = []
-        while _answer(_parent, setup, kept):
-            pass
+        while (call := _parent.receive()) is not None:
+            _answer(_parent, call, setup, kept)
 
 
-def _answer(parent: Channel, setup: Setup, kept: list[Any]) -> bool:
-    """False once the parent has no more calls."""
+def serve_job() -> None:
+    serve(is_job=True)
+
+
+def _answer(parent: Channel, call: bytes, setup: Setup, kept: list[Any]) -> None:
     try:
-        if (call := parent.receive()) is None:
-            return False
-        function, arguments, manner = call
+        function, arguments, manner = pickle.loads(call)
         parent.send(("started", None))
         value = function(*(kept[a.number] if isinstance(a, Remote) else a for a in arguments))
         if manner == "create":
@@ -116,4 +118,3 @@ def _answer(parent: Channel, setup: Setup, kept: list[Any]) -> bool:
         else:
             print(redaction.redact(traceback.format_exc()), file=sys.stderr, flush=True)
             parent.send(("failed", describe(error)))
-    return True

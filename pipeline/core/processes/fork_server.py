@@ -64,16 +64,13 @@ def pid() -> int | None:
     return _server.pid if _server and _server.is_open else None
 
 
-def import_and_start(modules: Sequence[str]) -> None:
-    """Import `modules`, and make the server of a copy of this process, which costs next to nothing.
+def start_here() -> None:
+    """Make the server of a copy of this process, which spares it every import so far.
 
-    If torch was here before, it may have started threads that a copy would wait for in vain. The
-    first child then starts a server anew.
+    torch must not have computed yet: a copy would wait in vain for the threads that it started.
     """
     global _server
-    is_untouched = "torch" not in sys.modules
-    child.import_all(modules)
-    if IS_SAFE and is_untouched and pid() is None:
+    if IS_SAFE and pid() is None:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         sys.stdout.flush()
         if (forked := os.fork()) == 0:
@@ -154,7 +151,7 @@ def _become_child(streams: Sequence[int]) -> NoReturn:
             os.dup2(stream, number)
             os.close(stream)
         sys.stdout = sys.stderr = os.fdopen(2, "w", 1, "utf-8", "replace", closefd=False)
-        child.serve(ends_gently=False)
+        child.serve()
         status = 0
     except SystemExit as error:
         status = error.code if isinstance(error.code, int) else int(error.code is not None)

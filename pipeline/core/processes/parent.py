@@ -13,11 +13,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import cloudpickle
+import psutil
+
 from pipeline.core import redaction
 from pipeline.core.errors import DeviceAbsentError, InputError
 from pipeline.core.processes import child, fork_server
 from pipeline.core.processes.channel import Channel
-from pipeline.core.processes.system import how_it_ended, python_command, stop_families
+from pipeline.core.processes.system import (
+    WATCHDOG_VARIABLE,
+    how_it_ended,
+    python_command,
+    stop_families,
+)
 
 Value = TypeVar("Value")
 
@@ -71,7 +79,8 @@ class Child:
         if fork and fork_server.IS_SAFE and self._output and environment is None:
             self._process = fork_server.Forked(tuple(preload), self._output)
         else:
-            command, pipe = python_command(child.serve, bool(grace_seconds)), subprocess.PIPE
+            pipe = subprocess.PIPE
+            command = python_command(child.serve_job if grace_seconds else child.serve)
             self._process = subprocess.Popen(
                 command, stdin=pipe, stdout=pipe, stderr=self._output, env=environment
             )
@@ -137,7 +146,7 @@ class Child:
     ) -> Iterator[Any]:
         if self._status is not None:
             raise self._death()
-        self._channel.send((function, arguments, manner))
+        self._channel.send(cloudpickle.dumps((function, arguments, manner)))
         self._is_busy, patience = True, timeout and max(timeout, _IMPORT_SECONDS)
         try:
             while (answer := self._channel.receive(patience))[0] in ("started", "value"):
@@ -177,3 +186,17 @@ class Child:
                 _LOG.info("%s wrote:\n%s", self._name, text)
             before_stack = text.partition("Fatal Python error")[0].strip()
             self._last_line = before_stack.rpartition("\n")[2]
+
+
+def helper_pids() -> set[int]:
+    """This process's watchdog and fork server, which are no part of its work."""
+    return {int(os.environ.get(WATCHDOG_VARIABLE, 0)), fork_server.pid() or 0}
+
+
+def stop_jobs(grace_seconds: float) -> None:
+    """Those below this process, at any depth."""
+    jobs, mark = [], python_command(child.serve_job)[-2]
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            jobs += [process.pid] * (mark in process.cmdline())
+    stop_families(jobs, grace_seconds)

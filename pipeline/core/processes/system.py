@@ -12,8 +12,11 @@ from typing import Any
 
 import psutil
 
+WATCHDOG_VARIABLE = "QUANTSCOPE_WATCHDOG"  # the id of the process that cleans up after this run
+
 _START = (
-    "import importlib, json, sys; sys.path[:], arguments = json.loads(sys.argv.pop()); "
+    "import importlib, json, signal, sys; sys.path[:], arguments = json.loads(sys.argv.pop()); "
+    "signal.getsignal(2) is signal.SIG_IGN or signal.signal(2, signal.SIG_DFL); "  # no traceback
     "module, name = sys.argv.pop().split(':'); "
     "getattr(importlib.import_module(module), name)(*arguments)"
 )
@@ -53,17 +56,15 @@ def stop(processes: Iterable[psutil.Process], grace_seconds: float) -> None:
     asked = list(processes)
     try:
         if grace_seconds:
-            _signal_and_wait(asked, psutil.Process.terminate, grace_seconds)
+            _signal_and_wait(asked, "terminate", grace_seconds)
     finally:
-        _signal_and_wait(asked, psutil.Process.kill, _KILL_SECONDS)
+        _signal_and_wait(asked, "kill", _KILL_SECONDS)
 
 
-def _signal_and_wait(
-    processes: list[psutil.Process], send: Callable[[psutil.Process], None], seconds: float
-) -> None:
+def _signal_and_wait(processes: list[psutil.Process], method: str, seconds: float) -> None:
     for process in processes:
         with suppress(psutil.Error):  # one that may not be signalled must not spare the rest
-            send(process)
+            getattr(process, method)()
     # psutil's own wait would take the exit status, or sit out its time on another's zombie.
     deadline = time.monotonic() + seconds
     while any(map(_is_at_work, processes)) and time.monotonic() < deadline:

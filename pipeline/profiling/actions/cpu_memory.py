@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import threading
 from typing import Unpack
 
 import psutil
 
-from pipeline.core.interruption import GUARDIAN_VARIABLE
+from pipeline.core.processes.parent import helper_pids
 from pipeline.core.results import Result, Row
 from pipeline.profiling.actions.base import CommonOptions, Folder
 from pipeline.profiling.actions.calls import TALLY_LOCK
@@ -136,7 +135,7 @@ class _Children:
     def _sample(self) -> None:
         sizes = []
         for child in psutil.Process().children(recursive=True):
-            if str(child.pid) == os.environ.get(GUARDIAN_VARIABLE):  # ours, and no part of the work
+            if child.pid in helper_pids():
                 continue
             try:
                 sizes.append(self._bytes_of(child))

@@ -18,12 +18,12 @@ from typing import Any
 
 import submitit
 
-from pipeline.cli import slurm
-from pipeline.cli.job import say
-from pipeline.cli.stopping import stop_families
+from pipeline.cli.sweep import slurm
+from pipeline.cli.sweep.job import say
 from pipeline.core import redaction
 from pipeline.core.interruption import signals_put_off
-from pipeline.dag.run_log import output_to_log
+from pipeline.core.processes.system import stop_families
+from pipeline.dag.output import output_to_log
 from pipeline.report.writing.sweep_writer import SweepWriter
 
 _LAUNCHER_LOG = Path(".submitit") / "launcher.log"
@@ -39,7 +39,7 @@ class _Submitted:
     number: int
     job: Any
     read_bytes: int = 0
-    last_words: str = ""
+    last_line: str = ""
     state: slurm.State | None = None
     state_since: float = 0.0
 
@@ -73,7 +73,7 @@ class _Submitted:
                 if _JOBS_LINE.match(line):
                     print(line, file=sys.stderr, flush=True)
                 elif line.strip():
-                    self.last_words = line.strip()
+                    self.last_line = line.strip()
 
     def why_lost(self) -> str | None:
         """None if it came back in order, whatever became of its stages."""
@@ -81,8 +81,8 @@ class _Submitted:
             return None
         ended = self.state.name if self.state and self.state.has_ended else None
         cause = f"Slurm ended it as {ended}" if ended else "submitit lost it"
-        last_words = f" ({self.last_words})" if self.last_words else ""
-        return f"{cause}{last_words}. See {self.job.paths.folder}"
+        last_line = f" ({self.last_line})" if self.last_line else ""
+        return f"{cause}{last_line}. See {self.job.paths.folder}"
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Takes a checked run or sweep from its claim on a folder to its exit status, come what may."""
+"""Takes a checked run or sweep from making its folder to its exit status, however it ends."""
 
 from __future__ import annotations
 
@@ -8,12 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from pipeline.cli.compose import Sources
-from pipeline.cli.entry import GATE_FAILED, REFUSED_OR_FAILED
-from pipeline.cli.guardian import Guardian, guarded
-from pipeline.cli.last_words import ended_early
-from pipeline.cli.sweep import run_sweep
-from pipeline.cli.sweep_plan import Plan
+from pipeline.cli.exits import GATE_FAILED, REFUSED_OR_FAILED
+from pipeline.cli.sweep.launch import Plan, run_sweep
+from pipeline.cli.watchdog import Watchdog, watched
+from pipeline.cli.watchdog_process import ended_early
 from pipeline.core import scratch
 from pipeline.core.errors import InputError, ReportError, describe, lack_of_room, with_home
 from pipeline.core.interruption import INTERRUPTED
@@ -28,17 +26,15 @@ from pipeline.report.writing.sweep_writer import SweepWriter
 from pipeline.report.writing.writer import RunWriter, Writer
 
 
-def conduct(
-    sources: Sources, overrides: list[str], experiments: Sequence[Experiment], plan: Plan | None
-) -> int:
+def run(overrides: list[str], experiments: Sequence[Experiment], plan: Plan | None) -> int:
     first = experiments[0]
     names = {experiment.settings.name for experiment in experiments}
     name = names.pop() if len(names) == 1 else "sweep"
     root = with_home(first.settings.output_root)
     xml = with_home(first.settings.junit).absolute() if first.settings.junit else None
-    with guarded(runs_stages=plan is None) as guardian:
+    with watched(runs_stages=plan is None) as watchdog:
         folder = versions.claim_version(root, name, [each.stages for each in experiments])
-        guardian.watch_report(folder, name)
+        watchdog.watch_report(folder, name)
         scratch.clear_abandoned()
         writer: Writer
         try:
@@ -47,16 +43,16 @@ def conduct(
                 work = partial(run_stages, first, writer)
             else:
                 writer = SweepWriter(folder, name, first.stored_config, overrides, plan.jobs)
-                work = partial(run_sweep, sources, plan, writer)
+                work = partial(run_sweep, plan, writer)
         except ReportError as error:  # there is nothing to keep yet
-            guardian.watch_report(None)
+            watchdog.watch_report(None)
             shutil.rmtree(folder, ignore_errors=True)
             raise InputError(str(error)) from error
-        return _see_through(writer, work, guardian, xml)
+        return _complete(writer, work, watchdog, xml)
 
 
-def _see_through(
-    writer: Writer, work: Callable[[], object], guardian: Guardian, xml: Path | None
+def _complete(
+    writer: Writer, work: Callable[[], object], watchdog: Watchdog, xml: Path | None
 ) -> int:
     """`work` closes the report however it ends, and `writer.fault` has what kept it from that."""
     try:
@@ -72,10 +68,10 @@ def _see_through(
     if late_fault and manifest.status == "ok":
         writer.give_up(late_fault)
         manifest = recovery.mark_failed(writer.folder, str(late_fault))
-    guardian.watch_report(None)
+    watchdog.watch_report(None)
     has_junit = _update_junit(writer, xml)
     if manifest.status == "interrupted" or writer.fault:
-        guardian.clean_up()
+        watchdog.clean_up()
         sys.stderr.write(ended_early(writer.folder, manifest))
         return INTERRUPTED if manifest.status == "interrupted" else REFUSED_OR_FAILED
     _show(writer.folder)

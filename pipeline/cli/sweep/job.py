@@ -5,27 +5,25 @@ In a launcher's own process, a job that crashed would take the other jobs with i
 
 from __future__ import annotations
 
-import json
 import os
-import pickle
 import shutil
-import subprocess
 import sys
-from contextlib import suppress
+from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from pipeline.cli.compose import Sources, config_values
-from pipeline.cli.job_process import OUT_OF_ROOM, Request
-from pipeline.cli.stopping import JOB_START, stop_families
+from pipeline.cli.compose import config_values
+from pipeline.cli.config_source import Sources
+from pipeline.cli.sweep.job_process import GRACE_SECONDS, OUT_OF_ROOM, Request, run_job
 from pipeline.core import redaction
-from pipeline.core.child_processes import signal_name
 from pipeline.core.errors import CannotWriteError, describe
-from pipeline.core.interruption import INTERRUPTED
-from pipeline.dag.streams import forgiving
+from pipeline.core.interruption import INTERRUPTED, STOP_SIGNALS
+from pipeline.core.processes import Child, ChildDiedError
+from pipeline.core.processes.system import how_it_ended
+from pipeline.dag.output import SafeStream
 from pipeline.report.formats import printable
 from pipeline.report.store import disk_space
 from pipeline.report.store import files as store
@@ -62,7 +60,6 @@ class Job:
             request = Request(
                 values=values,
                 references=references,
-                secrets=redaction.remembered(),
                 config_folders=self.sources.own_folders,
                 folder=folder,
                 name=self.name,
@@ -85,28 +82,24 @@ class Job:
 
     def _outcome(self, code: int, folder: Path) -> tuple[RunStatus, str]:
         """For a job that has not closed its own report."""
-        if code == INTERRUPTED:
+        if code == INTERRUPTED or -code in STOP_SIGNALS:
             return "interrupted", "a signal stopped it"
         shortage = shortage_in(store.read_job(folder, self.name))
         if shortage or code == OUT_OF_ROOM:
             disk_space.mark_full(self.sweep_folder)  # so that no other job starts in vain
-        return "failed", shortage or _how_it_ended(code)
+        if code == OUT_OF_ROOM:
+            return "failed", shortage or "there was no room for its report"
+        return "failed", shortage or f"its process {how_it_ended(code)}"
 
     def _run(self, request: Request, environment: dict[str, str]) -> int:
-        command = [sys.executable, "-c", JOB_START, json.dumps(self.import_path)]
-        process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, bufsize=0, cwd=self.working_folder, env=environment
-        )
-        assert process.stdin is not None
-        with process.stdin as pipe:  # stays open: the job stops when it closes
-            try:
-                with suppress(BrokenPipeError):
-                    pipe.write(pickle.dumps(request))
-                return process.wait()
-            except BaseException:
-                if process.poll() is None:
-                    stop_families([process.pid])
-                raise
+        sys.path[:] = self.import_path  # this may be a launcher's new process
+        with chdir(self.working_folder):
+            process = Child(environment=environment, grace_seconds=GRACE_SECONDS)
+        try:
+            with process:
+                return process.call(run_job, request)
+        except ChildDiedError as error:
+            return error.status
 
     def _environment(self) -> tuple[dict[str, str], int | None]:
         """joblib gives each job a share of the cores, which must not hold for its timings."""
@@ -124,19 +117,9 @@ def thread_limits() -> dict[str, str]:
 
 def say(number: int, text: str) -> None:
     """In one write, so that the lines of jobs that run at once do not mix."""
-    screen = forgiving(sys.stderr)
+    screen = SafeStream(sys.stderr)
     screen.write(f"job {number}: {printable(text)}\n")
     screen.flush()
-
-
-def _how_it_ended(code: int) -> str:
-    if code == OUT_OF_ROOM:
-        return "there was no room for its report"
-    if code >= 0:
-        return f"its process ended with status {code}"
-    name = signal_name(-code)
-    hint = ", as happens when memory runs out" if name == "SIGKILL" else ""
-    return f"its process was killed by {name}{hint}"
 
 
 def _why_abandoned(error: Exception) -> str:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.global_hydra import GlobalHydra
@@ -16,12 +19,14 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from pipeline.cli import launchers
-from pipeline.cli.compose import Sources, composed, hydra_session
-from pipeline.cli.job import Job, thread_limits
-from pipeline.cli.stopping import stopping_jobs_on_signals
-from pipeline.cli.sweep_plan import Plan
-from pipeline.core import scratch
+from pipeline.cli.compose import composed, hydra_session, split_overrides, sweep_jobs
+from pipeline.cli.config_source import Sources
+from pipeline.cli.sweep.job import Job, thread_limits
+from pipeline.cli.sweep.job_process import GRACE_SECONDS
+from pipeline.core import interruption, scratch
 from pipeline.core.errors import CannotWriteError, describe, lack_of_room
+from pipeline.core.processes.parent import stop_jobs
+from pipeline.dag.check import ConfigError
 from pipeline.report.store.files import JOBS_FOLDER
 from pipeline.report.store.manifest import Manifest
 from pipeline.report.writing.sweep_writer import SweepWriter
@@ -38,14 +43,48 @@ _HYDRA_WRITES_NOTHING_ELSE = (
 )
 
 
-def run_sweep(sources: Sources, plan: Plan, writer: SweepWriter) -> Manifest:
+@dataclass(frozen=True)
+class Plan:
+    sources: Sources
+    task_overrides: list[str]
+    hydra_overrides: list[str]
+    jobs: list[list[str]]  # each one's own overrides
+    launcher: DictConfig
+
+
+def plan_sweep(sources: Sources, overrides: Sequence[str]) -> Plan:
+    """How the jobs are to be launched, checked before one starts."""
+    with hydra_session(sources, quiet=True):
+        for_task, for_hydra = split_overrides(overrides)
+        jobs = sweep_jobs(sources, for_task, for_hydra)
+        config, _ = composed(sources, [*jobs[0], *for_hydra])
+        if problems := list(launchers.problems(config.hydra.launcher)):
+            raise ConfigError(problems)
+    return Plan(sources, for_task, for_hydra, jobs, config.hydra.launcher)
+
+
+def run_sweep(plan: Plan, writer: SweepWriter) -> Manifest:
     """However the launcher ends, the report accounts for every job."""
     os.environ[_FOLDER_VARIABLE] = str(writer.folder)
-    is_on_slurm = launchers.kind(plan.launcher) == "submitit_slurm"
+    sources, is_on_slurm = plan.sources, launchers.kind(plan.launcher) == "submitit_slurm"
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        """Stops the jobs before a launcher hears of it, since joblib would kill them outright."""
+        interruption.note(number)
+        if is_on_slurm and signal.Signals(number).name == "SIGHUP":  # they outlive the terminal
+            interruption.exit_now()
+        interruption.on_stop_signals(_cut_wait_short)
+        stop_jobs(GRACE_SECONDS)
+        raise KeyboardInterrupt
+
     if writer.fault:
         return writer.finish()
     try:
-        with stopping_jobs_on_signals(is_on_slurm), hydra_session(sources, quiet=True):
+        with (
+            interruption.Interruptible(),
+            interruption.handling(stop),
+            hydra_session(sources, quiet=True),
+        ):
             # Hydra would leave the swept groups out here, and then miss the keys that they bring.
             first = [*plan.jobs[0], *plan.hydra_overrides, *_HYDRA_WRITES_NOTHING_ELSE]
             config, _ = composed(sources, first)
@@ -59,6 +98,11 @@ def run_sweep(sources: Sources, plan: Plan, writer: SweepWriter) -> Manifest:
         writer.finish(interrupted=True)
         raise
     return writer.finish()
+
+
+def _cut_wait_short(number: int, frame: FrameType | None) -> None:
+    if not interruption.is_echo():
+        raise KeyboardInterrupt
 
 
 def _launch(
@@ -79,7 +123,7 @@ def _launch(
     )
     watching: AbstractContextManager[None] = nullcontext()
     if launcher in launchers.SUBMITIT:
-        from pipeline.cli.submitted import watching_submitit
+        from pipeline.cli.sweep.submitit_jobs import watching_submitit
 
         watching = watching_submitit(writer)
         config.hydra.launcher.submitit_folder = config.hydra.launcher.submitit_folder  # resolved

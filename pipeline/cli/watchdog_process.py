@@ -11,13 +11,21 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from pipeline.core import redaction
+import psutil
+
+from pipeline.core import redaction, scratch
 from pipeline.core.interruption import STOP_SIGNALS, on_stop_signals, stopped_by
+from pipeline.core.processes.system import WATCHDOG_VARIABLE, stop
 
+if TYPE_CHECKING:
+    from pipeline.report.store.manifest import Manifest
+
+_CLOCK_SLACK_SECONDS = 2.0
 _SHOW_CURSOR = "\r\x1b[2K\x1b[?25h"  # in place of the progress bar, which hid it
 
 
@@ -42,10 +50,7 @@ def main(pid: int, group: int | None, grace_seconds: float) -> None:
         report = message.get("report", report)
     is_over.set()
 
-    from pipeline.cli.leftovers import end_leftovers
-    from pipeline.core import scratch
-
-    end_leftovers(pid, group, forked, grace_seconds)
+    stop(_started_by(pid, group, forked), grace_seconds)
     scratch.clear_abandoned(also_of=pid)
     if report is not None:
         _close_report(report[0], report[1], cause)
@@ -69,10 +74,54 @@ def _insist(pid: int, number: int, grace_seconds: float, is_over: threading.Even
             os.kill(pid, blow)
 
 
-def _close_report(path: str, name: str, cause: str | None) -> None:
-    from pathlib import Path
+def _started_by(run: int, group: int | None, forked: Mapping[int, float]) -> list[psutil.Process]:
+    """`forked` has the time by which each forked child existed.
 
-    from pipeline.cli.last_words import ended_early
+    A script's other commands are in the run's group as well, and orphans have lost their parent.
+    A process that has left the group, as a daemon does, is meant to outlive the run.
+    """
+
+    def is_in_group(process: psutil.Process) -> bool:
+        return group is None or os.getpgid(process.pid) == group
+
+    watchdog, found, ended = psutil.Process(), set(), []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            born = process.create_time()
+            if born < watchdog.create_time() or process.pid in (run, watchdog.pid, os.getppid()):
+                continue
+            if is_in_group(process) and (
+                process.ppid() == run
+                or born < forked.get(process.pid, 0) + _CLOCK_SLACK_SECONDS
+                or process.environ().get(WATCHDOG_VARIABLE) == str(watchdog.pid)
+            ):
+                found |= {process, *process.children(recursive=True)}
+    for process in found:
+        with suppress(psutil.Error, OSError):
+            # multiprocessing's tracker frees shared memory once the others are gone, then exits.
+            is_tracker = "resource_tracker" in " ".join(process.cmdline())
+            if not is_tracker and is_in_group(process):
+                ended.append(process)
+    return ended
+
+
+def ended_early(folder: Path, manifest: Manifest) -> str:
+    """What the user is told of a run that did not come to its end."""
+    from pipeline.report.formats import counted, printable
+
+    reason = printable(manifest.reason or "the sweep was stopped").removesuffix(".")
+    if manifest.jobs is None:
+        kept = counted(sum(r.succeeded for r in manifest.stages.values()), "stage")
+    else:
+        kept = counted(sum(job.status == "ok" for job in manifest.jobs), "job")
+    page = folder / "index.html"
+    return (
+        f"{'Interrupted' if manifest.status == 'interrupted' else 'error'}: {reason}.\n"
+        f"{kept} had finished. Report: {page if page.is_file() else folder}\n"
+    )
+
+
+def _close_report(path: str, name: str, cause: str | None) -> None:
     from pipeline.core.errors import describe
     from pipeline.report.index.page import write_index
     from pipeline.report.store.files import JOBS_FOLDER, PROCESS_GONE

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import faulthandler
-import os
-import pickle
-import signal
 import sys
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.cli.entry import exit_soon, leave_on_early_signals, print_crash
-from pipeline.cli.guardian import guarded
+from pipeline.cli.exits import exit_soon, exit_without_tracebacks
+from pipeline.cli.watchdog import watched
 from pipeline.core import redaction
 from pipeline.core.errors import InputError, ReportError, describe, lack_of_room
 from pipeline.core.interruption import INTERRUPTED, Interruptible
 from pipeline.dag.host_lock import HostLock, patience
-from pipeline.dag.streams import forgiving_output
+from pipeline.dag.output import safe_output
 
+GRACE_SECONDS = 10.0  # for a job that is stopped to close its report
 OUT_OF_ROOM = 74  # EX_IOERR
 
 
@@ -28,7 +24,6 @@ OUT_OF_ROOM = 74  # EX_IOERR
 class Request:
     values: dict[str, Any]  # the resolved config
     references: Mapping[redaction.Place, str]
-    secrets: Mapping[str, str]
     config_folders: tuple[Path, ...]
     folder: Path
     name: str
@@ -37,27 +32,25 @@ class Request:
     compute_threads: int | None
 
 
-def main() -> int:
-    faulthandler.enable()  # a native crash leaves its stack in run.log
-    leave_on_early_signals()
-    sys.excepthook = print_crash
-    # What starts a job records how it ended, so its guardian gets no report to close.
-    with forgiving_output(), guarded(runs_stages=True) as guardian:
+def run_job(request: Request) -> int:
+    """Returns a status that tells why the report is not closed, or 0."""
+    exit_without_tracebacks()
+    # What starts a job records how it ended, so its watchdog gets no report to close.
+    with safe_output(), watched(runs_stages=True) as watchdog:
         try:
-            _run(_receive())
+            _run(request)
         except KeyboardInterrupt:
             status = INTERRUPTED
         except ReportError as error:
             status = OUT_OF_ROOM if lack_of_room(error) else 1
         else:
             return 0
-        guardian.clean_up()
+        watchdog.clean_up()
     exit_soon(status)
     return status
 
 
 def _run(request: Request) -> None:
-    redaction.adopt(request.secrets)
     # Never closed: unloading torch is work too, and the turn ends with the process.
     lock = HostLock(patience())
     with Interruptible():
@@ -75,18 +68,3 @@ def _run(request: Request) -> None:
         return
     seat = Seat(lock, request.label, request.compute_threads)
     run_experiment(experiment, request.folder, request.overrides, seat)
-
-
-def _receive() -> Request:
-    """The pipe stays open for as long as the process that started this one lives."""
-    request: Request = pickle.load(sys.stdin.buffer)
-    pipe = os.dup(0)
-    with Path(os.devnull).open("rb") as nothing:
-        os.dup2(nothing.fileno(), 0)
-
-    def stop_when_it_closes() -> None:
-        os.read(pipe, 1)
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    threading.Thread(target=stop_when_it_closes, daemon=True).start()
-    return request
