@@ -179,7 +179,7 @@ def hydra_session(sources: Sources, quiet: bool = False) -> Iterator[None]:
     """Sets Hydra up to read these sources, and rewords its errors."""
     with reading_configs(sources) as replacing:
         try:
-            with hydra.initialize(None, "quantscope", version_base=HYDRA_VERSION):
+            with hydra.initialize_config_dir(str(configs.BUILT_IN), "quantscope", HYDRA_VERSION):
                 yield
         except InputError:
             raise

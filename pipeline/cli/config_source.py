@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
@@ -59,7 +59,7 @@ class _SearchPath(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         if _sources is not None:  # a launcher's worker gets the folders with this path
             folders = json.dumps([str(_sources.root), *map(str, _sources.own_folders)])
-            search_path.append(_SCHEME, f"{_SCHEME}://{folders}")
+            search_path.prepend(_SCHEME, f"{_SCHEME}://{folders}", SearchPathQuery("main"))
 
 
 class _Folders(ConfigSource):

@@ -124,6 +124,6 @@ def _let_hydra_print(sources: Sources, flags: Sequence[str], overrides: Sequence
     own_arguments, sys.argv = sys.argv, [sys.argv[0], *overrides, *flags]
     try:
         with reading_configs(sources):
-            hydra.main(None, sources.name, HYDRA_VERSION)(lambda config: None)()
+            hydra.main(str(configs.BUILT_IN), sources.name, HYDRA_VERSION)(lambda config: None)()
     finally:
         sys.argv = own_arguments

@@ -157,12 +157,11 @@ def file_size_limit(limit):
 
 
 def file_size_limit_for_jobs(limit):
-    original = subprocess.Popen
+    class Popen(subprocess.Popen):
+        def __init__(self, command, **options):
+            super().__init__(command, preexec_fn=lambda: file_size_limit(limit), **options)
 
-    def popen(command, **options):
-        return original(command, preexec_fn=lambda: file_size_limit(limit), **options)
-
-    subprocess.Popen = popen
+    subprocess.Popen = Popen
 
 
 def full_disk_from(ending, times=1, for_good=False):

@@ -3,8 +3,6 @@
 With QUANTSCOPE_RUN_MANUAL=1 the experiments are run too, each page's in order.
 """
 
-import copy
-import functools
 import importlib
 import os
 import re
@@ -17,7 +15,6 @@ import pytest
 
 from pipeline.cli import main as cli
 from pipeline.cli import run
-from pipeline.core.configs import files
 from tests.manual import shell
 from tests.manual.pages import PAGES, ROOT, page
 from tests.manual.stand_ins import supply_reports
@@ -33,16 +30,12 @@ TOOLS = {
 }
 
 
-parsed_once = functools.cache(files.parse_config)  # or else parsing takes most of the time
-
-
 @pytest.fixture
 def accepted(readers_folder, monkeypatch):
     """Stops the command where its first stage would start. Slurm's is there to be found."""
     found, which = [], shutil.which
     monkeypatch.setattr(run, "run", lambda _, jobs, __: found.extend(jobs) or 0)
     monkeypatch.setattr(shutil, "which", lambda name: name if name == "sbatch" else which(name))
-    monkeypatch.setattr(files, "parse_config", lambda *source: copy.deepcopy(parsed_once(*source)))
     return found
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +26,7 @@ _HAS_ODD_SPACE = "it has a no-break or other special space. Use plain ones"
 
 
 def read_yaml(file: Path) -> dict[str, Any]:
-    content = OmegaConf.to_container(parse_config(read_text(file), file))
+    content = OmegaConf.to_container(_parsed(read_text(file), file))
     assert isinstance(content, dict)
     return {str(key): value for key, value in content.items()}
 
@@ -47,6 +49,11 @@ def read_text(file: Path) -> str:
 
 def parse_config(text: str, file: Path) -> DictConfig:
     """With OmegaConf's reader, as Hydra does: it reads 1e-3 as a number."""
+    return copy.deepcopy(_parsed(text, file))
+
+
+@functools.lru_cache(maxsize=64)  # a sweep composes each of its jobs from the same files
+def _parsed(text: str, file: Path) -> DictConfig:
     with checked_yaml(text, file) as is_mapping:
         if not is_mapping:
             raise InputError(f"{file} must hold a mapping of options, as `key: value` lines")
