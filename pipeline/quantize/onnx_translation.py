@@ -63,8 +63,19 @@ def _without_tracing(source: GraphModel, registry: Any) -> ExportedProgram | Non
             _take_apart(node)
             if not _is_final(node.target, registry):
                 return None
-    _fx_passes.insert_type_promotion_nodes(program.graph_module)
+    if any(map(_may_mix_types, program.graph.nodes)):
+        _fx_passes.insert_type_promotion_nodes(program.graph_module)
     return program
+
+
+def _may_mix_types(node: Node) -> bool:
+    """torch promotes operands to one type, and ONNX needs casts for that."""
+    if not isinstance(node.target, torch._ops.OpOverload) or nodes.is_quantizer_node(node):
+        return False
+    is_pointwise = torch.Tag.pointwise in node.target.tags
+    operands = (*node.args, *node.kwargs.values()) if is_pointwise else node.all_input_nodes
+    values = (getattr(item, "meta", {}).get("val") for item in (node, *operands))
+    return any(getattr(value, "dtype", None) is not torch.float32 for value in values)
 
 
 def _take_apart(node: Node) -> None:

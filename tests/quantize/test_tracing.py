@@ -1,5 +1,7 @@
 """A model is traced once, and what is made from that trace computes what the model does."""
 
+import logging
+
 import pytest
 import torch
 from torch import nn
@@ -14,7 +16,7 @@ from tests import networks
 from tests.helpers import all_inputs, outputs
 
 
-def test_every_form_of_a_conv_net_comes_from_one_trace(held_out, tmp_path, monkeypatch):
+def test_every_form_of_a_conv_net_comes_from_one_trace(held_out, tmp_path, monkeypatch, caplog):
     traces = []
 
     def counted(function):
@@ -23,6 +25,9 @@ def test_every_form_of_a_conv_net_comes_from_one_trace(held_out, tmp_path, monke
     program = torch.export.ExportedProgram
     monkeypatch.setattr(torch.export, "export", counted(torch.export.export))
     monkeypatch.setattr(program, "run_decompositions", counted(program.run_decompositions))
+    monkeypatch.setattr(
+        logging.getLogger("torch.onnx._internal.exporter._core"), "handlers", [caplog.handler]
+    )
     model = pipeline.load_model(networks.build())
 
     fused = fuse(model, held_out)
@@ -33,6 +38,7 @@ def test_every_form_of_a_conv_net_comes_from_one_trace(held_out, tmp_path, monke
     pipeline.check_fused(model, held_out)
 
     assert len(traces) == 1
+    assert [record for record in caplog.records if record.levelname == "WARNING"] == []
 
 
 @pytest.mark.parametrize(

@@ -74,9 +74,9 @@ def lift(module: GraphModule, example_inputs: Any) -> ExportedProgram:
         for node in module.graph.nodes:
             if node.op == "call_function":
                 copies[node] = copy = graph.node_copy(node, copies.__getitem__)
+                copy.meta.setdefault("nn_module_stack", {})  # or the ONNX exporter warns
                 if "val" not in copy.meta or nodes.is_quantizer_node(node):
-                    args, kwargs = map_arg((copy.args, copy.kwargs), lambda n: n.meta["val"])
-                    copy.meta["val"] = node.target(*args, **kwargs)
+                    copy.meta["val"] = _example_value(copy)
     outputs = map_arg(tuple(nodes.output_nodes(module.graph)), copies.__getitem__)
     graph.output(outputs)
 
@@ -98,6 +98,16 @@ def lift(module: GraphModule, example_inputs: Any) -> ExportedProgram:
     )
     program._guards_code = []  # the trace's own include those that were found not to matter
     return program
+
+
+def _example_value(node: Node) -> Any:
+    given = node.all_input_nodes[0] if node.all_input_nodes else node
+    if nodes.is_dequantize(node) and nodes.is_quantize(given) and not node.kwargs:
+        before = given.all_input_nodes[0].meta["val"]
+        if before.dtype is torch.float32:  # each call on fake tensors takes a millisecond
+            return before
+    args, kwargs = map_arg((node.args, node.kwargs), lambda read: read.meta["val"])
+    return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def _stored(module: GraphModule) -> dict[str, tuple[InputKind, bool, list[Node]]]:
