@@ -3,69 +3,38 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from pipeline.analysis.ranges.tallies import GrowingHistogram, by_channel, chunks, own_axis
+from pipeline.analysis.ranges.tallies import CHUNK, GrowingHistogram, chunks, own_axis
 from pipeline.metrics.error_sums import MASK
-from pipeline.models.base import along
-from pipeline.models.quant_params import Quantizer, QuantParams
+from pipeline.models.quant_params import QuantParams
 
 _INT32_END = 2**31 * (1 - 1e-6)  # as near as a float32 bias and scale can show it
+_PLAIN_STEPS, _PLAIN_SIZE = 2**20, 1e15  # up to these, float32 holds the steps and the squares
 
 
-@dataclass(frozen=True)
-class StaticGrid:
-    """The values that a static integer quantizer can hold."""
+def static(q: QuantParams | None) -> QuantParams | None:
+    """With a vector of scales and one of zero points, and with no axis if they hold one each.
 
-    scale: Tensor
-    zero_point: Tensor
-    low: int
-    high: int
-    axis: int | None
+    None for one that is dynamic, float, in blocks, or without parameters yet.
+    """
+    if q is None or q.scale is None or not q.is_integer:
+        return None
+    scale, several = q.scale.flatten(), q.scale.numel() > 1
+    if several and (q.axis is None or q.block_size or len(scale) != max(q.scale.shape)):
+        return None
+    points = torch.zeros(1) if q.zero_point is None else q.zero_point.flatten()
+    axis, points = q.axis if several else None, points.long().expand_as(scale)
+    return replace(q, scale=scale, zero_point=points, axis=axis, block_size=0)
 
-    @classmethod
-    def of(cls, quantizer: Quantizer | QuantParams | None) -> StaticGrid | None:
-        """None for one that is dynamic, float, in blocks, or without parameters yet."""
-        q = quantizer
-        if q is None or q.scale is None or q.low is None or q.high is None:
-            return None
-        if q.scale.numel() > 1 and (q.axis is None or q.scale.numel() != max(q.scale.shape)):
-            return None
-        scale = q.scale.double().flatten()
-        zero_point = torch.zeros(1) if q.zero_point is None else q.zero_point.flatten()
-        axis = q.axis if len(scale) > 1 else None
-        return cls(scale, zero_point.double().expand_as(scale), q.low, q.high, axis)
 
-    @property
-    def ends(self) -> tuple[Tensor, Tensor]:
-        return (self.low - self.zero_point) * self.scale, (self.high - self.zero_point) * self.scale
-
-    @property
-    def span(self) -> tuple[float, float]:
-        """The least and the greatest value that any channel can hold."""
-        low, high = self.ends
-        return float(low.min()), float(high.max())
-
-    def fits(self, tensor: Tensor) -> bool:
-        axis = own_axis(tensor, self.axis)
-        return self.axis is None or (axis is not None and tensor.shape[axis] == len(self.scale))
-
-    def integers(self, tensor: Tensor) -> Tensor:
-        scale, zero_point = self._against(tensor)
-        steps = (tensor.float() * scale.float().reciprocal()).round()  # as torch's kernels do
-        return (steps.double() + zero_point).clamp(self.low, self.high)
-
-    def rounded(self, tensor: Tensor) -> Tensor:
-        scale, zero_point = self._against(tensor)
-        return ((self.integers(tensor) - zero_point) * scale).to(tensor.dtype)
-
-    def _against(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
-        if self.axis is None:
-            return self.scale[0], self.zero_point[0]
-        return along(self.scale, tensor, self.axis), along(self.zero_point, tensor, self.axis)
+def fits(qparams: QuantParams, tensor: Tensor) -> bool:
+    """Whether static parameters have a scale for each of the tensor's channels."""
+    axis = own_axis(tensor, qparams.axis)
+    return qparams.axis is None or (axis is not None and tensor.shape[axis] == len(qparams.ends[0]))
 
 
 def overflowed_channels(bias: Tensor, scale: Tensor) -> list[int]:
@@ -75,7 +44,7 @@ def overflowed_channels(bias: Tensor, scale: Tensor) -> list[int]:
 
 
 class Fit:
-    """Sums for each channel of what one quantizer gets.
+    """Sums for each channel of what one static quantizer gets.
 
     What lies outside `meant`, the bounds of a ReLU or ReLU6 at the quantizer, is not clipped.
     `rounded` says that they are on the grid already, so what was clipped cannot be seen.
@@ -83,59 +52,86 @@ class Fit:
 
     def __init__(
         self,
-        qparams: StaticGrid,
+        qparams: QuantParams,
         axis: int | None,
         rounded: bool,
         meant: tuple[float, float] = (-math.inf, math.inf),
         bins: int = 0,
     ) -> None:
-        step = float(qparams.scale.max())
-        self.histogram = GrowingHistogram(step, bins) if bins and 0 < step < math.inf else None
-        self.qparams, self.rounded = qparams, rounded
+        assert qparams.scale is not None
+        self.qparams, self.rounded, self._meant = qparams, rounded, meant
+        self.scale, (self.low, self.high) = qparams.scale.double(), qparams.ends
         self.axis = axis if qparams.axis is None else qparams.axis
-        self._meant = meant
-        # Rows: values, those beyond the range, at its low end and high end, Σ value², Σ excess².
-        self._sums = torch.zeros(6, 0, dtype=torch.float64)
-        self.min = self.max = torch.zeros(0, dtype=torch.float64)
+        step = float(self.scale.max())
+        self.histogram = GrowingHistogram(step, bins) if bins and 0 < step < math.inf else None
+        # Rows: values, those beyond the range, at its low end and at its high end, and Σ excess².
+        self._sums = torch.zeros(5, 0, dtype=torch.float64)
+        self._energy = 0.0
+        self.min = self.max = torch.zeros(0, dtype=torch.float64)  # for each channel
 
     def add(self, tensor: Tensor) -> None:
-        if not tensor.numel() or not self.qparams.fits(tensor):
+        if not tensor.numel() or not fits(self.qparams, tensor):
             return
         if tensor.dtype == torch.float16:  # its least value is a mask too
             tensor = tensor.where(tensor > torch.finfo(tensor.dtype).min, -math.inf)
-        rows = by_channel(
-            tensor, own_axis(tensor, self.axis) if tensor.ndim > 1 else self.qparams.axis
-        )
+        axis = own_axis(tensor, self.axis) if tensor.ndim > 1 else self.qparams.axis
+        channels = 1 if axis is None else tensor.shape[axis]
         if not len(self.min):
-            self._sums = torch.zeros(6, len(rows), dtype=torch.float64)
-            self.min = torch.full((len(rows),), math.inf, dtype=torch.float64)
+            self._sums = torch.zeros(5, channels, dtype=torch.float64)
+            self.min = torch.full((channels,), math.inf, dtype=torch.float64)
             self.max = -self.min
-        elif len(rows) != len(self.min):  # that axis follows the input's length: it has no channels
-            self.axis, rows = None, rows.reshape(1, -1)
+        elif channels != len(self.min):  # that axis follows the input's length: it has no channels
+            self.axis, axis, channels = None, None, 1
             self._sums = self._sums.sum(1, keepdim=True)
             self.min, self.max = self.min.amin(0, keepdim=True), self.max.amax(0, keepdim=True)
-        for chunk in chunks(rows):
-            self._add(chunk)
+        values = tensor.reshape(tensor.shape[: axis or 0].numel(), channels, -1)
+        for piece in values.split(max(CHUNK // values[0].numel(), 1)):
+            self._add(piece if piece.dtype == torch.float64 else piece.float())
 
     def _add(self, values: Tensor) -> None:
-        low, high, half = (item[:, None] for item in (*self.qparams.ends, self.qparams.scale / 2))
-        real = values.abs() < MASK
-        self.min = self.min.minimum(values.where(real, math.inf).amin(1))
-        self.max = self.max.maximum(values.where(real, -math.inf).amax(1))
-        values = values.clamp(*self._meant).where(real, 0.0)
+        """`values` has the channels on the second of three axes."""
+        least, most = values.amin(2).amin(0), values.amax(2).amax(0)
+        count: Tensor | int = values.numel() // len(least)
+        real, peak = None, float(most.maximum(-least).max())
+        if not 1 / _PLAIN_SIZE < peak < min(_PLAIN_SIZE, _PLAIN_STEPS * float(self.scale.max())):
+            values = values.double()
+            real = values.abs() < MASK
+            least, most = values.where(real, math.inf), values.where(real, -math.inf)
+            least, most, count = least.amin((0, 2)), most.amax((0, 2)), real.sum((0, 2))
+        self.min, self.max = self.min.minimum(least), self.max.maximum(most)
+        if least.min() < self._meant[0] or most.max() > self._meant[1]:
+            values = values.clamp(*self._meant)
+        counted = values.flatten() if real is None else values[real]
+        self._sums[0] += count
+        self._energy += float(counted @ counted)
         if self.histogram:
-            self.histogram.add(values if real.all() else values[real])
-        excess = (values - values.clamp(low, high)).abs_()
+            self.histogram.add(counted)
+
+        low, high, half = (it.expand_as(least) for it in (self.low, self.high, self.scale / 2))
         # Zeros pile up at an end that is zero, and a ReLU6's sixes at six, with nothing clipped.
-        at_low = (values < low + half) & (low < -half)
-        at_high = (values > high - half) & (high < self._meant[1] - half) & (high > half)
-        beyond = excess > half * 1.001  # a symmetric range ends half a step short of the peak
-        parts = real, beyond, at_low, at_high, values.square(), excess.square_() * beyond
-        self._sums += torch.stack([part.sum(1).double() for part in parts])
+        floor = (low + half).where(low < -half, -math.inf)
+        ceiling = (high - half).where((high < self._meant[1] - half) & (high > half), math.inf)
+        least, most = least.clamp(*self._meant), most.clamp(*self._meant)
+        # Few channels come near an end, and only those need a closer look.
+        near = ((least < floor.maximum(low)) | (most > ceiling.minimum(high))).nonzero().flatten()
+        low, high, half, floor, ceiling = (
+            it[near, None] for it in (low, high, half, floor, ceiling)
+        )
+        values = values if real is None else values.where(real, 0.0)
+        for own in chunks(values[:, near].transpose(0, 1).flatten(1)) if len(near) else ():
+            excess = (own - own.clamp(low, high)).abs_()
+            beyond = excess > half * 1.001  # a symmetric range ends half a step short of the peak
+            parts = beyond, own < floor, own > ceiling, excess.square_() * beyond
+            self._sums[1:, near] += torch.stack([part.sum(1).double() for part in parts])
 
     @property
     def count(self) -> int:
         return int(self._sums[0].sum())
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The least and the greatest value that reached it."""
+        return float(self.min.min()), float(self.max.max())
 
     @property
     def clipped(self) -> float | None:
@@ -150,35 +146,33 @@ class Fit:
         """The saturated values that point to clipping. Those of a channel that hardly varies do
         not, and neither do those of the one channel that set that end: a flat background can
         put much of it exactly there."""
-        low, high = self.qparams.ends
-        at_ends = self._sums[2:4] * (self.max - self.min > (high - low) / 4)
+        at_ends = self._sums[2:4] * (self.max - self.min > (self.high - self.low) / 4)
         explained = at_ends.amax(1).sum() if len(self.min) > 1 else 0
         return int(at_ends.sum() - explained)
 
     @property
     def clipping_sqnr_db(self) -> float | None:
-        signal, error = self._sums[4:].sum(1).tolist()
-        return 10 * math.log10(signal / error) if error and self.clipped else None
+        error = float(self._sums[4].sum())
+        return 10 * math.log10(self._energy / error) if error and self.clipped else None
 
     @property
     def range_used(self) -> float | None:
         """The share of the range that the values and zero span, in the channel that uses most."""
         if not self.count:
             return None
-        low, high = self.qparams.ends
         least, most = self.min, self.max
         if self.qparams.axis is None:
             least, most = least.min(), most.max()
-        spans = most.clamp_min(0).minimum(high) - least.clamp_max(0).maximum(low)
-        return float((spans / (high - low)).max())
+        spans = most.clamp_min(0).minimum(self.high) - least.clamp_max(0).maximum(self.low)
+        return float((spans / (self.high - self.low)).max())
 
-    def channel_ranges(self) -> tuple[Tensor, Tensor]:
-        """Without what a ReLU cuts anyway. A channel that had no finite value has NaN."""
-        has_values = self._sums[0] > 0
-        low, high = (
-            end.clamp(*self._meant).where(has_values, math.nan) for end in (self.min, self.max)
-        )
-        return low, high
+    def channel_ranges(self) -> Tensor:
+        """A row of the least values and one of the greatest, without what a ReLU cuts anyway.
+
+        A channel that had no finite value has NaN.
+        """
+        ends = torch.stack([self.min, self.max]).clamp(*self._meant)
+        return ends.where(self._sums[0] > 0, math.nan)
 
     def channel_shares(self) -> list[dict[str, float | None]]:
         shares = (self._sums[1:4] / self._sums[0]).T.tolist()

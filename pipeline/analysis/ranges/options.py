@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    Field,
-)
+from pydantic import BeforeValidator, Field, model_validator
 
 from pipeline.analysis.options import (
     AnalysisOptions,
@@ -16,7 +14,12 @@ from pipeline.analysis.options import (
     WritesFiles,
 )
 from pipeline.core.configs.fields import UserCode
+from pipeline.core.errors import InputError
 from pipeline.metrics.options import MAX_BINS
+
+
+def _class_name(given: Any) -> Any:
+    return given.__name__ if isinstance(given, type) else given
 
 
 class CheckQuantizersOptions(AnalysisOptions):
@@ -39,7 +42,7 @@ class FeaturemapStatsOptions(WritesFiles):
         description="Only layers whose name starts so, such as `[layer1.]`. Any member of a "
         "fused group counts",
     )
-    types: list[str] = Field(
+    types: list[Annotated[str, BeforeValidator(_class_name)]] = Field(
         default_factory=list,
         description="Only layers of such a type, such as `[Conv2d, add]`. Any member of a fused "
         "group counts",
@@ -74,3 +77,9 @@ class FeaturemapStatsOptions(WritesFiles):
         default_factory=list,
         description="Globs of layers whose tensors are saved under `tensors/MODEL/`",
     )
+
+    @model_validator(mode="after")
+    def _has_histograms_to_write(self) -> Self:
+        if self.tensorboard and not self.bins:
+            raise InputError("`tensorboard` writes histograms, so `bins` must not be 0")
+        return self

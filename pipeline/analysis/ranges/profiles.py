@@ -3,136 +3,119 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipeline.analysis.ranges.fit import StaticGrid
-from pipeline.analysis.ranges.tallies import Histogram, JoinedShape, Moments, by_channel, own_axis
+from pipeline.analysis.ranges.fit import fits, static
+from pipeline.analysis.ranges.options import FeaturemapStatsOptions
+from pipeline.analysis.ranges.subjects import Subject
+from pipeline.analysis.ranges.tallies import Tally, own_axis
 from pipeline.core.errors import InputError, describe
 from pipeline.core.results import Row
 from pipeline.metrics.error_sums import as_number
 
-
-@dataclass(frozen=True)
-class Wanted:
-    keep_integers: bool
-    per_channel: bool
-    bins: int
-    statistics: Mapping[str, Callable[[Tensor], Any]]
+Statistics = Mapping[str, Callable[[Tensor], Any]]
 
 
 class Profile:
     """`add` sees every batch, and then `count` sees them again to fill the histograms."""
 
     def __init__(
-        self, wanted: Wanted, qparams: StaticGrid | None, needs_rounding: bool, axis: int
+        self, subject: Subject, options: FeaturemapStatsOptions, statistics: Statistics
     ) -> None:
-        self._wanted, self._qparams, self._needs_rounding = wanted, qparams, needs_rounding
-        self.axis = axis if wanted.per_channel else None
-        self.shape = JoinedShape()
-        self.dtype: torch.dtype | None = None
+        self._subject, self._options, self._statistics = subject, options, statistics
+        self.qparams = static(subject.quantizer)
+        self.axis = subject.axis if options.per_channel else None
         self.obstacle: str | None = "it could not be read in this form of the model"
-        self.in_integers = False
-        self._moments: dict[bool, Moments] = {}  # by whether it is split into channels
-        self._histograms: dict[bool, Histogram] = {}
-        self._results: dict[str, list[float]] = {name: [0.0, 0] for name in wanted.statistics}
+        self.dtype: str | None = None
+        self._shapes: set[tuple[int | None, torch.Size]] = set()  # each with its batch's size
+        self._samples = 0
+        self._whole: Tally | None = None
+        self._channels: Tally | None = None
+        self._totals, self._calls = dict.fromkeys(statistics, 0.0), 0
 
     def shown(self, tensor: Tensor) -> Tensor:
         """The values that the figures describe."""
-        if (
-            self._qparams is None
-            or not tensor.is_floating_point()
-            or not self._qparams.fits(tensor)
-        ):
-            self._qparams = None
+        if not (self.qparams and tensor.is_floating_point() and fits(self.qparams, tensor)):
+            self.qparams = None
             return tensor
-        if self._wanted.keep_integers:
-            self.in_integers = True
-            return self._qparams.integers(tensor).nan_to_num(0).to(_integer_type(self._qparams))
-        return self._qparams.rounded(tensor) if self._needs_rounding else tensor
+        if not self._options.keep_integers:
+            return self.qparams.fake_quantize(tensor) if self._subject.needs_rounding else tensor
+        low, high = self.qparams.limits
+        kinds = map(torch.iinfo, (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
+        kind = next(kind.dtype for kind in kinds if kind.min <= low and high <= kind.max)
+        return self.qparams.quantize(tensor).nan_to_num_(0).to(getattr(torch, kind))
 
     def add(self, tensor: Tensor, samples: int | None) -> None:
         """`samples` is None for a stored tensor."""
-        self.dtype = tensor.dtype
-        self.shape.add(tensor, samples)
+        self.dtype = str(tensor.dtype).removeprefix("torch.")
+        self._shapes.add((samples, tensor.shape))
+        self._samples += samples or 0
         if tensor.is_complex() or not tensor.numel():
             problem = "its values are complex" if tensor.numel() else "it is empty"
-            self.obstacle = None if self._moments else problem
+            self.obstacle = None if self._whole else problem
             return
         self.obstacle, tensor = None, self.shown(tensor)
         axis = own_axis(tensor, self.axis) if tensor.ndim > 1 or samples is None else None
-        known = self._moments.get(True)
-        if axis is None or (known and len(known.count) != tensor.shape[axis]):
-            self.axis = None  # an axis that follows the input's length has no channels
-            self._moments.pop(True, None)
-        for split, rows in self._views(tensor).items():
-            if split not in self._moments:
-                self._moments[split] = Moments(len(rows))
-            self._moments[split].add(rows)
-        by_sample = tensor.ndim > 0 and len(tensor) == samples
-        for name in self._results:
-            for piece in tensor.split(1) if by_sample else [tensor]:
-                self._results[name][0] += self._statistic(name, piece)
-                self._results[name][1] += 1
+        if axis is None or (self._channels and self._channels.channels != tensor.shape[axis]):
+            self.axis = self._channels = None  # an axis that follows the input's length has none
+        else:
+            self._channels = self._channels or Tally(self.axis, tensor.shape[axis])
+            self._channels.add(tensor)
+        self._whole = self._whole or Tally()
+        self._whole.add(tensor)
+        by_sample = self._statistics and tensor.ndim > 0 and len(tensor) == samples
+        for piece in tensor.split(1) if by_sample else [tensor]:
+            self._calls += 1
+            for name in self._statistics:
+                self._totals[name] += self._statistic(name, piece)
 
     def count(self, tensor: Tensor) -> None:
-        if not self._moments or not self._wanted.bins or not tensor.numel():
+        if not self._whole or not self._options.bins or not tensor.numel():
             return
-        tensor = self.shown(tensor)
-        for split, rows in self._views(tensor).items():
-            if split not in self._histograms:
-                step = self._step(tensor, split)
-                self._histograms[split] = Histogram(self._moments[split], self._wanted.bins, step)
-            self._histograms[split].add(rows)
+        tensor, qparams = self.shown(tensor), self.qparams
+        for tally in filter(None, (self._whole, self._channels)):
+            step: Tensor | float | None = None if tensor.is_floating_point() else 1.0
+            if not step and qparams and qparams.scale is not None:
+                axes = None, own_axis(tensor, tally.axis)
+                step = qparams.scale.double() if own_axis(tensor, qparams.axis) in axes else None
+            tally.count(tensor, self._options.bins, step)
 
     def figures(self) -> Row:
-        own = {name: total / n if n else None for name, (total, n) in self._results.items()}
-        return next(iter(self._figures(False)), {}) | own
-
-    def qparams_ends(self) -> Row:
-        """What the quantizer can hold, in the units of the other figures."""
-        if (qparams := self._qparams) is None:
-            return {}
-        low, high = (qparams.low, qparams.high) if self.in_integers else qparams.span
-        return {"range_min": low, "range_max": high}
+        row = self._whole.figures()[0] if self._whole else {}
+        row |= {
+            name: it / self._calls if self._calls else None for name, it in self._totals.items()
+        }
+        if qparams := self.qparams:  # in the units of the other figures
+            ends = qparams.limits if self._options.keep_integers else qparams.span
+            row["range_min"], row["range_max"] = ends
+        is_stored = self._subject.part == "weights"
+        return row | {
+            "shape": self._joined_shape(),
+            "samples": None if is_stored else self._samples,
+        }
 
     def channel_figures(self) -> list[Row]:
-        return self._figures(True)
+        return self._channels.figures() if self._channels else []
 
-    def _figures(self, split: bool) -> list[Row]:
-        rows = self._moments[split].figures() if split in self._moments else []
-        if split not in self._histograms:
-            return rows
-        return [a | b for a, b in zip(rows, self._histograms[split].figures(), strict=True)]
-
-    def _views(self, tensor: Tensor) -> dict[bool, Tensor]:
-        whole = {False: by_channel(tensor, None)}
-        return whole if self.axis is None else whole | {True: by_channel(tensor, self.axis)}
-
-    def _step(self, tensor: Tensor, split: bool) -> Tensor | float | None:
-        if not tensor.is_floating_point():
-            return 1.0
-        qparams = self._qparams
-        if qparams is None or qparams.axis is None:
-            return None if qparams is None else qparams.scale
-        is_along_scales = split and own_axis(tensor, qparams.axis) == own_axis(tensor, self.axis)
-        return qparams.scale if is_along_scales else None
+    def _joined_shape(self) -> list[int | None] | None:
+        """With all samples in one batch. None stands for a length, or a rank, that varies."""
+        if len({len(shape) for _, shape in self._shapes}) != 1:
+            return None
+        sizes, shapes = zip(*self._shapes, strict=True)
+        axes = list(zip(*shapes, strict=True))
+        joined = [lengths[0] if len(set(lengths)) == 1 else None for lengths in axes]
+        if sizes in axes:
+            joined[axes.index(sizes)] = self._samples
+        return joined
 
     def _statistic(self, name: str, tensor: Tensor) -> float:
         try:
-            value = self._wanted.statistics[name](tensor.clone())
+            value = self._statistics[name](tensor.clone())
         except Exception as error:
             given = f"a {tensor.dtype} tensor of shape {list(tensor.shape)}"
             cause = f"the statistic '{name}' failed on {given}: {describe(error)}"
             raise InputError(cause) from error
         return as_number(value, name)
-
-
-def _integer_type(qparams: StaticGrid) -> torch.dtype:
-    for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32):
-        if torch.iinfo(dtype).min <= qparams.low and qparams.high <= torch.iinfo(dtype).max:
-            return dtype
-    return torch.int64

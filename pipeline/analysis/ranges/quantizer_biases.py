@@ -20,10 +20,10 @@ def bias_findings(sites: Sequence[Site], reference: Model | None) -> Iterator[Fi
         fit, step = site.fit, site.step
         if fit is None or len(fit.min) != fit.count or not fit.count:
             continue
-        channels = overflowed_channels(fit.min, fit.qparams.scale)
+        channels = overflowed_channels(fit.min, fit.scale)
         true = _float_bias(str(name), fit, channels, reference) if channels else None
         if true is not None and step is not None:
-            channels = _changed(channels, true, fit.min.clamp(*fit.qparams.ends), step)
+            channels = _changed(channels, true, fit.min.clamp(fit.low, fit.high), step)
         if channels:
             message = (
                 f"{name} does not fit int32 in {len(channels)} of {fit.count} channels "
@@ -34,8 +34,7 @@ def bias_findings(sites: Sequence[Site], reference: Model | None) -> Iterator[Fi
                 "Widen the weight scales of those channels until the bias fits. onnxruntime's "
                 "newer quantizers do so, unless `QDQDisableWeightAdjustForInt32Bias` is set."
             )
-            code = "bias_overflow"
-            yield site.finding(code, "warning", message, advice)
+            yield site.finding("bias_overflow", message, advice)
 
 
 def _float_bias(name: str, fit: Fit, cut: list[int], reference: Model | None) -> Tensor | None:
@@ -46,7 +45,7 @@ def _float_bias(name: str, fit: Fit, cut: list[int], reference: Model | None) ->
     if stored is None or stored.values.shape != fit.min.shape:
         return None
     true = stored.values.double()
-    agrees = (true - fit.min).abs() <= fit.qparams.scale + 1e-3 * true.abs()
+    agrees = (true - fit.min).abs() <= fit.scale + 1e-3 * true.abs()
     return true if int(agrees.sum()) >= max(fit.count - len(cut), 1) else None
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from pipeline.analysis.ranges.fit import Fit
+from pipeline.analysis.ranges.quantizer_fits import Fits
 from pipeline.models.layer_graph import Key, Kind, LayerGraph, Step
 from pipeline.models.quant_params import Quantizer
 
@@ -13,20 +12,15 @@ _LEAST_VALUES = 256
 _MANY_CLIPPED = 0.05
 
 
-def was_calibrated(
-    quantizer: Quantizer,
-    writer: Step | None,
-    layer_graph: LayerGraph,
-    fits: Mapping[Quantizer, Fit],
-) -> bool:
+def was_calibrated(quantizer: Quantizer, layer_graph: LayerGraph, fits: Fits) -> bool:
     """Scale 1 and zero point 0 are the defaults. But calibration gives them too: to pixels from
     0 to 255, and to a tensor of nothing but zeros."""
-    fit = fits.get(quantizer)
+    fit, writer = fits.get(quantizer), fits.writer_of(quantizer)
     if quantizer.calibrated or fit is None or not fit.count:
         return quantizer.calibrated
     if fit.clipped == 0 and (fit.range_used or 0) > _FULL_USE:
         return True
-    is_silent = not fit.rounded and not any(end.any() for end in fit.channel_ranges())
+    is_silent = not fit.rounded and not fit.channel_ranges().any()
     if writer is None or not (writer.kind is Kind.INPUT or is_silent):
         return False
     # Data that reached the quantizers after this one has passed through it.
@@ -42,7 +36,7 @@ def other_preprocessing(fit: Fit) -> tuple[str, str] | None:
     ways and they differ. A range that is merely too narrow or too wide shows no cause."""
     if fit.count < _LEAST_VALUES:
         return None
-    (low, high), now = fit.qparams.span, _convention(float(fit.min.min()), float(fit.max.max()))
+    (low, high), now = fit.qparams.span, _convention(*fit.span)
     then = _convention(low, high)
     if then is None or now is None or then == now:
         return None

@@ -1,175 +1,119 @@
 """`check_quantizers`: every quantizer with its parameters, and whether they fit the data."""
 
-from dataclasses import dataclass, replace
+from __future__ import annotations
+
 from typing import Any
 
-from pipeline.analysis.inputs import Models, checks_options
+from pipeline.analysis.inputs import Models, analysis
 from pipeline.analysis.lineup import line_up
-from pipeline.analysis.ranges.fit import Fit, StaticGrid
+from pipeline.analysis.passes import Pass, Passes, Runs, Want, together
+from pipeline.analysis.ranges.batch_dependence import BatchRow, batch_findings, batch_rows
+from pipeline.analysis.ranges.fit import static
 from pipeline.analysis.ranges.float16.overflow import overflow_findings
+from pipeline.analysis.ranges.options import CheckQuantizersOptions
 from pipeline.analysis.ranges.quantizer_biases import bias_findings
 from pipeline.analysis.ranges.quantizer_calibration import was_calibrated
 from pipeline.analysis.ranges.quantizer_concats import concat_findings
-from pipeline.analysis.ranges.quantizer_faults import Site, find_faults, find_outlier
-from pipeline.analysis.ranges.quantizer_fits import (
-    ActivationFits,
-    common_zero_point,
-    float_reference,
-    output_cut_at_zero,
-    unmeasured_because,
-    weight_fits,
-    writer_of,
-)
-from pipeline.analysis.scores.batch_dependence import BatchRow, batch_findings, batch_rows
-from pipeline.core.results import Finding, Result, Table
+from pipeline.analysis.ranges.quantizer_faults import Site, find_faults
+from pipeline.analysis.ranges.quantizer_fits import Fits, float_reference, parameters
+from pipeline.core.results import Finding, Result, Row, Table
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
-from pipeline.models.layer_graph import Key
 
 _BINS = 64
 _MAY_BE_RELU = (
     "what it cuts at zero is taken for a ReLU's work. List the float model first to check"
 )
+_COLUMNS = """model layer covers call part name weight dtype scale zero_point axis quant_min
+    quant_max dynamic calibrated range_min range_max min max range_used clipped saturated
+    clipping_sqnr_db peak_channel peak_ratio scales zero_points histogram histogram_low
+    histogram_high channel_min channel_max reason""".split()  # noqa: SIM905
 
 
-@dataclass
-class QuantizerRow:
-    model: str
-    layer: str
-    covers: list[str]
-    call: int | None
-    part: str
-    name: str
-    weight: str | None
-    dtype: str
-    scale: float | None
-    zero_point: int | None
-    axis: int | None
-    quant_min: int | None
-    quant_max: int | None
-    dynamic: bool
-    calibrated: bool
-    range_min: float | None = None
-    range_max: float | None = None
-    min: float | None = None
-    max: float | None = None
-    range_used: float | None = None
-    clipped: float | None = None
-    saturated: float | None = None
-    clipping_sqnr_db: float | None = None
-    peak_channel: int | None = None
-    peak_ratio: float | None = None
-    scales: list[float] | None = None
-    zero_points: list[int] | None = None
-    histogram: list[int] | None = None
-    histogram_low: float | None = None
-    histogram_high: float | None = None
-    channel_min: list[float] | None = None
-    channel_max: list[float] | None = None
-    reason: str | None = None
-
-
-@checks_options
-def check_quantizers(models: Models, data: Any, *, channel_axis: int | None = None) -> Result:
+@analysis(CheckQuantizersOptions)
+def check_quantizers(models: Models, data: Any, options: CheckQuantizersOptions) -> Passes[Result]:
     """List each model's quantizers, and flag those that were never calibrated or do not fit
     `data`, and float16 tensors that overflow. Some checks need the float model, listed first."""
     named, stream = line_up(models, data)
-    sites: dict[str, list[Site]] = {}
-    batches: list[BatchRow] = []
-    findings: list[Finding] = []
-    for name, model in named.items():
-        reference = float_reference(name, named)
-        own = sites[name] = _sites(name, model, reference, stream, channel_axis)
-        findings += [*bias_findings(own, reference), *find_faults(own)]
-        findings += concat_findings(name, model, reference, stream) if own else ()
-        findings += overflow_findings(name, model, stream)
-        if dynamic := [site.quantizer for site in own if site.quantizer.dynamic]:
-            measured = batch_rows(name, model, reference or model.qat_weights(), stream)
-            batches += measured
-            findings += batch_findings(measured, dynamic[0])
-    counts = {name: len({site.quantizer.name for site in own}) for name, own in sites.items()}
-    rows = Table(QuantizerRow, (_row(site) for own in sites.values() for site in own))
+    checked = yield from together(
+        _check(name, model, float_reference(name, named), stream, options.channel_axis)
+        for name, model in named.items()
+    )
+    sites, batches, findings = zip(*checked, strict=True)
+    counts = (len({site.quantizer.name for site in own}) for own in sites)
+    rows = [dict.fromkeys(_COLUMNS) | _row(site) for own in sites for site in own]
+    by_batch = Table(BatchRow, (row for own in batches for row in own))
     return Result(
         kind="check_quantizers",
-        summary={"samples": stream.samples, "quantizers": counts},
-        tables={"quantizers": rows, **({"batches": Table(BatchRow, batches)} if batches else {})},
-        findings=findings,
+        summary={"samples": stream.samples, "quantizers": dict(zip(named, counts, strict=True))},
+        tables={"quantizers": rows, **({"batches": by_batch} if by_batch else {})},
+        findings=[finding for own in findings for finding in own],
+        columns={} if rows else {"quantizers": _COLUMNS},
     )
 
 
-def _sites(
+def _check(
     name: str, model: Model, reference: Model | None, data: Data, channel_axis: int | None
-) -> list[Site]:
+) -> Passes[tuple[list[Site], list[BatchRow], list[Finding]]]:
     first = data.first()
-    quantizers = model.quantizers(first)
-    if not quantizers:
-        return []
+    if not (quantizers := model.quantizers(first)):
+        return [], [], list(overflow_findings(name, model, data))
     layer_graph = model.layer_graph(first)
-    activations = ActivationFits(model, layer_graph, quantizers, channel_axis, _BINS, reference)
+    fits = Fits(model, layer_graph, quantizers, channel_axis, reference, _BINS)
+    want = Want(model, before_rounding=True)
     # Another batch may take a branch that the first one does not.
     idle = {q.name for q in quantizers if q.call is None and not q.calibrated}
-    for batch in data.tracked("checking quantizers"):
-        activations.add(batch)
+
+    def visit(runs: Runs) -> None:
+        fits.add(runs, runs.trace(want).before_rounding if fits.by_name else {})
         if idle:
-            idle -= {q.name for q in model.quantizers(batch) if q.call is not None}
-    fits = activations.fits | weight_fits(model, layer_graph, quantizers, _BINS)
+            idle.difference_update(
+                q.name for q in model.quantizers(runs.batch) if q.call is not None
+            )
+
+    def fitting() -> Passes[list[Any]]:
+        yield Pass(data, "checking quantizers", visit, [want] if fits.by_name else [])
+        return []
+
+    dynamic = next((q for q in quantizers if q.dynamic), None)
+    parts: list[Passes[list[Any]]] = [fitting(), concat_findings(name, model, reference, data)]
+    parts += [batch_rows(name, model, reference or model.qat_weights(), data)] if dynamic else []
+    _, of_concats, *batches = yield from together(parts)
     sites = []
     for q in quantizers:
-        step, fit = layer_graph.steps.get(Key(q.layer, q.call or 0)), fits.get(q)
-        writer = writer_of(q, layer_graph)
-        outlier = find_outlier(q, fit, writer)
-        calibrated = was_calibrated(q, writer, layer_graph, fits)
-        if q.call is None and not q.calibrated and q.name not in idle:
-            q = replace(q, call=0)
-        q = replace(q, calibrated=calibrated)
-        unsure = (
-            not reference
-            and model.form == "onnx"
-            and output_cut_at_zero(q, layer_graph) is not None
-        )
-        sites.append(Site(name, model.provenance, q, step, fit, outlier, writer, unsure))
-    return sites
+        call = 0 if q.call is None and not q.calibrated and q.name not in idle else q.call
+        unsure = not reference and model.may_lack_relus and fits.output_cut_at_zero(q) is not None
+        reason = _MAY_BE_RELU if unsure else fits.unmeasured_because(q)
+        calibrated = was_calibrated(q, layer_graph, fits)
+        place = fits.step_of(q), fits.writer_of(q), call
+        sites.append(Site(name, model.provenance, q, fits.get(q), *place, calibrated, reason))
+    findings = [*bias_findings(sites, reference), *find_faults(sites), *of_concats]
+    findings += overflow_findings(name, model, data)
+    findings += batch_findings(batches[0], dynamic) if dynamic else ()
+    return sites, batches[0] if dynamic else [], findings
 
 
-def _row(site: Site) -> QuantizerRow:
+def _row(site: Site) -> Row:
     q, fit = site.quantizer, site.fit
-    row = QuantizerRow(
-        model=site.model,
-        layer=q.layer,
-        covers=[member.layer for member in site.step.members] if site.step else [q.layer],
-        call=q.call,
-        part="bias" if q.part == "weights" and q.dtype == "int32" else q.part,
-        name=q.name,
-        weight=q.weight,
-        dtype=q.dtype,
-        scale=None if q.scale is None else float(q.scale.max()),
-        zero_point=common_zero_point(q),
-        axis=q.axis,
-        quant_min=q.low,
-        quant_max=q.high,
-        dynamic=q.dynamic,
-        calibrated=q.calibrated,
-        reason=_MAY_BE_RELU if site.may_be_relu else unmeasured_because(q, fit),
-    )
-    if qparams := StaticGrid.of(q):
-        row.range_min, row.range_max = qparams.span
+    is_bias = q.part == "weights" and q.dtype == "int32"
+    row: Row = {key: getattr(q, key) for key in ("layer", "name", "weight", "dtype", "axis")}
+    row |= {key: getattr(site, key) for key in ("model", "covers", "call", "calibrated", "reason")}
+    row |= parameters(q) | {"quant_min": q.low, "quant_max": q.high, "dynamic": q.dynamic}
+    row["part"] = "bias" if is_bias else q.part
+    if qparams := static(q):
+        row["range_min"], row["range_max"] = qparams.span
         if qparams.axis is not None:
-            row.scales, row.zero_points = qparams.scale.tolist(), qparams.zero_point.long().tolist()
-    if fit and fit.count:
-        row.min, row.max = float(fit.min.min()), float(fit.max.max())
-        row.range_used, row.clipping_sqnr_db = fit.range_used, fit.clipping_sqnr_db
-        row.clipped, row.saturated = fit.clipped, fit.saturated
-    if fit and fit.count and row.part != "bias":
-        _add_distribution(row, fit)
+            row["scales"], row["zero_points"] = qparams.scale, qparams.zero_point
     if site.outlier:
-        row.peak_channel, row.peak_ratio = site.outlier.channel, site.outlier.ratio
-    return row
-
-
-def _add_distribution(row: QuantizerRow, fit: Fit) -> None:
-    if fit.histogram:
-        row.histogram, row.histogram_low, row.histogram_high = fit.histogram.figures()
-    if len(fit.min) > 1:  # to four digits, since a transformer has thousands in each tensor
-        row.channel_min, row.channel_max = (
-            [float(f"{value:.4g}") for value in end.tolist()] for end in fit.channel_ranges()
+        row["peak_channel"], row["peak_ratio"] = site.outlier.channel, site.outlier.ratio
+    if not (fit and fit.count):
+        return row
+    row["min"], row["max"] = fit.span
+    row |= {k: getattr(fit, k) for k in ("range_used", "clipping_sqnr_db", "clipped", "saturated")}
+    if fit.histogram and not is_bias:
+        row |= fit.histogram.figures()
+    if len(fit.min) > 1 and not is_bias:  # to four digits: a transformer has thousands in a tensor
+        row["channel_min"], row["channel_max"] = (
+            [float(f"{value:.4g}") for value in end] for end in fit.channel_ranges().tolist()
         )
+    return row

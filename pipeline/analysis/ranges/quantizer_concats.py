@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from pipeline.analysis.passes import Pass, Passes, Runs, Want
 from pipeline.core.results import Finding
 from pipeline.data.batch import Data
 from pipeline.metrics.error_sums import ErrorSums, is_mask
@@ -33,38 +34,45 @@ class _Input:
 
 def concat_findings(
     name: str, model: Model, reference: Model | None, data: Data
-) -> Iterator[Finding]:
+) -> Passes[list[Finding]]:
     """The inputs are read in the float model, if there is one: some tools give them the concat's
     scale, and then they are lost before they are joined."""
     first = data.first()
     scales = _concat_scales(model.layer_graph(first))
     if not scales:
-        return
+        return []
     source = model.qat_weights() or reference or model
-    if not scales.keys() <= source.layer_graph(first).steps.keys():
-        source = model
-    steps = [source.layer_graph(first).steps[key] for key in scales]
-    taps = {tap for step in steps for tap in (*step.reads, Tap(*step.key, ""))}
+    graph = source.layer_graph(first)
+    if not scales.keys() <= graph.steps.keys():
+        source, graph = model, model.layer_graph(first)
+    steps = [graph.steps[key] for key in scales]
+    want = Want(source, {tap for step in steps for tap in (*step.reads, Tap(*step.key, ""))})
     inputs = {step.key: [_Input(ErrorSums()) for _ in step.reads] for step in steps}
     shapes: dict[Tap, Sequence[int]] = {}
-    for batch in data.tracked("checking concats"):
-        tensors = source.trace(batch, taps).layers
-        shapes = shapes or {tap: tensor.shape for tap, tensor in tensors.items()}
+
+    def visit(runs: Runs) -> None:
+        tensors = runs.trace(want).layers
+        shapes.update({} if shapes else {tap: tensor.shape for tap, tensor in tensors.items()})
         for step in steps:
             for tap, own in zip(step.reads, inputs[step.key], strict=True):
                 if tap in tensors:
                     own.add(tensors[tap], scales[step.key])
-    for step in steps:
-        if message := _loss(step, inputs[step.key], scales[step.key], shapes):
-            yield Finding(
-                code="shared_scale",
-                severity="warning",
-                model=name,
-                layer=step.key.layer,
-                message=message,
-                advice="Leave this concat and the layers after it in float, or return its inputs "
-                "as separate outputs, or bring them to one scale before they are joined.",
-            )
+
+    yield Pass(data, "checking concats", visit, [want])
+    return [
+        Finding(
+            code="shared_scale",
+            severity="warning",
+            model=name,
+            layer=step.key.layer,
+            call=step.key.call,
+            message=message,
+            advice="Leave this concat and the layers after it in float, or return its inputs "
+            "as separate outputs, or bring them to one scale before they are joined.",
+        )
+        for step in steps
+        if (message := _loss(step, inputs[step.key], scales[step.key], shapes))
+    ]
 
 
 def listed(channels: Sequence[int]) -> str:

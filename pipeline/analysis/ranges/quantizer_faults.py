@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from pipeline.analysis.ranges.fit import Fit
 from pipeline.analysis.ranges.quantizer_calibration import other_preprocessing
@@ -43,11 +44,20 @@ class Site:
     model: str
     provenance: Provenance
     quantizer: Quantizer
-    step: Step | None
     fit: Fit | None
-    outlier: Outlier | None
+    step: Step | None
     writer: Step | None
-    may_be_relu: bool  # it cuts a model output at zero, and no float model says whether it should
+    call: int | None  # None: its layer runs for no batch
+    calibrated: bool
+    reason: str | None  # why figures are missing, or in doubt
+
+    @property
+    def covers(self) -> list[str]:
+        return [m.layer for m in self.step.members] if self.step else [self.quantizer.layer]
+
+    @cached_property
+    def outlier(self) -> Outlier | None:
+        return _find_outlier(self.quantizer, self.fit, self.writer)
 
     @property
     def subject(self) -> str:
@@ -58,12 +68,17 @@ class Site:
             or f"the {'weight' if q.part == 'weights' else side} of {q.layer or 'the model'}"
         )
 
-    def finding(self, code: str, severity: Severity, message: str, advice: str) -> Finding:
-        where = {"model": self.model, "layer": self.quantizer.layer}
-        return Finding(code=code, severity=severity, message=message, advice=advice, **where)
+    def finding(
+        self, code: str, message: str, advice: str, severity: Severity = "warning"
+    ) -> Finding:
+        call = None if self.quantizer.part == "weights" else self.call
+        where = {"model": self.model, "layer": self.quantizer.layer, "covers": self.covers}
+        return Finding(
+            code=code, severity=severity, message=message, advice=advice, call=call, **where
+        )
 
 
-def find_outlier(quantizer: Quantizer, fit: Fit | None, writer: Step | None) -> Outlier | None:
+def _find_outlier(quantizer: Quantizer, fit: Fit | None, writer: Step | None) -> Outlier | None:
     """None where the channels do not share one scale, or are too few or too short to judge."""
     if fit is None or not fit.count or fit.qparams.axis is not None:
         return None
@@ -71,9 +86,8 @@ def find_outlier(quantizer: Quantizer, fit: Fit | None, writer: Step | None) -> 
         return None
     if quantizer.part != "weights" and fit.count < _LEAST_VALUES * len(fit.min):
         return None
-    (low, high), step = fit.qparams.ends, float(fit.qparams.scale)
-    peaks = (-fit.min.maximum(low)).maximum(fit.max.minimum(high)).clamp_min(0)
-    channel = int(peaks.argmax())
+    peaks = (-fit.min.maximum(fit.low)).maximum(fit.max.minimum(fit.high)).clamp_min(0)
+    channel, step = int(peaks.argmax()), float(fit.scale)
     # A dead channel needs no range. Once rounded, it looks like one that the outlier wiped out.
     others = (peaks if fit.rounded else peaks[peaks > 0]).sort().values[:-1]
     may_be_dead = quantizer.part != "weights" and len(others) < _LEAST_WIPED_OUT
@@ -95,8 +109,8 @@ def find_faults(sites: list[Site]) -> Iterator[Finding]:
     measured: dict[object, Site] = {}
     for site in sites:
         q = site.quantizer
-        if not q.calibrated:
-            uncalibrated[q.layer, q.call is not None].append(site)
+        if not site.calibrated:
+            uncalibrated[q.layer, site.call is not None].append(site)
         elif site.fit and site.fit.count and q.dtype != "int32":
             measured.setdefault(q.weight or site.fit, site)
     yield from (_uncalibrated(own, runs) for (_, runs), own in uncalibrated.items())
@@ -119,31 +133,27 @@ def _uncalibrated(sites: list[Site], runs: bool) -> Finding:
     if not runs:
         message += ", but it does not run on this data"
         severity, advice = "info", "If it runs in use, calibrate on data that reaches it."
-    code = "uncalibrated"
-    return site.finding(code, severity, message, advice)
+    return site.finding("uncalibrated", message, advice, severity)
 
 
 def _calibration_mismatch(site: Site) -> Finding | None:
     fit, is_input = site.fit, site.writer is not None and site.writer.kind is Kind.INPUT
     if not (fit and is_input and (ways := other_preprocessing(fit))):
         return None
-    low, high = fit.qparams.span
     message = (
         f"the model was calibrated on other preprocessing: {site.subject} has the range "
-        f"[{low:.3g}, {high:.3g}], as for values {ways[0]}, but this data spans "
-        f"[{float(fit.min.min()):.3g}, {float(fit.max.max()):.3g}], as values {ways[1]} do"
+        f"{_ends(fit.qparams.span)}, as for values {ways[0]}, but this data spans "
+        f"{_ends(fit.span)}, as values {ways[1]} do"
     )
     advice = "Find out which of the two the float model was trained on. Then calibrate and "
     advice += "measure with that preprocessing."
-    code = "calibration_mismatch"
-    return site.finding(code, "warning", message, advice)
+    return site.finding("calibration_mismatch", message, advice)
 
 
 def _clipping(site: Site) -> Finding | None:
     fit, is_weight = site.fit, site.quantizer.part == "weights"
     assert fit is not None
-    low, high = fit.qparams.span
-    bounds = f"[{low:.3g}, {high:.3g}]"
+    bounds = _ends(fit.qparams.span)
     clipped, saturated, sqnr_db = fit.clipped or 0, fit.saturated or 0, fit.clipping_sqnr_db
     limit = _MANY_CLIPPED_DB if clipped > _MANY_CLIPPED else _FEW_CLIPPED_DB
     # Every scale puts a weight at the end of its range, and small kernels have few others.
@@ -155,8 +165,7 @@ def _clipping(site: Site) -> Finding | None:
     if sqnr_db is not None and sqnr_db < limit:
         message = (
             f"{_percent(clipped)} of {site.subject} is clipped, which alone leaves {sqnr_db:.1f} "
-            f"dB: values span [{float(fit.min.min()):.3g}, {float(fit.max.max()):.3g}], and the "
-            f"range is {bounds}"
+            f"dB: values span {_ends(fit.span)}, and the range is {bounds}"
         )
     elif piled_up and not _is_one_of(site.writer, _BOUNDED):
         message = f"{_percent(saturated)} of {site.subject} is at an end of its range, {bounds}"
@@ -168,8 +177,7 @@ def _clipping(site: Site) -> Finding | None:
         else "Calibrate on data like this, with the same preprocessing, and with min-max or a "
         "higher percentile."
     )
-    code = "clipping"
-    return site.finding(code, "warning", message, advice)
+    return site.finding("clipping", message, advice)
 
 
 def _outlier_channel(site: Site) -> Finding | None:
@@ -196,8 +204,7 @@ def _outlier_channel(site: Site) -> Finding | None:
         else "Scale that channel down and the next layer's weights for it up, as the recipe's "
         "`activations.equalize` does, or give this tensor 16 bits."
     )
-    code = "outlier_channel"
-    return site.finding(code, "info" if is_table else "warning", message, advice)
+    return site.finding("outlier_channel", message, advice, "info" if is_table else "warning")
 
 
 def _wide_ranges(sites: list[Site]) -> Iterator[Finding]:
@@ -205,29 +212,23 @@ def _wide_ranges(sites: list[Site]) -> Iterator[Finding]:
     sharing: dict[tuple[float, float], list[tuple[float, Fit, Site]]] = defaultdict(list)
     for site in sites:
         if (fit := site.fit) and fit.qparams.axis is None and site.quantizer.part != "weights":
-            qparams = float(fit.qparams.scale), float(fit.qparams.zero_point)
-            sharing[qparams].append((fit.range_used or 0, fit, site))
+            sharing[float(fit.scale), float(fit.low)].append((fit.range_used or 0, fit, site))
     for group in sharing.values():
         used, fit, site = max(group, key=lambda item: item[0])
-        steps = used * (fit.qparams.high - fit.qparams.low)
-        is_silent = used == 0 and not fit.rounded
-        if (
-            used < _LEAST_RANGE_USED
-            and steps < _FEW_STEPS
-            and fit.count >= _LEAST_VALUES
-            and not is_silent
-        ):
-            low, high = fit.qparams.span
-            message = (
+        steps = used * float((fit.high - fit.low) / fit.scale)
+        is_silent = (used == 0 and not fit.rounded) or fit.count < _LEAST_VALUES
+        if used < _LEAST_RANGE_USED and steps < _FEW_STEPS and not is_silent:
+            yield site.finding(
+                "wide_range",
                 f"{site.subject} spans {steps:.2g} steps, {_percent(used)} of its range "
-                f"[{low:.3g}, {high:.3g}]"
-            )
-            advice = (
+                + _ends(fit.qparams.span),
                 "Check the calibration data for other preprocessing or a stray sample, or "
-                "calibrate by percentile."
+                "calibrate by percentile.",
             )
-            code = "wide_range"
-            yield site.finding(code, "warning", message, advice)
+
+
+def _ends(span: tuple[float, float]) -> str:
+    return "[{:.3g}, {:.3g}]".format(*span)
 
 
 def _percent(share: float) -> str:

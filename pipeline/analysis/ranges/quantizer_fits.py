@@ -6,18 +6,20 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
-from pipeline.analysis.ranges.fit import Fit, StaticGrid
-from pipeline.data.batch import Batch
+from torch import Tensor
+
+from pipeline.analysis.passes import Runs
+from pipeline.analysis.ranges.fit import Fit, static
 from pipeline.models.base import Model
 from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Key, Kind, LayerGraph, Step
-from pipeline.models.quant_params import Quantizer
+from pipeline.models.quant_params import Quantizer, QuantParams
 
 _TAKES_ACTIVATION = WEIGHTED | {Kind.BATCH_NORM, Kind.ADD}
 _NEVER_READ = "its values cannot be read, as inside a branch or a loop"
 
 
-class ActivationFits:
-    """Streams batches past a model's static activation quantizers.
+class Fits(dict[Quantizer, Fit]):
+    """Of a model's static quantizers. Those of activations need every batch `add`ed.
 
     A range that starts at zero may stand for a ReLU that a tool dropped, or may clip. At a model
     output, the float model `reference` settles that: its output is what has to fit.
@@ -29,43 +31,104 @@ class ActivationFits:
         layer_graph: LayerGraph,
         quantizers: list[Quantizer],
         channel_axis: int | None,
+        reference: Model | None,
         bins: int = 0,
-        reference: Model | None = None,
     ) -> None:
-        self._model, self._reference = model, reference
+        self._reference, self._layer_graph = reference, layer_graph
         self._at_outputs: dict[str, tuple[Quantizer, Fit]] = {}
-        self.fits: dict[Quantizer, Fit] = {}
         # For each name, a Fit for each tensor that it rounds. Several readers share one.
-        self._by_name: dict[str, dict[object, Fit]] = defaultdict(dict)
+        self.by_name: dict[str, dict[object, Fit]] = defaultdict(dict)
+        grids = {q: qparams for q in quantizers if (qparams := static(q))}
         axes = layer_graph.channel_axes()
-        for q in quantizers:
-            if q.part == "weights" or not (qparams := StaticGrid.of(q)):
+        for q, qparams in grids.items():
+            if q.part == "weights":
                 continue
-            axis = channel_axis if channel_axis is not None else _channel_axis(q, layer_graph, axes)
-            meant = _meant_bounds(q, qparams, layer_graph, may_lack_relus=model.form == "onnx")
+            step = self.step_of(q)
+            key = q.tap.key if q.tap and not (step and step.kind in WEIGHTED) else step and step.key
+            axis = channel_axis if channel_axis is not None else axes.get(key, 1) if key else 1
+            meant = self._meant_bounds(q, qparams, model.may_lack_relus)
             fit = Fit(qparams, axis, q.rounds_in_kernel, meant, bins)
-            self.fits[q] = self._by_name[q.name].setdefault(q.tap or (q.layer, q.call), fit)
-            path = output_cut_at_zero(q, layer_graph) if reference else None
-            if path is not None and path not in self._at_outputs:
+            self[q] = self.by_name[q.name].setdefault(q.tap or (q.layer, q.call), fit)
+            if reference and (path := self.output_cut_at_zero(q)) is not None:
                 is_direct = q.tap and q.tap.key == layer_graph.output_writers[path]
-                self._at_outputs[path] = (
-                    q,
-                    Fit(qparams, axis if is_direct else None, False, bins=bins),
-                )
+                fit = Fit(qparams, axis if is_direct else None, False, bins=bins)
+                self._at_outputs.setdefault(path, (q, fit))
+        if of_weights := {q: qparams for q, qparams in grids.items() if q.weight}:
+            self._add_weights(model, of_weights, bins)
 
-    def add(self, batch: Batch) -> None:
-        outputs = self._reference.run(batch) if self._reference and self._at_outputs else {}
-        for path, (q, fit) in self._at_outputs.items():
-            if path in outputs:
-                fit.add(outputs[path])
-                if fit.count and float(fit.min.min()) < 0:
-                    self.fits[q] = fit
-        given = self._model.before_rounding(batch) if self.fits else {}
-        for name, fits in self._by_name.items():
-            tensors = given.get(name, [])
+    def _add_weights(self, model: Model, grids: dict[Quantizer, QuantParams], bins: int) -> None:
+        """Against the weights from before rounding, where the model still holds them."""
+        source = model.qat_weights() or (model if model.provenance.precision == "float" else None)
+        unrounded = source.weights() if source else {}
+        has_all = all(q.weight in unrounded for q in grids)
+        weights = unrounded if has_all else model.weights() | unrounded
+        for q, qparams in grids.items():
+            if weight := weights.get(str(q.weight)):
+                axis = weight_axis(self.step_of(q))
+                self[q] = Fit(qparams, axis, rounded=q.weight not in unrounded, bins=bins)
+                self[q].add(weight.values)
+
+    def add(self, runs: Runs, before_rounding: Mapping[str, list[Tensor]]) -> None:
+        outputs = runs.outputs(self._reference) if self._reference and self._at_outputs else {}
+        for path in self._at_outputs.keys() & outputs.keys():
+            q, fit = self._at_outputs[path]
+            fit.add(outputs[path])
+            if fit.count and fit.span[0] < 0:
+                self[q] = fit
+        for name, fits in self.by_name.items():
+            tensors = before_rounding.get(name, [])
             for call, fit in enumerate(fits.values()):
                 for tensor in [tensors[call]] if len(tensors) == len(fits) else tensors:
                     fit.add(tensor)
+
+    def step_of(self, q: Quantizer) -> Step | None:
+        return self._layer_graph.steps.get(Key(q.layer, q.call or 0))
+
+    def writer_of(self, q: Quantizer) -> Step | None:
+        """The step that computed the quantizer's values, before any reshapes."""
+        graph = self._layer_graph
+        return graph.before_moves(q.tap.key) if q.tap and q.tap.key in graph.steps else None
+
+    def output_cut_at_zero(self, q: Quantizer) -> str | None:
+        """The model output that this quantizer keeps from going below zero, if there is one."""
+        qparams, writer, graph = static(q), self.writer_of(q), self._layer_graph
+        if qparams is None or qparams.axis is not None or qparams.span[0] != 0:
+            return None
+        writers = graph.output_writers.items()
+        return next((path for path, key in writers if graph.before_moves(key) is writer), None)
+
+    def _meant_bounds(
+        self, q: Quantizer, qparams: QuantParams, may_lack_relus: bool
+    ) -> tuple[float, float]:
+        """ONNX tools drop a ReLU or ReLU6 whose quantizer cuts at the same place, and leave no
+        trace. Nor can one be seen inside a kernel."""
+        if (writer := self.writer_of(q)) is None:
+            return -math.inf, math.inf
+        reader = self._layer_graph.sole_reader(writer)
+        kinds = {writer.members[-1].kind, reader.kind if reader else None}
+        low, high = (float(end.max()) for end in qparams.ends)
+        may_be_unseen = may_lack_relus or q.rounds_in_kernel
+        absorbs = may_be_unseen and low == 0 and writer.kind in _TAKES_ACTIVATION
+        if not absorbs and not kinds & ACTIVATIONS:
+            return -math.inf, math.inf
+        ends_at_six = low == 0 and abs(high - 6) <= (parameters(q)["scale"] or 0)
+        return 0.0, 6.0 if Kind.RELU6 in kinds or ends_at_six else math.inf
+
+    def unmeasured_because(self, q: Quantizer) -> str | None:
+        """Why a quantizer has no share of clipped values."""
+        fit = self.get(q)
+        if fit and fit.count:
+            return "its values from before rounding cannot be seen" if fit.rounded else None
+        reasons = {
+            "its range is worked out anew for each batch": q.dynamic,
+            "it rounds to a float type": not q.is_integer,
+            "its layer does not run on this data": q.call is None,
+            "it has no range yet": q.scale is None,
+            "its weight is worked out at run time": q.part == "weights" and q.weight is None,
+            "its scales do not run along one axis": fit is None,
+            "no finite value reached it": fit and len(fit.min),
+        }
+        return next((reason for reason, holds in reasons.items() if holds), _NEVER_READ)
 
 
 def float_reference(name: str, models: Mapping[str, Model]) -> Model | None:
@@ -74,99 +137,16 @@ def float_reference(name: str, models: Mapping[str, Model]) -> Model | None:
     return model if first != name and model.provenance.precision == "float" else None
 
 
-def writer_of(quantizer: Quantizer, layer_graph: LayerGraph) -> Step | None:
-    """The step that computed the quantizer's values, before any reshapes."""
-    return before_moves(
-        layer_graph.steps.get(quantizer.tap.key) if quantizer.tap else None, layer_graph
-    )
-
-
-def output_cut_at_zero(quantizer: Quantizer, layer_graph: LayerGraph) -> str | None:
-    """The model output that this quantizer keeps from going below zero, if there is one."""
-    qparams, writer = StaticGrid.of(quantizer), writer_of(quantizer, layer_graph)
-    if qparams is None or qparams.axis is not None or qparams.span[0] != 0 or writer is None:
-        return None
-    writers = layer_graph.output_writers.items()
-    paths = [
-        path for path, key in writers if before_moves(layer_graph.steps[key], layer_graph) is writer
-    ]
-    return paths[0] if paths else None
-
-
-def before_moves(step: Step | None, layer_graph: LayerGraph) -> Step | None:
-    while step and step.kind in (Kind.MOVE, Kind.IDENTITY) and step.inputs:
-        step = layer_graph.steps[step.inputs[0]]
-    return step
-
-
-def _channel_axis(quantizer: Quantizer, layer_graph: LayerGraph, axes: dict[Key, int]) -> int:
-    own = Key(quantizer.layer, quantizer.call or 0)
-    knows_its_axis = own in layer_graph.steps and layer_graph.steps[own].kind in WEIGHTED
-    return axes.get(own if knows_its_axis or not quantizer.tap else quantizer.tap.key, 1)
-
-
-def _meant_bounds(
-    quantizer: Quantizer, qparams: StaticGrid, layer_graph: LayerGraph, may_lack_relus: bool
-) -> tuple[float, float]:
-    """ONNX tools drop a ReLU or ReLU6 whose quantizer cuts at the same place, and leave no trace.
-    Nor can one be seen inside a kernel."""
-    writer = writer_of(quantizer, layer_graph)
-    if writer is None:
-        return -math.inf, math.inf
-    reader = layer_graph.sole_reader(writer)
-    kinds = {writer.members[-1].kind, reader.kind if reader else None}
-    low, high = (float(end.max()) for end in qparams.ends)
-    may_be_unseen = may_lack_relus or quantizer.rounds_in_kernel
-    absorbs = may_be_unseen and low == 0 and writer.kind in _TAKES_ACTIVATION
-    if not absorbs and not kinds & ACTIVATIONS:
-        return -math.inf, math.inf
-    ends_at_six = low == 0 and abs(high - 6) <= float(qparams.scale.max())
-    return 0.0, 6.0 if Kind.RELU6 in kinds or ends_at_six else math.inf
-
-
-def weight_fits(
-    model: Model, layer_graph: LayerGraph, quantizers: list[Quantizer], bins: int = 0
-) -> dict[Quantizer, Fit]:
-    """Against the weights from before rounding, where the model still holds them."""
-    grids = {q: qparams for q in quantizers if q.weight and (qparams := StaticGrid.of(q))}
-    if not grids:
-        return {}
-    twin, weights = model.qat_weights(), model.weights()
-    unrounded = twin.weights() if twin else weights if model.provenance.precision == "float" else {}
-    fits = {}
-    for q, qparams in grids.items():
-        if weight := unrounded.get(str(q.weight)) or weights.get(str(q.weight)):
-            step = layer_graph.steps.get(Key(q.layer, q.call or 0))
-            fits[q] = Fit(qparams, weight_axis(step), rounded=q.weight not in unrounded, bins=bins)
-            fits[q].add(weight.values)
-    return fits
-
-
 def weight_axis(step: Step | None) -> int:
     """The axis of a weight that runs over the layer's output channels."""
     return int(step is not None and step.kind is Kind.CONV_TRANSPOSE)
 
 
-def unmeasured_because(quantizer: Quantizer, fit: Fit | None) -> str | None:
-    """Why a quantizer has no share of clipped values."""
-    if fit and fit.count:
-        return "its values from before rounding cannot be seen" if fit.rounded else None
-    if quantizer.dynamic:
-        return "its range is worked out anew for each batch"
-    if quantizer.low is None:
-        return "it rounds to a float type"
-    if quantizer.call is None:
-        return "its layer does not run on this data"
-    if quantizer.scale is None:
-        return "it has no range yet"
-    if quantizer.part == "weights" and quantizer.weight is None:
-        return "its weight is worked out at run time"
-    if fit is None:
-        return "its scales do not run along one axis"
-    return "no finite value reached it" if len(fit.min) else _NEVER_READ
-
-
-def common_zero_point(quantizer: Quantizer | None) -> int | None:
-    """None where the channels differ."""
-    points = quantizer.zero_point if quantizer else None
-    return None if points is None or points.min() != points.max() else int(points.min())
+def parameters(q: QuantParams) -> dict[str, float | None]:
+    """For a row: the largest scale, and the zero point if all channels have the same."""
+    points = q.zero_point
+    is_common = points is not None and points.min() == points.max()
+    return {
+        "scale": None if q.scale is None else float(q.scale.max()),
+        "zero_point": int(points.min()) if points is not None and is_common else None,
+    }

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from pipeline.analysis.comparison.pairing import has_row
@@ -46,6 +47,13 @@ class Subject:
     def origin(self) -> str:
         return self.stored if isinstance(self.stored, str) else _label(*self.stored)
 
+    def identity(self) -> dict[str, Any]:
+        own = {key: getattr(self, key) for key in ("layer", "covers", "call", "output", "part")}
+        return own | {"type": "+".join(self.types) or None}
+
+    def is_named(self, glob: str) -> bool:
+        return any(fnmatchcase(name, glob) for name in (*self.covers, self.label))
+
     def matches(self, prefixes: Sequence[str], types: Sequence[str]) -> bool:
         names = (*self.covers, self.label)
         own = {name.lower() for name in (*self.types, "+".join(self.types))}
@@ -75,13 +83,8 @@ def list_subjects(
         )
         for path in step.outputs:
             tap = Tap(*key, path)
-            yield replace(
-                base,
-                output=path,
-                stored=tap,
-                quantizer=of_output.get(tap),
-                is_carried=tap in carried,
-            )
+            q = of_output.get(tap)
+            yield replace(base, output=path, stored=tap, quantizer=q, is_carried=tap in carried)
         for position, tap in enumerate(step.reads):
             own = of_input.get((*key, tap))
             yield replace(
@@ -99,14 +102,8 @@ def list_subjects(
                 (name.removeprefix(f"{c}.") for c in covers if name.startswith(f"{c}.")), name
             )
             axis = weight_axis(step) if name == step.parameters.weight else 0
-            yield replace(
-                base,
-                output=short,
-                part="weights",
-                stored=name,
-                axis=axis,
-                quantizer=of_weight.get(name),
-            )
+            q = of_weight.get(name)
+            yield replace(base, output=short, part="weights", stored=name, axis=axis, quantizer=q)
     for name in owned.get(None, ()):
         layer, _, short = name.rpartition(".")
         yield Subject(layer, (layer,), 0, short, (), "weights", name, 0, None, of_weight.get(name))

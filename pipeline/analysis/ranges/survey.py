@@ -2,139 +2,117 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from pipeline.analysis.ranges.fit import Fit, StaticGrid
-from pipeline.analysis.ranges.profiles import Profile, Wanted
-from pipeline.analysis.ranges.quantizer_fits import (
-    ActivationFits,
-    common_zero_point,
-    unmeasured_because,
-    weight_fits,
-)
+from pipeline.analysis.passes import Pass, Passes, Runs, Want
+from pipeline.analysis.ranges.options import FeaturemapStatsOptions
+from pipeline.analysis.ranges.profiles import Profile, Statistics
+from pipeline.analysis.ranges.quantizer_fits import Fits, parameters
 from pipeline.analysis.ranges.subjects import Subject, list_subjects
 from pipeline.analysis.ranges.tensor_files import Dump
 from pipeline.core.results import Row
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
 from pipeline.models.layer_graph import Tap
-from pipeline.models.quant_params import Quantizer
-
-IDENTITY = ("model", "layer", "covers", "call", "output", "type", "part")
 
 
 class Survey:
-    """Narrow `subjects` down and fill `dumped` before `measure`."""
+    """`subjects` lists all that the model has, and `chosen` those that the options ask for."""
 
     def __init__(
-        self,
-        name: str,
-        model: Model,
-        data: Data,
-        skip_identities: bool,
-        channel_axis: int | None,
-        reference: Model | None = None,
+        self, name: str, model: Model, data: Data, options: FeaturemapStatsOptions
     ) -> None:
-        self._reference = reference
-        self.name, self.model, self._channel_axis = name, model, channel_axis
+        self.name, self.model, self._data, self._options = name, model, data, options
         # Observers only watch, so a model that has nothing else holds no integers.
         is_float = model.provenance.precision == "float"
         self._quantizers = [] if is_float else model.quantizers(data.first())
-        self._layer_graph, self._weights = model.layer_graph_over(data), model.weights()
-        self.subjects = [
-            *list_subjects(self._layer_graph, self._weights, self._quantizers, skip_identities)
+        self._layer_graph = model.layer_graph_over(data)
+        found = self._layer_graph, model.weights(), self._quantizers
+        self.subjects = list(list_subjects(*found, options.skip_identities))
+        if (axis := options.channel_axis) is not None:
+            self.subjects = [
+                s if s.part == "weights" else replace(s, axis=axis) for s in self.subjects
+            ]
+        self.chosen = [
+            subject
+            for subject in self.subjects
+            if subject.part in options.parts and subject.matches(options.prefixes, options.types)
         ]
-        self.dumped: list[Subject] = []
         self._profiles: dict[Subject, Profile] = {}
-        self._fits: dict[Quantizer, Fit] = {}
 
-    def measure(self, data: Data, wanted: Wanted, dump: Dump | None) -> None:
+    def measure(
+        self, statistics: Statistics, reference: Model | None, dump: Dump | None
+    ) -> Passes[None]:
+        options = self._options
         # One layer's output is the next one's input, and is only worked through once.
         shared: dict[tuple[Any, ...], Profile] = {}
-        for s in self.subjects:
-            axis = (
-                s.axis if s.part == "weights" or self._channel_axis is None else self._channel_axis
-            )
-            key = s.stored, s.quantizer, axis if wanted.per_channel else None
-            fresh = Profile(wanted, StaticGrid.of(s.quantizer), s.needs_rounding, axis)
-            self._profiles[s] = shared.setdefault(key, fresh)
-        tapped = [(key[0], profile) for key, profile in shared.items() if isinstance(key[0], Tap)]
-        for (name, *_), profile in shared.items():
-            if isinstance(name, str):
-                profile.add(self._weights[name].values, None)
-                profile.count(self._weights[name].values)
-        if dump:
-            dump.write(None, self._to_dump({n: w.values for n, w in self._weights.items()}))
-        used = {subject.quantizer.name for subject in self.subjects if subject.quantizer}
-        quantizers = [quantizer for quantizer in self._quantizers if quantizer.name in used]
-        activations = ActivationFits(
-            self.model, self._layer_graph, quantizers, self._channel_axis, reference=self._reference
-        )
-        taps = {tap for tap, _ in tapped}
-        for number, batch in enumerate(data.tracked("measuring") if taps else ()):
-            activations.add(batch)
-            tensors = self.model.trace(batch, taps).layers
-            for tap, profile in tapped:
-                if tap in tensors:
-                    profile.add(tensors[tap], len(batch))
+        for s in self.chosen:
+            key = s.stored, s.quantizer, s.axis if options.per_channel else None
+            self._profiles[s] = shared.setdefault(key, Profile(s, options, statistics))
+        dumped = [s for s in self.chosen if any(map(s.is_named, options.dump))]
+
+        def add(tensors: Mapping[Any, Tensor], runs: Runs | None) -> None:
+            for (stored, *_), profile in shared.items():
+                if stored in tensors:
+                    profile.add(tensors[stored], runs and len(runs.batch))
             if dump:
-                dump.write(number, self._to_dump(tensors))
-            del tensors  # before the next batch's are made
-        self._fits = activations.fits | weight_fits(self.model, self._layer_graph, quantizers)
-        for batch in data.tracked("counting") if taps and wanted.bins else ():
-            tensors = self.model.trace(batch, taps).layers
-            for tap, profile in tapped:
-                if tap in tensors:
-                    profile.count(tensors[tap])
-            del tensors
+                present = (s for s in dumped if s.stored in tensors)
+                shown = {s.label: self._profiles[s].shown(tensors[s.stored]) for s in present}
+                dump.write(runs and runs.number, shown)
+
+        def count(tensors: Mapping[Any, Tensor]) -> None:
+            for (stored, *_), profile in shared.items():
+                if stored in tensors:
+                    profile.count(tensors[stored])
+
+        def visit(runs: Runs) -> None:
+            trace = runs.trace(want)
+            self._fits.add(runs, trace.before_rounding)
+            add(trace.layers, runs)
+
+        weights = {name: weight.values for name, weight in self.model.weights().items()}
+        add(weights, None)
+        count(weights)
+        del weights
+        used = {subject.quantizer.name for subject in self.chosen if subject.quantizer}
+        own = [quantizer for quantizer in self._quantizers if quantizer.name in used]
+        self._fits = Fits(self.model, self._layer_graph, own, options.channel_axis, reference)
+        taps = {stored for stored, *_ in shared if isinstance(stored, Tap)}
+        want, again = Want(self.model, taps, bool(self._fits.by_name)), Want(self.model, taps)
+        if taps:
+            yield Pass(self._data, "measuring", visit, [want])
+        if taps and options.bins:
+            yield Pass(
+                self._data, "counting", lambda runs: count(runs.trace(again).layers), [again]
+            )
 
     def rows(self) -> Iterator[tuple[Subject, Row, list[Row]]]:
         """Each subject with its row, and with its channels' rows."""
         for subject, profile in self._profiles.items():
-            q = subject.quantizer
-            fit, kind = self._fits.get(q) if q else None, "+".join(subject.types) or None
-            reason = unmeasured_because(q, fit) if q else None
+            q, identity = subject.quantizer, {"model": self.name, **subject.identity()}
+            fit, reason = (
+                (self._fits.get(q), self._fits.unmeasured_because(q)) if q else (None, None)
+            )
             if subject.is_carried:
                 fit, reason = None, "it stays on the grid of an earlier quantizer"
-            values = self.name, subject.layer, subject.covers, subject.call, subject.output, kind
-            identity = dict(zip(IDENTITY, (*values, subject.part), strict=True))
-            own_type = profile.dtype and str(profile.dtype).removeprefix("torch.")
-            row = {
-                **identity,
-                **profile.figures(),
-                "shape": profile.shape.lengths(),
-                "dtype": q.dtype if q else own_type,
-                "scale": float(q.scale.max()) if q and q.scale is not None else None,
-                "zero_point": common_zero_point(q),
-                **profile.qparams_ends(),
-                "clipped": fit.clipped if fit else None,
-                "saturated": fit.saturated if fit else None,
-                "samples": profile.shape.samples if subject.part != "weights" else None,
+            row = identity | profile.figures() | (parameters(q) if q else {})
+            row |= {"clipped": fit.clipped, "saturated": fit.saturated} if fit else {}
+            row |= {
+                "dtype": q.dtype if q else profile.dtype,
                 "origin": subject.origin if subject.part != "outputs" else None,
                 "source": subject.source,
                 "reason": profile.obstacle or reason,
             }
-            yield subject, row, list(_channel_rows(identity, profile, StaticGrid.of(q), fit))
-
-    def _to_dump(self, tensors: dict[Any, Tensor]) -> dict[str, Tensor]:
-        present = (subject for subject in self.dumped if subject.stored in tensors)
-        return {s.label: self._profiles[s].shown(tensors[s.stored]) for s in present}
-
-
-def _channel_rows(
-    identity: Row, profile: Profile, qparams: StaticGrid | None, fit: Fit | None
-) -> Iterator[Row]:
-    figures = profile.channel_figures()
-    shares = fit.channel_shares() if fit and fit.axis == profile.axis else []
-    for channel, own in enumerate(figures):
-        row = {**identity, "channel": channel, **own}
-        if len(shares) == len(figures):
-            row |= shares[channel]
-        if qparams and qparams.axis in (None, profile.axis):
-            index = 0 if qparams.axis is None else channel
-            row["scale"] = float(qparams.scale[index])
-            row["zero_point"] = int(qparams.zero_point[index])
-        yield row
+            channels = profile.channel_figures()
+            shares = fit.channel_shares() if fit and fit.axis == profile.axis else []
+            for channel, own in enumerate(channels):
+                own |= identity | {"channel": channel}
+                own |= shares[channel] if len(shares) == len(channels) else {}
+                if (qparams := profile.qparams) and qparams.axis in (None, profile.axis):
+                    index = 0 if qparams.axis is None else channel
+                    own |= {key: getattr(qparams, key)[index] for key in ("scale", "zero_point")}
+            yield subject, row, channels

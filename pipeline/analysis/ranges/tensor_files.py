@@ -11,7 +11,7 @@ import numpy as np
 from safetensors.torch import save_file
 from torch import Tensor
 
-from pipeline.analysis.ranges.tallies import Histogram, Moments, by_channel
+from pipeline.analysis.ranges.tallies import Tally
 from pipeline.core import plugins
 from pipeline.core.errors import InputError, with_home
 from pipeline.core.results import Row
@@ -39,12 +39,11 @@ class Board:
         # How a reference is folded depends on its candidate, so both go into the candidate's run.
         tensors = {first: reference, second: candidate, "error": candidate - reference}
         for side, tensor in tensors.items():
-            rows, moments = by_channel(tensor, None), Moments(1)
             if tensor.numel():
-                moments.add(rows)
-                histogram = Histogram(moments, _COMPARISON_BINS, None)
-                histogram.add(rows)
-                self.add(second, f"{name}/{side}", moments.figures()[0] | histogram.figures()[0])
+                tally = Tally()
+                tally.add(tensor)
+                tally.count(tensor, _COMPARISON_BINS)
+                self.add(second, f"{name}/{side}", tally.figures()[0])
 
     def write(self) -> None:
         from torch.utils.tensorboard import SummaryWriter

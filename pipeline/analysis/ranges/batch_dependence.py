@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from pipeline.analysis.comparison.sample_errors import SampleErrors
+from pipeline.analysis.passes import Pass, Passes, Runs
 from pipeline.core.errors import InputError
 from pipeline.core.results import Finding
 from pipeline.data.batch import Batch, Data
 from pipeline.metrics.error_sums import decibels
-from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
 from pipeline.models.quant_params import Quantizer
 
@@ -37,30 +37,39 @@ class BatchRow:
     reason: str | None = None
 
 
-def batch_rows(name: str, model: Model, reference: Model | None, data: Data) -> list[BatchRow]:
+def batch_rows(
+    name: str, model: Model, reference: Model | None, data: Data
+) -> Passes[list[BatchRow]]:
     size = max(map(len, data.batches))
     if reference is None or size == 1:
         reason = "the batches hold one sample each" if reference else "no float model is listed"
         return [BatchRow(name, reason=reason)]
     together: dict[str, SampleErrors] = defaultdict(SampleErrors)
     alone: dict[str, SampleErrors] = defaultdict(SampleErrors)
-    for indices, batch in zip(data.batches, data.tracked("running samples alone"), strict=True):
-        expected, found, zeroed = reference.run(batch), model.run(batch), Padding(batch).zeroed
+    refusals: list[BatchRow] = []
+
+    def visit(runs: Runs) -> None:
+        if refusals:
+            return
+        expected, found, zeroed = runs.outputs(reference), runs.outputs(model), runs.padding.zeroed
         try:
-            singles = [model.run(_sample(batch, row)) for row in range(len(batch))]
+            singles = [model.run(_sample(runs.batch, row)) for row in range(len(runs.batch))]
         except InputError:
-            return [BatchRow(name, reason="the model does not run on one sample")]
+            refusals.append(BatchRow(name, reason="the model does not run on one sample"))
+            return
         for path, true in expected.items():
             parts = [single[path] for single in singles if path in single]
-            joined = _joined(parts, true) if len(parts) == len(batch) and path in found else None
+            joined = _joined(parts, true) if len(parts) == len(singles) and path in found else None
             if joined is not None and true.is_floating_point():
-                together[path].add(indices, [(zeroed(true), zeroed(found[path]))])
-                alone[path].add(indices, [(zeroed(true), zeroed(joined))])
+                together[path].add(runs.indices, [(zeroed(true), zeroed(found[path]))])
+                alone[path].add(runs.indices, [(zeroed(true), zeroed(joined))])
+
+    yield Pass(data, "running samples alone", visit)
     rows = []
     for path in (path for path in together if together[path].energies):
         (pooled, poor), (pooled_alone, poor_alone) = _figures(together[path]), _figures(alone[path])
         rows.append(BatchRow(name, path, size, pooled, pooled_alone, poor, poor_alone))
-    return rows or [BatchRow(name, reason="no float output keeps the samples apart")]
+    return refusals or rows or [BatchRow(name, reason="no float output keeps the samples apart")]
 
 
 def batch_findings(rows: Sequence[BatchRow], site: Quantizer) -> Iterator[Finding]:
