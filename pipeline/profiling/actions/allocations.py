@@ -10,11 +10,11 @@ from typing import Unpack
 from pipeline.core import plugins, scratch
 from pipeline.core.errors import describe, did_you_mean
 from pipeline.core.results import Result, Row
-from pipeline.profiling.actions.base import CommonOptions, Folder
+from pipeline.profiling.actions.base import Folder
 from pipeline.profiling.actions.calls import TALLY_LOCK, Measurement
 from pipeline.profiling.actions.capture import BEGIN, END, Capture, Ledger, mark
 from pipeline.profiling.actions.schedule import require_count
-from pipeline.profiling.actions.tallying import Tally, TallyingProfiler
+from pipeline.profiling.actions.tallying import Tally, TallyingProfiler, TallyOptions
 from pipeline.profiling.actions.wrapping import require_action
 
 _WHAT_LEAKS = "All that is still held when recording stops counts as leaked: results and caches too"
@@ -29,6 +29,7 @@ class MemrayProfiler(TallyingProfiler[Tally]):
     """
 
     kind = "memray"
+    _tally_type = Tally
 
     def __init__(
         self,
@@ -36,15 +37,14 @@ class MemrayProfiler(TallyingProfiler[Tally]):
         filename: str | None = None,
         *,
         action: str | None = None,
-        warmup: int = 0,
         calls: int = 100,
         min_bytes: int = 1024,
         small_objects: bool = True,
         native: bool = False,
-        **common: Unpack[CommonOptions],
+        **common: Unpack[TallyOptions],
     ) -> None:
         plugins.require_module("memray.Tracker")
-        super().__init__(dirpath, filename, warmup, **common)
+        super().__init__(dirpath, filename, **common)
         self.action = None if action is None else require_action(action)
         self._calls_left = require_count("calls", calls, least=1)
         self._min_bytes = require_count("min_bytes", min_bytes, least=0)
@@ -106,9 +106,6 @@ class MemrayProfiler(TallyingProfiler[Tally]):
             return "no action was started"
         hint = did_you_mean(self.action, self._other_actions)
         return f"'{self.action}' was never started. {hint}".strip()
-
-    def _new_tally(self) -> Tally:
-        return Tally()
 
     def _measurement(self, action: str, tally: Tally) -> _Marks | None:
         if self._capture is None:

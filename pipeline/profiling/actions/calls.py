@@ -6,6 +6,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Protocol
 
 # Guards every profiler's tallies. One for all, so that a profiler can be copied and pickled.
@@ -41,23 +42,17 @@ def strand() -> Hashable:
     return threading.get_ident() if task is None else ("task", id(task))
 
 
+@dataclass(eq=False)
 class Call:
     """Within `with call:` the action runs. A recursive call is part of the one around it."""
 
-    def __init__(
-        self,
-        action: str,
-        running: set[tuple[Hashable, str]],
-        measure: Callable[[str], Measurement | None],
-        ended: Callable[[str], None],
-    ) -> None:
-        self._action = action
-        self._running = running
-        self._measure = measure
-        self._ended = ended
-        self._begun = False
-        self._measurement: Measurement | None = None
-        self._key: tuple[Hashable, str] | None = None
+    _action: str
+    _running: set[tuple[Hashable, str]]
+    _measure: Callable[[str], Measurement | None]
+    _ended: Callable[[str], None]
+    _begun: bool = False
+    _measurement: Measurement | None = None
+    _key: tuple[Hashable, str] | None = None
 
     def __enter__(self) -> None:
         key = strand(), self._action

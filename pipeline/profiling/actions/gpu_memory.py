@@ -15,12 +15,10 @@ from pipeline.core.errors import DeviceAbsentError, InputError
 from pipeline.core.results import Result, Row
 from pipeline.models import devices
 from pipeline.models.device_names import device_type
-from pipeline.profiling.actions.base import CommonOptions, Folder
-from pipeline.profiling.actions.calls import TALLY_LOCK
-from pipeline.profiling.actions.levels import CallLevels, Levels, method
+from pipeline.profiling.actions.base import Folder
+from pipeline.profiling.actions.levels import LevelsCall, LevelsTally, method
 from pipeline.profiling.actions.schedule import require_count
-from pipeline.profiling.actions.snapshots import AllocatorHistory
-from pipeline.profiling.actions.tallying import Tally, TallyingProfiler
+from pipeline.profiling.actions.tallying import TallyingProfiler, TallyOptions
 from pipeline.profiling.memory.gauges import gauge_of, reserved_gauge_of
 
 # A snapshot is slow to write, and a leak would set a new peak at every call.
@@ -28,9 +26,7 @@ _PEAK_RATIO_FOR_SNAPSHOT = 1.1
 
 
 @dataclasses.dataclass
-class _Tally(Tally):
-    allocated: Levels = dataclasses.field(default_factory=Levels)
-    reserved: Levels = dataclasses.field(default_factory=Levels)
+class _Tally(LevelsTally):
     snapshot_peak: int = -1
 
 
@@ -43,21 +39,21 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
     """
 
     kind = "gpu_memory"
+    _tally_type = _Tally
 
     def __init__(
         self,
         dirpath: Folder = None,
         filename: str | None = None,
         *,
-        warmup: int = 0,
         device: str | torch.device = "auto",
         snapshots: bool | Collection[str] = False,
         snapshot_every: int | None = None,
         history: int = 100_000,
         reset_peaks: bool = False,
-        **common: Unpack[CommonOptions],
+        **common: Unpack[TallyOptions],
     ) -> None:
-        super().__init__(dirpath, filename, warmup, **common)
+        super().__init__(dirpath, filename, **common)
         if snapshot_every is not None:
             require_count("snapshot_every", snapshot_every, least=1)
         self._keeps_history = bool(snapshots or snapshot_every)
@@ -66,7 +62,8 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
         self._snapshot_actions = [snapshots] if isinstance(snapshots, str) else snapshots
         self._snapshot_every = snapshot_every
         self._reset_peaks = reset_peaks
-        self._history = AllocatorHistory(require_count("history", history, least=1))
+        self._history = require_count("history", history, least=1)
+        self._records_history = False  # it is left alone where the user records it already
         self._snapshots: dict[Path, None] = {}
         self.device, self._absence = _find_gpu(str(device))
 
@@ -80,14 +77,11 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
         if self._why_no_snapshots:
             return None
         path = self.file(".pickle", label)
-        self._history.write(path)
+        torch.cuda.memory._dump_snapshot(str(path))
         self._snapshots[path] = None
         return path
 
     def result(self) -> Result:
-        with TALLY_LOCK:
-            rows = [_row(action, tally) for action, tally in self._tallies.items()]
-        rows.sort(key=lambda row: -(row["rise_bytes"] or 0))
         summary = {
             "steps": self.steps or None,
             "device": self.device,
@@ -95,9 +89,8 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
             "reason": self._why_no_snapshots if self._keeps_history else self._absence,
         }
         snapshots = [{"snapshot": path} for path in self._snapshots]
-        return Result(
-            kind=self.kind, summary=summary, tables={"actions": rows, "snapshots": snapshots}
-        )
+        tables = {"actions": self._rows(_figures, "rise_bytes"), "snapshots": snapshots}
+        return Result(kind=self.kind, summary=summary, tables=tables)
 
     @property
     def _why_no_snapshots(self) -> str | None:
@@ -105,22 +98,26 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
         return self._absence or (None if is_cuda else "only CUDA has snapshots")
 
     def _release(self) -> None:
-        self._history.end()
-
-    def _new_tally(self) -> _Tally:
-        return _Tally()
+        if self._records_history:
+            torch.cuda.memory._record_memory_history(None)
+            self._records_history = False
 
     def _measurement(self, action: str, tally: _Tally) -> _Call | None:
         if self._absence:
             tally.excuse = self._absence
             return None
-        call = _Call(self.device, self._reset_peaks, tally, partial(self._keep, action, tally))
-        if self._keeps_history and not self._why_no_snapshots:
-            self._history.begin()
+        gauges = {"used": gauge_of(self.device), "reserved": reserved_gauge_of(self.device)}
+        call = _Call(tally, gauges, self._reset_peaks)
+        call.recorded = partial(self._keep, action, tally)
+        wants_history = self._keeps_history and not self._why_no_snapshots
+        if wants_history and not torch._C._cuda_isHistoryEnabled():
+            record = torch.cuda.memory._record_memory_history
+            record("all", stacks="python", max_entries=self._history)
+            self._records_history = True
         return call
 
     def _keep(self, action: str, tally: _Tally, ran_out: bool) -> None:
-        chosen, peak = self._snapshot_actions, tally.allocated.peak_bytes or 0
+        chosen, peak = self._snapshot_actions, tally.used.peak_bytes
         if ran_out and self._keeps_history:
             self.snapshot(f"{action}-out_of_memory")
         is_chosen = chosen if isinstance(chosen, bool) else action in chosen
@@ -129,33 +126,18 @@ class GpuMemoryProfiler(TallyingProfiler[_Tally]):
             self.snapshot(action)
 
 
-class _Call:
+class _Call(LevelsCall):
     """The allocator counts on the host, so there is no need to wait for the device."""
 
-    def __init__(
-        self, device: str, reset_peaks: bool, tally: _Tally, recorded: Callable[[bool], None]
-    ) -> None:
-        self._allocated = CallLevels(gauge_of(device), reset_peaks)
-        self._reserved = CallLevels(reserved_gauge_of(device), reset_peaks)
-        self._tally = tally
-        self._recorded = recorded
-
-    def resume(self) -> None:
-        self._allocated.resume()
-        self._reserved.resume()
+    recorded: Callable[[bool], None]  # is told whether the call ran out of memory
 
     def pause(self) -> None:
-        self._reserved.pause()
-        self._allocated.pause()
+        super().pause()
         self._ran_out = isinstance(sys.exception(), torch.OutOfMemoryError)
 
     def record(self) -> None:
-        tally = self._tally
-        with TALLY_LOCK:
-            tally.count += 1
-            tally.allocated = tally.allocated.with_call(self._allocated.levels)
-            tally.reserved = tally.reserved.with_call(self._reserved.levels)
-        self._recorded(self._ran_out)
+        super().record()
+        self.recorded(self._ran_out)
 
 
 def _find_gpu(name: str) -> tuple[str, str | None]:
@@ -172,12 +154,7 @@ def _find_gpu(name: str) -> tuple[str, str | None]:
     return f"cuda:{torch.cuda.current_device()}" if is_open else device, None
 
 
-def _row(action: str, tally: _Tally) -> Row:
-    return {
-        "action": action,
-        "count": tally.count,
-        **tally.allocated.columns(),
-        "reserved_peak_bytes": tally.reserved.peak_bytes,
-        "reserved_growth_bytes": tally.reserved.growth_bytes,
-        "reason": tally.reason,
-    }
+def _figures(tally: _Tally) -> Row:
+    peak, growth = tally.reserved.peak_bytes, tally.reserved.growth_bytes
+    own = tally.figures(reserved_peak_bytes=peak, reserved_growth_bytes=growth)
+    return own | {"reason": tally.reason}

@@ -1,65 +1,72 @@
-"""Follows the level of one memory gauge over the calls of an action."""
+"""Follows the levels of memory gauges over the calls of an action."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from pipeline.core.results import Row
+from pipeline.profiling.actions.calls import TALLY_LOCK
+from pipeline.profiling.actions.tallying import Tally
 from pipeline.profiling.memory.gauges import Gauge
 from pipeline.profiling.memory.watch import Watch, method_of, resetting_peaks
 
 
-@dataclass(frozen=True)
+@dataclass
 class Levels:
-    """Over one call or many. Without a call, every figure is None."""
+    """Over one call or many."""
 
-    peak_bytes: int | None = None  # the highest level
-    rise_bytes: int | None = None  # the most that a call added to what it began with
-    growth_bytes: int | None = None  # what the calls left behind, less what they freed
-    end_bytes: int | None = None  # the level after the last
-    ceiling_bytes: float = 0  # the most that a spike between two samples can have reached
+    peak_bytes: int = 0  # the highest level
+    rise_bytes: int = 0  # the most that a call added to what it began with
+    growth_bytes: int = 0  # what the calls left behind, less what they freed
+    end_bytes: int = 0  # the level after the last
+    ceiling: float = 0  # the most that a spike between two samples can have reached
 
-    @property
-    def is_sampled(self) -> bool | None:
-        return None if self.peak_bytes is None else self.peak_bytes < self.ceiling_bytes
-
-    def columns(self) -> Row:
-        return {
-            "peak_bytes": self.peak_bytes,
-            "rise_bytes": self.rise_bytes,
-            "growth_bytes": self.growth_bytes,
-            "end_bytes": self.end_bytes,
-            "sampled": self.is_sampled,
-        }
-
-    def with_call(self, call: Levels) -> Levels:
-        return Levels(
-            max(self.peak_bytes or 0, call.peak_bytes or 0),
-            max(self.rise_bytes or 0, call.rise_bytes or 0),
-            (self.growth_bytes or 0) + (call.growth_bytes or 0),
-            call.end_bytes,
-            max(self.ceiling_bytes, call.ceiling_bytes),
-        )
+    def add(self, later: Levels) -> None:
+        self.peak_bytes = max(self.peak_bytes, later.peak_bytes)
+        self.rise_bytes = max(self.rise_bytes, later.rise_bytes)
+        self.growth_bytes += later.growth_bytes
+        self.end_bytes, self.ceiling = later.end_bytes, max(self.ceiling, later.ceiling)
 
 
-class CallLevels:
-    """One call's levels. What happens while a generator is suspended is not its doing."""
+@dataclass
+class LevelsTally(Tally):
+    used: Levels = field(default_factory=Levels)
+    reserved: Levels = field(default_factory=Levels)
 
-    def __init__(self, gauge: Gauge, reset_peaks: bool) -> None:
-        self._gauge, self._reset_peaks = gauge, reset_peaks
-        self.levels = Levels()
+    def figures(self, **more: int) -> Row:
+        """Without a call, each is None."""
+        figures = dict(vars(self.used))
+        figures["sampled"] = self.used.peak_bytes < figures.pop("ceiling")
+        return {key: value if self.count else None for key, value in (figures | more).items()}
+
+
+class LevelsCall:
+    """One call's levels. What happens while a generator is suspended is not its doing.
+
+    `gauges` are named as the tally's fields are.
+    """
+
+    def __init__(self, tally: LevelsTally, gauges: Mapping[str, Gauge], reset_peaks: bool) -> None:
+        self._tally, self._gauges, self._reset_peaks = tally, gauges, reset_peaks
+        self._levels = {name: Levels() for name in gauges}
 
     def resume(self) -> None:
         with resetting_peaks(self._reset_peaks):
-            self._watch = Watch(self._gauge).start()
+            self._watches = {name: Watch(gauge).start() for name, gauge in self._gauges.items()}
 
     def pause(self) -> None:
-        watch, held = self._watch, self.levels.growth_bytes or 0
-        watch.stop()
-        growth = watch.end_bytes - watch.start_bytes
-        rise = held + watch.rise_bytes
-        stretch = Levels(watch.peak_bytes, rise, growth, watch.end_bytes, watch.ceiling_bytes)
-        self.levels = self.levels.with_call(stretch)
+        for name, watch in reversed(self._watches.items()):
+            watch.stop()
+            own, growth = self._levels[name], watch.end_bytes - watch.start_bytes
+            rise = own.growth_bytes + watch.rise_bytes
+            own.add(Levels(watch.peak_bytes, rise, growth, watch.end_bytes, watch.ceiling_bytes))
+
+    def record(self) -> None:
+        with TALLY_LOCK:
+            self._tally.count += 1
+            for name, levels in self._levels.items():
+                getattr(self._tally, name).add(levels)
 
 
 def method(gauge: Gauge, reset_peaks: bool) -> str:

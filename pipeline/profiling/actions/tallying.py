@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar, Unpack
 
+from pipeline.core.results import Row
 from pipeline.profiling.actions.base import CommonOptions, Folder, Profiler
 from pipeline.profiling.actions.calls import TALLY_LOCK, Measurement
 from pipeline.profiling.actions.schedule import require_count
+
+
+class TallyOptions(CommonOptions, total=False):
+    warmup: int
 
 
 @dataclass
@@ -29,8 +35,15 @@ Kept = TypeVar("Kept", bound=Tally)
 class TallyingProfiler(Profiler, Generic[Kept]):
     """The first `warmup` calls of each action are left out, and so are the unscheduled steps."""
 
+    _tally_type: type[Kept]
+
     def __init__(
-        self, dirpath: Folder, filename: str | None, warmup: int, **common: Unpack[CommonOptions]
+        self,
+        dirpath: Folder = None,
+        filename: str | None = None,
+        *,
+        warmup: int = 0,
+        **common: Unpack[CommonOptions],
     ) -> None:
         super().__init__(dirpath, filename, **common)
         self._warmup = require_count("warmup", warmup, least=0)
@@ -38,9 +51,9 @@ class TallyingProfiler(Profiler, Generic[Kept]):
 
     def measure(self, action: str) -> Measurement | None:
         with TALLY_LOCK:
-            if action not in self._tallies:
-                self._tallies[action] = self._new_tally()
-            tally = self._tallies[action]
+            tally = self._tallies.get(action) or self._tallies.setdefault(
+                action, self._tally_type()
+            )
             tally.begun += 1
             if tally.begun <= self._warmup:
                 tally.excuse = f"every call so far was within warmup={self._warmup}"
@@ -53,7 +66,13 @@ class TallyingProfiler(Profiler, Generic[Kept]):
         return self._measurement(action, tally)
 
     @abc.abstractmethod
-    def _new_tally(self) -> Kept: ...
-
-    @abc.abstractmethod
     def _measurement(self, action: str, tally: Kept) -> Measurement | None: ...
+
+    def _rows(self, figures: Callable[[Kept], Row], order: str) -> list[Row]:
+        """One for each action, with the largest of the column `order` first."""
+        with TALLY_LOCK:
+            rows = [
+                {"action": action, "count": tally.count, **figures(tally)}
+                for action, tally in self._tallies.items()
+            ]
+        return sorted(rows, key=lambda row: -(row[order] or 0))
