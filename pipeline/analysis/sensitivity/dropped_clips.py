@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from pipeline.analysis.ranges.fit import StaticGrid
+from pipeline.analysis.ranges.fit import static
 from pipeline.data.batch import Batch
 from pipeline.quantize.simulator.parts import ActivationSwitch, Name, Op, QuantSim
 from pipeline.quantize.simulator.runs import Run
@@ -54,7 +54,7 @@ def keep_negative_outputs(sim: QuantSim, expected: Mapping[str, Tensor]) -> None
 
 
 def _ends(switch: ActivationSwitch) -> tuple[float, float] | None:
-    if (qparams := StaticGrid.of(switch.qparams)) is None:
+    if (qparams := static(switch.qparams)) is None:
         return None
     low, high = (_roundest(end, float(qparams.scale)) for end in qparams.span)
     return low, high

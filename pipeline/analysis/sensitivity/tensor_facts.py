@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from pipeline.analysis.ranges.fit import StaticGrid
-from pipeline.analysis.ranges.tallies import by_channel, own_axis
+from pipeline.analysis.ranges.fit import static as static_of
+from pipeline.analysis.ranges.tallies import own_axis
 from pipeline.data.batch import Data
 from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.simulator.parts import Name, QuantSim
@@ -24,7 +24,7 @@ class TensorFacts:
 
     def __init__(self, qparams: QuantParams | None, axis: int) -> None:
         self._axis = axis
-        static = StaticGrid.of(qparams)
+        static = static_of(qparams)
         self.ends, self.step = (static.span, float(static.scale)) if static else ((0.0, 0.0), 0.0)
         self.peaks = self.large = torch.zeros(())  # for each channel
         self.least_sample_peak = math.inf  # along the first axis, and above 0
@@ -48,7 +48,8 @@ class TensorFacts:
         if not x.numel():
             return
         x = x.float().nan_to_num(0)
-        rows = by_channel(x.abs(), own_axis(x, self._axis) if x.ndim > 1 else None)
+        axis = own_axis(x, self._axis) if x.ndim > 1 else None
+        rows = x.abs().reshape(1, -1) if axis is None else x.abs().movedim(axis, 0).flatten(1)
         if self.peaks.ndim and len(rows) != len(self.peaks):  # that axis follows the input's length
             rows = rows.reshape(1, -1)
             self.peaks, self.large = self.peaks.amax(0, True), self.large.sum(0, True)
