@@ -25,7 +25,7 @@ from pipeline.runtimes.onnxruntime.runtime import OnnxRuntime
 @dataclass(frozen=True)
 class Offered:
     model: OnnxModel
-    # By a node's first output, since the runtime drops the stamps.
+    # By a node's first output, since the runtime drops the layer ids.
     members: Mapping[str, tuple[Member, ...]] = field(default_factory=dict)
 
     def members_of(self, node: ir.Node) -> tuple[Member, ...]:

@@ -39,8 +39,8 @@ def group_of(node: ir.Node) -> list[ir.Node]:
     if not all(after):
         return before if node.op_type == "Gemm" else []  # only it may give floats
     activations = before[:1] if node.op_type in nodes.WEIGHTED_OPS else before
-    first, *rest = grids = [qparams_of(it) for it in (*activations, *(way[-1] for way in after))]
-    if len({qparams and qparams.dtype for qparams in grids}) > 1:
+    first, *rest = every = [qparams_of(it) for it in (*activations, *(way[-1] for way in after))]
+    if len({qparams and qparams.dtype for qparams in every}) > 1:
         return []
     is_rescaled = not all(first and other and first.is_same(other) for other in rest)
     if is_rescaled and node.op_type in _KEEP_THEIR_SCALE:

@@ -43,8 +43,15 @@ def shapes_at(model: OnnxModel, batch: Batch, data: Collection[ir.Value]) -> Sha
         unfixed = _spread(model.graph, values, (), follows_values)
         found = [values[name] for value in wanted if (name := value.name) and name not in unfixed]
         tensors = [value for value in found if not isinstance(value.type, ir.SequenceType)]
-        for value, (shape, dtype) in zip(tensors, model.measure(batch, tensors), strict=True):
-            value.shape, value.dtype = ir.Shape(shape), ir.DataType.from_numpy(dtype)
+        names = [str(value.name) for value in tensors]
+        resized = batch.resized(model.fixed_batch_size or len(batch))
+        for value, real in zip(
+            tensors, model.read_tensors(resized, names) if names else (), strict=True
+        ):
+            value.shape, value.dtype = (
+                ir.Shape(real.shape),
+                ir.DataType.from_numpy(real.numpy().dtype),
+            )
 
     copy, values = _with_inputs(model, inputs)
     # Shape inference does not know onnxruntime's own operators, so a run tells their shapes.

@@ -1,4 +1,4 @@
-"""Reads the flow of an ONNX graph, and finds the tensors that can be tapped without harm."""
+"""Reads the layer graph of an ONNX file, and finds the tensors that can be tapped without harm."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from pipeline.models.quant_params import QuantParams
 
 @dataclass(frozen=True)
 class TapPoint:
-    """A layer's output. With a grid, it is the integer tensor that the kernel really writes.
+    """A layer's output. With `qparams`, it is the integer tensor that the kernel really writes.
 
     Tapping the float tensor between a Conv and its QuantizeLinear would stop onnxruntime from
     fusing them, and we would measure other kernels than the ones that run.
@@ -64,9 +64,9 @@ def _round_alike(users: Sequence[ir.Node]) -> bool:
     """Whether all are quantizers, and either equal or all doing a ReLU's work."""
     if any(user.op_type != ops.QUANTIZE for user in users):
         return False
-    first, *rest = grids = [qparams_of(user) for user in users]
+    first, *rest = every = [qparams_of(user) for user in users]
     are_equal = all(first and other and first.is_same(other) for other in rest)
-    return are_equal or all(qparams and qparams.span[0] == 0 for qparams in grids)
+    return are_equal or all(qparams and qparams.span[0] == 0 for qparams in every)
 
 
 def _output(value: ir.Value, point: TapPoint) -> Output:

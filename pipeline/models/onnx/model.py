@@ -27,7 +27,7 @@ from pipeline.models.name_map import NameMap
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.foreign.guide import Guide
-from pipeline.models.onnx.foreign.stamping import relative_of, stamp_file
+from pipeline.models.onnx.foreign.naming import name_layers, relative_of
 from pipeline.models.onnx.layer_graph import TapPoint, read_layer_graph
 from pipeline.models.onnx.quantizers import Probe, activation_quantizers, weight_quantizers
 from pipeline.models.onnx.weights import OnnxWeight, count_parameters, onnx_weights, stored_bytes
@@ -48,11 +48,12 @@ _NOTES_OF_OTHER_TOOLS = ("onnx.infer", "onnx.quant.pre_process")
 
 @dataclass
 class _Named:
-    """A graph whose nodes carry their layers' stamps."""
+    """A graph whose nodes carry their layer ids, and what is read from it once."""
 
     graph: ir.Graph
     output_paths: list[str]
     sources: Mapping[Key, str] = field(default_factory=dict)  # lines that the file does not hold
+    weight_names: Mapping[str, bool] | None = None
 
     @cached_property
     def structure(self) -> tuple[LayerGraph, dict[Tap, TapPoint]]:
@@ -62,8 +63,17 @@ class _Named:
         return layer_graph, points
 
     @cached_property
-    def quantizers(self) -> tuple[list[Quantizer], dict[str, Probe]]:
+    def activations(self) -> tuple[list[Quantizer], dict[str, Probe]]:
         return activation_quantizers(self.graph)
+
+    @cached_property
+    def quantizers(self) -> list[Quantizer]:
+        order = {key.layer: n for n, key in reversed(list(enumerate(self.structure[0].steps)))}
+        found = (
+            *weight_quantizers(onnx_weights(self.graph, self.weight_names)),
+            *self.activations[0],
+        )
+        return sorted(found, key=lambda quantizer: order.get(quantizer.layer, 0))
 
 
 class OnnxModel(Model):
@@ -75,26 +85,25 @@ class OnnxModel(Model):
         self,
         source: onnx.ModelProto | OnnxFile,
         provenance: Provenance | None = None,
-        twin: GraphModel | None = None,
+        qat_weights: GraphModel | None = None,
         sources: Mapping[Key, str] | None = None,
     ) -> None:
         self.file = source if isinstance(source, OnnxFile) else OnnxFile.of(source)
         self.proto = self.file.proto
-        graph = self.file.editable().graph
+        self._as_written = graph = self.file.editable().graph
         _require_tensors(graph)
         self.inputs = [_input_spec(value) for value in nodes.real_inputs(graph)]
-        self._notes = _own_notes(self.proto)
-        quantized = any(map(ops.involves_quantization, ir.traversal.RecursiveGraphIterator(graph)))
-        stored = self._notes.get(PROVENANCE_KEY)
-        if stored and quantized and Provenance.from_json(stored).precision == "float":
-            self._notes, stored = {}, None  # another tool has quantized our float export
-        found = Provenance("quantized" if quantized else "float")
-        self.provenance = provenance or (Provenance.from_json(stored) if stored else found)
-        self._qat_weights = twin
+        quantized = any(map(ops.involves_quantization, graph.all_nodes()))
+        self._notes = _own_notes(self.proto, quantized)
+        self.provenance = provenance or Provenance("quantized" if quantized else "float")
+        self.source_lines = sources or {}  # of our own export, whose file does not hold them
+        self._qat_weights = qat_weights
         self._backend = cast("FileRuntime", built_in("onnxruntime"))
-        paths = json.loads(self._notes[OUTPUT_PATHS_KEY]) if stored else None
-        self._ours = None if paths is None else _Named(graph, paths, sources or {})
-        self._guided: _Named | None = None
+        if self._notes:
+            self.provenance = provenance or Provenance.from_json(self._notes[PROVENANCE_KEY])
+            paths = json.loads(self._notes[OUTPUT_PATHS_KEY])
+            names = json.loads(self._notes.get(WEIGHT_NAMES_KEY, "null"))
+            self._named = _Named(graph, paths, self.source_lines, names)
 
     @property
     def backend(self) -> FileRuntime:
@@ -110,34 +119,34 @@ class OnnxModel(Model):
 
     @property
     def names_are_inferred(self) -> bool:
-        return self._ours is None
+        return not self._notes
 
     @property
     def side_files(self) -> Sequence[Path]:
         return self.file.side_files
 
     @property
-    def source_lines(self) -> Mapping[Key, str]:
-        """Of our own export, whose file does not hold them."""
-        return {} if self._ours is None else self._ours.sources
+    def output_paths(self) -> list[str]:
+        return self._named.output_paths
 
     def with_names(self, names: NameMap) -> OnnxModel:
-        renamed = copy.copy(self)
-        renamed.name_map, renamed._guided = names, None
+        renamed = self._without("_named") if self.names_are_inferred else copy.copy(self)
+        renamed.name_map = names
         return renamed
 
     def named_after(self, others: Sequence[Model], batch: Batch) -> OnnxModel:
-        named = self._unloaded()  # so its sessions end with the analysis
-        named._guided = self._stamped(self._guide_among(others, batch))
-        named.name_map = NameMap()  # the stamps have taken it in
+        named = self._without("_tapper")  # so its sessions end with the analysis
+        if self.names_are_inferred:
+            guide = self._guide_among(others, batch)
+            named._named = _Named(*name_layers(self.file, guide, self.name_map))
+        named.name_map = NameMap()  # the layer ids have taken it in
         return named
 
     def run(self, batch: Batch) -> dict[str, Tensor]:
         return self.trace(batch, ()).outputs
 
     def output_name(self, path: str) -> str:
-        named = self._named
-        return path or named.graph.outputs[named.output_paths.index(path)].name or ""
+        return path or self.graph.outputs[self.output_paths.index(path)].name or ""
 
     def layer_graph(self, batch: Batch) -> LayerGraph:
         return self._named.structure[0]
@@ -149,58 +158,48 @@ class OnnxModel(Model):
         return trace_at_size(self._trace, size, batch, taps, forced or {})
 
     def quantizers(self, batch: Batch) -> list[Quantizer]:
-        order = {
-            key.layer: n for n, key in reversed(list(enumerate(self.layer_graph(batch).steps)))
-        }
-        found = [*weight_quantizers(self.stored_weights()), *self._named.quantizers[0]]
-        return sorted(found, key=lambda quantizer: order.get(quantizer.layer, 0))
+        return list(self._named.quantizers)
 
     def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
-        probes = self._named.quantizers[1]
+        probes = self._named.activations[1]
         filling = Filling.of(batch, self.fixed_batch_size)
         points = [probe.point for probe in probes.values()]
-        tensors, _ = self._tapper.run(self._feed(filling.fill(batch)), points)
+        tensors, _ = self._tapper.run(self.feed(batch), points)
         return {
             name: [probe.meant_for_rounding(tensor)]
             for (name, probe), tensor in zip(probes.items(), map(filling.cut, tensors), strict=True)
             if tensor is not None
         }
 
-    def measure(self, batch: Batch, values: Sequence[ir.Value]) -> list[tuple[torch.Size, Any]]:
-        """The shape and numpy type that each of the graph's tensors has for a batch."""
-        if not values:
-            return []
-        resized = batch.resized(self.fixed_batch_size or len(batch))
-        tensors = self.read_tensors(resized, [str(value.name) for value in values])
-        return [(tensor.shape, tensor.numpy().dtype) for tensor in tensors]
-
     def read_tensors(self, batch: Batch, names: Sequence[str]) -> list[Tensor]:
         """Tensors of the graph for a batch, as they are stored."""
-        return self._tapper.run(self._feed(batch), [TapPoint(name, None) for name in names])[0]
+        return self._tapper.run(
+            self.feed(batch, fill=False), [TapPoint(name, None) for name in names]
+        )[0]
 
     def feed(self, batch: Batch, fill: bool = True) -> dict[str, np.ndarray]:
         """A session's inputs for a batch, filled up to the file's batch size if that is fixed."""
-        return self._feed(Filling.of(batch, self.fixed_batch_size).fill(batch) if fill else batch)
+        batch = Filling.of(batch, self.fixed_batch_size).fill(batch) if fill else batch
+        tensors = zip(self.inputs, self.flat_inputs(batch), strict=True)
+        return {spec.name: tensor.contiguous().numpy() for spec, tensor in tensors}
 
     def weights(self) -> dict[str, Weight]:
         return dict(self.stored_weights())
 
-    @property
-    def output_paths(self) -> list[str]:
-        return self._named.output_paths
+    def stored_weights(self) -> dict[str, OnnxWeight]:
+        return onnx_weights(self.graph, self._named.weight_names)
 
     def parameter_count(self) -> int:
-        return int(self._notes.get(PARAMETERS_KEY, 0)) or count_parameters(
-            self.stored_weights().values()
-        )
+        stated = int(self._notes.get(PARAMETERS_KEY, 0))
+        return stated or count_parameters(self.stored_weights().values())
 
     @property
     def has_half_weights(self) -> bool:
         halves = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
-        return any(value.dtype in halves for value in self.graph.initializers.values())
+        return any(value.dtype in halves for value in self._as_written.initializers.values())
 
     def size_bytes(self) -> int:
-        return stored_bytes(self.graph)
+        return stored_bytes(self._as_written)
 
     def file_bytes(self) -> int:
         return self.file.read_bytes or self.proto.ByteSize()
@@ -210,7 +209,7 @@ class OnnxModel(Model):
             "model": self.file.sha256(),
             "names": self.name_map,
             "runtime": (self.runtime, vars(self.backend)),
-            "twin": self._qat_weights and self._qat_weights.content(),
+            "qat_weights": self._qat_weights and self._qat_weights.content(),
         }
 
     def on(self, device: str) -> OnnxModel:
@@ -218,7 +217,7 @@ class OnnxModel(Model):
         if device == self.device:
             return self
         self.require_device(device)
-        moved = self._unloaded()
+        moved = self._without("_tapper")
         moved.device = device
         moved._tapper.load()  # only a session shows whether the device takes it
         return moved
@@ -226,16 +225,16 @@ class OnnxModel(Model):
     def with_runtime(self, runtime: Runtime) -> OnnxModel:
         if runtime == self.backend or self.form not in runtime.forms:
             return self
-        changed = self._unloaded()
+        changed = self._without("_tapper")
         changed._backend = cast("FileRuntime", runtime)
         return changed
 
     def qat_weights(self) -> GraphModel | None:
         return self._qat_weights
 
-    def with_qat_weights(self, twin: GraphModel | None) -> OnnxModel:
+    def with_qat_weights(self, qat_weights: GraphModel | None) -> OnnxModel:
         joined = copy.copy(self)
-        joined._qat_weights = twin
+        joined._qat_weights = qat_weights
         return joined
 
     def also_fitted_on(self, digests: Collection[bytes]) -> OnnxModel:
@@ -255,38 +254,28 @@ class OnnxModel(Model):
     def hand_over(self, stem: Path) -> Path:
         return self.file.source or self.file.write(stem.with_suffix(".onnx"))
 
-    @property
+    @cached_property
     def _named(self) -> _Named:
-        if self._ours is None and self._guided is None:
-            self._guided = self._stamped(Guide())
-        return self._ours or self._guided  # type: ignore[return-value]
+        """Of a file that another tool wrote, by the traces that it holds itself."""
+        return _Named(*name_layers(self.file, Guide(), self.name_map))
 
     @cached_property
     def _tapper(self) -> Tapper:
         return self.backend.tapper(self.file, self.device)
 
-    def _unloaded(self) -> OnnxModel:
-        """A copy that shares no session with this one."""
+    def _without(self, cached: str) -> OnnxModel:
         other = copy.copy(self)
-        vars(other).pop("_tapper", None)
+        vars(other).pop(cached, None)
         return other
-
-    def _stamped(self, guide: Guide) -> _Named:
-        return _Named(*stamp_file(self.file, guide, self.name_map))
 
     def _guide_among(self, others: Sequence[Model], batch: Batch) -> Guide:
         """A file that shares this one's node names tells most; after it, the first model."""
-        graph = self.file.editable().graph
-        for other in others if not self.name_map else ():
-            if isinstance(other, OnnxModel) and not other.name_map:
-                relative = relative_of(graph, other.graph, other._named.output_paths)
-                if relative is not None:
-                    return Guide(other.layer_graph(batch), relative)
-        return Guide(
-            others[0].name_map.rename_layer_graph(others[0].layer_graph(batch))[0]
-            if others
-            else None
-        )
+        files = [it for it in others if it.form == self.form and not (it.name_map or self.name_map)]
+        for other in cast("list[OnnxModel]", files):
+            if relative := relative_of(self._as_written, other.graph, other.output_paths):
+                return Guide(other.layer_graph(batch), relative)
+        graphs = (it.name_map.rename_layer_graph(it.layer_graph(batch))[0] for it in others)
+        return Guide(next(graphs, None))
 
     def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
         points = self._named.structure[1] if taps or forced else {}
@@ -296,26 +285,22 @@ class OnnxModel(Model):
             for point in (points[tap], *points[tap].copies)
         ]
         layers, outputs = self._tapper.run(
-            self._feed(batch), [points[t] for t in taps], replacements
+            self.feed(batch, fill=False), [points[t] for t in taps], replacements
         )
-        by_path = dict(zip(self._named.output_paths, outputs, strict=True))
+        by_path = dict(zip(self.output_paths, outputs, strict=True))
         return Trace(dict(zip(taps, layers, strict=True)), by_path)
-
-    def stored_weights(self) -> dict[str, OnnxWeight]:
-        return onnx_weights(self.graph, json.loads(self._notes.get(WEIGHT_NAMES_KEY, "null")))
 
     def flat_inputs(self, batch: Batch) -> list[Tensor]:
         return conform_to_guards(batch, self.inputs, self.provenance.guards)
 
-    def _feed(self, batch: Batch) -> dict[str, np.ndarray]:
-        tensors = zip(self.inputs, self.flat_inputs(batch), strict=True)
-        return {spec.name: tensor.contiguous().numpy() for spec, tensor in tensors}
 
-
-def _own_notes(proto: onnx.ModelProto) -> dict[str, str]:
+def _own_notes(proto: onnx.ModelProto, is_quantized: bool) -> dict[str, str]:
     """What our export wrote of the model, unless another tool has changed it since."""
     notes = {entry.key: entry.value for entry in proto.metadata_props}
-    return {} if any(key in notes for key in _NOTES_OF_OTHER_TOOLS) else notes
+    if PROVENANCE_KEY not in notes or any(key in notes for key in _NOTES_OF_OTHER_TOOLS):
+        return {}
+    was_float = Provenance.from_json(notes[PROVENANCE_KEY]).precision == "float"
+    return {} if was_float and is_quantized else notes
 
 
 def _require_tensors(graph: ir.Graph) -> None:

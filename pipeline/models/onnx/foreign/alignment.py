@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Kind
 from pipeline.models.onnx import ops
-from pipeline.models.onnx.foreign.families import ATTENTION, family, kind_of
+from pipeline.models.onnx.foreign.families import ATTENTION, depths, family, is_serial, kind_of
 from pipeline.models.onnx.foreign.guide import Call, Guide
 from pipeline.models.onnx.foreign.layers import Layer
-from pipeline.models.onnx.foreign.serials import depths, is_serial
 from pipeline.models.onnx.units import after_quantizers, former_name, stored_source
 
 _Vertex = TypeVar("_Vertex", Layer, Call)
@@ -28,9 +27,9 @@ class _Side(Generic[_Vertex]):
 
     def __init__(self, vertices: Sequence[_Vertex]) -> None:
         self.matched: dict[_Vertex, Layer] = {}
-        self._vertices: Sequence[_Vertex] = vertices
+        self._positions: dict[_Vertex, int] = {it: n for n, it in enumerate(vertices)}
 
-    def anchors(self, vertex: _Vertex) -> _Anchors:
+    def anchors(self, vertex: _Vertex, known: Mapping[_Vertex, _Anchors] | None = None) -> _Anchors:
         """The nearest matched layers that feed it."""
         found: set[Layer | None] = set()
         waiting, seen = [vertex], {vertex}
@@ -38,17 +37,26 @@ class _Side(Generic[_Vertex]):
             for writer in waiting.pop().writers:
                 if writer is None or writer in self.matched:
                     found.add(self.matched[writer] if writer else None)
+                elif known and writer in known:
+                    found |= known[writer]
                 elif writer not in seen:
                     seen.add(writer)
                     waiting.append(writer)
         return frozenset(found)
 
-    def free_below(self, vertex: _Vertex | None) -> list[_Vertex]:
-        """The unmatched vertices that it feeds, with no matched one in between."""
+    def anchored(self, anchors: _Anchors, start: _Vertex | None) -> list[_Vertex]:
+        """The unmatched vertices with just these anchors, of which `start` stands for one."""
+        known: dict[_Vertex, _Anchors] = {}
+        for vertex in sorted(self.free_below(start), key=self._positions.__getitem__):
+            known[vertex] = self.anchors(vertex, known)
+        return [vertex for vertex, own in known.items() if own == anchors]
+
+    def free_below(self, *vertices: _Vertex | None) -> list[_Vertex]:
+        """The unmatched vertices that they feed, with no matched one in between."""
         found: dict[_Vertex, None] = {}
-        waiting = list(
-            vertex.readers if vertex else (v for v in self._vertices if None in v.writers)
-        )
+        waiting = [reader for vertex in vertices if vertex for reader in vertex.readers]
+        if None in vertices:
+            waiting += (vertex for vertex in self._positions if None in vertex.writers)
         while waiting:
             reader = waiting.pop()
             if reader not in found and reader not in self.matched:
@@ -58,8 +66,7 @@ class _Side(Generic[_Vertex]):
 
     def earliest(self, vertices: list[_Vertex]) -> list[_Vertex]:
         """Those that none of the others feeds."""
-        fed = {later for vertex in vertices for later in self.free_below(vertex)}
-        return [vertex for vertex in vertices if vertex not in fed]
+        return list(set(vertices).difference(self.free_below(*vertices)))
 
 
 class _Alignment:
@@ -127,21 +134,20 @@ class _Alignment:
         anchors = self._ours.anchors(layer)
         if not anchors:
             return
-        start = next(iter(anchors))
+        start, own = next(iter(anchors)), layer.family
         scope = layer.place and layer.place.path
         # Where the scope is known, only operations in it count.
         ours = [
             other
-            for other in self._ours.free_below(start)
-            if other.family == layer.family and other.kind is not Kind.MOVE
+            for other in self._ours.anchored(anchors, start)
+            if other.family == own and other.kind is not Kind.MOVE
             if scope is None or other.place is None or other.place.path == scope
-            if self._ours.anchors(other) == anchors
         ]
         theirs = [
             call
-            for call in self._theirs.free_below(self._calls[start][-1] if start else None)
-            if family(call.member.type) == layer.family or _is_same_module(layer, call)
-            if scope in (None, call.scope) and self._theirs.anchors(call) == anchors
+            for call in self._theirs.anchored(anchors, self._calls[start][-1] if start else None)
+            if family(call.member.type) == own or _is_same_module(layer, call)
+            if scope in (None, call.scope)
         ]
         if len(ours) != len(theirs) or layer not in ours:
             return
@@ -196,7 +202,7 @@ class _Alignment:
     def _take_in_what_is_missing(self, layer: Layer) -> None:
         """A BatchNorm may be folded into the weights, and a ReLU left to a quantizer's range."""
         written = self._guide.relative.tensors.get(former_name(layer.units[-1].result))
-        line = self._free_line_after(layer)
+        line = list(self._free_line_after(layer)) if written else []
         keys = [call.member.key for call in line]
         if written and written.key in keys:
             passed = line[: keys.index(written.key) + 1]
@@ -218,17 +224,16 @@ class _Alignment:
 
     def _may_hide_a_fold(self, layer: Layer) -> bool:
         """An optimiser can fold a scaling into the conv before it, or into the one after it."""
-        line = self._free_line_after(layer)
-        scales = bool(line) and family(line[0].member.type) in ("mul", "add", "sub", "div")
+        after = next(self._free_line_after(layer), None)
+        scales = after is not None and family(after.member.type) in ("mul", "add", "sub", "div")
         has_it = any(reader not in self._calls for reader in layer.readers)
         return layer.kind is Kind.CONV and scales and not has_it
 
-    def _free_line_after(self, layer: Layer) -> list[Call]:
-        line, call = [], self._calls[layer][-1].next_in_line
+    def _free_line_after(self, layer: Layer) -> Iterator[Call]:
+        call = self._calls[layer][-1].next_in_line
         while call is not None and call not in self._theirs.matched:
-            line.append(call)
+            yield call
             call = call.next_in_line
-        return line
 
     def _match(self, layer: Layer, calls: list[Call]) -> None:
         if calls and not any(call in self._theirs.matched for call in calls):

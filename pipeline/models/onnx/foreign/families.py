@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
 
 from pipeline.models.layer_graph import Kind
 from pipeline.models.onnx import ops
@@ -59,6 +62,7 @@ _SAME_FAMILY = {
 _FAMILIES = {name: head for head, names in _SAME_FAMILY.items() for name in names.split()}
 
 
+@cache
 def family(name: str) -> str:
     """The same for `Conv2d`, `conv1d` and `Conv`, or for `Linear`, `bmm` and `Gemm`."""
     if name == "Conv1D":  # GPT-2's name for a Linear with transposed weights
@@ -82,3 +86,17 @@ def kind_of(unit: Unit) -> Kind:
     if unit.op == "Gather" and constant(unit.weight.value) is not None:
         return Kind.MOVE
     return _KINDS.get(unit.op, Kind.OTHER)
+
+
+def is_serial(name: str) -> bool:
+    """Some exporters number nodes by position, as in `Conv_7`. One node more shifts the rest."""
+    return re.fullmatch(r"[A-Za-z]*_*\d+", name) is not None
+
+
+def depths(vertices: Iterable[Any], is_weighted: Callable[[Any], bool]) -> dict[Any, int]:
+    """The most convs and linears on a way to each vertex, which quantizing does not change."""
+    found: dict[Any, int] = {}
+    for vertex in vertices:
+        before = (found.get(writer, 0) for writer in vertex.writers)
+        found[vertex] = max(before, default=0) + is_weighted(vertex)
+    return found

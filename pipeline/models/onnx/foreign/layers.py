@@ -73,9 +73,9 @@ def group_layers(
     grouping = _Grouping(
         units, {u: p for u, p in places.items() if u not in layer_ids}, guide, layer_ids
     )
-    stamped = _grouped(layer_ids, lambda unit: layer_ids[unit].key)
+    known = _grouped(layer_ids, lambda unit: layer_ids[unit].key)
     layers = [
-        Layer(group, layer_ids[group[0]].members, layer_id=layer_ids[group[0]]) for group in stamped
+        Layer(group, layer_ids[group[0]].members, layer_id=layer_ids[group[0]]) for group in known
     ]
     layers += [*grouping.modules(), *grouping.functions()]
     owners = {unit: layer for layer in layers for unit in layer.units}
@@ -105,7 +105,8 @@ class _Grouping:
         guide: Guide,
         layer_ids: Mapping[Unit, LayerId],
     ) -> None:
-        self._units, self._places, self._guide, self._layer_ids = units, places, guide, layer_ids
+        self._places, self._guide, self._layer_ids = places, guide, layer_ids
+        self._positions = {unit: position for position, unit in enumerate(units)}
         paths = {place.path for place in places.values()}
         self._containers = {"", *guide.containers, *(p for path in paths for p in parents(path))}
         leaves = {u: p.path if p.is_chosen else self._leaf(p.path) for u, p in places.items()}
@@ -216,8 +217,7 @@ class _Grouping:
         return unit not in self._places and unit not in self._layer_ids
 
     def _in_order(self, chosen: Iterable[Unit]) -> list[Unit]:
-        wanted = set(chosen)
-        return [unit for unit in self._units if unit in wanted]
+        return sorted(chosen, key=self._positions.__getitem__)
 
 
 def _module_kind(call: Sequence[Unit]) -> Kind:

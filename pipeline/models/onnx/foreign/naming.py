@@ -1,4 +1,4 @@
-"""Stamps a foreign graph as our own export would have, so that the rest reads both alike."""
+"""Gives a foreign graph the layer ids that our export would have, so that both are read alike."""
 
 from __future__ import annotations
 
@@ -16,11 +16,10 @@ from pipeline.models.onnx import nodes
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.foreign import outputs
 from pipeline.models.onnx.foreign.alignment import align, joins_its_activation
-from pipeline.models.onnx.foreign.families import kind_of
+from pipeline.models.onnx.foreign.families import depths, is_serial, kind_of
 from pipeline.models.onnx.foreign.guide import Call, Guide, Relative
 from pipeline.models.onnx.foreign.layers import Layer, group_layers, node_member
 from pipeline.models.onnx.foreign.places import layer_ids_of, places_of
-from pipeline.models.onnx.foreign.serials import depths, is_serial
 from pipeline.models.onnx.units import (
     Unit,
     before_quantizers,
@@ -34,8 +33,8 @@ from pipeline.models.patterns import bias_name
 _SHARE_OF_A_RELATIVE = 0.9  # tools add a few nodes of their own, such as casts
 
 
-def stamp_file(file: OnnxFile, guide: Guide, names: NameMap) -> tuple[ir.Graph, list[str]]:
-    """The stamped graph, and the paths of the model's outputs."""
+def name_layers(file: OnnxFile, guide: Guide, names: NameMap) -> tuple[ir.Graph, list[str]]:
+    """The graph with layer ids, and the paths of the model's outputs."""
     graph = file.editable().graph
     units = read_units(graph)
     places = places_of(units, guide, names, file.proto)
@@ -69,7 +68,7 @@ def stamp_file(file: OnnxFile, guide: Guide, names: NameMap) -> tuple[ir.Graph, 
 
 
 def relative_of(graph: ir.Graph, other: ir.Graph, paths: Sequence[str]) -> Relative | None:
-    """The names in `other`, a stamped graph, if `graph` was made from it or from the same file."""
+    """The names in `other`, a named graph, if `graph` was made from it or from the same file."""
     known = {unit.name: unit for unit in read_units(other)}
     units = read_units(graph)
     if _numbers_differ(units, known):
