@@ -13,7 +13,6 @@ import onnx
 import onnx_ir as ir
 
 from pipeline.analysis.placement.ops import Op, Operand, Unfolded
-from pipeline.analysis.placement.provider_graph import Offered, offered
 from pipeline.analysis.placement.qdq_groups import group_of, way_to_quantizer
 from pipeline.analysis.placement.shapes import (
     following_open_axes,
@@ -28,6 +27,7 @@ from pipeline.models.onnx.macs import OPS_WITH_MACS, UncountableError, count_mac
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import operand_qparams, qparams_of
 from pipeline.models.onnx.units import read_units
+from pipeline.runtimes.onnxruntime.offered import Offered, offered
 
 _LARGEST_SETTING = 64  # elements; larger constants are weights, whose values no rule needs
 _FUSED = {"FusedConv": "Conv", "FusedGemm": "Gemm"}
