@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from pipeline.core import plugins
 from pipeline.core.errors import InputError
@@ -88,11 +88,13 @@ def convert(model: Model) -> GraphModel:
 
 
 def fingerprint(module: GraphModule) -> str:
-    """Identifies a graph's stored tensors and quantization parameters."""
-    digest = hashlib.blake2b(digest_size=12)
+    """Identifies a graph's stored tensors and quantization parameters. Saving renames nodes and
+    moves the stored tensors, so it goes by the calls that read them."""
+    digest = hashlib.sha256()
     for node in module.graph.nodes:
-        if node.op == "get_attr" and isinstance(value := nodes.constant_value(node), Tensor):
-            digest.update(raw_bytes(value))
-        elif nodes.is_quantize(node):
-            digest.update(repr(node.args[1:]).encode())
-    return digest.hexdigest()
+        for stored in (each for each in node.all_input_nodes if each.op == "get_attr"):
+            if isinstance(value := nodes.constant_value(stored), Tensor):
+                digest.update(raw_bytes(value))
+        if nodes.is_quantize(node):
+            digest.update(repr([arg for arg in node.args if not isinstance(arg, Node)]).encode())
+    return digest.hexdigest()[:24]

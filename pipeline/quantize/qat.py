@@ -33,10 +33,14 @@ def calibrated_start(model: Model, data: Data, recipe: Recipe, recipe_is_own: bo
     if not isinstance(model, GraphModel) or model.provenance.precision != "fake_quantized":
         raise InputError("qat needs a float model or a fake-quantized PT2E graph")
     if recipe_is_own and not _is_recipe_of(model, recipe):
-        twin = model.qat_weights()
-        assert twin is not None
-        return calibrate(twin, data, recipe)
+        return calibrate(_float_model(model), data, recipe)
     return model.on("cpu")
+
+
+def _float_model(model: GraphModel) -> GraphModel:
+    found = model.qat_weights()
+    assert found is not None
+    return found
 
 
 def _is_recipe_of(model: Model, recipe: Recipe) -> bool:
@@ -45,19 +49,27 @@ def _is_recipe_of(model: Model, recipe: Recipe) -> bool:
 
 
 def fine_tune(
-    start: GraphModel, data: Data, *, steps: int, lr: float, loss: plugins.Reference
+    start: GraphModel,
+    data: Data,
+    *,
+    steps: int,
+    lr: float,
+    loss: plugins.Reference,
+    task: Any = "auto",
 ) -> tuple[GraphModel, dict[str, Any]]:
     """The fine-tuned model, and a summary of the run."""
     tuned = copy.deepcopy(with_observers_lowered(start.module))
     trainable = _differentiable(tuned)
-    teacher = start.qat_weights()
-    assert teacher is not None
 
     def forward(batch: Batch, module: GraphModule = trainable) -> Any:
         args, kwargs = call_structure(module, start.flat_inputs(batch))
         return module.forward(*args, **kwargs)
 
-    name, loss_of = choose_loss(loss, data, torch.no_grad()(lambda b: forward(b, teacher.module)))
+    @torch.no_grad()
+    def teach(batch: Batch) -> Any:
+        return forward(batch, _float_model(start).module)
+
+    name, loss_of = choose_loss(loss, data, teach, task)
 
     @torch.no_grad()
     def score() -> float:
@@ -67,9 +79,6 @@ def fine_tune(
     before = score()
     minimise(forward, trainable.parameters(), loss_of, data, steps, lr)
     summary = {"loss": name, "steps": steps, "lr": lr, "loss_before": before, "loss_after": score()}
-    with torch.no_grad():
-        for parameter_name, parameter in trainable.named_parameters():
-            tuned.get_parameter(parameter_name).copy_(parameter)
     provenance = start.provenance
     if steps:
         identity = fingerprint(tuned)
@@ -81,33 +90,25 @@ def fine_tune(
 
 
 def _differentiable(module: GraphModule) -> GraphModule:
-    """A copy in which each quantize-dequantize pair lets gradients straight through."""
-    module = copy.deepcopy(module).requires_grad_(True)
-    graph = module.graph
+    """The same parameters, in a graph whose quantizers let gradients straight through."""
+    graph = copy.deepcopy(module.graph)
     for node in [node for node in graph.nodes if nodes.is_quantize(node)]:
         given = nodes.arguments(node)
-        limits = given["quant_min"], given["quant_max"]
+        rounded, limits = given["input"], (given["quant_min"], given["quant_max"])
         with graph.inserting_before(node):
-            if given["dtype"] is torch.int32:  # a bias, whose rounding is too fine to matter
-                rounded = given["input"]
+            if given["dtype"] is torch.int32:
+                pass  # a bias, whose rounding is too fine to matter
             elif "axis" in given:
                 zero_points = graph.call_method("int", (given["zero_points"],))
-                qparams: tuple[Any, ...] = (
-                    given["input"],
-                    given["scales"],
-                    zero_points,
-                    given["axis"],
-                    *limits,
-                )
-                rounded = graph.call_function(torch.fake_quantize_per_channel_affine, qparams)
+                per_channel = rounded, given["scales"], zero_points, given["axis"], *limits
+                rounded = graph.call_function(torch.fake_quantize_per_channel_affine, per_channel)
             else:
-                qparams = given["input"], given["scale"], given["zero_point"], *limits
-                rounded = graph.call_function(torch.fake_quantize_per_tensor_affine, qparams)
+                per_tensor = rounded, given["scale"], given["zero_point"], *limits
+                rounded = graph.call_function(torch.fake_quantize_per_tensor_affine, per_tensor)
         for dequantize in list(node.users):
             dequantize.replace_all_uses_with(rounded)
             graph.erase_node(dequantize)
         graph.erase_node(node)
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy.default):
         node.target, node.args = nodes.differentiable_copy, node.args[:2]
-    module.recompile()
-    return module
+    return GraphModule(module.requires_grad_(True), graph)

@@ -23,7 +23,7 @@ _LEFTOVER_SHARE = 0.1
 
 
 def train(
-    model: Model, data: Data, *, epochs: int, lr: float, loss: plugins.Reference
+    model: Model, data: Data, *, epochs: int, lr: float, loss: plugins.Reference, task: Any = "auto"
 ) -> tuple[EagerModel, dict[str, Any]]:
     """A trained copy, and a summary of the run."""
     if not isinstance(model, EagerModel) or model.provenance.precision != "float":
@@ -31,7 +31,7 @@ def train(
     fitted_on = model.provenance.fitted_on | set(data.digests)
     module = copy_of(model.on("cpu").module).train()
     trained = EagerModel(module, replace(model.provenance, fitted_on=fitted_on))
-    name, loss_of = choose_loss(loss, data)
+    name, loss_of = choose_loss(loss, data, task=task)
 
     def forward(batch: Batch) -> Any:
         args, kwargs = trained.bind(batch)
@@ -57,7 +57,8 @@ def minimise(
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     if not trainable:
         raise InputError("the model has no parameters that require gradients")
-    optimizer = torch.optim.Adam(trainable, lr=lr)
+    is_real = all(parameter.is_floating_point() for parameter in trainable)
+    optimizer = torch.optim.Adam(trainable, lr=lr, fused=is_real)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, max(steps, 1))
     losses = []
     with torch.enable_grad():

@@ -13,6 +13,7 @@ from pipeline.models.runtime_names import runtime_of
 from pipeline.quantize.recipe import Recipe
 from pipeline.stages.base import Context, Outcome, Product, Stage
 from pipeline.stages.model_source import LoadModel, LossOption, Training
+from pipeline.tasks.options import TaskOption
 
 if TYPE_CHECKING:
     from pipeline.data.batch import Data
@@ -75,6 +76,7 @@ class Train(Maker, Training):
     gives: ClassVar = Product.TORCH
 
     data: str = Field(description="The samples to train on")
+    task: TaskOption = "auto"
 
     def ingredients(self, context: Context) -> dict[str, Any]:
         return super().ingredients(context) | self._training(context)
@@ -89,7 +91,8 @@ class Train(Maker, Training):
         if self.passes_through(context):
             summary = {**model.describe(), "trained": False}
             return Outcome(Result(kind=self.kind, summary=summary), model)
-        trained, summary = train(model, context.values[self.data], **self._training(context))
+        data = context.values[self.data]
+        trained, summary = train(model, data, task=self.task, **self._training(context))
         return self._made(trained, context, {"trained": True, **summary})
 
     def _training(self, context: Context) -> dict[str, Any]:
@@ -152,6 +155,7 @@ class Qat(Maker):
     steps: NonNegativeInt = Field(40, description="Optimizer steps, of one batch each")
     lr: PositiveFloat = Field(1e-05, description="Adam's learning rate, before cosine decay")
     loss: LossOption = "auto"
+    task: TaskOption = "auto"
 
     def ingredients(self, context: Context) -> dict[str, Any]:
         return super().ingredients(context) | {"own_recipe": "recipe" in context.written_options}
@@ -161,7 +165,9 @@ class Qat(Maker):
 
         data, has_own_recipe = context.values[self.data], "recipe" in context.written_options
         start = calibrated_start(context.values[self.model], data, self.recipe, has_own_recipe)
-        model, summary = fine_tune(start, data, steps=self.steps, lr=self.lr, loss=self.loss)
+        model, summary = fine_tune(
+            start, data, steps=self.steps, lr=self.lr, loss=self.loss, task=self.task
+        )
         before, after = summary["loss_before"], summary["loss_after"]
         worse = Finding(
             code="qat_worse",
