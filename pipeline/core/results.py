@@ -190,9 +190,11 @@ class Result(BaseModel):
 
 def to_json_value(value: Any) -> Any:
     """The same value in JSON's own types, with NaN and the infinities as None."""
+    if value is None or type(value) in (str, int, bool):  # most of a table, so first
+        return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
-    if value is None or isinstance(value, bool | int | str):
+    if isinstance(value, int | str):
         return value
     if isinstance(value, Mapping):
         return {str(key): to_json_value(item) for key, item in value.items()}

@@ -47,7 +47,7 @@ def rows(root):
 
 
 def test_versions_come_newest_first_with_their_figures_and_changes(add, tmp_path):
-    add(manifest={"verdict": "No faults found. onnx: 90.0% accuracy."})
+    add(manifest={"verdict": "No faults found. onnx: 90.0%.", "verdict_title": "No faults found"})
     add(
         scores=scores(accuracy=0.92, agreement=0.978, sqnr_db=25.0),
         timing=timings(4.0),

@@ -31,7 +31,7 @@ class Headline(BaseModel):
     """A run, a job or a sweep, with the figures of its model to ship."""
 
     status: str  # a run's, or `unreadable`
-    verdict: str = ""
+    verdict: str = ""  # without the figures, which have columns of their own
     started: str = ""
     overrides: list[str] = Field(default_factory=list)
     commit: str | None = None
@@ -48,11 +48,6 @@ class Headline(BaseModel):
     @property
     def state(self) -> str:
         return "gate failed" if self.status == "ok" and self.gate_failed else self.status
-
-    @property
-    def brief_verdict(self) -> str:
-        """Without the sentence on the model's figures, which have columns of their own."""
-        return self.verdict.rpartition(f". {self.model}: ")[0] or self.verdict
 
     @property
     def shown(self) -> dict[str, tuple[Measurement, Figures]]:
@@ -132,7 +127,7 @@ def _headline(report: store.Report) -> Headline:
     config = store.read_config(report.folder) if figures else None
     return Headline(
         status=manifest.status,
-        verdict=manifest.verdict or _progress(manifest),
+        verdict=manifest.verdict_title or manifest.verdict or _progress(manifest),
         started=manifest.started,
         overrides=manifest.overrides,
         commit=git.get("commit"),

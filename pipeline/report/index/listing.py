@@ -37,7 +37,7 @@ def print_versions(root: Path) -> None:
         console.print("* a noisy timing")
     verdicts: dict[str, list[str]] = {}
     for name, version in versions.items():
-        verdicts.setdefault(version.brief_verdict, []).append(name)
+        verdicts.setdefault(version.verdict, []).append(name)
     console.print()
     for verdict, names in verdicts.items():
         if verdict:

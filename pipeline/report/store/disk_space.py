@@ -1,4 +1,4 @@
-"""Tells whether a report's disk is full, and keeps enough room on it to record that."""
+"""Tells whether a report's disk is full, and keeps enough space on it to record that."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeline.core.errors import CannotWriteError, lack_of_room
-from pipeline.report.store.atomic import partial_file, sync
+from pipeline.report.store.atomic import partial_file
 
 _RESERVE_FILE, _FULL_FILE = ".reserve", ".full"
 _RESERVE_BYTES = 256 * 1024  # for a manifest and an index
@@ -26,7 +26,7 @@ def release(folder: Path) -> None:
 
 
 def mark_full(folder: Path) -> None:
-    """Tells a sweep's other processes. Renaming takes no room, where a new file would."""
+    """Tells a sweep's other processes. Renaming takes no space, where a new file would."""
     with suppress(OSError):
         (folder / _RESERVE_FILE).rename(folder / _FULL_FILE)
 
@@ -37,18 +37,15 @@ def is_marked_full(folder: Path) -> bool:
 
 def obstacle(folder: Path) -> OSError | None:
     """What keeps a small file from being written here, found by trying."""
-    probe = partial_file(folder)
-    try:
-        return _obstacle_to_growth(probe)
-    finally:
-        with suppress(OSError):
-            probe.unlink()
+    with suppress(OSError), partial_file(folder) as probe:
+        fault = _obstacle_to_growth(probe)
+    return fault
 
 
 def shortage(
     folder: Path, stage_folder: Path | None, error: BaseException | None = None
 ) -> CannotWriteError | None:
-    """The lack of room in the report at `folder` that broke off a stage, if there is one.
+    """The lack of space in the report at `folder` that broke off a stage, if there is one.
 
     torch reports it as a fault of its archive, or aborts, so the disk is asked as well. That
     spoils the files in `stage_folder`, which count for nothing by now.
@@ -71,8 +68,6 @@ def _obstacle_to_growth(path: Path) -> OSError | None:
     try:
         with path.open("ab") as file:
             file.write(os.urandom(_PROBE_BYTES))
-            file.flush()
-            sync(file.fileno())
     except OSError as error:
         return error
     return None

@@ -36,7 +36,9 @@ Stored = TypeVar("Stored", bound=BaseModel)
 
 def write_json(path: Path, content: BaseModel) -> None:
     fields = {"schema": SCHEMA, **redaction.redacted(content.model_dump())}
-    write_text(path, json.dumps(fields, indent=1, allow_nan=False) + "\n")
+    # Indenting takes several times as long, and a result's tables are read in their CSV files.
+    indent = None if isinstance(content, Result) and content.tables else 1
+    write_text(path, json.dumps(fields, indent=indent, allow_nan=False) + "\n")
 
 
 def read_config(folder: Path) -> dict[str, Any] | None:
@@ -80,13 +82,14 @@ def _masked(manifest: Manifest) -> Manifest:
     for told in records:
         told.reason = told.reason and redaction.redact(told.reason)
     manifest.verdict = manifest.verdict and redaction.redact(manifest.verdict)
+    manifest.verdict_title = manifest.verdict_title and redaction.redact(manifest.verdict_title)
     return Manifest.model_validate(redaction.redacted(manifest.model_dump()))
 
 
 def _as_interrupted(manifest: Manifest) -> Manifest:
     manifest.status = "interrupted"
     manifest.reason = manifest.reason or with_place(PROCESS_GONE, manifest)
-    manifest.verdict = f"Incomplete: {manifest.reason}."
+    manifest.verdict = manifest.verdict_title = f"Incomplete: {manifest.reason}."
     return manifest
 
 

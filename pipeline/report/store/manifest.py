@@ -112,6 +112,7 @@ class Manifest(BaseModel):
     waited_seconds: float = 0.0
     overrides: list[str] = Field(default_factory=list)
     verdict: str | None = None
+    verdict_title: str | None = None  # the verdict without its figures
     failed_gates: list[str] = Field(default_factory=list)
     gates: list[Gate] = Field(default_factory=list)
     candidates: list[Candidate] = Field(default_factory=list)

@@ -24,6 +24,8 @@ def migrate_manifest(manifest: Manifest, config: dict[str, Any] | None) -> None:
             edges = (stages[stage].get(key) for key in _EDGES)
             named = (it for edge in edges for it in (edge if isinstance(edge, list) else [edge]))
             manifest.needs[stage] = [it for it in named if isinstance(it, str) and it in stages]
+    if "verdict_title" not in manifest.model_fields_set and manifest.verdict:
+        manifest.verdict_title = re.sub(r"\. \S+: .*", "", manifest.verdict)
     if not manifest.gates and manifest.jobs is None:
         manifest.gates = [
             Gate(name=text.partition("=")[0], passed=False, message=text)
@@ -101,8 +103,13 @@ def _scores(row: Row, reference: Row, result: Result) -> Iterator[Measurement]:
         drops = {key: row.get(f"{name}_{key}", drop if key == "drop" else None) for key in _DROPS}
         skipped = name == "accuracy" and row.get("skipped_labels")
         note = f"{skipped} skipped label{'s' * (skipped != 1)}" if skipped else None
-        yield from measured([row], name, reference_value=before, note=note, **drops, **shared)
-    yield from measured([row], "agreement", "sqnr_db", **shared)
+        why = re.search(rf"{re.escape(name)}(?: drop)?: ([^;]*)", row.get("reason") or "")
+        yield from measured(
+            [row], name, reason=why and why[1], reference_value=before, note=note, **drops, **shared
+        )
+    why = re.search(r"agreement: ([^;]*)", row.get("reason") or "")
+    yield from measured([row], "agreement", reason=why and why[1], **shared)
+    yield from measured([row], "sqnr_db", reason=None, **shared)
     own = {
         table: [
             it | {"reference": row["reference"]}

@@ -70,9 +70,6 @@ def _obstacle(name: str) -> str | None:
 
 def _ignores_case(folder: Path) -> bool:
     """Tried, since it depends on the volume and not on the system."""
-    probe = partial_file(folder)
-    probe.touch()
-    try:
+    with partial_file(folder) as probe:
+        probe.touch()
         return probe.with_name(probe.name.upper()).exists()
-    finally:
-        probe.unlink()

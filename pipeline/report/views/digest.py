@@ -34,6 +34,11 @@ class Verdict:
         return f"{self.title}. {self.detail}".strip()
 
 
+def record_verdict(report: Report) -> None:
+    found = verdict(report)
+    report.manifest.verdict, report.manifest.verdict_title = found.text, found.title
+
+
 def verdict(report: Report) -> Verdict:
     manifest = report.manifest
     if report.is_sweep:

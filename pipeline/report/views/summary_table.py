@@ -289,7 +289,7 @@ def _quality_note(report: Report) -> str | None:
     gaps: dict[str, list[str]] = {}
     for it in own.items:
         if it.ranked is None and it.reason and not it.part:
-            gaps.setdefault(it.reason.removeprefix(f"{it.name}: "), []).append(label(it.name))
+            gaps.setdefault(it.reason, []).append(label(it.name))
     missing = (f"No {' or '.join(names)}: {reason}" for reason, names in gaps.items())
     return (
         ". ".join([f"Quality: {', '.join(filter(None, parts))}", *missing]) if any(parts) else None

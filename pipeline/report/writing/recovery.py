@@ -11,7 +11,7 @@ from pipeline.report.store import files as store
 from pipeline.report.store.atomic import remove_partial_files
 from pipeline.report.store.manifest import Manifest, RunStatus, StageRecord
 from pipeline.report.views import render as views
-from pipeline.report.views.digest import verdict
+from pipeline.report.views.digest import record_verdict
 
 _PAGES = ("index.html", "report.md")
 
@@ -81,7 +81,7 @@ def mark_failed(folder: Path, reason: str) -> Manifest:
     """For a fault that shows only after a report was closed."""
     report = store.read_report(folder)
     with suppress(CannotWriteError):
-        _end(report, "failed", reason, reason)  # it makes room by removing the pages
+        _end(report, "failed", reason, reason)  # it frees space by removing the pages
     _write_pages(report)
     return report.manifest
 
@@ -107,9 +107,9 @@ def _end(report: store.Report, status: RunStatus, reason: str, why_skipped: str)
     manifest.status, manifest.reason, manifest.process = status, reason, None
     if manifest.jobs is not None:
         manifest.jobs = report.job_records()
-    manifest.verdict = f"Incomplete: {reason}"
+    manifest.verdict = manifest.verdict_title = f"Incomplete: {reason}"
     with suppress(Exception):  # the record matters more than its wording
-        manifest.verdict = verdict(report).text
+        record_verdict(report)
     store.write_json(folder / store.MANIFEST_FILE, manifest)
 
 

@@ -43,10 +43,10 @@ class SweepWriter(Writer):
 
     def finish(self, interrupted: bool = False) -> Manifest:
         """Call it once no job runs any more."""
-        ran_out_of_room = disk_space.is_marked_full(self.folder)
+        is_disk_full = disk_space.is_marked_full(self.folder)
 
         def conclude(report: store.Report) -> bool:
-            if ran_out_of_room:
+            if is_disk_full:
                 self.give_up(ReportError(_shortage(report)))
             self._account_for_jobs(report, interrupted)
             return any(job.status != "ok" for job in self.manifest.jobs or [])
@@ -77,7 +77,7 @@ class SweepWriter(Writer):
 
 
 def _shortage(report: store.Report) -> str:
-    """In the words of the job that met it, unless that job could not even store them."""
-    reasons = (job.manifest.reason or "" for job in report.jobs.values())
-    unsaid = f"a job found no room in {report.folder}. Free some space, or set another output_root."
-    return next((reason for reason in reasons if reason.startswith("cannot write")), unsaid)
+    """No job starts after the one that met it. That one may not even have stored its reason."""
+    reasons = [job.manifest.reason for job in report.jobs.values() if job.manifest.reason]
+    unsaid = f"a job found no space in {report.folder}. Free some, or set another output_root."
+    return reasons[-1] if reasons else unsaid

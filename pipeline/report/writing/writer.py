@@ -20,11 +20,10 @@ from pipeline.report.decisions.candidates import decide
 from pipeline.report.decisions.gates import judge
 from pipeline.report.store import atomic, disk_space, names
 from pipeline.report.store import files as store
-from pipeline.report.store.atomic import sync_folder
 from pipeline.report.store.environment import environment, plain_variables
 from pipeline.report.store.manifest import Manifest, Process, StageRecord
 from pipeline.report.views import render as views
-from pipeline.report.views.digest import verdict
+from pipeline.report.views.digest import record_verdict
 from pipeline.report.writing import recovery
 
 LOG_FILE = "run.log"
@@ -77,8 +76,8 @@ class Writer:
             report.manifest = manifest
             self._settle(conclude(report), interrupted)
             manifest.candidates = decide(report)
-            manifest.verdict = verdict(report).text
-            if self.fault is None:  # the pages must not take the manifest's room
+            record_verdict(report)
+            if self.fault is None:  # the pages must not take the manifest's space
                 disk_space.reserve(self.folder)
             try:
                 views.write_pages(report)
@@ -98,7 +97,7 @@ class Writer:
 
     def _salvage(self, report: store.Report) -> None:
         recovery.discard_pages(self.folder)
-        self.manifest.verdict = f"Incomplete: {self.fault}"
+        self.manifest.verdict = self.manifest.verdict_title = f"Incomplete: {self.fault}"
         # If not even this fits, the stored manifest names a dead process, and reads as interrupted.
         with suppress(Exception):
             self._write_manifest()
@@ -128,18 +127,19 @@ class RunWriter(Writer):
 
     def add_result(self, stage_id: str, result: Result, inputs: Mapping[str, Any]) -> None:
         # Validated again, since the user's own analysis may have filled it after making it.
-        result = Result.model_validate(redaction.redacted(Result(**dict(result)).model_dump()))
+        result = Result(**dict(result))
         folder = self.stage_folder(stage_id)
         names.require_table_names(result.tables)
         names.require_distinct(result.tables, self.folder)
         store.write_json(folder / store.RESULT_FILE, result)
         try:
-            views.write_tables(folder, result)
+            views.write_tables(
+                folder, result.model_copy(update={"tables": redaction.redacted(result.tables)})
+            )
         except OSError:
             raise
         except Exception as error:  # a view's fault must not cost the result
             self._table_fault = self._table_fault or error
-        sync_folder(folder)
         if inputs:
             self.manifest.inputs[stage_id] = redaction.masked_settings(to_json_value(inputs))
 

@@ -45,7 +45,7 @@ def page_text(report: Report, shared: dict[str, Any]) -> str:
     text = render("report.html", fields)
     if not layers:
         return text
-    # The rows' details get the room that the rest has left.
+    # The rows' details get the space that the rest has left.
     details = packed_details(layers, _PAGE_BYTES - len(text.encode(errors="replace")))
     return text.replace(_DETAILS_START, _DETAILS_START + details, 1)
 
