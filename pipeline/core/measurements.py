@@ -12,7 +12,7 @@ DEVICES = ("unsupported", "cpu", "accelerator")  # where a layer may be placed, 
 _FIELDS = ("reference", "layer", "call", "covers", "reason", "noise", "simulated", "samples")
 RUN_CONDITIONS = ("runtime", "device", "batch_size", "threads")
 _TIMING = ("hardware", *RUN_CONDITIONS, "provider", "sample_shapes", "timer", "sync", "cuda_graph")
-_CONDITIONS: dict[About, tuple[str, ...]] = {
+_CONDITIONS: dict[object, tuple[str, ...]] = {
     "speed": _TIMING,
     "memory": RUN_CONDITIONS,
     "kernels": ("device",),

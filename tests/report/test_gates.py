@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline import Finding, InputError, Result
+from pipeline import Finding, InputError, Result, measured
 from pipeline.cli.compose import Sources, compose_experiments
 from pipeline.core.limits import Limits
 from pipeline.dag.check import ConfigError, check
@@ -16,6 +16,7 @@ from tests.report.made_up import (
     FORMAT_1,
     in_memory,
     latency,
+    made,
     placement,
     score,
     scores,
@@ -213,6 +214,20 @@ def test_a_tuned_model_is_held_to_what_tune_measured():
     assert "against float ONNX (" in gate(report, min_speedup=1).message  # not the stage `float`
     assert gate(report, max_accuracy_drop=0).passed
     assert gate(report, max_partitions=1).found == 2
+
+
+def test_every_row_that_an_analysis_measured_must_meet_the_limit():
+    rows = [{"model": "onnx", "peak": it} for it in (1.0, 9.0, 2.0)]
+    results = {"own": Result(kind="own", measurements=measured(rows, "peak"))}
+
+    assert gate(results, max={"peak": 5}).found == 9
+    assert gate(results, max={"peek": 50}).measured is False
+
+
+def test_the_size_on_disk_is_limited_in_millions_of_bytes():
+    results = {"onnx": made("export_onnx", size=2_500_000), "scores": scores()}
+
+    assert [gate(results, max_size_mb=it).passed for it in (2.5, 2.49)] == [True, False]
 
 
 def test_a_cached_stage_counts_as_one_that_ran():

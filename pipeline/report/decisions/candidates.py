@@ -151,8 +151,8 @@ def evidence(report: Report, model: str) -> Evidence:
             scored.append(Evidence(quality, result.objections[model], voiding))
     believed = [it for it in scored if it.rejection or not it.findings] or scored or [Evidence()]
     worst = max(believed, key=lambda it: (bool(it.rejection), len(it.objections)))
-    findings = dict.fromkeys((*worst.findings, *_findings_against(report, model)))
-    return Evidence(worst.quality, [*worst.objections, *others], list(findings))
+    against = dict.fromkeys((*worst.findings, *_findings_against(report, model)))
+    return Evidence(worst.quality, [*worst.objections, *others], list(against))
 
 
 def _findings_against(report: Report, model: str) -> Iterator[Finding]:

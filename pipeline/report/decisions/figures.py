@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel
 
-from pipeline.core.measurements import conditions_text, measured
+from pipeline.core.measurements import STANDARD, conditions_text, measured
 from pipeline.core.results import About, Measurement
 from pipeline.report.store.report import Report
 
@@ -81,18 +82,20 @@ def figures_of(
 
 
 def figures_in(report: Report, stage: str) -> list[Figures]:
-    groups: dict[tuple[str, str, str], Figures] = {}
+    """A name that comes again, as for a model that is listed twice, starts another group."""
+    groups: dict[tuple[str | None, str, str, int], Figures] = {}
+    seen: Counter[object] = Counter()
     for it in _measurements(report, stage):
-        key = it.model, it.about, repr(sorted(it.conditions.items()))
-        if key not in groups:
+        case = it.model, it.about, repr(sorted(it.conditions.items()))
+        seen[case, it.name, it.part] += 1
+        if (key := (*case, seen[case, it.name, it.part])) not in groups:
             groups[key] = Figures(
                 stage=stage, model=it.model, about=it.about, conditions=it.conditions, items=[]
             )
-        if groups[key].get(it.name, it.part) is None:  # a model may be listed twice
-            groups[key].items.append(it)
-    for (_, about, conditions), own in groups.items():
+        groups[key].items.append(it)
+    for (_, about, conditions, _), own in groups.items():
         if about == "speed":
-            _add_doubts(report, own, groups.get((own.reference or "", about, conditions)))
+            _add_doubts(report, own, groups.get((own.reference, about, conditions, 1)))
     return list(groups.values())
 
 
@@ -129,6 +132,12 @@ def first(report: Report, about: About, model: str | None) -> Figures | None:
     """The figures that stand for a model: of its timings, a real one with a speed-up."""
     own = [it for it in figures_of(report, about, model or "") if it.main]
     return min(own, key=lambda it: (it.simulated, it.value("speedup") is None), default=None)
+
+
+def about_of(report: Report, name: str) -> About:
+    """What the measurements of a name are about."""
+    own = (it.about for it in figures_of(report) if it.get(name))
+    return next(own, STANDARD[name].about if name in STANDARD else "other")
 
 
 def scores(report: Report) -> dict[str, Figures]:

@@ -6,9 +6,14 @@ from collections.abc import Iterator
 
 from pipeline.core.errors import did_you_mean
 from pipeline.core.limits import Limit, Limits
-from pipeline.core.measurements import STANDARD
 from pipeline.core.results import SEVERITY_RANK, About, Gate
-from pipeline.report.decisions.figures import KIND_ABOUT, figures_of, model_to_ship, models_by_stage
+from pipeline.report.decisions.figures import (
+    KIND_ABOUT,
+    about_of,
+    figures_of,
+    model_to_ship,
+    models_by_stage,
+)
 from pipeline.report.store.report import Report
 
 
@@ -56,9 +61,10 @@ def _check(report: Report, limit: Limit, model: str | None) -> Gate:
     wherever it was measured, and so does a stage that failed to measure it."""
     own = figures_of(report, model=model or "")
     groups = [it for it in own if any(each.name == limit.name for each in it.items)]
-    about = groups[0].about if groups else getattr(STANDARD.get(limit.name), "about", "other")
+    about = about_of(report, limit.name)
     if about == "quality" and groups:
-        groups = [min(groups, key=lambda it: it.reference == model)]
+        stage = min(groups, key=lambda it: it.reference == model).stage
+        groups = [it for it in groups if it.stage == stage]
     gaps = [] if about == "quality" and groups else list(_unfinished(report, about, model))
     if limit.name == "speedup" and any(it.value("speedup") for it in groups):
         # Under one runtime it may be the first model, and so have no speed-up.

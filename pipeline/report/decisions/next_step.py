@@ -6,10 +6,9 @@ import math
 from collections.abc import Collection
 from itertools import pairwise
 
-from pipeline.core.measurements import STANDARD
 from pipeline.core.results import About, Gate
 from pipeline.report.decisions.candidates import candidates_of, evidence, featured, is_simulation
-from pipeline.report.decisions.figures import Figures, figures_of, model_to_ship, scores
+from pipeline.report.decisions.figures import Figures, about_of, figures_of, model_to_ship, scores
 from pipeline.report.decisions.gates import limit_of
 from pipeline.report.decisions.topics import Topic
 from pipeline.report.decisions.wording import worst_sqnr
@@ -78,8 +77,7 @@ def _to_pass(report: Report, gate: Gate, found: list[Topic]) -> str:
         return _remedy(missed or alarms) or "Add the stage that measures the limit's figure."
     if gate.measured is False:
         return f"Have the figure of {gate.name} measured, or drop that limit. Its gate says why."
-    own = (it.about for it in figures_of(report, model=gate.model) if it.get(limit.name))
-    about = STANDARD[limit.name].about if limit.name in STANDARD else next(own, "other")
+    about = about_of(report, limit.name)
     if about == "quality":
         return _to_regain_quality(report, gate.model, found)
     otherwise = f"Change the model until its {limit.name} meets the limit, or change the limit."

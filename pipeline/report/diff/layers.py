@@ -68,7 +68,7 @@ def _moves(sides: Sides, old: Measurement, new: Measurement) -> Iterator[Move]:
     verdict = "same" if None in (old.ranked, new.ranked) else judged(old, new, sides.tolerances)
     if verdict == "same" and old.text == new.text:
         return
-    details = ", ".join(filter(None, (new.call and f"call {new.call}", new.part)))
+    details = ", ".join(filter(None, (f"call {new.call}" if new.call else None, new.part)))
     yield Move(
         new.name,
         old.text or old.ranked,

@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.text import Text
 
 from pipeline.report.formats import NOT_MEASURED, Grid, printable
-from pipeline.report.index.headlines import read_headlines, stamps_under
+from pipeline.report.index.headlines import Headline, read_headlines, stamps_under
 from pipeline.report.index.trends import figure_names, text_of
 from pipeline.report.views import terminal
 
@@ -16,7 +16,7 @@ def print_versions(root: Path) -> None:
     if not (versions := read_headlines(root, stamps_under(root))):
         print(f"No reports under {root}.")
         return
-    runs = {}
+    runs: dict[str, Headline] = {}
     for name, version in versions.items():
         runs |= {name: version} | {
             f"{name}/jobs/{number}": job for number, job in version.jobs.items()

@@ -126,8 +126,8 @@ def _scores(row: Row, reference: Row, result: Result) -> Iterator[Measurement]:
             output["worst_channel_sqnr_db"],
         )
         if output["state"] == "not_measured":
-            why = f"its {place or 'output'} is missing, or has another shape"
-            yield from measured([output], "sqnr_db", reason=why, **shared)
+            gap = f"its {place or 'output'} is missing, or has another shape"
+            yield from measured([output], "sqnr_db", reason=gap, **shared)
         if worst is not None:
             part = "" if output["scored"] else place
             yield from measured([output], "worst_channel_sqnr_db", part=part, **shared)

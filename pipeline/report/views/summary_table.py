@@ -298,5 +298,7 @@ def _quality_note(report: Report) -> str | None:
 
 def _placement_note(report: Report) -> str | None:
     own = next((it for it in figures_of(report, "placement") if it.main), None)
-    example = ", as an example. Choose your chip with target=" * bool(own and own.items[0].example)
-    return own and f"Partitions: an estimate for {own.conditions.get('target')}{example}"
+    if own is None:
+        return None
+    example = ", as an example. Choose your chip with target=" * own.items[0].example
+    return f"Partitions: an estimate for {own.where}{example}"

@@ -105,7 +105,9 @@ def _cells_for_each(report: Report) -> int:
 def _job_bars(report: Report) -> list[JobBar]:
     """A sweep's timings for one sample, which compare across batch sizes. It needs no library."""
     rows = sweep_table(report).tables[SWEEP] if report.is_sweep else []
-    timed = [(r, r["median_ms"] / r["batch_size"]) for r in rows if r["median_ms"] is not None]
+    timed = [
+        (r, r["median_ms"] / r["batch_size"]) for r in rows if r["median_ms"] and r["batch_size"]
+    ]
     longest = max((ms for _, ms in timed), default=0) or 1
     return [
         JobBar(

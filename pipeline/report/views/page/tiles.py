@@ -25,10 +25,10 @@ def tiles(report: Report, model: str) -> list[Tile]:
     quality, timing, placed = (first(report, it, model) for it in ("quality", "speed", "placement"))
     sizes = wording.sizes_of(report, model)
     made: list[tuple[str, About, Words | None]] = [
-        ("Quality", "quality", quality and _quality(quality)),
-        ("Speed", "speed", timing and _speed(timing)),
-        ("Size", "quality", sizes and (size(sizes.own), sizes.kind, sizes.against)),
-        ("Accelerator share", "placement", placed and _placement(placed)),
+        ("Quality", "quality", _quality(quality) if quality else None),
+        ("Speed", "speed", _speed(timing) if timing else None),
+        ("Size", "quality", (size(sizes.own), sizes.kind, sizes.against) if sizes else None),
+        ("Accelerator share", "placement", _placement(placed) if placed else None),
     ]
     if not any(words for _, _, words in made):
         return []
