@@ -27,7 +27,7 @@ def model_hashes(model: Model, path: Path | None, factory: Any) -> dict[str, Any
     files = [*filter(None, [path]), *model.side_files, *named_files(factory)]
     if path is not None and model.provenance.precision == "quantized" and model.qat_weights():
         files.append(path.with_name(QAT_WEIGHTS_FILE))
-    content = model.content()["model"]
+    content = model.content()
     sources = source_files(content)
     hashes: dict[str, Any]
     try:

@@ -23,7 +23,7 @@ from pipeline.quantize.losses import Loss, choose_loss
 
 
 def content_sha256(model: Model) -> str:
-    return sha256([model.content()["model"], model.provenance, model.name_map])
+    return sha256([model.content(), model.provenance, model.name_map])
 
 
 def user_code_sha256(model: Model, data: Data | None, options: Mapping[str, Any]) -> str:
@@ -33,7 +33,7 @@ def user_code_sha256(model: Model, data: Data | None, options: Mapping[str, Any]
     """
     own = [options.get(name) for name in ("loss", "task")]
     own = [it for it in own if isinstance(it, Mapping) or "." in str(it)]
-    files = source_files(model.content()["model"]) | named_files(own)
+    files = source_files(model.content()) | named_files(own)
     graphs = []
     if data is not None and model.keeps_modules and options["kind"] != "train":
         try:

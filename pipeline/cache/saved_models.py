@@ -30,7 +30,7 @@ def write(made: Model, given: Model, folder: Path) -> dict[str, Any]:
     }
     if made.keeps_modules:
         back = read(folder, facts, given)
-        if sha256(back.content()["model"]) != sha256(made.content()["model"]):
+        if sha256(back.content()) != sha256(made.content()):
             raise NoFingerprintError("training changed more of the model than its state dict")
     return facts
 
@@ -44,7 +44,7 @@ def read(folder: Path, facts: dict[str, Any], given: Model) -> Model:
         fitted_on_more=facts["fitted_on_more"],
     )
     if file.suffix == ".pt":
-        module = copy_of(given.on("cpu").content()["model"])
+        module = copy_of(given.on("cpu").content())
         module.load_state_dict(torch.load(file, weights_only=True))
         model: Model = EagerModel(module.eval())
     else:

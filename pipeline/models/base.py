@@ -176,8 +176,8 @@ class Model(ABC):
         """The bytes of all stored tensors, at their stored precision."""
 
     @abstractmethod
-    def content(self) -> dict[str, Any]:
-        """The live objects that make it the model that it is, for a fingerprint."""
+    def content(self) -> Any:
+        """The module or the file that holds its graph and weights, for a hash."""
 
     @abstractmethod
     def on(self, device: str) -> Model:

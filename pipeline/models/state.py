@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from pipeline.data.batch import raw_bytes
+
+_SUMMARY_DEPTH = 2  # a module's attributes, and what its lists and tables hold
 
 
 def is_quantizer(module: Any) -> bool:
@@ -85,6 +90,21 @@ def frozen(root: nn.Module, fast_attention: bool = False) -> Iterator[None]:
             module.training = training
             module._buffers.clear()
             module._buffers.update(buffers)
+
+
+def state_summary(root: nn.Module) -> list[Any]:
+    """Equal as long as nobody changes the module: its tensors, attributes, parts and hooks."""
+
+    def summary(value: Any, depth: int) -> Any:
+        is_dense = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided
+        if is_dense and not (value.is_quantized or value.is_meta):
+            return value.shape, value.dtype, zlib.crc32(raw_bytes(value))
+        if isinstance(value, dict | list | tuple) and depth < _SUMMARY_DEPTH:
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            return [(repr(key), summary(item, depth + 1)) for key, item in items]
+        return value if isinstance(value, int | float | str | None) else id(value)
+
+    return [summary(vars(part), 0) for part in root.modules()]
 
 
 def _must_observe(root: nn.Module) -> set[nn.Module]:

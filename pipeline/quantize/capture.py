@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import weakref
-import zlib
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from pipeline.core import progress
 from pipeline.core.errors import InputError, describe
-from pipeline.data.batch import Batch, Data, raw_bytes
+from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
 from pipeline.models.binding import call_arguments
 from pipeline.models.eager import EagerModel
@@ -23,7 +21,7 @@ from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.nodes import mutates
 from pipeline.models.graph.program import export, module_from_program, traced_again
 from pipeline.models.nested import to_builtin
-from pipeline.models.state import frozen
+from pipeline.models.state import frozen, state_summary
 from pipeline.quantize.export_check import SAME_KERNELS_DB, ExportCheck
 from pipeline.quantize.guard_probes import guards_against_one, guards_that_matter
 
@@ -40,31 +38,10 @@ def to_graph(model: Model, data: Data) -> GraphModel:
         return model
     if not isinstance(model, EagerModel):
         raise InputError("this needs a torch model, and was given an ONNX one")
-    if model not in _traced or _traced[model][0] != (data, _state(model.module)):
+    if model not in _traced or _traced[model][0] != (data, state_summary(model.module)):
         graph = _trace(model.on("cpu"), data)
-        _traced[model] = (data, _state(model.module)), graph
+        _traced[model] = (data, state_summary(model.module)), graph
     return _traced[model][1]
-
-
-def _state(root: nn.Module) -> list[Any]:
-    """What differs if the user changes a module between two analyses."""
-
-    def summary(value: Any) -> Any:
-        if type(value) in (Tensor, nn.Parameter) and not (value.is_quantized or value.is_sparse):
-            return value.shape, value.dtype, zlib.crc32(raw_bytes(value))
-        return value if isinstance(value, int | float | str | None) else id(value)
-
-    return [
-        (id(part), [(name, summary(value)) for name, value in table.items()])
-        for part in root.modules()
-        for table in (
-            vars(part),
-            part._parameters,
-            part._buffers,
-            part._forward_hooks,
-            part._forward_pre_hooks,
-        )
-    ]
 
 
 def _trace(model: EagerModel, data: Data) -> GraphModel:

@@ -180,13 +180,13 @@ def test_a_qat_model_of_format_1_opens_whole(name):
 
 
 def test_qat_weights_are_stored_as_safetensors(tuned, held_out, tmp_path):
-    twin = tuned.onnx.qat_weights()
+    weights = tuned.onnx.qat_weights()
 
     loaded = pipeline.load_model(tuned.onnx.save(tmp_path))
 
     stored = safetensors.torch.load_file(tmp_path / "model.float_weights")
-    assert sum(tensor.numel() for tensor in stored.values()) == twin.parameter_count()
-    assert torch.equal(outputs(loaded.qat_weights(), held_out), outputs(twin, held_out))
+    assert sum(tensor.numel() for tensor in stored.values()) == weights.parameter_count()
+    assert torch.equal(outputs(loaded.qat_weights(), held_out), outputs(weights, held_out))
 
 
 class Assorted(nn.Module):

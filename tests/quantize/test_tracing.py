@@ -55,6 +55,17 @@ def test_a_module_that_has_changed_is_traced_again(change, held_out):
     assert torch.allclose(outputs(to_graph(model, held_out), held_out), expected, atol=1e-5)
 
 
+def test_a_module_that_has_changed_shows_its_new_layers(held_out):
+    module = nn.Sequential(networks.conv(), nn.ReLU())
+    model = pipeline.load_model(module)
+    model.layer_graph(held_out.first())
+
+    module[1] = nn.Tanh()
+
+    types = [member.type for member in model.layer_graph(held_out.first()).members()]
+    assert types == ["input", "Conv2d", "Tanh"]
+
+
 def through_a_view(m, x):
     y = m.conv(x)
     y[:, :2].relu_()

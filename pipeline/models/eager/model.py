@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import itertools
 import uuid
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.core.errors import DeviceAbsentError, InputError
-from pipeline.data.batch import Batch, Data
+from pipeline.data.batch import Batch, Data, raw_bytes
 from pipeline.models.base import LeafRule, Model, ModuleUse, Provenance, Trace, Weight, is_half
 from pipeline.models.binding import call_arguments
 from pipeline.models.devices import same_device
@@ -38,7 +39,7 @@ from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.nested import flatten
 from pipeline.models.quant_params import Quantizer
 from pipeline.models.scopes import Around
-from pipeline.models.state import frozen, replaced, to_cpu
+from pipeline.models.state import frozen, replaced, state_summary, to_cpu
 from pipeline.models.stored import Stored
 
 
@@ -57,6 +58,7 @@ class EagerModel(Model):
         self._source: Model | None = None  # lends its names
         self._source_paths: set[str] | None = None
         self._qat_weights: Model | None = None
+        self._recorded: tuple[Any, tuple[Structure, Recorder]] | None = None
         self._rounds = True  # false in the model that stands for a QAT model's weights
 
     @property
@@ -166,8 +168,8 @@ class EagerModel(Model):
     def size_bytes(self) -> int:
         return weights.size_bytes(self.layout())
 
-    def content(self) -> dict[str, Any]:
-        return {"model": self.module, "provenance": self.provenance, "names": self.name_map}
+    def content(self) -> nn.Module:
+        return self.module
 
     def require_device(self, device: str) -> None:
         super().require_device(device)
@@ -245,6 +247,17 @@ class EagerModel(Model):
             yield
 
     def _record(self, batch: Batch, keeps_values: bool = False) -> tuple[Structure, Recorder]:
+        """Each analysis asks about its first batch, so the last record is kept."""
+        if keeps_values:
+            return self._record_anew(batch, keeps_values)
+        inputs = [(t.shape, t.dtype, zlib.crc32(raw_bytes(t))) for t in batch.inputs]
+        asked = [batch.names, inputs, self._source_paths, self._rounds, self.device]
+        if self._recorded is None or self._recorded[0] != (asked, state_summary(self.module)):
+            found = self._record_anew(batch, keeps_values)
+            self._recorded = (asked, state_summary(self.module)), found
+        return self._recorded[1]
+
+    def _record_anew(self, batch: Batch, keeps_values: bool) -> tuple[Structure, Recorder]:
         args, kwargs = self.bind(batch)
         with with_plain_weights(self.module):
             layout = self.layout()

@@ -19,7 +19,6 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch._export.serde import serialize as serde
 from torch.export import ExportedProgram
 
 from pipeline.core.errors import InputError, describe
@@ -56,7 +55,7 @@ def write_safetensors(program: ExportedProgram, provenance: str, path: Path) -> 
     stored = program.state_dict | program.constants
     first_names: dict[int, str] = {}
     names = {name: first_names.setdefault(id(tensor), name) for name, tensor in stored.items()}
-    graph = serde.serialize(program).exported_program
+    graph = _serde().serialize(program).exported_program
     notes = {
         PROVENANCE_ENTRY: provenance,
         _GRAPH: graph.decode(),
@@ -118,7 +117,7 @@ def _tensors(folder: zipfile.Path) -> dict[str, Tensor]:
         if entry["use_pickle"]:
             tensors[name] = _unpickled((folder / record).read_bytes())
             continue
-        dtype = serde.deserialize_scalar_type(meta["dtype"])
+        dtype = _serde().deserialize_scalar_type(meta["dtype"])
         sizes, strides = ([n["as_int"] for n in meta[key]] for key in ("sizes", "strides"))
         if record not in flat and (raw := bytearray((folder / record).read_bytes())):
             flat[record] = torch.frombuffer(raw, dtype=dtype).clone()
@@ -137,6 +136,10 @@ def _unpickled(content: bytes) -> Any:
         raise NeedsTrustError("pickled Python objects") from error
 
 
+def _serde() -> Any:
+    return importlib.import_module("torch._export.serde.serialize")  # it takes two seconds
+
+
 def _program(graph: Any, tensors: Mapping[str, Tensor], trusted: bool) -> ExportedProgram:
     if not trusted and (text := next(code_in(graph), None)) is not None:
         raise NeedsTrustError(f"{text[:80]!r} in its graph")
@@ -152,4 +155,4 @@ def _program(graph: Any, tensors: Mapping[str, Tensor], trusted: bool) -> Export
                 constants[name] = tensors[name]
     # torch unpickles bytes, and takes a dict as it is.
     parts: Any = json.dumps(graph).encode(), state, constants, b""
-    return serde.deserialize(serde.SerializedArtifact(*parts))
+    return _serde().deserialize(_serde().SerializedArtifact(*parts))

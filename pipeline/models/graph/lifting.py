@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._export.verifier import TrainingIRVerifier
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as signature
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
@@ -49,6 +48,8 @@ def can_lift(module: GraphModule) -> bool:
 
 def lift(module: GraphModule, example_inputs: Any) -> ExportedProgram:
     """The program shares the module's tensors. It has no guards, and takes any open length."""
+    from torch._export.verifier import TrainingIRVerifier  # it takes two seconds
+
     graph = Graph()
     inputs = module.graph.find_nodes(op="placeholder")
     fake_mode = inputs[0].meta["val"].fake_mode

@@ -176,12 +176,8 @@ class GraphModel(Model):
     def file_bytes(self) -> int | None:
         return self.read_bytes
 
-    def content(self) -> dict[str, Any]:
-        found = {"model": self.module, "provenance": self.provenance, "names": self.name_map}
-        tuned = (
-            self._qat_weights if self.provenance.precision == "quantized" else None
-        )  # or derived
-        return found | {"qat_weights": tuned and tuned.content()}
+    def content(self) -> GraphModule:
+        return self.module
 
     def on(self, device: str) -> GraphModel:
         device = self.resolve_device(device)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import onnx
@@ -204,13 +204,8 @@ class OnnxModel(Model):
     def file_bytes(self) -> int:
         return self.file.read_bytes or self.proto.ByteSize()
 
-    def content(self) -> dict[str, Any]:
-        return {
-            "model": self.file.sha256(),
-            "names": self.name_map,
-            "runtime": (self.runtime, vars(self.backend)),
-            "qat_weights": self._qat_weights and self._qat_weights.content(),
-        }
+    def content(self) -> str:
+        return self.file.sha256()
 
     def on(self, device: str) -> OnnxModel:
         device = self.resolve_device(device)
