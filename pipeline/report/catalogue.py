@@ -88,6 +88,11 @@ CATALOGUE = {
         "warning",
         "A layer's integer kernel [saturates](kernels.md#saturation) on this processor",
     ),
+    "input_rounding": Entry(
+        "Kernels round their inputs too",
+        "warning",
+        "A weight-only kernel loses accuracy by [rounding its input](kernels.md#input-rounding)",
+    ),
     "fusion_changes_output": Entry(
         "Fusing changes the output", "warning", "The fused copy is under 60 dB"
     ),

@@ -25,7 +25,7 @@ from pipeline.profiling.timing.rounds import time_side_by_side
 from pipeline.profiling.timing.settings import Budget, Launch
 from pipeline.profiling.timing.timers import Call, Subject
 from pipeline.runtimes.onnx_parts import Cut, cut_out, find_cut
-from pipeline.runtimes.readings import Kernels, LayerUsage, Saturation, Usage
+from pipeline.runtimes.readings import InexactKernel, Kernels, LayerUsage, Usage
 from pipeline.runtimes.taps import Session, Tapper
 
 
@@ -96,8 +96,8 @@ class Runtime(ABC):
     def kernels(self, model: Any) -> Kernels:
         raise NotMeasuredError(f"{self.name} does not tell which kernels it runs")
 
-    def saturation(self, model: Any, data: Data) -> list[Saturation]:
-        """Of the kernels that are known to be able to overflow."""
+    def inexact_kernels(self, model: Any, data: Data) -> list[InexactKernel]:
+        """Those that are known to overflow, or to round more than the file says."""
         return []
 
     def profile(self, model: Any, batch: Batch, plan: Plan) -> list[Window]:

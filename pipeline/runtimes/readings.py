@@ -80,14 +80,14 @@ class Kernels:
 
 
 @dataclass
-class Saturation:
-    """A kernel whose integer sums can overflow, and what it did on the data."""
+class InexactKernel:
+    """A kernel that can overflow or that rounds its input, beside an exact one on the data."""
 
     layer: str
     covers: list[str]
     call: int
     kernel: str
-    peak_weight: int
+    peak_weight: int | None  # of one that can overflow
     overflows: bool | None = None
     wrong_share: float | None = None
     sqnr_db: float | None = None
@@ -95,6 +95,10 @@ class Saturation:
     worst_exact: float | None = None
     worst_real: float | None = None
     reason: str | None = None
+
+    @property
+    def rounds_input(self) -> bool:
+        return self.peak_weight is None
 
 
 @dataclass

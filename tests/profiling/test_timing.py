@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -52,7 +53,7 @@ def test_queued_work_is_waited_for_and_the_first_call_and_warm_up_are_left_out()
     assert len(device.log) == 1 + 3 + 25
 
 
-@pytest.mark.parametrize(("seconds", "calls"), [(1 / 1024, 5), (1 / 16, 2), (1.0, 1)])
+@pytest.mark.parametrize(("seconds", "calls"), [(1 / 1024, 5), (1 / 32, 3), (1.0, 1)])
 def test_slow_calls_warm_up_sooner(seconds, calls):
     device = QueueingDevice()
 
@@ -114,6 +115,18 @@ def test_an_interval_that_ends_early_still_holds_the_truth_19_times_in_20(spread
         misses += not found["speedup_low"] <= true <= found["speedup_high"]
 
     assert misses <= 15 + 2 * 3.8  # the mean and two deviations of 300 draws at 5%
+
+
+def test_a_slow_simulation_stops_after_three_rounds_and_is_paired_with_those():
+    device = QueueingDevice()
+    subjects = {
+        "a": device.subject("a", 1.0),
+        "b": replace(device.subject("b", 2.0), is_rough=True),
+    }
+
+    found = device.time(subjects, 1, 1000, 2)
+
+    assert (found["a"].runs, found["b"].runs, found["b"].speedup) == (6, 3, 0.5)
 
 
 def test_figures_of_known_samples():

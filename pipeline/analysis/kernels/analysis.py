@@ -13,9 +13,14 @@ from pipeline.core.errors import InputError
 from pipeline.core.measurements import measured
 from pipeline.core.results import Finding, Result, Row, Severity
 from pipeline.runtimes.base import NotMeasuredError
-from pipeline.runtimes.readings import LayerKernel, NodeKernel, Saturation, renamed
+from pipeline.runtimes.readings import InexactKernel, LayerKernel, NodeKernel, renamed
 
-_TABLES = {"kernels": LayerKernel, "saturation": Saturation, "nodes": NodeKernel}
+_TABLES = {
+    "kernels": ["model", *(field.name for field in fields(LayerKernel)), "runtime"],
+    "saturation": ["model", *(field.name for field in fields(InexactKernel))],
+    "input_rounding": ["model", "layer", "covers", "call", "kernel", "sqnr_db", "reason"],
+    "nodes": ["model", *(field.name for field in fields(NodeKernel))],
+}
 
 
 @analysis(KernelsOptions)
@@ -47,7 +52,12 @@ def kernels(models: Models, data: Any, options: KernelsOptions) -> Result:
         nodes = [replace(node, layer=node.layer and names(node.layer)) for node in found.nodes]
         own = {"model": name}
         tables["kernels"] += [own | asdict(it) | {"runtime": model.runtime} for it in found.layers]
-        tables["saturation"] += [own | asdict(it) for it in at_risk]
+        tables["saturation"] += [own | asdict(it) for it in at_risk if not it.rounds_input]
+        tables["input_rounding"] += [
+            {column: getattr(it, column) for column in _TABLES["input_rounding"]}
+            for it in at_risk
+            if it.rounds_input
+        ]
         tables["nodes"] += [own | asdict(it) for it in nodes]
         findings += [*fallback_findings(name, found), *saturation_findings(at_risk)]
         providers = Counter(layer.provider or "unknown" for layer in found.layers)
@@ -59,11 +69,7 @@ def kernels(models: Models, data: Any, options: KernelsOptions) -> Result:
         kind="kernels",
         summary={"models": summaries, "not_read": not_read},
         tables=tables,
-        columns={
-            table: ["model", *(field.name for field in fields(row))]
-            for table, row in _TABLES.items()
-            if not tables[table]
-        },
+        columns={table: columns for table, columns in _TABLES.items() if not tables[table]},
         measurements=measured(counts, "integer_kernels", "quantized_layers")
         + measured(tables["kernels"], "kernel"),
         findings=findings + (silent if len(silent) == len(named) else []),

@@ -1,4 +1,4 @@
-"""The findings about kernels that can overflow on x86 without VNNI, and those that do here."""
+"""The findings about kernels that overflow, here or on other processors, or round their input."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from pipeline.core.results import Finding
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
 from pipeline.report.formats import cell, counted
-from pipeline.runtimes.readings import SAFE_WEIGHT, Saturation, renamed
+from pipeline.runtimes.readings import SAFE_WEIGHT, InexactKernel, renamed
 
+_HARMLESS_DB = 35.0  # evenly spread inputs keep over 40
 _CAUSE = "x86 without VNNI adds pairs of uint8 × int8 products in 16 bits"
 REMEDY = (
     "Keep the weights to 7 bits, at full speed: recipe=default, or reduce_range=True in "
@@ -21,13 +22,13 @@ REMEDY = (
 
 
 @dataclass(kw_only=True)
-class SaturationRow(Saturation):
+class SaturationRow(InexactKernel):
     model: str
 
 
 def check_saturation(name: str, model: Model, data: Data) -> list[SaturationRow]:
     """A row for each kernel that is at risk. A model that has none is not run."""
-    found = (renamed(it, model.name_map) for it in model.backend.saturation(model, data))
+    found = (renamed(it, model.name_map) for it in model.backend.inexact_kernels(model, data))
     return [SaturationRow(**vars(it), model=name) for it in found]
 
 
@@ -37,6 +38,8 @@ def saturated_layers(rows: Sequence[SaturationRow]) -> frozenset[str]:
 
 def saturation_findings(rows: Sequence[SaturationRow]) -> Iterator[Finding]:
     """Of one model's rows."""
+    yield from input_rounding_findings(rows)
+    rows = [row for row in rows if not row.rounds_input]
     for row in (row for row in rows if row.overflows):
         call = f" (call {row.call})" if row.call else ""
         exact, real = (cell("value", value) for value in (row.worst_exact, row.worst_real))
@@ -65,4 +68,26 @@ def saturation_findings(rows: Sequence[SaturationRow]) -> Iterator[Finding]:
             f"saturate on x86 without VNNI ({listed(row.covers[0] for row in rows)}); "
             + (f"{unknown} could not be checked, and of the rest {seen}" if unknown else seen),
             advice=f"Ignore this if the model only runs on Arm or with VNNI. {REMEDY}",
+        )
+
+
+def input_rounding_findings(rows: Sequence[SaturationRow]) -> Iterator[Finding]:
+    lossy = {
+        n: row.sqnr_db for n, row in enumerate(rows) if row.rounds_input and row.sqnr_db is not None
+    }
+    if order := sorted((n for n in lossy if lossy[n] < _HARMLESS_DB), key=lossy.__getitem__):
+        worst, names = rows[order[0]], listed(rows[n].covers[0] for n in order)
+        yield Finding(
+            code="input_rounding",
+            severity="warning",
+            model=worst.model,
+            layer=worst.layer,
+            call=worst.call,
+            covers=worst.covers,
+            message=f"{worst.kernel} rounds the input of {counted(len(order), 'layer')} to int8, "
+            f"although only the weights are quantized ({names}). "
+            f"That alone leaves {worst.sqnr_db:.1f} dB in {worst.covers[0]}",
+            advice="An outlier in the input makes that rounding coarse. Multiply in float, which "
+            "is slower: the session option session.qdq_matmulnbits_accuracy_level=1 for a QDQ "
+            "file, or accuracy_level=1 where the file holds MatMulNBits.",
         )

@@ -36,6 +36,7 @@ class _Entrant(NamedTuple):
     runtime: Runtime
     package: Any  # or the Path of its pickle
     inputs: list[Any]
+    simulated: bool
 
 
 def time_models(
@@ -77,7 +78,7 @@ def _until_done(
 
     def entrant(model: Model, package: Any) -> _Entrant:
         inputs = [model.backend.inputs(model, batch) for batch in case.pool]
-        return _Entrant(model.backend, package, inputs)
+        return _Entrant(model.backend, package, inputs, model.simulated)
 
     found = {
         name: it if it.reason else attempt_here(partial(entrant, models[name], it.value))
@@ -117,12 +118,13 @@ def _time(
 ) -> Iterator[dict[str, Timing]]:
     with ExitStack() as stack:
         subjects = {}
-        for name, (runtime, package, inputs) in entrants.items():
+        for name, (runtime, package, inputs, simulated) in entrants.items():
             announce(name)
             runtime.require_device(launch.device)  # which starts a GPU: no part of a model's load
             package, load_ms = _loaded(package) if isinstance(package, Path) else (package, None)
             subject = stack.enter_context(runtime.timed_calls(package, inputs, launch))
-            subjects[name] = replace(subject, facts={"load_ms": load_ms} | subject.facts)
+            facts = {"load_ms": load_ms} | subject.facts
+            subjects[name] = replace(subject, facts=facts, is_rough=simulated)
         timings = time_side_by_side(subjects, budget, launch, announce)
     yield timings
 

@@ -84,11 +84,11 @@ def speedup(reference: Rounds, candidate: Rounds) -> dict[str, Any]:
 
     Nothing where a call is too short for the clock.
     """
-    medians = _medians([reference, candidate])
+    medians = _medians([reference[: len(candidate)], candidate])
     if not medians.all():
         return {}
     ratio = float(np.median(np.concatenate(reference)) / np.median(np.concatenate(candidate)))
-    if len(reference) < 2:
+    if len(candidate) < 2:
         return {"speedup": ratio}
     centre, margin = _trimmed_mean(np.log(medians[0] / medians[1]))
     margin = math.hypot(margin, _BETWEEN_COPIES)
@@ -103,14 +103,15 @@ def speedup(reference: Rounds, candidate: Rounds) -> dict[str, Any]:
 
 def is_settled(subjects: Sequence[Rounds]) -> bool:
     """Whether more rounds would tell little: each interval is as narrow as two copies allow, or
-    else within a tenth and far from 1. A lone subject goes by its own time."""
+    else within a tenth and far from 1. A lone subject's own time must be known within a tenth."""
     medians = _medians(subjects)
     if not medians.all():
         return False
-    logs = np.log(medians[0] / (medians[1:] if len(medians) > 1 else [[np.median(medians)]]))
+    if len(medians) == 1:
+        return _trimmed_mean(np.log(medians[0]))[1] <= _WIDEST_SETTLED
     return all(
         margin <= max(_BETWEEN_COPIES, min(_WIDEST_SETTLED, abs(centre) / 3))
-        for centre, margin in map(_trimmed_mean, logs)
+        for centre, margin in map(_trimmed_mean, np.log(medians[0] / medians[1:]))
     )
 
 

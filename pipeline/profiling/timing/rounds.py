@@ -14,7 +14,9 @@ from pipeline.profiling.timing.timers import Subject
 
 POOL_BYTES = 512 * 2**20  # far more than any cache holds
 
-_ROUNDS, _ROUNDS_IF_SLOW, _FEWEST_ROUNDS = 20, 10, 6
+_ROUNDS = 20
+# Where calls are slow: the most, the fewest, and those of a subject whose time is not quoted.
+_SLOW_ROUNDS, _FEWEST_ROUNDS, _ROUGH_ROUNDS = 10, 6, 3
 _WARMUP_CALLS, _WARMUP_SECONDS = 5, 0.1
 _MOST_RUNS = 100_000  # under a time budget alone
 _MOST_QUEUED = 1000  # calls between two waits for the device
@@ -48,6 +50,7 @@ class _Turns:
 
     def __init__(self, name: str, subject: Subject, announce: Callable[[str], None]) -> None:
         self._name, self._timer, self._announce = name, subject.timer, announce
+        self.is_rough = subject.is_rough
         announce(name)
         with self._timer.active():
             self.pace = self._timer.on_host(subject.calls[0])  # the seconds of its latest call
@@ -61,16 +64,16 @@ class _Turns:
         self.facts |= {"timer": self._timer.name, "sync": self._timer.sync}
 
     def take(self, runs: int, seconds: float = math.inf, drops_one: bool = False) -> list[float]:
-        """At least one call, and then more until either limit is reached."""
+        """At least one call, and then as many as fit both limits."""
         samples: list[float] = []
         spent = unannounced = 0.0
         self._announce(self._name)
         with self._timer.active():
             if drops_one:
                 self._timer.time(self._call, 1)
-            while len(samples) < runs and (not samples or spent < seconds):
+            while len(samples) < runs and (not samples or spent + self.pace <= seconds):
                 fitting = (seconds - spent) / self.pace if self.pace else 1
-                most = math.ceil(min(runs - len(samples), fitting, _MOST_QUEUED))
+                most = int(min(runs - len(samples), fitting, _MOST_QUEUED))
                 taken = self._timer.time(self._call, max(most, 1))
                 samples += taken
                 self.pace, elapsed = taken[-1], sum(taken)
@@ -92,15 +95,22 @@ def _interleaved(subjects: Mapping[str, _Turns], budget: Budget) -> dict[str, Ro
         subject.take(*warmup)
     runs, seconds = budget.runs or _MOST_RUNS, budget.max_seconds or math.inf
     is_slow = max(subject.pace for subject in subjects.values()) * _ROUNDS > seconds
-    count = min(_ROUNDS_IF_SLOW if is_slow else _ROUNDS, runs)
+    count = min(_SLOW_ROUNDS if is_slow else _ROUNDS, runs)
     rounds: dict[str, Rounds] = {name: [] for name in subjects}
     for number in range(count):
+        if is_slow and number == _ROUGH_ROUNDS:
+            subjects = _but_rough(subjects)
         share = len(range(number, runs, count))
         for name, subject in list(subjects.items())[:: -1 if number % 2 else 1]:
             is_long = min(share, seconds / count / (subject.pace or 1e-9)) >= _LONG_TURN
             # The other subjects have taken the caches.
             drops_one = len(subjects) > 1 and budget.warmup != 0 and is_long
             rounds[name].append(subject.take(share, seconds / count, drops_one))
-        if is_slow and number + 1 >= _FEWEST_ROUNDS and is_settled(list(rounds.values())):
+        if is_slow and number + 1 >= _FEWEST_ROUNDS and is_settled([rounds[n] for n in subjects]):
             break
     return rounds
+
+
+def _but_rough(subjects: Mapping[str, _Turns]) -> Mapping[str, _Turns]:
+    """The reference stays in any case."""
+    return {name: it for n, (name, it) in enumerate(subjects.items()) if not (n and it.is_rough)}

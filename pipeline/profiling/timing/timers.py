@@ -48,3 +48,4 @@ class Subject:
     # Once the first call is made, it gives the calls to go on with, such as a CUDA graph's replays.
     prepare: Callable[[Sequence[Call]], Sequence[Call]] = list
     facts: dict[str, Any] = field(default_factory=dict)  # fields of its Timing
+    is_rough: bool = False  # its time is not to be quoted, so a few slow calls will do

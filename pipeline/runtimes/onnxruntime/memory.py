@@ -31,7 +31,7 @@ from pipeline.runtimes.onnxruntime.sessions import setup_of, start_session
 from pipeline.runtimes.readings import LayerUsage, Usage
 
 _ARENA = "onnxruntime arena"
-_RUNS = 3  # the memory pattern takes its block in the second, beside what the first left behind
+_RUNS = 2  # the memory pattern takes its block in the second, beside what the first left behind
 
 
 def memory(model: OnnxModel, batch: Batch, threads: int) -> Usage:

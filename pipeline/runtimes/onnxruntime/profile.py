@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -24,11 +25,14 @@ def profile(model: OnnxModel, batch: Batch, plan: Plan) -> list[Window]:
     """This profiler cannot pause, so it is on for every step, and those not active are dropped."""
     feed = model.feed(batch)
     with running(model, plan.threads, profile=True) as graph:
-        plan = plan.skip(lambda: graph.run(feed))
+        done, rest = plan.skip_first, plan.skip(lambda: graph.run(feed))
+        if rest is not plan:  # it is slow, and its last skipped step is on record
+            plan = replace(rest, skip_first=done - 1)
         cycle = plan.wait + plan.warmup + plan.active
-        for _ in range(plan.repeat * cycle):
+        steps = plan.skip_first + plan.repeat * cycle
+        for _ in range(done, steps):
             graph.run(feed)
-        runs = read_profile(graph, plan.skip_first + plan.repeat * cycle)
+        runs = read_profile(graph, steps)
     ends = range(plan.skip_first + cycle, len(runs) + 1, cycle)
     return [_window(runs[end - plan.active : end], plan.detail, graph) for end in ends]
 

@@ -12,7 +12,7 @@ from pipeline.profiling.timing.settings import Launch
 from pipeline.profiling.timing.timers import Subject
 from pipeline.runtimes.base import FileRuntime
 from pipeline.runtimes.onnxruntime import memory, profile, providers, sessions
-from pipeline.runtimes.onnxruntime.kernels import layers, saturation
+from pipeline.runtimes.onnxruntime.kernels import inexact, layers
 from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 from pipeline.runtimes.onnxruntime.taps import OrtTapper
 from pipeline.runtimes.onnxruntime.timed_calls import bound_calls
@@ -24,7 +24,7 @@ class OnnxRuntime(SessionSetup, FileRuntime):
     name = "onnxruntime"
 
     kernels = staticmethod(layers.kernels)
-    saturation = staticmethod(saturation.saturation)
+    inexact_kernels = staticmethod(inexact.inexact_kernels)
     profile = staticmethod(profile.profile)
     memory = staticmethod(memory.memory)
 

@@ -3,6 +3,7 @@
 Each test asks a plain session what this processor does, and so holds on any.
 """
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -13,7 +14,7 @@ from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.recipe import Recipe
 from tests import onnx_tools
-from tests.helpers import alarms, findings, row, run_onnx
+from tests.helpers import alarms, findings, row, run_onnx, sqnr_db
 from tests.qdq_graphs import layer
 
 EXACT = 64 * 255 * 127
@@ -157,3 +158,25 @@ def test_featuremap_similarity_says_the_same(saturates):
     assert len(findings(steps, "saturation_risk")) == 1
     advised = [(f.layer, "recipe=default" in f.advice) for f in findings(steps, "divergence")]
     assert advised == [("0", True)] * saturates
+
+
+@pytest.mark.parametrize("outlier", [1.0, 300.0])
+def test_a_weight_only_kernel_that_rounds_its_input_is_named_where_that_costs(outlier):
+    weights = np.random.default_rng(0).integers(-7, 8, (64, 8))
+    weights[0] = 0  # so the outlier adds nothing to the signal
+    model = layer("MatMul", x=None, y=None, w=ml_dtypes.int4, weights=weights, axis=0, block=32)
+    inputs = torch.randn(16, 64)
+    inputs[:, 0] *= outlier
+    exact = inputs @ torch.tensor(weights).float()
+
+    result = pipeline.kernels([model], inputs)
+    mended = pipeline.kernels(
+        [model], inputs, session_options={"session.qdq_matmulnbits_accuracy_level": 1}
+    )
+
+    expected = sqnr_db(exact, torch.as_tensor(run_onnx(model, inputs)))
+    assert row(result, "input_rounding")["sqnr_db"] == pytest.approx(expected, abs=0.01)
+    named = [("input_rounding", "layer")] if outlier > 1 else []
+    assert [(f.code, f.layer) for f in alarms(result)] == named
+    assert (result.tables["saturation"], mended.tables["input_rounding"]) == ([], [])
+    assert alarms(mended) == []

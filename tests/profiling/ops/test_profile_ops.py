@@ -325,10 +325,14 @@ def test_session_options_reach_onnxruntime(forms):
 
 
 @pytest.mark.parametrize(("options", "steps"), [({}, 3), ({"repeat": 2}, 10)])
-def test_a_slow_model_gets_fewer_steps_unless_a_schedule_is_given(options, steps, monkeypatch):
+def test_a_slow_model_gets_fewer_steps_unless_a_schedule_is_given(
+    options, steps, forms, monkeypatch
+):
     monkeypatch.setattr(events, "_SLOW_SECONDS", -1.0)
 
-    assert row(pipeline.profile_ops(nn.ReLU(), BATCH, **options), "totals")["steps"] == steps
+    result = pipeline.profile_ops([nn.ReLU(), forms.onnx], BATCH, **options)
+
+    assert [r["steps"] for r in rows(result, "totals")] == [steps] * 2
 
 
 @pytest.mark.cuda

@@ -1,8 +1,9 @@
-"""Runs uint8 × int8 kernels beside twins that cannot overflow, on the same inputs.
+"""Runs integer kernels beside exact twins, on the same inputs.
 
 Without VNNI, x86 adds each pair of uint8 × int8 products in 16 bits, and the sum sticks at the
 limit. With 128 added to the weights and their zero point, the same integers go through the
-uint8 × uint8 kernel, which is exact on every processor.
+uint8 × uint8 kernel, which is exact on every processor. A MatMulNBits that rounds its input gets a
+twin that multiplies in float.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ WEIGHT_INPUTS = {
     "DynamicQuantizeLSTM": ((1, 9), (2, 11)),
 }
 _EXACT = "::exact"
+_IN_FLOAT32 = 1
 _ONE_STEP = 1.5  # two kernels may round a tie differently
 _FLOAT_NOISE = 1e-5  # of the largest value, where the kernel scales its sums in float32
 
@@ -85,7 +87,7 @@ def measure_gaps(
     results = {node: ops.rounded_result(node) for node in kernels}
     gaps = {node: Gap(result and operand_qparams(result)) for node, result in results.items()}
     names = [f"{_result(node)}{suffix}" for node in kernels for suffix in (_EXACT, "")]
-    for batch in data.tracked("checking for saturation"):
+    for batch in data.tracked("checking integer kernels"):
         arrays = sessions.run_session(session, names, model.feed(batch))
         filling = Filling.of(batch, model.fixed_batch_size)
         for node, gap in gaps.items():
@@ -109,12 +111,17 @@ def _with_twins(file: OnnxFile, kernels: Sequence[ir.Node]) -> OnnxFile:
         twin = ir.serde.serialize_node(node)
         twin.name += _EXACT
         twin.output[:] = [name and name + _EXACT for name in twin.output]
-        for position in (position for pair in WEIGHT_INPUTS[node.op_type] for position in pair):
+        for position in (
+            position for pair in WEIGHT_INPUTS.get(node.op_type, ()) for position in pair
+        ):
             value = ops.input_of(node, position)
             if value not in unsigned:
                 unsigned[value] = _add_unsigned(graph, value)
             twin.input.extend([""] * (position + 1 - len(twin.input)))
             twin.input[position] = unsigned[value]
+        for attribute in twin.attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = _IN_FLOAT32
         graph.node.append(twin)
         wanted = (_result(node), _result(node) + _EXACT)
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted if name not in known)

@@ -1,4 +1,7 @@
-"""Finds the kernels that can overflow on x86 without VNNI, and those that do on this processor."""
+"""Finds the integer kernels that may not compute what the file says, and measures their error.
+
+Some overflow on x86 without VNNI. Those for quantized weights alone may round their input too.
+"""
 
 from __future__ import annotations
 
@@ -12,43 +15,43 @@ from pipeline.models.onnx.quant_params import constant
 from pipeline.runtimes.onnxruntime.kernels.exact import WEIGHT_INPUTS, Gap, measure_gaps
 from pipeline.runtimes.onnxruntime.providers import CPU
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
+from pipeline.runtimes.onnxruntime.running.roles import is_integer_kernel, writer_of
 from pipeline.runtimes.onnxruntime.signedness import runtime_prefers_uint8
-from pipeline.runtimes.readings import SAFE_WEIGHT, Saturation
+from pipeline.runtimes.readings import SAFE_WEIGHT, InexactKernel
 
 _INT8 = ir.DataType.INT8
 
 
-def saturation(model: OnnxModel, data: Data) -> list[Saturation]:
-    """It starts no session unless the file holds int8 values that are too large."""
-    if not _has_wide_int8(model.graph):
+def inexact_kernels(model: OnnxModel, data: Data) -> list[InexactKernel]:
+    """It starts no session unless the file itself gives cause."""
+    if not any(_has_wide_int8(node) or _is_weight_only(node) for node in model.graph.all_nodes()):
         return []
+    rows: dict[RunNode, InexactKernel] = {}
     with running(model) as graph:
-        peaks = {
-            item: peak for item in graph.nodes if item.members and (peak := _peak_at_risk(item))
-        }
-        reasons = {item: _why_not_measured(item, graph) for item in peaks}
-        kernels = [item.node for item, reason in reasons.items() if reason is None]
-        gaps = measure_gaps(model, graph.file, kernels, data) if graph.file and kernels else {}
+        for item in graph.nodes:
+            rounds = item.node.op_type == "MatMulNBits" and item.role == "integer"
+            if item.members and ((peak := _peak_at_risk(item)) or rounds):
+                last, covers = item.members[-1], [member.layer for member in item.members]
+                rows[item] = InexactKernel(last.layer, covers, last.call, item.kernel, peak)
+                rows[item].reason = _why_not_measured(item, graph)
+        measured = {item.node: row for item, row in rows.items() if row.reason is None}
+        if graph.file and measured:
+            for node, gap in measure_gaps(model, graph.file, list(measured), data).items():
+                _add_figures(measured[node], gap)
     position = {source: number for number, source in enumerate(graph.tags.nodes)}
-    rows = []
-    for item in sorted(peaks, key=lambda item: [position[source] for source in item.sources]):
-        last, covers = item.members[-1], [member.layer for member in item.members]
-        row = Saturation(
-            last.layer, covers, last.call, item.kernel, peaks[item], reason=reasons[item]
-        )
-        rows.append(_with_figures(row, gaps[item.node]) if item.node in gaps else row)
-    return rows
+    return [rows[it] for it in sorted(rows, key=lambda it: [position[s] for s in it.sources])]
 
 
-def _with_figures(row: Saturation, gap: Gap) -> Saturation:
+def _add_figures(row: InexactKernel, gap: Gap) -> None:
     if not gap.sums.count:
         row.reason = "it gave no finite value"
-        return row
-    row.overflows, row.wrong_share = gap.wrong > 0, gap.wrong / gap.sums.count
-    row.sqnr_db, row.max_steps = gap.sums.sqnr_db, gap.sums.max_steps(gap.scale)
+        return
+    row.sqnr_db = gap.sums.sqnr_db
+    if not row.rounds_input:
+        row.overflows, row.wrong_share = gap.wrong > 0, gap.wrong / gap.sums.count
+        row.max_steps = gap.sums.max_steps(gap.scale)
     if gap.wrong:
         row.worst_exact, row.worst_real = gap.worst
-    return row
 
 
 def _why_not_measured(item: RunNode, graph: RunGraph) -> str | None:
@@ -87,23 +90,22 @@ def _is_depthwise(node: ir.Node) -> bool:
     return tuple(weight.shape)[:2] == (node.attributes.get_int("group", 1), 1)
 
 
-def _has_wide_int8(graph: ir.Graph) -> bool:
-    for node in graph.all_nodes():
-        if node.op_type == ops.QUANTIZE:
-            zero_point = ops.input_of(node, 2)
-            stored = constant(zero_point)
-            is_signed = stored is not None and stored.dtype == np.int8
-            if is_signed or _INT8 in (
-                node.outputs[0].dtype,
-                node.attributes.get_int("output_dtype"),
-            ):
-                return True
-        elif ops.involves_quantization(node):
-            arrays = (constant(value) for value in node.inputs)
-            wide = (a for a in arrays if a is not None and a.dtype == np.int8 and a.ndim > 1)
-            if any(_peak(array) > SAFE_WEIGHT for array in wide):
-                return True
-    return False
+def _has_wide_int8(node: ir.Node) -> bool:
+    if node.op_type == ops.QUANTIZE:
+        stored = constant(ops.input_of(node, 2))
+        types = node.outputs[0].dtype, node.attributes.get_int("output_dtype")
+        return (stored is not None and stored.dtype == np.int8) or _INT8 in types
+    arrays = map(constant, node.inputs if ops.involves_quantization(node) else ())
+    wide = (a for a in arrays if a is not None and a.dtype == np.int8 and a.ndim > 1)
+    return any(_peak(array) > SAFE_WEIGHT for array in wide)
+
+
+def _is_weight_only(node: ir.Node) -> bool:
+    """onnxruntime makes a MatMulNBits of a product whose second operand alone is quantized."""
+    if node.op_type not in ("MatMul", "Gemm"):
+        return node.op_type == "MatMulNBits" and is_integer_kernel(node)
+    first, second = (writer and writer.op_type for writer in (writer_of(node, n) for n in (0, 1)))
+    return second == ops.DEQUANTIZE and first != ops.DEQUANTIZE
 
 
 def _peak(array: np.ndarray) -> int:
