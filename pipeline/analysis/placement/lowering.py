@@ -71,7 +71,7 @@ class _Lowering:
         self._data.update(value for node in self._reads for value in node.outputs)
         self._shapes = shapes_at(model, batch, self._data)
         is_fixed = target.fixes_input_shapes
-        self._open = {} if is_fixed else following_open_axes(model, self._shapes)
+        self._open = {} if is_fixed else following_open_axes(model, batch)
         self._batch = model.fixed_batch_size or len(batch)
         self._removed = set(target.removed) - target.listed
         self._owners: dict[ir.Node | None, Op] = {}
@@ -170,7 +170,7 @@ class _Lowering:
         return self._operand(value, [node.outputs[0] for node in quantizers])
 
     def _operand(self, value: ir.Value, other_forms: Collection[ir.Value]) -> Operand:
-        fixed = self._shapes.values.get(str(value.name), value)
+        fixed = self._shapes.get(str(value.name), value)
         tensor = ir.convenience.get_const_tensor(fixed)
         shape = fixed.shape if tensor is None else ir.Shape(tensor.shape.numpy())
         known = tuple(shape.numpy()) if shape is not None and shape.is_static() else None
@@ -189,7 +189,7 @@ class _Lowering:
         )
 
     def _dtype(self, value: ir.Value) -> str:
-        dtype = self._shapes.values.get(str(value.name), value).dtype
+        dtype = self._shapes.get(str(value.name), value).dtype
         return dtype.numpy().name if dtype else "float32"
 
 

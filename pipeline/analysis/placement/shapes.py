@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 from onnxscript import optimizer
 
@@ -12,6 +12,7 @@ from pipeline.data.batch import Batch
 from pipeline.models.binding import assign_specs
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.onnx.quant_params import level_type
 
 # Operators whose output's shape follows the values of an input, by that input's position.
 _SHAPING_INPUTS: dict[str, Sequence[int]] = {
@@ -25,42 +26,39 @@ _SHAPING_INPUTS: dict[str, Sequence[int]] = {
 }
 
 
-@dataclass(frozen=True)
-class Shapes:
-    inputs: dict[str, list[int]]
-    # By name. One with no static shape has a shape that depends on the values in the data.
-    values: Mapping[str, ir.Value]
+def shapes_at(model: OnnxModel, batch: Batch, data: Collection[ir.Value]) -> dict[str, ir.Value]:
+    """Each tensor by name, with every open input axis at the batch's length.
 
-
-def shapes_at(model: OnnxModel, batch: Batch, data: Collection[ir.Value]) -> Shapes:
-    """With every open input axis at the batch's length. `data` are the values that carry data."""
-    inputs = input_shapes(model, batch)
+    One that is left with no static shape follows the values in `data`, the tensors that carry data.
+    """
 
     def follows_values(node: ir.Node) -> bool:
         return any(ops.input_of(node, n) in data for n in _SHAPING_INPUTS.get(node.op_type, ()))
 
-    def measure(wanted: Iterable[ir.Value], values: Mapping[str, ir.Value]) -> None:
-        unfixed = _spread(model.graph, values, (), follows_values)
-        found = [values[name] for value in wanted if (name := value.name) and name not in unfixed]
-        tensors = [value for value in found if not isinstance(value.type, ir.SequenceType)]
-        names = [str(value.name) for value in tensors]
+    def measure(wanted: Iterable[ir.Value]) -> None:
+        unfixed = _spread(model.graph, values, (), follows_values) | {"", None}
+        known = (it for it in wanted if it.name not in unfixed)
+        tensors = [it for it in known if not isinstance(values[str(it.name)].type, ir.SequenceType)]
+        if not tensors:
+            return
+        # A runtime cannot return every quantized type, so a quantizer's input stands in for it.
+        sources = [_rounded_from(it) or it for it in tensors]
         resized = batch.resized(model.fixed_batch_size or len(batch))
-        for value, real in zip(
-            tensors, model.read_tensors(resized, names) if names else (), strict=True
-        ):
-            value.shape, value.dtype = (
-                ir.Shape(real.shape),
-                ir.DataType.from_numpy(real.numpy().dtype),
-            )
+        arrays = model.read_tensors(resized, [str(it.name) for it in sources])
+        for value, array in zip(tensors, arrays, strict=True):
+            dtype, own = array.numpy().dtype, values[str(value.name)]
+            if _rounded_from(value):
+                dtype = np.dtype(level_type(ops.Operand(value)))
+            own.shape, own.dtype = ir.Shape(array.shape), ir.DataType.from_numpy(dtype)
 
-    copy, values = _with_inputs(model, inputs)
+    copy, values = _with_inputs(model, input_shapes(model, batch))
     # Shape inference does not know onnxruntime's own operators, so a run tells their shapes.
-    measure((value for node in model.graph if node.domain for value in node.outputs), values)
+    measure(value for node in model.graph if node.domain for value in node.outputs)
     values = _inferred(copy, values)
     # It also gives up on some others, and that must not be taken for a dynamic shape.
     results = (value for node in model.graph for value in node.outputs if value.name)
-    measure([value for value in results if not _is_static(values[str(value.name)])], values)
-    return Shapes(inputs, values)
+    measure(value for value in results if not _is_static(values[str(value.name)]))
+    return values
 
 
 def open_axes(model: OnnxModel, inputs: Mapping[str, Sequence[int]]) -> dict[str, list[int]]:
@@ -73,15 +71,16 @@ def open_axes(model: OnnxModel, inputs: Mapping[str, Sequence[int]]) -> dict[str
     return found
 
 
-def following_open_axes(model: OnnxModel, shapes: Shapes) -> dict[str, tuple[int, ...]]:
+def following_open_axes(model: OnnxModel, batch: Batch) -> dict[str, tuple[int, ...]]:
     """The tensors whose shape changes with an open axis other than the batch's, with the axes
     that are known to."""
-    axes = {name: found for name, found in open_axes(model, shapes.inputs).items() if found != [0]}
+    given = input_shapes(model, batch)
+    axes = {name: found for name, found in open_axes(model, given).items() if found != [0]}
     if not axes:
         return {}
     inputs = {
         name: [f"{name}_{n}" if n and n in axes.get(name, ()) else it for n, it in enumerate(shape)]
-        for name, shape in shapes.inputs.items()
+        for name, shape in given.items()
     }
     values = _inferred(*_with_inputs(model, inputs))
     return {
@@ -115,6 +114,11 @@ def _inferred(copy: ir.Model, values: dict[str, ir.Value]) -> dict[str, ir.Value
     """Folding drops the operators that turn out to do nothing, but has inferred their shapes."""
     optimizer.fold_constants(copy, onnx_shape_inference=True, should_fold=_should_fold)
     return values | ir.convenience.create_value_mapping(copy.graph)
+
+
+def _rounded_from(value: ir.Value) -> ir.Value | None:
+    node = value.producer()
+    return node.inputs[0] if node and node.op_type == ops.QUANTIZE else None
 
 
 def _should_fold(node: ir.Node) -> bool | None:

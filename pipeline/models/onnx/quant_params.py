@@ -82,8 +82,13 @@ def operand_qparams(operand: ops.Operand, axis: int = 1, block_size: int = 0) ->
     """None when the parameters are worked out at run time, or there are none."""
     scale, zero_point = constant(operand.scale), constant(operand.zero_point)
     is_known = zero_point is not None or _is_filled_with_zeros(operand.zero_point)
-    if scale is None or not is_known or (scale.ndim > 1 and scale.size > 1 and not block_size):
+    if scale is None or not is_known:
         return None
+    if scale.ndim > 1 and not block_size:  # an integer MatMul's may have the operand's rank
+        if scale.size not in scale.shape:
+            return None
+        axis, scale = scale.shape.index(scale.size) - scale.ndim, scale.flatten()
+        zero_point = None if zero_point is None else zero_point.flatten()
     return onnx_qparams(level_type(operand), scale, zero_point, axis, block_size)
 
 

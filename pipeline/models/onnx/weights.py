@@ -244,9 +244,10 @@ def _as_first_used(value: ir.Value) -> OnnxWeight | None:
     weight, reader = stored_weight(value), value.consumers()[0]
     if weight is None or constant(value) is None:
         return None
-    if reader.op_type == ops.QUANTIZE:
-        rounded = (node for node in reader.successors() if node.op_type == ops.DEQUANTIZE)
-        weight = next((stored_weight(node.outputs[0]) for node in rounded), weight)
+    ends = reader.successors() if reader.op_type == ops.QUANTIZE else [reader]
+    dequantizer = next((node for node in ends if node.op_type == ops.DEQUANTIZE), None)
+    if dequantizer is not None:
+        weight = stored_weight(dequantizer.outputs[0]) or weight
     elif qparams := qparams_of_integers(value):
         weight = OnnxWeight.of_levels(weight.values, qparams)
     readers = [n for form in after_quantizers(value) for n in form.consumers()]

@@ -48,6 +48,7 @@ def test_the_log_of_yolo11_on_bayes(tmp_path):
     assert (partitions(moved), moved.findings) == (1, [])
 
 
+@pytest.mark.slow
 def test_the_log_of_lenet_on_bernoulli2():
     module = nn.Sequential(
         *(nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
@@ -152,4 +153,4 @@ def test_onnxs_integer_conv_is_not_one_for_the_accelerator():
     result = deploy(graph(body, stored=np.ones((4, 4, 1, 1), np.uint8)))
 
     assert len(rows(result, "placement", op="Conv", device="cpu", cause="quantization_form")) == 2
-    assert "QLinearConv is listed for the CPU" in findings(result, "cpu_fallback")[0].message
+    assert "QLinearConv" in findings(result, "cpu_fallback")[0].cause

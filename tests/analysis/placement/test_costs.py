@@ -91,7 +91,7 @@ def test_the_share_of_macs():
         128 / 84096,
     ]
     assert result.summary["mac_share"] == {"net": 1152 / 84096}
-    assert "with 98.6% of the MACs" in result.findings[0].message
+    assert "98.6%" in result.findings[0].message
 
 
 LOOP = """

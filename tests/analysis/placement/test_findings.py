@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import pipeline
+from pipeline.analysis.placement.target import load_target
 from tests import onnx_tools
 from tests.analysis.placement.graphs import deploy, graph
 from tests.helpers import alarms, findings, row, rows
@@ -68,7 +69,7 @@ def test_only_an_operator_that_the_cpu_runs_can_be_moved_to_an_end():
     (lacking,) = deploy(graph("y = NonZero(x)")).findings
 
     assert "move it" in on_cpu and "move it" not in nowhere
-    assert lacking.advice == "Replace the operator with one that the accelerator has."
+    assert lacking.advice and "move it" not in lacking.advice
 
 
 def test_the_isnan_that_the_exporter_adds_to_attention_is_no_error():
@@ -85,8 +86,11 @@ def test_the_isnan_that_the_exporter_adds_to_attention_is_no_error():
     ] * 2
     only, note = result.findings
     assert (only.code, only.severity, note.severity) == ("cpu_fallback", "warning", "info")
-    assert only.message.startswith("part of ")  # the products stay
-    assert "torch's exporter adds it" in only.message
+    assert rows(result, "placement", layer=only.layer, device="accelerator")  # the products stay
+    assert (
+        only.message.startswith("part of ")
+        and load_target("bpu_bayes").notes["IsNaN"] in only.cause
+    )
 
 
 def test_dynamic_quantization_is_one_warning(tmp_path):
@@ -99,6 +103,6 @@ def test_dynamic_quantization_is_one_warning(tmp_path):
 
     assert len(rows(result, "placement", op="MatMulInteger", device="cpu")) == 2
     assert alarms(result) == findings(result, "cpu_fallback")[:1] == result.findings[:1]
-    assert "float model" in result.findings[0].advice
+    assert len(rows(result, "placement", cause="quantization_form")) == 2
     assert (row(result, "coverage")["macs"], row(result, "coverage")["mac_share"]) == (72, 0)
     assert row(result, "partitions", partition=0)["bytes_out"] == 6

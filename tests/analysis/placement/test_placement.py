@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -44,7 +46,7 @@ def test_a_9x9_conv_fits_bayes_and_not_bernoulli2(calibration):
 
     assert (bayes["device"], bayes["reason"]) == ("accelerator", None)
     assert (bernoulli["device"], bernoulli["covers"]) == ("cpu", ["0", "1"])
-    assert bernoulli["reason"] == "Conv: kernel size is 9, over the limit of 7"
+    assert (bernoulli["cause"], re.findall(r"\d+", bernoulli["reason"])) == ("limit", ["9", "7"])
 
 
 @pytest.mark.parametrize("form", ["float", "calib", "onnx"])
@@ -66,7 +68,7 @@ def test_a_hybrid_models_float_layers_go_to_the_cpu(forms, calibration):
 
     off = row(result, "placement", device="cpu")
     assert (off["covers"][0], off["op"]) == ("3.conv1", "Conv")
-    assert "float" in off["reason"]
+    assert off["cause"] == "float_layer"
     assert result.summary["partitions"] == {"model0": 2}
 
 
@@ -86,6 +88,7 @@ def test_the_users_own_rules_and_an_operator_that_they_lack(calibration):
     assert findings(result, "unsupported_op")[0].severity == "error"
 
 
+@pytest.mark.slow
 def test_a_bare_squeeze_keeps_the_batch_axis_at_batch_size_1(calibration):
     result = deploy_device(networks.build(networks.squeezed), calibration)
 

@@ -191,7 +191,8 @@ def test_coreml_takes_no_quantizers_which_is_one_alarm(forms, held_out):
     (only,) = alarms(result)
     assert only.code == "cpu_fallback"
     assert row(result, "coverage")["mac_share"] == 0  # no dequantized bias or matrix is constant
-    assert "QuantizeLinear" in only.message and "float model" in only.advice
+    assert "QuantizeLinear" in only.cause
+    assert rows(result, "placement", layer=only.layer, cause="quantization_form")
     layers = {layer for item in result.tables["placement"] for layer in item["covers"]}
     assert layers <= {
         member.layer for member in forms.float.layer_graph(held_out.first()).members()

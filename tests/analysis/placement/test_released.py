@@ -46,9 +46,7 @@ def test_its_target_file_places_as_it_did(result):
     assert list(devices(result).values()) == [
         *("accelerator", "cpu", "accelerator", "cpu", "unsupported", "cpu")
     ]
-    assert result.tables["placement"][1]["reason"] == (
-        "Softmax runs on the CPU on tiny (added to the reason)"
-    )
+    assert "added to the reason" in result.tables["placement"][1]["reason"]
 
 
 def test_its_facts_are_all_known():

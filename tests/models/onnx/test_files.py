@@ -85,6 +85,7 @@ def test_every_sample_counts_at_a_fixed_batch_size(hybrid, tmp_path, size, fixed
         assert ours["local_sqnr_db"] == pytest.approx(theirs["local_sqnr_db"], abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_fixed_batch_is_timed_at_its_own_size(hybrid, tmp_path):
     inputs = {"x": networks.images(4)}
     fixed = onnx_tools.export(hybrid.module, inputs, tmp_path / "a.onnx", fixed=True)

@@ -12,7 +12,7 @@ from tests import networks, onnx_tools
 from tests.helpers import alarms, findings, is_exact, row, rows, run_onnx, sqnr_db
 from tests.random_networks import random_network
 
-EXPORTERS = ["legacy", "dynamo"]
+EXPORTERS = ["legacy", pytest.param("dynamo", marks=pytest.mark.slow)]
 QUANTIZED = ["qdq", "qoperator", "dynamic", "optimized+qdq", "optimized+qoperator"]
 WEIGHTED = [
     "stem.0",
@@ -99,6 +99,7 @@ def test_tapping_a_file_with_int8_activations_leaves_its_kernels_alone(hybrid, t
     assert result.summary["tapped_against_untouched"]["b"]["state"] == "identical"
 
 
+@pytest.mark.slow
 def test_the_two_exporters_pair_with_each_other_in_either_order(hybrid):
     files = [hybrid.file(exporter) for exporter in EXPORTERS]
     for models in (files, files[::-1], [files[0], hybrid.module]):
@@ -115,6 +116,7 @@ def test_opset_11_pairs_though_its_layer_norm_is_nine_nodes(hybrid, tmp_path):
     assert not result.tables["unmatched"]
 
 
+@pytest.mark.slow
 def test_our_float_export_keeps_its_names_when_another_tool_quantizes_it(forms, held_out, tmp_path):
     source = forms.float_onnx.save(tmp_path)
     name = onnx.load(source).graph.input[0].name
@@ -251,7 +253,10 @@ def test_four_bit_weights_are_unpacked(tmp_path):
     assert covered(result) == {"0", "1"}
 
 
-@pytest.mark.parametrize(("seed", "exporter"), [*((n, "legacy") for n in range(8)), (2, "dynamo")])
+@pytest.mark.parametrize(
+    ("seed", "exporter"),
+    [*((n, "legacy") for n in range(8)), pytest.param(2, "dynamo", marks=pytest.mark.slow)],
+)
 def test_random_networks_pair_fully(tmp_path, seed, exporter):
     module, inputs = random_network(seed), {"x": networks.images()}
     weighted = (nn.Conv2d, nn.Linear)

@@ -17,6 +17,11 @@ RNG = np.random.default_rng(0)
 X = torch.from_numpy(RNG.normal(size=(32, 48)).astype(np.float32))
 W = {"fc1.weight": RNG.normal(size=(48, 64)) / 7, "fc2.weight": RNG.normal(size=(64, 16)) / 8}
 W = {name: array.astype(np.float32) for name, array in W.items()}
+SPLIT = {
+    "name": "a",
+    "accelerator": {"MatMul": [{"fact": "matrix_sides", "one_of": [1, 48, 64]}]},
+    "computes_in": "as_written",
+}
 HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1, "local": 1]>'
 FIRST, SECOND = '["/fc1/MatMul"] a = MatMul(x, "fc1.weight")', '["/fc2/MatMul"] y = MatMul'
 
@@ -152,6 +157,8 @@ def test_activations_of_any_type_are_compared(dtype, scale, domain):
     of_output = pytest.approx(sqnr_db(output(two_layers()), output(whole)), abs=0.01)
     assert second["sqnr_db"] == of_output and is_exact(second, "local_")
     assert row(listed, "quantizers")["dtype"] == dtype
+    crossing = rows(pipeline.deploy_device({"rounded": whole}, X, target=SPLIT), "boundaries")
+    assert dtype in {it["dtype"] for it in crossing}
     forced = {Tap("fc1", 0, ""): output(first_layer(), -X)}
     trace = pipeline.load_model(whole).trace(pipeline.load_data(X).first(), (), forced)
     assert torch.allclose(trace.outputs[""], output(whole, -X), atol=1e-5)

@@ -97,3 +97,34 @@ def test_weights_are_the_same_and_their_quantizer_describes_them(dtype, grain):
         np.testing.assert_array_equal(weight.values, expected)
         np.testing.assert_array_equal(quantizer.fake_quantize(torch.from_numpy(w)), expected)
         assert quantizer.dtype == dtype and model.parameter_count() == w.size
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("layout", [(), (5,), (1, 5), (1, 1, 5)])
+def test_an_integer_matmuls_weight_has_a_scale_for_each_column(dtype, layout):
+    rng, shape = np.random.default_rng(len(layout)), (2, 3, 5)[-max(len(layout), 2) :]
+    w, zero = (rng.integers(0, 100, size).astype(dtype) for size in (shape, layout))
+    scale = np.float32(rng.uniform(0.1, 1, layout))
+    stored = {"w": w, "ws": scale, "wz": zero, "s": np.float32(1), "z": np.uint8(0)}
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "s", "z"], ["q"]),
+        helper.make_node("QLinearMatMul", ["q", "s", "z", "w", "ws", "wz", "s", "z"], ["p"]),
+        helper.make_node("DequantizeLinear", ["p", "s", "z"], ["y"]),
+    ]
+
+    (weight,) = pipeline.load_model(model_of(nodes, stored)).weights().values()
+
+    np.testing.assert_array_equal(weight.values.mT, (np.float32(w) - zero) * scale)
+
+
+@pytest.mark.parametrize(
+    ("scale", "attributes"), [("float16", {}), ("float32", {"output_dtype": 10})]
+)
+def test_a_weight_that_is_dequantized_to_float16_is_rounded_to_it(scale, attributes):
+    stored = {"w": np.arange(-100, 100, dtype=np.int8), "s": np.array(0.0137, scale)}
+    nodes = [helper.make_node("DequantizeLinear", ["w", "s"], ["dq"], **attributes)]
+    proto = model_of([*nodes, helper.make_node("Mul", ["x", "dq"], ["y"])], stored)
+
+    (weight,) = pipeline.load_model(proto).weights().values()
+
+    np.testing.assert_array_equal(weight.values, evaluated(proto, np.ones(1, np.float16), "dq"))
