@@ -23,7 +23,7 @@ stages:
   steps:      {kind: featuremap_similarity, models: [float, fused, calib, qat, int8, onnx], data: eval_data, against: previous, local: estimate}
   weights:    {kind: compare_weights, models: [float, calib, qat, int8, onnx], data: eval_data}
   quantizers: {kind: check_quantizers, models: [calib], data: eval_data}
-  blame:      {kind: sensitivity, models: [float, calib], data: eval_data, calibration: calib_data, optional: true}
+  blame:      {kind: sensitivity, models: [float, calib], data: eval_data, calibration: calib_data, max_samples: auto, optional: true}
   placement:  {kind: deploy_device, models: [onnx], data: eval_data}
   execution:  {kind: kernels, models: [onnx], data: eval_data, optional: true}
   timing:     {kind: latency, models: [float, int8, float_onnx, onnx], data: eval_data}

@@ -13,7 +13,7 @@ stages:
   float:       {kind: train, model: source, data: train_data}
   fused:       {kind: fuse, model: float, data: calib_data}
   calib:       {kind: calibrate, model: fused, data: calib_data}
-  blame:       {kind: sensitivity, models: [float, calib], data: eval_data, calibration: calib_data, optional: true}
+  blame:       {kind: sensitivity, models: [float, calib], data: eval_data, calibration: calib_data, max_samples: auto, optional: true}
   tuned:
     kind: tune
     model: fused

@@ -7,11 +7,10 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from pipeline.analysis.options import AnalysisOptions
 from pipeline.analysis.passes import Passes, drive
-from pipeline.core.configs.keywords import checks_keywords
 from pipeline.core.configs.schemas import parse, signature_with
 from pipeline.core.errors import InputError
 from pipeline.core.results import Result
@@ -21,7 +20,6 @@ from pipeline.models.loading import load_model
 
 # Models by name, or a list of them, or one. Each is a Model, an nn.Module or a path.
 Models = Any
-Arguments = ParamSpec("Arguments")
 Chosen = TypeVar("Chosen", bound=AnalysisOptions)
 
 
@@ -86,21 +84,6 @@ def analysis(
         return checked
 
     return with_keywords
-
-
-def checks_options(analysis: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Validate keyword options against their annotations, as config is."""
-    with_options_checked = checks_keywords(analysis)
-
-    @functools.wraps(analysis)
-    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        try:
-            return with_options_checked(*args, **kwargs)
-        except ForwardError as error:
-            _say_which(error, _by_name(args[0] if args else kwargs["models"]))
-            raise
-
-    return checked
 
 
 def _say_which(error: ForwardError, models: Mapping[Any, Any]) -> None:

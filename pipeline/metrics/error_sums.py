@@ -233,21 +233,6 @@ class ExtraSums:
         return {name: self._totals[name] / n if n else None for name, n in self._counts.items()}
 
 
-@dataclass(frozen=True)
-class OutputMetric:
-    """The user's `(outputs, targets) -> number`, called once on all batches."""
-
-    name: str
-    function: Callable[..., Any]
-
-    def of(self, outputs: list[Tensor], targets: list[Tensor]) -> float:
-        if len({tensor.shape[1:] for tensor in outputs}) > 1:
-            raise InputError(
-                "a metric of your own needs outputs of one shape. Pad the data to one length."
-            )
-        return as_number(self.function(torch.cat(outputs), torch.cat(targets)), self.name)
-
-
 def is_mask(values: Tensor) -> Tensor:
     """Where a tensor holds one of the values that stand for minus infinity."""
     values = values if values.dtype == torch.float64 else values.float()

@@ -47,13 +47,6 @@ def user_metrics(metrics: Sequence[plugins.Reference]) -> dict[str, plugins.Refe
     return found
 
 
-def require_exact_for(metric: plugins.Reference | None, method: str) -> None:
-    if metric is not None and method != "exact":
-        raise InputError(
-            "only the output's SQNR can be estimated. With `metric`, set method: exact"
-        )
-
-
 def bounds_of(
     thresholds: Mapping[str, Threshold], metrics: Sequence[plugins.Reference]
 ) -> dict[str, Bound]:

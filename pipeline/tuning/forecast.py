@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from pipeline.analysis.sensitivity.estimates import Estimator, NoGradientsError
-from pipeline.analysis.sensitivity.measuring import measure
-from pipeline.analysis.sensitivity.subject import Subject
-from pipeline.analysis.sensitivity.variants import rounded_tensors
-from pipeline.models.graph.model import GraphModel
+from pipeline.analysis.sensitivity.measuring import Label, Meter
 from pipeline.quantize.calibration import Calibrator
-from pipeline.quantize.layer_inputs import LayerInput, read_layer_inputs
-from pipeline.quantize.simulator.parts import Changes, Op
-from pipeline.tuning.quality import Judge
-
-Label = TypeVar("Label", bound=Hashable)
+from pipeline.quantize.plan import Plan, QuantizedTensor
+from pipeline.quantize.simulator.parts import Op
+from pipeline.tuning.quality import Evaluator
 
 _PROBES = 2
 _HOPELESS = 1e6  # stands for an infinite error, which sums and differences cannot take
@@ -27,39 +22,37 @@ class Forecast:
     remedy shows its worth even while a larger error elsewhere hides it from a measurement."""
 
     def __init__(
-        self,
-        model: GraphModel,
-        calibrator: Calibrator,
-        judge: Judge,
-        is_late: Callable[[], bool],
+        self, calibrator: Calibrator, evaluator: Evaluator, is_late: Callable[[], bool]
     ) -> None:
-        output = judge.paths[0] if len(judge.paths) == 1 else None
-        self.subject = Subject(("float", "trial"), calibrator.fused, model, judge.data, output)
-        self.sim, self.calibration = self.subject.sim, calibrator.data
-        self.tensors = [t for t in rounded_tensors(self.sim) if t.switches[0].qparams]
-        rounded = {switch.reader for switch in self.sim.weights if switch.qparams}
-        self.products = [op for op in self.sim.products if op in rounded and op.members]
-        self._calibrator, self._is_late = calibrator, is_late
+        self.calibrator, self.sim, self._is_late = calibrator, calibrator.sim, is_late
+        paths, scoring = evaluator.paths, evaluator.scoring
+        axes = {path: scoring.channel_axes[path] for path in paths if evaluator.are_floats}
+        self._meter = Meter(self.sim, evaluator.data, paths, axes, scoring.task)
 
-    def layer_inputs(self, with_products: bool) -> dict[Op, LayerInput]:
-        slow = self.products if with_products else []
-        return read_layer_inputs(self.sim, self.calibration, self.products, slow)
+    def noises(self, plans: Mapping[Label, Plan]) -> dict[Label, float]:
+        """Of the weights in each plan or, where it has none, of its activations.
 
-    def noises(self, variants: Mapping[Label, Changes]) -> dict[Label, float]:
-        """Those that the gradients say nothing of are measured."""
-        sums = dict.fromkeys(variants, 0.0)
-        balance, gains = self.subject.balance, dict.fromkeys(self.subject.paths, 1.0)
-        estimator = Estimator(self.subject, gains, _PROBES, balance=balance)
-        try:
-            for effects in estimator.effects(variants):
-                for label, effect in effects.items():
-                    sums[label] += float(effect.square().sum())
-                if self._is_late():
-                    break
-        except NoGradientsError:
-            sums = dict.fromkeys(variants, math.nan)
-        found = {label: total / (estimator.signal or 1) for label, total in sums.items()}
+        Those that the gradients say nothing of are measured.
+        """
+        variants = dict(zip(plans, self.calibrator.changes(list(plans.values())), strict=True))
+        for label in (label for label, plan in plans.items() if plan.weights):
+            variants[label] = {n: it for n, it in variants[label].items() if not isinstance(it, Op)}
+        found = dict.fromkeys(variants, math.nan)
+        with suppress(NoGradientsError):
+            if self._meter.axes:
+                estimator = Estimator(self._meter, _PROBES, balanced=True)
+                found = estimator.noises(variants, is_late=self._is_late)
         if unknown := {label: variants[label] for label, n in found.items() if math.isnan(n)}:
-            measured = measure(self.subject, unknown, balance)
-            found |= {label: effect.balanced.noise for label, effect in measured.items()}
+            found |= {n: it.balanced.noise for n, it in self._meter.measure(unknown).items()}
         return {label: min(noise, _HOPELESS) for label, noise in found.items()}
+
+    def writer_of(self, tensor: QuantizedTensor) -> Op | None:
+        """Where a quantized layer rounds the tensor as it writes it."""
+        return self.sim.writers[tensor.name] if tensor.by_writer else None
+
+
+def equalized_inputs(plan: Plan) -> dict[Op, Plan]:
+    """For each layer, the part of the plan that changes its weights before they are rounded."""
+    equalized = (item for item in plan.activations.items() if item[1].equalize)
+    inputs = {op: Plan({tensor: own}) for tensor, own in equalized for op in tensor.consumers}
+    return {op: inputs.get(op, Plan()) for op in plan.weights}

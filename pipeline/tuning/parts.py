@@ -16,7 +16,7 @@ class Parts:
     calibration: Data
     search: Data
     holdout: Data
-    calibration_share: float  # of the data that a recipe must be given to rebuild the model
+    share: float  # of the data that a recipe must be given to rebuild the model
 
 
 def divide(data: Data, calibration: Data | None, holdout: Data | None, share: float) -> Parts:

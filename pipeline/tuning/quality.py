@@ -8,80 +8,59 @@ from dataclasses import dataclass
 import torch
 
 from pipeline.analysis.comparison.sample_errors import SampleErrors, scored_paths
-from pipeline.analysis.scores.objections import could_ship
+from pipeline.analysis.scores.result import measurements
 from pipeline.analysis.scores.scoring import Scores, Scoring
-from pipeline.data.batch import Batch, Data
+from pipeline.core.results import Measurement, Row
+from pipeline.data.batch import Data
 from pipeline.metrics.error_sums import decibels
 from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
+from pipeline.tuning.options import TuneOptions
 
+FLOAT = "float"
 _MOST_MARGIN_DB = 3.0
 _STANDARD_ERRORS = 2.0
 
 
 @dataclass(frozen=True)
 class Quality:
-    noise: float  # of the worst output, or of a ruined channel
-    sqnr_db: float | None
-    margin_db: float  # how much worse other samples of the kind may well be
-    agreement: float | None
-    accuracy: float | None
-    accuracy_drop: float | None
-    reasons: dict[str, str | None]  # why a figure is None
     scores: Scores
+    measurements: list[Measurement]
+    figures: Row  # each metric's value. The SQNR is that of `noise`
+    noise: float  # of the worst output, or of a ruined channel
+    margin_db: float  # how much worse other samples of the kind may well be
 
-    @property
-    def could_ship(self) -> bool:
-        """By its figures, however few the samples are."""
-        return could_ship(self.scores)
 
-
-class Judge:
+class Evaluator:
     """It holds the float model's outputs, so that they are computed once."""
 
-    def __init__(self, reference: Model, data: Data, output: str | None) -> None:
-        self.data = data
-        self._expected = [_outputs(reference, batch) for batch in data.tracked("running float")]
-        self._scoring = Scoring(reference, self._expected[0], data, output)
-        self.paths = scored_paths(self._expected[0]) if output is None else [output]
-        self.unchanged = self._of(self._expected)
+    def __init__(self, reference: Model, data: Data, options: TuneOptions) -> None:
+        self.data, output = data, options.output
+        self._expected = [reference.run(batch) for batch in data.tracked("running float")]
+        first = self._expected[0]
+        self.scoring = Scoring(reference, first, data, output, options.task, options.metrics)
+        self.paths = scored_paths(first) if output is None else [output]
+        self.are_floats = all(first[path].is_floating_point() for path in self.paths)
 
-    def quality(self, model: Model) -> Quality:
-        return self._of([_outputs(model, batch) for batch in self.data.tracked("scoring")])
-
-    def _of(self, outputs: list[dict[str, torch.Tensor]]) -> Quality:
-        scores = Scores("the model", self._scoring)
-        by_sample = {path: SampleErrors() for path in self.paths}
-        batches = zip(self.data.batches, self.data, self._expected, outputs, strict=True)
-        for indices, batch, expected, found in batches:
+    def quality(self, name: str, model: Model | None) -> Quality:
+        """None stands for the float model."""
+        scores, by_sample = Scores(name, self.scoring), {p: SampleErrors() for p in self.paths}
+        batches = zip(self.data.batches, self.data.tracked("scoring"), self._expected, strict=True)
+        for indices, batch, expected in batches:
+            found, zeroed = model.run(batch) if model else expected, Padding(batch).zeroed
             scores.add(expected, found, batch, indices)
-            for path in self.paths:
-                by_sample[path].add(indices, [(expected[path], found[path])])
+            for path, errors in by_sample.items():
+                errors.add(indices, [(zeroed(expected[path]), zeroed(found[path]))])
         noises = {path: scores.outputs[path].pooled.noise for path in self.paths}
         for path, it in scores.output_figures.items():
             if it.ruined_channels and it.worst_channel_sqnr_db is not None:
                 noises[path] = 10 ** (-it.worst_channel_sqnr_db / 10)
-        worst, own = max(noises, key=noises.__getitem__), scores.metrics
-        are_integers = scores.outputs[worst].pooled.mismatches is not None
-        return Quality(
-            noise=noises[worst],
-            sqnr_db=None if are_integers else decibels(noises[worst]),
-            margin_db=_margin_db(by_sample[worst]),
-            agreement=own["agreement"].value,
-            accuracy=own["accuracy"].value,
-            accuracy_drop=own["accuracy"].drop,
-            reasons={
-                "sqnr_db": "the outputs are integers" if are_integers else None,
-                "agreement": own["agreement"].reason,
-                "accuracy_drop": own["accuracy"].reason,
-            },
-            scores=scores,
-        )
-
-
-def _outputs(model: Model, batch: Batch) -> dict[str, torch.Tensor]:
-    padding = Padding(batch)
-    return {path: padding.zeroed(tensor) for path, tensor in model.run(batch).items()}
+        worst = max(noises, key=noises.__getitem__)
+        figures: Row = dict.fromkeys(("sqnr_db", "agreement", "accuracy"))
+        figures |= {metric: it.value for metric, it in scores.metrics.items()}
+        figures["sqnr_db"] = decibels(noises[worst]) if self.are_floats else None
+        found_ones = list(measurements(scores, FLOAT))
+        return Quality(scores, found_ones, figures, noises[worst], _margin_db(by_sample[worst]))
 
 
 def _margin_db(errors: SampleErrors) -> float:

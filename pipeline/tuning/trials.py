@@ -9,126 +9,122 @@ from typing import Any
 from pipeline.analysis.placement.deploy import deploy_device
 from pipeline.analysis.speed.latency import latency
 from pipeline.core.errors import InputError
-from pipeline.core.results import Finding, Row
+from pipeline.core.measurements import TIMINGS, measured
+from pipeline.core.results import Finding, Measurement, Row
 from pipeline.models.graph.model import GraphModel
+from pipeline.models.loading import load_model
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.recipe import Recipe
-from pipeline.tuning.goals import Goals
-from pipeline.tuning.ladder import Rung
-from pipeline.tuning.quality import Judge, Quality
-
-FLOAT = "float"
-
-
-@dataclass(frozen=True)
-class Placement:
-    off_target: frozenset[str]  # layers
-    partitions: int
-    mac_share: float | None
+from pipeline.tuning.goals import PLACEMENTS, SIZES
+from pipeline.tuning.mixed_precision import Assignment
+from pipeline.tuning.options import TuneOptions
+from pipeline.tuning.quality import FLOAT, Evaluator, Quality
 
 
 @dataclass(eq=False)
 class Trial:
+    """Its quality is that on the samples of the search."""
+
     name: str
     recipe: Recipe
-    rung: Rung = frozenset()
-    cost: float = 0.0  # the ladder's guess, which only orders trials
-    simulated: Quality | None = None
-    real: Quality | None = None  # on the search samples, as is `simulated`
+    assignment: Assignment = frozenset()
+    cost: float = 0.0  # a guess, which only orders trials
+    quality: Quality | None = None  # in simulation, until it is built
     onnx: OnnxModel | None = None
-    timing: Row = field(default_factory=dict)
-    placement: Placement | None = None
     failure: str | None = None
-
-    @property
-    def speedup(self) -> float | None:
-        return self.timing.get("speedup")
-
-    @property
-    def least_speedup(self) -> float | None:
-        """The lower end of the interval, which a goal goes by."""
-        return self.timing.get("speedup_low")
+    timing: Row = field(default_factory=dict)
+    coverage: Row = field(default_factory=dict)  # of the target
+    # The layers that are off the target. Of those, some may have `left_target` since the start.
+    off_target: frozenset[str] = frozenset()
+    left_target: frozenset[str] = frozenset()
+    stays_on_target: bool = True
 
 
-class Workshop:
+class Trials:
+    """`name` stands for each trial's model in its measurements."""
+
     def __init__(
-        self, calibrator: Calibrator, judge: Judge, goals: Goals, timing_options: dict[str, Any]
+        self,
+        name: str,
+        calibrator: Calibrator,
+        evaluator: Evaluator,
+        options: TuneOptions,
+        runtime: Any,
     ) -> None:
-        self.calibrator, self.judge, self._goals = calibrator, judge, goals
-        self._timing_options = timing_options
-        self.float_onnx = to_onnx(calibrator.fused, calibrator.data)
-        self.float_timing: Row = {}
+        self.name, self.calibrator, self.evaluator = name, calibrator, evaluator
+        self._options, self._runtime = options, runtime
+        self.float = Trial(FLOAT, options.recipe, onnx=self._exported(calibrator.fused))
+        self.all: list[Trial] = []
         self.timing_findings: list[Finding] = []
-        self.trials: list[Trial] = []
-        self._latest: dict[Trial, GraphModel] = {}
+        self._latest: dict[Trial, GraphModel] = {}  # only one: each is as large as the float model
 
     @property
     def built(self) -> list[Trial]:
-        return [trial for trial in self.trials if trial.onnx]
+        return [trial for trial in self.all if trial.onnx]
 
-    def trial(self, name: str, recipe: Recipe, rung: Rung = frozenset(), cost: float = 0) -> Trial:
+    def add(self, trial: Trial) -> Trial:
         """A recipe that was tried before keeps its trial."""
-        for known in self.trials:
-            if known.recipe.to_mapping() == recipe.to_mapping():
+        for known in self.all:
+            if known.recipe.to_mapping() == trial.recipe.to_mapping():
                 return known
-        self.trials.append(Trial(name, recipe, rung, cost))
-        return self.trials[-1]
-
-    def graph(self, trial: Trial) -> GraphModel:
-        """Only the latest is kept, since each is as large as the float model."""
-        if trial not in self._latest:
-            self._latest.clear()
-            self._latest[trial] = self.calibrator.calibrate(trial.recipe)
-        return self._latest[trial]
+        self.all.append(trial)
+        return trial
 
     def simulate(self, trial: Trial) -> Quality:
-        trial.simulated = trial.simulated or self.judge.quality(self.graph(trial))
-        return trial.simulated
+        trial.quality = trial.quality or self.evaluator.quality(self.name, self._graph(trial))
+        return trial.quality
 
     def build(self, trial: Trial) -> None:
-        """A trial that onnxruntime refuses is recorded as that, unless it is the first."""
+        """A trial that the runtime refuses is recorded as that, unless it is the first."""
         if trial.onnx or trial.failure:
             return
         try:
-            exported = to_onnx(self.graph(trial), self.calibrator.data).with_qat_weights(None)
-            trial.real = self.judge.quality(exported)
+            exported = self._exported(self._graph(trial))
+            trial.quality, trial.onnx = self.evaluator.quality(self.name, exported), exported
         except InputError as error:
             if not self.built:
                 raise
             trial.failure = str(error)
             return
-        trial.onnx = exported
-        if self._goals.target:
-            tables = deploy_device([exported], self.judge.data, target=self._goals.target).tables
-            off = (
-                row["covers"][0] for row in tables["placement"] if row["device"] != "accelerator"
-            )
-            (whole,) = tables["coverage"]
-            trial.placement = Placement(frozenset(off), whole["partitions"], whole["mac_share"])
+        if target := self._options.target:
+            tables = deploy_device([exported], self.evaluator.data, target=target).tables
+            off = (row for row in tables["placement"] if row["device"] != "accelerator")
+            trial.off_target, start = frozenset(row["covers"][0] for row in off), self.all[0]
+            trial.coverage = tables["coverage"][0] | {"target": target.name}
+            trial.left_target = trial.off_target - start.off_target
+            is_cut_up = trial.coverage["partitions"] > start.coverage["partitions"]
+            trial.stays_on_target = not trial.left_target and not is_cut_up
 
     def time(self, trials: Sequence[Trial]) -> None:
         """Side by side with the float model, in a process of their own."""
-        models = {FLOAT: self.float_onnx} | {trial.name: trial.onnx for trial in trials}
-        result = latency(models, self.judge.data, **self._timing_options)
+        trials, options = [self.float, *trials], self._options
+        models = {trial.name: trial.onnx for trial in trials}
+        timing: Row = {"batch_size": options.batch_size, "threads": options.threads}
+        result = latency(models, self.evaluator.data, **timing)
         rows = {row["model"]: row for row in result.tables["timings"]}
-        self.float_timing, self.timing_findings = rows.get(FLOAT, {}), result.findings
+        self.timing_findings = result.findings
         for trial in trials:
             trial.timing = rows.get(trial.name, {})
+            if trial.timing:  # a speed-up is no better than the float model's timing
+                trial.timing["noise"] = trial.timing.get("noise") or self.float.timing.get("noise")
 
-    def left_target(self, trial: Trial) -> frozenset[str]:
-        """The layers that are off the accelerator, and were not with the recipe at the start."""
-        own, start = trial.placement, self.trials[0].placement
-        return own.off_target - start.off_target if own and start else frozenset()
+    def measurements(self, trial: Trial) -> list[Measurement]:
+        """Of a built trial's speed, size and placement."""
+        assert trial.onnx is not None
+        own = {"model": self.name}
+        found = measured([trial.onnx.describe() | own], *SIZES)
+        found += measured([trial.timing | own] if trial.timing else [], *TIMINGS)
+        placed = [trial.coverage | own] if trial.coverage else []
+        return found + measured(placed, *PLACEMENTS, estimated=True)
 
-    def stays_on_target(self, trial: Trial) -> bool:
-        own, start = trial.placement, self.trials[0].placement
-        is_cut_up = own and start and own.partitions > start.partitions
-        return not self.left_target(trial) and not is_cut_up
+    def _graph(self, trial: Trial) -> GraphModel:
+        if trial not in self._latest:
+            self._latest.clear()
+            self._latest[trial] = self.calibrator.calibrate(trial.recipe)
+        return self._latest[trial]
 
-    def is_fast_enough(self, trial: Trial) -> bool:
-        return (trial.least_speedup or 0) >= (self._goals.min_speedup or 0)
-
-    def timing_noise(self, trial: Trial) -> str | None:
-        return trial.timing.get("noise") or self.float_timing.get("noise")
+    def _exported(self, model: Any) -> Any:
+        exported = to_onnx(model, self.calibrator.data).with_qat_weights(None)
+        return load_model(exported, runtime=self._runtime)

@@ -1,37 +1,38 @@
-"""`tune`: a quantized ONNX model that meets goals of quality and speed, and its recipe."""
+"""`tune`: a quantized ONNX model that meets goals of quality, speed and size, and its recipe."""
 
+import os
 import time
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import yaml
-from pydantic import Field, InstanceOf, PositiveFloat, PositiveInt, PrivateAttr
+from pydantic import PrivateAttr
 
 from pipeline.analysis.kernels.fallback import kernel_summary
-from pipeline.analysis.placement.target import Target, load_target
+from pipeline.analysis.placement.target import load_target
 from pipeline.analysis.ranges.tensor_files import made_folder
 from pipeline.analysis.scores.overlap import overlap_findings
-from pipeline.analysis.scores.result import output_rows, score_row
+from pipeline.analysis.scores.result import scores_result
 from pipeline.core import configs
-from pipeline.core.configs.keywords import checks_keywords
+from pipeline.core.configs.schemas import signature_with
 from pipeline.core.errors import InputError
-from pipeline.core.results import Result, Table
+from pipeline.core.measurements import measured
+from pipeline.core.results import Finding, Result, Table
 from pipeline.data.loading import as_data
 from pipeline.models.loading import load_model
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.recipe import Recipe
-from pipeline.tuning import account
+from pipeline.tuning import tables
 from pipeline.tuning.goals import Goals
+from pipeline.tuning.options import TuneOptions
 from pipeline.tuning.parts import divide
-from pipeline.tuning.quality import Judge
+from pipeline.tuning.quality import FLOAT, Evaluator
 from pipeline.tuning.search import Search
-from pipeline.tuning.trials import FLOAT, Workshop
+from pipeline.tuning.trials import Trials
 
 RECIPE_FILE = "recipe.yaml"
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Tuned(Result):
@@ -44,27 +45,16 @@ class Tuned(Result):
         return self._model
 
 
-@checks_keywords
-def tune(
-    model: Any,
-    data: Any,
-    *,
-    min_sqnr_db: float | None = None,
-    min_agreement: Share | None = None,
-    max_accuracy_drop: Share | None = None,
-    min_speedup: PositiveFloat | None = None,
-    target: str | Path | Target | Mapping[str, Any] | None = None,
-    max_seconds: PositiveFloat = 600.0,
-    recipe: str | Path | InstanceOf[Recipe] | Mapping[str, Any] = "default",
-    calibration: Any = None,
-    holdout: Any = None,
-    output: str | None = None,
-    batch_size: PositiveInt | None = None,
-    threads: PositiveInt | None = None,
-    folder: str | Path | None = None,
-    name: str = "tuned",
-) -> Tuned:
-    """Search from `recipe` for the cheapest one that meets the goals, or else the best there is.
+class _Call(TuneOptions):
+    calibration: Any = None
+    holdout: Any = None
+    runtime: Any = None
+    folder: str | Path | None = None
+    name: str = "tuned"
+
+
+def tune(model: Any, data: Any, **keywords: Any) -> Tuned:
+    """Search from `recipe` for the fastest one that meets the goals, or else the best there is.
 
     With no goal of quality, it aims at a model that is good enough to ship.
 
@@ -73,42 +63,50 @@ def tune(
     writes `model.onnx` and `recipe.yaml` there. `name` stands for the model in rows and findings.
     """
     started = time.monotonic()
-    rules = None if target is None else load_target(target)
-    goals = Goals(min_sqnr_db, min_agreement, max_accuracy_drop, min_speedup, rules)
-    start, source = _recipe(recipe), load_model(model)
+    if isinstance(start := keywords.get("recipe"), str | os.PathLike):
+        keywords["recipe"] = configs.read_entry("recipe", os.fspath(start))
+    if keywords.get("target") is not None:
+        keywords["target"] = load_target(keywords["target"])
+    options = configs.parse(_Call, keywords, "tune", strict=False)
+    name, source, goals = options.name, load_model(model), Goals(options.name, options)
     # Before the search, whose work a folder that cannot be written would lose.
-    folder = None if folder is None else _unused(made_folder(Path(folder)))
-    calibration, holdout = (p if p is None else as_data(p, source) for p in (calibration, holdout))
-    parts = divide(as_data(data, source), calibration, holdout, start.calibration_share)
+    folder = None if options.folder is None else _unused(made_folder(Path(options.folder)))
+    given = (
+        it if it is None else as_data(it, source) for it in (options.calibration, options.holdout)
+    )
+    parts = divide(
+        as_data(data, source), next(given), next(given), options.recipe.calibration_share
+    )
     fused = fuse(source, parts.calibration)
-    judge, examiner = (Judge(fused, part, output) for part in (parts.search, parts.holdout))
-    goals.require_measurable(judge.unchanged)
-    goals.require_measurable(examiner.unchanged)
-    timing = {"batch_size": batch_size, "threads": threads}
-    shop = Workshop(Calibrator(fused, parts.calibration), judge, goals, timing)
-    search = Search(shop, goals, started + max_seconds)
-    chosen = search.run(start.model_copy(update={"calibration_share": parts.calibration_share}))
+    searching, reporting = (Evaluator(fused, it, options) for it in (parts.search, parts.holdout))
+    for evaluator in (searching, reporting) if goals.quality else ():
+        goals.require_measurable(evaluator.quality(name, None))
+    trials = Trials(name, Calibrator(fused, parts.calibration), searching, options, options.runtime)
+    search = Search(trials, goals, started + options.max_seconds)
+    chosen = search.run(options.recipe.model_copy(update={"calibration_share": parts.share}))
 
-    held_out = {trial: examiner.quality(trial.onnx) for trial in shop.built if trial.onnx}
-    best, quality = chosen.onnx, held_out[chosen]
-    assert best is not None
-    best = best.also_fitted_on(parts.search.digests)
-    checks = account.checks_of(goals, shop, chosen, quality)
+    held_out = {trials.float: reporting.quality(FLOAT, None)}
+    held_out |= {trial: reporting.quality(name, trial.onnx) for trial in trials.built}
+    assert chosen.onnx is not None
+    best, quality = chosen.onnx.also_fitted_on(parts.search.digests), held_out[chosen]
+    chosen.onnx = best  # the file that is saved, whose size the goals go by
+    checked = tables.checked_goals(goals, trials, chosen, quality)
+    gates, accuracy = [gate for gate, _ in checked], quality.scores.metrics.get("accuracy")
+    scores = {FLOAT: held_out[trials.float].scores, name: quality.scores}
+    scored = scores_result({FLOAT: fused, name: best}, scores)
     census, fallbacks = kernel_summary(name, best)
+    timed = (it for it in trials.timing_findings if it.model == chosen.name)
     result = Tuned(
         kind="tune",
         summary={
             **best.describe(),
-            "goals_met": all(check.met for check in checks),
+            "goals_met": all(gate.passed for gate in gates),
             "trial": chosen.name,
-            "sqnr_db": quality.sqnr_db,
-            "agreement": quality.agreement,
-            "accuracy": quality.accuracy,
-            "accuracy_drop": quality.accuracy_drop,
-            **account.speed_summary(chosen.timing),
-            "noise": shop.timing_noise(chosen),
+            **{key: quality.figures[key] for key in ("sqnr_db", "agreement", "accuracy")},
+            "accuracy_drop": accuracy and accuracy.drop,
+            **{k: chosen.timing.get(k) for k in (*tables.SPEEDS, "batch_size", "threads", "noise")},
             **census,
-            **account.placement_summary(goals, chosen),
+            **{key: chosen.coverage.get(key) for key in ("target", "partitions", "mac_share")},
             "samples": {p: getattr(parts, p).samples for p in ("calibration", "search", "holdout")},
             "random_input": parts.holdout.source.is_random,
             "out_of_time": search.ran_out_of_time,
@@ -116,35 +114,38 @@ def tune(
             **_write(best, chosen.recipe, folder),
         },
         tables={
-            "goals": Table(account.GoalRow, (account.GoalRow(name, **vars(c)) for c in checks)),
-            "frontier": Table(
-                account.FrontierRow,
-                account.frontier_rows(name, shop, held_out, examiner.unchanged, chosen),
-            ),
-            "scores": [score_row(quality.scores, FLOAT, best) | {"model": name}],
-            "outputs": [it | {"model": name} for it in output_rows(quality.scores, FLOAT)],
-            "trials": Table(account.TrialRow, account.trial_rows(name, shop)),
+            "goals": Table(tables.GoalRow, (row for _, row in checked)),
+            "frontier": list(tables.frontier_rows(trials, held_out, chosen)),
+            **{
+                table: [row for row in scored.tables.get(table, ()) if row["model"] == name]
+                for table in ("scores", "metrics", "outputs")
+            },
+            "trials": list(tables.trial_rows(trials)),
         },
         findings=[
-            *account.missed(name, goals, shop, chosen, checks, search.ran_out_of_time),
-            *account.timing_findings(name, shop, chosen),
+            *tables.missed(goals, trials, chosen, gates, search.ran_out_of_time),
+            *(_renamed(it, name) for it in timed),
             *fallbacks,
             *overlap_findings({name: best}, parts.holdout),
         ],
+        measurements=[
+            *quality.measurements,
+            *trials.measurements(chosen),
+            *measured([census | {"model": name}], "integer_kernels", "quantized_layers"),
+        ],
+        objections=scored.objections,
+        gates=gates,
     )
     result._model = best
     return result
 
 
-def _recipe(recipe: str | Path | Recipe | Mapping[str, Any]) -> Recipe:
-    """A mapping merges over the default recipe, as it does in config."""
-    if isinstance(recipe, Recipe):
-        return recipe
-    if isinstance(recipe, Mapping):
-        values = configs.merged(configs.read_entry("recipe", "default"), recipe)
-    else:
-        values = configs.read_entry("recipe", str(recipe))
-    return configs.parse(Recipe, values, "recipe")
+vars(tune)["__signature__"] = signature_with(tune, _Call)
+
+
+def _renamed(finding: Finding, name: str) -> Finding:
+    message = finding.message.replace(finding.model or name, name, 1)
+    return finding.model_copy(update={"model": name, "message": message})
 
 
 def _unused(folder: Path) -> Path:

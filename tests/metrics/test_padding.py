@@ -10,7 +10,8 @@ import pipeline
 from pipeline.core import configs
 from pipeline.quantize.calibration import calibrate
 from pipeline.quantize.recipe import Recipe
-from pipeline.tuning.quality import Judge
+from pipeline.tuning.options import TuneOptions
+from pipeline.tuning.quality import Evaluator
 from tests.helpers import row, sqnr_db
 
 MASK = torch.tensor([[1, 1, 0, 0], [1, 1, 1, 0]])
@@ -94,9 +95,11 @@ def test_the_worst_sample_is_not_the_most_padded():
 
 
 def test_tuning_is_judged_on_real_positions():
-    judge = Judge(pipeline.load_model(Tagger()), samples(), None)
+    evaluator = Evaluator(pipeline.load_model(Tagger()), samples(), TuneOptions())
 
-    assert judge.quality(pipeline.load_model(Tagger(0.1))).sqnr_db == pytest.approx(30, abs=1e-4)
+    quality = evaluator.quality("slipped", pipeline.load_model(Tagger(0.1)))
+
+    assert quality.figures["sqnr_db"] == pytest.approx(30, abs=1e-4)
 
 
 @pytest.mark.parametrize(

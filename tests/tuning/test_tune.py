@@ -13,6 +13,7 @@ from pipeline.tuning import trials
 from pipeline.tuning.parts import divide
 from tests import faults, networks
 from tests.helpers import all_inputs, findings, row, rows, run_onnx, sqnr_db
+from tests.tasks.own_task import Angle
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +46,7 @@ def clock(monkeypatch):
 
 
 def masked():
-    """No free remedy helps the layer `a`, whose input holds a mask."""
+    """No post-training algorithm helps the layer `a`, whose input holds a mask."""
 
     def forward(m, x):
         return m.c(m.b(m.a(x.masked_fill(x > 1, -300)).tanh()).relu())
@@ -56,7 +57,7 @@ def masked():
 
 
 @torch.no_grad()
-def test_the_planted_fault_is_repaired_for_free_and_the_recipe_rebuilds_the_file(tmp_path):
+def test_the_planted_fault_is_repaired_at_full_speed_and_the_recipe_rebuilds_the_file(tmp_path):
     torch.manual_seed(0)
     healthy = faults.chain(2)
     torch.manual_seed(0)
@@ -87,12 +88,12 @@ def test_the_planted_fault_is_repaired_for_free_and_the_recipe_rebuilds_the_file
     assert points == {
         "float": (True, False),
         "start": (False, False),
-        "free remedies": (True, True),
+        "post-training": (True, True),
     }
 
 
 @pytest.mark.parametrize(("target", "bits"), [(None, "float"), ("bpu_bayes", 16)])
-def test_only_the_layer_that_needs_it_is_raised_and_never_off_the_target(target, bits):
+def test_only_the_layer_that_needs_it_gets_more_precision_and_never_off_the_target(target, bits):
     result = pipeline.tune(masked(), faults.features(400), min_sqnr_db=30, target=target)
 
     raised = [
@@ -106,9 +107,7 @@ def test_a_speed_that_the_quality_rules_out_is_kept_and_the_miss_is_said():
     result = pipeline.tune(masked(), faults.features(400), min_sqnr_db=30, min_speedup=1.9)
 
     (missed,) = findings(result, "goal_missed")
-    assert (
-        "min_sqnr_db is 30.0 dB" in missed.message and "has the quality, at 1.50×" in missed.advice
-    )
+    assert missed.cause == "limits" and "1.50×" in missed.advice
     assert (result.summary["speedup"], result.summary["goals_met"]) == (2, False)
     assert [item["met"] for item in result.tables["goals"]] == [False, True]
 
@@ -153,7 +152,7 @@ def test_with_no_time_it_returns_the_start_verified():
     result = pipeline.tune(masked(), faults.features(100), min_sqnr_db=30, max_seconds=1e-6)
 
     assert (row(result, "trials")["trial"], result.summary["out_of_time"]) == ("start", True)
-    assert "max_seconds" in findings(result, "goal_missed")[0].advice
+    assert findings(result, "goal_missed")[0].cause == "out_of_time"
 
 
 def test_a_recipe_given_as_a_mapping_merges_over_the_default():
@@ -211,8 +210,10 @@ def test_a_folder_may_start_at_the_home_directory(tmp_path, monkeypatch):
             {"max_accuracy_drop": 0.01},
             "max_accuracy_drop cannot be measured: the data has no labels",
         ),
-        ({"min_agreement": 95}, "min_agreement: should be less than or equal to 1"),
+        ({"min_agreement": 95}, "min_agreement: is a fraction"),
         ({"min_sqnr": 30}, "Did you mean 'min_sqnr_db'"),
+        ({"min": {"agrement": 0.9}}, "Did you mean 'agreement'"),
+        ({"max_drop": {"sqnr_db": 1}}, "max_drop.sqnr_db cannot be measured"),
         ({"target": "bayes"}, "no target 'bayes'"),
         ({"recipe": {"weights": {"round": "up"}}}, "recipe.weights.round: unknown key"),
         ({"calibration": faults.features(20)}, "too few distinct ones that `calibration`"),
@@ -230,3 +231,48 @@ def test_the_three_parts_share_no_sample_even_when_the_data_repeats_some():
 
     own = [set(part.digests) for part in (parts.calibration, parts.search, parts.holdout)]
     assert [len(each) for each in own] == [8, 6, 6] and len(set().union(*own)) == 20
+
+
+def mean_error(outputs, targets):
+    return float((outputs - targets).abs().mean())
+
+
+@torch.no_grad()
+def test_a_users_metric_is_a_goal():
+    module, fresh = masked(), faults.features(200, seed=7)
+    metric = {"_target_": f"{__name__}.mean_error", "higher_is_better": False}
+
+    result = pipeline.tune(
+        module, faults.features(400), holdout=fresh, metrics=[metric], max={"mean_error": 0.005}
+    )
+
+    real = mean_error(torch.as_tensor(run_onnx(result.model.proto, fresh)), module(fresh))
+    (gate,) = result.gates
+    assert (gate.name, gate.passed) == ("max.mean_error", True)
+    assert gate.found == row(result, "goals")["reached"] == pytest.approx(real, rel=1e-3)
+    assert row(result, "frontier", trial="start")["mean_error"] > 0.005 > real
+
+
+@torch.no_grad()
+def test_a_tasks_metric_may_drop_by_no_more_than_the_goal():
+    module, x, fresh = masked(), faults.features(400), faults.features(200, seed=7)
+    data, holdout = (pipeline.load_data((it, module(it)[:, 0]), label=1) for it in (x, fresh))
+
+    result = pipeline.tune(module, data, holdout=holdout, task=Angle, max_drop={"rmse": 0.005})
+
+    errors = run_onnx(result.model.proto, fresh)[:, 0] - module(fresh)[:, 0].numpy()
+    real = float((errors**2).mean() ** 0.5)
+    assert row(result, "goals", met=True)["reached"] == pytest.approx(real, rel=1e-3)
+    assert row(result, "frontier", trial="start")["rmse"] > 0.005 > real
+
+
+def test_a_size_limit_comes_before_quality(tmp_path):
+    torch.manual_seed(0)
+    module, x = faults.mlp(16, 256, 256, 4), faults.features(200)
+
+    # The middle layer alone takes 0.066 MB in int8, and 0.26 in float.
+    result = pipeline.tune(module, x, min_sqnr_db=200, max_size_mb=0.15, folder=tmp_path)
+
+    size = row(result, "goals", goal="max_size_mb", met=True)
+    assert size["reached"] == (tmp_path / "model.onnx").stat().st_size / 1e6 < 0.15
+    assert [gate.name for gate in result.gates if not gate.passed] == ["min_sqnr_db"]

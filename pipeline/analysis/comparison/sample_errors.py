@@ -15,6 +15,7 @@ from pipeline.data.batch import Data
 from pipeline.metrics.balance import Balance, weighted
 from pipeline.metrics.error_sums import ErrorSums, decibels, shaped_like
 from pipeline.models.base import Model
+from pipeline.tasks.base import Task
 
 
 @dataclass
@@ -70,11 +71,18 @@ def scored_paths(outputs: Mapping[str, Tensor]) -> list[str]:
 class ModelErrors:
     """A model's outputs against the reference's: `pooled`, and balanced for each of the `samples`.
 
-    `paths` are the outputs that count, and None stands for `scored_paths`.
+    `paths` are the outputs that count, and None stands for `scored_paths`. The task says what
+    counts of the first.
     """
 
-    def __init__(self, reference: Model, model: Model, paths: Sequence[str] | None = None) -> None:
-        self._models, self._paths = (reference, model), paths
+    def __init__(
+        self,
+        reference: Model,
+        model: Model,
+        paths: Sequence[str] | None = None,
+        task: Task | None = None,
+    ) -> None:
+        self._models, self._paths, self._task = (reference, model), paths, task or Task()
         self.pooled, self.samples, self.balance = ErrorSums(), SampleErrors(), Balance({})
 
     def passes(self, data: Data) -> Passes[None]:
@@ -109,7 +117,11 @@ class ModelErrors:
         pairs = {
             p: (zeroed(expected[p]), zeroed(shaped_like(found[p], expected[p]))) for p in shared
         }
-        return {path: pair for path, pair in pairs.items() if pair[0].shape == pair[1].shape}
+        pairs = {path: pair for path, pair in pairs.items() if pair[0].shape == pair[1].shape}
+        if paths and paths[0] in pairs:
+            one, other = (self._task.ranked(side, runs.batch) for side in pairs[paths[0]])
+            pairs[paths[0]] = one, other
+        return pairs
 
 
 def worst_of(models: Mapping[str, Model], data: Data, count: int) -> Passes[Data]:

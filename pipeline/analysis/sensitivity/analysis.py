@@ -1,37 +1,32 @@
 """`sensitivity`: the layers by their effect on the output, and advice on the worst."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import NonNegativeInt, PositiveInt
-
-from pipeline.analysis.comparison.sample_errors import SampleErrors, SampleRow
-from pipeline.analysis.inputs import Models, checks_options
+from pipeline.analysis.comparison.sample_errors import ModelErrors, SampleRow
+from pipeline.analysis.inputs import Models, analysis
 from pipeline.analysis.kernels.saturation import check_saturation, saturated_layers
 from pipeline.analysis.lineup import line_up
+from pipeline.analysis.passes import Passes, together
 from pipeline.analysis.scores.overlap import overlap_findings
-from pipeline.analysis.sensitivity.causes import diagnose
-from pipeline.analysis.sensitivity.findings import (
-    NO_GAIN_DB,
-    AdviceRow,
-    blame_findings,
-    caveats,
-)
-from pipeline.analysis.sensitivity.measuring import Baseline, Effect
-from pipeline.analysis.sensitivity.ranking import Entry, Part, Ranking
-from pipeline.analysis.sensitivity.remedies import Pharmacy, Remedy
-from pipeline.analysis.sensitivity.subject import SAME_MODEL_NOISE, Subject
-from pipeline.analysis.sensitivity.variants import rounded_tensors
+from pipeline.analysis.sensitivity.advice import AdviceRow, advice_rows, blame_findings, caveats
+from pipeline.analysis.sensitivity.costs import macs, value_sizes
+from pipeline.analysis.sensitivity.options import SensitivityOptions
+from pipeline.analysis.sensitivity.ranking import Part, Ranking
+from pipeline.analysis.sensitivity.sampling import representatives
+from pipeline.analysis.sensitivity.subject import Subject
 from pipeline.core import plugins
 from pipeline.core.errors import InputError
+from pipeline.core.measurements import measured
 from pipeline.core.results import Finding, Result, Table
-from pipeline.data.batch import Batch, Data
 from pipeline.data.loading import as_data
-from pipeline.metrics.balance import weighted
-from pipeline.metrics.error_sums import ErrorSums, OutputMetric, decibels, shaped_like
-from pipeline.metrics.options import require_exact_for
-from pipeline.quantize.simulator.runs import Run
+from pipeline.tasks.choice import choose_task
+from pipeline.tasks.options import own_metrics
+
+# `max_samples: auto` takes as many as cost this many MACs in a float pass, and at least so many.
+_AUTO_MACS, _AUTO_SAMPLES = 3e10, 16
 
 
 @dataclass
@@ -53,214 +48,124 @@ class LayerRow:
     balanced_sqnr_db: float | None
     balanced_share: float | None
     ruined: str | None
+    samples: int
 
 
-@checks_options
-def sensitivity(
-    models: Models,
-    data: Any,
-    *,
-    method: Literal["estimate", "exact"] = "estimate",
-    top: PositiveInt = 5,
-    probes: PositiveInt = 2,
-    metric: plugins.Reference | None = None,
-    higher_is_better: bool = True,
-    output: str | None = None,
-    advise: bool = True,
-    calibration: Any = None,
-    worst_samples: NonNegativeInt = 10,
-) -> Result:
+@analysis(SensitivityOptions)
+def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passes[Result]:
     """Rank the layers of each quantized model by the output's SQNR with only that layer quantized.
 
     All are estimated from `probes` backward passes, and the `top` worst are measured and get
     advice. `method="exact"` measures all, and can rank by `metric(outputs, targets)`. Remedies
     take their ranges from the `calibration` data, or else from the other half of `data`.
     """
-    require_exact_for(metric, method)
     named, stream = line_up(models, data, at_least=2)
     (reference_name, reference), *candidates = named.items()
     if reference.provenance.precision != "float":
         raise InputError(f"the first model must be the float one, and {reference_name} is not")
-    samples = None if calibration is None else as_data(calibration, reference)
-    own_metric = (
-        OutputMetric(plugins.name_of(metric), plugins.as_callable(metric)) if metric else None
-    )
+    calibration = None if options.calibration is None else as_data(options.calibration, reference)
+    metric = own_metrics([options.metric])[0] if options.metric else None
+    stated = metric.higher_is_better if metric else None
+    sign = 1 if (options.higher_is_better if stated is None else stated) else -1
+    task = choose_task(options.task)
+    paths = None if options.output is None else [options.output]
+    errors = {name: ModelErrors(reference, model, paths, task) for name, model in candidates}
+    if options.worst_samples or options.advise or options.max_samples:
+        yield from together(own.passes(stream) for own in errors.values())
+
     layers: list[LayerRow] = []
     advice: list[AdviceRow] = []
     worst: list[SampleRow] = []
     findings: list[Finding] = []
     summaries = {}
     for name, model in candidates:
-        subject = Subject((reference_name, name), reference, model, stream, output)
-        ranking = Ranking(subject, saturated_layers(check_saturation(name, model, stream)))
-        if method == "estimate":
-            ranking.estimate(probes)
-        whole = _WholeModel(subject)
-        ranking.confirm(top, own_metric, whole.add if worst_samples or advise else None)
-        layers += _by_metric(_layer_rows(subject, ranking), higher_is_better)
-        worst += whole.samples.rows(name, reference_name, stream, worst_samples)
-        own = _advice(subject, ranking, top, samples, whole) if advise else []
+        subject = Subject((reference_name, name), reference, model, stream, options.output, task)
+        meter = subject.meter
+        _limit_samples(subject, errors[name], options)
+        ranking = Ranking(subject, saturated_layers(check_saturation(name, model, meter.data)))
+        if options.method == "estimate":
+            ranking.estimate(options.probes)
+        ranking.confirm(options.top, metric)
+        rows = list(_layer_rows(subject, ranking))
+        layers += sorted(rows, key=lambda row: _by_metric(row, sign)) if metric else rows
+        scores = (entry.effect.metric for entry, _ in ranking.rows() if entry.effect)
+        worst += errors[name].samples.rows(name, reference_name, stream, options.worst_samples)
+        own = advice_rows(subject, ranking, options.top, calibration) if options.advise else []
         advice += own
-        findings += blame_findings(own, samples is not None, subject.recipe is not None)
-        findings += caveats(subject)
+        findings += [*blame_findings(subject, own, calibration is not None), *caveats(subject)]
         summaries[name] = {
-            "method": "exact" if method == "exact" or ranking.why_exact else "estimate",
+            "method": "exact" if ranking.why_exact else options.method,
             "reason": ranking.why_exact,
-            "outputs": subject.paths,
-            "sqnr_db": whole.against_reference.sqnr_db,
-            "unquantized_metric": ranking.unchanged and ranking.unchanged.metric,
+            "outputs": meter.paths,
+            "sqnr_db": errors[name].pooled.sqnr_db,
+            "unquantized_metric": next((it.reference_value for it in scores if it), None),
+            "layer_samples": meter.data.samples,
         }
+    table = Table(LayerRow, layers)
     return Result(
         kind="sensitivity",
         summary={
             "samples": stream.samples,
             "reference": reference_name,
-            "metric": own_metric and own_metric.name,
+            "metric": options.metric and plugins.name_of(options.metric),
             "models": summaries,
         },
         tables={
-            "layers": Table(LayerRow, layers),
+            "layers": table,
             "advice": Table(AdviceRow, advice),
             "samples": Table(SampleRow, worst),
         },
         findings=findings + overlap_findings(named, stream),
+        measurements=measured(table, "sensitivity_db"),
     )
 
 
-class _WholeModel:
-    """The error of the model as it runs, gathered while the first rows are measured."""
-
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        self.samples = SampleErrors()
-        self.against_reference, self.against_unrounded = ErrorSums(), Effect(subject.balance)
-
-    def add(self, batch: Batch, baseline: Baseline) -> None:
-        unrounded, padding = baseline.outputs, baseline.padding
-        subject, sim = self._subject, self._subject.sim
-        # The circuit gives what a simulated model does, without rounding its weights anew.
-        is_simulated = subject.model.simulated
-        found = Run(sim, batch, sim.quantized).outputs if is_simulated else subject.model.run(batch)
-        is_same = subject.unrounded.count and subject.unrounded.noise <= SAME_MODEL_NOISE / 1e3
-        expected = unrounded if is_same else subject.reference.run(batch)
-        pairs = {
-            p: (padding.zeroed(expected[p]), padding.zeroed(shaped_like(found[p], expected[p])))
-            for p in subject.paths
-            if p in expected
-        }
-        pairs = {path: pair for path, pair in pairs.items() if pair[0].shape == pair[1].shape}
-        weights = baseline.weights
-        balanced = (
-            (weighted(one, weights[p]), weighted(other, weights[p]))
-            if p in weights
-            else (one, other)
-            for p, (one, other) in pairs.items()
-        )
-        self.samples.add(baseline.indices, balanced)
-        for pair in pairs.values():
-            self.against_reference.add(*pair)
-        for path in (p for p in subject.paths if unrounded[p].shape == found[p].shape):
-            self.against_unrounded.add(baseline, path, found[path])
+def _limit_samples(subject: Subject, errors: ModelErrors, options: SensitivityOptions) -> None:
+    """Only squared errors can be weighted, and only where each sample has its own."""
+    count, energies = options.max_samples, errors.samples.energies
+    if count == "auto":
+        sizes = value_sizes(subject.sim, subject.data.first())
+        each = sum(macs(subject.sim, op, sizes) for op in subject.sim.ops)
+        count = max(int(_AUTO_MACS / max(each, 1)), _AUTO_SAMPLES)
+    can_weigh = subject.has_float_outputs and subject.has_sample_axis and not options.metric
+    if can_weigh and count and count < len(energies) == subject.data.samples:
+        subject.meter.use_only(representatives(energies, count), errors.balance)
 
 
-def _layer_rows(subject: Subject, ranking: Ranking) -> list[LayerRow]:
-    whole = ranking.worst_layers(len(subject.layers)).values()
+def _layer_rows(subject: Subject, ranking: Ranking) -> Iterator[LayerRow]:
+    whole = ranking.worst()
     total, pooled = sum(e.noise or 0 for e in whole), sum(e.pooled_noise or 0 for e in whole)
-    rows = []
     for entry, part in ranking.rows():
         members, effect = subject.in_float_names(entry.layer), entry.effect
         is_known = entry.noise is not None
-        rows.append(
-            LayerRow(
-                subject.name,
-                subject.reference_name,
-                members[-1].layer,
-                [member.layer for member in members],
-                members[-1].call,
-                "+".join(member.type for member in members),
-                part,
-                sqnr_db=_sqnr_db(entry),
-                exact=effect is not None,
-                state=effect.sums.state if effect else "ok" if is_known else "not_measured",
-                error_share=_share(entry.pooled_noise, pooled),
-                mismatches=effect.sums.mismatches if effect else None,
-                metric=effect.metric if effect else None,
-                reason=None if is_known else "its weights from before rounding are not at hand",
-                balanced_sqnr_db=_balanced_sqnr_db(entry),
-                balanced_share=_share(entry.noise, total),
-                ruined=entry.ruined,
-            )
+        yield LayerRow(
+            subject.name,
+            subject.reference_name,
+            members[-1].layer,
+            [member.layer for member in members],
+            members[-1].call,
+            "+".join(member.type for member in members),
+            part,
+            sqnr_db=entry.sqnr_db,
+            exact=effect is not None,
+            state=effect.pooled.state if effect else "ok" if is_known else "not_measured",
+            error_share=_share(entry.pooled_noise, pooled),
+            mismatches=effect.pooled.mismatches if effect else None,
+            metric=effect.metric.value if effect and effect.metric else None,
+            reason=None if is_known else "its weights from before rounding are not at hand",
+            balanced_sqnr_db=entry.balanced_sqnr_db,
+            balanced_share=_share(entry.noise, total),
+            ruined=entry.ruined,
+            samples=subject.meter.data.samples,
         )
-    return rows
-
-
-def _sqnr_db(entry: Entry) -> float | None:
-    if entry.effect:
-        return entry.effect.sums.sqnr_db
-    return None if entry.pooled_estimate is None else decibels(entry.pooled_estimate)
-
-
-def _balanced_sqnr_db(entry: Entry) -> float | None:
-    if entry.effect:
-        return entry.effect.balanced.sqnr_db
-    return None if entry.estimate is None else decibels(entry.estimate)
 
 
 def _share(noise: float | None, total: float) -> float | None:
     return noise / total if noise is not None and 0 < total < math.inf else None
 
 
-def _by_metric(rows: list[LayerRow], higher_is_better: bool) -> list[LayerRow]:
-    """Ties, and rows without a metric, keep their order."""
-
-    def place(row: LayerRow) -> float:
-        if row.metric is None or math.isnan(row.metric):
-            return math.inf if row.metric is None else -math.inf
-        return row.metric if higher_is_better else -row.metric
-
-    return sorted(rows, key=place)
-
-
-def _advice(
-    subject: Subject, ranking: Ranking, top: int, calibration: Data | None, whole: _WholeModel
-) -> list[AdviceRow]:
-    worst = {layer: entry for layer, entry in ranking.worst_layers(top).items() if entry.noise}
-    diagnoses = diagnose(subject, ranking, worst, rounded_tensors(subject.sim))
-    pharmacy = Pharmacy(subject, calibration, whole.against_unrounded)
-    own_noise = {layer: entry.noise or 0 for layer, entry in worst.items()}
-    remedies = pharmacy.prescribe(diagnoses, own_noise)
-    rows = []
-    for layer, entry in worst.items():
-        found, remedy = diagnoses[layer], remedies.get(layer)
-        members = subject.in_float_names(layer)
-        row = AdviceRow(
-            subject.name,
-            members[-1].layer,
-            [member.layer for member in members],
-            members[-1].call,
-            _sqnr_db(entry),
-            found.cause,
-            found.evidence,
-            changed=None if subject.has_float_outputs else entry.noise,
-            ruined=entry.ruined,
-            balanced_sqnr_db=_balanced_sqnr_db(entry),
-        )
-        if remedy is None or not remedy.gain_db >= NO_GAIN_DB:
-            row.reason = "no override that was tried for this layer alone gained 0.1 dB"
-        else:
-            _write_remedy(row, remedy, subject.has_float_outputs)
-        rows.append(row)
-    return rows
-
-
-def _write_remedy(row: AdviceRow, remedy: Remedy, has_float_outputs: bool) -> None:
-    option, before, after = remedy.option, remedy.before, remedy.after
-    row.remedy, row.speed_cost = option.action, option.speed_cost
-    if option.override:
-        row.override = option.override.model_dump(exclude_unset=True)
-        row.override_text = option.override.to_text()
-    if has_float_outputs:
-        row.gain_db, row.sqnr_after_db = remedy.pooled_gain_db, decibels(after.sums.noise)
-        row.balanced_gain_db, row.balanced_after_db = remedy.gain_db, decibels(after.balanced.noise)
-    else:
-        row.changed_before, row.changed_after = before.sums.noise, after.sums.noise
+def _by_metric(row: LayerRow, sign: int) -> float:
+    """A row that leaves the metric undefined comes first, and one that was not measured last."""
+    if row.metric is None:
+        return -math.inf if row.exact else math.inf
+    return sign * row.metric

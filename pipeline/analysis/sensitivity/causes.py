@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import torch
-from torch import Tensor
-
-from pipeline.analysis.sensitivity.measuring import measure
+from pipeline.analysis.ranges.fit import overflowed_channels
 from pipeline.analysis.sensitivity.ranking import Entry, Ranking
-from pipeline.analysis.sensitivity.subject import Layer, Subject
-from pipeline.analysis.sensitivity.tensor_facts import LARGE, TensorFacts, read_tensors
-from pipeline.analysis.sensitivity.variants import Rounded, overflows, product_of
+from pipeline.analysis.sensitivity.subject import Layer, Subject, steps_from_float
+from pipeline.analysis.sensitivity.tensor_facts import FAR_APART, TensorFacts
 from pipeline.models.layer_graph import Key, Kind
-from pipeline.quantize.simulator.parts import ActivationSwitch, Name, Op, WeightSwitch, switched_on
+from pipeline.models.quant_params import QuantParams
+from pipeline.quantize.plan import QuantizedTensor, quantized_tensors
+from pipeline.quantize.simulator.parts import ActivationSwitch, Name, Op, switched_on
 
 Cause = Literal[
     "outlier_channel",
@@ -32,17 +30,11 @@ Cause = Literal[
     "activation_rounding",
 ]
 ORDINARY: tuple[Cause, ...] = ("weight_rounding", "activation_rounding")
-# Gives a cause and its evidence, in which {} stands for the tensor.
-_Check = Callable[[Rounded, TensorFacts], tuple[Cause, str] | None]
 
-_FAR_APART = 8.0  # three of the eight bits
 _UNEVEN_WEIGHTS = 4.0
-_RARE = 0.001
-_FEW_CHANNELS = 0.1
 _FAIR_SHARE = 0.25
 _WRONG_WEIGHTS_STEPS = 2.0
 _MOSTLY_IN_SMALL_VALUES = 4.0  # the balanced noise over the pooled one
-_OFTEN_CLIPPED = 0.05
 _JOINS = ("add", "cat", "concat", "stack")
 
 
@@ -50,132 +42,121 @@ _JOINS = ("add", "cat", "concat", "stack")
 class Diagnosis:
     cause: Cause
     evidence: str
-    tensor: Rounded | None = None  # the one at fault
-    is_range_unreached: bool = False  # by these samples, so others have set it
-    bias: WeightSwitch | None = None  # the one that overflows
+    tensor: QuantizedTensor | None = None  # the one at fault
+    is_range_unreached: bool = False
     is_miscalibrated: bool = False  # the model's input does not fit its range either
 
 
-def diagnose(
-    subject: Subject, ranking: Ranking, worst: Mapping[Layer, Entry], tensors: Sequence[Rounded]
-) -> dict[Layer, Diagnosis]:
-    return _Doctor(subject, ranking, tensors).diagnose(worst)
+def diagnose(subject: Subject, ranking: Ranking, worst: Sequence[Entry]) -> dict[Entry, Diagnosis]:
+    causes = _Causes(subject, ranking, [entry.layer for entry in worst])
+    return {entry: causes.of(entry) for entry in worst}
 
 
-class _Doctor:
-    def __init__(self, subject: Subject, ranking: Ranking, tensors: Sequence[Rounded]) -> None:
+class _Causes:
+    """Tensors are read with every quantizer off, so that no earlier error is taken for a cause."""
+
+    def __init__(self, subject: Subject, ranking: Ranking, layers: Sequence[Layer]) -> None:
         self._subject, self._sim, self._ranking = subject, subject.sim, ranking
-        self._tensors = [tensor for tensor in tensors if tensor.switches[0].qparams]
-        self._facts: dict[Name, TensorFacts] = {}
+        self._qparams = {switch.name: switch.qparams for switch in self._sim.activations}
+        self._tensors = [t for t in quantized_tensors(self._sim) if self._qparams[t.name]]
+        self._inputs = [t for t in self._tensors if t.switches[0].source in self._sim.inputs]
+        near = [t for layer in layers for t in (*self._own(layer), *self._read_by(layer))]
+        axes = subject.layer_graph.channel_axes()
+        self._facts: dict[QuantizedTensor, TensorFacts] = {}
+        for tensor in (*near, *self._inputs):
+            first, names = tensor.switches[0], {switch.name for switch in tensor.switches}
+            direct = [op.product for op in tensor.products if names.intersection(op.reads)]
+            axis = direct[-1].channel_axis if direct[-1:] and direct[-1] else None
+            assert first.qparams is not None
+            self._facts[tensor] = TensorFacts(
+                first.qparams, axes.get(first.members[-1].key, 1) if axis is None else axis
+            )
+        self._peaks = {name: 0.0 for tensor in near for name in self._joined(tensor)}
+        by_name = {tensor.name: facts for tensor, facts in self._facts.items()}
+        pieces = subject.meter.values({*by_name, *self._peaks}, "looking for causes")
+        for name, value, weight in pieces if layers else ():
+            if name in by_name:
+                by_name[name].add(value, weight)
+            if name in self._peaks and value.numel():
+                peak = float(value.float().nan_to_num(0).abs().amax())
+                self._peaks[name] = max(self._peaks[name], peak)
 
-    def diagnose(self, worst: Mapping[Layer, Entry]) -> dict[Layer, Diagnosis]:
-        axes = self._subject.model.layer_graph(self._subject.data.first()).channel_axes()
-        inputs = [t for t in self._tensors if t.switches[0].source in self._sim.inputs]
-        for layer in worst:
-            for tensor in (*self._own(layer), *self._read_by(layer), *inputs):
-                first = tensor.switches[0]
-                axis = axes.get(first.members[-1].key, 1)
-                names = {switch.name for switch in tensor.switches}
-                for op in (op for op in tensor.products if names & set(op.reads)):
-                    axis = product_of(op).channel_axis
-                for name in self._joined(tensor):
-                    self._facts.setdefault(name, TensorFacts(None, axis))
-                self._facts[first.name] = TensorFacts(first.qparams, axis)
-        read_tensors(self._sim, self._subject.data, self._facts)
-        found = {layer: self._diagnosis(layer, entry) for layer, entry in worst.items()}
-        misfit = next(filter(None, map(self._misfit, inputs)), None) if worst else None
-        for layer, own in found.items():
-            if misfit and own.cause in ("clipping", "wasted_range"):
-                evidence = f"{own.evidence}. {misfit}"
-                found[layer] = replace(own, evidence=evidence, is_miscalibrated=True)
-        return found
-
-    def _misfit(self, tensor: Rounded) -> str | None:
-        """Every range follows from that of the model's input."""
-        facts, recipe = self._facts[tensor.switches[0].name], self._subject.recipe
-        covers = [member.layer for member in tensor.switches[0].members]
-        may_clip = recipe and recipe.for_layer(covers).activations.calibration != "minmax"
-        is_clipped = facts.clipped > _OFTEN_CLIPPED * facts.count and not may_clip
-        if not facts.nonzero or not (is_clipped or not facts.large.any()):
-            return None
-        return (
-            f"The model's input spans [{facts.low:.3g}, {facts.high:.3g}] and was calibrated for "
-            f"[{facts.ends[0]:.3g}, {facts.ends[1]:.3g}], so on other data or other preprocessing"
-        )
-
-    def _diagnosis(self, layer: Layer, entry: Entry) -> Diagnosis:
+    def of(self, entry: Entry) -> Diagnosis:
+        layer = entry.layer
         weights, activations, both = (
             self._ranking.noise_of(layer, part) for part in ("weights", "activations", "both")
         )
         if entry.parts == ("kernel",) and (entry.noise or 0) > 2 * both:
             return Diagnosis("saturation", "its integer kernel overflows on this processor")
         if weights > activations:
-            outliers = self._outliers(self._read_by(layer))
-            found = (*self._of_biases(layer), *self._of_weights(layer), *outliers)
+            # The weights that read a huge channel are tiny, and round to nothing.
+            faults = (found for t in self._read_by(layer) for found in self._faults(t, "its input"))
+            outliers = (it for it in faults if it.cause in ("mismatched_inputs", "outlier_channel"))
             usual = Diagnosis("weight_rounding", "no fault stands out; its weights lose the most")
-            return next(iter(found), usual)
-        usual = Diagnosis(
-            "activation_rounding", "no fault stands out; its activations lose the most"
-        )
+            return (*self._of_biases(layer), *self._of_weights(layer), *outliers, usual)[0]
         hits_small = (entry.noise or 0) > _MOSTLY_IN_SMALL_VALUES * (entry.pooled_noise or 0)
-        return self._of_tensors(layer, hits_small) or usual
+        if not (found := self._of_tensors(layer, hits_small)):
+            evidence = "no fault stands out; its activations lose the most"
+            return Diagnosis("activation_rounding", evidence)
+        misfit = next(filter(None, map(self._other_preprocessing, self._inputs)), None)
+        if misfit and found.cause in ("clipping", "wasted_range"):
+            return replace(found, evidence=f"{found.evidence}. {misfit}", is_miscalibrated=True)
+        return found
 
-    def _own(self, layer: Layer) -> list[Rounded]:
+    def _other_preprocessing(self, tensor: QuantizedTensor) -> str | None:
+        recipe, covers = self._subject.recipe, [m.layer for m in tensor.switches[0].members]
+        may_clip = recipe and recipe.for_layer(covers).activations.calibration != "minmax"
+        return self._facts[tensor].other_preprocessing(bool(may_clip))
+
+    def _own(self, layer: Layer) -> list[QuantizedTensor]:
         return [t for t in self._tensors if set(t.switches) & set(layer.activations)]
 
-    def _read_by(self, layer: Layer) -> list[Rounded]:
+    def _read_by(self, layer: Layer) -> list[QuantizedTensor]:
         return [t for t in self._tensors if any(op.key == layer.key for op in t.products)]
 
     def _of_tensors(self, layer: Layer, hits_small: bool) -> Diagnosis | None:
-        """Of a layer's input and output, one may have a flaw while the other does the harm."""
-        subject, tensors = self._subject, self._own(layer)
-        found = {tensor: own for tensor in tensors if (own := self._of_tensor(tensor, hits_small))}
+        """Of a layer's input and output, one may have a flaw while the other does the harm.
+
+        `hits_small` says that the layer's error is mostly in the output's quiet parts.
+        """
+        tensors, found = self._own(layer), dict[QuantizedTensor, Diagnosis]()
+        for tensor in tensors:
+            for fault in self._faults(tensor, "its output" if tensor.by_writer else "its input"):
+                if hits_small or fault.cause != "mixed_scales":
+                    found.setdefault(tensor, fault)
         if not found or len(tensors) == 1:
             return next(iter(found.values()), None)
         alone = {t: switched_on([s for s in t.switches if s in layer.activations]) for t in tensors}
-        noise = {t: e.balanced.noise for t, e in measure(subject, alone, subject.balance).items()}
+        noise = {t: it.balanced.noise for t, it in self._subject.meter.measure(alone).items()}
         worst = max(found, key=noise.__getitem__)
         return found[worst] if noise[worst] >= _FAIR_SHARE * max(noise.values()) else None
 
-    def _of_tensor(self, tensor: Rounded, hits_small: bool) -> Diagnosis | None:
-        """`hits_small` says that the layer's error is mostly in the output's quiet parts."""
-        checks = [self._clipping, self._shared, self._mismatched, self._outlier, self._wasted]
-        side = "output" if tensor.switches[0].by_writer else "input"
-        return next(self._faults(tensor, side, checks + [self._mixed] * hits_small), None)
-
-    def _outliers(self, tensors: Sequence[Rounded]) -> Iterator[Diagnosis]:
-        """The weights that read a huge channel are tiny, and round to nothing."""
-        for tensor in tensors:
-            yield from self._faults(tensor, "input", (self._mismatched, self._outlier))
-
-    def _faults(self, tensor: Rounded, side: str, checks: Sequence[_Check]) -> Iterator[Diagnosis]:
-        facts = self._facts[tensor.switches[0].name]
-        for check in checks if facts.count else ():
-            if found := check(tensor, facts):
-                evidence = found[1].replace("{}", f"its {side}", 1)
-                yield Diagnosis(found[0], evidence, tensor, not facts.large.any())
-
-    def _clipping(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
-        if facts.clipping_error <= facts.rounding_error:
-            return None
-        return "clipping", (
-            f"{100 * facts.clipped / facts.count:.2g}% of {{}} is clipped: values span "
-            f"[{facts.low:.3g}, {facts.high:.3g}], and the range is "
-            f"[{facts.ends[0]:.3g}, {facts.ends[1]:.3g}]"
-        )
-
-    def _shared(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
-        first = tensor.switches[0]
-        own = self._writer(first)
-        others = (t.switches[0] for t in self._tensors if t is not tensor)
-        sharers = {
-            self._writer(other) for other in others if _same_qparams(first.qparams, other.qparams)
+    def _faults(self, tensor: QuantizedTensor, name: str) -> list[Diagnosis]:
+        """The most telling one first."""
+        facts = self._facts[tensor]
+        found: dict[Cause, str | None] = {
+            "clipping": facts.clipping(name),
+            "shared_quantizer": self._shared(tensor, name),
+            "mismatched_inputs": self._mismatched(tensor, name),
+            "outlier_channel": facts.outlier_channel(name),
+            "wasted_range": facts.wasted_range(name),
+            "mixed_scales": facts.mixed_scales(name),
         }
-        calls = [key.call for key in sharers if key.layer == own.layer and key != own]
-        if not calls or facts.peak * _FAR_APART / 2 > facts.reach:
+        unreached = facts.is_range_unreached
+        return [Diagnosis(cause, it, tensor, unreached) for cause, it in found.items() if it]
+
+    def _shared(self, tensor: QuantizedTensor, name: str) -> str | None:
+        facts, own = self._facts[tensor], self._writer(tensor.switches[0])
+        writers = {other: self._writer(other.switches[0]) for other in self._tensors}
+        calls = [
+            key.call
+            for other, key in writers.items()
+            if key.layer == own.layer and key != own and self._have_one_scale(tensor, other.name)
+        ]
+        if not calls or facts.peak * FAR_APART / 2 > facts.reach:
             return None
-        return "shared_quantizer", (
-            f"{{}} shares one range with call {min(calls)} of {own.layer}, and reaches "
+        return (
+            f"{name} shares one range with call {min(calls)} of {own.layer}, and reaches "
             f"{facts.peak:.3g} of {facts.reach:.3g}"
         )
 
@@ -183,72 +164,30 @@ class _Doctor:
         op = self._sim.writers.get(switch.source)
         return (op and op.key) or switch.members[-1].key
 
-    def _mismatched(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
-        peaks = [self._facts[name].peak for name in self._joined(tensor)]
-        peaks = [peak for peak in peaks if peak > 0]
-        if len(peaks) < 2 or max(peaks) < _FAR_APART * min(peaks):
+    def _have_one_scale(self, tensor: QuantizedTensor, other: Name) -> bool:
+        return _scale(self._qparams[tensor.name]) == _scale(self._qparams.get(other))
+
+    def _mismatched(self, tensor: QuantizedTensor, name: str) -> str | None:
+        peaks = [self._peaks[own] for own in self._joined(tensor) if self._peaks[own] > 0]
+        if len(peaks) < 2 or max(peaks) < FAR_APART * min(peaks):
             return None
-        return "mismatched_inputs", (
-            f"{{}} has one scale for values of different kinds: the inputs of an add or a concat, "
-            f"whose peaks are {min(peaks):.3g} and {max(peaks):.3g}. One step is {facts.step:.3g}"
+        return (
+            f"{name} has one scale for values of different kinds: the inputs of an add or a "
+            f"concat, whose peaks are {min(peaks):.3g} and {max(peaks):.3g}. One step is "
+            f"{self._facts[tensor].step:.3g}"
         )
 
-    def _mixed(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
-        if not facts.nonzero:
-            return None
-        of_channels = float(facts.peaks[facts.peaks > 0].min())
-        least, kind = min((of_channels, "channels"), (facts.least_sample_peak, "samples"))
-        if facts.peak < _FAR_APART * least:
-            return None
-        return "mixed_scales", (
-            f"{{}} has one scale for {kind} of different sizes, whose peaks run from {least:.3g} "
-            f"to {facts.peak:.3g}. One step is {facts.step:.3g}"
-        )
-
-    def _outlier(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
-        peaks = facts.peaks.clamp_max(facts.reach)
-        others = peaks[peaks > 0].sort().values[:-1]
-        if not len(others):
-            return None
-        channel = int(facts.peaks.argmax())
-        ratio = float(peaks[channel] / others.quantile(1 - _FEW_CHANNELS, interpolation="lower"))
-        is_often = float(facts.large[channel]) > max(1, _RARE * facts.count / len(peaks))
-        if ratio < _FAR_APART or not is_often:
-            return None
-        return "outlier_channel", (
-            f"channel {channel} of {{}} peaks {ratio:.0f}× above most others, and sets the range "
-            "for all"
-        )
-
-    def _wasted(self, tensor: Rounded, facts: TensorFacts) -> tuple[Cause, str] | None:
-        large = int(facts.large.sum())
-        rest = f"within {LARGE * facts.reach:.3g}, in a range that reaches {facts.reach:.3g}"
-        if large >= facts.nonzero:
-            return None
-        if large <= _RARE * facts.nonzero or large == 1:
-            but = f"all but {large} value(s)" if large else "all"
-            return "wasted_range", f"{but} of {{}} stays {rest}"
-        if large == facts.at_the_end:
-            return "wasted_range", (
-                f"{large / facts.count:.0%} of {{}} is at the end of the range, like a mask, and "
-                f"the rest stays {rest}"
-            )
-        return None
-
-    def _joined(self, tensor: Rounded) -> list[Name]:
-        """The operands of the add or concat that writes the tensor, or reads it on one grid."""
-        first, writers = tensor.switches[0], self._sim.writers
-        op = writers.get(first.source)
+    def _joined(self, tensor: QuantizedTensor) -> list[Name]:
+        """The operands of the add or concat that writes the tensor, or reads it at one scale."""
+        writers = self._sim.writers
+        op = writers.get(tensor.switches[0].source)
         while op and (op.keeps_grid or len(self._operands(op)) == 1) and not op.product:
             is_passing = op.keeps_grid or not op.members or op.members[-1].kind is Kind.RELU
             op = writers.get(op.reads[0]) if is_passing else None
         if op and _is_join(op):
             return self._operands(op)
-        grids = {switch.name: switch.qparams for switch in self._sim.activations}
         for reader in filter(_is_join, tensor.consumers):
-            if all(
-                _same_qparams(first.qparams, grids.get(name)) for name in self._operands(reader)
-            ):
+            if all(self._have_one_scale(tensor, name) for name in self._operands(reader)):
                 return self._operands(reader)
         return []
 
@@ -257,27 +196,29 @@ class _Doctor:
 
     def _of_biases(self, layer: Layer) -> Iterator[Diagnosis]:
         for switch in layer.weights:
-            if channels := overflows(self._sim, switch):
-                evidence = (
-                    f"its bias overflows int32 in {len(channels)} of {switch.on.numel()} channels, "
-                    f"such as channel {channels[0]}, because the weights' scale there is tiny"
+            bias, qparams = self._sim.constants[switch.name], switch.qparams
+            if not qparams or qparams.dtype != "int32" or qparams.scale is None:
+                continue
+            fits = qparams.scale.numel() in (1, bias.numel())
+            if fits and (channels := overflowed_channels(bias, qparams.scale)):
+                yield Diagnosis(
+                    "bias_overflow",
+                    f"its bias overflows int32 in {len(channels)} of {bias.numel()} channels, "
+                    f"such as channel {channels[0]}, because the weights' scale there is tiny",
                 )
-                yield Diagnosis("bias_overflow", evidence, bias=switch)
 
     def _of_weights(self, layer: Layer) -> Iterator[Diagnosis]:
-        for switch in (s for s in layer.weights if s.on.ndim > 1 and s.has_float):
-            exact, qparams = self._sim.constants[switch.name], switch.qparams
-            if qparams is None or qparams.scale is None:
-                continue
-            steps = float((switch.on - exact).square().mean().sqrt() / qparams.scale.max())
-            if steps > _WRONG_WEIGHTS_STEPS:
+        for switch in (s for s in layer.weights if s.on.ndim > 1 and s.has_float and s.qparams):
+            if (steps := steps_from_float(self._sim, switch)) > _WRONG_WEIGHTS_STEPS:
                 yield Diagnosis(
                     "wrong_weights",
                     f"its weights are {steps:.1f} steps from the float ones, which is no rounding",
                 )
-            peaks = _channel_peaks(switch, exact)
+            product, kind = switch.reader.product, switch.members[0].kind
+            axis = product.output_axis if product else int(kind is Kind.CONV_TRANSPOSE)
+            peaks = self._sim.constants[switch.name].movedim(axis, 0).flatten(1).abs().amax(1)
             ratio = float(peaks.max() / peaks[peaks > 0].median()) if peaks.any() else 0
-            if qparams.scale.numel() == 1 and ratio >= _UNEVEN_WEIGHTS:
+            if _scale(switch.qparams) and ratio >= _UNEVEN_WEIGHTS:
                 yield Diagnosis(
                     "uneven_weights",
                     f"its weights have one scale, and channel {int(peaks.argmax())} peaks "
@@ -285,16 +226,11 @@ class _Doctor:
                 )
 
 
-def _channel_peaks(switch: WeightSwitch, weight: Tensor) -> Tensor:
-    product = switch.reader.product
-    axis = product.output_axis if product else int(switch.members[0].kind is Kind.CONV_TRANSPOSE)
-    return weight.movedim(axis, 0).flatten(1).abs().amax(1)
-
-
 def _is_join(op: Op) -> bool:
     return bool(op.members) and op.members[0].type.lower() in _JOINS and not op.product
 
 
-def _same_qparams(one: object, other: object) -> bool:
-    scales = [getattr(qparams, "scale", None) for qparams in (one, other)]
-    return scales[0] is not None and scales[1] is not None and torch.equal(scales[0], scales[1])
+def _scale(qparams: QuantParams | None) -> float | None:
+    """Where there is just one."""
+    scale = qparams.scale if qparams else None
+    return float(scale) if scale is not None and scale.numel() == 1 else None

@@ -2,24 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from pipeline.analysis.ranges.fit import static
+from pipeline.analysis.sensitivity.measuring import Meter
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
+from pipeline.metrics.error_sums import ErrorSums, shaped_like
+from pipeline.models.base import Model
 from pipeline.quantize.simulator.parts import ActivationSwitch, Name, Op, QuantSim
 from pipeline.quantize.simulator.runs import Run
 
+Outputs = Mapping[str, Tensor]
 Bounds = tuple[float | None, float | None]
-Gap = Callable[[Mapping[str, Tensor]], float]  # from the outputs to the reference's
 
-_CLEARLY_NEARER = 0.1
+SAME_MODEL_NOISE = 1e-7
+_FLOAT_NOISE = 1e-6  # an output that stays under this holds nothing else
+_CLEARLY_NEARER, _FAR_WORSE, _SLIGHT_NOISE, _ENOUGH_VALUES = 0.1, 4.0, 1e-3, 8
+
+
+def gap_between(expected: Outputs, found: Outputs, paths: Sequence[str]) -> float | None:
+    """The sum of the outputs' noises, each on its own scale. None if none can be compared."""
+    sums = {path: ErrorSums() for path in paths if path in expected}
+    for path, own in sums.items():
+        if (output := shaped_like(found[path], expected[path])).shape == expected[path].shape:
+            own.add(expected[path], output)
+    live = [p for p in sums if (expected[p].double().abs() > _FLOAT_NOISE).any()] or sums
+    return sum(sums[p].noise for p in live) if any(own.count for own in sums.values()) else None
 
 
 @torch.no_grad()
-def restore_clips(sim: QuantSim, batch: Batch, gap_of: Gap) -> None:
+def restore_clips(
+    meter: Meter, names: tuple[str, str], reference: Model, model: Model, weights_moved: bool
+) -> float:
+    """Edits the simulator, and gives the largest gap to the reference that is left. It looks at
+    every batch, since the first may have nothing to clip."""
+    sim, largest = meter.sim, 0.0
+
+    def gap_to(expected: Outputs, found: Outputs) -> float:
+        return gap_between(expected, found, meter.paths) or 0.0
+
+    for batch in meter.data.tracked("looking for dropped activations"):
+        expected = reference.run(batch)
+        _keep_negative_outputs(sim, expected)
+        gap = gap_to(expected, Run(sim, batch).outputs)
+        if gap > max(SAME_MODEL_NOISE, _FAR_WORSE * largest) and not weights_moved:
+            gap = _restore(sim, batch, partial(gap_to, expected))
+            values = sum(expected[path].numel() for path in meter.axes if path in expected)
+            as_quantized = gap_to(expected, model.run(batch))
+            if values >= _ENOUGH_VALUES and gap > max(_FAR_WORSE * as_quantized, _SLIGHT_NOISE):
+                raise InputError(
+                    f"{names[1]} is further from {names[0]} with its quantizers off than on, so "
+                    "they do the work of operators that the file lacks, and cannot be switched "
+                    "off. Use featuremap_similarity for each layer's own error."
+                )
+        largest = max(largest, gap)
+    return largest
+
+
+def _restore(sim: QuantSim, batch: Batch, gap_of: Callable[[Outputs], float]) -> float:
     """The file does not say which there were. So every quantizer starts out cutting at its ends,
     as in the file, and then each in turn cuts only what brings the outputs to the reference's."""
     ends = {switch: own for switch in sim.activations if (own := _ends(switch))}
@@ -36,11 +80,14 @@ def restore_clips(sim: QuantSim, batch: Batch, gap_of: Gap) -> None:
         chosen[switch.name] = options[gaps.index(min(gaps))]
         run = Run(sim, batch, chosen, keep=sim.writers)
     before, after = (gap_of(Run(sim, batch, own).outputs) for own in ({}, chosen))
-    for switch in ends if after < _CLEARLY_NEARER * before else ():
+    if not after < _CLEARLY_NEARER * before:
+        return before
+    for switch in ends:
         switch.off.call = chosen[switch.name].call
+    return after
 
 
-def keep_negative_outputs(sim: QuantSim, expected: Mapping[str, Tensor]) -> None:
+def _keep_negative_outputs(sim: QuantSim, expected: Outputs) -> None:
     """No ReLU was dropped from an output that goes below 0 in the reference. A range that starts
     at 0 clips it."""
     switches = {switch.name: switch for switch in sim.activations}
@@ -54,14 +101,14 @@ def keep_negative_outputs(sim: QuantSim, expected: Mapping[str, Tensor]) -> None
 
 
 def _ends(switch: ActivationSwitch) -> tuple[float, float] | None:
-    if (qparams := static(switch.qparams)) is None:
+    if switch.qparams is None or switch.qparams.scale is None:
         return None
-    low, high = (_roundest(end, float(qparams.scale)) for end in qparams.span)
+    low, high = (_roundest(end, float(switch.qparams.scale)) for end in switch.qparams.span)
     return low, high
 
 
 def _roundest(value: float, step: float) -> float:
-    """A grid is shifted to hold zero, so its end only comes near a bound such as 1."""
+    """A range is shifted to hold zero, so its end only comes near a bound such as 1."""
     rounded = (round(value, digits) for digits in range(3))
     return next((each for each in rounded if abs(each - value) <= 0.51 * step), value)
 

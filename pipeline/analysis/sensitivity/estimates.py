@@ -7,23 +7,24 @@ on average the squared error that the change causes at the output, to first orde
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pipeline.analysis.sensitivity.subject import Subject
+from pipeline.analysis.sensitivity.measuring import Indices, Label, Meter
 from pipeline.core.errors import describe
 from pipeline.data.batch import Batch
-from pipeline.metrics.balance import Balance, weighted
+from pipeline.metrics.balance import weighted
+from pipeline.metrics.error_sums import is_mask
 from pipeline.metrics.padding import Padding
 from pipeline.models.rescaling import Units
-from pipeline.quantize.simulator.parts import Changes, Name, QuantSim
+from pipeline.quantize.simulator.parts import Changes, Name, Op, QuantSim
 from pipeline.quantize.simulator.runs import Run, needed_for
 
-Label = TypeVar("Label", bound=Hashable)
+Gradients = dict[Name, tuple[Tensor, ...]]  # one for each probe
 
 
 class NoGradientsError(Exception):
@@ -32,96 +33,105 @@ class NoGradientsError(Exception):
 
 @dataclass(frozen=True)
 class Guide:
-    """A float graph that lends its gradients to a circuit without any, layer by layer."""
+    """A float graph that lends its gradients to a simulator without any, layer by layer."""
 
     sim: QuantSim
     units: Units  # from the guide's scale to the other's
 
 
 class Estimator:
-    """`gains` weighs the outputs that count, by path, and a `balance` each of their values."""
-
     def __init__(
-        self,
-        subject: Subject,
-        gains: Mapping[str, float],
-        probes: int,
-        guide: Guide | None = None,
-        balance: Balance | None = None,
+        self, meter: Meter, probes: int, balanced: bool, guide: Guide | None = None
     ) -> None:
-        self._balance = balance
-        self._subject, self._gains, self._probes, self._guide = subject, gains, probes, guide
-        self._sim = sim = subject.sim
+        self._meter, self._probes, self._balanced, self._guide = meter, probes, balanced, guide
+        self._sim, self._differentiable = meter.sim, guide.sim if guide else meter.sim
         self._generator = torch.Generator().manual_seed(0)
-        self.signal = 0.0  # the energy of the outputs so far
-        if guide is None:
-            own = [switch.name for switch in sim.activations]
-            own += [name for switch in sim.weights for name in switch.reader.writes]
-            self._places = {name: name for name in own}
-        else:
-            theirs = {tap: name for name, tap in guide.sim.taps.items()}
-            self._places = {n: theirs[tap] for n, tap in sim.taps.items() if tap in theirs}
-            self._places |= {sim.outputs[p]: guide.sim.outputs[p] for p in gains}
+        self._signal = 0.0  # the energy of the outputs so far
 
-    def effects(self, variants: Mapping[Label, Changes]) -> Iterator[dict[Label, Tensor]]:
-        """For each batch and variant, g·e for each probe and sample. NaN where there is none."""
-        keep = needed_for(self._sim, variants.values(), self._places) | set(self._places)
-        data, forks = self._subject.data, self._sim.forks
-        for indices, batch in zip(data.batches, data.tracked("estimating"), strict=True):
-            run, gradients = self._differentiated(batch, keep | forks)
-            self._subject.outputs.add(indices, run.outputs)
-            at_forks = {n: run.values[n] for n in forks if isinstance(run.values[n], Tensor)}
-            self._subject.forks.add(indices, at_forks)
-            stops = {name for name in self._places if _is_float(run.values[name])}
-            size = max(len(batch), self._sim.fixed_batch_size or 0)
-            yield {
-                label: self._dot(run.local_errors(changes, stops), gradients, size)
+    def noises(
+        self,
+        variants: Mapping[Label, Changes],
+        sums_of: Mapping[Label, Sequence[Label]] | None = None,
+        is_late: Callable[[], bool] = bool,
+    ) -> dict[Label, float]:
+        """Squared error over signal, and NaN where there is no gradient. `sums_of` names further
+        variants that are made of several others. Once it `is_late`, no new batch starts."""
+        sim, meter, sums_of = self._sim, self._meter, sums_of or {}
+        places = self._places(variants.values())
+        keep = needed_for(sim, variants.values(), places) | set(places) | sim.forks
+        totals = dict.fromkeys([*variants, *sums_of], 0.0)
+        for indices, batch in meter.batches("estimating"):
+            run, gradients = self._differentiated(indices, batch, places, keep)
+            meter.keep(indices, run)
+            stops = {name for name in places if _is_float(run.values[name])}
+            size = max(len(batch), sim.fixed_batch_size or 0)
+            dots = {
+                label: self._dot(run.local_errors(changes, stops), gradients, places, size)
                 for label, changes in variants.items()
             }
+            for label, parts in sums_of.items():
+                dots[label] = torch.stack([dots[part] for part in parts]).sum(0)
+            for label, dot in dots.items():
+                totals[label] += float(dot.square().sum())
+            del run, gradients  # before the next batch's are made
+            if is_late():
+                break
+        return {label: total / (self._signal or math.nan) for label, total in totals.items()}
+
+    def _places(self, variants: Iterable[Changes]) -> dict[Name, Name]:
+        """The values at which errors are read, and where the gradient of each is."""
+        sim, graded = self._sim, self._differentiable
+        places = {sim.outputs[path]: graded.outputs[path] for path in self._meter.paths}
+        if self._guide:
+            theirs = {tap: name for name, tap in graded.taps.items()}
+            return {n: theirs[tap] for n, tap in sim.taps.items() if tap in theirs} | places
+        # An input's error is carried on to the next place: a first conv is slow to run backwards.
+        at_inputs = {switch.name for switch in sim.activations if switch.source in sim.inputs}
+        for name, change in (item for changes in variants for item in changes.items()):
+            ops = [change] if isinstance(change, Op) else sim.readers[name]
+            places |= {own: own for op in ops for own in op.writes if own not in at_inputs}
+        return places
 
     def _differentiated(
-        self, batch: Batch, keep: Collection[Name]
-    ) -> tuple[Run, dict[Name, list[Tensor]]]:
-        sim = self._guide.sim if self._guide else self._sim
-        places = set(self._places.values())
+        self, indices: Indices, batch: Batch, places: Mapping[Name, Name], keep: Collection[Name]
+    ) -> tuple[Run, Gradients]:
+        wanted = set(places.values())
 
         def watch(name: Name, value: Any) -> Any:
-            starts_here = name in places and _is_float(value) and not value.requires_grad
+            starts_here = name in wanted and _is_float(value) and not value.requires_grad
             return value.detach().requires_grad_() if starts_here else value
 
         try:
             with torch.inference_mode(False), torch.enable_grad():
-                run = Run(sim, batch, keep=places if self._guide else keep, watch=watch)
-                names = [name for name in places if _is_float(run.values[name])]
-                gradients = self._gradients(run, names, batch)
+                kept = wanted if self._guide else keep
+                run = Run(self._differentiable, batch, keep=kept, watch=watch)
+                ranked = self._meter.ranked(run.outputs, batch).items()
+                outputs = [self._weighed(indices, batch, *each) for each in ranked]
+                tensors = {name: run.values[name] for name in wanted if _is_float(run.values[name])}
+                gradients = self._gradients(outputs, tensors)
         except (RuntimeError, NotImplementedError) as error:
             raise NoGradientsError(f"the backward pass failed: {describe(error)}") from error
-        if self._guide:
-            with torch.no_grad():
-                run = Run(self._sim, batch, keep=keep)
-        return run, gradients
+        with torch.no_grad():
+            return Run(self._sim, batch, keep=keep) if self._guide else run, gradients
 
-    def _gradients(self, run: Run, names: Sequence[Name], batch: Batch) -> dict[Name, list[Tensor]]:
-        outputs = [self._weighed(path, run.outputs[path], batch) for path in self._gains]
-        self.signal += sum(
-            float(o.detach().double().nan_to_num(0, 0, 0).square().sum()) for o in outputs
-        )
-        outputs = [output for output in outputs if output.requires_grad]
-        if not outputs or not names:
+    def _weighed(self, indices: Indices, batch: Batch, path: str, output: Tensor) -> Tensor:
+        weights = self._meter.weights(indices, batch, path, output, self._balanced)
+        output = weighted(output, weights * (output.isfinite() & ~is_mask(output)))
+        output = Padding(batch).zeroed(output)
+        self._signal += float(output.detach().double().square().sum())
+        return output
+
+    def _gradients(self, outputs: list[Tensor], tensors: Mapping[Name, Tensor]) -> Gradients:
+        if not (outputs := [output for output in outputs if output.requires_grad]):
             raise NoGradientsError("no gradient reaches the layers from the output")
-        probes = list(zip(*(self._signs(output) for output in outputs), strict=True))
-        tensors = [run.values[name] for name in names]
+        probes = list(zip(*map(self._signs, outputs), strict=True))
+        inputs = list(tensors.values())
         found = [
-            torch.autograd.grad(outputs, tensors, probe, probe is not probes[-1], allow_unused=True)
+            torch.autograd.grad(outputs, inputs, probe, probe is not probes[-1], allow_unused=True)
             for probe in probes
         ]
-        by_name = zip(names, zip(*found, strict=True), strict=True)
-        return {name: list(each) for name, each in by_name if each[0] is not None}
-
-    def _weighed(self, path: str, output: Tensor, batch: Batch) -> Tensor:
-        if self._balance:
-            output = weighted(output, self._balance.weights(path, output, batch))
-        return Padding(batch).zeroed(output) * self._gains[path]
+        by_name = zip(tensors, zip(*found, strict=True), strict=True)
+        return {name: each for name, each in by_name if each[0] is not None}
 
     def _signs(self, output: Tensor) -> list[Tensor]:
         """Each second probe flips every other sign of the one before. The two are then orthogonal,
@@ -130,42 +140,38 @@ class Estimator:
         signs: list[Tensor] = []
         for number in range(self._probes):
             drawn = torch.randint(2, output.shape, generator=self._generator) * 2 - 1
-            signs.append(signs[-1] * flips if number % 2 else drawn * output.isfinite())
+            signs.append(signs[-1] * flips if number % 2 else drawn)
         return [each.to(output.dtype) / math.sqrt(self._probes) for each in signs]
 
     def _dot(
-        self, errors: Mapping[Name, Tensor], gradients: Mapping[Name, list[Tensor]], size: int
+        self,
+        errors: Mapping[Name, Tensor],
+        gradients: Gradients,
+        places: Mapping[Name, Name],
+        size: int,
     ) -> Tensor:
+        """g·e for each probe and sample."""
         total = torch.zeros(self._probes, size, dtype=torch.float64)
         for name, error in errors.items():
-            place = self._places[name]
-            own = gradients.get(place)
+            own, tap = gradients.get(places[name]), self._sim.taps.get(name)
             if own is None or own[0].numel() != error.numel():
                 return total + math.nan
-            tap = self._sim.taps.get(name)
             if self._guide and tap and (factors := self._guide.units.of_layer(tap.key)) is not None:
                 error = error / factors
-            axis = self._sample_axis(place, own[0], size)
-            error = error.reshape(own[0].shape)
+            axis = self._sample_axis(places[name], own[0], size)
+            others = [each for each in range(own[0].ndim) if each != axis]
             for probe, gradient in enumerate(own):
-                sums = _sum_by_sample(error * gradient, axis)
+                product = error.reshape(gradient.shape) * gradient
+                sums = (product.sum(others) if others else product).reshape(-1)
                 total[probe, : len(sums)] += sums
         return total
 
     def _sample_axis(self, name: Name, tensor: Tensor, size: int) -> int | None:
         """Without one the batch counts as one sample, which is as right on average, but noisier."""
-        sim = self._guide.sim if self._guide else self._sim
+        sim = self._differentiable
         axis = sim.sample_axes.get(name) if sim.fixed_batch_size is None else 0
         # Exported shapes can be wrong: torch 2.11 records an axis too many after an LSTM.
         return axis if axis is not None and tensor.shape[axis : axis + 1] == (size,) else None
-
-
-def _sum_by_sample(tensor: Tensor, axis: int | None) -> Tensor:
-    """Without a reshape, which would copy a channels-last tensor."""
-    if axis is None:
-        return tensor.sum().reshape(1)
-    others = [each for each in range(tensor.ndim) if each != axis]
-    return tensor.sum(others) if others else tensor
 
 
 def _is_float(value: Any) -> bool:

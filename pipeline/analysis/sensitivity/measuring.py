@@ -2,74 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import repeat
+from statistics import fmean
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from pipeline.analysis.sensitivity.subject import Subject
 from pipeline.core.errors import InputError
 from pipeline.core.results import RUINED_DB
 from pipeline.data.batch import Batch, Data
 from pipeline.metrics.balance import Balance, weighted
-from pipeline.metrics.error_sums import ErrorSums, OutputMetric
+from pipeline.metrics.error_sums import ErrorSums, is_mask
+from pipeline.metrics.intervals import Score
 from pipeline.metrics.output_errors import OutputErrors
 from pipeline.metrics.padding import Padding
-from pipeline.quantize.simulator.parts import Changes
+from pipeline.models.base import along
+from pipeline.quantize.simulator.parts import Changes, Name, QuantSim
 from pipeline.quantize.simulator.runs import Run, needed_for
 from pipeline.report.formats import counted
+from pipeline.tasks.base import Task
+from pipeline.tasks.options import UserMetric
+from pipeline.tasks.user_metrics import user_score
 
 Label = TypeVar("Label", bound=Hashable)
+Indices = tuple[int, ...]  # of a batch's samples
 
-
-class Baseline:
-    """One batch's outputs with every quantizer off."""
-
-    def __init__(
-        self,
-        indices: Sequence[int],
-        batch: Batch,
-        outputs: Mapping[str, Tensor],
-        balance: Balance | None,
-    ) -> None:
-        self.indices, self.outputs, self.padding = indices, outputs, Padding(batch)
-        paths = balance.axes if balance and not balance.is_pooled else ()
-        self.weights = {p: balance.weights(p, outputs[p], batch) for p in paths if balance}
-
-
-Observer = Callable[[Batch, Baseline], None]
+_KEPT_BYTES = 2**27
 
 
 class Effect:
-    """On the outputs that count. `sums` pools them, and `metric` is the user's, if there is one."""
+    """On the outputs that count. `metric` is the user's, if there is one."""
 
-    def __init__(self, balance: Balance | None) -> None:
-        self.sums = ErrorSums()
-        self.balanced = ErrorSums() if balance and not balance.is_pooled else self.sums
-        self.metric: float | None = None
-        axes = balance.axes if balance else {}
-        self._outputs = {path: OutputErrors(axis) for path, axis in axes.items()}
-
-    def add(self, baseline: Baseline, path: str, found: Tensor) -> None:
-        expected, padding = baseline.outputs[path], baseline.padding
-        if expected.shape != found.shape:
-            raise InputError(
-                f"quantizing changes the shape of an output from {list(expected.shape)} to "
-                f"{list(found.shape)}, so the two cannot be compared. Choose another with `output`."
-            )
-        self.sums.add(padding.dropped(expected), padding.dropped(found))
-        if (weights := baseline.weights.get(path)) is not None:
-            self.balanced.add(weighted(expected, weights), weighted(found, weights))
-        if path in self._outputs:
-            self._outputs[path].add(expected, found, padding, baseline.indices)
+    def __init__(self, balance: Balance) -> None:
+        self.pooled = ErrorSums()
+        self.balanced = self.pooled if balance.is_pooled else ErrorSums()
+        self.outputs = {path: OutputErrors(axis) for path, axis in balance.axes.items()}
+        self.metric: Score | None = None
 
     @cached_property
     def ruined(self) -> str | None:
         """The outputs, channels and samples that are ruined, in words."""
         parts = []
-        for path, errors in self._outputs.items():
+        for path, errors in self.outputs.items():
             own, name = errors.figures(), f"the output '{path}'" if path else "the output"
             varies = own.variation_sqnr_db is not None
             if varies and own.sqnr_db is not None and own.sqnr_db < RUINED_DB:
@@ -81,44 +58,137 @@ class Effect:
         return " and ".join(parts) or None
 
 
-@torch.no_grad()
-def measure(
-    subject: Subject,
-    variants: Mapping[Label, Changes],
-    balance: Balance | None = None,
-    *,
-    on_top_of: Changes | None = None,
-    metric: OutputMetric | None = None,
-    observer: Observer | None = None,
-    data: Data | None = None,
-    into: Mapping[Label, Effect] | None = None,
-) -> Mapping[Label, Effect]:
-    """Against the model with every quantizer off. `observer` is shown that model's outputs.
+class Meter:
+    """Holds changes to a simulator against that simulator with every quantizer off.
 
-    `data` is a part of the subject's, whose errors are added `into` those of the other parts.
+    `paths` are the outputs that count, and `axes` has their channel axes unless they are integers.
+    The task says what counts of the first.
     """
-    sim, data, first_path = subject.sim, data or subject.data, subject.paths[0]
-    keep = needed_for(sim, variants.values())
-    effects = into or {label: Effect(balance) for label in variants}
-    kept: dict[Label, list[Tensor]] = {label: [] for label in variants}
-    targets = []
-    for indices, batch in zip(data.batches, data.tracked("measuring"), strict=True):
-        unrounded, forks = subject.outputs.get(indices), subject.forks.get(indices)
-        is_partial = unrounded is not None and not on_top_of
-        start = Run(sim, batch, on_top_of, keep, partial=is_partial, known=forks)
-        if unrounded is None:
-            unrounded = (Run(sim, batch) if on_top_of else start).outputs
-            subject.outputs.add(indices, unrounded)
-        baseline = Baseline(indices, batch, unrounded, balance)
-        if observer:
-            observer(batch, baseline)
-        for label, changes in variants.items():
-            outputs = unrounded | start.outputs_with(changes)
-            for path in subject.paths:
-                effects[label].add(baseline, path, outputs[path])
-            kept[label] += [outputs[first_path]] if metric else []
-        if metric:
-            targets.append(unrounded[first_path] if batch.labels is None else batch.labels)
-    for label, effect in effects.items():
-        effect.metric = metric.of(kept[label], targets) if metric else None
-    return effects
+
+    def __init__(
+        self, sim: QuantSim, data: Data, paths: Sequence[str], axes: Mapping[str, int], task: Task
+    ) -> None:
+        self._task = task
+        self.sim, self.data, self.paths, self.axes = sim, data, paths, axes
+        self._stands_for: Mapping[int, float] = {}
+        self._outputs: dict[Indices, dict[str, Tensor]] = {}
+        self._forks: dict[Indices, dict[Name, Tensor]] = {}
+
+    def use_only(self, stands_for: Mapping[int, float], balance: Balance) -> None:
+        """From now on these samples, each counted for as many as it stands for."""
+        self.data, self._stands_for = self.data.only(list(stands_for)), stands_for
+        if balance.axes.keys() == self.axes.keys():  # that of all the samples is the truer one
+            self.balance = balance
+
+    @cached_property
+    def balance(self) -> Balance:
+        balance = Balance(self.axes)
+        for indices, batch in self.batches("weighing outputs") if self.axes else ():
+            with torch.no_grad():
+                outputs = self._outputs.get(indices) or self.keep(indices, Run(self.sim, batch))
+            balance.add(batch, self.ranked(outputs, batch))
+        return balance
+
+    def ranked(self, outputs: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+        first, *others = self.paths
+        return {first: self._task.ranked(outputs[first], batch)} | {p: outputs[p] for p in others}
+
+    def batches(self, activity: str, data: Data | None = None) -> Iterator[tuple[Indices, Batch]]:
+        data = data or self.data
+        return zip(map(tuple, data.batches), data.tracked(activity), strict=True)
+
+    def keep(self, indices: Indices, run: Run) -> dict[str, Tensor]:
+        """Keeps what fits of a float run, and gives its outputs. The last layers' inputs go first,
+        since they take longest to reach."""
+        room = _KEPT_BYTES * len(indices) / self.data.samples
+        outputs = {path: run.outputs[path].detach() for path in self.paths}
+        if (room := room - sum(tensor.nbytes for tensor in outputs.values())) >= 0:
+            self._outputs[indices] = outputs
+        forks = self._forks.setdefault(indices, {})
+        for name in filter(self.sim.forks.__contains__, reversed(self.sim.writers)):
+            value = run.values.get(name)
+            if isinstance(value, Tensor) and (room := room - value.nbytes) >= 0:
+                forks[name] = value.detach()
+        return outputs
+
+    @torch.no_grad()
+    def values(self, names: set[Name], activity: str) -> Iterator[tuple[Name, Tensor, float]]:
+        """These tensors of the float model piece by piece, each with how often it counts."""
+        for indices, batch in self.batches(activity):
+            known = self._forks.get(indices)
+            run = Run(self.sim, batch, keep=names, partial=True, known=known)
+            counts = [self._stands_for.get(index, 1.0) for index in indices]
+            for name, value in ((name, run.values[name]) for name in names):
+                axis = self.sim.sample_axes.get(name, 0)
+                if self._stands_for and value.shape[axis : axis + 1] == (len(counts),):
+                    yield from zip(repeat(name), value.split(1, axis), counts)
+                else:
+                    yield name, value, fmean(counts)
+
+    def weights(
+        self, indices: Indices, batch: Batch, path: str, reference: Tensor, balanced: bool
+    ) -> Tensor:
+        """A factor for each value of an output."""
+        counts = torch.tensor([self._stands_for.get(index, 1.0) for index in indices]).sqrt()
+        factors = along(counts, reference, 0) if len(counts.unique()) > 1 else counts[0]
+        if balanced:
+            return factors * self.balance.weights(path, reference, batch)
+        return factors.where(~is_mask(reference), 1)  # a mask is known by its level
+
+    @torch.no_grad()
+    def measure(
+        self,
+        variants: Mapping[Label, Changes],
+        *,
+        on_top_of: Changes | None = None,
+        metric: UserMetric | None = None,
+        data: Data | None = None,
+        into: Mapping[Label, Effect] | None = None,
+    ) -> Mapping[Label, Effect]:
+        """`data` is a part of the meter's, whose errors are added `into` those of other parts."""
+        sim, keep = self.sim, needed_for(self.sim, variants.values())
+        effects = into or {label: Effect(self.balance) for label in variants}
+        # The first run may stop early unless some variant takes an output from it unchanged.
+        may_stop = not on_top_of or (len(sim.outputs) == 1 and all(variants.values()))
+        scored: dict[Label, list[Tensor]] = {label: [] for label in variants}
+        references, labels = [], []
+        for indices, batch in self.batches("measuring", data):
+            expected = self._outputs.get(indices)
+            known = None if on_top_of else self._forks.get(indices)
+            partial = may_stop and bool(expected or on_top_of)
+            start = Run(sim, batch, on_top_of, keep, partial=partial, known=known)
+            expected = expected or self.keep(indices, Run(sim, batch) if on_top_of else start)
+            for label, changes in variants.items():
+                found = expected | start.outputs_with(changes)
+                sides = self.ranked(expected, batch), self.ranked(found, batch)
+                for path in self.paths:
+                    self._add(effects[label], indices, batch, path, *(it[path] for it in sides))
+                scored[label] += [found[self.paths[0]]] if metric else []
+            if metric:
+                references.append(expected[self.paths[0]])
+                labels += [] if batch.labels is None else [batch.labels]
+        for label, effect in effects.items():
+            one_group = torch.zeros(1)  # so that it is called once, with no interval
+            effect.metric = metric and user_score(
+                metric, scored[label], references, labels, one_group
+            )
+        return effects
+
+    def _add(
+        self, effect: Effect, indices: Indices, batch: Batch, path: str, *pair: Tensor
+    ) -> None:
+        (expected, found), padding = pair, Padding(batch)
+        if expected.shape != found.shape:
+            raise InputError(
+                f"quantizing changes the shape of an output from {list(expected.shape)} to "
+                f"{list(found.shape)}, so the two cannot be compared. Choose another with `output`."
+            )
+        if path in effect.outputs:
+            effect.outputs[path].add(expected, found, padding, indices)
+        if effect.balanced is not effect.pooled:
+            weights = self.weights(indices, batch, path, expected, balanced=True)
+            effect.balanced.add(weighted(expected, weights), weighted(found, weights))
+        if self._stands_for:
+            weights = self.weights(indices, batch, path, expected, balanced=False)
+            expected, found = expected * weights, found * weights
+        effect.pooled.add(padding.dropped(expected), padding.dropped(found))

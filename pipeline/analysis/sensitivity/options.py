@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from pipeline.analysis.options import (
-    AnalysisOptions,
-)
+from pipeline.analysis.options import AnalysisOptions
 from pipeline.core.configs.fields import UserCode
-from pipeline.metrics.options import require_exact_for
+from pipeline.core.errors import InputError
+from pipeline.tasks.options import TaskOption
 
 
 class SensitivityOptions(AnalysisOptions):
@@ -32,6 +26,12 @@ class SensitivityOptions(AnalysisOptions):
     probes: PositiveInt = Field(
         2, description="Backward passes for each batch. More make the estimates steadier"
     )
+    max_samples: PositiveInt | Literal["auto"] | None = Field(
+        None,
+        description="The layers are compared on [this many samples](sensitivity.md#fewer-samples) "
+        "that stand for all. `auto`: fewer for a larger model, and at least 16. Null: all",
+    )
+    task: TaskOption = "auto"
     metric: UserCode | None = Field(
         None,
         description="With `exact`: your own `(outputs, targets) -> number`, called as in "
@@ -44,7 +44,7 @@ class SensitivityOptions(AnalysisOptions):
     advise: bool = Field(
         True, description="Find causes and remedies, which cost about as much as the ranking"
     )
-    calibration: str | None = Field(
+    calibration: Any = Field(
         None,
         description="The samples that remedies are fitted to. Null: each half of `data`, scored "
         "on the other",
@@ -53,5 +53,8 @@ class SensitivityOptions(AnalysisOptions):
 
     @model_validator(mode="after")
     def _can_use_its_metric(self) -> Self:
-        require_exact_for(self.metric, self.method)
+        if self.metric is not None and self.method != "exact":
+            raise InputError(
+                "only the output's SQNR can be estimated. With `metric`, set method: exact"
+            )
         return self

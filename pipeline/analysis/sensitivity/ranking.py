@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pipeline.analysis.sensitivity.estimates import Estimator, Guide, NoGradientsError
-from pipeline.analysis.sensitivity.measuring import Effect, Observer, measure
+from pipeline.analysis.sensitivity.measuring import Effect
 from pipeline.analysis.sensitivity.subject import Layer, Subject
 from pipeline.core.errors import describe
 from pipeline.core.results import RUINED_DB
-from pipeline.metrics.balance import Balance
-from pipeline.metrics.error_sums import OutputMetric
+from pipeline.metrics.error_sums import decibels
 from pipeline.models.rescaling import Units
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.simulator.build import simulate
 from pipeline.quantize.simulator.parts import Changes, switched_on
+from pipeline.tasks.options import UserMetric
 
 Part = Literal["both", "weights", "activations", "kernel"]
 _RUINED = 10 ** (-RUINED_DB / 10)
@@ -30,22 +30,21 @@ class Entry:
     layer: Layer
     parts: tuple[Part, ...]
     changes: Changes | None  # None: it cannot be measured
-    estimate: float | None = None  # of the noise
-    pooled_estimate: float | None = None
-    effect: Effect | None = None
-
-    @property
-    def noise(self) -> float | None:
-        """The balanced one, which the ranking goes by."""
-        return self.effect.balanced.noise if self.effect else self.estimate
-
-    @property
-    def pooled_noise(self) -> float | None:
-        return self.effect.sums.noise if self.effect else self.pooled_estimate
+    noise: float | None = None  # the balanced one, which the ranking goes by
+    pooled_noise: float | None = None
+    effect: Effect | None = None  # without one, the noises are estimates
 
     @property
     def ruined(self) -> str | None:
         return self.effect.ruined if self.effect else None
+
+    @property
+    def sqnr_db(self) -> float | None:
+        return self.effect.pooled.sqnr_db if self.effect else _decibels(self.pooled_noise)
+
+    @property
+    def balanced_sqnr_db(self) -> float | None:
+        return self.effect.balanced.sqnr_db if self.effect else _decibels(self.noise)
 
     @property
     def place(self) -> tuple[bool, float]:
@@ -56,78 +55,52 @@ class Entry:
 
 class Ranking:
     def __init__(self, subject: Subject, saturated: Collection[str]) -> None:
-        self._subject = subject
-        self.entries = [e for layer in subject.layers.values() for e in self._of(layer, saturated)]
+        self._subject, self._meter = subject, subject.meter
+        self.entries = {own: list(self._of(own, saturated)) for own in subject.layers.values()}
+        self._all = [entry for own in self.entries.values() for entry in own]
         self.why_exact: str | None = None
-        self.unchanged: Effect | None = None
 
     def estimate(self, probes: int) -> None:
         """What gets no estimate is measured."""
-        subject = self._subject
+        usable = [entry for entry in self._all if entry.changes]
+        simple = {e: e.changes or {} for e in usable if e.parts[-1] in ("weights", "activations")}
+        sums = {e: self.entries[e.layer][1:3] for e in usable if e.parts == ("both",)}
+        sums = {entry: [part for part in parts if part in simple] for entry, parts in sums.items()}
         try:
             guide = self._guide()
-            pooled = balanced = self._estimates(probes, guide, None)
-            if subject.balance and not subject.balance.is_pooled:
-                balanced = self._estimates(probes, guide, subject.balance)
+            pooled = balanced = Estimator(self._meter, probes, False, guide).noises(simple, sums)
+            if not self._meter.balance.is_pooled:
+                balanced = Estimator(self._meter, probes, True, guide).noises(simple, sums)
         except NoGradientsError as error:
             self.why_exact = str(error)
             return
-        for entry in pooled.keys() & balanced.keys():
-            entry.estimate, entry.pooled_estimate = balanced[entry], pooled[entry]
+        for entry in pooled:
+            # A flat step, such as a rounding in the model itself, hides an error from the gradient.
+            if 0 < pooled[entry] < math.inf and 0 < balanced[entry] < math.inf:
+                entry.noise, entry.pooled_noise = balanced[entry], pooled[entry]
 
-    def _estimates(
-        self, probes: int, guide: Guide | None, balance: Balance | None
-    ) -> dict[Entry, float]:
-        simple = {
-            entry: entry.changes
-            for entry in self.entries
-            if entry.changes and entry.parts[-1] in ("weights", "activations")
-        }
-        whole = {e.layer: e for e in self.entries if e.changes and e.parts == ("both",)}
-        sums = dict.fromkeys([*simple, *whole.values()], 0.0)
-        gains = dict.fromkeys(self._subject.paths, 1.0)
-        estimator = Estimator(self._subject, gains, probes, guide, balance)
-        for effects in estimator.effects(simple):
-            for entry in simple:
-                if together := whole.get(entry.layer):
-                    effects[together] = effects.get(together, 0) + effects[entry]
-            for entry, effect in effects.items():
-                sums[entry] += float(effect.square().sum())
-        # A flat step, such as a rounding in the model itself, hides an error from the gradient.
-        signal = estimator.signal
-        return {e: total / signal for e, total in sums.items() if 0 < total < math.inf and signal}
-
-    def confirm(self, top: int, metric: OutputMetric | None, observer: Observer | None) -> None:
+    def confirm(self, top: int, metric: UserMetric | None) -> None:
         """Until the `top` worst layers and the `top` first rows are all measured."""
-        subject = self._subject
-        while (due := self._due(top)) or observer:
-            variants = {
-                entry: entry.changes or {} for entry in (*due, *[_UNCHANGED] * bool(metric))
-            }
-            effects = measure(subject, variants, subject.balance, metric=metric, observer=observer)
-            self.unchanged, observer = effects.get(_UNCHANGED), None
-            for entry in due:
-                entry.effect = effects[entry]
-            for entry in due:
-                self._correct_siblings(entry)
+        while due := self._due(top):
+            for entry, effect in self._meter.measure(due, metric=metric).items():
+                self._record(entry, effect)
 
     def rows(self) -> list[tuple[Entry, Part]]:
         """Worst first. Those that have no figure come last."""
-        rows = [(entry, part) for entry in self.entries for part in entry.parts]
-        return sorted(rows, key=lambda row: row[0].place)
+        entries = sorted(self._all, key=lambda entry: entry.place)
+        return [(entry, part) for entry in entries for part in entry.parts]
 
-    def worst_layers(self, top: int) -> dict[Layer, Entry]:
-        """Each with its worst row among those that stand for the whole layer."""
+    def worst(self) -> list[Entry]:
+        """For each layer, the worst row among those that stand for the whole of it."""
         found: dict[Layer, Entry] = {}
         for entry, part in self.rows():
             is_whole = part in ("both", "kernel") or entry.layer.lacks_float_weights
-            if is_whole and entry.noise is not None and len(found) < top:
+            if is_whole and entry.noise is not None:
                 found.setdefault(entry.layer, entry)
-        return found
+        return list(found.values())
 
     def noise_of(self, layer: Layer, part: Part) -> float:
-        own = (entry for entry in self.entries if entry.layer is layer and part in entry.parts)
-        return next((entry.noise for entry in own), None) or 0.0
+        return next((e.noise for e in self.entries[layer] if part in e.parts), None) or 0.0
 
     def _of(self, layer: Layer, saturated: Collection[str]) -> Iterator[Entry]:
         weights = None if layer.lacks_float_weights else switched_on(layer.weights)
@@ -145,20 +118,21 @@ class Ranking:
         if real_kernel and is_saturated and (changes := real_kernel(layer.key)):
             yield Entry(layer, ("kernel",), activations | dict(changes))
 
-    def _due(self, top: int) -> list[Entry]:
-        head = {*self.worst_layers(top).values(), *(entry for entry, _ in self.rows()[:top])}
-        open_ones = (e for e in self.entries if e.changes is not None and e.effect is None)
-        return [entry for entry in open_ones if entry.estimate is None or entry in head]
+    def _due(self, top: int) -> dict[Entry, Changes]:
+        head = {*self.worst()[:top], *(entry for entry, _ in self.rows()[:top])}
+        waiting = (e for e in self._all if not e.effect and (e.noise is None or e in head))
+        return {entry: entry.changes for entry in waiting if entry.changes is not None}
 
-    def _correct_siblings(self, entry: Entry) -> None:
+    def _record(self, entry: Entry, effect: Effect) -> None:
         """The estimates of a layer's parts share the probes' luck with that of the whole."""
-        noise, pooled = entry.noise or 0, entry.pooled_noise or 0
+        noise, pooled = effect.balanced.noise, effect.pooled.noise
         is_finite = 0 < noise < math.inf and 0 < pooled < math.inf
-        if entry.parts == ("both",) and entry.estimate and entry.pooled_estimate and is_finite:
-            for other in (e for e in self.entries if e.layer is entry.layer and not e.effect):
-                if other.estimate and other.pooled_estimate:
-                    other.estimate *= noise / entry.estimate
-                    other.pooled_estimate *= pooled / entry.pooled_estimate
+        if entry.parts == ("both",) and entry.noise and entry.pooled_noise and is_finite:
+            for part in self.entries[entry.layer][1:]:
+                if part.noise and part.pooled_noise and not part.effect:
+                    part.noise *= noise / entry.noise
+                    part.pooled_noise *= pooled / entry.pooled_noise
+        entry.noise, entry.pooled_noise, entry.effect = noise, pooled, effect
 
     def _guide(self) -> Guide | None:
         subject, model = self._subject, self._subject.model
@@ -170,13 +144,14 @@ class Ranking:
             raise NoGradientsError("it is another tool's ONNX file")
         try:
             source = fuse(model.qat_weights() or subject.reference, subject.data)
+            sim = simulate(source)
         except Exception as error:  # whatever keeps the reference from being a graph
             raise NoGradientsError(f"the reference gives no graph: {describe(error)}") from error
-        sim = simulate(source)
         sizes = {sim.fixed_batch_size, subject.sim.fixed_batch_size}
-        if len(sizes) > 1 or not set(subject.paths) <= set(sim.outputs):
+        if len(sizes) > 1 or not set(self._meter.paths) <= set(sim.outputs):
             raise NoGradientsError("the reference has other outputs or another fixed batch size")
         return Guide(sim, Units(source.provenance.rescalings, model.provenance.rescalings))
 
 
-_UNCHANGED = Entry(Layer(()), (), {})
+def _decibels(noise: float | None) -> float | None:
+    return None if noise is None else decibels(noise)

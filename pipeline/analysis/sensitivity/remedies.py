@@ -5,56 +5,68 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.analysis.sensitivity.causes import Diagnosis
-from pipeline.analysis.sensitivity.findings import NO_GAIN_DB
-from pipeline.analysis.sensitivity.measuring import Effect, measure
-from pipeline.analysis.sensitivity.rehearsal import Rehearsal
+from pipeline.analysis.sensitivity.measuring import Effect
+from pipeline.analysis.sensitivity.ranking import Entry, Ranking
 from pipeline.analysis.sensitivity.subject import Layer, Subject
-from pipeline.analysis.sensitivity.variants import with_room_for_bias
 from pipeline.data.batch import Data
 from pipeline.data.splits import fixed_share, without
 from pipeline.metrics.error_sums import decibels
+from pipeline.quantize.plan import Plan
 from pipeline.quantize.recipe import Override
+from pipeline.quantize.requantize import Requantizer
 from pipeline.quantize.simulator.parts import Changes
 
-# A dearer remedy is only tried where this much is to be had: beyond a cheap one, or in its place.
+NO_GAIN_DB = 0.1
+# A slower remedy is only tried where this much is to be had: beyond a fast one, or in its place.
 _WORTH_MORE_DB, _WORTH_ANY_DB = 1.0, 0.3
 _GOOD_ENOUGH = 0.5  # of the gain in dB
+_MOST_GAIN_DB = 30.0  # a model that is float but for one layer has no end to its gain
 
-_FREE, _SLOWER, _FLOAT = "none", "a slower integer kernel", "float kernels on a CPU"
 
-# Each is what to do in any tool, with {} for the layer, and the same as a recipe's options.
-_Action = tuple[str, Mapping[str, Any]]
-_EQUALIZE = "equalise the channels that {} reads", {"activations": {"equalize": 0.5}}
-_MIN_MAX = "calibrate {} by min-max", {"activations": {"calibration": "minmax"}}
-_PERCENTILE = (
-    "calibrate {} by percentile",
-    {"activations": {"calibration": "percentile", "percentile": 99.9}},
+class _Action(NamedTuple):
+    words: str  # what to do in any tool, with {} for the layer
+    options: Mapping[str, Any]  # the same in a recipe
+    speed_cost: str = "none"
+    is_fitted: bool = False  # to samples
+
+
+_FLOAT_KERNELS = "float kernels on a CPU"
+_PERCENTILE_OPTIONS = {"activations": {"calibration": "percentile", "percentile": 99.9}}
+_EQUALIZE = _Action(
+    "equalise the channels that {} reads", {"activations": {"equalize": 0.5}}, is_fitted=True
 )
-_PER_CHANNEL = "quantize the weights of {} per channel", {"weights": {"per_channel": True}}
-_CORRECTED = "correct the bias of {}", {"weights": {"bias_correction": True}}
-_COMPENSATED = "round the weights of {} by GPTQ", {"weights": {"rounding": "compensated"}}
-_BOTH = (
+_MIN_MAX = _Action(
+    "calibrate {} by min-max", {"activations": {"calibration": "minmax"}}, is_fitted=True
+)
+_PERCENTILE = _Action("calibrate {} by percentile", _PERCENTILE_OPTIONS, is_fitted=True)
+_CORRECT = _Action("correct the bias of {}", {"weights": {"bias_correction": True}}, is_fitted=True)
+_GPTQ = _Action("round the weights of {} by GPTQ", {"weights": {"rounding": "compensated"}})
+_GPTQ_AND_CORRECT = _Action(
     "round the weights of {} by GPTQ, and correct its bias",
     {"weights": {"bias_correction": True, "rounding": "compensated"}},
 )
-_REDUCED = "give {} seven-bit weights", {"weights": {"range": "reduced"}}
-_UINT8 = "give {} uint8 weights", {"weights": {"range": "full", "symmetric": False}}
-_WIDE = "give {} 16-bit activations", {"activations": {"bits": 16}}
-_UNQUANTIZED = "leave {} in float", {"activations": {"bits": "float"}}
-_FITTED = (_EQUALIZE, _MIN_MAX, _PERCENTILE, _CORRECTED)
+_PER_CHANNEL = _Action("quantize the weights of {} per channel", {"weights": {"per_channel": True}})
+_SEVEN_BITS = _Action("give {} seven-bit weights", {"weights": {"range": "reduced"}})
+_UINT8 = _Action(
+    "give {} uint8 weights",
+    {"weights": {"range": "full", "symmetric": False}},
+    "a slower integer kernel",
+)
+_WIDE = _Action("give {} 16-bit activations", {"activations": {"bits": 16}}, _FLOAT_KERNELS)
+_FLOAT = _Action("leave {} in float", {"activations": {"bits": "float"}}, _FLOAT_KERNELS)
 
 
 @dataclass(frozen=True)
 class Option:
-    """Something to try. Where no override says it, it brings its own `changes`."""
+    """Something to try. Without an override, the layer is rounded again as it is."""
 
     action: str
     speed_cost: str
+    layer: Layer = field(compare=False)
     override: Override | None = field(default=None, compare=False)
-    changes: Changes | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -71,69 +83,134 @@ class Remedy:
 
     @property
     def pooled_gain_db(self) -> float:
-        return _gain_db(self.before.sums.noise, self.after.sums.noise)
+        return _gain_db(self.before.pooled.noise, self.after.pooled.noise)
 
 
-_NOTHING = Option("", "")
+def best_remedies(
+    subject: Subject,
+    ranking: Ranking,
+    diagnoses: Mapping[Entry, Diagnosis],
+    calibration: Data | None,
+) -> dict[Entry, Remedy]:
+    """For each layer, the fastest that does most of what can be done for it."""
+    trials = _Trials(subject, calibration)
+    total = sum(entry.noise or 0 for entry in ranking.worst())
+    waiting = {
+        entry: list(trials.options(entry.layer, found))
+        for entry, found in diagnoses.items()
+        # Better rounding cannot gain more than the layer's share of the error.
+        if found.cause != "weight_rounding" or not _possible_db(entry, total) < NO_GAIN_DB
+    }
+    trials.fit([option for own in waiting.values() for option in own])
+    waiting = {entry: list(filter(trials.does_anything, own)) for entry, own in waiting.items()}
+    tried: dict[Entry, list[Remedy]] = {}
+    head = sum(entry.noise or 0 for entry in diagnoses)
+    while due := {entry: own.pop(0) for entry, own in waiting.items() if own}:
+        effects = trials.effects(["as it is", *due.values()])
+        for entry, option in due.items():
+            before = effects["as it is"]
+            if diagnoses[entry].cause == "saturation":
+                before = trials.on_real_kernels(ranking)
+            tried.setdefault(entry, []).append(Remedy(option, before, effects[option]))
+            if not _leaves_much(max(tried[entry], key=_gain), entry, head):
+                del waiting[entry]
+    return {entry: _first_good(own) for entry, own in tried.items()}
 
 
-class Pharmacy:
-    """`real` is the error of the model as it runs, with any saturation."""
+class _Trials:
+    """A remedy is fitted to some samples and scored on others."""
 
-    def __init__(self, subject: Subject, calibration: Data | None, real: Effect) -> None:
-        self._subject, self._has_calibration, self._real = subject, calibration is not None, real
-        self._folds = _folds(subject, calibration)
+    def __init__(self, subject: Subject, calibration: Data | None) -> None:
+        self._subject, self._has_calibration = subject, calibration is not None
+        data, scored, recipe = subject.data, subject.meter.data, subject.recipe
+        self._can_fit = bool(calibration) or len(set(data.digests)) > 1
+        if calibration:
+            folds = [(fixed_share(calibration, recipe.calibration_share if recipe else 1), scored)]
+        elif self._can_fit:
+            half = fixed_share(data, 0.5)
+            folds = [(own, without(scored, own)) for own in (half, without(data, half))]
+        else:
+            folds = [(data, scored)]
+        self._folds = [fold for fold in folds if fold[1].samples]
+        self._changes: list[dict[object, Changes]] = []
+        self._effects: dict[object, Effect] = {}
 
-    def prescribe(
-        self, diagnoses: Mapping[Layer, Diagnosis], own_noise: Mapping[Layer, float]
-    ) -> dict[Layer, Remedy]:
-        """The cheapest that does most of what can be done for the layer."""
-        subject = self._subject
-        options = {layer: list(self._options(layer, found)) for layer, found in diagnoses.items()}
-        distinct = list(dict.fromkeys(option for own in options.values() for option in own))
-        by_fold = [self._changes(distinct, fitted_on) for fitted_on, _ in self._folds]
-        options = {layer: [o for o in own if by_fold[0][o]] for layer, own in options.items()}
-        effects: dict[Option, Effect] = {}
+    def fit(self, options: Sequence[Option]) -> None:
+        options = list(dict.fromkeys(options))
+        for fitted_on, _ in self._folds:
+            requantizer = Requantizer(self._subject.sim, self._subject.recipe, fitted_on)
+            wanted = [own.override or _as_it_is(own.layer, requantizer) for own in options]
+            self._changes.append(dict(zip(options, requantizer.changes(wanted), strict=True)))
 
-        def tried(layer: Layer, count: int | None) -> list[Remedy]:
-            before = self._real if diagnoses[layer].cause == "saturation" else effects[_NOTHING]
-            return [Remedy(option, before, effects[option]) for option in options[layer][:count]]
+    def does_anything(self, option: Option) -> bool:
+        return bool(self._changes[0][option])
 
-        def run(wanted: list[Option]) -> None:
-            due = {o: Effect(subject.balance) for o in (_NOTHING, *wanted) if o not in effects}
-            for changes, (_, data) in zip(by_fold, self._folds, strict=True) if due else ():
-                variants = {option: changes.get(option, {}) for option in due}
-                base = subject.sim.quantized
-                measure(subject, variants, subject.balance, on_top_of=base, data=data, into=due)
-            effects.update(due)
+    def effects(self, labels: Sequence[object]) -> Mapping[object, Effect]:
+        """Of the whole quantized model. A label that is no option leaves it as it is."""
+        meter = self._subject.meter
+        due = {label: Effect(meter.balance) for label in labels if label not in self._effects}
+        for changes, (_, data) in zip(self._changes, self._folds, strict=True) if due else ():
+            variants = {label: changes.get(label, {}) for label in due}
+            meter.measure(variants, on_top_of=meter.sim.quantized, data=data, into=due)
+        self._effects |= due
+        return self._effects
 
-        run([own[0] for own in options.values() if own])
-        unsolved = [
-            layer
-            for layer, own in options.items()
-            if own and _leaves_much(tried(layer, 1)[0], own_noise[layer], sum(own_noise.values()))
-        ]
-        run([option for layer in unsolved for option in options[layer]])
-        found = {layer: tried(layer, None if layer in unsolved else 1) for layer in options}
-        return {layer: _first_good(own) for layer, own in found.items() if own}
+    def on_real_kernels(self, ranking: Ranking) -> Effect:
+        """Of the whole quantized model, with the kernels that saturate."""
+        kernels = [entry.changes or {} for entry, part in ranking.rows() if part == "kernel"]
+        for changes in self._changes:
+            changes["real"] = {name: change for own in kernels for name, change in own.items()}
+        return self.effects(["real"])["real"]
 
-    def _changes(self, options: Sequence[Option], fitted_on: Data) -> dict[Option, Changes]:
-        overrides = {option: option.override for option in options if option.override}
-        played = Rehearsal(self._subject, fitted_on).changes(list(overrides.values()))
-        own = {option: option.changes for option in options if option.changes is not None}
-        return own | dict(zip(overrides, played, strict=True))
-
-    def _options(self, layer: Layer, diagnosis: Diagnosis) -> Iterator[Option]:
-        if diagnosis.bias:
-            changes = with_room_for_bias(self._subject.sim, diagnosis.bias, layer.weights)
+    def options(self, layer: Layer, diagnosis: Diagnosis) -> Iterator[Option]:
+        if diagnosis.cause == "bias_overflow":  # our own calibration widens them by itself
             action = f"widen the weight scales of {self._in_words(layer.covers[0])} to fit its bias"
-            yield Option(action, _FREE, changes=changes)
+            yield Option(action, "none", layer)
             return
-        can_fit = self._has_calibration or len(self._folds) > 1
-        for own, cost, name in self._actions(layer, diagnosis):
-            if can_fit or own not in _FITTED:
-                override = Override.of(name, own[1]) if name else Override(match="*", **own[1])
-                yield Option(own[0].format(self._in_words(name)), cost, override)
+        for action, name in self._actions(layer, diagnosis):
+            # A corrected bias is fitted again whenever the layer's rounding changes.
+            is_fitted = action.is_fitted or (self._is_corrected(layer) and action is not _FLOAT)
+            if self._can_fit or not is_fitted:
+                own = action.options
+                override = Override.of(name, own) if name else Override(match="*", **own)
+                words = action.words.format(self._in_words(name))
+                yield Option(words, action.speed_cost, layer, override)
+
+    def _actions(self, layer: Layer, diagnosis: Diagnosis) -> Iterator[tuple[_Action, str | None]]:
+        """From the fastest, each with its layer. None stands for every layer."""
+        cause, tensor, name = diagnosis.cause, diagnosis.tensor, layer.covers[0]
+        if cause == "saturation":
+            yield _SEVEN_BITS, None
+        if cause in ("saturation", "wrong_weights"):  # no option of a recipe causes the latter
+            return
+        if diagnosis.is_miscalibrated:
+            yield _MIN_MAX, None
+        if cause in ("outlier_channel", "mismatched_inputs") and tensor and tensor.products:
+            cost = "none" if tensor.by_writer else "one multiplication"
+            reader = (tensor.products[0].members or layer.members)[0].layer
+            yield _EQUALIZE._replace(speed_cost=cost), reader
+        if cause == "mismatched_inputs" and tensor and not tensor.consumers and not layer.weights:
+            yield _FLOAT, name  # it only joins the model's outputs
+        if cause in ("clipping", "shared_quantizer"):
+            yield _MIN_MAX, name
+        if cause == "wasted_range":
+            has_nothing_to_clip = diagnosis.is_range_unreached and not self._has_calibration
+            yield _MIN_MAX if has_nothing_to_clip else _PERCENTILE, name
+        if cause == "uneven_weights":
+            yield _PER_CHANNEL, name
+        if cause == "weight_rounding":
+            gptq = _GPTQ if self._is_corrected(layer) else _GPTQ_AND_CORRECT
+            yield gptq if self._has_calibration else _CORRECT, name  # GPTQ needs more than half
+        yield _UINT8 if cause == "weight_rounding" else _WIDE, name
+        others = (each for each in self._subject.layers.values() if each.covers != layer.covers)
+        if any(each.weights for each in others):  # or it would be the float model
+            yield _FLOAT, name
+        if cause == "mixed_scales":  # quiet samples are quiet in every layer
+            yield _WIDE, None
+
+    def _is_corrected(self, layer: Layer) -> bool:
+        recipe = self._subject.recipe
+        return bool(recipe and recipe.for_layer(layer.covers).weights.bias_correction)
 
     def _in_words(self, layer: str | None) -> str:
         """Another tool knows a layer of its ONNX file by the names of the nodes."""
@@ -142,74 +219,35 @@ class Pharmacy:
         named = ", ".join(filter(None, nodes))
         return f"{layer} (ONNX: {named})" if named else layer or "every layer"
 
-    def _actions(
-        self, layer: Layer, diagnosis: Diagnosis
-    ) -> Iterator[tuple[_Action, str, str | None]]:
-        """From the cheapest, each with its cost and its layer. None stands for every layer."""
-        cause, tensor, name = diagnosis.cause, diagnosis.tensor, layer.covers[0]
-        if cause == "saturation":
-            yield _REDUCED, _FREE, None
-        if cause in ("saturation", "wrong_weights"):  # no option of a recipe causes the latter
-            return
-        if diagnosis.is_miscalibrated:
-            yield _MIN_MAX, _FREE, None
-        if cause in ("outlier_channel", "mismatched_inputs") and tensor and tensor.products:
-            reader = tensor.products[0].members or layer.members
-            cost = _FREE if tensor.switches[0].by_writer else "one multiplication"
-            yield _EQUALIZE, cost, reader[0].layer
-        if cause == "mismatched_inputs" and tensor and not tensor.consumers and not layer.weights:
-            yield _UNQUANTIZED, _FLOAT, name  # it only joins the model's outputs
-        if cause in ("clipping", "shared_quantizer"):
-            yield _MIN_MAX, _FREE, name
-        if cause == "wasted_range":
-            has_nothing_to_clip = diagnosis.is_range_unreached and not self._has_calibration
-            yield _MIN_MAX if has_nothing_to_clip else _PERCENTILE, _FREE, name
-        if cause == "uneven_weights":
-            yield _PER_CHANNEL, _FREE, name
-        if cause == "weight_rounding":
-            yield self._better_rounding(layer), _FREE, name
-            yield _UINT8, _SLOWER, name
-        else:
-            yield _WIDE, _FLOAT, name
-        others = (each for each in self._subject.layers.values() if each.covers != layer.covers)
-        if any(each.weights for each in others):  # or it would be the float model
-            yield _UNQUANTIZED, _FLOAT, name
-        if cause == "mixed_scales":  # quiet samples are quiet in every layer
-            yield _WIDE, _FLOAT, None
 
-    def _better_rounding(self, layer: Layer) -> _Action:
-        if not self._has_calibration:
-            return _CORRECTED  # half of the data is seldom enough to fit compensation to
-        recipe = self._subject.recipe
-        is_corrected = recipe and recipe.for_layer(layer.covers).weights.bias_correction
-        return _COMPENSATED if is_corrected else _BOTH
+def _as_it_is(layer: Layer, requantizer: Requantizer) -> Plan:
+    options = {switch.reader: requantizer.weights_of(switch.reader) for switch in layer.weights}
+    return Plan(weights={op: own for op, own in options.items() if own})
 
 
-def _folds(subject: Subject, calibration: Data | None) -> list[tuple[Data, Data]]:
-    """The samples that a remedy is fitted to, and those that it is then scored on."""
-    data, recipe = subject.data, subject.recipe
-    if calibration:
-        return [(fixed_share(calibration, recipe.calibration_share if recipe else 1), data)]
-    half = fixed_share(data, 0.5)
-    rest = without(data, half)
-    return [(half, rest), (rest, half)] if rest.samples else [(data, data)]
+def _gain(remedy: Remedy) -> float:
+    return remedy.gain_db
 
 
 def _gain_db(before: float, after: float) -> float:
     return 0.0 if before == after else decibels(after) - decibels(before)
 
 
-def _leaves_much(remedy: Remedy, own_noise: float, head_noise: float) -> bool:
+def _possible_db(entry: Entry, whole: float) -> float:
+    """What the model would gain if the layer's error were gone."""
+    return min(_gain_db(whole, max(whole - (entry.noise or 0), 0)), _MOST_GAIN_DB)
+
+
+def _leaves_much(remedy: Remedy, entry: Entry, head_noise: float) -> bool:
     whole = max(remedy.before.balanced.noise, head_noise)
     if not math.isfinite(whole):
         return not math.isfinite(remedy.after.balanced.noise)
-    possible = decibels(max(whole - own_noise, whole / 1e3)) - decibels(whole) if whole else 0
+    possible = _possible_db(entry, whole)
     worth = _WORTH_MORE_DB if remedy.gain_db >= NO_GAIN_DB else _WORTH_ANY_DB
     return possible > worth and remedy.gain_db < _GOOD_ENOUGH * possible
 
 
 def _first_good(remedies: list[Remedy]) -> Remedy:
-    best = max(remedies, key=lambda remedy: remedy.gain_db)
-    # A model that is float but for one layer has no end to its gain.
-    enough = _GOOD_ENOUGH * min(best.gain_db, 30)
+    best = max(remedies, key=_gain)
+    enough = _GOOD_ENOUGH * min(best.gain_db, _MOST_GAIN_DB)
     return next((each for each in remedies if each.gain_db >= enough), best)

@@ -1,12 +1,10 @@
-"""A quantized model with a switch for each quantizer, grouped by layer and part."""
+"""A quantized model in the simulator, with its quantizers grouped by layer."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,24 +12,19 @@ from torch import Tensor
 from pipeline.analysis.comparison.pairing import pair_layers
 from pipeline.analysis.comparison.sample_errors import scored_paths
 from pipeline.analysis.comparison.weights import weights_like
-from pipeline.analysis.sensitivity.dropped_clips import keep_negative_outputs, restore_clips
+from pipeline.analysis.sensitivity.dropped_clips import gap_between, restore_clips
+from pipeline.analysis.sensitivity.measuring import Meter
 from pipeline.core.errors import InputError, did_you_mean
-from pipeline.data.batch import Batch, Data
-from pipeline.metrics.balance import Balance
-from pipeline.metrics.error_sums import ErrorSums, shaped_like
+from pipeline.data.batch import Data
 from pipeline.models.base import Model
 from pipeline.models.layer_graph import Key, Member
 from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.simulator.build import simulate
-from pipeline.quantize.simulator.parts import ActivationSwitch, Name, QuantSim, Switch, WeightSwitch
+from pipeline.quantize.simulator.parts import ActivationSwitch, QuantSim, WeightSwitch
 from pipeline.quantize.simulator.runs import Run
+from pipeline.tasks.base import Task
 
-SAME_MODEL_NOISE = 1e-7
-_FAR_WORSE, _SLIGHT_NOISE, _ENOUGH_VALUES = 4.0, 1e-3, 8
-_KEPT_BYTES = 2**27
-_FLOAT_NOISE = 1e-6  # an output that stays under this holds nothing else
-
-Label = TypeVar("Label")
+_TRIAL_SAMPLES = 4
 
 
 @dataclass(eq=False)
@@ -58,53 +51,20 @@ class Layer:
         return is_all or any(switch.on.ndim > 1 for switch in lacking)
 
 
-def layers_of(sim: QuantSim) -> dict[Key, Layer]:
-    """In running order."""
-    layers: dict[Key, Layer] = {}
-    places: dict[Key, int] = defaultdict(int)
-    switches: list[Switch] = [*sim.weights, *sim.activations]
-    for switch in switches:
-        layer = layers.setdefault(switch.members[-1].key, Layer(switch.members))
-        if isinstance(switch, WeightSwitch):
-            layer.weights.append(switch)
-        else:
-            layer.activations.append(switch)
-        op = switch.reader if isinstance(switch, WeightSwitch) else switch.off
-        places[layer.key] = max(places[layer.key], sim.positions[op])
-    return dict(sorted(layers.items(), key=lambda item: places[item[0]]))
-
-
-@dataclass(frozen=True)
-class Gap:
-    """From the reference's outputs. Each output's noise counts on its own scale."""
-
-    noise: float
-    count: int  # of the values compared
-
-
-class Kept(Generic[Label]):
-    """Tensors of each batch with every quantizer off, for as many batches as fit."""
-
-    def __init__(self) -> None:
-        self._by_batch: dict[tuple[int, ...], dict[Label, Tensor]] = {}
-        self._room = _KEPT_BYTES
-
-    def get(self, indices: Sequence[int]) -> dict[Label, Tensor] | None:
-        return self._by_batch.get(tuple(indices))
-
-    def add(self, indices: Sequence[int], tensors: Mapping[Label, Tensor]) -> None:
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        if size <= self._room and self.get(indices) is None:
-            self._room -= size
-            self._by_batch[tuple(indices)] = {n: t.detach().clone() for n, t in tensors.items()}
-
-
 class Subject:
+    """`gap` is its noise against the reference with every quantizer off, if they share outputs."""
+
     def __init__(
-        self, names: tuple[str, str], reference: Model, model: Model, data: Data, output: str | None
+        self,
+        names: tuple[str, str],
+        reference: Model,
+        model: Model,
+        data: Data,
+        output: str | None,
+        task: Task,
     ) -> None:
         self.reference_name, self.name = names
-        self.reference, self.model, self.data = reference, model, data
+        self.reference, self.model, self.data, self._first = reference, model, data, data.first()
         if model.provenance.precision == "float":
             raise InputError(
                 f"{self.name} is not quantized. List the float model first, and then a "
@@ -114,78 +74,29 @@ class Subject:
         self.recipe = Recipe.model_validate(stored) if stored else None
         self.weights_moved = bool(model.provenance.tuned_weights_id)
         try:
-            self.sim = self._sim()
+            self.sim = self._simulate()
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from error
-        self.layers = layers_of(self.sim)
+        self.layers = _layers_of(self.sim)
         if not self.layers:
             raise InputError(f"{self.name} has no quantizer that its outputs depend on")
-        first, self.outputs, self.forks = data.first(), Kept[str](), Kept[Name]()
+        self.layer_graph = model.layer_graph(self._first)
+        trial = self._first.resized(min(len(self._first), _TRIAL_SAMPLES))
         with torch.no_grad():
-            unrounded = Run(self.sim, first).outputs
-        if output is not None and output not in unrounded:
-            hint = did_you_mean(output, unrounded)
-            raise InputError(f"{self.name} has no output '{output}'. {hint}")
-        self.paths = scored_paths(unrounded) if output is None else [output]
-        self.has_float_outputs = all(unrounded[path].is_floating_point() for path in self.paths)
-        # How far the model is from the reference with every quantizer off.
-        self.unrounded = self._against(reference.run(first), unrounded)
-        if self.sim.may_lack_clips:
-            self._restore_clips()
-
-    @cached_property
-    def balance(self) -> Balance | None:
-        """None for integer outputs."""
-        if not self.has_float_outputs:
-            return None
-        layer_graph = self.model.layer_graph(self.data.first())
-        axes = {path: layer_graph.output_channel_axis(path) for path in self.paths}
-        balance = Balance(axes)
-        for batch, outputs in self._unrounded_runs():
-            balance.add(batch, outputs)
-        return balance
-
-    def _unrounded_runs(self) -> Iterator[tuple[Batch, Mapping[str, Tensor]]]:
-        for indices, batch in zip(self.data.batches, self.data.tracked("weighing"), strict=True):
-            with torch.no_grad():
-                outputs = self.outputs.get(indices) or Run(self.sim, batch).outputs
-            self.outputs.add(indices, outputs)
-            yield batch, outputs
-
-    def _against(self, expected: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Gap:
-        sums = {path: ErrorSums() for path in self.paths if path in expected}
-        for path, own in sums.items():
-            if (found := shaped_like(outputs[path], expected[path])).shape == expected[path].shape:
-                own.add(expected[path], found)
-        live = [p for p in sums if (expected[p].double().abs() > _FLOAT_NOISE).any()] or sums
-        return Gap(sum(sums[p].noise for p in live), sum(own.count for own in sums.values()))
-
-    @torch.no_grad()
-    def _restore_clips(self) -> None:
-        """On every batch that shows something new, since the first may have nothing to clip."""
-        gaps: list[Gap] = []
-        for batch in self.data.tracked("looking for dropped activations"):
-            expected = self.reference.run(batch)
-            keep_negative_outputs(self.sim, expected)
-            gap = self._against(expected, Run(self.sim, batch).outputs)
-            known = max((_FAR_WORSE * each.noise for each in gaps), default=0)
-            if gap.noise > max(SAME_MODEL_NOISE, known) and not self.weights_moved:
-                gap = self._restored(batch, expected)
-            gaps.append(gap)
-        self.unrounded = max(gaps, key=lambda gap: gap.noise)
-
-    def _restored(self, batch: Batch, expected: Mapping[str, Tensor]) -> Gap:
-        restore_clips(self.sim, batch, lambda outputs: self._against(expected, outputs).noise)
-        gap = self._against(expected, Run(self.sim, batch).outputs)
-        rounded = self._against(expected, self.model.run(batch))
-        is_telling = self.has_float_outputs and rounded.count >= _ENOUGH_VALUES
-        if is_telling and gap.noise > max(_FAR_WORSE * rounded.noise, _SLIGHT_NOISE):
+            outputs = Run(self.sim, trial).outputs
+        if output is not None and output not in outputs:
             raise InputError(
-                f"{self.name} is further from {self.reference_name} with its quantizers off than "
-                "on, so they do the work of operators that the file lacks, and cannot be switched "
-                "off. Use featuremap_similarity for each layer's own error."
+                f"{self.name} has no output '{output}'. {did_you_mean(output, outputs)}"
             )
-        return gap
+        paths = scored_paths(outputs) if output is None else [output]
+        self.has_float_outputs = all(outputs[path].is_floating_point() for path in paths)
+        axes = {p: self.layer_graph.output_channel_axis(p) for p in paths if self.has_float_outputs}
+        self.meter = Meter(self.sim, data, paths, axes, task)
+        ranked = self.meter.ranked(outputs, trial).values()
+        self.has_sample_axis = all(own.shape[:1] == (len(trial),) for own in ranked)
+        self.gap = gap_between(reference.run(trial), outputs, paths)
+        if self.sim.may_lack_clips and self.gap is not None:
+            self.gap = restore_clips(self.meter, names, reference, model, self.weights_moved)
 
     def in_float_names(self, layer: Layer) -> list[Member]:
         """With any BatchNorm that another tool has folded away."""
@@ -199,49 +110,57 @@ class Subject:
     def _stands_for(self) -> dict[Key, tuple[Member, ...]]:
         if self.recipe:  # our own layers list their BatchNorms
             return {}
-        models, first = (self.reference, self.model), self.data.first()
-        layer_graphs = [model.layer_graph(first) for model in models]
-        pairing = pair_layers(
-            layer_graphs[0], layer_graphs[1], (models[0].name_map, models[1].name_map)
-        )
-        steps = layer_graphs[1].steps
+        theirs, own = self.reference.layer_graph(self._first), self.layer_graph
+        pairs = pair_layers(theirs, own, (self.reference.name_map, self.model.name_map)).pairs
         return {
-            member.key: pair.members
-            for pair in pairing.pairs
-            for member in steps[pair.candidate.key].members
+            m.key: pair.members for pair in pairs for m in own.steps[pair.candidate.key].members
         }
 
-    def _sim(self) -> QuantSim:
-        sim = simulate(self.model, self._float_weight)
+    def _simulate(self) -> QuantSim:
+        model = self.model
+        if model.provenance.precision == "fake_quantized":
+            sim = simulate(model)  # it holds its own float weights
+        else:
+            weights = self._float_weights()
+            sim = simulate(model, lambda name: weights.get(model.name_map(name)))
         matrices = [s for s in sim.weights if s.has_float and s.on.ndim > 1]
-        if self.recipe or self.model.qat_weights() or len(matrices) < 2:
+        if self.recipe or model.qat_weights() or len(matrices) < 2:
             return sim
         # One layer that is far off is a fault to blame. If most are, they were trained or rescaled.
-        if sum(_has_moved(switch, sim) for switch in matrices) > len(matrices) / 2:
+        if sum(steps_from_float(sim, switch) > 1 for switch in matrices) > len(matrices) / 2:
             self.weights_moved = True
-            return simulate(self.model)
+            return simulate(model)
         return sim
 
-    def _float_weight(self, name: str) -> Tensor | None:
-        if self.model.provenance.precision == "fake_quantized":
-            return None  # it holds its own
-        return self._float_weights.get(self.model.name_map(name))
-
-    @cached_property
     def _float_weights(self) -> dict[str, Tensor]:
         source = self.model.qat_weights() or (None if self.weights_moved else self.reference)
         if source is None:
             return {}
-        layer_graphs = [
-            m.name_map.rename_layer_graph(m.layer_graph(self.data.first()))[0]
-            for m in (source, self.model)
-        ]
-        weights = weights_like(source, layer_graphs[0], self.model, layer_graphs[1])[0]
-        return {name: weight.values for name, weight in weights.items()}
+        theirs, own = (
+            model.name_map.rename_layer_graph(model.layer_graph(self._first))[0]
+            for model in (source, self.model)
+        )
+        return {n: it.values for n, it in weights_like(source, theirs, self.model, own)[0].items()}
 
 
-def _has_moved(switch: WeightSwitch, sim: QuantSim) -> bool:
+def steps_from_float(sim: QuantSim, switch: WeightSwitch) -> float:
+    """The RMS error of a weight over its RMS step. Rounding alone gives 0.3."""
     if switch.qparams is None or switch.qparams.scale is None:
-        return False
-    gap = (switch.on - sim.constants[switch.name]).square().mean().sqrt()
-    return float(gap) > float(switch.qparams.scale.abs().mean())
+        return 0.0
+    error, step = switch.on - sim.constants[switch.name], switch.qparams.scale
+    return float((error.float().square().mean() / step.double().square().mean()).sqrt())
+
+
+def _layers_of(sim: QuantSim) -> dict[Key, Layer]:
+    """In running order."""
+    layers: dict[Key, Layer] = {}
+    places: dict[Key, int] = defaultdict(int)
+    for switch in (*sim.weights, *sim.activations):
+        layer = layers.setdefault(switch.members[-1].key, Layer(switch.members))
+        if isinstance(switch, WeightSwitch):
+            layer.weights.append(switch)
+        else:
+            layer.activations.append(switch)
+        op = switch.reader if isinstance(switch, WeightSwitch) else switch.off
+        places[layer.key] = max(places[layer.key], sim.positions[op])
+    return dict(sorted(layers.items(), key=lambda item: places[item[0]]))

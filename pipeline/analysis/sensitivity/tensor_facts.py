@@ -1,76 +1,126 @@
-"""How the values that reach a quantizer lie in its range."""
+"""How the values that reach a quantizer lie in its range, and the faults that this shows."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from pipeline.analysis.ranges.fit import static as static_of
-from pipeline.analysis.ranges.tallies import own_axis
-from pipeline.data.batch import Data
 from pipeline.models.quant_params import QuantParams
-from pipeline.quantize.simulator.parts import Name, QuantSim
-from pipeline.quantize.simulator.runs import show
 
-LARGE = 1 / 16  # of the range: what lies below it is left with 16 steps or fewer
+FAR_APART = 8.0  # three of the eight bits
+_LARGE = 1 / 16  # of the range: what lies below it is left with 16 steps or fewer
 _NEAR_THE_PEAK = 0.95
+_RARE, _FEW_CHANNELS, _OFTEN_CLIPPED = 0.001, 0.1, 0.05
 
 
 class TensorFacts:
-    """Without a grid, only the peaks are kept."""
+    """Each check gives the evidence of its fault, if it is there. `name` is the tensor in words."""
 
-    def __init__(self, qparams: QuantParams | None, axis: int) -> None:
-        self._axis = axis
-        static = static_of(qparams)
-        self.ends, self.step = (static.span, float(static.scale)) if static else ((0.0, 0.0), 0.0)
-        self.peaks = self.large = torch.zeros(())  # for each channel
-        self.least_sample_peak = math.inf  # along the first axis, and above 0
-        self.count = self.nonzero = self.at_the_end = self.clipped = 0
-        self.clipping_error = 0.0
-        self.low, self.high = math.inf, -math.inf
+    def __init__(self, qparams: QuantParams, axis: int) -> None:
+        assert qparams.scale is not None
+        self._axis, self._ends, self.step = axis, qparams.span, float(qparams.scale)
+        self.reach = max(-self._ends[0], self._ends[1])
+        self._peaks = self._large = torch.zeros(())  # for each channel
+        self._least_sample_peak = math.inf  # along the first axis, and above 0
+        self._count = self._nonzero = self._at_the_end = self._clipped = 0.0
+        self._clipping_error = 0.0
+        self._low, self._high = math.inf, -math.inf
 
-    @property
-    def reach(self) -> float:
-        return max(-self.ends[0], self.ends[1])
-
-    @property
-    def peak(self) -> float:
-        return float(self.peaks.max())
-
-    @property
-    def rounding_error(self) -> float:
-        return self.nonzero * self.step**2 / 12
-
-    def add(self, x: Tensor) -> None:
+    def add(self, x: Tensor, weight: float) -> None:
+        """Each value counts `weight` times."""
         if not x.numel():
             return
         x = x.float().nan_to_num(0)
-        axis = own_axis(x, self._axis) if x.ndim > 1 else None
-        rows = x.abs().reshape(1, -1) if axis is None else x.abs().movedim(axis, 0).flatten(1)
-        if self.peaks.ndim and len(rows) != len(self.peaks):  # that axis follows the input's length
-            rows = rows.reshape(1, -1)
-            self.peaks, self.large = self.peaks.amax(0, True), self.large.sum(0, True)
-        self.peaks = self.peaks.maximum(rows.amax(1))
-        if not self.step:
-            return
-        by_sample = x.reshape(len(x) if x.ndim > 1 else 1, -1).abs().amax(1)
+        sizes = x.abs()
+        has_channels = x.ndim > 1 and -x.ndim <= self._axis < x.ndim
+        columns = sizes.movedim(self._axis, -1) if has_channels else sizes[..., None]
+        columns = columns.reshape(-1, columns.shape[-1])
+        if self._peaks.ndim and columns.shape[1] != len(self._peaks):  # it counts positions
+            columns = columns.reshape(-1, 1)
+            self._peaks, self._large = self._peaks.amax(0, True), self._large.sum(0, True)
+        self._peaks = self._peaks.maximum(columns.amax(0))
+        self._large = self._large + weight * (columns > _LARGE * self.reach).sum(0).double()
+        by_sample = sizes.amax(list(range(1, x.ndim)))
         least = by_sample.masked_fill(by_sample == 0, math.inf).min()
-        self.least_sample_peak = min(self.least_sample_peak, float(least))
-        self.large = self.large + (rows > LARGE * self.reach).sum(1)
-        self.low, self.high = min(self.low, float(x.min())), max(self.high, float(x.max()))
-        self.count += x.numel()
-        self.nonzero += int(rows.count_nonzero())
-        self.at_the_end += int((rows > _NEAR_THE_PEAK * self.reach).sum())
-        excess = (x - x.clamp(*self.ends)).abs_()
+        self._least_sample_peak = min(self._least_sample_peak, float(least))
+        self._low, self._high = min(self._low, float(x.amin())), max(self._high, float(x.amax()))
+        self._count += weight * x.numel()
+        self._nonzero += weight * int(columns.count_nonzero())
+        self._at_the_end += weight * int((columns > _NEAR_THE_PEAK * self.reach).count_nonzero())
+        excess = (x - x.clamp(*self._ends)).abs_()
         excess = excess[excess > self.step / 2].double()
-        self.clipped += len(excess)
-        self.clipping_error += float(excess.square().sum())
+        self._clipped += weight * len(excess)
+        self._clipping_error += weight * float(excess.square().sum())
+
+    @property
+    def peak(self) -> float:
+        return float(self._peaks.max())
+
+    @property
+    def is_range_unreached(self) -> bool:
+        """By these samples, so others have set it."""
+        return not self._large.any()
+
+    def clipping(self, name: str) -> str | None:
+        if self._clipping_error <= self._nonzero * self.step**2 / 12:  # the rounding error
+            return None
+        return (
+            f"{100 * self._clipped / self._count:.2g}% of {name} is clipped: values span "
+            f"{_span(self._low, self._high)}, and the range is {_span(*self._ends)}"
+        )
+
+    def outlier_channel(self, name: str) -> str | None:
+        peaks = self._peaks.clamp_max(self.reach)
+        if not len(others := peaks[peaks > 0].sort().values[:-1]):
+            return None
+        channel = int(self._peaks.argmax())
+        ratio = float(peaks[channel] / others.quantile(1 - _FEW_CHANNELS, interpolation="lower"))
+        is_often = float(self._large[channel]) > max(1, _RARE * self._count / len(peaks))
+        if ratio < FAR_APART or not is_often:
+            return None
+        return (
+            f"channel {channel} of {name} peaks {ratio:.0f}× above most others, and sets the range "
+            "for all"
+        )
+
+    def wasted_range(self, name: str) -> str | None:
+        large = float(self._large.sum())
+        rest = f"within {_LARGE * self.reach:.3g}, in a range that reaches {self.reach:.3g}"
+        if math.isclose(large, self._nonzero):
+            return None
+        if large <= max(_RARE * self._nonzero, 1):
+            return f"{f'all but {large:.0f} value(s)' if large else 'all'} of {name} stays {rest}"
+        if math.isclose(large, self._at_the_end):
+            return (
+                f"{large / self._count:.0%} of {name} is at the end of the range, like a mask, and "
+                f"the rest stays {rest}"
+            )
+        return None
+
+    def mixed_scales(self, name: str) -> str | None:
+        if not self._nonzero:
+            return None
+        of_channels = float(self._peaks[self._peaks > 0].min())
+        least, kind = min((of_channels, "channels"), (self._least_sample_peak, "samples"))
+        if self.peak < FAR_APART * least:
+            return None
+        return (
+            f"{name} has one scale for {kind} of different sizes, whose peaks run from {least:.3g} "
+            f"to {self.peak:.3g}. One step is {self.step:.3g}"
+        )
+
+    def other_preprocessing(self, may_clip: bool) -> str | None:
+        """Of the model's input, from whose range every other follows."""
+        is_clipped = self._clipped > _OFTEN_CLIPPED * self._count and not may_clip
+        if not self._nonzero or not (is_clipped or self.is_range_unreached):
+            return None
+        return (
+            f"The model's input spans {_span(self._low, self._high)} and was calibrated for "
+            f"{_span(*self._ends)}, so on other data or other preprocessing"
+        )
 
 
-def read_tensors(sim: QuantSim, data: Data, facts: Mapping[Name, TensorFacts]) -> None:
-    """With every quantizer off, so that no earlier layer's error is mistaken for a cause."""
-    for batch in data.tracked("looking for causes") if facts else ():
-        show(sim, batch, {name: own.add for name, own in facts.items()})
+def _span(low: float, high: float) -> str:
+    return f"[{low:.3g}, {high:.3g}]"

@@ -194,14 +194,3 @@ class QuantSim:
 
 def switched_on(switches: Sequence[Switch]) -> dict[Name, Tensor | Op]:
     return {switch.name: switch.on for switch in switches}
-
-
-def rounder(qparams: QuantParams) -> Callable[[Tensor], Tensor]:
-    """Quantizes and dequantizes on a grid of one scale, as torch's own operators do."""
-    assert qparams.scale is not None and qparams.low is not None and qparams.high is not None
-    scale, zero_point = (
-        float(qparams.scale),
-        0 if qparams.zero_point is None else int(qparams.zero_point),
-    )
-    low, high = qparams.low - zero_point, qparams.high - zero_point
-    return lambda x: (x * (1 / scale)).round_().clamp_(low, high).mul_(scale)

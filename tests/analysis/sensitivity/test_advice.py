@@ -82,7 +82,7 @@ def uneven_weights():
 
 def plain_rounding():
     module = faults.mlp(16, 3)
-    return module, torch.rand(512, 2) @ torch.rand(2, 16), {}
+    return module, torch.rand(512, 2) @ torch.rand(2, 16), {"weights": {"bias_correction": False}}
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_faults_that_hide_each_others_gain_are_still_warnings():
 
     result = pipeline.sensitivity([module, faults.quantized(module, x / 5)], x)
 
-    assert any("clipped" in finding.message for finding in alarms(result))
+    assert "clipping" in {finding.cause for finding in alarms(result)}
 
 
 def test_a_gain_from_other_samples_ranges_says_so():
@@ -58,8 +58,9 @@ def test_a_gain_from_other_samples_ranges_says_so():
     result = pipeline.sensitivity([module, faults.quantized(module, spiky)], faults.features())
 
     (alarm,) = alarms(result)
-    assert alarm.advice.startswith("Calibrate on data like this.")
-    assert "calibration: minmax" in alarm.advice and "ranges from these samples" in alarm.advice
+    assert (alarm.cause, alarm.covers, alarm.call) == ("wasted_range", ["0"], 0)
+    assert alarm.override == {"match": "*", "activations": {"calibration": "minmax"}}
+    assert "ranges from these samples" in alarm.advice
 
 
 @torch.no_grad()
@@ -90,5 +91,17 @@ def test_integer_outputs_alarm_by_the_share_that_changes(scale):
     changed = float((module(all_inputs(data)) != outputs(calib, data)).float().mean())
     assert result.tables["advice"][0]["changed"] == pytest.approx(changed)
     assert changed > 0 and bool(alarms(result)) == (scale < 1)
-    assert f"changes {changed:.1%} of the outputs" in result.findings[0].message
+    assert f"{changed:.1%}" in result.findings[0].message
     assert "dB" not in result.findings[0].advice
+
+
+@torch.no_grad()
+def test_a_lone_sample_gets_no_remedy_that_corrects_a_bias_on_it():
+    """That would take all of the weights' error out of this sample, and of no other."""
+    torch.manual_seed(0)
+    module, x = faults.mlp(16, 8), faults.features()
+    model = faults.quantized(module, x, activations={"bits": 16})
+
+    advice = pipeline.sensitivity([module, model], x[:1]).tables["advice"][0]
+
+    assert (advice["cause"], advice["gain_db"]) == ("weight_rounding", None)

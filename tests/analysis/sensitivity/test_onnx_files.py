@@ -1,10 +1,15 @@
 """With every quantizer off, an ONNX file must compute the float model, whatever it lacks."""
 
+import copy
+import re
+
 import numpy as np
 import pytest
 import torch
 from onnx import TensorProto, helper
-from onnx.numpy_helper import from_array
+from onnx.numpy_helper import from_array, to_array
+from onnxruntime.quantization import QuantFormat
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from torch import nn
 
 import pipeline
@@ -161,3 +166,37 @@ def test_each_call_of_a_shared_linear_has_its_float_weights():
 
     assert {item["state"] for item in result.tables["layers"]} == {"ok"}
     assert findings(result, "unexplained_error") == []
+
+
+def test_symmetric_int4_blocks_rank_the_layer_whose_blocks_one_huge_row_spoils():
+    random = np.random.default_rng(0)
+    weights = {f"fc{n}": random.normal(0, 1 / 8, (64, 64)).astype("f4") for n in (1, 2, 3)}
+    weights["fc1"][:, [3, 40]] /= 30
+    weights["fc2"][[3, 40]] *= 30
+    nodes = [
+        helper.make_node("MatMul", [given, f"{name}.weight"], [made], f"/{name}/MatMul")
+        for name, given, made in zip(weights, "xab", "aby", strict=True)
+    ]
+    ends = ([helper.make_tensor_value_info(n, TensorProto.FLOAT, ["n", 64])] for n in "xy")
+    stored = [from_array(values, f"{name}.weight") for name, values in weights.items()]
+    graph = helper.make_graph(nodes, "plain", *ends, stored)
+    plain = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    quantizer = MatMulNBitsQuantizer(
+        copy.deepcopy(plain), 4, 32, is_symmetric=True, quant_format=QuantFormat.QDQ
+    )
+    quantizer.process()
+    file, x = quantizer.model.model, faults.features(64, 64)
+
+    result = pipeline.sensitivity([plain, file], x)
+
+    first = result.tables["layers"][0]
+    integers, scales = (
+        next(to_array(t) for t in file.graph.initializer if re.match(pattern, t.name))
+        for pattern in (r"fc2.*Q4", r"fc2.*scale")
+    )
+    rounded = integers.astype("f4") * scales.repeat(32, 0)
+    hidden = x.numpy() @ weights["fc1"]
+    expected, found = (hidden @ own @ weights["fc3"] for own in (weights["fc2"], rounded))
+    assert first["layer"] == "fc2"
+    assert first["sqnr_db"] == pytest.approx(sqnr_db(expected, found), abs=0.01)
+    assert [finding.code for finding in result.findings] == ["sensitive_layer"]

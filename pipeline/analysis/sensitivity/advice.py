@@ -7,13 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.analysis.sensitivity.causes import ORDINARY
-from pipeline.analysis.sensitivity.subject import SAME_MODEL_NOISE, Subject
+from pipeline.analysis.sensitivity.causes import ORDINARY, diagnose
+from pipeline.analysis.sensitivity.dropped_clips import SAME_MODEL_NOISE
+from pipeline.analysis.sensitivity.ranking import Ranking
+from pipeline.analysis.sensitivity.remedies import NO_GAIN_DB, Remedy, best_remedies
+from pipeline.analysis.sensitivity.subject import Subject
 from pipeline.core.results import Finding
+from pipeline.data.batch import Data
 from pipeline.metrics.error_sums import decibels
-from pipeline.report.formats import counted
+from pipeline.report.formats import counted, group_name
 
-NO_GAIN_DB = 0.1
 _ALARMING_GAIN_DB = 3.0  # the fault doubles the model's squared error
 _HARMLESS_DB = 30.0  # a layer that leaves this much is not worth an alarm, whatever it could gain
 # Faults of like size hide each other's gain. So these count alone: for a fault, and for any cause.
@@ -46,32 +49,87 @@ class AdviceRow:
     balanced_after_db: float | None = None
 
 
+def advice_rows(
+    subject: Subject, ranking: Ranking, top: int, calibration: Data | None
+) -> list[AdviceRow]:
+    diagnoses = diagnose(subject, ranking, [e for e in ranking.worst()[:top] if e.noise])
+    remedies, rows = best_remedies(subject, ranking, diagnoses, calibration), []
+    for entry, found in diagnoses.items():
+        members = subject.in_float_names(entry.layer)
+        row = AdviceRow(
+            subject.name,
+            members[-1].layer,
+            [member.layer for member in members],
+            members[-1].call,
+            entry.sqnr_db,
+            found.cause,
+            found.evidence,
+            changed=None if subject.has_float_outputs else entry.noise,
+            ruined=entry.ruined,
+            balanced_sqnr_db=entry.balanced_sqnr_db,
+        )
+        rows.append(_with_remedy(row, remedies.get(entry)))
+    return rows
+
+
+def _with_remedy(row: AdviceRow, remedy: Remedy | None) -> AdviceRow:
+    if remedy is None or not remedy.gain_db >= NO_GAIN_DB:
+        row.reason = f"no override for this layer alone was found to gain {NO_GAIN_DB} dB"
+        return row
+    option, before, after = remedy.option, remedy.before, remedy.after
+    row.remedy, row.speed_cost = option.action, option.speed_cost
+    if option.override:
+        row.override = option.override.model_dump(exclude_unset=True)
+        row.override_text = option.override.to_text()
+    if row.changed is None:
+        row.gain_db, row.sqnr_after_db = remedy.pooled_gain_db, decibels(after.pooled.noise)
+        row.balanced_gain_db, row.balanced_after_db = remedy.gain_db, decibels(after.balanced.noise)
+    else:
+        row.changed_before, row.changed_after = before.pooled.noise, after.pooled.noise
+    return row
+
+
 def blame_findings(
-    rows: Sequence[AdviceRow], has_calibration: bool, has_recipe: bool
+    subject: Subject, rows: Sequence[AdviceRow], has_calibration: bool
 ) -> Iterator[Finding]:
     """A warning for each fault that matters, and otherwise a note on the worst layer."""
     faults: list[AdviceRow] = []
     for row in filter(_is_alarming, rows):
         if not any(_is_same_fault(row, earlier) for earlier in faults):
             faults.append(row)
+    used, given = subject.meter.data.samples, subject.data.samples
+    seen = f" (on {used} samples that stand for the {given})" * (used < given)
     for row in faults or rows[:1]:
-        call = f" (call {row.call})" if row.call else ""
+        name = group_name(row.covers, row.call)
         yield Finding(
             code="sensitive_layer",
             severity="warning" if faults else "info",
             model=row.model,
             layer=row.layer,
-            message=f"quantizing {' + '.join(row.covers)}{call} alone {_harm(row)}: {row.evidence}",
-            advice=_advice(row, has_calibration, has_recipe),
+            covers=row.covers,
+            call=row.call,
+            cause=row.cause,
+            override=row.override,
+            message=f"quantizing {name} alone {_harm(row)}{seen}: {row.evidence}",
+            advice=_advice(row, has_calibration, subject.recipe is not None),
         )
+
+
+def _is_alarming(row: AdviceRow) -> bool:
+    is_fault, sqnr_db = row.cause not in ORDINARY, row.balanced_sqnr_db
+    if row.changed is not None:
+        return row.changed >= (_HARMFUL_SHARE if is_fault else _RUINOUS_SHARE)
+    if row.ruined or sqnr_db is None or sqnr_db < (_HARMFUL_DB if is_fault else _RUINOUS_DB):
+        return True
+    is_shown = row.cause == "wrong_weights" or (row.balanced_gain_db or 0) >= _ALARMING_GAIN_DB
+    return is_fault and is_shown and sqnr_db < _HARMLESS_DB
 
 
 def _is_same_fault(row: AdviceRow, other: AdviceRow) -> bool:
     if row.remedy:
         return row.remedy == other.remedy
-    return row.layer == other.layer or (
-        row.cause not in ORDINARY and row.evidence == other.evidence
-    )
+    is_alike = row.cause not in ORDINARY and row.evidence == other.evidence
+    return is_alike or row.layer == other.layer
 
 
 def _harm(row: AdviceRow) -> str:
@@ -84,18 +142,7 @@ def _harm(row: AdviceRow) -> str:
 
 
 def _weighing(row: AdviceRow) -> str:
-    is_pooled = row.balanced_sqnr_db == row.sqnr_db
-    return "" if is_pooled else " with small values on their own scale"
-
-
-def _is_alarming(row: AdviceRow) -> bool:
-    is_fault, sqnr_db = row.cause not in ORDINARY, row.balanced_sqnr_db
-    if row.changed is not None:
-        return row.changed >= (_HARMFUL_SHARE if is_fault else _RUINOUS_SHARE)
-    if row.ruined or sqnr_db is None or sqnr_db < (_HARMFUL_DB if is_fault else _RUINOUS_DB):
-        return True
-    is_shown = row.cause == "wrong_weights" or (row.balanced_gain_db or 0) >= _ALARMING_GAIN_DB
-    return is_fault and is_shown and sqnr_db < _HARMLESS_DB
+    return "" if row.balanced_sqnr_db == row.sqnr_db else " with small values on their own scale"
 
 
 def _advice(row: AdviceRow, has_calibration: bool, has_recipe: bool) -> str:
@@ -112,8 +159,9 @@ def _advice(row: AdviceRow, has_calibration: bool, has_recipe: bool) -> str:
         step = f"Quantize the model again, and {row.remedy}"
         aside = f" As a recipe's override it is {row.override_text}." if row.override_text else ""
     ranges = "With ranges from these samples it" if has_new_ranges else "It"
-    cost = f"Its cost in speed: {row.speed_cost}."
-    return f"{recalibrate}{step}. {ranges} {_gain(row)}. {cost}{aside}"
+    return (
+        f"{recalibrate}{step}. {ranges} {_gain(row)}. Its cost in speed: {row.speed_cost}.{aside}"
+    )
 
 
 def _gain(row: AdviceRow) -> str:
@@ -129,7 +177,7 @@ def _gain(row: AdviceRow) -> str:
 
 def caveats(subject: Subject) -> Iterator[Finding]:
     """Where the model with every quantizer off is not the reference."""
-    lacking = [layer for layer in subject.layers.values() if layer.lacks_float_weights]
+    lacking = sum(layer.lacks_float_weights for layer in subject.layers.values())
     if subject.weights_moved:
         rest = (
             "Its float weights are not at hand, so only activations are ranked."
@@ -144,13 +192,13 @@ def caveats(subject: Subject) -> Iterator[Finding]:
             f"rounding, as after QAT. {rest}",
             advice="Give the fake-quantized model to rank the weights too." if lacking else "",
         )
-    elif subject.unrounded.noise > SAME_MODEL_NOISE or not subject.unrounded.count:
-        gap = decibels(subject.unrounded.noise)
-        seen = f"is {gap:.1f} dB from" if subject.unrounded.count else "shares no output with"
-        cause = f": {counted(len(lacking), 'layer')} kept rounded weights" if lacking else ""
+    elif subject.gap is None or subject.gap > SAME_MODEL_NOISE:
+        gap_db = -math.inf if subject.gap is None else decibels(subject.gap)
+        seen = "shares no output with" if subject.gap is None else f"is {gap_db:.1f} dB from"
+        cause = f": {counted(lacking, 'layer')} kept rounded weights" if lacking else ""
         yield Finding(
             code="unexplained_error",
-            severity="warning" if gap < _HARMLESS_DB or not subject.unrounded.count else "info",
+            severity="warning" if gap_db < _HARMLESS_DB else "info",
             model=subject.name,
             message=f"with every quantizer off it {seen} {subject.reference_name} on one "
             f"batch{cause}. No row accounts for that",

@@ -1,0 +1,145 @@
+"""The tables of `tune`, and what it says of a missed goal."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from pipeline.core.results import Finding, Gate, Row
+from pipeline.quantize.recipe import Recipe
+from pipeline.report.formats import cell, counted
+from pipeline.tuning.goals import Goals
+from pipeline.tuning.quality import Quality
+from pipeline.tuning.trials import Trial, Trials
+
+SPEEDS = ("median_ms", "speedup", "speedup_low", "speedup_high")
+_LEVELS = {"uint8": "with uint8 weights", "16 bits": "at 16 bits", "float": "left float"}
+
+
+@dataclass
+class GoalRow:
+    model: str
+    goal: str
+    wanted: float | str | None
+    reached: float | str | None
+    met: bool
+    reason: str | None  # why it is not met, where the figure does not show that
+
+
+def checked_goals(
+    goals: Goals, trials: Trials, trial: Trial, quality: Quality
+) -> list[tuple[Gate, GoalRow]]:
+    name, found = trials.name, []
+    for it in goals.gates(goals.all, [*quality.measurements, *trials.measurements(trial)]):
+        reason = None if it.measured else it.message
+        found.append((it, GoalRow(name, it.name, it.limit, it.found, it.passed, reason)))
+    if goals.target:
+        reached = counted(trial.coverage["partitions"], "partition")
+        if trial.off_target:
+            since = "" if trial.left_target else ", as before tuning"
+            reached += f", {counted(len(trial.off_target), 'layer')} off it{since}"
+        met = trial.stays_on_target and trial.coverage["partitions"] > 0
+        brief = f"{goals.target.name}: {name} has {reached}"
+        gate = Gate(name="target", passed=met, message=f"On {brief}.", brief=brief, model=name)
+        found.append((gate, GoalRow(name, "target", goals.target.name, reached, met, None)))
+    return found
+
+
+def trial_rows(trials: Trials) -> Iterator[Row]:
+    """On the samples of the search."""
+    assert trials.all[0].quality is not None
+    unknown = dict.fromkeys(trials.all[0].quality.figures)
+    for trial in trials.all:
+        yield {
+            **_names(trials, trial),
+            "simulated": trial.onnx is None,
+            **(trial.quality.figures if trial.quality else unknown),
+            "speedup": trial.timing.get("speedup"),
+            "on_target": trial.stays_on_target if trial.coverage else None,
+            "reason": trial.failure or (None if trial.quality else "the time ran out"),
+            "recipe": trial.recipe.to_mapping(),
+        }
+
+
+def frontier_rows(
+    trials: Trials, held_out: Mapping[Trial, Quality], chosen: Trial
+) -> Iterator[Row]:
+    """On the held-out samples. A point is on the frontier unless another is better and faster."""
+    points = {t: (q.noise, ms) for t, q in held_out.items() if (ms := t.timing.get("median_ms"))}
+    for trial, quality in held_out.items():
+        own = points.get(trial)
+        beats = (
+            own and it != own and it[0] <= own[0] and it[1] <= own[1] for it in points.values()
+        )
+        yield {
+            **_names(trials, trial),
+            **quality.figures,
+            **{key: trial.timing.get(key) for key in SPEEDS},
+            "size_bytes": trial.onnx and trial.onnx.size_bytes(),
+            "on_frontier": own is not None and not any(beats),
+            "chosen": trial is chosen,
+        }
+
+
+def _names(trials: Trials, trial: Trial) -> Row:
+    changes = "not quantized" if trial is trials.float else _changes(trial, trials.all[0].recipe)
+    return {"model": trials.name, "trial": trial.name, "changes": changes}
+
+
+def _changes(trial: Trial, start: Recipe) -> str:
+    """In a few words. An override that matches every layer counts as the recipe's own options."""
+    before, after = (recipe.for_layer([""]) for recipe in (start, trial.recipe))
+    parts = [
+        "GPTQ" if value == "compensated" else f"{key}: {str(value).lower()}"
+        for old, new in ((before.activations, after.activations), (before.weights, after.weights))
+        for key, value in new
+        if value != getattr(old, key)
+    ]
+    counts: Counter[str] = Counter()
+    for override in trial.recipe.overrides[len(start.overrides) :]:
+        own = override.activations
+        counts["equalised"] += "equalize" in own.model_fields_set
+        counts[f"with {own.calibration} calibration"] += "calibration" in own.model_fields_set
+    counts.update(_LEVELS[item.level] for item in sorted(trial.assignment))
+    parts += [f"{counted(count, 'layer')} {words}" for words, count in counts.items() if count]
+    return "; ".join(parts) or "the recipe as given"
+
+
+def missed(
+    goals: Goals, trials: Trials, chosen: Trial, gates: Sequence[Gate], is_late: bool
+) -> Iterator[Finding]:
+    if not (failed := [gate for gate in gates if not gate.passed]):
+        return
+    assert chosen.quality is not None
+    wanted = len(goals.quality)
+    good = [it for it in trials.built if it.quality and goals.count_met(it.quality) == wanted]
+    if all(gate.passed for gate, _ in checked_goals(goals, trials, chosen, chosen.quality)):
+        cause = "held_out"
+        advice = (
+            "It met them on the samples of the search, and not on those held out. Give more "
+            "samples, or ask for a little more than you need."
+        )
+    elif chosen.timing.get("noise") and not any(gate.measured is not False for gate in failed):
+        cause, advice = "noisy_timing", "Run it again on a quiet machine, or with fewer threads."
+    elif is_late:
+        cause, advice = "out_of_time", "The time ran out. Raise `max_seconds`."
+    elif good and chosen not in good:
+        fastest = max(good, key=lambda trial: trial.timing.get("speedup") or 0)
+        cause, speedup = "limits", cell("speedup", fastest.timing.get("speedup"))
+        advice = (
+            f"The trial '{fastest.name}' has the quality, at {speedup} the float speed. The "
+            "`trials` table holds its recipe."
+        )
+    else:
+        cause = "out_of_reach"
+        advice = "The `frontier` table shows what can be had. Ease a goal, or fine-tune with qat."
+    gaps = " ".join(gate.message for gate in failed).rstrip(".")
+    yield Finding(
+        code="goal_missed",
+        severity="warning",
+        model=trials.name,
+        cause=cause,
+        message=f"no recipe met the goals, so this is the best that was found: {gaps}",
+        advice=advice,
+    )
