@@ -31,6 +31,8 @@ def user_code_sha256(model: Model, data: Data | None, options: Mapping[str, Any]
 
     The graph holds every constant that the code uses, whichever file or variable it came from.
     """
+    if options.get("recipe", {}).get("algorithms"):
+        raise NoFingerprintError("its recipe has an algorithm of yours, which no graph shows")
     own = [options.get(name) for name in ("loss", "task")]
     own = [it for it in own if isinstance(it, Mapping) or "." in str(it)]
     files = source_files(model.content()) | named_files(own)

@@ -6,7 +6,6 @@ Whatever goes wrong with the cache costs a reason in the stage's record, and nev
 from __future__ import annotations
 
 import logging
-import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -156,12 +155,7 @@ class Reuse:
             self._store.trim(self._limit_bytes)
         self._name(model, key)
         result = Result.model_validate(entry.record.result)
-        if stage.save:
-            shutil.copytree(folder, context.folder, dirs_exist_ok=True)
-            file = context.folder / entry.record.model["file"]
-            result.summary |= {"file": file.name, "file_bytes": file.stat().st_size}
-        else:
-            result.summary |= stage.file_summary(model, context)
+        result.summary |= stage.file_summary(model, context, folder / entry.record.model["file"])
         return Outcome(result, model)
 
     @cached_property

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
@@ -43,15 +45,22 @@ class Maker(Stage):
         """Whether it has nothing to make, and hands on the model that it is given."""
         return False
 
-    def file_summary(self, model: Model, context: Context) -> dict[str, Any]:
-        """Saves the model if it is to, and returns what the summary says of its file."""
+    def file_summary(
+        self, model: Model, context: Context, saved: Path | None = None
+    ) -> dict[str, Any]:
+        """Saves the model if it is to, and returns what the summary says of its file.
+
+        `saved` is its file in a folder of its own, where it has been written already.
+        """
         from pipeline.models.shared_weights import share_weights
 
         if not self.save:
             return {"file": None, "file_bytes": model.file_bytes()}
         progress.announce("saving")
         context.folder.mkdir(parents=True, exist_ok=True)
-        file = model.save(context.folder)
+        if saved:
+            shutil.copytree(saved.parent, context.folder, dirs_exist_ok=True)
+        file = context.folder / saved.name if saved else model.save(context.folder)
         others = [
             context.folder.with_name(name) for name in context.stages if name != context.stage_id
         ]
