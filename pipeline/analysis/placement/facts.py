@@ -64,14 +64,17 @@ def _declarer(kind: Kind) -> Callable[[str, str, Callable[[Op], Any]], None]:
 
 def _second(op: Op, is_constant: bool) -> Operand:
     """An operator that has no such input has none of its facts."""
-    return [item for item in op.inputs[1:2] if item and item.is_constant == is_constant][0]  # noqa: RUF015
+    operand = op.input(1)
+    if operand is None or operand.is_constant != is_constant:
+        raise IndexError
+    return operand
 
 
 def _listed(operand: Operand, part: Literal["scale", "zero_point"]) -> list[float]:
     return getattr(operand.params, part).flatten().tolist() if operand.params else []
 
 
-number, text, flag = map(_declarer, ("a number", "text", "true or false"))
+number, text, flag = _declarer("a number"), _declarer("text"), _declarer("true or false")
 
 # Ranks and sizes
 text("operator", "operator", lambda op: op.written_as)

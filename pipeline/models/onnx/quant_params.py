@@ -109,18 +109,15 @@ def qparams_of(node: ir.Node) -> QuantParams | None:
 def level_type(operand: ops.Operand) -> str:
     """Many files state no types for inner tensors. The zero point or the writer then tells."""
     origin = operand.value and _before_moves(operand.value)
-    writer = origin and origin.producer()
-    quantizer = writer if writer and writer.op_type == ops.QUANTIZE else None
-    for source in (
-        operand.zero_point,
-        operand.value,
-        origin,
-        quantizer and ops.input_of(quantizer, 2),
-    ):
+    writer = origin.producer() if origin else None
+    sources, chosen = [operand.zero_point, operand.value, origin], None
+    if writer is not None and writer.op_type == ops.QUANTIZE:
+        sources.append(ops.input_of(writer, 2))
+        chosen = writer.attributes.get_int("output_dtype")
+    for source in filter(None, sources):
         stored = stored_tensor(source)
-        if dtype := stored.dtype if stored is not None else source and source.dtype:
+        if dtype := source.dtype if stored is None else stored.dtype:
             return dtype.numpy().name
-    chosen = quantizer and quantizer.attributes.get_int("output_dtype")
     return ir.DataType(chosen or ir.DataType.UINT8).numpy().name
 
 

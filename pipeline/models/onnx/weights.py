@@ -178,8 +178,10 @@ def _recurrent_kernel(levels: Tensor, operand: ops.Operand) -> OnnxWeight | None
     scale, zero_point = constant(operand.scale), constant(operand.zero_point)
     if scale is None or zero_point is None:
         return None
-    parts = (part.reshape(len(levels), -1, 1) for part in (scale, zero_point))
-    qparams = onnx_qparams(zero_point.dtype.name, *parts, axis=2, block_size=levels.shape[1])
+    scale, zero_point = (part.reshape(len(levels), -1, 1) for part in (scale, zero_point))
+    qparams = onnx_qparams(
+        zero_point.dtype.name, scale, zero_point, axis=2, block_size=levels.shape[1]
+    )
     return OnnxWeight.of_levels(levels.mT, qparams)
 
 
