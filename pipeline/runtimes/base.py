@@ -59,8 +59,8 @@ class Runtime(ABC):
     def package(self, model: Any, device: str) -> Any:
         """The least that `timed_calls` needs of a model."""
 
-    def pickled(self, package: Any) -> bytes:
-        return cloudpickle.dumps(package)  # type: ignore[no-any-return]
+    def pickled(self, package: Any, /) -> bytes:
+        return cloudpickle.dumps(package)
 
     @abstractmethod
     def inputs(self, model: Any, batch: Batch) -> Any:

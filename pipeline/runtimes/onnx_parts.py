@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
-import onnx
 import onnx_ir as ir
 
 from pipeline.data.batch import Batch
@@ -14,12 +14,9 @@ from pipeline.models.onnx.model import OnnxModel
 from pipeline.runtimes.parts import layers_under, with_helpers
 
 
-@dataclass(frozen=True)
-class Cut:
-    """By the names of tensors, which hold in any process, unlike a foreign file's layer names."""
+class Cut(NamedTuple):
+    """By the names of tensors, which hold in any process."""
 
-    written: tuple[str, ...]  # the first output of each node, in running order
-    read: frozenset[str]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
@@ -47,45 +44,20 @@ def find_cut(model: OnnxModel, path: str, call: int, batch: Batch) -> Cut:
     wanted = {*graph.outputs, *(v for node in graph if node not in chosen for v in _reads(node))}
     inputs = (v for v in read if not v.is_initializer() and v.producer() not in chosen)
     outputs = (v for node in order if node not in constants for v in node.outputs if v in wanted)
-    return Cut(
-        tuple(str(node.outputs[0].name) for node in order),
-        frozenset(str(value.name) for value in read),
-        tuple(str(value.name) for value in inputs),
-        tuple(str(value.name) for value in outputs),
-    )
+    return Cut(tuple(str(v.name) for v in inputs), tuple(str(v.name) for v in outputs))
 
 
 def cut_out(cut: Cut, model: OnnxModel, batch: Batch) -> tuple[OnnxModel, Batch]:
     """The part, and what it gets when the whole model runs the batch."""
-    tensors = model.read_tensors(batch, cut.inputs)
-    whole = model.file.proto
-    by_output = {node.output[0]: node for node in whole.graph.node}
+    tensors, part = model.read_tensors(batch, cut.inputs), model.file.editable()
+    part.graph = ir.convenience.extract(part.graph, *cut)
     # Kernels are chosen by what is known of shapes, so the part must know as much as the whole.
-    known = {value.name: value for value in (*whole.graph.value_info, *whole.graph.input)}
-    inputs = []
-    for name, tensor in zip(cut.inputs, tensors, strict=True):
-        element = onnx.helper.np_dtype_to_tensor_dtype(tensor.numpy().dtype)
-        by_rank = onnx.helper.make_tensor_value_info(name, element, [None] * tensor.ndim)
-        has_shape = name in known and known[name].type.tensor_type.HasField("shape")
-        inputs.append(known[name] if has_shape else by_rank)
-    graph = onnx.helper.make_graph(
-        [by_output[name] for name in cut.written],
-        whole.graph.name,
-        inputs,
-        [onnx.ValueInfoProto(name=name) for name in cut.outputs],
-        [tensor for tensor in whole.graph.initializer if tensor.name in cut.read],
-        value_info=[
-            v for v in whole.graph.value_info if v.name in cut.read - {*cut.inputs, *cut.outputs}
-        ],
-    )
-    proto = onnx.helper.make_model(
-        graph,
-        opset_imports=whole.opset_import,
-        ir_version=whole.ir_version,
-        functions=whole.functions,
-    )
-    part = OnnxModel(replace(model.file, proto=proto)).with_runtime(model.backend)
-    return part.on(model.device), Batch(tuple(tensors), cut.inputs)
+    for value, tensor in zip(part.graph.inputs, tensors, strict=True):
+        value.dtype = ir.DataType.from_numpy(tensor.numpy().dtype)
+        value.shape = ir.Shape([None] * tensor.ndim) if value.shape is None else value.shape
+    part.metadata_props.clear()  # they describe the whole
+    alone = OnnxModel(replace(model.file, proto=ir.to_proto(part))).with_runtime(model.backend)
+    return alone.on(model.device), Batch(tuple(tensors), cut.inputs)
 
 
 def _reads(node: ir.Node) -> Iterator[ir.Value]:

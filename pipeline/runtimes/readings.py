@@ -21,7 +21,7 @@ def renamed(reading: Reading, names: Callable[[str], str]) -> Reading:
     if reading.layer in (None, NO_LAYER):
         return reading
     covers = type(reading.covers)(map(names, reading.covers))
-    return replace(reading, layer=names(reading.layer), covers=covers)  # type: ignore[no-any-return]
+    return replace(reading, layer=names(reading.layer), covers=covers)
 
 
 @dataclass(frozen=True)

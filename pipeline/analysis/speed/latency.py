@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pipeline.analysis.inputs import Models, analysis, named_models
-from pipeline.analysis.speed.attempts import noisy_timing, require_any
+from pipeline.analysis.speed.attempts import Attempt, noisy_timing, require_any
 from pipeline.analysis.speed.batches import batch_sizes, input_pool, listed
 from pipeline.analysis.speed.options import LatencyOptions
 from pipeline.analysis.speed.side_by_side import Case, time_models
@@ -47,7 +47,7 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
     sizes = batch_sizes(options.batch_size, named, stream)
     pools = {size: input_pool(stream, size, options.pool_size) for size in sizes}
     counts = listed(options.threads or torch.get_num_threads())
-    timed, samples, missing, attempts = [], [], [], []
+    timed, samples, missing, attempts = [], [], [], list[tuple[str, Attempt]]()
     for (runtime, device), group in _groups(named, options).items():
         progress.announce(f"timing on {runtime}")
         compiling = (options.compile_options or {}) if runtime == _COMPILED else None

@@ -68,7 +68,7 @@ def profile_module(models: Models, data: Any, options: ProfileModuleOptions) -> 
             if reason := own[-1]["reason"]:
                 where = f"at length {length}" if length and is_found else "alone"
                 is_absent = attempt.status == "absent"
-                findings.append(attempts.not_measured(name, where, reason, is_absent))
+                findings.append(attempts.not_measured(name, where, str(reason), is_absent))
         noise = [it.value[0].noise for it in found if it.value and it.value[0].noise]
         findings += [attempts.noisy_timing(name, cause) for cause in noise[-1:]]
         rows += own

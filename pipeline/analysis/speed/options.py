@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from pipeline.analysis.options import AnalysisOptions, BatchSize, Device, Folder, Threads
-from pipeline.core.errors import InputError
+from pipeline.core.errors import DeviceAbsentError, InputError
 from pipeline.profiling.ops.events import Preset
 from pipeline.profiling.timing.settings import Budget, StreamName, Sync
 from pipeline.runtimes.onnxruntime import session_setup
@@ -59,7 +60,10 @@ class RuntimeOptions(AnalysisOptions):
         return {name: model.with_options(**own) for name, model in models.items()}
 
     def device_of(self, model: Model) -> str:
-        return model.resolve_device(self.device or "cpu")
+        device = model.resolve_device(self.device or "cpu")
+        with suppress(DeviceAbsentError):  # that is the model's row, but a bad provider is refused
+            model.require_device(device)
+        return device
 
 
 class LatencyOptions(RuntimeOptions):

@@ -1,7 +1,5 @@
 """The most memory that one call holds at once, over what was held before it."""
 
-from __future__ import annotations
-
 import gc
 import mmap
 import os
@@ -10,6 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from pydantic import NonNegativeInt
+
+from pipeline.core.configs.keywords import checks_keywords
 from pipeline.core.errors import InputError
 from pipeline.models import devices
 from pipeline.models.device_names import device_type
@@ -35,13 +36,14 @@ class Peak:
     reason: str | None = None
 
 
+@checks_keywords
 def peak_memory(
     function: Callable[..., Any],
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     device: str = "cpu",
-    warmup: int = 1,
+    warmup: NonNegativeInt = 1,
     reset_peaks: bool = False,
 ) -> Peak:
     """The most memory that `function(*args, **kwargs)` adds on a device, its result included.
@@ -56,8 +58,6 @@ def peak_memory(
         raise InputError(
             f"args should be a tuple of arguments, not a {type(args).__name__}. Write (x,) for one."
         )
-    if not isinstance(warmup, int) or warmup < 0:
-        raise InputError(f"warmup should be a number of calls, 0 or more, not {warmup!r}")
     device = devices.resolve(device)
     devices.require_torch_device(device)
     call = partial(function, *args, **(kwargs or {}))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from typing import Any
 
 import onnxruntime
@@ -40,6 +41,10 @@ def require_provider(device: str, chosen: str | None = None) -> str:
     return provider
 
 
+def runtime_prefers_uint8(device: str) -> bool:
+    return device == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
+
+
 def provider_list(device: str, setup: SessionSetup) -> list[tuple[str, dict[str, Any]]]:
     """What a session is started with, the wanted provider first."""
     provider = require_provider(device, setup.provider)
@@ -52,7 +57,7 @@ def provider_list(device: str, setup: SessionSetup) -> list[tuple[str, dict[str,
 
 def assigned_nodes(session: Any) -> list[tuple[str, str]]:
     """Each node's name and provider. Empty before onnxruntime 1.24, which keeps no record."""
-    parts = getattr(session, "get_provider_graph_assignment_info", list)()
+    parts: list[Any] = getattr(session, "get_provider_graph_assignment_info", list)()
     return [(node.name, part.ep_name) for part in parts for node in part.get_nodes()]
 
 

@@ -27,7 +27,7 @@ def pickled(module: nn.Module) -> bytes:
     return content.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
         if not isinstance(item, GraphModule):
             return super().reducer_override(item)

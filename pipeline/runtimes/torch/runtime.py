@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -17,7 +18,8 @@ from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
 from pipeline.models import devices
 from pipeline.models.base import Model
-from pipeline.models.loading import take_over
+from pipeline.models.graph.model import GraphModel
+from pipeline.models.loading import load_model
 from pipeline.models.state import frozen, torch_threads
 from pipeline.profiling.memory.peak import measure_peak
 from pipeline.profiling.timing.cuda import torch_subject
@@ -81,7 +83,10 @@ class TorchRuntime(Runtime):
             raise
 
     def loader(self, model: TorchModel, folder: Path) -> Callable[[], Model]:
-        return partial(take_over, model.hand_over(folder / "model"))
+        if isinstance(model, GraphModel):
+            return partial(load_model, model.write(folder / "model.pt2"), trust_pickle=True)
+        content = self.pickled(model.module)
+        return lambda: load_model(pickle.loads(content))
 
     def kernels(self, model: TorchModel) -> Kernels:
         raise NotMeasuredError(

@@ -27,7 +27,7 @@ from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import constant, operand_qparams
 from pipeline.models.quant_params import QuantParams
 from pipeline.runtimes.onnxruntime import sessions
-from pipeline.runtimes.onnxruntime.signedness import to_unsigned
+from pipeline.runtimes.onnxruntime.taps import to_unsigned
 
 # The positions of each kernel's weights and their zero points among its inputs.
 # ConvInteger passes its operands the other way round, and is exact with int8 weights.
@@ -55,7 +55,8 @@ class Gap:
 
     @property
     def scale(self) -> float | None:
-        return None if self.qparams is None else float(self.qparams.scale.item())
+        scale = self.qparams and self.qparams.scale
+        return None if scale is None else abs(float(scale))
 
     def add(self, exact: Tensor, real: Tensor) -> None:
         if not exact.numel():

@@ -13,10 +13,9 @@ from pipeline.models.onnx import ops
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import constant
 from pipeline.runtimes.onnxruntime.kernels.exact import WEIGHT_INPUTS, Gap, measure_gaps
-from pipeline.runtimes.onnxruntime.providers import CPU
+from pipeline.runtimes.onnxruntime.providers import CPU, runtime_prefers_uint8
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
 from pipeline.runtimes.onnxruntime.running.roles import is_integer_kernel, writer_of
-from pipeline.runtimes.onnxruntime.signedness import runtime_prefers_uint8
 from pipeline.runtimes.readings import SAFE_WEIGHT, InexactKernel
 
 _INT8 = ir.DataType.INT8
