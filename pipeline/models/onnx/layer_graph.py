@@ -64,6 +64,8 @@ def _round_alike(users: Sequence[ir.Node]) -> bool:
     """Whether all are quantizers, and either equal or all doing a ReLU's work."""
     if any(user.op_type != ops.QUANTIZE for user in users):
         return False
+    if len(users) == 1:
+        return True
     first, *rest = every = [qparams_of(user) for user in users]
     are_equal = all(first and other and first.is_same(other) for other in rest)
     return are_equal or all(qparams and qparams.span[0] == 0 for qparams in every)

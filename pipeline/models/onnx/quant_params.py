@@ -57,7 +57,7 @@ def onnx_qparams(
         zero_point=zeros.reshape(()).expand_as(scales) if zeros.numel() == 1 else zeros,
         axis=None if is_single else axis,
         block_size=0 if is_single else block_size,
-        calibrated=not are_defaults(scales, zeros),
+        calibrated=bool((scale != 1).any()) or not are_defaults(scales, zeros),
         divides=True,
     )
 
@@ -92,16 +92,12 @@ def operand_qparams(operand: ops.Operand, axis: int = 1, block_size: int = 0) ->
     return onnx_qparams(level_type(operand), scale, zero_point, axis, block_size)
 
 
-def quantized_operand(node: ir.Node) -> ops.Operand:
-    """What a quantizer writes, or a DequantizeLinear reads."""
-    levels = node.inputs[0] if node.op_type == ops.DEQUANTIZE else node.outputs[0]
-    return ops.Operand(levels, ops.input_of(node, 1), ops.input_of(node, 2))
-
-
 def qparams_of(node: ir.Node) -> QuantParams | None:
     """That of a QuantizeLinear or DequantizeLinear node."""
     axis, block_size = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
-    qparams = operand_qparams(quantized_operand(node), axis, block_size)
+    levels = node.inputs[0] if node.op_type == ops.DEQUANTIZE else node.outputs[0]
+    operand = ops.Operand(levels, ops.input_of(node, 1), ops.input_of(node, 2))
+    qparams = operand_qparams(operand, axis, block_size)
     saturates = node.attributes.get_int("saturate", 1)
     return qparams if saturates or qparams is None else replace(qparams, saturates=False)
 

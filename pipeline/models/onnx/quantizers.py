@@ -11,12 +11,7 @@ from torch import Tensor
 from pipeline.models.layer_graph import Kind, Tap, input_member
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.layer_graph import TapPoint
-from pipeline.models.onnx.quant_params import (
-    level_type,
-    operand_qparams,
-    qparams_of,
-    quantized_operand,
-)
+from pipeline.models.onnx.quant_params import level_type, operand_qparams, qparams_of
 from pipeline.models.onnx.units import after_quantizers, before_quantizers
 from pipeline.models.onnx.weights import OnnxWeight
 from pipeline.models.quant_params import Quantizer, QuantParams
@@ -51,10 +46,9 @@ def activation_quantizers(graph: ir.Graph) -> tuple[list[Quantizer], dict[str, P
         is_dynamic = node.op_type.startswith("DynamicQuantize")
         if source is None or not (result or is_dynamic or node.op_type == ops.QUANTIZE):
             continue
-        dtype = "uint8" if is_dynamic else level_type(result or quantized_operand(node))
-        known = replace(
-            qparams or QuantParams.of(dtype, dynamic=True), rounds_in_kernel=bool(result)
-        )
+        dtype = "uint8" if is_dynamic else level_type(result or ops.Operand(node.outputs[0]))
+        known = qparams or QuantParams.of(dtype, dynamic=True)
+        known = replace(known, rounds_in_kernel=True) if result else known
         origin = before_quantizers(source)
         quantizers += _placed(known.placed(name, "", "outputs", tap=taps.get(origin)), node, origin)
         if qparams is not None and node.graph is graph:  # a subgraph's tensors cannot be tapped

@@ -9,9 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from pipeline.analysis.ranges.float16.of_onnx import onnx_probe
-from pipeline.analysis.ranges.float16.of_torch import torch_probe
-from pipeline.analysis.ranges.float16.probe import FLOAT16_MAX, Place, Probe, Run
+from pipeline.analysis.ranges.float16 import probes
+from pipeline.analysis.ranges.float16.probes import FLOAT16_MAX, Place, Probe, Run
 from pipeline.analysis.speed.attempts import not_measured
 from pipeline.core.errors import InputError
 from pipeline.core.results import Finding
@@ -21,7 +20,7 @@ from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
 
 _HARMLESS_DB = 40.0
-_PROBES: dict[str, Callable[[Any, Batch], Probe | None]] = {"onnx": onnx_probe}  # by form
+_PROBES: dict[str, Callable[[Any, Batch], Probe | None]] = {"onnx": probes.onnx_probe}  # by form
 
 
 def overflow_findings(name: str, model: Model, data: Data) -> Iterator[Finding]:
@@ -33,7 +32,7 @@ def overflow_findings(name: str, model: Model, data: Data) -> Iterator[Finding]:
 
 
 def _search(name: str, model: Model, data: Data) -> Iterator[Finding]:
-    probe = _PROBES.get(model.form, torch_probe)(model, data.first())
+    probe = _PROBES.get(model.form, probes.torch_probe)(model, data.first())
     if probe is None:
         return
     peaks: dict[Place, float] = {}

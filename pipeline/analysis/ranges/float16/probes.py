@@ -1,30 +1,99 @@
-"""Runs a float32 copy of a float16 ONNX graph, which shows each tensor's true values.
-
-onnxruntime's CPU computes most float16 operators in float32 too, and so hides their overflow.
-"""
+"""Runs a float16 model so that each tensor's true values show, and chooses which may overflow."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from pipeline.analysis.ranges.float16.probe import OVERFLOWS_AT, Place, Probe, Run
 from pipeline.data.batch import Batch
+from pipeline.models.base import Model
 from pipeline.models.fixed_batch import Filling
+from pipeline.models.naming import function_name
+from pipeline.models.nested import flatten
 from pipeline.models.onnx import nodes
 from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.scopes import Scope
+from pipeline.models.state import to_cpu
 
+FLOAT16_MAX = 65504.0
+OVERFLOWS_AT = 65520.0  # less rounds to the largest value
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+_IN_PLACE_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
+
+
+class Place(NamedTuple):
+    """An operation that writes a float16 tensor."""
+
+    layer: str | None
+    op: str
+    name: str  # tells it from the layer's other operations
+
+
+class Run(NamedTuple):
+    outputs: dict[str, Tensor]
+    overflows: dict[Place, float]  # in running order, each with its value furthest from zero
+
+
+# Runs a batch, and lets values become infinite at these places and nowhere else.
+Probe = Callable[[Batch, Collection[Place]], Run]
+
+
+def torch_probe(model: Model, first: Batch) -> Probe | None:
+    """torch computes in true float16, so a call that gives infinity is made again in float32."""
+    return partial(_run, model) if model.has_half_weights else None
+
+
+def _run(model: Model, batch: Batch, overflowing: Collection[Place]) -> Run:
+    """Where an overflow is not let through, the tensor gets float16's largest value instead."""
+    peaks: dict[Place, float] = {}
+
+    def around(
+        scope: Scope,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        name = getattr(function, "__name__", "call").partition(".")[0]
+        in_place = name in _IN_PLACE_OPERATORS or (name[-1] == "_" and name[0] != "_")
+        before = [_widened(args[0]), *args[1:]] if in_place and args else args
+        result = function(*args, **kwargs)
+        if not _is_half(result) or result.isfinite().all():
+            return result
+        wide_args, wide_kwargs = tree_map(_widened, (list(before), dict(kwargs)))
+        true = wide_args[0] if name == "half" else function(*wide_args, **wide_kwargs)
+        beyond = true.isfinite() & (true.abs() >= OVERFLOWS_AT)
+        if beyond.any():
+            place = Place(scope.layer, function_name(name), str(scope.call))
+            ends = map(float, true[beyond].aminmax())
+            peaks[place] = max(peaks.get(place, 0), *ends, key=abs)
+            if place not in overflowing:
+                result[beyond] = true[beyond].clamp(-FLOAT16_MAX, FLOAT16_MAX).half()
+        return result
+
+    with model.scoped_call(batch, around) as call:
+        outputs = flatten(call())
+    return Run({path: to_cpu(tensor) for path, tensor in outputs.items()}, peaks)
+
+
+def _is_half(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.float16
+
+
+def _widened(value: Any) -> Any:
+    return torch.float32 if value is torch.float16 else value.float() if _is_half(value) else value
 
 
 def onnx_probe(model: OnnxModel, first: Batch) -> Probe | None:
+    """On a float32 copy. A CPU computes most float16 operators so too, and hides their overflow."""
     graphs = nodes.all_graphs(model.graph)
     if not any(True for graph in graphs for _ in (*_sources(graph), *_casts(graph))):
         return None
