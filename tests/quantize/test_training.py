@@ -53,7 +53,7 @@ def test_without_labels_qat_distils_from_the_float_model():
     # Positive inputs turn the weights' rounding into an offset, which training can remove.
     model = pipeline.load_model(nn.Sequential(nn.Linear(64, 8)))
     fit, unseen = (pipeline.load_data(torch.rand(256, 64) + 3) for _ in range(2))
-    start = calibrate(model, fit, Recipe())
+    start = calibrate(model, fit, Recipe(weights={"bias_correction": False}))
 
     tuned, summary = fine_tune(start, fit, steps=150, lr=3e-4, loss="auto")
 
