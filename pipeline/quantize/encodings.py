@@ -80,10 +80,9 @@ class Encodings:
 
     def input_qparams(self, op: Op) -> QuantParams | None:
         """How a layer's input is rounded: as decided here, or else as in the model."""
-        assert op.operands is not None
         if op in self._inputs:
             return self._inputs[op].qparams
-        switch = self.sim.switch_before(op.reads[op.operands.input])
+        switch = self.sim.switch_before(self.sim.input_of(op))
         return switch.qparams if switch else None
 
     @cached_property

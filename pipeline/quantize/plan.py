@@ -37,12 +37,6 @@ class QuantizedTensor:
         """Of one that can be equalised. It is counted from the end."""
         return self.consumers[0].as_product.channel_axis
 
-    @property
-    def bits(self) -> int:
-        """The width that a recipe would give it as it is now."""
-        qparams = self.switches[0].qparams
-        return 16 if qparams and qparams.bits == 16 else 8
-
     def touches(self, keys: Collection[Key]) -> bool:
         """Whether one of these layers reads it, or has a switch for it."""
         owners = (switch.members[-1].key for switch in self.switches)
@@ -87,11 +81,11 @@ def make_plan(sim: QuantSim, recipe: Recipe) -> Plan:
         if not op.is_float32:
             continue
         if op.operands:
-            plan.weights[op], inputs = own.weights, [op.reads[op.operands.input]]
+            plan.weights[op], inputs = own.weights, [sim.input_of(op)]
         elif op.kind is Kind.ADD and data.issuperset(op.reads) and rounded.keys() & set(op.reads):
             inputs = list(op.reads)  # residual adds of convs. Those of transformers stay float
         else:
-            if op.keeps_grid and op.reads[0] in rounded:
+            if op.keeps_scale and op.reads[0] in rounded:
                 rounded[op.writes[0]] = (*rounded[op.reads[0]], op.writes[0])
             continue
         for name in inputs:
@@ -230,7 +224,7 @@ def _gives_factors(sim: QuantSim, writer: Op | None, name: Name, readers: Sequen
 
 
 def _only_pools_follow(sim: QuantSim, name: Name) -> bool:
-    moves = [op for op in sim.readers[name] if op.keeps_grid]
+    moves = [op for op in sim.readers[name] if op.keeps_scale]
     return all(
         op.is_max_pool
         and op.writes[0] not in sim.outputs.values()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,9 @@ from torch import Tensor
 from pipeline.data.batch import Data
 from pipeline.models.layer_graph import Key
 from pipeline.quantize.algorithms.driver import encode
-from pipeline.quantize.encodings import Encodings, LayerEncoding
+from pipeline.quantize.encodings import ActivationEncoding, Encodings, LayerEncoding
 from pipeline.quantize.plan import Plan, QuantizedTensor, quantized_tensors, rounds_its_output
-from pipeline.quantize.recipe import Activations, Override, Recipe, Weights
+from pipeline.quantize.recipe import Override, Recipe, Weights
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim, Switch
 from pipeline.quantize.statistics import Statistics
 from pipeline.quantize.writers.simulation import to_changes
@@ -32,16 +32,15 @@ class Requantizer:
         self._weights = {switch.name: switch for switch in sim.weights}
         switches: list[Switch] = [*sim.weights, *sim.activations]
         self._layers = {s.members[-1].key: [m.layer for m in s.members] for s in switches}
-        self.tensors = quantized_tensors(sim)
+        self._tensors = quantized_tensors(sim)
 
     def changes(self, wanted: Sequence[Override | Plan]) -> list[dict[Name, Tensor | Op]]:
         """For each, only what it alters, which may be nothing. All share their passes.
 
-        Those of an override go on top of the quantized model. Those of a plan hold for the
-        tensors and layers that it names, whichever other quantizers are on.
+        They go on top of the quantized model. A plan names the very layers to round anew.
         """
         encodings = [
-            self._of_plan(each) if isinstance(each, Plan) else self._of_override(each)
+            Encodings(self._sim, each) if isinstance(each, Plan) else self._encodings(each)
             for each in wanted
         ]
         encode(encodings, self._statistics)
@@ -73,63 +72,50 @@ class Requantizer:
             bias_correction=False,
         )
 
-    def activations_of(self, tensor: QuantizedTensor) -> Activations:
-        """How a tensor is rounded now. With `equalize`, the model has that built in."""
-        recipe = self._recipe or Recipe()
-        own = recipe.for_layer([member.layer for member in tensor.switches[0].members])
-        strengths = (recipe.for_layer(op.covers).activations.equalize for op in tensor.products)
-        now = {"bits": tensor.bits, "equalize": max(strengths, default=0.0)}
-        return own.activations.model_copy(update=now)
-
-    def _of_plan(self, plan: Plan) -> Encodings:
-        encodings = Encodings(self._sim, plan)
-        for tensor, own in encodings.activations.items():
-            now, qparams = self.activations_of(tensor), tensor.switches[0].qparams
-            assert qparams is not None
-            changed = {name for name, value in own.options if value != getattr(now, name)}
-            if changed == {"bits"}:  # the same range in other steps
-                own.qparams = own.qparams.for_range(*qparams.span)
-            elif qparams.bits != tensor.bits and "bits" not in changed:  # such as 4 bits
-                own.qparams = replace(qparams, scale=None, zero_point=None)
-            if now.equalize or not tensor.can_equalize:
-                own.options = own.options.model_copy(update={"equalize": 0.0})
-        return encodings
-
-    def _of_override(self, override: Override) -> Encodings:
+    def _encodings(self, override: Override) -> Encodings:
+        sim, asked = self._sim, override.model_dump(exclude_unset=True)
         keys = set() if _leaves_float(override) else self._matched(override)
-        asked, plan = override.model_dump(exclude_unset=True), Plan()
-        for tensor in (t for t in self.tensors if t.switches[0].qparams and t.touches(keys)):
-            self._plan_tensor(plan, tensor, dict(asked.get("activations", {})), keys)
-        for op in (op for op in self._sim.ops if op.key in keys and "weights" in asked):
+        encodings = Encodings(sim, Plan())
+        for tensor in (t for t in self._tensors if t.switches[0].qparams and t.touches(keys)):
+            self._add_tensor(encodings, tensor, dict(asked.get("activations", {})), keys)
+        for op in (op for op in sim.ops if op.key in keys and "weights" in asked):
             now = self.weights_of(op)
             if now and any(getattr(now, name) != new for name, new in asked["weights"].items()):
-                plan.weights[op] = now.model_copy(update=asked["weights"])
-        encodings = self._of_plan(plan)
+                options = now.model_copy(update=asked["weights"])
+                encodings.layers[op] = LayerEncoding.of(sim, op, options)
         # A bias's steps go with those of the layer's input. Its weights stay as they are.
-        for op in (op for tensor in plan.activations for op in tensor.products):
+        for op in (op for tensor in encodings.activations for op in tensor.products):
             if op not in encodings.layers and (now := self.weights_of(op)):
-                switch = self._weights[self._sim.weight_of(op)]
-                kept: dict[str, Any] = {"qparams": switch.qparams, "rounded": switch.on}
-                encodings.layers[op] = replace(LayerEncoding.of(self._sim, op, now), **kept)
+                switch: Any = self._weights[sim.weight_of(op)]
+                layer = LayerEncoding.of(sim, op, now)
+                encodings.layers[op] = replace(layer, qparams=switch.qparams, rounded=switch.on)
         return encodings
 
-    def _plan_tensor(
-        self, plan: Plan, tensor: QuantizedTensor, asked: dict[str, Any], keys: Collection[Key]
+    def _add_tensor(
+        self, encodings: Encodings, tensor: QuantizedTensor, asked: dict[str, Any], keys: set[Key]
     ) -> None:
-        now = self.activations_of(tensor)
+        recipe, first = self._recipe or Recipe(), tensor.switches[0]
         readers = {op: own for op in tensor.consumers if (own := self.weights_of(op))}
-        may_equalize = (
-            tensor.can_equalize and not now.equalize and len(readers) == len(tensor.consumers)
-        )
+        is_done = any(recipe.for_layer(op.covers).activations.equalize for op in readers)
+        may_equalize = tensor.can_equalize and not is_done and len(readers) == len(tensor.consumers)
         if asked.get("equalize") and may_equalize and any(op.key in keys for op in readers):
-            plan.weights |= readers
             # A scale for each of the writer's channels would take the factors in.
             if tensor.writer and (own := self.weights_of(tensor.writer)) and not own.per_channel:
-                plan.weights[tensor.writer] = own
+                readers[tensor.writer] = own
+            for op, own in readers.items():
+                encodings.layers[op] = LayerEncoding.of(self._sim, op, own)
         else:
             asked.pop("equalize", None)
-        if asked and asked != {"bits": now.bits}:
-            plan.activations[tensor] = now.model_copy(update=asked)
+        qparams: Any = first.qparams
+        if asked.get("bits") == qparams.bits:
+            del asked["bits"]
+        if not asked:
+            return
+        now = recipe.for_layer([member.layer for member in first.members]).activations
+        options = now.model_copy(update={"bits": qparams.bits, "equalize": 0.0} | asked)
+        encoding = encodings.activations[tensor] = ActivationEncoding.of(options)
+        if asked.keys() == {"bits"}:  # the same range in other steps
+            encoding.qparams = encoding.qparams.for_range(*qparams.span)
 
     def _matched(self, override: Any) -> set[Key]:
         return {key for key, covers in self._layers.items() if override.matches(covers)}
@@ -139,7 +125,7 @@ class Requantizer:
         quantized = self._layers.keys() - keys
         weights = (switch for switch in self._sim.weights if switch.reader.key in keys)
         changes: dict[Name, Tensor | Op] = {s.name: self._sim.constants[s.name] for s in weights}
-        for tensor in (tensor for tensor in self.tensors if tensor.touches(keys)):
+        for tensor in (tensor for tensor in self._tensors if tensor.touches(keys)):
             for switch in tensor.switches:
                 is_needed = switch.members[-1].key in quantized
                 if switch.by_writer:

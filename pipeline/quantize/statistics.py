@@ -48,7 +48,7 @@ class Statistics:
 
     def request_input(self, op: Op, collector: Callable[[Product], AnyCollector]) -> AnyCollector:
         """The same for what a conv or a linear reads."""
-        return self.request(op.reads[op.as_product.input], collector, op.as_product)
+        return self.request(self.sim.input_of(op), collector, op.as_product)
 
     def gather(self) -> None:
         """One pass, as far into the model as the waiting requests reach."""

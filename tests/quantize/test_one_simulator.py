@@ -1,20 +1,22 @@
 """The same algorithms serve torch and ONNX graphs, float and quantized, and a user's join them."""
 
+import onnx
 import pytest
 import torch
+from onnx import TensorProto, helper, numpy_helper
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from torch import nn
 
 import pipeline
 from pipeline.data.batch import Data
 from pipeline.quantize.calibration import Calibrator, convert
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.quantize.plan import Plan
 from pipeline.quantize.recipe import Override, Recipe
 from pipeline.quantize.requantize import Requantizer
 from pipeline.quantize.simulator.build import simulate
 from pipeline.quantize.simulator.runs import Run
 from tests import faults
-from tests.helpers import sqnr_db
+from tests.helpers import run_onnx, sqnr_db
 
 OWN = "tests.quantize.own_algorithm"
 EVERYTHING = {"activations": {"equalize": 0.5}, "weights": {"rounding": "compensated"}}
@@ -101,15 +103,36 @@ def test_an_override_tried_on_a_quantized_model_is_the_model_that_it_makes(
     )
 
 
-def test_an_override_that_alters_nothing_reads_no_data(forms, calibration, passes):
+def test_overrides_that_need_no_statistics_read_no_data(forms, calibration, passes):
     same = Override(match="*", activations={"bits": 8}, weights={"per_channel": True})
+    unrounded = Override(match="3.conv2", activations={"bits": "float"})
     requantizer = Requantizer(simulate(forms.calib), Recipe(), calibration)
-    tensor = requantizer.tensors[0]
-    wider = requantizer.activations_of(tensor).model_copy(update={"bits": 16})
 
-    nothing, one = requantizer.changes([same, Plan({tensor: wider})])
+    nothing, some = requantizer.changes([same, unrounded])
 
-    assert (nothing, list(one), passes) == ({}, [tensor.name], [])
+    assert (nothing, len(some), passes) == ({}, 2, [])  # its weight and its bias
+
+
+def test_packed_weights_are_simulated_as_the_runtime_unpacks_them(tmp_path):
+    weight = torch.randn(32, 4)
+    graph = helper.make_graph(
+        [helper.make_node("MatMul", ["x", "fc.weight"], ["y"], "/fc/MatMul")],
+        "net",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["n", 32])],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["n", 4])],
+        [numpy_helper.from_array(weight.numpy(), "fc.weight")],
+    )
+    proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    onnx.save(proto, tmp_path / "float.onnx")
+    quantizer = MatMulNBitsQuantizer(proto, block_size=16)
+    quantizer.process()
+    onnx.save(quantizer.model.model, tmp_path / "int4.onnx")
+    x = torch.randn(16, 32)
+
+    result = pipeline.sensitivity([tmp_path / "float.onnx", tmp_path / "int4.onnx"], x)
+
+    expected = sqnr_db(x @ weight, run_onnx(quantizer.model.model, x))
+    assert result.tables["layers"][0]["sqnr_db"] == pytest.approx(expected, abs=0.01)
 
 
 def test_algorithms_and_recipes_share_their_passes(forms, calibration, passes):

@@ -181,8 +181,8 @@ class _Causes:
         """The operands of the add or concat that writes the tensor, or reads it at one scale."""
         writers = self._sim.writers
         op = writers.get(tensor.switches[0].source)
-        while op and (op.keeps_grid or len(self._operands(op)) == 1) and not op.product:
-            is_passing = op.keeps_grid or not op.members or op.members[-1].kind is Kind.RELU
+        while op and (op.keeps_scale or len(self._operands(op)) == 1) and not op.product:
+            is_passing = op.keeps_scale or not op.members or op.members[-1].kind is Kind.RELU
             op = writers.get(op.reads[0]) if is_passing else None
         if op and _is_join(op):
             return self._operands(op)

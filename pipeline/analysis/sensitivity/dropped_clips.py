@@ -94,7 +94,7 @@ def _keep_negative_outputs(sim: QuantSim, expected: Outputs) -> None:
     for path, name in sim.outputs.items():
         if path not in expected or not (expected[path] < 0).any():
             continue
-        while (op := sim.writers.get(name)) and (name in switches or op.keeps_grid):
+        while (op := sim.writers.get(name)) and (name in switches or op.keeps_scale):
             if name in switches and (ends := _ends(switches[name])) and ends[0] == 0:
                 op.call = _cutting(switches[name], (None, None)).call
             name = op.reads[0]

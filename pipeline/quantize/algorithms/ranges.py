@@ -42,8 +42,9 @@ def calibrate_activations(encodings: Encodings, statistics: Statistics) -> Itera
             size = math.floor(round(seen.count * (100 - options.percentile) / 100, 6)) + 1
             clipping.append((statistics.request(tensor.name, _Tails, size, factors), own))
         elif options.calibration == "histogram":
-            scheme = options.bits, options.symmetric
-            clipping.append((statistics.request(tensor.name, _Histogram, *scheme, factors), own))
+            clipping.append(
+                (statistics.request(tensor.name, _Histogram, options.bits, factors), own)
+            )
     yield
     for collector, own in clipping:
         own.qparams = collector.fitted(own.qparams)
@@ -74,12 +75,11 @@ class _Tails:
 class _Histogram:
     """torchao's search for a narrower range that lowers the squared error."""
 
-    def __init__(self, bits: int, symmetric: bool, factors: Tensor | None) -> None:
+    def __init__(self, bits: int, factors: Tensor | None) -> None:
         from torchao.quantization.pt2e.observer import HistogramObserver  # seconds to import
 
-        dtype = getattr(torch, f"{'' if symmetric else 'u'}int{bits}")
-        levels = torch.iinfo(dtype)
-        self._observer = HistogramObserver(dtype=dtype, quant_min=levels.min, quant_max=levels.max)
+        dtype = torch.uint8 if bits <= 8 else torch.uint16  # it searches for an affine range
+        self._observer = HistogramObserver(dtype=dtype, quant_min=0, quant_max=2**bits - 1)
         self._factors = factors
 
     def add(self, value: Tensor, share: float) -> None:

@@ -7,18 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 from torch.fx.node import map_arg
 
 from pipeline.models.graph import nodes
 from pipeline.models.graph.layer_graph import output_paths
 from pipeline.models.graph.model import GraphModel
-from pipeline.models.graph.operands import GRID_KEEPING, operands_of
 from pipeline.models.graph.program import is_dynamic, module_from_program, traced_again
 from pipeline.models.graph.quantizers import with_observers_lowered
 from pipeline.models.graph.rounding import qparams_at
 from pipeline.models.graph.weights import weight_names
-from pipeline.models.layer_graph import Kind, Tap
+from pipeline.models.layer_graph import WEIGHTED, Kind, Tap
 from pipeline.models.layer_ids import layer_id_of
 from pipeline.quantize.simulator import layout
 from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, QuantSim
@@ -26,6 +25,10 @@ from pipeline.quantize.simulator.products import Operands, Product
 from pipeline.quantize.simulator.wiring import Rounding, Stored, wire
 
 _Names = Mapping[tuple[Node, Node], str]  # of a stored tensor, for one of its readers
+_SCALE_KEEPING = frozenset(
+    "max_pool1d max_pool2d max_pool3d flatten view reshape unsafe_view permute transpose "  # noqa: SIM905
+    "squeeze unsqueeze clone contiguous".split()
+)
 
 
 def graph_sim(model: GraphModel, float_weights: FloatWeights) -> QuantSim:
@@ -34,7 +37,8 @@ def graph_sim(model: GraphModel, float_weights: FloatWeights) -> QuantSim:
     if any(map(_writes_where_others_read, module.graph.nodes)):
         module = module_from_program(traced_again(module), {})
     graph, constants = module.graph, nodes.constant_nodes(module.graph)
-    inputs, calls = graph.find_nodes(op="placeholder"), _calls(module)
+    inputs = graph.find_nodes(op="placeholder")
+    calls = [node for node in graph.nodes if node.op.startswith("call_")]
     by_use, is_channels_last = weight_names(module), layout.allows_channels_last(graph)
     names = {source: name for (source, _), name in reversed(by_use.items())}
 
@@ -72,10 +76,6 @@ def graph_sim(model: GraphModel, float_weights: FloatWeights) -> QuantSim:
     )
     pairs = [n for n in calls if nodes.is_dequantize(n) and nodes.is_quantize(n.all_input_nodes[0])]
     return wire(draft, {n: _rounding(n, constants) for n in pairs if n not in constants}, stored)
-
-
-def _calls(module: GraphModule) -> list[Node]:
-    return [node for node in module.graph.nodes if node.op.startswith("call_")]
 
 
 def _constant(node: Node) -> Any:
@@ -119,16 +119,17 @@ def _op(node: Node, constants: set[Node], names: _Names, is_channels_last: bool)
     is_scaled_add = kind is Kind.ADD and node.kwargs.get("alpha", 1) != 1
     if is_scaled_add or (kind is Kind.ADD and not all(map(_is_float32, node.args[:2]))):
         kind = Kind.OTHER
+    operands = _operands(node, kind, constants, names) if kind in WEIGHTED else None
     return Op(
         tuple(node.all_input_nodes),
         (node,),
         lambda *values: [call(*values)],
         members=layer_id.members if layer_id else (),
         kind=kind,
-        operands=_operands(node, constants, names),
-        product=_product(node, constants),
+        operands=operands,
+        product=operands and _product(node, kind, operands),
         is_float32=_is_float32(node),
-        keeps_grid=name in GRID_KEEPING,
+        keeps_scale=name in _SCALE_KEEPING,
         is_max_pool=name.startswith("max_pool"),
         reads_shape_only=nodes.is_size(node),
     )
@@ -139,38 +140,34 @@ def _is_float32(node: Any) -> bool:
     return getattr(value, "dtype", None) is torch.float32
 
 
-def _operands(node: Node, constants: set[Node], names: _Names) -> Operands | None:
-    if not (given := operands_of(node)) or given.input in constants:
+def _operands(node: Node, kind: Kind, constants: set[Node], names: _Names) -> Operands | None:
+    """None unless it applies stored weights to the data."""
+    given = nodes.arguments(node)
+    roles, axis = ("input", "weight", "bias"), 0
+    if "mat2" in given:  # GPT-2 writes its linears as an addmm, with the weight transposed
+        roles, axis = ("mat1", "mat2", "self"), 1
+    x, *stored = (given[role] for role in roles if given.get(role))
+    if x in constants or not constants.issuperset(stored):
         return None
-    stored = [given.weight, *filter(None, [given.bias])]
-    if not constants.issuperset(stored):
+    if "mat2" in given and (node.kwargs or _constant(given["self"]).ndim != 1):
         return None
     place = node.all_input_nodes.index
     return Operands(
-        place(given.input),
-        place(given.weight),
-        place(given.bias) if given.bias else None,
-        given.output_axis,
+        place(x),
+        place(stored[0]),
+        place(stored[1]) if stored[1:] else None,
+        axis if kind is not Kind.CONV_TRANSPOSE else 1 if given.get("groups", 1) == 1 else None,
         tuple(
             names.get((n, node)) if nodes.source_of(n).op == "get_attr" else None for n in stored
         ),
     )
 
 
-def _product(node: Node, constants: set[Node]) -> Product | None:
-    """None for a transposed conv, and for weights that are worked out at run time."""
-    given = operands_of(node)
-    kind = nodes.op_kind(node)
-    if not given or kind is Kind.CONV_TRANSPOSE or given.weight not in constants:
-        return None
-    if given.input in constants:
-        return None
-    place = node.all_input_nodes.index
-    operands = place(given.input), place(given.weight), given.bias is not None
-    if given.is_linear:
-        return Product(*operands, inputs_first=given.output_axis == 1)
+def _product(node: Node, kind: Kind, operands: Operands) -> Product | None:
+    if kind is not Kind.CONV:
+        return Product(inputs_first=operands.output_axis == 1) if kind is Kind.LINEAR else None
     options = nodes.arguments(node)
-    kernel = tuple(_constant(nodes.source_of(given.weight)).shape[2:])
+    kernel = tuple(_constant(nodes.source_of(options["weight"])).shape[2:])
 
     def per_axis(option: str, default: int) -> tuple[int, ...]:
         value = options.get(option, [default])
@@ -182,8 +179,7 @@ def _product(node: Node, constants: set[Node]) -> Product | None:
         padding = tuple((span // 2, span - span // 2) for span in spans)
     else:
         padding = tuple((side, side) for side in per_axis("padding", 0))
-    groups = options.get("groups", 1)
-    return Product(*operands, kernel, per_axis("stride", 1), dilation, padding, groups)
+    return Product(kernel, per_axis("stride", 1), dilation, padding, options.get("groups", 1))
 
 
 def _rounding(dequantize: Node, constants: set[Node]) -> Rounding:

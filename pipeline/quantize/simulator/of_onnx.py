@@ -14,17 +14,17 @@ from pipeline.core.errors import InputError
 from pipeline.models.layer_graph import WEIGHTED, Key, Kind, Tap
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
-from pipeline.models.onnx import quant_params as grids
 from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.onnx.quant_params import constant, qparams_of
 from pipeline.models.onnx.quantizers import meant_bounds
 from pipeline.models.onnx.units import before_quantizers, stored_source
-from pipeline.models.onnx.weights import layer_weights_by_source, stored_weight
+from pipeline.models.onnx.weights import layer_weights_by_source, operand_weight, stored_weight
 from pipeline.quantize.simulator.onnx_calls import NodeRunner, to_torch
 from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, QuantSim
 from pipeline.quantize.simulator.products import Operands, Product
 from pipeline.quantize.simulator.wiring import Rounding, Stored, wire
 
-_GRID_KEEPING = ("MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")
+_SCALE_KEEPING = ("MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")
 _FUSED_AFTER = ("Add", "Relu", "Clip")
 _KINDS = {
     "Conv": Kind.CONV,
@@ -45,14 +45,16 @@ def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
     named = dict(layer_weights_by_source(graph)) | named
 
     def stored(value: Any) -> Stored | None:
-        writer, array = value.producer(), grids.constant(value)
+        writer, array = value.producer(), constant(value)
         is_rounded = writer and writer.op_type == ops.DEQUANTIZE and writer not in on_data
         own = stored_weight(value) if is_rounded else None
+        if packed := [n for n in value.consumers() if _is_packed(n) and n.inputs[1] is value]:
+            own = operand_weight(packed[0], 1)
         if own is None and array is None:
             return None
         tensor = own.values if own else to_torch(array)
         qparams = own.qparams if own else None
-        origin = grids.constant(before_quantizers(value)) if own else None
+        origin = constant(before_quantizers(value)) if own else None
         if origin is not None and origin.dtype.kind == "f":  # the file rounds it as it loads
             return Stored(tensor, to_torch(origin), qparams)
         name, listed = named.get(stored_source(value), (None, None))
@@ -82,7 +84,10 @@ def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
 
 def _require_qdq(graph: ir.Graph) -> None:
     for node in ir.traversal.RecursiveGraphIterator(graph):
-        if ops.involves_quantization(node) and node.op_type not in (ops.QUANTIZE, ops.DEQUANTIZE):
+        is_simulated = node.op_type in (ops.QUANTIZE, ops.DEQUANTIZE) or (
+            _is_packed(node) and node.graph is graph and operand_weight(node, 1)
+        )
+        if ops.involves_quantization(node) and not is_simulated:
             raise InputError(
                 f"its {node.op_type} computes on integers itself, so its quantizers cannot be "
                 "switched off one by one. Quantize it statically in the QDQ format, or use "
@@ -93,6 +98,11 @@ def _require_qdq(graph: ir.Graph) -> None:
                 "it has quantizers inside an If, a Loop or a Scan, which cannot be switched off "
                 "one by one. Use featuremap_similarity for each layer's own error."
             )
+
+
+def _is_packed(node: ir.Node) -> bool:
+    """A MatMul of floats that unpacks its own low-bit weight."""
+    return node.op_type in ops.PACKED_WEIGHTS and ops.plain_op(node) == "MatMul"
 
 
 def _laid_out(exact: Tensor, listed: Any, own: Tensor) -> Tensor | None:
@@ -117,6 +127,9 @@ def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool) -> Op:
     has_layer = is_on_data and not ops.is_quantizer(node) and LAYER_ID_KEY in node.metadata_props
     operands = _operands(node) if is_on_data else None
     call: Any = None
+    if _is_packed(node):
+        reads = list(filter(None, (ops.operand(node, position).value for position in range(3))))
+        call = lambda x, weight, bias=0: [x @ weight.to(x.dtype) + bias]  # noqa: E731
 
     def lazily(*values: Any) -> list[Any]:  # most nodes on constants are never run
         nonlocal call
@@ -132,7 +145,8 @@ def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool) -> Op:
         operands=operands,
         product=operands and _product(node, operands),
         is_float32=node.outputs[0].dtype in (None, ir.DataType.FLOAT),
-        keeps_grid=node.op_type in _GRID_KEEPING or (node.op_type, len(node.inputs)) == ("Sum", 1),
+        keeps_scale=node.op_type in _SCALE_KEEPING
+        or (node.op_type, len(node.inputs)) == ("Sum", 1),
         is_max_pool=node.op_type == "MaxPool",
         reads_shape_only=node.op_type in ops.SHAPE_READERS,
         node_name=node.name,
@@ -142,7 +156,7 @@ def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool) -> Op:
 def _kind(node: ir.Node) -> Kind:
     if node.op_type != "Clip":
         return _KINDS.get(node.op_type, Kind.OTHER)
-    bounds = (grids.constant(value) if value else None for value in node.inputs[1:])
+    bounds = (constant(value) if value else None for value in node.inputs[1:])
     return Kind.RELU6 if [None if b is None else b.item() for b in bounds] == [0, 6] else Kind.OTHER
 
 
@@ -169,9 +183,9 @@ def _operands(node: ir.Node) -> Operands | None:
 
 
 def _product(node: ir.Node, operands: Operands) -> Product | None:
-    options, has_bias = node.attributes, len(operands.names) > 1
+    options = node.attributes
     if node.op_type in ("Gemm", "MatMul"):
-        return Product(0, 1, has_bias, inputs_first=operands.output_axis == 1)
+        return Product(inputs_first=operands.output_axis == 1)
     if node.op_type != "Conv" or options.get_string("auto_pad", "NOTSET") != "NOTSET":
         return None
     weight: Any = stored_weight(node.inputs[1])
@@ -180,7 +194,7 @@ def _product(node: ir.Node, operands: Operands) -> Product | None:
     stride, dilation = (tuple(options.get_ints(n, [1] * rank)) for n in ("strides", "dilations"))
     pads = options.get_ints("pads", [0] * 2 * rank)
     padding = tuple(zip(pads[:rank], pads[rank:], strict=True))
-    return Product(0, 1, has_bias, kernel, stride, dilation, padding, options.get_int("group", 1))
+    return Product(kernel, stride, dilation, padding, options.get_int("group", 1))
 
 
 def _ends_a_pair(node: ir.Node | None) -> bool:
@@ -190,13 +204,13 @@ def _ends_a_pair(node: ir.Node | None) -> bool:
     return (
         writer is not None
         and writer.op_type == ops.QUANTIZE
-        and all(map(grids.qparams_of, (writer, node)))
+        and all(map(qparams_of, (writer, node)))
     )
 
 
 def _rounding(dequantize: ir.Node, may_lack_clips: bool) -> Rounding:
     quantize: Any = dequantize.inputs[0].producer()  # type: ignore[union-attr]
-    there, back = grids.qparams_of(quantize), grids.qparams_of(dequantize)
+    there, back = qparams_of(quantize), qparams_of(dequantize)
     assert there is not None and back is not None
 
     def on(x: Tensor) -> Tensor:
@@ -246,7 +260,7 @@ def _between(start: ir.Value, end: ir.Value) -> tuple[list[onnx.NodeProto], list
     stored: dict[ir.Value, onnx.TensorProto] = {}
 
     def take(value: ir.Value) -> None:
-        if (array := grids.constant(value)) is not None:
+        if (array := constant(value)) is not None:
             stored[value] = onnx.numpy_helper.from_array(array, value.name)
         elif value is not start and (node := value.producer()) and node not in found:
             for operand in filter(None, node.inputs):

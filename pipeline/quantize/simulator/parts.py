@@ -32,7 +32,7 @@ class Op:
     operands: Operands | None = None
     product: Product | None = None  # a transposed conv is none
     is_float32: bool = False
-    keeps_grid: bool = False  # it only picks or rearranges the values of its first operand
+    keeps_scale: bool = False  # it only picks or rearranges the values of its first operand
     is_max_pool: bool = False
     reads_shape_only: bool = False
     node_name: str | None = None  # in an ONNX file
@@ -66,10 +66,6 @@ class ActivationSwitch:
     off: Op
     qparams: QuantParams | None  # None unless it has one fixed scale and an integer type
     by_writer: bool  # otherwise each layer that reads the tensor has a switch of its own
-
-    def using(self, rounding: Callable[[Tensor], Tensor]) -> Op:
-        """Another quantizer in its place."""
-        return Op((self.source,), (self.name,), lambda x: [rounding(*self.off.call(x))])
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +139,7 @@ class QuantSim:
     def consumers(self, name: Name) -> Iterator[Op]:
         """The operations that compute with a value, past those that only rearrange it."""
         for op in self.readers[name]:
-            if op.keeps_grid and op.reads[0] == name:
+            if op.keeps_scale and op.reads[0] == name:
                 yield from self.consumers(op.writes[0])
             elif not op.reads_shape_only:
                 yield op
@@ -155,9 +151,13 @@ class QuantSim:
 
     def switch_before(self, name: Name) -> ActivationSwitch | None:
         """The quantizer on whose levels a value lies, when all are on."""
-        while name in self.writers and self.writers[name].keeps_grid:
+        while name in self.writers and self.writers[name].keeps_scale:
             name = self.writers[name].reads[0]
         return self._switches.get(name)
+
+    def input_of(self, op: Op) -> Name:
+        assert op.operands is not None
+        return op.reads[op.operands.input]
 
     def weight_of(self, op: Op) -> Name:
         """The constant that is a conv's or a linear's weight. No other operation reads it."""

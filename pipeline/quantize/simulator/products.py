@@ -23,11 +23,8 @@ class Operands:
 
 @dataclass(frozen=True)
 class Product:
-    """`input` and `weight` are positions among the operation's operands. A linear has no kernel."""
+    """A linear has no kernel."""
 
-    input: int
-    weight: int
-    has_bias: bool
     kernel: tuple[int, ...] = ()
     stride: tuple[int, ...] = ()
     dilation: tuple[int, ...] = ()

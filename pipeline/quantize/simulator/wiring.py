@@ -24,7 +24,7 @@ class Rounding:
     source: Name
     on: Callable[..., Tensor]  # takes the source, and then `parameters`
     qparams: QuantParams | None
-    identity: Hashable  # equal for equal grids
+    identity: Hashable  # equal for equal levels
     parameters: tuple[Name, ...] = ()
     bounds: tuple[float | None, float | None] = (None, None)  # of a ReLU that it stands for
 
@@ -151,7 +151,7 @@ class _Activations:
             for switch in sim.weights
             if switch.reader.product or switch.members[0].kind in WEIGHTED
         }
-        # For each tensor, the readers that get it through each grid. None: not rounded at all.
+        # For each tensor, the readers that get it through each quantizer. None: not rounded at all.
         self._audiences: dict[Name, dict[Hashable, list[Op | None]]] = defaultdict(
             lambda: defaultdict(list)
         )
@@ -177,7 +177,7 @@ class _Activations:
             return name
         rounding = self._roundings[name]
         source = self._resolved(rounding.source, reader)
-        if (reader and reader.reads_shape_only) or self._is_on_grid(source, rounding.identity):
+        if (reader and reader.reads_shape_only) or self._is_on_levels(source, rounding.identity):
             return source
         writer = self._writers.get(source)
         by_writer = bool(writer and self._belongs_to_writer(source, writer))
@@ -216,9 +216,9 @@ class _Activations:
         if by_writer and source in sim.taps:
             sim.taps[name] = sim.taps.pop(source)
 
-    def _is_on_grid(self, name: Name, identity: Hashable) -> bool:
+    def _is_on_levels(self, name: Name, identity: Hashable) -> bool:
         """A quantizer that repeats the one before a max pool or a reshape adds no error."""
-        while name in self._writers and self._writers[name].keeps_grid:
+        while name in self._writers and self._writers[name].keeps_scale:
             name = self._writers[name].reads[0]
         return name in self._identities and self._identities[name] == identity
 

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from pipeline.models.graph import nodes
-from pipeline.models.graph.operands import operands_of
 from pipeline.models.graph.quantizers import quantizer_ops
 from pipeline.models.quant_params import QuantParams
 from pipeline.models.rescaling import Rescaling, Slot, pack
@@ -69,9 +68,9 @@ class _Writer:
 
     def write_layer(self, op: Op, layer: LayerEncoding) -> None:
         node = self._nodes[op.writes[0]]
-        given = operands_of(node)
-        assert given is not None
-        weight, bias = given.weight, given.bias
+        assert op.operands is not None
+        reads, at = node.all_input_nodes, op.operands
+        weight, bias = reads[at.weight], None if at.bias is None else reads[at.bias]
         if layer.input_factors is not None or layer.output_factors is not None:
             weight = self._replace(node, weight, layer.weight)
         if bias and layer.bias is not None and layer.output_factors is not None:
@@ -116,7 +115,6 @@ class _Writer:
     def _combine(self, function: Any, value: Node, stored: Node, readers: list[Node]) -> Node:
         with self._graph.inserting_before(readers[0]):
             result = self._graph.call_function(function, (value, stored))
-        result.meta.update({"val": value.meta["val"]} if "val" in value.meta else {})
         for reader in readers:
             reader.replace_input_with(value, result)
         return result

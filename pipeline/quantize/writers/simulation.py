@@ -32,7 +32,7 @@ def to_changes(encodings: Encodings) -> dict[Name, Tensor | Op]:
     for tensor, own in encodings.activations.items():
         rounding = _rounding(own)
         if tensor.switches:
-            changes |= {switch.name: switch.using(rounding) for switch in tensor.switches}
+            changes |= {it.name: _rounding_output(it.off, rounding) for it in tensor.switches}
         elif tensor.by_writer:
             writer = sim.writers[tensor.name]
             ops[writer] = _rounding_output(ops.get(writer, writer), rounding)
