@@ -87,7 +87,7 @@ def stage_of(options: type[AnalysisOptions]) -> type[Analysis]:
 
 
 def _under_stage_ids(result: Result) -> Result:
-    """Rows and findings name the stage that made a model, also when it is listed twice."""
+    """Rows, findings and measurements name the stage that made a model, though it is listed twice."""
 
     def renamed(fields: dict[str, Any]) -> dict[str, Any]:
         named = (key for key in ("model", "reference") if isinstance(fields.get(key), str))
@@ -95,7 +95,9 @@ def _under_stage_ids(result: Result) -> Result:
 
     tables = {name: list(map(renamed, rows)) for name, rows in result.tables.items()}
     findings = [Finding(**renamed(dict(finding))) for finding in result.findings]
-    return result.model_copy(update={"tables": tables, "findings": findings})
+    measurements = [it.model_copy(update=renamed(dict(it))) for it in result.measurements]
+    update = {"tables": tables, "findings": findings, "measurements": measurements}
+    return result.model_copy(update=update)
 
 
 class UserAnalysis(Analysis):

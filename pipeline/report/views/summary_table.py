@@ -125,7 +125,7 @@ def sweep_table(report: Report) -> Result:
 def figure_grid(report: Report, brief: bool = False) -> Grid | None:
     """A condition that all rows share goes into the note, and an empty column is left out.
 
-    `brief` is for one screen. It leaves out an example's placement, and tensors beside files.
+    `brief` is for one screen. It leaves out an example's placement, and figures that others repeat.
     """
     labels: dict[str, Column] = {}
     if report.is_sweep:
@@ -150,6 +150,8 @@ def figure_grid(report: Report, brief: bool = False) -> Grid | None:
     figures, notes = filled(_figure_columns(report)), list(_notes(report, rows))
     if brief and "on disk" in figures:
         figures.pop("tensors", None)
+    if brief and scores(report):  # a decision gives the interval that matters
+        figures.pop("95% interval", None)
     if (
         brief
         and not report.is_sweep
