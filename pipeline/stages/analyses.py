@@ -87,7 +87,7 @@ def stage_of(options: type[AnalysisOptions]) -> type[Analysis]:
 
 
 def _under_stage_ids(result: Result) -> Result:
-    """Rows, findings and measurements name the stage that made a model, though it is listed twice."""
+    """A result names the stage that made a model, also when that is listed twice."""
 
     def renamed(fields: dict[str, Any]) -> dict[str, Any]:
         named = (key for key in ("model", "reference") if isinstance(fields.get(key), str))

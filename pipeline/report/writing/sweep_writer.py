@@ -47,7 +47,8 @@ class SweepWriter(Writer):
 
         def conclude(report: store.Report) -> bool:
             if is_disk_full:
-                self.give_up(ReportError(_shortage(report)))
+                remedy = "Free some space, or set another output_root."
+                self.give_up(ReportError(f"a job could not write to {self.folder}. {remedy}"))
             self._account_for_jobs(report, interrupted)
             return any(job.status != "ok" for job in self.manifest.jobs or [])
 
@@ -74,10 +75,3 @@ class SweepWriter(Writer):
         for record in manifest.jobs:
             if record.number not in report.jobs and (why := self._lost.get(record.number, cause)):
                 record.reason = f"{record.reason}: {why}"
-
-
-def _shortage(report: store.Report) -> str:
-    """No job starts after the one that met it. That one may not even have stored its reason."""
-    reasons = [job.manifest.reason for job in report.jobs.values() if job.manifest.reason]
-    unsaid = f"a job found no space in {report.folder}. Free some, or set another output_root."
-    return reasons[-1] if reasons else unsaid
