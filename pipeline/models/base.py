@@ -22,7 +22,7 @@ from pipeline.models import devices
 from pipeline.models.device_names import AUTO
 from pipeline.models.layer_graph import Kind, LayerGraph, Tap
 from pipeline.models.name_map import NameMap
-from pipeline.models.quant_params import Quantizer
+from pipeline.models.quant_params import Quantizer, QuantParams
 from pipeline.models.rescaling import Rescaling
 from pipeline.models.runtime_names import built_in
 from pipeline.models.scopes import Around
@@ -95,6 +95,13 @@ class Weight:
     values: Tensor
     scale: Tensor | None = None  # broadcasts against `values`
     is_buffer: bool = False  # not trained: a BatchNorm's running mean, a mask
+    qparams: QuantParams | None = None  # for `values` as they are laid out here
+    packed_bytes: int = 0  # of one that a kernel holds, and is neither a parameter nor a buffer
+
+    @staticmethod
+    def rounded(values: Tensor, qparams: QuantParams, packed_bytes: int = 0) -> Weight:
+        scale = None if qparams.scale is None else qparams.broadcast(values)[0].cpu()
+        return Weight(values.detach().cpu(), scale, False, qparams, packed_bytes)
 
 
 @dataclass(frozen=True)

@@ -1,51 +1,17 @@
-"""Runs batches of any size through a model that takes one size only."""
+"""Fills a short batch up for a model that takes one size only, and cuts its results back."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError
-from pipeline.data.batch import Batch, InputSpec
-from pipeline.models.base import Trace
-from pipeline.models.layer_graph import Tap
-
-Tracer = Callable[[Batch, Collection[Tap], Mapping[Tap, Tensor]], Trace]
+from pipeline.data.batch import Batch
 
 # Kernels may sum a row in another order at the edge of a tile, and so round it the other way.
 _COPY_TOLERANCE = 0.02
-
-
-def fixed_batch_size(inputs: Sequence[InputSpec]) -> int | None:
-    lengths = {spec.shape[0] if spec.shape else None for spec in inputs if spec.shape != ()}
-    return lengths.pop() if len(lengths) == 1 else None
-
-
-def trace_at_size(
-    tracer: Tracer, size: int, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]
-) -> Trace:
-    """A short batch is filled with copies of its last sample, which are then cut off again.
-
-    A layer's tensor in which the copies cannot be found is left out.
-    """
-    if len(batch) == size or (len(batch) > size and (taps or forced)):
-        return tracer(batch, taps, forced)
-    if len(batch) > size:
-        starts = range(0, len(batch), size)
-        chunks = (_rows(batch, torch.arange(len(batch))[n : n + size]) for n in starts)
-        parts = [trace_at_size(tracer, size, chunk, (), {}).outputs for chunk in chunks]
-        return Trace({}, {path: torch.cat([p[path] for p in parts]) for path in parts[0]})
-    filling = Filling(len(batch), size)
-    filled = filling.fill(batch)
-    own = tracer(filled, forced, {}).layers if forced else {}
-    widened = {tap: filling.like(tensor, own[tap]) for tap, tensor in forced.items()}
-    trace = tracer(filled, taps, {tap: t for tap, t in widened.items() if t is not None})
-    layers = {tap: filling.cut(tensor) for tap, tensor in trace.layers.items()}
-    outputs = {path: filling.cut_output(path, t) for path, t in trace.outputs.items()}
-    return Trace({tap: tensor for tap, tensor in layers.items() if tensor is not None}, outputs)
 
 
 @dataclass(frozen=True)
@@ -59,7 +25,7 @@ class Filling:
         return cls(len(batch), max(len(batch), fixed_size or 0))
 
     def fill(self, batch: Batch) -> Batch:
-        return _rows(batch, self._order)
+        return replace(batch, inputs=tuple(t[self._order] for t in batch.inputs), labels=None)
 
     def cut(self, tensor: Tensor) -> Tensor | None:
         if self.samples == self.size:
@@ -100,7 +66,3 @@ class Filling:
             if (copies - copies[0]).norm() <= _COPY_TOLERANCE * copies.norm():
                 return axis
         return None
-
-
-def _rows(batch: Batch, rows: Tensor) -> Batch:
-    return replace(batch, inputs=tuple(tensor[rows] for tensor in batch.inputs), labels=None)

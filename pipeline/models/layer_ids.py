@@ -67,7 +67,7 @@ def layer_id_of(node: Node) -> LayerId | None:
 
 
 def mark_output(node: Node, path: str | None) -> None:
-    """Say that a stamped node's value is this output of its layer, or with None that it is none."""
+    """Say that a node's value is this output of its layer, or with None that it is none."""
     holder = node.all_input_nodes[0] if node.target is operator.getitem else node
     layer_id = layer_id_of(holder)
     assert layer_id is not None
@@ -84,7 +84,7 @@ def _item(getitem: Node) -> tuple[str, int]:
 
 
 def set_layer_id(node: Node, layer_id: LayerId) -> None:
-    """A node that is stamped again keeps its source line."""
+    """A node that gets a new id keeps its source line."""
     if layer_id.source is None and (before := layer_id_of(node)):
         layer_id = replace(layer_id, source=before.source)
     # torch.export keeps `custom` when it retraces, decomposes and saves. Copies of a graph

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,10 +95,19 @@ def fused_functions(class_name: str) -> list[str]:
     return [_FUSED_FUNCTIONS.get(part, part.lower()) for part in parts]
 
 
-def parameter_name(frame: Frame, role: str, stored_as: str) -> str:
-    """A standard layer's tensor goes by the layer's path, however it is tied or renamed."""
-    standard = frame.path and frame.type.startswith(_STANDARD_WEIGHTED_MODULES)
-    return f"{frame.path}.{role}" if standard else stored_as
+def parameters_of(
+    frame: Frame, given: Mapping[str, Any], stored_as: Callable[[Any], str | None]
+) -> Parameters:
+    """`given` holds the arguments of a conv, linear or batch_norm call, by name.
+
+    A standard layer's tensor goes by the layer's path, however it is tied or renamed.
+    """
+    is_standard = frame.path and frame.type.startswith(_STANDARD_WEIGHTED_MODULES)
+    read = {
+        role: stored_as(given[key]) for role, key in ROLES.items() if given.get(key) is not None
+    }
+    names = {role: f"{frame.path}.{role}" if is_standard else n for role, n in read.items() if n}
+    return Parameters(**names, eps=given.get("eps", 1e-5), computed=len(names) < len(read))
 
 
 def operation_name(path: str, function: str, ordinal: int) -> str:

@@ -16,7 +16,6 @@ from pipeline.core.errors import InputError, describe
 from pipeline.models.base import Weight
 from pipeline.models.quant_params import QuantParams
 from pipeline.models.state import is_dynamic_quantizer
-from pipeline.models.stored import Stored
 
 
 def is_quantized(tensor: Tensor) -> bool:
@@ -30,7 +29,7 @@ def stored_bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
-def unpack(tensor: Any) -> Stored:
+def unpack(tensor: Any) -> Weight:
     # torchao 0.17 wraps the weight of a layer that rounds its input, and keeps scales in a layout.
     tensor = getattr(tensor, "original_weight_tensor", tensor)
     holder = getattr(tensor, "tensor_impl", tensor)
@@ -71,11 +70,11 @@ def fake_quantizer_qparams(quantizer: Any) -> QuantParams:
     return QuantParams.of(dtype, dynamic=is_dynamic_quantizer(quantizer))
 
 
-def fake_quantized(weight: Tensor, quantizer: Any) -> Stored:
+def fake_quantized(weight: Tensor, quantizer: Any) -> Weight:
     """Call it on a frozen model: the quantizer notes the scales that it works out."""
     values = quantizer(weight).detach().cpu()
     if not quantizer.enabled:
-        return Stored(Weight(values))
+        return Weight(values)
     qparams = dataclasses.replace(fake_quantizer_qparams(quantizer), dynamic=False)
     scale, zero_point = (getattr(quantizer, name, None) for name in ("scale", "zero_point"))
     return _with_blocks(values, qparams, scale, zero_point)
@@ -83,10 +82,10 @@ def fake_quantized(weight: Tensor, quantizer: Any) -> Stored:
 
 def _with_blocks(
     values: Tensor, qparams: QuantParams, scale: Tensor | None, zero_point: Tensor | None
-) -> Stored:
+) -> Weight:
     """Scales come for the tensor, for each row, or for each group of values within a row."""
     if scale is None or (scale.numel() > 1 and scale.shape[0] != len(values)):
-        return Stored(Weight(values), qparams)
+        return Weight(values, qparams=qparams)
     scale = scale.detach().float().cpu()
     is_grouped = scale.numel() > len(values)
     shape = scale.shape if is_grouped else (-1,) if scale.numel() > 1 else ()
@@ -98,10 +97,10 @@ def _with_blocks(
     if is_grouped and scale.ndim == values.ndim and scale.shape[2:] == values.shape[2:]:
         qparams = dataclasses.replace(qparams, axis=1, block_size=values.shape[1] // scale.shape[1])
     elif is_grouped:
-        return Stored(Weight(values), qparams)
+        return Weight(values, qparams=qparams)
     # A float8 type has no steps of one size.
     return (
-        Stored.rounded(values, qparams) if qparams.is_integer else Stored(Weight(values), qparams)
+        Weight.rounded(values, qparams) if qparams.is_integer else Weight(values, qparams=qparams)
     )
 
 

@@ -48,10 +48,10 @@ def fuse(model: Model, data: Data, keep_float16: bool = False) -> GraphModel:
 
 
 def _fold_batch_norms(module: GraphModule) -> None:
-    stamped = _stamped_nodes(module)
+    by_layer = _nodes_by_layer(module)
     for layer, norm in foldable_pairs(read_layer_graph(module)[0]):
-        weighted = _node_with_parameters(stamped[layer.key])
-        norm_arguments = nodes.arguments(_node_with_parameters(stamped[norm.key]))
+        weighted = _node_with_parameters(by_layer[layer.key])
+        norm_arguments = nodes.arguments(_node_with_parameters(by_layer[norm.key]))
         statistics = {
             role: nodes.constant_value(norm_arguments[key]).detach()
             for role, key in ROLES.items()
@@ -68,26 +68,26 @@ def _fold_batch_norms(module: GraphModule) -> None:
             nodes.store(module, weighted, f"{names.bias}_folded", bias),
             *weighted.args[3:],
         )
-        for node, layer_id in reversed(stamped[norm.key]):
+        for node, layer_id in reversed(by_layer[norm.key]):
             if layer_id.output is not None:
                 node.replace_all_uses_with(weighted)
-        for node, layer_id in stamped[layer.key]:
+        for node, layer_id in by_layer[layer.key]:
             parameters = names if node is weighted else layer_id.parameters
             set_layer_id(node, LayerId(layer.members + norm.members, layer_id.output, parameters))
     module.graph.eliminate_dead_code()
 
 
 def _group_activations(module: GraphModule) -> None:
-    stamped = _stamped_nodes(module)
+    by_layer = _nodes_by_layer(module)
     layer_graph = read_layer_graph(module)[0]
     for step in layer_graph.steps.values():
         activation = layer_graph.sole_reader(step)
         if activation is None or activation.kind not in ACTIVATIONS or not _takes_activation(step):
             continue
         members = step.members + activation.members
-        for node, layer_id in stamped[step.key]:
+        for node, layer_id in by_layer[step.key]:
             set_layer_id(node, replace(layer_id, members=members, output=None))
-        for node, layer_id in stamped[activation.key]:
+        for node, layer_id in by_layer[activation.key]:
             set_layer_id(node, replace(layer_id, members=members))
 
 
@@ -95,7 +95,7 @@ def _takes_activation(step: Step) -> bool:
     return step.kind in WEIGHTED or (step.kind is Kind.ADD and len(step.inputs) == 2)
 
 
-def _stamped_nodes(module: GraphModule) -> dict[Key, list[tuple[Node, LayerId]]]:
+def _nodes_by_layer(module: GraphModule) -> dict[Key, list[tuple[Node, LayerId]]]:
     found = defaultdict(list)
     for node in module.graph.nodes:
         if layer_id := layer_id_of(node):
@@ -103,8 +103,8 @@ def _stamped_nodes(module: GraphModule) -> dict[Key, list[tuple[Node, LayerId]]]
     return found
 
 
-def _node_with_parameters(stamped: list[tuple[Node, LayerId]]) -> Node:
+def _node_with_parameters(layer: list[tuple[Node, LayerId]]) -> Node:
     kinds = WEIGHTED | {Kind.BATCH_NORM}
     return next(
-        node for node, layer_id in stamped if layer_id.parameters and nodes.op_kind(node) in kinds
+        node for node, layer_id in layer if layer_id.parameters and nodes.op_kind(node) in kinds
     )

@@ -22,7 +22,6 @@ from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.naming import marked_outputs, settle_outputs
 from pipeline.models.graph.program import half_types
 from pipeline.models.graph.quantizers import without_quantizers
-from pipeline.models.layer_graph import Key
 from pipeline.models.layer_ids import LAYER_ID_KEY, layer_id_of
 from pipeline.models.onnx import nodes as onnx_graph
 from pipeline.models.onnx import ops as onnx_ops
@@ -38,7 +37,7 @@ from pipeline.quantize.export_check import HALF_PRECISION_DB, OTHER_KERNELS_DB, 
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.guard_probes import guards_that_matter
 from pipeline.quantize.onnx_guards import set_guard_nodes
-from pipeline.quantize.onnx_stamping import simplify_and_stamp
+from pipeline.quantize.onnx_layer_ids import simplify_with_ids
 from pipeline.quantize.onnx_translation import translate
 
 _DEFAULT_OPSET = 18
@@ -58,16 +57,16 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
     progress.announce("exporting to ONNX")
     exported, decomposed, noted = translate(graph, _opset(graph, opset))
     settle_outputs(decomposed, marked_outputs(graph.module.graph))
-    layer_ids = {
-        n.name: s
-        for n in decomposed.nodes
-        if (s := layer_id_of(n)) and not graph_nodes.is_quantizer_node(n)
-    }
-    simplify_and_stamp(exported, layer_ids)
+    layers = (node for node in decomposed.nodes if not graph_nodes.is_quantizer_node(node))
+    layer_ids = {node.name: own for node in layers if (own := layer_id_of(node))}
+    # The file ships, so the names of the model's source files stay with this run.
+    sources = {own.key: own.source for own in reversed(layer_ids.values()) if own.source}
+    simplify_with_ids(
+        exported, {name: replace(own, source=None) for name, own in layer_ids.items()}
+    )
     _keep_float_layers_float(exported.graph)
     _name_things(exported, graph)
     tuned = graph.qat_weights() if graph.provenance.precision == "quantized" else None
-    sources = _take_out_source_lines(exported.graph)
 
     def finished(more_guards: tuple[str, ...]) -> OnnxModel:
         provenance = replace(graph.provenance, guards=(*graph.provenance.guards, *more_guards))
@@ -90,7 +89,7 @@ def _check_of(exported: OnnxModel, graph: GraphModel, data: Data) -> ExportCheck
     fault, and the analyses say so."""
     plain = exported.with_options(session_options=_NO_OPTIMISATIONS)
     try:
-        plain.backend.load(plain.file)
+        plain.load()
     except InputError:
         return None  # a type that onnxruntime lacks, perhaps. Whatever runs the file says so.
 
@@ -119,31 +118,14 @@ def _keep_float_layers_float(graph: ir.Graph) -> None:
     for node in list(graph):
         if node.op_type not in ("Conv", "ConvTranspose", "Gemm") or node.inputs[0] is None:
             continue
-        source, has_float_weight = (
-            node.inputs[0].producer(),
-            not onnx_graph.has_quantized_weights(node),
-        )
-        if has_float_weight and source and source.op_type == onnx_ops.DEQUANTIZE:
+        given, source = node.inputs[0], node.inputs[0].producer()
+        is_dequantized = source and source.op_type == onnx_ops.DEQUANTIZE
+        if is_dequantized and not onnx_graph.has_quantized_weights(node):
             layer_id = replace(onnx_graph.layer_id_of(node), parameters=None)
-            barrier = ir.node(
-                "Sum", [node.inputs[0]], metadata_props={LAYER_ID_KEY: layer_id.to_json()}
-            )
-            barrier.outputs[0].type, barrier.outputs[0].shape = (
-                node.inputs[0].type,
-                node.inputs[0].shape,
-            )
+            barrier = ir.node("Sum", [given], metadata_props={LAYER_ID_KEY: layer_id.to_json()})
+            barrier.outputs[0].type, barrier.outputs[0].shape = given.type, given.shape
             graph.insert_before(node, barrier)
             node.replace_input_with(0, barrier.outputs[0])
-
-
-def _take_out_source_lines(graph: ir.Graph) -> dict[Key, str]:
-    """The file ships, so the names of the model's source files stay with this run."""
-    sources: dict[Key, str] = {}
-    for node in graph:
-        if (layer_id := onnx_graph.layer_id_of(node)).source:
-            sources.setdefault(layer_id.key, layer_id.source)
-            node.metadata_props[LAYER_ID_KEY] = replace(layer_id, source=None).to_json()
-    return sources
 
 
 def _lean_proto(model: ir.Model) -> onnx.ModelProto:
@@ -177,8 +159,8 @@ def _name_things(model: ir.Model, source: GraphModel) -> None:
         value.name = f"output.{path}" if path else "output"
     seen: Counter[str] = Counter()
     for node in graph:
-        is_stamped = LAYER_ID_KEY in node.metadata_props
-        layer = onnx_graph.layer_id_of(node).members[0].layer if is_stamped else ""
+        has_id = LAYER_ID_KEY in node.metadata_props
+        layer = onnx_graph.layer_id_of(node).members[0].layer if has_id else ""
         name = f"{layer}/{node.op_type}".removeprefix("/")
         node.name = f"{name}_{seen[name]}" if seen[name] else name
         seen[name] += 1

@@ -50,10 +50,13 @@ class _Aligner:
             Counter(f for s in x.steps.values() for f in _functions(s))
             for x in (layer_graph, source)
         ]
-        self._alike: dict[str, list[Step]] = defaultdict(list)
-        for step in source.steps.values():
+        # The source's working steps, by what they do and what feeds them, and by their first key.
+        self._alike: dict[tuple[str, frozenset[Key | None]], list[Step]] = defaultdict(list)
+        self._by_first_key: dict[Key, Step] = {}
+        for key, step in source.steps.items():
             if step.kind not in _PASSIVE:
-                self._alike[_identity(step.members[0])].append(step)
+                self._alike[_identity(step.members[0]), self._source_origins[key]].append(step)
+                self._by_first_key[step.members[0].key] = step
 
     def names(self) -> Names:
         found: Names = {}
@@ -85,18 +88,21 @@ class _Aligner:
 
     def _options(self, step: Step) -> list[Step]:
         first = step.members[0]
-        alike = [s for s in self._alike[_identity(first)] if s.key not in self._taken]
-        namesakes = [s for s in alike if s.members[0].key == first.key]
-        namesakes = [s for s in namesakes if s.members[0].peers == first.peers]
-        inputs = {self._stands_for.get(key) for key in self._origins[step.key]}
-        fitting = [s for s in alike if self._source_origins[s.key] == inputs]
+        inputs = frozenset(self._stands_for.get(key) for key in self._origins[step.key])
+        fitting = [s for s in self._alike[_identity(first), inputs] if s.key not in self._taken]
         if not (self._is_traced or first.is_module):
             # The code may differ. With an op more or fewer, the nearest could be the wrong one.
             function = _function(first)
             fitting = fitting if self._counts[0][function] == self._counts[1][function] else []
         if first.is_module:
             fitting.sort(key=lambda s: s.members[0].layer != first.layer)
-        return fitting or namesakes
+        namesake = self._by_first_key.get(first.key)
+        if fitting or namesake is None or namesake.key in self._taken:
+            return fitting
+        other = namesake.members[0]
+        return (
+            [namesake] if (_identity(other), other.peers) == (_identity(first), first.peers) else []
+        )
 
     def _extend(self, step: Step, start: Step) -> list[Step] | None:
         """The source's steps from `start` on that together do what `step` does."""

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from pipeline.models.eager.fx_scopes import Scopes, Stack, recorded_stack
 from pipeline.models.eager.layout import Layout
-from pipeline.models.source_lines import Line
+from pipeline.models.source_lines import Line, traced_line
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,11 @@ class PlacedInterpreter(Interpreter):
 
 
 def places(module: GraphModule) -> dict[Node, Place]:
-    scopes = Scopes(module.graph)
-    return {node: Place(node, scopes.stack(node), scopes.line(node)) for node in module.graph.nodes}
+    stacks = Scopes(module.graph).stacks
+    return {
+        node: Place(node, stacks.get(node, ()), traced_line(node.meta.get("stack_trace") or ""))
+        for node in module.graph.nodes
+    }
 
 
 def calls_per_run(found: dict[Node, Place]) -> Counter[str]:
@@ -62,11 +65,13 @@ def packed_stems(layout: Layout, graph_path: str) -> dict[str, str]:
     """`convert_fx` packs a functional layer's weight and bias, and drops their names. For each
     such attribute, what goes before `weight` and `bias`: the path of the module that used them."""
     stems: dict[str, str] = {}
+    taken: set[str] = set()
     for node in layout.graphs[graph_path].graph.find_nodes(op="get_attr"):
         if "_packed_weight_" in str(node.target) and node.users:
             user = next(iter(node.users))
             stack = recorded_stack(user)
             path = layout.traced_path(graph_path, stack[-1].path if stack else "")
             stem = f"{path}." if path else ""
-            stems[str(node.target)] = f"{stem}{user.name}." if stem in stems.values() else stem
+            stems[str(node.target)] = f"{stem}{user.name}." if stem in taken else stem
+            taken.add(stem)
     return stems

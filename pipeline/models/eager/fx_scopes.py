@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from pipeline.models.naming import Frame
-from pipeline.models.source_lines import Line, model_line, printed_frames
+from pipeline.models.source_lines import Line, printed_frames
 
 Stack = tuple[Frame, ...]
 
@@ -20,27 +20,20 @@ class Scopes:
     """
 
     def __init__(self, graph: Graph) -> None:
-        nodes = list(graph.nodes)
-        self._frames = {n: printed_frames(n.meta.get("stack_trace") or "") for n in nodes}
-        self._chains = {node: _call_chain(self._frames[node]) for node in nodes}
-        self._stacks = {n: recorded_stack(n) for n in nodes if "nn_module_stack" in n.meta}
-        self._classes = {
-            path: kind for n in self._stacks for path, kind in n.meta["nn_module_stack"].values()
-        }
+        recorded = [node for node in graph.nodes if "nn_module_stack" in node.meta]
+        self.stacks = {node: recorded_stack(node) for node in recorded}
+        self._chains = {node: _call_chain(node) for node in graph.nodes}
+        self._classes = dict(item for n in recorded for item in n.meta["nn_module_stack"].values())
         self._placed: set[tuple[Stack, Line | None, Any]] = set()
-        before: Node | None = None
-        for position, node in enumerate(nodes):
-            if node not in self._stacks and len(self._chains[node]) > 1:
-                after = next((other for other in nodes[position:] if other in self._stacks), None)
-                self._stacks[node] = self._lost_stack(node, [n for n in (before, after) if n])
-                self._placed.add((self._stacks[node], self._chains[node][-1], node.target))
-            before = node if node in self._stacks else before
-
-    def stack(self, node: Node) -> Stack:
-        return self._stacks.get(node, ())
-
-    def line(self, node: Node) -> Line | None:
-        return model_line(line for line, _ in reversed(self._frames[node]))
+        upcoming = iter(recorded)
+        before, after = None, next(upcoming, None)
+        for node in graph.nodes:
+            if node is after:
+                before, after = node, next(upcoming, None)
+            elif len(self._chains[node]) > 1:
+                self.stacks[node] = self._lost_stack(node, [n for n in (before, after) if n])
+                self._placed.add((self.stacks[node], self._chains[node][-1], node.target))
+                before = node
 
     def _lost_stack(self, node: Node, neighbours: list[Node]) -> Stack:
         """A module that holds nothing but such nodes has left no name, so they go to its parent."""
@@ -50,10 +43,10 @@ class Scopes:
                 other
                 for other in neighbours
                 if self._chains[other][:depth] == chain[:depth]
-                and len(self._stacks[other]) >= depth
-                and _is_in_forward(chain[depth], self._classes[self._stacks[other][depth - 1].path])
+                and len(self.stacks[other]) >= depth
+                and _is_in_forward(chain[depth], self._classes[self.stacks[other][depth - 1].path])
             ]
-            stacks = [self._stacks[other][:depth] for other in fitting]
+            stacks = [self.stacks[other][:depth] for other in fitting]
             if len(set(stacks)) > 1:
                 return stacks[0] if self._ends_a_call(node, fitting[0], *stacks) else stacks[1]
             if stacks:
@@ -92,10 +85,10 @@ def is_scale_name(attribute: str) -> bool:
     return re.fullmatch(r"\w*_scale_\d+", attribute) is not None
 
 
-def _call_chain(frames: list[tuple[Line, str]]) -> list[Line | None]:
+def _call_chain(node: Node) -> list[Line | None]:
     """The line that was running in the root's forward, and in that of each module below."""
     chain: list[Line | None] = [None]
-    for line, function in frames:
+    for line, function in printed_frames(node.meta.get("stack_trace") or ""):
         if function == "_call_impl":
             chain.append(None)
         elif chain[-1] is None:

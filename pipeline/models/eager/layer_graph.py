@@ -1,4 +1,4 @@
-"""Builds an eager module's data flow from the record of one run."""
+"""Builds an eager module's layer graph from the record of one run."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ class _Builder:
         self._builder = LayerGraphBuilder()
         self._parameters: dict[Frame, Parameters] = {}
         self._sites: dict[Tap, TapSite] = {}
+        self._keys: dict[Site, Key] = {}
         self._holders: dict[int | None, list[Tap]] = defaultdict(list)
         self._readers: dict[int | None, dict[Key, None]] = defaultdict(dict)
         self._identities: set[Key] = set()
@@ -122,6 +123,7 @@ class _Builder:
 
     def _hold(self, tap: Tap, site: Site, path: str, value: int | None) -> None:
         self._sites[tap] = TapSite(site, path, tap.key in self._workers)
+        self._keys.setdefault(site, tap.key)
         if value is not None:
             self._holders[value].append(tap)
 
@@ -175,8 +177,7 @@ class _Builder:
         key = Key(layer.path, layer.call) if layer else None
         given = self._tap_of(conversion.before)
         if conversion.is_input:
-            own = (t.key for t, at in self._sites.items() if at.site == conversion.site)
-            return [Rounding(conversion, key or next(own, None), "inputs", given)]
+            return [Rounding(conversion, key or self._keys.get(conversion.site), "inputs", given)]
         if self._working_layer(conversion):
             if given and given.key != key:
                 return [Rounding(conversion, key, "inputs", given)]

@@ -25,8 +25,8 @@ class Layout:
         self._wrapped_paths: set[str] = set()  # as they would be if the wrappers stayed
         # FX fusion puts a shared ReLU inside a group too, where it must not get its first path.
         self._parts: list[tuple[nn.Module, str, bool]] = [(root, "", False)]
-        while self._parts:
-            self._add(*self._parts.pop(0))
+        for part in self._parts:  # it grows meanwhile
+            self._add(*part)
 
     def stored_names(self) -> dict[int, str]:
         """The name of each parameter and buffer, by its id."""

@@ -40,7 +40,6 @@ from pipeline.models.nested import flatten
 from pipeline.models.quant_params import Quantizer
 from pipeline.models.scopes import Around
 from pipeline.models.state import frozen, replaced, state_summary, to_cpu
-from pipeline.models.stored import Stored
 
 
 class EagerModel(Model):
@@ -131,7 +130,7 @@ class EagerModel(Model):
     def quantizers(self, batch: Batch) -> list[Quantizer]:
         structure, recorder = self._record(batch)
         structure = self._named(structure, batch)
-        return list_quantizers(recorder.layout, structure, self._stored(), recorder.calls)
+        return list_quantizers(recorder.layout, structure, self.weights(), recorder.calls)
 
     def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
         found = defaultdict(list)
@@ -155,7 +154,9 @@ class EagerModel(Model):
             return module_uses(recorder, structure.layer_graph, is_leaf)
 
     def weights(self) -> dict[str, Weight]:
-        return {name: item.weight for name, item in self._stored().items()}
+        with with_plain_weights(self.module), frozen(self.module):
+            found = weights.stored_tensors(self.layout())
+        return {self._weight_names.get(name, name): item for name, item in found.items()}
 
     def parameter_count(self) -> int:
         with with_plain_weights(self.module):
@@ -265,11 +266,6 @@ class EagerModel(Model):
                 recorder = Recorder(layout, keeps_values)
                 record = recorder.record(args, kwargs)
             return build_structure(record, layout), recorder
-
-    def _stored(self) -> dict[str, Stored]:
-        with with_plain_weights(self.module), frozen(self.module):
-            found = weights.stored_tensors(self.layout())
-        return {self._weight_names.get(name, name): item for name, item in found.items()}
 
     def _prepared(self, tensor: Tensor) -> Tensor:
         dtype = tensor.dtype

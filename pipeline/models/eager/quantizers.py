@@ -8,27 +8,29 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 
 from pipeline.models import torchao_tensors
+from pipeline.models.base import Weight
 from pipeline.models.eager.layout import Layout, join
 from pipeline.models.eager.structure import Rounding, Structure
 from pipeline.models.layer_graph import Key, Step
 from pipeline.models.quant_params import PARTS, Quantizer, QuantParams
 from pipeline.models.state import is_torchao_fake_quantizer
-from pipeline.models.stored import Stored
 from pipeline.models.torch_ao import quantizers as ao
 
 
 def list_quantizers(
-    layout: Layout, structure: Structure, stored: Mapping[str, Stored], calls: Mapping[str, int]
+    layout: Layout, structure: Structure, stored: Mapping[str, Weight], calls: Mapping[str, int]
 ) -> list[Quantizer]:
     """`calls` counts those of each module. Observers must hold what the user left in them."""
     steps: dict[str, list[Step]] = defaultdict(list)
     for step in structure.layer_graph.steps.values():
         steps[step.members[0].layer].append(step)
-    grids = {path: _module_qparams(module) for path, module in layout.quantizers.items()}
-    found = [item for rounding in structure.roundings for item in _of_rounding(rounding, grids)]
+    of_modules = {path: _module_qparams(module) for path, module in layout.quantizers.items()}
+    found = [
+        item for rounding in structure.roundings for item in _of_rounding(rounding, of_modules)
+    ]
     found += _of_dynamic_layers(layout, steps, calls)
     found += _of_weights(layout, structure, steps, stored)
-    found += _idle(layout, grids, calls)
+    found += _idle(layout, of_modules, calls)
     order = {key: position for position, key in enumerate(structure.layer_graph.steps)}
 
     def position(item: Quantizer) -> tuple[int, int]:
@@ -45,11 +47,11 @@ def _module_qparams(quantizer: nn.Module) -> QuantParams | None:
 
 
 def _of_rounding(
-    rounding: Rounding, grids: Mapping[str, QuantParams | None]
+    rounding: Rounding, of_modules: Mapping[str, QuantParams | None]
 ) -> Iterator[Quantizer]:
     conversion = rounding.conversion
     name = str(conversion.name)
-    if qparams := conversion.qparams or grids[name]:
+    if qparams := conversion.qparams or of_modules[name]:
         layer, call = rounding.key or (conversion.stack[-1].path, conversion.stack[-1].call)
         yield qparams.placed(name, layer, rounding.part, call=call, tap=rounding.tap)
 
@@ -73,7 +75,7 @@ def _of_weights(
     layout: Layout,
     structure: Structure,
     steps: Mapping[str, list[Step]],
-    stored: Mapping[str, Stored],
+    stored: Mapping[str, Weight],
 ) -> Iterator[Quantizer]:
     users = {
         step.parameters.weight: step for step in reversed(structure.layer_graph.steps.values())
@@ -89,7 +91,7 @@ def _of_weights(
 
 
 def _idle(
-    layout: Layout, grids: Mapping[str, QuantParams | None], calls: Mapping[str, int]
+    layout: Layout, of_modules: Mapping[str, QuantParams | None], calls: Mapping[str, int]
 ) -> Iterator[Quantizer]:
     """The activations' quantizers in layers that did not run."""
     for path, module in layout.modules.items():
@@ -99,7 +101,7 @@ def _idle(
                 yield qparams.placed(path, layout.owner(path), "outputs", call=None)
             if qparams := torchao_tensors.input_qparams(weight):
                 yield qparams.placed(f"{path}.weight.input", path, "inputs", call=None)
-    for path, qparams in grids.items():
+    for path, qparams in of_modules.items():
         parent, _, attribute = path.rpartition(".")
         layer = layout.owner(parent)
         if qparams and layer and not calls[layer] and not attribute.startswith("weight"):

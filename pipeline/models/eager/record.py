@@ -31,6 +31,7 @@ class Recorder(Watcher):
         self._keeps_values = keeps_values
         self._record = Record()
         self._values = Values(layout.stored_names())
+        self._stems = {path: packed_stems(layout, path) for path in layout.graphs}
         self._open_modules: list[tuple[list[int], Line | None]] = []
 
     def record(self, args: Sequence[Tensor], kwargs: dict[str, Tensor]) -> Record:
@@ -205,8 +206,7 @@ class Recorder(Watcher):
             return self._values.parameters(self.stack[-1], function, kind, args, kwargs)
         if not (self.place and self.place.node.op == "call_function"):
             return None
-        stems = packed_stems(self.layout, self.graph_path)
-        stem = stems.get(str(self.place.node.all_input_nodes[1].target))
+        stem = self._stems[self.graph_path].get(str(self.place.node.all_input_nodes[1].target))
         if stem is None:
             return Parameters(computed=True)
         return Parameters(f"{stem}weight", None if args[1].bias() is None else f"{stem}bias")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pipeline.models.layer_graph import WEIGHTED, Kind, Output, Parameters
-from pipeline.models.naming import ROLES, Frame, parameter_name
+from pipeline.models.naming import Frame, parameters_of
 from pipeline.models.nested import flatten, paths_of
 from pipeline.models.torch_ao.modules import per_tensor_scale
 
@@ -79,16 +80,8 @@ class Values:
         order = _TORCH_BATCH_NORM if function is torch.batch_norm else _FUNCTIONAL_BATCH_NORM
         order = "input weight bias" if kind in WEIGHTED else order
         given = dict(zip(order.split(), args, strict=False)) | kwargs
-        tensors = {role: given[key] for role, key in ROLES.items() if given.get(key) is not None}
-        names = {
-            role: parameter_name(frame, role, name)
-            for role, tensor in tensors.items()
-            if (name := self.stored_name(tensor))
-        }
-        computed = len(names) < len(tensors)
-        if given.get("training"):
-            names.pop("mean", None)
-        return Parameters(**names, eps=given.get("eps", 1e-5), computed=computed)
+        found = parameters_of(frame, given, self.stored_name)
+        return replace(found, mean=None) if given.get("training") else found
 
 
 def shows_values(function: str, args: Sequence[Any], gives_tensors: bool) -> bool:

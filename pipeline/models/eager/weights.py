@@ -13,15 +13,14 @@ from pipeline.models.eager.fx import packed_stems
 from pipeline.models.eager.fx_scopes import is_scale_name
 from pipeline.models.eager.layout import Layout, ancestors, join
 from pipeline.models.state import frozen, is_quantizer, is_torchao_fake_quantizer
-from pipeline.models.stored import Stored
 from pipeline.models.torch_ao import modules as ao
 from pipeline.models.torch_ao import rebuilt
 from pipeline.models.torch_ao import weights as ao_weights
 
 
-def stored_tensors(layout: Layout) -> dict[str, Stored]:
+def stored_tensors(layout: Layout) -> dict[str, Weight]:
     """By the float model's names. The model must be frozen."""
-    found: dict[str, Stored] = {}
+    found: dict[str, Weight] = {}
     for module, path in layout.paths.items():
         is_plain = layout.modules.get(path) is module or layout.graphs.get(path) is module
         if is_plain and not (ao.is_stub(module) or _is_part_of_a_layer(layout, path)):
@@ -40,7 +39,7 @@ def parameter_count(layout: Layout) -> int:
     """Tied weights count once. A quantizer's own parameters do not count."""
     of_quantizers = {p for module in layout.quantizers.values() for p in module.parameters()}
     plain = sum(p.numel() for p in layout.root.parameters() if p not in of_quantizers)
-    return plain + sum(item.weight.values.numel() for item in _packed(layout).values())
+    return plain + sum(item.values.numel() for item in _packed(layout).values())
 
 
 def size_bytes(layout: Layout) -> int:
@@ -59,7 +58,7 @@ def packed_bytes(layout: Layout) -> dict[str, int]:
     return {name: item.packed_bytes for name, item in _packed(layout).items()}
 
 
-def _packed(layout: Layout) -> dict[str, Stored]:
+def _packed(layout: Layout) -> dict[str, Weight]:
     if not has_packed_kernels(layout.root):
         return {}
     with frozen(layout.root):
@@ -70,7 +69,7 @@ def _is_part_of_a_layer(layout: Layout, path: str) -> bool:
     return bool(path) and any(ao.layer_kind(layout.modules.get(p)) for p in ancestors(path))
 
 
-def _own(module: nn.Module) -> dict[str, Stored]:
+def _own(module: nn.Module) -> dict[str, Weight]:
     layer = ao.first_layer(module)
     found = dict(_plain(layer))
     quantizer = getattr(layer, "weight_fake_quantizer", None)
@@ -79,24 +78,23 @@ def _own(module: nn.Module) -> dict[str, Stored]:
     return ao_weights.layer_weights(module, found) if ao.is_layer(module) else found
 
 
-def _plain(module: nn.Module) -> Iterator[tuple[str, Stored]]:
+def _plain(module: nn.Module) -> Iterator[tuple[str, Weight]]:
     computed = getattr(module, "weight", None)  # by pruning or a parametrization
     is_stored = "weight" in module._parameters or "weight" in module._buffers
     for name, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
         is_quantized = torchao_tensors.is_quantized(tensor)
-        yield name, torchao_tensors.unpack(tensor) if is_quantized else _unrounded(tensor, False)
+        yield (
+            name,
+            torchao_tensors.unpack(tensor) if is_quantized else Weight(tensor.detach().cpu()),
+        )
     for name, buffer in module.named_buffers(recurse=False):
         if buffer.is_floating_point():
-            yield name, _unrounded(buffer, True)
+            yield name, Weight(buffer.detach().cpu(), is_buffer=True)
     if not is_stored and isinstance(computed, Tensor) and computed.is_floating_point():
-        yield "weight", _unrounded(computed, True)
+        yield "weight", Weight(computed.detach().cpu(), is_buffer=True)
 
 
-def _unrounded(tensor: Tensor, is_buffer: bool) -> Stored:
-    return Stored(Weight(tensor.detach().cpu(), is_buffer=is_buffer))
-
-
-def _settle_graph(layout: Layout, path: str, found: dict[str, Stored]) -> None:
+def _settle_graph(layout: Layout, path: str, found: dict[str, Weight]) -> None:
     """An FX graph keeps scales, packed weights and the weights' quantizers as its own nodes."""
     graph = layout.graphs[path]
     for attribute, stem in packed_stems(layout, path).items():
@@ -109,4 +107,4 @@ def _settle_graph(layout: Layout, path: str, found: dict[str, Stored]) -> None:
         if is_scale_name(str(node.target)):
             found.pop(name, None)
         elif quantizer is not None and name in found:
-            found[name] = ao_weights.fake_quantized(found[name].weight.values, quantizer)
+            found[name] = ao_weights.fake_quantized(found[name].values, quantizer)

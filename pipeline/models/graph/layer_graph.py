@@ -1,4 +1,4 @@
-"""Reads the flow of a stamped graph, and finds the nodes that hold each layer's output."""
+"""Reads a graph's layers from their ids, and finds the nodes that hold each layer's output."""
 
 from __future__ import annotations
 

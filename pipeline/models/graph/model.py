@@ -28,7 +28,8 @@ from pipeline.models.base import (
     Weight,
     is_half,
 )
-from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
+from pipeline.models.exported import ExportedModel
+from pipeline.models.fixed_batch import Filling
 from pipeline.models.graph import nodes
 from pipeline.models.graph.aliases import under_first_paths
 from pipeline.models.graph.archive import write_safetensors
@@ -46,7 +47,6 @@ from pipeline.models.graph.rounding import read_quantizers
 from pipeline.models.graph.scopes import ScopedInterpreter
 from pipeline.models.graph.taps import Tapper
 from pipeline.models.graph.weights import graph_weights
-from pipeline.models.guards import conform_to_guards
 from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.nested import flatten
 from pipeline.models.quant_params import Quantizer
@@ -55,7 +55,7 @@ from pipeline.models.state import frozen, to_cpu
 from pipeline.models.torchao_tensors import is_quantized
 
 
-class GraphModel(Model):
+class GraphModel(ExportedModel):
     form = "graph"
     read_bytes: int | None = None  # of the file that it was read from
 
@@ -66,7 +66,7 @@ class GraphModel(Model):
         qat_weights: GraphModel | None = None,
         device: str = "cpu",
     ) -> None:
-        """`module` is stamped, and is this object's alone."""
+        """`module` has layer ids, and nobody edits it afterwards."""
         self.module = module
         self.provenance = provenance or Provenance(_precision(module))
         self.device = device
@@ -77,10 +77,6 @@ class GraphModel(Model):
     def simulated(self) -> bool:
         # Even a converted graph dequantizes and then computes in float.
         return self.provenance.precision != "float"
-
-    @property
-    def fixed_batch_size(self) -> int | None:
-        return fixed_batch_size(self.inputs)
 
     def with_guards(self, guards: tuple[str, ...]) -> GraphModel:
         provenance = replace(self.provenance, guards=guards)
@@ -100,17 +96,8 @@ class GraphModel(Model):
         add_guards(program, self.provenance.guards)
         return program
 
-    def run(self, batch: Batch) -> dict[str, Tensor]:
-        return self.trace(batch, ()).outputs
-
     def layer_graph(self, batch: Batch) -> LayerGraph:
         return self._structure[0]
-
-    def trace(
-        self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor] | None = None
-    ) -> Trace:
-        size = self.fixed_batch_size or len(batch)
-        return trace_at_size(self._trace, size, batch, taps, forced or {})
 
     def trace_unrounded(self, batch: Batch, taps: Collection[Tap]) -> Trace:
         if self.fixed_batch_size in (None, len(batch)):
@@ -144,8 +131,7 @@ class GraphModel(Model):
         return Trace(tapper.kept, {path: to_cpu(it) for path, it in outputs.items()}, tapper.read)
 
     def flat_inputs(self, batch: Batch) -> list[Tensor]:
-        tensors = conform_to_guards(batch, self.inputs, self.provenance.guards)
-        return [tensor.to(self.device) for tensor in tensors]
+        return [tensor.to(self.device) for tensor in super().flat_inputs(batch)]
 
     def bind(self, batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The batch's tensors as the arguments of `forward`."""

@@ -1,4 +1,4 @@
-"""Stamps the nodes of an exported graph with layer names, from the provenance torch records."""
+"""Gives the nodes of an exported graph their layer ids, from the module stacks torch records."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import operator
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch.fx import Graph, Node
 
@@ -24,12 +25,11 @@ from pipeline.models.graph.nodes import (
 from pipeline.models.layer_graph import WEIGHTED, Key, Kind, Member, Parameters
 from pipeline.models.layer_ids import LayerId, layer_id_of, mark_output, set_layer_id
 from pipeline.models.naming import (
-    ROLES,
     Frame,
     Naming,
     Operation,
     kind_of,
-    parameter_name,
+    parameters_of,
 )
 from pipeline.models.source_lines import traced_line
 
@@ -40,7 +40,7 @@ _LOST_NAME = re.compile(rf"^(_frozen_param|{FOLDED_PREFIX})|weight_bias$")
 _Call = tuple[tuple[Frame, ...], object]  # the module stack, and torch's id of the function call
 
 
-def stamp_graph(graph: Graph, stored: Mapping[Node, str], aliases: Mapping[str, str]) -> None:
+def name_layers(graph: Graph, stored: Mapping[Node, str], aliases: Mapping[str, str]) -> None:
     """`stored` names the nodes that are weights. `aliases` maps a module's paths to its first."""
     inputs = [node for node in graph.find_nodes(op="placeholder") if node not in stored]
     data = data_nodes(graph, inputs)
@@ -75,7 +75,7 @@ def marked_outputs(graph: Graph) -> dict[tuple[Key, str], str]:
 
 
 def settle_outputs(graph: Graph, ops_before: Mapping[tuple[Key, str], str]) -> None:
-    """A split op leaves its stamp on every piece. Keep the output mark on the right one."""
+    """A split op leaves its layer id on every piece. Keep the output mark on the right one."""
     pieces: dict[tuple[Key, str], list[Node]] = defaultdict(list)
     for node in graph.nodes:
         layer_id = layer_id_of(node)
@@ -198,14 +198,9 @@ def _parameters(
         return Parameters(f"{member.layer}.weight", f"{member.layer}.bias")
     if op_kind(node) not in WEIGHTED | {Kind.BATCH_NORM}:
         return None
-    given = arguments(node)
-    sources = {role: source_of(given[key]) for role, key in ROLES.items() if given.get(key)}
-    names = {
-        role: parameter_name(frame, role, stored[source])
-        for role, source in sources.items()
-        if source in stored
-    }
+    found = parameters_of(frame, arguments(node), lambda read: stored.get(source_of(read)))
     if member.is_module and member.kind in WEIGHTED:
-        lost = (role for role, name in names.items() if _LOST_NAME.search(name))
-        names |= {role: f"{member.layer}.{role}" for role in lost}
-    return Parameters(**names, eps=given.get("eps", 1e-5), computed=len(names) < len(sources))
+        for role in ("weight", "bias"):
+            if _LOST_NAME.search(getattr(found, role) or ""):
+                found = replace(found, **{role: f"{member.layer}.{role}"})  # type: ignore[arg-type]
+    return found

@@ -1,4 +1,4 @@
-"""Moves between `ExportedProgram`s and the stamped graph modules that we work on."""
+"""Moves between `ExportedProgram`s and the graph modules with layer ids that we work on."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from pipeline.models.graph.lifting import can_lift, lift
-from pipeline.models.graph.naming import marked_outputs, settle_outputs, stamp_graph
+from pipeline.models.graph.naming import marked_outputs, name_layers, settle_outputs
 from pipeline.models.graph.nodes import (
     arguments,
     constant_value,
@@ -47,8 +47,8 @@ def is_exported_graph(module: nn.Module) -> bool:
 def module_from_program(
     program: ExportedProgram, aliases: Mapping[str, str] | None = None
 ) -> GraphModule:
-    """A stamped module with no in-place ops. It edits the program, which must be our own."""
-    if not _is_stamped(program.graph):
+    """A module with layer ids and no in-place ops. It edits the program, which must be our own."""
+    if not _has_layer_ids(program.graph):
         recompose(program.graph)
         if is_prepared(program.graph):
             return adopt_module(program.module(check_guards=False))
@@ -59,7 +59,7 @@ def module_from_program(
             **signature.inputs_to_lifted_tensor_constants,
         }
         inputs = program.graph.find_nodes(op="placeholder")
-        stamp_graph(
+        name_layers(
             program.graph, {n: names[n.name] for n in inputs if n.name in names}, aliases or {}
         )
     _for_inference(program.graph)
@@ -78,17 +78,17 @@ def module_from_program(
 
 
 def adopt_module(module: GraphModule) -> GraphModule:
-    """Our own stamped copy of a graph module that was made elsewhere."""
+    """Our own copy, with layer ids, of a graph module that was made elsewhere."""
     module = copy.deepcopy(module)
     for node in module.graph.find_nodes(op="call_module", target="_guards_fn"):
         module.graph.erase_node(node)  # inputs are checked by `conform`, with a clearer message
     _keep_tensor_inputs(module)
-    if not _is_stamped(module.graph):
+    if not _has_layer_ids(module.graph):
         recompose(module.graph)
         if is_prepared(module.graph):
             settle_prepared(module)
         stored = {node: str(node.target) for node in module.graph.find_nodes(op="get_attr")}
-        stamp_graph(module.graph, stored, {})
+        name_layers(module.graph, stored, {})
     _for_inference(module.graph)
     module.recompile()
     return module
@@ -242,7 +242,7 @@ def _makes_new_tensor(node: Node) -> bool:
     return computes or not is_composite
 
 
-def _is_stamped(graph: Graph) -> bool:
+def _has_layer_ids(graph: Graph) -> bool:
     return any(layer_id_of(node) for node in graph.nodes)
 
 

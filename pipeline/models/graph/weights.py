@@ -41,7 +41,7 @@ def graph_weights(module: GraphModule) -> dict[str, Weight]:
 def weight_names(module: GraphModule) -> dict[tuple[Node, Node], str]:
     """The float model's name for each of the `uses` of a stored tensor."""
     names: dict[tuple[Node, Node], str] = {}
-    # Folding and conversion rename a conv's or linear's tensors; its stamp keeps the old names.
+    # Folding and conversion rename a conv's or linear's tensors; its layer id keeps the old ones.
     for node in module.graph.nodes:
         layer_id = layer_id_of(node)
         if layer_id and layer_id.members[0].type == "Conv1D" and nodes.op_name(node) == "addmm":

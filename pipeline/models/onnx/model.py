@@ -19,9 +19,9 @@ from torch import Tensor
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, InputSpec
 from pipeline.models.base import Model, Provenance, Trace, Weight
-from pipeline.models.fixed_batch import Filling, fixed_batch_size, trace_at_size
+from pipeline.models.exported import ExportedModel
+from pipeline.models.fixed_batch import Filling
 from pipeline.models.graph.model import GraphModel
-from pipeline.models.guards import conform_to_guards
 from pipeline.models.layer_graph import Key, LayerGraph, Tap
 from pipeline.models.name_map import NameMap
 from pipeline.models.onnx import nodes, ops
@@ -76,7 +76,7 @@ class _Named:
         return sorted(found, key=lambda quantizer: order.get(quantizer.layer, 0))
 
 
-class OnnxModel(Model):
+class OnnxModel(ExportedModel):
     form = "onnx"
     taps_recompile = True
     may_lack_relus = True
@@ -114,10 +114,6 @@ class OnnxModel(Model):
         return self._named.graph
 
     @property
-    def fixed_batch_size(self) -> int | None:
-        return fixed_batch_size(self.inputs)
-
-    @property
     def names_are_inferred(self) -> bool:
         return not self._notes
 
@@ -142,20 +138,11 @@ class OnnxModel(Model):
         named.name_map = NameMap()  # the layer ids have taken it in
         return named
 
-    def run(self, batch: Batch) -> dict[str, Tensor]:
-        return self.trace(batch, ()).outputs
-
     def output_name(self, path: str) -> str:
         return path or self.graph.outputs[self.output_paths.index(path)].name or ""
 
     def layer_graph(self, batch: Batch) -> LayerGraph:
         return self._named.structure[0]
-
-    def trace(
-        self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor] | None = None
-    ) -> Trace:
-        size = self.fixed_batch_size or len(batch)
-        return trace_at_size(self._trace, size, batch, taps, forced or {})
 
     def quantizers(self, batch: Batch) -> list[Quantizer]:
         return list(self._named.quantizers)
@@ -214,8 +201,12 @@ class OnnxModel(Model):
         self.require_device(device)
         moved = self._without("_tapper")
         moved.device = device
-        moved._tapper.load()  # only a session shows whether the device takes it
+        moved.load()  # only a session shows whether the device takes it
         return moved
+
+    def load(self) -> None:
+        """Ahead of the first run. Raises InputError if its runtime does not take it."""
+        self._tapper.load()
 
     def with_runtime(self, runtime: Runtime) -> OnnxModel:
         if runtime == self.backend or self.form not in runtime.forms:
@@ -284,9 +275,6 @@ class OnnxModel(Model):
         )
         by_path = dict(zip(self.output_paths, outputs, strict=True))
         return Trace(dict(zip(taps, layers, strict=True)), by_path)
-
-    def flat_inputs(self, batch: Batch) -> list[Tensor]:
-        return conform_to_guards(batch, self.inputs, self.provenance.guards)
 
 
 def _own_notes(proto: onnx.ModelProto, is_quantized: bool) -> dict[str, str]:

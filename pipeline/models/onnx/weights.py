@@ -36,7 +36,6 @@ _SEEN_THROUGH = (ops.QUANTIZE, ops.DEQUANTIZE, "Transpose", "Reshape", "Cast", "
 
 @dataclass(frozen=True)
 class OnnxWeight(Weight):
-    qparams: QuantParams | None = None  # for `values` as they are laid out here
     layer: str | None = None  # the first that reads it
     source: ir.Value | None = None  # the tensor in the file
 

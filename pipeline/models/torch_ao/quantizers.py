@@ -1,4 +1,4 @@
-"""The grids of torch.ao's observers, fake quantizers, kernels and quantized tensors."""
+"""The parameters of torch.ao's observers, fake quantizers, kernels and quantized tensors."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def activation_qparams(
 
 
 def output_qparams(module: Any) -> QuantParams | None:
-    """The grid that a converted module holds for its output, known without running it."""
+    """The parameters that a converted module holds for its output, known without running it."""
     is_static = modules.is_converted(module) and not modules.is_dynamic(module)
     if not (is_static and hasattr(module, "scale") and hasattr(module, "zero_point")):
         return None

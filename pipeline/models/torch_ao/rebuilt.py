@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from pipeline.models.base import Weight
-from pipeline.models.stored import Stored
 from pipeline.models.torch_ao.modules import ao_class, ao_name
 
 _GATES = re.compile(r"layers\.(\d+)\.layer_(fw|bw)\.cell\.([ih])gates\.(weight|bias)")
@@ -20,7 +19,7 @@ def is_rebuilt(module: nn.Module) -> bool:
     return is_static and ao_name(module) in ("LSTM", "MultiheadAttention")
 
 
-def float_names(module: nn.Module, found: dict[str, Stored]) -> dict[str, Stored]:
+def float_names(module: nn.Module, found: dict[str, Weight]) -> dict[str, Weight]:
     """`found` holds the tensors of the module and of its parts, by names relative to it."""
     if ao_name(module) == "LSTM":
         return {_GATES.sub(_gate_name, name): item for name, item in found.items()}
@@ -40,16 +39,16 @@ def _gate_name(match: re.Match[str]) -> str:
     return f"{role}_{side}h_l{layer}" + ("_reverse" if direction == "bw" else "")
 
 
-def _stacked(parts: list[Stored]) -> Stored:
-    values = torch.cat([part.weight.values for part in parts])
+def _stacked(parts: list[Weight]) -> Weight:
+    values = torch.cat([part.values for part in parts])
     size, qparams = sum(part.packed_bytes for part in parts), parts[0].qparams
-    if qparams is None or any(part.weight.scale is None for part in parts):
-        return Stored(Weight(values), packed_bytes=size)
+    if qparams is None or any(part.scale is None for part in parts):
+        return Weight(values, packed_bytes=size)
     rows = {
-        field: torch.cat([getattr(p.qparams, field).expand(len(p.weight.values)) for p in parts])
+        field: torch.cat([getattr(p.qparams, field).expand(len(p.values)) for p in parts])
         for field in ("scale", "zero_point")
     }
     qparams = dataclasses.replace(
         qparams, axis=0, scale=rows["scale"], zero_point=rows["zero_point"]
     )
-    return Stored.rounded(values, qparams, size)
+    return Weight.rounded(values, qparams, size)

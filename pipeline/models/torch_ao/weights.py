@@ -14,7 +14,6 @@ from pipeline.models.naming import ROLES
 from pipeline.models.patterns import fold_batch_norm
 from pipeline.models.quant_params import QuantParams
 from pipeline.models.state import fake_quantizer_scale
-from pipeline.models.stored import Stored
 from pipeline.models.torch_ao import modules
 from pipeline.models.torch_ao.quantizers import observer_qparams, packs_float16, tensor_qparams
 
@@ -22,47 +21,47 @@ _QPARAM_BYTES = 8  # the kernels hold a float32 scale and an int32 zero point
 _QPARAM_BUFFERS = ("scale", "zero_point", "weight_scale", "weight_zero_point", "weight_axis")
 
 
-def layer_weights(module: nn.Module, plain: dict[str, Stored]) -> dict[str, Stored]:
+def layer_weights(module: nn.Module, plain: dict[str, Weight]) -> dict[str, Weight]:
     """`plain` holds the parameters and buffers of the module's first layer."""
     layer = modules.first_layer(module)
     found = {name: item for name, item in plain.items() if name not in _QPARAM_BUFFERS}
     if (norm := modules.inner_batch_norm(module)) is not None:
         found.update(_folded(layer, norm))
     if hasattr(layer, "weight_fake_quant") and "weight" in found:
-        found["weight"] = fake_quantized(found["weight"].weight.values, layer.weight_fake_quant)
+        found["weight"] = fake_quantized(found["weight"].values, layer.weight_fake_quant)
     elif modules.is_reference(layer) and hasattr(layer, "get_quantized_weight"):
         quantized = layer.get_quantized_weight()
-        found["weight"] = Stored.rounded(quantized.dequantize(), tensor_qparams(quantized))
+        found["weight"] = Weight.rounded(quantized.dequantize(), tensor_qparams(quantized))
     elif modules.is_converted(layer):
         half = packs_float16(layer)
         found.update({name: packed(t, half, name) for name, t in _unpacked(layer).items()})
     return found
 
 
-def fake_quantized(values: Tensor, quantizer: nn.Module) -> Stored:
+def fake_quantized(values: Tensor, quantizer: nn.Module) -> Weight:
     """Call it on a frozen model: a quantizer that has seen nothing looks at the weight first."""
     device = next((buffer.device for buffer in quantizer.buffers()), values.device)
     rounded = quantizer(values.to(device))
     qparams = observer_qparams(quantizer)
     if qparams is None or fake_quantizer_scale(quantizer) is None:
-        return Stored(Weight(values), qparams)
-    return Stored.rounded(rounded, qparams)
+        return Weight(values, qparams=qparams)
+    return Weight.rounded(rounded, qparams)
 
 
-def packed(tensor: Tensor, half: bool, name: str) -> Stored:
+def packed(tensor: Tensor, half: bool, name: str) -> Weight:
     """A tensor out of a packed object. float16 weights come out widened to float32."""
     if tensor.is_quantized:
         qparams = tensor_qparams(tensor)
         assert qparams.scale is not None and qparams.low is not None and qparams.high is not None
         bits = (qparams.high - qparams.low).bit_length()
         size = tensor.numel() * bits // 8 + qparams.scale.numel() * _QPARAM_BYTES
-        return Stored.rounded(tensor.dequantize(), qparams, size)
+        return Weight.rounded(tensor.dequantize(), qparams, size)
     if half and name.startswith("weight"):
-        return Stored.rounded(tensor, QuantParams.of(torch.float16), 2 * tensor.numel())
-    return Stored(Weight(tensor.detach()), packed_bytes=tensor.numel() * tensor.element_size())
+        return Weight.rounded(tensor, QuantParams.of(torch.float16), 2 * tensor.numel())
+    return Weight(tensor.detach(), packed_bytes=tensor.numel() * tensor.element_size())
 
 
-def packed_pair(parameters: Any) -> dict[str, Stored]:
+def packed_pair(parameters: Any) -> dict[str, Weight]:
     """From the object that an FX graph holds for a functional conv or linear."""
     if parameters._has_method("unpack"):
         weight, bias = parameters.unpack()
@@ -72,11 +71,11 @@ def packed_pair(parameters: Any) -> dict[str, Stored]:
     return {name: packed(t, True, name) for name, t in tensors.items() if t is not None}
 
 
-def _folded(layer: Any, norm: nn.BatchNorm2d) -> dict[str, Stored]:
+def _folded(layer: Any, norm: nn.BatchNorm2d) -> dict[str, Weight]:
     """A layer fused for QAT keeps its BatchNorm, and rounds the weight that folding would give."""
     given = {role: t for role, name in ROLES.items() if (t := getattr(norm, name)) is not None}
     weight, bias, _ = fold_batch_norm(Kind.CONV, layer.weight, layer.bias, given, norm.eps)
-    return {"weight": Stored(Weight(weight.cpu())), "bias": Stored(Weight(bias.cpu()))}
+    return {"weight": Weight(weight.cpu()), "bias": Weight(bias.cpu())}
 
 
 def _unpacked(layer: Any) -> dict[str, Tensor]:

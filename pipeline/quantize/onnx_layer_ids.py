@@ -1,4 +1,4 @@
-"""Simplifies a freshly exported ONNX graph while carrying the layer stamps over to it."""
+"""Simplifies a freshly exported ONNX graph while carrying the layer ids over to it."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ _FX_NODE_NAME = re.compile(r"%(\w+) :")
 _PIN_DOMAIN = "quantscope"
 
 
-def simplify_and_stamp(model: ir.Model, layer_ids: Mapping[str, LayerId]) -> None:
-    """`stamps` is keyed by graph node name, which the exporter also gives to that node's value.
+def simplify_with_ids(model: ir.Model, layer_ids: Mapping[str, LayerId]) -> None:
+    """`layer_ids` is by graph node name, which the exporter also gives to that node's value.
 
     Constants are folded, but no operators are merged: a merged node would belong to two layers.
     """
@@ -31,16 +31,15 @@ def simplify_and_stamp(model: ir.Model, layer_ids: Mapping[str, LayerId]) -> Non
     for node in list(graph):
         origin = _FX_NODE_NAME.match(node.metadata_props.get("pkg.torch.onnx.fx_node", ""))
         if origin and origin[1] in layer_ids:
-            node.metadata_props[LAYER_ID_KEY] = text = replace(
-                layer_ids[origin[1]], output=None
-            ).to_json()
+            text = replace(layer_ids[origin[1]], output=None).to_json()
+            node.metadata_props[LAYER_ID_KEY] = text
             by_value.update({value.name: text for value in node.outputs})
         for value in node.outputs:
             own = layer_ids.get(str(value.name))
             if own and own.output is not None:
                 pins.append((_pin(graph, value), own))
     _fold(model)
-    _stamp_new_nodes(graph, by_value)
+    _name_new_nodes(graph, by_value)
     for pin, layer_id in pins:
         _mark_output(pin.inputs[0], layer_id)
         graph.outputs.remove(pin.outputs[0])
@@ -54,7 +53,7 @@ def simplify_and_stamp(model: ir.Model, layer_ids: Mapping[str, LayerId]) -> Non
         passes.RemoveUnusedOpsetsPass(),
     ):
         finish(model)
-    _stamp_new_nodes(graph, {})
+    _name_new_nodes(graph, {})
 
 
 def _pin(graph: ir.Graph, value: ir.Value) -> ir.Node:
@@ -70,7 +69,7 @@ def _fold(model: ir.Model) -> None:
     weights = {name for name, value in stored if value.dtype and value.dtype.is_floating_point()}
 
     def should_fold(node: ir.Node) -> bool | None:
-        # A folded weight would lose its name. A linear's transposed one is known by its stamp.
+        # A folded weight would lose its name. A linear's transposed one is known by its layer id.
         reads_weight = any(value is not None and value.name in weights for value in node.inputs)
         keeps = is_quantizer(node) or node.domain == _PIN_DOMAIN
         return False if keeps or (reads_weight and node.op_type != "Transpose") else None
@@ -82,7 +81,7 @@ def _fold(model: ir.Model) -> None:
         passes.RemoveUnusedNodesPass()(model)
 
 
-def _stamp_new_nodes(graph: ir.Graph, by_value: Mapping[str | None, str]) -> None:
+def _name_new_nodes(graph: ir.Graph, by_value: Mapping[str | None, str]) -> None:
     """A node that replaces another keeps its value's name, but not its metadata."""
     for node in reversed(graph):
         if is_quantizer(node):
