@@ -49,7 +49,7 @@ def test_without_the_tuned_weights_local_error_is_null_and_says_why(
     result = pipeline.featuremap_similarity([forms.float, path], held_out)
 
     assert {item["local_state"] for item in rows(result, "layers")} == {"not_measured"}
-    assert "not at hand" in findings(result, "weights_moved")[0].message
+    assert [finding.model for finding in findings(result, "weights_moved")] == ["model1"]
 
 
 @pytest.mark.parametrize(

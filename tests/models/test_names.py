@@ -15,6 +15,7 @@ from tests import networks
 from tests.helpers import alarms, is_exact, rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factory", networks.ALL)
 def test_unquantized_forms_pair_fully_and_agree(factory, held_out):
     model = pipeline.load_model(networks.build(factory))

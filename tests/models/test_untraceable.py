@@ -172,6 +172,7 @@ def test_a_failure_says_which_of_the_models_it_is():
         pipeline.evaluate(models, torch.zeros(2, 4))
 
 
+@pytest.mark.slow
 def test_a_compiled_wrapper_pairs_with_its_module():
     module = networks.build(lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
     compiled = torch.compile(copy.deepcopy(module), backend="eager")

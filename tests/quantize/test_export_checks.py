@@ -169,11 +169,11 @@ def test_what_export_cannot_follow_is_refused():
 
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_fault_of_the_onnx_exporter_is_refused(quantized, monkeypatch):
-    def faulty(model, layer_ids, simplify=onnx_export.simplify_and_stamp):
+    def faulty(model, layer_ids, simplify=onnx_export.simplify_with_ids):
         simplify(model, layer_ids)
         next(node for node in model.graph if node.op_type == "ReduceMax").op_type = "ReduceMean"
 
-    monkeypatch.setattr(onnx_export, "simplify_and_stamp", faulty)
+    monkeypatch.setattr(onnx_export, "simplify_with_ids", faulty)
     model, data = model_of(lambda x: x), sequences(16, 20)
 
     with pytest.raises(pipeline.InputError, match="differs from its source"):

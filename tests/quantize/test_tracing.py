@@ -2,6 +2,7 @@
 
 import logging
 
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -39,6 +40,40 @@ def test_every_form_of_a_conv_net_comes_from_one_trace(held_out, tmp_path, monke
 
     assert len(traces) == 1
     assert [record for record in caplog.records if record.levelname == "WARNING"] == []
+
+
+class Assorted(nn.Module):
+    """Tied weights, a buffer outside the state_dict, a constant, a keyword and an empty output."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.second.weight = self.first.weight
+        self.register_buffer("mix", torch.randn(4), persistent=False)
+        self.shift = torch.randn(4)
+
+    def forward(self, x, *, gain):
+        y = self.second(self.first(x)) * self.mix + self.shift + 1
+        return {"y": (y * gain).flatten(1), "nothing": None, "steps": x.argmax(-1) / 2}
+
+
+def test_saved_forms_run_without_us_at_other_shapes(tmp_path):
+    def batch(samples, length):
+        return {"x": torch.randn(samples, length, 4), "gain": torch.randn(samples, length, 1)}
+
+    module, given = Assorted(), batch(5, 9)
+    data = pipeline.load_data([batch(3, 4), batch(3, 6)])
+    graph = fuse(pipeline.load_model(module), data)
+
+    in_torch = torch.export.load(graph.save(tmp_path)).module()(given["x"], gain=given["gain"])
+    session = onnxruntime.InferenceSession(to_onnx(graph, data).save(tmp_path))
+    in_onnx = session.run(None, {name: tensor.numpy() for name, tensor in given.items()})
+
+    expected = module(**given)
+    assert in_torch["nothing"] is None
+    for name, array in zip(("y", "steps"), in_onnx, strict=True):
+        assert torch.allclose(in_torch[name], expected[name], atol=1e-5)
+        assert torch.allclose(torch.from_numpy(array), expected[name], atol=1e-5)
 
 
 @pytest.mark.parametrize(

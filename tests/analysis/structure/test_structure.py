@@ -73,6 +73,14 @@ def test_a_branch_that_only_a_later_batch_takes_is_not_unused():
     assert calls(result) == {"high": 1, "low": 1}
 
 
+def test_a_second_call_that_only_the_last_batch_makes_is_counted():
+    module = Forward(lambda m, x: m.act(x if x.sum() > 0 else m.act(x)), act=nn.Tanh())
+
+    result = check_shared(module, [torch.ones(2, 1)] * 3 + [-torch.ones(2, 1)])
+
+    assert calls(result) == {"act": 2}
+
+
 def test_the_leaf_rule_can_be_replaced():
     result = check_shared(
         networks.siamese(), networks.images(), is_leaf=lambda part: isinstance(part, nn.Sequential)
@@ -95,6 +103,8 @@ def test_a_shared_relu_blocks_its_patterns_but_not_the_folding(as_graph, held_ou
     }
     assert "relu is shared" in row(result, "patterns", layers=["conv1", "bn1", "relu"])["reason"]
     assert row(result, "verification")["keeps_output"] is True
+    causes = {tuple(found.covers): found.cause for found in findings(result, "unfused")}
+    assert (causes["conv1", "bn1"], causes["conv1", "bn1", "relu"]) == ("fusable", "structure")
 
 
 def test_a_conv_that_also_feeds_a_skip_branch_is_not_fusable():
