@@ -7,8 +7,8 @@ from torch import nn
 
 import pipeline
 from pipeline.profiling import time_call
-from pipeline.profiling.timing.cuda import captured
 from pipeline.profiling.timing.settings import Launch
+from pipeline.profiling.timing.timers import captured
 from tests.helpers import row, rows
 from tests.networks import Apply
 

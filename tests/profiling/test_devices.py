@@ -12,7 +12,7 @@ from pipeline.analysis.speed.process import CannotSendError, MeasuringProcess
 from pipeline.models import devices
 from pipeline.models.name_map import NameMap
 from pipeline.profiling import time_call
-from pipeline.profiling.timing.cuda import EventTimer
+from pipeline.profiling.timing.timers import EventTimer
 from pipeline.runtimes.onnxruntime import providers
 from tests import networks
 from tests.helpers import row

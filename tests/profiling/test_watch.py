@@ -7,7 +7,7 @@ import torch
 from pipeline.profiling.memory import gauges
 from pipeline.profiling.memory.gauges import Gauge, Mark, gauge_of
 from pipeline.profiling.memory.watch import Watch, method_of, resetting_peaks
-from pipeline.runtimes.torch.layer_meters import FromGauge
+from pipeline.runtimes.torch.memory import FromGauge
 
 MB = 1_000_000
 

@@ -150,7 +150,7 @@ def test_a_loops_time_is_not_counted_twice():
     (step,) = window.steps
     products = [event for event in step if event.kernel == "MatMul"]
     assert [(event.layer, event.flops) for event in products] == [("y", 2 * 5 * 64 * 64)] * 3
-    (whole,) = (event for event in json.loads(window.trace) if event["name"] == "model_run")
+    (whole,) = (event for event in window.trace["traceEvents"] if event["name"] == "model_run")
     assert sum(event.self_ms for event in step) == pytest.approx(whole["dur"] / 1000)
 
 
@@ -168,7 +168,7 @@ def test_the_profile_follows_the_schedule_and_counts_each_layers_flops(forms):
         }
         (last,) = (event for event in windows[0].steps[0] if event.layer == "7" and event.flops)
         assert (last.allocated_bytes, json.loads(last.shapes)[0]) == (3 * 5 * 4, [3, 64])
-        names = Counter(event["name"] for event in json.loads(windows[1].trace))
+        names = Counter(event["name"] for event in windows[1].trace["traceEvents"])
         assert (names["model_run"], names["7/Gemm_kernel_time"]) == (2, 2)
 
 

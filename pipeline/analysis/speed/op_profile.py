@@ -157,7 +157,7 @@ def _write(
 ) -> Iterator[Row]:
     if options.trace:
         path = Path(f"{stem}{files.trace_suffix(options.gzip)}")
-        files.write_trace(path, (window.trace for window in windows))
+        files.write_trace(path, [window.trace for window in windows])
         yield {"content": "Chrome trace", "file": path.name}
     files.write_layer_stacks(path := Path(f"{stem}.layers.folded"), merged)
     yield {"content": "flame graph by layer", "file": path.name}

@@ -6,7 +6,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 Preset = Literal["light", "standard", "detailed"]
 # integer: computes on quantized values. float: computes on floats. conversion: quantizes,
@@ -41,7 +41,7 @@ class Window:
     """The active steps of one repeat of the schedule. A step is one call of the model."""
 
     steps: list[list[Event]]
-    trace: bytes  # the runtime's own Chrome trace, as JSON
+    trace: dict[str, Any]  # the runtime's own Chrome trace
     # Why a field of Event that was asked for is None throughout: {"stack": "..."}.
     not_measured: dict[str, str] = field(default_factory=dict)
     provider: str | None = None  # where it really ran

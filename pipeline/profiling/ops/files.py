@@ -6,7 +6,7 @@ import gzip
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,10 @@ def trace_suffix(compressed: bool) -> str:
     return ".trace.json.gz" if compressed else ".trace.json"
 
 
-def write_trace(path: Path, traces: Iterable[bytes]) -> None:
+def write_trace(path: Path, traces: Sequence[dict[str, Any]]) -> None:
     """One trace of several windows of one clock, compressed if the path ends in `.gz`."""
-    merged: dict[str, Any] = {}
-    events = []
-    for trace in map(json.loads, traces):
-        fields = trace if isinstance(trace, dict) else {"traceEvents": trace}
-        merged = fields | merged
-        events += fields["traceEvents"]
-    content = json.dumps(merged | {"traceEvents": events}).encode()
+    events = [event for trace in traces for event in trace["traceEvents"]]
+    content = json.dumps(traces[0] | {"traceEvents": events}).encode()
     _write(path, gzip.compress(content, compresslevel=6) if path.suffix == ".gz" else content)
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.core.results import NO_LAYER
@@ -28,28 +27,21 @@ _NO_ARITHMETIC = re.compile(
 
 
 @dataclass(frozen=True)
-class Description:
-    """What is known of an operator besides its cost."""
-
-    scope: Scope
-    op: Span  # a call of it whose inputs were recorded, if there is one
-    packed_macs: Callable[[], int] | None = None
-
-
 class EventMaker:
-    def __init__(self, detail: Detail, on_gpu: bool) -> None:
-        self._detail, self._on_gpu = detail, on_gpu
+    detail: Detail
+    on_gpu: bool
 
-    def describe(self, description: Description) -> Event:
+    def describe(
+        self, scope: Scope, op: Span, packed_macs: Callable[[], int] | None = None
+    ) -> Event:
         """The operator's event, before any cost is known."""
-        scope, op = description.scope, description.op
         flops = uncounted = None
-        if self._detail.flops:
+        if self.detail.flops:
             try:
                 flops = 2 * count_macs(op) or None
             except UncountedError as error:
-                if description.packed_macs is not None and multiplies(op):
-                    flops = 2 * description.packed_macs()
+                if packed_macs is not None and multiplies(op):
+                    flops = 2 * packed_macs()
                 else:
                     uncounted = f"the trace does not tell the sizes that {error} multiplies"
         shapes = _input_shapes(op)
@@ -63,25 +55,24 @@ class EventMaker:
             covers=scope.covers,
             flops=flops,
             uncounted=uncounted,
-            shapes=json.dumps(shapes) if self._detail.shapes and shapes else None,
+            shapes=json.dumps(shapes) if self.detail.shapes and shapes else None,
         )
 
     def measured(self, described: Event, call: Call) -> Iterator[Event]:
         """The conversions that a kernel makes for itself, as a dynamic one does, are set apart."""
         apart = [] if described.role == "conversion" else list(_conversions(call.op))
-        described = dataclasses.replace(described, stack=call.stack)
+        described = replace(described, stack=call.stack)
         yield self._with_cost(described, call.op, apart)
         for op in apart:
-            inner = dataclasses.replace(described, flops=None, uncounted=None, shapes=None)
-            inner = dataclasses.replace(inner, kernel=op.name, role="conversion")
-            yield self._with_cost(inner, op, [])
+            inner = replace(described, kernel=op.name, role="conversion", flops=None, shapes=None)
+            yield self._with_cost(replace(inner, uncounted=None), op, [])
 
     def remainder(self, layer: str, nanoseconds: int, events: Sequence[Event]) -> Event:
         """What is left of a stretch of time: Python, or on a GPU, the device standing idle."""
         whole = nanoseconds / 1e6
         own = max(whole - sum(event.self_ms for event in events), 0.0)
         host = max(whole - sum(event.host_ms or 0.0 for event in events), 0.0)
-        return Event(layer, "", RUNTIME, "other", own, host_ms=host if self._on_gpu else None)
+        return Event(layer, "", RUNTIME, "other", own, host_ms=host if self.on_gpu else None)
 
     def _with_cost(self, event: Event, op: Span, apart: Sequence[Span]) -> Event:
         def own(amount: Callable[[Span], int]) -> int:
@@ -90,11 +81,11 @@ class EventMaker:
         host_ms = own(lambda span: span.host_ns) / 1e6
         device_ms = own(lambda span: sum(part.device_ns for part in span.walk())) / 1e6
         allocated = own(lambda span: sum(part.allocated_bytes for part in span.walk()))
-        return dataclasses.replace(
+        return replace(
             event,
-            self_ms=device_ms if self._on_gpu else host_ms,
-            host_ms=host_ms if self._on_gpu else None,
-            allocated_bytes=allocated if self._detail.memory else None,
+            self_ms=device_ms if self.on_gpu else host_ms,
+            host_ms=host_ms if self.on_gpu else None,
+            allocated_bytes=allocated if self.detail.memory else None,
         )
 
 

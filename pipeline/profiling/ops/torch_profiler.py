@@ -4,31 +4,34 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self, Unpack
 
 import torch
 
 from pipeline.core import configs
-from pipeline.core.results import Result, Row
+from pipeline.core.results import Result
 from pipeline.models.device_names import AUTO
 from pipeline.models.devices import require_torch_device
+from pipeline.models.scopes import Scope
 from pipeline.profiling.actions.base import CommonOptions, Folder, Profiler
 from pipeline.profiling.ops import files
-from pipeline.profiling.ops.events import Detail, Preset
+from pipeline.profiling.ops.events import Detail, Event, Preset, Window
 from pipeline.profiling.ops.merging import Merged, costliest_first
-from pipeline.profiling.ops.torch_loop import LoopRecorder
-from pipeline.profiling.ops.torch_recording import is_profiled_on_gpu
+from pipeline.profiling.ops.torch_events import EventMaker
+from pipeline.profiling.ops.torch_recording import Recording, is_profiled_on_gpu
+from pipeline.profiling.ops.torch_trace import Span, Step, read_steps
+
+NO_ACTION = "<no action>"
 
 
 class _Options(configs.Options):
     preset: Preset
-    shapes: bool | None
-    flops: bool | None
-    memory: bool | None
-    stacks: bool | None
+    overrides: dict[str, bool | None]
     gzip: bool
     device: str
 
@@ -59,15 +62,18 @@ class TorchProfiler(Profiler):
     ) -> None:
         super().__init__(dirpath, filename, **common)
         overrides = {"shapes": shapes, "flops": flops, "memory": memory, "stacks": stacks}
-        given = {"preset": preset, "gzip": gzip, "device": device, **overrides}
+        given = {"preset": preset, "gzip": gzip, "device": device, "overrides": overrides}
         configs.parse(_Options, given, "TorchProfiler")
         self._detail, self._gzip = Detail.of(preset, **overrides), gzip
-        self._recorder = LoopRecorder(self._detail, _is_gpu(device))
-        self._merged = Merged()
-        self._calls: Counter[str] = Counter()
+        self._on_gpu = _is_gpu(device)
+        self._merged, self._calls = Merged(), Counter[str]()
         self._elsewhere: set[str] = set()  # actions that ran in other threads
-        self._files: list[Path] = []
+        self._files: dict[Path, None] = {}
         self._owner: tuple[int, int] | None = None
+        self._recording: Recording | None = None
+        self._step: ExitStack | None = None  # the mark of a step that is being recorded
+        self._step_counts = False  # what follows a loop's last step is usually no step
+        self._open: list[_ActionCall] = []
 
     def __enter__(self) -> Self:
         self._follow_schedule()
@@ -81,8 +87,8 @@ class TorchProfiler(Profiler):
 
     def step(self) -> None:
         if self._is_own_thread():
-            self._recorder.step_counts = True
-            self._recorder.end_step()
+            self._step_counts = True
+            self._end_step()
             if self.schedule is not None and self.schedule.ends_cycle(self.steps):
                 self._end_cycle()
         super().step()
@@ -92,35 +98,27 @@ class TorchProfiler(Profiler):
         """Of the cycles that have ended. Without a schedule, asking ends one."""
         if self.schedule is None and self._owner and self._is_own_thread():
             self._end_cycle()
-            if self._recorder.is_in_action:
+            if self._open:
                 self._follow_schedule()
         merged = self._merged
         summary = {
-            "device": {True: "cuda", False: "cpu", None: None}[self._recorder.on_gpu],
+            "device": {True: "cuda", False: "cpu", None: None}[self._on_gpu],
             "steps": merged.steps,
             "cycles": merged.repeats,
             "reason": None if merged.steps else "no step has been recorded in a finished cycle",
             "files": list(self._files),
         }
-        shapes = [{"action": row.pop("layer"), **row} for row in merged.shape_rows()]
-        return Result(
-            kind=self.kind,
-            summary=summary,
-            tables={
-                "actions": self._action_rows(),
-                "operators": merged.operator_rows(),
-                "shapes": [{k: v for k, v in row.items() if k != "call"} for row in shapes],
-            },
-        )
-
-    def _action_rows(self) -> list[Row]:
-        rows = [
-            {"action": action, "count": self._calls.get(action), **self._merged.figures(tally)}
+        actions = [
+            {"action": action, "count": self._calls.get(action), **merged.figures(tally)}
             | {"reason": tally.uncounted}
-            for (action, _), tally in costliest_first(self._merged.layers)
+            for (action, _), tally in costliest_first(merged.layers)
         ]
         reason = "its calls in other threads are left out: torch's profiler follows one"
-        return rows + [{"action": action, "reason": reason} for action in sorted(self._elsewhere)]
+        actions += [{"action": action, "reason": reason} for action in sorted(self._elsewhere)]
+        shapes = [{"action": row.pop("layer"), **row} for row in merged.shape_rows()]
+        shapes = [{key: it for key, it in row.items() if key != "call"} for row in shapes]
+        tables = {"actions": actions, "operators": merged.operator_rows(), "shapes": shapes}
+        return Result(kind=self.kind, summary=summary, tables=tables)
 
     def _release(self) -> None:
         if not self._is_own_thread():
@@ -142,31 +140,43 @@ class TorchProfiler(Profiler):
         phase = "active" if self.schedule is None else self.schedule.phase(self.steps)
         if phase not in ("warmup", "active") or not self._is_own_thread():
             return
-        self._recorder.warm_up()
-        if phase == "active" and not self._recorder.is_in_step:
-            self._recorder.begin_step(self.steps)
+        self._recording = self._recording or Recording(self._detail, self._on_gpu is not False)
+        if phase == "active" and self._step is None:
+            self._recording.start()
+            self._step, self._step_counts = ExitStack(), self.steps == 0
+            self._step.enter_context(self._recording.mark(f"step {self.steps}"))
+            for call in self._open:
+                call.mark.enter_context(self._recording.mark(call.action))
+
+    def _end_step(self) -> None:
+        """An action that outlasts it is cut here and goes on in the next, so marks nest, and none
+        is open when torch's profiler stops."""
+        for mark in filter(None, (*(call.mark for call in reversed(self._open)), self._step)):
+            mark.close()
+        self._step = None
 
     def _end_cycle(self) -> None:
-        if window := self._recorder.end_cycle():
-            cycle = f"cycle{self._merged.repeats}"
-            self._merged.add(window)
+        self._end_step()
+        recording, self._recording = self._recording, None
+        if recording is None:
+            return
+        if not recording.is_started:
+            recording.discard()
+            return
+        trace = recording.stop()
+        if self._on_gpu is None:
+            self._on_gpu = any(event.get("cat") == "kernel" for event in trace["traceEvents"])
+        if steps := read_steps(trace, self._on_gpu)[: None if self._step_counts else -1]:
             if self.dirpath is not None:
-                path = self._new_file(files.trace_suffix(self._gzip), cycle)
-                files.write_trace(path, [window.trace])
-
-    def _resume(self, call: _ActionCall) -> None:
-        if self._is_own_thread():  # another one may go on with a generator
-            self._follow_schedule()
-            self._recorder.enter(call, call.action)
-
-    def _record(self, call: _ActionCall) -> None:
-        if self._recorder.is_in_step:
-            self._calls[call.action] += 1
-            self._recorder.step_counts |= call.first_step == self.steps
+                path = self._new_file(
+                    files.trace_suffix(self._gzip), f"cycle{self._merged.repeats}"
+                )
+                files.write_trace(path, [trace])
+            maker = EventMaker(self._detail, self._on_gpu)
+            self._merged.add(Window([list(_events(step, maker)) for step in steps], trace))
 
     def _new_file(self, suffix: str, *parts: str) -> Path:
-        path = self.file(suffix, *parts)
-        self._files += [] if path in self._files else [path]
+        self._files[path := self.file(suffix, *parts)] = None
         return path
 
 
@@ -175,15 +185,40 @@ class _ActionCall:
     profiler: TorchProfiler
     action: str
     first_step: int
+    mark: ExitStack = field(default_factory=ExitStack)
 
     def resume(self) -> None:
-        self.profiler._resume(self)
+        profiler = self.profiler
+        if profiler._is_own_thread():  # another one may go on with a generator
+            profiler._follow_schedule()
+            profiler._open.append(self)
+            if profiler._recording and profiler._step:
+                self.mark.enter_context(profiler._recording.mark(self.action))
 
     def pause(self) -> None:
-        self.profiler._recorder.leave(self)
+        if self in self.profiler._open:
+            self.profiler._open.remove(self)
+            self.mark.close()
 
     def record(self) -> None:
-        self.profiler._record(self)
+        if self.profiler._step:
+            self.profiler._calls[self.action] += 1
+            self.profiler._step_counts |= self.first_step == self.profiler.steps
+
+
+def _events(step: Step, maker: EventMaker) -> Iterator[Event]:
+    """Each goes to the innermost action, under `layer`."""
+    inside: dict[Span, list[Event]] = defaultdict(list)
+    names = {mark: mark.name for mark in step.mark.walk()} | {step.mark: NO_ACTION}
+    for call in step.calls:
+        described = maker.describe(Scope(names[call.marks[-1]]), call.op)
+        inside[call.marks[-1]] += maker.measured(described, call)
+    for mark, name in names.items():
+        own = mark.host_ns - sum(child.host_ns for child in mark.children)
+        rest = maker.remainder(name, own, inside[mark])
+        yield from inside[mark]
+        # Nothing waits for the device here, so its idle time has no action.
+        yield replace(rest, self_ms=0.0) if maker.on_gpu else rest
 
 
 def _is_gpu(device: str) -> bool | None:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.profiler import ProfilerActivity, record_function
@@ -63,8 +63,15 @@ class Recording:
             self._profiler.prepare_trace()
         Recording._current = self
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.discard()
+
     def start(self) -> None:
-        self._profiler.start_trace()
+        if not self.is_started:
+            self._profiler.start_trace()
         self.is_started = True
 
     def mark(self, label: Any) -> record_function:
@@ -92,6 +99,5 @@ class Recording:
         """Stop the profiler, unless that has been done."""
         if Recording._current is self:
             Recording._current = None
-            if not self.is_started:  # torch can only stop what it has started
-                self.start()
+            self.start()  # torch can only stop what it has started
             self._profiler.stop_trace()

@@ -14,10 +14,10 @@ from pipeline.core.configs.keywords import checks_keywords
 from pipeline.core.errors import InputError
 from pipeline.models import devices
 from pipeline.models.state import torch_threads
-from pipeline.profiling.timing.cuda import torch_subject
 from pipeline.profiling.timing.figures import Timing
 from pipeline.profiling.timing.rounds import pool_size_for, time_side_by_side
 from pipeline.profiling.timing.settings import Budget, Launch, StreamName, Sync
+from pipeline.profiling.timing.timers import torch_subject
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 

@@ -1,14 +1,24 @@
-"""What is timed, and the clock that it is timed by."""
+"""What is timed, and its clock: the host's, or events on a CUDA stream."""
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import torch
+
+from pipeline.core.errors import InputError, describe
+from pipeline.models import devices
+from pipeline.profiling.timing.settings import Launch, Sync
+
 Call = Callable[[], Any]
+_CALLS_BEFORE_CAPTURE = 3  # libraries choose kernels and take workspaces, which capture forbids
+_HIGH_PRIORITY = -1
 
 
 class Timer:
@@ -49,3 +59,81 @@ class Subject:
     prepare: Callable[[Sequence[Call]], Sequence[Call]] = list
     facts: dict[str, Any] = field(default_factory=dict)  # fields of its Timing
     is_rough: bool = False  # its time is not to be quoted, so a few slow calls will do
+
+
+def torch_subject(calls: Sequence[Call], launch: Launch) -> Subject:
+    """Calls that may return before their device is done."""
+    device = launch.device
+    if not launch.on_cuda:
+        return Subject(calls, Timer(devices.synchronizer(device) if device == "mps" else None))
+    timer = EventTimer(stream_for(launch.stream, device), launch.sync)
+    return Subject(calls, timer, partial(captured, device=device) if launch.replays else list)
+
+
+def stream_for(choice: Any, device: str) -> torch.cuda.Stream:
+    if choice == "default":
+        return torch.cuda.current_stream(device)
+    if isinstance(choice, str):
+        return torch.cuda.Stream(device, _HIGH_PRIORITY if choice == "high_priority" else 0)
+    if choice.device != torch.cuda.current_stream(device).device:
+        raise InputError(f"the stream belongs to {choice.device}, not to {device}")
+    return choice
+
+
+class EventTimer(Timer):
+    name = "cuda_events"
+
+    def __init__(self, stream: torch.cuda.Stream, sync: Sync) -> None:
+        super().__init__(partial(torch.cuda.synchronize, stream.device))
+        self.sync = sync
+        self._stream = stream
+        self._events: list[Any] = []
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+            yield
+
+    def time(self, call: Call, most: int) -> list[float]:
+        count = most if self.sync == "end" else 1
+        while len(self._events) <= count:
+            self._events.append(torch.cuda.Event(enable_timing=True))
+            self._events[-1].record(self._stream)  # an event is only made when first recorded
+        marks = self._events[: count + 1]
+        torch.cuda.synchronize(self._stream.device)  # work queued earlier is not this call's
+        marks[0].record(self._stream)
+        for mark in marks[1:]:
+            call()
+            mark.record(self._stream)
+        torch.cuda.synchronize(self._stream.device)
+        return [start.elapsed_time(end) / 1000 for start, end in itertools.pairwise(marks)]
+
+
+def captured(calls: Sequence[Call], device: str) -> list[Call]:
+    """Each call as the replay of a CUDA graph, which holds its output buffers."""
+    with torch.cuda.device(device):
+        side, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            for _ in range(_CALLS_BEFORE_CAPTURE):
+                calls[0]()
+            return [_Replay(call, side, pool) for call in calls]
+
+
+class _Replay:
+    def __init__(self, call: Call, stream: torch.cuda.Stream, pool: Any) -> None:
+        self._call = call  # keeps the inputs alive, whose addresses the graph holds
+        self._graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(self._graph, pool, stream):
+                self._output = call()
+        except Exception as error:
+            cause = describe(error.__context__ or error)  # ending a broken capture fails too
+            raise InputError(
+                f"it cannot be captured as a CUDA graph, which allows no wait for the GPU such as "
+                f"`.item()`. Set `cuda_graph` to false. {cause}"
+            ) from error
+
+    def __call__(self) -> Any:
+        self._graph.replay()
+        return self._output

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
 import onnx_ir as ir
+import onnxruntime
 
 from pipeline.core import scratch
 from pipeline.data.batch import Batch
@@ -16,22 +21,16 @@ from pipeline.models.layer_graph import Key
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.scopes import Scope
 from pipeline.profiling.memory.peak import Peak, gauge_rise, with_resident
-from pipeline.runtimes.onnxruntime.arena import (
-    CHANGE,
-    IN_USE,
-    MARK,
-    filled_to_its_mark,
-    statistics,
-    tight_arena,
-    use_shared_arena,
-)
+from pipeline.runtimes.onnxruntime.profile import NodeEvent, read_profile
+from pipeline.runtimes.onnxruntime.providers import CPU
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
-from pipeline.runtimes.onnxruntime.running.profile import NodeEvent, read_profile
 from pipeline.runtimes.onnxruntime.sessions import setup_of, start_session
 from pipeline.runtimes.readings import LayerUsage, Usage
 
 _ARENA = "onnxruntime arena"
 _RUNS = 2  # the memory pattern takes its block in the second, beside what the first left behind
+MARK, IN_USE, CHANGE = "mem_in_use_peak", "mem_bytes_in_use", "mem_in_use_delta"
+_GRAIN = 256  # the arena rounds a block up to a multiple of this
 
 
 def memory(model: OnnxModel, batch: Batch, threads: int) -> Usage:
@@ -155,3 +154,61 @@ def _layers(
             row.live_bytes = max(row.live_bytes or 0, int(event.args[IN_USE]) - start)
             row.activation_bytes = mark - start if holder is row else None
     return list(rows.values())
+
+
+@contextmanager
+def tight_arena() -> Iterator[None]:
+    """The default arena counts a block as in use up to twice its size. This one splits it."""
+    arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    place = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
+    exact = onnxruntime.OrtArenaCfg({"arena_extend_strategy": 1, "max_dead_bytes_per_chunk": 1})
+    onnxruntime.create_and_register_allocator(place, exact)
+    try:
+        yield
+    finally:
+        onnxruntime.create_and_register_allocator(place, exact)  # which lets go of the used one
+
+
+def statistics(session: Any) -> list[dict[str, Any]]:
+    """End a session's profiling, for the arguments of each event."""
+    text = Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace")
+    return [event.get("args", {}) for event in json.loads(text)]
+
+
+def use_shared_arena(options: Any) -> None:
+    options.add_session_config_entry("session.use_env_allocators", "1")
+
+
+@contextmanager
+def filled_to_its_mark(folder: Path) -> Iterator[int]:
+    """Lets a run set a new mark. Gives the bytes that it holds in the arena meanwhile.
+
+    Packing a weight needs a temporary copy of it. The mark cannot be reset, so a run that needs
+    less than that copy would be given its size.
+    """
+    session = _filler(folder)
+    _fill(session, 0)
+    levels = (level for level in statistics(session) if MARK in level)
+    gap = next((int(level[MARK]) - int(level[IN_USE]) for level in levels), 0)
+    gap += -gap % _GRAIN
+    held = _fill(session, gap)
+    yield gap
+    del held
+
+
+def _filler(folder: Path) -> Any:
+    model = onnx.parser.parse_model(
+        '<ir_version: 7, opset_import: ["": 13]> filler (int64[1] size) => (uint8[N] block) '
+        "{ block = ConstantOfShape <value = uint8[1] {0}> (size) }"
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.enable_mem_pattern = 1, False
+    options.enable_profiling, options.profile_file_prefix = True, str(folder / "filler")
+    use_shared_arena(options)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=[CPU])
+
+
+def _fill(session: Any, size: int) -> Any:
+    """The block stays in the arena, as it would not if it were made an array."""
+    shape = onnxruntime.OrtValue.ortvalue_from_numpy(np.array([size], dtype=np.int64))
+    return session.run_with_ort_values(None, {"size": shape})

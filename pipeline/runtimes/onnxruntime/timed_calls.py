@@ -15,9 +15,8 @@ from pipeline.core.errors import DeviceAbsentError, InputError, describe
 from pipeline.models import devices
 from pipeline.models.device_names import device_index
 from pipeline.models.onnx.files import OnnxFile
-from pipeline.profiling.timing.cuda import EventTimer, stream_for
 from pipeline.profiling.timing.settings import Launch
-from pipeline.profiling.timing.timers import Call, Subject, Timer
+from pipeline.profiling.timing.timers import Call, EventTimer, Subject, Timer, stream_for
 from pipeline.runtimes.onnxruntime import providers, sessions
 from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 

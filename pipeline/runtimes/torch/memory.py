@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.profiler import record_function
 
 from pipeline.data.batch import Batch
 from pipeline.models.device_names import device_type
@@ -16,11 +19,14 @@ from pipeline.models.graph.model import GraphModel
 from pipeline.models.layer_graph import Key
 from pipeline.models.scopes import Scope
 from pipeline.models.state import torch_threads
+from pipeline.profiling.memory.allocations import record_allocations
+from pipeline.profiling.memory.gauges import Gauge, gauge_of
+from pipeline.profiling.memory.watch import Watch
 from pipeline.runtimes.readings import LayerUsage
 from pipeline.runtimes.torch.holdings import Tally, bytes_of, own_tensors, tensors_in
-from pipeline.runtimes.torch.layer_meters import LayerMeter, layer_meter
 
 TorchModel = EagerModel | GraphModel
+Levels = Mapping[str, tuple[int, int | None]]  # by range: at its end, and the most inside it
 
 
 def weight_bytes(module: nn.Module, device: str) -> int:
@@ -30,61 +36,41 @@ def weight_bytes(module: nn.Module, device: str) -> int:
 
 def layer_memory(model: TorchModel, batch: Batch, threads: int) -> list[LayerUsage]:
     """In running order, and then the modules whose weights nothing reads."""
-    meter = layer_meter(model.device)
-    book = _Book(meter)
-    with model.scoped_call(batch, book.around) as call, torch_threads(threads):
-        call()  # as the warm-up
-        book.start(_held(model.module, model.device))
-        levels = meter.run(call)
-    for key, row in book.rows.items():
-        row.live_bytes, row.activation_bytes = levels.get(_label(key), (None, None))
-    packed = model.packed_bytes() if isinstance(model, EagerModel) else {}
-    return book.finish(packed)
+    meter = FromProfiler() if model.device == "cpu" else FromGauge(gauge_of(model.device))
+    rows: dict[Key, LayerUsage] = {}
+    unread: dict[int, tuple[str, Tensor]] = {}  # each goes to the first layer that reads it
+    tally = Tally()
 
-
-class _Book:
-    """Gives each stored tensor to the first layer that reads it."""
-
-    def __init__(self, meter: LayerMeter) -> None:
-        self._meter = meter
-        self.rows: dict[Key, LayerUsage] = {}
-        self._unread: dict[int, tuple[str, Tensor]] = {}
-        self._tally = Tally()
-
-    def start(self, held: Iterator[tuple[str, Tensor]]) -> None:
-        self.rows, self._unread = {}, {id(tensor): (path, tensor) for path, tensor in held}
-
-    def around(
-        self,
-        scope: Scope,
-        function: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-    ) -> Any:
+    def around(scope: Scope, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if scope.layer is None:
             return function(*args, **kwargs)
         key = Key(scope.layer, scope.call)
-        with self._meter.range(_label(key)):
+        with meter.range(_label(key)):
             result = function(*args, **kwargs)
         if tensors_in(result):
-            row = self.rows.pop(key, None) or LayerUsage(*key, list(scope.covers), scope.op)
-            self.rows[key] = row
-            read = (t for t in tensors_in((args, kwargs)) if self._unread.pop(id(t), None))
-            row.weight_bytes += self._tally.add(read)
+            row = rows[key] = rows.pop(key, None) or LayerUsage(*key, list(scope.covers), scope.op)
+            read = (t for t in tensors_in((args, kwargs)) if unread.pop(id(t), None))
+            row.weight_bytes += tally.add(read)
             row.output_bytes = bytes_of(result)
         return result
 
-    def finish(self, packed: Mapping[str, int]) -> list[LayerUsage]:
-        """A tensor that no call was seen to read goes by the path of its module."""
-        rest = [(path, self._tally.add([tensor])) for path, tensor in self._unread.values()]
-        rest += [(name.rpartition(".")[0], size) for name, size in packed.items()]
-        rows = list(self.rows.values())
-        owners = {layer: row for row in reversed(rows) for layer in row.covers}
-        idle: dict[str, LayerUsage] = {}
-        for path, size in filter(lambda item: item[1], rest):
-            owner = next((owners[p] for p in (path, *ancestors(path)) if p in owners), None)
-            (owner or idle.setdefault(path, LayerUsage(path, covers=[path]))).weight_bytes += size
-        return [*rows, *idle.values()]
+    with model.scoped_call(batch, around) as call, torch_threads(threads):
+        call()  # as the warm-up
+        rows.clear()
+        unread |= {id(t): (path, t) for path, t in _held(model.module, model.device)}
+        levels = meter.run(call)
+    for key, row in rows.items():
+        row.live_bytes, row.activation_bytes = levels.get(_label(key), (None, None))
+    # A tensor that no call was seen to read goes by the path of its module.
+    rest = [(path, tally.add([tensor])) for path, tensor in unread.values()]
+    packed = model.packed_bytes() if isinstance(model, EagerModel) else {}
+    rest += [(name.rpartition(".")[0], size) for name, size in packed.items()]
+    owners = {layer: row for row in reversed(rows.values()) for layer in row.covers}
+    idle: dict[str, LayerUsage] = {}
+    for path, size in filter(lambda item: item[1], rest):
+        owner = next((owners[p] for p in (path, *ancestors(path)) if p in owners), None)
+        (owner or idle.setdefault(path, LayerUsage(path, covers=[path]))).weight_bytes += size
+    return [*rows.values(), *idle.values()]
 
 
 def _label(key: Key) -> str:
@@ -94,3 +80,38 @@ def _label(key: Key) -> str:
 def _held(root: nn.Module, device: str) -> Iterator[tuple[str, Tensor]]:
     for path, module in root.named_modules():
         yield from ((path, t) for t in own_tensors(module) if t.device.type == device_type(device))
+
+
+class FromProfiler:
+    """What one call holds during each named range of it, and as the range ends."""
+
+    range = record_function
+
+    def run(self, call: Callable[[], Any]) -> Levels:
+        ledger = record_allocations(call, "cpu")
+        return ledger.ranges if ledger is not None and ledger.peak_bytes else {}
+
+
+class FromGauge:
+    """The same on a GPU, where the profiler misses releases between operators."""
+
+    def __init__(self, gauge: Gauge) -> None:
+        self._gauge = gauge
+        self._before = 0
+        self._levels: dict[str, tuple[int, int | None]] = {}
+
+    @contextmanager
+    def range(self, name: str) -> Iterator[None]:
+        with Watch(self._gauge) as watch:
+            yield
+        at_end, inside = self._levels.get(name, (0, 0))
+        most = max(inside or 0, watch.peak_bytes - self._before)
+        # Samples would miss the scratch memory of a short layer.
+        known = None if watch.is_sampled or inside is None else most
+        self._levels[name] = max(at_end, watch.end_bytes - self._before), known
+
+    def run(self, call: Callable[[], Any]) -> Levels:
+        gc.collect()  # or garbage from before could be freed in the middle of the call
+        self._before, self._levels = self._gauge.in_use(), {}
+        call()
+        return self._levels

@@ -23,10 +23,10 @@ from pipeline.models.layer_graph import Key
 from pipeline.models.layer_ids import layer_id_of
 from pipeline.models.state import frozen, torch_threads
 from pipeline.profiling.memory.peak import measure_peak
-from pipeline.profiling.timing.cuda import torch_subject
 from pipeline.profiling.timing.figures import Timing
 from pipeline.profiling.timing.rounds import time_side_by_side
 from pipeline.profiling.timing.settings import Budget, Launch
+from pipeline.profiling.timing.timers import torch_subject
 from pipeline.runtimes.parts import NoSuchModuleError, layers_under, require_call, with_helpers
 from pipeline.runtimes.readings import Usage
 from pipeline.runtimes.torch.holdings import bytes_of, tensors_in

@@ -9,11 +9,9 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,7 +24,7 @@ from pipeline.models.devices import synchronizer
 from pipeline.models.scopes import Scope
 from pipeline.models.state import torch_threads
 from pipeline.profiling.ops.events import Detail, Event, Plan, Window
-from pipeline.profiling.ops.torch_events import Description, EventMaker
+from pipeline.profiling.ops.torch_events import EventMaker
 from pipeline.profiling.ops.torch_flops import packed_macs
 from pipeline.profiling.ops.torch_recording import Recording, is_profiled_on_gpu
 from pipeline.profiling.ops.torch_trace import DEVICE_WORK, Call, Step, read_steps
@@ -34,69 +32,53 @@ from pipeline.profiling.ops.torch_trace import DEVICE_WORK, Call, Step, read_ste
 _NO_SCOPE = Scope(None)
 
 
-@dataclass
-class _Marked:
-    """One torch call of the marked run."""
-
-    scope: Scope
-    packed_macs: Callable[[], int] | None = None
-
-
 def profile(model: Model, batch: Batch, plan: Plan) -> list[Window]:
     on_gpu, wait = is_profiled_on_gpu(model.device), synchronizer(model.device)
     with model.backend.timed_call(model, batch, plan.threads) as call:
 
-        def step() -> None:
-            call()
-            wait()
+        def step(count: int = 1) -> None:
+            for _ in range(count):
+                call()
+                wait()
 
         plan = plan.skip(step)
         traces = [_record(step, plan, on_gpu) for _ in range(plan.repeat)]
     maker = EventMaker(plan.detail, on_gpu)
     with torch_threads(plan.threads):
-        described = [maker.describe(each) for each in _describe(model, batch)]
-    return [_window(trace, described, maker, on_gpu) for trace in traces]
+        described = _describe(model, batch, maker)
+    return [_window(trace, described, maker) for trace in traces]
 
 
-def _repeat(step: Callable[[], None], count: int) -> None:
-    for _ in range(count):
-        step()
-
-
-def _record(step: Callable[[], None], plan: Plan, on_gpu: bool) -> dict[str, Any]:
-    _repeat(step, plan.wait)
-    recording = Recording(dataclasses.replace(plan.detail, flops=False), on_gpu)
-    try:
-        _repeat(step, plan.warmup)
+def _record(step: Callable[[int], None], plan: Plan, on_gpu: bool) -> dict[str, Any]:
+    step(plan.wait)
+    with Recording(dataclasses.replace(plan.detail, flops=False), on_gpu) as recording:
+        step(plan.warmup)
         recording.start()
         for number in range(plan.active):
             with recording.mark(f"step {number}"):
-                step()
+                step(1)
         return recording.stop()
-    finally:
-        recording.discard()
 
 
-def _describe(model: Model, batch: Batch) -> list[Description]:
+def _describe(model: Model, batch: Batch, maker: EventMaker) -> list[Event]:
+    packed = {}  # by the number of the mark
+
     def around(scope: Scope, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        marked = _Marked(scope)
-        with recording.mark(marked):
+        number = len(recording.labels)
+        with recording.mark(scope):
             result = function(*args, **kwargs)
-        marked.packed_macs = packed_macs(function, args, result)
+        packed[number] = packed_macs(function, args, result)
         return result
 
-    recording = Recording(Detail(shapes=True), on_gpu=False)
-    try:
+    with Recording(Detail(shapes=True), on_gpu=False) as recording:
         with _uncompiled(), model.scoped_call(batch, around) as call:
             call()  # a first call may fill caches
             recording.start()
-            with recording.mark(_Marked(_NO_SCOPE)):
+            with recording.mark(_NO_SCOPE):
                 call()
         [step] = read_steps(recording.stop(), on_gpu=False)
-    finally:
-        recording.discard()
-    marked = [(recording.labels[call.marks[-1].args["mark"]], call.op) for call in step.calls]
-    return [Description(own.scope, op, own.packed_macs) for own, op in marked]
+    marked = ((call.marks[-1].args["mark"], call.op) for call in step.calls)
+    return [maker.describe(recording.labels[n], op, packed.get(n)) for n, op in marked]
 
 
 def _uncompiled() -> AbstractContextManager[Any]:
@@ -105,10 +87,8 @@ def _uncompiled() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
 
 
-def _window(
-    trace: dict[str, Any], described: Sequence[Event], maker: EventMaker, on_gpu: bool
-) -> Window:
-    window = Window([], b"")
+def _window(trace: dict[str, Any], described: Sequence[Event], maker: EventMaker) -> Window:
+    window, on_gpu = Window([], trace), maker.on_gpu
     for step in read_steps(trace, on_gpu):
         if on_gpu and not any(span.device_ns for call in step.calls for span in call.op.walk()):
             raise InputError(
@@ -123,10 +103,9 @@ def _window(
                     f"it runs other operators when its layers are watched, such as {call.op.name}; "
                     "a compiled or random part does that"
                 )
-            events += maker.measured(known or maker.describe(Description(_NO_SCOPE, call.op)), call)
+            events += maker.measured(known or maker.describe(_NO_SCOPE, call.op), call)
         window.steps.append([*events, maker.remainder(NO_LAYER, step.mark.host_ns, events)])
         trace["traceEvents"] += _layer_track(calls)
-    window.trace = json.dumps(trace).encode()
     return window
 
 

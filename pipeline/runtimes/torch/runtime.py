@@ -22,9 +22,8 @@ from pipeline.models.graph.model import GraphModel
 from pipeline.models.loading import load_model
 from pipeline.models.state import frozen, torch_threads
 from pipeline.profiling.memory.peak import measure_peak
-from pipeline.profiling.timing.cuda import torch_subject
 from pipeline.profiling.timing.settings import Launch
-from pipeline.profiling.timing.timers import Call, Subject
+from pipeline.profiling.timing.timers import Call, Subject, torch_subject
 from pipeline.runtimes.base import NotMeasuredError, Runtime
 from pipeline.runtimes.readings import Kernels, Usage
 from pipeline.runtimes.torch import memory, parts, pickling, profile

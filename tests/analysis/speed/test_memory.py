@@ -11,8 +11,7 @@ from torch import nn
 
 import pipeline
 from pipeline.runtimes.onnxruntime import memory as onnx_usage
-from pipeline.runtimes.onnxruntime.arena import IN_USE, MARK
-from pipeline.runtimes.onnxruntime.memory import run_set_the_mark
+from pipeline.runtimes.onnxruntime.memory import IN_USE, MARK, run_set_the_mark
 from tests import networks, onnx_tools, torch_forms
 from tests.helpers import alarms, assert_unchanged, findings, row, rows, snapshot
 

@@ -5,7 +5,7 @@ import pytest
 from pipeline.models.scopes import Scope
 from pipeline.profiling.ops.events import Detail, Event, Window
 from pipeline.profiling.ops.merging import Merged
-from pipeline.profiling.ops.torch_events import Description, EventMaker
+from pipeline.profiling.ops.torch_events import EventMaker
 from pipeline.profiling.ops.torch_trace import read_steps
 
 
@@ -15,7 +15,7 @@ def step(conv_ms, relu_ms=None):
 
 
 def test_repeats_merge_into_totals_and_an_upper_control_limit():
-    merged = Merged([Window([step(2, 3), step(4)], b""), Window([step(6)], b"")])
+    merged = Merged([Window([step(2, 3), step(4)], {}), Window([step(6)], {})])
 
     conv, relu = merged.layer_rows()
 
@@ -57,7 +57,7 @@ def test_device_time_goes_to_the_operator_that_launched_it_and_the_rest_is_idle(
     maker = EventMaker(Detail(memory=True), on_gpu=True)
     [only] = read_steps({"traceEvents": GPU_TRACE}, on_gpu=True)
 
-    described = ((maker.describe(Description(Scope("a"), c.op)), c) for c in only.calls)
+    described = ((maker.describe(Scope("a"), c.op), c) for c in only.calls)
     events = [event for pair in described for event in maker.measured(*pair)]
     idle = maker.remainder("a", only.mark.host_ns, events)
 
@@ -81,7 +81,7 @@ def test_a_conversion_inside_a_kernel_is_counted_once():
     maker = EventMaker(Detail(), on_gpu=False)
     [call] = read_steps({"traceEvents": trace}, on_gpu=False)[0].calls
 
-    events = maker.measured(maker.describe(Description(Scope("a"), call.op)), call)
+    events = maker.measured(maker.describe(Scope("a"), call.op), call)
 
     assert [(e.role, e.self_ms) for e in events] == [
         ("integer", 1.5),

@@ -19,8 +19,7 @@ from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.profiling.ops.events import Role
 from pipeline.runtimes.onnxruntime.providers import CPU, assigned_nodes
-from pipeline.runtimes.onnxruntime.running.layers import own_layers, served_nodes
-from pipeline.runtimes.onnxruntime.running.origins import find_origins
+from pipeline.runtimes.onnxruntime.running.origins import find_origins, own_layers, served_nodes
 from pipeline.runtimes.onnxruntime.running.roles import read_roles
 from pipeline.runtimes.onnxruntime.running.tags import Tags
 from pipeline.runtimes.onnxruntime.sessions import run_session, setup_of, start_session
