@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from pipeline.analysis.inputs import Models, named_models
+from pipeline.analysis.passes import once
 from pipeline.data.batch import Data
 from pipeline.data.loading import as_data
 from pipeline.models.base import Model
@@ -39,7 +41,9 @@ def _with_common_names(named: Mapping[str, Model], data: Data) -> dict[str, Mode
     for name in sorted(named, key=in_order_of_trust):
         model = named[name]
         if model.names_are_inferred:
-            model = model.named_after(list(done.values()), data.first())
+            others, samples = list(done.values()), (id(data.source), data.indices[0], data.batch_size)
+            naming = partial(model.named_after, others, data.first())
+            model = once((model, *others, samples), naming)
         elif model.name_map:
             layers = (member.layer for member in model.layer_graph(data.first()).members())
             model.name_map.require_keys_among({*layers, *model.weights()})

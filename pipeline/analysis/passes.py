@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -27,6 +28,8 @@ Outputs = dict[Model, dict[str, Tensor]]
 # Beyond these a model is run again, so memory does not grow with the data or the analyses.
 TRACE_BYTES = 1 << 30  # of one batch's layers, held for a later analysis
 OUTPUT_BYTES = 1 << 28  # of outputs, held for a later pass
+
+_MADE: ContextVar[dict[Hashable, Any]] = ContextVar("made")
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,21 +180,31 @@ class Job(Generic[Value]):
 
 def finish(job: Job[Value], others: Sequence[Job[Any]] = ()) -> Value:
     """Makes the passes of one job. The others ride along on those that they need too."""
-    while True:
-        for each in (job, *others):
-            if not (each.pending or each.is_done):
-                each.advance()
-            if job.is_done:
-                return job.result()
-        data, activity = job.pending[0].data, job.pending[0].activity
-        riders = [(it, own) for it in (job, *others) for own in it.pending if own.data == data]
-        with keeping_freed_blocks():
-            _make_pass(data, activity, riders)
+    token = _MADE.set({})
+    try:
+        while True:
+            for each in (job, *others):
+                if not (each.pending or each.is_done):
+                    each.advance()
+                if job.is_done:
+                    return job.result()
+            data, activity = job.pending[0].data, job.pending[0].activity
+            riders = [(it, own) for it in (job, *others) for own in it.pending if own.data == data]
+            with keeping_freed_blocks():
+                _make_pass(data, activity, riders)
+    finally:
+        _MADE.reset(token)
 
 
 def drive(passes: Passes[Value]) -> Value:
     """Runs one analysis, or a part of one, by itself."""
     return finish(Job(passes))
+
+
+def once(key: Hashable, make: Callable[[], Value]) -> Value:
+    """The same object for all the analyses that start together, so that they can share its runs."""
+    made = _MADE.get({})
+    return made[key] if key in made else made.setdefault(key, make())
 
 
 def _make_pass(data: Data, activity: str, riders: list[tuple[Job[Any], Pass]]) -> None:
