@@ -41,7 +41,10 @@ def _with_common_names(named: Mapping[str, Model], data: Data) -> dict[str, Mode
     for name in sorted(named, key=in_order_of_trust):
         model = named[name]
         if model.names_are_inferred:
-            others, samples = list(done.values()), (id(data.source), data.indices[0], data.batch_size)
+            others, samples = (
+                list(done.values()),
+                (id(data.source), data.indices[0], data.batch_size),
+            )
             naming = partial(model.named_after, others, data.first())
             model = once((model, *others, samples), naming)
         elif model.name_map:

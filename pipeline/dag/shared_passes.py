@@ -58,6 +58,9 @@ class SharedPasses:
 
     def _turns(self, stage_id: str) -> Callable[[], AbstractContextManager[None]]:
         """A stage has its own random generators and its own clock, whoever else runs."""
+        import numpy as np
+        import torch
+
         from pipeline.stages.seeding import seed_everything, stage_seed
 
         states: list[Any] = []
@@ -66,31 +69,17 @@ class SharedPasses:
         def turn() -> Iterator[None]:
             start = time.perf_counter()
             if states:
-                _restore(*states)
+                random.setstate(states[0])
+                np.random.set_state(states[1])
+                torch.set_rng_state(states[2])
             else:
                 seed_everything(stage_seed(self._experiment.settings.seed, stage_id))
             try:
                 yield
             finally:
-                states[:] = _generator_states()
+                states[:] = random.getstate(), np.random.get_state(), torch.get_rng_state()
                 seconds = time.perf_counter() - start
                 self.seconds[stage_id] += seconds
                 self.seconds[self._running] -= seconds
 
         return turn
-
-
-def _generator_states() -> tuple[Any, ...]:
-    import numpy as np
-    import torch
-
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def _restore(of_python: Any, of_numpy: Any, of_torch: Any) -> None:
-    import numpy as np
-    import torch
-
-    random.setstate(of_python)
-    np.random.set_state(of_numpy)
-    torch.set_rng_state(of_torch)

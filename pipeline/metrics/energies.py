@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +16,17 @@ _ONES = np.ones((ROW, 1), np.float32)
 
 
 class Sums(NamedTuple):
-    elements: int
-    reference_energy: float
-    candidate_energy: float
-    product: float
-    squared_error: float
-    absolute_error: float
-    largest_error: float
+    elements: int = 0
+    reference_energy: float = 0.0
+    candidate_energy: float = 0.0
+    product: float = 0.0
+    squared_error: float = 0.0
+    absolute_error: float = 0.0
+    largest_error: float = 0.0
+
+    def joined(self, other: Sums) -> Sums:
+        totals = map(operator.add, self[:-1], other[:-1])
+        return Sums._make([*totals, max(self.largest_error, other.largest_error)])
 
 
 def exact_sums(reference: Tensor, candidate: Tensor) -> Sums:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -31,16 +31,14 @@ class ErrorSums:
     """Positions that are not finite on both sides are counted, and left out of every figure.
     So is a mask left out, which each number type writes in its own way."""
 
-    count: int = 0
     nonfinite: int = 0
     nonfinite_one_sided: int = 0
     mismatches: int | None = None  # set for integer tensors, which are compared for equality
-    _reference_energy: float = 0.0
-    _candidate_energy: float = 0.0
-    _product: float = 0.0
-    _squared_error: float = 0.0
-    _absolute_error: float = 0.0
-    _largest_error: float = 0.0
+    _sums: Sums = field(default_factory=Sums)
+
+    @property
+    def count(self) -> int:
+        return self._sums.elements
 
     def add(self, reference: Tensor, candidate: Tensor) -> None:
         if not reference.numel():
@@ -52,21 +50,17 @@ class ErrorSums:
         one, other = reference.reshape(-1), candidate.reshape(-1)
         in_rows = len(one) - len(one) % ROW if len(one) >= _LARGE else 0
         for start in range(0, in_rows, CHUNK):
-            piece = slice(start, min(start + CHUNK, in_rows))
-            self._take(
-                quick_sums(one[piece], other[piece]) or self._exact(one[piece], other[piece])
-            )
+            pair = [side[start : min(start + CHUNK, in_rows)] for side in (one, other)]
+            self._sums = self._sums.joined(quick_sums(*pair) or self._exact(*pair))
         if in_rows < len(one):
-            self._take(self._exact(one[in_rows:], other[in_rows:]))
+            self._sums = self._sums.joined(self._exact(one[in_rows:], other[in_rows:]))
 
     def merge(self, other: ErrorSums) -> None:
         self.nonfinite += other.nonfinite
         self.nonfinite_one_sided += other.nonfinite_one_sided
         if other.mismatches is not None:
             self.mismatches = (self.mismatches or 0) + other.mismatches
-        energies = other._reference_energy, other._candidate_energy, other._product
-        errors = other._squared_error, other._absolute_error, other._largest_error
-        self._take(Sums(other.count, *energies, *errors))
+        self._sums = self._sums.joined(other._sums)
 
     def _exact(self, reference: Tensor, candidate: Tensor) -> Sums:
         reference, candidate = reference.double(), candidate.double()
@@ -83,64 +77,59 @@ class ErrorSums:
         self.nonfinite_one_sided += int((~finite & ~alike).sum())
         return exact_sums(reference[finite & ~masked], candidate[finite & ~masked])
 
-    def _take(self, sums: Sums) -> None:
-        self.count += sums.elements
-        self._reference_energy += sums.reference_energy
-        self._candidate_energy += sums.candidate_energy
-        self._product += sums.product
-        self._squared_error += sums.squared_error
-        self._absolute_error += sums.absolute_error
-        self._largest_error = max(self._largest_error, sums.largest_error)
-
     @property
     def state(self) -> State:
         if self.nonfinite_one_sided:
             return "nonfinite"
         if not self.count:
             return "not_measured"
-        if self._largest_error == 0 and not self.mismatches:
+        if self._sums.largest_error == 0 and not self.mismatches:
             return "identical"
-        return "zero_reference" if self._reference_energy == 0 and self.mismatches is None else "ok"
+        is_zero = self._sums.reference_energy == 0 and self.mismatches is None
+        return "zero_reference" if is_zero else "ok"
 
     @property
     def cosine(self) -> float | None:
-        norms = math.sqrt(self._reference_energy) * math.sqrt(self._candidate_energy)
+        sums = self._sums
+        norms = math.sqrt(sums.reference_energy) * math.sqrt(sums.candidate_energy)
         if not norms or self.mismatches is not None:
             return None
-        return 1.0 if self._largest_error == 0 else max(-1.0, min(1.0, self._product / norms))
+        return 1.0 if sums.largest_error == 0 else max(-1.0, min(1.0, sums.product / norms))
 
     @property
     def sqnr_db(self) -> float | None:
-        if not (self._reference_energy and self._squared_error) or self.mismatches is not None:
+        signal, error = self._sums.reference_energy, self._sums.squared_error
+        if not (signal and error) or self.mismatches is not None:
             return None
-        return 10 * (math.log10(self._reference_energy) - math.log10(self._squared_error))
+        return 10 * (math.log10(signal) - math.log10(error))
 
     @property
     def noise(self) -> float:
         """The squared error over the reference's energy; for integers, the share that differs."""
-        if self.nonfinite_one_sided or (self._squared_error and not self._reference_energy):
+        signal, error = self._sums.reference_energy, self._sums.squared_error
+        if self.nonfinite_one_sided or (error and not signal):
             return math.inf
         if self.mismatches is not None:
             return self.mismatches / max(self.count, 1)
-        return self._squared_error and self._squared_error / self._reference_energy
+        return error and error / signal
 
     @property
     def mse(self) -> float | None:
-        return self._squared_error / self.count if self.count else None
+        return self._sums.squared_error / self.count if self.count else None
 
     @property
     def l1(self) -> float | None:
-        return self._absolute_error / self.count if self.count else None
+        return self._sums.absolute_error / self.count if self.count else None
 
     @property
     def max_abs_error(self) -> float | None:
-        return self._largest_error if self.count else None
+        return self._sums.largest_error if self.count else None
 
     def max_steps(self, scale: float | None) -> float | None:
-        return self._largest_error / scale if scale and self.count else None
+        return self._sums.largest_error / scale if scale and self.count else None
 
     def rms_steps(self, scale: float | None) -> float | None:
-        return math.sqrt(self._squared_error / self.count) / scale if scale and self.count else None
+        return math.sqrt(self.mse) / scale if scale and self.mse is not None else None
 
     def figures(self) -> dict[str, Any]:
         names = ("state", "cosine", "mse", "l1", "sqnr_db", "max_abs_error", "nonfinite")

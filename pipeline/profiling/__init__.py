@@ -12,12 +12,11 @@ from pipeline.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from pipeline.profiling.actions.allocations import MemrayProfiler
-    from pipeline.profiling.actions.base import Profiler
+    from pipeline.profiling.actions.base import NoOpProfiler, Profiler
     from pipeline.profiling.actions.calls import Measurement
     from pipeline.profiling.actions.cpu_memory import CpuMemoryProfiler
     from pipeline.profiling.actions.durations import DurationProfiler
     from pipeline.profiling.actions.gpu_memory import GpuMemoryProfiler
-    from pipeline.profiling.actions.no_op import NoOpProfiler
     from pipeline.profiling.actions.schedule import Schedule
     from pipeline.profiling.memory.peak import Peak, peak_memory
     from pipeline.profiling.ops.torch_profiler import TorchProfiler
@@ -47,7 +46,7 @@ _HOMES = {
     "GpuMemoryProfiler": "actions.gpu_memory",
     "Measurement": "actions.calls",
     "MemrayProfiler": "actions.allocations",
-    "NoOpProfiler": "actions.no_op",
+    "NoOpProfiler": "actions.base",
     "Peak": "memory.peak",
     "Profiler": "actions.base",
     "Schedule": "actions.schedule",

@@ -43,3 +43,15 @@ def test_rounding_by_channel_is_torchs_own(scale_type, dtype, end, zero_point):
         assert quick_form(op) is not op
         assert found.dtype == x.dtype
         assert torch.equal(found, x)
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 9, 8), (5, 9, 8), (2, 1, 9, 8)])
+def test_max_pooling_is_torchs_own(shape):
+    op, x = torch.ops.aten.max_pool2d.default, torch.randn(shape)
+    x[..., 0, 0] = torch.nan
+    arguments = x, [3, 3], [2, 2], [1, 1]
+
+    found = quick_form(op)(*arguments)
+
+    assert found.is_contiguous()
+    torch.testing.assert_close(found, op(*arguments), rtol=0, atol=0, equal_nan=True)

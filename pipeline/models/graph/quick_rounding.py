@@ -1,4 +1,4 @@
-"""torch's quantize and dequantize, bit for bit, without their temporary tensors."""
+"""Quicker forms of torch's quantize, dequantize and max pool, which give the same bit for bit."""
 
 from __future__ import annotations
 
@@ -49,7 +49,16 @@ def _dequantize_channels(
     return x.to(scale.dtype, copy=True).mul_(along(scale, x, axis)).to(out_dtype or torch.float32)
 
 
+def _max_pool(x: Tensor, *arguments: Any) -> Tensor:
+    """Only with the channels last is torch's kernel vectorised, which pays for two copies."""
+    if not (x.ndim == 4 and x.is_cpu and x.is_contiguous()):
+        return torch.max_pool2d(x, *arguments)
+    pooled = torch.max_pool2d(x.contiguous(memory_format=torch.channels_last), *arguments)
+    return pooled.contiguous()
+
+
 _QUICK: dict[str, Callable[..., Any]] = {
+    "aten.max_pool2d.default": _max_pool,
     "quantized_decomposed.quantize_per_tensor.default": _quantize,
     "quantized_decomposed.dequantize_per_tensor.default": _dequantize,
     "quantized_decomposed.quantize_per_channel.default": _quantize_channels,

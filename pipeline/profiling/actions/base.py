@@ -206,3 +206,21 @@ class Profiler(abc.ABC):
             self.step()
         elif self._step_on is not None and not self.steps:
             self._before_first_step.add(action)
+
+
+class NoOpProfiler(Profiler):
+    """Records and writes nothing, but refuses the same mistakes as the others."""
+
+    kind = "no_op"
+
+    def measure(self, action: str) -> None:
+        return None
+
+    def result(self) -> Result:
+        return Result(kind=self.kind)
+
+    def summary(self) -> str:
+        return ""
+
+    def describe(self) -> None:
+        return None

@@ -4,19 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import (
-    Callable,
-    Hashable,
-    Iterable,
-    Iterator,
-    Sequence,
-    Sized,
-)
+from collections import abc
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence, Sized
 from typing import Any, Generic, TypeVar, cast
 
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.profiling.actions.calls import Call, strand
-from pipeline.profiling.actions.functions import wrapper_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Item = TypeVar("Item")
@@ -59,7 +52,7 @@ class Action:
         if not callable(function):
             raise InputError(f"only a function can be decorated, not a {type(function).__name__}")
         name = self._name or getattr(function, "__qualname__", type(function).__name__)
-        wrapper = wrapper_of(
+        wrapper = _wrapper_of(
             function, functools.partial(self._new_call, name.split("<locals>.")[-1])
         )
         # A callable object's attributes are its state, which a copy would not follow.
@@ -130,3 +123,80 @@ def _method(owner: type, name: str) -> Any:
 def _is_method(member: Any) -> bool:
     binds = callable(member) and hasattr(type(member), "__get__")
     return binds or isinstance(member, classmethod)
+
+
+def _wrapper_of(function: Callable[..., Any], new_call: Callable[[], Call]) -> Callable[..., Any]:
+    """Follows a function through its real work, which for a generator or coroutine comes later.
+
+    It is of the same sort, since frameworks ask `inspect` which sort they were given.
+    """
+    hides_generator = inspect.isgeneratorfunction(inspect.unwrap(function))
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        call = new_call()
+        try:
+            with call:
+                value = function(*args, **kwargs)
+        except BaseException:
+            call.finish()
+            raise
+        # Another decorator, or an object's `__call__`, can hide the sort of function.
+        if inspect.iscoroutine(value):
+            return _awaited(value, call)
+        if hides_generator and inspect.isgenerator(value):
+            return _iterated(value, call)
+        call.finish()
+        return value
+
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await _awaited(function(*args, **kwargs), new_call())
+
+    def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        return (yield from _iterated(function(*args, **kwargs), new_call()))
+
+    async def async_generator(*args: Any, **kwargs: Any) -> abc.AsyncGenerator[Any, Any]:
+        inner, call = function(*args, **kwargs), new_call()
+        advance, given = inner.asend, None
+        try:
+            while True:
+                with call:
+                    made = [await advance(given)]
+                try:
+                    advance, given = inner.asend, (yield made.pop())
+                except BaseException as thrown:
+                    advance, given = inner.athrow, thrown
+        except StopAsyncIteration:
+            return
+        finally:
+            call.finish()
+
+    if inspect.isasyncgenfunction(function):
+        return async_generator
+    if inspect.isgeneratorfunction(function):
+        return generator
+    return coroutine if inspect.iscoroutinefunction(function) else plain
+
+
+async def _awaited(inner: abc.Awaitable[Any], call: Call) -> Any:
+    try:
+        with call:
+            return await inner
+    finally:
+        call.finish()
+
+
+def _iterated(inner: Generator[Any, Any, Any], call: Call) -> Generator[Any, Any, Any]:
+    advance: Callable[[Any], Any] = inner.send
+    given = None
+    try:
+        while True:
+            with call:
+                made = [advance(given)]
+            try:
+                advance, given = inner.send, (yield made.pop())  # popped, so as not to hold it
+            except BaseException as thrown:  # `close` throws too
+                advance, given = inner.throw, thrown
+    except StopIteration as end:
+        return end.value
+    finally:
+        call.finish()
