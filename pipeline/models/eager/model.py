@@ -254,7 +254,8 @@ class EagerModel(Model):
         inputs = [(t.shape, t.dtype, zlib.crc32(raw_bytes(t))) for t in batch.inputs]
         asked = [batch.names, inputs, self._source_paths, self._rounds, self.device]
         if self._recorded is None or self._recorded[0] != (asked, state_summary(self.module)):
-            found = self._record_anew(batch, keeps_values)
+            with torch.random.fork_rng([]):  # or later draws would depend on whether it was kept
+                found = self._record_anew(batch, keeps_values)
             self._recorded = (asked, state_summary(self.module)), found
         return self._recorded[1]
 
