@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.machinery import PathFinder
 from typing import Any
 
@@ -103,7 +104,7 @@ def as_callable(reference: Reference) -> Callable[..., Any]:
         return build(reference)
     if isinstance(reference, Mapping):
         arguments = {key: _argument(item) for key, item in reference.items() if key != "_target_"}
-        return lambda *values: function(*values, **arguments)
+        return partial(function, **arguments)
     return function
 
 

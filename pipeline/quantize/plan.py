@@ -124,24 +124,13 @@ def quantized_tensors(sim: QuantSim) -> list[QuantizedTensor]:
         first, names = switches[0], [switch.name for switch in switches]
         consumers = tuple(op for name in names for op in sim.consumers(name))
         writer = writers.get(first.members[-1].key) if first.by_writer else None
-        can_equalize = (
-            all(switch.qparams for switch in switches)
-            and all(_only_pools_follow(sim, name) for name in names)
-            and _take_factors(sim, consumers)
-            and (not first.by_writer or _gives_factors(sim, writer, first.name, consumers))
+        can_equalize = all(
+            it.qparams and _can_equalize(sim, it.name, consumers, first.by_writer, writer)
+            for it in switches
         )
         readers = frozenset(op.key for op in consumers if (op.writes[0], op.key) not in inner)
-        found.append(
-            QuantizedTensor(
-                first.name,
-                consumers,
-                first.by_writer,
-                writer,
-                can_equalize,
-                readers,
-                tuple(switches),
-            )
-        )
+        facts = first.name, consumers, first.by_writer, writer, can_equalize, readers
+        found.append(QuantizedTensor(*facts, switches=tuple(switches)))
     return found
 
 
@@ -187,14 +176,7 @@ def _quantizer(
     readers = [claim for claim in claims if not claim.writes]
     consumers = tuple(claim.op for claim in readers)
     writer = next((claim.op for claim in claims if claim.writes), None)
-    can_equalize = _take_factors(sim, consumers) and (
-        writer is None
-        or (
-            _gives_factors(sim, writer, name, consumers)
-            and _only_pools_follow(sim, name)
-            and set(sim.consumers(name)) == set(consumers)
-        )
-    )
+    can_equalize = _can_equalize(sim, name, consumers, writer is not None, writer)
     tensor = QuantizedTensor(
         name,
         consumers,
@@ -209,27 +191,30 @@ def _quantizer(
     return tensor, options.model_copy(update={"equalize": strength})
 
 
-def _take_factors(sim: QuantSim, ops: Sequence[Op]) -> bool:
-    """Whether all are convs or linears with one channel axis, and weights of their own."""
-    if not all(op.product and sim.has_own_weights(op) for op in ops):
+def _can_equalize(
+    sim: QuantSim, name: Name, readers: Sequence[Op], by_writer: bool, writer: Op | None
+) -> bool:
+    """The readers must be convs or linears with one channel axis and weights of their own. The
+    factors go into a multiplication or, where the tensor is rounded as it is written, into the
+    weights of such a layer. From there they pass a ReLU and max pools, but not a ReLU6."""
+    layers = [*readers, writer] if by_writer else readers
+    axes = {op.product.channel_axis if op and op.product else None for op in layers}
+    if not readers or len(axes) > 1 or None in axes:
         return False
-    return len({op.as_product.channel_axis for op in ops}) == 1
-
-
-def _gives_factors(sim: QuantSim, writer: Op | None, name: Name, readers: Sequence[Op]) -> bool:
-    """Whether scaling its weights scales the tensor. A factor passes a ReLU, but not a ReLU6."""
-    if writer is None or name in sim.outputs.values() or not _take_factors(sim, [writer, *readers]):
+    if not all(map(sim.has_own_weights, filter(None, layers))):
         return False
-    return Kind.RELU6 not in (sim.writers[name].kind, writer.members[-1].kind)
+    if writer is None:  # a reshape in between would move the channels
+        moves = (sim.writers.get(sim.input_of(op)) for op in readers if sim.input_of(op) != name)
+        return all(op.is_max_pool for op in moves if op and op.keeps_scale)
+    is_clipped = Kind.RELU6 in (sim.writers[name].kind, writer.members[-1].kind)
+    return not is_clipped and _reaches_only(sim, name, readers)
 
 
-def _only_pools_follow(sim: QuantSim, name: Name) -> bool:
-    moves = [op for op in sim.readers[name] if op.keeps_scale]
-    return all(
-        op.is_max_pool
-        and op.writes[0] not in sim.outputs.values()
-        and _only_pools_follow(sim, op.writes[0])
-        for op in moves
+def _reaches_only(sim: QuantSim, name: Name, readers: Sequence[Op]) -> bool:
+    """Whether only these read the value, as it is or after max pools."""
+    others = (op for op in sim.readers[name] if op not in readers and not op.reads_shape_only)
+    return name not in sim.outputs.values() and all(
+        op.is_max_pool and _reaches_only(sim, op.writes[0], readers) for op in others
     )
 
 

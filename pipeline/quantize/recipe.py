@@ -22,8 +22,8 @@ class Activations(Options):
     )
     calibration: Literal["minmax", "percentile", "histogram"] = Field(
         "minmax",
-        description="`percentile` reads the data twice; `histogram` is torchao's search for a "
-        "range with less squared error. All skip NaN and infinities",
+        description="`histogram` is torchao's search for a range with less squared error. It and "
+        "`percentile` read the data twice. All skip NaN and infinities",
     )
     percentile: float = Field(
         99.99,

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat
 
-from pipeline.core import progress
+from pipeline.core import plugins, progress
 from pipeline.core.results import Finding, Result
 from pipeline.models.runtime_names import runtime_of
 from pipeline.quantize.recipe import Recipe
@@ -23,7 +23,19 @@ if TYPE_CHECKING:
 
 _WORSE_LOSS = 1.1  # QAT's loss is scored on a few batches, so it may rise a little by chance
 
-_RecipeOption = Annotated[Recipe, Field(description="How to quantize: see [Recipe](#recipe)")]
+
+def _with_known_algorithms(recipe: Recipe) -> Recipe:
+    """Not a check of Recipe itself, since a stored one must open without its algorithms."""
+    for algorithm in recipe.algorithms:
+        plugins.require_module(algorithm)
+    return recipe
+
+
+_RecipeOption = Annotated[
+    Recipe,
+    AfterValidator(_with_known_algorithms),
+    Field(description="How to quantize: see [Recipe](#recipe)"),
+]
 
 
 class Maker(Stage):

@@ -2,6 +2,8 @@
 
 import torch
 
+from pipeline.models.quant_params import QuantParams
+
 
 class MeanSquare:
     def __init__(self):
@@ -23,3 +25,8 @@ def round_down(encodings, statistics):
     for layer in encodings.layers.values():
         scale, _ = layer.qparams.broadcast(layer.weight)
         layer.rounded = torch.floor(layer.weight / scale) * scale
+
+
+def four_bit_blocks(encodings, statistics):
+    for layer in encodings.layers.values():
+        layer.qparams = QuantParams.of("int4", axis=1, block_size=2).fit(layer.weight)

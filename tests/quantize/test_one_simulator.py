@@ -182,3 +182,18 @@ def test_an_algorithm_that_does_not_exist_is_refused_before_the_data_is_read(cal
         calibrator.calibrate(Recipe(algorithms=[f"{OWN}.round_dwn"]))
 
     assert passes == []
+
+
+def test_an_algorithm_from_outside_shares_the_pass(with_own_algorithms, passes):
+    module, data, calib = with_own_algorithms
+
+    faults.quantized(module, data, algorithms=calib.provenance.recipe["algorithms"])
+
+    assert [activity for _, activity in passes].count("calibrating") == 1
+
+
+def test_parameters_that_a_graph_cannot_hold_are_refused():
+    module = nn.Sequential(nn.Linear(4, 2, bias=False))
+
+    with pytest.raises(pipeline.InputError, match="int4 per block"):
+        faults.quantized(module, torch.randn(4, 4), algorithms=[f"{OWN}.four_bit_blocks"])

@@ -51,7 +51,7 @@ def round_biases(encodings: Encodings, statistics: Statistics) -> None:
         assert given.scale is not None and layer.qparams.scale is not None
         if given.bits <= 8:
             scale = (given.scale.float() * layer.qparams.scale.float()).flatten()
-            axis = None if layer.qparams.axis is None else -1
+            axis = None if layer.qparams.axis is None else 0
             layer.bias_qparams = QuantParams.of("int32", scale=scale, axis=axis, symmetric=True)
 
 

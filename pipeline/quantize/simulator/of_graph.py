@@ -127,7 +127,7 @@ def _op(node: Node, constants: set[Node], names: _Names, is_channels_last: bool)
         members=layer_id.members if layer_id else (),
         kind=kind,
         operands=operands,
-        product=operands and _product(node, kind, operands),
+        product=_product(node, kind, operands) if operands else None,
         is_float32=_is_float32(node),
         keeps_scale=name in _SCALE_KEEPING,
         is_max_pool=name.startswith("max_pool"),

@@ -143,7 +143,7 @@ def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool) -> Op:
         members=nodes.layer_id_of(node).members if has_layer else (),
         kind=_kind(node),
         operands=operands,
-        product=operands and _product(node, operands),
+        product=_product(node, operands) if operands else None,
         is_float32=node.outputs[0].dtype in (None, ir.DataType.FLOAT),
         keeps_scale=node.op_type in _SCALE_KEEPING
         or (node.op_type, len(node.inputs)) == ("Sum", 1),

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from pipeline.core.errors import InputError
 from pipeline.models.graph import nodes
 from pipeline.models.graph.quantizers import quantizer_ops
 from pipeline.models.quant_params import QuantParams
@@ -20,6 +21,8 @@ from pipeline.models.rescaling import Rescaling, Slot, pack
 from pipeline.quantize.encodings import ActivationEncoding, Encodings, LayerEncoding
 from pipeline.quantize.plan import QuantizedTensor
 from pipeline.quantize.simulator.parts import Op, QuantSim
+
+_TYPES = "uint8", "int8", "uint16", "int16", "int32"
 
 
 def to_pt2e(encodings: Encodings) -> tuple[GraphModule, list[Rescaling]]:
@@ -124,7 +127,11 @@ class _Writer:
     ) -> None:
         """Each reader gets a dequantize of its own, which back ends fuse with it."""
         place = place or readers[0]
-        assert qparams.scale is not None
+        if qparams.scale is None or qparams.block_size or qparams.dtype not in _TYPES:
+            raise InputError(
+                f"an algorithm asks for {qparams.dtype} per {qparams.granularity}. A PT2E graph "
+                f"needs fixed scales per tensor or channel, and one of {', '.join(_TYPES)}."
+            )
         zero_point = qparams.zero_point
         if zero_point is None:
             zero_point = torch.zeros_like(qparams.scale, dtype=torch.int32)
@@ -135,7 +142,7 @@ class _Writer:
                 nodes.store(self.module, place, f"{name}_{self._scales}", part, trains=False)
                 for name, part in parts.items()
             ]
-            given, self._scales = (*stored, max(qparams.axis, 0)), self._scales + 1
+            given, self._scales = (*stored, qparams.axis), self._scales + 1
         given += (qparams.low, qparams.high, getattr(torch, qparams.dtype))
         quantize, dequantize = quantizer_ops(per_channel=qparams.axis is not None)
         with self._graph.inserting_before(place):
