@@ -203,9 +203,8 @@ def _can_equalize(
         return False
     if not all(map(sim.has_own_weights, filter(None, layers))):
         return False
-    if writer is None:  # a reshape in between would move the channels
-        moves = (sim.writers.get(sim.input_of(op)) for op in readers if sim.input_of(op) != name)
-        return all(op.is_max_pool for op in moves if op and op.keeps_scale)
+    if writer is None:
+        return all(name in op.reads for op in readers) or _reaches_only(sim, name, readers)
     is_clipped = Kind.RELU6 in (sim.writers[name].kind, writer.members[-1].kind)
     return not is_clipped and _reaches_only(sim, name, readers)
 

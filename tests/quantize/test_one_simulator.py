@@ -61,7 +61,6 @@ def test_a_recipe_simulated_on_a_float_graph_is_the_model_that_it_makes(
     assert_same_model(simulated(own.sim, changes, batch), expected, forms.fused.run(batch)[""])
 
 
-@pytest.mark.slow
 def test_an_onnx_matmul_has_its_bias_corrected_and_its_input_equalised():
     module = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 3))
     data = pipeline.load_data(torch.rand(32, 5, 6) + 1)

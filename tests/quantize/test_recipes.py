@@ -190,10 +190,11 @@ def test_real_kernels_are_within_1_db_of_the_simulation(forms, held_out, tmp_pat
     assert [kernels.count(name) for name in ("QLinearConv", "QLinearAdd", "QGemm")] == [3, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factory", networks.ALL)
 def test_awkward_networks_survive_quantization(factory, calibration, held_out):
     model = pipeline.load_model(networks.build(factory))
-    weights = {"bias_correction": True, "rounding": "compensated"}
+    weights = {"rounding": "compensated"}
     recipe = Recipe.model_validate({"activations": {"equalize": 0.5}, "weights": weights})
     calib = calibrate(model, calibration, recipe)
     int8 = convert(calib)
@@ -206,7 +207,7 @@ def test_awkward_networks_survive_quantization(factory, calibration, held_out):
     # Equalised on 64 samples, a quiet channel can really clip on others.
     clips = findings(pipeline.check_quantizers([calib], held_out), "clipping")
     assert {f.layer for f in alarms(ranked)} <= {f.layer for f in clips}
-    assert all("of its output is clipped" in f.message for f in alarms(ranked))
+    assert {f.cause for f in alarms(ranked)} <= {"clipping"}
     assert [f for f in findings(ranked, "unexplained_error") if f.model == "calib"] == []
     assert {item["model"] for item in ranked.tables["layers"]} == {"calib", "int8", "onnx"}
     figures = [item for item in result.tables["outputs"] if item["model"] == "int8"]

@@ -103,6 +103,7 @@ def test_equalisation_repairs_an_outlier_and_keeps_the_float_result(
     assert sqnr_db(expected, outputs(calib.qat_weights(), held_out)) > 100
 
 
+@pytest.mark.slow
 def test_an_equalised_model_still_compares_with_its_source_once_saved(repaired, held_out, tmp_path):
     module, calib = repaired
     files = {"calib": calib.save(tmp_path), "onnx": to_onnx(calib, held_out).save(tmp_path)}

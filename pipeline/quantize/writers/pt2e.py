@@ -96,7 +96,9 @@ class _Writer:
         if own.factors is not None:
             name = f"equalization_{readers[0].name}"
             factors = nodes.store(self.module, readers[0], name, own.factors, trains=False)
+            example = node.meta["val"]  # the layer graph follows only nodes that have one
             node = self._combine(torch.ops.aten.mul.Tensor, node, factors, readers)
+            node.meta["val"] = example
         self._round(node, own.qparams, readers)
 
     def _replace(self, layer: Node, old: Node, value: Tensor) -> Node:
