@@ -206,8 +206,8 @@ CATALOGUE = {
     "device_absent": Entry("A device is absent", "warning", "A device is not there"),
     "not_measured": Entry(
         "A figure was not measured",
-        "warning",
-        "`memory` or `profile_module` has no figure for a row",
+        "warning; info when the runtime has no way to measure it",
+        "`memory`, `profile_ops` or `profile_module` has no figure for a row",
     ),
     "shared_host": Entry(
         "Another run disturbed a timing",

@@ -29,6 +29,7 @@ PRINTS = {
         rf"^float 1.0 None\nint8 {NUMBER} [2-5]\d\.\d+\n$",
         r"'met': True.*'integer_kernels': 2",
     ],
+    "runtimes": [r"^onnxruntime 1.0\nreference 1.0\n$"],
     "sensitivity": [r"^(\S+ \w+ .*\n)+$"],
     "timing": [rf"^{NUMBER} {NUMBER} \d+\n{NUMBER} (faster|slower|same)\n$"],
     "torch-models": [r"^head.fc [3-6]\d\.\d+\n$"],

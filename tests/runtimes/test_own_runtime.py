@@ -76,7 +76,7 @@ def test_what_it_cannot_measure_is_null_with_the_reason(models):
 
     assert (memory["peak_bytes"], "reference" in memory["reason"]) == (None, True)
     assert (profile.tables["layers"], row(profile, "not_profiled")["model"]) == ([], "own")
-    assert [finding.code for finding in profile.findings] == ["not_measured"]
+    assert [(it.code, it.severity) for it in profile.findings] == [("not_measured", "info")]
     assert {r["runtime"] for r in rows(kernels, "kernels")} == {"onnxruntime"}
     assert list(kernels.summary["not_read"]) == ["own"]
     assert (part["runs"], part["peak_bytes"], "reference" in part["reason"]) == (2, None, True)

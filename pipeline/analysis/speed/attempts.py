@@ -98,10 +98,17 @@ def require_any(attempts: Iterable[tuple[str, Attempt]]) -> None:
     raise InputError("; ".join(f"{name}: {reason}" for name, reason in failed.items()))
 
 
-def not_measured(model: str, where: str, reason: str, is_absent: bool = False) -> Finding:
-    code, at = ("device_absent", "") if is_absent else ("not_measured", f" {where}")
-    message = f"not measured{at}: {reason}"
-    return Finding(code=code, severity="warning", model=model, message=message)
+def not_measured(model: str, where: str, reason: str, status: str = "failed") -> Finding:
+    """What a runtime has no way to measure is no fault, so that is only a note."""
+    code, at = ("device_absent", "") if status == "absent" else ("not_measured", f" {where}")
+    is_note = status == "unsupported"
+    return Finding(
+        code=code,
+        severity="info" if is_note else "warning",
+        model=model,
+        message=f"not measured{at}: {reason}",
+        advice="Use a runtime that measures this, such as onnxruntime." if is_note else "",
+    )
 
 
 def noisy_timing(model: str, message: str) -> Finding:

@@ -54,7 +54,7 @@ def memory(models: Models, data: Any, options: MemoryOptions) -> Result:
                 row |= usage.columns() | {"default_peak_bytes": usage.default_peak_bytes}
                 row["resident_bytes"] = usage.activations.resident_bytes
             if reason := row["reason"]:
-                findings.append(not_measured(name, where, str(reason), attempt.status == "absent"))
+                findings.append(not_measured(name, where, str(reason), attempt.status))
             if usage and options.by_layer:
                 own = attempt_here(partial(_layers, model, device, batch, threads, usage))
                 labels = {"model": name, "batch_size": len(batch)}

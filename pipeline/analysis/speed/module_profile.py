@@ -67,8 +67,9 @@ def profile_module(models: Models, data: Any, options: ProfileModuleOptions) -> 
             own.append(row | _figures(attempt))
             if reason := own[-1]["reason"]:
                 where = f"at length {length}" if length and is_found else "alone"
-                is_absent = attempt.status == "absent"
-                findings.append(attempts.not_measured(name, where, str(reason), is_absent))
+                has_no_meter = attempt.value and isinstance(attempt.value[1], str)
+                status = "unsupported" if has_no_meter else attempt.status
+                findings.append(attempts.not_measured(name, where, str(reason), status))
         noise = [it.value[0].noise for it in found if it.value and it.value[0].noise]
         findings += [attempts.noisy_timing(name, cause) for cause in noise[-1:]]
         rows += own

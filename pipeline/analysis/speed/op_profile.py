@@ -12,10 +12,10 @@ import torch
 from pipeline.analysis.inputs import Models, analysis
 from pipeline.analysis.lineup import common_batch_size, line_up
 from pipeline.analysis.ranges.tensor_files import made_folder
-from pipeline.analysis.speed.attempts import attempt_here, require_any
+from pipeline.analysis.speed.attempts import attempt_here, not_measured, require_any
 from pipeline.analysis.speed.options import ProfileOpsOptions
 from pipeline.core import progress
-from pipeline.core.results import NO_LAYER, Finding, Result, Row, Severity
+from pipeline.core.results import NO_LAYER, Finding, Result, Row
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
 from pipeline.profiling.actions.files import file_stem, worker_name
@@ -30,11 +30,6 @@ _OFTEN_EMPTY = {
     "not_measured": ["model", "figure", "reason"],
     "not_profiled": ["model", "reason"],
     "files": ["model", "content", "file"],
-}
-_NOT_PROFILED: dict[str, tuple[str, Severity]] = {
-    "absent": ("device_absent", "warning"),
-    "unsupported": ("not_measured", "warning"),
-    "failed": ("profile_failed", "error"),
 }
 
 
@@ -64,9 +59,11 @@ def profile_ops(models: Models, data: Any, options: ProfileOpsOptions) -> Result
         attempt = attempt_here(partial(profiled, model, device, batch, plan))
         attempts.append((name, attempt))
         if attempt.reason is not None:
-            code, severity = _NOT_PROFILED[attempt.status]
-            message = f"not profiled: {attempt.reason}"
-            findings.append(Finding(code=code, severity=severity, model=name, message=message))
+            finding = not_measured(name, "by a profiler", attempt.reason, attempt.status)
+            failure = {"code": "profile_failed", "severity": "error"}
+            findings.append(
+                finding.model_copy(update=failure if attempt.status == "failed" else {})
+            )
             tables["not_profiled"].append({"model": name, "reason": attempt.reason})
             continue
         merged = Merged(windows := attempt.value)
