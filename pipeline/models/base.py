@@ -194,10 +194,6 @@ class Model(ABC):
     def save(self, folder: Path) -> Path:
         """Write the model into a folder, in a form that `load_model` reads."""
 
-    @abstractmethod
-    def hand_over(self, stem: Path) -> Path:
-        """Write one file, from which `take_over` rebuilds the model in another process."""
-
     def scoped_call(
         self, batch: Batch, around: Around
     ) -> AbstractContextManager[Callable[[], Any]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -70,12 +69,6 @@ def _as_model(source: Any, trust_pickle: bool) -> Model:
         return GraphModel(adopt_module(source)).with_guards(stated_guards(source))
     is_compiled = [name for name, _ in source.named_children()] == [_COMPILED]
     return EagerModel(source).with_names(NameMap({_COMPILED: ""} if is_compiled else {}))
-
-
-def take_over(path: Path) -> Model:
-    """Rebuild what `Model.hand_over` wrote. Only for our own files: it may unpickle."""
-    source = pickle.loads(path.read_bytes()) if path.suffix == ".pickle" else path
-    return load_model(source, trust_pickle=True)
 
 
 def _read(path: Path, trust_pickle: bool) -> Model:

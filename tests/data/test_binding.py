@@ -10,7 +10,7 @@ import pipeline
 from pipeline import InputError, load_data
 from pipeline.data.batch import Batch, InputSpec
 from pipeline.models.binding import call_arguments, conform
-from pipeline.models.eager.input_faults import explain_failure
+from pipeline.models.eager.failure import explain_failure
 from tests.helpers import row
 
 

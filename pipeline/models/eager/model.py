@@ -13,7 +13,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor, nn
 
@@ -24,7 +23,7 @@ from pipeline.models.binding import call_arguments
 from pipeline.models.devices import same_device
 from pipeline.models.eager import forms, origin, weights
 from pipeline.models.eager.failure import located
-from pipeline.models.eager.layer_graph import build_structure
+from pipeline.models.eager.layer_graph import StructureBuilder
 from pipeline.models.eager.layout import Layout
 from pipeline.models.eager.parametrized import copy_of, with_plain_weights
 from pipeline.models.eager.quantizers import list_quantizers
@@ -57,7 +56,7 @@ class EagerModel(Model):
         self._source: Model | None = None  # lends its names
         self._source_paths: set[str] | None = None
         self._qat_weights: Model | None = None
-        self._recorded: tuple[Any, tuple[Structure, Recorder]] | None = None
+        self._recorded: tuple[Any, Structure] | None = None
         self._rounds = True  # false in the model that stands for a QAT model's weights
 
     @property
@@ -105,12 +104,12 @@ class EagerModel(Model):
             return _outputs(self.module(*args, **kwargs))
 
     def layer_graph(self, batch: Batch) -> LayerGraph:
-        return self._named(self._record(batch)[0], batch).layer_graph
+        return self._structure(batch).layer_graph
 
     def layer_graph_over(self, data: Data) -> LayerGraph:
-        structure, recorder = self._record(data.first())
-        layer_graph = self._named(structure, data.first()).layer_graph
-        if recorder.reads_values or any(data.varying_axes):
+        structure = self._structure(data.first())
+        layer_graph = structure.layer_graph
+        if structure.record.reads_values or any(data.varying_axes):
             for batch in itertools.islice(data.tracked("following branches"), 1, None):
                 layer_graph = union(layer_graph, self.layer_graph(batch))
         return layer_graph
@@ -128,13 +127,11 @@ class EagerModel(Model):
         return Trace(tapper.kept, outputs)
 
     def quantizers(self, batch: Batch) -> list[Quantizer]:
-        structure, recorder = self._record(batch)
-        structure = self._named(structure, batch)
-        return list_quantizers(recorder.layout, structure, self.weights(), recorder.calls)
+        return list_quantizers(self._structure(batch), self.weights())
 
     def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
         found = defaultdict(list)
-        roundings = self._record(batch, keeps_values=True)[0].roundings
+        roundings = self._record(batch, keeps_values=True).roundings
         for conversion in dict.fromkeys(rounding.conversion for rounding in roundings):
             if conversion.values is not None:
                 found[str(conversion.name)].append(conversion.values)
@@ -150,8 +147,7 @@ class EagerModel(Model):
 
     def module_uses(self, batch: Batch, is_leaf: LeafRule | None = None) -> list[ModuleUse]:
         with with_plain_weights(self.module):
-            structure, recorder = self._record(batch)
-            return module_uses(recorder, structure.layer_graph, is_leaf)
+            return module_uses(self._last_record(batch), is_leaf)
 
     def weights(self) -> dict[str, Weight]:
         with with_plain_weights(self.module), frozen(self.module):
@@ -199,16 +195,9 @@ class EagerModel(Model):
         torch.save(self.module.state_dict(), path)
         return path
 
-    def hand_over(self, stem: Path) -> Path:
-        path = stem.with_suffix(".pickle")
-        if forms.is_lost_in_pickling(self.module):
-            raise InputError("a model that torch.ao has converted does not survive pickling")
-        path.write_bytes(cloudpickle.dumps(self.module))  # it also takes a notebook's classes
-        return path
-
     @contextmanager
     def scoped_call(self, batch: Batch, around: Around) -> Iterator[Callable[[], Any]]:
-        layout, structure = self.layout(), self._named(self._record(batch)[0], batch)
+        layout, structure = self.layout(), self._structure(batch)
         args, kwargs = self.bind(batch)
         with frozen(self.module, fast_attention=True), located(layout, batch):
             yield lambda: Scoper(layout, structure, around).run(args, kwargs)
@@ -216,7 +205,8 @@ class EagerModel(Model):
     def layout(self) -> Layout:
         return Layout(self.module, self._source_paths)
 
-    def _named(self, structure: Structure, batch: Batch) -> Structure:
+    def _structure(self, batch: Batch) -> Structure:
+        structure = self._last_record(batch)
         if self._source is not None:
             structure = structure.named_after(
                 self._source.layer_graph(batch), bool(self.layout().graphs)
@@ -247,26 +237,23 @@ class EagerModel(Model):
                     idle.enter_context(replaced(quantizer, "forward", lambda tensor: tensor))
             yield
 
-    def _record(self, batch: Batch, keeps_values: bool = False) -> tuple[Structure, Recorder]:
+    def _last_record(self, batch: Batch) -> Structure:
         """Each analysis asks about its first batch, so the last record is kept."""
-        if keeps_values:
-            return self._record_anew(batch, keeps_values)
         inputs = [(t.shape, t.dtype, zlib.crc32(raw_bytes(t))) for t in batch.inputs]
         asked = [batch.names, inputs, self._source_paths, self._rounds, self.device]
         if self._recorded is None or self._recorded[0] != (asked, state_summary(self.module)):
             with torch.random.fork_rng([]):  # or later draws would depend on whether it was kept
-                found = self._record_anew(batch, keeps_values)
+                found = self._record(batch)
             self._recorded = (asked, state_summary(self.module)), found
         return self._recorded[1]
 
-    def _record_anew(self, batch: Batch, keeps_values: bool) -> tuple[Structure, Recorder]:
+    def _record(self, batch: Batch, keeps_values: bool = False) -> Structure:
         args, kwargs = self.bind(batch)
         with with_plain_weights(self.module):
             layout = self.layout()
             with self._running(layout, batch), as_batch_norms(self.module):
-                recorder = Recorder(layout, keeps_values)
-                record = recorder.record(args, kwargs)
-            return build_structure(record, layout), recorder
+                record = Recorder(layout, keeps_values).record(args, kwargs)
+            return StructureBuilder(record).build()
 
     def _prepared(self, tensor: Tensor) -> Tensor:
         dtype = tensor.dtype

@@ -17,10 +17,9 @@ from pipeline.models.state import is_torchao_fake_quantizer
 from pipeline.models.torch_ao import quantizers as ao
 
 
-def list_quantizers(
-    layout: Layout, structure: Structure, stored: Mapping[str, Weight], calls: Mapping[str, int]
-) -> list[Quantizer]:
-    """`calls` counts those of each module. Observers must hold what the user left in them."""
+def list_quantizers(structure: Structure, stored: Mapping[str, Weight]) -> list[Quantizer]:
+    """Observers must hold what the user left in them."""
+    layout, calls = structure.record.layout, structure.record.calls
     steps: dict[str, list[Step]] = defaultdict(list)
     for step in structure.layer_graph.steps.values():
         steps[step.members[0].layer].append(step)

@@ -3,44 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pipeline.models import torchao_tensors
-from pipeline.models.eager.events import Call, Conversion, Record
-from pipeline.models.eager.fx import packed_stems
-from pipeline.models.eager.fx_scopes import scale_name
+from pipeline.models.eager.events import Call, Conversion, Record, Value, Values
+from pipeline.models.eager.fx import packed_stems, scale_name
 from pipeline.models.eager.layout import Layout, join
-from pipeline.models.eager.values import TO_NUMPY, Values, shows_values
-from pipeline.models.eager.watch import Site, Watcher
-from pipeline.models.layer_graph import WEIGHTED, Kind, Parameters, input_member
-from pipeline.models.naming import Frame, Operation, kind_of, operation_name
+from pipeline.models.eager.watch import Event, Site, Watcher
+from pipeline.models.layer_graph import WEIGHTED, Kind, Output, Parameters
+from pipeline.models.naming import Frame, Operation, kind_of, operation_name, parameters_of
 from pipeline.models.nested import flatten
 from pipeline.models.source_lines import Line
 from pipeline.models.state import fake_quantizer_scale, is_dynamic_quantizer, per_tensor, to_cpu
 from pipeline.models.torch_ao import modules as ao
 from pipeline.models.torch_ao.quantizers import activation_qparams, dynamic_qparams
 
+_TO_NUMPY = ("numpy", "array")
+_TO_PYTHON = (*_TO_NUMPY, "bool", "int", "float", "index", "item", "tolist", "equal", "allclose")
+_SHAPED_BY_VALUES = ("nonzero", "argwhere", "unique", "masked_select")
+_FUNCTIONAL_BATCH_NORM = "input running_mean running_var weight bias training momentum eps"
+_TORCH_BATCH_NORM = "input weight bias running_mean running_var training momentum eps"
+
 
 class Recorder(Watcher):
+    """`keeps_values` asks for what each static quantizer is given."""
+
     def __init__(self, layout: Layout, keeps_values: bool = False) -> None:
         super().__init__(layout)
-        self.stored_read: set[str] = set()
-        self.reads_values = False  # so another batch may take another way through forward
         self._keeps_values = keeps_values
-        self._record = Record()
+        self._record = Record(layout, self.calls)
         self._values = Values(layout.stored_names())
         self._stems = {path: packed_stems(layout, path) for path in layout.graphs}
-        self._open_modules: list[tuple[list[int], Line | None]] = []
+        self._open_modules: list[tuple[list[Value], Line | None]] = []
 
     def record(self, args: Sequence[Tensor], kwargs: dict[str, Tensor]) -> Record:
-        for position, tensor in enumerate([*args, *kwargs.values()]):
-            site, writes = Site(*input_member(position).key), [self._values.write(tensor)]
-            self._record.inputs.append(
-                Call(site, (), [], [], writes, self._values.outputs(tensor), None)
-            )
+        given = (*args, *kwargs.values())
+        self._record.inputs = [(self._values.write(t), Output(t.ndim)) for t in given]
         self._record.outputs = self._values.outputs(self.run(args, kwargs))
+        for value, _ in self._record.outputs.values():
+            if value:
+                value.read_by(None)
         return self._record
 
     def entered(self, arguments: Any) -> None:
@@ -48,20 +54,12 @@ class Recorder(Watcher):
 
     def left(self, frame: Frame, result: Any) -> Any:
         reads, line = self._open_modules.pop()
-        site, stack, writes = (
-            Site(frame.path, frame.call),
-            (*self.stack, frame),
-            self._values.read(result),
-        )
-        self._record.events.append(
-            Call(site, stack, [], reads, writes, self._values.outputs(result), line)
-        )
+        writes, outputs = self._values.read(result), self._values.outputs(result)
+        site, stack = Site(frame.path, frame.call), (*self.stack, frame)
+        self._record.events.append(Call(site, stack, [], reads, writes, outputs, line))
         return result
 
     def rounded(self, site: Site, before: Tensor, result: Tensor) -> Tensor:
-        if not self._values.read(before):
-            self._values.add_constant(result, before)
-            return result
         quantizer = self.layout.quantizers[site.path]
         scale = None if is_dynamic_quantizer(quantizer) else fake_quantizer_scale(quantizer)
         # A fused container calls its observer as a child, and then again from a hook.
@@ -69,47 +67,37 @@ class Recorder(Watcher):
         is_repeat = (
             isinstance(last, Conversion)
             and last.name == site.path
-            and last.after == self._values.number(before)
+            and last.after is self._values.of(before)
         )
-        self._convert(
-            site, before, result, name=None if is_repeat else site.path, scale=per_tensor(scale)
-        )
+        name = None if is_repeat else site.path
+        self._convert(site, before, result, name=name, scale=per_tensor(scale))
         return result
 
-    def called(
-        self, site: Site, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
-    ) -> Any:
-        reads = self._values.read((args, kwargs))
-        written = flatten(args[0] if site.function == "setitem" else result)
-        self.reads_values |= bool(reads) and shows_values(site.function, args, bool(written))
-        if reads and site.function in TO_NUMPY:
+    def called(self, event: Event) -> Any:
+        site, function = event.site, event.site.function
+        reads, written = self._values.read(event.arguments), flatten(event.written)
+        self._record.reads_values |= bool(reads) and _shows_values(event, bool(written))
+        if reads and function in _TO_NUMPY:
+            self._values.in_numpy = Value()
             leaving = Operation(tuple(self.stack), "numpy", Kind.OTHER, True)
-            self._add(site, [leaving], reads, [self._values.write_to_numpy()], None)
-        elif site.function == "dequantize" or site.function.startswith("quantize_per_"):
-            self._change_type(site, args, result)
+            self._add(site, [leaving], reads, [self._values.in_numpy], None)
+        elif function == "dequantize" or function.startswith("quantize_per_"):
+            self._change_type(event)
         elif written:
-            given = flatten((args, kwargs)).values()
-            self.stored_read.update(filter(None, map(self._values.stored_name, given)))
-            self._note_input_rounding(site, function, args)
-            self._add_function(site, function, args, kwargs, result, reads)
-        return result
+            given = flatten(event.arguments).values()
+            self._record.stored_read.update(filter(None, map(self._values.stored_name, given)))
+            self._note_input_rounding(event)
+            self._add_function(event, reads)
+        return event.result
 
-    def _add_function(
-        self,
-        site: Site,
-        function: Any,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        result: Any,
-        reads: list[int],
-    ) -> None:
-        is_kernel = ao.is_kernel(function)
+    def _add_function(self, event: Event, reads: list[Value]) -> None:
+        site, function, args, kwargs, result = event
+        is_kernel, written = ao.is_kernel(function), event.written
         names = ao.kernel_functions(site.function) if is_kernel else [site.function]
         kinds = [kind_of(name, args, kwargs) for name in names]
-        written = args[0] if site.function == "setitem" else result
         returns_input = bool(args) and written is args[0]
         is_no_op = result is written and returns_input and kinds[0] in (Kind.MOVE, Kind.IDENTITY)
-        writes: list[int] = []
+        writes: list[Value] = []
         if not reads:
             for tensor in flatten(written).values():
                 self._values.add_constant(tensor)
@@ -117,55 +105,53 @@ class Recorder(Watcher):
             writes = [self._values.write(tensor) for tensor in flatten(written).values()]
             if returns_input and args[0]._base is not None:
                 writes.append(self._values.write(args[0]._base))
-        parameters = self._parameters(function, kinds[0], args, kwargs)
+        parameters = self._parameters(event, kinds[0])
         operations = [
             Operation(tuple(self.stack), name, kind, bool(writes), parameters)
             for name, kind in zip(names, kinds, strict=True)
         ]
         self._add(site, operations, reads, writes, written)
         if reads and is_kernel and ao.sets_qparams([*args, *kwargs.values()], result):
-            qparams = activation_qparams(
-                result.dtype, result.q_scale(), result.q_zero_point(), True
-            )
-            self._convert(site, result, result, name=self._quantizer_name(site), qparams=qparams)
+            own = activation_qparams(result.dtype, result.q_scale(), result.q_zero_point(), True)
+            self._convert(site, result, result, name=self._quantizer_name(site), qparams=own)
 
     def _add(
         self,
         site: Site,
-        operations: list[Operation],
-        reads: list[int],
-        writes: list[int],
+        what: list[Operation],
+        reads: list[Value],
+        writes: list[Value],
         result: Any,
     ) -> None:
         outputs, line = self._values.outputs(result), self.line() if writes else None
-        call = Call(site, tuple(self.stack), operations, reads, writes, outputs, line)
+        call = Call(site, tuple(self.stack), what, reads, writes, outputs, line)
         self._record.events.append(call)
+        for value in reads:
+            value.read_by(call)
+        for value in writes:
+            value.writer = call
 
-    def _change_type(self, site: Site, args: Sequence[Any], result: Any) -> None:
-        for before, after in zip(flatten(args[0]).values(), flatten(result).values(), strict=True):
-            scale = ao.per_tensor_scale(after)
-            if not self._values.read(before):
-                self._values.add_constant(after, before)
-            elif scale is None:
+    def _change_type(self, event: Event) -> None:
+        site, name = event.site, self._quantizer_name(event.site)
+        tensors = flatten(event.args[0]).values(), flatten(event.result).values()
+        for before, after in zip(*tensors, strict=True):
+            if (scale := ao.per_tensor_scale(after)) is None:
                 self._convert(site, before, after)
             elif site.function.endswith("dynamic"):
-                name = self._quantizer_name(site)
                 self._convert(site, before, after, name=name, qparams=dynamic_qparams())
             else:
                 qparams = activation_qparams(after.dtype, scale, after.q_zero_point(), False)
-                name = self._quantizer_name(site)
                 self._convert(site, before, after, name=name, qparams=qparams, scale=scale)
 
-    def _note_input_rounding(self, site: Site, function: Any, args: Sequence[Any]) -> None:
+    def _note_input_rounding(self, event: Event) -> None:
         """For a functional layer. Those of modules are listed whether they run or not."""
-        if len(args) < 2 or not isinstance(args[0], Tensor) or not self._values.read(args[0]):
+        site, function, args = event[:3]
+        if len(args) < 2 or not isinstance(args[0], Tensor) or not self._values.of(args[0]):
             return
         is_graph_kernel = self.place and self.place.node.target is function
         if is_graph_kernel and ao.is_kernel(function) and site.function.endswith("dynamic"):
-            name, qparams = (
-                operation_name(site.path, site.function, site.ordinal),
-                dynamic_qparams(),
-            )
+            name = operation_name(site.path, site.function, site.ordinal)
+            qparams = dynamic_qparams()
         elif site.function == "linear" and (found := torchao_tensors.input_qparams(args[1])):
             name, qparams = f"{self._values.stored_name(args[1])}.input", found
         else:
@@ -173,20 +159,18 @@ class Recorder(Watcher):
         self._convert(site, args[0], args[0], name=name, qparams=qparams, is_input=True)
 
     def _convert(self, site: Site, before: Tensor, after: Tensor, **fields: Any) -> None:
-        old = self._values.number(before)
-        new = old if after is before else self._values.write(after)
-        conversion = Conversion(site, tuple(self.stack), old, new, **fields)
-        scale = conversion.scale or (None if conversion.name else self._values.scale(before))
-        if scale:
-            self._values.scales[new] = scale
-        if self._keeps_values and conversion.name and self._is_static(conversion):
-            conversion.values = to_cpu(before)
-        self._record.events.append(conversion)
-
-    def _is_static(self, conversion: Conversion) -> bool:
-        if conversion.qparams:
-            return not conversion.qparams.dynamic
-        return not is_dynamic_quantizer(self.layout.quantizers[conversion.site.path])
+        if (old := self._values.of(before)) is None:
+            self._values.add_constant(after, before)
+            return
+        new = old if after is before else self._values.write(after, writer=old.writer, origin=old)
+        old.uses += new is not old
+        event = Conversion(site, tuple(self.stack), old, new, **fields)
+        new.scale = event.scale or (None if event.name else self._values.scale(before)) or new.scale
+        if self._keeps_values and event.name:
+            quantizer = self.layout.quantizers.get(site.path, self.layout.root)
+            if not (event.qparams.dynamic if event.qparams else is_dynamic_quantizer(quantizer)):
+                event.values = to_cpu(before)
+        self._record.events.append(event)
 
     def _quantizer_name(self, site: Site) -> str:
         if self.functional is not None:
@@ -197,16 +181,31 @@ class Recorder(Watcher):
             return join(self.graph_path, stored_as)
         return operation_name(site.path, site.function, site.ordinal)
 
-    def _parameters(
-        self, function: Any, kind: Kind, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Parameters | None:
+    def _parameters(self, event: Event, kind: Kind) -> Parameters | None:
+        """The stored tensors that a conv, linear or batch_norm reads."""
         if kind not in WEIGHTED and kind is not Kind.BATCH_NORM:
             return None
-        if not ao.is_kernel(function):
-            return self._values.parameters(self.stack[-1], function, kind, args, kwargs)
+        if not ao.is_kernel(event.function):
+            order = (
+                _TORCH_BATCH_NORM if event.function is torch.batch_norm else _FUNCTIONAL_BATCH_NORM
+            )
+            order = "input weight bias" if kind in WEIGHTED else order
+            given = dict(zip(order.split(), event.args, strict=False)) | event.kwargs
+            found = parameters_of(self.stack[-1], given, self._values.stored_name)
+            return replace(found, mean=None) if given.get("training") else found
         if not (self.place and self.place.node.op == "call_function"):
             return None
         stem = self._stems[self.graph_path].get(str(self.place.node.all_input_nodes[1].target))
         if stem is None:
             return Parameters(computed=True)
-        return Parameters(f"{stem}weight", None if args[1].bias() is None else f"{stem}bias")
+        return Parameters(f"{stem}weight", None if event.args[1].bias() is None else f"{stem}bias")
+
+
+def _shows_values(event: Event, gives_tensors: bool) -> bool:
+    """Whether a call lets Python see what a tensor holds, as a value or through a shape."""
+    function = event.site.function
+    if function == "getitem":
+        return any(index.dtype is torch.bool for index in flatten(event.args[1]).values())
+    if function in _SHAPED_BY_VALUES or (function == "where" and len(event.args) == 1):
+        return True
+    return function in _TO_PYTHON and not gives_tensors

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipeline.models.eager.alignment import align, weight_names
-from pipeline.models.eager.events import Conversion
-from pipeline.models.eager.owners import Owners
+from pipeline.models.eager.events import Conversion, Record
 from pipeline.models.eager.watch import Site
-from pipeline.models.layer_graph import Key, LayerGraph, Step, Tap
+from pipeline.models.layer_graph import Key, LayerGraph, Member, Step, Tap
 from pipeline.models.quant_params import Part
+
+Owners = dict[Site, tuple[Member, ...]]  # the layer that each event belongs to
 
 
 class TapSite(NamedTuple):
@@ -20,8 +21,7 @@ class TapSite(NamedTuple):
     may_write: bool = False  # if the result is one of its arguments, it has worked in place
 
 
-@dataclass(frozen=True)
-class Rounding:
+class Rounding(NamedTuple):
     """One call of an activation's quantizer, and a step that it belongs to."""
 
     conversion: Conversion
@@ -32,6 +32,7 @@ class Rounding:
 
 @dataclass
 class Structure:
+    record: Record
     layer_graph: LayerGraph
     sites: dict[Tap, TapSite]
     roundings: list[Rounding]
@@ -49,11 +50,11 @@ class Structure:
         layer_graph = self.layer_graph.renamed(names, lambda name: weights.get(name, name))
         sites = {tap(own): site for own, site in self.sites.items() if own.key in keys}
         roundings = [
-            dataclasses.replace(r, key=r.key and keys.get(r.key, r.key), tap=r.tap and tap(r.tap))
+            r._replace(key=r.key and keys.get(r.key, r.key), tap=r.tap and tap(r.tap))
             for r in self.roundings
         ]
         owners = {site: own and names.get(own[-1].key, own) for site, own in self.owners.items()}
-        return Structure(layer_graph, sites, roundings, owners, weights)
+        return Structure(self.record, layer_graph, sites, roundings, owners, weights)
 
 
 def union(layer_graph: LayerGraph, other: LayerGraph) -> LayerGraph:
@@ -65,21 +66,19 @@ def union(layer_graph: LayerGraph, other: LayerGraph) -> LayerGraph:
             known = key
         else:
             following.setdefault(known, []).append(key)
-    order = following.get(None, [])
+    order, both = following.get(None, []), (layer_graph, other)
     order += [each for key in layer_graph.steps for each in (key, *following.get(key, ()))]
     return dataclasses.replace(
         layer_graph,
-        steps={key: _joined(layer_graph.steps.get(key), other.steps.get(key)) for key in order},
+        steps={key: _joined(*(it.steps[key] for it in both if key in it.steps)) for key in order},
         output_scales=other.output_scales | layer_graph.output_scales,
         output_writers=other.output_writers | layer_graph.output_writers,
     )
 
 
-def _joined(step: Step | None, other: Step | None) -> Step:
-    if step is None or other is None:
-        only = step or other
-        assert only is not None
-        return only
+def _joined(step: Step, other: Step | None = None) -> Step:
+    if other is None:
+        return step
     return dataclasses.replace(
         step,
         inputs=step.inputs + [key for key in other.inputs if key not in step.inputs],

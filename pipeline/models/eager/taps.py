@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pipeline.models.eager.layout import Layout
 from pipeline.models.eager.structure import TapSite
-from pipeline.models.eager.watch import Site, Watcher
+from pipeline.models.eager.watch import Event, Site, Watcher
 from pipeline.models.layer_graph import Tap, input_member
 from pipeline.models.naming import Frame
 from pipeline.models.nested import flatten, map_tensors
@@ -51,13 +51,11 @@ class Tapper(Watcher):
     def left(self, frame: Frame, result: Any) -> Any:
         return self._visit(Site(frame.path, frame.call), self._arguments.pop(), result)
 
-    def called(
-        self, site: Site, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
-    ) -> Any:
+    def called(self, event: Event) -> Any:
         self._latest = None
-        if site.function == "setitem":
-            self._visit(site, args, args[0])
-        return self._visit(site, (args, kwargs), result)
+        if event.written is not event.result:
+            self._visit(event.site, event.args, event.written)
+        return self._visit(event.site, event.arguments, event.result)
 
     def rounded(self, site: Site, before: Tensor, result: Tensor) -> Tensor:
         self._latest = None

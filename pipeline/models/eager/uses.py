@@ -6,8 +6,8 @@ from torch import nn
 
 from pipeline.models.base import LeafRule, ModuleUse
 from pipeline.models.eager.layout import ancestors
-from pipeline.models.eager.record import Recorder
-from pipeline.models.layer_graph import Kind, LayerGraph
+from pipeline.models.eager.structure import Structure
+from pipeline.models.layer_graph import Kind
 from pipeline.models.state import is_quantizer
 from pipeline.models.torch_ao import modules as ao
 
@@ -15,18 +15,17 @@ from pipeline.models.torch_ao import modules as ao
 _INERT_MODULES = (nn.Identity, nn.Dropout, nn.Dropout2d, nn.Flatten)
 
 
-def module_uses(
-    recorder: Recorder, layer_graph: LayerGraph, is_leaf: LeafRule | None
-) -> list[ModuleUse]:
-    if ao.is_layer(recorder.layout.modules.get("")):  # one layer, like a bare Linear
+def module_uses(structure: Structure, is_leaf: LeafRule | None) -> list[ModuleUse]:
+    record, layer_graph = structure.record, structure.layer_graph
+    if ao.is_layer(record.layout.modules.get("")):  # one layer, like a bare Linear
         return []
     inert = {m.layer for m in layer_graph.members() if m.kind in (Kind.IDENTITY, Kind.MOVE)}
-    owners = {name.rpartition(".")[0] for name in recorder.stored_read}
+    owners = {name.rpartition(".")[0] for name in record.stored_read}
     uses: dict[str, ModuleUse] = {}
-    for path, module in recorder.layout.modules.items():
+    for path, module in record.layout.modules.items():
         if path and uses.keys().isdisjoint(ancestors(path)) and (is_leaf or _is_leaf)(module):
             is_inert = (path in inert or isinstance(module, _INERT_MODULES)) and not _rounds(module)
-            calls, name = recorder.calls[path], type(module).__name__
+            calls, name = record.calls[path], type(module).__name__
             uses[path] = ModuleUse(path, name, calls, is_inert, path in owners)
     return list(uses.values())
 

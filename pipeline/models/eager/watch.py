@@ -34,6 +34,24 @@ class Site(NamedTuple):
     ordinal: int = 0
 
 
+class Event(NamedTuple):
+    """A call of a torch function that has returned."""
+
+    site: Site
+    function: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Any
+
+    @property
+    def arguments(self) -> Any:
+        return self.args, self.kwargs
+
+    @property
+    def written(self) -> Any:
+        return self.args[0] if self.site.function == "setitem" else self.result
+
+
 class Watcher(TorchFunctionMode):
     """Subclasses override the events. What they return replaces the result."""
 
@@ -59,10 +77,8 @@ class Watcher(TorchFunctionMode):
         """A module has run. It is off the stack already."""
         return result
 
-    def called(
-        self, site: Site, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
-    ) -> Any:
-        return result
+    def called(self, event: Event) -> Any:
+        return event.result
 
     def rounded(self, site: Site, before: Tensor, result: Tensor) -> Tensor:
         """An observer or a fake quantizer has run. The work inside it is not seen."""
@@ -103,7 +119,7 @@ class Watcher(TorchFunctionMode):
         site = Site(frame.path, frame.call, name, self._ordinals[frame, name])
         if name == "setitem" or flatten(result):
             self._ordinals[frame, name] += 1
-        return self.called(site, func, args, kwargs or {}, result)
+        return self.called(Event(site, func, args, kwargs or {}, result))
 
     def _hooks(self, path: str, module: nn.Module) -> Iterator[Any]:
         if ao.is_functional(module):

@@ -9,12 +9,10 @@ from torch import Tensor, nn
 from pipeline.models import torchao_tensors
 from pipeline.models.base import Weight
 from pipeline.models.eager.forms import has_packed_kernels
-from pipeline.models.eager.fx import packed_stems
-from pipeline.models.eager.fx_scopes import is_scale_name
+from pipeline.models.eager.fx import is_scale_name, packed_stems
 from pipeline.models.eager.layout import Layout, ancestors, join
 from pipeline.models.state import frozen, is_quantizer, is_torchao_fake_quantizer
 from pipeline.models.torch_ao import modules as ao
-from pipeline.models.torch_ao import rebuilt
 from pipeline.models.torch_ao import weights as ao_weights
 
 
@@ -28,10 +26,12 @@ def stored_tensors(layout: Layout) -> dict[str, Weight]:
     for path in layout.graphs:
         _settle_graph(layout, path, found)
     for path, module in layout.modules.items():
-        if rebuilt.is_rebuilt(module):
+        if ao_weights.is_rebuilt(module):
             stem = f"{path}." if path else ""
             own = {n.removeprefix(stem): found.pop(n) for n in list(found) if n.startswith(stem)}
-            found.update({stem + n: item for n, item in rebuilt.float_names(module, own).items()})
+            found.update(
+                {stem + n: item for n, item in ao_weights.float_names(module, own).items()}
+            )
     return found
 
 

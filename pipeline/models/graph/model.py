@@ -31,11 +31,11 @@ from pipeline.models.base import (
 from pipeline.models.exported import ExportedModel
 from pipeline.models.fixed_batch import Filling
 from pipeline.models.graph import nodes
-from pipeline.models.graph.aliases import under_first_paths
 from pipeline.models.graph.archive import write_safetensors
 from pipeline.models.graph.equality import compute_alike
 from pipeline.models.graph.guards import add_guards
 from pipeline.models.graph.layer_graph import read_layer_graph
+from pipeline.models.graph.naming import under_first_paths
 from pipeline.models.graph.program import (
     call_structure,
     drop_history,
@@ -44,8 +44,7 @@ from pipeline.models.graph.program import (
 )
 from pipeline.models.graph.quantizers import with_observers_lowered, without_quantizers
 from pipeline.models.graph.rounding import read_quantizers
-from pipeline.models.graph.scopes import ScopedInterpreter
-from pipeline.models.graph.taps import Tapper
+from pipeline.models.graph.taps import ScopedInterpreter, Tapper
 from pipeline.models.graph.weights import graph_weights
 from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.nested import flatten
@@ -206,9 +205,6 @@ class GraphModel(ExportedModel):
     def save_as_qat_weights(self, folder: Path) -> None:
         """As the float weights beside a QAT model."""
         write_safetensors(self.program(), self.provenance_json(), folder / QAT_WEIGHTS_FILE)
-
-    def hand_over(self, stem: Path) -> Path:
-        return self.write(stem.with_suffix(".pt2"))
 
     def write(self, path: Path) -> Path:
         extra_files = {PROVENANCE_ENTRY: self.provenance_json()}

@@ -237,9 +237,6 @@ class OnnxModel(ExportedModel):
             self._qat_weights.save_as_qat_weights(folder)
         return self.file.write(folder / "model.onnx")
 
-    def hand_over(self, stem: Path) -> Path:
-        return self.file.source or self.file.write(stem.with_suffix(".onnx"))
-
     @cached_property
     def _named(self) -> _Named:
         """Of a file that another tool wrote, by the traces that it holds itself."""
