@@ -5,6 +5,7 @@ import pytest
 from pipeline import Finding, InputError, Result, measured
 from pipeline.cli.compose import Sources, compose_experiments
 from pipeline.core.limits import Limits
+from pipeline.core.results import Gate
 from pipeline.dag.check import ConfigError, check
 from pipeline.report.decisions.figures import model_to_ship
 from pipeline.report.decisions.gates import judge
@@ -165,8 +166,8 @@ def test_a_timing_that_cannot_be_trusted_fails(report):
 
 @pytest.mark.parametrize("met", [True, False])
 def test_a_goal_of_tuning_is_a_gate(met):
-    goal = {"model": "tuned", "goal": "min_sqnr_db", "wanted": 60.0, "reached": 36.0, "met": met}
-    report = in_memory({"tuned": Result(kind="tune", tables={"goals": [goal]})})
+    goal = Gate(name="min_sqnr_db", passed=met, message="", model="tuned", limit=60, found=36)
+    report = in_memory({"tuned": Result(kind="tune", gates=[goal])})
 
     judge(report, "never", None)
 

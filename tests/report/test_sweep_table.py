@@ -176,7 +176,7 @@ def test_a_single_run_shows_each_timing_and_says_which_one_it_quotes(tmp_path):
     grid = figure_grid(store.read_report(tmp_path))
     assert grid.header[: grid.labels] == ["model", "batch"]
     assert [row[grid.header.index("median ms")] for row in grid.rows[:4]] == ["4", "12", "8", "6"]
-    assert "Time: on cpu, 2 threads." in grid.note
+    assert "cpu, 2 threads" in grid.note
     assert "0.50×" in manifest.verdict and "batch size 1." in manifest.verdict
 
 

@@ -62,9 +62,8 @@ def _is_reduced(report: Report, model: str) -> bool:
     if not (facts and facts.half_precision):
         return False
     is_a_step = facts.form in ("eager", "graph") and report.models_read_by(model)
-    return not is_a_step and all(
-        report.models_read_by(it)[:1] != [model] for it in report.manifest.needs
-    )
+    parents = (it for stage in report.manifest.needs for it in report.models_read_by(stage)[:1])
+    return not is_a_step and model not in parents
 
 
 def _has_a_later_form(report: Report, model: str, models: list[str]) -> bool:
@@ -81,19 +80,13 @@ def _has_a_later_form(report: Report, model: str, models: list[str]) -> bool:
 
 
 def _decide(report: Report, model: str) -> Candidate:
-    found, sizes, timing = (
-        evidence(report, model),
-        wording.sizes_of(report, model),
-        first(report, "speed", model),
-    )
-    gate = broken_limit(report, model)
+    found, gate = evidence(report, model), broken_limit(report, model)
+    sizes, timing = wording.sizes_of(report, model), first(report, "speed", model)
     rejection = found.rejection or (gate and f"it fails a limit: {gate.message}")
     against = [f"{it.message} ({it.code})" for it in found.findings]
     against += [*(it.reason for it in found.objections), *_gaps(report, model, found)]
-    if (
-        not (sizes and sizes.ratio >= wording.NOTABLE_RATIO)
-        and wording.shown_speed(timing) != "faster"
-    ):
+    is_smaller = sizes and sizes.ratio >= wording.NOTABLE_RATIO
+    if not is_smaller and wording.shown_speed(timing) != "faster":
         against.append("it was not shown to be smaller or faster")
     sentences = [text.rstrip(".") for text in ([rejection] if rejection else against[:2])]
     if found.quality:
@@ -101,17 +94,15 @@ def _decide(report: Report, model: str) -> Candidate:
         where = f" on {counted(samples, 'sample')}" if samples else ""
         sentences.append(f"Quality{where}: {', '.join(wording.quality_words(found.quality))}")
     sentences += [f"Size: {sizes.text}"] if sizes else []
-    sentences += (
-        [f"Speed: {wording.speed_words(timing)}"] if timing and not timing.simulated else []
-    )
-    file, given = getattr(report.model(model), "file", None), report.manifest.inputs.get(model, {})
+    if timing and not timing.simulated:
+        sentences.append(f"Speed: {wording.speed_words(timing)}")
+    saved, given = getattr(report.model(model), "file", None), report.manifest.inputs.get(model, {})
+    path = given.get("given_path") or given.get("path")
     return Candidate(
         model=model,
         decision="reject" if rejection else "check" if against else "ship",
         reason=" ".join(f"{_capitalised(text)}." for text in sentences),
-        file=f"{STAGES_FOLDER}/{model}/{file}"
-        if file
-        else given.get("given_path") or given.get("path"),
+        file=f"{STAGES_FOLDER}/{model}/{saved}" if saved else path,
     )
 
 
@@ -162,8 +153,6 @@ def _findings_against(report: Report, model: str) -> Iterator[Finding]:
         for it in (it for it in result.findings if it.severity != "info"):
             is_inherited = it.code in _HIDDEN and it.model in sources
             is_in_making = it.code in _VOIDING and stage in sources - {model}
-            is_own = it.model == model and (
-                it.severity == "error" or it.code == "random_calibration"
-            )
-            if is_inherited or is_in_making or is_own:
+            is_grave = it.severity == "error" or it.code == "random_calibration"
+            if is_inherited or is_in_making or (is_grave and it.model == model):
                 yield it

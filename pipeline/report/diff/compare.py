@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import get_args
+from typing import Any, get_args
 
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.core.results import About
@@ -31,10 +31,8 @@ def compare(
             f"Name one of its jobs, such as {sweep / JOBS_FOLDER / '0'}."
         )
     if model is not None:
-        known = {
-            it for report in (old, new) for run in report.runs.values() for it in Side(run).models
-        }
-        if model not in known:
+        runs = *old.runs.values(), *new.runs.values()
+        if model not in (known := {it for run in runs for it in Side(run).models}):
             hint = did_you_mean(model, known)
             raise InputError(f"neither report measured a model '{model}'. {hint}")
     return (_of_sweeps if old.is_sweep else _of_runs)(old, new, tolerances or Tolerances(), model)
@@ -91,20 +89,17 @@ def _of_model(sides: Sides, model: str, is_complete: bool) -> Iterator[Move]:
     was_scored, is_scored = sides.old.of(model, "quality"), sides.new.of(name, "quality")
     for about in get_args(About):
         for move in _moves(sides, sides.old.of(model, about), sides.new.of(name, about)):
-            change: dict[str, str | None] = {}
+            change: dict[str, Any] = {}
             if move.figure == _OUTPUT_SQNR:
                 if was_scored or (is_scored and None in (move.old, move.new)):
                     continue
                 change = {"figure": "sqnr_db"}
+            is_slower = move.figure == "median_ms" and move.verdict == "regression" and move.new
             if has_left or (move.new is None and not is_complete):
                 change |= {"verdict": "gone", "reason": None}
-            elif (
-                (move.figure, move.verdict) == ("median_ms", "regression")
-                and move.new
-                and not sides.is_main(model)
-            ):
+            elif is_slower and not sides.is_main(model):
                 change |= {"verdict": "worse", "reason": "milliseconds count for the model to ship"}
-            yield replace(move, model=name, **change)  # type: ignore[arg-type]
+            yield replace(move, model=name, **change)
 
 
 def _moves(sides: Sides, old: list[Figures], new: list[Figures]) -> Iterator[Move]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict, fields
 from typing import Any
 
 from rich.text import Text
 
-from pipeline.report.diff.changes import Comparison, Move
+from pipeline.core.results import Finding
+from pipeline.report.diff.changes import Change, Comparison, Move
 from pipeline.report.diff.wording import Section, headline, sections
-from pipeline.report.formats import printable
+from pipeline.report.formats import figure_text, printable
 from pipeline.report.views.templating import render
 from pipeline.report.views.terminal import make_console, print_grid
 
@@ -65,30 +65,18 @@ def _blocks(found: Comparison, in_full: bool) -> list[tuple[str, Comparison, lis
     return blocks
 
 
-def _plain(found: Comparison) -> dict[str, Any]:
-    values: dict[str, Any] = {"outcome": found.outcome, "regressions": len(found.regressions)}
-    for name in (field.name for field in fields(found)):
-        value = getattr(found, name)
-        if name == "jobs":
-            value = {label: _plain(job) for label, job in value.items()}
-        values[name] = list(map(_entry, value)) if isinstance(value, list) else value
-    return values
-
-
-def _entry(item: Any) -> Any:
-    if isinstance(item, str):
-        return item
-    if hasattr(item, "model_dump"):
-        return item.model_dump()
-    return {key: _finite(value, isinstance(item, Move)) for key, value in asdict(item).items()}
-
-
-def _finite(value: Any, is_figure: bool = False) -> Any:
+def _plain(value: Any, is_figure: bool = False) -> Any:
     """JSON has no infinity. An SQNR takes the name of its state, and a setting YAML's word."""
+    if isinstance(value, Comparison):
+        return _plain(
+            {"outcome": value.outcome, "regressions": len(value.regressions)} | vars(value)
+        )
+    if isinstance(value, Move | Change | Finding):
+        return {key: _plain(it, isinstance(value, Move)) for key, it in vars(value).items()}
     if isinstance(value, dict):
-        return {str(key): _finite(item) for key, item in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_finite(item) for item in value]
-    if not isinstance(value, float) or math.isfinite(value):
-        return value
-    return ("identical" if value > 0 else "nonfinite") if is_figure else str(value)
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return figure_text(value, "") if is_figure else str(value)
+    return value

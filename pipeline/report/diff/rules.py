@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipeline.core.results import LAST_BIT, Measurement
@@ -47,10 +47,8 @@ def other_conditions(old: Figures, new: Figures) -> str | None:
 
 def moves(old: Figures | None, new: Figures | None, around: Circumstances) -> Iterator[Move]:
     before, after = _listed(old), _listed(new)
-    if all(own.get(("default_peak_bytes", "")) for own in (before, after) if own):
-        hidden = "peak_bytes"
-    else:
-        hidden = "default_peak_bytes"
+    has_default = all(("default_peak_bytes", "") in own for own in (before, after) if own)
+    hidden = "peak_bytes" if has_default else "default_peak_bytes"
     for key, sample in (before | after).items():
         one, two = before.get(key), after.get(key)
         values = [None if it is None else it.ranked for it in (one, two)]
@@ -68,26 +66,17 @@ def moves(old: Figures | None, new: Figures | None, around: Circumstances) -> It
             ruling = ("regression", "no longer measured") if _counts(sample) else ("gone", None)
         elif obstacle:
             ruling = "not_comparable", obstacle
+        elif old and new and (special := _SPECIAL.get(sample.name)):
+            ruling = special(old, new, around)
         else:
-            assert old and new and one and two
-            special = _SPECIAL.get(sample.name)
-            ruling = (
-                special(old, new, around)
-                if special
-                else (judged(one, two, around.tolerances), None)
-            )
+            assert one and two
+            ruling = judged(one, two, around.tolerances), None
+            if ruling[0] != "same" and (noise := one.noise or two.noise):
+                ruling = "not_comparable", f"a noisy timing: {noise}"
         verdict = "worse" if ruling[0] == "regression" and sample.example else ruling[0]
         note = ", ".join(figure_notes(two)) if two and two.drop is not None else ""
-        yield Move(
-            sample.name,
-            values[0],
-            values[1],
-            verdict,
-            ruling[1],
-            sample.part,
-            unit=sample.unit,
-            note=note or None,
-        )
+        move = Move(sample.name, values[0], values[1], verdict, ruling[1], sample.part)
+        yield replace(move, unit=sample.unit, note=note or None)
 
 
 def _listed(figures: Figures | None) -> dict[tuple[str, str], Measurement]:
@@ -188,10 +177,8 @@ def _median_time(old: Figures, new: Figures, around: Circumstances) -> Ruling:
     if noise := getattr(slow.get("median_ms"), "noise", None):  # noise only adds time
         is_beyond = has_cause is not False and (slow.value("min_ms") or 0) > _BEYOND_NOISE * least
         return moved if is_beyond else ("not_comparable", f"a noisy timing: {noise}")
-    if (
-        most - (slow.value("iqr_ms") or 0) / 2
-        <= (least + (quick.value("iqr_ms") or 0) / 2) * factor
-    ):
+    above, below = ((it.value("iqr_ms") or 0) / 2 for it in (quick, slow))  # to the quartiles
+    if most - below <= (least + above) * factor:
         return "same", "the calls spread too widely to tell them apart"
     if has_cause or most >= _BEYOND_DRIFT * least:
         return moved

@@ -36,6 +36,9 @@ class Side:
         own = (it for it in self.figures if (it.model, it.about) == (model, about))
         return [it for it in own if it.main and not (it.simulated and about == "speed")]
 
+    def tensor_bytes(self, model: str) -> float | None:
+        return next((it.value("size_bytes") for it in self.of(model, "size")), None)
+
     def has_stage(self, stage: str) -> bool:
         return stage in self.report.manifest.kinds or stage in self.models
 
@@ -88,27 +91,21 @@ class Sides:
     def circumstances(self, old: Figures | None, new: Figures | None) -> Circumstances:
         if old is None or new is None:
             return Circumstances(self.tolerances)
-        obstacle, against = (
-            other_conditions(old, new),
-            self.other_reference(old.reference, new.reference),
-        )
+        obstacle = other_conditions(old, new)
+        against = self.other_reference(old.reference, new.reference)
         if old.about in ("quality", "other"):
             obstacle = self.other_samples(old.stage, new.stage) or obstacle
         if old.about != "speed":
-            has_layers = all(
-                it.stage in side.layers.get(it.model, ())
-                for side, it in ((self.old, old), (self.new, new))
-            )
+            both = (self.old, old), (self.new, new)
+            has_layers = all(it.stage in side.layers.get(it.model, ()) for side, it in both)
             return Circumstances(self.tolerances, obstacle, against, has_layers=has_layers)
         machines = origins.machine_of(self.old.report), origins.machine_of(self.new.report)
         obstacle = obstacle or machines[0].difference(machines[1])
         before, after = _reference_time(self.old, old), _reference_time(self.new, new)
         ratio = after / before if before and after and not against else None
-        causes = (
-            self._may_differ(str(it), old.stage, it != old.model)
-            for it in (old.model, old.reference)
-        )
-        return Circumstances(self.tolerances, obstacle, against, next(causes), ratio, next(causes))
+        own = self._may_differ(old.model, old.stage, is_reference=False)
+        theirs = self._may_differ(old.reference or "", old.stage, is_reference=True)
+        return Circumstances(self.tolerances, obstacle, against, own, ratio, theirs)
 
     def _may_differ(self, model: str, stage: str, is_reference: bool) -> bool | None:
         """Whether a model that a stage timed may be another now. None: nothing shows it, nor rules
@@ -117,20 +114,14 @@ class Sides:
         if old.config is None or new.config is None:
             return None
         own = f"stages.{model}.", f"stages.{stage}."
-        keys = (change.key for change in config_changes(old.config, new.config))
-        software = environment_changes(old.report.manifest, new.report.manifest)
-        sizes = [
-            [it.value("size_bytes") for it in side.of(name, "size")[:1]]
-            for side, name in ((old, model), (new, self.now(model)))
-        ]
-        if (
-            any(
-                it.startswith(own) if is_reference else not it.startswith(JUDGING_KEYS)
-                for it in keys
-            )
-            or any(change.key.startswith("packages.") for change in software)
-            or sizes[0] != sizes[1]
+        keys = [it.key for it in config_changes(old.config, new.config)]
+        if any(
+            it.startswith(own) if is_reference else not it.startswith(JUDGING_KEYS) for it in keys
         ):
+            return True
+        software = environment_changes(old.report.manifest, new.report.manifest)
+        is_resized = old.tensor_bytes(model) != new.tensor_bytes(self.now(model))
+        if is_resized or any(it.key.startswith("packages.") for it in software):
             return True
         one, two = _sources(old.report, model), _sources(new.report, self.now(model))
         if not (one and two and all(entry.get("sha256") for entry in (*one, *two))):
@@ -142,10 +133,8 @@ class Sides:
 
 def _reference_time(side: Side, own: Figures) -> float | None:
     theirs = side.of(own.reference, "speed") if own.value("speedup") else []
-    return next(
-        (it.value("median_ms") for it in theirs if (it.stage, it.where) == (own.stage, own.where)),
-        None,
-    )
+    beside = (it for it in theirs if (it.stage, it.where) == (own.stage, own.where))
+    return next((it.value("median_ms") for it in beside), None)
 
 
 def _code(entry: dict[str, Any]) -> Any:

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,7 +23,6 @@ from pipeline.report.store.names import is_plain
 from pipeline.report.store.report import JOBS_FOLDER as JOBS_FOLDER
 from pipeline.report.store.report import STAGES_FOLDER as STAGES_FOLDER
 from pipeline.report.store.report import Report as Report
-from pipeline.report.store.versions import abandoned_since
 
 MANIFEST_FILE, RESULT_FILE, CONFIG_FILE = "manifest.json", "result.json", "config.yaml"
 PROCESS_GONE = "its process was killed or crashed"
@@ -55,10 +53,7 @@ def read_config(folder: Path) -> dict[str, Any] | None:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_FILE
     if not path.is_file():
-        if (claimed := abandoned_since(folder)) is None:
-            raise InputError(f"{folder} is not a report: it has no {MANIFEST_FILE}")
-        started = datetime.fromtimestamp(claimed, UTC).isoformat(timespec="seconds")
-        return _as_interrupted(Manifest(name=folder.absolute().parent.name, started=started))
+        raise InputError(f"{folder} is not a report: it has no {MANIFEST_FILE}")
     manifest = _read_json(path, Manifest)
     migrate_manifest(manifest, read_config(folder))
     manifest = _masked(manifest)

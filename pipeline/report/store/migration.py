@@ -42,19 +42,7 @@ def migrate_result(stage: str, result: Result, manifest: Manifest) -> Result:
         update["measurements"] = own = list(_MEASUREMENTS[result.kind](stage, result))
         scored = (it.model for it in own if it.about == "quality" and it.model != it.reference)
         update["objections"] = {model: _objections(model, own, manifest) for model in scored}
-    if result.kind == "tune" and not result.gates:
-        update["gates"] = [_goal(stage, row) for row in result.tables.get("goals", [])]
     return result.model_copy(update=update)
-
-
-def _goal(stage: str, row: Row) -> Gate:
-    limit, found = (
-        it if isinstance(it, int | float) else None for it in (row["wanted"], row["reached"])
-    )
-    message = f"{stage} reached {row['reached']}. The goal is {row['wanted']}."
-    return Gate(
-        name=row["goal"], passed=row["met"], message=message, model=stage, limit=limit, found=found
-    )
 
 
 def _finding(old: Finding) -> Finding:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +14,6 @@ from pipeline.report.store import disk_space, names
 _VERSION = re.compile(r"v[0-9]{4,}")
 # Holds an empty file for each experiment's latest version, which outlives that version's folder.
 _CLAIMS_FOLDER = ".versions"
-_START_SECONDS = 60.0  # far more than a run takes from its claim to its first manifest
 
 
 def claim_version(root: Path, name: str, stage_ids: Iterable[Iterable[str]] = ()) -> Path:
@@ -45,16 +43,6 @@ def versions(experiment: Path) -> list[Path]:
     except OSError:
         return []
     return sorted(found, key=_number)
-
-
-def abandoned_since(folder: Path) -> float | None:
-    """When a version was claimed, if its run died before it had a manifest."""
-    with suppress(OSError):
-        is_bare = all(path.name[0] == "." or path.stem == "config" for path in folder.iterdir())
-        claimed = folder.stat().st_mtime
-        if _VERSION.fullmatch(folder.name) and is_bare and time.time() - claimed > _START_SECONDS:
-            return claimed
-    return None
 
 
 def _claim(experiment: Path, claims: Path) -> Path:

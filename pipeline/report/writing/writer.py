@@ -115,8 +115,6 @@ class Writer:
 
 
 class RunWriter(Writer):
-    _table_fault: Exception | None = None
-
     def expect(self, kinds: Mapping[str, str]) -> None:
         """Note the stages to come, so that a run that dies shows where."""
         self.manifest.stages_left = dict(kinds)
@@ -132,14 +130,8 @@ class RunWriter(Writer):
         names.require_table_names(result.tables)
         names.require_distinct(result.tables, self.folder)
         store.write_json(folder / store.RESULT_FILE, result)
-        try:
-            views.write_tables(
-                folder, result.model_copy(update={"tables": redaction.redacted(result.tables)})
-            )
-        except OSError:
-            raise
-        except Exception as error:  # a view's fault must not cost the result
-            self._table_fault = self._table_fault or error
+        tables = redaction.redacted(result.tables)
+        views.write_tables(folder, result.model_copy(update={"tables": tables}))
         if inputs:
             self.manifest.inputs[stage_id] = redaction.masked_settings(to_json_value(inputs))
 
@@ -159,8 +151,6 @@ class RunWriter(Writer):
 
         why = "the run was interrupted" if interrupted else "the run ended before it"
         recovery.end_stages(self.folder, self.manifest, None, why)
-        if self._table_fault is not None:
-            self._give_up_over(self._table_fault)
         return self._close(conclude, interrupted)
 
 
