@@ -237,3 +237,21 @@ def test_a_report_that_cannot_be_read_is_refused_and_still_listed(
     )
     write_index(tmp_path)
     assert 'href="mine/v0002/index.html"' in (tmp_path / "index.html").read_text()
+
+
+def test_the_last_screen_gives_up_details_to_keep_to_thirty_lines(folder, capsys):
+    writer = RunWriter(folder, "mine", {}, [])
+    findings = [
+        Finding(code=f"own{n}", severity="warning", message="long " * 80, advice="Mend it.")
+        for n in range(6)
+    ]
+    for stage, result in (results() | {"own": Result(kind="own", findings=findings)}).items():
+        writer.add_result(stage, result, {})
+        writer.add_stage(stage, StageRecord(kind=result.kind, status="ok"))
+    writer.finish("never")
+
+    main(["show", str(folder)])
+
+    screen = capsys.readouterr().out
+    assert len(screen.splitlines()) <= 30
+    assert all(finding.code in screen for finding in findings)

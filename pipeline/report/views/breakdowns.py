@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 
 from pipeline.core.results import NO_LAYER, Result, Row
 from pipeline.report.decisions.figures import scores
-from pipeline.report.formats import NOT_MEASURED, Grid, cell, counted, group_name, model_label
+from pipeline.report.formats import (
+    NOT_MEASURED,
+    Grid,
+    cell,
+    counted,
+    group_name,
+    model_label,
+)
 from pipeline.report.store.report import STAGES_FOLDER, Report
 
 _ROLES = {"integer": "integer", "float": "float", "conversion": "conversions", "other": "other"}
@@ -157,6 +164,12 @@ def _advice(result: Result, report: Report) -> Breakdown:
 
 def _frontier(result: Result, report: Report) -> Breakdown:
     points, summary = result.tables["frontier"], result.summary
+    units = {it.name: it.unit for it in result.measurements}
+
+    def text(row: Row, name: str) -> str:
+        value = row.get(name)
+        return figure_text(value, units[name], False) if name in units else cell(name, value)
+
     names = [
         it
         for it in points[0]
@@ -165,7 +178,7 @@ def _frontier(result: Result, report: Report) -> Breakdown:
     rows = [
         [
             it["trial"] + " (chosen)" * it["chosen"],
-            *(cell(name, it.get(name)) for name in names),
+            *(text(it, name) for name in names),
             it["changes"],
         ]
         for it in points

@@ -23,12 +23,19 @@ _STYLES = dict.fromkeys(("ship", "good"), "green") | dict.fromkeys(
 )
 _STYLES |= dict.fromkeys(("check", "attention", "warning"), "yellow")
 _FINDINGS_SHOWN = 4
-_PIPE_WIDTH = 120
+_SCREEN_LINES, _PIPE_WIDTH = 30, 120
 _GAP = 2  # between two columns
 
 
 def show(report: Report) -> None:
+    """Where all of it would not fit the screen, the details are left to the page."""
     console = make_console()
+    with console.capture() as whole:
+        _print_report(console, report, in_brief=False)
+    _print_report(console, report, in_brief=whole.get().count("\n") > _SCREEN_LINES)
+
+
+def _print_report(console: Console, report: Report, in_brief: bool) -> None:
     verdict = digest.verdict(report)
     title = (printable(verdict.title), f"bold {_STYLES[verdict.level]}")
     console.print(Text.assemble("\n", (f"{printable(report.title)}: ", "bold"), title))
@@ -51,12 +58,12 @@ def show(report: Report) -> None:
             continue
         heading = printable(f"{part.title} ({part.stage})")
         console.print(Text.assemble("\n", (heading, "bold")), end="")  # the grid ends the line
-        print_grid(console, part.grid)
+        print_grid(console, part.grid, with_remarks=not in_brief)
     for note in digest.input_notes(report):
         console.print(Text.assemble(("note ", "cyan"), printable(note)), soft_wrap=True)
     for problem in report.problems(with_skipped=False)[:_FINDINGS_SHOWN]:
         console.print(Text(printable(problem), style="red"), soft_wrap=True)
-    _print_findings(console, report)
+    _print_findings(console, report, 2 if in_brief else _FINDINGS_SHOWN)
     console.print(Text(f"\nReport: {report.folder / 'index.html'}"), soft_wrap=True)
 
 
@@ -69,7 +76,7 @@ def make_console() -> Console:
     )
 
 
-def print_grid(console: Console, grid: Grid) -> None:
+def print_grid(console: Console, grid: Grid, with_remarks: bool = True) -> None:
     """Figures that do not fit go on below, under the same labels. Remarks follow as lines."""
     for number, columns in enumerate(_parts(grid, console.width)):
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
@@ -87,7 +94,7 @@ def print_grid(console: Console, grid: Grid) -> None:
         console.print(table)
     if grid.note:
         console.print(Text(printable(grid.note), style="dim"))
-    for column in range(len(grid.header) - grid.remarks, len(grid.header)):
+    for column in range(len(grid.header) - grid.remarks * with_remarks, len(grid.header)):
         _print_remarks(console, grid, column)
 
 
@@ -118,9 +125,9 @@ def _print_remarks(console: Console, grid: Grid, column: int) -> None:
         console.print(Text.assemble((printable(where), "yellow"), printable(text)), soft_wrap=True)
 
 
-def _print_findings(console: Console, report: Report) -> None:
+def _print_findings(console: Console, report: Report, most: int) -> None:
     found = topics(report)
-    shown = [topic for topic in found if topic.is_alarm][:_FINDINGS_SHOWN]
+    shown = [topic for topic in found if topic.is_alarm][:most]
     for topic in shown:
         where = f" [{topic.items[0].where}]" if topic.items[0].where else ""
         more = f" (and {len(topic.items) - 1} more like it)" if topic.items[1:] else ""
