@@ -115,7 +115,8 @@ class Trials:
         assert trial.onnx is not None
         own = {"model": self.name}
         found = measured([trial.onnx.describe() | own], *SIZES)
-        found += measured([trial.timing | own] if trial.timing else [], *TIMINGS)
+        timed = [trial.timing | own] if trial.timing else []
+        found += measured(timed, *TIMINGS, reference="float ONNX")  # it is no stage of the run
         placed = [trial.coverage | own] if trial.coverage else []
         return found + measured(placed, *PLACEMENTS, estimated=True)
 

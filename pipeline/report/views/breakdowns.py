@@ -12,6 +12,7 @@ from pipeline.report.formats import (
     Grid,
     cell,
     counted,
+    figure_text,
     group_name,
     model_label,
 )
