@@ -129,6 +129,14 @@ def test_a_slow_simulation_stops_after_three_rounds_and_is_paired_with_those():
     assert (found["a"].runs, found["b"].runs, found["b"].speedup) == (6, 3, 0.5)
 
 
+def test_a_slow_first_call_cuts_no_runs():
+    device = QueueingDevice()
+
+    found = device.time({"a": device.subject("a", 1 / 1024, first=60.0)}, 0, 40, 2)
+
+    assert found["a"].runs == 40
+
+
 def test_figures_of_known_samples():
     found = timing_of([[value / 1000 for value in range(1, 102)]])  # 1 to 101 ms
 

@@ -54,6 +54,7 @@ class _Turns:
         announce(name)
         with self._timer.active():
             self.pace = self._timer.on_host(subject.calls[0])  # the seconds of its latest call
+        self.fastest = self.pace
         self._calls = subject.prepare(subject.calls)
         count = len(self._calls)
         self._places = itertools.cycle([*range(1, count), 0])
@@ -77,6 +78,7 @@ class _Turns:
                 taken = self._timer.time(self._call, max(most, 1))
                 samples += taken
                 self.pace, elapsed = taken[-1], sum(taken)
+                self.fastest = min(self.fastest, *taken)
                 spent, unannounced = spent + elapsed, unannounced + elapsed
                 if unannounced > _SECONDS_BETWEEN_SIGNS:
                     unannounced = 0.0
@@ -94,19 +96,23 @@ def _interleaved(subjects: Mapping[str, _Turns], budget: Budget) -> dict[str, Ro
     for subject in subjects.values():
         subject.take(*warmup)
     runs, seconds = budget.runs or _MOST_RUNS, budget.max_seconds or math.inf
-    is_slow = max(subject.pace for subject in subjects.values()) * _ROUNDS > seconds
-    count = min(_SLOW_ROUNDS if is_slow else _ROUNDS, runs)
+
+    def is_slow() -> bool:
+        return max(subject.fastest for subject in subjects.values()) * _ROUNDS > seconds
+
+    count = min(_SLOW_ROUNDS if is_slow() else _ROUNDS, runs)
     rounds: dict[str, Rounds] = {name: [] for name in subjects}
+    taking = subjects
     for number in range(count):
-        if is_slow and number == _ROUGH_ROUNDS:
-            subjects = _but_rough(subjects)
+        if number == _ROUGH_ROUNDS and is_slow():
+            taking = _but_rough(subjects)
         share = len(range(number, runs, count))
-        for name, subject in list(subjects.items())[:: -1 if number % 2 else 1]:
+        for name, subject in list(taking.items())[:: -1 if number % 2 else 1]:
             is_long = min(share, seconds / count / (subject.pace or 1e-9)) >= _LONG_TURN
             # The other subjects have taken the caches.
-            drops_one = len(subjects) > 1 and budget.warmup != 0 and is_long
+            drops_one = len(taking) > 1 and budget.warmup != 0 and is_long
             rounds[name].append(subject.take(share, seconds / count, drops_one))
-        if is_slow and number + 1 >= _FEWEST_ROUNDS and is_settled([rounds[n] for n in subjects]):
+        if number + 1 >= _FEWEST_ROUNDS and is_slow() and is_settled([rounds[n] for n in taking]):
             break
     return rounds
 

@@ -48,7 +48,7 @@ def layer_memory(model: TorchModel, batch: Batch, threads: int) -> list[LayerUsa
         with meter.range(_label(key)):
             result = function(*args, **kwargs)
         if tensors_in(result):
-            row = rows[key] = rows.pop(key, None) or LayerUsage(*key, list(scope.covers), scope.op)
+            row = rows[key] = rows.pop(key, LayerUsage(*key, list(scope.covers), scope.op))
             read = (t for t in tensors_in((args, kwargs)) if unread.pop(id(t), None))
             row.weight_bytes += tally.add(read)
             row.output_bytes = bytes_of(result)

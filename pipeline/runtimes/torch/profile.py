@@ -61,7 +61,7 @@ def _record(step: Callable[[int], None], plan: Plan, on_gpu: bool) -> dict[str, 
 
 
 def _describe(model: Model, batch: Batch, maker: EventMaker) -> list[Event]:
-    packed = {}  # by the number of the mark
+    packed: dict[int, Any] = {}  # by the number of the mark
 
     def around(scope: Scope, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         number = len(recording.labels)

@@ -150,7 +150,7 @@ class Gap:
 
     @property
     def scale(self) -> float | None:
-        scale = self.qparams and self.qparams.scale
+        scale = self.qparams.scale if self.qparams else None
         return None if scale is None else abs(float(scale))
 
     def add(self, exact: Tensor, real: Tensor) -> None:
