@@ -62,7 +62,7 @@ def show(subject: Subject, models: Mapping[str, Any]) -> None:
         for size in (1, 8)
     ]
     for score, *timed in list(zip(scores, *timings, strict=True))[1:]:
-        census, _ = kernel_summary(score["model"], models[score["model"]])
+        counts, _ = kernel_summary(score["model"], models[score["model"]])
         speeds = ", ".join(
             f"{row['speedup']:.2f}× ({row['speedup_low']:.2f} to {row['speedup_high']:.2f}) "
             f"at batch {row['batch_size']}"
@@ -70,7 +70,7 @@ def show(subject: Subject, models: Mapping[str, Any]) -> None:
         )
         print(
             f"  {score['model']}: {score['sqnr_db']:.1f} dB, agreement {score['agreement']:.3f}, "
-            f"{census['integer_kernels']} integer kernels; {speeds}",
+            f"{counts['integer_kernels']} integer kernels; {speeds}",
             flush=True,
         )
 

@@ -136,8 +136,8 @@ def exported_module(layers: Collection[Key], model: GraphModel, batch: Batch) ->
         is_loose = node.op != "placeholder" and not nodes.is_size(node) and not layer_id_of(node)
         return is_loose or node.op == "get_attr" or nodes.is_quantizer_node(node)
 
-    stamped = ((node, layer_id_of(node)) for node in model.module.graph.nodes)
-    inside = [node for node, layer_id in stamped if layer_id and layer_id.key in layers]
+    named = ((node, layer_id_of(node)) for node in model.module.graph.nodes)
+    inside = [node for node, layer_id in named if layer_id and layer_id.key in layers]
     whole = ModuleCall(model.module, *model.bind(batch))
     return _cut(whole, inside, feeds, nodes.is_quantizer_node)
 

@@ -17,7 +17,7 @@ _TAG = re.compile(r"@([nt])(\d+)@")
 
 
 class Tags:
-    """`file` is the tagged copy. Tags lead back to `graph`, which carries the layers' stamps."""
+    """`file` is the tagged copy. Tags lead back to `graph`, which carries the layer ids."""
 
     def __init__(self, file: OnnxFile, graph: ir.Graph) -> None:
         self.nodes = list(graph.all_nodes())  # each is followed by those of its subgraphs
