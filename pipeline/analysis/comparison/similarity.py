@@ -153,7 +153,7 @@ def _stream(everything: list[Comparison], data: Data) -> Passes[dict[str, TapChe
 
 def _wants(comparisons: list[Comparison]) -> dict[str, Want]:
     taps: dict[str, set[Tap]] = defaultdict(set)
-    sides = {}
+    sides: dict[str, Side] = {}
     for own in comparisons:
         taps[own.reference.name].update(pair.reference for pair in own.tapped)
         taps[own.candidate.name].update(pair.candidate for pair in own.tapped)
@@ -161,8 +161,8 @@ def _wants(comparisons: list[Comparison]) -> dict[str, Want]:
     for name, side in sides.items():
         # Only some comparisons read a rounded input. With it in all, they can share one session.
         inputs = (step for step in side.layer_graph.steps.values() if step.kind is Kind.INPUT)
-        rounded = ((s.key, path) for s in inputs for path, it in s.outputs.items() if it.scale)
-        taps[name].update(Tap(*key, path) for key, path in rounded if side.model.taps_recompile)
+        rounded = (Tap(*s.key, p) for s in inputs for p, it in s.outputs.items() if it.scale)
+        taps[name].update(rounded if side.model.taps_recompile else ())
     return {name: Want(side.model, taps[name]) for name, side in sides.items()}
 
 

@@ -95,7 +95,7 @@ def _require_matches(surveys: list[Survey], options: FeaturemapStatsOptions) -> 
 
 
 def _by_column(statistics: Sequence[plugins.Reference]) -> Statistics:
-    found = {}
+    found: dict[str, Any] = {}
     for statistic in statistics:
         name = plugins.name_of(statistic).strip("<>")
         while name in (*_COLUMNS["layers"], *found):  # the user's own `max` must not replace ours

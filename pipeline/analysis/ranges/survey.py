@@ -58,11 +58,11 @@ class Survey:
         def add(tensors: Mapping[Any, Tensor], runs: Runs | None) -> None:
             for (stored, *_), profile in shared.items():
                 if stored in tensors:
-                    profile.add(tensors[stored], runs and len(runs.batch))
+                    profile.add(tensors[stored], len(runs.batch) if runs else None)
             if dump:
                 present = (s for s in dumped if s.stored in tensors)
                 shown = {s.label: self._profiles[s].shown(tensors[s.stored]) for s in present}
-                dump.write(runs and runs.number, shown)
+                dump.write(runs.number if runs else None, shown)
 
         def count(tensors: Mapping[Any, Tensor]) -> None:
             for (stored, *_), profile in shared.items():

@@ -134,7 +134,9 @@ def test_the_users_metric_is_averaged_over_samples_and_can_have_a_threshold():
     item, result = compare(torch.clone, lambda x: 1.01 * x, given, **options)
 
     assert item["peak"] == pytest.approx((0.02 + 0.06) / 2, rel=1e-4)
-    assert "peak is 0.04, over the threshold of 0.03" in result.findings[0].message
+    assert (result.findings[0].code, result.findings[0].layer) == ("divergence", "0")
+    options["thresholds"] = {"peak": {"max": 0.05}}
+    assert compare(torch.clone, lambda x: 1.01 * x, given, **options)[1].findings == []
 
 
 @pytest.mark.parametrize(
@@ -341,7 +343,7 @@ def test_a_doubled_weight_scale_in_the_file_is_blamed_on_that_layer(reference, f
     result = featuremap_similarity([getattr(forms, reference), proto], held_out)
 
     first = findings(result, "divergence")[0]
-    assert (first.layer, "call 1" in first.message) == ("3.relu", False)
+    assert (first.layer, first.call) == ("3.relu", 0)
 
 
 def test_an_outlier_channel_is_found_though_the_pooled_sqnr_looks_fine(calibration, held_out):
@@ -361,7 +363,7 @@ def test_an_outlier_channel_is_found_though_the_pooled_sqnr_looks_fine(calibrati
     assert analysed(healthy).findings == []
     assert row(result, "layers", layer="1")["local_sqnr_db"] > 25
     assert result.findings[0].layer == "1"
-    assert "local_channel_sqnr_db" in result.findings[0].message
+    assert row(result, "layers", layer="1")["local_channel_sqnr_db"] < 10
 
 
 def test_after_qat_the_local_error_is_rounding_and_not_training(forms, tuned, held_out):

@@ -93,7 +93,7 @@ def test_observers_left_on_learn_nothing_and_clipping_is_raised(form):
     assert once == twice
     # Of 256 even steps from −100 to 100, only ±0.39 lie within ±1.
     assert once.tables["quantizers"][0]["clipped"] == 254 / 256
-    assert findings(once, "clipping")[0].message.startswith("99% of the ")
+    assert findings(once, "clipping")[0].layer == once.tables["quantizers"][0]["layer"]
     assert {code for code, _ in codes(once)} == {"clipping"}
 
 
@@ -221,11 +221,13 @@ def test_one_channel_that_sets_the_range_is_named(form):
         quantized(module, images, form, weights={"per_channel": False}), images
     )
 
-    outliers = [finding.message.split(":")[0] for finding in findings(result, "outlier_channel")]
-    assert outliers == [
-        "channel 2 sets the range of 1.weight",
-        "channel 2 sets the range of the output of 1",
+    # A weight's finding is for every call of its layer.
+    assert [(f.layer, f.call) for f in findings(result, "outlier_channel")] == [
+        ("1", None),
+        ("1", 0),
     ]
+    assert row(result, "quantizers", weight="1.weight")["peak_channel"] == 2
+    assert row(result, "quantizers", layer="1", part="outputs")["peak_channel"] == 2
     assert row(result, "quantizers", weight="1.weight")["peak_ratio"] == pytest.approx(64, rel=0.02)
 
 
@@ -235,9 +237,8 @@ def test_weights_with_a_scale_for_each_channel_have_no_outlier():
 
     result = check_quantizers(model, images)
 
-    assert [f.message.split(":")[0] for f in result.findings] == [
-        "channel 2 sets the range of the output of 0"
-    ]
+    assert [(f.code, f.layer, f.call) for f in result.findings] == [("outlier_channel", "0", 0)]
+    assert row(result, "quantizers", layer="0", part="outputs")["peak_channel"] == 2
 
 
 def test_the_share_clipped_is_the_same_at_any_batch_size_and_in_both_analyses(forms, held_out):
