@@ -100,7 +100,8 @@ def require_any(attempts: Iterable[tuple[str, Attempt]]) -> None:
 
 def not_measured(model: str, where: str, reason: str, status: str = "failed") -> Finding:
     """What a runtime has no way to measure is no fault, so that is only a note."""
-    code, at = ("device_absent", "") if status == "absent" else ("not_measured", f" {where}")
+    code = "device_absent" if status == "absent" else "not_measured"
+    at = "" if status == "absent" else f" {where}"
     is_note = status == "unsupported"
     return Finding(
         code=code,

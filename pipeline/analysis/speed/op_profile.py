@@ -59,11 +59,7 @@ def profile_ops(models: Models, data: Any, options: ProfileOpsOptions) -> Result
         attempt = attempt_here(partial(profiled, model, device, batch, plan))
         attempts.append((name, attempt))
         if attempt.reason is not None:
-            finding = not_measured(name, "by a profiler", attempt.reason, attempt.status)
-            failure = {"code": "profile_failed", "severity": "error"}
-            findings.append(
-                finding.model_copy(update=failure if attempt.status == "failed" else {})
-            )
+            findings.append(_not_profiled(name, attempt.reason, attempt.status))
             tables["not_profiled"].append({"model": name, "reason": attempt.reason})
             continue
         merged = Merged(windows := attempt.value)
@@ -110,6 +106,13 @@ def profiled(model: Model, device: str, batch: Batch, plan: Plan) -> list[Window
     for window in windows if model.name_map else ():
         window.steps = [[renamed(event, model.name_map) for event in step] for step in window.steps]
     return windows
+
+
+def _not_profiled(model: str, reason: str, status: str) -> Finding:
+    if status != "failed":
+        return not_measured(model, "by a profiler", reason, status)
+    message = f"not profiled: {reason}"
+    return Finding(code="profile_failed", severity="error", model=model, message=message)
 
 
 def _totals(merged: Merged, gaps: dict[str, str]) -> Row:
