@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-import sys
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,13 +13,12 @@ from typing import Any
 from pipeline.core import interruption
 from pipeline.core.errors import DeviceAbsentError, ReportError, describe, lack_of_room
 from pipeline.core.interruption import Interruptible
-from pipeline.core.processes import fork_server
-from pipeline.core.processes.child import import_all
 from pipeline.core.results import Finding, Result, Row
 from pipeline.dag.check import Experiment
 from pipeline.dag.display import Display
 from pipeline.dag.hardware import runtime_facts
 from pipeline.dag.host_lock import PLAIN_RUN_PATIENCE, WAIT_VARIABLE, HostLock, patience
+from pipeline.dag.libraries import import_libraries
 from pipeline.dag.output import RunLog, output_to_log
 from pipeline.dag.reuse import Reuse
 from pipeline.dag.shared_passes import SharedPasses
@@ -29,19 +27,13 @@ from pipeline.report.store import disk_space
 from pipeline.report.store.files import with_place
 from pipeline.report.store.manifest import Manifest, StageRecord
 from pipeline.report.writing.writer import LOG_FILE, RunWriter
-from pipeline.stages.base import Context, Product
+from pipeline.stages.base import Context
 
 _LOG = logging.getLogger(__name__)
-_FOR_MAKING_MODELS = (
-    "torch._export.serde.serialize",
-    "torchao.quantization.pt2e",
-    "onnx_ir",
-    "onnxruntime",
-)
 
 
 @dataclass(frozen=True)
-class Seat:
+class HostShare:
     """How a run shares its host and its screen with others."""
 
     lock: HostLock
@@ -50,24 +42,26 @@ class Seat:
 
 
 def run_experiment(
-    experiment: Experiment, folder: Path, overrides: list[str], seat: Seat | None = None
+    experiment: Experiment, folder: Path, overrides: list[str], host: HostShare | None = None
 ) -> Manifest:
     """Fill a report folder. A failed stage skips its dependants, and the rest go on.
 
     Raises a ReportError, with the report closed as far as can be, if it could not be written.
     """
     writer = RunWriter(folder, experiment.settings.name, experiment.stored_config, overrides)
-    manifest = run_stages(experiment, writer, seat)
+    manifest = run_stages(experiment, writer, host)
     if writer.fault:
         raise writer.fault
     return manifest
 
 
-def run_stages(experiment: Experiment, writer: RunWriter, seat: Seat | None = None) -> Manifest:
-    """However it ends, the report is closed. Whoever gives a `seat` ends its last turn."""
-    if seat is None:
+def run_stages(
+    experiment: Experiment, writer: RunWriter, host: HostShare | None = None
+) -> Manifest:
+    """However it ends, the report is closed. Whoever gives `host` ends its last turn."""
+    if host is None:
         with closing(HostLock(patience(PLAIN_RUN_PATIENCE))) as lock:
-            return run_stages(experiment, writer, Seat(lock))
+            return run_stages(experiment, writer, HostShare(lock))
     settings, manifest = experiment.settings, writer.manifest
     manifest.needs = experiment.needs
     interrupted = False
@@ -75,7 +69,7 @@ def run_stages(experiment: Experiment, writer: RunWriter, seat: Seat | None = No
         writer.expect({stage_id: stage.kind for stage_id, stage in experiment.stages.items()})
         if writer.fault is None:
             with output_to_log(writer.folder / LOG_FILE) as log:
-                _Run(experiment, writer, log, seat).run_all()
+                _Run(experiment, writer, log, host).run_all()
     except ReportError as error:
         writer.give_up(error)
     except BaseException as error:
@@ -87,18 +81,20 @@ def run_stages(experiment: Experiment, writer: RunWriter, seat: Seat | None = No
             manifest.reason = manifest.reason or with_place(cause, manifest)
             raise
     finally:
-        manifest.waited_seconds = seat.lock.waited_seconds
+        manifest.waited_seconds = host.lock.waited_seconds
         writer.finish(settings.fail_on, interrupted, limits=settings.limits)
     return manifest
 
 
 class _Run:
-    def __init__(self, experiment: Experiment, writer: RunWriter, log: RunLog, seat: Seat) -> None:
+    def __init__(
+        self, experiment: Experiment, writer: RunWriter, log: RunLog, host: HostShare
+    ) -> None:
         self._experiment = experiment
         self._writer = writer
         self._log = log
-        self._display = display = Display(log.screen, list(experiment.stages), seat.label)
-        self._seat = seat
+        self._display = display = Display(log.screen, list(experiment.stages), host.label)
+        self._host = host
         self._reuse = Reuse(experiment, display.note)
         self._passes = SharedPasses(experiment, self._context)
         self._values: dict[str, Any] = {}
@@ -111,14 +107,14 @@ class _Run:
         # Only now, so that the config is checked first and warnings reach the log. An exception
         # in the middle of it can crash torch.
         with Interruptible(unwind=False):
-            _import_libraries(self._experiment)
+            import_libraries(self._experiment)
             import torch
 
             from pipeline.models.state import torch_threads
 
         chosen = self._experiment.settings.threads
         all_threads = chosen or torch.get_num_threads()
-        share = chosen or min(self._seat.compute_threads or all_threads, all_threads)
+        share = chosen or min(self._host.compute_threads or all_threads, all_threads)
         self._writer.manifest.environment |= runtime_facts(share)
         for stage_id, stage in self._experiment.stages.items():
             obstacle = self._obstacle(stage_id)
@@ -140,7 +136,7 @@ class _Run:
 
     def _take_turn(self, alone: bool) -> float:
         with Interruptible():
-            return self._seat.lock.take(alone, self._display.note)
+            return self._host.lock.take(alone, self._display.note)
 
     def _run_in_turn(self, stage_id: str) -> StageRecord:
         stage = self._experiment.stages[stage_id]
@@ -183,12 +179,12 @@ class _Run:
         _LOG.info("stage %s (%s)", stage_id, stage.kind)
         self._log.require_written()
         seed_everything(stage_seed(experiment.settings.seed, stage_id))
-        company = self._seat.lock.company() if stage.measures_time else None
+        company = self._host.lock.company() if stage.measures_time else None
         try:
             with metered(record, context, experiment.profiler), Interruptible():
                 outcome = self._reuse.outcome(context, record)
             if company is not None:
-                company |= self._seat.lock.company() or set()
+                company |= self._host.lock.company() or set()
                 record.alone = not company
             if company:
                 outcome.result.findings.append(_shared_host(stage_id, company))
@@ -210,17 +206,6 @@ class _Run:
                 self._writer.give_up(fault)
             _LOG.exception("stage %s failed", stage_id)
             record.status, record.reason = "failed", str(fault) if fault else _why_failed(error)
-
-
-def _import_libraries(experiment: Experiment) -> None:
-    """Once, for this process and for all that it measures in."""
-    is_unused = "torch" not in sys.modules
-    import_all(["torch"])
-    if any("model" in s.takes and s.gives & Product.MODEL for s in experiment.stages.values()):
-        with suppress(Exception):  # a broken install fails the stages that need it, and no others
-            import_all(_FOR_MAKING_MODELS)
-    if is_unused:
-        fork_server.start_here()
 
 
 def _why_failed(error: BaseException) -> str:

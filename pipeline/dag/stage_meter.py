@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,7 +15,6 @@ from pipeline.core.errors import InputError, describe
 from pipeline.dag.profiler_choice import ProfilerChoice
 from pipeline.profiling.actions.base import Profiler
 from pipeline.profiling.actions.cpu_memory import CpuMemoryProfiler
-from pipeline.profiling.actions.durations import DurationProfiler
 from pipeline.profiling.memory.gauges import gauge_of
 from pipeline.profiling.memory.watch import resetting_peaks
 from pipeline.report.store import files as store
@@ -40,18 +40,17 @@ def metered(record: StageRecord, context: Context, choice: ProfilerChoice | None
         else:
             stack.enter_context(_memory(record, action))
         stack.enter_context(resetting_peaks(stage.kind in KINDS))  # not in the user's own stage
-        stack.enter_context(_duration(record, action))
+        stack.enter_context(_duration(record))
         yield
 
 
 @contextmanager
-def _duration(record: StageRecord, action: str) -> Iterator[None]:
-    profiler = DurationProfiler()
+def _duration(record: StageRecord) -> Iterator[None]:
+    start = time.perf_counter()
     try:
-        with profiler.profile(action):
-            yield
+        yield
     finally:
-        record.seconds = profiler.result().tables["actions"][0]["total_seconds"]
+        record.seconds = time.perf_counter() - start
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import torch
 from pipeline import Result
 from pipeline.dag.check import Experiment
 from pipeline.dag.host_lock import HostLock, host_folder, turns
-from pipeline.dag.runner import Seat, run_experiment
+from pipeline.dag.runner import HostShare, run_experiment
 from pipeline.dag.settings import Settings
 from pipeline.models.state import torch_threads
 from pipeline.report.store.files import read_report
@@ -29,16 +29,16 @@ class Times(Computes):
 
 @pytest.fixture
 def run(tmp_path):
-    def run_both(seat=None, **settings):
+    def run_both(host=None, **settings):
         stages = {"work": Computes(kind="work"), "timing": Times(kind="timing")}
         config = {"stages": {stage_id: {} for stage_id in stages}}
         needs = {stage_id: [] for stage_id in stages}
         experiment = Experiment(Settings(name="mine", **settings), stages, needs, config)
         try:
-            run_experiment(experiment, tmp_path, [], seat)
+            run_experiment(experiment, tmp_path, [], host)
         finally:
-            if seat:
-                seat.lock.close()
+            if host:
+                host.lock.close()
         return read_report(tmp_path)
 
     return run_both
@@ -64,7 +64,7 @@ def test_waiting_is_not_in_a_stages_seconds(run, monkeypatch):
 
     monkeypatch.setattr(time, "perf_counter", lambda: real() + sum(late))
 
-    timing = run(Seat(SlowLock())).manifest.stages["timing"]
+    timing = run(HostShare(SlowLock())).manifest.stages["timing"]
 
     assert timing.waited_seconds == 1000
     assert timing.seconds < 1000
@@ -86,6 +86,6 @@ def test_a_timing_in_company_says_so(run, monkeypatch):
 @pytest.mark.parametrize(("threads", "expected"), [(None, [1, 3]), (2, [2, 2])])
 def test_a_share_of_the_cores_does_not_hold_for_timings(threads, expected, run):
     with torch_threads(3):
-        report = run(Seat(HostLock(), compute_threads=1), threads=threads)
+        report = run(HostShare(HostLock(), compute_threads=1), threads=threads)
 
     assert [result.summary["threads"] for result in report.results.values()] == expected

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ def run_job(request: Request) -> int:
         except ReportError as error:
             status = OUT_OF_ROOM if lack_of_room(error) else 1
         else:
+            gc.freeze()  # or else the interpreter takes torch apart, object by object
             return 0
         watchdog.clean_up()
     exit_soon(status)
@@ -57,7 +59,7 @@ def _run(request: Request) -> None:
         lock.take(alone=False, say=lambda text: print(f"{request.label}{text}", file=sys.stderr))
 
     from pipeline.dag.check import check
-    from pipeline.dag.runner import Seat, run_experiment
+    from pipeline.dag.runner import HostShare, run_experiment
     from pipeline.report.writing.recovery import end_job
 
     try:
@@ -66,5 +68,5 @@ def _run(request: Request) -> None:
         reason = f"it was refused: {' '.join(describe(error).split())}"
         end_job(request.folder, request.name, request.overrides, "failed", reason)
         return
-    seat = Seat(lock, request.label, request.compute_threads)
-    run_experiment(experiment, request.folder, request.overrides, seat)
+    host = HostShare(lock, request.label, request.compute_threads)
+    run_experiment(experiment, request.folder, request.overrides, host)

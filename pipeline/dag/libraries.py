@@ -1,0 +1,36 @@
+"""Imports the large libraries once, for a run and for all the processes that it measures in."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+
+from pipeline.core import plugins
+from pipeline.core.processes import fork_server
+from pipeline.core.processes.child import import_all
+from pipeline.dag.check import Experiment
+from pipeline.stages.base import Product, Stage
+from pipeline.stages.model_source import LoadModel
+
+
+def import_libraries(experiment: Experiment) -> None:
+    is_unused = "torch" not in sys.modules
+    import_all(["torch"])
+    for stage in experiment.stages.values():
+        with suppress(Exception):  # a broken install fails the stages that need it, and no others
+            import_all(_modules_of(stage))
+    if is_unused:
+        fork_server.start_here()
+
+
+def _modules_of(stage: Stage) -> Iterator[str]:
+    """Only what it would import anyway, and none of the user's code, which may compute."""
+    if "model" in stage.takes and stage.gives & Product.MODEL:
+        yield from ("torch._export.serde.serialize", "torchao.quantization.pt2e")
+    if stage.measures_time or stage.gives == Product.ONNX:
+        yield "pipeline.runtimes.onnxruntime.runtime"
+    if stage.measures_time:
+        yield from ("pipeline.runtimes.torch.runtime", "pipeline.analysis.speed.side_by_side")
+    if isinstance(stage, LoadModel) and stage.factory:
+        yield from ["timm"] * (plugins.target_of(stage.factory) == "pipeline.models.hub.timm")
