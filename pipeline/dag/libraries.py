@@ -32,5 +32,6 @@ def _modules_of(stage: Stage) -> Iterator[str]:
         yield "pipeline.runtimes.onnxruntime.runtime"
     if stage.measures_time:
         yield from ("pipeline.runtimes.torch.runtime", "pipeline.analysis.speed.side_by_side")
-    if isinstance(stage, LoadModel) and stage.factory:
-        yield from ["timm"] * (plugins.target_of(stage.factory) == "pipeline.models.hub.timm")
+    factory = stage.factory if isinstance(stage, LoadModel) else None
+    if factory and plugins.target_of(factory) in ("timm.create_model", "pipeline.models.hub.timm"):
+        yield "timm"

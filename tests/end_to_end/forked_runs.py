@@ -1,5 +1,6 @@
 """Runs the command in real processes, forked from one that has torch imported already."""
 
+import atexit
 import json
 import multiprocessing
 import os
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -70,7 +72,10 @@ def _command(folder, arguments, environment, screens, planted):
         getattr(mishaps, planted[0])(*planted[1:])
     fork_server.start_here()  # as the command does, when it is the one to import torch
     sys.argv = ["pipeline", *arguments]
-    sys.exit(run_command())
+    status = run_command()
+    threading._shutdown()  # as an interpreter does first: joblib's workers end with it
+    atexit._run_exitfuncs()
+    sys.exit(status)
 
 
 def start(folder, arguments, environment, screens, planted=()):

@@ -19,7 +19,7 @@ import os, signal, time
 from pathlib import Path
 
 def wait_for(condition):
-    deadline = time.monotonic() + 600
+    deadline = time.monotonic() + 200
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.05)
 
@@ -61,7 +61,7 @@ class Net(torch.nn.Linear):
         super().__init__(4, 2)
 
     def forward(self, x):
-        if not self.training:
+        if not self.training or torch.compiler.is_exporting():
             return super().forward(x)
         Path(f"trained_by_{os.getpid()}").touch()
         wait_for(Path("go_on").exists)
@@ -154,7 +154,8 @@ def outcomes(workplace):
 
 def jobs_of(sweep):
     family = psutil.Process(sweep.pid).children(recursive=True)
-    return [each for each in family if "serve_job" in " ".join(each.cmdline())]
+    found = [each for each in family if "serve_job" in " ".join(each.cmdline())]
+    return [each for each in found if each.parent() not in found]  # and not their fork servers
 
 
 def is_gone(process):
@@ -189,7 +190,7 @@ def test_a_timing_waits_for_another_job_and_outlives_its_crash(launcher, workpla
     assert datetime.fromisoformat(timing["started"]).timestamp() > computed_until
     assert timing["alone"] and timing["waited_seconds"] > 0
     assert "job 1 [3/3] timing  ok" in done.stderr
-    assert all(re.match(r"job [01]\b", line) for line in done.stderr.splitlines())
+    assert [line for line in done.stderr.splitlines() if not re.match(r"job [01]\b", line)] == []
     made = {path.name for path in set(workplace.folder.iterdir()) - before}
     assert made == {"outputs", "computing", "computed_until"}
 
