@@ -50,7 +50,7 @@ class DigitsNet(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         features = self.stem(image)
-        if self.training:  # a fifth quicker on a CPU
+        if self.training:  # a tenth quicker on a CPU
             features = features.contiguous(memory_format=torch.channels_last)
         return self.fc(self.pool(self.block2(self.block1(features))).flatten(1))
 

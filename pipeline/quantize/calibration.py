@@ -82,9 +82,9 @@ def convert(model: Model) -> GraphModel:
         )
     if model.provenance.precision == "quantized":
         return model
-    twin = model.qat_weights() if model.provenance.tuned_weights_id else None
+    unrounded = model.qat_weights() if model.provenance.tuned_weights_id else None
     provenance = replace(model.provenance, precision="quantized")
-    return GraphModel(with_weights_folded(model.on("cpu").module), provenance, twin)
+    return GraphModel(with_weights_folded(model.on("cpu").module), provenance, unrounded)
 
 
 def fingerprint(module: GraphModule) -> str:

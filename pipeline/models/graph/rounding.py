@@ -22,7 +22,7 @@ _Fields = dict[str, Any]
 def read_quantizers(
     module: GraphModule, layer_graph: LayerGraph
 ) -> tuple[list[Quantizer], dict[Node, str]]:
-    """The quantizers, and the nodes of those that round activations to a fixed grid."""
+    """The quantizers, and the nodes of those that round activations by a fixed scale."""
     constants, names = nodes.constant_nodes(module.graph), weight_names(module)
     order = {key: position for position, key in enumerate(layer_graph.steps)}
     found: list[Quantizer] = []
