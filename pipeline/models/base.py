@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from torch import Tensor, nn
 
@@ -261,11 +261,11 @@ class Model(ABC):
             return "cpu"
         return best
 
-    def with_runtime(self, runtime: Runtime) -> Model:
+    def with_runtime(self, runtime: Runtime) -> Self:
         """This model on another runtime. A torch model stays with torch."""
         return self
 
-    def with_options(self, **options: Any) -> Model:
+    def with_options(self, **options: Any) -> Self:
         """This model under other options of its runtime, such as `session_options`."""
         return self.with_runtime(self.backend.with_options(**options))
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import operator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
 
 from torch.fx import Node
 
@@ -35,14 +33,10 @@ class LayerId:
         return [member.layer for member in self.members]
 
     def to_json(self) -> str:
-        members = [dataclasses.astuple(member) for member in self.members]
-        parameters = dataclasses.asdict(self.parameters) if self.parameters else None
-        fields: dict[str, Any] = {
-            "members": members,
-            "output": self.output,
-            "parameters": parameters,
+        fields = vars(self) | {
+            "members": [list(vars(member).values()) for member in self.members],
+            "parameters": self.parameters and vars(self.parameters),
         }
-        fields |= {"items": self.items, "source": self.source}
         return json.dumps(fields, separators=(",", ":"))
 
 

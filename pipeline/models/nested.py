@@ -86,11 +86,10 @@ def _map_tensors(value: Any, change: Callable[[str, Tensor], Tensor], path: str)
 
 
 def _to_builtin(value: Any) -> Any:
+    children = {key: _to_builtin(item) for key, item in _children(value)}
     if isinstance(value, tuple | list):
-        items = [_to_builtin(item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    children = list(_children(value))
-    return {key: _to_builtin(item) for key, item in children} if children else value
+        return (list if isinstance(value, list) else tuple)(children.values())
+    return children or value
 
 
 def _children(value: Any) -> Iterable[tuple[Any, Any]]:

@@ -13,9 +13,7 @@ from torch import Tensor
 from pipeline.core.errors import InputError, describe
 from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
-from pipeline.models.graph.model import GraphModel
-from pipeline.models.guards import conform_to_guards
-from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.exported import ExportedModel
 
 Outputs = Mapping[str, Tensor]
 
@@ -31,7 +29,7 @@ class ExportCheck:
     float activations: one value that rounds the other way sets off others. A random source may
     differ as it does from itself."""
 
-    export: GraphModel | OnnxModel
+    export: ExportedModel
     source: Model
     data: Data
     least_db: float
@@ -42,8 +40,7 @@ class ExportCheck:
         guards, size = self.export.provenance.guards, self.export.fixed_batch_size
         for whole in _one_batch_of_each_shape(self.data, by_size_too=bool(guards)):
             if guards:
-                batch = whole.first().resized(size or whole.samples)
-                conform_to_guards(batch, self.export.inputs, guards)
+                self.export.flat_inputs(whole.first().resized(size or whole.samples))
             with suppress(Exception):  # where one sample leaves any doubt, the whole batch decides
                 one = replace(whole, indices=whole.indices[:1]).first().resized(size or 1)
                 expected, found = seeded_run(self.source, one), seeded_run(self.export, one)

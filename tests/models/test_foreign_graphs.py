@@ -205,6 +205,7 @@ def test_flags_numbers_ties_and_a_second_path_are_no_obstacle(form, tmp_path):
     assert [each["scale"] for each in dynamic] == [None] * (3 if form == "dynamic" else 0)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_pairs_in_every_linear_and_matmul():
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 20, "dim": 16, "n_layers": 1, "n_heads": 2, "hidden_dim": 32}
@@ -236,7 +237,7 @@ def test_source_lines_are_saved_without_their_folders(forms, held_out, tmp_path)
     assert b"/networks.py" not in content + forms.onnx.save(tmp_path).read_bytes()
 
 
-def test_a_stamp_with_no_source_line_still_parses():
+def test_a_layer_id_with_no_source_line_still_parses():
     fields = {"members": [["fc", 0, "Linear", "linear", 0]], "output": "", "parameters": None}
 
     layer_id = parse_layer_id(json.dumps({**fields, "items": []}))

@@ -72,6 +72,7 @@ def test_unquantized_torch_forms_pair_fully(seed):
     assert_pairs_fully(module, forms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10, 13))
 def test_unquantized_exported_forms_pair_fully(seed):
     module, data = random_network(seed), pipeline.load_data(IMAGES)
@@ -88,6 +89,7 @@ def test_converted_fx_graphs_pair_fully(seed):
     assert_pairs_fully(module, {"int8": torch_forms.converted_fx(module, IMAGES)}, lowest_db=None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(17, 19))
 def test_no_analysis_changes_its_model(seed):
     module = random_network(seed)

@@ -83,7 +83,8 @@ def lift(module: GraphModule, example_inputs: Any) -> ExportedProgram:
 
     output_specs = [OutputSpec(OutputKind.USER_OUTPUT, _argument(item), None) for item in outputs]
     names = module.graph._codegen.pytree_info.orig_args  # type: ignore[attr-defined]
-    call = ModuleCallSignature([], [], module._in_spec, module._out_spec, list(names))
+    trees: Any = module._in_spec, module._out_spec
+    call = ModuleCallSignature([], [], trees[0], trees[1], list(names))
     lengths = (length for node in inputs for length in node.meta["val"].shape)
     symbols = {s for n in lengths if isinstance(n, torch.SymInt) for s in n.node.expr.free_symbols}
     program = ExportedProgram(

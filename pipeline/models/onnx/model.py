@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 import onnx
@@ -208,7 +208,7 @@ class OnnxModel(ExportedModel):
         """Ahead of the first run. Raises InputError if its runtime does not take it."""
         self._tapper.load()
 
-    def with_runtime(self, runtime: Runtime) -> OnnxModel:
+    def with_runtime(self, runtime: Runtime) -> Self:
         if runtime == self.backend or self.form not in runtime.forms:
             return self
         changed = self._without("_tapper")
@@ -246,7 +246,7 @@ class OnnxModel(ExportedModel):
     def _tapper(self) -> Tapper:
         return self.backend.tapper(self.file, self.device)
 
-    def _without(self, cached: str) -> OnnxModel:
+    def _without(self, cached: str) -> Self:
         other = copy.copy(self)
         vars(other).pop(cached, None)
         return other
