@@ -56,6 +56,12 @@ def agreement(estimated: Result, exact: Result) -> str:
     return f"{', '.join(texts)}; {len(first & second)} of the true top five"
 
 
+def deviation(few: Result, of_all: Result) -> str:
+    found, truth = figures(few, ("both",)), figures(of_all, ("both",))
+    gaps = [abs(found[key] - truth[key]) for key in truth]
+    return f"top five within {max(gaps[:5]):.1f} dB, median layer {statistics.median(gaps):.1f}"
+
+
 def show_costs(subject: Subject) -> None:
     calibrated = subject.calibrated()
 
@@ -71,6 +77,8 @@ def show_costs(subject: Subject) -> None:
     print(f"  with advice and worst samples: {cost:.1f}")
     for row in advised.tables["advice"]:
         print(f"    {row['layer']}: {row['cause']}, {row['override_text']}, {row['gain_db']}")
+    cost, few = run(calibration=subject.calibration, max_samples="auto")
+    print(f"  the same with max_samples=auto: {cost:.1f}; {deviation(few, advised)}")
     cost, exact = run(method="exact", **RANKING_ALONE)
     print(f"  exact: {cost:.1f}; {agreement(runs[0][1], exact)}", flush=True)
     cost, of_file = run(to_onnx(calibrated, subject.calibration), **RANKING_ALONE)

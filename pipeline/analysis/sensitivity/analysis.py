@@ -7,7 +7,11 @@ from typing import Any
 
 from pipeline.analysis.comparison.sample_errors import ModelErrors, SampleRow
 from pipeline.analysis.inputs import Models, analysis
-from pipeline.analysis.kernels.saturation import check_saturation, saturated_layers
+from pipeline.analysis.kernels.saturation import (
+    check_saturation,
+    input_rounding_findings,
+    saturated_layers,
+)
 from pipeline.analysis.lineup import line_up
 from pipeline.analysis.passes import Passes, together
 from pipeline.analysis.scores.overlap import overlap_findings
@@ -25,8 +29,9 @@ from pipeline.data.loading import as_data
 from pipeline.tasks.choice import choose_task
 from pipeline.tasks.options import own_metrics
 
-# `max_samples: auto` takes as many as cost this many MACs in a float pass, and at least so many.
+# A run is large from as many samples as cost this many MACs in a float pass, and at least so many.
 _AUTO_MACS, _AUTO_SAMPLES = 3e10, 16
+_SAMPLING_DB = 3.0  # how far another choice of samples may move a layer's figure
 
 
 @dataclass
@@ -80,12 +85,15 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
     summaries = {}
     for name, model in candidates:
         subject = Subject((reference_name, name), reference, model, stream, options.output, task)
-        meter = subject.meter
-        _limit_samples(subject, errors[name], options)
-        ranking = Ranking(subject, saturated_layers(check_saturation(name, model, meter.data)))
+        meter, affordable = subject.meter, _affordable_samples(subject)
+        if (count := options.max_samples) and not metric:
+            _limit_samples(subject, errors[name], affordable if count == "auto" else count)
+        kernels = check_saturation(name, model, meter.data)
+        findings += input_rounding_findings(kernels)
+        ranking = Ranking(subject, saturated_layers(kernels))
         if options.method == "estimate":
             ranking.estimate(options.probes)
-        ranking.confirm(options.top, metric)
+        ranking.confirm(options.top, metric, with_parts=stream.samples < affordable)
         rows = list(_layer_rows(subject, ranking))
         layers += sorted(rows, key=lambda row: _by_metric(row, sign)) if metric else rows
         scores = (entry.effect.metric for entry, _ in ranking.rows() if entry.effect)
@@ -102,6 +110,8 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
             "layer_samples": meter.data.samples,
         }
     table = Table(LayerRow, layers)
+    of_all = [row for row in table if row["samples"] == stream.samples]
+    of_some = [row for row in table if row["samples"] < stream.samples]
     return Result(
         kind="sensitivity",
         summary={
@@ -116,19 +126,22 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
             "samples": Table(SampleRow, worst),
         },
         findings=findings + overlap_findings(named, stream),
-        measurements=measured(table, "sensitivity_db"),
+        measurements=measured(of_all, "sensitivity_db")
+        + measured(of_some, "sensitivity_db", estimated=True, tolerance=_SAMPLING_DB),
     )
 
 
-def _limit_samples(subject: Subject, errors: ModelErrors, options: SensitivityOptions) -> None:
+def _affordable_samples(subject: Subject) -> int:
+    sizes = value_sizes(subject.sim, subject.data.first())
+    each = sum(macs(subject.sim, op, sizes) for op in subject.sim.ops)
+    return max(int(_AUTO_MACS / max(each, 1)), _AUTO_SAMPLES)
+
+
+def _limit_samples(subject: Subject, errors: ModelErrors, count: int) -> None:
     """Only squared errors can be weighted, and only where each sample has its own."""
-    count, energies = options.max_samples, errors.samples.energies
-    if count == "auto":
-        sizes = value_sizes(subject.sim, subject.data.first())
-        each = sum(macs(subject.sim, op, sizes) for op in subject.sim.ops)
-        count = max(int(_AUTO_MACS / max(each, 1)), _AUTO_SAMPLES)
-    can_weigh = subject.has_float_outputs and subject.has_sample_axis and not options.metric
-    if can_weigh and count and count < len(energies) == subject.data.samples:
+    energies = errors.samples.energies
+    can_weigh = subject.has_float_outputs and subject.has_sample_axis
+    if can_weigh and count < len(energies) == subject.data.samples:
         subject.meter.use_only(representatives(energies, count), errors.balance)
 
 

@@ -159,10 +159,8 @@ class Estimator:
             if self._guide and tap and (factors := self._guide.units.of_layer(tap.key)) is not None:
                 error = error / factors
             axis = self._sample_axis(places[name], own[0], size)
-            others = [each for each in range(own[0].ndim) if each != axis]
             for probe, gradient in enumerate(own):
-                product = error.reshape(gradient.shape) * gradient
-                sums = (product.sum(others) if others else product).reshape(-1)
+                sums = _dot_by_sample(error.reshape(gradient.shape), gradient, axis)
                 total[probe, : len(sums)] += sums
         return total
 
@@ -172,6 +170,14 @@ class Estimator:
         axis = sim.sample_axes.get(name) if sim.fixed_batch_size is None else 0
         # Exported shapes can be wrong: torch 2.11 records an axis too many after an LSTM.
         return axis if axis is not None and tensor.shape[axis : axis + 1] == (size,) else None
+
+
+def _dot_by_sample(one: Tensor, other: Tensor, axis: int | None) -> Tensor:
+    """In the order of memory, since a plain reshape would copy a channels-last tensor."""
+    order = sorted(range(one.ndim), key=lambda each: (each != axis, -one.stride(each)))
+    count = 1 if axis is None else one.shape[axis]
+    rows = (tensor.permute(order).reshape(count, one.numel() // count) for tensor in (one, other))
+    return torch.stack([torch.dot(a, b.to(a.dtype)) for a, b in zip(*rows, strict=True)])
 
 
 def _is_float(value: Any) -> bool:

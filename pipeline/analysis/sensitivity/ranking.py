@@ -79,9 +79,9 @@ class Ranking:
             if 0 < pooled[entry] < math.inf and 0 < balanced[entry] < math.inf:
                 entry.noise, entry.pooled_noise = balanced[entry], pooled[entry]
 
-    def confirm(self, top: int, metric: UserMetric | None) -> None:
-        """Until the `top` worst layers and the `top` first rows are all measured."""
-        while due := self._due(top):
+    def confirm(self, top: int, metric: UserMetric | None, with_parts: bool) -> None:
+        """Until the `top` worst layers are all measured and, `with_parts`, the `top` first rows."""
+        while due := self._due(top, with_parts):
             for entry, effect in self._meter.measure(due, metric=metric).items():
                 self._record(entry, effect)
 
@@ -118,20 +118,19 @@ class Ranking:
         if real_kernel and is_saturated and (changes := real_kernel(layer.key)):
             yield Entry(layer, ("kernel",), activations | dict(changes))
 
-    def _due(self, top: int) -> dict[Entry, Changes]:
-        head = {*self.worst()[:top], *(entry for entry, _ in self.rows()[:top])}
+    def _due(self, top: int, with_parts: bool) -> dict[Entry, Changes]:
+        head = {*self.worst()[:top], *(entry for entry, _ in self.rows()[:top] if with_parts)}
         waiting = (e for e in self._all if not e.effect and (e.noise is None or e in head))
         return {entry: entry.changes for entry in waiting if entry.changes is not None}
 
     def _record(self, entry: Entry, effect: Effect) -> None:
-        """The estimates of a layer's parts share the probes' luck with that of the whole."""
         noise, pooled = effect.balanced.noise, effect.pooled.noise
         is_finite = 0 < noise < math.inf and 0 < pooled < math.inf
         if entry.parts == ("both",) and entry.noise and entry.pooled_noise and is_finite:
             for part in self.entries[entry.layer][1:]:
                 if part.noise and part.pooled_noise and not part.effect:
-                    part.noise *= noise / entry.noise
-                    part.pooled_noise *= pooled / entry.pooled_noise
+                    part.noise = _corrected(part.noise, entry.noise, noise)
+                    part.pooled_noise = _corrected(part.pooled_noise, entry.pooled_noise, pooled)
         entry.noise, entry.pooled_noise, entry.effect = noise, pooled, effect
 
     def _guide(self) -> Guide | None:
@@ -151,6 +150,11 @@ class Ranking:
         if len(sizes) > 1 or not set(self._meter.paths) <= set(sim.outputs):
             raise NoGradientsError("the reference has other outputs or another fixed batch size")
         return Guide(sim, Units(source.provenance.rescalings, model.provenance.rescalings))
+
+
+def _corrected(part: float, whole: float, measured: float) -> float:
+    """A part's estimate shares the probes' luck with its layer's, as far as it makes up that."""
+    return float(min(part * (measured / whole) ** min(part / whole, 1), measured))
 
 
 def _decibels(noise: float | None) -> float | None:

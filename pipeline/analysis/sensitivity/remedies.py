@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pipeline.analysis.sensitivity.causes import Diagnosis
+from pipeline.analysis.sensitivity.causes import ORDINARY, Diagnosis
 from pipeline.analysis.sensitivity.measuring import Effect
 from pipeline.analysis.sensitivity.ranking import Entry, Ranking
 from pipeline.analysis.sensitivity.subject import Layer, Subject
@@ -98,8 +98,8 @@ def best_remedies(
     waiting = {
         entry: list(trials.options(entry.layer, found))
         for entry, found in diagnoses.items()
-        # Better rounding cannot gain more than the layer's share of the error.
-        if found.cause != "weight_rounding" or not _possible_db(entry, total) < NO_GAIN_DB
+        # Without a fault, a layer has little more to gain than its own share of the error.
+        if found.cause not in ORDINARY or not _possible_db(entry, total) < NO_GAIN_DB
     }
     trials.fit([option for own in waiting.values() for option in own])
     waiting = {entry: list(filter(trials.does_anything, own)) for entry, own in waiting.items()}

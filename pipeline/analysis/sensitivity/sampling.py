@@ -1,7 +1,8 @@
-"""Chooses a few samples that stand for all, in proportion to their error and their signal.
+"""Chooses a few samples that stand for all.
 
-A layer that ruins one sample in a thousand gives it a large error, so that sample is always among
-them. Each counts for the inverse of its chance, as in Horvitz and Thompson's estimator (1952).
+Half of them are those with the largest error, so a layer that ruins one sample in a thousand is
+seen. The others are drawn in proportion to their error and signal, and each counts for the inverse
+of its chance, as in Horvitz and Thompson's estimator (1952).
 """
 
 from __future__ import annotations
@@ -18,14 +19,16 @@ def representatives(energies: Mapping[int, tuple[float, float]], count: int) -> 
     """For `count` of the samples, how many each stands for. `energies` are signal and error."""
     table = torch.tensor(list(energies.values()), dtype=torch.float64).clamp_max(_HUGE)
     shares = (table / table.sum(0)).nan_to_num(0).sum(1) + _LEAST_SHARE
+    order = table[:, 1].argsort(stable=True)
     certain = torch.zeros(len(table), dtype=torch.bool)
+    # Where the whole error is large, one layer's can be far larger still, as others cancel it.
+    certain[order[len(order) - count // 2 :]] = True
     while True:
         chances = shares * (count - certain.sum()) / shares[~certain].sum()
         if not (more := (chances >= 1) & ~certain).any():
             break
         certain |= more
     # Evenly spaced along the order of the errors, which is steadier than a random draw.
-    order = table[:, 1].argsort(stable=True)
     marks = (chances.where(~certain, 0)[order].cumsum(0) + 0.5).floor()
     chosen = certain.clone()
     chosen[order] |= marks.diff(prepend=marks.new_zeros(1)) > 0

@@ -10,20 +10,21 @@ from tests import faults, networks
 from tests.helpers import alarms, outputs, row, sqnr_db
 
 
-def test_a_sample_with_most_of_the_error_is_certain_and_the_others_share_the_rest():
-    energies = dict.fromkeys(range(100), (1.0, 0.0)) | {40: (1.0, 5.0)}
+def test_the_worst_and_the_loudest_samples_are_certain_and_the_others_share_the_rest():
+    worst = dict.fromkeys((7, 40, 41), (1.0, 5.0))
+    energies = dict.fromkeys(range(100), (1.0, 0.0)) | worst | {90: (500.0, 0.0)}
 
-    chosen = representatives(energies, 4)
+    chosen = representatives(energies, 6)
 
-    assert chosen.pop(40) == 1
-    assert list(chosen.values()) == pytest.approx([99 / 3] * 3)
+    assert [chosen.pop(index) for index in (7, 40, 41, 90)] == [1] * 4
+    assert list(chosen.values()) == pytest.approx([96 / 2] * 2)
 
 
 @pytest.mark.parametrize("error", [0.0, float("inf")])
-def test_samples_that_are_all_alike_count_alike(error):
+def test_samples_that_are_all_alike_still_stand_for_all(error):
     chosen = representatives(dict.fromkeys(range(60), (1.0, error)), 6)
 
-    assert list(chosen.values()) == pytest.approx([10] * 6)
+    assert sorted(chosen.values()) == pytest.approx([1] * 3 + [57 / 3] * 3)
 
 
 @pytest.mark.parametrize("method", ["estimate", "exact"])
