@@ -52,15 +52,17 @@ class AdviceRow:
 def advice_rows(
     subject: Subject, ranking: Ranking, top: int, calibration: Data | None
 ) -> list[AdviceRow]:
-    diagnoses = diagnose(subject, ranking, [e for e in ranking.worst()[:top] if e.noise])
+    diagnoses = diagnose(
+        subject, ranking, [e for e in ranking.worst() if e.effect and e.noise][:top]
+    )
     remedies, rows = best_remedies(subject, ranking, diagnoses, calibration), []
     for entry, found in diagnoses.items():
-        members = subject.in_float_names(entry.layer)
+        names = subject.names(entry.layer)
         row = AdviceRow(
             subject.name,
-            members[-1].layer,
-            [member.layer for member in members],
-            members[-1].call,
+            names["layer"],
+            names["covers"],
+            names["call"],
             entry.sqnr_db,
             found.cause,
             found.evidence,

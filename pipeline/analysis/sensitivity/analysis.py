@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from pipeline.analysis.comparison.sample_errors import ModelErrors, SampleRow
@@ -18,13 +17,13 @@ from pipeline.analysis.scores.overlap import overlap_findings
 from pipeline.analysis.sensitivity.advice import AdviceRow, advice_rows, blame_findings, caveats
 from pipeline.analysis.sensitivity.costs import macs, value_sizes
 from pipeline.analysis.sensitivity.options import SensitivityOptions
-from pipeline.analysis.sensitivity.ranking import Part, Ranking
+from pipeline.analysis.sensitivity.ranking import Ranking
 from pipeline.analysis.sensitivity.sampling import representatives
 from pipeline.analysis.sensitivity.subject import Subject
 from pipeline.core import plugins
 from pipeline.core.errors import InputError
 from pipeline.core.measurements import measured
-from pipeline.core.results import Finding, Result, Table
+from pipeline.core.results import Finding, Result, Row, Table
 from pipeline.data.loading import as_data
 from pipeline.tasks.choice import choose_task
 from pipeline.tasks.options import own_metrics
@@ -32,28 +31,6 @@ from pipeline.tasks.options import own_metrics
 # A run is large from as many samples as cost this many MACs in a float pass, and at least so many.
 _AUTO_MACS, _AUTO_SAMPLES = 3e10, 16
 _SAMPLING_DB = 3.0  # how far another choice of samples may move a layer's figure
-
-
-@dataclass
-class LayerRow:
-    model: str
-    reference: str
-    layer: str
-    covers: list[str]
-    call: int
-    type: str
-    part: Part
-    sqnr_db: float | None
-    exact: bool
-    state: str
-    error_share: float | None
-    mismatches: int | None
-    metric: float | None
-    reason: str | None
-    balanced_sqnr_db: float | None
-    balanced_share: float | None
-    ruined: str | None
-    samples: int
 
 
 @analysis(SensitivityOptions)
@@ -78,7 +55,7 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
     if options.worst_samples or options.advise or options.max_samples:
         yield from together(own.passes(stream) for own in errors.values())
 
-    layers: list[LayerRow] = []
+    layers: list[Row] = []
     advice: list[AdviceRow] = []
     worst: list[SampleRow] = []
     findings: list[Finding] = []
@@ -109,9 +86,8 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
             "unquantized_metric": next((it.reference_value for it in scores if it), None),
             "layer_samples": meter.data.samples,
         }
-    table = Table(LayerRow, layers)
-    of_all = [row for row in table if row["samples"] == stream.samples]
-    of_some = [row for row in table if row["samples"] < stream.samples]
+    of_all = [row for row in layers if row["samples"] == stream.samples]
+    of_some = [row for row in layers if row["samples"] < stream.samples]
     return Result(
         kind="sensitivity",
         summary={
@@ -121,7 +97,7 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
             "models": summaries,
         },
         tables={
-            "layers": table,
+            "layers": layers,
             "advice": Table(AdviceRow, advice),
             "samples": Table(SampleRow, worst),
         },
@@ -145,40 +121,36 @@ def _limit_samples(subject: Subject, errors: ModelErrors, count: int) -> None:
         subject.meter.use_only(representatives(energies, count), errors.balance)
 
 
-def _layer_rows(subject: Subject, ranking: Ranking) -> Iterator[LayerRow]:
+def _layer_rows(subject: Subject, ranking: Ranking) -> Iterator[Row]:
     whole = ranking.worst()
     total, pooled = sum(e.noise or 0 for e in whole), sum(e.pooled_noise or 0 for e in whole)
     for entry, part in ranking.rows():
-        members, effect = subject.in_float_names(entry.layer), entry.effect
-        is_known = entry.noise is not None
-        yield LayerRow(
-            subject.name,
-            subject.reference_name,
-            members[-1].layer,
-            [member.layer for member in members],
-            members[-1].call,
-            "+".join(member.type for member in members),
-            part,
-            sqnr_db=entry.sqnr_db,
-            exact=effect is not None,
-            state=effect.pooled.state if effect else "ok" if is_known else "not_measured",
-            error_share=_share(entry.pooled_noise, pooled),
-            mismatches=effect.pooled.mismatches if effect else None,
-            metric=effect.metric.value if effect and effect.metric else None,
-            reason=None if is_known else "its weights from before rounding are not at hand",
-            balanced_sqnr_db=entry.balanced_sqnr_db,
-            balanced_share=_share(entry.noise, total),
-            ruined=entry.ruined,
-            samples=subject.meter.data.samples,
-        )
+        effect, is_known = entry.effect, entry.noise is not None
+        yield {
+            "model": subject.name,
+            "reference": subject.reference_name,
+            **subject.names(entry.layer),
+            "part": part,
+            "sqnr_db": entry.sqnr_db,
+            "exact": effect is not None,
+            "state": effect.pooled.state if effect else "ok" if is_known else "not_measured",
+            "error_share": _share(entry.pooled_noise, pooled),
+            "mismatches": effect and effect.pooled.mismatches,
+            "metric": effect and effect.metric and effect.metric.value,
+            "reason": None if is_known else "its weights from before rounding are not at hand",
+            "balanced_sqnr_db": entry.balanced_sqnr_db,
+            "balanced_share": _share(entry.noise, total),
+            "ruined": entry.ruined,
+            "samples": subject.meter.data.samples,
+        }
 
 
 def _share(noise: float | None, total: float) -> float | None:
     return noise / total if noise is not None and 0 < total < math.inf else None
 
 
-def _by_metric(row: LayerRow, sign: int) -> float:
+def _by_metric(row: Row, sign: int) -> float:
     """A row that leaves the metric undefined comes first, and one that was not measured last."""
-    if row.metric is None:
-        return -math.inf if row.exact else math.inf
-    return sign * row.metric
+    if row["metric"] is None:
+        return -math.inf if row["exact"] else math.inf
+    return sign * row["metric"]

@@ -174,7 +174,7 @@ class Estimator:
 
 def _dot_by_sample(one: Tensor, other: Tensor, axis: int | None) -> Tensor:
     """In the order of memory, since a plain reshape would copy a channels-last tensor."""
-    order = sorted(range(one.ndim), key=lambda each: (each != axis, -one.stride(each)))
+    order = sorted(range(one.ndim), key=lambda each: (each != axis, -one.stride()[each]))
     count = 1 if axis is None else one.shape[axis]
     rows = (tensor.permute(order).reshape(count, one.numel() // count) for tensor in (one, other))
     return torch.stack([torch.dot(a, b.to(a.dtype)) for a, b in zip(*rows, strict=True)])

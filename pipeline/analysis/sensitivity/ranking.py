@@ -20,6 +20,8 @@ from pipeline.quantize.simulator.parts import Changes, switched_on
 from pipeline.tasks.options import UserMetric
 
 Part = Literal["both", "weights", "activations", "kernel"]
+# Times `top`. Among many layers that are alike, some other estimate is always a little higher.
+_MOST_MEASURED = 4
 _RUINED = 10 ** (-RUINED_DB / 10)
 
 
@@ -81,7 +83,9 @@ class Ranking:
 
     def confirm(self, top: int, metric: UserMetric | None, with_parts: bool) -> None:
         """Until the `top` worst layers are all measured and, `with_parts`, the `top` first rows."""
-        while due := self._due(top, with_parts):
+        room = _MOST_MEASURED * top
+        while room > 0 and (due := self._due(top, with_parts)):
+            room -= sum(entry.noise is not None for entry in due)
             for entry, effect in self._meter.measure(due, metric=metric).items():
                 self._record(entry, effect)
 

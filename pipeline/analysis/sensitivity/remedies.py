@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 from pipeline.analysis.sensitivity.causes import ORDINARY, Diagnosis
 from pipeline.analysis.sensitivity.measuring import Effect
 from pipeline.analysis.sensitivity.ranking import Entry, Ranking
 from pipeline.analysis.sensitivity.subject import Layer, Subject
+from pipeline.core.results import Row
 from pipeline.data.batch import Data
 from pipeline.data.splits import fixed_share, without
 from pipeline.metrics.error_sums import decibels
@@ -26,37 +26,28 @@ _GOOD_ENOUGH = 0.5  # of the gain in dB
 _MOST_GAIN_DB = 30.0  # a model that is float but for one layer has no end to its gain
 
 
-class _Action(NamedTuple):
-    words: str  # what to do in any tool, with {} for the layer
-    options: Mapping[str, Any]  # the same in a recipe
-    speed_cost: str = "none"
-    is_fitted: bool = False  # to samples
-
-
-_FLOAT_KERNELS = "float kernels on a CPU"
-_PERCENTILE_OPTIONS = {"activations": {"calibration": "percentile", "percentile": 99.9}}
-_EQUALIZE = _Action(
-    "equalise the channels that {} reads", {"activations": {"equalize": 0.5}}, is_fitted=True
-)
-_MIN_MAX = _Action(
-    "calibrate {} by min-max", {"activations": {"calibration": "minmax"}}, is_fitted=True
-)
-_PERCENTILE = _Action("calibrate {} by percentile", _PERCENTILE_OPTIONS, is_fitted=True)
-_CORRECT = _Action("correct the bias of {}", {"weights": {"bias_correction": True}}, is_fitted=True)
-_GPTQ = _Action("round the weights of {} by GPTQ", {"weights": {"rounding": "compensated"}})
-_GPTQ_AND_CORRECT = _Action(
-    "round the weights of {} by GPTQ, and correct its bias",
-    {"weights": {"bias_correction": True, "rounding": "compensated"}},
-)
-_PER_CHANNEL = _Action("quantize the weights of {} per channel", {"weights": {"per_channel": True}})
-_SEVEN_BITS = _Action("give {} seven-bit weights", {"weights": {"range": "reduced"}})
-_UINT8 = _Action(
-    "give {} uint8 weights",
-    {"weights": {"range": "full", "symmetric": False}},
-    "a slower integer kernel",
-)
-_WIDE = _Action("give {} 16-bit activations", {"activations": {"bits": 16}}, _FLOAT_KERNELS)
-_FLOAT = _Action("leave {} in float", {"activations": {"bits": "float"}}, _FLOAT_KERNELS)
+# By name: what to do in any tool, with {} for the layer, and the same in a recipe.
+_ACTIVATIONS: dict[str, tuple[str, Row]] = {
+    "equalize": ("equalise the channels that {} reads", {"equalize": 0.5}),
+    "minmax": ("calibrate {} by min-max", {"calibration": "minmax"}),
+    "percentile": ("calibrate {} by percentile", {"calibration": "percentile", "percentile": 99.9}),
+    "16 bits": ("give {} 16-bit activations", {"bits": 16}),
+    "float": ("leave {} in float", {"bits": "float"}),
+}
+_WEIGHTS: dict[str, tuple[str, Row]] = {
+    "correct": ("correct the bias of {}", {"bias_correction": True}),
+    "gptq": ("round the weights of {} by GPTQ", {"rounding": "compensated"}),
+    "gptq, correct": (
+        "round the weights of {} by GPTQ, and correct its bias",
+        {"bias_correction": True, "rounding": "compensated"},
+    ),
+    "per channel": ("quantize the weights of {} per channel", {"per_channel": True}),
+    "7 bits": ("give {} seven-bit weights", {"range": "reduced"}),
+    "uint8": ("give {} uint8 weights", {"range": "full", "symmetric": False}),
+}
+_FITTED = ("equalize", "minmax", "percentile", "correct")  # to samples
+_SPEED_COSTS = dict.fromkeys(("16 bits", "float"), "float kernels on a CPU")
+_SPEED_COSTS["uint8"] = "a slower integer kernel"
 
 
 @dataclass(frozen=True)
@@ -169,44 +160,45 @@ class _Trials:
             return
         for action, name in self._actions(layer, diagnosis):
             # A corrected bias is fitted again whenever the layer's rounding changes.
-            is_fitted = action.is_fitted or (self._is_corrected(layer) and action is not _FLOAT)
+            is_fitted = action in _FITTED or (self._is_corrected(layer) and action != "float")
+            words, own = (_WEIGHTS | _ACTIVATIONS)[action]
+            own = {"weights" if action in _WEIGHTS else "activations": own}
+            override = Override.of(name, own) if name else Override(match="*", **own)
+            cost = _SPEED_COSTS.get(action, "none")
+            if action == "equalize" and diagnosis.tensor and not diagnosis.tensor.by_writer:
+                cost = "one multiplication"
             if self._can_fit or not is_fitted:
-                own = action.options
-                override = Override.of(name, own) if name else Override(match="*", **own)
-                words = action.words.format(self._in_words(name))
-                yield Option(words, action.speed_cost, layer, override)
+                yield Option(words.format(self._in_words(name)), cost, layer, override)
 
-    def _actions(self, layer: Layer, diagnosis: Diagnosis) -> Iterator[tuple[_Action, str | None]]:
+    def _actions(self, layer: Layer, diagnosis: Diagnosis) -> Iterator[tuple[str, str | None]]:
         """From the fastest, each with its layer. None stands for every layer."""
         cause, tensor, name = diagnosis.cause, diagnosis.tensor, layer.covers[0]
         if cause == "saturation":
-            yield _SEVEN_BITS, None
+            yield "7 bits", None
         if cause in ("saturation", "wrong_weights"):  # no option of a recipe causes the latter
             return
         if diagnosis.is_miscalibrated:
-            yield _MIN_MAX, None
+            yield "minmax", None
         if cause in ("outlier_channel", "mismatched_inputs") and tensor and tensor.products:
-            cost = "none" if tensor.by_writer else "one multiplication"
-            reader = (tensor.products[0].members or layer.members)[0].layer
-            yield _EQUALIZE._replace(speed_cost=cost), reader
+            yield "equalize", (tensor.products[0].covers or layer.covers)[0]
         if cause == "mismatched_inputs" and tensor and not tensor.consumers and not layer.weights:
-            yield _FLOAT, name  # it only joins the model's outputs
+            yield "float", name  # it only joins the model's outputs
         if cause in ("clipping", "shared_quantizer"):
-            yield _MIN_MAX, name
+            yield "minmax", name
         if cause == "wasted_range":
             has_nothing_to_clip = diagnosis.is_range_unreached and not self._has_calibration
-            yield _MIN_MAX if has_nothing_to_clip else _PERCENTILE, name
+            yield "minmax" if has_nothing_to_clip else "percentile", name
         if cause == "uneven_weights":
-            yield _PER_CHANNEL, name
+            yield "per channel", name
         if cause == "weight_rounding":
-            gptq = _GPTQ if self._is_corrected(layer) else _GPTQ_AND_CORRECT
-            yield gptq if self._has_calibration else _CORRECT, name  # GPTQ needs more than half
-        yield _UINT8 if cause == "weight_rounding" else _WIDE, name
+            gptq = "gptq" if self._is_corrected(layer) else "gptq, correct"
+            yield gptq if self._has_calibration else "correct", name  # half is too few for GPTQ
+        yield "uint8" if cause == "weight_rounding" else "16 bits", name
         others = (each for each in self._subject.layers.values() if each.covers != layer.covers)
         if any(each.weights for each in others):  # or it would be the float model
-            yield _FLOAT, name
+            yield "float", name
         if cause == "mixed_scales":  # quiet samples are quiet in every layer
-            yield _WIDE, None
+            yield "16 bits", None
 
     def _is_corrected(self, layer: Layer) -> bool:
         recipe = self._subject.recipe

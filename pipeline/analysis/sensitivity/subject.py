@@ -15,9 +15,10 @@ from pipeline.analysis.comparison.weights import weights_like
 from pipeline.analysis.sensitivity.dropped_clips import gap_between, restore_clips
 from pipeline.analysis.sensitivity.measuring import Meter
 from pipeline.core.errors import InputError, did_you_mean
+from pipeline.core.results import Row
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
-from pipeline.models.layer_graph import Key, Member
+from pipeline.models.layer_graph import ACTIVATIONS, Key, Member
 from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.simulator.build import simulate
 from pipeline.quantize.simulator.parts import ActivationSwitch, QuantSim, WeightSwitch
@@ -98,13 +99,17 @@ class Subject:
         if self.sim.may_lack_clips and self.gap is not None:
             self.gap = restore_clips(self.meter, names, reference, model, self.weights_moved)
 
-    def in_float_names(self, layer: Layer) -> list[Member]:
-        """With any BatchNorm that another tool has folded away."""
+    def names(self, layer: Layer) -> Row:
+        """The columns that name it, as the float model has it: with any BatchNorm that another
+        tool has folded away, and with its activation only if that could be fused."""
         found: dict[Key, Member] = {}
         for member in layer.members:
             own = replace(member, layer=self.model.name_map(member.layer))
-            found |= {each.key: each for each in self._stands_for.get(member.key, (own,))}
-        return list(found.values())
+            if self.sim.activations or member.kind not in ACTIVATIONS or not found:
+                found |= {each.key: each for each in self._stands_for.get(member.key, (own,))}
+        *_, last = members = found.values()
+        covers, types = [it.layer for it in members], "+".join(it.type for it in members)
+        return {"layer": last.layer, "covers": covers, "call": last.call, "type": types}
 
     @cached_property
     def _stands_for(self) -> dict[Key, tuple[Member, ...]]:
@@ -155,7 +160,8 @@ def _layers_of(sim: QuantSim) -> dict[Key, Layer]:
     """In running order."""
     layers: dict[Key, Layer] = {}
     places: dict[Key, int] = defaultdict(int)
-    for switch in (*sim.weights, *sim.activations):
+    switches: list[WeightSwitch | ActivationSwitch] = [*sim.weights, *sim.activations]
+    for switch in switches:
         layer = layers.setdefault(switch.members[-1].key, Layer(switch.members))
         if isinstance(switch, WeightSwitch):
             layer.weights.append(switch)

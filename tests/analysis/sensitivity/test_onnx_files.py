@@ -175,8 +175,9 @@ def test_symmetric_int4_blocks_rank_the_layer_whose_blocks_one_huge_row_spoils()
     weights["fc2"][[3, 40]] *= 30
     nodes = [
         helper.make_node("MatMul", [given, f"{name}.weight"], [made], f"/{name}/MatMul")
-        for name, given, made in zip(weights, "xab", "aby", strict=True)
+        for name, given, made in zip(weights, "xac", "aby", strict=True)
     ]
+    nodes.insert(2, helper.make_node("Relu", ["b"], ["c"], "/act2/Relu"))
     ends = ([helper.make_tensor_value_info(n, TensorProto.FLOAT, ["n", 64])] for n in "xy")
     stored = [from_array(values, f"{name}.weight") for name, values in weights.items()]
     graph = helper.make_graph(nodes, "plain", *ends, stored)
@@ -196,7 +197,7 @@ def test_symmetric_int4_blocks_rank_the_layer_whose_blocks_one_huge_row_spoils()
     )
     rounded = integers.astype("f4") * scales.repeat(32, 0)
     hidden = x.numpy() @ weights["fc1"]
-    expected, found = (hidden @ own @ weights["fc3"] for own in (weights["fc2"], rounded))
+    expected, found = ((hidden @ own).clip(0) @ weights["fc3"] for own in (weights["fc2"], rounded))
     assert first["layer"] == "fc2"
     assert first["sqnr_db"] == pytest.approx(sqnr_db(expected, found), abs=0.01)
     assert [finding.code for finding in result.findings] == ["sensitive_layer"]
