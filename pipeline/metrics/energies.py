@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -38,27 +39,32 @@ def exact_sums(reference: Tensor, candidate: Tensor) -> Sums:
     return Sums(len(error), energy, other_energy, product, squared, float(error.sum()), largest)
 
 
-def quick_sums(reference: Tensor, candidate: Tensor) -> Sums | None:
-    """Of two vectors of whole rows, at a third of the cost. None where float32 would not do."""
-    if any(side.dtype != torch.float32 or not side.is_cpu for side in (reference, candidate)):
-        return None
-    one, other = (side.detach().numpy().reshape(-1, ROW) for side in (reference, candidate))
+def quick_sums(reference: Tensor, candidate: Tensor) -> Iterator[Sums | None]:
+    """For each CHUNK of two float32 vectors of whole rows. None where float32 would not do."""
+    is_shared = reference.is_set_to(candidate)  # by two models that compute alike
+    one, other = (side.numpy(force=True).reshape(-1, 1, ROW) for side in (reference, candidate))
+    starts, (low, high) = range(0, len(one), CHUNK // ROW), _SAFE_ENERGIES
+    by_row, errors = np.zeros((4, len(one), 1, 1), np.float32), np.empty_like(one[: starts.step])
+    peaks = [0.0] * len(starts)
     with np.errstate(all="ignore"):
-        if reference.is_set_to(candidate):  # two models that share a run
-            energy = _total(_row_energies(one))
-            is_safe = _SAFE_ENERGIES[0] < energy < _SAFE_ENERGIES[1]
-            return Sums(one.size, energy, energy, energy, 0.0, 0.0, 0.0) if is_safe else None
-        error = one - other
-        largest = float(np.abs(error, out=error).max())
-        energy, other_energy, squared = (_total(_row_energies(x)) for x in (one, other, error))
-        absolute = _total(error[:, None, :] @ _ONES)
-    low, high = _SAFE_ENERGIES
-    is_safe = all(low < each < high for each in (energy, other_energy, squared if largest else 1))
-    # The product follows from the three energies, unless the error is what dominates them.
-    if not (is_safe and squared <= min(energy, other_energy)):
-        return None
-    product = (energy + other_energy - squared) / 2
-    return Sums(error.size, energy, other_energy, product, squared, absolute, largest)
+        for number, start in enumerate(starts):
+            x, y, out = (it[..., start : start + starts.step, :, :] for it in (one, other, by_row))
+            out[1] = np.matmul(x, x.swapaxes(1, 2), out=out[0])
+            if not is_shared:
+                error = np.subtract(x, y, out=errors[: len(x)])
+                peaks[number] = float(np.abs(error, out=error).max())
+                np.matmul(y, y.swapaxes(1, 2), out=out[1])
+                np.matmul(error, error.swapaxes(1, 2), out=out[2])
+                np.matmul(error, _ONES, out=out[3])
+        totals = np.add.reduceat(by_row[..., 0, 0], starts, axis=1, dtype=np.float64).T.tolist()
+    for start, peak, (energy, other_energy, squared, absolute) in zip(
+        starts, peaks, totals, strict=True
+    ):
+        is_safe = all(low < each < high for each in (energy, other_energy, squared if peak else 1))
+        # The product follows from the three energies, unless the error is what dominates them.
+        product, size = (energy + other_energy - squared) / 2, one[start : start + starts.step].size
+        sums = Sums(size, energy, other_energy, product, squared, absolute, peak)
+        yield sums if is_safe and squared <= min(energy, other_energy) else None
 
 
 def channel_energies(reference: Tensor, candidate: Tensor, axis: int) -> Tensor:
@@ -69,11 +75,3 @@ def channel_energies(reference: Tensor, candidate: Tensor, axis: int) -> Tensor:
     with np.errstate(all="ignore"):
         sums = [np.einsum("ijk,ijk->j", x, x, dtype=np.float64) for x in (one, one - other)]
     return torch.from_numpy(np.stack(sums))
-
-
-def _row_energies(values: np.ndarray) -> np.ndarray:
-    return (values[..., None, :] @ values[..., :, None])[..., 0, 0]
-
-
-def _total(values: np.ndarray) -> float:
-    return float(values.sum(dtype=np.float64))

@@ -48,12 +48,15 @@ class ErrorSums:
         if not (reference.is_floating_point() or candidate.is_floating_point()):
             self.mismatches = (self.mismatches or 0) + int((reference != candidate).sum())
         one, other = reference.reshape(-1), candidate.reshape(-1)
-        in_rows = len(one) - len(one) % ROW if len(one) >= _LARGE else 0
-        for start in range(0, in_rows, CHUNK):
-            pair = [side[start : min(start + CHUNK, in_rows)] for side in (one, other)]
-            self._sums = self._sums.joined(quick_sums(*pair) or self._exact(*pair))
-        if in_rows < len(one):
-            self._sums = self._sums.joined(self._exact(one[in_rows:], other[in_rows:]))
+        is_usual = one.dtype == other.dtype == torch.float32 and len(one) >= _LARGE
+        in_rows = len(one) - len(one) % ROW if is_usual else 0
+        quick = quick_sums(one[:in_rows], other[:in_rows]) if in_rows else ()
+        for start, sums in zip(range(0, in_rows, CHUNK), quick, strict=True):
+            piece = slice(start, min(start + CHUNK, in_rows))
+            self._sums = self._sums.joined(sums or self._exact(one[piece], other[piece]))
+        for start in range(in_rows, len(one), CHUNK):
+            piece = slice(start, start + CHUNK)
+            self._sums = self._sums.joined(self._exact(one[piece], other[piece]))
 
     def merge(self, other: ErrorSums) -> None:
         self.nonfinite += other.nonfinite
