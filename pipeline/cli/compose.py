@@ -21,9 +21,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline.cli import example_data, hydra_settings, variables
+from pipeline.cli import example_data, variables
 from pipeline.cli.config_source import Sources, reading_configs
-from pipeline.cli.hydra_errors import GROUPS, reworded, unknown_key
+from pipeline.cli.hydra_errors import GROUPS, reworded, settings_without_effect, unknown_key
 from pipeline.core import configs, redaction
 from pipeline.core.configs import limits
 from pipeline.core.configs.groups import find_file, without_suffix
@@ -48,7 +48,7 @@ def compose_experiments(
         jobs = sweep_jobs(sources, for_task, for_hydra) if sweep else [for_task]
         for number, job in enumerate(jobs):
             config, unknown_keys = composed(sources, [*job, *for_hydra])
-            problems += [*unknown_keys, *hydra_settings.problems(_written(config), sweep)]
+            problems += [*unknown_keys, *settings_without_effect(_written(config), sweep)]
             if sweep:
                 config.hydra.job.num, config.hydra.job.id = number, str(number)
             try:

@@ -12,9 +12,13 @@ from pipeline.analysis.placement.target import Target
 from pipeline.core import configs, redaction
 from pipeline.core.configs.limits import require_few_stages
 from pipeline.core.errors import InputError, did_you_mean
-from pipeline.dag.edges import Draft, edge_problems, running_order
-from pipeline.dag.implied_models import with_implied_models
-from pipeline.dag.optional_stages import without_orphans
+from pipeline.dag.graph import (
+    Draft,
+    edge_problems,
+    running_order,
+    with_implied_models,
+    without_orphans,
+)
 from pipeline.dag.profiler_choice import ProfilerChoice, choose_profiler
 from pipeline.dag.settings import Settings
 from pipeline.quantize.recipe import Recipe

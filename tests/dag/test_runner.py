@@ -162,6 +162,7 @@ def test_a_stages_seed_depends_on_the_runs_seed_and_its_own_id_alone(run):
     assert values(1, "b") != [b]
 
 
+@pytest.mark.slow
 def test_one_seed_repeats_every_figure(run):
     stages = {
         "samples": {

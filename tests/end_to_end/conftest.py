@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,3 +67,10 @@ def workplace(tmp_path):
     # The labels are the checkpoint's own predictions, so only it can score 100%.
     np.savez(tmp_path / "x.npz", x=images.numpy(), y=module(images).argmax(1).numpy())
     return Workplace(tmp_path)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.slow)

@@ -1,5 +1,7 @@
 """The built-in example, and a real pretrained network."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -51,7 +53,7 @@ def test_resnet18_runs_all_its_convs_on_integer_kernels(workplace):
     try:
         timm.create_model("resnet18.a1_in1k", pretrained=True)
     except OSError as error:
-        pytest.skip(f"the pretrained weights cannot be downloaded: {error}")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no pretrained weights: {error}")
     shortened = ["data.limit=16", "~stages.steps", "~stages.timing"]
     shortened += ["++stages.qat.steps=4", "++stages.qat.lr=3e-6"]  # too few to undo a wide step
 

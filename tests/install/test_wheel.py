@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 backend = pytest.importorskip("hatchling.build")
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 WITHOUT_LINUX = Path(__file__).parent / "without_linux"

@@ -91,6 +91,7 @@ def check_extras(arguments):
     assert set(re.findall(r"[\w-]+", ",".join(asked))) <= set(project["optional-dependencies"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in PAGES if any(shell.scripts(name))])
 def test_the_commands_of(name, accepted):
     found = [words for text in dict.fromkeys(shell.scripts(name)) for words in shell.commands(text)]

@@ -60,6 +60,7 @@ def run(readers_folder, capsys):
     return run_block
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "number"), PYTHON)
 def test_a_python_block_prints_what_it_should(name, number, run):
     if "Memray" in blocks(name, "python")[number]:

@@ -19,7 +19,7 @@ from pipeline.cli.compose import config_values
 from pipeline.cli.config_source import Sources
 from pipeline.cli.sweep.job_process import GRACE_SECONDS, OUT_OF_ROOM, Request, run_job
 from pipeline.core import redaction
-from pipeline.core.errors import CannotWriteError, describe
+from pipeline.core.errors import CannotWriteError, InputError, describe
 from pipeline.core.interruption import INTERRUPTED, STOP_SIGNALS
 from pipeline.core.processes import Child, ChildDiedError
 from pipeline.core.processes.system import how_it_ended
@@ -62,12 +62,13 @@ class Job:
                 references=references,
                 config_folders=self.sources.own_folders,
                 folder=folder,
-                name=self.name,
                 overrides=overrides,
                 label=f"job {number} " if self.shares_screen else "",
                 compute_threads=share,
             )
             code = self._run(request, environment)
+        except InputError as error:  # a file has gone since the sweep was checked, or is not here
+            status, reason = "failed", f"it was refused: {' '.join(describe(error).split())}"
         except Exception as error:  # submitit raises one when the time is up
             status, reason = "failed", _why_abandoned(error)
         else:

@@ -12,7 +12,7 @@ from typing import Any
 from pipeline.cli.exits import exit_soon, exit_without_tracebacks
 from pipeline.cli.watchdog import watched
 from pipeline.core import redaction
-from pipeline.core.errors import InputError, ReportError, describe, lack_of_room
+from pipeline.core.errors import ReportError, lack_of_room
 from pipeline.core.interruption import INTERRUPTED, Interruptible
 from pipeline.dag.host_lock import HostLock, patience
 from pipeline.dag.output import safe_output
@@ -27,7 +27,6 @@ class Request:
     references: Mapping[redaction.Place, str]
     config_folders: tuple[Path, ...]
     folder: Path
-    name: str
     overrides: list[str]
     label: str
     compute_threads: int | None
@@ -60,13 +59,7 @@ def _run(request: Request) -> None:
 
     from pipeline.dag.check import check
     from pipeline.dag.runner import HostShare, run_experiment
-    from pipeline.report.writing.recovery import end_job
 
-    try:
-        experiment = check(request.values, request.config_folders, request.references)
-    except InputError as error:  # a file has gone since the sweep was checked, or is not here
-        reason = f"it was refused: {' '.join(describe(error).split())}"
-        end_job(request.folder, request.name, request.overrides, "failed", reason)
-        return
+    experiment = check(request.values, request.config_folders, request.references)
     host = HostShare(lock, request.label, request.compute_threads)
     run_experiment(experiment, request.folder, request.overrides, host)

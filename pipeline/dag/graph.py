@@ -1,15 +1,20 @@
-"""Checks the edges between stages, and puts the stages in order."""
+"""Completes and checks the edges between stages, and puts the stages in order."""
 
 from __future__ import annotations
 
 import graphlib
 import heapq
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pipeline.core.errors import did_you_mean
+from pipeline.stages.analyses import Analysis
 from pipeline.stages.base import Product, Stage
+from pipeline.stages.data_source import LoadData
+from pipeline.stages.model_source import LoadModel
+from pipeline.stages.registry import KINDS
 
 _FOR_ONNX_FILES = ". To analyse ONNX files, use +experiment=compare 'models=[a.onnx,b.onnx]'"
 
@@ -33,6 +38,56 @@ class Draft:
     def needs(self) -> list[str]:
         idle = self.stage_class.idle_edges(self.options)
         return list(dict.fromkeys(target for option, target in self.edges() if option not in idle))
+
+
+def without_orphans(written: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out a stage marked `optional` when a stage that it names has been dropped.
+
+    Only built-in analyses can have the mark: a user's own may have an option of that name.
+    """
+    kept = {}
+    for stage_id, options in written.items():
+        stage = KINDS.get(str(options.get("kind"))) if isinstance(options, Mapping) else None
+        if stage and issubclass(stage, Analysis) and isinstance(options.get("optional"), bool):
+            if options["optional"] and any(
+                need not in written for need in Draft(stage, options).needs
+            ):
+                continue
+            options = {key: value for key, value in options.items() if key != "optional"}
+        kept[stage_id] = options
+    return kept
+
+
+def with_implied_models(drafts: Mapping[str, Draft]) -> dict[str, Draft]:
+    """Gives images, text and random input the model that they are for, where they name none.
+
+    It is the first model that is run on the data. One from a factory knows more than a file.
+    """
+    users: dict[str, list[str]] = defaultdict(list)
+    for draft in drafts.values():
+        edges = [(draft.stage_class.takes[option], target) for option, target in draft.edges()]
+        models = [target for takes, target in edges if takes != Product.DATA]
+        for data_id in (target for takes, target in edges if takes == Product.DATA):
+            users[data_id] += models[:1]
+    completed = dict(drafts)
+    for stage_id, draft in drafts.items():
+        if draft.stage_class is LoadData and LoadData.lacks_a_model(draft.options):
+            origins = [origin for user in users[stage_id] if (origin := _origin(user, drafts))]
+            origins.sort(key=lambda origin: drafts[origin].options.get("factory") is None)
+            if origins:
+                completed[stage_id] = Draft(LoadData, {**draft.options, "model": origins[0]})
+    return completed
+
+
+def _origin(stage_id: str, drafts: Mapping[str, Draft]) -> str | None:
+    """The `load_model` stage that a model was made from."""
+    for _ in drafts:  # bounded, since cycles are reported only later
+        if stage_id not in drafts:
+            break
+        if drafts[stage_id].stage_class is LoadModel:
+            return stage_id
+        stage_id = str(drafts[stage_id].options.get("model"))
+    return None
 
 
 def edge_problems(drafts: Mapping[str, Draft], ids: Collection[str]) -> Iterator[str]:

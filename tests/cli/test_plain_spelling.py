@@ -22,7 +22,7 @@ from pipeline.report.views.digest import input_notes
 from pipeline.stages.base import Context
 from tests.helpers import all_inputs
 
-BUILD = "tests.dag.test_plain_spelling.build"
+BUILD = "tests.cli.test_plain_spelling.build"
 
 
 def build():
