@@ -10,7 +10,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,8 @@ _FEWEST_CHARS = 4
 _known: dict[str, str] = {}  # each spelling of a secret, and what is shown for it
 
 
-def is_secret_name(name: object) -> bool:
+@functools.lru_cache(maxsize=4096, typed=True)
+def is_secret_name(name: Hashable) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", str(name)).lower()
     words = re.sub(r"_?\d+$|_(value|header|string|str)$", "", words)
     return bool(_SECRET_NAME.search(words)) and not _VOCABULARY.search(words)

@@ -175,7 +175,7 @@ def test_a_sweeps_notes_name_the_jobs_that_they_hold_for():
         }
         return SimpleNamespace(results=results)
 
-    sweep = SimpleNamespace(jobs={0: job("one"), 1: job("two")})
+    sweep = SimpleNamespace(runs={0: job("one"), 1: job("two")})
 
     assert input_notes(sweep) == ["a: shared", "job 0, b: one", "job 1, b: two"]
 

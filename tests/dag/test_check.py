@@ -228,6 +228,7 @@ def test_a_target_file_that_is_not_there_is_named():
         composed("+experiment=ptq_vs_float", "target=chips/gone.yaml")
 
 
+@pytest.mark.slow
 def test_one_bad_job_refuses_the_whole_sweep():
     jobs = compose_experiments(
         Sources(), ["+experiment=check", "seed=1,2", "device=cpu,mps"], sweep=True

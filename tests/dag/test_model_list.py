@@ -63,6 +63,7 @@ def test_entries_become_stages_that_take_overrides_and_rerun():
     assert check(experiment.config).stages == stages
 
 
+@pytest.mark.slow
 def test_the_model_groups_entry_can_be_the_reference():
     (named,) = compared("models=[model,a.onnx]", "model=resnet18")
     (custom,) = compared("models=[model,a.onnx]", "model=custom", "model.path=b.onnx")
@@ -71,6 +72,7 @@ def test_the_model_groups_entry_can_be_the_reference():
     assert custom.stages["drift"].models == ["b", "a"]
 
 
+@pytest.mark.slow
 def test_a_sweep_over_lists():
     jobs = compared("models=[a.onnx,b.onnx],[b.onnx,{path:a.onnx,id:mine}]", sweep=True)
 

@@ -1,12 +1,12 @@
 """Each stage's time and memory, and the profiler that the config adds."""
 
-import functools
 import inspect
 import json
 import mmap
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -72,9 +72,7 @@ def profiled(report, stage_id, name):
 @linux
 def test_each_stage_has_its_own_time_and_peak_even_if_it_fails(run, monkeypatch):
     clock = iter([0, 1, 10, 12, 20, 23, 30, 34, 40, 45]).__next__
-    monkeypatch.setattr(
-        stage_meter, "DurationProfiler", functools.partial(DurationProfiler, clock=clock)
-    )
+    monkeypatch.setattr(stage_meter, "time", SimpleNamespace(perf_counter=clock))
 
     report = run(first={}, large={"spike": 200}, small={"spike": 50, "fail": True})
 
