@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import stdtrit
 
+from pipeline.core.results import LAST_BIT
+
 GROUPS = 50
 _Z = 1.96
 
@@ -57,7 +59,7 @@ def sample_groups(samples: int) -> list[int]:
     return (np.random.default_rng(0).permutation(samples) % GROUPS).tolist()
 
 
-def jackknifed(score: Score, own: Figure, reference: Figure, groups: int) -> Score:
+def jackknifed(score: Score, own: Figure, reference: Figure, groups: int, samples: int) -> Score:
     """Fills a score in. The jackknife leaves one group of samples out at a time.
 
     Unlike the bootstrap it needs few runs of a metric, and never shows it one sample twice.
@@ -74,7 +76,13 @@ def jackknifed(score: Score, own: Figure, reference: Figure, groups: int) -> Sco
         return replace(score, reason="no interval, since it is undefined on fewer samples")
     factor = float(stdtrit(groups - 1, 0.975)) * math.sqrt(groups - 1)
     margin, paired = (factor * float(it.std()) for it in (parts[:, 0], parts[:, 1] - parts[:, 0]))
+    # That no sample happened to change proves little. As Bonett and Price do, count one that is
+    # lost and one that is gained.
+    unseen = _Z * math.sqrt(2) / (samples + 2) * (1 if score.is_share else abs(expected))
+    if score.is_share or (own is not reference and paired <= LAST_BIT * unseen):
+        paired = math.hypot(paired, unseen)
     low, high = value - margin, value + margin
     if score.is_share:
-        low, high = max(low, 0.0), min(high, 1.0)
+        margin = math.hypot(margin, unseen)
+        low, high = max(value - margin, 0.0), min(value + margin, 1.0)
     return replace(score, low=low, high=high, drop_low=drop - paired, drop_high=drop + paired)

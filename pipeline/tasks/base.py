@@ -95,12 +95,14 @@ class Scorer:
 
     def __init__(self, task: Task, scored: Scored) -> None:
         self.task, self.scored = task, scored
+        self.samples = 0
         self.unfit: str | None = None  # why the output is not one of this task
         # By metric: the sums of this model and of the reference, for each group of samples.
         self._sums: dict[str, Tensor] = {}
 
     def add(self, output: Tensor, reference: Tensor, batch: Batch, groups: Tensor) -> None:
         """`groups` has a number for each sample, by which intervals leave samples out."""
+        self.samples += len(batch)
         sides = [self.task.decode(side, batch) for side in (output, reference)]
         for metric in self.task.metrics:
             targets = batch.labels if metric.needs_labels else sides[1]
@@ -117,7 +119,9 @@ class Scorer:
         for it in self.task.metrics:
             score = Score(it.name, it.higher_is_better, it.is_share, it.needs_labels)
             if it.name in self._sums:
-                scores.append(score_of(score, self._sums[it.name][list(groups)], it.of_sums))
+                scores.append(
+                    score_of(score, self._sums[it.name][list(groups)], it.of_sums, self.samples)
+                )
             else:
                 scores.append(replace(score, reason="the data has no labels"))
         return scores
@@ -134,14 +138,14 @@ class Scorer:
         return iter(())
 
 
-def score_of(score: Score, sums: Tensor, of_sums: Callable[[Tensor], Any]) -> Score:
+def score_of(score: Score, sums: Tensor, of_sums: Callable[[Tensor], Any], samples: int) -> Score:
     """Fills a score in, from sums of shape (groups, this model and the reference, ...)."""
     total = sums.sum(0)
 
     def without(side: int, group: int | None) -> float:
         return float(of_sums(total[side] - (0 if group is None else sums[group, side])))
 
-    return jackknifed(score, partial(without, 0), partial(without, 1), len(sums))
+    return jackknifed(score, partial(without, 0), partial(without, 1), len(sums), samples)
 
 
 def _rows(metric: Metric, predictions: Any, targets: Any, samples: int) -> Tensor:

@@ -116,7 +116,7 @@ class Predictions(Scorer):
         super().__init__(task, scored)
         self._accuracy, self._of_reference, self._agreement = Matches(), Matches(), Matches()
         self._lost = self._gained = 0  # right for the reference alone, and for this model alone
-        self._samples = self._skipped = 0
+        self._skipped = 0
         self._classes: int | None = None
         self._no_accuracy: str | None = None
         self._reference_hits = dict.fromkeys((-1, 0, 1), 0)  # with each shift of the labels
@@ -128,7 +128,7 @@ class Predictions(Scorer):
         self.unfit = self.unfit or _why_no_classes(output, labels, axis)
         if self.unfit:
             return
-        self._samples += len(batch)
+        self.samples += len(batch)
         self._classes = output.shape[axis] if output.is_floating_point() else None
         predicted, expected = _classes(output, axis, -1), _classes(reference, axis, -2)
         counted = Padding(batch).real_positions(reference)
@@ -188,7 +188,7 @@ class Predictions(Scorer):
 
     def _trials(self, predictions: int) -> int:
         """One sample's pixels or tokens rise and fall together, so they count as one trial."""
-        return min(predictions, self._samples)
+        return min(predictions, self.samples)
 
     def _share(self, score: Score, matches: Matches) -> Score:
         low, high = share_interval(matches.share, self._trials(matches.total))
@@ -199,7 +199,12 @@ class Predictions(Scorer):
         seen = {key for side in sides for counts in side.by_class() for key in counts if key >= 0}
         sums = torch.stack([side.by_group(sorted(seen), groups) for side in sides], 1)
         # 0 / 0 for a class that is neither predicted nor a label, which so does not count.
-        return score_of(score, sums, lambda it: (2 * it[2] / (it[0] + it[1])).nanmean())
+        return score_of(
+            score,
+            sums,
+            lambda it: (2 * it[2] / (it[0] + it[1])).nanmean(),
+            self._trials(self._accuracy.total),
+        )
 
     @property
     def _labels(self) -> Counter[int]:

@@ -46,7 +46,7 @@ def user_score(
     of_own = of_reference if own.equal(reference) else figure_of(own)
     is_by_sample = len(own) == len(targets) == len(groups)
     blank = Score(metric.name, metric.higher_is_better is not False, uses_labels=bool(labels))
-    return jackknifed(blank, of_own, of_reference, len(names) if is_by_sample else 0)
+    return jackknifed(blank, of_own, of_reference, len(names) if is_by_sample else 0, len(groups))
 
 
 def _joined(batches: Sequence[Tensor]) -> Tensor:

@@ -129,3 +129,15 @@ def test_with_no_task_only_the_error_is_measured():
 def test_what_is_no_task_is_refused(task):
     with pytest.raises(InputError, match="task"):
         evaluate(SAME, scored(4)[2], task=task)
+
+
+def test_no_changed_prediction_in_a_few_samples_is_no_certainty():
+    def hits(outputs, targets):
+        return (outputs.argmax(1) == targets).double().mean()
+
+    data = pipeline.load_data((torch.eye(4).repeat(7, 1), torch.arange(28) % 4), label=1)
+
+    result = evaluate([SAME, Apply(lambda x: 2 * x)], data, metrics=[hits])
+
+    for name in ("accuracy", "f1", "hits"):
+        assert metric(result, name)["drop_high"] == pytest.approx(1.96 * 2**0.5 / 30)

@@ -17,7 +17,7 @@ _AGREEMENT, _DOUBTED_AGREEMENT = 0.95, 0.9
 _CLOSE_DB, _FAIR_DB = 30.0, 20.0  # of a whole output
 _PART_DB, _VARIATION_DB = 15.0, 10.0  # of its worst channel or sample, and with no mean
 _LEAST_SAMPLES = 16
-# Fewer may all miss a fault in 2% of the data, and a jackknife's interval would not show that.
+# Fewer may all miss a fault in 2% of the data, which an interval may not show.
 _SAMPLES_TO_VOUCH = 150
 _METRIC_CHANGE = 0.02  # of the reference's value
 _CHANNELS_NAMED = 6
