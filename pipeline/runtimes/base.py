@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-import cloudpickle
 import numpy as np
 
 from pipeline.core.errors import DeviceAbsentError, InputError
@@ -24,7 +23,7 @@ from pipeline.profiling.timing.figures import Timing
 from pipeline.profiling.timing.rounds import time_side_by_side
 from pipeline.profiling.timing.settings import Budget, Launch
 from pipeline.profiling.timing.timers import Call, Subject
-from pipeline.runtimes.onnx_parts import Cut, cut_out, find_cut
+from pipeline.runtimes.parts import Cut, cut_out, find_cut
 from pipeline.runtimes.readings import InexactKernel, Kernels, LayerUsage, Usage
 from pipeline.runtimes.taps import Session, Tapper
 
@@ -59,8 +58,9 @@ class Runtime(ABC):
     def package(self, model: Any, device: str) -> Any:
         """The least that `timed_calls` needs of a model."""
 
-    def pickled(self, package: Any, /) -> bytes:
-        return cloudpickle.dumps(package)
+    def package_loader(self, package: Any, folder: Path) -> Callable[[], Any]:
+        """What gives another process the package. It may keep files in the folder."""
+        return lambda: package
 
     @abstractmethod
     def inputs(self, model: Any, batch: Batch) -> Any:
@@ -80,7 +80,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def loader(self, model: Any, folder: Path) -> Callable[[], Model]:
-        """What gives another process the whole model. It may keep files in the folder."""
+        """The same for the whole model, which may be slower to load."""
 
     @abstractmethod
     def find_part(self, model: Any, path: str, call: int, batch: Batch) -> Any:

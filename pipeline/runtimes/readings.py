@@ -50,10 +50,6 @@ class LayerKernel:
     other_kernels: list[str]
     conversions: list[str]
 
-    @property
-    def is_heavy(self) -> bool:
-        return is_heavy(self.op)
-
 
 def is_heavy(op: str) -> bool:
     """A conv or a matrix product."""
@@ -129,6 +125,7 @@ class Usage:
         return None if made is None else self.weight_bytes + self.input_bytes + made
 
     def columns(self) -> dict[str, Any]:
-        sizes = {"weight_bytes": self.weight_bytes, "input_bytes": self.input_bytes}
-        made = {"activation_bytes": self.activations.peak_bytes, "method": self.activations.method}
-        return {"peak_bytes": self.peak_bytes, **sizes, **made, "reason": self.activations.reason}
+        made = self.activations
+        sizes = {key: getattr(self, key) for key in ("peak_bytes", "weight_bytes", "input_bytes")}
+        how = {"method": made.method, "reason": made.reason}
+        return sizes | {"activation_bytes": made.peak_bytes} | how

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import pipeline
-from pipeline.analysis.speed.process import CannotSendError, MeasuringProcess
+from pipeline.analysis.speed.attempts import CannotSendError, MeasuringProcess
 from pipeline.models import devices
 from pipeline.models.name_map import NameMap
 from pipeline.profiling import time_call

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 import pipeline
-from pipeline.profiling import peak_memory
+from pipeline.profiling import TorchProfiler, peak_memory
 from pipeline.profiling.memory import peak as peaks
 from pipeline.profiling.memory.gauges import Gauge, gauge_of
-from pipeline.runtimes.torch.holdings import bytes_of
+from pipeline.runtimes.torch.memory import bytes_of
 
 MB = 1_000_000
 needs_mark = pytest.mark.skipif(gauge_of("cpu").mark is None, reason="needs Linux's mark")
@@ -115,6 +115,15 @@ def test_under_another_profiler_the_resident_set_stands_in():
     assert small.peak_bytes is None
     assert "cannot be read" in small.reason
     assert any(event.name == "aten::ones" for event in other.events())
+
+
+def test_a_profiler_that_is_still_warming_up_is_left_alone():
+    with TorchProfiler(schedule={"warmup": 1}) as profiler:
+        assert peak_memory(torch.ones, (10,)).peak_bytes is None
+        profiler.step()
+        torch.ones(10)
+        profiler.step()
+    assert profiler.result().summary["steps"] == 1
 
 
 def test_a_failing_call_raises_and_leaves_the_meters_usable():

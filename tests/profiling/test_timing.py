@@ -6,12 +6,13 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 import pipeline
 from pipeline.analysis.speed.batches import input_pool
-from pipeline.profiling.timing import load
+from pipeline.profiling.timing import rounds as timing
 from pipeline.profiling.timing.figures import is_settled, speedup, timings
 from pipeline.profiling.timing.rounds import time_side_by_side
 from pipeline.profiling.timing.settings import Budget, Launch
@@ -216,31 +217,35 @@ def test_the_pool_keeps_to_the_first_batch_s_length():
 def test_other_programs_only_matter_when_they_take_a_needed_core(
     others, threads, contended, monkeypatch
 ):
-    monkeypatch.setattr(load.psutil, "cpu_count", lambda: 4)
+    monkeypatch.setattr(psutil, "cpu_count", lambda: 4)
 
-    assert load.is_contended(others, threads) == contended
+    assert bool(timing_of([[1.0]], other_cores=others, threads=threads).noise) == contended
 
 
 @pytest.mark.parametrize(
     ("seconds", "waited_ns", "noise"),
     [
-        (2.0, 1_500_000_000, "the timing spent 75% of its time waiting for a core"),
-        (2.0, 100_000_000, None),
-        (0.01, 5_000_000, None),  # one time slice given away, which a median does not show
-        (2.0, None, None),  # no such file
+        (2.0, 1_500_000_000, True),
+        (2.0, 100_000_000, False),
+        (0.01, 5_000_000, False),  # one time slice given away, which a median does not show
+        (2.0, None, False),  # no such file
     ],
 )
 def test_steady_times_are_noisy_if_the_thread_kept_waiting_for_a_core(
     seconds, waited_ns, noise, monkeypatch, tmp_path
 ):
     statistics, clock = tmp_path / "schedstat", iter([10.0, 10.0 + seconds])
-    monkeypatch.setattr(load, "_SCHEDULER_STATISTICS", statistics)
-    monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    monkeypatch.setattr(timing, "_SCHEDULER_STATISTICS", statistics)
+    monkeypatch.setattr(
+        timing, "time", SimpleNamespace(perf_counter=clock.__next__, process_time=float)
+    )
     statistics.write_text("900 7000 3\n")
-    wait = load.CoreWait()
+    before = timing.load_counters()
     if waited_ns is None:
         statistics.unlink()
     else:
         statistics.write_text(f"5000 {7000 + waited_ns} 40\n")
 
-    assert timing_of([[0.008] * 5] * 4, other_cores=0.0, core_wait=wait.share()).noise == noise
+    load = timing.load_since(before) | {"other_cores": 0.0}
+
+    assert bool(timing_of([[0.008] * 5] * 4, **load).noise) == noise

@@ -1,11 +1,11 @@
 """`kernels`: the kernel that a runtime really runs for each layer."""
 
 from collections import Counter
-from dataclasses import asdict, fields, replace
+from dataclasses import fields
 from typing import Any
 
 from pipeline.analysis.inputs import Models, analysis
-from pipeline.analysis.kernels.fallback import fallback_findings
+from pipeline.analysis.kernels.fallback import fallback_findings, read_kernels
 from pipeline.analysis.kernels.options import KernelsOptions
 from pipeline.analysis.kernels.saturation import check_saturation, saturation_findings
 from pipeline.analysis.lineup import line_up
@@ -13,7 +13,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.measurements import measured
 from pipeline.core.results import Finding, Result, Row, Severity
 from pipeline.runtimes.base import NotMeasuredError
-from pipeline.runtimes.readings import InexactKernel, LayerKernel, NodeKernel, renamed
+from pipeline.runtimes.readings import InexactKernel, LayerKernel, NodeKernel
 
 _TABLES = {
     "kernels": ["model", *(field.name for field in fields(LayerKernel)), "runtime"],
@@ -38,7 +38,7 @@ def kernels(models: Models, data: Any, options: KernelsOptions) -> Result:
             model.require_device(device := model.resolve_device(options.device or model.device))
             model = model.on(device)
         try:
-            found = model.backend.kernels(model)
+            found = read_kernels(model)
             at_risk = check_saturation(name, model, stream)
         except (InputError, NotMeasuredError) as error:
             not_read[name] = str(error)
@@ -47,22 +47,19 @@ def kernels(models: Models, data: Any, options: KernelsOptions) -> Result:
             else:
                 silent.append(_not_read(name, error, "info"))
             continue
-        names = model.name_map
-        found.layers = [renamed(layer, names) for layer in found.layers]
-        nodes = [replace(node, layer=node.layer and names(node.layer)) for node in found.nodes]
-        own = {"model": name}
-        tables["kernels"] += [own | asdict(it) | {"runtime": model.runtime} for it in found.layers]
-        tables["saturation"] += [own | asdict(it) for it in at_risk if not it.rounds_input]
-        tables["input_rounding"] += [
-            {column: getattr(it, column) for column in _TABLES["input_rounding"]}
-            for it in at_risk
-            if it.rounds_input
-        ]
-        tables["nodes"] += [own | asdict(it) for it in nodes]
+        own = {
+            "kernels": found.layers,
+            "saturation": [it for it in at_risk if not it.rounds_input],
+            "input_rounding": [it for it in at_risk if it.rounds_input],
+            "nodes": found.nodes,
+        }
+        for table, items in own.items():
+            rows = ({"model": name, "runtime": model.runtime, **vars(it)} for it in items)
+            tables[table] += [{column: row[column] for column in _TABLES[table]} for row in rows]
         findings += [*fallback_findings(name, found), *saturation_findings(at_risk)]
         providers = Counter(layer.provider or "unknown" for layer in found.layers)
         summaries[name] = {"device": model.device, "layers_by_provider": providers, **found.counts}
-        if nodes:
+        if nodes := found.nodes:
             summaries[name]["conversions"] = sum(node.role == "conversion" for node in nodes)
     counts = [{"model": name, **summary} for name, summary in summaries.items()]
     return Result(

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from pipeline.core.results import Finding
 from pipeline.models.base import Model
 from pipeline.report.formats import counted
 from pipeline.runtimes.base import NotMeasuredError
-from pipeline.runtimes.readings import Kernels, LayerKernel
+from pipeline.runtimes.readings import Kernels, LayerKernel, is_heavy, renamed
 
 _LAYERS_NAMED = 6
+
+
+def read_kernels(model: Model) -> Kernels:
+    """Under the user's names for its layers."""
+    found, names = model.backend.kernels(model), model.name_map
+    nodes = [replace(node, layer=node.layer and names(node.layer)) for node in found.nodes]
+    return replace(found, layers=[renamed(it, names) for it in found.layers], nodes=nodes)
 
 
 def kernel_summary(name: str, model: Model) -> tuple[dict[str, Any], list[Finding]]:
@@ -21,7 +29,7 @@ def kernel_summary(name: str, model: Model) -> tuple[dict[str, Any], list[Findin
     The warnings are word for word those of `kernels`, so a report shows each once.
     """
     try:
-        found = model.backend.kernels(model)
+        found = read_kernels(model)
     except NotMeasuredError:
         return {}, []
     return found.counts, [it for it in fallback_findings(name, found) if it.severity != "info"]
@@ -36,9 +44,9 @@ def fallback_findings(name: str, kernels: Kernels) -> list[Finding]:
     findings = []
     for key, own in by_cause.items():
         cause = kernels.causes[key]
-        own.sort(key=lambda layer: not layer.is_heavy)
+        own.sort(key=lambda layer: not is_heavy(layer.op))
         verb = "runs on a float kernel" if len(own) == 1 else "run on float kernels"
-        heavy = sum(layer.is_heavy for layer in own)
+        heavy = sum(is_heavy(layer.op) for layer in own)
         # The summary's `quantized_layers` counts only these.
         among = (
             f", {heavy} of them with a conv or a matrix product," if 0 < heavy < len(own) else ""
@@ -46,7 +54,7 @@ def fallback_findings(name: str, kernels: Kernels) -> list[Finding]:
         findings.append(
             Finding(
                 code="float_fallback",
-                severity="warning" if own[0].is_heavy and not cause.is_by_design else "info",
+                severity="warning" if heavy and not cause.is_by_design else "info",
                 model=name,
                 layer=own[0].layer,
                 call=own[0].call,

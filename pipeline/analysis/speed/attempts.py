@@ -1,23 +1,131 @@
-"""Measures model by model, so that what fails, fails alone and says why."""
+"""Measures model by model in a fresh process, so that what fails, fails alone and says why."""
 
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import gc
+import logging
+import pickle
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import cloudpickle
+import torch
 
-from pipeline.analysis.speed.process import CannotSendError, MeasuringProcess, load, reason_for
-from pipeline.core.errors import DeviceAbsentError, InputError
+from pipeline.core import scratch
+from pipeline.core.errors import DeviceAbsentError, InputError, describe
+from pipeline.core.processes import Child, ChildError, ChildTimeoutError
 from pipeline.core.results import Finding
 from pipeline.models.base import Model
+from pipeline.profiling.memory.watch import resetting_peaks
 from pipeline.runtimes.base import NotMeasuredError
 
+Value = TypeVar("Value")
+
+# Switches that choose kernels, by their paths under `torch.backends`.
+_SWITCHES = (
+    "quantized.engine",
+    "mkldnn.enabled",
+    "cudnn.enabled",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "cudnn.conv.fp32_precision",
+    "cuda.matmul.fp32_precision",
+)
+_LOG = logging.getLogger(__name__)
+_PRELOAD = (__name__, "pipeline.runtimes.torch.runtime", "pipeline.runtimes.onnxruntime.runtime")
 Measure = Callable[[Model], Any]  # it gets the model on the device
+
+
+class CannotSendError(RuntimeError):
+    """A model cannot be saved here, or loaded there. It is then measured in this process."""
+
+
+class MeasuringProcess:
+    """It is away from this one's threads, caches and allocator. After any failure the next task
+    gets a new one, since an error can spoil a GPU for good."""
+
+    def __init__(self, device: str, timeout_seconds: float | None) -> None:
+        self._device, self._timeout = device, timeout_seconds
+        self._child: Child | None = None
+        self._folder = scratch.folder()
+
+    def close(self) -> None:
+        self._end()
+        self._folder.cleanup()
+
+    def save(self, loader: Callable[[Path], Callable[[], Any]]) -> Path:
+        """A file for a task to `load`. The loader is given a folder of its own."""
+        path = Path(tempfile.mkdtemp(dir=self._folder.name), "loader.pickle")
+        try:
+            path.write_bytes(cloudpickle.dumps(loader(path.parent)))
+        except Exception as error:
+            raise CannotSendError(describe(error)) from error
+        return path
+
+    def stream(self, task: Callable[..., Iterator[Value]], *arguments: Any) -> Iterator[Value]:
+        """What the task yields or `send`s. Each restarts the timeout."""
+        if self._child is None:
+            torch.cuda.empty_cache()  # of the models that were packaged there
+            kept = CannotSendError, NotMeasuredError
+            self._child = Child(
+                "the measuring process", preload=_PRELOAD, fork=self._device == "cpu", reraise=kept
+            )
+        switches = {path: getattr(*_owner(path)) for path in _SWITCHES}
+        try:
+            yield from self._child.stream(_run, switches, task, arguments, timeout=self._timeout)
+        except ChildTimeoutError as error:
+            self._end()
+            advice = "If the model is only slow, raise `timeout_seconds`"
+            raise ChildTimeoutError(f"{error}. {advice}", error.status) from None
+        except Exception:
+            self._end()
+            raise
+
+    def _end(self) -> None:
+        if self._child is not None:
+            self._child.close()
+        self._child = None
+
+
+def apart_or_here(
+    work: Callable[[MeasuringProcess | None], Value], device: str, timeout_seconds: float | None
+) -> Value:
+    """If any of its models cannot be sent, all of the work is done again with no process."""
+    try:
+        with closing(MeasuringProcess(device, timeout_seconds)) as process:
+            return work(process)
+    except CannotSendError as error:
+        _LOG.info("measuring in this process: %s", error)
+    return work(None)
+
+
+def load(path: Path) -> Any:
+    """In the measuring process, of a file that its parent has just saved."""
+    try:
+        return pickle.loads(path.read_bytes())()
+    except Exception as error:
+        raise CannotSendError(describe(error)) from None
+
+
+def _run(
+    switches: Mapping[str, Any], task: Callable[..., Iterator[Value]], arguments: Any
+) -> Iterator[Value]:
+    for path, value in switches.items():
+        if getattr(*_owner(path)) != value:
+            setattr(*_owner(path), value)
+    gc.freeze()  # or a collection would walk every imported object in the middle of a run
+    with resetting_peaks():
+        yield from task(*arguments)
+
+
+def _owner(path: str) -> tuple[Any, str]:
+    *owners, name = path.split(".")
+    return functools.reduce(getattr, owners, torch.backends), name
 
 
 @dataclass(frozen=True)
@@ -30,15 +138,17 @@ class Attempt:
 
     @classmethod
     def ended_by(cls, error: Exception) -> Attempt:
-        if isinstance(error, DeviceAbsentError):
-            return cls(None, reason_for(error), "absent")
-        is_unsupported = isinstance(error, NotMeasuredError)
-        return cls(None, reason_for(error), "unsupported" if is_unsupported else "failed")
+        if isinstance(error, CannotSendError):  # no fault of the model's
+            raise error
+        if isinstance(error, NotMeasuredError):
+            return cls(None, str(error), "unsupported")
+        reason = str(error) if isinstance(error, ChildError) else describe(error)
+        return cls(None, reason, "absent" if isinstance(error, DeviceAbsentError) else "failed")
 
 
-def attempt_here(measure: Callable[[], Any]) -> Attempt:
+def attempt(measure: Callable[..., Any], *arguments: Any, isolated: bool = False) -> Attempt:
     try:
-        return Attempt(measure(), isolated=False)
+        return Attempt(measure(*arguments), isolated=isolated)
     except Exception as error:
         return Attempt.ended_by(error)
 
@@ -47,28 +157,17 @@ def attempt_apart(
     model: Model, device: str, measures: Sequence[Measure], timeout_seconds: float | None
 ) -> list[Attempt]:
     """In a fresh process, or else here if the model cannot be sent there."""
-    try:
-        model.require_device(device)
-    except DeviceAbsentError as error:
-        return [Attempt.ended_by(error)] * len(measures)
-    done: list[Attempt] = []
-    try:
-        with MeasuringProcess(device, timeout_seconds) as process:
-            path = process.save(
-                lambda: cloudpickle.dumps(model.backend.loader(model, process.folder))
-            )
-            for measure in measures:
-                try:
-                    *_, value = process.stream(_measure, path, device, measure)
-                    done.append(Attempt(value, isolated=True))
-                except CannotSendError:
-                    raise
-                except Exception as error:
-                    done.append(Attempt.ended_by(error))
-    except CannotSendError:
-        placed = functools.cache(lambda: model.on(device))
-        done += [attempt_here(lambda it=it: it(placed())) for it in measures[len(done) :]]  # type: ignore[misc]
-    return done
+
+    def work(process: MeasuringProcess | None) -> list[Attempt]:
+        if process is None:
+            return [attempt(lambda it: it(model.on(device)), it) for it in measures]
+        path = process.save(functools.partial(model.backend.loader, model))
+        runs = (process.stream(_measure, path, device, it) for it in measures)
+        return [attempt(lambda run: [*run][-1], run, isolated=True) for run in runs]
+
+    if (absent := attempt(model.require_device, device)).reason:
+        return [absent] * len(measures)
+    return apart_or_here(work, device, timeout_seconds)
 
 
 def _measure(path: Path, device: str, measure: Measure) -> Iterator[Any]:
@@ -78,19 +177,18 @@ def _measure(path: Path, device: str, measure: Measure) -> Iterator[Any]:
 
 
 @functools.cache
-def _placed(path: Path, device: str) -> Model:
-    model: Model = load(path, operator.call)
-    return model.on(device)
+def _placed(path: Path, device: str) -> Any:
+    return load(path).on(device)
 
 
 def require_any(attempts: Iterable[tuple[str, Attempt]]) -> None:
     """Refuse an analysis whose models all failed or lack the device. Each has its model's name."""
     failed: dict[str, str | None] = {}
-    for name, attempt in (attempts := list(attempts)):
-        if attempt.status in ("measured", "unsupported"):
+    for name, it in (attempts := list(attempts)):
+        if it.status in ("measured", "unsupported"):
             return
-        if attempt.status == "failed":
-            failed.setdefault(name, attempt.reason)
+        if it.status == "failed":
+            failed.setdefault(name, it.reason)
     if not failed:
         raise DeviceAbsentError(str(attempts[0][1].reason))
     if len(reasons := set(failed.values())) == 1:

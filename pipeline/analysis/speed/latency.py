@@ -20,7 +20,7 @@ from pipeline.core.results import Finding, Result, Row
 from pipeline.data.loading import as_data
 from pipeline.models.base import Model
 from pipeline.profiling.timing.figures import Timing
-from pipeline.profiling.timing.settings import Launch
+from pipeline.profiling.timing.settings import Budget, Launch
 from pipeline.report.formats import counted
 
 _COMPILED = "torch.compile"
@@ -47,13 +47,14 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
     sizes = batch_sizes(options.batch_size, named, stream)
     pools = {size: input_pool(stream, size, options.pool_size) for size in sizes}
     counts = listed(options.threads or torch.get_num_threads())
+    budget = Budget(options.warmup, options.runs, options.max_seconds)
     timed, samples, missing, attempts = [], [], [], list[tuple[str, Attempt]]()
     for (runtime, device), group in _groups(named, options).items():
         progress.announce(f"timing on {runtime}")
         compiling = (options.compile_options or {}) if runtime == _COMPILED else None
         how = device, options.sync, options.stream, options.cuda_graph, compiling
         cases = [Case(pools[size], Launch(count, *how)) for size in sizes for count in counts]
-        outcomes = time_models(group, cases, options.budget, options.timeout_seconds)
+        outcomes = time_models(group, cases, budget, options.timeout_seconds)
         for (pool, launch), outcome in zip(cases, outcomes, strict=True):
             where = {"runtime": runtime, "threads": launch.threads, "batch_size": len(pool[0])}
             attempts += outcome.items()

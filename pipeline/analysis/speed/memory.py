@@ -8,7 +8,7 @@ import torch
 
 from pipeline.analysis.inputs import Models, analysis
 from pipeline.analysis.lineup import line_up
-from pipeline.analysis.speed.attempts import attempt_apart, attempt_here, not_measured, require_any
+from pipeline.analysis.speed.attempts import attempt, attempt_apart, not_measured, require_any
 from pipeline.analysis.speed.batches import batch_sizes, input_pool
 from pipeline.analysis.speed.options import MemoryOptions
 from pipeline.core import progress
@@ -40,25 +40,22 @@ def memory(models: Models, data: Any, options: MemoryOptions) -> Result:
         device = options.device_of(model)
         measures = [partial(_usage, batch, threads) for batch in batches]
         found = attempt_apart(model, device, measures, options.timeout_seconds)
-        for batch, attempt in zip(batches, found, strict=True):
-            attempts.append((name, attempt))
+        for batch, it in zip(batches, found, strict=True):
+            attempts.append((name, it))
+            usage, where = it.value, f"at batch size {len(batch)}"
             row = {"model": name, "device": device, "runtime": model.runtime, "threads": threads}
             row |= {"batch_size": len(batch), "simulated": model.simulated}
-            row |= dict.fromkeys(_FIGURES) | {
-                "reason": attempt.reason,
-                "isolated": attempt.isolated,
-            }
-            rows.append(row)
-            usage, where = attempt.value, f"at batch size {len(batch)}"
+            rows.append(row := row | dict.fromkeys(_FIGURES))
+            row |= {"reason": it.reason, "isolated": it.isolated}
             if usage:
                 row |= usage.columns() | {"default_peak_bytes": usage.default_peak_bytes}
                 row["resident_bytes"] = usage.activations.resident_bytes
             if reason := row["reason"]:
-                findings.append(not_measured(name, where, str(reason), attempt.status))
+                findings.append(not_measured(name, where, str(reason), it.status))
             if usage and options.by_layer:
-                own = attempt_here(partial(_layers, model, device, batch, threads, usage))
+                own = attempt(_layers, model, device, batch, threads, usage)
                 labels = {"model": name, "batch_size": len(batch)}
-                layers += [labels | asdict(renamed(it, model.name_map)) for it in own.value or ()]
+                layers += [labels | asdict(renamed(one, model.name_map)) for one in own.value or ()]
                 if own.reason:
                     findings.append(not_measured(name, f"by layer {where}", own.reason))
     require_any(attempts)

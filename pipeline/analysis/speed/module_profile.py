@@ -41,6 +41,7 @@ def profile_module(models: Models, data: Any, options: ProfileModuleOptions) -> 
     """
     named, stream = line_up(models, data, structure_only=True)
     threads = options.threads or torch.get_num_threads()
+    budget = Budget(options.warmup, options.runs, options.max_seconds)
     (batch,) = input_pool(stream, *batch_sizes(options.batch_size, named, stream))
     batches: dict[int | None, Batch] = {None: batch}
     if options.sequence_lengths:
@@ -54,9 +55,7 @@ def profile_module(models: Models, data: Any, options: ProfileModuleOptions) -> 
         except InputError as error:
             found, is_found = [Attempt.ended_by(error)] * len(batches), False
         else:
-            measures = [
-                partial(_measure, part, b, threads, options.budget) for b in batches.values()
-            ]
+            measures = [partial(_measure, part, b, threads, budget) for b in batches.values()]
             found = attempts.attempt_apart(model, device, measures, options.timeout_seconds)
         for (length, given), attempt in zip(batches.items(), found, strict=True):
             if length and is_found and attempt.status == "failed" and _refuses(model, given):
@@ -102,7 +101,7 @@ def _measure(part: Any, batch: Batch, threads: int, budget: Budget, model: Model
 
 def _refuses(model: Model, batch: Batch) -> bool:
     """An export checks a batch's shapes before it runs."""
-    return bool(attempts.attempt_here(lambda: model.backend.inputs(model, batch)).reason)
+    return bool(attempts.attempt(model.backend.inputs, model, batch).reason)
 
 
 def _figures(attempt: Attempt) -> Row:

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +11,15 @@ import torch
 from pipeline.analysis.inputs import Models, analysis
 from pipeline.analysis.lineup import common_batch_size, line_up
 from pipeline.analysis.ranges.tensor_files import made_folder
-from pipeline.analysis.speed.attempts import attempt_here, not_measured, require_any
+from pipeline.analysis.speed.attempts import attempt, not_measured, require_any
 from pipeline.analysis.speed.options import ProfileOpsOptions
 from pipeline.core import progress
 from pipeline.core.results import NO_LAYER, Finding, Result, Row
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
 from pipeline.profiling.actions.files import file_stem, worker_name
-from pipeline.profiling.ops import files
 from pipeline.profiling.ops.events import Detail, Plan, Window
-from pipeline.profiling.ops.merging import Merged
+from pipeline.profiling.ops.merging import Merged, trace_suffix, write_trace
 from pipeline.runtimes.readings import renamed
 
 _SCHEDULE = ("skip_first", "wait", "warmup", "active", "repeat")
@@ -56,13 +54,12 @@ def profile_ops(models: Models, data: Any, options: ProfileOpsOptions) -> Result
     for name, model in options.applied_to(named).items():
         progress.announce(f"profiling {name}")
         device = options.device_of(model)
-        attempt = attempt_here(partial(profiled, model, device, batch, plan))
-        attempts.append((name, attempt))
-        if attempt.reason is not None:
-            findings.append(_not_profiled(name, attempt.reason, attempt.status))
-            tables["not_profiled"].append({"model": name, "reason": attempt.reason})
+        attempts.append((name, it := attempt(profiled, model, device, batch, plan)))
+        if it.reason is not None:
+            findings.append(_not_profiled(name, it.reason, it.status))
+            tables["not_profiled"].append({"model": name, "reason": it.reason})
             continue
-        merged = Merged(windows := attempt.value)
+        merged = Merged(windows := it.value)
         gaps = _gaps(merged, detail)
         totals = {"runtime": model.runtime, "device": device, "provider": windows[0].provider}
         totals |= {"threads": plan.threads, "batch_size": len(batch), "simulated": model.simulated}
@@ -156,11 +153,11 @@ def _write(
     stem: Path, windows: list[Window], merged: Merged, options: ProfileOpsOptions
 ) -> Iterator[Row]:
     if options.trace:
-        path = Path(f"{stem}{files.trace_suffix(options.gzip)}")
-        files.write_trace(path, [window.trace for window in windows])
+        path = Path(f"{stem}{trace_suffix(options.gzip)}")
+        write_trace(path, [window.trace for window in windows])
         yield {"content": "Chrome trace", "file": path.name}
-    files.write_layer_stacks(path := Path(f"{stem}.layers.folded"), merged)
+    merged.write_stacks(path := Path(f"{stem}.layers.folded"))
     yield {"content": "flame graph by layer", "file": path.name}
     if any(stack for _, stack, _ in merged.stacks):
-        files.write_python_stacks(path := Path(f"{stem}.python.folded"), merged)
+        merged.write_stacks(path := Path(f"{stem}.python.folded"), by_python_call=True)
         yield {"content": "flame graph by Python call", "file": path.name}

@@ -54,9 +54,7 @@ class RuntimeOptions(AnalysisOptions):
     )
 
     def applied_to(self, models: Mapping[str, Model]) -> dict[str, Model]:
-        own = {
-            key: getattr(self, key) for key in ("provider", "provider_options", "session_options")
-        }
+        own = self.model_dump(include={"provider", "provider_options", "session_options"})
         return {name: model.with_options(**own) for name, model in models.items()}
 
     def device_of(self, model: Model) -> str:
@@ -106,10 +104,6 @@ class LatencyOptions(RuntimeOptions):
     cuda_graph: bool = Field(False, description="CUDA: time the replay of a captured graph")
     timeout_seconds: Timeout = 600.0
 
-    @property
-    def budget(self) -> Budget:
-        return Budget(self.warmup, self.runs, self.max_seconds)
-
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
         Budget(self.warmup, self.runs, self.max_seconds)
@@ -156,10 +150,6 @@ class ProfileModuleOptions(_Measures):
     warmup: NonNegativeInt = Field(3, description="Calls that are not kept, for each length")
     runs: PositiveInt = Field(50, description="The most timed calls for each length")
     max_seconds: PositiveFloat = Field(1.0, description="The longest timing for each length")
-
-    @property
-    def budget(self) -> Budget:
-        return Budget(self.warmup, self.runs, self.max_seconds)
 
 
 class ProfileOpsOptions(RuntimeOptions):

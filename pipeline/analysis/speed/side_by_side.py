@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,8 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipeline.analysis.speed.attempts import Attempt, attempt_here
-from pipeline.analysis.speed.process import CannotSendError, MeasuringProcess, load
+from pipeline.analysis.speed.attempts import (
+    Attempt,
+    MeasuringProcess,
+    apart_or_here,
+    attempt,
+    load,
+)
 from pipeline.core.processes import ChildDiedError, send
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
@@ -21,8 +25,6 @@ from pipeline.profiling.timing.figures import Timing
 from pipeline.profiling.timing.rounds import time_side_by_side
 from pipeline.profiling.timing.settings import Budget, Launch
 from pipeline.runtimes.base import Runtime
-
-_LOG = logging.getLogger(__name__)
 
 
 class Case(NamedTuple):
@@ -45,26 +47,17 @@ def time_models(
     """For each case, each model's Timing or why it has none. All cases are on one device."""
     device = cases[0].launch.device
 
-    def package(model: Model) -> Any:
-        model.require_device(device)
-        return model.backend.package(model, device)
+    def work(process: MeasuringProcess | None) -> list[dict[str, Attempt]]:
+        def package(model: Model) -> Any:
+            model.require_device(device)
+            own = model.backend.package(model, device)
+            return process.save(partial(model.backend.package_loader, own)) if process else own
 
-    def packages() -> dict[str, Attempt]:
-        return {name: attempt_here(partial(package, model)) for name, model in models.items()}
+        packages = {name: attempt(package, model) for name, model in models.items()}
+        return [_until_done(models, packages, case, budget, process) for case in cases]
 
-    def saved(name: str, it: Attempt) -> Attempt:
-        pickled = partial(models[name].backend.pickled, it.value)
-        return it if it.reason else Attempt(process.save(pickled))
-
-    try:
-        with MeasuringProcess(device, timeout) as process:
-            files = {name: saved(name, it) for name, it in packages().items()}
-            return [_until_done(models, files, case, budget, process) for case in cases]
-    except CannotSendError as error:
-        _LOG.info("timing in this process: %s", error)
-    # Speed-ups need models timed side by side, so all stay with the one that cannot move.
-    here = packages()
-    return [_until_done(models, here, case, budget, None) for case in cases]
+    # Speed-ups need models timed side by side, so all stay with one that cannot move.
+    return apart_or_here(work, device, timeout)
 
 
 def _until_done(
@@ -81,7 +74,7 @@ def _until_done(
         return _Entrant(model.backend, package, inputs, model.simulated)
 
     found = {
-        name: it if it.reason else attempt_here(partial(entrant, models[name], it.value))
+        name: it if it.reason else attempt(entrant, models[name], it.value)
         for name, it in packages.items()
     }
     while entrants := {name: it.value for name, it in found.items() if not it.reason}:
@@ -90,8 +83,6 @@ def _until_done(
         try:
             for value in process.stream(task, send) if process else task(told.append):
                 told.append(value)
-        except CannotSendError:
-            raise
         except Exception as error:
             for name in told[-1:] or entrants:
                 found[name] = _failure(error, models[name], case)
@@ -106,7 +97,7 @@ def _failure(error: Exception, model: Model, case: Case) -> Attempt:
     plain = Attempt.ended_by(error)
     if isinstance(error, ChildDiedError) or not model.keeps_modules or case.launch.device != "cpu":
         return plain
-    again = attempt_here(lambda: model.on("cpu").run(case.pool[0]))
+    again = attempt(lambda: model.on("cpu").run(case.pool[0]))
     return again if again.reason else plain
 
 

@@ -43,20 +43,18 @@ def reserved_gauge_of(device: str) -> Gauge:
 
 @functools.cache
 def _reserved(kind: str, index: int) -> Gauge:
-    from torch import cuda, mps
+    from torch import mps
 
     if kind == "mps":
         return Gauge("MPS driver", mps.driver_allocated_memory, None)
-    cuda.init()
-    mark = Mark(
-        lambda: cuda.max_memory_reserved(index), lambda: cuda.reset_peak_memory_stats(index)
-    )
-    return Gauge("CUDA allocator's reserve", lambda: cuda.memory_reserved(index), mark)
+    return _cuda("CUDA allocator's reserve", "reserved", index)
 
 
 @functools.cache
 def _gauge(kind: str, index: int) -> Gauge:
-    return _resident() if kind == "cpu" else _cuda(index) if kind == "cuda" else _mps()
+    if kind == "cuda":
+        return _cuda("CUDA allocator", "allocated", index)
+    return _resident() if kind == "cpu" else _mps()
 
 
 def _resident() -> Gauge:
@@ -76,14 +74,13 @@ def _status(field: str) -> int:
     return int(found[1]) * 1024
 
 
-def _cuda(index: int) -> Gauge:
+def _cuda(name: str, level: str, index: int) -> Gauge:
     from torch import cuda
 
     cuda.init()  # the statistics cannot be reset before
-    mark = Mark(
-        lambda: cuda.max_memory_allocated(index), lambda: cuda.reset_peak_memory_stats(index)
-    )
-    return Gauge("CUDA allocator", lambda: cuda.memory_allocated(index), mark)
+    now, most, reset = f"memory_{level}", f"max_memory_{level}", "reset_peak_memory_stats"
+    in_use, *mark = (functools.partial(getattr(cuda, it), index) for it in (now, most, reset))
+    return Gauge(name, in_use, Mark(*mark))
 
 
 def _mps() -> Gauge:

@@ -14,10 +14,11 @@ from pipeline.core.configs.keywords import checks_keywords
 from pipeline.core.errors import InputError
 from pipeline.models import devices
 from pipeline.models.device_names import device_type
-from pipeline.profiling.memory.allocations import record_allocations
 from pipeline.profiling.memory.gauges import gauge_of
 from pipeline.profiling.memory.heap import large_blocks_from_the_system
 from pipeline.profiling.memory.watch import Watch, method_of, resetting_peaks
+from pipeline.profiling.ops.events import Detail
+from pipeline.profiling.ops.torch_trace import Recording, live_bytes
 
 Call = Callable[[], Any]
 
@@ -77,13 +78,16 @@ def measure_peak(prepare: Callable[[], Call], device: str, warmup: int = 1) -> P
     """`prepare` gives the call anew each time, and what it allocates does not count."""
     for _ in range(warmup):
         prepare()()
-    gauge = gauge_of(device)
-    rise = gauge_rise(prepare(), device)
+    gauge, rise, counted = gauge_of(device), gauge_rise(prepare(), device), None
     is_cpu = device_type(device) == "cpu"
     if gauge.mark and not is_cpu:
         return Peak(device, rise, method_of(gauge))
-    ledger = record_allocations(prepare(), device)
-    counted = ledger.peak_bytes if ledger else None
+    if not Recording.is_taken():
+        call = prepare()
+        with Recording(Detail(memory=True), on_gpu=False) as recording:
+            recording.start()
+            call()
+            counted, _ = live_bytes(recording.stop(), on_gpu=not is_cpu)
     if is_cpu:
         return with_resident(counted, "torch allocator", rise)
     if counted and counted >= rise:

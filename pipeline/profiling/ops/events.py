@@ -77,12 +77,13 @@ class Plan:
     threads: int = 1
     detail: Detail = Detail()
 
-    def skip(self, step: Callable[[], object]) -> Plan:
-        """Make the skipped steps, and return the plan for the rest. A slow step varies little."""
+    def skip(self, step: Callable[[], object], on_gpu: bool = False) -> Plan:
+        """Make the skipped steps, and return the plan for the rest. A slow step varies little.
+        But a GPU's profiler is slow to start, so it always warms up."""
         seconds = 0.0
         for _ in range(self.skip_first):
             start = time.perf_counter()
             step()
             seconds = time.perf_counter() - start
         is_slow = self.may_shorten and seconds > _SLOW_SECONDS
-        return replace(self, warmup=0, active=3, repeat=1) if is_slow else self
+        return replace(self, warmup=int(on_gpu), active=3, repeat=1) if is_slow else self

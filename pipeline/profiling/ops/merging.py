@@ -1,20 +1,22 @@
-"""Merges the steps of every repeat into totals, means and upper control limits."""
+"""Merges the steps of every repeat into tables, a Chrome trace, and stacks for flame graphs."""
 
 from __future__ import annotations
 
+import gzip
+import json
 import math
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, get_args
+from pathlib import Path
+from typing import Any, get_args
 
+from pipeline.core.errors import InputError
 from pipeline.core.results import Row
 from pipeline.profiling.ops.events import Event, Role, Window
 
-Name = TypeVar("Name")
-
 _CONTROL_SIGMAS = 3
-_AMOUNTS = ("host_ms", "allocated_bytes", "flops")
 
 
 @dataclass
@@ -27,7 +29,6 @@ class Tally:
     squares: float = 0.0  # of each step's time
     uncounted: str | None = None  # why some of their FLOPs are unknown
     amounts: dict[str, float] = field(default_factory=dict)
-    by_role: dict[Role, float] = field(default_factory=lambda: defaultdict(float))
     by_kernel: dict[tuple[str, Role], float] = field(default_factory=lambda: defaultdict(float))
 
     def add_step(self, events: Sequence[Event]) -> None:
@@ -36,15 +37,16 @@ class Tally:
         self.squares += milliseconds**2
         self.count += len(events)
         for event in events:
-            self.first = self.first or event
-            self.uncounted = self.uncounted or event.uncounted
-            self.by_role[event.role] += event.self_ms
+            self.first, self.uncounted = self.first or event, self.uncounted or event.uncounted
             self.by_kernel[event.kernel, event.role] += event.self_ms
-            for name in _AMOUNTS:
+            for name in ("host_ms", "allocated_bytes", "flops"):
                 if (amount := getattr(event, name)) is not None:
                     self.amounts[name] = self.amounts.get(name, 0) + amount
 
-    def figures(self, steps: int) -> dict[str, Any]:
+    def role_ms(self, role: Role) -> float:
+        return sum(ms for (_, own), ms in self.by_kernel.items() if own == role)
+
+    def figures(self, steps: int) -> Row:
         """Means for one step, but for `total_ms`. One step alone has no spread."""
         mean, std = self.total_ms / steps, None
         if steps > 1:
@@ -66,13 +68,12 @@ class Merged:
     """Keeps sums and not events, so a loop of any length takes the same memory."""
 
     def __init__(self, windows: Iterable[Window] = ()) -> None:
-        self.steps = 0
-        self.repeats = 0
+        self.steps = self.repeats = 0
         self.whole = Tally()
         self.layers: dict[tuple[str, int], Tally] = defaultdict(Tally)
         self.operators: dict[tuple[str, Role], Tally] = defaultdict(Tally)
         self.shapes: dict[tuple[str, int, str, str | None], Tally] = defaultdict(Tally)
-        self.stacks: Counter[tuple[str, tuple[str, ...], str]] = Counter()  # in nanoseconds
+        self.stacks: dict[tuple[str, tuple[str, ...], str], float] = defaultdict(float)  # in ms
         self.not_measured: dict[str, str] = {}
         for window in windows:
             self.add(window)
@@ -88,19 +89,18 @@ class Merged:
             shaped = [event for event in events if event.shapes is not None]
             _add_by(self.shapes, shaped, lambda e: (e.layer, e.call, e.kernel, e.shapes))
             for event in events:
-                self.stacks[event.layer, event.stack, event.kernel] += round(event.self_ms * 1e6)
+                self.stacks[event.layer, event.stack, event.kernel] += event.self_ms
 
     def share(self, milliseconds: float) -> float | None:
         """Of all the time in all the steps."""
         return milliseconds / self.whole.total_ms if self.whole.total_ms else None
 
-    def figures(self, tally: Tally) -> dict[str, Any]:
-        figures = tally.figures(self.steps)
-        return {"self_ms": figures["self_ms"], "share": self.share(tally.total_ms), **figures}
+    def figures(self, tally: Tally) -> Row:
+        own = {"self_ms": None, "share": self.share(tally.total_ms)} | tally.figures(self.steps)
+        return own | {"reason": tally.uncounted}
 
     def role_shares(self) -> dict[Role, float | None]:
-        """The share of the time that kernels of each role took."""
-        return {it: self._if_known(self.share(self.whole.by_role[it])) for it in get_args(Role)}
+        return {it: self._if_known(self.share(self.whole.role_ms(it))) for it in get_args(Role)}
 
     def layer_rows(self) -> list[Row]:
         rows = []
@@ -109,37 +109,61 @@ class Merged:
             assert first is not None
             # A layer is known by the kernel that computes, even where its conversions cost more.
             kernel, role = max(times, key=lambda key: (key[1] in ("integer", "float"), times[key]))
-            converting = tally.by_role["conversion"] / self.steps
+            converting = self._if_known(tally.role_ms("conversion") / self.steps)
             row = {"layer": layer, "call": call, "op": first.op if first.covers else ""}
             row |= {"kernel": kernel, "role": self._if_known(role), **self.figures(tally)}
-            row |= {"conversion_ms": self._if_known(converting), "covers": list(first.covers)}
-            rows.append(row | {"reason": tally.uncounted})
+            rows.append(row | {"conversion_ms": converting, "covers": list(first.covers)})
         return rows
 
     def operator_rows(self) -> list[Row]:
-        return [
-            {"kernel": kernel, "role": self._if_known(role), **self._with_calls(tally)}
-            for (kernel, role), tally in costliest_first(self.operators)
-        ]
+        rows = self._rows(self.operators, "kernel", "role")
+        return [row | {"role": self._if_known(row["role"])} for row in rows]
 
     def shape_rows(self) -> list[Row]:
-        return [
-            dict(zip(("layer", "call", "kernel", "shapes"), key, strict=True))
-            | self._with_calls(own)
-            for key, own in costliest_first(self.shapes)
-        ]
+        return self._rows(self.shapes, "layer", "call", "kernel", "shapes")
 
-    def _if_known(self, by_role: Name) -> Name | None:
+    def write_stacks(self, path: Path, by_python_call: bool = False) -> None:
+        """In the folded format: the parts of the layer's name or else the Python calls, then the
+        kernel, and the microseconds of all steps."""
+        totals: dict[str, float] = defaultdict(float)
+        for (layer, stack, kernel), ms in self.stacks.items():
+            frames = stack or [layer] if by_python_call else re.findall(r"[^.:]+|:[^.:]+", layer)
+            totals[";".join(re.sub(r"[;\s]+", " ", name) for name in (*frames, kernel))] += ms
+        lines = [f"{stack} {us}\n" for stack, ms in totals.items() if (us := round(ms * 1000))]
+        _write(path, "".join(lines).encode())
+
+    def _if_known(self, by_role: Any) -> Any:
         return None if "role" in self.not_measured else by_role
 
-    def _with_calls(self, tally: Tally) -> Row:
-        count, rest = divmod(tally.count, self.steps)
-        calls = tally.count / self.steps if rest else count
-        return {"calls": calls, **self.figures(tally), "reason": tally.uncounted}
+    def _rows(self, tallies: Mapping[Any, Tally], *columns: str) -> list[Row]:
+        rows = []
+        for key, tally in costliest_first(tallies):
+            count, rest = divmod(tally.count, self.steps)
+            calls = {"calls": tally.count / self.steps if rest else count}
+            rows.append(dict(zip(columns, key, strict=True)) | calls | self.figures(tally))
+        return rows
 
 
-def costliest_first(tallies: Mapping[Name, Tally]) -> list[tuple[Name, Tally]]:
+def costliest_first(tallies: Mapping[Any, Tally]) -> list[tuple[Any, Tally]]:
     return sorted(tallies.items(), key=lambda item: -item[1].total_ms)
+
+
+def trace_suffix(compressed: bool) -> str:
+    return ".trace.json.gz" if compressed else ".trace.json"
+
+
+def write_trace(path: Path, traces: Sequence[dict[str, Any]]) -> None:
+    """One trace of several windows of one clock, compressed if the path ends in `.gz`."""
+    events = [event for trace in traces for event in trace["traceEvents"]]
+    content = json.dumps(traces[0] | {"traceEvents": events}).encode()
+    _write(path, gzip.compress(content, compresslevel=6) if path.suffix == ".gz" else content)
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        path.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _add_by(

@@ -64,8 +64,8 @@ class EventMaker:
         described = replace(described, stack=call.stack)
         yield self._with_cost(described, call.op, apart)
         for op in apart:
-            inner = replace(described, kernel=op.name, role="conversion", flops=None, shapes=None)
-            yield self._with_cost(replace(inner, uncounted=None), op, [])
+            inner = replace(described, flops=None, uncounted=None, shapes=None)
+            yield self._with_cost(replace(inner, kernel=op.name, role="conversion"), op, [])
 
     def remainder(self, layer: str, nanoseconds: int, events: Sequence[Event]) -> Event:
         """What is left of a stretch of time: Python, or on a GPU, the device standing idle."""

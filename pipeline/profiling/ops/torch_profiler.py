@@ -19,12 +19,10 @@ from pipeline.models.device_names import AUTO
 from pipeline.models.devices import require_torch_device
 from pipeline.models.scopes import Scope
 from pipeline.profiling.actions.base import CommonOptions, Folder, Profiler
-from pipeline.profiling.ops import files
 from pipeline.profiling.ops.events import Detail, Event, Preset, Window
-from pipeline.profiling.ops.merging import Merged, costliest_first
+from pipeline.profiling.ops.merging import Merged, costliest_first, trace_suffix, write_trace
 from pipeline.profiling.ops.torch_events import EventMaker
-from pipeline.profiling.ops.torch_recording import Recording, is_profiled_on_gpu
-from pipeline.profiling.ops.torch_trace import Span, Step, read_steps
+from pipeline.profiling.ops.torch_trace import Recording, Span, Step, is_profiled_on_gpu, read_steps
 
 NO_ACTION = "<no action>"
 
@@ -110,13 +108,13 @@ class TorchProfiler(Profiler):
         }
         actions = [
             {"action": action, "count": self._calls.get(action), **merged.figures(tally)}
-            | {"reason": tally.uncounted}
             for (action, _), tally in costliest_first(merged.layers)
         ]
         reason = "its calls in other threads are left out: torch's profiler follows one"
         actions += [{"action": action, "reason": reason} for action in sorted(self._elsewhere)]
         shapes = [{"action": row.pop("layer"), **row} for row in merged.shape_rows()]
-        shapes = [{key: it for key, it in row.items() if key != "call"} for row in shapes]
+        for row in shapes:
+            del row["call"]
         tables = {"actions": actions, "operators": merged.operator_rows(), "shapes": shapes}
         return Result(kind=self.kind, summary=summary, tables=tables)
 
@@ -126,9 +124,9 @@ class TorchProfiler(Profiler):
         self._end_cycle()
         self._owner = None
         if self.dirpath is not None and self._merged.steps:
-            files.write_layer_stacks(self._new_file(".actions.folded"), self._merged)
+            self._merged.write_stacks(self._new_file(".actions.folded"))
             if self._detail.stacks:
-                files.write_python_stacks(self._new_file(".python.folded"), self._merged)
+                self._merged.write_stacks(self._new_file(".python.folded"), by_python_call=True)
 
     def _is_own_thread(self) -> bool:
         here = os.getpid(), threading.get_ident()  # a loader's worker inherits the thread's id
@@ -168,10 +166,8 @@ class TorchProfiler(Profiler):
             self._on_gpu = any(event.get("cat") == "kernel" for event in trace["traceEvents"])
         if steps := read_steps(trace, self._on_gpu)[: None if self._step_counts else -1]:
             if self.dirpath is not None:
-                path = self._new_file(
-                    files.trace_suffix(self._gzip), f"cycle{self._merged.repeats}"
-                )
-                files.write_trace(path, [trace])
+                path = self._new_file(trace_suffix(self._gzip), f"cycle{self._merged.repeats}")
+                write_trace(path, [trace])
             maker = EventMaker(self._detail, self._on_gpu)
             self._merged.add(Window([list(_events(step, maker)) for step in steps], trace))
 

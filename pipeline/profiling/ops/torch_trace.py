@@ -1,19 +1,111 @@
-"""Reads torch's Chrome trace as steps of operators, with their device time and allocations."""
+"""Records torch's Chrome trace, and reads it as steps of operators with their costs."""
 
 from __future__ import annotations
 
 import bisect
+import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
+import torch
+from torch.profiler import ProfilerActivity, record_function
+
+from pipeline.core import scratch
+from pipeline.core.errors import DeviceAbsentError, InputError
+from pipeline.models.device_names import device_type
+from pipeline.profiling.ops.events import Detail
+
+_MARK = "quantscope mark "
+_LOG_LEVEL = "KINETO_LOG_LEVEL"
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
 _PLUMBING = ("_call_impl", "_wrapped_call_impl")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 DEVICE_WORK = "<launched outside torch>"
+
+
+def is_profiled_on_gpu(device: str) -> bool:
+    if device_type(device) == "mps":
+        raise DeviceAbsentError("torch's profiler does not see the kernels that run on mps")
+    return device_type(device) == "cuda"
+
+
+class Recording:
+    """It warms up from when it is made, and keeps what happens between `start` and `stop`."""
+
+    _current: Recording | None = None  # torch does not tell of one that is still warming up
+
+    def __init__(self, detail: Detail, on_gpu: bool) -> None:
+        if self.is_taken():
+            raise InputError(
+                "torch's profiler is running already, and a process has only one. Close the other "
+                "profiler first."
+            )
+        self.labels: list[Any] = []
+        self.is_started = False
+        self._profiler = torch.profiler.profile(
+            activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])],
+            record_shapes=detail.shapes or detail.flops,
+            profile_memory=detail.memory,
+            with_stack=detail.stacks,
+        )
+        # Kineto reads its log level once, and otherwise prints a line at every start and stop.
+        is_set = _LOG_LEVEL in os.environ
+        os.environ.setdefault(_LOG_LEVEL, "6")
+        try:
+            self._profiler.prepare_trace()
+        finally:
+            if not is_set:
+                del os.environ[_LOG_LEVEL]
+        Recording._current = self
+
+    @staticmethod
+    def is_taken() -> bool:
+        return Recording._current is not None or torch.autograd._profiler_enabled()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.discard()
+
+    def start(self) -> None:
+        if not self.is_started:
+            self._profiler.start_trace()
+        self.is_started = True
+
+    def mark(self, label: Any) -> record_function:
+        """A range in the trace, named `str(label)`. It is recorded under a number, since Kineto
+        does not escape every name for JSON."""
+        self.labels.append(label)
+        return record_function(f"{_MARK}{len(self.labels) - 1}")
+
+    def stop(self) -> dict[str, Any]:
+        """The trace. Each mark has its place in `labels` as `mark` among its `args`."""
+        self.discard()
+        with scratch.folder() as folder:
+            path = Path(folder) / "trace.json"
+            self._profiler.export_chrome_trace(str(path))
+            trace = json.loads(path.read_text(encoding="utf-8", errors="replace"), strict=False)
+        trace.pop("traceName", None)
+        for event in trace["traceEvents"]:
+            if event.get("name", "").startswith(_MARK):
+                number = int(event["name"].removeprefix(_MARK))
+                event["name"] = str(self.labels[number])
+                event.setdefault("args", {})["mark"] = number
+        return trace
+
+    def discard(self) -> None:
+        """Stop the profiler, unless that has been done."""
+        if Recording._current is self:
+            Recording._current = None
+            self.start()  # torch can only stop what it has started
+            self._profiler.stop_trace()
 
 
 @dataclass(eq=False)
@@ -59,9 +151,11 @@ def read_steps(trace: Mapping[str, Any], on_gpu: bool) -> list[Step]:
     by_category: dict[str, list[Any]] = defaultdict(list)
     for event in trace["traceEvents"]:
         by_category[event.get("cat")].append(event)
-    marks = _nested(e for e in by_category["user_annotation"] if "mark" in e.get("args", {}))
+    marks = _nested(filter(_is_mark, by_category["user_annotation"]))
     ops, frames = (_by_thread(by_category[name]) for name in ("cpu_op", "python_function"))
-    _add_allocations(ops, by_category["cpu_instant_event"], on_gpu)
+    for event in _allocations(by_category["cpu_instant_event"], on_gpu):
+        for op in _containing(ops.get(event["tid"], []), _nanoseconds(event["ts"]))[-1:]:
+            op.allocated_bytes += max(event["args"]["Bytes"], 0)
     strays = _add_device_time(ops, by_category)
     steps = {mark: Step(mark) for mark in marks}
     outermost = [(op, thread) for thread, own in ops.items() for op in own] + strays
@@ -70,6 +164,34 @@ def read_steps(trace: Mapping[str, Any], on_gpu: bool) -> list[Step]:
             stack = _stack(_containing(frames.get(thread, []), op.start), around[0])
             steps[around[0]].calls.append(Call(op, around, stack))
     return list(steps.values())
+
+
+def live_bytes(trace: Mapping[str, Any], on_gpu: bool) -> tuple[int, dict[int, tuple[int, int]]]:
+    """The most that was live of the blocks allocated during the trace. And by the number of each
+    mark: how much was live at its end, and the most inside it."""
+    events = trace["traceEvents"]
+    blocks: dict[int, int] = {}
+    moments, levels = [], [0]
+    for event in sorted(_allocations(events, on_gpu), key=lambda event: event["ts"]):
+        address, size = event["args"]["Addr"], max(event["args"]["Bytes"], 0)
+        moments.append(_nanoseconds(event["ts"]))
+        levels.append(levels[-1] - blocks.get(address, 0) + size)
+        blocks[address] = size
+    by_mark = {}
+    for mark in map(_span, filter(_is_mark, events)):
+        first, last = (bisect.bisect_right(moments, moment) for moment in (mark.start, mark.end))
+        by_mark[mark.args["mark"]] = levels[last], max(levels[first : last + 1])
+    return max(levels), by_mark
+
+
+def _is_mark(event: Mapping[str, Any]) -> bool:
+    return event.get("cat") == "user_annotation" and "mark" in event.get("args", {})
+
+
+def _allocations(events: Iterable[Any], on_gpu: bool) -> Iterator[Any]:
+    """A release is one of negative `Bytes`."""
+    own = (event for event in events if event.get("name") == "[memory]")
+    return (event for event in own if (event["args"]["Device Type"] != 0) == on_gpu)
 
 
 def _span(event: Mapping[str, Any]) -> Span:
@@ -121,16 +243,6 @@ def _stack(frames: Sequence[Span], step: Span) -> tuple[str, ...]:
     """Calls that last the whole step are the loop, and the same for every operator."""
     own = (frame for frame in frames if frame.start >= step.start or frame.end < step.end)
     return tuple(_ADDRESS.sub("", f.name) for f in own if not f.name.endswith(_PLUMBING))
-
-
-def _add_allocations(
-    ops: Mapping[Any, list[Span]], events: Iterable[Mapping[str, Any]], on_gpu: bool
-) -> None:
-    for event in (event for event in events if event["name"] == "[memory]"):
-        size, is_on_gpu = event["args"]["Bytes"], event["args"]["Device Type"] != 0
-        around = _containing(ops.get(event["tid"], []), _nanoseconds(event["ts"]))
-        if around and size > 0 and is_on_gpu == on_gpu:
-            around[-1].allocated_bytes += size
 
 
 def _add_device_time(

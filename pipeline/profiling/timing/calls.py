@@ -100,8 +100,13 @@ def _copies(arguments: Arguments, wanted: int) -> list[Arguments]:
     arrays = [leaf for leaf in tree_leaves(arguments) if _is_copied(leaf)]
     if not arrays or wanted == 1:
         return [arguments]
-    count = pool_size_for(wanted, sum(array.nbytes for array in arrays))
-    return [_copied(arguments) for _ in range(count)]
+
+    def copied() -> Arguments:
+        # One that is given twice stays one: attention has a fast path for `query is key`.
+        own = {id(leaf): _copy(leaf) for leaf in arrays}
+        return tree_map(lambda leaf: own.get(id(leaf), leaf), arguments)
+
+    return [copied() for _ in range(pool_size_for(wanted, sum(it.nbytes for it in arrays)))]
 
 
 def _is_copied(leaf: Any) -> bool:
@@ -113,16 +118,7 @@ def _is_copied(leaf: Any) -> bool:
     return torch.empty_like(leaf, device="meta").stride() == leaf.stride()
 
 
-def _copied(arguments: Arguments) -> Arguments:
-    done: dict[int, Any] = {}  # attention has a fast path for `query is key`
-
-    def copied(leaf: Any) -> Any:
-        if id(leaf) not in done:
-            done[id(leaf)] = (
-                leaf.detach().clone().requires_grad_(leaf.requires_grad)
-                if isinstance(leaf, Tensor)
-                else leaf.copy(order="K")
-            )
-        return done[id(leaf)]
-
-    return tree_map(lambda leaf: copied(leaf) if _is_copied(leaf) else leaf, arguments)
+def _copy(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone().requires_grad_(leaf.requires_grad)
+    return leaf.copy(order="K")

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+import psutil
 from scipy.special import stdtrit
-
-from pipeline.profiling.timing.load import is_contended
 
 Rounds = list[list[float]]  # seconds for each call, round by round
 Verdict = Literal["faster", "slower", "same"]
@@ -72,7 +71,7 @@ def timings(
         fields = {"runs": len(ms), "mean_ms": float(ms.mean()), "min_ms": float(ms.min())}
         fields |= {"median_ms": median, "p90_ms": p90, "p99_ms": p99, "iqr_ms": high - low}
         given: dict[str, Any] = {**fields, **facts[name]}
-        given["noise"] = _noise(given, given.pop("core_wait", None))
+        given["noise"] = _noise(given, given.pop("core_wait", 0.0))
         if name != first:
             given |= {"reference": first, **speedup(rounds[first], own)}
         found[name] = Timing(**given, rounds_ms=[[1000 * s for s in each] for each in own])
@@ -129,11 +128,12 @@ def _trimmed_mean(values: np.ndarray) -> tuple[float, float]:
     return float(kept.mean()), float(stdtrit(len(kept) - 1, 0.975) * error)
 
 
-def _noise(fields: Mapping[str, Any], core_wait: float | None) -> str | None:
+def _noise(fields: Mapping[str, Any], core_wait: float) -> str | None:
     median, spread, others = fields["median_ms"], fields["iqr_ms"], fields.get("other_cores")
-    if is_contended(others, fields["threads"]):
+    spare_cores = max((psutil.cpu_count() or 1) - fields["threads"], 0)
+    if others is not None and others >= spare_cores + 0.5:
         return f"other programs kept {others:.1f} core(s) busy during the timing"
-    if core_wait is not None and core_wait > _NOISY_WAIT:
+    if core_wait > _NOISY_WAIT:  # NaN where the system does not tell
         return f"the timing spent {core_wait:.0%} of its time waiting for a core"
     if median and spread > _NOISY_SPREAD * median:
         return f"the middle half of the timings spans {spread / median:.0%} of the median"

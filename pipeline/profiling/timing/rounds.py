@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
+import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
 
 from pipeline.models import devices
 from pipeline.profiling.timing.figures import Rounds, Timing, is_settled, timings
-from pipeline.profiling.timing.load import CoreWait, OtherLoad
 from pipeline.profiling.timing.settings import Budget, Launch
 from pipeline.profiling.timing.timers import Subject
 
@@ -22,6 +27,8 @@ _MOST_RUNS = 100_000  # under a time budget alone
 _MOST_QUEUED = 1000  # calls between two waits for the device
 _LONG_TURN = 3  # calls
 _SECONDS_BETWEEN_SIGNS = 0.5
+_SHORTEST_LOAD_SECONDS = 0.3  # the system counts in hundredths of a second
+_SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 
 
 def pool_size_for(wanted: int, bytes_each: int) -> int:
@@ -37,12 +44,31 @@ def time_side_by_side(
     """The first is the reference of the rest. `announce` gets a name as its turn begins, and
     again now and then in a long one."""
     turns = {name: _Turns(name, subject, announce) for name, subject in subjects.items()}
-    load, wait = OtherLoad(), CoreWait()
+    before = load_counters()
     rounds = _interleaved(turns, budget)
-    shared = {"device": launch.device, "threads": launch.threads, "cuda_graph": launch.replays}
-    shared |= {"other_cores": load.cores(), "core_wait": wait.share()}
-    shared["hardware"] = devices.hardware_name(launch.device)
+    shared = load_since(before) | {"hardware": devices.hardware_name(launch.device)}
+    shared |= {"device": launch.device, "threads": launch.threads, "cuda_graph": launch.replays}
     return timings(rounds, {name: shared | own.facts for name, own in turns.items()})
+
+
+def load_counters() -> np.ndarray:
+    """Seconds: on the clock, of other programs' work, and of this thread's waits for a core."""
+    system = psutil.cpu_times()
+    others = system.user + system.system + getattr(system, "nice", 0.0) - time.process_time()
+    try:
+        waited = int(_SCHEDULER_STATISTICS.read_text().split()[1]) / 1e9
+    except OSError:  # not Linux
+        waited = math.nan
+    return np.array([time.perf_counter(), others, waited])
+
+
+def load_since(before: np.ndarray) -> dict[str, Any]:
+    """The cores that others kept busy, and the share of the time spent waiting for one. A free
+    core is no proof against waiting: the process may be confined to a busy one."""
+    wall, others, waited = (load_counters() - before).tolist()
+    if wall < _SHORTEST_LOAD_SECONDS:
+        return {}
+    return {"other_cores": max(others, 0.0) / wall, "core_wait": waited / wall}
 
 
 class _Turns:
@@ -105,7 +131,8 @@ def _interleaved(subjects: Mapping[str, _Turns], budget: Budget) -> dict[str, Ro
     taking = subjects
     for number in range(count):
         if number == _ROUGH_ROUNDS and is_slow():
-            taking = _but_rough(subjects)
+            reference = next(iter(subjects))
+            taking = {n: it for n, it in subjects.items() if n == reference or not it.is_rough}
         share = len(range(number, runs, count))
         for name, subject in list(taking.items())[:: -1 if number % 2 else 1]:
             is_long = min(share, seconds / count / (subject.pace or 1e-9)) >= _LONG_TURN
@@ -115,8 +142,3 @@ def _interleaved(subjects: Mapping[str, _Turns], budget: Budget) -> dict[str, Ro
         if number + 1 >= _FEWEST_ROUNDS and is_slow() and is_settled([rounds[n] for n in taking]):
             break
     return rounds
-
-
-def _but_rough(subjects: Mapping[str, _Turns]) -> Mapping[str, _Turns]:
-    """The reference stays in any case."""
-    return {name: it for n, (name, it) in enumerate(subjects.items()) if not (n and it.is_rough)}

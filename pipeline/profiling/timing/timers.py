@@ -117,23 +117,23 @@ def captured(calls: Sequence[Call], device: str) -> list[Call]:
         with torch.cuda.stream(side):
             for _ in range(_CALLS_BEFORE_CAPTURE):
                 calls[0]()
-            return [_Replay(call, side, pool) for call in calls]
+            return [_replay(call, side, pool) for call in calls]
 
 
-class _Replay:
-    def __init__(self, call: Call, stream: torch.cuda.Stream, pool: Any) -> None:
-        self._call = call  # keeps the inputs alive, whose addresses the graph holds
-        self._graph = torch.cuda.CUDAGraph()
-        try:
-            with torch.cuda.graph(self._graph, pool, stream):
-                self._output = call()
-        except Exception as error:
-            cause = describe(error.__context__ or error)  # ending a broken capture fails too
-            raise InputError(
-                f"it cannot be captured as a CUDA graph, which allows no wait for the GPU such as "
-                f"`.item()`. Set `cuda_graph` to false. {cause}"
-            ) from error
+def _replay(call: Call, stream: torch.cuda.Stream, pool: Any) -> Call:
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with torch.cuda.graph(graph, pool, stream):
+            held = call(), call  # the graph has only the addresses of the output and the inputs
+    except Exception as error:
+        cause = describe(error.__context__ or error)  # ending a broken capture fails too
+        raise InputError(
+            f"it cannot be captured as a CUDA graph, which allows no wait for the GPU such as "
+            f"`.item()`. Set `cuda_graph` to false. {cause}"
+        ) from error
 
-    def __call__(self) -> Any:
-        self._graph.replay()
-        return self._output
+    def replay() -> Any:
+        graph.replay()
+        return held[0]
+
+    return replay

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -19,12 +18,16 @@ from pipeline.data.batch import Batch
 from pipeline.models.device_names import device_type
 from pipeline.models.layer_graph import Key
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.scopes import Scope
 from pipeline.profiling.memory.peak import Peak, gauge_rise, with_resident
 from pipeline.runtimes.onnxruntime.profile import NodeEvent, read_profile
 from pipeline.runtimes.onnxruntime.providers import CPU
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
-from pipeline.runtimes.onnxruntime.sessions import setup_of, start_session
+from pipeline.runtimes.onnxruntime.sessions import (
+    end_profile,
+    profile_into,
+    setup_of,
+    start_session,
+)
 from pipeline.runtimes.readings import LayerUsage, Usage
 
 _ARENA = "onnxruntime arena"
@@ -74,10 +77,7 @@ def _default_session(model: OnnxModel, feed: dict[str, Any], threads: int) -> tu
     The arena grows in steps and gives nothing back, so all that it holds counts.
     """
     with scratch.folder() as folder:
-
-        def profiled(options: Any) -> None:
-            options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "run"))
-
+        profiled = partial(profile_into, Path(folder))
         session = start_session(model.file, model.device, threads, setup_of(model), profiled)
 
         def run() -> None:
@@ -135,7 +135,7 @@ def _layers(
     row_of: dict[RunNode | None, LayerUsage] = {}
     seen: set[ir.Value] = set()
     for item in graph.nodes:
-        scope = Scope.of(item.members)
+        scope = item.scope
         key = Key(scope.layer or item.name, scope.call)
         new = LayerUsage(*key, list(scope.covers) or [item.name], scope.op or item.kernel)
         rows[key] = row_of[item] = rows.pop(key, new)
@@ -171,8 +171,7 @@ def tight_arena() -> Iterator[None]:
 
 def statistics(session: Any) -> list[dict[str, Any]]:
     """End a session's profiling, for the arguments of each event."""
-    text = Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace")
-    return [event.get("args", {}) for event in json.loads(text)]
+    return [event.get("args", {}) for event in end_profile(session)]
 
 
 def use_shared_arena(options: Any) -> None:
@@ -203,7 +202,7 @@ def _filler(folder: Path) -> Any:
     )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.enable_mem_pattern = 1, False
-    options.enable_profiling, options.profile_file_prefix = True, str(folder / "filler")
+    profile_into(folder, options)
     use_shared_arena(options)
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=[CPU])
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 import math
 from bisect import bisect_right
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
@@ -19,9 +18,11 @@ from pipeline.models.onnx.macs import OPS_WITH_MACS, UncountableError, count_mac
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import stored_tensor
 from pipeline.models.onnx.units import stored_source
+from pipeline.models.scopes import Scope
 from pipeline.profiling.ops.events import RUNTIME, Detail, Event, Plan, Window
 from pipeline.runtimes.onnxruntime.providers import CPU
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
+from pipeline.runtimes.onnxruntime.sessions import end_profile
 
 _NODE_SUFFIX = "_kernel_time"
 
@@ -51,9 +52,8 @@ class ProfiledRun:
 
 def read_profile(graph: RunGraph, runs: int) -> list[ProfiledRun]:
     """End the profiling of a session that has run that many times."""
-    text = Path(graph.session.end_profiling()).read_text(encoding="utf-8", errors="replace")
     # An event is written when it ends, so of two that start together the later holds the other.
-    events = json.loads(text)[::-1]
+    events = end_profile(graph.session)[::-1]
     events.sort(key=lambda event: (event["ts"], -event["dur"]))
     whole = [event for event in events if event["name"] == "model_run"]
     if len(whole) < runs:
@@ -89,12 +89,10 @@ def profile(model: OnnxModel, batch: Batch, plan: Plan) -> list[Window]:
     """This profiler cannot pause, so it is on for every step, and those not active are dropped."""
     feed = model.feed(batch)
     with running(model, plan.threads, profile=True) as graph:
-        done, rest = plan.skip_first, plan.skip(lambda: graph.run(feed))
-        if rest is not plan:  # it is slow, and its last skipped step is on record
-            plan = replace(rest, skip_first=done - 1)
+        plan = plan.skip(lambda: graph.run(feed), on_gpu=model.device != "cpu")
         cycle = plan.wait + plan.warmup + plan.active
         steps = plan.skip_first + plan.repeat * cycle
-        for _ in range(done, steps):
+        for _ in range(plan.skip_first, steps):
             graph.run(feed)
         runs = read_profile(graph, steps)
     ends = range(plan.skip_first + cycle, len(runs) + 1, cycle)
@@ -126,15 +124,15 @@ def _event(item: NodeEvent, detail: Detail) -> Event:
     except UncountableError as error:
         flops, uncounted = None, str(error)
     node, args = item.node, item.args
-    members = node.members if node else ()
+    scope = node.scope if node else Scope(None)
     return Event(
-        layer=members[-1].layer if members else NO_LAYER,
-        op="+".join(member.type for member in members) or args["op_name"],
+        layer=scope.layer or NO_LAYER,
+        op=scope.op or args["op_name"],
         kernel=node.kernel if node and node.node.op_type == args["op_name"] else args["op_name"],
         role=node.role if node else "other",
         self_ms=item.self_us / 1000,
-        call=members[-1].call if members else 0,
-        covers=tuple(member.layer for member in members),
+        call=scope.call,
+        covers=scope.covers,
         allocated_bytes=int(args["output_size"]) if detail.memory else None,
         flops=flops,
         uncounted=uncounted,

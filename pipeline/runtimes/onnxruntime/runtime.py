@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import onnxruntime
+
+from pipeline.core.errors import DeviceAbsentError, InputError, describe
+from pipeline.models import devices
+from pipeline.models.device_names import device_index
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.profiling.timing.settings import Launch
-from pipeline.profiling.timing.timers import Subject
+from pipeline.profiling.timing.timers import Call, EventTimer, Subject, Timer, stream_for
 from pipeline.runtimes.base import FileRuntime
 from pipeline.runtimes.onnxruntime import memory, profile, providers, sessions
 from pipeline.runtimes.onnxruntime.kernels import inexact, layers
 from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 from pipeline.runtimes.onnxruntime.taps import OrtTapper
-from pipeline.runtimes.onnxruntime.timed_calls import bound_calls
 from pipeline.runtimes.taps import Session
+
+_CALLS_TO_CAPTURE = 3  # the runtime records a graph only after some ordinary runs
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,72 @@ class OnnxRuntime(SessionSetup, FileRuntime):
     def timed_calls(
         self, package: OnnxFile, inputs: Sequence[Any], launch: Launch
     ) -> Iterator[Subject]:
-        yield bound_calls(package, self, inputs, launch)
+        """A run returns when its device is done, unless the session is lent a stream of ours."""
+        device, timer = launch.device, Timer()
+        provider = providers.require_provider(device, self.provider)
+        own: dict[str, Any] = {"enable_cuda_graph": True} if launch.replays else {}
+        entries = {}
+        if launch.on_cuda and (launch.stream, launch.sync) != ("default", "each"):
+            devices.require_torch_device(device)
+            stream = stream_for("new" if launch.stream == "default" else launch.stream, device)
+            timer, own["user_compute_stream"] = EventTimer(stream, launch.sync), stream.cuda_stream
+            entries["disable_synchronize_execution_providers"] = "1"
+        if own and provider != providers.CUDA:
+            raise InputError(
+                f"`stream`, `sync` and `cuda_graph` need {providers.CUDA}. Give {provider} its own "
+                "switches in `provider_options`."
+            )
+        setup = replace(self, provider_options={**own, **self.provider_options})
+        start = time.perf_counter()
+        session = sessions.start_session(package, device, launch.threads, setup)
+        facts = {"load_ms": 1000 * (time.perf_counter() - start), "provider": provider}
+        facts["provider_share"] = 1.0 if provider == providers.CPU else _share_of(provider, session)
+        place = ("cuda", device_index(device)) if provider in providers.ON_NVIDIA else ("cpu", 0)
+        calls = []
+        for number, feed in enumerate(inputs, 1):  # a graph holds addresses, so each has its own
+            graph = {"gpu_graph_id": str(number)} if launch.replays else {}
+            calls.append(_BoundCall(session, feed, place, entries | graph))
+        yield Subject(calls, timer, _recorded if launch.replays else list, facts)
 
 
 RUNTIME = OnnxRuntime
+
+
+def _recorded(calls: Sequence[Call]) -> Sequence[Call]:
+    for call in [*calls] * _CALLS_TO_CAPTURE:
+        call()
+    return calls
+
+
+def _share_of(provider: str, session: Any) -> float | None:
+    counts = Counter(own for _, own in providers.assigned_nodes(session))
+    if counts and not counts[provider]:
+        raise DeviceAbsentError(
+            f"{provider} took none of the model's nodes, so the time would be that of "
+            f"{' and '.join(counts)}"
+        )
+    return counts[provider] / counts.total() if counts else None
+
+
+class _BoundCall:
+    """Inputs and outputs are bound beforehand, so a call copies neither."""
+
+    def __init__(self, session: Any, feed: Any, memory: Any, entries: Mapping[str, str]) -> None:
+        self._session, self._binding = session, session.io_binding()
+        self._options = onnxruntime.RunOptions()
+        self._inputs = [  # held, since the binding only points to them
+            onnxruntime.OrtValue.ortvalue_from_numpy(a.copy(), *memory) for a in feed.values()
+        ]
+        for name, value in zip(feed, self._inputs, strict=True):
+            self._binding.bind_ortvalue_input(name, value)
+        for output in session.get_outputs():  # the first run allocates it, and later ones reuse it
+            self._binding.bind_output(output.name, *memory)
+        for key, text in entries.items():
+            self._options.add_run_config_entry(key, text)
+
+    def __call__(self) -> Any:
+        try:
+            self._session.run_with_iobinding(self._binding, self._options)
+        except Exception as error:  # its errors share no base class
+            raise InputError(f"onnxruntime cannot run the batch: {describe(error)}") from error
+        return self._binding

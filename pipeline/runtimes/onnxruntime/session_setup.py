@@ -12,20 +12,12 @@ from pydantic import AfterValidator
 from pipeline.core.errors import InputError, did_you_mean
 
 # Attributes of SessionOptions that take a word: their enum, and its member for each word.
+_LEVELS = {"disable": "ORT_DISABLE_ALL"}
+_LEVELS |= {word: f"ORT_ENABLE_{word.upper()}" for word in ("basic", "extended", "all")}
+_MODES = {"sequential": "ORT_SEQUENTIAL", "parallel": "ORT_PARALLEL"}
 CHOICES = {
-    "graph_optimization_level": (
-        "GraphOptimizationLevel",
-        {
-            "disable": "ORT_DISABLE_ALL",
-            "basic": "ORT_ENABLE_BASIC",
-            "extended": "ORT_ENABLE_EXTENDED",
-            "all": "ORT_ENABLE_ALL",
-        },
-    ),
-    "execution_mode": (
-        "ExecutionMode",
-        {"sequential": "ORT_SEQUENTIAL", "parallel": "ORT_PARALLEL"},
-    ),
+    "graph_optimization_level": ("GraphOptimizationLevel", _LEVELS),
+    "execution_mode": ("ExecutionMode", _MODES),
 }
 ATTRIBUTES = {
     "enable_cpu_mem_arena": bool,
@@ -86,9 +78,6 @@ class SessionSetup:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "session_options", _checked(self.session_options))
-
-
-DEFAULT_SETUP = SessionSetup()
 
 
 def as_entry(value: Any) -> str:

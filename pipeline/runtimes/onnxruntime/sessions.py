@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import uuid
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, cast
 
 import onnx
@@ -17,7 +20,6 @@ from pipeline.runtimes.onnxruntime import providers
 from pipeline.runtimes.onnxruntime.session_setup import (
     ATTRIBUTES,
     CHOICES,
-    DEFAULT_SETUP,
     SessionSetup,
     as_entry,
 )
@@ -32,7 +34,7 @@ def start_session(
     file: OnnxFile,
     device: str,
     threads: int | None = None,
-    setup: SessionSetup = DEFAULT_SETUP,
+    setup: SessionSetup = SessionSetup(),  # noqa: B008
     adjust: Callable[[Any], None] | None = None,
 ) -> Any:
     """A session with default optimisations, so that it runs the kernels users get, unless `setup`
@@ -94,6 +96,16 @@ def without_pools(options: Any) -> None:
     """Tensors come from malloc and go back to it. A pool would hold on to its session's peak."""
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
+
+
+def profile_into(folder: Path, options: Any) -> None:
+    options.enable_profiling, options.profile_file_prefix = True, str(folder / uuid.uuid4().hex)
+
+
+def end_profile(session: Any) -> list[dict[str, Any]]:
+    """Its Chrome trace events."""
+    text = Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace")
+    return list(json.loads(text))
 
 
 def _apply(chosen: Mapping[str, Any], options: Any) -> None:

@@ -1,14 +1,16 @@
-"""The memory of a torch model's weights, and of each of its layers."""
+"""The bytes that a torch model's tensors really occupy, in all and by layer."""
 
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.profiler import record_function
 
 from pipeline.data.batch import Batch
 from pipeline.models.device_names import device_type
@@ -19,14 +21,21 @@ from pipeline.models.graph.model import GraphModel
 from pipeline.models.layer_graph import Key
 from pipeline.models.scopes import Scope
 from pipeline.models.state import torch_threads
-from pipeline.profiling.memory.allocations import record_allocations
 from pipeline.profiling.memory.gauges import Gauge, gauge_of
 from pipeline.profiling.memory.watch import Watch
+from pipeline.profiling.ops.events import Detail
+from pipeline.profiling.ops.torch_trace import Recording, live_bytes
 from pipeline.runtimes.readings import LayerUsage
-from pipeline.runtimes.torch.holdings import Tally, bytes_of, own_tensors, tensors_in
 
 TorchModel = EagerModel | GraphModel
-Levels = Mapping[str, tuple[int, int | None]]  # by range: at its end, and the most inside it
+Levels = Mapping[Key, tuple[int, int | None]]  # of a layer: at its end, and the most inside it
+_BY_ROWS = "crow_indices", "col_indices", "values"
+_BY_COLUMNS = "ccol_indices", "row_indices", "values"
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), _BY_ROWS),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), _BY_COLUMNS),
+}
 
 
 def weight_bytes(module: nn.Module, device: str) -> int:
@@ -45,7 +54,7 @@ def layer_memory(model: TorchModel, batch: Batch, threads: int) -> list[LayerUsa
         if scope.layer is None:
             return function(*args, **kwargs)
         key = Key(scope.layer, scope.call)
-        with meter.range(_label(key)):
+        with meter.range(key):
             result = function(*args, **kwargs)
         if tensors_in(result):
             row = rows[key] = rows.pop(key, LayerUsage(*key, list(scope.covers), scope.op))
@@ -60,7 +69,7 @@ def layer_memory(model: TorchModel, batch: Batch, threads: int) -> list[LayerUsa
         unread |= {id(t): (path, t) for path, t in _held(model.module, model.device)}
         levels = meter.run(call)
     for key, row in rows.items():
-        row.live_bytes, row.activation_bytes = levels.get(_label(key), (None, None))
+        row.live_bytes, row.activation_bytes = levels.get(key, (None, None))
     # A tensor that no call was seen to read goes by the path of its module.
     rest = [(path, tally.add([tensor])) for path, tensor in unread.values()]
     packed = model.packed_bytes() if isinstance(model, EagerModel) else {}
@@ -73,45 +82,114 @@ def layer_memory(model: TorchModel, batch: Batch, threads: int) -> list[LayerUsa
     return [*rows.values(), *idle.values()]
 
 
-def _label(key: Key) -> str:
-    return f"memory of {key.layer}@{key.call}"
-
-
 def _held(root: nn.Module, device: str) -> Iterator[tuple[str, Tensor]]:
+    """Parameters and buffers, saved or not, and tensors that are plain attributes."""
     for path, module in root.named_modules():
-        yield from ((path, t) for t in own_tensors(module) if t.device.type == device_type(device))
+        for name, value in vars(module).items():
+            held = list(value.values()) if isinstance(value, dict) else value
+            for item in held if isinstance(held, list | tuple) else [held]:
+                # `meta` has a graph's notes, with stand-ins for tensors.
+                if name != "meta" and isinstance(item, Tensor):
+                    yield from [(path, item)] if item.device.type == device_type(device) else ()
 
 
 class FromProfiler:
-    """What one call holds during each named range of it, and as the range ends."""
+    """What one call holds during each of its layers, and as the layer ends."""
 
-    range = record_function
+    _recording: Recording | None = None
+
+    def range(self, key: Key) -> AbstractContextManager[Any]:
+        return self._recording.mark(key) if self._recording else nullcontext()
 
     def run(self, call: Callable[[], Any]) -> Levels:
-        ledger = record_allocations(call, "cpu")
-        return ledger.ranges if ledger is not None and ledger.peak_bytes else {}
+        if Recording.is_taken():
+            call()
+            return {}
+        with Recording(Detail(memory=True), on_gpu=False) as self._recording:
+            self._recording.start()
+            call()
+            peak, by_mark = live_bytes(self._recording.stop(), on_gpu=False)
+        levels: dict[Key, tuple[int, int]] = {}
+        for number, (at_end, inside) in by_mark.items() if peak else ():
+            earlier = levels.get(key := self._recording.labels[number], (0, 0))
+            levels[key] = max(at_end, earlier[0]), max(inside, earlier[1])
+        return levels
 
 
 class FromGauge:
     """The same on a GPU, where the profiler misses releases between operators."""
 
     def __init__(self, gauge: Gauge) -> None:
-        self._gauge = gauge
-        self._before = 0
-        self._levels: dict[str, tuple[int, int | None]] = {}
+        self._gauge, self._before = gauge, 0
+        self._levels: dict[Key, tuple[int, int | None]] = {}
 
     @contextmanager
-    def range(self, name: str) -> Iterator[None]:
+    def range(self, key: Key) -> Iterator[None]:
         with Watch(self._gauge) as watch:
             yield
-        at_end, inside = self._levels.get(name, (0, 0))
+        at_end, inside = self._levels.get(key, (0, 0))
         most = max(inside or 0, watch.peak_bytes - self._before)
         # Samples would miss the scratch memory of a short layer.
         known = None if watch.is_sampled or inside is None else most
-        self._levels[name] = max(at_end, watch.end_bytes - self._before), known
+        self._levels[key] = max(at_end, watch.end_bytes - self._before), known
 
     def run(self, call: Callable[[], Any]) -> Levels:
         gc.collect()  # or garbage from before could be freed in the middle of the call
         self._before, self._levels = self._gauge.in_use(), {}
         call()
         return self._levels
+
+
+class Tally:
+    """Counts each byte once, however many tensors are tied to it or are views of it."""
+
+    def __init__(self) -> None:
+        self._views: dict[object, dict[object, int]] = defaultdict(dict)
+
+    def add(self, tensors: Iterable[Tensor]) -> int:
+        """The bytes of these tensors that were not counted before."""
+        return sum(self._add(part) for tensor in tensors for part in _parts(tensor))
+
+    def _add(self, tensor: Tensor) -> int:
+        if tensor.is_mkldnn:  # it shows no storage
+            storage, capacity, view = id(tensor), tensor.nbytes, None
+        else:
+            own, view = tensor.untyped_storage(), (tensor.storage_offset(), tensor.numel())
+            storage, capacity = own.data_ptr(), own.nbytes()
+        views = self._views[tensor.device, storage]
+        before = min(capacity, sum(views.values()))
+        views[view] = tensor.numel() * tensor.element_size()
+        return min(capacity, sum(views.values())) - before
+
+
+def bytes_of(value: Any) -> int:
+    return Tally().add(tensors_in(value))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Also those inside objects, such as a cache of keys and values. Modules are not entered."""
+    found, seen, waiting = [], set(), [value]
+    while waiting:
+        item = waiting.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, Mapping):
+            waiting += item.values()
+        elif isinstance(item, list | tuple | set | frozenset):
+            waiting += item
+        elif hasattr(item, "__dict__") and not (callable(item) or inspect.ismodule(item)):
+            waiting += vars(item).values()
+    return found
+
+
+def _parts(tensor: Tensor) -> Iterator[Tensor]:
+    if hasattr(tensor, "__tensor_flatten__"):  # it reports the float type that it stands for
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _parts(getattr(tensor, name))
+    elif tensor.layout in _SPARSE_PARTS:
+        yield from (getattr(tensor, part)() for part in _SPARSE_PARTS[tensor.layout])
+    elif not tensor.is_meta:
+        yield tensor

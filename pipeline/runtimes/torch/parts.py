@@ -29,8 +29,7 @@ from pipeline.profiling.timing.settings import Budget, Launch
 from pipeline.profiling.timing.timers import torch_subject
 from pipeline.runtimes.parts import NoSuchModuleError, layers_under, require_call, with_helpers
 from pipeline.runtimes.readings import Usage
-from pipeline.runtimes.torch.holdings import bytes_of, tensors_in
-from pipeline.runtimes.torch.memory import TorchModel, weight_bytes
+from pipeline.runtimes.torch.memory import TorchModel, bytes_of, tensors_in, weight_bytes
 
 
 @dataclass(frozen=True)
@@ -63,10 +62,8 @@ def find_part(model: TorchModel, path: str, call: int, batch: Batch) -> Part:
         return partial(exported_module, layers_under(model, path, call, batch))
     layout, found = model.layout(), {}
     own_paths = {module: own for own, module in model.module.named_modules()}
-    for name, module in (
-        *model.module.named_modules(remove_duplicate=False),
-        *layout.modules.items(),
-    ):
+    under_every_name = model.module.named_modules(remove_duplicate=False)
+    for name, module in (*under_every_name, *layout.modules.items()):
         found[model.name_map(name)] = partial(called_module, own_paths[module], call)
     for graph_path, graph in layout.graphs.items():
         for traced in calls_per_run(places(graph)):
@@ -98,21 +95,16 @@ def measure_part(
 
 def called_module(own_path: str, call: int, model: EagerModel, batch: Batch) -> ModuleCall:
     module = model.module.get_submodule(own_path)
-    found: list[ModuleCall | None] = []
+    found: list[Any] = []
 
     def keep(_: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        is_wanted = len(found) == call
-        found.append(
-            ModuleCall(module, *_copied(args, kwargs, model.module)) if is_wanted else None
-        )
+        found.append(_copied(args, kwargs, model.module) if len(found) == call else None)
 
     # Ahead of the module's own hooks, which will run again.
     with module.register_forward_pre_hook(keep, with_kwargs=True, prepend=True):
         model.run(batch)
     require_call(own_path, call, len(found))
-    captured = found[call]
-    assert captured is not None
-    return captured
+    return ModuleCall(module, *found[call])
 
 
 def traced_module(
@@ -123,11 +115,7 @@ def traced_module(
     assert isinstance(whole.module, GraphModule)
     placed = places(whole.module)
     require_call(path, call, calls_per_run(placed)[path])
-    inside = [
-        node
-        for node, place in placed.items()
-        if any((frame.path, frame.call) == (path, call) for frame in place.stack)
-    ]
+    inside = [n for n in placed if (path, call) in ((f.path, f.call) for f in placed[n].stack)]
     return _cut(whole, inside, lambda node: node.op == "get_attr", lambda node: False)
 
 

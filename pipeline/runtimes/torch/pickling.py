@@ -1,12 +1,14 @@
-"""Pickles a module to be timed. An exported graph goes as its generated code, since torch would
-trace it anew on loading, and fail."""
+"""Saves a module for another process. An exported graph goes as its generated code, since torch
+would trace it anew on loading, and fail."""
 
 from __future__ import annotations
 
 import importlib
-import io
+from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
-from types import MethodType
+from pathlib import Path
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -19,12 +21,15 @@ from pipeline.models.eager import forms
 from pipeline.models.graph.program import is_exported_graph
 
 
-def pickled(module: nn.Module) -> bytes:
+def module_loader(module: nn.Module, folder: Path) -> Callable[[], nn.Module]:
+    """By `torch.save`, since a plain pickle gives each view a storage of its own: tied weights
+    would count twice, and cuDNN would pack an LSTM's weights again at every call."""
     if forms.is_lost_in_pickling(module):
         raise InputError("a model that torch.ao has converted does not survive pickling")
     is_exported = isinstance(module, GraphModule) and is_exported_graph(module)
-    (_Pickler if is_exported else cloudpickle.Pickler)(content := io.BytesIO()).dump(module)
-    return content.getvalue()
+    pickler = SimpleNamespace(__name__="", Pickler=_Pickler if is_exported else cloudpickle.Pickler)
+    torch.save(module, path := folder / "module.pt", pickler, cloudpickle.DEFAULT_PROTOCOL)
+    return partial(torch.load, path, weights_only=False)  # a file that we have just written
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -26,8 +26,14 @@ from pipeline.models.state import torch_threads
 from pipeline.profiling.ops.events import Detail, Event, Plan, Window
 from pipeline.profiling.ops.torch_events import EventMaker
 from pipeline.profiling.ops.torch_flops import packed_macs
-from pipeline.profiling.ops.torch_recording import Recording, is_profiled_on_gpu
-from pipeline.profiling.ops.torch_trace import DEVICE_WORK, Call, Step, read_steps
+from pipeline.profiling.ops.torch_trace import (
+    DEVICE_WORK,
+    Call,
+    Recording,
+    Step,
+    is_profiled_on_gpu,
+    read_steps,
+)
 
 _NO_SCOPE = Scope(None)
 
@@ -41,7 +47,7 @@ def profile(model: Model, batch: Batch, plan: Plan) -> list[Window]:
                 call()
                 wait()
 
-        plan = plan.skip(step)
+        plan = plan.skip(step, on_gpu)
         traces = [_record(step, plan, on_gpu) for _ in range(plan.repeat)]
     maker = EventMaker(plan.detail, on_gpu)
     with torch_threads(plan.threads):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -27,8 +26,7 @@ from pipeline.profiling.timing.timers import Call, Subject, torch_subject
 from pipeline.runtimes.base import NotMeasuredError, Runtime
 from pipeline.runtimes.readings import Kernels, Usage
 from pipeline.runtimes.torch import memory, parts, pickling, profile
-from pipeline.runtimes.torch.holdings import bytes_of
-from pipeline.runtimes.torch.memory import TorchModel
+from pipeline.runtimes.torch.memory import TorchModel, bytes_of
 
 _RECOMPILES = 256
 
@@ -38,7 +36,7 @@ class TorchRuntime(Runtime):
     name = "torch"
     forms = ("eager", "graph")
 
-    pickled = staticmethod(pickling.pickled)
+    package_loader = staticmethod(pickling.module_loader)
     find_part = staticmethod(parts.find_part)
     measure_part = staticmethod(parts.measure_part)
     profile = staticmethod(profile.profile)
@@ -84,8 +82,8 @@ class TorchRuntime(Runtime):
     def loader(self, model: TorchModel, folder: Path) -> Callable[[], Model]:
         if isinstance(model, GraphModel):
             return partial(load_model, model.write(folder / "model.pt2"), trust_pickle=True)
-        content = self.pickled(model.module)
-        return lambda: load_model(pickle.loads(content))
+        module = pickling.module_loader(model.module, folder)
+        return lambda: load_model(module())
 
     def kernels(self, model: TorchModel) -> Kernels:
         raise NotMeasuredError(

@@ -109,6 +109,16 @@ def test_layers_have_the_same_names_and_weights_in_a_foreign_file(isolated):
     ]
 
 
+def test_views_of_one_buffer_stay_so_in_the_fresh_process():
+    """As cuDNN needs of an LSTM's weights."""
+    module = perceptron()
+    module[2].weight = nn.Parameter(module[0].weight.detach().T)
+
+    found = row(pipeline.memory(module, X, by_layer=False), "memory")
+
+    assert (found["weight_bytes"], found["isolated"]) == (WEIGHTS // 2, True)
+
+
 @pytest.mark.usefixtures("in_process")
 class TestInProcess:
     def test_packed_int8_weights_are_about_a_quarter(self, tmp_path):

@@ -11,7 +11,7 @@ from pipeline.analysis.speed.batches import at_length, sequence_axes
 from pipeline.analysis.speed.module_profile import exponent
 from pipeline.quantize.capture import to_graph
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.runtimes.onnx_parts import cut_out
+from pipeline.runtimes.parts import cut_out
 from tests import networks, onnx_tools, torch_forms
 from tests.helpers import assert_unchanged, findings, row, rows, run_onnx, snapshot
 

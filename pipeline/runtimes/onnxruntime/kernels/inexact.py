@@ -8,8 +8,9 @@ twin that multiplies in float.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -25,7 +26,6 @@ from pipeline.models.onnx import ops
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import constant, operand_qparams
-from pipeline.models.quant_params import QuantParams
 from pipeline.runtimes.onnxruntime import sessions
 from pipeline.runtimes.onnxruntime.providers import CPU, runtime_prefers_uint8
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
@@ -58,27 +58,15 @@ def inexact_kernels(model: OnnxModel, data: Data) -> list[InexactKernel]:
         for item in graph.nodes:
             rounds = item.node.op_type == "MatMulNBits" and item.role == "integer"
             if item.members and ((peak := _peak_at_risk(item)) or rounds):
-                last, covers = item.members[-1], [member.layer for member in item.members]
-                rows[item] = InexactKernel(last.layer, covers, last.call, item.kernel, peak)
+                layer, call = item.members[-1].key
+                rows[item] = InexactKernel(layer, [*item.scope.covers], call, item.kernel, peak)
                 rows[item].reason = _why_not_measured(item, graph)
-        measured = {item.node: row for item, row in rows.items() if row.reason is None}
-        if graph.file and measured:
-            for node, gap in measure_gaps(model, graph.file, list(measured), data).items():
-                _add_figures(measured[node], gap)
-    position = {source: number for number, source in enumerate(graph.tags.nodes)}
-    return [rows[it] for it in sorted(rows, key=lambda it: [position[s] for s in it.sources])]
-
-
-def _add_figures(row: InexactKernel, gap: Gap) -> None:
-    if not gap.sums.count:
-        row.reason = "it gave no finite value"
-        return
-    row.sqnr_db = gap.sums.sqnr_db
-    if not row.rounds_input:
-        row.overflows, row.wrong_share = gap.wrong > 0, gap.wrong / gap.sums.count
-        row.max_steps = gap.sums.max_steps(gap.scale)
-    if gap.wrong:
-        row.worst_exact, row.worst_real = gap.worst
+        gaps = {item.node: _Gap(item.node, row) for item, row in rows.items() if row.reason is None}
+        if graph.file and gaps:
+            _measure(model, graph.file, gaps, data)
+    return [
+        rows[it] for it in sorted(rows, key=lambda it: [*map(graph.file_order.get, it.sources)])
+    ]
 
 
 def _why_not_measured(item: RunNode, graph: RunGraph) -> str | None:
@@ -139,19 +127,16 @@ def _peak(array: np.ndarray) -> int:
     return max(int(array.max(initial=0)), -int(array.min(initial=0)))
 
 
-@dataclass
-class Gap:
+class _Gap:
     """Between a kernel's output and the exact one."""
 
-    qparams: QuantParams | None
-    sums: ErrorSums = field(default_factory=ErrorSums)
-    wrong: int = 0  # values that differ by more than rounding
-    worst: tuple[float, float] = (0.0, 0.0)  # the exact and the real value
-
-    @property
-    def scale(self) -> float | None:
+    def __init__(self, kernel: ir.Node, row: InexactKernel) -> None:
+        result = ops.rounded_result(kernel)
+        self.row, self.qparams = row, result and operand_qparams(result)
         scale = self.qparams.scale if self.qparams else None
-        return None if scale is None else abs(float(scale))
+        self.scale = None if scale is None else abs(float(scale))
+        self.sums, self.wrong = ErrorSums(), 0  # the values that differ by more than rounding
+        self.worst = 0.0, 0.0  # the exact and the real value
 
     def add(self, exact: Tensor, real: Tensor) -> None:
         if not exact.numel():
@@ -169,20 +154,27 @@ class Gap:
             at = int(error.argmax())
             self.worst = float(exact.flatten()[at]), float(real.flatten()[at])
 
+    def fill_row(self) -> None:
+        row, sums = self.row, self.sums
+        if not sums.count:
+            row.reason = "it gave no finite value"
+            return
+        row.sqnr_db = sums.sqnr_db
+        if not row.rounds_input:
+            row.overflows, row.wrong_share = self.wrong > 0, self.wrong / sums.count
+            row.max_steps = sums.max_steps(self.scale)
+        if self.wrong:
+            row.worst_exact, row.worst_real = self.worst
 
-def measure_gaps(
-    model: OnnxModel, optimized: OnnxFile, kernels: Sequence[ir.Node], data: Data
-) -> dict[ir.Node, Gap]:
+
+def _measure(model: OnnxModel, optimized: OnnxFile, gaps: dict[ir.Node, _Gap], data: Data) -> None:
     """The optimised graph runs as it is, so that the extra outputs change no kernel."""
     setup = sessions.setup_of(model)
     options = {**setup.session_options, "graph_optimization_level": "disable"}
-    setup = replace(setup, session_options=options)
-    file = _with_twins(optimized, kernels)
+    setup, file = replace(setup, session_options=options), _with_twins(optimized, list(gaps))
     # With threads given the weights are packed, as in the sessions that users run.
     session = sessions.start_session(file, model.device, torch.get_num_threads(), setup)
-    results = {node: ops.rounded_result(node) for node in kernels}
-    gaps = {node: Gap(result and operand_qparams(result)) for node, result in results.items()}
-    names = [f"{_result(node)}{suffix}" for node in kernels for suffix in (_EXACT, "")]
+    names = [f"{_result(node)}{suffix}" for node in gaps for suffix in (_EXACT, "")]
     for batch in data.tracked("checking integer kernels"):
         arrays = sessions.run_session(session, names, model.feed(batch))
         filling = Filling.of(batch, model.fixed_batch_size)
@@ -191,7 +183,8 @@ def measure_gaps(
             exact, real = map(filling.cut, pair)
             is_cut = exact is not None and real is not None and exact.shape == real.shape
             gap.add(*((exact, real) if is_cut else pair))
-    return gaps
+    for gap in gaps.values():
+        gap.fill_row()
 
 
 def _result(node: ir.Node) -> str:
@@ -207,9 +200,7 @@ def _with_twins(file: OnnxFile, kernels: Sequence[ir.Node]) -> OnnxFile:
         twin = ir.serde.serialize_node(node)
         twin.name += _EXACT
         twin.output[:] = [name and name + _EXACT for name in twin.output]
-        for position in (
-            position for pair in WEIGHT_INPUTS.get(node.op_type, ()) for position in pair
-        ):
+        for position in itertools.chain(*WEIGHT_INPUTS.get(node.op_type, ())):
             value = ops.input_of(node, position)
             if value not in unsigned:
                 unsigned[value] = _add_unsigned(graph, value)
@@ -234,11 +225,7 @@ def _add_unsigned(graph: onnx.GraphProto, value: ir.Value | None) -> str:
     assert value is not None
     wide, offset, moved = (f"{name}:{step}" for step in ("wide", "offset", "moved"))
     graph.initializer.append(numpy_helper.from_array(np.array(128, np.int32), offset))
-    graph.node.extend(
-        [
-            helper.make_node("Cast", [str(value.name)], [wide], to=onnx.TensorProto.INT32),
-            helper.make_node("Add", [wide, offset], [moved]),
-            helper.make_node("Cast", [moved], [name], to=onnx.TensorProto.UINT8),
-        ]
-    )
+    graph.node.append(helper.make_node("Cast", [f"{value.name}"], [wide], to=ir.DataType.INT32))
+    graph.node.append(helper.make_node("Add", [wide, offset], [moved]))
+    graph.node.append(helper.make_node("Cast", [moved], [name], to=ir.DataType.UINT8))
     return name

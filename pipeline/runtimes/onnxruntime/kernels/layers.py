@@ -13,8 +13,13 @@ from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.macs import OPS_WITH_MACS
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.units import is_stored
-from pipeline.runtimes.onnxruntime.kernels import obstacles
-from pipeline.runtimes.onnxruntime.kernels.causes import CAUSES
+from pipeline.runtimes.onnxruntime.kernels.causes import (
+    CAUSES,
+    HAS_INTEGER_KERNEL,
+    causes_of,
+    input_quantizers,
+    output_quantizers,
+)
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
 from pipeline.runtimes.onnxruntime.running.roles import FREE_OPS
 from pipeline.runtimes.readings import Kernels, LayerKernel, NodeKernel, is_heavy
@@ -28,16 +33,12 @@ def kernels(model: OnnxModel) -> Kernels:
         for item in graph.nodes:
             if item.members:
                 by_layer[item.members[-1].key].append(item)
-        found = [_layer(own, graph, model) for own in by_layer.values() if any(map(_works, own))]
-    position = {source: number for number, source in enumerate(graph.tags.nodes)}
-    layers = [layer for _, layer in sorted(found, key=lambda pair: position[pair[0]])]
+        working = (own for own in by_layer.values() if any(item.sources for item in own))
+        found = [_layer(own, graph, model) for own in working]
+    layers = [layer for _, layer in sorted(found, key=lambda pair: graph.file_order[pair[0]])]
     if graph.file is None:
         return Kernels(layers, [], {}, CAUSES)
     return Kernels(layers, list(map(_node, graph.nodes)), _counts(graph), CAUSES)
-
-
-def _works(item: RunNode) -> bool:
-    return bool(item.sources)
 
 
 def _node(item: RunNode) -> NodeKernel:
@@ -64,7 +65,7 @@ def _layer(
     items: Sequence[RunNode], graph: RunGraph, model: OnnxModel
 ) -> tuple[ir.Node, LayerKernel]:
     """With the file's node that it goes by."""
-    is_seen, own = graph.file is not None, list(filter(_works, items))
+    is_seen, own = graph.file is not None, [item for item in items if item.sources]
     verdicts = {
         item: _why_not_integer(item, model) if is_seen else _COMPILED
         for item in [item for item in own if item.role != "conversion"] or own
@@ -79,20 +80,19 @@ def _layer(
     main = max(verdicts, key=importance)
     source, verdict = _main_source(main), verdicts[main]
     causes = verdict if isinstance(verdict, list) else []
+    reason = "; ".join(CAUSES[c].reason for c in verdict) if isinstance(verdict, list) else verdict
     others = [item for item in items if item is not main and is_seen]
     return source, LayerKernel(
         layer=main.members[-1].layer,
-        covers=[member.layer for member in main.members],
+        covers=list(main.scope.covers),
         call=main.members[-1].call,
-        type="+".join(member.type for member in main.members),
+        type=main.scope.op,
         op=ops.plain_op(source),
         kernel=main.kernel if is_seen else None,
         integer=main.role == "integer" if is_seen else None,
         provider=main.provider,
         causes=causes,
-        reason="; ".join(CAUSES[c].reason for c in causes)
-        if isinstance(verdict, list)
-        else verdict,
+        reason=reason,
         other_kernels=[item.kernel for item in others if item.role in ("integer", "float")],
         conversions=[item.kernel for item in others if item.role == "conversion"],
     )
@@ -111,7 +111,7 @@ def _why_not_integer(item: RunNode, model: OnnxModel) -> list[str] | str | None:
     layer, call = nodes.layer_id_of(source).key
     if call in model.provenance.float_layers.get(layer, ()):
         return "the recipe leaves it float"
-    return _why_not_quantized(item, source, op) or obstacles.causes_of(item, op, model)
+    return _why_not_quantized(item, source, op) or causes_of(item, op, model)
 
 
 def _is_quantized_product(source: ir.Node) -> bool:
@@ -119,7 +119,7 @@ def _is_quantized_product(source: ir.Node) -> bool:
     if not nodes.has_quantized_weights(source):
         return False
     is_weighted = ops.is_integer_op(source) or is_stored(source.inputs[1])
-    return is_weighted or None not in obstacles.input_quantizers(source, source.op_type)
+    return is_weighted or None not in input_quantizers(source, source.op_type)
 
 
 def _why_not_quantized(item: RunNode, source: ir.Node, op: str) -> str | None:
@@ -129,11 +129,11 @@ def _why_not_quantized(item: RunNode, source: ir.Node, op: str) -> str | None:
         has_weights = is_stored(source.inputs[1])
         return "its weights are not quantized" if has_weights else "an input is not quantized"
     is_fused_away = op not in item.node.op_type  # the Mul of a GELU, say
-    if op not in obstacles.HAS_INTEGER_KERNEL or is_fused_away:
+    if op not in HAS_INTEGER_KERNEL or is_fused_away:
         return "onnxruntime has no static integer kernel for it"
-    if None in obstacles.input_quantizers(item.node, op):
+    if None in input_quantizers(item.node, op):
         return "an input is not quantized"
-    return None if obstacles.output_quantizers(item.node)[0] else "its output is not quantized"
+    return None if output_quantizers(item.node)[0] else "its output is not quantized"
 
 
 def _main_source(item: RunNode) -> ir.Node:

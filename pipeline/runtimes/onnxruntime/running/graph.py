@@ -17,12 +17,22 @@ from pipeline.core.errors import InputError
 from pipeline.models.layer_graph import Member
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.scopes import Scope
 from pipeline.profiling.ops.events import Role
 from pipeline.runtimes.onnxruntime.providers import CPU, assigned_nodes
-from pipeline.runtimes.onnxruntime.running.origins import find_origins, own_layers, served_nodes
+from pipeline.runtimes.onnxruntime.running.origins import (
+    Tags,
+    find_origins,
+    own_layers,
+    served_nodes,
+)
 from pipeline.runtimes.onnxruntime.running.roles import read_roles
-from pipeline.runtimes.onnxruntime.running.tags import Tags
-from pipeline.runtimes.onnxruntime.sessions import run_session, setup_of, start_session
+from pipeline.runtimes.onnxruntime.sessions import (
+    profile_into,
+    run_session,
+    setup_of,
+    start_session,
+)
 
 _OPTIMIZED_SIDE_FILE = "session.optimized_model_external_initializers_file_name"
 _CANNOT_BE_SAVED = "compiled nodes"
@@ -39,6 +49,10 @@ class RunNode:
     provider: str | None
     # The calls that it computes, or that a conversion serves. The last is the layer's name.
     members: tuple[Member, ...] = ()
+
+    @property
+    def scope(self) -> Scope:
+        return Scope.of(self.members)
 
     @property
     def kernel(self) -> str:
@@ -62,6 +76,10 @@ class RunGraph:
         """By the names that the session uses, as in its profile."""
         return {item.node.name: item for item in reversed(self.nodes)}
 
+    @cached_property
+    def file_order(self) -> dict[ir.Node, int]:
+        return {source: number for number, source in enumerate(self.tags.nodes)}
+
     def run(self, feed: Mapping[str, Any]) -> None:
         try:
             run_session(self.session, [output.name for output in self.session.get_outputs()], feed)
@@ -83,8 +101,8 @@ def running(
 
         def start(saved_as: Path | None) -> Any:
             def prepare(options: Any) -> None:
-                options.enable_profiling = profile
-                options.profile_file_prefix = str(folder / "profile")
+                if profile:
+                    profile_into(folder, options)
                 if saved_as is not None:
                     options.add_session_config_entry(_OPTIMIZED_SIDE_FILE, "weights")
                     options.optimized_model_filepath = str(saved_as)
@@ -109,7 +127,10 @@ def running(
 
 def _read_nodes(file: OnnxFile | None, tags: Tags, session: Any) -> list[RunNode]:
     run = list((file or tags.file).editable().graph.all_nodes())
-    roles: Mapping[ir.Node, Role] = read_roles(run, tags) if file else dict.fromkeys(run, "other")
+    inserted = {node for node in run if tags.node_in(node.name) is None}
+    roles: Mapping[ir.Node, Role] = (
+        read_roles(run, inserted) if file else dict.fromkeys(run, "other")
+    )
     origins, providers = find_origins(run, roles, tags), _providers(session, tags)
     layers = own_layers(origins, tags.nodes)
     served = served_nodes(roles, [node for node in run if layers[node]])

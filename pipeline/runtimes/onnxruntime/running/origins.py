@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -11,13 +13,53 @@ import onnx_ir as ir
 from pipeline.models.layer_graph import Key, Member
 from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId
 from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.files import OnnxFile
 from pipeline.profiling.ops.events import Role
 from pipeline.runtimes.onnxruntime.running.roles import COPIES, FREE_OPS, REORDERS
-from pipeline.runtimes.onnxruntime.running.tags import Tags
 
+_TAG = re.compile(r"@([nt])(\d+)@")
 # The runtime moves, merges and drops these freely, so they say nothing of where a layer ends.
 _PASSING = "Cast Dropout Expand Flatten Identity Pad Reshape Squeeze Transpose Unsqueeze"
 _PASSES_ON = frozenset((*_PASSING.split(), *REORDERS, *COPIES))
+
+
+class Tags:
+    """`file` is a copy, renamed so that the runtime's names show what each node came from.
+
+    The runtime drops node metadata, but it builds most new names around old ones: `relu_nchwc`,
+    `fc/MatMulAddFusion`. A file's own names may be empty, repeated or part of one another.
+    """
+
+    def __init__(self, file: OnnxFile, graph: ir.Graph) -> None:
+        self.nodes = list(graph.all_nodes())  # each is followed by those of its subgraphs
+        self._values: list[ir.Value] = []
+        copy = file.editable()
+        for number, (own, node) in enumerate(zip(self.nodes, copy.graph.all_nodes(), strict=True)):
+            node.name = f"@n{number}@"
+            for own_value, value in zip(own.outputs, node.outputs, strict=True):
+                if value.name:  # an optional output that is left out has none
+                    value.name = f"@t{len(self._values)}@"
+                    self._values.append(own_value)
+        self.file = replace(file, proto=ir.to_proto(copy))
+
+    def node_in(self, name: str | None) -> ir.Node | None:
+        found = _TAG.search(name or "")
+        return self.nodes[int(found[2])] if found and found[1] == "n" else None
+
+    def value_in(self, name: str | None) -> ir.Value | None:
+        found = _TAG.search(name or "")
+        return self._values[int(found[2])] if found and found[1] == "t" else None
+
+    def untagged(self, name: str | None) -> str:
+        """The name that the runtime gives when it runs the file itself."""
+
+        def own_name(found: re.Match[str]) -> str:
+            if found[1] == "t":
+                return str(self._values[int(found[2])].name)
+            node = self.nodes[int(found[2])]
+            return node.name or str(node.outputs[0].name)
+
+        return _TAG.sub(own_name, name or "")
 
 
 def find_origins(
@@ -184,9 +226,7 @@ def own_layers(
         if layer_ids[node] and not kept:  # a lesser part of a layer goes by the name of its group
             return members(homes[layer_ids[node][-1].key])
         # By key: where a quantizer has replaced some of a layer's nodes, their types differ.
-        return tuple(
-            {member.key: member for layer_id in kept for member in layer_id.members}.values()
-        )
+        return tuple({it.key: it for layer_id in kept for it in layer_id.members}.values())
 
     return {node: members(node) for node in origins}
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
 from pipeline.models.onnx import ops
 from pipeline.profiling.ops.events import Role
-from pipeline.runtimes.onnxruntime.running.tags import Tags
 
 # They pick, rearrange or describe values, and compute nothing.
 _FREE = """
@@ -25,15 +24,14 @@ _MORE_INTEGER_KERNELS = ("QLinear", "QAttention", "QOrdered")
 _INT8_ACCURACY = 4  # MatMulNBits then rounds its input, and otherwise unpacks its weights to float
 
 
-def read_roles(run: Sequence[ir.Node], tags: Tags) -> dict[ir.Node, Role]:
-    """`run` is in running order."""
+def read_roles(run: Sequence[ir.Node], inserted: Collection[ir.Node]) -> dict[ir.Node, Role]:
+    """`run` is in running order. The `inserted` nodes are the runtime's own."""
     changes_layout = any(map(_is_channels_last, run))
     quantized: set[ir.Value] = set()  # tensors of integers that stand for real numbers
     roles: dict[ir.Node, Role] = {}
     for node in run:
         on_integers = bool(node.inputs) and node.inputs[0] in quantized
-        is_inserted = tags.node_in(node.name) is None
-        if _converts(node) or (node.op_type == "Transpose" and is_inserted and changes_layout):
+        if _converts(node) or (node.op_type == "Transpose" and node in inserted and changes_layout):
             roles[node] = "conversion"
         elif is_integer_kernel(node):
             roles[node] = "integer"
@@ -44,7 +42,8 @@ def read_roles(run: Sequence[ir.Node], tags: Tags) -> dict[ir.Node, Role]:
         else:
             roles[node] = "float" if _may_be_float(node) else "other"
         keeps = on_integers and not ops.involves_quantization(node) and node.op_type != "Cast"
-        if keeps or node.op_type in (ops.QUANTIZE, ops.DYNAMIC_QUANTIZE) or _rounds(node):
+        rounds = ops.rounded_result(node) is not None
+        if keeps or rounds or node.op_type in (ops.QUANTIZE, ops.DYNAMIC_QUANTIZE):
             quantized.update(node.outputs[: 0 if node.op_type in ops.SHAPE_READERS else 1])
     return roles
 
@@ -80,10 +79,6 @@ def _rescales(node: ir.Node) -> bool:
         for writer, index in writers
         if writer is not None
     )
-
-
-def _rounds(node: ir.Node) -> bool:
-    return ops.rounded_result(node) is not None
 
 
 def _reads_bytes(node: ir.Node) -> bool:
