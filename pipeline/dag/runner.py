@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -28,6 +28,7 @@ from pipeline.report.store.files import with_place
 from pipeline.report.store.manifest import Manifest, StageRecord
 from pipeline.report.writing.writer import LOG_FILE, RunWriter
 from pipeline.stages.base import Context
+from pipeline.stages.making import Maker
 
 _LOG = logging.getLogger(__name__)
 
@@ -133,6 +134,18 @@ class _Run:
             for done in [key for key in self._values if self._readers_left[key] == 0]:
                 del self._values[done]
         self._take_turn(alone=False)  # to render the report
+        self._share_weights()
+
+    def _share_weights(self) -> None:
+        from pipeline.models.shared_weights import share_weights
+
+        folders = [
+            self._writer.stage_folder(stage_id)
+            for stage_id, record in self._writer.manifest.stages.items()
+            if record.status == "ok" and isinstance(self._experiment.stages[stage_id], Maker)
+        ]
+        with suppress(OSError):  # the files stay whole
+            share_weights(folders)
 
     def _take_turn(self, alone: bool) -> float:
         with Interruptible():

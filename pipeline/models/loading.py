@@ -25,6 +25,7 @@ from pipeline.models.name_map import NameMap
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.runtime_names import runtime_of
+from pipeline.models.shared_weights import whole_bytes
 
 _COMPILED = "_orig_mod"  # where `torch.compile` keeps the module that it wraps
 _OPT_IN = "If you trust the file, set trust_pickle=true beside the model's path."
@@ -83,7 +84,7 @@ def _read(path: Path, trust_pickle: bool) -> Model:
         raise InputError(f"{path} {error}. {_OPT_IN}") from error
     tuned = _read_qat_weights(path, graph.provenance, trust_pickle)
     graph = GraphModel(graph.module, graph.provenance, tuned)
-    graph.read_bytes = path.stat().st_size
+    graph.read_bytes = whole_bytes(path)
     return graph
 
 

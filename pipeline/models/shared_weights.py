@@ -11,7 +11,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -22,20 +22,26 @@ import safetensors
 from pipeline.core.errors import InputError
 from pipeline.data.batch import raw_bytes
 from pipeline.models.base import PROVENANCE_ENTRY, QAT_WEIGHTS_FILE
+from pipeline.report.store.atomic import partial_file
 
 LEAST_BYTES = 2**18  # a smaller tensor stays, so a small model's files are all whole
-_HOLDERS = ("model.onnx", QAT_WEIGHTS_FILE)
-_LOANS = "quantscope.loans.json"  # by record: the folder, file and tensor that hold it, and its CRC
+_WAY_OUT = "For a whole copy, use pipeline.load_model(path).save(folder) while it is in its report"
+_LOANS, _VERSION = "extra/quantscope.loans.json", "archive_version"
+# Plain torch shows a version that it does not know. Of a missing tensor it only logs the number.
+_NOT_WHOLE = f"'none: this file leaves its weights to others in its report. {_WAY_OUT}'"
 
 
-def share_weights(folder: Path, others: Sequence[Path]) -> None:
-    """Call it when a model has been saved in `folder`. The others are beside that."""
-    _link_qat_weights(folder, others)
-    graphs = [path for other in others if _is_intermediate(path := other / "model.pt2")]
-    for holder in (folder / name for name in _HOLDERS):
-        if graphs and holder.is_file():
-            large = ((name, raw) for name, raw in _tensors(holder) if len(raw) >= LEAST_BYTES)
-            by_crc = {zlib.crc32(raw): (name, raw) for name, raw in large}
+def share_weights(folders: Sequence[Path]) -> None:
+    """Of stages that have ended well, since the files of any other are removed.
+
+    Every file stays readable wherever this stops.
+    """
+    _link_qat_weights([file for it in folders if (file := it / QAT_WEIGHTS_FILE).is_file()])
+    graphs = [file for it in folders if _is_intermediate(file := it / "model.pt2")]
+    for name in ("model.onnx", QAT_WEIGHTS_FILE) if graphs else ():
+        for holder in (file for it in folders if (file := it / name).is_file()):
+            large = (item for item in _tensors(holder) if len(item[1]) >= LEAST_BYTES)
+            by_crc = {zlib.crc32(raw): (tensor, raw) for tensor, raw in large}
             for graph in graphs:
                 _lend(holder, dict(by_crc), graph)
 
@@ -43,86 +49,95 @@ def share_weights(folder: Path, others: Sequence[Path]) -> None:
 def open_whole(path: Path) -> IO[bytes]:
     """A saved graph, with the tensors that it left to other files put back."""
     with zipfile.ZipFile(path) as archive:
-        loans = _loans(archive)
-    if not loans:
-        return path.open("rb")
-    whole = io.BytesIO(path.read_bytes())
-    held: dict[Path, dict[str, bytes]] = {}
-    with zipfile.ZipFile(whole, "a") as archive:
-        for record, (folder, file, name, crc) in loans.items():
+        if not (loans := _loans(archive)):
+            return path.open("rb")
+        held: dict[Path, dict[str, bytes]] = {}
+        records = {_record(archive, _VERSION): loans["version"].encode()}
+        for record, (folder, file, name, crc) in loans["tensors"].items():
             holder = path.resolve().parent.parent / Path(folder).name / Path(file).name
             if holder not in held:
-                held[holder] = dict(_tensors(holder)) if holder.is_file() else {}
-            if zlib.crc32(raw := held[holder].pop(name, b"")) != crc:
+                held[holder] = dict(_tensors(holder))
+            records[record] = held[holder].pop(name, b"")
+            if zlib.crc32(records[record]) != crc:
                 raise InputError(
                     f"its report stores its weights once, in {holder}, which is missing or has "
-                    "changed. To take this model out of its report, use "
-                    "pipeline.load_model(path).save(folder)."
+                    f"changed. {_WAY_OUT}."
                 )
-            archive.writestr(record, raw)
-    whole.seek(0)
-    return whole
+        return _rewritten(archive, records)
+
+
+def whole_bytes(path: Path) -> int:
+    """The size that a saved graph had before it left any tensor to another file."""
+    with zipfile.ZipFile(path) as archive:
+        return int(_loans(archive).get("bytes", path.stat().st_size))
 
 
 def _lend(holder: Path, by_crc: dict[int, tuple[str, bytes]], graph: Path) -> None:
     with zipfile.ZipFile(graph) as archive:
-        loans, lent = _loans(archive), False
+        lent = {}
         for record in archive.infolist():
             name, raw = by_crc.pop(record.CRC, ("", b""))
             if raw and raw == archive.read(record):
-                loans[record.filename] = [holder.parent.name, holder.name, name, record.CRC]
-                lent = True
+                lent[record.filename] = [holder.parent.name, holder.name, name, record.CRC]
         if not lent:
             return
-        smaller, list_of_loans = io.BytesIO(), _extra(archive, _LOANS)
-        with zipfile.ZipFile(smaller, "w") as kept:
-            for name in archive.namelist():
-                if name not in loans and name != list_of_loans:
-                    kept.writestr(zipfile.ZipInfo(name), archive.read(name))
-            kept.writestr(zipfile.ZipInfo(list_of_loans), json.dumps(loans))
-    partial = graph.with_suffix(".partial")
-    partial.write_bytes(smaller.getvalue())
-    partial.replace(graph)
+        version = _record(archive, _VERSION)
+        whole = {"version": archive.read(version).decode(), "bytes": graph.stat().st_size}
+        loans = _loans(archive) or whole | {"tensors": {}}
+        loans["tensors"] |= lent
+        notes = {version: _NOT_WHOLE, _record(archive, _LOANS): json.dumps(loans)}
+        smaller = _rewritten(archive, notes, without=lent)
+    with partial_file(graph.parent) as partial:
+        partial.write_bytes(smaller.getvalue())
+        partial.replace(graph)
 
 
-def _link_qat_weights(folder: Path, others: Sequence[Path]) -> None:
+def _rewritten(
+    archive: zipfile.ZipFile, records: Mapping[str, bytes | str], without: Collection[str] = ()
+) -> io.BytesIO:
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as new:
+        for name in dict.fromkeys([*archive.namelist(), *records]):
+            if name not in without:
+                new.writestr(zipfile.ZipInfo(name), records.get(name) or archive.read(name))
+    file.seek(0)
+    return file
+
+
+def _link_qat_weights(files: Sequence[Path]) -> None:
     """A converted model and its export have the same. Each folder keeps a name for the one file."""
-    own, link = folder / QAT_WEIGHTS_FILE, folder / f"{QAT_WEIGHTS_FILE}.partial"
-    for other in (each / QAT_WEIGHTS_FILE for each in others):
-        if own.is_file() and other.is_file() and _notes(own) == _notes(other):
-            with suppress(OSError):  # not every file system has hard links
-                os.link(other, link)
-                link.replace(own)
-            return
-
-
-def _notes(qat_weights: Path) -> dict[str, str]:
-    """The graph, and the provenance with its hash of the weights."""
-    with safetensors.safe_open(qat_weights, "pt") as file:
-        return dict(file.metadata())
+    firsts: dict[frozenset[tuple[str, str]], Path] = {}
+    for file in files:
+        with safetensors.safe_open(file, "pt") as opened:  # the graph, and a hash of the weights
+            first = firsts.setdefault(frozenset(opened.metadata().items()), file)
+        with suppress(OSError), partial_file(file.parent) as link:  # some disks have no hard links
+            os.link(first, link)
+            link.replace(file)
 
 
 def _tensors(holder: Path) -> Iterator[tuple[str, bytes]]:
-    if holder.suffix == ".onnx":
-        stored = onnx.load(holder, load_external_data=False).graph.initializer
-        yield from ((tensor.name, tensor.raw_data) for tensor in stored)
-    else:
-        with safetensors.safe_open(holder, "pt") as file:
-            yield from ((name, raw_bytes(file.get_tensor(name))) for name in file.keys())  # noqa: SIM118
+    """None of a file that is missing or damaged."""
+    with suppress(Exception):  # each library has errors of its own for that
+        if holder.suffix == ".onnx":
+            stored = onnx.load(holder, load_external_data=False).graph.initializer
+            yield from ((tensor.name, tensor.raw_data) for tensor in stored)
+        else:
+            with safetensors.safe_open(holder, "pt") as file:
+                yield from ((n, raw_bytes(file.get_tensor(n))) for n in file.keys())  # noqa: SIM118
 
 
 def _is_intermediate(graph: Path) -> bool:
     if not graph.is_file() or graph.stat().st_size < LEAST_BYTES:
         return False
     with zipfile.ZipFile(graph) as archive:
-        provenance = json.loads(archive.read(_extra(archive, PROVENANCE_ENTRY)))
+        provenance = json.loads(archive.read(_record(archive, f"extra/{PROVENANCE_ENTRY}")))
     return bool(provenance["precision"] != "quantized")
 
 
-def _loans(archive: zipfile.ZipFile) -> dict[str, list[Any]]:
-    name = _extra(archive, _LOANS)
+def _loans(archive: zipfile.ZipFile) -> dict[str, Any]:
+    name = _record(archive, _LOANS)
     return json.loads(archive.read(name)) if name in archive.namelist() else {}
 
 
-def _extra(archive: zipfile.ZipFile, name: str) -> str:
-    return f"{archive.namelist()[0].partition('/')[0]}/extra/{name}"
+def _record(archive: zipfile.ZipFile, name: str) -> str:
+    return f"{archive.namelist()[0].partition('/')[0]}/{name}"

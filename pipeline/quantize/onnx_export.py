@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
+from torch.fx import Node
 
 from pipeline.core import progress
 from pipeline.core.errors import InputError
@@ -43,6 +44,7 @@ from pipeline.quantize.onnx_translation import translate
 _DEFAULT_OPSET = 18
 _FIRST_OPSET_WITH_16_BITS = 21
 _MAX_FILE_BYTES = 2**31
+_ONLY_TENSORS = "ONNX export needs every output of the model to be a tensor or None"
 _NO_OPTIMISATIONS = {"graph_optimization_level": "disable"}
 
 
@@ -54,6 +56,9 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
     graph = fuse(model, data, keep_float16=True) if is_float else convert(model).on("cpu")
     if graph.size_bytes() >= _MAX_FILE_BYTES:
         raise InputError("the model's weights exceed the 2 GB that one ONNX file can hold")
+    outputs = graph_nodes.output_nodes(graph.module.graph)
+    if not all(item is None or isinstance(item, Node) for item in outputs):
+        raise InputError(_ONLY_TENSORS)
     progress.announce("exporting to ONNX")
     exported, decomposed, noted = translate(graph, _opset(graph, opset))
     settle_outputs(decomposed, marked_outputs(graph.module.graph))
@@ -154,7 +159,7 @@ def _name_things(model: ir.Model, source: GraphModel) -> None:
     graph = model.graph
     paths = list(output_paths(source.module))
     if len(paths) != len(graph.outputs):
-        raise InputError("ONNX export needs every output of the model to be a tensor or None")
+        raise InputError(_ONLY_TENSORS)
     for path, value in zip(paths, graph.outputs, strict=True):
         value.name = f"output.{path}" if path else "output"
     seen: Counter[str] = Counter()

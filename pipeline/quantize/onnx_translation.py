@@ -58,36 +58,38 @@ def _without_tracing(source: GraphModel, registry: Any) -> ExportedProgram | Non
     if not can_lift(source.module):
         return None
     program = program_of(source.module)
-    for node in program.graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload):
-            _take_apart(node)
-            if not _is_final(node.target, registry):
-                return None
-    if any(map(_may_mix_types, program.graph.nodes)):
+    ops = [node for node in program.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
+    if not all(_plainer_call(node) or _is_final(node.target, registry) for node in ops):
+        return None
+    if any(map(_may_mix_types, ops)):
         _fx_passes.insert_type_promotion_nodes(program.graph_module)
+    for node in ops:  # only now: that pass runs the graph, and torch cannot view every tensor
+        if call := _plainer_call(node):
+            node.target, node.args, node.kwargs = *call, {}
     return program
 
 
 def _may_mix_types(node: Node) -> bool:
     """torch promotes operands to one type, and ONNX needs casts for that."""
-    if not isinstance(node.target, torch._ops.OpOverload) or nodes.is_quantizer_node(node):
+    if nodes.is_quantizer_node(node):
         return False
-    is_pointwise = torch.Tag.pointwise in node.target.tags
+    is_pointwise = torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
     operands = (*node.args, *node.kwargs.values()) if is_pointwise else node.all_input_nodes
     values = (getattr(item, "meta", {}).get("val") for item in (node, *operands))
     return any(getattr(value, "dtype", None) is not torch.float32 for value in values)
 
 
-def _take_apart(node: Node) -> None:
+def _plainer_call(node: Node) -> tuple[Any, tuple[Any, ...]] | None:
     """What torch would do with a global pool and a flatten, with which most conv nets end."""
     name = nodes.op_name(node)
     if name in _ADAPTIVE_POOLS and set(nodes.arguments(node)["output_size"]) == {1}:
         axes = [-1 - axis for axis in range(int(name[-2]))]
-        node.target, node.args, node.kwargs = aten.mean.dim, (node.args[0], axes, True), {}
-    elif name in ("flatten", "reshape"):
+        return aten.mean.dim, (node.args[0], axes, True)
+    if name in ("flatten", "reshape"):
         shape = [-1 if is_dynamic(length) else int(length) for length in node.meta["val"].shape]
         if shape.count(-1) <= 1:
-            node.target, node.args, node.kwargs = aten.view.default, (node.args[0], shape), {}
+            return aten.view.default, (node.args[0], shape)
+    return None
 
 
 def _is_final(op: Any, registry: Any) -> bool:

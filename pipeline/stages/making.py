@@ -64,8 +64,6 @@ class Maker(Stage):
 
         `saved` is its file in a folder of its own, where it has been written already.
         """
-        from pipeline.models.shared_weights import share_weights
-
         if not self.save:
             return {"file": None, "file_bytes": model.file_bytes()}
         progress.announce("saving")
@@ -73,10 +71,6 @@ class Maker(Stage):
         if saved:
             shutil.copytree(saved.parent, context.folder, dirs_exist_ok=True)
         file = context.folder / saved.name if saved else model.save(context.folder)
-        others = [
-            context.folder.with_name(name) for name in context.stages if name != context.stage_id
-        ]
-        share_weights(context.folder, others)
         return {"file": file.name, "file_bytes": file.stat().st_size}
 
     def _made(

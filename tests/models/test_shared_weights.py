@@ -6,7 +6,10 @@ import pytest
 import torch
 
 import pipeline
+from pipeline.dag.check import check
+from pipeline.dag.runner import run_experiment
 from pipeline.models import shared_weights
+from pipeline.report.writing.writer import RunWriter
 from tests.helpers import all_inputs, outputs, run_onnx
 
 CONV_BYTES = 4 * 4 * 3 * 3 * 4  # of each of the network's three convs
@@ -26,7 +29,7 @@ def files(models, tmp_path, monkeypatch):
     for folder, model in zip(folders, models.values(), strict=True):
         folder.mkdir(parents=True)
         saved[folder.name] = model.save(folder)
-        shared_weights.share_weights(folder, [other for other in folders if other != folder])
+    shared_weights.share_weights(folders)
     return saved
 
 
@@ -55,8 +58,66 @@ def test_the_models_to_ship_need_no_other_stage(models, files, held_out, tmp_pat
     assert pipeline.load_model(taken["onnx"] / "model.onnx").qat_weights() is not None
 
 
-def test_a_graph_whose_weights_have_changed_is_refused(files):
-    shutil.copy(files["onnx"], files["float_onnx"])
+def test_a_graph_states_the_size_of_its_whole_file(models, files, tmp_path):
+    whole = models["fused"].save(tmp_path).stat().st_size
+
+    assert pipeline.load_model(files["fused"]).file_bytes() == whole
+    assert files["fused"].stat().st_size < whole - 2 * CONV_BYTES
+
+
+def test_a_report_may_be_zipped_and_moved(models, files, held_out, tmp_path):
+    packed = shutil.make_archive(tmp_path / "report", "zip", tmp_path / "stages")
+    shutil.rmtree(tmp_path / "stages")
+    shutil.unpack_archive(packed, tmp_path / "elsewhere")
+
+    loaded = pipeline.load_model(tmp_path / "elsewhere/qat/model.pt2")
+
+    assert torch.equal(outputs(loaded, held_out), outputs(models["qat"], held_out))
+
+
+def test_a_graph_on_its_own_says_how_to_get_a_whole_one(files, tmp_path):
+    alone = shutil.copy(files["fused"], tmp_path)
+
+    with pytest.raises(pipeline.InputError, match=r"load_model\(path\)\.save"):
+        pipeline.load_model(alone)
+    with pytest.raises(ValueError, match=r"load_model\(path\)\.save"):
+        torch.export.load(alone)
+
+
+@pytest.mark.parametrize("cut_short", [False, True])
+def test_a_graph_whose_weights_have_changed_is_refused(files, cut_short):
+    files["float_onnx"].write_bytes(files["onnx"].read_bytes()[: 1000 if cut_short else None])
 
     with pytest.raises(pipeline.InputError, match="float_onnx"):
         pipeline.load_model(files["fused"])
+
+
+def test_saving_over_qat_weights_leaves_those_of_other_stages(models, files):
+    others = files["onnx"].with_name("model.float_weights")
+    before = others.read_bytes()
+
+    models["fused"].save_as_qat_weights(files["int8"].parent)
+
+    assert others.read_bytes() == before
+
+
+@pytest.mark.parametrize("export_fails", [False, True])
+def test_a_run_leaves_weights_only_to_stages_that_end_well(export_fails, tmp_path, monkeypatch):
+    def add_result(writer, stage_id, *rest, add=RunWriter.add_result):
+        if export_fails and stage_id == "onnx":
+            raise RuntimeError("after its file was written")
+        add(writer, stage_id, *rest)
+
+    monkeypatch.setattr(RunWriter, "add_result", add_result)
+    monkeypatch.setattr(shared_weights, "LEAST_BYTES", CONV_BYTES)
+    stages = {
+        "net": {"kind": "load_model", "factory": "tests.networks.residual"},
+        "samples": {"kind": "load_data", "factory": "tests.networks.images"},
+        "fused": {"kind": "fuse", "model": "net", "data": "samples"},
+        "onnx": {"kind": "export_onnx", "model": "fused", "data": "samples"},
+    }
+
+    run_experiment(check({"name": "mine", "cache": False, "stages": stages}), tmp_path, [])
+
+    file = tmp_path / "stages/fused/model.pt2"
+    assert (pipeline.load_model(file).file_bytes() == file.stat().st_size) == export_fails

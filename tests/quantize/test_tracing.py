@@ -76,6 +76,17 @@ def test_saved_forms_run_without_us_at_other_shapes(tmp_path):
         assert torch.allclose(torch.from_numpy(array), expected[name], atol=1e-5)
 
 
+def test_a_head_that_reshapes_with_the_channels_last_is_exported(held_out):
+    def forward(m, x):
+        return m.conv(x).permute(0, 2, 3, 1).reshape(x.shape[0], -1) * 2
+
+    module = networks.Forward(forward, conv=networks.conv())
+
+    exported = to_onnx(pipeline.load_model(module), held_out)
+
+    assert torch.allclose(outputs(exported, held_out), module(all_inputs(held_out)), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     "change", [lambda m: m[0].weight.data.neg_(), lambda m: setattr(m[1], "negative_slope", 0.5)]
 )

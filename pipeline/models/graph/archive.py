@@ -65,6 +65,7 @@ def write_safetensors(program: ExportedProgram, provenance: str, path: Path) -> 
         name: stored[name].detach().clone(memory_format=torch.contiguous_format)
         for name in first_names.values()
     }
+    path.unlink(missing_ok=True)  # in a report, another stage may have a hard link to it
     path.write_bytes(safetensors.torch.save(tensors, notes))
 
 
