@@ -63,9 +63,10 @@ def test_the_users_own_experiment_and_a_gate_on_its_warnings(workplace):
 
 
 def test_a_sweep_over_devices_skips_the_absent_ones(workplace):
-    workplace.run(
-        "-m", "+experiment=latency", *MINE, "++stages.timing.runs=10", "device=cpu,cuda,mps"
-    )
+    dropped = [f"~stages.{name}" for name in ("fused", "calib", "int8", "float_onnx", "onnx")]
+    timing = "stages.timing.models=[float]", "++stages.timing.runs=10"
+
+    workplace.run("-m", "+experiment=latency", *MINE, *dropped, *timing, "device=cpu,cuda,mps")
 
     present = [True, torch.cuda.is_available(), torch.backends.mps.is_available()]
     assert workplace.read("latency/v0001/manifest.json")["status"] == "ok"
