@@ -41,12 +41,11 @@ def wait_until_gone(pid):
         time.sleep(0.01)
 
 
-def test_a_child_keeps_objects_between_calls_and_outlives_errors(child):
+def test_a_child_keeps_its_state_between_calls_and_outlives_errors(child):
     def refuse():
         raise InputError("no such file")
 
-    numbers = child.create(list, range(3))
-    child.call(list.append, numbers, 7)
+    child.call(lambda: setattr(sys, "kept", 10))
     with pytest.raises(InputError, match=r"^no such file$"):
         child.call(refuse)
     with pytest.raises(KeyError):
@@ -56,7 +55,7 @@ def test_a_child_keeps_objects_between_calls_and_outlives_errors(child):
     with pytest.raises(ChildError, match="pickle"):
         child.call(lambda: (n for n in "a"))
 
-    assert child.call(sum, numbers) == 10
+    assert child.call(lambda: sys.kept) == 10
     assert child.call(os.getpid) == child.pid != os.getpid()
 
 

@@ -37,13 +37,6 @@ class Setup:
     reraise: tuple[type[Exception], ...]
 
 
-@dataclass(frozen=True)
-class Remote:
-    """An object that stays in the child. As an argument of a call, it stands for that object."""
-
-    number: int
-
-
 def send(value: Any) -> None:
     """Add a value to the parent's `stream`, from any depth. Outside a child this does nothing."""
     if _parent is not None:
@@ -90,25 +83,20 @@ def serve(is_job: bool = False) -> None:
         importlib.invalidate_caches()
         redaction.adopt(setup.secrets)
         import_all(setup.preload)
-        kept: list[Any] = []
         while (call := _parent.receive()) is not None:
-            _answer(_parent, call, setup, kept)
+            _answer(_parent, call, setup)
 
 
 def serve_job() -> None:
     serve(is_job=True)
 
 
-def _answer(parent: Channel, call: bytes, setup: Setup, kept: list[Any]) -> None:
+def _answer(parent: Channel, call: bytes, setup: Setup) -> None:
     try:
-        function, arguments, manner = pickle.loads(call)
+        function, arguments = pickle.loads(call)
         parent.send(("started", None))
-        value = function(*(kept[a.number] if isinstance(a, Remote) else a for a in arguments))
-        if manner == "create":
-            kept.append(value)
-            value = Remote(len(kept) - 1)
-        for each in value if manner == "stream" else [value]:
-            send(each)
+        for value in function(*arguments):
+            send(value)
         sys.stdout.flush()
         parent.send(("done", None))
     except Exception as error:

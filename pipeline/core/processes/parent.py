@@ -104,19 +104,10 @@ class Child:
     def __exit__(self, *raised: object) -> None:
         self.close()
 
-    def call(
-        self, function: Callable[..., Value], *arguments: Any, timeout: float | None = None
-    ) -> Value:
-        """`function(*arguments)` in the child, which is killed after `timeout` silent seconds."""
-        *_, value = self._answers(function, arguments, "call", timeout)
+    def call(self, function: Callable[..., Value], *arguments: Any) -> Value:
+        """`function(*arguments)` in the child."""
+        *_, value = self.stream(lambda: [function(*arguments)])
         return value
-
-    def create(
-        self, function: Callable[..., Any], *arguments: Any, timeout: float | None = None
-    ) -> child.Remote:
-        """Like `call`, but the value stays in the child, to be an argument of later calls."""
-        *_, remote = self._answers(function, arguments, "create", timeout)
-        return remote
 
     def stream(
         self,
@@ -125,28 +116,10 @@ class Child:
         timeout: float | None = None,
     ) -> Iterator[Value]:
         """Each value that the function yields or `send`s, as it comes, so that a crash loses
-        none. Each starts the timeout anew. To stop early is to close the child."""
-        return self._answers(function, arguments, "stream", timeout)
-
-    def close(self) -> int:
-        """End the child and all that it has started. Returns its exit status."""
-        if self._status is None:
-            if self._grace_seconds and not self._is_busy:
-                self._channel.send(None)
-                self._let_it_exit()
-            if self._process.returncode is None:  # or else its id may be another's by now
-                stop_families([self.pid], self._grace_seconds)
-            self._status = self._process.wait()
-            self._channel.close()
-            self._log_output()
-        return self._status
-
-    def _answers(
-        self, function: Callable[..., Any], arguments: Any, manner: str, timeout: float | None
-    ) -> Iterator[Any]:
+        none. The child is killed after `timeout` seconds without one, or if you stop early."""
         if self._status is not None:
             raise self._death()
-        self._channel.send(cloudpickle.dumps((function, arguments, manner)))
+        self._channel.send(cloudpickle.dumps((function, arguments)))
         self._is_busy, patience = True, timeout and max(timeout, _IMPORT_SECONDS)
         try:
             while (answer := self._channel.receive(patience))[0] in ("started", "value"):
@@ -165,6 +138,19 @@ class Child:
         self._is_busy = False
         if answer[0] != "done":
             raise answer[1] if answer[0] == "raised" else ChildError(answer[1])
+
+    def close(self) -> int:
+        """End the child and all that it has started. Returns its exit status."""
+        if self._status is None:
+            if self._grace_seconds and not self._is_busy:
+                self._channel.send(None)
+                self._let_it_exit()
+            if self._process.returncode is None:  # or else its id may be another's by now
+                stop_families([self.pid], self._grace_seconds)
+            self._status = self._process.wait()
+            self._channel.close()
+            self._log_output()
+        return self._status
 
     def _let_it_exit(self) -> None:
         """An interpreter closes its pipes some time before it has a status."""
