@@ -6,8 +6,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from pipeline.analysis.placement.ops import Op, Side
+from pipeline.core.walks import reachable
 
 _MAX_STEPS, _MAX_ROUNDS = 5, 20
 
@@ -61,7 +63,7 @@ def replacement_steps(
         chosen = {op for cut in alike[kinds] for op in cut}
         left = partition_count(ops, accelerated | chosen)
         if left > count - len(alike[kinds]):  # one became a new partition amid other CPU work
-            chosen = _with_cpu_neighbours(chosen, accelerated)
+            chosen |= reachable(chosen, partial(_cpu_neighbours, accelerated))
             left = partition_count(ops, accelerated | chosen)
         step = steps.setdefault(kinds, Step(count, left))
         step.ops |= chosen
@@ -84,11 +86,5 @@ def _cuts(ops: Sequence[Op], accelerated: set[Op], count: int) -> list[list[Op]]
     return [cuts[position] for position in sorted(cuts)]
 
 
-def _with_cpu_neighbours(chosen: set[Op], accelerated: set[Op]) -> set[Op]:
-    found, waiting = set(chosen), list(chosen)
-    while waiting:
-        op = waiting.pop()
-        new = {*op.writers, *op.readers} - accelerated - found
-        found |= new
-        waiting += new
-    return found
+def _cpu_neighbours(accelerated: set[Op], op: Op) -> set[Op]:
+    return {*op.writers, *op.readers} - accelerated

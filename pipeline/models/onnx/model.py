@@ -286,11 +286,16 @@ def _own_notes(proto: onnx.ModelProto, is_quantized: bool) -> dict[str, str]:
 def _require_tensors(graph: ir.Graph) -> None:
     for value in (*nodes.real_inputs(graph), *graph.outputs):
         is_tensor = value.type is None or isinstance(value.type, ir.TensorType)
-        if not is_tensor or value.dtype in (ir.DataType.STRING, ir.DataType.BFLOAT16):
+        if not is_tensor or (value.dtype and not _is_numpys(value.dtype)):
             raise InputError(
                 f"'{value.name}' is of type {value.type}. An ONNX model's inputs and outputs must "
                 "be tensors of a number type that numpy has."
             )
+
+
+def _is_numpys(dtype: ir.DataType) -> bool:
+    """Strings are objects there, and bfloat16, float8 and int4 are added by another library."""
+    return dtype != ir.DataType.STRING and dtype.numpy().isbuiltin == 1
 
 
 def _input_spec(value: ir.Value) -> InputSpec:

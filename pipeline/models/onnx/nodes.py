@@ -19,11 +19,8 @@ def has_quantized_weights(node: ir.Node) -> bool:
     if ops.plain_op(node) not in WEIGHTED_OPS:
         return False
     weight = ops.operand(node, 1).value
-    while weight is not None and (writer := weight.producer()) and not ops.is_integer_op(node):
-        if writer.op_type not in ("Transpose", "Identity"):
-            return writer.op_type == ops.DEQUANTIZE
-        weight = writer.inputs[0]
-    return ops.is_integer_op(node)
+    writer = weight and ops.before(weight, ("Transpose", "Identity")).producer()
+    return ops.is_integer_op(node) or (writer is not None and writer.op_type == ops.DEQUANTIZE)
 
 
 def readers(value: ir.Value) -> list[ir.Node]:

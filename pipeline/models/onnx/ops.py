@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import onnx_ir as ir
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 DYNAMIC_QUANTIZE = "DynamicQuantizeLinear"
+QUANTIZERS = (QUANTIZE, DEQUANTIZE, DYNAMIC_QUANTIZE)
 SHAPE_READERS = ("Shape", "Size")
 UNSCALED = ("ConvInteger", "MatMulInteger")  # a Mul further on applies the scales
 
@@ -19,6 +21,7 @@ class Operand(NamedTuple):
     value: ir.Value | None
     scale: ir.Value | None = None
     zero_point: ir.Value | None = None
+    axis: int = 1  # that a vector of scales runs along
 
 
 class Rescaling(NamedTuple):
@@ -63,7 +66,7 @@ _QUANTIZED_WORDS = ("Quantize", "Dequantize", "QLinear", "QAttention", "QEmbed",
 
 
 def is_quantizer(node: ir.Node) -> bool:
-    return node.op_type in (QUANTIZE, DEQUANTIZE, DYNAMIC_QUANTIZE)
+    return node.op_type in QUANTIZERS
 
 
 def is_integer_op(node: ir.Node) -> bool:
@@ -91,10 +94,33 @@ def operands(node: ir.Node) -> list[Operand]:
     places = _LAYOUTS[node.op_type].operands
     if node.op_type == "QLinearConcat":
         places = tuple((n, n + 1, n + 2) for n in range(2, len(node.inputs), 3))
-    found = [Operand(*(input_of(node, position) for position in place)) for place in places]
+    found = []
+    for number, place in enumerate(places):
+        value, scale, zero_point, *_ = (input_of(node, n) for n in (*place, None, None))
+        found.append(Operand(value, scale, zero_point, _scale_axis(node, number)))
     if product := rescaling(node).product:
-        return [it._replace(scale=scale) for it, scale in zip(found, product.inputs, strict=True)]
+        scales = list(product.inputs)
+        if scales[1] in _own_scale(found[0]) or scales[0] in _own_scale(found[1]):
+            scales.reverse()
+        found = [it._replace(scale=scale) for it, scale in zip(found, scales, strict=True)]
     return found
+
+
+def _own_scale(operand: Operand) -> list[ir.Value | None]:
+    """That of the quantizer that wrote it, if one did."""
+    writer = operand.value and operand.value.producer()
+    if writer is None or not is_quantizer(writer):
+        return []
+    return [writer.outputs[1] if writer.op_type == DYNAMIC_QUANTIZE else writer.inputs[1]]
+
+
+def _scale_axis(node: ir.Node, position: int) -> int:
+    """A weight has a scale for each output, and a product's first factor one for each row."""
+    if plain_op(node) == "MatMul":
+        return -1 if position else -2
+    if plain_op(node) == "Gemm":
+        return int(position != node.attributes.get_int("transB" if position else "transA", 0))
+    return int(plain_op(node) == "ConvTranspose")
 
 
 def operand(node: ir.Node, position: int) -> Operand:
@@ -110,6 +136,13 @@ def rescaling(node: ir.Node) -> Rescaling:
     factor = next((value for value in last.inputs if value is not cast.outputs[0]), None)
     product = factor.producer() if factor else None
     return Rescaling(product if product and product.op_type == "Mul" else None, cast, last)
+
+
+def before(value: ir.Value, op_types: Collection[str]) -> ir.Value:
+    """The tensor that operators of these types, one after another, turn into this one."""
+    while (node := value.producer()) and node.op_type in op_types and node.inputs[0]:
+        value = node.inputs[0]
+    return value
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:

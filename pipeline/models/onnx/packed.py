@@ -30,12 +30,8 @@ def unpacked(node: ir.Node, operand: ops.Operand) -> Levels | None:
     """The weight's levels as the float operator would take them. None unless it is all stored."""
     data = constant(operand.value and stored_source(operand.value))
     scale, zero_point = constant(operand.scale), constant(operand.zero_point)
-    if (
-        data is None
-        or scale is None
-        or not data.size
-        or (operand.zero_point and zero_point is None)
-    ):
+    is_computed = operand.zero_point and zero_point is None
+    if data is None or scale is None or not data.size or is_computed:
         return None
     return _READERS[node.op_type](node, data, scale, zero_point)
 
@@ -58,11 +54,8 @@ def _gather(node: ir.Node, data: np.ndarray, scale: np.ndarray, zeros: np.ndarra
         data = data.reshape(*scale.shape[:-1], -1)
     if dtype == "uint8":
         bits = node.attributes.get_int("bits", 4)
-        data, zeros, dtype = (
-            _split_bytes(data, bits),
-            _zero_points(zeros, scale, bits),
-            f"uint{bits}",
-        )
+        data, dtype = _split_bytes(data, bits), f"uint{bits}"
+        zeros = _zero_points(zeros, scale, bits)
     block = node.attributes.get_int("block_size", 128) or data.shape[axis]
     return widened(data), onnx_qparams(dtype, scale, zeros, axis, block)
 

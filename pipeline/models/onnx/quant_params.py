@@ -49,24 +49,25 @@ def onnx_qparams(
     scales = widened(np.array(scale)).float()
     zeros = torch.tensor(0) if zero_point is None else widened(np.array(zero_point))
     zeros = zeros.float() if zeros.is_floating_point() else zeros.long()
-    is_single = scales.numel() == 1
-    scales = scales.reshape(()) if is_single else scales
+    # An integer operator may have one scale and a zero point for each channel, or the reverse.
+    scales, zeros = torch.broadcast_tensors(
+        *(part.reshape(()) if part.numel() == 1 else part for part in (scales, zeros))
+    )
+    is_single = scales.ndim == 0
     return QuantParams.of(
         dtype,
         scale=scales,
-        zero_point=zeros.reshape(()).expand_as(scales) if zeros.numel() == 1 else zeros,
+        zero_point=zeros,
         axis=None if is_single else axis,
         block_size=0 if is_single else block_size,
-        calibrated=bool((scale != 1).any()) or not are_defaults(scales, zeros),
+        calibrated=not are_defaults(scales, zeros),
         divides=True,
     )
 
 
 def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The legacy exporter stores equal tensors once, and gives the rest an Identity."""
-    while value is not None and (node := value.producer()) and node.op_type == "Identity":
-        value = node.inputs[0]
-    return None if value is None else ir.convenience.get_const_tensor(value)
+    return value and ir.convenience.get_const_tensor(ops.before(value, ["Identity"]))
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
@@ -78,33 +79,32 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     return None if tensor is None else tensor.numpy()
 
 
-def operand_qparams(operand: ops.Operand, axis: int = 1, block_size: int = 0) -> QuantParams | None:
+def operand_qparams(operand: ops.Operand, block_size: int = 0) -> QuantParams | None:
     """None when the parameters are worked out at run time, or there are none."""
     scale, zero_point = constant(operand.scale), constant(operand.zero_point)
-    is_known = zero_point is not None or _is_filled_with_zeros(operand.zero_point)
-    if scale is None or not is_known:
+    computed = operand.zero_point if zero_point is None else None
+    if scale is None or (computed and not _is_filled_with_zeros(computed)):
         return None
-    if scale.ndim > 1 and not block_size:  # an integer MatMul's may have the operand's rank
+    if scale.ndim > 1 and not block_size:  # shaped to broadcast against the operand or the result
         if scale.size not in scale.shape:
             return None
-        axis, scale = scale.shape.index(scale.size) - scale.ndim, scale.flatten()
-        zero_point = None if zero_point is None else zero_point.flatten()
-    return onnx_qparams(level_type(operand), scale, zero_point, axis, block_size)
+        scale, zero_point = scale.flatten(), None if zero_point is None else zero_point.flatten()
+    return onnx_qparams(level_type(operand), scale, zero_point, operand.axis, block_size)
 
 
 def qparams_of(node: ir.Node) -> QuantParams | None:
     """That of a QuantizeLinear or DequantizeLinear node."""
     axis, block_size = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
     levels = node.inputs[0] if node.op_type == ops.DEQUANTIZE else node.outputs[0]
-    operand = ops.Operand(levels, ops.input_of(node, 1), ops.input_of(node, 2))
-    qparams = operand_qparams(operand, axis, block_size)
+    operand = ops.Operand(levels, ops.input_of(node, 1), ops.input_of(node, 2), axis)
+    qparams = operand_qparams(operand, block_size)
     saturates = node.attributes.get_int("saturate", 1)
     return qparams if saturates or qparams is None else replace(qparams, saturates=False)
 
 
 def level_type(operand: ops.Operand) -> str:
     """Many files state no types for inner tensors. The zero point or the writer then tells."""
-    origin = operand.value and _before_moves(operand.value)
+    origin = operand.value and ops.before(operand.value, _KEEPS_LEVELS)
     writer = origin.producer() if origin else None
     sources, chosen = [operand.zero_point, operand.value, origin], None
     if writer is not None and writer.op_type == ops.QUANTIZE:
@@ -123,13 +123,9 @@ def qparams_of_integers(value: ir.Value) -> QuantParams | None:
     return _as_read(value) or _as_written(value)
 
 
-def _is_filled_with_zeros(value: ir.Value | None) -> bool:
+def _is_filled_with_zeros(value: ir.Value) -> bool:
     """The legacy exporter makes the zero point of a bias at run time."""
-    node = value.producer() if value else None
-    if value is None:
-        return True
-    if node is not None and node.op_type == "Cast":
-        return _is_filled_with_zeros(node.inputs[0])
+    node = ops.before(value, ["Cast"]).producer()
     if node is None or node.op_type != "ConstantOfShape":
         return False
     fill = node.attributes.get_tensor("value")
@@ -153,14 +149,8 @@ def _as_read(value: ir.Value) -> QuantParams | None:
     return None
 
 
-def _before_moves(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) and node.op_type in _KEEPS_LEVELS and node.inputs[0]:
-        value = node.inputs[0]
-    return value
-
-
 def _as_written(value: ir.Value) -> QuantParams | None:
-    node = _before_moves(value).producer()
+    node = ops.before(value, _KEEPS_LEVELS).producer()
     if node is None:
         return None
     result = ops.rounded_result(node)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.quant_params import stored_tensor
 
+REWRITERS = (*ops.QUANTIZERS, "Transpose", "Reshape", "Cast")  # of a stored tensor
 _ADDED_TO_NODES = re.compile(
     r"(/MatMulAddFusion/?(_token_\d+)?)?(_quant|(_matmul)?_Q[248]|_Bnb4)?$"
 )
@@ -83,9 +84,7 @@ def former_name(value: ir.Value) -> str:
 
 
 def before_quantizers(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) and ops.is_quantizer(node) and node.inputs[0]:
-        value = node.inputs[0]
-    return value
+    return ops.before(value, ops.QUANTIZERS)
 
 
 def after_quantizers(value: ir.Value) -> Iterator[ir.Value]:
@@ -98,19 +97,12 @@ def after_quantizers(value: ir.Value) -> Iterator[ir.Value]:
 
 def stored_source(value: ir.Value) -> ir.Value:
     """The tensor in the file that quantizers, casts and reshapes turn into this one."""
-    while (node := value.producer()) and node.inputs and node.inputs[0]:
-        if not ops.is_quantizer(node) and node.op_type not in ("Transpose", "Reshape", "Cast"):
-            break
-        value = node.inputs[0]
-    return value
+    return ops.before(value, REWRITERS)
 
 
 def stored_original(value: ir.Value) -> ir.Value:
     """Past the Identity nodes too, which give a tied weight its other names."""
-    value = stored_source(value)
-    while (node := value.producer()) and node.op_type == "Identity" and node.inputs[0]:
-        value = stored_source(node.inputs[0])
-    return value
+    return ops.before(value, (*REWRITERS, "Identity"))
 
 
 def is_stored(value: ir.Value | None) -> bool:

@@ -22,6 +22,7 @@ from pipeline.models.onnx.quant_params import (
     widened,
 )
 from pipeline.models.onnx.units import (
+    REWRITERS,
     Unit,
     after_quantizers,
     former_name,
@@ -31,7 +32,7 @@ from pipeline.models.onnx.units import (
 )
 from pipeline.models.quant_params import QuantParams
 
-_SEEN_THROUGH = (ops.QUANTIZE, ops.DEQUANTIZE, "Transpose", "Reshape", "Cast", "Identity")
+_SEEN_THROUGH = {*REWRITERS, "Identity"} - {ops.DYNAMIC_QUANTIZE}
 
 
 @dataclass(frozen=True)
@@ -137,13 +138,9 @@ def stored_weight(value: ir.Value | None) -> OnnxWeight | None:
         levels = qparams.quantize(source.values)
         return OnnxWeight(levels.int() if qparams.is_integer else levels)
     weight, scale = OnnxWeight.of_levels(source.values, qparams), node.inputs[1]
-    if (
-        weight
-        and (node.attributes.get_int("output_dtype") or (scale and scale.dtype))
-        == ir.DataType.FLOAT16
-    ):
-        return replace(weight, values=weight.values.half())
-    return weight
+    dtype = node.attributes.get_int("output_dtype") or (scale and scale.dtype)
+    is_half = dtype == ir.DataType.FLOAT16
+    return replace(weight, values=weight.values.half()) if weight and is_half else weight
 
 
 def operand_weight(node: ir.Node, position: int) -> OnnxWeight | None:
@@ -159,9 +156,7 @@ def operand_weight(node: ir.Node, position: int) -> OnnxWeight | None:
         return _recurrent_kernel(weight.values, operand)
     if position == 2 and ops.plain_op(node) in nodes.WEIGHTED_OPS:
         return _integer_bias(weight.values, node)
-    has_outputs_first = ops.plain_op(node) in ("Conv", "Add") or node.attributes.get_int("transB")
-    axis = 0 if has_outputs_first else 1 if ops.plain_op(node) == "ConvTranspose" else -1
-    return OnnxWeight.of_levels(weight.values, operand_qparams(operand, axis))
+    return OnnxWeight.of_levels(weight.values, operand_qparams(operand))
 
 
 def _integer_bias(levels: Tensor, node: ir.Node) -> OnnxWeight | None:

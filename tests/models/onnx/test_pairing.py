@@ -101,7 +101,7 @@ def test_tapping_a_file_with_int8_activations_leaves_its_kernels_alone(hybrid, t
 
 @pytest.mark.slow
 def test_the_two_exporters_pair_with_each_other_in_either_order(hybrid):
-    files = [hybrid.file(exporter) for exporter in EXPORTERS]
+    files = [hybrid.file(exporter) for exporter in ("legacy", "dynamo")]
     for models in (files, files[::-1], [files[0], hybrid.module]):
         result = pipeline.featuremap_similarity(models, hybrid.inputs)
         assert covered(result) >= {*WEIGHTED, *MATMULS}
@@ -162,6 +162,23 @@ def test_a_name_map_pairs_nodes_with_modules(hybrid):
     assert covered(result) >= set(WEIGHTED) and all(map(is_exact, result.tables["layers"]))
     weights = pipeline.compare_weights(models, hybrid.inputs)
     assert is_exact(row(weights, "weights", name="mixers.0.key.weight"))
+
+
+def test_one_name_pairs_all_whose_order_is_certain_also_past_a_fork(tmp_path):
+    def forward(self, x):
+        x = self.first(x).tanh()
+        x = (self.left(x) + self.right(x)).tanh()
+        return self.last(x + self.inner(x).tanh())
+
+    parts = {name: networks.conv() for name in ("first", "left", "right", "inner", "last")}
+    module, inputs = networks.Forward(forward, **parts).eval(), {"x": networks.images()}
+    path = onnx_tools.without_traces(onnx_tools.export(module, inputs, tmp_path / "a.onnx"))
+    model = pipeline.load_model(path, names={onnx.load(path).graph.node[0].name: "first"})
+
+    result = pipeline.featuremap_similarity([module, model], inputs)
+
+    assert covered(result) & set(parts) == {"first", "inner", "last"}
+    assert all(map(is_exact, result.tables["layers"]))
 
 
 @pytest.mark.parametrize("exporter", [*EXPORTERS, None])

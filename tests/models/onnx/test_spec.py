@@ -128,3 +128,44 @@ def test_a_weight_that_is_dequantized_to_float16_is_rounded_to_it(scale, attribu
     (weight,) = pipeline.load_model(proto).weights().values()
 
     np.testing.assert_array_equal(weight.values, evaluated(proto, np.ones(1, np.float16), "dq"))
+
+
+@pytest.mark.parametrize("scales", [["xs", "ws"], ["ws", "xs"]])
+@pytest.mark.parametrize("layout", [(), (3, 1, 1), (1, 3, 1, 1)])
+def test_an_integer_convs_scales_go_with_its_outputs_in_either_order(layout, scales):
+    rng = np.random.default_rng(0)
+    w, scale = rng.integers(-99, 99, (3, 3, 2, 2), np.int8), np.float32(rng.uniform(0.1, 1, layout))
+    nodes = [
+        helper.make_node("DynamicQuantizeLinear", ["x"], ["q", "xs", "xz"]),
+        helper.make_node("ConvInteger", ["q", "w", "xz"], ["sums"]),
+        helper.make_node("Cast", ["sums"], ["floats"], to=onnx.TensorProto.FLOAT),
+        helper.make_node("Mul", scales, ["both"]),
+        helper.make_node("Mul", ["floats", "both"], ["y"]),
+    ]
+
+    (weight,) = pipeline.load_model(model_of(nodes, {"w": w, "ws": scale})).weights().values()
+
+    np.testing.assert_array_equal(weight.values, w * np.reshape(scale, (-1, 1, 1, 1)))
+
+
+def test_a_stored_first_factor_has_a_scale_for_each_row():
+    w, scale = np.uint8([[1, 2], [3, 4]]), np.float32([1, 10])
+    stored = {"w": w, "ws": scale, "wz": np.uint8([0, 1]), "s": np.float32(1), "z": np.uint8(0)}
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "s", "z"], ["q"]),
+        helper.make_node("QLinearMatMul", ["w", "ws", "wz", "q", "s", "z", "s", "z"], ["p"]),
+        helper.make_node("DequantizeLinear", ["p", "s", "z"], ["y"]),
+    ]
+
+    (weight,) = pipeline.load_model(model_of(nodes, stored)).weights().values()
+
+    assert weight.values.tolist() == [[1, 2], [20, 30]]
+
+
+@pytest.mark.parametrize("dtype", ["BFLOAT16", "FLOAT8E4M3FN", "FLOAT8E5M2", "INT4", "STRING"])
+def test_an_input_of_a_type_that_numpy_lacks_is_refused(dtype):
+    proto = model_of([helper.make_node("Cast", ["x"], ["y"], to=onnx.TensorProto.FLOAT)], {})
+    proto.graph.input[0].type.tensor_type.elem_type = getattr(onnx.TensorProto, dtype)
+
+    with pytest.raises(pipeline.InputError, match=f"'x'.*{dtype}"):
+        pipeline.load_model(proto)

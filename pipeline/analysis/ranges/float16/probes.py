@@ -19,7 +19,7 @@ from pipeline.models.base import Model
 from pipeline.models.fixed_batch import Filling
 from pipeline.models.naming import function_name
 from pipeline.models.nested import flatten
-from pipeline.models.onnx import nodes
+from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.scopes import Scope
 from pipeline.models.state import to_cpu
@@ -174,9 +174,8 @@ def _load(model: OnnxModel, changed: ir.Model) -> Callable[[Any], Any]:
 
 def _layer_of(node: ir.Node) -> str:
     """A converter's casts belong to no layer, so they go to the one whose result they cast."""
-    while node.op_type == "Cast" and node.inputs[0] and (writer := node.inputs[0].producer()):
-        node = writer
-    return nodes.layer_id_of(node).key.layer
+    writer = ops.before(node.outputs[0], ["Cast"]).producer()
+    return nodes.layer_id_of(writer or node).key.layer
 
 
 def _sources(graph: ir.Graph) -> Iterator[ir.Value]:

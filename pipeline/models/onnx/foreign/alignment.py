@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from pipeline.core.walks import reachable
 from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Kind
 from pipeline.models.onnx import ops
 from pipeline.models.onnx.foreign.families import ATTENTION, depths, family, is_serial, kind_of
@@ -28,45 +29,34 @@ class _Side(Generic[_Vertex]):
     def __init__(self, vertices: Sequence[_Vertex]) -> None:
         self.matched: dict[_Vertex, Layer] = {}
         self._positions: dict[_Vertex, int] = {it: n for n, it in enumerate(vertices)}
+        self._input_readers: list[_Vertex] = [it for it in vertices if None in it.writers]
 
-    def anchors(self, vertex: _Vertex, known: Mapping[_Vertex, _Anchors] | None = None) -> _Anchors:
+    def anchors(self, vertex: _Vertex, known: Mapping[Any, _Anchors]) -> _Anchors:
         """The nearest matched layers that feed it."""
-        found: set[Layer | None] = set()
-        waiting, seen = [vertex], {vertex}
-        while waiting:
-            for writer in waiting.pop().writers:
-                if writer is None or writer in self.matched:
-                    found.add(self.matched[writer] if writer else None)
-                elif known and writer in known:
-                    found |= known[writer]
-                elif writer not in seen:
-                    seen.add(writer)
-                    waiting.append(writer)
-        return frozenset(found)
+
+        def is_end(it: Any) -> bool:
+            return it is None or it in self.matched or it in known
+
+        above: set[Any] = reachable([vertex], lambda it: () if is_end(it) else it.writers)
+        ends = (known.get(it, [self.matched.get(it)]) for it in above if is_end(it))
+        return frozenset[Layer | None]().union(*ends)
 
     def anchored(self, anchors: _Anchors, start: _Vertex | None) -> list[_Vertex]:
         """The unmatched vertices with just these anchors, of which `start` stands for one."""
         known: dict[_Vertex, _Anchors] = {}
-        for vertex in sorted(self.free_below(start), key=self._positions.__getitem__):
-            known[vertex] = self.anchors(vertex, known)
-        return [vertex for vertex, own in known.items() if own == anchors]
 
-    def free_below(self, *vertices: _Vertex | None) -> list[_Vertex]:
-        """The unmatched vertices that they feed, with no matched one in between."""
-        found: dict[_Vertex, None] = {}
-        waiting = [reader for vertex in vertices if vertex for reader in vertex.readers]
-        if None in vertices:
-            waiting += (vertex for vertex in self._positions if None in vertex.writers)
-        while waiting:
-            reader = waiting.pop()
-            if reader not in found and reader not in self.matched:
-                found[reader] = None
-                waiting += reader.readers
-        return list(found)
+        def step(vertex: _Vertex | None) -> Iterator[_Vertex]:
+            for reader in self.free_readers(vertex):
+                known[reader] = known.get(reader) or self.anchors(reader, known)
+                if known[reader] <= anchors:  # any other anchor is passed on to all below
+                    yield reader
 
-    def earliest(self, vertices: list[_Vertex]) -> list[_Vertex]:
-        """Those that none of the others feeds."""
-        return list(set(vertices).difference(self.free_below(*vertices)))
+        found = (it for it in reachable([start], step) if it and known[it] == anchors)
+        return sorted(found, key=self._positions.__getitem__)
+
+    def free_readers(self, vertex: _Vertex | None) -> list[_Vertex]:
+        readers = vertex.readers if vertex else self._input_readers
+        return [reader for reader in readers if reader not in self.matched]
 
 
 class _Alignment:
@@ -131,21 +121,23 @@ class _Alignment:
         """Both graphs must have equally many such operations between the same matched layers."""
         if layer.kind is Kind.MOVE or not layer.is_whole:
             return
-        anchors = self._ours.anchors(layer)
+        anchors = self._ours.anchors(layer, {})
         if not anchors:
             return
         start, own = next(iter(anchors)), layer.family
         scope = layer.place and layer.place.path
+        our_region = self._ours.anchored(anchors, start)
+        their_region = self._theirs.anchored(anchors, self._calls[start][-1] if start else None)
         # Where the scope is known, only operations in it count.
         ours = [
             other
-            for other in self._ours.anchored(anchors, start)
+            for other in our_region
             if other.family == own and other.kind is not Kind.MOVE
             if scope is None or other.place is None or other.place.path == scope
         ]
         theirs = [
             call
-            for call in self._theirs.anchored(anchors, self._calls[start][-1] if start else None)
+            for call in their_region
             if family(call.member.type) == own or _is_same_module(layer, call)
             if scope in (None, call.scope)
         ]
@@ -155,21 +147,27 @@ class _Alignment:
             ours.sort(key=lambda other: other.place.position if other.place else ())
             theirs.sort(key=lambda call: call.order)
             self._match(layer, [theirs[ours.index(layer)]])
-        elif (
-            self._ours.earliest(ours) == [layer]
-            and len(first := self._theirs.earliest(theirs)) == 1
-        ):
-            self._match(layer, first)
+            return
+        our_levels, their_levels = _levels(ours, our_region), _levels(theirs, their_region)
+        if our_levels[0] == [layer] and len(their_levels[0]) == 1:
+            self._match(layer, their_levels[0])
+        # Convs and linears are never written in pieces, so where both graphs order them alike they
+        # all pair at once. That cuts a long nameless stretch into short ones.
+        if layer.kind in WEIGHTED and [*map(len, our_levels)] == [*map(len, their_levels)]:
+            for (other, *beside), (call, *_) in zip(our_levels, their_levels, strict=True):
+                if not (beside or other.place) and other.kind is call.member.kind is layer.kind:
+                    self._match(other, [call])
 
     def _match_attention(self, layer: Layer) -> None:
         """One call of `scaled_dot_product_attention` becomes two matmuls with a softmax between."""
         values = layer.writers[-1]
-        anchors = self._ours.anchors(values) if values and values not in self._calls else {values}
+        is_free = values and values not in self._calls
+        anchors = self._ours.anchors(values, {}) if values and is_free else {values}
         start = next(iter(anchors))
         if start is None or len(anchors) > 1:
             return
-        ours = [other for other in self._ours.free_below(start) if _ends_attention(other)]
-        below = self._theirs.free_below(self._calls[start][-1])
+        ours = list(filter(_ends_attention, reachable([start], self._ours.free_readers)))
+        below = reachable(self._calls[start][-1:], self._theirs.free_readers)
         theirs = [call for call in below if call.member.type == ATTENTION]
         if ours != [layer] or len(theirs) != 1:
             return
@@ -264,6 +262,15 @@ def joins_its_activation(layer: Layer) -> bool:
     return ops.rounded_result(layer.units[-1].main) is not None or any(
         node.op_type == ops.QUANTIZE for node in users
     )
+
+
+def _levels(chosen: Sequence[_Vertex], region: Sequence[_Vertex]) -> list[list[_Vertex]]:
+    """First those that none of the others feeds, then those that only these feed, and so on."""
+    depth = depths(region, set(chosen).__contains__)
+    levels: dict[int, list[_Vertex]] = defaultdict(list)
+    for vertex in chosen:
+        levels[depth[vertex]].append(vertex)
+    return [levels[number] for number in sorted(levels)]
 
 
 def _ends_attention(layer: Layer) -> bool:

@@ -93,10 +93,10 @@ def is_serial(name: str) -> bool:
     return re.fullmatch(r"[A-Za-z]*_*\d+", name) is not None
 
 
-def depths(vertices: Iterable[Any], is_weighted: Callable[[Any], bool]) -> dict[Any, int]:
-    """The most convs and linears on a way to each vertex, which quantizing does not change."""
+def depths(vertices: Iterable[Any], counts: Callable[[Any], bool]) -> dict[Any, int]:
+    """The most vertices that count on a way to each. They are given in running order."""
     found: dict[Any, int] = {}
     for vertex in vertices:
         before = (found.get(writer, 0) for writer in vertex.writers)
-        found[vertex] = max(before, default=0) + is_weighted(vertex)
+        found[vertex] = max(before, default=0) + counts(vertex)
     return found

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from pipeline.core.walks import reachable
 from pipeline.models import naming
 from pipeline.models.layer_graph import WEIGHTED, Kind, Member
 from pipeline.models.layer_ids import LayerId
@@ -150,23 +151,12 @@ class _Grouping:
         known = self._guide.call_counts[path]
         if known > 1 or not (known or family(self._type(path, group)) in _SPECIAL_ENDS):
             return group
-        below = self._lost_from(group, lambda unit: unit.readers)
-        inside = below & self._lost_from(group, lambda unit: unit.writers) if below else set()
+        below = reachable(group, lambda unit: self._lost(unit.readers))
+        inside = below and below & reachable(group, lambda unit: self._lost(unit.writers))
         for unit in inside:
             self._places[unit] = replace(self._places[group[0]], operation=unit.name, call=None)
             self._leaves[unit] = path
         return self._in_order({*group, *inside}) if inside else group
-
-    def _lost_from(
-        self, start: Iterable[Unit], neighbours: Callable[[Unit], Iterable[Unit | None]]
-    ) -> set[Unit]:
-        found: set[Unit] = set()
-        waiting = list(start)
-        while waiting:
-            lost = [u for u in neighbours(waiting.pop()) if u and self._is_lost(u)]
-            waiting += [unit for unit in lost if unit not in found]
-            found.update(lost)
-        return found
 
     def _calls(self, group: list[Unit]) -> list[list[Unit]]:
         """One module's operators, call by call."""
@@ -210,11 +200,11 @@ class _Grouping:
         is_recognised = own in (family(last.op), *_SPECIAL_ENDS) or ends_its_function
         if place.is_chosen or is_recognised or (own == "matmul" and member.kind is Kind.LINEAR):
             return True
-        lost = (u for unit in call for u in unit.readers if self._is_lost(u))
+        lost = self._lost(reader for unit in call for reader in unit.readers)
         return not place.by_weight and all(kind_of(u) in {*WEIGHTED, Kind.MOVE} for u in lost)
 
-    def _is_lost(self, unit: Unit) -> bool:
-        return unit not in self._places and unit not in self._layer_ids
+    def _lost(self, units: Iterable[Unit | None]) -> list[Unit]:
+        return [it for it in units if it and it not in self._places and it not in self._layer_ids]
 
     def _in_order(self, chosen: Iterable[Unit]) -> list[Unit]:
         return sorted(chosen, key=self._positions.__getitem__)
@@ -236,8 +226,8 @@ def _grouped(units: Iterable[Unit], key: Callable[[Unit], Hashable]) -> list[lis
 
 def _connected(units: Sequence[Unit]) -> list[list[Unit]]:
     """Groups in which the operators feed one another. The order is kept."""
-    labels = {unit: number for number, unit in enumerate(units)}
-    for unit in units:
-        joined = {labels[writer] for writer in unit.writers if writer in labels}
-        labels.update({u: labels[unit] for u, label in labels.items() if label in joined})
-    return _grouped(units, labels.get)
+    own, first = set(units), dict[Unit, Unit]()
+    for unit in (unit for unit in units if unit not in first):
+        joined = reachable([unit], lambda it: own.intersection([*it.writers, *it.readers]))
+        first |= dict.fromkeys([unit, *joined], unit)
+    return _grouped(units, first.get)
