@@ -120,7 +120,7 @@ def missed(
             "It met them on the samples of the search, and not on those held out. Give more "
             "samples, or ask for a little more than you need."
         )
-    elif chosen.timing.get("noise") and not any(gate.measured is not False for gate in failed):
+    elif chosen.timing.get("noise") and all(gate.measured is False for gate in failed):
         cause, advice = "noisy_timing", "Run it again on a quiet machine, or with fewer threads."
     elif is_late:
         cause, advice = "out_of_time", "The time ran out. Raise `max_seconds`."
