@@ -15,8 +15,7 @@ from pipeline.core.errors import InputError, describe
 from pipeline.dag.profiler_choice import ProfilerChoice
 from pipeline.profiling.actions.base import Profiler
 from pipeline.profiling.actions.cpu_memory import CpuMemoryProfiler
-from pipeline.profiling.memory.gauges import gauge_of
-from pipeline.profiling.memory.watch import resetting_peaks
+from pipeline.profiling.memory.gauges import gauge_of, resetting_peaks
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import ProfilerRecord, StageRecord
 from pipeline.stages.base import Context

@@ -13,7 +13,7 @@ from pipeline.models import devices
 from pipeline.models.name_map import NameMap
 from pipeline.profiling import time_call
 from pipeline.profiling.timing.timers import EventTimer
-from pipeline.runtimes.onnxruntime import providers
+from pipeline.runtimes.onnxruntime import sessions
 from tests import networks
 from tests.helpers import row
 
@@ -91,16 +91,16 @@ def test_auto_gives_each_runtime_the_best_device_that_it_has(
 
     for_torch, for_onnx = forms.float.resolve_device("auto"), forms.onnx.resolve_device("auto")
 
-    provider = providers.require_provider(for_onnx).removesuffix("ExecutionProvider")
+    provider = sessions.require_provider(for_onnx).removesuffix("ExecutionProvider")
     assert (for_torch, for_onnx, provider) == expected
 
 
 def test_a_gpu_provider_is_not_timed_under_the_label_cpu(forms, held_out, monkeypatch):
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [providers.CPU])
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [sessions.CPU])
     with pytest.raises(pipeline.DeviceAbsentError, match="has no CUDAExecutionProvider"):
         pipeline.latency(forms.onnx, held_out, provider="cuda")
 
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [providers.CUDA])
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [sessions.CUDA])
     with pytest.raises(pipeline.InputError, match="Set device=cuda"):
         pipeline.latency(forms.onnx, held_out, provider="cuda")
 
@@ -152,7 +152,7 @@ def test_a_provider_that_fails_to_load_is_not_timed_as_cuda(forms, held_out, mon
         return start(model, options, providers=["CPUExecutionProvider"])
 
     monkeypatch.setattr(
-        onnxruntime, "get_available_providers", lambda: list(providers.PROVIDERS.values())
+        onnxruntime, "get_available_providers", lambda: list(sessions.PROVIDERS.values())
     )
     monkeypatch.setattr(onnxruntime, "InferenceSession", falls_back)
 

@@ -5,8 +5,14 @@ import pytest
 import torch
 
 from pipeline.profiling.memory import gauges
-from pipeline.profiling.memory.gauges import Gauge, Mark, gauge_of
-from pipeline.profiling.memory.watch import Watch, method_of, resetting_peaks
+from pipeline.profiling.memory.gauges import (
+    Gauge,
+    Mark,
+    Watch,
+    gauge_of,
+    method_of,
+    resetting_peaks,
+)
 from pipeline.runtimes.torch.memory import FromGauge
 
 MB = 1_000_000

@@ -5,7 +5,7 @@ import pytest
 
 import pipeline
 from pipeline.models.onnx.files import OnnxFile
-from pipeline.runtimes.onnxruntime import providers
+from pipeline.runtimes.onnxruntime import sessions
 from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 from pipeline.runtimes.onnxruntime.sessions import start_session
 from tests.analysis.placement.graphs import graph
@@ -28,7 +28,7 @@ def every_provider(monkeypatch):
 def test_a_switch_is_spelt_as_the_provider_reads_it(provider, device, on, off):
     setup = SessionSetup(provider, {"on": True, "off": False, "count": 1})
 
-    sent = providers.provider_list(device, setup)[0][1]
+    sent = sessions.provider_list(device, setup)[0][1]
 
     assert (sent["on"], sent["off"], sent["count"]) == (on, off, "1")
 

@@ -173,7 +173,7 @@ def test_the_profile_follows_the_schedule_and_counts_each_layers_flops(forms):
 
 
 def test_a_layer_that_a_quantizer_has_partly_replaced_is_covered_once(tmp_path):
-    """quantize_dynamic drops the MatMul's stamp, and keeps that of the bias's Add."""
+    """quantize_dynamic drops the MatMul's layer id, and keeps that of the bias's Add."""
     x = torch.randn(2, 3, 8)
     module = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).eval()
     onnx.save(

@@ -72,11 +72,9 @@ def saturation_findings(rows: Sequence[SaturationRow]) -> Iterator[Finding]:
 
 
 def input_rounding_findings(rows: Sequence[SaturationRow]) -> Iterator[Finding]:
-    lossy = {
-        n: row.sqnr_db for n, row in enumerate(rows) if row.rounds_input and row.sqnr_db is not None
-    }
-    if order := sorted((n for n in lossy if lossy[n] < _HARMLESS_DB), key=lossy.__getitem__):
-        worst, names = rows[order[0]], listed(rows[n].covers[0] for n in order)
+    known = [(row.sqnr_db, row) for row in rows if row.rounds_input and row.sqnr_db is not None]
+    if order := [row for db, row in sorted(known, key=lambda it: it[0]) if db < _HARMLESS_DB]:
+        worst, names = order[0], listed(row.covers[0] for row in order)
         yield Finding(
             code="input_rounding",
             severity="warning",

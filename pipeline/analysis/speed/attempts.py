@@ -21,7 +21,7 @@ from pipeline.core.errors import DeviceAbsentError, InputError, describe
 from pipeline.core.processes import Child, ChildError, ChildTimeoutError
 from pipeline.core.results import Finding
 from pipeline.models.base import Model
-from pipeline.profiling.memory.watch import resetting_peaks
+from pipeline.profiling.memory.gauges import resetting_peaks
 from pipeline.runtimes.base import NotMeasuredError
 
 Value = TypeVar("Value")
@@ -51,6 +51,7 @@ class MeasuringProcess:
 
     def __init__(self, device: str, timeout_seconds: float | None) -> None:
         self._device, self._timeout = device, timeout_seconds
+        self.preload: tuple[str, ...] = _PRELOAD
         self._child: Child | None = None
         self._folder = scratch.folder()
 
@@ -72,18 +73,15 @@ class MeasuringProcess:
         if self._child is None:
             torch.cuda.empty_cache()  # of the models that were packaged there
             kept = CannotSendError, NotMeasuredError
-            self._child = Child(
-                "the measuring process", preload=_PRELOAD, fork=self._device == "cpu", reraise=kept
-            )
+            name, may_fork = "the measuring process", self._device == "cpu"
+            self._child = Child(name, preload=self.preload, fork=may_fork, reraise=kept)
         switches = {path: getattr(*_owner(path)) for path in _SWITCHES}
         try:
             yield from self._child.stream(_run, switches, task, arguments, timeout=self._timeout)
-        except ChildTimeoutError as error:
+        except Exception as error:
             self._end()
-            advice = "If the model is only slow, raise `timeout_seconds`"
-            raise ChildTimeoutError(f"{error}. {advice}", error.status) from None
-        except Exception:
-            self._end()
+            if isinstance(error, ChildTimeoutError):
+                error.args = (f"{error}. If the model is only slow, raise `timeout_seconds`",)
             raise
 
     def _end(self) -> None:
@@ -162,6 +160,8 @@ def attempt_apart(
         if process is None:
             return [attempt(lambda it: it(model.on(device)), it) for it in measures]
         path = process.save(functools.partial(model.backend.loader, model))
+        if model.runtime == "torch" and device == "cpu":  # its profiler takes a second to import it
+            process.preload += ("torch._inductor.config",)
         runs = (process.stream(_measure, path, device, it) for it in measures)
         return [attempt(lambda run: [*run][-1], run, isolated=True) for run in runs]
 

@@ -43,11 +43,10 @@ def profile_ops(models: Models, data: Any, options: ProfileOpsOptions) -> Result
     if size := options.batch_size or common_batch_size(named):
         batch = stream.with_batch_size(size).first().resized(size)
     switches = {field.name: getattr(options, field.name) for field in dataclasses.fields(Detail)}
-    detail, threads = Detail.of(options.preset, **switches), options.threads
+    detail = Detail.of(options.preset, **switches)
+    threads = options.threads or torch.get_num_threads()
     given = {key: count for key in _SCHEDULE if (count := getattr(options, key)) is not None}
-    plan = Plan(
-        **given, may_shorten=not given, threads=threads or torch.get_num_threads(), detail=detail
-    )
+    plan = Plan(**given, may_shorten=not given, threads=threads, detail=detail)
     folder = None if options.folder is None else made_folder(Path(options.folder))
     tables: dict[str, list[Row]] = {n: [] for n in ("totals", "layers", "operators", *_OFTEN_EMPTY)}
     findings, attempts, stems = [], [], set[str]()
@@ -78,18 +77,12 @@ def profile_ops(models: Models, data: Any, options: ProfileOpsOptions) -> Result
         for table, rows in own.items():
             tables[table] += [{"model": name, **row} for row in rows]
         if reason := gaps.get("layer"):
-            findings.append(
-                Finding(
-                    code="unnamed_time",
-                    severity="info",
-                    model=name,
-                    message=f"{totals['no_layer_share']:.0%} of the time has no layer: {reason}",
-                    advice="Profile the module from before `torch.compile`, or read `operators`.",
-                )
-            )
+            findings.append(_unnamed(name, totals["no_layer_share"], reason))
     require_any(attempts)
     summary = {"device": options.device or "cpu", "threads": plan.threads, "batch_size": len(batch)}
-    summary |= {key: getattr(plan, key) for key in _SCHEDULE}
+    # Where a slow model got fewer steps, no one schedule holds.
+    is_kept = all(row["steps"] == plan.active * plan.repeat for row in tables["totals"])
+    summary |= {key: getattr(plan, key) if is_kept else None for key in _SCHEDULE}
     summary["input_shapes"] = [list(tensor.shape) for tensor in batch.inputs]
     summary |= {"preset": options.preset, **dataclasses.asdict(detail)}
     return Result(
@@ -110,6 +103,12 @@ def _not_profiled(model: str, reason: str, status: str) -> Finding:
         return not_measured(model, "by a profiler", reason, status)
     message = f"not profiled: {reason}"
     return Finding(code="profile_failed", severity="error", model=model, message=message)
+
+
+def _unnamed(model: str, share: Any, reason: str) -> Finding:
+    said = f"{share:.0%} of the time has no layer: {reason}"
+    advice = "Profile the module from before `torch.compile`, or read `operators`."
+    return Finding(code="unnamed_time", severity="info", model=model, message=said, advice=advice)
 
 
 def _totals(merged: Merged, gaps: dict[str, str]) -> Row:

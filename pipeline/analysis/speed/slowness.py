@@ -6,7 +6,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pipeline.analysis.lineup import line_up
 from pipeline.core.results import NO_LAYER
@@ -48,8 +48,7 @@ _BURDENS = {
 }
 
 
-@dataclass(frozen=True)
-class Slowness:
+class Slowness(NamedTuple):
     """Shares of the time in kernels. What they leave is spent in moving data."""
 
     conversion_share: float
@@ -60,8 +59,7 @@ class Slowness:
     advice: str
 
 
-@dataclass(frozen=True)
-class Cost:
+class Cost(NamedTuple):
     """One kernel's time in one step."""
 
     layer: str
@@ -109,17 +107,11 @@ def explain_slowness(
 
 
 def explain(costs: Sequence[Cost], causes: Mapping[str, Cause]) -> Slowness | None:
-    total = _total(costs)
-    if not total:
+    if not (total := _total(costs)):
         return None
-    conversion, in_float, integer = (
-        _total(cost for cost in costs if cost.role == role) / total
-        for role in ("conversion", "float", "integer")
-    )
-    by_burden: dict[str, list[Cost]] = defaultdict(list)
-    for cost in costs:
-        by_burden[cost.burden].append(cost)
-    shares = {key: _total(own) / total for key, own in by_burden.items() if key != "other"}
+    roles, shares = (_shares(costs, field, total) for field in ("role", "burden"))
+    conversion, in_float, integer = (roles[role] for role in ("conversion", "float", "integer"))
+    shares.pop("other", None)
     avoidable = [key for key in shares if key != "integer" and shares[key] >= _WORTH_NAMING]
     cause = max(avoidable or shares, key=shares.__getitem__, default=None)
     if cause is None:
@@ -128,10 +120,13 @@ def explain(costs: Sequence[Cost], causes: Mapping[str, Cause]) -> Slowness | No
         f"quantized layers that run on float kernels, since {causes[cause].reason}",
         causes[cause].remedy,
     )
+    layers = _shares([it for it in costs if it.burden == cause], "layer", total)
+    layers.pop(NO_LAYER, None)
+    slowest = ", ".join(sorted(layers, key=lambda name: -layers[name])[:_LAYERS_NAMED])
     sentence = (
         f"{conversion:.0%} of its time is in conversions, {in_float:.0%} in layers left on float "
         f"kernels and {integer:.0%} in integer kernels. {shares[cause]:.0%} goes to {what}"
-        f"{_slowest(by_burden[cause])}."
+        + (f" (most in {slowest})." if slowest else ".")
     )
     return Slowness(conversion, in_float, integer, cause, sentence, advice)
 
@@ -140,9 +135,8 @@ def _total(costs: Iterable[Cost]) -> float:
     return sum(cost.time for cost in costs)
 
 
-def _slowest(costs: Sequence[Cost]) -> str:
+def _shares(costs: Iterable[Cost], field: str, total: float) -> dict[str, float]:
     times: dict[str, float] = defaultdict(float)
-    for cost in (cost for cost in costs if cost.layer != NO_LAYER):
-        times[cost.layer] += cost.time
-    names = sorted(times, key=lambda name: -times[name])[:_LAYERS_NAMED]
-    return f" (most in {', '.join(names)})" if names else ""
+    for cost in costs:
+        times[getattr(cost, field)] += cost.time
+    return defaultdict(float, {key: time / total for key, time in times.items()})

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from pipeline.core.results import Row
 from pipeline.profiling.actions.calls import TALLY_LOCK
 from pipeline.profiling.actions.tallying import Tally
-from pipeline.profiling.memory.gauges import Gauge
-from pipeline.profiling.memory.watch import Watch, method_of, resetting_peaks
+from pipeline.profiling.memory.gauges import Gauge, Watch, method_of, resetting_peaks
 
 
 @dataclass

@@ -1,12 +1,18 @@
-"""What each device tells of the memory in use, and of the most that was in use."""
+"""What each device tells of the memory in use, and the most of it over a stretch of code."""
 
 from __future__ import annotations
 
 import functools
+import os
 import re
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import psutil
 
@@ -14,6 +20,11 @@ from pipeline.models.device_names import device_index, device_type
 
 _STATUS, _CLEAR_REFS = Path("/proc/self/status"), Path("/proc/self/clear_refs")
 _RESET_HIGH_WATER_MARK = "5"  # see proc(5)
+_SAMPLE_SECONDS = 0.001
+_LOCK = threading.RLock()
+_OPEN: list[Watch] = []
+_MAY_RESET = ContextVar("may_reset", default=False)
+_sampler: threading.Thread | None = None
 
 
 @dataclass(frozen=True)
@@ -92,3 +103,110 @@ def _mps() -> Gauge:
     except RuntimeError:  # older versions of torch keep no statistics for it
         return Gauge("MPS allocator", mps.current_allocated_memory, None)
     return Gauge("MPS allocator", accelerator.memory_allocated, mark)
+
+
+@contextmanager
+def resetting_peaks(allowed: bool = True) -> Iterator[None]:
+    """Lets the watches that are made here reset the high-water marks.
+
+    A gauge has one mark, which the user's `max_memory_allocated()` or `ru_maxrss` reads too. So
+    this is for a process of our own, or for a user who asks for it.
+    """
+    token = _MAY_RESET.set(allowed)
+    try:
+        yield
+    finally:
+        _MAY_RESET.reset(token)
+
+
+def method_of(gauge: Gauge) -> str:
+    """How a watch that is made here finds the peak."""
+    return gauge.name if gauge.mark and _MAY_RESET.get() else f"{gauge.name}, sampled"
+
+
+class Watch:
+    """Watches may nest and overlap. All figures are levels of the gauge: on the CPU, a process's.
+
+    A mark that is not reset only shows a peak above the earlier ones. Lower peaks are sampled.
+    """
+
+    def __init__(self, gauge: Gauge) -> None:
+        self.gauge = gauge
+        self.start_bytes = self.end_bytes = self.peak_bytes = 0
+        self._resets = gauge.mark is not None and _MAY_RESET.get()
+        self._earlier_peak = 0
+
+    @property
+    def rise_bytes(self) -> int:
+        return self.peak_bytes - self.start_bytes
+
+    @property
+    def ceiling_bytes(self) -> float:
+        """The most that the true peak can be."""
+        if self.gauge.mark is None:
+            return float("inf")
+        return self.peak_bytes if self._resets else max(self.peak_bytes, self._earlier_peak)
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.peak_bytes < self.ceiling_bytes
+
+    def start(self) -> Self:
+        global _sampler
+        with _LOCK:
+            if mark := self.gauge.mark:
+                if self._resets:
+                    # Of every gauge, since one reset serves CUDA's allocated and reserved marks.
+                    for watch in _OPEN:
+                        watch._take_in_mark()
+                    mark.reset()
+                self._earlier_peak = mark.read()
+            self.start_bytes = self.peak_bytes = self.gauge.in_use()
+            _OPEN.append(self)
+            if not self._resets and not (_sampler and _sampler.is_alive()):
+                _sampler = threading.Thread(target=_keep_sampling, daemon=True)
+                _sampler.start()
+        return self
+
+    def stop(self) -> None:
+        with _LOCK:
+            self.end_bytes = self.gauge.in_use()
+            self._take_in_mark()
+            _share(self.gauge, self.end_bytes)
+            _OPEN.remove(self)
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+    def _take_in_mark(self) -> None:
+        """A mark that has moved, up or by a reset, stands for a level since this watch began."""
+        if self.gauge.mark and (high := self.gauge.mark.read()) != self._earlier_peak:
+            self.peak_bytes = max(self.peak_bytes, high)
+
+
+def _keep_sampling() -> None:
+    global _sampler
+    while True:
+        time.sleep(_SAMPLE_SECONDS)
+        with _LOCK:
+            gauges = {watch.gauge for watch in _OPEN if not watch._resets}
+            if not gauges:
+                _sampler = None
+                return
+            for gauge in gauges:
+                _share(gauge, gauge.in_use())
+
+
+def _share(gauge: Gauge, level: int) -> None:
+    for watch in _OPEN:
+        if watch.gauge is gauge:
+            watch.peak_bytes = max(watch.peak_bytes, level)
+
+
+if hasattr(os, "register_at_fork"):  # or a loader's worker could be born with the sampler's lock
+    os.register_at_fork(
+        before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+    )

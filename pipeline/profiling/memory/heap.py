@@ -10,7 +10,7 @@ import ctypes
 import mmap
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import psutil
 
@@ -21,46 +21,43 @@ _ADAPTED = 2**25
 
 
 @contextmanager
-def large_blocks_from_the_system() -> Iterator[None]:
-    """Every large block gets pages of its own, which go back as soon as it is freed."""
+def _thresholds(own_pages_from: int, trim_from: int) -> Iterator[ctypes.CDLL | None]:
+    """Gives glibc, where that is the C library."""
     if platform.libc_ver()[0] != "glibc":
-        yield
+        yield None
         return
     libc = ctypes.CDLL("libc.so.6")
-    libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
-    libc.malloc_usable_size.restype = ctypes.c_size_t
-    libc.free.argtypes = libc.malloc_usable_size.argtypes = [ctypes.c_void_p]
-    libc.mallopt(_M_MMAP_THRESHOLD, _LARGE)
-    libc.mallopt(_M_TRIM_THRESHOLD, _LARGE)
-    libc.malloc_trim(0)
-    plugs = list(_plug_holes(libc))
+    libc.mallopt(_M_MMAP_THRESHOLD, own_pages_from)
+    libc.mallopt(_M_TRIM_THRESHOLD, trim_from)
     try:
-        yield
+        yield libc
     finally:
-        for plug in plugs:
-            libc.free(plug)
         libc.mallopt(_M_MMAP_THRESHOLD, _ADAPTED)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _ADAPTED)
-
-
-@contextmanager
-def keeping_freed_blocks() -> Iterator[None]:
-    """For a loop that frees and takes the same tensors again, where fresh pages cost a fifth."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL("libc.so.6")
-    libc.mallopt(_M_MMAP_THRESHOLD, _ADAPTED)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
-    try:
-        yield
-    finally:
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * _ADAPTED)
         libc.malloc_trim(0)
 
 
+def keeping_freed_blocks() -> AbstractContextManager[object]:
+    """For a loop that frees and takes the same tensors again, where fresh pages cost a fifth."""
+    return _thresholds(_ADAPTED, 2**30)
+
+
+@contextmanager
+def large_blocks_from_the_system() -> Iterator[None]:
+    """Every large block gets pages of its own, which go back as soon as it is freed."""
+    with _thresholds(_LARGE, _LARGE) as libc, ExitStack() as plugs:
+        if libc is not None:
+            for plug in _plug_holes(libc):
+                plugs.callback(libc.free, plug)
+        yield
+
+
 def _plug_holes(libc: ctypes.CDLL) -> Iterator[int]:
     """malloc fills a hole in the heap before it asks the system. The plugs are never written to."""
+    libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    libc.malloc_usable_size.restype = ctypes.c_size_t
+    libc.free.argtypes = libc.malloc_usable_size.argtypes = [ctypes.c_void_p]
+    libc.malloc_trim(0)
     size, room = _ADAPTED, psutil.Process().memory_info().vms
     while size >= _LARGE and room > 0 and (block := libc.malloc(size)):
         # Only a block with pages of its own is rounded up to a whole page.

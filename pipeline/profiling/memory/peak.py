@@ -14,9 +14,8 @@ from pipeline.core.configs.keywords import checks_keywords
 from pipeline.core.errors import InputError
 from pipeline.models import devices
 from pipeline.models.device_names import device_type
-from pipeline.profiling.memory.gauges import gauge_of
+from pipeline.profiling.memory.gauges import Watch, gauge_of, method_of, resetting_peaks
 from pipeline.profiling.memory.heap import large_blocks_from_the_system
-from pipeline.profiling.memory.watch import Watch, method_of, resetting_peaks
 from pipeline.profiling.ops.events import Detail
 from pipeline.profiling.ops.torch_trace import Recording, live_bytes
 

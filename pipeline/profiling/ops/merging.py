@@ -96,8 +96,7 @@ class Merged:
         return milliseconds / self.whole.total_ms if self.whole.total_ms else None
 
     def figures(self, tally: Tally) -> Row:
-        own = {"self_ms": None, "share": self.share(tally.total_ms)} | tally.figures(self.steps)
-        return own | {"reason": tally.uncounted}
+        return {"self_ms": None, "share": self.share(tally.total_ms)} | tally.figures(self.steps)
 
     def role_shares(self) -> dict[Role, float | None]:
         return {it: self._if_known(self.share(self.whole.role_ms(it))) for it in get_args(Role)}
@@ -112,7 +111,8 @@ class Merged:
             converting = self._if_known(tally.role_ms("conversion") / self.steps)
             row = {"layer": layer, "call": call, "op": first.op if first.covers else ""}
             row |= {"kernel": kernel, "role": self._if_known(role), **self.figures(tally)}
-            rows.append(row | {"conversion_ms": converting, "covers": list(first.covers)})
+            row |= {"conversion_ms": converting, "covers": list(first.covers)}
+            rows.append(row | {"reason": tally.uncounted})
         return rows
 
     def operator_rows(self) -> list[Row]:
@@ -140,7 +140,8 @@ class Merged:
         for key, tally in costliest_first(tallies):
             count, rest = divmod(tally.count, self.steps)
             calls = {"calls": tally.count / self.steps if rest else count}
-            rows.append(dict(zip(columns, key, strict=True)) | calls | self.figures(tally))
+            row = dict(zip(columns, key, strict=True)) | calls | self.figures(tally)
+            rows.append(row | {"reason": tally.uncounted})
         return rows
 
 

@@ -108,6 +108,7 @@ class TorchProfiler(Profiler):
         }
         actions = [
             {"action": action, "count": self._calls.get(action), **merged.figures(tally)}
+            | {"reason": tally.uncounted}
             for (action, _), tally in costliest_first(merged.layers)
         ]
         reason = "its calls in other threads are left out: torch's profiler follows one"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -115,7 +116,7 @@ def is_settled(subjects: Sequence[Rounds]) -> bool:
 
 
 def _medians(subjects: Sequence[Rounds]) -> np.ndarray:
-    return np.array([[np.median(each) for each in own] for own in subjects])
+    return np.array([list(map(statistics.median, own)) for own in subjects])
 
 
 def _trimmed_mean(values: np.ndarray) -> tuple[float, float]:

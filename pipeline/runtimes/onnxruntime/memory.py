@@ -20,9 +20,9 @@ from pipeline.models.layer_graph import Key
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.profiling.memory.peak import Peak, gauge_rise, with_resident
 from pipeline.runtimes.onnxruntime.profile import NodeEvent, read_profile
-from pipeline.runtimes.onnxruntime.providers import CPU
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
 from pipeline.runtimes.onnxruntime.sessions import (
+    CPU,
     end_profile,
     profile_into,
     setup_of,
@@ -53,14 +53,11 @@ def memory(model: OnnxModel, batch: Batch, threads: int) -> Usage:
     made = max((int(event.args[MARK]) - start for event in counted), default=None)
     if is_cpu:
         activations = with_resident(made, _ARENA, _resident_rise(model, feed, threads))
-    elif made and not run_set_the_mark([event.args for event in counted]):
-        reason = f"{provider}'s high-water mark may be that of loading the model"
-        activations = Peak(model.device, None, None, reason=reason)
-    elif made:
+    elif made and run_set_the_mark([event.args for event in counted]):
         activations = Peak(model.device, made, _ARENA)
     else:
-        reason = f"{provider} reports no memory statistics"
-        activations = Peak(model.device, None, None, reason=reason)
+        why = "gives a mark that may be that of loading" if made else "reports no memory statistics"
+        activations = Peak(model.device, None, None, reason=f"{provider} {why}")
     usage = Usage(weights, sum(array.nbytes for array in feed.values()), activations, layers)
     if usage.peak_bytes is not None:
         held, rise = _default_session(model, feed, threads)

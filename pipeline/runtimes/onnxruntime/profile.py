@@ -20,9 +20,8 @@ from pipeline.models.onnx.quant_params import stored_tensor
 from pipeline.models.onnx.units import stored_source
 from pipeline.models.scopes import Scope
 from pipeline.profiling.ops.events import RUNTIME, Detail, Event, Plan, Window
-from pipeline.runtimes.onnxruntime.providers import CPU
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
-from pipeline.runtimes.onnxruntime.sessions import end_profile
+from pipeline.runtimes.onnxruntime.sessions import CPU, end_profile
 
 _NODE_SUFFIX = "_kernel_time"
 

@@ -18,7 +18,7 @@ from pipeline.models.onnx.files import OnnxFile
 from pipeline.profiling.timing.settings import Launch
 from pipeline.profiling.timing.timers import Call, EventTimer, Subject, Timer, stream_for
 from pipeline.runtimes.base import FileRuntime
-from pipeline.runtimes.onnxruntime import memory, profile, providers, sessions
+from pipeline.runtimes.onnxruntime import memory, profile, sessions
 from pipeline.runtimes.onnxruntime.kernels import inexact, layers
 from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 from pipeline.runtimes.onnxruntime.taps import OrtTapper
@@ -40,7 +40,7 @@ class OnnxRuntime(SessionSetup, FileRuntime):
         return replace(self, **{key: value for key, value in options.items() if value})
 
     def require_device(self, device: str) -> None:
-        providers.require_provider(device, self.provider)
+        sessions.require_provider(device, self.provider)
 
     def load(self, file: OnnxFile, device: str = "cpu", threads: int | None = None) -> Session:
         session = sessions.start_session(file, device, threads, self, sessions.without_pools)
@@ -61,7 +61,7 @@ class OnnxRuntime(SessionSetup, FileRuntime):
     ) -> Iterator[Subject]:
         """A run returns when its device is done, unless the session is lent a stream of ours."""
         device, timer = launch.device, Timer()
-        provider = providers.require_provider(device, self.provider)
+        provider = sessions.require_provider(device, self.provider)
         own: dict[str, Any] = {"enable_cuda_graph": True} if launch.replays else {}
         entries = {}
         if launch.on_cuda and (launch.stream, launch.sync) != ("default", "each"):
@@ -69,17 +69,17 @@ class OnnxRuntime(SessionSetup, FileRuntime):
             stream = stream_for("new" if launch.stream == "default" else launch.stream, device)
             timer, own["user_compute_stream"] = EventTimer(stream, launch.sync), stream.cuda_stream
             entries["disable_synchronize_execution_providers"] = "1"
-        if own and provider != providers.CUDA:
+        if own and provider != sessions.CUDA:
             raise InputError(
-                f"`stream`, `sync` and `cuda_graph` need {providers.CUDA}. Give {provider} its own "
+                f"`stream`, `sync` and `cuda_graph` need {sessions.CUDA}. Give {provider} its own "
                 "switches in `provider_options`."
             )
         setup = replace(self, provider_options={**own, **self.provider_options})
         start = time.perf_counter()
         session = sessions.start_session(package, device, launch.threads, setup)
         facts = {"load_ms": 1000 * (time.perf_counter() - start), "provider": provider}
-        facts["provider_share"] = 1.0 if provider == providers.CPU else _share_of(provider, session)
-        place = ("cuda", device_index(device)) if provider in providers.ON_NVIDIA else ("cpu", 0)
+        facts["provider_share"] = 1.0 if provider == sessions.CPU else _share_of(provider, session)
+        place = ("cuda", device_index(device)) if provider in sessions.ON_NVIDIA else ("cpu", 0)
         calls = []
         for number, feed in enumerate(inputs, 1):  # a graph holds addresses, so each has its own
             graph = {"gpu_graph_id": str(number)} if launch.replays else {}
@@ -97,7 +97,7 @@ def _recorded(calls: Sequence[Call]) -> Sequence[Call]:
 
 
 def _share_of(provider: str, session: Any) -> float | None:
-    counts = Counter(own for _, own in providers.assigned_nodes(session))
+    counts = Counter(own for _, own in sessions.assigned_nodes(session))
     if counts and not counts[provider]:
         raise DeviceAbsentError(
             f"{provider} took none of the model's nodes, so the time would be that of "

@@ -1,8 +1,9 @@
-"""Starts onnxruntime sessions, on the plain graph or on a copy with taps."""
+"""Starts onnxruntime sessions, on the execution provider that serves a device."""
 
 from __future__ import annotations
 
 import json
+import platform
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,10 +14,10 @@ import onnxruntime
 import torch
 
 from pipeline.core import telemetry
-from pipeline.core.errors import DeviceAbsentError, InputError, describe
+from pipeline.core.errors import DeviceAbsentError, InputError, describe, did_you_mean
 from pipeline.models.base import Model
+from pipeline.models.device_names import device_index, device_type
 from pipeline.models.onnx.files import OnnxFile
-from pipeline.runtimes.onnxruntime import providers
 from pipeline.runtimes.onnxruntime.session_setup import (
     ATTRIBUTES,
     CHOICES,
@@ -26,8 +27,70 @@ from pipeline.runtimes.onnxruntime.session_setup import (
 
 telemetry.switch_off()  # again, since builds that trace through Windows ignore the variable
 
+_SUFFIX = "ExecutionProvider"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+PROVIDERS = {"cpu": CPU, "cuda": CUDA, "mps": "CoreMLExecutionProvider"}
+RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
+
+_ON_ROCM = ("MIGraphXExecutionProvider", "ROCMExecutionProvider")
+_TENSORRT = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
+ON_NVIDIA = (CUDA, *_TENSORRT)
+# Any other provider is fed from the host's memory, and so goes with `cpu`.
+_DEVICE_OF = {name: device for device, name in PROVIDERS.items()} | dict.fromkeys(
+    _ON_ROCM + _TENSORRT, "cuda"
+)
+# These take "True" and may refuse "1". CoreML takes all but "1" for false, and CUDA takes both.
+# Read in onnxruntime_pybind_state.cc, parse_string.h and the providers' own factories.
+_READ_TRUE_AS_A_WORD = ("Tensorrt", "NvTensorRTRTX", "OpenVINO", "Dml", "ACL", "MIGraphX")
 _ERRORS_ONLY = 3
 _SIDE_FILE_FOLDER = "session.model_external_initializers_file_folder_path"
+
+
+def require_provider(device: str, chosen: str | None = None) -> str:
+    """The provider's full name. Raises DeviceAbsentError when this onnxruntime lacks it."""
+    available = onnxruntime.get_available_providers()
+    provider = _full_name(chosen) if chosen else _default_for(device, available)
+    if provider not in available:
+        missing = chosen or device
+        raise DeviceAbsentError(f"{missing} is not available: this onnxruntime has no {provider}")
+    if (own := _DEVICE_OF.get(provider, "cpu")) != device_type(device):
+        raise InputError(f"{provider} goes with the device {own}, not {device}. Set device={own}.")
+    return provider
+
+
+def runtime_prefers_uint8(device: str) -> bool:
+    return device == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
+
+
+def provider_list(device: str, setup: SessionSetup) -> list[tuple[str, dict[str, Any]]]:
+    """What a session is started with, the wanted provider first."""
+    provider = require_provider(device, setup.provider)
+    on_gpu = {"device_id": device_index(device)} if device_type(device) == "cuda" else {}
+    as_text = str if provider.removesuffix(_SUFFIX) in _READ_TRUE_AS_A_WORD else as_entry
+    own = on_gpu | {key: as_text(value) for key, value in setup.provider_options.items()}
+    # What TensorRT cannot take should stay on the GPU.
+    return [(provider, own), *([(CUDA, on_gpu)] if provider in _TENSORRT else [])]
+
+
+def assigned_nodes(session: Any) -> list[tuple[str, str]]:
+    """Each node's name and provider. Empty before onnxruntime 1.24, which keeps no record."""
+    parts: list[Any] = getattr(session, "get_provider_graph_assignment_info", list)()
+    return [(node.name, part.ep_name) for part in parts for node in part.get_nodes()]
+
+
+def _default_for(device: str, available: list[str]) -> str:
+    if device_type(device) == "cuda" and torch.version.hip:
+        return next((name for name in _ON_ROCM if name in available), _ON_ROCM[0])
+    return PROVIDERS[device_type(device)]
+
+
+def _full_name(chosen: str) -> str:
+    known = {*onnxruntime.get_all_providers(), *onnxruntime.get_available_providers(), *_DEVICE_OF}
+    for name in known:
+        if chosen.lower() in (name.lower(), name.removesuffix(_SUFFIX).lower()):
+            return name
+    hint = did_you_mean(chosen.removesuffix(_SUFFIX), (n.removesuffix(_SUFFIX) for n in known))
+    raise InputError(f"onnxruntime has no provider '{chosen}'. {hint}")
 
 
 def start_session(
@@ -42,7 +105,7 @@ def start_session(
 
     `threads` is given for one that is to be timed. `adjust` has the last word on its options.
     """
-    chosen = providers.provider_list(device, setup)
+    chosen = provider_list(device, setup)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or torch.get_num_threads()
     # Idle threads would spin on after each run and slow whatever runs next.
@@ -53,7 +116,7 @@ def start_session(
     if file.path is not None and threads is None:  # not timed: spare each session its own copy
         options.add_session_config_entry("session.disable_prepacking", "1")
     provider = chosen[0][0]
-    options.add_session_config_entry(providers.RECORD_ASSIGNMENT, "1")
+    options.add_session_config_entry(RECORD_ASSIGNMENT, "1")
     _apply(setup.session_options, options)
     if adjust is not None:
         adjust(options)
@@ -61,7 +124,7 @@ def start_session(
     try:
         return _session_on(chosen, content, options)
     except Exception as error:  # its errors share no base class
-        if provider != providers.CPU:
+        if provider != CPU:
             _require_loadable(device, setup)
         given = ", ".join(f"{key}={chosen[0][1][key]}" for key in setup.provider_options)
         under = f" on {provider} with the options {given}" if given else ""
@@ -79,7 +142,7 @@ def _session_on(chosen: list[tuple[str, dict[str, Any]]], content: bytes, option
 
 def _require_loadable(device: str, setup: SessionSetup) -> None:
     """A provider is absent only if it also fails on the simplest model, with no options."""
-    bare = providers.provider_list(device, SessionSetup(setup.provider))
+    bare = provider_list(device, SessionSetup(setup.provider))
     simplest = onnx.parser.parse_model(
         '<ir_version: 7, opset_import: ["": 13]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
     )

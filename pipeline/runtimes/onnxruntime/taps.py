@@ -18,7 +18,7 @@ from torch import Tensor
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.layer_graph import TapPoint
 from pipeline.models.onnx.ops import DEQUANTIZE, QUANTIZE
-from pipeline.runtimes.onnxruntime.providers import runtime_prefers_uint8
+from pipeline.runtimes.onnxruntime.sessions import runtime_prefers_uint8
 from pipeline.runtimes.taps import Load, Tapper
 
 _OFFSET = 128

@@ -21,8 +21,7 @@ from pipeline.models.graph.model import GraphModel
 from pipeline.models.layer_graph import Key
 from pipeline.models.scopes import Scope
 from pipeline.models.state import torch_threads
-from pipeline.profiling.memory.gauges import Gauge, gauge_of
-from pipeline.profiling.memory.watch import Watch
+from pipeline.profiling.memory.gauges import Gauge, Watch, gauge_of
 from pipeline.profiling.ops.events import Detail
 from pipeline.profiling.ops.torch_trace import Recording, live_bytes
 from pipeline.runtimes.readings import LayerUsage

@@ -24,8 +24,7 @@ from pipeline.models.devices import synchronizer
 from pipeline.models.scopes import Scope
 from pipeline.models.state import torch_threads
 from pipeline.profiling.ops.events import Detail, Event, Plan, Window
-from pipeline.profiling.ops.torch_events import EventMaker
-from pipeline.profiling.ops.torch_flops import packed_macs
+from pipeline.profiling.ops.torch_events import EventMaker, packed_macs
 from pipeline.profiling.ops.torch_trace import (
     DEVICE_WORK,
     Call,

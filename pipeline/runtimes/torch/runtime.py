@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
+from types import MethodType, SimpleNamespace
 from typing import Any
 
+import cloudpickle
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 from torch.utils._pytree import tree_map_only
 
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
 from pipeline.models import devices
 from pipeline.models.base import Model
+from pipeline.models.eager import forms
 from pipeline.models.graph.model import GraphModel
+from pipeline.models.graph.program import is_exported_graph
 from pipeline.models.loading import load_model
 from pipeline.models.state import frozen, torch_threads
 from pipeline.profiling.memory.peak import measure_peak
@@ -25,7 +32,7 @@ from pipeline.profiling.timing.settings import Launch
 from pipeline.profiling.timing.timers import Call, Subject, torch_subject
 from pipeline.runtimes.base import NotMeasuredError, Runtime
 from pipeline.runtimes.readings import Kernels, Usage
-from pipeline.runtimes.torch import memory, parts, pickling, profile
+from pipeline.runtimes.torch import memory, parts, profile
 from pipeline.runtimes.torch.memory import TorchModel, bytes_of
 
 _RECOMPILES = 256
@@ -36,7 +43,6 @@ class TorchRuntime(Runtime):
     name = "torch"
     forms = ("eager", "graph")
 
-    package_loader = staticmethod(pickling.module_loader)
     find_part = staticmethod(parts.find_part)
     measure_part = staticmethod(parts.measure_part)
     profile = staticmethod(profile.profile)
@@ -60,7 +66,7 @@ class TorchRuntime(Runtime):
     ) -> Iterator[Subject]:
         inputs = tree_map_only(Tensor, lambda tensor: tensor.to(launch.device), list(inputs))
         # A graph's own `__call__` would check every input's shape again.
-        forward = package.forward if isinstance(package, torch.fx.GraphModule) else package
+        forward = package.forward if isinstance(package, GraphModule) else package
         with frozen(package, fast_attention=True), torch_threads(launch.threads), ExitStack() as es:
             if launch.compile_options is not None:
                 forward = es.enter_context(_compiled(forward, launch.compile_options))
@@ -79,10 +85,20 @@ class TorchRuntime(Runtime):
                 model.run(batch)  # it fails again, and says where
             raise
 
+    def package_loader(self, package: nn.Module, folder: Path) -> Callable[[], nn.Module]:
+        """By `torch.save`, since a plain pickle gives each view a storage of its own: tied weights
+        would count twice, and cuDNN would pack an LSTM's weights again at every call."""
+        if forms.is_lost_in_pickling(package):
+            raise InputError("a model that torch.ao has converted does not survive pickling")
+        is_exported = isinstance(package, GraphModule) and is_exported_graph(package)
+        how = SimpleNamespace(__name__="", Pickler=_Pickler if is_exported else cloudpickle.Pickler)
+        torch.save(package, path := folder / "module.pt", how, cloudpickle.DEFAULT_PROTOCOL)
+        return partial(torch.load, path, weights_only=False)  # a file that we have just written
+
     def loader(self, model: TorchModel, folder: Path) -> Callable[[], Model]:
         if isinstance(model, GraphModel):
             return partial(load_model, model.write(folder / "model.pt2"), trust_pickle=True)
-        module = pickling.module_loader(model.module, folder)
+        module = self.package_loader(model.module, folder)
         return lambda: load_model(module())
 
     def kernels(self, model: TorchModel) -> Kernels:
@@ -99,6 +115,9 @@ class TorchRuntime(Runtime):
             weights = memory.weight_bytes(model.module, model.device)  # with what it has cached
         usage = Usage(weights, bytes_of(model.bind(batch)), activations)
         return replace(usage, default_peak_bytes=usage.peak_bytes)
+
+
+RUNTIME = TorchRuntime
 
 
 @contextmanager
@@ -119,4 +138,25 @@ def _if_compiled(prepare: Callable[..., Sequence[Call]], calls: Sequence[Call]) 
     return prepare(calls)
 
 
-RUNTIME = TorchRuntime
+class _Pickler(cloudpickle.Pickler):
+    """An exported graph goes as its code, since torch would trace it anew on loading, and fail."""
+
+    def reducer_override(self, item: Any) -> Any:
+        if not isinstance(item, GraphModule):
+            return super().reducer_override(item)
+        code = item.graph.python_code("self")
+        names = {*type(item).forward.__code__.co_names, "_parameters", "_buffers", "_modules"}
+        state = {name: value for name, value in vars(item).items() if name in names}
+        targets = (node.target for node in item.graph.nodes)
+        ops = {str(target) for target in targets if isinstance(target, torch._ops.OpOverload)}
+        return _module, (code.src, code.globals, state, ops)
+
+
+def _module(source: str, scope: dict[str, Any], state: dict[str, Any], ops: set[str]) -> nn.Module:
+    importlib.import_module("torch.ao.quantization.fx._decomposed")  # it registers PT2E's operators
+    for name in ops:  # one that only the parent has registered must fail the load, not the timing
+        attrgetter(name)(torch.ops)
+    exec(source, scope)
+    module = nn.Module()
+    vars(module).update(state, forward=MethodType(scope["forward"], module))
+    return module

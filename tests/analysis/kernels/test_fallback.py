@@ -15,7 +15,7 @@ from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.recipe import Recipe
 from pipeline.runtimes.onnxruntime import sessions
 from pipeline.runtimes.onnxruntime.kernels.causes import CAUSES
-from pipeline.runtimes.onnxruntime.providers import runtime_prefers_uint8
+from pipeline.runtimes.onnxruntime.sessions import runtime_prefers_uint8
 from tests import networks, onnx_tools
 from tests.helpers import alarms, findings, row, rows, run_onnx
 from tests.qdq_graphs import layer

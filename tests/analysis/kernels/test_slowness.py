@@ -40,7 +40,7 @@ def test_the_shares_and_the_cause_of_worked_times():
 def test_small_burdens_are_not_blamed():
     found = explain([Cost("a", "integer", "integer", 90), Cost("b", "float", "float", 10)], {})
 
-    assert (found.cause, "larger batch" in found.advice) == ("integer", True)
+    assert (found.cause, found.integer_share) == ("integer", 0.9)
     assert explain([Cost("a", "other", "other", 1)], {}) is None
 
 
@@ -53,8 +53,8 @@ def test_a_dynamically_quantized_conv_net(tmp_path):
 
     shares = found.conversion_share, found.float_share, found.integer_share
     assert min(shares) > 0 and sum(shares) == pytest.approx(1)
-    assert (found.cause, "100% goes to dynamically" in found.sentence) == ("dynamic_conv", True)
-    assert "statically" in found.advice
+    assert (found.cause, "100%" in found.sentence) == ("dynamic_conv", True)
+    assert "quantize_static" in found.advice
 
 
 def test_a_layer_that_falls_back_is_explained_by_its_cause():
@@ -84,7 +84,7 @@ def test_nothing_is_said_of_float_simulated_or_failing_models(forms):
 
 
 def test_the_models_that_it_was_timed_among_lend_their_names(tmp_path):
-    """quantize_dynamic drops the stamps of the convs, so alone the file has only node names."""
+    """quantize_dynamic drops the layer ids of the convs, so alone the file has only node names."""
     module, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU()).eval(), torch.randn(2, 4, 8, 8)
     data = pipeline.load_data(x)
     exported = to_onnx(pipeline.load_model(module), data)

@@ -140,6 +140,7 @@ def test_a_crash_of_the_only_model_is_an_error():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.slow
 def test_a_crash_a_hang_or_want_of_memory_fails_that_row_only(tmp_path):
     def at_batch(size, fault):
         return Apply(lambda x: fault() if len(x) == size else x)

@@ -139,6 +139,7 @@ class TestInProcess:
         assert found["activation_bytes"] == pytest.approx(8 * 256_000 * 4, abs=512)
 
     @pytest.mark.parametrize("has_arena", [True, False])
+    @pytest.mark.slow
     def test_the_default_peak_is_what_malloc_gives_a_plain_session(self, has_arena, tmp_path):
         memray = pytest.importorskip("memray")
         steps = [("MatMul", "xw", "a"), ("Tanh", "a", "b"), ("Add", "ab", "c"), ("Mul", "ct", "y")]

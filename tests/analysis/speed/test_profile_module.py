@@ -73,6 +73,7 @@ def attention_forms(tmp_path_factory):
     return {"float": module, "graph": graph, "onnx": to_onnx(graph, data), "foreign": path}
 
 
+@pytest.mark.slow
 def test_plain_attention_is_quadratic_in_a_fresh_process(attention_forms):
     models = {"limited": Limited().eval(), "foreign": attention_forms["foreign"]}
     result = profile(models, sequence_lengths=[1024, 128, 256, 512])

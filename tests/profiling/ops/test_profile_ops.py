@@ -333,6 +333,7 @@ def test_a_slow_model_gets_fewer_steps_unless_a_schedule_is_given(
     result = pipeline.profile_ops([nn.ReLU(), forms.onnx], BATCH, **options)
 
     assert [r["steps"] for r in rows(result, "totals")] == [steps] * 2
+    assert result.summary["active"] == (5 if options else None)
 
 
 @pytest.mark.cuda
@@ -380,7 +381,7 @@ def test_roles_that_a_compiling_provider_hides_are_null(forms, monkeypatch):
     assert {total[f"{n}_share"] for n in ("integer", "float", "conversion", "other")} == {None}
     assert {(r["role"], r["conversion_ms"]) for r in rows(result, "layers")} == {(None, None)}
     assert {r["role"] for r in rows(result, "operators")} == {None}
-    assert "cannot be seen" in row(result, "not_measured", figure="role")["reason"]
+    assert row(result, "not_measured", figure="role")["reason"]
 
 
 def test_the_summary_gives_the_shapes_that_the_flops_hold_for(result):

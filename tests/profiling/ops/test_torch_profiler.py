@@ -121,7 +121,8 @@ def test_a_loop_that_ends_while_warming_up_says_so_and_frees_the_profiler():
         profiler.step()
         raise KeyError
 
-    assert "no step has been recorded" in profiler.summary()
+    summary = profiler.result().summary
+    assert (summary["steps"], summary["reason"] in profiler.summary()) == (0, True)
     with TorchProfiler() as second:
         X.sin()
     assert kernels(second.result()) == {"aten::sin": 1}

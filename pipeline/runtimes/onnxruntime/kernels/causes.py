@@ -14,11 +14,10 @@ import onnx_ir as ir
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import constant, stored_tensor
-from pipeline.runtimes.onnxruntime.providers import CUDA, runtime_prefers_uint8
 from pipeline.runtimes.onnxruntime.running.graph import RunNode
 from pipeline.runtimes.onnxruntime.running.roles import writer_of
 from pipeline.runtimes.onnxruntime.session_setup import as_entry
-from pipeline.runtimes.onnxruntime.sessions import setup_of
+from pipeline.runtimes.onnxruntime.sessions import CUDA, runtime_prefers_uint8, setup_of
 from pipeline.runtimes.readings import Cause
 
 CAUSES = {

@@ -27,9 +27,9 @@ from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import constant, operand_qparams
 from pipeline.runtimes.onnxruntime import sessions
-from pipeline.runtimes.onnxruntime.providers import CPU, runtime_prefers_uint8
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
 from pipeline.runtimes.onnxruntime.running.roles import is_integer_kernel, writer_of
+from pipeline.runtimes.onnxruntime.sessions import CPU, runtime_prefers_uint8
 from pipeline.runtimes.onnxruntime.taps import to_unsigned
 from pipeline.runtimes.readings import SAFE_WEIGHT, InexactKernel
 

@@ -19,7 +19,6 @@ from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.scopes import Scope
 from pipeline.profiling.ops.events import Role
-from pipeline.runtimes.onnxruntime.providers import CPU, assigned_nodes
 from pipeline.runtimes.onnxruntime.running.origins import (
     Tags,
     find_origins,
@@ -28,6 +27,8 @@ from pipeline.runtimes.onnxruntime.running.origins import (
 )
 from pipeline.runtimes.onnxruntime.running.roles import read_roles
 from pipeline.runtimes.onnxruntime.sessions import (
+    CPU,
+    assigned_nodes,
     profile_into,
     run_session,
     setup_of,
