@@ -47,7 +47,7 @@ def kernels(models: Models, data: Any, options: KernelsOptions) -> Result:
             else:
                 silent.append(_not_read(name, error, "info"))
             continue
-        own = {
+        own: dict[str, list[Any]] = {
             "kernels": found.layers,
             "saturation": [it for it in at_risk if not it.rounds_input],
             "input_rounding": [it for it in at_risk if it.rounds_input],

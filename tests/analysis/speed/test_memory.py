@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from torch import nn
 
 import pipeline
+from pipeline.profiling.memory.gauges import resetting_peaks
 from pipeline.runtimes.onnxruntime import memory as onnx_usage
 from pipeline.runtimes.onnxruntime.memory import IN_USE, MARK, run_set_the_mark
 from tests import networks, onnx_tools, torch_forms
@@ -156,7 +157,8 @@ class TestInProcess:
         seen = memray.FileReader(tmp_path / "capture").metadata.peak_memory + x.nbytes
 
         chosen = {} if has_arena else {"enable_cpu_mem_arena": False}
-        result = pipeline.memory(model, x, batch_size=500, threads=1, session_options=chosen)
+        with resetting_peaks():  # as in the measuring process: samples would miss the top
+            result = pipeline.memory(model, x, batch_size=500, threads=1, session_options=chosen)
         found = row(result, "memory")
 
         assert found["default_peak_bytes"] == pytest.approx(seen, rel=0.05)
