@@ -101,7 +101,6 @@ class GrowingHistogram:
     spread, so the counts do not depend on the order of the values or on the batch size."""
 
     def __init__(self, step: float, bins: int) -> None:
-        """There are at most 256 `bins`, so that a byte numbers them."""
         self._step, self._bins = step, bins
         self._doublings = self._first = 0  # the first bin's number, where zero's is 0
         self._counts = torch.zeros(0, dtype=torch.long)
@@ -117,7 +116,7 @@ class GrowingHistogram:
         while (high >> doublings) - (low >> doublings) >= self._bins:
             doublings += 1
         first = low >> doublings
-        places = levels.mul_(0.5**doublings).floor_().sub_(float(first)).to(torch.uint8)
+        places = levels.mul_(0.5**doublings).floor_().sub_(float(first)).int()
         counts = places.bincount(minlength=(high >> doublings) - first + 1).tolist()
         for start, count in zip(starts, held, strict=True):
             counts[(start >> doublings) - first] += count

@@ -19,7 +19,8 @@ def quick_form(target: Any) -> Callable[..., Any]:
 def _quantize(
     x: Tensor, scale: float, zero_point: int, low: int, high: int, dtype: torch.dtype
 ) -> Tensor:
-    return (x.float() * (1.0 / scale)).round_().add_(zero_point).clamp_(low, high).to(dtype)
+    levels = (x.float() * (1.0 / scale)).round_().add_(zero_point).clamp_(low, high)
+    return _cast(levels, dtype)
 
 
 def _dequantize(
@@ -33,7 +34,7 @@ def _quantize_channels(
 ) -> Tensor:
     steps = (x.float() * along(1.0 / scale, x, axis)).round_()
     steps = steps.add_(along(zero_point, x, axis).to(steps.dtype))
-    return steps.clamp_(low, high).to(dtype)
+    return _cast(steps.clamp_(low, high), dtype)
 
 
 def _dequantize_channels(
@@ -47,6 +48,11 @@ def _dequantize_channels(
     if zero_point is not None and zero_point.any():
         x = x - along(zero_point, x, axis)
     return x.to(scale.dtype, copy=True).mul_(along(scale, x, axis)).to(out_dtype or torch.float32)
+
+
+def _cast(levels: Tensor, dtype: torch.dtype) -> Tensor:
+    """torch casts floats to bytes one by one, and to int32 several at a time."""
+    return (levels.int() if dtype in (torch.uint8, torch.int8) else levels).to(dtype)
 
 
 def _max_pool(x: Tensor, *arguments: Any) -> Tensor:
