@@ -15,7 +15,7 @@ import safetensors
 import torch
 
 from pipeline.core.errors import InputError, describe
-from pipeline.data.arrays.stored import FileBytes, StoredArray, UnpackedBytes, reading_file
+from pipeline.data.arrays.stored import FileBytes, StoredArray, reading_file
 from pipeline.data.limits import check_unpacked_size
 
 SMALL_BYTES = 2**24  # an array up to this size is read at once, which checks its checksum too
@@ -72,7 +72,7 @@ def _npz(path: Path) -> dict[str, Any]:
                 content, start = whole, raw.tell()  # opening a member goes to its first byte
                 if member.compress_type != zipfile.ZIP_STORED:
                     with zipfile.ZipFile(path) as own:  # an open member keeps its file open
-                        content, start = UnpackedBytes(path, own.open(member)), 0
+                        content, start = FileBytes(path, own.open(member)), 0
                 name = member.filename.removesuffix(".npy")
                 arrays[name] = _npy(file, member.file_size, content, start)
     return arrays

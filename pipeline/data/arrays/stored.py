@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import tempfile
 import weakref
 import zipfile
@@ -34,56 +35,40 @@ def reading_file(path: Path) -> Iterator[None]:
 
 
 class FileBytes:
-    """Plain reads and no memory map, whose pages would all count as this process's memory."""
+    """Plain reads and no memory map, whose pages would all count as this process's memory.
 
-    def __init__(self, path: Path, file: IO[bytes] | None = None) -> None:
-        self.path = path
-        self._file = file or path.open("rb", buffering=0)
-        weakref.finalize(self, self._file.close)
+    A compressed `member` of an archive is unpacked to a temporary file as far as it is read.
+    """
 
-    def read(self, offset: int, size: int) -> bytearray:
-        with reading_file(self.path):
-            self._reach(offset + size)
-            self._file.seek(offset)
-            content = bytearray(self._file.read(size))
-        if len(content) < size:
-            raise InputError(f"cannot read {self.path}: it is cut short")
-        return content
+    def __init__(self, path: Path, member: IO[bytes] | None = None) -> None:
+        self.path, self._member = path, member
+        self._file = tempfile.TemporaryFile() if member else path.open("rb")  # noqa: SIM115
+        for file in filter(None, (self._file, member)):
+            weakref.finalize(self, file.close)
 
     def rows(self, offset: int, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> StoredArray:
         """Of the array that starts at `offset`."""
         size = math.prod(shape[1:]) * dtype.itemsize
 
-        def row(index: int) -> np.ndarray:
-            return np.frombuffer(self.read(offset + index * size, size), dtype).reshape(shape[1:])
-
         @functools.cache
         def mapped() -> np.ndarray:  # in Fortran order a sample is spread over the whole file
+            self._reach(offset + shape[0] * size)
+            return np.memmap(self._file, dtype, "r", offset, shape, "F")
+
+        def row(index: int) -> Tensor:
             with reading_file(self.path):
-                self._reach(offset + shape[0] * size)
-                self._file.flush()
-                return np.memmap(self._file, dtype, "r", offset, shape, "F")
+                if order == "F":
+                    return from_numpy(np.array(mapped()[index]))
+                self._reach(offset + (index + 1) * size)
+                self._file.seek(offset + index * size)
+                return from_numpy(np.frombuffer(self._file.read(size), dtype).reshape(shape[1:]))
 
-        read = row if order == "C" else lambda index: np.array(mapped()[index])
-        return StoredArray(torch.Size(shape), dtype, lambda index: from_numpy(read(index)))
-
-    def _reach(self, end: int) -> None:
-        pass
-
-
-class UnpackedBytes(FileBytes):
-    """A compressed member of an archive, unpacked to a temporary file as far as it is read."""
-
-    def __init__(self, path: Path, member: IO[bytes]) -> None:
-        super().__init__(path, tempfile.TemporaryFile())  # noqa: SIM115 - closed with this object
-        weakref.finalize(self, member.close)
-        self._member = member
-        self._unpacked = 0
+        return StoredArray(torch.Size(shape), dtype, row)
 
     def _reach(self, end: int) -> None:
-        while self._unpacked < end and (chunk := self._member.read(_CHUNK_BYTES)):
-            self._file.seek(self._unpacked)
-            self._unpacked += self._file.write(chunk)
+        while self._file.seek(0, os.SEEK_END) < end:
+            if not (self._member and self._file.write(self._member.read(_CHUNK_BYTES))):
+                raise EOFError("it is cut short")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
@@ -27,7 +28,10 @@ class ClassNames:
 
     positions: Mapping[str, int | None]
     listed: tuple[str, ...]  # as written, for messages
-    are_placeholders: bool = False
+
+    @property
+    def are_placeholders(self) -> bool:
+        return all(map(_PLACEHOLDER.fullmatch, self.listed))
 
     def find(self, name: str) -> int | None:
         return self.positions.get(_exact(name), self.positions.get(_folded(name)))
@@ -49,9 +53,7 @@ def class_names(
     is_imagenet = are_synsets or (timm_config.get("num_classes") == count and not named)
     if count == _IMAGENET_CLASSES and is_imagenet and importlib.util.find_spec("timm"):
         return _imagenet()
-    names = _with_synonyms((int(position), str(name)) for position, name in named.items())
-    placeholders = all(_PLACEHOLDER.fullmatch(name) for name in names.listed)
-    return ClassNames(names.positions, names.listed, placeholders)
+    return _with_synonyms((int(position), str(name)) for position, name in named.items())
 
 
 def label_values(
@@ -153,7 +155,7 @@ def _no_class(name: str, known: Collection[str]) -> str:
 def _of_user(classes: Classes) -> ClassNames:
     if isinstance(classes, str) or not classes:
         raise InputError("`classes` is a list of names, or a mapping from each name to its index")
-    pairs = classes.items() if isinstance(classes, Mapping) else _numbered(classes)
+    pairs = classes.items() if isinstance(classes, Mapping) else zip(classes, itertools.count())
     positions: dict[str, int | None] = {}
     for name, position in pairs:
         if positions.setdefault(_exact(str(name)), position) != position:
@@ -161,10 +163,6 @@ def _of_user(classes: Classes) -> ClassNames:
         key = _folded(str(name))
         positions[key] = position if positions.get(key, position) == position else None
     return ClassNames(positions, tuple(map(str, classes)))
-
-
-def _numbered(names: Iterable[str | int]) -> list[tuple[str | int, int]]:
-    return [(name, position) for position, name in enumerate(names)]
 
 
 def _imagenet() -> ClassNames:

@@ -23,9 +23,8 @@ _MOST_ROWS = 0.8  # a few rows may be ragged, or hold a delimiter
 _LINES_OF_A_CELL = 20
 
 
-class _QuotesError(Exception):
-    def __init__(self, line: int, cause: str) -> None:
-        self.line, self.cause = line, cause
+class _QuotesError(InputError):
+    """The quotes do not pair up."""
 
 
 def delimited_rows(
@@ -38,20 +37,8 @@ def delimited_rows(
     if stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):  # Excel's own way to name it
         lines[0] = "\n"
     delimiter = stated[1] if stated else _delimiter(lines, path, reading)
-    try:
-        yield from _rows(lines, delimiter, path, reading, notes)
-    except _QuotesError as error:
-        raise InputError(
-            f"{path}, line {error.line}: the quotes do not pair up ({error.cause}). Put a cell "
-            'that holds a quote in quotes, and write its own as "".'
-        ) from None
-
-
-def _rows(
-    lines: list[str], delimiter: str, path: Path, reading: Reading, notes: list[str]
-) -> Iterator[Row]:
-    quoted = _uses_quotes(lines, delimiter)
-    top = list(itertools.islice(_records(lines, delimiter, quoted), _ROWS_TO_JUDGE_BY))
+    quoted = _uses_quotes(lines, path, delimiter)
+    top = list(itertools.islice(_records(lines, path, delimiter, quoted), _ROWS_TO_JUDGE_BY))
     if not top:
         return
     first_line, header = find_header(top, path, reading)
@@ -66,7 +53,7 @@ def _rows(
         columns = list(map(str, range(min(usual_width(top), used))))
     names = list(map(folded, header)) if header and len(header) > 1 else None
     line, cells = first_line, [""]
-    for line, cells in _records(lines, delimiter, quoted, spaced=len(columns) > 1):
+    for line, cells in _records(lines, path, delimiter, quoted, spaced=len(columns) > 1):
         # Files that were joined repeat their header.
         is_header = names and folded(cells[0]) == names[0] and list(map(folded, cells)) == names
         if line < first_line + bool(header) or is_header:
@@ -88,7 +75,7 @@ def _rows(
 
 
 def _records(
-    lines: Sequence[str], delimiter: str, quoted: bool = True, spaced: bool = True
+    lines: Sequence[str], path: Path, delimiter: str, quoted: bool = True, spaced: bool = True
 ) -> Iterator[Record]:
     """Those that are not blank. With `spaced`, a space after a delimiter is no part of a cell."""
     reader = csv.reader(
@@ -105,15 +92,22 @@ def _records(
                 yield start, cells
             start = reader.line_num + 1
     except csv.Error as error:
-        raise _QuotesError(start, str(error)) from error
+        raise _unpaired(path, start, error) from None
 
 
-def _uses_quotes(lines: Sequence[str], delimiter: str) -> bool:
+def _unpaired(path: Path, line: int, cause: object) -> _QuotesError:
+    return _QuotesError(
+        f"{path}, line {line}: the quotes do not pair up ({cause}). Put a cell that holds a quote "
+        'in quotes, and write its own as "".'
+    )
+
+
+def _uses_quotes(lines: Sequence[str], path: Path, delimiter: str) -> bool:
     """Many tab-separated files do not, and a quote in them is text. Any line may show that."""
     if not any('"' in line for line in lines):
         return True
     try:
-        for line, cells in _records(lines, delimiter):
+        for line, cells in _records(lines, path, delimiter):
             breaks = sum(cell.count("\n") for cell in cells)
             own = [row for row in lines[line - 1 : line + breaks] if row.strip()]
             fitting = sum(row.count(delimiter) == len(cells) - 1 for row in own)
@@ -122,7 +116,7 @@ def _uses_quotes(lines: Sequence[str], delimiter: str) -> bool:
             is_clear = len(own) > 1 if delimiter == "\t" else len(own) > 2 and len(cells) > 1
             is_most_of_the_file = len(own) > max(_LINES_OF_A_CELL, len(lines) / 2)
             if (are_rows and is_clear) or is_most_of_the_file:
-                raise _QuotesError(line, f"one opens here and takes in {len(own)} rows")
+                raise _unpaired(path, line, f"one opens here and takes in {len(own)} rows")
     except _QuotesError:
         if delimiter == "\t":
             return False
@@ -137,7 +131,7 @@ def _delimiter(lines: Sequence[str], path: Path, reading: Reading) -> str:
     def fit(delimiter: str) -> tuple[bool, float, bool]:
         top: list[Record] = []
         with suppress(_QuotesError):
-            records = _records(lines, delimiter, quoted=delimiter != "\t")
+            records = _records(lines, path, delimiter, quoted=delimiter != "\t")
             top.extend(itertools.islice(records, _ROWS_TO_JUDGE_BY))
         top = [(line, [cell.strip('"') for cell in cells]) for line, cells in top]
         is_named = any(len(cells) > 1 and holds_names(cells, reading) for _, cells in top)
