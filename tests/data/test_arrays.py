@@ -45,7 +45,7 @@ def test_every_format_gives_the_same_samples(name, small_bytes, tmp_path, monkey
     monkeypatch.setattr(array_files, "SMALL_BYTES", small_bytes)
     WRITERS[name](tmp_path / name)
     if name == "old.pt" and not reads_legacy_files_safely():
-        with pytest.raises(InputError, match=r"before version 1\.6.*save it again"):
+        with pytest.raises(InputError, match=r"1\.6.*weights_only"):
             load_data(tmp_path / name, label="y")
         torch.save(torch.load(tmp_path / name, weights_only=False), tmp_path / name)
 
@@ -80,7 +80,7 @@ def test_two_alike_tensors_are_two_inputs_unless_told(tmp_path):
 
 
 def test_a_pt_file_is_never_unpickled(tmp_path):
-    with pytest.raises(InputError, match=r"Python objects \(.*TensorDataset"):
+    with pytest.raises(InputError, match=r"TensorDataset.*`factory`"):
         load_data(saved(tmp_path, TensorDataset(X)))
 
 
@@ -115,7 +115,7 @@ def test_a_header_that_claims_more_than_there_is_allocates_nothing(tmp_path):
     np.lib.format.write_array_header_1_0(header, claim)
     (tmp_path / "x.npy").write_bytes(header.getvalue())
 
-    with pytest.raises(InputError, match="cut short"):
+    with pytest.raises(InputError, match="40,000,000,000,000 bytes"):
         load_data(tmp_path / "x.npy")
 
 
@@ -125,7 +125,7 @@ def test_an_archive_that_unpacks_too_far_is_refused_from_its_directory(name, tmp
         archive.writestr("x.npy", b"never read")
         archive.infolist()[0].file_size = 3 * 2**30
 
-    with pytest.raises(InputError, match=r"unpacks to 3\.0 GiB.* 2\.0 GiB"):
+    with pytest.raises(InputError, match=r"3\.0 GiB.* 2\.0 GiB"):
         load_data(tmp_path / name)
 
 
@@ -134,11 +134,11 @@ def test_other_limits(tmp_path):
     for _ in range(limits.DEEPEST_BATCH + 1):
         nested = {"inner": nested}
 
-    with pytest.raises(InputError, match="unpacks to"):
+    with pytest.raises(InputError, match=r"14,901\.2 GiB"):
         load_data(saved(tmp_path, torch.zeros(1).expand(10**12, 4)))
-    with pytest.raises(InputError, match=r"one sample is 4\.0 GiB"):
+    with pytest.raises(InputError, match=r"4\.0 GiB.* 1 GiB"):
         load_data(torch.zeros(1).expand(1, 2**30))
-    with pytest.raises(InputError, match="more than 16 levels"):
+    with pytest.raises(InputError, match="16 levels"):
         load_data(nested)
 
 
@@ -147,7 +147,7 @@ def test_other_limits(tmp_path):
 def test_a_damaged_file_of_any_format_is_refused_by_name(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
 
-    with pytest.raises(InputError, match=f"cannot read .*{name}"):
+    with pytest.raises(InputError, match=name):
         load_data(tmp_path / name)
 
 

@@ -28,12 +28,12 @@ def explained(module, tensor):
 @pytest.mark.parametrize(
     ("expected", "found", "hint"),
     [
-        ((None, 3, 8, 8), (2, 8, 8, 3), r"\[any, 3, 8, 8\], not \[2, 8, 8, 3\].*looks like NHWC"),
+        ((None, 3, 8, 8), (2, 8, 8, 3), r"\[any, 3, 8, 8\].*\[2, 8, 8, 3\].*NHWC"),
         ((1, 3, 8, 8), (2, 9, 9, 3), "looks like NHWC"),
         ((None, 8, 8, 3), (2, 3, 8, 8), "model takes NHWC"),
         ((None, 1, 8, 8), (2, 8, 8), "channel axis"),
         ((None, 3, 8, 8), (2, 1, 3, 8, 8), "batch axis of its own"),
-        ((4, 3), (2, 3), "batch_size to 4"),
+        ((4, 3), (2, 3), "batch_size.* 4"),
         ((None, 3, 8, 8), (2, 3, 9, 9), r"9, 9\]\.$"),
     ],
 )
@@ -43,7 +43,7 @@ def test_a_wrong_shape_gets_the_hint_that_fits(expected, found, hint):
 
 
 def test_integers_are_not_wrapped_round():
-    with pytest.raises(InputError, match="do not fit"):
+    with pytest.raises(InputError, match="uint8"):
         conform(Batch((torch.tensor([300]),)), [InputSpec("x", torch.uint8, None)])
 
 
@@ -70,7 +70,7 @@ def test_token_types_that_a_file_does_not_take_are_dropped(mask):
     names = ("input_ids", "token_type_ids", "attention_mask")
 
     assert model.run(Batch(tuple(values), names))[""].tolist() == [6]
-    with pytest.raises(InputError, match=rf"takes \(input_ids, {mask}\), but the data holds"):
+    with pytest.raises(InputError, match=rf"\(input_ids, {mask}\)"):
         model.run(Batch(tuple(values[:2]), names[:2]))
 
 
@@ -97,7 +97,7 @@ def test_lengths_of_five_and_nine_and_a_short_last_batch_all_count():
 
 
 def test_an_analysis_of_an_eager_model_shows_the_hint():
-    with pytest.raises(InputError, match=r"not \[2, 8, 8, 3\]. The data looks like NHWC"):
+    with pytest.raises(InputError, match=r"\[2, 8, 8, 3\].*NHWC"):
         pipeline.check_shared(nn.Sequential(nn.Conv2d(3, 4, 1)), torch.zeros(2, 8, 8, 3))
 
 

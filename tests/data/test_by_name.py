@@ -61,10 +61,10 @@ def test_a_models_own_code_does_not_run_unasked(tmp_path):
 @pytest.mark.parametrize(
     ("factory", "name", "cause"),
     [
-        (hub.timm, "resnt18", "Did you mean 'resnet18'"),
-        (hub.timm, "resnet18.a1_in1", "Did you mean 'resnet18.a1_in1k'"),
-        (hub.huggingface, "./gone", "no such folder"),
-        (hub.huggingface, "docs", "cannot load the Hugging Face model 'docs'"),
+        (hub.timm, "resnt18", "'resnt18'.*'resnet18'"),
+        (hub.timm, "resnet18.a1_in1", "'resnet18.a1_in1k'"),
+        (hub.huggingface, "./gone", r"folder.*\./gone"),
+        (hub.huggingface, "docs", "'docs'"),
     ],
 )
 def test_an_unknown_name_is_refused(factory, name, cause):
@@ -92,7 +92,7 @@ def test_the_name_goes_to_the_factory_and_is_required():
 def test_only_data_that_may_need_the_model_waits_for_it():
     assert composed("+experiment=check").needs["samples"] == []
     assert composed("+experiment=check", "data=sentences").needs["samples"] == ["float"]
-    with pytest.raises(InputError, match="no stage 'flaot'"):
+    with pytest.raises(InputError, match="'flaot'"):
         composed("+experiment=check", "++stages.samples.model=flaot")
 
 
@@ -130,10 +130,10 @@ def test_random_input_takes_what_the_model_states(text_model, image_model):
 @pytest.mark.parametrize(
     ("random", "cause"),
     [
-        (True, "needs a shape"),
-        ({"shape": [0]}, "greater than 0"),
-        ({"shape": [2], "dtype": "flaot32"}, "Did you mean 'float32'"),
-        ({"shape": [10**6, 10**6]}, "the limit is 1 GiB"),
+        (True, r"data\.shape"),
+        ({"shape": [0]}, r"shape.*\b0\b"),
+        ({"shape": [2], "dtype": "flaot32"}, "'flaot32'.*'float32'"),
+        ({"shape": [10**6, 10**6]}, r"3,725\.3 GiB.* 1 GiB"),
     ],
 )
 def test_random_input_that_cannot_be_drawn_is_refused(random, cause):

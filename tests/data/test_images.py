@@ -59,7 +59,7 @@ def test_a_folder_as_people_have_it(tmp_path):
     expected = [[0.2] * 3, [0.2, 0.4, 0.6], [1, 0, 0.2], [0.2] * 3, [1, 0, 0]]
     torch.testing.assert_close(all_inputs(data).mean((2, 3)), torch.tensor(expected))
     assert not data.labelled
-    assert "left out 1 file(s)" in data.notes[1]
+    assert "1 file" in data.notes[1] and "notes.txt" in data.notes[1]
 
 
 def test_an_image_is_turned_upright(tmp_path):
@@ -107,7 +107,7 @@ def test_folders_that_are_not_the_models_named_classes_give_no_labels(image_mode
     data = load_data(tree(tmp_path, "ant", "bee", "zebra"), model=image_model)
 
     assert labels(data) is None
-    assert "'bee' names no single class" in data.notes[-1]
+    assert "'bee'" in data.notes[-1] and "classes=" in data.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -194,11 +194,11 @@ def png_header(width, height):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "no image of a known format"),
+        (b"", "format"),
         (png_header(8, 8), "truncated"),
-        (png_header(13_000, 13_000), "The limit is 150,000,000 pixels"),
-        (png_header(100_000, 100_000), "The limit is 150,000,000 pixels"),
-        (png_header(1, 100_000), "1,000 times the other"),
+        (png_header(13_000, 13_000), "150,000,000"),
+        (png_header(100_000, 100_000), "150,000,000"),
+        (png_header(1, 100_000), "1×100,000.*1,000"),
     ],
     ids=["empty", "cut", "large", "huge", "thin"],
 )
@@ -213,15 +213,15 @@ def test_a_bad_image_is_named(content, cause, tmp_path):
 @pytest.mark.parametrize(
     ("folders", "options", "cause"),
     [
-        ([], {}, "holds no images"),
-        ([""], {"preprocess": None, "model": nn.Flatten()}, "Set the data's `preprocess`"),
-        (["train/a", "val/a"], {}, "look like splits"),
-        (["training_set", "test_set"], {}, "look like splits"),
+        ([], {}, r"\.jpg.*\.png"),
+        ([""], {"preprocess": None, "model": nn.Flatten()}, r"data\.preprocess="),
+        (["train/a", "val/a"], {}, r"\['train', 'val'\]"),
+        (["training_set", "test_set"], {}, r"\['test_set', 'training_set'\]"),
         ([""], {"label": 1}, "a folder for each class"),
-        (["cat", "dog"], {"classes": ["cat", "dogs"]}, "'dog' is not in `classes`"),
-        ([""], {"preprocess": {"size": 4, "meen": 1}}, "Did you mean 'mean'"),
-        ([""], {"preprocess": lambda image: image}, "not a Image"),
-        ([""], {"max_length": 3}, "`max_length` has no effect"),
+        (["cat", "dog"], {"classes": ["cat", "dogs"]}, "'dog'.*`classes`"),
+        ([""], {"preprocess": {"size": 4, "meen": 1}}, "meen.*'mean'"),
+        ([""], {"preprocess": lambda image: image}, "`preprocess`.*Image"),
+        ([""], {"max_length": 3}, "`max_length`"),
     ],
 )
 def test_a_folder_that_cannot_be_read_as_asked_is_refused(folders, options, cause, tmp_path):

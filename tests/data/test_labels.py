@@ -72,9 +72,9 @@ def test_labels_become_class_indices_by_what_all_of_them_hold(labels, options, i
 @pytest.mark.parametrize(
     ("labels", "classes", "cause"),
     [
-        ([0, 1, 2], [1, 2, 3], "label '0'"),
-        ([1, 2, 3], ["a", "b", "c"], "label '3'"),
-        ([-1, 0, 1], ["bad", "fair", "good"], "counted from -1"),
+        ([0, 1, 2], [1, 2, 3], "'0'.*data.classes"),
+        ([1, 2, 3], ["a", "b", "c"], "'3'.*data.classes"),
+        ([-1, 0, 1], ["bad", "fair", "good"], r"data\.ignore_label=-1"),
         ([0.5, 1.0], [0, 1], "classes"),
     ],
 )

@@ -95,13 +95,13 @@ def test_a_factory_with_splits_of_its_own_is_asked_for_them():
 @pytest.mark.parametrize(
     ("arrays", "options", "cause"),
     [
-        ({"x": np.ones((3, 2)), "y": np.ones(4)}, {}, "lengths are {'x': 3, 'y': 4}"),
-        ({"x": np.ones(3), "labels": np.ones(3)}, {"label": "label"}, "Did you mean 'labels'"),
-        ({"x": np.array(["a", "b"])}, {}, "only numbers"),
-        ({"x": np.array([{}, {}])}, {}, "Python objects"),
+        ({"x": np.ones((3, 2)), "y": np.ones(4)}, {}, "{'x': 3, 'y': 4}"),
+        ({"x": np.ones(3), "labels": np.ones(3)}, {"label": "label"}, "'label'.*'labels'"),
+        ({"x": np.array(["a", "b"])}, {}, "'x'.*<U1"),
+        ({"x": np.array([{}, {}])}, {}, "'x'.*objects"),
         ({"x": np.ones((0, 2))}, {}, "no samples"),
-        ({"x": np.float32(1)}, {}, "scalar"),
-        ({"x": np.ones(9)}, {"split": "eval"}, "at least 3 different samples"),
+        ({"x": np.float32(1)}, {}, r"'x'.*inputs=\["),
+        ({"x": np.ones(9)}, {"split": "eval"}, r"\b3\b.*\b1\b"),
         ({"y": np.ones(3)}, {"label": "y"}, "no inputs"),
     ],
 )

@@ -77,7 +77,7 @@ def test_a_stray_quote_late_in_a_tsv_swallows_no_row(closed, tmp_path):
     path = written(tmp_path, "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts), "x.tsv")
 
     assert read(path, label="label")[0] == texts
-    with pytest.raises(InputError, match="line 252: the quotes"):
+    with pytest.raises(InputError, match=r"line 252.*quote"):
         read(written(tmp_path, path.read_text().replace("\t", ",")), label="label")
 
 
@@ -118,9 +118,9 @@ def test_a_row_of_numbers_is_a_vector_of_features(content, options, tmp_path):
         ("a,b\n1,2\n3,\n", "line 3, column 'b'"),
         ("a,b,c\n1,2,5%\n", "line 2, column 'c'"),
         ("a,b\n1,2\n3,nan\n", "line 3, column 'b'"),
-        ("a,b\n1,2\n3,4\nTotal,6\n", "line 4 looks like a row of totals"),
-        ('a,b\n1,"1,234"\n', "'1,234' could have"),
-        ("a;b\n1.234;2\n1,5;2\n", "'1.234' could have"),
+        ("a,b\n1,2\n3,4\nTotal,6\n", "line 4.*total"),
+        ('a,b\n1,"1,234"\n', "line 2, column 'b'.*'1,234'"),
+        ("a;b\n1.234;2\n1,5;2\n", "line 2.*'1.234'"),
         ("0,1,2\n1.5,2.5,3.5\n", r"data\.header"),
         ("400,410,420\n1.5,2.5,3.5\n", r"data\.header"),
         ("1,?,3\n4,5,6\n", r"data\.header"),
@@ -147,5 +147,5 @@ def test_parquet_holds_features_lists_or_text(tmp_path):
         (batch,) = load_data(saved(**columns), label="y")
         assert (batch.inputs[0].tolist(), batch.labels.tolist()) == (FEATURES, [1, 0])
     assert read(saved(idx=[0, 1], sentence=["żal", "bad"]), label="y") == (["żal", "bad"], [1, 0])
-    with pytest.raises(InputError, match="as Parquet"):
+    with pytest.raises(InputError, match=r"x\.parquet"):
         load_data(written(tmp_path, "a,b\n", "x.parquet"))

@@ -85,19 +85,19 @@ def test_pairs_scores_and_missing_labels(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "options", "cause"),
     [
-        ("x.csv", TABLE, {"label": "labl"}, "no column 'labl'. Did you mean 'label'"),
-        ("x.csv", "a,b\nx y,z w\n", {"header": True}, r"columns \['a', 'b'\]. Say which"),
-        ("x.csv", TABLE + "good, bad,1\n", {}, "line 4 has 3 cells"),
-        ("x.csv", TABLE + '"good,1\nbad,0\n', {}, "line 4: the quotes"),
-        ("x.csv", "text,y\na,pos\n", {"label": "y"}, "line 2: the label 'pos'.*classes="),
-        ("x.csv", TABLE, {"classes": [0, 1]}, "`label` is not set"),
+        ("x.csv", TABLE, {"label": "labl"}, "'labl'.*'label'"),
+        ("x.csv", "a,b\nx y,z w\n", {"header": True}, r"\['a', 'b'\].*data\.text"),
+        ("x.csv", TABLE + "good, bad,1\n", {}, r"line 4\D+3\D+2"),
+        ("x.csv", TABLE + '"good,1\nbad,0\n', {}, "line 4.*quote"),
+        ("x.csv", "text,y\na,pos\n", {"label": "y"}, "line 2.*'pos'.*classes="),
+        ("x.csv", TABLE, {"classes": [0, 1]}, "`classes`.*`label`"),
         ("x.csv", "text,label\n", {}, "no samples"),
         ("x.txt", "", {}, "no samples"),
         ("x.txt", "хороший фильм".encode("cp1251"), {}, r"cp1251.*data\.encoding"),
-        ("x.txt", "a", {"encoding": "utf-9"}, "unknown encoding"),
-        ("x.jsonl", '{"text": "a"}\n{"text": \n', {}, "line 2 is not JSON"),
-        ("x.jsonl", '{"text": "a"}\n{"txt": "b"}\n', {}, "line 2 has no 'text'"),
-        ("x.jsonl", "[" * 100_000, {}, "line 1 is not JSON"),
+        ("x.txt", "a", {"encoding": "utf-9"}, "'utf-9'"),
+        ("x.jsonl", '{"text": "a"}\n{"text": \n', {}, "line 2.*JSON"),
+        ("x.jsonl", '{"text": "a"}\n{"txt": "b"}\n', {}, "line 2.*'text'"),
+        ("x.jsonl", "[" * 100_000, {}, "line 1.*JSON"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -140,7 +140,7 @@ def test_texts_are_padded_by_their_own_length_and_cut_at_the_models(text_model):
 
     assert [tuple(batch.inputs[0].shape) for batch in data] == [(2, 16), (2, 32), (1, 40)]
     assert load_data(["good"], model=text_model).varying_axes == ({1}, {1})
-    with pytest.raises(InputError, match="takes 40 tokens"):
+    with pytest.raises(InputError, match=r"max_length.*41.*40"):
         load_data(["good"], model=text_model, max_length=41)
 
 
@@ -172,7 +172,7 @@ def test_a_loader_of_strings_is_tokenized(text_model):
 def test_text_without_a_tokenizer_is_refused(text_model, tmp_path):
     text_model.save_pretrained(tmp_path)
 
-    with pytest.raises(InputError, match=r"needs a tokenizer.*`preprocess`"):
+    with pytest.raises(InputError, match=r"tokenizer.*`preprocess`"):
         load_data(["good"], model=nn.Linear(1, 1))
     with pytest.raises(InputError, match="`preprocess`"):
         load_data(["good"], preprocess=tmp_path)
@@ -190,4 +190,4 @@ def test_minus_one_is_a_missing_label_among_classes_only(other, is_noted, tmp_pa
     path = written(tmp_path, f"text,y\na,-1\nb,{other}\n")
     notes = load_data(path, preprocess=code_points, label="y").notes
 
-    assert any("without a label" in note for note in notes) == is_noted
+    assert any("'-1'" in note and "line 2" in note for note in notes) == is_noted

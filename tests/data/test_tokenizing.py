@@ -138,5 +138,5 @@ def test_trust_in_the_models_code_does_not_reach_another_tokenizer(text_folder, 
     (tmp_path / "mine.py").write_text("raise SystemExit")
     model = hub.huggingface(str(text_folder), trust_remote_code=True)
 
-    with pytest.raises(InputError, match="runs code of its own"):
+    with pytest.raises(InputError, match="trust_remote_code=true"):
         load_data(["good"], model=model, preprocess=tmp_path)

@@ -139,7 +139,7 @@ def test_softmax_moves_on_request_where_it_fits(target, opset, opt_in, left):
 
 
 def test_a_request_for_nothing_is_refused():
-    with pytest.raises(pipeline.InputError, match=r"'softmax' names no .* Did you mean 'Softmax'"):
+    with pytest.raises(pipeline.InputError, match=r"opt_in.*'softmax'.*'Softmax'"):
         deploy(graph(TWO_SOFTMAXES), opt_in=["softmax"])
 
 

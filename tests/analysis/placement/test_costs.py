@@ -1,5 +1,7 @@
 """MACs and the bytes that cross boundaries, worked by hand. A map of 4×8×8 has 256 values."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -110,14 +112,14 @@ SELECTED = """
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("y = Tanh(x)", "the model has no convolution or matrix product"),
-        (LOOP, "y: how often the body of Loop runs is only known at run time"),
-        (SELECTED, "y: a shape of MatMul is only known at run time"),
-        ("y = com.microsoft.FusedMatMul(x, x)", "FusedMatMul of the domain com.microsoft"),
+        ("y = Tanh(x)", "convolution"),
+        (LOOP, "^y: .*Loop"),
+        (SELECTED, "^y: .*shape.*MatMul"),
+        ("y = com.microsoft.FusedMatMul(x, x)", "^y: .*FusedMatMul.*com.microsoft"),
     ],
 )
 def test_a_share_that_cannot_be_counted_is_null_with_the_reason(body, reason):
     result = deploy(graph(body, n=np.int64(2), go=np.bool_(True), square=(4, 4)))
 
     assert row(result, "coverage")["mac_share"] is None
-    assert reason in row(result, "coverage")["reason"]
+    assert re.search(reason, row(result, "coverage")["reason"])

@@ -16,7 +16,7 @@ class Branching(nn.Module):
 def test_an_untraceable_model_fails_with_its_line_unless_no_graph_is_required():
     models, data = {"net": Branching()}, torch.ones(2, 3)
 
-    with pytest.raises(pipeline.InputError, match=r"cannot place net: .*if x\.sum\(\) > 0"):
+    with pytest.raises(pipeline.InputError, match=r"\bnet\b.*if x\.sum\(\) > 0"):
         pipeline.deploy_device(models, data)
     result = pipeline.deploy_device(models, data, require_graph=False)
 

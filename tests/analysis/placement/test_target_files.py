@@ -82,33 +82,34 @@ def rule(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "named"),
     [
-        (rule("{fact: kernal, max: 3}"), "0.fact: unknown fact 'kernal'. Did you mean 'kernel'"),
-        (rule("{fact: transB, max: 0}"), "An ONNX attribute is written attribute.transB"),
-        (rule("{fact: kernel}"), "a rule needs `min`, `max` or `one_of`"),
-        (rule("{fact: kernel, maximum: 3}"), "maximum: unknown key. Did you mean 'max'"),
-        (rule("{fact: kernel, min: 5, max: 3}"), "`min` is 5, above `max`, 3"),
-        (rule("{fact: kernel, max: three}"), "max: should be a valid number, not 'three'"),
-        (rule("{fact: kernel, one_of: ['3']}"), "'kernel' is a number, so it is never '3'"),
-        (rule("{fact: mode, max: 3}"), "'mode' is text, so it takes `one_of`"),
-        (rule("{fact: kernel, max: 3, when: {is_dilated: 'no'}}"), "is true or false"),
-        (rule("{fact: kernel, max: 3, when: {dilated: true}}"), "Did you mean 'is_dilated'"),
-        (rule("{fact: attribute.stride, max: 1}"), "Conv has no attribute 'stride'. Did you mean"),
-        (rule("{fact: kernel, max: 3, when: {attribute.groups: 1}}"), "Did you mean 'group'"),
+        (rule("{fact: kernal, max: 3}"), "0.fact 'kernal' 'kernel'"),
+        (rule("{fact: transB, max: 0}"), "attribute.transB"),
+        (rule("{fact: kernel}"), "`min` `max` `one_of`"),
+        (rule("{fact: kernel, maximum: 3}"), "maximum 'max'"),
+        (rule("{fact: kernel, min: 5, max: 3}"), "`min` 5 `max` 3"),
+        (rule("{fact: kernel, max: three}"), "max 'three'"),
+        (rule("{fact: kernel, one_of: ['3']}"), "'kernel' '3'"),
+        (rule("{fact: mode, max: 3}"), "'mode' `one_of`"),
+        (rule("{fact: kernel, max: 3, when: {is_dilated: 'no'}}"), "'is_dilated' 'no'"),
+        (rule("{fact: kernel, max: 3, when: {dilated: true}}"), "'is_dilated'"),
+        (rule("{fact: attribute.stride, max: 1}"), "Conv 'stride' 'strides'"),
+        (rule("{fact: kernel, max: 3, when: {attribute.groups: 1}}"), "'group'"),
         ("name: a\naccelerator: {}\nlimits: [{fact: attribute.axs, max: 1}]", "attribute 'axs'"),
-        ("name: a\nacelerator: {}", "Did you mean 'accelerator'"),
-        ("accelerator: {}", "name: is required"),
-        ("name: a\naccelerator: {}\nonnxruntime_table: nnapi.md", "ships no table 'nnapi.md'"),
-        ("name: a\naccelerator:\n\tConv: []", "line 3 is not valid YAML: it has a tab"),
-        ("- Conv", "must hold a mapping"),
-        ("", "is empty"),
+        ("name: a\nacelerator: {}", "'accelerator'"),
+        ("accelerator: {}", "name: required"),
+        ("name: a\naccelerator: {}\nonnxruntime_table: nnapi.md", "'nnapi.md'"),
+        ("name: a\naccelerator:\n\tConv: []", "line 3 tab"),
+        ("- Conv", "mapping"),
+        ("", "empty"),
     ],
 )  # fmt: skip
-def test_a_bad_file_is_refused_by_name(text, message, file):
+def test_a_bad_file_is_refused_by_name(text, named, file):
     file.write_text(text)
+    in_order = ".*".join(map(re.escape, named.split()))
 
-    with pytest.raises(pipeline.InputError, match=f"(?s){file}.*{re.escape(message)}"):
+    with pytest.raises(pipeline.InputError, match=f"(?s){file}.*{in_order}"):
         load_target(file)
 
 
@@ -116,14 +117,14 @@ def test_a_bad_file_is_refused_by_name(text, message, file):
 def test_a_misspelt_operator_is_pointed_out(slip):
     result = deploy(NET, target={"name": "mine", "accelerator": [slip]})
 
-    assert f"it lists '{slip}'" in row(result, "placement", layer="a")["reason"]
+    assert f"'{slip}'" in row(result, "placement", layer="a")["reason"]
 
 
 @pytest.mark.parametrize("entry", ["accelerator: {Cnov: [{fact: stride, max: 1}]}", "cpu: [Cnov]"])
 def test_it_is_refused_where_the_base_target_would_hide_it(entry, file):
     file.write_text(f"defaults: [bpu_bayes, _self_]\n{entry}")
 
-    with pytest.raises(pipeline.InputError, match=r"'Cnov' is no ONNX operator.*mean 'Conv'"):
+    with pytest.raises(pipeline.InputError, match=r"'Cnov'.*'Conv'"):
         deploy(NET, target=file)
 
 
@@ -138,7 +139,7 @@ def test_a_data_sheets_other_operators_are_no_slips():
 def test_an_operator_that_the_base_target_keeps_on_the_cpu_says_so(file):
     file.write_text("defaults: [bpu_bayes, _self_]\naccelerator: {Erf: []}")
 
-    assert "`cpu` list counts" in row(deploy(NET, target=file), "placement", layer="e")["reason"]
+    assert "`cpu`" in row(deploy(NET, target=file), "placement", layer="e")["reason"]
 
 
 @pytest.mark.parametrize(("ranks", "device"), [([4, 5], "cpu"), ([2, 3], "accelerator")])
@@ -158,7 +159,12 @@ def test_an_attribute_is_still_read_where_a_later_opset_makes_it_an_input(call, 
 
     result = deploy(graph(f"y = {call}", opset=opset, axes=[1]), target=target)
 
-    assert row(result, "placement")["reason"] == "ReduceMean: axes is 1, under the limit of 2"
+    placed = row(result, "placement")
+    assert placed["cause"] == "limit" and re.findall(r"axes|\d+", placed["reason"]) == [
+        "axes",
+        "1",
+        "2",
+    ]
 
 
 def test_any_attribute_can_be_bounded_also_at_its_default():
@@ -167,8 +173,8 @@ def test_any_attribute_can_be_bounded_also_at_its_default():
         return row(deploy(graph(f"y = {call}", pads=[0] * 8), target=target), "placement")["reason"]
 
     assert place('Pad<mode="edge">(x, pads)', one_of=["edge"]) is None
-    assert place("Pad(x, pads)", one_of=["edge"]) == "Pad: mode is constant, but must be edge"
-    with pytest.raises(pipeline.InputError, match="'constant', no number"):
+    assert re.search("mode.*constant.*edge", place("Pad(x, pads)", one_of=["edge"]))
+    with pytest.raises(pipeline.InputError, match=r"'constant'.*`one_of`"):
         place("Pad(x, pads)", max=1)
 
 

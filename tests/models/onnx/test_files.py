@@ -57,10 +57,10 @@ def test_a_changed_side_file_is_read_anew(hybrid, with_side_file):
 def test_a_missing_or_cut_side_file_is_named(with_side_file):
     side_file = with_side_file.with_name("net.data")
     side_file.write_bytes(side_file.read_bytes()[:100])
-    with pytest.raises(pipeline.InputError, match=r"net\.data is too short"):
+    with pytest.raises(pipeline.InputError, match=r"net\.data.*short"):
         pipeline.load_model(with_side_file)
     side_file.unlink()
-    with pytest.raises(pipeline.InputError, match=r"net\.data, which is missing"):
+    with pytest.raises(pipeline.InputError, match=r"net\.data.*missing"):
         pipeline.load_model(with_side_file)
 
 
@@ -98,7 +98,7 @@ def test_a_fixed_batch_is_timed_at_its_own_size(hybrid, tmp_path):
 def test_an_output_that_mixes_the_samples_says_which_cannot_run(tmp_path):
     module = networks.Forward(lambda self, x: self.conv(x).sum(), conv=networks.conv()).eval()
     path = onnx_tools.export(module, {"x": networks.images(4)}, tmp_path / "a.onnx", fixed=True)
-    with pytest.raises(pipeline.InputError, match=r"batches of 4 only.*last 2 sample"):
+    with pytest.raises(pipeline.InputError, match=r"\b4\b.*\b2 sample"):
         pipeline.featuremap_similarity([module, path], networks.images(10))
 
 
@@ -180,7 +180,7 @@ def test_a_half_precision_file_pairs_with_a_float_one(hybrid, tmp_path):
 def test_a_file_that_onnxruntime_refuses_is_a_clear_error(hybrid):
     model = onnx.load(hybrid.file("legacy"))
     next(node for node in model.graph.node if node.op_type == "Relu").op_type = "Unheard"
-    with pytest.raises(pipeline.InputError, match=r"onnxruntime cannot load.*Unheard"):
+    with pytest.raises(pipeline.InputError, match=r"onnxruntime.*Unheard"):
         pipeline.evaluate([model], hybrid.inputs)
 
 

@@ -198,7 +198,7 @@ def test_a_name_map_takes_off_a_wrapper(hybrid, tmp_path, exporter):
 @pytest.mark.parametrize("form", ["torch", "onnx"])
 def test_a_name_that_the_model_lacks_is_refused(hybrid, form):
     source = hybrid.module if form == "torch" else hybrid.file("legacy")
-    with pytest.raises(pipeline.InputError, match=r"no layer 'mixer\.0'"):
+    with pytest.raises(pipeline.InputError, match=r"'mixer\.0'"):
         mapped = pipeline.load_model(source, names={"mixer.0": "mixers.0"})
         pipeline.featuremap_similarity([hybrid.module, mapped], hybrid.inputs)
 
