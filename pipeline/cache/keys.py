@@ -16,7 +16,7 @@ from pipeline.cache.user_code import named_files
 from pipeline.core.errors import InputError, describe
 from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
-from pipeline.models.eager.parametrized import copy_of
+from pipeline.models.eager.plain import copy_of
 from pipeline.models.nested import flatten
 from pipeline.quantize.capture import to_graph
 from pipeline.quantize.losses import Loss, choose_loss

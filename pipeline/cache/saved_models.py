@@ -12,7 +12,7 @@ from pipeline.cache.digests import sha256
 from pipeline.cache.files import NoFingerprintError
 from pipeline.models.base import Model, Provenance
 from pipeline.models.eager import EagerModel
-from pipeline.models.eager.parametrized import copy_of
+from pipeline.models.eager.plain import copy_of
 from pipeline.models.loading import load_model
 from pipeline.models.onnx.model import OnnxModel
 

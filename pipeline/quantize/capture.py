@@ -14,8 +14,7 @@ from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
 from pipeline.models.binding import call_arguments
 from pipeline.models.eager import EagerModel
-from pipeline.models.eager.parametrized import with_plain_weights
-from pipeline.models.frozen_norms import as_batch_norms
+from pipeline.models.eager.plain import as_batch_norms, with_plain_weights
 from pipeline.models.graph.guards import noted_guards
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.nodes import mutates

@@ -1,12 +1,15 @@
-"""Exports any model as ONNX that still knows the float model's layer names."""
+"""Exports any model as ONNX that still knows the float model's layer names, and its guards."""
 
 from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
@@ -15,7 +18,7 @@ from torch.fx import Node
 
 from pipeline.core import progress
 from pipeline.core.errors import InputError
-from pipeline.data.batch import Data
+from pipeline.data.batch import Data, InputSpec
 from pipeline.models.base import Model
 from pipeline.models.graph import nodes as graph_nodes
 from pipeline.models.graph.layer_graph import output_paths
@@ -23,6 +26,7 @@ from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.naming import marked_outputs, settle_outputs
 from pipeline.models.graph.program import half_types
 from pipeline.models.graph.quantizers import without_quantizers
+from pipeline.models.guards import interpret, shown
 from pipeline.models.layer_ids import LAYER_ID_KEY, layer_id_of
 from pipeline.models.onnx import nodes as onnx_graph
 from pipeline.models.onnx import ops as onnx_ops
@@ -37,7 +41,6 @@ from pipeline.quantize.calibration import convert
 from pipeline.quantize.export_check import HALF_PRECISION_DB, OTHER_KERNELS_DB, ExportCheck
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.guard_probes import guards_that_matter
-from pipeline.quantize.onnx_guards import set_guard_nodes
 from pipeline.quantize.onnx_layer_ids import simplify_with_ids
 from pipeline.quantize.onnx_translation import translate
 
@@ -46,6 +49,7 @@ _FIRST_OPSET_WITH_16_BITS = 21
 _MAX_FILE_BYTES = 2**31
 _ONLY_TENSORS = "ONNX export needs every output of the model to be a tensor or None"
 _NO_OPTIMISATIONS = {"graph_optimization_level": "disable"}
+_GUARD_MARK = "quantscope.guard"
 
 
 def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
@@ -76,7 +80,7 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
     def finished(more_guards: tuple[str, ...]) -> OnnxModel:
         provenance = replace(graph.provenance, guards=(*graph.provenance.guards, *more_guards))
         exported.metadata_props[PROVENANCE_KEY] = provenance.to_json(graph.size_bytes())
-        set_guard_nodes(exported.graph, provenance.guards, graph.inputs)
+        _set_guard_nodes(exported.graph, provenance.guards, graph.inputs)
         return OnnxModel(_lean_proto(exported), provenance, tuned, sources)
 
     result = finished(())
@@ -180,3 +184,32 @@ def _name_things(model: ir.Model, source: GraphModel) -> None:
         name: w.is_buffer for name, w in source.weights().items() if name in graph.initializers
     }
     model.metadata_props[WEIGHT_NAMES_KEY] = json.dumps(stored)
+
+
+def _set_guard_nodes(graph: ir.Graph, guards: Sequence[str], specs: Sequence[InputSpec]) -> None:
+    """ONNX has no assertion, so each guard ends in a Gather whose index is out of bounds when it
+    is broken. onnxruntime's error gives that node's name, which is the guard."""
+    graph.remove([node for node in graph if _GUARD_MARK in node.meta], safe=True)
+    added: list[ir.Node] = []
+
+    def node(op: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        added.append(ir.node(op, inputs, attributes, name=f"guard/{op}_{len(added)}"))
+        added[-1].outputs[0].name = f"guard_{len(added)}"
+        added[-1].meta[_GUARD_MARK] = True
+        return added[-1].outputs[0]
+
+    def apply(op: str, *operands: Any) -> ir.Value:
+        if op == "Constant":
+            return node(op, value=ir.tensor(np.array(operands, np.float32)))
+        if op == "Shape":
+            position, axis = operands
+            length = node(op, graph.inputs[position], start=axis, end=axis + 1)
+            return node("Cast", length, to=ir.DataType.FLOAT)
+        return node(op, *operands)
+
+    for guard in guards:
+        index = node("Cast", node("Not", interpret(guard, apply)), to=ir.DataType.INT64)
+        node("Gather", node("Constant", value=ir.tensor(np.zeros(1, np.int64))), index)
+        added[-1].name = f"guard: this model is right only where {shown(guard, specs)}"
+    if added:
+        graph.insert_before(graph[0], added)

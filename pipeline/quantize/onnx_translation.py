@@ -94,6 +94,5 @@ def _plainer_call(node: Node) -> tuple[Any, tuple[Any, ...]] | None:
 
 def _is_final(op: Any, registry: Any) -> bool:
     """torch takes apart a composite op that may return its input, though it has a translation."""
-    is_composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     may_alias = op.is_view or torch.Tag.maybe_aliasing_or_mutating in op.tags
-    return registry.is_registered(op) and not (is_composite and may_alias)
+    return registry.is_registered(op) and not (nodes.is_composite(op) and may_alias)

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batch import Data
-from pipeline.quantize.simulator.parts import Name, Op, QuantSim
-from pipeline.quantize.simulator.products import Product
+from pipeline.quantize.simulator.parts import Name, Op, Product, QuantSim
 from pipeline.quantize.simulator.runs import show
 
 _BLOCK = 2304  # values of a patch that are taken together; the cost grows with its cube

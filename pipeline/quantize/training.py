@@ -16,7 +16,7 @@ from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
 from pipeline.models.eager import EagerModel
-from pipeline.models.eager.parametrized import copy_of
+from pipeline.models.eager.plain import copy_of
 from pipeline.quantize.losses import Loss, choose_loss
 
 _LEFTOVER_SHARE = 0.1

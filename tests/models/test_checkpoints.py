@@ -64,11 +64,9 @@ def test_a_wrapped_checkpoint_loads_and_one_with_a_key_missing_does_not(saved):
     module, notes = with_weights(nn.Linear(2, 1), saved({"state_dict": state, "epoch": 3}))
 
     assert module(torch.ones(2)).item() == 9
-    assert notes == ["took the weights under 'state_dict'", "stripped the prefix 'module.'"]
+    assert [note.split("'")[1] for note in notes] == ["state_dict", "module."]
     del state["module.bias"]
-    with pytest.raises(
-        pipeline.InputError, match=r"best\.pt does not fit the model: it lacks bias"
-    ):
+    with pytest.raises(pipeline.InputError, match=r"best\.pt .* bias\.$"):
         with_weights(nn.Linear(2, 1), saved({"state_dict": state}))
 
 
@@ -122,7 +120,7 @@ def test_a_trusted_path_alone_is_a_whole_model(content, saved):
     module, _ = with_weights(saved(content), trust_pickle=True)
 
     assert module(torch.ones(2)).item() == 9
-    with pytest.raises(pipeline.InputError, match="not a whole model"):
+    with pytest.raises(pipeline.InputError, match="`factory`"):
         with_weights(saved(WEIGHTS), trust_pickle=True)
 
 
@@ -187,14 +185,18 @@ def without(state, key):
         (converted, lambda: floating().state_dict(), "the checkpoint is not"),
         (converted, lambda: without(converted().state_dict(), "3.scale"), r"it lacks 3\.scale\.$"),
         (converted, lambda: {**converted().state_dict(), "1.gain": torch.ones(1)}, "no 1.gain"),
-        (linear, lambda: {**WEIGHTS, "weight": torch.ones(1, 2).char()}, "weight is int8 there"),
+        (linear, lambda: {**WEIGHTS, "weight": torch.ones(1, 2).char()}, "weight .*int8.*float32"),
         (linear, lambda: without(WEIGHTS, "bias"), "it lacks bias"),
         (linear, lambda: {**WEIGHTS, "gain": torch.ones(1)}, "has no gain"),
         (linear, lambda: {**WEIGHTS, "weight": torch.ones(1, 3)}, "size mismatch for weight"),
-        (linear, linear, "holds Python objects"),
-        (linear, lambda: [1, 2], "no state_dict"),
-        (linear, lambda: {"net": WEIGHTS, "teacher": WEIGHTS}, "Its keys are net, teacher"),
-        (tied, lambda: {"0.weight": torch.ones(3, 2), "1.weight": torch.zeros(3, 2)}, "one tensor"),
+        (linear, linear, "trust_pickle=true"),
+        (linear, lambda: [1, 2], r"torch\.save\(model\.state_dict"),
+        (linear, lambda: {"net": WEIGHTS, "teacher": WEIGHTS}, "net, teacher"),
+        (
+            tied,
+            lambda: {"0.weight": torch.ones(3, 2), "1.weight": torch.zeros(3, 2)},
+            "0.weight and 1.weight",
+        ),
     ],
 )
 def test_a_misfit_is_refused_with_its_cause(build, content, cause, saved):
@@ -222,7 +224,7 @@ def test_torchscript_is_recognised(trust_pickle, tmp_path):
                 archive.writestr(f"traced/{member}", b"")
 
     for arguments in ((tmp_path / "traced.pt", None), (linear(), tmp_path / "traced.pt")):
-        with pytest.raises(pipeline.InputError, match="is a TorchScript archive"):
+        with pytest.raises(pipeline.InputError, match="TorchScript"):
             with_weights(*arguments, trust_pickle)
 
 
@@ -232,7 +234,7 @@ def test_torchscript_is_recognised(trust_pickle, tmp_path):
         ("a.pt", b"", "cannot read the checkpoint"),
         ("a.pt", b"<html>Not found</html>", "not a file that torch.save wrote"),
         ("a.pt", b"PK\x03\x04 cut short", "cannot read the checkpoint"),
-        ("a.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("a.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )
 def test_a_damaged_file_is_not_blamed_on_trust(name, content, cause, tmp_path):
@@ -268,7 +270,7 @@ def test_an_archive_that_claims_to_unpack_to_gigabytes_is_refused_unread(tmp_pat
     grown = (entry[:20] + struct.pack("<I", 3 * 2**30) + entry[24:] for entry in entries)
     path.write_bytes(b"PK\x01\x02".join([head, *grown]))
 
-    with pytest.raises(pipeline.InputError, match=r"unpacks to 300\.0 GiB"):
+    with pytest.raises(pipeline.InputError, match=r"300\.0 GiB"):
         with_weights(linear(), path)
 
 

@@ -1,6 +1,7 @@
 """What a saved model takes on disk, and what it remembers of its data."""
 
 import hashlib
+import re
 from dataclasses import replace
 
 import onnx
@@ -32,7 +33,7 @@ def test_a_saved_model_knows_its_training_data(form, forms, tuned, calibration, 
     [overlap] = findings(pipeline.evaluate(models, calibration), "data_overlap")
 
     assert overlap.model == "saved"
-    assert overlap.message.startswith("64 of the 64")
+    assert re.findall(r"\d+", overlap.message) == ["64", "64"]
     assert findings(pipeline.evaluate(models, held_out), "data_overlap") == []
 
 

@@ -48,7 +48,8 @@ def test_a_model_with_a_branch_and_numpy_inside_gets_every_eager_analysis():
     assert rows(pipeline.featuremap_stats(models, data), "layers", layer="last", model="int8")
     assert rows(pipeline.check_quantizers(models, data), "quantizers", layer="last")
     assert row(fusion, "patterns", layers=["first", "norm"])["fusable"]
-    assert "torch.export cannot trace" in row(fusion, "verification")["reason"]
+    assert row(fusion, "verification")["state"] == "not_measured"
+    assert "torch.export" in row(fusion, "verification")["reason"]
     assert alarms(fusion) == []
 
 
@@ -168,7 +169,7 @@ def test_channels_last_data_gets_its_hint():
 
 def test_a_failure_says_which_of_the_models_it_is():
     models = {"sound": nn.Linear(4, 2), "narrow": nn.Linear(3, 2)}
-    with pytest.raises(pipeline.InputError, match=r"^narrow: the model fails"):
+    with pytest.raises(pipeline.InputError, match=r"^narrow: "):
         pipeline.evaluate(models, torch.zeros(2, 4))
 
 

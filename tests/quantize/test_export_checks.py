@@ -1,5 +1,7 @@
 """An export gives its source's results, or refuses the input."""
 
+import re
+
 import onnx
 import pytest
 import torch
@@ -155,7 +157,7 @@ def test_a_guard_of_the_onnx_exporter_holds(quantized):
     assert sqnr_db(module(all_inputs(first)).detach(), outputs(exported, first)) > 25
     with pytest.raises(pipeline.InputError, match=r"shape"):
         exported.run(second.first())
-    with pytest.raises(pipeline.InputError, match=r"right only where .*shape\[2\]"):
+    with pytest.raises(pipeline.InputError, match=r"\.shape\[2\]"):
         to_onnx(graph, both)
 
 
@@ -163,7 +165,7 @@ def test_what_export_cannot_follow_is_refused():
     def flagged(x):
         return x if torch.compiler.is_exporting() else x * 1.1
 
-    with pytest.raises(pipeline.InputError, match="differs from its source"):
+    with pytest.raises(pipeline.InputError, match=r" 20\.0 dB"):  # an error of a tenth
         fuse(model_of(flagged), sequences(16))
 
 
@@ -176,7 +178,7 @@ def test_a_fault_of_the_onnx_exporter_is_refused(quantized, monkeypatch):
     monkeypatch.setattr(onnx_export, "simplify_with_ids", faulty)
     model, data = model_of(lambda x: x), sequences(16, 20)
 
-    with pytest.raises(pipeline.InputError, match="differs from its source"):
+    with pytest.raises(pipeline.InputError, match=r"\d\.\d dB"):
         to_onnx(calibrate(model, data, Recipe()) if quantized else model, data)
 
 
@@ -195,5 +197,5 @@ def test_guards_are_arithmetic(guard, expected):
 
 @pytest.mark.parametrize("guard", ["print(1)", "inputs.clear() or 1", "os.system(1).floor(2) > x"])
 def test_a_guard_that_is_not_arithmetic_is_refused(guard):
-    with pytest.raises(pipeline.InputError, match="cannot read"):
+    with pytest.raises(pipeline.InputError, match=re.escape(guard)):
         holds(guard, [(2, 10)])

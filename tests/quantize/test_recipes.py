@@ -146,7 +146,7 @@ def test_a_float_layer_between_quantized_ones_really_runs_in_float(tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "cause"),
     [
-        ({"overrides": [{"match": "3.conv9"}]}, "matches no layer. Did you mean '3.conv"),
+        ({"overrides": [{"match": "3.conv9"}]}, "'3.conv9'.*'3.conv[12]'"),
         ({"overrides": [{"match": "3"}]}, r"use '3\[\.:\]\*'"),
         ({"activations": {"bits": "float"}}, "nothing to quantize"),
     ],

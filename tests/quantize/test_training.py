@@ -153,7 +153,7 @@ def test_float_onnx_matches_torch_in_a_plain_session(forms):
 
 
 def test_steps_in_the_wrong_order_are_refused(forms, calibration):
-    with pytest.raises(pipeline.InputError, match="needs a calibrated"):
+    with pytest.raises(pipeline.InputError, match="`calibrate` or `qat`"):
         convert(forms.float)
     with pytest.raises(pipeline.InputError, match="quantized already"):
         calibrate(forms.int8, calibration, Recipe())
@@ -203,5 +203,5 @@ def test_negative_labels_are_ignored_in_training():
 def test_an_axis_that_export_fixes_is_refused_at_once():
     module = networks.Forward(lambda m, x: sum(x[:, i] for i in range(x.shape[1])).relu())
 
-    with pytest.raises(pipeline.InputError, match=r"axis 1 .* Pad the data"):
+    with pytest.raises(pipeline.InputError, match=r"axis 1 .*'x'"):
         fuse(pipeline.load_model(module), pipeline.load_data([torch.ones(2, 3), torch.ones(2, 5)]))

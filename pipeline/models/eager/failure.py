@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
 from pipeline.data.model_facts import facts_of
+from pipeline.models.binding import Shape, fits, shape_hint, shown, type_hint
 from pipeline.models.eager.fx import PlacedInterpreter
 from pipeline.models.eager.layout import Layout
-from pipeline.models.shape_hints import Shape, fits, shape_hint, shown, type_hint
 from pipeline.models.source_lines import Line, model_line
 
 _MAX_CAUSE_CHARS = 300

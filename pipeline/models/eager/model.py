@@ -23,17 +23,14 @@ from pipeline.models.binding import call_arguments
 from pipeline.models.devices import same_device
 from pipeline.models.eager import forms, origin, weights
 from pipeline.models.eager.failure import located
-from pipeline.models.eager.layer_graph import StructureBuilder
 from pipeline.models.eager.layout import Layout
-from pipeline.models.eager.parametrized import copy_of, with_plain_weights
+from pipeline.models.eager.plain import as_batch_norms, copy_of, with_plain_weights
 from pipeline.models.eager.quantizers import list_quantizers
 from pipeline.models.eager.record import Recorder
 from pipeline.models.eager.scopes import Scoper
-from pipeline.models.eager.structure import Structure, TapSite, union
+from pipeline.models.eager.structure import Structure, StructureBuilder, TapSite, module_uses, union
 from pipeline.models.eager.taps import Tapper
-from pipeline.models.eager.uses import module_uses
 from pipeline.models.eager.watch import Watcher
-from pipeline.models.frozen_norms import as_batch_norms
 from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.nested import flatten
 from pipeline.models.quant_params import Quantizer

@@ -28,22 +28,19 @@ from pipeline.models.base import (
     Weight,
     is_half,
 )
-from pipeline.models.exported import ExportedModel
-from pipeline.models.fixed_batch import Filling
+from pipeline.models.exported import ExportedModel, Filling
 from pipeline.models.graph import nodes
 from pipeline.models.graph.archive import write_safetensors
 from pipeline.models.graph.equality import compute_alike
 from pipeline.models.graph.guards import add_guards
 from pipeline.models.graph.layer_graph import read_layer_graph
 from pipeline.models.graph.naming import under_first_paths
-from pipeline.models.graph.program import (
-    call_structure,
-    drop_history,
-    is_dynamic,
-    program_of,
+from pipeline.models.graph.program import call_structure, drop_history, is_dynamic, program_of
+from pipeline.models.graph.quantizers import (
+    read_quantizers,
+    with_observers_lowered,
+    without_quantizers,
 )
-from pipeline.models.graph.quantizers import with_observers_lowered, without_quantizers
-from pipeline.models.graph.rounding import read_quantizers
 from pipeline.models.graph.taps import ScopedInterpreter, Tapper
 from pipeline.models.graph.weights import graph_weights
 from pipeline.models.layer_graph import LayerGraph, Tap
@@ -85,7 +82,12 @@ class GraphModel(ExportedModel):
         module = under_first_paths(self.module, aliases) if aliases else self.module
         if module is self.module:
             return self
-        return GraphModel(module, self.provenance, device=self.device).with_names(self.name_map)
+        return self._as_copy(GraphModel(module, self.provenance, device=self.device))
+
+    def _as_copy(self, other: GraphModel) -> GraphModel:
+        """A copy of this model gets its name map, and the size of its file."""
+        other.name_map, other.read_bytes = self.name_map, self.read_bytes
+        return other
 
     def program(self) -> ExportedProgram:
         """What is saved. Its example input is saved too, so that is kept small."""
@@ -178,9 +180,7 @@ class GraphModel(ExportedModel):
                 if value.device.type != torch.device(device).type:  # a plain attribute
                     setattr(module.get_submodule(owner), name, value.to(device))
         module.recompile()
-        moved = GraphModel(module, self.provenance, self._qat_weights, device)
-        moved.name_map, moved.read_bytes = self.name_map, self.read_bytes
-        return moved
+        return self._as_copy(GraphModel(module, self.provenance, self._qat_weights, device))
 
     def qat_weights(self) -> GraphModel | None:
         if self._qat_weights is None and self.provenance.precision == "fake_quantized":

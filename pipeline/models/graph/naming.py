@@ -25,13 +25,7 @@ from pipeline.models.graph.nodes import (
 )
 from pipeline.models.layer_graph import WEIGHTED, Key, Kind, Member, Parameters
 from pipeline.models.layer_ids import LayerId, layer_id_of, mark_output, set_layer_id
-from pipeline.models.naming import (
-    Frame,
-    Naming,
-    Operation,
-    kind_of,
-    parameters_of,
-)
+from pipeline.models.naming import Frame, Naming, Operation, kind_of, parameters_of
 from pipeline.models.source_lines import traced_line
 
 _LSTM_OUTPUTS = ("0", "1.0", "1.1")

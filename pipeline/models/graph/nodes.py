@@ -17,9 +17,7 @@ from pipeline.models.naming import function_name, kind_of
 from pipeline.models.state import fake_quantizer_scale, is_quantizer
 
 FOLDED_PREFIX = "_folded_"  # of a stored tensor that stands in for a layer's own
-OFFSET_PREFIX = (
-    "_rounding_offset_"  # of one that is added to a weight or bias on its way to integers
-)
+OFFSET_PREFIX = "_rounding_offset_"  # of one that is added to a weight or bias before rounding
 
 
 def op_name(node: Node) -> str:
@@ -47,6 +45,11 @@ def arguments(node: Node) -> dict[str, Any]:
 def mutates(node: Node) -> bool:
     schema = getattr(node.target, "_schema", None)
     return schema is not None and schema.is_mutable
+
+
+def is_composite(op: Any) -> bool:
+    """Whether torch defines it by other ops. It may then return its input without saying so."""
+    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
 
 
 def writes_in_place(module: GraphModule) -> bool:

@@ -13,21 +13,10 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from pipeline.models.graph import nodes
+from pipeline.models.graph.foreign import is_prepared, recompose, settle_prepared
 from pipeline.models.graph.lifting import can_lift, lift
 from pipeline.models.graph.naming import marked_outputs, name_layers, settle_outputs
-from pipeline.models.graph.nodes import (
-    arguments,
-    constant_value,
-    gives_tensors,
-    is_quantizer_node,
-    mutates,
-    op_kind,
-    op_name,
-    readers,
-    tidy,
-)
-from pipeline.models.graph.qat import is_prepared, settle_prepared
-from pipeline.models.graph.recompose import recompose
 from pipeline.models.layer_graph import Kind
 from pipeline.models.layer_ids import layer_id_of
 
@@ -67,14 +56,14 @@ def module_from_program(
     program.graph_module.recompile()
     ops_before = marked_outputs(program.graph)
     # Quantizers copy the tensors they touch, which would cut a later write through a view.
-    if any(map(mutates, program.graph.nodes)):
+    if any(map(nodes.mutates, program.graph.nodes)):
         program = program.run_decompositions({})
     module = program.module(check_guards=False)
     _drop_write_backs(module.graph)
     settle_outputs(module.graph, ops_before)
     module = copy.deepcopy(module)
     _keep_tensor_inputs(module)
-    return tidy(module)
+    return nodes.tidy(module)
 
 
 def adopt_module(module: GraphModule) -> GraphModule:
@@ -134,7 +123,7 @@ def drop_history(root: GraphModule) -> None:
 
 def half_types(module: GraphModule) -> set[torch.dtype]:
     """Those that its stored tensors have."""
-    stored = map(constant_value, module.graph.find_nodes(op="get_attr"))
+    stored = map(nodes.constant_value, module.graph.find_nodes(op="get_attr"))
     return {item.dtype for item in stored if isinstance(item, Tensor)}.intersection(_HALF)
 
 
@@ -148,7 +137,7 @@ def in_float32(module: GraphModule) -> GraphModule:
     for part in [each for each in module.modules() if isinstance(each, GraphModule)]:
         for node in part.graph.nodes:
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), widened)
-            value = constant_value(node) if node.op == "get_attr" else node.meta.get("val")
+            value = nodes.constant_value(node) if node.op == "get_attr" else node.meta.get("val")
             if isinstance(value, Tensor) and value.dtype in _HALF:
                 if node.op == "get_attr":
                     value.data = value.data.float()
@@ -186,7 +175,7 @@ def _keep_tensor_inputs(module: GraphModule) -> None:
     """Numbers, flags and None keep the values that they were exported with. The data fills the
     tensors, which become plain positional arguments."""
     inputs = module.graph.find_nodes(op="placeholder")
-    tensors = [node for node in inputs if gives_tensors(node)]
+    tensors = [node for node in inputs if nodes.gives_tensors(node)]
     if len(tensors) == len(inputs):
         return
     for node in inputs:
@@ -216,30 +205,26 @@ def _out_of_place(graph: Graph) -> None:
     """An in-place op on a tensor that nothing reads afterwards needs no tracing to be made pure."""
     position = {node: index for index, node in enumerate(graph.nodes)}
     for node in graph.nodes:
-        if not mutates(node) or op_name(node) not in _WITH_PURE_FORM or "out" in node.kwargs:
+        name = nodes.op_name(node)
+        if not nodes.mutates(node) or name not in _WITH_PURE_FORM or "out" in node.kwargs:
             continue
         written = node.all_input_nodes[0]
-        others = [user for user in readers(written) if user is not node]
-        values = [read.meta["val"] for read in node.all_input_nodes if gives_tensors(read)]
+        others = [user for user in nodes.readers(written) if user is not node]
+        values = [read.meta["val"] for read in node.all_input_nodes if nodes.gives_tensors(read)]
         if (
             all(map(_makes_new_tensor, (written, *others)))
             and all(position[user] < position[node] for user in others)
             and all(value.dtype == node.meta["val"].dtype for value in values)
         ):
-            pure = getattr(torch.ops.aten, op_name(node))
-            node.target = getattr(pure, node.target._overloadname)
+            node.target = getattr(getattr(torch.ops.aten, name), node.target._overloadname)
 
 
 def _makes_new_tensor(node: Node) -> bool:
-    """A composite op, such as `type_as` or `einsum`, may return its input without saying so."""
     op = node.target
-    if not isinstance(op, torch._ops.OpOverload) or op.is_view or mutates(node):
+    if not isinstance(op, torch._ops.OpOverload) or op.is_view or nodes.mutates(node):
         return False
-    is_composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-    computes = op_kind(node) not in (Kind.MOVE, Kind.IDENTITY, Kind.OTHER) or "norm" in op_name(
-        node
-    )
-    return computes or not is_composite
+    may_pass_on = nodes.op_kind(node) in (Kind.MOVE, Kind.IDENTITY, Kind.OTHER)
+    return not (may_pass_on and nodes.is_composite(op)) or "norm" in nodes.op_name(node)
 
 
 def _has_layer_ids(graph: Graph) -> bool:
@@ -250,9 +235,9 @@ def _for_inference(graph: Graph) -> None:
     """Drop dropout, and switch BatchNorm over: export writes the mode into the nodes."""
     node: Node
     for node in list(graph.nodes):
-        if is_quantizer_node(node) or node.op != "call_function":
+        if nodes.is_quantizer_node(node) or node.op != "call_function":
             continue
-        if op_kind(node) is Kind.IDENTITY:
+        if nodes.op_kind(node) is Kind.IDENTITY:
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
         elif node.target is torch.ops.aten.squeeze.default:
@@ -260,7 +245,7 @@ def _for_inference(graph: Graph) -> None:
             shape = node.all_input_nodes[0].meta["val"].shape
             axes = [axis for axis, n in enumerate(shape) if not is_dynamic(n) and n == 1]
             node.target, node.args = torch.ops.aten.squeeze.dims, (node.args[0], axes)
-        elif op_name(node) == "batch_norm":
-            given = arguments(node)
+        elif nodes.op_name(node) == "batch_norm":
+            given = nodes.arguments(node)
             if given.get("training") and given["running_mean"] is not None:
                 node.update_arg(list(given).index("training"), False)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
+from pipeline.models.base import along
 from pipeline.models.graph import nodes
-from pipeline.models.graph.quick_rounding import quick_form
 from pipeline.models.layer_graph import Member, Tap
 from pipeline.models.layer_ids import layer_id_of
 from pipeline.models.scopes import Around, Scope
@@ -103,3 +103,48 @@ def _readers(node: Node) -> Iterator[Node]:
             yield from _readers(user)
         else:
             yield user
+
+
+def quick_form(target: Any) -> Callable[..., Any]:
+    """The target itself, unless there is a quicker one that gives the same bit for bit."""
+    return _QUICK.get(str(target), target) if isinstance(target, torch._ops.OpOverload) else target
+
+
+def _quantize(x: Tensor, scale: Any, zero_point: Any, *rest: Any) -> Tensor:
+    """Per tensor, or per channel where an axis comes first in `rest`."""
+    *axis, low, high, dtype = rest
+    gain = 1.0 / scale
+    if axis:
+        gain, zero_point = along(gain, x, *axis), along(zero_point, x, *axis)
+    levels = (x.float() * gain).round_().add_(zero_point).clamp_(low, high)
+    # torch casts floats to bytes one by one, and to int32 several at a time.
+    return (levels.int() if dtype in (torch.uint8, torch.int8) else levels).to(dtype)
+
+
+def _dequantize(x: Tensor, scale: float, zero_point: int, *_: Any, out_dtype: Any = None) -> Tensor:
+    return x.to(out_dtype or torch.float32, copy=True).sub_(zero_point).mul_(scale)
+
+
+def _dequantize_channels(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int, *_: Any, out_dtype: Any = None
+) -> Tensor:
+    if zero_point is not None and zero_point.any():
+        x = x - along(zero_point, x, axis)
+    return x.to(scale.dtype, copy=True).mul_(along(scale, x, axis)).to(out_dtype or torch.float32)
+
+
+def _max_pool(x: Tensor, *arguments: Any) -> Tensor:
+    """Only with the channels last is torch's kernel vectorised, which pays for two copies."""
+    if not (x.ndim == 4 and x.is_cpu and x.is_contiguous()):
+        return torch.max_pool2d(x, *arguments)
+    pooled = torch.max_pool2d(x.contiguous(memory_format=torch.channels_last), *arguments)
+    return pooled.contiguous()
+
+
+_QUICK: dict[str, Callable[..., Any]] = {
+    "aten.max_pool2d.default": _max_pool,
+    "quantized_decomposed.quantize_per_tensor.default": _quantize,
+    "quantized_decomposed.dequantize_per_tensor.default": _dequantize,
+    "quantized_decomposed.quantize_per_channel.default": _quantize,
+    "quantized_decomposed.dequantize_per_channel.default": _dequantize_channels,
+}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -12,15 +13,7 @@ from pipeline.models.graph import nodes
 from pipeline.models.layer_graph import WEIGHTED
 from pipeline.models.layer_ids import layer_id_of
 
-_HOLD_THEIR_WEIGHTS = (
-    "embedding",
-    "embedding_bag",
-    "layer_norm",
-    "native_layer_norm",
-    "group_norm",
-    "native_group_norm",
-    "prelu",
-)
+_HOLDS_ITS_WEIGHTS = re.compile(r"embedding(_bag)?|(native_)?(layer|group)_norm|prelu")
 
 
 def graph_weights(module: GraphModule) -> dict[str, Weight]:
@@ -62,7 +55,7 @@ def _name_by_layer(node: Node, role: str) -> str | None:
     assert layer_id is not None
     if layer_id.parameters and nodes.op_kind(node) in WEIGHTED:
         return getattr(layer_id.parameters, role) if nodes.arguments(node).get(role) else None
-    if nodes.op_name(node) not in _HOLD_THEIR_WEIGHTS or not layer_id.members[0].is_module:
+    if not (_HOLDS_ITS_WEIGHTS.fullmatch(nodes.op_name(node)) and layer_id.members[0].is_module):
         return None
     given, layer = nodes.arguments(node).get(role), layer_id.members[0].layer
     stored = nodes.source_of(given) if given else None

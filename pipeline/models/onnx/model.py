@@ -19,8 +19,7 @@ from torch import Tensor
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, InputSpec
 from pipeline.models.base import Model, Provenance, Trace, Weight
-from pipeline.models.exported import ExportedModel
-from pipeline.models.fixed_batch import Filling
+from pipeline.models.exported import ExportedModel, Filling
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.layer_graph import Key, LayerGraph, Tap
 from pipeline.models.name_map import NameMap

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline.quantize.encodings import Encodings
-from pipeline.quantize.simulator.products import Product
+from pipeline.quantize.simulator.parts import Product
 from pipeline.quantize.statistics import Range, Statistics
 
 # A channel that was quiet in calibration may not stay so, and must not be scaled up without end.

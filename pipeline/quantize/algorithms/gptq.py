@@ -12,7 +12,7 @@ from torch import Tensor
 from pipeline.core import progress
 from pipeline.data.batch import raw_bytes
 from pipeline.quantize.encodings import Encodings, LayerEncoding
-from pipeline.quantize.simulator.products import Product
+from pipeline.quantize.simulator.parts import Product
 from pipeline.quantize.statistics import PatchMoments, Statistics
 
 _LEAST_DAMPING = 0.01

@@ -7,21 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from pipeline.models.graph import nodes
 from pipeline.models.graph.layer_graph import output_paths
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.program import is_dynamic, module_from_program, traced_again
-from pipeline.models.graph.quantizers import with_observers_lowered
-from pipeline.models.graph.rounding import qparams_at
+from pipeline.models.graph.quantizers import qparams_at, with_observers_lowered
 from pipeline.models.graph.weights import weight_names
 from pipeline.models.layer_graph import WEIGHTED, Kind, Tap
 from pipeline.models.layer_ids import layer_id_of
-from pipeline.quantize.simulator import layout
-from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, QuantSim
-from pipeline.quantize.simulator.products import Operands, Product
+from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, Operands, Product, QuantSim
 from pipeline.quantize.simulator.wiring import Rounding, Stored, wire
 
 _Names = Mapping[tuple[Node, Node], str]  # of a stored tensor, for one of its readers
@@ -29,6 +26,13 @@ _SCALE_KEEPING = frozenset(
     "max_pool1d max_pool2d max_pool3d flatten view reshape unsafe_view permute transpose "  # noqa: SIM905
     "squeeze unsqueeze clone contiguous".split()
 )
+_aten = torch.ops.aten
+_FOR_ANY_LAYOUT: dict[Any, Callable[..., Tensor]] = {
+    _aten.view.default: _aten.reshape.default,
+    _aten._unsafe_view.default: _aten.reshape.default,
+    _aten.view_as.default: _aten.reshape_as.default,
+}
+_BOUND_TO_A_LAYOUT = ("view", "strid", "reshape_alias", "storage", "resize", "3d")
 
 
 def graph_sim(model: GraphModel, float_weights: FloatWeights) -> QuantSim:
@@ -39,7 +43,7 @@ def graph_sim(model: GraphModel, float_weights: FloatWeights) -> QuantSim:
     graph, constants = module.graph, nodes.constant_nodes(module.graph)
     inputs = graph.find_nodes(op="placeholder")
     calls = [node for node in graph.nodes if node.op.startswith("call_")]
-    by_use, is_channels_last = weight_names(module), layout.allows_channels_last(graph)
+    by_use, is_channels_last = weight_names(module), _allows_channels_last(graph)
     names = {source: name for (source, _), name in reversed(by_use.items())}
 
     def stored(node: Any) -> Stored | None:
@@ -55,7 +59,7 @@ def graph_sim(model: GraphModel, float_weights: FloatWeights) -> QuantSim:
         if exact is not None and exact.shape != value.shape:
             exact = None
         if is_channels_last and value.ndim == 4:  # or each call of a conv would copy it
-            value, exact = (t if t is None else layout.laid_out(t) for t in (value, exact))
+            value, exact = (t if t is None else _laid_out(t) for t in (value, exact))
         return Stored(value, exact, qparams)
 
     draft = QuantSim(
@@ -101,7 +105,7 @@ def _caller(node: Node, is_channels_last: bool = False) -> Callable[..., Any]:
     elif function is torch.ops.aten.copy.default:
         function = nodes.differentiable_copy
     elif is_channels_last:
-        function = layout.channels_last(node, function)
+        function = _channels_last(node, function)
     reads, mutates = node.all_input_nodes, nodes.mutates(node)
 
     def call(*values: Any) -> Any:
@@ -212,3 +216,34 @@ def _sample_axes(graph_nodes: Iterable[Node], inputs: Sequence[Node]) -> dict[Na
         if len(axes) == 1:
             found[node] = axes[0]
     return found
+
+
+def _allows_channels_last(graph: Graph) -> bool:
+    """So 2-D convs run about a third faster, unless a result depends on the memory layout."""
+    calls = [node for node in graph.nodes if node.op.startswith("call_")]
+    if not all(map(_is_transparent, calls)):
+        return False
+    others = (nodes.op_name(node) for node in calls if node.target not in _FOR_ANY_LAYOUT)
+    return not any(part in name for name in others for part in _BOUND_TO_A_LAYOUT)
+
+
+def _is_transparent(node: Node) -> bool:
+    """A submodule, a branch or a user's own operator may do anything with its operand."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target.namespace in ("aten", "quantized_decomposed")
+    return node.op == "call_function" and node.target.__module__ in ("_operator", "math")
+
+
+def _channels_last(node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
+    """What takes the place of the node's function."""
+    if node.target not in (_aten.conv2d.default, _aten.conv2d.padding):
+        return _FOR_ANY_LAYOUT.get(function, function)
+
+    def conv(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return function(_laid_out(x) if x.ndim == 4 else x, *args, **kwargs)
+
+    return conv
+
+
+def _laid_out(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)

@@ -20,8 +20,7 @@ from pipeline.models.onnx.quantizers import meant_bounds
 from pipeline.models.onnx.units import before_quantizers, stored_source
 from pipeline.models.onnx.weights import layer_weights_by_source, operand_weight, stored_weight
 from pipeline.quantize.simulator.onnx_calls import NodeRunner, to_torch
-from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, QuantSim
-from pipeline.quantize.simulator.products import Operands, Product
+from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, Operands, Product, QuantSim
 from pipeline.quantize.simulator.wiring import Rounding, Stored, wire
 
 _SCALE_KEEPING = ("MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batch import Batch
-from pipeline.models.fixed_batch import Filling
+from pipeline.models.exported import Filling
 from pipeline.quantize.simulator.parts import Changes, Name, Op, QuantSim
 
 Values = MutableMapping[Name, Any]

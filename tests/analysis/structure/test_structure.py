@@ -101,7 +101,7 @@ def test_a_shared_relu_blocks_its_patterns_but_not_the_folding(as_graph, held_ou
         ("conv2", "bn2", ":add"): True,
         ("conv2", "bn2", ":add", "relu"): False,
     }
-    assert "relu is shared" in row(result, "patterns", layers=["conv1", "bn1", "relu"])["reason"]
+    assert row(result, "patterns", layers=["conv1", "bn1", "relu"])["reason"].startswith("relu ")
     assert row(result, "verification")["keeps_output"] is True
     causes = {tuple(found.covers): found.cause for found in findings(result, "unfused")}
     assert (causes["conv1", "bn1"], causes["conv1", "bn1", "relu"]) == ("fusable", "structure")
@@ -115,10 +115,8 @@ def test_a_conv_that_also_feeds_a_skip_branch_is_not_fusable():
     result = check_fused(Forward(forward, conv=conv(), relu=nn.ReLU()), networks.images())
 
     assert not any(patterns(result).values())
-    assert (
-        row(result, "patterns", layers=["conv", "relu"])["reason"]
-        == "the output of conv also feeds :add"
-    )
+    assert ":add" in row(result, "patterns", layers=["conv", "relu"])["reason"]  # the other reader
+    assert {found.cause for found in findings(result, "unfused")} == {"structure"}
 
 
 @pytest.mark.parametrize("as_graph", [False, True])

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map
 
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
-from pipeline.models.fixed_batch import Filling
+from pipeline.models.exported import Filling
 from pipeline.models.naming import function_name
 from pipeline.models.nested import flatten
 from pipeline.models.onnx import nodes, ops

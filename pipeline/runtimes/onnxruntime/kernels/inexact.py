@@ -21,7 +21,7 @@ from torch import Tensor
 
 from pipeline.data.batch import Data
 from pipeline.metrics.error_sums import ErrorSums
-from pipeline.models.fixed_batch import Filling
+from pipeline.models.exported import Filling
 from pipeline.models.onnx import ops
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel

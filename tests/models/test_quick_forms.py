@@ -2,7 +2,7 @@ import pytest
 import torch
 import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401 - registers the operators
 
-from pipeline.models.graph.quick_rounding import quick_form
+from pipeline.models.graph.taps import quick_form
 
 OPS = torch.ops.quantized_decomposed
 

@@ -1,12 +1,14 @@
-"""Settles a graph that was prepared for calibration or QAT elsewhere into what it computes."""
+"""Brings a graph that was made elsewhere into our form: `recompose` puts back the convs and linears
+that `run_decompositions` took apart, and `settle_prepared` folds what was prepared for QAT."""
 
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from pipeline.models.graph import nodes
@@ -14,6 +16,52 @@ from pipeline.models.graph.quantizers import quantizer_ops
 from pipeline.models.layer_graph import WEIGHTED, Kind
 from pipeline.models.naming import ROLES
 from pipeline.models.patterns import fold_batch_norm
+
+_CONV_OPTIONS = ("stride", "padding", "dilation", "groups")
+_TRANSPOSED_OPTIONS: tuple[str, ...] = ("stride", "padding", "output_padding", "groups", "dilation")
+
+
+def recompose(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
+        _name_conv(node)
+    calls: dict[Any, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        is_piece = nodes.gives_tensors(node) and not nodes.is_quantizer_node(node)
+        if node.op == "call_function" and is_piece and nodes.called_function(node) == "linear":
+            calls[node.meta.get("torch_fn", node), *node.meta.get("nn_module_stack", ())].append(
+                node
+            )
+    for pieces in calls.values():
+        _join_linear(pieces)
+
+
+def _name_conv(node: Node) -> None:
+    given, rank = nodes.arguments(node), node.meta["val"].ndim - 2
+    if given["transposed"]:
+        overloads, options = getattr(torch.ops.aten, f"conv_transpose{rank}d"), _TRANSPOSED_OPTIONS
+        node.target = overloads.default if rank == 1 else overloads.input
+    else:
+        node.target, options = getattr(torch.ops.aten, f"conv{rank}d").default, _CONV_OPTIONS
+    node.args, node.kwargs = tuple(given[key] for key in ("input", "weight", "bias", *options)), {}
+
+
+def _join_linear(pieces: list[Node]) -> None:
+    """They are views, a transposed weight, a matrix product and perhaps an added bias."""
+    *inner, result = pieces
+    roles: dict[str, list[Node]] = defaultdict(list)
+    for piece in pieces:
+        for position, read in enumerate(piece.args):
+            if isinstance(read, Node) and read not in pieces and not nodes.is_size(read):
+                name = nodes.op_name(piece)
+                is_bias = (name, position) in (("addmm", 0), ("add", 1))
+                role = "weight" if name in ("permute", "t") else "bias" if is_bias else "input"
+                roles[role].append(read)
+    is_whole = len(roles["input"]) == len(roles["weight"]) == 1 and len(roles["bias"]) < 2
+    if is_whole and all(user in pieces for piece in inner for user in piece.users):
+        result.target = torch.ops.aten.linear.default
+        result.args, result.kwargs = (*roles["input"], *roles["weight"], *roles["bias"]), {}
+        for piece in reversed(inner):
+            result.graph.erase_node(piece)
 
 
 class _QatPattern(NamedTuple):
@@ -71,13 +119,10 @@ def _fold(module: GraphModule, pattern: _QatPattern) -> None:
     own_bias = nodes.constant_value(bias).flatten() if bias else None
     ones = torch.ones_like(statistics["mean"])  # the graph has scaled the weight already
     _, folded_bias, _ = fold_batch_norm(Kind.CONV, ones, own_bias, statistics, given["eps"])
-    made = {}
-    for role, value in {"weight": nodes.constant_value(scaled), "bias": folded_bias}.items():
-        name = f"{nodes.FOLDED_PREFIX}{conv.name}_{role}"
-        module.register_parameter(name, nn.Parameter(value.detach()))
-        with module.graph.inserting_before(scaled):
-            made[role] = module.graph.get_attr(name)
-        made[role].meta["val"] = conv.meta["val"].fake_mode.from_tensor(value, static_shapes=True)
+    made = {
+        role: nodes.store(module, scaled, f"{nodes.FOLDED_PREFIX}{conv.name}_{role}", it.detach())
+        for role, it in {"weight": nodes.constant_value(scaled), "bias": folded_bias}.items()
+    }
     scaled.replace_all_uses_with(made["weight"])
     conv.args = (*conv.args[:2], made["bias"], *conv.args[3:])
     for result in [user for user in norm.users if user.target is operator.getitem] or [norm]:
