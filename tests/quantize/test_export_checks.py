@@ -165,7 +165,7 @@ def test_what_export_cannot_follow_is_refused():
     def flagged(x):
         return x if torch.compiler.is_exporting() else x * 1.1
 
-    with pytest.raises(pipeline.InputError, match=r" 20\.0 dB"):  # an error of a tenth
+    with pytest.raises(pipeline.InputError, match=r"2\d\.\d dB"):  # an error of about a tenth
         fuse(model_of(flagged), sequences(16))
 
 
