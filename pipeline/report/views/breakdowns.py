@@ -149,18 +149,21 @@ def _advice(result: Result, report: Report) -> Breakdown:
     ]
     note = "Alone: the output's SQNR with only that layer quantized. "
     note += "Gain: from its override, in simulation."
+    model, samples = advice[-1]["model"], result.summary["samples"]
+    used = result.summary["models"][model].get("layer_samples", samples)
+    basis = f" Estimated from {used} of the {samples} samples." * (used < samples)
+    note += basis
     grid = Grid(
         ["layer", "cause", "alone dB", "gain dB", "override"], rows, note, labels=2, remarks=1
     )
-    model = advice[-1]["model"]
     worst = [
         f"{row['covers'][0]} ({texts[2]} dB alone)"
         for row, texts in zip(advice, rows, strict=True)
         if row["model"] == model and texts[2] != NOT_MEASURED
     ]
     is_sound = worst and all(it.severity == "info" for it in result.findings)
-    brief = f"Most of {model}'s error comes from {', '.join(worst[:2])}." if is_sound else None
-    return Breakdown("Layers to blame", grid, brief=brief)
+    brief = f"Most of {model}'s error comes from {', '.join(worst[:2])}.{basis}"
+    return Breakdown("Layers to blame", grid, brief=brief if is_sound else None)
 
 
 def _frontier(result: Result, report: Report) -> Breakdown:

@@ -68,7 +68,7 @@ COLUMN_HELP = {
     "dynamic": "Its range is worked out anew for each batch",
     "error_share": "This row's part of the squared error at the output",
     "evidence": "What was seen that points to the cause",
-    "exact": "Measured, and not estimated from gradients",
+    "exact": "Measured on its `samples`, and not estimated from gradients",
     "f1": "The F1 score against the labels, averaged over the classes",
     "failed": "Whether it was tried and failed, as against being left out",
     "figure": "The column that is empty",
