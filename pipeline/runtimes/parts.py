@@ -167,5 +167,5 @@ def cut_out(cut: Cut, model: OnnxModel, batch: Batch) -> tuple[OnnxModel, Batch]
 
 def _reads(node: ir.Node) -> Iterator[ir.Value]:
     """Also what its subgraphs read from around them."""
-    for inner in ir.traversal.RecursiveGraphIterator([node]):  # type: ignore[arg-type]
+    for inner in (node, *nodes.inner_nodes(node)):
         yield from (v for v in inner.inputs if v is not None and v.graph is node.graph)

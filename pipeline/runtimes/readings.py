@@ -79,6 +79,7 @@ class Kernels:
 class InexactKernel:
     """A kernel that can overflow or that rounds its input, beside an exact one on the data."""
 
+    model: str = field(default="", kw_only=True)  # the analysis gives it
     layer: str
     covers: list[str]
     call: int

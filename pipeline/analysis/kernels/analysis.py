@@ -17,7 +17,7 @@ from pipeline.runtimes.readings import InexactKernel, LayerKernel, NodeKernel
 
 _TABLES = {
     "kernels": ["model", *(field.name for field in fields(LayerKernel)), "runtime"],
-    "saturation": ["model", *(field.name for field in fields(InexactKernel))],
+    "saturation": [field.name for field in fields(InexactKernel)],
     "input_rounding": ["model", "layer", "covers", "call", "kernel", "sqnr_db", "reason"],
     "nodes": ["model", *(field.name for field in fields(NodeKernel))],
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from pipeline.analysis.kernels.fallback import listed
 from pipeline.core.results import Finding
@@ -21,22 +21,17 @@ REMEDY = (
 )
 
 
-@dataclass(kw_only=True)
-class SaturationRow(InexactKernel):
-    model: str
-
-
-def check_saturation(name: str, model: Model, data: Data) -> list[SaturationRow]:
+def check_saturation(name: str, model: Model, data: Data) -> list[InexactKernel]:
     """A row for each kernel that is at risk. A model that has none is not run."""
     found = (renamed(it, model.name_map) for it in model.backend.inexact_kernels(model, data))
-    return [SaturationRow(**vars(it), model=name) for it in found]
+    return [replace(it, model=name) for it in found]
 
 
-def saturated_layers(rows: Sequence[SaturationRow]) -> frozenset[str]:
+def saturated_layers(rows: Sequence[InexactKernel]) -> frozenset[str]:
     return frozenset(layer for row in rows if row.overflows for layer in row.covers)
 
 
-def saturation_findings(rows: Sequence[SaturationRow]) -> Iterator[Finding]:
+def saturation_findings(rows: Sequence[InexactKernel]) -> Iterator[Finding]:
     """Of one model's rows."""
     yield from input_rounding_findings(rows)
     rows = [row for row in rows if not row.rounds_input]
@@ -71,7 +66,7 @@ def saturation_findings(rows: Sequence[SaturationRow]) -> Iterator[Finding]:
         )
 
 
-def input_rounding_findings(rows: Sequence[SaturationRow]) -> Iterator[Finding]:
+def input_rounding_findings(rows: Sequence[InexactKernel]) -> Iterator[Finding]:
     known = [(row.sqnr_db, row) for row in rows if row.rounds_input and row.sqnr_db is not None]
     if order := [row for db, row in sorted(known, key=lambda it: it[0]) if db < _HARMLESS_DB]:
         worst, names = order[0], listed(row.covers[0] for row in order)

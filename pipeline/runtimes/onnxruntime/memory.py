@@ -95,7 +95,7 @@ def run_set_the_mark(levels: Sequence[Mapping[str, Any]]) -> bool:
 def _with_statistics(events: Sequence[NodeEvent], provider: str) -> list[NodeEvent]:
     """In the order that they end, which is when the statistics are read."""
     own = (event for event in events if MARK in event.args and event.args["provider"] == provider)
-    return sorted(own, key=lambda event: event.raw["ts"] + event.raw["dur"])
+    return sorted(own, key=lambda event: event.end_us)
 
 
 def _resident_rise(model: OnnxModel, feed: dict[str, Any], threads: int) -> int:

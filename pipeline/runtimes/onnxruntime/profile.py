@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from bisect import bisect_right
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,17 +29,14 @@ _NODE_SUFFIX = "_kernel_time"
 
 @dataclass
 class NodeEvent:
-    raw: dict[str, Any]  # the Chrome trace event, with its times in microseconds
     node: RunNode | None  # None for a part of the graph that a provider has compiled
+    args: dict[str, Any]  # of its Chrome trace event
+    end_us: float
     self_us: float  # without the nodes of its subgraphs
-
-    @property
-    def args(self) -> dict[str, Any]:
-        return dict(self.raw["args"])
 
     def shapes(self, side: str) -> list[list[int]]:
         """Of its `input`s or `output`s. Weights that the kernel has packed are left out."""
-        typed = self.raw["args"].get(f"{side}_type_shape", [])
+        typed = self.args.get(f"{side}_type_shape", [])
         return [shape for each in typed for shape in each.values()]
 
 
@@ -61,27 +59,21 @@ def read_profile(graph: RunGraph, runs: int) -> list[ProfiledRun]:
             "Profile fewer steps."
         )
     found, starts = [ProfiledRun(event["dur"]) for event in whole], [event["ts"] for event in whole]
-    for event in events:
-        if (number := bisect_right(starts, event["ts"]) - 1) >= 0:
-            found[number].raw.append(event)
-            if event["cat"] == "Node" and event["name"].endswith(_NODE_SUFFIX):
-                node = graph.by_name.get(event["name"].removesuffix(_NODE_SUFFIX))
-                found[number].nodes.append(NodeEvent(event, node, event["dur"]))
-            event["name"] = graph.tags.untagged(event["name"])
-    for run in found:
-        _subtract_subgraphs(run.nodes)
+    open_on_thread: dict[int, list[NodeEvent]] = defaultdict(list)
+    for event in (event for event in events if starts and event["ts"] >= starts[0]):
+        run, start, length = found[bisect_right(starts, event["ts"]) - 1], event["ts"], event["dur"]
+        run.raw.append(event)
+        if event["cat"] == "Node" and event["name"].endswith(_NODE_SUFFIX):
+            node = graph.by_name.get(event["name"].removesuffix(_NODE_SUFFIX))
+            run.nodes.append(NodeEvent(node, event["args"], start + length, length))
+            outer = open_on_thread[event["tid"]]
+            while outer and outer[-1].end_us <= start:
+                outer.pop()
+            if outer:  # a loop or a branch
+                outer[-1].self_us = max(outer[-1].self_us - length, 0)
+            outer.append(run.nodes[-1])
+        event["name"] = graph.tags.untagged(event["name"])
     return found
-
-
-def _subtract_subgraphs(events: list[NodeEvent]) -> None:
-    open_on_thread: dict[int, list[NodeEvent]] = {}
-    for event in events:
-        outer = open_on_thread.setdefault(event.raw["tid"], [])
-        while outer and outer[-1].raw["ts"] + outer[-1].raw["dur"] <= event.raw["ts"]:
-            outer.pop()
-        if outer:
-            outer[-1].self_us = max(outer[-1].self_us - event.raw["dur"], 0)
-        outer.append(event)
 
 
 def profile(model: OnnxModel, batch: Batch, plan: Plan) -> list[Window]:
@@ -103,7 +95,7 @@ def _window(runs: list[ProfiledRun], detail: Detail, graph: RunGraph) -> Window:
     for run in runs:
         events = [_event(item, detail) for item in run.nodes]
         for item, event in zip(run.nodes, events, strict=True):
-            item.raw["args"] |= {"layer": event.layer, "role": event.role}
+            item.args |= {"layer": event.layer, "role": event.role}
         between = max(run.total_us - sum(item.self_us for item in run.nodes), 0)
         steps.append([*events, Event(NO_LAYER, "", RUNTIME, "other", between / 1000)])
     if graph.file is None:

@@ -15,7 +15,6 @@ from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import constant, stored_tensor
 from pipeline.runtimes.onnxruntime.running.graph import RunNode
-from pipeline.runtimes.onnxruntime.running.roles import writer_of
 from pipeline.runtimes.onnxruntime.session_setup import as_entry
 from pipeline.runtimes.onnxruntime.sessions import CUDA, runtime_prefers_uint8, setup_of
 from pipeline.runtimes.readings import Cause
@@ -207,9 +206,8 @@ def _result(node: ir.Node) -> ir.Value:
 
 
 def _dequantizer(node: ir.Node, position: int) -> ir.Node | None:
-    writer = writer_of(node, position)
-    while writer is not None and writer.op_type == "ReorderInput":
-        writer = writer_of(writer, 0)
+    value = ops.input_of(node, position)
+    writer = None if value is None else ops.before(value, ["ReorderInput"]).producer()
     return writer if writer is not None and writer.op_type == ops.DEQUANTIZE else None
 
 

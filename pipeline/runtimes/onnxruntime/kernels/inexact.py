@@ -28,7 +28,7 @@ from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import constant, operand_qparams
 from pipeline.runtimes.onnxruntime import sessions
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
-from pipeline.runtimes.onnxruntime.running.roles import is_integer_kernel, writer_of
+from pipeline.runtimes.onnxruntime.running.roles import is_integer_kernel
 from pipeline.runtimes.onnxruntime.sessions import CPU, runtime_prefers_uint8
 from pipeline.runtimes.onnxruntime.taps import to_unsigned
 from pipeline.runtimes.readings import SAFE_WEIGHT, InexactKernel
@@ -119,7 +119,8 @@ def _is_weight_only(node: ir.Node) -> bool:
     """onnxruntime makes a MatMulNBits of a product whose second operand alone is quantized."""
     if node.op_type not in ("MatMul", "Gemm"):
         return node.op_type == "MatMulNBits" and is_integer_kernel(node)
-    first, second = (writer and writer.op_type for writer in (writer_of(node, n) for n in (0, 1)))
+    writers = (value and value.producer() for value in node.inputs[:2])
+    first, second = (writer and writer.op_type for writer in writers)
     return second == ops.DEQUANTIZE and first != ops.DEQUANTIZE
 
 

@@ -20,7 +20,7 @@ from pipeline.runtimes.onnxruntime.running.roles import COPIES, FREE_OPS, REORDE
 _TAG = re.compile(r"@([nt])(\d+)@")
 # The runtime moves, merges and drops these freely, so they say nothing of where a layer ends.
 _PASSING = "Cast Dropout Expand Flatten Identity Pad Reshape Squeeze Transpose Unsqueeze"
-_PASSES_ON = frozenset((*_PASSING.split(), *REORDERS, *COPIES))
+_PASSES_ON = frozenset((*_PASSING.split(), *REORDERS, *COPIES, *ops.QUANTIZERS))
 
 
 class Tags:
@@ -185,13 +185,11 @@ def _way_back(start: ir.Node, op: str, owners: Mapping[ir.Node, ir.Node]) -> lis
 
 
 def _passes_on(node: ir.Node) -> bool:
-    return node.op_type in _PASSES_ON or ops.is_quantizer(node)
+    return node.op_type in _PASSES_ON
 
 
 def _earliest(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) and _passes_on(node) and node.inputs[0] is not None:
-        value = node.inputs[0]
-    return value
+    return ops.before(value, _PASSES_ON)
 
 
 def _later(value: ir.Value) -> Iterator[ir.Value]:

@@ -54,11 +54,6 @@ def is_integer_kernel(node: ir.Node) -> bool:
     return ops.is_integer_op(node) or node.op_type.startswith(_MORE_INTEGER_KERNELS)
 
 
-def writer_of(node: ir.Node, position: int) -> ir.Node | None:
-    value = ops.input_of(node, position)
-    return None if value is None else value.producer()
-
-
 def _converts(node: ir.Node) -> bool:
     if ops.is_quantizer(node) or node.op_type in (*REORDERS, *COPIES):
         return True
