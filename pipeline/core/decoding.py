@@ -40,9 +40,10 @@ def decoded(content: bytes, file: Path, remedy: str, encoding: str | None = None
     likely = _likely([item for item in readings if "\0" not in str(item).rstrip("\0")], content)
     if len(likely) == 1:
         return str(likely[0]).lstrip("\ufeff")
+    if not likely and b"\0" in content:
+        raise InputError(f"{file} holds NUL characters, which no text has. {remedy}")
     choices = " or ".join(f"{_name(item)} ({_word(item, likely)!r})" for item in likely[:3])
-    misfit = "it holds NUL characters" if b"\0" in content else "no other encoding fits all of it"
-    doubt = f"it could be {choices}" if likely else misfit
+    doubt = f"it could be {choices}" if likely else "no other encoding fits all of it"
     raise InputError(f"{file} is not UTF-8 text, and {doubt}. {remedy}")
 
 

@@ -92,6 +92,7 @@ def test_pairs_scores_and_missing_labels(tmp_path):
         ("x.csv", "text,y\na,pos\n", {"label": "y"}, "line 2.*'pos'.*classes="),
         ("x.csv", TABLE, {"classes": [0, 1]}, "`classes`.*`label`"),
         ("x.csv", "text,label\n", {}, "no samples"),
+        ("x.csv", TABLE + "good\0,1\n", {}, "NUL"),
         ("x.txt", "", {}, "no samples"),
         ("x.txt", "хороший фильм".encode("cp1251"), {}, r"cp1251.*data\.encoding"),
         ("x.txt", "a", {"encoding": "utf-9"}, "'utf-9'"),

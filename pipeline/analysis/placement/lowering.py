@@ -12,7 +12,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from pipeline.analysis.placement.ops import Op, Operand, Unfolded
+from pipeline.analysis.placement.ops import Op, Operand, Unfolded, bits_of
 from pipeline.analysis.placement.qdq_groups import group_of, way_to_quantizer
 from pipeline.analysis.placement.shapes import (
     following_open_axes,
@@ -177,7 +177,7 @@ class _Lowering:
         is_setting = tensor is not None and math.prod(known or ()) <= _LARGEST_SETTING
         values = tensor.numpy().reshape(-1).tolist() if tensor is not None and is_setting else None
         types = (self._dtype(form) for form in other_forms)
-        quantized = next((name for name in types if "int" in name or "float8" in name), None)
+        quantized = next((name for name in types if "int" in name or bits_of(name) <= 8), None)
         return Operand(
             known,
             self._dtype(value),

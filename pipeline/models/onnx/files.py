@@ -51,7 +51,7 @@ class OnnxFile:
             held += size
             if held > MAX_BYTES_HELD:
                 return cls(proto, _follow_links(proto, path), side_files, read_bytes, path)
-            _take_in(tensor, path)
+            _take_in(tensor, size, path)
         return cls(proto, None, side_files, read_bytes)
 
     @classmethod
@@ -146,7 +146,7 @@ def _outside(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from filter(external.uses_external_data, graph.initializer)
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         yield from filter(external.uses_external_data, (attribute.t, *attribute.tensors))
-        for inner in (attribute.g, *attribute.graphs) if attribute.HasField("g") else ():
+        for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
             yield from _outside(inner)
 
 
@@ -166,11 +166,11 @@ def _checked_size(tensor: onnx.TensorProto, model: Path) -> int:
     return size
 
 
-def _take_in(tensor: onnx.TensorProto, model: Path) -> None:
+def _take_in(tensor: onnx.TensorProto, size: int, model: Path) -> None:
     # onnx's own reader refuses links, and the Hugging Face cache consists of them.
     info = external.ExternalDataInfo(tensor)
     with (model.parent / info.location).open("rb") as file:
         file.seek(info.offset or 0)
-        tensor.raw_data = file.read(ir.serde.deserialize_tensor(tensor).nbytes)
+        tensor.raw_data = file.read(size)
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]

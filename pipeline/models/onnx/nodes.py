@@ -19,7 +19,7 @@ def has_quantized_weights(node: ir.Node) -> bool:
     if ops.plain_op(node) not in WEIGHTED_OPS:
         return False
     weight = ops.operand(node, 1).value
-    writer = weight and ops.before(weight, ("Transpose", "Identity")).producer()
+    writer = ops.before(weight, ("Transpose", "Identity")).producer() if weight else None
     return ops.is_integer_op(node) or (writer is not None and writer.op_type == ops.DEQUANTIZE)
 
 

@@ -108,7 +108,7 @@ def operands(node: ir.Node) -> list[Operand]:
 
 def _own_scale(operand: Operand) -> list[ir.Value | None]:
     """That of the quantizer that wrote it, if one did."""
-    writer = operand.value and operand.value.producer()
+    writer = operand.value.producer() if operand.value else None
     if writer is None or not is_quantizer(writer):
         return []
     return [writer.outputs[1] if writer.op_type == DYNAMIC_QUANTIZE else writer.inputs[1]]

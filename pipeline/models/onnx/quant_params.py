@@ -67,7 +67,7 @@ def onnx_qparams(
 
 def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The legacy exporter stores equal tensors once, and gives the rest an Identity."""
-    return value and ir.convenience.get_const_tensor(ops.before(value, ["Identity"]))
+    return ir.convenience.get_const_tensor(ops.before(value, ["Identity"])) if value else None
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
