@@ -74,7 +74,7 @@ def test_a_profiled_stage_really_runs(project):
 
     run = project.run({"profiler": {"kind": "cpu_memory", "stages": ["float"]}})
 
-    assert (run.status(), run.reason()) == ("ok", "not cached: the profiler is on it")
+    assert run.status() == "ok" and "profiler" in run.reason()
 
 
 def test_an_entry_over_the_limit_is_not_kept_and_costs_no_other(project):
@@ -83,7 +83,7 @@ def test_an_entry_over_the_limit_is_not_kept_and_costs_no_other(project):
 
     run = project.run({"seed": 1, "cache_limit_gb": 1e-6})
 
-    assert run.reason() == "not cached: it is larger than cache_limit_gb (1e-06)"
+    assert "cache_limit_gb (1e-06)" in run.reason()
     assert list(project.cache.iterdir()) == [kept]
 
 
@@ -106,19 +106,20 @@ def test_an_unwritable_cache_costs_a_note(project, capfd):
     run = project.run({"cache_dir": "x.npz/cache"})
 
     assert run.status() == "ok" and run.file("float", "model.pt").is_file()
-    assert run.reason().startswith(f"not cached: cannot use the cache in {project.folder}")
+    assert run.reason().startswith("not cached")
+    assert str(project.folder / "x.npz/cache") in run.reason()
     assert run.reason() in capfd.readouterr().err
 
 
 def test_a_full_disk_costs_a_note_and_leaves_nothing(project, monkeypatch):
     def fill_the_disk(made, given, folder):
         (folder / "model.pt").write_bytes(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(saved_models, "write", fill_the_disk)
     run = project.run()
 
-    assert run.status() == "ok" and run.reason().endswith("No space left on device")
+    assert run.status() == "ok" and run.reason().endswith(os.strerror(errno.ENOSPC))
     assert list(project.cache.iterdir()) == []
 
 

@@ -1,6 +1,7 @@
 """The hashes in a manifest's `inputs`."""
 
 import hashlib
+import re
 import shutil
 from pathlib import Path
 
@@ -94,7 +95,8 @@ def test_a_large_source_is_not_read_for_the_manifest_but_is_for_a_key(project, m
     entry = project.run(float={"epochs": 0}).inputs["samples"]
 
     assert read == {0, 1, 2, 3}  # the first batch
-    assert entry["sha256"] is None and "8 samples are too many" in entry["sha256_reason"]
+    assert entry["sha256"] is None
+    assert re.match(r"8 samples\D*7 ", entry["sha256_reason"])  # the count, then the limit
     assert [project.run().status() for _ in "12"] == ["ok", "cached"]
 
 

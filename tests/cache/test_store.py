@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -163,9 +164,9 @@ def test_list_needs_no_torch(store):
 
 def test_a_folder_that_is_not_there_is_refused(tmp_path, capsys):
     assert main(["clear", str(tmp_path / "typo")]) == 1
-    assert "typo is not a folder" in capsys.readouterr().err
+    assert re.search("typo .*not a folder", capsys.readouterr().err)
     assert main(["list", "~no-such-user"]) == 1
-    assert "~no-such-user is in the home of no known user" in capsys.readouterr().err
+    assert re.search("~no-such-user .*home", capsys.readouterr().err)
 
 
 def test_a_waiter_goes_on_once_the_holder_is_killed_and_its_remains_are_swept(store, monkeypatch):
@@ -178,7 +179,8 @@ def test_a_waiter_goes_on_once_the_holder_is_killed_and_its_remains_are_swept(st
 
         claim.take(math.inf, lambda text: (said.append(text), process.kill()))
 
-    assert said == [f"waiting for process {process.pid}, which makes the same model"]
+    (notice,) = said
+    assert re.match(rf"waiting\D* {process.pid}\b.*model", notice)
     claim.release()
     put(store, B)
     assert names(store) == [f"{B}.entry"]

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 
 import pytest
 
@@ -99,7 +100,7 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(content, cause, co
 def test_references_cannot_multiply_without_end(twice, composed):
     lines = "".join(f"a{n + 1}: {twice % (n, n)}\n" for n in range(15))
 
-    with pytest.raises(pipeline.InputError, match="over 50,000 keys and values"):
+    with pytest.raises(pipeline.InputError, match="50,000 keys"):
         composed({"experiment/mine.yaml": f"{MINE}a0: x\n{lines}"}, "+experiment=mine")
 
 
@@ -151,7 +152,7 @@ def test_a_users_own_compare_experiment_still_runs_and_says_so(composed, capsys)
     experiment = composed({"experiment/compare.yaml": MINE}, "+experiment=compare")
 
     assert list(experiment.stages) == ["net"]
-    assert "compare.yaml takes the place of the built-in" in capsys.readouterr().err
+    assert re.search(r"compare\.yaml .*built-in", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(("order", "bits"), [("[default]", 16), ("[_self_, default]", 8)])
@@ -249,5 +250,5 @@ def test_a_bad_name_map_is_refused(names, cause, tmp_path):
 def test_a_path_in_the_home_of_no_user_is_refused(override, composed):
     arguments = ["+experiment=compare", "models=[{id:digits},model]", override]
 
-    with pytest.raises(pipeline.InputError, match=r"~no-such-user/\S+ is in the home of no known"):
+    with pytest.raises(pipeline.InputError, match=r"~no-such-user/\S+ .*home .*user"):
         composed({}, *arguments)

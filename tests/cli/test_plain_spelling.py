@@ -1,5 +1,6 @@
 """What a newcomer writes first works, and the report says what was assumed."""
 
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -52,8 +53,8 @@ def test_a_folder_for_ones_own_net_runs_and_every_view_has_the_notes(capsys):
     pages = [(folder / name).read_text(encoding="utf-8") for name in ("index.html", "report.md")]
     for view in (capsys.readouterr().out, *pages):
         view = view.replace("&#39;", "'")
-        assert "net: took the weights under 'net'; stripped the prefix 'module.'" in view
-        assert "no labels: 2 class folder(s), but the model has 5 classes" in view
+        assert re.search(r"net: [^']*'net'[^']*prefix 'module\.'", view)
+        assert re.search(r"no labels: 2 \D*folder\D* 5 classes", view)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Composing and checking configs."""
 
 import inspect
+import re
 
 import pytest
 
@@ -48,18 +49,19 @@ def test_every_fault_is_reported_at_once():
         b={"kind": "fuse", "model": "a", "data": "samples"},
     )
 
-    assert found == [
-        "sed: unknown key. Did you mean 'seed'?",
-        "stages.weights.factory: no module 'no_such_module' in the current directory or among the "
-        "installed packages",
-        "stages.weights.path: no such file: gone.pt",
-        "stages.photos.limit: should be a valid integer, not 'many'",
-        "stages.photos.batch_sze: unknown key. Did you mean 'batch_size'?",
-        "stages.calib.kind: unknown kind 'calibrat'. Did you mean 'calibrate'?",
-        "stages.int8.model: needs a fake-quantized model, but 'samples' gives data",
-        "stages.a.data: no stage 'sample'. Did you mean 'samples'?",
-        "stages: a cycle: b -> a -> b",
+    expected = [
+        "sed: unknown.*'seed'",
+        "stages.weights.factory: .*module 'no_such_module'",
+        "stages.weights.path: .*file: gone.pt",
+        "stages.photos.limit: .*integer.*'many'",
+        "stages.photos.batch_sze: unknown.*'batch_size'",
+        "stages.calib.kind: .*'calibrat'.*'calibrate'",
+        "stages.int8.model: .*fake-quantized.*'samples'.*data",
+        "stages.a.data: .*'sample'.*'samples'",
+        "stages: .*b -> a -> b$",
     ]
+    for pattern, problem in zip(expected, found, strict=True):
+        assert re.match(pattern, problem)
 
 
 @pytest.mark.parametrize(
@@ -184,12 +186,10 @@ def test_a_fault_in_a_groups_entry_is_listed_once_under_the_key_that_was_typed()
             "recipe.weights.range=ful",
         )
 
-    typo, *rest = refusal.value.problems
-    assert "data.lable: no key 'lable' in the config. Did you mean 'label'?" in typo
-    assert rest == [
-        "recipe.weights.range: should be 'reduced' or 'full', not 'ful'",
-        "data.path: no such file: gone.npz",
-    ]
+    typo, choice, path = refusal.value.problems
+    assert re.search("data.lable: .*'lable'.*'label'", typo)
+    assert re.match("recipe.weights.range: .*'reduced'.*'full'.*'ful'", choice)
+    assert re.match("data.path: .*file: gone.npz", path)
 
 
 @pytest.mark.parametrize(

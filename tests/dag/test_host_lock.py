@@ -1,6 +1,7 @@
 """The host lock, between real processes that hold and wait on command."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -97,10 +98,8 @@ def test_a_timing_waits_for_those_before_it_and_is_not_overtaken(start):
     first, second, timing, late = start(), start(), start("alone"), start()
 
     assert (first.first_line, second.first_line) == ("in", "in")
-    assert timing.first_line == (
-        f"waiting to time alone on this host, behind processes {first.pid}, {second.pid}"
-    )
-    assert late.first_line == f"waiting for a timing, behind process {timing.pid}"
+    assert re.fullmatch(rf"waiting\D*alone\D*{first.pid}, {second.pid}", timing.first_line)
+    assert re.fullmatch(rf"waiting\D*timing\D*{timing.pid}", late.first_line)
     finish(first)
     assert holders() == [second.pid]
     finish(second)
@@ -138,7 +137,7 @@ def test_a_stopped_holder_is_passed_with_a_word_and_seen_when_it_goes_on(start, 
 
     lock.take(True, said.append)
 
-    assert said[-1] == f"not waiting for process {holder.pid}: stopped, as by Ctrl-Z"
+    assert re.match(rf"not waiting\D*{holder.pid}\D*stopped", said[-1])
     assert lock.company() == set()
     holder.send_signal(signal.SIGCONT)
     os.waitpid(holder.pid, os.WCONTINUED)
@@ -163,7 +162,7 @@ def test_runs_that_a_stage_starts_work_in_its_turn_and_take_turns_among_themselv
     inner, sibling = start("alone"), start()
 
     assert inner.first_line == "in"
-    assert sibling.first_line == f"waiting for a timing, behind process {inner.pid}"
+    assert re.fullmatch(rf"waiting\D*timing\D*{inner.pid}", sibling.first_line)
 
 
 def test_a_timing_inside_a_shared_turn_does_not_claim_to_be_alone(lock):
@@ -253,5 +252,5 @@ def test_what_only_looks_like_a_turn_holds_nobody_up(lock, tmp_path):
 def test_a_bad_wait_is_refused(written, monkeypatch):
     monkeypatch.setenv("QUANTSCOPE_LOCK_WAIT", written)
 
-    with pytest.raises(InputError, match=r"QUANTSCOPE_LOCK_WAIT is .* number of seconds"):
+    with pytest.raises(InputError, match=f"QUANTSCOPE_LOCK_WAIT .*'{written}'.*seconds"):
         patience()

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import sys
 import weakref
 
@@ -100,7 +101,7 @@ def test_a_failed_stage_skips_its_dependants_and_the_rest_finish(factory, cause,
     }
     assert report.manifest.status == "failed"
     assert cause in report.manifest.stages["bad"].reason
-    assert report.manifest.stages["fused"].reason == "it needs 'bad', which failed"
+    assert re.search("'bad'.*failed", report.manifest.stages["fused"].reason)
     assert "Traceback" in (report.folder / "run.log").read_text()
     assert "1 stage failed (bad)" in (report.folder / "index.html").read_text()
 

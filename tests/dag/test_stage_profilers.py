@@ -3,6 +3,7 @@
 import inspect
 import json
 import mmap
+import re
 import subprocess
 import sys
 import threading
@@ -157,8 +158,9 @@ def test_the_torch_profiler_on_a_chosen_stage(run):
 def test_the_gpu_profiler_on_the_cpu_says_why_it_has_no_figures(run):
     report = run("gpu_memory")
 
-    assert report.manifest.stages["net"].profiler.reason == "the device is not a GPU"
-    assert "the device is not a GPU" in (report.folder / "index.html").read_text()
+    reason = report.manifest.stages["net"].profiler.reason
+    assert re.search("device.* not .*GPU", reason)
+    assert reason in (report.folder / "index.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import onnx.parser
 import pytest
@@ -51,9 +53,8 @@ def test_an_eager_failure_is_explained_only_where_the_input_may_be_at_fault():
     convs = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(5, 4, 1))
     transformer = timm.create_model("test_vit")
 
-    assert "[any, 3, any, any], not [2, 8, 8, 3]. The data looks like NHWC" in explained(
-        convs, torch.zeros(2, 8, 8, 3)
-    )
+    channels_last = explained(convs, torch.zeros(2, 8, 8, 3))
+    assert re.search(r"\[any, 3, any, any\].*\[2, 8, 8, 3\].*NHWC", channels_last)
     assert "[any, 4], not [2, 5]" in explained(nn.Linear(4, 1), torch.zeros(2, 5))
     assert "[any, 3, 160, 160], not" in explained(transformer, torch.zeros(1, 3, 8, 8))
     assert "raw pixels" in explained(convs, torch.zeros(2, 3, 8, 8, dtype=torch.uint8))

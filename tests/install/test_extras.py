@@ -129,4 +129,5 @@ def test_on_windows(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
 
     assert extras.install_command("timm").endswith(' "timm>=1.0"')
-    assert extras.missing("memray") == "memray does not run on Windows"
+    refusal = extras.missing("memray")
+    assert "memray" in refusal and "Windows" in refusal and "install" not in refusal

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import re
 import signal
 import subprocess
 import sys
@@ -38,7 +39,7 @@ def test_a_child_whose_pages_are_hidden_counts_with_its_resident_set(monkeypatch
     result = profiled_child(monkeypatch, lambda: SimpleNamespace(rss=123))
 
     assert row(result, "actions")["children_peak_bytes"] == 123
-    assert result.summary["method"].endswith("with the pages that they share")
+    assert re.search("pages.*share", result.summary["method"])
 
 
 def test_a_child_that_shows_nothing_is_not_zero_bytes(monkeypatch):

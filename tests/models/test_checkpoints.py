@@ -1,6 +1,7 @@
 """Checkpoints load weights-only and strictly, and pickles only when they are trusted."""
 
 import argparse
+import re
 import struct
 import zipfile
 
@@ -211,7 +212,8 @@ def test_safetensors_hold_tied_weights_once(tmp_path):
     target, notes = with_weights(tied(), tmp_path / "model.safetensors")
 
     assert torch.equal(target[1].weight, source[0].weight.float())
-    assert notes == ["1.weight is tied to 0.weight", "cast float16 weights to the model's float32"]
+    tie, cast = notes
+    assert re.search(r"1\.weight.*tied.*0\.weight", tie) and re.search("float16.*float32", cast)
 
 
 @pytest.mark.parametrize("trust_pickle", [False, True])

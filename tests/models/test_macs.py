@@ -40,7 +40,7 @@ def test_einsum(equation, inputs, expected):
 
 
 def test_what_cannot_be_counted_says_why():
-    with pytest.raises(UncountableError, match="a shape of MatMul is only known at run time"):
+    with pytest.raises(UncountableError, match=r"shape.*MatMul.*run time"):
         count_macs("MatMul", [None, (4, 4)], None)
     with pytest.raises(UncountableError, match="Einsum"):
         count_macs("Einsum", [(2, 2)] * 3, (2, 2), {"equation": "ij,jk,kl->il"})

@@ -110,7 +110,9 @@ def test_a_gpu_provider_is_not_timed_under_the_label_cpu(forms, held_out, monkey
     reason="needs a provider that loads and takes no ordinary operator",
 )
 def test_a_provider_that_takes_no_node_gives_no_figure(forms, held_out):
-    with pytest.raises(pipeline.DeviceAbsentError, match="took none of the model's nodes"):
+    with pytest.raises(
+        pipeline.DeviceAbsentError, match=r"AzureExecutionProvider.*nodes.*CPUExecutionProvider"
+    ):
         pipeline.latency(forms.onnx, held_out, provider="Azure")
 
 
@@ -136,9 +138,7 @@ def test_a_gpu_that_is_listed_but_cannot_run_counts_as_absent(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch, "ones", no_kernel)
 
-    with pytest.raises(
-        pipeline.DeviceAbsentError, match=r"failed to start: CUDA error.*available$"
-    ):
+    with pytest.raises(pipeline.DeviceAbsentError, match=r"^cuda.*: CUDA error.*available$"):
         devices.require_torch_device("cuda")
     with pytest.raises(pipeline.DeviceAbsentError, match="finds 1 GPU"):
         devices.require_torch_device("cuda:1")

@@ -1,5 +1,7 @@
 """`kernels`: which layers get integer kernels, and why the others do not."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -178,9 +180,9 @@ def test_layers_meant_to_be_float_raise_nothing_and_export_says_the_same(calibra
 
     reasons = {item["covers"][0]: item["reason"] for item in rows(result, "kernels")}
     assert row(result, "kernels", layer=":tanh")["covers"] == ["kept", ":tanh"]
-    assert reasons["kept"] == "the recipe leaves it float"
-    assert reasons[":sin"] == "onnxruntime has no static integer kernel for it"
-    assert reasons[":matmul"] == "an input is not quantized"
+    assert "recipe" in reasons["kept"]
+    assert re.search("onnxruntime.* no .*kernel", reasons[":sin"])
+    assert re.search("input.* not quantized", reasons[":matmul"])
     assert [(item.layer, "(wide)" in item.message) for item in result.findings] == [("wide", True)]
     summary, at_export = kernel_summary("onnx", exported)
     assert (summary["quantized_layers"], summary["integer_kernels"]) == (3, 2)

@@ -3,6 +3,8 @@
 Each test asks a plain session what this processor does, and so holds on any.
 """
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -45,7 +47,7 @@ def test_a_lone_file_gets_the_exact_sum_and_the_remedy(saturates):
     if saturates:
         assert (own["worst_exact"], own["worst_real"], own["wrong_share"]) == (2072640, 1048544, 1)
         assert own["sqnr_db"] == pytest.approx(20 * np.log10(2072640 / (2072640 - 1048544)))
-        assert "1,048,544 in place of 2,072,640" in alarms(result)[0].message
+        assert re.search("1,048,544 .* 2,072,640", alarms(result)[0].message)
         assert "reduce_range=True" in alarms(result)[0].advice
 
 

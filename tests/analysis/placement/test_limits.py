@@ -1,5 +1,6 @@
 """Each limit on the vendor's page, with an operator just inside it and one just outside."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -312,10 +313,11 @@ def test_a_later_operator_is_judged_by_its_parts_and_their_limits():
     over_two_axes = op("LayerNormalization", TOKENS, [16, 32], axis=1)
 
     assert judge(by_tanh, BAYES).device == "accelerator"
-    assert judge(exact, BAYES).reason == (
-        "Gelu is made of simpler operators, and Erf runs on the CPU on bpu_bayes"
-    )
-    assert "ReduceMean: reduced axes is [1, 2]" in judge(over_two_axes, BAYES).reason
+    by_erf, reduced = judge(exact, BAYES), judge(over_two_axes, BAYES)
+    assert (by_erf.device, by_erf.cause, by_erf.op) == ("cpu", "cpu_operator", "Gelu")
+    assert re.search("Gelu.*Erf.*bpu_bayes", by_erf.reason)
+    assert (reduced.cause, reduced.op) == ("limit", "LayerNormalization")
+    assert re.search(r"ReduceMean.*axes.*\[1, 2\]", reduced.reason)
 
 
 def test_auto_pad_counts_as_the_padding_that_it_comes_to():

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -104,7 +105,7 @@ def test_samples_used_for_calibration_are_reported(forms, calibration, held_out)
 
     (overlap,) = result.findings
     assert (overlap.code, overlap.model) == ("data_overlap", "onnx")
-    assert overlap.message.startswith("3 of the 10 samples")
+    assert re.match(r"3 \D*10 ", overlap.message)  # exactly 3, not a lower bound
 
 
 def test_without_labels_the_classes_of_a_conv1d_are_its_channels():

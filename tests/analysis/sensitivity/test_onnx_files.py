@@ -54,7 +54,7 @@ def test_a_file_whose_quantizer_stands_for_a_rounding_of_the_model_is_refused():
     file, x = layer("MatMul", x=None, w=None), torch.full((2, 8), 1.3)
     assert np.all(run_onnx(plain, x) == 10) and np.all(run_onnx(file, x) == 10)
 
-    with pytest.raises(pipeline.InputError, match="further from model0 with its quantizers off"):
+    with pytest.raises(pipeline.InputError, match=r"model1 .*model0 .*featuremap_similarity"):
         pipeline.sensitivity([plain, file], x)
 
 

@@ -226,7 +226,7 @@ def test_another_tools_file_is_measured_throughout(tmp_path, reference):
     result = pipeline.sensitivity([module if reference == "torch" else exported, file], inputs)
 
     assert all(item["exact"] for item in result.tables["layers"])
-    assert result.summary["models"]["model1"]["reason"] == "it is another tool's ONNX file"
+    assert "another tool" in result.summary["models"]["model1"]["reason"]
     # No unexplained error: the ReLUs that the quantizers absorbed are still applied.
     assert_the_outlier_in_block_1_is_blamed(result, (0, 1, 2) if reference == "torch" else (0, 2))
 
@@ -304,7 +304,7 @@ def test_the_worst_samples_are_listed_and_can_be_compared_alone(perceptron):
     for choice in ({"samples": [41, 7]}, {"worst_samples": 2}):
         result = pipeline.featuremap_similarity(pair, data, **choice)
         assert (result.tables["layers"], result.summary["sample_indices"]) == (alone, [41, 7])
-    with pytest.raises(pipeline.InputError, match="64 is not among these 64 samples"):
+    with pytest.raises(pipeline.InputError, match=r"samples: 64 \D*64 "):
         pipeline.featuremap_similarity(pair, data, samples=[64])
 
 

@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import os
+import re
 import signal
 import threading
 import time
@@ -135,7 +136,7 @@ def test_a_model_that_cannot_be_saved_is_timed_here_and_labelled():
 
 
 def test_a_crash_of_the_only_model_is_an_error():
-    with pytest.raises(pipeline.InputError, match="measuring process ended with status 9"):
+    with pytest.raises(pipeline.InputError, match=r"measuring.* status 9\b"):
         pipeline.latency(Apply(lambda x: os._exit(9)), torch.ones(2, 3))
 
 
@@ -164,7 +165,7 @@ def test_a_crash_a_hang_or_want_of_memory_fails_that_row_only(tmp_path):
     reasons = {(r["model"], r["batch_size"]): r["reason"] for r in rows(result, "not_timed")}
     assert "SIGSEGV" in reasons.pop(("crashes", 1))
     assert "SIGKILL" in reasons.pop(("killed", 2))
-    assert "no progress for 4 s" in reasons.pop(("hangs", 2))
+    assert re.search("progress.* 4 s", reasons.pop(("hangs", 2)))
     assert "allocate" in reasons.pop(("greedy", 1))
     assert (reasons, len(rows(result, "timings"))) == ({}, 10 - 4)
     assert (

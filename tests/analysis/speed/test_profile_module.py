@@ -1,3 +1,4 @@
+import re
 import threading
 from collections import Counter
 
@@ -189,7 +190,9 @@ class TestInProcess:
         data = pipeline.load_data(torch.randn(2, 10))
         result = profile([twice, to_graph(pipeline.load_model(twice), data)], data, "block")
         assert row(result, "lengths", model="model0")["activation_bytes"] == 80
-        assert "does not tell which call" in row(result, "lengths", model="model1")["reason"]
+        untold = row(result, "lengths", model="model1")
+        assert untold["activation_bytes"] is None
+        assert re.search("'block'.*which call", untold["reason"])
 
     def test_attention_inside_a_fused_encoder_layer_is_reached(self):
         layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
@@ -216,7 +219,7 @@ class TestInProcess:
     ("given", "meant"), [("atention", "attention"), ("query", "attention.query")]
 )
 def test_a_misspelt_module(attention_forms, form, given, meant):
-    with pytest.raises(pipeline.InputError, match=f"no module '{given}'. Did you mean '{meant}'"):
+    with pytest.raises(pipeline.InputError, match=f"module '{given}'[^']*'{meant}'"):
         profile(attention_forms[form], module=given)
 
 

@@ -1,3 +1,4 @@
+import re
 import tracemalloc
 
 import pytest
@@ -213,5 +214,5 @@ def test_a_step_on_that_never_runs_is_pointed_out():
                 pass
             inside = profiler.summary()
 
-    assert "step_on is 'stp', which never ran. Did you mean 'step'?" in mistyped.summary()
+    assert re.search("step_on .*'stp'.*'step'", mistyped.summary())
     assert "step_on" not in inside + right.summary()

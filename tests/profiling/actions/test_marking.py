@@ -46,7 +46,7 @@ def test_every_profiler_takes_every_form_and_refuses_the_same_mistakes(name):
         assert profiler.profile(sum)(map(Worker().twice, items)) == 6
         with pytest.raises(InputError, match="'all' was started already"):
             profiler.start("all")
-        with pytest.raises(InputError, match=r"not started\. Did you mean 'all'"):
+        with pytest.raises(InputError, match=r"not started[^']*'all'"):
             profiler.stop("al")
         profiler.stop("all")
         with pytest.raises(InputError, match=r"Call start\('all'\) first"):
@@ -209,7 +209,7 @@ def test_a_wrong_method_is_refused_and_the_class_is_left_alone(profiler, names, 
 def test_other_misuse_is_refused(profiler):
     with pytest.raises(InputError, match="is a class"):
         profiler.profile("a")(dict)
-    with pytest.raises(InputError, match="decorates a class, not a ReLU"):
+    with pytest.raises(InputError, match=r"profile_methods.*class.*ReLU"):
         profiler.profile_methods("forward")(torch.nn.ReLU())
     with pytest.raises(InputError, match="must be some text"), profiler.profile():
         pass

@@ -66,7 +66,7 @@ def test_no_children_is_not_zero_bytes(monkeypatch):
         pass
 
     found = row(profiler.result(), "actions")
-    assert (found["children_peak_bytes"], found["reason"]) == (None, "no child process was seen")
+    assert found["children_peak_bytes"] is None and "no child" in found["reason"]
 
 
 class Allocator:
