@@ -83,8 +83,8 @@ def _lend(holder: Path, by_crc: dict[int, tuple[str, bytes]], graph: Path) -> No
             return
         version = _record(archive, _VERSION)
         whole = {"version": archive.read(version).decode(), "bytes": graph.stat().st_size}
-        loans = _loans(archive) or whole | {"tensors": {}}
-        loans["tensors"] |= lent
+        loans = whole | _loans(archive)
+        loans["tensors"] = _loans(archive).get("tensors", {}) | lent
         notes = {version: _NOT_WHOLE, _record(archive, _LOANS): json.dumps(loans)}
         smaller = _rewritten(archive, notes, without=lent)
     with partial_file(graph.parent) as partial:
