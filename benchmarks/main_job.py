@@ -26,7 +26,8 @@ def main() -> None:
             subprocess.run([*command, f"output_root='{root}'"], check=True)
             seconds = time.perf_counter() - start
             report = read_report(Path(root, experiment, "v0001"))
-        export, timing = report.results["onnx"].summary, report.rows("latency", "timings")[-1]
+        export = report.results["onnx"].summary
+        timing = report.results["timing"].tables["timings"][-1]
         print(
             f"{name}: {seconds:.0f} s in all; "
             f"{export['integer_kernels']} of {export['quantized_layers']} layers on "

@@ -31,7 +31,7 @@ def tuned(subject: Subject, **goals: float) -> OnnxModel:
         calibration=subject.calibration,
         holdout=subject.held_out,
         threads=1,
-        **goals,  # type: ignore[arg-type]
+        **goals,
     )
     seconds = time.process_time() - started
     chosen = next(row for row in result.tables["frontier"] if row["chosen"])

@@ -13,6 +13,7 @@ from pipeline.cache.files import NoFingerprintError
 from pipeline.models.base import Model, Provenance
 from pipeline.models.eager import EagerModel
 from pipeline.models.eager.plain import copy_of
+from pipeline.models.layer_graph import Key
 from pipeline.models.loading import load_model
 from pipeline.models.onnx.model import OnnxModel
 
@@ -50,7 +51,7 @@ def read(folder: Path, facts: dict[str, Any], given: Model) -> Model:
     else:
         model = load_model(file)
         if isinstance(model, OnnxModel):
-            lines = {(layer, call): line for (layer, call), line in facts["source_lines"]}
+            lines = {Key(*key): line for key, line in facts["source_lines"]}
             model = OnnxModel(model.file, provenance, model.qat_weights(), lines)
         vars(model).pop("read_bytes", None)  # a graph that a stage made is in no file of its own
     model.provenance = provenance

@@ -26,7 +26,7 @@ def runtime_of(choice: str | Mapping[str, Any] | Runtime) -> Runtime:
     options, or the runtime itself."""
     base = plugins.locate(f"{_HOME}.base.Runtime")
     if isinstance(choice, base):
-        return choice  # type: ignore[no-any-return]
+        return choice
     options = dict(_checked(_as_entry(choice)))
     name = options.pop("name")
     kind = plugins.locate(name if "." in name else f"{_HOME}.{name}.runtime.RUNTIME")
@@ -35,7 +35,7 @@ def runtime_of(choice: str | Mapping[str, Any] | Runtime) -> Runtime:
     known = inspect.signature(kind).parameters
     for key in options.keys() - known.keys():
         raise InputError(f"the runtime {name} has no option '{key}'. {did_you_mean(key, known)}")
-    return kind(**options)  # type: ignore[no-any-return]
+    return kind(**options)
 
 
 built_in = functools.cache(runtime_of)

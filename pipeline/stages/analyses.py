@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from pydantic import (
     ConfigDict,
@@ -81,7 +81,8 @@ def stage_of(options: type[AnalysisOptions]) -> type[Analysis]:
     )
     name = options.__name__.removesuffix("Options")
     bases: Any = options, Analysis
-    stage: type[Analysis] = create_model(name, __base__=bases, __doc__=options.__doc__, **fields)
+    made = create_model(name, __base__=bases, __doc__=options.__doc__, **fields)
+    stage = cast(type[Analysis], made)
     stage.takes = {**Analysis.takes, **dict.fromkeys(options.data_options, Product.DATA)}
     return stage
 
