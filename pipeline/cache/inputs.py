@@ -21,6 +21,7 @@ from pipeline.models.base import QAT_WEIGHTS_FILE, Model
 
 MOST_DATA_FILE_BYTES = 2**31
 MOST_DATA_FILES = 10_000
+_MODEL_SHA256_VERSION = 2  # raise it when the same model gets another hash
 
 
 def model_hashes(model: Model, path: Path | None, factory: Any) -> dict[str, Any]:
@@ -34,7 +35,8 @@ def model_hashes(model: Model, path: Path | None, factory: Any) -> dict[str, Any
         hashes = {"sha256": sha256([content, sorted(map(file_sha256, sources))])}
     except NoFingerprintError as error:
         hashes = {"sha256": None, "sha256_reason": str(error)}
-    return hashes | {"files": _by_name([*files, *sources])}
+    files_hashes = _by_name([*files, *sources])
+    return hashes | {"sha256_version": _MODEL_SHA256_VERSION, "files": files_hashes}
 
 
 def data_hashes(samples: Samples, path: Path | None, references: Any) -> dict[str, Any]:

@@ -28,6 +28,10 @@ _SHORT_FORMS: dict[str, tuple[Side, str]] = {
 _DIGITS = 4
 
 
+def _as_a_fraction(percent: float) -> str:
+    return f"is a fraction, so for {percent:g}% write {percent / 100:g}"
+
+
 class _Found(NamedTuple):
     value: float | None
     words: str  # `{}` stands for the value. Without a value, why there is none
@@ -62,7 +66,8 @@ class Limit:
         bound = f"{self.bound:.15g}"
         if worst.value is None:
             brief = f"not measured for {model}" if model else "not measured"
-            message = f"{self.key} is {bound}, but its figure was {brief}: {worst.words}."
+            message = f"{self.key} is {bound}, but its figure was {brief}: {worst.words}"
+            message += "" if message.endswith((".", "?")) else "."
         else:
             brief = f"{model} has {worst.words.replace('{}', self._rounded(worst.value), 1)}"
             wanted = f"{'at least' if self.side == 'min' else 'at most'} {bound}"
@@ -89,6 +94,8 @@ class Limit:
         unit = "" if it.unit in ("", "fraction", "count") else f" {it.unit}".replace(" ×", "×")
         place = f" at its {it.part}" * bool(it.part)
         against = f" against {it.reference}" if it.reference else ""
+        if it.unit == "fraction" and self.bound > 1:  # it would pass or fail whatever the figure
+            return _Found(None, f"it {_as_a_fraction(self.bound)}")
         if it.simulated:
             return _Found(None, "it only simulates quantization. Measure its ONNX export")
         if it.reference == it.model and (it.relative or self.side == "max_drop"):
@@ -163,7 +170,7 @@ class Bounds(Options):
     @classmethod
     def _is_a_fraction(cls, share: float | None) -> float | None:
         if share is not None and share > 1:
-            raise InputError(f"is a fraction, so for {share:g}% write {share / 100:g}")
+            raise InputError(_as_a_fraction(share))
         return share
 
     @model_validator(mode="after")
@@ -172,8 +179,7 @@ class Bounds(Options):
             if math.isnan(it.bound):
                 raise InputError(f"`{it.key}` is not a number")
             if it.name in STANDARD and STANDARD[it.name].unit == "fraction" and it.bound > 1:
-                hint = f"for {it.bound:g}% write {it.bound / 100:g}"
-                raise InputError(f"`{it.key}` is a fraction, so {hint}")
+                raise InputError(f"`{it.key}` {_as_a_fraction(it.bound)}")
         return self
 
     def each(self) -> list[Limit]:

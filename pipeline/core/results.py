@@ -27,6 +27,11 @@ NO_LAYER = "<no layer>"  # time that belongs to no layer is listed under this na
 LAST_BIT = 1e-9  # 3 of 300 is a drop of 0.01, whatever the last bit says
 RUINED_DB = 6.0  # under this SQNR, the error is over half of the signal
 
+# The advice of an objection that other samples may settle.
+MORE_SAMPLES = "Score it on a few hundred held-out samples."
+WITH_LABELS = "Score it on a few hundred held-out samples, with labels."
+REAL_SAMPLES = "Score it on real samples: data=custom data.path=..."
+
 
 class Finding(BaseModel):
     """Something worth telling the user, with what to do about it."""

@@ -27,6 +27,7 @@ from tests.report.made_up import (
 HASHED = {"model": {"sha256": "a" * 64, "files": {"my.py": "c" * 64}}}
 EDITED = {"model": {"sha256": "b" * 64, "files": {"my.py": "d" * 64}}}
 RETRAINED = {"model": {"sha256": "b" * 64, "files": {"my.py": "c" * 64}}}
+REHASHED = {"model": RETRAINED["model"] | {"sha256_version": 2}}
 BUSY = "other programs kept 1.0 core(s) busy during the timing"
 
 
@@ -244,6 +245,7 @@ def inflated():
         (HASHED, HASHED | {"timing": timings(4.0, 8.0)}, []),
         (HASHED, HASHED | {"timing": timings(4.0, 8.0), "config": {"recipe": "other"}}, []),
         (HASHED, RETRAINED | {"timing": timings(4.0, 8.0, min_ms=1.9)}, []),
+        (HASHED, REHASHED | {"timing": timings(4.0, 8.0)}, []),
         (HASHED, EDITED | {"timing": timings(4.0, 8.0)}, ["median_ms"]),
         ({}, {"timing": timings(4.0, 8.0)}, ["median_ms"]),
         (HASHED, HASHED | {"timing": timings(6.0, 12.0)}, ["median_ms"]),
@@ -413,6 +415,17 @@ def test_what_changed_around_the_figures(diff):
     assert changes("stages") == {"more": (None, "ok")}
     assert [it["code"] for it in found["new_findings"]] == ["divergence"]
     assert [it["code"] for it in found["gone_findings"]] == ["slower"]
+
+
+def test_an_upgrade_alone_changes_no_config_and_no_input(diff):
+    said = {"task": "auto", "metrics": [], "runtime": {"name": "onnxruntime"}}
+    old = HASHED | {"config": {"recipe": {"overrides": []}}}
+    new = REHASHED | {"config": said | {"recipe": {"overrides": [], "algorithms": []}}}
+
+    found, other = diff(old, new), diff(old, new | {"config": old["config"] | {"task": "none"}})
+
+    assert (found["config"], found["inputs"]) == ([], [])
+    assert other["config"] == [{"key": "task", "old": "auto", "new": "none"}]
 
 
 def test_a_step_may_leave_the_experiment_but_not_the_model_to_ship(diff):

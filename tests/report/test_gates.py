@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline import Finding, InputError, Result, measured
+from pipeline import Finding, InputError, Measurement, Result, measured
 from pipeline.cli.compose import Sources, compose_experiments
 from pipeline.core.limits import Limits
 from pipeline.core.results import Gate
@@ -56,6 +56,17 @@ def test_a_figure_at_its_limit_passes_and_one_beyond_fails(name, found, broken):
     assert (missed.name, missed.model, missed.limit) == (name, "onnx", broken)
     assert missed.found == pytest.approx(found)
     assert f" {found:g}" in missed.message and f" {broken:g}" in missed.message
+
+
+def test_a_limit_in_points_on_any_share_does_not_pass():
+    shared = {"model": "onnx", "reference": "float", "about": "quality", "unit": "fraction"}
+    f1 = Measurement(name="f1", value=0.5, drop=0.4, **shared)
+    results = {"scores": Result(kind="evaluate", measurements=[f1])}
+
+    in_points = gate(results, max_drop={"f1": 2})
+
+    assert (in_points.passed, in_points.measured) == (False, False)
+    assert "0.02" in in_points.message and gate(results, max_drop={"f1": 0.4}).passed
 
 
 def test_a_failure_shows_a_limit_that_would_have_passed():

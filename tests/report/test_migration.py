@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 
 from pipeline import Measurement, Result
+from pipeline.core.results import MORE_SAMPLES, REAL_SAMPLES, WITH_LABELS
 from pipeline.report.__main__ import main
 from pipeline.report.decisions.candidates import candidates_of
 from pipeline.report.decisions.figures import first
+from pipeline.report.decisions.next_step import next_step
 from pipeline.report.decisions.topics import topics
 from pipeline.report.diff.compare import compare
 from pipeline.report.index.page import write_index
@@ -53,6 +55,27 @@ def test_intervals_and_decisions_are_kept():
         row["accuracy_drop_high"],
     )
     assert [(it.model, it.decision) for it in candidates_of(report)] == [("onnx", "ship")]
+
+
+@pytest.mark.parametrize(
+    ("reason", "step"),
+    [
+        ("16 samples cannot settle it: why. Quality on 16 samples: 99.8% accuracy", MORE_SAMPLES),
+        ("The output is at 9.0 dB, under 30, and no accuracy vouches for it", WITH_LABELS),
+        ("It was scored on random input", REAL_SAMPLES),
+        ("Its accuracy falls by over 1 point. 16 samples cannot settle it", "stages.qat.steps=0"),
+        ("It was not shown to be smaller or faster", "float model"),
+    ],
+)
+def test_a_stored_check_keeps_its_next_step(reason, step, tmp_path):
+    folder = shutil.copytree(DECIDED, tmp_path / "v0001")
+    decided = {"decision": "check", "reason": reason}
+    edit(folder / "manifest.json", lambda it: it["candidates"][0].update(decided))
+
+    report = read_report(folder)
+
+    assert step in next_step(report, topics(report))
+    assert [it.decision for it in candidates_of(report)] == ["check"]
 
 
 def test_a_report_without_decisions_or_edges_gets_them_and_never_ships():

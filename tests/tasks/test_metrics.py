@@ -98,6 +98,22 @@ def test_a_metric_that_moves_is_an_objection_unless_it_is_known_to_gain(
     assert len(result.objections["model1"]) == objections
 
 
+def test_a_loss_of_no_stated_direction_may_not_rise_however_wide_its_interval():
+    def loss(outputs, targets):
+        return outputs[:, 0].mean()
+
+    logits = torch.eye(4).repeat(50, 1) + 1
+    logits[7, 1] = 0  # the one sample that changes, by 20 of a sum of 250
+    data = pipeline.load_data((logits, logits.argmax(1)), label=1)
+    spike = Apply(lambda x: x + 20 * (x[:, 1:2] == 0))
+
+    result = evaluate([SAME, spike], data, metrics=[loss])
+
+    found = metric(result, "loss")
+    assert found["drop_low"] < found["drop"] == pytest.approx(-0.1) and found["drop_high"] > 0
+    assert "loss" in result.objections["model1"][0].reason
+
+
 def test_a_users_own_f1_replaces_ours():
     def f1(outputs, targets):
         return 0.25

@@ -6,7 +6,14 @@ import math
 from collections.abc import Iterator
 
 from pipeline.analysis.scores.scoring import Scores
-from pipeline.core.results import LAST_BIT, RUINED_DB, Objection
+from pipeline.core.results import (
+    LAST_BIT,
+    MORE_SAMPLES,
+    REAL_SAMPLES,
+    RUINED_DB,
+    WITH_LABELS,
+    Objection,
+)
 from pipeline.metrics.intervals import Score
 from pipeline.metrics.output_errors import OutputFigures
 from pipeline.report.formats import counted
@@ -22,16 +29,12 @@ _SAMPLES_TO_VOUCH = 150
 _METRIC_CHANGE = 0.02  # of the reference's value
 _CHANNELS_NAMED = 6
 
-MORE_SAMPLES = "Score it on a few hundred held-out samples."
-_WITH_LABELS = "Score it on a few hundred held-out samples, with labels."
-_REAL_SAMPLES = "Score it on real samples: data=custom data.path=..."
-
 
 def objections(scores: Scores) -> list[Objection]:
     """The gravest first, and none for a model that is good enough to ship."""
     found = [*map(_check, _of_user_metrics(scores)), *_doubts(scores)]
     if scores.scoring.is_random:  # noise leaves the calibrated ranges, and spoils a healthy model
-        return [_check("it was scored on random input", _REAL_SAMPLES), *found]
+        return [_check("it was scored on random input", REAL_SAMPLES), *found]
     ruin = next(_ruins(scores), None)
     return [Objection(decision="reject", reason=ruin), *found] if ruin else found
 
@@ -49,10 +52,10 @@ def _check(reason: str, advice: str = "") -> Objection:
 def _doubts(scores: Scores) -> Iterator[Objection]:
     yield from map(_check, _losses(scores))
     if gap := _wants_labels(scores):
-        yield _check(f"{gap}, and no task score vouches for it. Add labels", _WITH_LABELS)
+        yield _check(f"{gap}, and no task score vouches for it. Add labels", WITH_LABELS)
     for why in _unsettled(scores):
         reason = f"{counted(scores.samples, 'sample')} cannot settle it: {why}. Score it on more"
-        yield _check(reason, MORE_SAMPLES if scores.task_score else _WITH_LABELS)
+        yield _check(reason, MORE_SAMPLES if scores.task_score else WITH_LABELS)
 
 
 def _ruins(scores: Scores) -> Iterator[str]:
@@ -116,14 +119,14 @@ def _unsettled(scores: Scores) -> Iterator[str]:
 
 
 def _of_user_metrics(scores: Scores) -> Iterator[str]:
-    """A clear gain counts too where the entry does not say which way is better."""
+    """A rise counts too where the entry does not say which way is better: it may be a loss."""
     for metric, it in zip(scores.scoring.user_metrics, scores.of_user, strict=True):
-        is_unsure = metric.higher_is_better is None and (it.drop_high or -1) < 0
-        change = _as_share(it, it.drop)
+        is_unsure, change = metric.higher_is_better is None, _as_share(it, it.drop)
         is_moved = (abs(change) if is_unsure else change) > _METRIC_CHANGE
         if it.uses_labels and (it.drop is None or is_moved):
             sides = ("none" if x is None else f"{x:.4g}" for x in (it.reference_value, it.value))
-            yield f"your metric {it.metric} moves from {' to '.join(sides)}"
+            hint = ", and its entry has no `higher_is_better`" * (is_unsure and change < 0)
+            yield f"your metric {it.metric} moves from {' to '.join(sides)}{hint}"
 
 
 def _agreement(scores: Scores) -> Score | None:

@@ -8,7 +8,8 @@ from typing import Any
 from pipeline.core.results import SEVERITY_RANK, Finding
 from pipeline.report.diff.changes import Change
 from pipeline.report.store.manifest import Manifest
-from pipeline.report.store.origins import Config
+from pipeline.report.store.migration import migrate_config
+from pipeline.report.store.origins import Config, comparable
 from pipeline.report.store.report import Report
 
 # They say where things are kept, and change no figure.
@@ -17,7 +18,8 @@ JUDGING_KEYS = ("name", "fail_on", "limits")  # nor do these, though a reader wa
 
 
 def config_changes(old: Config, new: Config) -> list[Change]:
-    one, two = ({k: v for k, v in own.items() if k not in HOUSEKEEPING} for own in (old, new))
+    both = map(migrate_config, (old, new))
+    one, two = ({k: v for k, v in own.items() if k not in HOUSEKEEPING} for own in both)
     return list(_changes("", one, two))
 
 
@@ -29,7 +31,7 @@ def input_changes(old: Manifest, new: Manifest) -> list[Change]:
     """One change that several stages share is listed once, under all their ids."""
     found: dict[str, tuple[Change, list[str]]] = {}
     for stage in (stage for stage in old.inputs if stage in new.inputs):
-        for change in _changes("", old.inputs[stage], new.inputs[stage]):
+        for change in _changes("", *comparable(old.inputs[stage], new.inputs[stage])):
             if change.key != "given_path":  # `path` says the same
                 found.setdefault(repr(change), (change, []))[1].append(stage)
     return [Change(f"{', '.join(ids)}: {it.key}", it.old, it.new) for it, ids in found.values()]

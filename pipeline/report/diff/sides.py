@@ -124,8 +124,11 @@ class Sides:
         if is_resized or any(it.key.startswith("packages.") for it in software):
             return True
         one, two = _sources(old.report, model), _sources(new.report, self.now(model))
-        if not (one and two and all(entry.get("sha256") for entry in (*one, *two))):
-            return [it.get("factory") for it in one] != [it.get("factory") for it in two] or None
+        pairs = (origins.comparable(*it) for it in zip(one, two, strict=False))
+        if not (one and two and all(entry.get("sha256") for pair in pairs for entry in pair)):
+            if [it.get("factory") for it in one] != [it.get("factory") for it in two]:
+                return True
+            return False if _files(one) and _files(one) == _files(two) else None
         if [it["sha256"] for it in one] == [it["sha256"] for it in two]:
             return False
         return [*map(_code, one)] != [*map(_code, two)] or None
@@ -143,6 +146,12 @@ def _code(entry: dict[str, Any]) -> Any:
         return entry["sha256"]
     files = entry.get("files") or {}
     return entry["factory"], {sha256 for name, sha256 in files.items() if name.endswith(".py")}
+
+
+def _files(entries: list[dict[str, Any]]) -> list[list[str]] | None:
+    """The hashes of each one's files, if all are known."""
+    each = [list((it.get("files") or {}).values()) for it in entries]
+    return [*map(sorted, each)] if all(it and all(it) for it in each) else None
 
 
 def _sources(report: Report, model: str) -> list[dict[str, Any]]:

@@ -10,11 +10,35 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.core.measurements import TIMINGS, measured
-from pipeline.core.results import Finding, Gate, Measurement, Objection, Result, Row
-from pipeline.report.store.manifest import Manifest
+from pipeline.core.results import (
+    MORE_SAMPLES,
+    REAL_SAMPLES,
+    WITH_LABELS,
+    Finding,
+    Gate,
+    Measurement,
+    Objection,
+    Result,
+    Row,
+)
+from pipeline.report.store.manifest import Candidate, Manifest
 
 _EDGES = ("model", "models", "data", "calibration", "holdout")
 _RUN_AGAIN = "Run the experiment again, for the figures that a decision needs."
+# How a stored decision words a loss that only a better model mends, and a want of samples.
+_LOSS = re.compile(
+    r"accuracy falls by|predictions changed|agrees mostly|misses most|holds NaN"
+    r"|no task score vouches|our metric \S+ moves"
+)
+_WANT = re.compile(r"cannot settle it|no accuracy vouches")
+
+
+def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
+    """With what a run did before these keys could say it, so that they are no change."""
+    implied: Row = {"task": "auto", "metrics": [], "runtime": {"name": "onnxruntime"}}
+    if isinstance(recipe := config.get("recipe"), dict):
+        config = config | {"recipe": recipe | {"algorithms": recipe.get("algorithms", [])}}
+    return config | {key: it for key, it in implied.items() if key not in config}
 
 
 def migrate_manifest(manifest: Manifest, config: dict[str, Any] | None) -> None:
@@ -62,16 +86,24 @@ def _finding(old: Finding) -> Finding:
 def _objections(model: str, own: list[Measurement], manifest: Manifest) -> list[Objection]:
     """The run's own decision stands. A report without one has too little for `ship`."""
     if decided := next((it for it in manifest.candidates if it.model == model), None):
-        if decided.decision == "ship":
-            return []
-        advice = "Run the experiment again, to see what would settle it." * (
-            decided.decision == "check"
-        )
-        return [Objection(decision=decided.decision, reason=decided.reason, advice=advice)]
+        return _of_decision(decided)
     if any(it.model == model and it.state == "nonfinite" for it in own):
         return [Objection(decision="reject", reason="its output holds NaN or infinity")]
     reason = "the report has no intervals and no figures by channel"
     return [Objection(decision="check", reason=reason, advice=_RUN_AGAIN)]
+
+
+def _of_decision(decided: Candidate) -> list[Objection]:
+    """A `check` may have another cause than quality, such as a finding, which is still there."""
+    reason = decided.reason
+    if "scored on random input" in reason:
+        return [Objection(decision="check", reason=reason, advice=REAL_SAMPLES)]
+    if decided.decision == "reject":
+        return [Objection(decision="reject", reason=reason)]
+    if _LOSS.search(reason):
+        return [Objection(decision="check", reason=reason)]
+    advice = MORE_SAMPLES if "% accuracy" in reason else WITH_LABELS
+    return [Objection(decision="check", reason=reason, advice=advice)] * bool(_WANT.search(reason))
 
 
 def _evaluate(stage: str, result: Result) -> Iterator[Measurement]:

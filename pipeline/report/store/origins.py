@@ -115,6 +115,14 @@ def model_inputs(report: Report) -> dict[str, dict[str, Any]]:
     return {key: it for key, it in report.manifest.inputs.items() if kinds.get(key) == "load_model"}
 
 
+def comparable(old: Config, new: Config) -> tuple[Config, Config]:
+    """Two entries of `inputs`, without their `sha256` if it was worked out in two ways."""
+    if old.get("sha256_version") == new.get("sha256_version"):
+        return old, new
+    one, two = ({k: v for k, v in it.items() if not k.startswith("sha256")} for it in (old, new))
+    return one, two
+
+
 def networks_of(report: Report) -> list[Any]:
     """Which models the run is about. A new checkpoint for the same factory is the same network."""
     return [

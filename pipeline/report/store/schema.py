@@ -40,6 +40,7 @@ _ENVIRONMENT = {
 _INPUT = {
     "factory": {"type": ["string", "object", "null"]},
     **dict.fromkeys(("path", "given_path", "sha256", "sha256_reason"), _or_null("string")),
+    "sha256_version": {"type": "integer"},
     "files": _or_null("object", additionalProperties=_or_null("string")),
 }
 
