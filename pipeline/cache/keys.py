@@ -35,7 +35,8 @@ def user_code_sha256(model: Model, data: Data | None, options: Mapping[str, Any]
         raise NoFingerprintError("its recipe has an algorithm of yours, which no graph shows")
     own = [options.get(name) for name in ("loss", "task")]
     own = [it for it in own if isinstance(it, Mapping) or "." in str(it)]
-    files = source_files(model.content()) | named_files(own)
+    runtime = options.get("runtime", {}).get("name")  # it counts an export's integer kernels
+    files = source_files(model.content()) | named_files([*own, runtime])
     graphs = []
     if data is not None and model.keeps_modules and options["kind"] != "train":
         try:

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 import pipeline
 from pipeline.cache import software
+from pipeline.cache.keys import user_code_sha256
 from tests.cache.conftest import STAGES
 from tests.helpers import outputs
 
@@ -295,3 +296,14 @@ def test_a_setting_that_acts_only_in_training_misses(project):
 
     assert [run.status() for run in runs] == ["ok", "ok", "cached"]
     assert not torch.equal(runs[0].weights(), runs[1].weights())
+
+
+def test_an_edit_to_the_users_runtime_changes_the_key_of_an_export(project):
+    model, options = pipeline.load_model(torch.nn.ReLU()), {"runtime": {"name": "my_runtime.Mine"}}
+    keys = set()
+    for text in ("kernels = 1", "kernels = 1", "kernels = 2"):
+        project.write("my_runtime.py", text)
+        project.forget_code()
+        keys.add(user_code_sha256(model, None, options))
+
+    assert len(keys) == 2

@@ -302,3 +302,12 @@ def test_an_override_that_gains_little_alone_is_not_the_next_step(cause, gain_db
     judge(report, "never", Limits(min_sqnr_db=30))
 
     assert step in next_step(report, topics(report))
+
+
+def test_the_goal_that_is_advised_for_tune_is_one_that_the_task_measures():
+    tuned = made("tune")
+    tuned.measurements = pipeline.measured([{"model": "onnx", "size_bytes": 1000}], "size_bytes")
+
+    report = run(noisy(20), 32, False, output=lambda x: {"last_hidden_state": x}, onnx=tuned)
+
+    assert "stages.onnx.min_sqnr_db=30" in next_step(report, topics(report))

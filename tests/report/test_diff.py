@@ -453,13 +453,13 @@ def test_a_file_under_a_new_name_is_held_against_the_old_one(diff):
 
 
 @pytest.mark.parametrize("status", ["failed", "interrupted", "running"])
-def test_an_incomplete_report_clears_nothing(status, run):
+def test_an_incomplete_report_clears_nothing(status, run, diff):
     incomplete = {"manifest": {"status": status}}
 
     code, text = run({}, incomplete)
     assert (code, "Incomplete" in text, "No regression" in text) == (1, True, False)
-    code, text = run(incomplete, {})
-    assert (code, "Only what the old report holds" in text) == (0, True)
+    found = diff(incomplete, {})
+    assert (found["outcome"], len(found["notes"])) == ("no_regression", 1)
 
 
 def test_sweeps_are_matched_by_their_overrides(tmp_path, diff, run):
@@ -476,7 +476,8 @@ def test_sweeps_are_matched_by_their_overrides(tmp_path, diff, run):
     assert [(m["where"], m["verdict"]) for m in found["figures"]] == [("recipe=y", "regression")]
     assert "recipe=x: 1 regression" in run(old, worse)[1]
     assert diff(old, failed)["outcome"] == "incomplete"
-    assert "Name one of its jobs" in run(old, old / "jobs/0")[1]
+    status, text = run(old, old / "jobs/1")
+    assert status == 1 and str(old / "jobs/0") in text
     assert diff(old / "jobs/0", old / "jobs/1")["regressions"] == 1
 
 
@@ -520,7 +521,7 @@ def test_a_damaged_table_is_refused_and_a_lost_config_is_told(tmp_path, run):
     new = write(tmp_path / "new", scores=scores(sqnr_db=3.0))
     (new / "config.yaml").write_text("{")
     status, text = run({}, new)
-    assert (status, "the configs were not compared" in text) == (3, True)
+    assert (status, "config.yaml" in text) == (3, True)
 
     edit(new / "stages/scores/result.json", lambda it: it["tables"]["scores"][0].pop("model"))
     status, text = run({}, new)

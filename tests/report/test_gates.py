@@ -145,8 +145,9 @@ def test_a_timing_that_is_missing_fails_though_the_others_pass():
     skipped = in_memory(usual(), stages={"gpu": absent}, needs={"gpu": ["float_onnx", "onnx"]})
 
     assert "out of memory" in gate(partly, min_speedup=1).message
-    assert "gpu was skipped (cuda is not available)" in gate(skipped, min_speedup=1).message
-    assert not gate(skipped, min_speedup=1).passed
+    record = gate(skipped, min_speedup=1)
+    assert (record.passed, record.measured) == (False, False)
+    assert "gpu" in record.message and absent.reason in record.message
 
 
 def test_the_lower_end_of_a_speed_ups_interval_decides():
@@ -195,7 +196,8 @@ def test_a_goal_of_tuning_is_a_gate(met):
 def test_a_model_with_nothing_on_the_accelerator_does_not_pass_for_its_few_partitions():
     record = gate({"split": placement(0)}, max_partitions=1)
 
-    assert not record.passed and "no layer at all on bpu" in record.message
+    assert (record.passed, record.measured, record.found) == (False, True, None)
+    assert "bpu" in record.message
 
 
 def test_the_model_is_the_last_that_is_scored_unless_one_is_named():

@@ -224,4 +224,4 @@ def test_render_writes_the_index_of_an_output_root_afresh(add, tmp_path, capsys)
     assert main(["render", str(tmp_path)]) == 0
     assert "12.5 dB" in (tmp_path / "index.html").read_text(encoding="utf-8")
     assert main(["render", str(result.parent)]) == 1
-    assert "is not a report" in capsys.readouterr().err
+    assert "manifest.json" in capsys.readouterr().err

@@ -125,7 +125,7 @@ def _of_user_metrics(scores: Scores) -> Iterator[str]:
         is_moved = (abs(change) if is_unsure else change) > _METRIC_CHANGE
         if it.uses_labels and (it.drop is None or is_moved):
             sides = ("none" if x is None else f"{x:.4g}" for x in (it.reference_value, it.value))
-            hint = ", and its entry has no `higher_is_better`" * (is_unsure and change < 0)
+            hint = ", and its entry has no `higher_is_better`" * is_unsure
             yield f"your metric {it.metric} moves from {' to '.join(sides)}{hint}"
 
 

@@ -101,7 +101,7 @@ def _decide(report: Report, model: str) -> Candidate:
     return Candidate(
         model=model,
         decision="reject" if rejection else "check" if against else "ship",
-        reason=" ".join(_capitalised(text) + "." * (text[-1] != "?") for text in sentences),
+        reason=" ".join(_capitalised(text) + "." * (text[-1:] != "?") for text in sentences),
         file=f"{STAGES_FOLDER}/{model}/{saved}" if saved else path,
     )
 

@@ -33,7 +33,7 @@ _BEHIND_A_LIMIT: dict[About, tuple[tuple[str, ...], str]] = {
     "kernels": (("float_fallback",), "Read the layers' kernels below."),
     "size": ((), "Quantize more of its weights, or give them fewer bits."),
 }
-_WORTHWHILE_GAIN_DB = 3.0
+_WORTHWHILE_GAIN_DB, _CLOSE_DB = 3.0, 30.0
 
 
 def next_step(report: Report, found: list[Topic]) -> str:
@@ -100,7 +100,7 @@ def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> str:
     if kinds.get(stage) == "qat":
         fix = _after_qat(stage, *step)
     elif kinds.get(stage) == "tune":
-        fix = f"Give it a goal, such as stages.{stage}.min_agreement=0.99, or more time."
+        fix = f"Give it a goal, such as stages.{stage}.{_stricter_goal(step[1])}, or more time."
     elif kinds.get(stage) == "calibrate":
         fix = _remedy_for(report, found, path[path.index(stage) :], _CAUSES)
     else:
@@ -110,6 +110,14 @@ def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> str:
     return (
         f"Stage {stage} ({kinds.get(stage)}) lost the most: {_change(*map(_worst_db, step))}. {fix}"
     )
+
+
+def _stricter_goal(quality: Figures) -> str:
+    """One that the model's task can measure."""
+    sqnr_db = quality.value("sqnr_db")
+    if quality.value("agreement") is not None or sqnr_db is None:
+        return "min_agreement=0.99"
+    return f"min_sqnr_db={max(sqnr_db + _WORTHWHILE_GAIN_DB, _CLOSE_DB):.0f}"
 
 
 def _worst_db(quality: Figures) -> float | None:
