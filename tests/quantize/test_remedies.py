@@ -1,7 +1,10 @@
 """Bias correction, compensated rounding and equalisation, as options of a recipe."""
 
+from pathlib import Path
+
 import pytest
 import torch
+import yaml
 from torch import nn
 
 import pipeline
@@ -176,3 +179,18 @@ def test_a_stored_recipe_keeps_its_meaning():
     stored = pipeline.load_model("tests/models/format_1/model.onnx").provenance.recipe
 
     assert Recipe.model_validate(stored).weights.bias_correction is False
+
+
+def test_a_recipe_file_of_format_1_opens_whole():
+    stored = yaml.safe_load(Path("tests/models/format_1/recipe.yaml").read_text())
+    module = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(4)))
+    data = pipeline.load_data(faults.features())
+
+    model = faults.quantized(module, data, **stored)
+
+    kept = model.provenance.recipe
+    for part in ("activations", "weights"):
+        assert stored[part].items() <= kept[part].items()
+    assert (kept["overrides"], len(model.provenance.fitted_on)) == (stored["overrides"], 32)
+    assert list(model.provenance.float_layers) == ["2"]
+    assert 16 in {it.bits for it in model.quantizers(data.first()) if it.layer == "0"}
