@@ -142,7 +142,7 @@ class _Run:
         folders = [
             self._writer.stage_folder(stage_id)
             for stage_id, record in self._writer.manifest.stages.items()
-            if record.status == "ok" and isinstance(self._experiment.stages[stage_id], Maker)
+            if record.succeeded and isinstance(self._experiment.stages[stage_id], Maker)
         ]
         with suppress(OSError):  # the files stay whole
             share_weights(folders)

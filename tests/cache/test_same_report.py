@@ -124,3 +124,20 @@ def test_a_graph_comes_back_whole(tmp_path):
     assert back.size_bytes() == made.size_bytes()
     for batch in data:
         torch.testing.assert_close(back.run(batch), given.run(batch))
+
+
+def test_a_warm_run_stores_its_weights_once_too(project):
+    project.write("my_net.py", "import torch\n\ndef net():\n    return torch.nn.Linear(4, 2**15)\n")
+    stages = {
+        "source": {"kind": "load_model", "factory": "my_net.net"},
+        "samples": STAGES["samples"],
+        "fused": {"kind": "fuse", "model": "source", "data": "samples"},
+        "onnx": {"kind": "export_onnx", "model": "fused", "data": "samples"},
+    }
+
+    cold, warm = (project.run(stages=stages) for _ in range(2))
+
+    file = warm.file("fused", "model.pt2")
+    assert warm.status("fused") == warm.status("onnx") == "cached"
+    assert file.stat().st_size == cold.file("fused", "model.pt2").stat().st_size < 4 * 4 * 2**15
+    assert pipeline.load_model(file).parameter_count() == 5 * 2**15
