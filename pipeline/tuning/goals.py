@@ -53,6 +53,6 @@ class Goals:
             reason = next((it.reason for it in own if it.reason), None) or (
                 "it is measured against the float model already, so give it a `min` or a `max`"
                 if own
-                else f"no metric has that name. {did_you_mean(goal.name, known)}".rstrip(". ")
+                else f"no metric has that name. {did_you_mean(goal.name, known)}"
             )
-            raise InputError(f"{goal.key} cannot be measured: {reason}. Choose another goal.")
+            raise InputError(f"choose another goal, since {goal.key} cannot be measured: {reason}")

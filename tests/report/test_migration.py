@@ -125,3 +125,17 @@ def test_it_is_compared_with_a_new_report_and_starts_its_trend(folder, tmp_path)
     trend = f'aria-label="accuracy: {row["accuracy"]:.1%}, {accuracy.value:.1%}"'
     assert trend in (tmp_path / "index.html").read_text(encoding="utf-8")
     assert main(["render", str(old)]) == 0
+
+
+def test_a_stored_metric_with_no_direction_is_never_a_regression(tmp_path):
+    def with_loss(name, value):
+        def change(result):
+            result["summary"]["task_metrics"] = ["loss"]
+            for row in result["tables"]["scores"]:
+                row["loss"] = value
+
+        folder = shutil.copytree(DECIDED, tmp_path / name)
+        edit(folder / "stages/scores/result.json", change)
+        return read_report(folder)
+
+    assert compare(with_loss("v0001", 0.9), with_loss("v0002", 0.1)).regressions == []

@@ -6,6 +6,7 @@ Only here are old tables and old messages interpreted. The files on disk stay as
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -124,9 +125,10 @@ def _scores(row: Row, reference: Row, result: Result) -> Iterator[Measurement]:
         skipped = name == "accuracy" and row.get("skipped_labels")
         note = f"{skipped} skipped label{'s' * (skipped != 1)}" if skipped else None
         why = re.search(rf"{re.escape(name)}(?: drop)?: ([^;]*)", row.get("reason") or "")
-        yield from measured(
-            [row], name, reason=why and why[1], reference_value=before, note=note, **drops, **shared
-        )
+        known: Row = {"reason": why and why[1], "reference_value": before, "note": note, **drops}
+        if name != "accuracy":  # nothing says which way it is better, so no change is a regression
+            known["tolerance"] = sys.float_info.max
+        yield from measured([row], name, **known, **shared)
     why = re.search(r"agreement: ([^;]*)", row.get("reason") or "")
     yield from measured([row], "agreement", reason=why and why[1], **shared)
     yield from measured([row], "sqnr_db", reason=None, **shared)
