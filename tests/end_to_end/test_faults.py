@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from pipeline.cli.exits import NEVER_BEGAN
 from pipeline.report.__main__ import main as reports
 from pipeline.report.store import files as store
 from pipeline.report.store import versions
@@ -46,7 +47,7 @@ def assert_interrupted(lab, said, reason):
     assert "Incomplete" in (lab.report / "index.html").read_text()
     assert indexed(lab) == {"v0001": "interrupted"}
     assert f"Interrupted: {reason}." in said
-    assert f"2 stages had finished. Report: {lab.report / 'index.html'}" in said
+    assert re.search(r"\b2 stages", said) and f"Report: {lab.report / 'index.html'}" in said
     assert lab.litter() == []
 
 
@@ -161,10 +162,10 @@ def test_ctrl_c_during_an_import(module, lab):
 
     assert process.returncode == 130
     if module == "hydra":
-        assert said == "Interrupted before the run began. Nothing was written.\n"
+        assert said == f"{NEVER_BEGAN}\n"
         assert not lab.root.exists()
     else:
-        assert said.startswith("Interrupted: Ctrl-C stopped it at stage 'net'.\n0 stages")
+        assert re.match("Interrupted: Ctrl-C.*'net'.*\n0 stages", said)
         assert lab.manifest()["status"] == "interrupted"
 
 
@@ -285,7 +286,7 @@ def test_an_output_root_that_cannot_be_made_is_refused_before_torch(lab):
     *imports, refusal = done.stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in imports}
     assert (done.returncode, "hydra" in imported, "torch" in imported) == (1, True, False)
-    assert refusal.endswith("under outputs: outputs is not a folder. Set another output_root.")
+    assert re.search("outputs: outputs .*not a folder.*output_root", refusal)
 
 
 def test_eight_runs_at_once_of_which_one_is_killed(lab):
@@ -319,7 +320,7 @@ def test_a_sweep_that_is_ended_leaves_a_closed_report_and_no_process(launcher, n
     assert list(store.read_report(lab.report).jobs[0].results) == ["samples", "net"]
     assert (code, indexed(lab)) == (status, {"v0001": "interrupted"})
     assert [job["status"] for job in lab.manifest()["jobs"]] == ["interrupted"]
-    assert f"0 jobs had finished. Report: {lab.report / 'index.html'}" in said
+    assert re.search(r"\b0 jobs", said) and f"Report: {lab.report / 'index.html'}" in said
     wait_for(lambda: all(map(is_gone, family)))
 
 

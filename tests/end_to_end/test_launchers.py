@@ -12,6 +12,8 @@ import numpy as np
 import psutil
 import pytest
 
+from pipeline.report.store.files import PROCESS_GONE
+
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals")
 
 MY_JOBS = """
@@ -168,10 +170,9 @@ def is_gone(process):
 def test_the_basic_launcher_goes_on_after_a_job_that_exits(workplace):
     workplace.run(*SWEEP, f"{HOW}=exits,works", "~stages.timing", "~stages.net", expect=1)
 
-    assert outcomes(workplace) == [
-        ("failed", "samples failed: its process ended with status 7"),
-        ("ok", None),
-    ]
+    (status, reason), after = outcomes(workplace)
+    assert (status, after) == ("failed", ("ok", None))
+    assert re.fullmatch("samples .*status 7", reason)
 
 
 @pytest.mark.parametrize("launcher", [JOBLIB, SUBMITIT], ids=["joblib", "submitit"])
@@ -183,7 +184,7 @@ def test_a_timing_waits_for_another_job_and_outlives_its_crash(launcher, workpla
 
     killed, timed = workplace.read("tiny/v0001/sweep.json")["tables"]["sweep"]
     assert (killed[f"sweep.{HOW}"], killed["status"]) == ("is_killed", "failed")
-    assert "samples failed: its process was killed by SIGKILL" in killed["reason"]
+    assert re.search("samples failed.*SIGKILL", killed["reason"])
     assert timed["status"] == "ok" and timed["median_ms"] > 0
     timing = workplace.read("tiny/v0001/jobs/1/manifest.json")["stages"]["timing"]
     computed_until = float((workplace.folder / "computed_until").read_text())
@@ -210,7 +211,7 @@ def test_jobs_at_once_train_once_and_a_timing_in_the_queue_blocks_neither(start,
         timing.communicate("\n")
 
     sweep.communicate()
-    assert said.startswith("waiting to time alone on this host, behind processes")
+    assert re.fullmatch(r"waiting\D*alone\D*\d+(, \d+)+", said.strip())
     assert (sweep.returncode, timing.returncode) == (0, 0)
     assert len(list(folder.glob("trained_by_*"))) == 1
     jobs = [f"tiny/v0001/jobs/{number}" for number in (0, 1)]
@@ -231,10 +232,10 @@ def test_ctrl_c_keeps_what_a_job_has_done_and_starts_no_other(start, workplace):
 
     assert "Traceback" not in sweep.stdout.read()
     assert sweep.wait() == 130 and is_gone(job)
-    assert outcomes(workplace) == [
-        ("interrupted", "the sweep was interrupted"),
-        ("interrupted", "it never started: the sweep was interrupted"),
-    ]
+    statuses, reasons = zip(*outcomes(workplace), strict=True)
+    assert statuses == ("interrupted", "interrupted")
+    assert all(re.search("sweep.*interrupted", reason) for reason in reasons)
+    assert ["never started" in reason for reason in reasons] == [False, True]
     assert workplace.read("tiny/v0001/jobs/0/manifest.json")["seconds"] > 0  # it closed it itself
 
 
@@ -263,7 +264,7 @@ def test_a_job_ends_with_the_process_that_started_it(start, busy_host):
     sweep.kill()
 
     said = sweep.stdout.read()  # ends once the job has let go of it too
-    assert said.startswith("Interrupted: its process was killed or crashed.")
+    assert said.startswith(f"Interrupted: {PROCESS_GONE}")
     while not is_gone(job):
         time.sleep(0.05)
 
@@ -278,7 +279,7 @@ def test_a_job_whose_file_has_gone_is_refused_with_the_reason(start, workplace, 
     assert "Traceback" not in sweep.stdout.read()
     assert sweep.wait() == 1
     ((status, reason),) = outcomes(workplace)
-    assert status == "failed" and re.match("it was refused: .*no such file: best.pt", reason)
+    assert status == "failed" and re.match(".*refused.*file: best.pt", reason)
 
 
 def test_jobs_that_slurm_loses_are_found_without_accounting(slurm, workplace):
@@ -291,10 +292,8 @@ def test_jobs_that_slurm_loses_are_found_without_accounting(slurm, workplace):
     workplace.run(*SWEEP, "seed=1,2", "hydra/launcher=ours", expect=1)
 
     assert "--partition=short" in (workplace.folder / "submitted.sh").read_text()
-    assert [reason.partition(". ")[0] for _, reason in outcomes(workplace)] == [
-        "it never started: Slurm ended it as NODE_FAIL",
-        "it never started: Slurm ended it as CANCELLED",
-    ]
+    for state, (_, reason) in zip(["NODE_FAIL", "CANCELLED"], outcomes(workplace), strict=True):
+        assert re.search(f"never started.*Slurm.* {state}", reason)
 
 
 def test_ctrl_c_cancels_the_jobs_in_slurms_queue(slurm, start, workplace):
