@@ -136,6 +136,7 @@ def test_files_that_forward_and_a_loss_read_count(project):
     assert statuses == ["ok", "cached", "ok", "ok", "ok"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reading",
     [

@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -50,6 +51,7 @@ STAGES = {
 }
 
 
+@pytest.mark.slow
 def test_cold_warm_and_half_warm_runs_agree(project):
     project.write("my_net.py", MY_NET)
     x = np.random.default_rng(0).normal(size=(16, 2, 1, 1)).astype("float32")

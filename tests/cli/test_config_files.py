@@ -30,6 +30,7 @@ def composed(tmp_path):
     return compose
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -65,6 +66,7 @@ def doubling(levels):
     return "\n".join(["a0: &a0 [x]", *lines])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -96,6 +98,7 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(content, cause, co
         composed({"experiment/mine.yaml": content}, "+experiment=mine")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("twice", ['["${a%d}", "${a%d}"]', '"${a%d}${.a%d}"'])
 def test_references_cannot_multiply_without_end(twice, composed):
     lines = "".join(f"a{n + 1}: {twice % (n, n)}\n" for n in range(15))
@@ -129,6 +132,7 @@ def test_two_files_of_one_name_are_refused(composed):
         composed({"experiment/a.yaml": MINE, "experiment/a.yml": MINE}, "+experiment=a")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "overrides"),
     [
@@ -155,6 +159,7 @@ def test_a_users_own_compare_experiment_still_runs_and_says_so(composed, capsys)
     assert re.search(r"compare\.yaml .*built-in", capsys.readouterr().err)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("order", "bits"), [("[default]", 16), ("[_self_, default]", 8)])
 def test_a_stage_reads_a_defaults_list_as_hydra_does(order, bits, composed):
     files = {"recipe/wide.yaml": f"defaults: {order}\n{WIDE}"}
@@ -173,6 +178,7 @@ def test_recipes_that_extend_each_other_are_refused(tmp_path):
         read_entry("recipe", "a", [tmp_path])
 
 
+@pytest.mark.slow
 def test_a_root_config_is_read_only_when_it_is_named(tmp_path, capsys):
     (tmp_path / "config.yml").write_text(BODY, encoding="utf-16")
     arguments = ["--config-dir", str(tmp_path), "--cfg", "job"]
@@ -236,6 +242,7 @@ def test_a_bad_name_map_is_refused(names, cause, tmp_path):
         names_of(names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "override",
     [

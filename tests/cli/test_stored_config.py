@@ -45,6 +45,7 @@ def rerun(*overrides):
     return compose_experiments(Sources(Path("report").absolute()), overrides, False)[0]
 
 
+@pytest.mark.slow
 def test_references_are_stored_unresolved_and_rerun(monkeypatch, tmp_path):
     for name, value in {"ACCESS": SECRET, "HERE": str(tmp_path), "WIDTH": "8"}.items():
         monkeypatch.setenv(name, value)
@@ -69,6 +70,7 @@ models:
     assert redact(f"{SECRET} in {tmp_path}") == f"${{oc.env:ACCESS}} in {tmp_path}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [SECRET, "x", "${oc.env:UNSET_TOKEN,abcdefgh123}"])
 def test_a_masked_value_is_refused_until_it_is_given_again(value):
     first, _, text = stored("+experiment=check", f"+model.factory.api_key='{value}'")
@@ -80,6 +82,7 @@ def test_a_masked_value_is_refused_until_it_is_given_again(value):
     assert rerun(f"model.factory.api_key={given}").stages == first.stages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [["job"], ["job", "--resolve"], ["all"], ["hydra"]])
 def test_a_printed_config_holds_no_secret(flags, monkeypatch, capsys):
     monkeypatch.setenv("MY_TOKEN", SECRET)
@@ -99,6 +102,7 @@ def test_a_refusal_holds_no_secret(override, capsys):
         assert "***" in text and SECRET not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "overrides"),
     [
@@ -125,6 +129,7 @@ def test_hydras_own_values_resolve(sweep, tmp_path):
     assert experiment.stages["samples"].path == f"{tmp_path}/x.npz"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "override",
     [
@@ -140,6 +145,7 @@ def test_hydras_folders_are_refused(override):
     assert "output_root" in keys_refused("+experiment=check", override)[override.split("=")[0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -156,6 +162,7 @@ def test_the_users_model_does_not_get_the_digits_unasked(overrides):
     assert composed(*overrides, "data=digits")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body",
     [

@@ -23,6 +23,7 @@ def refusal(tmp_path, capsys):
     return refused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [

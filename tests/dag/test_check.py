@@ -130,6 +130,7 @@ def test_stages_run_as_listed_but_after_what_they_need():
     ]
 
 
+@pytest.mark.slow
 def test_a_stages_options_merge_over_its_groups_entry():
     experiment = composed(
         "+experiment=qat_vs_float",
@@ -160,6 +161,7 @@ def test_a_stage_with_its_own_source_takes_nothing_from_the_group():
     assert experiment.stages["samples"].label is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment", configs.group_options("experiment"))
 def test_every_built_in_experiment_takes_every_built_in_entry(experiment):
     choices = [
@@ -176,6 +178,7 @@ def test_every_built_in_experiment_takes_every_built_in_entry(experiment):
     assert composed(*own, *choices).settings.device.name == "mps"
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_groups_entry_is_listed_once_under_the_key_that_was_typed():
     with pytest.raises(ConfigError) as refusal:
         composed(
@@ -192,6 +195,7 @@ def test_a_fault_in_a_groups_entry_is_listed_once_under_the_key_that_was_typed()
     assert re.match("data.path: .*file: gone.npz", path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [

@@ -79,6 +79,7 @@ def test_a_sweep_over_lists():
     assert [job.stages["drift"].models for job in jobs] == [["a", "b"], ["b", "mine"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [

@@ -151,6 +151,7 @@ def test_a_model_can_be_held_against_itself(run):
     }
 
 
+@pytest.mark.slow
 def test_a_stages_seed_depends_on_the_runs_seed_and_its_own_id_alone(run):
     def values(seed, *ids):
         report = run({"seed": seed}, net=NET, **{stage_id: on(f"{HERE}.draw") for stage_id in ids})
@@ -225,6 +226,7 @@ def test_what_libraries_print_goes_to_the_log(run, capfd):
     assert "[2/2] net     ok in " in screen
 
 
+@pytest.mark.slow
 def test_a_value_is_released_after_its_last_reader(run):
     report = run(
         net=NET,

@@ -94,6 +94,7 @@ def test_inputs_picks_arrays_and_class_names_become_labels(tmp_path):
     assert (batch.names, batch.labels.tolist()) == (("x_test",), [1, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
 def test_a_large_file_is_split_without_being_held(write, tmp_path):
     large = np.zeros((256, 2**16), np.float32)

@@ -95,6 +95,7 @@ def test_a_timm_model_or_its_name_gives_its_own_preprocessing(tmp_path):
     assert named[0, 0, 0, 0].item() == pytest.approx((1 - 0.485) / 0.229)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_gives_its_processor_and_class_names(image_model, tmp_path):
     data = load_data(tree(tmp_path, "ant", "Tabby_Cat"), model=image_model)
 

@@ -45,6 +45,7 @@ def read(request, tmp_path, monkeypatch):
     return read
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("labels", "options", "indices"),
     [

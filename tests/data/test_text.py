@@ -113,6 +113,7 @@ def test_a_limit_stops_reading(tmp_path):
     assert read(path, limit=30)[0] == ["a"] * 30
 
 
+@pytest.mark.slow
 def test_the_models_tokenizer_and_class_names_are_used(text_model, tmp_path):
     rows = [{"text": "good film", "y": "positive"}, {"text": "bad", "y": "NEGATIVE"}]
     path = written(tmp_path, "\n".join(map(json.dumps, rows)), "x.jsonl")
@@ -145,6 +146,7 @@ def test_texts_are_padded_by_their_own_length_and_cut_at_the_models(text_model):
         load_data(["good"], model=text_model, max_length=41)
 
 
+@pytest.mark.slow
 def test_figures_do_not_depend_on_the_batch_size(text_model):
     texts = ["good film " * n + "bad " * (n % 3) for n in range(1, 12)]
     dynamic = torch.ao.quantization.quantize_dynamic(text_model, {nn.Linear}, torch.float16)

@@ -45,6 +45,7 @@ def test_the_commands_install_what_pyproject_asks_for():
     assert required.isdisjoint(Requirement(it).name for it in extras.REQUIREMENTS.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("absent", "extra", "arguments"),
     [

@@ -97,6 +97,7 @@ def test_observers_left_on_do_not_learn_from_an_analysis(prepare):
     assert [finding.code for finding in alarms(first)][:1] == ["divergence"]
 
 
+@pytest.mark.slow
 def test_a_qat_graph_that_still_holds_its_batch_norm_raises_no_alarm():
     from torchao.quantization.pt2e import move_exported_model_to_eval
 

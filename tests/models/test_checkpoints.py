@@ -144,6 +144,7 @@ def test_a_dynamic_lstm_needs_trust(saved):
     assert torch.equal(target(inputs)[0], source(inputs)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "state_of",
     [
@@ -179,6 +180,7 @@ def without(state, key):
     return {name: value for name, value in state.items() if name != key}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "content", "cause"),
     [

@@ -108,6 +108,7 @@ def for_qat(source):
     return prepared(source, xnnpack(is_qat=True), IMAGES, qat=True).apply(disable_observer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["live", "saved"])
 def test_the_batch_norm_pattern_of_qat_is_folded_and_rounded(source, for_qat, form, tmp_path):
     graph = for_qat
@@ -135,6 +136,7 @@ def test_a_conv_that_only_looks_like_the_qat_pattern_is_left_alone():
     compared(module, exported(module, IMAGES), IMAGES, 80)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "factory",
     [

@@ -59,6 +59,7 @@ def assert_pairs_fully(module, forms, lowest_db=80):
         assert layers.findings == weights.findings == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_unquantized_torch_forms_pair_fully(seed):
     module = random_network(seed)

@@ -55,6 +55,7 @@ def compared(reference, candidate, data=IMAGES):
     return layers, weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_pairs_with_its_source(source, form):
     model = FORMS[form](source)

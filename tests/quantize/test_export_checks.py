@@ -38,6 +38,7 @@ def model_of(prepare):
     return pipeline.load_model(Pooled(prepare))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prepare", "lengths", "guard"),
     [
@@ -125,6 +126,7 @@ def test_the_guards_of_a_users_own_export_hold(form, tmp_path):
             model.run(sequences(length).first())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "prepare",
     [
@@ -143,6 +145,7 @@ def test_a_healthy_model_takes_every_length(prepare):
     assert outputs(exported, sequences(3, 64, count=1)).shape == (2, 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_guard_of_the_onnx_exporter_holds(quantized):
     """It writes an adaptive pool with the window of one input size."""

@@ -74,6 +74,7 @@ def test_an_onnx_matmul_has_its_bias_corrected_and_its_input_equalised():
     assert_same_model(simulated(own.sim, changes, batch), made.run(batch)[""], unrounded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["calib", "int8", "onnx"])
 @pytest.mark.parametrize(
     "options",

@@ -45,6 +45,7 @@ def linear(weight):
 RAMP = torch.linspace(-1, 3, 2001).reshape(-1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "dtype", "scale", "zero_point"),
     [

@@ -44,6 +44,7 @@ def tiny(name):
 
 
 # Six linears in the block and two in the head; four Conv1D in the block and one linear head.
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "linears"), [("distilbert", 8), ("gpt2", 5)])
 def test_every_linear_gets_an_integer_kernel_that_agrees_with_the_simulation(name, linears):
     module, fit, unseen = tiny(name), tokens(32, 0), tokens(4, 1)
@@ -63,6 +64,7 @@ def test_every_linear_gets_an_integer_kernel_that_agrees_with_the_simulation(nam
     assert len(rounded) == 2 * linears and all(item["max_steps"] < 0.51 for item in rounded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["distilbert", "gpt2"])
 def test_every_remedy_keeps_a_transformers_float_output_and_its_layers_can_be_ranked(name):
     module, fit, unseen = tiny(name), tokens(32, 0), tokens(4, 1)

@@ -492,6 +492,7 @@ def test_the_terminal_and_markdown_say_what_moved(run):
     assert "\n- config threads: \N{EN DASH} -\\> 4\n" in text
 
 
+@pytest.mark.slow
 def test_two_thousand_layers_fit_a_screen_with_the_cause_first(run):
     old = {f"layer{n}": (40, 40) for n in range(2000)}
     new = dict.fromkeys(old, (40, 10)) | {"layer1500": (25, 10)}

@@ -294,6 +294,7 @@ def test_every_way_to_write_a_limit_on_the_command_line():
     )
 
 
+@pytest.mark.slow
 def test_a_misspelt_limit_on_the_command_line_is_refused():
     with pytest.raises(InputError, match="Did you mean 'min_sqnr_db'"):
         compose_experiments(Sources(), ["+experiment=check", "limits.min_sqnr=30"], False)

@@ -3,6 +3,8 @@
 import csv
 import json
 
+import pytest
+
 from pipeline import Result
 from pipeline.report.formats import cell
 from pipeline.report.store.manifest import StageRecord
@@ -18,6 +20,7 @@ def test_scales_show_their_span():
     assert cell("scales", [0.5, 0.25, 2.0]) == "0.25 to 2 (3)"
 
 
+@pytest.mark.slow
 def test_a_long_table_is_cut_on_the_page_and_whole_in_its_file(tmp_path):
     table = [{"layer": f"layer{number}", "histogram": [number, 1]} for number in range(20_001)]
     writer = RunWriter(tmp_path, "long", {}, [])

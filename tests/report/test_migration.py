@@ -110,6 +110,7 @@ def test_findings_get_their_group_call_and_cause(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", [FORMAT_1, DECIDED])
 def test_it_is_compared_with_a_new_report_and_starts_its_trend(folder, tmp_path):
     old, new = (shutil.copytree(folder, tmp_path / "mine" / it) for it in ("v0001", "v0002"))

@@ -37,6 +37,7 @@ def test_a_comment_calls_nobody_and_links_nowhere():
     assert [it for it in ("@all", "#12", "https://", "www.", "\n") if it in text] == []
 
 
+@pytest.mark.slow
 def test_any_number_of_findings_fits_into_a_comment(tmp_path):
     findings = [
         Finding(code=f"mine{n}", severity="warning", message="<" * 3000, advice="*" * 3000)

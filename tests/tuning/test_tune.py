@@ -56,6 +56,7 @@ def masked():
     return networks.Forward(forward, **parts)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_planted_fault_is_repaired_at_full_speed_and_the_recipe_rebuilds_the_file(tmp_path):
     torch.manual_seed(0)
@@ -139,6 +140,7 @@ def test_an_earlier_model_in_the_folder_is_not_overwritten(tmp_path):
     assert (tmp_path / "model.onnx").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_an_impossible_goal_gives_the_best_model_that_is_still_quantized():
     result = pipeline.tune(faults.mlp(16, 8, 4), faults.features(200), min_sqnr_db=200)
 

@@ -196,6 +196,7 @@ def test_large_negative_values_are_not_taken_for_masks():
     assert (sums.count, sums.max_abs_error, overflowed.state) == (2, 10, "nonfinite")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("top", "gain", "shift"), [(255, 4, -2), (1, 4, -2), (255, 1, 0), (1, 255, 0)]
 )
@@ -242,6 +243,7 @@ def detector(size):
     return Forward(forward, boxes=nn.Conv2d(3, 4, 1), scores=nn.Conv2d(3, 2, 1)).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["onnx", "graph"])
 @pytest.mark.parametrize("size", [1, 1000])
 def test_a_concat_of_boxes_and_scores_names_the_lost_channels(size, form, tmp_path):

@@ -180,6 +180,7 @@ def test_bad_options_are_refused(options, cause):
         compare(torch.clone, torch.clone, torch.ones(2, 3), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["calib", "onnx"])
 def test_figures_do_not_depend_on_the_batch_size(form, forms, held_out):
     models = [forms.float, getattr(forms, form)]

@@ -45,6 +45,7 @@ def is_integer_in_a_plain_session(model, folder):
     return bool(INTEGER & {node.op_type for node in onnx.load(folder / "plain.onnx").graph.node})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cause", "faulty", "mend"),
     [
@@ -161,6 +162,7 @@ def test_every_form_of_a_sound_model(forms, held_out):
     assert (counts["quantized_layers"], counts["integer_kernels"]) == (4, 4)
 
 
+@pytest.mark.slow
 def test_layers_meant_to_be_float_raise_nothing_and_export_says_the_same(calibration):
     def forward(m, x):
         y = m.b(m.a(x))

@@ -262,6 +262,7 @@ LIMITS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "fact", "make", "inside", "outside"), LIMITS)
 def test_each_side_of_a_limit(target, fact, make, inside, outside):
     kept, broken = (judge(make(value), target, is_requested=True) for value in (inside, outside))

@@ -70,6 +70,7 @@ def test_the_providers_source_counts_before_the_checker(body, expected):
     assert [partitions(deploy(model, target=target)) for target in TARGETS] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_partitions_are_the_checkers_on_random_branching_graphs(seed):
     rng, names, lines = random.Random(seed), ["x"], []

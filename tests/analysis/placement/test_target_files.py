@@ -43,6 +43,7 @@ def test_from_python(as_given, file):
     assert list(found.values()) == ["accelerator", "cpu", "accelerator", "cpu", "unsupported"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "override",
     [

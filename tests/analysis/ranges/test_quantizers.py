@@ -78,6 +78,7 @@ def test_a_healthy_model_lists_its_parameters_and_raises_nothing(
     assert (rows(result, "quantizers", model="float"), result.findings) == ([], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["eager", "graph"])
 def test_observers_left_on_learn_nothing_and_clipping_is_raised(form):
     module = stubbed(nn.Linear(4, 2))
@@ -97,6 +98,7 @@ def test_observers_left_on_learn_nothing_and_clipping_is_raised(form):
     assert {code for code, _ in codes(once)} == {"clipping"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_ranges_that_do_not_fit_the_data(form):
     images = RAMP[..., None, None]
@@ -123,6 +125,7 @@ def test_clipping_inside_a_kernel_shows_as_saturation():
     assert "cannot be seen" in own["reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6])
 def test_what_an_activation_cuts_is_no_clipping(form, activation):

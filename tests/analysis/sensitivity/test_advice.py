@@ -85,6 +85,7 @@ def plain_rounding():
     return module, torch.rand(512, 2) @ torch.rand(2, 16), {"weights": {"bias_correction": False}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "culprit", "cause", "options"),
     [

@@ -40,6 +40,7 @@ def by_onnxruntime(module, x, folder, **options):
     return exported, onnx_tools.quantize(exported, {"x": x}, "qdq", **UINT8, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [3, 80])
 @torch.no_grad()
 def test_a_concat_of_boxes_and_scores_comes_first_and_its_remedy_works(classes, tmp_path):
@@ -104,6 +105,7 @@ def two_outputs():
     return module.eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["calib", "onnx"])
 @pytest.mark.parametrize("method", ["estimate", "exact"])
 @torch.no_grad()

@@ -129,6 +129,7 @@ def test_estimates_follow_measurements_and_the_head_is_measured(forms, calibrati
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", range(4))
 def test_the_planted_fault_comes_first_wherever_it_is(block, calibration, held_out):
     module = faults.with_outlier(faults.chain(), block)
@@ -202,6 +203,7 @@ def assert_the_outlier_in_block_1_is_blamed(result, parts=(0, 1, 2)):
     assert advice["override"] == {"match": "2.0", "activations": {"equalize": 0.5}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("qat", [False, True])
 def test_another_tools_graph_with_a_fixed_batch(qat):
     module, images = faults.with_outlier(faults.chain(3), 1), networks.images(8)

@@ -102,6 +102,7 @@ def test_a_gpu_that_only_torch_has_times_the_torch_models_alone(forms, held_out,
     assert "CUDAExecutionProvider" in findings(result, "device_absent")[0].message
 
 
+@pytest.mark.slow
 def test_timing_runs_in_another_process_with_the_stated_threads_and_no_hooks(tmp_path):
     log = tmp_path / "calls.txt"
 

@@ -63,6 +63,7 @@ def isolated(tmp_path_factory):
     return SimpleNamespace(result=result, module=module)
 
 
+@pytest.mark.slow
 def test_weights_inputs_and_activations_are_apart(isolated):
     found = row(isolated.result, "memory", model="float", batch_size=8)
     hidden = 8 * 1024 * 4  # Tanh holds two of these
@@ -122,6 +123,7 @@ def test_views_of_one_buffer_stay_so_in_the_fresh_process():
 
 @pytest.mark.usefixtures("in_process")
 class TestInProcess:
+    @pytest.mark.slow
     def test_packed_int8_weights_are_about_a_quarter(self, tmp_path):
         module = perceptron().eval()
         dynamic = torch.ao.quantization.quantize_dynamic(module)
@@ -135,6 +137,7 @@ class TestInProcess:
             assert first["weight_bytes"] == pytest.approx(WEIGHTS / 8, rel=0.03)
             assert found["isolated"] is False
 
+    @pytest.mark.slow
     def test_an_onnx_temporary_is_counted_to_the_byte_but_for_rounding(self):
         found = row(pipeline.memory(onnx_spike(), X), "memory")
         assert found["activation_bytes"] == pytest.approx(8 * 256_000 * 4, abs=512)
@@ -164,6 +167,7 @@ class TestInProcess:
         assert found["default_peak_bytes"] == pytest.approx(seen, rel=0.05)
         assert (found["default_peak_bytes"] > 1.3 * found["peak_bytes"]) == has_arena
 
+    @pytest.mark.slow
     def test_what_packing_a_weight_took_is_not_an_activation(self):
         """Packing transposes 1 MB. The run holds only 1,024 bytes and 1,024 floats."""
         nodes = [
@@ -182,6 +186,7 @@ class TestInProcess:
         assert found["weight_bytes"] == pytest.approx(2**20, rel=0.01)
         assert [item["activation_bytes"] for item in rows(result, "layers")] == [1024, 1024 + 4096]
 
+    @pytest.mark.slow
     def test_an_onnxruntime_without_statistics_falls_back_on_the_resident_set(self, monkeypatch):
         monkeypatch.setattr(onnx_usage, "MARK", "not in this version")
         result = pipeline.memory({"large": onnx_spike()}, X, batch_size=[32])
@@ -225,6 +230,7 @@ class TestInProcess:
         assert by_layer == {":add": 1024, "a": matrix, "b": 0, ":mul": 1024, "spare": matrix}
         assert row(result, "layers", layer="spare")["live_bytes"] is None
 
+    @pytest.mark.slow
     def test_every_form_has_figures_under_the_float_names(self, forms, held_out):
         models = {name: model for name, model in vars(forms).items() if name != "module"}
         before = snapshot(forms.module)
@@ -238,6 +244,7 @@ class TestInProcess:
             assert convs <= {layer for item in layers for layer in item["covers"]}
             assert max(i["activation_bytes"] or 0 for i in layers) == whole["activation_bytes"]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("convert", [torch_forms.converted, torch_forms.converted_fx])
     def test_a_converted_conv_net_has_int8_outputs_and_all_its_weights(self, convert):
         module, images = networks.settled(torch_forms.Stubbed()), networks.images()[:, :1]

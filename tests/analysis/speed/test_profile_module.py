@@ -98,6 +98,7 @@ def test_plain_attention_is_quadratic_in_a_fresh_process(attention_forms):
 
 @pytest.mark.usefixtures("in_process")
 class TestInProcess:
+    @pytest.mark.slow
     def test_every_form_measures_the_module_and_not_the_rest(self, attention_forms):
         before = snapshot(attention_forms["float"])
         result = profile(attention_forms, sequence_lengths=[100])
@@ -134,6 +135,7 @@ class TestInProcess:
         kernels = Counter(node.op_type for node in onnx.load(saved).graph.node)
         assert (kernels["QLinearConv"], kernels["Conv"]) == (2, 0)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("convert", [torch_forms.converted, torch_forms.converted_fx])
     def test_a_torch_ao_block_gets_quantized_inputs(self, convert):
         module, images = networks.settled(torch_forms.Stubbed()), torch.randn(2, 4, 8, 8)
@@ -171,6 +173,7 @@ class TestInProcess:
             result = profile(nn.Sequential(nn.ReLU(inplace=True)), [torch.ones(2, 3)], "0")
         assert row(result, "lengths")["peak_bytes"] == 24
 
+    @pytest.mark.slow
     def test_a_module_called_twice(self):
         module = networks.Forward(
             lambda self, x: self.act(self.act(x).repeat(1, 5)), act=nn.Tanh()
@@ -201,6 +204,7 @@ class TestInProcess:
         assert found["input_bytes"] == 2 * 50 * 8 * 4  # query, key and value are one tensor
         assert found["weight_bytes"] == 4 * (4 * 8 * 8 + 4 * 8)
 
+    @pytest.mark.slow
     def test_an_export_of_one_length_says_how_to_get_others(self):
         fixed = to_onnx(pipeline.load_model(Net().eval()), sequences(8))
         models = {"float": Limited(), "onnx": fixed}

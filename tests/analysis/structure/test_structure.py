@@ -131,6 +131,7 @@ def test_patterns_follow_the_data_and_not_the_order_of_definition(as_graph, held
     assert patterns(result) == {("b", "bn", ":relu6"): True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factory", "expected"),
     [

@@ -64,6 +64,7 @@ def test_a_missing_or_cut_side_file_is_named(with_side_file):
         pipeline.load_model(with_side_file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize("fixed_is_reference", [False, True])
 def test_every_sample_counts_at_a_fixed_batch_size(hybrid, tmp_path, size, fixed_is_reference):

@@ -30,6 +30,7 @@ def covered(result):
     return {name for item in result.tables["layers"] if item["samples"] for name in item["covers"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["", "optimized"])
 @pytest.mark.parametrize("exporter", EXPORTERS)
 def test_a_float_file_agrees_with_its_source_everywhere(hybrid, exporter, how):
@@ -43,6 +44,7 @@ def test_a_float_file_agrees_with_its_source_everywhere(hybrid, exporter, how):
     assert {item["name"] for item in weights.tables["weights"]} >= {f"{n}.weight" for n in WEIGHTED}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", ["torch", "onnx"])
 @pytest.mark.parametrize("how", QUANTIZED)
 @pytest.mark.parametrize("exporter", EXPORTERS)
@@ -181,6 +183,7 @@ def test_one_name_pairs_all_whose_order_is_certain_also_past_a_fork(tmp_path):
     assert all(map(is_exact, result.tables["layers"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", [*EXPORTERS, None])
 def test_a_name_map_takes_off_a_wrapper(hybrid, tmp_path, exporter):
     wrapped = networks.Forward(lambda self, x: self.inner(x), inner=hybrid.module).eval()
@@ -203,6 +206,7 @@ def test_a_name_that_the_model_lacks_is_refused(hybrid, form):
         pipeline.featuremap_similarity([hybrid.module, mapped], hybrid.inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exporter", EXPORTERS)
 def test_modules_with_several_outputs_and_fused_attention_pair(tmp_path, exporter):
     def forward(self, x):
@@ -270,6 +274,7 @@ def test_four_bit_weights_are_unpacked(tmp_path):
     assert covered(result) == {"0", "1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "exporter"),
     [*((n, "legacy") for n in range(8)), pytest.param(2, "dynamo", marks=pytest.mark.slow)],

@@ -59,6 +59,7 @@ def evaluated(proto, x, name):
         return ReferenceEvaluator(proto).run([name], {"x": x})[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grain", ["tensor", "channel", "block"])
 @pytest.mark.parametrize("dtype", TYPES)
 def test_activations_round_to_the_same_levels_and_come_back_the_same(dtype, grain):
@@ -77,6 +78,7 @@ def test_activations_round_to_the_same_levels_and_come_back_the_same(dtype, grai
         np.testing.assert_array_equal(back.dequantize(levels), evaluated(proto, x, "dq"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grain", ["tensor", "channel", "block"])
 @pytest.mark.parametrize("dtype", TYPES)
 def test_weights_are_the_same_and_their_quantizer_describes_them(dtype, grain):

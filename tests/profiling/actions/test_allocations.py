@@ -95,6 +95,7 @@ def test_what_each_call_replaces_is_held_once_and_only_chosen_calls_count():
     assert by_line(profiler, "leaks", "leaked_bytes") == {"replaced": 1, "kept": 3}
 
 
+@pytest.mark.slow
 def test_recording_goes_on_after_a_summary(tmp_path):
     kept = []
     with MemrayProfiler(tmp_path, step_on="step", summary_every=1) as profiler:

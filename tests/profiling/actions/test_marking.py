@@ -22,6 +22,7 @@ def totals(profiler):
     return {row["action"]: (row["count"], row["total_seconds"]) for row in rows}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -34,6 +34,7 @@ def result(forms, folder):
     return profile(models, active=2, repeat=2, preset="detailed", folder=folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", FORMS)
 def test_shares_sum_to_one_and_the_tables_agree(result, model):
     total = row(result, "totals", model=model)

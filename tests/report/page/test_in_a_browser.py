@@ -16,6 +16,8 @@ from pipeline.report.views.render import write_pages
 from tests.report import made_up
 from tests.report.made_up import FORMAT_1
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '</script><img src=x onerror="alert(1)"><a href="https://x.test"><b>x</b></a>&amp;'
 SHOWN = "#layer-table tr[data-covers]:not([hidden])"
 
