@@ -27,7 +27,7 @@ def import_libraries(experiment: Experiment) -> None:
 def _modules_of(stage: Stage) -> Iterator[str]:
     """Only what it would import anyway, and none of the user's code, which may compute."""
     if "model" in stage.takes and stage.gives & Product.MODEL:
-        yield from ("torch._export.serde.serialize", "torchao.quantization.pt2e")
+        yield from ("torch._export.serde.serialize", "torch.ao.quantization.fx._decomposed")
     if stage.measures_time or stage.gives == Product.ONNX:
         yield "pipeline.runtimes.onnxruntime.runtime"
     if stage.measures_time:
