@@ -12,7 +12,7 @@ name: null
 output_root: outputs
 seed: 0
 task: auto       # what the outputs mean: auto | classification | none | the dotted path of your own
-metrics: []      # dotted paths of your own (outputs, targets) -> number
+metrics: []      # more metrics: kl | cosine | mse | l1 | the dotted path of your own function
 threads: null    # null: as many as torch picks, which is one for each physical core
 cache: true      # reuse the models that earlier runs and jobs made
 cache_dir: null  # null: .cache in the output root
@@ -26,7 +26,8 @@ limits:          # exit 3 when the model breaks one of these, or its figure was 
   min_speedup: null
   max_partitions: null
   max_size_mb: null
-  min: null                # by the name of any measurement, as in ++limits.max_drop.f1=0.01
+  # These three take any measurement by its name, as in ++limits.max_drop.f1=0.01
+  min: null
   max: null
   max_drop: null
 junit: null      # a file to write the stages and gates to, as JUnit XML

@@ -10,7 +10,7 @@ weights:
   per_channel: true
   symmetric: true
   bias_correction: true
-  rounding: nearest    # nearest | compensated (less error at the same speed; calibrates slower)
+  rounding: nearest    # nearest | compensated (GPTQ: less error, but slower to calibrate)
 algorithms: []         # your own, as dotted paths
 calibration_share: 1.0
 overrides: []          # such as [{match: "layer4.*", activations: {bits: 16}}]; the last match wins

@@ -71,7 +71,7 @@ def reference() -> str:
         _table(_OPTION_HEADER, _stage_rows(Analysis)),
         *(block for kind in KINDS for block in _section(kind)),
         "## Recipe",
-        "The defaults are those of a file that builds on no other. See [Recipes](recipes.md).",
+        "The defaults are those of the recipe `default`. See [Recipes](recipes.md).",
         _table(_OPTION_HEADER, _recipe_rows()),
         "## Findings",
         "Within a severity, a report lists them in this order.",

@@ -62,7 +62,7 @@ class Weights(Options):
     )
     rounding: Literal["nearest", "compensated"] = Field(
         "nearest",
-        description="`compensated` lets later weights [make up for each "
+        description="`compensated` is GPTQ: later weights [make up for each "
         "error](recipes.md#corrections)",
     )
 

@@ -49,7 +49,7 @@ CATALOGUE = {
     "ruined_channels": Entry(
         "Channels of an output are ruined",
         "error",
-        "No accuracy vouches for an output, and it has [ruined "
+        "An output has no score against labels, and it has [ruined "
         "channels](metrics.md#channels-and-samples)",
     ),
     "uncalibrated": Entry(
@@ -114,12 +114,12 @@ CATALOGUE = {
     "low_output_sqnr": Entry(
         "The output is far from the reference",
         "warning",
-        "No accuracy vouches for an output, and its SQNR is under 10 dB",
+        "An output has no score against labels, and its SQNR is under 10 dB",
     ),
     "ruined_samples": Entry(
         "Some samples are ruined",
         "warning",
-        "No accuracy vouches for an output, and it is under 6 dB for some samples",
+        "An output has no score against labels, and it is under 6 dB for some samples",
     ),
     "clipping": Entry(
         "Values are clipped",

@@ -65,7 +65,7 @@ ScoreMetrics = Annotated[
     list[NameOrUserCode],
     AfterValidator(_known),
     Field(
-        description="Beside the task's: `kl`, `cosine`, `mse`, `l1`, or "
+        description="Metrics beside the task's: `kl`, `cosine`, `mse`, `l1`, or "
         "[your own](tasks.md#your-own-metric)"
     ),
 ]

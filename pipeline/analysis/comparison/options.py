@@ -55,7 +55,7 @@ class FeaturemapSimilarityOptions(_Comparison):
     local: bool | Literal["estimate"] = Field(
         True,
         description="Measure each layer's own error, at the cost of one more pass. `estimate` "
-        "takes [a part of the batches](metrics.md#a-layers-own-error) where all is well",
+        "takes [a part of the batches](metrics.md#a-layers-own-error) if no layer looks wrong",
     )
     devices: dict[str, DeviceName] | None = Field(
         None,

@@ -16,7 +16,9 @@ class SensitivityOptions(AnalysisOptions):
     """The layers by their effect on the output, with a cause and a remedy for the worst."""
 
     least_models: ClassVar = 2
-    models_help: ClassVar = "The float model, and then PT2E graphs or QDQ ONNX files"
+    models_help: ClassVar = (
+        "The float model, and then PT2E graphs, or QDQ or weight-only ONNX files"
+    )
     data_options: ClassVar = ("calibration",)
 
     method: Literal["estimate", "exact"] = Field(
@@ -29,7 +31,8 @@ class SensitivityOptions(AnalysisOptions):
     max_samples: PositiveInt | Literal["auto"] | None = Field(
         None,
         description="The layers are compared on [this many samples](sensitivity.md#fewer-samples) "
-        "that stand for all. `auto`: fewer for a larger model, and at least 16. Null: all",
+        "that are weighted to represent all. `auto`: fewer for a larger model, and at least 16. "
+        "Null: all",
     )
     task: TaskOption = "auto"
     metric: UserCode | None = Field(

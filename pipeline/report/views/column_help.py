@@ -195,7 +195,7 @@ COLUMN_HELP = {
     "saturated": "Share of values that end up at a non-zero end of the range",
     "scale": "One step of this model's quantizer; the largest, if it has several",
     "scales": "The scale of each channel",
-    "scored": "Whether accuracy and agreement are taken from this output",
+    "scored": "Whether the task's metrics are taken from this output",
     "self_ms": "Mean time in one step, under the profiler",
     "sequence_length": "The length of the input",
     "shape": "With all samples in one batch; null where an axis varies",
