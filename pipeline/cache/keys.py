@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
 
 from pipeline.cache.digests import sha256, source_files
 from pipeline.cache.files import NoFingerprintError, file_sha256
@@ -60,13 +62,23 @@ class _Step(nn.Module):
         return [self.loss(output, Batch(self.batch.inputs, self.batch.names, labels))]
 
 
+class _OwnBackward(TorchFunctionMode):
+    """Notices code of the user's in the backward pass, which no exported graph shows."""
+
+    is_found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = (it for it in pytree.tree_leaves((args, kwargs)) if isinstance(it, Tensor))
+        self.is_found |= func is Tensor.register_hook or any(
+            isinstance(it.grad_fn, BackwardCFunction) for it in tensors
+        )
+        return func(*args, **(kwargs or {}))
+
+
 def _training_step(model: Any, data: Data, options: Mapping[str, Any] | None) -> str:
     """Of the model in training mode, with the user's loss if `options` are given."""
     batch = data.first()
     module = copy_of(model.module).train() if model.keeps_modules else copy.deepcopy(model.module)
-    hooked = (*model.module.modules(), *model.module.parameters())
-    if any(it._backward_hooks or getattr(it, "_backward_pre_hooks", None) for it in hooked):
-        raise NoFingerprintError("it has a backward hook, which no exported graph shows")
     if any(data.varying_axes):
         raise NoFingerprintError("its samples have several shapes, and one graph shows only one")
     args, kwargs = model.bind(batch)
@@ -78,9 +90,15 @@ def _training_step(model: Any, data: Data, options: Mapping[str, Any] | None) ->
             _, loss = choose_loss(
                 options["loss"], data, lambda _: teacher, options.get("task", "auto")
             )
-        step = _Step(module, loss, batch)
-        program = torch.export.export(step, (args, kwargs, batch.labels), strict=False)
+        step, inputs = _Step(module, loss, batch), (args, kwargs, batch.labels)
+        with torch.enable_grad(), _OwnBackward() as own_backward:
+            for output in step(*inputs):
+                output.detach()  # so that the last operation is seen too
+        program = torch.export.export(step, inputs, strict=False)
     except Exception as error:
         cause = describe(error).splitlines()[0]
         raise NoFingerprintError(f"its training step cannot be exported: {cause}") from error
+    hooked = (*model.module.modules(), *model.module.parameters())
+    if own_backward.is_found or any(it._backward_hooks for it in hooked):
+        raise NoFingerprintError("it has a backward pass of its own, which no exported graph shows")
     return sha256(program.graph_module) + sha256(program.constants)

@@ -234,11 +234,30 @@ def test_what_cannot_be_vouched_for_is_not_cached(project, line):
     assert list(project.cache.glob("*")) == []
 
 
-def test_a_backward_hook_is_not_cached(project):
-    hook = "self.fc.weight.register_hook(torch.neg)"
-    project.edit("my_net.py", "self.slope = slope", f"self.slope = slope; {hook}")
+OWN_BACKWARD = """
+class Flip(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x + 0)
+    backward = staticmethod(lambda context, gradient: -gradient)
 
-    assert project.run().reason() and project.entries() == []
+def bend(x, slope):
+    return BODY
+"""
+
+
+@pytest.mark.parametrize(
+    ("in_init", "body"),
+    [
+        ("self.fc.weight.register_hook(torch.neg)", "x"),
+        ("self.fc.register_full_backward_pre_hook(lambda *_: None)", "x"),
+        ("", "Flip.apply(x)"),
+        ("", "(x.requires_grad and x.register_hook(torch.neg), x)[1]"),
+    ],
+)
+def test_a_backward_pass_of_the_users_is_not_cached(project, in_init, body):
+    project.edit("my_net.py", "self.slope = slope", f"self.slope = slope; {in_init}")
+    project.write("my_helpers.py", "import torch" + OWN_BACKWARD.replace("BODY", body))
+
+    assert "backward" in project.run().reason() and project.entries() == []
 
 
 def test_what_training_leaves_in_a_module_is_never_lost(project):
