@@ -107,9 +107,7 @@ def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> str:
         codes = ("runtime_mismatch", "fusion_changes_output", "nonfinite", "divergence")
         otherwise = f"featuremap_similarity on [{step[0].model}, {stage}] shows the layer."
         fix = _remedy(_about(found, path, codes)) or otherwise
-    return (
-        f"Stage {stage} ({kinds.get(stage)}) lost the most: {_change(*map(_worst_db, step))}. {fix}"
-    )
+    return f"Stage {stage} ({kinds.get(stage)}) lost the most: {_change(*step)}. {fix}"
 
 
 def _stricter_goal(quality: Figures) -> str:
@@ -132,11 +130,13 @@ def _noise(quality: Figures) -> float:
     return 10 ** (-max(sqnr_db, -300) / 10)
 
 
-def _change(before: float | None, after: float | None) -> str:
+def _change(old: Figures, new: Figures) -> str:
+    before, after = _worst_db(old), _worst_db(new)
     if after is None or math.isinf(after):
         return "the output changes there"
     start = "" if before is None or before > 80 else f" from {before:.1f}"
-    return f"it takes the output{start} to {after:z.1f} dB"
+    part = worst.part if (worst := worst_sqnr(new)) else ""
+    return f"it takes the {part or 'output'}{start} to {after:z.1f} dB"
 
 
 def _after_qat(stage: str, before: Figures, after: Figures) -> str:
