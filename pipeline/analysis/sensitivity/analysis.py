@@ -77,13 +77,7 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
         worst += errors[name].samples.rows(name, reference_name, stream, options.worst_samples)
         own = advice_rows(subject, ranking, options.top, calibration) if options.advise else []
         advice += own
-        used = meter.data.samples
-        basis = f" (estimated from {used} of the {stream.samples} samples)" * (
-            used < stream.samples
-        )
-        for it in blame_findings(subject, own, calibration is not None):
-            findings.append(it.model_copy(update={"message": it.message + basis}))
-        findings += caveats(subject)
+        findings += [*blame_findings(subject, own, calibration is not None), *caveats(subject)]
         summaries[name] = {
             "method": "exact" if ranking.why_exact else options.method,
             "reason": ranking.why_exact,
