@@ -117,6 +117,12 @@ def blame_findings(
         )
 
 
+def could_alarm(row: AdviceRow, margin_db: float) -> bool:
+    """Whether it would be a warning, were its SQNR lower by the margin and its gain larger."""
+    least = _RUINOUS_DB if row.cause in ORDINARY else _HARMLESS_DB
+    return _is_alarming(row) or (row.balanced_sqnr_db or 0) < least + margin_db
+
+
 def _is_alarming(row: AdviceRow) -> bool:
     is_fault, sqnr_db = row.cause not in ORDINARY, row.balanced_sqnr_db
     if row.changed is not None:

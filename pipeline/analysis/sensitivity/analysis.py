@@ -14,7 +14,13 @@ from pipeline.analysis.kernels.saturation import (
 from pipeline.analysis.lineup import line_up
 from pipeline.analysis.passes import Passes, together
 from pipeline.analysis.scores.overlap import overlap_findings
-from pipeline.analysis.sensitivity.advice import AdviceRow, advice_rows, blame_findings, caveats
+from pipeline.analysis.sensitivity.advice import (
+    AdviceRow,
+    advice_rows,
+    blame_findings,
+    caveats,
+    could_alarm,
+)
 from pipeline.analysis.sensitivity.costs import macs, value_sizes
 from pipeline.analysis.sensitivity.options import SensitivityOptions
 from pipeline.analysis.sensitivity.ranking import Ranking
@@ -61,21 +67,27 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
     findings: list[Finding] = []
     summaries = {}
     for name, model in candidates:
-        subject = Subject((reference_name, name), reference, model, stream, options.output, task)
-        meter, affordable = subject.meter, _affordable_samples(subject)
-        if (count := options.max_samples) and not metric:
-            _limit_samples(subject, errors[name], affordable if count == "auto" else count)
-        kernels = check_saturation(name, model, meter.data)
+        for count in (None if metric else options.max_samples, None):
+            names = reference_name, name
+            subject = Subject(names, reference, model, stream, options.output, task)
+            meter, affordable = subject.meter, _affordable_samples(subject)
+            if count:
+                _limit_samples(subject, errors[name], affordable if count == "auto" else count)
+            kernels = check_saturation(name, model, meter.data)
+            ranking = Ranking(subject, saturated_layers(kernels))
+            if options.method == "estimate":
+                ranking.estimate(options.probes)
+            ranking.confirm(options.top, metric, with_parts=stream.samples < affordable)
+            own = advice_rows(subject, ranking, options.top, calibration) if options.advise else []
+            # A few samples may neither raise a warning nor rule out one that is near.
+            is_guess = count == "auto" and meter.data.samples < stream.samples
+            if not (is_guess and any(could_alarm(row, _SAMPLING_DB) for row in own)):
+                break
         findings += input_rounding_findings(kernels)
-        ranking = Ranking(subject, saturated_layers(kernels))
-        if options.method == "estimate":
-            ranking.estimate(options.probes)
-        ranking.confirm(options.top, metric, with_parts=stream.samples < affordable)
         rows = list(_layer_rows(subject, ranking))
         layers += sorted(rows, key=lambda row: _by_metric(row, sign)) if metric else rows
         scores = (entry.effect.metric for entry, _ in ranking.rows() if entry.effect)
         worst += errors[name].samples.rows(name, reference_name, stream, options.worst_samples)
-        own = advice_rows(subject, ranking, options.top, calibration) if options.advise else []
         advice += own
         findings += [*blame_findings(subject, own, calibration is not None), *caveats(subject)]
         summaries[name] = {

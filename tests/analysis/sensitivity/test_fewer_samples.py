@@ -71,3 +71,15 @@ def test_all_are_used_for_a_small_model_and_for_outputs_that_cannot_be_weighted(
     result = pipeline.sensitivity([module, faults.quantized(module, x)], x, max_samples=count)
 
     assert {item["samples"] for item in result.tables["layers"]} == {64}
+
+
+@pytest.mark.parametrize(("has_fault", "samples"), [(False, 16), (True, 48)])
+def test_a_few_samples_never_decide_a_warning(has_fault, samples, calibration, monkeypatch):
+    monkeypatch.setattr("pipeline.analysis.sensitivity.analysis._AUTO_MACS", 1)
+    module = faults.with_outlier(faults.chain(2), 1) if has_fault else faults.chain(2)
+    models = [module, faults.quantized(module, calibration)]
+
+    result = pipeline.sensitivity(models, networks.images(48, seed=3), max_samples="auto")
+
+    assert {item["samples"] for item in result.tables["layers"]} == {samples}
+    assert bool(alarms(result)) == has_fault
