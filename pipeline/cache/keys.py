@@ -54,12 +54,14 @@ class _Step(nn.Module):
     def __init__(self, module: nn.Module, loss: Loss | None, batch: Batch) -> None:
         super().__init__()
         self.module, self.loss, self.batch = module, loss, batch
+        self.own_backward = _OwnBackward()
 
     def forward(self, args: Any, kwargs: Any, labels: Tensor | None) -> list[Tensor]:
-        output = self.module(*args, **kwargs)
-        if self.loss is None:
-            return list(flatten(output).values())
-        return [self.loss(output, Batch(self.batch.inputs, self.batch.names, labels))]
+        with self.own_backward:
+            output = self.module(*args, **kwargs)
+            if self.loss is not None:
+                output = self.loss(output, Batch(self.batch.inputs, self.batch.names, labels))
+            return [it.clone() for it in flatten(output).values()]  # so the mode sees these too
 
 
 class _OwnBackward(TorchFunctionMode):
@@ -90,15 +92,13 @@ def _training_step(model: Any, data: Data, options: Mapping[str, Any] | None) ->
             _, loss = choose_loss(
                 options["loss"], data, lambda _: teacher, options.get("task", "auto")
             )
-        step, inputs = _Step(module, loss, batch), (args, kwargs, batch.labels)
-        with torch.enable_grad(), _OwnBackward() as own_backward:
-            for output in step(*inputs):
-                output.detach()  # so that the last operation is seen too
-        program = torch.export.export(step, inputs, strict=False)
+        step = _Step(module, loss, batch)
+        with torch.enable_grad():
+            program = torch.export.export(step, (args, kwargs, batch.labels), strict=False)
     except Exception as error:
         cause = describe(error).splitlines()[0]
         raise NoFingerprintError(f"its training step cannot be exported: {cause}") from error
     hooked = (*model.module.modules(), *model.module.parameters())
-    if own_backward.is_found or any(it._backward_hooks for it in hooked):
+    if step.own_backward.is_found or any(it._backward_hooks for it in hooked):
         raise NoFingerprintError("it has a backward pass of its own, which no exported graph shows")
     return sha256(program.graph_module) + sha256(program.constants)
