@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ class _Step(nn.Module):
         with self.own_backward:
             output = self.module(*args, **kwargs)
             if self.loss is not None:
-                output = self.loss(output, Batch(self.batch.inputs, self.batch.names, labels))
+                output = self.loss(output, replace(self.batch, labels=labels))
             return [it.clone() for it in flatten(output).values()]  # so the mode sees these too
 
 
@@ -90,7 +91,7 @@ def _training_step(model: Any, data: Data, options: Mapping[str, Any] | None) ->
             with torch.no_grad():
                 teacher = pytree.tree_map_only(Tensor, torch.ones_like, module(*args, **kwargs))
             _, loss = choose_loss(
-                options["loss"], data, lambda _: teacher, options.get("task", "auto")
+                options["loss"], model, data, lambda _: teacher, options.get("task", "auto")
             )
         step = _Step(module, loss, batch)
         with torch.enable_grad():

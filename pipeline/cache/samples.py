@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.cache.digests import tensor_bytes
+from pipeline.cache.digests import sha256, tensor_bytes
 from pipeline.cache.files import NoFingerprintError, state_of
 from pipeline.core import progress
 from pipeline.core.errors import describe
@@ -89,4 +89,6 @@ def _content(sample: Sample) -> bytes:
     for tensor in sample.inputs if sample.label is None else (*sample.inputs, sample.label):
         digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
         digest.update(tensor_bytes(tensor))
+    if sample.annotation is not None:
+        digest.update(sha256(sample.annotation).encode())
     return digest.digest()

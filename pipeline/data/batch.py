@@ -9,12 +9,16 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from pipeline.core import progress
 from pipeline.core.errors import InputError, did_you_mean
+
+if TYPE_CHECKING:
+    from pipeline.data.reading import Reading
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -46,6 +50,7 @@ class Batch:
     names: tuple[str, ...] | None = None
     labels: Tensor | None = None
     scalars: Collection[int] = ()  # positions of inputs that are one number, repeated for each
+    annotations: tuple[Any, ...] = ()  # each sample's, if they have any
 
     def __len__(self) -> int:
         return len(self.inputs[0])
@@ -54,13 +59,17 @@ class Batch:
         """The first `size` samples, repeated where there are too few."""
         rows = torch.arange(size) % len(self)
         labels = None if self.labels is None else self.labels[rows]
-        return replace(self, inputs=tuple(tensor[rows] for tensor in self.inputs), labels=labels)
+        inputs = tuple(tensor[rows] for tensor in self.inputs)
+        annotations = tuple(self.annotations[row] for row in rows.tolist() if self.annotations)
+        return replace(self, inputs=inputs, labels=labels, annotations=annotations)
 
 
 @dataclass(frozen=True)
 class Sample:
     inputs: tuple[Tensor, ...]
     label: Tensor | None
+    # What a task needs that does not stack, such as boxes or a transcript. A dataclass.
+    annotation: Any = None
 
     def digest(self) -> bytes:
         """Identifies a sample by its inputs, wherever it was read from."""
@@ -79,6 +88,8 @@ class Source(ABC):
     scalars: Collection[int] = ()  # as in a Batch
     notes: Sequence[str] = ()  # what was assumed or left out in reading it
     is_random = False
+    reading: Reading | None = None  # the options and the model that it was read with
+    has_annotated_labels = False  # its labels are in the samples' annotations
     quickly_read = 100_000  # samples, in a few seconds
     guessed_preprocessing: str | None = None  # what images were given, where nothing said
     # Set where labels are only positions among sorted names: they fit a model of this many classes.
@@ -131,7 +142,7 @@ class Data:
 
     @property
     def labelled(self) -> bool:
-        return self.source[self.indices[0]].label is not None
+        return self.source.has_annotated_labels or self.source[self.indices[0]].label is not None
 
     @property
     def notes(self) -> list[str]:
@@ -227,6 +238,7 @@ class Data:
             self.source.names,
             torch.stack(labels) if labels else None,
             self.source.scalars,
+            tuple(sample.annotation for sample in samples if sample.annotation is not None),
         )
 
 

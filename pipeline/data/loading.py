@@ -58,6 +58,7 @@ def load_data(
             raise InputError("give a source or `random`, not both")
         source = random_input(**({} if random is True else random))
     samples = _open(source, reading)
+    samples.reading = reading
     if not len(samples):
         raise InputError("the data holds no samples")
     _refuse_unused(samples, reading)

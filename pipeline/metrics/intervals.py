@@ -25,6 +25,7 @@ class Score:
     higher_is_better: bool = True
     is_share: bool = False
     uses_labels: bool = False
+    bounds: tuple[float, float] = (0.0, 1.0)  # of a share
     value: float | None = None
     low: float | None = None
     high: float | None = None
@@ -84,5 +85,5 @@ def jackknifed(score: Score, own: Figure, reference: Figure, groups: int, sample
     low, high = value - margin, value + margin
     if score.is_share:
         margin = math.hypot(margin, unseen)
-        low, high = max(value - margin, 0.0), min(value + margin, 1.0)
+        low, high = max(value - margin, score.bounds[0]), min(value + margin, score.bounds[1])
     return replace(score, low=low, high=high, drop_low=drop - paired, drop_high=drop + paired)

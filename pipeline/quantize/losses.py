@@ -12,44 +12,49 @@ from torch.nn import functional
 from pipeline.core import plugins
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, Data
+from pipeline.models.base import Model
 from pipeline.models.nested import flatten
+from pipeline.tasks.base import NoTask, Task
 from pipeline.tasks.choice import choose_task
-from pipeline.tasks.classification import Classification
+from pipeline.tasks.evidence import Evidence
 
 Loss = Callable[[Any, Batch], Tensor]
 
 
 def choose_loss(
     loss: plugins.Reference,
+    model: Model,
     data: Data,
     teacher: Callable[[Batch], Any] | None = None,
     task: Any = "auto",
 ) -> tuple[str, Loss]:
     """The loss and its name. Its target is the labels or, without any, the teacher's output."""
-    labels = data.first().labels
-    if loss == "auto" and labels is None:
-        loss = "distill"
-    elif loss == "auto" and task in ("auto", "none"):
-        loss = "mse" if labels is not None and labels.is_floating_point() else "cross_entropy"
-    built_in: Callable[[Any, Any], Tensor] | None = None
-    if loss in ("auto", "cross_entropy"):
-        own = choose_task(task if loss == "auto" else "classification")
-        name = "cross_entropy" if isinstance(own, Classification) else own.name
-        built_in = lambda output, labels: own.loss(_first_output(output), labels)  # noqa: E731
-    elif loss in ("mse", "distill"):
-        name, built_in = str(loss), _squared_error
-    else:
-        name = plugins.name_of(loss)
-    function = built_in or plugins.as_callable(loss)
-    uses_labels = data.labelled and loss != "distill"
-    if not uses_labels and (teacher is None or loss == "cross_entropy"):
+    needs_labels = loss == "cross_entropy" or teacher is None
+    if needs_labels and not data.labelled:
         raise InputError(
             "this training needs labels, and the data has none. Set the data's `label`."
         )
+    if loss in ("auto", "distill", "cross_entropy"):
+        option = "classification" if loss == "cross_entropy" else task
+        own = choose_task(option, Evidence.of(model, data))
+        if loss == "distill" or not (data.labelled and own.has_loss):
+            if teacher is None:
+                raise InputError(f"the task '{own.name}' gives no loss to train with. Set `loss`.")
+            return "distill", lambda output, batch: _distilled(own, output, teacher(batch), batch)
+        if not isinstance(own, NoTask):
+            return own.loss_name or own.name, lambda it, batch: own.batch_loss(flatten(it), batch)
+        labels = own.evidence.batch.labels
+        is_number = labels is not None and labels.is_floating_point()
+        return choose_loss("mse" if is_number else "cross_entropy", model, data, teacher)
+    name = "mse" if loss == "mse" else plugins.name_of(loss)
+    function = _squared_error if loss == "mse" else plugins.as_callable(loss)
 
     def of_batch(output: Any, batch: Batch) -> Tensor:
-        if batch.labels is not None and uses_labels:
-            target = batch.labels if built_in else _fitted(batch.labels, output)
+        target: Any
+        if batch.labels is not None:
+            target = _fitted(batch.labels, output)
+        elif data.source.has_annotated_labels:
+            target = batch.annotations
         else:
             assert teacher is not None
             target = teacher(batch)
@@ -59,6 +64,12 @@ def choose_loss(
         return value
 
     return name, of_batch
+
+
+def _distilled(task: Task, output: Any, target: Any, batch: Batch) -> Tensor:
+    expected = flatten(target)
+    one, other = (task.ranked_outputs(it, expected, batch) for it in (flatten(output), expected))
+    return torch.stack([functional.mse_loss(one[path], other[path]) for path in task.counted]).sum()
 
 
 def _fitted(labels: Tensor, output: Any) -> Tensor:

@@ -69,7 +69,7 @@ def fine_tune(
     def teach(batch: Batch) -> Any:
         return forward(batch, _float_model(start).module)
 
-    name, loss_of = choose_loss(loss, data, teach, task)
+    name, loss_of = choose_loss(loss, start, data, teach, task)
 
     @torch.no_grad()
     def score() -> float:

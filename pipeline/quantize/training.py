@@ -31,7 +31,7 @@ def train(
     fitted_on = model.provenance.fitted_on | set(data.digests)
     module = copy_of(model.on("cpu").module).train()
     trained = EagerModel(module, replace(model.provenance, fitted_on=fitted_on))
-    name, loss_of = choose_loss(loss, data, task=task)
+    name, loss_of = choose_loss(loss, model, data, task=task)
 
     def forward(batch: Batch) -> Any:
         args, kwargs = trained.bind(batch)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from pipeline.core.errors import InputError
 from pipeline.core.results import Finding, Row
 from pipeline.data.batch import Batch
 from pipeline.metrics.intervals import GROUPS, Score, jackknifed
+from pipeline.models.base import Model
+from pipeline.tasks.evidence import Evidence, Outputs
 
 ALLOWED_DROP = 0.01  # of the task's score, in a model that ships
 
@@ -36,30 +38,28 @@ class Metric:
     of_sums: Callable[[Tensor], Any] = _mean
     needs_labels: bool = True
     higher_is_better: bool = True
-    is_share: bool = False  # between 0 and 1, so that it shows in percent and falls in points
+    is_share: bool = False  # so that it shows in percent and falls in points
+    bounds: tuple[float, float] = (0.0, 1.0)  # of a share
 
 
 @dataclass(frozen=True)
-class Scored:
-    """What is known of the output that is scored."""
+class Answer:
+    """What one model makes of one batch. The reference's is decoded once for all the others."""
 
-    name: str
-    channel_axis: int  # as the graph implies it
-    class_axis: int | None = None  # as the user gave it
-    folders: int | None = None  # the `assumed_classes` of the data's source
+    task: Task
+    model: Model
+    batch: Batch
+    indices: Sequence[int]  # of the samples, in their source
+    outputs: Outputs
 
-    def axis_of(self, output: Tensor, labels: Tensor | None) -> int:
-        """The axis of classes."""
-        asked, usual = self.class_axis, self.channel_axis
-        if asked is not None:
-            if not -output.ndim <= asked < output.ndim:
-                shape = list(output.shape)
-                raise InputError(f"class_axis {asked} is outside the output's shape {shape}")
-            return asked
-        if labels is None or output.ndim <= 2:
-            return usual
-        fitting = (axis for axis in (usual, 1, -1) if output.select(axis, 0).shape == labels.shape)
-        return next(fitting, usual)
+    @property
+    def output(self) -> Tensor:
+        """The scored one."""
+        return self.outputs[self.task.paths[0]]
+
+    @cached_property
+    def predictions(self) -> Any:
+        return self.task.predict(self)
 
 
 class Task:
@@ -67,21 +67,77 @@ class Task:
 
     name = ""
     metrics: Sequence[Metric] = ()
+    # The metric whose drop is the share of predictions that changed. `ship` allows 5%.
+    agreement: str | None = "agreement"
+    loss_name: str | None = None  # in summaries. None: the task's name
+    has_loss = True  # without one, QAT follows the float model even on labelled data
+
+    # These are known once it is set up.
+    evidence: Evidence
+    paths: Sequence[str] = ()  # of the outputs that it reads, the scored one first
+    unused: Collection[str] = ()  # by-products, whose error is shown and never held against it
+    notes: Sequence[str] = ()  # what it assumed
+    why = "it was asked for"
+
+    @classmethod
+    def guess(cls, evidence: Evidence) -> str | None:
+        """Why `auto` should choose this task, if it should. It may raise UnclearError."""
+        return None
+
+    def set_up(self, evidence: Evidence) -> None:
+        """Learns the model's layout. Raises InputError where the outputs or labels do not fit."""
 
     def decode(self, output: Tensor, batch: Batch) -> Any:
         """The predictions in a batch's output, as the metrics take them."""
         return output
 
+    def predict(self, answer: Answer) -> Any:
+        """As `decode`, for a task that reads several outputs, or runs the model again."""
+        return self.decode(answer.output, answer.batch)
+
+    def targets(self, batch: Batch) -> Any:
+        """The labels as the metrics take them, or None."""
+        return batch.labels
+
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
         """What training and QAT minimise on labelled data."""
         raise InputError(f"the task '{self.name}' has no loss. Set `loss`.")
+
+    def batch_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
+        """As `loss`, for a task that reads several outputs, or more of the batch."""
+        return self.loss(outputs[self.paths[0]], self.targets(batch))
 
     def ranked(self, output: Tensor, batch: Batch) -> Tensor:
         """What counts of an output: layers are ranked by the SQNR of this. It needs gradients."""
         return output
 
-    def scorer(self, scored: Scored) -> Scorer:
-        return Scorer(self, scored)
+    def ranked_outputs(
+        self, outputs: Outputs, expected: Outputs, batch: Batch
+    ) -> dict[str, Tensor]:
+        """As `ranked`, for a task that reads several outputs, or goes by the reference's.
+
+        Each keeps its path and its number of axes. QAT without labels minimises their error.
+        """
+        return {
+            path: self.ranked(it, batch) if path in self.paths[:1] else it
+            for path, it in outputs.items()
+        }
+
+    def paired(self, expected: Outputs, found: Outputs, batch: Batch) -> tuple[Outputs, Outputs]:
+        """Both sides with like in the place of like, so that their error can be measured."""
+        return expected, found
+
+    def scorer(self) -> Scorer:
+        return Scorer(self)
+
+    @property
+    def counted(self) -> list[str]:
+        """The outputs whose error ranks layers: all float ones or, without any, the others."""
+        outputs = self.evidence.outputs
+        if self.evidence.asked is not None:
+            return list(self.paths)
+        paths = [it for it in dict.fromkeys([*self.paths, *outputs]) if it not in self.unused]
+        return [path for path in paths if outputs[path].is_floating_point()] or paths
 
 
 class NoTask(Task):
@@ -93,21 +149,21 @@ class NoTask(Task):
 class Scorer:
     """Streams one model's metrics, and the reference's on the same samples."""
 
-    def __init__(self, task: Task, scored: Scored) -> None:
-        self.task, self.scored = task, scored
-        self.samples = 0
-        self.unfit: str | None = None  # why the output is not one of this task
+    def __init__(self, task: Task) -> None:
+        self.task, self.samples = task, 0
         # By metric: the sums of this model and of the reference, for each group of samples.
         self._sums: dict[str, Tensor] = {}
 
-    def add(self, output: Tensor, reference: Tensor, batch: Batch, groups: Tensor) -> None:
+    def add(self, own: Answer, reference: Answer, groups: Tensor) -> None:
         """`groups` has a number for each sample, by which intervals leave samples out."""
+        batch = own.batch
         self.samples += len(batch)
-        sides = [self.task.decode(side, batch) for side in (output, reference)]
         for metric in self.task.metrics:
-            targets = batch.labels if metric.needs_labels else sides[1]
+            targets = self.task.targets(batch) if metric.needs_labels else reference.predictions
             if targets is not None:
-                rows = [_rows(metric, side, targets, len(batch)) for side in sides]
+                rows = [
+                    _rows(metric, it.predictions, targets, len(batch)) for it in (own, reference)
+                ]
                 empty = torch.zeros(GROUPS, 2, rows[0].shape[1], dtype=torch.float64)
                 self._sums.setdefault(metric.name, empty).index_add_(
                     0, groups, torch.stack(rows, 1)
@@ -117,7 +173,7 @@ class Scorer:
         """Once all batches are in. `groups` are those that hold samples."""
         scores = []
         for it in self.task.metrics:
-            score = Score(it.name, it.higher_is_better, it.is_share, it.needs_labels)
+            score = Score(it.name, it.higher_is_better, it.is_share, it.needs_labels, it.bounds)
             if it.name in self._sums:
                 scores.append(
                     score_of(score, self._sums[it.name][list(groups)], it.of_sums, self.samples)

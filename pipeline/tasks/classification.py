@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,12 +13,11 @@ from torch.nn import functional
 
 from pipeline.core.errors import InputError
 from pipeline.core.results import Finding, Row
-from pipeline.data.batch import Batch
 from pipeline.metrics.intervals import GROUPS, Score, drop_interval, share_interval
 from pipeline.metrics.padding import Padding
-from pipeline.tasks.base import ALLOWED_DROP, Scored, Scorer, Task, score_of
+from pipeline.tasks.base import ALLOWED_DROP, Answer, Scorer, Task, score_of
+from pipeline.tasks.evidence import Evidence, UnclearError
 
-_EMBEDDING = re.compile(r"(hidden_states?|pooler_output|embed(s|dings?))[\W\d]*$")  # a path
 _GUESSING_KAPPA, _GUESSING_LABELS = 0.05, 30
 _LEAST_KAPPA = 0.8  # where one class is common, always answering it agrees often
 _COMMON_CLASS = 20  # predictions of the reference
@@ -29,9 +27,16 @@ _CHANCE = 0.01
 
 class Classification(Task):
     name = "classification"
+    loss_name = "cross_entropy"
 
-    def __init__(self, is_guessed: bool = False) -> None:
-        self._is_guessed = is_guessed
+    @classmethod
+    def guess(cls, evidence: Evidence) -> str | None:
+        output, labels = evidence.output, evidence.batch.labels
+        if evidence.class_axis is None and evidence.path in evidence.features:
+            raise UnclearError(f"{evidence.names[evidence.path]} is an embedding, not class scores")
+        if why := _why_no_classes(output, labels, evidence.axis_of(output, labels)):
+            raise UnclearError(why)
+        return "the output can be class scores"
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
         if output.ndim > 1 and output.shape[1] == 1 and output.numel() == labels.numel():
@@ -54,11 +59,8 @@ class Classification(Task):
             raise InputError(f"a label is {label}, but the model has {output.shape[1]} classes")
         return functional.cross_entropy(output, labels.long().clamp_min(-1), ignore_index=-1)
 
-    def scorer(self, scored: Scored) -> Scorer:
-        scorer = Predictions(self, scored)
-        if self._is_guessed and scored.class_axis is None and _EMBEDDING.search(scored.name):
-            scorer.unfit = f"{scored.name} is an embedding, not class scores"
-        return scorer
+    def scorer(self) -> Scorer:
+        return Predictions(self)
 
 
 class Matches:
@@ -112,8 +114,9 @@ class Matches:
 class Predictions(Scorer):
     """One model's classes, against the labels and against the reference's."""
 
-    def __init__(self, task: Task, scored: Scored) -> None:
-        super().__init__(task, scored)
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.unfit: str | None = None  # why the output holds no classes
         self._accuracy, self._of_reference, self._agreement = Matches(), Matches(), Matches()
         self._lost = self._gained = 0  # right for the reference alone, and for this model alone
         self._skipped = 0
@@ -121,8 +124,9 @@ class Predictions(Scorer):
         self._no_accuracy: str | None = None
         self._reference_hits = dict.fromkeys((-1, 0, 1), 0)  # with each shift of the labels
 
-    def add(self, output: Tensor, reference: Tensor, batch: Batch, groups: Tensor) -> None:
-        labels, axis = batch.labels, self.scored.axis_of(reference, batch.labels)
+    def add(self, own: Answer, reference: Answer, groups: Tensor) -> None:
+        output, wanted, batch = own.output, reference.output, own.batch
+        labels, axis = batch.labels, self.task.evidence.axis_of(wanted, batch.labels)
         if labels is not None and labels.is_floating_point():
             labels = labels.nan_to_num(-1)  # a missing label
         self.unfit = self.unfit or _why_no_classes(output, labels, axis)
@@ -130,12 +134,14 @@ class Predictions(Scorer):
             return
         self.samples += len(batch)
         self._classes = output.shape[axis] if output.is_floating_point() else None
-        predicted, expected = _classes(output, axis, -1), _classes(reference, axis, -2)
-        counted = Padding(batch).real_positions(reference)
-        if counted is None or counted.shape != predicted.shape or (axis + 1) % reference.ndim:
+        predicted, expected = _classes(output, axis, -1), _classes(wanted, axis, -2)
+        counted = Padding(batch).real_positions(wanted)
+        if counted is None or counted.shape != predicted.shape or (axis + 1) % wanted.ndim:
             counted = torch.ones_like(predicted, dtype=torch.bool)
         self._agreement.add(predicted[counted], expected[counted])
-        if (folders := self.scored.folders) and output[0].numel() != folders:
+        if (folders := self.task.evidence.data.source.assumed_classes) and output[
+            0
+        ].numel() != folders:
             self._no_accuracy = f"the output is not a score for each of {folders} folders"
         elif labels is None:
             self._no_accuracy = "the data has no labels"

@@ -7,26 +7,35 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
-from pipeline.core import plugins
+from pipeline.core import configs, plugins
 from pipeline.core.configs.fields import NameOrUserCode
 from pipeline.core.configs.wording import Called
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.metrics.options import user_metrics
 
+# In the order in which `auto` tries them.
 TASKS = {
     "classification": "pipeline.tasks.classification.Classification",
     "none": "pipeline.tasks.base.NoTask",
 }
+# What a task takes beside its `name`. Its class gets them as keyword arguments.
+SETTINGS: dict[str, type[configs.Options]] = {}
 
 
 def _task(task: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     if callable(task) or hasattr(task, "scorer"):  # from Python: a task, or its class
         return task
-    if isinstance(task := validate(task), Mapping) or "." in task:
+    is_mapping = isinstance(task := validate(task), Mapping)
+    if ("_target_" if is_mapping else ".") in task:
         plugins.require_module(task)
-    elif task not in (known := ("auto", *TASKS)):
-        hint = did_you_mean(task, known)
-        raise InputError(f"unknown task '{task}'. {hint} Your own is a dotted path.")
+        return task
+    settings = dict(task) if is_mapping else {"name": task}
+    if (name := settings.pop("name", None)) not in (
+        known := (*TASKS, *["auto"] * (not is_mapping))
+    ):
+        hint = did_you_mean(str(name), known)
+        raise InputError(f"unknown task '{name}'. {hint} Your own is a dotted path.")
+    configs.parse(SETTINGS.get(name, configs.Options), settings, f"the task {name}")
     return task
 
 

@@ -25,7 +25,8 @@ class Forecast:
         self, calibrator: Calibrator, evaluator: Evaluator, is_late: Callable[[], bool]
     ) -> None:
         self.calibrator, self.sim, self._is_late = calibrator, calibrator.sim, is_late
-        paths, scoring = evaluator.paths, evaluator.scoring
+        scoring = evaluator.scoring
+        paths = scoring.task.counted
         axes = {path: scoring.channel_axes[path] for path in paths if evaluator.are_floats}
         self._meter = Meter(self.sim, evaluator.data, paths, axes, scoring.task)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -11,10 +13,11 @@ from pipeline.analysis.comparison.sample_errors import SampleErrors, scored_path
 from pipeline.analysis.scores.result import measurements
 from pipeline.analysis.scores.scoring import Scores, Scoring
 from pipeline.core.results import Measurement, Row
-from pipeline.data.batch import Data
-from pipeline.metrics.error_sums import decibels
+from pipeline.data.batch import Batch, Data
+from pipeline.metrics.error_sums import ErrorSums, decibels
 from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
+from pipeline.tasks.base import Answer
 from pipeline.tuning.options import TuneOptions
 
 FLOAT = "float"
@@ -26,8 +29,8 @@ _STANDARD_ERRORS = 2.0
 class Quality:
     scores: Scores
     measurements: list[Measurement]
-    figures: Row  # each metric's value. The SQNR is that of `noise`
-    noise: float  # of the worst output, or of a ruined channel
+    figures: Row  # each metric's value. The SQNR is the worst output's, or a ruined channel's
+    noise: float  # of what the task ranks by
     margin_db: float  # how much worse other samples of the kind may well be
 
 
@@ -36,8 +39,9 @@ class Evaluator:
 
     def __init__(self, reference: Model, data: Data, options: TuneOptions) -> None:
         self.data, output = data, options.output
-        self._expected = [reference.run(batch) for batch in data.tracked("running float")]
-        first = self._expected[0]
+        self._outputs = [reference.run(batch) for batch in data.tracked("running float")]
+        self._predictions: dict[int, Any] = {}  # by batch, since decoding may take long
+        first = self._outputs[0]
         self.scoring = Scoring(reference, first, data, output, options.task, options.metrics)
         self.paths = scored_paths(first) if output is None else [output]
         self.are_floats = all(first[path].is_floating_point() for path in self.paths)
@@ -45,12 +49,21 @@ class Evaluator:
     def quality(self, name: str, model: Model | None) -> Quality:
         """None stands for the float model."""
         scores, by_sample = Scores(name, self.scoring), {p: SampleErrors() for p in self.paths}
-        batches = zip(self.data.batches, self.data.tracked("scoring"), self._expected, strict=True)
-        for indices, batch, expected in batches:
-            found, zeroed = model.run(batch) if model else expected, Padding(batch).zeroed
-            scores.add(expected, found, batch, indices)
+        task, ranked = self.scoring.task, defaultdict[str, ErrorSums](ErrorSums)
+        for number, batch in enumerate(self.data.tracked("scoring")):
+            answer, indices = self._expected(number, batch), self.data.batches[number]
+            outputs = model.run(batch) if model else None
+            scores.add(answer, model, outputs)
+            expected, found = task.paired(
+                self._outputs[number], outputs or self._outputs[number], batch
+            )
+            zeroed = Padding(batch).zeroed
             for path, errors in by_sample.items():
                 errors.add(indices, [(zeroed(expected[path]), zeroed(found[path]))])
+            one, other = (task.ranked_outputs(it, expected, batch) for it in (expected, found))
+            if task.unused or any(one[path] is not expected[path] for path in task.counted):
+                for path in task.counted:
+                    ranked[path].add(zeroed(one[path]), zeroed(other[path]))
         noises = {path: scores.outputs[path].pooled.noise for path in self.paths}
         for path, it in scores.output_figures.items():
             if it.ruined_channels and it.worst_channel_sqnr_db is not None:
@@ -60,7 +73,16 @@ class Evaluator:
         figures |= {metric: it.value for metric, it in scores.metrics.items()}
         figures["sqnr_db"] = decibels(noises[worst]) if self.are_floats else None
         found_ones = list(measurements(scores, FLOAT))
-        return Quality(scores, found_ones, figures, noises[worst], _margin_db(by_sample[worst]))
+        noise = max((it.noise for it in ranked.values()), default=noises[worst])
+        return Quality(scores, found_ones, figures, noise, _margin_db(by_sample[worst]))
+
+    def _expected(self, number: int, batch: Batch) -> Answer:
+        """Its predictions are kept, and its batch is not."""
+        answer = self.scoring.expected(self._outputs[number], batch, self.data.batches[number])
+        if number not in self._predictions:
+            self._predictions[number] = answer.predictions
+        vars(answer)["predictions"] = self._predictions[number]
+        return answer
 
 
 def _margin_db(errors: SampleErrors) -> float:

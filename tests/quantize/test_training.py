@@ -188,7 +188,9 @@ def test_one_label_a_sample_fits_an_output_of_one_column(loss, expected):
     data = pipeline.load_data((torch.tensor([[0.0], [1.0]]), torch.tensor([0, 1])), label=1)
     batch = data.first()
 
-    assert choose_loss(loss, data)[1](batch.inputs[0], batch) == pytest.approx(expected, abs=1e-4)
+    assert choose_loss(loss, pipeline.load_model(nn.Identity()), data)[1](
+        batch.inputs[0], batch
+    ) == pytest.approx(expected, abs=1e-4)
 
 
 def test_negative_labels_are_ignored_in_training():
@@ -197,7 +199,9 @@ def test_negative_labels_are_ignored_in_training():
     )
     batch = data.first()
 
-    assert choose_loss("auto", data)[1](batch.inputs[0], batch) == pytest.approx(math.log(2))
+    assert choose_loss("auto", pipeline.load_model(nn.Identity()), data)[1](
+        batch.inputs[0], batch
+    ) == pytest.approx(math.log(2))
 
 
 def test_an_axis_that_export_fixes_is_refused_at_once():

@@ -42,6 +42,6 @@ def test_without_labels_its_metric_is_null_and_the_error_decides():
 def test_its_loss_is_the_one_to_train_with(data):
     batch = data.first()
 
-    name, loss = choose_loss("auto", data, task=TASK)
+    name, loss = choose_loss("auto", pipeline.load_model(shifted((0.0, 0.0))), data, task=TASK)
 
     assert (name, float(loss(batch.inputs[0], batch))) == ("angle", pytest.approx(0.25))

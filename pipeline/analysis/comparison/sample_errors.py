@@ -16,6 +16,7 @@ from pipeline.metrics.balance import Balance, weighted
 from pipeline.metrics.error_sums import ErrorSums, decibels, shaped_like
 from pipeline.models.base import Model
 from pipeline.tasks.base import Task
+from pipeline.tasks.evidence import Outputs
 
 
 @dataclass
@@ -71,18 +72,11 @@ def scored_paths(outputs: Mapping[str, Tensor]) -> list[str]:
 class ModelErrors:
     """A model's outputs against the reference's: `pooled`, and balanced for each of the `samples`.
 
-    `paths` are the outputs that count, and None stands for `scored_paths`. The task says what
-    counts of the first.
+    The task says what counts. Without one, all float outputs do.
     """
 
-    def __init__(
-        self,
-        reference: Model,
-        model: Model,
-        paths: Sequence[str] | None = None,
-        task: Task | None = None,
-    ) -> None:
-        self._models, self._paths, self._task = (reference, model), paths, task or Task()
+    def __init__(self, reference: Model, model: Model, task: Task | None = None) -> None:
+        self._models, self._task = (reference, model), task
         self.pooled, self.samples, self.balance = ErrorSums(), SampleErrors(), Balance({})
 
     def passes(self, data: Data) -> Passes[None]:
@@ -112,16 +106,19 @@ class ModelErrors:
 
     def _pairs(self, runs: Runs) -> dict[str, tuple[Tensor, Tensor]]:
         expected, found = map(runs.outputs, self._models)
-        zeroed, paths = runs.padding.zeroed, self._paths or scored_paths(expected)
-        shared = (path for path in paths if path in expected and path in found)
-        pairs = {
-            p: (zeroed(expected[p]), zeroed(shaped_like(found[p], expected[p]))) for p in shared
+        batch, task, zeroed = runs.batch, self._task, runs.padding.zeroed
+        found = {p: shaped_like(it, expected[p]) for p, it in found.items() if p in expected}
+        sides: Sequence[Outputs] = expected, found
+        if task and found.keys() >= {*task.paths}:
+            sides = task.paired(expected, found, batch)
+            sides = [task.ranked_outputs(it, sides[0], batch) for it in sides]
+        one, other = sides
+        shared = (
+            p for p in (task.counted if task else scored_paths(one)) if p in one and p in other
+        )
+        return {
+            p: (zeroed(one[p]), zeroed(other[p])) for p in shared if one[p].shape == other[p].shape
         }
-        pairs = {path: pair for path, pair in pairs.items() if pair[0].shape == pair[1].shape}
-        if paths and paths[0] in pairs:
-            one, other = (self._task.ranked(side, runs.batch) for side in pairs[paths[0]])
-            pairs[paths[0]] = one, other
-        return pairs
 
 
 def worst_of(models: Mapping[str, Model], data: Data, count: int) -> Passes[Data]:

@@ -32,9 +32,9 @@ def evaluate(models: Models, data: Any, options: EvaluateOptions) -> Passes[Resu
                 # An export to another format often leaves some outputs out on purpose.
                 is_alike = it.runtime == reference.runtime or it.form == reference.form
                 scores[name] = Scores(name, scoring, needs_all_outputs=is_alike)
+        answer = next(iter(scores.values())).scoring.expected(expected, runs.batch, runs.indices)
         for name, model in placed.items():
-            found = expected if model is reference else runs.outputs(model)
-            scores[name].add(expected, found, runs.batch, runs.indices)
+            scores[name].add(answer, model, None if model is reference else runs.outputs(model))
 
     yield Pass(stream, "evaluating", visit)
     result = scores_result(placed, scores)

@@ -17,7 +17,7 @@ _LOW_SQNR_DB = 10.0
 def quality_findings(scores: Scores, reference: str) -> Iterator[Finding]:
     name = scores.name
     yield from scores.scorer.findings(name, reference)
-    for path, output in scores.output_figures.items():
+    for path, output in scores.judged.items():
         if output.state == "nonfinite":
             yield Finding(
                 code="nonfinite",

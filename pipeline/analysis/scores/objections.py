@@ -60,12 +60,12 @@ def _doubts(scores: Scores) -> Iterator[Objection]:
 
 def _ruins(scores: Scores) -> Iterator[str]:
     score = scores.task_score
-    for path, output in scores.output_figures.items():
+    for path, output in scores.judged.items():
         if output.state == "nonfinite":
             yield f"{output_name(path)} holds NaN or infinity"
     if score and _as_share(score, score.drop_low) > _RUINOUS_DROP:
         yield _worsens(score, _RUINOUS_DROP)
-    for path, output in scores.output_figures.items():
+    for path, output in scores.judged.items():
         if is_vouched_for(scores, path):
             continue
         if output.sqnr_db is not None and output.sqnr_db < RUINED_DB:
@@ -87,10 +87,10 @@ def _losses(scores: Scores) -> Iterator[str]:
         rest = ", though more samples may show fewer" * ((agreement.high or 0) >= _AGREEMENT)
         yield f"{changed:.1%} of its predictions changed, and `ship` allows 5%{rest}"
     yield from scores.scorer.doubts()
-    for path, output in scores.output_figures.items():
+    for path, output in scores.judged.items():
         if output.nan_values and output.state != "nonfinite":
             yield f"{output_name(path)} holds NaN, as the reference's does"
-        if path != scores.scoring.path or not (score or agreement):
+        if path not in scores.scoring.task.paths or not (score or agreement):
             yield from (f"{gap}, and no task score vouches for it" for gap in _gaps(path, output))
 
 
@@ -130,7 +130,8 @@ def _of_user_metrics(scores: Scores) -> Iterator[str]:
 
 
 def _agreement(scores: Scores) -> Score | None:
-    found = (it for it in scores.of_task if it.metric == "agreement" and it.value is not None)
+    name = scores.scoring.task.agreement
+    found = (it for it in scores.of_task if it.metric == name and it.value is not None)
     return next(found, None)
 
 
@@ -151,12 +152,14 @@ def _worsens(score: Score, share: float) -> str:
 
 
 def is_vouched_for(scores: Scores, path: str) -> bool:
-    return path == scores.scoring.path and scores.task_score is not None
+    return path in scores.scoring.task.paths and scores.task_score is not None
 
 
 def _scored_gaps(scores: Scores, least_db: float = _CLOSE_DB) -> list[str]:
-    path, figures = scores.scoring.path, scores.output_figures
-    return list(_gaps(path, figures[path], least_db)) if path in figures else []
+    paths, figures = scores.scoring.task.paths, scores.output_figures
+    return [
+        gap for path in paths if path in figures for gap in _gaps(path, figures[path], least_db)
+    ]
 
 
 def _gaps(path: str, output: OutputFigures, least_db: float = _CLOSE_DB) -> Iterator[str]:

@@ -50,7 +50,9 @@ def scores_result(models: Mapping[str, Model], scores: Mapping[str, Scores]) -> 
             "samples": first.samples,
             "reference": reference,
             "output": first.scoring.path,
-            "task": "none" if first.scorer.unfit else first.scoring.task.name,
+            "task": first.scoring.task.name,
+            "task_reason": first.scoring.task.why,
+            "notes": list(first.scoring.task.notes),
             "random_input": first.scoring.is_random,
             "task_metrics": [it.metric for it in first.of_user if it.uses_labels],
         },
@@ -67,14 +69,14 @@ def scores_result(models: Mapping[str, Model], scores: Mapping[str, Scores]) -> 
 def output_rows(scores: Scores, reference: str) -> list[Row]:
     return [
         {"model": scores.name, "reference": reference, "output": path}
-        | {"scored": path == scores.scoring.path, **asdict(figures)}
+        | {"scored": path in scores.scoring.task.paths, **asdict(figures)}
         for path, figures in scores.output_figures.items()
     ]
 
 
 def score_row(scores: Scores, reference: str, model: Model) -> Row:
     """It has the columns of classification under every task."""
-    unfit = f"the task is {scores.scoring.task.name}"
+    unfit = f"the task is {scores.scoring.task.name}, since {scores.scoring.task.why}"
     accuracy, agreement = (
         scores.metrics.get(name, Score(name, reason=unfit)) for name in ("accuracy", "agreement")
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -18,12 +18,11 @@ from pipeline.metrics.intervals import Score, sample_groups
 from pipeline.metrics.output_errors import OutputErrors, OutputFigures
 from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
-from pipeline.tasks.base import Scored
+from pipeline.tasks.base import Answer
 from pipeline.tasks.choice import choose_task
+from pipeline.tasks.evidence import Evidence, Outputs
 from pipeline.tasks.options import own_metrics
 from pipeline.tasks.user_metrics import user_score
-
-Outputs = Mapping[str, Tensor]
 
 
 class Scoring:
@@ -39,25 +38,26 @@ class Scoring:
         metrics: Sequence[plugins.Reference] = (),
         class_axis: int | None = None,
     ) -> None:
-        if not outputs:
-            raise InputError("the reference returns no tensor to score")
-        if output is not None and output not in outputs:
-            hint = did_you_mean(output, outputs)
-            raise InputError(f"the reference has no output '{output}'. {hint}")
-        first = next((path for path, it in outputs.items() if it.ndim), next(iter(outputs)))
-        batch, paths = data.first(), outputs if output is None else [output]
-        graph = reference.layer_graph(batch)
-        self.path = first if output is None else output
+        evidence = Evidence(reference, data, outputs, output, class_axis)
+        self.task, self.user_metrics = choose_task(task, evidence), own_metrics(metrics)
+        batch, paths = evidence.batch, outputs if output is None else self.task.paths
+        graph, self.path = reference.layer_graph(batch), self.task.paths[0]
         self.channel_axes = {path: graph.output_channel_axis(path) for path in paths}
         # Only a batch of several samples shows an output's true rank.
         self.ranks = {path: outputs[path].ndim for path in paths if len(batch) > 1}
-        self.task, self.user_metrics = choose_task(task), own_metrics(metrics)
         self.error_metrics = [it for it in ("cosine", "mse", "l1", "kl") if it in metrics]
-        name, axis = reference.output_name(self.path), self.channel_axes[self.path]
-        self.scored = Scored(name, axis, class_axis, data.source.assumed_classes)
-        self.class_axis = self.scored.axis_of(outputs[self.path], batch.labels)
+        self.class_axis = evidence.axis_of(outputs[self.path], batch.labels)
         self.groups = dict(zip(data.indices, sample_groups(data.samples), strict=True))
         self.is_random = data.source.is_random
+
+    def expected(self, outputs: Outputs, batch: Batch, indices: Sequence[int]) -> Answer:
+        """The reference's answer, to hold each model's against."""
+        outputs = dict(outputs)
+        for path in outputs.keys() & self.channel_axes.keys():
+            is_short = outputs[path].ndim < self.ranks.get(path, outputs[path].ndim + 1)
+            if len(batch) == 1 and 1 not in outputs[path].shape and is_short:
+                outputs[path] = outputs[path].unsqueeze(0)  # a bare squeeze() took the batch axis
+        return Answer(self.task, self.task.evidence.model, batch, indices, outputs)
 
 
 class Scores:
@@ -65,7 +65,7 @@ class Scores:
 
     def __init__(self, name: str, scoring: Scoring, needs_all_outputs: bool = True) -> None:
         self.name, self.scoring, self.samples = name, scoring, 0
-        self.scorer = scoring.task.scorer(scoring.scored)
+        self.scorer = scoring.task.scorer()
         self.outputs = {path: OutputErrors(axis) for path, axis in scoring.channel_axes.items()}
         self._needs_all_outputs = needs_all_outputs
         self._kl = ExtraSums(ExtraMetrics("kl" in scoring.error_metrics, {}), scoring.class_axis)
@@ -77,24 +77,22 @@ class Scores:
         """Of the scored output."""
         return self.outputs[self.scoring.path].pooled
 
-    def add(self, expected: Outputs, found: Outputs, batch: Batch, indices: Sequence[int]) -> None:
-        scored, padding = self.scoring.path, Padding(batch)
-        if scored not in found and len(found) != 1:
-            hint = did_you_mean(scored, found)
-            raise InputError(f"{self.name} has no output '{scored}'. {hint}")
-        found = found if scored in found else {scored: next(iter(found.values()))}
-        pairs = {}
-        for path in self.outputs.keys() & expected.keys():
-            reference = expected[path]
-            if path not in found:
+    def add(
+        self, expected: Answer, model: Model | None = None, found: Outputs | None = None
+    ) -> None:
+        """Without a model and its outputs, the reference is held against itself."""
+        batch, indices, scored = expected.batch, expected.indices, self.scoring.path
+        own = expected
+        if model is not None and found is not None:
+            own = replace(expected, model=model, outputs=self._alike(found, expected.outputs))
+        wanted, found = self.scoring.task.paired(expected.outputs, own.outputs, batch)
+        padding = Padding(batch)
+        for path in self.outputs.keys() & wanted.keys():
+            if path in found:
+                self.outputs[path].add(wanted[path], found[path], padding, indices)
+            else:
                 self.outputs[path].is_unmatched |= self._needs_all_outputs
-                continue
-            is_short = reference.ndim < self.scoring.ranks.get(path, reference.ndim + 1)
-            if len(batch) == 1 and 1 not in reference.shape and is_short:
-                reference = reference.unsqueeze(0)  # a bare squeeze() took the batch axis
-            pairs[path] = reference, shaped_like(found[path], reference)
-            self.outputs[path].add(*pairs[path], padding, indices)
-        reference, value = pairs[scored]
+        reference, value = wanted[scored], found[scored]
         if value.shape != reference.shape:
             raise InputError(
                 f"{self.name} gives shape {list(value.shape)}, but the reference gives "
@@ -108,10 +106,19 @@ class Scores:
         groups = torch.tensor([self.scoring.groups[index] for index in indices])
         self.samples += len(batch)
         self._groups.update(groups.tolist())
-        self.scorer.add(value, reference, batch, groups)
+        self.scorer.add(own, expected, groups)
         self._kl.add(reference, value, batch)
         if self.scoring.user_metrics:
             self._kept.append((value, reference, batch.labels, groups))
+
+    def _alike(self, found: Outputs, expected: Outputs) -> Outputs:
+        """Under the reference's paths, and in its shapes."""
+        paths = self.scoring.task.paths
+        if len(found) == len(paths) == 1:
+            found = {paths[0]: next(iter(found.values()))}
+        for path in (path for path in paths if path not in found):
+            raise InputError(f"{self.name} has no output '{path}'. {did_you_mean(path, found)}")
+        return {p: shaped_like(it, expected[p]) if p in expected else it for p, it in found.items()}
 
     @cached_property
     def of_task(self) -> list[Score]:
@@ -149,6 +156,12 @@ class Scores:
             for path, errors in self.outputs.items()
             if errors.pooled.count or errors.pooled.nonfinite or errors.is_unmatched
         }
+
+    @property
+    def judged(self) -> dict[str, OutputFigures]:
+        """Those that the decision goes by."""
+        unused = self.scoring.task.unused
+        return {path: it for path, it in self.output_figures.items() if path not in unused}
 
     @property
     def task_score(self) -> Score | None:

@@ -32,6 +32,7 @@ from pipeline.core.measurements import measured
 from pipeline.core.results import Finding, Result, Row, Table
 from pipeline.data.loading import as_data
 from pipeline.tasks.choice import choose_task
+from pipeline.tasks.evidence import Evidence
 from pipeline.tasks.options import own_metrics
 
 # A run is large from as many samples as cost this many MACs in a float pass, and at least so many.
@@ -55,9 +56,8 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
     metric = own_metrics([options.metric])[0] if options.metric else None
     stated = metric.higher_is_better if metric else None
     sign = 1 if (options.higher_is_better if stated is None else stated) else -1
-    task = choose_task(options.task)
-    paths = None if options.output is None else [options.output]
-    errors = {name: ModelErrors(reference, model, paths, task) for name, model in candidates}
+    task = choose_task(options.task, Evidence.of(reference, stream, options.output))
+    errors = {name: ModelErrors(reference, model, task) for name, model in candidates}
     if options.worst_samples or options.advise or options.max_samples:
         yield from together(own.passes(stream) for own in errors.values())
 
@@ -69,7 +69,7 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
     for name, model in candidates:
         for count in (None if metric else options.max_samples, None):
             names = reference_name, name
-            subject = Subject(names, reference, model, stream, options.output, task)
+            subject = Subject(names, reference, model, stream, task)
             meter, affordable = subject.meter, _affordable_samples(subject)
             if count:
                 _limit_samples(subject, errors[name], affordable if count == "auto" else count)

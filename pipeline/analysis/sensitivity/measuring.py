@@ -24,6 +24,7 @@ from pipeline.quantize.simulator.parts import Changes, Name, QuantSim
 from pipeline.quantize.simulator.runs import Run, needed_for
 from pipeline.report.formats import counted
 from pipeline.tasks.base import Task
+from pipeline.tasks.evidence import Outputs
 from pipeline.tasks.options import UserMetric
 from pipeline.tasks.user_metrics import user_score
 
@@ -62,7 +63,7 @@ class Meter:
     """Holds changes to a simulator against that simulator with every quantizer off.
 
     `paths` are the outputs that count, and `axes` has their channel axes unless they are integers.
-    The task says what counts of the first.
+    The task says what counts of each.
     """
 
     def __init__(
@@ -89,9 +90,11 @@ class Meter:
             balance.add(batch, self.ranked(outputs, batch))
         return balance
 
-    def ranked(self, outputs: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
-        first, *others = self.paths
-        return {first: self._task.ranked(outputs[first], batch)} | {p: outputs[p] for p in others}
+    def ranked(self, outputs: Outputs, batch: Batch, expected: Outputs | None = None) -> Outputs:
+        """`expected` are the float outputs, if these are others."""
+        expected = expected or {path: it.detach() for path, it in outputs.items()}
+        ranked = self._task.ranked_outputs(outputs, expected, batch)
+        return {path: ranked[path] for path in self.paths}
 
     def batches(self, activity: str, data: Data | None = None) -> Iterator[tuple[Indices, Batch]]:
         data = data or self.data
@@ -160,7 +163,7 @@ class Meter:
             expected = expected or self.keep(indices, Run(sim, batch) if on_top_of else start)
             for label, changes in variants.items():
                 found = expected | start.outputs_with(changes)
-                sides = self.ranked(expected, batch), self.ranked(found, batch)
+                sides = self.ranked(expected, batch), self.ranked(found, batch, expected)
                 for path in self.paths:
                     self._add(effects[label], indices, batch, path, *(it[path] for it in sides))
                 scored[label] += [found[self.paths[0]]] if metric else []

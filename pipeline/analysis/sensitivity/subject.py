@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from pipeline.analysis.comparison.pairing import pair_layers
-from pipeline.analysis.comparison.sample_errors import scored_paths
 from pipeline.analysis.comparison.weights import weights_like
 from pipeline.analysis.sensitivity.dropped_clips import gap_between, restore_clips
 from pipeline.analysis.sensitivity.measuring import Meter
@@ -61,7 +60,6 @@ class Subject:
         reference: Model,
         model: Model,
         data: Data,
-        output: str | None,
         task: Task,
     ) -> None:
         self.reference_name, self.name = names
@@ -85,11 +83,11 @@ class Subject:
         trial = self._first.resized(min(len(self._first), _TRIAL_SAMPLES))
         with torch.no_grad():
             outputs = Run(self.sim, trial).outputs
-        if output is not None and output not in outputs:
-            raise InputError(
-                f"{self.name} has no output '{output}'. {did_you_mean(output, outputs)}"
-            )
-        paths = scored_paths(outputs) if output is None else [output]
+        if len(outputs) == 1 == len(task.counted):
+            paths = list(outputs)
+        elif not (paths := [path for path in task.counted if path in outputs]):
+            hint = did_you_mean(task.counted[0], outputs)
+            raise InputError(f"{self.name} has no output '{task.counted[0]}'. {hint}")
         self.has_float_outputs = all(outputs[path].is_floating_point() for path in paths)
         axes = {p: self.layer_graph.output_channel_axis(p) for p in paths if self.has_float_outputs}
         self.meter = Meter(self.sim, data, paths, axes, task)

@@ -1,0 +1,97 @@
+"""What is known of a model and its data, from which a task is chosen and set up."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from pipeline.core.errors import InputError, did_you_mean
+from pipeline.data.batch import Batch, Data
+from pipeline.data.model_facts import ModelFacts, facts_of
+from pipeline.models.base import Model
+
+Outputs = Mapping[str, Tensor]
+
+_FEATURES = re.compile(r"(hidden_states?|pooler_output|embed(s|dings?))[\W\d]*$")
+
+
+class UnclearError(Exception):
+    """The evidence fits several tasks. The message says why, and what `task` could be."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    model: Model  # the reference
+    data: Data
+    outputs: Outputs  # the reference's, for the first batch
+    asked: str | None = None  # the option `output`
+    class_axis: int | None = None  # as the user gave it
+
+    def __post_init__(self) -> None:
+        if not self.outputs:
+            raise InputError("the reference returns no tensor to score")
+        if self.asked is not None and self.asked not in self.outputs:
+            hint = did_you_mean(self.asked, self.outputs)
+            raise InputError(f"the reference has no output '{self.asked}'. {hint}")
+
+    @staticmethod
+    def of(model: Model, data: Data, asked: str | None = None) -> Evidence:
+        return Evidence(model, data, model.run(data.first()), asked)
+
+    @cached_property
+    def batch(self) -> Batch:
+        return self.data.first()
+
+    @cached_property
+    def path(self) -> str:
+        """Of the output that is scored, unless the task knows better."""
+        first = next((path for path, it in self.outputs.items() if it.ndim), None)
+        return next(it for it in (self.asked, first, *self.outputs) if it is not None)
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[self.path]
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """What the model itself calls each output, by its path."""
+        return {path: self.model.output_name(path) for path in self.outputs}
+
+    @property
+    def features(self) -> list[str]:
+        """The paths of the outputs that are named as hidden states or embeddings."""
+        return [path for path, name in self.names.items() if _FEATURES.search(name)]
+
+    @cached_property
+    def facts(self) -> ModelFacts:
+        """A graph has lost its config, but the data was prepared with it.
+
+        It may be that of `data.preprocess`, which can name the body of a model with another head.
+        """
+        reading = self.data.source.reading
+        own, of_data = facts_of(self.model, None), reading.facts if reading else None
+        return own if own.config or own.timm_config or of_data is None else of_data
+
+    def channel_axis(self, path: str) -> int:
+        return self.model.layer_graph(self.batch).output_channel_axis(path)
+
+    def axis_of(self, output: Tensor, labels: Tensor | None) -> int:
+        """The axis of classes in the scored output."""
+        asked, usual = self.class_axis, self._usual_axis
+        if asked is not None:
+            if not -output.ndim <= asked < output.ndim:
+                shape = list(output.shape)
+                raise InputError(f"class_axis {asked} is outside the output's shape {shape}")
+            return asked
+        if labels is None or output.ndim <= 2:
+            return usual
+        fitting = (axis for axis in (usual, 1, -1) if output.select(axis, 0).shape == labels.shape)
+        return next(fitting, usual)
+
+    @cached_property
+    def _usual_axis(self) -> int:
+        return self.channel_axis(self.path)
