@@ -18,6 +18,7 @@ from pipeline.core import progress
 from pipeline.core.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
+    from pipeline.data.images.placement import Placement
     from pipeline.data.reading import Reading
 
 DEFAULT_BATCH_SIZE = 32
@@ -117,6 +118,10 @@ class Source(ABC):
 
     def name_of(self, index: int) -> str | None:
         """What reports and the `samples` option call that file."""
+        return None
+
+    def placement(self, index: int) -> Placement | None:
+        """Where an image file lies in the sample's input. InputError where that is not known."""
         return None
 
     def split_key(self, index: int) -> bytes:

@@ -13,6 +13,8 @@ from pipeline.core.errors import InputError, describe
 from pipeline.data.batch import Batch, Sample, Source
 from pipeline.data.images.depth import BitDepth
 from pipeline.data.images.files import find_files, fingerprint, read_image, upright_size
+from pipeline.data.images.label_readers import label_reader
+from pipeline.data.images.placement import Placement, Placements
 from pipeline.data.images.transforms import image_transform
 from pipeline.data.labels.classes import NO_LABEL
 from pipeline.data.labels.folders import folder_labels
@@ -34,10 +36,17 @@ class ImageSource(Source):
         if not self._files:
             instead = f" To read {others[0].name}, give its own path." if others else ""
             raise InputError(f"{root} holds no images ({', '.join(IMAGE_SUFFIXES)}).{instead}")
+        self._reader = None
+        if reading.label is not None:
+            self._reader = label_reader(self._root, self._files, reading)
+            self._files, self.has_annotated_labels = self._reader.images, self._reader.is_annotation
+            others = []  # they are probably the labels
         self._seed, self._spool = reading.seed, TensorSpool()
         self._kept: dict[int, tuple[int, tuple[str, ...]]] = {}  # the place there, and the names
         self._depth = BitDepth(self._files, reading.bit_depth, reading.structure_only)
         self._transform = image_transform(reading.facts, self._files, reading.structure_only)
+        self._placements = Placements(self._transform)
+        self._sizes: dict[int, tuple[int, int]] = {}
         self._shapes: dict[tuple[int, int] | None, tuple[torch.Size, ...]] = {}
         self._is_one_shape = self._gives_one_shape()
         first = self._inputs(0)
@@ -51,13 +60,15 @@ class ImageSource(Source):
         self._folders: Sequence[str] = [""] * len(self._files)
         self._labels: dict[str, int] = {}
         paths = [file.parent.relative_to(self._root).parts for file in self._files]
-        if any(paths):
+        if self._reader is not None:
+            notes += self._reader.notes
+        elif any(paths):
             batch = Batch(tuple(tensor.unsqueeze(0) for tensor in first.values()), self.names)
             found = folder_labels(root, paths, reading, reading.facts.count_classes(batch))
             self._folders, self._labels = found.folders, found.positions
             self.assumed_classes = found.assumed_classes
             notes += found.notes
-        elif reading.label is not None or reading.classes is not None:
+        elif reading.classes is not None:
             raise InputError(f"{root} has no labels. For those, give it a folder for each class.")
         self.notes = notes
 
@@ -65,8 +76,17 @@ class ImageSource(Source):
         return len(self._files)
 
     def __getitem__(self, index: int) -> Sample:
+        inputs = tuple(self._inputs(index).values())
+        if self._reader is not None:
+            own = self._reader.read(self._files[index], self.placement(index))
+            return Sample(inputs, None, own) if self._reader.is_annotation else Sample(inputs, own)
         label = torch.tensor(self._labels.get(self._folders[index], NO_LABEL))
-        return Sample(tuple(self._inputs(index).values()), label if self._labels else None)
+        return Sample(inputs, label if self._labels else None)
+
+    def placement(self, index: int) -> Placement:
+        if index not in self._sizes:
+            self._sizes[index] = upright_size(self._files[index])
+        return self._placements(self._sizes[index])
 
     def shapes(self, index: int) -> tuple[torch.Size, ...]:
         size = None if self._is_one_shape else upright_size(self._files[index])

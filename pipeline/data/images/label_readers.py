@@ -1,0 +1,51 @@
+"""Labels that lie in files of their own beside the images, which `data.label` names."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pipeline.core import plugins
+from pipeline.core.errors import InputError, with_home
+from pipeline.data.images.placement import Placement
+from pipeline.data.reading import Reading
+
+# What each reads, and its class. The first whose `reads` is true gets the path.
+READERS: dict[str, str] = {}
+
+
+class LabelReader(ABC):
+    is_annotation = True  # or else `read` gives a tensor, which is the sample's label
+    notes: Sequence[str] = ()
+
+    def __init__(self, path: Path, root: Path, images: Sequence[Path], reading: Reading) -> None:
+        """`images` are all under `root`. A reader may leave some out."""
+        self.images = list(images)
+
+    @classmethod
+    @abstractmethod
+    def reads(cls, path: Path) -> bool:
+        """Whether the file or folder is of its kind."""
+
+    @abstractmethod
+    def read(self, image: Path, placement: Placement) -> Any:
+        """One image's labels. It is asked many times, and must give the same each time."""
+
+
+def label_reader(root: Path, images: Sequence[Path], reading: Reading) -> LabelReader:
+    """The path may be given from the working folder, the images' folder or the one above that."""
+    given = with_home(str(reading.label))
+    places = (given, root / given, root.absolute().parent / given)
+    kinds = ", ".join(READERS)
+    if (path := next((place for place in places if place.exists()), None)) is None:
+        raise InputError(
+            f"data.label: no such file or folder: {given}. For images it names one of: {kinds}. "
+            "With a folder for each class, leave it out."
+        )
+    for kind in map(plugins.locate, READERS.values()):
+        if kind.reads(path):
+            reader: LabelReader = kind(path, root, images, reading)
+            return reader
+    raise InputError(f"data.label: {path} is none of: {kinds}.")
