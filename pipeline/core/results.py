@@ -145,6 +145,30 @@ class Gate(BaseModel):
     stage: str | None = None  # the one whose goal it is
 
 
+class Span(BaseModel):
+    """A piece of a line of text."""
+
+    text: str
+    marked: bool = False  # it differs from the other model's, or from the label
+    colour: str | None = Field(None, pattern="^#[0-9a-f]{6}$")  # that it has in the picture
+
+
+class Panel(BaseModel):
+    """One side of a sample: its input, its label, or what one model makes of it."""
+
+    title: str
+    picture: str | None = Field(None, pattern="^[A-Za-z0-9+/]*={0,2}$")  # a JPEG, in base64
+    lines: list[list[Span]] = Field(default_factory=list)
+
+
+class ShownSample(BaseModel):
+    """The user's own data, which a result holds only with `show_samples`."""
+
+    model: str
+    index: int
+    panels: list[Panel]
+
+
 class Table(list[Row]):
     """Rows made from dataclass instances. It knows its columns even when it is empty."""
 
@@ -167,6 +191,7 @@ class Result(BaseModel):
     objections: dict[str, list[Objection]] = Field(default_factory=dict)
     gates: list[Gate] = Field(default_factory=list)  # the goals that the stage was given
     columns: dict[str, list[str]] = Field(default_factory=dict)
+    shown_samples: list[ShownSample] = Field(default_factory=list)  # the worst first
 
     @model_validator(mode="before")
     @classmethod

@@ -196,6 +196,8 @@ def _with_groups(stage_id: str, draft: Draft, groups: Groups, problems: list[str
 def _with_task(draft: Draft, settings: Settings | None) -> Draft:
     """A stage that has a `task` takes the run's, and the run's `metrics` before its own."""
     fields, options = draft.stage_class.model_fields, dict(draft.options)
+    if settings and "show_samples" in fields:
+        options.setdefault("show_samples", settings.show_samples)
     if settings and "task" in fields:
         options.setdefault("task", settings.task)
         if "metrics" in fields and isinstance(own := options.get("metrics", []), list):

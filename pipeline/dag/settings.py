@@ -15,6 +15,7 @@ from pydantic import (
     field_validator,
 )
 
+from pipeline.analysis.scores.options import ShowSamples
 from pipeline.core.configs import Options
 from pipeline.core.configs.wording import Called
 from pipeline.core.errors import InputError, did_you_mean, with_home
@@ -99,6 +100,7 @@ class Settings(Options):
     )
     task: TaskOption = "auto"
     metrics: ScoreMetrics = Field(default_factory=list)
+    show_samples: ShowSamples = False
     recipe: str | dict[str, Any] = Field(
         "default", description="The [recipe](#recipe) of stages that name none"
     )

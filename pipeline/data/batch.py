@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,8 @@ from pipeline.core import progress
 from pipeline.core.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
+    from PIL import Image
+
     from pipeline.data.images.placement import Placement
     from pipeline.data.reading import Reading
 
@@ -119,6 +121,23 @@ class Source(ABC):
     def name_of(self, index: int) -> str | None:
         """What reports and the `samples` option call that file."""
         return None
+
+    def picture_of(self, index: int) -> Image.Image | None:
+        """For `show_samples`: the sample's image file, upright."""
+        return None
+
+    def texts_of(self, index: int) -> Sequence[str]:
+        """For `show_samples`: the sample's text, or its pair of them."""
+        return ()
+
+    def tokens_of(self, index: int) -> Sequence[str]:
+        """For `show_samples`: the piece of the text at each position of the input."""
+        return ()
+
+    @property
+    def class_folders(self) -> Mapping[str, int]:
+        """The class that each folder stands for."""
+        return {}
 
     def placement(self, index: int) -> Placement | None:
         """Where an image file lies in the sample's input. InputError where that is not known."""

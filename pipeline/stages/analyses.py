@@ -98,7 +98,8 @@ def _under_stage_ids(result: Result) -> Result:
     findings = [Finding(**renamed(dict(finding))) for finding in result.findings]
     measurements = [it.model_copy(update=renamed(dict(it))) for it in result.measurements]
     update = {"tables": tables, "findings": findings, "measurements": measurements}
-    return result.model_copy(update=update)
+    shown = [it.model_copy(update=renamed(dict(it))) for it in result.shown_samples]
+    return result.model_copy(update=update | {"shown_samples": shown})
 
 
 class UserAnalysis(Analysis):

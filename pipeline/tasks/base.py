@@ -71,6 +71,7 @@ class Task:
     agreement: str | None = "agreement"
     loss_name: str | None = None  # in summaries. None: the task's name
     has_loss = True  # without one, QAT follows the float model even on labelled data
+    viewer = "pipeline.tasks.viewers.base.Viewer"  # finds its worst samples, and shows them
 
     # These are known once it is set up.
     evidence: Evidence
@@ -162,7 +163,8 @@ class Scorer:
             targets = self.task.targets(batch) if metric.needs_labels else reference.predictions
             if targets is not None:
                 rows = [
-                    _rows(metric, it.predictions, targets, len(batch)) for it in (own, reference)
+                    metric_rows(metric, it.predictions, targets, len(batch))
+                    for it in (own, reference)
                 ]
                 empty = torch.zeros(GROUPS, 2, rows[0].shape[1], dtype=torch.float64)
                 self._sums.setdefault(metric.name, empty).index_add_(
@@ -204,7 +206,7 @@ def score_of(score: Score, sums: Tensor, of_sums: Callable[[Tensor], Any], sampl
     return jackknifed(score, partial(without, 0), partial(without, 1), len(sums), samples)
 
 
-def _rows(metric: Metric, predictions: Any, targets: Any, samples: int) -> Tensor:
+def metric_rows(metric: Metric, predictions: Any, targets: Any, samples: int) -> Tensor:
     rows = torch.as_tensor(metric.sums(predictions, targets)).double().cpu()
     if rows.ndim == 1:  # one number for each sample: the figure is their mean
         rows = torch.stack([rows, torch.ones_like(rows)], 1)

@@ -43,7 +43,7 @@ class SampleErrors:
             found, count = shaped_like(found, expected), len(indices)
             if expected.shape == found.shape and (count == 1 or expected.shape[:1] == (count,)):
                 self._are_integers |= not expected.is_floating_point()
-                parts.append(_energies(expected.reshape(count, -1), found.reshape(count, -1)))
+                parts.append(sample_energies(expected.reshape(count, -1), found.reshape(count, -1)))
         if parts:
             totals = torch.stack(parts).sum(0).tolist()
             self.energies.update(zip(indices, map(tuple, totals), strict=True))
@@ -131,7 +131,7 @@ def worst_of(models: Mapping[str, Model], data: Data, count: int) -> Passes[Data
     return data.only(errors.samples.worst(count))
 
 
-def _energies(expected: Tensor, found: Tensor) -> Tensor:
+def sample_energies(expected: Tensor, found: Tensor) -> Tensor:
     if not expected.is_floating_point():
         return torch.stack([expected != 0, expected != found]).sum(2).T.double()
     expected, found = expected.double(), found.double()

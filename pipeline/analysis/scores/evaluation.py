@@ -9,7 +9,8 @@ from pipeline.analysis.scores.options import EvaluateOptions
 from pipeline.analysis.scores.overlap import overlap_findings
 from pipeline.analysis.scores.result import scores_result
 from pipeline.analysis.scores.scoring import Scores, Scoring
-from pipeline.core.results import Result
+from pipeline.analysis.scores.worst import WorstSamples
+from pipeline.core.results import Result, to_json_value
 
 
 @analysis(EvaluateOptions)
@@ -32,6 +33,10 @@ def evaluate(models: Models, data: Any, options: EvaluateOptions) -> Passes[Resu
                 # An export to another format often leaves some outputs out on purpose.
                 is_alike = it.runtime == reference.runtime or it.form == reference.form
                 scores[name] = Scores(name, scoring, needs_all_outputs=is_alike)
+            first, *others = placed
+            for name in others:
+                is_shown = options.show_samples and name == others[-1]
+                scores[name].worst = WorstSamples(scoring.task, first, name, is_shown)
         answer = next(iter(scores.values())).scoring.expected(expected, runs.batch, runs.indices)
         for name, model in placed.items():
             scores[name].add(answer, model, None if model is reference else runs.outputs(model))
@@ -39,4 +44,8 @@ def evaluate(models: Models, data: Any, options: EvaluateOptions) -> Passes[Resu
     yield Pass(stream, "evaluating", visit)
     result = scores_result(placed, scores)
     result.findings += overlap_findings(named, stream)
+    worst = [(it.worst, it.scorer) for it in scores.values() if it.worst]
+    if rows := [row for own, _ in worst for row in own.rows()]:
+        result.tables["worst_samples"] = to_json_value(rows)
+    result.shown_samples = [it for own, scorer in worst for it in own.shown(scorer)]
     return result

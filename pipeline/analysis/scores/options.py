@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from pipeline.analysis.options import AnalysisOptions
 from pipeline.models.device_names import DeviceName
 from pipeline.tasks.options import ScoreMetrics, TaskOption
+
+ShowSamples = Annotated[
+    bool,
+    Field(
+        description="Put the pictures or texts of the last model's [worst "
+        "samples](reports.md#worst-samples) in the report, which then holds your data"
+    ),
+]
 
 
 class EvaluateOptions(AnalysisOptions):
@@ -24,6 +32,7 @@ class EvaluateOptions(AnalysisOptions):
         description="The axis of the argmax. Null: the one that fits the labels, or else the "
         "output's channel axis",
     )
+    show_samples: ShowSamples = False
     device: DeviceName | None = Field(
         None, description="Moves every model there. Null: each stays where it is"
     )

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeline.analysis.scores.worst import WorstSamples
 from pipeline.core import plugins
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.batch import Batch, Data
@@ -67,6 +68,7 @@ class Scores:
         self.name, self.scoring, self.samples = name, scoring, 0
         self.scorer = scoring.task.scorer()
         self.outputs = {path: OutputErrors(axis) for path, axis in scoring.channel_axes.items()}
+        self.worst: WorstSamples | None = None  # where they are wanted
         self._needs_all_outputs = needs_all_outputs
         self._kl = ExtraSums(ExtraMetrics("kl" in scoring.error_metrics, {}), scoring.class_axis)
         self._groups: set[int] = set()
@@ -107,6 +109,8 @@ class Scores:
         self.samples += len(batch)
         self._groups.update(groups.tolist())
         self.scorer.add(own, expected, groups)
+        if self.worst:
+            self.worst.add(own, expected, wanted, found)
         self._kl.add(reference, value, batch)
         if self.scoring.user_metrics:
             self._kept.append((value, reference, batch.labels, groups))

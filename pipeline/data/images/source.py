@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -99,6 +99,13 @@ class ImageSource(Source):
 
     def name_of(self, index: int) -> str:
         return self._files[index].relative_to(self._root).as_posix()
+
+    def picture_of(self, index: int) -> Image.Image:
+        return read_image(self._files[index], "RGB", self._depth.white)
+
+    @property
+    def class_folders(self) -> Mapping[str, int]:
+        return self._labels
 
     def split_key(self, index: int) -> bytes:
         return fingerprint(self._files[index])

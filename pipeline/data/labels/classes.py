@@ -56,6 +56,17 @@ def class_names(
     return _with_synonyms((int(position), str(name)) for position, name in named.items())
 
 
+def names_by_index(
+    classes: Classes, facts: ModelFacts, folders: Mapping[str, int], count: int
+) -> dict[int, str]:
+    """What to call the `count` classes: as the user or the model does, or else as the folders."""
+    known = class_names(classes, facts, folders or [""], count)
+    listed = () if known.are_placeholders else known.listed
+    named = {index: name for name in listed if (index := known.find(name)) is not None}
+    named = {index: name for name, index in folders.items()} | named
+    return {index: re.sub(rf"^{_SYNSET.pattern}, ", "", name) for index, name in named.items()}
+
+
 def label_values(
     places: Mapping[str, str],
     reading: Reading,

@@ -12,8 +12,8 @@ from pipeline.report.store.migration import migrate_config
 from pipeline.report.store.origins import Config, comparable
 from pipeline.report.store.report import Report
 
-# They say where things are kept, and change no figure.
-HOUSEKEEPING = ("output_root", "cache", "cache_dir", "cache_limit_gb", "junit")
+# They say what is kept and where, and change no figure.
+HOUSEKEEPING = ("output_root", "cache", "cache_dir", "cache_limit_gb", "junit", "show_samples")
 JUDGING_KEYS = ("name", "fail_on", "limits")  # nor do these, though a reader wants to see them
 
 

@@ -13,11 +13,15 @@ from pipeline.core.errors import CannotWriteError
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial_file(path.parent) as partial:
-            with partial.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                file.write(text)
+            with partial.open("xb") as file:
+                file.write(content)
                 file.flush()
                 os.fsync(file)
             partial.replace(path)

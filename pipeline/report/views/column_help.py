@@ -245,6 +245,7 @@ COLUMN_HELP = {
 IN_ONE_KIND = {
     ("deploy_device", "device"): "Where it would run on the target; an estimate",
     ("deploy_device", "layers"): "The layers that it holds, or how many",
+    ("evaluate", "file"): "The file that the sample was read from",
     ("evaluate", "metric"): "The name of the task's metric, or of your own",
     ("evaluate", "sqnr_db"): "Signal over error of the model's output, in dB",
     ("kernels", "sqnr_db"): "The kernel's result against the exact one, in dB",

@@ -21,6 +21,7 @@ from pipeline.report.views.breakdowns import breakdowns
 from pipeline.report.views.page.content import CHART_LIBRARY, chart_library, page_text
 from pipeline.report.views.summary_table import SWEEP, figure_grid, sweep_table
 from pipeline.report.views.templating import render
+from pipeline.report.views.worst_samples import privacy_notice, worst_samples, write_pictures
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _COMMENT_CHARS = 65_000  # GitHub takes 65,536 in a comment
@@ -28,6 +29,7 @@ _MARKDOWN_CUTS = ((100, 2000), (20, 500), (5, 200))  # rows of a list, and chara
 
 
 def write_tables(folder: Path, result: Result) -> None:
+    write_pictures(folder, result)
     for name, rows in result.tables.items():
         text = io.StringIO()
         columns = result.columns_of(name)
@@ -68,6 +70,8 @@ def _texts(report: store.Report) -> tuple[str, str]:
         "next_step": next_step(report, found),
         "figures": figure_grid(report),
         "breakdowns": breakdowns(report),
+        "worst": worst_samples(report),
+        "privacy": privacy_notice(report),
         "topics": found,
         "problems": report.problems(),
         "notes": digest.input_notes(report),

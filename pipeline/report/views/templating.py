@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 import jinja2
 from markupsafe import Markup, escape
 
+from pipeline.core.results import Span
 from pipeline.report import formats
 from pipeline.report.views import column_help
 
@@ -45,12 +47,28 @@ def _templates() -> jinja2.Environment:
         heading_meanings=column_help.heading_meanings,
     )
     templates.filters["md"] = markdown_text
+    templates.filters["md_lines"] = _markdown_lines
     templates.filters["keys_as_code"] = _keys_as_code
     return templates
 
 
 def _keys_as_code(text: str) -> Markup:
     return Markup(_KEY.sub(r"<code>\1</code>", str(escape(text))))
+
+
+def _markdown_lines(lines: list[list[Span]], longest: int) -> str:
+    """For one cell of a table. Marked words are bold, by tags that hold inside a word too."""
+    pieces = []
+    for line in lines:
+        pieces += ["<br>"] * bool(pieces)
+        for is_marked, spans in groupby(line, lambda it: it.marked):
+            whole = "".join(it.text for it in spans)
+            text, longest = markdown_text(whole, max(longest, 1)), longest - len(whole)
+            text = f"<b>{text}</b>" if is_marked else text
+            pieces.append(" " * whole[:1].isspace() + text + " " * whole[-1:].isspace())
+            if longest < 0:
+                return "".join(pieces)
+    return "".join(pieces)
 
 
 def markdown_text(value: Any, longest: int | None = None) -> str:

@@ -17,6 +17,7 @@ from pipeline.report.store.files import Report
 from pipeline.report.views import digest
 from pipeline.report.views.breakdowns import breakdowns
 from pipeline.report.views.summary_table import figure_grid
+from pipeline.report.views.worst_samples import privacy_notice
 
 _STYLES = dict.fromkeys(("ship", "good"), "green") | dict.fromkeys(
     ("reject", "bad", "error"), "red"
@@ -64,7 +65,8 @@ def _print_report(console: Console, report: Report, in_brief: bool) -> None:
     for problem in report.problems(with_skipped=False)[:_FINDINGS_SHOWN]:
         console.print(Text(printable(problem), style="red"), soft_wrap=True)
     _print_findings(console, report, 2 if in_brief else _FINDINGS_SHOWN)
-    console.print(Text(f"\nReport: {report.folder / 'index.html'}"), soft_wrap=True)
+    console.print(Text(privacy_notice(report) or "", style="yellow"), soft_wrap=True)
+    console.print(Text(f"Report: {report.folder / 'index.html'}"), soft_wrap=True)
 
 
 def make_console() -> Console:

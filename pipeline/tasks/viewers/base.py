@@ -1,0 +1,135 @@
+"""The viewer of any task: it goes by the task's first metric, and shows outputs as numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from pipeline.core.results import Panel, Row, Span
+from pipeline.data.labels.classes import names_by_index
+from pipeline.metrics.padding import Padding
+from pipeline.tasks.base import Answer, Scorer, Task, metric_rows
+from pipeline.tasks.viewers import pictures
+
+LABEL = "label"
+MOST_LINES = 8  # of a panel
+_MOST_CHARS = 1200  # of one text
+
+
+class Harm(NamedTuple):
+    """What a model did to one sample."""
+
+    order: tuple[float, ...] = ()  # greater is worse, and all zeros is none. The SQNR breaks ties
+    figures: Row | None = None  # for the table, so nothing of the sample's content
+
+
+@dataclass
+class Viewer:
+    """A task names its subclass in `Task.viewer`. Only `harms` runs without `show_samples`."""
+
+    task: Task
+    reference: str
+    model: str
+    _names: dict[int, dict[int, str]] = field(default_factory=dict)
+
+    def harms(self, own: Answer, reference: Answer) -> Iterable[Harm]:
+        """One for each sample of the batch."""
+        count = len(own.batch)
+        for metric in self.task.metrics:
+            targets = self.task.targets(own.batch) if metric.needs_labels else reference.predictions
+            if targets is not None:
+                sides = (
+                    metric_rows(metric, it.predictions, targets, count) for it in (own, reference)
+                )
+                values, before = ([float(metric.of_sums(row)) for row in it] for it in sides)
+                sign = 1 if metric.higher_is_better else -1
+                drops = (sign * (old - new) for old, new in zip(before, values, strict=True))
+                return [
+                    Harm((0.0 if math.isnan(drop) else drop,), {metric.name: value})
+                    for drop, value in zip(drops, values, strict=True)
+                ]
+        return [Harm()] * count
+
+    def panels(self, own: Answer, reference: Answer, row: int) -> Iterator[Panel]:
+        """The sample in that row of the batch, and what the labels and both models say of it."""
+        yield from self.inputs(own, row)
+        if (labels := own.batch.labels) is not None:
+            yield _of_values(LABEL, labels[row], labels[row], labels[row])
+        expected, found = self.task.paired(reference.outputs, own.outputs, own.batch)
+        pair = [it[self.task.paths[0]] for it in (expected, found)]
+        if pair[0].shape[:1] == (len(own.batch),):
+            one, other = (Padding(own.batch).zeroed(it)[row] for it in pair)
+            yield _of_values(self.reference, one, one, other)
+            yield _of_values(self.model, other, one, other)
+
+    def completed(self, panels: list[Panel], index: int, scorer: Scorer) -> list[Panel]:
+        """Once all batches are in, for what takes the other samples too."""
+        return panels
+
+    def inputs(self, answer: Answer, row: int) -> Iterator[Panel]:
+        """Nothing for a sound, whose file's name has to do."""
+        index, first = answer.indices[row], answer.batch.inputs[0][row]
+        if texts := self.task.evidence.data.source.texts_of(index):
+            yield Panel(title="text", lines=[line(text) for text in texts])
+        elif picture := self.picture(answer, row):
+            yield Panel(title="input", picture=pictures.encoded(picture))
+        elif self.task.evidence.data.source.file_of(index) is None:
+            yield Panel(title="input", lines=[line(_numbers(first))])
+
+    def picture(self, answer: Answer, row: int) -> Image.Image | None:
+        """The file's, or else that of the input."""
+        if image := self.task.evidence.data.source.picture_of(answer.indices[row]):
+            return pictures.thumbnail(image)
+        return self.input_picture(answer, row)
+
+    def input_picture(self, answer: Answer, row: int) -> Image.Image | None:
+        return next(filter(None, (pictures.of_tensor(it[row]) for it in answer.batch.inputs)), None)
+
+    def class_name(self, index: int, classes: int) -> str:
+        if classes not in self._names:
+            evidence = self.task.evidence
+            source = evidence.data.source
+            given = source.reading.classes if source.reading else None
+            self._names[classes] = names_by_index(
+                given, evidence.facts, source.class_folders, classes
+            )
+        return self._names[classes].get(index, f"class {index}")
+
+
+def line(text: str, marked: bool = False, colour: str | None = None) -> list[Span]:
+    cut = text if len(text) <= _MOST_CHARS else f"{text[:_MOST_CHARS]}…"
+    return [Span(text=cut, marked=marked, colour=colour)]
+
+
+def _numbers(values: Tensor, most: int = 24) -> str:
+    listed = ", ".join(map(_number, values.flatten()[:most].tolist()))
+    return listed + f", … of shape {list(values.shape)}" * (values.numel() > most)
+
+
+def _number(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.4g}"
+
+
+def _of_values(title: str, values: Tensor, expected: Tensor, found: Tensor) -> Panel:
+    """As a picture on the reference's scale, or else the values that differ most."""
+    if picture := pictures.of_tensor(values, expected):
+        return Panel(title=title, picture=pictures.encoded(picture))
+    if values.numel() <= 1 or (expected is found and values.numel() > MOST_LINES):
+        return Panel(title=title, lines=[line(_numbers(values))])
+    kind = torch.complex128 if values.is_complex() else torch.float64
+    errors = (expected.to(kind) - found.to(kind)).abs().flatten().nan_to_num(math.inf)
+    places = errors.topk(min(MOST_LINES, len(errors))).indices.sort().values
+    axes = torch.stack(torch.unravel_index(places, values.shape), 1).tolist()
+    lines = [
+        line(f"{where} {_number(values.flatten()[place].item())}", bool(place == errors.argmax()))
+        for place, where in zip(places, axes, strict=True)
+    ]
+    if not errors.any():
+        lines = [line(it[0].text) for it in lines]
+    return Panel(title=title, lines=lines)
