@@ -1,6 +1,7 @@
 # Your own samples. Use with: data=custom data.path=x.npz data.label=y
 path: null        # .npz, .npy, .pt, .safetensors; a folder of images; .txt, .csv, .tsv, .jsonl, .parquet
 factory: null     # or the dotted path of a function that returns an iterable of batches
+calibration_path: null  # other samples to calibrate and search on. All of `path` is then scored
 label: null       # the name or position of the labels, if there are any
 ignore_label: null  # one more label to skip, beside the negative ones. null: 255 in masks
 batch_size: null  # null: 32 for a file, and a factory's own

@@ -26,6 +26,7 @@ from pipeline.report.store.names import folder_name
 from pipeline.report.writing.writer import Interpolation
 from pipeline.stages.base import Groups, Stage
 from pipeline.stages.registry import stage_class
+from pipeline.tasks.options import given_limits
 
 _NAMED_GROUPS: dict[str, type[configs.Options]] = {"recipe": Recipe, "target": Target}
 _PROBLEMS_SHOWN = 30
@@ -200,6 +201,9 @@ def _with_task(draft: Draft, settings: Settings | None) -> Draft:
         options.setdefault("show_samples", settings.show_samples)
     if settings and "task" in fields:
         options.setdefault("task", settings.task)
+        if "metrics" in fields and settings.limits:
+            limited = [limit.name for limit in settings.limits.each()]
+            options["task"] = given_limits(options["task"], limited)
         if "metrics" in fields and isinstance(own := options.get("metrics", []), list):
             options["metrics"] = [*(it for it in settings.metrics if it not in own), *own]
     return Draft(draft.stage_class, options)

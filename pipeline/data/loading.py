@@ -31,6 +31,8 @@ from pipeline.data.text.source import TextSource
 # The options that only some sources use. Ignoring one would hide that it had no effect.
 _TENSOR_OPTIONS = ("inputs", "ignore_label")
 _TABLE_OPTIONS = (*_TENSOR_OPTIONS, "encoding", "header")
+_LABEL_OPTIONS = ("label", "classes", "ignore_label")
+_LAYOUT_OPTIONS = ("text", "header", "encoding", "items")
 _USES: dict[type[Source], tuple[str, Sequence[str]]] = {
     ArraySource: ("tensors", (*_TENSOR_OPTIONS, "items")),
     SpoolSource: ("tensors", _TENSOR_OPTIONS),
@@ -76,6 +78,19 @@ def load_factory(factory: plugins.Reference, *, split: str = "all", **options: A
         return load_data(plugins.build(factory), split=split, **options)
     use_default = split == "all" and parameter.default is not parameter.empty
     return load_data(plugins.build(factory, **({} if use_default else {"split": split})), **options)
+
+
+def load_for_calibration(path: Any, beside: str | None, options: Mapping[str, Any]) -> Data:
+    """The `options` are those of the file that it stands `beside`. It needs no labels."""
+    is_alike = beside is not None and Path(beside).suffix.lower() == Path(path).suffix.lower()
+    own = {key: it for key, it in options.items() if is_alike or key not in _LAYOUT_OPTIONS}
+    try:
+        return load_data(path, **own)
+    except InputError as error:
+        own = {key: it for key, it in own.items() if key not in _LABEL_OPTIONS}
+        data = load_data(path, **own, unlabelled=True)
+        data.source.notes = [*data.notes, f"read without labels: {error}"]
+        return data
 
 
 def as_data(data: Any, model: Any = None, structure_only: bool = False) -> Data:

@@ -18,6 +18,7 @@ class Reading(DataOptions):
     seed: int = 0
     model: Any = None
     structure_only: bool = False  # nothing is scored, so what only changes scores may be guessed
+    unlabelled: bool = False  # folders are not taken for classes
     text: list[str | int] | None = None
     inputs: list[str | int] | None = None
 

@@ -33,6 +33,11 @@ class LoadData(DataOptions, Source):
         None, description="Returns a batch, an iterable of batches or a path"
     )
     path: ExistingFile | None = Field(None, description="Arrays, a folder of images or a table")
+    calibration_path: ExistingFile | None = Field(
+        None,
+        description="[Other samples](data.md#batches-and-splits) for the splits `train` and "
+        "`calibration`. The split `eval` is then all of `path`",
+    )
     model: str | None = Field(
         None, description="Whose preprocessing, class names and input shapes to use"
     )
@@ -56,16 +61,28 @@ class LoadData(DataOptions, Source):
         is_raw = options.get("path") is not None or _target(options) in _MADE_FOR_A_MODEL
         return is_raw and options.get("model") is None and not cls.idle_edges(options)
 
+    @property
+    def _reads_other_samples(self) -> bool:
+        return self.calibration_path is not None and self.split in ("train", "calibration")
+
+    @property
+    def _given_path(self) -> str | None:
+        return self.calibration_path if self._reads_other_samples else self.path
+
     def run(self, context: Context) -> Outcome:
         from pipeline.cache.inputs import data_hashes
         from pipeline.cache.samples import Samples
-        from pipeline.data.loading import load_data, load_factory
+        from pipeline.data.loading import load_data, load_factory, load_for_calibration
 
         inputs = self._inputs(context)
-        options = self.model_dump(exclude={"kind", "factory", "path"})
+        options = self.model_dump(exclude={"kind", "factory", "path", "calibration_path"})
         options |= {"model": model_for(self.model, context), "seed": context.seed}
         options["structure_only"] = is_structure_only(context)
-        if self.factory is None:
+        if self.calibration_path is not None:
+            options["split"] = "all"
+        if self._reads_other_samples:
+            data = load_for_calibration(self._file, self.path, options)
+        elif self.factory is None:
             data = load_data(self.path, **options)
         else:
             data = load_factory(self.factory, **options)

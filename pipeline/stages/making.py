@@ -84,6 +84,18 @@ class Maker(Stage):
         return Outcome(Result(kind=self.kind, summary=summary, findings=list(findings)), model)
 
 
+def _setup(stage: Train | Qat, context: Context) -> dict[str, Any]:
+    """The loss follows the model's config too, which is no part of its graph or of the samples."""
+    from pipeline.tasks.choice import choose_task
+    from pipeline.tasks.evidence import Evidence
+
+    data = context.values[stage.data]
+    if not (data.source.reading and data.source.reading.facts.config):
+        return {}
+    task = choose_task(stage.task, Evidence.of(context.values[stage.model], data))
+    return {"setup": [task.name, *task.paths, *task.notes]}
+
+
 class Train(Maker, Training):
     """Trains a float model as its entry's `train` asks. Options set here take precedence."""
 
@@ -94,7 +106,7 @@ class Train(Maker, Training):
     task: TaskOption = "auto"
 
     def ingredients(self, context: Context) -> dict[str, Any]:
-        return super().ingredients(context) | self._training(context)
+        return super().ingredients(context) | self._training(context) | _setup(self, context)
 
     def passes_through(self, context: Context) -> bool:
         return not self._training(context)["epochs"]
@@ -173,7 +185,8 @@ class Qat(Maker):
     task: TaskOption = "auto"
 
     def ingredients(self, context: Context) -> dict[str, Any]:
-        return super().ingredients(context) | {"own_recipe": "recipe" in context.written_options}
+        own = {"own_recipe": "recipe" in context.written_options}
+        return super().ingredients(context) | own | _setup(self, context)
 
     def run(self, context: Context) -> Outcome:
         from pipeline.quantize.qat import calibrated_start, fine_tune

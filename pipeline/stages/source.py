@@ -49,8 +49,12 @@ class Source(Stage):
         return self
 
     @property
+    def _given_path(self) -> str | None:
+        return self.path
+
+    @property
     def _file(self) -> Path | None:
-        return None if self.path is None else with_home(self.path)
+        return None if self._given_path is None else with_home(self._given_path)
 
     def _inputs(self, context: Context) -> dict[str, Any]:
         """Seeds the generators for the factory, and returns what the manifest says of it."""
@@ -60,4 +64,4 @@ class Source(Stage):
         # samples to split, or the same random weights to compare.
         seed_everything(context.seed)
         path = None if self._file is None else str(self._file.resolve())
-        return {"factory": self.factory, "path": path, "given_path": self.path}
+        return {"factory": self.factory, "path": path, "given_path": self._given_path}

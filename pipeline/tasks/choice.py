@@ -14,24 +14,35 @@ from pipeline.tasks.options import TASKS
 
 
 def choose_task(option: Any, evidence: Evidence) -> Task:
-    task = _guessed(evidence) if option == "auto" else _named(option)
+    option = {"name": option} if option == "auto" else option
+    is_auto = isinstance(option, Mapping) and option.get("name") == "auto"
+    task = _guessed(evidence, option.get("otherwise")) if is_auto else _named(option)
     task.name = task.name or type(task).__name__
     task.evidence, task.paths = evidence, task.paths or (evidence.path,)
     task.set_up(evidence)
     return task
 
 
-def _guessed(evidence: Evidence) -> Task:
+def _guessed(evidence: Evidence, otherwise: str | None) -> Task:
     """The first in `TASKS` that has a reason."""
-    task: Task = NoTask()
     try:
         for path in TASKS.values():
             if why := (kind := plugins.locate(path)).guess(evidence):
-                task = kind()
-                break
+                return _because(kind(), why)
     except UnclearError as doubt:
-        why = str(doubt)
-    task.why = why or "nothing says what the outputs mean"
+        return _because(NoTask(), str(doubt))
+    if otherwise:
+        return _because(_named(otherwise), "a limit or a goal names its metric")
+    shape = ["samples", *map(str, evidence.output.shape[1:])]
+    return _because(
+        NoTask(),
+        f"nothing says what an output of shape [{', '.join(shape)}] means. Set `task`, such as "
+        "task=classification",
+    )
+
+
+def _because(task: Task, why: str) -> Task:
+    task.why = why
     return task
 
 

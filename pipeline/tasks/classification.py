@@ -16,6 +16,7 @@ from pipeline.core.results import Finding, Row
 from pipeline.metrics.intervals import GROUPS, Score, drop_interval, share_interval
 from pipeline.metrics.padding import Padding
 from pipeline.tasks.base import ALLOWED_DROP, Answer, Scorer, Task, score_of
+from pipeline.tasks.class_scores import sign_of_classes
 from pipeline.tasks.evidence import Evidence, UnclearError
 
 _GUESSING_KAPPA, _GUESSING_LABELS = 0.05, 30
@@ -36,7 +37,9 @@ class Classification(Task):
             raise UnclearError(f"{evidence.names[evidence.path]} is an embedding, not class scores")
         if why := _why_no_classes(output, labels, evidence.axis_of(output, labels)):
             raise UnclearError(why)
-        return "the output can be class scores"
+        if labels is not None:
+            return "the labels are classes"
+        return sign_of_classes(evidence)
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
         if output.ndim > 1 and output.shape[1] == 1 and output.numel() == labels.numel():
@@ -313,7 +316,11 @@ def _why_no_classes(output: Tensor, labels: Tensor | None, axis: int) -> str | N
         return "the output holds complex numbers, not class scores"
     if output.is_floating_point() and (output.ndim < 2 or output.shape[axis] < 2):
         return "the output holds one value per sample, not class scores"
-    if labels is not None and labels.is_floating_point() and not labels.equal(labels.round()):
+    if (
+        labels is not None
+        and labels.is_floating_point()
+        and not labels.allclose(labels.round(), 0, 0, equal_nan=True)
+    ):
         return "the labels are not whole numbers, so the outputs are not class scores"
     return None
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
@@ -18,8 +18,16 @@ TASKS = {
     "classification": "pipeline.tasks.classification.Classification",
     "none": "pipeline.tasks.base.NoTask",
 }
+
+
+class _Auto(configs.Options):
+    otherwise: Literal["classification"] | None = None
+
+
 # What a task takes beside its `name`. Its class gets them as keyword arguments.
-SETTINGS: dict[str, type[configs.Options]] = {}
+SETTINGS: dict[str, type[configs.Options]] = {
+    "auto": _Auto,
+}
 
 
 def _task(task: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -30,13 +38,17 @@ def _task(task: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         plugins.require_module(task)
         return task
     settings = dict(task) if is_mapping else {"name": task}
-    if (name := settings.pop("name", None)) not in (
-        known := (*TASKS, *["auto"] * (not is_mapping))
-    ):
+    if (name := settings.pop("name", None)) not in (known := ("auto", *TASKS)):
         hint = did_you_mean(str(name), known)
         raise InputError(f"unknown task '{name}'. {hint} Your own is a dotted path.")
     configs.parse(SETTINGS.get(name, configs.Options), settings, f"the task {name}")
     return task
+
+
+def given_limits(task: Any, limited: Iterable[str]) -> Any:
+    """A limit on their metrics says that the outputs are classes, where nothing else does."""
+    is_told = task == "auto" and not {"agreement", "accuracy"}.isdisjoint(limited)
+    return {"name": "auto", "otherwise": "classification"} if is_told else task
 
 
 class UserMetric(NamedTuple):

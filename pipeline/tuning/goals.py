@@ -13,6 +13,8 @@ from pipeline.tuning.options import TuneOptions
 from pipeline.tuning.quality import Quality
 
 SIZES, PLACEMENTS = ("file_bytes", "size_bytes"), ("partitions", "mac_share")
+# Changed predictions go both ways, so a score falls by less than their share.
+_CHANGES_PER_DROP = 3.0
 
 
 class Goals:
@@ -24,6 +26,7 @@ class Goals:
         self.limits = [goal for goal in self.all if goal.name in self._others]
         self.quality = [goal for goal in self.all if goal.name not in self._others]
         floors = (it.bound for it in self.quality if (it.side, it.name) == ("min", "sqnr_db"))
+        self.stand_ins: dict[str, Limit] = {}  # by the key of the goal that each stands for
         self.min_sqnr_db = max(floors, default=None)
 
     def gates(self, goals: Sequence[Limit], measurements: Sequence[Measurement]) -> list[Gate]:
@@ -43,7 +46,36 @@ class Goals:
             return 0.0
         return float(self.min_sqnr_db + quality.margin_db - quality.figures["sqnr_db"])
 
-    def require_measurable(self, of_float_model: Quality) -> None:
+    def settle(self, searched: Quality, held_out: Quality) -> None:
+        """Takes the float model's. Without labels to search on, it aims at agreement instead."""
+        self._require_measurable(held_out)
+        scores = held_out.scores
+        agreement = searched.scores.metrics.get(scores.scoring.task.agreement or "")
+        for goal in self.quality if agreement and agreement.value is not None else ():
+            score = scores.metrics.get(goal.name)
+            if (
+                score in scores.of_task
+                and not goal.check(self._name, searched.measurements).measured
+            ):
+                assert agreement and score and score.value is not None
+                room = goal.bound if goal.side == "max_drop" else abs(score.value - goal.bound)
+                changed = min(_CHANGES_PER_DROP * room, 1)
+                side, bound = (
+                    ("min", 1 - changed) if agreement.higher_is_better else ("max", changed)
+                )
+                self.stand_ins[goal.key] = Limit.of(f"{side}.{agreement.metric}", bound)
+        self.quality = [self.stand_ins.get(goal.key, goal) for goal in self.quality]
+        self._require_measurable(searched)
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"the samples of the search have no labels, so for {key} it aimed at "
+            f"{aim.key}={aim.bound:.4g}. The goal itself is checked on the held-out ones"
+            for key, aim in self.stand_ins.items()
+        ]
+
+    def _require_measurable(self, of_float_model: Quality) -> None:
         found = of_float_model.measurements
         for goal in self.quality:
             if goal.check(self._name, found).measured:

@@ -22,7 +22,7 @@ class Parts:
 def divide(data: Data, calibration: Data | None, holdout: Data | None, share: float) -> Parts:
     """What is not given is cut from `data`. `share` is the one that the recipe asks for."""
     given = [part for part in (calibration, holdout) if part is not None]
-    if calibration is None and share == 1:
+    if share == 1 and (calibration is None or not without(data, calibration).samples):
         share = _HALF if holdout else _CALIBRATION_OF_THREE
     calibration = fixed_share(calibration or data, share)
     rest = without(data, calibration)

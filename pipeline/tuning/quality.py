@@ -18,6 +18,7 @@ from pipeline.metrics.error_sums import ErrorSums, decibels
 from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
 from pipeline.tasks.base import Answer
+from pipeline.tasks.options import given_limits
 from pipeline.tuning.options import TuneOptions
 
 FLOAT = "float"
@@ -42,7 +43,8 @@ class Evaluator:
         self._outputs = [reference.run(batch) for batch in data.tracked("running float")]
         self._predictions: dict[int, Any] = {}  # by batch, since decoding may take long
         first = self._outputs[0]
-        self.scoring = Scoring(reference, first, data, output, options.task, options.metrics)
+        task = given_limits(options.task, [goal.name for goal in options.each()])
+        self.scoring = Scoring(reference, first, data, output, task, options.metrics)
         self.paths = scored_paths(first) if output is None else [output]
         self.are_floats = all(first[path].is_floating_point() for path in self.paths)
 

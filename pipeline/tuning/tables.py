@@ -114,7 +114,8 @@ def missed(
     assert chosen.quality is not None
     wanted = len(goals.quality)
     good = [it for it in trials.built if it.quality and goals.count_met(it.quality) == wanted]
-    if all(gate.passed for gate, _ in checked_goals(goals, trials, chosen, chosen.quality)):
+    searched = (gate for gate, _ in checked_goals(goals, trials, chosen, chosen.quality))
+    if chosen in good and all(gate.passed or gate.name in goals.stand_ins for gate in searched):
         cause = "held_out"
         advice = (
             "It met them on the samples of the search, and not on those held out. Give more "

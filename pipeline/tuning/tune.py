@@ -79,8 +79,8 @@ def tune(model: Any, data: Any, **keywords: Any) -> Tuned:
     )
     fused = fuse(source, parts.calibration)
     searching, reporting = (Evaluator(fused, it, options) for it in (parts.search, parts.holdout))
-    for evaluator in (searching, reporting) if goals.quality else ():
-        goals.require_measurable(evaluator.quality(name, None))
+    if goals.quality:
+        goals.settle(searching.quality(name, None), reporting.quality(name, None))
     trials = Trials(name, Calibrator(fused, parts.calibration), searching, options, options.runtime)
     search = Search(trials, goals, started + options.max_seconds)
     chosen = search.run(options.recipe.model_copy(update={"calibration_share": parts.share}))
@@ -109,6 +109,8 @@ def tune(model: Any, data: Any, **keywords: Any) -> Tuned:
             **{key: chosen.coverage.get(key) for key in ("target", "partitions", "mac_share")},
             "samples": {p: getattr(parts, p).samples for p in ("calibration", "search", "holdout")},
             "random_input": parts.holdout.source.is_random,
+            **{key: scored.summary[key] for key in ("task", "task_reason")},
+            "notes": [*scored.summary["notes"], *goals.notes],
             "out_of_time": search.ran_out_of_time,
             "recipe": chosen.recipe.to_mapping(),
             **_write(best, chosen.recipe, folder),

@@ -12,7 +12,7 @@ HERE = "tests.dag.test_shared_passes"
 SEEN = []  # the first value of each batch that a network has run
 BOTH = {"models": ["net", "other"], "data": "x"}
 ANALYSES = {
-    "scores": {"kind": "evaluate", **BOTH},
+    "scores": {"kind": "evaluate", "task": "classification", **BOTH},
     "drift": {"kind": "featuremap_similarity", "local": False, **BOTH},
     "stats": {"kind": "featuremap_stats", "bins": 0, **BOTH},
 }

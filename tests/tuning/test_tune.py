@@ -124,6 +124,21 @@ def test_a_speed_goal_is_met_only_by_a_timing_that_shows_it(doubt, clock):
     assert (result.summary["speedup"], result.summary["goals_met"]) == (2, False)
 
 
+def test_a_goal_in_the_score_needs_labels_only_where_it_is_checked():
+    module, others, held_out = masked(), faults.features(400), torch.randn(200, 16)
+    holdout = pipeline.load_data((held_out, module(held_out).argmax(1)), label=1)
+
+    result = pipeline.tune(
+        module, others, calibration=others, holdout=holdout, max_accuracy_drop=0.02
+    )
+
+    real = torch.as_tensor(run_onnx(result.model.proto, held_out)).argmax(1)
+    lost = float((real != module(held_out).argmax(1)).float().mean())
+    assert row(result, "goals")["reached"] == pytest.approx(lost, abs=1e-6) and lost <= 0.02
+    assert row(result, "frontier", trial="start")["accuracy"] < 0.9
+    assert result.summary["samples"] == {"calibration": 200, "search": 200, "holdout": 200}
+
+
 def test_with_no_goal_it_aims_at_a_model_that_can_ship():
     result = pipeline.tune(masked(), faults.features(400))
 
@@ -214,11 +229,11 @@ def test_a_folder_may_start_at_the_home_directory(tmp_path, monkeypatch):
         ),
         ({"min_agreement": 95}, "min_agreement: is a fraction"),
         ({"min_sqnr": 30}, "Did you mean 'min_sqnr_db'"),
-        ({"min": {"agrement": 0.9}}, "Did you mean 'agreement'"),
+        ({"min": {"agrement": 0.9}, "task": "classification"}, "Did you mean 'agreement'"),
         ({"max_drop": {"sqnr_db": 1}}, "max_drop.sqnr_db cannot be measured"),
         ({"target": "bayes"}, "no target 'bayes'"),
         ({"recipe": {"weights": {"round": "up"}}}, "recipe.weights.round: unknown key"),
-        ({"calibration": faults.features(20)}, "too few distinct ones that `calibration`"),
+        ({"holdout": faults.features(20)}, "too few distinct ones that `calibration`"),
     ],
 )
 def test_bad_goals_are_refused_before_the_search(options, text):

@@ -92,6 +92,7 @@ def score_row(scores: Scores, reference: str, model: Model) -> Row:
         if it.drop is None
     )
     return row | {
+        **dict.fromkeys(("accuracy_kappa", "agreement_kappa", "lost_classes", "skipped_labels")),
         **scores.scorer.columns(),
         **{name: it.value for name, it in scores.metrics.items()},
         "state": scores.error.state,

@@ -62,7 +62,7 @@ class ImageSource(Source):
         paths = [file.parent.relative_to(self._root).parts for file in self._files]
         if self._reader is not None:
             notes += self._reader.notes
-        elif any(paths):
+        elif any(paths) and not reading.unlabelled:
             batch = Batch(tuple(tensor.unsqueeze(0) for tensor in first.values()), self.names)
             found = folder_labels(root, paths, reading, reading.facts.count_classes(batch))
             self._folders, self._labels = found.folders, found.positions

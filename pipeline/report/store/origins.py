@@ -11,7 +11,7 @@ from pipeline.report.store.files import Report
 
 Config = dict[str, Any]
 
-_NO_PART_OF_THE_SAMPLES = ("kind", "model", "batch_size", "factory", "path")
+_NO_PART_OF_THE_SAMPLES = ("kind", "model", "batch_size", "factory", "path", "calibration_path")
 
 
 class Samples(BaseModel):

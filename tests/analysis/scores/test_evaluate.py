@@ -41,7 +41,7 @@ def test_accuracy_agreement_and_sqnr_on_a_hand_worked_case():
     ],
 )
 def test_accuracy_that_cannot_be_measured_is_null_with_the_reason(data, reason):
-    item = row(evaluate(SAME, data), "scores")
+    item = row(evaluate(SAME, data, task="classification"), "scores")
 
     assert item["accuracy"] is None
     assert reason in item["reason"]
@@ -113,7 +113,7 @@ def test_without_labels_the_classes_of_a_conv1d_are_its_channels():
     reference.weight.data = torch.eye(2).unsqueeze(-1)
     shifted = nn.Sequential(reference, Apply(lambda x: x + torch.tensor([[0.0], [1.5]])))
 
-    result = evaluate([reference, shifted], SCORES.T.unsqueeze(0))
+    result = evaluate([reference, shifted], SCORES.T.unsqueeze(0), task="classification")
 
     assert row(result, "scores", model="model1")["agreement"] == 3 / 5
 

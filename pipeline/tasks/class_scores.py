@@ -1,0 +1,82 @@
+"""Tells class scores from other outputs where there are no labels.
+
+The argmax of an embedding or of a box means nothing, and their shapes may be a classifier's.
+"""
+
+from __future__ import annotations
+
+import re
+
+import torch
+from torch import Tensor
+
+from pipeline.metrics.padding import Padding
+from pipeline.tasks.evidence import Evidence
+
+_OUTPUT_NAME = re.compile(r"logit|prob|class|softmax", re.IGNORECASE)
+_LAYER_NAME = re.compile(r"classif|logits|lm_head", re.IGNORECASE)
+_IMAGENET_CLASSES = (1000, 1001, 21841, 21843)
+_SAMPLES, _DENSE_SAMPLES, _LEAST_ROWS, _MOST_ROWS = 32, 4, 12, 4096
+_FEW_CLASSES = 4  # among so few, no value can stand out
+_LEAD, _OPPOSED, _SURE = 2.5, 0.25, 0.6
+
+
+def sign_of_classes(evidence: Evidence) -> str | None:
+    """What shows that the scored output holds class scores, if anything does."""
+    output, facts, reading = evidence.output, evidence.facts, evidence.data.source.reading
+    if not output.is_floating_point():
+        return "the output holds whole numbers"
+    axis = evidence.axis_of(output, None)
+    count, name = output.shape[axis], evidence.names[evidence.path]
+    if evidence.class_axis is not None or (reading and reading.classes is not None):
+        return "its classes were given"
+    architectures = getattr(facts.config, "architectures", None) or ()
+    is_classifier = any(it.endswith("Classification") for it in architectures)
+    if count == (facts.config.num_labels if is_classifier else facts.class_count):
+        return f"the model's config has {count} classes"
+    if _OUTPUT_NAME.search(name):
+        return f"the output is named {name}"
+    graph = evidence.model.layer_graph(evidence.batch)
+    if evidence.path in graph.output_writers:
+        last = graph.before_moves(graph.output_writers[evidence.path]).members[0].layer
+        if _LAYER_NAME.search(last):
+            return f"the last layer is named {last}"
+    if count in _IMAGENET_CLASSES and output.numel() == count * len(evidence.batch):
+        return f"there are {count} values for each sample, as ImageNet has classes"
+    return sign_in_values(_rows(evidence, axis))
+
+
+def sign_in_values(rows: Tensor) -> str | None:
+    """`rows` has one prediction's values in each row."""
+    rows = rows[rows.isfinite().all(1)].double()
+    if not len(rows):
+        return None
+    totals = (rows.sum(1) if rows.min() >= 0 else rows.logsumexp(1).exp()) - 1
+    if totals.abs().max() < 0.01:
+        return "the output holds probabilities that add up to 1"
+    is_sure = rows.softmax(1).amax(1).median() > _SURE and len(rows.argmax(1).unique()) > 1
+    if len(rows) < _LEAST_ROWS or not is_sure or rows.min() >= 0:
+        return None
+    rows = rows - rows.mean(0)
+    if rows.shape[1] <= _FEW_CLASSES:
+        # Training with a softmax raises one score by what it takes from the others.
+        is_opposed = rows.sum(1).var() < _OPPOSED * rows.var(0).sum()
+        return "its values rise at each other's cost, as class scores do" if is_opposed else None
+    ordered = rows.sort(1).values
+    lead, lag = (ordered[:, -1] - ordered[:, -2]).median(), (ordered[:, 1] - ordered[:, 0]).median()
+    return "one of its values stands out, as a class's score does" if lead > _LEAD * lag else None
+
+
+def _rows(evidence: Evidence, axis: int) -> Tensor:
+    """Of samples from all over the data, which may be sorted by class."""
+    data, count, rows = evidence.data, evidence.output.shape[axis], []
+    is_dense = evidence.output.numel() > _SAMPLES * count * len(evidence.batch)
+    step = max(1, data.samples // (_DENSE_SAMPLES if is_dense else _SAMPLES))
+    for batch in data.only(data.indices[::step]):
+        output = evidence.model.run(batch).get(evidence.path)
+        if output is not None and output.ndim == evidence.output.ndim:
+            output = Padding(batch).dropped(output).movedim(axis, -1)
+            if output.shape[-1] == count:
+                own = output.reshape(-1, count)
+                rows.append(own[:: max(1, len(own) // _MOST_ROWS) | 1])
+    return torch.cat(rows) if rows else torch.zeros(0, count)

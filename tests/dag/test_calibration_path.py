@@ -1,0 +1,44 @@
+"""`calibration_path`: other samples to calibrate on, so that all the labelled ones are scored."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pipeline.dag.check import check
+from pipeline.dag.runner import run_experiment
+from pipeline.report.store.files import read_report
+
+
+def splits(folder, **data):
+    stages = {it: {"kind": "load_data", "split": it} for it in ("train", "calibration", "eval")}
+    run_experiment(check({"name": "own", "data": data, "stages": stages}), folder / "report", [])
+    summaries = (it.summary for it in map(read_report(folder / "report").results.get, stages))
+    return [(it["samples"], it["labelled"]) for it in summaries]
+
+
+@pytest.fixture(autouse=True)
+def report_folder(tmp_path):
+    (tmp_path / "report").mkdir()
+
+
+@pytest.mark.parametrize("has_labels", [True, False])
+def test_the_splits_are_the_two_files_whole(tmp_path, has_labels):
+    x, y = np.arange(34, dtype="f4").reshape(17, 2), np.arange(17) % 2
+    np.savez(own := tmp_path / "own.npz", x=x[:7], y=y[:7])
+    np.savez(other := tmp_path / "other.npz", x=x[7:], **({"y": y[7:]} if has_labels else {}))
+
+    found = splits(tmp_path, path=str(own), calibration_path=str(other), label="y")
+
+    assert found == [(10, has_labels), (10, has_labels), (7, True)]
+
+
+def test_folders_that_are_not_the_classes_are_read_without_labels(tmp_path):
+    for shade, place in enumerate(["own/cat", "own/dog", "other/may", "other/june", "other/july"]):
+        (tmp_path / place).mkdir(parents=True)
+        Image.new("RGB", (4, 4), shade).save(tmp_path / place / "a.png")
+    paths = {"path": str(tmp_path / "own"), "calibration_path": str(tmp_path / "other")}
+    preprocess = {"size": 4, "mean": 0, "std": 1}
+
+    found = splits(tmp_path, **paths, classes=["cat", "dog"], preprocess=preprocess)
+
+    assert found == [(3, False), (3, False), (2, True)]
