@@ -13,7 +13,10 @@ from pipeline.data.images.placement import Placement
 from pipeline.data.reading import Reading
 
 # What each reads, and its class. The first whose `reads` is true gets the path.
-READERS: dict[str, str] = {}
+READERS = {
+    "a COCO file of boxes": "pipeline.data.images.coco_labels.CocoLabels",
+    "a folder of YOLO's text files": "pipeline.data.images.yolo_labels.YoloLabels",
+}
 
 
 class LabelReader(ABC):

@@ -1,0 +1,36 @@
+"""Pairs two models' detections by their overlap."""
+
+from __future__ import annotations
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from pipeline.tasks.detection.boxes import Detections, iou
+
+OVERLAP = 0.5
+_FLICKER = 0.05  # of a score
+
+
+def matches(one: Detections, other: Detections, worth: Tensor | float = 1) -> tuple[Tensor, Tensor]:
+    """The rows of as many pairs as can be made: of one class, and with an IoU of 0.5 or more."""
+    overlaps = iou(one.boxes, other.boxes)
+    fits = (overlaps >= OVERLAP) & (one.classes[:, None] == other.classes)
+    likeness = overlaps - (one.scores[:, None] - other.scores).abs().nan_to_num(1).clamp_max(1)
+    gains = fits * (worth + likeness / (2 * min(len(one), len(other)) + 2))
+    rows, columns = map(torch.from_numpy, linear_sum_assignment(gains.detach().cpu(), True))
+    is_pair = fits[rows, columns]
+    return rows[is_pair], columns[is_pair]
+
+
+def agreement_counts(own: Detections, reference: Detections, threshold: float) -> list[int]:
+    """The model's detections and the reference's; then those of each that the other has too.
+
+    A score near the threshold crosses it with any rounding. So a box that lies just below the
+    threshold is no detection, but still answers for one of the other side.
+    """
+    sides = [it.above(max(threshold - _FLICKER, threshold / 2)) for it in (own, reference)]
+    counted = [(it.scores >= threshold).long() for it in sides]
+    pairs = matches(*sides, counted[0][:, None] + counted[1])
+    found = [it[rows] for it, rows in zip(counted, pairs, strict=True)]
+    return [int(it.sum()) for it in (*counted, *found)]

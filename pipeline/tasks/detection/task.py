@@ -1,0 +1,156 @@
+"""The task `detection`: it picks the reader of a model's outputs, and ties the labels to it."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.core import configs, plugins
+from pipeline.core.errors import InputError
+from pipeline.data.batch import Batch
+from pipeline.data.labels.boxes import BoxLabels
+from pipeline.data.labels.classes import ClassNames, _with_synonyms, class_names
+from pipeline.tasks.base import Answer, Scorer, Task
+from pipeline.tasks.detection.boxes import Detections
+from pipeline.tasks.detection.categories import (
+    Classes,
+    Pairs,
+    class_pairs,
+    classes_of,
+    stated_names,
+)
+from pipeline.tasks.detection.detr import Queries
+from pipeline.tasks.detection.final import Joined, Named
+from pipeline.tasks.detection.layout import Layout
+from pipeline.tasks.detection.options import DetectionOptions
+from pipeline.tasks.detection.scorer import BoxScorer
+from pipeline.tasks.detection.yolo import Anchors
+from pipeline.tasks.evidence import Evidence, Outputs, UnclearError
+
+# The first that knows the outputs reads them.
+LAYOUTS: list[type[Layout]] = [Queries, Named, Joined, Anchors]
+_IMAGES_TO_SEE = 16
+
+
+class Detection(Task):
+    name = "detection"
+    agreement = "detection_agreement"
+    has_loss = False
+
+    layout: Layout
+    threshold: float  # the score from which a box counts as a detection
+
+    def __init__(self, **settings: Any) -> None:
+        self._options = configs.parse(DetectionOptions, settings, "the task detection")
+        self._classes: Classes | None = None
+
+    @classmethod
+    def guess(cls, evidence: Evidence) -> str | None:
+        if _labels(evidence.batch):  # `set_up` refuses outputs that it cannot read
+            return "the labels are boxes"
+        layout = _layout(evidence, DetectionOptions())
+        return layout and layout.why
+
+    def set_up(self, evidence: Evidence) -> None:
+        try:
+            layout = _layout(evidence, self._options)
+        except UnclearError as doubt:
+            raise InputError(f"{doubt}.") from None
+        if layout is None:
+            shapes = (f"{evidence.names[p]} {list(it.shape)}" for p, it in evidence.outputs.items())
+            raise InputError(
+                f"the outputs ({', '.join(map(str.strip, shapes))}) are not a detector's in "
+                f"{f'the layout {own}' if (own := self._options.layout) else 'a known layout'}. "
+                "Name one, as in 'task={name:detection,layout:yolov8}', or have the model return "
+                "`boxes`, `scores` and `labels`."
+            )
+        self.layout, self.paths = layout, layout.paths
+        self.unused = [path for path in evidence.outputs if path not in layout.paths]
+        self.threshold = self._options.threshold or layout.threshold
+        self.notes = [*layout.notes, f"a box is a detection from a score of {self.threshold:g}"]
+        if labels := _labels(evidence.batch):
+            plugins.require_module("pycocotools")
+            categories = labels[0].categories
+            known = self._class_names(has_names=bool(categories.names))
+            self._classes, note = classes_of(categories, known, layout.class_count, self._seen)
+            self.notes.append(note)
+
+    def predict(self, answer: Answer) -> list[Detections]:
+        """In the pixels of the image's file, where there is one."""
+        placement = self.evidence.data.source.placement
+        each = self.layout.detections(answer.outputs, answer.batch)
+        each = [it[it.boxes.isfinite().all(1) & it.scores.isfinite()] for it in each]
+        if not answer.batch.annotations:  # overlap needs no placement, which may be unknown
+            try:
+                placement(answer.indices[0])
+            except InputError:
+                return each
+        for number, own in enumerate(map(placement, answer.indices)):
+            if own is not None:
+                boxes = own.to_original(each[number].boxes).clamp_min(0)
+                boxes = boxes.minimum(torch.tensor(own.size * 2))
+                each[number] = replace(each[number], boxes=boxes)
+        return each
+
+    def targets(self, batch: Batch) -> list[BoxLabels] | None:
+        """With the model's numbers for their classes."""
+        classes = self._classes
+        return None if classes is None else [it.numbered(classes) for it in _labels(batch)]
+
+    def ranked_outputs(
+        self, outputs: Outputs, expected: Outputs, batch: Batch
+    ) -> dict[str, Tensor]:
+        return {**outputs, **self.layout.ranked(outputs, expected, batch)}
+
+    def paired(self, expected: Outputs, found: Outputs, batch: Batch) -> tuple[Outputs, Outputs]:
+        return self.layout.paired(expected, found, batch)
+
+    def scorer(self) -> Scorer:
+        return BoxScorer(self)
+
+    @property
+    def counted(self) -> list[str]:
+        return list(self.paths[:2])
+
+    @property
+    def class_names(self) -> dict[int, str]:
+        """What the model, or else the labels, call each of its classes."""
+        labels, classes = _labels(self.evidence.batch), self._classes or {}
+        names = labels[0].categories.names if labels else {}
+        return {classes[it]: names[it] for it in names if it in classes} | self._own_names
+
+    @property
+    def _own_names(self) -> dict[int, str]:
+        names = self.layout.class_names or stated_names(self.evidence)
+        return dict(names) if self.layout.class_count in (None, len(names)) else {}
+
+    def _class_names(self, has_names: bool) -> ClassNames | None:
+        """None where only numbers can be matched."""
+        reading = self.evidence.data.source.reading
+        if reading is not None and reading.classes is not None:
+            return class_names(reading.classes, reading.facts, ())
+        own = _with_synonyms(self._own_names.items())
+        return own if has_names and not own.are_placeholders else None
+
+    def _seen(self) -> Pairs:
+        data, model = self.evidence.data, self.evidence.model
+        pairs: Pairs = Counter()
+        batches = zip(data.batches, data, strict=True)
+        for indices, batch in itertools.islice(batches, -(-_IMAGES_TO_SEE // data.batch_size)):
+            found = self.predict(Answer(self, model, batch, indices, model.run(batch)))
+            pairs += class_pairs(found, _labels(batch), self.threshold)
+        return pairs
+
+
+def _layout(evidence: Evidence, options: DetectionOptions) -> Layout | None:
+    return next(filter(None, (kind.of(evidence, options) for kind in LAYOUTS)), None)
+
+
+def _labels(batch: Batch) -> Sequence[BoxLabels]:
+    return [it for it in batch.annotations if isinstance(it, BoxLabels)]
