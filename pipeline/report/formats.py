@@ -13,6 +13,16 @@ from pipeline.core.measurements import STANDARD
 
 NOT_MEASURED = "–"  # noqa: RUF001
 _SHARE = re.compile(r"(accuracy(_drop)?|agreement)(_low|_high)?|(.*_)?share")
+_METRICS = {
+    "miou": "mIoU",
+    "rmse": "RMSE",
+    "spearman": "Spearman",
+    "neighbour_overlap": "neighbour overlap",
+    "map": "mAP",
+    "detection_agreement": "detection agreement",
+    "wer": "WER",
+    "transcript_wer": "transcript WER",
+}
 _BARS, _MAX_BARS = "▁▂▃▄▅▆▇█", 32
 
 
@@ -29,7 +39,7 @@ class Grid:
 
 def label(name: str) -> str:
     """Of a measurement."""
-    return STANDARD[name].label if name in STANDARD else name
+    return STANDARD[name].label if name in STANDARD else _METRICS.get(name, name)
 
 
 def figure_text(value: Any, unit: str, with_unit: bool = True) -> str:
@@ -42,6 +52,8 @@ def figure_text(value: Any, unit: str, with_unit: bool = True) -> str:
         return size(value)
     if form := {"fraction": "{:.1%}", "count": "{:,.0f}", "×": "{:.2f}×"}.get(unit):
         return form.format(value)
+    if not unit and 0.99 < value < 1:  # as a cosine is, whose next digits tell models apart
+        return f"{value:.5f}"
     text = f"{value:z.1f}" if unit == "dB" else _number(value, 3 if unit == "ms" else 4)
     return f"{text} {unit}" if unit and with_unit else text
 

@@ -74,6 +74,7 @@ def test_a_report_against_its_twin_shows_nothing(run):
     assert status == 0
     assert text.strip().splitlines() == [
         "mine v0001 -> mine v0002: No regression",
+        "onnx now has 90.0% accuracy (-1.0 points against float's 91.0%).",
         "",
         "Figures",
         "11 figures within tolerance.",

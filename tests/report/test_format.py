@@ -155,7 +155,7 @@ def test_render_and_the_index_open_it(root, said):
 
 def test_diff_opens_it(root, said):
     new = root / "tiny/v0001"
-    assert "tiny v0001: No regression Figures" in said("diff", FORMAT_1, new)
+    assert "tiny v0001: No regression onnx now has 95.5% accuracy" in said("diff", FORMAT_1, new)
     assert "tuned speed-up" in said("diff", FORMAT_1, new, "--all")
 
     edit(new / "stages/scores/result.json", lambda it: it["tables"]["scores"][3].update(sqnr_db=40))

@@ -59,10 +59,12 @@ def test_versions_come_newest_first_with_their_figures_and_changes(add, tmp_path
 
     assert list(found) == ["v0002", "v0001"]
     assert found["v0001"] == [
-        *("ok", "onnx", "90.0%", "98.0%", "30.0 dB", "2.00×", "1 kB", "1", "No faults found")
+        *("ok", "onnx", "90.0% −1.0 pt against float's 91.0%", "98.0%"),
+        *("30.0 dB", "2.00×", "1 kB", "1", "No faults found"),
     ]
     assert found["v0002"] == [
-        *("gate failed", "onnx", "92.0% +2.0 pt better", "97.8% −0.2 pt", "25.0 dB −5.0 dB worse"),
+        *("gate failed", "onnx", "92.0% +2.0 pt better +1.0 pt against float's 91.0%"),
+        *("97.8% −0.2 pt", "25.0 dB −5.0 dB worse"),
         *("1.00× −50% worse", "1 kB =", "3 +2 worse", "a=b"),
     ]
 
@@ -143,7 +145,7 @@ def test_reports_in_any_state_are_listed(add, tmp_path, capsys):
     assert [row[0] for row in found.values()][::-1] == states
     assert "blame" in found["v0001"][-1] and "blame" in found["v0002"][-1]
     assert "mine/v0003/manifest.json has format 2" in found["v0003"][-1]
-    assert found["v0008"][2] == "90.0% ="
+    assert found["v0008"][2] == "90.0% = −1.0 pt against float's 91.0%"
     assert main(["list", str(tmp_path)]) == 0
     listed = " ".join(capsys.readouterr().out.split())
     assert re.search(r"mine/v0008 \S+ \S+ ok onnx 90.0% 30.0 dB 2.00× 1 kB 1 ", listed)

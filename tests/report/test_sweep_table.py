@@ -96,7 +96,7 @@ def test_figures_join_by_model_and_conditions(tmp_path):
         ("b c", "int8", 1, None, 1.0, None, None, []),  # no speed-up over another job's model
     ]
     assert (
-        "| 0 | a | ok | int8 | cpu | 8 | 97.0% | 100.0% | 27.0 | 1 kB | 6 | 2.00× float "
+        "| 0 | a | ok | int8 | cpu | 8 | 97.0% | -1.0 pt | 100.0% | 27.0 | 1 kB | 6 | 2.00× float "
         "| 1.90 to 2.20 | 8 kB | 2 of 3 | 2 | 75% | slower |"
     ) in (tmp_path / "report.md").read_text()
     with (tmp_path / "sweep.csv").open(newline="") as file:

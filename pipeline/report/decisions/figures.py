@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic import BaseModel
@@ -32,6 +32,8 @@ class Figures(BaseModel):
     about: About
     conditions: dict[str, Any]
     items: list[Measurement]
+    task: str | None = None  # that gave the figures of quality their meaning
+    task_settings: dict[str, Any] = {}
 
     def get(self, name: str, part: str = "") -> Measurement | None:
         return next((it for it in self.items if (it.name, it.part) == (name, part)), None)
@@ -94,6 +96,10 @@ def figures_in(report: Report, stage: str) -> list[Figures]:
             )
         groups[key].items.append(it)
     for (_, about, conditions, _), own in groups.items():
+        if about == "quality":
+            summary = report.results[stage].summary
+            if isinstance(task := summary.get("task"), str):
+                own.task, own.task_settings = task, summary.get("task_settings") or {}
         if about == "speed":
             _add_doubts(report, own, groups.get((own.reference, about, conditions, 1)))
     return list(groups.values())
@@ -132,6 +138,12 @@ def first(report: Report, about: About, model: str | None) -> Figures | None:
     """The figures that stand for a model: of its timings, a real one with a speed-up."""
     own = [it for it in figures_of(report, about, model or "") if it.main]
     return min(own, key=lambda it: (it.simulated, it.value("speedup") is None), default=None)
+
+
+def in_leading_order(figures: Iterable[Measurement]) -> dict[str, Measurement]:
+    """By name: scores against labels, figures against the reference, and last its SQNR."""
+    ordered = sorted(figures, key=lambda it: (it.relative, it.name == "sqnr_db"))
+    return {it.name: it for it in ordered if it.name != "worst_channel_sqnr_db"}
 
 
 def about_of(report: Report, name: str) -> About:

@@ -6,15 +6,15 @@ import math
 from collections.abc import Collection
 from itertools import pairwise
 
-from pipeline.core.results import About, Gate
+from pipeline.core.results import LAST_BIT, About, Gate
 from pipeline.report.decisions.candidates import candidates_of, evidence, featured, is_simulation
 from pipeline.report.decisions.figures import Figures, about_of, figures_of, model_to_ship, scores
 from pipeline.report.decisions.gates import limit_of
 from pipeline.report.decisions.topics import Topic
 from pipeline.report.decisions.wording import worst_sqnr
+from pipeline.report.formats import label
 from pipeline.report.store.report import Report
 
-_SEARCH = "+experiment=tune searches for a recipe that keeps more."
 _RANK = "Leave the layers that cost most in float. The table of layers and `sensitivity` name them."
 _MEASURE = "To measure quality, run +experiment=ptq_vs_float or +experiment=compare."
 # The findings that can explain a loss, those that name a cause first.
@@ -34,6 +34,7 @@ _BEHIND_A_LIMIT: dict[About, tuple[tuple[str, ...], str]] = {
     "size": ((), "Quantize more of its weights, or give them fewer bits."),
 }
 _WORTHWHILE_GAIN_DB, _CLOSE_DB = 3.0, 30.0
+_POINT = 0.01
 
 
 def next_step(report: Report, found: list[Topic]) -> str:
@@ -100,7 +101,7 @@ def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> str:
     if kinds.get(stage) == "qat":
         fix = _after_qat(stage, *step)
     elif kinds.get(stage) == "tune":
-        fix = f"Give it a goal, such as stages.{stage}.{_stricter_goal(step[1])}, or more time."
+        fix = f"Give it a goal, such as ++stages.{stage}.{_stricter_goal(step[1])}, or more time."
     elif kinds.get(stage) == "calibrate":
         fix = _remedy_for(report, found, path[path.index(stage) :], _CAUSES)
     else:
@@ -113,9 +114,37 @@ def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> str:
 def _stricter_goal(quality: Figures) -> str:
     """One that the model's task can measure."""
     sqnr_db = quality.value("sqnr_db")
+    if goal := _goal_in_the_score(quality):
+        return goal
     if quality.value("agreement") is not None or sqnr_db is None:
         return "min_agreement=0.99"
     return f"min_sqnr_db={max(sqnr_db + _WORTHWHILE_GAIN_DB, _CLOSE_DB):.0f}"
+
+
+def _goal_in_the_score(quality: Figures) -> str | None:
+    """To lose a point at most of the score or, if that holds, of a figure against the reference."""
+    own = [it for it in quality.main if it.drop is not None and it.reference_value is not None]
+    for it in (*(it for it in own[:1] if not it.relative), *(it for it in own if it.relative)):
+        before = it.reference_value or 0
+        allowed = _POINT * (1 if it.unit == "fraction" else abs(before))
+        if allowed and (it.drop or 0) > allowed + LAST_BIT:
+            if not it.relative:
+                return f"max_drop.{it.name}={allowed:.2g}"
+            side, sign = ("min", -1) if it.higher_is_better else ("max", 1)
+            return f"{side}.{it.name}={before + sign * allowed:.4g}"
+    return None
+
+
+def _search(report: Report, model: str) -> str:
+    """With the limit that the model broke as its goal, or else with one in the task's score."""
+    broken = (limit_of(it) for it in report.manifest.gates if not it.passed and it.model == model)
+    goals = [
+        f"{it.key}={it.bound:g}" for it in broken if it and about_of(report, it.name) == "quality"
+    ]
+    quality = scores(report).get(model)
+    goal = next(iter(goals), None) or (quality and _goal_in_the_score(quality))
+    given = f" ++stages.tuned.{goal}" if goal else ""
+    return f"+experiment=tune{given} searches for a recipe that keeps more."
 
 
 def _worst_db(quality: Figures) -> float | None:
@@ -146,8 +175,8 @@ def _after_qat(stage: str, before: Figures, after: Figures) -> str:
         chance = ((new.drop_high or 0) - (new.drop_low or 0)) / 2
         if (old.drop or 0) - (new.drop or 0) > chance:
             distill = f"++stages.{stage}.loss=distill"
-            return f"Its {new.name} got better. To stay near float too, set {distill}."
-    gained = f" and gained no clear {new.name}" if new else ""
+            return f"Its {label(new.name)} got better. To stay near float too, set {distill}."
+    gained = f" and gained no clear {label(new.name)}" if new else ""
     return f"QAT moved the weights{gained}. Leave it out with ++stages.{stage}.steps=0."
 
 
@@ -157,7 +186,8 @@ def _remedy_for(
     topics = _about(
         [it for it in found if it.is_alarm or it.code == "sensitive_layer"], models, codes
     )
-    search = _RANK if len(models) == 1 and not report.models_read_by(models[0]) else _SEARCH
+    is_given = len(models) == 1 and not report.models_read_by(models[0])
+    search = _RANK if is_given else _search(report, models[-1])
     if topics and topics[0].code == "sensitive_layer" and _is_spread(report, topics[0].lead.model):
         return f"Several layers share the error, and no override gains much alone. {search}"
     return _remedy(topics) or search

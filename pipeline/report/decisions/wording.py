@@ -21,7 +21,7 @@ def quality_words(quality: Figures) -> list[str]:
     """Each metric, with its 95% interval."""
     words = []
     for it in headline_figures(quality):
-        notes = ", ".join(figure_notes(it))
+        notes = ", ".join(figure_notes(it, is_lead=not words))
         if it.state:
             text = "the same output" if it.state == "identical" else "NaN or infinity in its output"
         elif it.name == "sqnr_db":
@@ -34,22 +34,41 @@ def quality_words(quality: Figures) -> list[str]:
     return words
 
 
-def figure_notes(it: Measurement) -> list[str]:
+def figure_notes(it: Measurement, is_lead: bool = True) -> list[str]:
     """Its change from the reference's value, or else its own interval."""
-    notes = []
-    if it.drop is not None and it.reference != it.model and not it.relative:
-        sign, is_share = -1 if it.higher_is_better else 1, it.unit == "fraction"
-
-        def change(drop: float) -> str:
-            return f"{100 * sign * drop:+z.1f}" if is_share else f"{sign * drop:+z.3g}"
-
-        notes.append(f"{change(it.drop)}{' points' * is_share} against {it.reference}")
-        if it.drop_low is not None and it.drop_high is not None:
-            ends = (it.drop_low, it.drop_high)[::sign]
-            notes.append(f"95% interval {' to '.join(map(change, ends))}")
-    elif it.relative and it.low is not None and it.high is not None:
-        notes.append(" to ".join(figure_text(end, it.unit) for end in (it.low, it.high)))
+    notes, (change, interval) = [], _change(it)
+    if change:
+        before = f"'s {figure_text(it.reference_value, it.unit)}"
+        before *= is_lead and it.reference_value is not None
+        notes.append(
+            f"{change}{' points' * (it.unit == 'fraction')} against {it.reference}{before}"
+        )
+    if interval:
+        notes.append("95% interval " * bool(change or is_lead) + interval)
+    notes += ["lower is better"] * bool(notes and not it.higher_is_better and is_lead)
     return [*notes, it.note] if it.note else notes
+
+
+def interval_text(it: Measurement) -> str:
+    """As `figure_notes`, for a cell of a table."""
+    change, interval = _change(it)
+    change += " pt" * bool(change and it.unit == "fraction")
+    return f"{change} ({interval})" if change and interval else change or interval
+
+
+def _change(it: Measurement) -> tuple[str, str]:
+    """From the reference's value, with its interval. A figure that compares has only its own."""
+    if it.reference == it.model or (None in (it.low, it.high) if it.relative else it.drop is None):
+        return "", ""
+    if it.relative:
+        return "", " to ".join(figure_text(end, it.unit) for end in (it.low, it.high))
+    sign = -1 if it.higher_is_better else 1
+    change, *ends = (
+        f"{100 * sign * drop:+z.1f}" if it.unit == "fraction" else f"{sign * drop:+z.3g}"
+        for drop in (it.drop, *(it.drop_low, it.drop_high)[::sign])
+        if drop is not None
+    )
+    return change, " to ".join(ends)
 
 
 def worst_sqnr(quality: Figures) -> Measurement | None:

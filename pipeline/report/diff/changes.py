@@ -59,6 +59,7 @@ class Comparison:
     new: str
     incomplete: str | None = None  # why the new report cannot clear anything
     incomparable: str | None = None  # why the quality of the model to ship was not compared
+    score: str | None = None  # that model's in the new report, in words
     notes: list[str] = field(default_factory=list)
     config: list[Change] = field(default_factory=list)
     environment: list[Change] = field(default_factory=list)

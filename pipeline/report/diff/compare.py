@@ -10,6 +10,7 @@ from pipeline.core.errors import InputError, did_you_mean
 from pipeline.core.results import About
 from pipeline.report.decisions.candidates import candidates_of
 from pipeline.report.decisions.figures import Figures
+from pipeline.report.decisions.wording import quality_words
 from pipeline.report.diff import rules, settings
 from pipeline.report.diff.changes import Change, Comparison, Move, Tolerances, Verdict, pairs
 from pipeline.report.diff.layers import add_layers
@@ -76,6 +77,7 @@ def _of_runs(old: Report, new: Report, tolerances: Tolerances, chosen: str | Non
     if sides.ships_another:
         found.models.append(Change("to ship", sides.old.shipped, sides.new.shipped))
         found.figures += _of_successor(sides) if chosen is None else ()
+    found.score = _score(sides)
     found.incomparable = _why_incomparable(found.figures, sides)
     found.figures += [*_gate_moves(sides), *_decision_moves(sides)]
     found.notes = list(dict.fromkeys(found.notes))
@@ -137,11 +139,29 @@ def _of_successor(sides: Sides) -> Iterator[Move]:
             yield replace(move, model=new, where=f"{move.where} in place of {old}".strip())
 
 
+def _score(sides: Sides) -> str | None:
+    model = sides.now(sides.chosen) if sides.chosen else sides.new.shipped
+    for own in sides.new.of(model, "quality"):
+        for words in quality_words(own)[:1]:
+            return f"{model} now has {words}{f', under the task {own.task}' * bool(own.task)}."
+    return None
+
+
 def _why_incomparable(moves: list[Move], sides: Sides) -> str | None:
-    """None where a figure of quality was compared, or where neither run measured any."""
+    """None where a figure of quality was compared, or where neither run measured any.
+
+    Where the old run had a score against labels, the outputs' error cannot stand in for it.
+    """
     model = sides.now(sides.chosen) if sides.chosen else sides.new.shipped
     names = {"sqnr_db", *(it.name for own in sides.new.of(model, "quality") for it in own.items)}
-    own = [move for move in moves if move.model == model and move.figure in names]
+    before = (it for it in sides.old.models if sides.now(it) == model)
+    labelled = {
+        it.name
+        for own in sides.old.of(next(before, None), "quality")
+        for it in own.main
+        if not it.relative
+    }
+    own = [move for move in moves if move.model == model and move.figure in (labelled or names)]
     if not own or any(move.verdict not in ("not_comparable", "new") for move in own):
         return None
     reason = next((move.reason for move in own if move.reason), "the old report has none")

@@ -25,6 +25,8 @@ def print_comparison(found: Comparison, in_full: bool = False) -> None:
         )
         lead = ("\n" * bool(number) + f"{printable(title)}: ", "bold")
         console.print(Text.assemble(lead, verdict), soft_wrap=True)
+        if own.score:
+            console.print(Text(printable(own.score)), soft_wrap=True)
         for part in parts:
             heading = Text.assemble("\n", (part.title, "bold"))
             console.print(heading, end="" if part.grid else "\n")  # the grid ends the line
@@ -35,7 +37,9 @@ def print_comparison(found: Comparison, in_full: bool = False) -> None:
 
 
 def as_markdown(found: Comparison, in_full: bool = False) -> str:
-    blocks = [(title, headline(own), parts) for title, own, parts in _blocks(found, in_full)]
+    blocks = [
+        (title, headline(own), own.score, parts) for title, own, parts in _blocks(found, in_full)
+    ]
     return render("diff.md", {"blocks": blocks})
 
 

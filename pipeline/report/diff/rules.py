@@ -16,6 +16,7 @@ Ruling = tuple[Verdict, str | None]  # with its reason
 
 _DETAILS = ("min_ms", "iqr_ms", "p90_ms", "fps", "quantized_layers")  # they only back others
 _WORST_CHANNEL = "worst_channel_sqnr_db"
+_ERRORS = ("sqnr_db", _WORST_CHANNEL, "mse", "l1", "kl")
 _FLOAT_ROUNDING_DB = 80.0  # above this, an error comes from the order of float32 sums
 # A virtual machine changes its pace by up to about 1.7 without any sign of noise, and other
 # programs can slow even the fastest call of a timing by nearly 4.
@@ -45,6 +46,21 @@ def other_conditions(old: Figures, new: Figures) -> str | None:
     return None
 
 
+def other_task(old: Figures, new: Figures, name: str) -> str | None:
+    """Why a metric may mean something else now. The outputs' error is the same under any task."""
+    # A report that names no task is from when classification was the only one.
+    tasks = [f"{it.task or 'classification'} {it.task_settings or ''}".strip() for it in (old, new)]
+    if tasks[0] == tasks[1] or name in _ERRORS:
+        return None
+    # A score is the same one if the reference has as much of it as before.
+    one, two = (
+        it.reference_value if it and not it.relative else None
+        for it in (old.get(name), new.get(name))
+    )
+    is_same = one is not None and two is not None and math.isclose(one, two, rel_tol=1e-6)
+    return None if is_same else f"another task: {tasks[0]} against {tasks[1]}"
+
+
 def moves(old: Figures | None, new: Figures | None, around: Circumstances) -> Iterator[Move]:
     before, after = _listed(old), _listed(new)
     has_default = all(("default_peak_bytes", "") in own for own in (before, after) if own)
@@ -61,6 +77,8 @@ def moves(old: Figures | None, new: Figures | None, around: Circumstances) -> It
             continue
         if values[0] is None:
             ruling: Ruling = "new", None
+        elif old and new and (task := other_task(old, new, sample.name)):
+            ruling = "not_comparable", task
         elif values[1] is None:
             # A sampler may see a small peak in one run, and miss it in the next.
             ruling = ("regression", "no longer measured") if _counts(sample) else ("gone", None)

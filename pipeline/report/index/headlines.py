@@ -19,7 +19,7 @@ from pipeline.report.store.manifest import Manifest
 MEMO_FILE = ".index.json"
 # Of the standard measurements, those that the index shows. It shows all of a task's or a user's.
 SHOWN = ("accuracy", "agreement", "sqnr_db", "speedup", "file_bytes", "size_bytes", "partitions")
-_MEMO_LAYOUT = 4  # raise it whenever a headline is worked out differently
+_MEMO_LAYOUT = 5  # raise it whenever a headline is worked out differently
 # Their tables of layers are most of a report's size, and they have none of those figures.
 _NOT_READ = (
     *("featuremap_similarity", "featuremap_stats", "check_quantizers", "compare_weights"),
@@ -48,6 +48,10 @@ class Headline(BaseModel):
     @property
     def state(self) -> str:
         return "gate failed" if self.status == "ok" and self.gate_failed else self.status
+
+    @property
+    def task(self) -> str | None:
+        return next(filter(None, (it.task for it in self.figures)), None)
 
     @property
     def shown(self) -> dict[str, tuple[Measurement, Figures]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from pipeline.report.decisions.wording import figure_notes
+from pipeline.report.decisions.wording import figure_notes, headline_figures, interval_text
 from pipeline.report.diff.settings import HOUSEKEEPING
 from pipeline.report.diff.wording import change_text
 from pipeline.report.formats import figure_text, printable
@@ -31,6 +31,7 @@ class Cell:
     change: str = ""
     word: str = ""  # better or worse, where the change is beyond the tolerance
     hint: str = ""
+    interval: str = ""  # of the figure that the run leads with
 
 
 @dataclass
@@ -125,12 +126,15 @@ def _cell(figure: str, headline: Headline, earlier: Sequence[Version]) -> Cell:
     hints = [", ".join(figure_notes(it)), it.noise and f"Noisy: {it.noise}"]
     hints += [f"Against {it.reference}: {group.where}" * (it.about == "speed")]
     hints += [f"An estimate for {group.where}" * (it.about == "placement")]
+    is_lead = it.about == "quality" and it in headline_figures(group)[:1]
+    interval = interval_text(it).replace("-", "−") * is_lead
+    if interval and not it.relative:
+        interval += f" against {it.reference}'s {figure_text(it.reference_value, it.unit)}"
     move, since = trends.step(figure, headline, earlier) or (None, "")
     if move is None or move.verdict == "not_comparable":
-        return Cell(text, hint=". ".join(filter(None, hints)))
+        return Cell(text, hint=". ".join(filter(None, hints)), interval=interval)
     change = change_text(move)
     is_nil = move.old == move.new or (change and not set(change) & set("123456789"))
     hint = ". ".join(filter(None, [*hints, f"It was {figure_text(move.old, it.unit)} in {since}."]))
-    return Cell(
-        text, "=" if is_nil else change.replace("-", "−"), _WORDS.get(move.verdict, ""), hint
-    )
+    change = "=" if is_nil else change.replace("-", "−")
+    return Cell(text, change, _WORDS.get(move.verdict, ""), hint, interval)

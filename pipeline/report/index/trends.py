@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from pipeline.report.decisions.figures import in_leading_order
 from pipeline.report.diff import rules
 from pipeline.report.diff.changes import Move
 from pipeline.report.formats import NOT_MEASURED, figure_text, label
@@ -33,15 +34,12 @@ class Line:
 
 
 def figure_names(headlines: Iterable[Headline]) -> dict[str, str]:
-    """The heading of each figure that any of them has. A task's metrics follow the accuracy."""
-    abouts = {name: it.about for own in headlines for name, (it, _) in reversed(own.shown.items())}
-
-    def rank(name: str) -> float:
-        return (
-            SHOWN.index(name) if name in SHOWN else 0.5 if abouts[name] == "quality" else math.inf
-        )
-
-    return {name: _NAMES.get(name) or label(name) for name in sorted(abouts, key=rank)}
+    """The heading of each figure that any of them has. The newest one's score leads."""
+    found = [it for own in [*headlines][::-1] for it, _ in reversed(own.shown.values())]
+    others = dict.fromkeys(it.name for it in found if it.about != "quality")
+    names = [*in_leading_order(it for it in found if it.about == "quality")]
+    names += sorted(others, key=lambda it: SHOWN.index(it) if it in SHOWN else math.inf)
+    return {name: _NAMES.get(name) or label(name) for name in names}
 
 
 def text_of(name: str, headline: Headline) -> str:
@@ -92,6 +90,8 @@ def _are_comparable(name: str, old: Headline, new: Headline) -> bool:
         return False
     (one, before), (two, after) = old.shown[name], new.shown[name]
     if rules.other_conditions(before, after) or one.about != two.about:
+        return False
+    if rules.other_task(before, after, name):
         return False
     if one.about == "speed":
         return one.reference == two.reference and not old.machine.difference(new.machine)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from pipeline.core.results import NO_LAYER, Result, Row
-from pipeline.report.decisions.figures import scores
+from pipeline.report.decisions.figures import in_leading_order, scores
 from pipeline.report.formats import (
     NOT_MEASURED,
     Grid,
@@ -14,6 +14,7 @@ from pipeline.report.formats import (
     counted,
     figure_text,
     group_name,
+    label,
     model_label,
 )
 from pipeline.report.store.report import STAGES_FOLDER, Report
@@ -174,9 +175,10 @@ def _frontier(result: Result, report: Report) -> Breakdown:
         value = row.get(name)
         return figure_text(value, units[name], False) if name in units else cell(name, value)
 
+    leading = in_leading_order(it for it in result.measurements if it.about == "quality")
     names = [
         it
-        for it in points[0]
+        for it in dict.fromkeys([*leading, *points[0]])
         if it not in _NO_FIGURES and any(p.get(it) is not None for p in points)
     ]
     rows = [
@@ -194,7 +196,7 @@ def _frontier(result: Result, report: Report) -> Breakdown:
     )
     note += f" Goals: {', '.join(goals)}." * bool(result.tables["goals"])
     grid = Grid(
-        ["trial", *(_HEADINGS.get(it, it) for it in names), "changes"],
+        ["trial", *(_HEADINGS.get(it) or label(it) for it in names), "changes"],
         rows,
         note,
         labels=1,

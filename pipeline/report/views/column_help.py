@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from pipeline.report.formats import label
+
 COLUMN_HELP = {
     "accelerated_macs": "Those of the MACs that the accelerator would do",
     "accuracy": "Share of predictions that match the labels",
@@ -58,6 +60,7 @@ COLUMN_HELP = {
     "covers": "The float model's layers that this row stands for",
     "cuda_graph": "Timed as the replay of a captured CUDA graph",
     "default_peak_bytes": "The peak of a default session, with its arena. For torch, `peak_bytes`",
+    "detection_agreement": "F1 of the model's detections against the reference's, at IoU 0.5",
     "device": "Where it ran",
     "dims": "The tensor's shape for one batch",
     "direction": "Whether the tensor enters the partition or leaves it",
@@ -117,6 +120,7 @@ COLUMN_HELP = {
     "low": "Lower end of the 95% interval",
     "mac_share": "Share of the model's MACs",
     "macs": "Multiply-accumulates of convolutions and matrix products, for one batch",
+    "map": "COCO's mean average precision against the labels, over IoU 0.5 to 0.95",
     "max": "The greatest finite value",
     "max_abs_error": "Largest absolute error",
     "max_steps": "Largest error, in steps of the candidate's quantizer",
@@ -129,12 +133,14 @@ COLUMN_HELP = {
     "metric": "Your own metric, with only this quantized",
     "min": "The least finite value",
     "min_ms": "The shortest time for a batch",
+    "miou": "Intersection over union with the labels' masks, averaged over the classes",
     "mismatches": "Integers that differ",
     "model": "The stage that made the model, or its name in the list",
     "ms": "The time of one call",
     "mse": "Mean squared error",
     "name": "The model's own name for it",
     "nan_values": "How many of the model's own values are NaN",
+    "neighbour_overlap": "Share of a sample's 5 nearest neighbours that both models find",
     "no_layer_share": "Share of the time that no layer accounts for",
     "node": "The node's name in the graph that the runtime runs",
     "noise": "Why this timing should not be quoted, if there is a reason",
@@ -183,6 +189,7 @@ COLUMN_HELP = {
     "reference_value": "The reference's value of the metric",
     "remedy": "What to change, in words that hold for any quantizing tool",
     "resident_bytes": "How far the process's resident set rose, as a check on the activations",
+    "rmse": "Root mean squared error against the labels. Lower is better",
     "role": "Whether the kernel computes on integers or floats, converts, or does neither",
     "round": "The turn that the call belongs to. Models take turns, so that noise hits all alike",
     "ruined": "The outputs, channels or samples that this alone leaves under 6 dB",
@@ -205,6 +212,7 @@ COLUMN_HELP = {
     "size_bytes": "Stored tensors, at their stored precision",
     "skipped_labels": "Labels that the accuracy leaves out: negative ones, and `ignore_label`",
     "source": "The line of the model's code that makes the call",
+    "spearman": "Rank correlation of the pairs' cosine similarities with their labels",
     "speed_cost": "What the override takes from the model's speed",
     "speedup": "The reference's median time over this model's",
     "speedup_high": "Upper end of the 95% interval",
@@ -222,6 +230,7 @@ COLUMN_HELP = {
     "timer": "The clock that timed it",
     "together": "Some of these help only when others are replaced with them",
     "total_ms": "Time in all profiled steps",
+    "transcript_wer": "Word error rate against the reference's transcripts. Lower is better",
     "trial": "One recipe that the search tried",
     "type": "The layer's class in the float model",
     "ucl_ms": "Upper control limit: the mean plus three standard deviations",
@@ -232,6 +241,7 @@ COLUMN_HELP = {
     "wanted": "The goal's limit",
     "weight": "The stored tensor that it rounds",
     "weight_bytes": "Stored tensors as they are held in memory, each counted once",
+    "wer": "Words replaced, dropped or added, over those of the labels. Lower is better",
     "worst_channel": "The channel with the lowest SQNR, among those that carry signal",
     "worst_channel_sqnr_db": "The SQNR of that channel alone",
     "worst_exact": "The exact value where the kernel is furthest off",
@@ -242,9 +252,11 @@ COLUMN_HELP = {
     "zero_point": "The integer that stands for zero",
     "zero_points": "The zero point of each channel",
 }
+_COSINE = "Cosine with the reference's output. Of embeddings, the mean over the pooled vectors"
 IN_ONE_KIND = {
     ("deploy_device", "device"): "Where it would run on the target; an estimate",
     ("deploy_device", "layers"): "The layers that it holds, or how many",
+    ("evaluate", "cosine"): _COSINE,
     ("evaluate", "file"): "The file that the sample was read from",
     ("evaluate", "metric"): "The name of the task's metric, or of your own",
     ("evaluate", "sqnr_db"): "Signal over error of the model's output, in dB",
@@ -255,13 +267,17 @@ IN_ONE_KIND = {
 }
 # The small tables at the top of a report have headings of their own.
 _HEADINGS = {
+    **{label(name): meaning for name, meaning in COLUMN_HELP.items() if label(name) != name},
+    "(95%)": "Where the figure to its left lies, with 95% confidence",
     "95% interval": "Where the true speed-up lies, with 95% confidence",
     "MACs accelerated": "Share of the multiply-accumulates that the accelerator would do",
     "SQNR dB": "Signal over error of the output. Each 6 dB halves the error",
     "activations": COLUMN_HELP["activation_bytes"],
     "alone dB": "The output's SQNR with only this layer quantized",
     "batch": COLUMN_HELP["batch_size"],
+    "change (95%)": "The score less the reference's, with the paired 95% interval",
     "conversions": COLUMN_HELP["conversion_share"],
+    "cosine": _COSINE,
     "costliest layer": "The layer that takes most time, with its share",
     "decision": "Whether to ship the model, check it or reject it. The job's page says why",
     "findings": "The job's warnings and errors",

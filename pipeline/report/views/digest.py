@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from pipeline.core.results import Row
 from pipeline.report.decisions import wording
 from pipeline.report.decisions.candidates import candidates_of, featured
 from pipeline.report.decisions.figures import figures_of, first, scores
@@ -112,19 +114,53 @@ def _headline(report: Report) -> str:
     return f"{model}: {', '.join(parts)}." if parts else ""
 
 
+def task_notes(report: Report) -> list[str]:
+    """Which task the models were scored by and why, and what it assumed."""
+
+    def lines(run: Report) -> Iterator[str]:
+        stages: dict[str, list[str]] = {}
+        told = {it.summary.get("task") for it in run.of_kind("evaluate").values()}
+        for stage, result in run.results.items():
+            is_told = run.model(stage) and result.summary.get("task") in told
+            if not is_told and (text := task_text(result.summary)):
+                stages.setdefault(text, []).append(stage)
+        return (f"{', '.join(ids)}: " * (len(stages) > 1) + text for text, ids in stages.items())
+
+    return _of_runs(report, lines)
+
+
+def task_text(summary: Row) -> str:
+    if not (why := summary.get("task_reason")):
+        return ""
+    name = "none (SQNR alone)" if summary.get("task") == "none" else summary.get("task")
+    return "; ".join(it.rstrip(".") for it in (f"{name}, since {why}", _notes(summary)) if it) + "."
+
+
 def input_notes(report: Report) -> list[str]:
     """What was assumed, left out or unwrapped in loading the models and the data."""
-    jobs: dict[str, list[str]] = {}
-    for number, run in report.runs.items():
+
+    def lines(run: Report) -> Iterator[str]:
         stages: dict[str, list[str]] = {}
         for stage, result in run.results.items():
-            if result.kind in ("load_model", "load_data") and (
-                notes := result.summary.get("notes")
-            ):
-                rest = f"; and {len(notes) - _NOTES_SHOWN} more" * (len(notes) > _NOTES_SHOWN)
-                stages.setdefault("; ".join(notes[:_NOTES_SHOWN]) + rest, []).append(stage)
-        for text, ids in stages.items():
-            jobs.setdefault(f"{', '.join(ids)}: {text}", []).append(str(number))
+            if result.kind in ("load_model", "load_data") and (text := _notes(result.summary)):
+                stages.setdefault(text, []).append(stage)
+        return (f"{', '.join(ids)}: {text}" for text, ids in stages.items())
+
+    return _of_runs(report, lines)
+
+
+def _notes(summary: Row) -> str:
+    notes = summary.get("notes") or []
+    rest = f"; and {len(notes) - _NOTES_SHOWN} more" * (len(notes) > _NOTES_SHOWN)
+    return "; ".join(notes[:_NOTES_SHOWN]) + rest
+
+
+def _of_runs(report: Report, lines: Callable[[Report], Iterator[str]]) -> list[str]:
+    """In a sweep, a line names its jobs unless all have it."""
+    jobs: dict[str, list[str]] = {}
+    for number, run in report.runs.items():
+        for line in lines(run):
+            jobs.setdefault(line, []).append(str(number))
     return [
         line if len(numbers) == len(report.runs) else f"job {', '.join(numbers)}, {line}"
         for line, numbers in jobs.items()

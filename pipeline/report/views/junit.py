@@ -12,9 +12,12 @@ from xml.etree import ElementTree
 
 from pipeline.core.errors import InputError, with_home
 from pipeline.core.redaction import redact
+from pipeline.report.decisions.figures import figures_in
+from pipeline.report.decisions.wording import quality_words
 from pipeline.report.store import atomic
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import Manifest
+from pipeline.report.views.digest import task_text
 
 Outcome = Literal["failure", "error", "skipped"]
 
@@ -88,9 +91,8 @@ def _cases(report: store.Report) -> Iterator[_Case]:
     manifest = report.manifest
     for stage_id, record in manifest.stages.items():
         findings = report.results[stage_id].findings if stage_id in report.results else []
-        said = "\n".join(
-            f"{f.severity} {f.code}: {f.message}" for f in findings if f.severity != "info"
-        )
+        alarms = (f"{f.severity} {f.code}: {f.message}" for f in findings if f.severity != "info")
+        said = "\n".join([*_scores(report, stage_id), *alarms])
         outcome = _STAGE_OUTCOMES.get(record.status)
         yield _Case("stages", stage_id, outcome, record.reason or "", record.seconds, said)
     for stage_id in manifest.stages_left:
@@ -111,6 +113,15 @@ def _cases(report: store.Report) -> Iterator[_Case]:
         yield _Case(
             "run", "complete", "error", f"the run is {manifest.status}" + f": {why}" * bool(why)
         )
+
+
+def _scores(report: store.Report, stage: str) -> Iterator[str]:
+    """The last model's first, since that is the one to ship."""
+    groups = figures_in(report, stage) if stage in report.results else []
+    scored = [it for it in groups if it.about == "quality" and it.model != it.reference]
+    yield from (f"{it.model}: {', '.join(quality_words(it))}" for it in scored[::-1] if it.main)
+    if scored and (task := task_text(report.results[stage].summary)):
+        yield f"Task: {task}"
 
 
 def _totals(cases: list[_Case]) -> dict[str, str]:

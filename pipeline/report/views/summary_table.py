@@ -8,7 +8,16 @@ from typing import Any
 from pipeline.core.measurements import RUN_CONDITIONS, STANDARD, conditions_text
 from pipeline.core.results import Result, Row
 from pipeline.report.decisions.candidates import candidates_of
-from pipeline.report.decisions.figures import Figures, figures_of, scores, speed_verdict
+from pipeline.report.decisions.figures import (
+    Figures,
+    figures_of,
+    first,
+    in_leading_order,
+    model_to_ship,
+    scores,
+    speed_verdict,
+)
+from pipeline.report.decisions.wording import headline_figures, interval_text
 from pipeline.report.formats import NOT_MEASURED, Grid, cell, counted, figure_text, label
 from pipeline.report.store.manifest import swept_keys
 from pipeline.report.store.report import Report
@@ -21,8 +30,10 @@ _COLUMNS = (
     *("size_bytes", "file_bytes", "stage", "runtime", "provider", "device", "hardware"),
     *("batch_size", "threads", "simulated", "median_ms", "p90_ms", "fps", "reference", "speedup"),
     *("speedup_low", "speedup_high", "verdict", "noise", "peak_bytes", "default_peak_bytes"),
-    *("integer_kernels", "quantized_layers", "target", "partitions", "mac_share"),
+    *("integer_kernels", "quantized_layers", "target", "partitions", "mac_share", "task"),
 )
+_OF_THE_SCORE = ("low", "high", "reference_value", "drop", "drop_low", "drop_high")
+_INTERVALS = ("change (95%)", "(95%)")
 Column = Callable[[Row], str]
 
 
@@ -58,7 +69,10 @@ def _columns(own: Figures) -> Row:
     if own.about == "quality":
         sqnr = own.get("sqnr_db")
         state = sqnr and (sqnr.state or ("not_measured" if sqnr.value is None else "ok"))
-        row |= {"quality_reference": own.reference, "quality_state": state}
+        row |= {"quality_reference": own.reference, "quality_state": state, "task": own.task}
+        if (lead := next(iter(headline_figures(own)), None)) and lead.name != "sqnr_db":
+            row |= {"score": lead.name, "score_change": interval_text(lead) or None}
+            row |= {f"score_{key}": getattr(lead, key) for key in _OF_THE_SCORE}
     elif own.about == "placement":
         row["target"] = own.conditions.get("target")
     elif own.about in ("speed", "memory"):
@@ -107,6 +121,8 @@ def figure_grid(report: Report, brief: bool = False) -> Grid | None:
     labels |= _filled(_plain("status", "model") | _varying(rows) | _plain("decision"), rows)
     figures, notes = _filled(_figure_columns(report), rows), list(_notes(report, rows))
     left_out = ["tensors"] * ("on disk" in figures) + ["95% interval"] * bool(scores(report))
+    if not report.is_sweep and candidates_of(report) and brief:
+        left_out += _INTERVALS  # the decisions have them
     if brief and any(it.items[0].example for it in figures_of(report, "placement")[:1]):
         left_out += ["partitions", "MACs accelerated"]
     else:
@@ -133,13 +149,20 @@ def _plain(*names: str) -> dict[str, Column]:
 
 
 def _figure_columns(report: Report) -> dict[str, Column]:
-    """A task's metrics stand with the standard ones of quality, and a user's other figures last."""
+    """The task's score and its interval come first, and a user's other figures last."""
     groups = (it for run in report.runs.values() for it in figures_of(run))
-    own = [it for group in groups for it in group.main if it.name not in STANDARD]
+    found = [it for group in groups for it in group.main]
+    own = [it for it in found if it.name not in STANDARD]
+    quality = in_leading_order(it for it in found if it.about == "quality" and it.name != "sqnr_db")
+    columns = [(label(name), _column(name, it.unit)) for name, it in quality.items()]
+    if lead := next(iter(quality.values()), None):
+
+        def interval(row: Row) -> str:
+            return cell("", row.get("score_change") if row.get("score") == lead.name else None)
+
+        columns.insert(1, (_INTERVALS[lead.relative], interval))
     return {
-        "accuracy": _column("accuracy"),
-        **{it.name: _column(it.name, it.unit) for it in own if it.about == "quality"},
-        "agreement": _column("agreement"),
+        **dict(columns),
         "SQNR dB": _sqnr,
         "on disk": _column("file_bytes"),
         "tensors": _column("size_bytes"),
@@ -211,7 +234,8 @@ def _by_job(report: Report, note_of: Callable[[Report], str | None]) -> Iterator
 
 
 def _quality_note(report: Report) -> str | None:
-    if (own := next(reversed(scores(report).values()), None)) is None:
+    last = next(reversed(scores(report).values()), None)
+    if (own := last or first(report, "quality", model_to_ship(report))) is None:
         return None
     samples = own.items[0].samples
     device, output = map(own.conditions.get, ("device", "output"))
@@ -220,8 +244,10 @@ def _quality_note(report: Report) -> str | None:
     parts += dict.fromkeys(it.note for it in own.main)
     gaps: dict[str, list[str]] = {}
     for it in own.items:
-        if it.ranked is None and it.reason and not it.part:
-            gaps.setdefault(it.reason, []).append(label(it.name))
+        if it.reason and not it.part and (it.ranked is None or it.drop is None):
+            gaps.setdefault(it.reason, []).append(
+                "change in " * (it.ranked is not None) + label(it.name)
+            )
     missing = (f". No {' or '.join(names)}: {reason}" for reason, names in gaps.items())
     return f"Quality: {', '.join(filter(None, parts))}{''.join(missing)}" if any(parts) else None
 

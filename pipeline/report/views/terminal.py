@@ -49,6 +49,8 @@ def _print_report(console: Console, report: Report, in_brief: bool) -> None:
         if it.file:
             file = report.folder / it.file if (report.folder / it.file).is_file() else it.file
             console.print(Text(printable(f"  File: {file}")), soft_wrap=True)
+    for task in digest.task_notes(report):
+        console.print(Text.assemble(("Task: ", "bold"), printable(task)), soft_wrap=True)
     if action := next_step(report, topics(report)):
         console.print(Text.assemble(("Next: ", "bold"), printable(action)), soft_wrap=True)
     if grid := figure_grid(report, brief=True):

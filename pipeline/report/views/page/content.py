@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.core.results import Result, Row
 from pipeline.report.decisions.candidates import featured
 from pipeline.report.formats import cell, counted, model_label
 from pipeline.report.store.report import Report
@@ -77,6 +78,8 @@ def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
         "job_bars": _job_bars(report),
         "graph": stage_graph.stage_graph(report.manifest),
         "box": {"width": stage_graph.WIDTH, "height": stage_graph.HEIGHT},
+        "shown_columns": _shown_columns,
+        "shown_summary": _shown_summary,
         "max_cells": _cells_for_each(report),
     }
 
@@ -85,6 +88,19 @@ def chart_library() -> str:
     spec = importlib.util.find_spec("plotly")  # found, not imported, which is slow
     assert spec is not None and spec.origin is not None
     return (Path(spec.origin).parent / "package_data" / CHART_LIBRARY).read_text(encoding="utf-8")
+
+
+def _shown_columns(result: Result, table: str) -> list[str]:
+    """Tables of scores have the columns of classification under every task."""
+    names, rows = result.columns_of(table), result.tables[table]
+    if "task" not in result.summary:
+        return names
+    return [name for name in names if any(row.get(name) is not None for row in rows)]
+
+
+def _shown_summary(result: Result) -> Row:
+    own = result.summary
+    return {key: it for key, it in own.items() if it is not None or "task" not in own}
 
 
 def _cells_for_each(report: Report) -> int:

@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.core.results import Result, Row
-from pipeline.report.formats import cell, counted
+from pipeline.core.limits import Limit
+from pipeline.core.results import Measurement, Row
+from pipeline.report.decisions.figures import in_leading_order
+from pipeline.report.formats import cell, counted, figure_text, label
 from pipeline.report.store.report import Report
 from pipeline.report.views.page.charts import (
     COLOURS,
@@ -91,34 +93,46 @@ def frontier_charts(report: Report) -> Iterator[Chart]:
     for stage_id, result in report.of_kind("tune").items():
         rows = result.tables.get("frontier", [])
         timed = [row for row in rows if row["speedup"] is not None]
-        figure = "sqnr_db" if any(row["sqnr_db"] is not None for row in timed) else "agreement"
-        points = sorted((r for r in timed if r[figure] is not None), key=lambda r: r["speedup"])
-        if not points:
+        goals = [
+            Limit.of(it["goal"], it["wanted"])
+            for it in result.tables.get("goals", [])
+            if isinstance(it["wanted"], int | float)
+        ]
+        known = in_leading_order(it for it in result.measurements if it.about == "quality")
+        # The figure that a goal names, or else the task's score.
+        names = (it for it in (*(goal.name for goal in goals), *known) if it in known)
+        name = next((it for it in names if any(row.get(it) is not None for row in timed)), None)
+        if name is None:
             continue
+        figure = known[name]
+        points = sorted((r for r in timed if r[name] is not None), key=lambda r: r["speedup"])
         series = (
             ("on the frontier", [p for p in points if p["on_frontier"]], "circle", COLOURS[0], 9),
             ("beaten on both", [p for p in points if not p["on_frontier"]], "x", GREY, 9),
             ("chosen", [p for p in points if p["chosen"]], "star-open", COLOURS[3], 22),
         )
         data = [_trials(figure, *each) for each in series if each[1]]
-        is_db = figure == "sqnr_db"
+        ticks = {"tickformat": ".1%"} if figure.unit == "fraction" else {}
         layout = {
             "xaxis": titled("speed against float ONNX", ticksuffix="×"),
-            "yaxis": titled("SQNR, dB") if is_db else titled("agreement", tickformat=".0%"),
-            "shapes": list(_goal_lines(result, "min_sqnr_db" if is_db else "min_agreement")),
+            "yaxis": titled(as_text(label(name)) + ", dB" * (figure.unit == "dB"), **ticks),
+            "shapes": list(_goal_lines(goals, figure)),
             "showlegend": True,
         }
-        caption = "Each recipe that was built, on samples that the search never saw. Up and to "
-        caption += "the right is better."
+        caption = "Each recipe that was built, on samples that the search never saw. "
+        caption += f"{'Up' if figure.higher_is_better else 'Down'} and to the right is better."
+        caption += " The frontier goes by the outputs' error." * (name != "sqnr_db")
         yield Chart("frontier", stage_id, "Tuning frontier", caption, 330, data, layout)
 
 
-def _trials(figure: str, name: str, rows: list[Row], symbol: str, colour: str, size: int) -> Spec:
+def _trials(
+    figure: Measurement, name: str, rows: list[Row], symbol: str, colour: str, size: int
+) -> Spec:
     return {
         "name": name,
         "mode": "lines+" * (name == "on the frontier") + "markers+text",
         "x": [row["speedup"] for row in rows],
-        "y": [row[figure] for row in rows],
+        "y": [row[figure.name] for row in rows],
         # The chosen one's name goes with its star, which is wider.
         "text": [as_text(row["trial"]) * (row["chosen"] == (name == "chosen")) for row in rows],
         "textposition": "bottom center",
@@ -126,17 +140,25 @@ def _trials(figure: str, name: str, rows: list[Row], symbol: str, colour: str, s
         "marker": {"symbol": symbol, "color": colour, "size": size},
         "line": {"color": colour, "width": 1.4},
         "hovertext": [
-            as_text(f"{cell(figure, r[figure])} at {cell('speedup', r['speedup'])}: {r['changes']}")
+            as_text(
+                f"{figure_text(r[figure.name], figure.unit)} at "
+                f"{cell('speedup', r['speedup'])}: {r['changes']}"
+            )
             for r in rows
         ],
         "hoverinfo": "text",
     }
 
 
-def _goal_lines(result: Result, quality_goal: str) -> Iterator[Spec]:
-    wanted = {row["goal"]: row["wanted"] for row in result.tables.get("goals", [])}
-    lines = [("x", 1.0, "float"), ("x", wanted.get("min_speedup"), "goal")]
-    for axis, value, text in (*lines, ("y", wanted.get(quality_goal), "goal")):
+def _goal_lines(goals: list[Limit], figure: Measurement) -> Iterator[Spec]:
+    before = None if figure.relative else figure.reference_value
+    lines = [("x", 1.0, "float"), ("y", before, "float")]
+    for it in (it for it in goals if it.name in ("speedup", figure.name)):
+        if it.side != "max_drop":
+            lines.append(("x" if it.name == "speedup" else "y", it.bound, "goal"))
+        elif before is not None:
+            lines.append(("y", before + it.bound * (-1 if figure.higher_is_better else 1), "goal"))
+    for axis, value, text in lines:
         if value is not None:
             other = "y" if axis == "x" else "x"
             anchors = {"xanchor": "left", "yanchor": "top"} if axis == "x" else {"xanchor": "right"}
