@@ -105,7 +105,7 @@ def describe(error: BaseException) -> str:
     if isinstance(error, InputError | DeviceAbsentError | ReportError):
         return redact(str(error))
     if isinstance(error, ModuleNotFoundError) and error.name in extras.MODULES:
-        return extras.missing(error.name)
+        return extras.missing(extras.MODULES[error.name], error.name)
     paragraph = redact(str(error)).strip().split("\n\n")[0]  # before a cut can split a secret
     text = " ".join(paragraph.split())
     if len(text) > _MAX_CAUSE_CHARS:

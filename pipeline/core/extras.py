@@ -11,13 +11,17 @@ import sys
 REQUIREMENTS = {
     "timm": "timm>=1.0",
     "transformers": "transformers>=4.45",
+    "speech": "soundfile>=0.12 soxr>=0.4 jiwer>=4",
     "tensorboard": "tensorboard>=2.16",
     "joblib": "hydra-joblib-launcher>=1.2",
     "submitit": "hydra-submitit-launcher>=1.2",
     "memray": "memray>=1.13",
 }
-# Those that code imports by the extra's own name. The launchers are Hydra's to find.
-MODULES = ("timm", "transformers", "tensorboard", "memray")
+# The extra of each module that code imports. The launchers are Hydra's to find.
+MODULES = {
+    **{name: name for name in ("timm", "transformers", "tensorboard", "memray")},
+    **dict.fromkeys(("soundfile", "soxr", "jiwer"), "speech"),
+}
 
 
 def missing(extra: str, what: str = "") -> str:
@@ -37,6 +41,7 @@ def install_command(extra: str) -> str:
         installer = [sys.executable, "-m", "pip", "install"]
     else:  # uv puts no pip into its environments
         installer = ["uv", "pip", "install", "--python", sys.executable]
+    packages = REQUIREMENTS[extra].split()
     if sys.platform == "win32":
-        return f'{subprocess.list2cmdline(installer)} "{REQUIREMENTS[extra]}"'
-    return shlex.join([*installer, REQUIREMENTS[extra]])
+        return " ".join([subprocess.list2cmdline(installer), *(f'"{it}"' for it in packages)])
+    return shlex.join([*installer, *packages])

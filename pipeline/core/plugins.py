@@ -125,5 +125,5 @@ def _argument(value: Any) -> Any:
 
 def _missing_module(name: str) -> str:
     if name in extras.MODULES:
-        return extras.missing(name)
+        return extras.missing(extras.MODULES[name], name)
     return f"no module '{name}' in the current directory or among the installed packages"

@@ -13,6 +13,7 @@ PACKING_COUNTS_FROM = 2 * _GIB
 MOST_SAMPLE_BYTES = _GIB
 MOST_PIXELS = 150_000_000
 MOST_ASPECT = 1000  # resizing by the shorter side multiplies the longer one
+SHORTEST_CLIP_SECONDS, LONGEST_CLIP_SECONDS = 0.05, 300
 LONGEST_LINE = 2**26  # characters
 DEEPEST_BATCH = 16  # levels of tuples and dicts
 

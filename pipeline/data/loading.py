@@ -16,6 +16,9 @@ from pipeline.core.errors import InputError, with_home
 from pipeline.data.arrays.lists import array_source
 from pipeline.data.arrays.parts import is_array, to_parts
 from pipeline.data.arrays.sources import ArraySource, SpoolSource
+from pipeline.data.audio.files import is_audio
+from pipeline.data.audio.listing import is_audio_folder, lists_audio
+from pipeline.data.audio.source import AudioSource
 from pipeline.data.batch import Batch, Data, Source
 from pipeline.data.images.source import ImageSource
 from pipeline.data.labels.coding import Labels
@@ -39,6 +42,7 @@ _USES: dict[type[Source], tuple[str, Sequence[str]]] = {
     FeatureSource: ("a table of numbers", _TABLE_OPTIONS),
     ImageSource: ("images", ("preprocess", "bit_depth")),
     TextSource: ("text", (*_TABLE_OPTIONS, "preprocess", "text", "max_length")),
+    AudioSource: ("audio", ("preprocess", "ignore_label", "encoding", "header", "text")),
     RandomSource: ("random input", ("preprocess", "max_length")),
 }
 
@@ -130,16 +134,21 @@ def _open_path(path: Path, reading: Reading) -> Source:
     if not path.exists():
         raise InputError(f"no such file: {path}")
     suffix = path.suffix.lower()
+    if is_audio_folder(path, reading) if path.is_dir() else is_audio(path):
+        return AudioSource(path, reading)
     if path.is_dir() or suffix in IMAGE_SUFFIXES:
         return ImageSource(path, reading)
     if suffix in ARRAY_SUFFIXES:
         return array_source(path, reading)
     if suffix in TABLE_SUFFIXES:
+        if lists_audio(path, reading):
+            return AudioSource(path, reading)
         table = read_table(path, reading)
         return (FeatureSource if holds_features(table, reading) else TextSource)(table, reading)
     known = ", ".join(ARRAY_SUFFIXES + TABLE_SUFFIXES)
     raise InputError(
-        f"{path} is no folder of images, nor one of {known}. Read other data with a `factory`."
+        f"{path} is no folder of images or audio, nor one of {known}. Read other data with a "
+        "`factory`."
     )
 
 

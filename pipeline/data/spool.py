@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 import weakref
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch import Tensor
 from pipeline.data.batch import raw_bytes
 
 Layout = tuple[tuple[torch.dtype, torch.Size], ...]
+
+_MOST_KEPT_BYTES = 2**30
 
 
 class Spool:
@@ -63,3 +65,21 @@ class TensorSpool(Spool):
             tensors[-1].view(-1).view(torch.uint8).numpy().data[:] = content[:size]
             content = content[size:]
         return tensors
+
+
+class KeptInputs:
+    """Each file is decoded once, as far as there is room, since a run reads it many times."""
+
+    def __init__(self) -> None:
+        self._spool = TensorSpool()
+        self._places: dict[int, tuple[int, tuple[str, ...]]] = {}  # in the spool, and the names
+
+    def get(self, index: int, decode: Callable[[int], dict[str, Tensor]]) -> dict[str, Tensor]:
+        if index in self._places:
+            position, names = self._places[index]
+            return dict(zip(names, self._spool.tensors(position), strict=True))
+        inputs = decode(index)
+        if self._spool.size_bytes < _MOST_KEPT_BYTES:
+            self._places[index] = len(self._spool), tuple(inputs)
+            self._spool.append_tensors(list(inputs.values()))
+        return inputs

@@ -15,6 +15,7 @@ from pipeline.metrics.options import user_metrics
 
 # In the order in which `auto` tries them.
 TASKS = {
+    "speech": "pipeline.tasks.speech.task.Speech",
     "classification": "pipeline.tasks.classification.Classification",
     "none": "pipeline.tasks.base.NoTask",
 }
@@ -24,9 +25,14 @@ class _Auto(configs.Options):
     otherwise: Literal["classification"] | None = None
 
 
+class _Speech(configs.Options):
+    language: str | None = None
+
+
 # What a task takes beside its `name`. Its class gets them as keyword arguments.
 SETTINGS: dict[str, type[configs.Options]] = {
     "auto": _Auto,
+    "speech": _Speech,
 }
 
 

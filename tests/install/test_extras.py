@@ -40,9 +40,9 @@ def test_the_commands_install_what_pyproject_asks_for():
     declared = {name: it for name, it in PROJECT["optional-dependencies"].items() if name != "dev"}
 
     plain = {name: [item.partition(";")[0] for item in it] for name, it in declared.items()}
-    assert plain == {name: [it] for name, it in extras.REQUIREMENTS.items()}
+    assert plain == {name: it.split() for name, it in extras.REQUIREMENTS.items()}
     required = {Requirement(item).name for item in PROJECT["dependencies"]}
-    assert required.isdisjoint(Requirement(it).name for it in extras.REQUIREMENTS.values())
+    assert required.isdisjoint(Requirement(it).name for own in plain.values() for it in own)
 
 
 @pytest.mark.slow

@@ -84,7 +84,9 @@ def _losses(scores: Scores) -> Iterator[str]:
         rest = "" if is_sure else ", though more samples may show a smaller loss"
         yield _worsens(score, ALLOWED_DROP) + rest
     if agreement and (changed := agreement.drop or 0) > 1 - _AGREEMENT + LAST_BIT:
-        rest = ", though more samples may show fewer" * ((agreement.high or 0) >= _AGREEMENT)
+        rest = ", though more samples may show fewer" * (
+            (agreement.drop_low or 0) <= 1 - _AGREEMENT
+        )
         yield f"{changed:.1%} of its predictions changed, and `ship` allows 5%{rest}"
     yield from scores.scorer.doubts()
     for path, output in scores.judged.items():
@@ -105,7 +107,9 @@ def _wants_labels(scores: Scores) -> str | None:
 
 def _unsettled(scores: Scores) -> Iterator[str]:
     score, agreement = scores.task_score, _agreement(scores)
-    low = 1.0 if agreement is None else agreement.low or 0
+    low = 1.0
+    if agreement:  # by its drop, since for an error rate lower is better
+        low = 0 if agreement.drop_high is None else max(1 - agreement.drop_high, 0)
     is_close = not _scored_gaps(scores) and low >= _DOUBTED_AGREEMENT
     if score and not is_close:
         high = math.inf if score.drop_high is None else _as_share(score, score.drop_high)

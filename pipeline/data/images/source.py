@@ -17,13 +17,12 @@ from pipeline.data.images.label_readers import label_reader
 from pipeline.data.images.placement import Placement, Placements
 from pipeline.data.images.transforms import image_transform
 from pipeline.data.labels.classes import NO_LABEL
-from pipeline.data.labels.folders import folder_labels
+from pipeline.data.labels.folders import folder_labels, spread
 from pipeline.data.options import IMAGE_SUFFIXES
 from pipeline.data.reading import Reading
-from pipeline.data.spool import TensorSpool
+from pipeline.data.spool import KeptInputs
 
 _PROBE_SIZES = ((640, 480), (360, 720))
-_MOST_KEPT_BYTES = 2**30  # in a temporary file
 _SEED_STRIDE = 0x9E3779B1  # torch and numpy keep 32 bits of a seed; this spreads ours over them
 
 
@@ -41,8 +40,7 @@ class ImageSource(Source):
             self._reader = label_reader(self._root, self._files, reading)
             self._files, self.has_annotated_labels = self._reader.images, self._reader.is_annotation
             others = []  # they are probably the labels
-        self._seed, self._spool = reading.seed, TensorSpool()
-        self._kept: dict[int, tuple[int, tuple[str, ...]]] = {}  # the place there, and the names
+        self._seed, self._kept = reading.seed, KeptInputs()
         self._depth = BitDepth(self._files, reading.bit_depth, reading.structure_only)
         self._transform = image_transform(reading.facts, self._files, reading.structure_only)
         self._placements = Placements(self._transform)
@@ -111,22 +109,10 @@ class ImageSource(Source):
         return fingerprint(self._files[index])
 
     def head(self, limit: int | None) -> Sequence[int]:
-        """The first files would all be of one class, so those of class folders are spread."""
-        if limit is None or limit >= len(self) or len(set(self._folders)) == 1:
-            return super().head(limit)
-        by_class = sorted(range(len(self)), key=self._folders.__getitem__)
-        return sorted(by_class[step * len(self) // limit] for step in range(limit))
+        return spread(self._folders, limit)
 
     def _inputs(self, index: int) -> dict[str, Tensor]:
-        """Decoded once, since a run reads each image many times."""
-        if index in self._kept:
-            position, names = self._kept[index]
-            return dict(zip(names, self._spool.tensors(position), strict=True))
-        inputs = self._decoded(index)
-        if self._spool.size_bytes < _MOST_KEPT_BYTES:
-            self._kept[index] = len(self._spool), tuple(inputs)
-            self._spool.append_tensors(list(inputs.values()))
-        return inputs
+        return self._kept.get(index, self._decoded)
 
     def _decoded(self, index: int) -> dict[str, Tensor]:
         file = self._files[index]

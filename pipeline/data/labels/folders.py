@@ -54,8 +54,17 @@ def folder_labels(root: Path, paths: Paths, reading: Reading, count: int | None)
             "together. If the model was trained on one of these, give the path of another"
         )
     if found.positions and "" in folders:
-        notes.append(f"{folders.count('')} image(s) in no class folder have no label")
+        notes.append(f"{folders.count('')} file(s) in no class folder have no label")
     return replace(found, folders=folders, notes=notes)
+
+
+def spread(classes: Sequence[str], limit: int | None) -> Sequence[int]:
+    """The samples that a limit keeps. The first files would all be of one class."""
+    count = len(classes)
+    if limit is None or limit >= count or len(set(classes)) == 1:
+        return range(count)[:limit]
+    by_class = sorted(range(count), key=classes.__getitem__)
+    return sorted(by_class[step * count // limit] for step in range(limit))
 
 
 def _at(paths: Paths, depth: int) -> list[str]:

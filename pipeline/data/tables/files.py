@@ -24,20 +24,20 @@ def read_table(path: Path, reading: Reading) -> Table:
     # Spreadsheets save tab-separated tables as .txt.
     has_columns = any(item is not None for item in (reading.label, reading.text, reading.header))
     if suffix in (".csv", ".tsv") or (suffix == ".txt" and has_columns):
-        rows = delimited_rows(_lines(path, reading), path, reading, notes)
+        rows = delimited_rows(read_lines(path, reading), path, reading, notes)
     elif reading.header is not None:
         raise InputError(f"`header` has no effect on {path}, which names its cells. Leave it out.")
     elif suffix == ".txt":
-        lines = enumerate(_lines(path, reading), 1)
+        lines = enumerate(read_lines(path, reading), 1)
         rows = ((f"line {number}", {"text": line}) for number, line in lines if line.strip())
     elif suffix == ".parquet":
         rows = _parquet_rows(path)
     else:
-        rows = _json_rows(_lines(path, reading), path)
+        rows = _json_rows(read_lines(path, reading), path)
     return Table(str(path), rows, notes, has_end=True)
 
 
-def _lines(path: Path, reading: Reading) -> list[str]:
+def read_lines(path: Path, reading: Reading) -> list[str]:
     with reading_file(path):
         content = path.read_bytes()
     text = decoded(content, path, _REMEDY, reading.encoding).rstrip("\0\x1a")  # as DOS tools end

@@ -146,6 +146,11 @@ def _tokenizer(facts: ModelFacts) -> tuple[Any, str]:
             "data's `model`, or set its `preprocess` to the name or folder of one, or to the "
             "dotted path of a function from a text to token ids."
         )
+    return hub_tokenizer(facts), f"the tokenizer of {facts.hub_name}"
+
+
+def hub_tokenizer(facts: ModelFacts) -> Any:
+    assert facts.hub_name is not None
     with fetching(facts.hub_name, "the tokenizer of", "Or set the data's `preprocess`."):
         tokenizer = from_hub("AutoTokenizer", facts.hub_name, facts.hub_options, TOKENIZER_FILES)
     # Where its files are missing, transformers builds one that knows no words.
@@ -154,4 +159,4 @@ def _tokenizer(facts: ModelFacts) -> tuple[Any, str]:
             f"{facts.hub_name} holds no tokenizer. Set the data's `preprocess` to the name or "
             "folder of the one that the model was trained with."
         )
-    return tokenizer, f"the tokenizer of {facts.hub_name}"
+    return tokenizer

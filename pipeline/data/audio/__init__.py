@@ -1,0 +1,1 @@
+"""Samples of sound, and their transcripts."""

@@ -1,0 +1,1 @@
+"""Speech recognition, scored by the word error rate of greedy transcripts."""

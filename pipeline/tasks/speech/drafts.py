@@ -1,0 +1,56 @@
+"""Greedy decoding in few runs, for a model that has no key-value cache.
+
+A causal decoder's logits at a position depend only on the tokens up to it. So one run over a draft
+checks all its tokens, and gives the model's own choice at the first that is wrong. The draft
+decides how many runs it takes, and never what comes out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+
+from torch import Tensor
+
+from pipeline.data.audio.greedy import Greedy, Logits
+
+_SPARE_TOKENS, _SPARE_RUNS = 16, 8
+_LEAST_REPEAT = 3  # tokens that must have come before, for a loop
+
+
+def decode(
+    greedy: Greedy,
+    logits: Logits,
+    expected: Sequence[int],
+    of_expected: Tensor,
+    is_causal: bool = True,
+) -> list[int]:
+    """`expected` is the first draft, and `of_expected` the model's logits for it.
+
+    A model that runs on far beyond it is followed only while that is cheap, as it is in a loop.
+    """
+    tokens, draft, found = greedy.prompted(), list(expected), of_expected
+    usual = 2 * len(expected) + _SPARE_TOKENS if len(expected) > len(greedy.prompt) else None
+    spare_runs = _SPARE_RUNS
+    while True:
+        if draft[: len(tokens)] == tokens and (is_causal or len(draft) == len(tokens)):
+            while not greedy.is_done(tokens) and draft[: len(tokens)] == tokens:
+                choice = greedy.choose(len(tokens), found[len(tokens) - 1])
+                tokens = greedy.prompted([*tokens, choice])
+        spare_runs -= usual is not None and len(tokens) > usual
+        if greedy.is_done(tokens) or spare_runs < 0:
+            return tokens
+        draft = [*tokens, *(_likely_rest(tokens, expected) if is_causal else ())]
+        draft = draft[: greedy.longest - 1]
+        found = logits(draft)
+
+
+def _likely_rest(tokens: list[int], expected: Sequence[int]) -> list[int]:
+    for period in range(1, len(tokens) // 2):
+        span = max(period, _LEAST_REPEAT)
+        if tokens[-span:] == tokens[-span - period : -period]:
+            return (tokens[-period:] * len(tokens))[: 2 * len(tokens)]
+    # Where the two last agreed, as if each token since had replaced one.
+    blocks = SequenceMatcher(None, tokens, expected, autojunk=False).get_matching_blocks()[:-1]
+    shift = blocks[-1].b - blocks[-1].a if blocks else 0
+    return list(expected[len(tokens) + shift :])

@@ -1,0 +1,100 @@
+"""Transcripts as words, and the word error rate of one model."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pipeline.core import plugins
+from pipeline.core.results import Finding, Row
+from pipeline.metrics.intervals import Score
+from pipeline.report.formats import counted
+from pipeline.tasks.base import Answer, Scorer, Task
+
+# Thai, Lao, Burmese, kana and Han are written without spaces.
+_UNSPACED = re.compile("([\u0e00-\u0eff\u1000-\u109f\u3040-\u30ff\u3400-\u9fff])")
+_UNFIT_WER = 0.9
+
+
+def plain(text: str) -> str:
+    """In lower case, with no punctuation but the apostrophes inside words."""
+    text = unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'")
+    kept = (it if it == "'" or unicodedata.category(it)[0] in "LMN" else " " for it in text)
+    return " ".join(filter(None, (word.strip("'") for word in "".join(kept).split())))
+
+
+class Transcript(str):
+    """What a model wrote for a clip."""
+
+    has_ended = True  # false where decoding was cut off
+    normalise: Callable[[str], str] = staticmethod(plain)  # by the language that it was written in
+
+
+def word_errors(found: Sequence[Transcript], wanted: Sequence[str]) -> Tensor:
+    """For each clip, its errors and the words that were wanted. An empty label is skipped."""
+    process_words, rows = plugins.locate("jiwer.process_words"), []
+    for own, target in zip(found, wanted, strict=True):
+        is_label = not isinstance(target, Transcript)
+        normalise = getattr(target, "normalise", own.normalise)
+        expected, written = (_UNSPACED.sub(r" \1 ", normalise(it)).split() for it in (target, own))
+        counts = process_words(" ".join(expected), " ".join(written))
+        errors = counts.substitutions + counts.deletions + counts.insertions
+        rows.append([0, 0] if is_label and not target else [errors, len(expected)])
+    return torch.tensor(rows)
+
+
+class WordErrors(Scorer):
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self._skipped = self._endless = 0
+        self._scores: dict[str, Score] = {}
+
+    def add(self, own: Answer, reference: Answer, groups: Tensor) -> None:
+        super().add(own, reference, groups)
+        self._skipped += (self.task.targets(own.batch) or []).count("")
+        pairs = zip(own.predictions, reference.predictions, strict=True)
+        self._endless += sum(other.has_ended and not it.has_ended for it, other in pairs)
+
+    def scores(self, groups: Sequence[int]) -> list[Score]:
+        wer, changed = super().scores(groups)
+        if changed.reference_value is None:
+            changed = replace(changed, reason="the reference transcribes no word")
+        if "wer" in self._sums and wer.reference_value is None:
+            wer = replace(wer, reason="the transcripts hold no word")
+        if (wer.reference_value or 0) >= _UNFIT_WER:
+            wer = wer.without_drop("the reference gets nearly every word of these labels wrong")
+        self._scores = {it.metric: it for it in (wer, changed)}
+        return [wer, changed]
+
+    def columns(self) -> Row:
+        return {"skipped_labels": self._skipped, "endless_transcripts": self._endless}
+
+    def doubts(self) -> Iterator[str]:
+        if self._endless:
+            yield f"it does not end its transcript of {counted(self._endless, 'clip')}"
+
+    def findings(self, model: str, reference: str) -> Iterator[Finding]:
+        wer = self._scores["wer"]
+        if model == reference and (wer.reference_value or 0) >= _UNFIT_WER:
+            yield Finding(
+                code="labels_unfit",
+                severity="warning",
+                message=f"{reference} itself has a word error rate of {wer.reference_value:.1%}, "
+                "so a rise in it means nothing",
+                advice="Check that data.label names the transcripts of these clips, in a language "
+                "that the model knows.",
+            )
+        if self._endless:
+            yield Finding(
+                code="endless_transcripts",
+                severity="warning",
+                model=model,
+                message=f"decoding was cut off on {counted(self._endless, 'clip')} where "
+                f"{reference} ends by itself, so the word error rate may be higher still",
+                advice="sensitivity shows which layers change the choice of token most.",
+            )
