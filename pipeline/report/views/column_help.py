@@ -16,6 +16,8 @@ COLUMN_HELP = {
     "accuracy_kappa": "Cohen's kappa against the labels: 0 for a guess, and 1 when all are right",
     "accuracy_low": "Lower end of the 95% interval",
     "activation_bytes": "The most that the run had allocated at once: outputs and scratch memory",
+    "added_boxes": "Detections that the reference does not have",
+    "added_errors": "The model's word errors against the label, less the reference's",
     "agreement": "Share of predictions that match the reference's",
     "agreement_high": "Upper end of the 95% interval",
     "agreement_kappa": "Cohen's kappa against the reference: 0 for one answer to everything",
@@ -42,7 +44,9 @@ COLUMN_HELP = {
     "changed": "Share of the integer outputs that this layer alone changes",
     "changed_after": "Share of the integer outputs that the whole model changes, with the override",
     "changed_before": "Share of the integer outputs that the whole model changes",
+    "changed_predictions": "The sample's predictions that differ from the reference's",
     "changed_share": "Of an output of integers, the share that differs. Shared zeros do not count",
+    "changed_words": "Words of the reference's transcript that were replaced, dropped or added",
     "changes": "How the trial's recipe differs from the one that the search began with",
     "channel": "The channel's number, from 0",
     "channel_axis": "The axis along which the channels lie",
@@ -116,7 +120,9 @@ COLUMN_HELP = {
     "local_max_steps": "The layer's own largest error, in steps",
     "local_sqnr_db": "SQNR of this layer alone, when both sides get the same input",
     "local_state": "Why the local figures are empty, if they are",
+    "lost_boxes": "The reference's detections that the model does not have",
     "lost_classes": "Classes that the reference often predicts, and this model mostly misses",
+    "lost_predictions": "The sample's predictions that the reference alone gets right",
     "low": "Lower end of the 95% interval",
     "mac_share": "Share of the model's MACs",
     "macs": "Multiply-accumulates of convolutions and matrix products, for one batch",
@@ -186,7 +192,9 @@ COLUMN_HELP = {
     "reason": "Why a figure is empty, or what lies behind the row",
     "recipe": "The trial's whole recipe",
     "reference": "The model that this one is held against",
+    "reference_boxes": "The reference's detections",
     "reference_value": "The reference's value of the metric",
+    "reference_words": "The words of the reference's transcript",
     "remedy": "What to change, in words that hold for any quantizing tool",
     "resident_bytes": "How far the process's resident set rose, as a check on the activations",
     "rmse": "Root mean squared error against the labels. Lower is better",
@@ -313,7 +321,7 @@ def column_meanings(kind: str, columns: Iterable[str]) -> dict[str, str]:
 def meaning_of(name: str) -> str:
     """Of a heading in one of the small tables."""
     own = "A setting that the sweep varies" if name.endswith("=") else "A measurement of that name"
-    return _HEADINGS.get(name) or COLUMN_HELP.get(name) or own
+    return _HEADINGS.get(name) or COLUMN_HELP.get(name.replace(" ", "_")) or own
 
 
 def heading_meanings(header: Iterable[str]) -> dict[str, str]:

@@ -72,7 +72,9 @@ def _worst(stage: str, result: Result, model: str) -> Worst:
     rows = _rows(result, model)
     filled = dict.fromkeys(key for row in rows for key, it in row.items() if it is not None)
     labels = [it for it in ("index", "file") if it in filled]
-    figures = {it: _HEADINGS.get(it) or label(it) for it in filled if it not in _NAMES}
+    figures = {
+        it: _HEADINGS.get(it) or label(it).replace("_", " ") for it in filled if it not in _NAMES
+    }
     texts = {
         row["index"]: {it: cell(it, row.get(it)) for it in (*labels, *figures)}
         | {"index": str(row["index"])}

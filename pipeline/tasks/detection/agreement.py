@@ -24,7 +24,15 @@ def matches(one: Detections, other: Detections, worth: Tensor | float = 1) -> tu
 
 
 def agreement_counts(own: Detections, reference: Detections, threshold: float) -> list[int]:
-    """The model's detections and the reference's; then those of each that the other has too.
+    """The model's detections and the reference's; then those of each that the other has too."""
+    sides = answered(own, reference, threshold)
+    return [*(len(found) for found, _ in sides), *(int(has_match.sum()) for _, has_match in sides)]
+
+
+def answered(
+    own: Detections, reference: Detections, threshold: float
+) -> list[tuple[Detections, Tensor]]:
+    """Each side's detections, and whether the other has each of them too.
 
     A score near the threshold crosses it with any rounding. So a box that lies just below the
     threshold is no detection, but still answers for one of the other side.
@@ -32,5 +40,7 @@ def agreement_counts(own: Detections, reference: Detections, threshold: float) -
     sides = [it.above(max(threshold - _FLICKER, threshold / 2)) for it in (own, reference)]
     counted = [(it.scores >= threshold).long() for it in sides]
     pairs = matches(*sides, counted[0][:, None] + counted[1])
-    found = [it[rows] for it, rows in zip(counted, pairs, strict=True)]
-    return [int(it.sum()) for it in (*counted, *found)]
+    return [
+        (side.above(threshold), torch.isin(counts.nonzero()[:, 0], rows))
+        for side, counts, rows in zip(sides, counted, pairs, strict=True)
+    ]

@@ -42,6 +42,7 @@ class Detection(Task):
     name = "detection"
     agreement = "detection_agreement"
     has_loss = False
+    viewer = "pipeline.tasks.viewers.boxes.Boxes"
 
     layout: Layout
     threshold: float  # the score from which a box counts as a detection

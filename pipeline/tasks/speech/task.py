@@ -38,6 +38,7 @@ class Speech(Task):
     metrics = (_rate("wer"), _rate("transcript_wer", needs_labels=False))
     agreement = "transcript_wer"
     loss_name = "ctc"
+    viewer = "pipeline.tasks.viewers.transcripts.Transcripts"
 
     def __init__(self, language: str | None = None) -> None:
         self._language = language

@@ -35,13 +35,17 @@ class Transcript(str):
     normalise: Callable[[str], str] = staticmethod(plain)  # by the language that it was written in
 
 
+def compared_words(wanted: str, found: Transcript) -> list[list[str]]:
+    normalise = getattr(wanted, "normalise", found.normalise)
+    return [_UNSPACED.sub(r" \1 ", normalise(it)).split() for it in (wanted, found)]
+
+
 def word_errors(found: Sequence[Transcript], wanted: Sequence[str]) -> Tensor:
     """For each clip, its errors and the words that were wanted. An empty label is skipped."""
     process_words, rows = plugins.locate("jiwer.process_words"), []
     for own, target in zip(found, wanted, strict=True):
         is_label = not isinstance(target, Transcript)
-        normalise = getattr(target, "normalise", own.normalise)
-        expected, written = (_UNSPACED.sub(r" \1 ", normalise(it)).split() for it in (target, own))
+        expected, written = compared_words(target, own)
         counts = process_words(" ".join(expected), " ".join(written))
         errors = counts.substitutions + counts.deletions + counts.insertions
         rows.append([0, 0] if is_label and not target else [errors, len(expected)])

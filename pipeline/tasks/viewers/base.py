@@ -51,7 +51,7 @@ class Viewer:
                 sign = 1 if metric.higher_is_better else -1
                 drops = (sign * (old - new) for old, new in zip(before, values, strict=True))
                 return [
-                    Harm((0.0 if math.isnan(drop) else drop,), {metric.name: value})
+                    Harm((0.0 if math.isnan(drop) else drop,), {metric.name: value, "drop": drop})
                     for drop, value in zip(drops, values, strict=True)
                 ]
         return [Harm()] * count
@@ -59,12 +59,12 @@ class Viewer:
     def panels(self, own: Answer, reference: Answer, row: int) -> Iterator[Panel]:
         """The sample in that row of the batch, and what the labels and both models say of it."""
         yield from self.inputs(own, row)
-        if (labels := own.batch.labels) is not None:
-            yield _of_values(LABEL, labels[row], labels[row], labels[row])
         expected, found = self.task.paired(reference.outputs, own.outputs, own.batch)
         pair = [it[self.task.paths[0]] for it in (expected, found)]
         if pair[0].shape[:1] == (len(own.batch),):
-            one, other = (Padding(own.batch).zeroed(it)[row] for it in pair)
+            one, other = (Padding(own.batch).zeroed(it)[row].detach().cpu() for it in pair)
+            if isinstance(labels := self.task.targets(own.batch), Tensor):
+                yield _of_values(LABEL, labels[row], one, other)
             yield _of_values(self.reference, one, one, other)
             yield _of_values(self.model, other, one, other)
 
@@ -73,7 +73,7 @@ class Viewer:
         return panels
 
     def inputs(self, answer: Answer, row: int) -> Iterator[Panel]:
-        """Nothing for a sound, whose file's name has to do."""
+        """Nothing for a sound, which its file's name stands for."""
         index, first = answer.indices[row], answer.batch.inputs[0][row]
         if texts := self.task.evidence.data.source.texts_of(index):
             yield Panel(title="text", lines=[line(text) for text in texts])
@@ -107,6 +107,10 @@ def line(text: str, marked: bool = False, colour: str | None = None) -> list[Spa
     return [Span(text=cut, marked=marked, colour=colour)]
 
 
+def capped(lines: list[list[Span]], total: int) -> list[list[Span]]:
+    return lines + [line(f"and {total - len(lines)} more")] * (total > len(lines))
+
+
 def _numbers(values: Tensor, most: int = 24) -> str:
     listed = ", ".join(map(_number, values.flatten()[:most].tolist()))
     return listed + f", … of shape {list(values.shape)}" * (values.numel() > most)
@@ -117,19 +121,19 @@ def _number(value: float) -> str:
 
 
 def _of_values(title: str, values: Tensor, expected: Tensor, found: Tensor) -> Panel:
-    """As a picture on the reference's scale, or else the values that differ most."""
+    """As a picture on the reference's scale, or else where the two models differ most."""
+    if values.numel() <= 1 or values.numel() != expected.numel():
+        return Panel(title=title, lines=[line(_numbers(values))])
+    values = values.reshape(expected.shape)
     if picture := pictures.of_tensor(values, expected):
         return Panel(title=title, picture=pictures.encoded(picture))
-    if values.numel() <= 1 or (expected is found and values.numel() > MOST_LINES):
-        return Panel(title=title, lines=[line(_numbers(values))])
-    kind = torch.complex128 if values.is_complex() else torch.float64
+    kind = torch.complex128 if expected.is_complex() else torch.float64
     errors = (expected.to(kind) - found.to(kind)).abs().flatten().nan_to_num(math.inf)
     places = errors.topk(min(MOST_LINES, len(errors))).indices.sort().values
     axes = torch.stack(torch.unravel_index(places, values.shape), 1).tolist()
+    worst = errors.argmax() if errors.any() and title != LABEL else None
     lines = [
-        line(f"{where} {_number(values.flatten()[place].item())}", bool(place == errors.argmax()))
+        line(f"{where} {_number(values.flatten()[place].item())}", bool(place == worst))
         for place, where in zip(places, axes, strict=True)
     ]
-    if not errors.any():
-        lines = [line(it[0].text) for it in lines]
     return Panel(title=title, lines=lines)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import base64
 import colorsys
 import io
+from collections.abc import Mapping
 
 import torch
-from PIL import Image
+from PIL import Image, ImageColor
 from torch import Tensor
 
 SIDE = 360  # of a thumbnail, the longer one
-_LEAST_SIDE = 8  # of a tensor that is taken for an image
+HARM = "#ff00c8"  # few photos hold it
+LEAST_SIDE = 8  # of a tensor that is taken for an image
 _GOLDEN = 0.618034  # as a step in hue, it keeps neighbouring classes apart
 
 
@@ -36,12 +38,24 @@ def of_tensor(pixels: Tensor, like: Tensor | None = None) -> Image.Image | None:
         it.detach().cpu().movedim(axis, 0).float().nan_to_num(0, 0, 0)
         for it in (pixels, pixels if like is None else like)
     )
-    if len(own) not in (1, 3) or min(own.shape[1:]) < _LEAST_SIDE:
+    if len(own) not in (1, 3) or min(own.shape[1:]) < LEAST_SIDE:
         return None
     if pixels.is_floating_point():
         low, high = scale.amin((1, 2), keepdim=True), scale.amax((1, 2), keepdim=True)
         own = (255 * (own - low) / (high - low)).nan_to_num(128).clamp(0, 255)
     return thumbnail(Image.fromarray(own.expand(3, -1, -1).permute(1, 2, 0).byte().numpy()))
+
+
+def with_mask(
+    picture: Image.Image | None, mask: Tensor, colours: Mapping[int, str], cover: float = 0.55
+) -> Image.Image:
+    """Each class that has a colour is laid over the picture, which the mask covers whole."""
+    picture = picture or thumbnail(Image.new("RGB", mask.shape[::-1], "grey"))
+    layer = torch.zeros(*mask.shape, 4, dtype=torch.uint8)
+    for index, colour in colours.items():
+        layer[mask == index] = torch.tensor([*ImageColor.getrgb(colour), round(255 * cover)]).byte()
+    over = Image.fromarray(layer.numpy()).resize(picture.size, Image.Resampling.BOX)
+    return Image.alpha_composite(picture.convert("RGBA"), over).convert("RGB")
 
 
 def encoded(image: Image.Image | None) -> str | None:
