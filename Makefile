@@ -58,7 +58,7 @@ $(BIN)/python: | supported-python
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[timm,transformers,speech,tensorboard,joblib,submitit,memray]"
+	$(BIN)/python -m pip install -e ".[timm,transformers,detection,speech,tensorboard,joblib,submitit,memray]"
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python

@@ -11,6 +11,7 @@ import sys
 REQUIREMENTS = {
     "timm": "timm>=1.0",
     "transformers": "transformers>=4.45",
+    "detection": "pycocotools>=2.0.8",
     "speech": "soundfile>=0.12 soxr>=0.4 jiwer>=4",
     "tensorboard": "tensorboard>=2.16",
     "joblib": "hydra-joblib-launcher>=1.2",
@@ -21,6 +22,7 @@ REQUIREMENTS = {
 MODULES = {
     **{name: name for name in ("timm", "transformers", "tensorboard", "memray")},
     **dict.fromkeys(("soundfile", "soxr", "jiwer"), "speech"),
+    "pycocotools": "detection",
 }
 
 

@@ -201,10 +201,11 @@ def _with_task(draft: Draft, settings: Settings | None) -> Draft:
         options.setdefault("show_samples", settings.show_samples)
     if settings and "task" in fields:
         options.setdefault("task", settings.task)
-        if "metrics" in fields and settings.limits:
+        is_scoring = "metrics" in fields and not hasattr(draft.stage_class, "has_layer_metrics")
+        if is_scoring and settings.limits:
             limited = [limit.name for limit in settings.limits.each()]
             options["task"] = given_limits(options["task"], limited)
-        if "metrics" in fields and isinstance(own := options.get("metrics", []), list):
+        if is_scoring and isinstance(own := options.get("metrics", []), list):
             options["metrics"] = [*(it for it in settings.metrics if it not in own), *own]
     return Draft(draft.stage_class, options)
 

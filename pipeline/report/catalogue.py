@@ -30,7 +30,17 @@ CATALOGUE = {
     "labels_unfit": Entry(
         "The labels do not fit the model",
         "warning",
-        "The reference's own accuracy is no better than a guess",
+        "The reference itself scores no better than a guess, or is far off the labels",
+    ),
+    "no_detections": Entry(
+        "The reference detects nothing",
+        "warning",
+        "No box of the reference reaches the [threshold](detection.md#metrics)",
+    ),
+    "detections_changed": Entry(
+        "The detections changed",
+        "warning",
+        "`detection_agreement` is under 90% beyond doubt",
     ),
     "labels_unused": Entry(
         "The labels gave no accuracy",

@@ -117,7 +117,8 @@ class Task:
     ) -> dict[str, Tensor]:
         """As `ranked`, for a task that reads several outputs, or goes by the reference's.
 
-        Each keeps its path and its number of axes. QAT without labels minimises their error.
+        They have not been `paired`. Each keeps its path and its number of axes.
+        QAT without labels minimises their error.
         """
         return {
             path: self.ranked(it, batch) if path in self.paths[:1] else it
@@ -190,6 +191,10 @@ class Scorer:
 
     def doubts(self) -> Iterator[str]:
         """What speaks against the model, although its figures may be good."""
+        return iter(())
+
+    def ruins(self) -> Iterator[str]:
+        """What rejects the model where no task score vouches for it."""
         return iter(())
 
     def findings(self, model: str, reference: str) -> Iterator[Finding]:

@@ -12,10 +12,12 @@ from pipeline.core.configs.fields import NameOrUserCode
 from pipeline.core.configs.wording import Called
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.metrics.options import user_metrics
+from pipeline.tasks.detection.options import DetectionOptions
 
 # In the order in which `auto` tries them.
 TASKS = {
     "speech": "pipeline.tasks.speech.task.Speech",
+    "detection": "pipeline.tasks.detection.task.Detection",
     "classification": "pipeline.tasks.classification.Classification",
     "none": "pipeline.tasks.base.NoTask",
 }
@@ -33,6 +35,7 @@ class _Speech(configs.Options):
 SETTINGS: dict[str, type[configs.Options]] = {
     "auto": _Auto,
     "speech": _Speech,
+    "detection": DetectionOptions,
 }
 
 

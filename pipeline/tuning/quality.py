@@ -56,12 +56,10 @@ class Evaluator:
             answer, indices = self._expected(number, batch), self.data.batches[number]
             outputs = model.run(batch) if model else None
             scores.add(answer, model, outputs)
-            expected, found = task.paired(
-                self._outputs[number], outputs or self._outputs[number], batch
-            )
-            zeroed = Padding(batch).zeroed
-            for path, errors in by_sample.items():
-                errors.add(indices, [(zeroed(expected[path]), zeroed(found[path]))])
+            expected, found = self._outputs[number], outputs or self._outputs[number]
+            zeroed, sides = Padding(batch).zeroed, task.paired(expected, found, batch)
+            for path in by_sample.keys() & sides[0].keys():
+                by_sample[path].add(indices, [(zeroed(sides[0][path]), zeroed(sides[1][path]))])
             one, other = (task.ranked_outputs(it, expected, batch) for it in (expected, found))
             if task.unused or any(one[path] is not expected[path] for path in task.counted):
                 for path in task.counted:

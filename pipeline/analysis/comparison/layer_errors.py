@@ -17,6 +17,8 @@ from pipeline.metrics.error_sums import ErrorSums, ExtraMetrics, shaped_like
 from pipeline.models.base import Model, Trace
 from pipeline.models.layer_graph import Kind, LayerGraph, Tap
 from pipeline.models.rescaling import Units
+from pipeline.tasks.base import Task
+from pipeline.tasks.evidence import Outputs
 
 _ONE_STEP = 1.01  # with room for float32's own rounding
 # An estimate replays every so many batches, and more where that leaves too little to go by.
@@ -45,6 +47,7 @@ class Method:
     channel_axis: int | None
     local: bool
     estimates: bool  # the local figures, from some of the batches
+    task: Task | None = None  # it pairs the rows of outputs that come in any order
 
 
 class Comparison:
@@ -53,6 +56,7 @@ class Comparison:
 
     def __init__(self, reference: Side, candidate: Side, method: Method, data: Data) -> None:
         self.reference, self.candidate, self._data = reference, candidate, data
+        self._task = method.task
         graph, names = reference.layer_graph, (reference.model.name_map, candidate.model.name_map)
         self.pairing = pair_layers(graph, candidate.layer_graph, names)
 
@@ -125,10 +129,11 @@ class Comparison:
                 known[identity] = errors.latest
                 if pair in self._replay_taps:
                     forced[self._replay_taps[pair]] = value
+        wanted, found = self._paired(reference.outputs, candidate.outputs, runs)
         for path, errors in self.outputs.items():
-            if path in reference.outputs and path in candidate.outputs:  # an early exit has fewer
-                errors.add(reference.outputs[path], candidate.outputs[path], runs)
-                errors.add_parts(reference.outputs[path], candidate.outputs[path], runs)
+            if path in wanted and path in found:  # an early exit has fewer
+                errors.add(wanted[path], found[path], runs)
+                errors.add_parts(wanted[path], found[path], runs)
         self._stride = self._stride or _stride(self._data, runs, theirs)
         if self.replayer is None or runs.number % self._stride:
             return None
@@ -151,8 +156,9 @@ class Comparison:
                 value = _unflattened(pair, candidate.layers[pair.candidate], replayed)
                 self.layers[pair].add_local(replayed, value, runs)
                 self.layers[pair].add_parts(replayed, value, runs)
-        for path in self.outputs.keys() & replay.outputs.keys() & candidate.outputs.keys():
-            self.outputs[path].add_local(replay.outputs[path], candidate.outputs[path], runs)
+        wanted, found = self._paired(replay.outputs, candidate.outputs, runs)
+        for path in self.outputs.keys() & wanted.keys() & found.keys():
+            self.outputs[path].add_local(wanted[path], found[path], runs)
 
     def repeats(self, other: Comparison) -> bool:
         """Whether it would come to the very same figures, as for a model and its converted form."""
@@ -180,6 +186,11 @@ class Comparison:
             yield errors, names | identity | errors.figures() | {"source": pair.source}
         for path, errors in self.outputs.items():
             yield errors, names | {"output": path} | errors.figures()
+
+    def _paired(self, expected: Outputs, found: Outputs, runs: Runs) -> tuple[Outputs, Outputs]:
+        if self._task is None or not expected.keys() & found.keys() >= {*self._task.paths}:
+            return expected, found
+        return self._task.paired(expected, found, runs.batch)
 
     def _rescaled(self, pair: Pair, tensor: Tensor) -> Tensor:
         return tensor * self._factors[pair] if pair in self._factors else tensor

@@ -20,6 +20,7 @@ from pipeline.analysis.options import (
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.metrics.options import Threshold, bounds_of
 from pipeline.models.device_names import DeviceName
+from pipeline.tasks.options import TaskOption
 
 
 class _Comparison(AnalysisOptions):
@@ -45,7 +46,9 @@ class FeaturemapSimilarityOptions(_Comparison):
     """The error at each layer's output, accumulated and the layer's own."""
 
     promised_tables: ClassVar = ("layers", "outputs", "unmatched")
+    has_layer_metrics: ClassVar = True  # so the run's `metrics`, which score outputs, stay out
 
+    task: TaskOption = "auto"
     thresholds: dict[str, Threshold] | None = Field(
         None,
         description="A floor or ceiling for any metric, beside [the "

@@ -110,8 +110,7 @@ class ModelErrors:
         found = {p: shaped_like(it, expected[p]) for p, it in found.items() if p in expected}
         sides: Sequence[Outputs] = expected, found
         if task and found.keys() >= {*task.paths}:
-            sides = task.paired(expected, found, batch)
-            sides = [task.ranked_outputs(it, sides[0], batch) for it in sides]
+            sides = [task.ranked_outputs(it, expected, batch) for it in sides]
         one, other = sides
         shared = (
             p for p in (task.counted if task else scored_paths(one)) if p in one and p in other
@@ -121,10 +120,12 @@ class ModelErrors:
         }
 
 
-def worst_of(models: Mapping[str, Model], data: Data, count: int) -> Passes[Data]:
+def worst_of(
+    models: Mapping[str, Model], data: Data, count: int, task: Task | None
+) -> Passes[Data]:
     """The samples where the last model is furthest from the first."""
     reference, *_, candidate = models.values()
-    errors = ModelErrors(reference, candidate)
+    errors = ModelErrors(reference, candidate, task)
     yield from errors.passes(data)
     if not errors.samples.energies:
         raise InputError("worst_samples needs an output that both models give for each sample")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +29,8 @@ from pipeline.data.batch import Data
 from pipeline.metrics.error_sums import ExtraMetrics
 from pipeline.metrics.options import bounds_of
 from pipeline.models.layer_graph import Kind, Tap
+from pipeline.tasks.choice import choose_task
+from pipeline.tasks.evidence import Evidence
 
 
 @dataclass
@@ -56,8 +59,11 @@ def featuremap_similarity(
             raise InputError(f"devices: no model '{name}'. {did_you_mean(name, named)}")
         named[name] = named[name].on(device)
     stream = stream.only(options.samples) if options.samples else stream
+    task = None
+    with suppress(InputError):  # labels that do not fit are for `evaluate` to refuse
+        task = choose_task(options.task, Evidence.of(next(iter(named.values())), stream))
     if options.worst_samples:
-        stream = yield from worst_of(named, stream, options.worst_samples)
+        stream = yield from worst_of(named, stream, options.worst_samples, task)
     at_risk = {name: check_saturation(name, model, stream) for name, model in named.items()}
     sides = {
         name: Side(name, model, model.layer_graph_over(stream), saturated_layers(at_risk[name]))
@@ -66,7 +72,7 @@ def featuremap_similarity(
     # A threshold of the user's own is never held against an estimate.
     estimates = options.local == "estimate" and not any(n.startswith("local_") for n in bounds)
     extras = ExtraMetrics.of(options.metrics)
-    method = Method(extras, options.channel_axis, bool(options.local), estimates)
+    method = Method(extras, options.channel_axis, bool(options.local), estimates, task)
     by_name = {
         name: Comparison(sides[reference], sides[name], method, stream)
         for name, reference in references(list(named), options.against).items()

@@ -72,6 +72,8 @@ def _ruins(scores: Scores) -> Iterator[str]:
             yield f"{output_name(path)} is ruined, at {output.sqnr_db:z.1f} dB"
         if output.ruined_channels:
             yield ruined_channels(path, output)
+    if score is None:
+        yield from scores.scorer.ruins()
 
 
 def _losses(scores: Scores) -> Iterator[str]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_BLOCK = 128  # boxes that NMS holds against the kept ones at once
+
 
 @dataclass(frozen=True)
 class Detections:
@@ -62,12 +64,16 @@ def iou(one: Tensor, other: Tensor) -> Tensor:
 def nms(found: Detections, overlap: float, most: int) -> Detections:
     """Drops each box that overlaps a better one of its class by more than `overlap`."""
     found = found.best(len(found))
-    left, kept = torch.arange(len(found)), []
-    while len(left) and len(kept) < most:
-        best, left = left[:1], left[1:]
-        kept.append(int(best))
-        rivals = (found.classes[left] == found.classes[best]).nonzero()[:, 0]
-        is_left = torch.ones(len(left), dtype=torch.bool)
-        is_left[rivals] = iou(found.boxes[best], found.boxes[left[rivals]])[0] <= overlap
-        left = left[is_left]
-    return found[torch.tensor(kept, dtype=torch.long)]
+    kept = torch.zeros(0, dtype=torch.long)
+    for block in torch.arange(len(found)).split(_BLOCK):
+        if len(kept) >= most:
+            break
+        rows = torch.cat([kept, block])
+        covers = iou(found.boxes[rows], found.boxes[block]) > overlap
+        covers &= (found.classes[rows, None] == found.classes[block]) & (rows[:, None] < block)
+        is_dropped = covers[: len(kept)].any(0).numpy()
+        for number, covered in enumerate(covers[len(kept) :].numpy()):
+            if not is_dropped[number]:
+                is_dropped |= covered
+        kept = torch.cat([kept, block[~is_dropped]])
+    return found[kept[:most]]

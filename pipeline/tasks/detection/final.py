@@ -38,7 +38,7 @@ class Final(Layout):
         """For each image, rows of a box as the model gives it, its score and its class."""
 
     @abstractmethod
-    def _as_outputs(self, rows: Tensor, like: Outputs) -> dict[str, Tensor]: ...
+    def _as_outputs(self, rows: Tensor) -> dict[str, Tensor]: ...
 
     def detections(self, outputs: Outputs, batch: Batch) -> list[Detections]:
         found = [self._read(rows) for rows in self._real_rows(outputs, batch)]
@@ -63,7 +63,7 @@ class Final(Layout):
             broken = rows[1][~rows[1].isfinite().all(1) & rows[0].isfinite().all()]
             sides[0].append(torch.zeros_like(broken))
             sides[1].append(broken)
-        one, other = (self._as_outputs(torch.cat(side), expected) for side in sides)
+        one, other = (self._as_outputs(torch.cat(side)) for side in sides)
         return one, other
 
     def _real_rows(self, outputs: Outputs, batch: Batch) -> list[Tensor]:
@@ -136,13 +136,9 @@ class Named(Final):
         boxes = own["boxes"].reshape(*scores.shape, 4)
         return torch.cat([boxes, scores[..., None], classes[..., None]], -1)
 
-    def _as_outputs(self, rows: Tensor, like: Outputs) -> dict[str, Tensor]:
+    def _as_outputs(self, rows: Tensor) -> dict[str, Tensor]:
         columns = {"scores": rows[:, 4], "boxes": rows[:, :4], "classes": rows[:, 5].long()}
-        return {
-            self._parts[part]: it[None] if like[self.paths[0]].ndim == 2 else it
-            for part, it in columns.items()
-            if part in self._parts
-        }
+        return {self._parts[part]: it for part, it in columns.items() if part in self._parts}
 
 
 class Joined(Final):
@@ -173,8 +169,8 @@ class Joined(Final):
     def _rows(self, outputs: Outputs, batch: Batch) -> list[Tensor]:
         return _by_image(outputs[self.paths[0]].float(), batch)
 
-    def _as_outputs(self, rows: Tensor, like: Outputs) -> dict[str, Tensor]:
-        return {self.paths[0]: rows[None] if like[self.paths[0]].ndim == 3 else rows}
+    def _as_outputs(self, rows: Tensor) -> dict[str, Tensor]:
+        return {self.paths[0]: rows}
 
 
 def _by_image(rows: Tensor, batch: Batch) -> list[Tensor]:
