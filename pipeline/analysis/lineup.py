@@ -11,6 +11,7 @@ from pipeline.analysis.passes import once
 from pipeline.data.batch import Data
 from pipeline.data.loading import as_data
 from pipeline.models.base import Model
+from pipeline.models.cut.pairing import cut_alike
 
 
 def line_up(
@@ -18,7 +19,7 @@ def line_up(
 ) -> tuple[dict[str, Model], Data]:
     """`structure_only` is for an analysis whose figures hold however images are prepared."""
     named = named_models(models, at_least)
-    stream = as_data(data, next(iter(named.values())), structure_only)
+    named, stream = cut_alike(named, as_data(data, next(iter(named.values())), structure_only))
     if size := common_batch_size(named):
         stream = stream.with_batch_size(size)
     return _with_common_names(named, stream), stream

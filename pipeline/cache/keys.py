@@ -19,6 +19,7 @@ from pipeline.cache.user_code import named_files
 from pipeline.core.errors import InputError, describe
 from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
+from pipeline.models.cut.pairing import cut_of
 from pipeline.models.eager.plain import copy_of
 from pipeline.models.nested import flatten
 from pipeline.quantize.capture import to_graph
@@ -36,6 +37,8 @@ def user_code_sha256(model: Model, data: Data | None, options: Mapping[str, Any]
     """
     if options.get("recipe", {}).get("algorithms"):
         raise NoFingerprintError("its recipe has an algorithm of yours, which no graph shows")
+    if data is not None and "loss" in options and cut_of(data):
+        raise NoFingerprintError("its loss follows post-processing that no graph shows")
     own = [options.get(name) for name in ("loss", "task")]
     own = [it for it in own if isinstance(it, Mapping) or "." in str(it)]
     runtime = options.get("runtime", {}).get("name")  # it counts an export's integer kernels

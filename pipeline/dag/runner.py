@@ -171,7 +171,10 @@ class _Run:
         return None
 
     def _context(self, stage_id: str) -> Context:
+        from pipeline.models.cut.pairing import with_networks
+
         experiment = self._experiment
+        values = {n: self._values[n] for n in experiment.needs[stage_id] if n in self._values}
         return Context(
             stage_id=stage_id,
             written_options=list(experiment.config["stages"][stage_id]),
@@ -179,7 +182,7 @@ class _Run:
             seed=experiment.settings.seed,
             device=experiment.settings.device.name,
             runtime=experiment.settings.runtime,
-            values={n: self._values[n] for n in experiment.needs[stage_id] if n in self._values},
+            values=with_networks(values),
             stages=experiment.stages,
             shared=self._passes.outcome,
         )

@@ -54,6 +54,7 @@ class Batch:
     labels: Tensor | None = None
     scalars: Collection[int] = ()  # positions of inputs that are one number, repeated for each
     annotations: tuple[Any, ...] = ()  # each sample's, if they have any
+    originals: tuple[tuple[Tensor, ...], ...] = ()  # each sample's `original`
 
     def __len__(self) -> int:
         return len(self.inputs[0])
@@ -64,7 +65,10 @@ class Batch:
         labels = None if self.labels is None else self.labels[rows]
         inputs = tuple(tensor[rows] for tensor in self.inputs)
         annotations = tuple(self.annotations[row] for row in rows.tolist() if self.annotations)
-        return replace(self, inputs=inputs, labels=labels, annotations=annotations)
+        originals = tuple(self.originals[row] for row in rows.tolist() if self.originals)
+        return replace(
+            self, inputs=inputs, labels=labels, annotations=annotations, originals=originals
+        )
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ class Sample:
     label: Tensor | None
     # What a task needs that does not stack, such as boxes or a transcript. A dataclass.
     annotation: Any = None
+    original: tuple[Tensor, ...] = ()  # where a model is cut: the inputs that the whole one takes
 
     def digest(self) -> bytes:
         """Identifies a sample by its inputs, wherever it was read from."""
@@ -263,6 +268,7 @@ class Data:
             torch.stack(labels) if labels else None,
             self.source.scalars,
             tuple(sample.annotation for sample in samples if sample.annotation is not None),
+            tuple(sample.original for sample in samples if sample.original),
         )
 
 

@@ -56,6 +56,7 @@ class Provenance:
     fitted_on_more: bool = False  # its file had room for only some of them
     rescalings: tuple[Rescaling, ...] = ()  # channels that equalisation has scaled
     guards: tuple[str, ...] = ()  # the input shapes for which the export is right
+    cut: str | None = None  # of a network without its post-processing: where, in words
 
     def to_json(self, model_bytes: int) -> str:
         """Of `fitted_on` it keeps the lowest digests, a fair sample, in 0.4% of `model_bytes`."""
@@ -66,6 +67,8 @@ class Provenance:
             "fitted_on_more": self.fitted_on_more or len(digests) > room,
             "rescalings": [item.to_plain() for item in self.rescalings],
         }
+        if self.cut is None:
+            del fields["cut"]
         return json.dumps(fields, separators=(",", ":"))
 
     @classmethod
@@ -297,6 +300,7 @@ class Model(ABC):
             "simulated": self.simulated,
             "half_precision": self.has_half_weights,
             **({"quantization_id": identity} if identity else {}),
+            **({"cut": self.provenance.cut} if self.provenance.cut else {}),
         }
 
     def counted_calls(self) -> AbstractContextManager[Counter[nn.Module]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import zipfile
 from collections.abc import Mapping
@@ -38,14 +39,21 @@ def load_model(
     trust_pickle: bool = False,
     names: Mapping[str, str] | None = None,
     runtime: Any = None,
+    cut: str | bool = "auto",
 ) -> Model:
     """A model from an `nn.Module`, an `ExportedProgram`, or a path to a `.pt2` or `.onnx` file.
 
     `checkpoint` is loaded into the module, in place. `trust_pickle` allows files that can run code.
     `names` maps its layers' names, or module paths above them, to those of the reference.
     `runtime` is what runs an ONNX file: a name, or the dotted path of your own.
+    `cut` names the module after which the rest stays in float Python. False keeps a detector whole.
     """
     model = _as_model(with_weights(source, checkpoint, trust_pickle)[0], trust_pickle)
+    if isinstance(model, EagerModel) and cut != "auto":
+        model = copy.copy(model)
+        model.cut = cut
+    elif isinstance(cut, str) and cut != "auto":
+        raise InputError("`cut` needs the model's own code: give its factory, not an exported file")
     if runtime is not None:
         chosen = runtime_of(runtime)
         if model.form not in chosen.forms:

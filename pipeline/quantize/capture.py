@@ -24,6 +24,10 @@ from pipeline.models.state import frozen, state_summary
 from pipeline.quantize.export_check import SAME_KERNELS_DB, ExportCheck
 from pipeline.quantize.guard_probes import guards_against_one, guards_that_matter
 
+_CUT_HINT = (
+    ", whose code branches on its own values. If that is post-processing, name the last module "
+    "before it with model.cut=MODULE, and give the data's stages that `model`. torch says"
+)
 # Each model's last graph, and what it was traced from. Several stages of a run ask for the same.
 _traced: weakref.WeakKeyDictionary[Model, tuple[Any, GraphModel]] = weakref.WeakKeyDictionary()
 
@@ -63,7 +67,8 @@ def _trace(model: EagerModel, data: Data) -> GraphModel:
         with plain_outputs, with_plain_weights(root), frozen(root), as_batch_norms(root):
             program = export(root, args, kwargs, axes)
     except Exception as error:
-        raise InputError(f"torch.export cannot trace the model: {describe(error)}") from error
+        hint = _CUT_HINT if "DataDependent" in type(error).__name__ else ""
+        raise InputError(f"torch.export cannot trace the model{hint}: {describe(error)}") from error
     noted = noted_guards(program)
     graph = GraphModel(module_from_program(program, model.aliases()), model.provenance)
     for spec, wanted in zip(graph.inputs, axes.values(), strict=True):

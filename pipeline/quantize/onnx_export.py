@@ -178,6 +178,7 @@ def _name_things(model: ir.Model, source: GraphModel) -> None:
         if isinstance(first_axis, ir.SymbolicDim) and value.shape is not None:
             value.shape = ir.Shape(["batch" if n == first_axis else n for n in value.shape])
     passes.NameFixPass()(model)
+    model.doc_string = source.provenance.cut or model.doc_string
     model.metadata_props[PARAMETERS_KEY] = str(source.parameter_count())
     model.metadata_props[OUTPUT_PATHS_KEY] = json.dumps(paths)
     stored = {

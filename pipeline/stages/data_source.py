@@ -52,14 +52,13 @@ class LoadData(DataOptions, Source):
 
     @classmethod
     def idle_edges(cls, options: Mapping[str, Any]) -> Collection[str]:
-        is_tensors = str(options.get("path")).lower().endswith(ARRAY_SUFFIXES)
-        return ("model",) if is_tensors or _target(options) in _READY_MADE else ()
+        return ("model",) if _target(options) in _READY_MADE else ()
 
     @classmethod
     def lacks_a_model(cls, options: Mapping[str, Any]) -> bool:
         """Whether it names none, though what it reads is known to be prepared for one."""
         is_raw = options.get("path") is not None or _target(options) in _MADE_FOR_A_MODEL
-        return is_raw and options.get("model") is None and not cls.idle_edges(options)
+        return is_raw and options.get("model") is None and not _is_tensors(options.get("path"))
 
     @property
     def _reads_other_samples(self) -> bool:
@@ -73,6 +72,8 @@ class LoadData(DataOptions, Source):
         from pipeline.cache.inputs import data_hashes
         from pipeline.cache.samples import Samples
         from pipeline.data.loading import load_data, load_factory, load_for_calibration
+        from pipeline.models.cut.pairing import with_cut
+        from pipeline.models.cut.parts import find_cut
 
         inputs = self._inputs(context)
         options = self.model_dump(exclude={"kind", "factory", "path", "calibration_path"})
@@ -86,6 +87,8 @@ class LoadData(DataOptions, Source):
             data = load_data(self.path, **options)
         else:
             data = load_factory(self.factory, **options)
+        if self.model in context.values:
+            data = with_cut(data, find_cut(context.values[self.model], data))
         first = data.first()
         names = first.names or range(len(first.inputs))
         summary = {
@@ -103,6 +106,10 @@ class LoadData(DataOptions, Source):
         inputs |= data_hashes(samples, self._file, [self.factory, self.preprocess])
         result = Result(kind=self.kind, summary=summary, findings=findings)
         return Outcome(result, data, inputs, samples)
+
+
+def _is_tensors(path: Any) -> bool:
+    return str(path).lower().endswith(ARRAY_SUFFIXES)
 
 
 def _target(options: Mapping[str, Any]) -> Any:

@@ -11,6 +11,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveFloat,
+    StrictBool,
     model_validator,
 )
 
@@ -44,6 +45,13 @@ LossOption = Annotated[
 ]
 
 
+def _as_path(module: Any) -> Any:
+    """A Sequential's modules are numbered, and YAML reads such a path as a number."""
+    if isinstance(module, float):
+        raise InputError(f"put the module's path in quotes, as in \"cut='{module}'\"")
+    return str(module) if type(module) is int else module
+
+
 class Training(configs.Options):
     epochs: NonNegativeInt = Field(
         0, description="Passes over the data. With 0, the model passes through"
@@ -74,6 +82,11 @@ class LoadModel(Source):
     )
     runtime: RuntimeEntry | None = Field(
         None, description="[What runs](runtimes.md) this ONNX file. Null: the `runtime` group's"
+    )
+    cut: Annotated[StrictBool | str, BeforeValidator(_as_path)] = Field(
+        "auto",
+        description="The module [after which](detection.md#post-processing-in-the-model) the rest "
+        "stays in float Python. `auto`: a detector's last layers. False: nowhere",
     )
     note: str | None = Field(None, description="A line for the top of the report")
 
@@ -118,7 +131,11 @@ class LoadModel(Source):
         checkpoint = None if self.factory is None else self.path
         source, notes = with_weights(source, checkpoint, self.trust_pickle)
         model = load_model(
-            source, trust_pickle=self.trust_pickle, names=self.names, runtime=self.runtime
+            source,
+            trust_pickle=self.trust_pickle,
+            names=self.names,
+            runtime=self.runtime,
+            cut=self.cut,
         )
         summary = {**model.describe(), "notes": [*filter(None, [self.note]), *notes]}
         inputs |= model_hashes(model, self._file, self.factory)

@@ -19,6 +19,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.measurements import measured
 from pipeline.core.results import Finding, Result, Table
 from pipeline.data.loading import as_data
+from pipeline.models.cut.pairing import cut_alike, prepared_like
 from pipeline.models.loading import load_model
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.calibration import Calibrator
@@ -71,12 +72,10 @@ def tune(model: Any, data: Any, **keywords: Any) -> Tuned:
     name, source, goals = options.name, load_model(model), Goals(options.name, options)
     # Before the search, whose work a folder that cannot be written would lose.
     folder = None if options.folder is None else _unused(made_folder(Path(options.folder)))
-    given = (
-        it if it is None else as_data(it, source) for it in (options.calibration, options.holdout)
-    )
-    parts = divide(
-        as_data(data, source), next(given), next(given), options.recipe.calibration_share
-    )
+    named, samples = cut_alike({name: source}, as_data(data, source))
+    source = named[name]
+    given = (prepared_like(it, samples, source) for it in (options.calibration, options.holdout))
+    parts = divide(samples, next(given), next(given), options.recipe.calibration_share)
     fused = fuse(source, parts.calibration)
     searching, reporting = (Evaluator(fused, it, options) for it in (parts.search, parts.holdout))
     if goals.quality:

@@ -30,7 +30,7 @@ from pipeline.core import plugins
 from pipeline.core.errors import InputError
 from pipeline.core.measurements import measured
 from pipeline.core.results import Finding, Result, Row, Table
-from pipeline.data.loading import as_data
+from pipeline.models.cut.pairing import prepared_like
 from pipeline.tasks.choice import choose_task
 from pipeline.tasks.evidence import Evidence
 from pipeline.tasks.options import own_metrics
@@ -52,7 +52,7 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
     (reference_name, reference), *candidates = named.items()
     if reference.provenance.precision != "float":
         raise InputError(f"the first model must be the float one, and {reference_name} is not")
-    calibration = None if options.calibration is None else as_data(options.calibration, reference)
+    calibration = prepared_like(options.calibration, stream, reference)
     metric = own_metrics([options.metric])[0] if options.metric else None
     stated = metric.higher_is_better if metric else None
     sign = 1 if (options.higher_is_better if stated is None else stated) else -1

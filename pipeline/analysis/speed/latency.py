@@ -19,6 +19,7 @@ from pipeline.core.measurements import TIMINGS, measured
 from pipeline.core.results import Finding, Result, Row
 from pipeline.data.loading import as_data
 from pipeline.models.base import Model
+from pipeline.models.cut.pairing import cut_alike
 from pipeline.profiling.timing.figures import Timing
 from pipeline.profiling.timing.settings import Budget, Launch
 from pipeline.report.formats import counted
@@ -42,8 +43,9 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
     Raises DeviceAbsentError when no model can use the device, and InputError when none was timed.
     """
     _check_compile_options(options)
-    named = options.applied_to(named_models(models))
-    stream = as_data(data, next(iter(named.values())), structure_only=True)
+    named = named_models(models)
+    named, stream = cut_alike(named, as_data(data, next(iter(named.values())), structure_only=True))
+    named = options.applied_to(named)
     sizes = batch_sizes(options.batch_size, named, stream)
     pools = {size: input_pool(stream, size, options.pool_size) for size in sizes}
     counts = listed(options.threads or torch.get_num_threads())

@@ -24,6 +24,7 @@ from pipeline.data.model_facts import ModelFacts
 from pipeline.data.pretrained import PROCESSOR_FILES, fetching, from_hub, naming_absent_timm
 
 _MODES = {1: "L", 3: "RGB"}
+_OWN_TRANSFORM = "GeneralizedRCNNTransform"  # torchvision's detectors resize and normalise inside
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,10 @@ def image_transform(
         return _of_processor(own, plugins.name_of(own), facts)
     if own is not None:
         return ImageTransform(own, plugins.name_of(own))
+    parts = facts.module.children() if facts.module is not None else ()
+    if any(kind.__name__ == _OWN_TRANSFORM for part in parts for kind in type(part).__mro__):
+        to_tensor = plugins.locate("torchvision.transforms.functional.to_tensor")
+        return ImageTransform(to_tensor, "the model's own transform, on pixels from 0 to 1")
     if facts.timm_config is not None:
         return _of_timm(facts.timm_config)
     if facts.hub_name is not None:

@@ -41,6 +41,7 @@ from pipeline.models.state import frozen, replaced, state_summary, to_cpu
 class EagerModel(Model):
     form = "eager"
     keeps_modules = True
+    cut: str | bool = "auto"  # as the option of `load_model`
 
     def __init__(self, module: nn.Module, provenance: Provenance | None = None) -> None:
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):

@@ -185,7 +185,7 @@ class Recorder(Watcher):
     def called(self, event: Event) -> Any:
         site, function = event.site, event.site.function
         reads, written = self._values.read(event.arguments), flatten(event.written)
-        self._record.reads_values |= bool(reads) and _shows_values(event, bool(written))
+        self._record.reads_values |= bool(reads) and shows_values(event, bool(written))
         if reads and function in _TO_NUMPY:
             self._values.in_numpy = Value()
             leaving = Operation(tuple(self.stack), "numpy", Kind.OTHER, True)
@@ -310,7 +310,7 @@ class Recorder(Watcher):
         return Parameters(f"{stem}weight", None if event.args[1].bias() is None else f"{stem}bias")
 
 
-def _shows_values(event: Event, gives_tensors: bool) -> bool:
+def shows_values(event: Event, gives_tensors: bool) -> bool:
     """Whether a call lets Python see what a tensor holds, as a value or through a shape."""
     function = event.site.function
     if function == "getitem":

@@ -44,6 +44,11 @@ class Layout(ABC):
     def candidates(self, outputs: Outputs, batch: Batch) -> Candidates:
         """Layers are ranked by the error of these."""
 
+    @property
+    def counted(self) -> list[str]:
+        """The outputs that `ranked` gives."""
+        return list(self.paths[:2])
+
     def ranked(self, outputs: Outputs, expected: Outputs, batch: Batch) -> dict[str, Tensor]:
         own, reference = (self.candidates(it, batch) for it in (outputs, expected))
         parts: Sequence[Tensor] = ranked_parts(own, reference, self.is_ordered)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from pipeline.tasks.detection.boxes import Candidates
 
-_LEAST_SCORE = 0.1  # thousands of empty anchors lie below it, and would outweigh the objects
+LEAST_SCORE = 0.1  # thousands of empty anchors lie below it, and would outweigh the objects
 _TIE = 1e-3  # the weight of a plain distance, which pairs the boxes that neither side believes in
 
 
@@ -26,7 +26,7 @@ def ranked_parts(own: Candidates, reference: Candidates, is_ordered: bool) -> tu
         own = Candidates(own.boxes.take_along_dim(order, 1), own.scores.take_along_dim(order, 1))
     best, classes = reference.scores.max(2, keepdim=True)
     # An untrained model, or an empty image, has only low scores.
-    floor = (best.amax(1, keepdim=True) / 2).clamp_max(_LEAST_SCORE)
+    floor = (best.amax(1, keepdim=True) / 2).clamp_max(LEAST_SCORE)
 
     def two_scores(scores: Tensor) -> Tensor:
         others = scores.scatter(2, classes, 0).amax(2, keepdim=True)

@@ -29,12 +29,13 @@ from pipeline.tasks.detection.detr import Queries
 from pipeline.tasks.detection.final import Joined, Named
 from pipeline.tasks.detection.layout import Layout
 from pipeline.tasks.detection.options import DetectionOptions
+from pipeline.tasks.detection.post_processed import PostProcessed
 from pipeline.tasks.detection.scorer import BoxScorer
 from pipeline.tasks.detection.yolo import Anchors
 from pipeline.tasks.evidence import Evidence, Outputs, UnclearError
 
 # The first that knows the outputs reads them.
-LAYOUTS: list[type[Layout]] = [Queries, Named, Joined, Anchors]
+LAYOUTS: list[type[Layout]] = [PostProcessed, Queries, Named, Joined, Anchors]
 _IMAGES_TO_SEE = 16
 
 
@@ -117,7 +118,7 @@ class Detection(Task):
 
     @property
     def counted(self) -> list[str]:
-        return list(self.paths[:2])
+        return self.layout.counted
 
     @property
     def class_names(self) -> dict[int, str]:

@@ -1,0 +1,125 @@
+"""Fits data and models to a cut. The data carries it, so that it reaches every form."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from pipeline.core.errors import InputError
+from pipeline.data.batch import Data, Sample, Source
+from pipeline.data.loading import as_data
+from pipeline.data.spool import TensorSpool
+from pipeline.models.base import Model
+from pipeline.models.cut.parts import Cut, find_cut
+
+_MOST_KEPT_BYTES = 2**30  # in a temporary file
+
+
+class CutSource(Source):
+    """Another source's samples, as the network takes them. All else is that source's."""
+
+    def __init__(self, whole: Source, cut: Cut) -> None:
+        self._whole, self._cut, self._spool = whole, cut, TensorSpool()
+        self._kept: dict[int, int] = {}
+        self._shapes: dict[tuple[torch.Size, ...], tuple[torch.Size, ...]] = {}
+
+    names, scalars, sequences = None, (), ()
+
+    def __getattribute__(self, name: str) -> Any:
+        is_own = name.startswith("_") or name in vars(CutSource)
+        return super().__getattribute__(name) if is_own else getattr(self._whole, name)
+
+    @property
+    def cut(self) -> Cut:
+        return self._cut
+
+    @property
+    def uncut(self) -> Source:
+        return self._whole
+
+    @property
+    def notes(self) -> list[str]:  # type: ignore[override]
+        return [str(self._cut.network.provenance.cut), *self._whole.notes]
+
+    def __len__(self) -> int:
+        return len(self._whole)
+
+    def __getitem__(self, index: int) -> Sample:
+        sample = self._whole[index]
+        if index in self._kept:
+            (images,) = self._spool.tensors(self._kept[index])
+        else:
+            images = self._cut.prepared(sample.inputs)
+            if self._cut.prepares and self._spool.size_bytes < _MOST_KEPT_BYTES:
+                self._kept[index] = len(self._spool)
+                self._spool.append_tensors([images])
+        return replace(sample, inputs=(images,), original=sample.inputs)
+
+    def shapes(self, index: int) -> tuple[torch.Size, ...]:
+        given = self._whole.shapes(index)
+        if given not in self._shapes:
+            sample = self[index]
+            self._shapes[given] = sample.inputs[0].shape, *given[len(sample.original) :]
+        return self._shapes[given]
+
+    def digest(self, index: int, sample: Sample | None = None) -> bytes:
+        return self._whole.digest(index, sample and replace(sample, inputs=sample.original))
+
+
+def cut_of(data: Data) -> Cut | None:
+    return data.source.cut if isinstance(data.source, CutSource) else None
+
+
+def with_cut(data: Data, cut: Cut | None) -> Data:
+    """The samples for that cut's network or, without one, for a whole model."""
+    if cut is cut_of(data):
+        return data
+    whole = data.source.uncut if isinstance(data.source, CutSource) else data.source
+    return replace(data, source=CutSource(whole, cut) if cut else whole)
+
+
+def prepared_like(given: Any, data: Data, model: Model) -> Data | None:
+    """More samples, if any are given, for the model that takes `data`."""
+    cut = cut_of(data)
+    return None if given is None else with_cut(as_data(given, cut.whole if cut else model), cut)
+
+
+def network_for(model: Any, cut: Cut | None) -> Any:
+    """The network in place of the model that was cut. Anything else is given back."""
+    return cut.network if cut and getattr(model, "module", None) is cut.whole.module else model
+
+
+def with_networks(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A stage's inputs, with each model as the data among them is prepared for it."""
+    for cut in [cut_of(it) for it in values.values() if isinstance(it, Data)]:
+        values = {name: network_for(it, cut) for name, it in values.items()}
+    return dict(values)
+
+
+def cut_alike(named: Mapping[str, Model], data: Data) -> tuple[dict[str, Model], Data]:
+    """The first model is cut where all the others are forms of its network."""
+    reference = next(iter(named.values()))
+    cut = cut_of(data)
+    if cut is None and all(it.provenance.cut or _is_same(it, reference) for it in named.values()):
+        cut = find_cut(reference, data)
+    models = {name: network_for(model, cut) for name, model in named.items()}
+    whole = [name for name, it in models.items() if not it.provenance.cut]
+    if not whole:
+        return models, with_cut(data, cut)
+    # Each of them then has its own post-processing, which may differ from the others'.
+    models = {
+        name: cut.whole if cut and _is_same(it, cut.network) else it for name, it in models.items()
+    }
+    for name in (name for name, it in models.items() if it.provenance.cut):
+        raise InputError(
+            f"{name} is a network without its post-processing, and {whole[0]} is a whole model. "
+            f"Compare {name} with the module that it was made from, and list that first."
+        )
+    return models, with_cut(data, None)
+
+
+def _is_same(one: Model, other: Model) -> bool:
+    return one.keeps_modules and other.keeps_modules and one.content() is other.content()
