@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from PIL import Image
 
     from pipeline.data.images.placement import Placement
+    from pipeline.data.labels.coding import Labels
     from pipeline.data.reading import Reading
 
 DEFAULT_BATCH_SIZE = 32
@@ -98,6 +99,7 @@ class Source(ABC):
     is_random = False
     reading: Reading | None = None  # the options and the model that it was read with
     has_annotated_labels = False  # its labels are in the samples' annotations
+    label_coding: Labels | None = None  # what turned its labels into class indices
     quickly_read = 100_000  # samples, in a few seconds
     guessed_preprocessing: str | None = None  # what images were given, where nothing said
     # Set where labels are only positions among sorted names: they fit a model of this many classes.

@@ -45,7 +45,7 @@ CATALOGUE = {
     "labels_unused": Entry(
         "The labels gave no accuracy",
         "warning",
-        "A label is beyond the model's classes",
+        "A label is beyond the model's classes, or the labels are not one for each prediction",
     ),
     "unpaired": Entry(
         "The models could not be paired", "warning", "No layer, or no output, could be paired"
@@ -115,6 +115,11 @@ CATALOGUE = {
         "Accuracy fell",
         "warning",
         "Accuracy fell by over 1 point, and McNemar's test puts chance under 1%",
+    ),
+    "score_drop": Entry(
+        "The score got worse",
+        "warning",
+        "Beyond doubt, the task's score is worse by over 1 point, or your metric by over 2%",
     ),
     "sensitive_layer": Entry(
         "A layer costs the output much",

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError, did_you_mean
@@ -17,6 +18,7 @@ from pipeline.models.base import Model
 Outputs = Mapping[str, Tensor]
 
 _FEATURES = re.compile(r"(hidden_states?|pooler_output|embed(s|dings?))[\W\d]*$")
+_LABELS_SURVEYED, _LABEL_VALUES_SURVEYED = 256, 2**22
 
 
 class UnclearError(Exception):
@@ -45,6 +47,18 @@ class Evidence:
     @cached_property
     def batch(self) -> Batch:
         return self.data.first()
+
+    @cached_property
+    def labels(self) -> Tensor | None:
+        """Of samples from all over the data, since one batch may lack most values."""
+        if (first := self.batch.labels) is None:
+            return None
+        count = max(1, min(_LABELS_SURVEYED, _LABEL_VALUES_SURVEYED // max(first[0].numel(), 1)))
+        step = -(-self.data.samples // count)
+        found = (self.data.source[index].label for index in self.data.indices[::step])
+        return torch.stack(
+            [*first, *(it for it in found if it is not None and it.shape == first.shape[1:])]
+        )
 
     @cached_property
     def path(self) -> str:

@@ -18,6 +18,10 @@ from pipeline.tasks.detection.options import DetectionOptions
 TASKS = {
     "speech": "pipeline.tasks.speech.task.Speech",
     "detection": "pipeline.tasks.detection.task.Detection",
+    "segmentation": "pipeline.tasks.segmentation.Segmentation",
+    "multilabel": "pipeline.tasks.multilabel.Multilabel",
+    "binary": "pipeline.tasks.binary.Binary",
+    "regression": "pipeline.tasks.regression.Regression",
     "classification": "pipeline.tasks.classification.Classification",
     "none": "pipeline.tasks.base.NoTask",
 }
@@ -31,9 +35,21 @@ class _Speech(configs.Options):
     language: str | None = None
 
 
+class _YesOrNo(configs.Options):
+    threshold: float = Field(0.5, gt=0, lt=1)  # a probability
+    from_logits: bool | None = None
+
+
+class _Masks(_YesOrNo):
+    reduce_labels: bool = False
+
+
 # What a task takes beside its `name`. Its class gets them as keyword arguments.
 SETTINGS: dict[str, type[configs.Options]] = {
     "auto": _Auto,
+    "binary": _YesOrNo,
+    "multilabel": _YesOrNo,
+    "segmentation": _Masks,
     "speech": _Speech,
     "detection": DetectionOptions,
 }

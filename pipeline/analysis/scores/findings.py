@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pipeline.analysis.scores.objections import is_vouched_for, output_name, ruined_channels
+from pipeline.analysis.scores.objections import (
+    is_vouched_for,
+    output_name,
+    ruined_channels,
+    worsened,
+)
 from pipeline.analysis.scores.scoring import Scores
 from pipeline.core.results import RUINED_DB, Finding, Row
 from pipeline.metrics.output_errors import OutputFigures
@@ -16,7 +21,18 @@ _LOW_SQNR_DB = 10.0
 
 def quality_findings(scores: Scores, reference: str) -> Iterator[Finding]:
     name = scores.name
-    yield from scores.scorer.findings(name, reference)
+    yield from (own := list(scores.scorer.findings(name, reference)))
+    is_said = any(it.code == "accuracy_drop" for it in own)
+    for it in (it for it in worsened(scores) if not (is_said and it is scores.task_score)):
+        form = ".1%" if it.is_share else ".4g"
+        yield Finding(
+            code="score_drop",
+            severity="warning",
+            model=name,
+            message=f"{it.metric} is {it.value:{form}}, and {it.reference_value:{form}} for "
+            f"{reference}",
+            advice="In featuremap_similarity, start with the layers of lowest local SQNR.",
+        )
     for path, output in scores.judged.items():
         if output.state == "nonfinite":
             yield Finding(

@@ -157,6 +157,17 @@ def _worsens(score: Score, share: float) -> str:
     return f"its {score.metric} {verb} by over {_amount(score, share)}"
 
 
+def worsened(scores: Scores) -> Iterator[Score]:
+    """The task's score and the user's labelled metrics, where they are worse beyond doubt."""
+    allowed = [(it, _METRIC_CHANGE) for it in scores.of_user if it.uses_labels]
+    for it, most in [*allowed, *([(scores.task_score, ALLOWED_DROP)] if scores.task_score else [])]:
+        is_sure = it.drop_low is not None
+        if _as_share(it, it.drop_low if is_sure else it.drop) > (
+            most if is_sure else _RUINOUS_DROP
+        ):
+            yield it
+
+
 def is_vouched_for(scores: Scores, path: str) -> bool:
     return path in scores.scoring.task.paths and scores.task_score is not None
 

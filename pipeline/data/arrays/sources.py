@@ -20,6 +20,7 @@ from pipeline.data.spool import TensorSpool
 class ArraySource(Source):
     def __init__(self, batches: Sequence[Parts], labels: Labels, where: str) -> None:
         first, self._labels = batches[0], labels
+        self.label_coding = labels
         self._batches = [
             _arrays(batch.like(first, number), labels, where)
             for number, batch in enumerate(batches)
@@ -53,7 +54,7 @@ class SpoolSource(Source):
 
     def __init__(self, batches: Iterable[Parts], reading: Reading) -> None:
         self._labels, limit, count = Labels(reading), reading.enough, 0
-        self._spool = TensorSpool()
+        self._spool, self.label_coding = TensorSpool(), self._labels
         first: Parts | None = None
         for number, batch in enumerate(batches):
             if not first:  # an empty batch does not count

@@ -91,14 +91,15 @@ def label_values(
         raise InputError(f"{next(iter(places.values()))} has no label, and nor has any other")
     values = _indices(found, known, places, reading.classes is not None)
     if not all(float(value).is_integer() for value in values.values()):
-        if skipped:
-            raise InputError(f"{places[skipped[0]]} has no label. Fill it in or remove the row.")
-        return {name: float(value) for name, value in values.items()}, []
-    indices = {name: int(values.get(name, NO_LABEL)) for name in places}
+        notes = [f"{places[name]} has no label" for name in skipped[:1]]
+        return {name: float(values.get(name, "nan")) for name in places}, notes
+    # To a regression -1 is a value, so a missing one must differ from it.
+    mark = int(min(values.values())) - 1 if NO_LABEL in values.values() else NO_LABEL
+    indices = {name: int(values.get(name, mark)) for name in places}
     is_signed = set(found.values()) == {-1, 1} and min(values.values()) >= 0
     notes = ["the labels are only -1 and +1, so they are two classes"] if is_signed else []
     if blank := [name for name in places if indices[name] < 0]:
-        notes.append(f"{blank[:_MOST_SHOWN]} count as without a label, as in {places[blank[0]]}")
+        notes.append(f"{blank[:_MOST_SHOWN]} count as without a class, as in {places[blank[0]]}")
     return indices, notes
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from pipeline.core.errors import InputError
 from pipeline.data.arrays.stored import Rows
 from pipeline.data.labels.classes import NO_LABEL, label_values
+from pipeline.data.numbers import read_numbers
 from pipeline.data.reading import Reading
 
 # Samples of a stream that are read past a limit, for their labels alone. It may have no end.
@@ -35,6 +37,7 @@ class Labels:
         self._are_whole = self._are_integers = self._are_one_hot = True
         self._changes: dict[int, int] = {}
         self._are_dropped = False
+        self._written: dict[float, float] = {}  # the number that each class index was
 
     def code(self, name: str, where: str) -> int:
         """What stands for a label given as text until all are settled."""
@@ -63,7 +66,7 @@ class Labels:
         if self._codes:
             return any(name.lstrip("+-")[:1].isdecimal() for name in self._codes)
         is_pair = self._from_minus_one in ({-1}, {-1, 1}, {0, _UNLABELLED_PIXEL})
-        return bool(self._shapes) and self._are_whole and (is_pair or self._is_one_hot)
+        return bool(self._shapes) and self._are_whole and (is_pair or self.is_one_hot)
 
     def settle(self) -> list[str]:
         """Returns notes on what was done."""
@@ -80,13 +83,30 @@ class Labels:
             return None
         if self._codes or isinstance(stored, int):
             return self._of_code[int(stored)]
-        label = stored.float().argmax() if self._is_one_hot else stored
+        label = stored.float().argmax() if self.is_one_hot else stored
         if not self._changes:
             return label
         before, after = label.long(), label.long().clone()
         for number, index in self._changes.items():
             after[before == number] = index
         return after
+
+    def as_numbers(self, labels: Tensor) -> Tensor:
+        """A batch's labels as they were written, for a task without classes. NaN where missing."""
+        if self.is_one_hot:
+            return torch.eye(next(iter(self._shapes))[0], dtype=torch.float64)[labels]
+        numbers = labels.double().clone()
+        for index, number in self._written.items():
+            numbers[labels == index] = number
+        return numbers
+
+    def _keep_written(self, values: Mapping[str, float]) -> None:
+        ignored = str(self._reading.ignore_label)
+        for name, number in read_numbers({name: self._places[name] for name in values}).items():
+            if values[name] < 0 and (number != values[name] or ignored == f"{number:.15g}"):
+                self._written[values[name]] = math.nan
+            elif number is not None and number != values[name] == values[name]:
+                self._written[values[name]] = number
 
     def _look_at(self, labels: Tensor, where: str) -> None:
         if labels.is_floating_point():
@@ -105,12 +125,13 @@ class Labels:
         return {number for number in self._numbers if number >= -1}
 
     @property
-    def _is_one_hot(self) -> bool:
+    def is_one_hot(self) -> bool:
         is_possible = self._are_whole and self._are_one_hot and len(self._shapes) == 1
         return is_possible and self._numbers == {0, 1}
 
     def _settle_names(self) -> list[str]:
         values, notes = label_values(self._places, self._reading, self._reading.facts)
+        self._keep_written(values)
         self._of_code = [torch.tensor(values[name]) for name in self._codes]
         return notes
 
@@ -124,7 +145,7 @@ class Labels:
         if not (self._shapes and self._are_whole):
             return []
         notes, places = [], {str(number): self._places[str(number)] for number in sorted(numbers)}
-        if self._is_one_hot:
+        if self.is_one_hot:
             notes.append("the labels are one-hot, so each stands for the class that it marks")
             (shape,) = self._shapes
             places = dict.fromkeys(map(str, range(shape[0])), places["1"])
@@ -143,6 +164,8 @@ class Labels:
             mark = [str(_UNLABELLED_PIXEL)] * has_mark
             values, more = label_values(places, reading, None, unlabelled=mark)
             notes += more
+            if not self.is_one_hot:
+                self._keep_written(values)
             self._changes = {
                 int(name): int(index)
                 for name, index in values.items()

@@ -30,6 +30,7 @@ class TextSource(Source):
         self._tokenizing = Tokenizing(reading.facts, reading.max_length)
         self.largest_batch = self._tokenizing.largest_batch
         self._rows, self._labels = Spool(), Labels(reading)
+        self.label_coding = self._labels
         self._fill(table, texts, label, reading.enough)
         if not len(self):
             raise InputError(f"{table.name} holds no text in {texts}")

@@ -123,8 +123,9 @@ def test_a_ruined_regression_has_no_agreement_and_raises_a_warning():
 
     assert row(result, "scores", model="model1")["agreement"] is None
     assert [(finding.code, finding.model) for finding in result.findings] == [
-        ("low_output_sqnr", "model1")
+        ("score_drop", "model1")
     ]
+    assert result.objections["model1"][0].decision == "reject"
 
 
 def test_a_bare_squeeze_on_a_last_batch_of_one_still_counts():
