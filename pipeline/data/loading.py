@@ -40,7 +40,7 @@ _USES: dict[type[Source], tuple[str, Sequence[str]]] = {
     ArraySource: ("tensors", (*_TENSOR_OPTIONS, "items")),
     SpoolSource: ("tensors", _TENSOR_OPTIONS),
     FeatureSource: ("a table of numbers", _TABLE_OPTIONS),
-    ImageSource: ("images", ("preprocess", "bit_depth")),
+    ImageSource: ("images", ("preprocess", "bit_depth", "ignore_label")),
     TextSource: ("text", (*_TABLE_OPTIONS, "preprocess", "text", "max_length")),
     AudioSource: ("audio", ("preprocess", "ignore_label", "encoding", "header", "text")),
     RandomSource: ("random input", ("preprocess", "max_length")),

@@ -22,6 +22,10 @@ from pipeline.tasks.label_kinds import (
     problem_type,
 )
 
+_ARE_CLASSES = (
+    "the labels from folders are classes, and there are more than the two that one channel tells "
+    "apart. Map them with data.classes"
+)
 _ENOUGH_LABELS = 30
 _MOST_TARGETS = 256  # more values are a signal or an image, not targets of their own
 _TARGET_RISE = 0.1  # of one target's RMSE
@@ -77,6 +81,8 @@ class Regression(Task):
             return None
         if not is_one_for_each(labels, output) or evidence.labels is None:
             return None
+        if evidence.data.source.label_coding is None:
+            raise UnclearError(_ARE_CLASSES)
         if stated != "regression":
             if are_soft_labels(evidence, evidence.axis_of(output, None)):
                 return None
@@ -103,7 +109,9 @@ class Regression(Task):
         labels, coding = batch.labels, self.evidence.data.source.label_coding
         if labels is None:
             return None
-        return coding.as_numbers(labels) if coding else labels.double()
+        if coding is None:
+            raise InputError("task=regression needs numbers, and labels from folders are classes")
+        return coding.as_numbers(labels)
 
     def metric_inputs(self, answer: Answer) -> tuple[Tensor, Tensor | None]:
         targets = self.targets(answer.batch)

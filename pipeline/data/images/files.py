@@ -46,7 +46,7 @@ def read_image(path: Path, mode: str, white: Callable[[Path, np.ndarray], int]) 
 
     `white` is asked which value that is, in a file with over 8 bits to a channel.
     """
-    with _opened(path) as stored:
+    with opened(path) as stored:
         values = _deep_values(path, stored)
         if values is None:
             image = _upright(stored)
@@ -60,13 +60,13 @@ def read_image(path: Path, mode: str, white: Callable[[Path, np.ndarray], int]) 
 
 def largest_deep_value(path: Path) -> float:
     """0 for a file with 8 bits to a channel."""
-    with _opened(path) as image:
+    with opened(path) as image:
         values = _deep_values(path, image)
         return 0 if values is None else float(values.max())
 
 
 def upright_size(path: Path) -> tuple[int, int]:
-    with _opened(path) as image:
+    with opened(path) as image:
         width, height = image.size
         turned = image.getexif().get(ExifTags.Base.Orientation) in _TURNED_SIDEWAYS
         return (height, width) if turned else (width, height)
@@ -87,7 +87,7 @@ def fingerprint(path: Path) -> bytes:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
@@ -119,7 +119,7 @@ def _deep_values(path: Path, image: Any) -> np.ndarray | None:
         return None
     # In colour Pillow keeps only each value's high byte. In the other byte order that is the low.
     swapped: Any
-    with _opened(path) as swapped:
+    with opened(path) as swapped:
         swapped.tile = [tile._replace(args=_other_byte_order(tile.args)) for tile in swapped.tile]
         high, low = (np.asarray(_upright(it), np.uint16)[..., :3] for it in (image, swapped))
     return high << 8 | low

@@ -16,6 +16,7 @@ from pipeline.data.reading import Reading
 READERS = {
     "a COCO file of boxes": "pipeline.data.images.coco_labels.CocoLabels",
     "a folder of YOLO's text files": "pipeline.data.images.yolo_labels.YoloLabels",
+    "a folder of masks": "pipeline.data.images.mask_labels.MaskLabels",
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from pipeline.data.batch import Batch, Sample, Source
 from pipeline.data.images.depth import BitDepth
 from pipeline.data.images.files import find_files, fingerprint, read_image, upright_size
 from pipeline.data.images.label_readers import label_reader
+from pipeline.data.images.mask_names import masks_among
 from pipeline.data.images.placement import Placement, Placements
 from pipeline.data.images.transforms import image_transform
 from pipeline.data.labels.classes import NO_LABEL
@@ -35,11 +37,13 @@ class ImageSource(Source):
         if not self._files:
             instead = f" To read {others[0].name}, give its own path." if others else ""
             raise InputError(f"{root} holds no images ({', '.join(IMAGE_SUFFIXES)}).{instead}")
-        self._reader = None
+        self._reader, masks = None, []
         if reading.label is not None:
             self._reader = label_reader(self._root, self._files, reading)
             self._files, self.has_annotated_labels = self._reader.images, self._reader.is_annotation
             others = []  # they are probably the labels
+        elif reading.classes is None and (masks := masks_among(self._files, self._root)):
+            self._files = list(filterfalse(set(masks).__contains__, self._files))
         self._seed, self._kept = reading.seed, KeptInputs()
         self._depth = BitDepth(self._files, reading.bit_depth, reading.structure_only)
         self._transform = image_transform(reading.facts, self._files, reading.structure_only)
@@ -53,6 +57,10 @@ class ImageSource(Source):
         guesses += [f"a depth of {self._depth.guess} bits"] if self._depth.guess else []
         self.guessed_preprocessing = " and ".join(guesses) or None
         notes = [f"prepared with {self._transform.origin}"]
+        if masks:
+            notes.append(
+                f"left out {len(masks)} masks. To score on them, set data.label={masks[0].parent}"
+            )
         if others:
             notes.append(f"left out {len(others)} file(s) that are no images, such as {others[0]}")
         self._folders: Sequence[str] = [""] * len(self._files)
@@ -60,7 +68,7 @@ class ImageSource(Source):
         paths = [file.parent.relative_to(self._root).parts for file in self._files]
         if self._reader is not None:
             notes += self._reader.notes
-        elif any(paths) and not reading.unlabelled:
+        elif any(paths) and not (reading.unlabelled or masks):
             batch = Batch(tuple(tensor.unsqueeze(0) for tensor in first.values()), self.names)
             found = folder_labels(root, paths, reading, reading.facts.count_classes(batch))
             self._folders, self._labels = found.folders, found.positions
@@ -68,6 +76,8 @@ class ImageSource(Source):
             notes += found.notes
         elif reading.classes is not None:
             raise InputError(f"{root} has no labels. For those, give it a folder for each class.")
+        if reading.ignore_label is not None and (self._reader is None or self.has_annotated_labels):
+            raise InputError("`ignore_label` has no effect on images without masks. Leave it out.")
         self.notes = notes
 
     def __len__(self) -> int:
