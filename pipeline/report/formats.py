@@ -20,6 +20,11 @@ _METRICS = {
     "neighbour_overlap": "neighbour overlap",
     "map": "mAP",
     "detection_agreement": "detection agreement",
+    "pearson": "Pearson",
+    "tag_agreement": "tag agreement",
+    "foreground_agreement": "foreground agreement",
+    "entity_f1": "entity F1",
+    "entity_agreement": "entity agreement",
     "wer": "WER",
     "transcript_wer": "transcript WER",
 }

@@ -15,6 +15,7 @@ from pipeline.tasks.label_kinds import are_yes_or_no, as_indices, is_whole
 class Binary(Classification):
     name = "binary"
     loss_name = "binary_cross_entropy"
+    viewer = "pipeline.tasks.viewers.classes.YesOrNo"
     threshold: Threshold
 
     def __init__(self, threshold: float = 0.5, from_logits: bool | None = None) -> None:

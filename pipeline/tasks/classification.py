@@ -23,6 +23,7 @@ from pipeline.tasks.predictions import Predictions
 class Classification(Task):
     name = "classification"
     loss_name = "cross_entropy"
+    viewer = "pipeline.tasks.viewers.classes.Classes"
 
     @classmethod
     def guess(cls, evidence: Evidence) -> str | None:

@@ -24,6 +24,7 @@ from pipeline.tasks.predictions import Predictions
 
 class Multilabel(Binary):
     name = "multilabel"
+    viewer = "pipeline.tasks.viewers.classes.Tags"
     agreement = "tag_agreement"
 
     @classmethod

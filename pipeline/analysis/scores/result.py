@@ -14,6 +14,7 @@ from pipeline.core.results import Measurement, Result, Row
 from pipeline.metrics.intervals import Score
 from pipeline.models.base import Model
 from pipeline.report.formats import counted
+from pipeline.tasks.base import Task
 
 _FIGURES = ("value", "low", "high", "reference_value", "drop", "drop_low", "drop_high")
 
@@ -113,6 +114,8 @@ def measurements(scores: Scores, reference: str, device: str = "cpu") -> Iterato
         "samples": scores.samples,
         "conditions": {"output": scores.scoring.path, "device": device},
     }
+    if type(scores.scoring.task).paired is not Task.paired:
+        shared["conditions"]["matched"] = True
     skipped = scores.scorer.columns().get("skipped_labels")
     note = f"{counted(skipped, 'label')} skipped" if skipped else None
     for it in (it for it in scores.metrics.values() if it.metric != "sqnr_db"):
@@ -127,7 +130,7 @@ def measurements(scores: Scores, reference: str, device: str = "cpu") -> Iterato
             **shared,
         )
     shared |= {"unit": "dB", "relative": True}
-    for path, own in scores.output_figures.items():
+    for path, own in scores.judged.items():
         part = "" if path == scores.scoring.path else f"output {path}"
         is_infinite = own.state in ("identical", "nonfinite")
         if part and own.changed_share is not None:

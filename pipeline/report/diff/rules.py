@@ -38,6 +38,8 @@ class Circumstances:
 
 
 def other_conditions(old: Figures, new: Figures) -> str | None:
+    if old.conditions.get("matched") != new.conditions.get("matched"):
+        return "another task: only one of them matches the outputs before it compares them"
     for name, one in old.conditions.items():
         two = new.conditions.get(name)
         is_free = old.about == "quality" and name in ("device", "runtime")
