@@ -133,7 +133,10 @@ def task_text(summary: Row) -> str:
     if not (why := summary.get("task_reason")):
         return ""
     name = "none (SQNR alone)" if summary.get("task") == "none" else summary.get("task")
-    return "; ".join(it.rstrip(".") for it in (f"{name}, since {why}", _notes(summary)) if it) + "."
+    return (
+        ". Notes: ".join(it.rstrip(".") for it in (f"{name}, since {why}", _notes(summary)) if it)
+        + "."
+    )
 
 
 def input_notes(report: Report) -> list[str]:

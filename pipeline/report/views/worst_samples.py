@@ -83,7 +83,7 @@ def _worst(stage: str, result: Result, model: str) -> Worst:
     cards = []
     for number, sample in enumerate(result.shown_samples):
         own = texts.get(sample.index, {})
-        said = (f"{figures[it]} {own[it]}" for it in own if it in figures)
+        said = (f"{figures[it]}: {own[it]}" for it in own if it in figures)
         title = f"sample {sample.index}" + f": {own.get('file')}" * ("file" in own)
         words = " · ".join(it for it in said if not it.endswith(NOT_MEASURED))
         cards.append(Card(title, words, sample, _files(number, sample)))

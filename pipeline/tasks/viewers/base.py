@@ -19,6 +19,7 @@ from pipeline.tasks.viewers import pictures
 
 LABEL = "label"
 MOST_LINES = 8  # of a panel
+_WITH_SYNONYMS = 1000  # classes, as ImageNet has. Its names list several words each
 _MOST_CHARS = 1200  # of one text
 
 
@@ -99,7 +100,8 @@ class Viewer:
             self._names[classes] = names_by_index(
                 given, evidence.facts, source.class_folders, classes
             )
-        return self._names[classes].get(index, f"class {index}")
+        name = self._names[classes].get(index, f"class {index}")
+        return name.partition(", ")[0] if classes >= _WITH_SYNONYMS else name
 
 
 def line(text: str, marked: bool = False, colour: str | None = None) -> list[Span]:

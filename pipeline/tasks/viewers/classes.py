@@ -110,8 +110,8 @@ class Classes(Viewer):
             return [line(name, is_marked)]
         best = scores.topk(min(1 + _RUNNERS_UP, len(scores))).indices.tolist()
         others = (it for it in best if it != side.classes and len(scores) > 1)
-        first = [*line(name, is_marked), *line(f" {scores.max():.4g}")]
-        return [first, *(line(f"{self._name(it, own)} {scores[it]:.4g}") for it in others)]
+        first = [*line(name, is_marked), *line(f" ({scores.max():.4g})")]
+        return [first, *(line(f"{self._name(it, own)} ({scores[it]:.4g})") for it in others)]
 
     def _some(self, side: Side, last: Side, counted: Tensor, own: Answer) -> list[list[Span]]:
         """The first places at which the models differ."""
@@ -187,5 +187,5 @@ class Tags(Classes):
                     line("not " * bool(side.classes[*place] < 1) + name, bool(differs[*place]))
                 )
                 if side.answer:
-                    lines[-1] += line(f" {float(side.answer.output[row][*place]):.4g}")
+                    lines[-1] += line(f" ({float(side.answer.output[row][*place]):.4g})")
             yield Panel(title=side.title, lines=capped(lines, len(order)) or [line("no tag")])
