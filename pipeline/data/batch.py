@@ -94,6 +94,9 @@ class Source(ABC):
     names: tuple[str, ...] | None
     natural_batch_size = DEFAULT_BATCH_SIZE
     largest_batch: int | None = None  # where the model cannot take more at once
+    # Samples 2n and 2n + 1 are the texts of one pair where this is 2. They share their digest, so
+    # that no split parts them, and a limit counts them as one.
+    samples_per_row = 1
     scalars: Collection[int] = ()  # as in a Batch
     notes: Sequence[str] = ()  # what was assumed or left out in reading it
     is_random = False

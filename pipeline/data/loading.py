@@ -41,8 +41,8 @@ _USES: dict[type[Source], tuple[str, Sequence[str]]] = {
     SpoolSource: ("tensors", _TENSOR_OPTIONS),
     FeatureSource: ("a table of numbers", _TABLE_OPTIONS),
     ImageSource: ("images", ("preprocess", "bit_depth", "ignore_label")),
-    TextSource: ("text", (*_TABLE_OPTIONS, "preprocess", "text", "max_length")),
     AudioSource: ("audio", ("preprocess", "ignore_label", "encoding", "header", "text")),
+    TextSource: ("text", (*_TABLE_OPTIONS, "preprocess", "text", "max_length", "pairs", "prompt")),
     RandomSource: ("random input", ("preprocess", "max_length")),
 }
 
@@ -68,7 +68,7 @@ def load_data(
     if not len(samples):
         raise InputError("the data holds no samples")
     _refuse_unused(samples, reading)
-    limit, split = reading.limit, reading.split
+    limit, split = reading.limit and reading.limit * samples.samples_per_row, reading.split
     indices = samples.head(limit) if split == "all" else split_indices(samples, split, reading.seed)
     size = reading.batch_size or samples.natural_batch_size
     return Data(samples, indices[:limit], min(size, samples.largest_batch or size))

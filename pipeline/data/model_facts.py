@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from pipeline.core import plugins
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, InputSpec
+from pipeline.data.embeddings.config import EmbeddingConfig, embedding_config
 from pipeline.data.pretrained import (
     fetching,
     from_hub,
@@ -59,6 +60,11 @@ class ModelFacts:
             if name.endswith("ForSequenceClassification")
         )
         return any(pad is None or pad < 0 for pad in pads)
+
+    @cached_property
+    def embedding_config(self) -> EmbeddingConfig | None:
+        """That of sentence-transformers, which lies beside the tokenizer."""
+        return embedding_config(self.hub_name, self.hub_options)
 
     @cached_property
     def first_position(self) -> int:

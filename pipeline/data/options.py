@@ -58,6 +58,15 @@ class DataOptions(Options):
         "(`text`, `sentence`, `premise` with `hypothesis`), or the only column of "
         "words",
     )
+    pairs: Literal["apart", "together"] | None = Field(
+        None,
+        description="Whether each text of a pair is encoded by itself, or both as one sequence. "
+        "Null: apart for a model that gives [embeddings](embeddings.md#scored-pairs)",
+    )
+    prompt: str | None = Field(
+        None,
+        description="Put before each text. Null: the default prompt in an embedding model's config",
+    )
     max_length: PositiveInt | None = Field(
         None,
         description="Every text is cut or padded to this many tokens. Null: the length that an "

@@ -39,19 +39,18 @@ def from_hub(
 ) -> Any:
     """A model's config or preprocessor. Where its subfolder has none of `files`, the root's."""
     arguments = {"trust_remote_code": False, **options, **_credentials.get(name, {})}
-    if files and "subfolder" in arguments and not _has_any(name, files, arguments):
+    if files and "subfolder" in options and not any(hub_file(name, it, options) for it in files):
         del arguments["subfolder"]
     return plugins.locate(f"transformers.{auto_class}").from_pretrained(name, **arguments)
 
 
-def _has_any(name: str, files: tuple[str, ...], arguments: Mapping[str, Any]) -> bool:
-    from transformers.utils import cached_file
-
-    for file in files:
-        with suppress(OSError):
-            if cached_file(name, file, **arguments):
-                return True
-    return False
+def hub_file(name: str, file: str, options: Mapping[str, Any]) -> Path | None:
+    """One of a model's files, if it has that one."""
+    cached_file = plugins.locate("transformers.utils.cached_file")
+    with suppress(OSError):
+        if found := cached_file(name, file, **{**options, **_credentials.get(name, {})}):
+            return Path(found)
+    return None
 
 
 def hub_name(name: str) -> str:

@@ -9,7 +9,10 @@ from torch import nn
 
 from pipeline.core import plugins
 from pipeline.core.errors import InputError
+from pipeline.data.embeddings.config import embedding_config
 from pipeline.data.pretrained import fetching, from_hub, hub_name, hub_options, timm_name
+
+_PRETRAINING_HEADS = ("ForMaskedLM", "ForCausalLM", "ForPreTraining", "LMHeadModel")
 
 
 def timm(name: str, pretrained: bool = True, **options: Any) -> nn.Module:
@@ -32,6 +35,10 @@ def huggingface(
     with fetching(name, "the Hugging Face model"):
         config = from_hub("AutoConfig", source, where)
         model_class = plugins.locate(f"transformers.{task}") if task else _task_class(config)
+        # An embedding model's config may still name the head that it was pretrained with.
+        is_pretraining = not task and model_class.__name__.endswith(_PRETRAINING_HEADS)
+        if is_pretraining and embedding_config(source, where):
+            model_class = plugins.locate("transformers.AutoModel")
         if not hasattr(model_class, "from_pretrained"):
             raise InputError(f"task '{task}' is not a model class, such as AutoModel")
         if not {"dtype", "torch_dtype"} & set(options):  # the argument was renamed in 4.56

@@ -131,6 +131,12 @@ CATALOGUE = {
         "warning",
         "An output has no score against labels, and its SQNR is under 10 dB",
     ),
+    "vectors_moved": Entry(
+        "The embeddings changed",
+        "warning",
+        "The vectors or their neighbours are [further](embeddings.md#decisions) from the "
+        "reference's than `ship` allows",
+    ),
     "ruined_samples": Entry(
         "Some samples are ruined",
         "warning",

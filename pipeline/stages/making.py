@@ -93,7 +93,8 @@ def _setup(stage: Train | Qat, context: Context) -> dict[str, Any]:
     if not (data.source.reading and data.source.reading.facts.config):
         return {}
     task = choose_task(stage.task, Evidence.of(context.values[stage.model], data))
-    return {"setup": [task.name, *task.paths, *task.notes]}
+    pooling = data.source.reading.facts.embedding_config  # with the weights of its Dense modules
+    return {"setup": [task.name, *task.paths, *task.notes, pooling]}
 
 
 class Train(Maker, Training):

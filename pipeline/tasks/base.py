@@ -69,6 +69,8 @@ class Task:
     metrics: Sequence[Metric] = ()
     # The metric whose drop is the share of predictions that changed. `ship` allows 5%.
     agreement: str | None = "agreement"
+    # True: its scorer's `doubts` and `ruins` replace the rules on the SQNR of the outputs it reads.
+    has_own_rules = False
     loss_name: str | None = None  # in summaries. None: the task's name
     has_loss = True  # without one, QAT follows the float model even on labelled data
     viewer = "pipeline.tasks.viewers.base.Viewer"  # finds its worst samples, and shows them

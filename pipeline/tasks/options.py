@@ -18,6 +18,7 @@ from pipeline.tasks.detection.options import DetectionOptions
 TASKS = {
     "speech": "pipeline.tasks.speech.task.Speech",
     "detection": "pipeline.tasks.detection.task.Detection",
+    "embedding": "pipeline.tasks.embedding.task.Embedding",
     "segmentation": "pipeline.tasks.segmentation.Segmentation",
     "multilabel": "pipeline.tasks.multilabel.Multilabel",
     "binary": "pipeline.tasks.binary.Binary",
@@ -44,6 +45,10 @@ class _Masks(_YesOrNo):
     reduce_labels: bool = False
 
 
+class _Embedding(configs.Options):
+    pooling: Literal["mean", "cls", "max", "lasttoken", "weightedmean"] | None = None
+
+
 # What a task takes beside its `name`. Its class gets them as keyword arguments.
 SETTINGS: dict[str, type[configs.Options]] = {
     "auto": _Auto,
@@ -52,6 +57,7 @@ SETTINGS: dict[str, type[configs.Options]] = {
     "segmentation": _Masks,
     "speech": _Speech,
     "detection": DetectionOptions,
+    "embedding": _Embedding,
 }
 
 

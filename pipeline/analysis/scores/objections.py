@@ -94,7 +94,7 @@ def _losses(scores: Scores) -> Iterator[str]:
     for path, output in scores.judged.items():
         if output.nan_values and output.state != "nonfinite":
             yield f"{output_name(path)} holds NaN, as the reference's does"
-        if path not in scores.scoring.task.paths or not (score or agreement):
+        if not (is_vouched_for(scores, path) or (agreement and path in scores.scoring.task.paths)):
             yield from (f"{gap}, and no task score vouches for it" for gap in _gaps(path, output))
 
 
@@ -169,11 +169,13 @@ def worsened(scores: Scores) -> Iterator[Score]:
 
 
 def is_vouched_for(scores: Scores, path: str) -> bool:
-    return path in scores.scoring.task.paths and scores.task_score is not None
+    task = scores.scoring.task
+    return path in task.paths and (task.has_own_rules or scores.task_score is not None)
 
 
 def _scored_gaps(scores: Scores, least_db: float = _CLOSE_DB) -> list[str]:
-    paths, figures = scores.scoring.task.paths, scores.output_figures
+    task, figures = scores.scoring.task, scores.output_figures
+    paths = () if task.has_own_rules else task.paths
     return [
         gap for path in paths if path in figures for gap in _gaps(path, figures[path], least_db)
     ]

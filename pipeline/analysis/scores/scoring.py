@@ -48,7 +48,10 @@ class Scoring:
         self.ranks = {path: outputs[path].ndim for path in paths if len(batch) > 1}
         self.error_metrics = [it for it in ("cosine", "mse", "l1", "kl") if it in metrics]
         self.class_axis = evidence.axis_of(outputs[self.path], batch.labels)
-        self.groups = dict(zip(data.indices, sample_groups(data.samples), strict=True))
+        rows = {index: index // data.source.samples_per_row for index in data.indices}
+        distinct = dict.fromkeys(rows.values())
+        groups = dict(zip(distinct, sample_groups(len(distinct)), strict=True))
+        self.groups = {index: groups[row] for index, row in rows.items()}
         self.is_random = data.source.is_random
 
     def expected(self, outputs: Outputs, batch: Batch, indices: Sequence[int]) -> Answer:
@@ -148,6 +151,10 @@ class Scores:
         ]
         state = f"the output's state is {self.error.state}"
         errors = [replace(it, reason=state) if it.value is None else it for it in errors]
+        taken = {it.metric for it in self.of_task}  # such as an embedding's `cosine`
+        errors = [
+            replace(it, metric=f"output_{it.metric}") if it.metric in taken else it for it in errors
+        ]
         found: dict[str, Score] = {}
         for score in (*self.of_user, *self.of_task, *errors):
             found.setdefault(score.metric, score)

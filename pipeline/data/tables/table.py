@@ -19,6 +19,11 @@ USUAL_COLUMNS = (
     ("question1", "question2"),
     ("question", "sentence"),
     ("question", "context"),
+    ("sentencea", "sentenceb"),
+    ("text1", "text2"),
+    ("texta", "textb"),
+    ("query", "passage"),
+    ("query", "document"),
     *((name,) for name in ("text", "sentence", "review", "content", "prompt")),
 )
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from pipeline.core.errors import InputError, did_you_mean
-from pipeline.data.batch import OrderedNames, Sample, Source
+from pipeline.data.batch import Batch, OrderedNames, Sample, Source
+from pipeline.data.embeddings.config import EmbeddingConfig
+from pipeline.data.embeddings.outputs import gives_embeddings
+from pipeline.data.embeddings.scores import PairScores
 from pipeline.data.labels.coding import LOOK_AHEAD, Labels
 from pipeline.data.reading import Reading
 from pipeline.data.spool import Spool
@@ -24,12 +28,22 @@ class TextSource(Source):
 
     def __init__(self, table: Table, reading: Reading) -> None:
         label = None if reading.label is None else table.column(reading.label)
-        texts = list(map(table.column, reading.text or ())) or _usual_text(table, label)
+        texts = list(map(table.column, reading.text or ()))
+        self._tokenizing = Tokenizing(reading.facts, reading.max_length)
+        embeds = reading.pairs == "apart" or self._embeds(reading)
+        texts = texts or _usual_text(table, label, takes_pair=embeds or bool(reading.pairs))
         if len(texts) > 2:
             raise InputError(f"`text` names one column, or two for pairs, not {len(texts)}")
-        self._tokenizing = Tokenizing(reading.facts, reading.max_length)
+        if reading.pairs and len(texts) == 1:
+            raise InputError("`pairs` needs two columns. Name them: data.text=[FIRST,SECOND]")
+        config = (embeds and reading.facts.embedding_config) or EmbeddingConfig()
+        prompt = config.prompt if reading.prompt is None else reading.prompt
+        self._tokenizing.follow(replace(config, prompt=prompt))
+        is_apart = len(texts) == 2 and embeds and reading.pairs != "together"
+        self.samples_per_row, self.joins_pairs = 1 + is_apart, len(texts) == 2 and not is_apart
+        self.prompt_tokens = self._tokenizing.prompt_tokens
         self.largest_batch = self._tokenizing.largest_batch
-        self._rows, self._labels = Spool(), Labels(reading)
+        self._rows, self._labels = Spool(), (PairScores if is_apart else Labels)(reading)
         self.label_coding = self._labels
         self._fill(table, texts, label, reading.enough)
         if not len(self):
@@ -43,16 +57,25 @@ class TextSource(Source):
         read = f"read {what} with {self._tokenizing.origin}"
         self.notes = [*table.notes, *label_notes]
         self.notes += [f"{read}, up to {self._tokenizing.longest} tokens", *self._tokenizing.notes]
-        if label is None and "label" in map(folded, set(table.columns) - set(texts)):
+        others = [name for name in table.columns if name not in texts]
+        if isinstance(self._labels, PairScores):
+            self.has_annotated_labels = label is not None and self._labels.of(0) is not None
+            self.notes.append("each text of a pair is a sample, and `limit` counts pairs")
+            if label is None and len(others) == 1:
+                self.notes.append(f"if '{others[0]}' holds scores, set data.label={others[0]}")
+        elif label is None and "label" in map(folded, others):
             self.notes.append("the column 'label' is not used. For an accuracy, set label=label")
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._rows) * self.samples_per_row
 
     def __getitem__(self, index: int) -> Sample:
         texts, label = self._row(index)
         inputs = self._tokenizing(texts)
-        return Sample(tuple(inputs[name] for name in self.names), self._labels(label))
+        tensors = tuple(inputs[name] for name in self.names)
+        if isinstance(self._labels, PairScores):
+            return Sample(tensors, None, self._labels.of(label))
+        return Sample(tensors, self._labels(label))
 
     def shapes(self, index: int) -> tuple[torch.Size, ...]:
         key = 0 if self._tokenizing.fixed_length else index
@@ -61,11 +84,24 @@ class TextSource(Source):
         return self._shapes[key]
 
     def digest(self, index: int, sample: Sample | None = None) -> bytes:
-        return hashlib.blake2b(json.dumps(self._row(index)[0]).encode(), digest_size=12).digest()
+        texts = json.loads(self._rows[index // self.samples_per_row])[0]
+        return hashlib.blake2b(json.dumps(texts).encode(), digest_size=12).digest()
+
+    def texts_of(self, index: int) -> Sequence[str]:
+        return self._row(index)[0]
 
     def _row(self, index: int) -> tuple[list[str], int | None]:
-        texts, label = json.loads(self._rows[index])
-        return texts, label
+        row, side = divmod(index, self.samples_per_row)
+        texts, label = json.loads(self._rows[row])
+        return texts[side :: self.samples_per_row], label
+
+    def _embeds(self, reading: Reading) -> bool:
+        def trial() -> Batch:
+            inputs = self._tokenizing(["a text"])
+            names = _chosen(tuple(inputs), reading.inputs)
+            return Batch(tuple(inputs[name].unsqueeze(0) for name in names), names)
+
+        return gives_embeddings(reading.facts, trial)
 
     def _fill(
         self, table: Table, texts: Sequence[str], label: str | None, limit: int | None
@@ -76,13 +112,13 @@ class TextSource(Source):
         for place, cells in table:
             where = f"{table.name}, {place}"
             values = [_text(cell_of(cells, column, where), column, where) for column in texts]
-            if not any(values):
+            if sum(map(bool, values)) < self.samples_per_row:
                 empty.append(place)
                 continue
             code = None
             if label is not None:
                 code = self._labels.code(_text(label_of(cells, label, where), label, where), where)
-            if len(self) != limit:
+            if len(self._rows) != limit:
                 self._rows.append(json.dumps([values, code]).encode())
             if (count := count + 1) == last:
                 break
@@ -99,13 +135,15 @@ def _chosen(names: tuple[str, ...], inputs: Sequence[str | int] | None) -> tuple
     return names if inputs is None else OrderedNames(map(str, inputs))
 
 
-def _usual_text(table: Table, label: str | None) -> list[str]:
+def _usual_text(table: Table, label: str | None, takes_pair: bool) -> list[str]:
     columns = [name for name in table.columns if name != label]
     worded = {folded(name): name for name in columns if table.holds_words(name)}
     usual = [names for names in USUAL_COLUMNS if {*names} <= {*worded}]
     if usual and all({*names} <= {*usual[0]} for names in usual):
         return [worded[name] for name in usual[0]]
     phrased = [name for name in worded.values() if _holds_phrases(table.filled(name))]
+    if takes_pair and len(phrased) == 2:
+        return phrased
     lengths: Mapping[str, int] = {name: len(str(table.filled(name))) for name in worded.values()}
     if len(columns) == 1 and (worded or folded(columns[0]) != "label"):
         return columns

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from pipeline.core import plugins
 from pipeline.core.errors import InputError
+from pipeline.data.embeddings.config import EmbeddingConfig
 from pipeline.data.model_facts import ModelFacts
 from pipeline.data.pretrained import TOKENIZER_FILES, fetching, from_hub
 
@@ -43,6 +44,8 @@ class Tokenizing:
         if max_length and limit and max_length > limit:
             raise InputError(f"max_length is {max_length}, but the model takes {limit} tokens")
         self.longest = max_length or own_length or limit or _LONGEST_UNSTATED
+        self._is_length_given = bool(max_length)
+        self._prompt, self._lower_case = "", False
         self.largest_batch = 1 if facts.lacks_pad_token else None
         # Padding on the left moves the text's positions, and on the right it takes the last one.
         # So a model that may read the last position gets none, unless it fixes the length.
@@ -58,6 +61,23 @@ class Tokenizing:
             self.notes.append("the texts are not padded, as the model may read the last position")
         if self.largest_batch:
             self.notes.append("the model has no pad token, so it is given one text at a time")
+
+    def follow(self, config: EmbeddingConfig) -> None:
+        """Prepares texts as an embedding model's config says."""
+        self._prompt, self._lower_case = config.prompt, config.lower_case
+        if config.max_length and not self._is_length_given:
+            most = self.fixed_length or self._facts.most_tokens or config.max_length
+            self.longest = min(config.max_length, most)
+        if config.prompt:
+            self.notes.append(f"each text starts with the prompt {config.prompt!r}")
+
+    @property
+    def prompt_tokens(self) -> int:
+        """With the special tokens that stand before it."""
+        if not self._prompt:
+            return 0
+        ids = self._encoded([""])["input_ids"].tolist()
+        return len(ids) - (ids[-1] in getattr(self._tokenizer, "all_special_ids", ()))
 
     def __call__(self, texts: Sequence[str]) -> dict[str, Tensor]:
         inputs = self._taken(self._encoded(texts))
@@ -88,6 +108,8 @@ class Tokenizing:
         return padded
 
     def _encoded(self, texts: Sequence[str]) -> dict[str, Tensor]:
+        texts = [self._prompt + text for text in texts]
+        texts = [text.lower() for text in texts] if self._lower_case else texts
         if self._is_hub:
             wants_types = any(spec.name == "token_type_ids" for spec in self._facts.specs)
             encoded = self._tokenizer(

@@ -1,0 +1,1 @@
+"""What shows that a model gives embeddings, and how it wants them made."""

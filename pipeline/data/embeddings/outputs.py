@@ -1,0 +1,85 @@
+"""Tells embeddings from other outputs. Pairs of texts are read by that, and `auto` goes by it."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.data.batch import Batch
+from pipeline.data.model_facts import ModelFacts
+
+_POOLED = re.compile(r"(^|[\W_])(embed(s|dings?)?|pooler_output|pooled_output)[\W\d]*$", re.I)
+_OF_TOKENS = re.compile(r"(hidden_states?|token_embeddings|sequence_output)[\W\d]*$", re.I)
+_OF_A_HEAD = re.compile(r"logits|scores|probs|probabilities", re.I)
+_LEAST_WIDTH = 8  # a direction or a rotation has unit length too
+_ROUNDING = 2e-3  # of a length, in float16
+
+
+def is_feature(name: str) -> bool:
+    return bool(_POOLED.search(name) or _OF_TOKENS.search(name))
+
+
+def is_bare(class_name: str) -> bool:
+    """Whether a class of transformers has no head."""
+    return class_name.endswith("Model") and not re.search("For[A-Z]|Head", class_name)
+
+
+def why_embedding(outputs: Mapping[str, Tensor], facts: ModelFacts) -> str | None:
+    """By what the model and its outputs are called. `outputs` go by their names."""
+    name, output = next(iter(outputs.items()))
+    if not output.is_floating_point() or output.ndim < 2 or any(map(_OF_A_HEAD.search, outputs)):
+        return None
+    if is_feature(name):
+        return f"its output is {name}"
+    if facts.timm_config and facts.class_count == 0 and output.ndim == 2:
+        return "it is a timm model with no classifier"
+    return None
+
+
+def why_like_embedding(output: Tensor, facts: ModelFacts) -> str | None:
+    """By the values and the shape of an output whose name says nothing."""
+    if not output.is_floating_point() or output.ndim < 2 or output.shape[-1] < _LEAST_WIDTH:
+        return None
+    if output.ndim <= 3 and output.shape[-1] == getattr(facts.config, "hidden_size", None):
+        return "its output has the width of its hidden states"
+    values = output.float()
+    is_unit = output.ndim == 2 and bool(((values.norm(dim=1) - 1).abs() < _ROUNDING).all())
+    # So have the probabilities of a classifier that is sure, but they add up to 1 as well.
+    if is_unit and bool((values.abs().sum(1) > 1.5).all()):
+        return "its output rows have unit length"
+    return None
+
+
+def gives_embeddings(facts: ModelFacts, batch: Callable[[], Batch]) -> bool:
+    """The config may be that of a body with another head, so a model of the user's is run."""
+    if hasattr(facts.module, "name_or_path"):
+        return is_bare(type(facts.module).__name__)
+    if facts.model is None:
+        named = getattr(facts.config, "architectures", None) or ()
+        return any(map(is_bare, named)) or facts.embedding_config is not None
+    try:
+        outputs = _named_outputs(facts.model, batch())
+        first = next(iter(outputs.values()))
+    except Exception:  # the stages that need it to run say why it does not
+        return False
+    return bool(why_embedding(outputs, facts) or why_like_embedding(first, facts))
+
+
+def _named_outputs(model: Any, batch: Batch) -> dict[str, Tensor]:
+    if not isinstance(model, nn.Module):
+        outputs = model.run(batch)
+        return {model.output_name(path): it for path, it in outputs.items()}
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        module = copy.deepcopy(model).to("cpu", torch.float32).eval()
+        try:
+            found = module(**dict(zip(batch.names or (), batch.inputs, strict=True)))
+        except TypeError:  # it has other names for them
+            found = module(*batch.inputs)
+    if not isinstance(found, Mapping):
+        found = dict(enumerate(found if isinstance(found, tuple | list) else [found]))
+    return {str(name): it for name, it in found.items() if isinstance(it, Tensor)}
