@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.core.measurements import STANDARD
@@ -40,6 +40,12 @@ class Grid:
     note: str = ""
     labels: int = 0  # how many columns, from the left, say what a row is about
     remarks: int = 0  # how many, from the right, hold free text
+    details: Collection[str] = ()  # the columns that a full screen does without
+
+    def without_details(self) -> Grid:
+        kept = [at for at, name in enumerate(self.header) if name not in self.details]
+        header, *rows = ([row[at] for at in kept] for row in (self.header, *self.rows))
+        return replace(self, header=header, rows=rows)
 
 
 def label(name: str) -> str:

@@ -13,6 +13,7 @@ from pipeline.report.decisions.figures import (
     figures_of,
     first,
     in_leading_order,
+    lesser_figures,
     model_to_ship,
     scores,
     speed_verdict,
@@ -131,7 +132,13 @@ def figure_grid(report: Report, brief: bool = False) -> Grid | None:
     remarks = _filled(_plain("findings", "reason"), rows)
     columns = labels | figures | remarks
     cells = [[column(row) for column in columns.values()] for row in rows]
-    return Grid(list(columns), cells, " ".join(notes), len(labels), len(remarks))
+    lesser = (
+        it
+        for run in report.runs.values()
+        for it in lesser_figures(it for own in figures_of(run) for it in own.main)
+    )
+    details = {*map(label, lesser)}
+    return Grid(list(columns), cells, " ".join(notes), len(labels), len(remarks), details)
 
 
 def _filled(columns: dict[str, Column], rows: list[Row]) -> dict[str, Column]:

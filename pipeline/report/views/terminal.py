@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
+from enum import IntEnum
 
 from rich import box
 from rich.console import Console
@@ -10,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline.report.decisions.candidates import candidates_of
+from pipeline.report.decisions.figures import figures_of
 from pipeline.report.decisions.next_step import next_step
 from pipeline.report.decisions.topics import topics
 from pipeline.report.formats import NOT_MEASURED, Grid, counted, printable
@@ -28,15 +31,28 @@ _SCREEN_LINES, _PIPE_WIDTH = 30, 120
 _GAP = 2  # between two columns
 
 
+class _Cut(IntEnum):
+    """What is left to the page. Each includes those before it."""
+
+    NOTHING = 0
+    DETAILS = 1  # lesser metrics, remarks, and findings beyond two
+    STEPS = 2  # the rows of models that are only on the way, and breakdowns of one line
+    BREAKDOWNS = 3  # and findings beyond one
+
+
 def show(report: Report) -> None:
     """Where all of it would not fit the screen, the details are left to the page."""
     console = make_console()
-    with console.capture() as whole:
-        _print_report(console, report, in_brief=False)
-    _print_report(console, report, in_brief=whole.get().count("\n") > _SCREEN_LINES)
+    for cut in list(_Cut)[: 2 if report.is_sweep else None]:  # a sweep's table is all that it has
+        with console.capture() as screen:
+            _print_report(console, report, cut)
+        lines = Text.from_ansi(screen.get()).plain.splitlines()
+        if sum(-(-len(it) // console.width) or 1 for it in lines) <= _SCREEN_LINES:
+            break
+    _print_report(console, report, cut)
 
 
-def _print_report(console: Console, report: Report, in_brief: bool) -> None:
+def _print_report(console: Console, report: Report, cut: _Cut) -> None:
     verdict = digest.verdict(report)
     title = (printable(verdict.title), f"bold {_STYLES[verdict.level]}")
     console.print(Text.assemble("\n", (f"{printable(report.title)}: ", "bold"), title))
@@ -54,21 +70,30 @@ def _print_report(console: Console, report: Report, in_brief: bool) -> None:
     if action := next_step(report, topics(report)):
         console.print(Text.assemble(("Next: ", "bold"), printable(action)), soft_wrap=True)
     if grid := figure_grid(report, brief=True):
-        print_grid(console, grid)
-    for part in breakdowns(report):
+        if cut >= _Cut.STEPS and candidates:
+            grid = replace(grid, rows=[it for it in grid.rows if it[0] in _main_models(report)])
+        print_grid(console, grid.without_details() if cut else grid)
+    for part in () if grid and cut >= _Cut.BREAKDOWNS else breakdowns(report):
         if grid and part.brief:
-            console.print(Text(printable(part.brief)), soft_wrap=True)
+            if cut < _Cut.STEPS:
+                console.print(Text(printable(part.brief)), soft_wrap=True)
             continue
         heading = printable(f"{part.title} ({part.stage})")
         console.print(Text.assemble("\n", (heading, "bold")), end="")  # the grid ends the line
-        print_grid(console, part.grid, with_remarks=not in_brief)
+        print_grid(console, part.grid.without_details() if cut else part.grid, with_remarks=not cut)
     for note in digest.input_notes(report):
         console.print(Text.assemble(("note ", "cyan"), printable(note)), soft_wrap=True)
     for problem in report.problems(with_skipped=False)[:_FINDINGS_SHOWN]:
         console.print(Text(printable(problem), style="red"), soft_wrap=True)
-    _print_findings(console, report, 2 if in_brief else _FINDINGS_SHOWN)
+    _print_findings(console, report, 1 if cut >= _Cut.BREAKDOWNS else 2 if cut else _FINDINGS_SHOWN)
     console.print(Text(privacy_notice(report) or "", style="yellow"), soft_wrap=True)
     console.print(Text(f"Report: {report.folder / 'index.html'}"), soft_wrap=True)
+
+
+def _main_models(report: Report) -> set[str | None]:
+    """The candidates, and those that they are held against."""
+    own = {it.model for it in candidates_of(report)}
+    return {*own, *(it.reference for it in figures_of(report) if it.model in own)}
 
 
 def make_console() -> Console:
