@@ -23,6 +23,14 @@ def choose_task(option: Any, evidence: Evidence) -> Task:
     return task
 
 
+def settings_of(option: Any) -> dict[str, Any] | None:
+    """What was given beside a built-in task's name. Other settings give other figures."""
+    is_named = (
+        isinstance(option, Mapping) and option.get("name") in TASKS and "_target_" not in option
+    )
+    return {key: option[key] for key in sorted(option) if key != "name"} if is_named else None
+
+
 def _guessed(evidence: Evidence, otherwise: str | None) -> Task:
     """The first in `TASKS` that has a reason."""
     try:

@@ -25,6 +25,7 @@ from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.recipe import Recipe
+from pipeline.tasks.choice import settings_of
 from pipeline.tuning import tables
 from pipeline.tuning.goals import Goals
 from pipeline.tuning.options import TuneOptions
@@ -109,6 +110,7 @@ def tune(model: Any, data: Any, **keywords: Any) -> Tuned:
             "samples": {p: getattr(parts, p).samples for p in ("calibration", "search", "holdout")},
             "random_input": parts.holdout.source.is_random,
             **{key: scored.summary[key] for key in ("task", "task_reason")},
+            "task_settings": settings_of(options.task),
             "notes": [*scored.summary["notes"], *goals.notes],
             "out_of_time": search.ran_out_of_time,
             "recipe": chosen.recipe.to_mapping(),

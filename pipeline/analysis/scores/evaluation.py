@@ -11,6 +11,7 @@ from pipeline.analysis.scores.result import scores_result
 from pipeline.analysis.scores.scoring import Scores, Scoring
 from pipeline.analysis.scores.worst import WorstSamples
 from pipeline.core.results import Result, to_json_value
+from pipeline.tasks.choice import settings_of
 
 
 @analysis(EvaluateOptions)
@@ -43,6 +44,7 @@ def evaluate(models: Models, data: Any, options: EvaluateOptions) -> Passes[Resu
 
     yield Pass(stream, "evaluating", visit)
     result = scores_result(placed, scores)
+    result.summary["task_settings"] = to_json_value(settings_of(options.task))
     result.findings += overlap_findings(named, stream)
     worst = [(it.worst, it.scorer) for it in scores.values() if it.worst]
     if rows := [row for own, _ in worst for row in own.rows()]:

@@ -55,7 +55,8 @@ def _doubts(scores: Scores) -> Iterator[Objection]:
         yield _check(f"{gap}, and no task score vouches for it. Add labels", WITH_LABELS)
     for why in _unsettled(scores):
         reason = f"{counted(scores.samples, 'sample')} cannot settle it: {why}. Score it on more"
-        yield _check(reason, MORE_SAMPLES if scores.task_score else WITH_LABELS)
+        lacks_labels = not scores.task_score and any(it.uses_labels for it in scores.of_task)
+        yield _check(reason, WITH_LABELS if lacks_labels else MORE_SAMPLES)
 
 
 def _ruins(scores: Scores) -> Iterator[str]:

@@ -31,6 +31,7 @@ class Embedding(Task):
     agreement = None  # near ties reorder the neighbours of a healthy model too
     has_own_rules = True
     has_loss = False
+    viewer = "pipeline.tasks.viewers.neighbours.Neighbours"
 
     def __init__(self, pooling: str | None = None) -> None:
         self._asked = pooling
