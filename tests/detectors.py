@@ -19,7 +19,7 @@ def backbone(channels=8):
 def ssd():
     body = backbone()
     body.out_channels = [8]
-    return detection.ssd.SSD(body, DefaultBoxGenerator([[2]]), (32, 32), 3).eval()
+    return detection.ssd.SSD(body, DefaultBoxGenerator([[2]]), (32, 32), 4).eval()
 
 
 def retinanet():
@@ -102,3 +102,43 @@ class Nested(nn.Module):
             {"boxes": rows[:, :4] * factor, "scores": rows[:, 4], "labels": rows[:, 5].long()}
             for rows, factor in zip(self.net(x), scale, strict=True)
         ]
+
+
+class Levels(Own):
+    """One head under two paths, called for two sizes of feature map."""
+
+    def __init__(self):
+        super().__init__()
+        del self.cls, self.box
+        self.heads = nn.ModuleList([nn.Conv2d(8, 6, 1)] * 2)
+
+    def forward(self, x):
+        x = self.features(x)
+        maps = [head(it) for head, it in zip(self.heads, (x, x[..., ::2, ::2]), strict=True)]
+        rows = torch.cat([it.flatten(2) for it in maps], 2).mT
+        corners = 20 + 10 * rows[..., :2]
+        boxes = torch.cat([corners, corners + 4 * rows[..., 2:4].exp()], 2)
+        return [self.pick(*it) for it in zip(boxes, rows[..., 4:].sigmoid(), strict=True)]
+
+
+class Leaky(Own):
+    """Its post-processing reads a tensor that a layer keeps for itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(self.stem, nn.Tanh())
+        self.stem[0].register_forward_hook(lambda _, __, it: setattr(self, "kept", it.mean()))
+
+    def pick(self, boxes, scores):
+        return super().pick(boxes + self.kept, scores)
+
+
+class InPlace(Own):
+    """It changes one head's output before the last head has run."""
+
+    def forward(self, x):
+        x = self.features(x)
+        scores = self.cls(x).sigmoid_().flatten(2).mT
+        corners = 20 * self.box(x).flatten(2).mT[..., :2]
+        boxes = torch.cat([corners, corners + 4], 2)
+        return [self.pick(*it) for it in zip(boxes, scores, strict=True)]

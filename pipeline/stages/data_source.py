@@ -12,7 +12,12 @@ from pipeline.core.errors import InputError
 from pipeline.core.results import Result
 from pipeline.data.options import ARRAY_SUFFIXES, DataOptions
 from pipeline.stages.base import Context, Outcome, Product
-from pipeline.stages.preprocessing import check_preprocessing, is_structure_only, model_for
+from pipeline.stages.preprocessing import (
+    check_preprocessing,
+    is_structure_only,
+    model_for,
+    only_compares,
+)
 from pipeline.stages.source import Source
 
 _READY_MADE = ("pipeline.examples.digits.samples", "pipeline.examples.photos.crops")
@@ -87,7 +92,7 @@ class LoadData(DataOptions, Source):
             data = load_data(self.path, **options)
         else:
             data = load_factory(self.factory, **options)
-        if self.model in context.values:
+        if self.model in context.values and not only_compares(context):
             data = with_cut(data, find_cut(context.values[self.model], data))
         first = data.first()
         names = first.names or range(len(first.inputs))

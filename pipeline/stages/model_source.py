@@ -137,6 +137,9 @@ class LoadModel(Source):
             runtime=self.runtime,
             cut=self.cut,
         )
-        summary = {**model.describe(), "notes": [*filter(None, [self.note]), *notes]}
+        summary = {
+            **model.describe(),
+            "notes": [*filter(None, [self.note, model.provenance.cut]), *notes],
+        }
         inputs |= model_hashes(model, self._file, self.factory)
         return Outcome(Result(kind=self.kind, summary=summary), model, inputs)

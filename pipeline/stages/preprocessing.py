@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.core.errors import with_home
 from pipeline.core.results import Finding
-from pipeline.stages.base import Context
+from pipeline.stages.base import Context, Product
 from pipeline.stages.model_source import LoadModel
 
 if TYPE_CHECKING:
@@ -50,6 +50,16 @@ def is_structure_only(context: Context) -> bool:
                     return False
                 waiting.append(stage_id)
     return True
+
+
+def only_compares(context: Context) -> bool:
+    """Whether the run loads several models and makes none. Each analysis then decides on a cut."""
+    givers = [
+        it
+        for it in context.stages.values()
+        if it.gives & Product.MODEL or isinstance(it, LoadModel)
+    ]
+    return len(givers) > 1 and all(isinstance(it, LoadModel) for it in givers)
 
 
 def check_preprocessing(data: Data, context: Context) -> list[Finding]:

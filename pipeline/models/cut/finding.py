@@ -97,7 +97,7 @@ class Tape(Watcher):
     @property
     def is_detector(self) -> bool:
         """Whether it picks boxes by their values. A classifier with a branch is left whole."""
-        if not self._selections():
+        if not self.selections():
             return False
         result = self._result
         arrays: Iterable[Any] = (*flatten(result).values(), *paths_of(result, np.ndarray).values())
@@ -113,7 +113,7 @@ class Tape(Watcher):
 
     def find_place(self, after: str | None) -> Place:
         """After the module `after`, or else after the last layer that runs whatever the values."""
-        limit = self._end_of(after) if after else min(self._selections(), default=len(self._ops))
+        limit = self._end_of(after) if after else min(self.selections(), default=len(self._ops))
         body: list[_Span] = []
         for span in self._spans:
             is_outermost = not body or span.start > body[-1].end
@@ -138,7 +138,7 @@ class Tape(Watcher):
             raise InputError(f"it calls no module '{module}'. {hint}")
         return max(ends)
 
-    def _selections(self) -> list[int]:
+    def selections(self) -> list[int]:
         """The positions at which values that came from weights decide what happens next."""
         learned, found = set(self._weights), []
         for position, op in enumerate(self._ops):

@@ -95,34 +95,40 @@ class Network(nn.Module):
 
 def network_of(whole: nn.Module, wiring: Wiring, prepared: dict[str, Any]) -> Network:
     """It shares the model's weights. `prepared` is what the modules before it returned once."""
-    network: Any = _mixed(Network, _pruned(whole, "", wiring.place, prepared))
+    network: Any = _mixed(Network, _pruned(whole, "", wiring.place, prepared, {}))
     network._forward_pre_hooks.clear()  # they expect the whole model's arguments
     network.wiring = wiring
     return network
 
 
-def _pruned(module: nn.Module, path: str, place: Place, prepared: dict[str, Any]) -> nn.Module:
+def _pruned(
+    module: nn.Module, path: str, place: Place, prepared: dict[str, Any], made: dict[Any, nn.Module]
+) -> nn.Module:
     """A module that the network does not run stays an attribute, and counts in no figure."""
     shell, last = _shell(module), place.body[-1].path
     own, body = vars(shell), {call.path for call in place.body}
     if _holds(path, [last]):
         shell._forward_hooks.clear()  # its `forward` never gets as far as their result
+    changed = [last, *prepared, *place.after]
     for name, child in module._modules.items():
         inner = join(path, name)
-        if child is None:
+        if child is None or child in made:  # a shared module goes by its first path
+            shell._modules[name] = made.get(child)
             continue
+        new = child
         if inner in body:
-            child = _shell(child) if inner == last else child
+            new = _shell(child) if inner == last else child
         elif inner in prepared:
             own[name] = _returning(prepared[inner])
         elif _holds(inner, [*place.inside, *prepared]):
-            child = _pruned(child, inner, place, prepared)
+            new = _pruned(child, inner, place, prepared, made) if _holds(inner, changed) else child
         elif _holds(inner, [*place.after]):
             own[name] = copy_of(child).to("meta") if has_weights(child) else child
-        stops = inner in place.inside and _holds(inner, [last])
-        shell._modules[name] = _mixed(_Stopping, child) if stops else child
         if name in own:
             del shell._modules[name]
+        else:
+            stops = inner in place.inside and _holds(inner, [last])
+            shell._modules[name] = made[child] = _mixed(_Stopping, new) if stops else new
     return shell
 
 

@@ -13,7 +13,7 @@ from pipeline.data.batch import Data, Sample, Source
 from pipeline.data.loading import as_data
 from pipeline.data.spool import TensorSpool
 from pipeline.models.base import Model
-from pipeline.models.cut.parts import Cut, find_cut
+from pipeline.models.cut.parts import Cut, asked_cut, find_cut
 
 _MOST_KEPT_BYTES = 2**30  # in a temporary file
 
@@ -78,7 +78,9 @@ def with_cut(data: Data, cut: Cut | None) -> Data:
     if cut is cut_of(data):
         return data
     whole = data.source.uncut if isinstance(data.source, CutSource) else data.source
-    return replace(data, source=CutSource(whole, cut) if cut else whole)
+    if cut and whole not in cut.sources:
+        cut.sources[whole] = CutSource(whole, cut)
+    return replace(data, source=cut.sources[whole] if cut else whole)
 
 
 def prepared_like(given: Any, data: Data, model: Model) -> Data | None:
@@ -100,25 +102,31 @@ def with_networks(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def cut_alike(named: Mapping[str, Model], data: Data) -> tuple[dict[str, Model], Data]:
-    """The first model is cut where all the others are forms of its network."""
-    reference = next(iter(named.values()))
-    cut = cut_of(data)
-    if cut is None and all(it.provenance.cut or _is_same(it, reference) for it in named.values()):
-        cut = find_cut(reference, data)
-    models = {name: network_for(model, cut) for name, model in named.items()}
-    whole = [name for name, it in models.items() if not it.provenance.cut]
-    if not whole:
-        return models, with_cut(data, cut)
-    # Each of them then has its own post-processing, which may differ from the others'.
-    models = {
-        name: cut.whole if cut and _is_same(it, cut.network) else it for name, it in models.items()
-    }
-    for name in (name for name, it in models.items() if it.provenance.cut):
+    """The first model is cut where all the others are forms of its network.
+
+    Else all stay whole, since each may have post-processing of its own.
+    """
+    cut, first = cut_of(data), next(iter(named.values()))
+    source = cut.whole if cut else first
+
+    def is_network(model: Model) -> bool:
+        # Only the user knows what a file from elsewhere holds, and says so by naming the cut.
+        return bool(model.provenance.cut or (asked_cut(source) and not model.keeps_modules))
+
+    whole = [name for name, it in named.items() if not (is_network(it) or _is_same(it, source))]
+    cut = None if whole else cut or find_cut(first, data)
+    if cut:
+        return {name: network_for(it, cut) for name, it in named.items()}, with_cut(data, cut)
+    if old := cut_of(data):
+        named = {name: old.whole if it is old.network else it for name, it in named.items()}
+    networks = [name for name, it in named.items() if it.provenance.cut]
+    if networks and len(networks) < len(named):
+        other = whole[0] if whole else next(name for name in named if name not in networks)
         raise InputError(
-            f"{name} is a network without its post-processing, and {whole[0]} is a whole model. "
-            f"Compare {name} with the module that it was made from, and list that first."
+            f"{networks[0]} is a network without its post-processing, and {other} is a whole "
+            f"model. Compare {networks[0]} with the module that it was made from, listed first."
         )
-    return models, with_cut(data, None)
+    return dict(named), with_cut(data, None)
 
 
 def _is_same(one: Model, other: Model) -> bool:

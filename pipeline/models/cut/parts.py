@@ -9,56 +9,83 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pipeline.core.errors import InputError, describe
-from pipeline.data.batch import Batch, Data
+from pipeline.data.batch import Batch, Data, Source
 from pipeline.models.base import Model
 from pipeline.models.cut.finding import Call, Output, Tape, first_tensor, has_weights
 from pipeline.models.cut.network import Stop, Wiring, network_of
 from pipeline.models.eager import EagerModel
 from pipeline.models.eager.failure import located
 from pipeline.models.nested import flatten, map_tensors, paths_of
-from pipeline.models.state import frozen, replaced, to_cpu
+from pipeline.models.state import frozen, replaced, state_summary, to_cpu
 
 Inputs = Sequence[Tensor]  # of one sample, as the whole model takes it
 
-_uncut: weakref.WeakSet[Model] = weakref.WeakSet()  # each analysis asks
+_MOST_TRIED = 8  # samples. With no box above its threshold, a model may skip its NMS
+_plain: weakref.WeakSet[Model] = weakref.WeakSet()  # those that never go by their own values
 
 
 def find_cut(model: Model, data: Data) -> Cut | None:
     """None for a model that stays whole, as all do but detectors that pick their own boxes."""
-    if not isinstance(model, EagerModel) or model.provenance.cut or model in _uncut:
+    if not isinstance(model, EagerModel) or model.provenance.cut or model.cut is False:
         return None
-    asked = model.cut if isinstance(model.cut, str) and model.cut != "auto" else None
-    takes_images = any(len(shape) == 3 for shape in data.source.shapes(data.indices[0]))
-    if not asked and not (model.cut and takes_images and model.provenance.precision == "float"):
-        return None
-    samples = list(replace(data, indices=data.indices[:2], batch_size=1))
+    if not asked_cut(model):
+        takes_images = any(len(shape) == 3 for shape in data.source.shapes(data.indices[0]))
+        if model in _plain or not takes_images or model.provenance.precision != "float":
+            return None
+    # Each stage asks. The answer holds the model, so it cannot be kept in a weak table.
+    kept = vars(model).get("_found_cut")
+    if kept and kept[0] == _state(model, data):
+        return cast(Cut, kept[1])
     with torch.random.fork_rng([]):
+        cut = _found(model, replace(data, indices=data.indices[:_MOST_TRIED], batch_size=1))
+    if cut:
+        vars(model)["_found_cut"] = _state(model, data), cut
+    return cut
+
+
+def asked_cut(model: Model) -> str | None:
+    """The module that the user named."""
+    cut = model.cut if isinstance(model, EagerModel) else None
+    return cut if isinstance(cut, str) and cut != "auto" else None
+
+
+def _state(model: EagerModel, data: Data) -> Any:
+    return id(model), model.cut, data.source.names, state_summary(model.module)
+
+
+def _found(model: EagerModel, samples: Data) -> Cut | None:
+    asked = asked_cut(model)
+    for sample in samples:
         try:
-            tape, takes_list = _first_run(model, samples[0])
+            tape, takes_list = _first_run(model, sample)
         except Exception:  # what needs it to run says why it does not
             if asked:
-                model.run(samples[0])
+                model.run(sample)
                 raise
             return None
-        if not asked and not tape.is_detector:
-            _uncut.add(model)
-            return None
-        try:
-            return Cut(model, tape, asked, takes_list, samples)
-        except Exception as error:
-            where = f"after {asked}" if asked else "before its post-processing"
-            raise InputError(
-                f"the model cannot be cut {where}: {describe(error).rstrip('. ')}. Name the last "
-                "module of its network with model.cut=MODULE, or keep it whole, and in torch, "
-                "with model.cut=false."
-            ) from error
+        if asked or tape.is_detector:
+            try:
+                return Cut(
+                    model, tape, asked, takes_list, [sample, *itertools.islice(samples, 1, 2)]
+                )
+            except Exception as error:
+                where = f"after {asked}" if asked else "before its post-processing"
+                raise InputError(
+                    f"the model cannot be cut {where}: {describe(error).rstrip('. ?')}. Name the "
+                    "last module of its network with model.cut=MODULE, or keep it whole, and in "
+                    "torch, with model.cut=false."
+                ) from error
+        if not tape.selections():
+            _plain.add(model)
+            break
+    return None
 
 
 class Cut:
@@ -74,6 +101,7 @@ class Cut:
     ) -> None:
         self.whole, self.place = whole, tape.find_place(after)
         self._first, self._takes_list = samples[0], takes_list
+        self.sources: dict[Source, Source] = {}  # one for each, so that analyses share their runs
         self._blanks: dict[torch.Size, dict[Call, Any]] = {}
         self._position = _images_at(self._first)
         pair = Tape(whole.module)
@@ -135,7 +163,7 @@ class Cut:
         """What each call of the body returns for one such image, with zeros for its values."""
         if (shape := images.shape[1:]) not in self._blanks:
             (zeros,), _ = self.network.bind(Batch((images.new_zeros(1, *shape),)))
-            with frozen(self.whole.module), frozen(self._module):
+            with frozen(self._module):
                 results = self._module.body_results(zeros)
             self._blanks[shape] = {call: map_tensors(it, _blank) for call, it in results.items()}
         return self._blanks[shape]

@@ -94,7 +94,9 @@ class OnnxModel(ExportedModel):
         self.inputs = [_input_spec(value) for value in nodes.real_inputs(graph)]
         quantized = any(map(ops.involves_quantization, graph.all_nodes()))
         self._notes = _own_notes(self.proto, quantized)
-        self.provenance = provenance or Provenance("quantized" if quantized else "float")
+        self.provenance = provenance or Provenance(
+            "quantized" if quantized else "float", cut=_noted_cut(self.proto)
+        )
         self.source_lines = sources or {}  # of our own export, whose file does not hold them
         self._qat_weights = qat_weights
         self._backend = cast("FileRuntime", built_in("onnxruntime"))
@@ -280,6 +282,12 @@ def _own_notes(proto: onnx.ModelProto, is_quantized: bool) -> dict[str, str]:
         return {}
     was_float = Provenance.from_json(notes[PROVENANCE_KEY]).precision == "float"
     return {} if was_float and is_quantized else notes
+
+
+def _noted_cut(proto: onnx.ModelProto) -> str | None:
+    """A network stays one when another tool quantizes it."""
+    notes = (entry.value for entry in proto.metadata_props if entry.key == PROVENANCE_KEY)
+    return next((json.loads(note).get("cut") for note in notes), None)
 
 
 def _require_tensors(graph: ir.Graph) -> None:

@@ -34,6 +34,8 @@ class PostProcessed(Layout):
             self.class_count = evidence.outputs["head.cls_logits"].shape[-1]
         self._slopes: dict[bytes, tuple[float, dict[str, Tensor]]] = {}
         self._has_slopes = self._is_differentiable(evidence)
+        if not self._has_slopes:
+            self.notes = ["layers are ranked by the raw outputs, since the boxes give no gradient"]
 
     @classmethod
     def of(cls, evidence: Evidence, options: DetectionOptions) -> Layout | None:

@@ -77,7 +77,7 @@ class Detection(Task):
         self.threshold = self._options.threshold or layout.threshold
         self.notes = [*layout.notes, f"a box is a detection from a score of {self.threshold:g}"]
         if labels := _labels(evidence.batch):
-            plugins.require_module("pycocotools")
+            plugins.require_module("pycocotools.coco")
             categories = labels[0].categories
             known = self._class_names(has_names=bool(categories.names))
             self._classes, note = classes_of(categories, known, layout.class_count, self._seen)
