@@ -153,6 +153,10 @@ class Source(ABC):
         """Where an image file lies in the sample's input. InputError where that is not known."""
         return None
 
+    def word_starts(self, index: int) -> Tensor | None:
+        """Which of a text's positions hold the first token of a word, where that is known."""
+        return None
+
     def split_key(self, index: int) -> bytes:
         """Equal for copies of a sample. Splitting asks it of them all, so it must be cheap."""
         return self.digest(index)

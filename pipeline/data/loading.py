@@ -22,7 +22,7 @@ from pipeline.data.audio.source import AudioSource
 from pipeline.data.batch import Batch, Data, Source
 from pipeline.data.images.source import ImageSource
 from pipeline.data.labels.coding import Labels
-from pipeline.data.options import ARRAY_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES
+from pipeline.data.options import ARRAY_SUFFIXES, CONLL_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES
 from pipeline.data.random_input import RandomOptions, RandomSource, random_input
 from pipeline.data.reading import Reading
 from pipeline.data.splits import split_indices
@@ -30,6 +30,7 @@ from pipeline.data.tables.features import FeatureSource, holds_features
 from pipeline.data.tables.files import read_table
 from pipeline.data.text.live import holds_text, text_table
 from pipeline.data.text.source import TextSource
+from pipeline.data.text.words import WordSource, column_of_words
 
 # The options that only some sources use. Ignoring one would hide that it had no effect.
 _TENSOR_OPTIONS = ("inputs", "ignore_label")
@@ -43,6 +44,7 @@ _USES: dict[type[Source], tuple[str, Sequence[str]]] = {
     ImageSource: ("images", ("preprocess", "bit_depth", "ignore_label")),
     AudioSource: ("audio", ("preprocess", "ignore_label", "encoding", "header", "text")),
     TextSource: ("text", (*_TABLE_OPTIONS, "preprocess", "text", "max_length", "pairs", "prompt")),
+    WordSource: ("lists of words", (*_TABLE_OPTIONS, "preprocess", "text", "max_length")),
     RandomSource: ("random input", ("preprocess", "max_length")),
 }
 
@@ -140,12 +142,14 @@ def _open_path(path: Path, reading: Reading) -> Source:
         return ImageSource(path, reading)
     if suffix in ARRAY_SUFFIXES:
         return array_source(path, reading)
-    if suffix in TABLE_SUFFIXES:
-        if lists_audio(path, reading):
+    if suffix in TABLE_SUFFIXES + CONLL_SUFFIXES:
+        if suffix in TABLE_SUFFIXES and lists_audio(path, reading):
             return AudioSource(path, reading)
         table = read_table(path, reading)
+        if column := column_of_words(table, reading):
+            return WordSource(table, column, reading)
         return (FeatureSource if holds_features(table, reading) else TextSource)(table, reading)
-    known = ", ".join(ARRAY_SUFFIXES + TABLE_SUFFIXES)
+    known = ", ".join(ARRAY_SUFFIXES + TABLE_SUFFIXES + CONLL_SUFFIXES)
     raise InputError(
         f"{path} is no folder of images or audio, nor one of {known}. Read other data with a "
         "`factory`."

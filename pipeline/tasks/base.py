@@ -14,6 +14,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.results import Finding, Row
 from pipeline.data.batch import Batch
 from pipeline.metrics.intervals import GROUPS, Score, jackknifed
+from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
 from pipeline.tasks.evidence import Evidence, Outputs
 
@@ -73,6 +74,7 @@ class Task:
     has_own_rules = False
     loss_name: str | None = None  # in summaries. None: the task's name
     has_loss = True  # without one, QAT follows the float model even on labelled data
+    reruns_model = False  # `predict` needs more of the model than a batch's outputs
     viewer = "pipeline.tasks.viewers.base.Viewer"  # finds its worst samples, and shows them
 
     # These are known once it is set up.
@@ -101,6 +103,10 @@ class Task:
     def targets(self, batch: Batch) -> Any:
         """The labels as the metrics take them, or None."""
         return batch.labels
+
+    def metric_inputs(self, answer: Answer) -> tuple[Any, Any]:
+        """A batch's part of what a user's metric gets: tensors or lists, and None for no labels."""
+        return Padding(answer.batch).zeroed(answer.output), answer.batch.labels
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
         """What training and QAT minimise on labelled data."""

@@ -32,9 +32,18 @@ class Classification(Task):
             raise UnclearError(f"{evidence.names[evidence.path]} is an embedding, not class scores")
         if why := _why_no_classes(output, labels, evidence.axis_of(output, labels)):
             raise UnclearError(why)
-        if labels is not None:
+        if labels is None:
+            return sign_of_classes(evidence)
+        axis = evidence.axis_of(output, labels)
+        each = output.numel() // (output.shape[axis] if output.is_floating_point() else 1)
+        if labels.numel() == each or are_distributions(labels, output, axis):
             return "the labels are classes"
-        return sign_of_classes(evidence)
+        if sign := sign_of_classes(evidence):
+            return sign
+        raise UnclearError(
+            f"labels of shape {list(labels.shape[1:])} do not fit an output of shape "
+            f"{list(output.shape[1:])}. Check data.label, or set `task`"
+        )
 
     def decode(self, output: Tensor, batch: Batch) -> Tensor:
         return likeliest(output, self.axis(output, batch))

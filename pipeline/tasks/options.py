@@ -19,6 +19,7 @@ TASKS = {
     "speech": "pipeline.tasks.speech.task.Speech",
     "detection": "pipeline.tasks.detection.task.Detection",
     "embedding": "pipeline.tasks.embedding.task.Embedding",
+    "tagging": "pipeline.tasks.tagging.Tagging",
     "segmentation": "pipeline.tasks.segmentation.Segmentation",
     "multilabel": "pipeline.tasks.multilabel.Multilabel",
     "binary": "pipeline.tasks.binary.Binary",

@@ -282,6 +282,7 @@ def test_targets_on_another_scale_give_no_drop():
         (Head(1, torch.sigmoid), None, "binary"),
         (Head(1), None, "none"),
         (Head(4, torch.sigmoid), None, "none"),  # boxes, or tags
+        (Head(4), noise(40, 3) > 0, "none"),
         (Head(1), 1 + torch.arange(40) % 2, "none"),
         (Head(1), torch.arange(40) // 12, "regression"),  # the first batch holds only 0
         (Head(4, torch.sigmoid), noise(40, 4).sigmoid(), "regression"),

@@ -75,7 +75,7 @@ class Scores:
         self._needs_all_outputs = needs_all_outputs
         self._kl = ExtraSums(ExtraMetrics("kl" in scoring.error_metrics, {}), scoring.class_axis)
         self._groups: set[int] = set()
-        self._kept: list[tuple[Tensor, Tensor, Tensor | None, Tensor]] = []  # for user metrics
+        self._kept: list[tuple[Any, Any, Any, Tensor]] = []  # for user metrics
 
     @property
     def error(self) -> ErrorSums:
@@ -116,7 +116,11 @@ class Scores:
             self.worst.add(own, expected, wanted, found)
         self._kl.add(reference, value, batch)
         if self.scoring.user_metrics:
-            self._kept.append((value, reference, batch.labels, groups))
+            inputs = self.scoring.task.metric_inputs
+            reference, labels = inputs(expected)
+            self._kept.append(
+                (reference if own is expected else inputs(own)[0], reference, labels, groups)
+            )
 
     def _alike(self, found: Outputs, expected: Outputs) -> Outputs:
         """Under the reference's paths, and in its shapes."""

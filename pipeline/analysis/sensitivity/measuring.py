@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import repeat
 from statistics import fmean
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from pipeline.models.base import along
 from pipeline.quantize.simulator.parts import Changes, Name, QuantSim
 from pipeline.quantize.simulator.runs import Run, needed_for
 from pipeline.report.formats import counted
-from pipeline.tasks.base import Task
+from pipeline.tasks.base import Answer, Task
 from pipeline.tasks.evidence import Outputs
 from pipeline.tasks.options import UserMetric
 from pipeline.tasks.user_metrics import user_score
@@ -153,7 +153,7 @@ class Meter:
         effects = into or {label: Effect(self.balance) for label in variants}
         # The first run may stop early unless some variant takes an output from it unchanged.
         may_stop = not on_top_of or (len(sim.outputs) == 1 and all(variants.values()))
-        scored: dict[Label, list[Tensor]] = {label: [] for label in variants}
+        scored: dict[Label, list[Any]] = {label: [] for label in variants}
         references, labels = [], []
         for indices, batch in self.batches("measuring", data):
             expected = self._outputs.get(indices)
@@ -166,16 +166,26 @@ class Meter:
                 sides = self.ranked(expected, batch), self.ranked(found, batch, expected)
                 for path in self.paths:
                     self._add(effects[label], indices, batch, path, *(it[path] for it in sides))
-                scored[label] += [found[self.paths[0]]] if metric else []
+                scored[label] += [self._metric_inputs(found, batch, indices)[0]] if metric else []
             if metric:
-                references.append(expected[self.paths[0]])
-                labels += [] if batch.labels is None else [batch.labels]
+                values, targets = self._metric_inputs(expected, batch, indices)
+                references.append(values)
+                labels += [] if targets is None else [targets]
         for label, effect in effects.items():
             one_group = torch.zeros(1)  # so that it is called once, with no interval
             effect.metric = metric and user_score(
                 metric, scored[label], references, labels, one_group
             )
         return effects
+
+    def _metric_inputs(self, outputs: Outputs, batch: Batch, indices: Indices) -> tuple[Any, Any]:
+        task = self._task
+        if task.reruns_model:
+            raise InputError(
+                f"layers cannot be ranked by `metric` here: the task {task.name} runs this model "
+                "step by step. Leave `metric` out."
+            )
+        return task.metric_inputs(Answer(task, task.evidence.model, batch, indices, outputs))
 
     def _add(
         self, effect: Effect, indices: Indices, batch: Batch, path: str, *pair: Tensor

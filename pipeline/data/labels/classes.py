@@ -15,6 +15,7 @@ from pipeline.data.numbers import MISSING, NUMBER, read_numbers
 from pipeline.data.reading import Classes, Reading
 
 NO_LABEL = -1  # analyses pass over a negative label
+UNSCORED = -100  # of padding, and of a word's later tokens, as torch and transformers mark them
 
 _MOST_SHOWN = 6
 _SYNSET = re.compile(r"n\d{8}")

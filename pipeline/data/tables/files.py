@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from pipeline.core.decoding import decoded
 from pipeline.core.errors import InputError
 from pipeline.data.arrays.stored import reading_file
 from pipeline.data.limits import LONGEST_LINE, check_unpacked_size
+from pipeline.data.options import CONLL_SUFFIXES
 from pipeline.data.reading import Reading
+from pipeline.data.tables.conll import conll_rows, is_conll
 from pipeline.data.tables.delimited import delimited_rows
 from pipeline.data.tables.table import Row, Table
 
@@ -20,9 +23,15 @@ _PARQUET_ROWS_AT_ONCE = 1024
 
 def read_table(path: Path, reading: Reading) -> Table:
     notes: list[str] = []
+    names: dict[str, Sequence[str]] = {}
     suffix = path.suffix.lower()
     # Spreadsheets save tab-separated tables as .txt.
     has_columns = any(item is not None for item in (reading.label, reading.text, reading.header))
+    may_be_conll = suffix in (".txt", ".tsv", *CONLL_SUFFIXES) and reading.header is None
+    if may_be_conll and is_conll(text := read_lines(path, reading), path):
+        table = Table(str(path), conll_rows(text, path), has_end=True)
+        table.label = table.find("ner_tags")
+        return table
     if suffix in (".csv", ".tsv") or (suffix == ".txt" and has_columns):
         rows = delimited_rows(read_lines(path, reading), path, reading, notes)
     elif reading.header is not None:
@@ -31,10 +40,10 @@ def read_table(path: Path, reading: Reading) -> Table:
         lines = enumerate(read_lines(path, reading), 1)
         rows = ((f"line {number}", {"text": line}) for number, line in lines if line.strip())
     elif suffix == ".parquet":
-        rows = _parquet_rows(path)
+        rows = _parquet_rows(path, names)
     else:
         rows = _json_rows(read_lines(path, reading), path)
-    return Table(str(path), rows, notes, has_end=True)
+    return Table(str(path), rows, notes, has_end=True, class_names=names)
 
 
 def read_lines(path: Path, reading: Reading) -> list[str]:
@@ -51,7 +60,8 @@ def read_lines(path: Path, reading: Reading) -> list[str]:
     return lines
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
+def _parquet_rows(path: Path, class_names: dict[str, Sequence[str]]) -> Iterator[Row]:
+    """It fills `class_names` in, from what Hugging Face's datasets library saves with a table."""
     import pyarrow
     from pyarrow import parquet
 
@@ -61,6 +71,10 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
             check_unpacked_size(path, sum(group.total_byte_size for group in groups))
             index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
             columns = [name for name in file.schema_arrow.names if name not in index]
+            for name in columns:
+                with suppress(LookupError, TypeError, ValueError):
+                    about = json.loads(file.schema_arrow.metadata[b"huggingface"])
+                    class_names[name] = about["info"]["features"][name]["feature"]["names"]
             batches = file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=columns, use_threads=False)
             rows = (cells for batch in batches for cells in batch.to_pylist())
             for number, cells in enumerate(rows, 1):

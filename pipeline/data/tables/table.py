@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -38,6 +38,9 @@ class Table:
     rows: Iterator[Row]
     notes: list[str] = field(default_factory=list)  # may grow while the rows are read
     has_end: bool = False  # a stream may have none
+    label: str | None = None  # the column of labels, where the format says
+    # What the numbers in a column's lists stand for, where the file says.
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Row]:
         return itertools.chain(self.head, self.rows)

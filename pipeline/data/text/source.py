@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.batch import Batch, OrderedNames, Sample, Source
@@ -16,6 +17,7 @@ from pipeline.data.embeddings.config import EmbeddingConfig
 from pipeline.data.embeddings.outputs import gives_embeddings
 from pipeline.data.embeddings.scores import PairScores
 from pipeline.data.labels.coding import LOOK_AHEAD, Labels
+from pipeline.data.labels.lists import ListLabels
 from pipeline.data.reading import Reading
 from pipeline.data.spool import Spool
 from pipeline.data.tables.table import USUAL_COLUMNS, Table, as_text, cell_of, folded, label_of
@@ -43,7 +45,9 @@ class TextSource(Source):
         self.samples_per_row, self.joins_pairs = 1 + is_apart, len(texts) == 2 and not is_apart
         self.prompt_tokens = self._tokenizing.prompt_tokens
         self.largest_batch = self._tokenizing.largest_batch
-        self._rows, self._labels = Spool(), (PairScores if is_apart else Labels)(reading)
+        are_lists = label is not None and isinstance(table.head[0][1].get(label), list)
+        kind = PairScores if is_apart else ListLabels if are_lists else Labels
+        self._rows, self._labels = Spool(), kind(reading)
         self.label_coding = self._labels
         self._fill(table, texts, label, reading.enough)
         if not len(self):
@@ -75,6 +79,8 @@ class TextSource(Source):
         tensors = tuple(inputs[name] for name in self.names)
         if isinstance(self._labels, PairScores):
             return Sample(tensors, None, self._labels.of(label))
+        if isinstance(self._labels, ListLabels):
+            return Sample(tensors, self._labels.of(label))
         return Sample(tensors, self._labels(label))
 
     def shapes(self, index: int) -> tuple[torch.Size, ...]:
@@ -90,7 +96,11 @@ class TextSource(Source):
     def texts_of(self, index: int) -> Sequence[str]:
         return self._row(index)[0]
 
-    def _row(self, index: int) -> tuple[list[str], int | None]:
+    def word_starts(self, index: int) -> Tensor | None:
+        words = self._tokenizing.first_tokens(self._row(index)[0])
+        return None if words is None else words >= 0
+
+    def _row(self, index: int) -> tuple[list[str], Any]:
         row, side = divmod(index, self.samples_per_row)
         texts, label = json.loads(self._rows[row])
         return texts[side :: self.samples_per_row], label
@@ -115,8 +125,10 @@ class TextSource(Source):
             if sum(map(bool, values)) < self.samples_per_row:
                 empty.append(place)
                 continue
-            code = None
-            if label is not None:
+            code: Any = None
+            if label is not None and isinstance(self._labels, ListLabels):
+                code = self._labels.show(label_of(cells, label, where), where)
+            elif label is not None:
                 code = self._labels.code(_text(label_of(cells, label, where), label, where), where)
             if len(self._rows) != limit:
                 self._rows.append(json.dumps([values, code]).encode())

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -106,6 +108,23 @@ class Tokenizing:
         if self._facts.decoder_start is not None:
             padded["decoder_input_ids"] = torch.tensor([self._facts.decoder_start])
         return padded
+
+    def first_tokens(self, texts: Sequence[str], ends: Sequence[int] = ()) -> Tensor | None:
+        """For each position of the inputs, the number of the word that starts there, or -1.
+
+        Words end at these characters of the text, or else where the tokenizer divides it.
+        """
+        if not getattr(self._tokenizer, "is_fast", False):
+            return None
+        encoded = self._tokenizer(*texts, truncation=True, max_length=self.longest)
+        words = encoded.word_ids()
+        if ends:
+            spans = zip(words, encoded.encodings[0].offsets, strict=True)
+            words = [word if word is None else bisect.bisect(ends, span[0]) for word, span in spans]
+        firsts = [-1 if it in (None, before) else it for before, it in pairwise([None, *words])]
+        missing = len(next(iter(self(texts).values()))) - len(firsts)
+        sides = (missing, 0) if self._reads_last else (0, missing)
+        return functional.pad(torch.tensor(firsts), sides, value=-1)
 
     def _encoded(self, texts: Sequence[str]) -> dict[str, Tensor]:
         texts = [self._prompt + text for text in texts]

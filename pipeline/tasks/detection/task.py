@@ -100,6 +100,9 @@ class Detection(Task):
                 each[number] = replace(each[number], boxes=boxes)
         return each
 
+    def metric_inputs(self, answer: Answer) -> tuple[Any, Any]:
+        return answer.predictions, self.targets(answer.batch)
+
     def targets(self, batch: Batch) -> list[BoxLabels] | None:
         """With the model's numbers for their classes."""
         classes = self._classes

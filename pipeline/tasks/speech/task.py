@@ -77,6 +77,7 @@ class Speech(Task):
         if DECODER_INPUT in (evidence.batch.names or ()):
             greedy = greedy_of(facts)
             self._greedy = greedy.speaking(self._language) if self._language else greedy
+            self.reruns_model = True
             # Labels that are spelt in another style would teach it that style.
             self.has_loss = False
             if None in self._greedy.prompt:
@@ -94,6 +95,9 @@ class Speech(Task):
         if self._greedy is None:
             return [self._collapsed(logits) for logits in answer.output]
         return [self._decoded(self._greedy, answer, row) for row in range(len(answer.batch))]
+
+    def metric_inputs(self, answer: Answer) -> tuple[Any, Any]:
+        return answer.predictions, self.targets(answer.batch)
 
     def targets(self, batch: Batch) -> list[str] | None:
         return _transcripts(batch)

@@ -1,0 +1,66 @@
+"""Labels of a text that are a list: a number for each output, or the tags that hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.core.errors import InputError
+from pipeline.data.labels.coding import Labels
+from pipeline.data.reading import Reading
+from pipeline.data.tables.table import as_text
+
+
+class ListLabels(Labels):
+    """`of` gives a sample's label once all lists were shown, and settled."""
+
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
+        self._count = len(reading.classes or getattr(reading.facts.config, "id2label", ()))
+        self._lists: dict[tuple[Any, ...], str] = {}  # where each first stands
+        self._are_vectors = False
+
+    def show(self, cell: Any, where: str) -> list[Any]:
+        if not isinstance(cell, list) or any(isinstance(it, list | dict) for it in cell):
+            raise InputError(f"{where}: the label must be a flat list, as those above it are")
+        self._lists.setdefault(tuple(cell), where)
+        return cell
+
+    def settle(self) -> list[str]:
+        lengths = set(map(len, self._lists))
+        are_numbers = not any(isinstance(it, str) for cell in self._lists for it in cell)
+        # Indices of tags do not come twice in one list, as 0 and 1 do.
+        repeats = any(len(set(cell)) < len(cell) for cell in self._lists)
+        self._are_vectors = are_numbers and (repeats or lengths == {self._count} or not self._count)
+        for cell, where in self._lists.items():
+            if not self._are_vectors:
+                for tag in cell:
+                    self.code(as_text(tag), where)
+            elif len(cell) != (wanted := len(next(iter(self._lists)))):
+                raise InputError(
+                    f"{where} has {len(cell)} labels, and the first row {wanted}. For a tag on "
+                    "each word, give the text as a list of words too."
+                )
+            else:
+                self.add(_vector(cell)[None], where)
+        notes = super().settle()
+        for name, code in self._codes.items():
+            if (index := self(code)) is not None and index not in range(self._count):
+                raise InputError(
+                    f"{self._places[name]}: the tag '{name}' is none of the model's {self._count}. "
+                    "List them in the order of its outputs with data.classes."
+                )
+        return notes
+
+    def of(self, cell: list[Any]) -> Tensor | None:
+        if self._are_vectors or self._are_dropped:
+            return self(_vector(cell))
+        tags = torch.zeros(self._count, dtype=torch.long)
+        tags[[int(self._of_code[self._codes[as_text(it)]]) for it in cell]] = 1
+        return tags
+
+
+def _vector(cell: Any) -> Tensor:
+    return torch.tensor([it if isinstance(it, int | float) else torch.nan for it in cell]).float()

@@ -1,0 +1,50 @@
+"""Reads CoNLL text: a word and its tags on each line, and a blank line after each sentence."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pipeline.core.errors import InputError
+from pipeline.data.options import CONLL_SUFFIXES
+from pipeline.data.tables.table import Row
+
+_ENDS_IN_TAG = re.compile(r"\S[ \t]+(O|[BIESLU]-\S+)\s*$")
+_LINES_SURVEYED = 2000
+_TAGGED_SHARE = 0.9
+
+
+def is_conll(lines: Sequence[str], path: Path) -> bool:
+    """By its suffix, or else by lines that end in tags such as O and B-PER."""
+    filled = [it for it in lines[:_LINES_SURVEYED] if it.strip() and not _is_comment(it)]
+    tags = [found[1] for it in filled if (found := _ENDS_IN_TAG.search(it))]
+    is_tagged = "O" in tags and len(tags) >= _TAGGED_SHARE * len(filled)
+    return is_tagged or path.suffix.lower() in CONLL_SUFFIXES
+
+
+def conll_rows(lines: Sequence[str], path: Path) -> Iterator[Row]:
+    """The first column is `tokens` and the last `ner_tags`. Those between go by their position."""
+    width = 0
+    for is_blank, group in itertools.groupby(enumerate(lines, 1), lambda it: not it[1].strip()):
+        rows = [] if is_blank else [(n, _cells(it)) for n, it in group if not _is_comment(it)]
+        for number, cells in rows:
+            if len(cells) != (width := width or len(cells)):
+                raise InputError(
+                    f"{path}, line {number} has {len(cells)} column(s), and the first has {width}. "
+                    "Each line must hold one word and its tags."
+                )
+        if rows:
+            names = ["tokens", *map(str, range(1, width - 1)), "ner_tags"]
+            columns = map(list, zip(*(cells for _, cells in rows), strict=True))
+            yield f"line {rows[0][0]}", dict(zip(names, columns, strict=False))
+
+
+def _cells(line: str) -> list[str]:
+    return re.split(r"\t+" if "\t" in line.strip() else " +", line.strip(" \t\n"))
+
+
+def _is_comment(line: str) -> bool:
+    """A word may be # too."""
+    return line.startswith("-DOCSTART-") or bool(re.match(r"# ?[\w.]+ ?=|# id\b", line))
