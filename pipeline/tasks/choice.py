@@ -38,7 +38,8 @@ def _guessed(evidence: Evidence, otherwise: str | None) -> Task:
             if why := (kind := plugins.locate(path)).guess(evidence):
                 return _because(kind(), why)
     except UnclearError as doubt:
-        return _because(NoTask(), str(doubt))
+        way_out = "" if "task=" in str(doubt) else ". If you know the task, name it with task=..."
+        return _because(NoTask(), f"{doubt}{way_out}")
     if otherwise:
         return _because(_named(otherwise), "a limit or a goal names its metric")
     shape = ["samples", *map(str, evidence.output.shape[1:])]

@@ -14,7 +14,7 @@ from pipeline.analysis.scores.scoring import Scores
 from pipeline.core.results import RUINED_DB, Finding, Row
 from pipeline.metrics.output_errors import OutputFigures
 from pipeline.models.base import Model
-from pipeline.report.formats import counted
+from pipeline.report.formats import counted, label
 
 _LOW_SQNR_DB = 10.0
 
@@ -29,7 +29,7 @@ def quality_findings(scores: Scores, reference: str) -> Iterator[Finding]:
             code="score_drop",
             severity="warning",
             model=name,
-            message=f"{it.metric} is {it.value:{form}}, and {it.reference_value:{form}} for "
+            message=f"{label(it.metric)} is {it.value:{form}}, and {it.reference_value:{form}} for "
             f"{reference}",
             advice="In featuremap_similarity, start with the layers of lowest local SQNR.",
         )

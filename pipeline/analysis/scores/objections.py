@@ -16,7 +16,7 @@ from pipeline.core.results import (
 )
 from pipeline.metrics.intervals import Score
 from pipeline.metrics.output_errors import OutputFigures
-from pipeline.report.formats import counted
+from pipeline.report.formats import counted, label
 from pipeline.tasks.base import ALLOWED_DROP
 
 _DOUBTED_DROP, _RUINOUS_DROP = 0.02, 0.05
@@ -155,7 +155,7 @@ def _amount(score: Score, share: float) -> str:
 
 def _worsens(score: Score, share: float) -> str:
     verb = "falls" if score.higher_is_better else "rises"
-    return f"its {score.metric} {verb} by over {_amount(score, share)}"
+    return f"its {label(score.metric)} {verb} by over {_amount(score, share)}"
 
 
 def worsened(scores: Scores) -> Iterator[Score]:

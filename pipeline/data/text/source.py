@@ -68,7 +68,7 @@ class TextSource(Source):
             if label is None and len(others) == 1:
                 self.notes.append(f"if '{others[0]}' holds scores, set data.label={others[0]}")
         elif label is None and "label" in map(folded, others):
-            self.notes.append("the column 'label' is not used. For an accuracy, set label=label")
+            self.notes.append("the column 'label' is not used. For a score, set label=label")
 
     def __len__(self) -> int:
         return len(self._rows) * self.samples_per_row
@@ -95,6 +95,9 @@ class TextSource(Source):
 
     def texts_of(self, index: int) -> Sequence[str]:
         return self._row(index)[0]
+
+    def tokens_of(self, index: int) -> Sequence[str]:
+        return self._tokenizing.pieces(self._row(index)[0])
 
     def word_starts(self, index: int) -> Tensor | None:
         words = self._tokenizing.first_tokens(self._row(index)[0])

@@ -86,8 +86,8 @@ class Tokenizing:
         length = len(next(iter(inputs.values())))
         if length > self.longest or not length:
             raise InputError(
-                f"the text {texts[0][:40]!r} gives {length} tokens, and there must be from 1 to "
-                f"{self.longest}. Check `max_length` and the tokenizer."
+                f"a text of {len(texts[0])} characters gives {length} tokens, and there must "
+                f"be from 1 to {self.longest}. Check `max_length` and the tokenizer."
             )
         # Without a mask the model would read the padding as text.
         is_bucketed = self._is_padded and "attention_mask" in inputs
@@ -125,6 +125,17 @@ class Tokenizing:
         missing = len(next(iter(self(texts).values()))) - len(firsts)
         sides = (missing, 0) if self._reads_last else (0, missing)
         return functional.pad(torch.tensor(firsts), sides, value=-1)
+
+    def pieces(self, texts: Sequence[str]) -> list[str]:
+        """The text at each position, after a space where it starts a word. Padding has none."""
+        if not self._is_hub:
+            return []
+        own = self._tokenizer
+        silent = set(own.all_special_tokens) - {own.unk_token}
+        return [
+            "" if it in silent else own.convert_tokens_to_string(["a", it]).removeprefix("a")
+            for it in own.convert_ids_to_tokens(self(texts)["input_ids"].tolist())
+        ]
 
     def _encoded(self, texts: Sequence[str]) -> dict[str, Tensor]:
         texts = [self._prompt + text for text in texts]

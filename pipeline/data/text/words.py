@@ -53,7 +53,7 @@ class WordSource(TextSource):
         self.label_coding = self._tags
         others = [it for it in table.columns if it != column and _holds_lists(table, it, object)]
         if label is None and others:
-            self.notes += [f"no tags are used. For an accuracy, set data.label={others[-1]}"]
+            self.notes += [f"no tags are used. For a score, set data.label={others[-1]}"]
 
     def __getitem__(self, index: int) -> Sample:
         sample, (lengths, codes) = super().__getitem__(index), json.loads(self._words[index])

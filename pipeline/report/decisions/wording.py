@@ -35,17 +35,16 @@ def quality_words(quality: Figures) -> list[str]:
 
 
 def figure_notes(it: Measurement, is_lead: bool = True) -> list[str]:
-    """Its change from the reference's value, or else its own interval."""
-    notes, (change, interval) = [], _change(it)
-    if change:
-        before = f"'s {figure_text(it.reference_value, it.unit)}"
-        before *= is_lead and it.reference_value is not None
-        notes.append(
-            f"{change}{' points' * (it.unit == 'fraction')} against {it.reference}{before}"
+    """Its change from the reference's value, or else its own interval. The lead says it in full."""
+    change, interval = _change(it)
+    change += " points" * bool(change and it.unit == "fraction")
+    if is_lead and change:
+        change += f" against {it.reference}"
+        change += f"'s {figure_text(it.reference_value, it.unit)}" * (
+            it.reference_value is not None
         )
-    if interval:
-        notes.append("95% interval " * bool(change or is_lead) + interval)
-    notes += ["lower is better"] * bool(notes and not it.higher_is_better and is_lead)
+    notes = list(filter(None, (change, "95% interval " * bool(is_lead and interval) + interval)))
+    notes += ["lower is better"] * bool(is_lead and notes and not it.higher_is_better)
     return [*notes, it.note] if it.note else notes
 
 

@@ -119,7 +119,7 @@ def _moves(sides: Sides, old: list[Figures], new: list[Figures]) -> Iterator[Mov
     ]
     if is_by_stage := about in ("quality", "other"):
         keys = [
-            lambda it: (it.stage, it.main[0].name),
+            lambda it: (it.stage, (it.main or it.items)[0].name),
             lambda it: it.stage,
             lambda it: about == "quality" or it.main[0].name,
         ]

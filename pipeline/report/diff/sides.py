@@ -34,6 +34,8 @@ class Side:
 
     def of(self, model: str | None, about: str) -> list[Figures]:
         own = (it for it in self.figures if (it.model, it.about) == (model, about))
+        if about == "quality":  # a reference may have no figure, and its task still counts
+            return list(own)
         return [it for it in own if it.main and not (it.simulated and about == "speed")]
 
     def tensor_bytes(self, model: str) -> float | None:

@@ -121,15 +121,14 @@ class Classes(Viewer):
     def _tagged(
         self, side: Side, tokens: Sequence[str], counted: Tensor, usual: int, own: Answer
     ) -> list[Span]:
-        """The commonest tag is left unsaid."""
-        places = counted.nonzero()[:, 0].tolist()
+        """The commonest tag is left unsaid. A token that does not count joins the one before."""
+        places = [it for it in counted.nonzero()[:, 0].tolist() if tokens[it] or side.differs[it]]
         spans = []
-        for place in places[:_MOST_TOKENS]:
-            tag = side.classes[place]
+        for place, end in zip(places[:_MOST_TOKENS], [*places[1:], len(tokens)], strict=False):
+            tag, text = side.classes[place], "".join(tokens[place:end])
             is_marked = bool(side.differs[place] and tag >= 0)
             said = f" [{self._name(tag, own)}]" * bool(is_marked or 0 <= tag != usual)
-            word = tokens[place].lstrip()
-            spans += line(" ") * (word != tokens[place]) + line(word + said, is_marked)
+            spans += line(" ") * text.startswith(" ") + line(text.lstrip() + said, is_marked)
         return spans + line(" …") * (len(places) > _MOST_TOKENS)
 
     def _masks(self, sides: list[Side], own: Answer, row: int) -> Iterator[Panel]:
@@ -148,7 +147,7 @@ class Classes(Viewer):
             colours = {it: pictures.colour_of(it) for it in classes.tolist()}
             lines = [
                 line(
-                    f"{self._name(classes[at], own)} {counts[at] / mask.numel():.1%}",
+                    f"{self._name(classes[at], own)}: {counts[at] / mask.numel():.1%}",
                     False,
                     colours[int(classes[at])],
                 )

@@ -47,15 +47,15 @@ def of_tensor(pixels: Tensor, like: Tensor | None = None) -> Image.Image | None:
 
 
 def with_mask(
-    picture: Image.Image | None, mask: Tensor, colours: Mapping[int, str], cover: float = 0.55
+    picture: Image.Image | None, mask: Tensor, colours: Mapping[int, str], cover: float = 0.45
 ) -> Image.Image:
-    """Each class that has a colour is laid over the picture, which the mask covers whole."""
+    """Each class that has a colour is laid over the picture, which turns grey for it."""
     picture = picture or thumbnail(Image.new("RGB", mask.shape[::-1], "grey"))
     layer = torch.zeros(*mask.shape, 4, dtype=torch.uint8)
     for index, colour in colours.items():
         layer[mask == index] = torch.tensor([*ImageColor.getrgb(colour), round(255 * cover)]).byte()
     over = Image.fromarray(layer.numpy()).resize(picture.size, Image.Resampling.BOX)
-    return Image.alpha_composite(picture.convert("RGBA"), over).convert("RGB")
+    return Image.alpha_composite(picture.convert("L").convert("RGBA"), over).convert("RGB")
 
 
 def encoded(image: Image.Image | None) -> str | None:
