@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from pipeline.metrics.intervals import GROUPS, Score, jackknifed
 from pipeline.report.formats import counted
 from pipeline.tasks.base import Answer, Scorer, Task, score_of
 from pipeline.tasks.embedding.closeness import Closeness
-from pipeline.tasks.embedding.neighbours import NEIGHBOURS, nearest, overlap, similarities
+from pipeline.tasks.embedding.neighbours import NEIGHBOURS, nearest, similarities
 
 POOL = 5000  # samples among which neighbours are sought. Time grows with its square
 _LEAST_POOL = 2 * NEIGHBOURS + 1  # among fewer, most neighbours are shared by chance
@@ -126,13 +126,14 @@ class EmbeddingScorer(Scorer):
             reason = f"it takes {_LEAST_POOL} different samples, and there are {len(self._entries)}"
             return replace(score, reason=reason)
         groups = torch.tensor([group for _, group in self._entries])
-        names = groups.unique()
+        own, expected = self._nearest
+        names, is_found = groups.unique(), (expected.unsqueeze(2) == own.unsqueeze(1)).any(2)
 
-        # A sample counts through its own neighbours, and through those whose neighbour it is.
-        @cache
+        # A ruined sample loses its own neighbours and is lost to others, so both leave with it.
+        # Searching again without it would make the interval over twice too wide.
         def without(group: int | None) -> float:
-            own, expected = self._nearest
-            return overlap(own, expected, groups != (-1 if group is None else names[group]))
+            kept = groups != (-1 if group is None else names[group])
+            return float(is_found[kept.unsqueeze(1) & kept[expected]].double().mean())
 
         return _against_one(jackknifed(score, without, lambda _: 1.0, len(names), len(groups)))
 
@@ -141,7 +142,7 @@ class EmbeddingScorer(Scorer):
         if index not in self._place_of or len(self._entries) < 2:
             return None
         own, expected = (
-            [self._entries[place][0] for place in side[self._place_of[index], :NEIGHBOURS].tolist()]
+            [self._entries[place][0] for place in side[self._place_of[index]].tolist()]
             for side in self._nearest
         )
         return expected, own

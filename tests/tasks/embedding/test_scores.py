@@ -18,12 +18,12 @@ def spearman(vectors, scores):
     return np.corrcoef(rankdata(similarities), rankdata(scores))[0, 1]
 
 
+def top_5(vectors):
+    return NearestNeighbors(n_neighbors=5, metric="cosine").fit(vectors).kneighbors()[1]
+
+
 def shared_neighbours(one, other):
-    tops = (
-        NearestNeighbors(n_neighbors=5, metric="cosine").fit(it).kneighbors()[1]
-        for it in (one, other)
-    )
-    return np.mean([len({*a} & {*b}) / 5 for a, b in zip(*tops, strict=True)])
+    return np.mean([len({*a} & {*b}) / 5 for a, b in zip(top_5(one), top_5(other), strict=True)])
 
 
 def margin(parts, samples):
@@ -103,13 +103,18 @@ def spread_out(count=200):
     return torch.randn(count, 6) @ torch.linalg.qr(torch.randn(32, 6))[0].T
 
 
-def test_a_group_that_is_left_out_is_nobodys_neighbour():
+def test_a_group_leaves_with_its_neighbours_and_as_a_neighbour():
     one = spread_out(100)
-    other, groups = one + 0.1 * torch.randn_like(one), np.array(sample_groups(100))
+    other, groups = one + 0.1 * torch.randn_like(one), sample_groups(100)
 
     found = row(compared(one, other), "metrics", model="other", metric="neighbour_overlap")
 
-    parts = [shared_neighbours(one[groups != it], other[groups != it]) for it in range(50)]
+    links = [
+        ({groups[sample], groups[it]}, it in own)
+        for sample, (expected, own) in enumerate(zip(top_5(one), top_5(other), strict=True))
+        for it in expected
+    ]
+    parts = [np.mean([hit for ends, hit in links if group not in ends]) for group in range(50)]
     assert found["value"] - found["low"] == pytest.approx(margin(parts, 100))
     assert found["drop_high"] == pytest.approx(1 - found["low"])
 
