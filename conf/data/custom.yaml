@@ -7,6 +7,7 @@ ignore_label: null  # one more label to skip, beside the negative ones. null: 25
 batch_size: null  # null: 32 for a file, and a factory's own
 limit: null       # most samples to read from each split
 preprocess: null  # for images and text. null: the model's own
+image_size: null  # the shorter side or [height, width], for a Hugging Face image processor
 classes: null     # the labels in the order of the model's outputs. null: the model's own
 text: null        # the column that holds the text, or two for pairs
 pairs: null       # apart or together. null: apart for a model that gives embeddings

@@ -41,7 +41,7 @@ _USES: dict[type[Source], tuple[str, Sequence[str]]] = {
     ArraySource: ("tensors", (*_TENSOR_OPTIONS, "items")),
     SpoolSource: ("tensors", _TENSOR_OPTIONS),
     FeatureSource: ("a table of numbers", _TABLE_OPTIONS),
-    ImageSource: ("images", ("preprocess", "bit_depth", "ignore_label")),
+    ImageSource: ("images", ("preprocess", "image_size", "bit_depth", "ignore_label")),
     AudioSource: ("audio", ("preprocess", "ignore_label", "encoding", "header", "text")),
     TextSource: ("text", (*_TABLE_OPTIONS, "preprocess", "text", "max_length", "pairs", "prompt")),
     WordSource: ("lists of words", (*_TABLE_OPTIONS, "preprocess", "text", "max_length")),

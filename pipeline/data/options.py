@@ -93,6 +93,13 @@ class DataOptions(Options):
         description="What a list in a `.pt` file holds; `inputs` are those of one batch. Null: "
         "judged from the shapes, and refused where they leave doubt",
     )
+    image_size: (
+        PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None
+    ) = Field(
+        None,
+        description="For a Hugging Face [image processor](data.md#preprocessing): the shorter "
+        "side, or a height and width. Null: its own",
+    )
     bit_depth: PositiveInt | None = Field(
         None,
         le=32,

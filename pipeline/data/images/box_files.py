@@ -25,8 +25,8 @@ def entries_of(images: Sequence[Path], entries: Iterable[str], source: Path) -> 
     ]
     # Where folders tell val/1 from train/1, the one is not the other even if that has no entry.
     has_folders = any(likeness[0] > 1 for likeness, _, _ in fits)
-    found: dict[Path, tuple[tuple[int, bool], str]] = {}
-    owners: dict[str, tuple[tuple[int, bool], Path]] = {}
+    found: dict[Path, tuple[tuple[int, ...], str]] = {}
+    owners: dict[str, tuple[tuple[int, ...], Path]] = {}
     for likeness, image, entry in sorted(fits, key=lambda it: it[0], reverse=True):
         if has_folders and likeness[0] == 1 < len(_parts(entry)):
             continue
@@ -59,7 +59,7 @@ def _parts(name: str) -> list[str]:
     return [path.stem, *(part for part in path.parts[-2::-1] if part not in _KINDS)]
 
 
-def _likeness(image: Path, entry: str) -> tuple[int, bool]:
+def _likeness(image: Path, entry: str) -> tuple[int, ...]:
     one, other = _parts(str(image.absolute())), _parts(entry)
     same = next((n for n, it in enumerate(other) if one[n : n + 1] != [it]), len(other))
-    return same, image.name == PureWindowsPath(entry).name
+    return same, same == len(other), image.name == PureWindowsPath(entry).name

@@ -69,6 +69,7 @@ def unstated_refusal(facts: ModelFacts, files: Sequence[Path]) -> InputError:
             "From 0 to 1, as ToTensor gives": base,
             "From -1 to 1": base | {"mean": 0.5, "std": 0.5},
             "From 0 to 255": base | {"max_value": 255},
+            "Whole, with grey borders, as for YOLO": base | {"letterbox": True},
         }
     lines = (
         f"  {name}: 'data.preprocess={json.dumps(choice, separators=(',', ':'))}'\n"

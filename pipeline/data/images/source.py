@@ -17,7 +17,7 @@ from pipeline.data.images.files import find_files, fingerprint, read_image, upri
 from pipeline.data.images.label_readers import label_reader
 from pipeline.data.images.mask_names import masks_among
 from pipeline.data.images.placement import Placement, Placements
-from pipeline.data.images.transforms import image_transform
+from pipeline.data.images.transforms import at_size, image_transform
 from pipeline.data.labels.classes import NO_LABEL
 from pipeline.data.labels.folders import folder_labels, spread
 from pipeline.data.options import IMAGE_SUFFIXES
@@ -47,6 +47,9 @@ class ImageSource(Source):
         self._seed, self._kept = reading.seed, KeptInputs()
         self._depth = BitDepth(self._files, reading.bit_depth, reading.structure_only)
         self._transform = image_transform(reading.facts, self._files, reading.structure_only)
+        if reading.image_size is not None:
+            self._transform = at_size(self._transform, reading.image_size, reading.facts)
+        self.processor = self._transform.processor
         self._placements = Placements(self._transform)
         self._sizes: dict[int, tuple[int, int]] = {}
         self._shapes: dict[tuple[int, int] | None, tuple[torch.Size, ...]] = {}
@@ -76,8 +79,10 @@ class ImageSource(Source):
             notes += found.notes
         elif reading.classes is not None:
             raise InputError(f"{root} has no labels. For those, give it a folder for each class.")
-        if reading.ignore_label is not None and (self._reader is None or self.has_annotated_labels):
-            raise InputError("`ignore_label` has no effect on images without masks. Leave it out.")
+        if reading.ignore_label is not None and self._reader is None:
+            raise InputError(
+                "`ignore_label` has no effect on images without masks or boxes. Leave it out."
+            )
         self.notes = notes
 
     def __len__(self) -> int:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
@@ -24,6 +24,7 @@ from pipeline.data.model_facts import ModelFacts
 from pipeline.data.pretrained import PROCESSOR_FILES, fetching, from_hub, naming_absent_timm
 
 _MODES = {1: "L", 3: "RGB"}
+_LETTERBOX_GREY = "#727272"  # 114, as YOLO is trained with
 _OWN_TRANSFORM = "GeneralizedRCNNTransform"  # torchvision's detectors resize and normalise inside
 
 
@@ -33,6 +34,7 @@ class ImageTransform:
     origin: str
     mode: str = "RGB"
     is_guess: bool = False
+    processor: Any = None  # of transformers, if that does the work
 
     def __call__(self, image: Image.Image, seed: int) -> dict[str, Tensor]:
         """Inputs by name. A lone one has the empty name."""
@@ -52,6 +54,7 @@ class Resizing(configs.Options):
 
     size: PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)]
     resize: PositiveInt | None = None  # the shorter side before cropping to a square `size`
+    letterbox: bool = False  # the whole image is fitted into `size`, with grey around it
     mean: float | list[float] = 0.0
     std: PositiveFloat | list[PositiveFloat] = 1.0
     max_value: Literal[1, 255] = 1
@@ -73,7 +76,10 @@ class Resizing(configs.Options):
 
     def __call__(self, image: Image.Image) -> Tensor:
         resampling = Image.Resampling[self.interpolation.upper()]
-        if isinstance(self.size, list):
+        if self.letterbox:
+            height, width = self.size if isinstance(self.size, list) else [self.size] * 2
+            image = ImageOps.pad(image, (width, height), resampling, _LETTERBOX_GREY)
+        elif isinstance(self.size, list):
             image = image.resize((self.size[1], self.size[0]), resampling)
         else:
             shorter, wanted = min(image.size), self.resize or self.size
@@ -127,6 +133,27 @@ def image_transform(
     return replace(_of_numbers(numbers, stated), is_guess=True)
 
 
+def at_size(transform: ImageTransform, size: int | list[int], facts: ModelFacts) -> ImageTransform:
+    """An image processor with another size. One number is that of the shorter side."""
+    processor = transform.processor
+
+    def sides_of(name: str) -> dict[str, int]:
+        return {key: it for key, it in dict(getattr(processor, name, None) or {}).items() if it}
+
+    if not sides_of("size"):
+        raise InputError(
+            "`image_size` is for a Hugging Face image processor that resizes, and these images "
+            f"are prepared with {transform.origin}. Give the size in `preprocess`."
+        )
+    names = ["size", "crop_size"] if getattr(processor, "do_center_crop", False) else ["size"]
+    if isinstance(size, list):
+        sizes = {name: {"height": size[0], "width": size[1]} for name in names}
+    else:
+        factor = size / min(sides_of(names[-1]).values())
+        sizes = {n: {key: round(it * factor) for key, it in sides_of(n).items()} for n in names}
+    return _of_processor(processor, f"{transform.origin}, at size {size}", facts, **sizes)
+
+
 def _of_numbers(given: Mapping[str, Any], stated: ImageInput | None) -> ImageTransform:
     """What they leave out follows the input that the model states."""
     values = {key: list(v) if isinstance(v, tuple) else v for key, v in given.items()}
@@ -136,6 +163,8 @@ def _of_numbers(given: Mapping[str, Any], stated: ImageInput | None) -> ImageTra
     resizing = configs.parse(Resizing, values, "preprocess")
     if resizing.resize and (isinstance(resizing.size, list) or resizing.resize < resizing.size):
         raise InputError("preprocess: `resize` goes with one number as `size`, no larger than it")
+    if resizing.resize and resizing.letterbox:
+        raise InputError("preprocess: `resize` is for a crop, which `letterbox` does not make")
     if resizing.dtype == "uint8" and {"mean", "std"} & set(given):
         raise InputError("preprocess: a uint8 input takes raw pixels. Leave `mean` and `std` out.")
     shown = resizing.model_dump(exclude_defaults=True)
@@ -152,9 +181,9 @@ def _of_timm(config: Mapping[str, Any]) -> ImageTransform:
     return ImageTransform(create_transform(**settings), f"timm's {settings}", mode)
 
 
-def _of_processor(processor: Any, origin: str, facts: ModelFacts) -> ImageTransform:
+def _of_processor(processor: Any, origin: str, facts: ModelFacts, **sizes: Any) -> ImageTransform:
     def prepare(image: Image.Image) -> dict[str, Tensor]:
-        made = processor(images=image, return_tensors="pt")
+        made = processor(images=image, return_tensors="pt", **sizes)
         inputs = {name: value[0] for name, value in made.items() if isinstance(value, Tensor)}
         taken = {name: inputs[name] for name in facts.input_names or () if name in inputs}
         inputs = taken or {"pixel_values": inputs["pixel_values"]}
@@ -162,9 +191,8 @@ def _of_processor(processor: Any, origin: str, facts: ModelFacts) -> ImageTransf
             inputs["decoder_input_ids"] = torch.tensor([facts.decoder_start])
         return inputs
 
-    return ImageTransform(
-        prepare, origin, _MODES.get(getattr(facts.config, "num_channels", 3), "RGB")
-    )
+    mode = _MODES.get(getattr(facts.config, "num_channels", 3), "RGB")
+    return ImageTransform(prepare, origin, mode, processor=processor)
 
 
 @contextmanager

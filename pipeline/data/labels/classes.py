@@ -54,7 +54,7 @@ def class_names(
     is_imagenet = are_synsets or (timm_config.get("num_classes") == count and not named)
     if count == _IMAGENET_CLASSES and is_imagenet and importlib.util.find_spec("timm"):
         return _imagenet()
-    return _with_synonyms((int(position), str(name)) for position, name in named.items())
+    return with_synonyms((int(position), str(name)) for position, name in named.items())
 
 
 def names_by_index(
@@ -182,13 +182,13 @@ def _imagenet() -> ClassNames:
     from timm.data import ImageNetInfo
 
     info = ImageNetInfo()
-    return _with_synonyms(
+    return with_synonyms(
         (position, f"{synset}, {info.label_name_to_description(synset, detailed=False)}")
         for position, synset in enumerate(info.label_names())
     )
 
 
-def _with_synonyms(named: Iterable[tuple[int, str]]) -> ClassNames:
+def with_synonyms(named: Iterable[tuple[int, str]]) -> ClassNames:
     """'tabby, tabby cat' answers to the whole, and to each part."""
     positions: dict[str, int | None] = {}
     listed = []

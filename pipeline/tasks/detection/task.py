@@ -15,7 +15,7 @@ from pipeline.core import configs, plugins
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
 from pipeline.data.labels.boxes import BoxLabels
-from pipeline.data.labels.classes import ClassNames, _with_synonyms, class_names
+from pipeline.data.labels.classes import ClassNames, class_names, with_synonyms
 from pipeline.tasks.base import Answer, Scorer, Task
 from pipeline.tasks.detection.boxes import Detections
 from pipeline.tasks.detection.categories import (
@@ -140,7 +140,7 @@ class Detection(Task):
         reading = self.evidence.data.source.reading
         if reading is not None and reading.classes is not None:
             return class_names(reading.classes, reading.facts, ())
-        own = _with_synonyms(self._own_names.items())
+        own = with_synonyms(self._own_names.items())
         return own if has_names and not own.are_placeholders else None
 
     def _seen(self) -> Pairs:
