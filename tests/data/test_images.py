@@ -304,7 +304,7 @@ def test_a_model_that_states_no_preprocessing_is_refused_with_the_usual_choices(
     read = [load_data(root, model=model, **line) for line in offered(root, model=model)]
 
     red = [all_inputs(data)[0, 0, 0, 0].item() for data in read]
-    assert red == pytest.approx([(0.2 - 0.485) / 0.229, 0.2, -0.6, 51])
+    assert red == pytest.approx([(0.2 - 0.485) / 0.229, 0.2, -0.6, 51, 0.2])
 
 
 def test_numbers_can_give_blue_first(tmp_path):

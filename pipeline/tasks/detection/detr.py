@@ -80,6 +80,12 @@ class Queries(Layout):
             for it, share in zip(each, _real_shares(batch), strict=True)
         ]
 
+    def paired(self, expected: Outputs, found: Outputs, batch: Batch) -> tuple[Outputs, Outputs]:
+        """The boxes as one list, or each query would be judged as a channel, and most are idle."""
+        path = self.paths[1]
+        one, other = super().paired(expected, found, batch)
+        return {**one, path: one[path].flatten(0, -2)}, {**other, path: other[path].flatten(0, -2)}
+
     def _kept(self, boxes: Tensor, scores: Tensor) -> Detections:
         if self._has_background:
             return Detections(boxes, *scores.max(1))
