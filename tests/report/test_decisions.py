@@ -39,7 +39,9 @@ def wrong_in(count):
     return lambda x: change(x.clone())
 
 
-def run(change, samples=400, labelled=True, values=None, output=None, findings=(), **more):
+def run(
+    change, samples=400, labelled=True, values=None, output=None, findings=(), task="auto", **more
+):
     values, labels = values or logits(samples)
     data = pipeline.load_data(
         (values, labels) if labelled else values, label=1 if labelled else None, batch_size=4096
@@ -49,7 +51,7 @@ def run(change, samples=400, labelled=True, values=None, output=None, findings=(
     results = {
         "float": made("load_model", "float", size=4000),
         "onnx": made("export_onnx", file="model.onnx"),
-        "scores": evaluate(models, data),
+        "scores": evaluate(models, data, task=task),
         "checks": Result(kind="checks", findings=list(findings)),
     }
     return in_memory(results | more, needs={"onnx": ["float"], "scores": ["float", "onnx"]})
@@ -91,8 +93,8 @@ def test_always_answering_the_commonest_class_does_not_ship():
 
 
 @pytest.mark.parametrize(("sqnr_db", "expected"), [(60, "ship"), (20, "check"), (3, "reject")])
-def test_an_embedding_goes_by_its_error(sqnr_db, expected):
-    report = run(noisy(sqnr_db), 32, False, output=lambda x: {"last_hidden_state": x})
+def test_an_output_of_no_task_goes_by_its_error(sqnr_db, expected):
+    report = run(noisy(sqnr_db), 32, False, task="none")
 
     assert decision(report) == expected
 
@@ -118,7 +120,10 @@ def test_labels_that_the_reference_guesses_at_vouch_for_nothing_and_pass_no_gate
 
 def test_nan_in_both_models_is_no_agreement():
     report = run(
-        torch.clone, labelled=False, output=lambda x: x.index_fill(0, torch.arange(200), math.nan)
+        torch.clone,
+        labelled=False,
+        task="classification",
+        output=lambda x: x.index_fill(0, torch.arange(200), math.nan),
     )
 
     assert report.results["scores"].tables["scores"][1]["agreement"] == 0.5
@@ -308,6 +313,6 @@ def test_the_goal_that_is_advised_for_tune_is_one_that_the_task_measures():
     tuned = made("tune")
     tuned.measurements = pipeline.measured([{"model": "onnx", "size_bytes": 1000}], "size_bytes")
 
-    report = run(noisy(20), 32, False, output=lambda x: {"last_hidden_state": x}, onnx=tuned)
+    report = run(noisy(20), 32, False, task="none", onnx=tuned)
 
     assert "stages.onnx.min_sqnr_db=30" in next_step(report, topics(report))

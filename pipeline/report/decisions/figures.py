@@ -146,14 +146,6 @@ def in_leading_order(figures: Iterable[Measurement]) -> dict[str, Measurement]:
     return {it.name: it for it in ordered if it.name != "worst_channel_sqnr_db"}
 
 
-def lesser_figures(figures: Iterable[Measurement]) -> list[str]:
-    """Of those of quality, all but the first against labels, the first against the reference,
-    and the SQNR."""
-    own = in_leading_order(it for it in figures if it.about == "quality" and it.value is not None)
-    leading = {it.relative: name for name, it in reversed(own.items())}
-    return [name for name in own if name not in (*leading.values(), "sqnr_db")]
-
-
 def about_of(report: Report, name: str) -> About:
     """What the measurements of a name are about."""
     own = (it.about for it in figures_of(report) if it.get(name))

@@ -11,6 +11,7 @@ from pipeline.report.decisions.figures import (
     KIND_ABOUT,
     about_of,
     figures_of,
+    in_leading_order,
     model_to_ship,
     models_by_stage,
 )
@@ -33,6 +34,16 @@ def judge(report: Report, fail_on: str, limits: Limits | None) -> None:
     )
     manifest.gates = gates
     manifest.failed_gates = [f"{it.name}={it.brief or it.message}" for it in gates if not it.passed]
+
+
+def lesser_figures(report: Report) -> list[str]:
+    """The metrics that lead neither with labels nor without, and that no gate names."""
+    found = (it for own in figures_of(report, "quality") for it in own.main)
+    own = in_leading_order(found)
+    leading = {it.relative: name for name, it in reversed(own.items())}
+    limits = (it for it in report.manifest.gates if it.limit is not None)
+    gated = [Limit.of(it.name.removeprefix(f"{it.stage}."), 0).name for it in limits]
+    return [name for name in own if name not in (*leading.values(), *gated, "sqnr_db")]
 
 
 def limit_of(gate: Gate) -> Limit | None:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from pipeline.core.results import NO_LAYER, Result, Row
-from pipeline.report.decisions.figures import in_leading_order, lesser_figures, scores
+from pipeline.report.decisions.figures import in_leading_order, scores
+from pipeline.report.decisions.gates import lesser_figures
 from pipeline.report.formats import (
     NOT_MEASURED,
     Grid,
@@ -201,7 +202,7 @@ def _frontier(result: Result, report: Report) -> Breakdown:
         note,
         labels=1,
         remarks=1,
-        details=[*map(label, lesser_figures(result.measurements))],
+        details=[*map(label, lesser_figures(report))],
     )
     return Breakdown("Tuning", grid, [summary["file"], summary["recipe_file"]])
 

@@ -13,11 +13,11 @@ from pipeline.report.decisions.figures import (
     figures_of,
     first,
     in_leading_order,
-    lesser_figures,
     model_to_ship,
     scores,
     speed_verdict,
 )
+from pipeline.report.decisions.gates import lesser_figures
 from pipeline.report.decisions.wording import headline_figures, interval_text
 from pipeline.report.formats import NOT_MEASURED, Grid, cell, counted, figure_text, label
 from pipeline.report.store.manifest import swept_keys
@@ -132,12 +132,7 @@ def figure_grid(report: Report, brief: bool = False) -> Grid | None:
     remarks = _filled(_plain("findings", "reason"), rows)
     columns = labels | figures | remarks
     cells = [[column(row) for column in columns.values()] for row in rows]
-    lesser = (
-        it
-        for run in report.runs.values()
-        for it in lesser_figures(it for own in figures_of(run) for it in own.main)
-    )
-    details = {*map(label, lesser)}
+    details = {label(it) for run in report.runs.values() for it in lesser_figures(run)}
     return Grid(list(columns), cells, " ".join(notes), len(labels), len(remarks), details)
 
 
@@ -255,8 +250,12 @@ def _quality_note(report: Report) -> str | None:
             gaps.setdefault(it.reason, []).append(
                 "change in " * (it.ranked is not None) + label(it.name)
             )
-    missing = (f". No {' or '.join(names)}: {reason}" for reason, names in gaps.items())
+    missing = (f". No {_either(names)}: {reason}" for reason, names in gaps.items())
     return f"Quality: {', '.join(filter(None, parts))}{''.join(missing)}" if any(parts) else None
+
+
+def _either(names: list[str]) -> str:
+    return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 def _placement_note(report: Report) -> str | None:
