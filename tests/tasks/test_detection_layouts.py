@@ -43,6 +43,7 @@ def told(*tables, names=()):
 V8 = with_anchors(torch.cat([CENTRES, BY_CLASS], 1), 84)
 V5 = with_anchors(torch.cat([CENTRES, SCORES[:, None], torch.eye(3)[CLASSES]], 1), 252)
 SHARES = torch.cat([V8[:, :4] / SIDE, V8[:, 4:]], 1)
+OF_CORNERS = torch.cat([CORNERS, BY_CLASS], 1).repeat(42, 1)
 SOFTMAX = torch.cat([BY_CLASS, 1 - SCORES[:, None]], 1).clamp_min(1e-9).log()
 DETR, FINAL = ("logits", "pred_boxes"), ("boxes", "scores", "labels")
 PADDED = torch.cat([ROWS, torch.tensor([[0.0, 20, 9, 30, 0.99, 0]])])
@@ -52,6 +53,8 @@ LAYOUTS = {
     "yolov5": (told(V5), {}),
     "yolov8 by rows": (told(V8), {"layout": "yolov8"}),
     "yolov8 in shares": (told(SHARES.T), {"layout": "yolov8"}),
+    "yolov5 by columns": (told(V5.T), {}),
+    "of corners": (told(OF_CORNERS.T), {"layout": "yolov8", "box_format": "xyxy"}),
     "end to end": (told(torch.cat([ROWS, torch.zeros(3, 6)])), {}),
     "named": (told(CORNERS, SCORES, CLASSES, names=FINAL), {}),
     "counted": (
@@ -101,7 +104,7 @@ def test_boxes_come_back_in_the_pixels_of_the_file(data, name):
     assert all(ranked[it].ndim == answer.outputs[it].ndim for it in answer.task.counted)
 
 
-@pytest.mark.parametrize("name", ["yolov8 by rows", "detr", "sigmoid"])
+@pytest.mark.parametrize("name", ["yolov8 by rows", "of corners", "detr", "sigmoid"])
 def test_a_layout_in_doubt_is_not_guessed(data, name):
     model = LAYOUTS[name][0]
 
@@ -127,6 +130,23 @@ def test_scores_that_all_round_to_zero_are_rejected():
     assert row(result, "scores", model="other")["sqnr_db"] > 15
     assert metric(result, "detection_agreement")["value"] == 0
     assert result.objections["other"][0].decision == "reject"
+
+
+@pytest.mark.parametrize(
+    ("tables", "names", "decisions"),
+    [
+        ((V8.T,), ("output", "lanes"), {"reject", "check"}),
+        ((V8.T,), ("output", "last_hidden_state"), set()),
+        ((CORNERS, SCORES, CLASSES), (*FINAL, "masks"), {"check"}),
+    ],
+)
+def test_another_output_is_no_by_product_unless_it_is_known_for_one(tables, names, decisions):
+    noise = torch.randn(2, 2, 8, 8, generator=torch.Generator().manual_seed(0))
+    models = (told(*tables, it, names=names) for it in noise)
+
+    result = scored(*models, numbered(3).repeat(10, 1, 1, 1))
+
+    assert {it.decision for it in result.objections["other"]} == decisions
 
 
 def test_an_onnx_file_names_its_classes_as_ultralytics_writes_them(tmp_path):
@@ -179,13 +199,13 @@ class TinyYolo(nn.Module):
     def __init__(self):
         super().__init__()
         self.body = nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.ReLU())
-        self.box, self.cls, self.masks = (nn.Conv2d(8, it, 1) for it in (4, 2, 3))
+        self.box, self.cls, self.raw = (nn.Conv2d(8, it, 1) for it in (4, 2, 3))
         self.cls.weight.data *= 8
 
     def forward(self, images):
         features = self.body(images)
         boxes, scores = (it(features).flatten(2).sigmoid() for it in (self.box, self.cls))
-        return torch.cat([boxes * 32, scores], 1), self.masks(features)
+        return torch.cat([boxes * 32, scores], 1), [self.raw(features)]
 
 
 @pytest.mark.slow
@@ -198,7 +218,7 @@ def test_a_detector_is_ranked_and_trained_by_its_boxes_and_not_by_its_by_product
     trained, summary = fine_tune(calibrated, data, steps=2, lr=1e-5, loss="auto")
 
     figures = {it["layer"]: it["sqnr_db"] for it in ranking.tables["layers"]}
-    assert figures.get("masks") is None
+    assert figures.get("raw") is None
     assert 20 < figures["cls"] < 80
     result = scored(model, trained, data)
     assert metric(result, "detection_agreement")["value"] > 0.9

@@ -80,6 +80,9 @@ class Queries(Layout):
             for it, share in zip(each, _real_shares(batch), strict=True)
         ]
 
+    def is_by_product(self, path: str, output: Tensor) -> bool:
+        return "mask" not in self._names[path]
+
     def paired(self, expected: Outputs, found: Outputs, batch: Batch) -> tuple[Outputs, Outputs]:
         """The boxes as one list, or each query would be judged as a channel, and most are idle."""
         path = self.paths[1]

@@ -116,8 +116,12 @@ class Named(Final):
             return None
         return cls(parts)._with_format(evidence, options)
 
+    def is_by_product(self, path: str, output: Tensor) -> bool:
+        """The other images' dicts are read with the first."""
+        return re.sub(r"^\d+\.", "0.", path) in self.paths
+
     def _rows(self, outputs: Outputs, batch: Batch) -> list[Tensor]:
-        if self.paths[0].startswith("0.") and f"{len(batch) - 1}{self.paths[0][1:]}" in outputs:
+        if self.paths[0].startswith("0.") and outputs[self.paths[0]].ndim == 1:
             return [self._joined(outputs, sample) for sample in range(len(batch))]
         each = _by_image(self._joined(outputs, 0), batch)
         if "count" not in self._parts or self._parts["count"] not in outputs:

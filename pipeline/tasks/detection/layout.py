@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
@@ -28,7 +28,6 @@ class Layout(ABC):
     notes: Sequence[str] = ()
     threshold = 0.25  # the score from which such a model's boxes are usually shown
     class_count: int | None = None  # one more than the highest class that it can give
-    class_names: Mapping[int, str] = {}  # where the model's facts lack them
     is_ordered: ClassVar[bool] = True  # whether a row means the same in every model, as an anchor
 
     @classmethod
@@ -48,6 +47,10 @@ class Layout(ABC):
     def counted(self) -> list[str]:
         """The outputs that `ranked` gives."""
         return list(self.paths[:2])
+
+    def is_by_product(self, path: str, output: Tensor) -> bool:
+        """Of an output that it does not read: whether nobody would use it, unlike masks."""
+        return False
 
     def ranked(self, outputs: Outputs, expected: Outputs, batch: Batch) -> dict[str, Tensor]:
         own, reference = (self.candidates(it, batch) for it in (outputs, expected))

@@ -100,6 +100,8 @@ class BoxScorer(Scorer):
     def doubts(self) -> Iterator[str]:
         if self._agreement.value is None:
             yield f"{self._nothing_found}, so these images do not show whether it still detects"
+        for name in self.task.unjudged[:1]:
+            yield f"only its boxes are scored, and not its output '{name}'"
 
     def ruins(self) -> Iterator[str]:
         if (high := self._agreement.high) is not None and high < _RUINED_AGREEMENT:

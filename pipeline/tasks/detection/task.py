@@ -73,7 +73,14 @@ class Detection(Task):
                 "`boxes`, `scores` and `labels`."
             )
         self.layout, self.paths = layout, layout.paths
-        self.unused = [path for path in evidence.outputs if path not in layout.paths]
+        others = [path for path in evidence.outputs if path not in layout.paths]
+        self._extra = [
+            path
+            for path in others
+            if not (path in evidence.features or layout.is_by_product(path, evidence.outputs[path]))
+        ]
+        # Such an output is judged by its error, unless its rows follow boxes that swap places.
+        self.unused = [path for path in others if path not in self._extra or not layout.is_ordered]
         self.threshold = self._options.threshold or layout.threshold
         self.notes = [*layout.notes, f"a box is a detection from a score of {self.threshold:g}"]
         if labels := _labels(evidence.batch):
@@ -121,7 +128,14 @@ class Detection(Task):
 
     @property
     def counted(self) -> list[str]:
-        return self.layout.counted
+        judged = (it for it in self._extra if it not in self.unused)
+        floats = (it for it in judged if self.evidence.outputs[it].is_floating_point())
+        return [*self.layout.counted, *floats]
+
+    @property
+    def unjudged(self) -> list[str]:
+        """The names of outputs that may be of use, such as masks, and that nothing vouches for."""
+        return [self.evidence.names[path] for path in self._extra if path in self.unused]
 
     @property
     def class_names(self) -> dict[int, str]:
@@ -132,7 +146,7 @@ class Detection(Task):
 
     @property
     def _own_names(self) -> dict[int, str]:
-        names = self.layout.class_names or stated_names(self.evidence)
+        names = stated_names(self.evidence)
         return dict(names) if self.layout.class_count in (None, len(names)) else {}
 
     def _class_names(self, has_names: bool) -> ClassNames | None:

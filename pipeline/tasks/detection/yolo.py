@@ -53,11 +53,17 @@ class Anchors(Layout):
         axes = [axis for axis in axes if _has_boxes(output.movedim(axis, 2))]
         if size is None or len(axes) != 1:
             return None
+        rows = output.movedim(axes[0], 2)
+        if not options.box_format and (rows[..., 2:4] > rows[..., :2]).all():
+            raise UnclearError(
+                "the output looks like a detector's, but its boxes like corners. Say what they "
+                "are, as in 'task={name:detection,layout:yolov8,box_format:xyxy}'"
+            )
+        cells = (sum(-(-size[0] // it) * -(-size[1] // it) for it in own) for own in _STRIDES)
+        if rows.shape[2] > 5 and rows.shape[1] / _ANCHORS_IN_A_CELL in cells:
+            return cls(evidence, axes[0], "yolov5", options)
         if axes == [1]:
             return cls(evidence, 1, "yolov8", options)
-        cells = (sum(-(-size[0] // it) * -(-size[1] // it) for it in own) for own in _STRIDES)
-        if output.shape[2] > 5 and output.shape[1] / _ANCHORS_IN_A_CELL in cells:
-            return cls(evidence, 2, "yolov5", options)
         raise UnclearError(
             f"the output, of shape {list(output.shape)}, looks like a detector's. If each row has "
             "a box and class scores, set 'task={name:detection,layout:yolov8}'. With an objectness "
@@ -73,6 +79,10 @@ class Anchors(Layout):
         found = self.candidates(outputs, batch)
         boxes = in_pixels(found.boxes, batch) if self._are_fractions else found.boxes
         return list(map(self._kept, boxes, found.scores))
+
+    def is_by_product(self, path: str, output: Tensor) -> bool:
+        """The heads' raw maps come in a list after the boxes, or with an axis for anchors."""
+        return "." in path or output.ndim == 5
 
     def _kept(self, boxes: Tensor, scores: Tensor) -> Detections:
         """An anchor may count for several classes, as it does in YOLO's published figures."""
