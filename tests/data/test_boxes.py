@@ -6,7 +6,7 @@ import pytest
 
 import pipeline
 from pipeline.core.errors import InputError
-from tests.detectors import coco, save_images
+from tests.told_detectors import coco, save_images
 
 SIZE = (200, 100)
 WANTED = [[[20, 10, 60, 50, 1], [100, 50, 200, 100, 0]], [], [[0, 0, 100, 50, 1]]]

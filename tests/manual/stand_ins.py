@@ -1,5 +1,6 @@
 """Small but real versions of the files that the manual's examples take for the reader's own."""
 
+import json
 import re
 import runpy
 import shutil
@@ -13,6 +14,7 @@ from onnxruntime import quantization
 from PIL import Image
 
 from tests.manual.pages import ROOT, example
+from tests.told_detectors import coco, save_images
 
 MY_NET = """
 from collections import OrderedDict
@@ -61,6 +63,13 @@ def write_files(folder):
     (folder / "imagenet/val/n01440764").mkdir(parents=True)
     for number, image in enumerate(pixels):
         Image.fromarray(image).save(folder / f"imagenet/val/n01440764/{number}.png")
+    _write_boxes(folder)
+
+
+def _write_boxes(folder):
+    save_images(folder / "coco/val2017", 4)
+    labels = coco([[(8, 8, 32, 32, 1)]] * 4, {1: "person"})
+    (folder / "coco/instances_val2017.json").write_text(json.dumps(labels), encoding="utf-8")
 
 
 def supply_reports(arguments):

@@ -12,8 +12,8 @@ from pipeline.data.labels.boxes import BoxLabels, Categories
 from pipeline.tasks.detection.boxes import Candidates, Detections, nms
 from pipeline.tasks.detection.coco_map import MeanAveragePrecision
 from pipeline.tasks.detection.ranking import ranked_parts
-from tests.detectors import Told, coco, final, labelled, metric, numbered, scored
 from tests.helpers import alarms, findings, row
+from tests.told_detectors import Told, coco, final, labelled, metric, numbered, scored
 
 A, B, C = (0, 0, 20, 20), (30, 30, 50, 50), (0, 40, 10, 60)
 NONE = (0, 0, 0, 0, 0, 0)

@@ -15,8 +15,8 @@ from pipeline.quantize.recipe import Recipe
 from pipeline.tasks.base import Answer
 from pipeline.tasks.choice import choose_task
 from pipeline.tasks.evidence import Evidence
-from tests.detectors import SIDE, Told, coco, labelled, metric, numbered, save_images, scored
 from tests.helpers import row
+from tests.told_detectors import SIDE, Told, coco, labelled, metric, numbered, save_images, scored
 
 # Images of 128×64 are halved, and lie 16 pixels down in the letterbox.
 LETTERBOX = {"size": SIDE, "letterbox": True}
