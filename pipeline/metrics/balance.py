@@ -29,7 +29,7 @@ _SILENT = 1e-12  # of the mean energy
 class Balance:
     """`axes` has the channel axis of each output that counts. Add every batch before any use."""
 
-    def __init__(self, axes: Mapping[str, int]) -> None:
+    def __init__(self, axes: Mapping[str, int | None]) -> None:
         self.axes = axes
         self._outputs = {path: _Output(axis) for path, axis in axes.items()}
 
@@ -60,7 +60,7 @@ def weighted(tensor: Tensor, weights: Tensor) -> Tensor:
 
 
 class _Output:
-    def __init__(self, usual_axis: int) -> None:
+    def __init__(self, usual_axis: int | None) -> None:
         self._usual_axis = usual_axis
         self._channels: list[Channels] | None = None
         self._flat = Channels(1, 1)

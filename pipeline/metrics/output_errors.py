@@ -40,8 +40,10 @@ def without_masks(reference: Tensor, candidate: Tensor) -> tuple[Tensor, Tensor]
     return reference.masked_fill(dropped, 0), candidate.masked_fill(dropped, 0)
 
 
-def channel_axes(shape: Sequence[int], usual: int) -> list[int]:
+def channel_axes(shape: Sequence[int], usual: int | None) -> list[int]:
     """The graph's own channel axis, and those where detectors put theirs."""
+    if usual is None:
+        return []
     axes = [axis for axis in range(1, len(shape)) if shape[axis] > 1]
     shortest = min(axes, key=lambda axis: shape[axis], default=None)
     return [axis for axis in axes if axis in (usual % len(shape), shortest, 1, len(shape) - 1)]
@@ -150,7 +152,7 @@ class OutputFigures:
 class OutputErrors:
     """Streams one output of a model against the reference's."""
 
-    def __init__(self, channel_axis: int) -> None:
+    def __init__(self, channel_axis: int | None) -> None:
         self.pooled = ErrorSums()
         self.is_unmatched = False  # the model lacks it, or gives it in another shape
         self._nans = self._nonzero_integers = 0

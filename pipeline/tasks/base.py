@@ -16,6 +16,7 @@ from pipeline.data.batch import Batch
 from pipeline.metrics.intervals import GROUPS, Score, jackknifed
 from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
+from pipeline.models.layer_graph import LayerGraph
 from pipeline.tasks.evidence import Evidence, Outputs
 
 ALLOWED_DROP = 0.01  # of the task's score, in a model that ships
@@ -132,6 +133,10 @@ class Task:
             path: self.ranked(it, batch) if path in self.paths[:1] else it
             for path, it in outputs.items()
         }
+
+    def channel_axis(self, graph: LayerGraph, path: str) -> int | None:
+        """Each channel of an output is judged on its own scale. None: they count only together."""
+        return graph.output_channel_axis(path)
 
     def paired(self, expected: Outputs, found: Outputs, batch: Batch) -> tuple[Outputs, Outputs]:
         """Both sides with like in the place of like, so that their error can be measured."""

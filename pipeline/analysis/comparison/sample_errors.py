@@ -88,9 +88,10 @@ class ModelErrors:
     def _pool(self, runs: Runs) -> None:
         pairs = self._pairs(runs)
         if not runs.number:
-            axis = self._models[0].layer_graph(runs.batch).output_channel_axis
+            graph = self._models[0].layer_graph(runs.batch)
+            axis = (self._task or Task()).channel_axis
             floats = (path for path, pair in pairs.items() if pair[0].is_floating_point())
-            self.balance = Balance({path: axis(path) for path in floats})
+            self.balance = Balance({path: axis(graph, path) for path in floats})
         self.balance.add(runs.batch, {path: pair[0] for path, pair in pairs.items()})
         self.samples.add(runs.indices, pairs.values())
         for pair in pairs.values():

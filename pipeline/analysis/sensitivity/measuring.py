@@ -67,7 +67,12 @@ class Meter:
     """
 
     def __init__(
-        self, sim: QuantSim, data: Data, paths: Sequence[str], axes: Mapping[str, int], task: Task
+        self,
+        sim: QuantSim,
+        data: Data,
+        paths: Sequence[str],
+        axes: Mapping[str, int | None],
+        task: Task,
     ) -> None:
         self._task = task
         self.sim, self.data, self.paths, self.axes = sim, data, paths, axes

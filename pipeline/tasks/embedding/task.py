@@ -9,6 +9,7 @@ from pipeline.data.batch import Batch
 from pipeline.data.embeddings.config import EmbeddingConfig
 from pipeline.data.embeddings.outputs import is_feature, why_embedding, why_like_embedding
 from pipeline.data.text.source import TextSource
+from pipeline.models.layer_graph import LayerGraph
 from pipeline.tasks.base import Scorer, Task
 from pipeline.tasks.embedding.pooling import (
     POOLINGS,
@@ -152,6 +153,9 @@ class Embedding(Task):
             if self._pooling
             else vectors.reshape(*output.shape[:1], -1, *output.shape[2:])
         )
+
+    def channel_axis(self, graph: LayerGraph, path: str) -> None:
+        """A feature that is nearly off, as some of all-mpnet-base-v2's are, moves no similarity."""
 
     def scorer(self) -> Scorer:
         return EmbeddingScorer(self, self.similarity)
