@@ -19,7 +19,7 @@ def headline_figures(quality: Figures) -> list[Measurement]:
 
 def quality_words(quality: Figures) -> list[str]:
     """Each metric, with its 95% interval."""
-    words = []
+    words: list[str] = []
     for it in headline_figures(quality):
         notes = ", ".join(figure_notes(it, is_lead=not words))
         if it.state:

@@ -58,7 +58,7 @@ def _keys_as_code(text: str) -> Markup:
 
 def _markdown_lines(lines: list[list[Span]], longest: int) -> str:
     """For one cell of a table. Marked words are bold, by tags that hold inside a word too."""
-    pieces = []
+    pieces: list[str] = []
     for line in lines:
         pieces += ["<br>"] * bool(pieces)
         for is_marked, spans in groupby(line, lambda it: it.marked):

@@ -40,12 +40,12 @@ class Classes(Viewer):
         if (found := self._places(own, reference)) is None:
             yield from [Harm()] * len(own.batch)
             return
-        now, before, labels, counted = (it if it is None else it.flatten(1) for it in found)
+        now, before, labels, counted = found
         changed = (now != before) & counted
-        counts = {"changed_predictions": changed.sum(1).tolist()}
+        counts = {"changed_predictions": changed.flatten(1).sum(1).tolist()}
         if labels is not None:
             lost = changed & (before == labels) & (labels >= 0)
-            counts = {"lost_predictions": lost.sum(1).tolist(), **counts}
+            counts = {"lost_predictions": lost.flatten(1).sum(1).tolist(), **counts}
         for own_counts in zip(*counts.values(), strict=True):
             yield Harm(own_counts, dict(zip(counts, own_counts, strict=True)))
 
@@ -53,8 +53,8 @@ class Classes(Viewer):
         if (found := self._places(own, reference)) is None:
             yield from super().panels(own, reference, row)
             return
-        now, before, labels, counted = (it if it is None else it[row] for it in found)
-        sides = [] if labels is None else [Side(LABEL, labels, now, None)]
+        now, before, labels, counted = found[0][row], found[1][row], found[2], found[3][row]
+        sides = [] if labels is None else [Side(LABEL, labels[row], now, None)]
         sides += [Side(self.reference, before, now, reference), Side(self.model, now, before, own)]
         yield from self._of_sides(sides, counted, own, row)
 

@@ -58,5 +58,6 @@ def _sheet(tiles: list[Image.Image]) -> Image.Image | None:
     rows = -(-len(tiles) // _TILES_IN_A_ROW)
     sheet = Image.new("RGB", (_TILES_IN_A_ROW * _TILE, rows * _TILE), "grey")
     for place, tile in enumerate(tiles):
-        sheet.paste(tile, tuple(_TILE * it for it in divmod(place, _TILES_IN_A_ROW)[::-1]))
+        row, column = divmod(place, _TILES_IN_A_ROW)
+        sheet.paste(tile, (column * _TILE, row * _TILE))
     return sheet if tiles else None

@@ -50,7 +50,7 @@ def with_mask(
     picture: Image.Image | None, mask: Tensor, colours: Mapping[int, str], cover: float = 0.45
 ) -> Image.Image:
     """Each class that has a colour is laid over the picture, which turns grey for it."""
-    picture = picture or thumbnail(Image.new("RGB", mask.shape[::-1], "grey"))
+    picture = picture or thumbnail(Image.new("RGB", (mask.shape[1], len(mask)), "grey"))
     layer = torch.zeros(*mask.shape, 4, dtype=torch.uint8)
     for index, colour in colours.items():
         layer[mask == index] = torch.tensor([*ImageColor.getrgb(colour), round(255 * cover)]).byte()

@@ -38,7 +38,7 @@ class Transcripts(Viewer):
 
 def _marked(words: list[str], other: list[str]) -> list[Span]:
     """The words that the other side lacks."""
-    spans = []
+    spans: list[Span] = []
     for kind, start, end, *_ in SequenceMatcher(None, words, other, False).get_opcodes():
         if own := words[start : min(end, _MOST_WORDS)]:
             spans += line(" ") * bool(spans) + line(" ".join(own), kind != "equal")
