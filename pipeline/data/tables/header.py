@@ -88,6 +88,12 @@ def _is_header(cells: list[str], below: list[list[str]], reading: Reading) -> bo
         for cell, column in zip(top, columns, strict=True)
         if _are_numbers(column) and cell.casefold() not in MISSING
     }
+    sentences = sum(
+        len(cell.split()) > _MOST_WORDS_IN_A_NAME and not _are_numbers(column)
+        for cell, column in zip(top, columns, strict=True)
+    )
+    if votes == {True} and sentences > 1:  # a pair of texts whose score is spoilt
+        return None
     if votes:
         return votes.pop() if len(votes) == 1 and not _counts_up(top, columns) else None
     recurs = any(cell and cell in column for cell, column in zip(top, columns, strict=True))

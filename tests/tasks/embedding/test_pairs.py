@@ -61,6 +61,13 @@ def test_each_text_is_a_sample_however_the_pairs_were_saved(name, content, optio
     assert read(data) == [("w1 w2", 4.5), ("w3 w4", 4.5), ("w5 w6", -0.25), ("w7 w8", -0.25)]
 
 
+def test_a_first_pair_with_a_spoilt_score_is_not_taken_for_a_header(bert, tmp_path):
+    (tmp_path / "x.csv").write_text("w1 w2 w3 w4,w1 w2 w3 w5,#DIV/0!\nw1 w2,w3 w4,1\nw5 w6,w7,2\n")
+
+    with pytest.raises(InputError, match=r"data\.header"):
+        load_data(tmp_path / "x.csv", model=bert, label=2)
+
+
 def scores_of(bert, scores, **options):
     rows = {"text1": ["w1"] * len(scores), "text2": ["w2"] * len(scores), "y": scores}
     return [score for _, score in read(load_data(rows, model=bert, label="y", **options))[::2]]
