@@ -120,6 +120,10 @@ class Source(ABC):
     def shapes(self, index: int) -> tuple[torch.Size, ...]:
         """Of a sample's inputs and then its label, with as little reading as possible."""
 
+    def other_shapes(self) -> Collection[tuple[torch.Size, ...]]:
+        """Those that an export must take, even if the samples that it is made on lack them."""
+        return ()
+
     def digest(self, index: int, sample: Sample | None = None) -> bytes:
         """Whoever has read the sample already gives it."""
         return (sample or self[index]).digest()
@@ -248,7 +252,7 @@ class Data:
         """For each input, the axes whose length differs between batches, such as a sequence's."""
         first = self.source[self.indices[0]].inputs
         varying = [{1} if n in self.source.sequences else set() for n in range(len(first))]
-        for shapes in {self.source.shapes(index) for index in self.indices}:
+        for shapes in {*map(self.source.shapes, self.indices), *self.source.other_shapes()}:
             for axes, tensor, shape in zip(varying, first, shapes, strict=False):
                 lengths = zip(tensor.shape, shape, strict=False)
                 axes.update(axis for axis, (a, b) in enumerate(lengths, start=1) if a != b)

@@ -58,6 +58,13 @@ def test_the_exported_network_and_the_rest_give_the_models_own_boxes(build, outp
         torch.testing.assert_close(own, expected, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize(("build", "axes"), [(detectors.retinanet, {2, 3}), (detectors.ssd, set())])
+def test_wide_photos_alone_do_not_fix_a_size_that_the_model_leaves_open(build, axes):
+    _, data = cut_and_data(build(), [torch.rand(1, 3, 30, 40), torch.rand(1, 3, 60, 80)])
+
+    assert data.varying_axes == (axes,)
+
+
 def test_the_rest_follows_the_outputs_that_it_is_given_and_runs_no_layer():
     module = detectors.Own()
     cut, data = cut_and_data(module)

@@ -16,6 +16,8 @@ from pipeline.models.base import Model
 from pipeline.models.cut.parts import Cut, asked_cut, find_cut
 
 _MOST_KEPT_BYTES = 2**30  # in a temporary file
+_SIZES_LOOKED_AT = 64
+_WIDE_AND_TALL = ((360, 640), (640, 360))
 
 
 class CutSource(Source):
@@ -64,6 +66,21 @@ class CutSource(Source):
             sample = self[index]
             self._shapes[given] = sample.inputs[0].shape, *given[len(sample.original) :]
         return self._shapes[given]
+
+    def other_shapes(self) -> list[tuple[torch.Size, ...]]:
+        """Where photos differ in size, the next may be upright though all so far were wide."""
+        spread = range(len(self))[:: max(1, len(self) // _SIZES_LOOKED_AT)]
+        if not self._cut.prepares or len(set(map(self._whole.shapes, spread))) == 1:
+            return []
+        inputs = self._whole[0].inputs
+        return [
+            (
+                self._cut.prepared(
+                    [it.new_zeros(len(it), *size) if it.ndim == 3 else it for it in inputs]
+                ).shape,
+            )
+            for size in _WIDE_AND_TALL
+        ]
 
     def digest(self, index: int, sample: Sample | None = None) -> bytes:
         return self._whole.digest(index, sample and replace(sample, inputs=sample.original))
