@@ -15,6 +15,7 @@ from torchvision.transforms.functional import to_tensor
 import pipeline
 from pipeline.dag.check import check
 from pipeline.dag.runner import run_experiment
+from pipeline.report.decisions.wording import sizes_of
 from pipeline.report.store.files import read_report
 from pipeline.report.views.digest import input_notes
 from pipeline.tasks.choice import choose_task
@@ -53,8 +54,8 @@ def photos(tmp_path_factory):
     return folder, file, scoring.stats[0]
 
 
-def run(folder, stages, photos):
-    data = {"path": str(photos[0]), "label": str(photos[1])}
+def run(folder, stages, photos, labels=None):
+    data = {"path": str(photos), "label": labels and str(labels)}
     folder.mkdir()
     run_experiment(
         check({"name": "own", "data": data, "stages": stages, "cache": False}), folder, []
@@ -77,10 +78,10 @@ def test_a_run_scores_as_pycocotools_does_and_its_file_compares_with_the_module(
         "onnx": {"kind": "export_onnx", "model": "int8", "data": "samples"},
     }
     scores = {"scores": {"kind": "evaluate", "models": ["float", "onnx"], "data": "samples"}}
-    made = run(tmp_path / "made", start | making | scores, photos)
+    made = run(tmp_path / "made", start | making | scores, *photos[:2])
     file = tmp_path / "made/stages/onnx/model.onnx"
     saved = {"onnx": {"kind": "load_model", "path": str(file)}}
-    compared = run(tmp_path / "compared", start | saved | scores, photos)
+    compared = run(tmp_path / "compared", start | saved | scores, *photos[:2])
 
     own, again = (
         [row["map"] for row in it.results["scores"].tables["scores"]] for it in (made, compared)
@@ -103,6 +104,34 @@ def test_a_run_scores_as_pycocotools_does_and_its_file_compares_with_the_module(
     assert alone.summary["task"] == "none"
     with pytest.raises(pipeline.InputError, match="listed first"):
         pipeline.evaluate([file, module], prepared)
+
+
+@pytest.mark.slow
+def test_a_second_stage_does_not_count_as_a_saving(photos, tmp_path):
+    stages = {
+        "float": {"kind": "load_model", "factory": "tests.detectors.faster_rcnn"},
+        "samples": {"kind": "load_data", "model": "float", "limit": 2},
+        "calib": {"kind": "calibrate", "model": "float", "data": "samples", "save": False},
+        "scores": {"kind": "evaluate", "models": ["float", "calib"], "data": "samples"},
+    }
+
+    sizes = sizes_of(run(tmp_path / "report", stages, photos[0]), "calib")
+
+    module = detectors.faster_rcnn()
+    kept = [*module.backbone.state_dict().values(), *module.rpn.state_dict().values()]
+    assert sizes.own * sizes.ratio == pytest.approx(sum(it.nbytes for it in kept))
+
+
+def test_masks_that_the_post_processing_adds_are_known_to_be_unscored():
+    class WithMasks(detectors.Own):
+        def pick(self, boxes, scores):
+            rows = super().pick(boxes, scores)
+            masks = rows[:, 4, None, None].expand(-1, 2, 2)
+            return {"boxes": rows[:, :4], "scores": rows[:, 4], "masks": masks}
+
+    cut, data = cut_and_data(WithMasks())
+
+    assert choose_task("auto", Evidence.of(cut.network, data)).unjudged == ["masks"]
 
 
 def test_error_counts_by_how_far_it_moves_the_references_boxes():

@@ -205,7 +205,8 @@ class Cut:
                 f"images as {', '.join(_outermost(place.before)) or 'its forward'} prepares them"
             )
         left = _outermost([path for path in sorted(place.after) if has_weights(modules[path])])
-        layers = f", with the layers of {', '.join(left)}," if left else ""
+        count = sum(it.numel() for path in left for it in modules[path].parameters())
+        layers = f", with the {count:,} parameters of {', '.join(left)}," if left else ""
         return (
             f"the model is cut after {place.body[-1].path}: what follows{layers} stays in float "
             f"Python. The saved files take {takes}, and give {', '.join(place.outputs)}. "

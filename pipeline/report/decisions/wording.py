@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from pipeline.core.results import Measurement
-from pipeline.report.decisions.figures import Figures, figures_of, speed_verdict
+from pipeline.report.decisions.figures import Figures, figures_in, figures_of, speed_verdict
 from pipeline.report.formats import cell, figure_text, label, size
 from pipeline.report.store.report import Report
 
@@ -121,11 +121,25 @@ class Sizes:
         return ", ".join(filter(None, (f"{size(self.own)} {self.kind}", self.against)))
 
 
+def _is_cut(report: Report, model: str | None) -> bool:
+    return model in report.results and bool(report.results[str(model)].summary.get("cut"))
+
+
 def sizes_of(report: Report, model: str) -> Sizes | None:
     """Against a float file of the same format where there is one, since formats add their own."""
     known = {it.model: it for it in figures_of(report, "size") if it.main}
     if (own := known.get(model)) is None:
         return None
+    if _is_cut(report, model):
+        # A model is loaded whole, perhaps with layers after the cut. Analyses see its network.
+        analyses = [stage for stage in report.results if not report.model(stage)]
+        seen = (it for stage in analyses for it in figures_in(report, stage))
+        networks = {it.model: it for it in seen if it.about == "size" and it.main}
+        known = {
+            name: it if _is_cut(report, name) else networks[name]
+            for name, it in known.items()
+            if _is_cut(report, name) or name in networks
+        }
     on_disk = own.value("file_bytes")
     mine, kind = on_disk or own.value("size_bytes") or 0, "on disk" if on_disk else "of tensors"
     references = filter(None, (it.reference for it in figures_of(report, "quality", model)))

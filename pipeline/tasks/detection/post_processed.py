@@ -60,7 +60,10 @@ class PostProcessed(Layout):
                 f"its post-processing gives ({shapes.strip()}), which are not `boxes`, `scores` "
                 "and `labels`, nor rows of a box, a score and a class"
             )
-        return cls(cut, final, evidence)
+        layout = cls(cut, final, evidence)
+        others = (p for p, it in results[row].items() if it.is_floating_point() and it.ndim > 1)
+        layout.unread = [path.removeprefix("0.") for path in others if path not in final.paths]
+        return layout
 
     @property
     def counted(self) -> list[str]:

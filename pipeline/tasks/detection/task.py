@@ -135,7 +135,8 @@ class Detection(Task):
     @property
     def unjudged(self) -> list[str]:
         """The names of outputs that may be of use, such as masks, and that nothing vouches for."""
-        return [self.evidence.names[path] for path in self._extra if path in self.unused]
+        own = [self.evidence.names[path] for path in self._extra if path in self.unused]
+        return [*own, *self.layout.unread]
 
     @property
     def class_names(self) -> dict[int, str]:
