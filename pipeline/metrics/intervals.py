@@ -55,6 +55,21 @@ def drop_interval(lost: float, gained: float, trials: int) -> tuple[float, float
     return max(down - up - margin, -1.0), min(down - up + margin, 1.0)
 
 
+def standard_error(score: Score, samples: int) -> float:
+    """Of its drop, from the changes that were seen. It is 0 where there were none."""
+    if score.drop_low is None or score.drop_high is None:
+        return 0.0
+    unseen = _unseen(score, samples) if score.is_share or not score.drop else 0.0
+    return math.sqrt(max(((score.drop_high - score.drop_low) / 2) ** 2 - unseen**2, 0)) / _Z
+
+
+def _unseen(score: Score, samples: int) -> float:
+    """That no sample happened to change proves little. As Bonett and Price do, count one that is
+    lost and one that is gained."""
+    size = 1 if score.is_share else abs(score.reference_value or 0)
+    return _Z * math.sqrt(2) / (samples + 2) * size
+
+
 def sample_groups(samples: int) -> list[int]:
     """Each sample's group. They are drawn at random, since data is often sorted by class."""
     return (np.random.default_rng(0).permutation(samples) % GROUPS).tolist()
@@ -77,9 +92,7 @@ def jackknifed(score: Score, own: Figure, reference: Figure, groups: int, sample
         return replace(score, reason="no interval, since it is undefined on fewer samples")
     factor = float(stdtrit(groups - 1, 0.975)) * math.sqrt(groups - 1)
     margin, paired = (factor * float(it.std()) for it in (parts[:, 0], parts[:, 1] - parts[:, 0]))
-    # That no sample happened to change proves little. As Bonett and Price do, count one that is
-    # lost and one that is gained.
-    unseen = _Z * math.sqrt(2) / (samples + 2) * (1 if score.is_share else abs(expected))
+    unseen = _unseen(score, samples)
     if score.is_share or (own is not reference and paired <= LAST_BIT * unseen):
         paired = math.hypot(paired, unseen)
     low, high = value - margin, value + margin

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pipeline.analysis.scores.objections import could_ship
+from pipeline.analysis.scores.scoring import Scores
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.core.limits import Limit
 from pipeline.core.measurements import TIMINGS
 from pipeline.core.results import Gate, Measurement
+from pipeline.metrics.intervals import Score, standard_error
 from pipeline.tuning.options import TuneOptions
 from pipeline.tuning.quality import Quality
 
@@ -26,8 +29,9 @@ class Goals:
         self.limits = [goal for goal in self.all if goal.name in self._others]
         self.quality = [goal for goal in self.all if goal.name not in self._others]
         floors = (it.bound for it in self.quality if (it.side, it.name) == ("min", "sqnr_db"))
-        self.stand_ins: dict[str, Limit] = {}  # by the key of the goal that each stands for
         self.min_sqnr_db = max(floors, default=None)
+        self.stand_ins: dict[str, str] = {}  # what the search aims at, by the key of the goal
+        self._aims_to_ship = False
 
     def gates(self, goals: Sequence[Limit], measurements: Sequence[Measurement]) -> list[Gate]:
         return [goal.check(self._name, measurements) for goal in goals]
@@ -37,9 +41,11 @@ class Goals:
 
     def are_safely_met(self, quality: Quality) -> bool:
         """With room for samples that the search has not seen. No goal means good enough to ship."""
-        if not self.quality:
-            return could_ship(quality.scores)
-        return self.count_met(quality) == len(self.quality) and self.shortfall_db(quality) <= 0
+        if (self._aims_to_ship or not self.quality) and not could_ship(quality.scores):
+            return False
+        aims = [_with_room(goal, quality.scores) for goal in self.quality]
+        are_met = all(gate.passed for gate in self.gates(aims, quality.measurements))
+        return are_met and self.shortfall_db(quality) <= 0
 
     def shortfall_db(self, quality: Quality) -> float:
         if self.min_sqnr_db is None or quality.figures["sqnr_db"] is None:
@@ -49,29 +55,25 @@ class Goals:
     def settle(self, searched: Quality, held_out: Quality) -> None:
         """Takes the float model's. Without labels to search on, it aims at agreement instead."""
         self._require_measurable(held_out)
-        scores = held_out.scores
+        scores, aims = held_out.scores, []
         agreement = searched.scores.metrics.get(scores.scoring.task.agreement or "")
-        for goal in self.quality if agreement and agreement.value is not None else ():
+        for goal in self.quality:
             score = scores.metrics.get(goal.name)
-            if (
-                score in scores.of_task
-                and not goal.check(self._name, searched.measurements).measured
-            ):
-                assert agreement and score and score.value is not None
-                room = goal.bound if goal.side == "max_drop" else abs(score.value - goal.bound)
-                changed = min(_CHANGES_PER_DROP * room, 1)
-                side, bound = (
-                    ("min", 1 - changed) if agreement.higher_is_better else ("max", changed)
-                )
-                self.stand_ins[goal.key] = Limit.of(f"{side}.{agreement.metric}", bound)
-        self.quality = [self.stand_ins.get(goal.key, goal) for goal in self.quality]
+            is_measured = goal.check(self._name, searched.measurements).measured
+            if is_measured or score is None or score not in scores.of_task:
+                aims.append(goal)
+            elif agreement and agreement.value is not None:
+                aims.append(aim := _stand_in(goal, score, agreement))
+                self.stand_ins[goal.key] = f"{aim.key}={aim.bound:.4g}"
+            else:
+                self._aims_to_ship, self.stand_ins[goal.key] = True, "a model that can ship"
+        self.quality = aims
         self._require_measurable(searched)
 
     @property
     def notes(self) -> list[str]:
         return [
-            f"the samples of the search have no labels, so for {key} it aimed at "
-            f"{aim.key}={aim.bound:.4g}. The goal itself is checked on the held-out ones"
+            f"the search had no labels, so for {key} it aimed at {aim}"
             for key, aim in self.stand_ins.items()
         ]
 
@@ -88,3 +90,17 @@ class Goals:
                 else f"no metric has that name. {did_you_mean(goal.name, known)}"
             )
             raise InputError(f"choose another goal, since {goal.key} cannot be measured: {reason}")
+
+
+def _with_room(goal: Limit, scores: Scores) -> Limit:
+    score = scores.metrics.get(goal.name)
+    room = standard_error(score, scores.samples) if score else 0.0
+    return replace(goal, bound=goal.bound + (room if goal.side == "min" else -room))
+
+
+def _stand_in(goal: Limit, of_float_model: Score, agreement: Score) -> Limit:
+    drop = goal.bound if goal.side == "max_drop" else abs((of_float_model.value or 0) - goal.bound)
+    changed = min(_CHANGES_PER_DROP * drop, 1)
+    if agreement.higher_is_better:
+        return Limit.of(f"min.{agreement.metric}", 1 - changed)
+    return Limit.of(f"max.{agreement.metric}", changed)

@@ -6,6 +6,7 @@ from sklearn.metrics import f1_score
 
 import pipeline
 from pipeline import InputError, evaluate
+from pipeline.metrics.intervals import Score, drop_interval, standard_error
 from tests.helpers import row
 from tests.networks import Apply
 
@@ -157,3 +158,12 @@ def test_no_changed_prediction_in_a_few_samples_is_no_certainty():
 
     for name in ("accuracy", "f1", "hits"):
         assert metric(result, name)["drop_high"] == pytest.approx(1.96 * 2**0.5 / 30)
+
+
+@pytest.mark.parametrize(("lost", "gained", "expected"), [(0, 0, 0), (30, 10, 0.006285)])
+def test_the_standard_error_of_a_drop_counts_only_the_changes_seen(lost, gained, expected):
+    # Of 1,000 paired trials: sqrt((0.04 - 0.02²) / 1000), near enough.
+    low, high = drop_interval(lost / 1000, gained / 1000, 1000)
+    score = Score("accuracy", is_share=True, drop_low=low, drop_high=high)
+
+    assert standard_error(score, 1000) == pytest.approx(expected, abs=2e-5)
