@@ -95,7 +95,7 @@ def test_the_headline_the_first_table_and_the_layers_have_them(root):
     layers = joined_layers(report)
 
     low, high = re.search(
-        r"mean_error 1 \(\+1 .*? (\S+) to (\S+)\)", report.manifest.verdict
+        r"mean_error 1 \(\+1 .*? (\S+) to (\S+), lower is better\)", report.manifest.verdict
     ).groups()
     assert 0.5 <= float(low) < 1 < float(high) <= 1.5
     assert re.search(r"\| net \| 1 \|.*\| 4.5 V \|", (report.folder / "report.md").read_text())
