@@ -57,6 +57,7 @@ def each(part, key, change):
         (each("images", "file_name", "C:\\data\\export\\{}".format), "utf-8"),
         (each("images", "file_name", lambda it: it.replace("png", "JPG")), "utf-8"),
         (each("annotations", "image_id", str), "utf-8"),
+        (each("annotations", "image_id", float), "utf-8"),
         (each("images", "width", lambda it: None), "utf-8"),
         (lambda it: it["images"].append({"id": 1, "file_name": "train/000.png"}), "utf-8"),
     ],

@@ -21,6 +21,7 @@ _FORMAT = "COCO's bbox is left, top, width and height, in pixels"
 _OVERHANG, _OVERHANGING = 1.1, 0.1  # of a side; and the share of boxes that may reach so far
 
 _Length = Annotated[FiniteFloat, Field(ge=0)]
+_Id = Annotated[int | str, Field(union_mode="left_to_right")]  # so that 1, 1.0 and "1" are one
 
 
 class _Part(BaseModel):
@@ -28,14 +29,14 @@ class _Part(BaseModel):
 
 
 class _Image(_Part):
-    id: str
+    id: _Id
     file_name: str = Field(validation_alias=AliasChoices("file_name", "coco_url"))
     width: float | None = None
     height: float | None = None
 
 
 class _Annotation(_Part):
-    image_id: str
+    image_id: _Id
     category_id: int
     bbox: tuple[FiniteFloat, FiniteFloat, _Length, _Length]
     iscrowd: bool | None = None
@@ -65,7 +66,7 @@ class CocoLabels(LabelReader):
         self.images, self._entries = list(entries), {it: listed[entries[it]] for it in entries}
         names = {it.id: it.name for it in content.categories}
         ids, ignored = {it.id for it in self._entries.values()}, ignored_category(reading, names)
-        self._boxes: dict[str, list[Box]] = defaultdict(list)
+        self._boxes: dict[int | str, list[Box]] = defaultdict(list)
         for it in (it for it in content.annotations if it.image_id in ids):
             if names and it.category_id not in names:
                 raise InputError(
@@ -127,9 +128,9 @@ def _parsed(path: Path, reading: Reading) -> _File:
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the file"
-        wanted = _FORMAT if "bbox" in first["loc"] else "It needs `images` and `annotations`"
+        hint = f" {_FORMAT}." if "bbox" in first["loc"] else ""
         raise InputError(
-            f"{path} is not a COCO file of boxes. At {place}: {first['msg']}. {wanted}."
+            f"{path} is not a COCO file of boxes. At {place}: {first['msg']}.{hint}"
         ) from None
     for what, values in (
         ("image id", [it.id for it in content.images]),

@@ -48,10 +48,16 @@ def test_a_concat_of_boxes_and_scores_comes_first_and_its_remedy_works(classes, 
     exported, file = by_onnxruntime(module, x, tmp_path)
     assert not run_onnx(file, x)[:, 4:].any()
 
-    result = pipeline.sensitivity([exported, file], x)
+    result = pipeline.sensitivity([exported, file], x, task="none")
+    by_boxes = pipeline.sensitivity([exported, file], x)
 
     first, advice = result.tables["layers"][0], result.tables["advice"][0]
     assert first["type"] == "cat" and first["sqnr_db"] > 40
+    # Known for a detector, its scores weigh as much as its boxes from the start.
+    worst = by_boxes.tables["layers"][0]
+    assert worst["layer"] == first["layer"] and worst["sqnr_db"] < 6
+    assert by_boxes.tables["advice"][0]["override"] == advice["override"]
+    assert [(f.code, f.layer) for f in alarms(by_boxes)] == [("sensitive_layer", first["layer"])]
     # Every score is lost whole, and the boxes next to nothing.
     lost = classes / (4 + classes)
     assert first["balanced_sqnr_db"] == pytest.approx(-10 * math.log10(lost), abs=0.1)
