@@ -138,6 +138,10 @@ class Task:
         """Each channel of an output is judged on its own scale. None: they count only together."""
         return graph.output_channel_axis(path)
 
+    def ranked_axis(self, graph: LayerGraph, path: str) -> int | None:
+        """As `channel_axis`, of what `ranked_outputs` gives."""
+        return self.channel_axis(graph, path)
+
     def paired(self, expected: Outputs, found: Outputs, batch: Batch) -> tuple[Outputs, Outputs]:
         """Both sides with like in the place of like, so that their error can be measured."""
         return expected, found

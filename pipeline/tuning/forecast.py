@@ -27,7 +27,7 @@ class Forecast:
         self.calibrator, self.sim, self._is_late = calibrator, calibrator.sim, is_late
         scoring = evaluator.scoring
         paths = scoring.task.counted
-        axes = {path: scoring.channel_axes[path] for path in paths if evaluator.are_floats}
+        axes = {path: scoring.ranked_axes[path] for path in paths if evaluator.are_floats}
         self._meter = Meter(self.sim, evaluator.data, paths, axes, scoring.task)
 
     def noises(self, plans: Mapping[Label, Plan]) -> dict[Label, float]:

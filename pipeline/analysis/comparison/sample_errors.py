@@ -89,7 +89,7 @@ class ModelErrors:
         pairs = self._pairs(runs)
         if not runs.number:
             graph = self._models[0].layer_graph(runs.batch)
-            axis = (self._task or Task()).channel_axis
+            axis = (self._task or Task()).ranked_axis
             floats = (path for path, pair in pairs.items() if pair[0].is_floating_point())
             self.balance = Balance({path: axis(graph, path) for path in floats})
         self.balance.add(runs.batch, {path: pair[0] for path, pair in pairs.items()})

@@ -89,7 +89,7 @@ class Subject:
             hint = did_you_mean(task.counted[0], outputs)
             raise InputError(f"{self.name} has no output '{task.counted[0]}'. {hint}")
         self.has_float_outputs = all(outputs[path].is_floating_point() for path in paths)
-        axes = {p: task.channel_axis(self.layer_graph, p) for p in paths if self.has_float_outputs}
+        axes = {p: task.ranked_axis(self.layer_graph, p) for p in paths if self.has_float_outputs}
         self.meter = Meter(self.sim, data, paths, axes, task)
         ranked = self.meter.ranked(outputs, trial).values()
         self.has_sample_axis = all(own.shape[:1] == (len(trial),) for own in ranked)

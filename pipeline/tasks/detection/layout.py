@@ -29,6 +29,7 @@ class Layout(ABC):
     unread: Sequence[str] = ()  # what the model's post-processing gives beside boxes, such as masks
     threshold = 0.25  # the score from which such a model's boxes are usually shown
     class_count: int | None = None  # one more than the highest class that it can give
+    is_weighed = True  # or else `ranked` leaves the outputs as they are
     is_ordered: ClassVar[bool] = True  # whether a row means the same in every model, as an anchor
 
     @classmethod

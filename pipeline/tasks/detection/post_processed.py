@@ -33,8 +33,8 @@ class PostProcessed(Layout):
         if is_torchvision and "head.cls_logits" in evidence.outputs:
             self.class_count = evidence.outputs["head.cls_logits"].shape[-1]
         self._slopes: dict[bytes, tuple[float, dict[str, Tensor]]] = {}
-        self._has_slopes = self._is_differentiable(evidence)
-        if not self._has_slopes:
+        self.is_weighed = self._is_differentiable(evidence)
+        if not self.is_weighed:
             self.notes = ["layers are ranked by the raw outputs, since the boxes give no gradient"]
 
     @classmethod
@@ -89,7 +89,7 @@ class PostProcessed(Layout):
         Most values belong to empty anchors, which move none. So that false boxes count too, as
         much weight again is spread over all. The signal is the size of the scores.
         """
-        if not self._has_slopes:
+        if not self.is_weighed:
             return {}
         each = [self._slopes_of(expected, batch, row) for row in range(len(batch))]
         ranked = {}

@@ -16,6 +16,7 @@ from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
 from pipeline.data.labels.boxes import BoxLabels
 from pipeline.data.labels.classes import ClassNames, class_names, with_synonyms
+from pipeline.models.layer_graph import LayerGraph
 from pipeline.tasks.base import Answer, Scorer, Task
 from pipeline.tasks.detection.boxes import Detections
 from pipeline.tasks.detection.categories import (
@@ -119,6 +120,11 @@ class Detection(Task):
         self, outputs: Outputs, expected: Outputs, batch: Batch
     ) -> dict[str, Tensor]:
         return {**outputs, **self.layout.ranked(outputs, expected, batch)}
+
+    def ranked_axis(self, graph: LayerGraph, path: str) -> int | None:
+        """An anchor is no channel: a quiet one must stay quiet."""
+        is_weighed = self.layout.is_weighed and path in self.layout.counted
+        return None if is_weighed else super().ranked_axis(graph, path)
 
     def paired(self, expected: Outputs, found: Outputs, batch: Batch) -> tuple[Outputs, Outputs]:
         return self.layout.paired(expected, found, batch)
