@@ -9,6 +9,7 @@ from pipeline.tasks.endings import ending, unknown_ending
 from pipeline.tasks.evidence import Evidence, UnclearError
 
 _LEAST_VALUES = 8
+_SAMPLES_RUN, _DENSE_SAMPLES_RUN = 64, 4
 _EXPLAINED = 0.3  # of the variance of 0s and 1s. Logits, read as values, explain next to none
 _SUM_ERROR = 0.02  # soft labels may have been saved with two decimals
 
@@ -65,10 +66,15 @@ def are_yes_or_no(evidence: Evidence, task: str) -> bool:
 
 def gives_the_labels(evidence: Evidence) -> bool:
     """Whether the output is near the labels themselves, as training on squared error leaves it."""
-    labels, output = evidence.batch.labels, evidence.output
-    if labels is None or labels.numel() != output.numel():
-        return False
-    pairs = torch.stack([labels.flatten().double(), output.flatten().double()])
+    data, columns = evidence.data, []
+    is_dense = evidence.output.numel() > _SAMPLES_RUN * len(evidence.batch)
+    step = max(1, data.samples // (_DENSE_SAMPLES_RUN if is_dense else _SAMPLES_RUN))
+    for batch in data.only(data.indices[::step]):  # the data may be sorted by its labels
+        labels, output = batch.labels, evidence.model.run(batch)[evidence.path]
+        if labels is None or labels.numel() != output.numel():
+            return False
+        columns.append(torch.stack([labels.flatten().double(), output.flatten().double()]))
+    pairs = torch.cat(columns, 1)
     wanted, found = pairs[:, pairs[0] >= 0]
     if len(wanted) < _LEAST_VALUES:
         return False

@@ -157,7 +157,7 @@ def test_soft_labels_are_classes(end):
 
 @pytest.mark.parametrize("y", [noise(40, 3).softmax(1), (noise(40, 3) > 0).float()])
 def test_a_model_that_gives_shares_or_zeros_and_ones_as_they_are_keeps_squared_error(y):
-    assert auto_loss(Head(3), labelled(y + 0.1, y)) == ("mse", pytest.approx(0.01))
+    assert auto_loss(Head(3), labelled(y + 0.1, y, batch_size=1)) == ("mse", pytest.approx(0.01))
 
 
 def masked(classes=4):
