@@ -117,6 +117,16 @@ def test_tags_numbered_in_another_order_are_refused_with_the_right_one(tmp_path,
     assert row(result, "scores")["entity_f1"] == pytest.approx(6 / 7)
 
 
+def test_conll_text_may_number_its_words_and_must_divide_its_sentences(tmp_path, folder):
+    path = tmp_path / "a.conll"
+    path.write_text("# id = 1\n1\tin\tO\n2\tRome\tB-LOC\n")
+    assert pipeline.load_data(path, preprocess=str(folder)).source.texts_of(0) == ["in Rome"]
+
+    path.write_text("in O\n" * 3000)
+    with pytest.raises(InputError, match="blank line"):
+        pipeline.load_data(path, preprocess=str(folder))
+
+
 @pytest.mark.parametrize(("tags", "cause"), [(["O"], "2 words.*1 tags"), (["O", "B-CITY"], "CITY")])
 def test_tags_that_do_not_fit_are_refused(tmp_path, folder, tags, cause):
     path = saved(tmp_path, "names", [(["in", "Rome"], tags)])

@@ -13,6 +13,7 @@ from pipeline.data.tables.table import Row
 
 _ENDS_IN_TAG = re.compile(r"\S[ \t]+(O|[BIESLU]-\S+)\s*$")
 _LINES_SURVEYED = 2000
+_MOST_WORDS = 2000
 _TAGGED_SHARE = 0.9
 
 
@@ -25,8 +26,9 @@ def is_conll(lines: Sequence[str], path: Path) -> bool:
 
 
 def conll_rows(lines: Sequence[str], path: Path) -> Iterator[Row]:
-    """The first column is `tokens` and the last `ner_tags`. Those between go by their position."""
+    """The words are `tokens` and the last column `ner_tags`. The others go by their position."""
     width = 0
+    names: list[str] = []
     for is_blank, group in itertools.groupby(enumerate(lines, 1), lambda it: not it[1].strip()):
         rows = [] if is_blank else [(n, _cells(it)) for n, it in group if not _is_comment(it)]
         for number, cells in rows:
@@ -35,8 +37,16 @@ def conll_rows(lines: Sequence[str], path: Path) -> Iterator[Row]:
                     f"{path}, line {number} has {len(cells)} column(s), and the first has {width}. "
                     "Each line must hold one word and its tags."
                 )
+        if len(rows) > _MOST_WORDS:
+            raise InputError(
+                f"{path}, line {rows[0][0]}: a sentence has {len(rows):,} words. Put a blank line "
+                "after each sentence."
+            )
+        if rows and not names:
+            names = [*map(str, range(max(width - 1, 1))), "ner_tags"]
+            is_numbered = width > 2 and all(cells[0].isdecimal() for _, cells in rows)
+            names[is_numbered] = "tokens"
         if rows:
-            names = ["tokens", *map(str, range(1, width - 1)), "ner_tags"]
             columns = map(list, zip(*(cells for _, cells in rows), strict=True))
             yield f"line {rows[0][0]}", dict(zip(names, columns, strict=False))
 
