@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,7 +37,11 @@ def choose_loss(
         )
     if loss in ("auto", "distill", "cross_entropy"):
         option = "classification" if loss == "cross_entropy" else task
-        own = choose_task(option, Evidence.of(model, data))
+        evidence = Evidence.of(model, data)
+        if evidence.batch.labels is not None and not evidence.output.is_floating_point():
+            floats = (path for path, it in evidence.outputs.items() if it.is_floating_point())
+            evidence = replace(evidence, asked=next(floats, None))  # classes have no gradient
+        own = choose_task(option, evidence)
         if loss == "distill" or not (data.labelled and own.has_loss):
             if teacher is None:
                 raise InputError(f"the task '{own.name}' gives no loss to train with. Set `loss`.")

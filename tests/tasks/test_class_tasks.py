@@ -299,3 +299,17 @@ def test_auto_chooses_only_what_it_can_tell(model, labels, task):
 def test_a_task_that_does_not_fit_names_the_shapes(task):
     with pytest.raises(InputError, match=r"task=.*shape"):
         evaluate(Head(3), labelled(noise(4, 3), noise(4, 2)), task=task)
+
+
+def test_the_loss_is_of_the_scores_where_the_model_gives_its_classes_first():
+    x, y = noise(8, 3), torch.arange(8) % 3
+    model = Head(3, lambda it: (it.argmax(1), it))
+
+    expected = pytest.approx(float(functional.cross_entropy(x, y)))
+    assert auto_loss(model, labelled(x, y)) == ("cross_entropy", expected)
+
+
+def test_targets_for_unit_vectors_keep_squared_error():
+    x = noise(8, 384)
+
+    assert auto_loss(Head(384, functional.normalize), labelled(x, x))[0] == "mse"
