@@ -34,6 +34,7 @@ class Score:
     drop_low: float | None = None
     drop_high: float | None = None
     reason: str | None = None  # why a figure is None
+    trials: int | None = None  # what its interval counted, which may be pairs of samples
 
     def without_drop(self, reason: str) -> Score:
         return replace(self, drop=None, drop_low=None, drop_high=None, reason=reason)
@@ -59,7 +60,7 @@ def standard_error(score: Score, samples: int) -> float:
     """Of its drop, from the changes that were seen. It is 0 where there were none."""
     if score.drop_low is None or score.drop_high is None:
         return 0.0
-    unseen = _unseen(score, samples) if score.is_share or not score.drop else 0.0
+    unseen = _unseen(score, score.trials or samples) if score.is_share or not score.drop else 0.0
     return math.sqrt(max(((score.drop_high - score.drop_low) / 2) ** 2 - unseen**2, 0)) / _Z
 
 
@@ -86,7 +87,7 @@ def jackknifed(score: Score, own: Figure, reference: Figure, groups: int, sample
         reason = f"it is {value:g} for this model, and {expected:g} for the reference"
         return replace(score, value=known[0], reference_value=known[1], reason=reason)
     drop = expected - value if score.higher_is_better else value - expected
-    score = replace(score, value=value, reference_value=expected, drop=drop)
+    score = replace(score, value=value, reference_value=expected, drop=drop, trials=samples)
     parts = np.array([[own(it), reference(it)] for it in range(groups if groups > 1 else 0)])
     if not len(parts) or not np.isfinite(parts).all():
         return replace(score, reason="no interval, since it is undefined on fewer samples")

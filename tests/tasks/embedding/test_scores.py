@@ -10,6 +10,9 @@ import pipeline
 from pipeline import load_data
 from pipeline.metrics.intervals import sample_groups
 from pipeline.tasks.embedding import scorer
+from pipeline.tuning.goals import Goals
+from pipeline.tuning.options import TuneOptions
+from pipeline.tuning.quality import Evaluator
 from tests.helpers import alarms, findings, row
 
 
@@ -55,6 +58,17 @@ def test_spearman_and_its_interval_leave_out_whole_pairs(scored, pairs):
     assert found["value"] == pytest.approx(spearman(sides[1], scores), abs=1e-6)
     expected = margin([drop(groups != group) for group in range(50)], len(pairs))
     assert found["drop_high"] - found["drop"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_tuning_leaves_no_room_for_pairs_that_did_not_move(bert, pairs_file):
+    options = TuneOptions.model_validate({"max_drop": {"spearman": 0.001}})
+    model = pipeline.load_model(bert)
+
+    quality = Evaluator(model, load_data(pairs_file, model=bert, label=2), options).quality(
+        "", model
+    )
+
+    assert Goals("", options).are_safely_met(quality)
 
 
 def test_neighbours_are_sought_among_distinct_texts(scored):
