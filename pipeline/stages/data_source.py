@@ -92,7 +92,7 @@ class LoadData(DataOptions, Source):
             data = load_data(self.path, **options)
         else:
             data = load_factory(self.factory, **options)
-        if self.model in context.values and not only_compares(context):
+        if self.model and self.model in context.values and not only_compares(context):
             data = with_cut(data, find_cut(context.values[self.model], data))
         first = data.first()
         names = first.names or range(len(first.inputs))

@@ -134,6 +134,22 @@ def test_masks_that_the_post_processing_adds_are_known_to_be_unscored():
     assert choose_task("auto", Evidence.of(cut.network, data)).unjudged == ["masks"]
 
 
+def test_images_are_not_normalised_twice(photos):
+    with pytest.raises(pipeline.InputError, match="twice"):
+        pipeline.load_data(photos[0], model=detectors.ssd(), preprocess={"size": 32, "mean": 0.5})
+
+
+def test_a_model_that_gives_no_boxes_is_scored_at_a_named_cut_only_by_a_named_task():
+    module = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Softmax(1))
+    module[0].weight.data = torch.eye(2)
+    model = pipeline.load_model(module, cut="0")
+    data = pipeline.load_data((torch.eye(2).repeat(2, 1), torch.tensor([0, 1, 0, 0])), label=1)
+
+    assert pipeline.evaluate(model, data).summary["task"] == "none"
+    (row,) = pipeline.evaluate(model, data, task="classification").tables["scores"]
+    assert row["accuracy"] == 0.75
+
+
 def test_error_counts_by_how_far_it_moves_the_references_boxes():
     cut, data = cut_and_data(detectors.Own(), images(1))
     expected = {"cls": torch.full((1, 2, 5, 6), -9.0), "box": torch.zeros(1, 4, 5, 6)}

@@ -100,14 +100,24 @@ def image_transform(
     facts: ModelFacts, files: Sequence[Path] = (), may_guess: bool = False
 ) -> ImageTransform:
     own, stated = facts.own_preprocess, stated_input(facts)
+    parts = facts.module.children() if facts.module is not None else ()
+    inner: Any = next((it for it in parts if _OWN_TRANSFORM in str(type(it).__mro__)), None)
     if isinstance(own, Mapping):
+        if (
+            inner is not None
+            and any(inner.image_mean)
+            and (own.get("mean") or own.get("std", 1) != 1)
+        ):
+            raise InputError(
+                "preprocess: the model's own transform normalises its images, so `mean` and `std` "
+                "would do that twice. Leave `preprocess` out."
+            )
         return _of_numbers(own, stated)
     if hasattr(own, "model_input_names"):
         return _of_processor(own, plugins.name_of(own), facts)
     if own is not None:
         return ImageTransform(own, plugins.name_of(own))
-    parts = facts.module.children() if facts.module is not None else ()
-    if any(kind.__name__ == _OWN_TRANSFORM for part in parts for kind in type(part).__mro__):
+    if inner is not None:
         to_tensor = plugins.locate("torchvision.transforms.functional.to_tensor")
         return ImageTransform(to_tensor, "the model's own transform, on pixels from 0 to 1")
     if facts.timm_config is not None:

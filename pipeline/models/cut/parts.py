@@ -76,11 +76,12 @@ def _found(model: EagerModel, samples: Data) -> Cut | None:
                     model, tape, asked, takes_list, [sample, *itertools.islice(samples, 1, 2)]
                 )
             except Exception as error:
+                cause = describe(error).strip()
+                cause += "" if cause.endswith((".", "?")) else "."
                 where = f"after {asked}" if asked else "before its post-processing"
                 raise InputError(
-                    f"the model cannot be cut {where}: {describe(error).rstrip('. ?')}. Name the "
-                    "last module of its network with model.cut=MODULE, or keep it whole, and in "
-                    "torch, with model.cut=false."
+                    f"the model cannot be cut {where}: {cause} Name the last module of its network "
+                    "with model.cut=MODULE. model.cut=false keeps it whole, to run in torch alone."
                 ) from error
         if not tape.selections():
             _plain.add(model)
@@ -111,7 +112,8 @@ class Cut:
         self.prepares = takes_list or pair.steps_before_layers != tape.steps_before_layers
         provenance = replace(whole.provenance, cut=self._description())
         self._module = self._network_module()
-        self.network = EagerModel(self._module, provenance).with_names(whole.name_map)
+        self.network = EagerModel(self._module, provenance)
+        self.network.name_map = whole.name_map
         self._check([[tensor[0] for tensor in batch.inputs] for batch in samples])
 
     def prepared(self, inputs: Inputs) -> Tensor:
