@@ -36,7 +36,7 @@ from pipeline.data.text.words import WordSource, column_of_words
 _TENSOR_OPTIONS = ("inputs", "ignore_label")
 _TABLE_OPTIONS = (*_TENSOR_OPTIONS, "encoding", "header")
 _LABEL_OPTIONS = ("label", "classes", "ignore_label")
-_LAYOUT_OPTIONS = ("text", "header", "encoding", "items")
+_LAYOUT_OPTIONS = ("text", "pairs", "header", "encoding", "items")
 _USES: dict[type[Source], tuple[str, Sequence[str]]] = {
     ArraySource: ("tensors", (*_TENSOR_OPTIONS, "items")),
     SpoolSource: ("tensors", _TENSOR_OPTIONS),

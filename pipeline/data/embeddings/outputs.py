@@ -16,6 +16,7 @@ from pipeline.data.model_facts import ModelFacts
 _POOLED = re.compile(r"(^|[\W_])(embed(s|dings?)?|pooler_output|pooled_output)[\W\d]*$", re.I)
 _OF_TOKENS = re.compile(r"(hidden_states?|token_embeddings|sequence_output)[\W\d]*$", re.I)
 _OF_A_HEAD = re.compile(r"logits|scores|probs|probabilities", re.I)
+_BY_PRODUCTS = re.compile(r"attention|past_key_values|present|input_ids|extract_features")
 _LEAST_WIDTH = 8  # a direction or a rotation has unit length too
 _ROUNDING = 2e-3  # of a length, in float16
 
@@ -29,11 +30,21 @@ def is_bare(class_name: str) -> bool:
     return class_name.endswith("Model") and not re.search("For[A-Z]|Head", class_name)
 
 
-def why_embedding(outputs: Mapping[str, Tensor], facts: ModelFacts) -> str | None:
-    """By what the model and its outputs are called. `outputs` go by their names."""
-    name, output = next(iter(outputs.items()))
-    if not output.is_floating_point() or output.ndim < 2 or any(map(_OF_A_HEAD.search, outputs)):
-        return None
+def is_by_product(name: str, output: Tensor, embedding: Tensor) -> bool:
+    """Or else it may be what a head makes of the embedding, and what the model is for."""
+    is_alike = output.shape[-1:] == embedding.shape[-1:] and not _OF_A_HEAD.search(name)
+    return is_alike or is_feature(name) or bool(_BY_PRODUCTS.search(name))
+
+
+def could_be_embedding(outputs: Mapping[str, Tensor]) -> bool:
+    """Of the first of these outputs, which go by their names."""
+    first = next(iter(outputs.values()))
+    is_alone = all(is_by_product(name, it, first) for name, it in outputs.items())
+    return is_alone and first.is_floating_point() and first.ndim > 1
+
+
+def why_embedding(name: str, output: Tensor, facts: ModelFacts) -> str | None:
+    """By what the model and its output are called."""
     if is_feature(name):
         return f"its output is {name}"
     if facts.timm_config and facts.class_count == 0 and output.ndim == 2:
@@ -43,7 +54,7 @@ def why_embedding(outputs: Mapping[str, Tensor], facts: ModelFacts) -> str | Non
 
 def why_like_embedding(output: Tensor, facts: ModelFacts) -> str | None:
     """By the values and the shape of an output whose name says nothing."""
-    if not output.is_floating_point() or output.ndim < 2 or output.shape[-1] < _LEAST_WIDTH:
+    if output.shape[-1] < _LEAST_WIDTH:
         return None
     if output.ndim <= 3 and output.shape[-1] == getattr(facts.config, "hidden_size", None):
         return "its output has the width of its hidden states"
@@ -64,10 +75,12 @@ def gives_embeddings(facts: ModelFacts, batch: Callable[[], Batch]) -> bool:
         return any(map(is_bare, named)) or facts.embedding_config is not None
     try:
         outputs = _named_outputs(facts.model, batch())
-        first = next(iter(outputs.values()))
+        name, first = next(iter(outputs.items()))
     except Exception:  # the stages that need it to run say why it does not
         return False
-    return bool(why_embedding(outputs, facts) or why_like_embedding(first, facts))
+    return could_be_embedding(outputs) and bool(
+        why_embedding(name, first, facts) or why_like_embedding(first, facts)
+    )
 
 
 def _named_outputs(model: Any, batch: Batch) -> dict[str, Tensor]:

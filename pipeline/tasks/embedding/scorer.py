@@ -72,7 +72,7 @@ class EmbeddingScorer(Scorer):
             self._skipped += 1
         else:
             both = similarities(
-                *(it.double()[:, None] for it in (vectors, other)), self._similarity
+                vectors.double()[:, None], other.double()[:, None], self._similarity
             )
             self._pairs.append((*both.flatten().tolist(), score, group))
 

@@ -7,7 +7,13 @@ from torch import Tensor
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
 from pipeline.data.embeddings.config import EmbeddingConfig
-from pipeline.data.embeddings.outputs import is_feature, why_embedding, why_like_embedding
+from pipeline.data.embeddings.outputs import (
+    could_be_embedding,
+    is_by_product,
+    is_feature,
+    why_embedding,
+    why_like_embedding,
+)
 from pipeline.data.text.source import TextSource
 from pipeline.models.layer_graph import LayerGraph
 from pipeline.tasks.base import Scorer, Task
@@ -48,17 +54,17 @@ class Embedding(Task):
         if evidence.class_axis is not None or is_target:
             return None
         paths = [evidence.path, *(outputs if evidence.asked is None else ())]
-        why = why_embedding({names[path]: outputs[path] for path in paths}, evidence.facts)
-        if not why and (why := why_like_embedding(evidence.output, evidence.facts)):
+        if not could_be_embedding({names[path]: outputs[path] for path in paths}):
+            return None
+        why = why_embedding(names[evidence.path], evidence.output, evidence.facts)
+        if not why:
+            if not (why := why_like_embedding(evidence.output, evidence.facts)):
+                return None
             if labels is not None:
                 raise UnclearError(
                     f"{why}, as an embedding would, yet the data has labels. Set task=embedding "
                     "or task=classification"
                 )
-            if not all(is_feature(names[path]) for path in paths if path != evidence.path):
-                return None
-        if not why:
-            return None
         # The mean of a feature map says little of a model whose every position is read.
         output = outputs[_chosen_path(evidence)]
         if _is_vector(output) or _has_class_token(evidence):
@@ -74,8 +80,13 @@ class Embedding(Task):
 
     def set_up(self, evidence: Evidence) -> None:
         path = _chosen_path(evidence, wants_tokens=self._asked is not None)
-        self.paths, self.unused = [path], evidence.outputs.keys() - {path}
         output, name = evidence.outputs[path], evidence.names[path] or "the output"
+        self.paths = [path]
+        self.unused = {
+            other
+            for other, it in evidence.outputs.items()
+            if other != path and is_by_product(evidence.names[other], it, output)
+        }
         if not output.is_floating_point() or not (_is_vector(output) or output.ndim == 3):
             raise InputError(
                 f"{name} is {output.dtype} of shape {list(output.shape)}, and embeddings are "
@@ -154,8 +165,9 @@ class Embedding(Task):
             else vectors.reshape(*output.shape[:1], -1, *output.shape[2:])
         )
 
-    def channel_axis(self, graph: LayerGraph, path: str) -> None:
+    def channel_axis(self, graph: LayerGraph, path: str) -> int | None:
         """A feature that is nearly off, as some of all-mpnet-base-v2's are, moves no similarity."""
+        return None if path in self.paths else super().channel_axis(graph, path)
 
     def scorer(self) -> Scorer:
         return EmbeddingScorer(self, self.similarity)

@@ -139,7 +139,10 @@ class Returns(nn.Module):
         (lambda x: x, None),
         (lambda x: (100 * x).softmax(1), None),
         (lambda x: functional.normalize(x[:, :4], dim=1), None),
-        (lambda x: {"embedding": x, "logits": x[:, :3]}, None),
+        (lambda x: {"embedding": x, "logits": x + 1}, None),
+        (lambda x: {"embedding": x, "answer": x[:, :3]}, None),
+        (lambda x: (functional.normalize(x, dim=1), x[:, :3]), None),
+        (lambda x: (functional.normalize(x, dim=1), x[:, None]), "0"),
         (lambda x: {"image_embeddings": x.reshape(-1, 2, 4, 4)}, None),
     ],
 )
@@ -151,6 +154,12 @@ def test_auto_knows_a_pooled_vector(function, path):
     assert (task.paths[0] if task.name == "embedding" else None) == path
     if path is not None:
         assert_pooled(task, list(x))
+
+
+def test_a_head_beside_the_embedding_is_no_by_product():
+    model = Returns(lambda x: {"embedding": x, "hidden_states": x[:, None], "answer": x[:, :3]})
+
+    assert set_up(model, torch.randn(4, 32), task="embedding").unused == {"hidden_states"}
 
 
 def test_image_models_without_a_classifier():
