@@ -77,3 +77,17 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def no_remembered_secrets(monkeypatch):
     monkeypatch.setattr(redaction, "_known", {})
+
+
+@pytest.fixture(scope="session")
+def ctc_folder(tmp_path_factory):
+    from tests.speech_models import save_wav2vec2
+
+    return save_wav2vec2(tmp_path_factory.mktemp("ctc"))
+
+
+@pytest.fixture(scope="session")
+def whisper_folder(tmp_path_factory):
+    from tests.speech_models import save_whisper
+
+    return save_whisper(tmp_path_factory.mktemp("whisper"))

@@ -82,7 +82,8 @@ def _cached_steps(module: Any, inputs: Mapping[str, Tensor]) -> Iterator[Logits]
         found = module(**given, decoder_input_ids=new, use_cache=True, return_dict=True)
         encoded = plugins.locate("transformers.modeling_outputs.BaseModelOutput")
         given["encoder_outputs"] = encoded(found.encoder_last_hidden_state)
-        given.update({it: found[it] for it in ("past_key_values", "cache") if it in found})
+        cache = "cache" if "cache" in found else "past_key_values"  # transformers renamed it
+        given[cache] = found[cache]
         seen = len(tokens)
         return found.logits[0].float().cpu()
 

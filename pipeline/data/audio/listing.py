@@ -17,7 +17,7 @@ from pipeline.data.options import AUDIO_SUFFIXES, TABLE_SUFFIXES
 from pipeline.data.reading import Reading
 from pipeline.data.tables.features import holds_features
 from pipeline.data.tables.files import read_lines, read_table
-from pipeline.data.tables.table import Table, as_text, cell_of, label_of
+from pipeline.data.tables.table import Table, as_text, cell_of, folded, label_of
 
 _USUAL_LABELS = ("text", "transcript", "transcription", "sentence", "label")
 _LIBRISPEECH = ".trans.txt"
@@ -133,10 +133,10 @@ def _entries(
     listing: Listing,
     is_labelled: bool = True,
 ) -> Iterator[Entry]:
-    if path.suffix.lower() in (".txt", "") and column is None:
+    if column is None and _is_plain(path, reading):
         yield from _plain_entries(path, reading, is_labelled)
         return
-    table, label = _with_header(path, column, reading)
+    table, label = _with_header(path, column, reading, finder)
     found = {
         name: sum(
             is_audio(it) + bool(finder.find(it, path)) for it in map(as_text, table.filled(name))
@@ -167,23 +167,29 @@ def _entries(
 
 
 def _with_header(
-    path: Path, column: str | int | None, reading: Reading
+    path: Path, column: str | int | None, reading: Reading, finder: _Finder
 ) -> tuple[Table, str | None]:
     """The table, and its column of labels if that is named or has a usual name."""
 
     def read(label: str | int | None, **more: bool) -> Table:
         return read_table(path, reading.model_copy(update={"label": label, "text": None, **more}))
 
-    def has_file_as_name(table: Table) -> bool:
-        return reading.header is None and any(map(is_audio, table.columns))
-
     for name in _USUAL_LABELS if column is None else [column]:
         table = read(name if isinstance(name, str) else _USUAL_LABELS[0])
         if found := table.find(name):
             break
-    if has_file_as_name(table):
+    is_named = reading.header is not None or (found and isinstance(name, str))
+    if not is_named and any(is_audio(it) or finder.find(it, path) for it in table.columns):
         table, found = read(None, header=False), None
     return table, found if column is None else table.column(column)
+
+
+def _is_plain(path: Path, reading: Reading) -> bool:
+    """Spreadsheets save tables as .txt too, but with a header."""
+    if path.suffix.lower() != ".txt":
+        return not path.suffix
+    first = next((line for line in read_lines(path, reading) if line.strip()), "")
+    return not any(folded(cell) in _USUAL_LABELS for cell in first.split("\t")[1:])
 
 
 def _plain_entries(path: Path, reading: Reading, is_labelled: bool = True) -> Iterator[Entry]:

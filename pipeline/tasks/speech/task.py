@@ -171,10 +171,16 @@ class Speech(Task):
 
     def _spelt(self, text: str) -> list[int]:
         """In the letter case that the vocabulary has, and without what it lacks."""
-        spellings = (text, plain(text), plain(text).upper())
         unknown = self._tokenizer.unk_token_id
-        encoded = (self._tokenizer(it, add_special_tokens=False)["input_ids"] for it in spellings)
-        return [it for it in min(encoded, key=lambda it: it.count(unknown)) if it != unknown]
+
+        def encoded(piece: str) -> list[int]:
+            return list(self._tokenizer(piece, add_special_tokens=False)["input_ids"])
+
+        text = min(
+            text, plain(text), plain(text).upper(), key=lambda it: encoded(it).count(unknown)
+        )
+        known = "".join(it for it in text if unknown not in encoded(it))
+        return encoded(" ".join(known.split()))
 
 
 def _facts(evidence: Evidence) -> ModelFacts:
