@@ -23,7 +23,7 @@ Items = Literal["samples", "batches", "inputs"]
 
 class DataOptions(Options):
     batch_size: PositiveInt | None = Field(
-        None, description="Null: 32, or that of a factory's first batch"
+        None, description="Null: 32, 1 for audio, or that of a factory's first batch"
     )
     limit: PositiveInt | None = Field(
         None, description="The most samples to keep, counted after splitting"
@@ -41,7 +41,8 @@ class DataOptions(Options):
     )
     preprocess: Annotated[Any, Called("text or mapping")] = Field(
         None,
-        description="For [images](data.md#images) and [text](data.md#text). Null: the model's own",
+        description="For [images](data.md#images), [text](data.md#text) and "
+        "[audio](speech.md#audio-files). Null: the model's own",
     )
     classes: list[str | int] | dict[str | int, NonNegativeInt] | None = Field(
         None,

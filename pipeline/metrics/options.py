@@ -18,7 +18,7 @@ _OTHER_COLUMNS = (
     "samples device reference_device name reason accuracy agreement parameters size_bytes form "
     "precision file_bytes skipped_labels accuracy_low accuracy_high accuracy_kappa accuracy_drop "
     "accuracy_drop_low accuracy_drop_high agreement_low agreement_high agreement_kappa "
-    "vector_sqnr_db neighbour_pool output_cosine lost_classes runtime"
+    "vector_sqnr_db neighbour_pool output_cosine lost_classes endless_transcripts runtime"
 )
 
 

@@ -126,6 +126,11 @@ CATALOGUE = {
         "warning for [a fault that matters](sensitivity.md#causes-and-remedies); otherwise info",
         "A layer is among those that cost the output most",
     ),
+    "endless_transcripts": Entry(
+        "Transcripts do not end",
+        "warning",
+        "Decoding was cut off on clips where the reference ends by itself",
+    ),
     "low_output_sqnr": Entry(
         "The output is far from the reference",
         "warning",

@@ -37,7 +37,9 @@ class LoadData(DataOptions, Source):
     factory: UserCode | None = Field(
         None, description="Returns a batch, an iterable of batches or a path"
     )
-    path: ExistingFile | None = Field(None, description="Arrays, a folder of images or a table")
+    path: ExistingFile | None = Field(
+        None, description="Arrays, a table, or a folder of images or audio"
+    )
     calibration_path: ExistingFile | None = Field(
         None,
         description="[Other samples](data.md#batches-and-splits) for the splits `train` and "

@@ -142,6 +142,19 @@ def test_the_labels_of_other_clips_vouch_for_nothing(spoken):
     assert "labels_unfit" in [it.code for it in result.findings]
 
 
+def test_without_labels_other_words_reject_a_model_whose_logits_look_close(ctc_folder, tmp_path):
+    class Offset(Speller):
+        def forward(self, input_values):
+            return super().forward(input_values) + 1000
+
+    data = pipeline.load_data(write_clips(tmp_path), preprocess=str(ctc_folder))
+
+    result = pipeline.evaluate([Offset(*["A|B"] * 3), Offset(*["C|D"] * 3)], data)
+
+    assert metrics(result)["sqnr_db"]["value"] > 40 and metrics(result)["wer"]["value"] is None
+    assert result.objections["model1"][0].decision == "reject"
+
+
 def test_a_silent_reference_gives_no_rate(spoken):
     silent = Speller("", "", "")
 
@@ -258,6 +271,16 @@ def test_a_draft_saves_runs_and_changes_nothing(said, runs):
     model = Scripted(lambda it: said[len(it)] if it == said[: len(it)] != said else 500)
 
     assert (model.decoded(DRAFT), model.runs) == (said, runs)
+
+
+def test_no_draft_is_trusted_where_later_tokens_change_the_logits():
+    def logits(tokens):  # as a dynamic range does, the whole run decides
+        chosen = 1 if len(tokens) == 4 else 10 + len(tokens)
+        return nn.functional.one_hot(torch.full([len(tokens)], chosen), 100).float()
+
+    found = drafts.decode(Scripted.greedy, logits, DRAFT, logits(DRAFT), is_causal=False)
+
+    assert found == [0, 11, 12, 13, 1]
 
 
 def test_a_loop_is_followed_to_the_limit_in_few_runs():

@@ -155,6 +155,7 @@ def _entries(
                 "data.text=NAME."
             )
         label = others[0]
+        listing.notes.append(f"the labels are the only other column of {path.name}")
     if label is not None and not is_labelled:
         listing.notes.append(
             f"the column '{label}' is not used. For labels, set data.label={label}"

@@ -130,6 +130,7 @@ COLUMN_HELP = {
     "neighbour_pool": "The different samples among which neighbours were sought",
     "output_cosine": "Cosine between all elements of the two outputs, before pooling",
     "vector_sqnr_db": "SQNR of the pooled vectors, against their spread about the reference's mean",
+    "endless_transcripts": "Clips on which decoding was cut off, though the reference's ends",
     "lost_classes": "Classes that the reference often predicts, and this model mostly misses",
     "lost_predictions": "The sample's predictions that the reference alone gets right",
     "low": "Lower end of the 95% interval",

@@ -21,6 +21,7 @@ from pipeline.data.batch import Batch
 from pipeline.data.model_facts import ModelFacts
 from pipeline.data.text.tokenizing import hub_tokenizer
 from pipeline.models.base import Model
+from pipeline.models.layer_graph import LayerGraph
 from pipeline.tasks.base import Answer, Metric, Scorer, Task
 from pipeline.tasks.evidence import Evidence, Outputs, UnclearError
 from pipeline.tasks.speech import drafts
@@ -121,6 +122,9 @@ class Speech(Task):
             zero_infinity=True,
         )
         return (losses * (lengths > 0)).sum() / lengths.sum().clamp_min(1)
+
+    def channel_axis(self, graph: LayerGraph, path: str) -> int | None:
+        return None  # logits compete with each other, so they share one scale
 
     def ranked_outputs(
         self, outputs: Outputs, expected: Outputs, batch: Batch

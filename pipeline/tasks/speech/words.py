@@ -19,6 +19,7 @@ from pipeline.tasks.base import Answer, Scorer, Task
 # Thai, Lao, Burmese, kana and Han are written without spaces.
 _UNSPACED = re.compile("([\u0e00-\u0eff\u1000-\u109f\u3040-\u30ff\u3400-\u9fff])")
 _UNFIT_WER = 0.9
+_RUINED_WER = 0.25  # of the reference's words changed, beyond doubt
 
 
 def plain(text: str) -> str:
@@ -81,6 +82,10 @@ class WordErrors(Scorer):
     def doubts(self) -> Iterator[str]:
         if self._endless:
             yield f"it does not end its transcript of {counted(self._endless, 'clip')}"
+
+    def ruins(self) -> Iterator[str]:
+        if ((changed := self._scores["transcript_wer"]).low or 0) > _RUINED_WER:
+            yield f"its transcripts differ from the reference's in {changed.value:.1%} of the words"
 
     def findings(self, model: str, reference: str) -> Iterator[Finding]:
         wer = self._scores["wer"]
