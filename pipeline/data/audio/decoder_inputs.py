@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.core import plugins
 from pipeline.core.errors import InputError
 from pipeline.data.audio.greedy import DECODER_INPUT, Logits, generator_in, greedy_of
 from pipeline.data.batch import Batch
@@ -80,16 +79,17 @@ def _cached_steps(module: Any, inputs: Mapping[str, Tensor]) -> Iterator[Logits]
         nonlocal seen
         new = torch.tensor([tokens[seen:]], device=module.device)
         found = module(**given, decoder_input_ids=new, use_cache=True, return_dict=True)
-        encoded = plugins.locate("transformers.modeling_outputs.BaseModelOutput")
-        given["encoder_outputs"] = encoded(found.encoder_last_hidden_state)
         cache = "cache" if "cache" in found else "past_key_values"  # transformers renamed it
         given[cache] = found[cache]
         seen = len(tokens)
         return found.logits[0].float().cpu()
 
+    def keep(_: nn.Module, __: Any, encoded: Any) -> None:
+        given["encoder_outputs"] = encoded
+
     modes: dict[nn.Module, bool] = {part: part.training for part in module.modules()}
     try:
-        with torch.no_grad():
+        with torch.no_grad(), module.get_encoder().register_forward_hook(keep):
             module.eval()
             yield logits
     finally:

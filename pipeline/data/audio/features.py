@@ -84,6 +84,8 @@ class Features:
         made = self._extractor(waveform, sampling_rate=self.rate, return_tensors="pt", **mask)
         inputs = {name: value[0] for name, value in made.items() if isinstance(value, Tensor)}
         main = self._extractor.model_input_names[0]
+        if main == "input_values" and not needs_mask:
+            inputs.pop("attention_mask", None)  # all ones, and it can tie an export to one length
         others = {name: it for name, it in inputs.items() if name in names or not names}
         return {main: inputs[main]} | others
 
