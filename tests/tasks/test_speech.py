@@ -175,6 +175,15 @@ def test_the_ctc_loss_is_that_of_transformers(ctc_folder, spoken):
     torch.testing.assert_close(loss(module(*batch.inputs), batch), expected)
 
 
+@pytest.mark.parametrize("frames", ["NO", "NO|"])
+def test_a_right_transcript_has_no_loss_with_or_without_a_last_space(frames, spoken):
+    module, data = Speller(*[frames] * 3), spoken("No.", "no", "no")
+
+    _, loss = choose_loss("auto", pipeline.load_model(module), data)
+
+    assert loss(module(*data.first().inputs), data.first()) < 1e-6
+
+
 def test_layers_are_ranked_by_the_best_tokens_lead(spoken):
     data = spoken("a", "b", "c")
     task = choose_task("speech", Evidence.of(pipeline.load_model(RIGHT), data))

@@ -71,8 +71,8 @@ class Speech(Task):
         plugins.require_module("jiwer.process_words")
         facts = _facts(evidence)
         self._tokenizer = _tokenizer(facts)
-        self._blank = getattr(facts.config, "pad_token_id", None)
-        self._blank = self._tokenizer.pad_token_id if self._blank is None else self._blank
+        blank = getattr(facts.config, "pad_token_id", None)
+        self._blank: int = self._tokenizer.pad_token_id if blank is None else blank
         self.unused = [path for path in evidence.outputs if path != evidence.path]
         notes = ["transcripts come from greedy decoding, with no language model"]
         if DECODER_INPUT in (evidence.batch.names or ()):
@@ -111,6 +111,10 @@ class Speech(Task):
         if texts is None or self._greedy is not None:
             return super().batch_loss(outputs, batch)
         spelt = list(map(self._spelt, texts))
+        # Some models end the last word with a space too. That is no error to train away.
+        space = getattr(self._tokenizer, "word_delimiter_token_id", None)
+        for tokens, own in zip(spelt, logits, strict=True):
+            tokens += [it for it in self._ctc_tokens(own)[-1:] if it == space and tokens]
         lengths = torch.tensor(list(map(len, spelt)))
         losses = functional.ctc_loss(
             logits.float().log_softmax(-1).transpose(0, 1),
@@ -142,9 +146,12 @@ class Speech(Task):
     def _has_english_rules(self) -> bool:
         return getattr(self._tokenizer, "english_spelling_normalizer", None) is not None
 
+    def _ctc_tokens(self, logits: Tensor) -> list[int]:
+        return [it for it in logits.argmax(-1).unique_consecutive().tolist() if it != self._blank]
+
     def _collapsed(self, logits: Tensor) -> Transcript:
-        # Repeats are merged here, since the tokenizer would drop the blanks that part them first.
-        tokens = [it for it in logits.argmax(-1).unique_consecutive().tolist() if it != self._blank]
+        # The tokenizer must not merge repeats: it would first drop the blanks that part them.
+        tokens = self._ctc_tokens(logits)
         text = self._tokenizer.decode(tokens, group_tokens=False, skip_special_tokens=True)
         return Transcript(text.strip())
 
