@@ -20,6 +20,7 @@ from pipeline.data.audio.files import is_audio
 from pipeline.data.audio.listing import is_audio_folder, lists_audio
 from pipeline.data.audio.source import AudioSource
 from pipeline.data.batch import Batch, Data, Source
+from pipeline.data.images.label_readers import refuse_borrowed_labels
 from pipeline.data.images.source import ImageSource
 from pipeline.data.labels.coding import Labels
 from pipeline.data.options import ARRAY_SUFFIXES, CONLL_SUFFIXES, IMAGE_SUFFIXES, TABLE_SUFFIXES
@@ -28,6 +29,7 @@ from pipeline.data.reading import Reading
 from pipeline.data.splits import split_indices
 from pipeline.data.tables.features import FeatureSource, holds_features
 from pipeline.data.tables.files import read_table
+from pipeline.data.tables.label_columns import with_joined_labels
 from pipeline.data.text.live import holds_text, text_table
 from pipeline.data.text.source import TextSource
 from pipeline.data.text.words import WordSource, column_of_words
@@ -65,6 +67,8 @@ def load_data(
         if source is not None:
             raise InputError("give a source or `random`, not both")
         source = random_input(**({} if random is True else random))
+    if reading.label_columns and not _is_table(source):
+        raise InputError("only a table's `label` may list columns. Stack these into one array.")
     samples = _open(source, reading)
     samples.reading = reading
     if not len(samples):
@@ -91,7 +95,10 @@ def load_for_calibration(path: Any, beside: str | None, options: Mapping[str, An
     is_alike = beside is not None and Path(beside).suffix.lower() == Path(path).suffix.lower()
     own = {key: it for key, it in options.items() if is_alike or key not in _LAYOUT_OPTIONS}
     try:
-        return load_data(path, **own)
+        data = load_data(path, **own)
+        if isinstance(data.source, ImageSource) and beside and own.get("label") is not None:
+            refuse_borrowed_labels(own["label"], with_home(path), with_home(beside))
+        return data
     except InputError as error:
         own = {key: it for key, it in own.items() if key not in _LABEL_OPTIONS}
         data = load_data(path, **own, unlabelled=True)
@@ -104,6 +111,10 @@ def as_data(data: Any, model: Any = None, structure_only: bool = False) -> Data:
     if isinstance(data, Data):
         return data
     return load_data(data, model=model, structure_only=structure_only)
+
+
+def _is_table(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in TABLE_SUFFIXES
 
 
 def _open(source: Any, reading: Reading) -> Source:
@@ -146,6 +157,8 @@ def _open_path(path: Path, reading: Reading) -> Source:
         if suffix in TABLE_SUFFIXES and lists_audio(path, reading):
             return AudioSource(path, reading)
         table = read_table(path, reading)
+        if reading.label_columns:
+            table, reading = with_joined_labels(table, reading)
         if column := column_of_words(table, reading):
             return WordSource(table, column, reading)
         return (FeatureSource if holds_features(table, reading) else TextSource)(table, reading)

@@ -28,10 +28,10 @@ class DataOptions(Options):
     limit: PositiveInt | None = Field(
         None, description="The most samples to keep, counted after splitting"
     )
-    label: str | int | None = Field(
+    label: str | int | Annotated[list[str | int], Field(min_length=1)] | None = Field(
         None,
         description="The name or position of the [labels](data.md#labels): 1 for a loader of "
-        "`(x, y)`",
+        "`(x, y)`. For a table it may list several columns",
     )
     ignore_label: int | str | None = Field(
         None, description="One more label to skip, beside the negative ones. Null: 255 in masks"

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
 from pipeline.data.model_facts import ModelFacts, facts_of
 from pipeline.data.options import DataOptions
@@ -19,8 +19,18 @@ class Reading(DataOptions):
     model: Any = None
     structure_only: bool = False  # nothing is scored, so what only changes scores may be guessed
     unlabelled: bool = False  # folders are not taken for classes
+    label: str | int | None = None
+    label_columns: list[str | int] | None = None  # where `label` listed several. It is the first
     text: list[str | int] | None = None
     inputs: list[str | int] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_one_label(cls, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        label = options.get("label")
+        if isinstance(label, str) or not isinstance(label, Sequence) or not label:
+            return options
+        return {**options, "label": label[0], "label_columns": [*label] if label[1:] else None}
 
     @field_validator("text", "inputs", mode="before")
     @classmethod

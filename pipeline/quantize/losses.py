@@ -38,9 +38,13 @@ def choose_loss(
     if loss in ("auto", "distill", "cross_entropy"):
         option = "classification" if loss == "cross_entropy" else task
         evidence = Evidence.of(model, data)
-        if evidence.batch.labels is not None and not evidence.output.is_floating_point():
-            floats = (path for path, it in evidence.outputs.items() if it.is_floating_point())
-            evidence = replace(evidence, asked=next(floats, None))  # classes have no gradient
+        floats = [path for path, it in evidence.outputs.items() if it.is_floating_point()]
+        if not floats:
+            raise InputError(
+                "the model gives only integers, which have no gradient. Return scores."
+            )
+        if evidence.batch.labels is not None and evidence.path not in floats:
+            evidence = replace(evidence, asked=floats[0])
         own = choose_task(option, evidence)
         if loss == "distill" or not (data.labelled and own.has_loss):
             if teacher is None:

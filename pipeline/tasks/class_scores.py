@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pipeline.metrics.padding import Padding
+from pipeline.tasks.endings import ending
 from pipeline.tasks.evidence import Evidence
 
 _OUTPUT_NAME = re.compile(r"logit|prob|class|softmax", re.IGNORECASE)
@@ -18,6 +19,7 @@ _LAYER_NAME = re.compile(r"classif|logits|lm_head", re.IGNORECASE)
 _IMAGENET_CLASSES = (1000, 1001, 21841, 21843)
 _SAMPLES, _DENSE_SAMPLES, _LEAST_ROWS, _MOST_ROWS = 32, 4, 12, 4096
 _FEW_CLASSES = 4  # among so few, no value can stand out
+_BELOW_ZERO = 0.1  # of the highest value. Logits reach lower, and amounts with spikes do not
 _LEAD, _OPPOSED, _SURE = 2.5, 0.25, 0.6
 
 
@@ -28,6 +30,8 @@ def sign_of_classes(evidence: Evidence) -> str | None:
         return "the output holds whole numbers"
     axis = evidence.axis_of(output, None)
     count, name = output.shape[axis], evidence.names[evidence.path]
+    if evidence.class_axis is None and ending(evidence, evidence.path) == "sigmoid":
+        return None  # each value stands alone, so which is highest may mean nothing
     if evidence.class_axis is not None or (reading and reading.classes is not None):
         return "its classes were given"
     architectures = getattr(facts.config, "architectures", None) or ()
@@ -55,7 +59,7 @@ def sign_in_values(rows: Tensor) -> str | None:
     if totals.abs().max() < 0.01:
         return "the output holds probabilities that add up to 1"
     is_sure = rows.softmax(1).amax(1).median() > _SURE and len(rows.argmax(1).unique()) > 1
-    if len(rows) < _LEAST_ROWS or not is_sure or rows.min() >= 0:
+    if len(rows) < _LEAST_ROWS or not is_sure or rows.min() >= -_BELOW_ZERO * rows.max():
         return None
     rows = rows - rows.mean(0)
     if rows.shape[1] <= _FEW_CLASSES:
@@ -68,11 +72,8 @@ def sign_in_values(rows: Tensor) -> str | None:
 
 
 def _rows(evidence: Evidence, axis: int) -> Tensor:
-    """Of samples from all over the data, which may be sorted by class."""
-    data, count, rows = evidence.data, evidence.output.shape[axis], []
-    is_dense = evidence.output.numel() > _SAMPLES * count * len(evidence.batch)
-    step = max(1, data.samples // (_DENSE_SAMPLES if is_dense else _SAMPLES))
-    for batch in data.only(data.indices[::step]):
+    count, rows = evidence.output.shape[axis], []
+    for batch in evidence.spread(_SAMPLES, _DENSE_SAMPLES, count):
         output = evidence.model.run(batch).get(evidence.path)
         if output is not None and output.ndim == evidence.output.ndim:
             output = Padding(batch).dropped(output).movedim(axis, -1)

@@ -10,14 +10,17 @@ from torch.nn import functional
 
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
+from pipeline.data.labels.classes import UNSCORED
 from pipeline.metrics.padding import Padding
 from pipeline.tasks.base import Answer, Scorer, Task
 from pipeline.tasks.class_scores import sign_of_classes
 from pipeline.tasks.endings import FLOOR, ending
 from pipeline.tasks.evidence import Evidence, Outputs, UnclearError
-from pipeline.tasks.label_kinds import are_distributions, as_indices, is_whole
+from pipeline.tasks.label_kinds import are_distributions, are_levels, as_indices, is_whole
 from pipeline.tasks.matches import NAN_CLASS
 from pipeline.tasks.predictions import Predictions
+
+_ENOUGH_LABELS = 30
 
 
 class Classification(Task):
@@ -30,27 +33,24 @@ class Classification(Task):
         output, labels = evidence.output, evidence.batch.labels
         if evidence.class_axis is None and evidence.path in evidence.features:
             raise UnclearError(f"{evidence.names[evidence.path]} is an embedding, not class scores")
-        if why := _why_no_classes(output, labels, evidence.axis_of(output, labels)):
+        if are_levels(output):
+            raise UnclearError("the output's integers are too varied to be classes")
+        axis = evidence.axis_of(output, labels)
+        if why := _why_no_classes(output, labels, axis):
             raise UnclearError(why)
         if labels is None:
             return sign_of_classes(evidence)
-        axis = evidence.axis_of(output, labels)
-        each = output.numel() // (output.shape[axis] if output.is_floating_point() else 1)
-        if labels.numel() == each or are_distributions(labels, output, axis):
-            return "the labels are classes"
-        if sign := sign_of_classes(evidence):
-            return sign
-        raise UnclearError(
-            f"labels of shape {list(labels.shape[1:])} do not fit an output of shape "
-            f"{list(output.shape[1:])}. Check data.label, or set `task`"
-        )
+        misfit = _misfit(evidence, labels, axis)
+        if why := sign_of_classes(evidence) if misfit else "the labels are classes":
+            return why
+        raise UnclearError(f"{misfit}. Check data.label, or set `output` or task=...")
 
     def decode(self, output: Tensor, batch: Batch) -> Tensor:
         return likeliest(output, self.axis(output, batch))
 
     def targets(self, batch: Batch) -> Tensor | None:
         """Class indices. A soft label stands for its likeliest class."""
-        if (labels := batch.labels) is None:
+        if (labels := self._labels(batch)) is None:
             return None
         output = self.evidence.outputs[self.paths[0]]
         axis = self.axis(output, self.evidence.batch)
@@ -59,6 +59,18 @@ class Classification(Task):
             if are_distributions(labels, output, axis)
             else as_indices(labels)
         )
+
+    def _labels(self, batch: Batch) -> Tensor | None:
+        """transformers takes a causal model's own tokens as its labels, and shifts them itself."""
+        labels, ids = batch.labels, batch.inputs[0]
+        if labels is None or labels.ndim != 2 or labels.shape != ids.shape:
+            return labels
+        is_own = bool(((labels == ids) | (labels < 0)).all())
+        if not (is_own and self.evidence.has_head("ForCausalLM", "LMHeadModel")):
+            return labels
+        mask = dict(zip(batch.names or (), batch.inputs, strict=False)).get("attention_mask")
+        labels = labels if mask is None else labels.masked_fill(mask == 0, UNSCORED)
+        return functional.pad(labels[:, 1:], (0, 1), value=UNSCORED)
 
     def axis(self, output: Tensor, batch: Batch) -> int:
         return self.evidence.axis_of(output, batch.labels)
@@ -78,8 +90,9 @@ class Classification(Task):
         return torch.ones_like(answer.predictions, dtype=torch.bool)
 
     def batch_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
-        assert batch.labels is not None
-        return self.loss(outputs[self.paths[0]], batch.labels)
+        labels = self._labels(batch)
+        assert labels is not None
+        return self.loss(outputs[self.paths[0]], labels)
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
         if output.ndim > 1 and output.shape[1] == 1 and output.numel() == labels.numel():
@@ -90,8 +103,8 @@ class Classification(Task):
         if labels.is_floating_point() and labels.shape == output.shape:
             axis = self.evidence.axis_of(output, None)
             return self.cross_entropy(output.movedim(axis, 1), labels.movedim(axis, 1))
-        if labels.shape == (len(labels), 1) and output.ndim == 2:
-            labels = labels[:, 0]
+        if labels.numel() == len(output) and output[0].squeeze().ndim == 1:  # axes of 1 aside
+            return self.cross_entropy(output.flatten(1), labels.flatten())
         if (
             output.ndim > 1
             and output.select(axis := self.evidence.axis_of(output, labels), 0).shape
@@ -131,11 +144,37 @@ def likeliest(output: Tensor, axis: int) -> Tensor:
     return best.indices.masked_fill(best.values.isnan(), NAN_CLASS)
 
 
+def _misfit(evidence: Evidence, labels: Tensor, axis: int) -> str | None:
+    """Why labels of whole numbers may not be this output's classes."""
+    output = evidence.output
+    count = output.shape[axis] if output.is_floating_point() else 1
+    if are_distributions(labels, output, axis):
+        return None
+    if labels.numel() * count != output.numel():
+        return _other_shapes(labels, output)
+    if count == 1 or evidence.labels is None or len(evidence.labels) < _ENOUGH_LABELS:
+        return None
+    seen = evidence.labels[evidence.labels >= 0].unique()
+    # The argmax of features falls anywhere, while a classifier's stays near its labels.
+    is_wider = len(seen) > 1 and output.argmax(axis).median() > 2 * (seen.max() + 1)
+    if len(seen) > count or is_wider:
+        return f"the labels name {len(seen)} classes, but the output has {count} values"
+    return None
+
+
+def _other_shapes(labels: Tensor, output: Tensor) -> str:
+    one, other = (list(it.shape[1:]) for it in (labels, output))
+    return f"labels of shape {one} do not fit an output of shape {other}"
+
+
 def _why_no_classes(output: Tensor, labels: Tensor | None, axis: int) -> str | None:
     if output.is_complex():
         return "the output holds complex numbers, not class scores"
     if output.is_floating_point() and (output.ndim < 2 or output.shape[axis] < 2):
-        return "the output holds one value per sample, not class scores"
+        if labels is not None and output.ndim and labels.numel() != output.numel():
+            return _other_shapes(labels, output)
+        what = "channel" if output.ndim > 2 else "value per sample"
+        return f"the output holds one {what}, not class scores"
     if labels is not None and not (is_whole(labels) or are_distributions(labels, output, axis)):
         return "the labels are not whole numbers, so the outputs are not class scores"
     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,9 @@ _SQUASHES = re.compile(r"(?<!log)(?<!log_)(sigmoid|softmax)")
 _KEEPS = re.compile(r"upsampl|interpolat|resize|pool|mean|sum|a?max$|cat|stack|mul|div|quant")
 _KEEPING_KINDS = (Kind.MOVE, Kind.IDENTITY, Kind.ADD)
 _ROUNDING = 0.01  # by which a quantized probability may pass 0 or 1
+_LEAST_VALUES = 8
+_SAMPLES_RUN, _DENSE_SAMPLES_RUN = 64, 4
+_EXPLAINED = 0.3  # of the variance of 0s and 1s. Logits, read as values, explain next to none
 FLOOR = 2e-3  # of a probability in a loss, which bounds the gradient where it rounds to 0
 
 
@@ -48,6 +52,22 @@ def ending(evidence: Evidence, path: str) -> str | None:
     return "logits" if "logits" in found else found.pop() if len(found) == 1 else None
 
 
+def gives_the_labels(evidence: Evidence, after: Callable[[Tensor], Tensor] = torch.clone) -> bool:
+    """Whether the output is near the labels themselves, as training on squared error leaves it."""
+    columns = []
+    for batch in evidence.spread(_SAMPLES_RUN, _DENSE_SAMPLES_RUN):
+        if (labels := batch.labels) is None:
+            return False
+        if labels.numel() != (output := evidence.model.run(batch)[evidence.path]).numel():
+            return False
+        columns.append(torch.stack([labels.flatten().double(), output.flatten().double()]))
+    pairs = torch.cat(columns, 1)
+    wanted, found = pairs[:, pairs[0] >= 0]
+    if len(wanted) < _LEAST_VALUES:
+        return False
+    return bool((after(found) - wanted).square().mean() < (1 - _EXPLAINED) * wanted.var())
+
+
 def unknown_ending(task: str) -> str:
     return (
         "the graph does not show whether the output holds logits or probabilities. Set "
@@ -70,7 +90,7 @@ class Threshold:
             is_float = evidence.outputs[path].is_floating_point()
             if (found := ending(evidence, path) if is_float else "classes") is None:
                 raise InputError(f"{unknown_ending(task)}.")
-            from_logits = found == "logits"
+            from_logits = found == "logits" and not gives_the_labels(evidence)
         return Threshold(from_logits, probability)
 
     @property

@@ -60,6 +60,12 @@ class Evidence:
             [*first, *(it for it in found if it is not None and it.shape == first.shape[1:])]
         )
 
+    def spread(self, samples: int, if_dense: int, width: int = 1) -> Data:
+        """From all over the data, which may be sorted. A prediction has `width` values."""
+        is_dense = self.output.numel() > samples * width * len(self.batch)
+        step = max(1, self.data.samples // (if_dense if is_dense else samples))
+        return self.data.only(self.data.indices[::step])
+
     @cached_property
     def path(self) -> str:
         """Of the output that is scored, unless the task knows better."""
@@ -89,6 +95,11 @@ class Evidence:
         reading = self.data.source.reading
         own, of_data = facts_of(self.model, None), reading.facts if reading else None
         return own if own.config or own.timm_config or of_data is None else of_data
+
+    def has_head(self, *endings: str) -> bool:
+        """Whether the name of its transformers class ends so."""
+        named = getattr(self.facts.config, "architectures", None) or ()
+        return any(it.endswith(endings) for it in (type(self.facts.module).__name__, *named))
 
     def channel_axis(self, path: str) -> int:
         return self.model.layer_graph(self.batch).output_channel_axis(path)

@@ -5,12 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from pipeline.tasks.endings import ending, unknown_ending
+from pipeline.tasks.endings import ending, gives_the_labels, unknown_ending
 from pipeline.tasks.evidence import Evidence, UnclearError
 
-_LEAST_VALUES = 8
-_SAMPLES_RUN, _DENSE_SAMPLES_RUN = 64, 4
-_EXPLAINED = 0.3  # of the variance of 0s and 1s. Logits, read as values, explain next to none
+_MOST_CLASSES_IN_A_SAMPLE = 40
 _SUM_ERROR = 0.02  # soft labels may have been saved with two decimals
 
 
@@ -60,34 +58,25 @@ def are_yes_or_no(evidence: Evidence, task: str) -> bool:
         raise UnclearError(unknown_ending(task))
     if found != "logits":
         return True
-    is_scale = labels.is_floating_point() and marks == {-1}  # as from bad to good
+    may_be_scale = labels[0].numel() == 1 or 0 not in values  # as from bad to good
+    is_scale = may_be_scale and labels.is_floating_point() and marks == {-1}
     return not is_scale and not gives_the_labels(evidence)
 
 
-def gives_the_labels(evidence: Evidence) -> bool:
-    """Whether the output is near the labels themselves, as training on squared error leaves it."""
-    data, columns = evidence.data, []
-    is_dense = evidence.output.numel() > _SAMPLES_RUN * len(evidence.batch)
-    step = max(1, data.samples // (_DENSE_SAMPLES_RUN if is_dense else _SAMPLES_RUN))
-    for batch in data.only(data.indices[::step]):  # the data may be sorted by its labels
-        labels, output = batch.labels, evidence.model.run(batch)[evidence.path]
-        if labels is None or labels.numel() != output.numel():
-            return False
-        columns.append(torch.stack([labels.flatten().double(), output.flatten().double()]))
-    pairs = torch.cat(columns, 1)
-    wanted, found = pairs[:, pairs[0] >= 0]
-    if len(wanted) < _LEAST_VALUES:
+def are_levels(output: Tensor) -> bool:
+    """Whether its integers are an image's shades or quantized scores, too varied to be classes."""
+    if output.dtype not in (torch.uint8, torch.int8) or not output.ndim or not output.numel():
         return False
-    return bool((found - wanted).square().mean() < (1 - _EXPLAINED) * wanted.var())
+    most = min(_MOST_CLASSES_IN_A_SAMPLE, output[0].numel() / 2)
+    return 2 * sum(len(it.unique()) > max(most, 1) for it in output) > len(output)
 
 
 def problem_type(evidence: Evidence) -> str | None:
     """What a transformers config says that the head was trained for, if this is that head."""
     config, output = evidence.facts.config, evidence.output
-    names = getattr(config, "architectures", None) or ()
     stated = getattr(config, "problem_type", None)
-    is_head = stated or any(
-        it.endswith(("SequenceClassification", "ImageClassification")) for it in names
+    is_head = stated or (
+        config and evidence.has_head("SequenceClassification", "ImageClassification")
     )
     if not is_head or output.ndim > 2 or output.numel() != config.num_labels * len(evidence.batch):
         return None

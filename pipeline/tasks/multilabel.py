@@ -17,7 +17,13 @@ from pipeline.tasks.base import Answer, Scorer
 from pipeline.tasks.binary import Binary
 from pipeline.tasks.endings import ending
 from pipeline.tasks.evidence import Evidence, Outputs
-from pipeline.tasks.label_kinds import are_distributions, are_yes_or_no, as_indices, problem_type
+from pipeline.tasks.label_kinds import (
+    are_distributions,
+    are_yes_or_no,
+    as_indices,
+    is_whole,
+    problem_type,
+)
 from pipeline.tasks.matches import Matches, macro_f1
 from pipeline.tasks.predictions import Predictions
 
@@ -29,11 +35,8 @@ class Multilabel(Binary):
 
     @classmethod
     def guess(cls, evidence: Evidence) -> str | None:
-        output, labels, coding = (
-            evidence.output,
-            evidence.batch.labels,
-            evidence.data.source.label_coding,
-        )
+        output, labels = evidence.output, evidence.batch.labels
+        coding = evidence.data.source.label_coding
         if output.ndim < 2 or output.numel() == len(evidence.batch):
             return None
         if (stated := problem_type(evidence)) == "multi_label_classification":
@@ -44,7 +47,7 @@ class Multilabel(Binary):
             fits = coding.as_numbers(labels).shape == output.shape
             if fits and ending(evidence, evidence.path) == "sigmoid":
                 return "the labels mark tags, and the model ends in a sigmoid"
-        elif labels.shape == output.shape and evidence.labels is not None:
+        elif output.shape in (labels.shape, (*labels.shape, 1)) and evidence.labels is not None:
             is_one_hot = output.ndim > 2 and are_distributions(
                 evidence.labels, output, evidence.axis_of(output, None)
             )
@@ -66,7 +69,9 @@ class Multilabel(Binary):
     def _tags(self, batch: Batch) -> Tensor | None:
         """Where each sample has one tag, the data gives its index."""
         labels, output = batch.labels, self.evidence.outputs[self.paths[0]]
-        if labels is None or labels.ndim != 1 or output.ndim != 2:
+        if labels is not None and output.shape[-1] == 1 and labels.ndim == output.ndim - 1:
+            return labels[..., None]
+        if labels is None or labels.ndim != 1 or output.ndim != 2 or not is_whole(labels):
             return labels
         indices = as_indices(labels)[:, None]
         if (tag := int(indices.max())) >= output.shape[1]:

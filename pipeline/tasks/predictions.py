@@ -57,10 +57,8 @@ class Predictions(Scorer):
         else:  # the output does not go by samples
             groups = groups[0].expand(predicted.shape)
         self._agreement.add(*(it[counted] for it in (predicted, expected, groups)))
-        labels, folders = (
-            self.task.targets(own.batch),
-            self.task.evidence.data.source.assumed_classes,
-        )
+        labels = self.task.targets(own.batch)
+        folders = self.task.evidence.data.source.assumed_classes
         if folders and (self._classes != folders or each != 1):
             self._no_accuracy = f"the output is not a score for each of {folders} folders"
         elif labels is None:
@@ -263,7 +261,7 @@ class Predictions(Scorer):
                 message=f"{reference} itself has an accuracy of {self._accuracy.share:.1%}, which "
                 "is no better than a guess, so a drop in accuracy means nothing",
                 advice="Check its checkpoint, and that data.classes and data.preprocess are those "
-                "that it was trained with.",
+                "that it was trained with. Of several outputs, `output` picks the one to score.",
             )
 
 

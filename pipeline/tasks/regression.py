@@ -13,10 +13,11 @@ from pipeline.core.results import Finding, Row
 from pipeline.data.batch import Batch
 from pipeline.metrics.intervals import Score
 from pipeline.tasks.base import Answer, Metric, Scorer, Task
+from pipeline.tasks.endings import gives_the_labels
 from pipeline.tasks.evidence import Evidence, UnclearError
 from pipeline.tasks.label_kinds import (
+    are_levels,
     are_soft_labels,
-    gives_the_labels,
     is_one_for_each,
     is_whole,
     problem_type,
@@ -63,12 +64,13 @@ class Regression(Task):
     loss_name = "mse"
     agreement = None
     metrics: Sequence[Metric] = (_RMSE,)
+    _from_logits = False
 
     @classmethod
     def guess(cls, evidence: Evidence) -> str | None:
         output, labels, stated = evidence.output, evidence.batch.labels, problem_type(evidence)
         is_single = output.numel() == len(evidence.batch)
-        if not output.is_floating_point():
+        if not (output.is_floating_point() or are_levels(output)):
             return None
         if labels is None:
             if stated in ("regression", "one_score"):
@@ -86,8 +88,7 @@ class Regression(Task):
         if stated != "regression":
             if are_soft_labels(evidence, evidence.axis_of(output, None)):
                 return None
-            if is_single:
-                _doubt_two_values(evidence, evidence.labels)
+            _doubt_two_values(evidence, evidence.labels)
         return "the labels are a number for each of the output's values"
 
     def set_up(self, evidence: Evidence) -> None:
@@ -103,6 +104,12 @@ class Regression(Task):
             )
         if output.numel() == len(evidence.batch):
             self.metrics = (_RMSE, _PEARSON)
+        if _gives_logits_of_shares(evidence):
+            self._from_logits = True
+            self.notes = ["the output holds logits, so its sigmoid is held against the labels"]
+
+    def decode(self, output: Tensor, batch: Batch) -> Tensor:
+        return output.sigmoid() if self._from_logits else output
 
     def targets(self, batch: Batch) -> Tensor | None:
         """NaN where one is missing."""
@@ -118,6 +125,7 @@ class Regression(Task):
         return answer.output, None if targets is None else targets.to(answer.output.dtype)
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
+        output = self.decode(output, self.evidence.batch)
         labels = labels.reshape(output.shape).to(output.dtype)
         errors = (output - labels.nan_to_num())[~labels.isnan()]
         return errors.square().sum() / max(len(errors), 1)
@@ -126,10 +134,18 @@ class Regression(Task):
         return _Errors(self)
 
 
+def _gives_logits_of_shares(evidence: Evidence) -> bool:
+    """As training with binary cross-entropy on soft targets leaves it."""
+    labels = evidence.labels
+    if labels is None or ((labels < 0) | (labels > 1)).any() or gives_the_labels(evidence):
+        return False
+    return gives_the_labels(evidence, torch.sigmoid)
+
+
 def _doubt_two_values(evidence: Evidence, labels: Tensor) -> None:
-    values = labels[labels == labels].unique().tolist()
-    is_pair = len(values) == 2 and len(labels) >= _ENOUGH_LABELS and is_whole(labels)
-    if is_pair and not gives_the_labels(evidence):
+    values = labels[labels == labels].unique().tolist() if is_whole(labels) else ()
+    is_pair = len(values) == 2 and labels.numel() >= _ENOUGH_LABELS
+    if is_pair and values != [0, 1] and not gives_the_labels(evidence):
         raise UnclearError(
             "the labels have two values, which are not 0 and 1. For two classes set "
             f"'data.classes=[{values[0]:g},{values[1]:g}]', or else task=regression"
@@ -149,8 +165,8 @@ class _Errors(Scorer):
         super().add(own, reference, groups)
         if (targets := self.task.targets(own.batch)) is None:
             return
-        found, wanted, known = _known(own.output, targets)
-        errors = (found - wanted, _known(reference.output, targets)[0] - wanted)
+        found, wanted, known = _known(own.predictions, targets)
+        errors = (found - wanted, _known(reference.predictions, targets)[0] - wanted)
         totals = torch.stack([known, wanted, wanted.square(), *map(torch.square, errors)]).sum(1)
         if totals.shape[1] > _MOST_TARGETS or (
             self._totals is not None and self._totals.shape != totals.shape
@@ -194,5 +210,5 @@ class _Errors(Scorer):
                 message=f"{reference} itself is no nearer to the labels than their mean is, so a "
                 "rise in RMSE means nothing",
                 advice="Check its checkpoint, and that the labels have the scale and the order "
-                "that it was trained with.",
+                "that it was trained with. Of several outputs, `output` picks the one to score.",
             )

@@ -17,6 +17,8 @@ from pipeline.tasks.classification import Classification, likeliest
 from pipeline.tasks.endings import Threshold
 from pipeline.tasks.evidence import Evidence, Outputs
 from pipeline.tasks.label_kinds import (
+    are_distributions,
+    are_levels,
     are_soft_labels,
     are_yes_or_no,
     as_indices,
@@ -27,6 +29,7 @@ from pipeline.tasks.predictions import Predictions
 
 _UNLABELLED = 255
 _AUXILIARY = ("aux", "auxiliary_logits")  # heads that only serve training
+_MOST_COORDINATES = 5  # labels with so short an axis are keypoints or boxes
 _LEAST_STRIDE = 1.8  # an output that is just a little smaller has lost its border instead
 _COMMON_SHARE = 1e-3  # of all pixels. A class with fewer may be stray pixels at a border
 
@@ -47,6 +50,8 @@ class Segmentation(Classification):
         output, labels = evidence.output, evidence.batch.labels
         if output.ndim < 3 or output.is_complex() or evidence.path in evidence.features:
             return None
+        if output[0].squeeze().ndim < 2 or are_levels(output):
+            return None
         if labels is None:
             return _sign_of_masks(evidence)
         if labels.ndim < 3 or evidence.labels is None:
@@ -56,9 +61,11 @@ class Segmentation(Classification):
             if labels.shape == output.shape:
                 fits = are_soft_labels(evidence, axis)
             else:
-                fits = (
-                    is_whole(evidence.labels) and _masks(labels, output.ndim - 1).ndim < output.ndim
+                size = _masks(labels, output.ndim - 1).shape[1:]
+                is_picture = (
+                    min(size) > _MOST_COORDINATES or size == output.select(axis, 0).shape[1:]
                 )
+                fits = is_whole(evidence.labels) and len(size) < output.ndim - 1 and is_picture
         elif not output.is_floating_point():
             fits = labels.numel() == output.numel() and not labels.is_floating_point()
             fits = fits and output.ndim - (axis is not None) == 3
@@ -90,7 +97,7 @@ class Segmentation(Classification):
             self.threshold = Threshold.of(evidence, self.paths[0], self.name, *self._given)
             self.loss_name, notes = "binary_cross_entropy", [self.threshold.note]
         if (masks := self.targets(batch)) is not None and masks.shape[1:] != scores.shape[2:]:
-            self._scores(output[:1], batch)  # refuses what does not fit
+            self._scores(output[:1], masks)  # refuses what does not fit
             notes.append(f"the output of {_size(scores.shape[2:])} is resized to the masks")
         surveyed = evidence.labels
         if surveyed is not None and set(surveyed.unique().tolist()) == {0, _UNLABELLED}:
@@ -102,10 +109,10 @@ class Segmentation(Classification):
     def _channels_first(self, output: Tensor) -> Tensor:
         return output.unsqueeze(1) if self._axis is None else output.movedim(self._axis, 1)
 
-    def _scores(self, output: Tensor, batch: Batch) -> Tensor:
+    def _scores(self, output: Tensor, masks: Tensor | None) -> Tensor:
         """With the classes on axis 1, and at the size of the masks where there are any."""
         scores = self._channels_first(output)
-        if (masks := self._masks(batch)) is None or masks.shape[1:] == scores.shape[2:]:
+        if masks is None or masks.shape[1:] == scores.shape[2:]:
             return scores
         own, wanted = scores.shape[2:], masks.shape[1:]
         if not _is_resized(own, wanted):
@@ -119,8 +126,9 @@ class Segmentation(Classification):
         return functional.interpolate(scores.float(), wanted, mode=mode)
 
     def decode(self, output: Tensor, batch: Batch) -> Tensor:
+        masks = self._masks(batch)
         # One at a time: a batch of scores at full size can take gigabytes.
-        return torch.cat([self._classes(self._scores(it, batch)) for it in output.split(1)])
+        return torch.cat([self._classes(self._scores(it, masks)) for it in output.split(1)])
 
     def _classes(self, scores: Tensor) -> Tensor:
         if self.threshold is not None:
@@ -136,6 +144,11 @@ class Segmentation(Classification):
             and labels.ndim == output.ndim
             and labels.shape[self._axis] == output.shape[self._axis] > 1
         ):
+            if not are_distributions(labels, labels, self._axis):
+                raise InputError(
+                    "the masks have a channel for each class, but a pixel may be in several or in "
+                    "none. Use task=multilabel, or give each pixel's class index."
+                )
             return labels.float().argmax(self._axis)
         return _masks(labels, output.ndim - (self._axis is not None))
 
@@ -149,9 +162,9 @@ class Segmentation(Classification):
         return masks - 1 if self.reduce_labels else masks
 
     def metric_inputs(self, answer: Answer) -> tuple[Tensor, Tensor | None]:
-        masks, scores = self.targets(answer.batch), self._scores(answer.output, answer.batch)
-        if masks is None:
+        if (masks := self.targets(answer.batch)) is None:
             return answer.output, None
+        scores = self._scores(answer.output, masks)
         return scores.squeeze(1) if self._axis is None else scores.movedim(1, self._axis), masks
 
     def class_count(self, output: Tensor, batch: Batch) -> int | None:
@@ -166,7 +179,7 @@ class Segmentation(Classification):
     def batch_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
         output, masks = outputs[self.paths[0]], self.targets(batch)
         assert masks is not None and batch.labels is not None
-        scores, is_soft = self._scores(output, batch), not is_whole(batch.labels)
+        scores, is_soft = self._scores(output, masks), not is_whole(batch.labels)
         if self.threshold is not None:
             return self.threshold.loss(
                 scores[:, 0], batch.labels.reshape(masks.shape) if is_soft else masks
@@ -179,16 +192,13 @@ class Segmentation(Classification):
 
 
 def _sign_of_masks(evidence: Evidence) -> str | None:
-    output, names = evidence.output, getattr(evidence.facts.config, "architectures", None) or ()
+    output = evidence.output
     if output.ndim < 4 or not any(it.ndim == output.ndim for it in evidence.batch.inputs):
         return None
-    if any(name.endswith("ForSemanticSegmentation") for name in names):
+    if evidence.has_head("ForSemanticSegmentation"):
         return "the model's config says so"
-    module = type(evidence.facts.module).__module__
-    if module.startswith("torchvision.models.segmentation") or [*evidence.names.values()] == [
-        "out",
-        "aux",
-    ]:
+    is_theirs = type(evidence.facts.module).__module__.startswith("torchvision.models.segmentation")
+    if is_theirs or [*evidence.names.values()] == ["out", "aux"]:
         return "it is one of torchvision's models for that"
     if not output.is_floating_point() or output.shape[evidence.axis_of(output, None)] < 2:
         return None

@@ -23,6 +23,7 @@ from pipeline.tasks.predictions import Predictions
 
 _PREFIXED = re.compile(r"([BIESLU])[-_](.+)")
 _OUTSIDE = "O"
+_MOST_TAGS = 8192  # their confusion matrix is kept
 _LEAST_MOVED_HITS = 10  # fewer may fit another order by chance
 
 Entity = tuple[int, int, str]  # its first word, its last, and its type
@@ -39,12 +40,7 @@ class Tagging(Classification):
             return None
         if batch.labels is not None and isinstance(evidence.data.source, WordSource):
             return "the labels are a tag for each word"
-        config = evidence.facts.config
-        names = (
-            type(evidence.facts.module).__name__,
-            *(getattr(config, "architectures", None) or ()),
-        )
-        is_tagger = any(it.endswith("ForTokenClassification") for it in names)
+        config, is_tagger = evidence.facts.config, evidence.has_head("ForTokenClassification")
         fits = batch.labels is None or batch.labels.shape == output.shape[:2]
         if is_tagger and fits and output.shape[2] == getattr(config, "num_labels", None):
             return "the model's config says that it tags tokens"
@@ -56,6 +52,11 @@ class Tagging(Classification):
             raise InputError(
                 "task=tagging needs a score for each token and tag, but the output has shape "
                 f"{list(output.shape)}"
+            )
+        if output.shape[2] > _MOST_TAGS:
+            raise InputError(
+                f"{output.shape[2]:,} scores for each token are a vocabulary's, not tags. Use "
+                "task=classification."
             )
         given = reading.classes if reading else None
         named = (names_by_index(it, evidence.facts, {}, output.shape[2]) for it in (given, None))
@@ -138,15 +139,17 @@ class _Words(Predictions):
             Matches() for _ in range(3)
         )
         count = task.evidence.outputs[task.paths[0]].shape[2]
-        self._confusion = torch.zeros(
-            count, count, dtype=torch.long
-        )  # the reference's tag by label
+        # The reference's tag by the label.
+        self._confusion = torch.zeros(count, count, dtype=torch.long)
 
     def add(self, own: Answer, reference: Answer, groups: Tensor) -> None:
         super().add(own, reference, groups)
         counted, labels = self.task.counted_places(reference), self.task.targets(own.batch)
         self._match(self._same_entities, own.predictions, reference.predictions, counted, groups)
         if labels is not None and labels.shape == counted.shape:
+            if isinstance(source := self.task.evidence.data.source, WordSource):
+                # Words past the model's limit have no token.
+                self._skipped += sum(map(source.word_count, own.indices)) - int(counted.sum())
             counted = counted & (labels >= 0)
             self._match(self._entities, own.predictions, labels, counted, groups)
             self._match(self._entities_of_reference, reference.predictions, labels, counted, groups)
@@ -167,10 +170,8 @@ class _Words(Predictions):
         matches.add(*torch.tensor(rows, dtype=torch.long).reshape(-1, 3).T)
 
     def _labelled(self, accuracy: Score, groups: Sequence[int]) -> list[Score]:
-        of_words, sides = (
-            super()._labelled(accuracy, groups),
-            (self._entities, self._entities_of_reference),
-        )
+        of_words = super()._labelled(accuracy, groups)
+        sides = self._entities, self._entities_of_reference
         if not self.task.tags:
             return of_words
         return [
@@ -185,9 +186,8 @@ class _Words(Predictions):
     def _check_shift(self) -> None:
         """Data sets number their tags in orders of their own, with only O in the same place."""
         counts = self._confusion.numpy()
-        order = linear_sum_assignment(counts + 0.5 * torch.eye(len(counts)).numpy(), maximize=True)[
-            1
-        ]
+        staying = 0.5 * torch.eye(len(counts)).numpy()  # settles ties
+        _, order = linear_sum_assignment(counts + staying, maximize=True)
         moved = [tag for tag, label in enumerate(order) if tag != label]
         hits, before = counts[moved, order[moved]].sum(), counts[moved, moved].sum()
         # A model that gives one answer to everything would seem to have moved the commonest tag.

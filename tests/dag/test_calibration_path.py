@@ -42,3 +42,15 @@ def test_folders_that_are_not_the_classes_are_read_without_labels(tmp_path):
     found = splits(tmp_path, **paths, classes=["cat", "dog"], preprocess=preprocess)
 
     assert found == [(3, False), (3, False), (2, True)]
+
+
+@pytest.mark.parametrize(("name", "has_labels"), [("0", False), ("1", True)])
+def test_other_images_take_no_masks_of_scored_ones_with_their_name(tmp_path, name, has_labels):
+    for shade, place in enumerate(["own/0", f"other/{name}", "masks/0", "masks/1"]):
+        (tmp_path / place).parent.mkdir(exist_ok=True)
+        Image.new("L", (32, 32), shade).save(tmp_path / f"{place}.png")
+    paths = {"path": str(tmp_path / "own"), "calibration_path": str(tmp_path / "other")}
+
+    found = splits(tmp_path, **paths, label="masks", preprocess={"size": 32})
+
+    assert found == [(1, has_labels), (1, has_labels), (1, True)]

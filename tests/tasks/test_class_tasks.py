@@ -295,6 +295,94 @@ def test_auto_chooses_only_what_it_can_tell(model, labels, task):
     assert evaluate(model, data).summary["task"] == task
 
 
+def as_bytes(x):
+    return (255 * x.sigmoid()).byte()
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "labels", "task"),
+    [
+        (Head(3, as_bytes, dense=True), (3, 8, 8), None, "none"),
+        (Head(1, as_bytes, dense=True), (1, 8, 8), as_bytes, "regression"),
+        (Head(4, dense=True), (4, 8, 8), lambda x: x[:, :, 0, :2].abs().long(), "none"),
+        (Head(2), (2,), lambda x: (30 * x[:, 0]).abs().long(), "none"),
+        (Head(64), (64,), lambda x: torch.arange(40) % 3, "none"),
+        (Head(24, lambda x: (1.5 * x).exp() - 1), (24,), None, "none"),
+        (Head(6, lambda x: {"probs": x.sigmoid()}), (6,), None, "none"),
+        (Head(5, lambda x: x.softmax(1), dense=True), (5, 1, 1), None, "classification"),
+        (Head(1, lambda x: 5 * x), (9, 1), lambda x: x[..., 0] > 0, "multilabel"),
+        (Head(3, lambda x: 5 * x), (3,), lambda x: 1.0 * (x > 0) - 1.0 * (x < -1), "multilabel"),
+    ],
+    ids=[
+        "picture",
+        "its target",
+        "keypoints",
+        "counts",
+        "features",
+        "spikes",
+        "tags",
+        "pooled",
+        "frames",
+        "skips",
+    ],
+)
+def test_auto_takes_no_argmax_of_what_is_not_classes(model, shape, labels, task):
+    x = noise(40, *shape)
+
+    assert evaluate(model, labelled(x, labels(x)) if labels else x).summary["task"] == task
+
+
+def test_logits_of_soft_targets_are_scored_and_trained_as_probabilities():
+    x = 3 * noise(40, 1)
+    data = labelled(x, 0.9 * x.sigmoid())
+
+    error = float((0.1 * x.sigmoid()).square().mean())
+    assert row(evaluate(Head(1), data), "scores")["rmse"] == pytest.approx(error**0.5, 1e-5)
+    assert auto_loss(Head(1), data) == ("mse", pytest.approx(error, 1e-5))
+
+
+def test_a_model_that_gives_zeros_and_ones_as_they_are_says_yes_above_a_half():
+    y = torch.arange(40)[:, None] % 2
+
+    result = evaluate(Head(1), labelled(y + 0.1, y), task="binary")
+
+    assert row(result, "scores")["accuracy"] == 1
+
+
+def test_masks_that_overlap_get_no_mean_iou_of_their_argmax():
+    x = noise(4, 3, 8, 8)
+
+    with pytest.raises(InputError, match="task=multilabel"):
+        evaluate(Head(3, dense=True), labelled(x, x > 0), task="segmentation")
+
+
+def test_a_causal_models_own_tokens_are_labels_for_the_next_one():
+    class CountingForCausalLM(nn.Embedding):
+        name_or_path, main_input_name, config = "", "input", SimpleNamespace()
+
+    model = CountingForCausalLM.from_pretrained(9 * torch.eye(8).roll(1, 1))
+    ids = (torch.arange(5) + torch.arange(6)[:, None]) % 8
+
+    assert row(evaluate(model, labelled(ids, ids)), "scores")["accuracy"] == 1
+    assert auto_loss(model, labelled(ids, ids))[1] == pytest.approx(np.log1p(7 / np.exp(9)), 1e-3)
+
+
+def test_labels_may_have_a_column_for_each_tag(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("b,x,a,y\n1,-2,0,2\n,2,TRUE,2\n1,2,1,-2\n")
+
+    data = pipeline.load_data(path, label=["a", 0], inputs=[1, "y"])
+
+    scores = row(evaluate(Head(2), data), "scores")
+    assert (scores["accuracy"], scores["skipped_labels"]) == (4 / 5, 1)
+    assert scores["f1"] == pytest.approx((1 + 2 / 3) / 2)
+    path.write_text("a,b,x\n1,often,2\n")
+    with pytest.raises(InputError, match="line 2, 'b'"):
+        pipeline.load_data(path, label=["a", "b"])
+    with pytest.raises(InputError, match="table"):
+        pipeline.load_data((noise(2, 2),) * 3, label=[1, 2])
+
+
 @pytest.mark.parametrize("task", ["binary", "multilabel", "segmentation", "regression"])
 def test_a_task_that_does_not_fit_names_the_shapes(task):
     with pytest.raises(InputError, match=r"task=.*shape"):

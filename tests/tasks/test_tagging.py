@@ -175,3 +175,19 @@ def test_a_texts_list_of_labels_marks_its_tags(tmp_path, folder, lists):
     data = pipeline.load_data(path, label="tags", preprocess=str(folder))
 
     assert data.first().labels.tolist() == [[0, 1, 0, 1], [0, 0, 0, 0]]
+
+
+def test_columns_of_labels_take_the_order_of_the_models_names(tmp_path, folder):
+    (path := tmp_path / "a.csv").write_text("B-LOC,text,O,I-PER,B-PER\n1,in Rome,0,0,1\n")
+
+    data = pipeline.load_data(path, label=["B-LOC", "O", "I-PER", "B-PER"], preprocess=str(folder))
+
+    assert data.first().labels.tolist() == [[0, 1, 0, 1]]
+
+
+def test_words_past_the_limit_are_counted_as_skipped(tmp_path, folder):
+    options = {"label": "ner_tags", "preprocess": str(folder), "max_length": 12}
+
+    result = evaluate(Lookup(), pipeline.load_data(saved(tmp_path, "names"), **options))
+
+    assert row(result, "scores")["skipped_labels"] == 19 - 10

@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline.core import plugins
 from pipeline.core.errors import InputError, with_home
+from pipeline.data.images.files import find_files
 from pipeline.data.images.placement import Placement
 from pipeline.data.reading import Reading
 
@@ -38,12 +39,27 @@ class LabelReader(ABC):
         """One image's labels. It is asked many times, and must give the same each time."""
 
 
-def label_reader(root: Path, images: Sequence[Path], reading: Reading) -> LabelReader:
-    """The path may be given from the working folder, the images' folder or the one above that."""
-    given = with_home(str(reading.label))
+def _label_path(label: object, root: Path) -> Path | None:
+    """It may be given from the working folder, the images' folder or the one above that."""
+    given = with_home(str(label))
     places = (given, root / given, root.absolute().parent / given)
-    kinds = ", ".join(READERS)
-    if (path := next((place for place in places if place.exists()), None)) is None:
+    return next((place for place in places if place.exists()), None)
+
+
+def refuse_borrowed_labels(label: object, root: Path, other: Path) -> None:
+    """Labels go by names, and splits often number their images alike."""
+    own, theirs = (_label_path(label, it) for it in (root, other))
+    if own and theirs and own.samefile(theirs):
+        names = [{file.stem for file in find_files(it)[0]} for it in (root, other) if it.is_dir()]
+        if len(names) == 2 and (shared := names[0] & names[1]):
+            raise InputError(
+                f"{other} has an image named {min(shared)} too, so {own} may hold its labels"
+            )
+
+
+def label_reader(root: Path, images: Sequence[Path], reading: Reading) -> LabelReader:
+    given, kinds = reading.label, ", ".join(READERS)
+    if (path := _label_path(given, root)) is None:
         raise InputError(
             f"data.label: no such file or folder: {given}. For images it names one of: {kinds}. "
             "With a folder for each class, leave it out."

@@ -33,7 +33,9 @@ class ListLabels(Labels):
         are_numbers = not any(isinstance(it, str) for cell in self._lists for it in cell)
         # Indices of tags do not come twice in one list, as 0 and 1 do.
         repeats = any(len(set(cell)) < len(cell) for cell in self._lists)
-        self._are_vectors = are_numbers and (repeats or lengths == {self._count} or not self._count)
+        has_fractions = are_numbers and any(it and it % 1 for cell in self._lists for it in cell)
+        is_told = has_fractions or self._reading.label_columns is not None or not self._count
+        self._are_vectors = are_numbers and (is_told or repeats or lengths == {self._count})
         for cell, where in self._lists.items():
             if not self._are_vectors:
                 for tag in cell:

@@ -63,6 +63,9 @@ class WordSource(TextSource):
         labels = torch.tensor([*map(int, tags), UNSCORED])  # type: ignore[arg-type]
         return replace(sample, label=labels[self._first_tokens(index, lengths)])
 
+    def word_count(self, index: int) -> int:
+        return len(json.loads(self._words[index])[0])
+
     def word_starts(self, index: int) -> Tensor:
         return self._first_tokens(index, json.loads(self._words[index])[0]) >= 0
 
