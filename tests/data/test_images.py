@@ -367,3 +367,15 @@ def test_a_dark_image_is_read_on_the_scale_of_the_others(dark, bright, tmp_path)
     save_deep(tmp_path / "b.tiff", bright)
 
     assert all_inputs(load_data(tmp_path, preprocess=as_array))[:, 0, 0, 0].tolist() == [1, 255]
+
+
+@pytest.mark.parametrize(("widths", "axes"), [((40, 60), {2, 3}), ((40, 40), set())])
+def test_wide_images_of_several_shapes_leave_room_for_upright_ones(tmp_path, widths, axes):
+    def shorter_side_to_10(image):
+        width, height = (10 * side // min(image.size) for side in image.size)
+        return torch.zeros(3, height, width)
+
+    for number, width in enumerate(widths):
+        Image.new("RGB", (width, 20)).save(tmp_path / f"{number}.png")
+
+    assert load_data(tmp_path, preprocess=shorter_side_to_10).varying_axes == (axes,)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import filterfalse
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from pipeline.data.reading import Reading
 from pipeline.data.spool import KeptInputs
 
 _PROBE_SIZES = ((640, 480), (360, 720))
+_SHAPES_LOOKED_AT = 16
 _SEED_STRIDE = 0x9E3779B1  # torch and numpy keep 32 bits of a seed; this spreads ours over them
 
 
@@ -53,7 +54,8 @@ class ImageSource(Source):
         self._placements = Placements(self._transform)
         self._sizes: dict[int, tuple[int, int]] = {}
         self._shapes: dict[tuple[int, int] | None, tuple[torch.Size, ...]] = {}
-        self._is_one_shape = self._gives_one_shape()
+        self._probed = self._probed_shapes()
+        self._is_one_shape = len(self._probed) == 1
         first = self._inputs(0)
         self.names = None if "" in first else tuple(first)
         guesses = [self._transform.origin] if self._transform.is_guess else []
@@ -107,6 +109,11 @@ class ImageSource(Source):
             self._shapes[size] = tuple(tensor.shape for tensor in self._inputs(index).values())
         return self._shapes[size]
 
+    def other_shapes(self) -> Collection[tuple[torch.Size, ...]]:
+        """Where inputs differ in shape, the next may be upright though all so far were wide."""
+        spread = range(len(self))[:: max(1, len(self) // _SHAPES_LOOKED_AT)]
+        return self._probed if len(set(map(self.shapes, spread))) > 1 else ()
+
     def file_of(self, index: int) -> Path:
         return self._files[index]
 
@@ -139,9 +146,9 @@ class ImageSource(Source):
         except Exception as error:
             raise InputError(f"preparing {file} failed: {describe(error)}") from error
 
-    def _gives_one_shape(self) -> bool:
+    def _probed_shapes(self) -> set[tuple[torch.Size, ...]]:
         try:
             made = [self._transform(Image.new(self._transform.mode, s), 0) for s in _PROBE_SIZES]
         except Exception:  # the user's transform may take only images like the user's
-            return False
-        return len({tuple(tensor.shape for tensor in inputs.values()) for inputs in made}) == 1
+            return set()
+        return {tuple(tensor.shape for tensor in inputs.values()) for inputs in made}

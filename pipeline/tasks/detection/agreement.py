@@ -39,7 +39,7 @@ def answered(
     """
     sides = [it.above(max(threshold - _FLICKER, threshold / 2)) for it in (own, reference)]
     counted = [(it.scores >= threshold).long() for it in sides]
-    pairs = matches(*sides, counted[0][:, None] + counted[1])
+    pairs = matches(sides[0], sides[1], counted[0][:, None] + counted[1])
     return [
         (side.above(threshold), torch.isin(counts.nonzero()[:, 0], rows))
         for side, counts, rows in zip(sides, counted, pairs, strict=True)

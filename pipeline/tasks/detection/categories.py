@@ -44,7 +44,8 @@ def class_pairs(
     pairs: Pairs = Counter()
     for own, wanted in zip((it.above(threshold) for it in found), labels, strict=True):
         truth = Detections(wanted.boxes, torch.ones(len(wanted.boxes)), wanted.classes)
-        rows, columns = matches(*(replace(it, classes=it.classes * 0) for it in (own, truth)))
+        one, other = (replace(it, classes=it.classes * 0) for it in (own, truth))
+        rows, columns = matches(one, other)
         pairs.update(zip(own.classes[rows].tolist(), truth.classes[columns].tolist(), strict=True))
     return pairs
 

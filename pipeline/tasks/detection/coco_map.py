@@ -45,7 +45,7 @@ class MeanAveragePrecision:
             return self.value
         precisions = []
         for groups, is_hit, counts, label_groups in self._classes:
-            if labels := np.count_nonzero(label_groups != group):
+            if labels := int((label_groups != group).sum()):
                 is_kept = groups != group
                 for hits, own in zip(is_hit[:, is_kept], counts[:, is_kept], strict=True):
                     precisions.append(self._average_precision(hits[own], labels))

@@ -36,9 +36,10 @@ class Queries(Layout):
         outputs = evidence.outputs
         named = {name: path for path, name in evidence.names.items()}
         paths = [named.get("logits", named.get("pred_logits")), named.get("pred_boxes")]
-        if None in paths and options.layout in _LAYOUTS and len(outputs) == 2:
-            paths = sorted(outputs, key=lambda path: outputs[path].shape[-1:] == (4,))
-        found = [path for path in paths if path is not None and outputs[path].ndim == 3]
+        found = [path for path in paths if path is not None]
+        if len(found) < 2 and options.layout in _LAYOUTS and len(outputs) == 2:
+            found = sorted(outputs, key=lambda path: outputs[path].shape[-1:] == (4,))
+        found = [path for path in found if outputs[path].ndim == 3]
         if options.layout not in (None, *_LAYOUTS) or len(found) < 2:
             return None
         logits, boxes = (outputs[path] for path in found)

@@ -56,7 +56,7 @@ class Final(Layout):
         """The detections that both have. `detection_agreement` counts the others."""
         sides: tuple[list[Tensor], ...] = [], []
         for rows in zip(*(self._real_rows(it, batch) for it in (expected, found)), strict=True):
-            pairs = matches(*map(self._read, rows))
+            pairs = matches(self._read(rows[0]), self._read(rows[1]))
             for side, own, matched in zip(sides, rows, pairs, strict=True):
                 side.append(own[matched])
             # NaN matches nothing, and must still show.

@@ -58,7 +58,7 @@ class Detection(Task):
         if _labels(evidence.batch):  # `set_up` refuses outputs that it cannot read
             return "the labels are boxes"
         layout = _layout(evidence, DetectionOptions())
-        return layout and layout.why
+        return layout.why if layout else None
 
     def set_up(self, evidence: Evidence) -> None:
         try:

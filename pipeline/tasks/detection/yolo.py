@@ -59,7 +59,7 @@ class Anchors(Layout):
                 "the output looks like a detector's, but its boxes like corners. Say what they "
                 "are, as in 'task={name:detection,layout:yolov8,box_format:xyxy}'"
             )
-        cells = (sum(-(-size[0] // it) * -(-size[1] // it) for it in own) for own in _STRIDES)
+        cells = [sum(-(-size[0] // it) * -(-size[1] // it) for it in own) for own in _STRIDES]
         if rows.shape[2] > 5 and rows.shape[1] / _ANCHORS_IN_A_CELL in cells:
             return cls(evidence, axes[0], "yolov5", options)
         if axes == [1]:
