@@ -1,5 +1,7 @@
 """Small but real versions of the files that the manual's examples take for the reader's own."""
 
+import csv
+import itertools
 import json
 import re
 import runpy
@@ -50,6 +52,7 @@ def write_files(folder):
     rows = (ROOT / "pipeline/examples/sentences.tsv").read_text(encoding="utf-8").splitlines()
     sentences = "\n".join(row.partition("\t")[2] for row in rows[1:])
     (folder / "sentences.txt").write_text(sentences, encoding="utf-8")
+    _write_pairs(folder, sentences.splitlines())
 
     torch.manual_seed(0)
     net = runpy.run_path(folder / "my_net.py")["build"]().eval()
@@ -64,6 +67,13 @@ def write_files(folder):
     for number, image in enumerate(pixels):
         Image.fromarray(image).save(folder / f"imagenet/val/n01440764/{number}.png")
     _write_boxes(folder)
+
+
+def _write_pairs(folder, texts):
+    """Each with the number of words that its texts share."""
+    pairs = [(a, b, len({*a.split()} & {*b.split()})) for a, b in itertools.pairwise(texts)]
+    with (folder / "dev.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(pairs)
 
 
 def _write_boxes(folder):
