@@ -74,6 +74,22 @@ def test_map_and_each_of_its_leave_outs_follow_the_definition():
         assert result.without(group) == pytest.approx(plain_map(*sides))
 
 
+def miscount(outputs, targets):
+    pairs = zip(outputs, targets, strict=True)
+    return sum(abs(len(it.scores) - len(other.boxes)) for it, other in pairs) / len(targets)
+
+
+@pytest.mark.parametrize(("has_labels", "expected"), [(True, (1, 0)), (False, (0, 1))])
+def test_a_users_metric_gets_each_images_boxes(tmp_path, has_labels, expected):
+    data = labelled(tmp_path, coco([[(0, 0, 20, 20, 1)]] * 4, {1: "cat"}))
+    models = final([[(*B, 0.95, 1), (*A, 0.9, 1)]] * 4), final([[(*A, 0.9, 1)]] * 4)
+
+    result = scored(*models, data if has_labels else numbered(4), metrics=[miscount])
+
+    found = metric(result, "miscount")
+    assert (found["reference_value"], found["value"]) == expected and found["drop_low"] is not None
+
+
 def test_map_and_its_drop_are_as_worked_by_hand(tmp_path):
     data = labelled(tmp_path, coco([[(0, 0, 20, 20, 1), (30, 30, 34, 34, 1, 1)]] * 20, {1: "cat"}))
     reference = final([[(*B, 0.95, 1), (*A, 0.9, 1)]] * 20)  # the first lies in the crowd

@@ -128,6 +128,18 @@ def test_the_rate_is_of_all_words_together(spoken):
     assert changed["value"] == changed["drop"] == pytest.approx(5 / 7)
 
 
+def same_text(outputs, targets):
+    return sum(it.lower() == other for it, other in zip(outputs, targets, strict=True)) / 3
+
+
+def test_a_users_metric_gets_the_transcripts(spoken):
+    data, worse = spoken("all well", "no", "go on a lot"), Speller("ALL", "NO", "GO")
+
+    found = metrics(pipeline.evaluate([RIGHT, worse], data, metrics=[same_text]))["same_text"]
+
+    assert (found["reference_value"], found["value"]) == pytest.approx((2 / 3, 1 / 3))
+
+
 def test_a_clip_with_no_transcript_is_skipped_and_counted(spoken):
     result = pipeline.evaluate([RIGHT, RIGHT], spoken("all ill", "", "go on a bit"))
 
