@@ -103,7 +103,8 @@ class Classification(Task):
         if labels.is_floating_point() and labels.shape == output.shape:
             axis = self.evidence.axis_of(output, None)
             return self.cross_entropy(output.movedim(axis, 1), labels.movedim(axis, 1))
-        if labels.numel() == len(output) and output[0].squeeze().ndim == 1:  # axes of 1 aside
+        is_row = sum(n > 1 for n in output.shape[1:]) == 1  # it may have been pooled to 1×1
+        if is_row and labels.numel() == len(output):
             return self.cross_entropy(output.flatten(1), labels.flatten())
         if (
             output.ndim > 1

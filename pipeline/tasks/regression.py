@@ -143,7 +143,7 @@ def _gives_logits_of_shares(evidence: Evidence) -> bool:
 
 
 def _doubt_two_values(evidence: Evidence, labels: Tensor) -> None:
-    values = labels[labels == labels].unique().tolist() if is_whole(labels) else ()
+    values = labels[labels == labels].unique().tolist() if is_whole(labels) else []
     is_pair = len(values) == 2 and labels.numel() >= _ENOUGH_LABELS
     if is_pair and values != [0, 1] and not gives_the_labels(evidence):
         raise UnclearError(

@@ -50,7 +50,7 @@ class Segmentation(Classification):
         output, labels = evidence.output, evidence.batch.labels
         if output.ndim < 3 or output.is_complex() or evidence.path in evidence.features:
             return None
-        if output[0].squeeze().ndim < 2 or are_levels(output):
+        if sum(n > 1 for n in output.shape[1:]) < 2 or are_levels(output):
             return None
         if labels is None:
             return _sign_of_masks(evidence)

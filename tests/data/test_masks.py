@@ -42,6 +42,7 @@ def with_palette(indices, colours):
         (with_palette(CLASSES, [0, 0, 0, 128, 0, 0, 128, 128, 128]), {}, CLASSES),
         (with_palette(2 - CLASSES, [2, 2, 2, 1, 1, 1, 0, 0, 0]), {}, CLASSES),
         (Image.fromarray(300 * CLASSES.astype(np.uint16)), {}, 300 * CLASSES.astype(int)),
+        (Image.fromarray(np.uint8([0, 0, 0, 255]) * (CLASSES == 1)[..., None]), {}, CLASSES == 1),
         (Image.fromarray(CLASSES == 1), {}, CLASSES == 1),
         (MASK.point(lambda it: 255 * (it == 1)), {}, CLASSES == 1),
         (MASK.point(lambda it: 255 if it == 2 else it), {}, np.choose(CLASSES, [0, 1, -1])),

@@ -110,7 +110,7 @@ def test_an_embedding_has_no_predictions_to_agree_on(key, agreement):
 
     found = row(result, "scores", model="b")
     assert found["agreement"] == agreement
-    assert ("is an embedding" in found["reason"]) == (agreement is None)
+    assert result.summary["task"] == ("classification" if agreement else "embedding")
 
 
 class TwoWays(nn.Module):

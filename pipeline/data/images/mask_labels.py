@@ -140,11 +140,12 @@ def _values(mask: Image.Image) -> np.ndarray:
         used = np.unique(indices)
         # Optimisers store a grey image so, and their indices then mean nothing.
         is_grey = used[-1] < len(palette) and (palette == palette[:, :1]).all()
-        return (
-            palette[indices, 0]
-            if is_grey and len(set(palette[used, 0])) == len(used) and palette.any()
-            else indices
-        )
+        are_distinct = is_grey and len(set(palette[used, 0])) == len(used) and palette.any()
+        return palette[indices, 0] if are_distinct else indices
+    if mask.mode in ("LA", "RGBA"):
+        *colours, alpha = (np.array(it, np.int64) for it in mask.split())
+        if not any(map(np.ptp, colours)) and alpha.min() < 255:  # drawn on a transparent ground
+            return alpha
     if len(mask.getbands()) < 3:
         return np.atleast_3d(np.array(mask))[..., 0].astype(np.int64)
     red, green, blue = np.array(mask.convert("RGB"), np.int64).transpose(2, 0, 1)
