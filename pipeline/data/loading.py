@@ -75,7 +75,11 @@ def load_data(
         raise InputError("the data holds no samples")
     _refuse_unused(samples, reading)
     limit, split = reading.limit and reading.limit * samples.samples_per_row, reading.split
-    indices = samples.head(limit) if split == "all" else split_indices(samples, split, reading.seed)
+    indices = (
+        samples.head(limit)
+        if split == "all"
+        else split_indices(samples, split, reading.seed, reading.whole)
+    )
     size = reading.batch_size or samples.natural_batch_size
     return Data(samples, indices[:limit], min(size, samples.largest_batch or size))
 
@@ -94,6 +98,7 @@ def load_for_calibration(path: Any, beside: str | None, options: Mapping[str, An
     """The `options` are those of the file that it stands `beside`. It needs no labels."""
     is_alike = beside is not None and Path(beside).suffix.lower() == Path(path).suffix.lower()
     own = {key: it for key, it in options.items() if is_alike or key not in _LAYOUT_OPTIONS}
+    own["whole"] = True
     try:
         data = load_data(path, **own)
         if isinstance(data.source, ImageSource) and beside and own.get("label") is not None:

@@ -18,6 +18,7 @@ class Reading(DataOptions):
     seed: int = 0
     model: Any = None
     structure_only: bool = False  # nothing is scored, so what only changes scores may be guessed
+    whole: bool = False  # none is held out, so a split only orders them
     unlabelled: bool = False  # folders are not taken for classes
     label: str | int | None = None
     label_columns: list[str | int] | None = None  # where `label` listed several. It is the first

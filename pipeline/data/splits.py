@@ -12,14 +12,17 @@ EVAL_SHARE = 0.25
 CALIBRATION_SHARE = 0.15
 
 
-def split_indices(source: Source, split: str, seed: int) -> list[int]:
+def split_indices(source: Source, split: str, seed: int, whole: bool = False) -> list[int]:
     """The samples of one split, in an order drawn from the seed.
 
     Samples are ranked by a hash of their content, so the splits stay apart even if the source
     comes in another order each time, and copies of a sample never land on both sides.
+    With `whole`, a split has them all, and `train` starts at the other end from `calibration`.
     """
     salt = str(seed).encode()
     ranks = [hashlib.blake2b(salt + source.split_key(i)).digest() for i in range(len(source))]
+    if whole:
+        return sorted(range(len(source)), key=ranks.__getitem__, reverse=split == "train")
     distinct = sorted(set(ranks))
     if len(distinct) < 3:
         raise InputError(

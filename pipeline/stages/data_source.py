@@ -86,7 +86,7 @@ class LoadData(DataOptions, Source):
         options = self.model_dump(exclude={"kind", "factory", "path", "calibration_path"})
         options |= {"model": model_for(self.model, context), "seed": context.seed}
         options["structure_only"] = is_structure_only(context)
-        if self.calibration_path is not None:
+        if self.calibration_path is not None and not self._reads_other_samples:
             options["split"] = "all"
         if self._reads_other_samples:
             data = load_for_calibration(self._file, self.path, options)

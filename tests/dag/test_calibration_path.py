@@ -6,6 +6,7 @@ from PIL import Image
 
 from pipeline.dag.check import check
 from pipeline.dag.runner import run_experiment
+from pipeline.data.loading import load_for_calibration
 from pipeline.report.store.files import read_report
 
 
@@ -54,3 +55,14 @@ def test_other_images_take_no_masks_of_scored_ones_with_their_name(tmp_path, nam
     found = splits(tmp_path, **paths, label="masks", preprocess={"size": 32})
 
     assert found == [(1, has_labels), (1, has_labels), (1, True)]
+
+
+def test_limits_keep_the_search_apart_from_the_calibration(tmp_path):
+    np.save(path := tmp_path / "other.npy", np.arange(20, dtype="f4").reshape(10, 2))
+
+    parts = [
+        load_for_calibration(path, None, {"split": split, "limit": 5}).indices
+        for split in ("train", "calibration")
+    ]
+
+    assert sorted([*parts[0], *parts[1]]) == list(range(10))
