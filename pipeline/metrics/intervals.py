@@ -96,8 +96,16 @@ def jackknifed(score: Score, own: Figure, reference: Figure, groups: int, sample
     unseen = _unseen(score, samples)
     if score.is_share or (own is not reference and paired <= LAST_BIT * unseen):
         paired = math.hypot(paired, unseen)
-    low, high = value - margin, value + margin
+    least, most = -math.inf, math.inf
     if score.is_share:
-        margin = math.hypot(margin, unseen)
-        low, high = max(value - margin, score.bounds[0]), min(value + margin, score.bounds[1])
-    return replace(score, low=low, high=high, drop_low=drop - paired, drop_high=drop + paired)
+        margin, (least, most) = math.hypot(margin, unseen), score.bounds
+    low, high = _around(value, margin, least, most)
+    drop_low, drop_high = _around(drop, paired, least - most, most - least)
+    return replace(score, low=low, high=high, drop_low=drop_low, drop_high=drop_high)
+
+
+def _around(value: float, margin: float, least: float, most: float) -> tuple[float, float]:
+    """A user's share may pass the bounds that it did not state, and then has none."""
+    if not least - LAST_BIT <= value <= most + LAST_BIT:
+        return value - margin, value + margin
+    return max(value - margin, least), min(value + margin, most)

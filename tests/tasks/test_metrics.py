@@ -6,7 +6,7 @@ from sklearn.metrics import f1_score
 
 import pipeline
 from pipeline import InputError, evaluate
-from pipeline.metrics.intervals import Score, drop_interval, standard_error
+from pipeline.metrics.intervals import Score, drop_interval, jackknifed, standard_error
 from tests.helpers import row
 from tests.networks import Apply
 
@@ -167,3 +167,15 @@ def test_the_standard_error_of_a_drop_counts_only_the_changes_seen(lost, gained,
     score = Score("accuracy", is_share=True, drop_low=low, drop_high=high)
 
     assert standard_error(score, 1000) == pytest.approx(expected, abs=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "widest"), [((0.0, 1.0), 1), ((-1.0, 1.0), 2), ((0.0, np.inf), 2.5453)]
+)
+def test_a_share_falls_by_no_more_than_its_range(bounds, widest):
+    """Unbounded, the margin is hypot(4.3027 * sqrt(2) * 0.4082, 1.96 * sqrt(2) / 5) = 2.5453."""
+    own = {None: 0.5, 0: 0.0, 1: 0.5, 2: 1.0}
+
+    score = jackknifed(Score("x", is_share=True, bounds=bounds), own.get, lambda _: 0.5, 3, 3)
+
+    assert (score.drop_low, score.drop_high) == pytest.approx((-widest, widest), abs=1e-3)
