@@ -17,6 +17,7 @@ from pydantic import (
     model_serializer,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 Severity = Literal["info", "warning", "error"]
 About = Literal["quality", "speed", "placement", "kernels", "memory", "size", "other"]
@@ -191,7 +192,8 @@ class Result(BaseModel):
     objections: dict[str, list[Objection]] = Field(default_factory=dict)
     gates: list[Gate] = Field(default_factory=list)  # the goals that the stage was given
     columns: dict[str, list[str]] = Field(default_factory=dict)
-    shown_samples: list[ShownSample] = Field(default_factory=list)  # the worst first
+    # The worst first. They are stored in a file of their own.
+    shown_samples: SkipJsonSchema[list[ShownSample]] = Field(default_factory=list, exclude=True)
 
     @model_validator(mode="before")
     @classmethod

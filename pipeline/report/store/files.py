@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from pipeline.core import redaction
 from pipeline.core.configs.limits import require_bounded
 from pipeline.core.errors import InputError, describe
-from pipeline.core.results import Result
+from pipeline.core.results import Result, ShownSample
 from pipeline.report.store.atomic import write_text
 from pipeline.report.store.manifest import SCHEMA, JobRecord, Manifest, StageRecord
 from pipeline.report.store.migration import migrate_manifest, migrate_result
@@ -25,11 +25,23 @@ from pipeline.report.store.report import STAGES_FOLDER as STAGES_FOLDER
 from pipeline.report.store.report import Report as Report
 
 MANIFEST_FILE, RESULT_FILE, CONFIG_FILE = "manifest.json", "result.json", "config.yaml"
+SAMPLES_FILE = "shown_samples.json"
 PROCESS_GONE = "its process was killed or crashed"
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # OmegaConf's takes twenty times as long
 _JOB_NUMBER = re.compile(r"0|[1-9][0-9]*")
 Stored = TypeVar("Stored", bound=BaseModel)
+
+
+class _Shown(BaseModel):
+    samples: list[ShownSample]
+
+
+def write_result(folder: Path, result: Result) -> None:
+    """The user's data stays out of result.json, which every reader of its format can then open."""
+    if result.shown_samples:
+        write_json(folder / SAMPLES_FILE, _Shown(samples=result.shown_samples))
+    write_json(folder / RESULT_FILE, result)
 
 
 def write_json(path: Path, content: BaseModel) -> None:
@@ -107,6 +119,8 @@ def read_report(folder: Path, without: Collection[str] = ()) -> Report:
             with damage_refused(path):
                 result = migrate_result(stage, _read_json(path, Result), report.manifest)
             _require_plain((f"{table}.csv" for table in result.tables), path)
+            if (shown := path.with_name(SAMPLES_FILE)).is_file():
+                result.shown_samples = _read_json(shown, _Shown).samples
             report.results[stage] = result
     numbers = (path.parent.name for path in folder.glob(f"{JOBS_FOLDER}/*/{MANIFEST_FILE}"))
     for number in sorted(int(name) for name in numbers if _JOB_NUMBER.fullmatch(name)):

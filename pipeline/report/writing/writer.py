@@ -129,7 +129,7 @@ class RunWriter(Writer):
         folder = self.stage_folder(stage_id)
         names.require_table_names(result.tables)
         names.require_distinct(result.tables, self.folder)
-        store.write_json(folder / store.RESULT_FILE, result)
+        store.write_result(folder, result)
         tables = redaction.redacted(result.tables)
         views.write_tables(folder, result.model_copy(update={"tables": tables}))
         if inputs:
