@@ -136,6 +136,7 @@ def test_many_metrics_models_and_findings_fit_a_screen(tmp_path, said):
             [figure("map", 0.4, 0.4), figure("detection_agreement", 0.8)],
             " ++stages.tuned.min.detection_agreement=0.99",
         ),
+        ([figure("neighbour_overlap", 0.7)], " ++stages.tuned.min.neighbour_overlap=0.9"),
         ([], ""),
     ],
 )
@@ -144,6 +145,17 @@ def test_the_next_step_is_a_goal_in_the_score(figures, goal):
     results |= {"onnx": made("export_onnx"), "scores": scored("any", *figures)}
 
     assert f"+experiment=tune{goal} searches" in next_step(in_memory(results, needs=NEEDS), [])
+
+
+def test_the_step_after_tune_is_a_stricter_goal_for_that_stage():
+    own = scored("speech", WER)
+    figures = [it for it in own.measurements if it.model == "onnx"]
+    tuned = made("tune").model_copy(update={"measurements": figures, "objections": own.objections})
+    results = {"float": made("load_model", "float"), "onnx": tuned}
+
+    step = next_step(in_memory(results, needs={"onnx": ["float"]}), [])
+
+    assert "++stages.onnx.max_drop.wer=0.01" in step and "+experiment" not in step
 
 
 def test_the_frontier_is_drawn_in_the_score_with_its_goal():

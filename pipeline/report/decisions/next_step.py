@@ -8,7 +8,14 @@ from itertools import pairwise
 
 from pipeline.core.results import LAST_BIT, About, Gate
 from pipeline.report.decisions.candidates import candidates_of, evidence, featured, is_simulation
-from pipeline.report.decisions.figures import Figures, about_of, figures_of, model_to_ship, scores
+from pipeline.report.decisions.figures import (
+    Figures,
+    about_of,
+    figures_of,
+    first,
+    model_to_ship,
+    scores,
+)
 from pipeline.report.decisions.gates import limit_of
 from pipeline.report.decisions.topics import Topic
 from pipeline.report.decisions.wording import worst_sqnr
@@ -35,6 +42,7 @@ _BEHIND_A_LIMIT: dict[About, tuple[tuple[str, ...], str]] = {
 }
 _WORTHWHILE_GAIN_DB, _CLOSE_DB = 3.0, 30.0
 _POINT = 0.01
+_ALLOWED = {"neighbour_overlap": 0.1}  # near ties cost a healthy int8 model as much
 
 
 def next_step(report: Report, found: list[Topic]) -> str:
@@ -95,13 +103,15 @@ def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> str:
     # Unscored stages may lie between. The one that quantizes or trains is then the likely one.
     between = path[path.index(step[0].model) + 1 : path.index(step[1].model) + 1] if step else []
     lossy = [it for it in between if kinds.get(it) in ("calibrate", "qat")]
+    if step is None and kinds.get(model) == "tune" and (own := first(report, "quality", model)):
+        return _remedy(_about(found, {model}, ("goal_missed",))) or _tune_again(model, own)
     if step is None or len(lossy) > 1:
         return _remedy_for(report, found, path, ("runtime_mismatch", *_CAUSES))
     stage = (lossy or between)[-1]
     if kinds.get(stage) == "qat":
         fix = _after_qat(stage, *step)
     elif kinds.get(stage) == "tune":
-        fix = f"Give it a goal, such as ++stages.{stage}.{_stricter_goal(step[1])}, or more time."
+        fix = _tune_again(stage, step[1])
     elif kinds.get(stage) == "calibrate":
         fix = _remedy_for(report, found, path[path.index(stage) :], _CAUSES)
     else:
@@ -109,6 +119,11 @@ def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> str:
         otherwise = f"featuremap_similarity on [{step[0].model}, {stage}] shows the layer."
         fix = _remedy(_about(found, path, codes)) or otherwise
     return f"Stage {stage} ({kinds.get(stage)}) lost the most: {_change(*step)}. {fix}"
+
+
+def _tune_again(stage: str, quality: Figures) -> str:
+    goal = f"++stages.{stage}.{_stricter_goal(quality)}"
+    return f"Tune again with a stricter goal, such as {goal}, or with more time."
 
 
 def _stricter_goal(quality: Figures) -> str:
@@ -126,7 +141,7 @@ def _goal_in_the_score(quality: Figures) -> str | None:
     own = [it for it in quality.main if it.drop is not None and it.reference_value is not None]
     for it in (*(it for it in own[:1] if not it.relative), *(it for it in own if it.relative)):
         before = it.reference_value or 0
-        allowed = _POINT * (1 if it.unit == "fraction" else abs(before))
+        allowed = _ALLOWED.get(it.name) or _POINT * (1 if it.unit == "fraction" else abs(before))
         if allowed and (it.drop or 0) > allowed + LAST_BIT:
             if not it.relative:
                 return f"max_drop.{it.name}={allowed:.2g}"

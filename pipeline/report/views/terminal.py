@@ -66,7 +66,7 @@ def _print_report(console: Console, report: Report, cut: _Cut) -> None:
             file = report.folder / it.file if (report.folder / it.file).is_file() else it.file
             console.print(Text(printable(f"  File: {file}")), soft_wrap=True)
     for task in digest.task_notes(report):
-        console.print(Text.assemble(("Task: ", "bold"), printable(task)), soft_wrap=True)
+        console.print(Text.assemble(("Task: ", "bold"), printable(task)))
     if action := next_step(report, topics(report)):
         console.print(Text.assemble(("Next: ", "bold"), printable(action)), soft_wrap=True)
     if grid := figure_grid(report, brief=True):
@@ -82,7 +82,7 @@ def _print_report(console: Console, report: Report, cut: _Cut) -> None:
         console.print(Text.assemble("\n", (heading, "bold")), end="")  # the grid ends the line
         print_grid(console, part.grid.without_details() if cut else part.grid, with_remarks=not cut)
     for note in digest.input_notes(report):
-        console.print(Text.assemble(("note ", "cyan"), printable(note)), soft_wrap=True)
+        console.print(Text.assemble(("note ", "cyan"), printable(note)))
     for problem in report.problems(with_skipped=False)[:_FINDINGS_SHOWN]:
         console.print(Text(printable(problem), style="red"), soft_wrap=True)
     _print_findings(console, report, 1 if cut >= _Cut.BREAKDOWNS else 2 if cut else _FINDINGS_SHOWN)
