@@ -45,3 +45,21 @@ def test_its_loss_is_the_one_to_train_with(data):
     name, loss = choose_loss("auto", pipeline.load_model(shifted((0.0, 0.0))), data, task=TASK)
 
     assert (name, float(loss(batch.inputs[0], batch))) == ("angle", pytest.approx(0.25))
+
+
+def test_its_metric_need_not_be_defined_on_one_sample(data):
+    class Precision(pipeline.Task):
+        metrics = (
+            pipeline.Metric(
+                "precision",
+                lambda found, labels: torch.stack([found & (labels > 0), found], 1),
+                lambda sums: sums[0].item() / sums[1].item(),
+            ),
+        )
+
+        def decode(self, output, batch):
+            return output[:, 0] > 0
+
+    result = pipeline.evaluate([shifted((0.0, 0.0)), shifted((-0.5, 0.0))], data, task=Precision())
+
+    assert row(result, "metrics", model="model1", metric="precision")["value"] == 1

@@ -14,6 +14,12 @@ from pipeline.metrics.error_sums import decibels
 _CONSTANT = 1e-12  # variance over energy
 
 
+def cosines(found: Tensor, expected: Tensor) -> Tensor:
+    """Along the last axis. Equal vectors have exactly 1."""
+    own = torch.cosine_similarity(found.double(), expected.double(), -1, 1e-30)
+    return own.clamp(-1, 1).masked_fill((found == expected).all(-1), 1)
+
+
 class Closeness:
     def __init__(self) -> None:
         self._errors: dict[int, float] = {}  # by sample

@@ -17,7 +17,7 @@ from pipeline.data.batch import Sample
 from pipeline.metrics.intervals import GROUPS, Score, jackknifed
 from pipeline.report.formats import counted
 from pipeline.tasks.base import Answer, Scorer, Task, score_of
-from pipeline.tasks.embedding.closeness import Closeness
+from pipeline.tasks.embedding.closeness import Closeness, cosines
 from pipeline.tasks.embedding.neighbours import NEIGHBOURS, nearest, similarities
 
 POOL = 5000  # samples among which neighbours are sought. Time grows with its square
@@ -50,9 +50,8 @@ class EmbeddingScorer(Scorer):
     def add(self, own: Answer, reference: Answer, groups: Tensor) -> None:
         batch, sides = own.batch, torch.stack([own.predictions, reference.predictions], 1)
         self.samples += len(batch)
-        cosines = torch.cosine_similarity(sides.double(), sides[:, 1:].double(), 2, 1e-30)
-        cosines = cosines.clamp(-1, 1).masked_fill((sides == sides[:, 1:]).all(2), 1)
-        self._cosines.index_add_(0, groups, torch.stack([cosines, torch.ones_like(cosines)], 2))
+        found = cosines(sides, sides[:, 1:])
+        self._cosines.index_add_(0, groups, torch.stack([found, torch.ones_like(found)], 2))
         self._closeness.add(own.predictions, reference.predictions, list(own.indices))
         for n, (index, group) in enumerate(zip(own.indices, groups.tolist(), strict=True)):
             row, vectors = index // self._per_row, sides[n].clone()

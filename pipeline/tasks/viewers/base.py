@@ -14,7 +14,7 @@ from torch import Tensor
 from pipeline.core.results import Panel, Row, Span
 from pipeline.data.labels.classes import names_by_index
 from pipeline.metrics.padding import Padding
-from pipeline.tasks.base import Answer, Scorer, Task, metric_rows
+from pipeline.tasks.base import Answer, Metric, Scorer, Task, metric_rows
 from pipeline.tasks.viewers import pictures
 
 LABEL = "label"
@@ -48,7 +48,7 @@ class Viewer:
                 sides = (
                     metric_rows(metric, it.predictions, targets, count) for it in (own, reference)
                 )
-                values, before = ([float(metric.of_sums(row)) for row in it] for it in sides)
+                values, before = ([_of_one_sample(metric, row) for row in it] for it in sides)
                 sign = 1 if metric.higher_is_better else -1
                 drops = (sign * (old - new) for old, new in zip(before, values, strict=True))
                 return [
@@ -102,6 +102,14 @@ class Viewer:
             )
         name = self._names[classes].get(index, f"class {index}")
         return name.partition(", ")[0] if classes >= _WITH_SYNONYMS else name
+
+
+def _of_one_sample(metric: Metric, sums: Tensor) -> float:
+    """A user's metric may be undefined on so little, as a precision is."""
+    try:
+        return float(metric.of_sums(sums))
+    except Exception:  # on all samples it runs unguarded, and a real fault shows there
+        return math.nan
 
 
 def line(text: str, marked: bool = False, colour: str | None = None) -> list[Span]:

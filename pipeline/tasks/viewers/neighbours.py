@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import torch
 from PIL import Image, ImageOps
 
 from pipeline.core.results import Panel
 from pipeline.tasks.base import Answer, Scorer
+from pipeline.tasks.embedding.closeness import cosines
 from pipeline.tasks.embedding.scorer import EmbeddingScorer
 from pipeline.tasks.viewers import pictures
 from pipeline.tasks.viewers.base import Harm, Viewer, line
@@ -19,9 +19,7 @@ _MOST_CHARS = 200
 
 class Neighbours(Viewer):
     def harms(self, own: Answer, reference: Answer) -> Iterator[Harm]:
-        one, other = own.predictions.double(), reference.predictions.double()
-        cosines = torch.cosine_similarity(one, other, 1, 1e-30).clamp(-1, 1)
-        for cosine in cosines.masked_fill((one == other).all(1), 1).tolist():
+        for cosine in cosines(own.predictions, reference.predictions).tolist():
             yield Harm((1 - cosine,), {"cosine": cosine})
 
     def panels(self, own: Answer, reference: Answer, row: int) -> Iterator[Panel]:
