@@ -22,6 +22,7 @@ _LIBRARY_FOLDERS = (
 )
 _MAX_CAUSE_CHARS = 400
 _MAX_CHOICES = 20
+_NAME_CHARS, _NAME_WORDS, _CLIPPED_CHARS = 40, 3, 12
 _REMEDIES_FOR_ROOM = {
     errno.ENOSPC: "Free some space",
     errno.EDQUOT: "Free some of your quota",
@@ -69,6 +70,12 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     shown = (choice or "''" for choice in known[:_MAX_CHOICES])
     listed = ", ".join(shown) + (", ..." if len(known) > _MAX_CHOICES else ".")
     return f"Choose from: {listed}" if known else ""
+
+
+def clipped(cell: str) -> str:
+    """A cell of the user's data, for a message. That reaches the report, so a text is cut short."""
+    is_name = len(cell) <= _NAME_CHARS and len(cell.split()) <= _NAME_WORDS
+    return cell if is_name else f"{cell[:_CLIPPED_CHARS]}..."
 
 
 def with_home(path: str | os.PathLike[str]) -> Path:

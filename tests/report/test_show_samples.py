@@ -1,18 +1,24 @@
 """The user's data is in a report only with `show_samples`, and is then only text and pictures."""
 
 import base64
+import copy
+import json
 import re
 
 import pytest
 import torch
+import transformers
 from markdown_it import MarkdownIt
 from PIL import Image
 from torch import nn
 
+import pipeline
 from pipeline.dag.check import check
 from pipeline.dag.runner import run_experiment
+from pipeline.models.hub import huggingface
 from pipeline.report.__main__ import main
 from pipeline.report.store.versions import claim_version
+from tests.speech_models import save_wav2vec2, write_clips
 
 pytestmark = pytest.mark.slow
 HERE = __name__
@@ -94,6 +100,7 @@ def test_a_text_is_shown_as_text_and_the_report_says_so(tmp_path, capsys):
     assert [[(it.type, it.content.replace("\u2060", "")) for it in own] for own in cells] == [
         [("text", HOSTILE)]
     ]
+    assert "shown_samples" not in json.loads((folder / "stages/scores/result.json").read_text())
     assert main(["show", str(folder)]) == 0
     screen = capsys.readouterr().out
     assert "show_samples" in screen and "show_samples" in comment and "zebra" not in screen
@@ -111,3 +118,41 @@ def test_a_photo_is_shown_small_and_without_its_metadata(tmp_path):
     assert PICTURES.search(content) and b"zebra" not in everything(folder)
     (folder / first).unlink()
     assert main(["render", str(folder)]) == 0 and (folder / first).read_bytes() == content
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_a_transcript_is_stored_only_when_asked_for(tmp_path, is_asked):
+    clips = write_clips(tmp_path / "clips", seconds=(0.3,))
+    (clips / "x.tsv").write_text("file\ttext\n0.wav\tzebra quokka\n")
+    model = huggingface(str(save_wav2vec2(tmp_path / "model")))
+    other = copy.deepcopy(model)
+    other.lm_head.weight.data.neg_()
+    data = pipeline.load_data(clips / "x.tsv", model=model, label="text")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    written = tokenizer.decode(model.eval()(data.first().inputs[0]).logits[0].argmax(-1))
+    word = max(re.findall("[a-z]{6,}", written.lower()), key=len)
+
+    result = pipeline.evaluate([model, other], data, show_samples=is_asked)
+
+    stored = repr(result).lower()
+    assert [it in stored for it in ("zebra", word)] == [is_asked] * 2
+
+
+@pytest.mark.parametrize(
+    ("header", "options"),
+    [
+        ("", {"label": "score"}),
+        ("", {"header": True}),
+        ("a,b,c\n", {"text": "a", "label": "b"}),
+        ("a,b,c\n", {"text": ["a", "c"], "label": "b", "pairs": "apart"}),
+        ("a,b,c\n", {"text": "a", "label": ["b", "c"]}),
+    ],
+)
+def test_a_refusal_quotes_no_whole_text(tmp_path, header, options):
+    rows = (f"{it} is here with a zebra,{it} went off with a quokka,1\n" for it in ("Ann", "Bob"))
+    (tmp_path / "x.csv").write_text(header + "".join(rows))
+
+    with pytest.raises(pipeline.InputError, match="Ann") as refusal:
+        pipeline.load_data(tmp_path / "x.csv", preprocess=letters, **options)
+
+    assert not re.search("zebra|quokka", str(refusal.value))

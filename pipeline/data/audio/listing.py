@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pipeline.core.errors import InputError, did_you_mean, with_home
+from pipeline.core.errors import InputError, clipped, did_you_mean, with_home
 from pipeline.data.audio.features import takes_audio
 from pipeline.data.audio.files import is_audio
 from pipeline.data.images.files import find_files
@@ -145,14 +145,14 @@ def _entries(
         if name != label or column is None
     }
     if not any(found.values()):
-        raise InputError(f"no column of {path} names audio files. It has {table.columns}.")
+        raise InputError(f"no column of {path} names audio files. It has {table.shown_columns}.")
     files = max(found, key=found.__getitem__)
     others = [name for name in table.columns if name != files]
     if is_labelled and label is None:
         if len(others) != 1:
             raise InputError(
-                f"{path} has the columns {table.columns}. Say which holds the labels with "
-                "data.text=NAME."
+                f"{path} has the columns {table.shown_columns}. Say which holds the labels "
+                "with data.text=NAME."
             )
         label = others[0]
         listing.notes.append(f"the labels are the only other column of {path.name}")
@@ -230,7 +230,8 @@ class _Finder:
                     "the table's folder."
                 )
             if not found:
-                absent.append(f"{where}: there is no audio file '{name}'")
+                shown = name if is_audio(name) else clipped(name)
+                absent.append(f"{where}: there is no audio file '{shown}'")
             elif (first := labels.setdefault(found[0], (label, where)))[0] != label:
                 raise InputError(f"{where}: '{name}' has another label in {first[1]}")
         if absent:

@@ -68,7 +68,7 @@ def why_like_embedding(output: Tensor, facts: ModelFacts) -> str | None:
 
 def gives_embeddings(facts: ModelFacts, batch: Callable[[], Batch]) -> bool:
     """The config may be that of a body with another head, so a model of the user's is run."""
-    if hasattr(facts.module, "name_or_path"):
+    if type(facts.module).__module__.startswith("transformers.models."):
         return is_bare(type(facts.module).__name__)
     if facts.model is None:
         named = getattr(facts.config, "architectures", None) or ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pipeline.core.errors import InputError
+from pipeline.core.errors import InputError, clipped
 from pipeline.data.labels.classes import label_values
 from pipeline.data.labels.coding import Labels
 from pipeline.data.numbers import MISSING, read_numbers
@@ -44,9 +44,9 @@ class PairScores(Labels):
                 continue
             if number is None:
                 raise InputError(
-                    f"{places[name]}: the score '{name}' is not a number. Mend it or skip it with "
-                    "data.ignore_label. For names, list them from the least similar to the most: "
-                    "data.classes=[FIRST,SECOND,...]."
+                    f"{places[name]}: the score '{clipped(name)}' is not a number. Mend it or skip "
+                    "it with data.ignore_label. For names, list them from the least similar to the "
+                    "most: data.classes=[FIRST,SECOND,...]."
                 )
             scores[name] = number
         values = set(scores.values())

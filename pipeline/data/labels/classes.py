@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from pipeline.core.errors import InputError, did_you_mean
+from pipeline.core.errors import InputError, clipped, did_you_mean
 from pipeline.data.model_facts import ModelFacts
 from pipeline.data.numbers import MISSING, NUMBER, read_numbers
 from pipeline.data.reading import Classes, Reading
@@ -159,9 +159,9 @@ def _plain(name: str, number: float | None) -> str:
 
 def _no_class(name: str, known: Collection[str]) -> str:
     return (
-        f"the label '{name}' is not a class of the model. {did_you_mean(name, known)} To give "
-        "your own names in the order of the model's outputs, set data.classes=[FIRST,SECOND,...]. "
-        "To skip it, set data.ignore_label."
+        f"the label '{clipped(name)}' is not a class of the model. {did_you_mean(name, known)} To "
+        "give your own names in the order of the model's outputs, set "
+        "data.classes=[FIRST,SECOND,...]. To skip it, set data.ignore_label."
     ).replace("  ", " ")
 
 

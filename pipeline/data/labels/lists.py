@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.core.errors import InputError
+from pipeline.core.errors import InputError, clipped
 from pipeline.data.labels.coding import Labels
 from pipeline.data.reading import Reading
 from pipeline.data.tables.table import as_text
@@ -51,8 +51,8 @@ class ListLabels(Labels):
         for name, code in self._codes.items():
             if (index := self(code)) is not None and index not in range(self._count):
                 raise InputError(
-                    f"{self._places[name]}: the tag '{name}' is none of the model's {self._count}. "
-                    "List them in the order of its outputs with data.classes."
+                    f"{self._places[name]}: the tag '{clipped(name)}' is none of the model's "
+                    f"{self._count}. List them in the order of its outputs with data.classes."
                 )
         return notes
 

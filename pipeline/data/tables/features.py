@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.errors import InputError
+from pipeline.core.errors import InputError, clipped
 from pipeline.data.arrays.parts import to_parts
 from pipeline.data.arrays.sources import ArraySource
 from pipeline.data.labels.coding import Labels
@@ -105,12 +105,12 @@ def _matrix(rows: Iterable[Row], columns: Sequence[str]) -> np.ndarray:
             continue
         vectors.append(list(map(as_text, row.values())))
         for column, cell in zip(columns, vectors[-1], strict=True):
-            places.setdefault(cell, f"{where}, column '{column}'")
+            places.setdefault(cell, f"{where}, column '{clipped(column)}'")
     numbers = read_numbers(dotted | places)
     for cell, where in places.items():
         if numbers[cell] is None:
             raise InputError(
-                f"{where}: {cell[:40]!r} is not a number. Mend the cell, or list the model's "
+                f"{where}: {clipped(cell)!r} is not a number. Mend the cell, or list the model's "
                 "features in data.inputs=[NAME,...]."
             )
     return np.array(

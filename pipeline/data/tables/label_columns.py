@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pipeline.core.errors import InputError
+from pipeline.core.errors import InputError, clipped
 from pipeline.data.labels.classes import class_names
 from pipeline.data.numbers import MISSING, read_numbers
 from pipeline.data.reading import Reading
@@ -30,7 +30,7 @@ def with_joined_labels(table: Table, reading: Reading) -> tuple[Table, Reading]:
     numbers = read_numbers(places)
     for cell in (cell for cell, number in numbers.items() if number is None):
         if cell.casefold() not in MISSING:
-            raise InputError(f"{places[cell]}: {cell[:40]!r} is not a number, such as 0 or 1")
+            raise InputError(f"{places[cell]}: {clipped(cell)!r} is not a number, such as 0 or 1")
         numbers[cell] = math.nan
 
     def joined() -> Iterator[Row]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from pipeline.core.errors import InputError, did_you_mean
+from pipeline.core.errors import InputError, clipped, did_you_mean
 from pipeline.data.numbers import MISSING, NUMBER
 
 # Columns that hold the text when `text` does not say.
@@ -56,6 +56,11 @@ class Table:
     def columns(self) -> list[str]:
         return list(dict.fromkeys(key for _, cells in self.head for key in cells))
 
+    @property
+    def shown_columns(self) -> list[str]:
+        """For messages. Where a table has no header, they may be its first sample."""
+        return list(map(clipped, self.columns))
+
     def find(self, wanted: str | int) -> str | None:
         """A column by its name, or else by its position."""
         matches = [name for name in self.columns if name == str(wanted)]
@@ -68,7 +73,7 @@ class Table:
 
     def column(self, wanted: str | int) -> str:
         if (name := self.find(wanted)) is None:
-            hint = did_you_mean(str(wanted), self.columns)
+            hint = did_you_mean(str(wanted), self.shown_columns)
             raise InputError(f"{self.name} has no column '{wanted}'. {hint}")
         return name
 
@@ -90,7 +95,7 @@ def folded(name: object) -> str:
 
 def cell_of(cells: Mapping[str, Any], column: str, where: str) -> Any:
     if column not in cells:
-        raise InputError(f"{where} has no '{column}'. {did_you_mean(column, cells)}")
+        raise InputError(f"{where} has no '{column}'. {did_you_mean(column, map(clipped, cells))}")
     return cells[column]
 
 

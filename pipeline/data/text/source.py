@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.core.errors import InputError, did_you_mean
+from pipeline.core.errors import InputError, clipped, did_you_mean
 from pipeline.data.batch import Batch, OrderedNames, Sample, Source
 from pipeline.data.embeddings.config import EmbeddingConfig
 from pipeline.data.embeddings.outputs import gives_embeddings
@@ -38,6 +38,8 @@ class TextSource(Source):
             raise InputError(f"`text` names one column, or two for pairs, not {len(texts)}")
         if reading.pairs and len(texts) == 1:
             raise InputError("`pairs` needs two columns. Name them: data.text=[FIRST,SECOND]")
+        if len(texts) == 2 and reading.preprocess and reading.facts.model is None:
+            embeds = reading.pairs == "apart"  # it may name only the body of a cross-encoder
         config = (embeds and reading.facts.embedding_config) or EmbeddingConfig()
         prompt = config.prompt if reading.prompt is None else reading.prompt
         self._tokenizing.follow(replace(config, prompt=prompt))
@@ -57,7 +59,8 @@ class TextSource(Source):
         self.names = _chosen(tuple(self._tokenizing(self._row(0)[0])), reading.inputs)
         if not self._tokenizing.fixed_length:
             self.sequences = [n for n, name in enumerate(self.names) if name != "decoder_input_ids"]
-        what = "the text" if len(table.columns) == 1 else " and ".join(map(repr, texts))
+        named = " and ".join(repr(clipped(name)) for name in texts)
+        what = "the text" if len(table.columns) == 1 else named
         read = f"read {what} with {self._tokenizing.origin}"
         self.notes = [*table.notes, *label_notes]
         self.notes += [f"{read}, up to {self._tokenizing.longest} tokens", *self._tokenizing.notes]
@@ -167,7 +170,7 @@ def _usual_text(table: Table, label: str | None, takes_pair: bool) -> list[str]:
     if not usual and phrased == [max(lengths, key=lengths.__getitem__, default=None)]:
         return phrased
     raise InputError(
-        f"{table.name} has the columns {table.columns}. Say which holds the text with "
+        f"{table.name} has the columns {table.shown_columns}. Say which holds the text with "
         "data.text=NAME, or data.text=[FIRST,SECOND] for pairs."
     )
 

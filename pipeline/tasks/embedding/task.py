@@ -110,10 +110,12 @@ class Embedding(Task):
         else:
             self._steps.append(unit)
         if isinstance(source, TextSource) and source.joins_pairs:
-            if self.why == Task.why and source.reading and source.reading.pairs is None:
+            wants_a_score = self.why == Task.why or evidence.data.labelled
+            if wants_a_score and source.reading and source.reading.pairs is None:
                 raise InputError(
-                    "each pair of texts was read as one sequence, since nothing shows that the "
-                    "model gives embeddings. Set data.pairs=apart to encode each text by itself."
+                    "each pair of texts was read as one sequence, since nothing showed the data "
+                    "that the model gives embeddings. Set data.pairs=apart to encode each text by "
+                    "itself, or data.pairs=together."
                 )
             notes.append("each pair of texts is one sequence, and so has one vector")
         self.notes = notes

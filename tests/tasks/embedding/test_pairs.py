@@ -127,7 +127,11 @@ def test_a_classifier_on_an_embedding_models_body_gets_one_sequence(bert, with_c
     cross_encoder = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     rows = {"text1": ["w0"], "text2": ["w1"], "y": [1]}
 
-    for model in (cross_encoder, Head(bert, 2), pipeline.load_model(Head(bert, 1))):
+    class RewardModel(type(cross_encoder)):
+        """Named as a class of transformers with no head is."""
+
+    own = RewardModel(cross_encoder.config)
+    for model in (cross_encoder, own, Head(bert, 2), pipeline.load_model(Head(bert, 1)), None):
         (batch,) = load_data(rows, model=model, preprocess=folder, label="y", max_length=5)
         assert batch.inputs[0].tolist() == [[2, 6, 3, 7, 3]]
         assert batch.labels.tolist() == [1]
@@ -185,3 +189,12 @@ def test_an_embedding_model_loses_the_head_that_its_config_still_names(with_conf
     output = huggingface(str(folder))(torch.tensor([[2, 6, 3]]))
 
     assert output[0].shape == (1, 3, 16)
+
+
+def test_scored_pairs_that_were_read_without_the_model_are_told_of_it(
+    bert, bert_folder, pairs_file
+):
+    data = load_data(pairs_file, preprocess=bert_folder, label=2, text=[0, 1])
+
+    with pytest.raises(InputError, match=r"data\.pairs=apart"):
+        pipeline.evaluate([bert], data)
