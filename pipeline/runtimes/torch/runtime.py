@@ -91,7 +91,7 @@ class TorchRuntime(Runtime):
         if forms.is_lost_in_pickling(package):
             raise InputError("a model that torch.ao has converted does not survive pickling")
         is_exported = isinstance(package, GraphModule) and is_exported_graph(package)
-        how = SimpleNamespace(__name__="", Pickler=_Pickler if is_exported else cloudpickle.Pickler)
+        how = SimpleNamespace(__name__="", Pickler=_GraphPickler if is_exported else _Pickler)
         torch.save(package, path := folder / "module.pt", how, cloudpickle.DEFAULT_PROTOCOL)
         return partial(torch.load, path, weights_only=False)  # a file that we have just written
 
@@ -139,6 +139,15 @@ def _if_compiled(prepare: Callable[..., Sequence[Call]], calls: Sequence[Call]) 
 
 
 class _Pickler(cloudpickle.Pickler):
+    """torch refuses a parametrized module, as with weight norm, since it made that class itself."""
+
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, nn.Module) and nn.utils.parametrize.is_parametrized(item):
+            return object.__new__, (type(item),), vars(item)
+        return super().reducer_override(item)
+
+
+class _GraphPickler(_Pickler):
     """An exported graph goes as its code, since torch would trace it anew on loading, and fail."""
 
     def reducer_override(self, item: Any) -> Any:
