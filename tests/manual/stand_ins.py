@@ -16,6 +16,7 @@ from onnxruntime import quantization
 from PIL import Image
 
 from tests.manual.pages import ROOT, example
+from tests.speech_models import write_clips
 from tests.told_detectors import coco, save_images
 
 MY_NET = """
@@ -67,6 +68,8 @@ def write_files(folder):
     for number, image in enumerate(pixels):
         Image.fromarray(image).save(folder / f"imagenet/val/n01440764/{number}.png")
     _write_boxes(folder)
+    write_clips(folder / "other_clips", [1.0, 1.5], seed=1)
+    (write_clips(folder / "clips", [1.0]) / "transcripts.tsv").write_text("file\ttext\n0.wav\toh\n")
 
 
 def _write_pairs(folder, texts):
