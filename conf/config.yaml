@@ -11,7 +11,8 @@ defaults:
 name: null
 output_root: outputs
 seed: 0
-task: auto       # what the outputs mean: auto | classification | none | the dotted path of your own
+task: auto       # what the outputs mean: classification | binary | multilabel | segmentation | tagging |
+                 # regression | embedding | detection | speech | none | the dotted path of your own
 metrics: []      # more metrics: kl | cosine | mse | l1 | the dotted path of your own function
 show_samples: false  # put the worst samples' pictures and texts in the report
 threads: null    # null: as many as torch picks, which is one for each physical core
