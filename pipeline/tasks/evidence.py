@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,12 +11,12 @@ from torch import Tensor
 
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.batch import Batch, Data
+from pipeline.data.embeddings.outputs import is_feature
 from pipeline.data.model_facts import ModelFacts, facts_of
 from pipeline.models.base import Model
 
 Outputs = Mapping[str, Tensor]
 
-_FEATURES = re.compile(r"(hidden_states?|pooler_output|embed(s|dings?))[\W\d]*$")
 _LABELS_SURVEYED, _LABEL_VALUES_SURVEYED = 256, 2**22
 
 
@@ -84,7 +83,7 @@ class Evidence:
     @property
     def features(self) -> list[str]:
         """The paths of the outputs that are named as hidden states or embeddings."""
-        return [path for path, name in self.names.items() if _FEATURES.search(name)]
+        return [path for path, name in self.names.items() if is_feature(name)]
 
     @cached_property
     def facts(self) -> ModelFacts:
