@@ -56,7 +56,8 @@ def _doubts(scores: Scores) -> Iterator[Objection]:
     for why in _unsettled(scores):
         reason = f"{counted(scores.samples, 'sample')} cannot settle it: {why}. Score it on more"
         lacks_labels = not scores.task_score and any(it.uses_labels for it in scores.of_task)
-        yield _check(reason, WITH_LABELS if lacks_labels else MORE_SAMPLES)
+        would_help = lacks_labels and not scores.scoring.task.has_own_rules
+        yield _check(reason, WITH_LABELS if would_help else MORE_SAMPLES)
 
 
 def _ruins(scores: Scores) -> Iterator[str]:
@@ -121,8 +122,11 @@ def _unsettled(scores: Scores) -> Iterator[str]:
     # Without labels, the score can fall by no more than the share of predictions that changed.
     elif not is_close and low < 1 - _DOUBTED_DROP and not _wants_labels(scores):
         yield f"the agreement may be as low as {low:.1%}"
-    if scores.samples < _LEAST_SAMPLES:
-        yield f"it takes {_LEAST_SAMPLES} at least"
+    # A task's own rules allow more error, and few samples flatter it: they keep their neighbours.
+    sqnr_db = scores.error.sqnr_db
+    is_rough = scores.scoring.task.has_own_rules and sqnr_db is not None and sqnr_db < _CLOSE_DB
+    if scores.samples < (least := _SAMPLES_TO_VOUCH if is_rough else _LEAST_SAMPLES):
+        yield f"it takes {least} at least"
 
 
 def _of_user_metrics(scores: Scores) -> Iterator[str]:

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import pipeline
 from pipeline import load_data
+from pipeline.core.results import MORE_SAMPLES
 from pipeline.metrics.intervals import sample_groups
 from pipeline.tasks.embedding import scorer
 from pipeline.tuning.goals import Goals
@@ -176,6 +177,18 @@ def test_the_decision_without_labels(change, decision, offset):
 
     assert next((it.decision for it in result.objections["other"]), None) == decision
     assert bool(alarms(result)) == bool(decision)
+
+
+def test_few_samples_keep_their_neighbours_and_clear_only_a_close_output():
+    one, noise = torch.randn(2, 16, 64, generator=torch.Generator().manual_seed(0))
+
+    rough, close = (compared(one, one + amount * noise) for amount in (0.15, 0.01))
+
+    assert row(rough, "scores", model="other")["neighbour_overlap"] > 0.8
+    assert [(it.decision, it.advice) for it in rough.objections["other"]] == [
+        ("check", MORE_SAMPLES)
+    ]
+    assert close.objections["other"] == []
 
 
 def test_a_spearman_that_holds_does_not_clear_lost_neighbours(scored):
