@@ -35,6 +35,8 @@ def divergences(comparison: Comparison, bounds: Mapping[str, Bound]) -> Iterator
     """The findings that the rows of the `layers` and `outputs` tables deserve, layers first."""
     by_parts = bounds.get("local_channel_sqnr_db") != Bound()
     for errors, row in comparison.rows():
+        if comparison.is_by_product(row):
+            continue
         layer = row.get("layer")
         where = {key: row[key] for key in ("model", "layer", "call", "covers") if key in row}
         own = errors.local if layer and errors.has_local else errors.total
@@ -87,7 +89,8 @@ def _subject(row: Row) -> str:
 def _nonfinite(comparison: Comparison, row: Row, count: int) -> Row:
     """It is as grave as what comes of it at the model's outputs."""
     reference, model = comparison.reference.name, comparison.candidate.name
-    outputs = [each.total for each in comparison.outputs.values() if each.samples]
+    judged = (it for path, it in comparison.outputs.items() if path not in comparison.by_products)
+    outputs = [each.total for each in judged if each.samples]
     message = f"{_subject(row)}: {count} value(s) are NaN or infinite in only one of {model} and "
     message += reference
     severity = "error"

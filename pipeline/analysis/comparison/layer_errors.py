@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -47,7 +48,7 @@ class Method:
     channel_axis: int | None
     local: bool
     estimates: bool  # the local figures, from some of the batches
-    task: Task | None = None  # it pairs the rows of outputs that come in any order
+    task: Task | None = None  # it says which outputs are judged, and pairs their rows
 
 
 class Comparison:
@@ -60,18 +61,24 @@ class Comparison:
         graph, names = reference.layer_graph, (reference.model.name_map, candidate.model.name_map)
         self.pairing = pair_layers(graph, candidate.layer_graph, names)
 
-        def errors(own_axis: int, scale: float | None, is_output: bool) -> TensorErrors:
-            axis = own_axis if method.channel_axis is None else method.channel_axis
-            return TensorErrors(method.extras, axis, scale, is_output)
+        task = method.task or Task()
+        self.by_products = task.unused
 
-        axes = graph.channel_axes()
-        last = {graph.before_moves(key).key for key in graph.output_writers.values()}
+        def errors(own_axis: int, scale: float | None, outputs: list[str]) -> TensorErrors:
+            axis = own_axis if method.channel_axis is None else method.channel_axis
+            judged = [path for path in outputs if path not in task.unused]
+            has_channels = any(task.channel_axis(graph, path) is not None for path in judged)
+            return TensorErrors(method.extras, axis, scale, bool(judged), has_channels)
+
+        axes, written = graph.channel_axes(), defaultdict(list)
+        for path, key in graph.output_writers.items():
+            written[graph.before_moves(key).key].append(path)
         self.layers = {
-            pair: errors(axes[pair.reference.key], pair.scale, pair.reference.key in last)
+            pair: errors(axes[pair.reference.key], pair.scale, written[pair.reference.key])
             for pair in self.pairing.pairs
         }
         self.outputs = {
-            path: errors(graph.output_channel_axis(path), scale, True)
+            path: errors(graph.output_channel_axis(path), scale, [path])
             for path, scale in candidate.layer_graph.output_scales.items()
             if path in graph.output_scales
         }
@@ -186,6 +193,10 @@ class Comparison:
             yield errors, names | identity | errors.figures() | {"source": pair.source}
         for path, errors in self.outputs.items():
             yield errors, names | {"output": path} | errors.figures()
+
+    def is_by_product(self, row: Row) -> bool:
+        """An output that the task does not use is shown, and never held against the model."""
+        return "layer" not in row and row["output"] in self.by_products
 
     def _paired(self, expected: Outputs, found: Outputs, runs: Runs) -> tuple[Outputs, Outputs]:
         if self._task is None or not expected.keys() & found.keys() >= {*self._task.paths}:

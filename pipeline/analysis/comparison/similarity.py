@@ -93,7 +93,8 @@ def featuremap_similarity(
     findings += [finding for check in tap_checks.values() for finding in check.findings()]
     rows = [row for own in comparisons for _, row in own.rows()]
     layers, outputs = ([row for row in rows if ("layer" in row) == it] for it in (True, False))
-    measurements = measured(layers, "sqnr_db", about="other") + measured(outputs, "output_sqnr_db")
+    judged = [row for row in outputs if not comparisons[0].is_by_product(row)]
+    measurements = measured(layers, "sqnr_db", about="other") + measured(judged, "output_sqnr_db")
     for row in layers:
         samples = row["local_samples"]
         fields = {"samples": samples, "estimated": 0 < samples < row["samples"]}

@@ -11,13 +11,18 @@ from pipeline.metrics.output_errors import OutputErrors
 
 
 class TensorErrors:
-    """Only where a tensor is a model output does each channel and sample count by itself, in
-    `parts`. Inside a healthy network, many faint channels round to nothing."""
+    """Only where a tensor is an output that is judged does each channel and sample count by itself,
+    in `parts`. Inside a healthy network, many faint channels round to nothing."""
 
     def __init__(
-        self, extras: ExtraMetrics, channel_axis: int, scale: float | None, is_output: bool
+        self,
+        extras: ExtraMetrics,
+        channel_axis: int,
+        scale: float | None,
+        is_output: bool,
+        has_channels: bool,
     ) -> None:
-        self.scale, self._is_output = scale, is_output
+        self.scale, self._is_output, self._has_channels = scale, is_output, has_channels
         self._extras, self._channel_axis = extras, channel_axis
         self.obstacle: str | None = None  # why it could not be measured
         self._start_over()
@@ -27,7 +32,7 @@ class TensorErrors:
         self.replayed = ErrorSums()  # `total`, of the batches that have a local figure too
         self.extra = ExtraSums(self._extras, self._channel_axis)
         self.local_channels = ChannelSums(self._channel_axis)
-        self.parts = OutputErrors(self._channel_axis)
+        self.parts = OutputErrors(self._channel_axis if self._has_channels else None)
         self.samples = self.local_samples = 0
         self.latest = ErrorSums()
 

@@ -204,3 +204,23 @@ def test_kl_is_a_column():
 
     expected = 0.5 * math.log(0.5 / 0.25) + 0.5 * math.log(0.5 / 0.75)
     assert row(result, "scores", model="other")["kl"] == pytest.approx(expected)
+
+
+class FirstOutput(pipeline.Task):
+    unused = ("state",)
+
+    def channel_axis(self, graph, path):
+        return None
+
+
+@pytest.mark.parametrize(("task", "blamed"), [("none", 2), (FirstOutput(), 0)])
+def test_layers_are_compared_with_the_outputs_judged_as_the_task_does(task, blamed):
+    def both(change):
+        return Apply(lambda x: {"scores": change(x), "state": change(x + 1e-3) * 2})
+
+    result = pipeline.featuremap_similarity(
+        [both(torch.clone), both(rounded(640 / 255))], boxes_and_scores(3), task=task, local=False
+    )
+
+    assert codes(result).count("divergence") == blamed
+    assert [it["output"] for it in result.tables["outputs"]] == ["scores", "state"]
