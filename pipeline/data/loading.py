@@ -44,7 +44,7 @@ _USES: dict[type[Source], tuple[str, Sequence[str]]] = {
     SpoolSource: ("tensors", _TENSOR_OPTIONS),
     FeatureSource: ("a table of numbers", _TABLE_OPTIONS),
     ImageSource: ("images", ("preprocess", "image_size", "bit_depth", "ignore_label")),
-    AudioSource: ("audio", ("preprocess", "ignore_label", "encoding", "header", "text")),
+    AudioSource: ("audio", (*_TABLE_OPTIONS, "preprocess", "text")),
     TextSource: ("text", (*_TABLE_OPTIONS, "preprocess", "text", "max_length", "pairs", "prompt")),
     WordSource: ("lists of words", (*_TABLE_OPTIONS, "preprocess", "text", "max_length")),
     RandomSource: ("random input", ("preprocess", "max_length")),
@@ -101,7 +101,8 @@ def load_for_calibration(path: Any, beside: str | None, options: Mapping[str, An
     own["whole"] = True
     try:
         data = load_data(path, **own)
-        if isinstance(data.source, ImageSource) and beside and own.get("label") is not None:
+        has_files = isinstance(data.source, ImageSource | AudioSource)
+        if has_files and beside and own.get("label") is not None:
             refuse_borrowed_labels(own["label"], with_home(path), with_home(beside))
         return data
     except InputError as error:
@@ -158,9 +159,9 @@ def _open_path(path: Path, reading: Reading) -> Source:
         return ImageSource(path, reading)
     if suffix in ARRAY_SUFFIXES:
         return array_source(path, reading)
+    if suffix in (*TABLE_SUFFIXES, ".json") and lists_audio(path, reading):  # NeMo's are .json
+        return AudioSource(path, reading)
     if suffix in TABLE_SUFFIXES + CONLL_SUFFIXES:
-        if suffix in TABLE_SUFFIXES and lists_audio(path, reading):
-            return AudioSource(path, reading)
         table = read_table(path, reading)
         if reading.label_columns:
             table, reading = with_joined_labels(table, reading)

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from PIL import Image
 
 import pipeline
 from pipeline.core.errors import InputError
 from pipeline.data.audio.source import AudioSource
+from pipeline.data.loading import load_for_calibration
 from pipeline.data.tables.features import FeatureSource
 from pipeline.models.hub import huggingface
 from tests.speech_models import RATE, save_wav2vec2, write_clips
@@ -19,6 +21,7 @@ PLAIN = {"sampling_rate": RATE}
 SAID = {"0.wav": "good morning to you", "1.wav": "it is, they say, late", "2.wav": "no"}
 ROWS = "".join(f"{name}\t{text}\n" for name, text in SAID.items())
 STEMS = ROWS.replace(".wav", "")
+NUMBERED = "row\tid\ttext\n" + "".join(f"{2 - int(it[0])}\t{it}" for it in STEMS.splitlines(True))
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +50,25 @@ def test_any_format_becomes_one_channel_at_the_models_rate(suffix, error, tmp_pa
     expected = 0.4 * torch.sin(2 * torch.pi * 440 * torch.arange(8000) / RATE)
     assert waveform.shape == (1, 8000)
     assert (waveform[0] - expected)[500:-500].abs().max() < error
+
+
+@pytest.mark.parametrize(
+    ("rate", "subtype", "error"),
+    [
+        (48_000, "PCM_24", 0.001),
+        (44_100, "FLOAT", 0.001),
+        (8000, "ULAW", 0.02),
+        (8000, "GSM610", 0.1),
+    ],
+)
+def test_any_depth_of_wav_has_the_same_scale(rate, subtype, error, tmp_path):
+    tone = 0.4 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+    soundfile.write(path := tmp_path / "a.wav", tone, rate, subtype)
+
+    (waveform,) = pipeline.load_data(path, preprocess=PLAIN).first().inputs
+
+    expected = 0.4 * torch.sin(2 * torch.pi * 440 * torch.arange(8000, 15_000) / RATE)
+    assert (waveform[0, 8000:15_000] - expected).abs().max() < error
 
 
 def test_clips_are_normalised_by_the_models_extractor_and_never_padded(ctc, clips):
@@ -93,6 +115,16 @@ def test_your_own_features(clips):
             "",
             {"label": "metadata.jsonl"},
         ),
+        (
+            "manifest.json",
+            "\n".join(
+                json.dumps({"audio_filepath": n, "offset": 0.0, "duration": 0.5, "text": it})
+                for n, it in SAID.items()
+            ),
+            "manifest.json",
+            {"label": "text"},
+        ),
+        ("t.tsv", NUMBERED, "", {"label": "t.tsv", "inputs": "id"}),
     ],
 )
 def test_transcripts_as_people_keep_them(name, content, path, options, ctc, clips):
@@ -123,6 +155,36 @@ def test_transcripts_that_do_not_fit_the_files(rows, cause, ctc, clips):
 
     with pytest.raises(InputError, match=cause):
         pipeline.load_data(clips, model=ctc, label="t.tsv")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "path", "cause"),
+    [
+        ("t.tsv", NUMBERED, "", "both 'row' and 'id' could name the clips"),
+        ("t.jsonl", '{"path": "0.wav", "offset": 0.2, "text": "no"}', "t.jsonl", "has an offset"),
+        ("t.jsonl", '{"audio": {"array": [0.1]}, "text": "no"}', "t.jsonl", "the sound itself"),
+    ],
+)
+def test_no_transcript_is_held_against_other_sound(name, content, path, cause, ctc, clips):
+    (clips / name).write_text(content)
+
+    with pytest.raises(InputError, match=cause):
+        pipeline.load_data(clips / path, model=ctc, label="text")
+
+
+def test_calibration_borrows_no_transcripts_from_clips_of_the_same_name(ctc, clips, tmp_path):
+    (table := tmp_path / "t.tsv").write_text(f"file\ttext\n{ROWS}")
+    other = write_clips(tmp_path / "other", seed=1)
+
+    assert not load_for_calibration(other, str(clips), {"model": ctc, "label": str(table)}).labelled
+
+
+def test_a_model_of_audio_may_be_given_spectrograms_as_images(ctc, tmp_path):
+    Image.new("L", (4, 3)).save(tmp_path / "a.png")
+
+    data = pipeline.load_data(tmp_path, model=ctc, preprocess=lambda it: torch.ones(it.size))
+
+    assert data.first().inputs[0].shape == (1, 4, 3)
 
 
 @pytest.mark.parametrize(

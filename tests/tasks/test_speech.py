@@ -25,7 +25,7 @@ from pipeline.tasks.base import Answer
 from pipeline.tasks.choice import choose_task
 from pipeline.tasks.evidence import Evidence
 from pipeline.tasks.speech import drafts
-from pipeline.tasks.speech.words import Transcript, word_errors
+from pipeline.tasks.speech.words import Transcript, compared_words, word_errors
 from tests.speech_models import END, ENGLISH, GERMAN, LETTERS, PLAIN, START, TRANSCRIBE, write_clips
 
 
@@ -339,6 +339,24 @@ def test_english_is_compared_in_whispers_normal_form(whisper):
 
     assert english.normalise("Mr. Colour, twenty one") == "mister color 21"
     assert german.normalise("Mr. Colour, twenty one") == "mr colour twenty one"
+    assert compared_words("It\u2019s late", english)[0] == ["it", "is", "late"]
+
+
+def test_a_label_has_the_same_words_whichever_language_a_model_detects(whisper, tmp_path):
+    def detecting(language):
+        module, lead = copy.deepcopy(whisper.module), 100 * (torch.arange(PLAIN + 1) == language)
+        module.proj_out.register_forward_hook(lambda _, __, it: it + lead)
+        module.model.decoder.embed_tokens.weight.data[[ENGLISH, GERMAN]] = 0
+        return module
+
+    (write_clips(tmp_path, [0.5]) / "text").write_text("0 twenty one")
+    english, german = detecting(ENGLISH), detecting(GERMAN)
+    data = pipeline.load_data(tmp_path, model=english, label="text")
+
+    found = metrics(pipeline.evaluate([english, german], data))
+
+    assert found["transcript_wer"]["value"] == 0
+    assert found["wer"]["value"] == found["wer"]["reference_value"]
 
 
 def test_an_encoder_alone_has_only_an_sqnr(whisper, clips):

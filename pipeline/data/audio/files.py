@@ -29,7 +29,8 @@ def seconds_of(path: Path) -> float:
 def read_audio(path: Path, rate: int | None) -> tuple[np.ndarray, int]:
     """Values from −1 to 1, and their rate. With no `rate` that is the file's own."""
     with _opened(path) as file:
-        waveform, own_rate = file.read(dtype="float32", always_2d=True).mean(1), file.samplerate
+        waveform = file.read(file.frames, dtype="float32", always_2d=True).mean(1)
+        own_rate = file.samplerate
     if not len(waveform) or not np.isfinite(waveform).all():
         raise _unreadable(path, "it holds NaN or infinity" if len(waveform) else "it is empty")
     if rate not in (None, own_rate):

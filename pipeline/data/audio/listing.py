@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from pipeline.core.errors import InputError, clipped, did_you_mean, with_home
@@ -43,7 +44,8 @@ def audio_under(folder: Path) -> tuple[list[Path], list[Path]]:
 def is_audio_folder(folder: Path, reading: Reading) -> bool:
     """Where it holds images too, such as spectrograms, the model decides."""
     images, others = find_files(folder)
-    return (not images and any(map(is_audio, others))) or takes_audio(reading.facts)
+    has_audio = any(map(is_audio, others))
+    return takes_audio(reading.facts) if has_audio == bool(images) else has_audio
 
 
 def lists_audio(path: Path, reading: Reading) -> bool:
@@ -53,12 +55,13 @@ def lists_audio(path: Path, reading: Reading) -> bool:
         return False
     try:
         table = read_table(path, reading)
-        names_files = any(is_audio(as_text(it)) for _, row in table.head for it in row.values())
+        cells = [it for _, row in table.head for it in row.values()]
         has_numbers = holds_features(table, reading)
     except InputError:  # its header may be clear once its cells are known to be files
         return takes_audio(facts)
+    names_files = any(is_audio(as_text(it)) for it in cells)
     if takes_audio(facts):
-        return names_files or not has_numbers
+        return names_files or not has_numbers or any(isinstance(it, Mapping) for it in cells)
     return names_files and not has_numbers and reading.text is None
 
 
@@ -72,7 +75,7 @@ def list_clips(path: Path, reading: Reading) -> Listing:
     listing = Listing(root, files, has_folders=not reading.unlabelled)
     tables = [it for it in others if it.suffix.lower() in TABLE_SUFFIXES]
     sources = [it for it in tables if it.name.endswith(_LIBRISPEECH)]
-    finder = _Finder(files if path.is_dir() else audio_under(root)[0] if reading.label else ())
+    finder = _Finder(root)
     if reading.label is not None:
         source, column = _label_table(root, tables, reading)
         sources = [source]
@@ -93,13 +96,13 @@ def list_clips(path: Path, reading: Reading) -> Listing:
                 f"data.path={sources[0]}."
             )
         listing.labels = {file: labelled[file.resolve()] for file in files}
-    if rest := [it for it in others if it not in tables]:
+    if rest := sorted({*others} - {*tables, *sources}):
         listing.notes.append(f"left out {len(rest)} file(s) that are no audio, such as {rest[0]}")
     return listing
 
 
 def _of_table(path: Path, reading: Reading) -> Listing:
-    listing, finder = Listing(path.parent, []), _Finder(audio_under(path.parent)[0])
+    listing, finder = Listing(path.parent, []), _Finder(path.parent)
     is_labelled = reading.label is not None or path.name.endswith(_LIBRISPEECH)
     labels = finder.labels(
         _entries(path, reading.label, reading, finder, listing, is_labelled), path
@@ -137,16 +140,7 @@ def _entries(
         yield from _plain_entries(path, reading, is_labelled)
         return
     table, label = _with_header(path, column, reading, finder)
-    found = {
-        name: sum(
-            is_audio(it) + bool(finder.find(it, path)) for it in map(as_text, table.filled(name))
-        )
-        for name in table.columns
-        if name != label or column is None
-    }
-    if not any(found.values()):
-        raise InputError(f"no column of {path} names audio files. It has {table.shown_columns}.")
-    files = max(found, key=found.__getitem__)
+    files = _column_of_files(table, None if column is None else label, reading, finder)
     others = [name for name in table.columns if name != files]
     if is_labelled and label is None:
         if len(others) != 1:
@@ -162,9 +156,41 @@ def _entries(
         )
     for place, cells in table:
         where = f"{path}, {place}"
+        if as_text(cells.get("offset")).strip("0.,"):  # as NeMo's manifests mark a segment
+            raise InputError(
+                f"{where} has an offset, but files are read whole. Save each segment as a file."
+            )
         text = label_of(cells, label, where) if label and is_labelled else ""
         yield where, as_text(cell_of(cells, files, where)), as_text(text)
     listing.notes += table.notes
+
+
+def _column_of_files(table: Table, label: str | None, reading: Reading, finder: _Finder) -> str:
+    """Row numbers or speakers can look like the names of numbered clips, so no tie is guessed."""
+    if reading.inputs:
+        return table.column(reading.inputs[0])
+    path = Path(table.name)
+    cells = {it: list(map(as_text, table.filled(it))) for it in table.columns if it != label}
+    named = [name for name, own in cells.items() if any(map(is_audio, own))]
+    if len(named) == 1:
+        return named[0]
+    found = {
+        name: [file for it in cells[name] for file in finder.find(it, path)[:1]]
+        for name in named or cells
+    }
+    most = max(map(len, map(set, found.values())), default=0)
+    if not (named or most):
+        raise InputError(
+            f"no column of {path} names audio files. It has {table.shown_columns}. If it holds the "
+            "sound itself, save each clip as a file."
+        )
+    first, *others = (name for name, own in found.items() if len(set(own)) == most)
+    if other := next((it for it in others if found[it] != found[first]), None):
+        raise InputError(
+            f"in {path}, both '{clipped(first)}' and '{clipped(other)}' could name the clips. Say "
+            "which with data.inputs=NAME."
+        )
+    return first
 
 
 def _with_header(
@@ -204,11 +230,17 @@ def _plain_entries(path: Path, reading: Reading, is_labelled: bool = True) -> It
 class _Finder:
     """Tables give a path from their own folder, or only a file's name, with or without suffix."""
 
-    def __init__(self, files: Sequence[Path]) -> None:
-        self._by_name: dict[str, list[Path]] = defaultdict(list)
-        for file in files:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        """A table of whole paths needs no search of its folder, which may hold anything."""
+        files = defaultdict(list)
+        for file in audio_under(self._root)[0]:
             for name in (file.name, file.stem):
-                self._by_name[_composed(name)].append(file)
+                files[_composed(name)].append(file)
+        return files
 
     def find(self, name: str, table: Path) -> list[Path]:
         name = name.replace("\\", "/")

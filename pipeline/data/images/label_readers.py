@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline.core import plugins
 from pipeline.core.errors import InputError, with_home
+from pipeline.data.audio.files import is_audio
 from pipeline.data.images.files import find_files
 from pipeline.data.images.placement import Placement
 from pipeline.data.reading import Reading
@@ -47,13 +48,14 @@ def _label_path(label: object, root: Path) -> Path | None:
 
 
 def refuse_borrowed_labels(label: object, root: Path, other: Path) -> None:
-    """Labels go by names, and splits often number their images alike."""
+    """Labels go by names, and splits often number their files alike."""
     own, theirs = (_label_path(label, it) for it in (root, other))
     if own and theirs and own.samefile(theirs):
-        names = [{file.stem for file in find_files(it)[0]} for it in (root, other) if it.is_dir()]
+        found = (find_files(it) for it in (root, other) if it.is_dir())
+        names = [{it.stem for it in (*images, *filter(is_audio, rest))} for images, rest in found]
         if len(names) == 2 and (shared := names[0] & names[1]):
             raise InputError(
-                f"{other} has an image named {min(shared)} too, so {own} may hold its labels"
+                f"{other} has a file named {min(shared)} too, so {own} may hold its labels"
             )
 
 

@@ -28,7 +28,7 @@ _PACKAGES = (
 # Listed where they are installed: they decide what a model or its data is, or how it runs.
 _OPTIONAL_PACKAGES = (
     *("timm", "transformers", "tokenizers", "torchvision", "safetensors", "pillow"),
-    *("scikit-learn", "triton", "tensorrt"),
+    *("soundfile", "soxr", "jiwer", "pycocotools", "scikit-learn", "triton", "tensorrt"),
 )
 # Each of these installs the module `onnxruntime`, in place of the plain package.
 _ONNXRUNTIME_BUILDS = tuple(

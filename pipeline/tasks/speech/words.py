@@ -18,13 +18,14 @@ from pipeline.tasks.base import Answer, Scorer, Task
 
 # Thai, Lao, Burmese, kana and Han are written without spaces.
 _UNSPACED = re.compile("([\u0e00-\u0eff\u1000-\u109f\u3040-\u30ff\u3400-\u9fff])")
+_APOSTROPHES = re.compile("[\u2018\u2019\u02bc]")  # Whisper's normaliser parts words at these
 _UNFIT_WER = 0.9
 _RUINED_WER = 0.25  # of the reference's words changed, beyond doubt
 
 
 def plain(text: str) -> str:
     """In lower case, with no punctuation but the apostrophes inside words."""
-    text = unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'")
+    text = _APOSTROPHES.sub("'", unicodedata.normalize("NFKC", text).lower())
     kept = (it if it == "'" or unicodedata.category(it)[0] in "LMN" else " " for it in text)
     return " ".join(filter(None, (word.strip("'") for word in "".join(kept).split())))
 
@@ -38,7 +39,8 @@ class Transcript(str):
 
 def compared_words(wanted: str, found: Transcript) -> list[list[str]]:
     normalise = getattr(wanted, "normalise", found.normalise)
-    return [_UNSPACED.sub(r" \1 ", normalise(it)).split() for it in (wanted, found)]
+    texts = (normalise(_APOSTROPHES.sub("'", it)) for it in (wanted, found))
+    return [_UNSPACED.sub(r" \1 ", it).split() for it in texts]
 
 
 def word_errors(found: Sequence[Transcript], wanted: Sequence[str]) -> Tensor:
@@ -60,10 +62,11 @@ class WordErrors(Scorer):
         self._scores: dict[str, Score] = {}
 
     def add(self, own: Answer, reference: Answer, groups: Tensor) -> None:
+        for it, other in zip(own.predictions, reference.predictions, strict=True):
+            it.normalise = other.normalise  # a label has the same words for both models
+            self._endless += other.has_ended and not it.has_ended
         super().add(own, reference, groups)
         self._skipped += (self.task.targets(own.batch) or []).count("")
-        pairs = zip(own.predictions, reference.predictions, strict=True)
-        self._endless += sum(other.has_ended and not it.has_ended for it, other in pairs)
 
     def scores(self, groups: Sequence[int]) -> list[Score]:
         wer, changed = super().scores(groups)
