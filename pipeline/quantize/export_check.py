@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -44,17 +45,31 @@ class ExportCheck:
             with suppress(Exception):  # where one sample leaves any doubt, the whole batch decides
                 one = replace(whole, indices=whole.indices[:1]).first().resized(size or 1)
                 expected, found = seeded_run(self.source, one), seeded_run(self.export, one)
-                if not difference(expected, found, self.least_db):
+                if self._is_as_usual(expected, found):
                     continue
             self._require_same_on(whole.first().resized(size or whole.samples))
 
     def fault(self, batch: Batch, expected: Outputs, found: Outputs) -> str | None:
         """Any difference that rounding or chance does not explain."""
-        if not difference(expected, found, self.least_db):
+        if self._is_as_usual(expected, found):
             return None
-        other = self.unrounded() if self.unrounded else self.source
-        noise = _noise(self.source, other, batch, self.data.first())
-        return difference(expected, found, self.least_db, noise)
+        return difference(expected, found, self.least_db, self._noise(batch, self._usual_noise))
+
+    def _is_as_usual(self, expected: Outputs, found: Outputs) -> bool:
+        compare = partial(difference, expected, found, self.least_db)
+        return not compare() or not compare(self._usual_noise)
+
+    @cached_property
+    def _usual_noise(self) -> dict[str, float]:
+        return self._noise(self.data.first(), {})
+
+    def _noise(self, batch: Batch, least: Mapping[str, float]) -> dict[str, float]:
+        again = seeded_run(self.unrounded() if self.unrounded else self.source, batch, seed=1)
+        return dict(least) | {
+            path: max(least.get(path, 0), _power(want, again[path]))
+            for path, want in seeded_run(self.source, batch).items()
+            if want.is_floating_point() and want.shape == again[path].shape
+        }
 
     def _require_same_on(self, batch: Batch) -> None:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in batch.inputs)
@@ -102,16 +117,6 @@ def _power(want: Tensor, got: Tensor) -> float:
     """Of the error, where the source is finite."""
     errors = (want.flatten().double() - got.flatten().double())[want.flatten().isfinite()]
     return float(errors.square().mean()) if errors.numel() else 0.0
-
-
-def _noise(source: Model, other: Model, *batches: Batch) -> dict[str, float]:
-    noise: dict[str, float] = {}
-    for batch in batches:
-        again = seeded_run(other, batch, seed=1)
-        for path, want in seeded_run(source, batch).items():
-            if want.is_floating_point() and want.shape == again[path].shape:
-                noise[path] = max(noise.get(path, 0), _power(want, again[path]))
-    return noise
 
 
 def _one_batch_of_each_shape(data: Data, by_size_too: bool) -> Iterator[Data]:
