@@ -258,6 +258,17 @@ def test_every_form_decodes_as_with_a_run_for_each_token(whisper, whisper_folder
     assert [it.inputs[1][0].tolist() for it in own] == [naive(exported, it)[:-1] for it in data]
 
 
+def test_a_decoder_whose_mask_leaks_is_not_shown_the_references_transcript(whisper):
+    leaky = copy.deepcopy(whisper.module)  # as where a quantizer's range has clipped the mask
+    leaky.proj_out.register_forward_pre_hook(lambda _, it: it[0] + 2 * it[0][:, -1:])
+    model = pipeline.load_model(leaky)
+
+    tokens = [naive(model, batch) for batch in whisper.data]
+
+    expected = whisper.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    assert transcribed(model, whisper.data, whisper.model) == [it.strip() for it in expected]
+
+
 class Scripted:
     """A causal model whose next token is a function of those so far. 0 starts, and 1 ends."""
 
@@ -299,7 +310,7 @@ def test_no_draft_is_trusted_where_later_tokens_change_the_logits():
         chosen = 1 if len(tokens) == 4 else 10 + len(tokens)
         return nn.functional.one_hot(torch.full([len(tokens)], chosen), 100).float()
 
-    found = drafts.decode(Scripted.greedy, logits, DRAFT, logits(DRAFT), is_causal=False)
+    found = drafts.decode(Scripted.greedy, logits, DRAFT, logits(DRAFT), may_draft=False)
 
     assert found == [0, 11, 12, 13, 1]
 

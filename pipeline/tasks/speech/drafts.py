@@ -18,12 +18,19 @@ _SPARE_TOKENS, _SPARE_RUNS = 16, 8
 _LEAST_REPEAT = 3  # tokens that must have come before, for a loop
 
 
+def is_causal(logits: Logits, tokens: list[int]) -> bool:
+    """A decoder sees later tokens where a quantizer's range has clipped its attention mask."""
+    kept = (len(tokens) + 1) // 2
+    changed = tokens[:kept] + tokens[: len(tokens) - kept]
+    return logits(tokens)[:kept].nan_to_num().equal(logits(changed)[:kept].nan_to_num())
+
+
 def decode(
     greedy: Greedy,
     logits: Logits,
     expected: Sequence[int],
     of_expected: Tensor,
-    is_causal: bool = True,
+    may_draft: bool = True,
 ) -> list[int]:
     """`expected` is the first draft, and `of_expected` the model's logits for it.
 
@@ -33,14 +40,14 @@ def decode(
     usual = 2 * len(expected) + _SPARE_TOKENS if len(expected) > len(greedy.prompt) else None
     spare_runs = _SPARE_RUNS
     while True:
-        if draft[: len(tokens)] == tokens and (is_causal or len(draft) == len(tokens)):
+        if draft[: len(tokens)] == tokens and (may_draft or len(draft) == len(tokens)):
             while not greedy.is_done(tokens) and draft[: len(tokens)] == tokens:
                 choice = greedy.choose(len(tokens), found[len(tokens) - 1])
                 tokens = greedy.prompted([*tokens, choice])
         spare_runs -= usual is not None and len(tokens) > usual
         if greedy.is_done(tokens) or spare_runs < 0:
             return tokens
-        draft = [*tokens, *(_likely_rest(tokens, expected) if is_causal else ())]
+        draft = [*tokens, *(_likely_rest(tokens, expected) if may_draft else ())]
         draft = draft[: greedy.longest - 1]
         found = logits(draft)
 

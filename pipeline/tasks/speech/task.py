@@ -165,10 +165,11 @@ class Speech(Task):
             outputs = model.run(replace(batch, inputs=given, labels=None, annotations=()))
             return (outputs[path] if path in outputs else next(iter(outputs.values())))[0]
 
-        if model not in self._causal:  # a range that is taken as it runs depends on later tokens
-            is_float = model.provenance.precision == "float"
-            self._causal[model] = is_float or not any(it.dynamic for it in model.quantizers(batch))
         draft = inputs[place][0].tolist()
+        if model not in self._causal:  # a dynamic range can depend on later tokens of any clip
+            quantizers = () if model.provenance.precision == "float" else model.quantizers(batch)
+            is_dynamic = any(it.dynamic for it in quantizers)
+            self._causal[model] = not is_dynamic and drafts.is_causal(logits, draft)
         tokens = drafts.decode(greedy, logits, draft, answer.output[row], self._causal[model])
         written = tokens[len(greedy.prompt) :]
         text = self._tokenizer.decode(
