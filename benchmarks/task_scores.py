@@ -29,7 +29,7 @@ MODELS = {
 }
 GOALS = {
     "minilm": ["max_drop.spearman=0.01", "min.neighbour_overlap=0.92"],
-    "detr": ["max_drop.map=0.02"],
+    "detr": ["max_drop.map=0.02", "max_seconds=3600"],
 }
 NAMES = (*MODELS, "xenova", *(f"tune-{name}" for name in GOALS))
 ANALYSES = ("shared", "fusion", "drift", "weights", "quantizers", "placement", "timing", "ops")

@@ -76,6 +76,7 @@ class Scores:
         self._needs_all_outputs = needs_all_outputs
         self._kl = ExtraSums(ExtraMetrics("kl" in scoring.error_metrics, {}), scoring.class_axis)
         self._groups: set[int] = set()
+        self._is_reference = False
         self._kept: list[tuple[Any, Any, Any, Tensor]] = []  # for user metrics
 
     @property
@@ -91,6 +92,7 @@ class Scores:
         own = expected
         if model is not None and found is not None:
             own = replace(expected, model=model, outputs=self._alike(found, expected.outputs))
+        self._is_reference = own is expected
         wanted, found = self.scoring.task.paired(expected.outputs, own.outputs, batch)
         padding = Padding(batch)
         for path in self.outputs.keys() & wanted.keys():
@@ -134,7 +136,7 @@ class Scores:
 
     @cached_property
     def of_task(self) -> list[Score]:
-        return self.scorer.scores(sorted(self._groups))
+        return self._exact(self.scorer.scores(sorted(self._groups)))
 
     @cached_property
     def of_user(self) -> list[Score]:
@@ -143,7 +145,16 @@ class Scores:
         values, expected, labels, groups = zip(*self._kept, strict=True)
         known = [it for it in labels if it is not None]
         metrics = self.scoring.user_metrics
-        return [user_score(it, values, expected, known, torch.cat(groups)) for it in metrics]
+        return self._exact(
+            [user_score(it, values, expected, known, torch.cat(groups)) for it in metrics]
+        )
+
+    def _exact(self, scores: list[Score]) -> list[Score]:
+        """On no other samples would the reference differ from itself."""
+        return [
+            replace(it, drop_low=0.0, drop_high=0.0) if self._is_reference and it.drop == 0 else it
+            for it in scores
+        ]
 
     @cached_property
     def metrics(self) -> dict[str, Score]:

@@ -150,3 +150,11 @@ def test_padded_positions_of_a_transformer_agree_with_its_graph():
 
     assert item["state"] == "identical" or item["sqnr_db"] > 80
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_the_reference_has_no_drop_from_itself_though_a_copy_may():
+    result = evaluate({"a": SAME, "b": Apply(lambda x: x + 0)}, labelled())
+
+    own, copy = (row(result, "metrics", model=name, metric="accuracy") for name in "ab")
+    assert (own["drop_low"], own["drop_high"]) == (0, 0)
+    assert copy["drop_high"] == pytest.approx(1.96 * 2**0.5 / 7)
