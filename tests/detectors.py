@@ -1,5 +1,6 @@
 """Tiny detectors whose `forward` ends in thresholds and NMS."""
 
+import numpy as np
 import torch
 from torch import nn
 from torchvision.models import detection
@@ -81,7 +82,8 @@ class InNumpy(Own):
         return {
             "boxes": boxes[keep],
             "scores": scores.max(1)[keep],
-            "labels": scores.argmax(1)[keep],
+            "labels": scores.argmax(1)[keep][::-1].copy()[::-1],  # as a sort leaves it
+            "names": np.array(["cat", "dog"])[scores.argmax(1)[keep]],
         }
 
 

@@ -20,6 +20,7 @@ from pipeline.data.audio.files import is_audio
 from pipeline.data.audio.listing import is_audio_folder, lists_audio
 from pipeline.data.audio.source import AudioSource
 from pipeline.data.batch import Batch, Data, Source
+from pipeline.data.images.files import find_files
 from pipeline.data.images.label_readers import refuse_borrowed_labels
 from pipeline.data.images.source import ImageSource
 from pipeline.data.labels.coding import Labels
@@ -104,12 +105,13 @@ def load_for_calibration(path: Any, beside: str | None, options: Mapping[str, An
         has_files = isinstance(data.source, ImageSource | AudioSource)
         if has_files and beside and own.get("label") is not None:
             refuse_borrowed_labels(own["label"], with_home(path), with_home(beside))
-        return data
     except InputError as error:
         own = {key: it for key, it in own.items() if key not in _LABEL_OPTIONS}
         data = load_data(path, **own, unlabelled=True)
         data.source.notes = [*data.notes, f"read without labels: {error}"]
-        return data
+    if isinstance(data.source, ImageSource) and beside and with_home(beside).is_dir():
+        data.source.beside = find_files(with_home(beside))[0]
+    return data
 
 
 def as_data(data: Any, model: Any = None, structure_only: bool = False) -> Data:

@@ -2,12 +2,17 @@
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from pipeline.dag.check import check
 from pipeline.dag.runner import run_experiment
 from pipeline.data.loading import load_for_calibration
+from pipeline.models.cut.pairing import with_cut
+from pipeline.models.cut.parts import find_cut
+from pipeline.models.loading import load_model
 from pipeline.report.store.files import read_report
+from tests import detectors
 
 
 def splits(folder, **data):
@@ -55,6 +60,24 @@ def test_other_images_take_no_masks_of_scored_ones_with_their_name(tmp_path, nam
     found = splits(tmp_path, **paths, label="masks", preprocess={"size": 32})
 
     assert found == [(1, has_labels), (1, has_labels), (1, True)]
+
+
+@pytest.mark.parametrize(("size", "axes"), [((20, 40), {2, 3}), ((80, 40), set())])
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_an_export_is_left_open_for_the_shapes_of_the_scored_images(tmp_path, size, axes, is_cut):
+    def shorter_side_to_16(image):
+        width, height = (16 * side // min(image.size) for side in image.size)
+        return torch.zeros(3, height, width)
+
+    for place, own in (("other", (40, 20)), ("own", size)):
+        (tmp_path / place).mkdir()
+        Image.new("RGB", own).save(tmp_path / place / "a.png")
+
+    options = {"preprocess": shorter_side_to_16}
+    data = load_for_calibration(tmp_path / "other", str(tmp_path / "own"), options)
+    cut = find_cut(load_model(detectors.Own()), data) if is_cut else None
+
+    assert with_cut(data, cut).varying_axes == (axes,)
 
 
 def test_limits_keep_the_search_apart_from_the_calibration(tmp_path):

@@ -126,6 +126,25 @@ def test_other_models_stay_whole():
     assert cut_and_data(detectors.ssd(), cut=False)[0] is None
 
 
+@pytest.mark.parametrize(
+    ("classes", "result"),
+    [
+        (4, lambda logits: [logits]),
+        (6, lambda logits: [logits]),
+        (6, lambda logits: logits.repeat(3, 1)),
+        (4, lambda logits: (logits, torch.eye(4))),
+        (3, lambda logits: (logits, logits[..., None, None].nonzero())),
+    ],
+)
+def test_four_or_six_columns_are_no_boxes_and_are_looked_at_once(classes, result):
+    module, calls = Branching(nn.Conv2d(3, classes, 40), nn.AdaptiveMaxPool2d(1), nn.Flatten()), []
+    module.register_forward_hook(lambda _, __, it: calls.append(it) or result(it))
+    model, data = pipeline.load_model(module), pipeline.load_data(images())
+
+    assert [find_cut(model, data), find_cut(model, data)] == [None, None]
+    assert len(calls) == 3
+
+
 def test_a_first_image_with_no_box_does_not_hide_the_post_processing():
     class Skipping(detectors.Own):
         def pick(self, boxes, scores):

@@ -25,12 +25,13 @@ from pipeline.data.reading import Reading
 from pipeline.data.spool import KeptInputs
 
 _PROBE_SIZES = ((640, 480), (360, 720))
-_SHAPES_LOOKED_AT = 16
+_SIZES_LOOKED_AT = 1024
 _SEED_STRIDE = 0x9E3779B1  # torch and numpy keep 32 bits of a seed; this spreads ours over them
 
 
 class ImageSource(Source):
     quickly_read = 256
+    beside: Sequence[Path] = ()  # other images, on which a model made with these will run
 
     def __init__(self, root: Path, reading: Reading) -> None:
         self._files, others = find_files(root) if root.is_dir() else ([root], [])
@@ -54,7 +55,7 @@ class ImageSource(Source):
         self._placements = Placements(self._transform)
         self._sizes: dict[int, tuple[int, int]] = {}
         self._shapes: dict[tuple[int, int] | None, tuple[torch.Size, ...]] = {}
-        self._probed = self._probed_shapes()
+        self._probed = self._shapes_at(_PROBE_SIZES)
         self._is_one_shape = len(self._probed) == 1
         first = self._inputs(0)
         self.names = None if "" in first else tuple(first)
@@ -111,8 +112,15 @@ class ImageSource(Source):
 
     def other_shapes(self) -> Collection[tuple[torch.Size, ...]]:
         """Where inputs differ in shape, the next may be upright though all so far were wide."""
-        spread = range(len(self))[:: max(1, len(self) // _SHAPES_LOOKED_AT)]
-        return self._probed if len(set(map(self.shapes, spread))) > 1 else ()
+        folders = (self._files, self.beside) if len(self._probed) > 1 else ()
+        files = (it for own in folders for it in own[:: max(1, len(own) // _SIZES_LOOKED_AT)])
+        sizes: list[tuple[int, int]] = []
+        for size in map(upright_size, files):
+            if size not in sizes:
+                if sizes and len(self._shapes_at([sizes[0], size])) > 1:
+                    return self._probed
+                sizes.append(size)
+        return ()
 
     def file_of(self, index: int) -> Path:
         return self._files[index]
@@ -146,9 +154,9 @@ class ImageSource(Source):
         except Exception as error:
             raise InputError(f"preparing {file} failed: {describe(error)}") from error
 
-    def _probed_shapes(self) -> set[tuple[torch.Size, ...]]:
+    def _shapes_at(self, sizes: Sequence[tuple[int, int]]) -> set[tuple[torch.Size, ...]]:
         try:
-            made = [self._transform(Image.new(self._transform.mode, s), 0) for s in _PROBE_SIZES]
+            made = [self._transform(Image.new(self._transform.mode, s), 0) for s in sizes]
         except Exception:  # the user's transform may take only images like the user's
             return set()
         return {tuple(tensor.shape for tensor in inputs.values()) for inputs in made}

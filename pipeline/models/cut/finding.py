@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from pipeline.core.errors import InputError, did_you_mean
@@ -99,12 +100,12 @@ class Tape(Watcher):
         """Whether it picks boxes by their values. A classifier with a branch is left whole."""
         if not self.selections():
             return False
-        result = self._result
-        arrays: Iterable[Any] = (*flatten(result).values(), *paths_of(result, np.ndarray).values())
-        return any(op.name == "nms" for op in self._ops) or any(
-            it.ndim == 2 and it.shape[1] in (4, 6) and (len(it) != 1 or isinstance(result, list))
-            for it in arrays
-        )
+        if any(op.name == "nms" for op in self._ops):
+            return True
+        arrays = list(tensors_of(self._result).values())
+        # One row may be the image's own, as that of a classifier with 4 or 6 classes is.
+        is_per_image = isinstance(self._result, list)
+        return any(_are_detections(it, arrays) and (len(it) != 1 or is_per_image) for it in arrays)
 
     @property
     def steps_before_layers(self) -> int | None:
@@ -188,6 +189,23 @@ def has_weights(module: nn.Module) -> bool:
 
 def first_tensor(arguments: Any) -> tuple[str, Tensor]:
     return next(iter(flatten(arguments).items()))
+
+
+def tensors_of(result: Any) -> dict[str, Tensor]:
+    numbers = (it for it in paths_of(result, np.ndarray).items() if it[1].dtype.kind in "biuf")
+    arrays = {path: torch.from_numpy(it.copy()) for path, it in numbers}  # it may be reversed
+    return {path: it.cpu() for path, it in flatten(result).items()} | arrays
+
+
+def _are_detections(rows: Tensor, arrays: Sequence[Tensor]) -> bool:
+    """Boxes with their scores beside them, or rows of a box, a score and a class."""
+    if rows.shape[1:] == (4,):
+        scores = [it for it in arrays if it.shape == (len(rows),)]
+    elif rows.shape[1:] == (6,) and rows[:, 5].eq(rows[:, 5].round()).all():
+        scores = [rows[:, 4]]
+    else:
+        return False
+    return any(it.is_floating_point() and ((it >= 0) & (it <= 1)).all() for it in scores)
 
 
 def _name(output: Output, is_called_again: bool) -> str:

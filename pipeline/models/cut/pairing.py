@@ -69,18 +69,18 @@ class CutSource(Source):
 
     def other_shapes(self) -> list[tuple[torch.Size, ...]]:
         """Where photos differ in size, the next may be upright though all so far were wide."""
+        others, inputs = self._whole.other_shapes(), self._whole[0].inputs
         spread = range(len(self))[:: max(1, len(self) // _SIZES_LOOKED_AT)]
-        if not self._cut.prepares or len(set(map(self._whole.shapes, spread))) == 1:
-            return []
-        inputs = self._whole[0].inputs
-        return [
-            (
-                self._cut.prepared(
-                    [it.new_zeros(len(it), *size) if it.ndim == 3 else it for it in inputs]
-                ).shape,
-            )
-            for size in _WIDE_AND_TALL
-        ]
+        if not others and self._cut.prepares and len(set(map(self._whole.shapes, spread))) > 1:
+            others = [
+                tuple(torch.Size([len(it), *size]) if it.ndim == 3 else it.shape for it in inputs)
+                for size in _WIDE_AND_TALL
+            ]
+        blanks = (
+            [it if it.shape == own else it.new_zeros(own) for it, own in zip(inputs, shapes)]  # noqa: B905
+            for shapes in others
+        )
+        return [(self._cut.prepared(it).shape,) for it in blanks]
 
     def digest(self, index: int, sample: Sample | None = None) -> bytes:
         return self._whole.digest(index, sample and replace(sample, inputs=sample.original))

@@ -11,24 +11,23 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pipeline.core.errors import InputError, describe
 from pipeline.data.batch import Batch, Data, Source
 from pipeline.models.base import Model
-from pipeline.models.cut.finding import Call, Output, Tape, first_tensor, has_weights
+from pipeline.models.cut.finding import Call, Output, Tape, first_tensor, has_weights, tensors_of
 from pipeline.models.cut.network import Stop, Wiring, network_of
 from pipeline.models.eager import EagerModel
 from pipeline.models.eager.failure import located
-from pipeline.models.nested import flatten, map_tensors, paths_of
+from pipeline.models.nested import flatten, map_tensors
 from pipeline.models.state import frozen, replaced, state_summary, to_cpu
 
 Inputs = Sequence[Tensor]  # of one sample, as the whole model takes it
 
 _MOST_TRIED = 8  # samples. With no box above its threshold, a model may skip its NMS
-_plain: weakref.WeakSet[Model] = weakref.WeakSet()  # those that never go by their own values
+_plain: weakref.WeakSet[Model] = weakref.WeakSet()  # those that were seen to be no detectors
 
 
 def find_cut(model: Model, data: Data) -> Cut | None:
@@ -84,8 +83,8 @@ def _found(model: EagerModel, samples: Data) -> Cut | None:
                     "with model.cut=MODULE. model.cut=false keeps it whole, to run in torch alone."
                 ) from error
         if not tape.selections():
-            _plain.add(model)
             break
+    _plain.add(model)
     return None
 
 
@@ -147,7 +146,7 @@ class Cut:
                         module = self.whole.module.get_submodule(path)
                         forward = _answering(path, module.forward, blanks, forced)
                         stand_ins.enter_context(replaced(module, "forward", forward))
-                    results.append(_tensors(self._call(inputs)))
+                    results.append(tensors_of(self._call(inputs)))
         return results
 
     def _call(self, inputs: Inputs) -> Any:
@@ -188,7 +187,7 @@ class Cut:
     def _check(self, samples: Sequence[Inputs]) -> None:
         for inputs in samples:
             with frozen(self.whole.module):
-                expected = _tensors(self._call(inputs))
+                expected = tensors_of(self._call(inputs))
             batch = Batch((self.prepared(inputs)[None],), originals=(tuple(inputs),))
             (found,) = self.finished(self.network.run(batch), batch)
             if found.keys() != expected.keys() or not all(
@@ -263,11 +262,6 @@ def _answering(
 
 def _blank(_: str, tensor: Tensor) -> Tensor:
     return tensor.new_zeros(()).expand(tensor.shape)
-
-
-def _tensors(result: Any) -> dict[str, Tensor]:
-    arrays = {path: torch.tensor(it) for path, it in paths_of(result, np.ndarray).items()}
-    return {path: it.cpu() for path, it in flatten(result).items()} | arrays
 
 
 def _is_close(one: Tensor, other: Tensor) -> bool:
