@@ -26,9 +26,23 @@ WITHOUT_LINUX = ROOT / "tests" / "install" / "without_linux"
 _UNSET = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
 
 MINE = ("--config-dir", "configs", "+experiment=mine")
+OWN_FILES = ("--config-dir", "configs", "+experiment=own_files")
 NEEDS_EXTRA = {
     "timm": ("+experiment=check", "model=timm", "model.name=resnet18"),
     "transformers": ("+experiment=check", "model=distilbert", "data=sentences"),
+    "detection": (
+        *OWN_FILES,
+        "stages.float.factory=my_net.Boxes",
+        "stages.samples.path=photo.png",
+        "+stages.samples.label=.",
+        "+stages.samples.preprocess={size:8}",
+    ),
+    "speech": (
+        *OWN_FILES,
+        "stages.float.factory=my_net.Net",
+        "stages.samples.path=clip.wav",
+        "+stages.samples.preprocess={sampling_rate:16000}",
+    ),
     "tensorboard": ("+experiment=ptq_vs_float", "++stages.weights.tensorboard=true"),
     "joblib": ("-m", "+experiment=check", "hydra/launcher=joblib"),
     "submitit": ("-m", "+experiment=check", "hydra/launcher=submitit_local"),
@@ -110,7 +124,6 @@ def check_missing_extras(environment: Environment) -> None:
 def check_experiments(environment: Environment) -> None:
     environment.run("quantscope", "+experiment=qat_vs_float")
     environment.stages("qat_vs_float/v0001")
-    environment.run("python", "my_net.py")
     environment.run("quantscope", *MINE)
     environment.stages("mine/v0001")
     environment.run("python", "-m", "pipeline", *MINE)
@@ -139,6 +152,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             environment = Environment(Path(temporary, name))
             environment.pip("install", "--no-compile", source, *pins)
             check_files(environment)
+            environment.run("python", "my_net.py")
             check_missing_extras(environment)
             check_experiments(environment)
             if name == "wheel" and sys.platform == "linux":

@@ -1,6 +1,10 @@
-"""A user's own model and data. Run it to write the checkpoint."""
+"""A user's own model and data. Run it to write the checkpoint and the files."""
+
+import wave
+from pathlib import Path
 
 import torch
+from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -13,6 +17,12 @@ class Net(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.head(self.features(images).mean((2, 3)))
+
+
+class Boxes(nn.Module):
+    def forward(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
+        scores = images.flatten(1)[:, :2]
+        return {"boxes": scores[..., None] * torch.arange(4), "scores": scores}
 
 
 class Noise(Dataset[torch.Tensor]):
@@ -30,3 +40,8 @@ def loader() -> DataLoader[torch.Tensor]:
 
 if __name__ == "__main__":
     torch.save(Net(width=16).state_dict(), "best.pt")
+    Image.new("RGB", (8, 8), "white").save("photo.png")
+    Path("photo.txt").write_text("0 0.5 0.5 0.2 0.2", encoding="utf-8")
+    with wave.open("clip.wav", "wb") as clip:
+        clip.setparams((1, 2, 16000, 0, "NONE", ""))
+        clip.writeframes(bytes(32000))
