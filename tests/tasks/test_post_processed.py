@@ -167,6 +167,28 @@ def test_error_counts_by_how_far_it_moves_the_references_boxes():
     assert error(0, 0, 0, 0) == pytest.approx(slope / 60**0.5, rel=1e-4)
 
 
+def test_pixels_of_empty_anchors_do_not_count_as_the_scores_beside_them():
+    class Joined(detectors.Own):
+        def forward(self, x):
+            maps = self.stem(x)[:, :6].flatten(2).mT
+            return [self.pick(it[:, :4], it[:, 4:]) for it in maps]
+
+    cut, data = cut_and_data(Joined(), torch.rand(1, 3, 8, 80))
+    maps = torch.tensor([100.0, 100, 200, 200, 0, 0, 0, 0]).repeat(1, 1, 10, 1).permute(0, 3, 1, 2)
+    maps[0, 4, 0, 0] = 0.75
+    task = choose_task("auto", Evidence(cut.network, data, {"stem": maps}))
+
+    def error(channel):
+        found = maps.clone()
+        found[0, channel, 0, 5] += 1
+        sides = (
+            task.ranked_outputs({"stem": it}, {"stem": maps}, data.first()) for it in (found, maps)
+        )
+        return float(torch.dist(*(it["stem"] for it in sides)))
+
+    assert error(0) / error(4) == pytest.approx(1 / 100, rel=1e-3)
+
+
 def test_post_processing_in_numpy_is_scored_too():
     cut, data = cut_and_data(detectors.InNumpy())
     task = choose_task("auto", Evidence.of(cut.network, data))

@@ -96,7 +96,8 @@ class PostProcessed(Layout):
         for path in self.paths:
             own = outputs[path]
             squares = torch.stack([it[path].to_dense() for _, it in each]).square().flatten(1)
-            weights = (squares + squares.mean(1, keepdim=True)).sqrt()
+            spread = _spread(expected[path]).to(squares)
+            weights = (squares + squares.mean(1, keepdim=True) * spread).sqrt()
             signal = torch.tensor([size for size, _ in each])[:, None] / math.sqrt(weights.shape[1])
             error = (own - expected[path].to(own)).flatten(1)
             ranked[path] = (signal.to(own) + weights.to(own) * error).reshape(own.shape)
@@ -147,3 +148,14 @@ class PostProcessed(Layout):
             return any(it.values().any() for own in slopes for it in own.values())
         except RuntimeError:
             return False
+
+
+def _spread(output: Tensor) -> Tensor:
+    """Each value's weight, 1 on average. Beside probabilities, pixels count by their own size."""
+    output = output.detach().float()[..., None]
+    anchors = max(range(1, output.ndim), key=output.size)
+    if not ((output >= 0) & (output <= 1)).all(anchors).any():
+        return torch.ones(())
+    energies = output.nan_to_num(0).square().mean(anchors, keepdim=True).clamp(1, 1e30)
+    weights = energies.reciprocal().expand_as(output).flatten(1)
+    return weights / weights.mean(1, keepdim=True)
