@@ -100,7 +100,8 @@ def jackknifed(score: Score, own: Figure, reference: Figure, groups: int, sample
     if score.is_share:
         margin, (least, most) = math.hypot(margin, unseen), score.bounds
     low, high = _around(value, margin, least, most)
-    drop_low, drop_high = _around(drop, paired, least - most, most - least)
+    is_best = not score.uses_labels and expected == (most if score.higher_is_better else least)
+    drop_low, drop_high = _around(drop, paired, 0.0 if is_best else least - most, most - least)
     return replace(score, low=low, high=high, drop_low=drop_low, drop_high=drop_high)
 
 

@@ -25,10 +25,10 @@ class Forecast:
         self, calibrator: Calibrator, evaluator: Evaluator, is_late: Callable[[], bool]
     ) -> None:
         self.calibrator, self.sim, self._is_late = calibrator, calibrator.sim, is_late
-        scoring = evaluator.scoring
-        paths = scoring.task.counted
-        axes = {path: scoring.ranked_axes[path] for path in paths if evaluator.are_floats}
-        self._meter = Meter(self.sim, evaluator.data, paths, axes, scoring.task)
+        paths, task = evaluator.paths, evaluator.ranking
+        graph = task.evidence.model.layer_graph(task.evidence.batch)
+        axes = {path: task.ranked_axis(graph, path) for path in paths if evaluator.are_floats}
+        self._meter = Meter(self.sim, evaluator.data, paths, axes, task)
 
     def noises(self, plans: Mapping[Label, Plan]) -> dict[Label, float]:
         """Of the weights in each plan or, where it has none, of its activations.

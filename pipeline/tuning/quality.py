@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pipeline.analysis.comparison.sample_errors import SampleErrors, scored_paths
+from pipeline.analysis.comparison.sample_errors import SampleErrors
 from pipeline.analysis.scores.result import measurements
 from pipeline.analysis.scores.scoring import Scores, Scoring
 from pipeline.core.results import Measurement, Row
@@ -17,7 +17,8 @@ from pipeline.data.batch import Batch, Data
 from pipeline.metrics.error_sums import ErrorSums, decibels
 from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
-from pipeline.tasks.base import Answer
+from pipeline.tasks.base import Answer, Task
+from pipeline.tasks.choice import choose_task
 from pipeline.tasks.options import given_limits
 from pipeline.tuning.options import TuneOptions
 
@@ -43,9 +44,14 @@ class Evaluator:
         self._outputs = [reference.run(batch) for batch in data.tracked("running float")]
         self._predictions: dict[int, Any] = {}  # by batch, since decoding may take long
         first = self._outputs[0]
-        task = given_limits(options.task, [goal.name for goal in options.each()])
-        self.scoring = Scoring(reference, first, data, output, task, options.metrics)
-        self.paths = scored_paths(first) if output is None else [output]
+        goals = [goal.name for goal in options.each()]
+        option = given_limits(options.task, goals)
+        self.scoring = Scoring(reference, first, data, output, option, options.metrics)
+        self.ranking = task = self.scoring.task  # by whose error the search goes
+        self.paths = task.counted
+        # A goal in decibels is on the outputs as they are, unless they must be paired first.
+        if "sqnr_db" in goals and type(task).paired is Task.paired:
+            self.ranking = choose_task("none", task.evidence)
         self.are_floats = all(first[path].is_floating_point() for path in self.paths)
 
     def quality(self, name: str, model: Model | None) -> Quality:
@@ -60,13 +66,15 @@ class Evaluator:
             zeroed, sides = Padding(batch).zeroed, task.paired(expected, found, batch)
             for path in by_sample.keys() & sides[0].keys():
                 by_sample[path].add(indices, [(zeroed(sides[0][path]), zeroed(sides[1][path]))])
-            one, other = (task.ranked_outputs(it, expected, batch) for it in (expected, found))
-            if task.unused or any(one[path] is not expected[path] for path in task.counted):
-                for path in task.counted:
+            one, other = (
+                self.ranking.ranked_outputs(it, expected, batch) for it in (expected, found)
+            )
+            if any(one[path] is not expected[path] for path in self.paths):
+                for path in self.paths:
                     ranked[path].add(zeroed(one[path]), zeroed(other[path]))
         noises = {path: scores.outputs[path].pooled.noise for path in self.paths}
         for path, it in scores.output_figures.items():
-            if it.ruined_channels and it.worst_channel_sqnr_db is not None:
+            if path in noises and it.ruined_channels and it.worst_channel_sqnr_db is not None:
                 noises[path] = 10 ** (-it.worst_channel_sqnr_db / 10)
         worst = max(noises, key=noises.__getitem__)
         figures: Row = dict.fromkeys(("sqnr_db", "agreement", "accuracy"))

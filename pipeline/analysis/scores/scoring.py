@@ -44,7 +44,6 @@ class Scoring:
         batch, paths = evidence.batch, outputs if output is None else self.task.paths
         graph, self.path = reference.layer_graph(batch), self.task.paths[0]
         self.channel_axes = {path: self.task.channel_axis(graph, path) for path in paths}
-        self.ranked_axes = {path: self.task.ranked_axis(graph, path) for path in paths}
         # Only a batch of several samples shows an output's true rank.
         self.ranks = {path: outputs[path].ndim for path in paths if len(batch) > 1}
         self.error_metrics = [it for it in ("cosine", "mse", "l1", "kl") if it in metrics]

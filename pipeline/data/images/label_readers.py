@@ -69,5 +69,7 @@ def label_reader(root: Path, images: Sequence[Path], reading: Reading) -> LabelR
     for kind in map(plugins.locate, READERS.values()):
         if kind.reads(path):
             reader: LabelReader = kind(path, root, images, reading)
+            if reader.is_annotation:  # boxes, whose scoring would fail only after calibration
+                plugins.require_module("pycocotools.coco")
             return reader
     raise InputError(f"data.label: {path} is none of: {kinds}.")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.core import configs, plugins
+from pipeline.core import configs
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
 from pipeline.data.labels.boxes import BoxLabels
@@ -85,7 +85,6 @@ class Detection(Task):
         self.threshold = self._options.threshold or layout.threshold
         self.notes = [*layout.notes, f"a box is a detection from a score of {self.threshold:g}"]
         if labels := _labels(evidence.batch):
-            plugins.require_module("pycocotools.coco")
             categories = labels[0].categories
             known = self._class_names(has_names=bool(categories.names))
             self._classes, note = classes_of(categories, known, layout.class_count, self._seen)
