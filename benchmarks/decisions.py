@@ -12,10 +12,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import onnx
-from huggingface_hub import snapshot_download
-from onnxruntime.transformers.float16 import convert_float_to_float16
-
 from pipeline.report.decisions.topics import topics
 from pipeline.report.store.files import read_report
 
@@ -25,19 +21,11 @@ IMAGE_MODELS = {
     "mobilenetv2": "mobilenetv2_100.ra_in1k",
     "efficientnet": "efficientnet_b0.ra_in1k",
 }
-MINILM_FILES = ("onnx/model.onnx", "onnx/model_quantized.onnx")
-NAMES = (*IMAGE_MODELS, "distilbert", "minilm")
+NAMES = (*IMAGE_MODELS, "distilbert")
 
 
-def arguments(name: str, folder: Path, scratch: Path) -> list[str]:
+def arguments(name: str, folder: Path) -> list[str]:
     sentences = ["data=custom", f"data.path='{folder / 'sst2' / 'dev.tsv'}'"]
-    if name == "minilm":
-        wanted = ["*.json", "*.txt", *MINILM_FILES]
-        files = Path(snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=wanted))
-        whole, int8, half = *(files / file for file in MINILM_FILES), scratch / "float16.onnx"
-        onnx.save(convert_float_to_float16(onnx.load(whole), keep_io_types=True), half)
-        listed = ",".join(f"'{file}'" for file in (whole, half, int8))
-        return ["+experiment=compare", f"models=[{listed}]", *sentences, "data.limit=128"]
     # The share meant for training is scored, since nothing is trained and it is the largest.
     ptq = ["+experiment=ptq_vs_float", "stages.eval_data.split=train", "~stages.steps"]
     if name == "distilbert":
@@ -52,7 +40,7 @@ def main() -> None:
     folder, *names = sys.argv[1:]
     for name in names or NAMES:
         with tempfile.TemporaryDirectory() as root:
-            own = arguments(name, Path(folder).absolute(), Path(root))
+            own = arguments(name, Path(folder).absolute())
             command = [sys.executable, "-m", "pipeline", *own]
             settings = [f"output_root='{root}'", "name=run", "~stages.timing", "~stages.ops"]
             subprocess.run([*command, *settings, "cache=false"], check=True)
