@@ -47,7 +47,7 @@ def sign_of_classes(evidence: Evidence) -> str | None:
             return f"the last layer is named {last}"
     if count in _IMAGENET_CLASSES and output.numel() == count * len(evidence.batch):
         return f"there are {count} values for each sample, as ImageNet has classes"
-    return sign_in_values(_rows(evidence, axis))
+    return None if evidence.is_for_layers else sign_in_values(_rows(evidence, axis))
 
 
 def sign_in_values(rows: Tensor) -> str | None:

@@ -31,6 +31,7 @@ class Evidence:
     outputs: Outputs  # the reference's, for the first batch
     asked: str | None = None  # the option `output`
     class_axis: int | None = None  # as the user gave it
+    is_for_layers: bool = False  # nothing is scored, so classes need not be told from other values
 
     def __post_init__(self) -> None:
         if not self.outputs:
@@ -42,6 +43,10 @@ class Evidence:
     @staticmethod
     def of(model: Model, data: Data, asked: str | None = None) -> Evidence:
         return Evidence(model, data, model.run(data.first()), asked)
+
+    @staticmethod
+    def for_layers(model: Model, data: Data, asked: str | None = None) -> Evidence:
+        return Evidence(model, data, model.run(data.first()), asked, is_for_layers=True)
 
     @cached_property
     def batch(self) -> Batch:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
+import transformers
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 from PIL import Image
@@ -54,6 +55,7 @@ def write_files(folder):
     sentences = "\n".join(row.partition("\t")[2] for row in rows[1:])
     (folder / "sentences.txt").write_text(sentences, encoding="utf-8")
     _write_pairs(folder, sentences.splitlines())
+    _write_tags(folder)
 
     torch.manual_seed(0)
     net = runpy.run_path(folder / "my_net.py")["build"]().eval()
@@ -68,6 +70,7 @@ def write_files(folder):
     for number, image in enumerate(pixels):
         Image.fromarray(image).save(folder / f"imagenet/val/n01440764/{number}.png")
     _write_boxes(folder)
+    _write_masks(folder, pixels)
     write_clips(folder / "other_clips", [1.0, 1.5], seed=1)
     (write_clips(folder / "clips", [1.0]) / "transcripts.tsv").write_text("file\ttext\n0.wav\toh\n")
 
@@ -77,6 +80,25 @@ def _write_pairs(folder, texts):
     pairs = [(a, b, len({*a.split()} & {*b.split()})) for a, b in itertools.pairwise(texts)]
     with (folder / "dev.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows(pairs)
+
+
+def _write_tags(folder):
+    places = itertools.product(("Anna", "Peter", "Maria", "John"), ("Paris", "Rome", "Oslo"))
+    tags = ["B-PER", "O", "B-LOC"]
+    rows = (json.dumps({"tokens": [who, "left", town], "ner_tags": tags}) for who, town in places)
+    (folder / "dev.jsonl").write_text("\n".join(rows), encoding="utf-8")
+
+
+def _write_masks(folder, pixels):
+    sizes = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "num_attention_heads": [1] * 4}
+    config = transformers.SegformerConfig(num_labels=2, decoder_hidden_size=8, **sizes)
+    transformers.SegformerForSemanticSegmentation(config).save_pretrained(folder / "segformer")
+    processor = transformers.SegformerImageProcessor(size={"height": 64, "width": 64})
+    processor.save_pretrained(folder / "segformer")
+    for kind, images in (("images", pixels), ("masks", pixels[..., 0] // 128)):
+        (folder / "val" / kind).mkdir(parents=True)
+        for number, image in enumerate(images):
+            Image.fromarray(image).save(folder / f"val/{kind}/{number}.png")
 
 
 def _write_boxes(folder):

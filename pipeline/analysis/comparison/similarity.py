@@ -61,7 +61,7 @@ def featuremap_similarity(
     stream = stream.only(options.samples) if options.samples else stream
     task = None
     with suppress(InputError):  # labels that do not fit are for `evaluate` to refuse
-        task = choose_task(options.task, Evidence.of(next(iter(named.values())), stream))
+        task = choose_task(options.task, Evidence.for_layers(next(iter(named.values())), stream))
     if options.worst_samples:
         stream = yield from worst_of(named, stream, options.worst_samples, task)
     at_risk = {name: check_saturation(name, model, stream) for name, model in named.items()}

@@ -56,7 +56,7 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
     metric = own_metrics([options.metric])[0] if options.metric else None
     stated = metric.higher_is_better if metric else None
     sign = 1 if (options.higher_is_better if stated is None else stated) else -1
-    task = choose_task(options.task, Evidence.of(reference, stream, options.output))
+    task = choose_task(options.task, Evidence.for_layers(reference, stream, options.output))
     errors = {name: ModelErrors(reference, model, task) for name, model in candidates}
     if options.worst_samples or options.advise or options.max_samples:
         yield from together(own.passes(stream) for own in errors.values())
