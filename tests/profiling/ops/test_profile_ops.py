@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import pipeline
+from pipeline.models.loading import load_model
 from pipeline.profiling.ops import events
 from tests import networks, torch_forms
 from tests.helpers import alarms, assert_unchanged, findings, row, rows, snapshot
@@ -165,7 +166,9 @@ def test_the_schedule_decides_which_calls_are_kept():
         calls.append(None)
         return x.sin() if len(calls) in (6, 7, 11, 12) else x.cos()
 
-    result = profile(networks.Apply(forward), skip_first=2, wait=1, warmup=2, active=2, repeat=2)
+    model = load_model(networks.Apply(forward), cut=False)  # looking for a cut takes a call
+
+    result = profile(model, skip_first=2, wait=1, warmup=2, active=2, repeat=2)
 
     assert {r["kernel"]: r["calls"] for r in rows(result, "operators")} == {
         "aten::sin": 1,
@@ -186,7 +189,7 @@ def test_the_profiled_calls_run_with_no_hook_and_leave_the_model_alone():
     module.append(networks.Apply(note))
     before = snapshot(module)
 
-    profile(module, active=3)
+    profile(load_model(module, cut=False), active=3)
 
     assert watched[:4] == [False] * 4
     assert_unchanged(module, before)
