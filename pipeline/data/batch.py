@@ -60,6 +60,11 @@ class Batch:
     def __len__(self) -> int:
         return len(self.inputs[0])
 
+    @property
+    def named(self) -> dict[str, Tensor]:
+        """The inputs by name. Positional ones give none."""
+        return dict(zip(self.names or (), self.inputs, strict=False))
+
     def resized(self, size: int) -> Batch:
         """The first `size` samples, repeated where there are too few."""
         rows = torch.arange(size) % len(self)

@@ -50,7 +50,7 @@ class Padding:
 
 
 def _mask_of(batch: Batch) -> Tensor | None:
-    named = dict(zip(batch.names or (), batch.inputs, strict=False))
+    named = batch.named
     mask = next((named[name] for name in _MASK_NAMES if name in named), None)
     if mask is None or mask.ndim != 2:
         return None

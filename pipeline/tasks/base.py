@@ -20,6 +20,7 @@ from pipeline.models.layer_graph import LayerGraph
 from pipeline.tasks.evidence import Evidence, Outputs
 
 ALLOWED_DROP = 0.01  # of the task's score, in a model that ships
+FIND_THE_LAYERS = "In featuremap_similarity, start with the layers of lowest local SQNR."
 
 
 def _mean(sums: Tensor) -> Tensor:
@@ -145,6 +146,11 @@ class Task:
     def paired(self, expected: Outputs, found: Outputs, batch: Batch) -> tuple[Outputs, Outputs]:
         """Both sides with like in the place of like, so that their error can be measured."""
         return expected, found
+
+    @property
+    def pairs_outputs(self) -> bool:
+        """Whether its outputs' error is that of what `paired` makes of them."""
+        return type(self).paired is not Task.paired
 
     def scorer(self) -> Scorer:
         return Scorer(self)

@@ -68,7 +68,7 @@ class Classification(Task):
         is_own = bool(((labels == ids) | (labels < 0)).all())
         if not (is_own and self.evidence.has_head("ForCausalLM", "LMHeadModel")):
             return labels
-        mask = dict(zip(batch.names or (), batch.inputs, strict=False)).get("attention_mask")
+        mask = batch.named.get("attention_mask")
         labels = labels if mask is None else labels.masked_fill(mask == 0, UNSCORED)
         return functional.pad(labels[:, 1:], (0, 1), value=UNSCORED)
 

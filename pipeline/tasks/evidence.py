@@ -105,9 +105,6 @@ class Evidence:
         named = getattr(self.facts.config, "architectures", None) or ()
         return any(it.endswith(endings) for it in (type(self.facts.module).__name__, *named))
 
-    def channel_axis(self, path: str) -> int:
-        return self.model.layer_graph(self.batch).output_channel_axis(path)
-
     def axis_of(self, output: Tensor, labels: Tensor | None) -> int:
         """The axis of classes in the scored output."""
         asked, usual = self.class_axis, self._usual_axis
@@ -123,4 +120,4 @@ class Evidence:
 
     @cached_property
     def _usual_axis(self) -> int:
-        return self.channel_axis(self.path)
+        return self.model.layer_graph(self.batch).output_channel_axis(self.path)

@@ -14,7 +14,7 @@ from torch import Tensor
 from pipeline.core.errors import InputError
 from pipeline.core.results import Finding, Row
 from pipeline.metrics.intervals import Score, drop_interval, share_interval
-from pipeline.tasks.base import ALLOWED_DROP, Answer, Scorer, score_of
+from pipeline.tasks.base import ALLOWED_DROP, FIND_THE_LAYERS, Answer, Scorer, score_of
 from pipeline.tasks.matches import NAN_CLASS, Matches, macro_f1, micro_f1
 
 if TYPE_CHECKING:
@@ -246,7 +246,7 @@ class Predictions(Scorer):
                     model=model,
                     message=f"accuracy is {100 * drop:.1f} points below that of {reference}: "
                     f"{lost} predictions were lost and {gained} gained",
-                    advice="In featuremap_similarity, start with the layers of lowest local SQNR.",
+                    advice=FIND_THE_LAYERS,
                 )
 
     def _label_findings(self, reference: str) -> Iterator[Finding]:

@@ -77,10 +77,8 @@ class Tagging(Classification):
             return counted & torch.stack(starts)
         if (labels := self.targets(answer.batch)) is not None and labels.shape == counted.shape:
             return counted & (labels >= 0)
-        named = dict(zip(answer.batch.names or (), answer.batch.inputs, strict=False))
-        return counted & ~torch.isin(
-            named.get("input_ids", answer.batch.inputs[0]), self._special_tokens
-        )
+        tokens = answer.batch.named.get("input_ids", answer.batch.inputs[0])
+        return counted & ~torch.isin(tokens, self._special_tokens)
 
     @cached_property
     def _special_tokens(self) -> Tensor:

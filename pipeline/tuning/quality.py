@@ -17,7 +17,7 @@ from pipeline.data.batch import Batch, Data
 from pipeline.metrics.error_sums import ErrorSums, decibels
 from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
-from pipeline.tasks.base import Answer, Task
+from pipeline.tasks.base import Answer
 from pipeline.tasks.choice import choose_task
 from pipeline.tasks.options import given_limits
 from pipeline.tuning.options import TuneOptions
@@ -50,7 +50,7 @@ class Evaluator:
         self.ranking = task = self.scoring.task  # by whose error the search goes
         self.paths = task.counted
         # A goal in decibels is on the outputs as they are, unless they must be paired first.
-        if "sqnr_db" in goals and type(task).paired is Task.paired:
+        if "sqnr_db" in goals and not task.pairs_outputs:
             self.ranking = choose_task("none", task.evidence)
         self.are_floats = all(first[path].is_floating_point() for path in self.paths)
 

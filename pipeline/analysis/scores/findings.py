@@ -15,6 +15,7 @@ from pipeline.core.results import RUINED_DB, Finding, Row
 from pipeline.metrics.output_errors import OutputFigures
 from pipeline.models.base import Model
 from pipeline.report.formats import counted, label
+from pipeline.tasks.base import FIND_THE_LAYERS
 
 _LOW_SQNR_DB = 10.0
 
@@ -31,7 +32,7 @@ def quality_findings(scores: Scores, reference: str) -> Iterator[Finding]:
             model=name,
             message=f"{label(it.metric)} is {it.value:{form}}, and {it.reference_value:{form}} for "
             f"{reference}",
-            advice="In featuremap_similarity, start with the layers of lowest local SQNR.",
+            advice=FIND_THE_LAYERS,
         )
     for path, output in scores.judged.items():
         if output.state == "nonfinite":

@@ -14,7 +14,6 @@ from pipeline.core.results import Measurement, Result, Row
 from pipeline.metrics.intervals import Score
 from pipeline.models.base import Model
 from pipeline.report.formats import counted
-from pipeline.tasks.base import Task
 
 _FIGURES = ("value", "low", "high", "reference_value", "drop", "drop_low", "drop_high")
 
@@ -114,7 +113,7 @@ def measurements(scores: Scores, reference: str, device: str = "cpu") -> Iterato
         "samples": scores.samples,
         "conditions": {"output": scores.scoring.path, "device": device},
     }
-    if type(scores.scoring.task).paired is not Task.paired:
+    if scores.scoring.task.pairs_outputs:
         shared["conditions"]["matched"] = True
     skipped = scores.scorer.columns().get("skipped_labels")
     note = f"{counted(skipped, 'label')} skipped" if skipped else None

@@ -11,11 +11,10 @@ import torch
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Data, Sample, Source
 from pipeline.data.loading import as_data
-from pipeline.data.spool import TensorSpool
+from pipeline.data.spool import KeptInputs
 from pipeline.models.base import Model
 from pipeline.models.cut.parts import Cut, asked_cut, find_cut
 
-_MOST_KEPT_BYTES = 2**30  # in a temporary file
 _SIZES_LOOKED_AT = 64
 _WIDE_AND_TALL = ((360, 640), (640, 360))
 
@@ -24,8 +23,7 @@ class CutSource(Source):
     """Another source's samples, as the network takes them. All else is that source's."""
 
     def __init__(self, whole: Source, cut: Cut) -> None:
-        self._whole, self._cut, self._spool = whole, cut, TensorSpool()
-        self._kept: dict[int, int] = {}
+        self._whole, self._cut, self._kept = whole, cut, KeptInputs()
         self._shapes: dict[tuple[torch.Size, ...], tuple[torch.Size, ...]] = {}
 
     names, scalars, sequences = None, (), ()
@@ -51,13 +49,10 @@ class CutSource(Source):
 
     def __getitem__(self, index: int) -> Sample:
         sample = self._whole[index]
-        if index in self._kept:
-            (images,) = self._spool.tensors(self._kept[index])
+        if self._cut.prepares:
+            images = self._kept.get(index, lambda _: {"": self._cut.prepared(sample.inputs)})[""]
         else:
             images = self._cut.prepared(sample.inputs)
-            if self._cut.prepares and self._spool.size_bytes < _MOST_KEPT_BYTES:
-                self._kept[index] = len(self._spool)
-                self._spool.append_tensors([images])
         return replace(sample, inputs=(images,), original=sample.inputs)
 
     def shapes(self, index: int) -> tuple[torch.Size, ...]:

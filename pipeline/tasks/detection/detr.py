@@ -99,7 +99,7 @@ class Queries(Layout):
 
 def _real_shares(batch: Batch) -> Tensor:
     """Of each image's sides, for a box's corners. Boxes go by the part that is no padding."""
-    mask = dict(zip(batch.names or (), batch.inputs, strict=False)).get("pixel_mask")
+    mask = batch.named.get("pixel_mask")
     if mask is None or mask.ndim != 3:
         return torch.ones(len(batch), 4)
     return torch.stack([mask.any(axis).float().mean(1) for axis in (1, 2, 1, 2)], 1)

@@ -12,7 +12,7 @@ from torch import Tensor
 from pipeline.core.results import Finding, Row
 from pipeline.data.labels.boxes import BoxLabels
 from pipeline.metrics.intervals import GROUPS, Score, jackknifed
-from pipeline.tasks.base import Answer, Scorer, score_of
+from pipeline.tasks.base import FIND_THE_LAYERS, Answer, Scorer, score_of
 from pipeline.tasks.detection.agreement import agreement_counts
 from pipeline.tasks.detection.boxes import Detections
 from pipeline.tasks.detection.categories import class_pairs
@@ -120,7 +120,7 @@ class BoxScorer(Scorer):
                     severity="warning",
                     model=model,
                     message=f"its detections are not those of {reference}: {self._changes}",
-                    advice="In featuremap_similarity, start with the layers of lowest local SQNR.",
+                    advice=FIND_THE_LAYERS,
                 )
         elif self._unfit:
             yield Finding(code="labels_unfit", severity="warning", message=self._unfit)
