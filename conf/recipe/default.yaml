@@ -1,16 +1,19 @@
-# uint8 activations and per-channel weights within ±63: cannot saturate on any x86 processor.
+# Finds the ranges, the channel factors and the arithmetic of each layer by itself.
 activations:
-  bits: 8              # 8 | 16 | float (the layer is not quantized at all)
+  bits: 8                # 8 | 16 | float (the layer is not quantized at all)
   symmetric: false
-  calibration: minmax  # minmax | percentile | histogram
+  arithmetic: auto       # auto | integer | float (on int8 weights)
+  dynamic: false
+  calibration: gradient  # gradient | minmax | percentile | histogram
   percentile: 99.99
-  equalize: 0.0        # 0 to 1: evens out the channels that a layer reads; 0.5 suits an outlier
+  equalize: auto         # auto | 0 to 1: evens out the channels that a layer reads
 weights:
-  range: reduced       # reduced (7 bits) | full (8 bits)
+  bits: 8                # 8 | 4
+  range: auto            # auto (cannot saturate on any x86 processor) | reduced (7 bits) | full
   per_channel: true
   symmetric: true
   bias_correction: true
-  rounding: nearest    # nearest | compensated (GPTQ: less error, but slower to calibrate)
-algorithms: []         # your own, as dotted paths
+  rounding: compensated  # compensated (GPTQ) | nearest
+algorithms: []           # your own, as dotted paths
 calibration_share: 1.0
-overrides: []          # such as [{match: "layer4.*", activations: {bits: 16}}]; the last match wins
+overrides: []            # such as [{match: "layer4.*", activations: {bits: 16}}]; the last match wins

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 from torch import Tensor
 from torch.fx import GraphModule, Node
@@ -17,7 +18,9 @@ from pipeline.models.base import Model
 from pipeline.models.graph import nodes
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.quantizers import with_weights_folded
-from pipeline.quantize.algorithms.driver import encode
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.quantize.algorithms.arithmetic import choose_plan
+from pipeline.quantize.algorithms.driver import encode, request_for_weights
 from pipeline.quantize.encodings import Encodings
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.plan import Plan, make_plan
@@ -25,48 +28,63 @@ from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.simulator.build import simulate
 from pipeline.quantize.simulator.parts import Name, Op
 from pipeline.quantize.statistics import Statistics
+from pipeline.quantize.writers.onnx import to_onnx_model
 from pipeline.quantize.writers.pt2e import to_pt2e
 from pipeline.quantize.writers.simulation import to_changes
+from pipeline.tasks.choice import choose_task
+from pipeline.tasks.evidence import Evidence
+
+_SAMPLES_FOR_THE_TASK = 8
 
 
-def calibrate(model: Model, data: Data, recipe: Recipe) -> GraphModel:
+def calibrate(model: Model, data: Data, recipe: Recipe, task: Any = "auto") -> GraphModel:
     """The result holds float weights behind fixed quantize and dequantize ops."""
     data = fixed_share(data, recipe.calibration_share)
-    return Calibrator(fuse(model, data), data).calibrate(recipe)
+    return cast(GraphModel, Calibrator(fuse(model, data), data, task).calibrate(recipe))
 
 
 class Calibrator:
-    """Calibrates one model on one set of samples by any number of recipes, which share the
-    statistics. A float ONNX model has all but `calibrate`."""
+    """Calibrates one `prepared` model on one set of samples by any number of recipes, which share
+    the statistics. A graph becomes a fake-quantized graph, and an ONNX model a quantized one."""
 
-    def __init__(self, fused: Model, data: Data) -> None:
+    def __init__(self, fused: Model, data: Data, task: Any = "auto") -> None:
         self.fused, self.data, self.sim = fused, data, simulate(fused)
-        self._statistics = Statistics(self.sim, data)
+        few = replace(data, batch_size=min(data.batch_size, _SAMPLES_FOR_THE_TASK))
+        self.statistics = Statistics(
+            self.sim, data, lambda: choose_task(task, Evidence.for_layers(fused, few))
+        )
 
     def plan(self, recipe: Recipe) -> Plan:
-        return make_plan(self.sim, recipe)
+        return choose_plan(self.statistics, recipe)
 
     def encodings(
         self, plans: Sequence[Plan], algorithms: Sequence[plugins.Reference] = ()
     ) -> list[Encodings]:
         found = [Encodings(self.sim, plan) for plan in plans]
-        encode(found, self._statistics, list(map(plugins.as_callable, algorithms)))
+        encode(found, self.statistics, list(map(plugins.as_callable, algorithms)))
         return found
 
     def changes(self, plans: Sequence[Plan]) -> list[dict[Name, Tensor | Op]]:
         """What makes `sim` round the tensors and layers that each plan names."""
         return list(map(to_changes, self.encodings(plans)))
 
-    def calibrate(self, recipe: Recipe) -> GraphModel:
+    def calibrate(self, recipe: Recipe) -> Model:
+        request_for_weights(Encodings(self.sim, make_plan(self.sim, recipe)), self.statistics)
         plan, before = self.plan(recipe), self.fused.provenance
-        module, rescalings = to_pt2e(*self.encodings([plan], recipe.algorithms))
+        (encodings,) = self.encodings([plan], recipe.algorithms)
         provenance = replace(
             before,
-            precision="fake_quantized",
             recipe=recipe.to_mapping(),
             float_layers=plan.float_layers,
-            quantization_id=fingerprint(module),
             fitted_on=before.fitted_on | set(self.data.digests),
+        )
+        if isinstance(self.fused, OnnxModel):
+            return to_onnx_model(encodings, self.fused, provenance)
+        module, rescalings = to_pt2e(encodings)
+        provenance = replace(
+            provenance,
+            precision="fake_quantized",
+            quantization_id=fingerprint(module),
             rescalings=(*before.rescalings, *rescalings),
         )
         return GraphModel(module, provenance)

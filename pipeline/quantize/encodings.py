@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from torch import Tensor
 
 from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.plan import Plan, QuantizedTensor
 from pipeline.quantize.recipe import Activations, Weights
-from pipeline.quantize.simulator.parts import Op, QuantSim
+from pipeline.quantize.saturation import has_pairs
+from pipeline.quantize.simulator.parts import Name, Op, QuantSim
 
-_WEIGHT_LEVELS = {
+_WEIGHT_LEVELS: dict[tuple[str | int, bool], tuple[str, int, int]] = {
     ("reduced", True): ("int8", -63, 63),
     ("full", True): ("int8", -127, 127),
     ("reduced", False): ("uint8", 0, 127),
     ("full", False): ("uint8", 0, 255),
+    (4, True): ("int8", -7, 7),
+    (4, False): ("uint8", 0, 15),
 }
 
 
@@ -25,16 +30,18 @@ class ActivationEncoding:
     options: Activations
     qparams: QuantParams  # without a scale until its range is calibrated
     factors: Tensor | None = None  # by which equalisation scales its channels before rounding
+    halves: tuple[Tensor | None, Tensor | None] | None = None  # those from each half of the samples
 
     @classmethod
     def of(cls, options: Activations) -> ActivationEncoding:
         dtype = f"{'' if options.symmetric else 'u'}int{options.bits}"
-        return cls(options, QuantParams.of(dtype, symmetric=options.symmetric))
+        qparams = QuantParams.of(dtype, symmetric=options.symmetric, dynamic=options.dynamic)
+        return cls(options, qparams)
 
 
 @dataclass
 class LayerEncoding:
-    """Of a conv or a linear. Tensors are replaced and never edited, since the model holds them."""
+    """Of a layer with weights. Tensors are replaced and never edited, since the model holds them."""
 
     options: Weights
     weight: Tensor  # in float, and equalised, as is the bias
@@ -46,15 +53,26 @@ class LayerEncoding:
     # By which equalisation has scaled the channels of the layer's input and output.
     input_factors: Tensor | None = None
     output_factors: Tensor | None = None
+    paired: bool = False  # the weights of neighbouring channels must not overflow together
 
     @classmethod
     def of(cls, sim: QuantSim, op: Op, options: Weights) -> LayerEncoding:
-        assert op.operands is not None
-        dtype, low, high = _WEIGHT_LEVELS[options.range, options.symmetric]
-        axis = op.operands.output_axis if options.per_channel else None
-        qparams = QuantParams.of(dtype, low=low, high=high, axis=axis, symmetric=options.symmetric)
         weight, bias = sim.constants[sim.weight_of(op)], sim.constants.get(sim.bias_of(op))
-        return cls(options, weight, bias, qparams)
+        levels, paired = options.range if op.operands else "full", False
+        if levels == "auto":
+            # Unsigned weights and depthwise convs have kernels that add in 32 bits.
+            is_depthwise = (
+                op.product and weight.shape[:2] == (op.product.groups, 1) and weight.ndim > 2
+            )
+            is_safe = (
+                not options.symmetric or (is_depthwise and len(weight) > 1) or options.bits < 8
+            )
+            paired = not is_safe and op.product is not None and has_pairs(op.product, weight)
+            levels = "full" if is_safe or paired else "reduced"
+        dtype, low, high = _WEIGHT_LEVELS[4 if options.bits == 4 else levels, options.symmetric]
+        axis = (op.operands.output_axis if op.operands else 0) if options.per_channel else None
+        qparams = QuantParams.of(dtype, low=low, high=high, axis=axis, symmetric=options.symmetric)
+        return cls(options, weight, bias, qparams, paired=paired)
 
     def quantized_weight(self) -> Tensor:
         """What the layer computes with."""
@@ -66,11 +84,31 @@ class LayerEncoding:
         return self.bias_qparams.fake_quantize(bias) if self.bias_qparams else bias
 
 
+class Equalization(NamedTuple):
+    """One set of channel factors."""
+
+    factors: Tensor
+    axes: dict[Name, int]  # the values that are written with them, and their channel axes
+    writers: Sequence[Op]
+    readers: Sequence[Op]
+
+
+class Restoration(NamedTuple):
+    """A multiplication that takes the factors out again, for readers that cannot."""
+
+    name: Name
+    factors: Tensor
+    readers: Sequence[Op]
+    qparams: QuantParams | None  # of the factors
+
+
 class Encodings:
     """It starts from a plan, the algorithms fill it in, and a writer makes a model of it."""
 
     def __init__(self, sim: QuantSim, plan: Plan) -> None:
-        self.sim = sim
+        self.sim, self.plan = sim, plan
+        self.equalizations: list[Equalization] = []
+        self.restorations: list[Restoration] = []
         self.activations: dict[QuantizedTensor, ActivationEncoding] = {
             tensor: ActivationEncoding.of(options) for tensor, options in plan.activations.items()
         }

@@ -19,9 +19,18 @@ from pipeline.models.graph.program import half_types, in_float32
 from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Key, Kind, Step
 from pipeline.models.layer_ids import LayerId, layer_id_of, set_layer_id
 from pipeline.models.naming import ROLES
+from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.patterns import bias_name, fold_batch_norm, foldable_pairs
 from pipeline.quantize.capture import to_graph
 from pipeline.quantize.export_check import HALF_PRECISION_DB, SAME_KERNELS_DB, ExportCheck
+from pipeline.quantize.onnx_preparation import prepare
+
+
+def prepared(model: Model, data: Data) -> Model:
+    """A float model of either format, ready to quantize."""
+    if isinstance(model, OnnxModel) and model.provenance.precision == "float":
+        return prepare(model)
+    return fuse(model, data)
 
 
 def fuse(model: Model, data: Data, keep_float16: bool = False) -> GraphModel:

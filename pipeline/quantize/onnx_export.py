@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
@@ -29,7 +28,6 @@ from pipeline.models.graph.quantizers import without_quantizers
 from pipeline.models.guards import interpret, shown
 from pipeline.models.layer_ids import LAYER_ID_KEY, layer_id_of
 from pipeline.models.onnx import nodes as onnx_graph
-from pipeline.models.onnx import ops as onnx_ops
 from pipeline.models.onnx.model import (
     OUTPUT_PATHS_KEY,
     PARAMETERS_KEY,
@@ -42,6 +40,8 @@ from pipeline.quantize.export_check import HALF_PRECISION_DB, OTHER_KERNELS_DB, 
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.guard_probes import guards_that_matter
 from pipeline.quantize.onnx_layer_ids import simplify_with_ids
+from pipeline.quantize.onnx_lowering import lower
+from pipeline.quantize.onnx_preparation import lean_proto
 from pipeline.quantize.onnx_translation import translate
 
 _DEFAULT_OPSET = 18
@@ -73,7 +73,7 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
     simplify_with_ids(
         exported, {name: replace(own, source=None) for name, own in layer_ids.items()}
     )
-    _keep_float_layers_float(exported.graph)
+    lower(exported)
     _name_things(exported, graph)
     tuned = graph.qat_weights() if graph.provenance.precision == "quantized" else None
 
@@ -81,7 +81,7 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
         provenance = replace(graph.provenance, guards=(*graph.provenance.guards, *more_guards))
         exported.metadata_props[PROVENANCE_KEY] = provenance.to_json(graph.size_bytes())
         _set_guard_nodes(exported.graph, provenance.guards, graph.inputs)
-        return OnnxModel(_lean_proto(exported), provenance, tuned, sources)
+        return OnnxModel(lean_proto(exported), provenance, tuned, sources)
 
     result = finished(())
     check = _check_of(result, graph, data)
@@ -117,45 +117,6 @@ def _opset(graph: GraphModel, asked: int | None) -> int:
     if asked and asked < _FIRST_OPSET_WITH_16_BITS:
         raise InputError(f"16-bit activations need opset {_FIRST_OPSET_WITH_16_BITS}, not {asked}")
     return asked or _FIRST_OPSET_WITH_16_BITS
-
-
-def _keep_float_layers_float(graph: ir.Graph) -> None:
-    """Between a dequantize and a quantize, onnxruntime rounds a float layer's weights itself.
-
-    A Sum of one tensor changes no value, and it hides that pattern.
-    """
-    for node in list(graph):
-        if node.op_type not in ("Conv", "ConvTranspose", "Gemm") or node.inputs[0] is None:
-            continue
-        given, source = node.inputs[0], node.inputs[0].producer()
-        is_dequantized = source and source.op_type == onnx_ops.DEQUANTIZE
-        if is_dequantized and not onnx_graph.has_quantized_weights(node):
-            layer_id = replace(onnx_graph.layer_id_of(node), parameters=None)
-            barrier = ir.node("Sum", [given], metadata_props={LAYER_ID_KEY: layer_id.to_json()})
-            barrier.outputs[0].type, barrier.outputs[0].shape = given.type, given.shape
-            graph.insert_before(node, barrier)
-            node.replace_input_with(0, barrier.outputs[0])
-
-
-def _lean_proto(model: ir.Model) -> onnx.ModelProto:
-    """Without the exporter's notes. They can outweigh a small model, and hold this computer's
-    paths. One stays: a transposed float weight's name, for when another tool quantizes the file."""
-    for graph in model.graphs():
-        stored = graph.initializers.values()
-        outputs = (value for node in graph for value in node.outputs)
-        matrices = {
-            v for v in stored if v.dtype and v.dtype.is_floating_point() and len(v.shape or ()) > 1
-        }
-        for item in (graph, *graph, *graph.inputs, *stored, *outputs):
-            for key in [key for key in item.metadata_props if not key.startswith("quantscope.")]:
-                if not (key.endswith(".folded_from") and item in matrices):
-                    del item.metadata_props[key]
-    proto = ir.to_proto(model)
-    infos = proto.graph.value_info
-    for index in reversed(range(len(infos))):  # a stored tensor states its own type and shape
-        if infos[index].name in model.graph.initializers and not infos[index].metadata_props:
-            del infos[index]
-    return proto
 
 
 def _name_things(model: ir.Model, source: GraphModel) -> None:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+import torch
 
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.models.layer_graph import ACTIVATIONS, Key, Kind
+from pipeline.quantize.operators import JOINS, UNARY, data_inputs
 from pipeline.quantize.recipe import Activations, LayerRecipe, Recipe, Weights
 from pipeline.quantize.simulator.parts import ActivationSwitch, Name, Op, QuantSim
+
+_FEWEST_ROWS = 64  # of an embedding. Those of token types weigh nothing
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,15 +32,12 @@ class QuantizedTensor:
     switches: tuple[ActivationSwitch, ...] = ()
     # In a float one: the max pools and reshapes on the way to the consumers. They keep its scale.
     carriers: tuple[Name, ...] = ()
+    source: Op | None = None  # the operation that writes it, where that computes on integers
+    axis: int | None = None  # of its channels, counted from the end
 
     @property
     def products(self) -> list[Op]:
         return [op for op in self.consumers if op.product]
-
-    @property
-    def channel_axis(self) -> int:
-        """Of one that can be equalised. It is counted from the end."""
-        return self.consumers[0].as_product.channel_axis
 
     def touches(self, keys: Collection[Key]) -> bool:
         """Whether one of these layers reads it, or has a switch for it."""
@@ -48,6 +50,13 @@ class Plan:
     activations: dict[QuantizedTensor, Activations] = field(default_factory=dict)
     weights: dict[Op, Weights] = field(default_factory=dict)
     float_layers: dict[str, list[int]] = field(default_factory=dict)  # and their calls
+    integer: dict[Op, None] = field(default_factory=dict)  # those that compute on integers
+
+    def leave_float(self, op: Op) -> None:
+        """Of one that does not compute on integers."""
+        self.weights.pop(op, None)
+        layer, call = op.members[-1].key
+        self.float_layers[layer] = sorted({*self.float_layers.get(layer, ()), call})
 
 
 class _Claim(NamedTuple):
@@ -64,45 +73,70 @@ class _Claim(NamedTuple):
         return int(self.recipe.activations.bits), self.recipe.last_override, self.writes
 
 
-def make_plan(sim: QuantSim, recipe: Recipe) -> Plan:
-    """All that a recipe quantizes in a float model."""
+def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = None) -> Plan:
+    """What a recipe quantizes in a float model. Only the `integer` operations compute on
+    integers, or else all that can."""
     plan, layers = Plan(), list(_layer_ops(sim))
     _refuse_idle_overrides(recipe, [name for op in layers for name in op.covers])
     claims: dict[Name, list[_Claim]] = defaultdict(list)
     # Values that are rounded already: the tensor whose scale each has, and the way from there.
     rounded: dict[Name, tuple[Name, ...]] = {}
-    data = {*sim.inputs, *(name for op in layers for name in op.writes)}
+    axes: dict[Name, int | None] = {}
+    data, inner = {*sim.inputs, *(name for op in layers for name in op.writes)}, _inner_ops(sim)
+    allowed = set(layers if integer is None else integer)
     for op in layers:
         own = recipe.for_layer(op.covers)
         if own.is_float:
-            layer, call = op.members[-1].key
-            plan.float_layers[layer] = sorted({*plan.float_layers.get(layer, ()), call})
+            plan.leave_float(op)
             continue
         if not op.is_float32:
             continue
-        if op.operands:
-            plan.weights[op], inputs = own.weights, [sim.input_of(op)]
-        elif op.kind is Kind.ADD and data.issuperset(op.reads) and rounded.keys() & set(op.reads):
-            inputs = list(op.reads)  # residual adds of convs. Those of transformers stay float
+        if op.keeps_scale and op.reads[0] in rounded:
+            rounded[op.writes[0]] = (*rounded[op.reads[0]], op.writes[0])
+        inputs = data_inputs(sim, op)
+        if own.activations.dynamic:
+            can = bool(op.product and not op.product.kernel)
+        elif op.type in (*JOINS, *UNARY):  # after convs. The adds of a transformer stay float
+            can = op in inner and data.issuperset(inputs) and not rounded.keys().isdisjoint(inputs)
         else:
-            if op.keeps_scale and op.reads[0] in rounded:
-                rounded[op.writes[0]] = (*rounded[op.reads[0]], op.writes[0])
+            can = bool(op.operands) or (op.type == "MatMul" and op in inner and data >= set(inputs))
+        is_integer = can and op in allowed and own.activations.arithmetic != "float"
+        if op.operands or _is_embedding(sim, op):
+            has_all_levels = not is_integer and own.weights.range == "auto"
+            plan.weights[op] = own.weights.model_copy(
+                update={"range": "full"} if has_all_levels else {}
+            )
+        if not is_integer:
             continue
-        for name in inputs:
-            origin, *carriers = rounded.get(name, (name,))
+        plan.integer[op] = None
+        origins = [rounded.get(name, (name,)) for name in inputs]
+        axis = next((axes.get(name) for name, *_ in origins if name in rounded), None)
+        axis = op.product.channel_axis if op.product else None if op.type == "MatMul" else axis
+        for origin, *carriers in origins:
             claims[origin].append(_Claim(op, own, carriers=tuple(carriers)))
+            axes[origin] = axes.get(origin) or axis
         result = _result_of(sim, op)
-        claims[result].append(_Claim(op, own, writes=True))
-        if rounds_its_output(op.kind):
+        if not own.activations.dynamic:
+            claims[result].append(_Claim(op, own, writes=True))
+            axes[result] = axis
+        if writes_integers(op):
             rounded[result] = (result,)
     if not plan.weights:
         raise InputError(
-            "there is nothing to quantize: the model has no conv or linear in float32 or half "
-            "precision, or the recipe leaves them all float"
+            "there is nothing to quantize: the model has no conv, linear or embedding in float32 "
+            "or half precision, or the recipe leaves them all float"
         )
     for name, rivals in claims.items():
-        plan.activations.update(_quantizers_of(sim, name, rivals))
+        for tensor, options in _quantizers_of(sim, name, rivals):
+            axis = (
+                tensor.consumers[0].as_product.channel_axis if tensor.can_equalize else axes[name]
+            )
+            plan.activations[replace(tensor, axis=axis)] = options
     return plan
+
+
+def writes_integers(op: Op) -> bool:
+    return op.type != "MatMul" and rounds_its_output(op.kind)
 
 
 def rounds_its_output(kind: Kind) -> bool:
@@ -130,7 +164,8 @@ def quantized_tensors(sim: QuantSim) -> list[QuantizedTensor]:
         )
         readers = frozenset(op.key for op in consumers if (op.writes[0], op.key) not in inner)
         facts = first.name, consumers, first.by_writer, writer, can_equalize, readers
-        found.append(QuantizedTensor(*facts, switches=tuple(switches)))
+        axis = consumers[0].as_product.channel_axis if can_equalize else None
+        found.append(QuantizedTensor(*facts, switches=tuple(switches), axis=axis))
     return found
 
 
@@ -142,6 +177,22 @@ def _layer_ops(sim: QuantSim) -> Iterator[Op]:
             data.update(op.writes)
             if op.members:
                 yield op
+
+
+def _inner_ops(sim: QuantSim) -> set[Op]:
+    """Those before a conv or a linear. What comes after the last stays float: it is little work,
+    and joins values of different kinds, such as boxes and scores."""
+    found: set[Op] = set()
+    for op in reversed(sim.ops):
+        readers = (it for name in op.writes for it in sim.readers[name] if not it.reads_shape_only)
+        if op.operands or not found.isdisjoint(readers):
+            found.add(op)
+    return found
+
+
+def _is_embedding(sim: QuantSim, op: Op) -> bool:
+    table = None if op.table is None else sim.constants.get(sim.weight_of(op))
+    return table is not None and table.dtype is torch.float32 and len(table) >= _FEWEST_ROWS
 
 
 def _result_of(sim: QuantSim, op: Op) -> Name:
@@ -157,10 +208,10 @@ def _quantizers_of(
 ) -> Iterator[tuple[QuantizedTensor, Activations]]:
     """One, or two where equalisation multiplies the tensor for only some of its readers."""
     readers = [claim for claim in claims if not claim.writes]
-    is_due = any(claim.writes and rounds_its_output(claim.op.kind) for claim in claims)
+    is_due = any(claim.writes and writes_integers(claim.op) for claim in claims)
     products = [claim for claim in readers if claim.op.product]
     whole, options = _quantizer(sim, name, claims)
-    if is_due or options.equalize or not any(c.recipe.activations.equalize for c in products):
+    if is_due or options.strength or not any(c.recipe.activations.strength for c in products):
         yield from [(whole, options)] if readers or is_due else ()
     elif (multiplied := _quantizer(sim, name, products))[0].can_equalize:
         yield multiplied
@@ -185,8 +236,13 @@ def _quantizer(
         can_equalize=can_equalize,
         readers=frozenset(op.key for op in consumers),
         carriers=tuple(dict.fromkeys(name for claim in readers for name in claim.carriers)),
+        source=writer,
     )
-    strength = max(claim.recipe.activations.equalize for claim in readers) if can_equalize else 0
+    strength: float | str = (
+        max(c.recipe.activations.strength for c in readers) if can_equalize else 0
+    )
+    if not strength and all(claim.recipe.activations.equalize for claim in claims):
+        strength = "auto" if any(c.recipe.activations.equalize == "auto" for c in claims) else 0
     options = max(claims, key=lambda claim: claim.rank).recipe.activations
     return tensor, options.model_copy(update={"equalize": strength})
 
@@ -213,7 +269,7 @@ def _reaches_only(sim: QuantSim, name: Name, readers: Sequence[Op]) -> bool:
     """Whether only these read the value, as it is or after max pools."""
     others = (op for op in sim.readers[name] if op not in readers and not op.reads_shape_only)
     return name not in sim.outputs.values() and all(
-        op.is_max_pool and _reaches_only(sim, op.writes[0], readers) for op in others
+        op.type == "MaxPool" and _reaches_only(sim, op.writes[0], readers) for op in others
     )
 
 

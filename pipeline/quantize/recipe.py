@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -20,10 +20,21 @@ class Activations(Options):
     symmetric: bool = Field(
         False, description="False: unsigned, with a zero point. True: signed, with zero point 0"
     )
-    calibration: Literal["minmax", "percentile", "histogram"] = Field(
-        "minmax",
-        description="`histogram` is torchao's search for a range with less squared error. It and "
-        "`percentile` read the data twice. All skip NaN and infinities",
+    arithmetic: Literal["auto", "integer", "float"] = Field(
+        "auto",
+        description="`float` computes on floats from int8 weights. `auto` does so [where "
+        "integers](recipes.md#integer-or-float-arithmetic) cost accuracy and gain little speed",
+    )
+    dynamic: bool = Field(
+        False,
+        description="Linears find the range of their input anew in each run. All else computes "
+        "on floats",
+    )
+    calibration: Literal["gradient", "minmax", "percentile", "histogram"] = Field(
+        "gradient",
+        description="`gradient` picks the range that [moves the outputs least](recipes.md#ranges). "
+        "`histogram` is torchao's search for less squared error in the tensor itself. All skip "
+        "NaN and infinities",
     )
     percentile: float = Field(
         99.99,
@@ -31,21 +42,34 @@ class Activations(Options):
         le=100,
         description="That calibration clips exactly (100 − this)% of the values at each end",
     )
-    equalize: float = Field(
-        0.0,
-        ge=0,
-        le=1,
+    equalize: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = Field(
+        "auto",
         description="How far to [even out](recipes.md#equalisation) the channels that the layer "
-        "reads. 0.5 suits an outlier channel",
+        "reads, from 0 to 1. `auto` does it wherever that helps",
     )
+
+    @property
+    def strength(self) -> float:
+        """Of the equalisation that is asked for outright."""
+        return 0.0 if isinstance(self.equalize, str) else self.equalize
+
+    @property
+    def needs_gradients(self) -> bool:
+        return self.equalize == "auto" or (self.calibration == "gradient" and not self.dynamic)
+
+    @property
+    def chooses_arithmetic(self) -> bool:
+        """Signed and 16-bit activations are for other hardware than the table of costs knows."""
+        return self.arithmetic == "auto" and self.bits == 8 and not self.symmetric
 
 
 class Weights(Options):
-    # x86 without VNNI adds two uint8 × int8 products in 16 bits. 2 × 255 × 63 fits; ±127 does not.
-    range: Literal["reduced", "full"] = Field(
-        "reduced",
-        description="`reduced`: ±63, or 0 to 127 when asymmetric. `full`: ±127, or 0 to 255, "
-        "which [can saturate](recipes.md#weight-range-and-saturation)",
+    bits: Literal[4, 8] = Field(8, description="4: ±7, or 0 to 15 when asymmetric")
+    range: Literal["auto", "reduced", "full"] = Field(
+        "auto",
+        description="At 8 bits. `reduced`: ±63, or 0 to 127 when asymmetric. `full`: ±127, or 0 "
+        "to 255, which [can saturate](recipes.md#weight-range-and-saturation). `auto`: as much "
+        "of that as cannot",
     )
     per_channel: bool = Field(
         True,
@@ -61,7 +85,7 @@ class Weights(Options):
         "bias](recipes.md#corrections)",
     )
     rounding: Literal["nearest", "compensated"] = Field(
-        "nearest",
+        "compensated",
         description="`compensated` is GPTQ: later weights [make up for each "
         "error](recipes.md#corrections)",
     )

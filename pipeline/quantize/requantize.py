@@ -17,6 +17,7 @@ from pipeline.quantize.recipe import Override, Recipe, Weights
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim, Switch
 from pipeline.quantize.statistics import Statistics
 from pipeline.quantize.writers.simulation import to_changes
+from pipeline.tasks.base import Task
 
 _REDUCED_PEAK = 64
 
@@ -27,8 +28,9 @@ class Requantizer:
     The recipe's own `algorithms` are never run: a model's file must not choose code to run.
     """
 
-    def __init__(self, sim: QuantSim, recipe: Recipe | None, data: Data) -> None:
-        self._sim, self._recipe, self._statistics = sim, recipe, Statistics(sim, data)
+    def __init__(self, sim: QuantSim, recipe: Recipe | None, data: Data, task: Task) -> None:
+        self._sim, self._recipe = sim, recipe
+        self._statistics = Statistics(sim, data, lambda: task)
         self._weights = {switch.name: switch for switch in sim.weights}
         switches: list[Switch] = [*sim.weights, *sim.activations]
         self._layers = {s.members[-1].key: [m.layer for m in s.members] for s in switches}
@@ -96,7 +98,7 @@ class Requantizer:
     ) -> None:
         recipe, first = self._recipe or Recipe(), tensor.switches[0]
         readers = {op: own for op in tensor.consumers if (own := self.weights_of(op))}
-        is_done = any(recipe.for_layer(op.covers).activations.equalize for op in readers)
+        is_done = any(recipe.for_layer(op.covers).activations.strength for op in readers)
         may_equalize = tensor.can_equalize and not is_done and len(readers) == len(tensor.consumers)
         if asked.get("equalize") and may_equalize and any(op.key in keys for op in readers):
             # A scale for each of the writer's channels would take the factors in.

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from pipeline.core import progress
 from pipeline.data.batch import Data
+from pipeline.quantize.costs import Costs, Shapes
+from pipeline.quantize.gradients import Gradients
+from pipeline.quantize.histograms import prime_from
+from pipeline.quantize.plan import make_plan, quantized_tensors
+from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.simulator.parts import Name, Op, Product, QuantSim
-from pipeline.quantize.simulator.runs import show
+from pipeline.quantize.simulator.runs import Run, show
+from pipeline.tasks.base import Task
 
-_BLOCK = 2304  # values of a patch that are taken together; the cost grows with its cube
-_PATCHES = 16384  # about as many go into the second moments
+_BLOCK = 1152  # values of a patch that are taken together; the cost grows with its cube
+_PATCHES, _HELD_PATCHES = 6144, 128  # about as many are drawn for the second moments, and held back
+_VALUES_AT_ONCE = 2**26
+_TO_SIZE_OUTPUTS = 8  # samples
 
 
 class Collector(Protocol):
@@ -29,12 +38,55 @@ AnyCollector = TypeVar("AnyCollector", bound=Collector)
 
 
 class Statistics:
-    """They are kept, so a request that was made before costs nothing."""
+    """They are kept, so a request that was made before costs nothing.
 
-    def __init__(self, sim: QuantSim, data: Data) -> None:
-        self.sim, self.data = sim, data
+    The samples go by in four parts, chosen by their content. `task` weighs the outputs.
+    """
+
+    def __init__(self, sim: QuantSim, data: Data, task: Callable[[], Task]) -> None:
+        self.sim, self.data, self._task = sim, data, task
         self._known: dict[tuple[Hashable, ...], Any] = {}
         self._waiting: dict[tuple[Hashable, ...], Any] = {}
+        self._gradients: Gradients | None = None
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        """Of every value, for one sample or for a batch whose size is fixed."""
+        found = {}
+
+        def watch(name: Name, value: Any) -> Any:
+            if isinstance(value, Tensor):
+                found[name] = tuple(value.shape)
+            return value
+
+        with torch.no_grad():
+            Run(self.sim, replace(self.data, indices=self._order[:1]).first(), watch=watch)
+        return found
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self.sim, self.shapes)
+
+    @cached_property
+    def parts(self) -> list[Data]:
+        """In batches that are small enough to keep all their values for the gradients."""
+        size = _VALUES_AT_ONCE // max(sum(map(math.prod, self.shapes.values())), 1)
+        size = self.sim.fixed_batch_size or max(min(size, self.data.batch_size), 1)
+        # Dealt to the two halves in turn, so that two samples are enough for both.
+        return [Data(self.data.source, self._order[n::4], size) for n in (0, 2, 1, 3)]
+
+    def gradients(self) -> Gradients:
+        """The first call makes a pass, which serves the waiting requests too."""
+        if self._gradients is None:
+            sim = self.sim
+            tensors = (
+                quantized_tensors(sim) if sim.activations else make_plan(sim, Recipe()).activations
+            )
+            few = replace(self.parts[0], indices=self._order[:_TO_SIZE_OUTPUTS])
+            gradients = Gradients(sim, tensors, self._task(), list(few))
+            self._pass(gradients)
+            self._gradients = gradients
+        return self._gradients
 
     def request(
         self, name: Name, collector: Callable[..., AnyCollector], *arguments: Hashable
@@ -51,19 +103,38 @@ class Statistics:
 
     def gather(self) -> None:
         """One pass, as far into the model as the waiting requests reach."""
+        if self._waiting:
+            self._pass(None)
+
+    @cached_property
+    def _order(self) -> list[int]:
+        return [
+            index for _, index in sorted(zip(self.data.digests, self.data.indices, strict=True))
+        ]
+
+    def _pass(self, gradients: Gradients | None) -> None:
         waiting, self._waiting = self._waiting, {}
         by_name = defaultdict(list)
         for (name, *_), collector in waiting.items():
             by_name[name].append(collector)
-        for batch in self.data.tracked("calibrating") if waiting else ():
-            share = len(batch) / self.data.samples
-            show(self.sim, batch, {n: partial(_add, own, share) for n, own in by_name.items()})
+        done = 0
+        for number, batch in ((n, batch) for n, part in enumerate(self.parts) for batch in part):
+            progress.announce("calibrating", done, self.data.samples)
+            share, done = len(batch) / self.data.samples, done + len(batch)
+            viewers = {n: partial(_add, own, share, number == 3) for n, own in by_name.items()}
+            if gradients:
+                gradients.run(batch, number // 2, viewers)
+            else:
+                show(self.sim, batch, viewers)
+        progress.announce("calibrating", done, self.data.samples)
         self._known |= waiting
 
 
-def _add(collectors: Sequence[Collector], share: float, value: Tensor) -> None:
+def _add(collectors: Sequence[Collector], share: float, is_held: bool, value: Tensor) -> None:
+    """One that can `hold` gets the last quarter of the samples that way, to check itself on."""
     for collector in collectors if value.numel() else ():
-        collector.add(value.float(), share)
+        add = getattr(collector, "hold", collector.add) if is_held else collector.add
+        add(value.float(), share)
 
 
 class Range:
@@ -119,27 +190,35 @@ class PatchMoments:
     def __init__(self, product: Product) -> None:
         self.patches = 0
         self.roundings: dict[Hashable, Tensor] = {}  # a cache for whoever rounds weights by them
-        self._product, self._seen, self._stride = product, 0, 0
+        self.held: list[Tensor] = []  # patches that are not in the moments
+        self._product, self._seen, self._strides = product, 0, dict[int, int]()
         self._sum = torch.zeros(())
         self._products: list[Tensor] = []
 
-    def add(self, value: Tensor, share: float) -> None:
+    def hold(self, value: Tensor, share: float) -> None:
+        self.held.append(self._drawn(value, share, _HELD_PATCHES * 4))
+
+    def _drawn(self, value: Tensor, share: float, in_all: int) -> Tensor:
+        """As (groups, patches, values of a patch)."""
         windows, leading = self._product.windows(value), 1 + len(self._product.kernel)
         count = math.prod(windows.shape[:leading])
-        self._stride = self._stride or _prime_from(round(count / share) // _PATCHES)
+        stride = self._strides.setdefault(in_all, prime_from(round(count / share) // in_all))
         # Counted on from the batch before, so that the batch size does not change the draw.
-        drawn = torch.arange(count)[-self._seen % self._stride :: self._stride]
+        drawn = torch.arange(count)[-self._seen % stride :: stride]
         self._seen += count
-        if not len(drawn):
-            return
         rows = windows[torch.unravel_index(drawn, windows.shape[:leading])].nan_to_num_(0, 0, 0)
-        rows = rows.reshape(len(drawn), self._product.groups, -1).transpose(0, 1)
+        return rows.flatten(1).unflatten(1, (self._product.groups, -1)).transpose(0, 1)
+
+    def add(self, value: Tensor, share: float) -> None:
+        rows = self._drawn(value, share, _PATCHES)
+        if not rows.shape[1]:
+            return
         for number, block in enumerate(rows.tensor_split(math.ceil(rows.shape[2] / _BLOCK), 2)):
             if number == len(self._products):
                 self._products.append(block.mT @ block)
             else:
                 self._products[number].baddbmm_(block.mT, block)
-        self.patches, self._sum = self.patches + len(drawn), self._sum + rows.sum(1)
+        self.patches, self._sum = self.patches + rows.shape[1], self._sum + rows.sum(1)
 
     def blocks(self, centred: bool) -> Iterator[tuple[slice, Tensor]]:
         """For each block of a patch: its place, and its moments as (groups, n, n)."""
@@ -148,9 +227,3 @@ class PatchMoments:
             place = slice(start, start := start + products.shape[1])
             mean = self._sum[:, place, None] / self.patches
             yield place, products / self.patches - centred * mean * mean.mT
-
-
-def _prime_from(least: int) -> int:
-    """A stride that is prime does not keep hitting the same columns of an image."""
-    numbers = itertools.count(max(least, 1))
-    return next(n for n in numbers if all(n % d for d in range(2, math.isqrt(n) + 1)))

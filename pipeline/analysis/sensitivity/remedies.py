@@ -129,7 +129,9 @@ class _Trials:
     def fit(self, options: Sequence[Option]) -> None:
         options = list(dict.fromkeys(options))
         for fitted_on, _ in self._folds:
-            requantizer = Requantizer(self._subject.sim, self._subject.recipe, fitted_on)
+            requantizer = Requantizer(
+                self._subject.sim, self._subject.recipe, fitted_on, self._subject.task
+            )
             wanted = [own.override or _as_it_is(own.layer, requantizer) for own in options]
             self._changes.append(dict(zip(options, requantizer.changes(wanted), strict=True)))
 

@@ -62,7 +62,7 @@ class Subject:
         data: Data,
         task: Task,
     ) -> None:
-        self.reference_name, self.name = names
+        (self.reference_name, self.name), self.task = names, task
         self.reference, self.model, self.data, self._first = reference, model, data, data.first()
         if model.provenance.precision == "float":
             raise InputError(

@@ -42,7 +42,7 @@ OUTPUT_PATHS_KEY = "quantscope.output_paths"
 PARAMETERS_KEY = "quantscope.parameters"  # export rearranges some weights past recognition
 WEIGHT_NAMES_KEY = "quantscope.weight_names"
 
-_NOTES_OF_OTHER_TOOLS = ("onnx.infer", "onnx.quant.pre_process")
+NOTES_OF_OTHER_TOOLS = ("onnx.infer", "onnx.quant.pre_process")
 
 
 @dataclass
@@ -278,7 +278,7 @@ class OnnxModel(ExportedModel):
 def _own_notes(proto: onnx.ModelProto, is_quantized: bool) -> dict[str, str]:
     """What our export wrote of the model, unless another tool has changed it since."""
     notes = {entry.key: entry.value for entry in proto.metadata_props}
-    if PROVENANCE_KEY not in notes or any(key in notes for key in _NOTES_OF_OTHER_TOOLS):
+    if PROVENANCE_KEY not in notes or any(key in notes for key in NOTES_OF_OTHER_TOOLS):
         return {}
     was_float = Provenance.from_json(notes[PROVENANCE_KEY]).precision == "float"
     return {} if was_float and is_quantized else notes

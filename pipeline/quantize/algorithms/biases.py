@@ -58,5 +58,5 @@ def round_biases(encodings: Encodings, statistics: Statistics) -> None:
 def _with_biases(encodings: Encodings) -> Iterator[tuple[LayerEncoding, QuantParams]]:
     """Each layer with a bias and a rounded input, and the parameters of that input."""
     for op, layer in encodings.layers.items():
-        if layer.bias is not None and (given := encodings.input_qparams(op)):
+        if layer.bias is not None and (given := encodings.input_qparams(op)) and not given.dynamic:
             yield layer, given

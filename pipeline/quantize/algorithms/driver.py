@@ -16,14 +16,18 @@ import torch
 from pipeline.quantize.algorithms.biases import correct_biases, make_room_for_biases, round_biases
 from pipeline.quantize.algorithms.equalization import equalize
 from pipeline.quantize.algorithms.gptq import gptq
-from pipeline.quantize.algorithms.ranges import calibrate_activations, calibrate_weights
+from pipeline.quantize.algorithms.ranges import (
+    calibrate_activations,
+    calibrate_weights,
+    keep_from_overflowing,
+)
 from pipeline.quantize.encodings import Encodings
 from pipeline.quantize.statistics import Statistics
 
 Algorithm = Callable[[Encodings, Statistics], Any]
 
 _RANGES = equalize, calibrate_activations, calibrate_weights, make_room_for_biases
-_ROUNDING = gptq, correct_biases, round_biases
+_ROUNDING = gptq, keep_from_overflowing, correct_biases, round_biases
 
 
 @torch.no_grad()
@@ -35,10 +39,18 @@ def encode(
         [_steps(algorithm, encodings, statistics) for encodings in wanted]
         for algorithm in (*_RANGES, *added, *_ROUNDING)
     ]
-    for running in list(map(_advance, turns)):
+    requested = list(map(_advance, turns))
+    if any(own.options.needs_gradients for each in wanted for own in each.activations.values()):
+        statistics.gradients()
+    for running in requested:
         while running:
             statistics.gather()
             running = _advance(running)
+
+
+def request_for_weights(encodings: Encodings, statistics: Statistics) -> None:
+    """Ahead of the pass that settles a plan, so that `encode` needs no other."""
+    _advance([gptq(encodings, statistics), correct_biases(encodings, statistics)])
 
 
 def _steps(algorithm: Algorithm, encodings: Encodings, statistics: Statistics) -> Iterator[None]:

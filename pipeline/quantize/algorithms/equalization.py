@@ -1,46 +1,160 @@
-"""Scales the channels that a layer reads, and its weights the other way. The result is the same,
+"""Scales a tensor's channels, and the weights around it the other way. The result is the same,
 but no channel sets the quantizer's range for all."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pipeline.quantize.encodings import Encodings
+from pipeline.models.quant_params import QuantParams
+from pipeline.quantize import costs
+from pipeline.quantize.algorithms.channel_groups import ChannelGroup, axes_of, channel_groups
+from pipeline.quantize.algorithms.noise import NOISE_FOR_TIME, limits_of, weight_noise
+from pipeline.quantize.encodings import ActivationEncoding, Encodings, Equalization, Restoration
+from pipeline.quantize.operators import GATES
+from pipeline.quantize.plan import QuantizedTensor
 from pipeline.quantize.simulator.parts import Product
 from pipeline.quantize.statistics import Range, Statistics
 
 # A channel that was quiet in calibration may not stay so, and must not be scaled up without end.
 _QUIETEST_CHANNEL = 1 / 8
 _LIGHTEST_WEIGHTS = 1 / 1024
+# What `auto` tries: how far to even the peaks out, and the greatest factor.
+_SETTINGS = ((0.5, 8), (1.0, 3), (0.75, 16), (1.0, 63))
+_LEAST_GAIN = 0.1
+_FACTORS_IN_BYTES = QuantParams.of("uint8", scale=torch.tensor(1 / 255), zero_point=torch.tensor(0))
+
+
+class Choice(NamedTuple):
+    factors: Tensor
+    halves: tuple[Tensor, Tensor]  # the same, from each half of the samples alone
+    noises: dict[QuantizedTensor, float]  # with a share of what the multiplications cost
 
 
 def equalize(encodings: Encodings, statistics: Statistics) -> Iterator[None]:
     sim = encodings.sim
     ranges = {
-        tensor: statistics.request(tensor.name, Range, tensor.channel_axis)
+        tensor: statistics.request(tensor.name, Range, tensor.axis)
         for tensor, own in encodings.activations.items()
-        if own.options.equalize
+        if own.options.strength
     }
     yield
+    for group, choice in list(choose_factors(encodings, statistics)):
+        _apply(encodings, statistics, group, choice.factors)
+        for tensor in group.tensors:
+            encodings.activations[tensor].halves = choice.halves
     for tensor, seen in (item for item in ranges.items() if item[1].count):
         # The model's own weights, so that a layer's factors do not depend on its neighbours'.
         readers = [(op.as_product, sim.constants[sim.weight_of(op)]) for op in tensor.consumers]
+        strength = encodings.activations[tensor].options.strength
+        factors = _channel_factors(seen.high.maximum(-seen.low), readers, strength)
+        _apply(encodings, statistics, ChannelGroup.of_one(tensor), factors)
+
+
+def choose_factors(
+    encodings: Encodings, statistics: Statistics
+) -> Iterator[tuple[ChannelGroup, Choice]]:
+    """For `equalize: auto`: where factors from one half of the samples help on the other."""
+    wanted = {t for t, own in encodings.activations.items() if own.options.equalize == "auto"}
+    if not wanted:
+        return
+    gradients, sim = statistics.gradients(), encodings.sim
+    for group in channel_groups(sim, encodings.plan, statistics.shapes):
+        seen = {tensor: gradients.histograms[tensor.name] for tensor in group.tensors}
+        if not all(t in wanted and own.channels and own.axis == t.axis for t, own in seen.items()):
+            continue
+        limits = {t: limits_of(sim, t.name, encodings.activations[t].qparams) for t in seen}
+        multiplied = [*group.restored, *(t.name for t in seen if not t.by_writer)]
+        price = NOISE_FOR_TIME * sum(
+            statistics.costs.for_each_value(name, costs.MULTIPLICATION.integer)
+            for name in multiplied
+        )
+        plain = sum(own.noise(limits[t], (None, None)) for t, own in seen.items())
+        plain /= gradients.signal
+        if plain <= price:
+            continue
+        least = (1 - _LEAST_GAIN) * plain
+        least += sum(weight_noise(encodings, gradients, op) for op in group.readers)
+        peaks = [
+            {t: own.peaks(limits[t].useful, half).amax(1) for t, own in seen.items()}
+            for half in (None, 0, 1)
+        ]
+        best = None
+        for setting in _SETTINGS:
+            factors, one, other = (
+                _even_factors([(own[t], limits[t].highest) for t in seen], *setting)
+                for own in peaks
+            )
+            if total := sum(
+                weight_noise(encodings, gradients, op, factors) for op in group.readers
+            ):
+                if total + price >= least:
+                    continue
+            noises = {
+                t: own.noise(limits[t], (one, other)) / gradients.signal + price / len(seen)
+                for t, own in seen.items()
+            }
+            if (total := total + sum(noises.values())) < least:
+                least, best = total, Choice(factors, (one, other), noises)
+        if best:
+            yield group, best
+
+
+def _even_factors(tensors: Sequence[tuple[Tensor, float]], strength: float, most: int) -> Tensor:
+    """`tensors` has the peaks of each one's channels, and the limit of a ReLU6 that writes it.
+
+    No factor is below 1, so that limit never cuts what the quantizer would have kept. Their
+    reciprocals are whole 255ths, which an integer kernel can multiply by.
+    """
+    shares = torch.stack([(peaks / peaks.max()).nan_to_num(0) for peaks, _ in tensors]).amax(0)
+    shares = (shares**strength).clamp_min(1 / most)
+    for peaks, limit in tensors:
+        shares = shares.maximum(peaks / limit)
+    return 255 / (shares.clamp_max(1) * 255).ceil()
+
+
+def _apply(
+    encodings: Encodings, statistics: Statistics, group: ChannelGroup, factors: Tensor
+) -> None:
+    def along(axis: int | None, values: Tensor = factors) -> Tensor:
+        return values.reshape(-1, *[1] * (-1 - (axis or -1)))
+
+    for op in (op for op in group.readers if op in encodings.layers):
+        layer = encodings.layers[op]
+        layer.input_factors = factors
+        layer.weight = op.as_product.scaled(layer.weight, inputs=1 / factors)
+    for op in (op for op in group.writers if op in encodings.layers):
+        layer = encodings.layers[op]
+        layer.output_factors = factors
+        layer.weight = op.as_product.scaled(layer.weight, outputs=factors)
+        layer.bias = None if layer.bias is None else layer.bias * factors
+    done = Equalization(factors, {}, group.writers, group.readers)
+    encodings.equalizations.append(done)
+    for tensor in group.tensors:
         own = encodings.activations[tensor]
-        factors = _channel_factors(seen.high.maximum(-seen.low), readers, own.options.equalize)
-        own.factors = factors.reshape(-1, *[1] * (-1 - tensor.channel_axis))
-        for op in (op for op in tensor.consumers if op in encodings.layers):
-            layer = encodings.layers[op]
-            layer.input_factors = factors
-            layer.weight = op.as_product.scaled(layer.weight, inputs=1 / factors)
-        if tensor.writer in encodings.layers:
-            layer = encodings.layers[tensor.writer]
-            layer.output_factors = factors
-            layer.weight = tensor.writer.as_product.scaled(layer.weight, outputs=factors)
-            layer.bias = None if layer.bias is None else layer.bias * factors
+        own.factors = along(tensor.axis)
+        shapes = statistics.shapes if tensor.carriers else {}
+        axes = axes_of(encodings.sim, shapes, tensor) if tensor.by_writer else {}
+        done.axes.update({name: axis or tensor.axis or -1 for name, axis in axes.items()})
+        for name, axis in axes.items():
+            readers = group.restored.get(name, [])
+            gates = tuple(op for op in readers if op.type in GATES and op in encodings.plan.integer)
+            others, back = [op for op in readers if op not in gates], along(axis, 1 / factors)
+            encodings.restorations += [Restoration(name, back, others, None)] if others else []
+            if gates:
+                encodings.restorations.append(Restoration(name, back, gates, _FACTORS_IN_BYTES))
+                true = replace(tensor, name=name, consumers=gates, by_writer=False, carriers=())
+                encodings.activations[true] = _of_a_gate(own, max(GATES[op.type] for op in gates))
+
+
+def _of_a_gate(scaled: ActivationEncoding, end: float) -> ActivationEncoding:
+    options = scaled.options.model_copy(update={"equalize": 0.0})
+    return ActivationEncoding(options, scaled.qparams.for_range(-end, end))
 
 
 def _channel_factors(

@@ -1,5 +1,6 @@
 """GPTQ (Frantar et al., 2022): weights are rounded input by input, and those still to come make
-up for each error as far as their inputs go together."""
+up for each error as far as their inputs go together. A layer keeps the nearest levels where
+those do better on samples that were held back."""
 
 from __future__ import annotations
 
@@ -48,14 +49,25 @@ def _rounded(layer: LayerEncoding, product: Product, seen: PatchMoments) -> Tens
     is_centred = layer.options.bias_correction and layer.bias is not None  # the bias takes the mean
     digest = hashlib.blake2b(b"".join(map(raw_bytes, (steps, by_patch, *limits)))).digest()
     if (key := (digest, is_centred)) not in seen.roundings:
-        seen.roundings[key] = _compensated(steps, limits, seen, by_patch, is_centred).short()
+        nearest = steps.round().clamp(*(limit[..., None] for limit in limits))
+        found = [_compensated(steps, nearest, limits, seen, by_patch, is_centred), nearest]
+        if seen.held:
+            patches = torch.cat(seen.held, 1) * by_patch[:, None]
+            patches -= is_centred * patches.mean(1, keepdim=True)
+            found.sort(key=lambda it: float(((it - steps) * scale[..., None] @ patches.mT).norm()))
+        seen.roundings[key] = found[0].short()
     return product.like(seen.roundings[key] * scale[..., None], layer.weight)
 
 
 def _compensated(
-    steps: Tensor, limits: _Limits, seen: PatchMoments, by_patch: Tensor, is_centred: bool
+    steps: Tensor,
+    nearest: Tensor,
+    limits: _Limits,
+    seen: PatchMoments,
+    by_patch: Tensor,
+    is_centred: bool,
 ) -> Tensor:
-    rounded = steps.round().clamp(*(limit[..., None] for limit in limits))
+    rounded = nearest.clone()
     for place, moments in seen.blocks(is_centred):
         moments = moments * by_patch[:, place, None] * by_patch[:, None, place]
         diagonal = moments.diagonal(dim1=1, dim2=2)

@@ -11,29 +11,55 @@ from torch import Tensor
 
 from pipeline.models.quant_params import QuantParams
 from pipeline.models.torch_ao.quantizers import observer_qparams
+from pipeline.quantize.algorithms.noise import limits_of
 from pipeline.quantize.encodings import ActivationEncoding, Encodings
+from pipeline.quantize.plan import QuantizedTensor
+from pipeline.quantize.saturation import least_scales, within_pairs
 from pipeline.quantize.statistics import Range, Statistics
 
 
 def calibrate_weights(encodings: Encodings, statistics: Statistics) -> None:
-    for layer in encodings.layers.values():
+    for op, layer in encodings.layers.items():
         if layer.qparams.scale is None:
             layer.qparams = layer.qparams.fit(layer.weight)
+            if layer.paired and (scale := layer.qparams.scale) is not None:
+                least = least_scales(op.as_product, layer.weight)
+                least = least.max() if layer.qparams.axis is None else least
+                layer.qparams = replace(layer.qparams, scale=scale.maximum(least))
+
+
+def keep_from_overflowing(encodings: Encodings, statistics: Statistics) -> None:
+    """The scales leave room for the nearest levels. GPTQ or a user's algorithm may pick others."""
+    for op, layer in (item for item in encodings.layers.items() if item[1].paired):
+        steps = layer.qparams.quantize(layer.quantized_weight())
+        if not (safe := within_pairs(op.as_product, steps)).equal(steps):
+            layer.rounded = layer.qparams.dequantize(safe)
 
 
 def calibrate_activations(encodings: Encodings, statistics: Statistics) -> Iterator[None]:
     """Min-max takes one pass. The other methods need its result for a second."""
-    wanted = {t: own for t, own in encodings.activations.items() if own.qparams.scale is None}
+    wanted = {
+        tensor: own
+        for tensor, own in encodings.activations.items()
+        if own.qparams.scale is None and not own.qparams.dynamic
+    }
     ranges = {
         tensor: statistics.request(
-            tensor.name, Range, tensor.channel_axis if own.options.equalize else None
+            tensor.name, Range, tensor.axis if own.options.equalize else None
         )
         for tensor, own in wanted.items()
+        if own.options.calibration != "gradient"
     }
     yield
-    clipping: list[tuple[_Tails | _Histogram, ActivationEncoding]] = []
     for tensor, own in wanted.items():
-        seen, options, factors = ranges[tensor], own.options, own.factors
+        if tensor not in ranges and not _fit_to_gradients(encodings, statistics, tensor):
+            axis = None if own.factors is None else tensor.axis
+            ranges[tensor] = statistics.request(tensor.name, Range, axis)
+    statistics.gather()
+    clipping: list[tuple[_Tails | _Histogram, ActivationEncoding]] = []
+    for tensor, seen in ranges.items():
+        own = wanted[tensor]
+        options, factors = own.options, own.factors
         gain = 1 if factors is None else factors.flatten()
         own.qparams = own.qparams.for_range((seen.low * gain).min(), (seen.high * gain).max())
         if not seen.count:  # any later value would be lost in the least scale
@@ -48,6 +74,24 @@ def calibrate_activations(encodings: Encodings, statistics: Statistics) -> Itera
     yield
     for collector, own in clipping:
         own.qparams = collector.fitted(own.qparams)
+
+
+def _fit_to_gradients(
+    encodings: Encodings, statistics: Statistics, tensor: QuantizedTensor
+) -> bool:
+    """False where none reach the tensor, which then gets min-max."""
+    own, seen = encodings.activations[tensor], statistics.gradients().histograms.get(tensor.name)
+    factors = None if own.factors is None else own.factors.flatten()
+    if (
+        not seen
+        or not seen.has_gradients
+        or (factors is not None and seen.channels != len(factors))
+    ):
+        return False
+    limits = limits_of(encodings.sim, tensor.name, own.qparams)
+    ends = seen.best_range(limits, factors, own.halves or (factors, factors))
+    own.qparams = own.qparams.for_range(*ends)
+    return True
 
 
 class _Tails:

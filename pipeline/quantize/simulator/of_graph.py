@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from pipeline.models.graph import nodes
@@ -17,16 +19,29 @@ from pipeline.models.graph.program import is_dynamic, module_from_program, trace
 from pipeline.models.graph.quantizers import qparams_at, with_observers_lowered
 from pipeline.models.graph.weights import weight_names
 from pipeline.models.layer_graph import WEIGHTED, Kind, Tap
-from pipeline.models.layer_ids import layer_id_of
+from pipeline.models.layer_ids import layer_id_of, set_layer_id
 from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, Operands, Product, QuantSim
 from pipeline.quantize.simulator.wiring import Rounding, Stored, wire
 
 _Names = Mapping[tuple[Node, Node], str]  # of a stored tensor, for one of its readers
 _SCALE_KEEPING = frozenset(
     "max_pool1d max_pool2d max_pool3d flatten view reshape unsafe_view permute transpose "  # noqa: SIM905
-    "squeeze unsqueeze clone contiguous".split()
+    "squeeze unsqueeze clone contiguous slice".split()
 )
+_TYPES = {
+    "cat": "Concat",
+    "concat": "Concat",
+    "sigmoid": "Sigmoid",
+    "hardsigmoid": "HardSigmoid",
+    "leaky_relu": "LeakyRelu",
+    "matmul": "MatMul",
+    "bmm": "MatMul",
+    "relu": "Relu",
+    "upsample_nearest2d": "Resize",
+    **{f"max_pool{n}d": "MaxPool" for n in (1, 2, 3)},
+}
 _aten = torch.ops.aten
+_GATES = {"silu": _aten.sigmoid.default, "hardswish": _aten.hardsigmoid.default}
 _FOR_ANY_LAYOUT: dict[Any, Callable[..., Tensor]] = {
     _aten.view.default: _aten.reshape.default,
     _aten._unsafe_view.default: _aten.reshape.default,
@@ -40,6 +55,8 @@ def graph_sim(model: GraphModel, float_weights: FloatWeights) -> QuantSim:
     module = with_observers_lowered(model.module)
     if any(map(_writes_where_others_read, module.graph.nodes)):
         module = module_from_program(traced_again(module), {})
+    if model.provenance.precision == "float":
+        module = _with_gates_apart(module)
     graph, constants = module.graph, nodes.constant_nodes(module.graph)
     inputs = graph.find_nodes(op="placeholder")
     calls = [node for node in graph.nodes if node.op.startswith("call_")]
@@ -133,10 +150,47 @@ def _op(node: Node, constants: set[Node], names: _Names, is_channels_last: bool)
         operands=operands,
         product=_product(node, kind, operands) if operands else None,
         is_float32=_is_float32(node),
-        keeps_scale=name in _SCALE_KEEPING,
-        is_max_pool=name.startswith("max_pool"),
+        keeps_scale=name in _SCALE_KEEPING or _type(node, kind) in ("Pad", "Resize"),
+        type=_type(node, kind),
+        table=0 if name == "embedding" and node.args[0] in constants else None,
         reads_shape_only=nodes.is_size(node),
     )
+
+
+def _type(node: Node, kind: Kind) -> str:
+    """Nothing for the forms of an operator that integer kernels lack, or that make new values."""
+    name = nodes.op_name(node)
+    given = nodes.arguments(node) if hasattr(node.target, "_schema") else {}
+    if kind is Kind.ADD or (name == "mul" and all(map(_is_float32, node.args))):
+        return name.capitalize()
+    if name in ("pad", "constant_pad_nd"):
+        return (
+            "Pad" if given.get("mode", "constant") == "constant" and not given.get("value") else ""
+        )
+    if name == "mean":
+        axes = sorted(axis % 4 for axis in given.get("dim") or ())
+        is_pool = given.get("keepdim") and node.meta["val"].ndim == 4 and axes == [2, 3]
+    elif name == "adaptive_avg_pool2d":
+        is_pool = set(given["output_size"]) == {1} and node.meta["val"].ndim == 4
+    else:
+        is_uneven = any(given.get("padding", ())) if name == "avg_pool2d" else True
+        is_pool = not is_uneven and not given.get("ceil_mode") and not given.get("divisor_override")
+    return "AveragePool" if is_pool else _TYPES.get(name, "")
+
+
+def _with_gates_apart(module: GraphModule) -> GraphModule:
+    """SiLU and hardswish as a gate and a multiplication, each of which can be rounded."""
+    if not any(nodes.op_name(node) in _GATES for node in module.graph.nodes):
+        return module
+    module = copy.deepcopy(module)
+    for node in [node for node in module.graph.nodes if nodes.op_name(node) in _GATES]:
+        with module.graph.inserting_before(node):
+            gate = module.graph.call_function(_GATES[nodes.op_name(node)], node.args[:1])
+        gate.meta = dict(node.meta)
+        if layer_id := layer_id_of(node):
+            set_layer_id(gate, replace(layer_id, output=None))
+        node.target, node.args, node.kwargs = _aten.mul.Tensor, (node.args[0], gate), {}
+    return nodes.tidy(module)
 
 
 def _is_float32(node: Any) -> bool:

@@ -1,10 +1,11 @@
-"""The simulator of a float or QDQ ONNX file. Its runtime runs it node by node, in float."""
+"""The simulator of a float or QDQ ONNX file. It runs node by node, in float."""
 
 from __future__ import annotations
 
 from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
@@ -15,15 +16,24 @@ from pipeline.models.layer_graph import WEIGHTED, Key, Kind, Tap
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.quant_params import constant, qparams_of
+from pipeline.models.onnx.quant_params import constant, qparams_of, stored_tensor
 from pipeline.models.onnx.quantizers import meant_bounds
-from pipeline.models.onnx.units import before_quantizers, stored_source
+from pipeline.models.onnx.units import before_quantizers, stored_original, stored_source
 from pipeline.models.onnx.weights import layer_weights_by_source, operand_weight, stored_weight
 from pipeline.quantize.simulator.onnx_calls import NodeRunner, to_torch
 from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, Operands, Product, QuantSim
 from pipeline.quantize.simulator.wiring import Rounding, Stored, wire
 
-_SCALE_KEEPING = ("MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")
+_SCALE_KEEPING = (
+    "MaxPool",
+    "Flatten",
+    "Reshape",
+    "Transpose",
+    "Squeeze",
+    "Unsqueeze",
+    "Identity",
+    "Slice",
+)
 _FUSED_AFTER = ("Add", "Relu", "Clip")
 _KINDS = {
     "Conv": Kind.CONV,
@@ -38,6 +48,7 @@ _KINDS = {
 def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
     graph, weights = model.graph, model.stored_weights()
     may_lack_clips = not model.provenance.recipe
+    is_float = model.provenance.precision == "float"
     _require_qdq(graph)
     runner, on_data = NodeRunner(model.proto, model.backend), dict(nodes.data_nodes(graph))
     named = {weight.source: (name, weight) for name, weight in list(weights.items())[::-1]}
@@ -66,13 +77,14 @@ def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
         feed=model.flat_inputs,
         fixed_batch_size=model.fixed_batch_size,
         constants={},
-        ops=[_op(node, runner, node in on_data) for node in graph],
+        ops=[_op(node, runner, node in on_data, is_float) for node in graph],
         outputs=dict(zip(model.output_paths, graph.outputs, strict=True)),
         taps={
             value: Tap(*nodes.layer_id_of(node).key, path)
             for node in on_data
             for path, value in nodes.layer_outputs(node).items()
         },
+        differentiable=is_float,
         may_lack_clips=may_lack_clips,
     )
     pairs = ((node, _rounding(node, may_lack_clips)) for node in on_data if _ends_a_pair(node))
@@ -121,18 +133,19 @@ def _reads(node: ir.Node) -> list[ir.Value]:
     return list(dict.fromkeys(v for v in values if v is not None and v.graph is node.graph))
 
 
-def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool) -> Op:
+def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool, is_float: bool) -> Op:
     reads = _reads(node)
     has_layer = is_on_data and not ops.is_quantizer(node) and LAYER_ID_KEY in node.metadata_props
     operands = _operands(node) if is_on_data else None
     call: Any = None
+    in_torch = is_on_data and is_float
     if _is_packed(node):
         reads = list(filter(None, (ops.operand(node, position).value for position in range(3))))
         call = lambda x, weight, bias=0: [x @ weight.to(x.dtype) + bias]  # noqa: E731
 
     def lazily(*values: Any) -> list[Any]:  # most nodes on constants are never run
         nonlocal call
-        call = call or runner.of_node(node, reads)
+        call = call or (runner.differentiable if in_torch else runner.of_node)(node, reads)
         return call(*values)
 
     return Op(
@@ -145,11 +158,50 @@ def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool) -> Op:
         product=_product(node, operands) if operands else None,
         is_float32=node.outputs[0].dtype in (None, ir.DataType.FLOAT),
         keeps_scale=node.op_type in _SCALE_KEEPING
-        or (node.op_type, len(node.inputs)) == ("Sum", 1),
-        is_max_pool=node.op_type == "MaxPool",
+        or (node.op_type, len(node.inputs)) == ("Sum", 1)
+        or _type(node) in ("Pad", "Resize"),
+        type=_type(node),
+        table=0 if _is_lookup(node) else None,
         reads_shape_only=node.op_type in ops.SHAPE_READERS,
         node_name=node.name,
     )
+
+
+def _type(node: ir.Node) -> str:
+    """Nothing for the forms of an operator that integer kernels lack, or that make new values."""
+    options, name = node.attributes, "" if node.domain else node.op_type
+    if name == "GlobalAveragePool" or is_global_mean(node):
+        return "AveragePool"
+    if name == "Pad":
+        fill, mode = ops.input_of(node, 2), options.get_string("mode", "constant")
+        is_plain = mode == "constant" and not (fill and np.any(constant(fill) != 0))
+    elif name == "Resize":
+        is_plain = options.get_string("mode", "nearest") == "nearest"
+    elif name == "AveragePool":
+        is_plain = not any(options.get_ints("pads", [])) and not options.get_int("ceil_mode")
+    elif name == "HardSigmoid":
+        is_plain = options.get_float("alpha", 0.2) > 0.166 and options.get_float("beta", 0.5) == 0.5
+    else:
+        is_plain = True
+    return name if is_plain else ""
+
+
+def is_global_mean(node: ir.Node) -> bool:
+    """A ReduceMean that does the work of a GlobalAveragePool."""
+    if node.op_type != "ReduceMean" or not node.attributes.get_int("keepdims", 1):
+        return False
+    axes: Any = constant(ops.input_of(node, 1))
+    axes = node.attributes.get_ints("axes", []) if axes is None else axes.tolist()
+    shapes = (value.shape for value in (node.inputs[0], node.outputs[0]) if value)
+    rank = next((len(shape) for shape in shapes if shape is not None), 0)
+    return rank == 4 and sorted(axis % rank for axis in axes) == [2, 3]
+
+
+def _is_lookup(node: ir.Node) -> bool:
+    if node.op_type != "Gather" or node.attributes.get_int("axis", 0):
+        return False
+    table = stored_tensor(stored_original(node.inputs[0])) if node.inputs[0] else None
+    return table is not None and len(table.shape) == 2
 
 
 def _kind(node: ir.Node) -> Kind:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,10 @@ import torch
 from onnx import helper
 
 from pipeline.models.onnx.files import OnnxFile
+from pipeline.quantize.simulator.onnx_functions import FUNCTIONS
 from pipeline.runtimes.base import FileRuntime, Session
+
+_TOLERANCE = 1e-3  # of the greatest value
 
 
 class NodeRunner:
@@ -33,6 +38,33 @@ class NodeRunner:
             proto.output[:] = [plain[name] for name in proto.output]
             inputs, outputs = [plain[name] for name in inputs], [plain[name] for name in outputs]
         return self.of_graph([proto], [], inputs, outputs)
+
+    def differentiable(self, node: ir.Node, reads: Sequence[ir.Value]) -> Callable[..., list[Any]]:
+        """In torch, if that gives the runtime's result at the first call. Else it has no gradient."""
+        chosen = real = self.of_node(node, reads)
+        function = None if node.domain else FUNCTIONS.get(node.op_type)
+        given = {name: item.value for name, item in node.attributes.items()}
+        given |= {"outputs": len(node.outputs)} if node.op_type == "Split" else {}
+        places = [None if value is None else reads.index(value) for value in node.inputs]
+
+        def in_torch(*values: Any) -> list[Any]:
+            assert function is not None
+            found = function(*(None if n is None else values[n] for n in places), **given)
+            return [found] if isinstance(found, torch.Tensor) else list(found)
+
+        def call(*values: Any) -> list[Any]:
+            nonlocal chosen, function_is_untried
+            if function_is_untried:
+                function_is_untried, expected = False, real(*values)
+                with suppress(Exception):  # such as an attribute that the function lacks
+                    if all(
+                        itertools.starmap(_is_same, zip(expected, in_torch(*values), strict=True))
+                    ):
+                        chosen = in_torch
+            return chosen(*values)
+
+        function_is_untried = function is not None
+        return call
 
     def of_graph(
         self,
@@ -66,6 +98,14 @@ class NodeRunner:
         return self._runtime.load(OnnxFile(model))
 
 
+def _is_same(expected: torch.Tensor, found: torch.Tensor) -> bool:
+    if (expected.shape, expected.dtype) != (found.shape, found.dtype):
+        return False
+    size = float(expected.double().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
+    is_float = expected.is_floating_point()
+    return is_float and found.allclose(expected, 0, _TOLERANCE * size, equal_nan=True)
+
+
 def to_torch(value: Any) -> Any:
     """Sequences, and types that torch lacks, stay as they are."""
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
@@ -76,7 +116,7 @@ def to_torch(value: Any) -> Any:
 
 
 def _to_numpy(value: Any) -> Any:
-    return value.contiguous().numpy() if isinstance(value, torch.Tensor) else value
+    return value.detach().contiguous().numpy() if isinstance(value, torch.Tensor) else value
 
 
 def _type_of(value: Any) -> tuple[bool, np.dtype[Any], int | None]:

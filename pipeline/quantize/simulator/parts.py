@@ -105,7 +105,8 @@ class Op:
     product: Product | None = None  # a transposed conv is none
     is_float32: bool = False
     keeps_scale: bool = False  # it only picks or rearranges the values of its first operand
-    is_max_pool: bool = False
+    type: str = ""  # in ONNX's words, of an operator that `operators` lists
+    table: int | None = None  # where a lookup has its stored rows, among the values that it reads
     reads_shape_only: bool = False
     node_name: str | None = None  # in an ONNX file
 
@@ -232,13 +233,13 @@ class QuantSim:
         return op.reads[op.operands.input]
 
     def weight_of(self, op: Op) -> Name:
-        """The constant that is a conv's or a linear's weight. No other operation reads it."""
-        assert op.operands is not None
-        return op.reads[op.operands.weight]
+        """The constant that is a layer's weight or table. No other operation reads it."""
+        return op.reads[op.operands.weight if op.operands else op.table or 0]
 
     def bias_of(self, op: Op) -> Name | None:
         """The same for its bias, which ONNX adds to a MatMul in a node of its own."""
-        assert op.operands is not None
+        if op.operands is None:
+            return None
         if op.operands.bias is not None:
             return op.reads[op.operands.bias]
         add = self.sole_reader(op.writes[0])

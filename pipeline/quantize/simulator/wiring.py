@@ -127,7 +127,8 @@ def _wire_weights(sim: QuantSim, ops: list[Op], constants: Mapping[Name, Stored]
             if (item := constants.get(name)) is None:
                 continue
             is_switched = may_round and item.is_changed
-            if is_switched or op.operands or op.kind is Kind.ADD:  # so that it can change alone
+            if is_switched or op.operands or op.kind is Kind.ADD or position == op.table:
+                # So that it can change alone.
                 reads[position] = name = (name, op.writes, position)
             sim.constants[name] = item.value
             if is_switched:

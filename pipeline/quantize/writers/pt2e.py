@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,46 +18,19 @@ from pipeline.core.errors import InputError
 from pipeline.models.graph import nodes
 from pipeline.models.graph.quantizers import quantizer_ops
 from pipeline.models.quant_params import QuantParams
-from pipeline.models.rescaling import Rescaling, Slot, pack
-from pipeline.quantize.encodings import ActivationEncoding, Encodings, LayerEncoding
-from pipeline.quantize.plan import QuantizedTensor
-from pipeline.quantize.simulator.parts import Op, QuantSim
+from pipeline.models.rescaling import Rescaling
+from pipeline.quantize.encodings import Encodings, LayerEncoding
+from pipeline.quantize.simulator.parts import Name, Op
+from pipeline.quantize.writers.edits import write
 
 _TYPES = "uint8", "int8", "uint16", "int16", "int32"
 
 
 def to_pt2e(encodings: Encodings) -> tuple[GraphModule, list[Rescaling]]:
     """A fake-quantized copy of the simulator's graph, and what equalisation did to it."""
-    writer, activations = _Writer(encodings), encodings.activations.items()
-    rescalings = [
-        _rescaling(encodings.sim, t, own.factors)
-        for t, own in activations
-        if own.factors is not None
-    ]
-    for op, layer in encodings.layers.items():
-        writer.write_layer(op, layer)
-    for tensor, own in activations:
-        writer.write_activation(tensor, own)
+    writer = _Writer(encodings)
+    rescalings = write(encodings, writer)
     return nodes.tidy(writer.module), rescalings
-
-
-def _rescaling(sim: QuantSim, tensor: QuantizedTensor, factors: Tensor) -> Rescaling:
-    divided = [
-        Slot(_names(op)[0], 1 - op.as_product.output_axis, op.as_product.groups)
-        for op in tensor.consumers
-    ]
-    layers, multiplied = [], []
-    if tensor.writer:
-        layers = [sim.writers[name].key for name in (tensor.name, *tensor.carriers)]
-        axes = tensor.writer.as_product.output_axis, 0
-        multiplied = list(map(Slot, _names(tensor.writer), axes))
-    keys = tuple(dict.fromkeys(filter(None, layers)))
-    packed = pack(factors.flatten())
-    return Rescaling(packed, tensor.channel_axis, keys, tuple(multiplied), tuple(divided))
-
-
-def _names(op: Op) -> list[str]:
-    return list(filter(None, op.operands.names if op.operands else ()))
 
 
 class _Writer:
@@ -68,12 +42,13 @@ class _Writer:
         stored = self._graph.find_nodes(op="get_attr")
         self._uses = Counter(node.target for node in stored for _ in node.users)
         self._scales = 0
+        self._read: dict[tuple[Node, Node], Node] = {}  # what a reader gets in the place of a value
 
     def write_layer(self, op: Op, layer: LayerEncoding) -> None:
         node = self._nodes[op.writes[0]]
-        assert op.operands is not None
         reads, at = node.all_input_nodes, op.operands
-        weight, bias = reads[at.weight], None if at.bias is None else reads[at.bias]
+        weight = reads[at.weight if at else op.table or 0]
+        bias = None if at is None or at.bias is None else reads[at.bias]
         if layer.input_factors is not None or layer.output_factors is not None:
             weight = self._replace(node, weight, layer.weight)
         if bias and layer.bias is not None and layer.output_factors is not None:
@@ -86,20 +61,32 @@ class _Writer:
         if bias and layer.bias_qparams:
             self._round(bias, layer.bias_qparams, [node])
 
-    def write_activation(self, tensor: QuantizedTensor, own: ActivationEncoding) -> None:
-        node = self._nodes[tensor.name]
-        readers = [self._nodes[op.writes[0]] for op in tensor.consumers]
-        if tensor.by_writer:
-            for each in (node, *map(self._nodes.__getitem__, tensor.carriers)):
-                self._round(each, own.qparams, list(each.users), each.next)
-            return
-        if own.factors is not None:
-            name = f"equalization_{readers[0].name}"
-            factors = nodes.store(self.module, readers[0], name, own.factors, trains=False)
-            example = node.meta["val"]  # the layer graph follows only nodes that have one
-            node = self._combine(torch.ops.aten.mul.Tensor, node, factors, readers)
-            node.meta["val"] = example
-        self._round(node, own.qparams, readers)
+    def round(self, name: Name, qparams: QuantParams, readers: Sequence[Op] | None) -> None:
+        node = self._nodes[name]
+        if readers is None:
+            users, place = list(node.users), node.next
+        else:
+            users, place = [self._nodes[op.writes[0]] for op in readers], None
+        rounded = self._round(self._read.get((node, users[0]), node), qparams, users, place)
+        self._read.update(zip(((node, user) for user in users), rounded, strict=True))
+
+    def multiply(
+        self, name: Name, factors: Tensor, readers: Sequence[Op], qparams: QuantParams | None
+    ) -> None:
+        node, users = self._nodes[name], [self._nodes[op.writes[0]] for op in readers]
+        first = min(users)
+        stored = nodes.store(
+            self.module, first, f"equalization_{first.name}", factors, trains=False
+        )
+        with self._graph.inserting_before(first):
+            given = self._read.get((node, first), node), stored
+            product = self._graph.call_function(torch.ops.aten.mul.Tensor, given)
+        product.meta["val"] = node.meta["val"]  # the layer graph follows only nodes that have one
+        if qparams:
+            self._round(stored, qparams, [product])
+        for user in users:
+            user.replace_input_with(self._read.get((node, user), node), product)
+            self._read[node, user] = product
 
     def _replace(self, layer: Node, old: Node, value: Tensor) -> Node:
         """A tensor that only this layer reads keeps its name."""
@@ -126,9 +113,11 @@ class _Writer:
 
     def _round(
         self, value: Node, qparams: QuantParams, readers: list[Node], place: Node | None = None
-    ) -> None:
+    ) -> list[Node]:
         """Each reader gets a dequantize of its own, which back ends fuse with it."""
-        place = place or readers[0]
+        place = place or min(readers)
+        if qparams.dynamic:
+            raise InputError("a torch graph cannot be quantized dynamically. Use `quantize`.")
         if qparams.scale is None or qparams.block_size or qparams.dtype not in _TYPES:
             raise InputError(
                 f"an algorithm asks for {qparams.dtype} per {qparams.granularity}. A PT2E graph "
@@ -149,6 +138,7 @@ class _Writer:
         quantize, dequantize = quantizer_ops(per_channel=qparams.axis is not None)
         with self._graph.inserting_before(place):
             levels = self._graph.call_function(quantize, (value, *given))
-            for reader in readers:
-                rounded = self._graph.call_function(dequantize, (levels, *given))
-                reader.replace_input_with(value, rounded)
+            found = [self._graph.call_function(dequantize, (levels, *given)) for _ in readers]
+        for reader, rounded in zip(readers, found, strict=True):
+            reader.replace_input_with(value, rounded)
+        return found

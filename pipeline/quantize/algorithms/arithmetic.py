@@ -1,0 +1,154 @@
+"""Decides which operations compute on integers, and which on floats from int8 weights.
+
+Integers save time in some kernels and lose it in others, each change between the two takes time,
+and each rounded tensor adds noise. The best mixture is a minimum cut, found as a linear program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from scipy import optimize, sparse
+
+from pipeline.quantize.algorithms.equalization import choose_factors
+from pipeline.quantize.algorithms.noise import NOISE_FOR_TIME, limits_of, weight_noise
+from pipeline.quantize.encodings import Encodings
+from pipeline.quantize.gradients import Gradients
+from pipeline.quantize.operators import useful_range
+from pipeline.quantize.plan import Plan, QuantizedTensor, make_plan, writes_integers
+from pipeline.quantize.recipe import Recipe
+from pipeline.quantize.simulator.parts import Op, QuantSim
+from pipeline.quantize.statistics import Statistics
+
+_UNLIKE_PEAKS = 16  # parts of a concat that lie this far apart are values of different kinds
+# A layer keeps float weights where their noise is worth more than the bytes, up to a share of all.
+_NOISE_FOR_SIZE, _MOST_FLOAT_WEIGHTS = 0.02, 0.04
+
+
+def choose_plan(statistics: Statistics, recipe: Recipe) -> Plan:
+    """The plan of a recipe, with each `arithmetic: auto` settled. It makes one pass over the data,
+    with all that was requested before, where the recipe goes by gradients."""
+    sim = statistics.sim
+    plan = make_plan(sim, recipe)
+    options = {op: recipe.for_layer(op.covers).activations for op in plan.integer}
+    free = [op for op, own in options.items() if own.chooses_arithmetic]
+    if not free and not any(own.equalize == "auto" for own in options.values()):
+        return plan
+    gradients = statistics.gradients()
+    integer = [op for op in plan.integer if not _joins_unlike_values(sim, gradients, op)]
+    plan = make_plan(sim, recipe, integer)
+    if free := [op for op in free if op in plan.integer]:
+        left_float = set(free) - _cheapest(Encodings(sim, plan), statistics, free)
+        plan = make_plan(sim, recipe, [op for op in integer if op not in left_float])
+        for op in _worth_float_weights(Encodings(sim, plan), gradients, left_float):
+            plan.leave_float(op)
+    return plan
+
+
+def _joins_unlike_values(sim: QuantSim, gradients: Gradients, op: Op) -> bool:
+    """Such a concat stays float, so that its reader can give each channel a scale of its own."""
+    parts = [(name, gradients.histograms.get(name)) for name in op.reads if op.type == "Concat"]
+    peaks = [float(it.peaks(useful_range(sim, n)).max()) for n, it in parts if it and it.channels]
+    return bool(peaks) and max(peaks) > _UNLIKE_PEAKS * min(peaks)
+
+
+def _cheapest(encodings: Encodings, statistics: Statistics, free: list[Op]) -> set[Op]:
+    """Those of the free operations that are best in integers."""
+    sim, costs, gradients = encodings.sim, statistics.costs, statistics.gradients()
+    noises, factors = _tensor_noises(encodings, statistics)
+    program = _Program()
+    for op in encodings.plan.integer:
+        more_noise = 0.0
+        if op in encodings.layers and op in factors:
+            plain = weight_noise(encodings, gradients, op)
+            more_noise = max(weight_noise(encodings, gradients, op, factors[op]) - plain, 0)
+        program.add(op, more_noise / NOISE_FOR_TIME - costs.saved_by_integers(op), op not in free)
+    for tensor, noise in noises.items():
+        writer = tensor.source if tensor.source and writes_integers(tensor.source) else None
+        rounded, there, back = ((tensor, role) for role in ("rounded", "there", "back"))
+        program.add(rounded, noise / NOISE_FOR_TIME)
+        for conversion in (there, back):
+            program.add(conversion, costs.conversion(tensor.name, tensor.axis))
+        for op in tensor.consumers:
+            program.require(rounded, op)
+            program.require(there, op, unless=writer)
+        if writer:
+            program.require(rounded, writer)
+            for op in _readers(sim, tensor):
+                program.require(back, writer, unless=op if op in tensor.consumers else None)
+    return {op for op in free if program.solution[op]}
+
+
+def _tensor_noises(
+    encodings: Encodings, statistics: Statistics
+) -> tuple[dict[QuantizedTensor, float], Mapping[Op, object]]:
+    """With the best factors for their channels, and what those cost. Then each reader's factors."""
+    gradients, noises, factors = statistics.gradients(), {}, {}
+    for tensor, own in encodings.activations.items():
+        limits = limits_of(encodings.sim, tensor.name, own.qparams)
+        noise = gradients.histograms[tensor.name].noise(limits, (None, None))
+        noises[tensor] = noise / gradients.signal
+    for group, choice in choose_factors(encodings, statistics):
+        noises |= choice.noises
+        factors |= dict.fromkeys(group.readers, choice.factors)
+    return noises, factors
+
+
+def _readers(sim: QuantSim, tensor: QuantizedTensor) -> Iterator[Op | None]:
+    """None stands for the model's output."""
+    names = tensor.name, *tensor.carriers
+    yield from (None for name in names if name in sim.outputs.values())
+    for op in (op for name in names for op in sim.readers[name]):
+        if not op.reads_shape_only and op.writes[0] not in names:
+            yield op
+
+
+def _worth_float_weights(encodings: Encodings, gradients: Gradients, ops: set[Op]) -> Iterator[Op]:
+    sizes = {op: layer.weight.numel() for op, layer in encodings.layers.items()}
+    total, room = sum(sizes.values()), _MOST_FLOAT_WEIGHTS
+    worth = {
+        op: weight_noise(encodings, gradients, op) / (size / total)
+        for op, size in sizes.items()
+        if op in ops
+    }
+    for op in sorted(worth, key=worth.__getitem__, reverse=True):
+        if worth[op] > _NOISE_FOR_SIZE and sizes[op] / total <= room:
+            room -= sizes[op] / total
+            yield op
+
+
+class _Program:
+    """Choices of yes or no, each with a price for yes."""
+
+    def __init__(self) -> None:
+        self._places: dict[object, int] = {}
+        self._prices: list[float] = []
+        self._least: list[bool] = []
+        self._terms: list[tuple[int, int, int]] = []  # a rule's number, a choice's, and its sign
+        self._rules = 0
+        self._solution: dict[object, bool] = {}
+
+    def add(self, choice: object, price: float, is_forced: bool = False) -> None:
+        self._places[choice] = len(self._prices)
+        self._prices.append(price)
+        self._least.append(is_forced)
+
+    def require(self, choice: object, when: object, unless: object = None) -> None:
+        signs = [(choice, 1), (when, -1), *([(unless, 1)] if unless else [])]
+        self._terms += [(self._rules, self._places[each], sign) for each, sign in signs]
+        self._rules += 1
+
+    @property
+    def solution(self) -> Mapping[object, bool]:
+        if not self._solution:
+            rows, columns, signs = zip(*self._terms, strict=True)
+            rules = sparse.csr_array((signs, (rows, columns)), (self._rules, len(self._prices)))
+            found = optimize.milp(
+                np.clip(np.nan_to_num(self._prices, nan=1), -1, 2) * 1e6,  # for its tolerances
+                constraints=optimize.LinearConstraint(rules, lb=0),
+                integrality=np.ones(len(self._prices)),
+                bounds=optimize.Bounds(np.array(self._least, float), 1),
+            )
+            self._solution = dict(zip(self._places, found.x > 0.5, strict=True))
+        return self._solution

@@ -1,0 +1,97 @@
+"""What each operation costs on onnxruntime's x86 kernels, in float and in integers.
+
+The unit is one multiply-accumulate of a dense float conv. The table was fitted to profiles on an
+AMD EPYC with AVX2, and is the same on every processor, so that a recipe gives one model. It only
+guides choices: each speed that is reported is measured.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from pipeline.quantize.operators import gated_input
+from pipeline.quantize.simulator.parts import Name, Op, QuantSim
+
+Shapes = Mapping[Name, tuple[int, ...]]  # for one sample, or one batch where its size is fixed
+
+
+class Cost(NamedTuple):
+    float: float
+    integer: float
+
+
+# For each multiply-accumulate, and for each value written.
+_PRODUCTS = {
+    "dense": (Cost(1, 0.52), Cost(3, 10)),
+    "few channels": (Cost(1, 0.7), Cost(25, 45)),
+    "depthwise": (Cost(2, 2.4), Cost(8, 12)),
+    "transposed": (Cost(1.5, 1.5), Cost(10, 35)),  # it has no integer kernel
+    "two tensors": (Cost(1, 0.85), Cost(3, 10)),
+}
+_FOR_EACH_WEIGHT = Cost(8, 2)  # reading it, which counts where there are few positions
+# For each value. In float, a conv's kernel takes in an add or a hardswish after it.
+_BY_VALUE = {
+    "Add": Cost(3, 12),
+    "Mul": Cost(12, 17),
+    "Concat": Cost(10, 15),
+    "Sigmoid": Cost(22, 22),
+    "HardSigmoid": Cost(0, 30),
+    "LeakyRelu": Cost(0, 22),
+    "AveragePool": Cost(8, 6),
+}
+_ANY_OTHER = 15.0
+MULTIPLICATION = _BY_VALUE["Mul"]
+_CONVERSION, _NEW_LAYOUT = 13.0, 20.0  # integer convs have the channels last, and float ones not
+
+
+class Costs:
+    """Each is a share of the float model's time."""
+
+    def __init__(self, sim: QuantSim, shapes: Shapes) -> None:
+        self._sim, self._shapes = sim, shapes
+        self._costs = {op: self._cost(op) for op in sim.ops}
+        self._total = sum(cost.float for cost in self._costs.values()) or 1.0
+
+    def saved_by_integers(self, op: Op) -> float:
+        return (self._costs[op].float - self._costs[op].integer) / self._total
+
+    def for_each_value(self, name: Name, cost: float) -> float:
+        return cost * self._size(name) / self._total
+
+    def conversion(self, name: Name, axis: int | None) -> float:
+        """To integers or back, of a tensor with its channels on that axis."""
+        return self.for_each_value(name, _CONVERSION + _NEW_LAYOUT * (axis not in (None, -1)))
+
+    def _size(self, name: Name) -> int:
+        return math.prod(self._shapes.get(name, (0,)))
+
+    def _cost(self, op: Op) -> Cost:
+        if op.keeps_scale or op.reads_shape_only or not op.writes or not op.is_float32:
+            return Cost(0, 0)
+        values, weights = self._size(op.reads[0] if op.type == "AveragePool" else op.writes[0]), 0
+        if op.operands:
+            weight = self._sim.constants[self._sim.weight_of(op)]
+            axis = 1 if op.operands.output_axis is None else op.operands.output_axis
+            weights, depth = weight.numel(), weight.numel() / weight.shape[axis]
+            kind = _kind_of(op, weight.shape[1])
+        elif op.type == "MatMul":
+            kind, depth = "two tensors", self._shapes.get(op.reads[0], (1,))[-1]
+        else:
+            cost = _BY_VALUE.get(op.type, Cost(*[_ANY_OTHER * (op.type != "Relu")] * 2))
+            source = gated_input(self._sim, op)
+            is_hardswish = source and any(
+                it.type == "HardSigmoid" for it in self._sim.readers[source]
+            )
+            return Cost(0 if is_hardswish else cost.float * values, cost.integer * values)
+        parts = zip(*_PRODUCTS[kind], _FOR_EACH_WEIGHT, strict=True)
+        return Cost(*((mac * depth + own) * values + each * weights for mac, own, each in parts))
+
+
+def _kind_of(op: Op, channels: int) -> str:
+    if op.product is None:
+        return "transposed"
+    if op.product.kernel and channels == 1 < op.product.groups:
+        return "depthwise"
+    return "few channels" if op.product.kernel and channels < 4 else "dense"

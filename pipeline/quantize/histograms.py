@@ -1,0 +1,193 @@
+"""A tensor's values, each weighed by its squared gradient, and the range that costs them least.
+
+To first order, an error e in a value with gradient g adds (g·e)² to the output's squared error.
+That sum is a range's *noise*.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.models.quant_params import QuantParams
+
+# Bins come from the leading bits of a float: 8 for each power of two, on each side of zero.
+_SHIFT, _BINS, _ABOVE_FIRST_PEAK = 20, 136, 24
+_FINE_SHIFT = 18
+_POSITIONS = 512  # of a feature map, for each sample. Tokens all count: one may hold the outliers
+# A value without a gradient may get one once it is clipped, as below a ReLU's knee.
+_LEAST_WEIGHT = 0.1  # of its channel's mean
+# Rounding errors cancel. Those of clipping have one sign and come in patches, so they add up.
+_CLIPPING_WEIGHT = 4.0
+_SHARES_OF_THE_PEAK = 2.0 ** -np.linspace(0, 6, 37)
+_HEADROOMS = np.array([1.0, 1.2, 1.5])
+
+
+class Limits(NamedTuple):
+    """What a range is chosen within."""
+
+    qparams: QuantParams
+    useful: tuple[float, float] = (-math.inf, math.inf)  # values beyond count as at these ends
+    highest: float = math.inf
+
+
+def prime_from(least: int) -> int:
+    """A stride that is prime does not keep hitting the same columns of an image."""
+    numbers = itertools.count(max(least, 1))
+    return next(n for n in numbers if all(n % d for d in range(2, math.isqrt(n) + 1)))
+
+
+def by_channel(value: Tensor, axis: int | None) -> Tensor:
+    """As (positions, channels)."""
+    if axis is None or value.ndim < -axis:
+        return value.reshape(-1, 1)
+    return value.movedim(axis, -1).reshape(-1, value.shape[axis])
+
+
+def stride_for(value: Tensor, axis: int | None) -> int:
+    if axis is None:
+        return prime_from(value[:1].numel() // _POSITIONS**2) if value.ndim else 1
+    return prime_from(math.prod(value.shape[axis:][1:]) // _POSITIONS)
+
+
+class Histogram:
+    """For each channel and each half of the samples, so that one half can judge the other."""
+
+    def __init__(self, axis: int | None) -> None:
+        self.axis, self._first_bin, self._rows = axis, 0, 0
+        self._weights = torch.zeros(2, 0, 2, _BINS)  # half, channel, sign, bin
+        self._peaks = torch.zeros(2, 0, 2)
+        self._sums = torch.zeros(2, 0, dtype=torch.float64)
+        self._judged: dict[tuple[object, ...], tuple[float, int]] = {}
+
+    @property
+    def channels(self) -> int:
+        return self._weights.shape[1]
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self._weights.any())
+
+    @property
+    def variances(self) -> Tensor:
+        mean, square = self._sums / max(self._rows, 1)
+        return (square - mean.square()).relu().float()
+
+    def add(self, value: Tensor, gradient: Tensor, half: int) -> None:
+        rows, stride = by_channel(value, self.axis).float(), stride_for(value, self.axis)
+        peaks = torch.stack([rows.amax(0), -rows.amin(0)], 1).relu()
+        if not peaks.isfinite().all():  # a mask
+            return self.add(value.nan_to_num(0, 0, 0), gradient * value.isfinite(), half)
+        if not self.channels:
+            self._start(peaks)
+        self._peaks[half] = self._peaks[half].maximum(peaks)
+        rows = rows[stride // 2 :: stride].contiguous()
+        weights = by_channel(gradient, self.axis)[stride // 2 :: stride].float().square()
+        weights = weights.nan_to_num_(0, 0, 0).add_(weights.mean(0), alpha=_LEAST_WEIGHT)
+        bits = rows.view(torch.int32)
+        places = (bits & 0x7FFFFFFF).bitwise_right_shift_(_SHIFT).sub_(self._first_bin)
+        places.clamp_(0, _BINS - 1).add_(bits >> 31, alpha=-_BINS)
+        places += torch.arange(self.channels, dtype=torch.int32) * (2 * _BINS)
+        found = self._weights[half].view(-1).numpy()
+        np.add.at(found, places.view(-1).numpy(), weights.mul_(stride).reshape(-1).numpy())
+        self._sums += torch.stack([rows.sum(0), rows.square().sum(0)])
+        self._rows += len(rows)
+
+    def peaks(self, useful: tuple[float, float], half: int | None = None) -> Tensor:
+        """Each channel's greatest size above zero, and below."""
+        peaks = self._peaks.amax(0) if half is None else self._peaks[half]
+        return peaks.minimum(torch.tensor([useful[1], -useful[0]]))
+
+    def noise(self, limits: Limits, factors: tuple[Tensor | None, Tensor | None]) -> float:
+        """On each half, of the range from the other. `factors` come from each half alone too."""
+        return self._judge(limits, factors)[0]
+
+    def best_range(
+        self, limits: Limits, factors: Tensor | None, halves: tuple[Tensor | None, Tensor | None]
+    ) -> tuple[float, float]:
+        """From all samples, in the way that did best on those that it was not fitted to."""
+        lows, highs = self._spread(None, limits, factors).candidates(limits)
+        way = self._judge(limits, halves)[1]
+        return float(lows[way]), float(highs[way])
+
+    def _judge(
+        self, limits: Limits, factors: tuple[Tensor | None, Tensor | None]
+    ) -> tuple[float, int]:
+        given = (None if own is None else own.numpy().tobytes() for own in factors)
+        key = limits.qparams.dtype, *limits[1:], *given
+        if key not in self._judged:
+            # With one sample there is no other half to judge by.
+            halves = [n for n in (0, 1) if self._weights[n].any()]
+            noises = np.zeros(len(_HEADROOMS) + 1)
+            for fitted, judged in zip(halves, halves[::-1], strict=True):
+                lows, highs = self._spread(fitted, limits, factors[fitted]).candidates(limits)
+                other = self._spread(judged, limits, factors[fitted])
+                noises += other.noises(lows, highs, limits.qparams).diagonal()
+            way = int(noises.argmin()) if len(halves) == 2 else -1
+            self._judged[key] = float(noises[way]), way
+        return self._judged[key]
+
+    def _start(self, peaks: Tensor) -> None:
+        top = int((peaks.max() if peaks.any() else torch.ones(())).view(torch.int32)) >> _SHIFT
+        self._first_bin = max(top + _ABOVE_FIRST_PEAK - _BINS, 0)
+        self._weights = torch.zeros(2, len(peaks), 2, _BINS)
+        self._peaks = torch.zeros(2, len(peaks), 2)
+        self._sums = torch.zeros(2, len(peaks), dtype=torch.float64)
+
+    def _spread(self, half: int | None, limits: Limits, factors: Tensor | None) -> _Spread:
+        """All channels together, as their quantizer gets them."""
+        weights = (self._weights.sum(0) if half is None else self._weights[half]).numpy()
+        peaks = self.peaks(limits.useful, half).numpy()
+        gains = np.ones(self.channels, np.float32) if factors is None else factors.numpy()
+        steps = (np.arange(_BINS, dtype=np.int32) + self._first_bin) << _SHIFT
+        middles = (steps + (1 << (_SHIFT - 1))).view(np.float32)
+        middles[0], middles[-1] = 0, np.inf
+        places = np.flatnonzero(weights)
+        sides, bins = np.divmod(places, _BINS)
+        own = gains[sides >> 1]
+        sizes = np.minimum(middles[bins], peaks.ravel()[sides]) * own
+        fine = (sizes.view(np.int32) >> _FINE_SHIFT) * 2 + (sides & 1)
+        sums = np.bincount(fine, weights.ravel()[places] / own**2)
+        filled = np.flatnonzero(sums)
+        sizes = ((filled >> 1).astype(np.int32) << _FINE_SHIFT).view(np.float32).astype(float)
+        high, low = (peaks * gains[:, None]).max(0)
+        return _Spread(sizes * (1 - 2 * (filled & 1)), sums[filled], -float(low), float(high))
+
+
+@dataclass(frozen=True)
+class _Spread:
+    values: np.ndarray  # in order of size
+    weights: np.ndarray
+    low: float
+    high: float
+
+    def candidates(self, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
+        """The best range with each headroom, and last that of min-max."""
+        lows, highs = self.low * _SHARES_OF_THE_PEAK, self.high * _SHARES_OF_THE_PEAK
+        noises = self.noises(lows, highs, limits.qparams)
+        row, column = np.unravel_index(noises.argmin(), noises.shape)
+        lows = np.maximum(lows[row] * _HEADROOMS, min(self.low, limits.useful[0]))
+        highs = np.minimum(highs[column] * _HEADROOMS, limits.highest)
+        return np.append(lows, self.low), np.append(highs, min(self.high, limits.highest))
+
+    def noises(self, lows: np.ndarray, highs: np.ndarray, qparams: QuantParams) -> np.ndarray:
+        """For each low end with each high end."""
+        below, above = (
+            np.square(np.maximum(side * (self.values - ends[:, None]), 0)) @ self.weights
+            for side, ends in ((-1, lows), (1, highs))
+        )
+        lows, (least, most) = lows[:, None], qparams.limits
+        widths = 2 * np.maximum(highs, -lows) if qparams.symmetric else highs - lows
+        errors = np.square(widths / (most - least)) / 12
+        # A value that is smaller than that error rounds to zero, and loses only itself.
+        squares = np.square(self.values)
+        small = np.searchsorted(squares, errors)
+        lost, weight = (np.append(0, (self.weights * it).cumsum()) for it in (squares, 1))
+        rounding = lost[small] + errors * (weight[-1] - weight[small])
+        return rounding + _CLIPPING_WEIGHT * (below[:, None] + above)
