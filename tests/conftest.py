@@ -11,8 +11,8 @@ from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.qat import fine_tune
-from pipeline.quantize.recipe import Recipe
 from tests import networks
+from tests.recipes import minmax
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -45,7 +45,7 @@ def forms(calibration):
     module = networks.build()
     model = pipeline.load_model(module)
     fused = fuse(model, calibration)
-    calib = calibrate(fused, calibration, Recipe())
+    calib = calibrate(fused, calibration, minmax())
     int8 = convert(calib)
     return SimpleNamespace(
         module=module,

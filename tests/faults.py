@@ -5,13 +5,13 @@ from torch import nn
 
 import pipeline
 from pipeline.quantize.calibration import calibrate
-from pipeline.quantize.recipe import Recipe
 from tests import networks
+from tests.recipes import minmax
 
 
 def quantized(module, data, **recipe):
     data = pipeline.load_data(data) if isinstance(data, torch.Tensor) else data
-    return calibrate(pipeline.load_model(module), data, Recipe.model_validate(recipe))
+    return calibrate(pipeline.load_model(module), data, minmax(**recipe))
 
 
 def chain(depth=4, width=16):

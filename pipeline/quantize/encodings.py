@@ -41,7 +41,7 @@ class ActivationEncoding:
 
 @dataclass
 class LayerEncoding:
-    """Of a layer with weights. Tensors are replaced and never edited, since the model holds them."""
+    """Of a layer's weights. Tensors are replaced and never edited, since the model holds them."""
 
     options: Weights
     weight: Tensor  # in float, and equalised, as is the bias

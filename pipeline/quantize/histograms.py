@@ -81,9 +81,10 @@ class Histogram:
 
     def add(self, value: Tensor, gradient: Tensor, half: int) -> None:
         rows, stride = by_channel(value, self.axis).float(), stride_for(value, self.axis)
-        peaks = torch.stack([rows.amax(0), -rows.amin(0)], 1).relu()
+        peaks = torch.stack([rows.amax(0), -rows.amin(0)], 1).relu().abs()  # not -0
         if not peaks.isfinite().all():  # a mask
-            return self.add(value.nan_to_num(0, 0, 0), gradient * value.isfinite(), half)
+            self.add(value.nan_to_num(0, 0, 0), gradient * value.isfinite(), half)
+            return
         if not self.channels:
             self._start(peaks)
         self._peaks[half] = self._peaks[half].maximum(peaks)

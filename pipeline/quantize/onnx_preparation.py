@@ -28,6 +28,7 @@ def prepare(source: OnnxModel) -> OnnxModel:
         if node.op_type == "HardSwish" and not node.domain:
             _part_the_gate(model.graph, node)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.ShapeInferencePass(strict_mode=False)(model)
     return with_notes(model, source, replace(source.provenance, fused=True))
 
 

@@ -9,10 +9,10 @@ from torch import nn
 import pipeline
 from pipeline.core import configs
 from pipeline.quantize.calibration import calibrate
-from pipeline.quantize.recipe import Recipe
 from pipeline.tuning.options import TuneOptions
 from pipeline.tuning.quality import Evaluator
 from tests.helpers import row, sqnr_db
+from tests.recipes import minmax
 
 MASK = torch.tensor([[1, 1, 0, 0], [1, 1, 1, 0]])
 ONES = torch.ones(2, 4, 2) * torch.tensor([1.0, 3.0])
@@ -130,7 +130,7 @@ def test_a_layer_that_only_spoils_padding_is_not_blamed(method):
     torch.manual_seed(0)
     x, mask = torch.randn(32, 4, 8), MASK.repeat(16, 1)
     module, data = TwoWays().eval(), pipeline.load_data({"x": x, "attention_mask": mask})
-    recipe = Recipe.model_validate(configs.read_entry("recipe", "default"))
+    recipe = minmax(**configs.read_entry("recipe", "default"))
     quantized = calibrate(pipeline.load_model(copy.deepcopy(module)), data, recipe)
 
     result = pipeline.sensitivity({"a": module, "b": quantized}, data, method=method, top=1)

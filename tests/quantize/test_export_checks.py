@@ -13,8 +13,8 @@ from pipeline.quantize import onnx_export
 from pipeline.quantize.calibration import calibrate
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.quantize.recipe import Recipe
 from tests.helpers import alarms, all_inputs, outputs, run_onnx, sqnr_db
+from tests.recipes import minmax
 
 
 class Pooled(nn.Module):
@@ -54,7 +54,7 @@ def model_of(prepare):
 )
 def test_data_that_breaks_a_guard_is_refused(prepare, lengths, guard):
     with pytest.raises(pipeline.InputError, match=guard):
-        calibrate(model_of(prepare), sequences(*lengths), Recipe())
+        calibrate(model_of(prepare), sequences(*lengths), minmax())
 
 
 def test_a_guard_on_the_batch_size_is_held_against_the_last_batch():
@@ -69,7 +69,7 @@ def guarded(tmp_path_factory):
     """Calibrated on lengths that all take one way through the model."""
     torch.manual_seed(0)
     source, data, folder = model_of(thins), sequences(16, 20), tmp_path_factory.mktemp("guarded")
-    calib = calibrate(source, data, Recipe())
+    calib = calibrate(source, data, minmax())
     file = to_onnx(calib, data)
     models = {"calib": calib, "onnx": file, "pt2": calib.save(folder), "file": file.save(folder)}
     return source, models
@@ -153,7 +153,7 @@ def test_a_guard_of_the_onnx_exporter_holds(quantized):
     both = pipeline.load_data([torch.randn(2, 3, 8, 8), torch.randn(2, 3, 12, 8)])
     first, second = both.only([0, 1]), both.only([2, 3])
     graph = fuse(pipeline.load_model(module), both)
-    graph = calibrate(graph, both, Recipe()) if quantized else graph
+    graph = calibrate(graph, both, minmax()) if quantized else graph
 
     exported = to_onnx(graph, first)
 
@@ -182,7 +182,7 @@ def test_a_fault_of_the_onnx_exporter_is_refused(quantized, monkeypatch):
     model, data = model_of(lambda x: x), sequences(16, 20)
 
     with pytest.raises(pipeline.InputError, match=r"\d\.\d dB"):
-        to_onnx(calibrate(model, data, Recipe()) if quantized else model, data)
+        to_onnx(calibrate(model, data, minmax()) if quantized else model, data)
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,13 @@ import pipeline
 from pipeline.data.batch import Data
 from pipeline.quantize.calibration import Calibrator, convert
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.quantize.recipe import Override, Recipe
+from pipeline.quantize.recipe import Override
 from pipeline.quantize.requantize import Requantizer
 from pipeline.quantize.simulator.build import simulate
 from pipeline.quantize.simulator.runs import Run
 from tests import faults
 from tests.helpers import run_onnx, sqnr_db
+from tests.recipes import minmax
 
 OWN = "tests.quantize.own_algorithm"
 EVERYTHING = {"activations": {"equalize": 0.5}, "weights": {"rounding": "compensated"}}
@@ -52,7 +53,7 @@ def passes(monkeypatch):
 def test_a_recipe_simulated_on_a_float_graph_is_the_model_that_it_makes(
     form, options, forms, calibrator, calibration, held_out
 ):
-    recipe, batch = Recipe.model_validate(options), held_out.first()
+    recipe, batch = minmax(**options), held_out.first()
     own = Calibrator(getattr(forms, form), calibration)
 
     (changes,) = own.changes([own.plan(recipe)])
@@ -66,7 +67,7 @@ def test_an_onnx_matmul_has_its_bias_corrected_and_its_input_equalised():
     data = pipeline.load_data(torch.rand(32, 5, 6) + 1)
     own = Calibrator(to_onnx(pipeline.load_model(module), data), data)
 
-    (changes,) = own.changes([own.plan(Recipe.model_validate(EVERYTHING))])
+    (changes,) = own.changes([own.plan(minmax(**EVERYTHING))])
 
     batch, made = data.first(), faults.quantized(module, data, **EVERYTHING)
     assert len(made.provenance.rescalings) == 3
@@ -94,9 +95,9 @@ def test_an_override_tried_on_a_quantized_model_is_the_model_that_it_makes(
     floats = {name: weight.values for name, weight in forms.fused.weights().items()}
     sim = simulate(getattr(forms, form), floats.get)
 
-    (changes,) = Requantizer(sim, Recipe(), calibration).changes([override])
+    (changes,) = Requantizer(sim, minmax(), calibration).changes([override])
 
-    expected = calibrator.calibrate(Recipe(overrides=[override])).run(batch)[""]
+    expected = calibrator.calibrate(minmax(overrides=[override])).run(batch)[""]
     assert changes
     assert_same_model(
         simulated(sim, sim.quantized | changes, batch), expected, forms.fused.run(batch)[""]
@@ -106,7 +107,7 @@ def test_an_override_tried_on_a_quantized_model_is_the_model_that_it_makes(
 def test_overrides_that_need_no_statistics_read_no_data(forms, calibration, passes):
     same = Override(match="*", activations={"bits": 8}, weights={"per_channel": True})
     unrounded = Override(match="3.conv2", activations={"bits": "float"})
-    requantizer = Requantizer(simulate(forms.calib), Recipe(), calibration)
+    requantizer = Requantizer(simulate(forms.calib), minmax(), calibration)
 
     nothing, some = requantizer.changes([same, unrounded])
 
@@ -138,8 +139,8 @@ def test_packed_weights_are_simulated_as_the_runtime_unpacks_them(tmp_path):
 def test_algorithms_and_recipes_share_their_passes(forms, calibration, passes):
     own = Calibrator(forms.fused, calibration)
 
-    own.calibrate(Recipe.model_validate(EVERYTHING))
-    own.calibrate(Recipe.model_validate(EVERYTHING | {"weights": {"range": "full"}}))
+    own.calibrate(minmax(**EVERYTHING))
+    own.calibrate(minmax(**EVERYTHING | {"weights": {"range": "full"}}))
 
     assert len(passes) == 1
 
@@ -179,7 +180,7 @@ def test_the_algorithms_that_a_model_names_are_not_run_to_analyse_it(
 
 def test_an_algorithm_that_does_not_exist_is_refused_before_the_data_is_read(calibrator, passes):
     with pytest.raises(pipeline.InputError, match="round_down"):
-        calibrator.calibrate(Recipe(algorithms=[f"{OWN}.round_dwn"]))
+        calibrator.calibrate(minmax(algorithms=[f"{OWN}.round_dwn"]))
 
     assert passes == []
 

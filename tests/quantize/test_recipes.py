@@ -14,15 +14,15 @@ from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.core import configs
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.quantize.recipe import Recipe
 from tests import networks
 from tests.helpers import alarms, all_inputs, findings, outputs, run_onnx, sqnr_db
 from tests.networks import Forward, conv
+from tests.recipes import minmax
 
 
 def exported(module, samples, **recipe):
     data = pipeline.load_data(samples, batch_size=64)
-    simulated = calibrate(pipeline.load_model(module), data, Recipe.model_validate(recipe))
+    simulated = calibrate(pipeline.load_model(module), data, minmax(**recipe))
     return simulated, to_onnx(simulated, data)
 
 
@@ -154,7 +154,7 @@ def test_a_float_layer_between_quantized_ones_really_runs_in_float(tmp_path):
 )
 def test_a_recipe_that_would_do_nothing_is_refused(recipe, cause, forms, calibration):
     with pytest.raises(pipeline.InputError, match=cause):
-        calibrate(forms.fused, calibration, Recipe.model_validate(recipe))
+        calibrate(forms.fused, calibration, minmax(**recipe))
 
 
 def test_the_default_recipe_cannot_saturate():
@@ -169,12 +169,10 @@ def test_the_default_recipe_cannot_saturate():
 
 
 def test_the_built_in_recipes_differ_in_the_weight_range_alone():
-    default, full = (
-        Recipe.model_validate(configs.read_entry("recipe", n)) for n in ("default", "full_range")
-    )
+    default, full = (minmax(**configs.read_entry("recipe", n)) for n in ("default", "full_range"))
 
-    assert default == Recipe()
-    assert full == Recipe.model_validate({"weights": {"range": "full"}})
+    assert default == minmax()
+    assert full == minmax(**{"weights": {"range": "full"}})
 
 
 def test_real_kernels_are_within_1_db_of_the_simulation(forms, held_out, tmp_path):
@@ -196,7 +194,7 @@ def test_real_kernels_are_within_1_db_of_the_simulation(forms, held_out, tmp_pat
 def test_awkward_networks_survive_quantization(factory, calibration, held_out):
     model = pipeline.load_model(networks.build(factory))
     weights = {"rounding": "compensated"}
-    recipe = Recipe.model_validate({"activations": {"equalize": 0.5}, "weights": weights})
+    recipe = minmax(**{"activations": {"equalize": 0.5}, "weights": weights})
     calib = calibrate(model, calibration, recipe)
     int8 = convert(calib)
     models = {"float": model, "int8": int8, "onnx": to_onnx(int8, calibration)}

@@ -12,9 +12,9 @@ from pipeline.data.splits import fixed_share
 from pipeline.quantize.calibration import convert
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.qat import fine_tune
-from pipeline.quantize.recipe import Recipe
 from tests import faults, networks
 from tests.helpers import all_inputs, outputs, rows, sqnr_db
+from tests.recipes import minmax
 
 CORRECTED = {"bias_correction": True}
 COMPENSATED = {"bias_correction": True, "rounding": "compensated"}
@@ -178,7 +178,7 @@ def test_a_share_of_the_data_is_the_same_in_any_order(calibration):
 def test_a_stored_recipe_keeps_its_meaning():
     stored = pipeline.load_model("tests/models/format_1/model.onnx").provenance.recipe
 
-    assert Recipe.model_validate(stored).weights.bias_correction is False
+    assert minmax(**stored).weights.bias_correction is False
 
 
 def test_a_recipe_file_of_format_1_opens_whole():

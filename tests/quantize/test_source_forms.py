@@ -12,9 +12,9 @@ import pipeline
 from pipeline.quantize.calibration import calibrate
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.training import train
 from tests.helpers import alarms, all_inputs, outputs, row, rows, sqnr_db
+from tests.recipes import minmax
 
 
 class Doubled(nn.Module):
@@ -41,7 +41,7 @@ def test_a_computed_weight_is_compared_under_its_layers_name(wrap):
     module(all_inputs(data))  # spectral norm settles as it runs
     before, classes = copy.deepcopy(module.state_dict()), list(map(type, module.modules()))
     source = pipeline.load_model(module)
-    calib = calibrate(source, data, Recipe())
+    calib = calibrate(source, data, minmax())
     models = {"float": source, "calib": calib}
     if wrap.startswith("weight_norm"):
         models["onnx"] = to_onnx(calib, data)
@@ -91,7 +91,7 @@ def test_a_half_precision_model_is_quantized_from_float32(dtype, exported):
     source = torch.export.export(module, (all_inputs(data).to(dtype),)) if exported else module
 
     fused = fuse(pipeline.load_model(source), data)
-    calib = calibrate(fused, data, Recipe())
+    calib = calibrate(fused, data, minmax())
 
     assert torch.allclose(outputs(fused, data), expected, atol=1e-5)
     assert 25 < sqnr_db(expected, outputs(calib, data)) < 70
@@ -118,6 +118,6 @@ def test_a_near_dead_channel_keeps_its_bias_behind_16_bit_activations():
     module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), depthwise, nn.ReLU(), nn.Conv2d(8, 4, 1))
     data = pipeline.load_data(torch.randn(16, 3, 8, 8))
 
-    calib = calibrate(pipeline.load_model(module), data, Recipe(activations={"bits": 16}))
+    calib = calibrate(pipeline.load_model(module), data, minmax(activations={"bits": 16}))
 
     assert sqnr_db(module(all_inputs(data)).detach(), outputs(to_onnx(calib, data), data)) > 30

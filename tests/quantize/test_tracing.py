@@ -12,9 +12,9 @@ from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.capture import to_graph
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.quantize.recipe import Recipe
 from tests import networks
 from tests.helpers import all_inputs, outputs
+from tests.recipes import minmax
 
 
 def test_every_form_of_a_conv_net_comes_from_one_trace(held_out, tmp_path, monkeypatch, caplog):
@@ -32,7 +32,7 @@ def test_every_form_of_a_conv_net_comes_from_one_trace(held_out, tmp_path, monke
     model = pipeline.load_model(networks.build())
 
     fused = fuse(model, held_out)
-    calibrated = calibrate(fused, held_out, Recipe())
+    calibrated = calibrate(fused, held_out, minmax())
     int8 = convert(calibrated)
     for form in (fused, calibrated, int8, to_onnx(fused, held_out), to_onnx(int8, held_out)):
         form.save(tmp_path)

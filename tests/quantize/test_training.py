@@ -12,10 +12,10 @@ from pipeline.quantize.fusion import fuse
 from pipeline.quantize.losses import choose_loss
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.qat import calibrated_start, fine_tune
-from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.training import train
 from tests import networks
 from tests.helpers import assert_unchanged, outputs, run_onnx, snapshot, sqnr_db
+from tests.recipes import minmax
 
 
 def test_training_learns_a_known_line_and_leaves_its_source_alone():
@@ -53,7 +53,7 @@ def test_without_labels_qat_distils_from_the_float_model():
     # Positive inputs turn the weights' rounding into an offset, which training can remove.
     model = pipeline.load_model(nn.Sequential(nn.Linear(64, 8)))
     fit, unseen = (pipeline.load_data(torch.rand(256, 64) + 3) for _ in range(2))
-    start = calibrate(model, fit, Recipe(weights={"bias_correction": False}))
+    start = calibrate(model, fit, minmax(weights={"bias_correction": False}))
 
     tuned, summary = fine_tune(start, fit, steps=150, lr=3e-4, loss="auto")
 
@@ -85,7 +85,7 @@ def test_qat_trains_the_biases_that_folding_made(forms, tuned):
 
 def test_qat_passes_gradients_through_an_assignment_to_a_slice(calibration):
     start = calibrate(
-        pipeline.load_model(networks.build(networks.write_through_a_view)), calibration, Recipe()
+        pipeline.load_model(networks.build(networks.write_through_a_view)), calibration, minmax()
     )
 
     tuned, _ = fine_tune(start, calibration, steps=2, lr=1e-2, loss=lambda out, _: out.mean())
@@ -106,7 +106,7 @@ def test_a_loaded_calibrated_model_can_be_tuned_and_converted(forms, calibration
 def test_qat_keeps_a_models_quantizers_unless_given_a_recipe_of_its_own(
     is_own, expected, forms, calibration
 ):
-    recipe = Recipe.model_validate({"weights": {"range": "full"}})
+    recipe = minmax(**{"weights": {"range": "full"}})
 
     start = calibrated_start(forms.calib, calibration, recipe, is_own)
 
@@ -117,7 +117,7 @@ def test_no_step_changes_the_model_that_it_was_handed(calibration):
     module = networks.build().train()
     before = snapshot(module)
     fused = fuse(pipeline.load_model(module), calibration)
-    calib = calibrate(fused, calibration, Recipe())
+    calib = calibrate(fused, calibration, minmax())
     states = snapshot(fused.module), snapshot(calib.module)
 
     to_onnx(fine_tune(calib, calibration, steps=2, lr=1e-2, loss="auto")[0], calibration)
@@ -141,7 +141,7 @@ def test_named_inputs_of_varying_length_and_batch_size_1_reach_onnx():
     data, model = pipeline.load_data(batches), pipeline.load_model(Masked())
     longer = pipeline.load_data({"mask": torch.ones(4, 12), "tokens": torch.rand(4, 12, 3)})
 
-    exported = to_onnx(calibrate(model, data, Recipe()), data)
+    exported = to_onnx(calibrate(model, data, minmax()), data)
 
     assert sqnr_db(outputs(model, longer), outputs(exported, longer)) > 25
 
@@ -156,7 +156,7 @@ def test_steps_in_the_wrong_order_are_refused(forms, calibration):
     with pytest.raises(pipeline.InputError, match="`calibrate` or `qat`"):
         convert(forms.float)
     with pytest.raises(pipeline.InputError, match="quantized already"):
-        calibrate(forms.int8, calibration, Recipe())
+        calibrate(forms.int8, calibration, minmax())
 
 
 def test_an_epoch_covers_samples_of_every_length():

@@ -12,12 +12,12 @@ from pipeline.core import configs
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.quantize.recipe import Recipe
 from tests import networks, onnx_tools
 from tests.helpers import alarms, assert_unchanged, findings, is_exact, row, snapshot
+from tests.recipes import minmax
 
 INTEGER_MATMULS = ("QGemm", "MatMulIntegerToFloat", "QLinearMatMul")
-DEFAULT = Recipe.model_validate(configs.read_entry("recipe", "default"))
+DEFAULT = minmax(**configs.read_entry("recipe", "default"))
 
 
 def tokens(count, seed):
@@ -81,7 +81,7 @@ def test_advice_on_a_rounded_activation_names_the_linear_that_it_is_rounded_for(
     module = networks.build(lambda: nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 2)))
     module[0].weight.data[0] *= 1000
     fit = pipeline.load_data(torch.randn(64, 8))
-    simulated = calibrate(pipeline.load_model(module), fit, Recipe())
+    simulated = calibrate(pipeline.load_model(module), fit, minmax())
 
     result = pipeline.featuremap_similarity([module, simulated], torch.randn(64, 8))
 

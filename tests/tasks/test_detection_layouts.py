@@ -11,11 +11,11 @@ import pipeline
 from pipeline.core.errors import InputError
 from pipeline.quantize.calibration import calibrate
 from pipeline.quantize.qat import fine_tune
-from pipeline.quantize.recipe import Recipe
 from pipeline.tasks.base import Answer
 from pipeline.tasks.choice import choose_task
 from pipeline.tasks.evidence import Evidence
 from tests.helpers import row
+from tests.recipes import minmax
 from tests.told_detectors import SIDE, Told, coco, labelled, metric, numbered, save_images, scored
 
 # Images of 128×64 are halved, and lie 16 pixels down in the letterbox.
@@ -212,7 +212,7 @@ class TinyYolo(nn.Module):
 def test_a_detector_is_ranked_and_trained_by_its_boxes_and_not_by_its_by_products():
     torch.manual_seed(0)
     model, data = TinyYolo().eval(), pipeline.load_data(torch.randn(16, 3, 32, 32))
-    calibrated = calibrate(pipeline.load_model(model), data, Recipe())
+    calibrated = calibrate(pipeline.load_model(model), data, minmax())
 
     ranking = pipeline.sensitivity([model, calibrated], data, method="exact", advise=False)
     trained, summary = fine_tune(calibrated, data, steps=2, lr=1e-5, loss="auto")

@@ -20,12 +20,12 @@ from pipeline.quantize.calibration import calibrate
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.losses import choose_loss
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.quantize.recipe import Recipe
 from pipeline.tasks.base import Answer
 from pipeline.tasks.choice import choose_task
 from pipeline.tasks.evidence import Evidence
 from pipeline.tasks.speech import drafts
 from pipeline.tasks.speech.words import Transcript, compared_words, word_errors
+from tests.recipes import minmax
 from tests.speech_models import END, ENGLISH, GERMAN, LETTERS, PLAIN, START, TRANSCRIBE, write_clips
 
 
@@ -241,7 +241,7 @@ def test_the_decoder_is_calibrated_on_the_models_own_transcript(whisper):
 @pytest.mark.slow
 def test_every_form_decodes_as_with_a_run_for_each_token(whisper, whisper_folder, clips):
     data = whisper.data
-    coarse = Recipe.model_validate({"activations": {"calibration": "percentile", "percentile": 90}})
+    coarse = minmax(**{"activations": {"calibration": "percentile", "percentile": 90}})
     graph = calibrate(fuse(whisper.model, data), data, coarse)
     exported = to_onnx(graph, data)
     dynamic = pipeline.load_model(torch.ao.quantization.quantize_dynamic(whisper.module))

@@ -90,11 +90,9 @@ def choose_factors(
                 _even_factors([(own[t], limits[t].highest) for t in seen], *setting)
                 for own in peaks
             )
-            if total := sum(
-                weight_noise(encodings, gradients, op, factors) for op in group.readers
-            ):
-                if total + price >= least:
-                    continue
+            total = sum(weight_noise(encodings, gradients, op, factors) for op in group.readers)
+            if total + price >= least:
+                continue
             noises = {
                 t: own.noise(limits[t], (one, other)) / gradients.signal + price / len(seen)
                 for t, own in seen.items()

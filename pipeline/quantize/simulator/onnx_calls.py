@@ -40,7 +40,7 @@ class NodeRunner:
         return self.of_graph([proto], [], inputs, outputs)
 
     def differentiable(self, node: ir.Node, reads: Sequence[ir.Value]) -> Callable[..., list[Any]]:
-        """In torch, if that gives the runtime's result at the first call. Else it has no gradient."""
+        """In torch, if that gives the runtime's result at the first call. Else without gradient."""
         chosen = real = self.of_node(node, reads)
         function = None if node.domain else FUNCTIONS.get(node.op_type)
         given = {name: item.value for name, item in node.attributes.items()}

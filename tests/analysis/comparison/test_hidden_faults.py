@@ -16,10 +16,10 @@ import pipeline
 from pipeline import check_quantizers, featuremap_similarity
 from pipeline.metrics.error_sums import ErrorSums
 from pipeline.quantize.calibration import calibrate
-from pipeline.quantize.recipe import Recipe
 from tests import onnx_tools
 from tests.helpers import alarms, findings, row, run_onnx, sqnr_db
 from tests.networks import Apply, Forward
+from tests.recipes import minmax
 
 
 @pytest.fixture(autouse=True)
@@ -252,7 +252,7 @@ def test_a_concat_of_boxes_and_scores_names_the_lost_channels(size, form, tmp_pa
         models = files(module, x, tmp_path)
     else:
         data = pipeline.load_data(x)
-        models = [module, calibrate(pipeline.load_model(module), data, Recipe())]
+        models = [module, calibrate(pipeline.load_model(module), data, minmax())]
 
     checked, compared = check_quantizers(models, x), featuremap_similarity(models, x)
 

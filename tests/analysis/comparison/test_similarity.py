@@ -15,10 +15,10 @@ from pipeline.analysis.comparison import layer_errors
 from pipeline.models.graph.model import GraphModel
 from pipeline.quantize.calibration import calibrate
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.quantize.recipe import Recipe
 from tests import networks
 from tests.helpers import alarms, all_inputs, findings, outputs, row, rows, run_onnx, sqnr_db
 from tests.networks import Apply
+from tests.recipes import minmax
 
 
 def compare(reference, candidate, data, **options):
@@ -213,7 +213,7 @@ class TwoLines(nn.Module):
 
 def test_a_row_names_the_line_that_calls_its_layer():
     model, data = pipeline.load_model(TwoLines()), pipeline.load_data(torch.randn(8, 3))
-    calib = calibrate(model, data, Recipe())
+    calib = calibrate(model, data, minmax())
     lines = Path(__file__).read_text().splitlines()
 
     for pair in ([model, calib], [calib, to_onnx(calib, data)]):
@@ -321,7 +321,7 @@ def test_simulation_and_real_kernels_differ_by_rounding_alone(order, forms, held
 def test_inputs_that_are_all_ties_raise_no_alarm():
     pixels = torch.randint(0, 256, (40, 4, 8, 8)) / 127.5 - 1
     data = pipeline.load_data(pixels[:32])
-    simulated = calibrate(pipeline.load_model(nn.Sequential(networks.conv())), data, Recipe())
+    simulated = calibrate(pipeline.load_model(nn.Sequential(networks.conv())), data, minmax())
 
     result = featuremap_similarity([simulated, to_onnx(simulated, data)], pixels[32:])
 
@@ -357,7 +357,7 @@ def test_an_outlier_channel_is_found_though_the_pooled_sqnr_looks_fine(calibrati
 
     def analysed(module):
         model = pipeline.load_model(module)
-        return featuremap_similarity([model, calibrate(model, calibration, Recipe())], held_out)
+        return featuremap_similarity([model, calibrate(model, calibration, minmax())], held_out)
 
     result = analysed(faulty)
 
@@ -402,7 +402,7 @@ def test_the_advice_fits_the_layers_recipe(
     recipe, form, advised, not_advised, calibration, held_out
 ):
     model = pipeline.load_model(nn.Sequential(networks.conv()))
-    candidate = calibrate(model, calibration, Recipe.model_validate(recipe))
+    candidate = calibrate(model, calibration, minmax(**recipe))
     candidate = to_onnx(candidate, calibration) if form == "onnx" else candidate
 
     result = featuremap_similarity([model, candidate], held_out, thresholds={"local_sqnr_db": 99})

@@ -10,8 +10,8 @@ import pipeline
 from pipeline import compare_weights
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.quantize.recipe import Recipe
 from tests.helpers import row, rows, sqnr_db
+from tests.recipes import minmax
 
 
 def scaled_by(weight, bias=None):
@@ -44,7 +44,7 @@ def test_rounding_is_measured_in_each_channels_own_steps():
     module = nn.Sequential(nn.Linear(2, 2, bias=False))
     module[0].weight.data = weight
     data = pipeline.load_data(torch.randn(8, 3, 2))  # three axes make it a MatMul in ONNX
-    calib = calibrate(pipeline.load_model(module), data, Recipe())
+    calib = calibrate(pipeline.load_model(module), data, minmax())
 
     result = compare_weights([module, calib, convert(calib), to_onnx(calib, data)], data)
 

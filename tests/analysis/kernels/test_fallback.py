@@ -14,13 +14,13 @@ import pipeline
 from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.quantize.calibration import calibrate
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.quantize.recipe import Recipe
 from pipeline.runtimes.onnxruntime import sessions
 from pipeline.runtimes.onnxruntime.kernels.causes import CAUSES
 from pipeline.runtimes.onnxruntime.sessions import runtime_prefers_uint8
 from tests import networks, onnx_tools
 from tests.helpers import alarms, findings, row, rows, run_onnx
 from tests.qdq_graphs import layer
+from tests.recipes import minmax
 
 INTEGER = {"QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat", "QLinearAdd"}
 SHARED_INT8 = {"x": "int8", "y": "int8", "also": ["x_dq"]}
@@ -176,7 +176,7 @@ def test_layers_meant_to_be_float_raise_nothing_and_export_says_the_same(calibra
         {"match": "wide", "activations": {"bits": 16}},
     ]
     model = pipeline.load_model(networks.Forward(forward, **convs))
-    exported = to_onnx(calibrate(model, calibration, Recipe(overrides=overrides)), calibration)
+    exported = to_onnx(calibrate(model, calibration, minmax(overrides=overrides)), calibration)
 
     result = pipeline.kernels({"onnx": exported}, calibration)
 

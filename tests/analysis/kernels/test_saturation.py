@@ -14,10 +14,10 @@ from torch import nn
 import pipeline
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.quantize.recipe import Recipe
 from tests import onnx_tools
 from tests.helpers import alarms, findings, row, run_onnx, sqnr_db
 from tests.qdq_graphs import layer
+from tests.recipes import minmax
 
 EXACT = 64 * 255 * 127
 ALL_255 = torch.full((3, 64), 255.0)
@@ -148,7 +148,7 @@ def test_featuremap_similarity_says_the_same(saturates):
     nn.init.constant_(module[0].weight, 127)
     module[1].weight.data = torch.eye(2, 8)  # no two large weights side by side
     data = pipeline.load_data(ALL_255)
-    recipe = Recipe(weights={"range": "full"})
+    recipe = minmax(weights={"range": "full"})
     simulated = convert(calibrate(pipeline.load_model(module), data, recipe))
     models = {"int8": simulated, "onnx": to_onnx(simulated, data)}
 

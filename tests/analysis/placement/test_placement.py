@@ -7,10 +7,10 @@ from torch import nn
 import pipeline
 from pipeline import deploy_device
 from pipeline.quantize.calibration import calibrate
-from pipeline.quantize.recipe import Recipe
 from tests import networks
 from tests.helpers import findings, row
 from tests.networks import Apply, Forward, conv
+from tests.recipes import minmax
 
 
 def placement(result):
@@ -22,7 +22,7 @@ def placement(result):
 @pytest.mark.parametrize("quantized", [False, True])
 def test_erf_cuts_the_graph_in_two(quantized, calibration):
     model = pipeline.load_model(nn.Sequential(conv(), Apply(torch.erf), conv()))
-    model = calibrate(model, calibration, Recipe()) if quantized else model
+    model = calibrate(model, calibration, minmax()) if quantized else model
 
     result = deploy_device({"net": model}, calibration, target="bpu_bayes")
 
@@ -60,9 +60,7 @@ def test_a_plain_residual_network_is_one_partition_in_every_form(form, forms, he
 
 
 def test_a_hybrid_models_float_layers_go_to_the_cpu(forms, calibration):
-    recipe = Recipe.model_validate(
-        {"overrides": [{"match": "3.conv1", "activations": {"bits": "float"}}]}
-    )
+    recipe = minmax(**{"overrides": [{"match": "3.conv1", "activations": {"bits": "float"}}]})
 
     result = deploy_device(calibrate(forms.fused, calibration, recipe), calibration)
 

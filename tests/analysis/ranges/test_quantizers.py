@@ -11,10 +11,10 @@ import pipeline
 from pipeline import check_quantizers, featuremap_stats
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.quantize.recipe import Recipe
 from tests import networks
 from tests.foreign_graphs import prepared, xnnpack
 from tests.helpers import alarms, all_inputs, assert_unchanged, findings, row, rows, snapshot
+from tests.recipes import minmax
 
 RAMP = torch.linspace(-1, 1, 256).reshape(64, 4)
 SEVEN_BITS = {"quant_min": -63, "quant_max": 63}  # more would overflow on x86 without VNNI
@@ -43,7 +43,7 @@ def quantized(module, data, form, **recipe):
     if form.startswith("eager"):
         return eager(module, data, fake=form == "eager_fake")
     stream = pipeline.load_data(data)
-    calib = calibrate(pipeline.load_model(module), stream, Recipe.model_validate(recipe))
+    calib = calibrate(pipeline.load_model(module), stream, minmax(**recipe))
     return (
         calib if form == "calib" else convert(calib) if form == "int8" else to_onnx(calib, stream)
     )

@@ -6,8 +6,8 @@ from torch.nn import functional
 import pipeline
 from pipeline.quantize.calibration import calibrate
 from pipeline.quantize.fusion import fuse
-from pipeline.quantize.recipe import Recipe
 from tests.helpers import alarms, sqnr_db
+from tests.recipes import minmax
 
 
 class Encoder(nn.Module):
@@ -30,7 +30,7 @@ def test_layers_are_ranked_by_the_error_of_the_pooled_vectors():
     data = pipeline.load_data({"input_ids": ids, "attention_mask": mask}, batch_size=40)
     other = pipeline.load_data({"input_ids": ids.flip(1), "attention_mask": mask})
     model = pipeline.load_model(Encoder())
-    recipe = Recipe.model_validate({"weights": {"per_channel": False}})
+    recipe = minmax(**{"weights": {"per_channel": False}})
     models = {"float": model, "int8": calibrate(fuse(model, other), other, recipe)}
 
     result = pipeline.sensitivity(models, data, method="exact")
