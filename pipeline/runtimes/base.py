@@ -140,13 +140,15 @@ class FileRuntime(Runtime):
         yield Subject([partial(session, feed) for feed in inputs], facts=facts)
 
     def loader(self, model: OnnxModel, folder: Path) -> Callable[[], Model]:
-        layer_ids = [node.metadata_props.get(LAYER_ID_KEY) for node in model.graph.all_nodes()]
+        layer_ids = [
+            node.metadata_props.get(LAYER_ID_KEY) for node in model.written_graph.all_nodes()
+        ]
         return partial(self._named, model.file, layer_ids)
 
     def _named(self, file: OnnxFile, layer_ids: Sequence[str | None]) -> OnnxModel:
         """A file from another tool does not hold the layer names that it was given."""
         model = OnnxModel(file).with_runtime(self)
-        for node, layer_id in zip(model.graph.all_nodes(), layer_ids, strict=True):
+        for node, layer_id in zip(model.written_graph.all_nodes(), layer_ids, strict=True):
             if layer_id is not None:
                 node.metadata_props[LAYER_ID_KEY] = layer_id
         return model

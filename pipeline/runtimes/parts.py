@@ -127,7 +127,7 @@ class Cut(NamedTuple):
 
 
 def find_cut(model: OnnxModel, path: str, call: int, batch: Batch) -> Cut:
-    graph, layers = model.graph, layers_under(model, path, call, batch)
+    graph, layers = model.written_graph, layers_under(model, path, call, batch)
     constants: set[ir.Node] = set()
     for node in graph:
         if all(value.is_initializer() or value.producer() in constants for value in _reads(node)):

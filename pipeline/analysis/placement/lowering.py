@@ -65,7 +65,7 @@ def lower(model: OnnxModel, batch: Batch, target: Target) -> Lowered:
 class _Lowering:
     def __init__(self, source: Offered, batch: Batch, target: Target, result: Lowered) -> None:
         model, self._members_of = source.model, source.members_of
-        self._graph, self._target = model.graph, target
+        self._graph, self._target = model.written_graph, target
         self._reads = dict(nodes.data_nodes(self._graph))
         self._data = {*nodes.real_inputs(self._graph)}
         self._data.update(value for node in self._reads for value in node.outputs)

@@ -36,7 +36,7 @@ def shapes_at(model: OnnxModel, batch: Batch, data: Collection[ir.Value]) -> dic
         return any(ops.input_of(node, n) in data for n in _SHAPING_INPUTS.get(node.op_type, ()))
 
     def measure(wanted: Iterable[ir.Value]) -> None:
-        unfixed = _spread(model.graph, values, (), follows_values) | {"", None}
+        unfixed = _spread(model.written_graph, values, (), follows_values) | {"", None}
         known = (it for it in wanted if it.name not in unfixed)
         tensors = [it for it in known if not isinstance(values[str(it.name)].type, ir.SequenceType)]
         if not tensors:
@@ -53,10 +53,10 @@ def shapes_at(model: OnnxModel, batch: Batch, data: Collection[ir.Value]) -> dic
 
     copy, values = _with_inputs(model, input_shapes(model, batch))
     # Shape inference does not know onnxruntime's own operators, so a run tells their shapes.
-    measure(value for node in model.graph if node.domain for value in node.outputs)
+    measure(value for node in model.written_graph if node.domain for value in node.outputs)
     values = _inferred(copy, values)
     # It also gives up on some others, and that must not be taken for a dynamic shape.
-    results = (value for node in model.graph for value in node.outputs if value.name)
+    results = (value for node in model.written_graph for value in node.outputs if value.name)
     measure(value for value in results if not _is_static(values[str(value.name)]))
     return values
 
@@ -85,7 +85,7 @@ def following_open_axes(model: OnnxModel, batch: Batch) -> dict[str, tuple[int, 
     values = _inferred(*_with_inputs(model, inputs))
     return {
         name: tuple(n for n, it in enumerate(values[name].shape or ()) if not isinstance(it, int))
-        for name in _spread(model.graph, values, axes, lambda _: False)
+        for name in _spread(model.written_graph, values, axes, lambda _: False)
     }
 
 

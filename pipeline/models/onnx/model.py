@@ -29,6 +29,7 @@ from pipeline.models.onnx.foreign.guide import Guide
 from pipeline.models.onnx.foreign.naming import name_layers, relative_of
 from pipeline.models.onnx.layer_graph import TapPoint, read_layer_graph
 from pipeline.models.onnx.quantizers import Probe, activation_quantizers, weight_quantizers
+from pipeline.models.onnx.raising import raised, with_layer_ids
 from pipeline.models.onnx.weights import OnnxWeight, count_parameters, onnx_weights, stored_bytes
 from pipeline.models.quant_params import Quantizer
 from pipeline.models.runtime_names import built_in
@@ -53,6 +54,7 @@ class _Named:
     output_paths: list[str]
     sources: Mapping[Key, str] = field(default_factory=dict)  # lines that the file does not hold
     weight_names: Mapping[str, bool] | None = None
+    written: ir.Graph | None = None
 
     @cached_property
     def structure(self) -> tuple[LayerGraph, dict[Tap, TapPoint]]:
@@ -89,7 +91,8 @@ class OnnxModel(ExportedModel):
     ) -> None:
         self.file = source if isinstance(source, OnnxFile) else OnnxFile.of(source)
         self.proto = self.file.proto
-        self._as_written = graph = self.file.editable().graph
+        self._as_written = self.file.editable().graph
+        self._raised = graph = raised(self._as_written)
         _require_tensors(graph)
         self.inputs = [_input_spec(value) for value in nodes.real_inputs(graph)]
         quantized = any(map(ops.involves_quantization, graph.all_nodes()))
@@ -112,7 +115,17 @@ class OnnxModel(ExportedModel):
 
     @property
     def graph(self) -> ir.Graph:
+        """As analyses read it, with every quantized weight behind a DequantizeLinear."""
         return self._named.graph
+
+    @property
+    def written_graph(self) -> ir.Graph:
+        """Node for node as in the file, with layer ids."""
+        if self._raised is self._as_written:
+            return self.graph
+        if self._named.written is None:
+            self._named.written = with_layer_ids(self._as_written, self.graph)
+        return self._named.written
 
     @property
     def names_are_inferred(self) -> bool:
@@ -256,7 +269,7 @@ class OnnxModel(ExportedModel):
         """A file that shares this one's node names tells most; after it, the first model."""
         files = [it for it in others if it.form == self.form and not (it.name_map or self.name_map)]
         for other in cast("list[OnnxModel]", files):
-            if relative := relative_of(self._as_written, other.graph, other.output_paths):
+            if relative := relative_of(self._raised, other.graph, other.output_paths):
                 return Guide(other.layer_graph(batch), relative)
         graphs = (it.name_map.rename_layer_graph(it.layer_graph(batch))[0] for it in others)
         return Guide(next(graphs, None))

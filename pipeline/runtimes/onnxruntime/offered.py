@@ -46,7 +46,7 @@ def offered(model: OnnxModel, lengths: Mapping[str, Sequence[int]]) -> Iterator[
         found = Offered(model)
         try:
             # The CPU lacks many float16 kernels, and would add casts that no provider is offered.
-            if not _has_float16(model.graph):
+            if not _has_float16(model.written_graph):
                 found = _untagged(stack.enter_context(running(basic, adjust=fix_axes)), named)
         except InputError:  # it has an operator that this build cannot run, so it stays as written
             pass
@@ -56,7 +56,7 @@ def offered(model: OnnxModel, lengths: Mapping[str, Sequence[int]]) -> Iterator[
 def _named_lengths(model: OnnxModel, lengths: Mapping[str, Sequence[int]]) -> dict[str, int]:
     """Leaves out a name that also stands for an axis that is open, or of another length."""
     found: dict[str, set[int | None]] = defaultdict(set)
-    for value in nodes.real_inputs(model.graph):
+    for value in nodes.real_inputs(model.written_graph):
         fixed = dict(enumerate(lengths[str(value.name)]))
         for position, axis in enumerate(value.shape or ()):
             if not isinstance(axis, int) and axis.value:

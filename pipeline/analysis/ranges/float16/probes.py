@@ -94,12 +94,12 @@ def _widened(value: Any) -> Any:
 
 def onnx_probe(model: OnnxModel, first: Batch) -> Probe | None:
     """On a float32 copy. A CPU computes most float16 operators so too, and hides their overflow."""
-    graphs = nodes.all_graphs(model.graph)
+    graphs = nodes.all_graphs(model.written_graph)
     if not any(True for graph in graphs for _ in (*_sources(graph), *_casts(graph))):
         return None
     places, switched = _places(model, first), dict[Place, None]()
     load = lru_cache(1)(lambda switches: _load(model, _instrumented(model, places, switches)))
-    count = len(model.graph.outputs)
+    count = len(model.written_graph.outputs)
 
     def probe(batch: Batch, overflowing: Collection[Place]) -> Run:
         switched.update(dict.fromkeys(overflowing))
@@ -109,7 +109,7 @@ def onnx_probe(model: OnnxModel, first: Batch) -> Probe | None:
         }
         arrays = load(tuple(switched))(model.feed(batch) | limits)
         cut = Filling.of(batch, model.fixed_batch_size).cut_output
-        names = (str(value.name) for value in model.graph.outputs)
+        names = (str(value.name) for value in model.written_graph.outputs)
         outputs = {n: cut(n, torch.as_tensor(it)) for n, it in zip(names, arrays, strict=False)}
         ends = np.nan_to_num(np.reshape(arrays[count:], (-1, 2)), posinf=0, neginf=0).tolist()
         peaks = zip(places, (max(pair, key=abs) for pair in ends), strict=True)
@@ -124,7 +124,7 @@ def _places(model: OnnxModel, batch: Batch) -> list[Place]:
     copy.graph.outputs[:] = [value for node in copy.graph for value in node.outputs if value.name]
     arrays = zip(copy.graph.outputs, _load(model, copy)(model.feed(batch)), strict=True)
     halves = {value.name for value, it in arrays if getattr(it, "dtype", None) == np.float16}
-    written = ((node, str(value.name)) for node in model.graph for value in node.outputs)
+    written = ((node, str(value.name)) for node in model.written_graph for value in node.outputs)
     return [Place(_layer_of(node), node.op_type, name) for node, name in written if name in halves]
 
 

@@ -20,6 +20,7 @@ from pipeline.models.onnx.foreign.families import depths, is_serial, kind_of
 from pipeline.models.onnx.foreign.guide import Call, Guide, Relative
 from pipeline.models.onnx.foreign.layers import Layer, group_layers, node_member
 from pipeline.models.onnx.foreign.places import layer_ids_of, places_of
+from pipeline.models.onnx.raising import raised
 from pipeline.models.onnx.units import (
     Unit,
     before_quantizers,
@@ -35,7 +36,7 @@ _SHARE_OF_A_RELATIVE = 0.9  # tools add a few nodes of their own, such as casts
 
 def name_layers(file: OnnxFile, guide: Guide, names: NameMap) -> tuple[ir.Graph, list[str]]:
     """The graph with layer ids, and the paths of the model's outputs."""
-    graph = file.editable().graph
+    graph = raised(file.editable().graph)
     units = read_units(graph)
     places = places_of(units, guide, names, file.proto)
     layers = group_layers(units, layer_ids_of(units, guide), places, guide)

@@ -51,7 +51,9 @@ _FLOAT_NOISE = 1e-5  # of the largest value, where the kernel scales its sums in
 
 def inexact_kernels(model: OnnxModel, data: Data) -> list[InexactKernel]:
     """It starts no session unless the file itself gives cause."""
-    if not any(_has_wide_int8(node) or _is_weight_only(node) for node in model.graph.all_nodes()):
+    if not any(
+        _has_wide_int8(node) or _is_weight_only(node) for node in model.written_graph.all_nodes()
+    ):
         return []
     rows: dict[RunNode, InexactKernel] = {}
     with running(model) as graph:

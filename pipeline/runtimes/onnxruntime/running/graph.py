@@ -96,7 +96,7 @@ def running(
     adjust: Callable[[Any], None] | None = None,
 ) -> Iterator[RunGraph]:
     """`adjust` may change the SessionOptions before the session starts."""
-    tags = Tags(model.file, model.graph)
+    tags = Tags(model.file, model.written_graph)
     with scratch.folder() as name:
         folder = Path(name)
 

@@ -1,0 +1,116 @@
+"""Reads integer weights behind a Cast and a Mul as the DequantizeLinear that they stand for.
+
+Such files run faster on onnxruntime. Every tensor that remains keeps its name, so it can be tapped.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.models.layer_ids import LAYER_ID_KEY
+from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.quant_params import constant, stored_tensor
+
+
+def raised(graph: ir.Graph) -> ir.Graph:
+    """A copy with those weights behind DequantizeLinear, or the graph itself if it has none."""
+    if not any(_is_barrier(node) or unpacking(node) for node in graph):
+        return graph
+    graph, replaced = graph.clone(), set[ir.Node]()
+    for node in list(graph):
+        if _is_barrier(node):
+            node.outputs[0].replace_all_uses_with(node.inputs[0])  # type: ignore[arg-type]
+            replaced.add(node)
+        elif parts := unpacking(node):
+            replaced.update(_raise(graph, node, *parts))
+    for node in reversed(graph):
+        if node in replaced and not node.outputs[0].uses():
+            replaced.update(node.predecessors())
+            graph.remove(node, safe=True)
+    return graph
+
+
+def with_layer_ids(written: ir.Graph, named: ir.Graph) -> ir.Graph:
+    """A copy of a file's graph, with the layer ids that its raised form was given."""
+    graph = written.clone()
+    notes = {node.outputs[0].name: node.metadata_props for node in named.all_nodes()}
+    for node in reversed(list(graph.all_nodes())):
+        if (own := notes.get(node.outputs[0].name)) is not None:
+            node.metadata_props.update(own)
+        elif node.successors() and (found := node.successors()[0].metadata_props.get(LAYER_ID_KEY)):
+            node.metadata_props[LAYER_ID_KEY] = found
+    return graph
+
+
+def unpacking(node: ir.Node | None) -> tuple[Any, ...] | None:
+    """Of a Mul that ends a weight or a table's rows: the levels, scales, zero points and rows."""
+    if node is None or node.op_type != "Mul":
+        return None
+    value, scale = node.inputs
+    value, zero_point = _inputs(value, "Sub") or (value, None)
+    (levels,) = _inputs(value, "Cast") or (None,)
+    levels, rows = _inputs(levels, "Gather") or (levels, None)
+    stored = stored_tensor(levels)
+    if stored is None or not stored.dtype.is_integer() or stored.dtype.bitwidth > 16:
+        return None
+    if len(stored.shape) < 2 or (rows is None and not _is_weight(node.outputs[0])):
+        return None
+    arrays = []
+    for part in filter(None, (scale, zero_point)):
+        part, own_rows = _inputs(part, "Gather") or (part, None)
+        array = constant(part)
+        if array is None or array.dtype != np.float32 or array.size not in (1, *array.shape):
+            return None
+        if array.size > 1 and (own_rows is not rows or array.ndim != len(stored.shape)):
+            return None
+        arrays.append(array)
+    if zero_point is not None and (arrays[1].size > arrays[0].size or (arrays[1] % 1).any()):
+        return None
+    return levels, arrays[0], arrays[1] if zero_point else np.zeros(()), rows
+
+
+def _inputs(value: ir.Value | None, op_type: str) -> Any:
+    node = value.producer() if value else None
+    return node and node.op_type == op_type and not node.attributes.get_int("axis") and node.inputs
+
+
+def _is_weight(value: ir.Value) -> bool:
+    return any(
+        _is_weight(node.outputs[0])
+        if node.op_type == "Transpose"
+        else node.op_type in nodes.WEIGHTED_OPS and position == 1
+        for node, position in value.uses()
+    )
+
+
+def _is_barrier(node: ir.Node) -> bool:
+    """A Sum of one dequantized tensor keeps onnxruntime from rounding the next layer's weights."""
+    is_idle = node.op_type == "Sum" and len(node.inputs) == 1 and not nodes.layer_outputs(node)
+    return is_idle and _inputs(node.inputs[0], ops.DEQUANTIZE) and bool(node.outputs[0].uses())
+
+
+def _raise(
+    graph: ir.Graph, node: ir.Node, levels: Any, scale: Any, zero_point: Any, rows: Any
+) -> list[ir.Node]:
+    """Returns the nodes that fed it."""
+    before, name, given = list(node.predecessors()), node.outputs[0].name, [levels]
+    zero_point = np.broadcast_to(zero_point, scale.shape).astype(constant(levels).dtype)  # type: ignore[union-attr]
+    for role, array in (("scale", scale), ("zero_point", zero_point)):
+        tensor = ir.tensor(array.reshape(-1 if array.size > 1 else ()), name=f"{name}::{role}")
+        given.append(ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor))
+        graph.register_initializer(given[-1])
+    axis = ir.AttrInt64("axis", int(np.argmax(scale.shape or 0)))
+    if rows is None:
+        node.op_type, node.attributes["axis"] = ops.DEQUANTIZE, axis
+    else:
+        table = ir.Node("", ops.DEQUANTIZE, given, [axis], name=f"{name}::dequantize")
+        table.outputs[0].name = f"{name}::table"
+        graph.insert_before(node, table)
+        node.op_type, given = "Gather", [table.outputs[0], rows]
+    node.resize_inputs(len(given))
+    for position, value in enumerate(given):
+        node.replace_input_with(position, value)
+    return before
