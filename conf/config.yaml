@@ -42,10 +42,14 @@ hydra:
   help:
     app_name: quantscope
     template: |
-      Finds where a quantized model loses accuracy, where it runs, and whether it is faster.
+      Makes an int8 model, and finds where it loses accuracy, where it runs, and whether it is faster.
 
+        quantscope +experiment=quantize
+        quantscope +experiment=quantize model=custom model.path=float.onnx \
+            data=custom data.path=x.npz data.label=y
+        quantscope +experiment=quantize model=timm model.name=resnet18.a1_in1k \
+            data=custom data.path=photos/
         quantscope +experiment=qat_vs_float
-        quantscope +experiment=ptq_vs_float model=resnet18 data=photos
         quantscope +experiment=ptq_vs_float model=custom model.factory=my_net.build \
             model.path=best.pt data=custom data.path=x.npz data.label=y
         quantscope +experiment=compare 'models=[float.onnx,int8.onnx]' \

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from pipeline import quantize
 from pipeline.core import telemetry
-from pipeline.core.lazy import lazy_names
+from pipeline.core.lazy import lazy_names, make_callable
 
 if TYPE_CHECKING:
     from pipeline.analysis.comparison.similarity import featuremap_similarity
@@ -59,6 +60,7 @@ __all__ = [
     "memory",
     "profile_module",
     "profile_ops",
+    "quantize",
     "sensitivity",
     "tune",
 ]
@@ -93,5 +95,6 @@ _HOMES = {
 }
 
 __getattr__, __dir__ = lazy_names(__name__, _HOMES)
+make_callable(quantize, "pipeline.shipping.quantize")
 
 telemetry.switch_off()

@@ -3,6 +3,7 @@
 # and tuning repairs the numerical one.
 #   python -m pipeline +experiment=troubled
 defaults:
+  - override /recipe: minmax     # the default would mend the outlier by itself
   - override /target: bpu_bayes  # the accelerator that lacks the erf
 
 name: troubled

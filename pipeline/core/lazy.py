@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 
@@ -22,3 +23,17 @@ def lazy_names(
         return sorted({*vars(sys.modules[package]), *homes})
 
     return find, names
+
+
+def make_callable(package: ModuleType, home: str) -> None:
+    """For a subpackage that has the name of a public function, which Python would hide with it."""
+
+    class Package(ModuleType):
+        @property
+        def __wrapped__(self) -> Any:
+            return getattr(importlib.import_module(home), self.__name__.rpartition(".")[2])
+
+        def __call__(self, *args: Any, **keywords: Any) -> Any:
+            return self.__wrapped__(*args, **keywords)
+
+    package.__class__ = Package

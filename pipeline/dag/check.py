@@ -17,6 +17,7 @@ from pipeline.dag.graph import (
     edge_problems,
     running_order,
     with_implied_models,
+    without_idle_makers,
     without_orphans,
 )
 from pipeline.dag.profiler_choice import ProfilerChoice, choose_profiler
@@ -71,8 +72,9 @@ def check(
             folder_name(stage_id)
         with _collecting(own):
             drafts[stage_id] = _with_groups(stage_id, _draft(stage_id, written), groups, own)
-    drafts = with_implied_models(drafts)
-    for stage_id, draft in drafts.items():
+    as_written = with_implied_models(drafts)
+    drafts, stand_ins = without_idle_makers(as_written)
+    for stage_id, draft in (as_written | drafts).items():
         with _collecting(faults[stage_id]):
             stages[stage_id] = _parse(stage_id, _with_task(draft, settings), written[stage_id])
     problems += [problem for own in faults.values() for problem in own]
@@ -83,6 +85,9 @@ def check(
             profiler.require_stages(written, stages)
     if problems or settings is None:
         raise ConfigError(problems)
+    if settings.limits and (held := stand_ins.get(settings.limits.model or "")):
+        limits = settings.limits.model_copy(update={"model": held})
+        settings = settings.model_copy(update={"limits": limits})
     needs = {stage_id: draft.needs for stage_id, draft in drafts.items()}
     ordered = {stage_id: stages[stage_id] for stage_id in running_order(needs)}
     standalone = _standalone(config, groups, written, stages)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ from pipeline.core.errors import did_you_mean
 from pipeline.stages.analyses import Analysis
 from pipeline.stages.base import Product, Stage
 from pipeline.stages.data_source import LoadData
+from pipeline.stages.making import Calibrate, Convert, ExportOnnx, Fuse, Quantize, Train
 from pipeline.stages.model_source import LoadModel
 from pipeline.stages.registry import KINDS
 
-_FOR_ONNX_FILES = ". To analyse ONNX files, use +experiment=compare 'models=[a.onnx,b.onnx]'"
+_FOR_ONNX_FILES = ". For an ONNX file, use +experiment=quantize or +experiment=ptq_vs_float"
+_FOR_TORCH = (Train, Fuse, Convert, ExportOnnx)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,17 @@ class Draft:
             for target in value if isinstance(value, list) else [value]:
                 if isinstance(target, str):
                     yield option, target
+
+    def reading(self, stand_ins: Mapping[str, str]) -> Draft:
+        options = dict(self.options)
+        for option in {option for option, target in self.edges() if target in stand_ins}:
+            if isinstance(value := self.options[option], list):
+                options[option] = list(
+                    dict.fromkeys(stand_ins.get(it, it) for it in map(str, value))
+                )
+            else:
+                options[option] = stand_ins[value]
+        return Draft(self.stage_class, options)
 
     @property
     def needs(self) -> list[str]:
@@ -56,6 +70,31 @@ def without_orphans(written: Mapping[str, Any]) -> dict[str, Any]:
             options = {key: value for key, value in options.items() if key != "optional"}
         kept[stage_id] = options
     return kept
+
+
+def without_idle_makers(drafts: Mapping[str, Draft]) -> tuple[dict[str, Draft], dict[str, str]]:
+    """Leaves out the stages that have nothing to make, and the data that only they read. So an
+    experiment for torch models takes an ONNX file too. Also gives who stands in for each."""
+    kept, stand_ins = dict(drafts), dict[str, str]()
+    for _, stage_id in itertools.product(drafts, drafts):  # they may be listed in any order
+        if stage_id not in kept:
+            continue
+        kind, options = kept[stage_id].stage_class, kept[stage_id].options
+        given = str(options.get("model"))
+        source = kept.get(given := stand_ins.get(given, given))
+        if source is None or given == stage_id:
+            continue
+        is_onnx = source.stage_class.product(source.options) == Product.ONNX
+        entry = source.options.get("train") or options.get("epochs")
+        if is_onnx and kind is Calibrate:
+            kept[stage_id] = Draft(Quantize, {**options, "kind": "quantize"})
+        elif kind in _FOR_TORCH and (is_onnx or (options.get("optional") is True and not entry)):
+            del kept[stage_id]
+            stand_ins = {key: given if it == stage_id else it for key, it in stand_ins.items()}
+            stand_ins[stage_id] = given
+    read = {target for draft in kept.values() for _, target in draft.edges()}
+    unread = {str(drafts[it].options.get("data")) for it in stand_ins} - read
+    return {key: it.reading(stand_ins) for key, it in kept.items() if key not in unread}, stand_ins
 
 
 def with_implied_models(drafts: Mapping[str, Draft]) -> dict[str, Draft]:

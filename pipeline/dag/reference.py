@@ -28,6 +28,7 @@ _METHODS = {
     **dict.fromkeys(("train", "fuse", "convert", "export_onnx"), "experiments.md#making-models"),
     "calibrate": "recipes.md",
     "qat": "recipes.md#qat",
+    "quantize": "quantize.md",
     "tune": "tuning.md",
     "evaluate": "metrics.md#scores",
     "sensitivity": "sensitivity.md",

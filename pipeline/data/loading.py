@@ -75,11 +75,13 @@ def load_data(
     if not len(samples):
         raise InputError("the data holds no samples")
     _refuse_unused(samples, reading)
-    limit, split = reading.limit and reading.limit * samples.samples_per_row, reading.split
+    split, wanted = reading.split, reading.calibration_size
+    most = min(filter(None, [reading.limit, wanted]), default=None)
+    limit = most and most * samples.samples_per_row
     indices = (
         samples.head(limit)
         if split == "all"
-        else split_indices(samples, split, reading.seed, reading.whole)
+        else split_indices(samples, split, reading.seed, reading.whole, wanted)
     )
     size = reading.batch_size or samples.natural_batch_size
     return Data(samples, indices[:limit], min(size, samples.largest_batch or size))

@@ -39,6 +39,11 @@ class DataOptions(Options):
     split: Literal["all", "train", "calibration", "eval"] = Field(
         "all", description="`train` is 60% of the samples, `calibration` 15% and `eval` 25%"
     )
+    calibration_size: PositiveInt | None = Field(
+        None,
+        description="The split `calibration` is cut to this many samples, or filled up from "
+        "`train`. Null: its 15%",
+    )
     preprocess: Annotated[Any, Called("text or mapping")] = Field(
         None,
         description="For [images](data.md#images), [text](data.md#text) and "

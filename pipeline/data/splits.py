@@ -12,12 +12,15 @@ EVAL_SHARE = 0.25
 CALIBRATION_SHARE = 0.15
 
 
-def split_indices(source: Source, split: str, seed: int, whole: bool = False) -> list[int]:
+def split_indices(
+    source: Source, split: str, seed: int, whole: bool = False, size: int | None = None
+) -> list[int]:
     """The samples of one split, in an order drawn from the seed.
 
     Samples are ranked by a hash of their content, so the splits stay apart even if the source
     comes in another order each time, and copies of a sample never land on both sides.
     With `whole`, a split has them all, and `train` starts at the other end from `calibration`.
+    With a `size`, `calibration` reaches into `train` if it must.
     """
     salt = str(seed).encode()
     ranks = [hashlib.blake2b(salt + source.split_key(i)).digest() for i in range(len(source))]
@@ -33,7 +36,7 @@ def split_indices(source: Source, split: str, seed: int, whole: bool = False) ->
     calibration_end = eval_end + max(1, round(len(distinct) * CALIBRATION_SHARE))
     chosen = {
         "eval": set(distinct[:eval_end]),
-        "calibration": set(distinct[eval_end:calibration_end]),
+        "calibration": set(distinct[eval_end : eval_end + size if size else calibration_end]),
         "train": set(distinct[calibration_end:]),
     }[split]
     return sorted((i for i, rank in enumerate(ranks) if rank in chosen), key=ranks.__getitem__)

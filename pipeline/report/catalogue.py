@@ -16,6 +16,11 @@ CATALOGUE = {
     "random_calibration": Entry(
         "Calibrated on random input", "warning", "Calibration or QAT used random input"
     ),
+    "few_calibration_samples": Entry(
+        "Few calibration samples",
+        "warning or info",
+        "Calibration had under 16 distinct samples. Under [64](quantize.md#samples) it is a note",
+    ),
     "guessed_preprocessing": Entry(
         "The preprocessing is a guess",
         "warning",

@@ -85,6 +85,8 @@ class LoadData(DataOptions, Source):
         inputs = self._inputs(context)
         options = self.model_dump(exclude={"kind", "factory", "path", "calibration_path"})
         options |= {"model": model_for(self.model, context), "seed": context.seed}
+        if self.split != "calibration":  # the data group's entry reaches every split
+            options["calibration_size"] = None
         options["structure_only"] = is_structure_only(context)
         if self.calibration_path is not None and not self._reads_other_samples:
             options["split"] = "all"

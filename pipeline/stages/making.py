@@ -5,37 +5,24 @@ from __future__ import annotations
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from pipeline.core import plugins, progress
+from pipeline.core import progress
 from pipeline.core.results import Finding, Result
 from pipeline.models.runtime_names import runtime_of
 from pipeline.quantize.recipe import Recipe
+from pipeline.shipping.findings import calibration_findings, random_input_findings
+from pipeline.shipping.options import RecipeOptions
 from pipeline.stages.base import Context, Outcome, Product, Stage
 from pipeline.stages.model_source import LoadModel, LossOption, Training
 from pipeline.tasks.options import TaskOption
 
 if TYPE_CHECKING:
-    from pipeline.data.batch import Data
     from pipeline.models.base import Model
 
 _WORSE_LOSS = 1.1  # QAT's loss is scored on a few batches, so it may rise a little by chance
-
-
-def _with_known_algorithms(recipe: Recipe) -> Recipe:
-    """Not a check of Recipe itself, since a stored one must open without its algorithms."""
-    for algorithm in recipe.algorithms:
-        plugins.require_module(algorithm)
-    return recipe
-
-
-_RecipeOption = Annotated[
-    Recipe,
-    AfterValidator(_with_known_algorithms),
-    Field(description="How to quantize: see [Recipe](#recipe)"),
-]
 
 
 class Maker(Stage):
@@ -84,7 +71,7 @@ class Maker(Stage):
         return Outcome(Result(kind=self.kind, summary=summary, findings=list(findings)), model)
 
 
-def _setup(stage: Train | Qat, context: Context) -> dict[str, Any]:
+def _setup(stage: Train | ByRecipe, context: Context) -> dict[str, Any]:
     """The loss follows the model's config too, which is no part of its graph or of the samples."""
     from pipeline.tasks.choice import choose_task
     from pipeline.tasks.evidence import Evidence
@@ -105,6 +92,9 @@ class Train(Maker, Training):
 
     data: str = Field(description="The samples to train on")
     task: TaskOption = "auto"
+    optional: bool = Field(
+        False, description="With no epochs, leave it out, and the data that only it reads"
+    )
 
     def ingredients(self, context: Context) -> dict[str, Any]:
         return super().ingredients(context) | self._training(context) | _setup(self, context)
@@ -150,44 +140,78 @@ class Fuse(Maker):
         return self._made(fused, context, {"groups": groups})
 
 
-class Calibrate(Maker):
+class ByRecipe(RecipeOptions, Maker):
+    group_options: ClassVar = ("recipe", "target")
+
+    data: str = Field(description="The samples that set the ranges")
+
+    def ingredients(self, context: Context) -> dict[str, Any]:
+        """What the target changes is in the recipe."""
+        return super().ingredients(context) | {"target": None} | _setup(self, context)
+
+
+class Quantize(ByRecipe):
+    """A quantized ONNX model from a float torch or ONNX model, saved with its recipe."""
+
+    takes: ClassVar = {"model": Product.FLOAT | Product.ONNX, "data": Product.DATA}
+    gives: ClassVar = Product.ONNX
+
+    def ingredients(self, context: Context) -> dict[str, Any]:
+        return super().ingredients(context) | {"runtime": dict(context.runtime)}
+
+    def file_summary(
+        self, model: Model, context: Context, saved: Path | None = None
+    ) -> dict[str, Any]:
+        from pipeline.shipping.files import write_beside
+
+        summary, data = super().file_summary(model, context, saved), context.values[self.data]
+        return summary | write_beside(self.recipe, data, context.folder) if self.save else summary
+
+    def run(self, context: Context) -> Outcome:
+        from pipeline.shipping.quantize import quantize
+
+        made = quantize(
+            context.values[self.model],
+            context.values[self.data],
+            recipe=self.recipe,
+            task=self.task,
+            runtime=context.runtime,
+            name=context.stage_id,
+        )
+        return self._made(made.model, context, made.summary, made.findings)
+
+
+class Calibrate(ByRecipe):
     """A fake-quantized model, with ranges observed on the data."""
 
     takes: ClassVar = {"model": Product.FLOAT, "data": Product.DATA}
     gives: ClassVar = Product.FAKE_QUANTIZED
-    group_options: ClassVar = ("recipe",)
-
-    data: str = Field(description="The samples that set the ranges")
-    recipe: _RecipeOption
 
     def run(self, context: Context) -> Outcome:
         from pipeline.data.splits import fixed_share
         from pipeline.quantize.calibration import calibrate
 
         data = context.values[self.data]
-        model = calibrate(context.values[self.model], data, self.recipe)
-        samples = fixed_share(data, self.recipe.calibration_share).samples
-        summary = {"samples": samples, "recipe": model.provenance.recipe}
-        return self._made(model, context, summary, random_input_findings(data, context))
+        model = calibrate(context.values[self.model], data, self.recipe, self.task)
+        samples = fixed_share(data, self.recipe.calibration_share)
+        summary = {"samples": samples.samples, "recipe": model.provenance.recipe}
+        return self._made(model, context, summary, calibration_findings(context.stage_id, samples))
 
 
-class Qat(Maker):
+class Qat(ByRecipe):
     """Fine-tunes a fake-quantized model. A float one is calibrated on the same data first."""
 
     takes: ClassVar = {"model": Product.FLOAT | Product.FAKE_QUANTIZED, "data": Product.DATA}
     gives: ClassVar = Product.FAKE_QUANTIZED
-    group_options: ClassVar = ("recipe",)
 
     data: str = Field(description="The samples to fine-tune on")
-    recipe: _RecipeOption
     steps: NonNegativeInt = Field(40, description="Optimizer steps, of one batch each")
     lr: PositiveFloat = Field(1e-05, description="Adam's learning rate, before cosine decay")
     loss: LossOption = "auto"
-    task: TaskOption = "auto"
 
     def ingredients(self, context: Context) -> dict[str, Any]:
         own = {"own_recipe": "recipe" in context.written_options}
-        return super().ingredients(context) | own | _setup(self, context)
+        return super().ingredients(context) | own
 
     def run(self, context: Context) -> Outcome:
         from pipeline.quantize.qat import calibrated_start, fine_tune
@@ -206,7 +230,7 @@ class Qat(Maker):
             advice=f"Lower the learning rate: ++stages.{context.stage_id}.lr={self.lr / 10:g}",
         )
         findings = [worse] if after - before > (_WORSE_LOSS - 1) * abs(before) else []
-        findings += random_input_findings(data, context)
+        findings += random_input_findings(context.stage_id, data)
         return self._made(model, context, {**summary, "recipe": model.provenance.recipe}, findings)
 
 
@@ -242,15 +266,3 @@ class ExportOnnx(Maker):
         model = to_onnx(context.values[self.model], context.values[self.data], self.opset)
         deployed = model.with_runtime(runtime_of(context.runtime))
         return self._made(model, context, *kernel_summary(context.stage_id, deployed))
-
-
-def random_input_findings(data: Data, context: Context) -> list[Finding]:
-    finding = Finding(
-        code="random_calibration",
-        severity="warning",
-        model=context.stage_id,
-        message="it was fitted to random input, so its ranges do not suit real data. Its "
-        "structure and timing hold; its accuracy and error figures do not",
-        advice="Before you judge or ship it, run again on real samples: data=custom data.path=...",
-    )
-    return [finding] if data.source.is_random else []

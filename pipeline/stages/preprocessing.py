@@ -20,7 +20,7 @@ _NAME_ARGUMENTS = {
 }
 # What these report holds whatever the values of the input are.
 _STRUCTURE_AND_TIMING = (
-    *("fuse", "calibrate", "convert", "export_onnx"),
+    *("fuse", "calibrate", "convert", "export_onnx", "quantize"),
     *("check_shared", "check_fused", "compare_weights", "deploy_device", "kernels"),
     *("latency", "memory", "profile_module", "profile_ops"),
 )

@@ -24,6 +24,7 @@ KINDS: dict[str, type[Stage]] = {
     "qat": making.Qat,
     "convert": making.Convert,
     "export_onnx": making.ExportOnnx,
+    "quantize": making.Quantize,
     "tune": tune.Tune,
     "check_shared": stage_of(structure.CheckSharedOptions),
     "check_fused": stage_of(structure.CheckFusedOptions),

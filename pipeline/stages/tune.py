@@ -7,8 +7,8 @@ from typing import ClassVar
 from pydantic import Field
 
 from pipeline.core.results import Result
+from pipeline.shipping.findings import random_input_findings
 from pipeline.stages.base import Context, Outcome, Product, Stage
-from pipeline.stages.making import random_input_findings
 from pipeline.tuning.options import TuneOptions
 
 
@@ -39,5 +39,7 @@ class Tune(TuneOptions, Stage):
         tuned = tune(
             **options, runtime=context.runtime, folder=context.folder, name=context.stage_id
         )
-        tuned.findings += random_input_findings(options["calibration"] or options["data"], context)
+        tuned.findings += random_input_findings(
+            context.stage_id, options["calibration"] or options["data"]
+        )
         return Outcome(Result(**dict(tuned)), tuned.model)

@@ -16,7 +16,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from pipeline.core.errors import InputError
+from pipeline.core.errors import InputError, with_home
 from pipeline.data.batch import Batch, InputSpec
 from pipeline.models.base import Model, Provenance, Trace, Weight
 from pipeline.models.exported import ExportedModel, Filling
@@ -246,10 +246,14 @@ class OnnxModel(ExportedModel):
         noted = OnnxModel(proto, provenance, self._qat_weights, self.source_lines)
         return noted.with_runtime(self.backend)
 
-    def save(self, folder: Path) -> Path:
+    def save(self, folder: Path | str) -> Path:
+        """Into a folder, or as the file that a path ending in .onnx names."""
+        path = with_home(folder)
+        path = path if path.suffix.lower() == ".onnx" and not path.is_dir() else path / "model.onnx"
+        path.parent.mkdir(parents=True, exist_ok=True)
         if self._qat_weights is not None:
-            self._qat_weights.save_as_qat_weights(folder)
-        return self.file.write(folder / "model.onnx")
+            self._qat_weights.save_as_qat_weights(path.parent)
+        return self.file.write(path)
 
     @cached_property
     def _named(self) -> _Named:

@@ -1,0 +1,1 @@
+"""From a float model to the ONNX file to ship, with what lies beside it."""

@@ -1,0 +1,79 @@
+"""Writes a quantized model, the recipe that rebuilds it, and the files that prepare its input."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipeline.analysis.ranges.tensor_files import made_folder
+from pipeline.core.errors import InputError
+from pipeline.data.batch import Data
+from pipeline.data.model_facts import ModelFacts
+from pipeline.data.pretrained import PROCESSOR_FILES, TOKENIZER_FILES, hub_file
+from pipeline.models.base import Model
+from pipeline.quantize.recipe import Recipe
+
+RECIPE_FILE = "recipe.yaml"
+_HUB_FILES = (
+    *("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES),
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
+    *("spiece.model", "sentencepiece.bpe.model", "tokenizer.model", "spm.model"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+)
+_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
+
+
+def unused_folder(path: str | Path) -> Path:
+    """Ask before the work, which a folder that cannot be written would lose."""
+    folder = made_folder(Path(path))
+    for file in (folder / "model.onnx", folder / RECIPE_FILE):
+        if file.exists():
+            raise InputError(f"{file} is there already. Move it, or name another `folder`.")
+    return folder
+
+
+def write_model(model: Model, recipe: Recipe, data: Data, folder: Path | None) -> dict[str, Any]:
+    """Returns what a summary says of the files."""
+    if folder is None:
+        return {"file": None, "recipe_file": None}
+    return {"file": model.save(folder).name, **write_beside(recipe, data, folder)}
+
+
+def write_beside(recipe: Recipe, data: Data, folder: Path) -> dict[str, Any]:
+    plain = recipe.to_mapping()
+    lines = "".join(f"  - {override.to_text()}\n" for override in recipe.overrides)
+    del plain["overrides"]
+    text = (
+        "# Rebuilds model.onnx: `quantize` the float model with it, on the same samples.\n"
+        f"{yaml.safe_dump(plain, sort_keys=False)}overrides:{'' if lines else ' []'}\n{lines}"
+    )
+    (folder / RECIPE_FILE).write_text(text, encoding="utf-8")
+    written = _write_preprocessing(data.source.reading.facts, folder) if data.source.reading else ()
+    return {"recipe_file": RECIPE_FILE, "preprocessing_files": list(written)}
+
+
+def _write_preprocessing(facts: ModelFacts, folder: Path) -> Iterator[str]:
+    """Under the names that transformers and timm look for. A file that is there already stays."""
+    if facts.own_preprocess is not None:
+        return  # the model's own is not what it was calibrated with
+    if (config := facts.timm_config) and not (file := folder / "config.json").exists():
+        kept = {key: it for key, it in config.items() if key not in ("file", "state_dict")}
+        classes = facts.class_count or config.get("num_classes")
+        top = {"architecture": config.get("architecture"), "num_classes": classes}
+        file.write_text(json.dumps(top | {"pretrained_cfg": kept}, indent=2), encoding="utf-8")
+        yield file.name
+    names = list(_HUB_FILES) if facts.hub_name else []
+    for name in names:
+        found = hub_file(str(facts.hub_name), name, facts.hub_options)
+        if found and not (folder / name).exists():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(found, folder / name)
+            yield name
+        if found and name == "modules.json":  # of sentence-transformers: pooling and the like
+            places = (Path(it["path"]).name for it in json.loads(found.read_bytes()))
+            names += [f"{at}/{it}" for at in places if at.strip(".") for it in _MODULE_FILES]

@@ -1,0 +1,64 @@
+"""`quantize`: from a float torch or ONNX model to a quantized ONNX model."""
+
+import os
+from pathlib import Path
+from typing import Any, cast
+
+from pipeline.analysis.kernels.fallback import kernel_summary
+from pipeline.analysis.placement.target import load_target
+from pipeline.core import configs
+from pipeline.core.configs.schemas import signature_with
+from pipeline.data.loading import as_data
+from pipeline.data.splits import fixed_share
+from pipeline.models.cut.pairing import cut_alike
+from pipeline.models.loading import load_model
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.quantize.calibration import Calibrator
+from pipeline.quantize.fusion import prepared
+from pipeline.shipping.files import unused_folder, write_model
+from pipeline.shipping.findings import calibration_findings
+from pipeline.shipping.options import RecipeOptions
+from pipeline.shipping.result import WithModel
+from pipeline.shipping.source import float_onnx
+
+
+class _Call(RecipeOptions):
+    runtime: Any = None
+    folder: str | Path | None = None
+    name: str = "quantized"
+
+
+def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
+    """A quantized ONNX model, as `.model`, from a float torch or ONNX model.
+
+    It calibrates on all of `data`, and scores nothing. With a `folder`, it writes `model.onnx`,
+    `recipe.yaml` and the tokenizer or preprocessing there. `name` stands for the model in findings.
+    """
+    if isinstance(recipe := keywords.get("recipe"), str | os.PathLike):
+        keywords["recipe"] = configs.read_entry("recipe", os.fspath(recipe))
+    if keywords.get("target") is not None:
+        keywords["target"] = load_target(keywords["target"])
+    options = configs.parse(_Call, keywords, "quantize", strict=False)
+    name, recipe, source = options.name, options.recipe, load_model(model)
+    folder = None if options.folder is None else unused_folder(options.folder)
+    named, samples = cut_alike({name: source}, as_data(data, source))
+    source = load_model(float_onnx(named[name], samples), runtime=options.runtime)
+    samples = fixed_share(samples, recipe.calibration_share)
+    made = Calibrator(prepared(source, samples), samples, options.task).calibrate(recipe)
+    census, fallbacks = kernel_summary(name, made)
+    result = WithModel(
+        kind="quantize",
+        summary={
+            **made.describe(),
+            **census,
+            "samples": samples.samples,
+            "recipe": recipe.to_mapping(),
+            **write_model(made, recipe, samples, folder),
+        },
+        findings=[*calibration_findings(name, samples), *fallbacks],
+    )
+    result._model = cast(OnnxModel, made)
+    return result
+
+
+vars(quantize)["__signature__"] = signature_with(quantize, _Call)
