@@ -25,6 +25,12 @@ class Activations(Options):
         description="`float` computes on floats from int8 weights. `auto` does so [where "
         "integers](recipes.md#integer-or-float-arithmetic) cost accuracy and gain little speed",
     )
+    noise_for_time: float = Field(
+        0.1,
+        gt=0,
+        description="What `auto` pays for speed: the noise, as a share of the outputs' energy, "
+        "that is worth the float model's whole time. More is faster, and less is more accurate",
+    )
     dynamic: bool = Field(
         False,
         description="Linears find the range of their input anew in each run. All else computes "

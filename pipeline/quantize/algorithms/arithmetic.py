@@ -12,12 +12,12 @@ import numpy as np
 from scipy import optimize, sparse
 
 from pipeline.quantize.algorithms.equalization import choose_factors
-from pipeline.quantize.algorithms.noise import NOISE_FOR_TIME, limits_of, weight_noise
+from pipeline.quantize.algorithms.noise import limits_of, weight_noise
 from pipeline.quantize.encodings import Encodings
 from pipeline.quantize.gradients import Gradients
 from pipeline.quantize.operators import useful_range
 from pipeline.quantize.plan import Plan, QuantizedTensor, make_plan, writes_integers
-from pipeline.quantize.recipe import Recipe
+from pipeline.quantize.recipe import Activations, Recipe
 from pipeline.quantize.simulator.parts import Op, QuantSim
 from pipeline.quantize.statistics import Statistics
 
@@ -39,7 +39,7 @@ def choose_plan(statistics: Statistics, recipe: Recipe) -> Plan:
     integer = [op for op in plan.integer if not _joins_unlike_values(sim, gradients, op)]
     plan = make_plan(sim, recipe, integer)
     if free := [op for op in free if op in plan.integer]:
-        left_float = set(free) - _cheapest(Encodings(sim, plan), statistics, free)
+        left_float = set(free) - _cheapest(Encodings(sim, plan), statistics, free, options)
         plan = make_plan(sim, recipe, [op for op in integer if op not in left_float])
         for op in _worth_float_weights(Encodings(sim, plan), gradients, left_float):
             plan.leave_float(op)
@@ -53,21 +53,24 @@ def _joins_unlike_values(sim: QuantSim, gradients: Gradients, op: Op) -> bool:
     return bool(peaks) and max(peaks) > _UNLIKE_PEAKS * min(peaks)
 
 
-def _cheapest(encodings: Encodings, statistics: Statistics, free: list[Op]) -> set[Op]:
+def _cheapest(
+    encodings: Encodings, statistics: Statistics, free: list[Op], options: Mapping[Op, Activations]
+) -> set[Op]:
     """Those of the free operations that are best in integers."""
     sim, costs, gradients = encodings.sim, statistics.costs, statistics.gradients()
-    noises, factors = _tensor_noises(encodings, statistics)
+    noises, factors = tensor_noises(encodings, statistics)
     program = _Program()
     for op in encodings.plan.integer:
         more_noise = 0.0
         if op in encodings.layers and op in factors:
             plain = weight_noise(encodings, gradients, op)
             more_noise = max(weight_noise(encodings, gradients, op, factors[op]) - plain, 0)
-        program.add(op, more_noise / NOISE_FOR_TIME - costs.saved_by_integers(op), op not in free)
+        price = more_noise / options[op].noise_for_time - costs.saved_by_integers(op)
+        program.add(op, price, op not in free)
     for tensor, noise in noises.items():
         writer = tensor.source if tensor.source and writes_integers(tensor.source) else None
         rounded, there, back = ((tensor, role) for role in ("rounded", "there", "back"))
-        program.add(rounded, noise / NOISE_FOR_TIME)
+        program.add(rounded, noise / encodings.activations[tensor].options.noise_for_time)
         for conversion in (there, back):
             program.add(conversion, costs.conversion(tensor.name, tensor.axis))
         for op in tensor.consumers:
@@ -80,7 +83,7 @@ def _cheapest(encodings: Encodings, statistics: Statistics, free: list[Op]) -> s
     return {op for op in free if program.solution[op]}
 
 
-def _tensor_noises(
+def tensor_noises(
     encodings: Encodings, statistics: Statistics
 ) -> tuple[dict[QuantizedTensor, float], Mapping[Op, object]]:
     """With the best factors for their channels, and what those cost. Then each reader's factors."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from pipeline.models.quant_params import QuantParams
 from pipeline.quantize import costs
 from pipeline.quantize.algorithms.channel_groups import ChannelGroup, axes_of, channel_groups
-from pipeline.quantize.algorithms.noise import NOISE_FOR_TIME, limits_of, weight_noise
+from pipeline.quantize.algorithms.noise import limits_of, weight_noise
 from pipeline.quantize.encodings import ActivationEncoding, Encodings, Equalization, Restoration
 from pipeline.quantize.operators import GATES
 from pipeline.quantize.plan import QuantizedTensor
@@ -70,7 +70,7 @@ def choose_factors(
             continue
         limits = {t: limits_of(sim, t.name, encodings.activations[t].qparams) for t in seen}
         multiplied = [*group.restored, *(t.name for t in seen if not t.by_writer)]
-        price = NOISE_FOR_TIME * sum(
+        price = min(encodings.activations[t].options.noise_for_time for t in seen) * sum(
             statistics.costs.for_each_value(name, costs.MULTIPLICATION.integer)
             for name in multiplied
         )

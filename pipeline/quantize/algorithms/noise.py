@@ -14,8 +14,6 @@ from pipeline.quantize.histograms import Limits
 from pipeline.quantize.operators import is_relu6, useful_range
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim
 
-# The noise that is worth the float model's whole time: halving that may cost -20 dB.
-NOISE_FOR_TIME = 0.1
 _PAIRED_STEP = 1.25  # how much wider the steps are, as a rule, where pairs must not overflow
 _LEFT_BY_GPTQ = 0.5
 
