@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pipeline.core.results import NO_LAYER
 from pipeline.models.onnx.macs import OPS_WITH_MACS
@@ -12,6 +12,14 @@ from pipeline.profiling.memory.peak import Peak
 from pipeline.profiling.ops.events import Role
 
 Reading = TypeVar("Reading", bound=Any)
+FloatKind = Literal[
+    "float_arithmetic",
+    "left_float",
+    "not_rounded",
+    "no_integer_form",
+    "unknown_operator",
+    "fallback",
+]
 
 SAFE_WEIGHT = 64  # 2 × 255 × 64 still fits in 16 bits
 
@@ -49,6 +57,8 @@ class LayerKernel:
     reason: str | None  # why the kernel is not an integer one
     other_kernels: list[str]
     conversions: list[str]
+    float_kind: FloatKind | None = None  # of a float layer in a quantized model
+    stored_bytes: int = 0
 
 
 def is_heavy(op: str) -> bool:

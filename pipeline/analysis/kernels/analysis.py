@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.analysis.inputs import Models, analysis
 from pipeline.analysis.kernels.fallback import fallback_findings, read_kernels
+from pipeline.analysis.kernels.float_parts import FloatPart, float_parts
 from pipeline.analysis.kernels.options import KernelsOptions
 from pipeline.analysis.kernels.saturation import check_saturation, saturation_findings
 from pipeline.analysis.lineup import line_up
@@ -19,6 +20,7 @@ _TABLES = {
     "kernels": ["model", *(field.name for field in fields(LayerKernel)), "runtime"],
     "saturation": [field.name for field in fields(InexactKernel)],
     "input_rounding": ["model", "layer", "covers", "call", "kernel", "sqnr_db", "reason"],
+    "float_parts": [field.name for field in fields(FloatPart)],
     "nodes": ["model", *(field.name for field in fields(NodeKernel))],
 }
 
@@ -51,6 +53,7 @@ def kernels(models: Models, data: Any, options: KernelsOptions) -> Result:
             "kernels": found.layers,
             "saturation": [it for it in at_risk if not it.rounds_input],
             "input_rounding": [it for it in at_risk if it.rounds_input],
+            "float_parts": float_parts(name, model, found.layers, stream),
             "nodes": found.nodes,
         }
         for table, items in own.items():

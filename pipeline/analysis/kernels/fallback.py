@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline.core.results import Finding
 from pipeline.models.base import Model
+from pipeline.quantize.simulator.onnx_functions import FUNCTIONS
 from pipeline.report.formats import counted
 from pipeline.runtimes.base import NotMeasuredError
 from pipeline.runtimes.readings import Kernels, LayerKernel, is_heavy, renamed
@@ -20,7 +21,11 @@ def read_kernels(model: Model) -> Kernels:
     """Under the user's names for its layers."""
     found, names = model.backend.kernels(model), model.name_map
     nodes = [replace(node, layer=node.layer and names(node.layer)) for node in found.nodes]
-    return replace(found, layers=[renamed(it, names) for it in found.layers], nodes=nodes)
+    layers = [renamed(it, names) for it in found.layers]
+    for layer in layers:
+        if layer.float_kind == "no_integer_form" and layer.op not in FUNCTIONS:
+            layer.float_kind = "unknown_operator"
+    return replace(found, layers=layers, nodes=nodes)
 
 
 def kernel_summary(name: str, model: Model) -> tuple[dict[str, Any], list[Finding]]:

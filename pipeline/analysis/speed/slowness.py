@@ -25,25 +25,25 @@ _BURDENS = {
     "dynamic_conv": (
         "dynamically quantized convs, whose ConvInteger kernel is slow and has its input "
         "quantized and its output rescaled at each run",
-        "Quantize convs statically, so that they run as QLinearConv: +experiment=ptq_vs_float, or "
+        "Quantize convs statically, so that they run as QLinearConv: +experiment=quantize, or "
         "quantize_static with uint8 activations. Dynamic quantization suits only linears and "
         'LSTMs: op_types_to_quantize=["MatMul"].',
     ),
     "conversion": (
         "conversions between float and integers",
         "Quantize whole runs of layers, so that tensors stay integers between them, and leave "
-        "float those too small to repay a conversion. An activation without an integer kernel, "
-        "such as SiLU or GELU, breaks such a run, and a ReLU does not.",
+        "float those too small to repay a conversion: +experiment=tune measures which. "
+        "recipe=weights_only needs no conversions, and is as small.",
     ),
     "float": (
-        "layers that are not quantized",
-        "Quantize these too where an integer kernel exists (`kernels` says why each is float), "
-        "or replace them: the rest cannot make up for their time.",
+        "layers that compute on floats",
+        "`kernels` says why each is float. +experiment=tune measures where integers are faster on "
+        "this processor. Replace those that have no integer kernel.",
     ),
     "integer": (
         "the integer kernels themselves",
-        "They gain nothing at this size on this processor. Try a larger batch, or ship the float "
-        "model. On x86, int8 weights are faster than uint8 ones.",
+        "They gain nothing at this size on this processor. Try a larger batch, or "
+        "recipe=weights_only. On x86, int8 weights are faster than uint8 ones.",
     ),
 }
 

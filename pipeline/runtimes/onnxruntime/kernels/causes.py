@@ -30,8 +30,8 @@ CAUSES = {
     ),
     "no_kernel": Cause(
         "onnxruntime has no integer kernel for this operator",
-        "Leave these layers float, so that their weights are not unpacked at each run: a recipe "
-        "override with activations: {bits: float}, or nodes_to_exclude in quantize_static.",
+        "Let these layers compute on floats, so that nothing is unpacked at each run: a recipe "
+        "override with activations: {arithmetic: float}, or nodes_to_exclude in quantize_static.",
     ),
     "float_input": Cause(
         "the weights are quantized but the input is not, so they are unpacked at each run",

@@ -78,7 +78,7 @@ def _why_not_measured(item: RunNode, graph: RunGraph) -> str | None:
 
 
 def _peak_at_risk(item: RunNode) -> int | None:
-    """The magnitude of the largest int8 weight, if that is large enough to overflow."""
+    """The magnitude of the largest int8 weight, if a pair of them can overflow."""
     node = item.node
     if node.op_type not in WEIGHT_INPUTS or _is_depthwise(node) or _stays_signed(item):
         return None
@@ -87,8 +87,18 @@ def _peak_at_risk(item: RunNode) -> int | None:
         weight, zero_point = ops.input_of(node, position), ops.input_of(node, zero_position)
         if any(value is not None and value.dtype == _INT8 for value in (weight, zero_point)):
             stored = constant(weight)  # in a product of two activations, any value may come
-            peak = max(peak, 128 if stored is None else _peak(stored))
+            if stored is None or not _has_safe_pairs(node, stored):
+                peak = max(peak, 128 if stored is None else _peak(stored))
     return peak if peak > SAFE_WEIGHT else None
+
+
+def _has_safe_pairs(node: ir.Node, weight: np.ndarray) -> bool:
+    """The kernel pairs neighbouring input channels. With an odd number, pairs span two taps."""
+    is_by_rows = node.op_type == "QLinearConv" or node.attributes.get_int("transB")
+    channels = np.moveaxis(weight, 1 if is_by_rows else -min(weight.ndim, 2), 0)
+    if len(channels) % 2:
+        return False
+    return _peak(np.add(channels[::2], channels[1::2], dtype=np.int16)) <= 2 * SAFE_WEIGHT
 
 
 def _stays_signed(item: RunNode) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -12,7 +12,9 @@ from pipeline.models.layer_graph import Key
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.macs import OPS_WITH_MACS
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.units import is_stored
+from pipeline.models.onnx.quant_params import stored_tensor
+from pipeline.models.onnx.raising import unpacking
+from pipeline.models.onnx.units import is_stored, stored_original
 from pipeline.runtimes.onnxruntime.kernels.causes import (
     CAUSES,
     HAS_INTEGER_KERNEL,
@@ -22,9 +24,15 @@ from pipeline.runtimes.onnxruntime.kernels.causes import (
 )
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
 from pipeline.runtimes.onnxruntime.running.roles import FREE_OPS
-from pipeline.runtimes.readings import Kernels, LayerKernel, NodeKernel, is_heavy
+from pipeline.runtimes.readings import FloatKind, Kernels, LayerKernel, NodeKernel, is_heavy
 
 _COMPILED = "a provider compiles its share of the graph, so the kernels cannot be seen"
+
+
+class _Verdict(NamedTuple):
+    reason: str | None = None
+    kind: FloatKind | None = None
+    causes: Sequence[str] = ()  # of a fallback; any other reason is harmless
 
 
 def kernels(model: OnnxModel) -> Kernels:
@@ -34,7 +42,8 @@ def kernels(model: OnnxModel) -> Kernels:
             if item.members:
                 by_layer[item.members[-1].key].append(item)
         working = (own for own in by_layer.values() if any(item.sources for item in own))
-        found = [_layer(own, graph, model) for own in working]
+        counted = {node for node, _ in nodes.data_nodes(model.written_graph, with_subgraphs=True)}
+        found = [_layer(own, graph, model, counted) for own in working]
     layers = [layer for _, layer in sorted(found, key=lambda pair: graph.file_order[pair[0]])]
     if graph.file is None:
         return Kernels(layers, [], {}, CAUSES)
@@ -62,12 +71,12 @@ def _counts(graph: RunGraph) -> dict[str, Any]:
 
 
 def _layer(
-    items: Sequence[RunNode], graph: RunGraph, model: OnnxModel
+    items: Sequence[RunNode], graph: RunGraph, model: OnnxModel, counted: set[Any]
 ) -> tuple[ir.Node, LayerKernel]:
     """With the file's node that it goes by."""
     is_seen, own = graph.file is not None, [item for item in items if item.sources]
     verdicts = {
-        item: _why_not_integer(item, model) if is_seen else _COMPILED
+        item: _why_not_integer(item, model) if is_seen else _Verdict(_COMPILED)
         for item in [item for item in own if item.role != "conversion"] or own
     }
 
@@ -75,12 +84,12 @@ def _layer(
         """A layer counts as integer only if none of its quantized products falls back."""
         gives_result = any(map(nodes.layer_outputs, item.sources))  # a Reshape, and not its Shape
         roles = item.role == "integer", item.role == "float", item.role == "other" and gives_result
-        return is_heavy(ops.plain_op(_main_source(item))), isinstance(verdicts[item], list), *roles
+        _, kind, causes = verdicts[item]
+        heavy = is_heavy(ops.plain_op(_main_source(item)))
+        return heavy, bool(causes), *roles, kind == "no_integer_form"
 
     main = max(verdicts, key=importance)
     source, verdict = _main_source(main), verdicts[main]
-    causes = verdict if isinstance(verdict, list) else []
-    reason = "; ".join(CAUSES[c].reason for c in verdict) if isinstance(verdict, list) else verdict
     others = [item for item in items if item is not main and is_seen]
     return source, LayerKernel(
         layer=main.members[-1].layer,
@@ -91,27 +100,53 @@ def _layer(
         kernel=main.kernel if is_seen else None,
         integer=main.role == "integer" if is_seen else None,
         provider=main.provider,
-        causes=causes,
-        reason=reason,
+        causes=list(verdict.causes),
+        reason=verdict.reason,
         other_kernels=[item.kernel for item in others if item.role in ("integer", "float")],
         conversions=[item.kernel for item in others if item.role == "conversion"],
+        float_kind=verdict.kind,
+        stored_bytes=_stored_bytes([node for item in own for node in item.sources], counted),
     )
 
 
-def _why_not_integer(item: RunNode, model: OnnxModel) -> list[str] | str | None:
-    """The causes, for a quantized layer. For any other, a harmless reason."""
+def _stored_bytes(waiting: list[ir.Node], counted: set[Any]) -> int:
+    """Of the tensors that these nodes read, or that are unpacked for them. The search stops at
+    the `counted` nodes and values, and adds to them."""
+    size = 0
+    while waiting:
+        for value in {*filter(None, waiting.pop().inputs)} - counted:
+            counted.add(value)
+            if tensor := ir.convenience.get_const_tensor(value):
+                size += tensor.nbytes
+            elif (writer := value.producer()) and writer not in counted:
+                waiting.append(writer)
+    return size
+
+
+def _why_not_integer(item: RunNode, model: OnnxModel) -> _Verdict:
     source = _main_source(item)
     op = ops.plain_op(source)
     if item.role == "integer":
-        return None
+        return _Verdict()
     if model.provenance.precision == "float":
-        return "the model is float"
+        return _Verdict("the model is float")
+    if op == "Gather" and _is_float_table(source.inputs[0]):
+        return _Verdict("its table is not quantized", "left_float")
     if item.role != "float":
-        return "it only moves, picks or converts values, or works on indices and masks"
+        return _Verdict("it only moves, picks or converts values, or works on indices and masks")
     layer, call = nodes.layer_id_of(source).key
     if call in model.provenance.float_layers.get(layer, ()):
-        return "the recipe leaves it float"
-    return _why_not_quantized(item, source, op) or causes_of(item, op, model)
+        return _Verdict("the recipe leaves it float", "left_float")
+    if harmless := _why_not_quantized(item, source, op):
+        return harmless
+    causes = causes_of(item, op, model)
+    kind: FloatKind = "float_arithmetic" if CAUSES[causes[0]].is_by_design else "fallback"
+    return _Verdict("; ".join(CAUSES[key].reason for key in causes), kind, causes)
+
+
+def _is_float_table(value: ir.Value | None) -> bool:
+    tensor = stored_tensor(value and stored_original(value))
+    return tensor is not None and tensor.dtype.is_floating_point() and len(tensor.shape) > 1
 
 
 def _is_quantized_product(source: ir.Node) -> bool:
@@ -122,18 +157,24 @@ def _is_quantized_product(source: ir.Node) -> bool:
     return is_weighted or None not in input_quantizers(source, source.op_type)
 
 
-def _why_not_quantized(item: RunNode, source: ir.Node, op: str) -> str | None:
+def _why_not_quantized(item: RunNode, source: ir.Node, op: str) -> _Verdict | None:
     if _is_quantized_product(source):
         return None
-    if op in nodes.WEIGHTED_OPS:
-        has_weights = is_stored(source.inputs[1])
-        return "its weights are not quantized" if has_weights else "an input is not quantized"
+    if op in nodes.WEIGHTED_OPS and (weight := source.inputs[1]):
+        if unpacking(ops.before(weight, ["Transpose"]).producer()):
+            return _Verdict("it computes on floats, from integer weights", "float_arithmetic")
+        if is_stored(weight):
+            return _Verdict("its weights are not quantized", "left_float")
+        return _Verdict("an input is not quantized", "not_rounded")
     is_fused_away = op not in item.node.op_type  # the Mul of a GELU, say
+    if is_fused_away and all(it.op_type in HAS_INTEGER_KERNEL for it in item.sources):
+        return _Verdict("the values inside it are not quantized", "not_rounded")  # a SiLU
     if op not in HAS_INTEGER_KERNEL or is_fused_away:
-        return "onnxruntime has no static integer kernel for it"
+        return _Verdict("onnxruntime has no static integer kernel for it", "no_integer_form")
     if None in input_quantizers(item.node, op):
-        return "an input is not quantized"
-    return None if output_quantizers(item.node)[0] else "its output is not quantized"
+        return _Verdict("an input is not quantized", "not_rounded")
+    is_rounded = output_quantizers(item.node)[0]
+    return None if is_rounded else _Verdict("its output is not quantized", "not_rounded")
 
 
 def _main_source(item: RunNode) -> ir.Node:

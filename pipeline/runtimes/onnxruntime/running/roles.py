@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from pipeline.models.onnx import ops
+from pipeline.models.onnx.raising import unpacking
 from pipeline.profiling.ops.events import Role
 
 # They pick, rearrange or describe values, and compute nothing.
@@ -29,9 +30,14 @@ def read_roles(run: Sequence[ir.Node], inserted: Collection[ir.Node]) -> dict[ir
     changes_layout = any(map(_is_channels_last, run))
     quantized: set[ir.Value] = set()  # tensors of integers that stand for real numbers
     roles: dict[ir.Node, Role] = {}
+    unpackers = {node for node in run if unpacking(node)}  # of an embedding's rows
     for node in run:
         on_integers = bool(node.inputs) and node.inputs[0] in quantized
-        if _converts(node) or (node.op_type == "Transpose" and node in inserted and changes_layout):
+        if (
+            node in unpackers
+            or _converts(node)
+            or (node.op_type == "Transpose" and node in inserted and changes_layout)
+        ):
             roles[node] = "conversion"
         elif is_integer_kernel(node):
             roles[node] = "integer"
