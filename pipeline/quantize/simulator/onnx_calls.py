@@ -17,6 +17,7 @@ from pipeline.models.onnx.files import OnnxFile
 from pipeline.quantize.simulator.onnx_functions import FUNCTIONS
 from pipeline.runtimes.base import FileRuntime, Session
 
+_MOST_AXES = 6
 _TOLERANCE = 1e-3  # of the greatest value
 
 
@@ -119,17 +120,17 @@ def _to_numpy(value: Any) -> Any:
     return value.detach().contiguous().numpy() if isinstance(value, torch.Tensor) else value
 
 
-def _type_of(value: Any) -> tuple[bool, np.dtype[Any], int | None]:
+def _type_of(value: Any) -> tuple[bool, np.dtype[Any], tuple[int | None, ...] | None]:
     if isinstance(value, list):
         return True, value[0].dtype if value else np.dtype(np.float32), None
-    return False, value.dtype, value.ndim
+    # onnxruntime takes the `sizes` of a Resize to be empty where their number is open.
+    may_be_sizes = value.dtype == np.int64 and value.ndim == 1 and len(value) <= _MOST_AXES
+    return False, value.dtype, value.shape if may_be_sizes else (None,) * value.ndim
 
 
 def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
-    is_sequence, dtype, rank = _type_of(value)
+    is_sequence, dtype, shape = _type_of(value)
     declare = (
         helper.make_tensor_sequence_value_info if is_sequence else helper.make_tensor_value_info
     )
-    return declare(
-        name, helper.np_dtype_to_tensor_dtype(dtype), None if rank is None else [None] * rank
-    )
+    return declare(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
