@@ -2,41 +2,70 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import hashlib
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.quant_params import constant
+from pipeline.models.onnx.units import is_stored, stored_source
+from pipeline.models.onnx.weights import stored_weight
+from pipeline.quantize.onnx_edits import insert, rewrite, store
 from pipeline.quantize.simulator.of_onnx import is_global_mean
+
+# onnxruntime moves quantizers across these.
+_MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity")
 
 
 def lower(model: ir.Model) -> None:
     graph = model.graph
+    _store_once(graph)
     for node in list(graph):
         if node.op_type in nodes.WEIGHTED_OPS and not _reads_integers(node):
             _unpack_at_load(graph, node)
         elif node.op_type == "Gather":
             _unpack_after_lookup(graph, node)
-        elif is_global_mean(
-            node
-        ):  # only the pool has an integer kernel, and its float one is faster
-            node.op_type = "GlobalAveragePool"
-            node.attributes.clear()
-            node.resize_inputs(1)
+        elif is_global_mean(node):  # only the pool has an integer kernel, and it is faster
+            rewrite(node, "GlobalAveragePool", node.inputs[0])
     for node in list(graph):
-        if node.op_type in ("Conv", "ConvTranspose", "Gemm") and _reads_integers(node):
-            _keep_float(graph, node)
+        if node.op_type not in nodes.WEIGHTED_OPS or not _reads_integers(node, _MOVERS):
+            continue
+        if not nodes.has_quantized_weights(node):
+            if _is_rounded_next(node.outputs[0]):  # onnxruntime would round its weights itself
+                _hide_input(node, 0)
+        elif node.op_type in ("Gemm", "MatMul") and is_stored(node.inputs[1]):
+            _keep_integer(graph, node)
     RemoveUnusedNodesPass()(model)
+    NameFixPass()(model)
 
 
-def _reads_integers(node: ir.Node) -> bool:
-    source = node.inputs[0].producer() if node.inputs[0] else None
+def _store_once(graph: ir.Graph) -> None:
+    """The calls of one layer have a quantizer each, and share their levels where those agree."""
+    seen: dict[Any, ir.Value | None] = {}
+    for node in (node for node in graph if node.op_type == ops.DEQUANTIZE):
+        if (levels := constant(node.inputs[0])) is not None and levels.ndim > 1:
+            key = levels.dtype, levels.shape, hashlib.sha256(levels.tobytes()).digest()
+            node.replace_input_with(0, seen.setdefault(key, node.inputs[0]))
+
+
+def _reads_integers(node: ir.Node, through: Collection[str] = ()) -> bool:
+    source = ops.before(node.inputs[0], through).producer() if node.inputs[0] else None
     return source is not None and source.op_type == ops.DEQUANTIZE
+
+
+def _is_rounded_next(value: ir.Value) -> bool:
+    passing = (*_MOVERS, "Relu", "Clip")
+    return any(
+        _is_rounded_next(node.outputs[0])
+        if node.op_type in passing or (node.op_type == "Add" and any(map(is_stored, node.inputs)))
+        else node.op_type == ops.QUANTIZE
+        for node in value.consumers()
+    )
 
 
 def _unpack_at_load(graph: ir.Graph, node: ir.Node) -> None:
@@ -44,7 +73,7 @@ def _unpack_at_load(graph: ir.Graph, node: ir.Node) -> None:
     weight = ops.before(node.inputs[1], ["Transpose"]) if node.inputs[1] else None
     if parts := _stored_levels(graph, weight):
         assert weight is not None
-        _rescale(graph, weight.producer(), *parts)
+        _rescale(weight.producer(), *parts)
 
 
 def _unpack_after_lookup(graph: ir.Graph, node: ir.Node) -> None:
@@ -52,12 +81,10 @@ def _unpack_after_lookup(graph: ir.Graph, node: ir.Node) -> None:
     if node.attributes.get_int("axis", 0) or not (parts := _stored_levels(graph, node.inputs[0])):
         return
     rows = [
-        _add(graph, node, "Gather", part, node.inputs[1])
-        if part and len(part.shape or ())
-        else part
+        insert(node, "Gather", part, node.inputs[1]) if part and len(part.shape or ()) else part
         for part in parts
     ]
-    _rescale(graph, node, *rows)
+    _rescale(node, *rows)
 
 
 def _stored_levels(graph: ir.Graph, value: ir.Value | None) -> list[Any]:
@@ -74,41 +101,55 @@ def _stored_levels(graph: ir.Graph, value: ir.Value | None) -> list[Any]:
     for position, array in ((1, scale), (2, zero_point)):
         if array is not None and array.any():
             array = array.astype(np.float32).reshape(shape if array.size > 1 else ())
-            tensor = ir.tensor(array, name=f"{node.outputs[0].name}_{position}")
-            stored = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
-            found[position] = graph.initializers.setdefault(str(tensor.name), stored)
+            found[position] = store(graph, f"{node.outputs[0].name}_{position}", array)
     return found
 
 
-def _rescale(graph: ir.Graph, old: Any, levels: ir.Value, scale: Any, zero_point: Any) -> None:
+def _rescale(old: Any, levels: ir.Value, scale: Any, zero_point: Any) -> None:
     """In the place of the node `old`, whose name and notes go to the last new one."""
-    value = _add(graph, old, "Cast", levels, to=ir.DataType.FLOAT)
+    value = insert(old, "Cast", levels, to=ir.DataType.FLOAT)
     if zero_point is not None:
-        value = _add(graph, old, "Sub", value, zero_point)
-    old.op_type = "Mul"
-    old.attributes.clear()
-    old.resize_inputs(2)
-    old.replace_input_with(0, value)
-    old.replace_input_with(1, scale)
+        value = insert(old, "Sub", value, zero_point)
+    rewrite(old, "Mul", value, scale)
 
 
-def _keep_float(graph: ir.Graph, node: ir.Node) -> None:
-    """Between a dequantize and a quantize, onnxruntime rounds a float layer's weights itself.
+def _keep_integer(graph: ir.Graph, node: ir.Node) -> None:
+    """onnxruntime runs a Gemm in float if its bias is float, or if a ReLU follows it and no
+    quantizer. It makes a Gemm of a MatMul and an Add where it knows the number of rows."""
+    given: Any = ops.before(node.inputs[0], _MOVERS)  # type: ignore[arg-type]
+    is_dynamic = constant(given.producer().inputs[1]) is None
+    if is_dynamic and node.op_type == "Gemm" and ops.input_of(node, 2):
+        product = insert(node, "Gemm", *node.inputs[:2]).producer()
+        product.attributes.update(node.attributes)
+        if LAYER_ID_KEY in node.metadata_props:
+            product.metadata_props[LAYER_ID_KEY] = node.metadata_props[LAYER_ID_KEY]
+        product.name, node.name = node.name, f"{node.name}_bias_add"
+        rewrite(node, "Add", product.outputs[0], node.inputs[2])
+        return
+    add = ops.sole_reader(node.outputs[0]) if node.op_type == "MatMul" else None
+    if add and add.op_type == "Add":
+        at = add.inputs.index(node.outputs[0])
+        bias, shape = stored_weight(add.inputs[1 - at]), node.outputs[0].shape
+        is_fixed = all(it.shape and it.shape.is_static() for it in nodes.real_inputs(graph))
+        if not is_fixed and shape and len(shape) > 2 and not shape.is_static():
+            if bias and bias.qparams:  # or each run would dequantize it
+                name = f"{stored_source(add.inputs[1 - at]).name}_float"  # type: ignore[arg-type]
+                add.replace_input_with(1 - at, store(graph, name, bias.values.numpy()))
+            return
+        if not (bias and bias.qparams):
+            _hide_input(add, at)
+            return
+        node = add
+    reader = ops.sole_reader(node.outputs[0])
+    if reader and reader.op_type in ("Relu", "Clip"):
+        users = [user.op_type for user in nodes.readers(reader.outputs[0])]
+        if users != [ops.QUANTIZE] or reader.outputs[0].is_graph_output():
+            _hide_input(reader, 0)
 
-    A Sum of one tensor changes no value, and it hides that pattern.
-    """
-    if not nodes.has_quantized_weights(node) and (given := node.inputs[0]):
-        barrier = _add(graph, node, "Sum", given)
-        barrier.type, barrier.shape = given.type, given.shape
-        node.replace_input_with(0, barrier)
 
-
-def _add(graph: ir.Graph, reader: ir.Node, op_type: str, *inputs: Any, **attributes: Any) -> Any:
-    """A node of the reader's layer, if it has one."""
-    node = ir.node(op_type, inputs, attributes, name=f"{inputs[0].name}_{op_type}_{reader.name}")
-    node.outputs[0].name = f"{node.name}_Output"
-    if LAYER_ID_KEY in reader.metadata_props:
-        layer_id = replace(nodes.layer_id_of(reader), parameters=None)
-        node.metadata_props[LAYER_ID_KEY] = layer_id.to_json()
-    graph.insert_before(reader, node)
-    return node.outputs[0]
+def _hide_input(node: ir.Node, position: int) -> None:
+    """A Sum of one tensor changes no value, and onnxruntime fuses nothing across it."""
+    given: Any = node.inputs[position]
+    barrier = insert(node, "Sum", given)
+    barrier.type, barrier.shape = given.type, given.shape
+    node.replace_input_with(position, barrier)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
-from onnxscript import version_converter
+from onnxscript import opset18, version_converter
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 from torch.onnx._internal.exporter import _core, _fx_passes, _registration
@@ -22,6 +22,7 @@ from pipeline.models.graph.guards import guards_added
 from pipeline.models.graph.lifting import can_lift
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.program import is_dynamic, program_of, traced_again
+from pipeline.models.graph.quantizers import quantizer_ops
 
 aten = torch.ops.aten
 _ADAPTIVE_POOLS = ("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
@@ -50,7 +51,27 @@ def translate(source: GraphModel, opset: int) -> Translation:
 
 @cache
 def _registry(opset: int) -> Any:
-    return _registration.ONNXRegistry.from_torchlib(opset_version=opset)
+    """With dynamic quantization, which torch does not translate."""
+
+    def choose(x: Any, low: int, high: int, eps: float, dtype: int) -> Any:
+        if (low, high) != (0, 255):
+            raise InputError("ONNX quantizes dynamically to the whole of uint8 only")
+        return opset18.DynamicQuantizeLinear(x)[1:]
+
+    def quantize(x: Any, scale: Any, zero_point: Any, low: int, high: int, dtype: int) -> Any:
+        return scale.producer().outputs[0]
+
+    def dequantize(x: Any, scale: Any, zero_point: Any, low: int, high: int, dtype: int) -> Any:
+        scale.dtype, zero_point.dtype = ir.DataType.FLOAT, ir.DataType.UINT8  # not torch's
+        scale.shape = zero_point.shape = ir.Shape(())
+        return opset18.DequantizeLinear(x, scale, zero_point)
+
+    registry = _registration.ONNXRegistry.from_torchlib(opset_version=opset)
+    packets = [op.overloadpacket for op in quantizer_ops(per_channel=False)]
+    packets.append(torch.ops.quantized_decomposed.choose_qparams)
+    for packet, function in zip(packets, (quantize, dequantize, choose), strict=True):
+        registry.register_op(packet.tensor, function)
+    return registry
 
 
 def _without_tracing(source: GraphModel, registry: Any) -> ExportedProgram | None:

@@ -87,9 +87,9 @@ def _is_weight(value: ir.Value) -> bool:
 
 
 def _is_barrier(node: ir.Node) -> bool:
-    """A Sum of one dequantized tensor keeps onnxruntime from rounding the next layer's weights."""
+    """A Sum of one tensor keeps onnxruntime from fusing its neighbours into another kernel."""
     is_idle = node.op_type == "Sum" and len(node.inputs) == 1 and not nodes.layer_outputs(node)
-    return is_idle and _inputs(node.inputs[0], ops.DEQUANTIZE) and bool(node.outputs[0].uses())
+    return is_idle and bool(node.outputs[0].uses()) and not node.outputs[0].is_graph_output()
 
 
 def _raise(

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from pipeline.core.errors import InputError
 from pipeline.models.quant_params import QuantParams
 from pipeline.models.rescaling import Rescaling, Slot, pack
 from pipeline.quantize.encodings import Encodings, Equalization, LayerEncoding
@@ -29,6 +30,10 @@ class Editor(Protocol):
 
 def write(encodings: Encodings, editor: Editor) -> list[Rescaling]:
     """It returns what equalisation did to the model."""
+    if any(
+        it.qparams.dynamic and it.qparams.dtype != "uint8" for it in encodings.activations.values()
+    ):
+        raise InputError("activations.dynamic needs activations.bits: 8 and symmetric: false")
     for op, layer in encodings.layers.items():
         editor.write_layer(op, layer)
     for tensor, own in encodings.activations.items():

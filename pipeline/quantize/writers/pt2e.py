@@ -6,6 +6,7 @@ The float weights stay at hand: a correction is an offset on the way to the quan
 from __future__ import annotations
 
 import copy
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from pipeline.quantize.simulator.parts import Name, Op
 from pipeline.quantize.writers.edits import write
 
 _TYPES = "uint8", "int8", "uint16", "int16", "int32"
+_EPSILON = torch.finfo(torch.float32).eps
 
 
 def to_pt2e(encodings: Encodings) -> tuple[GraphModule, list[Rescaling]]:
@@ -116,8 +118,26 @@ class _Writer:
     ) -> list[Node]:
         """Each reader gets a dequantize of its own, which back ends fuse with it."""
         place = place or min(readers)
+        quantize, dequantize = quantizer_ops(per_channel=qparams.axis is not None)
+        given: list[Any]
+        limits = qparams.low, qparams.high
         if qparams.dynamic:
-            raise InputError("a torch graph cannot be quantized dynamically. Use `quantize`.")
+            quantize, dequantize = (op.overloadpacket.tensor for op in (quantize, dequantize))
+            choose = torch.ops.quantized_decomposed.choose_qparams.tensor
+            with self._graph.inserting_before(place):
+                both = self._graph.call_function(choose, (value, *limits, _EPSILON, torch.uint8))
+                given = [self._graph.call_function(operator.getitem, (both, n)) for n in (0, 1)]
+        else:
+            given = self._fixed_parameters(qparams, place)
+        given += [*limits, getattr(torch, qparams.dtype)]
+        with self._graph.inserting_before(place):
+            levels = self._graph.call_function(quantize, (value, *given))
+            found = [self._graph.call_function(dequantize, (levels, *given)) for _ in readers]
+        for reader, rounded in zip(readers, found, strict=True):
+            reader.replace_input_with(value, rounded)
+        return found
+
+    def _fixed_parameters(self, qparams: QuantParams, place: Node) -> list[Any]:
         if qparams.scale is None or qparams.block_size or qparams.dtype not in _TYPES:
             raise InputError(
                 f"an algorithm asks for {qparams.dtype} per {qparams.granularity}. A PT2E graph "
@@ -126,19 +146,11 @@ class _Writer:
         zero_point = qparams.zero_point
         if zero_point is None:
             zero_point = torch.zeros_like(qparams.scale, dtype=torch.int32)
-        given: tuple[Any, ...] = (float(qparams.scale.max()), int(zero_point.max()))
-        if qparams.axis is not None:
-            parts = {"_scale": qparams.scale, "_zero_point": zero_point}
-            stored = [
-                nodes.store(self.module, place, f"{name}_{self._scales}", part, trains=False)
-                for name, part in parts.items()
-            ]
-            given, self._scales = (*stored, qparams.axis), self._scales + 1
-        given += (qparams.low, qparams.high, getattr(torch, qparams.dtype))
-        quantize, dequantize = quantizer_ops(per_channel=qparams.axis is not None)
-        with self._graph.inserting_before(place):
-            levels = self._graph.call_function(quantize, (value, *given))
-            found = [self._graph.call_function(dequantize, (levels, *given)) for _ in readers]
-        for reader, rounded in zip(readers, found, strict=True):
-            reader.replace_input_with(value, rounded)
-        return found
+        if qparams.axis is None:
+            return [float(qparams.scale.max()), int(zero_point.max())]
+        stored = [
+            nodes.store(self.module, place, f"{name}_{self._scales}", part, trains=False)
+            for name, part in {"_scale": qparams.scale, "_zero_point": zero_point}.items()
+        ]
+        self._scales += 1
+        return [*stored, qparams.axis]

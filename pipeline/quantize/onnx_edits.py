@@ -1,0 +1,42 @@
+"""Edits of an ONNX graph that keep the names of its values and layers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.models.layer_ids import LAYER_ID_KEY
+from pipeline.models.onnx import nodes
+
+
+def rewrite(node: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> None:
+    """Another operator in the place of a node, under its name and with its notes."""
+    node.op_type, node.domain = op_type, ""
+    node.attributes.clear()
+    node.attributes.update({it.name: it for it in ir.convenience.convert_attributes(attributes)})
+    node.resize_inputs(len(inputs))
+    for position, value in enumerate(inputs):
+        node.replace_input_with(position, value)
+
+
+def insert(reader: ir.Node, op_type: str, *inputs: Any, **attributes: Any) -> Any:
+    """The result of a new node in front of the reader, and of its layer if it has one."""
+    node = ir.node(op_type, inputs, attributes, name=f"{reader.name}_{op_type}")
+    node.outputs[0].name = f"{reader.outputs[0].name}_{op_type}"
+    if LAYER_ID_KEY in reader.metadata_props:
+        layer_id = replace(nodes.layer_id_of(reader), parameters=None)
+        node.metadata_props[LAYER_ID_KEY] = layer_id.to_json()
+    reader.prepend(node)
+    return node.outputs[0]
+
+
+def store(graph: Any, name: str, array: np.ndarray) -> ir.Value:
+    while name in graph.initializers:
+        name += "_"
+    tensor = ir.tensor(array, name=name)
+    value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+    graph.register_initializer(value)
+    return value
