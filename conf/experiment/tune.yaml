@@ -1,7 +1,7 @@
 # @package _global_
 # Names the layers that cost the recipe its accuracy, then searches for one that meets the goals.
-#   python -m pipeline +experiment=tune model=resnet18 data=photos \
-#       stages.tuned.min_sqnr_db=36 stages.tuned.min_speedup=1.5
+#   python -m pipeline +experiment=tune model=custom model.path=float.onnx \
+#       data=custom data.path=photos/ stages.tuned.min_sqnr_db=25 stages.tuned.min_speedup=1.2
 name: tune
 stages:
   train_data:  {kind: load_data, model: source, split: train}
@@ -24,6 +24,6 @@ stages:
     min_agreement: null
     max_accuracy_drop: null  # a fraction: 0.01 is one point
     min_speedup: null        # against the float ONNX model
-    target: null             # such as bpu_bayes
+    target: null             # null: the run's `target=`, if you gave one
     max_seconds: 600
   scores:      {kind: evaluate, models: [float, calib, tuned], data: eval_data}

@@ -191,8 +191,6 @@ def _with_groups(stage_id: str, draft: Draft, groups: Groups, problems: list[str
         }
         options = configs.merged(groups.entries[str(draft.stage_class.source_group)], own)
     for group in draft.stage_class.group_options:
-        if options.get(group) is None and group in draft.stage_class.optional_groups:
-            continue
         own_entry, options[group] = options.get(group), groups.entries[group]
         with _collecting(problems, f"stages.{stage_id}.{group}: "):
             options[group] = groups.option(group, own_entry)

@@ -110,7 +110,7 @@ def _stage_rows(stage: type[Stage]) -> Iterator[tuple[str, ...]]:
             takes = f"{'stages' if takes.startswith('list') else 'stage'}: {stage.takes[name]}"
         elif name in stage.group_options:
             takes = "entry"
-            default = default if name in stage.optional_groups else "the group's"
+            default = "the group's"
         yield option, takes, default, meaning
 
 

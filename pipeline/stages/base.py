@@ -102,7 +102,6 @@ class Stage(configs.Options):
     # The group whose entry stands in for its options, and the options that are a group's entry.
     source_group: ClassVar[str | None] = None
     group_options: ClassVar[tuple[str, ...]] = ()
-    optional_groups: ClassVar[tuple[str, ...]] = ()  # those of them that it has only if it asks
     # Tables that its result has, with no rows, even when an absent device skips it.
     promised_tables: ClassVar[tuple[str, ...]] = ()
     # Whether its figures are times, which other work on the host would spoil.

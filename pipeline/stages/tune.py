@@ -7,7 +7,6 @@ from typing import ClassVar
 from pydantic import Field
 
 from pipeline.core.results import Result
-from pipeline.shipping.findings import random_input_findings
 from pipeline.stages.base import Context, Outcome, Product, Stage
 from pipeline.tuning.options import TuneOptions
 
@@ -15,15 +14,14 @@ from pipeline.tuning.options import TuneOptions
 class Tune(TuneOptions, Stage):
     """The quantized ONNX model that best meets the goals."""
 
-    takes: ClassVar = {"model": Product.FLOAT} | dict.fromkeys(
+    takes: ClassVar = {"model": Product.FLOAT | Product.ONNX} | dict.fromkeys(
         ("data", "calibration", "holdout"), Product.DATA
     )
     gives: ClassVar = Product.ONNX
     group_options: ClassVar = ("recipe", "target")
-    optional_groups: ClassVar = ("target",)
     measures_time: ClassVar = True
 
-    model: str = Field(description="The model to quantize")
+    model: str = Field(description="The float model to quantize")
     data: str = Field(description="The samples to search on")
     calibration: str | None = Field(
         None, description="The samples to calibrate on. Null: cut from `data`"
@@ -35,11 +33,9 @@ class Tune(TuneOptions, Stage):
 
         options = {name: value for name, value in self if name != "kind"}
         options |= {edge: context.values.get(options[edge] or "") for edge in self.takes}
+        options["target"] = None if self.target and self.target.example else self.target
         options["model"] = context.model(self.model)
         tuned = tune(
             **options, runtime=context.runtime, folder=context.folder, name=context.stage_id
-        )
-        tuned.findings += random_input_findings(
-            context.stage_id, options["calibration"] or options["data"]
         )
         return Outcome(Result(**dict(tuned)), tuned.model)

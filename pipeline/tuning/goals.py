@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from pipeline.analysis.scores.objections import could_ship
-from pipeline.analysis.scores.scoring import Scores
+from pipeline.analysis.scores.objections import could_ship, worsened
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.core.limits import Limit
 from pipeline.core.measurements import TIMINGS
@@ -20,6 +20,11 @@ SIZES, PLACEMENTS = ("file_bytes", "size_bytes"), ("partitions", "mac_share")
 _CHANGES_PER_DROP = 3.0
 
 
+class Attained(NamedTuple):
+    goals: int  # how many of those of quality
+    is_enough: bool  # all of them or, where there are none, what `ship` needs
+
+
 class Goals:
     """Those of speed, size and placement are `limits`, and come before those of `quality`."""
 
@@ -28,8 +33,7 @@ class Goals:
         self._others = (*TIMINGS, *SIZES, *(PLACEMENTS if self.target else ()))
         self.limits = [goal for goal in self.all if goal.name in self._others]
         self.quality = [goal for goal in self.all if goal.name not in self._others]
-        floors = (it.bound for it in self.quality if (it.side, it.name) == ("min", "sqnr_db"))
-        self.min_sqnr_db = max(floors, default=None)
+        self._aims = self.quality  # on the samples of the search
         self.stand_ins: dict[str, str] = {}  # what the search aims at, by the key of the goal
         self._aims_to_ship = False
 
@@ -39,22 +43,37 @@ class Goals:
     def count_met(self, quality: Quality) -> int:
         return sum(gate.passed for gate in self.gates(self.quality, quality.measurements))
 
-    def are_safely_met(self, quality: Quality) -> bool:
+    def are_safely_met(self, searched: Quality) -> bool:
         """With room for samples that the search has not seen. No goal means good enough to ship."""
-        if (self._aims_to_ship or not self.quality) and not could_ship(quality.scores):
+        if (self._aims_to_ship or not self.quality) and not could_ship(searched.scores):
             return False
-        aims = [_with_room(goal, quality.scores) for goal in self.quality]
-        are_met = all(gate.passed for gate in self.gates(aims, quality.measurements))
-        return are_met and self.shortfall_db(quality) <= 0
+        return all(self._is_met(aim, searched, room=1) for aim in self._aims)
 
-    def shortfall_db(self, quality: Quality) -> float:
-        if self.min_sqnr_db is None or quality.figures["sqnr_db"] is None:
-            return 0.0
-        return float(self.min_sqnr_db + quality.margin_db - quality.figures["sqnr_db"])
+    def attained(self, searched: Quality, held_out: Quality | None = None) -> Attained:
+        """A goal is met on the held-out samples, unless those of the search clearly deny it."""
+        if held_out is None:
+            return Attained(self.count_met(searched), self.are_safely_met(searched))
+        if not self.quality:
+            return Attained(0, could_ship(held_out.scores) and not any(worsened(searched.scores)))
+        count = sum(
+            goal.check(self._name, held_out.measurements).passed
+            and (goal.key in self.stand_ins or self._is_met(goal, searched, room=-1))
+            for goal in self.quality
+        )
+        return Attained(count, count == len(self.quality))
+
+    def _is_met(self, goal: Limit, quality: Quality, room: int) -> bool:
+        if goal.name == "sqnr_db":
+            margin = quality.margin_db
+        else:
+            score = quality.scores.metrics.get(goal.name)
+            margin = standard_error(score, quality.scores.samples) if score else 0.0
+        bound = goal.bound + room * (margin if goal.side == "min" else -margin)
+        return replace(goal, bound=bound).check(self._name, quality.measurements).passed
 
     def settle(self, searched: Quality, held_out: Quality) -> None:
         """Takes the float model's. Without labels to search on, it aims at agreement instead."""
-        self._require_measurable(held_out)
+        self._require_measurable(self.quality, held_out)
         scores, aims = held_out.scores, []
         agreement = searched.scores.metrics.get(scores.scoring.task.agreement or "")
         for goal in self.quality:
@@ -67,8 +86,8 @@ class Goals:
                 self.stand_ins[goal.key] = f"{aim.key}={aim.bound:.4g}"
             else:
                 self._aims_to_ship, self.stand_ins[goal.key] = True, "a model that can ship"
-        self.quality = aims
-        self._require_measurable(searched)
+        self._aims = aims
+        self._require_measurable(aims, searched)
 
     @property
     def notes(self) -> list[str]:
@@ -77,9 +96,9 @@ class Goals:
             for key, aim in self.stand_ins.items()
         ]
 
-    def _require_measurable(self, of_float_model: Quality) -> None:
+    def _require_measurable(self, goals: Sequence[Limit], of_float_model: Quality) -> None:
         found = of_float_model.measurements
-        for goal in self.quality:
+        for goal in goals:
             if goal.check(self._name, found).measured:
                 continue
             own = [it for it in found if it.name == goal.name]
@@ -90,12 +109,6 @@ class Goals:
                 else f"no metric has that name. {did_you_mean(goal.name, known)}"
             )
             raise InputError(f"choose another goal, since {goal.key} cannot be measured: {reason}")
-
-
-def _with_room(goal: Limit, scores: Scores) -> Limit:
-    score = scores.metrics.get(goal.name)
-    room = standard_error(score, scores.samples) if score else 0.0
-    return replace(goal, bound=goal.bound + (room if goal.side == "min" else -room))
 
 
 def _stand_in(goal: Limit, of_float_model: Score, agreement: Score) -> Limit:

@@ -20,8 +20,8 @@ class TuneOptions(Bounds):
     metrics: ScoreMetrics = Field(default_factory=list)
     max_seconds: PositiveFloat = Field(
         600.0,
-        description="No new step starts after this. The starting recipe is always built, and a "
-        "step under way, the timing and the report are finished",
+        description="No new trial starts after this. The starting recipe is always built, and a "
+        "trial under way, the timing and the report are finished",
     )
     recipe: Recipe = Field(
         default_factory=Recipe,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -56,6 +57,7 @@ class Evaluator:
 
     def quality(self, name: str, model: Model | None) -> Quality:
         """None stands for the float model."""
+        model = copy.copy(model)  # its session ends with the copy: each holds all the weights
         scores, by_sample = Scores(name, self.scoring), {p: SampleErrors() for p in self.paths}
         task, ranked = self.scoring.task, defaultdict[str, ErrorSums](ErrorSums)
         for number, batch in enumerate(self.data.tracked("scoring")):

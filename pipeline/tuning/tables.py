@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from pipeline.core.results import Finding, Gate, Row
 from pipeline.quantize.recipe import Recipe
 from pipeline.report.formats import cell, counted
-from pipeline.tuning.goals import Goals
+from pipeline.tuning.goals import Attained, Goals
 from pipeline.tuning.quality import Quality
 from pipeline.tuning.trials import Trial, Trials
 
 SPEEDS = ("median_ms", "speedup", "speedup_low", "speedup_high")
-_LEVELS = {"uint8": "with uint8 weights", "16 bits": "at 16 bits", "float": "left float"}
 
 
 @dataclass
@@ -37,9 +36,9 @@ def checked_goals(
     if goals.target:
         reached = counted(trial.coverage["partitions"], "partition")
         if trial.off_target:
-            since = "" if trial.left_target else ", as before tuning"
+            since = "" if trials.left_target(trial) else ", as before tuning"
             reached += f", {counted(len(trial.off_target), 'layer')} off it{since}"
-        met = trial.stays_on_target and trial.coverage["partitions"] > 0
+        met = trials.stays_on_target(trial) and trial.coverage["partitions"] > 0
         brief = f"{goals.target.name}: {name} has {reached}"
         gate = Gate(name="target", passed=met, message=f"On {brief}.", brief=brief, model=name)
         found.append((gate, GoalRow(name, "target", goals.target.name, reached, met, None)))
@@ -53,11 +52,11 @@ def trial_rows(trials: Trials) -> Iterator[Row]:
     for trial in trials.all:
         yield {
             **_names(trials, trial),
-            "simulated": trial.onnx is None,
+            "simulated": False,
             **(trial.quality.figures if trial.quality else unknown),
             "speedup": trial.timing.get("speedup"),
-            "on_target": trial.stays_on_target if trial.coverage else None,
-            "reason": trial.failure or (None if trial.quality else "the time ran out"),
+            "on_target": trials.stays_on_target(trial) if trial.coverage else None,
+            "reason": trial.failure,
             "recipe": trial.recipe.to_mapping(),
         }
 
@@ -83,39 +82,42 @@ def frontier_rows(
 
 
 def _names(trials: Trials, trial: Trial) -> Row:
-    changes = "not quantized" if trial is trials.float else _changes(trial, trials.all[0].recipe)
+    changes = (
+        "not quantized" if trial is trials.float else _changes(trial.recipe, trials.float.recipe)
+    )
     return {"model": trials.name, "trial": trial.name, "changes": changes}
 
 
-def _changes(trial: Trial, start: Recipe) -> str:
+def _changes(recipe: Recipe, start: Recipe) -> str:
     """In a few words. An override that matches every layer counts as the recipe's own options."""
-    before, after = (recipe.for_layer([""]) for recipe in (start, trial.recipe))
+    before, after = (it.for_layer([""]) for it in (start, recipe))
     parts = [
         "GPTQ" if value == "compensated" else f"{key}: {str(value).lower()}"
         for old, new in ((before.activations, after.activations), (before.weights, after.weights))
         for key, value in new
         if value != getattr(old, key)
     ]
-    counts: Counter[str] = Counter()
-    for override in trial.recipe.overrides[len(start.overrides) :]:
-        own = override.activations
-        counts["equalised"] += "equalize" in own.model_fields_set
-        counts[f"with {own.calibration} calibration"] += "calibration" in own.model_fields_set
-    counts.update(_LEVELS[item.level] for item in sorted(trial.assignment))
-    parts += [f"{counted(count, 'layer')} {words}" for words, count in counts.items() if count]
+    added = Counter(it.activations.bits for it in recipe.overrides[len(start.overrides) :])
+    for bits, words in ((16, "at 16 bits"), ("float", "left float")):
+        parts += [f"{counted(added[bits], 'layer')} {words}"] if added[bits] else []
     return "; ".join(parts) or "the recipe as given"
 
 
 def missed(
-    goals: Goals, trials: Trials, chosen: Trial, gates: Sequence[Gate], is_late: bool
+    goals: Goals,
+    trials: Trials,
+    chosen: Trial,
+    attained: Mapping[Trial, Attained],
+    gates: Sequence[Gate],
+    is_late: bool,
 ) -> Iterator[Finding]:
     if not (failed := [gate for gate in gates if not gate.passed]):
         return
     assert chosen.quality is not None
-    wanted = len(goals.quality)
-    good = [it for it in trials.built if it.quality and goals.count_met(it.quality) == wanted]
+    good = [trial for trial, own in attained.items() if own.is_enough and goals.quality]
     searched = (gate for gate, _ in checked_goals(goals, trials, chosen, chosen.quality))
-    if chosen in good and all(gate.passed or gate.name in goals.stand_ins for gate in searched):
+    is_aim_met = not goals.stand_ins or goals.are_safely_met(chosen.quality)
+    if is_aim_met and all(gate.passed or gate.name in goals.stand_ins for gate in searched):
         cause = "held_out"
         advice = (
             "It met them on the samples of the search, and not on those held out. Give more "

@@ -5,28 +5,26 @@ import time
 from pathlib import Path
 from typing import Any
 
-import yaml
-from pydantic import PrivateAttr
-
 from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.analysis.placement.target import load_target
-from pipeline.analysis.ranges.tensor_files import made_folder
 from pipeline.analysis.scores.overlap import overlap_findings
 from pipeline.analysis.scores.result import scores_result
 from pipeline.core import configs
 from pipeline.core.configs.schemas import signature_with
-from pipeline.core.errors import InputError
 from pipeline.core.measurements import measured
-from pipeline.core.results import Finding, Result, Table
+from pipeline.core.results import Finding, Table
 from pipeline.data.loading import as_data
 from pipeline.models.cut.pairing import cut_alike, prepared_like
 from pipeline.models.loading import load_model
-from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.calibration import Calibrator
-from pipeline.quantize.fusion import fuse
-from pipeline.quantize.recipe import Recipe
+from pipeline.quantize.fusion import prepared
+from pipeline.shipping.files import unused_folder, write_model
+from pipeline.shipping.findings import calibration_findings
+from pipeline.shipping.result import WithModel
+from pipeline.shipping.source import float_onnx
 from pipeline.tasks.choice import settings_of
 from pipeline.tuning import tables
+from pipeline.tuning.choice import choose
 from pipeline.tuning.goals import Goals
 from pipeline.tuning.options import TuneOptions
 from pipeline.tuning.parts import divide
@@ -34,17 +32,7 @@ from pipeline.tuning.quality import FLOAT, Evaluator
 from pipeline.tuning.search import Search
 from pipeline.tuning.trials import Trials
 
-RECIPE_FILE = "recipe.yaml"
-
-
-class Tuned(Result):
-    """A result that also holds the model. The recipe is in its summary."""
-
-    _model: OnnxModel = PrivateAttr()
-
-    @property
-    def model(self) -> OnnxModel:
-        return self._model
+_CHOSEN_BY_HOLDOUT = "the held-out samples chose it over '{}', so they may flatter it a little"
 
 
 class _Call(TuneOptions):
@@ -55,10 +43,10 @@ class _Call(TuneOptions):
     name: str = "tuned"
 
 
-def tune(model: Any, data: Any, **keywords: Any) -> Tuned:
+def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
     """Search from `recipe` for the fastest one that meets the goals, or else the best there is.
 
-    With no goal of quality, it aims at a model that is good enough to ship.
+    `model` is a float torch or ONNX model. With no goal of quality, it aims at one that can ship.
 
     It calibrates on `calibration`, searches on `data` and reports on `holdout`; what is not given
     is cut from `data`. `batch_size` and `threads` are those of the timing. With a `folder`, it
@@ -71,32 +59,41 @@ def tune(model: Any, data: Any, **keywords: Any) -> Tuned:
         keywords["target"] = load_target(keywords["target"])
     options = configs.parse(_Call, keywords, "tune", strict=False)
     name, source, goals = options.name, load_model(model), Goals(options.name, options)
-    # Before the search, whose work a folder that cannot be written would lose.
-    folder = None if options.folder is None else _unused(made_folder(Path(options.folder)))
+    folder = None if options.folder is None else unused_folder(options.folder)
     named, samples = cut_alike({name: source}, as_data(data, source))
     source = named[name]
-    given = (prepared_like(it, samples, source) for it in (options.calibration, options.holdout))
-    parts = divide(samples, next(given), next(given), options.recipe.calibration_share)
-    fused = fuse(source, parts.calibration)
-    searching, reporting = (Evaluator(fused, it, options) for it in (parts.search, parts.holdout))
+    calibration, holdout = (
+        prepared_like(it, samples, source) for it in (options.calibration, options.holdout)
+    )
+    parts = divide(samples, calibration, holdout, options.recipe.calibration_share)
+    # On the samples that `quantize` will get, so that it rebuilds the very same model.
+    source = load_model(float_onnx(source, calibration or samples), runtime=options.runtime)
+    searching, reporting = (Evaluator(source, it, options) for it in (parts.search, parts.holdout))
     if goals.quality:
         goals.settle(searching.quality(name, None), reporting.quality(name, None))
-    trials = Trials(name, Calibrator(fused, parts.calibration), searching, options, options.runtime)
+    calibrator = Calibrator(prepared(source, parts.calibration), parts.calibration, options.task)
+    trials = Trials(name, source, calibrator, searching, options)
     search = Search(trials, goals, started + options.max_seconds)
-    chosen = search.run(options.recipe.model_copy(update={"calibration_share": parts.share}))
+    search.run(options.recipe.model_copy(update={"calibration_share": parts.share}))
 
     held_out = {trials.float: reporting.quality(FLOAT, None)}
     held_out |= {trial: reporting.quality(name, trial.onnx) for trial in trials.built}
+    searched = {trial: trial.quality for trial in trials.built if trial.quality}
+    attained = {trial: goals.attained(own, held_out[trial]) for trial, own in searched.items()}
+    chosen = choose(trials, goals, attained)
+    unconfirmed = choose(trials, goals, {it: goals.attained(own) for it, own in searched.items()})
+    notes = goals.notes + [_CHOSEN_BY_HOLDOUT.format(unconfirmed.name)] * (
+        unconfirmed is not chosen
+    )
     assert chosen.onnx is not None
-    best, quality = chosen.onnx.also_fitted_on(parts.search.digests), held_out[chosen]
-    chosen.onnx = best  # the file that is saved, whose size the goals go by
+    best, quality = chosen.onnx, held_out[chosen]
     checked = tables.checked_goals(goals, trials, chosen, quality)
     gates, accuracy = [gate for gate, _ in checked], quality.scores.metrics.get("accuracy")
     scores = {FLOAT: held_out[trials.float].scores, name: quality.scores}
-    scored = scores_result({FLOAT: fused, name: best}, scores)
+    scored = scores_result({FLOAT: source, name: best}, scores)
     census, fallbacks = kernel_summary(name, best)
     timed = (it for it in trials.timing_findings if it.model == chosen.name)
-    result = Tuned(
+    result = WithModel(
         kind="tune",
         summary={
             **best.describe(),
@@ -111,10 +108,10 @@ def tune(model: Any, data: Any, **keywords: Any) -> Tuned:
             "random_input": parts.holdout.source.is_random,
             **{key: scored.summary[key] for key in ("task", "task_reason")},
             "task_settings": settings_of(options.task),
-            "notes": [*scored.summary["notes"], *goals.notes],
+            "notes": [*scored.summary["notes"], *notes],
             "out_of_time": search.ran_out_of_time,
             "recipe": chosen.recipe.to_mapping(),
-            **_write(best, chosen.recipe, folder),
+            **write_model(best, chosen.recipe, parts.calibration, folder),
         },
         tables={
             "goals": Table(tables.GoalRow, (row for _, row in checked)),
@@ -126,8 +123,9 @@ def tune(model: Any, data: Any, **keywords: Any) -> Tuned:
             "trials": list(tables.trial_rows(trials)),
         },
         findings=[
-            *tables.missed(goals, trials, chosen, gates, search.ran_out_of_time),
+            *tables.missed(goals, trials, chosen, attained, gates, search.ran_out_of_time),
             *(_renamed(it, name) for it in timed),
+            *calibration_findings(name, parts.calibration),
             *fallbacks,
             *overlap_findings({name: best}, parts.holdout),
         ],
@@ -149,25 +147,3 @@ vars(tune)["__signature__"] = signature_with(tune, _Call)
 def _renamed(finding: Finding, name: str) -> Finding:
     message = finding.message.replace(finding.model or name, name, 1)
     return finding.model_copy(update={"model": name, "message": message})
-
-
-def _unused(folder: Path) -> Path:
-    for file in (folder / "model.onnx", folder / RECIPE_FILE):
-        if file.exists():
-            raise InputError(f"{file} is there already. Move it, or name another `folder`.")
-    return folder
-
-
-def _write(model: OnnxModel, recipe: Recipe, folder: Path | None) -> dict[str, str | None]:
-    if folder is None:
-        return {"file": None, "recipe_file": None}
-    plain = recipe.to_mapping()
-    lines = "".join(f"  - {override.to_text()}\n" for override in recipe.overrides)
-    del plain["overrides"]
-    text = (
-        "# Rebuilds model.onnx: calibrate the float model with it, on the data that `tune` got\n"
-        "# as `calibration` or else as `data`, and export that.\n"
-        f"{yaml.safe_dump(plain, sort_keys=False)}overrides:{'' if lines else ' []'}\n{lines}"
-    )
-    (folder / RECIPE_FILE).write_text(text, encoding="utf-8")
-    return {"file": model.save(folder).name, "recipe_file": RECIPE_FILE}

@@ -1,5 +1,6 @@
 """`tune`, with its file checked in a plain session. The clock is replaced, so no test times."""
 
+import onnx
 import pytest
 import torch
 import yaml
@@ -13,99 +14,167 @@ from pipeline.tuning import trials
 from pipeline.tuning.parts import divide
 from tests import faults, networks
 from tests.helpers import all_inputs, findings, row, rows, run_onnx, sqnr_db
+from tests.recipes import minmax
 from tests.tasks.own_task import Angle
+
+
+def integer_layers(model):
+    """Those that read rounded values."""
+    rounded = {n.output[0] for n in model.graph.node if n.op_type == "DequantizeLinear"}
+    layers = (n for n in model.graph.node if n.op_type in ("Gemm", "MatMul", "Conv"))
+    return [node.input[0] in rounded for node in layers]
+
+
+class Clock:
+    """A layer takes 2 ms on floats and `integer_ms` on integers. `fixed` has times by trial."""
+
+    def __init__(self):
+        self.integer_ms, self.fixed, self.doubt = 1, {}, {}
+
+    def __call__(self, models, data, **options):
+        times = {
+            name: sum(self.integer_ms if it else 2 for it in integer_layers(model.proto))
+            for name, model in models.items()
+        }
+        rows = []
+        for name, ms in times.items():
+            ms = self.fixed.get(name, ms)
+            speedup = None if name == "float" else times["float"] / ms
+            verdict = "slower" if ms > times["float"] else "same"
+            own = {"median_ms": ms, "speedup": speedup, "speedup_low": speedup, "verdict": verdict}
+            rows.append({"model": name, **own, **self.doubt})
+        return Result(kind="latency", tables={"timings": rows})
 
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    """A float layer takes 2 ms, and a quantized one 1."""
-
-    noise = {}
-
-    def latency(models, data, **options):
-        def milliseconds(model):
-            matrices = [weight for weight in model.weights().values() if weight.values.ndim > 1]
-            return sum(
-                2 if weight.scale is None else 1 for weight in matrices if not weight.is_buffer
-            )
-
-        times = {name: milliseconds(model) for name, model in models.items()}
-        timings = [
-            {
-                "model": name,
-                "median_ms": ms,
-                "speedup": None if name == "float" else times["float"] / ms,
-            }
-            for name, ms in times.items()
-        ]
-        timings = [own | {"speedup_low": own["speedup"]} | noise for own in timings]
-        return Result(kind="latency", tables={"timings": timings})
-
-    monkeypatch.setattr(trials, "latency", latency)
-    return noise
+    monkeypatch.setattr(trials, "latency", clock := Clock())
+    return clock
 
 
-def masked():
-    """No post-training algorithm helps the layer `a`, whose input holds a mask."""
+def exported(module):
+    """Once for many tests: an export takes longer than a search."""
+    return to_onnx(pipeline.load_model(module.eval()), pipeline.load_data(faults.features(8)))
+
+
+@pytest.fixture(scope="module")
+@torch.no_grad()
+def module():
+    """The layer `a` reads small values beside a mask of -300, so 8 bits ruin its input."""
 
     def forward(m, x):
         return m.c(m.b(m.a(x.masked_fill(x > 1, -300)).tanh()).relu())
 
+    torch.manual_seed(0)
     parts = {"a": nn.Linear(16, 16), "b": nn.Linear(16, 16), "c": nn.Linear(16, 4)}
     parts["a"].weight.data = torch.eye(16)
-    return networks.Forward(forward, **parts)
+    module = networks.Forward(forward, **parts).requires_grad_(False)
+    module.c.bias -= module(faults.features(400)).mean(0)  # so that every class occurs
+    return module
+
+
+@pytest.fixture(scope="module")
+def masked(module):
+    return exported(module)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    torch.manual_seed(0)
+    return exported(faults.mlp(16, 8, 4))
 
 
 @pytest.mark.slow
 @torch.no_grad()
 def test_the_planted_fault_is_repaired_at_full_speed_and_the_recipe_rebuilds_the_file(tmp_path):
     torch.manual_seed(0)
-    healthy = faults.chain(2)
-    torch.manual_seed(0)
     module, data = faults.with_outlier(faults.chain(2), 0), pipeline.load_data(networks.images(200))
     fresh = networks.images(64, seed=9)
 
-    result = pipeline.tune(module, data, min_sqnr_db=30, min_agreement=0.9, folder=tmp_path)
+    result = pipeline.tune(module, data, recipe="minmax", min_sqnr_db=30, folder=tmp_path)
 
-    real = run_onnx(tmp_path / "model.onnx", fresh)
-    of_healthy = faults.quantized(healthy, data).run(
-        pipeline.load_data(fresh, batch_size=64).first()
-    )[""]
-    assert sqnr_db(module(fresh), real) > sqnr_db(healthy(fresh), of_healthy) - 1
+    assert row(result, "frontier", trial="start")["sqnr_db"] < 25
+    assert sqnr_db(module(fresh), run_onnx(tmp_path / "model.onnx", fresh)) > 30
     assert result.findings == [] and result.summary["goals_met"]
     assert result.summary["integer_kernels"] == result.summary["quantized_layers"] == 3
-    recipe = yaml.safe_load((tmp_path / "recipe.yaml").read_text())
-    assert recipe == result.summary["recipe"]
-    rebuilt = to_onnx(faults.quantized(module, data, **recipe), data)
-    assert (run_onnx(rebuilt.proto, fresh) == real).all()
+    assert yaml.safe_load((tmp_path / "recipe.yaml").read_text()) == result.summary["recipe"]
+    rebuilt = pipeline.quantize(module, data, recipe=tmp_path / "recipe.yaml").model
+    assert rebuilt.proto.graph == onnx.load(tmp_path / "model.onnx").graph
 
     unseen = all_inputs(data)[[d not in result.model.provenance.fitted_on for d in data.digests]]
     assert result.summary["samples"] == {"calibration": 80, "search": 60, "holdout": len(unseen)}
     expected = sqnr_db(module(unseen), run_onnx(tmp_path / "model.onnx", unseen))
     assert result.summary["sqnr_db"] == pytest.approx(expected, abs=0.01)
-    points = {
-        item["trial"]: (item["on_frontier"], item["chosen"]) for item in result.tables["frontier"]
-    }
-    assert points == {
-        "float": (True, False),
-        "start": (False, False),
-        "post-training": (True, True),
-    }
+    assert row(result, "frontier", chosen=True)["on_frontier"]
+    assert not row(result, "frontier", trial="start")["on_frontier"]
 
 
-@pytest.mark.parametrize(("target", "bits"), [(None, "float"), ("bpu_bayes", 16)])
-def test_only_the_layer_that_needs_it_gets_more_precision_and_never_off_the_target(target, bits):
-    result = pipeline.tune(masked(), faults.features(400), min_sqnr_db=30, target=target)
+def test_a_recipe_that_the_last_release_stored_still_builds(module, masked, tmp_path):
+    (file := tmp_path / "recipe.yaml").write_text(
+        "activations: {bits: 8, symmetric: false, calibration: minmax, percentile: 99.99,\n"
+        "  equalize: 0.0}\n"
+        "weights: {range: reduced, per_channel: true, symmetric: true, bias_correction: true,\n"
+        "  rounding: compensated}\n"
+        "algorithms: []\n"
+        "calibration_share: 0.4\n"
+        "overrides:\n"
+        "  - {match: 'c', activations: {equalize: 0.5}}\n"
+        "  - {match: 'a', activations: {bits: float}}\n"
+        "  - {match: 'b', weights: {range: full, symmetric: false}}\n"
+        "  - {match: 'c', activations: {bits: 16}}\n"
+        "  - {match: 'b', activations: {calibration: histogram}}\n"
+    )
+    fresh = faults.features(seed=7)
 
-    raised = [
-        o for o in result.summary["recipe"]["overrides"] if "bits" in o.get("activations", {})
-    ]
-    assert raised == [{"match": "a", "activations": {"bits": bits}}]
-    assert result.summary["goals_met"] and result.summary["sqnr_db"] >= 30
+    built = pipeline.quantize(masked, faults.features(2500), recipe=file)
+
+    assert built.summary["samples"] == 1000 and "a" in built.model.provenance.float_layers
+    assert sqnr_db(module(fresh), run_onnx(built.model.proto, fresh)) > 30
 
 
-def test_a_speed_that_the_quality_rules_out_is_kept_and_the_miss_is_said():
-    result = pipeline.tune(masked(), faults.features(400), min_sqnr_db=30, min_speedup=1.9)
+def test_only_the_layer_that_needs_it_leaves_the_integers(masked):
+    result = pipeline.tune(masked, faults.features(400), recipe="minmax", min_sqnr_db=33)
+
+    assert integer_layers(result.model.proto) == [False, True, True]
+    assert result.summary["goals_met"] and result.summary["speedup"] == 6 / 4
+
+
+def test_on_an_integer_target_that_layer_gets_16_bits(masked):
+    result = pipeline.tune(masked, faults.features(400), min_sqnr_db=33, target="bpu_bayes")
+
+    overrides = result.summary["recipe"]["overrides"]
+    assert [(it["match"], it["activations"]) for it in overrides] == [("a", {"bits": 16})]
+    assert integer_layers(result.model.proto) == [True] * 3
+    assert result.summary["goals_met"] and result.summary["mac_share"] == 1
+
+
+@pytest.mark.parametrize(
+    ("times", "chosen"),
+    [
+        ({"start": 3, "dynamic": 2}, "dynamic"),
+        ({"start": 2, "dynamic": 3}, "start"),
+        ({"start": 1, "dynamic": 1.02, "weights only": 1.04}, "weights only"),  # the most accurate
+    ],
+)
+def test_the_clock_decides_and_accuracy_breaks_a_tie(plain, clock, times, chosen):
+    clock.integer_ms, clock.fixed = 1.9, times
+
+    result = pipeline.tune(plain, faults.features(200), min_sqnr_db=20)
+
+    assert result.summary["trial"] == chosen
+
+
+@pytest.mark.parametrize(("target", "speedup"), [(None, 1), ("bpu_bayes", 2 / 3)])
+def test_it_is_slower_than_float_only_for_a_target(plain, clock, target, speedup):
+    clock.integer_ms = 3
+
+    result = pipeline.tune(plain, faults.features(200), target=target)
+
+    assert result.summary["speedup"] == speedup
+
+
+def test_a_speed_that_the_quality_rules_out_is_kept_and_the_miss_is_said(masked):
+    result = pipeline.tune(masked, faults.features(400), min_sqnr_db=33, min_speedup=1.9)
 
     (missed,) = findings(result, "goal_missed")
     assert missed.cause == "limits" and "1.50×" in missed.advice
@@ -113,24 +182,30 @@ def test_a_speed_that_the_quality_rules_out_is_kept_and_the_miss_is_said():
     assert [item["met"] for item in result.tables["goals"]] == [False, True]
 
 
+def test_a_speed_that_nothing_reaches_does_not_cost_the_quality(masked):
+    result = pipeline.tune(masked, faults.features(400), min_sqnr_db=33, min_speedup=5)
+
+    assert [item["met"] for item in result.tables["goals"]] == [True, False]
+    assert result.summary["speedup"] == 6 / 4
+
+
 @pytest.mark.parametrize("doubt", [{"noise": "it was busy"}, {"speedup_low": 1.4}])
-def test_a_speed_goal_is_met_only_by_a_timing_that_shows_it(doubt, clock):
-    clock |= doubt
+def test_a_speed_goal_is_met_only_by_a_timing_that_shows_it(plain, doubt, clock):
+    clock.doubt = doubt
 
     result = pipeline.tune(
-        faults.mlp(16, 8, 4), faults.features(100), min_speedup=1.5, max_seconds=1e-6
+        plain, faults.features(100), recipe="minmax", min_speedup=1.5, max_seconds=1e-6
     )
 
     assert (result.summary["speedup"], result.summary["goals_met"]) == (2, False)
 
 
-def test_a_goal_in_the_score_needs_labels_only_where_it_is_checked():
-    module, others, held_out = masked(), faults.features(400), torch.randn(200, 16)
+def test_a_goal_in_the_score_needs_labels_only_where_it_is_checked(module, masked):
+    others, held_out = faults.features(400), faults.features(200, seed=7)
     holdout = pipeline.load_data((held_out, module(held_out).argmax(1)), label=1)
+    parts = {"calibration": others, "holdout": holdout}
 
-    result = pipeline.tune(
-        module, others, calibration=others, holdout=holdout, max_accuracy_drop=0.02
-    )
+    result = pipeline.tune(masked, others, **parts, recipe="minmax", max_accuracy_drop=0.02)
 
     real = torch.as_tensor(run_onnx(result.model.proto, held_out)).argmax(1)
     lost = float((real != module(held_out).argmax(1)).float().mean())
@@ -139,60 +214,82 @@ def test_a_goal_in_the_score_needs_labels_only_where_it_is_checked():
     assert result.summary["samples"] == {"calibration": 200, "search": 200, "holdout": 200}
 
 
-def test_with_no_goal_it_aims_at_a_model_that_can_ship():
-    result = pipeline.tune(masked(), faults.features(400))
+def test_a_fast_trial_that_meets_the_goal_is_not_lost_to_the_stand_in_for_labels(module, masked):
+    """The held-out samples are clear cases, so only the search sees predictions change."""
+    x = faults.features(2000, seed=7)
+    first, second = module(x).topk(2).values.T
+    clear = x[(first - second).topk(100).indices]
+    holdout = pipeline.load_data((clear, module(clear).argmax(1)), label=1)
+
+    result = pipeline.tune(
+        masked, faults.features(400), holdout=holdout, recipe="integer", max_accuracy_drop=0.03
+    )
+
+    assert row(result, "trials", trial=result.summary["trial"])["agreement"] < 1 - 3 * 0.03
+    assert (result.summary["speedup"], result.summary["goals_met"]) == (2, True)
+
+
+def test_with_no_goal_it_aims_at_a_model_that_can_ship(masked):
+    result = pipeline.tune(masked, faults.features(400), recipe="minmax")
 
     assert result.tables["goals"] == []
     assert row(result, "frontier", trial="start")["sqnr_db"] < 20 < result.summary["sqnr_db"]
 
 
-def test_an_earlier_model_in_the_folder_is_not_overwritten(tmp_path):
+def test_an_earlier_model_in_the_folder_is_not_overwritten(masked, tmp_path):
     (tmp_path / "model.onnx").write_text("mine")
 
     with pytest.raises(pipeline.InputError, match="folder"):
-        pipeline.tune(masked(), faults.features(100), folder=tmp_path)
+        pipeline.tune(masked, faults.features(100), folder=tmp_path)
 
     assert (tmp_path / "model.onnx").read_text() == "mine"
 
 
-@pytest.mark.slow
-def test_an_impossible_goal_gives_the_best_model_that_is_still_quantized():
-    result = pipeline.tune(faults.mlp(16, 8, 4), faults.features(200), min_sqnr_db=200)
+def test_an_impossible_goal_gives_the_best_model_that_is_still_quantized(plain):
+    result = pipeline.tune(plain, faults.features(200), min_sqnr_db=200)
 
-    assert len(findings(result, "goal_missed")) == 1
-    real = rows(result, "trials", simulated=False)
-    assert result.summary["trial"] == max(real, key=lambda item: item["sqnr_db"])["trial"]
-    assert result.summary["quantized_layers"] >= 1
+    assert findings(result, "goal_missed")[0].cause == "out_of_reach"
+    best = max(rows(result, "trials", simulated=False), key=lambda item: item["sqnr_db"])
+    assert result.summary["trial"] == best["trial"]
+    matrices = [it for it in result.model.proto.graph.initializer if it.dims and max(it.dims) > 1]
+    types = [it.data_type for it in matrices if len(it.dims) == 2 and min(it.dims) > 1]
+    assert sorted(types) == [onnx.TensorProto.FLOAT, onnx.TensorProto.INT8]
 
 
-def test_with_no_time_it_returns_the_start_verified():
-    result = pipeline.tune(masked(), faults.features(100), min_sqnr_db=30, max_seconds=1e-6)
+def test_with_no_time_it_returns_the_start_verified(masked):
+    result = pipeline.tune(
+        masked, faults.features(100), recipe=minmax(), min_sqnr_db=30, max_seconds=1e-6
+    )
 
     assert (row(result, "trials")["trial"], result.summary["out_of_time"]) == ("start", True)
     assert findings(result, "goal_missed")[0].cause == "out_of_time"
 
 
-def test_a_recipe_given_as_a_mapping_merges_over_the_default():
-    recipe = {"activations": {"calibration": "histogram"}}
+def test_a_recipe_given_as_a_mapping_merges_over_the_default(plain):
+    recipe = {"activations": {"calibration": "percentile"}}
 
-    result = pipeline.tune(faults.mlp(16, 4), faults.features(), recipe=recipe, max_seconds=1e-6)
+    result = pipeline.tune(plain, faults.features(), recipe=recipe, max_seconds=1e-6)
 
-    assert result.summary["recipe"]["activations"]["calibration"] == "histogram"
+    assert result.summary["recipe"]["activations"]["calibration"] == "percentile"
     assert result.summary["recipe"]["weights"]["bias_correction"]
 
 
-@torch.no_grad()
-def test_an_accuracy_goal_is_met_on_labels():
-    module, x = masked(), faults.features(600)
-    module.c.bias -= module(x).mean(0)  # so that every class occurs
+def test_an_accuracy_goal_is_met_on_labels(module, masked):
+    x = faults.features(600)
+    data = pipeline.load_data((x, module(x).argmax(1)), label=1)
 
-    result = pipeline.tune(
-        module, pipeline.load_data((x, module(x).argmax(1)), label=1), max_accuracy_drop=0.05
-    )
+    result = pipeline.tune(masked, data, recipe="minmax", max_accuracy_drop=0.05)
 
     assert row(result, "frontier", trial="start")["accuracy"] < 0.9
     assert result.summary["accuracy"] == pytest.approx(1 - result.summary["accuracy_drop"])
     assert result.summary["accuracy"] >= 0.95
+
+
+def test_a_quantized_model_is_refused(plain):
+    quantized = pipeline.quantize(plain, faults.features()).model
+
+    with pytest.raises(pipeline.InputError, match="quantized already"):
+        pipeline.tune(quantized, faults.features())
 
 
 def test_two_class_folders_give_a_model_of_ten_classes_no_accuracy(tmp_path):
@@ -207,12 +304,12 @@ def test_two_class_folders_give_a_model_of_ten_classes_no_accuracy(tmp_path):
         pipeline.tune(module, data, max_accuracy_drop=0.01, max_seconds=1e-6)
 
 
-def test_a_folder_may_start_at_the_home_directory(tmp_path, monkeypatch):
+def test_a_folder_may_start_at_the_home_directory(plain, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(tmp_path / "home"))
 
-    pipeline.tune(faults.mlp(16, 4), faults.features(), folder="~/out", max_seconds=1e-6)
+    pipeline.tune(plain, faults.features(), folder="~/out", max_seconds=1e-6)
 
     assert {file.name for file in (tmp_path / "home/out").iterdir()} == {
         "model.onnx",
@@ -236,9 +333,9 @@ def test_a_folder_may_start_at_the_home_directory(tmp_path, monkeypatch):
         ({"holdout": faults.features(20)}, "too few distinct ones that `calibration`"),
     ],
 )
-def test_bad_goals_are_refused_before_the_search(options, text):
+def test_bad_goals_are_refused_before_the_search(plain, options, text):
     with pytest.raises(pipeline.InputError, match=text):
-        pipeline.tune(faults.mlp(16, 4), faults.features(20), **options)
+        pipeline.tune(plain, faults.features(20), **options)
 
 
 def test_the_three_parts_share_no_sample_even_when_the_data_repeats_some():
@@ -254,13 +351,17 @@ def mean_error(outputs, targets):
     return float((outputs - targets).abs().mean())
 
 
-@torch.no_grad()
-def test_a_users_metric_is_a_goal():
-    module, fresh = masked(), faults.features(200, seed=7)
+def test_a_users_metric_is_a_goal(module, masked):
+    fresh = faults.features(200, seed=7)
     metric = {"_target_": f"{__name__}.mean_error", "higher_is_better": False}
 
     result = pipeline.tune(
-        module, faults.features(400), holdout=fresh, metrics=[metric], max={"mean_error": 0.005}
+        masked,
+        faults.features(200),
+        holdout=fresh,
+        recipe="minmax",
+        metrics=[metric],
+        max={"mean_error": 0.005},
     )
 
     real = mean_error(torch.as_tensor(run_onnx(result.model.proto, fresh)), module(fresh))
@@ -270,12 +371,13 @@ def test_a_users_metric_is_a_goal():
     assert row(result, "frontier", trial="start")["mean_error"] > 0.005 > real
 
 
-@torch.no_grad()
-def test_a_tasks_metric_may_drop_by_no_more_than_the_goal():
-    module, x, fresh = masked(), faults.features(400), faults.features(200, seed=7)
+def test_a_tasks_metric_may_drop_by_no_more_than_the_goal(module, masked):
+    x, fresh = faults.features(400), faults.features(200, seed=7)
     data, holdout = (pipeline.load_data((it, module(it)[:, 0]), label=1) for it in (x, fresh))
 
-    result = pipeline.tune(module, data, holdout=holdout, task=Angle, max_drop={"rmse": 0.005})
+    result = pipeline.tune(
+        masked, data, holdout=holdout, recipe="minmax", task=Angle, max_drop={"rmse": 0.005}
+    )
 
     errors = run_onnx(result.model.proto, fresh)[:, 0] - module(fresh)[:, 0].numpy()
     real = float((errors**2).mean() ** 0.5)
@@ -293,3 +395,4 @@ def test_a_size_limit_comes_before_quality(tmp_path):
     size = row(result, "goals", goal="max_size_mb", met=True)
     assert size["reached"] == (tmp_path / "model.onnx").stat().st_size / 1e6 < 0.15
     assert [gate.name for gate in result.gates if not gate.passed] == ["min_sqnr_db"]
+    assert len(result.model.provenance.float_layers) == 2
