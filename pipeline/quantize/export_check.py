@@ -22,6 +22,7 @@ Outputs = Mapping[str, Tensor]
 SAME_KERNELS_DB, OTHER_KERNELS_DB, HALF_PRECISION_DB = 60, 40, 20
 _NOISE_MARGIN = 10  # two draws of one noise differ by twice its power
 _NEGLIGIBLE_POWER = 1e-12
+_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,47 @@ class ExportCheck:
                 "that is built on it could be trusted. Look in `forward` for what export cannot "
                 "follow, such as a Python number taken from a tensor, or state kept between calls."
             )
+
+
+def require_alike(
+    what: str,
+    made: ExportedModel,
+    expected: Callable[[Batch], Outputs],
+    noisy: Callable[[Batch], Outputs],
+    data: Data,
+    least_db: float = OTHER_KERNELS_DB,
+) -> None:
+    """Refuses a model that differs from `expected` by far more than `noisy` does.
+
+    One batch that agrees is enough: a wrong graph shows in each, and a tie only in some. For the
+    same reason, outputs whose length depends on the values are compared only where that agrees.
+    """
+    fault = None
+    for indices in [data.indices[n : n + 2] for n in range(0, 2 * _TRIES, 2)][
+        : (len(data.indices) + 1) // 2
+    ]:
+        batch = replace(data, indices=indices).first()
+        batch = batch.resized(made.fixed_batch_size or len(batch))
+        want = expected(batch)
+        try:
+            got = made.run(batch)
+        except InputError as error:
+            fault = str(error)
+            break
+        want = {
+            p: it for p, it in want.items() if it.shape == got[p].shape or it.ndim != got[p].ndim
+        }
+        got = {path: got[path] for path in want}
+        if not difference(want, got, least_db):
+            return
+        other = noisy(batch)
+        noise = {
+            p: _power(it, other[p]) if it.shape == other[p].shape else math.inf
+            for p, it in want.items()
+        }
+        if not (fault := difference(want, got, least_db, noise)):
+            return
+    raise InputError(f"{what} does not compute what it should, so it is not used: {fault}")
 
 
 def seeded_run(model: Model, batch: Batch, seed: int = 0) -> Outputs:

@@ -29,7 +29,7 @@ from pipeline.quantize.onnx_preparation import prepare
 def prepared(model: Model, data: Data) -> Model:
     """A float model of either format, ready to quantize."""
     if isinstance(model, OnnxModel) and model.provenance.precision == "float":
-        return prepare(model)
+        return prepare(model, data)
     return fuse(model, data)
 
 

@@ -33,6 +33,19 @@ def insert(reader: ir.Node, op_type: str, *inputs: Any, **attributes: Any) -> An
     return node.outputs[0]
 
 
+def join_layers(before: ir.Node, after: ir.Node) -> None:
+    """Makes one layer of theirs. It no longer returns the value between the two."""
+    before.metadata_props.pop(nodes.OUTPUTS_KEY, None)
+    first, second = map(nodes.layer_id_of, (before, after))
+    for node in (before.graph or ()) if first.key != second.key else ():
+        if LAYER_ID_KEY in node.metadata_props and (own := nodes.layer_id_of(node)).key in (
+            first.key,
+            second.key,
+        ):
+            joined = replace(own, members=first.members + second.members)
+            node.metadata_props[LAYER_ID_KEY] = joined.to_json()
+
+
 def store(graph: Any, name: str, array: np.ndarray) -> ir.Value:
     while name in graph.initializers:
         name += "_"

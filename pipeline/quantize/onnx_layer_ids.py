@@ -1,16 +1,19 @@
-"""Simplifies a freshly exported ONNX graph while carrying the layer ids over to it."""
+"""Simplifies or converts an ONNX graph while carrying the layer ids over to it."""
 
 from __future__ import annotations
 
 import json
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
-from onnxscript import optimizer
+from onnxscript import optimizer, version_converter
 
+from pipeline.core.errors import InputError
 from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId
 from pipeline.models.onnx import nodes
 from pipeline.models.onnx.ops import is_quantizer
@@ -25,20 +28,45 @@ def simplify_with_ids(model: ir.Model, layer_ids: Mapping[str, LayerId]) -> None
 
     Constants are folded, but no operators are merged: a merged node would belong to two layers.
     """
-    graph = model.graph
-    by_value: dict[str | None, str] = {}
-    pins: list[tuple[ir.Node, LayerId]] = []
-    for node in list(graph):
+    outputs: dict[ir.Value, LayerId] = {}
+    for node in model.graph:
         origin = _FX_NODE_NAME.match(node.metadata_props.get("pkg.torch.onnx.fx_node", ""))
         if origin and origin[1] in layer_ids:
-            text = replace(layer_ids[origin[1]], output=None).to_json()
-            node.metadata_props[LAYER_ID_KEY] = text
-            by_value.update({value.name: text for value in node.outputs})
+            node.metadata_props[LAYER_ID_KEY] = replace(layer_ids[origin[1]], output=None).to_json()
         for value in node.outputs:
-            own = layer_ids.get(str(value.name))
-            if own and own.output is not None:
-                pins.append((_pin(graph, value), own))
-    _fold(model)
+            if (own := layer_ids.get(str(value.name))) and own.output is not None:
+                outputs[value] = own
+    stored = model.graph.initializers.items()
+    weights = {name for name, value in stored if value.dtype and value.dtype.is_floating_point()}
+
+    def should_fold(node: ir.Node) -> bool | None:
+        # A folded weight would lose its name. A linear's transposed one is known by its layer id.
+        reads_weight = any(value is not None and value.name in weights for value in node.inputs)
+        return (
+            False if is_quantizer(node) or (reads_weight and node.op_type != "Transpose") else None
+        )
+
+    passes.InlinePass()(model)
+    simplify(model, outputs, should_fold)
+
+
+def simplify(
+    model: ir.Model,
+    outputs: Mapping[ir.Value, LayerId],
+    should_fold: Callable[[ir.Node], bool | None],
+) -> None:
+    """`outputs` are the values that layers return. Each node has its layer id already."""
+    graph = model.graph
+    by_value = {v.name: n.metadata_props.get(LAYER_ID_KEY) for n in graph for v in n.outputs}
+    pins = [(_pin(graph, value), own) for value, own in outputs.items()]
+    graph.opset_imports[_PIN_DOMAIN] = 1
+    for _ in range(2):
+        optimizer.fold_constants(
+            model,
+            onnx_shape_inference=True,
+            should_fold=lambda node: node.domain != _PIN_DOMAIN and should_fold(node),
+        )
+        passes.RemoveUnusedNodesPass()(model)
     _name_new_nodes(graph, by_value)
     for pin, layer_id in pins:
         _mark_output(pin.inputs[0], layer_id)
@@ -64,24 +92,30 @@ def _pin(graph: ir.Graph, value: ir.Value) -> ir.Node:
     return pin
 
 
-def _fold(model: ir.Model) -> None:
-    stored = model.graph.initializers.items()
-    weights = {name for name, value in stored if value.dtype and value.dtype.is_floating_point()}
+def raise_opset(model: ir.Model, least: int) -> None:
+    """onnx's converter drops the notes of nodes, and fails at an operator that it does not know."""
+    old = model.opset_imports.get("", least)
+    if old >= least:
+        return
+    notes = {node.outputs[0].name: node.metadata_props for node in model.graph.all_nodes()}
+    for node in model.graph.all_nodes():
+        if not node.domain and not onnx.defs.has(node.op_type, old):
+            node.domain, model.opset_imports[_PIN_DOMAIN] = _PIN_DOMAIN, 1
+    logging.getLogger(version_converter.__name__).setLevel(logging.ERROR)
+    version_converter.convert_version(model, least, fallback=True)
+    if model.opset_imports[""] < least:
+        raise InputError(
+            f"onnx cannot convert the model from opset {old} to {least}, which its quantizers "
+            "need. Export it anew, at that opset or later."
+        )
+    model.opset_imports.pop(_PIN_DOMAIN, None)
+    for node in model.graph.all_nodes():
+        node.domain = node.domain.removeprefix(_PIN_DOMAIN)
+        node.metadata_props.update(notes.get(node.outputs[0].name, {}))
+    _name_new_nodes(model.graph, {})
 
-    def should_fold(node: ir.Node) -> bool | None:
-        # A folded weight would lose its name. A linear's transposed one is known by its layer id.
-        reads_weight = any(value is not None and value.name in weights for value in node.inputs)
-        keeps = is_quantizer(node) or node.domain == _PIN_DOMAIN
-        return False if keeps or (reads_weight and node.op_type != "Transpose") else None
 
-    model.graph.opset_imports[_PIN_DOMAIN] = 1
-    passes.InlinePass()(model)
-    for _ in range(2):
-        optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=should_fold)
-        passes.RemoveUnusedNodesPass()(model)
-
-
-def _name_new_nodes(graph: ir.Graph, by_value: Mapping[str | None, str]) -> None:
+def _name_new_nodes(graph: ir.Graph, by_value: Mapping[str | None, str | None]) -> None:
     """A node that replaces another keeps its value's name, but not its metadata."""
     for node in reversed(graph):
         if is_quantizer(node):

@@ -40,6 +40,9 @@ def lower(model: ir.Model) -> None:
                 _hide_input(node, 0)
         elif node.op_type in ("Gemm", "MatMul") and is_stored(node.inputs[1]):
             _keep_integer(graph, node)
+    if any(map(ops.is_quantizer, graph)):
+        for node in (node for node in graph if node.op_type == "Add"):
+            _keep_from_the_norm(node)
     RemoveUnusedNodesPass()(model)
     NameFixPass()(model)
 
@@ -145,6 +148,15 @@ def _keep_integer(graph: ir.Graph, node: ir.Node) -> None:
         users = [user.op_type for user in nodes.readers(reader.outputs[0])]
         if users != [ops.QUANTIZE] or reader.outputs[0].is_graph_output():
             _hide_input(reader, 0)
+
+
+def _keep_from_the_norm(add: ir.Node) -> None:
+    """onnxruntime's one kernel for a residual add and its layer norm is three times slower than
+    the two. It takes that only where the open axes of both terms have the same names."""
+    value: Any = add.inputs[0]
+    is_normed = any(it.op_type in ("LayerNormalization", "ReduceMean") for it in add.successors())
+    if is_normed and value.producer() and value.shape and not value.is_graph_output():
+        value.shape = ir.Shape([n if isinstance(n, int) else f"{n}'" for n in value.shape])
 
 
 def _hide_input(node: ir.Node, position: int) -> None:

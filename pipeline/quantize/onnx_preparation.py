@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from dataclasses import replace
 
@@ -9,9 +10,10 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from pipeline.data.batch import Data
 from pipeline.models.base import Provenance
-from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes
+from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import (
     NOTES_OF_OTHER_TOOLS,
     OUTPUT_PATHS_KEY,
@@ -19,17 +21,85 @@ from pipeline.models.onnx.model import (
     PROVENANCE_KEY,
     OnnxModel,
 )
+from pipeline.models.onnx.quant_params import constant
 from pipeline.models.onnx.weights import stored_bytes
+from pipeline.quantize.export_check import HALF_PRECISION_DB, OTHER_KERNELS_DB, require_alike
+from pipeline.quantize.onnx_edits import insert
+from pipeline.quantize.onnx_fusion import fuse_nodes
+from pipeline.quantize.onnx_layer_ids import raise_opset, simplify
+
+_FIRST_OPSET_WITH_AXES = 13  # for a scale for each channel
+_HALF_TYPES = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
+_MOST_FILLED = 64
 
 
-def prepare(source: OnnxModel) -> OnnxModel:
+def prepare(source: OnnxModel, data: Data) -> OnnxModel:
     model = with_graph(source, source.graph.clone())
-    for node in list(model.graph):
-        if node.op_type == "HardSwish" and not node.domain:
-            _part_the_gate(model.graph, node)
-    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    for node, written in zip(model.graph, source.graph, strict=True):
+        node.name = written.name or written.outputs[0].name  # as its layer is named
+    passes.RemoveInitializersFromInputsPass()(model)
+    raise_opset(model, _FIRST_OPSET_WITH_AXES)
+    graph, shapes = model.graph, [value.shape for value in source.graph.outputs]
+    is_half = _widen(model)
+    outputs = {}
+    for node in graph:
+        own = nodes.layer_id_of(node)
+        outputs |= {value: replace(own, output=p) for p, value in nodes.layer_outputs(node).items()}
+        node.metadata_props.pop(nodes.OUTPUTS_KEY, None)
+    simplify(model, outputs, _should_fold)
     passes.ShapeInferencePass(strict_mode=False)(model)
-    return with_notes(model, source, replace(source.provenance, fused=True))
+    fuse_nodes(graph)
+    passes.RemoveUnusedNodesPass()(model)
+    for value, shape in zip(graph.outputs, shapes, strict=True):
+        value.shape = value.shape if shape is None else shape
+    made = with_notes(model, source, replace(source.provenance, fused=True))
+    run = copy.copy(source).run  # a session that it starts ends here
+    least_db = HALF_PRECISION_DB if is_half else OTHER_KERNELS_DB
+    require_alike("the graph as prepared for quantizing", made, run, run, data, least_db)
+    return made
+
+
+def _should_fold(node: ir.Node) -> bool | None:
+    """Weights that are worked out, whatever their size, and the like of a Pad's amounts."""
+    if node.op_type == "ConstantOfShape":
+        return bool(constant(node.inputs[0]).prod() <= _MOST_FILLED)  # type: ignore[union-attr]
+    return None if node.op_type in ("Expand", "Tile", "Transpose") else True
+
+
+def _widen(model: ir.Model) -> bool:
+    """Half precision becomes float32, but for the inputs and outputs. True if there was any."""
+    graph, found = model.graph, False
+    inputs = [value for value in graph.inputs if value.dtype in _HALF_TYPES]
+    outputs = {value: value.dtype for value in graph.outputs if value.dtype in _HALF_TYPES}
+    for own in model.graphs():
+        results = (value for node in own for value in node.outputs)
+        for value in (*own.inputs, *own.initializers.values(), *results):
+            if value.dtype in _HALF_TYPES and value not in inputs:
+                value.type, found = ir.TensorType(ir.DataType.FLOAT), True
+                if value.const_value is not None:
+                    value.const_value = _in_float32(value.const_value)
+    for node in graph.all_nodes():
+        for name, item in list(node.attributes.items()):
+            if name in ("to", "dtype") and item.value in _HALF_TYPES:
+                node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
+            elif item.type == ir.AttributeType.TENSOR and item.value.dtype in _HALF_TYPES:
+                node.attributes[name], found = ir.AttrTensor(name, _in_float32(item.value)), True
+    for value in inputs:
+        for node, position in list(value.uses()):
+            node.replace_input_with(position, insert(node, "Cast", value, to=ir.DataType.FLOAT))
+    for value, dtype in outputs.items():
+        narrow = insert(value.producer(), "Cast", value, to=dtype)  # type: ignore[arg-type]
+        narrow.name, value.name = value.name, f"{value.name}_float32"
+        narrow.type, narrow.shape = ir.TensorType(dtype), value.shape  # type: ignore[arg-type]
+        graph.outputs[graph.outputs.index(value)] = narrow
+    if inputs or outputs:
+        graph.sort()
+        passes.NameFixPass()(model)
+    return found
+
+
+def _in_float32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.tensor(tensor.numpy().astype("float32"), name=tensor.name)
 
 
 def with_graph(source: OnnxModel, graph: ir.Graph) -> ir.Model:
@@ -46,20 +116,19 @@ def with_notes(model: ir.Model, source: OnnxModel, provenance: Provenance) -> On
     notes[PROVENANCE_KEY] = provenance.to_json(stored_bytes(model.graph))
     notes[OUTPUT_PATHS_KEY] = json.dumps(source.output_paths)
     notes[PARAMETERS_KEY] = str(source.parameter_count())
-    model.ir_version = max(model.ir_version, onnx.IR_VERSION_2024_3_25)  # for notes on nodes
-    made = OnnxModel(lean_proto(model), provenance, sources=source.source_lines)
-    return made.with_runtime(source.backend)
-
-
-def _part_the_gate(graph: ir.Graph, node: ir.Node) -> None:
-    """Only the multiplication has an integer kernel. onnxruntime fuses both into a float conv."""
-    gate = ir.node("HardSigmoid", node.inputs, {"alpha": 1 / 6}, name=f"{node.name}_gate")
-    gate.outputs[0].name = f"{node.outputs[0].name}_gate"
-    gate.metadata_props[LAYER_ID_KEY] = nodes.layer_id_of(node).to_json()
-    graph.insert_before(node, gate)
-    node.op_type = "Mul"
-    node.resize_inputs(2)
-    node.replace_input_with(1, gate.outputs[0])
+    needed = onnx.helper.find_min_ir_version_for(
+        [onnx.helper.make_opsetid("", model.opset_imports.get("", 1))], ignore_unknown=True
+    )
+    model.ir_version = max(model.ir_version, needed)
+    passes.NameFixPass()(model)
+    proto = lean_proto(model)
+    is_whole = not any(
+        isinstance(it.const_value, ir.ExternalTensor)
+        for own in model.graphs()
+        for it in own.initializers.values()
+    )
+    file = OnnxFile(proto) if is_whole else replace(source.file, proto=proto, read_bytes=None)
+    return OnnxModel(file, provenance, sources=source.source_lines).with_runtime(source.backend)
 
 
 def lean_proto(model: ir.Model) -> onnx.ModelProto:

@@ -21,6 +21,7 @@ from pipeline.models.onnx.quantizers import meant_bounds
 from pipeline.models.onnx.units import before_quantizers, stored_original, stored_source
 from pipeline.models.onnx.weights import layer_weights_by_source, operand_weight, stored_weight
 from pipeline.quantize.simulator.onnx_calls import NodeRunner, to_torch
+from pipeline.quantize.simulator.onnx_functions import pads_of
 from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, Operands, Product, QuantSim
 from pipeline.quantize.simulator.wiring import Rounding, Stored, wire
 
@@ -153,21 +154,21 @@ def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool, is_float: bool) -> 
         tuple(value for value in node.outputs if value.name),
         lazily,
         members=nodes.layer_id_of(node).members if has_layer else (),
-        kind=_kind(node),
+        kind=kind_of(node),
         operands=operands,
         product=_product(node, operands) if operands else None,
         is_float32=node.outputs[0].dtype in (None, ir.DataType.FLOAT),
         keeps_scale=node.op_type in _SCALE_KEEPING
         or (node.op_type, len(node.inputs)) == ("Sum", 1)
-        or _type(node) in ("Pad", "Resize"),
-        type=_type(node),
+        or type_of(node) in ("Pad", "Resize"),
+        type=type_of(node),
         table=0 if _is_lookup(node) else None,
         reads_shape_only=node.op_type in ops.SHAPE_READERS,
         node_name=node.name,
     )
 
 
-def _type(node: ir.Node) -> str:
+def type_of(node: ir.Node) -> str:
     """Nothing for the forms of an operator that integer kernels lack, or that make new values."""
     options, name = node.attributes, "" if node.domain else node.op_type
     if name == "GlobalAveragePool" or is_global_mean(node):
@@ -204,15 +205,15 @@ def _is_lookup(node: ir.Node) -> bool:
     return table is not None and len(table.shape) == 2
 
 
-def _kind(node: ir.Node) -> Kind:
+def kind_of(node: ir.Node) -> Kind:
     if node.op_type != "Clip":
-        return _KINDS.get(node.op_type, Kind.OTHER)
+        return Kind.OTHER if node.domain else _KINDS.get(node.op_type, Kind.OTHER)
     bounds = (constant(value) if value else None for value in node.inputs[1:])
     return Kind.RELU6 if [None if b is None else b.item() for b in bounds] == [0, 6] else Kind.OTHER
 
 
 def _operands(node: ir.Node) -> Operands | None:
-    kind, options = _kind(node), node.attributes
+    kind, options = kind_of(node), node.attributes
     if kind not in WEIGHTED or options.get_int("transA"):
         return None
     stored = list(filter(None, node.inputs[1:]))
@@ -237,13 +238,17 @@ def _product(node: ir.Node, operands: Operands) -> Product | None:
     options = node.attributes
     if node.op_type in ("Gemm", "MatMul"):
         return Product(inputs_first=operands.output_axis == 1)
-    if node.op_type != "Conv" or options.get_string("auto_pad", "NOTSET") != "NOTSET":
+    if node.op_type != "Conv":
         return None
     weight: Any = stored_weight(node.inputs[1])
     kernel = tuple(weight.values.shape[2:])
     rank = len(kernel)
     stride, dilation = (tuple(options.get_ints(n, [1] * rank)) for n in ("strides", "dilations"))
-    pads = options.get_ints("pads", [0] * 2 * rank)
+    shape = before_quantizers(node.inputs[0]).shape  # type: ignore[arg-type]
+    given = {name: item.value for name, item in options.items()}
+    pads = pads_of(shape[2:] if shape else [None] * rank, kernel, given)
+    if pads is None:
+        return None
     padding = tuple(zip(pads[:rank], pads[rank:], strict=True))
     return Product(kernel, stride, dilation, padding, options.get_int("group", 1))
 

@@ -43,7 +43,7 @@ class NodeRunner:
     def differentiable(self, node: ir.Node, reads: Sequence[ir.Value]) -> Callable[..., list[Any]]:
         """In torch, if that gives the runtime's result at the first call. Else without gradient."""
         chosen = real = self.of_node(node, reads)
-        function = None if node.domain else FUNCTIONS.get(node.op_type)
+        function = FUNCTIONS.get(node.op_type)
         given = {name: item.value for name, item in node.attributes.items()}
         given |= {"outputs": len(node.outputs)} if node.op_type == "Split" else {}
         places = [None if value is None else reads.index(value) for value in node.inputs]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +18,23 @@ from torch.nn import functional
 _Ints = Sequence[int]
 
 
-def _padded(x: Tensor, pads: _Ints, value: float = 0.0) -> tuple[Tensor, Any]:
+def pads_of(sizes: Sequence[Any], kernel: _Ints, given: Mapping[str, Any]) -> list[int] | None:
+    """Of a conv or a pool with these attributes. None if they depend on a size that is open."""
+    mode, ones = given.get("auto_pad", ""), [1] * len(kernel)
+    if not mode.startswith("SAME"):
+        return list(given.get("pads", [0] * 2 * len(kernel)))
+    totals, strides, dilations = [], given.get("strides", ones), given.get("dilations", ones)
+    for size, width, stride, dilation in zip(sizes, kernel, strides, dilations, strict=True):
+        if stride > 1 and not isinstance(size, int):
+            return None
+        totals.append(max(dilation * (width - 1) - (0 if stride == 1 else (size - 1) % stride), 0))
+    less, more = [n // 2 for n in totals], [n - n // 2 for n in totals]
+    return less + more if mode == "SAME_UPPER" else more + less
+
+
+def _padded(x: Tensor, kernel: _Ints, given: Any, value: float = 0.0) -> tuple[Tensor, Any]:
     """With what an even padding leaves to the operator itself."""
+    pads: Any = pads_of(x.shape[2:], kernel, given)
     before, after = list(pads[: len(pads) // 2]), list(pads[len(pads) // 2 :])
     return (x, before or 0) if before == after else (_pad(x, pads, value), 0)
 
@@ -33,10 +48,8 @@ def _pad(x: Tensor, pads: Any, value: Any = None, mode: str = "constant") -> Ten
     return functional.pad(x, sides[:-4], {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
 
 
-def _conv(
-    x: Tensor, w: Tensor, b: Any = None, *, pads: _Ints = (), group: int = 1, **given: Any
-) -> Tensor:
-    x, padding = _padded(x, pads)
+def _conv(x: Tensor, w: Tensor, b: Any = None, *, group: int = 1, **given: Any) -> Tensor:
+    x, padding = _padded(x, w.shape[2:], given)
     if x.ndim == 4:  # about a third faster
         x = x.contiguous(memory_format=torch.channels_last)
     conv = getattr(functional, f"conv{x.ndim - 2}d")
@@ -57,15 +70,15 @@ def _gemm(a: Tensor, b: Tensor, c: Any = None, **given: Any) -> Tensor:
     return product if c is None else product + c * given.get("beta", 1)
 
 
-def _max_pool(x: Tensor, *, kernel_shape: _Ints, pads: _Ints = (), **given: Any) -> Tensor:
-    x, padding = _padded(x, pads, -math.inf)
+def _max_pool(x: Tensor, *, kernel_shape: _Ints, **given: Any) -> Tensor:
+    x, padding = _padded(x, kernel_shape, given, -math.inf)
     strides, dilations = given.get("strides", 1), given.get("dilations", 1)
     pool = getattr(functional, f"max_pool{x.ndim - 2}d")
     return pool(x, kernel_shape, strides, padding, dilations, bool(given.get("ceil_mode")))
 
 
-def _average_pool(x: Tensor, *, kernel_shape: _Ints, pads: _Ints = (), **given: Any) -> Tensor:
-    x, padding = _padded(x, pads)
+def _average_pool(x: Tensor, *, kernel_shape: _Ints, **given: Any) -> Tensor:
+    x, padding = _padded(x, kernel_shape, given)
     flags = (bool(given.get(name)) for name in ("ceil_mode", "count_include_pad"))
     pool = getattr(functional, f"avg_pool{x.ndim - 2}d")
     return pool(x, kernel_shape, given.get("strides", 1), padding, *flags)
@@ -192,4 +205,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Tile": lambda x, repeats: x.repeat(_ints(repeats)),
     "Transpose": lambda x, perm=(): x.permute(*perm or reversed(range(x.ndim))),
     "Unsqueeze": _unsqueeze,
+    # onnxruntime's own, which its tools put into transformers.
+    "BiasGelu": lambda x, bias: functional.gelu(x + bias),
+    "FastGelu": lambda x, bias=0: functional.gelu(x + bias, approximate="tanh"),
+    "QuickGelu": lambda x, alpha=1.702: x * (alpha * x).sigmoid(),
+    "SkipLayerNormalization": lambda x, skip, w, b=None, bias=0, **given: _layer_norm(
+        x + skip + bias, w, b, **given
+    ),
 }

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
-from onnxscript import version_converter
 from torch import Tensor
 
 from pipeline.core.errors import InputError
@@ -22,6 +21,7 @@ from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import quantized
 from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.encodings import Encodings, LayerEncoding
+from pipeline.quantize.onnx_layer_ids import raise_opset
 from pipeline.quantize.onnx_lowering import lower
 from pipeline.quantize.onnx_preparation import with_graph, with_notes
 from pipeline.quantize.simulator.parts import Name, Op
@@ -37,9 +37,9 @@ def to_onnx_model(encodings: Encodings, source: OnnxModel, provenance: Provenanc
     editor.graph.sort()
     model = with_graph(source, editor.graph)
     lower(model)
-    is_wide = any(own.qparams.bits > 8 for own in encodings.activations.values())
-    if is_wide and model.opset_imports[""] < _FIRST_OPSET_WITH_16_BITS:
-        version_converter.convert_version(model, _FIRST_OPSET_WITH_16_BITS, fallback=True)
+    if any(own.qparams.bits > 8 for own in encodings.activations.values()):
+        raise_opset(model, _FIRST_OPSET_WITH_16_BITS)
+    ir.external_data.load_to_model(model)
     digest = hashlib.sha256()
     for value in model.graph.initializers.values():
         digest.update(value.const_value.tobytes() if value.const_value else b"")
