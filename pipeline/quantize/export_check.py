@@ -20,6 +20,8 @@ Outputs = Mapping[str, Tensor]
 
 # The least SQNR of an export: far under what sound ones give, and far over what faulty ones do.
 SAME_KERNELS_DB, OTHER_KERNELS_DB, HALF_PRECISION_DB = 60, 40, 20
+# So that no integer kernel runs: one that saturates is the processor's fault, and analyses say so.
+NO_OPTIMISATIONS = {"graph_optimization_level": "disable"}
 _NOISE_MARGIN = 10  # two draws of one noise differ by twice its power
 _NEGLIGIBLE_POWER = 1e-12
 _TRIES = 3

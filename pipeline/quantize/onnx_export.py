@@ -36,7 +36,12 @@ from pipeline.models.onnx.model import (
     OnnxModel,
 )
 from pipeline.quantize.calibration import convert
-from pipeline.quantize.export_check import HALF_PRECISION_DB, OTHER_KERNELS_DB, ExportCheck
+from pipeline.quantize.export_check import (
+    HALF_PRECISION_DB,
+    NO_OPTIMISATIONS,
+    OTHER_KERNELS_DB,
+    ExportCheck,
+)
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.guard_probes import guards_that_matter
 from pipeline.quantize.onnx_layer_ids import simplify_with_ids
@@ -48,7 +53,6 @@ _DEFAULT_OPSET = 18
 _FIRST_OPSET_WITH_16_BITS = 21
 _MAX_FILE_BYTES = 2**31
 _ONLY_TENSORS = "ONNX export needs every output of the model to be a tensor or None"
-_NO_OPTIMISATIONS = {"graph_optimization_level": "disable"}
 _GUARD_MARK = "quantscope.guard"
 
 
@@ -94,9 +98,7 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
 
 
 def _check_of(exported: OnnxModel, graph: GraphModel, data: Data) -> ExportCheck | None:
-    """Without optimisations, so that no integer kernel runs: one that saturates is the processor's
-    fault, and the analyses say so."""
-    plain = exported.with_options(session_options=_NO_OPTIMISATIONS)
+    plain = exported.with_options(session_options=NO_OPTIMISATIONS)
     try:
         plain.load()
     except InputError:

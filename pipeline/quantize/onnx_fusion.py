@@ -154,7 +154,9 @@ def _fold_affine(node: Any) -> None:
         if (gain != 1).any():
             _replace(node, "weight", values * along(gain, values, axis).float(), is_new)
         if bias or shift.any():
-            _replace(node, "bias", (bias.values if bias else 0) * gain + shift, is_new)
+            _replace(
+                node, "bias", (bias.values if bias else 0) * gain + shift, is_new and bool(bias)
+            )
         result, name = node.outputs[0], after.outputs[0].name
         if marks := after.metadata_props.get(nodes.OUTPUTS_KEY):
             node.metadata_props[nodes.OUTPUTS_KEY] = marks
@@ -184,18 +186,14 @@ def _affine(node: ir.Node, x: ir.Value, rank: int, count: int) -> Any:
 
 
 def _replace(node: Any, role: str, values: torch.Tensor, is_new: bool = True) -> None:
-    """A tensor that `is_new` has no like in the source, and must not be compared with one."""
+    """One that `is_new` loses the source's name for it, so that the two are not compared."""
     position, layer_id = 1 + (role == "bias"), nodes.layer_id_of(node)
     own, old = layer_id.parameters, ops.input_of(node, position)
-    name = own and (bias_name(own) if role == "bias" else own.weight)
-    name = name or (old.name if old else f"{node.name}_bias")
-    folded = f"{name.removesuffix('_folded')}_folded"
+    name = f"{old.name if old else node.name}_folded"
     node.resize_inputs(max(len(node.inputs), position + 1))
-    node.replace_input_with(
-        position, store(node.graph, folded, values.float().contiguous().numpy())
-    )
+    node.replace_input_with(position, store(node.graph, name, values.float().contiguous().numpy()))
     if own:
-        own = replace(own, **{role: folded if is_new else name})
+        own = None if is_new else replace(own, bias=bias_name(own))
         node.metadata_props[LAYER_ID_KEY] = replace(layer_id, parameters=own).to_json()
 
 

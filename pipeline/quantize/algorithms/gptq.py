@@ -5,6 +5,7 @@ those do better on samples that were held back."""
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from pipeline.core import progress
 from pipeline.data.batch import raw_bytes
 from pipeline.quantize.encodings import Encodings, LayerEncoding
-from pipeline.quantize.simulator.parts import Product
+from pipeline.quantize.simulator.parts import Op, Product
 from pipeline.quantize.statistics import PatchMoments, Statistics
 
 _LEAST_DAMPING = 0.01
@@ -24,15 +25,21 @@ _Limits = tuple[Tensor, Tensor]  # in steps from zero, as (groups, outputs)
 
 
 def gptq(encodings: Encodings, statistics: Statistics) -> Iterator[None]:
+    calls = Counter(map(_name, encodings.sim.products))
     inputs = {
         op: statistics.request_input(op, PatchMoments)
         for op, layer in encodings.layers.items()
         if layer.options.rounding == "compensated" and layer.rounded is None and op.product
+        if _name(op) is None or calls[_name(op)] == 1  # or a file would hold one for each call
     }
     yield
     for op in progress.track(inputs, "rounding weights", len(inputs)) if inputs else ():
         if (layer := encodings.layers[op]).rounded is None:  # else an added algorithm has done it
             layer.rounded = _rounded(layer, op.as_product, inputs[op])
+
+
+def _name(op: Op) -> str | None:
+    return op.operands.names[0] if op.operands else None
 
 
 def _rounded(layer: LayerEncoding, product: Product, seen: PatchMoments) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError
+from pipeline.data.batch import Data
 from pipeline.models.base import Provenance
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
@@ -21,11 +22,14 @@ from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import quantized
 from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.encodings import Encodings, LayerEncoding
+from pipeline.quantize.export_check import NO_OPTIMISATIONS, require_alike
 from pipeline.quantize.onnx_layer_ids import raise_opset
 from pipeline.quantize.onnx_lowering import lower
 from pipeline.quantize.onnx_preparation import with_graph, with_notes
 from pipeline.quantize.simulator.parts import Name, Op
+from pipeline.quantize.simulator.runs import Run
 from pipeline.quantize.writers.edits import write
+from pipeline.quantize.writers.simulation import to_changes
 
 _FIRST_OPSET_WITH_16_BITS = 21
 
@@ -50,6 +54,18 @@ def to_onnx_model(encodings: Encodings, source: OnnxModel, provenance: Provenanc
         rescalings=(*provenance.rescalings, *rescalings),
     )
     return with_notes(model, source, provenance)
+
+
+@torch.no_grad()
+def require_as_simulated(made: OnnxModel, encodings: Encodings, data: Data) -> None:
+    sim, changes = encodings.sim, to_changes(encodings)
+    require_alike(
+        "the quantized file",
+        made.with_options(session_options=NO_OPTIMISATIONS),
+        lambda batch: Run(sim, batch, changes).outputs,
+        lambda batch: Run(sim, batch).outputs,
+        data,
+    )
 
 
 class _Editor:
