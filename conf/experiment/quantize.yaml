@@ -14,4 +14,5 @@ stages:
   quantized:  {kind: quantize, model: float_onnx, data: calib_data}
 
   scores:     {kind: evaluate, models: [float_onnx, quantized], data: eval_data}
+  execution:  {kind: kernels, models: [quantized], data: eval_data}
   timing:     {kind: latency, models: [float_onnx, quantized], data: eval_data}

@@ -37,10 +37,11 @@ def user_code_sha256(model: Model, data: Data | None, options: Mapping[str, Any]
     """
     if options.get("recipe", {}).get("algorithms"):
         raise NoFingerprintError("its recipe has an algorithm of yours, which no graph shows")
-    if data is not None and "loss" in options and cut_of(data):
-        raise NoFingerprintError("its loss follows post-processing that no graph shows")
-    own = [options.get(name) for name in ("loss", "task")]
-    own = [it for it in own if isinstance(it, Mapping) or "." in str(it)]
+    if data is not None and "task" in options and cut_of(data):
+        raise NoFingerprintError("its task follows post-processing that no graph shows")
+    own = [it for it in map(options.get, ("loss", "task")) if _is_code(it)]
+    if "recipe" in options and _is_code(options["task"]):
+        raise NoFingerprintError("its task is code of yours, which no graph shows")
     runtime = options.get("runtime", {}).get("name")  # it counts an export's integer kernels
     files = source_files(model.content()) | named_files([*own, runtime])
     graphs = []
@@ -52,6 +53,10 @@ def user_code_sha256(model: Model, data: Data | None, options: Mapping[str, Any]
     if data is not None and (own or options["kind"] == "train"):
         graphs.append(_training_step(model, data, options if own else None))
     return sha256([graphs, sorted(map(file_sha256, files))])
+
+
+def _is_code(option: Any) -> bool:
+    return "_target_" in option if isinstance(option, Mapping) else "." in str(option)
 
 
 class _Step(nn.Module):

@@ -46,10 +46,28 @@ def from_hub(
 
 def hub_file(name: str, file: str, options: Mapping[str, Any]) -> Path | None:
     """One of a model's files, if it has that one."""
+    if Path(name).is_dir():  # so that transformers need not be installed
+        path = Path(name, options.get("subfolder", ""), file)
+        return path if path.is_file() else None
     cached_file = plugins.locate("transformers.utils.cached_file")
     with suppress(OSError):
         if found := cached_file(name, file, **{**options, **_credentials.get(name, {})}):
             return Path(found)
+    return None
+
+
+def files_beside(model_file: Path) -> str | None:
+    """The name under which the preprocessing that lies beside an exported model loads.
+
+    Hugging Face's exporters leave it beside the file, or beside the file's `onnx` folder.
+    """
+    folder = model_file.absolute().parent
+    for place in (folder, folder.parent) if folder.name == "onnx" else (folder,):
+        if any((place / name).is_file() for name in (*TOKENIZER_FILES[:2], *PROCESSOR_FILES)):
+            return str(place)
+    with suppress(OSError):
+        if b'"pretrained_cfg"' in (folder / "config.json").read_bytes():
+            return f"local-dir:{folder}"
     return None
 
 

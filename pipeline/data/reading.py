@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from pydantic import field_validator, model_validator
 
-from pipeline.data.model_facts import ModelFacts, facts_of
+from pipeline.data.model_facts import ModelFacts, NamedModel, facts_of
 from pipeline.data.options import DataOptions
+from pipeline.data.pretrained import files_beside
 
 Classes = Sequence[str | int] | Mapping[Any, int] | None
 
@@ -45,4 +47,6 @@ class Reading(DataOptions):
 
     @cached_property
     def facts(self) -> ModelFacts:
-        return facts_of(self.model, self.preprocess)
+        file = getattr(self.model, "read_from", None)
+        place = files_beside(file) if isinstance(file, Path) else None
+        return facts_of(NamedModel(self.model, place, {}) if place else self.model, self.preprocess)

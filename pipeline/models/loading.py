@@ -85,6 +85,7 @@ def _read(path: Path, trust_pickle: bool) -> Model:
         raise InputError(f"no such file: {path}")
     if path.suffix.lower() == ".onnx":
         model = OnnxModel(OnnxFile.read(path))
+        model.read_from = path.absolute()
         return model.with_qat_weights(_read_qat_weights(path, model.provenance, trusted=False))
     try:  # `with_weights` has dealt with any other suffix
         graph = _graph(*read_program(path, trust_pickle))

@@ -127,8 +127,10 @@ def _name_things(model: ir.Model, source: GraphModel) -> None:
     paths = list(output_paths(source.module))
     if len(paths) != len(graph.outputs):
         raise InputError(_ONLY_TENSORS)
+    taken = {*(value.name for value in graph.inputs), *graph.initializers}
     for path, value in zip(paths, graph.outputs, strict=True):
-        value.name = f"output.{path}" if path else "output"
+        is_a_name = path[:1].isalpha() and path not in taken  # as `logits` is, and a position not
+        value.name = path if is_a_name else f"output.{path}" if path else "output"
     seen: Counter[str] = Counter()
     for node in graph:
         has_id = LAYER_ID_KEY in node.metadata_props

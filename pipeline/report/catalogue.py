@@ -18,8 +18,8 @@ CATALOGUE = {
     ),
     "few_calibration_samples": Entry(
         "Few calibration samples",
-        "warning or info",
-        "Calibration had under 16 distinct samples. Under [64](quantize.md#samples) it is a note",
+        "warning; info from 16 on",
+        "Calibration had under [64 distinct samples](quantize.md#samples)",
     ),
     "guessed_preprocessing": Entry(
         "The preprocessing is a guess",

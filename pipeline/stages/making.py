@@ -72,16 +72,11 @@ class Maker(Stage):
 
 
 def _setup(stage: Train | ByRecipe, context: Context) -> dict[str, Any]:
-    """The loss follows the model's config too, which is no part of its graph or of the samples."""
-    from pipeline.tasks.choice import choose_task
-    from pipeline.tasks.evidence import Evidence
-
-    data = context.values[stage.data]
-    if not (data.source.reading and data.source.reading.facts.config):
+    """The task follows the model's config too, which is no part of its graph or of the samples."""
+    reading = context.values[stage.data].source.reading
+    if not (reading and (config := reading.facts.config)):
         return {}
-    task = choose_task(stage.task, Evidence.of(context.values[stage.model], data))
-    pooling = data.source.reading.facts.embedding_config  # with the weights of its Dense modules
-    return {"setup": [task.name, *task.paths, *task.notes, pooling]}
+    return {"setup": [config.to_json_string(), reading.facts.embedding_config]}
 
 
 class Train(Maker, Training):

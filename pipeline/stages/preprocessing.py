@@ -77,7 +77,7 @@ def check_preprocessing(data: Data, context: Context) -> list[Finding]:
 
 def _preprocessing_of(stage: LoadModel) -> tuple[str, Mapping[str, Any]] | None:
     """The name of a model or a folder, and the arguments that say where its files are."""
-    from pipeline.data.pretrained import PROCESSOR_FILES, TOKENIZER_FILES, hub_options
+    from pipeline.data.pretrained import files_beside, hub_options
 
     if isinstance(stage.factory, Mapping):
         argument = _NAME_ARGUMENTS.get(stage.factory["_target_"], "pretrained_model_name_or_path")
@@ -85,9 +85,5 @@ def _preprocessing_of(stage: LoadModel) -> tuple[str, Mapping[str, Any]] | None:
         return (name, hub_options(name, stage.factory)) if isinstance(name, str) else None
     if stage.factory is not None or stage.path is None:
         return None
-    # Hugging Face's exporters leave it beside the file, or beside the file's `onnx` folder.
-    folder = with_home(stage.path).absolute().parent
-    for place in (folder, folder.parent) if folder.name == "onnx" else (folder,):
-        if any((place / name).is_file() for name in (*TOKENIZER_FILES[:2], *PROCESSOR_FILES)):
-            return str(place), {}
-    return None
+    place = files_beside(with_home(stage.path))
+    return (place, {}) if place else None

@@ -152,7 +152,7 @@ def test_a_stages_options_merge_over_its_groups_entry():
         16,
         "full",
     )
-    assert stages["qat"].recipe.weights.range == "reduced"
+    assert stages["qat"].recipe.weights.range == "auto"
 
 
 def test_a_stage_with_its_own_source_takes_nothing_from_the_group():
@@ -224,7 +224,7 @@ def test_the_saved_config_does_not_need_the_users_config_folder(tmp_path):
     first = composed(*overrides, folder=folder)
 
     assert check(first.config).stages == first.stages
-    assert first.stages["calib"].recipe.weights.range == "reduced"
+    assert first.stages["calib"].recipe.weights.range == "auto"
 
 
 def test_a_target_file_that_is_not_there_is_named():

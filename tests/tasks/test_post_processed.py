@@ -96,7 +96,7 @@ def test_a_run_scores_as_pycocotools_does_and_its_file_compares_with_the_module(
     module = detectors.ssd()
     prepared = module.transform([to_tensor(Image.open(photos[0] / "0.png"))])[0].tensors
     session = onnxruntime.InferenceSession(file)
-    (logits,) = session.run(["output.head.cls_logits"], {"images": prepared.numpy()})
+    (logits,) = session.run(["head.cls_logits"], {"images": prepared.numpy()})
     expected = module.head([module.backbone(prepared)])["cls_logits"].detach().numpy()
     assert np.linalg.norm(logits - expected) < 0.1 * np.linalg.norm(expected)
 

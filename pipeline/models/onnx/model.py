@@ -81,6 +81,7 @@ class OnnxModel(ExportedModel):
     form = "onnx"
     taps_recompile = True
     may_lack_relus = True
+    read_from: Path | None = None  # its preprocessing may lie beside that
 
     def __init__(
         self,

@@ -23,7 +23,7 @@ from pipeline.report.formats import label
 from pipeline.report.store.report import Report
 
 _RANK = "Leave the layers that cost most in float. The table of layers and `sensitivity` name them."
-_MEASURE = "To measure quality, run +experiment=ptq_vs_float or +experiment=compare."
+_MEASURE = "To measure quality, run +experiment=quantize or +experiment=compare."
 # The findings that can explain a loss, those that name a cause first.
 _CAUSES = (
     *("nonfinite", "uncalibrated", "calibration_mismatch", "batch_dependent", "float16_overflow"),
@@ -102,7 +102,7 @@ def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> str:
     step = max(steps, key=lambda it: _noise(it[1]) - _noise(it[0]), default=None)
     # Unscored stages may lie between. The one that quantizes or trains is then the likely one.
     between = path[path.index(step[0].model) + 1 : path.index(step[1].model) + 1] if step else []
-    lossy = [it for it in between if kinds.get(it) in ("calibrate", "qat")]
+    lossy = [it for it in between if kinds.get(it) in ("calibrate", "quantize", "qat")]
     if step is None and kinds.get(model) == "tune" and (own := first(report, "quality", model)):
         return _remedy(_about(found, {model}, ("goal_missed",))) or _tune_again(model, own)
     if step is None or len(lossy) > 1:
@@ -112,7 +112,7 @@ def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> str:
         fix = _after_qat(stage, *step)
     elif kinds.get(stage) == "tune":
         fix = _tune_again(stage, step[1])
-    elif kinds.get(stage) == "calibrate":
+    elif kinds.get(stage) in ("calibrate", "quantize"):
         fix = _remedy_for(report, found, path[path.index(stage) :], _CAUSES)
     else:
         codes = ("runtime_mismatch", "fusion_changes_output", "nonfinite", "divergence")

@@ -17,6 +17,18 @@ from pipeline.report.store.manifest import DECISIONS
 from pipeline.report.store.report import Report
 
 _NOTES_SHOWN = 6  # of one stage. A checkpoint has one for each tied weight
+_NAMES_SHOWN = 3
+_FLOAT_KINDS = {  # of one layer, and of several
+    "float_arithmetic": (
+        "computes on floats from int8 weights",
+        "compute on floats from int8 weights",
+    ),
+    "left_float": ("keeps float weights", "keep float weights"),
+    "fallback": ("is quantized but got a float kernel", "are quantized but got float kernels"),
+    "not_rounded": ("without weights was left on floats", "without weights were left on floats"),
+    "no_integer_form": ("has no integer form", "have no integer form"),
+    "unknown_operator": ("is unknown to quantscope", "are unknown to quantscope"),
+}
 _CONDITIONS = {
     "runtime": "with {}".format,
     "device": "on {}".format,
@@ -137,6 +149,34 @@ def task_text(summary: Row) -> str:
         ". Notes: ".join(it.rstrip(".") for it in (f"{name}, since {why}", _notes(summary)) if it)
         + "."
     )
+
+
+def float_notes(report: Report) -> list[str]:
+    """What stayed float in each candidate: a sentence for each kind."""
+
+    def lines(run: Report) -> Iterator[str]:
+        tables = (it.tables.get("float_parts", ()) for it in run.of_kind("kernels").values())
+        rows = {(row["model"], row["kind"]): row for table in tables for row in table}
+        models = [it.model for it in candidates_of(run)]
+        for model in models:
+            own = [rows[model, kind] for kind in _FLOAT_KINDS if (model, kind) in rows]
+            why = next(filter(None, (row["time_reason"] for row in own)), None)
+            texts = [*map(_float_part, own), *[f"The time was not measured: {why}."] * bool(why)]
+            yield from [f"{model}: " * (len(models) > 1) + " ".join(texts)] * bool(own)
+
+    return _of_runs(report, lines)
+
+
+def _float_part(row: Row) -> str:
+    named = row["layers"] if row["kind"] == "left_float" else row["operators"]
+    listed = ", ".join(named[:_NAMES_SHOWN]) + ", ..." * (len(named) > _NAMES_SHOWN)
+    shares = " and ".join(
+        f"{'under 1%' if share < 0.01 else f'{share:.0%}'} of the {what}"
+        for what in ("bytes", "time")
+        if (share := row[f"{what}_share"])
+    )
+    verb = _FLOAT_KINDS[row["kind"]][row["count"] > 1]
+    return f"{counted(row['count'], 'layer')} {verb} ({listed}){f': {shares}' if shares else ''}."
 
 
 def input_notes(report: Report) -> list[str]:

@@ -69,6 +69,7 @@ def _texts(report: store.Report) -> tuple[str, str]:
         "candidates": candidates_of(report),
         "next_step": next_step(report, found),
         "tasks": digest.task_notes(report),
+        "stayed_float": digest.float_notes(report),
         "figures": figure_grid(report),
         "breakdowns": breakdowns(report),
         "worst": worst_samples(report),

@@ -219,6 +219,8 @@ def _notes(report: Report, rows: list[Row]) -> Iterator[str]:
         each = {name: _values(own, name) for name in ("device", "batch_size", "threads")}
         if text := conditions_text({name: it[0] for name, it in each.items() if len(it) == 1}):
             yield f"{subject}: {text}."
+    if timed and any(run.of_kind("quantize") for run in report.runs.values()):
+        yield "A little of a speed-up can come from exact rewrites of the float graph."
     if _values(timed, "job")[1:]:
         yield "A speed-up compares the models of one job. Do not compare the times of two jobs."
     if any(row["quantized_layers"] for row in rows):
