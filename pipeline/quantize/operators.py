@@ -40,7 +40,8 @@ def useful_range(sim: QuantSim, name: Name) -> tuple[float, float]:
     end = max(GATES[op.type] for op in gates)
     if not others:
         return -end, end
-    own = {name, gates[0].writes[0]}
+    gate = gates[0].writes[0]
+    own = {name, next((it.name for it in sim.activations if it.source == gate), gate)}
     is_gated = all(op.type == "Mul" and set(op.reads) == own for op in others)
     return -end if is_gated else -math.inf, math.inf
 

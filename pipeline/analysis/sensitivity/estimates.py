@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,8 +19,7 @@ from pipeline.data.batch import Batch
 from pipeline.metrics.balance import weighted
 from pipeline.metrics.error_sums import is_mask
 from pipeline.metrics.padding import Padding
-from pipeline.models.rescaling import Units
-from pipeline.quantize.simulator.parts import Changes, Name, Op, QuantSim
+from pipeline.quantize.simulator.parts import Changes, Name, Op
 from pipeline.quantize.simulator.runs import Run, needed_for
 
 Gradients = dict[Name, tuple[Tensor, ...]]  # one for each probe
@@ -31,20 +29,9 @@ class NoGradientsError(Exception):
     """The message says why."""
 
 
-@dataclass(frozen=True)
-class Guide:
-    """A float graph that lends its gradients to a simulator without any, layer by layer."""
-
-    sim: QuantSim
-    units: Units  # from the guide's scale to the other's
-
-
 class Estimator:
-    def __init__(
-        self, meter: Meter, probes: int, balanced: bool, guide: Guide | None = None
-    ) -> None:
-        self._meter, self._probes, self._balanced, self._guide = meter, probes, balanced, guide
-        self._sim, self._differentiable = meter.sim, guide.sim if guide else meter.sim
+    def __init__(self, meter: Meter, probes: int, balanced: bool) -> None:
+        self._meter, self._sim, self._probes, self._balanced = meter, meter.sim, probes, balanced
         self._generator = torch.Generator().manual_seed(0)
         self._signal = 0.0  # the energy of the outputs so far
 
@@ -58,7 +45,7 @@ class Estimator:
         variants that are made of several others. Once it `is_late`, no new batch starts."""
         sim, meter, sums_of = self._sim, self._meter, sums_of or {}
         places = self._places(variants.values())
-        keep = needed_for(sim, variants.values(), places) | set(places) | sim.forks
+        keep = needed_for(sim, variants.values(), places) | places | sim.forks
         totals = dict.fromkeys([*variants, *sums_of], 0.0)
         for indices, batch in meter.batches("estimating"):
             run, gradients = self._differentiated(indices, batch, places, keep)
@@ -66,7 +53,7 @@ class Estimator:
             stops = {name for name in places if _is_float(run.values[name])}
             size = max(len(batch), sim.fixed_batch_size or 0)
             dots = {
-                label: self._dot(run.local_errors(changes, stops), gradients, places, size)
+                label: self._dot(run.local_errors(changes, stops), gradients, size)
                 for label, changes in variants.items()
             }
             for label, parts in sums_of.items():
@@ -78,41 +65,42 @@ class Estimator:
                 break
         return {label: total / (self._signal or math.nan) for label, total in totals.items()}
 
-    def _places(self, variants: Iterable[Changes]) -> dict[Name, Name]:
-        """The values at which errors are read, and where the gradient of each is."""
-        sim, graded = self._sim, self._differentiable
-        places = {sim.outputs[path]: graded.outputs[path] for path in self._meter.paths}
-        if self._guide:
-            theirs = {tap: name for name, tap in graded.taps.items()}
-            return {n: theirs[tap] for n, tap in sim.taps.items() if tap in theirs} | places
+    def _places(self, variants: Iterable[Changes]) -> set[Name]:
+        """The values at which errors are read."""
+        sim = self._sim
+        places = {sim.outputs[path] for path in self._meter.paths}
         # An input's error is carried on to the next place: a first conv is slow to run backwards.
         at_inputs = {switch.name for switch in sim.activations if switch.source in sim.inputs}
         for name, change in (item for changes in variants for item in changes.items()):
             ops = [change] if isinstance(change, Op) else sim.readers[name]
-            places |= {own: own for op in ops for own in op.writes if own not in at_inputs}
+            places |= {own for op in ops for own in op.writes} - at_inputs
         return places
 
     def _differentiated(
-        self, indices: Indices, batch: Batch, places: Mapping[Name, Name], keep: Collection[Name]
+        self, indices: Indices, batch: Batch, places: set[Name], keep: Collection[Name]
     ) -> tuple[Run, Gradients]:
-        wanted = set(places.values())
+        sim, live, cut_off = self._sim, set[Name](), set[Name]()
 
         def watch(name: Name, value: Any) -> Any:
-            starts_here = name in wanted and _is_float(value) and not value.requires_grad
-            return value.detach().requires_grad_() if starts_here else value
+            if _is_float(value) and not value.requires_grad:
+                op = None if sim.differentiable else sim.writers.get(name)
+                cut_off.update(live.intersection(op.reads) if op else ())
+                value = value.detach().requires_grad_() if name in places else value
+            live.update([name] if _is_float(value) and value.requires_grad else ())
+            return value
 
         try:
             with torch.inference_mode(False), torch.enable_grad():
-                kept = wanted if self._guide else keep
-                run = Run(self._differentiable, batch, keep=kept, watch=watch)
+                run = Run(sim, batch, keep=keep, watch=watch)
                 ranked = self._meter.ranked(run.outputs, batch).items()
                 outputs = [self._weighed(indices, batch, *each) for each in ranked]
-                tensors = {name: run.values[name] for name in wanted if _is_float(run.values[name])}
-                gradients = self._gradients(outputs, tensors)
+                # Before an operator without a derivative, a gradient would miss that path.
+                for op in (op for op in reversed(sim.ops) if not cut_off.isdisjoint(op.writes)):
+                    cut_off.update(live.intersection(op.reads))
+                wanted = live.intersection(run.values, places) - cut_off
+                return run, self._gradients(outputs, {name: run.values[name] for name in wanted})
         except (RuntimeError, NotImplementedError) as error:
             raise NoGradientsError(f"the backward pass failed: {describe(error)}") from error
-        with torch.no_grad():
-            return Run(self._sim, batch, keep=keep) if self._guide else run, gradients
 
     def _weighed(self, indices: Indices, batch: Batch, path: str, output: Tensor) -> Tensor:
         weights = self._meter.weights(indices, batch, path, output, self._balanced)
@@ -143,33 +131,20 @@ class Estimator:
             signs.append(signs[-1] * flips if number % 2 else drawn)
         return [each.to(output.dtype) / math.sqrt(self._probes) for each in signs]
 
-    def _dot(
-        self,
-        errors: Mapping[Name, Tensor],
-        gradients: Gradients,
-        places: Mapping[Name, Name],
-        size: int,
-    ) -> Tensor:
+    def _dot(self, errors: Mapping[Name, Tensor], gradients: Gradients, size: int) -> Tensor:
         """g·e for each probe and sample."""
         total = torch.zeros(self._probes, size, dtype=torch.float64)
         for name, error in errors.items():
-            own, tap = gradients.get(places[name]), self._sim.taps.get(name)
-            if own is None or own[0].numel() != error.numel():
+            if name not in gradients or gradients[name][0].shape != error.shape:
                 return total + math.nan
-            if self._guide and tap and (factors := self._guide.units.of_layer(tap.key)) is not None:
-                error = error / factors
-            axis = self._sample_axis(places[name], own[0], size)
-            for probe, gradient in enumerate(own):
-                sums = _dot_by_sample(error.reshape(gradient.shape), gradient, axis)
+            # Without an axis of samples the batch counts as one: as right on average, but noisier.
+            # Exported shapes can be wrong: torch 2.11 records an axis too many after an LSTM.
+            axis = self._sim.sample_axes.get(name, 0)
+            has_samples = error.shape[axis : axis + 1] == (size,)
+            for probe, gradient in enumerate(gradients[name]):
+                sums = _dot_by_sample(error, gradient, axis if has_samples else None)
                 total[probe, : len(sums)] += sums
         return total
-
-    def _sample_axis(self, name: Name, tensor: Tensor, size: int) -> int | None:
-        """Without one the batch counts as one sample, which is as right on average, but noisier."""
-        sim = self._differentiable
-        axis = sim.sample_axes.get(name) if sim.fixed_batch_size is None else 0
-        # Exported shapes can be wrong: torch 2.11 records an axis too many after an LSTM.
-        return axis if axis is not None and tensor.shape[axis : axis + 1] == (size,) else None
 
 
 def _dot_by_sample(one: Tensor, other: Tensor, axis: int | None) -> Tensor:

@@ -7,15 +7,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.analysis.sensitivity.estimates import Estimator, Guide, NoGradientsError
+from pipeline.analysis.sensitivity.estimates import Estimator, NoGradientsError
 from pipeline.analysis.sensitivity.measuring import Effect
 from pipeline.analysis.sensitivity.subject import Layer, Subject
-from pipeline.core.errors import describe
 from pipeline.core.results import RUINED_DB
 from pipeline.metrics.error_sums import decibels
-from pipeline.models.rescaling import Units
-from pipeline.quantize.fusion import fuse
-from pipeline.quantize.simulator.build import simulate
 from pipeline.quantize.simulator.parts import Changes, switched_on
 from pipeline.tasks.options import UserMetric
 
@@ -69,10 +65,11 @@ class Ranking:
         sums = {e: self.entries[e.layer][1:3] for e in usable if e.parts == ("both",)}
         sums = {entry: [part for part in parts if part in simple] for entry, parts in sums.items()}
         try:
-            guide = self._guide()
-            pooled = balanced = Estimator(self._meter, probes, False, guide).noises(simple, sums)
+            if not self._subject.has_float_outputs:
+                raise NoGradientsError("its outputs are integers")
+            pooled = balanced = Estimator(self._meter, probes, False).noises(simple, sums)
             if not self._meter.balance.is_pooled:
-                balanced = Estimator(self._meter, probes, True, guide).noises(simple, sums)
+                balanced = Estimator(self._meter, probes, True).noises(simple, sums)
         except NoGradientsError as error:
             self.why_exact = str(error)
             return
@@ -136,24 +133,6 @@ class Ranking:
                     part.noise = _corrected(part.noise, entry.noise, noise)
                     part.pooled_noise = _corrected(part.pooled_noise, entry.pooled_noise, pooled)
         entry.noise, entry.pooled_noise, entry.effect = noise, pooled, effect
-
-    def _guide(self) -> Guide | None:
-        subject, model = self._subject, self._subject.model
-        if not subject.has_float_outputs:
-            raise NoGradientsError("its outputs are integers")
-        if subject.sim.differentiable:
-            return None
-        if model.names_are_inferred:
-            raise NoGradientsError("it is another tool's ONNX file")
-        try:
-            source = fuse(model.qat_weights() or subject.reference, subject.data)
-            sim = simulate(source)
-        except Exception as error:  # whatever keeps the reference from being a graph
-            raise NoGradientsError(f"the reference gives no graph: {describe(error)}") from error
-        sizes = {sim.fixed_batch_size, subject.sim.fixed_batch_size}
-        if len(sizes) > 1 or not set(self._meter.paths) <= set(sim.outputs):
-            raise NoGradientsError("the reference has other outputs or another fixed batch size")
-        return Guide(sim, Units(source.provenance.rescalings, model.provenance.rescalings))
 
 
 def _corrected(part: float, whole: float, measured: float) -> float:

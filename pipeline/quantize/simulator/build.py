@@ -7,6 +7,8 @@ from typing import Any
 
 from pipeline.core.errors import InputError
 from pipeline.models.base import Model
+from pipeline.models.layer_graph import Kind
+from pipeline.models.rescaling import Units
 from pipeline.quantize.simulator.of_graph import graph_sim
 from pipeline.quantize.simulator.of_onnx import onnx_sim
 from pipeline.quantize.simulator.parts import FloatWeights, QuantSim
@@ -27,4 +29,17 @@ def simulate(model: Model, float_weights: FloatWeights = lambda name: None) -> Q
             "an eager or FX model's quantizers cannot be switched off one by one. Give a PT2E "
             "graph or a QDQ ONNX file, or use featuremap_similarity for each layer's own error."
         )
-    return _BY_FORM[model.form](model, float_weights)
+    sim = _BY_FORM[model.form](model, float_weights)
+    if model.provenance.rescalings:
+        _see_through_factors(sim, Units((), model.provenance.rescalings))
+    return sim
+
+
+def _see_through_factors(sim: QuantSim, units: Units) -> None:
+    """Their reciprocals fit in bytes exactly. A ReLU6 behind them cuts a scaled channel early, but
+    only what its quantizer cuts too, so that error counts as the quantizer's."""
+    sim.weights = [switch for switch in sim.weights if switch.reader.type != "Mul"]
+    for switch in (s for s in sim.activations if s.qparams and s.qparams.span[1] < 6.001):
+        op, factors = sim.writers.get(switch.source), units.of_layer(switch.members[-1].key)
+        if op and op.kind is Kind.RELU6 and factors is not None:
+            op.call = lambda x, *_, limit=6 * factors: [x.relu().minimum(limit)]

@@ -20,6 +20,7 @@ from pipeline.models.onnx.quant_params import constant, qparams_of, stored_tenso
 from pipeline.models.onnx.quantizers import meant_bounds
 from pipeline.models.onnx.units import before_quantizers, stored_original, stored_source
 from pipeline.models.onnx.weights import layer_weights_by_source, operand_weight, stored_weight
+from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.simulator.onnx_calls import NodeRunner, to_torch
 from pipeline.quantize.simulator.onnx_functions import pads_of
 from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, Operands, Product, QuantSim
@@ -35,6 +36,7 @@ _SCALE_KEEPING = (
     "Identity",
     "Slice",
 )
+_DYNAMIC = QuantParams.of("uint8", dynamic=True, divides=True)
 _FUSED_AFTER = ("Add", "Relu", "Clip")
 _KINDS = {
     "Conv": Kind.CONV,
@@ -49,7 +51,6 @@ _KINDS = {
 def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
     graph, weights = model.graph, model.stored_weights()
     may_lack_clips = not model.provenance.recipe
-    is_float = model.provenance.precision == "float"
     _require_qdq(graph)
     runner, on_data = NodeRunner(model.proto, model.backend), dict(nodes.data_nodes(graph))
     named = {weight.source: (name, weight) for name, weight in list(weights.items())[::-1]}
@@ -78,14 +79,13 @@ def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
         feed=model.flat_inputs,
         fixed_batch_size=model.fixed_batch_size,
         constants={},
-        ops=[_op(node, runner, node in on_data, is_float) for node in graph],
+        ops=[_op(node, runner, node in on_data) for node in graph],
         outputs=dict(zip(model.output_paths, graph.outputs, strict=True)),
         taps={
             value: Tap(*nodes.layer_id_of(node).key, path)
             for node in on_data
             for path, value in nodes.layer_outputs(node).items()
         },
-        differentiable=is_float,
         may_lack_clips=may_lack_clips,
     )
     pairs = ((node, _rounding(node, may_lack_clips)) for node in on_data if _ends_a_pair(node))
@@ -96,7 +96,7 @@ def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
 
 def _require_qdq(graph: ir.Graph) -> None:
     for node in ir.traversal.RecursiveGraphIterator(graph):
-        is_simulated = node.op_type in (ops.QUANTIZE, ops.DEQUANTIZE) or (
+        is_simulated = ops.is_quantizer(node) or (
             _is_packed(node) and node.graph is graph and operand_weight(node, 1)
         )
         if ops.involves_quantization(node) and not is_simulated:
@@ -134,19 +134,18 @@ def _reads(node: ir.Node) -> list[ir.Value]:
     return list(dict.fromkeys(v for v in values if v is not None and v.graph is node.graph))
 
 
-def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool, is_float: bool) -> Op:
+def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool) -> Op:
     reads = _reads(node)
     has_layer = is_on_data and not ops.is_quantizer(node) and LAYER_ID_KEY in node.metadata_props
     operands = _operands(node) if is_on_data else None
     call: Any = None
-    in_torch = is_on_data and is_float
     if _is_packed(node):
         reads = list(filter(None, (ops.operand(node, position).value for position in range(3))))
         call = lambda x, weight, bias=0: [x @ weight.to(x.dtype) + bias]  # noqa: E731
 
     def lazily(*values: Any) -> list[Any]:  # most nodes on constants are never run
         nonlocal call
-        call = call or (runner.differentiable if in_torch else runner.of_node)(node, reads)
+        call = call or (runner.differentiable if is_on_data else runner.of_node)(node, reads)
         return call(*values)
 
     return Op(
@@ -257,6 +256,8 @@ def _ends_a_pair(node: ir.Node | None) -> bool:
     if node is None or node.op_type != ops.DEQUANTIZE or node.inputs[0] is None:
         return False
     writer = node.inputs[0].producer()
+    if writer and writer.op_type == ops.DYNAMIC_QUANTIZE:
+        return tuple(node.inputs) == tuple(writer.outputs)
     return (
         writer is not None
         and writer.op_type == ops.QUANTIZE
@@ -266,6 +267,8 @@ def _ends_a_pair(node: ir.Node | None) -> bool:
 
 def _rounding(dequantize: ir.Node, may_lack_clips: bool) -> Rounding:
     quantize: Any = dequantize.inputs[0].producer()  # type: ignore[union-attr]
+    if quantize.op_type == ops.DYNAMIC_QUANTIZE:
+        return Rounding(quantize.inputs[0], _DYNAMIC.fake_quantize, None, quantize)
     there, back = qparams_of(quantize), qparams_of(dequantize)
     assert there is not None and back is not None
 

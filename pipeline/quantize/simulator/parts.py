@@ -173,7 +173,7 @@ class QuantSim:
     taps: dict[Name, Tap]
     activations: list[ActivationSwitch] = field(default_factory=list)
     weights: list[WeightSwitch] = field(default_factory=list)
-    differentiable: bool = False
+    differentiable: bool = False  # otherwise an operation may lack its derivative
     may_lack_clips: bool = False  # other tools drop a ReLU or a clip in front of a quantizer
     sample_axes: dict[Name, int] = field(default_factory=dict)  # where known
     # Makes a layer run on the runtime's own integer kernel, with the quantizers around it.

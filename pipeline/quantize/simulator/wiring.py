@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Key, Kind, Member, input_member
 from pipeline.models.quant_params import QuantParams
+from pipeline.quantize.operators import JOINS, UNARY
 from pipeline.quantize.simulator.parts import ActivationSwitch, Name, Op, QuantSim, WeightSwitch
 
 _JOINING = ACTIVATIONS | {Kind.BATCH_NORM}
@@ -52,7 +53,7 @@ def wire(
     ops = [op for op in ops if not _fold(op, constants)]
     if roundings or any(item.qparams for item in constants.values()):
         _join_activations(ops, draft, roundings)
-    sim = replace(draft, ops=[], constants={}, taps=dict(draft.taps))
+    sim = replace(draft, ops=[], constants={})
     _wire_weights(sim, ops, constants)
     _Activations(sim, ops, roundings).wire()
     return sim
@@ -178,7 +179,7 @@ class _Activations:
             return name
         rounding = self._roundings[name]
         source = self._resolved(rounding.source, reader)
-        if (reader and reader.reads_shape_only) or self._is_on_levels(source, rounding.identity):
+        if (reader and reader.reads_shape_only) or self._levels_of(source) == rounding.identity:
             return source
         writer = self._writers.get(source)
         by_writer = bool(writer and self._belongs_to_writer(source, writer))
@@ -214,14 +215,12 @@ class _Activations:
         self._identities[name] = rounding.identity
         if source in sim.sample_axes:
             sim.sample_axes[name] = sim.sample_axes[source]
-        if by_writer and source in sim.taps:
-            sim.taps[name] = sim.taps.pop(source)
 
-    def _is_on_levels(self, name: Name, identity: Hashable) -> bool:
+    def _levels_of(self, name: Name) -> Hashable | None:
         """A quantizer that repeats the one before a max pool or a reshape adds no error."""
         while name in self._writers and self._writers[name].keeps_scale:
             name = self._writers[name].reads[0]
-        return name in self._identities and self._identities[name] == identity
+        return self._identities.get(name)
 
     def _belongs_to_writer(self, source: Name, writer: Op) -> bool:
         (_, readers), *others = self._audiences[source].items()
@@ -230,7 +229,8 @@ class _Activations:
         if not writer.product and any(op and op.product and op.key == writer.key for op in readers):
             return False  # the layer pads its input itself
         is_add = writer.members[0].kind is Kind.ADD and writer.key in self._reads_integers
-        if is_add or writer.key in self._weighted:
+        is_integer = writer.type in (*JOINS, *UNARY) and all(map(self._levels_of, writer.reads))
+        if is_add or is_integer or writer.key in self._weighted:
             return True
         is_layer = writer.members[-1].is_module or writer.members[-1].kind is not Kind.MOVE
         return is_layer and not any(op and op.key in self._weighted for op in readers)
