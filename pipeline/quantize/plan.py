@@ -10,11 +10,12 @@ from typing import NamedTuple
 import torch
 
 from pipeline.core.errors import InputError, did_you_mean
-from pipeline.models.layer_graph import ACTIVATIONS, Key, Kind
+from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Key, Kind
 from pipeline.quantize.operators import JOINS, UNARY, data_inputs
-from pipeline.quantize.recipe import Activations, LayerRecipe, Recipe, Weights
+from pipeline.quantize.recipe import Activations, LayerRecipe, Override, Recipe, Weights
 from pipeline.quantize.simulator.parts import ActivationSwitch, Name, Op, QuantSim
 
+_TIED_TO_A_SCALE = WEIGHTED | {Kind.ADD}  # other writers make way for a multiplication
 _FEWEST_ROWS = 64  # of an embedding. Those of token types weigh nothing
 
 
@@ -98,14 +99,15 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
             can = bool(op.product and not op.product.kernel)
         elif op.type in (*JOINS, *UNARY):  # after convs. The adds of a transformer stay float
             can = op in inner and data.issuperset(inputs) and not rounded.keys().isdisjoint(inputs)
+            # The factors that a reader asks for take a multiplication before the rounding.
+            readers = (it for it in sim.consumers(_result_of(sim, op)) if it.product)
+            asks = any(recipe.for_layer(it.covers).activations.strength for it in readers)
+            can &= op.type == "Add" or not asks
         else:
             can = bool(op.operands) or (op.type == "MatMul" and op in inner and data >= set(inputs))
         is_integer = can and op in allowed and own.activations.arithmetic != "float"
         if op.operands or _is_embedding(sim, op):
-            has_all_levels = not is_integer and own.weights.range == "auto"
-            plan.weights[op] = own.weights.model_copy(
-                update={"range": "full"} if has_all_levels else {}
-            )
+            plan.weights[op] = own.weights if is_integer else own.weights.on_floats()
         if not is_integer:
             continue
         plan.integer[op] = None
@@ -158,13 +160,16 @@ def quantized_tensors(sim: QuantSim) -> list[QuantizedTensor]:
         first, names = switches[0], [switch.name for switch in switches]
         consumers = tuple(op for name in names for op in sim.consumers(name))
         writer = writers.get(first.members[-1].key) if first.by_writer else None
+        is_tied = first.by_writer and bool(writer or first.members[0].kind in _TIED_TO_A_SCALE)
         can_equalize = all(
-            it.qparams and _can_equalize(sim, it.name, consumers, first.by_writer, writer)
+            it.qparams and _can_equalize(sim, it.name, consumers, is_tied, writer)
             for it in switches
         )
         readers = frozenset(op.key for op in consumers if (op.writes[0], op.key) not in inner)
         facts = first.name, consumers, first.by_writer, writer, can_equalize, readers
-        axis = consumers[0].as_product.channel_axis if can_equalize else None
+        axis = next(
+            (op.product.channel_axis for op in (*consumers, writer) if op and op.product), None
+        )
         found.append(QuantizedTensor(*facts, switches=tuple(switches), axis=axis))
     return found
 
@@ -274,11 +279,9 @@ def _reaches_only(sim: QuantSim, name: Name, readers: Sequence[Op]) -> bool:
 
 
 def _refuse_idle_overrides(recipe: Recipe, layers: list[str]) -> None:
-    for override in recipe.overrides:
-        if not override.matches(layers):
-            inside = f"{override.match}.*"
-            if override.model_copy(update={"match": inside}).matches(layers):
-                hint = f"For the layers inside that module, use '{override.match}[.:]*'."
-            else:
-                hint = did_you_mean(override.match, dict.fromkeys(layers))
-            raise InputError(f"the recipe's override '{override.match}' matches no layer. {hint}")
+    for glob in (glob for override in recipe.overrides for glob in override.globs):
+        if not Override(match=glob).matches(layers):
+            hint = did_you_mean(glob, dict.fromkeys(layers))
+            if Override(match=f"{glob}.*").matches(layers):
+                hint = f"For the layers inside that module, use '{glob}[.:]*'."
+            raise InputError(f"the recipe's override '{glob}' matches no layer. {hint}")

@@ -96,26 +96,37 @@ class Weights(Options):
         "error](recipes.md#corrections)",
     )
 
+    def on_floats(self) -> Weights:
+        """For a layer that computes on floats, where nothing can saturate."""
+        return self.model_copy(update={"range": "full"} if self.range == "auto" else {})
+
 
 class Override(Options):
-    """Changes only the options that it sets, for layers whose `covers` match the glob."""
+    """Changes only the options that it sets, for layers whose `covers` match a glob."""
 
-    match: str = Field(min_length=1)
+    match: str | list[str] = Field(min_length=1)
     activations: Activations = Activations()
     weights: Weights = Weights()
 
+    @property
+    def globs(self) -> list[str]:
+        return [self.match] if isinstance(self.match, str) else self.match
+
     def matches(self, covers: Sequence[str]) -> bool:
-        return any(fnmatchcase(layer, self.match) for layer in covers)
+        return any(fnmatchcase(layer, glob) for layer in covers for glob in self.globs)
 
     @classmethod
-    def of(cls, layer: str, options: Mapping[str, Any]) -> Override:
-        """For one layer, whatever characters its name has."""
-        return cls.model_validate({"match": re.sub(r"([*?\[])", r"[\1]", layer), **options})
+    def of(cls, layers: str | Sequence[str], options: Mapping[str, Any]) -> Override:
+        """For these very layers, whatever characters their names have."""
+        names = [layers] if isinstance(layers, str) else layers
+        globs = [re.sub(r"([*?\[])", r"[\1]", name) for name in names]
+        return cls.model_validate({"match": globs if globs[1:] else globs[0], **options})
 
     def to_text(self) -> str:
         """On one line, as both YAML and the command line take it."""
         options = self.model_dump(exclude_unset=True, exclude={"match"})
-        quoted = "'" + self.match.replace("'", "''") + "'"
+        quoted = ", ".join("'" + glob.replace("'", "''") + "'" for glob in self.globs)
+        quoted = quoted if isinstance(self.match, str) else f"[{quoted}]"
         return _inline({"match": quoted} | {n: _inline(o) for n, o in options.items()})
 
 

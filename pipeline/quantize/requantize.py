@@ -12,14 +12,20 @@ from pipeline.data.batch import Data
 from pipeline.models.layer_graph import Key
 from pipeline.quantize.algorithms.driver import encode
 from pipeline.quantize.encodings import ActivationEncoding, Encodings, LayerEncoding
+from pipeline.quantize.operators import JOINS, UNARY
 from pipeline.quantize.plan import Plan, QuantizedTensor, quantized_tensors, rounds_its_output
-from pipeline.quantize.recipe import Override, Recipe, Weights
+from pipeline.quantize.recipe import Activations, Override, Recipe, Weights
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim, Switch
 from pipeline.quantize.statistics import Statistics
 from pipeline.quantize.writers.simulation import to_changes
 from pipeline.tasks.base import Task
 
 _REDUCED_PEAK = 64
+# What another tool's model counts as.
+PLAIN = Recipe(
+    activations=Activations(arithmetic="integer", calibration="minmax", equalize=0.0),
+    weights=Weights(bias_correction=False, rounding="nearest"),
+)
 
 
 class Requantizer:
@@ -47,18 +53,20 @@ class Requantizer:
         ]
         encode(encodings, self._statistics)
         return [
-            self._left_float(self._matched(each)) if _leaves_float(each) else to_changes(own)
+            to_changes(own) | (self._on_floats(each) if isinstance(each, Override) else {})
             for each, own in zip(wanted, encodings, strict=True)
         ]
 
     def weights_of(self, op: Op) -> Weights | None:
         """How a layer's weights are rounded now. None if no recipe can say it."""
-        switch = self._weights.get(self._sim.weight_of(op)) if op.operands else None
+        has_weights = op.operands or op.table is not None
+        switch = self._weights.get(self._sim.weight_of(op)) if has_weights else None
         qparams = switch.qparams if switch and switch.has_float else None
         if switch is None or qparams is None or qparams.scale is None:
             return None
         if self._recipe:
-            return self._recipe.for_layer(op.covers).weights
+            own = self._recipe.for_layer(op.covers).weights
+            return own if self._sim.reads_integers(op) else own.on_floats()
         if not op.product or qparams.dtype not in ("int8", "uint8") or qparams.block_size:
             return None
         rows = op.product.matrix(switch.on).flatten(0, 1)
@@ -76,29 +84,36 @@ class Requantizer:
 
     def _encodings(self, override: Override) -> Encodings:
         sim, asked = self._sim, override.model_dump(exclude_unset=True)
-        keys = set() if _leaves_float(override) else self._matched(override)
-        encodings = Encodings(sim, Plan())
+        keys, encodings = self._matched(override), Encodings(sim, Plan())
+        if override.activations.bits == "float":
+            return encodings
+        if override.activations.arithmetic == "float":
+            now = {op: self.weights_of(op) for op in sim.ops if op.key in keys}
+            wider = {op: own.on_floats() for op, own in now.items() if own and own.range == "auto"}
+            return Encodings(sim, Plan(weights=wider))
         for tensor in (t for t in self._tensors if t.switches[0].qparams and t.touches(keys)):
             self._add_tensor(encodings, tensor, dict(asked.get("activations", {})), keys)
         for op in (op for op in sim.ops if op.key in keys and "weights" in asked):
-            now = self.weights_of(op)
-            if now and any(getattr(now, name) != new for name, new in asked["weights"].items()):
-                options = now.model_copy(update=asked["weights"])
-                encodings.layers[op] = LayerEncoding.of(sim, op, options)
+            if own := self.weights_of(op):
+                new = own.model_copy(update=asked["weights"])
+                new = new if sim.reads_integers(op) else new.on_floats()
+                if new.model_dump() != own.model_dump():
+                    encodings.layers[op] = LayerEncoding.of(sim, op, new)
         # A bias's steps go with those of the layer's input. Its weights stay as they are.
         for op in (op for tensor in encodings.activations for op in tensor.products):
-            if op not in encodings.layers and (now := self.weights_of(op)):
+            if op not in encodings.layers and (own := self.weights_of(op)):
                 switch: Any = self._weights[sim.weight_of(op)]
-                layer = LayerEncoding.of(sim, op, now)
+                layer = LayerEncoding.of(sim, op, own)
                 encodings.layers[op] = replace(layer, qparams=switch.qparams, rounded=switch.on)
         return encodings
 
     def _add_tensor(
         self, encodings: Encodings, tensor: QuantizedTensor, asked: dict[str, Any], keys: set[Key]
     ) -> None:
-        recipe, first = self._recipe or Recipe(), tensor.switches[0]
+        recipe, first = self._recipe or PLAIN, tensor.switches[0]
         readers = {op: own for op in tensor.consumers if (own := self.weights_of(op))}
-        is_done = any(recipe.for_layer(op.covers).activations.strength for op in readers)
+        # New factors would take the place of those in the weights, and not add to them.
+        is_done = any(recipe.for_layer(op.covers).activations.equalize for op in readers)
         may_equalize = tensor.can_equalize and not is_done and len(readers) == len(tensor.consumers)
         if asked.get("equalize") and may_equalize and any(op.key in keys for op in readers):
             # A scale for each of the writer's channels would take the factors in.
@@ -116,17 +131,27 @@ class Requantizer:
         now = recipe.for_layer([member.layer for member in first.members]).activations
         options = now.model_copy(update={"bits": qparams.bits, "equalize": 0.0} | asked)
         encoding = encodings.activations[tensor] = ActivationEncoding.of(options)
-        if asked.keys() == {"bits"}:  # the same range in other steps
+        if asked.keys() == {"bits"} and now.calibration != "gradient":  # that goes by the step
             encoding.qparams = encoding.qparams.for_range(*qparams.span)
 
-    def _matched(self, override: Any) -> set[Key]:
+    def _matched(self, override: Override) -> set[Key]:
         return {key for key, covers in self._layers.items() if override.matches(covers)}
 
-    def _left_float(self, keys: set[Key]) -> dict[Name, Tensor | Op]:
-        """A quantizer stays as long as a quantized layer on either side needs it."""
+    def _on_floats(self, override: Override) -> dict[Name, Tensor | Op]:
+        """A quantizer stays as long as a layer on either side computes on integers."""
+        sim, asked, keys = self._sim, override.activations, self._matched(override)
+        if "float" not in (asked.bits, asked.arithmetic):
+            return {}
+        weights = (s for s in sim.weights if s.reader.key in keys and asked.bits == "float")
+        changes: dict[Name, Tensor | Op] = {s.name: sim.constants[s.name] for s in weights}
+        # In our own plans, an operator without weights follows those that write its inputs.
+        for op in (op for op in sim.ops if self._recipe and op.type in (*JOINS, *UNARY)):
+            before = (it for it in map(sim.switch_before, op.reads) if it and it.by_writer)
+            writers = {it.members[-1].key for it in before if rounds_its_output(it.members[0].kind)}
+            writers.discard(op.key)
+            if op.key and writers and writers <= keys and sim.constants.keys().isdisjoint(op.reads):
+                keys.add(op.key)
         quantized = self._layers.keys() - keys
-        weights = (switch for switch in self._sim.weights if switch.reader.key in keys)
-        changes: dict[Name, Tensor | Op] = {s.name: self._sim.constants[s.name] for s in weights}
         for tensor in (tensor for tensor in self._tensors if tensor.touches(keys)):
             for switch in tensor.switches:
                 is_needed = switch.members[-1].key in quantized
@@ -136,7 +161,3 @@ class Requantizer:
                 if not is_needed:
                     changes[switch.name] = switch.off
         return changes
-
-
-def _leaves_float(wanted: Override | Plan) -> bool:
-    return isinstance(wanted, Override) and wanted.activations.bits == "float"

@@ -8,13 +8,15 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from torch import nn
 
 import pipeline
-from pipeline.data.batch import Data
 from pipeline.quantize.calibration import Calibrator, convert
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.recipe import Override
 from pipeline.quantize.requantize import Requantizer
 from pipeline.quantize.simulator.build import simulate
 from pipeline.quantize.simulator.runs import Run
+from pipeline.quantize.statistics import Statistics
+from pipeline.tasks.choice import choose_task
+from pipeline.tasks.evidence import Evidence
 from tests import faults
 from tests.helpers import run_onnx, sqnr_db
 from tests.recipes import minmax
@@ -33,6 +35,12 @@ def assert_same_model(found, expected, unrounded):
     assert sqnr_db(expected, found) > sqnr_db(unrounded, expected) + 15
 
 
+def requantizer_of(sim, forms, data):
+    return Requantizer(
+        sim, minmax(), data, choose_task("auto", Evidence.for_layers(forms.fused, data))
+    )
+
+
 @pytest.fixture(scope="module")
 def calibrator(forms, calibration):
     return Calibrator(forms.fused, calibration)
@@ -40,8 +48,8 @@ def calibrator(forms, calibration):
 
 @pytest.fixture
 def passes(monkeypatch):
-    made, tracked = [], Data.tracked
-    monkeypatch.setattr(Data, "tracked", lambda *given: made.append(given) or tracked(*given))
+    made, one_pass = [], Statistics._pass
+    monkeypatch.setattr(Statistics, "_pass", lambda *given: made.append(given) or one_pass(*given))
     return made
 
 
@@ -82,6 +90,7 @@ def test_an_onnx_matmul_has_its_bias_corrected_and_its_input_equalised():
     [
         {"activations": {"bits": 16}},
         {"activations": {"bits": "float"}},
+        {"activations": {"calibration": "gradient"}},
         {"activations": {"calibration": "percentile", "percentile": 99}},
         {"activations": {"equalize": 0.5}},
         {"weights": {"per_channel": False, "bias_correction": False}},
@@ -95,7 +104,7 @@ def test_an_override_tried_on_a_quantized_model_is_the_model_that_it_makes(
     floats = {name: weight.values for name, weight in forms.fused.weights().items()}
     sim = simulate(getattr(forms, form), floats.get)
 
-    (changes,) = Requantizer(sim, minmax(), calibration).changes([override])
+    (changes,) = requantizer_of(sim, forms, calibration).changes([override])
 
     expected = calibrator.calibrate(minmax(overrides=[override])).run(batch)[""]
     assert changes
@@ -107,7 +116,7 @@ def test_an_override_tried_on_a_quantized_model_is_the_model_that_it_makes(
 def test_overrides_that_need_no_statistics_read_no_data(forms, calibration, passes):
     same = Override(match="*", activations={"bits": 8}, weights={"per_channel": True})
     unrounded = Override(match="3.conv2", activations={"bits": "float"})
-    requantizer = Requantizer(simulate(forms.calib), minmax(), calibration)
+    requantizer = requantizer_of(simulate(forms.calib), forms, calibration)
 
     nothing, some = requantizer.changes([same, unrounded])
 
@@ -190,7 +199,7 @@ def test_an_algorithm_from_outside_shares_the_pass(with_own_algorithms, passes):
 
     faults.quantized(module, data, algorithms=calib.provenance.recipe["algorithms"])
 
-    assert [activity for _, activity in passes].count("calibrating") == 1
+    assert len(passes) == 1
 
 
 def test_parameters_that_a_graph_cannot_hold_are_refused():

@@ -47,6 +47,7 @@ class AdviceRow:
     balanced_sqnr_db: float | None = None
     balanced_gain_db: float | None = None
     balanced_after_db: float | None = None
+    gain_is_estimate: bool | None = None
 
 
 def advice_rows(
@@ -70,16 +71,16 @@ def advice_rows(
             ruined=entry.ruined,
             balanced_sqnr_db=entry.balanced_sqnr_db,
         )
-        rows.append(_with_remedy(row, remedies.get(entry)))
+        rows.append(_with_remedy(row, remedies.get(entry), subject.may_rebuild_otherwise))
     return rows
 
 
-def _with_remedy(row: AdviceRow, remedy: Remedy | None) -> AdviceRow:
+def _with_remedy(row: AdviceRow, remedy: Remedy | None, is_estimate: bool) -> AdviceRow:
     if remedy is None or not remedy.gain_db >= NO_GAIN_DB:
         row.reason = f"no override for this layer alone was found to gain {NO_GAIN_DB} dB"
         return row
     option, before, after = remedy.option, remedy.before, remedy.after
-    row.remedy, row.speed_cost = option.action, option.speed_cost
+    row.remedy, row.speed_cost, row.gain_is_estimate = option.action, option.speed_cost, is_estimate
     if option.override:
         row.override = option.override.model_dump(exclude_unset=True)
         row.override_text = option.override.to_text()
@@ -96,7 +97,7 @@ def blame_findings(
 ) -> Iterator[Finding]:
     """A warning for each fault that matters, and otherwise a note on the worst layer."""
     faults: list[AdviceRow] = []
-    for row in filter(_is_alarming, rows):
+    for row in filter(is_alarming, rows):
         if not any(_is_same_fault(row, earlier) for earlier in faults):
             faults.append(row)
     used, given = subject.meter.data.samples, subject.data.samples
@@ -117,20 +118,23 @@ def blame_findings(
         )
 
 
-def could_alarm(row: AdviceRow, margin_db: float) -> bool:
-    """Whether it would be a warning, were its SQNR lower by the margin and its gain larger."""
-    least = _RUINOUS_DB if row.cause in ORDINARY else _HARMLESS_DB
-    return _is_alarming(row) or (row.balanced_sqnr_db or 0) < least + margin_db
-
-
-def _is_alarming(row: AdviceRow) -> bool:
+def is_alarming(row: AdviceRow, margin_db: float = 0.0) -> bool:
+    """Whether it is a warning, or would be one were its SQNR lower by the margin."""
     is_fault, sqnr_db = row.cause not in ORDINARY, row.balanced_sqnr_db
     if row.changed is not None:
         return row.changed >= (_HARMFUL_SHARE if is_fault else _RUINOUS_SHARE)
-    if row.ruined or sqnr_db is None or sqnr_db < (_HARMFUL_DB if is_fault else _RUINOUS_DB):
+    least = _HARMFUL_DB if is_fault else _RUINOUS_DB
+    if row.ruined or sqnr_db is None or sqnr_db < least + margin_db:
         return True
-    is_shown = row.cause == "wrong_weights" or (row.balanced_gain_db or 0) >= _ALARMING_GAIN_DB
-    return is_fault and is_shown and sqnr_db < _HARMLESS_DB
+    # A recipe that offers float arithmetic has given that gain up for speed, on purpose.
+    is_traded = row.cause != "clipping" and "arithmetic" in _activations(row)
+    gains = (row.balanced_gain_db or 0) + margin_db / 2 >= _ALARMING_GAIN_DB and not is_traded
+    is_shown = row.cause == "wrong_weights" or gains
+    return is_fault and is_shown and sqnr_db < _HARMLESS_DB + margin_db
+
+
+def _activations(row: AdviceRow) -> dict[str, Any]:
+    return (row.override or {}).get("activations", {})
 
 
 def _is_same_fault(row: AdviceRow, other: AdviceRow) -> bool:
@@ -156,8 +160,9 @@ def _weighing(row: AdviceRow) -> str:
 def _advice(row: AdviceRow, has_calibration: bool, has_recipe: bool) -> str:
     if row.cause == "wrong_weights":
         return "Check this layer's weight scales, and that both models come from one checkpoint."
-    options = (row.override or {}).get("activations", {})
-    has_new_ranges = not has_calibration and bool({"calibration", "equalize"} & set(options))
+    has_new_ranges = not has_calibration and bool(
+        {"calibration", "equalize"} & {*_activations(row)}
+    )
     needs_other_data = row.cause == "clipping" or (row.cause == "wasted_range" and has_new_ranges)
     recalibrate = "Calibrate on data like this. " if needs_other_data else ""
     if row.remedy is None:
@@ -167,6 +172,9 @@ def _advice(row: AdviceRow, has_calibration: bool, has_recipe: bool) -> str:
         step = f"Quantize the model again, and {row.remedy}"
         aside = f" As a recipe's override it is {row.override_text}." if row.override_text else ""
     ranges = "With ranges from these samples it" if has_new_ranges else "It"
+    aside += " The gain is an estimate: quantizing again may change more." * bool(
+        row.gain_is_estimate
+    )
     return (
         f"{recalibrate}{step}. {ranges} {_gain(row)}. Its cost in speed: {row.speed_cost}.{aside}"
     )

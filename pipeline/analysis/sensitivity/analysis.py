@@ -19,7 +19,7 @@ from pipeline.analysis.sensitivity.advice import (
     advice_rows,
     blame_findings,
     caveats,
-    could_alarm,
+    is_alarming,
 )
 from pipeline.analysis.sensitivity.costs import macs, value_sizes
 from pipeline.analysis.sensitivity.options import SensitivityOptions
@@ -81,7 +81,7 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
             own = advice_rows(subject, ranking, options.top, calibration) if options.advise else []
             # A few samples may neither raise a warning nor rule out one that is near.
             is_guess = count == "auto" and meter.data.samples < stream.samples
-            if not (is_guess and any(could_alarm(row, _SAMPLING_DB) for row in own)):
+            if not (is_guess and any(is_alarming(row, _SAMPLING_DB) for row in own)):
                 break
         findings += input_rounding_findings(kernels)
         rows = list(_layer_rows(subject, ranking))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from pipeline.analysis.ranges.fit import overflowed_channels
+from pipeline.analysis.sensitivity.dropped_clips import cutting
 from pipeline.analysis.sensitivity.ranking import Entry, Ranking
 from pipeline.analysis.sensitivity.subject import Layer, Subject, steps_from_float
 from pipeline.analysis.sensitivity.tensor_facts import FAR_APART, TensorFacts
@@ -42,7 +43,7 @@ _JOINS = ("add", "cat", "concat", "stack")
 class Diagnosis:
     cause: Cause
     evidence: str
-    tensor: QuantizedTensor | None = None  # the one at fault
+    tensor: QuantizedTensor | None = None  # the one at fault, or else one that can be equalised
     is_range_unreached: bool = False
     is_miscalibrated: bool = False  # the model's input does not fit its range either
 
@@ -97,16 +98,16 @@ class _Causes:
         hits_small = (entry.noise or 0) > _MOSTLY_IN_SMALL_VALUES * (entry.pooled_noise or 0)
         if not (found := self._of_tensors(layer, hits_small)):
             evidence = "no fault stands out; its activations lose the most"
-            return Diagnosis("activation_rounding", evidence)
+            tensors = (t for t in reversed(self._own(layer)) if t.can_equalize)
+            return Diagnosis("activation_rounding", evidence, next(tensors, None))
         misfit = next(filter(None, map(self._other_preprocessing, self._inputs)), None)
         if misfit and found.cause in ("clipping", "wasted_range"):
             return replace(found, evidence=f"{found.evidence}. {misfit}", is_miscalibrated=True)
         return found
 
     def _other_preprocessing(self, tensor: QuantizedTensor) -> str | None:
-        recipe, covers = self._subject.recipe, [m.layer for m in tensor.switches[0].members]
-        may_clip = recipe and recipe.for_layer(covers).activations.calibration != "minmax"
-        return self._facts[tensor].other_preprocessing(bool(may_clip))
+        method = self._subject.options(tensor.switches[0].members).activations.calibration
+        return self._facts[tensor].other_preprocessing(method in ("percentile", "histogram"))
 
     def _own(self, layer: Layer) -> list[QuantizedTensor]:
         return [t for t in self._tensors if set(t.switches) & set(layer.activations)]
@@ -122,6 +123,8 @@ class _Causes:
         tensors, found = self._own(layer), dict[QuantizedTensor, Diagnosis]()
         for tensor in tensors:
             for fault in self._faults(tensor, "its output" if tensor.by_writer else "its input"):
+                if fault.cause == "clipping" and not self._loses_by_clipping(layer, tensor):
+                    continue
                 if hits_small or fault.cause != "mixed_scales":
                     found.setdefault(tensor, fault)
         if not found or len(tensors) == 1:
@@ -130,6 +133,13 @@ class _Causes:
         noise = {t: it.balanced.noise for t, it in self._subject.meter.measure(alone).items()}
         worst = max(found, key=noise.__getitem__)
         return found[worst] if noise[worst] >= _FAIR_SHARE * max(noise.values()) else None
+
+    def _loses_by_clipping(self, layer: Layer, tensor: QuantizedTensor) -> bool:
+        """A range may clip on purpose, where the output hardly depends on it."""
+        own = [switch for switch in tensor.switches if switch in layer.activations]
+        clipped = {s.name: cutting(s, s.qparams.span) for s in own if s.qparams}
+        effects = self._subject.meter.measure({"clipped": clipped, "all": switched_on(own)})
+        return effects["clipped"].balanced.noise >= effects["all"].balanced.noise / 2
 
     def _faults(self, tensor: QuantizedTensor, name: str) -> list[Diagnosis]:
         """The most telling one first."""

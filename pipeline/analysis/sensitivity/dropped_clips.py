@@ -67,7 +67,7 @@ def _restore(sim: QuantSim, batch: Batch, gap_of: Callable[[Outputs], float]) ->
     """The file does not say which there were. So every quantizer starts out cutting at its ends,
     as in the file, and then each in turn cuts only what brings the outputs to the reference's."""
     ends = {switch: own for switch in sim.activations if (own := _ends(switch))}
-    chosen: dict[Name, Op] = {s.name: _cutting(s, own) for s, own in ends.items()}
+    chosen: dict[Name, Op] = {s.name: cutting(s, own) for s, own in ends.items()}
     run = Run(sim, batch, chosen, keep=sim.writers)
     for switch, (low, high) in ends.items():
         value = run.values[switch.source]
@@ -75,7 +75,7 @@ def _restore(sim: QuantSim, batch: Batch, gap_of: Callable[[Outputs], float]) ->
             chosen[switch.name] = switch.off
             continue
         bounds: list[Bounds] = [(None, None), (low, None), (None, high), (low, high)]
-        options = [switch.off, *(_cutting(switch, each) for each in bounds)]
+        options = [switch.off, *(cutting(switch, each) for each in bounds)]
         gaps = [gap_of(run.outputs_with({switch.name: op})) for op in options]
         chosen[switch.name] = options[gaps.index(min(gaps))]
         run = Run(sim, batch, chosen, keep=sim.writers)
@@ -96,7 +96,7 @@ def _keep_negative_outputs(sim: QuantSim, expected: Outputs) -> None:
             continue
         while (op := sim.writers.get(name)) and (name in switches or op.keeps_scale):
             if name in switches and (ends := _ends(switches[name])) and ends[0] == 0:
-                op.call = _cutting(switches[name], (None, None)).call
+                op.call = cutting(switches[name], (None, None)).call
             name = op.reads[0]
 
 
@@ -113,7 +113,7 @@ def _roundest(value: float, step: float) -> float:
     return next((each for each in rounded if abs(each - value) <= 0.51 * step), value)
 
 
-def _cutting(switch: ActivationSwitch, bounds: Bounds) -> Op:
+def cutting(switch: ActivationSwitch, bounds: Bounds) -> Op:
     def call(x: Tensor, *_: object) -> list[Tensor]:
         return [x.view_as(x) if bounds == (None, None) else x.clamp(*bounds)]
 

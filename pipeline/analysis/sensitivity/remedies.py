@@ -30,8 +30,10 @@ _MOST_GAIN_DB = 30.0  # a model that is float but for one layer has no end to it
 _ACTIVATIONS: dict[str, tuple[str, Row]] = {
     "equalize": ("equalise the channels that {} reads", {"equalize": 0.5}),
     "minmax": ("calibrate {} by min-max", {"calibration": "minmax"}),
+    "gradient": ("calibrate {} by gradients", {"calibration": "gradient"}),
     "percentile": ("calibrate {} by percentile", {"calibration": "percentile", "percentile": 99.9}),
     "16 bits": ("give {} 16-bit activations", {"bits": 16}),
+    "arithmetic": ("compute {} on floats, from int8 weights", {"arithmetic": "float"}),
     "float": ("leave {} in float", {"bits": "float"}),
 }
 _WEIGHTS: dict[str, tuple[str, Row]] = {
@@ -43,10 +45,13 @@ _WEIGHTS: dict[str, tuple[str, Row]] = {
     ),
     "per channel": ("quantize the weights of {} per channel", {"per_channel": True}),
     "7 bits": ("give {} seven-bit weights", {"range": "reduced"}),
+    "safe": ("keep the weights of {} from saturating", {"range": "auto"}),
+    "8 bits": ("give {} eight-bit weights", {"bits": 8}),
     "uint8": ("give {} uint8 weights", {"range": "full", "symmetric": False}),
 }
-_FITTED = ("equalize", "minmax", "percentile", "correct")  # to samples
-_SPEED_COSTS = dict.fromkeys(("16 bits", "float"), "float kernels on a CPU")
+_FITTED = ("equalize", "minmax", "gradient", "percentile", "correct")  # to samples
+_UNEVEN_CHANNELS = ("outlier_channel", "mismatched_inputs")
+_SPEED_COSTS = dict.fromkeys(("16 bits", "arithmetic", "float"), "float kernels on a CPU")
 _SPEED_COSTS["uint8"] = "a slower integer kernel"
 
 
@@ -157,61 +162,76 @@ class _Trials:
 
     def options(self, layer: Layer, diagnosis: Diagnosis) -> Iterator[Option]:
         if diagnosis.cause == "bias_overflow":  # our own calibration widens them by itself
-            action = f"widen the weight scales of {self._in_words(layer.covers[0])} to fit its bias"
+            action = (
+                f"widen the weight scales of {self._in_words(layer.covers[:1])} to fit its bias"
+            )
             yield Option(action, "none", layer)
             return
-        for action, name in self._actions(layer, diagnosis):
+        sim, options = self._subject.sim, self._subject.options(layer.members)
+        for action, names in self._actions(layer, diagnosis):
             # A corrected bias is fitted again whenever the layer's rounding changes.
-            is_fitted = action in _FITTED or (self._is_corrected(layer) and action != "float")
+            is_fitted = action in _FITTED or (options.weights.bias_correction and action != "float")
             words, own = (_WEIGHTS | _ACTIVATIONS)[action]
             own = {"weights" if action in _WEIGHTS else "activations": own}
-            override = Override.of(name, own) if name else Override(match="*", **own)
+            override = Override.of(names, own) if names else Override(match="*", **own)
             cost = _SPEED_COSTS.get(action, "none")
-            if action == "equalize" and diagnosis.tensor and not diagnosis.tensor.by_writer:
+            if action == "equalize" and diagnosis.tensor and not diagnosis.tensor.writer:
                 cost = "one multiplication"
+            if not (layer.activations or any(sim.reads_integers(s.reader) for s in layer.weights)):
+                cost = "none, but four times the weights' bytes" if action == "float" else "none"
             if self._can_fit or not is_fitted:
-                yield Option(words.format(self._in_words(name)), cost, layer, override)
+                yield Option(words.format(self._in_words(names)), cost, layer, override)
 
-    def _actions(self, layer: Layer, diagnosis: Diagnosis) -> Iterator[tuple[str, str | None]]:
-        """From the fastest, each with its layer. None stands for every layer."""
-        cause, tensor, name = diagnosis.cause, diagnosis.tensor, layer.covers[0]
+    def _actions(self, layer: Layer, diagnosis: Diagnosis) -> Iterator[tuple[str, list[str]]]:
+        """From the fastest, each with its layers. None at all stands for every layer."""
+        cause, tensor, name = diagnosis.cause, diagnosis.tensor, layer.covers[:1]
+        subject, options = self._subject, self._subject.options(layer.members)
+        now, weights = options.activations, options.weights
+        by_gradient = now.calibration == "gradient"
+        # Else the recipe is for a target that has only integers.
+        has_floats = now.chooses_arithmetic or now.dynamic or now.arithmetic == "float"
         if cause == "saturation":
-            yield "7 bits", None
+            yield "safe" if subject.recipe else "7 bits", []
         if cause in ("saturation", "wrong_weights"):  # no option of a recipe causes the latter
             return
         if diagnosis.is_miscalibrated:
-            yield "minmax", None
-        if cause in ("outlier_channel", "mismatched_inputs") and tensor and tensor.products:
-            yield "equalize", (tensor.products[0].covers or layer.covers)[0]
+            yield "gradient" if by_gradient else "minmax", []
+        is_plain = cause == "activation_rounding" and subject.recipe
+        if tensor and tensor.products and (is_plain or cause in _UNEVEN_CHANNELS):
+            yield "equalize", (tensor.products[0].covers or layer.covers)[:1]
         if cause == "mismatched_inputs" and tensor and not tensor.consumers and not layer.weights:
             yield "float", name  # it only joins the model's outputs
-        if cause in ("clipping", "shared_quantizer"):
+        is_stale = diagnosis.is_range_unreached and not self._has_calibration  # nothing to clip
+        if cause in ("clipping", "shared_quantizer") or (cause == "wasted_range" and is_stale):
             yield "minmax", name
-        if cause == "wasted_range":
-            has_nothing_to_clip = diagnosis.is_range_unreached and not self._has_calibration
-            yield "minmax" if has_nothing_to_clip else "percentile", name
+        elif subject.recipe and (tensor or is_plain) and not by_gradient:
+            yield "gradient", name
+        if cause == "wasted_range" and not (by_gradient or is_stale):
+            yield "percentile", name
         if cause == "uneven_weights":
             yield "per channel", name
         if cause == "weight_rounding":
-            gptq = "gptq" if self._is_corrected(layer) else "gptq, correct"
+            gptq = "gptq" if weights.bias_correction else "gptq, correct"
             yield gptq if self._has_calibration else "correct", name  # half is too few for GPTQ
-        yield "uint8" if cause == "weight_rounding" else "16 bits", name
-        others = (each for each in self._subject.layers.values() if each.covers != layer.covers)
-        if any(each.weights for each in others):  # or it would be the float model
-            yield "float", name
+            if weights.bits < 8 or not has_floats:
+                yield "8 bits" if weights.bits < 8 else "uint8", name
+        elif has_floats:  # its quantizers go only if their readers do without them too
+            readers = (op for it in layer.activations for op in subject.sim.consumers(it.name))
+            others = [op.covers[0] for op in readers if op.key in subject.layers]
+            yield "arithmetic", list(dict.fromkeys(name + others))
+        else:
+            yield "16 bits", name
+        if any(it.weights and it.covers != layer.covers for it in subject.layers.values()):
+            yield "float", name  # of the only layer, that would be the float model
         if cause == "mixed_scales":  # quiet samples are quiet in every layer
-            yield "16 bits", None
+            yield "arithmetic" if has_floats else "16 bits", []
 
-    def _is_corrected(self, layer: Layer) -> bool:
-        recipe = self._subject.recipe
-        return bool(recipe and recipe.for_layer(layer.covers).weights.bias_correction)
-
-    def _in_words(self, layer: str | None) -> str:
+    def _in_words(self, layers: Sequence[str]) -> str:
         """Another tool knows a layer of its ONNX file by the names of the nodes."""
         ops = () if self._subject.recipe else self._subject.sim.ops
-        nodes = [op.node_name for op in ops if op.members and op.members[0].layer == layer]
-        named = ", ".join(filter(None, nodes))
-        return f"{layer} (ONNX: {named})" if named else layer or "every layer"
+        nodes = [op.node_name for op in ops if op.members and op.members[0].layer in layers]
+        words, named = " and ".join(layers), ", ".join(filter(None, nodes))
+        return f"{words} (ONNX: {named})" if named else words or "every layer"
 
 
 def _as_it_is(layer: Layer, requantizer: Requantizer) -> Plan:

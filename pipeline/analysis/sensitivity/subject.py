@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -18,7 +19,8 @@ from pipeline.core.results import Row
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
 from pipeline.models.layer_graph import ACTIVATIONS, Key, Member
-from pipeline.quantize.recipe import Recipe
+from pipeline.quantize.recipe import LayerRecipe, Recipe
+from pipeline.quantize.requantize import PLAIN
 from pipeline.quantize.simulator.build import simulate
 from pipeline.quantize.simulator.parts import ActivationSwitch, QuantSim, WeightSwitch
 from pipeline.quantize.simulator.runs import Run
@@ -97,13 +99,24 @@ class Subject:
         if self.sim.may_lack_clips and self.gap is not None:
             self.gap = restore_clips(self.meter, names, reference, model, self.weights_moved)
 
+    def options(self, members: Sequence[Member]) -> LayerRecipe:
+        return (self.recipe or PLAIN).for_layer([member.layer for member in members])
+
+    @cached_property
+    def may_rebuild_otherwise(self) -> bool:
+        """Around a remedy, `auto` chooses anew, and QAT and a user's algorithms run again."""
+        options = (self.options(layer.members).activations for layer in self.layers.values())
+        rounded = (own for own in options if own.arithmetic != "float")
+        has_auto = any(own.chooses_arithmetic or own.equalize == "auto" for own in rounded)
+        return has_auto or self.weights_moved or bool(self.recipe and self.recipe.algorithms)
+
     def names(self, layer: Layer) -> Row:
         """The columns that name it, as the float model has it: with any BatchNorm that another
         tool has folded away, and with its activation only if that could be fused."""
         found: dict[Key, Member] = {}
         for member in layer.members:
             own = replace(member, layer=self.model.name_map(member.layer))
-            if self.sim.activations or member.kind not in ACTIVATIONS or not found:
+            if self.recipe or self.sim.activations or member.kind not in ACTIVATIONS or not found:
                 found |= {each.key: each for each in self._stands_for.get(member.key, (own,))}
         *_, last = members = found.values()
         covers, types = [it.layer for it in members], "+".join(it.type for it in members)

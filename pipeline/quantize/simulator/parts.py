@@ -228,6 +228,10 @@ class QuantSim:
             name = self.writers[name].reads[0]
         return self._switches.get(name)
 
+    def reads_integers(self, op: Op) -> bool:
+        """Whether it is a conv or a linear behind a quantizer."""
+        return bool(op.operands and self.switch_before(self.input_of(op)))
+
     def input_of(self, op: Op) -> Name:
         assert op.operands is not None
         return op.reads[op.operands.input]

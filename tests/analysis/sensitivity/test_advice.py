@@ -66,9 +66,9 @@ def concat():
 def add():
     def forward(m, x):
         large = m.b(x)
-        return (m.a(x) + large) - large
+        return m.c((m.a(x) + large) - large)
 
-    module = networks.Forward(forward, a=networks.conv(), b=networks.conv())
+    module = networks.Forward(forward, **{name: networks.conv() for name in "abc"})
     module.b.weight.data *= 60
     return module, networks.images(64), {}
 
@@ -100,7 +100,7 @@ def plain_rounding():
         (clipping, "0", "clipping", {"activations": {"calibration": "minmax"}}),
         (rare_value, "fc", "wasted_range", {"match": "fc"}),
         (mask, "fc", "wasted_range", {"activations": {"bits": 16}}),
-        (concat, "c", "mismatched_inputs", {"activations": {"equalize": 0.5}}),
+        (concat, ":cat", "mismatched_inputs", {"activations": {"equalize": 0.5}}),
         (add, ":add", "mismatched_inputs", {"activations": {"bits": 16}}),
         (uneven_weights, "1", "uneven_weights", {"weights": {"per_channel": True}}),
         (
