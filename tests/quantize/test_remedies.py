@@ -127,9 +127,9 @@ def test_an_equalised_model_still_compares_with_its_source_once_saved(repaired, 
         for m in files
     )
     assert exported == pytest.approx(own, abs=0.05)
-    guided = pipeline.sensitivity([module, files["onnx"]], held_out, top=1, probes=8, advise=False)
-    estimates = {(r["layer"], r["part"]): r["sqnr_db"] for r in guided.tables["layers"]}
-    assert estimates == pytest.approx(own, abs=2)
+    quick = pipeline.sensitivity([module, files["onnx"]], held_out, top=1, probes=32, advise=False)
+    estimates = {(r["layer"], r["part"]): r["sqnr_db"] for r in quick.tables["layers"]}
+    assert estimates == pytest.approx(own, abs=1)
 
 
 @torch.no_grad()

@@ -100,7 +100,7 @@ def plain_rounding():
         (clipping, "0", "clipping", {"activations": {"calibration": "minmax"}}),
         (rare_value, "fc", "wasted_range", {"match": "fc"}),
         (mask, "fc", "wasted_range", {"activations": {"bits": 16}}),
-        (concat, ":cat", "mismatched_inputs", {"activations": {"equalize": 0.5}}),
+        (concat, "c", "mismatched_inputs", {"activations": {"equalize": 0.5}}),
         (add, ":add", "mismatched_inputs", {"activations": {"bits": 16}}),
         (uneven_weights, "1", "uneven_weights", {"weights": {"per_channel": True}}),
         (
@@ -220,10 +220,11 @@ def test_a_wrong_scale_in_the_file_is_not_called_rounding(forms, held_out):
     assert [f.layer for f in alarms(result)] == ["3.bn2"]
 
 
+@pytest.mark.parametrize("others", [[], ["fc"]])
 @pytest.mark.parametrize("name", ["block.0:add#1", "heads[0]*", "0", "true", "é, x"])
-def test_an_override_can_be_pasted_into_yaml_and_the_command_line(name):
+def test_an_override_can_be_pasted_into_yaml_and_the_command_line(name, others):
     text = Override.of(
-        name, {"weights": {"symmetric": False}, "activations": {"bits": "float"}}
+        [*others, name], {"weights": {"symmetric": False}, "activations": {"bits": "float"}}
     ).to_text()
 
     typed = OverridesParser.create().parse_overrides([f"recipe.overrides=[{text}]"])[0].value()[0]

@@ -219,7 +219,7 @@ def test_another_tools_graph_with_a_fixed_batch(qat):
 
 
 @pytest.mark.parametrize("reference", ["torch", "onnx"])
-def test_another_tools_file_is_measured_throughout(tmp_path, reference):
+def test_another_tools_file_is_estimated_too(tmp_path, reference):
     module, inputs = faults.with_outlier(faults.chain(3), 1), {"x": networks.images(32)}
     exported = onnx_tools.export(module, inputs, tmp_path / "float.onnx")
     options = {"per_channel": True, "activation_type": onnx_tools.ort.QuantType.QUInt8}
@@ -227,8 +227,9 @@ def test_another_tools_file_is_measured_throughout(tmp_path, reference):
 
     result = pipeline.sensitivity([module if reference == "torch" else exported, file], inputs)
 
-    assert all(item["exact"] for item in result.tables["layers"])
-    assert "another tool" in result.summary["models"]["model1"]["reason"]
+    exact = pipeline.sensitivity([module, file], inputs, **EXACT)
+    assert result.summary["models"]["model1"]["method"] == "estimate"
+    assert figures(result) == pytest.approx(figures(exact), abs=2)
     # No unexplained error: the ReLUs that the quantizers absorbed are still applied.
     assert_the_outlier_in_block_1_is_blamed(result, (0, 1, 2) if reference == "torch" else (0, 2))
 
@@ -264,6 +265,25 @@ def test_a_layer_that_the_gradient_cannot_see_is_measured():
 
     assert all(item["exact"] for item in rows(result, "layers", layer="a"))
     assert result.tables["layers"][0]["layer"] == "a"
+
+
+def test_a_layer_before_an_operator_without_a_derivative_is_measured(tmp_path):
+    """Its gradient would come by the shortcut alone."""
+
+    def forward(m, x):
+        hidden = m.a(x)
+        return m.c(m.b(hidden + 30 * hidden.atan()))
+
+    parts = {name: nn.Linear(16, 16) for name in "abc"}
+    module, x = networks.Forward(forward, **parts).eval(), faults.features()
+    module.c.weight.data[:, 0] *= 50
+    exported = onnx_tools.export(module, {"x": x}, tmp_path / "float.onnx")
+    file = onnx_tools.quantize(exported, {"x": x}, "qdq", op_types_to_quantize=["Gemm"])
+
+    result = pipeline.sensitivity([exported, file], x, top=1, **PLAIN)
+
+    assert all(item["exact"] for item in rows(result, "layers", layer="a"))
+    assert not all(item["exact"] for item in result.tables["layers"])
 
 
 @torch.no_grad()
