@@ -150,7 +150,8 @@ def _advice(result: Result, report: Report) -> Breakdown:
         for row in advice
     ]
     note = "Alone: the output's SQNR with only that layer quantized. "
-    note += "Gain: from its override, in simulation."
+    is_estimate = any(row.get("gain_is_estimate") for row in advice)
+    note += f"Gain: {'estimated ' * is_estimate}from its override, in simulation."
     model, samples = advice[-1]["model"], result.summary["samples"]
     used = result.summary["models"][model].get("layer_samples", samples)
     basis = f" Estimated from {used} of the {samples} samples." * (used < samples)

@@ -94,6 +94,7 @@ COLUMN_HELP = {
     "fusable": "Whether fusing these layers would keep the result",
     "fused": "Whether they are fused already",
     "gain_db": "What the whole model's output SQNR gained from the override, in simulation",
+    "gain_is_estimate": "Whether quantizing again may change more than the override does",
     "goal": "The option that sets the goal",
     "hardware": "The processor or GPU that ran it",
     "high": "Upper end of the 95% interval",

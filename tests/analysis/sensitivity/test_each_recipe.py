@@ -37,7 +37,7 @@ def gated():
     module.depthwise.weight *= 4 / gains
     module.wide.weight *= 2 * gains
     module.last.weight /= gains.transpose(0, 1)
-    return module, networks.images(32), networks.images(32, seed=1)
+    return module, *networks.images(64).chunk(2)
 
 
 def attending():
@@ -108,7 +108,8 @@ def test_the_rows_add_up_and_an_exact_gain_is_that_of_quantizing_again(
     noise = sum(10 ** (-item["sqnr_db"] / 10) for item in rows(result, "layers", part="both"))
     assert -10 * torch.tensor(noise).log10() == pytest.approx(whole, abs=1.5)
     assert [(f.code, f.severity) for f in result.findings] == [("sensitive_layer", "info")]
-    assert (advice := [item for item in result.tables["advice"] if item["override"]])
+    advice = [item for item in result.tables["advice"] if item["override"]]
+    assert advice
     for item in advice:
         pasted = yaml.safe_load(item["override_text"])
         assert {*pasted.get("activations", {}), *pasted.get("weights", {})} <= offered

@@ -26,7 +26,11 @@ _TABLES: tuple[tuple[str, Source, tuple[str, ...]], ...] = (
         join.SENSITIVITY,
         ("part", "balanced_sqnr_db", "ruined", "sqnr_db", "error_share", "exact", "reason"),
     ),
-    ("Advice", join.ADVICE, ("evidence", "override_text", "gain_db", "speed_cost", "reason")),
+    (
+        "Advice",
+        join.ADVICE,
+        ("evidence", "override_text", "gain_db", "gain_is_estimate", "speed_cost", "reason"),
+    ),
     ("Quantizers", join.QUANTIZERS, ("part", *_GRID, "range_used", "peak_ratio", "reason")),
     ("Statistics", join.STATS, ("part", "output", "shape", "min", "max", "mean", "var", "reason")),
     ("Kernel", join.KERNELS, ("kernel", "integer", "other_kernels", "conversions", "reason")),
