@@ -55,6 +55,8 @@ class Provenance:
     fitted_on: frozenset[bytes] = frozenset()  # digests of training and calibration samples
     fitted_on_more: bool = False  # its file had room for only some of them
     rescalings: tuple[Rescaling, ...] = ()  # channels that equalisation has scaled
+    # Layer, call and bounds of each output whose range leaves out what the gate after it ignores.
+    gated: tuple[tuple[str, int, float, float | None], ...] = ()
     guards: tuple[str, ...] = ()  # the input shapes for which the export is right
     cut: str | None = None  # of a network without its post-processing: where, in words
 
@@ -67,8 +69,7 @@ class Provenance:
             "fitted_on_more": self.fitted_on_more or len(digests) > room,
             "rescalings": [item.to_plain() for item in self.rescalings],
         }
-        if self.cut is None:
-            del fields["cut"]
+        fields = {key: own for key, own in fields.items() if own or key not in ("cut", "gated")}
         return json.dumps(fields, separators=(",", ":"))
 
     @classmethod
@@ -79,6 +80,7 @@ class Provenance:
         joined, size = base64.b64decode(fields.pop("fitted_on", "")), SAVED_DIGEST_BYTES
         fitted_on = frozenset(joined[n : n + size] for n in range(0, len(joined), size))
         guards = tuple(fields.pop("guards", ()))
+        fields["gated"] = tuple(map(tuple, fields.get("gated", ())))
         return cls(**fields, fitted_on=fitted_on, rescalings=rescalings, guards=guards)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from pipeline.models.layer_graph import Key
+
+FACTORS = "equalization"  # in the name of a stored tensor that applies or undoes channel factors
 
 
 class Slot(NamedTuple):
@@ -35,6 +37,14 @@ class Rescaling:
     @property
     def factors(self) -> Tensor:
         return torch.from_numpy(np.frombuffer(self.packed, "<f4").astype(np.float32))
+
+    def transposed(self, names: Collection[str]) -> Rescaling:
+        """For a model that lists these matrices the other way round."""
+        multiplied, divided = (
+            tuple(it._replace(axis=1 - it.axis) if it.name in names else it for it in slots)
+            for slots in (self.multiplied, self.divided)
+        )
+        return replace(self, multiplied=multiplied, divided=divided)
 
     def to_plain(self) -> dict[str, Any]:
         return vars(self) | {"packed": base64.b64encode(self.packed).decode()}

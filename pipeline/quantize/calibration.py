@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -23,6 +24,7 @@ from pipeline.quantize.algorithms.arithmetic import choose_plan
 from pipeline.quantize.algorithms.driver import encode, request_for_weights
 from pipeline.quantize.encodings import Encodings
 from pipeline.quantize.fusion import fuse
+from pipeline.quantize.operators import useful_range
 from pipeline.quantize.plan import Plan, make_plan
 from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.simulator.build import simulate
@@ -76,6 +78,7 @@ class Calibrator:
             before,
             recipe=recipe.to_mapping(),
             float_layers=plan.float_layers,
+            gated=tuple(self._gated(plan)),
             fitted_on=before.fitted_on | set(self.data.digests),
         )
         if isinstance(self.fused, OnnxModel):
@@ -88,6 +91,12 @@ class Calibrator:
             rescalings=(*before.rescalings, *rescalings),
         )
         return GraphModel(module, provenance)
+
+    def _gated(self, plan: Plan) -> Iterator[tuple[str, int, float, float | None]]:
+        for tensor, options in plan.activations.items():
+            (low, high), tap = useful_range(self.sim, tensor.name), self.sim.taps.get(tensor.name)
+            if tap and math.isfinite(low) and options.calibration == "gradient":
+                yield *tap.key, low, high if math.isfinite(high) else None
 
 
 def convert(model: Model) -> GraphModel:

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pipeline.analysis.comparison.layer_errors import Comparison
 from pipeline.analysis.comparison.tensor_errors import TensorErrors
 from pipeline.analysis.kernels.saturation import REMEDY
+from pipeline.analysis.on_purpose import goes_by_gradients, has_faded
 from pipeline.analysis.ranges.quantizer_concats import listed
-from pipeline.core.results import Finding, Row
-from pipeline.metrics.error_sums import decibels
+from pipeline.core.results import Finding, Row, Severity
+from pipeline.metrics.error_sums import ErrorSums, decibels
 from pipeline.metrics.options import Bound
 from pipeline.models.layer_graph import WEIGHTED, Key, Kind, LayerGraph
 from pipeline.quantize.recipe import Recipe
@@ -49,13 +50,32 @@ def divergences(comparison: Comparison, bounds: Mapping[str, Bound]) -> Iterator
             faults += hidden
             by_parts = not layer  # the output would only repeat it
         if faults:
-            yield Finding(
-                code="divergence",
-                severity="warning",
-                message=f"{_subject(row)} differs from {row['reference']}: {'; '.join(faults)}",
-                advice=_advice(comparison, row.get("covers", []), bool(beyond_rounding)),
-                **where,
+            message = f"{_subject(row)} differs from {row['reference']}: {'; '.join(faults)}"
+            advice = _advice(comparison, row.get("covers", []), bool(beyond_rounding))
+            is_harmless = {*faults} <= {*_broken_bounds(errors, row, {})} and _fades(
+                comparison, row, bounds
             )
+            if is_harmless:
+                message += ". The recipe allows that where the error fades before the outputs"
+            severity: Severity = "info" if is_harmless else "warning"
+            yield Finding(
+                code="divergence", severity=severity, message=message, advice=advice, **where
+            )
+
+
+def _fades(comparison: Comparison, row: Row, bounds: Mapping[str, Bound]) -> bool:
+    """A threshold of the user's own holds, whatever the recipe chose."""
+    provenance = comparison.candidate.model.provenance
+    if "layer" not in row or any(
+        bound.min is not None for name, bound in bounds.items() if "local" in name
+    ):
+        return False
+    return goes_by_gradients(provenance, row["covers"]) and has_faded(_judged(comparison))
+
+
+def _judged(comparison: Comparison) -> list[ErrorSums]:
+    outputs = (it for path, it in comparison.outputs.items() if path not in comparison.by_products)
+    return [each.total for each in outputs if each.samples]
 
 
 def estimate_is_in_doubt(comparison: Comparison, bounds: Mapping[str, Bound]) -> bool:
@@ -89,8 +109,7 @@ def _subject(row: Row) -> str:
 def _nonfinite(comparison: Comparison, row: Row, count: int) -> Row:
     """It is as grave as what comes of it at the model's outputs."""
     reference, model = comparison.reference.name, comparison.candidate.name
-    judged = (it for path, it in comparison.outputs.items() if path not in comparison.by_products)
-    outputs = [each.total for each in judged if each.samples]
+    outputs = _judged(comparison)
     message = f"{_subject(row)}: {count} value(s) are NaN or infinite in only one of {model} and "
     message += reference
     severity = "error"
@@ -176,11 +195,14 @@ def _advice(comparison: Comparison, covers: Sequence[str], beyond_rounding: bool
     look = "Look for an outlier channel or clipping in this layer's input, weights and output."
     if own is None or not covers:
         return look
-    if own.is_float:
+    if own.is_float or covers[-1] in models[0].provenance.float_layers:
         return "The layer is float, so the error is in the quantizers of the layers next to it."
+    is_rounded = own.activations.arithmetic != "float"
     options = [
         *(["weights: {per_channel: true}"] if not own.weights.per_channel else []),
-        *(["activations: {bits: 16}"] if own.activations.bits == 8 else []),
+        *(["weights: {bits: 8}"] if own.weights.bits < 8 else []),
+        *(["activations: {arithmetic: float}"] if is_rounded else []),
+        *(["activations: {bits: 16}"] if is_rounded and own.activations.bits == 8 else []),
         *(["weights: {range: full, symmetric: false}"] if own.weights.range == "reduced" else []),
         "activations: {bits: float}",
     ]

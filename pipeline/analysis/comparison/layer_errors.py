@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pipeline.analysis.comparison.pairing import Pair, pair_layers
 from pipeline.analysis.comparison.tensor_errors import TensorErrors
+from pipeline.analysis.on_purpose import gate_bounds
 from pipeline.analysis.passes import Runs
 from pipeline.core.results import Row
 from pipeline.data.batch import Data
@@ -91,6 +92,7 @@ class Comparison:
         scaled = ((pair, units.of_layer(pair.members[-1].key)) for pair in self.layers)
         # Equalised layers are compared at the candidate's scale, where its steps have a meaning.
         self._factors = {pair: factors for pair, factors in scaled if factors is not None}
+        self._gate_bounds = gate_bounds(theirs)
 
         self.weights_moved = ours.tuned_weights_id != theirs.tuned_weights_id
         self.replayer = reference.model if method.local else None
@@ -131,7 +133,8 @@ class Comparison:
             expected = ours[pair.reference]
             value = _unflattened(pair, theirs[pair.candidate], expected)
             identity = id(expected), id(theirs[pair.candidate])
-            errors.add(self._rescaled(pair, expected), value, runs, known.get(identity))
+            sides = self._through_gate(pair, self._rescaled(pair, expected), value)
+            errors.add(*sides, runs, known.get(identity))
             if not errors.obstacle:
                 known[identity] = errors.latest
                 if pair in self._replay_taps:
@@ -161,7 +164,7 @@ class Comparison:
                 replayed = replay.layers[tap]
                 replayed = replayed if self.weights_moved else self._rescaled(pair, replayed)
                 value = _unflattened(pair, candidate.layers[pair.candidate], replayed)
-                self.layers[pair].add_local(replayed, value, runs)
+                self.layers[pair].add_local(*self._through_gate(pair, replayed, value), runs)
                 self.layers[pair].add_parts(replayed, value, runs)
         wanted, found = self._paired(replay.outputs, candidate.outputs, runs)
         for path in self.outputs.keys() & wanted.keys() & found.keys():
@@ -205,6 +208,11 @@ class Comparison:
 
     def _rescaled(self, pair: Pair, tensor: Tensor) -> Tensor:
         return tensor * self._factors[pair] if pair in self._factors else tensor
+
+    def _through_gate(self, pair: Pair, ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+        if (bounds := self._gate_bounds.get(pair.candidate.key)) is None:
+            return ours, theirs
+        return ours.clamp(*bounds), theirs.clamp(*bounds)
 
     def _rounded_alike(
         self, ours: dict[Tap, Tensor], theirs: dict[Tap, Tensor]

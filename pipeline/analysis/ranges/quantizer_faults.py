@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from pipeline.analysis.on_purpose import goes_by_gradients
 from pipeline.analysis.ranges.fit import Fit
 from pipeline.analysis.ranges.quantizer_calibration import other_preprocessing
 from pipeline.core.results import Finding, Severity
 from pipeline.models.base import Provenance
 from pipeline.models.layer_graph import Kind, Step
 from pipeline.models.quant_params import Quantizer
+from pipeline.models.rescaling import FACTORS
 
+CHOSEN = "chosen_by_gradients"
 _FEW_CLIPPED_DB = 20.0  # clipping this costly counts however few the values are
 _MANY_CLIPPED, _MANY_CLIPPED_DB = 0.01, 30.0
 _MANY_SATURATED, _LEAST_SATURATED = 0.05, 8
@@ -77,6 +80,18 @@ class Site:
             code=code, severity=severity, message=message, advice=advice, call=call, **where
         )
 
+    @property
+    def goes_by_gradients(self) -> bool:
+        return self.quantizer.part != "weights" and goes_by_gradients(self.provenance, self.covers)
+
+    def coarseness(self, code: str, message: str, advice: str) -> Finding:
+        """Only a note where the recipe chose so, unless the outputs then show harm."""
+        if not self.goes_by_gradients:
+            return self.finding(code, message, advice)
+        advice = "The recipe chose this range by its effect on the outputs. If they suffer, "
+        advice += "calibrate on more data like this, or see what `sensitivity` advises."
+        return self.finding(code, message, advice, "info").model_copy(update={"cause": CHOSEN})
+
 
 def _find_outlier(quantizer: Quantizer, fit: Fit | None, writer: Step | None) -> Outlier | None:
     """None where the channels do not share one scale, or are too few or too short to judge."""
@@ -111,7 +126,7 @@ def find_faults(sites: list[Site]) -> Iterator[Finding]:
         q = site.quantizer
         if not site.calibrated:
             uncalibrated[q.layer, site.call is not None].append(site)
-        elif site.fit and site.fit.count and q.dtype != "int32":
+        elif site.fit and site.fit.count and q.dtype != "int32" and FACTORS not in (q.weight or ""):
             measured.setdefault(q.weight or site.fit, site)
     yield from (_uncalibrated(own, runs) for (_, runs), own in uncalibrated.items())
     mismatches = list(filter(None, map(_calibration_mismatch, measured.values())))
@@ -174,10 +189,11 @@ def _clipping(site: Site) -> Finding | None:
     advice = (
         "The weights have outgrown their scales. Calibrate again, or fine-tune at a lower rate."
         if is_weight
-        else "Calibrate on data like this, with the same preprocessing, and with min-max or a "
-        "higher percentile."
+        else "Calibrate on data like this, with the same preprocessing"
+        + ("." if site.goes_by_gradients else ", and with min-max or a higher percentile.")
     )
-    return site.finding("clipping", message, advice)
+    is_gross = clipped > _MANY_CLIPPED and (sqnr_db or 0) < _FEW_CLIPPED_DB
+    return (site.finding if is_gross else site.coarseness)("clipping", message, advice)
 
 
 def _outlier_channel(site: Site) -> Finding | None:
@@ -204,7 +220,9 @@ def _outlier_channel(site: Site) -> Finding | None:
         else "Scale that channel down and the next layer's weights for it up, as the recipe's "
         "`activations.equalize` does, or give this tensor 16 bits."
     )
-    return site.finding("outlier_channel", message, advice, "info" if is_table else "warning")
+    if is_table:
+        return site.finding("outlier_channel", message, advice, "info")
+    return site.coarseness("outlier_channel", message, advice)
 
 
 def _wide_ranges(sites: list[Site]) -> Iterator[Finding]:
@@ -218,7 +236,7 @@ def _wide_ranges(sites: list[Site]) -> Iterator[Finding]:
         steps = used * float((fit.high - fit.low) / fit.scale)
         is_silent = (used == 0 and not fit.rounded) or fit.count < _LEAST_VALUES
         if used < _LEAST_RANGE_USED and steps < _FEW_STEPS and not is_silent:
-            yield site.finding(
+            yield site.coarseness(
                 "wide_range",
                 f"{site.subject} spans {steps:.2g} steps, {_percent(used)} of its range "
                 + _ends(fit.qparams.span),

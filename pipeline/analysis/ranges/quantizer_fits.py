@@ -8,11 +8,13 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from pipeline.analysis.on_purpose import gate_bounds
 from pipeline.analysis.passes import Runs
 from pipeline.analysis.ranges.fit import Fit, static
 from pipeline.models.base import Model
 from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Key, Kind, LayerGraph, Step
 from pipeline.models.quant_params import Quantizer, QuantParams
+from pipeline.quantize.operators import GATES
 
 _TAKES_ACTIVATION = WEIGHTED | {Kind.BATCH_NORM, Kind.ADD}
 _NEVER_READ = "its values cannot be read, as inside a branch or a loop"
@@ -35,6 +37,8 @@ class Fits(dict[Quantizer, Fit]):
         bins: int = 0,
     ) -> None:
         self._reference, self._layer_graph = reference, layer_graph
+        self._gate_bounds = {}
+        gates, scaled = gate_bounds(model.provenance), model.provenance.rescalings
         self._at_outputs: dict[str, tuple[Quantizer, Fit]] = {}
         # For each name, a Fit for each tensor that it rounds. Several readers share one.
         self.by_name: dict[str, dict[object, Fit]] = defaultdict(dict)
@@ -46,6 +50,10 @@ class Fits(dict[Quantizer, Fit]):
             step = self.step_of(q)
             key = q.tap.key if q.tap and not (step and step.kind in WEIGHTED) else step and step.key
             axis = channel_axis if channel_axis is not None else axes.get(key, 1) if key else 1
+            if q.tap and q.tap.key in gates:
+                self._gate_bounds[q.name] = gates[q.tap.key]
+            elif scaled and q.tap is None and _is_a_gates(qparams):
+                self._gate_bounds[q.name] = qparams.ends[0].float(), qparams.ends[1].float()
             meant = self._meant_bounds(q, qparams, model.may_lack_relus)
             fit = Fit(qparams, axis, q.rounds_in_kernel, meant, bins)
             self[q] = self.by_name[q.name].setdefault(q.tap or (q.layer, q.call), fit)
@@ -77,6 +85,8 @@ class Fits(dict[Quantizer, Fit]):
                 self[q] = fit
         for name, fits in self.by_name.items():
             tensors = before_rounding.get(name, [])
+            if bounds := self._gate_bounds.get(name):
+                tensors = [tensor.clamp(*bounds) for tensor in tensors]
             for call, fit in enumerate(fits.values()):
                 for tensor in [tensors[call]] if len(tensors) == len(fits) else tensors:
                     fit.add(tensor)
@@ -129,6 +139,12 @@ class Fits(dict[Quantizer, Fit]):
             "no finite value reached it": fit and len(fit.min),
         }
         return next((reason for reason, holds in reasons.items() if holds), _NEVER_READ)
+
+
+def _is_a_gates(qparams: QuantParams) -> bool:
+    """The fixed range that a gate's input gets once its channel factors are undone."""
+    (low, high), step = qparams.span, parameters(qparams)["scale"] or 0
+    return any(max(abs(low + end), abs(high - end)) <= step for end in GATES.values())
 
 
 def float_reference(name: str, models: Mapping[str, Model]) -> Model | None:

@@ -31,6 +31,7 @@ from pipeline.models.onnx.units import (
     stored_source,
 )
 from pipeline.models.quant_params import QuantParams
+from pipeline.models.rescaling import FACTORS
 
 _SEEN_THROUGH = {*REWRITERS, "Identity"} - {ops.DYNAMIC_QUANTIZE}
 
@@ -39,6 +40,7 @@ _SEEN_THROUGH = {*REWRITERS, "Identity"} - {ops.DYNAMIC_QUANTIZE}
 class OnnxWeight(Weight):
     layer: str | None = None  # the first that reads it
     source: ir.Value | None = None  # the tensor in the file
+    is_transposed: bool = False  # from what its operator reads, into torch's layout
 
     @classmethod
     def of_levels(cls, levels: Tensor, qparams: QuantParams | None) -> OnnxWeight | None:
@@ -57,7 +59,7 @@ class OnnxWeight(Weight):
 
     def transposed(self) -> OnnxWeight:
         *leading, rows, columns = range(self.values.ndim)
-        return self.permuted([*leading, columns, rows])
+        return replace(self.permuted([*leading, columns, rows]), is_transposed=True)
 
     def flattened(self) -> OnnxWeight:
         step = self.scale.flatten() if self.scale is not None and self.scale.ndim else self.scale
@@ -79,7 +81,7 @@ def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str,
             taken.add(own.source)
     scales = _quantizer_parameters(graph)
     for value in _stored_values(graph, "Constant", "Identity"):
-        name = former_name(value) if names is None else str(value.name)
+        name = str(value.name) if names and value.name in names else former_name(value)
         is_wanted = name in names if names is not None else value not in taken
         key = _free_name(name, value, found)
         if key in found or value in scales or not value.uses() or not is_wanted:
@@ -87,7 +89,7 @@ def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str,
         weight = _as_first_used(value)
         if weight and weight.values.is_floating_point() and (names or weight.values.ndim):
             # The legacy exporter names a folded constant after its node.
-            is_buffer = names[name] if names else name.startswith("/")
+            is_buffer = names[name] if names else name.startswith("/") or FACTORS in name
             found[key] = replace(weight, is_buffer=is_buffer, source=value)
     return found
 

@@ -8,6 +8,7 @@ from typing import Protocol
 from torch import Tensor
 
 from pipeline.core.errors import InputError
+from pipeline.models.layer_graph import ACTIVATIONS
 from pipeline.models.quant_params import QuantParams
 from pipeline.models.rescaling import Rescaling, Slot, pack
 from pipeline.quantize.encodings import Encodings, Equalization, LayerEncoding
@@ -61,7 +62,12 @@ def _rescalings(sim: QuantSim, done: Equalization) -> Iterator[Rescaling]:
         for slot in map(Slot, _names(op), (op.as_product.output_axis, 0))
     ]
     for axis in dict.fromkeys(done.axes.values()) or [done.readers[0].as_product.channel_axis]:
-        taps = (sim.taps.get(name) for name, own in done.axes.items() if own == axis)
+        names = [name for name, own in done.axes.items() if own == axis]
+        names += [op.writes[0] for op in done.writers if op.as_product.channel_axis == axis]
+        names += [
+            op.reads[0] for op in map(sim.writers.get, names) if op and op.kind in ACTIVATIONS
+        ]
+        taps = map(sim.taps.get, names)
         keys = tuple(dict.fromkeys(tap.key for tap in taps if tap))
         yield Rescaling(pack(done.factors), axis, keys, tuple(multiplied), tuple(divided))
         multiplied, divided = [], []

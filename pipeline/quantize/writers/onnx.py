@@ -37,7 +37,8 @@ _FIRST_OPSET_WITH_16_BITS = 21
 def to_onnx_model(encodings: Encodings, source: OnnxModel, provenance: Provenance) -> OnnxModel:
     """`source` is the float model that the encodings' simulator was made from."""
     editor = _Editor(encodings)
-    rescalings = write(encodings, editor)
+    turned = {name for name, weight in source.stored_weights().items() if weight.is_transposed}
+    rescalings = [item.transposed(turned) for item in write(encodings, editor)]
     editor.graph.sort()
     model = with_graph(source, editor.graph)
     lower(model)

@@ -1,0 +1,58 @@
+"""What calibration by gradients gives up on purpose, and is therefore no fault."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from pipeline.analysis.passes import Pass, Passes, Runs
+from pipeline.data.batch import Data
+from pipeline.metrics.error_sums import ErrorSums, decibels
+from pipeline.models.base import Model, Provenance
+from pipeline.models.layer_graph import Key
+from pipeline.models.rescaling import Units
+from pipeline.quantize.recipe import Recipe
+
+# While the outputs keep this much, the error of a coarser tensor fades on its way to them.
+_FADED_DB = 15.0
+
+
+def goes_by_gradients(provenance: Provenance, covers: Sequence[str]) -> bool:
+    """Such a range is coarse, or clips, where that moves the outputs least."""
+    own = provenance.recipe and Recipe.model_validate(provenance.recipe).for_layer(covers)
+    return bool(own and own.activations.calibration == "gradient" and not own.activations.dynamic)
+
+
+def has_faded(outputs: Iterable[ErrorSums]) -> bool:
+    noises = [sums.noise for sums in outputs if sums.count]
+    return bool(noises) and all(decibels(noise) >= _FADED_DB for noise in noises)
+
+
+def outputs_keep(model: Model, reference: Model, data: Data) -> Passes[bool]:
+    """Whether the error `has_faded` by the model's outputs."""
+    sums: dict[str, ErrorSums] = defaultdict(ErrorSums)
+
+    def visit(runs: Runs) -> None:
+        ours, theirs = runs.outputs(reference), runs.outputs(model)
+        for path in (
+            path for path in ours.keys() & theirs if ours[path].shape == theirs[path].shape
+        ):
+            sums[path].add(*map(runs.padding.dropped, (ours[path], theirs[path])))
+
+    yield Pass(data, "checking outputs", visit)
+    return has_faded(sums.values())
+
+
+def gate_bounds(provenance: Provenance) -> dict[Key, tuple[Tensor, Tensor]]:
+    """For the layers before a SiLU, a sigmoid and the like, at the model's own scale. Beyond these
+    values the next layer gives the same, so the quantizer's range leaves them out."""
+    units, found = Units((), provenance.rescalings), {}
+    for layer, call, low, high in provenance.gated:
+        factors = units.of_layer(key := Key(layer, call))
+        factors = torch.ones(()) if factors is None else factors
+        found[key] = low * factors, (high or math.inf) * factors
+    return found
