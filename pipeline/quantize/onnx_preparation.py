@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 from dataclasses import replace
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -12,7 +13,8 @@ from onnx_ir.passes import common as passes
 
 from pipeline.data.batch import Data
 from pipeline.models.base import Provenance
-from pipeline.models.onnx import nodes
+from pipeline.models.layer_ids import LAYER_ID_KEY
+from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import (
     NOTES_OF_OTHER_TOOLS,
@@ -21,7 +23,7 @@ from pipeline.models.onnx.model import (
     PROVENANCE_KEY,
     OnnxModel,
 )
-from pipeline.models.onnx.quant_params import constant
+from pipeline.models.onnx.quant_params import constant, stored_tensor
 from pipeline.models.onnx.weights import stored_bytes
 from pipeline.quantize.export_check import HALF_PRECISION_DB, OTHER_KERNELS_DB, require_alike
 from pipeline.quantize.onnx_edits import insert
@@ -44,6 +46,8 @@ def prepare(source: OnnxModel, data: Data) -> OnnxModel:
     outputs = {}
     for node in graph:
         own = nodes.layer_id_of(node)
+        if own.parameters and node.op_type in nodes.WEIGHTED_OPS and not _is_plain(node.inputs[1]):
+            node.metadata_props[LAYER_ID_KEY] = replace(own, parameters=None).to_json()
         outputs |= {value: replace(own, output=p) for p, value in nodes.layer_outputs(node).items()}
         node.metadata_props.pop(nodes.OUTPUTS_KEY, None)
     simplify(model, outputs, _should_fold)
@@ -57,6 +61,11 @@ def prepare(source: OnnxModel, data: Data) -> OnnxModel:
     least_db = HALF_PRECISION_DB if is_half else OTHER_KERNELS_DB
     require_alike("the graph as prepared for quantizing", made, run, run, data, least_db)
     return made
+
+
+def _is_plain(weight: Any) -> bool:
+    """Otherwise it is not the tensor that its layer names, but made from it."""
+    return stored_tensor(ops.before(weight, ("Transpose", "Identity", "Cast"))) is not None
 
 
 def _should_fold(node: ir.Node) -> bool | None:

@@ -44,7 +44,10 @@ def written(folder, body, shape=IMAGES, opset=13, dtype="float", outputs=None, l
         f'<ir_version: {3 if listed else 7}, opset_import: ["": {opset}, "com.microsoft": 1]>'
         f"net ({dtype}[{shape}] x) => ({outputs or f'{dtype}[] y'}) {{ {body} }}"
     )
-    random, words = np.random.default_rng(0), body.replace("(", " ").replace(")", " ").replace(",", " ").split()
+    random, words = (
+        np.random.default_rng(0),
+        body.replace("(", " ").replace(")", " ").replace(",", " ").split(),
+    )
     for name in (name for name in (*SHAPES, *NUMBERS) if name in words):
         array = random.uniform(-0.3, 0.3, SHAPES[name]) if name in SHAPES else NUMBERS[name]
         array = np.asarray(array + (name == "s"), "float32" if dtype == "float" else dtype)
@@ -77,7 +80,9 @@ def kernels(model, folder):
 def least_db(path, made, x):
     """Of the outputs, straight from onnxruntime."""
     first, second = map(onnxruntime.InferenceSession, (path, made.proto.SerializeToString()))
-    ends = [[(it.name, it.type) for it in (*s.get_inputs(), *s.get_outputs())] for s in (first, second)]
+    ends = [
+        [(it.name, it.type) for it in (*s.get_inputs(), *s.get_outputs())] for s in (first, second)
+    ]
     assert ends[0] == ends[1]
     feed = {"x": x.numpy().astype("float16" if "16" in ends[0][0][1] else "float32")}
     pairs = zip(first.run(None, feed), second.run(None, feed), strict=True)
@@ -96,7 +101,7 @@ FORMS = {
         {"QLinearConv": 2, "BatchNormalization": 0, "Clip": 0},
     ),
     "opset 9, upsampling": (
-        f"{CONV} f = Constant <value = float[4] {{1, 1, 2, 2}}> () r = Upsample <mode = \"linear\"> (c, f) {LAST}",
+        f'{CONV} f = Constant <value = float[4] {{1, 1, 2, 2}}> () r = Upsample <mode = "linear"> (c, f) {LAST}',
         {"opset": 9},
         {"QLinearConv": 2},
     ),
@@ -222,7 +227,9 @@ def test_the_runtime_does_not_round_a_float_layer_between_two_integer_ones(tmp_p
     )
     overrides = [{"match": "two", "activations": {"arithmetic": "float"}}]
 
-    found = kernels(quantized(written(tmp_path, body), recipe=minmax(overrides=overrides)), tmp_path)
+    found = kernels(
+        quantized(written(tmp_path, body), recipe=minmax(overrides=overrides)), tmp_path
+    )
 
     assert (found["QLinearConv"], found["Conv"]) == (2, 1)
 
