@@ -50,6 +50,8 @@ class Provenance:
     recipe: dict[str, Any] | None = None
     # The calls of each layer that the recipe left float.
     float_layers: dict[str, list[int]] = field(default_factory=dict)
+    # Layer and call of those that compute on floats from int8 weights, whatever their input.
+    float_arithmetic: tuple[tuple[str, int], ...] = ()
     quantization_id: str | None = None  # the same in every form of one quantized model
     tuned_weights_id: str | None = None  # set once QAT has moved the weights
     fitted_on: frozenset[bytes] = frozenset()  # digests of training and calibration samples
@@ -69,7 +71,8 @@ class Provenance:
             "fitted_on_more": self.fitted_on_more or len(digests) > room,
             "rescalings": [item.to_plain() for item in self.rescalings],
         }
-        fields = {key: own for key, own in fields.items() if own or key not in ("cut", "gated")}
+        optional = "cut", "gated", "float_arithmetic"
+        fields = {key: own for key, own in fields.items() if own or key not in optional}
         return json.dumps(fields, separators=(",", ":"))
 
     @classmethod
@@ -80,7 +83,8 @@ class Provenance:
         joined, size = base64.b64decode(fields.pop("fitted_on", "")), SAVED_DIGEST_BYTES
         fitted_on = frozenset(joined[n : n + size] for n in range(0, len(joined), size))
         guards = tuple(fields.pop("guards", ()))
-        fields["gated"] = tuple(map(tuple, fields.get("gated", ())))
+        for key in ("gated", "float_arithmetic"):
+            fields[key] = tuple(map(tuple, fields.get(key, ())))
         return cls(**fields, fitted_on=fitted_on, rescalings=rescalings, guards=guards)
 
 

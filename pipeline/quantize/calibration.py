@@ -30,7 +30,7 @@ from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.simulator.build import simulate
 from pipeline.quantize.simulator.parts import Name, Op
 from pipeline.quantize.statistics import Statistics
-from pipeline.quantize.writers.onnx import to_onnx_model
+from pipeline.quantize.writers.onnx import require_as_simulated, to_onnx_model
 from pipeline.quantize.writers.pt2e import to_pt2e
 from pipeline.quantize.writers.simulation import to_changes
 from pipeline.tasks.choice import choose_task
@@ -78,11 +78,14 @@ class Calibrator:
             before,
             recipe=recipe.to_mapping(),
             float_layers=plan.float_layers,
+            float_arithmetic=plan.float_arithmetic,
             gated=tuple(self._gated(plan)),
             fitted_on=before.fitted_on | set(self.data.digests),
         )
         if isinstance(self.fused, OnnxModel):
-            return to_onnx_model(encodings, self.fused, provenance)
+            made = to_onnx_model(encodings, self.fused, provenance)
+            require_as_simulated(made, encodings, self.data)
+            return made
         module, rescalings = to_pt2e(encodings)
         provenance = replace(
             provenance,

@@ -77,7 +77,7 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
     simplify_with_ids(
         exported, {name: replace(own, source=None) for name, own in layer_ids.items()}
     )
-    lower(exported)
+    lower(exported, graph.provenance)
     _name_things(exported, graph)
     tuned = graph.qat_weights() if graph.provenance.precision == "quantized" else None
 

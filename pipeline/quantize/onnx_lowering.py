@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
+from pipeline.models.base import Provenance
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.quant_params import constant
@@ -22,12 +23,14 @@ from pipeline.quantize.simulator.of_onnx import is_global_mean
 _MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity")
 
 
-def lower(model: ir.Model) -> None:
+def lower(model: ir.Model, provenance: Provenance) -> None:
     graph = model.graph
     _store_once(graph)
     for node in list(graph):
-        if node.op_type in nodes.WEIGHTED_OPS and not _reads_integers(node):
-            _unpack_at_load(graph, node)
+        if node.op_type in nodes.WEIGHTED_OPS:
+            key = nodes.layer_id_of(node).key
+            if key in provenance.float_arithmetic or not _reads_integers(node):
+                _unpack_at_load(graph, node)
         elif node.op_type == "Gather":
             _unpack_after_lookup(graph, node)
         elif is_global_mean(node):  # only the pool has an integer kernel, and it is faster

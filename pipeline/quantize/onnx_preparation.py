@@ -51,7 +51,7 @@ def prepare(source: OnnxModel, data: Data) -> OnnxModel:
         outputs |= {value: replace(own, output=p) for p, value in nodes.layer_outputs(node).items()}
         node.metadata_props.pop(nodes.OUTPUTS_KEY, None)
     simplify(model, outputs, _should_fold)
-    passes.ShapeInferencePass(strict_mode=False)(model)
+    _infer_shapes(model)
     fuse_nodes(graph)
     passes.RemoveUnusedNodesPass()(model)
     for value, shape in zip(graph.outputs, shapes, strict=True):
@@ -61,6 +61,18 @@ def prepare(source: OnnxModel, data: Data) -> OnnxModel:
     least_db = HALF_PRECISION_DB if is_half else OTHER_KERNELS_DB
     require_alike("the graph as prepared for quantizing", made, run, run, data, least_db)
     return made
+
+
+def _infer_shapes(model: ir.Model) -> None:
+    """Before opset 14, onnx loses the number of axes at a Reshape to a shape that is worked out."""
+    infer = passes.ShapeInferencePass(strict_mode=False)
+    infer(model)
+    for node in model.graph:
+        if node.op_type == "Reshape" and node.outputs[0].shape is None:
+            lengths: Any = node.inputs[1].shape  # type: ignore[union-attr]
+            if lengths is not None and lengths.is_static():
+                node.outputs[0].shape = ir.Shape([None] * lengths[0])
+    infer(model)
 
 
 def _is_plain(weight: Any) -> bool:

@@ -53,6 +53,12 @@ class Plan:
     float_layers: dict[str, list[int]] = field(default_factory=dict)  # and their calls
     integer: dict[Op, None] = field(default_factory=dict)  # those that compute on integers
 
+    @property
+    def float_arithmetic(self) -> tuple[Key, ...]:
+        """The layers with int8 weights of which none meets integers."""
+        keys = {op.members[-1].key for op in self.weights if op.operands}
+        return tuple(sorted(keys - {op.key for op in self.integer if op.operands}))
+
     def leave_float(self, op: Op) -> None:
         """Of one that does not compute on integers."""
         self.weights.pop(op, None)
@@ -186,13 +192,17 @@ def _layer_ops(sim: QuantSim) -> Iterator[Op]:
 
 def _inner_ops(sim: QuantSim) -> set[Op]:
     """Those before a conv or a linear. What comes after the last stays float: it is little work,
-    and joins values of different kinds, such as boxes and scores."""
+    and joins values of different kinds, such as boxes and scores. So does a concat of which only
+    a part goes on to such a layer."""
     found: set[Op] = set()
+    final = set(sim.outputs.values())  # the values that reach an output past all weights
     for op in reversed(sim.ops):
         readers = (it for name in op.writes for it in sim.readers[name] if not it.reads_shape_only)
         if op.operands or not found.isdisjoint(readers):
             found.add(op)
-    return found
+        if not (op.operands or op.reads_shape_only or final.isdisjoint(op.writes)):
+            final.update(op.reads)
+    return {op for op in found if op.type != "Concat" or op.writes[0] not in final}
 
 
 def _is_embedding(sim: QuantSim, op: Op) -> bool:

@@ -29,8 +29,7 @@ SHAPES = {
     "p": (8, 8, 1, 1),
     "flat": (64,),
     "row": (1, 8),
-    "u": (8, 8),
-    "t": (8, 8),
+    **dict.fromkeys(["u", "t", "last"], (8, 8)),
 }
 NUMBERS = {"zero": 0, "three": 3, "six": 6}
 IMAGES, ROWS, TOKENS = "n,8,6,6", "n,8", "n,5,8"
@@ -101,7 +100,8 @@ FORMS = {
         {"QLinearConv": 2, "BatchNormalization": 0, "Clip": 0},
     ),
     "opset 9, upsampling": (
-        f'{CONV} f = Constant <value = float[4] {{1, 1, 2, 2}}> () r = Upsample <mode = "linear"> (c, f) {LAST}',
+        f"{CONV} f = Constant <value = float[4] {{1, 1, 2, 2}}> () "
+        f'r = Upsample <mode = "linear"> (c, f) {LAST}',
         {"opset": 9},
         {"QLinearConv": 2},
     ),
@@ -166,9 +166,9 @@ FORMS = {
     ),
     "alpha, beta and a norm": (
         "c = Gemm <alpha = 2.0, beta = 0.5> (x, u, row) r = Relu(c) "
-        "k = Gemm <transB = 1> (r, t) y = BatchNormalization(k, g, b, m, s)",
+        "k = Gemm <transB = 1> (r, t) a = BatchNormalization(k, g, b, m, s) y = Gemm(a, last)",
         {"shape": ROWS},
-        {"QGemm": 2, "BatchNormalization": 0},
+        {"QGemm": 3, "BatchNormalization": 0},
     ),
     "a linear as a product and a sum, and a ReLU before a float layer": (
         "c = MatMul(x, u) a = Add(b, c) r = Relu(a) k = Tanh(r) y = MatMul(k, t)",
@@ -220,10 +220,11 @@ def test_a_torch_model_is_quantized_dynamically_too(tmp_path):
     assert (found - module(wide)).norm() < 0.05 * found.norm()
 
 
-def test_the_runtime_does_not_round_a_float_layer_between_two_integer_ones(tmp_path):
+@pytest.mark.parametrize("read", ["c", "k"])
+def test_the_runtime_does_not_round_a_float_layer_between_two_integer_ones(read, tmp_path):
     body = (
         "[one] c = Conv(x, p) k = MaxPool <kernel_shape = [1, 1]> (c) "
-        "[two] r = Conv(k, w, b) [three] y = Conv(r, v)"
+        f"[two] r = Conv({read}, w) [three] y = Conv(r, v)"
     )
     overrides = [{"match": "two", "activations": {"arithmetic": "float"}}]
 
@@ -231,7 +232,7 @@ def test_the_runtime_does_not_round_a_float_layer_between_two_integer_ones(tmp_p
         quantized(written(tmp_path, body), recipe=minmax(overrides=overrides)), tmp_path
     )
 
-    assert (found["QLinearConv"], found["Conv"]) == (2, 1)
+    assert (found["QLinearConv"], found["Conv"], found["DequantizeLinear"]) == (2, 1, 2)
 
 
 def test_a_weight_that_three_calls_share_is_stored_once(tmp_path):
@@ -263,7 +264,7 @@ def test_boxes_and_scores_never_share_a_scale(tmp_path):
 
 @pytest.mark.parametrize(("module", "step"), [(onnx_preparation, "fuse_nodes"), (writer, "lower")])
 def test_a_wrong_graph_is_refused(module, step, tmp_path, monkeypatch):
-    def spoil(target):
+    def spoil(target, *_):
         graph = getattr(target, "graph", target)
         next(node for node in graph if node.op_type == "Tanh").op_type = "Cos"
 

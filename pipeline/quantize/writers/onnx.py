@@ -41,7 +41,7 @@ def to_onnx_model(encodings: Encodings, source: OnnxModel, provenance: Provenanc
     rescalings = [item.transposed(turned) for item in write(encodings, editor)]
     editor.graph.sort()
     model = with_graph(source, editor.graph)
-    lower(model)
+    lower(model, provenance)
     if any(own.qparams.bits > 8 for own in encodings.activations.values()):
         raise_opset(model, _FIRST_OPSET_WITH_16_BITS)
     ir.external_data.load_to_model(model)
