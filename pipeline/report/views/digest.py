@@ -23,7 +23,7 @@ _FLOAT_KINDS = {  # of one layer, and of several
         "computes on floats from int8 weights",
         "compute on floats from int8 weights",
     ),
-    "left_float": ("keeps float weights", "keep float weights"),
+    "left_float": ("was left float", "were left float"),
     "fallback": ("is quantized but got a float kernel", "are quantized but got float kernels"),
     "not_rounded": ("without weights was left on floats", "without weights were left on floats"),
     "no_integer_form": ("has no integer form", "have no integer form"),
