@@ -18,7 +18,8 @@ from pipeline.models.rescaling import Units
 from pipeline.quantize.recipe import Recipe
 
 # While the outputs keep this much, the error of a coarser tensor fades on its way to them.
-_FADED_DB = 15.0
+FADED_DB = 15.0
+UNHARMED_DB = 30.0
 
 
 def goes_by_gradients(provenance: Provenance, covers: Sequence[str]) -> bool:
@@ -27,13 +28,12 @@ def goes_by_gradients(provenance: Provenance, covers: Sequence[str]) -> bool:
     return bool(own and own.activations.calibration == "gradient" and not own.activations.dynamic)
 
 
-def has_faded(outputs: Iterable[ErrorSums]) -> bool:
-    noises = [sums.noise for sums in outputs if sums.count]
-    return bool(noises) and all(decibels(noise) >= _FADED_DB for noise in noises)
+def least_db(outputs: Iterable[ErrorSums]) -> float | None:
+    return min((decibels(sums.noise) for sums in outputs if sums.count), default=None)
 
 
-def outputs_keep(model: Model, reference: Model, data: Data) -> Passes[bool]:
-    """Whether the error `has_faded` by the model's outputs."""
+def output_db(model: Model, reference: Model, data: Data) -> Passes[float | None]:
+    """The SQNR of its worst output."""
     sums: dict[str, ErrorSums] = defaultdict(ErrorSums)
 
     def visit(runs: Runs) -> None:
@@ -44,7 +44,7 @@ def outputs_keep(model: Model, reference: Model, data: Data) -> Passes[bool]:
             sums[path].add(*map(runs.padding.dropped, (ours[path], theirs[path])))
 
     yield Pass(data, "checking outputs", visit)
-    return has_faded(sums.values())
+    return least_db(sums.values())
 
 
 def gate_bounds(provenance: Provenance) -> dict[Key, tuple[Tensor, Tensor]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pipeline.analysis.comparison.layer_errors import Comparison
 from pipeline.analysis.comparison.tensor_errors import TensorErrors
 from pipeline.analysis.kernels.saturation import REMEDY
-from pipeline.analysis.on_purpose import goes_by_gradients, has_faded
+from pipeline.analysis.on_purpose import FADED_DB, UNHARMED_DB, goes_by_gradients, least_db
 from pipeline.analysis.ranges.quantizer_concats import listed
 from pipeline.core.results import Finding, Row, Severity
 from pipeline.metrics.error_sums import ErrorSums, decibels
@@ -25,7 +25,6 @@ _ROUNDING_MAX_STEPS = 2.5
 _ROUNDING_RMS_STEPS = 0.5
 _ROUNDING_SQNR_DB = 40.0  # for a layer whose output is not quantized
 _INTEGER_MISMATCH_SHARE = 0.25  # ties may be broken either way
-_UNHARMED_DB = 30.0
 _HIDDEN_DB = 15.0  # a sample this far under the pooled SQNR is not there by chance
 _MARGIN_DB = 1.0  # an estimate this near a threshold is measured in full
 _USUAL_PEAK = 3.0  # times the largest error in the replayed batches
@@ -70,7 +69,10 @@ def _fades(comparison: Comparison, row: Row, bounds: Mapping[str, Bound]) -> boo
         bound.min is not None for name, bound in bounds.items() if "local" in name
     ):
         return False
-    return goes_by_gradients(provenance, row["covers"]) and has_faded(_judged(comparison))
+    return (
+        goes_by_gradients(provenance, row["covers"])
+        and (least_db(_judged(comparison)) or 0) >= FADED_DB
+    )
 
 
 def _judged(comparison: Comparison) -> list[ErrorSums]:
@@ -114,10 +116,10 @@ def _nonfinite(comparison: Comparison, row: Row, count: int) -> Row:
     message += reference
     severity = "error"
     if outputs and all(each.state != "nonfinite" for each in outputs):
-        worst_db = decibels(max(each.noise for each in outputs))
-        severity = "info" if worst_db >= _UNHARMED_DB else "warning"
+        db = decibels(max(each.noise for each in outputs))
+        severity = "info" if db >= UNHARMED_DB else "warning"
         message += ". The outputs stay finite"
-        message += f", at {worst_db:.1f} dB" if math.isfinite(worst_db) else ""
+        message += f", at {db:.1f} dB" if math.isfinite(db) else ""
     advice = "Look for an overflow, or a division by a value that rounding made zero."
     return {"code": "nonfinite", "severity": severity, "message": message, "advice": advice}
 

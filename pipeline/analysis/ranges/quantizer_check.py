@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.analysis.inputs import Models, analysis
 from pipeline.analysis.lineup import line_up
-from pipeline.analysis.on_purpose import outputs_keep
+from pipeline.analysis.on_purpose import FADED_DB, UNHARMED_DB, output_db
 from pipeline.analysis.passes import Pass, Passes, Runs, Want, together
 from pipeline.analysis.ranges.batch_dependence import BatchRow, batch_findings, batch_rows
 from pipeline.analysis.ranges.fit import static
@@ -22,7 +22,6 @@ from pipeline.data.batch import Data
 from pipeline.models.base import Model
 
 _BINS = 64
-_HARMFUL = {"severity": "warning", "cause": None}
 _MAY_BE_RELU = (
     "what it cuts at zero is taken for a ReLU's work. List the float model first to check"
 )
@@ -91,9 +90,11 @@ def _check(
         sites.append(Site(name, model.provenance, q, fits.get(q), *place, calibrated, reason))
     findings = [*bias_findings(sites, reference), *find_faults(sites), *of_concats]
     source = reference or model.qat_weights()
-    is_asked = source and any(finding.cause == CHOSEN for finding in findings)
-    if source and is_asked and not (yield from outputs_keep(model, source, data)):
-        findings = [f.model_copy(update=_HARMFUL) if f.cause == CHOSEN else f for f in findings]
+    if source and any(finding.cause == CHOSEN for finding in findings):
+        db = yield from output_db(model, source, data)
+        if db is not None and not FADED_DB <= db < UNHARMED_DB:
+            judged = {"severity": "warning" if db < FADED_DB else "info"}
+            findings = [f.model_copy(update=judged) if f.cause == CHOSEN else f for f in findings]
     findings += overflow_findings(name, model, data)
     findings += batch_findings(batches[0], dynamic) if dynamic else ()
     return sites, batches[0] if dynamic else [], findings

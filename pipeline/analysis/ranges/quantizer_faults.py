@@ -80,17 +80,15 @@ class Site:
             code=code, severity=severity, message=message, advice=advice, call=call, **where
         )
 
-    @property
-    def goes_by_gradients(self) -> bool:
-        return self.quantizer.part != "weights" and goes_by_gradients(self.provenance, self.covers)
-
-    def coarseness(self, code: str, message: str, advice: str) -> Finding:
-        """Only a note where the recipe chose so, unless the outputs then show harm."""
-        if not self.goes_by_gradients:
+    def coarseness(self, code: str, message: str, advice: str, is_gross: bool = False) -> Finding:
+        """Where the recipe chose the range, the model's outputs have the last word."""
+        if self.quantizer.part == "weights" or not goes_by_gradients(self.provenance, self.covers):
             return self.finding(code, message, advice)
         advice = "The recipe chose this range by its effect on the outputs. If they suffer, "
-        advice += "calibrate on more data like this, or see what `sensitivity` advises."
-        return self.finding(code, message, advice, "info").model_copy(update={"cause": CHOSEN})
+        advice += "calibrate on more data like this, with the same preprocessing, or see "
+        advice += "what `sensitivity` advises."
+        found = self.finding(code, message, advice, "warning" if is_gross else "info")
+        return found.model_copy(update={"cause": CHOSEN})
 
 
 def _find_outlier(quantizer: Quantizer, fit: Fit | None, writer: Step | None) -> Outlier | None:
@@ -189,11 +187,11 @@ def _clipping(site: Site) -> Finding | None:
     advice = (
         "The weights have outgrown their scales. Calibrate again, or fine-tune at a lower rate."
         if is_weight
-        else "Calibrate on data like this, with the same preprocessing"
-        + ("." if site.goes_by_gradients else ", and with min-max or a higher percentile.")
+        else "Calibrate on data like this, with the same preprocessing, and with min-max or a "
+        "higher percentile."
     )
     is_gross = clipped > _MANY_CLIPPED and (sqnr_db or 0) < _FEW_CLIPPED_DB
-    return (site.finding if is_gross else site.coarseness)("clipping", message, advice)
+    return site.coarseness("clipping", message, advice, is_gross)
 
 
 def _outlier_channel(site: Site) -> Finding | None:

@@ -12,6 +12,7 @@ from pipeline.models.base import Weight
 from pipeline.models.graph import nodes
 from pipeline.models.layer_graph import WEIGHTED
 from pipeline.models.layer_ids import layer_id_of
+from pipeline.models.rescaling import FACTORS
 
 _HOLDS_ITS_WEIGHTS = re.compile(r"embedding(_bag)?|(native_)?(layer|group)_norm|prelu")
 
@@ -25,7 +26,7 @@ def graph_weights(module: GraphModule) -> dict[str, Weight]:
             scale = nodes.broadcast_scale(source, values)
             is_plain = source.op == "get_attr" and source.target not in parameters
             is_weighted = nodes.op_kind(reader) in WEIGHTED or nodes.op_name(reader) == "addmm"
-            is_buffer = is_plain and not is_weighted
+            is_buffer = (is_plain and not is_weighted) or name.startswith(FACTORS)
             scale = None if scale is None else scale.cpu()
             found[name] = Weight(values.detach().cpu(), scale, is_buffer)
     return found
@@ -46,7 +47,9 @@ def weight_names(module: GraphModule) -> dict[tuple[Node, Node], str]:
                 names[nodes.arguments(node)[role], node] = name
     for node in module.graph.find_nodes(op="get_attr"):
         for use in uses(node):
-            names.setdefault(use, str(node.target))
+            is_factors = nodes.op_name(use[1]) == "mul" and not layer_id_of(use[1])
+            is_renamed = is_factors and str(node.target).startswith("_frozen")  # by conversion
+            names.setdefault(use, f"{FACTORS}_{use[1].name}" if is_renamed else str(node.target))
     return names
 
 

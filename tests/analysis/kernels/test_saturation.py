@@ -182,3 +182,35 @@ def test_a_weight_only_kernel_that_rounds_its_input_is_named_where_that_costs(ou
     assert [(f.code, f.layer) for f in alarms(result)] == named
     assert (result.tables["saturation"], mended.tables["input_rounding"]) == ([], [])
     assert alarms(mended) == []
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "options"),
+    [
+        ("Conv", (8, 16, 3, 3), {}),
+        ("Conv", (8, 6, 3, 3), {}),
+        ("Conv", (8, 2, 3, 3), {"group": 4}),
+        ("Conv", (8, 1, 3, 3), {"group": 8}),
+        ("Gemm", (386, 8), {}),
+        ("MatMul", (386, 8), {}),
+    ],
+)
+@pytest.mark.parametrize("pair", [(127, 1), (-1, -127), (127, -127), (127, 2), (127, 127)])
+def test_weights_whose_pairs_fit_are_exact_and_not_listed(op, shape, options, pair, saturates):
+    """Neighbouring input channels get these two weights, and every input is 255."""
+    axis, groups = int(op == "Conv"), options.get("group", 1)
+    along = np.resize(pair, shape[axis]).reshape(-1, *[1] * (len(shape) - 1 - axis))
+    weights = np.broadcast_to(along, shape)
+    exact = 255 * int(weights.sum()) // 8
+    inputs = torch.full((2, shape[1] * groups, 4, 4) if axis else (2, shape[0]), 255.0)
+    step = abs(exact) / 100 or 1
+    model = layer(op, weights=weights, scales=(1, 1, np.copysign(step, exact)), **options)
+    is_safe = abs(sum(pair)) <= 128 or shape[1] == 1
+
+    result = pipeline.kernels([model], inputs)
+
+    assert row(result, "kernels")["integer"]
+    assert len(result.tables["saturation"]) == (not is_safe)
+    if is_safe or pair == (127, 127):
+        is_right = np.allclose(run_onnx(model, inputs), exact, atol=step / 2)
+        assert is_right == (is_safe or not saturates)
