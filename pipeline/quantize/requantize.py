@@ -35,8 +35,7 @@ class Requantizer:
     """
 
     def __init__(self, sim: QuantSim, recipe: Recipe | None, data: Data, task: Task) -> None:
-        self._sim, self._recipe = sim, recipe
-        self._statistics = Statistics(sim, data, lambda: task)
+        self._sim, self._recipe, self._data, self._task = sim, recipe, data, task
         self._weights = {switch.name: switch for switch in sim.weights}
         switches: list[Switch] = [*sim.weights, *sim.activations]
         self._layers = {s.members[-1].key: [m.layer for m in s.members] for s in switches}
@@ -51,7 +50,8 @@ class Requantizer:
             Encodings(self._sim, each) if isinstance(each, Plan) else self._encodings(each)
             for each in wanted
         ]
-        encode(encodings, self._statistics)
+        tensors = [tensor for own in encodings for tensor in own.activations]
+        encode(encodings, Statistics(self._sim, self._data, lambda: self._task, tensors))
         return [
             to_changes(own) | (self._on_floats(each) if isinstance(each, Override) else {})
             for each, own in zip(wanted, encodings, strict=True)

@@ -17,7 +17,7 @@ from pipeline.data.batch import Data
 from pipeline.quantize.costs import Costs, Shapes
 from pipeline.quantize.gradients import Gradients
 from pipeline.quantize.histograms import prime_from
-from pipeline.quantize.plan import make_plan, quantized_tensors
+from pipeline.quantize.plan import QuantizedTensor, make_plan
 from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.simulator.parts import Name, Op, Product, QuantSim
 from pipeline.quantize.simulator.runs import Run, show
@@ -41,10 +41,17 @@ class Statistics:
     """They are kept, so a request that was made before costs nothing.
 
     The samples go by in four parts, chosen by their content. `task` weighs the outputs.
+    Gradients are gathered at `tensors`, or else at all that a recipe may round.
     """
 
-    def __init__(self, sim: QuantSim, data: Data, task: Callable[[], Task]) -> None:
-        self.sim, self.data, self._task = sim, data, task
+    def __init__(
+        self,
+        sim: QuantSim,
+        data: Data,
+        task: Callable[[], Task],
+        tensors: Sequence[QuantizedTensor] = (),
+    ) -> None:
+        self.sim, self.data, self._task, self._tensors = sim, data, task, tensors
         self._known: dict[tuple[Hashable, ...], Any] = {}
         self._waiting: dict[tuple[Hashable, ...], Any] = {}
         self._gradients: Gradients | None = None
@@ -79,9 +86,7 @@ class Statistics:
         """The first call makes a pass, which serves the waiting requests too."""
         if self._gradients is None:
             sim = self.sim
-            tensors = (
-                quantized_tensors(sim) if sim.activations else make_plan(sim, Recipe()).activations
-            )
+            tensors = self._tensors or make_plan(sim, Recipe()).activations
             few = replace(self.parts[0], indices=self._order[:_TO_SIZE_OUTPUTS])
             gradients = Gradients(sim, tensors, self._task(), list(few))
             self._pass(gradients)

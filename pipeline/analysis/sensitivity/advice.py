@@ -102,6 +102,10 @@ def blame_findings(
             faults.append(row)
     used, given = subject.meter.data.samples, subject.data.samples
     seen = f" (on {used} samples that stand for the {given})" * (used < given)
+    is_plain = subject.recipe and not subject.recipe.activations.needs_gradients
+    rather = " recipe=default chooses ranges and factors for all layers." * bool(
+        faults and is_plain
+    )
     for row in faults or rows[:1]:
         name = group_name(row.covers, row.call)
         yield Finding(
@@ -114,7 +118,7 @@ def blame_findings(
             cause=row.cause,
             override=row.override,
             message=f"quantizing {name} alone {_harm(row)}{seen}: {row.evidence}",
-            advice=_advice(row, has_calibration, subject.recipe is not None),
+            advice=_advice(row, has_calibration, subject.recipe is not None) + rather,
         )
 
 
