@@ -16,7 +16,6 @@ from subjects import Subject, distilbert, keep_quiet, resnet18, with_outlier_cha
 import pipeline
 from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
 
 PEERS = ("aimet", "nncf")
@@ -77,12 +76,10 @@ def show(subject: Subject, models: Mapping[str, Any]) -> None:
 
 def compare(subject: Subject, python: str | None, **goals: float) -> None:
     print(f"{subject.name}, goals {goals}")
-    float_onnx = to_onnx(
-        fuse(pipeline.load_model(subject.network), subject.calibration), subject.calibration
-    )
+    float_onnx = to_onnx(pipeline.load_model(subject.network), subject.calibration)
     models = {
         "float": float_onnx,
-        "default recipe": to_onnx(subject.calibrated(), subject.calibration),
+        "default recipe": pipeline.quantize(float_onnx, subject.calibration).model,
         "tuned": tuned(subject, **goals),
     }
     with tempfile.TemporaryDirectory() as folder:

@@ -5,8 +5,8 @@
 name: tune
 stages:
   train_data:  {kind: load_data, model: source, split: train}
-  search_data: {kind: load_data, model: source, split: train, limit: 64}
-  calib_data:  {kind: load_data, model: source, split: calibration}
+  search_data: {kind: load_data, model: source, split: train, limit: 128}
+  calib_data:  {kind: load_data, model: source, split: calibration, calibration_size: 64}  # as in quantize
   eval_data:   {kind: load_data, model: source, split: eval}
 
   source:      {kind: load_model}

@@ -22,7 +22,7 @@ class Parts:
 def divide(data: Data, calibration: Data | None, holdout: Data | None, share: float) -> Parts:
     """What is not given is cut from `data`. `share` is the one that the recipe asks for."""
     given = [part for part in (calibration, holdout) if part is not None]
-    if share == 1 and (calibration is None or not without(data, calibration).samples):
+    if share == 1 and (calibration is None or _lies_within(data, calibration)):
         share = _HALF if holdout else _CALIBRATION_OF_THREE
     calibration = fixed_share(calibration or data, share)
     rest = without(data, calibration)
@@ -36,3 +36,8 @@ def divide(data: Data, calibration: Data | None, holdout: Data | None, share: fl
             f"few distinct ones{others}. Give it some dozens."
         )
     return Parts(calibration, search, holdout, share)
+
+
+def _lies_within(data: Data, calibration: Data) -> bool:
+    """Mostly, and so that few samples would be left to search on."""
+    return without(data, calibration).samples < _HALF * min(data.samples, calibration.samples)

@@ -347,6 +347,15 @@ def test_the_three_parts_share_no_sample_even_when_the_data_repeats_some():
     assert [len(each) for each in own] == [8, 6, 6] and len(set().union(*own)) == 20
 
 
+def test_a_calibration_set_that_leaves_few_samples_to_search_on_is_shared():
+    x = faults.features(86)
+    data, calibration, holdout = map(pipeline.load_data, (x[:66], x[:64], x[66:]))
+
+    parts = divide(data, calibration, holdout, 1.0)
+
+    assert (parts.share, parts.calibration.samples, parts.search.samples) == (0.5, 32, 34)
+
+
 def mean_error(outputs, targets):
     return float((outputs - targets).abs().mean())
 
