@@ -64,7 +64,7 @@ def tuned(forms, calibration):
     images = torch.cat([batch.inputs[0] for batch in calibration])
     labelled = pipeline.load_data((images, torch.arange(64) % 5), label=1, batch_size=16)
     torch.manual_seed(0)
-    qat, _ = fine_tune(forms.calib, labelled, steps=12, lr=2e-3, loss="auto")
+    qat, _ = fine_tune(forms.calib, labelled, steps=12, lr=2e-3, loss="task")
     int8 = convert(qat)
     return SimpleNamespace(qat=qat, int8=int8, onnx=to_onnx(int8, calibration))
 

@@ -27,7 +27,7 @@ _METHODS = {
     "load_data": "data.md",
     **dict.fromkeys(("train", "fuse", "convert", "export_onnx"), "experiments.md#making-models"),
     "calibrate": "recipes.md",
-    "qat": "recipes.md#qat",
+    "qat": "qat.md",
     "quantize": "quantize.md",
     "tune": "tuning.md",
     "evaluate": "metrics.md#scores",

@@ -24,7 +24,7 @@ from pipeline.core.results import Result
 from pipeline.dag.check import Experiment
 from pipeline.dag.host_lock import patience
 from pipeline.report.store.manifest import StageRecord
-from pipeline.stages.base import Context, Outcome
+from pipeline.stages.base import Context, Outcome, Product
 from pipeline.stages.making import Maker
 
 if TYPE_CHECKING:
@@ -112,10 +112,10 @@ class Reuse:
 
         assert self._software is not None
         content = content_sha256(context.values[stage.model])
-        samples = self._samples[data] if (data := getattr(stage, "data", None)) else None
+        edges = (getattr(stage, it) for it, given in stage.takes.items() if given is Product.DATA)
+        facts = [it and self._samples[it].facts(stage.reads_all_samples) for it in edges]
         own = stage.ingredients(context), context.stage_id, context.seed
-        facts = samples and samples.facts(stage.reads_all_samples), self._software.facts()
-        return sha256([self._names.get(content, content), *own, *facts])
+        return sha256([self._names.get(content, content), *own, *facts, self._software.facts()])
 
     def _name(self, model: Model, key: str) -> None:
         """With its weights, since a model that is made again may come out otherwise."""

@@ -29,13 +29,13 @@ def choose_loss(
     teacher: Callable[[Batch], Any] | None = None,
     task: Any = "auto",
 ) -> tuple[str, Loss]:
-    """The loss and its name. Its target is the labels or, without any, the teacher's output."""
-    needs_labels = loss == "cross_entropy" or teacher is None
+    """The loss and its name. With a teacher, `auto` distils: labels would pull the model away."""
+    needs_labels = loss in ("cross_entropy", "task") or teacher is None
     if needs_labels and not data.labelled:
         raise InputError(
             "this training needs labels, and the data has none. Set the data's `label`."
         )
-    if loss in ("auto", "distill", "cross_entropy"):
+    if loss in ("auto", "distill", "task", "cross_entropy"):
         option = "classification" if loss == "cross_entropy" else task
         evidence = Evidence.of(model, data)
         floats = [path for path, it in evidence.outputs.items() if it.is_floating_point()]
@@ -46,8 +46,8 @@ def choose_loss(
         if evidence.batch.labels is not None and evidence.path not in floats:
             evidence = replace(evidence, asked=floats[0])
         own = choose_task(option, evidence)
-        if loss == "distill" or not (data.labelled and own.has_loss):
-            if teacher is None:
+        if loss == "distill" or not (needs_labels and own.has_loss):
+            if teacher is None or needs_labels:
                 raise InputError(f"the task '{own.name}' gives no loss to train with. Set `loss`.")
             return "distill", lambda output, batch: _distilled(own, output, teacher(batch), batch)
         if not isinstance(own, NoTask):

@@ -52,6 +52,7 @@ def minimise(
     data: Data,
     steps: int,
     lr: float,
+    after_step: Callable[[int], None] = lambda _: None,
 ) -> list[float]:
     """Adam with cosine decay over shuffled passes of the data. Returns each step's loss."""
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
@@ -68,12 +69,13 @@ def minimise(
             if not math.isfinite(losses[-1]):
                 raise InputError(
                     f"the loss became {losses[-1]} at step {len(losses)}. "
-                    f"Lower `lr` (now {lr}), or look for NaN in the data."
+                    "Set a lower `lr`, or look for NaN in the data."
                 )
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             schedule.step()
+            after_step(len(losses))
     optimizer.zero_grad()
     return losses
 

@@ -178,7 +178,12 @@ CATALOGUE = {
         "info; warning under 30 dB",
         "With every quantizer off, a model is still under 70 dB from the reference",
     ),
-    "qat_worse": Entry("Fine-tuning made it worse", "warning", "Fine-tuning raised the loss"),
+    "qat_worse": Entry(
+        "Fine-tuning made it worse", "warning", "With `keep: last`, fine-tuning raised the loss"
+    ),
+    "qat_too_few_samples": Entry(
+        "Too few samples to fine-tune", "warning", "QAT could not hold out 16 samples"
+    ),
     "unsupported_op": Entry(
         "The target cannot run some layers",
         "error; warning for one beyond the opset that its list covers; info for each further "
@@ -289,6 +294,12 @@ CATALOGUE = {
         "A model is not quantized",
         "info",
         "A file holds float weights, and gives the reference's output exactly",
+    ),
+    "qat_gain": Entry(
+        "Fine-tuning made it better", "info", "A fine-tuned state won on held-out samples"
+    ),
+    "qat_no_gain": Entry(
+        "Fine-tuning gained nothing", "info", "The calibrated state won on held-out samples"
     ),
     "weights_moved": Entry(
         "Fine-tuning moved the weights", "info", "QAT lies between the two models"

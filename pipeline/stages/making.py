@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
@@ -21,8 +21,6 @@ from pipeline.tasks.options import TaskOption
 
 if TYPE_CHECKING:
     from pipeline.models.base import Model
-
-_WORSE_LOSS = 1.1  # QAT's loss is scored on a few batches, so it may rise a little by chance
 
 
 class Maker(Stage):
@@ -194,14 +192,24 @@ class Calibrate(ByRecipe):
 
 
 class Qat(ByRecipe):
-    """Fine-tunes a fake-quantized model. A float one is calibrated on the same data first."""
+    """Fine-tunes a fake-quantized model, where that helps. A float one is calibrated first."""
 
-    takes: ClassVar = {"model": Product.FLOAT | Product.FAKE_QUANTIZED, "data": Product.DATA}
+    takes: ClassVar = {"model": Product.FLOAT | Product.FAKE_QUANTIZED} | dict.fromkeys(
+        ("data", "holdout"), Product.DATA
+    )
     gives: ClassVar = Product.FAKE_QUANTIZED
 
     data: str = Field(description="The samples to fine-tune on")
-    steps: NonNegativeInt = Field(40, description="Optimizer steps, of one batch each")
-    lr: PositiveFloat = Field(1e-05, description="Adam's learning rate, before cosine decay")
+    holdout: str | None = Field(
+        None, description="The samples that choose the state to keep. Null: cut from `data`"
+    )
+    keep: Literal["best", "last"] = Field(
+        "best", description="`last` holds no samples out, and may hand on a worse model"
+    )
+    steps: NonNegativeInt = Field(80, description="Optimizer steps, of one batch each")
+    lr: PositiveFloat | None = Field(
+        None, description="Adam's rate for weights and biases. Null: a share of each one's step"
+    )
     loss: LossOption = "auto"
 
     def ingredients(self, context: Context) -> dict[str, Any]:
@@ -209,22 +217,16 @@ class Qat(ByRecipe):
         return super().ingredients(context) | own
 
     def run(self, context: Context) -> Outcome:
-        from pipeline.quantize.qat import calibrated_start, fine_tune
+        from pipeline.quantize.qat import calibrated_start
+        from pipeline.tuning.best_state import held_out, kept_state
 
-        data, has_own_recipe = context.values[self.data], "recipe" in context.written_options
-        start = calibrated_start(context.values[self.model], data, self.recipe, has_own_recipe)
-        model, summary = fine_tune(
-            start, data, steps=self.steps, lr=self.lr, loss=self.loss, task=self.task
-        )
-        before, after = summary["loss_before"], summary["loss_after"]
-        worse = Finding(
-            code="qat_worse",
-            severity="warning",
-            model=context.stage_id,
-            message=f"fine-tuning raised the training loss from {before:.4g} to {after:.4g}",
-            advice=f"Lower the learning rate: ++stages.{context.stage_id}.lr={self.lr / 10:g}",
-        )
-        findings = [worse] if after - before > (_WORSE_LOSS - 1) * abs(before) else []
+        model, data, holdout = context.values[self.model], context.values[self.data], None
+        if self.steps and self.keep == "best":
+            data, holdout = held_out(data, context.values.get(self.holdout or ""), model)
+        is_own = "recipe" in context.written_options
+        start = calibrated_start(model, data, self.recipe, is_own, self.task)
+        options = {name: getattr(self, name) for name in ("keep", "steps", "lr", "loss", "task")}
+        model, summary, findings = kept_state(context.stage_id, start, data, holdout, **options)
         findings += random_input_findings(context.stage_id, data)
         return self._made(model, context, {**summary, "recipe": model.provenance.recipe}, findings)
 

@@ -25,7 +25,7 @@ from pipeline.models.runtime_names import RuntimeEntry
 from pipeline.stages.base import Context, Outcome, Product
 from pipeline.stages.source import Source
 
-_LOSSES = ("auto", "cross_entropy", "mse", "distill")
+_LOSSES = ("auto", "task", "cross_entropy", "mse", "distill")
 
 
 def _known_loss(loss: str | dict[str, Any]) -> str | dict[str, Any]:
@@ -39,9 +39,7 @@ def _known_loss(loss: str | dict[str, Any]) -> str | dict[str, Any]:
 LossOption = Annotated[
     NameOrUserCode,
     AfterValidator(_known_loss),
-    Field(
-        description=f"One of [the losses](recipes.md#qat): `{'`, `'.join(_LOSSES)}`, or your own"
-    ),
+    Field(description=f"One of [the losses](qat.md#losses): `{'`, `'.join(_LOSSES)}`, or your own"),
 ]
 
 

@@ -75,7 +75,7 @@ class Task:
     # True: its scorer's `doubts` and `ruins` replace the rules on the SQNR of the outputs it reads.
     has_own_rules = False
     loss_name: str | None = None  # in summaries. None: the task's name
-    has_loss = True  # without one, QAT follows the float model even on labelled data
+    has_loss = True  # on labels
     reruns_model = False  # `predict` needs more of the model than a batch's outputs
     viewer = "pipeline.tasks.viewers.base.Viewer"  # finds its worst samples, and shows them
 
@@ -111,7 +111,7 @@ class Task:
         return Padding(answer.batch).zeroed(answer.output), answer.batch.labels
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
-        """What training and QAT minimise on labelled data."""
+        """What training minimises on labelled data, and QAT with `loss: task`."""
         raise InputError(f"the task '{self.name}' has no loss. Set `loss`.")
 
     def batch_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
@@ -128,7 +128,7 @@ class Task:
         """As `ranked`, for a task that reads several outputs, or goes by the reference's.
 
         They have not been `paired`. Each keeps its path and its number of axes.
-        QAT without labels minimises their error.
+        QAT minimises their error.
         """
         return {
             path: self.ranked(it, batch) if path in self.paths[:1] else it

@@ -55,7 +55,7 @@ def test_without_labels_qat_distils_from_the_float_model():
     fit, unseen = (pipeline.load_data(torch.rand(256, 64) + 3) for _ in range(2))
     start = calibrate(model, fit, minmax(weights={"bias_correction": False}))
 
-    tuned, summary = fine_tune(start, fit, steps=150, lr=3e-4, loss="auto")
+    tuned, summary = fine_tune(start, fit, steps=150)
 
     expected = outputs(model, unseen)
     assert summary["loss"] == "distill"
