@@ -19,7 +19,7 @@ from torch import Tensor
 from pipeline.data.batch import Batch
 from pipeline.metrics.balance import Balance, weighted
 from pipeline.metrics.padding import Padding
-from pipeline.quantize.histograms import Histogram, by_channel, stride_for
+from pipeline.quantize.histograms import Histogram, by_channel, drawn
 from pipeline.quantize.plan import QuantizedTensor
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim
 from pipeline.quantize.simulator.runs import Run
@@ -37,18 +37,19 @@ class Gradients:
         tensors: Iterable[QuantizedTensor],
         task: Task,
         batches: Sequence[Batch],
+        samples: int,
     ) -> None:
-        self._sim, self._task = sim, task
+        self._sim, self._task, self._samples = sim, task, samples
         self.histograms: dict[Name, Histogram] = {}
         self.energies: dict[Op, Tensor] = {}  # of the gradient at each output channel of a layer
         self._readers: dict[Name, tuple[Op, ...]] = {}  # of a value that only these get rounded
         for tensor in tensors:
-            self.histograms[tensor.name] = Histogram(tensor.axis)
+            self.histograms[tensor.name] = Histogram(tensor.axis, samples)
             if not tensor.by_writer and not tensor.switches:
                 self._readers[tensor.name] = tensor.consumers
             for name in tensor.carriers:
                 own = next((op.product for op in sim.readers[name] if op.product), None)
-                self.histograms[name] = Histogram(own.channel_axis if own else None)
+                self.histograms[name] = Histogram(own.channel_axis if own else None, samples)
         self._layers = {op.writes[0]: op for op in sim.products}
         self._generator = torch.Generator().manual_seed(0)
         self._paths = list(sim.outputs) if len(sim.outputs) == 1 else task.counted
@@ -99,9 +100,7 @@ class Gradients:
         return value
 
     def _add_energy(self, op: Op, gradient: Tensor) -> None:
-        axis = op.as_product.channel_axis
-        stride = stride_for(gradient, axis)
-        rows = by_channel(gradient, axis)[stride // 2 :: stride].float()
+        rows, stride = drawn(gradient, op.as_product.channel_axis, self._samples)
         energy = stride * rows.square().sum(0).nan_to_num(0, 0, 0)
         self.energies[op] = self.energies.get(op, 0) + energy
 

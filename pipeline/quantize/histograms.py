@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,8 @@ from pipeline.models.quant_params import QuantParams
 # Bins come from the leading bits of a float: 8 for each power of two, on each side of zero.
 _SHIFT, _BINS, _ABOVE_FIRST_PEAK = 20, 136, 24
 _FINE_SHIFT = 18
-_POSITIONS = 512  # of a feature map, for each sample. Tokens all count: one may hold the outliers
+_POSITIONS = 4096  # of all feature maps, at least. Tokens all count: one may hold the outliers
+_VALUES = 2**21  # of a tensor without channels
 # A value without a gradient may get one once it is clipped, as below a ReLU's knee.
 _LEAST_WEIGHT = 0.1  # of its channel's mean
 # Rounding errors cancel. Those of clipping have one sign and come in patches, so they add up.
@@ -50,17 +52,21 @@ def by_channel(value: Tensor, axis: int | None) -> Tensor:
     return value.movedim(axis, -1).reshape(-1, value.shape[axis])
 
 
-def stride_for(value: Tensor, axis: int | None) -> int:
+def drawn(value: Tensor, axis: int | None, samples: int) -> tuple[Tensor, int]:
+    """An even draw of `by_channel`'s rows, from one batch of that many samples, and its stride."""
     if axis is None:
-        return prime_from(value[:1].numel() // _POSITIONS**2) if value.ndim else 1
-    return prime_from(math.prod(value.shape[axis:][1:]) // _POSITIONS)
+        stride = prime_from(math.prod(value.shape[1:]) * samples // _VALUES)
+    else:
+        stride = prime_from(math.prod(value.shape[axis:][1:]) * (axis < -1) * samples // _POSITIONS)
+    rows = by_channel(value, axis)
+    return rows[min(stride, len(rows)) // 2 :: stride].float(), stride
 
 
 class Histogram:
     """For each channel and each half of the samples, so that one half can judge the other."""
 
-    def __init__(self, axis: int | None) -> None:
-        self.axis, self._first_bin, self._rows = axis, 0, 0
+    def __init__(self, axis: int | None, samples: int) -> None:
+        self.axis, self._samples, self._first_bin, self._rows = axis, samples, 0, 0
         self._weights = torch.zeros(2, 0, 2, _BINS)  # half, channel, sign, bin
         self._peaks = torch.zeros(2, 0, 2)
         self._sums = torch.zeros(2, 0, dtype=torch.float64)
@@ -68,11 +74,11 @@ class Histogram:
 
     @property
     def channels(self) -> int:
-        return self._weights.shape[1]
+        return self._peaks.shape[1]
 
     @property
     def has_gradients(self) -> bool:
-        return bool(self._weights.any())
+        return any(len(weights) for *_, weights in self._filled)
 
     @property
     def variances(self) -> Tensor:
@@ -80,7 +86,7 @@ class Histogram:
         return (square - mean.square()).relu().float()
 
     def add(self, value: Tensor, gradient: Tensor, half: int) -> None:
-        rows, stride = by_channel(value, self.axis).float(), stride_for(value, self.axis)
+        rows = by_channel(value, self.axis).float()
         peaks = torch.stack([rows.amax(0), -rows.amin(0)], 1).relu().abs()  # not -0
         if not peaks.isfinite().all():  # a mask
             self.add(value.nan_to_num(0, 0, 0), gradient * value.isfinite(), half)
@@ -88,8 +94,9 @@ class Histogram:
         if not self.channels:
             self._start(peaks)
         self._peaks[half] = self._peaks[half].maximum(peaks)
-        rows = rows[stride // 2 :: stride].contiguous()
-        weights = by_channel(gradient, self.axis)[stride // 2 :: stride].float().square()
+        rows = drawn(value, self.axis, self._samples)[0].contiguous()
+        weights, stride = drawn(gradient, self.axis, self._samples)
+        weights = weights.square()
         weights = weights.nan_to_num_(0, 0, 0).add_(weights.mean(0), alpha=_LEAST_WEIGHT)
         bits = rows.view(torch.int32)
         places = (bits & 0x7FFFFFFF).bitwise_right_shift_(_SHIFT).sub_(self._first_bin)
@@ -124,7 +131,7 @@ class Histogram:
         key = limits.qparams.dtype, *limits[1:], *given
         if key not in self._judged:
             # With one sample there is no other half to judge by.
-            halves = [n for n in (0, 1) if self._weights[n].any()]
+            halves = [n for n in (0, 1) if len(self._filled[n][2])]
             noises = np.zeros(len(_HEADROOMS) + 1)
             for fitted, judged in zip(halves, halves[::-1], strict=True):
                 lows, highs = self._spread(fitted, limits, factors[fitted]).candidates(limits)
@@ -141,20 +148,29 @@ class Histogram:
         self._peaks = torch.zeros(2, len(peaks), 2)
         self._sums = torch.zeros(2, len(peaks), dtype=torch.float64)
 
-    def _spread(self, half: int | None, limits: Limits, factors: Tensor | None) -> _Spread:
-        """All channels together, as their quantizer gets them."""
-        weights = (self._weights.sum(0) if half is None else self._weights[half]).numpy()
-        peaks = self.peaks(limits.useful, half).numpy()
-        gains = np.ones(self.channels, np.float32) if factors is None else factors.numpy()
+    @cached_property
+    def _filled(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Each half's bins that hold anything: their channel and sign, value and weight."""
         steps = (np.arange(_BINS, dtype=np.int32) + self._first_bin) << _SHIFT
         middles = (steps + (1 << (_SHIFT - 1))).view(np.float32)
         middles[0], middles[-1] = 0, np.inf
-        places = np.flatnonzero(weights)
-        sides, bins = np.divmod(places, _BINS)
-        own = gains[sides >> 1]
-        sizes = np.minimum(middles[bins], peaks.ravel()[sides]) * own
+        found = []
+        for weights in self._weights.flatten(1).numpy():
+            places = np.flatnonzero(weights > 0).astype(np.int32)
+            found.append((places // _BINS, middles[places % _BINS], weights[places]))
+        del self._weights  # no batch follows
+        return found
+
+    def _spread(self, half: int | None, limits: Limits, factors: Tensor | None) -> _Spread:
+        """All channels together, as their quantizer gets them."""
+        both = map(np.concatenate, zip(*self._filled, strict=True))
+        sides, sizes, weights = both if half is None else self._filled[half]
+        peaks = self.peaks(limits.useful, half).numpy()
+        gains = np.ones(self.channels, np.float32) if factors is None else factors.numpy()
+        own = gains.take(sides >> 1)
+        sizes = np.minimum(sizes, peaks.ravel().take(sides)) * own
         fine = (sizes.view(np.int32) >> _FINE_SHIFT) * 2 + (sides & 1)
-        sums = np.bincount(fine, weights.ravel()[places] / own**2)
+        sums = np.bincount(fine, weights / (own * own))
         filled = np.flatnonzero(sums)
         sizes = ((filled >> 1).astype(np.int32) << _FINE_SHIFT).view(np.float32).astype(float)
         high, low = (peaks * gains[:, None]).max(0)

@@ -24,7 +24,9 @@ from pipeline.quantize.simulator.runs import Run, show
 from pipeline.tasks.base import Task
 
 _BLOCK = 1152  # values of a patch that are taken together; the cost grows with its cube
-_PATCHES, _HELD_PATCHES = 6144, 128  # about as many are drawn for the second moments, and held back
+# The patches that go into the second moments: so many for each of their values, within bounds.
+_PATCHES_EACH, _FEWEST_PATCHES, _MOST_PATCHES = 12, 512, 4096
+_HELD_PATCHES = 128
 _VALUES_AT_ONCE = 2**26
 _TO_SIZE_OUTPUTS = 8  # samples
 
@@ -88,7 +90,7 @@ class Statistics:
             sim = self.sim
             tensors = self._tensors or make_plan(sim, Recipe()).activations
             few = replace(self.parts[0], indices=self._order[:_TO_SIZE_OUTPUTS])
-            gradients = Gradients(sim, tensors, self._task(), list(few))
+            gradients = Gradients(sim, tensors, self._task(), list(few), self.data.samples)
             self._pass(gradients)
             self._gradients = gradients
         return self._gradients
@@ -170,23 +172,32 @@ class MeanPatch:
     def __init__(self, product: Product) -> None:
         self._product, self._count = product, 0
         self._sum = torch.zeros((), dtype=torch.float64)
+        self._inputs, self._waiting = torch.zeros(0), 0  # the sum of the latest, and their number
 
     def add(self, value: Tensor, share: float) -> None:
-        product = self._product
-        value = value.reshape(-1, *value.shape[product.channel_axis :])
+        value = value.reshape(-1, *value.shape[self._product.channel_axis :])
         summed = value.sum(0, keepdim=True)
         if not math.isfinite(summed.sum()):
             summed = value.nan_to_num(0, 0, 0).sum(0, keepdim=True)
-        windows, leading = product.windows(summed), 1 + len(product.kernel)
-        self._sum = self._sum + windows.sum(list(range(leading))).double()
-        self._count += math.prod(windows.shape[:leading]) * len(value)
+        if summed.shape != self._inputs.shape:
+            self._cut_into_patches()
+        self._inputs = summed.add_(self._inputs) if self._waiting else summed
+        self._waiting += len(value)
 
     @property
     def mean(self) -> Tensor | None:
         """As (groups, values of a patch). None for a layer that got no values."""
+        self._cut_into_patches()
         if not self._count:
             return None
         return (self._sum / self._count).float().reshape(self._product.groups, -1)
+
+    def _cut_into_patches(self) -> None:
+        if self._waiting:
+            windows, leading = self._product.windows(self._inputs), 1 + len(self._product.kernel)
+            self._sum = self._sum + windows.sum(list(range(leading))).double()
+            self._count += math.prod(windows.shape[:leading]) * self._waiting
+        self._inputs, self._waiting = torch.zeros(0), 0
 
 
 class PatchMoments:
@@ -215,7 +226,10 @@ class PatchMoments:
         return rows.flatten(1).unflatten(1, (self._product.groups, -1)).transpose(0, 1)
 
     def add(self, value: Tensor, share: float) -> None:
-        rows = self._drawn(value, share, _PATCHES)
+        product = self._product
+        size = value.shape[product.channel_axis] // product.groups * math.prod(product.kernel)
+        wanted = min(max(_PATCHES_EACH * size, _FEWEST_PATCHES), _MOST_PATCHES)
+        rows = self._drawn(value, share, wanted)
         if not rows.shape[1]:
             return
         for number, block in enumerate(rows.tensor_split(math.ceil(rows.shape[2] / _BLOCK), 2)):

@@ -8,6 +8,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from pipeline.quantize.statistics import PatchMoments, Statistics
 
 _LEAST_DAMPING = 0.01
 _DAMPING_PER_SHORTAGE = 0.05  # moments from fewer patches than they have rows are mostly chance
-_COLUMNS_AT_ONCE = 128
+_COLUMNS_AT_ONCE = 64
 
 _Limits = tuple[Tensor, Tensor]  # in steps from zero, as (groups, outputs)
 
@@ -93,11 +94,16 @@ def _in_turn(steps: Tensor, upper: Tensor, limits: _Limits) -> Tensor:
     carry = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
     steps = steps.contiguous()
     errors, rounded = torch.zeros_like(steps), torch.empty_like(steps)
+    # Single rows go through numpy, whose calls cost far less.
+    carried, exact, lost, found, low, high = (
+        it.numpy() for it in (carry, steps, errors, rounded, *limits)
+    )
     for start in range(0, steps.shape[1], _COLUMNS_AT_ONCE):
         block = slice(start, start + _COLUMNS_AT_ONCE)
-        wanted = steps[:, block] + carry[:, block, :start] @ errors[:, :start]
+        wanted = (steps[:, block] + carry[:, block, :start] @ errors[:, :start]).numpy()
         for row in range(start, start + wanted.shape[1]):
-            nearby = carry[:, row : row + 1, start:row] @ errors[:, start:row]
-            rounded[:, row] = (wanted[:, row - start] + nearby[:, 0]).round_().clamp_(*limits)
-            errors[:, row] = steps[:, row] - rounded[:, row]
+            nearby = carried[:, row : row + 1, start:row] @ lost[:, start:row]
+            levels = np.rint(wanted[:, row - start] + nearby[:, 0])
+            found[:, row] = np.minimum(np.maximum(levels, low), high)
+            lost[:, row] = exact[:, row] - found[:, row]
     return rounded
