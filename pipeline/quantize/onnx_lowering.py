@@ -43,6 +43,8 @@ def lower(model: ir.Model, provenance: Provenance) -> None:
                 _hide_input(node, 0)
         elif node.op_type in ("Gemm", "MatMul") and is_stored(node.inputs[1]):
             _keep_integer(graph, node)
+    for node in [node for node in graph if node.op_type == ops.QUANTIZE]:
+        _dequantize_once(node)
     if any(map(ops.is_quantizer, graph)):
         for node in (node for node in graph if node.op_type == "Add"):
             _keep_from_the_norm(node)
@@ -151,6 +153,28 @@ def _keep_integer(graph: ir.Graph, node: ir.Node) -> None:
         users = [user.op_type for user in nodes.readers(reader.outputs[0])]
         if users != [ops.QUANTIZE] or reader.outputs[0].is_graph_output():
             _hide_input(reader, 0)
+
+
+def _dequantize_once(quantize: ir.Node) -> None:
+    """onnxruntime dequantizes anew for each reader, and then no longer sees that the parts of a
+    float GELU, SiLU or norm read one tensor."""
+    results = (node.outputs[0] for node in quantize.successors() if node.op_type == ops.DEQUANTIZE)
+    uses = [use for value in results for use in value.uses() if _takes_floats(use.node, quantize)]
+    if len(uses) > 1:
+        first, position = min(uses, key=lambda use: quantize.graph.index(use.node))  # type: ignore[union-attr]
+        _hide_input(first, position)
+        for node, at in uses:
+            node.replace_input_with(at, first.inputs[position])
+
+
+def _takes_floats(node: ir.Node, quantize: ir.Node) -> bool:
+    if node.graph is not quantize.graph or node.op_type in (*ops.SHAPE_READERS, "Sum"):
+        return False
+    writers = (value.producer() for value in node.inputs if value and constant(value) is None)
+    is_rounded = all(writer and writer.op_type == ops.DEQUANTIZE for writer in writers)
+    return not is_rounded or not (
+        node.op_type in ("Gemm", "MatMul") or _is_rounded_next(node.outputs[0])
+    )
 
 
 def _keep_from_the_norm(add: ir.Node) -> None:

@@ -17,6 +17,7 @@ from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import (
+    NAMED_AFTER_KEY,
     NOTES_OF_OTHER_TOOLS,
     OUTPUT_PATHS_KEY,
     PARAMETERS_KEY,
@@ -135,6 +136,8 @@ def with_notes(model: ir.Model, source: OnnxModel, provenance: Provenance) -> On
     for key in NOTES_OF_OTHER_TOOLS:
         notes.pop(key, None)
     notes[PROVENANCE_KEY] = provenance.to_json(stored_bytes(model.graph))
+    if source.names_are_inferred:
+        notes[NAMED_AFTER_KEY] = source.file.outline()
     notes[OUTPUT_PATHS_KEY] = json.dumps(source.output_paths)
     notes[PARAMETERS_KEY] = str(source.parameter_count())
     needed = onnx.helper.find_min_ir_version_for(

@@ -83,6 +83,11 @@ class OnnxFile:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
+    def outline(self) -> str:
+        """Tells one graph from another, without reading the weights."""
+        steps = [(node.name, node.op_type, *node.output) for node in self.proto.graph.node]
+        return hashlib.sha256(repr(steps).encode()).hexdigest()[:24]
+
     def write(self, path: Path) -> Path:
         if self.path is None or self.source is None:
             onnx.save(self.proto, path)

@@ -42,6 +42,7 @@ PROVENANCE_KEY = "quantscope.provenance"
 OUTPUT_PATHS_KEY = "quantscope.output_paths"
 PARAMETERS_KEY = "quantscope.parameters"  # export rearranges some weights past recognition
 WEIGHT_NAMES_KEY = "quantscope.weight_names"
+NAMED_AFTER_KEY = "quantscope.named_after"  # the outline of the file whose layer names it keeps
 
 NOTES_OF_OTHER_TOOLS = ("onnx.infer", "onnx.quant.pre_process")
 
@@ -274,6 +275,8 @@ class OnnxModel(ExportedModel):
         """A file that shares this one's node names tells most; after it, the first model."""
         files = [it for it in others if it.form == self.form and not (it.name_map or self.name_map)]
         for other in cast("list[OnnxModel]", files):
+            if other._notes.get(NAMED_AFTER_KEY) == self.file.outline():
+                return Guide()
             if relative := relative_of(self._raised, other.graph, other.output_paths):
                 return Guide(other.layer_graph(batch), relative)
         graphs = (it.name_map.rename_layer_graph(it.layer_graph(batch))[0] for it in others)
