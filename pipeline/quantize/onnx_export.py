@@ -45,12 +45,11 @@ from pipeline.quantize.export_check import (
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.guard_probes import guards_that_matter
 from pipeline.quantize.onnx_layer_ids import simplify_with_ids
-from pipeline.quantize.onnx_lowering import lower
+from pipeline.quantize.onnx_lowering import OPSET_WITH_4_AND_16_BITS, lower
 from pipeline.quantize.onnx_preparation import lean_proto
 from pipeline.quantize.onnx_translation import translate
 
 _DEFAULT_OPSET = 18
-_FIRST_OPSET_WITH_16_BITS = 21
 _MAX_FILE_BYTES = 2**31
 _ONLY_TENSORS = "ONNX export needs every output of the model to be a tensor or None"
 _GUARD_MARK = "quantscope.guard"
@@ -113,12 +112,15 @@ def _check_of(exported: OnnxModel, graph: GraphModel, data: Data) -> ExportCheck
 
 
 def _opset(graph: GraphModel, asked: int | None) -> int:
-    types = {node.args[-1] for node in graph.module.graph.nodes if graph_nodes.is_quantize(node)}
-    if not types & {torch.int16, torch.uint16}:
-        return asked or _DEFAULT_OPSET
-    if asked and asked < _FIRST_OPSET_WITH_16_BITS:
-        raise InputError(f"16-bit activations need opset {_FIRST_OPSET_WITH_16_BITS}, not {asked}")
-    return asked or _FIRST_OPSET_WITH_16_BITS
+    found = [
+        graph_nodes.arguments(n) for n in graph.module.graph.nodes if graph_nodes.is_dequantize(n)
+    ]
+    if not any(it["dtype"] in (torch.int16, torch.uint16) for it in found):
+        is_narrow = any(it["quant_max"] - it["quant_min"] < 16 for it in found)
+        return asked or (OPSET_WITH_4_AND_16_BITS if is_narrow else _DEFAULT_OPSET)
+    if asked and asked < OPSET_WITH_4_AND_16_BITS:
+        raise InputError(f"16-bit activations need opset {OPSET_WITH_4_AND_16_BITS}, not {asked}")
+    return asked or OPSET_WITH_4_AND_16_BITS
 
 
 def _name_things(model: ir.Model, source: GraphModel) -> None:

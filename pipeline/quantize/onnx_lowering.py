@@ -19,6 +19,7 @@ from pipeline.models.onnx.weights import stored_weight
 from pipeline.quantize.onnx_edits import insert, rewrite, store
 from pipeline.quantize.simulator.of_onnx import is_global_mean
 
+OPSET_WITH_4_AND_16_BITS = 21
 # onnxruntime moves quantizers across these.
 _MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity")
 
@@ -26,6 +27,7 @@ _MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "
 def lower(model: ir.Model, provenance: Provenance) -> None:
     graph = model.graph
     _store_once(graph)
+    weights = [node.inputs[0] for node in graph if node.op_type == ops.DEQUANTIZE]
     for node in list(graph):
         if node.op_type in nodes.WEIGHTED_OPS:
             key = nodes.layer_id_of(node).key
@@ -48,8 +50,28 @@ def lower(model: ir.Model, provenance: Provenance) -> None:
     if any(map(ops.is_quantizer, graph)):
         for node in (node for node in graph if node.op_type == "Add"):
             _keep_from_the_norm(node)
+    for value in (
+        dict.fromkeys(weights) if model.opset_imports[""] >= OPSET_WITH_4_AND_16_BITS else ()
+    ):
+        _store_in_four_bits(graph, value)
     RemoveUnusedNodesPass()(model)
     NameFixPass()(model)
+
+
+def _store_in_four_bits(graph: ir.Graph, value: Any) -> None:
+    """Where the levels fit. onnxruntime folds the Cast at load, so its 8-bit kernels still run."""
+    levels = value.const_value.numpy() if value.is_initializer() else None
+    if levels is None or levels.ndim < 2 or levels.dtype.name not in ("int8", "uint8"):
+        return
+    narrow, uses = levels.astype(levels.dtype.name.replace("8", "4")), value.uses()
+    if levels.any() and np.array_equal(narrow.astype(levels.dtype), levels):
+        cast = ir.node("Cast", [value], {"to": value.dtype}, name=f"{value.name}_Cast")
+        cast.outputs[0].name = f"{value.name}_widened"
+        graph.insert_before(graph[0], cast)
+        value.const_value = ir.tensor(narrow, name=value.name)
+        value.dtype = value.const_value.dtype
+        for reader, position in uses:
+            reader.replace_input_with(position, cast.outputs[0])
 
 
 def _store_once(graph: ir.Graph) -> None:

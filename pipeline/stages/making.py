@@ -251,7 +251,9 @@ class ExportOnnx(Maker):
     reads_all_samples: ClassVar = False
 
     data: str = Field(description="The samples whose shapes the file must take")
-    opset: int | None = Field(None, ge=18, description="Null: 18, or 21 for 16-bit activations")
+    opset: int | None = Field(
+        None, ge=18, description="Null: 18, or 21 for 16-bit activations or 4-bit weights"
+    )
 
     def ingredients(self, context: Context) -> dict[str, Any]:
         return super().ingredients(context) | {"runtime": dict(context.runtime)}

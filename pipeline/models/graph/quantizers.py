@@ -36,6 +36,10 @@ def read_quantizers(
             continue
         name = str(node.target) if node.op == "call_module" else node.name
         is_weight = node.all_input_nodes[0] in constants
+        if is_weight and qparams.bits == 8 and qparams.limits[1] - qparams.limits[0] in (14, 15):
+            qparams = replace(
+                qparams, dtype=qparams.dtype.replace("8", "4")
+            )  # torch has no such type
         places = _weight_places(node, names) if is_weight else _activation_places(node, layer_graph)
         for place in {(p["layer"], p["call"], p.get("weight")): p for p in places}.values():
             found.append(qparams.placed(name, **place))

@@ -14,15 +14,20 @@ from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.quant_params import constant, stored_tensor
 
+_WIDER = {ir.DataType.INT4: ir.DataType.INT8, ir.DataType.UINT4: ir.DataType.UINT8}
+
 
 def raised(graph: ir.Graph) -> ir.Graph:
     """A copy with those weights behind DequantizeLinear, or the graph itself if it has none."""
-    if not any(_is_barrier(node) or unpacking(node) for node in graph):
+    if not any(_is_barrier(node) or _widens(node) or unpacking(node) for node in graph):
         return graph
     graph, replaced = graph.clone(), set[ir.Node]()
     for node in list(graph):
         if _is_barrier(node):
             node.outputs[0].replace_all_uses_with(node.inputs[0])  # type: ignore[arg-type]
+            replaced.add(node)
+        elif _widens(node):
+            _narrow(graph, node)
             replaced.add(node)
         elif parts := unpacking(node):
             replaced.update(_raise(graph, node, *parts))
@@ -92,6 +97,31 @@ def _is_barrier(node: ir.Node) -> bool:
     return is_idle and bool(node.outputs[0].uses()) and not node.outputs[0].is_graph_output()
 
 
+def _widens(node: ir.Node) -> bool:
+    """A Cast of stored 4-bit levels to the 8 bits that kernels take."""
+    stored = stored_tensor(node.inputs[0]) if node.op_type == "Cast" else None
+    wide = stored and _WIDER.get(stored.dtype)
+    return bool(wide) and node.attributes.get_int("to") == wide
+
+
+def _narrow(graph: ir.Graph, cast: ir.Node) -> None:
+    levels: Any = cast.inputs[0]
+    for reader, position in cast.outputs[0].uses():
+        reader.replace_input_with(position, levels)
+        zeros = constant(ops.input_of(reader, 2)) if reader.op_type == ops.DEQUANTIZE else None
+        if zeros is not None:
+            name = f"{reader.outputs[0].name}::zero_point"
+            reader.replace_input_with(2, _stored(graph, name, zeros.astype(levels.dtype.numpy())))
+
+
+def _stored(graph: ir.Graph, name: str, array: np.ndarray) -> ir.Value:
+    tensor = ir.tensor(array, name=name)
+    graph.register_initializer(
+        value := ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+    )
+    return value
+
+
 def _raise(
     graph: ir.Graph, node: ir.Node, levels: Any, scale: Any, zero_point: Any, rows: Any
 ) -> list[ir.Node]:
@@ -99,9 +129,7 @@ def _raise(
     before, name, given = list(node.predecessors()), node.outputs[0].name, [levels]
     zero_point = np.broadcast_to(zero_point, scale.shape).astype(constant(levels).dtype)  # type: ignore[union-attr]
     for role, array in (("scale", scale), ("zero_point", zero_point)):
-        tensor = ir.tensor(array.reshape(-1 if array.size > 1 else ()), name=f"{name}::{role}")
-        given.append(ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor))
-        graph.register_initializer(given[-1])
+        given.append(_stored(graph, f"{name}::{role}", array.reshape(-1 if array.size > 1 else ())))
     axis = ir.AttrInt64("axis", int(np.argmax(scale.shape or 0)))
     if rows is None:
         node.op_type, node.attributes["axis"] = ops.DEQUANTIZE, axis

@@ -24,14 +24,12 @@ from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.encodings import Encodings, LayerEncoding
 from pipeline.quantize.export_check import NO_OPTIMISATIONS, require_alike
 from pipeline.quantize.onnx_layer_ids import raise_opset
-from pipeline.quantize.onnx_lowering import lower
+from pipeline.quantize.onnx_lowering import OPSET_WITH_4_AND_16_BITS, lower
 from pipeline.quantize.onnx_preparation import with_graph, with_notes
 from pipeline.quantize.simulator.parts import Name, Op
 from pipeline.quantize.simulator.runs import Run
 from pipeline.quantize.writers.edits import write
 from pipeline.quantize.writers.simulation import to_changes
-
-_FIRST_OPSET_WITH_16_BITS = 21
 
 
 def to_onnx_model(encodings: Encodings, source: OnnxModel, provenance: Provenance) -> OnnxModel:
@@ -41,9 +39,10 @@ def to_onnx_model(encodings: Encodings, source: OnnxModel, provenance: Provenanc
     rescalings = [item.transposed(turned) for item in write(encodings, editor)]
     editor.graph.sort()
     model = with_graph(source, editor.graph)
+    is_wide = any(own.qparams.bits > 8 for own in encodings.activations.values())
+    if is_wide or any(own.options.bits == 4 for own in encodings.layers.values()):
+        raise_opset(model, OPSET_WITH_4_AND_16_BITS)
     lower(model, provenance)
-    if any(own.qparams.bits > 8 for own in encodings.activations.values()):
-        raise_opset(model, _FIRST_OPSET_WITH_16_BITS)
     ir.external_data.load_to_model(model)
     digest = hashlib.sha256()
     for value in model.graph.initializers.values():
