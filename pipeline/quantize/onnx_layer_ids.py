@@ -129,9 +129,9 @@ def _name_new_nodes(graph: ir.Graph, by_value: Mapping[str | None, str | None]) 
 
 
 def _past_quantizers(node: ir.Node) -> list[ir.Node]:
-    """The multiplication that equalises a model's input has no other neighbours."""
+    """A multiplication by channel factors may have no other neighbours."""
     is_on_input = any(value and value.is_graph_input() for value in node.inputs)
-    forms = after_quantizers(node.outputs[0]) if is_on_input else ()
+    forms = after_quantizers(node.outputs[0]) if is_on_input or node.op_type == "Mul" else ()
     return [reader for value in forms for reader in value.consumers()]
 
 

@@ -90,9 +90,10 @@ def forms(block):
     return {"float": block.torch, "fake": fake, "direct": block.quantized("integer")}
 
 
-def test_factors_and_gates_raise_no_alarm(forms):
+def test_factors_and_gates_raise_no_alarm(forms, block):
     assert all(forms[name].provenance.rescalings for name in ("fake", "direct"))
     models = forms | {"converted": convert(forms["fake"])}
+    models["exported"] = to_onnx(forms["fake"], block.data)
 
     drift = pipeline.featuremap_similarity(models, samples(1))
     weights = pipeline.compare_weights(models, samples(1))
@@ -195,3 +196,17 @@ def test_what_stayed_float_and_its_bytes(block):
     assert 0 < sum(it["time_share"] for it in parts.values()) < 1
     counts = result.summary["models"]["int8"]
     assert (counts["quantized_layers"], counts["integer_kernels"], result.findings) == (3, 3, [])
+
+
+def test_flops_do_not_depend_on_how_weights_are_stored(block):
+    lstm = Source(
+        Forward(lambda m, x: m.lstm(x)[0], lstm=nn.LSTM(8, 4, batch_first=True)).eval(),
+        samples(0)[:, 0],
+    )
+    convs = 64 * 8 * (4 * 9 + 9 + 8) + 8 * 8
+
+    for model, inputs, macs in (
+        (block.quantized("weights_only"), samples(1, 1), convs + 8 * 5),
+        (lstm.onnx, samples(1, 1)[:, 0], 8 * 4 * 4 * (8 + 4)),
+    ):
+        assert row(pipeline.profile_ops([model], inputs), "totals")["flops"] == 2 * macs

@@ -90,6 +90,14 @@ class Survey:
                 self._data, "counting", lambda runs: count(runs.trace(again).layers), [again]
             )
 
+    def _scaling(self, subject: Subject) -> str | None:
+        """The figures are the model's own, so that they go with its quantizer's."""
+        own = subject.stored if isinstance(subject.stored, str) else subject.stored.key
+        for item in self.model.provenance.rescalings:
+            if own in (*item.layers, *(slot.name for slot in (*item.multiplied, *item.divided))):
+                return "equalisation has scaled its channels, so it differs from the float model's"
+        return None
+
     def rows(self) -> Iterator[tuple[Subject, Row, list[Row]]]:
         """Each subject with its row, and with its channels' rows."""
         for subject, profile in self._profiles.items():
@@ -105,7 +113,7 @@ class Survey:
                 "dtype": q.dtype if q else profile.dtype,
                 "origin": subject.origin if subject.part != "outputs" else None,
                 "source": subject.source,
-                "reason": profile.obstacle or reason,
+                "reason": profile.obstacle or reason or self._scaling(subject),
             }
             channels = profile.channel_figures()
             shares = fit.channel_shares() if fit and fit.axis == profile.axis else []

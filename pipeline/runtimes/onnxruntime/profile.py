@@ -18,6 +18,7 @@ from pipeline.models.onnx import ops
 from pipeline.models.onnx.macs import OPS_WITH_MACS, UncountableError, count_macs
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import stored_tensor
+from pipeline.models.onnx.raising import unpacking
 from pipeline.models.onnx.units import stored_source
 from pipeline.models.scopes import Scope
 from pipeline.profiling.ops.events import RUNTIME, Detail, Event, Plan, Window
@@ -149,6 +150,8 @@ def _flops(item: NodeEvent) -> int | None:
         return 2 * count_macs("MatMul", [[_summed_length(node, given[0])]], output)
     # The profile lists a stored weight only if the kernel has not packed it.
     shapes = [_stored_shape(operand.value) for operand in ops.operands(source)]
+    if node.node.op_type == source.op_type and not node.node.domain:  # it has folded its weights
+        shapes = [own or _stored_shape(ops.input_of(node.node, n)) for n, own in enumerate(shapes)]
     if not any(shapes) or len(given) == len(shapes):
         shapes = [own or shape for own, shape in zip(shapes, given, strict=False)]
     shapes[0] = given[0]
@@ -170,6 +173,8 @@ def _summed_length(node: RunNode, first: list[int]) -> int:
 
 
 def _stored_shape(value: ir.Value | None) -> list[int] | None:
+    if value and (parts := unpacking(value.producer())):
+        value = parts[0]
     tensor = None if value is None else stored_tensor(stored_source(value))
     if value is None or tensor is None:
         return None
