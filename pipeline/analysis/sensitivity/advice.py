@@ -48,6 +48,7 @@ class AdviceRow:
     balanced_gain_db: float | None = None
     balanced_after_db: float | None = None
     gain_is_estimate: bool | None = None
+    ruined_samples: int | None = None
 
 
 def advice_rows(
@@ -69,6 +70,7 @@ def advice_rows(
             found.evidence,
             changed=None if subject.has_float_outputs else entry.noise,
             ruined=entry.ruined,
+            ruined_samples=entry.effect.ruined_samples if entry.effect else None,
             balanced_sqnr_db=entry.balanced_sqnr_db,
         )
         rows.append(_with_remedy(row, remedies.get(entry), subject.may_rebuild_otherwise))
@@ -127,8 +129,10 @@ def is_alarming(row: AdviceRow, margin_db: float = 0.0) -> bool:
     is_fault, sqnr_db = row.cause not in ORDINARY, row.balanced_sqnr_db
     if row.changed is not None:
         return row.changed >= (_HARMFUL_SHARE if is_fault else _RUINOUS_SHARE)
-    least = _HARMFUL_DB if is_fault else _RUINOUS_DB
-    if row.ruined or sqnr_db is None or sqnr_db < least + margin_db:
+    least = _HARMFUL_DB if is_fault or row.ruined else _RUINOUS_DB
+    # A healthy model has the odd sample that any noise upsets.
+    is_odd = row.ruined_samples and row.cause not in ("clipping", "mixed_scales")
+    if (row.ruined and not is_odd) or sqnr_db is None or sqnr_db < least + margin_db:
         return True
     # A recipe that offers float arithmetic has given that gain up for speed, on purpose.
     is_traded = row.cause != "clipping" and "arithmetic" in _activations(row)

@@ -43,20 +43,29 @@ class Effect:
         self.outputs = {path: OutputErrors(axis) for path, axis in balance.axes.items()}
         self.metric: Score | None = None
 
-    @cached_property
+    @property
     def ruined(self) -> str | None:
         """The outputs, channels and samples that are ruined, in words."""
-        parts = []
+        return " and ".join(self._ruins) or None
+
+    @property
+    def ruined_samples(self) -> int | None:
+        """None where channels or whole outputs are ruined."""
+        return max(self._ruins.values(), default=0) if all(self._ruins.values()) else None
+
+    @cached_property
+    def _ruins(self) -> dict[str, int]:
+        parts = {}
         for path, errors in self.outputs.items():
             own, name = errors.figures(), f"the output '{path}'" if path else "the output"
             varies = own.variation_sqnr_db is not None
             if varies and own.sqnr_db is not None and own.sqnr_db < RUINED_DB:
-                parts.append(name)
+                parts[name] = 0
             elif own.ruined_channels:
-                parts.append(f"{counted(len(own.ruined_channels), 'channel')} of {name}")
+                parts[f"{counted(len(own.ruined_channels), 'channel')} of {name}"] = 0
             elif own.ruined_samples:
-                parts.append(f"{counted(own.ruined_samples, 'sample')} of {name}")
-        return " and ".join(parts) or None
+                parts[f"{counted(own.ruined_samples, 'sample')} of {name}"] = own.ruined_samples
+        return parts
 
 
 class Meter:

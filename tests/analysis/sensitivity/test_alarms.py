@@ -105,3 +105,25 @@ def test_a_lone_sample_gets_no_remedy_that_corrects_a_bias_on_it():
     advice = pipeline.sensitivity([module, model], x[:1]).tables["advice"][0]
 
     assert (advice["cause"], advice["gain_db"]) == ("weight_rounding", None)
+
+
+@pytest.mark.parametrize(("upset", "severity"), [(1, "info"), (40, "warning")])
+@torch.no_grad()
+def test_the_odd_sample_that_plain_rounding_ruins_is_no_warning(upset, severity):
+    """Behind the layer, the model magnifies whatever the marked samples' outputs leave of 0."""
+    torch.manual_seed(0)
+
+    def forward(m, x):
+        y = m.fc(x)
+        return y + (x[:, :1] > 0.99) * (600 * (y - x)).tanh()
+
+    module, x = networks.Forward(forward, fc=nn.Linear(16, 16, bias=False)), torch.rand(512, 16)
+    module.fc.weight.copy_(torch.eye(16))
+    x[:, 0] *= 0.9
+    x[:upset, 0] = 1
+
+    result = pipeline.sensitivity([module, faults.quantized(module, x)], x)
+
+    advice = result.tables["advice"][0]
+    assert advice["cause"] == "activation_rounding" and advice["sqnr_db"] > 10
+    assert 0 < advice["ruined_samples"] <= upset and result.findings[0].severity == severity
