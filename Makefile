@@ -4,6 +4,8 @@ EXPERIMENT ?= qat_vs_float
 ARGS ?=
 TEST_WORKERS ?= 2
 PEERS_VENV ?= .venv-peers
+# The folder of public data that the benchmarks read: see docs/benchmarks.md.
+export BENCH_DATA := $(DATA)
 BIN := $(VENV)/bin
 # For tests and benchmarks, which may import onnxruntime before quantscope.
 export ORT_DISABLE_TELEMETRY ?= 1
@@ -33,8 +35,8 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/comparison.py
 	$(BIN)/python benchmarks/depth.py
-	$(BIN)/python benchmarks/resnet18_quality.py
-	$(BIN)/python benchmarks/corrections.py
+	$(BIN)/python benchmarks/thresholds.py
+	$(BIN)/python benchmarks/methods.py
 	$(BIN)/python benchmarks/forms.py
 	$(BIN)/python benchmarks/action_profilers.py
 	$(BIN)/python benchmarks/timing_trust.py
@@ -45,6 +47,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/cache.py
 
 bench-peers: $(VENV)/.installed $(PEERS_VENV)/.installed
+	$(BIN)/python benchmarks/int8.py --peers $(PEERS_VENV)/bin/python
 	$(BIN)/python benchmarks/comparison.py --peers
 	$(BIN)/python benchmarks/sensitivity_peers.py $(PEERS_VENV)/bin/python
 	$(BIN)/python benchmarks/tuning.py --peers $(PEERS_VENV)/bin/python resnet18 planted distilbert

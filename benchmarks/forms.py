@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from onnxruntime import quantization as ort
+from subjects import data_folder
 from torch import Tensor, nn
 from torch.ao import quantization as torch_ao
 from torch.ao.quantization import quantize_fx
@@ -20,7 +21,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
 import pipeline
-from pipeline.examples import photos, sentences
+from pipeline.examples import sentences
 from pipeline.models import hub
 
 Inputs = dict[str, Tensor]
@@ -116,12 +117,12 @@ def main() -> None:
     torch.manual_seed(0)
     resnet, distilbert = hub.timm("resnet18.a1_in1k"), hub.huggingface(DISTILBERT)
     size: dict[str, Any] = {"batch_size": SAMPLES, "limit": 2 * SAMPLES}
-    crops = pipeline.load_data(photos.crops(), **size)
+    photos = pipeline.load_data(data_folder() / "imagenet", model=resnet, **size)
     texts = pipeline.load_data(
         sentences.reviews(), model=distilbert, label="sentiment", max_length=32, **size
     )
     for name, model, data in (
-        ("ResNet-18", resnet, crops),
+        ("ResNet-18", resnet, photos),
         ("DistilBERT", Logits(distilbert), texts),
     ):
         print(name)

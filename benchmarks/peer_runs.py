@@ -21,8 +21,8 @@ PEER_SECONDS = 900
 def hand_over(subject: Subject, float_onnx: OnnxModel, folder: Path) -> None:
     float_onnx.save(folder).rename(folder / "float.onnx")
     names = [value.name for value in float_onnx.proto.graph.input]
-    _save_inputs(subject.calibration, names, folder / "calibration.npz")
-    _save_inputs(subject.search, names, folder / "search.npz")
+    save_inputs(subject.calibration, names, folder / "calibration.npz")
+    save_inputs(subject.search, names, folder / "search.npz")
 
 
 def run_peer(python: str, peer: str, folder: Path, *flags: str) -> dict[str, Any] | None:
@@ -39,7 +39,7 @@ def run_peer(python: str, peer: str, folder: Path, *flags: str) -> dict[str, Any
     return json.loads((folder / f"{peer}.json").read_text())
 
 
-def _save_inputs(data: Data, names: list[str], path: Path) -> None:
+def save_inputs(data: Data, names: list[str], path: Path) -> None:
     columns = zip(*(batch.inputs for batch in data), strict=True)
     arrays: dict[str, Any] = {n: torch.cat(c).numpy() for n, c in zip(names, columns, strict=True)}
     np.savez(path, **arrays)

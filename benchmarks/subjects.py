@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import copy
 import logging
+import os
+import sys
 import warnings
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 
 import pipeline
 from pipeline.core import configs
 from pipeline.data.batch import Data
-from pipeline.examples import photos, sentences
+from pipeline.data.splits import without
 from pipeline.models import hub
 from pipeline.models.graph.model import GraphModel
 from pipeline.quantize.calibration import calibrate
@@ -22,7 +24,7 @@ from pipeline.quantize.recipe import Recipe
 
 BLOCKS = [f"layer{stage}.{block}" for stage in (1, 2, 3, 4) for block in (0, 1)]
 OUTLIER_GAIN = 64
-SEARCH_SAMPLES = 64
+SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,9 @@ class Subject:
     search: Data
     held_out: Data
 
-    def calibrated(self, **changes: Any) -> GraphModel:
-        """By the default recipe, with these changes."""
-        recipe = configs.merged(configs.read_entry("recipe", "default"), changes)
+    def calibrated(self) -> GraphModel:
+        """Plainly, since the default recipe would mend a planted fault."""
+        recipe = configs.read_entry("recipe", "minmax")
         model = pipeline.load_model(self.network)
         return calibrate(model, self.calibration, Recipe.model_validate(recipe))
 
@@ -47,9 +49,22 @@ def keep_quiet() -> None:
     logging.disable(logging.WARNING)
 
 
-def crops(split: Any, limit: int | None = None) -> Data:
+def data_folder() -> Path:
+    if not (folder := os.environ.get("BENCH_DATA")):
+        sys.exit("Name the folder of public data that docs/benchmarks.md describes: DATA=FOLDER")
+    return Path(folder).absolute()
+
+
+def three_parts(data: Data) -> tuple[Data, Data, Data]:
+    """Samples in a random order, of which 64 calibrate and 64 are searched on."""
     torch.manual_seed(0)
-    return pipeline.load_data(photos.crops(), split=split, batch_size=8, limit=limit)
+    rest = data.shuffled()
+    one, other = (replace(rest, indices=rest.indices[n : n + SAMPLES]) for n in (0, SAMPLES))
+    return one, other, without(without(rest, one), other)
+
+
+def first(data: Data, samples: int) -> Data:
+    return replace(data, indices=data.indices[:samples])
 
 
 def resnet18() -> Subject:
@@ -57,28 +72,20 @@ def resnet18() -> Subject:
 
 
 def distilbert() -> Subject:
-    return of_sentences(
-        "DistilBERT", configs.read_entry("model", "distilbert")["name"], "sentiment"
-    )
+    name = configs.read_entry("model", "distilbert")["name"]
+    return of_hub("DistilBERT", name, "sst2/dev.tsv", label="label")
 
 
 def of_images(name: str, timm_name: str) -> Subject:
-    network = timm.create_model(timm_name, pretrained=True).eval()
-    parts = crops("calibration"), crops("train", SEARCH_SAMPLES), crops("eval")
-    return Subject(name, network, *parts)
+    network = hub.timm(timm_name)
+    photos = pipeline.load_data(data_folder() / "imagenet", model=network, batch_size=8)
+    return Subject(name, network, *three_parts(photos))
 
 
-def of_sentences(name: str, hub_name: str, label: str | None = None) -> Subject:
+def of_hub(name: str, hub_name: str, file: str, **options: Any) -> Subject:
     network = hub.huggingface(hub_name)
-
-    def reviews(split: Any, limit: int | None = None) -> Data:
-        options: dict[str, Any] = {"label": label, "max_length": 32, "batch_size": 8}
-        return pipeline.load_data(
-            sentences.reviews(), model=network, split=split, limit=limit, **options
-        )
-
-    parts = reviews("calibration"), reviews("train", SEARCH_SAMPLES), reviews("eval")
-    return Subject(name, network, *parts)
+    texts = pipeline.load_data(data_folder() / file, model=network, batch_size=8, **options)
+    return Subject(name, network, *three_parts(texts))
 
 
 @torch.no_grad()

@@ -52,11 +52,11 @@ def data(kind: str, folder: Path, scratch: Path) -> list[str]:
     return ["data=custom", *(f"data.{key}={it}" for key, it in quoted.items())]
 
 
-def spoken(folder: Path, scratch: Path) -> Path:
+def spoken(folder: Path, scratch: Path, count: int = _CLIPS) -> Path:
     with (folder / "stsb" / "dev.csv").open(encoding="utf-8", newline="") as file:
         texts = [row[0] for row in csv.reader(file)]
     (clips := scratch / "clips").mkdir()
-    for number, text in enumerate(texts[:: len(texts) // _CLIPS][:_CLIPS]):
+    for number, text in enumerate(texts[:: len(texts) // count][:count]):
         voice, clip = _VOICES[number % len(_VOICES)], clips / f"{number}.wav"
         subprocess.run(["espeak-ng", "-v", voice, "-w", clip], input=text.encode(), check=True)
     return clips

@@ -69,8 +69,8 @@ class Job:
         started = time.process_time()
         model = onnx.load(folder / "float.onnx")
         session = open_session(model)
-        search = [Case(feed, session.run(None, feed)[0]) for feed in _feeds(folder / "search.npz")]
-        return cls(folder, model, _feeds(folder / "calibration.npz"), search, started)
+        search = [Case(feed, session.run(None, feed)[0]) for feed in feeds(folder / "search.npz")]
+        return cls(folder, model, feeds(folder / "calibration.npz"), search, started)
 
     def finish(self, tool: str, quantized: onnx.ModelProto, **facts: Any) -> None:
         """Write TOOL.onnx and stop the clock, then check the file and write TOOL.json."""
@@ -131,11 +131,11 @@ def _folder(text: str) -> Path:
     return Path(text)
 
 
-def _feeds(path: Path) -> list[Feed]:
+def feeds(path: Path, size: int = BATCH_SIZE) -> list[Feed]:
     with np.load(path) as file:
         arrays = dict(file)
     samples = len(next(iter(arrays.values())))
     return [
-        {name: array[start : start + BATCH_SIZE] for name, array in arrays.items()}
-        for start in range(0, samples, BATCH_SIZE)
+        {name: array[start : start + size] for name, array in arrays.items()}
+        for start in range(0, samples, size)
     ]
