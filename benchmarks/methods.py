@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from int8 import IMAGE_MODELS
-from subjects import first, keep_quiet, of_images
+from subjects import head, keep_quiet, of_images
 
 import pipeline
 from pipeline.core import configs
@@ -37,7 +37,7 @@ def main() -> None:
         for step, change in STEPS.items():
             recipe = configs.merged(recipe, change)
             models[step] = calibrator.calibrate(Recipe.model_validate(recipe))
-        scores = pipeline.evaluate(models, first(subject.held_out, 64)).tables["scores"][1:]
+        scores = pipeline.evaluate(models, head(subject.held_out, 64)).tables["scores"][1:]
         print(name, *(f"{row['model']} {row['sqnr_db']:.1f}" for row in scores), sep="; ")
 
 

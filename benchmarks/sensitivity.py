@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from scipy.stats import spearmanr
-from subjects import BLOCKS, Subject, distilbert, first, keep_quiet, resnet18, with_outlier_channel
+from subjects import BLOCKS, Subject, distilbert, head, keep_quiet, resnet18, with_outlier_channel
 
 import pipeline
 from pipeline.core.results import Result
@@ -87,7 +87,7 @@ def show_costs(subject: Subject) -> None:
 
 def show_planted_faults() -> None:
     healthy = resnet18()
-    few = first(healthy.held_out, 16)
+    few = head(healthy.held_out, 16)
     for path in BLOCKS:
         subject = with_outlier_channel(healthy, path)
         models = [subject.network, subject.calibrated()]

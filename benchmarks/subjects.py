@@ -63,7 +63,7 @@ def three_parts(data: Data) -> tuple[Data, Data, Data]:
     return one, other, without(without(rest, one), other)
 
 
-def first(data: Data, samples: int) -> Data:
+def head(data: Data, samples: int) -> Data:
     return replace(data, indices=data.indices[:samples])
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from subjects import BLOCKS, Subject, first, keep_quiet, resnet18, with_outlier_channel
+from subjects import BLOCKS, Subject, head, keep_quiet, resnet18, with_outlier_channel
 
 import pipeline
 from pipeline.data.batch import Data
@@ -26,7 +26,7 @@ def show_thresholds(subject: Subject, data: Data) -> None:
 def main() -> None:
     keep_quiet()
     healthy = resnet18()
-    few = first(healthy.held_out, 16)
+    few = head(healthy.held_out, 16)
     print("model: lowest local, median-channel and accumulated SQNR; layers flagged")
     show_thresholds(healthy, few)
     for path in BLOCKS:

@@ -14,6 +14,7 @@ from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.core import configs
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.onnx_export import to_onnx
+from pipeline.quantize.recipe import Recipe
 from tests import networks
 from tests.helpers import alarms, all_inputs, findings, outputs, run_onnx, sqnr_db
 from tests.networks import Forward, conv
@@ -157,22 +158,29 @@ def test_a_recipe_that_would_do_nothing_is_refused(recipe, cause, forms, calibra
         calibrate(forms.fused, calibration, minmax(**recipe))
 
 
-def test_the_default_recipe_cannot_saturate():
+def test_the_default_weight_range_cannot_saturate():
     # The worst case for 16-bit sums of pairs: every activation and weight at its largest.
     samples = torch.cat([torch.zeros(1, 64), torch.ones(1, 64)])
-    recipe = configs.read_entry("recipe", "default")
+    recipe = configs.read_entry("recipe", "integer")
 
     _, model = exported(linear(torch.ones(3, 64)), samples, **recipe)
 
-    assert 2 * 255 * int(abs(operands(model, "0/Gemm", 1)[0]).max()) <= 2**15 - 1
+    weights = operands(model, "0/Gemm", 1)[0].astype(int)
+    assert 255 * abs(weights[:, 0::2] + weights[:, 1::2]).max() <= 2**15 - 1
     assert run_onnx(model.proto, samples)[1] == pytest.approx([64] * 3, rel=1e-5)
 
 
-def test_the_built_in_recipes_differ_in_the_weight_range_alone():
-    default, full = (minmax(**configs.read_entry("recipe", n)) for n in ("default", "full_range"))
-
-    assert default == minmax()
-    assert full == minmax(**{"weights": {"range": "full"}})
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("full_range", {"weights": {"range": "full"}}),
+        ("integer", {"activations": {"arithmetic": "integer"}}),
+        ("weights_only", {"activations": {"arithmetic": "float"}}),
+        ("dynamic", {"activations": {"arithmetic": "integer", "dynamic": True}}),
+    ],
+)
+def test_the_built_in_recipes_differ_from_the_default_in_one_respect(name, changes):
+    assert Recipe(**configs.read_entry("recipe", name)) == Recipe(**changes)
 
 
 def test_real_kernels_are_within_1_db_of_the_simulation(forms, held_out, tmp_path):

@@ -109,8 +109,8 @@ def _even_factors(tensors: Sequence[tuple[Tensor, float]], strength: float, most
     No factor is below 1, so that limit never cuts what the quantizer would have kept. Their
     reciprocals are whole 255ths, which an integer kernel can multiply by.
     """
-    shares = torch.stack([(peaks / peaks.max()).nan_to_num(0) for peaks, _ in tensors]).amax(0)
-    shares = (shares**strength).clamp_min(1 / most)
+    greatest = torch.stack([peaks for peaks, _ in tensors]).amax(0)
+    shares = ((greatest / greatest.max()).nan_to_num(0) ** strength).clamp_min(1 / most)
     for peaks, limit in tensors:
         shares = shares.maximum(peaks / limit)
     return 255 / (shares.clamp_max(1) * 255).ceil()
