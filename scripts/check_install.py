@@ -110,7 +110,9 @@ def _contents(wheel: Path) -> dict[str, int]:
 def check_files(environment: Environment) -> None:
     listed = environment.pip("show", "--files", "quantscope").partition("Files:")[2].split()
     tops = {Path(file).parts[0] for file in listed}
-    strays = {top for top in tops - {"pipeline", ".."} if not top.endswith(".dist-info")}
+    strays = {
+        top for top in tops - {"pipeline", "quantscope", ".."} if not top.endswith(".dist-info")
+    }
     require("pipeline" in tops and not strays, f"site-packages got {sorted(tops)}")
 
 

@@ -17,6 +17,7 @@ from pipeline.dag.graph import (
     edge_problems,
     running_order,
     with_implied_models,
+    with_implied_targets,
     without_idle_makers,
     without_orphans,
 )
@@ -72,7 +73,7 @@ def check(
             folder_name(stage_id)
         with _collecting(own):
             drafts[stage_id] = _with_groups(stage_id, _draft(stage_id, written), groups, own)
-    as_written = with_implied_models(drafts)
+    as_written = with_implied_targets(with_implied_models(drafts))
     drafts, stand_ins = without_idle_makers(as_written)
     for stage_id, draft in (as_written | drafts).items():
         with _collecting(faults[stage_id]):

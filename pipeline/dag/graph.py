@@ -14,7 +14,7 @@ from pipeline.core.errors import did_you_mean
 from pipeline.stages.analyses import Analysis
 from pipeline.stages.base import Product, Stage
 from pipeline.stages.data_source import LoadData
-from pipeline.stages.making import Calibrate, Convert, ExportOnnx, Fuse, Quantize, Train
+from pipeline.stages.making import ByRecipe, Calibrate, Convert, ExportOnnx, Fuse, Quantize, Train
 from pipeline.stages.model_source import LoadModel
 from pipeline.stages.registry import KINDS
 
@@ -111,22 +111,31 @@ def with_implied_models(drafts: Mapping[str, Draft]) -> dict[str, Draft]:
     completed = dict(drafts)
     for stage_id, draft in drafts.items():
         if draft.stage_class is LoadData and LoadData.lacks_a_model(draft.options):
-            origins = [origin for user in users[stage_id] if (origin := _origin(user, drafts))]
+            makers = (it for user in users[stage_id] for it in _makers(user, drafts))
+            origins = [it for it in makers if drafts[it].stage_class is LoadModel]
             origins.sort(key=lambda origin: drafts[origin].options.get("factory") is None)
             if origins:
                 completed[stage_id] = Draft(LoadData, {**draft.options, "model": origins[0]})
     return completed
 
 
-def _origin(stage_id: str, drafts: Mapping[str, Draft]) -> str | None:
-    """The `load_model` stage that a model was made from."""
+def with_implied_targets(drafts: Mapping[str, Draft]) -> dict[str, Draft]:
+    """A model is quantized for the first target that it is placed on, unless it has its own."""
+    completed = dict(drafts)
+    for draft in (it for it in drafts.values() if it.options.get("kind") == "deploy_device"):
+        for stage_id in (it for _, model in draft.edges() for it in _makers(model, drafts)):
+            kind, options = drafts[stage_id].stage_class, completed[stage_id].options
+            if issubclass(kind, ByRecipe) and options["target"].get("example"):
+                completed[stage_id] = Draft(kind, {**options, "target": draft.options["target"]})
+    return completed
+
+
+def _makers(stage_id: str, drafts: Mapping[str, Draft]) -> Iterator[str]:
+    """The stages that a model was made through, from its own back to its `load_model`."""
     for _ in drafts:  # bounded, since cycles are reported only later
-        if stage_id not in drafts:
-            break
-        if drafts[stage_id].stage_class is LoadModel:
-            return stage_id
-        stage_id = str(drafts[stage_id].options.get("model"))
-    return None
+        if stage_id in drafts:
+            yield stage_id
+            stage_id = str(drafts[stage_id].options.get("model"))
 
 
 def edge_problems(drafts: Mapping[str, Draft], ids: Collection[str]) -> Iterator[str]:

@@ -82,7 +82,8 @@ def test_the_wheel_holds_the_package_with_its_configs_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
 
-    assert held == files_in("pipeline") | {f"pipeline/{name}" for name in files_in("conf")}
+    configs = {f"pipeline/{name}" for name in files_in("conf")}
+    assert held == files_in("pipeline") | files_in("quantscope") | configs
     assert held >= {
         "pipeline/conf/experiment/qat_vs_float.yaml",
         "pipeline/report/templates/page/page.js",

@@ -52,7 +52,7 @@ def test_every_finding_that_the_source_raises_has_a_row_and_no_other():
     source = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("pipeline/**/*.py"))
     lines = re.findall(r"\bcode ?= ?(\".*)", source)
     raised = {code for line in lines for code in re.findall(r'(?:^|else )"(\w+)"', line)}
-    raised |= set(re.findall(r'\.finding\(\s*"(\w+)"', source))
+    raised |= set(re.findall(r'\.(?:finding|coarseness)\(\s*"(\w+)"', source))
 
     assert raised == first_cells("## Findings") == set(CATALOGUE)
 

@@ -14,6 +14,10 @@ from pipeline.dag.runner import run_experiment
 from pipeline.report.store.files import read_report
 
 ON_THE_FILE = ("model=custom", "model.path=given/float.onnx", "data=custom", "data.path=x.npz")
+PLACED = (
+    "++stages.on={kind:deploy_device,models:[qat,calibrate,quantized],data:eval_data,"
+    "target:bpu_bayes}"
+)
 _numbers = itertools.count()
 
 
@@ -77,6 +81,7 @@ def test_training_and_its_samples_are_left_out_where_there_is_none(model, is_tra
         ((), "auto"),
         (("target=bpu_bayes",), "integer"),
         (("target=coreml",), "auto"),
+        ((PLACED,), "integer"),
         (("target=bpu_bayes", "recipe=weights_only"), "float"),
     ],
 )
