@@ -25,6 +25,7 @@ from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.naming import marked_outputs, settle_outputs
 from pipeline.models.graph.program import half_types
 from pipeline.models.graph.quantizers import without_quantizers
+from pipeline.models.graph.weights import weight_names
 from pipeline.models.guards import interpret, shown
 from pipeline.models.layer_ids import LAYER_ID_KEY, layer_id_of
 from pipeline.models.onnx import nodes as onnx_graph
@@ -129,6 +130,10 @@ def _name_things(model: ir.Model, source: GraphModel) -> None:
     paths = list(output_paths(source.module))
     if len(paths) != len(graph.outputs):
         raise InputError(_ONLY_TENSORS)
+    for (given, reader), name in weight_names(source.module).items():
+        table = graph.initializers.get(str(graph_nodes.source_of(given).target))
+        if table and graph_nodes.op_name(reader) == "embedding" and name not in graph.initializers:
+            table.name = name  # which conversion has taken from it
     taken = {*(value.name for value in graph.inputs), *graph.initializers}
     for path, value in zip(paths, graph.outputs, strict=True):
         is_a_name = path[:1].isalpha() and path not in taken  # as `logits` is, and a position not

@@ -192,11 +192,11 @@ def _dequantize_once(quantize: ir.Node) -> None:
 def _takes_floats(node: ir.Node, quantize: ir.Node) -> bool:
     if node.graph is not quantize.graph or node.op_type in (*ops.SHAPE_READERS, "Sum"):
         return False
+    if node.op_type in nodes.WEIGHTED_OPS:
+        return not nodes.has_quantized_weights(node)
     writers = (value.producer() for value in node.inputs if value and constant(value) is None)
     is_rounded = all(writer and writer.op_type == ops.DEQUANTIZE for writer in writers)
-    return not is_rounded or not (
-        node.op_type in ("Gemm", "MatMul") or _is_rounded_next(node.outputs[0])
-    )
+    return not (is_rounded and _is_rounded_next(node.outputs[0]))
 
 
 def _keep_from_the_norm(add: ir.Node) -> None:

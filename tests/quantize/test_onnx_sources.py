@@ -31,7 +31,7 @@ SHAPES = {
     "row": (1, 8),
     **dict.fromkeys(["u", "t", "last"], (8, 8)),
 }
-NUMBERS = {"zero": 0, "three": 3, "six": 6}
+NUMBERS = {"zero": 0, "three": 3, "six": 6, "one": 1, "half": 0.5, "root": 2**0.5}
 IMAGES, ROWS, TOKENS = "n,8,6,6", "n,8", "n,5,8"
 INTEGER = Recipe.model_validate({"activations": {"arithmetic": "integer"}})
 DYNAMIC = minmax(activations={"dynamic": True})
@@ -141,6 +141,11 @@ FORMS = {
         {"shape": "n,6,6,8"},
         {"QLinearConv": 2},
     ),
+    "GELU as the dynamo exporter spells it": (
+        f"{CONV} d = Div(c, root) e = Erf(d) a = Add(e, one) k = Mul(half, a) r = Mul(c, k) {LAST}",
+        {},
+        {"QLinearConv": 2, "Gelu": 1},
+    ),
     "float16": (
         f"{CONV} r = Relu(c) {LAST}",
         {"dtype": "float16"},
@@ -148,7 +153,7 @@ FORMS = {
     ),
     "a branch": (
         f"{CONV} a = ReduceMax <keepdims = 0> (x) k = Greater(a, zero) r = If (k) <"
-        "then_branch = one () => (float[] i) { i = Conv(c, p) }, "
+        "then_branch = first () => (float[] i) { i = Conv(c, p) }, "
         f"else_branch = other () => (float[] j) {{ j = Neg(c) }}> {LAST}",
         {},
         {"QLinearConv": 2, "If": 1},
@@ -233,6 +238,20 @@ def test_the_runtime_does_not_round_a_float_layer_between_two_integer_ones(read,
     )
 
     assert (found["QLinearConv"], found["Conv"], found["DequantizeLinear"]) == (2, 1, 2)
+
+
+@pytest.mark.parametrize(("hidden", "guards"), [("-1e30", 0), ("-inf", 1)])
+def test_attention_is_guarded_against_nan_only_under_an_infinite_mask(hidden, guards, tmp_path):
+    body = (
+        "q = MatMul(x, u) k = Transpose <perm = [0, 2, 1]> (q) c = MatMul(q, k) "
+        f"low = Constant <value = float {{{hidden}}}> () seen = Greater(c, one) "
+        "mask = Where(seen, zero, low) a = Add(c, mask) e = Softmax(a) lost = IsNaN(e) "
+        "r = Where(lost, zero, e) y = MatMul(r, q)"
+    )
+
+    made = quantized(written(tmp_path, body, TOKENS), TOKENS)
+
+    assert kernels(made, tmp_path)["IsNaN"] == guards
 
 
 def test_a_weight_that_three_calls_share_is_stored_once(tmp_path):

@@ -8,7 +8,6 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import pipeline
 from pipeline.analysis.kernels.fallback import kernel_summary
-from pipeline.core import configs
 from pipeline.quantize.calibration import calibrate, convert
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
@@ -17,7 +16,6 @@ from tests.helpers import alarms, assert_unchanged, findings, is_exact, row, sna
 from tests.recipes import minmax
 
 INTEGER_MATMULS = ("QGemm", "MatMulIntegerToFloat", "QLinearMatMul")
-DEFAULT = minmax(**configs.read_entry("recipe", "default"))
 
 
 def tokens(count, seed):
@@ -48,7 +46,7 @@ def tiny(name):
 @pytest.mark.parametrize(("name", "linears"), [("distilbert", 8), ("gpt2", 5)])
 def test_every_linear_gets_an_integer_kernel_that_agrees_with_the_simulation(name, linears):
     module, fit, unseen = tiny(name), tokens(32, 0), tokens(4, 1)
-    simulated = convert(calibrate(pipeline.load_model(module), fit, DEFAULT))
+    simulated = convert(calibrate(pipeline.load_model(module), fit, minmax()))
     real = to_onnx(simulated, fit)
 
     steps = pipeline.featuremap_similarity([simulated, real], unseen)
@@ -61,14 +59,15 @@ def test_every_linear_gets_an_integer_kernel_that_agrees_with_the_simulation(nam
     assert len(attention) == 1 and (attention[0]["local_sqnr_db"] or 99) > 80
     assert not alarms(steps)
     rounded = [w for w in weights.tables["weights"] if w["max_steps"] and "weight" in w["name"]]
-    assert len(rounded) == 2 * linears and all(item["max_steps"] < 0.51 for item in rounded)
+    # In both forms: each linear and the table of tokens.
+    assert len(rounded) == 2 * (linears + 1) and all(item["max_steps"] < 0.51 for item in rounded)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["distilbert", "gpt2"])
 def test_every_remedy_keeps_a_transformers_float_output_and_its_layers_can_be_ranked(name):
     module, fit, unseen = tiny(name), tokens(32, 0), tokens(4, 1)
-    recipe = DEFAULT.edited(activations={"equalize": 0.5}, weights={"rounding": "compensated"})
+    recipe = minmax(activations={"equalize": 0.5}, weights={"rounding": "compensated"})
     calib = calibrate(pipeline.load_model(module), fit, recipe)
 
     result = pipeline.sensitivity([module, calib, to_onnx(calib, fit)], unseen, calibration=fit)
