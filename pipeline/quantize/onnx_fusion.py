@@ -69,19 +69,14 @@ def _part_the_gate(node: Any) -> None:
 
 
 def _reorder_gelu(erf: Any) -> None:
-    """onnxruntime has one kernel for GELU, but knows it only if the half comes last."""
-    half = _next(add := _next(erf))
-    last = _next(half)
-    if (
-        _operand(half, "Mul", 0.5)
-        and last
-        and last.op_type == "Mul"
-        and not nodes.layer_outputs(half)
-    ):
+    """onnxruntime has one kernel for GELU, but not for x * (0.5 * (1 + erf))."""
+    half, scaled = _next(add := _next(erf)), erf.inputs[0].producer()
+    if _operand(half, "Mul", 0.5) and scaled and (last := _next(half)) and last.op_type == "Mul":
         x, factor = _other(last, half.outputs[0]), _other(half, add.outputs[0])
-        if (scaled := erf.inputs[0].producer()) and x in scaled.inputs:
-            rewrite(half, "Mul", x, add.outputs[0])
-            rewrite(last, "Mul", half.outputs[0], factor)
+        if x in scaled.inputs:
+            join_layers(half, last)
+            rewrite(half, "Mul", x, factor)
+            rewrite(last, "Mul", half.outputs[0], add.outputs[0])
 
 
 def _plain_transpose(last: Any) -> None:
@@ -90,10 +85,9 @@ def _plain_transpose(last: Any) -> None:
     first = swap and _writer(swap.inputs[0], "Reshape")
     if first and list(swap.attributes.get_ints("perm", [])) == [0, 2, 1]:
         given, flat, made = (it.shape for it in (first.inputs[0], swap.inputs[0], last.outputs[0]))
-        if given and flat and made and len(given) == 4 and not given.has_unknown_dim():
-            is_swap = made[:] == (*given[:2], given[3], given[2]) and flat[1:] == given[2:]
-            if is_swap and not (nodes.layer_outputs(swap) or nodes.layer_outputs(first)):
-                rewrite(last, "Transpose", first.inputs[0], perm=[0, 1, 3, 2])
+        is_known = given and flat and made and len(given) == 4 and not given.has_unknown_dim()
+        if is_known and made[:] == (*given[:2], given[3], given[2]) and flat[1:] == given[2:]:
+            rewrite(last, "Transpose", first.inputs[0], perm=[0, 1, 3, 2])
 
 
 def _drop_nan_guard(node: Any) -> None:
@@ -102,10 +96,9 @@ def _drop_nan_guard(node: Any) -> None:
     add = softmax and _writer(softmax.inputs[0], "Add")
     mask = add and _writer(add.inputs[0], "MatMul") and _writer(add.inputs[1], "Where")
     if mask and where and where.op_type == "Where" and where.inputs[2] is node.inputs[0]:
-        is_finite = all(
-            a is not None and np.isfinite(a).all() for a in map(constant, mask.inputs[1:])
-        )
-        if is_finite and not (nodes.layer_outputs(where) or where.outputs[0].is_graph_output()):
+        fills = map(constant, mask.inputs[1:])
+        is_finite = all(fill is not None and np.isfinite(fill).all() for fill in fills)
+        if is_finite and not where.outputs[0].is_graph_output():
             where.outputs[0].replace_all_uses_with(node.inputs[0])
 
 
