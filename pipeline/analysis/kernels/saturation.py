@@ -15,9 +15,9 @@ from pipeline.runtimes.readings import SAFE_WEIGHT, InexactKernel, renamed
 _HARMLESS_DB = 35.0  # evenly spread inputs keep over 40
 _CAUSE = "x86 without VNNI adds pairs of uint8 × int8 products in 16 bits"
 REMEDY = (
-    "Narrow the weights, at full speed: recipe.weights.range=auto, or reduce_range=True in "
-    "onnxruntime's quantizers. uint8 weights, or the session option session.x64quantprecision=1, "
-    "are exact too, but slower."
+    "Narrow the weights, at full speed: weights.range=auto as in recipe=default, or "
+    "reduce_range=True in onnxruntime's quantizers. uint8 weights, or the session option "
+    "session.x64quantprecision=1, are exact too, but slower."
 )
 
 

@@ -117,7 +117,7 @@ def _narrow(graph: ir.Graph, cast: ir.Node) -> None:
 def _stored(graph: ir.Graph, name: str, array: np.ndarray) -> ir.Value:
     tensor = ir.tensor(array, name=name)
     graph.register_initializer(
-        value := ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+        value := ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
     )
     return value
 
