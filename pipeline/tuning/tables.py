@@ -97,7 +97,7 @@ def _changes(recipe: Recipe, start: Recipe) -> str:
         for key, value in new
         if value != getattr(old, key)
     ]
-    added = Counter(it.activations.bits for it in recipe.overrides[len(start.overrides) :])
+    added = Counter[object](it.activations.bits for it in recipe.overrides[len(start.overrides) :])
     for bits, words in ((16, "at 16 bits"), ("float", "left float")):
         parts += [f"{counted(added[bits], 'layer')} {words}"] if added[bits] else []
     return "; ".join(parts) or "the recipe as given"

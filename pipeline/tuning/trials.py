@@ -13,6 +13,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.limits import Limit
 from pipeline.core.measurements import TIMINGS, measured
 from pipeline.core.results import Finding, Measurement, Row
+from pipeline.models.base import Model
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.recipe import Recipe
@@ -45,13 +46,13 @@ class Trials:
     def __init__(
         self,
         name: str,
-        source: OnnxModel,
+        source: Model,
         calibrator: Calibrator,
         evaluator: Evaluator,
         options: TuneOptions,
     ) -> None:
         self.name, self.calibrator, self.evaluator = name, calibrator, evaluator
-        self._options, self.float = options, Trial(FLOAT, options.recipe, source)
+        self._options, self.float = options, Trial(FLOAT, options.recipe, cast(OnnxModel, source))
         self.all: list[Trial] = []
         self.best_placed: Trial | None = None  # the others are held to it, or else to the first
         self.timing_findings: list[Finding] = []

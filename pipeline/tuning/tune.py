@@ -92,7 +92,8 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
     scores = {FLOAT: held_out[trials.float].scores, name: quality.scores}
     scored = scores_result({FLOAT: source, name: best}, scores)
     census, fallbacks = kernel_summary(name, best)
-    timed = (it for it in trials.timing_findings if it.model == chosen.name)
+    timed = (_renamed(it, name) for it in trials.timing_findings if it.model == chosen.name)
+    on_this_cpu = [_for_a_target(it) if options.target else it for it in (*timed, *fallbacks)]
     result = WithModel(
         kind="tune",
         summary={
@@ -124,9 +125,8 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
         },
         findings=[
             *tables.missed(goals, trials, chosen, attained, gates, search.ran_out_of_time),
-            *(_renamed(it, name) for it in timed),
             *calibration_findings(name, parts.calibration),
-            *fallbacks,
+            *on_this_cpu,
             *overlap_findings({name: best}, parts.holdout),
         ],
         measurements=[
@@ -142,6 +142,12 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
 
 
 vars(tune)["__signature__"] = signature_with(tune, _Call)
+
+
+def _for_a_target(finding: Finding) -> Finding:
+    """That it is slow on this processor is no fault in a model for an accelerator."""
+    is_about_speed = finding.code in ("slower", "float_fallback")
+    return finding.model_copy(update={"severity": "info"}) if is_about_speed else finding
 
 
 def _renamed(finding: Finding, name: str) -> Finding:

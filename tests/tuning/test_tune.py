@@ -13,7 +13,7 @@ from pipeline.quantize.onnx_export import to_onnx
 from pipeline.tuning import trials
 from pipeline.tuning.parts import divide
 from tests import faults, networks
-from tests.helpers import all_inputs, findings, row, rows, run_onnx, sqnr_db
+from tests.helpers import alarms, all_inputs, findings, row, rows, run_onnx, sqnr_db
 from tests.recipes import minmax
 from tests.tasks.own_task import Angle
 
@@ -146,6 +146,7 @@ def test_on_an_integer_target_that_layer_gets_16_bits(masked):
     assert [(it["match"], it["activations"]) for it in overrides] == [("a", {"bits": 16})]
     assert integer_layers(result.model.proto) == [True] * 3
     assert result.summary["goals_met"] and result.summary["mac_share"] == 1
+    assert alarms(result) == []
 
 
 @pytest.mark.parametrize(
