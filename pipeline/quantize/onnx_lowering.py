@@ -26,7 +26,9 @@ _MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "
 
 def lower(model: ir.Model, provenance: Provenance) -> None:
     graph = model.graph
-    _store_once(graph)
+    # Such weights may need session.x64quantprecision, which cannot load levels that are shared.
+    if (provenance.recipe or {}).get("weights", {}).get("range") != "full":
+        _store_once(graph)
     weights = [node.inputs[0] for node in graph if node.op_type == ops.DEQUANTIZE]
     for node in list(graph):
         if node.op_type in nodes.WEIGHTED_OPS:

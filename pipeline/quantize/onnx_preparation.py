@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from pipeline.data.batch import Data
+from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Provenance
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
@@ -26,7 +26,12 @@ from pipeline.models.onnx.model import (
 )
 from pipeline.models.onnx.quant_params import constant, stored_tensor
 from pipeline.models.onnx.weights import stored_bytes
-from pipeline.quantize.export_check import HALF_PRECISION_DB, OTHER_KERNELS_DB, require_alike
+from pipeline.quantize.export_check import (
+    HALF_PRECISION_DB,
+    OTHER_KERNELS_DB,
+    Outputs,
+    require_alike,
+)
 from pipeline.quantize.onnx_edits import insert
 from pipeline.quantize.onnx_fusion import fuse_nodes
 from pipeline.quantize.onnx_layer_ids import raise_opset, simplify
@@ -58,7 +63,10 @@ def prepare(source: OnnxModel, data: Data) -> OnnxModel:
     for value, shape in zip(graph.outputs, shapes, strict=True):
         value.shape = value.shape if shape is None else shape
     made = with_notes(model, source, replace(source.provenance, fused=True))
-    run = copy.copy(source).run  # a session that it starts ends here
+
+    def run(batch: Batch) -> Outputs:
+        return copy.copy(source).run(batch)  # its session ends before the other's starts
+
     least_db = HALF_PRECISION_DB if is_half else OTHER_KERNELS_DB
     require_alike("the graph as prepared for quantizing", made, run, run, data, least_db)
     return made

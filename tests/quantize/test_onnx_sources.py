@@ -146,6 +146,11 @@ FORMS = {
         {},
         {"QLinearConv": 2, "Gelu": 1},
     ),
+    "a result whose shape is read": (
+        f"{CONV} k = Relu(c) n = Shape(k) a = Erf(k) r = Reshape(a, n) {LAST}",
+        {},
+        {"QLinearConv": 2},
+    ),
     "float16": (
         f"{CONV} r = Relu(c) {LAST}",
         {"dtype": "float16"},

@@ -92,7 +92,7 @@ class _Editor:
         """Each reader gets a dequantize of its own, which runtimes fuse with it."""
         value = self._values[name]
         if readers is None:
-            users = list(dict.fromkeys(nodes.readers(value)))
+            users = list(value.consumers())  # a Shape too, or it would keep the writer in float
         else:
             users = [self._node_of(op) for op in readers]
             value = self._read.get((name, users[0]), value)
