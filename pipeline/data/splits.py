@@ -30,7 +30,7 @@ def split_indices(
     if len(distinct) < 3:
         raise InputError(
             f"train, calibration and eval splits need at least 3 different samples, "
-            f"and there are {len(distinct)}"
+            f"and there are {len(distinct)}. Give a hundred or more."
         )
     eval_end = max(1, round(len(distinct) * EVAL_SHARE))
     calibration_end = eval_end + max(1, round(len(distinct) * CALIBRATION_SHARE))

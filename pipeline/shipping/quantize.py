@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.analysis.placement.target import load_target
-from pipeline.core import configs
+from pipeline.core import configs, progress
 from pipeline.core.configs.schemas import signature_with
 from pipeline.data.loading import as_data
 from pipeline.data.splits import fixed_share
@@ -44,7 +44,9 @@ def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
     named, samples = cut_alike({name: source}, as_data(data, source))
     source = load_model(float_onnx(named[name], samples), runtime=options.runtime)
     samples = fixed_share(samples, recipe.calibration_share)
+    progress.announce("preparing the graph")
     made = Calibrator(prepared(source, samples), samples, options.task).calibrate(recipe)
+    progress.announce("reading its kernels")
     census, fallbacks = kernel_summary(name, made)
     result = WithModel(
         kind="quantize",

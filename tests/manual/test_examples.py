@@ -27,8 +27,9 @@ PRINTS = {
     "python": [
         r"^2 .*\d",
         rf"^float 1.0 None\nint8 {NUMBER} [2-5]\d\.\d+\n$",
-        r"'met': True.*'integer_kernels': 2",
+        r"'met': True.* [2-6]\d\.\d+\n$",
     ],
+    "quantize": [r"'model1'.*'sqnr_db': [2-6]\d\.\d+.*\n\[.*\]\n$"],
     "recipes": [r"^$"],
     "runtimes": [r"^onnxruntime 1.0\nreference 1.0\n$"],
     "sensitivity": [r"^(\S+ \w+ .*\n)+$"],

@@ -50,7 +50,7 @@ def test_every_option_has_a_row_under_its_kind(kind):
 
 def test_every_finding_that_the_source_raises_has_a_row_and_no_other():
     source = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("pipeline/**/*.py"))
-    lines = re.findall(r"\bcode ?= ?(\".*)", source)
+    lines = re.findall(r"\bcode(?:, \w+)? ?= ?(\".*)", source)
     raised = {code for line in lines for code in re.findall(r'(?:^|else )"(\w+)"', line)}
     raised |= set(re.findall(r'\.(?:finding|coarseness)\(\s*"(\w+)"', source))
 
