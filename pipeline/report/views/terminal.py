@@ -65,8 +65,8 @@ def _print_report(console: Console, report: Report, cut: _Cut) -> None:
         if it.file:
             file = report.folder / it.file if (report.folder / it.file).is_file() else it.file
             console.print(Text(printable(f"  File: {file}")), soft_wrap=True)
-    for part in digest.float_notes(report) if cut < _Cut.BREAKDOWNS else ():
-        console.print(Text.assemble(("Stayed float: ", "bold"), printable(part)))
+    for note in digest.float_notes(report) if cut < _Cut.BREAKDOWNS else ():
+        console.print(Text.assemble(("Stayed float: ", "bold"), printable(note)))
     for task in digest.task_notes(report):
         console.print(Text.assemble(("Task: ", "bold"), printable(task)))
     if action := next_step(report, topics(report)):
