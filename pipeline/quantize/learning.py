@@ -24,8 +24,7 @@ from pipeline.quantize.saturation import has_pairs, within_pairs
 from pipeline.quantize.simulator.parts import Product
 
 RATE = 0.01  # Adam's, in each tensor's unit
-# Of a step. Much faster, the weights that GPTQ has centred on their levels all flip at once.
-_WEIGHT_UNIT = 0.3
+_MOST_CHANGE = 0.1
 _RANGE_UNIT = 0.2  # of the logarithm of an activation's scale
 _LEAST_SIZE = 0.01  # taken for a bias of zeros
 
@@ -58,7 +57,7 @@ class Learner(Interpreter):
             self._changes[key] = _Change(nn.Parameter(torch.zeros(qparams.scale.shape)), unit)
             if source.op == "get_attr":
                 value = stored[str(source.target)]
-                units[id(value)] = _WEIGHT_UNIT * qparams.broadcast(value)[0].float()
+                units[id(value)] = qparams.broadcast(value)[0].float()
             elif nodes.op_kind(source) is Kind.RELU6:  # or onnxruntime would not fuse it
                 self._ceilings[key] = max(6 * (1 - 1e-6) / qparams.span[1], 1)
         coarsest = max(
@@ -72,6 +71,15 @@ class Learner(Interpreter):
 
     def parameters(self) -> list[nn.Parameter]:
         return [change.learned for change in self._changes.values()]
+
+    def limit_units(self, loss: Tensor) -> None:
+        """Adam moves all values at once, which a large or sensitive tensor cannot take. So one
+        step may change the loss by only a share of it, split among tensors."""
+        slopes = torch.autograd.grad(loss, self.parameters(), materialize_grads=True)
+        allowed = _MOST_CHANGE * loss.detach().abs() / len(slopes)
+        for (key, change), slope in zip(self._changes.items(), slopes, strict=True):
+            factor = (allowed / (RATE * slope.abs().sum())).nan_to_num(1).clamp(max=1)
+            self._changes[key] = change._replace(unit=change.unit * factor)
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         value = self.fetch_attr(target)

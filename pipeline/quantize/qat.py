@@ -74,7 +74,8 @@ def fine_tune(
         args, kwargs = model.bind(batch)
         return model.module.forward(*args, **kwargs)
 
-    name, loss_of = choose_loss(loss, start, data, partial(run, float_model(start)), task)
+    teach = partial(run, float_model(start))
+    name, loss_of = choose_loss(loss, start, data, teach, task)
 
     @torch.no_grad()
     def score(model: GraphModel) -> float:
@@ -96,5 +97,9 @@ def fine_tune(
                 check(step, last)
 
     summary = {"loss": name, "steps": steps, "lr": lr, "loss_before": score(start)}
+    if steps and not lr:
+        batch = data.first()
+        with torch.enable_grad():
+            learner.limit_units(loss_of(forward(batch), batch))
     minimise(forward, learner.parameters(), loss_of, data, steps, RATE, after)
     return last, summary | {"loss_after": score(last)}

@@ -15,6 +15,8 @@ from pipeline.data.batch import Data
 from pipeline.data.splits import without
 from pipeline.models.base import SAVED_DIGEST_BYTES, Model
 from pipeline.models.graph.model import GraphModel
+from pipeline.profiling.memory.heap import keeping_freed_blocks
+from pipeline.quantize.calibration import convert
 from pipeline.quantize.qat import fine_tune, float_model
 
 _FEWEST, _MOST, _SHARE = 16, 512, 0.2  # of the samples that are held out
@@ -40,6 +42,7 @@ def held_out(data: Data, own: Data | None, model: Model) -> tuple[Data, Data | N
     return rest, own
 
 
+@keeping_freed_blocks()
 def kept_state(
     name: str, start: GraphModel, data: Data, holdout: Data | None, *, keep: str, **options: Any
 ) -> tuple[GraphModel, dict[str, Any], list[Finding]]:
@@ -100,9 +103,10 @@ class _State:
     def __init__(self, model: GraphModel, teacher: Model, scoring: Scoring) -> None:
         self.model, self.scores = model, Scores("qat", scoring)
         data, totals = scoring.task.evidence.data, []
+        converted = convert(model)  # or each batch would round the weights anew
         for batch, indices in zip(data.tracked("checking"), data.batches, strict=True):
             expected = scoring.expected(teacher.run(batch), batch, indices)
-            self.scores.add(expected, model, model.run(batch))
+            self.scores.add(expected, converted, converted.run(batch))
             sums = [self.scores.outputs[path].pooled for path in scoring.task.counted]
             totals.append([(it.mse or 0) * it.count for it in sums])
         self.errors = np.diff(totals, axis=0, prepend=0)  # by batch and output
