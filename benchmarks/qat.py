@@ -3,7 +3,8 @@
     python benchmarks/qat.py FOLDER [NAME...] [OVERRIDE=VALUE...]
 
 FOLDER holds `imagenet/`, with a folder of photos for each WordNet id, and `stsb/dev.csv`.
-A name is a model and its weights' bits, such as `digits:4`.
+A name is a model and its weights' bits, such as `digits:4`. QAT gains most where calibration
+loses much, as with `mobilenetv3:4 recipe=integer`.
 """
 
 from __future__ import annotations
@@ -17,7 +18,10 @@ from pipeline.report.store.files import read_report
 
 IMAGE_MODELS = {"resnet18": "resnet18.a1_in1k", "mobilenetv3": "mobilenetv3_small_100.lamb_in1k"}
 NAMES = [f"{model}:{bits}" for model in ("digits", "minilm", *IMAGE_MODELS) for bits in (8, 4)]
-UNUSED = "int8 onnx float_onnx execution shared fusion drift steps weights quantizers blame placement timing ops"
+UNUSED = """
+    int8 onnx float_onnx shared fusion drift steps weights quantizers blame placement execution
+    timing ops
+"""
 
 
 def arguments(model: str, folder: Path) -> list[str]:

@@ -24,7 +24,7 @@ from pipeline.quantize.saturation import has_pairs, within_pairs
 from pipeline.quantize.simulator.parts import Product
 
 RATE = 0.01  # Adam's, in each tensor's unit
-_MOST_CHANGE = 0.1
+_MOST_CHANGE = 0.1  # of the loss, in one step
 _RANGE_UNIT = 0.2  # of the logarithm of an activation's scale
 _LEAST_SIZE = 0.01  # taken for a bias of zeros
 
@@ -45,7 +45,7 @@ class Learner(Interpreter):
         stored = dict(module.named_parameters(remove_duplicate=False))
         found = ((n, qparams_at(n, constants)) for n in module.graph.nodes if nodes.is_quantize(n))
         self._static = {n: q for n, q in found if q and not q.dynamic and q.dtype != "int32"}
-        self._changes: dict[Hashable, _Change] = {}
+        self._changes: dict[Hashable, _Change] = {}  # by a scale's `_key`, or a tensor's id
         self._ceilings: dict[Hashable, float] = {}
         units: dict[int, Tensor] = {}
         for node, qparams in self._static.items():

@@ -25,6 +25,7 @@ from pipeline.quantize.training import minimise
 
 _BATCHES_SCORED = 4
 _CHECKS = 4
+_EPSILON = 1e-16  # Adam's usual one would drown the gradients of a small error
 
 
 def calibrated_start(
@@ -101,5 +102,5 @@ def fine_tune(
         batch = data.first()
         with torch.enable_grad():
             learner.limit_units(loss_of(forward(batch), batch))
-    minimise(forward, learner.parameters(), loss_of, data, steps, RATE, after)
+    minimise(forward, learner.parameters(), loss_of, data, steps, RATE, after, _EPSILON)
     return last, summary | {"loss_after": score(last)}

@@ -53,13 +53,14 @@ def minimise(
     steps: int,
     lr: float,
     after_step: Callable[[int], None] = lambda _: None,
+    eps: float = 1e-8,
 ) -> list[float]:
     """Adam with cosine decay over shuffled passes of the data. Returns each step's loss."""
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     if not trainable:
         raise InputError("the model has no parameters that require gradients")
     is_real = all(parameter.is_floating_point() for parameter in trainable)
-    optimizer = torch.optim.Adam(trainable, lr=lr, fused=is_real)
+    optimizer = torch.optim.Adam(trainable, lr=lr, eps=eps, fused=is_real)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, max(steps, 1))
     losses = []
     with torch.enable_grad():

@@ -52,7 +52,8 @@ def kept_state(
         model, summary, why = _best(start, data, holdout, options)
         code = "qat_no_gain" if model is start else "qat_gain"
     elif keep == "best" and options["steps"]:
-        model, summary = fine_tune(start, data, **options | {"steps": 0})
+        options["steps"] = 0
+        model, summary = fine_tune(start, data, **options)
         code, why = "qat_too_few_samples", f"fewer than {_FEWEST} samples could be held out"
         advice = f"Give it {2 * _FEWEST} different samples or more, or {_FEWEST} as `holdout`."
     else:
@@ -134,7 +135,7 @@ class _State:
         gains = start.errors - self.errors
         chance = stdtrit(len(gains) - 1, _CONFIDENCE) * gains.std(0, ddof=1) / len(gains) ** 0.5
         if (gains.mean(0) < chance).any() or not gains.any():
-            return False, f"{change('sqnr_db')}, which is no clear gain in every output"
+            return False, f"{change('sqnr_db')}, and not every output clearly gained"
         for own, other in zip(self.scores.of_task, start.scores.of_task, strict=True):
             is_judged = (
                 own is self.scores.task_score or own.metric == self.scores.scoring.task.agreement

@@ -150,3 +150,20 @@ def test_a_warm_run_stores_its_weights_once_too(project):
     assert warm.status("fused") == warm.status("onnx") == "cached"
     assert file.stat().st_size == cold.file("fused", "model.pt2").stat().st_size < 4 * 4 * 2**15
     assert pipeline.load_model(file).parameter_count() == 5 * 2**15
+
+
+@pytest.mark.slow
+def test_qat_is_run_again_for_other_held_out_samples(project):
+    project.write("my_net.py", MY_NET)
+    x = np.random.default_rng(0).normal(size=(56, 2, 1, 1)).astype("float32")
+    np.savez("x.npz", x=x[:8], y=np.arange(8) % 3)
+    qat = {**STAGES["qat"], "model": "source", "keep": "best", "holdout": "others", "steps": 1}
+    others = {"kind": "load_data", "path": "others.npy"}
+    stages = {name: STAGES[name] for name in ("source", "samples")} | {"others": others}
+
+    for end in (24, 56):
+        np.save("others.npy", x[8:end])
+        run = project.run(stages=stages | {"qat": qat | {"save": False}})
+
+        assert run.reason("qat") is None
+        assert run.result("qat")["summary"]["holdout_samples"] == end - 8

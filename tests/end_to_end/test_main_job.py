@@ -55,7 +55,7 @@ def test_resnet18_runs_all_its_convs_on_integer_kernels(workplace):
     except OSError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no pretrained weights: {error}")
     shortened = ["data.limit=16", "~stages.steps", "~stages.timing"]
-    shortened += ["++stages.qat.steps=4", "++stages.qat.lr=3e-6"]  # too few to undo a wide step
+    shortened += ["++stages.qat.steps=4", "++stages.qat.keep=last"]
 
     workplace.run("+experiment=qat_vs_float", "model=resnet18", "data=photos", *shortened)
 

@@ -54,7 +54,7 @@ def test_qat_wins_on_the_digits_with_4_bit_weights():
     model, _ = train(pipeline.load_model(digits.DigitsNet(8)), fit, epochs=5, lr=0.02, loss="auto")
     start = calibrate(model, fit, recipe(4))
 
-    tuned, summary, codes = checked(start, fit, steps=60)
+    tuned, summary, codes = checked(start, fit, steps=80)
 
     before, after = (sqnr_db(outputs(model, unseen), outputs(it, unseen)) for it in (start, tuned))
     assert (codes, summary["kept"], summary["loss"]) == (["qat_gain"], "fine-tuned", "distill")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 
 from pipeline.core.results import LAST_BIT, About, Gate
@@ -108,11 +108,11 @@ def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> str:
     if step is None or len(lossy) > 1:
         return _remedy_for(report, found, path, ("runtime_mismatch", *_CAUSES))
     stage = (lossy or between)[-1]
-    if kinds.get(stage) == "qat":
+    if kinds.get(stage) == "qat" and _may_have_left_float(report.results[stage].summary):
         fix = _after_qat(stage, *step)
     elif kinds.get(stage) == "tune":
         fix = _tune_again(stage, step[1])
-    elif kinds.get(stage) in ("calibrate", "quantize"):
+    elif kinds.get(stage) in ("calibrate", "quantize", "qat"):
         fix = _remedy_for(report, found, path[path.index(stage) :], _CAUSES)
     else:
         codes = ("runtime_mismatch", "fusion_changes_output", "nonfinite", "divergence")
@@ -181,6 +181,12 @@ def _change(old: Figures, new: Figures) -> str:
     start = "" if before is None or before > 80 else f" from {before:.1f}"
     part = worst.part if (worst := worst_sqnr(new)) else ""
     return f"it takes the {part or 'output'}{start} to {after:z.1f} dB"
+
+
+def _may_have_left_float(summary: Mapping[str, object]) -> bool:
+    """Otherwise what a qat stage lost was lost in calibration."""
+    is_checked = "states" in summary and summary["loss"] == "distill"
+    return summary.get("kept") != "calibrated" and not is_checked
 
 
 def _after_qat(stage: str, before: Figures, after: Figures) -> str:

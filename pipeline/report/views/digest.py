@@ -20,8 +20,8 @@ _NOTES_SHOWN = 6  # of one stage. A checkpoint has one for each tied weight
 _NAMES_SHOWN = 3
 _FLOAT_KINDS = {  # of one layer, and of several
     "float_arithmetic": (
-        "computes on floats from int8 weights",
-        "compute on floats from int8 weights",
+        "computes on floats from quantized weights",
+        "compute on floats from quantized weights",
     ),
     "left_float": ("was left float", "were left float"),
     "fallback": ("is quantized but got a float kernel", "are quantized but got float kernels"),
