@@ -50,6 +50,6 @@ def store(graph: Any, name: str, array: np.ndarray) -> ir.Value:
     while name in graph.initializers:
         name += "_"
     tensor = ir.tensor(array, name=name)
-    value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+    value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
     graph.register_initializer(value)
     return value

@@ -207,7 +207,9 @@ def _keep_from_the_norm(add: ir.Node) -> None:
     value: Any = add.inputs[0]
     is_normed = any(it.op_type in ("LayerNormalization", "ReduceMean") for it in add.successors())
     if is_normed and value.producer() and value.shape and not value.is_graph_output():
-        value.shape = ir.Shape([n if isinstance(n, int) else f"{n}'" for n in value.shape])
+        value.shape = ir.Shape(
+            [n if isinstance(n, int) else n.value and f"{n}'" for n in value.shape]
+        )
 
 
 def _hide_input(node: ir.Node, position: int) -> None:

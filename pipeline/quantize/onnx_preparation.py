@@ -13,7 +13,7 @@ from onnx_ir.passes import common as passes
 
 from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Provenance
-from pipeline.models.layer_ids import LAYER_ID_KEY
+from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import (
@@ -49,7 +49,7 @@ def prepare(source: OnnxModel, data: Data) -> OnnxModel:
     raise_opset(model, _FIRST_OPSET_WITH_AXES)
     graph, shapes = model.graph, [value.shape for value in source.graph.outputs]
     is_half = _widen(model)
-    outputs = {}
+    outputs: dict[ir.Value, LayerId] = {}
     for node in graph:
         own = nodes.layer_id_of(node)
         if own.parameters and node.op_type in nodes.WEIGHTED_OPS and not _is_plain(node.inputs[1]):
@@ -120,7 +120,7 @@ def _widen(model: ir.Model) -> bool:
     for value, dtype in outputs.items():
         narrow = insert(value.producer(), "Cast", value, to=dtype)  # type: ignore[arg-type]
         narrow.name, value.name = value.name, f"{value.name}_float32"
-        narrow.type, narrow.shape = ir.TensorType(dtype), value.shape  # type: ignore[arg-type]
+        narrow.type, narrow.shape = ir.TensorType(dtype), value.shape
         graph.outputs[graph.outputs.index(value)] = narrow
     if inputs or outputs:
         graph.sort()

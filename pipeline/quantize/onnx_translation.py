@@ -69,7 +69,8 @@ def _registry(opset: int) -> Any:
     registry = _registration.ONNXRegistry.from_torchlib(opset_version=opset)
     packets = [op.overloadpacket for op in quantizer_ops(per_channel=False)]
     packets.append(torch.ops.quantized_decomposed.choose_qparams)
-    for packet, function in zip(packets, (quantize, dequantize, choose), strict=True):
+    functions: tuple[Any, ...] = quantize, dequantize, choose
+    for packet, function in zip(packets, functions, strict=True):
         registry.register_op(packet.tensor, function)
     return registry
 

@@ -198,7 +198,7 @@ def is_global_mean(node: ir.Node) -> bool:
 
 
 def _is_lookup(node: ir.Node) -> bool:
-    if node.op_type != "Gather" or node.attributes.get_int("axis", 0):
+    if node.op_type != "Gather" or node.attributes.get_int("axis"):
         return False
     table = stored_tensor(stored_original(node.inputs[0])) if node.inputs[0] else None
     return table is not None and len(table.shape) == 2

@@ -48,6 +48,8 @@ class NodeRunner:
         given |= {"outputs": len(node.outputs)} if node.op_type == "Split" else {}
         places = [None if value is None else reads.index(value) for value in node.inputs]
 
+        function_is_untried = function is not None
+
         def in_torch(*values: Any) -> list[Any]:
             assert function is not None
             found = function(*(None if n is None else values[n] for n in places), **given)
@@ -64,7 +66,6 @@ class NodeRunner:
                         chosen = in_torch
             return chosen(*values)
 
-        function_is_untried = function is not None
         return call
 
     def of_graph(

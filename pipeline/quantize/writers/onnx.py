@@ -23,6 +23,7 @@ from pipeline.models.onnx.quant_params import quantized
 from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.encodings import Encodings, LayerEncoding
 from pipeline.quantize.export_check import NO_OPTIMISATIONS, require_alike
+from pipeline.quantize.onnx_edits import store
 from pipeline.quantize.onnx_layer_ids import raise_opset
 from pipeline.quantize.onnx_lowering import OPSET_WITH_4_AND_16_BITS, lower
 from pipeline.quantize.onnx_preparation import with_graph, with_notes
@@ -160,10 +161,7 @@ class _Editor:
         return found
 
     def _constant(self, name: str, array: np.ndarray) -> ir.Value:
-        tensor = ir.tensor(array, name=self._free(name))
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
-        self.graph.register_initializer(value)
-        return value
+        return store(self.graph, self._free(name), array)
 
     def _add(self, op_type: str, *inputs: ir.Value, count: int = 1, **attributes: Any) -> ir.Node:
         stem = str(inputs[0].name).removesuffix("_QuantizeLinear_Output")
