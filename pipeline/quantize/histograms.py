@@ -25,8 +25,9 @@ _POSITIONS = 4096  # of all feature maps, at least. Tokens all count: one may ho
 _VALUES = 2**21  # of a tensor without channels
 # A value without a gradient may get one once it is clipped, as below a ReLU's knee.
 _LEAST_WEIGHT = 0.1  # of its channel's mean
-# Rounding errors cancel. Those of clipping have one sign and come in patches, so they add up.
-_CLIPPING_WEIGHT = 4.0
+# Rounding errors cancel. Those of values that are clipped, or that vanish in the step around zero,
+# have one sign and come in patches, so they add up.
+_CLIPPING_WEIGHT, _VANISHING_WEIGHT = 4.0, 16.0
 _SHARES_OF_THE_PEAK = 2.0 ** -np.linspace(0, 6, 37)
 _HEADROOMS = np.array([1.0, 1.2, 1.5])
 
@@ -202,9 +203,8 @@ class _Spread:
         lows, (least, most) = lows[:, None], qparams.limits
         widths = 2 * np.maximum(highs, -lows) if qparams.symmetric else highs - lows
         errors = np.square(widths / (most - least)) / 12
-        # A value that is smaller than that error rounds to zero, and loses only itself.
         squares = np.square(self.values)
-        small = np.searchsorted(squares, errors)
+        small = np.searchsorted(squares, 3 * errors)  # under half a step
         lost, weight = (np.append(0, (self.weights * it).cumsum()) for it in (squares, 1))
-        rounding = lost[small] + errors * (weight[-1] - weight[small])
+        rounding = _VANISHING_WEIGHT * lost[small] + errors * (weight[-1] - weight[small])
         return rounding + _CLIPPING_WEIGHT * (below[:, None] + above)

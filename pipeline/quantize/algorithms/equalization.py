@@ -27,6 +27,7 @@ _LIGHTEST_WEIGHTS = 1 / 1024
 # What `auto` tries: how far to even the peaks out, and the greatest factor.
 _SETTINGS = ((0.5, 8), (1.0, 3), (0.75, 16), (1.0, 63))
 _LEAST_GAIN = 0.1
+_SAY_BY_NOISE = 0.35  # a tensor that adds little noise can afford uneven channels
 _FACTORS_IN_BYTES = QuantParams.of("uint8", scale=torch.tensor(1 / 255), zero_point=torch.tensor(0))
 
 
@@ -74,9 +75,8 @@ def choose_factors(
             statistics.costs.for_each_value(name, costs.MULTIPLICATION.integer)
             for name in multiplied
         )
-        plain = sum(own.noise(limits[t], (None, None)) for t, own in seen.items())
-        plain /= gradients.signal
-        if plain <= price:
+        before = {t: own.noise(limits[t], (None, None)) for t, own in seen.items()}
+        if (plain := sum(before.values()) / gradients.signal) <= price:
             continue
         least = (1 - _LEAST_GAIN) * plain
         least += sum(weight_noise(encodings, gradients, op) for op in group.readers)
@@ -84,10 +84,11 @@ def choose_factors(
             {t: own.peaks(limits[t].useful, half).amax(1) for t, own in seen.items()}
             for half in (None, 0, 1)
         ]
+        says = {t: (noise / max(before.values())) ** _SAY_BY_NOISE for t, noise in before.items()}
         best = None
         for setting in _SETTINGS:
             factors, one, other = (
-                _even_factors([(own[t], limits[t].highest) for t in seen], *setting)
+                _even_factors([(own[t], says[t], limits[t].highest) for t in seen], *setting)
                 for own in peaks
             )
             total = sum(weight_noise(encodings, gradients, op, factors) for op in group.readers)
@@ -103,15 +104,18 @@ def choose_factors(
             yield group, best
 
 
-def _even_factors(tensors: Sequence[tuple[Tensor, float]], strength: float, most: int) -> Tensor:
-    """`tensors` has the peaks of each one's channels, and the limit of a ReLU6 that writes it.
+def _even_factors(
+    tensors: Sequence[tuple[Tensor, float, float]], strength: float, most: int
+) -> Tensor:
+    """`tensors` has the peaks of each one's channels, how much they count, and the limit of a
+    ReLU6 that writes it.
 
     No factor is below 1, so that limit never cuts what the quantizer would have kept. Their
     reciprocals are whole 255ths, which an integer kernel can multiply by.
     """
-    greatest = torch.stack([peaks for peaks, _ in tensors]).amax(0)
+    greatest = torch.stack([peaks * say for peaks, say, _ in tensors]).amax(0)
     shares = ((greatest / greatest.max()).nan_to_num(0) ** strength).clamp_min(1 / most)
-    for peaks, limit in tensors:
+    for peaks, _, limit in tensors:
         shares = shares.maximum(peaks / limit)
     return 255 / (shares.clamp_max(1) * 255).ceil()
 
