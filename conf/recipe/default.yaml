@@ -3,7 +3,7 @@ activations:
   bits: 8                # 8 | 16 | float (the layer is not quantized at all)
   symmetric: false
   arithmetic: auto       # auto | integer | float (on int8 weights)
-  noise_for_time: 0.1    # what `auto` pays for speed: more is faster, less is more accurate
+  noise_for_time: 0.2    # what `auto` pays for speed: more is faster, less is more accurate
   dynamic: false
   calibration: gradient  # gradient | minmax | percentile | histogram
   percentile: 99.99

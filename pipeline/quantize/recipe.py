@@ -26,7 +26,7 @@ class Activations(Options):
         "integers](recipes.md#integer-or-float-arithmetic) cost accuracy and gain little speed",
     )
     noise_for_time: float = Field(
-        0.1,
+        0.2,
         gt=0,
         description="What `auto` pays for speed: the noise, as a share of the outputs' energy, "
         "that is worth the float model's whole time. More is faster, and less is more accurate",
