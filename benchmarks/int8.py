@@ -119,7 +119,7 @@ def sentiment(folder: Path, peers: str | None) -> Entries:
 def detr(folder: Path, peers: str | None) -> Entries:
     network, coco = hub.huggingface(DETR), data_folder() / "coco"
     load = partial(pipeline.load_data, model=network, image_size=400, batch_size=1)
-    scored = load(coco / "val2017", label=coco / "instances_val2017.json")
+    scored = load(coco / "val2017", label=str(coco / "instances_val2017.json"))
     return apart("DETR", network, load(data_folder() / "imagenet", limit=SAMPLES), scored, folder)
 
 
