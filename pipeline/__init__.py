@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pipeline import quantize
 from pipeline.core import telemetry
 from pipeline.core.lazy import lazy_names, make_callable
 
-if TYPE_CHECKING:
+if not TYPE_CHECKING:
+    from pipeline import quantize
+
+    make_callable(quantize, "pipeline.shipping.quantize")
+else:
     from pipeline.analysis.comparison.similarity import featuremap_similarity
     from pipeline.analysis.comparison.weights import compare_weights
     from pipeline.analysis.kernels.analysis import kernels
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from pipeline.core.results import Finding, Measurement, Objection, Result
     from pipeline.data.loading import load_data
     from pipeline.models.loading import load_model
+    from pipeline.shipping.quantize import quantize
     from pipeline.tasks.base import Metric, Task
     from pipeline.tuning.tune import tune
 
@@ -95,6 +99,5 @@ _HOMES = {
 }
 
 __getattr__, __dir__ = lazy_names(__name__, _HOMES)
-make_callable(quantize, "pipeline.shipping.quantize")
 
 telemetry.switch_off()

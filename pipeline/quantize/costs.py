@@ -18,8 +18,8 @@ Shapes = Mapping[Name, tuple[int, ...]]  # for one sample, or one batch where it
 
 
 class Cost(NamedTuple):
-    float: float
-    integer: float
+    in_float: float
+    in_integers: float
 
 
 # For each multiply-accumulate, and for each value written.
@@ -52,10 +52,10 @@ class Costs:
     def __init__(self, sim: QuantSim, shapes: Shapes) -> None:
         self._sim, self._shapes = sim, shapes
         self._costs = {op: self._cost(op) for op in sim.ops}
-        self._total = sum(cost.float for cost in self._costs.values()) or 1.0
+        self._total = sum(cost.in_float for cost in self._costs.values()) or 1.0
 
     def saved_by_integers(self, op: Op) -> float:
-        return (self._costs[op].float - self._costs[op].integer) / self._total
+        return (self._costs[op].in_float - self._costs[op].in_integers) / self._total
 
     def for_each_value(self, name: Name, cost: float) -> float:
         return cost * self._size(name) / self._total
@@ -84,7 +84,7 @@ class Costs:
             is_hardswish = source and any(
                 it.type == "HardSigmoid" for it in self._sim.readers[source]
             )
-            return Cost(0 if is_hardswish else cost.float * values, cost.integer * values)
+            return Cost(0 if is_hardswish else cost.in_float * values, cost.in_integers * values)
         parts = zip(*_PRODUCTS[kind], _FOR_EACH_WEIGHT, strict=True)
         return Cost(*((mac * depth + own) * values + each * weights for mac, own, each in parts))
 

@@ -128,7 +128,7 @@ class Learner(Interpreter):
                 _set_scale(node, x * weight)
         return nodes.tidy(module)
 
-    def _key(self, node: Node) -> Hashable:
+    def _key(self, node: Node) -> object:
         """Activations that share a scale, as through a max pool or a reshape, go on sharing it."""
         return node if node in self._constants else node.args[1:]
 

@@ -10,7 +10,7 @@ import ctypes
 import mmap
 import platform
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 
 import psutil
 
@@ -37,9 +37,11 @@ def _thresholds(own_pages_from: int, trim_from: int) -> Iterator[ctypes.CDLL | N
         libc.malloc_trim(0)
 
 
-def keeping_freed_blocks() -> AbstractContextManager[object]:
+@contextmanager
+def keeping_freed_blocks() -> Iterator[None]:
     """For a loop that frees and takes the same tensors again, where fresh pages cost a fifth."""
-    return _thresholds(_ADAPTED, 2**30)
+    with _thresholds(_ADAPTED, 2**30):
+        yield
 
 
 @contextmanager

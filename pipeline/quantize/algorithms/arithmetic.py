@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 from scipy import optimize, sparse
+from torch import Tensor
 
 from pipeline.quantize.algorithms.equalization import choose_factors
 from pipeline.quantize.algorithms.noise import limits_of, weight_noise
@@ -78,16 +79,16 @@ def _cheapest(
             program.require(there, op, unless=writer)
         if writer:
             program.require(rounded, writer)
-            for op in _readers(sim, tensor):
-                program.require(back, writer, unless=op if op in tensor.consumers else None)
+            for it in _readers(sim, tensor):
+                program.require(back, writer, unless=it if it in tensor.consumers else None)
     return {op for op in free if program.solution[op]}
 
 
 def tensor_noises(
     encodings: Encodings, statistics: Statistics
-) -> tuple[dict[QuantizedTensor, float], Mapping[Op, object]]:
+) -> tuple[dict[QuantizedTensor, float], dict[Op, Tensor]]:
     """With the best factors for their channels, and what those cost. Then each reader's factors."""
-    gradients, noises, factors = statistics.gradients(), {}, {}
+    gradients, noises, factors = statistics.gradients(), {}, dict[Op, Tensor]()
     for tensor, own in encodings.activations.items():
         limits = limits_of(encodings.sim, tensor.name, own.qparams)
         noise = gradients.histograms[tensor.name].noise(limits, (None, None))

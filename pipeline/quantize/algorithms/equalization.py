@@ -72,7 +72,7 @@ def choose_factors(
         limits = {t: limits_of(sim, t.name, encodings.activations[t].qparams) for t in seen}
         multiplied = [*group.restored, *(t.name for t in seen if not t.by_writer)]
         price = min(encodings.activations[t].options.noise_for_time for t in seen) * sum(
-            statistics.costs.for_each_value(name, costs.MULTIPLICATION.integer)
+            statistics.costs.for_each_value(name, costs.MULTIPLICATION.in_integers)
             for name in multiplied
         )
         before = {t: own.noise(limits[t], (None, None)) for t, own in seen.items()}
