@@ -6,7 +6,7 @@ name: quantize
 stages:
   train_data: {kind: load_data, model: float, split: train}
   calib_data: {kind: load_data, model: float, split: calibration, calibration_size: 64}
-  eval_data:  {kind: load_data, model: float, split: eval}
+  eval_data:  {kind: load_data, model: float, split: rest}
 
   float:      {kind: load_model}
   trained:    {kind: train, model: float, data: train_data, optional: true}  # only the digits need it

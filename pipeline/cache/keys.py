@@ -37,8 +37,9 @@ def user_code_sha256(model: Model, data: Data | None, options: Mapping[str, Any]
     """
     if options.get("recipe", {}).get("algorithms"):
         raise NoFingerprintError("its recipe has an algorithm of yours, which no graph shows")
-    if data is not None and "task" in options and cut_of(data):
-        raise NoFingerprintError("its task follows post-processing that no graph shows")
+    cut = cut_of(data) if data is not None else None
+    if cut and "loss" in options:
+        raise NoFingerprintError("its loss follows post-processing that no graph shows")
     own = [it for it in map(options.get, ("loss", "task")) if _is_code(it)]
     if "recipe" in options and _is_code(options["task"]):
         raise NoFingerprintError("its task is code of yours, which no graph shows")
@@ -52,6 +53,11 @@ def user_code_sha256(model: Model, data: Data | None, options: Mapping[str, Any]
             raise NoFingerprintError("the model cannot be exported") from error
     if data is not None and (own or options["kind"] == "train"):
         graphs.append(_training_step(model, data, options if own else None))
+    if data is not None and cut and "recipe" in options:
+        # Post-processing weighs the outputs in calibration. No graph shows it, but its results do.
+        files |= source_files(cut.whole.content())
+        graphs.append(content_sha256(cut.whole))
+        graphs += [sha256(cut.finished(model.run(it), it)) for it in data.tracked("hashing boxes")]
     return sha256([graphs, sorted(map(file_sha256, files))])
 
 

@@ -76,7 +76,7 @@ def load_data(
         raise InputError("the data holds no samples")
     _refuse_unused(samples, reading)
     split, wanted = reading.split, reading.calibration_size
-    most = min(filter(None, [reading.limit, wanted]), default=None)
+    most = min(filter(None, [reading.limit, split != "rest" and wanted]), default=None)
     limit = most and most * samples.samples_per_row
     indices = (
         samples.head(limit)
@@ -93,6 +93,8 @@ def load_factory(factory: plugins.Reference, *, split: str = "all", **options: A
     fixed_by_user = isinstance(factory, Mapping) and "split" in factory
     if parameter is None or fixed_by_user:
         return load_data(plugins.build(factory), split=split, **options)
+    if split == "rest":
+        split, options["calibration_size"] = "eval", None
     use_default = split == "all" and parameter.default is not parameter.empty
     return load_data(plugins.build(factory, **({} if use_default else {"split": split})), **options)
 

@@ -36,8 +36,10 @@ class DataOptions(Options):
     ignore_label: int | str | None = Field(
         None, description="One more label to skip, beside the negative ones. Null: 255 in masks"
     )
-    split: Literal["all", "train", "calibration", "eval"] = Field(
-        "all", description="`train` is 60% of the samples, `calibration` 15% and `eval` 25%"
+    split: Literal["all", "train", "calibration", "eval", "rest"] = Field(
+        "all",
+        description="`train` is 60% of the samples, `calibration` 15% and `eval` 25%. `rest` is "
+        "[all but `calibration`](data.md#batches-and-splits)",
     )
     calibration_size: PositiveInt | None = Field(
         None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +32,8 @@ class Reading(DataOptions):
     @classmethod
     def _with_one_label(cls, options: Mapping[str, Any]) -> Mapping[str, Any]:
         label = options.get("label")
+        if isinstance(label, os.PathLike):
+            return {**options, "label": os.fspath(label)}
         if isinstance(label, str) or not isinstance(label, Sequence) or not label:
             return options
         return {**options, "label": label[0], "label_columns": [*label] if label[1:] else None}

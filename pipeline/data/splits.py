@@ -34,9 +34,11 @@ def split_indices(
         )
     eval_end = max(1, round(len(distinct) * EVAL_SHARE))
     calibration_end = eval_end + max(1, round(len(distinct) * CALIBRATION_SHARE))
+    calibration = set(distinct[eval_end : eval_end + size if size else calibration_end])
     chosen = {
         "eval": set(distinct[:eval_end]),
-        "calibration": set(distinct[eval_end : eval_end + size if size else calibration_end]),
+        "calibration": calibration,
+        "rest": set(distinct) - calibration,
         "train": set(distinct[calibration_end:]),
     }[split]
     return sorted((i for i, rank in enumerate(ranks) if rank in chosen), key=ranks.__getitem__)

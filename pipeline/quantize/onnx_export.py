@@ -145,10 +145,12 @@ def _name_things(model: ir.Model, source: GraphModel) -> None:
         name = f"{layer}/{node.op_type}".removeprefix("/")
         node.name = f"{name}_{seen[name]}" if seen[name] else name
         seen[name] += 1
-    first_axis = graph.inputs[0].shape[0] if graph.inputs and graph.inputs[0].shape else None
+    # Export gives each input a symbol of its own, unless an operator ties them.
+    firsts = (value.shape[0] for value in graph.inputs if value.shape)
+    batches = [it for it in firsts if isinstance(it, ir.SymbolicDim) and it.value]
     for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-        if isinstance(first_axis, ir.SymbolicDim) and value.shape is not None:
-            value.shape = ir.Shape(["batch" if n == first_axis else n for n in value.shape])
+        if value.shape is not None:
+            value.shape = ir.Shape(["batch" if n in batches else n for n in value.shape])
     passes.NameFixPass()(model)
     model.doc_string = source.provenance.cut or model.doc_string
     model.metadata_props[PARAMETERS_KEY] = str(source.parameter_count())

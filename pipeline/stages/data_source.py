@@ -20,7 +20,8 @@ from pipeline.stages.preprocessing import (
 )
 from pipeline.stages.source import Source
 
-_READY_MADE = ("pipeline.examples.digits.samples", "pipeline.examples.photos.crops")
+_DIGITS = "pipeline.examples.digits.samples"
+_READY_MADE = (_DIGITS, "pipeline.examples.photos.crops")
 _MADE_FOR_A_MODEL = (
     "pipeline.data.random_input.random_input",
     "pipeline.examples.sentences.reviews",
@@ -75,6 +76,16 @@ class LoadData(DataOptions, Source):
     def _given_path(self) -> str | None:
         return self.calibration_path if self._reads_other_samples else self.path
 
+    def _rest(self, context: Context) -> dict[str, Any]:
+        """What the run's calibration leaves, or only `eval` where the model learns from `train`."""
+        loads = [it for it in context.stages.values() if isinstance(it, LoadData)]
+        sizes = {it.calibration_size for it in loads if it.split == "calibration"}
+        model = context.values.get(self.model or "")
+        is_trained = _target(dict(self)) == _DIGITS or (model and model.provenance.fitted_on)
+        if is_trained or len(sizes) != 1 or any(it.split == "train" for it in loads):
+            return {"split": "eval"}
+        return {"calibration_size": sizes.pop()}
+
     def run(self, context: Context) -> Outcome:
         from pipeline.cache.inputs import data_hashes
         from pipeline.cache.samples import Samples
@@ -90,6 +101,8 @@ class LoadData(DataOptions, Source):
         options["structure_only"] = is_structure_only(context)
         if self.calibration_path is not None and not self._reads_other_samples:
             options["split"] = "all"
+        elif self.split == "rest":
+            options |= self._rest(context)
         if self._reads_other_samples:
             data = load_for_calibration(self._file, self.path, options)
         elif self.factory is None:

@@ -18,7 +18,7 @@ def choose(trials: Trials, goals: Goals, attained: Mapping[Trial, Attained]) -> 
         is_slower = trial.timing.get("verdict") == "slower" and not goals.target
         return *limits, attained[trial].goals, not is_slower, attained[trial].is_enough
 
-    ranks = {trial: rank(trial) for trial in trials.built}
+    ranks = {trial: rank(trial) for trial in attained}
     rivals = [trial for trial, own in ranks.items() if own == max(ranks.values())]
     if not attained[rivals[0]].is_enough:
         return min(rivals, key=_noise)

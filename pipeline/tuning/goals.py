@@ -33,9 +33,9 @@ class Goals:
         self._others = (*TIMINGS, *SIZES, *(PLACEMENTS if self.target else ()))
         self.limits = [goal for goal in self.all if goal.name in self._others]
         self.quality = [goal for goal in self.all if goal.name not in self._others]
-        self._aims = self.quality  # on the samples of the search
-        self.stand_ins: dict[str, str] = {}  # what the search aims at, by the key of the goal
-        self._aims_to_ship = False
+        # What the search aims at, by the key of the goal. None is a model that can ship.
+        self._aims: dict[str, Limit | None] = {goal.key: goal for goal in self.quality}
+        self.stand_ins: dict[str, str] = {}  # in words, where it is not the goal itself
 
     def gates(self, goals: Sequence[Limit], measurements: Sequence[Measurement]) -> list[Gate]:
         return [goal.check(self._name, measurements) for goal in goals]
@@ -45,22 +45,28 @@ class Goals:
 
     def are_safely_met(self, searched: Quality) -> bool:
         """With room for samples that the search has not seen. No goal means good enough to ship."""
-        if (self._aims_to_ship or not self.quality) and not could_ship(searched.scores):
-            return False
-        return all(self._is_met(aim, searched, room=1) for aim in self._aims)
+        return all(
+            self._is_met(aim, searched, room=1) if aim else could_ship(searched.scores)
+            for aim in self._aims.values() or [None]
+        )
 
     def attained(self, searched: Quality, held_out: Quality | None = None) -> Attained:
-        """A goal is met on the held-out samples, unless those of the search clearly deny it."""
+        """A goal must hold on both sets. Of ten trials, one may pass on either by luck."""
         if held_out is None:
             return Attained(self.count_met(searched), self.are_safely_met(searched))
         if not self.quality:
             return Attained(0, could_ship(held_out.scores) and not any(worsened(searched.scores)))
         count = sum(
-            goal.check(self._name, held_out.measurements).passed
-            and (goal.key in self.stand_ins or self._is_met(goal, searched, room=-1))
+            self._is_met(goal, held_out, room=0) and self._is_backed(goal, searched, held_out)
             for goal in self.quality
         )
         return Attained(count, count == len(self.quality))
+
+    def _is_backed(self, goal: Limit, searched: Quality, held_out: Quality) -> bool:
+        """A stand-in is only a guess, so it gives way where the labels leave no doubt."""
+        aim = self._aims[goal.key]
+        is_met = self._is_met(aim, searched, room=0) if aim else could_ship(searched.scores)
+        return is_met or (aim is not goal and self._is_met(goal, held_out, room=2))
 
     def _is_met(self, goal: Limit, quality: Quality, room: int) -> bool:
         if goal.name == "sqnr_db":
@@ -74,20 +80,19 @@ class Goals:
     def settle(self, searched: Quality, held_out: Quality) -> None:
         """Takes the float model's. Without labels to search on, it aims at agreement instead."""
         self._require_measurable(self.quality, held_out)
-        scores, aims = held_out.scores, []
+        scores = held_out.scores
         agreement = searched.scores.metrics.get(scores.scoring.task.agreement or "")
         for goal in self.quality:
             score = scores.metrics.get(goal.name)
             is_measured = goal.check(self._name, searched.measurements).measured
             if is_measured or score is None or score not in scores.of_task:
-                aims.append(goal)
-            elif agreement and agreement.value is not None:
-                aims.append(aim := _stand_in(goal, score, agreement))
+                continue
+            if agreement and agreement.value is not None:
+                self._aims[goal.key] = aim = _stand_in(goal, score, agreement)
                 self.stand_ins[goal.key] = f"{aim.key}={aim.bound:.4g}"
             else:
-                self._aims_to_ship, self.stand_ins[goal.key] = True, "a model that can ship"
-        self._aims = aims
-        self._require_measurable(aims, searched)
+                self._aims[goal.key], self.stand_ins[goal.key] = None, "a model that can ship"
+        self._require_measurable([*filter(None, self._aims.values())], searched)
 
     @property
     def notes(self) -> list[str]:

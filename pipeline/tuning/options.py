@@ -20,8 +20,8 @@ class TuneOptions(Bounds):
     metrics: ScoreMetrics = Field(default_factory=list)
     max_seconds: PositiveFloat = Field(
         600.0,
-        description="No new trial starts after this. The starting recipe is always built, and a "
-        "trial under way, the timing and the report are finished",
+        description="After this no trial is built, and only the search's best is scored on "
+        "`holdout`. The starting recipe is always built, and the timing is finished",
     )
     recipe: Recipe = Field(
         default_factory=Recipe,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 
 from pipeline.analysis.kernels.saturation import check_saturation, saturated_layers
 from pipeline.core.limits import Limit
@@ -31,15 +32,18 @@ class Search:
         """At its end, all the trials have been timed together."""
         trials, target = self._trials, self._goals.target
         first = trials.build("start", recipe_for(start, target))
-        try:
+        with suppress(OutOfTimeError):
             recipe, base = self._with_algorithms(first)
             if target and target.computes_in_integers:
                 self._widen(recipe)
             else:
                 self._mix_arithmetic(recipe, base)
-        except OutOfTimeError:
-            self.ran_out_of_time = True
         trials.time(trials.built)
+
+    def is_late(self) -> bool:
+        """Ask only before work that is then left out."""
+        self.ran_out_of_time = time.monotonic() > self._deadline
+        return self.ran_out_of_time
 
     def _with_algorithms(self, first: Trial) -> tuple[Recipe, Trial]:
         assert first.onnx is not None
@@ -123,7 +127,7 @@ class Search:
         return self._trials.count_kept(trial, limits) == len(limits)
 
     def _build(self, name: str, recipe: Recipe, is_numbered: bool = False) -> Trial:
-        if time.monotonic() > self._deadline:
+        if self.is_late():
             raise OutOfTimeError
         number = 1 + sum(it.name.startswith(name) for it in self._trials.all)
         return self._trials.build(f"{name} {number}" if is_numbered else name, recipe)

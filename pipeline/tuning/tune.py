@@ -76,15 +76,15 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
     search = Search(trials, goals, started + options.max_seconds)
     search.run(options.recipe.model_copy(update={"calibration_share": parts.share}))
 
-    held_out = {trials.float: reporting.quality(FLOAT, None)}
-    held_out |= {trial: reporting.quality(name, trial.onnx) for trial in trials.built}
     searched = {trial: trial.quality for trial in trials.built if trial.quality}
-    attained = {trial: goals.attained(own, held_out[trial]) for trial, own in searched.items()}
+    favourite = choose(trials, goals, {it: goals.attained(own) for it, own in searched.items()})
+    held_out, attained = {trials.float: reporting.quality(FLOAT, None)}, {}
+    for trial, own in searched.items():
+        if trial is favourite or not search.is_late():
+            held_out[trial] = reporting.quality(name, trial.onnx)
+            attained[trial] = goals.attained(own, held_out[trial])
     chosen = choose(trials, goals, attained)
-    unconfirmed = choose(trials, goals, {it: goals.attained(own) for it, own in searched.items()})
-    notes = goals.notes + [_CHOSEN_BY_HOLDOUT.format(unconfirmed.name)] * (
-        unconfirmed is not chosen
-    )
+    notes = goals.notes + [_CHOSEN_BY_HOLDOUT.format(favourite.name)] * (favourite is not chosen)
     assert chosen.onnx is not None
     best, quality = chosen.onnx, held_out[chosen]
     checked = tables.checked_goals(goals, trials, chosen, quality)

@@ -47,7 +47,7 @@ def featured(report: Report) -> str | None:
 
 
 def decide(report: Report) -> list[Candidate]:
-    """On the quantized and the 16-bit models, but for simulations that another stands for."""
+    """On the quantized and the 16-bit models, but for those that another stands for."""
     models = [it for it in report.results if report.is_quantized(it) or _is_reduced(report, it)]
     return [_decide(report, it) for it in models if not _has_a_later_form(report, it, models)]
 
@@ -67,9 +67,13 @@ def _is_reduced(report: Report, model: str) -> bool:
 
 
 def _has_a_later_form(report: Report, model: str, models: list[str]) -> bool:
+    origin, own = report.path_to(model)[0], report.results[model]
+    if own.kind == "quantize":  # `tune` has weighed the recipe that it starts from
+        tuned = (it for at, it in report.of_kind("tune").items() if report.path_to(at)[0] == origin)
+        starts = (row.get("recipe") for it in tuned for row in it.tables.get("trials", [])[:1])
+        return own.summary.get("recipe") in starts
     if not is_simulation(report, model):
         return False
-    origin = report.path_to(model)[0]
     ids = {it: getattr(report.model(it), "quantization_id", None) for it in models}
     for other in (it for it in models if it != model):
         path = report.path_to(other)
