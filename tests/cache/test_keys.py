@@ -10,8 +10,10 @@ import torch
 from safetensors.torch import save_file
 
 import pipeline
-from pipeline.cache import software
+from pipeline.cache import keys, software
 from pipeline.cache.keys import user_code_sha256
+from pipeline.models.cut.pairing import cut_alike
+from tests import detectors
 from tests.cache.conftest import STAGES
 from tests.helpers import outputs
 
@@ -327,3 +329,17 @@ def test_an_edit_to_the_users_runtime_changes_the_key_of_an_export(project):
         keys.add(user_code_sha256(model, None, options))
 
     assert len(keys) == 2
+
+
+def test_a_detectors_post_processing_counts_in_the_key_of_its_calibration(monkeypatch):
+    monkeypatch.setattr(keys, "to_graph", lambda model, _: model)  # the network stays the same
+    options, found = {"kind": "calibrate", "recipe": {}, "task": "auto"}, []
+    for threshold in (0.0, 0.0, 2.0):  # in the class, which no hash of the model's state sees
+        torch.manual_seed(0)
+        module, images = detectors.Own().eval(), pipeline.load_data(torch.rand(2, 3, 16, 16))
+        del module.threshold
+        monkeypatch.setattr(detectors.Own, "threshold", threshold, raising=False)
+        named, data = cut_alike({"": pipeline.load_model(module)}, images)
+        found.append(user_code_sha256(named[""], data, options))
+
+    assert found[0] == found[1] != found[2]

@@ -7,7 +7,7 @@ from PIL import Image
 
 from pipeline.dag.check import check
 from pipeline.dag.runner import run_experiment
-from pipeline.data.loading import load_for_calibration
+from pipeline.data.loading import load_data, load_for_calibration
 from pipeline.models.cut.pairing import with_cut
 from pipeline.models.cut.parts import find_cut
 from pipeline.models.loading import load_model
@@ -78,6 +78,30 @@ def test_an_export_is_left_open_for_the_shapes_of_the_scored_images(tmp_path, si
     cut = find_cut(load_model(detectors.Own()), data) if is_cut else None
 
     assert with_cut(data, cut).varying_axes == (axes,)
+
+
+@pytest.mark.parametrize(
+    ("size", "other", "scored"), [(20, "eval", 100), (200, "eval", 30), (20, "train", 30)]
+)
+def test_the_rest_is_every_sample_that_nothing_learns_from(tmp_path, size, other, scored):
+    np.save(path := tmp_path / "x.npy", np.arange(240, dtype="f4").reshape(120, 2))
+    stages = {it: {"kind": "load_data", "split": it} for it in ("rest", "calibration", other)}
+    stages["calibration"]["calibration_size"] = size
+    config = {"name": "own", "data": {"path": str(path)}, "stages": stages, "cache": False}
+
+    run_experiment(check(config), tmp_path / "report", [])
+
+    assert read_report(tmp_path / "report").results["rest"].summary["samples"] == scored
+
+
+def test_a_path_may_name_the_folder_of_labels(tmp_path):
+    for place in ("images", "masks"):
+        (tmp_path / place).mkdir()
+        Image.new("L", (32, 32), 1).save(tmp_path / place / "a.png")
+
+    data = load_data(tmp_path / "images", label=tmp_path / "masks", preprocess={"size": 32})
+
+    assert data.first().labels.unique().tolist() == [1]
 
 
 def test_limits_keep_the_search_apart_from_the_calibration(tmp_path):

@@ -274,6 +274,16 @@ def test_a_simulation_is_a_candidate_only_without_its_real_form_and_never_ships(
     assert decision(simulated) == "check"
 
 
+@pytest.mark.parametrize(("bits", "expected"), [(8, ["tuned"]), (4, ["calib", "tuned"])])
+def test_the_recipe_that_tune_started_from_is_no_candidate_beside_it(bits, expected):
+    results = {"float": made("load_model", "float"), "calib": made("quantize", recipe={"b": bits})}
+    results["tuned"] = made("tune")
+    results["tuned"].tables["trials"] = [{"model": "tuned", "recipe": {"b": 8}}]
+    report = in_memory(results, needs={"calib": ["float"], "tuned": ["float"]})
+
+    assert [it.model for it in decide(report)] == expected
+
+
 @pytest.mark.parametrize(
     ("report", "limit", "step"),
     [

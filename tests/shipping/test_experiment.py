@@ -39,7 +39,7 @@ def test_it_scores_a_file_says_what_stayed_float_and_is_cached_for_its_task_alon
     only_made = ("recipe=weights_only", "~stages.scores", "~stages.execution")
     again, other = run(*only_made), run(*only_made, "task={name:multilabel,threshold:0.3}")
 
-    assert [first.results[it].summary["samples"] for it in ("calib_data", "eval_data")] == [64, 30]
+    assert [first.results[it].summary["samples"] for it in ("calib_data", "eval_data")] == [64, 56]
     scores = first.results["scores"].tables["scores"]
     assert [(it["model"], it["reference"]) for it in scores][1:] == [("quantized", "float")]
     assert scores[1]["sqnr_db"] > 30
@@ -106,3 +106,11 @@ def test_calibration_fills_up_from_train_and_never_from_eval(x, total, limit, co
     calibration = rows(split="calibration", calibration_size=64, limit=limit)
 
     assert len(calibration) == count and not calibration & rows(split="eval")
+
+
+def test_the_rest_holds_no_calibration_sample(x):
+    calibration, rest = (
+        pipeline.load_data(x[:120], split=it, calibration_size=20) for it in ("calibration", "rest")
+    )
+
+    assert sorted([*calibration.indices, *rest.indices]) == list(range(120))

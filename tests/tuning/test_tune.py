@@ -1,5 +1,8 @@
 """`tune`, with its file checked in a plain session. The clock is replaced, so no test times."""
 
+import math
+from types import SimpleNamespace
+
 import onnx
 import pytest
 import torch
@@ -10,7 +13,7 @@ from torch import nn
 import pipeline
 from pipeline.core.results import Result
 from pipeline.quantize.onnx_export import to_onnx
-from pipeline.tuning import trials
+from pipeline.tuning import search, trials
 from pipeline.tuning.parts import divide
 from tests import faults, networks
 from tests.helpers import alarms, all_inputs, findings, row, rows, run_onnx, sqnr_db
@@ -228,6 +231,35 @@ def test_a_fast_trial_that_meets_the_goal_is_not_lost_to_the_stand_in_for_labels
 
     assert row(result, "trials", trial=result.summary["trial"])["agreement"] < 1 - 3 * 0.03
     assert (result.summary["speedup"], result.summary["goals_met"]) == (2, True)
+
+
+def test_the_held_out_samples_cannot_pass_a_trial_that_the_search_saw_fail(module, masked):
+    x = faults.features(2000, seed=7)
+    first, second = module(x).topk(2).values.T
+    parts = {"data": faults.features(400), "holdout": x[(first - second).topk(100).indices]}
+    parts["task"] = "classification"
+    start = pipeline.tune(masked, **parts, recipe="integer", max_seconds=1e-6).tables["trials"][0]
+    goal = start["agreement"] + 0.005  # one more of 200 predictions
+
+    result = pipeline.tune(masked, **parts, recipe="integer", min_agreement=goal)
+
+    assert row(result, "frontier", trial="start")["agreement"] >= goal
+    assert row(result, "trials", trial=result.summary["trial"])["agreement"] >= goal
+
+
+def test_after_the_deadline_only_the_favourite_is_scored(plain, clock, monkeypatch):
+    late = SimpleNamespace(monotonic=lambda: math.inf)
+
+    def slow_clock(*args, **options):
+        monkeypatch.setattr(search, "time", late)
+        return clock(*args, **options)
+
+    monkeypatch.setattr(trials, "latency", slow_clock)
+
+    result = pipeline.tune(plain, faults.features(100))
+
+    assert len(result.tables["trials"]) > 1 and result.summary["out_of_time"]
+    assert [it["trial"] for it in result.tables["frontier"]] == ["float", result.summary["trial"]]
 
 
 def test_with_no_goal_it_aims_at_a_model_that_can_ship(masked):
