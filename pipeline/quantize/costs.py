@@ -9,10 +9,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
+
+from pipeline.data.batch import Batch
 from pipeline.quantize.operators import gated_input
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim
+from pipeline.quantize.simulator.runs import Run
 
 Shapes = Mapping[Name, tuple[int, ...]]  # for one sample, or one batch where its size is fixed
 
@@ -46,6 +50,27 @@ MULTIPLICATION = _BY_VALUE["Mul"]
 _CONVERSION, _NEW_LAYOUT = 13.0, 20.0  # integer convs have the channels last, and float ones not
 
 
+@torch.no_grad()
+def shapes_of(sim: QuantSim, batch: Batch) -> Shapes:
+    found = {}
+
+    def watch(name: Name, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            found[name] = tuple(value.shape)
+        return value
+
+    Run(sim, batch, watch=watch)
+    return found
+
+
+def macs_for_each_value(sim: QuantSim, op: Op) -> float:
+    """The multiply-accumulates behind each value that a conv or a linear writes, and else 0."""
+    if not op.operands or (weight := sim.constants.get(sim.weight_of(op))) is None:
+        return 0.0
+    axis = 1 if op.operands.output_axis is None else op.operands.output_axis
+    return float(weight.numel() / weight.shape[axis])
+
+
 class Costs:
     """Each is a share of the float model's time."""
 
@@ -73,8 +98,7 @@ class Costs:
         values, weights = self._size(op.reads[0] if op.type == "AveragePool" else op.writes[0]), 0
         if op.operands:
             weight = self._sim.constants[self._sim.weight_of(op)]
-            axis = 1 if op.operands.output_axis is None else op.operands.output_axis
-            weights, depth = weight.numel(), weight.numel() / weight.shape[axis]
+            weights, depth = weight.numel(), macs_for_each_value(self._sim, op)
             kind = _kind_of(op, weight.shape[1])
         elif op.type == "MatMul":
             kind, depth = "two tensors", self._shapes.get(op.reads[0], (1,))[-1]

@@ -26,6 +26,7 @@ from pipeline.quantize.simulator.runs import Run
 from pipeline.tasks.base import Task
 
 _LEAST_VARIATION = 1 / 64  # of an output's energy: the samples may all be of one class
+_STEPS = "Round", "Floor", "Ceil", "Trunc", "Sign"  # their gradient is 0, whatever an error does
 
 
 class Gradients:
@@ -119,6 +120,8 @@ class Gradients:
         sim, live = self._sim, set[Name]()
 
         def watch(name: Name, value: Any) -> Any:
+            if _has_gradient(value) and value.grad_fn and value.grad_fn.name().startswith(_STEPS):
+                value = value.detach()
             if _has_gradient(value := self._tracked(name, value)):
                 live.add(name)
                 if value.is_leaf:

@@ -20,7 +20,7 @@ from pipeline.models.quant_params import QuantParams
 
 # Bins come from the leading bits of a float: 8 for each power of two, on each side of zero.
 _SHIFT, _BINS, _ABOVE_FIRST_PEAK = 20, 136, 24
-_FINE_SHIFT = 18
+_FINE_SHIFT, _FEWEST_BINS = 18, 8
 _POSITIONS = 4096  # of all feature maps, at least. Tokens all count: one may hold the outliers
 _VALUES = 2**21  # of a tensor without channels
 # A value without a gradient may get one once it is clipped, as below a ReLU's knee.
@@ -71,6 +71,7 @@ class Histogram:
         self._weights = torch.zeros(2, 0, 2, _BINS)  # half, channel, sign, bin
         self._peaks = torch.zeros(2, 0, 2)
         self._sums = torch.zeros(2, 0, dtype=torch.float64)
+        self.is_reached = False  # by a gradient that is a number, if only zero
         self._judged: dict[tuple[object, ...], tuple[float, int]] = {}
 
     @property
@@ -82,12 +83,19 @@ class Histogram:
         return any(len(weights) for *_, weights in self._filled)
 
     @property
+    def has_both_halves(self) -> bool:
+        return all(len(weights) for *_, weights in self._filled)
+
+    @property
     def variances(self) -> Tensor:
         mean, square = self._sums / max(self._rows, 1)
         return (square - mean.square()).relu().float()
 
     def add(self, value: Tensor, gradient: Tensor, half: int) -> None:
         rows = by_channel(value, self.axis).float()
+        if self.channels not in (0, rows.shape[1]):
+            self._drop_channels()
+            rows = rows.reshape(-1, 1)
         peaks = torch.stack([rows.amax(0), -rows.amin(0)], 1).relu().abs()  # not -0
         if not peaks.isfinite().all():  # a mask
             self.add(value.nan_to_num(0, 0, 0), gradient * value.isfinite(), half)
@@ -98,6 +106,7 @@ class Histogram:
         rows = drawn(value, self.axis, self._samples)[0].contiguous()
         weights, stride = drawn(gradient, self.axis, self._samples)
         weights = weights.square()
+        self.is_reached = self.is_reached or bool(weights.isfinite().any())
         weights = weights.nan_to_num_(0, 0, 0).add_(weights.mean(0), alpha=_LEAST_WEIGHT)
         bits = rows.view(torch.int32)
         places = (bits & 0x7FFFFFFF).bitwise_right_shift_(_SHIFT).sub_(self._first_bin)
@@ -149,16 +158,25 @@ class Histogram:
         self._peaks = torch.zeros(2, len(peaks), 2)
         self._sums = torch.zeros(2, len(peaks), dtype=torch.float64)
 
+    def _drop_channels(self) -> None:
+        """An axis whose length varies has none. After a transpose it may be the batch's."""
+        self.axis, self._rows = None, self._rows * self.channels
+        self._weights, self._sums = (it.sum(1, keepdim=True) for it in (self._weights, self._sums))
+        self._peaks = self._peaks.amax(1, keepdim=True)
+
     @cached_property
     def _filled(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Each half's bins that hold anything: their channel and sign, value and weight."""
         steps = (np.arange(_BINS, dtype=np.int32) + self._first_bin) << _SHIFT
         middles = (steps + (1 << (_SHIFT - 1))).view(np.float32)
         middles[0], middles[-1] = 0, np.inf
-        found = []
+        # A channel far below the others has all its values in the first bin, and they are not 0.
+        peaks, found = self._peaks.amax(0).numpy().ravel(), []
+        least = np.where(peaks < middles[_FEWEST_BINS], peaks / 2, 0)
         for weights in self._weights.flatten(1).numpy():
             places = np.flatnonzero(weights > 0).astype(np.int32)
-            found.append((places // _BINS, middles[places % _BINS], weights[places]))
+            sides, bins = np.divmod(places, _BINS)
+            found.append((sides, np.where(bins, middles[bins], least[sides]), weights[places]))
         del self._weights  # no batch follows
         return found
 

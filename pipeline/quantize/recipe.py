@@ -174,6 +174,8 @@ class Recipe(Options):
                 activations = activations.model_copy(update=changes.get("activations"))
                 weights = weights.model_copy(update=changes.get("weights"))
                 last = number
+        if self.algorithms and activations.equalize == "auto":  # they see the tensors unscaled
+            activations = activations.model_copy(update={"equalize": 0.0})
         return LayerRecipe(activations, weights, last)
 
     def edited(self, **groups: Mapping[str, Any]) -> Recipe:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -14,13 +15,13 @@ from torch import Tensor
 
 from pipeline.core import progress
 from pipeline.data.batch import Data
-from pipeline.quantize.costs import Costs, Shapes
+from pipeline.quantize.costs import Costs, Shapes, shapes_of
 from pipeline.quantize.gradients import Gradients
 from pipeline.quantize.histograms import prime_from
 from pipeline.quantize.plan import QuantizedTensor, make_plan
 from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.simulator.parts import Name, Op, Product, QuantSim
-from pipeline.quantize.simulator.runs import Run, show
+from pipeline.quantize.simulator.runs import show
 from pipeline.tasks.base import Task
 
 _BLOCK = 1152  # values of a patch that are taken together; the cost grows with its cube
@@ -61,16 +62,7 @@ class Statistics:
     @cached_property
     def shapes(self) -> Shapes:
         """Of every value, for one sample or for a batch whose size is fixed."""
-        found = {}
-
-        def watch(name: Name, value: Any) -> Any:
-            if isinstance(value, Tensor):
-                found[name] = tuple(value.shape)
-            return value
-
-        with torch.no_grad():
-            Run(self.sim, replace(self.data, indices=self._order[:1]).first(), watch=watch)
-        return found
+        return shapes_of(self.sim, replace(self.data, indices=self._copies[0][:1]).first())
 
     @cached_property
     def costs(self) -> Costs:
@@ -81,15 +73,17 @@ class Statistics:
         """In batches that are small enough to keep all their values for the gradients."""
         size = _VALUES_AT_ONCE // max(sum(map(math.prod, self.shapes.values())), 1)
         size = self.sim.fixed_batch_size or max(min(size, self.data.batch_size), 1)
-        # Dealt to the two halves in turn, so that two samples are enough for both.
-        return [Data(self.data.source, self._order[n::4], size) for n in (0, 2, 1, 3)]
+        # Dealt to the two halves in turn, so that two samples are enough for both. Copies of a
+        # sample stay together, or it would judge what was fitted to it.
+        dealt = (chain.from_iterable(self._copies[n::4]) for n in (0, 2, 1, 3))
+        return [Data(self.data.source, list(indices), size) for indices in dealt]
 
     def gradients(self) -> Gradients:
         """The first call makes a pass, which serves the waiting requests too."""
         if self._gradients is None:
             sim = self.sim
             tensors = self._tensors or make_plan(sim, Recipe()).activations
-            few = replace(self.parts[0], indices=self._order[:_TO_SIZE_OUTPUTS])
+            few = replace(self.parts[0], indices=[it[0] for it in self._copies[:_TO_SIZE_OUTPUTS]])
             gradients = Gradients(sim, tensors, self._task(), list(few), self.data.samples)
             self._pass(gradients)
             self._gradients = gradients
@@ -114,10 +108,12 @@ class Statistics:
             self._pass(None)
 
     @cached_property
-    def _order(self) -> list[int]:
-        return [
-            index for _, index in sorted(zip(self.data.digests, self.data.indices, strict=True))
-        ]
+    def _copies(self) -> list[list[int]]:
+        """The indices of each distinct sample, in the order of their content."""
+        found = defaultdict(list)
+        for digest, index in sorted(zip(self.data.digests, self.data.indices, strict=True)):
+            found[digest].append(index)
+        return list(found.values())
 
     def _pass(self, gradients: Gradients | None) -> None:
         waiting, self._waiting = self._waiting, {}
@@ -157,6 +153,8 @@ class Range:
     def add(self, value: Tensor, share: float) -> None:
         if self.axis is not None:
             value = value.reshape(-1, *value.shape[self.axis :])
+            if self.low.shape not in ((), value.shape[1:2]):  # it varies, so it has no channels
+                self.axis, self.low, self.high = None, self.low.min(), self.high.max()
         others = [] if self.axis is None else [0, *range(2, value.ndim)]
         low, high, count = value.amin(others), value.amax(others), value.numel()
         if not (high - low).isfinite().all():

@@ -15,9 +15,11 @@ from pipeline.quantize.fusion import prepared
 from pipeline.quantize.histograms import Histogram, Limits
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.recipe import Recipe
+from pipeline.quantize.simulator.build import simulate
+from pipeline.quantize.simulator.runs import Run
 from pipeline.quantize.statistics import PatchMoments
 from tests.helpers import run_onnx, sqnr_db
-from tests.networks import Forward
+from tests.networks import Apply, Forward
 from tests.recipes import minmax
 
 INTEGER = {"arithmetic": "integer"}
@@ -161,6 +163,92 @@ def test_factors_pass_through_gates_pads_adds_and_pools():
     assert factors[0] == 1 and factors[1:].min() > 8
     found = [sqnr_db(expected, run_onnx(it.proto, unseen)) for it in (even, plain)]
     assert found[0] > found[1] + 15
+
+
+def simulated(model, samples, rounded=True):
+    sim, batch = simulate(model), pipeline.load_data(samples, batch_size=len(samples)).first()
+    (output,) = Run(sim, batch, sim.quantized if rounded else None).outputs.values()
+    return output
+
+
+def uneven_convs(between):
+    """Channel 0 is 32 times the others, and `between` takes the module and that tensor."""
+    parts = {"a": nn.Conv2d(4, 4, 1), "b": nn.Conv2d(4, 4, 1), "wide": nn.Linear(4, 4)}
+    module = Forward(lambda m, x: m.b(between(m, m.a(x))), **parts)
+    module.a.weight.data[0] *= 32
+    module.b.weight.data[:, :2] /= 32
+    return module
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda m, y: y + m.wide(y.tanh()),  # its channels are the last axis, of the same length
+        lambda m, y: nn.functional.pad(y, (0, 0, 0, 0, 1, -1)),
+        lambda m, y: nn.functional.max_pool3d(y, (3, 1, 1), 1, (1, 0, 0)),
+    ],
+)
+def test_no_factor_passes_where_the_channels_are_mixed(between):
+    module, samples = uneven_convs(between), torch.randn(16, 4, 4, 4)
+
+    model = calibrator(module, samples).calibrate(Recipe(activations=INTEGER))
+
+    assert sqnr_db(module(samples).detach(), simulated(model, samples, rounded=False)) > 100
+
+
+@pytest.mark.parametrize("calibration", ["gradient", "minmax"])
+def test_an_axis_whose_length_varies_has_no_channels(calibration):
+    """After the flatten, the conv's channel axis is that of the batch, which has 2 samples or 1."""
+
+    def forward(m, x):
+        tokens = m.a(x).flatten(2)
+        return m.head(tokens + tokens)
+
+    module = Forward(forward, a=nn.Conv2d(1, 3, 1), head=nn.Linear(4, 2))
+    module.a.weight.data.fill_(1), module.a.bias.data.zero_()
+    own = calibrator(module, torch.linspace(0, 1, 24).reshape(6, 1, 2, 2))
+
+    low, high = spans(encoded(own, activations=INTEGER | {"calibration": calibration}))[-1]
+
+    assert low == 0 and 1.9 < high <= 3.01
+
+
+@pytest.mark.parametrize("distinct", [1, 3])
+def test_a_sample_does_not_vouch_for_factors_that_were_fitted_to_it(distinct):
+    module = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 8))
+    own = calibrator(module, torch.randn(distinct, 64).repeat(8, 1))
+
+    assert not encoded(own, activations=INTEGER).equalizations
+
+
+@pytest.mark.parametrize("end", [nn.Identity(), Apply(torch.round)])
+def test_features_of_very_different_sizes_keep_the_first_layer_float(end):
+    """In int8, the weights of the large feature are all 0, as are the other features."""
+    module = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), end)
+    module[0].weight.data[:, 0] /= 2e5
+    samples = 8 * torch.randn(32, 64)
+    samples[:, 0] *= 1e6
+
+    assert [op.covers[0] for op in calibrator(module, samples).plan(Recipe()).weights] == ["2"]
+
+
+def test_a_tensor_whose_gradient_is_no_number_is_not_rounded():
+    samples, layers = torch.randn(8, 256), (nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256))
+    plain, lost = (
+        calibrator(nn.Sequential(*layers, Apply(end)), samples)
+        for end in (torch.neg, lambda y: y + (0 * y).sqrt())
+    )
+
+    assert integer_layers(plain) == ["0", "2"]
+    assert integer_layers(lost) == []
+
+
+def test_an_algorithm_from_outside_gets_the_tensors_that_it_measured():
+    module, samples = uneven_convs(lambda m, y: nn.functional.silu(y)), torch.randn(16, 4, 4, 4)
+    own, sigmas = calibrator(module, samples), ["tests.quantize.own_algorithm.sigma_ranges"]
+
+    assert encoded(own, activations=INTEGER).equalizations
+    assert not own.calibrate(Recipe(activations=INTEGER, algorithms=sigmas)).provenance.rescalings
 
 
 def test_integers_are_chosen_where_they_save_time():

@@ -21,7 +21,6 @@ from pipeline.analysis.sensitivity.advice import (
     caveats,
     is_alarming,
 )
-from pipeline.analysis.sensitivity.costs import macs, value_sizes
 from pipeline.analysis.sensitivity.options import SensitivityOptions
 from pipeline.analysis.sensitivity.ranking import Ranking
 from pipeline.analysis.sensitivity.sampling import representatives
@@ -31,6 +30,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.measurements import measured
 from pipeline.core.results import Finding, Result, Row, Table
 from pipeline.models.cut.pairing import prepared_like
+from pipeline.quantize.costs import macs_for_each_value, shapes_of
 from pipeline.tasks.choice import choose_task
 from pipeline.tasks.evidence import Evidence
 from pipeline.tasks.options import own_metrics
@@ -120,9 +120,10 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
 
 
 def _affordable_samples(subject: Subject) -> int:
-    sizes = value_sizes(subject.sim, subject.data.first())
-    each = sum(macs(subject.sim, op, sizes) for op in subject.sim.ops)
-    return max(int(_AUTO_MACS / max(each, 1)), _AUTO_SAMPLES)
+    sim, shapes = subject.sim, shapes_of(subject.sim, subject.data.first().resized(1))
+    layers = (op for op in sim.ops if op.operands)
+    macs = sum(macs_for_each_value(sim, op) * math.prod(shapes[op.writes[0]]) for op in layers)
+    return max(int(_AUTO_MACS * (sim.fixed_batch_size or 1) / max(macs, 1)), _AUTO_SAMPLES)
 
 
 def _limit_samples(subject: Subject, errors: ModelErrors, count: int) -> None:

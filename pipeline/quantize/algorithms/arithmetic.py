@@ -25,6 +25,8 @@ from pipeline.quantize.statistics import Statistics
 _UNLIKE_PEAKS = 16  # parts of a concat that lie this far apart are values of different kinds
 # A layer keeps float weights where their noise is worth more than the bytes, up to a share of all.
 _NOISE_FOR_SIZE, _MOST_FLOAT_WEIGHTS = 0.02, 0.04
+_RUINOUS_NOISE = 0.03  # of one layer's int8 weights, which then stay float whatever their share
+_UNKNOWN_NOISE = 1.0  # where no gradient says, rounding may cost the whole signal
 
 
 def choose_plan(statistics: Statistics, recipe: Recipe) -> Plan:
@@ -91,8 +93,9 @@ def tensor_noises(
     gradients, noises, factors = statistics.gradients(), {}, dict[Op, Tensor]()
     for tensor, own in encodings.activations.items():
         limits = limits_of(encodings.sim, tensor.name, own.qparams)
-        noise = gradients.histograms[tensor.name].noise(limits, (None, None))
-        noises[tensor] = noise / gradients.signal
+        seen = gradients.histograms[tensor.name]
+        noise = seen.noise(limits, (None, None)) / gradients.signal
+        noises[tensor] = noise if seen.is_reached else _UNKNOWN_NOISE
     for group, choice in choose_factors(encodings, statistics):
         noises |= choice.noises
         factors |= dict.fromkeys(group.readers, choice.factors)
@@ -111,15 +114,16 @@ def _readers(sim: QuantSim, tensor: QuantizedTensor) -> Iterator[Op | None]:
 def _worth_float_weights(encodings: Encodings, gradients: Gradients, ops: set[Op]) -> Iterator[Op]:
     sizes = {op: layer.weight.numel() for op, layer in encodings.layers.items()}
     total, room = sum(sizes.values()), _MOST_FLOAT_WEIGHTS
-    worth = {
-        op: weight_noise(encodings, gradients, op) / (size / total)
-        for op, size in sizes.items()
-        if op in ops
-    }
-    for op in sorted(worth, key=worth.__getitem__, reverse=True):
-        if worth[op] > _NOISE_FOR_SIZE and sizes[op] / total <= room:
-            room -= sizes[op] / total
+    noises = {op: weight_noise(encodings, gradients, op) for op in sizes if op in ops}
+    for op in sorted(noises, key=lambda op: noises[op] / sizes[op], reverse=True):
+        share = sizes[op] / total
+        if _NOISE_FOR_SIZE * share < noises[op] and share <= room:
+            room -= share
             yield op
+        elif noises[op] > _RUINOUS_NOISE and (layer := encodings.layers[op]).options.bits == 8:
+            rounded = layer.qparams.fit(layer.weight).fake_quantize(layer.weight)
+            if not rounded.allclose(layer.weight, atol=0):  # else the forecast is wrong
+                yield op
 
 
 class _Program:

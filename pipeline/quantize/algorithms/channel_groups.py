@@ -12,7 +12,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+import torch
+
 from pipeline.quantize.costs import Shapes
+from pipeline.quantize.histograms import by_channel
 from pipeline.quantize.operators import BY_CHANNEL, GATES, gated_input
 from pipeline.quantize.plan import Plan, QuantizedTensor
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim
@@ -45,7 +48,7 @@ def channel_groups(sim: QuantSim, plan: Plan, shapes: Shapes) -> Iterator[Channe
     for tensors in {id(own): own for own in groups.values()}.values():
         group = ChannelGroup(sorted(tensors, key=order.__getitem__))
         counts = {_channels(shapes, tensor.name, tensor.axis) for tensor in tensors}
-        is_open = len(counts) == 1 and min(counts) > 1
+        is_open = len(counts) == 1 == len({t.axis for t in tensors}) and min(counts) > 1
         if is_open and all(_join(sim, plan, shapes, group, tensor) for tensor in group.tensors):
             others = [op for own in group.restored.values() for op in own]
             if group.readers or any(op not in plan.integer for op in others):
@@ -94,10 +97,21 @@ def axes_of(sim: QuantSim, shapes: Shapes, tensor: QuantizedTensor) -> dict[Name
     axes, count = {tensor.name: tensor.axis}, _channels(shapes, tensor.name, tensor.axis)
     for name in tensor.carriers:
         op, shape = sim.writers[name], shapes.get(name, ())
-        before = shapes.get(op.reads[0], ())
-        axes[name] = None
+        before, old, new = shapes.get(op.reads[0], ()), axes.get(op.reads[0]), None
         if op.type in BY_CHANNEL and tensor.axis != -1 and shape[:2] == before[:2]:
-            axes[name] = axes.get(op.reads[0])
+            new = old
         elif shape[1:] == (count,) and math.prod(before[1:]) == count:  # after a global pool
-            axes[name] = axes.get(op.reads[0]) and -1
+            new = -1
+        is_kept = count and old and new and _keeps_order(sim, op, before, old, new)
+        axes[name] = new if is_kept else None
     return axes
+
+
+def _keeps_order(sim: QuantSim, op: Op, shape: tuple[int, ...], old: int, new: int) -> bool:
+    """A flip or a shift of the channels does not show in the shapes, so it is tried out."""
+    if any(name not in sim.constants for name in op.reads[1:]):  # it reads sizes
+        return True
+    marks = torch.arange(1.0, shape[old] + 1)
+    given = torch.ones(shape) * marks.reshape(-1, *[1] * (-1 - old))
+    found = op.call(given, *(sim.constants[name] for name in op.reads[1:]))[0]
+    return by_channel(found, new).amax(0).equal(marks)

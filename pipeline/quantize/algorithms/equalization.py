@@ -69,6 +69,8 @@ def choose_factors(
         seen = {tensor: gradients.histograms[tensor.name] for tensor in group.tensors}
         if not all(t in wanted and own.channels and own.axis == t.axis for t, own in seen.items()):
             continue
+        if not any(own.has_both_halves for own in seen.values()):  # nothing could judge them
+            continue
         limits = {t: limits_of(sim, t.name, encodings.activations[t].qparams) for t in seen}
         multiplied = [*group.restored, *(t.name for t in seen if not t.by_writer)]
         price = min(encodings.activations[t].options.noise_for_time for t in seen) * sum(

@@ -82,11 +82,7 @@ def _fit_to_gradients(
     """False where none reach the tensor, which then gets min-max."""
     own, seen = encodings.activations[tensor], statistics.gradients().histograms.get(tensor.name)
     factors = None if own.factors is None else own.factors.flatten()
-    if (
-        not seen
-        or not seen.has_gradients
-        or (factors is not None and seen.channels != len(factors))
-    ):
+    if not seen or not seen.has_gradients or (factors is not None and seen.axis != tensor.axis):
         return False
     limits = limits_of(encodings.sim, tensor.name, own.qparams)
     ends = seen.best_range(limits, factors, own.halves or (factors, factors))

@@ -38,7 +38,6 @@ _TYPES = {
     "bmm": "MatMul",
     "relu": "Relu",
     "upsample_nearest2d": "Resize",
-    **{f"max_pool{n}d": "MaxPool" for n in (1, 2, 3)},
 }
 _aten = torch.ops.aten
 _GATES = {"silu": _aten.sigmoid.default, "hardswish": _aten.hardsigmoid.default}
@@ -167,6 +166,8 @@ def _type(node: Node, kind: Kind) -> str:
         return (
             "Pad" if given.get("mode", "constant") == "constant" and not given.get("value") else ""
         )
+    if name in ("max_pool1d", "max_pool2d", "max_pool3d"):  # with an axis less, it pools channels
+        return "MaxPool" if node.meta["val"].ndim == int(name[-2]) + 2 else ""
     if name == "mean":
         axes = sorted(axis % 4 for axis in given.get("dim") or ())
         is_pool = given.get("keepdim") and node.meta["val"].ndim == 4 and axes == [2, 3]
