@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import os
+from typing import Any
+
 from pydantic import Field, ValidationInfo, field_validator
 
-from pipeline.analysis.placement.target import Target
-from pipeline.core import plugins
+from pipeline.analysis.placement.target import Target, load_target
+from pipeline.core import configs, plugins
 from pipeline.core.configs import Options
 from pipeline.quantize.recipe import Recipe
 from pipeline.tasks.options import TaskOption
 
 CALIBRATION_SIZE = 64
+
+
+def with_entries(keywords: dict[str, Any]) -> dict[str, Any]:
+    """In Python, a recipe or a target may be a name or a path."""
+    if isinstance(recipe := keywords.get("recipe"), str | os.PathLike):
+        keywords["recipe"] = configs.read_entry("recipe", os.fspath(recipe))
+    if keywords.get("target") is not None:
+        keywords["target"] = load_target(keywords["target"])
+    return keywords
 
 
 def recipe_for(recipe: Recipe, target: Target | None) -> Recipe:

@@ -1,11 +1,9 @@
 """`quantize`: from a float torch or ONNX model to a quantized ONNX model."""
 
-import os
 from pathlib import Path
 from typing import Any, cast
 
 from pipeline.analysis.kernels.fallback import kernel_summary
-from pipeline.analysis.placement.target import load_target
 from pipeline.core import configs, progress
 from pipeline.core.configs.schemas import signature_with
 from pipeline.data.loading import as_data
@@ -17,7 +15,7 @@ from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.fusion import prepared
 from pipeline.shipping.files import unused_folder, write_model
 from pipeline.shipping.findings import calibration_findings
-from pipeline.shipping.options import RecipeOptions
+from pipeline.shipping.options import RecipeOptions, with_entries
 from pipeline.shipping.result import WithModel
 from pipeline.shipping.source import float_onnx
 
@@ -34,11 +32,7 @@ def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
     It calibrates on all of `data`, and scores nothing. With a `folder`, it writes `model.onnx`,
     `recipe.yaml` and the tokenizer or preprocessing there. `name` stands for the model in findings.
     """
-    if isinstance(recipe := keywords.get("recipe"), str | os.PathLike):
-        keywords["recipe"] = configs.read_entry("recipe", os.fspath(recipe))
-    if keywords.get("target") is not None:
-        keywords["target"] = load_target(keywords["target"])
-    options = configs.parse(_Call, keywords, "quantize", strict=False)
+    options = configs.parse(_Call, with_entries(keywords), "quantize", strict=False)
     name, recipe, source = options.name, options.recipe, load_model(model)
     folder = None if options.folder is None else unused_folder(options.folder)
     named, samples = cut_alike({name: source}, as_data(data, source))

@@ -1,12 +1,10 @@
 """`tune`: a quantized ONNX model that meets goals of quality, speed and size, and its recipe."""
 
-import os
 import time
 from pathlib import Path
 from typing import Any
 
 from pipeline.analysis.kernels.fallback import kernel_summary
-from pipeline.analysis.placement.target import load_target
 from pipeline.analysis.scores.overlap import overlap_findings
 from pipeline.analysis.scores.result import scores_result
 from pipeline.core import configs
@@ -20,6 +18,7 @@ from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.fusion import prepared
 from pipeline.shipping.files import unused_folder, write_model
 from pipeline.shipping.findings import calibration_findings
+from pipeline.shipping.options import with_entries
 from pipeline.shipping.result import WithModel
 from pipeline.shipping.source import float_onnx
 from pipeline.tasks.choice import settings_of
@@ -53,11 +52,7 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
     writes `model.onnx` and `recipe.yaml` there. `name` stands for the model in rows and findings.
     """
     started = time.monotonic()
-    if isinstance(start := keywords.get("recipe"), str | os.PathLike):
-        keywords["recipe"] = configs.read_entry("recipe", os.fspath(start))
-    if keywords.get("target") is not None:
-        keywords["target"] = load_target(keywords["target"])
-    options = configs.parse(_Call, keywords, "tune", strict=False)
+    options = configs.parse(_Call, with_entries(keywords), "tune", strict=False)
     name, source, goals = options.name, load_model(model), Goals(options.name, options)
     folder = None if options.folder is None else unused_folder(options.folder)
     named, samples = cut_alike({name: source}, as_data(data, source))

@@ -278,7 +278,9 @@ def test_a_simulation_is_a_candidate_only_without_its_real_form_and_never_ships(
 def test_the_recipe_that_tune_started_from_is_no_candidate_beside_it(bits, expected):
     results = {"float": made("load_model", "float"), "calib": made("quantize", recipe={"b": bits})}
     results["tuned"] = made("tune")
-    results["tuned"].tables["trials"] = [{"model": "tuned", "recipe": {"b": 8}}]
+    results["tuned"].tables["trials"] = [
+        {"model": "tuned", "recipe": {"b": 8, "calibration_share": 0.5}}
+    ]
     report = in_memory(results, needs={"calib": ["float"], "tuned": ["float"]})
 
     assert [it.model for it in decide(report)] == expected

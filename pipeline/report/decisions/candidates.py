@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pipeline.core.results import Finding, Objection
+from pipeline.core.results import Finding, Objection, Row
 from pipeline.report.decisions import wording
 from pipeline.report.decisions.figures import Figures, figures_in, first, model_to_ship
 from pipeline.report.decisions.gates import broken_limit
@@ -70,8 +70,8 @@ def _has_a_later_form(report: Report, model: str, models: list[str]) -> bool:
     origin, own = report.path_to(model)[0], report.results[model]
     if own.kind == "quantize":  # `tune` has weighed the recipe that it starts from
         tuned = (it for at, it in report.of_kind("tune").items() if report.path_to(at)[0] == origin)
-        starts = (row.get("recipe") for it in tuned for row in it.tables.get("trials", [])[:1])
-        return own.summary.get("recipe") in starts
+        starts = (row for it in tuned for row in it.tables.get("trials", [])[:1])
+        return _methods(own.summary) in map(_methods, starts)
     if not is_simulation(report, model):
         return False
     ids = {it: getattr(report.model(it), "quantization_id", None) for it in models}
@@ -81,6 +81,11 @@ def _has_a_later_form(report: Report, model: str, models: list[str]) -> bool:
         if model in path or (is_akin and not is_simulation(report, other)):
             return True
     return False
+
+
+def _methods(row: Row) -> Row:
+    """Of few samples, `tune` calibrates on only a share."""
+    return {**(row.get("recipe") or {}), "calibration_share": None}
 
 
 def _decide(report: Report, model: str) -> Candidate:
