@@ -14,6 +14,8 @@ from PIL import Image
 
 import pipeline
 import quantscope
+from pipeline.shipping.source import float_onnx
+from tests import networks
 from tests.manual.pages import ROOT
 
 
@@ -132,3 +134,14 @@ def test_quantize_is_a_function_and_a_package_whatever_came_first(first):
     )
 
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
+
+
+@pytest.mark.slow
+def test_every_input_names_its_batch_axis():
+    module = networks.Forward(lambda _, a, b: (a.relu(), b.relu()))  # nothing ties the two
+    data = pipeline.load_data((torch.randn(4, 3), torch.randn(4, 5)))
+
+    graph = float_onnx(pipeline.load_model(module), data).proto.graph
+
+    names = {it.type.tensor_type.shape.dim[0].dim_param for it in (*graph.input, *graph.output)}
+    assert names == {"batch"}
