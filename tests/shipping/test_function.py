@@ -15,7 +15,6 @@ from PIL import Image
 import pipeline
 import quantscope
 from pipeline.shipping.source import float_onnx
-from tests import networks
 from tests.manual.pages import ROOT
 
 
@@ -138,10 +137,13 @@ def test_quantize_is_a_function_and_a_package_whatever_came_first(first):
 
 @pytest.mark.slow
 def test_every_input_names_its_batch_axis():
-    module = networks.Forward(lambda _, a, b: (a.relu(), b.relu()))  # nothing ties the two
+    class Apart(torch.nn.Module):
+        def forward(self, a, b):
+            return a.relu(), b.relu()
+
     data = pipeline.load_data((torch.randn(4, 3), torch.randn(4, 5)))
 
-    graph = float_onnx(pipeline.load_model(module), data).proto.graph
+    graph = float_onnx(pipeline.load_model(Apart()), data).proto.graph
 
     names = {it.type.tensor_type.shape.dim[0].dim_param for it in (*graph.input, *graph.output)}
     assert names == {"batch"}
