@@ -101,13 +101,11 @@ def require_alike(
     """Refuses a model that differs from `expected` by far more than `noisy` does.
 
     One batch that agrees is enough: a wrong graph shows in each, and a tie only in some. For the
-    same reason, outputs whose length depends on the values are compared only where that agrees.
+    same reason, an output may have another length, once that is seen to depend on the values.
     """
-    fault = None
-    for indices in [data.indices[n : n + 2] for n in range(0, 2 * _TRIES, 2)][
-        : (len(data.indices) + 1) // 2
-    ]:
-        batch = replace(data, indices=indices).first()
+    fault, seen = None, dict[object, torch.Size]()
+    for start in range(0, len(data.indices), 2)[:_TRIES]:
+        batch = replace(data, indices=data.indices[start : start + 2]).first()
         batch = batch.resized(made.fixed_batch_size or len(batch))
         want = expected(batch)
         try:
@@ -115,17 +113,15 @@ def require_alike(
         except InputError as error:
             fault = str(error)
             break
-        want = {
-            p: it for p, it in want.items() if it.shape == got[p].shape or it.ndim != got[p].ndim
-        }
-        got = {path: got[path] for path in want}
         if not difference(want, got, least_db):
             return
-        other = noisy(batch)
-        noise = {
-            p: _power(it, other[p]) if it.shape == other[p].shape else math.inf
-            for p, it in want.items()
-        }
+        other, given, noise = noisy(batch), [it.shape for it in batch.inputs], {}
+        for path, it in want.items():
+            is_steady = it.shape == other[path].shape
+            noise[path] = _power(it, other[path]) if is_steady else math.inf
+            is_steady &= it.shape == seen.setdefault((path, *given), it.shape)
+            if not is_steady and it.shape != got[path].shape:
+                got = {**got, path: it}
         if not (fault := difference(want, got, least_db, noise)):
             return
     raise InputError(f"{what} does not compute what it should, so it is not used: {fault}")

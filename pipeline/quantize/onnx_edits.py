@@ -46,6 +46,14 @@ def join_layers(before: ir.Node, after: ir.Node) -> None:
             node.metadata_props[LAYER_ID_KEY] = joined.to_json()
 
 
+def take_over_output(old: ir.Value, new: ir.Value, spare_name: str) -> None:
+    """`new` becomes the graph's output under the name of `old`, wherever that is listed."""
+    outputs = old.graph.outputs  # type: ignore[union-attr]
+    new.name, old.name, new.shape = old.name, spare_name, old.shape
+    for position in [n for n, value in enumerate(outputs) if value is old]:
+        outputs[position] = new
+
+
 def store(graph: Any, name: str, array: np.ndarray) -> ir.Value:
     while name in graph.initializers:
         name += "_"

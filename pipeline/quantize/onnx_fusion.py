@@ -48,7 +48,7 @@ def _spelled_gate(clip: Any) -> None:
     if not (x and is_clipped and _next(add) is clip and after):
         return
     last = _next(after) if after.op_type == "Mul" and not _is_sixth(after) else after
-    if _is_sixth(last):
+    if _is_sixth(last) and len(set(after.inputs)) > 1:
         chain = list(dict.fromkeys([add, clip, after, last]))
         for before, node in itertools.pairwise(chain):
             join_layers(before, node)
@@ -143,6 +143,9 @@ def _fold_affine(node: Any) -> None:
         if not (found := _affine(after, node.outputs[0], values.ndim, count)):
             return
         (gain, shift), is_new = found, after.op_type != "BatchNormalization"
+        # At the end, it may set units that one scale cannot hold, as of boxes and scores.
+        if (is_new and not _feeds_a_layer(after)) or not (gain + shift).isfinite().all():
+            return
         join_layers(node, after)
         if (gain != 1).any():
             _replace(node, "weight", values * along(gain, values, axis).float(), is_new)
@@ -157,6 +160,15 @@ def _fold_affine(node: Any) -> None:
         after.outputs[0].replace_all_uses_with(result, replace_graph_outputs=True)
         node.graph.remove(after, safe=True)
         result.name = name
+
+
+def _feeds_a_layer(node: ir.Node) -> bool:
+    later = [node]
+    for each in later:
+        if each.op_type in nodes.WEIGHTED_OPS:
+            return True
+        later += [it for it in each.successors() if it not in later]
+    return False
 
 
 def _affine(node: ir.Node, x: ir.Value, rank: int, count: int) -> Any:

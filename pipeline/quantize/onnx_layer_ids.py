@@ -48,6 +48,8 @@ def simplify_with_ids(model: ir.Model, layer_ids: Mapping[str, LayerId]) -> None
 
     passes.InlinePass()(model)
     simplify(model, outputs, should_fold)
+    passes.OutputFixPass()(model)  # each output gets a name of its own
+    _name_new_nodes(model.graph, {})
 
 
 def simplify(
@@ -77,7 +79,6 @@ def simplify(
         passes.RemoveUnusedNodesPass(),
         passes.RemoveUnusedFunctionsPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
-        passes.OutputFixPass(),
         passes.RemoveUnusedOpsetsPass(),
     ):
         finish(model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -32,7 +33,7 @@ from pipeline.quantize.export_check import (
     Outputs,
     require_alike,
 )
-from pipeline.quantize.onnx_edits import insert
+from pipeline.quantize.onnx_edits import insert, take_over_output
 from pipeline.quantize.onnx_fusion import fuse_nodes
 from pipeline.quantize.onnx_layer_ids import raise_opset, simplify
 
@@ -46,9 +47,9 @@ def prepare(source: OnnxModel, data: Data) -> OnnxModel:
     for node, written in zip(model.graph, source.graph, strict=True):
         node.name = written.name or written.outputs[0].name  # as its layer is named
     passes.RemoveInitializersFromInputsPass()(model)
+    shapes = _forget_doubtful_shapes(model.graph)
     raise_opset(model, _FIRST_OPSET_WITH_AXES)
-    graph, shapes = model.graph, [value.shape for value in source.graph.outputs]
-    is_half = _widen(model)
+    graph, is_half = model.graph, _widen(model)
     outputs: dict[ir.Value, LayerId] = {}
     for node in graph:
         own = nodes.layer_id_of(node)
@@ -60,7 +61,7 @@ def prepare(source: OnnxModel, data: Data) -> OnnxModel:
     _infer_shapes(model)
     fuse_nodes(graph)
     passes.RemoveUnusedNodesPass()(model)
-    for value, shape in zip(graph.outputs, shapes, strict=True):
+    for value, shape in zip((*graph.inputs, *graph.outputs), shapes, strict=True):
         value.shape = value.shape if shape is None else shape
     made = with_notes(model, source, replace(source.provenance, fused=True))
 
@@ -70,6 +71,30 @@ def prepare(source: OnnxModel, data: Data) -> OnnxModel:
     least_db = HALF_PRECISION_DB if is_half else OTHER_KERNELS_DB
     require_alike("the graph as prepared for quantizing", made, run, run, data, least_db)
     return made
+
+
+def _forget_doubtful_shapes(graph: ir.Graph) -> list[ir.Shape | None]:
+    """Folding believes the shapes that a file states. But exporters write an open length as -1, or
+    give one name to height and width, and an axis that was opened by hand stays fixed further in.
+
+    It returns the shapes of the inputs and outputs, to be stated again."""
+    ends = (*graph.inputs, *graph.outputs)
+    inner = [value for node in graph.all_nodes() for value in node.outputs]
+    for value in (*ends, *inner):
+        if value.shape is not None:
+            value.shape = ir.Shape(
+                [None if isinstance(n, int) and n < 0 else n for n in value.shape]
+            )
+    stated = [value.shape for value in ends]
+    known = set(re.findall(r"\w+", " ".join(str(it.shape) for it in inner if it not in ends)))
+    for value in (value for value in graph.inputs if value.shape):
+        lengths: Any = list(value.shape or ())
+        lengths = [n if isinstance(n, int) or lengths.count(n) == 1 else None for n in lengths]
+        value.shape = ir.Shape(lengths)
+        if any(n.value not in known for n in value.shape if isinstance(n, ir.SymbolicDim)):
+            for result in inner:
+                result.shape = None
+    return stated
 
 
 def _infer_shapes(model: ir.Model) -> None:
@@ -100,7 +125,7 @@ def _widen(model: ir.Model) -> bool:
     """Half precision becomes float32, but for the inputs and outputs. True if there was any."""
     graph, found = model.graph, False
     inputs = [value for value in graph.inputs if value.dtype in _HALF_TYPES]
-    outputs = {value: value.dtype for value in graph.outputs if value.dtype in _HALF_TYPES}
+    outputs = {it: it.dtype for it in graph.outputs if it.dtype in _HALF_TYPES and it.producer()}
     for own in model.graphs():
         results = (value for node in own for value in node.outputs)
         for value in (*own.inputs, *own.initializers.values(), *results):
@@ -119,9 +144,8 @@ def _widen(model: ir.Model) -> bool:
             node.replace_input_with(position, insert(node, "Cast", value, to=ir.DataType.FLOAT))
     for value, dtype in outputs.items():
         narrow = insert(value.producer(), "Cast", value, to=dtype)  # type: ignore[arg-type]
-        narrow.name, value.name = value.name, f"{value.name}_float32"
-        narrow.type, narrow.shape = ir.TensorType(dtype), value.shape
-        graph.outputs[graph.outputs.index(value)] = narrow
+        narrow.type = ir.TensorType(dtype)
+        take_over_output(value, narrow, f"{value.name}_float32")
     if inputs or outputs:
         graph.sort()
         passes.NameFixPass()(model)
@@ -172,6 +196,8 @@ def lean_proto(model: ir.Model) -> onnx.ModelProto:
         matrices = {
             v for v in stored if v.dtype and v.dtype.is_floating_point() and len(v.shape or ()) > 1
         }
+        for node in graph:
+            node.doc_string = None  # the older exporter's stack trace
         for item in (graph, *graph, *graph.inputs, *stored, *outputs):
             for key in [key for key in item.metadata_props if not key.startswith("quantscope.")]:
                 if not (key.endswith(".folded_from") and item in matrices):

@@ -275,6 +275,47 @@ def test_weights_that_stay_in_a_side_file_end_up_in_the_one_file(tmp_path, monke
     assert least_db(path, quantized(path), samples(IMAGES)) > 25
 
 
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+def test_the_file_keeps_its_outputs_and_drops_stack_traces(dtype, tmp_path):
+    outputs = ", ".join(f"{dtype}[n,8,6,6] {name}" for name in "yxy")
+    path = written(tmp_path, f"r = Conv(x, p) {LAST}", dtype=dtype, outputs=outputs)
+    source = onnx.load(path)
+    source.graph.node[0].doc_string = "/home/ann/net.py(12): forward"
+    onnx.save(source, path)
+
+    made = quantized(path).proto
+
+    onnx.checker.check_model(made, full_check=True)
+    assert (made.graph.input, made.graph.output) == (source.graph.input, source.graph.output)
+    assert b"/home/ann" not in made.SerializeToString()
+
+
+@pytest.mark.parametrize("lengths", [(-1, -1), ("side", "side"), ("height", "width")])
+def test_axes_that_were_opened_by_hand_stay_open(lengths, tmp_path):
+    body = (
+        "r = Conv(x, p) n = Shape(r) at = Constant <value = int64 {2}> () k = Gather(n, at) "
+        "f = Cast <to = 1> (k) c = Div(r, f) j = Transpose <perm = [0, 1, 3, 2]> (c) "
+        "to = Shape(x) y = Reshape(j, to)"
+    )
+    source = onnx.shape_inference.infer_shapes(onnx.load(path := written(tmp_path, body)))
+    for value in (*source.graph.input, *source.graph.output):
+        for axis, length in zip(value.type.tensor_type.shape.dim[2:], lengths, strict=False):
+            setattr(axis, "dim_value" if length == -1 else "dim_param", length)
+    onnx.save(source, path)
+
+    assert least_db(path, quantized(path), torch.randn(3, 8, 9, 7)) > 25
+
+
+def test_units_that_are_set_at_the_end_are_not_rounded(tmp_path):
+    units = "f = Constant <value = float[8,1,1] {640, 640, 640, 640, 1, 1, 1, 1}> ()"
+    path = written(tmp_path, f"{CONV} {units} y = Mul(c, f)")
+    batch = pipeline.load_data(samples(IMAGES)).first()
+
+    want, got = (it.run(batch)[""][:, 4:] for it in (pipeline.load_model(path), quantized(path)))
+
+    assert (got - want).norm() < 0.05 * want.norm()
+
+
 def test_boxes_and_scores_never_share_a_scale(tmp_path):
     body = (
         "boxes = Conv(x, w) scores = Conv(x, v) both = Concat <axis = 1> (boxes, scores) "
@@ -287,10 +328,12 @@ def test_boxes_and_scores_never_share_a_scale(tmp_path):
 
 
 @pytest.mark.parametrize(("module", "step"), [(onnx_preparation, "fuse_nodes"), (writer, "lower")])
-def test_a_wrong_graph_is_refused(module, step, tmp_path, monkeypatch):
+@pytest.mark.parametrize("fault", ["values", "lengths"])
+def test_a_wrong_graph_is_refused(module, step, fault, tmp_path, monkeypatch):
     def spoil(target, *_):
         graph = getattr(target, "graph", target)
-        next(node for node in graph if node.op_type == "Tanh").op_type = "Cos"
+        node = next(node for node in graph if node.op_type == "Tanh")
+        node.op_type = "Cos" if fault == "values" else "GlobalMaxPool"
 
     monkeypatch.setattr(module, step, spoil)
 

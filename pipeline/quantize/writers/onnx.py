@@ -23,7 +23,7 @@ from pipeline.models.onnx.quant_params import quantized
 from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.encodings import Encodings, LayerEncoding
 from pipeline.quantize.export_check import NO_OPTIMISATIONS, require_alike
-from pipeline.quantize.onnx_edits import store
+from pipeline.quantize.onnx_edits import store, take_over_output
 from pipeline.quantize.onnx_layer_ids import raise_opset
 from pipeline.quantize.onnx_lowering import OPSET_WITH_4_AND_16_BITS, lower
 from pipeline.quantize.onnx_preparation import with_graph, with_notes
@@ -104,11 +104,10 @@ class _Editor:
             levels = self._add(ops.QUANTIZE, value, *given).outputs[0]
         for user in users:
             self._replace(name, user, self._add(ops.DEQUANTIZE, levels, *given).outputs[0])
-        if readers is None and value.is_graph_output():
+        if readers is None and value.is_graph_output() and not value.is_graph_input():
             rounded = self._add(ops.DEQUANTIZE, levels, *given).outputs[0]
-            rounded.type, rounded.shape = value.type, value.shape
-            rounded.name, value.name = value.name, self._free(f"{value.name}_QuantizeLinear_Input")
-            self.graph.outputs[self.graph.outputs.index(value)] = rounded
+            rounded.type = value.type
+            take_over_output(value, rounded, self._free(f"{value.name}_QuantizeLinear_Input"))
 
     def multiply(
         self, name: Name, factors: Tensor, readers: Sequence[Op], qparams: QuantParams | None
