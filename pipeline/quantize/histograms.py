@@ -205,7 +205,9 @@ class _Spread:
 
     def candidates(self, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
         """The best range with each headroom, and last that of min-max."""
-        lows, highs = self.low * _SHARES_OF_THE_PEAK, self.high * _SHARES_OF_THE_PEAK
+        # A gate that is wide open or shut has no gradient, but clipping its input would move it.
+        shares = _SHARES_OF_THE_PEAK[: 1 if math.isfinite(limits.useful[1]) else None]
+        lows, highs = self.low * shares, self.high * shares
         noises = self.noises(lows, highs, limits.qparams)
         row, column = np.unravel_index(noises.argmin(), noises.shape)
         lows = np.maximum(lows[row] * _HEADROOMS, min(self.low, limits.useful[0]))

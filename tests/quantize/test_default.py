@@ -131,6 +131,18 @@ def test_the_range_before_a_hardswish_ends_just_where_that_is_flat():
     assert -3.3 < low < -3 and 3.8 < high < 5
 
 
+def test_a_gate_that_is_always_open_stays_open():
+    """The second channel is at 5 in every sample, and so has no gradient."""
+    module = nn.Sequential(nn.Conv2d(1, 2, 1), nn.Hardsigmoid(), nn.Conv2d(2, 2, 1))
+    module[0].weight.data = torch.tensor([1.0, 0.0]).reshape(2, 1, 1, 1)
+    module[0].bias.data = torch.tensor([0.0, 5.0])
+    own = calibrator(module, torch.rand(16, 1, 8, 8))
+
+    _, high = spans(encoded(own, activations=INTEGER | {"equalize": 0}))[1]
+
+    assert high >= 3
+
+
 def uneven_block():
     """One channel is 64 times the others, through a SiLU, a gate, a pad, an add and a pool."""
 

@@ -36,7 +36,7 @@ def choose_plan(statistics: Statistics, recipe: Recipe) -> Plan:
     plan = make_plan(sim, recipe)
     options = {op: recipe.for_layer(op.covers).activations for op in plan.integer}
     free = [op for op, own in options.items() if own.chooses_arithmetic]
-    if not free and not any(own.equalize == "auto" for own in options.values()):
+    if not free and not any(own.needs_gradients for own in options.values()):
         return plan
     gradients = statistics.gradients()
     integer = [op for op in plan.integer if not _joins_unlike_values(sim, gradients, op)]
