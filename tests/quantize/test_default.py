@@ -101,7 +101,8 @@ def test_the_noise_of_a_range_is_its_rounding_error_times_the_squared_gradient()
     noise = seen.noise(Limits(QuantParams.of("uint8")), (None, None))
 
     # Steps of 0.01, and a tenth more for the weight that every value has.
-    assert noise == pytest.approx(20_000 * 3**2 * 0.01**2 / 12 * 1.1, rel=0.02)
+    # One value in 510 rounds to zero, and counts 16 times.
+    assert noise == pytest.approx(20_000 * 3**2 * 0.01**2 / 12 * 1.1 * (1 + 15 / 510), rel=0.02)
 
 
 class Argmax(nn.Module):
