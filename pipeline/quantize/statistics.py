@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from pipeline.core import progress
 from pipeline.data.batch import Data
+from pipeline.profiling.memory.heap import keeping_freed_blocks
 from pipeline.quantize.costs import Costs, Shapes, shapes_of
 from pipeline.quantize.gradients import Gradients
 from pipeline.quantize.histograms import prime_from
@@ -29,6 +31,7 @@ _BLOCK = 1152  # values of a patch that are taken together; the cost grows with 
 _PATCHES_EACH, _FEWEST_PATCHES, _MOST_PATCHES = 12, 512, 4096
 _HELD_PATCHES = 128
 _VALUES_AT_ONCE = 2**26
+_FEW_GROUPS = 32
 _TO_SIZE_OUTPUTS = 8  # samples
 
 
@@ -115,6 +118,20 @@ class Statistics:
             found[digest].append(index)
         return list(found.values())
 
+    @contextmanager
+    def _leaving_nothing(self) -> Iterator[None]:
+        """oneDNN keeps a conv's kernel for every shape, which takes gigabytes over clips of many
+        lengths. Only depthwise convs need it for their speed."""
+        before = torch.backends.mkldnn.enabled
+        groups = (op.as_product.groups for op in self.sim.products)
+        torch.backends.mkldnn.enabled = before and max(groups, default=0) > _FEW_GROUPS  # type: ignore[assignment]
+        try:
+            with keeping_freed_blocks():  # which gives them back at its end
+                yield
+        finally:
+            torch.backends.mkldnn.enabled = before
+
+    @keeping_freed_blocks()
     def _pass(self, gradients: Gradients | None) -> None:
         waiting, self._waiting = self._waiting, {}
         by_name = defaultdict(list)
@@ -125,10 +142,11 @@ class Statistics:
             progress.announce("calibrating", done, self.data.samples)
             share, done = len(batch) / self.data.samples, done + len(batch)
             viewers = {n: partial(_add, own, share, number == 3) for n, own in by_name.items()}
-            if gradients:
-                gradients.run(batch, number // 2, viewers)
-            else:
-                show(self.sim, batch, viewers)
+            with self._leaving_nothing() if any(self.data.varying_axes) else nullcontext():
+                if gradients:
+                    gradients.run(batch, number // 2, viewers)
+                else:
+                    show(self.sim, batch, viewers)
         progress.announce("calibrating", done, self.data.samples)
         self._known |= waiting
 
