@@ -23,7 +23,7 @@ from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.patterns import bias_name, fold_batch_norm, foldable_pairs
 from pipeline.quantize.capture import to_graph
 from pipeline.quantize.export_check import HALF_PRECISION_DB, SAME_KERNELS_DB, ExportCheck
-from pipeline.quantize.onnx_preparation import prepare
+from pipeline.quantize.onnx_graph.preparation import prepare
 
 
 def prepared(model: Model, data: Data) -> Model:

@@ -45,9 +45,9 @@ from pipeline.quantize.export_check import (
 )
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.guard_probes import guards_that_matter
-from pipeline.quantize.onnx_layer_ids import simplify_with_ids
-from pipeline.quantize.onnx_lowering import OPSET_WITH_4_AND_16_BITS, lower
-from pipeline.quantize.onnx_preparation import lean_proto
+from pipeline.quantize.onnx_graph.layer_ids import simplify_with_ids
+from pipeline.quantize.onnx_graph.lowering import OPSET_WITH_4_AND_16_BITS, lower
+from pipeline.quantize.onnx_graph.preparation import lean_proto
 from pipeline.quantize.onnx_translation import translate
 
 _DEFAULT_OPSET = 18

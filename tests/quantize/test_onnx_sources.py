@@ -13,10 +13,10 @@ from torch import nn
 import pipeline
 from pipeline.core.errors import InputError
 from pipeline.models.onnx import files
-from pipeline.quantize import onnx_preparation
 from pipeline.quantize.calibration import Calibrator, calibrate
 from pipeline.quantize.fusion import prepared
 from pipeline.quantize.onnx_export import to_onnx
+from pipeline.quantize.onnx_graph import preparation
 from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.writers import onnx as writer
 from tests.helpers import alarms
@@ -327,7 +327,7 @@ def test_boxes_and_scores_never_share_a_scale(tmp_path):
     assert (found["QLinearConv"], found["Concat"], found["QLinearConcat"]) == (3, 2, 0)
 
 
-@pytest.mark.parametrize(("module", "step"), [(onnx_preparation, "fuse_nodes"), (writer, "lower")])
+@pytest.mark.parametrize(("module", "step"), [(preparation, "fuse_nodes"), (writer, "lower")])
 @pytest.mark.parametrize("fault", ["values", "lengths"])
 def test_a_wrong_graph_is_refused(module, step, fault, tmp_path, monkeypatch):
     def spoil(target, *_):

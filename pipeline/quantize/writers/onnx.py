@@ -23,10 +23,10 @@ from pipeline.models.onnx.quant_params import quantized
 from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.encodings import Encodings, LayerEncoding
 from pipeline.quantize.export_check import NO_OPTIMISATIONS, require_alike
-from pipeline.quantize.onnx_edits import store, take_over_output
-from pipeline.quantize.onnx_layer_ids import raise_opset
-from pipeline.quantize.onnx_lowering import OPSET_WITH_4_AND_16_BITS, lower
-from pipeline.quantize.onnx_preparation import with_graph, with_notes
+from pipeline.quantize.onnx_graph.edits import store, take_over_output
+from pipeline.quantize.onnx_graph.layer_ids import raise_opset
+from pipeline.quantize.onnx_graph.lowering import OPSET_WITH_4_AND_16_BITS, lower
+from pipeline.quantize.onnx_graph.preparation import with_graph, with_notes
 from pipeline.quantize.simulator.parts import Name, Op
 from pipeline.quantize.simulator.runs import Run
 from pipeline.quantize.writers.edits import write

@@ -19,7 +19,7 @@ from pipeline.models.onnx.quant_params import constant, widened
 from pipeline.models.onnx.units import is_stored
 from pipeline.models.onnx.weights import stored_weight
 from pipeline.models.patterns import bias_name
-from pipeline.quantize.onnx_edits import insert, join_layers, rewrite, store
+from pipeline.quantize.onnx_graph.edits import insert, join_layers, rewrite, store
 from pipeline.quantize.simulator.of_onnx import kind_of, type_of
 
 

@@ -16,7 +16,7 @@ from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.quant_params import constant
 from pipeline.models.onnx.units import is_stored, stored_source
 from pipeline.models.onnx.weights import stored_weight
-from pipeline.quantize.onnx_edits import insert, rewrite, store
+from pipeline.quantize.onnx_graph.edits import insert, rewrite, store
 from pipeline.quantize.simulator.of_onnx import is_global_mean
 
 OPSET_WITH_4_AND_16_BITS = 21

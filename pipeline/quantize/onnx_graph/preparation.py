@@ -33,9 +33,9 @@ from pipeline.quantize.export_check import (
     Outputs,
     require_alike,
 )
-from pipeline.quantize.onnx_edits import insert, take_over_output
-from pipeline.quantize.onnx_fusion import fuse_nodes
-from pipeline.quantize.onnx_layer_ids import raise_opset, simplify
+from pipeline.quantize.onnx_graph.edits import insert, take_over_output
+from pipeline.quantize.onnx_graph.fusion import fuse_nodes
+from pipeline.quantize.onnx_graph.layer_ids import raise_opset, simplify
 
 _FIRST_OPSET_WITH_AXES = 13  # for a scale for each channel
 _HALF_TYPES = ir.DataType.FLOAT16, ir.DataType.BFLOAT16

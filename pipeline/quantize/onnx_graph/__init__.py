@@ -1,0 +1,1 @@
+"""Rewrites of an ONNX graph: before it is quantized, and after."""
