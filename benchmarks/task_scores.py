@@ -53,8 +53,9 @@ def data(kind: str, folder: Path, scratch: Path) -> list[str]:
 
 
 def spoken(folder: Path, scratch: Path, count: int = _CLIPS) -> Path:
+    """Clips of short sentences, since calibration takes seconds for each second of speech."""
     with (folder / "stsb" / "dev.csv").open(encoding="utf-8", newline="") as file:
-        texts = [row[0] for row in csv.reader(file)]
+        texts = list(dict.fromkeys(row[0] for row in csv.reader(file) if len(row[0]) <= 40))
     (clips := scratch / "clips").mkdir()
     for number, text in enumerate(texts[:: len(texts) // count][:count]):
         voice, clip = _VOICES[number % len(_VOICES)], clips / f"{number}.wav"
