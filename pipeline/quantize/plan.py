@@ -173,11 +173,18 @@ def quantized_tensors(sim: QuantSim) -> list[QuantizedTensor]:
         )
         readers = frozenset(op.key for op in consumers if (op.writes[0], op.key) not in inner)
         facts = first.name, consumers, first.by_writer, writer, can_equalize, readers
-        axis = next(
-            (op.product.channel_axis for op in (*consumers, writer) if op and op.product), None
-        )
+        axis = consumers[0].as_product.channel_axis if can_equalize else _channel_axis(sim, first)
         found.append(QuantizedTensor(*facts, switches=tuple(switches), axis=axis))
     return found
+
+
+def _channel_axis(sim: QuantSim, switch: ActivationSwitch) -> int | None:
+    """The one that `make_plan` gave the tensor, since a range from gradients depends on it."""
+    op = sim.writers.get(switch.source) if switch.by_writer else None
+    while op and not op.operands and op.reads:
+        op = sim.writers.get(op.reads[0])
+    ops = (op, *sim.consumers(switch.name))
+    return next((it.product.channel_axis for it in ops if it and it.product), None)
 
 
 def _layer_ops(sim: QuantSim) -> Iterator[Op]:
