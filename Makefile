@@ -31,7 +31,6 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/against_release.py
-	$(BIN)/python benchmarks/main_job.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/comparison.py
 	$(BIN)/python benchmarks/depth.py

@@ -28,6 +28,7 @@ def arguments(name: str, folder: Path) -> list[str]:
     sentences = ["data=custom", f"data.path='{folder / 'sst2' / 'dev.tsv'}'"]
     # The share meant for training is scored, since nothing is trained and it is the largest.
     ptq = ["+experiment=ptq_vs_float", "stages.eval_data.split=train", "~stages.steps"]
+    ptq += ["recipe=minmax"]  # the default leaves no model to reject
     if name == "distilbert":
         return [*ptq, "model=distilbert", *sentences, "data.label=label"]
     photos = ["data=custom", f"data.path='{folder / 'imagenet'}'", "data.batch_size=8"]
