@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from main_job import RUNS
+from against_release import RUNS
 
 from pipeline.report.store.files import read_manifest
 
