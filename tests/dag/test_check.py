@@ -72,7 +72,7 @@ def test_every_fault_is_reported_at_once():
         ({"model": "net"}, "x.kind: is required. Is the id misspelt?"),
         (None, "should be a mapping"),
         ({**BASE["samples"], "batch_size": True}, "batch_size: should be a valid integer"),
-        ({**BASE["samples"], "split": "test"}, "'calibration' or 'eval', not 'test'"),
+        ({**BASE["samples"], "split": "test"}, "'eval' or 'rest', not 'test'"),
         ({"kind": "load_model", "path": "README.md"}, "needs a `factory` too"),
         ({"kind": "load_model", "factory": "build"}, "not a dotted path"),
         (
