@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from pipeline.metrics.balance import Balance, weighted
 from pipeline.metrics.padding import Padding
 from pipeline.quantize.histograms import Histogram, by_channel, drawn
 from pipeline.quantize.plan import QuantizedTensor
-from pipeline.quantize.simulator.parts import Name, Op, QuantSim
+from pipeline.quantize.simulator.parts import Name, Op, QuantSim, is_float
 from pipeline.quantize.simulator.runs import Run
 from pipeline.tasks.base import Task
 
@@ -57,9 +56,9 @@ class Gradients:
         self._ends = self._unreached_ends(batches[0])
         self._size_up(batches)
 
-    @property
+    @cached_property
     def signal(self) -> float:
-        """What a noise is a share of."""
+        """What a noise is a share of. Ask only after the pass."""
         found = [own.energy / self._energies[path] for path, own in self._seen.items()]
         return sum(found) / len(found) if any(found) else 1.0
 
@@ -80,7 +79,9 @@ class Gradients:
 
         readers, changes = self._readers, dict[Name, Op]()
         for name, op in ((name, op) for name, own in readers.items() for op in own):
-            changes[op.writes[0]] = _reading(changes.get(op.writes[0], op), name, views)
+            changes[op.writes[0]] = changes.get(op.writes[0], op).with_input(
+                name, partial(views.get, name)
+            )
         with torch.inference_mode(False), torch.enable_grad():
             run = Run(self._sim, batch, changes, keep=self._ends.values(), watch=watch)
             total: Any = 0
@@ -96,7 +97,7 @@ class Gradients:
 
     def _tracked(self, name: Name, value: Any) -> Any:
         is_wanted = name in self.histograms or name in self._layers
-        if is_wanted and _is_float(value) and not value.requires_grad:
+        if is_wanted and is_float(value) and not value.requires_grad:
             return value.detach().requires_grad_()
         return value
 
@@ -112,7 +113,7 @@ class Gradients:
             outputs = dict(self._task.ranked_outputs(outputs, own, batch))
         found = {path: outputs[path] for path in self._paths if path in outputs}
         found |= {path: run.values[name] for path, name in self._ends.items()}
-        return {path: it for path, it in found.items() if _is_float(it) and it.numel()}
+        return {path: it for path, it in found.items() if is_float(it) and it.numel()}
 
     def _unreached_ends(self, batch: Batch) -> dict[str, Name]:
         """Values that stand in for the outputs, where no gradient comes from those: before an
@@ -184,15 +185,6 @@ class _Variation:
     def energy(self) -> float:
         of_means = sum(float(own.square().sum()) / self._rows[n] for n, own in self._sums.items())
         return max(self._squares - of_means, _LEAST_VARIATION * self._squares)
-
-
-def _reading(op: Op, name: Name, views: Mapping[Name, Tensor]) -> Op:
-    at = op.reads.index(name)
-    return replace(op, call=lambda *v: op.call(*v[:at], views.get(name, v[at]), *v[at + 1 :]))
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _has_gradient(value: Any) -> bool:

@@ -19,7 +19,7 @@ from pipeline.data.batch import Batch
 from pipeline.metrics.balance import weighted
 from pipeline.metrics.error_sums import is_mask
 from pipeline.metrics.padding import Padding
-from pipeline.quantize.simulator.parts import Changes, Name, Op
+from pipeline.quantize.simulator.parts import Changes, Name, Op, is_float
 from pipeline.quantize.simulator.runs import Run, needed_for
 
 Gradients = dict[Name, tuple[Tensor, ...]]  # one for each probe
@@ -50,7 +50,7 @@ class Estimator:
         for indices, batch in meter.batches("estimating"):
             run, gradients = self._differentiated(indices, batch, places, keep)
             meter.keep(indices, run)
-            stops = {name for name in places if _is_float(run.values[name])}
+            stops = {name for name in places if is_float(run.values[name])}
             size = max(len(batch), sim.fixed_batch_size or 0)
             dots = {
                 label: self._dot(run.local_errors(changes, stops), gradients, size)
@@ -82,11 +82,11 @@ class Estimator:
         sim, live, cut_off = self._sim, set[Name](), set[Name]()
 
         def watch(name: Name, value: Any) -> Any:
-            if _is_float(value) and not value.requires_grad:
+            if is_float(value) and not value.requires_grad:
                 op = None if sim.differentiable else sim.writers.get(name)
                 cut_off.update(live.intersection(op.reads) if op else ())
                 value = value.detach().requires_grad_() if name in places else value
-            live.update([name] if _is_float(value) and value.requires_grad else ())
+            live.update([name] if is_float(value) and value.requires_grad else ())
             return value
 
         try:
@@ -153,7 +153,3 @@ def _dot_by_sample(one: Tensor, other: Tensor, axis: int | None) -> Tensor:
     count = 1 if axis is None else one.shape[axis]
     rows = (tensor.permute(order).reshape(count, one.numel() // count) for tensor in (one, other))
     return torch.stack([torch.dot(a, b.to(a.dtype)) for a, b in zip(*rows, strict=True)])
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -77,6 +78,15 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
         shape = tensor.shape.numpy()
         return np.memmap(tensor.path, tensor.dtype.numpy(), "c", tensor.offset or 0, shape)
     return None if tensor is None else tensor.numpy()
+
+
+def store(graph: Any, name: str, array: np.ndarray) -> ir.Value:
+    while name in graph.initializers:
+        name += "_"
+    tensor = ir.tensor(array, name=name)
+    value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
+    graph.register_initializer(value)
+    return value
 
 
 def operand_qparams(operand: ops.Operand, block_size: int = 0) -> QuantParams | None:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
-from pipeline.models.onnx.quant_params import constant, stored_tensor
+from pipeline.models.onnx.quant_params import constant, store, stored_tensor
 
 _WIDER = {ir.DataType.INT4: ir.DataType.INT8, ir.DataType.UINT4: ir.DataType.UINT8}
 
@@ -111,15 +111,7 @@ def _narrow(graph: ir.Graph, cast: ir.Node) -> None:
         zeros = constant(ops.input_of(reader, 2)) if reader.op_type == ops.DEQUANTIZE else None
         if zeros is not None:
             name = f"{reader.outputs[0].name}::zero_point"
-            reader.replace_input_with(2, _stored(graph, name, zeros.astype(levels.dtype.numpy())))
-
-
-def _stored(graph: ir.Graph, name: str, array: np.ndarray) -> ir.Value:
-    tensor = ir.tensor(array, name=name)
-    graph.register_initializer(
-        value := ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
-    )
-    return value
+            reader.replace_input_with(2, store(graph, name, zeros.astype(levels.dtype.numpy())))
 
 
 def _raise(
@@ -129,7 +121,7 @@ def _raise(
     before, name, given = list(node.predecessors()), node.outputs[0].name, [levels]
     zero_point = np.broadcast_to(zero_point, scale.shape).astype(constant(levels).dtype)  # type: ignore[union-attr]
     for role, array in (("scale", scale), ("zero_point", zero_point)):
-        given.append(_stored(graph, f"{name}::{role}", array.reshape(-1 if array.size > 1 else ())))
+        given.append(store(graph, f"{name}::{role}", array.reshape(-1 if array.size > 1 else ())))
     axis = ir.AttrInt64("axis", int(np.argmax(scale.shape or 0)))
     if rows is None:
         node.op_type, node.attributes["axis"] = ops.DEQUANTIZE, axis

@@ -83,7 +83,8 @@ def _cheapest(
             program.require(rounded, writer)
             for it in _readers(sim, tensor):
                 program.require(back, writer, unless=it if it in tensor.consumers else None)
-    return {op for op in free if program.solution[op]}
+    is_chosen = program.solve()
+    return {op for op in free if is_chosen[op]}
 
 
 def tensor_noises(
@@ -135,7 +136,6 @@ class _Program:
         self._least: list[bool] = []
         self._terms: list[tuple[int, int, int]] = []  # a rule's number, a choice's, and its sign
         self._rules = 0
-        self._solution: dict[object, bool] = {}
 
     def add(self, choice: object, price: float, is_forced: bool = False) -> None:
         self._places[choice] = len(self._prices)
@@ -147,16 +147,13 @@ class _Program:
         self._terms += [(self._rules, self._places[each], sign) for each, sign in signs]
         self._rules += 1
 
-    @property
-    def solution(self) -> Mapping[object, bool]:
-        if not self._solution:
-            rows, columns, signs = zip(*self._terms, strict=True)
-            rules = sparse.csr_array((signs, (rows, columns)), (self._rules, len(self._prices)))
-            found = optimize.milp(
-                np.clip(np.nan_to_num(self._prices, nan=1), -1, 2) * 1e6,  # for its tolerances
-                constraints=optimize.LinearConstraint(rules, lb=0),
-                integrality=np.ones(len(self._prices)),
-                bounds=optimize.Bounds(np.array(self._least, float), 1),
-            )
-            self._solution = dict(zip(self._places, found.x > 0.5, strict=True))
-        return self._solution
+    def solve(self) -> dict[object, bool]:
+        rows, columns, signs = zip(*self._terms, strict=True)
+        rules = sparse.csr_array((signs, (rows, columns)), (self._rules, len(self._prices)))
+        found = optimize.milp(
+            np.clip(np.nan_to_num(self._prices, nan=1), -1, 2) * 1e6,  # for its tolerances
+            constraints=optimize.LinearConstraint(rules, lb=0),
+            integrality=np.ones(len(self._prices)),
+            bounds=optimize.Bounds(np.array(self._least, float), 1),
+        )
+        return dict(zip(self._places, found.x > 0.5, strict=True))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from pipeline.models.layer_ids import LAYER_ID_KEY
@@ -52,12 +51,3 @@ def take_over_output(old: ir.Value, new: ir.Value, spare_name: str) -> None:
     new.name, old.name, new.shape = old.name, spare_name, old.shape
     for position in [n for n, value in enumerate(outputs) if value is old]:
         outputs[position] = new
-
-
-def store(graph: Any, name: str, array: np.ndarray) -> ir.Value:
-    while name in graph.initializers:
-        name += "_"
-    tensor = ir.tensor(array, name=name)
-    value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
-    graph.register_initializer(value)
-    return value

@@ -15,11 +15,11 @@ from pipeline.models.base import along
 from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Kind
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
-from pipeline.models.onnx.quant_params import constant, widened
+from pipeline.models.onnx.quant_params import constant, store, widened
 from pipeline.models.onnx.units import is_stored
 from pipeline.models.onnx.weights import stored_weight
 from pipeline.models.patterns import bias_name
-from pipeline.quantize.onnx_graph.edits import insert, join_layers, rewrite, store
+from pipeline.quantize.onnx_graph.edits import insert, join_layers, rewrite
 from pipeline.quantize.simulator.of_onnx import kind_of, type_of
 
 

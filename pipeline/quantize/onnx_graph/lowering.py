@@ -13,10 +13,10 @@ from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from pipeline.models.base import Provenance
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
-from pipeline.models.onnx.quant_params import constant
+from pipeline.models.onnx.quant_params import constant, store
 from pipeline.models.onnx.units import is_stored, stored_source
 from pipeline.models.onnx.weights import stored_weight
-from pipeline.quantize.onnx_graph.edits import insert, rewrite, store
+from pipeline.quantize.onnx_graph.edits import insert, rewrite
 from pipeline.quantize.simulator.of_onnx import is_global_mean
 
 OPSET_WITH_4_AND_16_BITS = 21

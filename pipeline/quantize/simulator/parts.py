@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -122,6 +122,11 @@ class Op:
     def as_product(self) -> Product:
         assert self.product is not None
         return self.product
+
+    def with_input(self, name: Name, change: Callable[[Any], Any]) -> Op:
+        """A copy that passes one of the values that it reads through `change` first."""
+        at = self.reads.index(name)
+        return replace(self, call=lambda *v: self.call(*v[:at], change(v[at]), *v[at + 1 :]))
 
 
 # What takes the place of a constant, or of the operation that writes a value.
@@ -267,6 +272,10 @@ class QuantSim:
     @cached_property
     def _weight_uses(self) -> Counter[str | None]:
         return Counter(name for op in self.ops if op.operands for name in op.operands.names)
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def switched_on(switches: Sequence[Switch]) -> dict[Name, Tensor | Op]:

@@ -19,11 +19,11 @@ from pipeline.models.base import Provenance
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.quant_params import quantized
+from pipeline.models.onnx.quant_params import quantized, store
 from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.encodings import Encodings, LayerEncoding
 from pipeline.quantize.export_check import NO_OPTIMISATIONS, require_alike
-from pipeline.quantize.onnx_graph.edits import store, take_over_output
+from pipeline.quantize.onnx_graph.edits import take_over_output
 from pipeline.quantize.onnx_graph.layer_ids import raise_opset
 from pipeline.quantize.onnx_graph.lowering import OPSET_WITH_4_AND_16_BITS, lower
 from pipeline.quantize.onnx_graph.preparation import with_graph, with_notes

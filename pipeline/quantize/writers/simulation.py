@@ -38,7 +38,7 @@ def to_changes(encodings: Encodings) -> dict[Name, Tensor | Op]:
             ops[writer] = _rounding_output(ops.get(writer, writer), rounding)
         else:
             for op in tensor.consumers:
-                ops[op] = _rounding_input(ops.get(op, op), tensor.name, rounding)
+                ops[op] = ops.get(op, op).with_input(tensor.name, rounding)
     return changes | {op.writes[0]: op for op in ops.values()}
 
 
@@ -49,8 +49,3 @@ def _rounding(own: ActivationEncoding) -> _Rounding:
 
 def _rounding_output(op: Op, rounding: _Rounding) -> Op:
     return replace(op, call=lambda *values: [rounding(*op.call(*values))])
-
-
-def _rounding_input(op: Op, name: Name, rounding: _Rounding) -> Op:
-    at = op.reads.index(name)
-    return replace(op, call=lambda *v: op.call(*v[:at], rounding(v[at]), *v[at + 1 :]))
