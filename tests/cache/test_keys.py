@@ -204,12 +204,17 @@ def test_other_software_and_another_thread_count_miss(project, monkeypatch):
     assert statuses == ["ok", "cached", "ok", "ok", "ok", "ok"]
 
 
-def test_a_model_that_is_made_again_otherwise_does_not_get_the_old_ones_successors(project):
-    noise = "(float(__import__('time').time_ns() % 997) if len(x) == 3 else 1)"
-    project.edit("my_net.py", "+ self.shift", f"+ torch.arange(3) * {noise} / 99")
+def test_a_model_that_is_made_again_otherwise_does_not_get_the_old_ones_successors(
+    project, monkeypatch
+):
+    # Only the short last batch reads it, so no key can see it. The two signs train apart.
+    noise = "(float(__import__('os').environ['MY_NOISE']) if len(x) == 3 else 1)"
+    project.edit("my_net.py", "+ self.shift", f"+ torch.arange(3) * {noise}")
+    monkeypatch.setenv("MY_NOISE", "9")
     second = {"kind": "train", "model": "float", "data": "samples", "epochs": 1}
     first = project.run(second=second, samples={"batch_size": 5})
     shutil.rmtree(project.cache / f"{first.key()}.entry")
+    monkeypatch.setenv("MY_NOISE", "-9")
 
     again = project.run(second=second, samples={"batch_size": 5})
 
