@@ -10,7 +10,7 @@ import sys
 # As in pyproject.toml. A test holds the two together.
 REQUIREMENTS = {
     "timm": "timm>=1.0",
-    "transformers": "transformers>=4.45",
+    "transformers": "transformers>=4.45 mobius-onnx>=0.1,<0.2",
     "detection": "pycocotools>=2.0.8",
     "speech": "soundfile>=0.12 soxr>=0.4 jiwer>=4",
     "tensorboard": "tensorboard>=2.16",
@@ -22,6 +22,7 @@ REQUIREMENTS = {
 MODULES = {
     **{name: name for name in ("timm", "transformers", "tensorboard", "memray")},
     **dict.fromkeys(("soundfile", "soxr", "jiwer"), "speech"),
+    "mobius": "transformers",
     "pycocotools": "detection",
 }
 

@@ -81,6 +81,13 @@ class ModelFacts:
         return 0
 
     @property
+    def is_causal(self) -> bool:
+        """Whether it is a language model of transformers that predicts each next token."""
+        named = getattr(self.config, "architectures", None) or ()
+        named = named if self.module is None else [type(_unwrapped(self.module)).__name__]
+        return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in named)
+
+    @property
     def most_tokens(self) -> int | None:
         rows = getattr(self.config, "max_position_embeddings", None)
         return rows - self.first_position if rows and rows > 0 else None

@@ -254,14 +254,21 @@ class ExportOnnx(Maker):
     opset: int | None = Field(
         None, ge=18, description="Null: 18, or 21 for 16-bit activations or 4-bit weights"
     )
+    kv_cache: bool | Literal["auto"] = Field(
+        "auto",
+        description="Export a language model with its key-value cache, at the opset that its "
+        "exporter picks. `auto`: a float causal model of transformers",
+    )
 
     def ingredients(self, context: Context) -> dict[str, Any]:
         return super().ingredients(context) | {"runtime": dict(context.runtime)}
 
     def run(self, context: Context) -> Outcome:
         from pipeline.analysis.kernels.fallback import kernel_summary
-        from pipeline.quantize.onnx_export import to_onnx
+        from pipeline.shipping.source import exported
 
-        model = to_onnx(context.values[self.model], context.values[self.data], self.opset)
+        model = exported(
+            context.values[self.model], context.values[self.data], self.opset, self.kv_cache
+        )
         deployed = model.with_runtime(runtime_of(context.runtime))
         return self._made(model, context, *kernel_summary(context.stage_id, deployed))

@@ -77,6 +77,7 @@ class Task:
     loss_name: str | None = None  # in summaries. None: the task's name
     has_loss = True  # on labels
     reruns_model = False  # `predict` needs more of the model than a batch's outputs
+    harm = "noise"  # what `probe` predicts: the error's share of the outputs' energy
     viewer = "pipeline.tasks.viewers.base.Viewer"  # finds its worst samples, and shows them
 
     # These are known once it is set up.
@@ -134,6 +135,17 @@ class Task:
             path: self.ranked(it, batch) if path in self.paths[:1] else it
             for path, it in outputs.items()
         }
+
+    def probe(self, outputs: Outputs, batch: Batch, draw: torch.Generator) -> tuple[Tensor, float]:
+        """A random number to differentiate, and a total. With g its gradient at any value, an
+        error e there is predicted to do the `harm` (g·e)² over the total, both summed over batches.
+        """
+        counted = {path: outputs[path] for path in self.counted if path in outputs} or outputs
+        own = {path: it.detach() for path, it in counted.items()}
+        found = map(Padding(batch).zeroed, self.ranked_outputs(counted, own, batch).values())
+        values = torch.cat([it.flatten() for it in found]).float().nan_to_num(0, 0, 0)
+        signs = torch.randint(2, values.shape, generator=draw) * 2 - 1
+        return (values * signs).sum(), float(values.detach().square().sum())
 
     def channel_axis(self, graph: LayerGraph, path: str) -> int | None:
         """Each channel of an output is judged on its own scale. None: they count only together."""

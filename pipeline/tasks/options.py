@@ -17,6 +17,7 @@ from pipeline.tasks.detection.options import DetectionOptions
 # In the order in which `auto` tries them.
 TASKS = {
     "speech": "pipeline.tasks.speech.task.Speech",
+    "language_model": "pipeline.tasks.language_model.LanguageModel",
     "detection": "pipeline.tasks.detection.task.Detection",
     "embedding": "pipeline.tasks.embedding.task.Embedding",
     "tagging": "pipeline.tasks.tagging.Tagging",

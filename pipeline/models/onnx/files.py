@@ -8,7 +8,7 @@ import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -16,11 +16,13 @@ import onnx_ir as ir
 from onnx import external_data_helper as external
 from onnx_ir.passes.common import InlinePass
 
+from pipeline.core import scratch
 from pipeline.core.errors import InputError, describe
 from pipeline.models.onnx.ops import is_quantizer
 
-# A protobuf holds 2 GB, and each session gets a copy of it. The rest is read from disk in place.
-MAX_BYTES_HELD = 2**29
+# Each session gets a copy of what a protobuf holds. Larger side files are read from disk in place.
+MAX_BYTES_HELD = 2**27
+_SMALL_BYTES = 1024  # onnxruntime infers shapes only from tensors that the protobuf holds
 _CALL = "quantscope.call"
 
 
@@ -32,6 +34,7 @@ class OnnxFile:
     side_files: tuple[Path, ...] = ()
     read_bytes: int | None = None  # of the files that it was read from
     source: Path | None = None  # the file that it was read from, while `path` is set
+    folder: object = None  # a temporary one that holds the side files
 
     @classmethod
     def read(cls, path: Path) -> OnnxFile:
@@ -46,13 +49,25 @@ class OnnxFile:
         names = {external.ExternalDataInfo(tensor).location for _, tensor in sizes}
         side_files = tuple(path.parent / name for name in sorted(names))
         read_bytes = sum(file.stat().st_size for file in (path, *side_files))
-        held = 0
-        for size, tensor in sorted(sizes, key=lambda item: item[0]):
-            held += size
-            if held > MAX_BYTES_HELD:
-                return cls(proto, _follow_links(proto, path), side_files, read_bytes, path)
-            _take_in(tensor, size, path)
-        return cls(proto, None, side_files, read_bytes)
+        is_whole = sum(size for size, _ in sizes) <= MAX_BYTES_HELD
+        for size, tensor in sizes:
+            if is_whole or size <= min(_SMALL_BYTES, MAX_BYTES_HELD):
+                _take_in(tensor, size, path)
+        if next(_outside(proto.graph), None) is None:
+            return cls(proto, None, side_files, read_bytes)
+        return cls(proto, _follow_links(proto, path), side_files, read_bytes, path)
+
+    @classmethod
+    def spilled(cls, model: ir.Model) -> OnnxFile:
+        """Written tensor by tensor into a temporary folder, which lasts as long as it is used."""
+        folder = scratch.folder()
+        path = Path(folder.name) / "model.onnx"
+        ir.save(model, path, external_data="model.onnx.data", size_threshold_bytes=_SMALL_BYTES)
+        file = cls.read(path)
+        if file.path is None:
+            folder.cleanup()
+            return cls(file.proto)
+        return replace(file, read_bytes=None, folder=folder)
 
     @classmethod
     def of(cls, proto: onnx.ModelProto) -> OnnxFile:
@@ -60,6 +75,15 @@ class OnnxFile:
             side_file = external.ExternalDataInfo(tensor).location
             raise InputError(f"the model's weights are in {side_file}. Give the .onnx file's path.")
         return cls(_inlined(proto))
+
+    def disk_bytes(self) -> int:
+        """Of the files that it was read from, or that `write` would make."""
+        beside = self.side_files if self.path is not None else ()
+        return self.read_bytes or self.proto.ByteSize() + sum(it.stat().st_size for it in beside)
+
+    def __getstate__(self) -> dict[str, object]:
+        """The folder stays with the process that made it."""
+        return vars(self) | {"folder": None}
 
     def editable(self) -> ir.Model:
         """A graph of its own that shares the stored tensors."""
@@ -113,6 +137,8 @@ def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
         return proto
     try:
         model = ir.from_proto(proto)
+        for key in [key for key in model.functions if key[0] == "com.microsoft"]:
+            del model.functions[key]  # onnxruntime runs its own kernels in their place
         for node in model.graph.all_nodes():
             if node.op_identifier() in model.functions:
                 node.metadata_props[_CALL] = node.name or str(node.outputs[0].name)

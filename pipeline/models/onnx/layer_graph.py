@@ -46,7 +46,7 @@ def read_layer_graph(
         for path, value in nodes.layer_outputs(node).items():
             point = _tap_point(value)
             points[builder.add_output(step, path, value, _output(value, point))] = point
-    outputs = dict(zip(output_paths, graph.outputs, strict=True))
+    outputs = dict(zip(output_paths, nodes.real_outputs(graph), strict=True))
     scales = {path: _output_scale(value) for path, value in outputs.items()}
     return builder.finish(outputs, scales), points
 

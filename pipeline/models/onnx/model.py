@@ -27,6 +27,7 @@ from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.foreign.guide import Guide
 from pipeline.models.onnx.foreign.naming import name_layers, relative_of
+from pipeline.models.onnx.kv_cache import TOKENS, Past, cache_names, completed
 from pipeline.models.onnx.layer_graph import TapPoint, read_layer_graph
 from pipeline.models.onnx.quantizers import Probe, activation_quantizers, weight_quantizers
 from pipeline.models.onnx.raising import raised, with_layer_ids
@@ -97,6 +98,7 @@ class OnnxModel(ExportedModel):
         self._raised = graph = raised(self._as_written)
         _require_tensors(graph)
         self.inputs = [_input_spec(value) for value in nodes.real_inputs(graph)]
+        self.cache_names = cache_names(graph)  # empty but for a language model
         quantized = any(map(ops.involves_quantization, graph.all_nodes()))
         self._notes = _own_notes(self.proto, quantized)
         self.provenance = provenance or Provenance(
@@ -155,7 +157,7 @@ class OnnxModel(ExportedModel):
         return named
 
     def output_name(self, path: str) -> str:
-        return path or self.graph.outputs[self.output_paths.index(path)].name or ""
+        return path or nodes.real_outputs(self.graph)[self.output_paths.index(path)].name or ""
 
     def layer_graph(self, batch: Batch) -> LayerGraph:
         return self._named.structure[0]
@@ -179,6 +181,16 @@ class OnnxModel(ExportedModel):
         return self._tapper.run(
             self.feed(batch, fill=False), [TapPoint(name, None) for name in names]
         )[0]
+
+    def flat_inputs(self, batch: Batch) -> list[Tensor]:
+        return super().flat_inputs(completed(batch, self.inputs) if self.cache_names else batch)
+
+    def step(self, tokens: Tensor, past: Past | None = None) -> tuple[Tensor, Past]:
+        """A language model's logits for tokens that follow the `past`, and the cache with them."""
+        batch = completed(Batch((tokens,), (TOKENS,)), self.inputs, past)
+        results = self._results(self._tapper.run(self.feed(batch, fill=False))[1])
+        cache = {name: results.pop(present) for name, present in self.cache_names.items()}
+        return results.get("logits", next(iter(results.values()))), cache
 
     def feed(self, batch: Batch, fill: bool = True) -> dict[str, np.ndarray]:
         """A session's inputs for a batch, filled up to the file's batch size if that is fixed."""
@@ -205,7 +217,7 @@ class OnnxModel(ExportedModel):
         return stored_bytes(self._as_written)
 
     def file_bytes(self) -> int:
-        return self.file.read_bytes or self.proto.ByteSize()
+        return self.file.disk_bytes()
 
     def content(self) -> str:
         return self.file.sha256()
@@ -292,8 +304,13 @@ class OnnxModel(ExportedModel):
         layers, outputs = self._tapper.run(
             self.feed(batch, fill=False), [points[t] for t in taps], replacements
         )
-        by_path = dict(zip(self.output_paths, outputs, strict=True))
+        results = self._results(outputs)
+        wanted = zip(self.output_paths, nodes.real_outputs(self._raised), strict=True)
+        by_path = {path: results[str(value.name)] for path, value in wanted}
         return Trace(dict(zip(taps, layers, strict=True)), by_path)
+
+    def _results(self, outputs: Sequence[Tensor]) -> dict[str, Tensor]:
+        return {it.name: own for it, own in zip(self.proto.graph.output, outputs, strict=True)}
 
 
 def _own_notes(proto: onnx.ModelProto, is_quantized: bool) -> dict[str, str]:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from pipeline.models.layer_graph import Kind, Member
 from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId, parse_layer_id
 from pipeline.models.onnx import ops
+from pipeline.models.onnx.kv_cache import cache_names
 
 OUTPUTS_KEY = "quantscope.outputs"  # on a node: {position of its output: the layer's output path}
 WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -30,6 +31,12 @@ def readers(value: ir.Value) -> list[ir.Node]:
 
 def real_inputs(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in graph.inputs if not value.is_initializer()]
+
+
+def real_outputs(graph: ir.Graph) -> list[ir.Value]:
+    """A language model's cache is its state, and no result."""
+    cache = set(cache_names(graph).values())
+    return [value for value in graph.outputs if value.name not in cache]
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

@@ -80,7 +80,7 @@ def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
         fixed_batch_size=model.fixed_batch_size,
         constants={},
         ops=[_op(node, runner, node in on_data) for node in graph],
-        outputs=dict(zip(model.output_paths, graph.outputs, strict=True)),
+        outputs=dict(zip(model.output_paths, nodes.real_outputs(graph), strict=True)),
         taps={
             value: Tap(*nodes.layer_id_of(node).key, path)
             for node in on_data

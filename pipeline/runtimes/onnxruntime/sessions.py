@@ -17,6 +17,7 @@ from pipeline.core import telemetry
 from pipeline.core.errors import DeviceAbsentError, InputError, describe, did_you_mean
 from pipeline.models.base import Model
 from pipeline.models.device_names import device_index, device_type
+from pipeline.models.onnx import ops
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.runtimes.onnxruntime.session_setup import (
     ATTRIBUTES,
@@ -113,7 +114,9 @@ def start_session(
     options.log_severity_level = _ERRORS_ONLY  # it warns of every unused tensor in a file
     if file.path is not None:
         options.add_session_config_entry(_SIDE_FILE_FOLDER, str(file.path.parent))
-    if file.path is not None and threads is None:  # not timed: spare each session its own copy
+    # Spare each session its own copy. Packed weights have their real kernels only with one.
+    is_packed = any(node.op_type in ops.PACKED_WEIGHTS for node in file.proto.graph.node)
+    if file.path is not None and threads is None and not is_packed:
         options.add_session_config_entry("session.disable_prepacking", "1")
     provider = chosen[0][0]
     options.add_session_config_entry(RECORD_ASSIGNMENT, "1")

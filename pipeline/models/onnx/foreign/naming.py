@@ -63,8 +63,9 @@ def name_layers(file: OnnxFile, guide: Guide, names: NameMap) -> tuple[ir.Graph,
         last = calls[layer][-1] if layer in calls else None
         for path, value in outputs.layer_outputs(layer, last, guide).items():
             _mark(value, path)
-    last_writers = [writers.get(before_quantizers(value).producer()) for value in graph.outputs]
-    output_names = [str(value.name) for value in graph.outputs]
+    results = nodes.real_outputs(graph)
+    last_writers = [writers.get(before_quantizers(value).producer()) for value in results]
+    output_names = [str(value.name) for value in results]
     return graph, outputs.model_outputs(output_names, last_writers, guide, names)
 
 
@@ -89,7 +90,10 @@ def relative_of(graph: ir.Graph, other: ir.Graph, paths: Sequence[str]) -> Relat
     return Relative(
         {name: nodes.layer_id_of(unit.main) for name, unit in known.items() if name not in strays},
         tensors,
-        {str(value.name): path for value, path in zip(other.outputs, paths, strict=True)},
+        {
+            str(value.name): path
+            for value, path in zip(nodes.real_outputs(other), paths, strict=True)
+        },
     )
 
 
