@@ -10,6 +10,8 @@ activations:
   equalize: auto         # auto | 0 to 1: evens out the channels that a layer reads
 weights:
   bits: 8                # 8 | 4
+  block_size: null       # 16 to 256: linears and embeddings get a scale for each block of a row
+  scale_search: true     # of 4-bit blocks: the scale with the least weighted error, not min-max
   range: auto            # auto (cannot saturate on any x86 processor) | reduced (7 bits) | full
   per_channel: true
   symmetric: true

@@ -70,8 +70,15 @@ class Calibrator:
         """What makes `sim` round the tensors and layers that each plan names."""
         return list(map(to_changes, self.encodings(plans)))
 
-    def calibrate(self, recipe: Recipe) -> Model:
-        request_for_weights(Encodings(self.sim, make_plan(self.sim, recipe)), self.statistics)
+    def calibrate(self, recipe: Recipe, check: bool = True) -> Model:
+        """`check` holds an ONNX file against the simulation."""
+        plan = make_plan(self.sim, recipe)
+        if plan.blocks and not isinstance(self.fused, OnnxModel):
+            raise InputError(
+                "weights in blocks are written only to ONNX. Use +experiment=quantize or "
+                "+experiment=llm, or leave weights.block_size unset."
+            )
+        request_for_weights(Encodings(self.sim, plan), self.statistics)
         plan, before = self.plan(recipe), self.fused.provenance
         (encodings,) = self.encodings([plan], recipe.algorithms)
         provenance = replace(
@@ -84,7 +91,8 @@ class Calibrator:
         )
         if isinstance(self.fused, OnnxModel):
             made = to_onnx_model(encodings, self.fused, provenance)
-            require_as_simulated(made, encodings, self.data)
+            if check:
+                require_as_simulated(made, encodings, self.data)
             return made
         module, rescalings = to_pt2e(encodings)
         provenance = replace(

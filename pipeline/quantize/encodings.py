@@ -10,7 +10,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pipeline.models.quant_params import QuantParams
-from pipeline.quantize.plan import Plan, QuantizedTensor
+from pipeline.quantize.blocks import Blocks
+from pipeline.quantize.plan import BlockLayer, Plan, QuantizedTensor
 from pipeline.quantize.recipe import Activations, Weights
 from pipeline.quantize.saturation import has_pairs
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim
@@ -108,6 +109,7 @@ class Encodings:
     def __init__(self, sim: QuantSim, plan: Plan) -> None:
         self.sim, self.plan = sim, plan
         self.equalizations: list[Equalization] = []
+        self.blocks: dict[BlockLayer, Blocks] = {}
         self.restorations: list[Restoration] = []
         self.activations: dict[QuantizedTensor, ActivationEncoding] = {
             tensor: ActivationEncoding.of(options) for tensor, options in plan.activations.items()

@@ -11,6 +11,7 @@ import torch
 
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Key, Kind
+from pipeline.quantize.blocks import SMALLEST_BLOCK, BlockScheme, matrix_of
 from pipeline.quantize.operators import JOINS, UNARY, data_inputs
 from pipeline.quantize.recipe import Activations, LayerRecipe, Override, Recipe, Weights
 from pipeline.quantize.simulator.parts import ActivationSwitch, Name, Op, QuantSim
@@ -46,10 +47,18 @@ class QuantizedTensor:
         return any(key in keys for key in (*owners, *self.readers))
 
 
+class BlockLayer(NamedTuple):
+    """A matrix that is stored in blocks, and the linears and lookups that share it."""
+
+    ops: tuple[Op, ...]
+    scheme: BlockScheme
+
+
 @dataclass
 class Plan:
     activations: dict[QuantizedTensor, Activations] = field(default_factory=dict)
     weights: dict[Op, Weights] = field(default_factory=dict)
+    blocks: list[BlockLayer] = field(default_factory=list)  # these are not among the `weights`
     float_layers: dict[str, list[int]] = field(default_factory=dict)  # and their calls
     integer: dict[Op, None] = field(default_factory=dict)  # those that compute on integers
 
@@ -91,6 +100,7 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
     axes: dict[Name, int | None] = {}
     data, inner = {*sim.inputs, *(name for op in layers for name in op.writes)}, _inner_ops(sim)
     allowed = set(layers if integer is None else integer)
+    in_blocks: dict[Op, BlockScheme] = {}
     for op in layers:
         own = recipe.for_layer(op.covers)
         if own.is_float:
@@ -98,6 +108,11 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
             continue
         if not op.is_float32:
             continue
+        if own.weights.block_size and (scheme := _block_scheme(sim, op, own)):
+            in_blocks[op] = scheme
+            continue
+        if own.weights.block_size:
+            own = replace(own, weights=own.weights.model_copy(update={"bits": 8}))
         if op.keeps_scale and op.reads[0] in rounded:
             rounded[op.writes[0]] = (*rounded[op.reads[0]], op.writes[0])
         inputs = data_inputs(sim, op)
@@ -129,7 +144,8 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
             axes[result] = axis
         if writes_integers(op):
             rounded[result] = (result,)
-    if not plan.weights:
+    plan.blocks = _shared(sim, in_blocks)
+    if not plan.weights and not plan.blocks:
         raise InputError(
             "there is nothing to quantize: the model has no conv, linear or embedding in float32 "
             "or half precision, or the recipe leaves them all float"
@@ -215,6 +231,33 @@ def _inner_ops(sim: QuantSim) -> set[Op]:
 def _is_embedding(sim: QuantSim, op: Op) -> bool:
     table = None if op.table is None else sim.constants.get(sim.weight_of(op))
     return table is not None and table.dtype is torch.float32 and len(table) >= _FEWEST_ROWS
+
+
+def _block_scheme(sim: QuantSim, op: Op, recipe: LayerRecipe) -> BlockScheme | None:
+    """None where no kernel takes the layer in blocks."""
+    if not (_is_embedding(sim, op) or (op.product and not op.product.kernel)):
+        return None
+    scheme = BlockScheme.of(recipe, matrix_of(sim, op).shape[1])
+    return scheme if scheme.block_size >= SMALLEST_BLOCK else None
+
+
+def _shared(sim: QuantSim, schemes: dict[Op, BlockScheme]) -> list[BlockLayer]:
+    """Equal matrices, such as a tied head and embedding, are stored once, at the most bits."""
+    groups: dict[tuple[float, ...], list[list[Op]]] = defaultdict(list)
+    for op in schemes:
+        matrix = matrix_of(sim, op)
+        alike = groups[(*matrix.shape, *matrix[-1, :8].tolist())]
+        if same := next((it for it in alike if matrix_of(sim, it[0]).equal(matrix)), None):
+            same.append(op)
+        else:
+            alike.append([op])
+    found = sorted(
+        (it for alike in groups.values() for it in alike), key=lambda it: sim.positions[it[-1]]
+    )
+    return [
+        BlockLayer(tuple(ops), max(map(schemes.__getitem__, ops[::-1]), key=lambda it: it.bits))
+        for ops in found
+    ]
 
 
 def _result_of(sim: QuantSim, op: Op) -> Name:

@@ -71,6 +71,16 @@ class Activations(Options):
 
 class Weights(Options):
     bits: Literal[4, 8] = Field(8, description="4: ±7, or 0 to 15 when asymmetric")
+    block_size: Literal[16, 32, 64, 128, 256] | None = Field(
+        None,
+        description="Linears and embeddings get [a scale for each block](language-models.md) of "
+        "this many inputs, and their activations stay float. Other layers then keep 8 bits",
+    )
+    scale_search: bool = Field(
+        True,
+        description="A 4-bit block gets the scale with the least error, weighted by the "
+        "importance of each input. False: min-max",
+    )
     range: Literal["auto", "reduced", "full"] = Field(
         "auto",
         description="At 8 bits. `reduced`: ±63, or 0 to 127 when asymmetric. `full`: ±127, or 0 "

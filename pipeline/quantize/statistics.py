@@ -61,6 +61,12 @@ class Statistics:
         self._known: dict[tuple[Hashable, ...], Any] = {}
         self._waiting: dict[tuple[Hashable, ...], Any] = {}
         self._gradients: Gradients | None = None
+        self.block_roundings: dict[Any, Any] = {}  # a cache for whoever rounds weights in blocks
+        self.underivable: set[str] = set()  # the operators at which their gradients were lost
+
+    @cached_property
+    def task(self) -> Task:
+        return self._task()
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -87,7 +93,7 @@ class Statistics:
             sim = self.sim
             tensors = self._tensors or make_plan(sim, Recipe()).activations
             few = replace(self.parts[0], indices=[it[0] for it in self._copies[:_TO_SIZE_OUTPUTS]])
-            gradients = Gradients(sim, tensors, self._task(), list(few), self.data.samples)
+            gradients = Gradients(sim, tensors, self.task, list(few), self.data.samples)
             self._pass(gradients)
             self._gradients = gradients
         return self._gradients

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, PositiveFloat, ValidationInfo, field_validator
 
 from pipeline.analysis.placement.target import Target, load_target
 from pipeline.core import configs, plugins
@@ -34,6 +34,15 @@ def recipe_for(recipe: Recipe, target: Target | None) -> Recipe:
         if part.get("activations", {}).get("arithmetic") == "auto":
             part["activations"]["arithmetic"] = "integer"
     return Recipe.model_validate(plain)
+
+
+MaxSize = Annotated[
+    PositiveFloat | Literal["auto"] | None,
+    Field(
+        description="With 4-bit blocks: the size on disk to [spend on 8-bit "
+        "layers](language-models.md), in 10⁶ bytes. `auto`: a quarter more than the smallest file"
+    ),
+]
 
 
 class RecipeOptions(Options):

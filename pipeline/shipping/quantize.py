@@ -15,12 +15,14 @@ from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.fusion import prepared
 from pipeline.shipping.files import unused_folder, write_model
 from pipeline.shipping.findings import calibration_findings
-from pipeline.shipping.options import RecipeOptions, with_entries
+from pipeline.shipping.mix import Mix
+from pipeline.shipping.options import MaxSize, RecipeOptions, with_entries
 from pipeline.shipping.result import WithModel
 from pipeline.shipping.source import float_onnx
 
 
 class _Call(RecipeOptions):
+    max_size_mb: MaxSize = None
     runtime: Any = None
     folder: str | Path | None = None
     name: str = "quantized"
@@ -39,7 +41,9 @@ def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
     source = load_model(float_onnx(named[name], samples), runtime=options.runtime)
     samples = fixed_share(samples, recipe.calibration_share)
     progress.announce("preparing the graph")
-    made = Calibrator(prepared(source, samples), samples, options.task).calibrate(recipe)
+    calibrator = Calibrator(prepared(source, samples), samples, options.task)
+    mix = Mix(calibrator, recipe)
+    made = calibrator.calibrate(recipe := mix.fitted(options.max_size_mb))
     progress.announce("reading its kernels")
     census, fallbacks = kernel_summary(name, made)
     result = WithModel(
@@ -51,6 +55,7 @@ def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
             "recipe": recipe.to_mapping(),
             **write_model(made, recipe, samples, folder),
         },
+        tables=mix.tables(),
         findings=[*calibration_findings(name, samples), *fallbacks],
     )
     result._model = cast(OnnxModel, made)

@@ -14,7 +14,7 @@ from pipeline.core.results import Finding, Result
 from pipeline.models.runtime_names import runtime_of
 from pipeline.quantize.recipe import Recipe
 from pipeline.shipping.findings import calibration_findings, random_input_findings
-from pipeline.shipping.options import RecipeOptions
+from pipeline.shipping.options import MaxSize, RecipeOptions
 from pipeline.stages.base import Context, Outcome, Product, Stage
 from pipeline.stages.model_source import LoadModel, LossOption, Training
 from pipeline.tasks.options import TaskOption
@@ -149,6 +149,8 @@ class Quantize(ByRecipe):
     takes: ClassVar = {"model": Product.FLOAT | Product.ONNX, "data": Product.DATA}
     gives: ClassVar = Product.ONNX
 
+    max_size_mb: MaxSize = None
+
     def ingredients(self, context: Context) -> dict[str, Any]:
         return super().ingredients(context) | {"runtime": dict(context.runtime)}
 
@@ -158,7 +160,8 @@ class Quantize(ByRecipe):
         from pipeline.shipping.files import write_beside
 
         summary, data = super().file_summary(model, context, saved), context.values[self.data]
-        return summary | write_beside(self.recipe, data, context.folder) if self.save else summary
+        recipe = Recipe.model_validate(model.provenance.recipe)  # with the layers that got 8 bits
+        return summary | write_beside(recipe, data, context.folder) if self.save else summary
 
     def run(self, context: Context) -> Outcome:
         from pipeline.shipping.quantize import quantize
@@ -168,10 +171,13 @@ class Quantize(ByRecipe):
             context.values[self.data],
             recipe=self.recipe,
             task=self.task,
+            max_size_mb=self.max_size_mb,
             runtime=context.runtime,
             name=context.stage_id,
         )
-        return self._made(made.model, context, made.summary, made.findings)
+        outcome = self._made(made.model, context, made.summary, made.findings)
+        outcome.result.tables = made.tables
+        return outcome
 
 
 class Calibrate(ByRecipe):

@@ -1,10 +1,12 @@
 """Reads integer weights behind a Cast and a Mul as the DequantizeLinear that they stand for.
 
+Likewise, weights in blocks get their scales and their factors as parts of their own operator.
 Such files run faster on onnxruntime. Every tensor that remains keeps its name, so it can be tapped.
 """
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -13,13 +15,15 @@ import onnx_ir as ir
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.quant_params import constant, store, stored_tensor
+from pipeline.models.rescaling import FACTORS
 
 _WIDER = {ir.DataType.INT4: ir.DataType.INT8, ir.DataType.UINT4: ir.DataType.UINT8}
 
 
 def raised(graph: ir.Graph) -> ir.Graph:
     """A copy with those weights behind DequantizeLinear, or the graph itself if it has none."""
-    if not any(_is_barrier(node) or _widens(node) or unpacking(node) for node in graph):
+    rules = _is_barrier, _widens, unpacking, _codes_of, _factors_of
+    if not any(rule(node) for node in graph for rule in rules):
         return graph
     graph, replaced = graph.clone(), set[ir.Node]()
     for node in list(graph):
@@ -31,6 +35,10 @@ def raised(graph: ir.Graph) -> ir.Graph:
             replaced.add(node)
         elif parts := unpacking(node):
             replaced.update(_raise(graph, node, *parts))
+        elif parts := _codes_of(node):
+            replaced.add(_store_scales(graph, node, *parts))
+        elif parts := _factors_of(node):
+            replaced.add(_take_in_factors(node, *parts))
     for node in reversed(graph):
         if node in replaced and not node.outputs[0].uses():
             replaced.update(node.predecessors())
@@ -75,6 +83,55 @@ def unpacking(node: ir.Node | None) -> tuple[Any, ...] | None:
     if zero_point is not None and (arrays[1].size > arrays[0].size or (arrays[1] % 1).any()):
         return None
     return levels, arrays[0], arrays[1] if zero_point else np.zeros(()), rows
+
+
+def _codes_of(node: ir.Node) -> tuple[Any, ...] | None:
+    """Of a Mul that makes the scales of blocks: their codes, and the unit of each row."""
+    if node.op_type != "Mul" or not _only_read_by(node, ops.PACKED_WEIGHTS, 2):
+        return None
+    parts = *(_inputs(node.inputs[0], "Cast") or [None]), node.inputs[1]
+    return parts if None not in map(stored_tensor, parts) else None
+
+
+def _store_scales(graph: ir.Graph, node: ir.Node, *parts: Any) -> ir.Node:
+    codes, units = (part.const_value for part in parts)
+    name, dtype = f"{node.outputs[0].name}::stored", units.dtype
+    scales = ir.LazyTensor(lambda: ir.tensor(codes.numpy() * units.numpy()), dtype, codes.shape)
+    graph.register_initializer(value := ir.val(name, dtype, codes.shape, const_value=scales))
+    node.outputs[0].replace_all_uses_with(value)
+    return node
+
+
+def _factors_of(node: ir.Node) -> tuple[Any, ...] | None:
+    """Of a Mul that applies activation-aware scaling: the factors, and any lookup before it."""
+    factors = stored_tensor(node.inputs[1]) if node.op_type == "Mul" else None
+    if factors is None or FACTORS not in str(factors.name) or len(factors.shape) != 1:
+        return None
+    if _only_read_by(node, ["MatMulNBits"], 0):
+        return factors, None
+    lookup = node.inputs[0].producer()  # type: ignore[union-attr]
+    return (factors, lookup) if lookup and lookup.op_type == "GatherBlockQuantized" else None
+
+
+def _take_in_factors(node: ir.Node, factors: Any, lookup: ir.Node | None) -> ir.Node:
+    """They become a part of the weight. It returns the node that is then idle."""
+    attribute = ir.AttrTensor(FACTORS, factors)
+    if lookup is None:
+        for reader in node.successors():
+            reader.attributes.add(attribute)
+        node.outputs[0].replace_all_uses_with(node.inputs[0])  # type: ignore[arg-type]
+        return node
+    node.op_type, node.domain = lookup.op_type, lookup.domain
+    node.attributes.update({**lookup.attributes, FACTORS: attribute})
+    node.resize_inputs(len(lookup.inputs))
+    for position, value in enumerate(lookup.inputs):
+        node.replace_input_with(position, value)
+    return lookup
+
+
+def _only_read_by(node: ir.Node, op_types: Collection[str], position: int) -> bool:
+    uses = node.outputs[0].uses()
+    return bool(uses) and all(it.node.op_type in op_types and it.idx == position for it in uses)
 
 
 def _inputs(value: ir.Value | None, op_type: str) -> Any:

@@ -150,7 +150,12 @@ def operand_weight(node: ir.Node, position: int) -> OnnxWeight | None:
     operand = ops.operand(node, position)
     if ops.PACKED_WEIGHTS.get(node.op_type) == position:
         levels = unpacked(node, operand)
-        return levels and OnnxWeight.of_levels(*levels)
+        weight = levels and OnnxWeight.of_levels(*levels)
+        if weight and (stored := node.attributes.get_tensor(FACTORS)) is not None:
+            factors = widened(stored.numpy()).reshape((-1, 1) if position else -1)
+            step = None if weight.scale is None else weight.scale * factors
+            return replace(weight, values=weight.values * factors, scale=step)
+        return weight
     weight = stored_weight(operand.value)
     if weight is None or (weight.values.is_floating_point() and operand.scale is None):
         return weight

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from pipeline.quantize.algorithms.biases import correct_biases, make_room_for_biases, round_biases
+from pipeline.quantize.algorithms.block_weights import round_blocks
 from pipeline.quantize.algorithms.equalization import equalize
 from pipeline.quantize.algorithms.gptq import gptq
 from pipeline.quantize.algorithms.ranges import (
@@ -27,7 +28,7 @@ from pipeline.quantize.statistics import Statistics
 Algorithm = Callable[[Encodings, Statistics], Any]
 
 _RANGES = equalize, calibrate_activations, calibrate_weights, make_room_for_biases
-_ROUNDING = gptq, keep_from_overflowing, correct_biases, round_biases
+_ROUNDING = round_blocks, gptq, keep_from_overflowing, correct_biases, round_biases
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -82,28 +82,46 @@ def _compensated(
         damping = _LEAST_DAMPING + _DAMPING_PER_SHORTAGE * moments.shape[1] / seen.patches
         level = diagonal.mean(1, keepdim=True)
         diagonal += torch.where(level > 0, damping * level, 1.0)
-        # Reversed, a Cholesky factor is the inverse of the one that the inverse matrix has.
-        factor, failed = torch.linalg.cholesky_ex(moments.flip(1, 2))
-        if not failed.any() and factor.isfinite().all():
-            rounded[..., place] = _in_turn(steps[..., place].mT, factor.flip(1, 2), limits).mT
+        if (upper := upper_factor(moments)) is not None:
+            grid = torch.ones(()), *limits
+            rounded[..., place] = in_turn(steps[..., place].mT, upper, lambda _: grid).mT  # noqa: B023
     return rounded
 
 
-def _in_turn(steps: Tensor, upper: Tensor, limits: _Limits) -> Tensor:
-    """`steps` is (groups, inputs, outputs), and `upper` times its transpose gives the moments."""
+def upper_factor(moments: Tensor) -> Tensor | None:
+    """Upper triangles whose products with their transposes are the moments, if there are any.
+
+    Reversed, a Cholesky factor is the inverse of the one that the inverse matrix has.
+    """
+    factor, failed = torch.linalg.cholesky_ex(moments.flip(1, 2))
+    return None if failed.any() or not factor.isfinite().all() else factor.flip(1, 2)
+
+
+def in_turn(
+    exact: Tensor,
+    upper: Tensor,
+    grid: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]],
+    at_once: int = _COLUMNS_AT_ONCE,
+) -> Tensor:
+    """The steps from zero of weights that are (groups, inputs, outputs).
+
+    `grid` is shown each run of inputs as the errors so far have moved it. It gives their scale, and
+    their least and greatest step, as (groups, outputs).
+    """
     carry = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
-    steps = steps.contiguous()
-    errors, rounded = torch.zeros_like(steps), torch.empty_like(steps)
+    exact = exact.contiguous()
+    errors, steps = torch.zeros_like(exact), torch.empty_like(exact)
     # Single rows go through numpy, whose calls cost far less.
-    carried, exact, lost, found, low, high = (
-        it.numpy() for it in (carry, steps, errors, rounded, *limits)
-    )
-    for start in range(0, steps.shape[1], _COLUMNS_AT_ONCE):
-        block = slice(start, start + _COLUMNS_AT_ONCE)
-        wanted = (steps[:, block] + carry[:, block, :start] @ errors[:, :start]).numpy()
+    carried, given, lost, found = (it.numpy() for it in (carry, exact, errors, steps))
+    for start in range(0, exact.shape[1], at_once):
+        run = slice(start, start + at_once)
+        shift = carry[:, run, :start] @ errors[:, :start]
+        moved = torch.linalg.solve_triangular(carry[:, run, run], shift, upper=False)
+        scale, low, high = (it.numpy() for it in grid(exact[:, run] + moved))
+        wanted = (exact[:, run] + shift).numpy()
         for row in range(start, start + wanted.shape[1]):
             nearby = carried[:, row : row + 1, start:row] @ lost[:, start:row]
-            levels = np.rint(wanted[:, row - start] + nearby[:, 0])
+            levels = np.rint((wanted[:, row - start] + nearby[:, 0]) / scale)
             found[:, row] = np.minimum(np.maximum(levels, low), high)
-            lost[:, row] = exact[:, row] - found[:, row]
-    return rounded
+            lost[:, row] = given[:, row] - found[:, row] * scale
+    return steps

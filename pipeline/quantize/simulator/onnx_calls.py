@@ -47,22 +47,25 @@ class NodeRunner:
         given = {name: item.value for name, item in node.attributes.items()}
         given |= {"outputs": len(node.outputs)} if node.op_type == "Split" else {}
         places = [None if value is None else reads.index(value) for value in node.inputs]
-
+        named = [n for n, value in enumerate(node.outputs) if value.name]
+        is_read = [bool(it.uses()) or it.is_graph_output() for it in node.outputs if it.name]
         function_is_untried = function is not None
 
         def in_torch(*values: Any) -> list[Any]:
             assert function is not None
             found = function(*(None if n is None else values[n] for n in places), **given)
-            return [found] if isinstance(found, torch.Tensor) else list(found)
+            found = [found] if isinstance(found, torch.Tensor) else found
+            return [found[n] if n < len(found) else None for n in named]
 
         def call(*values: Any) -> list[Any]:
             nonlocal chosen, function_is_untried
             if function_is_untried:
                 function_is_untried, expected = False, real(*values)
                 with suppress(Exception):  # such as an attribute that the function lacks
-                    if all(
-                        itertools.starmap(_is_same, zip(expected, in_torch(*values), strict=True))
-                    ):
+                    pairs = itertools.compress(
+                        zip(expected, in_torch(*values), strict=True), is_read
+                    )
+                    if all(itertools.starmap(_is_same, pairs)):
                         chosen = in_torch
             return chosen(*values)
 

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pipeline.quantize.simulator import onnx_attention
+
 _Ints = Sequence[int]
 
 
@@ -202,6 +204,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Split": _split,
     "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(_ints(axes)),
     "Sum": lambda *parts: functools.reduce(torch.add, parts),
+    "Swish": lambda x, alpha=1.0: x * (alpha * x).sigmoid(),
     "Tile": lambda x, repeats: x.repeat(_ints(repeats)),
     "Transpose": lambda x, perm=(): x.permute(*perm or reversed(range(x.ndim))),
     "Unsqueeze": _unsqueeze,
@@ -209,7 +212,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "BiasGelu": lambda x, bias: functional.gelu(x + bias),
     "FastGelu": lambda x, bias=0: functional.gelu(x + bias, approximate="tanh"),
     "QuickGelu": lambda x, alpha=1.702: x * (alpha * x).sigmoid(),
-    "SkipLayerNormalization": lambda x, skip, w, b=None, bias=0, **given: _layer_norm(
-        x + skip + bias, w, b, **given
-    ),
+    **onnx_attention.FUNCTIONS,
 }

@@ -45,7 +45,7 @@ class Run:
         if partial and known:
             self.values.update(known)
             ops = _leading_to(ops, keep, known)
-        _run(ops, self.values, self._changes, {*keep, *sim.outputs.values()}, watch)
+        run_ops(ops, self.values, self._changes, {*keep, *sim.outputs.values()}, watch)
         self.outputs = {} if partial else self._outputs_in(self.values)
 
     @torch.no_grad()
@@ -77,7 +77,7 @@ class Run:
     ) -> Values:
         values = ChainMap(_constants_in(changes), self.values)
         ops = list(reached_by(self._sim, changes, stops))
-        _run(ops, values, {**self._changes, **changes}, wanted, watch)
+        run_ops(ops, values, {**self._changes, **changes}, wanted, watch)
         return values
 
     def _outputs_in(self, values: Values) -> dict[str, Tensor]:
@@ -148,7 +148,7 @@ def _stand_ins(op: Op, changes: Changes) -> list[Op]:
     return [change for name in op.writes if isinstance(change := changes.get(name), Op)]
 
 
-def _run(
+def run_ops(
     ops: list[Op],
     values: Values,
     changes: Changes,

@@ -30,6 +30,7 @@ from pipeline.quantize.onnx_graph.preparation import with_graph, with_notes
 from pipeline.quantize.simulator.parts import Name, Op
 from pipeline.quantize.simulator.runs import Run
 from pipeline.quantize.writers.edits import write
+from pipeline.quantize.writers.onnx_blocks import BlockWriter, compute_rotary_tables
 from pipeline.quantize.writers.simulation import to_changes
 
 
@@ -38,6 +39,10 @@ def to_onnx_model(encodings: Encodings, source: OnnxModel, provenance: Provenanc
     editor = _Editor(encodings)
     turned = {name for name, weight in source.stored_weights().items() if weight.is_transposed}
     rescalings = [item.transposed(turned) for item in write(encodings, editor)]
+    blocks = BlockWriter(editor.graph)
+    for layer, own in encodings.blocks.items():
+        blocks.write(map(editor.node_of, layer.ops), own)
+    compute_rotary_tables(editor.graph)
     editor.graph.sort()
     model = with_graph(source, editor.graph)
     is_wide = any(own.qparams.bits > 8 for own in encodings.activations.values())
@@ -95,7 +100,7 @@ class _Editor:
         if readers is None:
             users = list(value.consumers())  # a Shape too, or it would keep the writer in float
         else:
-            users = [self._node_of(op) for op in readers]
+            users = [self.node_of(op) for op in readers]
             value = self._read.get((name, users[0]), value)
         if qparams.dynamic:
             levels, *given = self._add(ops.DYNAMIC_QUANTIZE, value, count=3).outputs
@@ -112,7 +117,7 @@ class _Editor:
     def multiply(
         self, name: Name, factors: Tensor, readers: Sequence[Op], qparams: QuantParams | None
     ) -> None:
-        users = [self._node_of(op) for op in readers]
+        users = [self.node_of(op) for op in readers]
         value = self._read.get((name, users[0]), self._values[name])
         stored = self._stored(f"{self._values[name].name}_equalization", factors, qparams)
         node = self._add("Mul", value, stored)
@@ -121,7 +126,7 @@ class _Editor:
         for user in users:
             self._replace(name, user, node.outputs[0])
 
-    def _node_of(self, op: Op) -> ir.Node:
+    def node_of(self, op: Op) -> ir.Node:
         written: Any = op.writes[0]
         return self._nodes[written.producer()]
 
@@ -133,7 +138,7 @@ class _Editor:
                 part.replace_input_with(position, new)
 
     def _store(self, op: Op, name: Name, tensor: Tensor, qparams: QuantParams | None) -> None:
-        node, position = self._node_of(op), op.reads.index(name)
+        node, position = self.node_of(op), op.reads.index(name)
         old: Any = node.inputs[position]
         node.replace_input_with(position, self._stored(old.name, tensor, qparams))
 

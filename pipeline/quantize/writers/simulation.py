@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
+from pipeline.quantize.blocks import Blocks
 from pipeline.quantize.encodings import ActivationEncoding, Encodings
 from pipeline.quantize.simulator.parts import Name, Op
 
@@ -29,6 +31,9 @@ def to_changes(encodings: Encodings) -> dict[Name, Tensor | Op]:
         if layer.bias is not None:
             changes[sim.bias_of(op)] = layer.quantized_bias() / (1 if factors is None else factors)
     ops: dict[Op, Op] = {}  # a float model has no switches, so its operations do the rounding
+    for layer, blocks in encodings.blocks.items():
+        for op in layer.ops:  # unpacked in each run, or they would be a second float model
+            ops[op] = op.with_input(sim.weight_of(op), partial(_unpacked, op, blocks))
     for tensor, own in encodings.activations.items():
         rounding = _rounding(own)
         if tensor.switches:
@@ -40,6 +45,10 @@ def to_changes(encodings: Encodings) -> dict[Name, Tensor | Op]:
             for op in tensor.consumers:
                 ops[op] = ops.get(op, op).with_input(tensor.name, rounding)
     return changes | {op.writes[0]: op for op in ops.values()}
+
+
+def _unpacked(op: Op, blocks: Blocks, _: Tensor) -> Tensor:
+    return blocks.matrix().T if op.product and op.product.inputs_first else blocks.matrix()
 
 
 def _rounding(own: ActivationEncoding) -> _Rounding:

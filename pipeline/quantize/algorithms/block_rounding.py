@@ -1,0 +1,172 @@
+"""Rounds one matrix in blocks: activation-aware scaling, a search for each scale, and GPTQ."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from pipeline.quantize.algorithms.gptq import in_turn, upper_factor
+from pipeline.quantize.blocks import ROWS_AT_ONCE, SMALLEST_BLOCK, Blocks, BlockScheme, packed
+
+# Of the min-max scale. A negative one turns a symmetric block over.
+_SIGNED = torch.tensor([*range(80, 118, 3), *range(-100, -122, -5)]) / 100
+_UNSIGNED = torch.arange(76, 108, 3) / 100
+_HEADROOM = 1.25  # of a row's largest scale, since GPTQ moves the weights
+_STRENGTHS = 0.0, 0.3, 0.5, 0.7, 0.9
+_WIDEST_FACTOR = 100.0
+# Moments are pulled towards their diagonal, so that they suit other text than they were taken on.
+_SHRINKAGE, _SHRINKAGE_PER_SHORTAGE, _DAMPING = 0.05, 0.3, 0.2
+
+
+class Moments:
+    """The second moments of one input, for the matrices that read it.
+
+    Each of those comes with the energy of the gradient at each of its outputs.
+    """
+
+    def __init__(self, sums: Tensor, rows: int, readers: Sequence[tuple[Tensor, Tensor]]) -> None:
+        self._readers, self._moments = readers, sums.nan_to_num_(0, 0, 0)
+        diagonal = sums.diagonal()
+        level = float(diagonal.median()) or float(diagonal.mean()) or 1.0
+        diagonal *= 1 + _SHRINKAGE + _SHRINKAGE_PER_SHORTAGE * len(sums) / max(rows, 1)
+        diagonal += _DAMPING * level
+        sums /= level
+        self._factors: dict[float | str, Tensor | None] = {0.0: None}
+
+    def factors(self, strength: float | Literal["auto"]) -> Tensor | None:
+        """For the input. Where they are small the weights grow, and so get finer levels."""
+        if strength not in self._factors:
+            if strength == "auto":
+                self._factors[strength] = min(map(self.factors, _STRENGTHS), key=self._error)
+            else:
+                found = (self._usual_weights.square() / self._importance) ** (float(strength) / 4)
+                found = found / found.median()
+                self._factors[strength] = found.clamp(1 / _WIDEST_FACTOR, _WIDEST_FACTOR)
+        return self._factors[strength]
+
+    def ordered(self, scheme: BlockScheme) -> tuple[Tensor, Tensor]:
+        """The inputs in the order of rounding, and the moments' factor in that order.
+
+        The strongest come first, as others can still make up for them. Blocks stay together.
+        """
+        factors = self.factors(scheme.equalize)
+        moments = self._moments if factors is None else self._moments * factors * factors[:, None]
+        by_block = moments.diagonal().reshape(-1, scheme.block_size)
+        order = by_block.argsort(1, descending=True)
+        order += torch.arange(0, len(moments), scheme.block_size)[:, None]
+        order = order[by_block.mean(1).argsort(descending=True)].flatten()
+        upper = upper_factor(moments[order][:, order][None]) if scheme.gptq else None
+        return order, moments.diagonal()[order].sqrt().diag() if upper is None else upper[0]
+
+    @cached_property
+    def _importance(self) -> Tensor:
+        """What an error in each input's weight costs, once GPTQ has made up for it."""
+        order, upper = self.ordered(BlockScheme(4, 1, True, gptq=True))
+        return upper.diagonal().square()[order.argsort()]
+
+    @cached_property
+    def _usual_weights(self) -> Tensor:
+        """Of each input, with all rows brought to one size."""
+        parts = (part for matrix, _ in self._readers for part in matrix.split(ROWS_AT_ONCE))
+        sums = sum(torch.nn.functional.normalize(part).square().sum(0) for part in parts)
+        return torch.as_tensor(sums).sqrt().clamp(min=1e-6)
+
+    def _error(self, factors: Tensor | None) -> float:
+        """Predicted from the range of each block."""
+        factors = torch.ones(len(self._moments)) if factors is None else factors
+        size = 2 * SMALLEST_BLOCK if len(factors) % (2 * SMALLEST_BLOCK) == 0 else SMALLEST_BLOCK
+        costs, total = (self._importance * factors.square()).reshape(-1, size).sum(1), 0.0
+        for matrix, energies in self._readers:
+            for rows, own in zip(
+                *(it.split(ROWS_AT_ONCE) for it in (matrix, energies)), strict=True
+            ):
+                peaks = (rows / factors).abs_().reshape(len(rows), -1, size).amax(2)
+                total += float(own @ peaks.square() @ costs)
+        return total
+
+
+def round_matrix(matrix: Tensor, scheme: BlockScheme, moments: Moments | None) -> Blocks:
+    """`matrix` is (outputs, inputs). A table has no moments."""
+    if moments is None or scheme == scheme.plain:
+        scheme, factors = scheme._replace(gptq=False, equalize=0.0), None
+        order, upper = torch.arange(matrix.shape[1]), torch.eye(matrix.shape[1])
+    else:
+        factors, (order, upper) = moments.factors(scheme.equalize), moments.ordered(scheme)
+    parts = [
+        _rounded(rows if factors is None else rows / factors, scheme, order, upper)
+        for rows in matrix.split(ROWS_AT_ONCE)
+    ]
+    levels, codes, units, zero_points = map(torch.cat, zip(*parts, strict=True))
+    found = Blocks(scheme, levels, codes, units, zero_points, factors)
+    return replace(found, zero_points=None) if scheme.symmetric else found
+
+
+def _rounded(rows: Tensor, scheme: BlockScheme, order: Tensor, upper: Tensor) -> tuple[Tensor, ...]:
+    """The parts of `Blocks`, for some rows."""
+    size, top = scheme.block_size, 2**scheme.bits - 1
+    exact = rows.T[order]
+    blocks, importance = exact.unflatten(0, (-1, size)), upper.diagonal().square().reshape(-1, size)
+    largest = _min_max(blocks, scheme).abs().amax(0).clamp(min=1e-20)
+    units = largest * (_HEADROOM if scheme.gptq or scheme.scale_search else 1) / _most(scheme)
+    chosen: list[tuple[Tensor, Tensor]] = []
+
+    def grid(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        code, zero = _fitted(values[0], importance[len(chosen)], units, scheme)
+        chosen.append((code, zero))
+        return (code * units)[None], -zero[None], top - zero[None]
+
+    if scheme.gptq:
+        steps = in_turn(exact[None], upper[None], grid, size)[0]
+    else:
+        grids = ((block, *grid(block[None])) for block in blocks)
+        steps = torch.cat(
+            [(it / scale).round_().clamp_(low, high) for it, scale, low, high in grids]
+        )
+    codes, zeros = map(torch.stack, zip(*chosen, strict=True))
+    levels = (steps.unflatten(0, (-1, size)) + zeros[:, None]).flatten(0, 1).byte()
+    levels, places = levels[order.argsort()].T.unflatten(1, (-1, size)), order[::size].argsort()
+    codes = codes[places].T.to(torch.int8 if scheme.symmetric else torch.uint8)
+    return packed(levels, scheme.bits), codes, units[:, None], zeros[places].T.byte()
+
+
+def _most(scheme: BlockScheme) -> int:
+    return 127 if scheme.symmetric else 255
+
+
+def _min_max(blocks: Tensor, scheme: BlockScheme) -> Tensor:
+    """The scales of (..., values of a block, outputs). A symmetric peak gets the spare level."""
+    low, high = blocks.amin(-2).clamp(max=0), blocks.amax(-2).relu()
+    if scheme.symmetric:
+        return torch.where(high > -low, high, low) / -(2 ** (scheme.bits - 1))
+    return (high - low) / (2**scheme.bits - 1)
+
+
+def _fitted(
+    values: Tensor, importance: Tensor, units: Tensor, scheme: BlockScheme
+) -> tuple[Tensor, Tensor]:
+    """For (values of a block, outputs): the codes and zero points with the least weighted error."""
+    top, codes = 2**scheme.bits - 1, _min_max(values, scheme)[None] / units
+    if scheme.scale_search:
+        codes = (codes * (_SIGNED if scheme.symmetric else _UNSIGNED)[:, None]).round()
+    codes = (codes.abs() - 1e-3).ceil().clamp(1, _most(scheme)).copysign(codes)
+    if scheme.symmetric:
+        zeros = torch.full_like(codes, (top + 1) // 2)
+    else:
+        middle = (values.amin(0).clamp(max=0) + values.amax(0).relu()) / 2
+        zeros = top / 2 - middle / (codes * units)
+        if scheme.scale_search:
+            codes, zeros = codes.repeat(2, 1), torch.cat([zeros.floor(), zeros.floor() + 1])
+        zeros = zeros.round().clamp(0, top)
+    if not scheme.scale_search:
+        return codes[0], zeros[0]
+    errors = []
+    for code, zero in zip(codes, zeros, strict=True):
+        steps = values / (code * units)
+        errors.append(importance @ steps.round().clamp_(-zero, top - zero).sub_(steps).square_())
+    best = (torch.stack(errors) * codes.square()).argmin(0, keepdim=True)
+    return codes.gather(0, best)[0], zeros.gather(0, best)[0]

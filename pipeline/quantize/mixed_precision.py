@@ -1,0 +1,99 @@
+"""Which of the 4-bit layers get 8 bits, so that a size does least harm."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import optimize
+
+from pipeline.core.errors import InputError
+from pipeline.quantize.algorithms.block_weights import Rounding, roundings
+from pipeline.quantize.blocks import matrix_of
+from pipeline.quantize.plan import BlockLayer, make_plan
+from pipeline.quantize.recipe import Override, Recipe
+from pipeline.quantize.statistics import Statistics
+
+# At 8 bits, zero points and GPTQ gain nothing that counts, and larger blocks lose nothing.
+_WIDE = {"bits": 8, "block_size": 64, "symmetric": True, "rounding": "nearest"}
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """One stored tensor, as the recipe has it and at 8 bits. Those may be the same."""
+
+    narrow: BlockLayer
+    wide: BlockLayer
+    narrow_bytes: int
+    wide_bytes: int
+    parameters: int
+
+    @property
+    def names(self) -> list[str]:
+        """Of its layers, the one that it is rounded for first."""
+        return list(dict.fromkeys(op.covers[0] for op in reversed(self.narrow.ops)))
+
+
+class Mixer:
+    """Sizes are those of the tensors in blocks. A layer whose bits an override sets keeps them."""
+
+    def __init__(self, statistics: Statistics, recipe: Recipe) -> None:
+        self._statistics, self._recipe, sim = statistics, recipe, statistics.sim
+        narrow = make_plan(sim, recipe).blocks
+        pins = [it for it in recipe.overrides if "bits" in it.weights.model_fields_set]
+        free = [
+            op.covers[0]
+            for layer in narrow
+            if layer.scheme.bits < 8
+            and not any(pin.matches(it.covers) for pin in pins for it in layer.ops)
+            for op in layer.ops
+        ]
+        self.choices = []
+        for layers in zip(narrow, make_plan(sim, self._widened(free)).blocks, strict=True):
+            matrix = matrix_of(sim, layers[0].ops[0])
+            first, second = (it.scheme.stored_bytes(*matrix.shape) for it in layers)
+            self.choices.append(Choice(*layers, first, second, matrix.numel()))
+
+    @cached_property
+    def roundings(self) -> dict[BlockLayer, Rounding]:
+        layers = [layer for it in self.choices for layer in (it.narrow, it.wide)]
+        return dict(zip(layers, roundings(self._statistics, layers), strict=True))
+
+    def stored_bytes(self, wide: Collection[Choice]) -> int:
+        return sum(it.wide_bytes if it in wide else it.narrow_bytes for it in self.choices)
+
+    def harm(self, wide: Collection[Choice]) -> float:
+        """Predicted, as the sum over the layers."""
+        layers = (it.wide if it in wide else it.narrow for it in self.choices)
+        return sum(self.roundings[layer].harm for layer in layers)
+
+    def best_within(self, stored_bytes: float) -> list[Choice]:
+        """Those to widen: a knapsack problem."""
+        free = [it for it in self.choices if it.wide != it.narrow]
+        gains = np.array([self.harm(()) - self.harm([it]) for it in free])
+        if blind := self._statistics.underivable:
+            raise InputError(
+                f"the layers cannot be ranked, since no gradient passes {min(blind)}. Leave out "
+                "max_size_mb, and name the 8-bit layers in the recipe's overrides."
+            )
+        room = stored_bytes - self.stored_bytes(())
+        if room <= 0 or not (gains > 0).any():
+            return []
+        costs = np.array([it.wide_bytes - it.narrow_bytes for it in free])
+        found = optimize.milp(
+            -gains / gains.max() * 1e3,  # for its tolerances
+            constraints=optimize.LinearConstraint(costs, ub=room),
+            integrality=np.ones(len(free)),
+            bounds=optimize.Bounds(0, 1),
+        )
+        return [it for it, is_taken in zip(free, found.x > 0.5, strict=True) if is_taken]
+
+    def recipe(self, wide: Sequence[Choice]) -> Recipe:
+        return self._widened([name for it in wide for name in it.names])
+
+    def _widened(self, names: Sequence[str]) -> Recipe:
+        return self._recipe.with_overrides(
+            [Override.of(names, {"weights": _WIDE})] if names else []
+        )
