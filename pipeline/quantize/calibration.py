@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
@@ -33,6 +34,7 @@ from pipeline.quantize.statistics import Statistics
 from pipeline.quantize.writers.onnx import require_as_simulated, to_onnx_model
 from pipeline.quantize.writers.pt2e import to_pt2e
 from pipeline.quantize.writers.simulation import to_changes
+from pipeline.tasks.base import Task
 from pipeline.tasks.choice import choose_task
 from pipeline.tasks.evidence import Evidence
 
@@ -52,9 +54,12 @@ class Calibrator:
     def __init__(self, fused: Model, data: Data, task: Any = "auto") -> None:
         self.fused, self.data, self.sim = fused, data, simulate(fused)
         few = replace(data, batch_size=min(data.batch_size, _SAMPLES_FOR_THE_TASK))
-        self.statistics = Statistics(
-            self.sim, data, lambda: choose_task(task, Evidence.for_layers(fused, few))
-        )
+
+        def chosen() -> Task:
+            outputs = copy.copy(fused).run(few.first())  # so that its session ends at once
+            return choose_task(task, Evidence(fused, few, outputs, is_for_layers=True))
+
+        self.statistics = Statistics(self.sim, data, chosen)
 
     def plan(self, recipe: Recipe) -> Plan:
         return choose_plan(self.statistics, recipe)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import mmap
+import os
+import weakref
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +23,7 @@ _MOVERS = """
     Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze
 """
 _KEEPS_LEVELS = frozenset(_MOVERS.split())
+_maps: weakref.WeakValueDictionary[tuple[Path, int], mmap.mmap] = weakref.WeakValueDictionary()
 
 
 def widened(array: np.ndarray) -> Tensor:
@@ -74,10 +79,19 @@ def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
 def constant(value: ir.Value | None) -> np.ndarray | None:
     tensor = stored_tensor(value)
     if isinstance(tensor, ir.ExternalTensor) and tensor.dtype.bitwidth >= 8:
-        # Copy-on-write, so that torch can take it as it lies on disk.
-        shape = tensor.shape.numpy()
-        return np.memmap(tensor.path, tensor.dtype.numpy(), "c", tensor.offset or 0, shape)
+        mapped = _mapped(Path(tensor.path))
+        return np.ndarray(tensor.shape.numpy(), tensor.dtype.numpy(), mapped, tensor.offset or 0)
     return None if tensor is None else tensor.numpy()
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    """Copy-on-write, so that torch can take it as it lies on disk. All the tensors in use share
+    one map, since each map keeps a file open, and macOS allows 256."""
+    with path.open("rb") as file:
+        key = path, os.fstat(file.fileno()).st_mtime_ns
+        return _maps.get(key) or _maps.setdefault(
+            key, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        )
 
 
 def store(graph: Any, name: str, array: np.ndarray) -> ir.Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,12 @@ _STRENGTHS = 0.0, 0.3, 0.5, 0.7, 0.9
 _WIDEST_FACTOR = 100.0
 # Moments are pulled towards their diagonal, so that they suit other text than they were taken on.
 _SHRINKAGE, _SHRINKAGE_PER_SHORTAGE, _DAMPING = 0.05, 0.3, 0.2
+
+
+class _Order(NamedTuple):
+    inputs: Tensor  # in the order of rounding, as are the others
+    importance: Tensor  # what an error in each one's weight costs, after any GPTQ
+    upper: Tensor | None = None  # for GPTQ: the triangular factor of their moments
 
 
 class Moments:
@@ -49,25 +55,26 @@ class Moments:
                 self._factors[strength] = found.clamp(1 / _WIDEST_FACTOR, _WIDEST_FACTOR)
         return self._factors[strength]
 
-    def ordered(self, scheme: BlockScheme) -> tuple[Tensor, Tensor]:
-        """The inputs in the order of rounding, and the moments' factor in that order.
-
-        The strongest come first, as others can still make up for them. Blocks stay together.
-        """
+    def ordered(self, scheme: BlockScheme) -> _Order:
+        """The strongest inputs come first, as others can still make up for them. The inputs of
+        a block stay together, so that the file needs no list of them."""
         factors = self.factors(scheme.equalize)
-        moments = self._moments if factors is None else self._moments * factors * factors[:, None]
-        by_block = moments.diagonal().reshape(-1, scheme.block_size)
+        factors = torch.ones(len(self._moments)) if factors is None else factors
+        energies = self._moments.diagonal() * factors.square()
+        by_block = energies.reshape(-1, scheme.block_size)
         order = by_block.argsort(1, descending=True)
-        order += torch.arange(0, len(moments), scheme.block_size)[:, None]
+        order += torch.arange(0, len(factors), scheme.block_size)[:, None]
         order = order[by_block.mean(1).argsort(descending=True)].flatten()
-        upper = upper_factor(moments[order][:, order][None]) if scheme.gptq else None
-        return order, moments.diagonal()[order].sqrt().diag() if upper is None else upper[0]
+        upper = upper_factor(self._moments[order][:, order][None]) if scheme.gptq else None
+        if upper is None:
+            return _Order(order, energies[order])
+        upper *= factors[order, None]
+        return _Order(order, upper[0].diagonal().square(), upper)
 
     @cached_property
     def _importance(self) -> Tensor:
-        """What an error in each input's weight costs, once GPTQ has made up for it."""
-        order, upper = self.ordered(BlockScheme(4, 1, True, gptq=True))
-        return upper.diagonal().square()[order.argsort()]
+        order, importance, _ = self.ordered(BlockScheme(4, 1, True, gptq=True))
+        return importance[order.argsort()]
 
     @cached_property
     def _usual_weights(self) -> Tensor:
@@ -94,11 +101,11 @@ def round_matrix(matrix: Tensor, scheme: BlockScheme, moments: Moments | None) -
     """`matrix` is (outputs, inputs). A table has no moments."""
     if moments is None or scheme == scheme.plain:
         scheme, factors = scheme._replace(gptq=False, equalize=0.0), None
-        order, upper = torch.arange(matrix.shape[1]), torch.eye(matrix.shape[1])
+        order = _Order(torch.arange(matrix.shape[1]), torch.ones(matrix.shape[1]))
     else:
-        factors, (order, upper) = moments.factors(scheme.equalize), moments.ordered(scheme)
+        factors, order = moments.factors(scheme.equalize), moments.ordered(scheme)
     parts = [
-        _rounded(rows if factors is None else rows / factors, scheme, order, upper)
+        _rounded(rows if factors is None else rows / factors, scheme, order)
         for rows in matrix.split(ROWS_AT_ONCE)
     ]
     levels, codes, units, zero_points = map(torch.cat, zip(*parts, strict=True))
@@ -106,11 +113,12 @@ def round_matrix(matrix: Tensor, scheme: BlockScheme, moments: Moments | None) -
     return replace(found, zero_points=None) if scheme.symmetric else found
 
 
-def _rounded(rows: Tensor, scheme: BlockScheme, order: Tensor, upper: Tensor) -> tuple[Tensor, ...]:
+def _rounded(rows: Tensor, scheme: BlockScheme, ordered: _Order) -> tuple[Tensor, ...]:
     """The parts of `Blocks`, for some rows."""
     size, top = scheme.block_size, 2**scheme.bits - 1
+    order, importance, upper = ordered
     exact = rows.T[order]
-    blocks, importance = exact.unflatten(0, (-1, size)), upper.diagonal().square().reshape(-1, size)
+    blocks, importance = exact.unflatten(0, (-1, size)), importance.reshape(-1, size)
     largest = _min_max(blocks, scheme).abs().amax(0).clamp(min=1e-20)
     units = largest * (_HEADROOM if scheme.gptq or scheme.scale_search else 1) / _most(scheme)
     chosen: list[tuple[Tensor, Tensor]] = []
@@ -120,8 +128,8 @@ def _rounded(rows: Tensor, scheme: BlockScheme, order: Tensor, upper: Tensor) ->
         chosen.append((code, zero))
         return (code * units)[None], -zero[None], top - zero[None]
 
-    if scheme.gptq:
-        steps = in_turn(exact[None], upper[None], grid, size)[0]
+    if upper is not None:
+        steps = in_turn(exact[None], upper, grid, size)[0]
     else:
         grids = ((block, *grid(block[None])) for block in blocks)
         steps = torch.cat(

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.profiling.memory.heap import keeping_freed_blocks
 from pipeline.quantize.algorithms.block_rounding import Moments, round_matrix
 from pipeline.quantize.blocks import ROWS_AT_ONCE, Blocks, matrix_of
 from pipeline.quantize.encodings import Encodings
@@ -62,6 +63,7 @@ class _Survey:
             room = torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=sum(sizes.values())))
         self._places = dict(zip(sizes, room.split(list(sizes.values())), strict=True))
 
+    @keeping_freed_blocks()
     def run(self) -> dict[BlockLayer, Rounding]:
         statistics, (*fitted, held) = self._statistics, map(list, self._statistics.parts)
         batches = [batch for part in fitted for batch in part]
@@ -117,7 +119,7 @@ def _moments(
             sums[name].addmm_(inputs.nan_to_num_(0, 0, 0).T, inputs)
             rows[name] += len(inputs)
             for op in ops:
-                energies[op] += own[op].gradients.square().sum(0).nan_to_num_(0, 0, 0)
+                energies[op] += own[op].gradients.norm(dim=0).square().nan_to_num_(0, 0, 0)
         del own  # before the next batch's are made
     found = {}
     for name, ops in groups.items():

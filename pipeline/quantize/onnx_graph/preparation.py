@@ -69,7 +69,7 @@ def prepare(source: OnnxModel, data: Data) -> OnnxModel:
         return copy.copy(source).run(batch)  # its session ends before the other's starts
 
     least_db = HALF_PRECISION_DB if is_half else OTHER_KERNELS_DB
-    require_alike("the graph as prepared for quantizing", made, run, run, data, least_db)
+    require_alike("the graph as prepared for quantizing", copy.copy(made), run, run, data, least_db)
     return made
 
 
