@@ -65,6 +65,11 @@ class Batch:
         """The inputs by name. Positional ones give none."""
         return dict(zip(self.names or (), self.inputs, strict=False))
 
+    @property
+    def token_ids(self) -> Tensor:
+        """Where the samples are text."""
+        return self.named.get("input_ids", self.inputs[0])
+
     def resized(self, size: int) -> Batch:
         """The first `size` samples, repeated where there are too few."""
         rows = torch.arange(size) % len(self)

@@ -31,8 +31,11 @@ from pipeline.data.splits import split_indices
 from pipeline.data.tables.features import FeatureSource, holds_features
 from pipeline.data.tables.files import read_table
 from pipeline.data.tables.label_columns import with_joined_labels
+from pipeline.data.tables.table import Table
+from pipeline.data.text.causal import reads_windows
 from pipeline.data.text.live import holds_text, text_table
 from pipeline.data.text.source import TextSource
+from pipeline.data.text.windows import WindowSource
 from pipeline.data.text.words import WordSource, column_of_words
 
 # The options that only some sources use. Ignoring one would hide that it had no effect.
@@ -47,6 +50,7 @@ _USES: dict[type[Source], tuple[str, Sequence[str]]] = {
     ImageSource: ("images", ("preprocess", "image_size", "bit_depth", "ignore_label")),
     AudioSource: ("audio", (*_TABLE_OPTIONS, "preprocess", "text")),
     TextSource: ("text", (*_TABLE_OPTIONS, "preprocess", "text", "max_length", "pairs", "prompt")),
+    WindowSource: ("text", ("inputs", "encoding", "header", "preprocess", "text", "max_length")),
     WordSource: ("lists of words", (*_TABLE_OPTIONS, "preprocess", "text", "max_length")),
     RandomSource: ("random input", ("preprocess", "max_length")),
 }
@@ -83,6 +87,8 @@ def load_data(
         if split == "all"
         else split_indices(samples, split, reading.seed, reading.whole, wanted)
     )
+    if isinstance(samples, ArraySource) and "input_ids" in (samples.names or ()):
+        samples.natural_batch_size = 1 if reading.facts.is_causal else samples.natural_batch_size
     size = reading.batch_size or samples.natural_batch_size
     return Data(samples, indices[:limit], min(size, samples.largest_batch or size))
 
@@ -137,7 +143,7 @@ def _open(source: Any, reading: Reading) -> Source:
     one_tuple = isinstance(source, tuple) and all(map(is_array, source))
     if one_tuple or is_array(source) or isinstance(source, Mapping | Batch):
         if holds_text(source, reading):
-            return TextSource(text_table([source]), reading)
+            return _texts(text_table([source]), reading)
         return ArraySource([to_parts(source, reading, "the data")], Labels(reading), "the data")
     if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
         raise InputError("a Dataset yields single samples, not batches. Wrap it in a DataLoader.")
@@ -150,9 +156,13 @@ def _open_stream(stream: Iterator[Any], reading: Reading) -> Source:
     start = list(itertools.islice(stream, 1))
     batches = itertools.chain(start, stream)
     if start and holds_text(start[0], reading):
-        return TextSource(text_table(batches), reading)
+        return _texts(text_table(batches), reading)
     parts = (to_parts(batch, reading, f"batch {number}") for number, batch in enumerate(batches))
     return SpoolSource(parts, reading)
+
+
+def _texts(table: Table, reading: Reading) -> Source:
+    return (WindowSource if reads_windows(reading) else TextSource)(table, reading)
 
 
 def _open_path(path: Path, reading: Reading) -> Source:
@@ -167,6 +177,8 @@ def _open_path(path: Path, reading: Reading) -> Source:
         return array_source(path, reading)
     if suffix in (*TABLE_SUFFIXES, ".json") and lists_audio(path, reading):  # NeMo's are .json
         return AudioSource(path, reading)
+    if suffix in TABLE_SUFFIXES and reads_windows(reading):
+        return WindowSource(path, reading)
     if suffix in TABLE_SUFFIXES + CONLL_SUFFIXES:
         table = read_table(path, reading)
         if reading.label_columns:

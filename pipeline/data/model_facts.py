@@ -82,7 +82,9 @@ class ModelFacts:
 
     @property
     def is_causal(self) -> bool:
-        """Whether it is a language model of transformers that predicts each next token."""
+        """Whether it is a language model that predicts each next token, by its cache or name."""
+        if getattr(self.model, "cache_names", None):
+            return True
         named = getattr(self.config, "architectures", None) or ()
         named = named if self.module is None else [type(_unwrapped(self.module)).__name__]
         return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in named)

@@ -72,6 +72,8 @@ class RandomSource(Source):
             raise InputError("random input has no labels. Leave `label` out.")
         facts = reading.facts
         stated = list(facts.specs) or _stated(facts, needed=options.shape is None)
+        if getattr(facts.model, "cache_names", None):  # the rest follows from the tokens
+            stated = [spec for spec in stated if spec.name in ("input_ids", "attention_mask")]
         specs = _with_dtypes(_with_shapes(stated, options.shape), options.dtype)
         self._inputs = [_sized(spec, reading.max_length, facts) for spec in specs]
         self._high = options.high or getattr(facts.config, "vocab_size", None) or 2

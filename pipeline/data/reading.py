@@ -13,6 +13,7 @@ from pydantic import field_validator, model_validator
 from pipeline.data.model_facts import ModelFacts, NamedModel, facts_of
 from pipeline.data.options import DataOptions
 from pipeline.data.pretrained import files_beside
+from pipeline.data.text.tokenizing import Tokenizing
 
 Classes = Sequence[str | int] | Mapping[Any, int] | None
 
@@ -47,6 +48,10 @@ class Reading(DataOptions):
     def enough(self) -> int | None:
         """The samples after which a reader may stop. A split is taken from all of them."""
         return self.limit if self.split == "all" else None
+
+    @cached_property
+    def tokenizing(self) -> Tokenizing:
+        return Tokenizing(self.facts, self.max_length)
 
     @cached_property
     def facts(self) -> ModelFacts:

@@ -152,8 +152,8 @@ class OutputFigures:
 class OutputErrors:
     """Streams one output of a model against the reference's."""
 
-    def __init__(self, channel_axis: int | None) -> None:
-        self.pooled = ErrorSums()
+    def __init__(self, channel_axis: int | None, only_pooled: bool = False) -> None:
+        self.pooled, self._only_pooled = ErrorSums(), only_pooled
         self.is_unmatched = False  # the model lacks it, or gives it in another shape
         self._nans = self._nonzero_integers = 0
         self._usual_axis = channel_axis
@@ -173,7 +173,10 @@ class OutputErrors:
             self._nonzero_integers += int(((reference != 0) | (candidate != 0)).sum())
         if not reference.is_floating_point() or not reference.numel():
             return
-        self._nans += int(padding.dropped(candidate).isnan().sum())
+        if self.pooled.nonfinite:
+            self._nans += int(padding.dropped(candidate).isnan().count_nonzero())
+        if self._only_pooled:
+            return
         pair = without_masks(padding.zeroed(reference), padding.zeroed(candidate))
         if reference.shape[:1] == (len(indices),) and reference[0].numel() >= SAMPLE_VALUES:
             self._add_samples(*pair, indices)

@@ -76,6 +76,8 @@ class Task:
     has_own_rules = False
     loss_name: str | None = None  # in summaries. None: the task's name
     has_loss = True  # on labels
+    needs_labels = True  # or else its score and its loss take their targets from the inputs
+    has_large_outputs = False  # their error is only pooled: channels and samples would take copies
     reruns_model = False  # `predict` needs more of the model than a batch's outputs
     harm = "noise"  # what `probe` predicts: the error's share of the outputs' energy
     viewer = "pipeline.tasks.viewers.base.Viewer"  # finds its worst samples, and shows them

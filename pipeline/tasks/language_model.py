@@ -1,24 +1,99 @@
-"""Next-token prediction."""
+"""Next-token prediction. A window's logits are reduced to a few numbers for each position."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from pipeline.core.errors import InputError
+from pipeline.core.results import Row
 from pipeline.data.batch import Batch
+from pipeline.data.text.causal import are_next_tokens
+from pipeline.metrics.intervals import Score, jackknifed
 from pipeline.metrics.padding import Padding
-from pipeline.tasks.base import Task
+from pipeline.models.layer_graph import LayerGraph
+from pipeline.tasks.base import Answer, Scorer, Task
 from pipeline.tasks.evidence import Evidence, Outputs
+
+_CHUNK = 1 << 18  # logits, which stay in the processor's cache
+_TAIL = 0.01  # of the tokens lie above kl_p99
+
+
+@dataclass
+class Tokens:
+    """A model's predictions, as tensors of (samples, positions)."""
+
+    top: Tensor
+    surprise: Tensor  # minus the log of the next token's probability
+    is_real: Tensor  # and no padding
+    has_next: Tensor
+    kl: Tensor | None = None  # from the reference, once `divergences` has worked it out
 
 
 class LanguageModel(Task):
     name = "language_model"
     harm = "kl"
+    agreement = None  # a tenth of the top tokens change in models that people ship
+    has_own_rules = True
+    has_large_outputs = True
+    needs_labels = False
+    viewer = "pipeline.tasks.viewers.tokens.WorstTokens"
 
     @classmethod
     def guess(cls, evidence: Evidence) -> str | None:
-        has_cache = getattr(evidence.model, "cache_names", None)
-        return "it predicts the next token" if has_cache or evidence.facts.is_causal else None
+        """Labels ask for a score against them, which the tasks of classes give."""
+        is_causal = evidence.facts.is_causal or getattr(evidence.model, "cache_names", None)
+        if not is_causal or evidence.batch.labels is not None:
+            return None
+        fits = are_next_tokens(evidence.names[evidence.path], evidence.output, evidence.batch)
+        return "it predicts the next token" if fits else None
+
+    def set_up(self, evidence: Evidence) -> None:
+        if not are_next_tokens(
+            name := evidence.names[evidence.path], evidence.output, evidence.batch
+        ):
+            raise InputError(
+                "the task language_model needs token ids, and logits of shape [samples, positions, "
+                f"vocabulary]. The output {name and repr(name) + ' '}has the shape "
+                f"{list(evidence.output.shape)}. Name the logits with `output`, or set `task`."
+            )
+        self.unused = [path for path in evidence.outputs if path != evidence.path]
+        if evidence.batch.labels is not None:
+            self.notes = ["the labels are not used: each position is scored on the next token"]
+
+    def decode(self, output: Tensor, batch: Batch) -> Tokens:
+        following, is_real, has_next = _following(output, batch)
+        pairs = zip(_chunks(output), _chunks(following, output), strict=True)
+        parts = [
+            (it.max(-1).indices, functional.cross_entropy(it, wanted, reduction="none"))
+            for it, wanted in pairs
+        ]
+        top, surprise = (
+            torch.cat(it).reshape(is_real.shape).cpu() for it in zip(*parts, strict=True)
+        )
+        return Tokens(top, surprise, is_real.cpu(), has_next.cpu())
+
+    def batch_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
+        following, _, has_next = _following(logits := outputs[self.paths[0]], batch)
+        wanted = following.masked_fill(~has_next, -1).flatten()
+        return functional.cross_entropy(logits.flatten(0, 1), wanted, ignore_index=-1)
+
+    def ranked(self, output: Tensor, batch: Batch) -> Tensor:
+        """The roots of the probabilities, scaled so that a small mean squared error is the KL."""
+        return output.log_softmax(-1).add(math.log(2 * output.shape[-1])).div_(2).exp_()
+
+    def channel_axis(self, graph: LayerGraph, path: str) -> int | None:
+        return None  # logits compete with each other, so they share one scale
+
+    def scorer(self) -> Scorer:
+        return TokenScorer(self)
 
     def probe(self, outputs: Outputs, batch: Batch, draw: torch.Generator) -> tuple[Tensor, float]:
         """The gradient at the logits has half the softmax's Fisher information as its covariance,
@@ -31,3 +106,117 @@ class LanguageModel(Task):
             noise.sub_(chances.mul_(noise.sum(-1, keepdim=True))).mul_(0.5**0.5)
         tokens = padding.dropped(logits[..., :1]).numel()
         return torch.dot(logits.flatten(), padding.zeroed(noise).flatten()), tokens
+
+
+class TokenScorer(Scorer):
+    """Its intervals leave out whole windows, since the tokens of one go together."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self._groups: list[int] = []
+        self._rows: list[Tensor] = []  # the sums of each window
+        self._kl: list[np.ndarray] = []  # of each window's tokens
+
+    def add(self, own: Answer, reference: Answer, groups: Tensor) -> None:
+        found, expected, kl = own.predictions, reference.predictions, divergences(own, reference)
+        ones, real, has_next = torch.ones_like(kl), found.is_real, found.has_next
+        parts = [it.where(has_next, 0) for it in (ones, found.surprise, expected.surprise)]
+        parts += [it.where(real, 0) for it in (ones, kl, ones * (found.top == expected.top))]
+        self._rows += torch.stack(parts, 1).double().sum(-1)
+        self._kl += [row[mask].numpy() for row, mask in zip(kl, real, strict=True)]
+        self._groups += groups.tolist()
+        self.samples += len(groups)
+
+    def columns(self) -> Row:
+        return {"tokens": sum(map(len, self._kl))}
+
+    def scores(self, groups: Sequence[int]) -> list[Score]:
+        scored, surprise, expected, tokens, kl, agreed = torch.stack(self._rows).numpy().T
+
+        def mean(score: Score, own: np.ndarray, reference: np.ndarray, count: np.ndarray) -> Score:
+            def figure(sums: np.ndarray, group: int | None) -> float:
+                kept = np.not_equal(self._groups, -1 if group is None else groups[group])
+                return float(sums[kept].sum()) / (float(count[kept].sum()) or math.nan)
+
+            sides = (partial(figure, it) for it in (own, reference))
+            return jackknifed(score, next(sides), next(sides), len(groups), int(count.sum()))
+
+        every = np.concatenate(self._kl)
+        top = float(np.quantile(every, 1 - _TAIL))
+        above = np.array([(it > top).sum() for it in self._kl])
+        share = mean(Score("", is_share=True), above, 0 * above, tokens)
+        tail = Score("kl_p99", False, reason=share.reason)
+        if not math.isfinite(top):
+            tail = replace(tail, reason=f"it is {top:g}")
+        else:
+            tail = replace(tail, value=top, reference_value=0.0, drop=top)
+            if share.low is not None and share.high is not None:
+                # Woodruff's interval: the quantiles at the ends of that of the share above it.
+                margin = share.high - (share.value or 0)
+                ends = np.quantile(every, np.clip(1 - _TAIL + np.array([-margin, margin]), 0, 1))
+                tail = _of_divergence(tail, *ends.tolist())
+        divergence = mean(Score("kl", False), kl, 0 * kl, tokens)
+        return [
+            _perplexity(
+                mean(Score("perplexity", False, uses_labels=True), surprise, expected, scored)
+            ),
+            _of_divergence(divergence, divergence.low, divergence.high),
+            tail,
+            mean(Score("agreement", is_share=True), agreed, tokens, tokens),
+        ]
+
+
+def token_kl(expected: Tensor, found: Tensor) -> Tensor:
+    """KL(expected ‖ found) at each position of two tensors of logits, in nats."""
+    parts = []
+    for one, other in zip(_chunks(expected), _chunks(found), strict=True):
+        logs = one.log_softmax(-1)
+        chances = logs.exp()
+        terms = logs.sub_(other.to(one.device).log_softmax(-1)).mul_(chances)
+        parts.append(terms.masked_fill_(chances == 0, 0).sum(-1))
+    return torch.cat(parts).reshape(expected.shape[:2]).clamp_min(0).cpu()
+
+
+def divergences(own: Answer, reference: Answer) -> Tensor:
+    """`token_kl`, worked out once for the scores and the worst samples."""
+    tokens: Tokens = own.predictions
+    if own is reference:
+        return torch.zeros_like(tokens.surprise)
+    if tokens.kl is None:
+        tokens.kl = token_kl(reference.output, own.output)
+    return tokens.kl
+
+
+def _chunks(values: Tensor, logits: Tensor | None = None) -> Iterator[Tensor]:
+    """A few positions at a time."""
+    rows = -(-_CHUNK // (values if logits is None else logits).shape[-1])
+    for part in values.detach().flatten(0, 1).split(rows):
+        yield part.float() if part.is_floating_point() else part
+
+
+def _following(logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """Each position's next token, whether it is no padding, and whether it has a next token."""
+    ids = batch.token_ids.to(logits.device, torch.long)
+    is_real = Padding(batch).real_positions(logits)
+    is_real = torch.ones_like(ids, dtype=torch.bool) if is_real is None else is_real
+    has_next = is_real & functional.pad(is_real[:, 1:], (0, 1))
+    return ids.roll(-1, 1).where(has_next, 0), is_real, has_next
+
+
+def _of_divergence(score: Score, low: float | None, high: float | None) -> Score:
+    """It is never negative, and the reference's is 0."""
+    low = low and max(low, 0.0)
+    return replace(score, low=low, high=high, drop_low=low, drop_high=high)
+
+
+def _perplexity(logs: Score) -> Score:
+    """From its logarithm. The drop's interval is that of the ratio to the reference's."""
+    found = {key: _exp(getattr(logs, key)) for key in ("value", "low", "high", "reference_value")}
+    for key in ("drop", "drop_low", "drop_high"):
+        ratio, before = _exp(getattr(logs, key)), found["reference_value"]
+        found[key] = None if ratio is None or before is None else (ratio - 1) * before
+    return replace(logs, **found)  # type: ignore[arg-type]
+
+
+def _exp(power: float | None) -> float | None:
+    return None if power is None else math.exp(min(power, 300))  # so that a product stays finite

@@ -47,6 +47,8 @@ class Scoring:
         # Only a batch of several samples shows an output's true rank.
         self.ranks = {path: outputs[path].ndim for path in paths if len(batch) > 1}
         self.error_metrics = [it for it in ("cosine", "mse", "l1", "kl") if it in metrics]
+        if self.task.harm == "kl" and "kl" in metrics:  # it is the task's own
+            self.error_metrics.remove("kl")
         self.class_axis = evidence.axis_of(outputs[self.path], batch.labels)
         rows = {index: index // data.source.samples_per_row for index in data.indices}
         distinct = dict.fromkeys(rows.values())
@@ -70,7 +72,10 @@ class Scores:
     def __init__(self, name: str, scoring: Scoring, needs_all_outputs: bool = True) -> None:
         self.name, self.scoring, self.samples = name, scoring, 0
         self.scorer = scoring.task.scorer()
-        self.outputs = {path: OutputErrors(axis) for path, axis in scoring.channel_axes.items()}
+        is_large = scoring.task.has_large_outputs
+        self.outputs = {
+            path: OutputErrors(axis, is_large) for path, axis in scoring.channel_axes.items()
+        }
         self.worst: WorstSamples | None = None  # where they are wanted
         self._needs_all_outputs = needs_all_outputs
         self._kl = ExtraSums(ExtraMetrics("kl" in scoring.error_metrics, {}), scoring.class_axis)

@@ -75,7 +75,7 @@ class WorstSamples:
             one, other = expected[path], found[path]
             if one.shape != other.shape or not (count == 1 or one.shape[:1] == (count,)):
                 continue
-            if not one.numel():
+            if not one.numel() or self._task.has_large_outputs:
                 continue
             rows = (_real(zeroed(it)).reshape(count, -1).cpu() for it in (one, other))
             signal, error = sample_energies(*rows).T

@@ -74,7 +74,7 @@ def gives_embeddings(facts: ModelFacts, batch: Callable[[], Batch]) -> bool:
         named = getattr(facts.config, "architectures", None) or ()
         return any(map(is_bare, named)) or facts.embedding_config is not None
     try:
-        outputs = _named_outputs(facts.model, batch())
+        outputs = named_outputs(facts.model, batch())
         name, first = next(iter(outputs.items()))
     except Exception:  # the stages that need it to run say why it does not
         return False
@@ -83,7 +83,7 @@ def gives_embeddings(facts: ModelFacts, batch: Callable[[], Batch]) -> bool:
     )
 
 
-def _named_outputs(model: Any, batch: Batch) -> dict[str, Tensor]:
+def named_outputs(model: Any, batch: Batch) -> dict[str, Tensor]:
     if not isinstance(model, nn.Module):
         outputs = model.run(batch)
         return {model.output_name(path): it for path, it in outputs.items()}

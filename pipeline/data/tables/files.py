@@ -21,7 +21,8 @@ _REMEDY = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1252."
 _PARQUET_ROWS_AT_ONCE = 1024
 
 
-def read_table(path: Path, reading: Reading) -> Table:
+def read_table(path: Path, reading: Reading, most_bytes: int = -1) -> Table:
+    """Of JSON lines, only those that start in the first `most_bytes` are read."""
     notes: list[str] = []
     names: dict[str, Sequence[str]] = {}
     suffix = path.suffix.lower()
@@ -42,13 +43,15 @@ def read_table(path: Path, reading: Reading) -> Table:
     elif suffix == ".parquet":
         rows = _parquet_rows(path, names)
     else:
-        rows = _json_rows(read_lines(path, reading), path)
+        rows = _json_rows(read_lines(path, reading, most_bytes), path)
     return Table(str(path), rows, notes, has_end=True, class_names=names)
 
 
-def read_lines(path: Path, reading: Reading) -> list[str]:
-    with reading_file(path):
-        content = path.read_bytes()
+def read_lines(path: Path, reading: Reading, most_bytes: int = -1) -> list[str]:
+    with reading_file(path), path.open("rb") as file:
+        content = file.read(most_bytes)
+        is_wide = b"\0" in content  # in UTF-16 a line's end is no single byte
+        content += file.read() if is_wide else file.readline()
     text = decoded(content, path, _REMEDY, reading.encoding).rstrip("\0\x1a")  # as DOS tools end
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     for number, line in enumerate(lines):

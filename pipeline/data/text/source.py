@@ -21,7 +21,6 @@ from pipeline.data.labels.lists import ListLabels
 from pipeline.data.reading import Reading
 from pipeline.data.spool import Spool
 from pipeline.data.tables.table import USUAL_COLUMNS, Table, as_text, cell_of, folded, label_of
-from pipeline.data.text.tokenizing import Tokenizing
 
 
 class TextSource(Source):
@@ -31,9 +30,9 @@ class TextSource(Source):
     def __init__(self, table: Table, reading: Reading) -> None:
         label = None if reading.label is None else table.column(reading.label)
         texts = list(map(table.column, reading.text or ()))
-        self._tokenizing = Tokenizing(reading.facts, reading.max_length)
+        self._tokenizing = reading.tokenizing
         embeds = reading.pairs == "apart" or self._embeds(reading)
-        texts = texts or _usual_text(table, label, takes_pair=embeds or bool(reading.pairs))
+        texts = texts or usual_text(table, label, takes_pair=embeds or bool(reading.pairs))
         if len(texts) > 2:
             raise InputError(f"`text` names one column, or two for pairs, not {len(texts)}")
         if reading.pairs and len(texts) == 1:
@@ -56,7 +55,7 @@ class TextSource(Source):
             raise InputError(f"{table.name} holds no text in {texts}")
         label_notes = self._labels.settle()
         self._shapes: dict[int, tuple[torch.Size, ...]] = {}
-        self.names = _chosen(tuple(self._tokenizing(self._row(0)[0])), reading.inputs)
+        self.names = chosen_inputs(tuple(self._tokenizing(self._row(0)[0])), reading.inputs)
         if not self._tokenizing.fixed_length:
             self.sequences = [n for n, name in enumerate(self.names) if name != "decoder_input_ids"]
         named = " and ".join(repr(clipped(name)) for name in texts)
@@ -114,7 +113,7 @@ class TextSource(Source):
     def _embeds(self, reading: Reading) -> bool:
         def trial() -> Batch:
             inputs = self._tokenizing(["a text"])
-            names = _chosen(tuple(inputs), reading.inputs)
+            names = chosen_inputs(tuple(inputs), reading.inputs)
             return Batch(tuple(inputs[name].unsqueeze(0) for name in names), names)
 
         return gives_embeddings(reading.facts, trial)
@@ -127,7 +126,7 @@ class TextSource(Source):
         last = limit if label is None else None if table.has_end else limit and limit + LOOK_AHEAD
         for place, cells in table:
             where = f"{table.name}, {place}"
-            values = [_text(cell_of(cells, column, where), column, where) for column in texts]
+            values = [text_cell(cell_of(cells, column, where), column, where) for column in texts]
             if sum(map(bool, values)) < self.samples_per_row:
                 empty.append(place)
                 continue
@@ -135,7 +134,9 @@ class TextSource(Source):
             if label is not None and isinstance(self._labels, ListLabels):
                 code = self._labels.show(label_of(cells, label, where), where)
             elif label is not None:
-                code = self._labels.code(_text(label_of(cells, label, where), label, where), where)
+                code = self._labels.code(
+                    text_cell(label_of(cells, label, where), label, where), where
+                )
             if len(self._rows) != limit:
                 self._rows.append(json.dumps([values, code]).encode())
             if (count := count + 1) == last:
@@ -144,7 +145,7 @@ class TextSource(Source):
             table.notes.append(f"left out {len(empty)} row(s) with no text, first at {empty[0]}")
 
 
-def _chosen(names: tuple[str, ...], inputs: Sequence[str | int] | None) -> tuple[str, ...]:
+def chosen_inputs(names: tuple[str, ...], inputs: Sequence[str | int] | None) -> tuple[str, ...]:
     for name in map(str, inputs or ()):
         if name not in names:
             raise InputError(
@@ -153,7 +154,7 @@ def _chosen(names: tuple[str, ...], inputs: Sequence[str | int] | None) -> tuple
     return names if inputs is None else OrderedNames(map(str, inputs))
 
 
-def _usual_text(table: Table, label: str | None, takes_pair: bool) -> list[str]:
+def usual_text(table: Table, label: str | None, takes_pair: bool) -> list[str]:
     columns = [name for name in table.columns if name != label]
     worded = {folded(name): name for name in columns if table.holds_words(name)}
     usual = [names for names in USUAL_COLUMNS if {*names} <= {*worded}]
@@ -184,7 +185,7 @@ def _holds_categories(cells: Sequence[Any]) -> bool:
     return len(set(map(as_text, cells))) <= len(cells) / 2
 
 
-def _text(cell: Any, column: str, where: str) -> str:
+def text_cell(cell: Any, column: str, where: str) -> str:
     if isinstance(cell, list | dict | bytes):
         raise InputError(f"{where}: '{column}' is a {type(cell).__name__}, not text or a number")
     return as_text(cell)

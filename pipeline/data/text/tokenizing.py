@@ -137,6 +137,40 @@ class Tokenizing:
             for it in own.convert_ids_to_tokens(self(texts)["input_ids"].tolist())
         ]
 
+    def plain(self, text: str) -> list[int]:
+        """All its tokens, with none added."""
+        options = {"add_special_tokens": False, "verbose": False} if self._is_hub else {}
+        encoded = self._tokenizer(text, **options)
+        ids = encoded["input_ids"] if isinstance(encoded, Mapping) else encoded
+        return torch.as_tensor(ids).flatten().tolist()
+
+    def decoded(self, ids: Sequence[int]) -> str:
+        """A user's function cannot decode, so its tokens show as numbers."""
+        if not self._is_hub:
+            return "".join(f" {it}" for it in ids)
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def start(self) -> list[int]:
+        """The token that it puts before each text, if any."""
+        first = self._encoded(["a"])["input_ids"][:1].tolist()
+        return first if first != self.plain("a")[:1] else []
+
+    @property
+    def end(self) -> list[int]:
+        """What parts one document from the next."""
+        token = getattr(self._tokenizer, "eos_token_id", None)
+        return self.plain("\n\n") if token is None else [token]
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(getattr(self._tokenizer, "chat_template", None))
+
+    def chat(self, turns: Sequence[Mapping[str, Any]], to_answer: bool = False) -> str:
+        return self._tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=to_answer
+        )
+
     def _encoded(self, texts: Sequence[str]) -> dict[str, Tensor]:
         texts = [self._prompt + text for text in texts]
         texts = [text.lower() for text in texts] if self._lower_case else texts

@@ -1,0 +1,115 @@
+"""A language model's samples: running text, documents or conversations, in windows of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pipeline.core.errors import InputError, clipped
+from pipeline.data.batch import Sample, Source
+from pipeline.data.reading import Reading
+from pipeline.data.tables.files import read_lines, read_table
+from pipeline.data.tables.table import Table, as_text, cell_of
+from pipeline.data.text.chats import chat_columns, rendered_chat
+from pipeline.data.text.source import chosen_inputs, text_cell, usual_text
+
+_USUAL_LENGTH, _SHORTEST = 512, 32  # tokens
+_WANTED_WINDOWS = 16  # of a short text, so that each split has a few
+_MOST_BYTES = 2**21  # of text: about a thousand windows, which take a second or two to tokenize
+_BYTES_OF_A_TOKEN = 8  # few texts have more
+_FILE_BYTES = 8  # for each byte of text, in a file that holds more than the text
+
+
+class WindowSource(Source):
+    """Consecutive windows from the start of the text. What is left at its end fills none."""
+
+    natural_batch_size = 1  # the logits of one window can be 100 MB
+    names: tuple[str, ...]
+
+    def __init__(self, content: Table | Path, reading: Reading) -> None:
+        self._tokenizing = own = reading.tokenizing
+        usual = reading.max_length or own.fixed_length or min(own.longest, _USUAL_LENGTH)
+        self._room = max(_MOST_BYTES, (reading.enough or 0) * usual * _BYTES_OF_A_TOKEN)
+        self.notes, name = [], content.name if isinstance(content, Table) else str(content)
+        tokens = torch.tensor(self._read(content, reading), dtype=torch.long)
+        length = usual
+        while length > _SHORTEST and len(tokens) < _WANTED_WINDOWS * length:
+            if reading.max_length or own.fixed_length:
+                break
+            length = max(length // 2, _SHORTEST)
+        is_fixed = any(it.shape and it.shape[1:] == (usual,) for it in reading.facts.specs)
+        least = 1 if reading.split == "all" or reading.whole else 3
+        if least == 1 and not is_fixed:
+            length = max(min(length, len(tokens)), 2)
+        if len(tokens) < least * length or length < 2:
+            raise InputError(
+                f"{name} gives {len(tokens):,} tokens, and it takes {least} window(s) of "
+                f"{max(length, 2)}. Give a longer text: 100 KB fills 40 windows of 512."
+            )
+        self._windows = tokens[: len(tokens) // length * length].reshape(-1, length)
+        if own.start:  # in the place of the first token, as llama.cpp has it
+            self._windows[:, 0] = own.start[0]
+        self.names = chosen_inputs(tuple(own(["a"])), reading.inputs)
+        self.sequences = () if is_fixed else range(len(self.names))
+        self.notes += [f"{own.origin} made {len(self):,} window(s) of {length} tokens"]
+        if length < usual:
+            self.notes += [f"the text is too short for windows of {usual}, so perplexity is higher"]
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def __getitem__(self, index: int) -> Sample:
+        ids = self._windows[index].clone()
+        others: dict[str, Tensor] = {
+            "attention_mask": torch.ones_like(ids),
+            "token_type_ids": torch.zeros_like(ids),
+            "position_ids": torch.arange(len(ids)),
+        }
+        return Sample(tuple(others.get(name, ids) for name in self.names), None)
+
+    def shapes(self, index: int) -> tuple[torch.Size, ...]:
+        return (self._windows.shape[1:],) * len(self.names)
+
+    def digest(self, index: int, sample: Sample | None = None) -> bytes:
+        return Sample((self._windows[index],), None).digest()
+
+    def texts_of(self, index: int) -> Sequence[str]:
+        return [self._tokenizing.decoded(self._windows[index].tolist())]
+
+    def _read(self, content: Table | Path, reading: Reading) -> list[int]:
+        own, most = self._tokenizing, self._room * _FILE_BYTES
+        has_columns = reading.text is not None or reading.header is not None
+        if isinstance(content, Path) and content.suffix.lower() == ".txt" and not has_columns:
+            text = "".join(read_lines(content, reading, most))[:-1]  # it ends the last line too
+            return own.start + self._joined([text], [])
+        table = content if isinstance(content, Table) else read_table(content, reading, most)
+        rows = ((f"{table.name}, {place}", cells) for place, cells in table)
+        if columns := chat_columns(table, reading.text):
+            self.notes = [f"read {' and '.join(map(repr, columns))} through the chat template"]
+            chats = (rendered_chat(own, cells, columns, where) for where, cells in rows)
+            tokens = self._joined(chats, [])
+        else:
+            named = list(map(table.column, reading.text or ())) or usual_text(table, None, False)
+            self.notes = [f"read {' and '.join(repr(clipped(it)) for it in named)} as documents"]
+            texts = (
+                "\n".join(text_cell(cell_of(cells, it, where), it, where) for it in named)
+                for where, cells in rows
+            )
+            tokens = self._joined(map(as_text, texts), own.end, own.start)
+        self.notes = [*table.notes, *self.notes]
+        return tokens
+
+    def _joined(self, texts: Iterable[str], end: list[int], start: Sequence[int] = ()) -> list[int]:
+        """A copy of a text is left out, since it could land in another split."""
+        kept: dict[str, None] = {}
+        room = self._room
+        for text in (it for it in texts if it and it not in kept):
+            content = text[:room].encode(errors="replace")
+            kept[content[:room].decode(errors="ignore")] = None
+            if (room := room - len(content)) <= 0:
+                self.notes = [*self.notes, f"read the first {self._room / 1e6:.1f} MB of the text"]
+                break
+        return [it for text in kept for it in (*start, *self._tokenizing.plain(text), *end)]
