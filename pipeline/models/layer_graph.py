@@ -69,6 +69,11 @@ class Member:
     def is_module(self) -> bool:
         return self.peers == 0
 
+    @property
+    def stores_inputs_first(self) -> bool:
+        """Of a linear: whether its weight is (inputs, outputs), as in GPT-2 and its relatives."""
+        return self.type == "Conv1D"
+
 
 @dataclass(frozen=True)
 class Parameters:
@@ -80,6 +85,10 @@ class Parameters:
     var: str | None = None
     eps: float = 0.0
     computed: bool = False  # one of them is worked out at run time
+
+    @staticmethod
+    def of_module(path: str) -> Parameters:
+        return Parameters(f"{path}.weight", f"{path}.bias")
 
     def renamed(self, new_name: Callable[[str], str]) -> Parameters:
         names = (self.weight, self.bias, self.mean, self.var)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Kind, Member, Parameters
@@ -134,6 +134,7 @@ class Naming:
             if len(fusable) > 1 and WEIGHTED.intersection(fusable) and not frame.is_sealed:
                 self.containers.add(frame.path)
         self._work = work
+        self._with_addmm = {it.stack[-1] for it in operations if it.function == "addmm"}
         self._members = self._name(operations)
 
     def member_of(self, operation: Operation) -> Member:
@@ -145,7 +146,9 @@ class Naming:
 
     def module_member(self, frame: Frame) -> Member:
         kind = _module_kind(self._work.get(frame, []))
-        return Member(frame.path, frame.call, frame.type.rpartition(".")[2], kind)
+        member = Member(frame.path, frame.call, frame.type.rpartition(".")[2], kind)
+        is_linear = member.stores_inputs_first and frame in self._with_addmm
+        return replace(member, kind=Kind.LINEAR) if is_linear else member
 
     def _name(self, operations: Sequence[Operation]) -> dict[Operation, Member]:
         totals = Counter((operation.stack[-1], operation.function) for operation in operations)

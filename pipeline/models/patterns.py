@@ -151,6 +151,8 @@ class _Finder:
             return f"{norm_name} normalises by each batch's own statistics"
         if layer.kind is Kind.LINEAR and any(out.rank != 2 for out in layer.outputs.values()):
             return f"{norm_name} normalises axis 1, but {name} writes its features to the last axis"
+        if layer.kind is Kind.LINEAR and layer.members[0].stores_inputs_first:
+            return f"{name} stores its weight as (inputs, outputs)"
         if len(self._followers[layer.parameters.weight]) > 1:
             return f"the weights of {name} are shared with a call that {norm_name} does not follow"
         return None

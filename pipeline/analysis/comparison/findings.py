@@ -215,7 +215,7 @@ def _advice(comparison: Comparison, covers: Sequence[str], beyond_rounding: bool
 def _quantized_for(layer_graph: LayerGraph, covers: Sequence[str]) -> Sequence[str]:
     """A GELU or a LayerNorm is rounded only for the linear that reads it, so that one is meant."""
     step = layer_graph.steps.get(Key(covers[-1], 0)) if covers else None
-    if step is None or step.kind in {*WEIGHTED, Kind.ADD} or step.members[0].type == "Conv1D":
+    if step is None or step.kind in {*WEIGHTED, Kind.ADD}:
         return covers
     reader = next((reader for reader in layer_graph.readers(step) if reader.kind in WEIGHTED), None)
     return [member.layer for member in reader.members] if reader else covers

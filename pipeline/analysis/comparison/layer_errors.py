@@ -234,6 +234,6 @@ def _stride(data: Data, first: Runs, layers: dict[Tap, Tensor]) -> int:
 
 def _unflattened(pair: Pair, tensor: Tensor, other: Tensor) -> Tensor:
     """Optimisers run a linear on flattened axes, and merge the reshape after it with the next."""
-    is_linear = pair.members[0].kind is Kind.LINEAR or pair.members[0].type == "Conv1D"  # GPT-2's
+    is_linear = pair.members[0].kind is Kind.LINEAR or tensor.shape[-1:] == other.shape[-1:]
     is_flattened = is_linear and tensor.ndim != other.ndim and tensor.numel() == other.numel()
     return tensor.reshape(other.shape) if is_flattened else tensor

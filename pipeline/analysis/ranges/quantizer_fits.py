@@ -155,6 +155,8 @@ def float_reference(name: str, models: Mapping[str, Model]) -> Model | None:
 
 def weight_axis(step: Step | None) -> int:
     """The axis of a weight that runs over the layer's output channels."""
+    if step is not None and step.kind is Kind.LINEAR:
+        return int(step.members[0].stores_inputs_first)
     return int(step is not None and step.kind is Kind.CONV_TRANSPOSE)
 
 

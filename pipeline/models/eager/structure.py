@@ -162,6 +162,8 @@ class StructureBuilder:
     def _add_module(self, call: Call) -> None:
         frame = call.stack[-1]
         member, parameters = self._naming.module_member(frame), self._parameters.get(frame)
+        if member.kind is Kind.LINEAR and member.stores_inputs_first:
+            parameters = Parameters.of_module(frame.path)
         module = self._record.layout.modules[frame.path]
         if kind := ao.layer_kind(module):
             member, parameters = replace(member, kind=kind), ao.layer_parameters(frame.path, module)

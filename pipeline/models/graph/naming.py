@@ -189,8 +189,8 @@ def _last_real_op(node: Node) -> Kind:
 def _parameters(
     node: Node, member: Member, frame: Frame, stored: Mapping[Node, str]
 ) -> Parameters | None:
-    if op_name(node) == "addmm" and member.type == "Conv1D":  # GPT-2's linear
-        return Parameters(f"{member.layer}.weight", f"{member.layer}.bias")
+    if op_name(node) == "addmm" and member.stores_inputs_first:
+        return Parameters.of_module(member.layer)
     if op_kind(node) not in WEIGHTED | {Kind.BATCH_NORM}:
         return None
     found = parameters_of(frame, arguments(node), lambda read: stored.get(source_of(read)))

@@ -38,10 +38,9 @@ def weight_names(module: GraphModule) -> dict[tuple[Node, Node], str]:
     # Folding and conversion rename a conv's or linear's tensors; its layer id keeps the old ones.
     for node in module.graph.nodes:
         layer_id = layer_id_of(node)
-        if layer_id and layer_id.members[0].type == "Conv1D" and nodes.op_name(node) == "addmm":
-            given, layer = nodes.arguments(node), layer_id.members[0].layer
-            names[given["mat2"], node] = f"{layer}.weight"
-            names[given["self"], node] = f"{layer}.bias"
+        if layer_id and (own := layer_id.parameters) and nodes.op_name(node) == "addmm":
+            given = nodes.arguments(node)
+            names[given["mat2"], node], names[given["self"], node] = str(own.weight), str(own.bias)
         for role in ("weight", "bias") if layer_id else ():
             if name := _name_by_layer(node, role):
                 names[nodes.arguments(node)[role], node] = name

@@ -235,7 +235,7 @@ def _is_transposed(unit: Unit, by_layer: bool) -> bool:
     is_gemm = ops.plain_op(unit.main) == "Gemm"
     if unit.op not in ("Gemm", "MatMul") or (is_gemm and unit.main.attributes.get_int("transB")):
         return False
-    if nodes.layer_id_of(unit.main).members[0].type == "Conv1D":  # GPT-2 stores it that way too
+    if nodes.layer_id_of(unit.main).members[0].stores_inputs_first:
         return False
     # Older quantizers transpose a Gemm's weight and leave it its name.
     name = former_name(stored_source(unit.weight.value)) if unit.weight.value else ""

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from pipeline.core.walks import reachable
 from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Kind
 from pipeline.models.onnx import ops
-from pipeline.models.onnx.foreign.families import ATTENTION, depths, family, is_serial, kind_of
+from pipeline.models.onnx.foreign.families import ATTENTION, depths, family, family_of, is_serial, kind_of
 from pipeline.models.onnx.foreign.guide import Call, Guide
 from pipeline.models.onnx.foreign.layers import Layer
 from pipeline.models.onnx.units import after_quantizers, former_name, stored_source
@@ -97,7 +97,7 @@ class _Alignment:
                 self._match(layer, [call] if layer.units[-1].op in ("MatMul", "Attention") else [])
             elif call and own.is_module and counts[own.layer] == guide.call_counts[own.layer]:
                 is_by_scope = layer.place is not None and not layer.place.by_weight
-                if is_by_scope or layer.family == family(call.member.type):
+                if is_by_scope or layer.family == family_of(call.member):
                     self._match(layer, [call])
         theirs = _alone_by_name((call.parameters.weight, call) for call in guide.calls.values())
         ours = _alone_by_name((_weight_name(layer), layer) for layer in self._layers)
@@ -138,7 +138,7 @@ class _Alignment:
         theirs = [
             call
             for call in their_region
-            if family(call.member.type) == own or _is_same_module(layer, call)
+            if family_of(call.member) == own or _is_same_module(layer, call)
             if scope in (None, call.scope)
         ]
         if len(ours) != len(theirs) or layer not in ours:
@@ -185,10 +185,10 @@ class _Alignment:
         call = self._calls[layer][-1]
         if layer.kind is not Kind.LINEAR or layer.layer_id or len(self._calls[layer]) > 1:
             return
-        if family(call.member.type) != "matmul" or call.parameters.computed:
+        if family_of(call.member) != "matmul" or call.parameters.computed:
             return
         has_bias = bool(layer.head.bias or layer.units[-1].stored_addend)
-        wants_bias = bool(call.parameters.bias) or call.member.type in ("addmm", "Conv1D")
+        wants_bias = bool(call.parameters.bias) or call.member.type == "addmm"
         following = call.next_in_line
         if wants_bias and not has_bias:
             adder = layer.readers[0] if len(layer.readers) == 1 else None
@@ -208,7 +208,7 @@ class _Alignment:
                 passed.pop()
             self._match(layer, passed)
         for call in self._free_line_after(layer):
-            is_norm = "batchnorm" in family(call.member.type) and layer.kind in WEIGHTED
+            is_norm = "batchnorm" in family_of(call.member) and layer.kind in WEIGHTED
             is_activation = call.member.kind in ACTIVATIONS
             if not (is_norm or is_activation) or self._may_follow(layer, is_norm):
                 break

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
-from pipeline.models.layer_graph import Kind
+from pipeline.models.layer_graph import Kind, Member
 from pipeline.models.onnx import ops
 from pipeline.models.onnx.quant_params import constant
 from pipeline.models.onnx.units import Unit, is_stored
@@ -65,10 +65,12 @@ _FAMILIES = {name: head for head, names in _SAME_FAMILY.items() for name in name
 @cache
 def family(name: str) -> str:
     """The same for `Conv2d`, `conv1d` and `Conv`, or for `Linear`, `bmm` and `Gemm`."""
-    if name == "Conv1D":  # GPT-2's name for a Linear with transposed weights
-        return "matmul"
     plain = re.sub(r"[123]d|_", "", name.lower())
     return _FAMILIES.get(plain, plain)
+
+
+def family_of(member: Member) -> str:
+    return "matmul" if member.kind is Kind.LINEAR else family(member.type)
 
 
 def function_of(unit: Unit) -> str:

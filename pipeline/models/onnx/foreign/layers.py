@@ -10,7 +10,7 @@ from pipeline.core.walks import reachable
 from pipeline.models import naming
 from pipeline.models.layer_graph import WEIGHTED, Kind, Member
 from pipeline.models.layer_ids import LayerId
-from pipeline.models.onnx.foreign.families import family, kind_of
+from pipeline.models.onnx.foreign.families import family, family_of, kind_of
 from pipeline.models.onnx.foreign.guide import Guide, parents
 from pipeline.models.onnx.foreign.places import Place
 from pipeline.models.onnx.units import Unit
@@ -194,7 +194,7 @@ class _Grouping:
         return [Member(place.folded, 0, "BatchNorm", Kind.BATCH_NORM)]
 
     def _is_whole(self, call: list[Unit], member: Member) -> bool:
-        last, own = call[-1], family(member.type)
+        last, own = call[-1], family_of(member)
         place = self._places[last]
         ends_its_function = last.name == f"node_{place.operation}" and family(place.function) == own
         is_recognised = own in (family(last.op), *_SPECIAL_ENDS) or ends_its_function
