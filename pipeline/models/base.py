@@ -11,14 +11,17 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
+import torch
 from torch import Tensor, nn
 
 from pipeline.core.errors import DeviceAbsentError
 from pipeline.data.batch import Batch, Data
 from pipeline.models import devices
+from pipeline.models.deferred import Deferred
 from pipeline.models.device_names import AUTO
 from pipeline.models.layer_graph import Kind, LayerGraph, Tap
 from pipeline.models.name_map import NameMap
@@ -101,16 +104,32 @@ class Trace:
 class Weight:
     """A stored tensor as the layer uses it: dequantized, in torch's layout."""
 
-    values: Tensor
-    scale: Tensor | None = None  # broadcasts against `values`
+    tensor: Tensor | Deferred
+    step: Tensor | Callable[[], Tensor] | None = None
     is_buffer: bool = False  # not trained: a BatchNorm's running mean, a mask
     qparams: QuantParams | None = None  # for `values` as they are laid out here
     packed_bytes: int = 0  # of one that a kernel holds, and is neither a parameter nor a buffer
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.tensor.shape
+
+    @property
+    def values(self) -> Tensor:
+        """It may be worked out anew at each reading. Keep no more of them than you need."""
+        return self.tensor.make() if isinstance(self.tensor, Deferred) else self.tensor
+
+    @property
+    def scale(self) -> Tensor | None:
+        """It broadcasts against `values`."""
+        return self.step() if callable(self.step) else self.step
+
     @staticmethod
-    def rounded(values: Tensor, qparams: QuantParams, packed_bytes: int = 0) -> Weight:
-        scale = None if qparams.scale is None else qparams.broadcast(values)[0].cpu()
-        return Weight(values.detach().cpu(), scale, False, qparams, packed_bytes)
+    def rounded(values: Tensor | Deferred, qparams: QuantParams, packed_bytes: int = 0) -> Weight:
+        values = values if isinstance(values, Deferred) else values.detach().cpu()
+        like = values.like if isinstance(values, Deferred) else values
+        step = None if qparams.scale is None else partial(qparams.scale_of, like)
+        return Weight(values, step, False, qparams, packed_bytes)
 
 
 @dataclass(frozen=True)
@@ -294,7 +313,7 @@ class Model(ABC):
 
     def parameter_count(self) -> int:
         weights = self.weights().values()
-        return sum(weight.values.numel() for weight in weights if not weight.is_buffer)
+        return sum(weight.shape.numel() for weight in weights if not weight.is_buffer)
 
     def describe(self) -> dict[str, Any]:
         identity = self.provenance.quantization_id

@@ -173,6 +173,10 @@ class QuantParams:
         scale, zero_point = self._parameters()
         return shaped(scale), shaped(zero_point)
 
+    def scale_of(self, values: Tensor) -> Tensor:
+        """Without the zero points, which for blocks would take twice the tensor's memory."""
+        return replace(self, zero_point=None).broadcast(values)[0]
+
     def permuted(self, order: Sequence[int]) -> QuantParams:
         """For the tensor with its axes in that order."""
         if self.axis is None:
@@ -196,10 +200,19 @@ class QuantParams:
         return scale, torch.tensor(0) if self.zero_point is None else self.zero_point
 
     def _rescale(self, levels: Tensor) -> Tensor:
-        scale, zero_point = self.broadcast(levels)
+        parts, view = self._parameters(), levels
+        axis = (self.axis or 0) % max(levels.ndim, 1)
+        if self.block_size and levels.shape[axis] % self.block_size == 0:  # no scale is repeated
+            view = levels.unflatten(axis, (-1, self.block_size))
+            scale, zero_point = (
+                it.to(levels.device).unsqueeze(axis + 1 if it.numel() > 1 else 0) for it in parts
+            )
+        else:
+            scale, zero_point = self.broadcast(levels)
         if zero_point.any():
-            levels -= zero_point.float()
-        return levels.mul_(scale.float())
+            view -= zero_point.float()
+        view *= scale.float()
+        return levels
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

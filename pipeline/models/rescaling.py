@@ -82,6 +82,11 @@ class Units:
         self._steps = [(item, 1 / item.factors) for item in source if item not in goal]
         self._steps += [(item, item.factors) for item in goal if item not in source]
 
+    @property
+    def names(self) -> set[str]:
+        """Of the stored tensors that differ."""
+        return {slot.name for item, _ in self._steps for slot in (*item.multiplied, *item.divided)}
+
     def of_layer(self, key: Key) -> Tensor | None:
         """What to multiply a layer's output by, if anything."""
         found = [f.reshape(-1, *[1] * (-1 - r.axis)) for r, f in self._steps if key in r.layers]

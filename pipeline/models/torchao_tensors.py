@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from pipeline.core.errors import InputError, describe
 from pipeline.models.base import Weight
+from pipeline.models.deferred import Deferred
 from pipeline.models.quant_params import QuantParams
 from pipeline.models.state import is_dynamic_quantizer
 
@@ -33,7 +34,7 @@ def unpack(tensor: Any) -> Weight:
     # torchao 0.17 wraps the weight of a layer that rounds its input, and keeps scales in a layout.
     tensor = getattr(tensor, "original_weight_tensor", tensor)
     holder = getattr(tensor, "tensor_impl", tensor)
-    values = _dequantized(tensor).detach().cpu()
+    values = Deferred.of(tensor.shape, tensor.dtype, lambda: _dequantized(tensor).detach().cpu())
     dtype = getattr(tensor, "target_dtype", None) or _storage_type(tensor)
     scale, zero_point = getattr(holder, "scale", None), getattr(holder, "zero_point", None)
     if hasattr(tensor, "scale_and_zero"):  # (groups, rows, 2), with the offset as a float
@@ -81,20 +82,20 @@ def fake_quantized(weight: Tensor, quantizer: Any) -> Weight:
 
 
 def _with_blocks(
-    values: Tensor, qparams: QuantParams, scale: Tensor | None, zero_point: Tensor | None
+    values: Tensor | Deferred, qparams: QuantParams, scale: Tensor | None, zero_point: Tensor | None
 ) -> Weight:
     """Scales come for the tensor, for each row, or for each group of values within a row."""
-    if scale is None or (scale.numel() > 1 and scale.shape[0] != len(values)):
+    if scale is None or (scale.numel() > 1 and scale.shape[0] != values.shape[0]):
         return Weight(values, qparams=qparams)
     scale = scale.detach().float().cpu()
-    is_grouped = scale.numel() > len(values)
+    is_grouped = scale.numel() > values.shape[0]
     shape = scale.shape if is_grouped else (-1,) if scale.numel() > 1 else ()
     zero_point = None if zero_point is None else zero_point.detach().cpu().reshape(shape)
     axis = 0 if shape else None
     qparams = dataclasses.replace(
         qparams, scale=scale.reshape(shape), zero_point=zero_point, axis=axis
     )
-    if is_grouped and scale.ndim == values.ndim and scale.shape[2:] == values.shape[2:]:
+    if is_grouped and scale.ndim == len(values.shape) and scale.shape[2:] == values.shape[2:]:
         qparams = dataclasses.replace(qparams, axis=1, block_size=values.shape[1] // scale.shape[1])
     elif is_grouped:
         return Weight(values, qparams=qparams)

@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from pipeline.analysis.comparison.options import CompareWeightsOptions
 from pipeline.analysis.inputs import Models, analysis, references
 from pipeline.analysis.lineup import line_up
@@ -15,6 +18,8 @@ from pipeline.models.layer_graph import WEIGHTED, Kind, LayerGraph, Step
 from pipeline.models.naming import ROLES
 from pipeline.models.patterns import bias_name, fold_batch_norm, foldable_pairs
 from pipeline.models.rescaling import Units
+
+_PIECE = 1 << 22  # values
 
 
 @dataclass
@@ -83,7 +88,9 @@ def weights_like(
     """A model's weights, folded and equalised as the other's are, and the layers of each."""
     weights, covers = _folded(_weights(model), layer_graph, other_layer_graph)
     units = Units(model.provenance.rescalings, other.provenance.rescalings)
-    return {n: replace(w, values=units.weight(n, w.values)) for n, w in weights.items()}, covers
+    for name in units.names & weights.keys():
+        weights[name] = replace(weights[name], tensor=units.weight(name, weights[name].values))
+    return weights, covers
 
 
 def _weights(model: Model) -> dict[str, Weight]:
@@ -150,8 +157,10 @@ def _is_tied(key: str, own: dict[str, Weight], other: dict[str, Weight]) -> bool
     """Whether the other model stores this very tensor, but only under another of its names."""
     if key not in own or key in other:
         return False
+    tensor, shared = own[key].tensor, (own[name].tensor for name in own.keys() & other.keys())
     return any(
-        name in other and weight.values.is_set_to(own[key].values) for name, weight in own.items()
+        isinstance(it, Tensor) and isinstance(tensor, Tensor) and it.is_set_to(tensor)
+        for it in shared
     )
 
 
@@ -160,25 +169,28 @@ def _obstacle(reference: Weight | None, candidate: Weight | None, lopsided: bool
         return "its BatchNorm is folded in one model, and cannot be folded in the other"
     if reference is None or candidate is None:
         return f"only the {'candidate' if reference is None else 'reference'} stores it"
-    if reference.values.shape != candidate.values.shape:
-        return (
-            f"the shapes differ: {list(reference.values.shape)} and {list(candidate.values.shape)}"
-        )
+    if reference.shape != candidate.shape:
+        return f"the shapes differ: {list(reference.shape)} and {list(candidate.shape)}"
     return None
 
 
 def _figures(reference: Weight, candidate: Weight, extras: ExtraMetrics) -> Row:
     sums, extra = ErrorSums(), ExtraSums(extras, channel_axis=0)
-    sums.add(reference.values, candidate.values)
-    extra.add(reference.values, candidate.values, batch=None)
-    scale = max_steps = None
-    if candidate.scale is not None:
-        scale = float(candidate.scale.max())
-        steps = (
-            reference.values.float() - candidate.values.float()
-        ).abs_() / candidate.scale.float()
-        max_steps = float(steps.nan_to_num_(0.0).max())
-    return {**sums.figures(), **extra.figures(), "scale": scale, "max_steps": max_steps}
+    scale, ours, theirs = candidate.scale, reference.values, candidate.values
+    extra.add(ours, theirs, batch=None)
+    # In pieces, along the axis that is outermost in memory: a table can take gigabytes.
+    given = [] if scale is None else [scale.float()]
+    sides = torch.atleast_1d(torch.broadcast_tensors(ours, theirs, *given))
+    axis = max(range(sides[0].ndim), key=sides[0].stride)
+    length = max(_PIECE * sides[0].shape[axis] // max(ours.numel(), 1), 1)
+    steps = []
+    for one, other, *step in zip(*(side.split(length, axis) for side in sides), strict=True):
+        sums.add(one, other)
+        steps += [((one.float() - other.float()).abs_() / it).nan_to_num_(0.0).max() for it in step]
+    largest: Row = {"scale": None, "max_steps": None}
+    if scale is not None:
+        largest = {"scale": float(scale.max()), "max_steps": float(max(steps))}
+    return {**sums.figures(), **extra.figures(), **largest}
 
 
 def _nonfinite(row: Row) -> Finding:

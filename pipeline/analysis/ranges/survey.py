@@ -74,10 +74,11 @@ class Survey:
             self._fits.add(runs, trace.before_rounding)
             add(trace.layers, runs)
 
-        weights = {name: weight.values for name, weight in self.model.weights().items()}
-        add(weights, None)
-        count(weights)
-        del weights
+        wanted = {stored for stored, *_ in shared}
+        for name, weight in (it for it in self.model.weights().items() if it[0] in wanted):
+            add(values := {name: weight.values}, None)
+            count(values)
+            del values
         used = {subject.quantizer.name for subject in self.chosen if subject.quantizer}
         own = [quantizer for quantizer in self._quantizers if quantizer.name in used]
         self._fits = Fits(self.model, self._layer_graph, own, options.channel_axis, reference)

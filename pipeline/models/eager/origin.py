@@ -44,12 +44,12 @@ def converted_from(model: Model, others: Sequence[Model]) -> Model | None:
     tuned = [other for other in others if other.provenance.tuned_weights_id and other.qat_weights()]
     if model.provenance.precision != "quantized" or not tuned:
         return None
-    rounded = {n: (w.values, w.scale) for n, w in model.weights().items() if w.scale is not None}
+    rounded = {n: (w.values, w.scale) for n, w in model.weights().items() if w.step is not None}
     for other in tuned:
         theirs = other.weights()
         if rounded and all(
             name in theirs
-            and theirs[name].values.shape == values.shape
+            and theirs[name].shape == values.shape
             and ((theirs[name].values - values).abs() / scale).max() <= _SAME_WEIGHT_STEPS
             for name, (values, scale) in rounded.items()
         ):

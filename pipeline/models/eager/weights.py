@@ -39,7 +39,7 @@ def parameter_count(layout: Layout) -> int:
     """Tied weights count once. A quantizer's own parameters do not count."""
     of_quantizers = {p for module in layout.quantizers.values() for p in module.parameters()}
     plain = sum(p.numel() for p in layout.root.parameters() if p not in of_quantizers)
-    return plain + sum(item.values.numel() for item in _packed(layout).values())
+    return plain + sum(item.shape.numel() for item in _packed(layout).values())
 
 
 def size_bytes(layout: Layout) -> int:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from pipeline.models.deferred import Deferred
 from pipeline.models.onnx import ops
-from pipeline.models.onnx.quant_params import constant, onnx_qparams, widened
+from pipeline.models.onnx.quant_params import constant, onnx_qparams, stored_tensor, widened
 from pipeline.models.onnx.units import stored_source
 from pipeline.models.quant_params import QuantParams
 
-Levels = tuple[Tensor, QuantParams]
+Levels = tuple[Deferred, QuantParams]
 
 # What each 4-bit code of bitsandbytes stands for, as a share of its block's largest magnitude.
 _FP4 = tuple(sign * n / 12 for sign in (1, -1) for n in (0, 0.0625, 8, 12, 4, 6, 2, 3))
@@ -28,7 +30,7 @@ _NF4 = (
 
 def unpacked(node: ir.Node, operand: ops.Operand) -> Levels | None:
     """The weight's levels as the float operator would take them. None unless it is all stored."""
-    data = constant(operand.value and stored_source(operand.value))
+    data = stored_tensor(operand.value and stored_source(operand.value))
     scale, zero_point = constant(operand.scale), constant(operand.zero_point)
     is_computed = operand.zero_point and zero_point is None
     if data is None or scale is None or not data.size or is_computed:
@@ -36,54 +38,68 @@ def unpacked(node: ir.Node, operand: ops.Operand) -> Levels | None:
     return _READERS[node.op_type](node, data, scale, zero_point)
 
 
-def _n_bits(node: ir.Node, data: np.ndarray, scale: np.ndarray, zeros: np.ndarray | None) -> Levels:
+def _n_bits(node: ir.Node, data: Any, scale: np.ndarray, zeros: np.ndarray | None) -> Levels:
     """Each output's weights lie in a row. `g_idx` may name the block of each input."""
     inputs, outputs, block = (node.attributes.get_int(n, 0) for n in ("K", "N", "block_size"))
     bits, scale = node.attributes.get_int("bits", 4), scale.reshape(outputs, -1)
     zeros = _zero_points(zeros, scale, bits)
     if (blocks := constant(ops.input_of(node, 4))) is not None:
-        scale, zeros, block = scale[:, blocks[:inputs]], zeros[:, blocks[:inputs]], 1
-    levels = _split_bytes(data.reshape(outputs, -1), bits)[:, :inputs]
-    return widened(levels.T), onnx_qparams(f"uint{bits}", scale.T, zeros.T, 0, block)
+        scale, zeros = (it[:, blocks[:inputs]] for it in np.broadcast_arrays(scale, zeros))
+        block = 1
+
+    def make() -> Tensor:
+        return widened(_split_bytes(data.numpy().reshape(outputs, -1), bits)[:, :inputs].T)
+
+    qparams = onnx_qparams(f"uint{bits}", scale.T, zeros.T, 0, block)
+    return Deferred.of((inputs, outputs), torch.uint8, make), qparams
 
 
-def _gather(node: ir.Node, data: np.ndarray, scale: np.ndarray, zeros: np.ndarray | None) -> Levels:
+def _gather(node: ir.Node, data: Any, scale: np.ndarray, zeros: np.ndarray | None) -> Levels:
     """Only uint8 data is packed, along its last axis."""
-    axis, dtype = node.attributes.get_int("quantize_axis", 1) % scale.ndim, data.dtype.name
-    if axis == scale.ndim - 1 and data.ndim != scale.ndim:  # it shares a MatMulNBits' weight
-        data = data.reshape(*scale.shape[:-1], -1)
-    if dtype == "uint8":
-        bits = node.attributes.get_int("bits", 4)
-        data, dtype = _split_bytes(data, bits), f"uint{bits}"
-        zeros = _zero_points(zeros, scale, bits)
-    block = node.attributes.get_int("block_size", 128) or data.shape[axis]
-    return widened(data), onnx_qparams(dtype, scale, zeros, axis, block)
+    axis, dtype = node.attributes.get_int("quantize_axis", 1) % scale.ndim, data.dtype.numpy().name
+    is_shared = axis == scale.ndim - 1 and len(data.shape) != scale.ndim  # with a MatMulNBits
+    rows = (scale.shape if is_shared else data.shape.numpy())[:-1]
+    bits = node.attributes.get_int("bits", 4) if dtype == "uint8" else 0
+    shape = (*rows, data.size // math.prod(rows) * (8 // (bits or 8)))
+    if bits:
+        dtype, zeros = f"uint{bits}", _zero_points(zeros, scale, bits)
+
+    def make() -> Tensor:
+        return widened((_split_bytes(data.numpy(), bits) if bits else data.numpy()).reshape(shape))
+
+    block = node.attributes.get_int("block_size", 128) or shape[axis]
+    return Deferred.of(shape, torch.int16, make), onnx_qparams(dtype, scale, zeros, axis, block)
 
 
-def _bnb4(node: ir.Node, data: np.ndarray, scale: np.ndarray, _: np.ndarray | None) -> Levels:
+def _bnb4(node: ir.Node, data: Any, scale: np.ndarray, _: np.ndarray | None) -> Levels:
     """Blocks run through the flattened weight, and may span two rows. High bits come first."""
     inputs, outputs, block = (node.attributes.get_int(n, 0) for n in ("K", "N", "block_size"))
     name, codebook = ("nf4", _NF4) if node.attributes.get_int("quant_type") else ("fp4", _FP4)
-    codes = _split_bytes(data.reshape(-1, 1), 4)[:, ::-1].flatten()[: inputs * outputs]
-    levels = torch.from_numpy(np.array(codebook, np.float32)[codes].reshape(outputs, inputs))
-    part = math.gcd(block, inputs)
-    scale = scale.repeat(block // part)[: codes.size // part].reshape(outputs, -1)
+
+    def make() -> Tensor:
+        codes = _split_bytes(data.numpy().reshape(-1, 1), 4)[:, ::-1].flatten()[: inputs * outputs]
+        return torch.from_numpy(np.array(codebook, np.float32)[codes].reshape(outputs, inputs))
+
+    levels, part = Deferred.of((outputs, inputs), torch.float32, make), math.gcd(block, inputs)
+    scale = scale.repeat(block // part)[: inputs * outputs // part].reshape(outputs, -1)
     qparams = replace(onnx_qparams(name, scale, None, 1, part), codebook=codebook)
     is_transposed = node.attributes.get_int("transB", 1)
-    return (levels.T, qparams.permuted([1, 0])) if is_transposed else (levels, qparams)
+    return (
+        (levels.viewed(torch.t), qparams.permuted([1, 0])) if is_transposed else (levels, qparams)
+    )
 
 
 def _zero_points(given: np.ndarray | None, scale: np.ndarray, bits: int) -> np.ndarray:
     """They are packed like the weights, or are floats, or are left out for the middle level."""
     if given is None:
-        return np.full(scale.shape, 2 ** (bits - 1))
+        return np.array(2 ** (bits - 1))
     rows = given.reshape(*scale.shape[:-1], -1)
     return _split_bytes(rows, bits)[..., : scale.shape[-1]] if given.dtype == np.uint8 else rows
 
 
 def _split_bytes(rows: np.ndarray, bits: int) -> np.ndarray:
     """Along the last axis, low bits first."""
-    parts = (rows[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & np.uint8(2**bits - 1)
+    parts = np.stack([(rows >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1)
     return parts.reshape(*rows.shape[:-1], -1)
 
 

@@ -14,6 +14,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from pipeline.models.deferred import Deferred
 from pipeline.models.onnx import ops
 from pipeline.models.quant_params import QuantParams, are_defaults
 
@@ -92,6 +93,14 @@ def _mapped(path: Path) -> mmap.mmap:
         return _maps.get(key) or _maps.setdefault(
             key, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         )
+
+
+def deferred(value: ir.Value | None) -> Deferred | None:
+    """The `constant`, `widened`."""
+    if (tensor := stored_tensor(value)) is None:
+        return None
+    dtype = widened(np.zeros(0, tensor.dtype.numpy())).dtype
+    return Deferred.of(tensor.shape.numpy(), dtype, lambda: widened(np.asarray(constant(value))))
 
 
 def store(graph: Any, name: str, array: np.ndarray) -> ir.Value:

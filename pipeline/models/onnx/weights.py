@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx_ir as ir
+import torch
 from torch import Tensor
 
 from pipeline.models.base import Weight
+from pipeline.models.deferred import Deferred
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.naming import ROLES
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.packed import unpacked
 from pipeline.models.onnx.quant_params import (
     constant,
+    deferred,
     onnx_qparams,
     operand_qparams,
     qparams_of,
     qparams_of_integers,
+    stored_tensor,
     widened,
 )
 from pipeline.models.onnx.units import (
@@ -38,34 +43,50 @@ _SEEN_THROUGH = {*REWRITERS, "Identity"} - {ops.DYNAMIC_QUANTIZE}
 
 @dataclass(frozen=True)
 class OnnxWeight(Weight):
+    """Nothing is read from the file, or dequantized, until its `values` are asked for."""
+
+    tensor: Deferred
     layer: str | None = None  # the first that reads it
     source: ir.Value | None = None  # the tensor in the file
     is_transposed: bool = False  # from what its operator reads, into torch's layout
 
     @classmethod
-    def of_levels(cls, levels: Tensor, qparams: QuantParams | None) -> OnnxWeight | None:
+    def of_levels(cls, levels: Deferred, qparams: QuantParams | None) -> OnnxWeight | None:
         """A scale may be negative, and a float type has no steps of one size."""
         if qparams is None:
             return None
-        step = qparams.broadcast(levels)[0].abs() if qparams.is_integer else None
-        return cls(qparams.dequantize(levels), step, qparams=qparams)
+        step = (lambda: qparams.scale_of(levels.like).abs()) if qparams.is_integer else None
+        return cls(levels.mapped(qparams.dequantize, torch.float32), step, qparams=qparams)
+
+    @property
+    def is_float(self) -> bool:
+        return self.tensor.like.is_floating_point()
+
+    def viewed(self, view: Callable[[Tensor], Tensor], **changes: Any) -> OnnxWeight:
+        def step() -> Tensor:
+            scale: Any = self.scale
+            return view(scale) if scale.ndim else scale
+
+        own = None if self.step is None else step
+        return replace(self, tensor=self.tensor.viewed(view), step=own, **changes)
 
     def permuted(self, order: Sequence[int]) -> OnnxWeight:
-        step = (
-            self.scale.permute(*order) if self.scale is not None and self.scale.ndim else self.scale
-        )
         qparams = self.qparams and self.qparams.permuted(order)
-        return replace(self, values=self.values.permute(*order), scale=step, qparams=qparams)
+        return self.viewed(lambda it: it.permute(*order), qparams=qparams)
 
     def transposed(self) -> OnnxWeight:
-        *leading, rows, columns = range(self.values.ndim)
+        *leading, rows, columns = range(len(self.shape))
         return replace(self.permuted([*leading, columns, rows]), is_transposed=True)
 
     def flattened(self) -> OnnxWeight:
-        step = self.scale.flatten() if self.scale is not None and self.scale.ndim else self.scale
         is_along = self.qparams and self.qparams.axis is not None
         qparams = replace(self.qparams, axis=0) if self.qparams and is_along else self.qparams
-        return replace(self, values=self.values.flatten(), scale=step, qparams=qparams)
+        return self.viewed(torch.flatten, qparams=qparams)
+
+    def times(self, factors: Tensor) -> OnnxWeight:
+        """Of one that is dequantized, and so has a tensor of its own to write to."""
+        step = None if self.step is None else lambda: factors * self.scale
+        return replace(self, tensor=self.tensor.mapped(lambda it: it.mul_(factors)), step=step)
 
 
 def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str, OnnxWeight]:
@@ -87,7 +108,7 @@ def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str,
         if key in found or value in scales or not value.uses() or not is_wanted:
             continue
         weight = _as_first_used(value)
-        if weight and weight.values.is_floating_point() and (names or weight.values.ndim):
+        if weight and weight.is_float and (names or len(weight.shape)):
             # The legacy exporter names a folded constant after its node.
             is_buffer = names[name] if names else name.startswith("/") or FACTORS in name
             found[key] = replace(weight, is_buffer=is_buffer, source=value)
@@ -100,7 +121,7 @@ def count_parameters(weights: Iterable[OnnxWeight]) -> int:
     Equal vectors, such as biases of zeros, are no tie, though an exporter may store them once.
     """
     sizes = {
-        stored_original(it.source) if it.source and it.values.ndim > 1 else n: it.values.numel()
+        stored_original(it.source) if it.source and len(it.shape) > 1 else n: it.shape.numel()
         for n, it in enumerate(weights)
         if not it.is_buffer
     }
@@ -122,27 +143,27 @@ def layer_weights_by_source(
 
 def stored_weight(value: ir.Value | None) -> OnnxWeight | None:
     """A stored tensor seen through any quantizers and transposes. None if it is not stored."""
-    array = constant(value)
-    if array is not None:
-        return OnnxWeight(widened(array))
+    if tensor := deferred(value):
+        return OnnxWeight(tensor)
     node = value.producer() if value else None
     source = stored_weight(node.inputs[0]) if node and node.op_type in _SEEN_THROUGH else None
     if node is None or source is None or node.op_type == "Identity":
         return source
     if node.op_type == "Transpose":
-        return source.permuted(node.attributes.get_ints("perm", range(source.values.ndim)[::-1]))
+        return source.permuted(node.attributes.get_ints("perm", range(len(source.shape))[::-1]))
     if node.op_type == "Reshape":  # only a bias, which is read as a vector anyway
-        return source if source.values.ndim == 1 else None
+        return source if len(source.shape) == 1 else None
     if node.op_type == "Cast":
-        return source if source.values.is_floating_point() else None
+        return source if source.is_float else None
     qparams = qparams_of(node)
     if qparams is not None and node.op_type == ops.QUANTIZE:
-        levels = qparams.quantize(source.values)
-        return OnnxWeight(levels.int() if qparams.is_integer else levels)
-    weight, scale = OnnxWeight.of_levels(source.values, qparams), node.inputs[1]
+        levels = source.tensor.mapped(qparams.quantize, torch.float32)
+        return OnnxWeight(levels.mapped(Tensor.int, torch.int32) if qparams.is_integer else levels)
+    weight, scale = OnnxWeight.of_levels(source.tensor, qparams), node.inputs[1]
     dtype = node.attributes.get_int("output_dtype") or (scale and scale.dtype)
-    is_half = dtype == ir.DataType.FLOAT16
-    return replace(weight, values=weight.values.half()) if weight and is_half else weight
+    if weight and dtype == ir.DataType.FLOAT16:
+        return replace(weight, tensor=weight.tensor.mapped(Tensor.half, torch.float16))
+    return weight
 
 
 def operand_weight(node: ir.Node, position: int) -> OnnxWeight | None:
@@ -152,21 +173,19 @@ def operand_weight(node: ir.Node, position: int) -> OnnxWeight | None:
         levels = unpacked(node, operand)
         weight = levels and OnnxWeight.of_levels(*levels)
         if weight and (stored := node.attributes.get_tensor(FACTORS)) is not None:
-            factors = widened(stored.numpy()).reshape((-1, 1) if position else -1)
-            step = None if weight.scale is None else weight.scale * factors
-            return replace(weight, values=weight.values * factors, scale=step)
+            return weight.times(widened(stored.numpy()).reshape((-1, 1) if position else -1))
         return weight
     weight = stored_weight(operand.value)
-    if weight is None or (weight.values.is_floating_point() and operand.scale is None):
+    if weight is None or (weight.is_float and operand.scale is None):
         return weight
     if node.op_type == "DynamicQuantizeLSTM":
-        return _recurrent_kernel(weight.values, operand)
+        return _recurrent_kernel(weight.tensor, operand)
     if position == 2 and ops.plain_op(node) in nodes.WEIGHTED_OPS:
-        return _integer_bias(weight.values, node)
-    return OnnxWeight.of_levels(weight.values, operand_qparams(operand))
+        return _integer_bias(weight.tensor, node)
+    return OnnxWeight.of_levels(weight.tensor, operand_qparams(operand))
 
 
-def _integer_bias(levels: Tensor, node: ir.Node) -> OnnxWeight | None:
+def _integer_bias(levels: Deferred, node: ir.Node) -> OnnxWeight | None:
     """It counts in steps of the product of the operator's two scales."""
     first, second = (constant(ops.operand(node, position).scale) for position in (0, 1))
     if first is None or second is None:
@@ -174,16 +193,16 @@ def _integer_bias(levels: Tensor, node: ir.Node) -> OnnxWeight | None:
     return OnnxWeight.of_levels(levels, onnx_qparams("int32", first * second.flatten(), None, -1))
 
 
-def _recurrent_kernel(levels: Tensor, operand: ops.Operand) -> OnnxWeight | None:
+def _recurrent_kernel(levels: Deferred, operand: ops.Operand) -> OnnxWeight | None:
     """It is stored transposed, with scales for each direction, and perhaps for each output."""
     scale, zero_point = constant(operand.scale), constant(operand.zero_point)
     if scale is None or zero_point is None:
         return None
-    scale, zero_point = (part.reshape(len(levels), -1, 1) for part in (scale, zero_point))
+    scale, zero_point = (part.reshape(levels.shape[0], -1, 1) for part in (scale, zero_point))
     qparams = onnx_qparams(
         zero_point.dtype.name, scale, zero_point, axis=2, block_size=levels.shape[1]
     )
-    return OnnxWeight.of_levels(levels.mT, qparams)
+    return OnnxWeight.of_levels(levels.viewed(lambda it: it.mT), qparams)
 
 
 def _stored_values(graph: ir.Graph, *op_types: str) -> Iterator[ir.Value]:
@@ -218,7 +237,7 @@ def _unit_weights(unit: Unit) -> Iterator[tuple[str, OnnxWeight]]:
         value, weight = ops.operand(unit.main, position).value, operand_weight(unit.main, position)
         if role == "bias" and value is None:  # a tool has moved it to an Add
             value, weight = unit.bias, stored_weight(unit.bias)
-        if value is None or weight is None or weight.values.ndim < 1 + (role == "weight"):
+        if value is None or weight is None or len(weight.shape) < 1 + (role == "weight"):
             continue
         name, source = getattr(layer_id.parameters, role, None), stored_source(value)
         if role == "bias" and not name and not weight.values.any():
@@ -245,14 +264,14 @@ def _is_transposed(unit: Unit, by_layer: bool) -> bool:
 
 def _as_first_used(value: ir.Value) -> OnnxWeight | None:
     weight, reader = stored_weight(value), value.consumers()[0]
-    if weight is None or constant(value) is None:
+    if weight is None or stored_tensor(value) is None:
         return None
     ends = reader.successors() if reader.op_type == ops.QUANTIZE else [reader]
     dequantizer = next((node for node in ends if node.op_type == ops.DEQUANTIZE), None)
     if dequantizer is not None:
         weight = stored_weight(dequantizer.outputs[0]) or weight
     elif qparams := qparams_of_integers(value):
-        weight = OnnxWeight.of_levels(weight.values, qparams)
+        weight = OnnxWeight.of_levels(weight.tensor, qparams)
     readers = [n for form in after_quantizers(value) for n in form.consumers()]
     working = [node for node in readers if not ops.is_quantizer(node)] or readers
     first = next((node for node in working if LAYER_ID_KEY in node.metadata_props), working[0])

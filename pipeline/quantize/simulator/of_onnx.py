@@ -119,7 +119,7 @@ def _is_packed(node: ir.Node) -> bool:
 
 def _laid_out(exact: Tensor, listed: Any, own: Tensor) -> Tensor | None:
     """`exact` has the layout of `listed`, which is `own` as torch would store it."""
-    if exact.shape != listed.values.shape or exact.numel() != own.numel():
+    if exact.shape != listed.shape or exact.numel() != own.numel():
         return None
     if own.ndim == 2 and own.T.shape == exact.shape:
         gaps = [(listed.values - each).norm() for each in (own.T, own) if each.shape == exact.shape]
@@ -224,12 +224,12 @@ def _operands(node: ir.Node) -> Operands | None:
     if kind is Kind.CONV_TRANSPOSE:
         axis = 1 if options.get_int("group", 1) == 1 else None
     elif kind is Kind.LINEAR:
-        if weight.values.ndim != 2:
+        if len(weight.shape) != 2:
             return None
         axis = int(not options.get_int("transB"))
     own = nodes.layer_id_of(node).parameters
     names = [own.weight, *filter(None, [own.bias])] if own else [v.name for v in stored]
-    has_bias = bool(bias and bias[0] and bias[0].values.ndim == 1)
+    has_bias = bool(bias and bias[0] and len(bias[0].shape) == 1)
     return Operands(0, 1, 2 if has_bias else None, axis, tuple(names))
 
 
@@ -240,7 +240,7 @@ def _product(node: ir.Node, operands: Operands) -> Product | None:
     if node.op_type != "Conv":
         return None
     weight: Any = stored_weight(node.inputs[1])
-    kernel = tuple(weight.values.shape[2:])
+    kernel = tuple(weight.shape[2:])
     rank = len(kernel)
     stride, dilation = (tuple(options.get_ints(n, [1] * rank)) for n in ("strides", "dilations"))
     shape = before_quantizers(node.inputs[0]).shape  # type: ignore[arg-type]

@@ -9,7 +9,14 @@ from typing import Any, Generic, TypeVar
 from pipeline.core.walks import reachable
 from pipeline.models.layer_graph import ACTIVATIONS, WEIGHTED, Kind
 from pipeline.models.onnx import ops
-from pipeline.models.onnx.foreign.families import ATTENTION, depths, family, family_of, is_serial, kind_of
+from pipeline.models.onnx.foreign.families import (
+    ATTENTION,
+    depths,
+    family,
+    family_of,
+    is_serial,
+    kind_of,
+)
 from pipeline.models.onnx.foreign.guide import Call, Guide
 from pipeline.models.onnx.foreign.layers import Layer
 from pipeline.models.onnx.units import after_quantizers, former_name, stored_source
