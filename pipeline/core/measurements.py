@@ -10,7 +10,7 @@ from pipeline.core.results import About, Measurement, Row
 
 DEVICES = ("unsupported", "cpu", "accelerator")  # where a layer may be placed, the worst first
 _FIELDS = ("reference", "layer", "call", "covers", "reason", "noise", "simulated", "samples")
-RUN_CONDITIONS = ("runtime", "device", "batch_size", "threads")
+RUN_CONDITIONS = ("runtime", "device", "batch_size", "threads", "context_length")
 _TIMING = ("hardware", *RUN_CONDITIONS, "provider", "sample_shapes", "timer", "sync", "cuda_graph")
 _CONDITIONS: dict[object, tuple[str, ...]] = {
     "speed": _TIMING,
@@ -73,6 +73,11 @@ STANDARD = {
     "iqr_ms": Standard("spread", "ms", "speed", False),
     "p90_ms": Standard("90th percentile", "ms", "speed", False),
     "fps": Standard("samples a second", "", "speed"),
+    "decode_tokens_per_s": Standard("decode", "tokens/s", "speed"),
+    "prefill_tokens_per_s": Standard("prefill", "tokens/s", "speed"),
+    "prefill_speedup": Standard("prefill speed-up", "×", "speed", relative=True),
+    "first_token_ms": Standard("first token", "ms", "speed", False),
+    "process_peak_bytes": Standard("peak of the process", "bytes", "memory", False),
     "partitions": Standard("partitions", "count", "placement", False),
     "mac_share": Standard("MACs accelerated", "fraction", "placement"),
     "device": Standard("placement", "", "placement", read=_device),
@@ -91,7 +96,8 @@ def conditions_text(own: Row) -> str:
     """The conditions that tell one run's measurements apart."""
     threads = own.get("threads") and f"{own['threads']} thread{'s' * (own['threads'] != 1)}"
     batch = own.get("batch_size") and f"batch {own['batch_size']}"
-    parts = own.get("target"), own.get("runtime"), own.get("device"), batch, threads
+    context = own.get("context_length") and f"context {own['context_length']}"
+    parts = own.get("target"), own.get("runtime"), own.get("device"), batch, threads, context
     return ", ".join(map(str, filter(None, parts)))
 
 

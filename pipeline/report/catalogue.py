@@ -195,6 +195,11 @@ CATALOGUE = {
         "warning",
         "The speed-up is under 0.95 and its interval under 1. Never for a simulated model",
     ),
+    "slower_prefill": Entry(
+        "It reads a prompt more slowly",
+        "warning",
+        "A language model's [prefill](timing.md#language-models) is slower than the reference's",
+    ),
     "float_fallback": Entry(
         "Quantized layers run on float kernels",
         "warning; info when no conv or matrix product is affected",

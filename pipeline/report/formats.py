@@ -101,7 +101,7 @@ def cell(column: str, value: Any) -> str:
         return f"{value:,}"
     if column.endswith(("_db", "_steps")):
         return f"{value:.1f}"
-    if column.startswith("speedup"):
+    if column.removeprefix("prefill_").startswith("speedup"):
         return f"{value:.2f}×"
     if column == "cosine":
         return f"{value:.5f}"

@@ -110,6 +110,13 @@ class Runtime(ABC):
     def layer_memory(self, model: Any, batch: Batch, threads: int) -> list[LayerUsage]:
         raise NotMeasuredError(f"{self.name} does not tell what each layer holds")
 
+    def generation_peaks(
+        self, model: Any, pairs: Sequence[tuple[Batch, Batch]], threads: int, timeout: float | None
+    ) -> list[int]:
+        """The peak of a process that holds only this language model, after each prompt and the
+        decode step that follows it. The step's own cache gives way to the prompt's."""
+        raise NotMeasuredError(f"{self.name} does not tell how much memory it holds")
+
 
 class FileRuntime(Runtime):
     """Runs ONNX files. With `load` alone, its models are scored, compared by layer and timed."""

@@ -24,7 +24,13 @@ _MOST_AXES_OF_A_SEQUENCE = 3  # samples, positions, features
 def batch_sizes(
     option: int | list[int] | None, named: Mapping[str, Model], data: Data
 ) -> list[int]:
-    return listed(option or common_batch_size(named) or len(data.first()))
+    alone = any(map(is_language_model, named.values()))  # it mostly writes one text at a time
+    return listed(option or common_batch_size(named) or (1 if alone else len(data.first())))
+
+
+def is_language_model(model: Model) -> bool:
+    """A file with a key-value cache."""
+    return bool(getattr(model, "cache_names", None))
 
 
 def listed(option: int | list[int]) -> list[int]:

@@ -9,7 +9,8 @@ import torch
 
 from pipeline.analysis.inputs import Models, analysis, named_models
 from pipeline.analysis.speed.attempts import Attempt, noisy_timing, require_any
-from pipeline.analysis.speed.batches import batch_sizes, input_pool, listed
+from pipeline.analysis.speed.batches import batch_sizes, input_pool, is_language_model, listed
+from pipeline.analysis.speed.generation import Generation, generation_measurements
 from pipeline.analysis.speed.options import LatencyOptions
 from pipeline.analysis.speed.side_by_side import Case, time_models
 from pipeline.analysis.speed.slowness import Slowness, explain_slowness
@@ -47,7 +48,9 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
     named, stream = cut_alike(named, as_data(data, next(iter(named.values())), structure_only=True))
     named = options.applied_to(named)
     sizes = batch_sizes(options.batch_size, named, stream)
-    pools = {size: input_pool(stream, size, options.pool_size) for size in sizes}
+    generates = any(map(is_language_model, named.values()))
+    text = Generation(named, stream.first(), options) if generates else None
+    pools = {} if text else {size: input_pool(stream, size, options.pool_size) for size in sizes}
     counts = listed(options.threads or torch.get_num_threads())
     budget = Budget(options.warmup, options.runs, options.max_seconds)
     timed, samples, missing, attempts = [], [], [], list[tuple[str, Attempt]]()
@@ -55,10 +58,11 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
         progress.announce(f"timing on {runtime}")
         compiling = (options.compile_options or {}) if runtime == _COMPILED else None
         how = device, options.sync, options.stream, options.cuda_graph, compiling
-        cases = [Case(pools[size], Launch(count, *how)) for size in sizes for count in counts]
+        each = [(size, Launch(count, *how)) for size in sizes for count in counts]
+        cases = [text.case(n, it, budget) if text else Case(pools[n], it) for n, it in each]
         outcomes = time_models(group, cases, budget, options.timeout_seconds)
-        for (pool, launch), outcome in zip(cases, outcomes, strict=True):
-            where = {"runtime": runtime, "threads": launch.threads, "batch_size": len(pool[0])}
+        for (size, launch), case, outcome in zip(each, cases, outcomes, strict=True):
+            where = {"runtime": runtime, "threads": launch.threads, "batch_size": size}
             attempts += outcome.items()
             for name, it in outcome.items():
                 own: Row = {"model": name, **where}
@@ -66,9 +70,10 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
                     missing.append({"model": name, "reason": it.reason, **where})
                     missing[-1]["failed"] = it.status != "absent"
                     continue
-                labels = {"simulated": group[name].simulated, "isolated": it.isolated}
-                timed.append(_row(own | labels, it.value))
-                for number, calls in enumerate(it.value.rounds_ms):
+                labels = own | {"simulated": group[name].simulated, "isolated": it.isolated}
+                timing, more = text.read(labels, case, it.value) if text else (it.value, {})
+                timed.append(_row(labels, timing) | more)
+                for number, calls in enumerate(timing.rounds_ms if timed[-1]["runs"] else ()):
                     samples += [own | {"round": number, "ms": ms} for ms in calls]
     require_any(attempts)
     timed.sort(key=lambda row: list(named).index(row["model"]))
@@ -76,20 +81,28 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
     def explain(row: Row) -> Slowness | None:
         if row["runtime"] == _COMPILED:  # a profile would be of the eager call
             return None
-        batch, model = pools[row["batch_size"]][0], named[row["model"]]
-        return explain_slowness(model, batch, row["threads"], row["device"], named.values())
+        model, size = named[row["model"]], row["batch_size"]
+        batch = text.step(model, size, text.lengths[0]) if text else pools[size][0]
+        among = filter(is_language_model, named.values()) if text else named.values()
+        return explain_slowness(model, batch, row["threads"], row["device"], among)
 
-    shapes = [list(tensor.shape[1:]) for tensor in pools[sizes[0]][0].inputs]
+    if text:
+        facts = {"context_lengths": text.lengths}
+        figures = [it for row in timed for it in generation_measurements(row)]
+    else:
+        facts = {"sample_shapes": [list(it.shape[1:]) for it in pools[sizes[0]][0].inputs]}
+        figures = measured(timed, *TIMINGS, conditions=facts)
     summary = {"device": [row["device"] for row in timed], "threads": counts, "batch_size": sizes}
+    contexts = {"contexts": text.rows} if text else {}
+    findings = [*_findings(timed, explain), *_not_timed(missing, timed)]
     return Result(
         kind="latency",
         summary={key: _one_or_all(values) for key, values in summary.items()}
-        | {"warmup": options.warmup, "sample_shapes": shapes},
-        tables={"timings": timed, "not_timed": missing, "samples": samples},
+        | {"warmup": options.warmup, **facts},
+        tables={"timings": timed, **contexts, "not_timed": missing, "samples": samples},
         columns={} if missing else {"not_timed": _NOT_TIMED},
-        measurements=measured(timed, *TIMINGS, conditions={"sample_shapes": shapes})
-        + measured(missing, "speedup"),
-        findings=[*_findings(timed, explain), *_not_timed(missing, timed)],
+        measurements=figures + measured(missing, "speedup"),
+        findings=findings + list(text.findings() if text else ()),
     )
 
 
@@ -99,7 +112,8 @@ def _groups(
     """The models that are timed side by side: those of one runtime on one device."""
     torch_ways = {"eager": "torch", "compile": _COMPILED}
     groups: dict[tuple[str, str], dict[str, Model]] = defaultdict(dict)
-    for name, model in named.items():
+    # A group's first model is its reference, which for a language model must decode too.
+    for name, model in sorted(named.items(), key=lambda it: not is_language_model(it[1])):
         ways = [runtime for way, runtime in torch_ways.items() if way in options.torch_runtime]
         for runtime in ways if model.runtime == "torch" else [model.runtime]:
             groups[runtime, options.device_of(model)][name] = model
@@ -135,9 +149,9 @@ def _findings(rows: Sequence[Row], explain: Callable[[Row], Slowness | None]) ->
         if slower:
             worst, why = slower[0], explain(slower[0])
             message = (
-                "{model} runs at {speedup:.2f}× the speed of {reference} on {device} (95% interval "
-                "{speedup_low:.2f} to {speedup_high:.2f})"
-            ).format(**worst)
+                "{model} {verb} at {speedup:.2f}× the speed of {reference} on {device} (95% "
+                "interval {speedup_low:.2f} to {speedup_high:.2f})"
+            ).format(**worst, verb="decodes" if "context_length" in worst else "runs")
             yield Finding(
                 code="slower",
                 severity="warning",

@@ -22,10 +22,14 @@ _SESSION_OPTIONS = [
     *(f"`{name}`" for name in session_setup.ATTRIBUTES),
 ]
 Counts = PositiveInt | Annotated[list[PositiveInt], Field(min_length=1)]
+Length = Annotated[int, Field(ge=2)]
 TorchRuntime = Literal["eager", "compile"]
 BatchSizes = Annotated[
     Counts | None,
-    Field(description="Samples in one call. Null: a model's fixed size, or else the data's"),
+    Field(
+        description="Samples in one call. Null: a model's fixed size, 1 for a language model, or "
+        "else the data's"
+    ),
 ]
 Timeout = Annotated[
     PositiveFloat | None,
@@ -74,6 +78,14 @@ class LatencyOptions(RuntimeOptions):
         None, description="Threads that one call may use. Null: the run's"
     )
     batch_size: BatchSizes = None
+    context_lengths: Length | Annotated[list[Length], Field(min_length=1)] | None = Field(
+        None,
+        description="Of language models: the tokens in a prompt, and in the cache after a decode "
+        "step. Table `timings` has the first. Null: 128, 32 and 512, cut to the model's context",
+    )
+    peak_memory: bool = Field(
+        True, description="Of language models: measure it, in one more process for each"
+    )
     warmup: NonNegativeInt | None = Field(
         None, description="Calls that are not kept. Null: 5, or fewer once they have taken 0.1 s"
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -32,6 +33,10 @@ class Case(NamedTuple):
 
     pool: Sequence[Batch]
     launch: Launch
+    own_pools: Mapping[str, Sequence[Batch]] = {}  # by model, in the place of `pool`
+    # With these, each batch is timed on its own under one of them, and a model has a list of
+    # Timings. They still share its session, since a large model is slow to load.
+    budgets: Sequence[Budget] = ()
 
 
 class _Entrant(NamedTuple):
@@ -69,17 +74,17 @@ def _until_done(
 ) -> dict[str, Attempt]:
     """A failure ends the timing, which starts again without the model whose turn it was."""
 
-    def entrant(model: Model, package: Any) -> _Entrant:
-        inputs = [model.backend.inputs(model, batch) for batch in case.pool]
+    def entrant(name: str, package: Any) -> _Entrant:
+        model, pool = models[name], case.own_pools.get(name, case.pool)
+        inputs = [model.backend.inputs(model, batch) for batch in pool]
         return _Entrant(model.backend, package, inputs, model.simulated)
 
     found = {
-        name: it if it.reason else attempt(entrant, models[name], it.value)
-        for name, it in packages.items()
+        name: it if it.reason else attempt(entrant, name, it.value) for name, it in packages.items()
     }
     while entrants := {name: it.value for name, it in found.items() if not it.reason}:
         told: list[Any] = []  # the name at each turn, and in the end the timings
-        task = partial(_time, entrants, budget, case.launch)
+        task = partial(_time, entrants, budget, case.launch, case.budgets)
         try:
             for value in process.stream(task, send) if process else task(told.append):
                 told.append(value)
@@ -105,8 +110,9 @@ def _time(
     entrants: Mapping[str, _Entrant],
     budget: Budget,
     launch: Launch,
+    budgets: Sequence[Budget],
     announce: Callable[[str], None],
-) -> Iterator[dict[str, Timing]]:
+) -> Iterator[Mapping[str, Timing | list[Timing]]]:
     with ExitStack() as stack:
         subjects = {}
         for name, (runtime, package, inputs, simulated) in entrants.items():
@@ -116,7 +122,13 @@ def _time(
             subject = stack.enter_context(runtime.timed_calls(package, inputs, launch))
             facts = {"load_ms": load_ms} | subject.facts
             subjects[name] = replace(subject, facts=facts, is_rough=simulated)
-        timings = time_side_by_side(subjects, budget, launch, announce)
+        apart: dict[str, list[Timing]] = defaultdict(list)
+        for at, own in enumerate(budgets):
+            each = {n: replace(it, calls=it.calls[at : at + 1]) for n, it in subjects.items()}
+            if each := {name: it for name, it in each.items() if it.calls}:
+                for name, timing in time_side_by_side(each, own, launch, announce).items():
+                    apart[name].append(timing)
+        timings = apart or time_side_by_side(subjects, budget, launch, announce)
     yield timings
 
 

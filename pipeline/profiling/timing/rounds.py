@@ -20,8 +20,8 @@ from pipeline.profiling.timing.timers import Subject
 POOL_BYTES = 512 * 2**20  # far more than any cache holds
 
 _ROUNDS = 20
-# Where calls are slow: the most, the fewest, and those of a subject whose time is not quoted.
-_SLOW_ROUNDS, _FEWEST_ROUNDS, _ROUGH_ROUNDS = 10, 6, 3
+# Where calls are slow: the fewest, and those of a subject whose time is not quoted.
+_FEWEST_ROUNDS, _ROUGH_ROUNDS = 6, 3
 _WARMUP_CALLS, _WARMUP_SECONDS = 5, 0.1
 _MOST_RUNS = 100_000  # under a time budget alone
 _MOST_QUEUED = 1000  # calls between two waits for the device
@@ -126,7 +126,7 @@ def _interleaved(subjects: Mapping[str, _Turns], budget: Budget) -> dict[str, Ro
     def is_slow() -> bool:
         return max(subject.fastest for subject in subjects.values()) * _ROUNDS > seconds
 
-    count = min(_SLOW_ROUNDS if is_slow() else _ROUNDS, runs)
+    count = min(budget.slow_rounds if is_slow() else _ROUNDS, runs)
     rounds: dict[str, Rounds] = {name: [] for name in subjects}
     taking = subjects
     for number in range(count):

@@ -18,6 +18,7 @@ class Budget:
     warmup: int | None  # None: a few calls, or one if they are slow
     runs: int | None
     max_seconds: float | None
+    slow_rounds: int = 10  # the most rounds, where calls are slow
 
     def __post_init__(self) -> None:
         if self.runs is None and self.max_seconds is None:

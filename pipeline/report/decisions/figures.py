@@ -123,8 +123,8 @@ def _add_doubts(report: Report, own: Figures, reference: Figures | None) -> None
     """What the rest of the run says against a timing."""
     record = report.manifest.stages.get(own.stage)
     shared = "another run worked on this host" if record and record.alone is False else None
-    theirs = next(filter(None, (it.noise for it in reference.items)), None) if reference else None
     for at, it in enumerate(own.items):
+        theirs = (reference.get(it.name) or reference.items[0]).noise if reference else None
         update: dict[str, Any] = {"noise": it.noise or shared or (theirs if it.relative else None)}
         if it.relative and not it.reason:
             is_void = it.simulated or bool(reference and reference.simulated)

@@ -85,23 +85,37 @@ def hidden_loss(quality: Figures) -> str | None:
     return f"{figure} at its {worst.part}"
 
 
-def shown_speed(timing: Figures | None) -> str | None:
+def shown_speed(timing: Figures | None, name: str = "speedup") -> str | None:
     """`faster` or `slower`, where a timing that can be trusted shows that."""
-    speedup = timing.get("speedup") if timing else None
+    speedup = timing.get(name) if timing else None
     verdict = speed_verdict(speedup) if speedup and not speedup.noise else None
     return None if verdict == "same" else verdict
 
 
 def speed_words(timing: Figures) -> str:
     """A ratio is quoted only where a difference was shown."""
-    it = timing.get("speedup")
+    if not timing.get("first_token_ms"):
+        plain = f"{cell('median_ms', timing.value('median_ms'))} ms a batch"
+        return _ratio_words(timing, "speedup") or plain
+    decoding = phase_words(timing, "decode", "speedup") if timing.value("median_ms") else None
+    return "; ".join(filter(None, (decoding, phase_words(timing, "prefill", "prefill_speedup"))))
+
+
+def phase_words(timing: Figures, phase: str, ratio: str) -> str:
+    """Of a language model's `decode` or `prefill`."""
+    rate = f"{phase} {cell('', timing.value(f'{phase}_tokens_per_s'))} tokens/s"
+    return ", ".join(filter(None, (rate, _ratio_words(timing, ratio))))
+
+
+def _ratio_words(timing: Figures, name: str) -> str | None:
+    it = timing.get(name)
     if it is None or not it.value:
-        return f"{cell('median_ms', timing.value('median_ms'))} ms a batch"
+        return None
     if it.noise or not (it.low and it.high):
         why = "the timing was noisy" if it.noise else "too few calls were timed"
     else:
         why = f"95% interval {it.low:.2f} to {it.high:.2f}"
-    if not (verdict := shown_speed(timing)):
+    if not (verdict := shown_speed(timing, name)):
         return f"no difference in speed from {it.reference} was shown ({why})"
     slower = "slower, at " * (verdict == "slower")
     return f"{slower}{it.value:.2f}× the speed of {it.reference} ({why})"

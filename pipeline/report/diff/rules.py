@@ -14,7 +14,15 @@ from pipeline.report.diff.changes import Move, Tolerances, Verdict
 
 Ruling = tuple[Verdict, str | None]  # with its reason
 
-_DETAILS = ("min_ms", "iqr_ms", "p90_ms", "fps", "quantized_layers")  # they only back others
+_DETAILS: tuple[str, ...] = (
+    "min_ms",
+    "iqr_ms",
+    "p90_ms",
+    "fps",
+    "quantized_layers",
+)  # they only back others
+_DETAILS += ("decode_tokens_per_s", "prefill_tokens_per_s")  # the times say the same
+_OF_PREFILL = {"prefill_speedup": "speedup", "first_token_ms": "median_ms"}  # and whose rule holds
 _WORST_CHANNEL = "worst_channel_sqnr_db"
 _ERRORS = ("sqnr_db", _WORST_CHANNEL, "mse", "l1", "kl")
 _FLOAT_ROUNDING_DB = 80.0  # above this, an error comes from the order of float32 sums
@@ -88,6 +96,8 @@ def moves(old: Figures | None, new: Figures | None, around: Circumstances) -> It
             ruling = "not_comparable", obstacle
         elif old and new and (special := _SPECIAL.get(sample.name)):
             ruling = special(old, new, around)
+        elif old and new and sample.name in _OF_PREFILL:
+            ruling = _SPECIAL[_OF_PREFILL[sample.name]](_prefill(old), _prefill(new), around)
         else:
             assert one and two
             ruling = judged(one, two, around.tolerances), None
@@ -103,6 +113,12 @@ def _listed(figures: Figures | None) -> dict[tuple[str, str], Measurement]:
     own = (it for it in figures.items if it.name not in _DETAILS) if figures else ()
     own = (it for it in own if not (it.relative and it.reference == it.model))
     return {(it.name, it.part): it for it in own if it.part or it.ranked is not None}
+
+
+def _prefill(own: Figures) -> Figures:
+    items = (it for it in own.items if it.name in _OF_PREFILL)
+    renamed = [it.model_copy(update={"name": _OF_PREFILL[it.name]}) for it in items]
+    return own.model_copy(update={"items": renamed})
 
 
 def _counts(it: Measurement) -> bool:

@@ -34,6 +34,7 @@ _CONDITIONS = {
     "device": "on {}".format,
     "batch_size": "at batch size {}".format,
     "threads": lambda count: f"on {counted(count, 'thread')}",
+    "context_length": "at a context of {} tokens".format,
 }
 
 

@@ -33,7 +33,12 @@ _COLUMNS = (
     *("speedup_low", "speedup_high", "verdict", "noise", "peak_bytes", "default_peak_bytes"),
     *("integer_kernels", "quantized_layers", "target", "partitions", "mac_share", "task"),
 )
+_OF_GENERATION = (  # only a language model's rows have these
+    *("context_length", "decode_tokens_per_s", "prefill_tokens_per_s", "prefill_speedup"),
+    *("first_token_ms", "process_peak_bytes"),
+)
 _OF_THE_SCORE = ("low", "high", "reference_value", "drop", "drop_low", "drop_high")
+_PEAKS = ("process_peak_bytes", "default_peak_bytes", "peak_bytes")
 _INTERVALS = ("change (95%)", "(95%)")
 Column = Callable[[Row], str]
 
@@ -66,7 +71,8 @@ def _earns_a_row(own: Figures) -> bool:
 
 def _columns(own: Figures) -> Row:
     whole = (it for it in own.items if not it.part)
-    row: Row = {it.name: it.value for it in whole if it.name in _COLUMNS or it.name not in STANDARD}
+    known = _COLUMNS + _OF_GENERATION
+    row: Row = {it.name: it.value for it in whole if it.name in known or it.name not in STANDARD}
     if own.about == "quality":
         sqnr = own.get("sqnr_db")
         state = sqnr and (sqnr.state or ("not_measured" if sqnr.value is None else "ok"))
@@ -77,7 +83,7 @@ def _columns(own: Figures) -> Row:
     elif own.about == "placement":
         row["target"] = own.conditions.get("target")
     elif own.about in ("speed", "memory"):
-        row |= {key: it for key, it in own.conditions.items() if key in _COLUMNS}
+        row |= {key: it for key, it in own.conditions.items() if key in known}
         row["simulated"] = own.simulated
     if own.about == "speed":
         row |= {"stage": own.stage, "noise": next((it.noise for it in own.main if it.noise), None)}
@@ -168,10 +174,13 @@ def _figure_columns(report: Report) -> dict[str, Column]:
         "SQNR dB": _sqnr,
         "on disk": _column("file_bytes"),
         "tensors": _column("size_bytes"),
-        "median ms": _column("median_ms"),
+        "median ms": lambda it: cell("", None if "first_token_ms" in it else it["median_ms"]),
+        "decode tokens/s": _column("decode_tokens_per_s"),
         "speed-up": _speedup,
         "95% interval": _pair("{:.2f} to {:.2f}", "speedup_low", "speedup_high"),
-        "peak memory": lambda it: cell("peak_bytes", it["default_peak_bytes"] or it["peak_bytes"]),
+        "prefill tokens/s": _column("prefill_tokens_per_s"),
+        "first token ms": _column("first_token_ms"),
+        "peak memory": lambda it: cell("peak_bytes", next(filter(None, map(it.get, _PEAKS)), None)),
         "integer kernels": _pair("{:.0f} of {:.0f}", "integer_kernels", "quantized_layers"),
         "partitions": _column("partitions"),
         "MACs accelerated": _column("mac_share"),
@@ -208,7 +217,7 @@ def _varying(rows: list[Row]) -> dict[str, Column]:
     names = [
         it for own in by_model for it in ("stage", "runtime", "provider") if _values(own, it)[1:]
     ]
-    names += [it for it in ("host", "device", "batch_size", "threads") if _values(rows, it)[1:]]
+    names += [it for it in ("host", *RUN_CONDITIONS[1:]) if _values(rows, it)[1:]]
     return _plain(*names)
 
 
@@ -216,7 +225,7 @@ def _notes(report: Report, rows: list[Row]) -> Iterator[str]:
     yield from _by_job(report, _quality_note)
     timed = [row for row in rows if row["median_ms"] is not None]
     for subject, own in (("Time", timed), ("Memory", [it for it in rows if it["peak_bytes"]])):
-        each = {name: _values(own, name) for name in ("device", "batch_size", "threads")}
+        each = {name: _values(own, name) for name in RUN_CONDITIONS[1:]}
         if text := conditions_text({name: it[0] for name, it in each.items() if len(it) == 1}):
             yield f"{subject}: {text}."
     if timed and any(run.of_kind("quantize") for run in report.runs.values()):

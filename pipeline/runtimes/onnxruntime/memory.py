@@ -14,17 +14,22 @@ import onnx_ir as ir
 import onnxruntime
 
 from pipeline.core import scratch
+from pipeline.core.processes import Child
 from pipeline.data.batch import Batch
 from pipeline.models.device_names import device_type
 from pipeline.models.layer_graph import Key
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.profiling.memory.peak import Peak, gauge_rise, with_resident
+from pipeline.runtimes.onnxruntime import plain_process
 from pipeline.runtimes.onnxruntime.profile import NodeEvent, read_profile
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
+from pipeline.runtimes.onnxruntime.session_setup import SessionSetup
 from pipeline.runtimes.onnxruntime.sessions import (
     CPU,
+    SIDE_FILE_FOLDER,
     end_profile,
     profile_into,
+    provider_list,
     setup_of,
     start_session,
 )
@@ -66,6 +71,23 @@ def memory(model: OnnxModel, batch: Batch, threads: int) -> Usage:
         if held or is_cpu:  # a kernel may go past the arena
             usage.default_peak_bytes = max(taken + usage.input_bytes, usage.peak_bytes)
     return usage
+
+
+def generation_peaks(
+    model: OnnxModel, pairs: Sequence[tuple[Batch, Batch]], threads: int, timeout: float | None
+) -> list[int]:
+    file, own, cache = model.file, setup_of(model), model.cache_names
+    beside = {SIDE_FILE_FOLDER: str(file.path.parent)} if file.path else {}
+    setup = SessionSetup(session_options={**own.session_options, **beside})
+    feeds = [
+        (model.feed(prompt), {k: it for k, it in model.feed(step).items() if k not in cache})
+        for prompt, step in pairs
+    ]
+    with scratch.folder() as folder, Child("the measuring process", fork=False) as child:
+        # From bytes, a session would keep a second copy of the weights that they hold.
+        given = file.proto.SerializeToString() if beside else str(file.write(Path(folder, "model")))
+        how = given, provider_list("cpu", own), setup, threads, cache, feeds
+        return list(child.stream(plain_process.peaks, *how, timeout=timeout))
 
 
 def _default_session(model: OnnxModel, feed: dict[str, Any], threads: int) -> tuple[int, int]:

@@ -34,6 +34,7 @@ class OnnxRuntime(SessionSetup, FileRuntime):
     kernels = staticmethod(layers.kernels)
     inexact_kernels = staticmethod(inexact.inexact_kernels)
     profile = staticmethod(profile.profile)
+    generation_peaks = staticmethod(memory.generation_peaks)
     memory = staticmethod(memory.memory)
 
     def with_options(self, **options: Any) -> OnnxRuntime:

@@ -79,6 +79,19 @@ class SessionSetup:
     def __post_init__(self) -> None:
         object.__setattr__(self, "session_options", _checked(self.session_options))
 
+    def apply(self, options: Any) -> None:
+        """To onnxruntime's SessionOptions."""
+        import onnxruntime
+
+        for key, value in self.session_options.items():
+            if key in CHOICES:
+                enum, members = CHOICES[key]
+                setattr(options, key, getattr(getattr(onnxruntime, enum), members[value]))
+            elif key in ATTRIBUTES:
+                setattr(options, key, value)
+            else:
+                options.add_session_config_entry(key, as_entry(value))
+
 
 def as_entry(value: Any) -> str:
     """onnxruntime takes text, and "1" for true."""

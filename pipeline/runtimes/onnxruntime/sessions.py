@@ -19,12 +19,7 @@ from pipeline.models.base import Model
 from pipeline.models.device_names import device_index, device_type
 from pipeline.models.onnx import ops
 from pipeline.models.onnx.files import OnnxFile
-from pipeline.runtimes.onnxruntime.session_setup import (
-    ATTRIBUTES,
-    CHOICES,
-    SessionSetup,
-    as_entry,
-)
+from pipeline.runtimes.onnxruntime.session_setup import SessionSetup, as_entry
 
 telemetry.switch_off()  # again, since builds that trace through Windows ignore the variable
 
@@ -44,7 +39,7 @@ _DEVICE_OF = {name: device for device, name in PROVIDERS.items()} | dict.fromkey
 # Read in onnxruntime_pybind_state.cc, parse_string.h and the providers' own factories.
 _READ_TRUE_AS_A_WORD = ("Tensorrt", "NvTensorRTRTX", "OpenVINO", "Dml", "ACL", "MIGraphX")
 _ERRORS_ONLY = 3
-_SIDE_FILE_FOLDER = "session.model_external_initializers_file_folder_path"
+SIDE_FILE_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 def require_provider(device: str, chosen: str | None = None) -> str:
@@ -113,14 +108,14 @@ def start_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.log_severity_level = _ERRORS_ONLY  # it warns of every unused tensor in a file
     if file.path is not None:
-        options.add_session_config_entry(_SIDE_FILE_FOLDER, str(file.path.parent))
+        options.add_session_config_entry(SIDE_FILE_FOLDER, str(file.path.parent))
     # Spare each session its own copy. Packed weights have their real kernels only with one.
     is_packed = any(node.op_type in ops.PACKED_WEIGHTS for node in file.proto.graph.node)
     if file.path is not None and threads is None and not is_packed:
         options.add_session_config_entry("session.disable_prepacking", "1")
     provider = chosen[0][0]
     options.add_session_config_entry(RECORD_ASSIGNMENT, "1")
-    _apply(setup.session_options, options)
+    setup.apply(options)
     if adjust is not None:
         adjust(options)
     content = file.proto.SerializeToString()
@@ -172,17 +167,6 @@ def end_profile(session: Any) -> list[dict[str, Any]]:
     """Its Chrome trace events."""
     text = Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace")
     return list(json.loads(text))
-
-
-def _apply(chosen: Mapping[str, Any], options: Any) -> None:
-    for key, value in chosen.items():
-        if key in CHOICES:
-            enum, members = CHOICES[key]
-            setattr(options, key, getattr(getattr(onnxruntime, enum), members[value]))
-        elif key in ATTRIBUTES:
-            setattr(options, key, value)
-        else:
-            options.add_session_config_entry(key, as_entry(value))
 
 
 def run_session(session: Any, names: list[str], feed: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from pipeline.report.views.page.charts import (
     Spec,
     as_text,
     height_for,
+    line_style,
     rows_axis,
     titled,
 )
@@ -29,6 +30,7 @@ _LOG_AXIS_RATIO = 30
 
 def latency_charts(report: Report) -> Iterator[Chart]:
     for stage_id, result in report.of_kind("latency").items():
+        yield from _by_context(stage_id, result.tables.get("contexts", []))
         samples: dict[tuple[Any, ...], list[float]] = defaultdict(list)
         for row in result.tables.get("samples", []):
             samples[_case(row)].append(row["ms"])
@@ -41,8 +43,9 @@ def latency_charts(report: Report) -> Iterator[Chart]:
         everything = [ms for own in samples.values() for ms in own]
         is_log = max(everything) > _LOG_AXIS_RATIO * min(everything) > 0
         scale = {"type": "log"} if is_log else {"rangemode": "tozero"}
+        unit = "decode step" if "contexts" in result.tables else "batch"
         layout = {
-            "xaxis": titled("ms for one batch" + ", log scale" * is_log, **scale),
+            "xaxis": titled(f"ms for one {unit}" + ", log scale" * is_log, **scale),
             "yaxis": rows_axis([_label(row, list(timings.values())) for row in timings.values()]),
             "showlegend": False,
         }
@@ -51,6 +54,25 @@ def latency_charts(report: Report) -> Iterator[Chart]:
             caption += f" Longer series are thinned evenly to {_MOST_POINTS} calls."
         height = height_for(len(data), 46)
         yield Chart("latency", stage_id, "Latency", caption, height, data, layout)
+
+
+def _by_context(stage_id: str, rows: list[Row]) -> Iterator[Chart]:
+    cases: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
+    for row in rows:
+        cases[_case(row)].append(row)
+    for phase in ("decode", "prefill") if len(rows) > len(cases) else ():
+        data = [
+            {"name": as_text(_label(own[0], rows)), "x": [it["context_length"] for it in own]}
+            | {"y": [it[f"{phase}_tokens_per_s"] for it in own], **line_style(at)}
+            for at, own in enumerate(cases.values())
+        ]
+        layout = {
+            "xaxis": titled("context length", type="log", tickvals=data[0]["x"]),
+            "yaxis": titled("tokens a second", rangemode="tozero"),
+            "showlegend": True,
+        }
+        caption = "Writing one token." if phase == "decode" else "Reading a whole prompt."
+        yield Chart(phase, stage_id, f"{phase.capitalize()} speed", caption, 280, data, layout)
 
 
 def _case(row: Row) -> tuple[Any, ...]:

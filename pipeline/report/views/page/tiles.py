@@ -58,6 +58,9 @@ def _speed(own: Figures) -> Words:
     notes += [counted(where.get("threads", 0), "thread")]
     notes += ["simulated in float, so not int8 speed"] * own.simulated
     notes += ["too noisy to quote"] * any(it.noise for it in own.main)
+    if rate := own.value("decode_tokens_per_s") or own.value("prefill_tokens_per_s"):
+        notes[:0] = wording.speed_words(own), f"context {where.get('context_length')}"
+        return cell("", rate), "tokens a second", " · ".join(notes)
     if wording.shown_speed(own):
         speedup = cell("speedup", own.value("speedup"))
         return speedup, f"the speed of {own.reference}", f"{median} ms for {' · '.join(notes)}"
