@@ -29,6 +29,7 @@ LAST_BIT = 1e-9  # 3 of 300 is a drop of 0.01, whatever the last bit says
 RUINED_DB = 6.0  # under this SQNR, the error is over half of the signal
 
 # The advice of an objection that other samples may settle.
+ALLOWED_KL = 0.05  # in a language model that ships
 MORE_SAMPLES = "Score it on a few hundred held-out samples."
 WITH_LABELS = "Score it on a few hundred held-out samples, with labels."
 REAL_SAMPLES = "Score it on real samples: data=custom data.path=..."

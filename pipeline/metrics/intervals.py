@@ -35,6 +35,7 @@ class Score:
     drop_high: float | None = None
     reason: str | None = None  # why a figure is None
     trials: int | None = None  # what its interval counted, which may be pairs of samples
+    tolerance: float | None = None  # how far `diff` lets it move. None: by its unit
 
     def without_drop(self, reason: str) -> Score:
         return replace(self, drop=None, drop_low=None, drop_high=None, reason=reason)

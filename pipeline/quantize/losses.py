@@ -31,6 +31,9 @@ def choose_loss(
 ) -> tuple[str, Loss]:
     """The loss and its name. With a teacher, `auto` distils: labels would pull the model away."""
     needs_labels = loss in ("cross_entropy", "task") or teacher is None
+    is_tasks = loss in ("auto", "task") and needs_labels and not data.labelled
+    if is_tasks and not (own := choose_task(task, Evidence.of(model, data))).needs_labels:
+        return own.name, lambda it, batch: own.batch_loss(flatten(it), batch)
     if needs_labels and not data.labelled:
         raise InputError(
             "this training needs labels, and the data has none. Set the data's `label`."

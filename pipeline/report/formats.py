@@ -25,6 +25,8 @@ _METRICS = {
     "foreground_agreement": "foreground agreement",
     "entity_f1": "entity F1",
     "entity_agreement": "entity agreement",
+    "kl": "KL",
+    "kl_p99": "p99 KL",
     "wer": "WER",
     "transcript_wer": "transcript WER",
 }

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError
-from pipeline.core.results import Finding, Row
+from pipeline.core.results import Finding, Objection, Row
 from pipeline.data.batch import Batch
 from pipeline.metrics.intervals import GROUPS, Score, jackknifed
 from pipeline.metrics.padding import Padding
@@ -233,6 +233,10 @@ class Scorer:
     def ruins(self) -> Iterator[str]:
         """What rejects the model where no task score vouches for it."""
         return iter(())
+
+    def unsettled(self) -> list[Objection] | None:
+        """Why these samples are too few to tell. None leaves that to the usual rules."""
+        return None
 
     def findings(self, model: str, reference: str) -> Iterator[Finding]:
         return iter(())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipeline.core.errors import InputError
-from pipeline.core.results import Row
+from pipeline.core.results import ALLOWED_KL, Finding, Objection, Row
 from pipeline.data.batch import Batch
 from pipeline.data.text.causal import are_next_tokens
 from pipeline.metrics.intervals import Score, jackknifed
@@ -24,6 +24,14 @@ from pipeline.tasks.evidence import Evidence, Outputs
 
 _CHUNK = 1 << 18  # logits, which stay in the processor's cache
 _TAIL = 0.01  # of the tokens lie above kl_p99
+# The KL, and the share by which perplexity rises. On the model's own text the two are about equal.
+_ALLOWED, _DOUBTED, _RUINOUS = ALLOWED_KL, 0.1, 0.2
+_LEAST_TOKENS, _LEAST_WINDOWS = 2000, 4
+_MORE_TEXT = (
+    "Score it on more held-out text, with a longer file or a higher `limit`. 16 windows of 512 "
+    "tokens (35 KB) usually settle it."
+)
+_DRIFT = 0.1  # of a KL, between two roundings that are equally good
 
 
 @dataclass
@@ -130,6 +138,54 @@ class TokenScorer(Scorer):
     def columns(self) -> Row:
         return {"tokens": sum(map(len, self._kl))}
 
+    def doubts(self) -> Iterator[str]:
+        if (kl := self._found["kl"]).value is None:
+            yield f"its KL was not measured: {kl.reason}"
+        elif kl.value > _ALLOWED:
+            rest = ", though more text may show less" * ((kl.low or 0) <= _ALLOWED)
+            yield f"its KL is {kl.value:.3g}, and `ship` allows {_ALLOWED:g}{rest}"
+        if self._least_rise > _ALLOWED:
+            yield f"its perplexity rises by over {_ALLOWED:.0%}"
+
+    def ruins(self) -> Iterator[str]:
+        if ((kl := self._found["kl"]).low or 0) > _RUINOUS:
+            yield f"its KL is {kl.value:.3g}, and over {_RUINOUS:g} beyond doubt"
+        if self._least_rise > _RUINOUS:
+            yield f"its perplexity rises by over {_RUINOUS:.0%}"
+
+    def unsettled(self) -> list[Objection]:
+        tokens, kl = self.columns()["tokens"], self._found["kl"]
+        if tokens < _LEAST_TOKENS or self.samples < _LEAST_WINDOWS:
+            why = f"it takes {_LEAST_TOKENS:,} at least, in {_LEAST_WINDOWS} windows or more"
+        elif (kl.high or 0) > _DOUBTED >= (kl.value or 0):
+            why = f"a KL of {_DOUBTED:g} is not ruled out"
+        else:
+            return []
+        reason = f"{tokens:,} tokens cannot settle it: {why}"
+        return [Objection(decision="check", reason=reason, advice=_MORE_TEXT)]
+
+    def findings(self, model: str, reference: str) -> Iterator[Finding]:
+        if self._least_rise > _ALLOWED:
+            it = self._found["perplexity"]
+            yield Finding(
+                code="score_drop",
+                severity="warning",
+                model=model,
+                message=f"perplexity is {it.value:.4g}, and {it.reference_value:.4g} for "
+                f"{reference}",
+                advice="Give more bits to the layers that `sensitivity` ranks first.",
+            )
+
+    @cached_property
+    def _found(self) -> dict[str, Score]:
+        return {it.metric: it for it in self.scores(sorted(set(self._groups)))}
+
+    @property
+    def _least_rise(self) -> float:
+        """Perplexity is far noisier than the KL, so only what is beyond doubt counts against it."""
+        it = self._found["perplexity"]
+        return (it.drop_low or 0) / (it.reference_value or 1)
+
     def scores(self, groups: Sequence[int]) -> list[Score]:
         scored, surprise, expected, tokens, kl, agreed = torch.stack(self._rows).numpy().T
 
@@ -206,7 +262,8 @@ def _following(logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
 def _of_divergence(score: Score, low: float | None, high: float | None) -> Score:
     """It is never negative, and the reference's is 0."""
     low = low and max(low, 0.0)
-    return replace(score, low=low, high=high, drop_low=low, drop_high=high)
+    tolerance = _DRIFT * (score.value or 0) + 1e-6  # float32 leaves that much
+    return replace(score, low=low, high=high, drop_low=low, drop_high=high, tolerance=tolerance)
 
 
 def _perplexity(logs: Score) -> Score:

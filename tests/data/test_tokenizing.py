@@ -55,7 +55,9 @@ def test_gpt2_gives_what_it_gives_for_each_text_alone(build, side, max_length, t
     model, words = build(), tokenizer(text_folder, padding_side=side)
     texts = [*TEXTS, "bad film"]
 
-    data = load_data(texts, model=model, preprocess=words, max_length=max_length, batch_size=8)
+    data = load_data(
+        texts, model=model, preprocess=words, max_length=max_length, batch_size=8, prompt=""
+    )
 
     for indices, batch in zip(data.batches, data, strict=True):
         logits = model(**dict(zip(batch.names, batch.inputs, strict=True)))["logits"]

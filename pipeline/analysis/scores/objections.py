@@ -53,6 +53,9 @@ def _doubts(scores: Scores) -> Iterator[Objection]:
     yield from map(_check, _losses(scores))
     if gap := _wants_labels(scores):
         yield _check(f"{gap}, and no task score vouches for it. Add labels", WITH_LABELS)
+    if (own := scores.scorer.unsettled()) is not None:
+        yield from own
+        return
     for why in _unsettled(scores):
         reason = f"{counted(scores.samples, 'sample')} cannot settle it: {why}. Score it on more"
         lacks_labels = not scores.task_score and any(it.uses_labels for it in scores.of_task)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, ClassVar
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from pipeline.analysis.options import AnalysisOptions
 from pipeline.models.device_names import DeviceName
@@ -33,6 +33,9 @@ class EvaluateOptions(AnalysisOptions):
         "output's channel axis",
     )
     show_samples: ShowSamples = False
+    new_tokens: NonNegativeInt = Field(
+        24, description="Of each [continuation](tasks.md#language-models) of a language model"
+    )
     device: DeviceName | None = Field(
         None, description="Moves every model there. Null: each stays where it is"
     )

@@ -124,6 +124,7 @@ def measurements(scores: Scores, reference: str, device: str = "cpu") -> Iterato
             higher_is_better=it.higher_is_better,
             relative=not it.uses_labels,
             reason=it.reason,
+            tolerance=it.tolerance,
             note=note if it is next(iter(scores.of_task), None) else None,
             **{key: getattr(it, key) for key in _FIGURES},
             **shared,

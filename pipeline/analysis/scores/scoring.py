@@ -198,4 +198,6 @@ class Scores:
     def task_score(self) -> Score | None:
         """The one that says how good the scored output is, so that its error need not."""
         first = next((it for it in self.of_task if it.uses_labels), None)
-        return first if first and first.drop is not None else None
+        return (
+            first if first and first.drop is not None and self.scoring.task.needs_labels else None
+        )

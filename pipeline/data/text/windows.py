@@ -23,6 +23,13 @@ _BYTES_OF_A_TOKEN = 8  # few texts have more
 _FILE_BYTES = 8  # for each byte of text, in a file that holds more than the text
 
 
+def token_inputs(ids: Tensor, names: Sequence[str]) -> tuple[Tensor, ...]:
+    """A model's inputs for one text without padding."""
+    others = {"attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
+    others["position_ids"] = torch.arange(len(ids))
+    return tuple(others.get(name, ids) for name in names)
+
+
 class WindowSource(Source):
     """Consecutive windows from the start of the text. What is left at its end fills none."""
 
@@ -62,13 +69,7 @@ class WindowSource(Source):
         return len(self._windows)
 
     def __getitem__(self, index: int) -> Sample:
-        ids = self._windows[index].clone()
-        others: dict[str, Tensor] = {
-            "attention_mask": torch.ones_like(ids),
-            "token_type_ids": torch.zeros_like(ids),
-            "position_ids": torch.arange(len(ids)),
-        }
-        return Sample(tuple(others.get(name, ids) for name in self.names), None)
+        return Sample(token_inputs(self._windows[index].clone(), self.names), None)
 
     def shapes(self, index: int) -> tuple[torch.Size, ...]:
         return (self._windows.shape[1:],) * len(self.names)

@@ -52,6 +52,11 @@ class Figures(BaseModel):
         return next(filter(None, (it.reference for it in self.items)), None)
 
     @property
+    def is_of_tokens(self) -> bool:
+        """The SQNR of logits says little: adding one number to them all changes no prediction."""
+        return self.task == "language_model"
+
+    @property
     def simulated(self) -> bool:
         return any(it.simulated for it in self.items)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping
 from itertools import pairwise
 
-from pipeline.core.results import LAST_BIT, About, Gate
+from pipeline.core.results import ALLOWED_KL, LAST_BIT, About, Gate
 from pipeline.report.decisions.candidates import candidates_of, evidence, featured, is_simulation
 from pipeline.report.decisions.figures import (
     Figures,
@@ -42,6 +42,7 @@ _BEHIND_A_LIMIT: dict[About, tuple[tuple[str, ...], str]] = {
 }
 _WORTHWHILE_GAIN_DB, _CLOSE_DB = 3.0, 30.0
 _POINT = 0.01
+_ROOM = 0.9  # of a goal, since an estimate may fall short
 _ALLOWED = {"neighbour_overlap": 0.1}  # near ties cost a healthy int8 model as much
 
 
@@ -98,6 +99,8 @@ def _to_pass(report: Report, gate: Gate, found: list[Topic]) -> str:
 def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> str:
     """It names the stage that lost most. Only a remedy for that stage holds for the model."""
     path, scored, kinds = report.path_to(model), scores(report), report.manifest.kinds
+    if (own := first(report, "quality", model)) and own.is_of_tokens:
+        return _remedy(_about(found, path, ("nonfinite", "goal_missed"))) or _more_bits(report, own)
     steps = pairwise(scored[it] for it in path if it in scored)
     step = max(steps, key=lambda it: _noise(it[1]) - _noise(it[0]), default=None)
     # Unscored stages may lie between. The one that quantizes or trains is then the likely one.
@@ -119,6 +122,27 @@ def _to_regain_quality(report: Report, model: str, found: list[Topic]) -> str:
         otherwise = f"featuremap_similarity on [{step[0].model}, {stage}] shows the layer."
         fix = _remedy(_about(found, path, codes)) or otherwise
     return f"Stage {stage} ({kinds.get(stage)}) lost the most: {_change(*step)}. {fix}"
+
+
+def _more_bits(report: Report, quality: Figures) -> str:
+    """The table `sizes` is scaled to what was measured at the size that was chosen."""
+    stage, kl = quality.model, quality.value("kl") or 0
+    limits = (limit_of(it) for it in report.manifest.gates if not it.passed)
+    asked = [it.bound for it in limits if it and it.name == "kl"]
+    goal = min(asked, default=ALLOWED_KL if kl > ALLOWED_KL else kl / 2)
+    if report.manifest.kinds.get(stage) == "tune":
+        return f"Tune again with ++stages.{stage}.max.kl={goal:.2g}, and allow a larger file."
+    rows = report.results[stage].tables.get("sizes", []) if stage in report.results else []
+    if not (now := next((it.get("predicted_kl") for it in rows if it["chosen"]), None)):
+        return "+experiment=llm quantizes the float model's weights, with 8 bits where they matter."
+    for row in rows:
+        if (estimate := kl * row["predicted_kl"] / now) <= _ROOM * goal:
+            return (
+                f"Allow a larger file: ++stages.{stage}.max_size_mb="
+                f"{math.ceil(row['file_bytes'] / 1e5) / 10:g} should give a KL of about "
+                f"{estimate:.2g}. The table `sizes` prices the others."
+            )
+    return f"No size in the table `sizes` is expected to reach a KL of {goal:.2g}. {_RANK}"
 
 
 def _tune_again(stage: str, quality: Figures) -> str:

@@ -14,7 +14,8 @@ NOTABLE_RATIO = 1.05
 
 
 def headline_figures(quality: Figures) -> list[Measurement]:
-    return [it for it in quality.main if it.name != "worst_channel_sqnr_db"]
+    hidden = ("worst_channel_sqnr_db", *("sqnr_db", "kl_p99") * quality.is_of_tokens)
+    return [it for it in quality.main if it.state or it.name not in hidden]
 
 
 def quality_words(quality: Figures) -> list[str]:
@@ -62,8 +63,11 @@ def _change(it: Measurement) -> tuple[str, str]:
     if it.relative:
         return "", " to ".join(figure_text(end, it.unit) for end in (it.low, it.high))
     sign = -1 if it.higher_is_better else 1
+    scale, form = (100, "+z.1f") if it.unit == "fraction" else (1, "+z.3g")
+    if it.name == "perplexity" and it.reference_value:  # only its ratio has a meaning
+        scale, form = 1 / it.reference_value, "+z.1%"
     change, *ends = (
-        f"{100 * sign * drop:+z.1f}" if it.unit == "fraction" else f"{sign * drop:+z.3g}"
+        format(scale * sign * drop, form)
         for drop in (it.drop, *(it.drop_low, it.drop_high)[::sign])
         if drop is not None
     )

@@ -80,6 +80,8 @@ def moves(old: Figures | None, new: Figures | None, around: Circumstances) -> It
         values = [None if it is None else it.ranked for it in (one, two)]
         if sample.name == hidden or values == [None, None]:
             continue
+        if sample.name == "sqnr_db" and any(it and it.is_of_tokens for it in (old, new)):
+            continue
         obstacle = around.obstacle or (around.other_reference if sample.relative else None)
         if sample.name == _WORST_CHANNEL and (obstacle or None in values):
             continue

@@ -18,6 +18,7 @@ from pipeline.report.store.manifest import Manifest, StageRecord
 from pipeline.report.store.migration import migrate_result
 from pipeline.report.views import digest
 from pipeline.report.views.breakdowns import breakdowns
+from pipeline.report.views.continuations import continuations
 from pipeline.report.views.page.content import CHART_LIBRARY, chart_library, page_text
 from pipeline.report.views.summary_table import SWEEP, figure_grid, sweep_table
 from pipeline.report.views.templating import render
@@ -73,6 +74,7 @@ def _texts(report: store.Report) -> tuple[str, str]:
         "figures": figure_grid(report),
         "breakdowns": breakdowns(report),
         "worst": worst_samples(report),
+        "continuations": continuations(report),
         "privacy": privacy_notice(report),
         "topics": found,
         "problems": report.problems(),

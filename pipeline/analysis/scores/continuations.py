@@ -1,0 +1,81 @@
+"""What language models write after a few prompts, always taking their likeliest token."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from pipeline.core import progress
+from pipeline.core.errors import InputError, describe
+from pipeline.core.results import Row
+from pipeline.data.text.causal import tokenizing_of
+from pipeline.data.text.windows import token_inputs
+from pipeline.models.base import Model
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.tasks.base import Task
+
+# Each as a text to go on with, and as a request to a chat model.
+_PROMPTS = (
+    ("The ferry left the island at dawn, and", "Begin a story about a ferry that leaves at dawn."),
+    ("Question: Why does ice float on water?\nAnswer:", "Why does ice float on water?"),
+    ("def count_vowels(word):\n", "Write a Python function that counts the vowels in a word."),
+)
+_FOUND = ("text", "reference_text", "common_text", "first_difference", "token", "reference_token")
+
+
+def continuation_rows(models: Mapping[str, Model], task: Task, count: int) -> Iterator[Row]:
+    """For each prompt and each model but the first, which is the reference."""
+    reference, *others = models
+    own = tokenizing_of(task.evidence.data.source)
+    for opening, request in progress.track(_PROMPTS if others else (), "writing", len(_PROMPTS)):
+        prompt, expected = request if own and own.has_chat_template else opening, None
+        for name in others:
+            row: Row = {"model": name, "reference": reference, "prompt": prompt}
+            row |= dict.fromkeys((*_FOUND, "reason"))
+            try:
+                if own is None:
+                    raise InputError("there is no tokenizer. Name one with data.preprocess")
+                ids = own.start + own.plain(prompt)
+                if own.has_chat_template:
+                    ids = own.plain(own.chat([{"role": "user", "content": prompt}], to_answer=True))
+                steps = min(count, (task.evidence.facts.most_tokens or len(ids) + count) - len(ids))
+                if steps < 1:
+                    raise InputError("the prompt fills the model's context")
+                expected = expected or _greedy(models[reference], task, ids, steps, own.end)
+                found = _greedy(models[name], task, ids, steps, own.end)
+            except Exception as error:  # a model may take one length only. Its scores still hold
+                yield row | {"reason": describe(error)}
+                continue
+            same = _alike(found, expected)
+            texts = [own.decoded(it) for it in (found, expected)]
+            row |= {"text": texts[0], "reference_text": texts[1]}
+            row["common_text"] = texts[0][: _alike(*texts, own.decoded(found[:same]))]
+            if found != expected:
+                row |= {"first_difference": same, "token": own.decoded(found[same : same + 1])}
+                row["reference_token"] = own.decoded(expected[same : same + 1])
+            yield row
+
+
+def _alike(*sides: Sequence[object]) -> int:
+    """The length of their common start."""
+    columns = enumerate(zip(*sides, strict=False))
+    return next((at for at, it in columns if len(set(it)) > 1), min(map(len, sides)))
+
+
+def _greedy(model: Model, task: Task, prompt: list[int], steps: int, end: list[int]) -> list[int]:
+    """A model without a cache runs on all the tokens so far."""
+    ids, past, like = list(prompt), None, task.evidence.batch
+    names = like.names or ("input_ids", "attention_mask")[: len(like.inputs)]
+    for _ in range(steps):
+        if isinstance(model, OnnxModel) and model.cache_names:
+            logits, past = model.step(torch.tensor([ids[-1:] if past else ids]), past)
+        else:
+            inputs = tuple(it[None] for it in token_inputs(torch.tensor(ids), names))
+            outputs = model.run(replace(like, inputs=inputs, labels=None))
+            logits = outputs.get(task.paths[0], next(iter(outputs.values())))
+        ids.append(int(logits[0, -1].argmax()))
+        if ids[-1:] == end:
+            break
+    return ids[len(prompt) :]
