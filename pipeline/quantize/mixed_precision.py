@@ -9,7 +9,6 @@ from functools import cached_property
 import numpy as np
 from scipy import optimize
 
-from pipeline.core.errors import InputError
 from pipeline.quantize.algorithms.block_weights import Rounding, roundings
 from pipeline.quantize.blocks import matrix_of
 from pipeline.quantize.plan import BlockLayer, make_plan
@@ -55,6 +54,7 @@ class Mixer:
             matrix = matrix_of(sim, layers[0].ops[0])
             first, second = (it.scheme.stored_bytes(*matrix.shape) for it in layers)
             self.choices.append(Choice(*layers, first, second, matrix.numel()))
+        self._free = [it for it in self.choices if it.wide != it.narrow]
 
     @cached_property
     def roundings(self) -> dict[BlockLayer, Rounding]:
@@ -62,7 +62,10 @@ class Mixer:
         return dict(zip(layers, roundings(self._statistics, layers), strict=True))
 
     def stored_bytes(self, wide: Collection[Choice]) -> int:
-        return sum(it.wide_bytes if it in wide else it.narrow_bytes for it in self.choices)
+        return sum(it.narrow_bytes for it in self.choices) + self.added_bytes(wide)
+
+    def added_bytes(self, wide: Collection[Choice]) -> int:
+        return sum(it.wide_bytes - it.narrow_bytes for it in wide)
 
     def harm(self, wide: Collection[Choice]) -> float:
         """Predicted, as the sum over the layers."""
@@ -70,16 +73,11 @@ class Mixer:
         return sum(self.roundings[layer].harm for layer in layers)
 
     def best_within(self, stored_bytes: float) -> list[Choice]:
-        """Those to widen: a knapsack problem."""
-        free = [it for it in self.choices if it.wide != it.narrow]
-        gains = np.array([self.harm(()) - self.harm([it]) for it in free])
-        if blind := self._statistics.underivable:
-            raise InputError(
-                f"the layers cannot be ranked, since no gradient passes {min(blind)}. Leave out "
-                "max_size_mb, and name the 8-bit layers in the recipe's overrides."
-            )
+        """Those to widen: a knapsack problem. Without gradients there is no ranking, so none."""
+        free, rounded = self._free, self.roundings
+        gains = np.array([rounded[it.narrow].harm - rounded[it.wide].harm for it in free])
         room = stored_bytes - self.stored_bytes(())
-        if room <= 0 or not (gains > 0).any():
+        if room <= 0 or self._statistics.underivable or not (gains > 0).any():
             return []
         costs = np.array([it.wide_bytes - it.narrow_bytes for it in free])
         found = optimize.milp(
@@ -91,7 +89,14 @@ class Mixer:
         return [it for it, is_taken in zip(free, found.x > 0.5, strict=True) if is_taken]
 
     def recipe(self, wide: Sequence[Choice]) -> Recipe:
-        return self._widened([name for it in wide for name in it.names])
+        """It sets the bits of every layer, so that it gives the same model in any room."""
+        recipe = self._widened([name for it in wide for name in it.names])
+        pin = Override.model_validate({"match": "*", "weights": {"bits": recipe.weights.bits}})
+        return recipe.model_copy(update={"overrides": [pin] * bool(self._free) + recipe.overrides})
+
+    def widened_by(self, recipe: Recipe) -> list[Choice]:
+        layers = set(make_plan(self._statistics.sim, recipe).blocks)
+        return [it for it in self._free if it.wide in layers]
 
     def _widened(self, names: Sequence[str]) -> Recipe:
         return self._recipe.with_overrides(

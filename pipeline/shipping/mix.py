@@ -3,79 +3,140 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from functools import cached_property
+from typing import Literal, cast
 
 import numpy as np
 
 from pipeline.core.errors import InputError
 from pipeline.core.results import Row
-from pipeline.models.base import Model
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.quantize.algorithms.block_rounding import round_matrix
+from pipeline.quantize.algorithms.block_weights import Rounding
+from pipeline.quantize.blocks import matrix_of
 from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.mixed_precision import Choice, Mixer
 from pipeline.quantize.recipe import Recipe
+from pipeline.quantize.writers.onnx import require_as_simulated
 
 _AUTO_GROWTH = 1.25  # of the smallest file
 _POINTS = 16
+_NODE_BYTES = 448  # of a multiplication by channel factors and the notes on it
 
 
 class Mix:
-    """Sizes here are of the whole file. Nothing is rounded until `fitted` or a table is asked."""
+    """Sizes here are of the whole file. Nothing is rounded until a size or a table is asked for."""
 
     def __init__(self, calibrator: Calibrator, recipe: Recipe) -> None:
-        self._calibrator, self._mixer = calibrator, Mixer(calibrator.statistics, recipe)
-        self._rest = 0  # the bytes of all but the blocks, as last seen
-        self._wide: Sequence[Choice] = ()
+        self._calibrator, self._statistics = calibrator, calibrator.statistics
+        self._mixer = Mixer(self._statistics, recipe)
+        self._last: tuple[Recipe, OnnxModel] | None = None
 
-    @property
-    def has_blocks(self) -> bool:
-        return bool(self._mixer.choices)
+    @classmethod
+    def of(cls, calibrator: Calibrator, recipe: Recipe) -> Mix | None:
+        """None where no layer gets blocks."""
+        asks = any(it.weights.block_size for it in (recipe, *recipe.overrides))
+        return mix if asks and (mix := cls(calibrator, recipe))._mixer.choices else None
+
+    def model(self, recipe: Recipe, check: bool = False) -> OnnxModel:
+        """Only the last one is kept. `check` holds it against the simulation."""
+        calibrator, _ = self._calibrator, self._mixer.roundings  # both precisions in one sweep
+        if self._last is None or self._last[0] != recipe:
+            self._last = None  # before the next is made
+            self._last = recipe, cast(OnnxModel, calibrator.calibrate(recipe, check=False))
+        if check:
+            (encodings,) = calibrator.encodings([calibrator.plan(recipe)], recipe.algorithms)
+            require_as_simulated(self._last[1], encodings, calibrator.data)
+        return self._last[1]
 
     def fitted(self, max_size_mb: float | Literal["auto"] | None) -> Recipe:
         """The recipe whose file is no larger than that, and is predicted to do least harm."""
         mixer = self._mixer
-        if not self.has_blocks and max_size_mb not in (None, "auto"):
-            raise InputError(
-                "max_size_mb spends a size on 8-bit layers, so it needs weights in blocks: use "
-                "recipe=int4. To search among int8 models, give the size to tune."
-            )
-        if not self.has_blocks:
-            return mixer.recipe(())
-        if isinstance(max_size_mb, int | float):
-            _require_room(max_size_mb, mixer.stored_bytes(()))
-        _ = mixer.roundings  # both precisions in one sweep
-        smallest = self._size_of(())
         if max_size_mb is None:
             return mixer.recipe(())
-        most = smallest * _AUTO_GROWTH if max_size_mb == "auto" else max_size_mb * 1e6
-        _require_room(most / 1e6, smallest)
-        margin = 0.0  # names in the recipe, and factors that come and go, weigh a little too
-        while (size := self._size_of(mixer.best_within(most - self._rest - margin))) > most:
-            margin += size - most
-        return mixer.recipe(self._wide)
+        is_auto, least = max_size_mb == "auto", self._plain_bytes
+        most = round(least * _AUTO_GROWTH if is_auto else float(max_size_mb) * 1e6)
+        if most < least:  # which layers get factors is known only after the long work
+            matrices = (matrix_of(self._calibrator.sim, it.narrow.ops[0]) for it in mixer.choices)
+            raise _too_small(most, least + sum(4 * it.shape[1] + _NODE_BYTES for it in matrices))
+        spare, margin = most - least, self._extra_bytes(())
+        while True:
+            wide = mixer.best_within(mixer.stored_bytes(()) + spare - margin)
+            if (size := self._bytes(wide)) <= most or not wide:
+                size = self.model(mixer.recipe(wide)).file_bytes()
+            if size <= most or not wide:
+                break
+            # This mix then no longer fits the room, so each is smaller than the last.
+            margin = max(size - least - mixer.added_bytes(wide), margin + 1)
+        if size > most and not is_auto:
+            raise _too_small(most, size)
+        if (blind := self._statistics.underivable) and not is_auto:
+            raise InputError(
+                f"the layers cannot be ranked, since no gradient passes {min(blind)}. Leave out "
+                "max_size_mb, and name the 8-bit layers in the recipe's overrides."
+            )
+        return mixer.recipe(wide)
 
-    def tables(self) -> dict[str, list[Row]]:
-        """Of the last that was `fitted`."""
-        if not self.has_blocks:
-            return {}
-        is_known = not self._calibrator.statistics.underivable
-        return {"precisions": list(self._layers(is_known))} | (
-            {"sizes": list(self._sizes())} if is_known else {}
+    def curve(self, points: int, max_size_mb: float | None) -> list[tuple[Recipe, float]]:
+        """The best recipes with their predicted harm, from the smallest up to that size."""
+        mixer, mixes = self._mixer, self._mixes(points)
+        if max_size_mb and mixes[1:] and self._bytes(mixes[-1]) > max_size_mb * 1e6:
+            last = mixer.widened_by(self.fitted(max_size_mb))
+            mixes = [it for it in mixes if mixer.added_bytes(it) < mixer.added_bytes(last)] + [last]
+        return [(mixer.recipe(it), mixer.harm(it)) for it in mixes]
+
+    def summary(self, recipe: Recipe) -> Row:
+        harm = self._mixer.harm(wide := self._mixer.widened_by(recipe))
+        known = None if self._statistics.underivable else harm
+        return {self._column: known, "layers_at_8_bits": self._at_8_bits(wide)}
+
+    def tables(self, recipe: Recipe) -> dict[str, list[Row]]:
+        wide, is_known = self._mixer.widened_by(recipe), not self._statistics.underivable
+        sizes = (
+            {"sizes": list(self._sizes(wide, self.model(recipe).file_bytes()))} if is_known else {}
         )
+        return {"precisions": list(self._layers(wide, is_known))} | sizes
 
-    def _size_of(self, wide: Sequence[Choice]) -> int:
-        made: Model = self._calibrator.calibrate(self._mixer.recipe(wide), check=False)
-        self._wide, size = wide, made.file_bytes() or 0
-        self._rest = size - self._mixer.stored_bytes(wide)
-        return size
+    @cached_property
+    def _plain_bytes(self) -> int:
+        """Of the smallest file without channel factors. It needs no pass over the samples."""
+        statistics, known = self._statistics, self._statistics.block_roundings
+        statistics.block_roundings = {
+            it: Rounding(round_matrix(matrix_of(statistics.sim, it.ops[0]), it.scheme.plain, None))
+            for it in (choice.narrow for choice in self._mixer.choices)
+        }
+        try:
+            return self._calibrator.calibrate(self._mixer.recipe(()), check=False).file_bytes() or 0
+        finally:
+            statistics.block_roundings = known
+
+    def _bytes(self, wide: Sequence[Choice]) -> int:
+        """An estimate that errs upwards."""
+        return self._plain_bytes + self._mixer.added_bytes(wide) + self._extra_bytes(wide)
+
+    def _extra_bytes(self, wide: Sequence[Choice]) -> int:
+        """Of the channel factors, and of the names in the recipe, which the file holds too."""
+        layers = (it.wide if it in wide else it.narrow for it in self._mixer.choices)
+        factors = {self._mixer.roundings[it].blocks.factors for it in layers} - {None}
+        names = sum(len(name) + 4 for it in wide for name in it.names)
+        return names + sum(it.nbytes + _NODE_BYTES for it in factors if it is not None)
+
+    def _mixes(self, points: int) -> list[list[Choice]]:
+        mixer = self._mixer
+        rooms = np.geomspace(mixer.stored_bytes(()), mixer.stored_bytes(mixer.choices) + 1, points)
+        return list({mixer.stored_bytes(it): it for it in map(mixer.best_within, rooms)}.values())
 
     @property
     def _column(self) -> str:
-        return f"predicted_{self._calibrator.statistics.task.harm}"
+        return f"predicted_{self._statistics.task.harm}"
 
-    def _layers(self, is_known: bool) -> Iterator[Row]:
+    def _at_8_bits(self, wide: Sequence[Choice]) -> int:
+        return len(wide) + sum(it.narrow.scheme.bits == 8 for it in self._mixer.choices)
+
+    def _layers(self, wide: Sequence[Choice], is_known: bool) -> Iterator[Row]:
         mixer, column = self._mixer, self._column
         for it in mixer.choices:
-            is_wide = it in self._wide
+            is_wide = it in wide
             own = mixer.roundings[it.wide if is_wide else it.narrow]
             narrow, scheme = mixer.roundings[it.narrow], own.blocks.scheme
             used = {"scaling": own.blocks.factors is not None, "search": scheme.scale_search}
@@ -96,28 +157,22 @@ class Mix:
                 "reason": None if is_known else "no gradient passes an operator of the model",
             }
 
-    def _sizes(self) -> Iterator[Row]:
+    def _sizes(self, chosen: list[Choice], file_bytes: int) -> Iterator[Row]:
         mixer = self._mixer
-        budgets = np.geomspace(
-            mixer.stored_bytes(()), mixer.stored_bytes(mixer.choices) + 1, _POINTS
-        )
-        mixes = {
-            mixer.stored_bytes(it): it for it in (*map(mixer.best_within, budgets), self._wide)
-        }
+        mixes = {mixer.stored_bytes(it): it for it in (*self._mixes(_POINTS), chosen)}
+        rest = file_bytes - mixer.stored_bytes(chosen) - self._extra_bytes(chosen)
         for size, wide in sorted(mixes.items()):
             yield {
-                "file_bytes": size + self._rest,
+                "file_bytes": size + self._extra_bytes(wide) + rest,
                 self._column: mixer.harm(wide),
-                "layers_at_8_bits": sum(
-                    it in wide or it.narrow.scheme.bits == 8 for it in mixer.choices
-                ),
-                "chosen": wide is self._wide,
+                "layers_at_8_bits": self._at_8_bits(wide),
+                "chosen": wide is chosen,
+                "estimated": True,
             }
 
 
-def _require_room(max_size_mb: float, least_bytes: float) -> None:
-    if max_size_mb * 1e6 < least_bytes:
-        raise InputError(
-            f"max_size_mb is {max_size_mb:g}, but by this recipe the model takes at least "
-            f"{least_bytes / 1e6:.4g} MB. Allow more, or use a larger weights.block_size."
-        )
+def _too_small(most: int, needed: int) -> InputError:
+    return InputError(
+        f"max_size_mb is {most / 1e6:g}, but by this recipe the smallest file needs "
+        f"{-(-needed // 1000) / 1000:g} MB. Allow that much, or use a larger weights.block_size."
+    )

@@ -6,6 +6,7 @@ from typing import Any, cast
 from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.core import configs, progress
 from pipeline.core.configs.schemas import signature_with
+from pipeline.core.errors import InputError
 from pipeline.data.loading import as_data
 from pipeline.data.splits import fixed_share
 from pipeline.models.cut.pairing import cut_alike
@@ -42,8 +43,14 @@ def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
     samples = fixed_share(samples, recipe.calibration_share)
     progress.announce("preparing the graph")
     calibrator = Calibrator(prepared(source, samples), samples, options.task)
-    mix = Mix(calibrator, recipe)
-    made = calibrator.calibrate(recipe := mix.fitted(options.max_size_mb))
+    if mix := Mix.of(calibrator, recipe):
+        recipe = mix.fitted(options.max_size_mb)
+    elif options.max_size_mb not in (None, "auto"):
+        raise InputError(
+            "max_size_mb spends a size on 8-bit layers, so it needs weights in blocks: use "
+            "recipe=int4. To search among int8 models, give the size to tune."
+        )
+    made = mix.model(recipe, check=True) if mix else calibrator.calibrate(recipe)
     progress.announce("reading its kernels")
     census, fallbacks = kernel_summary(name, made)
     result = WithModel(
@@ -51,11 +58,12 @@ def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
         summary={
             **made.describe(),
             **census,
+            **(mix.summary(recipe) if mix else {}),
             "samples": samples.samples,
             "recipe": recipe.to_mapping(),
             **write_model(made, recipe, samples, folder),
         },
-        tables=mix.tables(),
+        tables=mix.tables(recipe) if mix else {},
         findings=[*calibration_findings(name, samples), *fallbacks],
     )
     result._model = cast(OnnxModel, made)
