@@ -11,5 +11,4 @@ def branches(path):
     torch.manual_seed(0)
     parts = {name: nn.Linear(128, 128) for name in "abc"}
     module = networks.Forward(lambda m, x: m.a(x) + 30 * m.b(x).tanh() + m.c(x), **parts)
-    onnx_tools.export(module.eval(), torch.randn(2, 128), path)
-    return path
+    return onnx_tools.export(module.eval(), {"x": torch.randn(2, 128)}, path)
