@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 from pipeline.core.results import NO_LAYER
+from pipeline.data.batch import Batch
 from pipeline.models.onnx.macs import OPS_WITH_MACS
 from pipeline.profiling.memory.peak import Peak
 from pipeline.profiling.ops.events import Role
@@ -22,6 +23,12 @@ FloatKind = Literal[
 ]
 
 SAFE_WEIGHT = 64  # 2 × 255 × 64 still fits in 16 bits
+_FEW_TOKENS = 128
+
+
+def few_tokens(batch: Batch) -> Batch:
+    """The start of a language model's first text, since each token is a sample to its kernels."""
+    return replace(batch, inputs=tuple(it[:1, :_FEW_TOKENS] for it in batch.inputs), labels=None)
 
 
 def renamed(reading: Reading, names: Callable[[str], str]) -> Reading:
@@ -102,6 +109,7 @@ class InexactKernel:
     worst_exact: float | None = None
     worst_real: float | None = None
     reason: str | None = None
+    bits: int = 8  # of its weights
 
     @property
     def rounds_input(self) -> bool:

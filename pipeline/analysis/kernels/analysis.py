@@ -18,7 +18,7 @@ from pipeline.runtimes.readings import InexactKernel, LayerKernel, NodeKernel
 
 _TABLES = {
     "kernels": ["model", *(field.name for field in fields(LayerKernel)), "runtime"],
-    "saturation": [field.name for field in fields(InexactKernel)],
+    "saturation": [field.name for field in fields(InexactKernel) if field.name != "bits"],
     "input_rounding": ["model", "layer", "covers", "call", "kernel", "sqnr_db", "reason"],
     "float_parts": [field.name for field in fields(FloatPart)],
     "nodes": ["model", *(field.name for field in fields(NodeKernel))],

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from pipeline.analysis.speed.batches import is_language_model
 from pipeline.analysis.speed.op_profile import profiled
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Data
@@ -15,7 +16,7 @@ from pipeline.models.base import Model
 from pipeline.profiling.ops.events import Plan
 from pipeline.profiling.ops.merging import Merged
 from pipeline.runtimes.base import NotMeasuredError
-from pipeline.runtimes.readings import LayerKernel
+from pipeline.runtimes.readings import LayerKernel, few_tokens
 
 
 @dataclass
@@ -66,8 +67,9 @@ def _time_shares(
     model: Model, data: Data
 ) -> tuple[dict[tuple[str, int], float | None], str | None]:
     plan = Plan(skip_first=1, active=3, repeat=1, threads=torch.get_num_threads())
+    batch = few_tokens(data.first()) if is_language_model(model) else data.first()
     try:
-        merged = Merged(profiled(model, model.device, data.first(), plan))
+        merged = Merged(profiled(model, model.device, batch, plan))
     except (InputError, NotMeasuredError) as error:
         return {}, str(error)
     shares = {key: merged.share(tally.total_ms) for key, tally in merged.layers.items()}

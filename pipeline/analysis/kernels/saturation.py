@@ -13,6 +13,7 @@ from pipeline.report.formats import cell, counted
 from pipeline.runtimes.readings import SAFE_WEIGHT, InexactKernel, renamed
 
 _HARMLESS_DB = 35.0  # evenly spread inputs keep over 40
+_HARMLESS_AT_4_BITS_DB = 25.0  # such weights alone leave about 20
 _CAUSE = "x86 without VNNI adds pairs of uint8 × int8 products in 16 bits"
 REMEDY = (
     "Narrow the weights, at full speed: weights.range=auto as in recipe=default, or "
@@ -68,7 +69,8 @@ def saturation_findings(rows: Sequence[InexactKernel]) -> Iterator[Finding]:
 
 def input_rounding_findings(rows: Sequence[InexactKernel]) -> Iterator[Finding]:
     known = [(row.sqnr_db, row) for row in rows if row.rounds_input and row.sqnr_db is not None]
-    if order := [row for db, row in sorted(known, key=lambda it: it[0]) if db < _HARMLESS_DB]:
+    least = _HARMLESS_AT_4_BITS_DB if any(row.bits <= 4 for row in rows) else _HARMLESS_DB
+    if order := [row for db, row in sorted(known, key=lambda it: it[0]) if db < least]:
         worst, names = order[0], listed(row.covers[0] for row in order)
         yield Finding(
             code="input_rounding",
@@ -82,5 +84,6 @@ def input_rounding_findings(rows: Sequence[InexactKernel]) -> Iterator[Finding]:
             f"That alone leaves {worst.sqnr_db:.1f} dB in {worst.covers[0]}",
             advice="An outlier in the input makes that rounding coarse. Multiply in float, which "
             "is slower: the session option session.qdq_matmulnbits_accuracy_level=1 for a QDQ "
-            "file, or accuracy_level=1 where the file holds MatMulNBits.",
+            "file, or accuracy_level=1 where the file holds MatMulNBits. Weights of 8 bits then "
+            "run far slower than float ones, so leave such a layer float instead.",
         )

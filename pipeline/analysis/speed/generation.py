@@ -36,7 +36,7 @@ class Generation:
     def __init__(self, models: Mapping[str, Model], first: Batch, options: LatencyOptions) -> None:
         self._models, self._options, self._first = models, options, first
         self.rows: list[Row] = []  # for every length
-        tokens = first.named.get(TOKENS, first.inputs[0])
+        tokens = first.token_ids
         if tokens.ndim != 2 or tokens.is_floating_point():
             raise InputError(f"a language model is timed on tokens, and the data has no '{TOKENS}'")
         self._text = tokens[first.named[MASK] != 0] if MASK in first.named else tokens.flatten()

@@ -109,9 +109,8 @@ def start_session(
     options.log_severity_level = _ERRORS_ONLY  # it warns of every unused tensor in a file
     if file.path is not None:
         options.add_session_config_entry(SIDE_FILE_FOLDER, str(file.path.parent))
-    # Spare each session its own copy. Packed weights have their real kernels only with one.
-    is_packed = any(node.op_type in ops.PACKED_WEIGHTS for node in file.proto.graph.node)
-    if file.path is not None and threads is None and not is_packed:
+    # Spare each session its own copy. Quantized weights get the users' kernels only with one.
+    if file.path is not None and threads is None and not _is_quantized(file.proto.graph):
         options.add_session_config_entry("session.disable_prepacking", "1")
     provider = chosen[0][0]
     options.add_session_config_entry(RECORD_ASSIGNMENT, "1")
@@ -127,6 +126,12 @@ def start_session(
         given = ", ".join(f"{key}={chosen[0][1][key]}" for key in setup.provider_options)
         under = f" on {provider} with the options {given}" if given else ""
         raise InputError(f"onnxruntime cannot load the model{under}: {describe(error)}") from error
+
+
+def _is_quantized(graph: onnx.GraphProto) -> bool:
+    inner = (it.g for node in graph.node for it in node.attribute if it.HasField("g"))
+    own = (ops.involves_quantization(cast(Any, node)) for node in graph.node)
+    return any(own) or any(map(_is_quantized, inner))
 
 
 def _session_on(chosen: list[tuple[str, dict[str, Any]]], content: bytes, options: Any) -> Any:

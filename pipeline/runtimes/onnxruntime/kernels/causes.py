@@ -15,10 +15,12 @@ from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import constant, stored_tensor
 from pipeline.runtimes.onnxruntime.running.graph import RunNode
+from pipeline.runtimes.onnxruntime.running.roles import slow_setting
 from pipeline.runtimes.onnxruntime.session_setup import as_entry
-from pipeline.runtimes.onnxruntime.sessions import CUDA, runtime_prefers_uint8, setup_of
+from pipeline.runtimes.onnxruntime.sessions import CPU, CUDA, runtime_prefers_uint8, setup_of
 from pipeline.runtimes.readings import Cause
 
+_UNPACKS = "so each run unpacks all the weights, and one token takes several times float's time"
 CAUSES = {
     "provider": Cause(
         "the CUDA provider has no integer kernels for layers between quantizers",
@@ -91,6 +93,23 @@ CAUSES = {
         "To multiply in int8, at some cost in accuracy, quantize with accuracy_level=4.",
         is_by_design=True,
     ),
+    "accuracy_level": Cause(
+        f"MatMulNBits has a kernel for 8 or 2 bits only at accuracy_level 4, {_UNPACKS}",
+        "Set accuracy_level=4 on these nodes, or quantize with it. For a QDQ file, leave the "
+        "session option session.qdq_matmulnbits_accuracy_level unset.",
+    ),
+    "group_index": Cause(
+        f"MatMulNBits has no kernel for weights with a g_idx, {_UNPACKS}",
+        "Run GPTQ with static groups or without activation order, as recipe=int4 needs no g_idx.",
+    ),
+    "float_zero_points": Cause(
+        f"MatMulNBits has no kernel for float zero points, such as HQQ's, {_UNPACKS}",
+        "Quantize symmetrically or with integer zero points, as recipe=int4 does.",
+    ),
+    "block_size": Cause(
+        f"MatMulNBits has no kernel for 2 bits in blocks of this size, {_UNPACKS}",
+        "Use blocks of 32, 64 or 128 weights, with accuracy_level=4.",
+    ),
     "unknown": Cause(
         "the cause is unknown",
         "The `nodes` table of `kernels` shows what runs around these layers.",
@@ -111,7 +130,7 @@ def causes_of(item: RunNode, op: str, model: OnnxModel) -> list[str]:
     options = {key: as_entry(value) for key, value in setup_of(model).session_options.items()}
     is_unfused = options.get("graph_optimization_level") in ("disable", "basic")
     if item.node.op_type == "MatMulNBits":
-        return ["float_math"]
+        return [(slow_setting(item.node) if item.provider == CPU else None) or "float_math"]
     if item.provider == CUDA:
         return ["provider"]
     if op not in HAS_INTEGER_KERNEL:

@@ -31,7 +31,7 @@ from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, runni
 from pipeline.runtimes.onnxruntime.running.roles import is_integer_kernel
 from pipeline.runtimes.onnxruntime.sessions import CPU, runtime_prefers_uint8
 from pipeline.runtimes.onnxruntime.taps import to_unsigned
-from pipeline.runtimes.readings import SAFE_WEIGHT, InexactKernel
+from pipeline.runtimes.readings import SAFE_WEIGHT, InexactKernel, few_tokens
 
 _INT8 = ir.DataType.INT8
 # The positions of each kernel's weights and their zero points among its inputs.
@@ -62,6 +62,7 @@ def inexact_kernels(model: OnnxModel, data: Data) -> list[InexactKernel]:
             if item.members and ((peak := _peak_at_risk(item)) or rounds):
                 layer, call = item.members[-1].key
                 rows[item] = InexactKernel(layer, [*item.scope.covers], call, item.kernel, peak)
+                rows[item].bits = item.node.attributes.get_int("bits", 4) if rounds else 8
                 rows[item].reason = _why_not_measured(item, graph)
         gaps = {item.node: _Gap(item.node, row) for item, row in rows.items() if row.reason is None}
         if graph.file and gaps:
@@ -188,7 +189,9 @@ def _measure(model: OnnxModel, optimized: OnnxFile, gaps: dict[ir.Node, _Gap], d
     # With threads given the weights are packed, as in the sessions that users run.
     session = sessions.start_session(file, model.device, torch.get_num_threads(), setup)
     names = [f"{_result(node)}{suffix}" for node in gaps for suffix in (_EXACT, "")]
-    for batch in data.tracked("checking integer kernels"):
+    is_brief = model.cache_names and all(gap.row.rounds_input for gap in gaps.values())
+    batches = [few_tokens(data.first())] if is_brief else data.tracked("checking integer kernels")
+    for batch in batches:
         arrays = sessions.run_session(session, names, model.feed(batch))
         filling = Filling.of(batch, model.fixed_batch_size)
         for node, gap in gaps.items():

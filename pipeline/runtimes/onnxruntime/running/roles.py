@@ -23,6 +23,7 @@ COPIES = ("MemcpyFromHost", "MemcpyToHost")
 
 _MORE_INTEGER_KERNELS = ("QLinear", "QAttention", "QOrdered")
 _INT8_ACCURACY = 4  # MatMulNBits then rounds its input, and otherwise unpacks its weights to float
+_BLOCKS_OF_2_BITS = (32, 64, 128)
 
 
 def read_roles(run: Sequence[ir.Node], inserted: Collection[ir.Node]) -> dict[ir.Node, Role]:
@@ -55,9 +56,24 @@ def read_roles(run: Sequence[ir.Node], inserted: Collection[ir.Node]) -> dict[ir
 
 
 def is_integer_kernel(node: ir.Node) -> bool:
-    if node.op_type in ops.PACKED_WEIGHTS:
-        return node.attributes.get_int("accuracy_level", 0) == _INT8_ACCURACY
+    if node.op_type in ("MatMulNBits", "MatMulBnb4"):
+        level = node.attributes.get_int("accuracy_level", 0)
+        return level == _INT8_ACCURACY and slow_setting(node) is None
     return ops.is_integer_op(node) or node.op_type.startswith(_MORE_INTEGER_KERNELS)
+
+
+def slow_setting(node: ir.Node) -> str | None:
+    """The cause, where a MatMulNBits gets none of the CPU's fast kernels. It then turns all of its
+    weights into floats at each run, whatever its `accuracy_level`."""
+    bits, zero_points = node.attributes.get_int("bits", 4), ops.input_of(node, 3)
+    if ops.input_of(node, 4) is not None:
+        return "group_index"
+    if zero_points is not None and zero_points.dtype and zero_points.dtype.is_floating_point():
+        return "float_zero_points"
+    if bits == 2 and node.attributes.get_int("block_size") not in _BLOCKS_OF_2_BITS:
+        return "block_size"
+    is_rounding = node.attributes.get_int("accuracy_level", 0) == _INT8_ACCURACY
+    return None if bits == 4 or is_rounding else "accuracy_level"
 
 
 def _converts(node: ir.Node) -> bool:
