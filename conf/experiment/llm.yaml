@@ -12,7 +12,7 @@ stages:
   eval_data:  {kind: load_data, model: float, split: rest, limit: 16}
 
   float:      {kind: load_model}
-  float_onnx: {kind: export_onnx, model: float, data: calib_data, save: false}
+  float_onnx: {kind: export_onnx, model: float, data: calib_data, kv_cache: true, save: false}
   quantized:  {kind: quantize, model: float_onnx, data: calib_data, max_size_mb: auto}
 
   scores:     {kind: evaluate, models: [float_onnx, quantized], data: eval_data}

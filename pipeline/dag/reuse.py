@@ -71,6 +71,9 @@ class Reuse:
         if profiler is not None and profiler.covers(context.stage_id, stage):
             record.cache_reason = "not cached: the profiler is on it"
             return stage.run(context)
+        if reason := stage.why_not_cached(context):
+            record.cache_reason = f"not cached: {reason}"
+            return stage.run(context)
         draft = outcome = None
         with ExitStack() as claimed:
             try:
@@ -122,7 +125,7 @@ class Reuse:
         from pipeline.cache.digests import sha256
         from pipeline.cache.keys import content_sha256
 
-        if not model.keeps_modules:
+        if not model.keeps_modules and model.form != "onnx":  # a file reads back as it was written
             weights = sorted((name, it.values) for name, it in model.weights().items())
             self._names[content_sha256(model)] = sha256([key, weights])
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -24,11 +26,16 @@ def timm(name: str, pretrained: bool = True, **options: Any) -> nn.Module:
 
 
 def huggingface(
-    name: str, task: str | None = None, trust_remote_code: bool = False, **options: Any
+    name: str,
+    task: str | None = None,
+    trust_remote_code: bool = False,
+    vet: Callable[[nn.Module], None] | None = None,
+    **options: Any,
 ) -> nn.Module:
     """A float32 model from the hub or a folder. `options` go to `from_pretrained`.
 
     `task` names a class of transformers, in place of the one that the model's config names.
+    `vet` is shown the model without its weights, before those are fetched.
     """
     source = hub_name(name)
     where = hub_options(source, {**options, "trust_remote_code": trust_remote_code})
@@ -45,6 +52,8 @@ def huggingface(
             options["dtype" if hasattr(config, "dtype") else "torch_dtype"] = torch.float32
         if model_class.__name__.startswith("Auto"):
             options["trust_remote_code"] = trust_remote_code
+        if vet is not None:
+            vet(_on_meta(model_class, config, options))
         model = model_class.from_pretrained(source, **options)
     model.hub_options = where  # for its tokenizer or image processor
     # A key-value cache in the outputs is no tensor, and torch.export refuses it.
@@ -52,6 +61,20 @@ def huggingface(
         if getattr(getattr(part, "config", None), "use_cache", False):
             part.config.use_cache = False
     return model.eval()
+
+
+def without_weights(module: nn.Module) -> nn.Module:
+    """A copy whose parameters are on the meta device."""
+    empty = {id(it): nn.Parameter(it.to("meta"), False) for it in module.parameters()}
+    return copy.deepcopy(module, empty)
+
+
+def _on_meta(model_class: Any, config: Any, options: Mapping[str, Any]) -> nn.Module:
+    config.update({key: it for key, it in options.items() if hasattr(config, key)})
+    with torch.device("meta"):
+        if model_class.__name__.startswith("Auto"):
+            return model_class.from_config(config, trust_remote_code=options["trust_remote_code"])
+        return model_class(config)
 
 
 def _task_class(config: Any) -> Any:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import copy
 import json
 import logging
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import onnx_ir as ir
@@ -18,50 +20,105 @@ from torch import Tensor, nn
 
 from pipeline.core import plugins, progress, scratch
 from pipeline.core.errors import InputError, describe
+from pipeline.core.room import require_room
 from pipeline.data.batch import Batch, Data
 from pipeline.data.model_facts import facts_of
 from pipeline.models.base import Model
+from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx.files import OnnxFile
-from pipeline.models.onnx.kv_cache import MASK, TOKENS
+from pipeline.models.onnx.kv_cache import MASK, PAD_RIGHT, TOKENS, is_right_padded
 from pipeline.models.onnx.model import WEIGHT_NAMES_KEY, OnnxModel
-from pipeline.quantize.export_check import SAME_KERNELS_DB, difference
+from pipeline.models.onnx.nodes import layer_id_of
+from pipeline.quantize.export_check import HALF_PRECISION_DB, SAME_KERNELS_DB, difference
 from pipeline.quantize.onnx_graph.preparation import with_graph, with_notes
 
 _WITHOUT_CACHE = "For a file that scores texts and cannot generate, set kv_cache=false."
 _UNPACKED = "quantscope-cpu"
-_TOKENS_ONE_BY_ONE, _TOKENS_TO_NAME = 2, 8
+_TOKENS_ONE_BY_ONE, _FEW_TOKENS = 2, 8
 
 
 def is_decoder(model: Model) -> bool:
-    facts = facts_of(model, None)
-    return model.keeps_modules and facts.is_transformers and facts.is_causal
+    if not model.keeps_modules or model.provenance.precision != "float":
+        return False
+    return (
+        facts_of(model, None).is_transformers and facts_of(_inner(model.content()), None).is_causal
+    )
+
+
+def require_decoder(model: Model) -> None:
+    """What its config shows, so its weights may still be on the meta device."""
+    if not is_decoder(model):
+        given = type(model.content()).__name__ if model.keeps_modules else "an exported graph"
+        raise InputError(
+            "a key-value cache needs a float causal language model of transformers, and this is "
+            f"{given} in {model.provenance.precision}. For other models, use +experiment=quantize."
+        )
+    plugins.require_module("mobius.build")
+    import mobius
+
+    module = _inner(model.content())
+    known, kind = mobius.registry, module.config.model_type
+    task = kind in known and (known.get_task(kind) or getattr(known.get(kind), "default_task", ""))
+    if task not in ("text-generation", "") or getattr(module.config, "quantization_config", None):
+        what = f"a key-value cache for the architecture '{kind}'"
+        what = "support for quantized checkpoints" if task == "text-generation" else what
+        raise InputError(f"the exporter, mobius, lacks {what}. {_WITHOUT_CACHE}")
+    size = 4 * sum(it.numel() for it in module.parameters())
+    to_load = 4 * sum(it.numel() for it in module.parameters() if it.is_meta)
+    require_room("the model's weights in float32", to_load, size)
 
 
 def export_decoder(model: Model, data: Data) -> OnnxModel:
     """Its weights go straight into a side file, so that memory holds no second copy of them."""
-    if not is_decoder(model) or model.provenance.precision != "float":
-        raise InputError("kv_cache needs a float causal language model of transformers")
-    progress.announce("exporting to ONNX")
-    source = model.on("cpu")
-    built = _built(source.content())
-    batch = data.first().resized(1)
-    tokens = batch.named.get(TOKENS, batch.inputs[0])
-    tokens = tokens[batch.named[MASK] != 0][None] if MASK in batch.named else tokens
-    few = Batch((tokens[:, :_TOKENS_TO_NAME],), (TOKENS,))
+    require_decoder(model)
+    source, tokens = model.on("cpu"), _text(data)
+    # GroupQueryAttention is the faster, but takes only some head sizes and kinds of attention.
+    for is_grouped in (True, False):
+        progress.announce("exporting to ONNX")
+        made = _with_layer_ids(_built(source.content(), is_grouped), source, tokens)
+        progress.announce("checking the export")
+        if not (fault := _fault(copy.copy(made), source, tokens)):  # its session ends with the copy
+            return made
+    raise InputError(
+        f"the export differs from the torch model {fault}. mobius builds the graph from the "
+        f"model's config, and may miss a setting there, or a change to its code. {_WITHOUT_CACHE}"
+    )
+
+
+def _inner(root: nn.Module) -> Any:
+    kind = plugins.locate("transformers.PreTrainedModel")
+    return next((it for it in root.modules() if isinstance(it, kind)), root)
+
+
+def _text(data: Data) -> Tensor:
+    """The first one, made long enough for attention to matter."""
+    batch = data.first()
+    if others := set(batch.names or range(1, len(batch.inputs))) - {TOKENS, MASK}:
+        raise InputError(f"a file with a cache takes no input {min(others)!r}. {_WITHOUT_CACHE}")
+    if MASK in batch.named and not all(is_right_padded(it.named[MASK]) for it in data):
+        raise InputError(f"{PAD_RIGHT} {_WITHOUT_CACHE}")
+    tokens = batch.named.get(TOKENS, batch.inputs[0])[0]
+    tokens = tokens[batch.named[MASK][0] != 0] if MASK in batch.named else tokens
+    return torch.cat([tokens, torch.arange(_FEW_TOKENS)[len(tokens) :]])[None]
+
+
+def _with_layer_ids(built: ir.Model, source: Model, tokens: Tensor) -> OnnxModel:
+    few = Batch((tokens[:, :_FEW_TOKENS],), (TOKENS,))
     named = OnnxModel(OnnxFile.spilled(built), source.provenance).named_after([source], few)
-    made = with_notes(with_graph(named, named.graph), named, source.provenance)
-    progress.announce("checking the export")
-    _require_same(made, source, tokens)
-    return made
+    # The file ships, so the names of the model's source files stay with this run.
+    ids = {node: layer_id_of(node) for node in named.graph if LAYER_ID_KEY in node.metadata_props}
+    named.source_lines = {own.key: own.source for own in ids.values() if own.source}
+    for node, own in ids.items():
+        node.metadata_props[LAYER_ID_KEY] = replace(own, source=None).to_json()
+    count = sum(it.numel() for it in source.content().parameters())
+    return with_notes(with_graph(named, named.graph), named, source.provenance, count)
 
 
-def _built(module: Any) -> ir.Model:
-    plugins.require_module("mobius.build")
+def _built(root: nn.Module, is_grouped: bool) -> ir.Model:
     import mobius
 
+    module = _inner(root)
     kind = module.config.model_type
-    if kind not in mobius.registry:
-        raise InputError(f"the exporter, mobius, lacks the architecture '{kind}'. {_WITHOUT_CACHE}")
     logging.getLogger("mobius").setLevel(logging.ERROR)  # it warns of each buffer that it skips
     # Queries, keys and values stay three layers, unless they are one in torch.
     is_apart = any(name.endswith(".k_proj") for name, _ in module.named_modules())
@@ -70,7 +127,7 @@ def _built(module: Any) -> ir.Model:
     try:
         with scratch.folder() as folder:
             module.config.save_pretrained(folder)
-            provider = _UNPACKED if is_apart else "cpu"
+            provider = "default" if not is_grouped else _UNPACKED if is_apart else "cpu"
             parts = mobius.build(
                 folder, dtype="f32", load_weights=False, execution_provider=provider
             )
@@ -85,8 +142,9 @@ def _built(module: Any) -> ir.Model:
         raise InputError(f"mobius found no tensor for '{lacking[0]}'. {_WITHOUT_CACHE}")
     built.graph.name = kind  # in the place of the folder's path
     _tie(built.graph, weights)
+    _set_windows(built.graph, module.config)
     passes.RemoveUnusedNodesPass()(built)
-    _name_nodes(built.graph, _owners(module, weights))
+    _name_nodes(built.graph, _owners(root, weights))
     stored = (name for name in built.graph.initializers if name in weights)
     built.metadata_props[WEIGHT_NAMES_KEY] = json.dumps(dict.fromkeys(stored, False))
     return built
@@ -100,6 +158,15 @@ def _tie(graph: ir.Graph, weights: Mapping[str, Tensor]) -> None:
             turned = ir.node("Transpose", [tables[tensor.data_ptr()]], {"perm": [1, 0]})
             graph.insert_before(graph[0], turned)
             head.replace_all_uses_with(turned.outputs[0])
+
+
+def _set_windows(graph: ir.Graph, config: Any) -> None:
+    """mobius loses the sliding window of a model that has it in only some of its layers. The check
+    would show that only on a text that is longer than the window."""
+    found = (node for node in graph if node.op_type == "GroupQueryAttention")
+    for node, kind in zip(found, getattr(config, "layer_types", None) or (), strict=False):
+        window = config.sliding_window if kind == "sliding_attention" else -1
+        node.attributes.add(ir.AttrInt64("local_window_size", window))
 
 
 def _owners(module: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, str]:
@@ -129,19 +196,22 @@ def _name_nodes(graph: ir.Graph, owners: Mapping[str, str]) -> None:
 
 
 @torch.no_grad()
-def _require_same(made: OnnxModel, source: Model, tokens: Tensor) -> None:
+def _fault(made: OnnxModel, source: Model, tokens: Tensor) -> str | None:
     """On one text at once, and then in pieces through the cache."""
-    expected = source.run(Batch((tokens,), (TOKENS,)))
-    want = {"logits": expected.get("logits", next(iter(expected.values())))}
-    end = max(tokens.shape[1] - _TOKENS_ONE_BY_ONE, 1)
-    pieces = [*tokens[:, :end].chunk(2, 1), *tokens[:, end:].split(1, 1)]
-    for how, parts in (("without its cache", [tokens]), ("with its cache", pieces)):
-        past, found = None, []
-        for part in (part for part in parts if part.numel()):
-            logits, past = made.step(part, past)
-            found.append(logits)
-        if fault := difference(want, {"logits": torch.cat(found, 1)}, SAME_KERNELS_DB):
-            raise InputError(
-                f"the export differs from the torch model {how}: {fault}. mobius builds the graph "
-                f"from the model's config, and does not see changes to its code. {_WITHOUT_CACHE}"
-            )
+    (_, want), *others = source.run(Batch((tokens,), (TOKENS,))).items()
+    if more := [path for path, _ in others if not path.startswith("past_key_values")]:
+        raise InputError(f"a file with a cache has no output '{more[0]}'. {_WITHOUT_CACHE}")
+    is_half = any(it.element_size() < 4 for it in source.content().parameters())
+    least_db, count = HALF_PRECISION_DB if is_half else SAME_KERNELS_DB, tokens.shape[1]
+    ends = [count // 2, *range(count - _TOKENS_ONE_BY_ONE, count + 1)]
+    for how, stops in (("without its cache", [count]), ("with its cache", ends)):
+        past = None
+        for start, stop in pairwise([0, *stops]):
+            try:
+                found, past = made.step(tokens[:, start:stop], past)
+            except InputError as error:
+                return f"{how}: {error}"
+            if fault := difference({"": want[:, start:stop]}, {"": found}, least_db):
+                return f"{how}: {fault}"
+            del found
+    return None

@@ -25,6 +25,7 @@ NO_OPTIMISATIONS = {"graph_optimization_level": "disable"}
 _NOISE_MARGIN = 10  # two draws of one noise differ by twice its power
 _NEGLIGIBLE_POWER = 1e-12
 _TRIES = 3
+_VALUES_AT_ONCE = 2**19
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ def difference(
         if want.squeeze().shape != got.squeeze().shape:  # a graph keeps a batch axis of 1
             return f"{name} has shape {list(got.shape)}, not {list(want.shape)}"
         if want.is_floating_point():
-            signal, error = _power(want, torch.zeros_like(want)), _power(want, got)
+            signal, error = _power(want, want.new_zeros(()).expand(want.numel())), _power(want, got)
             floor = max(_NOISE_MARGIN * (noise or {}).get(path, 0), _NEGLIGIBLE_POWER)
             if not math.isfinite(error):
                 return f"{name} holds NaN or infinity"
@@ -155,8 +156,11 @@ def difference(
 
 def _power(want: Tensor, got: Tensor) -> float:
     """Of the error, where the source is finite."""
-    errors = (want.flatten().double() - got.flatten().double())[want.flatten().isfinite()]
-    return float(errors.square().mean()) if errors.numel() else 0.0
+    total, count = 0.0, 0
+    for a, b in zip(*(it.flatten().split(_VALUES_AT_ONCE) for it in (want, got)), strict=True):
+        errors = (a.double() - b.double())[a.isfinite()]
+        total, count = total + float(errors.square().sum()), count + len(errors)
+    return total / max(count, 1)
 
 
 def _one_batch_of_each_shape(data: Data, by_size_too: bool) -> Iterator[Data]:

@@ -16,12 +16,15 @@ from pipeline.data.batch import Data
 from pipeline.data.model_facts import ModelFacts
 from pipeline.data.pretrained import PROCESSOR_FILES, TOKENIZER_FILES, hub_file
 from pipeline.models.base import Model
+from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.recipe import Recipe
+from pipeline.shipping.genai import write_for_genai
 
 RECIPE_FILE = "recipe.yaml"
 _HUB_FILES = (
     *("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES),
     *("merges.txt", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
+    *("chat_template.jinja", "chat_template.json"),
     *("spiece.model", "sentencepiece.bpe.model", "tokenizer.model", "spm.model"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
 )
@@ -41,10 +44,10 @@ def write_model(model: Model, recipe: Recipe, data: Data, folder: Path | None) -
     """Returns what a summary says of the files."""
     if folder is None:
         return {"file": None, "recipe_file": None}
-    return {"file": model.save(folder).name, **write_beside(recipe, data, folder)}
+    return {"file": model.save(folder).name, **write_beside(model, recipe, data, folder)}
 
 
-def write_beside(recipe: Recipe, data: Data, folder: Path) -> dict[str, Any]:
+def write_beside(model: Model, recipe: Recipe, data: Data, folder: Path) -> dict[str, Any]:
     plain = recipe.to_mapping()
     lines = "".join(f"  - {override.to_text()}\n" for override in recipe.overrides)
     del plain["overrides"]
@@ -53,8 +56,11 @@ def write_beside(recipe: Recipe, data: Data, folder: Path) -> dict[str, Any]:
         f"{yaml.safe_dump(plain, sort_keys=False)}overrides:{'' if lines else ' []'}\n{lines}"
     )
     (folder / RECIPE_FILE).write_text(text, encoding="utf-8")
-    written = _write_preprocessing(data.source.reading.facts, folder) if data.source.reading else ()
-    return {"recipe_file": RECIPE_FILE, "preprocessing_files": list(written)}
+    facts = data.source.reading.facts if data.source.reading else ModelFacts()
+    written = list(_write_preprocessing(facts, folder))
+    if isinstance(model, OnnxModel) and model.cache_names:
+        written += write_for_genai(model, facts, folder)
+    return {"recipe_file": RECIPE_FILE, "preprocessing_files": written}
 
 
 def _write_preprocessing(facts: ModelFacts, folder: Path) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Literal
 
 from pipeline.core.errors import InputError
@@ -11,16 +12,22 @@ from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.decoder_export import export_decoder, is_decoder
 from pipeline.quantize.onnx_export import to_onnx
 
+_LOG = logging.getLogger(__name__)
+
 
 def exported(
     model: Model, data: Data, opset: int | None = None, kv_cache: bool | Literal["auto"] = "auto"
 ) -> OnnxModel:
-    if (
-        is_decoder(model) and model.provenance.precision == "float"
-        if kv_cache == "auto"
-        else kv_cache
-    ):
+    """With `auto`, a language model that cannot have its cache is exported as any model is."""
+    if kv_cache is True and opset is not None:
+        raise InputError("with kv_cache, the exporter picks the opset. Leave `opset` unset.")
+    if kv_cache is True and not isinstance(model, OnnxModel):
         return export_decoder(model, data)
+    if kv_cache and opset is None and is_decoder(model):
+        try:
+            return export_decoder(model, data)
+        except InputError as error:
+            _LOG.warning("exporting without a key-value cache: %s", error)
     return to_onnx(model, data, opset)
 
 

@@ -42,6 +42,9 @@ class Maker(Stage):
         """Whether it has nothing to make, and hands on the model that it is given."""
         return False
 
+    def why_not_cached(self, context: Context) -> str | None:
+        return None
+
     def file_summary(
         self, model: Model, context: Context, saved: Path | None = None
     ) -> dict[str, Any]:
@@ -56,7 +59,8 @@ class Maker(Stage):
         if saved:
             shutil.copytree(saved.parent, context.folder, dirs_exist_ok=True)
         file = context.folder / saved.name if saved else model.save(context.folder)
-        return {"file": file.name, "file_bytes": file.stat().st_size}
+        parts = [file, *file.parent.glob(f"{file.name}.data*")]
+        return {"file": file.name, "file_bytes": sum(it.stat().st_size for it in parts)}
 
     def _made(
         self,
@@ -161,7 +165,7 @@ class Quantize(ByRecipe):
 
         summary, data = super().file_summary(model, context, saved), context.values[self.data]
         recipe = Recipe.model_validate(model.provenance.recipe)  # with the layers that got 8 bits
-        return summary | write_beside(recipe, data, context.folder) if self.save else summary
+        return summary | write_beside(model, recipe, data, context.folder) if self.save else summary
 
     def run(self, context: Context) -> Outcome:
         from pipeline.shipping.quantize import quantize
@@ -263,11 +267,18 @@ class ExportOnnx(Maker):
     kv_cache: bool | Literal["auto"] = Field(
         "auto",
         description="Export a language model with its key-value cache, at the opset that its "
-        "exporter picks. `auto`: a float causal model of transformers",
+        "exporter picks. `auto`: a float causal model of transformers, where it can and `opset` "
+        "is null",
     )
 
     def ingredients(self, context: Context) -> dict[str, Any]:
         return super().ingredients(context) | {"runtime": dict(context.runtime)}
+
+    def why_not_cached(self, context: Context) -> str | None:
+        from pipeline.quantize.decoder_export import is_decoder
+
+        is_quick = self.kv_cache and self.opset is None and is_decoder(context.values[self.model])
+        return "exporting a language model is as quick as reading it back" if is_quick else None
 
     def run(self, context: Context) -> Outcome:
         from pipeline.analysis.kernels.fallback import kernel_summary

@@ -50,6 +50,12 @@ def _as_path(module: Any) -> Any:
     return str(module) if type(module) is int else module
 
 
+def gets_a_cache(stage_id: str | None, context: Context) -> bool:
+    """Whether a stage must export that stage's model with a key-value cache."""
+    options = (dict(it) for it in context.stages.values() if it.kind == "export_onnx")
+    return any(it["model"] == stage_id and it["kv_cache"] is True for it in options)
+
+
 class Training(configs.Options):
     epochs: NonNegativeInt = Field(
         0, description="Passes over the data. With 0, the model passes through"
@@ -110,6 +116,17 @@ class LoadModel(Source):
     def product(cls, options: Mapping[str, Any]) -> Product:
         return Product.ONNX if str(options.get("path")).lower().endswith(".onnx") else Product.TORCH
 
+    @staticmethod
+    def _built(factory: Any, context: Context) -> Any:
+        """A model that a later stage cannot export with its cache is refused before it loads."""
+        is_from_hub = plugins.target_of(factory) == "pipeline.models.hub.huggingface"
+        if not (is_from_hub and gets_a_cache(context.stage_id, context)):
+            return plugins.build(factory)
+        from pipeline.models.eager import EagerModel
+        from pipeline.quantize.decoder_export import require_decoder
+
+        return plugins.build(factory, vet=lambda it: require_decoder(EagerModel(it)))
+
     def run(self, context: Context) -> Outcome:
         from torch import nn
 
@@ -118,7 +135,7 @@ class LoadModel(Source):
         from pipeline.models.loading import load_model
 
         inputs = self._inputs(context)
-        source = self.path if self.factory is None else plugins.build(self.factory)
+        source = self.path if self.factory is None else self._built(self.factory, context)
         if (
             self.factory is not None
             and not isinstance(source, nn.Module)
@@ -135,6 +152,10 @@ class LoadModel(Source):
             runtime=self.runtime,
             cut=self.cut,
         )
+        if model.form != "onnx" and gets_a_cache(context.stage_id, context):
+            from pipeline.quantize.decoder_export import require_decoder
+
+            require_decoder(model)
         summary = {
             **model.describe(),
             "notes": [*filter(None, [self.note, model.provenance.cut]), *notes],

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.core.errors import with_home
 from pipeline.core.results import Finding
 from pipeline.stages.base import Context, Product
-from pipeline.stages.model_source import LoadModel
+from pipeline.stages.model_source import LoadModel, gets_a_cache
 
 if TYPE_CHECKING:
     from pipeline.data.batch import Data
@@ -29,8 +29,11 @@ _STRUCTURE_AND_TIMING = (
 def model_for(edge: str | None, context: Context) -> Any:
     """Without an edge, the run's models may still name their preprocessing, if they agree."""
     from pipeline.data.model_facts import NamedModel
+    from pipeline.models.hub import without_weights
 
     model = context.values.get(edge or "")
+    if model is not None and model.keeps_modules and gets_a_cache(edge, context):
+        model = without_weights(model.content())  # the data outlives it, and must not hold them
     stages = [context.stages[edge]] if edge else context.stages.values()
     named = [_preprocessing_of(stage) for stage in stages if isinstance(stage, LoadModel)]
     if not named or named[0] is None or named.count(named[0]) < len(named):

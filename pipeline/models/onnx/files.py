@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import itertools
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -58,16 +60,20 @@ class OnnxFile:
         return cls(proto, _follow_links(proto, path), side_files, read_bytes, path)
 
     @classmethod
-    def spilled(cls, model: ir.Model) -> OnnxFile:
-        """Written tensor by tensor into a temporary folder, which lasts as long as it is used."""
+    def spilled(
+        cls, model: ir.Model, to_proto: Callable[[ir.Model], onnx.ModelProto] = ir.to_proto
+    ) -> OnnxFile:
+        """Moves its tensors one by one to a temporary folder, which lasts as long as it is used."""
+        stored = (it.const_value for own in model.graphs() for it in own.initializers.values())
+        if sum(it.nbytes for it in stored if it is not None) <= MAX_BYTES_HELD:
+            return cls(to_proto(model))
         folder = scratch.folder()
-        path = Path(folder.name) / "model.onnx"
-        ir.save(model, path, external_data="model.onnx.data", size_threshold_bytes=_SMALL_BYTES)
-        file = cls.read(path)
-        if file.path is None:
-            folder.cleanup()
-            return cls(file.proto)
-        return replace(file, read_bytes=None, folder=folder)
+        path = Path(folder.name).resolve() / "model.onnx"
+        side_file = path.with_name("model.onnx.data")
+        ir.external_data.unload_from_model(
+            model, path.parent, side_file.name, size_threshold_bytes=_SMALL_BYTES
+        )
+        return cls(to_proto(model), path, (side_file,), None, path, folder)
 
     @classmethod
     def of(cls, proto: onnx.ModelProto) -> OnnxFile:
@@ -84,6 +90,9 @@ class OnnxFile:
     def __getstate__(self) -> dict[str, object]:
         """The folder stays with the process that made it."""
         return vars(self) | {"folder": None}
+
+    def __deepcopy__(self, _: object) -> OnnxFile:
+        return replace(self, proto=copy.deepcopy(self.proto))
 
     def editable(self) -> ir.Model:
         """A graph of its own that shares the stored tensors."""
@@ -116,16 +125,31 @@ class OnnxFile:
         if self.path is None or self.source is None:
             onnx.save(self.proto, path)
             return path
-        proto = copy.deepcopy(self.proto)
-        names = {file.resolve(): file.relative_to(self.source.parent) for file in self.side_files}
+        proto, stored = copy.deepcopy(self.proto), {it.resolve() for it in self.side_files}
+        free = _free_names(path, stored)
+        names = {it: next(free) for it in sorted(stored)}
         for entry in _locations(proto):
-            entry.value = names[self.path.parent / entry.value].as_posix()
+            entry.value = names[self.path.parent / entry.value].name
+        for file, target in names.items():
+            if target.resolve() != file:
+                target.unlink(missing_ok=True)  # it may be a link, or a session may have it mapped
+                shutil.copyfile(file, target)
         onnx.save(proto, path)
-        for stored, name in names.items():
-            if (path.parent / name).resolve() != stored:
-                (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(stored, path.parent / name)
         return path
+
+
+def _free_names(model: Path, own: Collection[Path]) -> Iterator[Path]:
+    """For side files. A file that is there may serve a model that was renamed, so it is taken only
+    if it is the one to be written, or belongs to the model that this one replaces."""
+    replaced: Collection[Path] = ()
+    with suppress(Exception):  # there is none, or it is no model
+        old = _locations(onnx.load(model, format="protobuf", load_external_data=False))
+        replaced = {model.parent / entry.value for entry in old}
+    for number in itertools.count():
+        name = model.with_name(f"{model.name}.data{number or ''}")
+        is_own = name.resolve() in own
+        if not name.exists() or (len(own) == 1 if is_own else name in replaced):
+            yield name
 
 
 def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import onnx
 import onnx_ir as ir
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, InputSpec
 
 TOKENS, MASK, POSITIONS = "input_ids", "attention_mask", "position_ids"
+PAD_RIGHT = "this attention needs each text at the start of its row: pad the data on the right."
 _PAST = re.compile(r"past_key_values(\.\d+\.(?:key|value))")
 
 # By the name of the input that takes it: (samples, heads, tokens, values of a head).
@@ -25,6 +27,15 @@ def cache_names(graph: ir.Graph) -> dict[str, str]:
     inputs, outputs = ([str(it.name) for it in side] for side in (graph.inputs, graph.outputs))
     found = filter(None, map(_PAST.fullmatch, inputs if TOKENS in inputs else ()))
     return {it[0]: f"present{it[1]}" for it in found if f"present{it[1]}" in outputs}
+
+
+def has_grouped_attention(proto: onnx.ModelProto) -> bool:
+    """That operator updates its cache in place, and reads from the mask only each text's length."""
+    return any(node.op_type == "GroupQueryAttention" for node in proto.graph.node)
+
+
+def is_right_padded(mask: Tensor) -> bool:
+    return bool((mask.bool().int().diff() <= 0).all())
 
 
 def completed(batch: Batch, specs: Sequence[InputSpec], past: Past | None = None) -> Batch:

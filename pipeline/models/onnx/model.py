@@ -27,7 +27,16 @@ from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.foreign.guide import Guide
 from pipeline.models.onnx.foreign.naming import name_layers, relative_of
-from pipeline.models.onnx.kv_cache import TOKENS, Past, cache_names, completed
+from pipeline.models.onnx.kv_cache import (
+    MASK,
+    PAD_RIGHT,
+    TOKENS,
+    Past,
+    cache_names,
+    completed,
+    has_grouped_attention,
+    is_right_padded,
+)
 from pipeline.models.onnx.layer_graph import TapPoint, read_layer_graph
 from pipeline.models.onnx.quantizers import Probe, activation_quantizers, weight_quantizers
 from pipeline.models.onnx.raising import raised, with_layer_ids
@@ -183,6 +192,9 @@ class OnnxModel(ExportedModel):
         )[0]
 
     def flat_inputs(self, batch: Batch) -> list[Tensor]:
+        mask = batch.named.get(MASK) if self.cache_names else None
+        if mask is not None and not is_right_padded(mask) and has_grouped_attention(self.proto):
+            raise InputError(PAD_RIGHT)
         return super().flat_inputs(completed(batch, self.inputs) if self.cache_names else batch)
 
     def step(self, tokens: Tensor, past: Past | None = None) -> tuple[Tensor, Past]:
@@ -257,7 +269,8 @@ class OnnxModel(ExportedModel):
         proto = copy.deepcopy(self.proto)
         notes = self._notes | {PROVENANCE_KEY: provenance.to_json(self.size_bytes())}
         onnx.helper.set_model_props(proto, notes)
-        noted = OnnxModel(proto, provenance, self._qat_weights, self.source_lines)
+        file = replace(self.file, proto=proto, read_bytes=None)
+        noted = OnnxModel(file, provenance, self._qat_weights, self.source_lines)
         return noted.with_runtime(self.backend)
 
     def save(self, folder: Path | str) -> Path:

@@ -40,6 +40,7 @@ from pipeline.quantize.onnx_graph.layer_ids import raise_opset, simplify
 _FIRST_OPSET_WITH_AXES = 13  # for a scale for each channel
 _HALF_TYPES = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 _MOST_FILLED = 64
+_MOST_IN_ONE_FILE = 500_000_000  # bytes. Each session copies a protobuf, which holds 2 GB at most
 
 
 def prepare(source: OnnxModel, data: Data) -> OnnxModel:
@@ -162,7 +163,9 @@ def with_graph(source: OnnxModel, graph: ir.Graph) -> ir.Model:
     return model
 
 
-def with_notes(model: ir.Model, source: OnnxModel, provenance: Provenance) -> OnnxModel:
+def with_notes(
+    model: ir.Model, source: OnnxModel, provenance: Provenance, parameters: int = 0
+) -> OnnxModel:
     """A model made from `source`, whose file says how, and keeps the names of its layers."""
     notes = model.metadata_props
     for key in NOTES_OF_OTHER_TOOLS:
@@ -171,19 +174,20 @@ def with_notes(model: ir.Model, source: OnnxModel, provenance: Provenance) -> On
     if source.names_are_inferred:
         notes[NAMED_AFTER_KEY] = source.file.outline()
     notes[OUTPUT_PATHS_KEY] = json.dumps(source.output_paths)
-    notes[PARAMETERS_KEY] = str(source.parameter_count())
+    notes[PARAMETERS_KEY] = str(parameters or source.parameter_count())
     needed = onnx.helper.find_min_ir_version_for(
         [onnx.helper.make_opsetid("", model.opset_imports.get("", 1))], ignore_unknown=True
     )
     model.ir_version = max(model.ir_version, needed)
     passes.NameFixPass()(model)
-    proto = lean_proto(model)
-    is_whole = not any(
-        isinstance(it.const_value, ir.ExternalTensor)
-        for own in model.graphs()
-        for it in own.initializers.values()
-    )
-    file = OnnxFile(proto) if is_whole else replace(source.file, proto=proto, read_bytes=None)
+    stored = [it.const_value for own in model.graphs() for it in own.initializers.values()]
+    held = [it for it in stored if not isinstance(it, ir.ExternalTensor)]
+    if sum(it.nbytes for it in held if it is not None) > _MOST_IN_ONE_FILE:
+        file = OnnxFile.spilled(model, lean_proto)
+    elif len(held) < len(stored):
+        file = replace(source.file, proto=lean_proto(model), read_bytes=None)
+    else:
+        file = OnnxFile(lean_proto(model))
     return OnnxModel(file, provenance, sources=source.source_lines).with_runtime(source.backend)
 
 
