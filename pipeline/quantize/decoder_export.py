@@ -24,6 +24,7 @@ from pipeline.core.room import require_room
 from pipeline.data.batch import Batch, Data
 from pipeline.data.model_facts import facts_of
 from pipeline.models.base import Model
+from pipeline.models.eager import EagerModel
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.kv_cache import MASK, PAD_RIGHT, TOKENS, is_right_padded
@@ -71,7 +72,8 @@ def require_decoder(model: Model) -> None:
 def export_decoder(model: Model, data: Data) -> OnnxModel:
     """Its weights go straight into a side file, so that memory holds no second copy of them."""
     require_decoder(model)
-    source, tokens = model.on("cpu"), _text(data)
+    module, tokens = model.on("cpu").content(), _text(data)
+    source = EagerModel(getattr(module, "_orig_mod", module), model.provenance)  # of torch.compile
     # GroupQueryAttention is the faster, but takes only some head sizes and kinds of attention.
     for is_grouped in (True, False):
         progress.announce("exporting to ONNX")

@@ -121,7 +121,7 @@ def test_changed_code_is_refused_and_without_a_cache_it_is_exported_as_it_is(mon
 def test_padding_on_the_right_is_followed_and_on_the_left_refused():
     module, right, left = tiny.llama(num_hidden_layers=1), tiny.tokens(2), tiny.tokens(2)
     right["attention_mask"][0, -5:] = left["attention_mask"][0, :5] = 0
-    model, data = export(module, right)
+    (model, _), data = export(module, right), pipeline.load_data(right, batch_size=2)
 
     is_text = right["attention_mask"].bool()
     found, expected = model.run(data.first())["logits"], module(**right).logits
@@ -149,7 +149,9 @@ def llm(folder, *overrides):
         (transformers.MambaConfig, "MambaForCausalLM", "'mamba'"),
         # Two tables of 10⁶ by 2¹⁹ values, of 4 bytes each.
         (
-            lambda: transformers.LlamaConfig(10**6, 2**19, num_hidden_layers=0),
+            lambda: transformers.LlamaConfig(
+                vocab_size=10**6, hidden_size=2**19, num_hidden_layers=0
+            ),
             "LlamaForCausalLM",
             "4194 GB",
         ),
