@@ -95,7 +95,7 @@ def test_side_files_behind_links_load_when_they_stay_on_disk(
     expected = outputs(forms.float_onnx, held_out)
     for each in (model, model.save(copy), model.backend.loader(model, tmp_path)()):
         assert torch.allclose(outputs(pipeline.load_model(each), held_out), expected, atol=1e-5)
-    assert sorted(file.name for file in copy.iterdir()) == ["model.data", "model.onnx"]
+    assert sorted(file.name for file in copy.iterdir()) == ["model.onnx", "model.onnx.data"]
     assert model.file_bytes() == sum(file.stat().st_size for file in blobs.iterdir())
     assert pipeline.compare_weights([forms.float, model], held_out).summary["unmatched"] == 0
     assert findings(pipeline.kernels([model], held_out), "not_measured") == []

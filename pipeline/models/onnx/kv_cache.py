@@ -38,6 +38,16 @@ def is_right_padded(mask: Tensor) -> bool:
     return bool((mask.bool().int().diff() <= 0).all())
 
 
+def unmasked(batch: Batch) -> Batch:
+    """For that operator, whose results at masked places are arbitrary. No token of a text sees the
+    padding after it anyway."""
+    given = dict(batch.named)
+    if not is_right_padded(given[MASK]):
+        raise InputError(PAD_RIGHT)
+    given[MASK] = torch.ones_like(given[MASK])
+    return replace(batch, inputs=tuple(given.values()))
+
+
 def completed(batch: Batch, specs: Sequence[InputSpec], past: Past | None = None) -> Batch:
     """With the mask, positions and cache that a language model takes, where the batch has none.
 

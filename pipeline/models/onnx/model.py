@@ -29,13 +29,12 @@ from pipeline.models.onnx.foreign.guide import Guide
 from pipeline.models.onnx.foreign.naming import name_layers, relative_of
 from pipeline.models.onnx.kv_cache import (
     MASK,
-    PAD_RIGHT,
     TOKENS,
     Past,
     cache_names,
     completed,
     has_grouped_attention,
-    is_right_padded,
+    unmasked,
 )
 from pipeline.models.onnx.layer_graph import TapPoint, read_layer_graph
 from pipeline.models.onnx.quantizers import Probe, activation_quantizers, weight_quantizers
@@ -192,9 +191,8 @@ class OnnxModel(ExportedModel):
         )[0]
 
     def flat_inputs(self, batch: Batch) -> list[Tensor]:
-        mask = batch.named.get(MASK) if self.cache_names else None
-        if mask is not None and not is_right_padded(mask) and has_grouped_attention(self.proto):
-            raise InputError(PAD_RIGHT)
+        if self.cache_names and MASK in batch.named and has_grouped_attention(self.proto):
+            batch = unmasked(batch)
         return super().flat_inputs(completed(batch, self.inputs) if self.cache_names else batch)
 
     def step(self, tokens: Tensor, past: Past | None = None) -> tuple[Tensor, Past]:
