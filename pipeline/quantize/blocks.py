@@ -68,6 +68,13 @@ class Blocks:
         values = levels.float().sub_(zeros).mul_(scales[..., None]).flatten(-2)
         return values if self.factors is None else values.mul_(self.factors)
 
+    def input_error(self, inputs: Tensor) -> Tensor:
+        """What a linear's kernel adds to its (rows, inputs), as it rounds each block to int8."""
+        factors = 1 if self.factors is None else self.factors
+        blocks = (inputs * factors).unflatten(1, (-1, self.scheme.block_size))
+        steps = blocks.abs().amax(2, keepdim=True).clamp_(min=1e-30) / 127
+        return (blocks / steps).round_().mul_(steps).sub_(blocks).flatten(1).div_(factors)
+
 
 def packed(levels: Tensor, bits: int) -> Tensor:
     """Along the last axis."""

@@ -90,10 +90,13 @@ class _Survey:
             made = (round_matrix(matrix, it, moments.get(op)) for it in dict.fromkeys(schemes))
             rivals[layer] = list(map(Rounding, made))
         for signals in map(block.signals, judge):
-            for op, layer in [(own, it) for own in signals for it in self._layers[own]]:
-                for it in rivals.get(layer) or [self._found[layer]]:
-                    it.harm += (harm := _harm(matrix_of(self._sim, op), it.blocks, signals[op]))
-                    it.plain_harm += harm
+            for op, signal in signals.items():
+                tried = [
+                    it for own in self._layers[op] for it in rivals.get(own) or [self._found[own]]
+                ]
+                harms = _harms(matrix_of(self._sim, op), [it.blocks for it in tried], signal)
+                for it, harm in zip(tried, harms, strict=True):
+                    it.harm, it.plain_harm = it.harm + harm, it.plain_harm + harm
         for layer, (plain, *others) in rivals.items():
             best = min([*others, plain], key=lambda it: it.harm)
             levels = self._places.pop(layer).copy_(best.blocks.levels.flatten())
@@ -128,14 +131,22 @@ def _moments(
     return found
 
 
-def _harm(matrix: Tensor, blocks: Blocks, signal: Signal) -> float:
-    """Rows are rounded apart, so their errors do not go together. Leaving those products out
-    changes nothing on average, and steadies the figure."""
-    inputs, gradients = signal
+def _harms(matrix: Tensor, tried: Sequence[Blocks], signal: Signal) -> list[float]:
+    """A row's error meets every token, so its effects on them add up before they are squared.
+    Rows are rounded apart: leaving out the products of two is right on average, and steadier."""
+    inputs, gradients = signal.inputs, signal.gradients
     if not inputs.is_floating_point():
-        return float(((blocks.matrix(inputs) - matrix[inputs]) * gradients).square().nansum())
-    total = 0.0
-    for rows in (slice(n, n + ROWS_AT_ONCE) for n in range(0, len(matrix), ROWS_AT_ONCE)):
-        errors = inputs @ blocks.matrix(rows).sub_(matrix[rows]).T
-        total += float(errors.mul_(gradients[:, rows]).square_().nansum())
-    return total
+        rows, places = inputs.remainder(len(matrix)).unique(return_inverse=True)
+        at_rows = torch.zeros(len(rows), matrix.shape[1]).index_add_(0, places, gradients)
+        return [_of_rows(it.matrix(rows) - matrix[rows], at_rows) for it in tried]
+    at_inputs = gradients @ matrix
+    found = [float(it.input_error(inputs).mul_(at_inputs).square_().nansum()) for it in tried]
+    for part in (slice(n, n + ROWS_AT_ONCE) for n in range(0, len(matrix), ROWS_AT_ONCE)):
+        at_rows, exact = gradients[:, part].T @ inputs, matrix[part].contiguous()
+        for number, it in enumerate(tried):
+            found[number] += _of_rows(it.matrix(part).sub_(exact), at_rows)
+    return found
+
+
+def _of_rows(errors: Tensor, gradients: Tensor) -> float:
+    return float(errors.mul_(gradients).sum(1).square_().nansum())
