@@ -81,6 +81,9 @@ class Tapper:
             del self._sessions[next(iter(self._sessions))]
         return loaded
 
+    def unload(self) -> None:
+        self._sessions.clear()
+
     def add_taps(
         self, graph: onnx.GraphProto, tapped: Collection[str], forced: Mapping[str, np.ndarray]
     ) -> None:

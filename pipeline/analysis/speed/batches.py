@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 import torch
 
@@ -12,6 +13,7 @@ from pipeline.analysis.lineup import common_batch_size
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
+from pipeline.models.onnx.model import OnnxModel
 from pipeline.profiling.timing.rounds import pool_size_for
 
 Axes = tuple[tuple[int, ...], ...]  # the sequence axes of each input
@@ -28,7 +30,7 @@ def batch_sizes(
     return listed(option or common_batch_size(named) or (1 if alone else len(data.first())))
 
 
-def is_language_model(model: Model) -> bool:
+def is_language_model(model: Model) -> TypeGuard[OnnxModel]:
     """A file with a key-value cache."""
     return bool(getattr(model, "cache_names", None))
 

@@ -21,6 +21,7 @@ from pipeline.core.results import Finding, Result, Row
 from pipeline.data.loading import as_data
 from pipeline.models.base import Model
 from pipeline.models.cut.pairing import cut_alike
+from pipeline.profiling.memory.heap import return_freed_blocks
 from pipeline.profiling.timing.figures import Timing
 from pipeline.profiling.timing.settings import Budget, Launch
 from pipeline.report.formats import counted
@@ -46,10 +47,13 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
     _check_compile_options(options)
     named = named_models(models)
     named, stream = cut_alike(named, as_data(data, next(iter(named.values())), structure_only=True))
+    for decoder in filter(is_language_model, named.values()):
+        decoder.unload()  # an idle session here would hold as much as the one that is timed
+        return_freed_blocks()
     named = options.applied_to(named)
     sizes = batch_sizes(options.batch_size, named, stream)
-    generates = any(map(is_language_model, named.values()))
-    text = Generation(named, stream.first(), options) if generates else None
+    decoders = list(filter(is_language_model, named.values()))
+    text = Generation(named, stream.first(), options) if decoders else None
     pools = {} if text else {size: input_pool(stream, size, options.pool_size) for size in sizes}
     counts = listed(options.threads or torch.get_num_threads())
     budget = Budget(options.warmup, options.runs, options.max_seconds)
@@ -83,7 +87,7 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
             return None
         model, size = named[row["model"]], row["batch_size"]
         batch = text.step(model, size, text.lengths[0]) if text else pools[size][0]
-        among = filter(is_language_model, named.values()) if text else named.values()
+        among = decoders or named.values()
         return explain_slowness(model, batch, row["threads"], row["device"], among)
 
     if text:

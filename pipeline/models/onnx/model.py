@@ -246,6 +246,10 @@ class OnnxModel(ExportedModel):
         """Ahead of the first run. Raises InputError if its runtime does not take it."""
         self._tapper.load()
 
+    def unload(self) -> None:
+        """Ends its sessions, which its copies share. The next run starts one again."""
+        self._tapper.unload()
+
     def with_runtime(self, runtime: Runtime) -> Self:
         if runtime == self.backend or self.form not in runtime.forms:
             return self

@@ -37,6 +37,11 @@ def _thresholds(own_pages_from: int, trim_from: int) -> Iterator[ctypes.CDLL | N
         libc.malloc_trim(0)
 
 
+def return_freed_blocks() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
 @contextmanager
 def keeping_freed_blocks() -> Iterator[None]:
     """For a loop that frees and takes the same tensors again, where fresh pages cost a fifth."""

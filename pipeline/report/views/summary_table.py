@@ -86,7 +86,8 @@ def _columns(own: Figures) -> Row:
         row |= {key: it for key, it in own.conditions.items() if key in known}
         row["simulated"] = own.simulated
     if own.about == "speed":
-        row |= {"stage": own.stage, "noise": next((it.noise for it in own.main if it.noise), None)}
+        noises = (it.noise for it in own.main if it.name not in _OF_GENERATION)
+        row |= {"stage": own.stage, "noise": next(filter(None, noises), None)}
         if (it := own.get("speedup")) and it.value:
             row |= {"speedup_low": it.low, "speedup_high": it.high}
             row |= {"reference": it.reference, "verdict": speed_verdict(it)}
