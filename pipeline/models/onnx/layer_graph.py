@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import onnx_ir as ir
 
 from pipeline.models.layer_graph import LayerGraph, LayerGraphBuilder, Output, Tap
 from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.kv_cache import MASK, cache_names
 from pipeline.models.onnx.quant_params import qparams_of, qparams_of_integers
 from pipeline.models.quant_params import QuantParams
 
@@ -24,6 +27,7 @@ class TapPoint:
     name: str
     qparams: QuantParams | None
     copies: tuple[TapPoint, ...] = ()  # some tools give each reader a quantizer of its own
+    part: nodes.Part | None = None  # of its last axis
 
 
 def read_layer_graph(
@@ -31,21 +35,37 @@ def read_layer_graph(
 ) -> tuple[LayerGraph, dict[Tap, TapPoint]]:
     builder = LayerGraphBuilder()
     points: dict[Tap, TapPoint] = {}
+    # A language model's cache and mask, and what is made of them alone, belong to no layer.
+    cache = cache_names(graph)
+    idle = {value for value in graph.inputs if cache and value.name in (*cache, MASK)}
+    idle |= {it for it in graph.outputs if it.name in cache.values() and not it.uses()}
+    parts: dict[ir.Value, list[nodes.Part]] = defaultdict(list)
     for position, value in enumerate(nodes.real_inputs(graph)):
-        point = _tap_point(value)
-        points[builder.add_input(position, value, _output(value, point))] = point
-    for node, reads in nodes.data_nodes(graph):
+        if value not in idle:
+            point = _tap_point(value)
+            points[builder.add_input(position, value, _output(value, point))] = point
+    for node, given in nodes.data_nodes(graph):
+        if not (reads := [value for value in given if value not in idle]):
+            idle.update(node.outputs)
+            continue
         if ops.is_quantizer(node):
             builder.pass_through(reads[0], node.outputs[0])
             continue
-        layer_id = nodes.layer_id_of(node)
-        step = builder.add(layer_id.members, reads, node.outputs, layer_id.parameters)
-        if step is None:
-            continue
-        step.source = step.source or layer_id.source
-        for path, value in nodes.layer_outputs(node).items():
-            point = _tap_point(value)
-            points[builder.add_output(step, path, value, _output(value, point))] = point
+        for layer_id, part in nodes.parts_of(node):
+            pieces = ([(v, it) for it in parts[v] if part in (None, it)] or [v] for v in reads)
+            writes = {value: (value, part) if part else value for value in node.outputs}
+            step = builder.add(
+                layer_id.members, chain(*pieces), writes.values(), layer_id.parameters
+            )
+            if step is None:
+                continue
+            parts[node.outputs[0]] += [part] if part else []
+            step.source = step.source or layer_id.source
+            for path, value in nodes.layer_outputs(node).items():
+                if value not in idle:
+                    point = replace(_tap_point(value), part=part)
+                    tap = builder.add_output(step, path, writes[value], _output(value, point))
+                    points[tap] = point
     outputs = dict(zip(output_paths, nodes.real_outputs(graph), strict=True))
     scales = {path: _output_scale(value) for path, value in outputs.items()}
     return builder.finish(outputs, scales), points

@@ -311,9 +311,13 @@ class OnnxModel(ExportedModel):
 
     def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
         points = self._named.structure[1] if taps or forced else {}
+        pieces: dict[str, list[Tap]] = {}  # of linears that are joined side by side
+        for tap in sorted(forced, key=lambda tap: points[tap].part or ()):
+            name = points[tap].name if points[tap].part else repr(tap)
+            pieces.setdefault(name, []).append(tap)
         replacements = [
-            (point, tensor)
-            for tap, tensor in forced.items()
+            (point, torch.cat([forced[it] for it in (tap, *rest)], -1) if rest else forced[tap])
+            for tap, *rest in pieces.values()
             for point in (points[tap], *points[tap].copies)
         ]
         layers, outputs = self._tapper.run(
@@ -322,7 +326,8 @@ class OnnxModel(ExportedModel):
         results = self._results(outputs)
         wanted = zip(self.output_paths, nodes.real_outputs(self._raised), strict=True)
         by_path = {path: results[str(value.name)] for path, value in wanted}
-        return Trace(dict(zip(taps, layers, strict=True)), by_path)
+        read = ((tap, it, points[tap].part) for tap, it in zip(taps, layers, strict=True))
+        return Trace({tap: part.of(it, -1) if part else it for tap, it, part in read}, by_path)
 
     def _results(self, outputs: Sequence[Tensor]) -> dict[str, Tensor]:
         return {it.name: own for it, own in zip(self.proto.graph.output, outputs, strict=True)}

@@ -4,16 +4,33 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import onnx_ir as ir
+from torch import Tensor
 
-from pipeline.models.layer_graph import Kind, Member
+from pipeline.models.layer_graph import Kind, Member, Parameters
 from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId, parse_layer_id
 from pipeline.models.onnx import ops
 from pipeline.models.onnx.kv_cache import cache_names
 
 OUTPUTS_KEY = "quantscope.outputs"  # on a node: {position of its output: the layer's output path}
+# On the nodes of linears that are joined side by side: each member's share of the outputs.
+SHARES_KEY = "quantscope.shares"
 WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+class Part(NamedTuple):
+    """Of an axis that is counted in `total` equal pieces."""
+
+    start: int
+    size: int
+    total: int
+
+    def of(self, tensor: Tensor, axis: int) -> Tensor:
+        """An axis that only broadcasts stays as it is."""
+        piece = tensor.shape[axis] // self.total
+        return tensor.narrow(axis, self.start * piece, self.size * piece) if piece else tensor
 
 
 def has_quantized_weights(node: ir.Node) -> bool:
@@ -80,6 +97,20 @@ def layer_id_of(node: ir.Node) -> LayerId:
     if LAYER_ID_KEY in node.metadata_props:
         return parse_layer_id(node.metadata_props[LAYER_ID_KEY])
     return LayerId((Member(node.name or str(node.outputs[0].name), 0, node.op_type, Kind.OTHER),))
+
+
+def parts_of(node: ir.Node) -> list[tuple[LayerId, Part | None]]:
+    """Its layer, or each of the linears that it computes at once, with its part of the outputs."""
+    whole, shares = layer_id_of(node), json.loads(node.metadata_props.get(SHARES_KEY, "[]"))
+    if not shares:
+        return [(whole, None)]
+    return [
+        (
+            LayerId((it,), parameters=Parameters.of_module(it.layer)),
+            Part(sum(shares[:n]), shares[n], sum(shares)),
+        )
+        for n, it in enumerate(whole.members)
+    ]
 
 
 def layer_outputs(node: ir.Node) -> dict[str, ir.Value]:

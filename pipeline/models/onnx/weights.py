@@ -49,6 +49,7 @@ class OnnxWeight(Weight):
     layer: str | None = None  # the first that reads it
     source: ir.Value | None = None  # the tensor in the file
     is_transposed: bool = False  # from what its operator reads, into torch's layout
+    part: nodes.Part | None = None  # of the source, where that joins several linears
 
     @classmethod
     def of_levels(cls, levels: Deferred, qparams: QuantParams | None) -> OnnxWeight | None:
@@ -83,6 +84,13 @@ class OnnxWeight(Weight):
         qparams = replace(self.qparams, axis=0) if self.qparams and is_along else self.qparams
         return self.viewed(torch.flatten, qparams=qparams)
 
+    def rows(self, part: nodes.Part) -> OnnxWeight:
+        own = self.qparams
+        if own and (own.block_size or own.axis == 0):
+            ends: Any = {"scale": own.scale, "zero_point": own.zero_point}
+            own = replace(own, **{key: part.of(it, 0) for key, it in ends.items()})
+        return self.viewed(lambda it: part.of(it, 0), qparams=own, part=part)
+
     def times(self, factors: Tensor) -> OnnxWeight:
         """Of one that is dequantized, and so has a tensor of its own to write to."""
         step = None if self.step is None else lambda: factors * self.scale
@@ -103,7 +111,14 @@ def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str,
     scales = _quantizer_parameters(graph)
     for value in _stored_values(graph, "Constant", "Identity"):
         name = str(value.name) if names and value.name in names else former_name(value)
+        readers = {node.op_type for node in value.consumers()}
         is_wanted = name in names if names is not None else value not in taken
+        if value in taken and len(readers) == len(value.uses()) == 1:
+            is_wanted = False  # its one reader has listed it, perhaps under a better name
+        elif readers & {"GroupQueryAttention", "RotaryEmbedding"} and len(value.shape or ()) == 2:
+            is_wanted = False  # the cosines or sines of the positions
+        elif names is None and "Gather" in readers and name.endswith(".weight"):
+            is_wanted = True  # a table that is tied to the head
         key = _free_name(name, value, found)
         if key in found or value in scales or not value.uses() or not is_wanted:
             continue
@@ -121,7 +136,9 @@ def count_parameters(weights: Iterable[OnnxWeight]) -> int:
     Equal vectors, such as biases of zeros, are no tie, though an exporter may store them once.
     """
     sizes = {
-        stored_original(it.source) if it.source and len(it.shape) > 1 else n: it.shape.numel()
+        (stored_original(it.source) if it.source and len(it.shape) > 1 else n, it.part): (
+            it.shape.numel()
+        )
         for n, it in enumerate(weights)
         if not it.is_buffer
     }
@@ -225,14 +242,17 @@ def _unit_weights(unit: Unit) -> Iterator[tuple[str, OnnxWeight]]:
     """Those whose layout or name differs from the file's, under the names that layer ids keep."""
     layer_id, positions = nodes.layer_id_of(unit.main), dict[str, int]()
     values = [operand.value for operand in ops.operands(unit.main)]
+    is_joined = nodes.SHARES_KEY in unit.main.metadata_props
     if unit.op in nodes.WEIGHTED_OPS:
         positions = {"weight": 1, "bias": 2}
-    elif unit.op == "Add" and layer_id.parameters and unit.stored_addend:
+    elif unit.op == "Add" and (layer_id.parameters or is_joined) and unit.stored_addend:
         positions = {"bias": values.index(unit.stored_addend)}
     elif unit.op == "BatchNormalization":
         positions = {role: position for position, role in enumerate(ROLES, start=1)}
     elif unit.main.op_type in ("DynamicQuantizeLSTM", "GatherBlockQuantized"):
         positions = {"input": 1, "state": 2} if unit.op == "LSTM" else {"table": 0}
+    held = _held_elsewhere(unit)
+    positions |= held
     for role, position in positions.items():
         value, weight = ops.operand(unit.main, position).value, operand_weight(unit.main, position)
         if role == "bias" and value is None:  # a tool has moved it to an Add
@@ -240,13 +260,38 @@ def _unit_weights(unit: Unit) -> Iterator[tuple[str, OnnxWeight]]:
         if value is None or weight is None or len(weight.shape) < 1 + (role == "weight"):
             continue
         name, source = getattr(layer_id.parameters, role, None), stored_source(value)
-        if role == "bias" and not name and not weight.values.any():
+        if role in held and weight.is_float:
+            name = f"{layer_id.key.layer}.{'bias' if role == 'shift' else 'weight'}"
+        elif role in held:
+            continue
+        if role == "bias" and not (name or is_joined) and not weight.values.any():
             continue  # the exporter's stand-in for no bias
-        if role == "weight" and _is_transposed(unit, by_layer=bool(name)):
+        if role == "weight" and _is_transposed(unit, by_layer=bool(name) or is_joined):
             weight = weight.transposed()
         weight = weight.flattened() if role == "bias" else weight
         place = replace(weight, layer=layer_id.key.layer, source=source)
-        yield name or former_name(source), replace(place, is_buffer=role in ("mean", "var"))
+        place = replace(place, is_buffer=role in ("mean", "var"))
+        for own, part in nodes.parts_of(unit.main):
+            if part is None:
+                yield name or former_name(source), place
+            else:
+                yield getattr(own.parameters, role), replace(place.rows(part), layer=own.key.layer)
+
+
+def _held_elsewhere(unit: Unit) -> dict[str, int]:
+    """The positions of a norm's or an embedding's tensors that go by another module's name."""
+    member, first = nodes.layer_id_of(unit.main).members[0], 1 + unit.op.startswith("Skip")
+    is_norm = unit.op.endswith(("LayerNormalization", "RMSNormalization"))
+    positions = {"gain": first, "shift": first + 1} if is_norm else {"table": 0}
+    if not (is_norm or unit.op == "Gather") or not member.is_module or member.layer == unit.name:
+        return {}
+    values = {role: ops.operand(unit.main, position).value for role, position in positions.items()}
+    names = {role: former_name(stored_source(it)) for role, it in values.items() if it}
+    return {
+        role: positions[role]
+        for role, name in names.items()
+        if name.endswith((".weight", ".bias")) and not name.startswith(f"{member.layer}.")
+    }
 
 
 def _is_transposed(unit: Unit, by_layer: bool) -> bool:

@@ -23,6 +23,7 @@ from pipeline.models.onnx.units import after_quantizers, former_name, stored_sou
 
 _Vertex = TypeVar("_Vertex", Layer, Call)
 _Anchors = frozenset[Layer | None]  # None stands for the model's inputs
+_PROJECTIONS = "q_proj", "k_proj", "v_proj"  # as transformers calls them
 
 
 def align(layers: Sequence[Layer], guide: Guide) -> dict[Layer, list[Call]]:
@@ -78,6 +79,8 @@ class _Alignment:
         if not self._calls:  # with no name in common, nothing says that they are one model
             return {}
         for layer in self._layers:
+            if layer not in self._calls and heads_of(layer):
+                self._match_projections(layer)
             if layer.units and layer not in self._calls:
                 self._match_structure(layer)
             if layer.units and layer not in self._calls and _ends_attention(layer):
@@ -165,6 +168,13 @@ class _Alignment:
                 if not (beside or other.place) and other.kind is call.member.kind is layer.kind:
                     self._match(other, [call])
 
+    def _match_projections(self, layer: Layer) -> None:
+        source = self._calls.get(layer.writers[0])  # type: ignore[arg-type]
+        readers = source[-1].readers if source else []
+        named = {it.member.layer.rpartition(".")[2]: it for it in readers}
+        if all(name in named for name in _PROJECTIONS):
+            self._match(layer, [named[name] for name in _PROJECTIONS])
+
     def _match_attention(self, layer: Layer) -> None:
         """One call of `scaled_dot_product_attention` becomes two matmuls with a softmax between."""
         values = layer.writers[-1]
@@ -250,6 +260,16 @@ class _Alignment:
         del self._ours.matched[layer]
         for call in self._calls.pop(layer):
             del self._theirs.matched[call]
+
+
+def heads_of(layer: Layer) -> list[int]:
+    """Of a linear whose output attention takes whole: it holds the heads of the queries, of the
+    keys and of the values, in that order."""
+    node = layer.readers[0].head.main if len(layer.readers) == 1 and layer.units else None
+    is_packed = node and node.op_type == "GroupQueryAttention" and node.inputs[1] is None
+    if not (node and is_packed and layer.kind is Kind.LINEAR):
+        return []
+    return [node.attributes.get_int(f"{kind}num_heads", 0) for kind in ("", "kv_", "kv_")]
 
 
 def joins_its_activation(layer: Layer) -> bool:

@@ -15,7 +15,7 @@ from pipeline.models.naming import ROLES
 from pipeline.models.onnx import nodes
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.foreign import outputs
-from pipeline.models.onnx.foreign.alignment import align, joins_its_activation
+from pipeline.models.onnx.foreign.alignment import align, heads_of, joins_its_activation
 from pipeline.models.onnx.foreign.families import depths, is_serial, kind_of
 from pipeline.models.onnx.foreign.guide import Call, Guide, Relative
 from pipeline.models.onnx.foreign.layers import Layer, group_layers, node_member
@@ -58,6 +58,8 @@ def name_layers(file: OnnxFile, guide: Guide, names: NameMap) -> tuple[ir.Graph,
         layer_id = replace(layer_id, source=_source(layer, calls.get(layer, [])))
         for node in (node for unit in layer.units for node in unit.nodes):
             node.metadata_props[LAYER_ID_KEY], writers[node] = layer_id.to_json(), layer_id.key
+            if len(heads := heads_of(layer)) == len(calls.get(layer, [None])):
+                node.metadata_props[nodes.SHARES_KEY] = json.dumps(heads)
             for inner in nodes.inner_nodes(node):
                 inner.metadata_props[LAYER_ID_KEY] = LayerId(layer.members).to_json()
         last = calls[layer][-1] if layer in calls else None

@@ -16,6 +16,12 @@ from pipeline.models.onnx.units import Unit, after_quantizers, before_quantizers
 
 # Where torch returns what an ONNX operator gives first, second and third.
 _RECURRENT_PATHS = {"LSTM": ("0", "1.0", "1.1"), "GRU": ("0", "1"), "RNN": ("0", "1")}
+# These norms first add the residual, and give that sum too. Attention also gives its cache.
+_FUSED_PATHS: dict[str, dict[int | None, str]] = {
+    "SkipLayerNormalization": {0: "", 3: "sum"},
+    "SkipSimplifiedLayerNormalization": {0: "", 3: "sum"},
+    "GroupQueryAttention": {0: ""},
+}
 
 
 def layer_outputs(layer: Layer, call: Call | None, guide: Guide) -> dict[str, ir.Value]:
@@ -24,6 +30,8 @@ def layer_outputs(layer: Layer, call: Call | None, guide: Guide) -> dict[str, ir
     wanted = call.outputs if call else None
     if layer.members[0].type == ATTENTION:  # later calls reuse its work on the mask
         values = [value for value in values if value is layer.units[-1].result]
+    if (fused := _FUSED_PATHS.get(layer.head.op)) and len(layer.units) == 1:
+        return {fused[value.index()]: value for value in values if value.index() in fused}
     if wanted is not None and len(wanted) == 1 == len(values):
         return {wanted[0]: values[0]}
     if call is not None and guide.relative.tensors:

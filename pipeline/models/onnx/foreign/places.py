@@ -177,7 +177,7 @@ class _LegacyNames:
         stem, number = _split_number(parts[-1])
         literal, repeated = _joined(parts), _joined([*parts[:-1], stem])
         readings = [(literal, 0), *([(repeated, number)] if number else [])]
-        for path, call in readings:
+        for path, call in (*readings, (_as_in_transformers(literal), 0)):
             if self._guide.knows(self._name_map(path)) or path == owner:
                 return path, call
         for last in (parts[-1], stem):
@@ -194,6 +194,12 @@ class _LegacyNames:
             return False
         ours, theirs = (_weights_of(self._scopes[own]) for own in (scope, first))
         return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+
+
+def _as_in_transformers(path: str) -> str:
+    """onnxruntime-genai's builder has names of its own for the attention and the last norm."""
+    path = re.sub(r"layers\.\d+\.final_norm_layernorm$", "norm", path)
+    return re.sub(r"(?<=\d\.)attn\b", "self_attn", path)
 
 
 def _weights_of(units: Sequence[Unit]) -> list[np.ndarray]:
