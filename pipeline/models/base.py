@@ -307,6 +307,11 @@ class Model(ABC):
     def has_half_weights(self) -> bool:
         """Whether it stores tensors in float16 or bfloat16."""
 
+    @property
+    def has_rounded_weights(self) -> bool:
+        """Of a float model: whether a tool has rounded its weights, and left no other trace."""
+        return False
+
     def qat_weights(self) -> Model | None:
         """The float model that has this one's weights from before they were rounded."""
         return None
@@ -324,6 +329,7 @@ class Model(ABC):
             "file_bytes": self.file_bytes(),
             "simulated": self.simulated,
             "half_precision": self.has_half_weights,
+            **({"rounded_weights": True} if self.has_rounded_weights else {}),
             **({"quantization_id": identity} if identity else {}),
             **({"cut": self.provenance.cut} if self.provenance.cut else {}),
         }

@@ -187,7 +187,7 @@ def _advice(comparison: Comparison, covers: Sequence[str], beyond_rounding: bool
     if saturated and (not covers or saturated.intersection(covers)):
         return f"The real kernels saturate on this processor: see runtime_mismatch. {REMEDY}"
     models = comparison.candidate.model, comparison.reference.model
-    if all(model.provenance.precision == "float" for model in models):
+    if all(it.provenance.precision == "float" and not it.has_rounded_weights for it in models):
         return "Neither model is quantized, so compare their weights, code and precision here."
     stored = models[0].provenance.recipe
     covers = _quantized_for(comparison.candidate.layer_graph, covers)

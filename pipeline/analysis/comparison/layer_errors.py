@@ -233,7 +233,12 @@ def _stride(data: Data, first: Runs, layers: dict[Tap, Tensor]) -> int:
 
 
 def _unflattened(pair: Pair, tensor: Tensor, other: Tensor) -> Tensor:
-    """Optimisers run a linear on flattened axes, and merge the reshape after it with the next."""
+    """Optimisers run a linear on flattened axes, and merge the reshape after it with the next.
+
+    And one form may look positions up for each sample, where another does so once for all."""
+    if tensor.ndim > 2 and tensor.shape[1:] == other.shape[1:] and len(tensor) != len(other):
+        is_common = 1 in (len(tensor), len(other)) and bool((tensor == tensor[:1]).all())
+        return tensor[:1].expand_as(other) if is_common else tensor
     is_linear = pair.members[0].kind is Kind.LINEAR or tensor.shape[-1:] == other.shape[-1:]
     is_flattened = is_linear and tensor.ndim != other.ndim and tensor.numel() == other.numel()
     return tensor.reshape(other.shape) if is_flattened else tensor

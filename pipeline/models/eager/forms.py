@@ -11,11 +11,30 @@ from pipeline.models.base import Precision
 from pipeline.models.state import fake_quantizer_scale, is_quantizer, is_torchao_fake_quantizer
 from pipeline.models.torch_ao import modules as ao
 
+_BLOCK, _OFF_STEP = 16, 0.1  # the values may have been stored in 16 bits since
+
 
 def precision(root: nn.Module) -> Precision:
     if has_packed_kernels(root) or any(map(torchao_tensors.is_quantized, root.parameters())):
         return "quantized"
     return "fake_quantized" if any(map(_imitates_rounding, root.modules())) else "float"
+
+
+def has_rounded_weights(root: nn.Module) -> bool:
+    """Whether most of its linears' and convs' weights lie on grids, for blocks of 16 or more."""
+    tables = {id(it.weight) for it in root.modules() if isinstance(it, nn.Embedding)}
+    found = (it for it in root.parameters() if it.ndim > 1 and id(it) not in tables)
+    matrices = [it.detach().flatten(1) for it in found]
+    votes = [_on_grid(it) or _on_grid(it.T) for it in matrices if min(it.shape) >= _BLOCK]
+    return 2 * sum(votes) > len(votes)
+
+
+def _on_grid(matrix: torch.Tensor) -> bool:
+    """In some rows no two levels are neighbours, and so their least gap is not the step."""
+    gaps = matrix[: 4 * _BLOCK, :_BLOCK].float().cpu().sort().values.diff()
+    steps = gaps / gaps.where(gaps > 0, torch.inf).amin(1, keepdim=True)
+    are_whole = ((steps - steps.round()).abs() < _OFF_STEP).all(1)
+    return bool((are_whole & (steps.sum(1) > 1) & (steps.sum(1) < 256)).float().mean() > 0.25)
 
 
 def is_simulated(root: nn.Module) -> bool:

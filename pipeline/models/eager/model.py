@@ -152,6 +152,10 @@ class EagerModel(Model):
             found = weights.stored_tensors(self.layout())
         return {self._weight_names.get(name, name): item for name, item in found.items()}
 
+    @property
+    def has_rounded_weights(self) -> bool:
+        return self.provenance.precision == "float" and forms.has_rounded_weights(self.module)
+
     def parameter_count(self) -> int:
         with with_plain_weights(self.module):
             return weights.parameter_count(self.layout())

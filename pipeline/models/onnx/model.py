@@ -368,4 +368,8 @@ def _input_spec(value: ir.Value) -> InputSpec:
     if value.shape is None:
         return InputSpec(str(value.name), dtype, None)
     lengths = tuple(n if isinstance(n, int) and n > 0 else None for n in value.shape)
+    for node in (node for node in value.consumers() if node.op_type == "GroupQueryAttention"):
+        width = (node.outputs[0].shape or [None])[-1]
+        if len(lengths) == 4 and isinstance(width, int):  # genai's builder states no head size
+            lengths = (*lengths[:3], width // node.attributes.get_int("num_heads", 1))
     return InputSpec(str(value.name), dtype, lengths)

@@ -57,9 +57,9 @@ def is_simulation(report: Report, model: str) -> bool:
 
 
 def _is_reduced(report: Report, model: str) -> bool:
-    """A 16-bit model that others are made from, or held against, is the user's float model."""
+    """A 16-bit or rounded model that others are made from, or held against, is the float model."""
     facts = report.model(model)
-    if not (facts and facts.half_precision):
+    if not (facts and (facts.half_precision or facts.rounded_weights)):
         return False
     is_a_step = facts.form in ("eager", "graph") and report.models_read_by(model)
     parents = (it for stage in report.manifest.needs for it in report.models_read_by(stage)[:1])

@@ -20,6 +20,7 @@ class ModelFacts(BaseModel):
     precision: str
     simulated: bool | None = None
     half_precision: bool | None = None
+    rounded_weights: bool | None = None
     quantization_id: str | None = None
     file: str | None = None
 

@@ -105,6 +105,8 @@ class _Alignment:
                 )
             elif call and own.type == ATTENTION and own.peers == call.member.peers:
                 self._match(layer, [call] if layer.units[-1].op in ("MatMul", "Attention") else [])
+            elif call and own.type == "group_query_attention" and own == call.member:
+                self._match(layer, [call])
             elif call and own.is_module and counts[own.layer] == guide.call_counts[own.layer]:
                 is_by_scope = layer.place is not None and not layer.place.by_weight
                 if is_by_scope or layer.family == family_of(call.member):
