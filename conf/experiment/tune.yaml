@@ -12,7 +12,7 @@ stages:
   source:      {kind: load_model}
   float:       {kind: train, model: source, data: train_data}
   fused:       {kind: fuse, model: float, data: calib_data}
-  calib:       {kind: calibrate, model: fused, data: calib_data}
+  calib:       {kind: calibrate, model: fused, data: calib_data, optional: true}  # with blocks, tuned ranks the layers
   blame:       {kind: sensitivity, models: [float, calib], data: eval_data, calibration: calib_data, max_samples: auto, optional: true}
   tuned:
     kind: tune

@@ -118,6 +118,8 @@ class _Run:
         share = chosen or min(self._host.compute_threads or all_threads, all_threads)
         self._writer.manifest.environment |= runtime_facts(share)
         for stage_id, stage in self._experiment.stages.items():
+            if self._leaves_out(stage_id):
+                continue
             obstacle = self._obstacle(stage_id)
             if obstacle:
                 record = StageRecord(kind=stage.kind, status="skipped", reason=obstacle)
@@ -160,6 +162,20 @@ class _Run:
         record.ended = _now()
         record.seconds = record.seconds and record.seconds + self._passes.seconds[stage_id]
         return record
+
+    def _leaves_out(self, stage_id: str) -> bool:
+        """The report is then as if the config had dropped it."""
+        manifest, needs = self._writer.manifest, self._experiment.needs[stage_id]
+        if manifest.stages.keys() >= set(needs) and (
+            self._obstacle(stage_id)
+            or not self._experiment.stages[stage_id].is_needless(self._context(stage_id))
+        ):
+            return False
+        self._display.note(f"{stage_id} is left out, since this model and recipe do not need it")
+        self._readers_left.subtract(needs)
+        del manifest.stages_left[stage_id]
+        manifest.needs = {key: it for key, it in manifest.needs.items() if key != stage_id}
+        return True
 
     def _obstacle(self, stage_id: str) -> str | None:
         for need in self._experiment.needs[stage_id]:

@@ -176,6 +176,10 @@ class Recipe(Options):
         "so their order does not matter",
     )
 
+    @property
+    def has_blocks(self) -> bool:
+        return any(it.weights.block_size for it in (self, *self.overrides))
+
     def for_layer(self, covers: Sequence[str]) -> LayerRecipe:
         activations, weights, last = self.activations, self.weights, 0
         for number, override in enumerate(self.overrides, start=1):

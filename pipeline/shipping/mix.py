@@ -35,8 +35,9 @@ class Mix:
     @classmethod
     def of(cls, calibrator: Calibrator, recipe: Recipe) -> Mix | None:
         """None where no layer gets blocks."""
-        asks = any(it.weights.block_size for it in (recipe, *recipe.overrides))
-        return mix if asks and (mix := cls(calibrator, recipe))._mixer.choices else None
+        return (
+            mix if recipe.has_blocks and (mix := cls(calibrator, recipe))._mixer.choices else None
+        )
 
     def model(self, recipe: Recipe, check: bool = False) -> OnnxModel:
         """Only the last one is kept. `check` holds it against the simulation."""

@@ -15,6 +15,11 @@ from pipeline.quantize.onnx_export import to_onnx
 _LOG = logging.getLogger(__name__)
 
 
+def is_language_model(model: Model) -> bool:
+    """Whether it has a key-value cache, or will be exported with one."""
+    return bool(model.cache_names) if isinstance(model, OnnxModel) else is_decoder(model)
+
+
 def exported(
     model: Model, data: Data, opset: int | None = None, kv_cache: bool | Literal["auto"] = "auto"
 ) -> OnnxModel:

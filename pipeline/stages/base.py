@@ -119,5 +119,9 @@ class Stage(configs.Options):
         """Edges that it has no use for with these options, and so does not wait for."""
         return ()
 
+    def is_needless(self, context: Context) -> bool:
+        """Whether its inputs let the run leave it out, with the stages that need it."""
+        return False
+
     def run(self, context: Context) -> Outcome:
         raise NotImplementedError

@@ -126,9 +126,19 @@ class Fuse(Maker):
 
     data: str = Field(description="The samples whose shapes the graph must take")
 
+    def passes_through(self, context: Context) -> bool:
+        """`tune` exports a language model's cache from its modules, which a graph has lost."""
+        from pipeline.shipping.source import is_language_model
+
+        tuned = (getattr(it, "model", None) for it in context.stages.values() if it.kind == "tune")
+        return context.stage_id in tuned and is_language_model(context.values[self.model])
+
     def run(self, context: Context) -> Outcome:
         from pipeline.quantize.fusion import fuse
 
+        if self.passes_through(context):
+            model = context.values[self.model]
+            return Outcome(Result(kind=self.kind, summary=model.describe()), model)
         data = context.values[self.data]
         fused = fuse(context.values[self.model], data)
         groups = sum(
@@ -141,10 +151,25 @@ class ByRecipe(RecipeOptions, Maker):
     group_options: ClassVar = ("recipe", "target")
 
     data: str = Field(description="The samples that set the ranges")
+    optional: bool = Field(
+        False,
+        description="For a language model or weights in blocks, leave it out, with the stages "
+        "that need it",
+    )
+
+    def is_needless(self, context: Context) -> bool:
+        from pipeline.shipping.source import is_language_model
+
+        model = context.values[self.model]
+        return self.optional and (self.recipe.has_blocks or is_language_model(model))
 
     def ingredients(self, context: Context) -> dict[str, Any]:
         """What the target changes is in the recipe."""
-        return super().ingredients(context) | {"target": None} | _setup(self, context)
+        return (
+            super().ingredients(context)
+            | {"target": None, "optional": None}
+            | _setup(self, context)
+        )
 
 
 class Quantize(ByRecipe):

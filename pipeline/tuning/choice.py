@@ -15,13 +15,15 @@ def choose(trials: Trials, goals: Goals, attained: Mapping[Trial, Attained]) -> 
 
     def rank(trial: Trial) -> tuple[int, ...]:
         limits = trials.stays_on_target(trial), trials.count_kept(trial, goals.limits)
-        is_slower = trial.timing.get("verdict") == "slower" and not goals.target
+        is_slower = trial.timing.get("verdict") == "slower" and not (goals.target or trials.mix)
         return *limits, attained[trial].goals, not is_slower, attained[trial].is_enough
 
     ranks = {trial: rank(trial) for trial in attained}
     rivals = [trial for trial, own in ranks.items() if own == max(ranks.values())]
     if not attained[rivals[0]].is_enough:
         return min(rivals, key=_noise)
+    if trials.mix:  # decoding goes by the bytes, more surely than a clock can tell
+        return min(rivals, key=lambda trial: trial.facts["file_bytes"])
     # Where the clock cannot tell them apart, what does not change from run to run decides.
     fastest = max(rivals, key=_speedup)
     least = _SAME_SPEED * _speedup(fastest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from pipeline.analysis.scores.objections import could_ship, worsened
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.core.limits import Limit
 from pipeline.core.measurements import TIMINGS
-from pipeline.core.results import Gate, Measurement
+from pipeline.core.results import LAST_BIT, Gate, Measurement
 from pipeline.metrics.intervals import Score, standard_error
 from pipeline.tuning.options import TuneOptions
 from pipeline.tuning.quality import Quality
@@ -36,12 +37,31 @@ class Goals:
         # What the search aims at, by the key of the goal. None is a model that can ship.
         self._aims: dict[str, Limit | None] = {goal.key: goal for goal in self.quality}
         self.stand_ins: dict[str, str] = {}  # in words, where it is not the goal itself
+        self.scaled: dict[str, Limit] = {}  # to the float model's figure on the search's samples
 
     def gates(self, goals: Sequence[Limit], measurements: Sequence[Measurement]) -> list[Gate]:
         return [goal.check(self._name, measurements) for goal in goals]
 
     def count_met(self, quality: Quality) -> int:
-        return sum(gate.passed for gate in self.gates(self.quality, quality.measurements))
+        goals = [self.scaled.get(goal.key, goal) for goal in self.quality]
+        return sum(gate.passed for gate in self.gates(goals, quality.measurements))
+
+    def excess(self, searched: Quality) -> float | None:
+        """How many times its noise is that which the strictest aim allows, if that can be told."""
+        found = [self._excess(aim, searched) if aim else None for aim in self._aims.values()]
+        return max(filter(None, found), default=None)
+
+    def _excess(self, aim: Limit, quality: Quality) -> float | None:
+        value, score = aim.check(self._name, quality.measurements).found, quality.scores.metrics
+        if value is None or aim.name not in score:
+            return None
+        margin, own = _margin(aim, quality), score[aim.name]
+        if aim.name == "sqnr_db":
+            return 10 ** min((aim.bound + margin - value) / 10, 30)
+        best, sign = 0 if aim.side == "max_drop" else own.reference_value or 0, _sign(aim)
+        lost, allowed = max(sign * (best - value) + margin, LAST_BIT), sign * (best - aim.bound)
+        # The share of changed predictions goes with the root of the noise.
+        return (lost / allowed) ** (1 + own.is_share) if allowed > 0 else math.inf
 
     def are_safely_met(self, searched: Quality) -> bool:
         """With room for samples that the search has not seen. No goal means good enough to ship."""
@@ -69,12 +89,7 @@ class Goals:
         return is_met or (aim is not goal and self._is_met(goal, held_out, room=2))
 
     def _is_met(self, goal: Limit, quality: Quality, room: int) -> bool:
-        if goal.name == "sqnr_db":
-            margin = quality.margin_db
-        else:
-            score = quality.scores.metrics.get(goal.name)
-            margin = standard_error(score, quality.scores.samples) if score else 0.0
-        bound = goal.bound + room * (margin if goal.side == "min" else -margin)
+        bound = goal.bound + room * _sign(goal) * _margin(goal, quality)
         return replace(goal, bound=bound).check(self._name, quality.measurements).passed
 
     def settle(self, searched: Quality, held_out: Quality) -> None:
@@ -84,6 +99,14 @@ class Goals:
         agreement = searched.scores.metrics.get(scores.scoring.task.agreement or "")
         for goal in self.quality:
             score = scores.metrics.get(goal.name)
+            if score and goal.side == "min" and not score.higher_is_better:
+                raise InputError(f"a lower {goal.name} is better, so write max.{goal.name}")
+            if score and score.uses_labels and not scores.scoring.task.needs_labels:
+                # A perplexity says as much of the text as of the model.
+                ratio = (searched.figures[goal.name] or 1) / (score.value or 1)
+                self._aims[goal.key] = self.scaled[goal.key] = replace(
+                    goal, bound=goal.bound * ratio
+                )
             is_measured = goal.check(self._name, searched.measurements).measured
             if is_measured or score is None or score not in scores.of_task:
                 continue
@@ -114,6 +137,18 @@ class Goals:
                 else f"no metric has that name. {did_you_mean(goal.name, known)}"
             )
             raise InputError(f"choose another goal, since {goal.key} cannot be measured: {reason}")
+
+
+def _sign(goal: Limit) -> int:
+    """Of a change for the better."""
+    return 1 if goal.side == "min" else -1
+
+
+def _margin(goal: Limit, quality: Quality) -> float:
+    if goal.name == "sqnr_db":
+        return quality.margin_db
+    score = quality.scores.metrics.get(goal.name)
+    return standard_error(score, quality.scores.samples) if score else 0.0
 
 
 def _stand_in(goal: Limit, of_float_model: Score, agreement: Score) -> Limit:

@@ -25,7 +25,13 @@ class TuneOptions(Bounds):
     )
     recipe: Recipe = Field(
         default_factory=Recipe,
-        description="The [recipe](#recipe) that the search starts from. Its overrides are kept",
+        description="The [recipe](#recipe) that the search starts from. Its overrides are kept. "
+        "For a language model, `int4` takes the place of the default",
+    )
+    max_windows: PositiveInt | None = Field(
+        16,
+        description="The most samples on which a language model is calibrated, and reported on. "
+        "The search gets half as many",
     )
     output: str | None = Field(
         None,

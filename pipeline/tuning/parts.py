@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Data
@@ -19,11 +19,21 @@ class Parts:
     share: float  # of the data that a recipe must be given to rebuild the model
 
 
-def divide(data: Data, calibration: Data | None, holdout: Data | None, share: float) -> Parts:
-    """What is not given is cut from `data`. `share` is the one that the recipe asks for."""
+def divide(
+    data: Data,
+    calibration: Data | None,
+    holdout: Data | None,
+    share: float,
+    most: int | None = None,
+) -> Parts:
+    """What is not given is cut from `data`. `share` is the one that the recipe asks for.
+
+    Calibration and the holdout keep their `most` first samples, and the search half as many."""
+    calibration = calibration and _head(calibration, most)
     given = [part for part in (calibration, holdout) if part is not None]
     if share == 1 and (calibration is None or _lies_within(data, calibration)):
         share = _HALF if holdout else _CALIBRATION_OF_THREE
+        share = min(share, most / (calibration or data).samples) if most else share
     calibration = fixed_share(calibration or data, share)
     rest = without(data, calibration)
     rest = without(rest, holdout) if holdout else rest
@@ -35,7 +45,11 @@ def divide(data: Data, calibration: Data | None, holdout: Data | None, share: fl
             "tuning calibrates, searches and reports on different samples, and `data` has too "
             f"few distinct ones{others}. Give it some dozens."
         )
-    return Parts(calibration, search, holdout, share)
+    return Parts(calibration, _head(search, most and -(-most // 2)), _head(holdout, most), share)
+
+
+def _head(data: Data, most: int | None) -> Data:
+    return replace(data, indices=data.indices[:most])
 
 
 def _lies_within(data: Data, calibration: Data) -> bool:

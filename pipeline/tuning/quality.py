@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
 from pipeline.tasks.base import Answer
 from pipeline.tasks.choice import choose_task
+from pipeline.tasks.evidence import Outputs
 from pipeline.tasks.options import given_limits
 from pipeline.tuning.options import TuneOptions
 
@@ -38,13 +39,15 @@ class Quality:
 
 
 class Evaluator:
-    """It holds the float model's outputs, so that they are computed once."""
+    """It holds the float model's outputs, so that they are computed once. Not so a language
+    model's, whose logits take 100 MB for each window."""
 
     def __init__(self, reference: Model, data: Data, options: TuneOptions) -> None:
         self.data, output = data, options.output
-        self._outputs = [reference.run(batch) for batch in data.tracked("running float")]
+        self._reference, first = reference, copy.copy(reference).run(data.first())
+        self._outputs = {0: first}
+        self._of_float: Quality | None = None
         self._predictions: dict[int, Any] = {}  # by batch, since decoding may take long
-        first = self._outputs[0]
         goals = [goal.name for goal in options.each()]
         option = given_limits(options.task, goals)
         self.scoring = Scoring(reference, first, data, output, option, options.metrics)
@@ -57,14 +60,26 @@ class Evaluator:
 
     def quality(self, name: str, model: Model | None) -> Quality:
         """None stands for the float model."""
-        model = copy.copy(model)  # its session ends with the copy: each holds all the weights
+        if model is not None:
+            return self._measured(name, model)
+        self._of_float = self._of_float or self._measured(name, None)
+        scores = copy.copy(self._of_float.scores)
+        scores.name = name
+        return replace(self._of_float, scores=scores, measurements=[*measurements(scores, FLOAT)])
+
+    def _measured(self, name: str, model: Model | None) -> Quality:
+        # Their sessions end with the copies: each holds all the weights.
+        model, reference = copy.copy(model), copy.copy(self._reference)
         scores, by_sample = Scores(name, self.scoring), {p: SampleErrors() for p in self.paths}
         task, ranked = self.scoring.task, defaultdict[str, ErrorSums](ErrorSums)
         for number, batch in enumerate(self.data.tracked("scoring")):
-            answer, indices = self._expected(number, batch), self.data.batches[number]
-            outputs = model.run(batch) if model else None
-            scores.add(answer, model, outputs)
-            expected, found = self._outputs[number], outputs or self._outputs[number]
+            expected = self._outputs.get(number) or reference.run(batch)
+            answer, indices = self._answer(number, expected, batch), self.data.batches[number]
+            found = model.run(batch) if model else expected
+            scores.add(answer, model, found)
+            if task.has_large_outputs:
+                continue
+            self._outputs[number] = expected
             zeroed, sides = Padding(batch).zeroed, task.paired(expected, found, batch)
             for path in by_sample.keys() & sides[0].keys():
                 by_sample[path].add(indices, [(zeroed(sides[0][path]), zeroed(sides[1][path]))])
@@ -84,11 +99,13 @@ class Evaluator:
         figures["sqnr_db"] = decibels(noises[worst]) if self.are_floats else None
         found_ones = list(measurements(scores, FLOAT))
         noise = max((it.noise for it in ranked.values()), default=noises[worst])
+        if self.ranking.harm == "kl":
+            noise = math.inf if figures["kl"] is None else figures["kl"]
         return Quality(scores, found_ones, figures, noise, _margin_db(by_sample[worst]))
 
-    def _expected(self, number: int, batch: Batch) -> Answer:
+    def _answer(self, number: int, outputs: Outputs, batch: Batch) -> Answer:
         """Its predictions are kept, and its batch is not."""
-        answer = self.scoring.expected(self._outputs[number], batch, self.data.batches[number])
+        answer = self.scoring.expected(outputs, batch, self.data.batches[number])
         if number not in self._predictions:
             self._predictions[number] = answer.predictions
         vars(answer)["predictions"] = self._predictions[number]

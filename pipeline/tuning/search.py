@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from pipeline.analysis.kernels.saturation import check_saturation, saturated_layers
@@ -39,6 +39,10 @@ class Search:
             else:
                 self._mix_arithmetic(recipe, base)
         trials.time(trials.built)
+
+    def finalists(self, favourite: Trial) -> Iterator[Trial]:
+        """Those to score on the held-out samples."""
+        return (it for it in self._trials.built if it is favourite or not self.is_late())
 
     def is_late(self) -> bool:
         """Ask only before work that is then left out."""
@@ -118,7 +122,7 @@ class Search:
         return trial.quality is not None and self._goals.are_safely_met(trial.quality)
 
     def _is_within_limits(self, trial: Trial) -> bool:
-        is_placed = trial.onnx is not None and self._trials.stays_on_target(trial)
+        is_placed = trial.quality is not None and self._trials.stays_on_target(trial)
         return is_placed and self._keeps(trial, self._limits)
 
     def _keeps(self, trial: Trial, limits: Sequence[Limit]) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pipeline.core.results import Finding, Gate, Row
 from pipeline.quantize.recipe import Recipe
 from pipeline.report.formats import cell, counted
-from pipeline.tuning.goals import Attained, Goals
+from pipeline.tuning.goals import SIZES, Attained, Goals
 from pipeline.tuning.quality import Quality
 from pipeline.tuning.trials import Trial, Trials
 
@@ -54,6 +54,8 @@ def trial_rows(trials: Trials) -> Iterator[Row]:
             **_names(trials, trial),
             "simulated": False,
             **(trial.quality.figures if trial.quality else unknown),
+            "file_bytes": trial.facts.get("file_bytes"),
+            **{key: it for key, it in trial.facts.items() if key.startswith("predicted_")},
             "speedup": trial.timing.get("speedup"),
             "on_target": trials.stays_on_target(trial) if trial.coverage else None,
             "reason": trial.failure,
@@ -75,30 +77,30 @@ def frontier_rows(
             **_names(trials, trial),
             **quality.figures,
             **{key: trial.timing.get(key) for key in SPEEDS},
-            "size_bytes": trial.onnx and trial.onnx.size_bytes(),
+            **{key: trial.facts[key] for key in SIZES},
             "on_frontier": own is not None and not any(beats),
             "chosen": trial is chosen,
         }
 
 
 def _names(trials: Trials, trial: Trial) -> Row:
-    changes = (
-        "not quantized" if trial is trials.float else _changes(trial.recipe, trials.float.recipe)
-    )
+    changes = "not quantized" if trial is trials.float else _changes(trial, trials.float.recipe)
     return {"model": trials.name, "trial": trial.name, "changes": changes}
 
 
-def _changes(recipe: Recipe, start: Recipe) -> str:
+def _changes(trial: Trial, start: Recipe) -> str:
     """In a few words. An override that matches every layer counts as the recipe's own options."""
-    before, after = (it.for_layer([""]) for it in (start, recipe))
+    before, after = (it.for_layer([""]) for it in (start, trial.recipe))
     parts = [
         "GPTQ" if value == "compensated" else f"{key}: {str(value).lower()}"
         for old, new in ((before.activations, after.activations), (before.weights, after.weights))
         for key, value in new
         if value != getattr(old, key)
     ]
-    added = Counter[object](it.activations.bits for it in recipe.overrides[len(start.overrides) :])
-    for bits, words in ((16, "at 16 bits"), ("float", "left float")):
+    own = (it for it in trial.recipe.overrides if it not in start.overrides)
+    added = Counter[object](it.activations.bits for it in own)
+    added[8] = trial.facts.get("layers_at_8_bits", 0)
+    for bits, words in ((8, "at 8 bits"), (16, "at 16 bits"), ("float", "left float")):
         parts += [f"{counted(added[bits], 'layer')} {words}"] if added[bits] else []
     return "; ".join(parts) or "the recipe as given"
 
@@ -116,8 +118,10 @@ def missed(
     assert chosen.quality is not None
     good = [trial for trial, own in attained.items() if own.is_enough and goals.quality]
     searched = (gate for gate, _ in checked_goals(goals, trials, chosen, chosen.quality))
-    is_aim_met = not goals.stand_ins or goals.are_safely_met(chosen.quality)
-    if is_aim_met and all(gate.passed or gate.name in goals.stand_ins for gate in searched):
+    is_aim_met = not (indirect := goals.stand_ins | goals.scaled) or goals.are_safely_met(
+        chosen.quality
+    )
+    if is_aim_met and all(gate.passed or gate.name in indirect for gate in searched):
         cause = "held_out"
         advice = (
             "It met them on the samples of the search, and not on those held out. Give more "
@@ -137,6 +141,8 @@ def missed(
     else:
         cause = "out_of_reach"
         advice = "The `frontier` table shows what can be had. Ease a goal, or fine-tune with qat."
+        if trials.mix:
+            advice = "The `trials` and `sizes` tables show what each size gives. Ease a goal."
     gaps = " ".join(gate.message for gate in failed).rstrip(".")
     yield Finding(
         code="goal_missed",

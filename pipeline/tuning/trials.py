@@ -17,6 +17,7 @@ from pipeline.models.base import Model
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.recipe import Recipe
+from pipeline.shipping.mix import Mix
 from pipeline.tuning.goals import PLACEMENTS, SIZES
 from pipeline.tuning.options import TuneOptions
 from pipeline.tuning.quality import FLOAT, Evaluator, Quality
@@ -28,9 +29,10 @@ class Trial:
 
     name: str
     recipe: Recipe
-    onnx: OnnxModel | None = None
+    onnx: OnnxModel | None = None  # not with weights in blocks, which are soon built again
     quality: Quality | None = None
     failure: str | None = None
+    facts: Row = field(default_factory=dict)  # its sizes, and what was predicted of it
     timing: Row = field(default_factory=dict)
     coverage: Row = field(default_factory=dict)  # of the target
     off_target: frozenset[str] = frozenset()  # layers
@@ -53,13 +55,17 @@ class Trials:
     ) -> None:
         self.name, self.calibrator, self.evaluator = name, calibrator, evaluator
         self._options, self.float = options, Trial(FLOAT, options.recipe, cast(OnnxModel, source))
+        self.float.facts, self.mix = source.describe(), Mix.of(calibrator, options.recipe)
         self.all: list[Trial] = []
         self.best_placed: Trial | None = None  # the others are held to it, or else to the first
         self.timing_findings: list[Finding] = []
 
     @property
     def built(self) -> list[Trial]:
-        return [trial for trial in self.all if trial.onnx]
+        return [trial for trial in self.all if trial.quality]
+
+    def model(self, trial: Trial) -> OnnxModel:
+        return trial.onnx or cast(Mix, self.mix).model(trial.recipe)
 
     def build(self, name: str, recipe: Recipe) -> Trial:
         """A model that was built before keeps its trial. One that the runtime refuses is recorded
@@ -67,20 +73,22 @@ class Trials:
         for known in (it for it in self.all if it.recipe.to_mapping() == recipe.to_mapping()):
             return known
         progress.announce(f"trial '{name}'")
-        trial, data = Trial(name, recipe), self.evaluator.data
+        trial, data, mix = Trial(name, recipe), self.evaluator.data, self.mix
         try:
-            model = cast(OnnxModel, self.calibrator.calibrate(recipe))
+            made = mix.model(recipe, not self.all) if mix else self.calibrator.calibrate(recipe)
+            model = cast(OnnxModel, made)
             for known in self.all:
                 if known.onnx and known.onnx.proto.graph == model.proto.graph:
                     return known
-            model = model.also_fitted_on(data.digests)
-            trial.quality, trial.onnx = self.evaluator.quality(self.name, model), model
+            trial.quality = self.evaluator.quality(self.name, model)
+            trial.onnx = None if mix else model
+            trial.facts = model.describe() | (mix.summary(recipe) if mix else {})
         except InputError as error:
             if not self.all:
                 raise
             trial.failure = str(error)
-        if trial.onnx and (target := self._options.target):
-            tables = deploy_device([trial.onnx], data, target=target).tables
+        if trial.quality and (target := self._options.target):
+            tables = deploy_device([model], data, target=target).tables
             off = (row for row in tables["placement"] if row["device"] != "accelerator")
             trial.off_target = frozenset(row["covers"][0] for row in off)
             trial.coverage = tables["coverage"][0] | {"target": target.name}
@@ -102,11 +110,13 @@ class Trials:
     def time(self, trials: Sequence[Trial]) -> None:
         """Side by side with the float model, in a process of their own."""
         trials, options = [self.float, *trials], self._options
-        models = {trial.name: trial.onnx for trial in trials}
+        models = {trial.name: self.model(trial) for trial in trials}
         timing: Row = {"batch_size": options.batch_size, "threads": options.threads}
+        timing |= {"context_lengths": [128], "peak_memory": False}  # of a language model
         result = latency(models, self.evaluator.data, **timing)
         rows = {row["model"]: row for row in result.tables["timings"]}
-        self.timing_findings = result.findings
+        earlier = (it for it in self.timing_findings if it.model not in models)
+        self.timing_findings = [*earlier, *result.findings]
         for trial in trials:
             trial.timing = rows.get(trial.name, {})
             if trial.timing:  # a speed-up is no better than the float model's timing
@@ -114,9 +124,8 @@ class Trials:
 
     def measurements(self, trial: Trial) -> list[Measurement]:
         """Of a built trial's speed, size and placement."""
-        assert trial.onnx is not None
         own = {"model": self.name}
-        found = measured([trial.onnx.describe() | own], *SIZES)
+        found = measured([trial.facts | own], *SIZES)
         timed = [trial.timing | own] if trial.timing else []
         found += measured(timed, *TIMINGS, reference="float ONNX")  # it is no stage of the run
         placed = [trial.coverage | own] if trial.coverage else []

@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.analysis.scores.overlap import overlap_findings
@@ -14,17 +14,20 @@ from pipeline.core.results import Finding, Table
 from pipeline.data.loading import as_data
 from pipeline.models.cut.pairing import cut_alike, prepared_like
 from pipeline.models.loading import load_model
+from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.fusion import prepared
+from pipeline.quantize.recipe import Recipe
 from pipeline.shipping.files import unused_folder, write_model
 from pipeline.shipping.findings import calibration_findings
 from pipeline.shipping.options import with_entries
 from pipeline.shipping.result import WithModel
-from pipeline.shipping.source import float_onnx
+from pipeline.shipping.source import float_onnx, is_language_model
 from pipeline.tasks.choice import settings_of
 from pipeline.tuning import tables
 from pipeline.tuning.choice import choose
 from pipeline.tuning.goals import Goals
+from pipeline.tuning.mix_search import MixSearch
 from pipeline.tuning.options import TuneOptions
 from pipeline.tuning.parts import divide
 from pipeline.tuning.quality import FLOAT, Evaluator
@@ -60,28 +63,42 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
     calibration, holdout = (
         prepared_like(it, samples, source) for it in (options.calibration, options.holdout)
     )
-    parts = divide(samples, calibration, holdout, options.recipe.calibration_share)
+    start, most = options.recipe, None
+    if is_language_model(source):
+        start, most = _for_language_model(start), options.max_windows
+    parts = divide(samples, calibration, holdout, start.calibration_share, most)
+    options = options.model_copy(
+        update={"recipe": start.model_copy(update={"calibration_share": parts.share})}
+    )
     # On the samples that `quantize` will get, so that it rebuilds the very same model.
     source = load_model(float_onnx(source, calibration or samples), runtime=options.runtime)
     searching, reporting = (Evaluator(source, it, options) for it in (parts.search, parts.holdout))
     if goals.quality:
         goals.settle(searching.quality(name, None), reporting.quality(name, None))
-    calibrator = Calibrator(prepared(source, parts.calibration), parts.calibration, options.task)
-    trials = Trials(name, source, calibrator, searching, options)
-    search = Search(trials, goals, started + options.max_seconds)
-    search.run(options.recipe.model_copy(update={"calibration_share": parts.share}))
+    # The files record the search's samples too, which weigh on a limit of size.
+    ready = cast(OnnxModel, prepared(source, parts.calibration)).also_fitted_on(
+        parts.search.digests
+    )
+    trials = Trials(
+        name, source, Calibrator(ready, parts.calibration, options.task), searching, options
+    )
+    search = (MixSearch if trials.mix else Search)(trials, goals, started + options.max_seconds)
+    search.run(options.recipe)
 
     searched = {trial: trial.quality for trial in trials.built if trial.quality}
     favourite = choose(trials, goals, {it: goals.attained(own) for it, own in searched.items()})
     held_out, attained = {trials.float: reporting.quality(FLOAT, None)}, {}
-    for trial, own in searched.items():
-        if trial is favourite or not search.is_late():
-            held_out[trial] = reporting.quality(name, trial.onnx)
-            attained[trial] = goals.attained(own, held_out[trial])
+    for trial in search.finalists(favourite):
+        assert trial.quality is not None
+        held_out[trial] = reporting.quality(name, trials.model(trial))
+        attained[trial] = goals.attained(trial.quality, held_out[trial])
+        if trials.mix and attained[trial].is_enough:
+            break
     chosen = choose(trials, goals, attained)
+    if trials.mix and not chosen.timing:
+        trials.time([chosen])
     notes = goals.notes + [_CHOSEN_BY_HOLDOUT.format(favourite.name)] * (favourite is not chosen)
-    assert chosen.onnx is not None
-    best, quality = chosen.onnx, held_out[chosen]
+    best, quality = trials.model(chosen), held_out[chosen]
     checked = tables.checked_goals(goals, trials, chosen, quality)
     gates, accuracy = [gate for gate, _ in checked], quality.scores.metrics.get("accuracy")
     scores = {FLOAT: held_out[trials.float].scores, name: quality.scores}
@@ -92,7 +109,7 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
     result = WithModel(
         kind="tune",
         summary={
-            **best.describe(),
+            **chosen.facts,
             "goals_met": all(gate.passed for gate in gates),
             "trial": chosen.name,
             **{key: quality.figures[key] for key in ("sqnr_db", "agreement", "accuracy")},
@@ -117,6 +134,7 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
                 for table in ("scores", "metrics", "outputs")
             },
             "trials": list(tables.trial_rows(trials)),
+            **(trials.mix.tables(chosen.recipe) if trials.mix else {}),
         },
         findings=[
             *tables.missed(goals, trials, chosen, attained, gates, search.ran_out_of_time),
@@ -137,6 +155,15 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
 
 
 vars(tune)["__signature__"] = signature_with(tune, _Call)
+
+
+def _for_language_model(recipe: Recipe) -> Recipe:
+    """Only what was added to the default recipe is kept: it rounds activations, which ruins one."""
+    formats = {"activations", "weights"}
+    if recipe.model_dump(include=formats) != Recipe().model_dump(include=formats):
+        return recipe
+    int4 = Recipe.model_validate(configs.read_entry("recipe", "int4"))
+    return recipe.model_copy(update={key: getattr(int4, key) for key in formats})
 
 
 def _for_a_target(finding: Finding) -> Finding:

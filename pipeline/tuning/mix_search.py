@@ -1,0 +1,70 @@
+"""The search among mixes of 4 and 8 bits, along the predicted curve of harm against size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import cast
+
+import numpy as np
+
+from pipeline.quantize.recipe import Recipe
+from pipeline.shipping.mix import Mix
+from pipeline.tuning.search import OutOfTimeError, Search
+from pipeline.tuning.trials import Trial
+
+_POINTS, _ENOUGH_TRIALS = 64, 4
+_AIM = 0.96  # of the harm that is allowed, so that a fair guess passes
+_RESERVES = 0.8, 0.5  # of the favourite's harm
+
+
+class MixSearch(Search):
+    """It looks for the smallest, which decodes fastest."""
+
+    def run(self, start: Recipe) -> None:
+        mix = cast(Mix, self._trials.mix)
+        trial = self._trials.build("start", mix.fitted(None))
+        self._drop_hopeless_limits()
+        most = min((it.bound for it in self._limits if it.key == "max_size_mb"), default=None)
+        self._recipes, self._harms = zip(*mix.curve(_POINTS, most), strict=True)
+        at, low, high, seen = 0, -1, len(self._recipes), list[tuple[float, float]]()
+        with suppress(OutOfTimeError):
+            while True:
+                is_within = self._is_within_limits(trial)
+                low, high = (low, at) if self._is_far_enough(trial) else (at, high)
+                guess = (low + high) // 2
+                if is_within and trial.quality and (excess := self._goals.excess(trial.quality)):
+                    seen.append((self._harms[at], excess))
+                    guess = self._first_under(_allowed_harm(seen))
+                is_enough = guess >= high or len(self._trials.all) >= _ENOUGH_TRIALS
+                if high - low == 1 or (is_enough and high < len(self._recipes)):
+                    return
+                at = min(max(guess, low + 1), high - 1)
+                trial = self._build("mix", self._recipes[at], is_numbered=True)
+
+    def finalists(self, favourite: Trial) -> Iterator[Trial]:
+        """Each costs a pass, so the next is made only if it is asked for."""
+        yield favourite
+        harm = self._harms[self._recipes.index(favourite.recipe)]
+        places = {self._first_under(harm * share) for share in _RESERVES}
+        with suppress(OutOfTimeError):
+            for recipe in (self._recipes[at] for at in sorted(places) if self._harms[at] < harm):
+                if not self._is_within_limits(
+                    trial := self._build("mix", recipe, is_numbered=True)
+                ):
+                    return
+                yield trial
+
+    def _first_under(self, harm: float) -> int:
+        last = len(self._harms) - 1
+        return next((at for at, own in enumerate(self._harms) if own <= harm), last)
+
+
+def _allowed_harm(seen: list[tuple[float, float]]) -> float:
+    """From the trials' predicted harm and measured excess: a power law through the last two."""
+    harm, excess = seen[-1]
+    with np.errstate(all="ignore"):
+        run, rise = np.log(np.divide(seen[-1], seen[-2:][0]))
+        power = np.clip(np.nan_to_num(rise / run, nan=1), 0.5, 2)
+    # It aims ever lower, in case the goal is reached only slowly.
+    return harm * (_AIM ** max(1, 4 * (len(seen) - 3)) / excess) ** (1 / float(power))
