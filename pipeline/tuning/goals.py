@@ -11,7 +11,7 @@ from pipeline.analysis.scores.objections import could_ship, worsened
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.core.limits import Limit
 from pipeline.core.measurements import TIMINGS
-from pipeline.core.results import LAST_BIT, Gate, Measurement
+from pipeline.core.results import ALLOWED_KL, LAST_BIT, Gate, Measurement
 from pipeline.metrics.intervals import Score, standard_error
 from pipeline.tuning.options import TuneOptions
 from pipeline.tuning.quality import Quality
@@ -48,8 +48,12 @@ class Goals:
 
     def excess(self, searched: Quality) -> float | None:
         """How many times its noise is that which the strictest aim allows, if that can be told."""
-        found = [self._excess(aim, searched) if aim else None for aim in self._aims.values()]
+        found = [self._excess(aim, searched) if aim else None for aim in self._aims_on(searched)]
         return max(filter(None, found), default=None)
+
+    def _aims_on(self, searched: Quality) -> list[Limit | None]:
+        ship = [Limit.of("max.kl", ALLOWED_KL)] * (searched.scores.scoring.task.harm == "kl")
+        return [*self._aims.values()] or [None, *ship]
 
     def _excess(self, aim: Limit, quality: Quality) -> float | None:
         value, score = aim.check(self._name, quality.measurements).found, quality.scores.metrics
@@ -67,7 +71,7 @@ class Goals:
         """With room for samples that the search has not seen. No goal means good enough to ship."""
         return all(
             self._is_met(aim, searched, room=1) if aim else could_ship(searched.scores)
-            for aim in self._aims.values() or [None]
+            for aim in self._aims_on(searched)
         )
 
     def attained(self, searched: Quality, held_out: Quality | None = None) -> Attained:

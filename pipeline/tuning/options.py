@@ -28,10 +28,10 @@ class TuneOptions(Bounds):
         description="The [recipe](#recipe) that the search starts from. Its overrides are kept. "
         "For a language model, `int4` takes the place of the default",
     )
-    max_windows: PositiveInt | None = Field(
-        16,
-        description="The most samples on which a language model is calibrated, and reported on. "
-        "The search gets half as many",
+    max_tokens: PositiveInt = Field(
+        8192,
+        description="A language model is calibrated on about so many, and reported on as many. "
+        "The search gets half that",
     )
     output: str | None = Field(
         None,

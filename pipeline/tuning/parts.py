@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import statistics
 from dataclasses import dataclass, replace
 
 from pipeline.core.errors import InputError
@@ -9,6 +11,7 @@ from pipeline.data.batch import Data
 from pipeline.data.splits import fixed_share, without
 
 _CALIBRATION_OF_THREE, _HALF = 0.4, 0.5
+_FEWEST_WINDOWS = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ def divide(
             f"few distinct ones{others}. Give it some dozens."
         )
     return Parts(calibration, _head(search, most and -(-most // 2)), _head(holdout, most), share)
+
+
+def samples_for(tokens: int, data: Data) -> int:
+    """Never so few that they give no interval."""
+    lengths = [math.prod(data.source.shapes(index)[0]) for index in data.indices]
+    return max(math.ceil(tokens / statistics.fmean(lengths)), _FEWEST_WINDOWS)
 
 
 def _head(data: Data, most: int | None) -> Data:

@@ -29,7 +29,7 @@ from pipeline.tuning.choice import choose
 from pipeline.tuning.goals import Goals
 from pipeline.tuning.mix_search import MixSearch
 from pipeline.tuning.options import TuneOptions
-from pipeline.tuning.parts import divide
+from pipeline.tuning.parts import divide, samples_for
 from pipeline.tuning.quality import FLOAT, Evaluator
 from pipeline.tuning.search import Search
 from pipeline.tuning.trials import Trials
@@ -65,7 +65,7 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
     )
     start, most = options.recipe, None
     if is_language_model(source):
-        start, most = _for_language_model(start), options.max_windows
+        start, most = _for_language_model(start), samples_for(options.max_tokens, samples)
     parts = divide(samples, calibration, holdout, start.calibration_share, most)
     options = options.model_copy(
         update={"recipe": start.model_copy(update={"calibration_share": parts.share})}
