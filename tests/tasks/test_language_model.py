@@ -169,5 +169,5 @@ def test_the_worst_window_shows_its_worst_token():
     (row,) = result.tables["worst_samples"]
     assert (row["index"], row["worst_position"]) == (1, 2)
     assert row["worst_kl"] == pytest.approx(math.log(2) / 4)
-    firsts = [it.lines[0][0] for it in result.shown_samples[0].panels[1:]]
-    assert [(it.text, it.marked) for it in firsts] == [("'[0]' 50%", True), ("'[1]' 50%", True)]
+    texts = [it.text for line in result.shown_samples[0].panels[0].lines for it in line]
+    assert texts == ["[0, 1, 2]", "[1]", "float: '[0]' at 50%", "rough: '[1]' at 50%"]

@@ -115,8 +115,8 @@ def measurements(scores: Scores, reference: str, device: str = "cpu") -> Iterato
     }
     if scores.scoring.task.pairs_outputs:
         shared["conditions"]["matched"] = True
-    skipped = scores.scorer.columns().get("skipped_labels")
-    note = f"{counted(skipped, 'label')} skipped" if skipped else None
+    skipped, tokens = map(scores.scorer.columns().get, ("skipped_labels", "tokens"))
+    note = f"{counted(skipped, 'label')} skipped" if skipped else tokens and f"{tokens:,} tokens"
     for it in (it for it in scores.metrics.values() if it.metric != "sqnr_db"):
         yield Measurement(
             name=it.metric,
@@ -125,7 +125,7 @@ def measurements(scores: Scores, reference: str, device: str = "cpu") -> Iterato
             relative=not it.uses_labels,
             reason=it.reason,
             tolerance=it.tolerance,
-            note=note if it is next(iter(scores.of_task), None) else None,
+            note=note if note and it is next(iter(scores.of_task), None) else None,
             **{key: getattr(it, key) for key in _FIGURES},
             **shared,
         )

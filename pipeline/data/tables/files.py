@@ -51,7 +51,9 @@ def read_lines(path: Path, reading: Reading, most_bytes: int = -1) -> list[str]:
     with reading_file(path), path.open("rb") as file:
         content = file.read(most_bytes)
         is_wide = b"\0" in content  # in UTF-16 a line's end is no single byte
-        content += file.read() if is_wide else file.readline()
+        content += file.read() if is_wide else file.readline(most_bytes)
+        if file.read(1) and not content.endswith(b"\n"):  # a corpus may be one line
+            content = content.rpartition(b" ")[0] or content
     text = decoded(content, path, _REMEDY, reading.encoding).rstrip("\0\x1a")  # as DOS tools end
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     for number, line in enumerate(lines):

@@ -35,7 +35,7 @@ def rendered_chat(
     if not tokenizing.has_chat_template:
         raise InputError(
             f"{where} is a conversation, and {tokenizing.origin} has no chat template. Set "
-            "data.preprocess to a tokenizer that has one, or give plain text."
+            "data.preprocess to a tokenizer that has one, or data.text to a column of plain text."
         )
     turns: list[dict[str, Any]] = []
     for column in columns:
@@ -62,4 +62,5 @@ def _turn(turn: Any, where: str) -> dict[str, Any]:
         raise InputError(f"{where}: each turn needs `role` and `content`, or `from` and `value`")
     if isinstance(content, list):  # parts, of which only text can be read
         content = "".join(it.get("text") or "" if isinstance(it, dict) else it for it in content)
+    role = role.strip().lower()
     return given | {"role": _ROLES.get(role, role), "content": str(content or "")}

@@ -153,7 +153,7 @@ class Tokenizing:
     @cached_property
     def start(self) -> list[int]:
         """The token that it puts before each text, if any."""
-        first = self._encoded(["a"])["input_ids"][:1].tolist()
+        first = self._tokenizer("a")["input_ids"][:1] if self._is_hub else []
         return first if first != self.plain("a")[:1] else []
 
     @property

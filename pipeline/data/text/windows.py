@@ -51,10 +51,10 @@ class WindowSource(Source):
         least = 1 if reading.split == "all" or reading.whole else 3
         if least == 1 and not is_fixed:
             length = max(min(length, len(tokens)), 2)
-        if len(tokens) < least * length or length < 2:
+        if len(tokens) < least * length:
             raise InputError(
-                f"{name} gives {len(tokens):,} tokens, and it takes {least} window(s) of "
-                f"{max(length, 2)}. Give a longer text: 100 KB fills 40 windows of 512."
+                f"{name} gives {len(tokens):,} tokens, and it takes {least * length} at least. "
+                "Give a longer text: 100 KB fills 40 windows of 512."
             )
         self._windows = tokens[: len(tokens) // length * length].reshape(-1, length)
         if own.start:  # in the place of the first token, as llama.cpp has it

@@ -23,6 +23,10 @@ from pipeline.report.formats import label
 from pipeline.report.store.report import Report
 
 _RANK = "Leave the layers that cost most in float. The table of layers and `sensitivity` name them."
+_MIX = (
+    "Quantize the float model with +experiment=llm. It gives 8 bits to the layers that cost most, "
+    "as far as ++stages.quantized.max_size_mb allows."
+)
 _MEASURE = "To measure quality, run +experiment=quantize or +experiment=compare."
 # The findings that can explain a loss, those that name a cause first.
 _CAUSES = (
@@ -134,7 +138,7 @@ def _more_bits(report: Report, quality: Figures) -> str:
         return f"Tune again with ++stages.{stage}.max.kl={goal:.2g}, and allow a larger file."
     rows = report.results[stage].tables.get("sizes", []) if stage in report.results else []
     if not (now := next((it.get("predicted_kl") for it in rows if it["chosen"]), None)):
-        return "+experiment=llm quantizes the float model's weights, with 8 bits where they matter."
+        return _MIX
     for row in rows:
         if (estimate := kl * row["predicted_kl"] / now) <= _ROOM * goal:
             return (

@@ -8,9 +8,9 @@ from pipeline.core.results import Panel
 from pipeline.data.text.causal import tokenizing_of
 from pipeline.tasks.base import Answer
 from pipeline.tasks.language_model import divergences
-from pipeline.tasks.viewers.base import MOST_LINES, Harm, Viewer, line
+from pipeline.tasks.viewers.base import Harm, Viewer, line
 
-_CONTEXT = 10  # tokens
+_SHOWN, _CONTEXT = 3, 12  # tokens
 
 
 class WorstTokens(Viewer):
@@ -24,21 +24,16 @@ class WorstTokens(Viewer):
         """At each of the worst positions: the text, and each model's likeliest token."""
         is_real, ids = own.predictions.is_real[row], own.batch.token_ids[row].tolist()
         kl = divergences(own, reference)[row].where(is_real, -1)
-        places = kl.topk(min(MOST_LINES, int(is_real.sum()))).indices.tolist()
+        places = kl.topk(min(_SHOWN, int(is_real.sum()))).indices.tolist()
         tokenizing = tokenizing_of(self.task.evidence.data.source)
 
         def text(tokens: list[int]) -> str:
             return (tokenizing.decoded(tokens) if tokenizing else f"{tokens}").replace("\n", "↵")
 
-        lines = [
-            line(f"KL {kl[it]:.2f}: {text(ids[max(it - _CONTEXT, 0) : it + 1])}")
-            + line(text(ids[it + 1 : it + 2]), marked=True)
-            for it in places
-        ]
-        yield Panel(title="worst tokens", lines=lines)
-        for title, answer in ((self.reference, reference), (self.model, own)):
-            chances, tops = answer.output[row, places].float().softmax(-1).max(-1)
-            changed = (own.predictions.top != reference.predictions.top)[row, places].tolist()
-            found = zip(tops.tolist(), chances.tolist(), changed, strict=True)
-            lines = [line(f"{text([top])!r} {chance:.0%}", is_new) for top, chance, is_new in found]
-            yield Panel(title=title, lines=lines)
+        for at in places:
+            before, after = text(ids[max(at - _CONTEXT, 0) : at + 1]), text(ids[at + 1 : at + 2])
+            lines = [line("…" * (at > _CONTEXT) + before) + line(after, marked=True)]
+            for name, answer in ((self.reference, reference), (self.model, own)):
+                chance, top = answer.output[row, at].float().softmax(-1).max(-1)
+                lines.append(line(f"{name}: {text([int(top)])!r} at {chance:.0%}"))
+            yield Panel(title=f"KL {kl[at]:.2f}", lines=lines)
