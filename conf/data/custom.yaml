@@ -12,7 +12,7 @@ classes: null     # the labels in the order of the model's outputs. null: the mo
 text: null        # the column that holds the text, or two for pairs
 pairs: null       # apart or together. null: apart for a model that gives embeddings
 prompt: null      # put before each text. null: an embedding model's default prompt
-max_length: null  # cut or pad every text to this many tokens
+max_length: null  # cut or pad every text to this many tokens. For a language model, a window: 512
 encoding: null    # of a text file, where it cannot be detected
 header: null      # the line of a CSV file that names its columns, or false if there is none
 inputs: null      # the arrays or columns that the model takes, in its order

@@ -23,7 +23,9 @@ Items = Literal["samples", "batches", "inputs"]
 
 class DataOptions(Options):
     batch_size: PositiveInt | None = Field(
-        None, description="Null: 32, 1 for audio, or that of a factory's first batch"
+        None,
+        description="Null: 32, 1 for audio and a language model's windows, or that of a factory's "
+        "first batch",
     )
     limit: PositiveInt | None = Field(
         None, description="The most samples to keep, counted after splitting"
@@ -79,7 +81,8 @@ class DataOptions(Options):
     max_length: PositiveInt | None = Field(
         None,
         description="Every text is cut or padded to this many tokens. Null: the length that an "
-        "exported model fixes, or else [each text's own](data.md#text)",
+        "exported model fixes, or else [each text's own](data.md#text). For a language model, the "
+        "length of [a window](data.md#text-for-a-language-model)",
     )
     encoding: str | None = Field(
         None,

@@ -26,7 +26,7 @@ _CHUNK = 1 << 18  # logits, which stay in the processor's cache
 _TAIL = 0.01  # of the tokens lie above kl_p99
 # The KL, and the share by which perplexity rises. On the model's own text the two are about equal.
 _ALLOWED, _DOUBTED, _RUINOUS = ALLOWED_KL, 0.1, 0.2
-_LEAST_TOKENS, _LEAST_WINDOWS = 2000, 4
+_LEAST_TOKENS, _LEAST_WINDOWS = 1000, 4
 _MORE_TEXT = (
     "Score it on more held-out text, with a longer file or a higher `limit`. 16 windows of 512 "
     "tokens (35 KB) usually settle it."

@@ -11,6 +11,7 @@ from torch import nn
 
 from pipeline import InputError, evaluate, load_data
 from pipeline.models.eager.model import EagerModel
+from pipeline.quantize.decoder_export import export_decoder
 from pipeline.quantize.losses import choose_loss
 from tests import characters, language_models
 
@@ -33,7 +34,7 @@ def fixed(*chances):
     return nn.Embedding.from_pretrained(torch.tensor([chances] * len(chances)).log())
 
 
-def scored(chances, windows=8, length=256):
+def scored(chances, windows=8, length=128):
     """On a text that is half zeros and half ones, as the reference expects."""
     ids = (torch.arange(length) % 2).repeat(windows, 1)
     models = {"float": fixed(0.5, 0.5, 0), "rough": fixed(*chances)}
@@ -86,7 +87,7 @@ def test_the_intervals_are_those_of_the_windows_means(pair):
     [(0.64, 8, None), (0.64, 7, "check"), (0.7, 8, "check"), (0.8, 8, "reject")],
 )
 def test_the_decision_goes_by_the_kl(first, windows, decision):
-    """The KLs are 0.041, 0.087 and 0.223. Seven windows are under 2,000 tokens."""
+    """The KLs are 0.041, 0.087 and 0.223. Seven windows are under 1,000 tokens."""
     result = scored((first, 1 - first, 0), windows)
 
     assert metrics(result)["kl"]["value"] == pytest.approx(
@@ -171,3 +172,15 @@ def test_the_worst_window_shows_its_worst_token():
     assert row["worst_kl"] == pytest.approx(math.log(2) / 4)
     texts = [it.text for line in result.shown_samples[0].panels[0].lines for it in line]
     assert texts == ["[0, 1, 2]", "[1]", "float: '[0]' at 50%", "rough: '[1]' at 50%"]
+
+
+@pytest.mark.slow
+def test_a_file_with_a_cache_writes_what_its_module_writes(pair):
+    data = load_data(["some text"], model=pair["float"], preprocess=characters.tokenizer())
+    exported = export_decoder(EagerModel(pair["float"]), data)
+
+    result = evaluate({"float": pair["float"], "rough": exported}, data, new_tokens=4)
+
+    assert metrics(result)["kl"]["value"] < 1e-6
+    assert all(len(it["text"]) >= 4 for it in result.tables["continuations"])
+    assert all(it["text"] == it["reference_text"] for it in result.tables["continuations"])

@@ -45,6 +45,7 @@ class Figures(BaseModel):
     def main(self) -> list[Measurement]:
         """Those to show. A reference agrees with itself, which is no figure."""
         own = (it for it in self.items if not it.part and it.ranked is not None)
+        own = (it for it in own if it.name != "sqnr_db" or it.state or not self.is_of_tokens)
         return [it for it in own if not (it.relative and it.reference == it.model)]
 
     @property

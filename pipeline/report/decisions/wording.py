@@ -14,8 +14,7 @@ NOTABLE_RATIO = 1.05
 
 
 def headline_figures(quality: Figures) -> list[Measurement]:
-    hidden = ("worst_channel_sqnr_db", *("sqnr_db", "kl_p99") * quality.is_of_tokens)
-    return [it for it in quality.main if it.state or it.name not in hidden]
+    return [it for it in quality.main if it.name not in ("worst_channel_sqnr_db", "kl_p99")]
 
 
 def quality_words(quality: Figures) -> list[str]:

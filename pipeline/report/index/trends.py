@@ -55,7 +55,8 @@ def step(name: str, headline: Headline, earlier: Sequence[Version]) -> tuple[Mov
     for version, old in reversed(earlier[-_LOOK_BACK:]):
         if _are_comparable(name, old, headline):
             moves = rules.moves(old.shown[name][1], headline.shown[name][1], rules.Circumstances())
-            return next((it, version) for it in moves if (it.figure, it.where) == (name, ""))
+            own = (it for it in moves if (it.figure, it.where) == (name, ""))
+            return next(((it, version) for it in own), None)
     return None
 
 
