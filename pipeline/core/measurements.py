@@ -47,6 +47,11 @@ def _sensitivity(row: Row) -> Row:
     return _sqnr(column)(row) | {"estimated": not row.get("exact"), "part": part}
 
 
+def _layer_kl(row: Row) -> Row:
+    is_measured = row["kl"] is not None
+    return {"value": row["kl" if is_measured else "predicted_kl"], "estimated": not row["exact"]}
+
+
 def _kernel(row: Row) -> Row:
     note = "float" if row.get("causes") else None
     return {"value": row.get("integer"), "text": row.get("kernel"), "note": note}
@@ -67,6 +72,7 @@ STANDARD = {
         "own SQNR", "dB", "other", True, True, _sqnr("local_sqnr_db", "local_state")
     ),
     "sensitivity_db": Standard("sensitivity", "dB", "other", True, True, _sensitivity),
+    "sensitivity_kl": Standard("KL alone", "", "other", False, True, _layer_kl),
     "speedup": Standard("speed-up", "×", "speed", relative=True),
     "median_ms": Standard("median time", "ms", "speed", False),
     "min_ms": Standard("fastest call", "ms", "speed", False),

@@ -149,6 +149,14 @@ class Task:
         signs = torch.randint(2, values.shape, generator=draw) * 2 - 1
         return (values * signs).sum(), float(values.detach().square().sum())
 
+    def harm_done(self, expected: Outputs, found: Outputs, batch: Batch) -> float:
+        """What `probe` predicts, measured: a batch's part, before it is divided by the total."""
+        paths = [path for path in self.counted if path in expected and path in found]
+        sides = ({path: side[path] for path in paths} for side in (expected, found))
+        one, other = (self.ranked_outputs(side, expected, batch) for side in sides)
+        errors = ((other[it] - one[it]).where(one[it].isfinite(), 0) for it in paths)
+        return sum(float(Padding(batch).zeroed(it).double().square().sum()) for it in errors)
+
     def channel_axis(self, graph: LayerGraph, path: str) -> int | None:
         """Each channel of an output is judged on its own scale. None: they count only together."""
         return graph.output_channel_axis(path)

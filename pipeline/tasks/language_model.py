@@ -115,6 +115,10 @@ class LanguageModel(Task):
         tokens = padding.dropped(logits[..., :1]).numel()
         return torch.dot(logits.flatten(), padding.zeroed(noise).flatten()), tokens
 
+    def harm_done(self, expected: Outputs, found: Outputs, batch: Batch) -> float:
+        kl = token_kl(expected[self.paths[0]], found[self.paths[0]])
+        return float(Padding(batch).zeroed(kl[..., None]).sum())
+
 
 class TokenScorer(Scorer):
     """Its intervals leave out whole windows, since the tokens of one go together."""

@@ -49,6 +49,7 @@ class AdviceRow:
     balanced_after_db: float | None = None
     gain_is_estimate: bool | None = None
     ruined_samples: int | None = None
+    kl: float | None = None
 
 
 def advice_rows(

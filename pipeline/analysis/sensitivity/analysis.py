@@ -25,6 +25,12 @@ from pipeline.analysis.sensitivity.options import SensitivityOptions
 from pipeline.analysis.sensitivity.ranking import Ranking
 from pipeline.analysis.sensitivity.sampling import representatives
 from pipeline.analysis.sensitivity.subject import Subject
+from pipeline.analysis.sensitivity.weight_advice import WeightBlame
+from pipeline.analysis.sensitivity.weight_ranking import (
+    WeightRanking,
+    differs_in_weights,
+    float_sim,
+)
 from pipeline.core import plugins
 from pipeline.core.errors import InputError
 from pipeline.core.measurements import measured
@@ -47,6 +53,7 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
     All are estimated from `probes` backward passes, and the `top` worst are measured and get
     advice. `method="exact"` measures all, and can rank by `metric(outputs, targets)`. Remedies
     take their ranges from the `calibration` data, or else from the other half of `data`.
+    A language model with rounded weights is ranked by KL.
     """
     named, stream = line_up(models, data, at_least=2)
     (reference_name, reference), *candidates = named.items()
@@ -57,6 +64,12 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
     stated = metric.higher_is_better if metric else None
     sign = 1 if (options.higher_is_better if stated is None else stated) else -1
     task = choose_task(options.task, Evidence.for_layers(reference, stream, options.output))
+    by_weights = {
+        name: model
+        for name, model in candidates
+        if not metric and differs_in_weights(model, stream.first(), task)
+    }
+    candidates = [(name, model) for name, model in candidates if name not in by_weights]
     errors = {name: ModelErrors(reference, model, task) for name, model in candidates}
     if options.worst_samples or options.advise or options.max_samples:
         yield from together(own.passes(stream) for own in errors.values())
@@ -66,6 +79,21 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
     worst: list[SampleRow] = []
     findings: list[Finding] = []
     summaries = {}
+    sim = float_sim(reference, stream, task) if by_weights else None
+    for name, model in by_weights.items():
+        assert sim is not None
+        weights = WeightRanking(sim, task, name, model, stream, options)
+        blame, top = WeightBlame(weights, reference_name), options.top * options.advise
+        layers += blame.rows()
+        advice += blame.advice(top)
+        findings += blame.findings(top)
+        summaries[name] = {
+            "method": "exact" if weights.why_exact else options.method,
+            "reason": weights.why_exact,
+            "outputs": task.counted,
+            **blame.summary(),
+            "layer_samples": weights.data.samples,
+        }
     for name, model in candidates:
         for count in (None if metric else options.max_samples, None):
             names = reference_name, name
@@ -98,13 +126,15 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
             "unquantized_metric": next((it.reference_value for it in scores if it), None),
             "layer_samples": meter.data.samples,
         }
-    of_all = [row for row in layers if row["samples"] == stream.samples]
-    of_some = [row for row in layers if row["samples"] < stream.samples]
+    in_db = [row for row in layers if "kl" not in row]
+    of_all = [row for row in in_db if row["samples"] == stream.samples]
+    of_some = [row for row in in_db if row["samples"] < stream.samples]
     return Result(
         kind="sensitivity",
         summary={
             "samples": stream.samples,
             "reference": reference_name,
+            "task": task.name,
             "metric": options.metric and plugins.name_of(options.metric),
             "models": summaries,
         },
@@ -115,7 +145,8 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
         },
         findings=findings + overlap_findings(named, stream),
         measurements=measured(of_all, "sensitivity_db")
-        + measured(of_some, "sensitivity_db", estimated=True, tolerance=_SAMPLING_DB),
+        + measured(of_some, "sensitivity_db", estimated=True, tolerance=_SAMPLING_DB)
+        + measured((row for row in layers if "kl" in row), "sensitivity_kl"),
     )
 
 

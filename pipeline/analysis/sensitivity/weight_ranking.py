@@ -1,0 +1,185 @@
+"""Ranks the layers of a model that differs from the float one only in its weights.
+
+With D the difference of a layer's weights, x its input and g the gradient of the task's probe, the
+layer alone does the harm (g·Dx)². Only the float model is simulated, one block at a time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pipeline.analysis.sensitivity.options import SensitivityOptions
+from pipeline.analysis.sensitivity.weight_pairs import WeightPairs
+from pipeline.core import progress
+from pipeline.core.errors import InputError
+from pipeline.data.batch import Batch, Data
+from pipeline.models.base import Model
+from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.quantize.blocks import ROWS_AT_ONCE, matrix_of
+from pipeline.quantize.costs import shapes_of
+from pipeline.quantize.decoder_export import export_decoder, is_decoder
+from pipeline.quantize.onnx_export import to_onnx
+from pipeline.quantize.simulator.build import simulate
+from pipeline.quantize.simulator.parts import Op, QuantSim
+from pipeline.quantize.simulator.runs import Run, needed_for
+from pipeline.quantize.sweep import Signal, Sweep
+from pipeline.tasks.base import Task
+
+_AUTO_MACS, _AUTO_SAMPLES = 2.5e11, 2  # 3 windows of 512 tokens for 135M parameters
+
+
+@dataclass(eq=False)
+class Blame:
+    """One layer. Its harms are in the task's terms, with only its weights changed."""
+
+    op: Op
+    layer: str
+    predicted: float | None = None
+    measured: float | None = None
+    bits: int | None = None
+    steps: float | None = None  # the RMS error of its weights over their RMS step
+    is_same: bool = False
+    reason: str | None = None  # why it has no figure
+
+    @property
+    def harm(self) -> float | None:
+        known = self.predicted if self.measured is None else self.measured
+        return math.inf if known is not None and math.isnan(known) else known
+
+
+def differs_in_weights(model: Model, batch: Batch, task: Task) -> bool:
+    """Whether it is ranked here. The others have quantizers that can be switched off one by one."""
+    is_float = model.provenance.precision == "float"
+    if isinstance(model, OnnxModel):
+        rounds = any(ops.is_quantizer(node) for node, _ in nodes.data_nodes(model.graph))
+        return is_float or (task.harm == "kl" and not rounds)
+    if is_float or (model.keeps_modules and task.harm == "kl"):
+        return True
+    return model.keeps_modules and all(it.part == "weights" for it in model.quantizers(batch))
+
+
+def float_sim(reference: Model, data: Data, task: Task) -> QuantSim:
+    sim = simulate((export_decoder if is_decoder(reference) else to_onnx)(reference, data))
+    if len(sim.outputs) == 1:
+        sim.outputs = dict(zip(task.paths[:1], sim.outputs.values(), strict=True))
+    return sim
+
+
+class WeightRanking:
+    """`layers` has the worst first, and `whole` is the measured harm of the model as it runs."""
+
+    def __init__(
+        self,
+        sim: QuantSim,
+        task: Task,
+        name: str,
+        model: Model,
+        data: Data,
+        options: SensitivityOptions,
+    ) -> None:
+        self._sim, self.task, self.name, self.model = sim, task, name, model
+        self._pairs = pairs = WeightPairs(sim, task.evidence.model, model)
+        self.layers = [Blame(*it) for it in pairs.names.items()]
+        if all(self._difference(it) is None for it in self.layers):
+            raise InputError(
+                f"{name} is not quantized: none of its linear layers and tables differs from the "
+                "float model's. List the float model first, and then a quantized form of it."
+            )
+        # A language model's tokens are probes of their own, and its logits are large.
+        data, probes = (data.with_batch_size(1), 1) if task.harm == "kl" else (data, options.probes)
+        self._shapes = shapes_of(sim, data.first().resized(1))
+        count = self._affordable() if options.max_samples == "auto" else options.max_samples
+        count = min(count or data.samples, data.samples)
+        self.data = data.only([data.indices[n * data.samples // count] for n in range(count)])
+        blind = self._predict(list(self.data) * probes)
+        self.why_exact = f"no gradient passes {min(blind)}" if blind else None
+        is_exact = blind or options.method == "exact"
+        changed = [it for it in self._sorted() if it.harm is not None and not it.is_same]
+        for it in changed if blind else ():
+            it.predicted = None
+        self.whole = self._measure(changed if is_exact else changed[: options.top])
+        self.layers = self._sorted()
+
+    def _sorted(self) -> list[Blame]:
+        return sorted(self.layers, key=lambda it: 1 if it.harm is None else -it.harm)
+
+    def _affordable(self) -> int:
+        linears = (it.op for it in self.layers if it.op.operands)
+        macs = sum(
+            math.prod(self._shapes[op.writes[0]]) * matrix_of(self._sim, op)[0].numel()
+            for op in linears
+        )
+        return max(int(_AUTO_MACS / max(macs, 1)), _AUTO_SAMPLES)
+
+    def _difference(self, layer: Blame) -> Tensor | None:
+        """It notes what the weights tell of the layer."""
+        op, own = layer.op, matrix_of(self._sim, layer.op)
+        if own.ndim != 2 or (op.operands and not op.product):
+            layer.reason = "only linear layers and tables are ranked by their weights"
+        elif (theirs := self._pairs.matrix(op)) is None:
+            layer.reason = "the model has no tensor of this name and shape, and none like it"
+        elif theirs.values.equal(own):
+            layer.is_same, layer.predicted = True, 0.0
+        else:
+            layer.bits, difference = theirs.qparams and theirs.qparams.bits, theirs.values - own
+            if theirs.scale is not None:
+                step = theirs.scale.norm() / theirs.scale.numel() ** 0.5
+                layer.steps = float(difference.norm() / own.numel() ** 0.5 / step)
+            return difference
+        return None
+
+    @torch.no_grad()
+    def _predict(self, batches: Sequence[Batch]) -> set[str]:
+        """Returns the operators that no gradient passes."""
+        layers = {it.op: it for it in self.layers if not (it.reason or it.is_same)}
+        sums: dict[Op, float] = {}
+        sweep = Sweep(self._sim, layers, batches, self.task, self._shapes, "ranking layers")
+        for block in sweep:
+            found = {op: self._difference(layers[op]) for op in block.layers}
+            changed = {op: it for op, it in found.items() if it is not None}
+            for number in range(len(batches)):
+                signals = block.signals(number)
+                for op, difference in changed.items():
+                    sums[op] = sums.get(op, 0.0) + _harm(difference, signals[op])
+                del signals  # before the next batch's are made
+        self._total = sum(sweep.totals.values()) or math.nan
+        for op, harm in sums.items():
+            layers[op].predicted = harm / self._total
+        self._total *= len(self.data.batches) / len(batches)
+        return sweep.underivable
+
+    @torch.no_grad()
+    def _measure(self, layers: Sequence[Blame]) -> float:
+        """Each layer alone, run again from there. Returns the harm of the whole model."""
+        sim, task, whole = self._sim, self.task, 0.0
+        names = {it: sim.weight_of(it.op) for it in layers}
+        keep = needed_for(sim, ({name: sim.constants[name]} for name in names.values()))
+        for batch in progress.track(self.data, "measuring", len(self.data.batches)):
+            start = Run(sim, batch, keep=keep)
+            outputs = self.model.run(batch)
+            if len(outputs) == 1 or task.paths[0] not in outputs:
+                outputs = {task.paths[0]: next(iter(outputs.values()))}
+            whole += task.harm_done(start.outputs, outputs, batch) / self._total
+            for it, name in names.items():
+                values = self._pairs.matrix(it.op).values  # type: ignore[union-attr]
+                is_turned = it.op.product and it.op.product.inputs_first
+                outputs = start.outputs_with({name: values.T if is_turned else values})
+                harm = task.harm_done(start.outputs, outputs, batch) / self._total
+                it.measured = (it.measured or 0.0) + harm
+            del start, outputs
+        return whole
+
+
+def _harm(difference: Tensor, signal: Signal) -> float:
+    """Rows are rounded apart, so their errors do not go together. Those of the tokens do."""
+    inputs, gradients = signal
+    if not inputs.is_floating_point():
+        return float((difference[inputs] * gradients).sum(0).square().sum())
+    parts = zip(difference.split(ROWS_AT_ONCE), gradients.split(ROWS_AT_ONCE, 1), strict=True)
+    return sum(float((inputs @ rows.T).mul_(own).sum(0).square().sum()) for rows, own in parts)
