@@ -41,13 +41,14 @@ class WeightBlame:
     def rows(self) -> Iterator[Row]:
         for it in self._ranking.layers:
             if self._cancels:
-                it = Blame(it.op, it.layer, bits=it.bits, reason=_CANCELLED)
+                it = Blame(it.op, it.layer, it.position, bits=it.bits, reason=_CANCELLED)
             states = {None: "not_measured", 0.0: "identical", math.inf: "nonfinite"}
             yield {
                 "model": self._name,
                 "reference": self._reference,
                 **self._names(it),
                 "type": it.op.members[0].type,
+                "position": it.position,
                 "part": "both",
                 "bits": it.bits,
                 **({"predicted_kl": it.predicted, "kl": it.measured} if self._is_kl else {}),

@@ -38,27 +38,28 @@ class WeightPairs:
         }
 
     def matrix(self, op: Op) -> Weight | None:
-        """Laid out as `matrix_of` gives it. A tensor under another name counts only if it is in
-        the same block and has like values."""
+        """Laid out as `matrix_of` gives it, but for its steps. A tensor under another name counts
+        only if it is in the same block and has like values."""
         name, own = self.names[op], matrix_of(self._sim, op)
         spare = self._theirs.keys() - self.names.values()
         others = sorted(it for it in spare if _numbers(it) == _numbers(name))
         read = (self._theirs[it]() for it in ([name] if name in self._theirs else others))
         layouts = [
-            replace(it, values=values)
+            replace(it, tensor=values)
             for it in read
-            if it and it.values.ndim == 2 == own.ndim
-            for values in (it.values.float(), it.values.float().T)
+            if it and len(it.shape) == 2
+            for stored in [it.values.float()]
+            for values in (stored, stored.T)
             if values.shape[1] == own.shape[1] and len(values) >= len(own)
         ]
-        parts = [replace(it, values=part) for it in layouts for part in self._part(op, it.values)]
+        parts = [replace(it, tensor=part) for it in layouts for part in self._part(op, it.values)]
         best = max(parts, key=partial(_likeness, own), default=None)
         if best and _likeness(own, best) > _ALIKE:
             return best
         # An exporter may regroup the rows of a fused layer, from head by head to q, k and v.
-        for it in layouts if op.operands and len(own) <= 4 * own.shape[1] else ():
+        for it in layouts if len(own) <= 3 * own.shape[1] else ():
             rows = torch.cdist(own, it.values).argmin(1)
-            moved = replace(it, values=it.values[rows])
+            moved = replace(it, tensor=it.values[rows])
             if _likeness(own, moved) > _ALIKE and len(rows.unique()) > len(rows) * 0.9:
                 return moved
         return best if name in self._theirs else None

@@ -40,6 +40,7 @@ class Blame:
 
     op: Op
     layer: str
+    position: int  # among the layers, in running order
     predicted: float | None = None
     measured: float | None = None
     bits: int | None = None
@@ -85,7 +86,7 @@ class WeightRanking:
     ) -> None:
         self._sim, self.task, self.name, self.model = sim, task, name, model
         self._pairs = pairs = WeightPairs(sim, task.evidence.model, model)
-        self.layers = [Blame(*it) for it in pairs.names.items()]
+        self.layers = [Blame(*it, at) for at, it in enumerate(pairs.names.items())]
         if all(self._difference(it) is None for it in self.layers):
             raise InputError(
                 f"{name} is not quantized: none of its linear layers and tables differs from the "
@@ -128,8 +129,8 @@ class WeightRanking:
             layer.is_same, layer.predicted = True, 0.0
         else:
             layer.bits, difference = theirs.qparams and theirs.qparams.bits, theirs.values - own
-            if theirs.scale is not None:
-                step = theirs.scale.norm() / theirs.scale.numel() ** 0.5
+            if (steps := theirs.scale) is not None:
+                step = steps.float().norm() / steps.numel() ** 0.5
                 layer.steps = float(difference.norm() / own.numel() ** 0.5 / step)
             return difference
         return None

@@ -135,7 +135,30 @@ def _setting(result: Result) -> str:
     )
 
 
+def _worst_by_kl(result: Result) -> Breakdown:
+    models, columns = result.summary["models"], ("bits", "kl", "predicted_kl", "error_share")
+    worst = [it for it in result.tables["layers"] if it.get("kl") is not None]
+    advised = {(it["model"], it["layer"]) for it in result.tables["advice"]}
+    worst = [it for it in worst if (it["model"], it["layer"]) in advised]
+    rows = [
+        [it["layer"] + f" [{it['model']}]" * (len(models) > 1), *(cell(n, it[n]) for n in columns)]
+        for it in worst
+    ]
+    note = "With only that layer rounded." + "".join(
+        f" The estimates for {model} add up to {cell('kl', it['predicted_kl'])}, and its measured "
+        f"KL is {cell('kl', it['kl'])}, on {it['layer_samples']} of the "
+        f"{counted(result.summary['samples'], 'sample')}."
+        for model, it in models.items()
+        if it.get("predicted_kl")
+    )
+    grid = Grid(["layer", "bits", "KL alone", "estimate", "share"], rows, note, labels=1)
+    named = ", ".join(f"{row[0]} ({row[2]})" for row in rows[:3])
+    return Breakdown("Layers to blame", grid, brief=f"Highest KL alone: {named}.")
+
+
 def _advice(result: Result, report: Report) -> Breakdown:
+    if any(row.get("kl") for row in result.tables["advice"]):
+        return _worst_by_kl(result)
     advice, several = result.tables["advice"], len(result.summary["models"]) > 1
     rows = [
         [

@@ -11,7 +11,7 @@ from pipeline.core.results import Result, Row
 from pipeline.report.decisions.candidates import featured
 from pipeline.report.formats import cell, counted, model_label
 from pipeline.report.store.report import Report
-from pipeline.report.views.page import layer_charts, model_charts, stage_graph
+from pipeline.report.views.page import kl_charts, layer_charts, model_charts, stage_graph
 from pipeline.report.views.page.charts import packed
 from pipeline.report.views.page.layer_details import packed_details
 from pipeline.report.views.page.layer_table import column_groups, row_flags
@@ -54,6 +54,8 @@ def page_text(report: Report, shared: dict[str, Any]) -> str:
 def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
     model = featured(report)
     charts = [
+        *kl_charts.map_charts(report),
+        *kl_charts.size_charts(report),
         *layer_charts.error_charts(report, layers),
         *layer_charts.sensitivity_charts(report, layers),
         *layer_charts.time_charts(report, layers),

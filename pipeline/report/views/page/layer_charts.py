@@ -117,7 +117,8 @@ def sensitivity_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
                 "showlegend": True,
             }
             caption = f"{_some(len(top), len(own))} that cost the output most. Beside each bar, "
-            caption += "the output's SQNR with only that layer quantized."
+            caption += "the KL" if "kl" in top[0][1] else "the output's SQNR"
+            caption += " with only that layer quantized."
             title = f"Sensitivity of {model}"
             yield Chart("sensitivity", stage_id, title, caption, height_for(len(top)), data, layout)
 
@@ -136,10 +137,15 @@ def _share_bars(top: list[tuple[Layer, Row]], exact: bool, name: str, position: 
         "y": [at for at, _, _ in own],
         "x": [row["error_share"] for _, _, row in own],
         "ids": [str(layer.number) for _, layer, _ in own],
-        "text": [f"{'≈' * (not exact)}{cell('sqnr_db', row['sqnr_db'])} dB" for _, _, row in own],
+        "text": ["≈" * (not exact) + _alone(row) for _, _, row in own],
         "textposition": "outside",
         "hovertext": [f"{as_text(x.label)}: {row['error_share']:.1%}" for _, x, row in own],
     }
+
+
+def _alone(row: Row) -> str:
+    kl = row.get("kl") or row.get("predicted_kl")
+    return cell("kl", kl) if kl else f"{cell('sqnr_db', row['sqnr_db'])} dB"
 
 
 def _bars(name: str, position: int) -> Spec:

@@ -16,6 +16,7 @@ from pipeline.report.views.page.layers import Layer, Source
 
 _LEAST_SHARE = 1e-4
 _ERROR = ("sqnr_db", "local_sqnr_db", "cosine", "max_abs_error", "max_steps", "state", "reason")
+_KL = ("bits", "predicted_kl", "kl")
 _GRID = ("dtype", "scale", "zero_point", "range_min", "range_max", "min", "max", "clipped")
 _TABLES: tuple[tuple[str, Source, tuple[str, ...]], ...] = (
     ("Error", join.ERRORS, ("reference", "output", *_ERROR)),
@@ -24,7 +25,7 @@ _TABLES: tuple[tuple[str, Source, tuple[str, ...]], ...] = (
     (
         "Sensitivity",
         join.SENSITIVITY,
-        ("part", "balanced_sqnr_db", "ruined", "sqnr_db", "error_share", "exact", "reason"),
+        (*_KL, "part", "balanced_sqnr_db", "ruined", "sqnr_db", "error_share", "exact", "reason"),
     ),
     (
         "Advice",

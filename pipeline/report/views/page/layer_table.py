@@ -29,6 +29,8 @@ _MEANINGS = {
     "where error arises.",
     "Sensitivity, dB": "SQNR of the model's output with only this layer quantized. The lowest is "
     "the most to blame. ≈ marks an estimate from gradients.",
+    "KL alone": "The model's KL divergence with only this layer rounded. The highest is the most "
+    "to blame. ≈ marks an estimate from gradients.",
     "Scale": "One step of the quantizer at the layer's output, or, marked 'in', at its input.",
     "Kernel": "What the runtime runs on this host. '(float)' marks a quantized layer that it "
     "computes in float.",
@@ -82,6 +84,7 @@ def column_groups(report: Report, layers: list[Layer]) -> list[Group]:
     groups = [
         *_error_groups(report, layers),
         group("Sensitivity, dB", columns(Source(None, "sensitivity_db"), _sensitivity)),
+        group("KL alone", columns(Source(None, "sensitivity_kl"), _worst)),
         group("Scale", made or list(scales.values()) or columns(join.ERRORS, _scale)[-1:]),
         group("Kernel", columns(Source(None, "kernel"), _kernel), "text"),
         group("Placement, estimated", columns(Source(None, "device"), _place), "text"),
