@@ -151,7 +151,7 @@ def _worst_by_kl(result: Result) -> Breakdown:
         for model, it in models.items()
         if it.get("predicted_kl")
     )
-    grid = Grid(["layer", "bits", "KL alone", "estimate", "share"], rows, note, labels=1)
+    grid = Grid(["layer", "bits", "KL alone", "estimate", "share of all"], rows, note, labels=1)
     named = ", ".join(f"{row[0]} ({row[2]})" for row in rows[:3])
     return Breakdown("Layers to blame", grid, brief=f"Highest KL alone: {named}.")
 

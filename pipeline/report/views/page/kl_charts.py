@@ -97,7 +97,7 @@ def map_charts(report: Report) -> Iterator[Chart]:
             if rows := [it for it in own if it.get("predicted_kl")]:
                 found[model] = stage, sorted(rows, key=lambda it: it["position"])
     for model, (stage, rows) in found.items():
-        rows = [it for it in rows if it.get("predicted_kl")]  # noqa: PLW2901
+        rows = [it for it in rows if it.get("predicted_kl")]
         if any(_IN_A_BLOCK.fullmatch(it["layer"]) for it in rows):
             yield _map(model, stage, rows)
 
