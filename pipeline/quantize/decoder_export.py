@@ -146,7 +146,7 @@ def _built(root: nn.Module, is_grouped: bool) -> ir.Model:
     _tie(built.graph, weights)
     _set_windows(built.graph, module.config)
     passes.RemoveUnusedNodesPass()(built)
-    _name_nodes(built.graph, _owners(root, weights))
+    _name_nodes(built.graph, _owners(root, weights), root)
     stored = (name for name in built.graph.initializers if name in weights)
     built.metadata_props[WEIGHT_NAMES_KEY] = json.dumps(dict.fromkeys(stored, False))
     return built
@@ -180,14 +180,18 @@ def _owners(module: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, str]:
     }
 
 
-def _name_nodes(graph: ir.Graph, owners: Mapping[str, str]) -> None:
+def _name_nodes(graph: ir.Graph, owners: Mapping[str, str], module: nn.Module) -> None:
     """As torch's older exporter would: `/model/layers.0/mlp/up_proj/MatMul`."""
     seen: Counter[str] = Counter()
+    silus = (name for name, it in module.named_modules() if "SiLU" in type(it).__name__)
+    silu_in = {name.rpartition(".")[0]: name for name in silus}
     for node in graph:
         names = (str(it.name) for it in node.inputs if it and it.is_initializer())
         found = (owners.get(name.partition("__")[0].removesuffix("_t")) for name in names)
         scopes = ast.literal_eval(node.metadata_props.get("pkg.onnxscript.name_scopes", "[]"))
         path = next(filter(None, found), ".".join(filter(None, scopes)))
+        if any(it.op_type == "Sigmoid" for it in (node, *node.predecessors())):
+            path = silu_in.get(path, path)  # mobius writes it out, and gives it no module
         name = "/".join(["", *filter(None, re.split(r"\.(?!\d)", path)), node.op_type])
         node.name = f"{name}_{seen[name]}" if seen[name] else name
         seen[name] += 1

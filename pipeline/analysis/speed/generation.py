@@ -18,6 +18,7 @@ from pipeline.core.results import Finding, Measurement, Row
 from pipeline.data.batch import Batch
 from pipeline.data.model_facts import facts_of
 from pipeline.models.base import Model
+from pipeline.models.onnx import ops
 from pipeline.models.onnx.kv_cache import MASK, POSITIONS, TOKENS, completed
 from pipeline.profiling.timing.figures import Timing
 from pipeline.profiling.timing.settings import Budget, Launch
@@ -25,6 +26,7 @@ from pipeline.report.formats import cell
 
 _LENGTHS = 128, 32, 512
 _SIDE_ROUNDS = 3  # of slow calls, at the lengths that no limit goes by
+_ROTARY_TABLES = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}  # among their inputs
 _RATIO = ("speedup", "speedup_low", "speedup_high", "verdict", "noise")
 _NO_CACHE = "only an ONNX file with a key-value cache is timed at decoding"
 _DECODE = ("runs", "mean_ms", "p90_ms", "p99_ms", "iqr_ms", "min_ms", "sample_ms", "fps")
@@ -40,12 +42,11 @@ class Generation:
         if tokens.ndim != 2 or tokens.is_floating_point():
             raise InputError(f"a language model is timed on tokens, and the data has no '{TOKENS}'")
         self._text = tokens[first.named[MASK] != 0] if MASK in first.named else tokens.flatten()
-        known = [n for it in models.values() if (n := facts_of(it, None).most_tokens)]
+        known = [n for it in models.values() if (n := _context(it))]
         # Where no model states its context, only the data's own length is known to fit.
-        most = min(known, default=max(tokens.shape[1], 2))
-        self.lengths = listed(options.context_lengths or [min(n, most) for n in _LENGTHS])
-        if known and max(self.lengths) > most:
-            raise InputError(f"context_lengths: {max(self.lengths)} is over the context, {most}")
+        given = listed(options.context_lengths or [])
+        most = min(known, default=max(given or [tokens.shape[1], 2]))
+        self.lengths = listed([min(length, most) for length in given or _LENGTHS])
 
     def case(self, size: int, launch: Launch, budget: Budget) -> Case:
         """The prompts, and then the decode steps of the models that have them."""
@@ -149,6 +150,19 @@ def generation_measurements(row: Row) -> list[Measurement]:
         *measured([prefill], "prefill_speedup", "prefill_tokens_per_s", "first_token_ms"),
         *measured([row | {"noise": None, "reference": None}], "process_peak_bytes"),
     ]
+
+
+def _context(model: Model) -> int | None:
+    """A file has a table with a row for each position: of rotary angles, or an embedding."""
+    if not is_language_model(model):
+        return facts_of(model, None).most_tokens
+    for node in model.written_graph.all_nodes():
+        rows = ops.input_of(node, 1) if node.op_type.startswith("Gather") else None
+        place = 0 if rows and rows.name == POSITIONS else _ROTARY_TABLES.get(node.op_type)
+        table = None if place is None else ops.input_of(node, place)
+        if table and table.shape and table.shape.rank() == 2 and isinstance(table.shape[0], int):
+            return table.shape[0]
+    return None
 
 
 def _cache_bytes(model: Any, step: Batch) -> int:

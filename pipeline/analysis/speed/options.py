@@ -81,7 +81,8 @@ class LatencyOptions(RuntimeOptions):
     context_lengths: Length | Annotated[list[Length], Field(min_length=1)] | None = Field(
         None,
         description="Of language models: the tokens in a prompt, and in the cache after a decode "
-        "step. Table `timings` has the first. Null: 128, 32 and 512, cut to the model's context",
+        "step. Table `timings` has the first. All are cut to the model's context. "
+        "Null: 128, 32 and 512",
     )
     peak_memory: bool = Field(
         True, description="Of language models: measure it, in one more process for each"

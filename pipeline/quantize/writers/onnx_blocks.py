@@ -123,7 +123,9 @@ def compute_rotary_tables(graph: ir.Graph) -> None:
         angles = _constant_node("Mul", f"{name}_angles", angles, stored["rates"])
         for old, op_type in zip(pair, ("Cos", "Sin"), strict=True):
             new = _constant_node(op_type, f"{name}_{op_type}", angles)
-            old.replace_all_uses_with(_constant_node("Mul", f"{old.name}_", new, stored["size"]))
+            new = _constant_node("Mul", f"{old.name}_", new, stored["size"])
+            new.type, new.shape = old.type, old.shape  # which tells the model's context
+            old.replace_all_uses_with(new)
 
 
 def _constant_node(op_type: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:

@@ -4,7 +4,6 @@ import pytest
 import pipeline
 from pipeline.analysis.speed import latency as analysis
 from pipeline.analysis.speed.attempts import Attempt
-from pipeline.core.errors import InputError
 from pipeline.profiling.timing.figures import timings
 from pipeline.report.decisions.figures import Figures
 from pipeline.report.decisions.wording import shown_speed, speed_words
@@ -94,13 +93,35 @@ def test_a_model_without_a_cache_has_a_prefill_only(module, cached, monkeypatch)
 
     result = pipeline.latency(models, TOKENS, peak_memory=False)
 
-    assert result.summary["context_lengths"] == [128, 32]  # the module's context is 128
     own = row(result, "timings", model="torch")
     assert own["prefill_tokens_per_s"] == pytest.approx(1000) and own["reason"]
     assert [own[key] for key in ("decode_tokens_per_s", "median_ms", "fps")] == [None] * 3
     assert row(result, "timings", model="onnx")["speedup"] is None
-    with pytest.raises(InputError, match="129 is over the context, 128"):
-        pipeline.latency(models, TOKENS, context_lengths=129)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "context", "mlp"),
+    [
+        ("llama", "max_position_embeddings", "model.layers.1.mlp"),
+        ("gpt2", "n_positions", "transformer.h.1.mlp"),
+    ],
+)
+def test_a_4_bit_file_shows_its_context_and_is_measured_by_layer(kind, context, mlp, in_process):
+    made = getattr(language_models, kind)(**{context: 48})
+    small = pipeline.quantize(made, TOKENS, recipe="int4").model
+
+    timing = pipeline.latency([small], TOKENS, runs=1, peak_memory=False)
+    kernels = pipeline.kernels([small], TOKENS)
+    part = pipeline.profile_module([small], TOKENS, module=mlp, runs=1)
+
+    assert timing.summary["context_lengths"] == [48, 32]
+    assert kernels.findings == [] and row(part, "lengths")["reason"] is None
+    kinds = ("Linear", "Conv1D")
+    linears = {name for name, it in made.named_modules() if type(it).__name__ in kinds}
+    found = rows(kernels, "kernels", kernel="MatMulNBits", integer=True)
+    assert {it["layer"] for it in found} == linears
+    assert all(it["layer"] for it in kernels.tables["nodes"])
 
 
 def test_it_runs_whole_prompts_and_then_one_token_after_the_rest(cached, in_process, monkeypatch):
