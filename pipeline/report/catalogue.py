@@ -27,6 +27,11 @@ CATALOGUE = {
         "Nothing says how the model's [images](data.md#images) are prepared, in a run that "
         "measures only structure and timing",
     ),
+    "no_kv_cache": Entry(
+        "A language model without its cache",
+        "warning",
+        "A causal model could not be exported [with its cache](quantize.md#language-models)",
+    ),
     "data_overlap": Entry(
         "Measured on samples that it was fitted to",
         "warning",

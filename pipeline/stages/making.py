@@ -300,10 +300,12 @@ class ExportOnnx(Maker):
         return super().ingredients(context) | {"runtime": dict(context.runtime)}
 
     def why_not_cached(self, context: Context) -> str | None:
+        return "it is quick to export again" if self._tries_a_cache(context) else None
+
+    def _tries_a_cache(self, context: Context) -> bool:
         from pipeline.quantize.decoder_export import is_decoder
 
-        is_quick = self.kv_cache and self.opset is None and is_decoder(context.values[self.model])
-        return "exporting a language model is as quick as reading it back" if is_quick else None
+        return bool(self.kv_cache) and self.opset is None and is_decoder(context.values[self.model])
 
     def run(self, context: Context) -> Outcome:
         from pipeline.analysis.kernels.fallback import kernel_summary
@@ -313,4 +315,12 @@ class ExportOnnx(Maker):
             context.values[self.model], context.values[self.data], self.opset, self.kv_cache
         )
         deployed = model.with_runtime(runtime_of(context.runtime))
-        return self._made(model, context, *kernel_summary(context.stage_id, deployed))
+        summary, findings = kernel_summary(context.stage_id, deployed)
+        if self._tries_a_cache(context) and not model.cache_names:
+            message = f"{context.stage_id} has no key-value cache, so it generates text slowly"
+            advice = "The log says why. kv_cache=true refuses such a model, and false accepts it."
+            findings = [
+                *findings,
+                Finding(code="no_kv_cache", severity="warning", message=message, advice=advice),
+            ]
+        return self._made(model, context, summary, findings)
