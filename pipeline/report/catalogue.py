@@ -30,7 +30,7 @@ CATALOGUE = {
     "no_kv_cache": Entry(
         "A language model without its cache",
         "warning",
-        "A causal model could not be exported [with its cache](quantize.md#language-models)",
+        "A causal model could not be exported [with its cache](language-models.md#export)",
     ),
     "data_overlap": Entry(
         "Measured on samples that it was fitted to",

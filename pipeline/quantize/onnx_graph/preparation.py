@@ -64,6 +64,10 @@ def prepare(source: OnnxModel, data: Data) -> OnnxModel:
     passes.RemoveUnusedNodesPass()(model)
     for value, shape in zip((*graph.inputs, *graph.outputs), shapes, strict=True):
         value.shape = value.shape if shape is None else shape
+    for value, spec in zip(nodes.real_inputs(graph), source.inputs, strict=True):
+        if spec.name in source.cache_names and value.shape and spec.shape:
+            # genai's builder states the head size only further in, where it may be forgotten.
+            value.shape = ir.Shape([*value.shape[:-1], spec.shape[-1]])
     made = with_notes(model, source, replace(source.provenance, fused=True))
 
     def run(batch: Batch) -> Outputs:
