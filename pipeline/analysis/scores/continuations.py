@@ -29,6 +29,7 @@ def continuation_rows(models: Mapping[str, Model], task: Task, count: int) -> It
     """For each prompt and each model but the first, which is the reference."""
     reference, *others = models
     own = tokenizing_of(task.evidence.data.source)
+    limits = [task.evidence.facts.most_tokens, *map(_fixed_length, models.values())]
     for opening, request in progress.track(_PROMPTS if others else (), "writing", len(_PROMPTS)):
         prompt, expected = request if own and own.has_chat_template else opening, None
         for name in others:
@@ -40,12 +41,12 @@ def continuation_rows(models: Mapping[str, Model], task: Task, count: int) -> It
                 ids = own.start + own.plain(prompt)
                 if own.has_chat_template:
                     ids = own.plain(own.chat([{"role": "user", "content": prompt}], to_answer=True))
-                steps = min(count, (task.evidence.facts.most_tokens or len(ids) + count) - len(ids))
+                steps = min([count, *(it - len(ids) for it in limits if it)])
                 if steps < 1:
-                    raise InputError("the prompt fills the model's context")
+                    raise InputError("the prompt fills a model's context")
                 expected = expected or _greedy(models[reference], task, ids, steps, own.end)
                 found = _greedy(models[name], task, ids, steps, own.end)
-            except Exception as error:  # a model may take one length only. Its scores still hold
+            except Exception as error:  # its scores still hold
                 yield row | {"reason": describe(error)}
                 continue
             same = _alike(found, expected)
@@ -64,6 +65,11 @@ def _alike(*sides: Sequence[object]) -> int:
     return next((at for at, it in columns if len(set(it)) > 1), min(map(len, sides)))
 
 
+def _fixed_length(model: Model) -> int | None:
+    shapes = (it.shape or () for it in getattr(model, "inputs", ()))
+    return next((it[1] for it in shapes if len(it) == 2), None)
+
+
 def _greedy(model: Model, task: Task, prompt: list[int], steps: int, end: list[int]) -> list[int]:
     """A model without a cache runs on all the tokens so far."""
     ids, past, like = list(prompt), None, task.evidence.batch
@@ -72,9 +78,10 @@ def _greedy(model: Model, task: Task, prompt: list[int], steps: int, end: list[i
         if isinstance(model, OnnxModel) and model.cache_names:
             logits, past = model.step(torch.tensor([ids[-1:] if past else ids]), past)
         else:
-            inputs = tuple(it[None] for it in token_inputs(torch.tensor(ids), names))
+            padded = ids + [0] * ((_fixed_length(model) or 0) - len(ids))  # no token looks ahead
+            inputs = tuple(it[None] for it in token_inputs(torch.tensor(padded), names))
             outputs = model.run(replace(like, inputs=inputs, labels=None))
-            logits = outputs.get(task.paths[0], next(iter(outputs.values())))
+            logits = outputs.get(task.paths[0], next(iter(outputs.values())))[:, : len(ids)]
         ids.append(int(logits[0, -1].argmax()))
         if ids[-1:] == end:
             break

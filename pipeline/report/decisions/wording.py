@@ -62,7 +62,7 @@ def _change(it: Measurement) -> tuple[str, str]:
     if it.relative:
         return "", " to ".join(figure_text(end, it.unit) for end in (it.low, it.high))
     sign = -1 if it.higher_is_better else 1
-    scale, form = (100, "+z.1f") if it.unit == "fraction" else (1, "+z.3g")
+    scale, form = (100.0, "+z.1f") if it.unit == "fraction" else (1.0, "+z.3g")
     if it.name == "perplexity" and it.reference_value:  # only its ratio has a meaning
         scale, form = 1 / it.reference_value, "+z.1%"
     change, *ends = (
