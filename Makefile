@@ -37,6 +37,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/thresholds.py
 	$(BIN)/python benchmarks/methods.py
 	$(BIN)/python benchmarks/forms.py
+	$(BIN)/python benchmarks/large_files.py
 	$(BIN)/python benchmarks/action_profilers.py
 	$(BIN)/python benchmarks/timing_trust.py
 	$(BIN)/python benchmarks/memory.py

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import onnx
@@ -24,10 +25,13 @@ Load = Callable[[OnnxFile, str], Session]
 _FORCED, _TAPPED = "::forced", "::tapped"
 _LEVELS, _ONE = "::levels", "::one"
 _SESSIONS_KEPT = 4
+_tappers: WeakSet[Tapper] = WeakSet()
 
 
 class Tapper:
     """It loads a copy of the file that has more outputs, and an input for each forced tensor."""
+
+    is_large = False  # each session holds the weights once more, so it then keeps only one
 
     def __init__(self, load: Load, file: OnnxFile, device: str) -> None:
         self.file, self._load, self._device = file, load, device
@@ -36,6 +40,7 @@ class Tapper:
         self._dtypes: dict[str, np.dtype[Any]] = {}  # many files state none for inner tensors
         # Runtimes neither take nor return types that numpy lacks, so their levels go as floats.
         self._narrow: dict[str, str] = {}
+        _tappers.add(self)
 
     def run(
         self,
@@ -69,6 +74,8 @@ class Tapper:
         key = tapped, frozenset(forced or ())
         loaded = self._sessions.pop(key, None)
         if loaded is None:
+            if self.is_large:
+                self.unload()
             file = self.file
             if any(key):
                 file = replace(file, proto=onnx.ModelProto())
@@ -82,7 +89,9 @@ class Tapper:
         return loaded
 
     def unload(self) -> None:
-        self._sessions.clear()
+        """The sessions of every model that reads this file."""
+        for tapper in (it for it in _tappers if it.file is self.file):
+            tapper._sessions.clear()
 
     def add_taps(
         self, graph: onnx.GraphProto, tapped: Collection[str], forced: Mapping[str, np.ndarray]

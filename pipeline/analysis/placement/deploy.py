@@ -16,7 +16,9 @@ from pipeline.analysis.placement.target import Target, is_slip_for, load_target
 from pipeline.core.errors import InputError, describe, did_you_mean
 from pipeline.core.measurements import measured
 from pipeline.core.results import Finding, Result, Row
+from pipeline.data.model_facts import facts_of
 from pipeline.models.base import Model
+from pipeline.models.onnx.kv_cache import completed
 from pipeline.quantize.onnx_export import to_onnx
 
 
@@ -32,9 +34,14 @@ def deploy_device(models: Models, data: Any, options: DeployDeviceOptions) -> Re
     splits: list[Split] = []
     not_placed: list[Row] = []
     for name, model in named.items():
+        if target.example and not options.require_graph and facts_of(model, None).is_causal:
+            reason = "not placed: a language model is placed only on a `target` that you name"
+            not_placed.append({"model": name, "reason": reason})
+            continue
         try:
-            exported = to_onnx(model, stream)
-            lowered = lower(exported, stream.first().resized(options.batch_size), target)
+            exported, batch = to_onnx(model, stream), stream.first().resized(options.batch_size)
+            batch = completed(batch, exported.inputs) if exported.cache_names else batch
+            lowered = lower(exported, batch, target)
         except Exception as error:  # exporters and shape inference fail in many ways
             reason = _why_no_graph(model, error)
             if options.require_graph:

@@ -67,7 +67,9 @@ def check_fused(models: Models, data: Any, options: CheckFusedOptions) -> Passes
         rows += [row for row, _ in found]
         findings += [_unfused(row, cause, model) for row, cause in found if cause]
         is_plain_float = model.provenance.precision == "float" and not model.simulated
-        if options.verify and is_plain_float and any(row.fusable for row, _ in found):
+        # Fusing leaves an add as it is, and tracing a language model takes minutes.
+        changes = (row.fusable and row.pattern != "linear+add" for row, _ in found)
+        if options.verify and is_plain_float and any(changes):
             checks.append((yield from _verify(name, model, stream)))
     findings += [_changed_output(check) for check in checks if check.keeps_output is False]
     summary = {

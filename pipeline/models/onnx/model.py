@@ -54,6 +54,7 @@ WEIGHT_NAMES_KEY = "quantscope.weight_names"
 NAMED_AFTER_KEY = "quantscope.named_after"  # the outline of the file whose layer names it keeps
 
 NOTES_OF_OTHER_TOOLS = ("onnx.infer", "onnx.quant.pre_process")
+_LARGE_BYTES, _LARGE_DECODER_BYTES = 2**30, 2**28
 
 
 @dataclass
@@ -226,6 +227,12 @@ class OnnxModel(ExportedModel):
     def size_bytes(self) -> int:
         return stored_bytes(self._as_written)
 
+    @property
+    def is_large(self) -> bool:
+        """Whether memory counts for more than the time that it takes to start a session anew.
+        A language model's window of text takes longer than that."""
+        return self.size_bytes() > (_LARGE_DECODER_BYTES if self.cache_names else _LARGE_BYTES)
+
     def file_bytes(self) -> int:
         return self.file.disk_bytes()
 
@@ -291,7 +298,9 @@ class OnnxModel(ExportedModel):
 
     @cached_property
     def _tapper(self) -> Tapper:
-        return self.backend.tapper(self.file, self.device)
+        tapper = self.backend.tapper(self.file, self.device)
+        tapper.is_large = self.is_large
+        return tapper
 
     def _without(self, cached: str) -> Self:
         other = copy.copy(self)

@@ -96,6 +96,8 @@ def running(
     adjust: Callable[[Any], None] | None = None,
 ) -> Iterator[RunGraph]:
     """`adjust` may change the SessionOptions before the session starts."""
+    if model.is_large:
+        model.unload()
     tags = Tags(model.file, model.written_graph)
     with scratch.folder() as name:
         folder = Path(name)
