@@ -174,8 +174,9 @@ class QuantParams:
         return shaped(scale), shaped(zero_point)
 
     def scale_of(self, values: Tensor) -> Tensor:
-        """Without the zero points, which for blocks would take twice the tensor's memory."""
-        return replace(self, zero_point=None).broadcast(values)[0]
+        """The size of each value's step. Zero points for blocks would take twice its memory."""
+        scale = self._parameters()[0].abs()
+        return replace(self, scale=scale, zero_point=None).broadcast(values)[0]
 
     def permuted(self, order: Sequence[int]) -> QuantParams:
         """For the tensor with its axes in that order."""

@@ -210,6 +210,8 @@ class OnnxModel(ExportedModel):
         return {spec.name: tensor.contiguous().numpy() for spec, tensor in tensors}
 
     def weights(self) -> dict[str, Weight]:
+        if self.is_large:
+            self.unload()  # an idle session holds them all
         return dict(self.stored_weights())
 
     def stored_weights(self) -> dict[str, OnnxWeight]:

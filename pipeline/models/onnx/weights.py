@@ -56,7 +56,7 @@ class OnnxWeight(Weight):
         """A scale may be negative, and a float type has no steps of one size."""
         if qparams is None:
             return None
-        step = (lambda: qparams.scale_of(levels.like).abs()) if qparams.is_integer else None
+        step = (lambda: qparams.scale_of(levels.like)) if qparams.is_integer else None
         return cls(levels.mapped(qparams.dequantize, torch.float32), step, qparams=qparams)
 
     @property
