@@ -75,6 +75,12 @@ def test_gpt2s_export_has_the_modules_weights_and_layers():
     expected = {"wpe", "ln_1", "c_attn", "ln_2", "c_fc", "c_proj", "ln_f"}
     assert {it["layer"].rpartition(".")[2] for it in layers} >= expected
 
+    rounded = pipeline.compare_weights([module, in_4_bits(pair[1])], TOKENS).tables
+    assert not list(rounded["unmatched"])
+    # 16 levels over about 2.2 deviations to each side: a step of 0.27, and 22 dB.
+    square = next(it for it in rounded["weights"] if it["name"].endswith("attn.c_proj.weight"))
+    assert square["sqnr_db"] == pytest.approx(22, abs=1.5)
+
 
 @pytest.mark.parametrize("is_first", [True, False])
 def test_joined_projections_pair_with_their_three_parts(llama, is_first):

@@ -52,7 +52,13 @@ def layer_ids_of(units: Sequence[Unit], guide: Guide) -> dict[Unit, LayerId]:
     if inherited:
         return {unit: inherited[unit.name] for unit in units if unit.name in inherited}
     own = {unit: unit.main.metadata_props.get(LAYER_ID_KEY) for unit in units}
-    return {unit: parse_layer_id(text) for unit, text in own.items() if text}
+    found = {unit: parse_layer_id(text) for unit, text in own.items() if text}
+    # A quantizer writes a MatMul anew, and leaves the Add of its bias as it is.
+    for adder, layer_id in list(found.items()):
+        if adder.stored_addend and layer_id.members[0].kind is Kind.LINEAR:
+            for product in (it for it in adder.writers if it and it.op == "MatMul"):
+                found.setdefault(product, layer_id)
+    return {unit: found[unit] for unit in units if unit in found}
 
 
 def places_of(
