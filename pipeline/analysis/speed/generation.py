@@ -92,7 +92,7 @@ class Generation:
         own = []
         for at, length in enumerate(self.lengths):
             prefill, decode = timings[at], timings[count + at] if steps else None
-            row = {"context_length": length, "reference": prefill.reference}
+            row: Row = {"context_length": length, "reference": prefill.reference}
             row["decode_tokens_per_s"] = decode and 1000 * size / decode.median_ms
             row["prefill_tokens_per_s"] = 1000 * size * length / prefill.median_ms
             row["first_token_ms"] = prefill.median_ms

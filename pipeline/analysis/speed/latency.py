@@ -91,7 +91,7 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
         return explain_slowness(model, batch, row["threads"], row["device"], among)
 
     if text:
-        facts = {"context_lengths": text.lengths}
+        facts: Row = {"context_lengths": text.lengths}
         figures = [it for row in timed for it in generation_measurements(row)]
     else:
         facts = {"sample_shapes": [list(it.shape[1:]) for it in pools[sizes[0]][0].inputs]}

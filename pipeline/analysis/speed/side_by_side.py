@@ -22,6 +22,7 @@ from pipeline.analysis.speed.attempts import (
 from pipeline.core.processes import ChildDiedError, send
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
+from pipeline.profiling.memory.heap import return_freed_blocks
 from pipeline.profiling.timing.figures import Timing
 from pipeline.profiling.timing.rounds import time_side_by_side
 from pipeline.profiling.timing.settings import Budget, Launch
@@ -122,6 +123,7 @@ def _time(
             subject = stack.enter_context(runtime.timed_calls(package, inputs, launch))
             facts = {"load_ms": load_ms} | subject.facts
             subjects[name] = replace(subject, facts=facts, is_rough=simulated)
+            return_freed_blocks()  # those of the load, which are as large as the model
         apart: dict[str, list[Timing]] = defaultdict(list)
         for at, own in enumerate(budgets):
             each = {n: replace(it, calls=it.calls[at : at + 1]) for n, it in subjects.items()}

@@ -105,6 +105,9 @@ def _decide(report: Report, model: str) -> Candidate:
     sentences += [f"Size: {sizes.text}"] if sizes else []
     if timing and not timing.simulated:
         sentences.append(f"Speed: {wording.speed_words(timing)}")
+        is_said = wording.shown_speed(timing, "prefill_speedup") == "slower"
+        found_slower = ("slower_prefill", model) in ((it.code, it.model) for it in report.findings)
+        sentences += ["its prefill was slower on some prompts"] * (found_slower and not is_said)
     saved, given = getattr(report.model(model), "file", None), report.manifest.inputs.get(model, {})
     path = given.get("given_path") or given.get("path")
     return Candidate(

@@ -57,7 +57,7 @@ def _speed(own: Figures) -> Words:
     notes = [f"a batch of {where.get('batch_size')} on {where.get('device')}"]
     notes += [counted(where.get("threads", 0), "thread")]
     notes += ["simulated in float, so not int8 speed"] * own.simulated
-    notes += ["too noisy to quote"] * any(it.noise for it in own.main)
+    notes += ["too noisy to quote"] * any(it.noise for it in own.main[:1])  # not the prefill's
     if rate := own.value("decode_tokens_per_s") or own.value("prefill_tokens_per_s"):
         notes[:0] = wording.speed_words(own), f"context {where.get('context_length')}"
         return cell("", rate), "tokens a second", " · ".join(notes)
