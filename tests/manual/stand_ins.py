@@ -53,7 +53,8 @@ def write_files(folder):
     (folder / "docs").mkdir()
     rows = (ROOT / "pipeline/examples/sentences.tsv").read_text(encoding="utf-8").splitlines()
     sentences = "\n".join(row.partition("\t")[2] for row in rows[1:])
-    (folder / "sentences.txt").write_text(sentences, encoding="utf-8")
+    for name in ("sentences.txt", "text.txt"):
+        (folder / name).write_text(sentences, encoding="utf-8")
     _write_pairs(folder, sentences.splitlines())
     _write_tags(folder)
 

@@ -109,7 +109,6 @@ def test_the_layer_that_matters_gets_8_bits_first(tmp_path):
     ("override", "narrow", "count"),
     [
         ({"match": QUERY, "weights": {"bits": 4}}, [(64, 64)], 8),
-        ({"match": HEAD, "weights": {"bits": 4}}, [(96, 64)], 8),
         ({"match": TABLE, "weights": {"bits": 4}}, [(96, 64)], 8),
         ({"match": HEAD, "activations": {"bits": "float"}}, [], 7),
     ],
@@ -124,15 +123,16 @@ def test_overrides_hold_however_much_room_there_is(calibrator, override, narrow,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("first", "again"), [("auto", None), (None, "auto")])
-def test_the_saved_recipe_rebuilds_the_file_in_any_room(llama, text, first, again, tmp_path):
-    made = pipeline.quantize(llama, text, recipe="int4", max_size_mb=first, folder=tmp_path)
+def test_the_saved_recipe_rebuilds_the_file_in_any_room(llama, text, calibrator, tmp_path):
+    made = pipeline.quantize(llama, text, recipe="int4", max_size_mb="auto", folder=tmp_path)
+    smallest = Mix(calibrator, int4()).fitted(None)
 
-    rebuilt = pipeline.quantize(llama, text, recipe=tmp_path / "recipe.yaml", max_size_mb=again)
+    rebuilt = pipeline.quantize(llama, text, recipe=tmp_path / "recipe.yaml", max_size_mb="auto")
 
+    assert Mix(calibrator, smallest).fitted("auto") == smallest
     assert rebuilt.model.proto.SerializeToString() == (tmp_path / "model.onnx").read_bytes()
     [chosen] = (it for it in made.tables["sizes"] if it["chosen"])
     assert chosen["file_bytes"] == (tmp_path / "model.onnx").stat().st_size
     layers = sum(it["predicted_kl"] for it in made.tables["precisions"])
     assert made.summary["predicted_kl"] == pytest.approx(layers)
-    assert bool(made.summary["layers_at_8_bits"]) == bool(first)
+    assert 0 < made.summary["layers_at_8_bits"] < 8

@@ -1,5 +1,7 @@
 """`tune` on weights in blocks. The clock is replaced, so no test times."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -41,9 +43,7 @@ def module():
 def tune(module):
     calibration, data, holdout = (language_models.tokens(16, seed=n) for n in range(3))
     model = float_onnx(pipeline.load_model(module), pipeline.load_data(calibration))
-    return lambda **goals: pipeline.tune(
-        model, data, calibration=calibration, holdout=holdout, **goals
-    )
+    return partial(pipeline.tune, model, data, calibration=calibration, holdout=holdout)
 
 
 def test_a_goal_in_kl_is_met_by_a_small_mix_in_few_trials(tune, module):
@@ -69,18 +69,16 @@ def test_a_size_comes_before_the_quality_and_is_spent(tune, tmp_path):
     assert len(tuned.tables["trials"]) == 2
 
 
-def test_a_perplexity_is_that_of_the_held_out_text(module):
+def test_a_perplexity_is_that_of_the_held_out_text(tune, module):
     """The model wrote the held-out text, so the search's random text has a far higher one."""
     torch.manual_seed(0)
     written = module.generate(torch.arange(3, 19)[:, None], max_length=24, min_length=24)
     most = 1.2 * float(module(written, labels=written).loss.detach().exp())
     holdout = {"input_ids": written, "attention_mask": torch.ones_like(written)}
 
-    tuned = pipeline.tune(
-        module, language_models.tokens(), holdout=holdout, max={"perplexity": most}
-    )
+    tuned = tune(holdout=holdout, max={"perplexity": most})
 
-    assert row(tuned, "trials")["perplexity"] > 2 * most
+    assert row(tuned, "trials", trial="start")["perplexity"] > 2 * most
     assert (tuned.summary["trial"], tuned.summary["goals_met"]) == ("start", True)
 
 
