@@ -181,7 +181,8 @@ CATALOGUE = {
     "unexplained_error": Entry(
         "Some error is not from quantizers",
         "info; warning under 30 dB",
-        "With every quantizer off, a model is still under 70 dB from the reference",
+        "With every quantizer off, a model is still under 70 dB from the reference, or its "
+        "[layers add up to far too little](sensitivity.md#language-models-and-rounded-weights)",
     ),
     "qat_worse": Entry(
         "Fine-tuning made it worse", "warning", "With `keep: last`, fine-tuning raised the loss"
@@ -312,6 +313,8 @@ CATALOGUE = {
         "Fine-tuning gained nothing", "info", "The calibrated state won on held-out samples"
     ),
     "weights_moved": Entry(
-        "Fine-tuning moved the weights", "info", "QAT lies between the two models"
+        "The weights differ by more than rounding",
+        "info; warning where no layer can be ranked",
+        "QAT or a rescaling lies between the two models",
     ),
 }

@@ -17,7 +17,7 @@ class SensitivityOptions(AnalysisOptions):
 
     least_models: ClassVar = 2
     models_help: ClassVar = (
-        "The float model, and then PT2E graphs, or QDQ or weight-only ONNX files"
+        "The float model, and then PT2E graphs, QDQ files, or any model with rounded weights"
     )
     data_options: ClassVar = ("calibration",)
 
@@ -31,8 +31,7 @@ class SensitivityOptions(AnalysisOptions):
     max_samples: PositiveInt | Literal["auto"] | None = Field(
         None,
         description="The layers are compared on [this many samples](sensitivity.md#fewer-samples) "
-        "that are weighted to represent all. `auto`: fewer for a larger model, and at least 16. "
-        "Null: all",
+        "that stand for all. `auto`: fewer for a larger model. Null: all",
     )
     task: TaskOption = "auto"
     metric: UserCode | None = Field(

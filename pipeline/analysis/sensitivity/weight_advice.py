@@ -75,7 +75,7 @@ class WeightBlame:
             elif is_ours and not faults and self._is_kl:
                 advice = "A larger max_size_mb gives 8 bits to the layers that gain most from them."
             elif is_ours and row.override_text:
-                advice = f"Add {row.override_text} to the recipe's overrides, or raise max_size_mb."
+                advice = f"Add {row.override_text} to the recipe's overrides."
             else:
                 advice = f"Quantize the model again, and {row.remedy}."
             yield Finding(

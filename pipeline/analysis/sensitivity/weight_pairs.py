@@ -33,7 +33,7 @@ class WeightPairs:
             op: reference.name_map(op.covers[0])
             for op in sim.ops
             if op.members
-            and (op.operands or op.table is not None)
+            and (op.operands or (op.table is not None and self._is_trained(op)))
             and is_float(sim.constants.get(sim.weight_of(op)))
         }
 
@@ -41,8 +41,7 @@ class WeightPairs:
         """Laid out as `matrix_of` gives it, but for its steps. A tensor under another name counts
         only if it is in the same block and has like values."""
         name, own = self.names[op], matrix_of(self._sim, op)
-        spare = self._theirs.keys() - self.names.values()
-        others = sorted(it for it in spare if _numbers(it) == _numbers(name))
+        others = (it for it in self._theirs if _numbers(it) == _numbers(name))
         read = (self._theirs[it]() for it in ([name] if name in self._theirs else others))
         layouts = [
             replace(it, tensor=values)
@@ -63,6 +62,10 @@ class WeightPairs:
             if _likeness(own, moved) > _ALIKE and len(rows.unique()) > len(rows) * 0.9:
                 return moved
         return best if name in self._theirs else None
+
+    def _is_trained(self, lookup: Op) -> bool:
+        """An exporter makes tables of rotary angles."""
+        return lookup.members[0].type == "Embedding" or lookup.covers[0] in self._theirs
 
     def _part(self, op: Op, values: Tensor) -> Iterator[Tensor]:
         """All of it, or this layer's rows where it joins all the layers that read one input."""

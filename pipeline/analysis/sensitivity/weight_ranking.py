@@ -59,7 +59,8 @@ def differs_in_weights(model: Model, batch: Batch, task: Task) -> bool:
     is_float = model.provenance.precision == "float"
     if isinstance(model, OnnxModel):
         rounds = any(ops.is_quantizer(node) for node, _ in nodes.data_nodes(model.graph))
-        return is_float or (task.harm == "kl" and not rounds)
+        has_table = any(node.op_type == "GatherBlockQuantized" for node in model.graph)
+        return is_float or ((task.harm == "kl" or has_table) and not rounds)
     if is_float or (model.keeps_modules and task.harm == "kl"):
         return True
     return model.keeps_modules and all(it.part == "weights" for it in model.quantizers(batch))

@@ -146,8 +146,7 @@ def _worst_by_kl(result: Result) -> Breakdown:
     ]
     note = "With only that layer rounded." + "".join(
         f" The estimates for {model} add up to {cell('kl', it['predicted_kl'])}, and its measured "
-        f"KL is {cell('kl', it['kl'])}, on {it['layer_samples']} of the "
-        f"{counted(result.summary['samples'], 'sample')}."
+        f"KL is {cell('kl', it['kl'])}, on {counted(it['layer_samples'], 'sample')}."
         for model, it in models.items()
         if it.get("predicted_kl")
     )

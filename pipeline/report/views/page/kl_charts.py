@@ -47,6 +47,7 @@ def size_charts(report: Report) -> Iterator[Chart]:
     layout = {
         "xaxis": titled("size, MB", hoverformat=".4g"),
         "yaxis": titled("KL, log scale", type="log", dtick="D2", tickformat=".2~g"),
+        "margin": {"t": 8, "r": 16, "b": 36, "l": 72},
         "showlegend": True,
     }
     caption = "Down and to the left is better. Bars are 95% intervals."
@@ -116,9 +117,11 @@ def _map(model: str, stage: str, rows: list[Row]) -> Chart:
     bar |= {"thickness": 12, "x": 1.0}  # type: ignore[dict-item]
     plain = {"showgrid": False, "zeroline": False, "fixedrange": True}
     lanes = {"range": [height - 0.5, -0.5]}
-    step = math.ceil(len({block for block, _, _ in cells}) / 16)
+    last = max(block for block, _, _ in cells)
     layout = {
-        "xaxis": titled("block", domain=[0, 0.82], dtick=step, **plain),
+        "xaxis": titled(
+            "block", domain=[0, 0.82], range=[-0.5, last + 0.5], dtick=last // 16 + 1, **plain
+        ),
         "yaxis": rows_axis(names) | lanes,
         "xaxis2": {"domain": [0.95, 0.99], "range": [-0.5, 0.5], "visible": False, **plain},
         "yaxis2": rows_axis(others) | lanes | {"anchor": "x2"},

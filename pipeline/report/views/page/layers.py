@@ -33,7 +33,13 @@ class Source(NamedTuple):
             for row in result.tables.get(self.name, []) if result.kind == self.kind else ():
                 if isinstance(row.get("layer"), str) and isinstance(row.get("model"), str):
                     found[stage, row["model"]].append(row)
+        if self.kind == "sensitivity":  # its worst come first
+            return {key: sorted(it, key=_position) for key, it in found.items()}
         return found
+
+
+def _position(row: Row) -> int:
+    return row.get("position") or 0
 
 
 ERRORS = Source("featuremap_similarity", "layers")

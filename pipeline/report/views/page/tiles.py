@@ -30,6 +30,8 @@ def tiles(report: Report, model: str) -> list[Tile]:
         ("Size", "quality", (size(sizes.own), sizes.kind, sizes.against) if sizes else None),
         ("Accelerator share", "placement", _placement(placed) if placed else None),
     ]
+    if quality and quality.is_of_tokens and not placed:
+        made.pop()
     if not any(words for _, _, words in made):
         return []
     return [
