@@ -115,6 +115,7 @@ def test_wrong_scales_in_onnxruntimes_file(file, tmp_path):
     assert rows["model.embed_tokens"]["state"] == "identical"
 
 
+@pytest.mark.slow
 def test_our_own_tied_head_and_embedding_are_both_ranked():
     file = exported(language_models.llama(num_hidden_layers=1))
     small = pipeline.quantize(file, language_models.tokens(seed=1), recipe="int4").model
