@@ -44,7 +44,8 @@ def converted_from(model: Model, others: Sequence[Model]) -> Model | None:
     tuned = [other for other in others if other.provenance.tuned_weights_id and other.qat_weights()]
     if model.provenance.precision != "quantized" or not tuned:
         return None
-    rounded = {n: (w.values, w.scale) for n, w in model.weights().items() if w.step is not None}
+    weights = model.weights().items()
+    rounded = {n: (w.values, scale) for n, w in weights if (scale := w.scale) is not None}
     for other in tuned:
         theirs = other.weights()
         if rounded and all(

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 import onnx_ir as ir
 
@@ -52,7 +53,8 @@ def read_layer_graph(
             builder.pass_through(reads[0], node.outputs[0])
             continue
         for layer_id, part in nodes.parts_of(node):
-            pieces = ([(v, it) for it in parts[v] if part in (None, it)] or [v] for v in reads)
+            pieces: list[Any] = [[(v, it) for it in parts[v] if part in (None, it)] for v in reads]
+            pieces = [own or [value] for own, value in zip(pieces, reads, strict=True)]
             writes = {value: (value, part) if part else value for value in node.outputs}
             step = builder.add(
                 layer_id.members, chain(*pieces), writes.values(), layer_id.parameters

@@ -87,13 +87,13 @@ class OnnxWeight(Weight):
     def rows(self, part: nodes.Part) -> OnnxWeight:
         own = self.qparams
         if own and (own.block_size or own.axis == 0):
-            ends: Any = {"scale": own.scale, "zero_point": own.zero_point}
-            own = replace(own, **{key: part.of(it, 0) for key, it in ends.items()})
+            ends: Any = own.scale, own.zero_point
+            own = replace(own, scale=part.of(ends[0], 0), zero_point=part.of(ends[1], 0))
         return self.viewed(lambda it: part.of(it, 0), qparams=own, part=part)
 
     def times(self, factors: Tensor) -> OnnxWeight:
         """Of one that is dequantized, and so has a tensor of its own to write to."""
-        step = None if self.step is None else lambda: factors * self.scale
+        step = None if self.step is None else lambda: factors * self.scale  # type: ignore[operator]
         return replace(self, tensor=self.tensor.mapped(lambda it: it.mul_(factors)), step=step)
 
 
