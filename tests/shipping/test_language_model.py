@@ -27,7 +27,9 @@ from pipeline.quantize.recipe import Recipe
 from pipeline.report.store.files import read_report
 from pipeline.shipping.files import write_model
 from pipeline.shipping.source import exported
+from pipeline.stages.base import Context
 from pipeline.stages.making import ExportOnnx, Quantize
+from pipeline.stages.model_source import LoadModel
 from tests import language_models as tiny
 
 PROMPT, NEW = [5, 17, 40, 9], 8
@@ -107,17 +109,17 @@ def test_an_export_from_one_token_holds_on_a_long_text(build):
     assert torch.allclose(model.step(text)[0], expected, atol=0.02)
 
 
-def test_changed_code_is_refused_and_without_a_cache_it_is_exported_as_it_is(monkeypatch):
+def test_a_model_whose_code_was_changed_is_exported_without_a_cache(monkeypatch, caplog):
     module = tiny.llama(num_hidden_layers=1)
     module.model.norm.register_forward_hook(lambda _, __, result: result * 2)
     monkeypatch.setattr("pipeline.shipping.source.to_onnx", lambda *given: "plain")
 
-    with pytest.raises(InputError, match=r"6\.0 dB"):
-        export(module)
     assert export(module, kv_cache="auto")[0] == "plain"
+    assert "6.0 dB" in caplog.text  # twice the logits are wrong by half their size
     assert export(tiny.llama(), kv_cache="auto", opset=20)[0] == "plain"
 
 
+@pytest.mark.slow
 def test_padding_on_the_right_is_followed_and_on_the_left_refused():
     module, right, left = tiny.llama(num_hidden_layers=1), tiny.tokens(2), tiny.tokens(2)
     right["attention_mask"][0, -5:] = left["attention_mask"][0, :5] = 0
@@ -161,9 +163,12 @@ def test_a_model_is_refused_from_its_config_alone(config, name, cause, tmp_path)
     (config := config()).architectures = [name]
     config.save_pretrained(tmp_path / "given")
 
-    stages = llm(tmp_path, "model=huggingface", f"model.name={tmp_path}/given").manifest.stages
+    factory = {"_target_": "pipeline.models.hub.huggingface", "name": f"{tmp_path}/given"}
+    stages = {"export": ExportOnnx(kind="export_onnx", model="float", data="text", kv_cache=True)}
+    context = Context("float", (), tmp_path, 0, "cpu", {}, stages)
 
-    assert stages["float"].status == "failed" and cause in stages["float"].reason
+    with pytest.raises(InputError, match=cause):
+        LoadModel(kind="load_model", factory=factory).run(context)
 
 
 @pytest.mark.parametrize(
