@@ -53,7 +53,9 @@ def huggingface(
         if model_class.__name__.startswith("Auto"):
             options["trust_remote_code"] = trust_remote_code
         if vet is not None:
-            vet(_on_meta(model_class, config, options))
+            outline = _on_meta(model_class, config, options)
+            is_float32 = "32" in str(options.get("dtype", options.get("torch_dtype")))
+            vet(outline.float() if is_float32 else outline.half())
         model = model_class.from_pretrained(source, **options)
     model.hub_options = where  # for its tokenizer or image processor
     # A key-value cache in the outputs is no tensor, and torch.export refuses it.

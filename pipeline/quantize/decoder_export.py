@@ -65,8 +65,8 @@ def require_decoder(model: Model) -> None:
         what = "support for quantized checkpoints" if task == "text-generation" else what
         raise InputError(f"the exporter, mobius, lacks {what}. {_WITHOUT_CACHE}")
     size = 4 * sum(it.numel() for it in module.parameters())
-    to_load = 4 * sum(it.numel() for it in module.parameters() if it.is_meta)
-    require_room("the model's weights in float32", to_load, size)
+    to_load = sum(it.nbytes for it in module.parameters() if it.is_meta)
+    require_room("the model's weights", to_load, size)
 
 
 def export_decoder(model: Model, data: Data) -> OnnxModel:
@@ -95,7 +95,7 @@ def _inner(root: nn.Module) -> Any:
 def _text(data: Data) -> Tensor:
     """The first one, made long enough for attention to matter."""
     batch = data.first()
-    if others := set(batch.names or range(1, len(batch.inputs))) - {TOKENS, MASK}:
+    if others := set(map(str, batch.names or range(1, len(batch.inputs)))) - {TOKENS, MASK}:
         raise InputError(f"a file with a cache takes no input {min(others)!r}. {_WITHOUT_CACHE}")
     if MASK in batch.named and not all(is_right_padded(it.named[MASK]) for it in data):
         raise InputError(f"{PAD_RIGHT} {_WITHOUT_CACHE}")

@@ -70,7 +70,7 @@ def _group_query_attention(query: Tensor, *others: Any, **given: Any) -> tuple[T
     query, key, value = map(_heads, (query, key, value), counts)
     if given.get("do_rotary"):
         start = 0 if past_key is None else past_key.shape[2]
-        angles = [it[start : start + query.shape[2]] for it in (cos, sin)]
+        angles = [it[start : start + query.shape[2]] for it in (cos, sin) if it is not None]
         interleaved = given.get("rotary_interleaved", 0)
         query, key = (_rotated(it, angles[0], angles[1], interleaved) for it in (query, key))
     key, value = _after(past_key, key), _after(past_value, value)
