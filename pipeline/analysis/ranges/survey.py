@@ -74,11 +74,14 @@ class Survey:
             self._fits.add(runs, trace.before_rounding)
             add(trace.layers, runs)
 
-        wanted = {stored for stored, *_ in shared}
-        for name, weight in (it for it in self.model.weights().items() if it[0] in wanted):
-            add(values := {name: weight.values}, None)
+        # One at a time, but for those that go into the dump's one file.
+        weights, kept = self.model.weights(), {s.stored for s in dumped}
+        singly = ([name] for name in weights.keys() & {key[0] for key in shared} - kept)
+        for names in (*singly, [name for name in weights if name in kept]):
+            add(values := {name: weights[name].values for name in names}, None)
             count(values)
             del values
+        del weights
         used = {subject.quantizer.name for subject in self.chosen if subject.quantizer}
         own = [quantizer for quantizer in self._quantizers if quantizer.name in used]
         self._fits = Fits(self.model, self._layer_graph, own, options.channel_axis, reference)
