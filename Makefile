@@ -4,6 +4,8 @@ EXPERIMENT ?= qat_vs_float
 ARGS ?=
 TEST_WORKERS ?= 2
 PEERS_VENV ?= .venv-peers
+# The folder of llama.cpp's programs, for bench-peers.
+LLAMA_CPP ?=
 # The folder of public data that the benchmarks read: see docs/benchmarks.md.
 export BENCH_DATA := $(DATA)
 BIN := $(VENV)/bin
@@ -45,12 +47,15 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/tuning.py
 	$(BIN)/python benchmarks/page.py
 	$(BIN)/python benchmarks/cache.py
+	$(BIN)/python benchmarks/llm_command.py
+	$(BIN)/python benchmarks/llm_command.py --large
 
-bench-peers: $(VENV)/.installed $(PEERS_VENV)/.installed
+bench-peers: $(VENV)/.installed-dev $(PEERS_VENV)/.installed
 	$(BIN)/python benchmarks/int8.py --peers $(PEERS_VENV)/bin/python
 	$(BIN)/python benchmarks/comparison.py --peers
 	$(BIN)/python benchmarks/sensitivity_peers.py $(PEERS_VENV)/bin/python
 	$(BIN)/python benchmarks/tuning.py --peers $(PEERS_VENV)/bin/python resnet18 planted distilbert
+	$(BIN)/python benchmarks/llm.py $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP))
 
 $(PEERS_VENV)/.installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv $(PEERS_VENV)

@@ -101,7 +101,7 @@ def compute_rotary_tables(graph: ir.Graph) -> None:
     of positions and frequencies, the file holds only the frequencies."""
     places = {"GroupQueryAttention": 7, "RotaryEmbedding": 1}
     starts = ((n, places[n.op_type]) for n in graph if n.op_type in places)
-    pairs = (n.inputs[at + (at == 1 and bool(n.domain)) :][:2] for n, at in starts)
+    pairs: Any = (n.inputs[at + (at == 1 and bool(n.domain)) :][:2] for n, at in starts)
     for pair in dict.fromkeys(map(tuple, pairs)):
         tables: Any = list(map(constant, pair))
         if len(tables) < 2 or any(it is None or it.ndim != 2 or len(it) < 2 for it in tables):
