@@ -178,7 +178,7 @@ class Recipe(Options):
 
     @property
     def has_blocks(self) -> bool:
-        return any(it.weights.block_size for it in (self, *self.overrides))
+        return any(it.block_size for it in (self.weights, *(own.weights for own in self.overrides)))
 
     def for_layer(self, covers: Sequence[str]) -> LayerRecipe:
         activations, weights, last = self.activations, self.weights, 0
