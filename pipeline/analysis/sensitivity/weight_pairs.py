@@ -96,5 +96,5 @@ def _numbers(name: str) -> list[str]:
 
 def _likeness(own: Tensor, other: Weight) -> float:
     step = max(len(own) // _ROWS_COMPARED, 1)
-    pair = (it[::step].flatten().float().nan_to_num(0, 0, 0) for it in (own, other.values))
-    return float(functional.cosine_similarity(*pair, dim=0))
+    one, two = (it[::step].flatten().float().nan_to_num(0, 0, 0) for it in (own, other.values))
+    return float(functional.cosine_similarity(one, two, dim=0))

@@ -129,7 +129,8 @@ class WeightRanking:
         elif theirs.values.equal(own):
             layer.is_same, layer.predicted = True, 0.0
         else:
-            layer.bits, difference = theirs.qparams and theirs.qparams.bits, theirs.values - own
+            layer.bits = theirs.qparams.bits if theirs.qparams else None
+            difference = theirs.values - own
             if (steps := theirs.scale) is not None:
                 step = steps.float().norm() / steps.numel() ** 0.5
                 layer.steps = float(difference.norm() / own.numel() ** 0.5 / step)

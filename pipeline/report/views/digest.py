@@ -29,6 +29,7 @@ _FLOAT_KINDS = {  # of one layer, and of several
     "no_integer_form": ("has no integer form", "have no integer form"),
     "unknown_operator": ("is unknown to quantscope", "are unknown to quantscope"),
 }
+_WITHOUT_WEIGHTS = ("not_rounded", "no_integer_form")  # float on purpose in a language model
 _CONDITIONS = {
     "runtime": "with {}".format,
     "device": "on {}".format,
@@ -161,6 +162,8 @@ def float_notes(report: Report) -> list[str]:
         models = [it.model for it in candidates_of(run)]
         for model in models:
             own = [rows[model, kind] for kind in _FLOAT_KINDS if (model, kind) in rows]
+            if (quality := first(run, "quality", model)) and quality.is_of_tokens:
+                own = [it for it in own if it["kind"] not in _WITHOUT_WEIGHTS]
             why = next(filter(None, (row["time_reason"] for row in own)), None)
             texts = [*map(_float_part, own), *[f"The time was not measured: {why}."] * bool(why)]
             yield from [f"{model}: " * (len(models) > 1) + " ".join(texts)] * bool(own)

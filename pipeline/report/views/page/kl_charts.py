@@ -114,7 +114,7 @@ def _map(model: str, stage: str, rows: list[Row]) -> Chart:
     least = max(math.log10(min(it["predicted_kl"] for it in rows)), top - _DECADES)
     ticks = [n * 10.0**power for power in range(-12, 3) for n in (1, 3)]
     bar = {"tickvals": list(map(math.log10, ticks)), "ticktext": [f"{it:.1g}" for it in ticks]}
-    bar |= {"thickness": 12, "x": 1.0}  # type: ignore[dict-item]
+    bar |= {"thickness": 12, "x": 1.0}
     plain = {"showgrid": False, "zeroline": False, "fixedrange": True}
     lanes = {"range": [height - 0.5, -0.5]}
     last = max(block for block, _, _ in cells)
