@@ -10,6 +10,7 @@ stages:
   fusion:     {kind: check_fused, models: ["${models[0]}"], data: samples}
   scores:     {kind: evaluate, models: "${models}", data: samples}
   drift:      {kind: featuremap_similarity, models: "${models}", data: samples, local: estimate}
+  ranking:    {kind: sensitivity, models: "${models}", data: samples, max_samples: auto, optional: true, only_language_models: true}
   weights:    {kind: compare_weights, models: "${models}", data: samples}
   quantizers: {kind: check_quantizers, models: "${models}", data: samples}
   stats:      {kind: featuremap_stats, models: "${models}", data: samples}

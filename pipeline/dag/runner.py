@@ -173,7 +173,7 @@ class _Run:
             or not self._experiment.stages[stage_id].is_needless(self._context(stage_id))
         ):
             return False
-        self._display.note(f"{stage_id} is left out, since this model and recipe do not need it")
+        self._display.note(f"{stage_id} is left out, since it is for other models or recipes")
         self._readers_left.subtract(needs)
         del manifest.stages_left[stage_id]
         manifest.needs = {key: it for key, it in manifest.needs.items() if key != stage_id}

@@ -45,7 +45,8 @@ class SharedPasses:
             is_new = later not in self._jobs and self._may_share(later)
             if is_new and isinstance(other, Analysis) and other.data == stage.data:
                 theirs = self._context_of(later)
-                if theirs.values.keys() == set(self._experiment.needs[later]):
+                is_ready = theirs.values.keys() == set(self._experiment.needs[later])
+                if is_ready and not other.is_needless(theirs):
                     self._jobs[later] = Job(other.passes(theirs), self._turns(later))
         return finish(job, list(self._jobs.values()))
 

@@ -19,7 +19,7 @@ from pipeline.quantize.mixed_precision import Choice, Mixer
 from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.writers.onnx import require_as_simulated
 
-_AUTO_GROWTH = 1.25  # of the smallest file
+_AUTO_GROWTH = 4 / 3  # of the smallest file
 _POINTS = 16
 _NODE_BYTES = 448  # of a multiplication by channel factors and the notes on it
 

@@ -40,7 +40,7 @@ MaxSize = Annotated[
     PositiveFloat | Literal["auto"] | None,
     Field(
         description="With 4-bit blocks: the size on disk to [spend on 8-bit "
-        "layers](language-models.md), in 10⁶ bytes. `auto`: a quarter more than the smallest file"
+        "layers](language-models.md), in 10⁶ bytes. `auto`: a third more than the smallest file"
     ),
 ]
 

@@ -35,6 +35,15 @@ class Analysis(Stage, AnalysisOptions):
         self.check_models(self.models)
         return self
 
+    def is_needless(self, context: Context) -> bool:
+        if not dict(self).get("only_language_models"):
+            return False
+        from pipeline.data.text.windows import WindowSource
+        from pipeline.shipping.source import is_language_model
+
+        model, data = context.values[self.models[0]], context.values[self.data]
+        return not (is_language_model(model) or isinstance(data.source, WindowSource))
+
     def function_path(self) -> str:
         return f"pipeline.{self.kind}"
 

@@ -51,6 +51,9 @@ class SensitivityOptions(AnalysisOptions):
         description="The samples that remedies are fitted to. Null: each half of `data`, scored "
         "on the other",
     )
+    only_language_models: bool = Field(
+        False, description="In an experiment, leave the stage out for any other kind of model"
+    )
     worst_samples: NonNegativeInt = Field(10, description="Rows of the table `samples`")
 
     @model_validator(mode="after")

@@ -31,7 +31,7 @@ from pipeline.quantize.simulator.runs import Run, needed_for
 from pipeline.quantize.sweep import Signal, Sweep
 from pipeline.tasks.base import Task
 
-_AUTO_MACS, _AUTO_SAMPLES = 2.5e11, 2  # 3 windows of 512 tokens for 135M parameters
+_AUTO_MACS, _AUTO_SAMPLES = 1.5e11, 2  # 2 windows of 512 tokens for 135M parameters
 
 
 @dataclass(eq=False)
