@@ -10,7 +10,9 @@ from torch import Tensor
 
 from pipeline.data.batch import Data
 from pipeline.models.layer_graph import Key
+from pipeline.quantize.algorithms.block_rounding import round_matrix
 from pipeline.quantize.algorithms.driver import encode
+from pipeline.quantize.blocks import BlockScheme
 from pipeline.quantize.encodings import ActivationEncoding, Encodings, LayerEncoding
 from pipeline.quantize.operators import JOINS, UNARY
 from pipeline.quantize.plan import Plan, QuantizedTensor, quantized_tensors, rounds_its_output
@@ -53,7 +55,8 @@ class Requantizer:
         tensors = [tensor for own in encodings for tensor in own.activations]
         encode(encodings, Statistics(self._sim, self._data, lambda: self._task, tensors))
         return [
-            to_changes(own) | (self._on_floats(each) if isinstance(each, Override) else {})
+            to_changes(own)
+            | (self._on_floats(each) | self._in_blocks(each) if isinstance(each, Override) else {})
             for each, own in zip(wanted, encodings, strict=True)
         ]
 
@@ -136,6 +139,22 @@ class Requantizer:
 
     def _matched(self, override: Override) -> set[Key]:
         return {key for key, covers in self._layers.items() if override.matches(covers)}
+
+    def _in_blocks(self, override: Override) -> dict[Name, Tensor | Op]:
+        """Only other bits are tried for these, without the recipe's methods."""
+        changes: dict[Name, Tensor | Op] = {}
+        asked = self._matched(override) if "bits" in override.weights.model_fields_set else ()
+        for switch in (it for it in self._sim.weights if it.has_float and it.reader.key in asked):
+            own = (self._recipe or PLAIN).for_layer(switch.reader.covers)
+            if (
+                own.weights.block_size
+                and not switch.reader.operands
+                and switch.reader.table is None
+            ):
+                matrix = self._sim.constants[switch.name].T
+                scheme = BlockScheme.of(own, matrix.shape[1])._replace(bits=override.weights.bits)
+                changes[switch.name] = round_matrix(matrix, scheme.plain, None).matrix().T
+        return changes
 
     def _on_floats(self, override: Override) -> dict[Name, Tensor | Op]:
         """A quantizer stays as long as a layer on either side computes on integers."""

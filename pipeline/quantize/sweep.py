@@ -19,6 +19,7 @@ from torch import Tensor
 from pipeline.core import progress, scratch
 from pipeline.data.batch import Batch
 from pipeline.models.exported import Filling
+from pipeline.quantize.blocks import ROWS_AT_ONCE
 from pipeline.quantize.costs import Shapes
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim, is_float
 from pipeline.quantize.simulator.runs import Run, run_ops
@@ -32,6 +33,21 @@ class Signal(NamedTuple):
 
     inputs: Tensor  # of a table: the indices
     gradients: Tensor  # of the task's probe, at the layer's output
+
+    def at_weights(self, rows: int) -> Iterator[tuple[slice | Tensor, Tensor]]:
+        """The gradient at a matrix with so many rows, some of them at a time.
+
+        A row's error meets every token, so its effects on them add up before they are squared.
+        Rows are rounded apart: leaving out the products of two is right on average, and steadier.
+        """
+        inputs, gradients = self
+        if inputs.is_floating_point():
+            for part in (slice(n, n + ROWS_AT_ONCE) for n in range(0, rows, ROWS_AT_ONCE)):
+                yield part, gradients[:, part].T @ inputs
+        else:
+            used, places = inputs.remainder(rows).unique(return_inverse=True)
+            sums = gradients.new_zeros(len(used), gradients.shape[1])
+            yield used, sums.index_add_(0, places, gradients)
 
 
 class Block(NamedTuple):
@@ -54,9 +70,9 @@ class Sweep:
         self._sim, self._layers, self._batches, self._task = sim, set(layers), batches, task
         self._parts, self._activity = _cut(sim, shapes), activity
         self.totals: dict[int, float] = {}  # of each batch's probe, once the first block has run it
-        self.underivable: set[str] = (
-            set()
-        )  # layers that lose the gradient, so that those before lack a part of theirs
+        self.underivable: set[str] = set()  # operators that keep a gradient from those before
+        counted = {name for path, name in sim.outputs.items() if path in task.counted}
+        self._counted = counted or set(sim.outputs.values())
         self._moved = {op.writes[0] for op in layers}  # the values that their errors reach
         for op in (op for op in sim.ops if not op.reads_shape_only):
             self._moved.update(() if self._moved.isdisjoint(op.reads) else op.writes)
@@ -121,12 +137,12 @@ class Sweep:
         results = [op.writes[0] for op in layers]
 
         def watch(name: Name, value: Any) -> Any:
-            if name in self._moved and is_float(value) and not value.requires_grad:
-                op = sim.writers[name]
-                if name not in results and sim.readers[name]:
-                    self.underivable.add(op.node_name or op.type)
-                return value.detach().requires_grad_()
-            return value
+            if name not in self._moved or getattr(value, "requires_grad", False):
+                return value
+            matters = name in self._counted or (is_float(value) and sim.readers[name])
+            if matters and name not in results:
+                self.underivable.add(sim.writers[name].node_name or sim.writers[name].type)
+            return value.detach().requires_grad_() if is_float(value) else value
 
         ends = [name for op in ops for name in op.writes if self._gradients.get((number, name))]
         sources = [sim.input_of(op) if op.operands else op.reads[1] for op in layers]

@@ -226,6 +226,50 @@ def test_other_layers_get_smaller_blocks_or_eight_bits():
     assert (found - expected).norm() < 0.15 * expected.norm()
 
 
+def two_linears(*ending, dtype="float", result="float"):
+    """`ending` makes y of z."""
+    model = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["": 17]> g ({dtype}[n, 64] x) => ({result} y) '
+        f"{{ h = MatMul(x, a) r = Tanh(h) z = MatMul(r, b) {' '.join(ending)} }}"
+    )
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    draw, kind = np.random.default_rng(0), "f4" if dtype == "float" else "f2"
+    for name in "ab":
+        weight = draw.normal(0, 0.1, (64, 64)).astype(kind)
+        model.graph.initializer.append(numpy_helper.from_array(weight, name))
+    return model, torch.from_numpy(draw.normal(size=(256, 64)).astype(kind))
+
+
+def test_the_noise_of_a_float16_file_is_predicted():
+    model, samples = two_linears("y = Identity(z)", dtype="float16", result="float16")
+
+    result = pipeline.quantize(model, samples, recipe="int4")
+
+    batch = pipeline.load_data(samples, batch_size=256).first()
+    want, got = (it.run(batch)[""].float() for it in (pipeline.load_model(model), result.model))
+    noise = float((got - want).square().sum() / want.square().sum())
+    assert result.summary["predicted_noise"] == pytest.approx(noise, rel=0.5)
+
+
+@pytest.mark.parametrize(("last", "kind"), [("ArgMax <axis=1>", "int64"), ("Hardmax", "float")])
+def test_nothing_is_predicted_of_an_output_without_a_gradient(last, kind):
+    result = pipeline.quantize(*two_linears(f"y = {last}(z)", result=kind), recipe="int4")
+
+    assert result.summary["predicted_noise"] is None and "sizes" not in result.tables
+
+
+def test_a_layer_in_blocks_is_advised_8_bits_and_gains_what_was_said():
+    model, samples = two_linears("y = Identity(z)")
+    made = pipeline.quantize(model, samples, recipe="int4").model
+
+    advice = pipeline.sensitivity([model, made], samples).tables["advice"][0]
+
+    assert advice["override"]["weights"] == {"bits": 8}
+    wider = pipeline.quantize(model, samples, recipe=int4(overrides=[advice["override"]])).model
+    (found,) = pipeline.sensitivity([model, wider], samples).summary["models"].values()
+    assert found["sqnr_db"] == pytest.approx(advice["sqnr_after_db"], abs=0.3)
+
+
 def test_a_torch_graph_cannot_hold_blocks():
     with pytest.raises(InputError, match="block_size"):
         calibrate(

@@ -7,6 +7,7 @@ layer alone does the harm (g·Dx)². Only the float model is simulated, one bloc
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,14 +22,14 @@ from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.quantize.blocks import ROWS_AT_ONCE, matrix_of
+from pipeline.quantize.blocks import matrix_of
 from pipeline.quantize.costs import shapes_of
 from pipeline.quantize.decoder_export import export_decoder, is_decoder
 from pipeline.quantize.onnx_export import to_onnx
 from pipeline.quantize.simulator.build import simulate
 from pipeline.quantize.simulator.parts import Op, QuantSim
 from pipeline.quantize.simulator.runs import Run, needed_for
-from pipeline.quantize.sweep import Signal, Sweep
+from pipeline.quantize.sweep import Sweep
 from pipeline.tasks.base import Task
 
 _AUTO_MACS, _AUTO_SAMPLES = 1.5e11, 2  # 2 windows of 512 tokens for 135M parameters
@@ -141,7 +142,7 @@ class WeightRanking:
     def _predict(self, batches: Sequence[Batch]) -> set[str]:
         """Returns the operators that no gradient passes."""
         layers = {it.op: it for it in self.layers if not (it.reason or it.is_same)}
-        sums: dict[Op, float] = {}
+        sums: dict[Op, float] = defaultdict(float)
         sweep = Sweep(self._sim, layers, batches, self.task, self._shapes, "ranking layers")
         for block in sweep:
             found = {op: self._difference(layers[op]) for op in block.layers}
@@ -149,7 +150,8 @@ class WeightRanking:
             for number in range(len(batches)):
                 signals = block.signals(number)
                 for op, difference in changed.items():
-                    sums[op] = sums.get(op, 0.0) + _harm(difference, signals[op])
+                    for rows, gradients in signals[op].at_weights(len(difference)):
+                        sums[op] += float((difference[rows] * gradients).sum(1).square().sum())
                 del signals  # before the next batch's are made
         self._total = sum(sweep.totals.values()) or math.nan
         for op, harm in sums.items():
@@ -177,12 +179,3 @@ class WeightRanking:
                 it.measured = (it.measured or 0.0) + harm
             del start, outputs
         return whole
-
-
-def _harm(difference: Tensor, signal: Signal) -> float:
-    """Rows are rounded apart, so their errors do not go together. Those of the tokens do."""
-    inputs, gradients = signal
-    if not inputs.is_floating_point():
-        return float((difference[inputs] * gradients).sum(0).square().sum())
-    parts = zip(difference.split(ROWS_AT_ONCE), gradients.split(ROWS_AT_ONCE, 1), strict=True)
-    return sum(float((inputs @ rows.T).mul_(own).sum(0).square().sum()) for rows, own in parts)

@@ -37,6 +37,7 @@ class OnnxFile:
     read_bytes: int | None = None  # of the files that it was read from
     source: Path | None = None  # the file that it was read from, while `path` is set
     folder: object = None  # a temporary one that holds the side files
+    read_at: tuple[int, ...] = ()  # when each side file was last written, while `path` is set
 
     @classmethod
     def read(cls, path: Path) -> OnnxFile:
@@ -57,7 +58,8 @@ class OnnxFile:
                 _take_in(tensor, size, path)
         if next(_outside(proto.graph), None) is None:
             return cls(proto, None, side_files, read_bytes)
-        return cls(proto, _follow_links(proto, path), side_files, read_bytes, path)
+        times = tuple(file.stat().st_mtime_ns for file in side_files)
+        return cls(proto, _follow_links(proto, path), side_files, read_bytes, path, None, times)
 
     @classmethod
     def spilled(
@@ -81,6 +83,12 @@ class OnnxFile:
             side_file = external.ExternalDataInfo(tensor).location
             raise InputError(f"the model's weights are in {side_file}. Give the .onnx file's path.")
         return cls(_inlined(proto))
+
+    def require_unchanged(self) -> None:
+        """Another model's weights may well fit this graph."""
+        for file, time in zip(self.side_files, self.read_at, strict=False):
+            if not file.is_file() or file.stat().st_mtime_ns != time:
+                raise InputError(f"{file} has changed since its model was loaded. Load it anew.")
 
     def disk_bytes(self) -> int:
         """Of the files that it was read from, or that `write` would make."""
@@ -125,6 +133,7 @@ class OnnxFile:
         if self.path is None or self.source is None:
             onnx.save(self.proto, path)
             return path
+        self.require_unchanged()
         proto, stored = copy.deepcopy(self.proto), {it.resolve() for it in self.side_files}
         free = _free_names(path, stored)
         names = {it: next(free) for it in sorted(stored)}

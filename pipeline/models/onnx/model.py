@@ -210,6 +210,7 @@ class OnnxModel(ExportedModel):
         return {spec.name: tensor.contiguous().numpy() for spec, tensor in tensors}
 
     def weights(self) -> dict[str, Weight]:
+        self.file.require_unchanged()
         if self.is_large:
             self.unload()  # an idle session holds them all
         return dict(self.stored_weights())

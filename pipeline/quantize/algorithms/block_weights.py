@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pipeline.profiling.memory.heap import keeping_freed_blocks
 from pipeline.quantize.algorithms.block_rounding import Moments, round_matrix
-from pipeline.quantize.blocks import ROWS_AT_ONCE, Blocks, matrix_of
+from pipeline.quantize.blocks import Blocks, matrix_of
 from pipeline.quantize.encodings import Encodings
 from pipeline.quantize.plan import BlockLayer
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim
@@ -132,21 +132,12 @@ def _moments(
 
 
 def _harms(matrix: Tensor, tried: Sequence[Blocks], signal: Signal) -> list[float]:
-    """A row's error meets every token, so its effects on them add up before they are squared.
-    Rows are rounded apart: leaving out the products of two is right on average, and steadier."""
-    inputs, gradients = signal.inputs, signal.gradients
-    if not inputs.is_floating_point():
-        rows, places = inputs.remainder(len(matrix)).unique(return_inverse=True)
-        at_rows = torch.zeros(len(rows), matrix.shape[1]).index_add_(0, places, gradients)
-        return [_of_rows(it.matrix(rows) - matrix[rows], at_rows) for it in tried]
-    at_inputs = gradients @ matrix
-    found = [float(it.input_error(inputs).mul_(at_inputs).square_().nansum()) for it in tried]
-    for part in (slice(n, n + ROWS_AT_ONCE) for n in range(0, len(matrix), ROWS_AT_ONCE)):
-        at_rows, exact = gradients[:, part].T @ inputs, matrix[part].contiguous()
-        for number, it in enumerate(tried):
-            found[number] += _of_rows(it.matrix(part).sub_(exact), at_rows)
+    found = [0.0] * len(tried)
+    if signal.inputs.is_floating_point():
+        at_inputs, errors = signal.gradients @ matrix, (b.input_error(signal.inputs) for b in tried)
+        found = [float(it.mul_(at_inputs).square_().nansum()) for it in errors]
+    for rows, gradients in signal.at_weights(len(matrix)):
+        exact = matrix[rows].contiguous()
+        for at, it in enumerate(tried):
+            found[at] += float(it.matrix(rows).sub_(exact).mul_(gradients).sum(1).square().nansum())
     return found
-
-
-def _of_rows(errors: Tensor, gradients: Tensor) -> float:
-    return float(errors.mul_(gradients).sum(1).square_().nansum())

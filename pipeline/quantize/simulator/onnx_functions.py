@@ -18,6 +18,7 @@ from torch.nn import functional
 from pipeline.quantize.simulator import onnx_attention
 
 _Ints = Sequence[int]
+_FLOATS = {1: torch.float32, 10: torch.float16, 11: torch.float64}  # by ONNX's number
 
 
 def pads_of(sizes: Sequence[Any], kernel: _Ints, given: Mapping[str, Any]) -> list[int] | None:
@@ -164,7 +165,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{op: getattr(functional, op.lower()) for op in ("HardSwish", "Mish", "Softplus")},
     "AveragePool": _average_pool,
     "BatchNormalization": _batch_norm,
-    "Cast": lambda x, **_: x,
+    "Cast": lambda x, to, **_: x.to(_FLOATS.get(to, x.dtype)),
     "Clip": _clip,
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "Conv": _conv,

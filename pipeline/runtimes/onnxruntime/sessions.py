@@ -101,6 +101,7 @@ def start_session(
 
     `threads` is given for one that is to be timed. `adjust` has the last word on its options.
     """
+    file.require_unchanged()
     chosen = provider_list(device, setup)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or torch.get_num_threads()

@@ -1,5 +1,7 @@
 """Side files, fixed batch sizes, faults in a file, and what its quantizers say."""
 
+import os
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -52,6 +54,17 @@ def test_a_changed_side_file_is_read_anew(hybrid, with_side_file):
     result = pipeline.featuremap_similarity([hybrid.module, with_side_file], hybrid.inputs)
 
     assert row(result, "outputs")["l1"] == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("with_side_file", ["left on disk"], indirect=True)
+def test_a_model_never_takes_weights_that_were_written_after_it_was_loaded(hybrid, with_side_file):
+    model, side_file = pipeline.load_model(with_side_file), with_side_file.with_name("net.data")
+    side_file.write_bytes(bytes(side_file.stat().st_size))
+    os.utime(side_file, (0, 0))  # the file system's clock may not have moved
+
+    for use in (model.weights, lambda: pipeline.evaluate([model], hybrid.inputs)):
+        with pytest.raises(pipeline.InputError, match=r"net\.data has changed"):
+            use()
 
 
 def test_a_missing_or_cut_side_file_is_named(with_side_file):
