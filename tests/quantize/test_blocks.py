@@ -270,6 +270,21 @@ def test_a_layer_in_blocks_is_advised_8_bits_and_gains_what_was_said():
     assert found["sqnr_db"] == pytest.approx(advice["sqnr_after_db"], abs=0.3)
 
 
+def test_a_files_own_batch_norm_is_not_taken_for_wrong_weights():
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (float[n, 2] x) => (float[n, 2] y) '
+        "<float[2, 2] w = {1, 0.3, -0.7, 1}, float[2] s = {3, 5}, float[2] b = {1, 2}> "
+        "{ h = Gemm(x, w, b) y = BatchNormalization(h, s, b, b, b) }"
+    )
+    samples = torch.randn(32, 2, generator=torch.Generator().manual_seed(0))
+    made = pipeline.quantize(model, samples, recipe="weights_only").model
+
+    result = pipeline.sensitivity([model, made], samples)
+
+    (whole,) = result.summary["models"].values()  # it has no other layer
+    assert result.tables["layers"][0]["sqnr_db"] == pytest.approx(whole["sqnr_db"], abs=0.5)
+
+
 def test_a_torch_graph_cannot_hold_blocks():
     with pytest.raises(InputError, match="block_size"):
         calibrate(

@@ -19,6 +19,8 @@ from pipeline.core.results import Row
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
 from pipeline.models.layer_graph import ACTIVATIONS, Key, Member
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.quantize.fusion import prepared
 from pipeline.quantize.recipe import LayerRecipe, Recipe
 from pipeline.quantize.requantize import PLAIN
 from pipeline.quantize.simulator.build import simulate
@@ -152,6 +154,10 @@ class Subject:
         source = self.model.qat_weights() or (None if self.weights_moved else self.reference)
         if source is None:
             return {}
+        if self.recipe and isinstance(source, OnnxModel) and source.provenance.precision == "float":
+            steps = source.layer_graph(self._first).steps.values()
+            if any(it.members[0].type == "BatchNormalization" for it in steps):
+                source = prepared(source, self.data)  # no module names its tensors for folding
         theirs, own = (
             model.name_map.rename_layer_graph(model.layer_graph(self._first))[0]
             for model in (source, self.model)
