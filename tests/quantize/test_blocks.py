@@ -251,6 +251,17 @@ def test_the_noise_of_a_float16_file_is_predicted():
     assert result.summary["predicted_noise"] == pytest.approx(noise, rel=0.5)
 
 
+def test_a_float16_file_is_ranked_by_its_weights():
+    model, samples = two_linears("y = Identity(z)", dtype="float16", result="float16")
+    other = copy.deepcopy(model)
+    last = other.graph.initializer[1]
+    last.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(last) * np.float16(1.1), "b"))
+
+    worst = pipeline.sensitivity([model, other], samples).tables["layers"][0]
+
+    assert worst["sqnr_db"] == pytest.approx(20, abs=0.2)  # the output is off by a tenth
+
+
 @pytest.mark.parametrize(("last", "kind"), [("ArgMax <axis=1>", "int64"), ("Hardmax", "float")])
 def test_nothing_is_predicted_of_an_output_without_a_gradient(last, kind):
     result = pipeline.quantize(*two_linears(f"y = {last}(z)", result=kind), recipe="int4")

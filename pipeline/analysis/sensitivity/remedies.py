@@ -179,6 +179,8 @@ class _Trials:
                 cost = "one multiplication"
             if not (layer.activations or any(sim.reads_integers(s.reader) for s in layer.weights)):
                 cost = "none, but four times the weights' bytes" if action == "float" else "none"
+            if action == "8 bits" and options.weights.block_size:
+                cost = "twice the weights' bytes to read"
             if self._can_fit or not is_fitted:
                 yield Option(words.format(self._in_words(names)), cost, layer, override)
 

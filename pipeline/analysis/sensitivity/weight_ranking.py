@@ -173,8 +173,8 @@ class WeightRanking:
             whole += task.harm_done(start.outputs, outputs, batch) / self._total
             for it, name in names.items():
                 values = self._pairs.matrix(it.op).values  # type: ignore[union-attr]
-                is_turned = it.op.product and it.op.product.inputs_first
-                outputs = start.outputs_with({name: values.T if is_turned else values})
+                values = values.T if it.op.product and it.op.product.inputs_first else values
+                outputs = start.outputs_with({name: values.to(sim.constants[name].dtype)})
                 harm = task.harm_done(start.outputs, outputs, batch) / self._total
                 it.measured = (it.measured or 0.0) + harm
             del start, outputs
