@@ -9,15 +9,13 @@ memory is what the process cannot do without. Linux only.
 from __future__ import annotations
 
 import argparse
-import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import psutil
+from measuring import peaks
 
 VOCABULARY, WIDTH, TOKENS = 32000, 2048, 32
 
@@ -46,22 +44,6 @@ def quantize(folder: Path, _: int) -> None:
     )
     tool.process()
     tool.model.save_model_to_file(str(folder / "int4.onnx"), use_external_data_format=True)
-
-
-def peaks(command: list[str]) -> tuple[int, int]:
-    """Resident and anonymous bytes, of the process and its children together."""
-    most = np.zeros(2, np.int64)
-    with psutil.Popen(command) as process:
-        while process.poll() is None:
-            try:
-                held = [it.memory_info() for it in (process, *process.children(recursive=True))]
-            except psutil.NoSuchProcess:
-                continue
-            most = np.maximum(most, np.sum([(it.rss, it.rss - it.shared) for it in held], 0))
-            time.sleep(0.05)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return int(most[0]), int(most[1])
 
 
 def main() -> None:

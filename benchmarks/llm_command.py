@@ -10,14 +10,12 @@ import json
 import sys
 import tempfile
 import time
-from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch
 import transformers
 from llm import MODEL
+from measuring import peaks
 from subjects import data_folder
 
 LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 28}
@@ -34,7 +32,6 @@ def save_large(folder: Path) -> None:
 
 
 def run(model: object, outputs: Path, *overrides: str) -> Path:
-    """Memory is that of all its processes, with and without the files that they map."""
     texts = data_folder() / "wikitext2"
     command = [
         sys.executable,
@@ -46,18 +43,9 @@ def run(model: object, outputs: Path, *overrides: str) -> Path:
     ]
     command += [f"model.name={model}", f"data.path={texts / 'eval.txt'}", f"output_root={outputs}"]
     command += [f"data.calibration_path={texts / 'calibration.txt'}", *overrides]
-    started, process, peaks = time.monotonic(), psutil.Popen(command), defaultdict[str, int](int)
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            now = [it.memory_info() for it in (process, *process.children(recursive=True))]
-            own = sum(it.rss - getattr(it, "shared", 0) for it in now)
-            for name, size in (("resident", sum(it.rss for it in now)), ("not mapped", own)):
-                peaks[name] = max(peaks[name], size)
-        time.sleep(0.1)
-    if process.returncode:
-        sys.exit(process.returncode)
-    shown = ", ".join(f"{size / 1e9:.2f} GB {name}" for name, size in peaks.items())
-    print(f"{time.monotonic() - started:.0f} s; at most {shown}")
+    started, (resident, anonymous) = time.monotonic(), peaks(command)
+    memory = f"{resident / 1e9:.2f} GB resident, and {anonymous / 1e9:.2f} GB anonymous"
+    print(f"{time.monotonic() - started:.0f} s; at most {memory}")
     return max((outputs / "llm").glob("v*"))
 
 

@@ -12,6 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import psutil
+
 
 class Cost(NamedTuple):
     cpu: float
@@ -43,6 +46,22 @@ def cost_of(*command: object) -> Cost:
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr}")
     return Cost(*json.loads(done.stdout.splitlines()[-1]))
+
+
+def peaks(command: list[str]) -> tuple[int, int]:
+    """Resident and anonymous bytes, of the process and its children together."""
+    most = np.zeros(2, np.int64)
+    with psutil.Popen(command) as process:
+        while process.poll() is None:
+            try:
+                held = [it.memory_info() for it in (process, *process.children(recursive=True))]
+            except psutil.NoSuchProcess:
+                continue
+            most = np.maximum(most, np.sum([(it.rss, it.rss - it.shared) for it in held], 0))
+            time.sleep(0.05)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return int(most[0]), int(most[1])
 
 
 def show(label: str, cost: Cost, against: str, other: Cost) -> None:
