@@ -20,7 +20,8 @@ from subjects import data_folder
 
 LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 28}
 LARGE |= {"num_attention_heads": 32, "num_key_value_heads": 4}
-LESS_TEXT = "data.max_length=64", "stages.calib_data.calibration_size=4", "stages.eval_data.limit=2"
+LESS_TEXT = ["data.max_length=64", "stages.calib_data.calibration_size=4"]
+LESS_TEXT += ["++stages.eval_data.limit=2"]
 
 
 def save_large(folder: Path) -> None:

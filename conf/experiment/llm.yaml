@@ -9,7 +9,7 @@ name: llm
 task: language_model
 stages:
   calib_data: {kind: load_data, model: float, split: calibration, calibration_size: 16}
-  eval_data:  {kind: load_data, model: float, split: rest, limit: 16}
+  eval_data:  {kind: load_data, model: float, split: rest, default_limit: 16}
 
   float:      {kind: load_model}
   float_onnx: {kind: export_onnx, model: float, data: calib_data, kv_cache: true, save: false}

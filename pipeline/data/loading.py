@@ -35,7 +35,7 @@ from pipeline.data.tables.table import Table
 from pipeline.data.text.causal import reads_windows
 from pipeline.data.text.live import holds_text, text_table
 from pipeline.data.text.source import TextSource
-from pipeline.data.text.windows import WindowSource
+from pipeline.data.text.windows import RUNNING_TEXT, WindowSource
 from pipeline.data.text.words import WordSource, column_of_words
 
 # The options that only some sources use. Ignoring one would hide that it had no effect.
@@ -177,7 +177,7 @@ def _open_path(path: Path, reading: Reading) -> Source:
         return array_source(path, reading)
     if suffix in (*TABLE_SUFFIXES, ".json") and lists_audio(path, reading):  # NeMo's are .json
         return AudioSource(path, reading)
-    if suffix in TABLE_SUFFIXES and reads_windows(reading):
+    if suffix in (*TABLE_SUFFIXES, *RUNNING_TEXT) and reads_windows(reading):
         return WindowSource(path, reading)
     if suffix in TABLE_SUFFIXES + CONLL_SUFFIXES:
         table = read_table(path, reading)

@@ -77,7 +77,7 @@ def _trace(model: EagerModel, data: Data) -> GraphModel:
                 raise InputError(
                     f"axis {axis} of the input '{spec.name}' varies in the data, but torch.export "
                     "fixes its length in this model, as it does for an LSTM. Pad the data "
-                    "to one length."
+                    "to one length. For text, set data.max_length."
                 )
     check = ExportCheck(graph, model, data, SAME_KERNELS_DB)
     graph = graph.with_guards(guards_that_matter(noted, check))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from pipeline.core.configs.fields import ExistingFile, UserCode
 from pipeline.core.errors import InputError
@@ -46,6 +46,7 @@ class LoadData(DataOptions, Source):
         description="[Other samples](data.md#batches-and-splits) for the splits `train` and "
         "`calibration`. The split `eval` is then all of `path`",
     )
+    default_limit: PositiveInt | None = Field(None, description="Holds where `limit` is null")
     model: str | None = Field(
         None, description="Whose preprocessing, class names and input shapes to use"
     )
@@ -95,6 +96,8 @@ class LoadData(DataOptions, Source):
 
         inputs = self._inputs(context)
         options = self.model_dump(exclude={"kind", "factory", "path", "calibration_path"})
+        options["limit"] = self.limit or self.default_limit
+        del options["default_limit"]
         options |= {"model": model_for(self.model, context), "seed": context.seed}
         if self.split != "calibration":  # the data group's entry reaches every split
             options["calibration_size"] = None

@@ -28,8 +28,8 @@ _TAIL = 0.01  # of the tokens lie above kl_p99
 _ALLOWED, _DOUBTED, _RUINOUS = ALLOWED_KL, 0.1, 0.2
 _LEAST_TOKENS, _LEAST_WINDOWS = 1000, 4
 _MORE_TEXT = (
-    "Score it on more held-out text, with a longer file or a higher `limit`. 16 windows of 512 "
-    "tokens (35 KB) usually settle it."
+    "Score it on more held-out text, with a longer file or a higher data.limit. 16 windows of "
+    "512 tokens (35 KB) usually settle it."
 )
 _DRIFT = 0.1  # of a KL, between two roundings that are equally good
 

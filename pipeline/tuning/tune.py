@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from pipeline.analysis.kernels.fallback import kernel_summary
+from pipeline.analysis.scores.continuations import continuation_table
+from pipeline.analysis.scores.options import NEW_TOKENS
 from pipeline.analysis.scores.overlap import overlap_findings
 from pipeline.analysis.scores.result import scores_result
 from pipeline.core import configs
@@ -34,6 +36,7 @@ from pipeline.tuning.quality import FLOAT, Evaluator
 from pipeline.tuning.search import Search
 from pipeline.tuning.trials import Trials
 
+_INT4_INSTEAD = "the search starts from recipe=int4, which is the default for a language model"
 _CHOSEN_BY_HOLDOUT = "the held-out samples chose it over '{}', so they may flatter it a little"
 
 
@@ -66,6 +69,7 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
     start, most = options.recipe, None
     if is_language_model(source):
         start, most = _for_language_model(start), samples_for(options.max_tokens, samples)
+    notes = [_INT4_INSTEAD] * (start is not options.recipe)
     parts = divide(samples, calibration, holdout, start.calibration_share, most)
     options = options.model_copy(
         update={"recipe": start.model_copy(update={"calibration_share": parts.share})}
@@ -97,7 +101,7 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
     chosen = choose(trials, goals, attained)
     if trials.mix and not chosen.timing:
         trials.time([chosen])
-    notes = goals.notes + [_CHOSEN_BY_HOLDOUT.format(favourite.name)] * (favourite is not chosen)
+    notes += goals.notes + [_CHOSEN_BY_HOLDOUT.format(favourite.name)] * (favourite is not chosen)
     best, quality = trials.model(chosen), held_out[chosen]
     checked = tables.checked_goals(goals, trials, chosen, quality)
     gates, accuracy = [gate for gate, _ in checked], quality.scores.metrics.get("accuracy")
@@ -135,6 +139,7 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
             },
             "trials": list(tables.trial_rows(trials)),
             **(trials.mix.tables(chosen.recipe) if trials.mix else {}),
+            **continuation_table({FLOAT: source, name: best}, reporting.scoring.task, NEW_TOKENS),
         },
         findings=[
             *tables.missed(goals, trials, chosen, attained, gates, search.ran_out_of_time),

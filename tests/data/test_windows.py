@@ -137,3 +137,10 @@ def test_calibration_is_counted_in_tokens(tmp_path, count, severities):
 
     assert data.batch_size == 1
     assert [it.severity for it in calibration_findings("m", data)] == severities
+
+
+def test_a_tokenizer_that_is_not_the_models_is_refused(tmp_path):
+    model, path = language_models.llama(vocab_size=16), prose(tmp_path, 64)
+
+    with pytest.raises(InputError, match=f"token {ids('f')[0]}, .* only 16"):
+        load_data(path.rename(tmp_path / "a.raw"), model=model, preprocess=characters.tokenizer())

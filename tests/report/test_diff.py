@@ -5,6 +5,7 @@ import json
 import pytest
 
 from pipeline import Finding, Result
+from pipeline.core.measurements import measured
 from pipeline.report.__main__ import main
 from pipeline.report.store.manifest import StageRecord
 from tests.report.made_up import (
@@ -361,6 +362,18 @@ def test_the_layers_that_moved_came_and_went(diff):
         ("d", "layer", None, True, "new"),
         ("a (weights)", "sensitivity_db", 30, 45, "better"),
     }
+
+
+@pytest.mark.parametrize(("kl", "verdicts"), [(0.002, []), (0.1, ["worse"])])
+def test_a_measured_kl_is_held_against_an_estimate_only_far_from_it(diff, kl, verdicts):
+    def blame(found):
+        row = {"model": "onnx", "layer": "a", "kl": found, "predicted_kl": 0.001}
+        rows = [row | {"exact": bool(found)}]
+        return Result(kind="sensitivity", measurements=measured(rows, "sensitivity_kl"))
+
+    found = diff({"blame": blame(None)}, {"blame": blame(kl)})
+
+    assert [it["verdict"] for it in found["layers"]] == verdicts
 
 
 def test_without_scores_the_output_of_the_layer_comparison_counts(diff):

@@ -31,6 +31,7 @@ from pipeline.stages.base import Context
 from pipeline.stages.making import ExportOnnx, Quantize
 from pipeline.stages.model_source import LoadModel
 from tests import language_models as tiny
+from tests.shipping.branches import branches
 
 PROMPT, NEW = [5, 17, 40, 9], 8
 SIZES = {"vocab_size": tiny.VOCABULARY, "hidden_size": 32, "intermediate_size": 32}
@@ -117,6 +118,17 @@ def test_a_model_whose_code_was_changed_is_exported_without_a_cache(monkeypatch,
     assert export(module, kv_cache="auto")[0] == "plain"
     assert "6.0 dB" in caplog.text  # twice the logits are wrong by half their size
     assert export(tiny.llama(), kv_cache="auto", opset=20)[0] == "plain"
+
+
+def test_a_stage_that_falls_back_to_no_cache_warns(monkeypatch, tmp_path):
+    plain = pipeline.load_model(branches(tmp_path / "plain.onnx"))
+    monkeypatch.setattr("pipeline.shipping.source.exported", lambda *given: plain)
+    values = {"float": pipeline.load_model(tiny.llama()), "text": as_data(tiny.tokens(2))}
+    context = Context("export", (), tmp_path, 0, "cpu", values, {})
+
+    for wanted, codes in (("auto", ["no_kv_cache"]), (False, [])):
+        stage = ExportOnnx(kind="export_onnx", model="float", data="text", kv_cache=wanted)
+        assert [it.code for it in stage.run(context).result.findings] == codes
 
 
 @pytest.mark.slow

@@ -96,6 +96,7 @@ def test_the_experiment_makes_blocks_and_leaves_out_what_needs_a_torch_graph(mod
     assert {"calib", "blame", "scores"}.isdisjoint(manifest.kinds)
     assert (manifest.status, manifest.failed_gates) == ("ok", [])
     assert read_report(folder).results["tuned"].summary["recipe"]["weights"]["bits"] == 4
+    assert "### Continuations" in (folder / "report.md").read_text(encoding="utf-8")
     assert pipeline.load_model(folder / manifest.candidates[0].file).cache_names
 
 

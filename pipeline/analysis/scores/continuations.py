@@ -25,12 +25,17 @@ _PROMPTS = (
 _FOUND = ("text", "reference_text", "common_text", "first_difference", "token", "reference_token")
 
 
-def continuation_rows(models: Mapping[str, Model], task: Task, count: int) -> Iterator[Row]:
-    """For each prompt and each model but the first, which is the reference."""
+def continuation_table(models: Mapping[str, Model], task: Task, count: int) -> dict[str, list[Row]]:
+    """A row for each prompt and each model but the first, which is the reference."""
+    writes = task.name == "language_model" and count and len(models) > 1
+    return {"continuations": list(_rows(models, task, count))} if writes else {}
+
+
+def _rows(models: Mapping[str, Model], task: Task, count: int) -> Iterator[Row]:
     reference, *others = models
     own = tokenizing_of(task.evidence.data.source)
     limits = [task.evidence.facts.most_tokens, *map(_fixed_length, models.values())]
-    for opening, request in progress.track(_PROMPTS if others else (), "writing", len(_PROMPTS)):
+    for opening, request in progress.track(_PROMPTS, "writing", len(_PROMPTS)):
         prompt, expected = request if own and own.has_chat_template else opening, None
         for name in others:
             row: Row = {"model": name, "reference": reference, "prompt": prompt}

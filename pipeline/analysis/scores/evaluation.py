@@ -5,7 +5,7 @@ from typing import Any
 from pipeline.analysis.inputs import Models, analysis
 from pipeline.analysis.lineup import line_up
 from pipeline.analysis.passes import Pass, Passes, Runs
-from pipeline.analysis.scores.continuations import continuation_rows
+from pipeline.analysis.scores.continuations import continuation_table
 from pipeline.analysis.scores.options import EvaluateOptions
 from pipeline.analysis.scores.overlap import overlap_findings
 from pipeline.analysis.scores.result import scores_result
@@ -13,7 +13,6 @@ from pipeline.analysis.scores.scoring import Scores, Scoring
 from pipeline.analysis.scores.worst import WorstSamples
 from pipeline.core.results import Result, to_json_value
 from pipeline.tasks.choice import settings_of
-from pipeline.tasks.language_model import LanguageModel
 
 
 @analysis(EvaluateOptions)
@@ -52,8 +51,6 @@ def evaluate(models: Models, data: Any, options: EvaluateOptions) -> Passes[Resu
     if rows := [row for own, _ in worst for row in own.rows()]:
         result.tables["worst_samples"] = to_json_value(rows)
     task = next(iter(scores.values())).scoring.task
-    writes = isinstance(task, LanguageModel) and options.new_tokens
-    if writes and (rows := list(continuation_rows(placed, task, options.new_tokens))):
-        result.tables["continuations"] = rows
+    result.tables |= continuation_table(placed, task, options.new_tokens)
     result.shown_samples = [it for own, scorer in worst for it in own.shown(scorer)]
     return result

@@ -17,6 +17,7 @@ ShowSamples = Annotated[
         "samples](reports.md#worst-samples) in the report, which then holds your data"
     ),
 ]
+NEW_TOKENS = 24
 
 
 class EvaluateOptions(AnalysisOptions):
@@ -34,7 +35,8 @@ class EvaluateOptions(AnalysisOptions):
     )
     show_samples: ShowSamples = False
     new_tokens: NonNegativeInt = Field(
-        24, description="Of each [continuation](tasks.md#language-models) of a language model"
+        NEW_TOKENS,
+        description="Of each [continuation](tasks.md#language-models) of a language model",
     )
     device: DeviceName | None = Field(
         None, description="Moves every model there. Null: each stays where it is"

@@ -119,21 +119,22 @@ class Generation:
     def findings(self) -> Iterator[Finding]:
         for model in self._models:
             own = [it for it in self.rows if it["model"] == model and not it["simulated"]]
-            if slower := [row for row in own if row["prefill_verdict"] == "slower"]:
+            quiet = (row for row in own if not row["prefill_noise"])
+            if slower := [row for row in quiet if row["prefill_verdict"] == "slower"]:
                 worst = min(slower, key=lambda row: row["prefill_speedup"])
                 message = (
                     "its prefill runs at {prefill_speedup:.2f}× the speed of {reference}'s on a "
                     "prompt of {context_length} tokens (95% interval {prefill_speedup_low:.2f} to "
                     "{prefill_speedup_high:.2f}), so the first token takes {ms} ms"
                 ).format(**worst, ms=cell("", worst["first_token_ms"]))
-                advice = (
-                    "Small weights speed up decoding, which waits for memory, and not the prefill, "
-                    "which waits for arithmetic. It counts where prompts are long and answers "
-                    "short. Layers of 8 bits and small blocks slow it most."
-                )
-                code = "slower_prefill"
                 yield Finding(
-                    code=code, severity="warning", model=model, message=message, advice=advice
+                    code="slower_prefill",
+                    severity="warning",
+                    model=model,
+                    message=message,
+                    advice="Small weights speed up decoding, which waits for memory, and not the "
+                    "prefill, which waits for arithmetic. It counts where prompts are long and "
+                    "answers short. Layers of 8 bits and small blocks slow it most.",
                 )
             main = [row for row in own if row["context_length"] == self.lengths[0]]
             noisy = (it["prefill_noise"] for it in main if not it["noise"])  # or that has said it

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from pipeline.analysis.lineup import line_up
+from pipeline.analysis.speed.batches import is_language_model
 from pipeline.core.results import NO_LAYER
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
@@ -46,6 +47,10 @@ _BURDENS = {
         "recipe=weights_only. On x86, int8 weights are faster than uint8 ones.",
     ),
 }
+_OF_DECODING = (
+    "Small weights speed up decoding where it waits for memory: in a model too large for the "
+    "processor's cache, and at a short context. Otherwise the gain is in size alone."
+)
 
 
 class Slowness(NamedTuple):
@@ -103,7 +108,9 @@ def explain_slowness(
         return Cost(layer, event.role, burden, event.self_ms)
 
     steps = ([cost(event) for event in step if event.kernel != RUNTIME] for step in window.steps)
-    return explain(sorted(steps, key=_total)[len(window.steps) // 2], kernels.causes)
+    found = explain(sorted(steps, key=_total)[len(window.steps) // 2], kernels.causes)
+    is_inherent = found and found.cause in ("float", "integer") and is_language_model(model)
+    return found._replace(advice=_OF_DECODING) if found and is_inherent else found
 
 
 def explain(costs: Sequence[Cost], causes: Mapping[str, Cause]) -> Slowness | None:

@@ -16,6 +16,7 @@ from pipeline.data.tables.table import Table, as_text, cell_of
 from pipeline.data.text.chats import chat_columns, rendered_chat
 from pipeline.data.text.source import chosen_inputs, text_cell, usual_text
 
+RUNNING_TEXT = (".txt", ".md", ".raw")
 _USUAL_LENGTH, _SHORTEST = 512, 32  # tokens
 _WANTED_WINDOWS = 16  # of a short text, so that each split has a few
 _MOST_BYTES = 2**21  # of text: about a thousand windows, which take a second or two to tokenize
@@ -38,14 +39,13 @@ class WindowSource(Source):
 
     def __init__(self, content: Table | Path, reading: Reading) -> None:
         self._tokenizing = own = reading.tokenizing
-        usual = reading.max_length or own.fixed_length or min(own.longest, _USUAL_LENGTH)
+        given = reading.max_length or own.fixed_length
+        usual = given or min(own.longest, _USUAL_LENGTH)
         self._room = max(_MOST_BYTES, (reading.enough or 0) * usual * _BYTES_OF_A_TOKEN)
         self.notes, name = [], content.name if isinstance(content, Table) else str(content)
         tokens = torch.tensor(self._read(content, reading), dtype=torch.long)
         length = usual
-        while length > _SHORTEST and len(tokens) < _WANTED_WINDOWS * length:
-            if reading.max_length or own.fixed_length:
-                break
+        while not given and length > _SHORTEST and len(tokens) < _WANTED_WINDOWS * length:
             length = max(length // 2, _SHORTEST)
         is_fixed = any(it.shape and it.shape[1:] == (usual,) for it in reading.facts.specs)
         least = 1 if reading.split == "all" or reading.whole else 3
@@ -54,13 +54,18 @@ class WindowSource(Source):
         if len(tokens) < least * length:
             raise InputError(
                 f"{name} gives {len(tokens):,} tokens, and it takes {least * length} at least. "
-                "Give a longer text: 100 KB fills 40 windows of 512."
+                "Give a longer text: about 70 KB is enough."
+            )
+        if (known := getattr(reading.facts.config, "vocab_size", None)) and tokens.max() >= known:
+            raise InputError(
+                f"{own.origin} gives the token {int(tokens.max())}, and the model knows only "
+                f"{known}. Set data.preprocess to the model's own tokenizer."
             )
         self._windows = tokens[: len(tokens) // length * length].reshape(-1, length)
         if own.start:  # in the place of the first token, as llama.cpp has it
             self._windows[:, 0] = own.start[0]
         self.names = chosen_inputs(tuple(own(["a"])), reading.inputs)
-        self.sequences = () if is_fixed else range(len(self.names))
+        self.sequences = () if given else range(len(self.names))
         self.notes += [f"{own.origin} made {len(self):,} window(s) of {length} tokens"]
         if length < usual:
             self.notes += [f"the text is too short for windows of {usual}, so perplexity is higher"]
@@ -82,8 +87,8 @@ class WindowSource(Source):
 
     def _read(self, content: Table | Path, reading: Reading) -> list[int]:
         own, most = self._tokenizing, self._room * _FILE_BYTES
-        has_columns = reading.text is not None or reading.header is not None
-        if isinstance(content, Path) and content.suffix.lower() == ".txt" and not has_columns:
+        is_plain = reading.text is None and reading.header is None
+        if isinstance(content, Path) and content.suffix.lower() in RUNNING_TEXT and is_plain:
             text = "".join(read_lines(content, reading, most))[:-1]  # it ends the last line too
             return own.start + self._joined([text], [])
         table = content if isinstance(content, Table) else read_table(content, reading, most)

@@ -10,6 +10,8 @@ from pipeline.report.diff.changes import Comparison, Move, pairs
 from pipeline.report.diff.rules import judged, other_conditions
 from pipeline.report.diff.sides import Sides
 
+_BEYOND_AN_ESTIMATE = 4  # times a layer's KL. From 8 bits to 4 it grows about a hundredfold
+
 
 def add_layers(found: Comparison, sides: Sides, model: str) -> None:
     name = sides.now(model)
@@ -63,7 +65,9 @@ def _by_identity(measurements: list[Measurement]) -> dict[object, Measurement]:
 
 
 def _moves(sides: Sides, old: Measurement, new: Measurement) -> Iterator[Move]:
-    if old.estimated != new.estimated:  # an estimate and a measurement differ anyway
+    least, most = sorted(it.value or 0 for it in (old, new))
+    is_clear = new.name == "sensitivity_kl" and most > _BEYOND_AN_ESTIMATE * least
+    if old.estimated != new.estimated and not is_clear:  # the two differ a little anyway
         return
     verdict = "same" if None in (old.ranked, new.ranked) else judged(old, new, sides.tolerances)
     if verdict == "same" and old.text == new.text:

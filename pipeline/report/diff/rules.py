@@ -14,14 +14,8 @@ from pipeline.report.diff.changes import Move, Tolerances, Verdict
 
 Ruling = tuple[Verdict, str | None]  # with its reason
 
-_DETAILS: tuple[str, ...] = (
-    "min_ms",
-    "iqr_ms",
-    "p90_ms",
-    "fps",
-    "quantized_layers",
-)  # they only back others
-_DETAILS += ("decode_tokens_per_s", "prefill_tokens_per_s")  # the times say the same
+_RATES = ("fps", "decode_tokens_per_s", "prefill_tokens_per_s")
+_DETAILS = ("min_ms", "iqr_ms", "p90_ms", "quantized_layers", *_RATES)  # they only back others
 _OF_PREFILL = {"prefill_speedup": "speedup", "first_token_ms": "median_ms"}  # and whose rule holds
 _WORST_CHANNEL = "worst_channel_sqnr_db"
 _ERRORS = ("sqnr_db", _WORST_CHANNEL, "mse", "l1", "kl")

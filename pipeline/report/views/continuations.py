@@ -10,7 +10,7 @@ Cell = list[list[Span]]  # its lines
 
 def continuations(report: Report) -> dict[str, list[Cell]]:
     """The columns of the first stage that has any: the prompts, the reference and each model."""
-    tables = (it.tables.get("continuations") for it in report.of_kind("evaluate").values())
+    tables = (it.tables.get("continuations") for it in report.results.values())
     rows = next(filter(None, tables), [])
     columns: dict[str, dict[str, Cell]] = {}
     for row in rows:
@@ -18,7 +18,7 @@ def continuations(report: Report) -> dict[str, list[Cell]]:
         columns.setdefault("prompt", {})[prompt] = _lines(prompt)
         if row["text"] is not None or prompt not in columns.get(row["reference"], {}):
             columns.setdefault(row["reference"], {})[prompt] = _lines(row["reference_text"] or "")
-        own = _lines(row["text"] or f"Not generated: {row['reason']}")
+        own = _lines(f"Not generated: {row['reason']}" if row["text"] is None else row["text"])
         if (place := row["first_difference"]) is not None:
             own = _lines(common, row["text"].removeprefix(common))
             own += _lines(f"(differs from token {place + 1} on)")
