@@ -28,32 +28,23 @@ def random_input_findings(name: str, data: Data) -> list[Finding]:
 
 
 def calibration_findings(name: str, data: Data) -> list[Finding]:
-    count = len(set(data.digests))
-    reading, is_text = data.source.reading, "input_ids" in (data.source.names or ())
-    if reading and is_text and reading.facts.is_causal:
-        return random_input_findings(name, data) or _few_tokens(name, data)
+    distinct = dict(zip(data.digests, data.indices, strict=True))
+    count, unit = len(distinct), "distinct sample"
+    fewest, enough = _FEWEST_SAMPLES, CALIBRATION_SIZE
+    reading, how = data.source.reading, "They need no labels"
+    if reading and "input_ids" in (data.source.names or ()) and reading.facts.is_causal:
+        batches = data.only(list(distinct.values()))
+        masks = (it.named.get("attention_mask", it.token_ids >= 0) for it in batches)
+        count, unit = sum(int(it.count_nonzero()) for it in masks), "token"
+        fewest, enough = _FEWEST_TOKENS, _ENOUGH_TOKENS
+        how = "That is 35 KB of text, in at most `calibration_size` windows"
     few = Finding(
         code="few_calibration_samples",
-        severity="warning" if count < _FEWEST_SAMPLES else "info",
+        severity="warning" if count < fewest else "info",
         model=name,
-        message=f"it was calibrated on only {counted(count, 'distinct sample')}, so its ranges "
+        message=f"it was calibrated on only {counted(count, unit)}, so its ranges "
         "may not suit other inputs",
-        advice=f"Calibrate on {CALIBRATION_SIZE} or more. They need no labels, and "
-        "data.calibration_path=... takes them from another file or folder.",
+        advice=f"Calibrate on {enough:,} or more. {how}, and data.calibration_path=... takes them "
+        "from another file or folder.",
     )
-    return random_input_findings(name, data) or [few] * (count < CALIBRATION_SIZE)
-
-
-def _few_tokens(name: str, data: Data) -> list[Finding]:
-    distinct = data.only(list(dict(zip(data.digests, data.indices, strict=True)).values()))
-    masks = (it.named.get("attention_mask", it.token_ids >= 0) for it in distinct)
-    count = sum(int(it.count_nonzero()) for it in masks)
-    few = Finding(
-        code="few_calibration_samples",
-        severity="warning" if count < _FEWEST_TOKENS else "info",
-        model=name,
-        message=f"it was calibrated on only {count:,} tokens, so it may not suit other text",
-        advice=f"Calibrate on {_ENOUGH_TOKENS:,} or more, which is about 35 KB of text. "
-        "data.calibration_path=... takes them from another file.",
-    )
-    return [few] * (count < _ENOUGH_TOKENS)
+    return random_input_findings(name, data) or [few] * (count < enough)

@@ -100,14 +100,12 @@ def speed_words(timing: Figures) -> str:
     if not timing.get("first_token_ms"):
         plain = f"{cell('median_ms', timing.value('median_ms'))} ms a batch"
         return _ratio_words(timing, "speedup") or plain
-    decoding = phase_words(timing, "decode", "speedup") if timing.value("median_ms") else None
-    return "; ".join(filter(None, (decoding, phase_words(timing, "prefill", "prefill_speedup"))))
-
-
-def phase_words(timing: Figures, phase: str, ratio: str) -> str:
-    """Of a language model's `decode` or `prefill`."""
-    rate = f"{phase} {cell('', timing.value(f'{phase}_tokens_per_s'))} tokens/s"
-    return ", ".join(filter(None, (rate, _ratio_words(timing, ratio))))
+    phases = []
+    for phase, ratio in (("decode", "speedup"), ("prefill", "prefill_speedup")):
+        if rate := timing.value(f"{phase}_tokens_per_s"):
+            words = f"{phase} {cell('', rate)} tokens/s", _ratio_words(timing, ratio)
+            phases.append(", ".join(filter(None, words)))
+    return "; ".join(phases)
 
 
 def _ratio_words(timing: Figures, name: str) -> str | None:
