@@ -23,7 +23,7 @@ from pipeline.dag.output import RunLog, output_to_log
 from pipeline.dag.reuse import Reuse
 from pipeline.dag.shared_passes import SharedPasses
 from pipeline.dag.stage_meter import metered
-from pipeline.profiling.memory.heap import return_freed_blocks
+from pipeline.profiling.memory.heap import release_memory
 from pipeline.report.store import disk_space
 from pipeline.report.store.files import with_place
 from pipeline.report.store.manifest import Manifest, StageRecord
@@ -136,7 +136,7 @@ class _Run:
             self._readers_left.subtract(self._experiment.needs[stage_id])
             for done in [key for key in self._values if self._readers_left[key] == 0]:
                 del self._values[done]
-            return_freed_blocks()
+            release_memory()
         self._take_turn(alone=False)  # to render the report
         self._share_weights()
 

@@ -289,6 +289,9 @@ class Model(ABC):
             return "cpu"
         return best
 
+    def unload(self) -> None:  # noqa: B027
+        """Ends any session of its runtime, which holds the weights once more."""
+
     def with_runtime(self, runtime: Runtime) -> Self:
         """This model on another runtime. A torch model stays with torch."""
         return self

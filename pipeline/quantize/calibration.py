@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
@@ -56,8 +55,9 @@ class Calibrator:
         few = replace(data, batch_size=min(data.batch_size, _SAMPLES_FOR_THE_TASK))
 
         def chosen() -> Task:
-            outputs = copy.copy(fused).run(few.first())  # so that its session ends at once
-            return choose_task(task, Evidence(fused, few, outputs, is_for_layers=True))
+            evidence = Evidence.for_layers(fused, few)
+            fused.unload()
+            return choose_task(task, evidence)
 
         self.statistics = Statistics(self.sim, data, chosen)
 

@@ -32,7 +32,7 @@ def model_for(edge: str | None, context: Context) -> Any:
     from pipeline.models.hub import without_weights
 
     model = context.values.get(edge or "")
-    if model is not None and model.keeps_modules and gets_a_cache(edge, context):
+    if model is not None and gets_a_cache(edge, context) and model.keeps_modules:
         model = without_weights(model.content())  # the data outlives it, and must not hold them
     stages = [context.stages[edge]] if edge else context.stages.values()
     named = [_preprocessing_of(stage) for stage in stages if isinstance(stage, LoadModel)]

@@ -107,13 +107,14 @@ class LanguageModel(Task):
         """The gradient at the logits has half the softmax's Fisher information as its covariance,
         and that is the KL of a small error."""
         logits, padding = outputs[self.paths[0]], Padding(batch)
-        with torch.no_grad():
-            chances = logits.softmax(-1)
-            signs = torch.randint(2, logits.shape, generator=draw, dtype=torch.int8).mul_(2).sub_(1)
-            noise = chances.sqrt().mul_(signs)
-            noise.sub_(chances.mul_(noise.sum(-1, keepdim=True))).mul_(0.5**0.5)
+        noise = torch.empty(logits.shape)
+        for part, own in zip(_chunks(logits), _chunks(noise), strict=True):
+            chances = part.softmax(-1)
+            signs = torch.randint(2, part.shape, generator=draw, dtype=torch.int8).mul_(2).sub_(1)
+            torch.sqrt(chances, out=own).mul_(signs)
+            own.sub_(chances.mul_(own.sum(-1, keepdim=True))).mul_(0.5**0.5)
         tokens = padding.dropped(logits[..., :1]).numel()
-        return torch.dot(logits.flatten(), padding.zeroed(noise).flatten()), tokens
+        return torch.dot(logits.float().flatten(), padding.zeroed(noise).flatten()), tokens
 
     def harm_done(self, expected: Outputs, found: Outputs, batch: Batch) -> float:
         kl = token_kl(expected[self.paths[0]], found[self.paths[0]])

@@ -147,7 +147,7 @@ def test_sample_inputs_are_not_read(name, folder):
 
 def through_the_stage(path, trust_pickle):
     stage = LoadModel(kind="load_model", path=str(path), trust_pickle=trust_pickle)
-    return stage.run(Context.__new__(Context))
+    return stage.run(Context("model", [], path.parent, 0, "cpu", {}, {}))
 
 
 @pytest.mark.parametrize("load", [pipeline.load_model, through_the_stage])

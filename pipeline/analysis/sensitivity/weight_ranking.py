@@ -69,6 +69,7 @@ def differs_in_weights(model: Model, batch: Batch, task: Task) -> bool:
 
 def float_sim(reference: Model, data: Data, task: Task) -> QuantSim:
     sim = simulate((export_decoder if is_decoder(reference) else to_onnx)(reference, data))
+    reference.unload()
     if len(sim.outputs) == 1:
         sim.outputs = dict(zip(task.paths[:1], sim.outputs.values(), strict=True))
     return sim

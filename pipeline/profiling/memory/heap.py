@@ -7,6 +7,7 @@ among them seems to need more than it ever holds at once.
 from __future__ import annotations
 
 import ctypes
+import gc
 import mmap
 import platform
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # see mallopt(3)
 _LARGE = 2**17
 # Once set, the threshold no longer adapts. This is where it ends up with large tensors about.
 _ADAPTED = 2**25
+_WORTH_COLLECTING = 1.5e9  # bytes. A collection takes a third of a second
 
 
 @contextmanager
@@ -40,6 +42,13 @@ def _thresholds(own_pages_from: int, trim_from: int) -> Iterator[ctypes.CDLL | N
 def return_freed_blocks() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+def release_memory() -> None:
+    """Between stages. A graph refers to itself, so only the collector frees its weights."""
+    if psutil.Process().memory_info().rss > _WORTH_COLLECTING:
+        gc.collect()
+    return_freed_blocks()
 
 
 @contextmanager

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.profiling.memory.heap import keeping_freed_blocks
+from pipeline.profiling.memory.heap import keeping_freed_blocks, return_freed_blocks
 from pipeline.quantize.algorithms.block_rounding import Moments, round_matrix
 from pipeline.quantize.blocks import Blocks, matrix_of
 from pipeline.quantize.encodings import Encodings
@@ -73,6 +73,7 @@ class _Survey:
         sweep = Sweep(*given, "rounding weights")
         for block in sweep:
             self._visit(block, fit, judge)
+            return_freed_blocks()
         total = sum(sweep.totals[number] for number in judge) or 1.0
         statistics.underivable |= sweep.underivable
         for it in self._found.values():

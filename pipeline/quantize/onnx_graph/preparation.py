@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import re
 from dataclasses import replace
@@ -71,10 +70,13 @@ def prepare(source: OnnxModel, data: Data) -> OnnxModel:
     made = with_notes(model, source, replace(source.provenance, fused=True))
 
     def run(batch: Batch) -> Outputs:
-        return copy.copy(source).run(batch)  # its session ends before the other's starts
+        outputs = source.run(batch)
+        source.unload()  # before the other's session starts
+        return outputs
 
     least_db = HALF_PRECISION_DB if is_half else OTHER_KERNELS_DB
-    require_alike("the graph as prepared for quantizing", copy.copy(made), run, run, data, least_db)
+    require_alike("the graph as prepared for quantizing", made, run, run, data, least_db)
+    made.unload()
     return made
 
 
