@@ -13,6 +13,7 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from measuring import peaks
@@ -26,7 +27,7 @@ def export(folder: Path, blocks: int) -> None:
     import pipeline
     from pipeline.quantize.decoder_export import export_decoder
 
-    sizes = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 5504}
+    sizes: Any = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 5504}
     config = transformers.LlamaConfig(
         **sizes, num_hidden_layers=blocks, num_attention_heads=32, num_key_value_heads=4
     )

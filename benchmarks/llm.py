@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from peers.llama_cpp import LlamaCpp
+from llm_peer import LlamaCpp
 from subjects import data_folder, keep_quiet
 from transformers import AutoTokenizer
 
@@ -43,8 +43,9 @@ METHODS: dict[str, dict[str, Any]] = {
 def our_files(text: Path, folder: Path) -> dict[str, Path]:
     """Those that `+experiment=llm` makes. One sweep serves them all."""
     model = pipeline.load_model(hub.huggingface(MODEL))
-    size = {"split": "calibration", "calibration_size": CALIBRATION_WINDOWS}
-    data = pipeline.load_data(text, model=model, **size)
+    data = pipeline.load_data(
+        text, model=model, split="calibration", calibration_size=CALIBRATION_WINDOWS
+    )
     exported = float_onnx(model, data)
     calibrator, int4 = (
         Calibrator(prepared(exported, data), data),

@@ -34,14 +34,8 @@ def save_large(folder: Path) -> None:
 
 def run(model: object, outputs: Path, *overrides: str) -> Path:
     texts = data_folder() / "wikitext2"
-    command = [
-        sys.executable,
-        "-m",
-        "pipeline",
-        "+experiment=llm",
-        "model=huggingface",
-        "data=custom",
-    ]
+    command = [sys.executable, "-m", "pipeline", "+experiment=llm"]
+    command += ["model=huggingface", "data=custom"]
     command += [f"model.name={model}", f"data.path={texts / 'eval.txt'}", f"output_root={outputs}"]
     command += [f"data.calibration_path={texts / 'calibration.txt'}", *overrides]
     started, (resident, anonymous) = time.monotonic(), peaks(command)

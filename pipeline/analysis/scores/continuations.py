@@ -71,7 +71,7 @@ def _alike(*sides: Sequence[object]) -> int:
 
 
 def _fixed_length(model: Model) -> int | None:
-    shapes = (it.shape or () for it in getattr(model, "inputs", ()))
+    shapes = (list(it.shape or ()) for it in getattr(model, "inputs", ()))
     return next((it[1] for it in shapes if len(it) == 2), None)
 
 

@@ -125,7 +125,7 @@ def _moments(
             for op in ops:
                 energies[op] += own[op].gradients.norm(dim=0).square().nan_to_num_(0, 0, 0)
         del own  # before the next batch's are made
-    found = {}
+    found: dict[Op, Moments] = {}
     for name, ops in groups.items():
         readers = [(matrix_of(sim, op), energies[op]) for op in ops]
         found |= dict.fromkeys(ops, Moments(sums[name], rows[name], readers))

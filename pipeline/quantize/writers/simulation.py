@@ -31,8 +31,8 @@ def to_changes(encodings: Encodings) -> dict[Name, Tensor | Op]:
         if layer.bias is not None:
             changes[sim.bias_of(op)] = layer.quantized_bias() / (1 if factors is None else factors)
     ops: dict[Op, Op] = {}  # a float model has no switches, so its operations do the rounding
-    for layer, blocks in encodings.blocks.items():
-        for op in layer.ops:  # unpacked in each run, or they would be a second float model
+    for shared, blocks in encodings.blocks.items():
+        for op in shared.ops:  # unpacked in each run, or they would be a second float model
             ops[op] = op.with_input(sim.weight_of(op), partial(_unpacked, op, blocks))
     for tensor, own in encodings.activations.items():
         rounding = _rounding(own)

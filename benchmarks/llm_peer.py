@@ -27,7 +27,12 @@ class LlamaCpp:
         self._run("imatrix", self._float, "-f", text, "--chunks", CALIBRATION_WINDOWS, "-o", matrix)
         for kind in kinds:
             files[kind] = self._folder / f"{kind}.gguf"
-            command = [self._programs / "llama-quantize", "--imatrix", matrix, self._float]
+            command: list[str | Path] = [
+                self._programs / "llama-quantize",
+                "--imatrix",
+                matrix,
+                self._float,
+            ]
             subprocess.run([*command, files[kind], kind], check=True, capture_output=True)
         return files
 
