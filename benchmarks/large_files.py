@@ -59,7 +59,8 @@ def main() -> None:
             with ProcessPoolExecutor(1) as apart:
                 apart.submit(step, folder, options.blocks).result()
         settings = [f"models=[{folder}/float.onnx,{folder}/int4.onnx]", f"output_root={scratch}"]
-        settings += ["data=custom", f"data.path={folder}/tokens.npz", "threads=1", *overrides]
+        settings += ["data=custom", f"data.path={folder}/tokens.npz", "threads=1"]
+        settings += [f"++stages.timing.context_lengths=[{TOKENS}]", *overrides]
         resident, anonymous = peaks(
             [sys.executable, "-m", "pipeline", "+experiment=compare", *settings]
         )

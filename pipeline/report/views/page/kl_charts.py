@@ -53,7 +53,7 @@ def size_charts(report: Report) -> Iterator[Chart]:
     caption = "Down and to the left is better. Bars are 95% intervals."
     if curves:
         caption += " The line is an estimate for the best mix of 4 and 8 bits at each size. It is"
-        caption += " made on the calibration text, and leaves out the kernels' own rounding."
+        caption += " made on the calibration text, and usually lies under the measured KL."
     yield Chart("sizes", ", ".join(curves), "KL against size", caption, 330, data, layout)
 
 
