@@ -36,6 +36,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.measurements import measured
 from pipeline.core.results import Finding, Result, Row, Table
 from pipeline.models.cut.pairing import prepared_like
+from pipeline.profiling.memory.heap import release_memory
 from pipeline.quantize.costs import macs_for_each_value, shapes_of
 from pipeline.tasks.choice import choose_task
 from pipeline.tasks.evidence import Evidence
@@ -94,6 +95,10 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
             **blame.summary(),
             "layer_samples": weights.data.samples,
         }
+        del weights, blame
+    if by_weights:  # its weights would stay while the analyses beside it run
+        del sim
+        release_memory()
     for name, model in candidates:
         for count in (None if metric else options.max_samples, None):
             names = reference_name, name

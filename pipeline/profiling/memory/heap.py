@@ -45,7 +45,7 @@ def return_freed_blocks() -> None:
 
 
 def release_memory() -> None:
-    """Between stages. A graph refers to itself, so only the collector frees its weights."""
+    """A graph refers to itself, so only the collector frees its weights."""
     if psutil.Process().memory_info().rss > _WORTH_COLLECTING:
         gc.collect()
     return_freed_blocks()
