@@ -19,7 +19,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # see mallopt(3)
 _LARGE = 2**17
 # Once set, the threshold no longer adapts. This is where it ends up with large tensors about.
 _ADAPTED = 2**25
-_WORTH_COLLECTING = 1.5e9  # bytes. A collection takes a third of a second
+_WORTH_COLLECTING = 2**29  # of growth. A collection takes a third of a second
+_settled_bytes = 2**30  # the least resident set since the last one
 
 
 @contextmanager
@@ -46,9 +47,14 @@ def return_freed_blocks() -> None:
 
 def release_memory() -> None:
     """A graph refers to itself, so only the collector frees its weights."""
-    if psutil.Process().memory_info().rss > _WORTH_COLLECTING:
+    global _settled_bytes
+    resident = psutil.Process().memory_info().rss
+    is_due = resident > _settled_bytes + _WORTH_COLLECTING
+    if is_due:
         gc.collect()
     return_freed_blocks()
+    resident = psutil.Process().memory_info().rss
+    _settled_bytes = resident if is_due else min(resident, _settled_bytes)
 
 
 @contextmanager
