@@ -58,7 +58,8 @@ def main() -> None:
         timed = run(MODEL, folder, *options.overrides) / "stages/timing/result.json"
         for row in json.loads(timed.read_bytes())["tables"]["timings"]:
             rates = (f"{row[f'{it}_tokens_per_s']:.0f} {it}" for it in ("prefill", "decode"))
-            print(f"{row['model']}: {' and '.join(rates)} tokens a second, {row['speedup']:.2f}×")
+            ratio = row["speedup"] or 1  # the reference has none
+            print(f"{row['model']}: {' and '.join(rates)} tokens a second, {ratio:.2f}×")
 
 
 if __name__ == "__main__":
