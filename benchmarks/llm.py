@@ -27,7 +27,7 @@ from pipeline.quantize.fusion import prepared
 from pipeline.quantize.mixed_precision import Mixer
 from pipeline.quantize.recipe import Recipe
 from pipeline.shipping.mix import Mix
-from pipeline.shipping.source import float_onnx
+from pipeline.shipping.source import float_source
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOW, SCORED_WINDOWS, CALIBRATION_WINDOWS, SIZES = 512, 12, 16, (105, 92)
@@ -46,7 +46,7 @@ def our_files(text: Path, folder: Path) -> dict[str, Path]:
     data = pipeline.load_data(
         text, model=model, split="calibration", calibration_size=CALIBRATION_WINDOWS
     )
-    exported = float_onnx(model, data)
+    exported = float_source(model, data)
     calibrator, int4 = (
         Calibrator(prepared(exported, data), data),
         configs.read_entry("recipe", "int4"),

@@ -13,6 +13,8 @@ REQUIREMENTS = {
     "transformers": "transformers>=4.45 mobius-onnx>=0.1,<0.2",
     "detection": "pycocotools>=2.0.8",
     "speech": "soundfile>=0.12 soxr>=0.4 jiwer>=4",
+    "openvino": "openvino>=2026.5",
+    "executorch": "executorch>=1.5.1,<1.6",
     "tensorboard": "tensorboard>=2.16",
     "joblib": "hydra-joblib-launcher>=1.2",
     "submitit": "hydra-submitit-launcher>=1.2",
@@ -21,6 +23,7 @@ REQUIREMENTS = {
 # The extra of each module that code imports. The launchers are Hydra's to find.
 MODULES = {
     **{name: name for name in ("timm", "transformers", "tensorboard", "memray")},
+    **{name: name for name in ("openvino", "executorch")},
     **dict.fromkeys(("soundfile", "soxr", "jiwer"), "speech"),
     "mobius": "transformers",
     "pycocotools": "detection",

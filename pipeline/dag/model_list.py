@@ -22,7 +22,7 @@ _USAGE = (
 _ID = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,99}")
 _MAX_NAME_CHARS = 40
 _GENERIC_ENTRIES = ("custom", "timm", "huggingface")  # their names say nothing of the model
-_FILE_TYPES = ("onnx", "pt2", "pt", "pth", "ckpt", "bin", "safetensors")
+_FILE_TYPES = ("onnx", "xml", "pte", "pt2", "pt", "pth", "ckpt", "bin", "safetensors")
 
 
 def model_stages(

@@ -125,7 +125,7 @@ class Reuse:
         from pipeline.cache.digests import sha256
         from pipeline.cache.keys import content_sha256
 
-        if not model.keeps_modules and model.form != "onnx":  # a file reads back as it was written
+        if model.form == "graph":  # a file reads back as it was written
             weights = sorted((name, it.values) for name, it in model.weights().items())
             self._names[content_sha256(model)] = sha256([key, weights])
 

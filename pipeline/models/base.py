@@ -31,6 +31,7 @@ from pipeline.models.runtime_names import built_in
 from pipeline.models.scopes import Around
 
 if TYPE_CHECKING:
+    from pipeline.models.graph.model import GraphModel
     from pipeline.runtimes.base import Runtime
 
 Precision = Literal["float", "fake_quantized", "quantized"]
@@ -64,6 +65,7 @@ class Provenance:
     gated: tuple[tuple[str, int, float, float | None], ...] = ()
     guards: tuple[str, ...] = ()  # the input shapes for which the export is right
     cut: str | None = None  # of a network without its post-processing: where, in words
+    made_for: str | None = None  # the runtime whose kernels the plan suits. None: onnxruntime
 
     def to_json(self, model_bytes: int) -> str:
         """Of `fitted_on` it keeps the lowest digests, a fair sample, in 0.4% of `model_bytes`."""
@@ -74,7 +76,7 @@ class Provenance:
             "fitted_on_more": self.fitted_on_more or len(digests) > room,
             "rescalings": [item.to_plain() for item in self.rescalings],
         }
-        optional = "cut", "gated", "float_arithmetic"
+        optional = "cut", "gated", "float_arithmetic", "made_for"
         fields = {key: own for key, own in fields.items() if own or key not in optional}
         return json.dumps(fields, separators=(",", ":"))
 
@@ -314,6 +316,14 @@ class Model(ABC):
     def has_rounded_weights(self) -> bool:
         """Of a float model: whether a tool has rounded its weights, and left no other trace."""
         return False
+
+    def source_graph(self) -> GraphModel | None:
+        """Of a program: the torch graph that it was lowered from, and that simulates it."""
+        return None
+
+    def with_graph(self, graph: GraphModel) -> Model:
+        """Of one that has a `source_graph`: another graph, lowered as this one was."""
+        raise NotImplementedError
 
     def qat_weights(self) -> Model | None:
         """The float model that has this one's weights from before they were rounded."""

@@ -15,9 +15,9 @@ from torch import nn
 
 from pipeline.core.errors import InputError, describe, with_home
 from pipeline.models.archives import check_model_archive
+from pipeline.models.runtime_names import MODEL_SUFFIXES
 from pipeline.models.state_dicts import EMA_KEYS, NESTING_KEYS, load_strictly, unwrapped
 
-_OWN_FORMATS = (".onnx", ".pt2")
 _GIT_LFS_POINTER = b"version https://git-lfs"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _OPT_IN = "If you trust the file, set trust_pickle=true beside its path."
@@ -33,7 +33,7 @@ def with_weights(
     notes: list[str] = []
     if isinstance(source, str | os.PathLike):
         path = with_home(source)
-        if path.suffix.lower() not in _OWN_FORMATS and path.is_file():
+        if path.suffix.lower() not in MODEL_SUFFIXES and path.is_file():
             source, notes = _pickled_model(path, trust_pickle)
     if checkpoint is None:
         return source, notes

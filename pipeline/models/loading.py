@@ -25,7 +25,7 @@ from pipeline.models.graph.program import adopt_module, is_exported_graph, modul
 from pipeline.models.name_map import NameMap
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.runtime_names import runtime_of
+from pipeline.models.runtime_names import RUNTIME_OF_SUFFIX, built_in, runtime_of
 from pipeline.models.shared_weights import whole_bytes
 
 _COMPILED = "_orig_mod"  # where `torch.compile` keeps the module that it wraps
@@ -87,7 +87,13 @@ def _read(path: Path, trust_pickle: bool) -> Model:
         model = OnnxModel(OnnxFile.read(path))
         model.read_from = path.absolute()
         return model.with_qat_weights(_read_qat_weights(path, model.provenance, trusted=False))
-    try:  # `with_weights` has dealt with any other suffix
+    if runtime := RUNTIME_OF_SUFFIX.get(path.suffix.lower()):
+        return built_in(runtime).read(path, trust_pickle)
+    return read_graph(path, trust_pickle)  # `with_weights` has dealt with any other suffix
+
+
+def read_graph(path: Path, trust_pickle: bool = False) -> GraphModel:
+    try:
         graph = _graph(*read_program(path, trust_pickle))
     except NeedsTrustError as error:
         raise InputError(f"{path} {error}. {_OPT_IN}") from error

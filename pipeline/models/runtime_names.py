@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 from collections.abc import Mapping
@@ -11,14 +11,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
-from pipeline.core import plugins
+from pipeline.core import extras, plugins
 from pipeline.core.configs.wording import Called
-from pipeline.core.errors import InputError, did_you_mean
+from pipeline.core.errors import DeviceAbsentError, InputError, did_you_mean
 
 if TYPE_CHECKING:
     from pipeline.runtimes.base import Runtime
 
 _HOME = "pipeline.runtimes"  # a package for each, whose module `runtime` has the class as RUNTIME
+# The formats that only one runtime reads.
+RUNTIME_OF_SUFFIX = {".xml": "openvino", ".pte": "executorch"}
+DEPLOYED_SUFFIXES = (".onnx", *RUNTIME_OF_SUFFIX)
+MODEL_SUFFIXES = (".pt2", *DEPLOYED_SUFFIXES)
 
 
 def runtime_of(choice: str | Mapping[str, Any] | Runtime) -> Runtime:
@@ -39,6 +43,12 @@ def runtime_of(choice: str | Mapping[str, Any] | Runtime) -> Runtime:
 
 
 built_in = functools.cache(runtime_of)
+
+
+def require_installed(name: str) -> None:
+    """A stage that needs a runtime that is absent is skipped, as for a device."""
+    if importlib.util.find_spec(name) is None:
+        raise DeviceAbsentError(extras.missing(name))
 
 
 def _as_entry(choice: Any) -> Any:

@@ -33,6 +33,8 @@ from pipeline.quantize.statistics import Statistics
 from pipeline.quantize.writers.onnx import require_as_simulated, to_onnx_model
 from pipeline.quantize.writers.pt2e import to_pt2e
 from pipeline.quantize.writers.simulation import to_changes
+from pipeline.runtimes.base import Runtime
+from pipeline.runtimes.onnxruntime.support import SUPPORT
 from pipeline.tasks.base import Task
 from pipeline.tasks.choice import choose_task
 from pipeline.tasks.evidence import Evidence
@@ -40,22 +42,29 @@ from pipeline.tasks.evidence import Evidence
 _SAMPLES_FOR_THE_TASK = 8
 
 
-def calibrate(model: Model, data: Data, recipe: Recipe, task: Any = "auto") -> GraphModel:
+def calibrate(
+    model: Model, data: Data, recipe: Recipe, task: Any = "auto", runtime: Runtime | None = None
+) -> GraphModel:
     """The result holds float weights behind fixed quantize and dequantize ops."""
     data = fixed_share(data, recipe.calibration_share)
-    return cast(GraphModel, Calibrator(fuse(model, data), data, task).calibrate(recipe))
+    return cast(GraphModel, Calibrator(fuse(model, data), data, task, runtime).calibrate(recipe))
 
 
 class Calibrator:
     """Calibrates one `prepared` model on one set of samples by any number of recipes, which share
-    the statistics. A graph becomes a fake-quantized graph, and an ONNX model a quantized one."""
+    the statistics. A graph becomes a fake-quantized graph, and a deployed model a quantized one.
 
-    def __init__(self, fused: Model, data: Data, task: Any = "auto") -> None:
+    The plans suit the kernels of `runtime`, or else of the model's own."""
+
+    def __init__(
+        self, fused: Model, data: Data, task: Any = "auto", runtime: Runtime | None = None
+    ) -> None:
         self.fused, self.data, self.sim = fused, data, simulate(fused)
+        self.sim.support = (runtime or fused.backend).support
         few = replace(data, batch_size=min(data.batch_size, _SAMPLES_FOR_THE_TASK))
 
         def chosen() -> Task:
-            evidence = Evidence.for_layers(fused, few)
+            evidence = Evidence.for_layers(fused.source_graph() or fused, few)
             fused.unload()
             return choose_task(task, evidence)
 
@@ -93,6 +102,7 @@ class Calibrator:
             float_arithmetic=plan.float_arithmetic,
             gated=tuple(self._gated(plan)),
             fitted_on=before.fitted_on | set(self.data.digests),
+            made_for=None if self.sim.support is SUPPORT else self.sim.support.runtime,
         )
         if isinstance(self.fused, OnnxModel):
             made = to_onnx_model(encodings, self.fused, provenance)
@@ -106,7 +116,8 @@ class Calibrator:
             quantization_id=fingerprint(module),
             rescalings=(*before.rescalings, *rescalings),
         )
-        return GraphModel(module, provenance)
+        graph = GraphModel(module, provenance)
+        return self.fused.with_graph(convert(graph)) if self.fused.source_graph() else graph
 
     def _gated(self, plan: Plan) -> Iterator[tuple[str, int, float, float | None]]:
         for tensor, options in plan.activations.items():

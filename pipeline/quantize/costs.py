@@ -1,15 +1,10 @@
-"""What each operation costs on onnxruntime's x86 kernels, in float and in integers.
-
-The unit is one multiply-accumulate of a dense float conv. The table was fitted to profiles on an
-AMD EPYC with AVX2, and is the same on every processor, so that a recipe gives one model. It only
-guides choices: each speed that is reported is measured.
-"""
+"""What each operation costs in float and in integers, by the table of the runtime."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,37 +12,13 @@ from pipeline.data.batch import Batch
 from pipeline.quantize.operators import gated_input
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim
 from pipeline.quantize.simulator.runs import Run
+from pipeline.runtimes.support import Cost
 
 Shapes = Mapping[Name, tuple[int, ...]]  # for one sample, or one batch where its size is fixed
 
 
-class Cost(NamedTuple):
-    in_float: float
-    in_integers: float
-
-
-# For each multiply-accumulate, and for each value written.
-_PRODUCTS = {
-    "dense": (Cost(1, 0.52), Cost(3, 10)),
-    "few channels": (Cost(1, 0.7), Cost(25, 45)),
-    "depthwise": (Cost(2, 2.4), Cost(8, 12)),
-    "transposed": (Cost(1.5, 1.5), Cost(10, 35)),  # it has no integer kernel
-    "two tensors": (Cost(1, 0.85), Cost(3, 10)),
-}
 _FOR_EACH_WEIGHT = Cost(8, 2)  # reading it, which counts where there are few positions
-# For each value. In float, a conv's kernel takes in an add or a hardswish after it.
-_BY_VALUE = {
-    "Add": Cost(3, 12),
-    "Mul": Cost(12, 17),
-    "Concat": Cost(10, 15),
-    "Sigmoid": Cost(22, 22),
-    "HardSigmoid": Cost(0, 30),
-    "LeakyRelu": Cost(0, 22),
-    "AveragePool": Cost(8, 6),
-}
 _ANY_OTHER = 15.0
-MULTIPLICATION = _BY_VALUE["Mul"]
-_CONVERSION, _NEW_LAYOUT = 13.0, 20.0  # integer convs have the channels last, and float ones not
 
 
 @torch.no_grad()
@@ -87,7 +58,8 @@ class Costs:
 
     def conversion(self, name: Name, axis: int | None) -> float:
         """To integers or back, of a tensor with its channels on that axis."""
-        return self.for_each_value(name, _CONVERSION + _NEW_LAYOUT * (axis not in (None, -1)))
+        own = self._sim.support
+        return self.for_each_value(name, own.conversion + own.new_layout * (axis not in (None, -1)))
 
     def _size(self, name: Name) -> int:
         return math.prod(self._shapes.get(name, (0,)))
@@ -103,13 +75,14 @@ class Costs:
         elif op.type == "MatMul":
             kind, depth = "two tensors", self._shapes.get(op.reads[0], (1,))[-1]
         else:
-            cost = _BY_VALUE.get(op.type, Cost(*[_ANY_OTHER * (op.type != "Relu")] * 2))
+            other = Cost(*[_ANY_OTHER * (op.type != "Relu")] * 2)
+            cost = self._sim.support.by_value.get(op.type, other)
             source = gated_input(self._sim, op)
             is_hardswish = source and any(
                 it.type == "HardSigmoid" for it in self._sim.readers[source]
             )
             return Cost(0 if is_hardswish else cost.in_float * values, cost.in_integers * values)
-        parts = zip(*_PRODUCTS[kind], _FOR_EACH_WEIGHT, strict=True)
+        parts = zip(*self._sim.support.products[kind], _FOR_EACH_WEIGHT, strict=True)
         return Cost(*((mac * depth + own) * values + each * weights for mac, own, each in parts))
 
 

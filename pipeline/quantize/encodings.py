@@ -68,6 +68,7 @@ class LayerEncoding:
             is_safe = (
                 not options.symmetric or (is_depthwise and len(weight) > 1) or options.bits < 8
             )
+            is_safe |= not sim.support.saturates
             paired = not is_safe and op.product is not None and has_pairs(op.product, weight)
             levels = "full" if is_safe or paired else "reduced"
         dtype, low, high = _WEIGHT_LEVELS[4 if options.bits == 4 else levels, options.symmetric]

@@ -15,13 +15,12 @@ from pipeline.core.errors import InputError, describe
 from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
 from pipeline.models.exported import ExportedModel
+from pipeline.models.onnx.model import OnnxModel
 
 Outputs = Mapping[str, Tensor]
 
 # The least SQNR of an export: far under what sound ones give, and far over what faulty ones do.
 SAME_KERNELS_DB, OTHER_KERNELS_DB, HALF_PRECISION_DB = 60, 40, 20
-# So that no integer kernel runs: one that saturates is the processor's fault, and analyses say so.
-NO_OPTIMISATIONS = {"graph_optimization_level": "disable"}
 _NOISE_MARGIN = 10  # two draws of one noise differ by twice its power
 _NEGLIGIBLE_POWER = 1e-12
 _TRIES = 3
@@ -126,6 +125,14 @@ def require_alike(
         if not (fault := difference(want, got, least_db, noise)):
             return
     raise InputError(f"{what} does not compute what it should, so it is not used: {fault}")
+
+
+def unoptimised(model: OnnxModel) -> OnnxModel:
+    """So that no integer kernel runs: one that saturates is the processor's fault, and analyses
+    say so."""
+    return model.on_onnxruntime().with_options(
+        session_options={"graph_optimization_level": "disable"}
+    )
 
 
 def seeded_run(model: Model, batch: Batch, seed: int = 0) -> Outputs:

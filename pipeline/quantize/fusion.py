@@ -30,6 +30,8 @@ def prepared(model: Model, data: Data) -> Model:
     """A float model of either format, ready to quantize."""
     if isinstance(model, OnnxModel) and model.provenance.precision == "float":
         return prepare(model, data)
+    if graph := model.source_graph():
+        return model.with_graph(fuse(graph, data))
     return fuse(model, data)
 
 

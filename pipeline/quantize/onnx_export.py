@@ -39,9 +39,9 @@ from pipeline.models.onnx.model import (
 from pipeline.quantize.calibration import convert
 from pipeline.quantize.export_check import (
     HALF_PRECISION_DB,
-    NO_OPTIMISATIONS,
     OTHER_KERNELS_DB,
     ExportCheck,
+    unoptimised,
 )
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.guard_probes import guards_that_matter
@@ -98,7 +98,7 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
 
 
 def _check_of(exported: OnnxModel, graph: GraphModel, data: Data) -> ExportCheck | None:
-    plain = exported.with_options(session_options=NO_OPTIMISATIONS)
+    plain = unoptimised(exported)
     try:
         plain.load()
     except InputError:

@@ -116,6 +116,8 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
         if op.keeps_scale and op.reads[0] in rounded:
             rounded[op.writes[0]] = (*rounded[op.reads[0]], op.writes[0])
         inputs = data_inputs(sim, op)
+        if sim.support.dynamic_linears and op.product and not op.product.kernel:
+            own = replace(own, activations=own.activations.model_copy(update={"dynamic": True}))
         if own.activations.dynamic:
             can = bool(op.product and not op.product.kernel)
         elif op.type in (*JOINS, *UNARY):  # after convs. The adds of a transformer stay float
@@ -126,8 +128,11 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
             can &= op.type == "Add" or not asks
         else:
             can = bool(op.operands) or (op.type == "MatMul" and op in inner and data >= set(inputs))
+        can &= bool(op.operands) or op.type in sim.support.operators
         is_integer = can and op in allowed and own.activations.arithmetic != "float"
-        if op.operands or _is_embedding(sim, op):
+        if op.operands and not is_integer and not sim.support.unpacks_weights:
+            plan.leave_float(op)
+        elif op.operands or _is_embedding(sim, op):
             plan.weights[op] = own.weights if is_integer else own.weights.on_floats()
         if not is_integer:
             continue
@@ -142,7 +147,7 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
         if not own.activations.dynamic:
             claims[result].append(_Claim(op, own, writes=True))
             axes[result] = axis
-        if writes_integers(op):
+        if sim.writes_integers(op):
             rounded[result] = (result,)
     plan.blocks = _shared(sim, in_blocks)
     if not plan.weights and not plan.blocks:
@@ -157,16 +162,6 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
             )
             plan.activations[replace(tensor, axis=axis)] = options
     return plan
-
-
-def writes_integers(op: Op) -> bool:
-    return op.type != "MatMul" and rounds_its_output(op.kind)
-
-
-def rounds_its_output(kind: Kind) -> bool:
-    """A linear has an integer kernel with float output, and rounding that output as well costs
-    transformers about 10 dB. It is rounded only where its reader needs integers."""
-    return kind is not Kind.LINEAR
 
 
 def quantized_tensors(sim: QuantSim) -> list[QuantizedTensor]:
@@ -273,7 +268,7 @@ def _quantizers_of(
 ) -> Iterator[tuple[QuantizedTensor, Activations]]:
     """One, or two where equalisation multiplies the tensor for only some of its readers."""
     readers = [claim for claim in claims if not claim.writes]
-    is_due = any(claim.writes and writes_integers(claim.op) for claim in claims)
+    is_due = any(claim.writes and sim.writes_integers(claim.op) for claim in claims)
     products = [claim for claim in readers if claim.op.product]
     whole, options = _quantizer(sim, name, claims)
     if is_due or options.strength or not any(c.recipe.activations.strength for c in products):

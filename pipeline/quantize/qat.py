@@ -22,6 +22,7 @@ from pipeline.quantize.learning import RATE, Learner
 from pipeline.quantize.losses import choose_loss
 from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.training import minimise
+from pipeline.runtimes.base import Runtime
 
 _BATCHES_SCORED = 4
 _CHECKS = 4
@@ -29,15 +30,20 @@ _EPSILON = 1e-16  # Adam's usual one would drown the gradients of a small error
 
 
 def calibrated_start(
-    model: Model, data: Data, recipe: Recipe, recipe_is_own: bool, task: Any = "auto"
+    model: Model,
+    data: Data,
+    recipe: Recipe,
+    recipe_is_own: bool,
+    task: Any = "auto",
+    runtime: Runtime | None = None,
 ) -> GraphModel:
     """A calibrated model keeps its quantizers, unless this stage has another recipe of its own."""
     if model.provenance.precision == "float":
-        return calibrate(model, data, recipe, task)
+        return calibrate(model, data, recipe, task, runtime)
     if not isinstance(model, GraphModel) or model.provenance.precision != "fake_quantized":
         raise InputError("qat needs a float model or a fake-quantized PT2E graph")
     if recipe_is_own and not _is_recipe_of(model, recipe):
-        return calibrate(float_model(model), data, recipe, task)
+        return calibrate(float_model(model), data, recipe, task, runtime)
     return model.on("cpu")
 
 

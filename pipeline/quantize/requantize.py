@@ -15,7 +15,7 @@ from pipeline.quantize.algorithms.driver import encode
 from pipeline.quantize.blocks import BlockScheme
 from pipeline.quantize.encodings import ActivationEncoding, Encodings, LayerEncoding
 from pipeline.quantize.operators import JOINS, UNARY
-from pipeline.quantize.plan import Plan, QuantizedTensor, quantized_tensors, rounds_its_output
+from pipeline.quantize.plan import Plan, QuantizedTensor, quantized_tensors
 from pipeline.quantize.recipe import Activations, Override, Recipe, Weights
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim, Switch
 from pipeline.quantize.statistics import Statistics
@@ -166,7 +166,9 @@ class Requantizer:
         # In our own plans, an operator without weights follows those that write its inputs.
         for op in (op for op in sim.ops if self._recipe and op.type in (*JOINS, *UNARY)):
             before = (it for it in map(sim.switch_before, op.reads) if it and it.by_writer)
-            writers = {it.members[-1].key for it in before if rounds_its_output(it.members[0].kind)}
+            writers = {
+                it.members[-1].key for it in before if sim.rounds_output_of(it.members[0].kind)
+            }
             writers.discard(op.key)
             if op.key and writers and writers <= keys and sim.constants.keys().isdisjoint(op.reads):
                 keys.add(op.key)
@@ -175,7 +177,7 @@ class Requantizer:
             for switch in tensor.switches:
                 is_needed = switch.members[-1].key in quantized
                 if switch.by_writer:
-                    is_needed &= rounds_its_output(switch.members[0].kind)
+                    is_needed &= sim.rounds_output_of(switch.members[0].kind)
                     is_needed |= not quantized.isdisjoint(tensor.readers)
                 if not is_needed:
                     changes[switch.name] = switch.off

@@ -15,6 +15,7 @@ import numpy as np
 from pipeline.core.errors import DeviceAbsentError, InputError
 from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
+from pipeline.models.graph.model import GraphModel
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
@@ -23,8 +24,10 @@ from pipeline.profiling.timing.figures import Timing
 from pipeline.profiling.timing.rounds import time_side_by_side
 from pipeline.profiling.timing.settings import Budget, Launch
 from pipeline.profiling.timing.timers import Call, Subject
+from pipeline.runtimes.onnxruntime.support import SUPPORT
 from pipeline.runtimes.parts import Cut, cut_out, find_cut
 from pipeline.runtimes.readings import InexactKernel, Kernels, LayerUsage, Usage
+from pipeline.runtimes.support import Support
 from pipeline.runtimes.taps import Session, Tapper
 
 
@@ -40,6 +43,8 @@ class Runtime(ABC):
 
     name: ClassVar[str]
     forms: ClassVar[tuple[str, ...]]  # those of the models that it runs
+    support: ClassVar[Support] = SUPPORT  # what it runs in integers
+    lowers_graphs: ClassVar[bool] = False  # whether it deploys torch graphs, and not ONNX files
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
@@ -53,6 +58,14 @@ class Runtime(ABC):
     def require_device(self, device: str) -> None:
         if device != "cpu":
             raise DeviceAbsentError(f"{device} is not available: {self.name} runs on the CPU only")
+
+    def lower(self, graph: GraphModel, data: Data) -> Model:
+        """For one that `lowers_graphs`: a float or converted graph, in its own format."""
+        raise NotImplementedError
+
+    def read(self, path: Path, trust_pickle: bool = False) -> Model:
+        """A file in its own format."""
+        raise NotImplementedError
 
     @abstractmethod
     def package(self, model: Any, device: str) -> Any:

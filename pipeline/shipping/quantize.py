@@ -1,7 +1,7 @@
 """`quantize`: from a float torch or ONNX model to a quantized ONNX model."""
 
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.core import configs, progress
@@ -11,7 +11,6 @@ from pipeline.data.loading import as_data
 from pipeline.data.splits import fixed_share
 from pipeline.models.cut.pairing import cut_alike
 from pipeline.models.loading import load_model
-from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.fusion import prepared
 from pipeline.shipping.files import unused_folder, write_model
@@ -19,7 +18,7 @@ from pipeline.shipping.findings import calibration_findings
 from pipeline.shipping.mix import Mix
 from pipeline.shipping.options import MaxSize, RecipeOptions, with_entries
 from pipeline.shipping.result import WithModel
-from pipeline.shipping.source import float_onnx
+from pipeline.shipping.source import float_source
 
 
 class _Call(RecipeOptions):
@@ -39,7 +38,7 @@ def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
     name, recipe, source = options.name, options.recipe, load_model(model)
     folder = None if options.folder is None else unused_folder(options.folder)
     named, samples = cut_alike({name: source}, as_data(data, source))
-    source = load_model(float_onnx(named[name], samples), runtime=options.runtime)
+    source = float_source(named[name], samples, options.runtime)
     samples = fixed_share(samples, recipe.calibration_share)
     progress.announce("preparing the graph")
     calibrator = Calibrator(prepared(source, samples), samples, options.task)
@@ -66,7 +65,7 @@ def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
         tables=mix.tables(recipe) if mix else {},
         findings=[*calibration_findings(name, samples), *fallbacks],
     )
-    result._model = cast(OnnxModel, made)
+    result._model = made
     return result
 
 

@@ -3,14 +3,14 @@
 from pydantic import PrivateAttr
 
 from pipeline.core.results import Result
-from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.base import Model
 
 
 class WithModel(Result):
     """A result that also holds the model. The recipe is in its summary."""
 
-    _model: OnnxModel = PrivateAttr()
+    _model: Model = PrivateAttr()
 
     @property
-    def model(self) -> OnnxModel:
+    def model(self) -> Model:
         return self._model

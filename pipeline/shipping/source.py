@@ -1,15 +1,19 @@
-"""The float ONNX model that `quantize` and `tune` start from."""
+"""A model in the format that a runtime deploys, as `quantize` and `tune` start from it."""
 
 from __future__ import annotations
 
 import logging
-from typing import Literal
+from typing import Any, Literal
 
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
+from pipeline.models.loading import load_model
 from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.runtime_names import runtime_of
+from pipeline.quantize.calibration import convert
 from pipeline.quantize.decoder_export import export_decoder, is_decoder
+from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
 
 _LOG = logging.getLogger(__name__)
@@ -36,11 +40,28 @@ def exported(
     return to_onnx(model, data, opset)
 
 
-def float_onnx(model: Model, data: Data) -> OnnxModel:
-    """An ONNX file as it is, or a torch model's export."""
+def deployed(model: Model, data: Data, runtime: Any = None, **for_onnx: Any) -> Model:
+    """In the runtime's format: a file as it is, or a torch model's export. With no `runtime`, a
+    file keeps its own."""
+    chosen = model.backend if runtime is None else runtime_of(runtime)
+    if not chosen.lowers_graphs:
+        return load_model(exported(model, data, **for_onnx), runtime=runtime)
+    if model.form in chosen.forms:
+        return model.with_runtime(chosen)
+    if model.runtime != "torch":
+        raise InputError(
+            f"{chosen.name} deploys torch models, and cannot take a file whose form is "
+            f"'{model.form}'. Give the model's factory or a .pt2 file, or choose another runtime."
+        )
+    is_float = model.provenance.precision == "float"
+    graph = fuse(model, data) if is_float else convert(model).on("cpu")
+    return chosen.lower(graph, data)
+
+
+def float_source(model: Model, data: Data, runtime: Any = None) -> Model:
     if model.provenance.precision != "float":
         raise InputError(
             "this model is quantized already. Give the float model that it was made from or, to "
             "judge it as it is, run +experiment=compare 'models=[float.onnx,int8.onnx]'."
         )
-    return exported(model, data)
+    return deployed(model, data, runtime)

@@ -167,7 +167,7 @@ class ByRecipe(RecipeOptions, Maker):
         """What the target changes is in the recipe."""
         return (
             super().ingredients(context)
-            | {"target": None, "optional": None}
+            | {"target": None, "optional": None, "runtime": dict(context.runtime)}
             | _setup(self, context)
         )
 
@@ -179,9 +179,6 @@ class Quantize(ByRecipe):
     gives: ClassVar = Product.ONNX
 
     max_size_mb: MaxSize = None
-
-    def ingredients(self, context: Context) -> dict[str, Any]:
-        return super().ingredients(context) | {"runtime": dict(context.runtime)}
 
     def file_summary(
         self, model: Model, context: Context, saved: Path | None = None
@@ -220,7 +217,9 @@ class Calibrate(ByRecipe):
         from pipeline.quantize.calibration import calibrate
 
         data = context.values[self.data]
-        model = calibrate(context.values[self.model], data, self.recipe, self.task)
+        model = calibrate(
+            context.values[self.model], data, self.recipe, self.task, runtime_of(context.runtime)
+        )
         samples = fixed_share(data, self.recipe.calibration_share)
         summary = {"samples": samples.samples, "recipe": model.provenance.recipe}
         return self._made(model, context, summary, calibration_findings(context.stage_id, samples))
@@ -259,7 +258,9 @@ class Qat(ByRecipe):
         if self.steps and self.keep == "best":
             data, holdout = held_out(data, context.values.get(self.holdout or ""), model)
         is_own = "recipe" in context.written_options
-        start = calibrated_start(model, data, self.recipe, is_own, self.task)
+        start = calibrated_start(
+            model, data, self.recipe, is_own, self.task, runtime_of(context.runtime)
+        )
         options = {name: getattr(self, name) for name in ("keep", "steps", "lr", "loss", "task")}
         model, summary, findings = kept_state(context.stage_id, start, data, holdout, **options)
         findings += random_input_findings(context.stage_id, data)
@@ -309,14 +310,12 @@ class ExportOnnx(Maker):
 
     def run(self, context: Context) -> Outcome:
         from pipeline.analysis.kernels.fallback import kernel_summary
-        from pipeline.shipping.source import exported
+        from pipeline.shipping.source import deployed, is_language_model
 
-        model = exported(
-            context.values[self.model], context.values[self.data], self.opset, self.kv_cache
-        )
-        deployed = model.with_runtime(runtime_of(context.runtime))
-        summary, findings = kernel_summary(context.stage_id, deployed)
-        if self._tries_a_cache(context) and not model.cache_names:
+        given = context.values[self.model], context.values[self.data], context.runtime
+        model = deployed(*given, opset=self.opset, kv_cache=self.kv_cache)
+        summary, findings = kernel_summary(context.stage_id, model)
+        if self._tries_a_cache(context) and not is_language_model(model):
             message = f"{context.stage_id} has no key-value cache, so it generates text slowly"
             advice = "The log says why. kv_cache=true refuses such a model, and false accepts it."
             findings = [

@@ -21,7 +21,7 @@ from pipeline.core.configs.name_maps import name_map
 from pipeline.core.errors import InputError, did_you_mean, with_home
 from pipeline.core.results import Result
 from pipeline.models.archives import check_model_archive
-from pipeline.models.runtime_names import RuntimeEntry
+from pipeline.models.runtime_names import DEPLOYED_SUFFIXES, MODEL_SUFFIXES, RuntimeEntry
 from pipeline.stages.base import Context, Outcome, Product
 from pipeline.stages.source import Source
 
@@ -96,7 +96,7 @@ class LoadModel(Source):
 
     @model_validator(mode="after")
     def _can_read_the_file(self) -> Self:
-        is_whole_model = str(self.path).lower().endswith((".onnx", ".pt2"))
+        is_whole_model = str(self.path).lower().endswith(MODEL_SUFFIXES)
         if self.path:
             check_model_archive(with_home(self.path))
         if self.path and self.factory is None and not (is_whole_model or self.trust_pickle):
@@ -114,7 +114,8 @@ class LoadModel(Source):
 
     @classmethod
     def product(cls, options: Mapping[str, Any]) -> Product:
-        return Product.ONNX if str(options.get("path")).lower().endswith(".onnx") else Product.TORCH
+        is_deployed = str(options.get("path")).lower().endswith(DEPLOYED_SUFFIXES)
+        return Product.ONNX if is_deployed else Product.TORCH
 
     @staticmethod
     def _built(factory: Any, context: Context) -> Any:

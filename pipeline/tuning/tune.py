@@ -24,7 +24,7 @@ from pipeline.shipping.files import unused_folder, write_model
 from pipeline.shipping.findings import calibration_findings
 from pipeline.shipping.options import with_entries
 from pipeline.shipping.result import WithModel
-from pipeline.shipping.source import float_onnx, is_language_model
+from pipeline.shipping.source import float_source, is_language_model
 from pipeline.tasks.choice import settings_of
 from pipeline.tuning import tables
 from pipeline.tuning.choice import choose
@@ -75,7 +75,7 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
         update={"recipe": start.model_copy(update={"calibration_share": parts.share})}
     )
     # On the samples that `quantize` will get, so that it rebuilds the very same model.
-    source = load_model(float_onnx(source, calibration or samples), runtime=options.runtime)
+    source = float_source(source, calibration or samples, options.runtime)
     searching, reporting = (Evaluator(source, it, options) for it in (parts.search, parts.holdout))
     if goals.quality:
         goals.settle(searching.quality(name, None), reporting.quality(name, None))

@@ -19,7 +19,7 @@ from pipeline.quantize.calibration import Calibrator, calibrate
 from pipeline.quantize.fusion import prepared
 from pipeline.quantize.recipe import Recipe
 from pipeline.quantize.sweep import Sweep
-from pipeline.shipping.source import float_onnx
+from pipeline.shipping.source import float_source
 from tests import language_models
 
 
@@ -93,7 +93,7 @@ class TestRounding:
 def decoder(request):
     module = getattr(language_models, request.param)()
     data = pipeline.load_data(language_models.tokens(32))
-    exported = float_onnx(pipeline.load_model(module), data)
+    exported = float_source(pipeline.load_model(module), data)
     return module, Calibrator(prepared(exported, data), data)
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 import pipeline
 import quantscope
-from pipeline.shipping.source import float_onnx
+from pipeline.shipping.source import float_source
 from tests.manual.pages import ROOT
 
 
@@ -143,7 +143,7 @@ def test_every_input_names_its_batch_axis():
 
     data = pipeline.load_data((torch.randn(4, 3), torch.randn(4, 5)))
 
-    graph = float_onnx(pipeline.load_model(Apart()), data).proto.graph
+    graph = float_source(pipeline.load_model(Apart()), data).proto.graph
 
     names = {it.type.tensor_type.shape.dim[0].dim_param for it in (*graph.input, *graph.output)}
     assert names == {"batch"}

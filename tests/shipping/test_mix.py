@@ -16,7 +16,7 @@ from pipeline.quantize.fusion import prepared
 from pipeline.quantize.mixed_precision import Mixer
 from pipeline.quantize.recipe import Recipe
 from pipeline.shipping.mix import Mix
-from pipeline.shipping.source import float_onnx
+from pipeline.shipping.source import float_source
 from tests import language_models
 from tests.shipping.branches import branches
 
@@ -35,7 +35,7 @@ def text():
 
 @pytest.fixture(scope="module")
 def llama(text):
-    return float_onnx(pipeline.load_model(language_models.llama(num_hidden_layers=1)), text)
+    return float_source(pipeline.load_model(language_models.llama(num_hidden_layers=1)), text)
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.results import Result
 from pipeline.dag.runner import run_experiment
 from pipeline.report.store.files import read_report
-from pipeline.shipping.source import float_onnx
+from pipeline.shipping.source import float_source
 from pipeline.tuning import trials
 from pipeline.tuning.parts import divide, samples_for
 from tests import characters, language_models
@@ -42,7 +42,7 @@ def module():
 @pytest.fixture(scope="module")
 def tune(module):
     calibration, data, holdout = (language_models.tokens(16, seed=n) for n in range(3))
-    model = float_onnx(pipeline.load_model(module), pipeline.load_data(calibration))
+    model = float_source(pipeline.load_model(module), pipeline.load_data(calibration))
     return partial(pipeline.tune, model, data, calibration=calibration, holdout=holdout)
 
 

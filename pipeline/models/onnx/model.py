@@ -267,6 +267,10 @@ class OnnxModel(ExportedModel):
         changed._backend = cast("FileRuntime", runtime)
         return changed
 
+    def on_onnxruntime(self) -> Self:
+        """Which tells what the file means. Options that it has there already are kept."""
+        return self if self.runtime == "onnxruntime" else self.with_runtime(built_in("onnxruntime"))
+
     def qat_weights(self) -> GraphModel | None:
         return self._qat_weights
 

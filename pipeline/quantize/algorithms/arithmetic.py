@@ -17,7 +17,7 @@ from pipeline.quantize.algorithms.noise import limits_of, weight_noise
 from pipeline.quantize.encodings import Encodings
 from pipeline.quantize.gradients import Gradients
 from pipeline.quantize.operators import useful_range
-from pipeline.quantize.plan import Plan, QuantizedTensor, make_plan, writes_integers
+from pipeline.quantize.plan import Plan, QuantizedTensor, make_plan
 from pipeline.quantize.recipe import Activations, Recipe
 from pipeline.quantize.simulator.parts import Op, QuantSim
 from pipeline.quantize.statistics import Statistics
@@ -26,6 +26,7 @@ _UNLIKE_PEAKS = 16  # parts of a concat that lie this far apart are values of di
 # A layer keeps float weights where their noise is worth more than the bytes, up to a share of all.
 _NOISE_FOR_SIZE, _MOST_FLOAT_WEIGHTS = 0.02, 0.04
 _RUINOUS_NOISE = 0.03  # of one layer's int8 weights, which then stay float whatever their share
+_SAVED_BYTES = 0.75
 _UNKNOWN_NOISE = 1.0  # where no gradient says, rounding may cost the whole signal
 
 
@@ -62,16 +63,18 @@ def _cheapest(
     """Those of the free operations that are best in integers."""
     sim, costs, gradients = encodings.sim, statistics.costs, statistics.gradients()
     noises, factors = tensor_noises(encodings, statistics)
-    program = _Program()
+    program, sizes = _Program(), {op: it.weight.numel() for op, it in encodings.layers.items()}
     for op in encodings.plan.integer:
         more_noise = 0.0
         if op in encodings.layers and op in factors:
             plain = weight_noise(encodings, gradients, op)
             more_noise = max(weight_noise(encodings, gradients, op, factors[op]) - plain, 0)
         price = more_noise / options[op].noise_for_time - costs.saved_by_integers(op)
+        if op in sizes and not sim.support.unpacks_weights:  # a byte is then worth as much as time
+            price -= _SAVED_BYTES * sizes[op] / sum(sizes.values())
         program.add(op, price, op not in free)
     for tensor, noise in noises.items():
-        writer = tensor.source if tensor.source and writes_integers(tensor.source) else None
+        writer = tensor.source if tensor.source and sim.writes_integers(tensor.source) else None
         rounded, there, back = ((tensor, role) for role in ("rounded", "there", "back"))
         program.add(rounded, noise / encodings.activations[tensor].options.noise_for_time)
         for conversion in (there, back):

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from pipeline.models.quant_params import QuantParams
-from pipeline.quantize import costs
 from pipeline.quantize.algorithms.channel_groups import ChannelGroup, axes_of, channel_groups
 from pipeline.quantize.algorithms.noise import limits_of, weight_noise
 from pipeline.quantize.encodings import ActivationEncoding, Encodings, Equalization, Restoration
@@ -74,8 +73,7 @@ def choose_factors(
         limits = {t: limits_of(sim, t.name, encodings.activations[t].qparams) for t in seen}
         multiplied = [*group.restored, *(t.name for t in seen if not t.by_writer)]
         price = min(encodings.activations[t].options.noise_for_time for t in seen) * sum(
-            statistics.costs.for_each_value(name, costs.MULTIPLICATION.in_integers)
-            for name in multiplied
+            statistics.costs.for_each_value(name, sim.support.channel_factor) for name in multiplied
         )
         before = {t: own.noise(limits[t], (None, None)) for t, own in seen.items()}
         if (plain := sum(before.values()) / gradients.signal) <= price:

@@ -26,6 +26,9 @@ _MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "
 
 def lower(model: ir.Model, provenance: Provenance) -> None:
     graph = model.graph
+    if provenance.made_for == "openvino":
+        _lower_for_openvino(model, provenance)
+        return
     # Such weights may need session.x64quantprecision, which cannot load levels that are shared.
     if (provenance.recipe or {}).get("weights", {}).get("range") != "full":
         _store_once(graph)
@@ -58,6 +61,25 @@ def lower(model: ir.Model, provenance: Provenance) -> None:
         _store_in_four_bits(graph, value)
     RemoveUnusedNodesPass()(model)
     NameFixPass()(model)
+
+
+def _lower_for_openvino(model: ir.Model, provenance: Provenance) -> None:
+    graph = model.graph
+    _store_once(graph)
+    for node in list(graph):
+        if node.op_type == "Gather":
+            _unpack_after_lookup(graph, node)
+        elif node.op_type == "Mul":
+            _join_hardswish(node)
+    RemoveUnusedNodesPass()(model)
+    NameFixPass()(model)
+
+
+def _join_hardswish(node: Any) -> None:
+    for x, other in (node.inputs, node.inputs[::-1]):
+        gate = other.producer()
+        if gate and gate.op_type == "HardSigmoid" and gate.inputs[0] is x:
+            rewrite(node, "HardSwish", x)
 
 
 def _store_in_four_bits(graph: ir.Graph, value: Any) -> None:

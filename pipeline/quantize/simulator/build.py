@@ -9,6 +9,7 @@ from pipeline.core.errors import InputError
 from pipeline.models.base import Model
 from pipeline.models.layer_graph import Kind
 from pipeline.models.rescaling import Units
+from pipeline.models.runtime_names import built_in
 from pipeline.quantize.simulator.of_graph import graph_sim
 from pipeline.quantize.simulator.of_onnx import onnx_sim
 from pipeline.quantize.simulator.parts import FloatWeights, QuantSim
@@ -24,12 +25,15 @@ def simulate(model: Model, float_weights: FloatWeights = lambda name: None) -> Q
 
     `float_weights` is asked for the tensors that the model only stores rounded.
     """
+    model = model.source_graph() or model
     if model.form not in _BY_FORM:
         raise InputError(
             "an eager or FX model's quantizers cannot be switched off one by one. Give a PT2E "
             "graph or a QDQ ONNX file, or use featuremap_similarity for each layer's own error."
         )
     sim = _BY_FORM[model.form](model, float_weights)
+    if made_for := model.provenance.made_for:
+        sim.support = built_in(made_for).support
     if model.provenance.rescalings:
         _see_through_factors(sim, Units((), model.provenance.rescalings))
     return sim

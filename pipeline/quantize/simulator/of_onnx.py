@@ -52,7 +52,10 @@ def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
     graph, weights = model.graph, model.stored_weights()
     may_lack_clips = not model.provenance.recipe
     _require_qdq(graph)
-    runner, on_data = NodeRunner(model.proto, model.backend), dict(nodes.data_nodes(graph))
+    runner, on_data = (
+        NodeRunner(model.proto, model.on_onnxruntime().backend),
+        dict(nodes.data_nodes(graph)),
+    )
     named = {weight.source: (name, weight) for name, weight in list(weights.items())[::-1]}
     named = dict(layer_weights_by_source(graph)) | named
 
@@ -90,7 +93,7 @@ def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
     )
     pairs = ((node, _rounding(node, may_lack_clips)) for node in on_data if _ends_a_pair(node))
     sim = wire(draft, {node.outputs[0]: rounding for node, rounding in pairs}, stored)
-    sim.real_kernel = partial(_real_kernels, sim, runner)
+    sim.real_kernel = partial(_real_kernels, sim, NodeRunner(model.proto, model.backend))
     return sim
 
 

@@ -15,6 +15,8 @@ from torch.nn import functional
 from pipeline.data.batch import Batch
 from pipeline.models.layer_graph import Key, Kind, Member, Tap
 from pipeline.models.quant_params import QuantParams
+from pipeline.runtimes.onnxruntime.support import SUPPORT
+from pipeline.runtimes.support import Support
 
 Name = Hashable
 # The float tensor that a stored one was made from, by its name among the model's weights.
@@ -183,6 +185,7 @@ class QuantSim:
     sample_axes: dict[Name, int] = field(default_factory=dict)  # where known
     # Makes a layer run on the runtime's own integer kernel, with the quantizers around it.
     real_kernel: Callable[[Key], Changes] | None = None
+    support: Support = SUPPORT  # of the runtime that its plans are for
 
     @cached_property
     def readers(self) -> dict[Name, list[Op]]:
@@ -232,6 +235,15 @@ class QuantSim:
         while name in self.writers and self.writers[name].keeps_scale:
             name = self.writers[name].reads[0]
         return self._switches.get(name)
+
+    def writes_integers(self, op: Op) -> bool:
+        """Whether its integer kernel must round its output. Any other output is rounded only where
+        its reader needs integers."""
+        return op.type != "MatMul" and self.rounds_output_of(op.kind)
+
+    def rounds_output_of(self, kind: Kind) -> bool:
+        is_dynamic = kind is Kind.LINEAR and self.support.dynamic_linears
+        return not is_dynamic and kind not in self.support.float_outputs
 
     def reads_integers(self, op: Op) -> bool:
         """Whether it is a conv or a linear behind a quantizer."""

@@ -22,7 +22,7 @@ from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import quantized, store
 from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.encodings import Encodings, LayerEncoding
-from pipeline.quantize.export_check import NO_OPTIMISATIONS, require_alike
+from pipeline.quantize.export_check import require_alike, unoptimised
 from pipeline.quantize.onnx_graph.edits import take_over_output
 from pipeline.quantize.onnx_graph.layer_ids import raise_opset
 from pipeline.quantize.onnx_graph.lowering import OPSET_WITH_4_AND_16_BITS, lower
@@ -67,7 +67,7 @@ def require_as_simulated(made: OnnxModel, encodings: Encodings, data: Data) -> N
     sim, changes = encodings.sim, to_changes(encodings)
     require_alike(
         "the quantized file",
-        made.with_options(session_options=NO_OPTIMISATIONS),
+        unoptimised(made),
         lambda batch: Run(sim, batch, changes).outputs,
         lambda batch: Run(sim, batch).outputs,
         data,

@@ -8,7 +8,7 @@ from pipeline.profiling.timing.figures import timings
 from pipeline.report.decisions.figures import Figures
 from pipeline.report.decisions.wording import shown_speed, speed_words
 from pipeline.report.diff.rules import Circumstances, moves
-from pipeline.shipping.source import float_onnx
+from pipeline.shipping.source import float_source
 from tests import language_models
 from tests.helpers import row, rows
 
@@ -23,7 +23,7 @@ def module():
 
 @pytest.fixture(scope="module")
 def cached(module):
-    return float_onnx(pipeline.load_model(module), pipeline.load_data(TOKENS))
+    return float_source(pipeline.load_model(module), pipeline.load_data(TOKENS))
 
 
 def timed_as(monkeypatch, **seconds):

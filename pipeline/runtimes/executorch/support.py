@@ -1,0 +1,32 @@
+"""What XNNPACK runs in integers, by ExecuTorch's partitioner.
+
+The costs were fitted to profiles on AVX2, but for dense integer products. Those gain less there
+than on the processors of phones, so they are taken to be twice as fast as float.
+"""
+
+from pipeline.runtimes.support import Cost, Support
+
+SUPPORT = Support(
+    "executorch",
+    ("Add", "Mul", "Concat"),
+    float_outputs=(),
+    products={
+        "dense": (Cost(1, 0.5), Cost(3, 6)),
+        "few channels": (Cost(1, 0.9), Cost(30, 40)),
+        "depthwise": (Cost(2, 3), Cost(8, 12)),
+        "transposed": (Cost(1.5, 1), Cost(10, 20)),
+        "two tensors": (Cost(1, 1), Cost(3, 3)),
+    },
+    by_value={
+        "Add": Cost(6, 6),
+        "Mul": Cost(8, 10),
+        "Concat": Cost(8, 3),
+        "Sigmoid": Cost(15, 15),
+        "HardSigmoid": Cost(5, 5),
+    },
+    conversion=4,
+    channel_factor=8,
+    saturates=False,
+    dynamic_linears=True,
+    unpacks_weights=False,
+)

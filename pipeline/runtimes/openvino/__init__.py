@@ -1,0 +1,1 @@
+"""OpenVINO's CPU plugin. It runs ONNX files, and its own `.xml`."""

@@ -1,0 +1,29 @@
+"""What OpenVINO's CPU plugin runs in integers. The costs were fitted to profiles on AVX2.
+
+Its integer conv goes on in float, through any activation function, channel factors and the next
+quantizer, in one kernel. So only the inputs of convs and linears are rounded.
+"""
+
+from pipeline.models.layer_graph import Kind
+from pipeline.runtimes.support import Cost, Support
+
+SUPPORT = Support(
+    "openvino",
+    ("Add", "Concat", "AveragePool", "MatMul"),
+    float_outputs=(Kind.CONV, Kind.CONV_TRANSPOSE, Kind.LINEAR),
+    products={
+        "dense": (Cost(1, 0.5), Cost(5, 8)),
+        "few channels": (Cost(1, 0.9), Cost(10, 15)),
+        "depthwise": (Cost(2, 2), Cost(20, 20)),
+        "transposed": (Cost(1.5, 1), Cost(10, 15)),
+        "two tensors": (Cost(1, 0.9), Cost(3, 8)),
+    },
+    by_value={
+        "Add": Cost(3, 3),
+        "Mul": Cost(5, 5),
+        "Sigmoid": Cost(15, 15),
+        "HardSigmoid": Cost(0, 0),
+    },
+    conversion=3,
+    channel_factor=1,
+)

@@ -1,0 +1,38 @@
+"""What a runtime runs in integers, and at what cost. `quantize` plans by it.
+
+A cost's unit is one multiply-accumulate of a dense float conv. Each runtime's table is the same on
+every processor, so that a recipe gives one model. It only guides choices: each speed that is
+reported is measured.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pipeline.models.layer_graph import Kind
+
+
+class Cost(NamedTuple):
+    in_float: float
+    in_integers: float
+
+
+@dataclass(frozen=True)
+class Support:
+    runtime: str
+    # The operators without weights that have an integer kernel, by their names in ONNX.
+    operators: tuple[str, ...]
+    # The layers whose integer kernel can write floats, so that their output need not be rounded.
+    float_outputs: tuple[Kind, ...]
+    # By the kind of product: for each multiply-accumulate, and for each value written.
+    products: Mapping[str, tuple[Cost, Cost]]
+    by_value: Mapping[str, Cost]  # by operator
+    conversion: float  # of one value, to integers or back
+    new_layout: float = 0  # more for that, where only integer convs have the channels last
+    channel_factor: float = 0  # of one value, for equalisation that no weights can take in
+    saturates: bool = True  # on x86 without VNNI, where two products are added in 16 bits
+    # Whether a linear writes floats only where it finds the range of its input in each run.
+    dynamic_linears: bool = False
+    unpacks_weights: bool = True  # whether a float kernel can be given int8 weights
