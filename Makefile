@@ -20,7 +20,7 @@ report: $(VENV)/.installed
 install: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(TEST_WORKERS) --dist loadfile $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(TEST_WORKERS) --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 test-quick:
 	$(MAKE) test PYTEST_ARGS="-m 'not slow and not pretrained' $(PYTEST_ARGS)"
@@ -52,6 +52,7 @@ bench: $(VENV)/.installed-dev
 
 bench-peers: $(VENV)/.installed-dev $(PEERS_VENV)/.installed
 	$(BIN)/python benchmarks/int8.py --peers $(PEERS_VENV)/bin/python
+	$(BIN)/python benchmarks/runtimes.py --peers $(PEERS_VENV)/bin/python
 	$(BIN)/python benchmarks/comparison.py --peers
 	$(BIN)/python benchmarks/sensitivity_peers.py $(PEERS_VENV)/bin/python
 	$(BIN)/python benchmarks/tuning.py --peers $(PEERS_VENV)/bin/python resnet18 planted distilbert
@@ -70,7 +71,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install --no-compile -e ".[dev]"
 	touch $@ $(VENV)/.installed
 
 check-install:

@@ -82,19 +82,23 @@ def show_row(cells: Iterable[str]) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def images(name: str, folder: Path, peers: str | None) -> Entries:
-    """All start from one file of torch's TorchScript exporter, which is what the peers expect."""
-    subject, source = of_images(name, IMAGE_MODELS[name]), folder / "float.onnx"
+def export_for_peers(subject: Subject, path: Path) -> None:
+    """By torch's TorchScript exporter, which is what they expect."""
     torch.onnx.export(
         subject.network,
         subject.calibration.first().inputs,
-        source,
+        path,
         dynamo=False,
         opset_version=17,
         input_names=["x"],
         output_names=["logits"],
         dynamic_axes={"x": {0: "batch"}, "logits": {0: "batch"}},
     )
+
+
+def images(name: str, folder: Path, peers: str | None) -> Entries:
+    subject, source = of_images(name, IMAGE_MODELS[name]), folder / "float.onnx"
+    export_for_peers(subject, source)
     entries = Entries(subject, folder, source).quantize("default", "integer")
     if peers:
         save_inputs(subject.calibration, ["x"], folder / "calibration.npz")

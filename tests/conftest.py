@@ -69,6 +69,11 @@ def tuned(forms, calibration):
     return SimpleNamespace(qat=qat, int8=int8, onnx=to_onnx(int8, calibration))
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: "end_to_end" not in item.path.parts)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no cuda device")

@@ -1,4 +1,4 @@
-"""Rewrites a QDQ graph into the standard ONNX patterns that onnxruntime runs fastest."""
+"""Rewrites a QDQ graph into the standard ONNX patterns that its runtime runs fastest."""
 
 from __future__ import annotations
 
@@ -17,29 +17,40 @@ from pipeline.models.onnx.quant_params import constant, store
 from pipeline.models.onnx.units import is_stored, stored_source
 from pipeline.models.onnx.weights import stored_weight
 from pipeline.quantize.onnx_graph.edits import insert, rewrite
-from pipeline.quantize.simulator.of_onnx import is_global_mean
+from pipeline.quantize.simulator.of_onnx import is_global_mean, type_of
 
-OPSET_WITH_4_AND_16_BITS = 21
+OPSET_WITH_4_AND_16_BITS, _OPSET_WITH_HARDSWISH = 21, 14
 # onnxruntime moves quantizers across these.
 _MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity")
 
 
 def lower(model: ir.Model, provenance: Provenance) -> None:
     graph = model.graph
-    if provenance.made_for == "openvino":
-        _lower_for_openvino(model, provenance)
-        return
     # Such weights may need session.x64quantprecision, which cannot load levels that are shared.
     if (provenance.recipe or {}).get("weights", {}).get("range") != "full":
         _store_once(graph)
     weights = [node.inputs[0] for node in graph if node.op_type == ops.DEQUANTIZE]
+    for node in [node for node in graph if node.op_type == "Gather"]:
+        _unpack_after_lookup(graph, node)
+    if provenance.made_for is None:
+        _for_onnxruntime(graph, provenance)
+    elif model.opset_imports[""] >= _OPSET_WITH_HARDSWISH:
+        for node in [node for node in graph if node.op_type == "Mul"]:
+            _join_hardswish(node)
+    for value in (
+        dict.fromkeys(weights) if model.opset_imports[""] >= OPSET_WITH_4_AND_16_BITS else ()
+    ):
+        _store_in_four_bits(graph, value)
+    RemoveUnusedNodesPass()(model)
+    NameFixPass()(model)
+
+
+def _for_onnxruntime(graph: ir.Graph, provenance: Provenance) -> None:
     for node in list(graph):
         if node.op_type in nodes.WEIGHTED_OPS:
             key = nodes.layer_id_of(node).key
             if key in provenance.float_arithmetic or not _reads_integers(node):
                 _unpack_at_load(graph, node)
-        elif node.op_type == "Gather":
-            _unpack_after_lookup(graph, node)
         elif is_global_mean(node):  # only the pool has an integer kernel, and it is faster
             rewrite(node, "GlobalAveragePool", node.inputs[0])
     for node in list(graph):
@@ -55,31 +66,16 @@ def lower(model: ir.Model, provenance: Provenance) -> None:
     if any(map(ops.is_quantizer, graph)):
         for node in (node for node in graph if node.op_type == "Add"):
             _keep_from_the_norm(node)
-    for value in (
-        dict.fromkeys(weights) if model.opset_imports[""] >= OPSET_WITH_4_AND_16_BITS else ()
-    ):
-        _store_in_four_bits(graph, value)
-    RemoveUnusedNodesPass()(model)
-    NameFixPass()(model)
 
 
-def _lower_for_openvino(model: ir.Model, provenance: Provenance) -> None:
-    graph = model.graph
-    _store_once(graph)
-    for node in list(graph):
-        if node.op_type == "Gather":
-            _unpack_after_lookup(graph, node)
-        elif node.op_type == "Mul":
-            _join_hardswish(node)
-    RemoveUnusedNodesPass()(model)
-    NameFixPass()(model)
-
-
-def _join_hardswish(node: Any) -> None:
-    for x, other in (node.inputs, node.inputs[::-1]):
+def _join_hardswish(product: Any) -> None:
+    """Where no quantizer came between its gate and its product. A conv's kernel takes it in."""
+    for x, other in (product.inputs, product.inputs[::-1]):
         gate = other.producer()
-        if gate and gate.op_type == "HardSigmoid" and gate.inputs[0] is x:
-            rewrite(node, "HardSwish", x)
+        if gate and type_of(gate) == "HardSigmoid" and gate.inputs[0] is x:
+            if abs(gate.attributes.get_float("alpha", 0.2) - 1 / 6) < 1e-6:
+                rewrite(product, "HardSwish", x)
+            return
 
 
 def _store_in_four_bits(graph: ir.Graph, value: Any) -> None:
