@@ -15,13 +15,13 @@ from pipeline.models.base import Model
 from pipeline.models.binding import call_arguments
 from pipeline.models.eager import EagerModel
 from pipeline.models.eager.plain import as_batch_norms, with_plain_weights
+from pipeline.models.export_check import SAME_KERNELS_DB, ExportCheck
 from pipeline.models.graph.guards import noted_guards
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.nodes import mutates
 from pipeline.models.graph.program import export, module_from_program, traced_again
 from pipeline.models.nested import to_builtin
 from pipeline.models.state import frozen, state_summary
-from pipeline.quantize.export_check import SAME_KERNELS_DB, ExportCheck
 from pipeline.quantize.guard_probes import guards_against_one, guards_that_matter
 
 _CUT_HINT = (

@@ -25,12 +25,12 @@ from pipeline.data.batch import Batch, Data
 from pipeline.data.model_facts import facts_of
 from pipeline.models.base import Model
 from pipeline.models.eager import EagerModel
+from pipeline.models.export_check import HALF_PRECISION_DB, SAME_KERNELS_DB, difference
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.kv_cache import MASK, PAD_RIGHT, TOKENS, is_right_padded
 from pipeline.models.onnx.model import WEIGHT_NAMES_KEY, OnnxModel
 from pipeline.models.onnx.nodes import layer_id_of
-from pipeline.quantize.export_check import HALF_PRECISION_DB, SAME_KERNELS_DB, difference
 from pipeline.quantize.onnx_graph.preparation import with_graph, with_notes
 
 _WITHOUT_CACHE = "For a file that scores texts and cannot generate, set kv_cache=false."

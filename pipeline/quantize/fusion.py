@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
+from pipeline.models.export_check import HALF_PRECISION_DB, SAME_KERNELS_DB, ExportCheck
 from pipeline.models.graph import nodes
 from pipeline.models.graph.layer_graph import read_layer_graph
 from pipeline.models.graph.model import GraphModel
@@ -22,7 +23,6 @@ from pipeline.models.naming import ROLES
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.patterns import bias_name, fold_batch_norm, foldable_pairs
 from pipeline.quantize.capture import to_graph
-from pipeline.quantize.export_check import HALF_PRECISION_DB, SAME_KERNELS_DB, ExportCheck
 from pipeline.quantize.onnx_graph.preparation import prepare
 
 

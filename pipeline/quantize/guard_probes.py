@@ -16,8 +16,8 @@ from torch import Tensor
 from pipeline.data.batch import Batch
 from pipeline.models.base import Model
 from pipeline.models.binding import assign_specs
+from pipeline.models.export_check import ExportCheck, Outputs, seeded_run
 from pipeline.models.guards import holds
-from pipeline.quantize.export_check import ExportCheck, Outputs, seeded_run
 
 _Resize = tuple[tuple[int, ...], int, int]  # the graph's inputs, their axis, and its new length
 

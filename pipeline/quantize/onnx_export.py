@@ -19,6 +19,12 @@ from pipeline.core import progress
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Data, InputSpec
 from pipeline.models.base import Model
+from pipeline.models.export_check import (
+    HALF_PRECISION_DB,
+    OTHER_KERNELS_DB,
+    ExportCheck,
+    unoptimised,
+)
 from pipeline.models.graph import nodes as graph_nodes
 from pipeline.models.graph.layer_graph import output_paths
 from pipeline.models.graph.model import GraphModel
@@ -37,12 +43,6 @@ from pipeline.models.onnx.model import (
     OnnxModel,
 )
 from pipeline.quantize.calibration import convert
-from pipeline.quantize.export_check import (
-    HALF_PRECISION_DB,
-    OTHER_KERNELS_DB,
-    ExportCheck,
-    unoptimised,
-)
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.guard_probes import guards_that_matter
 from pipeline.quantize.onnx_graph.layer_ids import simplify_with_ids

@@ -13,6 +13,12 @@ from onnx_ir.passes import common as passes
 
 from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Provenance
+from pipeline.models.export_check import (
+    HALF_PRECISION_DB,
+    OTHER_KERNELS_DB,
+    Outputs,
+    require_alike,
+)
 from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.files import OnnxFile
@@ -26,12 +32,6 @@ from pipeline.models.onnx.model import (
 )
 from pipeline.models.onnx.quant_params import constant, stored_tensor
 from pipeline.models.onnx.weights import stored_bytes
-from pipeline.quantize.export_check import (
-    HALF_PRECISION_DB,
-    OTHER_KERNELS_DB,
-    Outputs,
-    require_alike,
-)
 from pipeline.quantize.onnx_graph.edits import insert, take_over_output
 from pipeline.quantize.onnx_graph.fusion import fuse_nodes
 from pipeline.quantize.onnx_graph.layer_ids import raise_opset, simplify

@@ -16,13 +16,13 @@ from torch import Tensor
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Data
 from pipeline.models.base import Provenance
+from pipeline.models.export_check import require_alike, unoptimised
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import quantized, store
 from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.encodings import Encodings, LayerEncoding
-from pipeline.quantize.export_check import require_alike, unoptimised
 from pipeline.quantize.onnx_graph.edits import take_over_output
 from pipeline.quantize.onnx_graph.layer_ids import raise_opset
 from pipeline.quantize.onnx_graph.lowering import OPSET_WITH_4_AND_16_BITS, lower
