@@ -1,5 +1,6 @@
 """A missing extra is named, with the command that installs it."""
 
+import importlib.metadata
 import shlex
 import sys
 import tomllib
@@ -132,3 +133,9 @@ def test_on_windows(monkeypatch):
     assert extras.install_command("timm").endswith(' "timm>=1.0"')
     refusal = extras.missing("memray")
     assert "memray" in refusal and "Windows" in refusal and "install" not in refusal
+
+
+@pytest.mark.parametrize("runtime", ["openvino", "executorch"])
+def test_a_runtimes_extra_has_no_say_in_which_torch_is_installed(runtime):
+    needs = map(Requirement, importlib.metadata.requires(runtime))
+    assert not {need.name for need in needs} & {"torch", "torchvision"}
