@@ -23,6 +23,7 @@ from pipeline.dag.graph import (
 )
 from pipeline.dag.profiler_choice import ProfilerChoice, choose_profiler
 from pipeline.dag.settings import Settings
+from pipeline.models.runtime_names import require_runnable
 from pipeline.quantize.recipe import Recipe
 from pipeline.report.store.names import folder_name
 from pipeline.report.writing.writer import Interpolation
@@ -78,6 +79,10 @@ def check(
     for stage_id, draft in (as_written | drafts).items():
         with _collecting(faults[stage_id]):
             stages[stage_id] = _parse(stage_id, _with_task(draft, settings), written[stage_id])
+    for recipe in (dict(stage).get("recipe") for stage in stages.values()):
+        if settings and isinstance(recipe, Recipe):
+            with _collecting(problems):
+                require_runnable(settings.runtime["name"], recipe.to_mapping())
     problems += [problem for own in faults.values() for problem in own]
     problems += edge_problems(drafts, written)
     with _collecting(problems):

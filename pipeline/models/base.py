@@ -33,6 +33,7 @@ from pipeline.models.scopes import Around
 if TYPE_CHECKING:
     from pipeline.models.graph.model import GraphModel
     from pipeline.runtimes.base import Runtime
+    from pipeline.runtimes.support import Support
 
 Precision = Literal["float", "fake_quantized", "quantized"]
 LeafRule = Callable[[nn.Module], bool]
@@ -167,6 +168,12 @@ class Model(ABC):
     def runtime(self) -> str:
         """The name of that, as rows give it."""
         return self.backend.name
+
+    @property
+    def support(self) -> Support:
+        """What advice must keep to. A torch model has that of the runtime that it was made for."""
+        made_for = self.runtime == "torch" and self.provenance.made_for
+        return (built_in(made_for) if made_for else self.backend).support
 
     @abstractmethod
     def run(self, batch: Batch) -> dict[str, Tensor]:

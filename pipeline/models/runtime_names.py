@@ -45,6 +45,12 @@ def runtime_of(choice: str | Mapping[str, Any] | Runtime) -> Runtime:
 built_in = functools.cache(runtime_of)
 
 
+def require_runnable(name: str, recipe: Mapping[str, Any]) -> None:
+    """By a built-in runtime's `Support`. That of another is asked when the plan is made."""
+    if "." not in name and importlib.util.find_spec(f"{_HOME}.{name}.support"):
+        plugins.locate(f"{_HOME}.{name}.support.SUPPORT").require(recipe)
+
+
 def require_installed(name: str) -> None:
     """A stage that needs a runtime that is absent is skipped, as for a device."""
     if importlib.util.find_spec(name) is None:

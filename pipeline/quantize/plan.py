@@ -92,6 +92,7 @@ class _Claim(NamedTuple):
 def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = None) -> Plan:
     """What a recipe quantizes in a float model. Only the `integer` operations compute on
     integers, or else all that can."""
+    sim.support.require(recipe.to_mapping())
     plan, layers = Plan(), list(_layer_ops(sim))
     _refuse_idle_overrides(recipe, [name for op in layers for name in op.covers])
     claims: dict[Name, list[_Claim]] = defaultdict(list)
@@ -117,7 +118,7 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
             rounded[op.writes[0]] = (*rounded[op.reads[0]], op.writes[0])
         inputs = data_inputs(sim, op)
         if sim.support.dynamic_linears and op.product and not op.product.kernel:
-            own = replace(own, activations=own.activations.model_copy(update={"dynamic": True}))
+            own = _dynamic_if_free(own)
         if own.activations.dynamic:
             can = bool(op.product and not op.product.kernel)
         elif op.type in (*JOINS, *UNARY):  # after convs. The adds of a transformer stay float
@@ -147,7 +148,7 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
         if not own.activations.dynamic:
             claims[result].append(_Claim(op, own, writes=True))
             axes[result] = axis
-        if sim.writes_integers(op):
+        if sim.writes_integers(op) and not own.activations.dynamic:
             rounded[result] = (result,)
     plan.blocks = _shared(sim, in_blocks)
     if not plan.weights and not plan.blocks:
@@ -162,6 +163,15 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
             )
             plan.activations[replace(tensor, axis=axis)] = options
     return plan
+
+
+def _dynamic_if_free(own: LayerRecipe) -> LayerRecipe:
+    """`integer` asks for no floats between the layers, so such a linear rounds its output."""
+    asked = own.activations
+    if asked.dynamic and not own.weights.per_channel:
+        raise InputError("this runtime's dynamic linears need weights.per_channel=true")
+    dynamic = asked.dynamic or (asked.chooses_arithmetic and own.weights.per_channel)
+    return replace(own, activations=asked.model_copy(update={"dynamic": dynamic}))
 
 
 def quantized_tensors(sim: QuantSim) -> list[QuantizedTensor]:

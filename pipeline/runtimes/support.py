@@ -8,15 +8,29 @@ reported is measured.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+from pipeline.core.errors import InputError
 from pipeline.models.layer_graph import Kind
 
 
 class Cost(NamedTuple):
     in_float: float
     in_integers: float
+
+
+class Lack(NamedTuple):
+    """The values of a recipe's option that a runtime has no fast kernels for."""
+
+    values: tuple[Any, ...]
+    why: str  # and what to use
+
+
+BLOCKS = Lack(
+    (16, 32, 64, 128, 256),
+    "blocks are written only as onnxruntime's own operators. Use recipe=default, or that runtime",
+)
 
 
 @dataclass(frozen=True)
@@ -36,3 +50,22 @@ class Support:
     # Whether a linear writes floats only where it finds the range of its input in each run.
     dynamic_linears: bool = False
     unpacks_weights: bool = True  # whether a float kernel can be given int8 weights
+    lacks: Mapping[str, Lack] = field(default_factory=dict)  # by option, such as `weights.bits`
+
+    def runs(self, **groups: Mapping[str, Any]) -> bool:
+        """Whether these `activations` and `weights` may be tried or advised."""
+        return not self._lacking(groups)
+
+    def require(self, recipe: Mapping[str, Any]) -> None:
+        for part in (recipe, *recipe["overrides"]):
+            for lacking in self._lacking(part):
+                raise InputError(f"runtime={self.runtime} cannot run a recipe with {lacking}.")
+
+    def _lacking(self, part: Mapping[str, Any]) -> list[str]:
+        groups = "weights", "activations"
+        given = {f"{it}.{key}": own for it in groups for key, own in part.get(it, {}).items()}
+        return [
+            f"{option}={str(given[option]).lower()}: {lack.why}"
+            for option, lack in self.lacks.items()
+            if given.get(option) in lack.values
+        ]

@@ -242,8 +242,7 @@ class QuantSim:
         return op.type != "MatMul" and self.rounds_output_of(op.kind)
 
     def rounds_output_of(self, kind: Kind) -> bool:
-        is_dynamic = kind is Kind.LINEAR and self.support.dynamic_linears
-        return not is_dynamic and kind not in self.support.float_outputs
+        return kind not in self.support.float_outputs
 
     def reads_integers(self, op: Op) -> bool:
         """Whether it is a conv or a linear behind a quantizer."""

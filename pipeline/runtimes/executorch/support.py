@@ -4,7 +4,7 @@ The costs were fitted to profiles on AVX2, but for dense integer products. Those
 than on the processors of phones, so they are taken to be twice as fast as float.
 """
 
-from pipeline.runtimes.support import Cost, Support
+from pipeline.runtimes.support import BLOCKS, Cost, Lack, Support
 
 SUPPORT = Support(
     "executorch",
@@ -29,4 +29,15 @@ SUPPORT = Support(
     saturates=False,
     dynamic_linears=True,
     unpacks_weights=False,
+    lacks={
+        "weights.block_size": BLOCKS,
+        "weights.bits": Lack((4,), "each weight would still take a byte. Use 8"),
+        "weights.symmetric": Lack((False,), "XNNPACK's weights have no zero point. Set it to true"),
+        "activations.bits": Lack((16,), "XNNPACK has no such kernels. Use 8, or float for a layer"),
+        "activations.arithmetic": Lack(
+            ("float",),
+            "XNNPACK's float kernels take only float weights, so the file would be no smaller. "
+            "Use recipe=default, with activations.bits=float for a layer that must stay float",
+        ),
+    },
 )

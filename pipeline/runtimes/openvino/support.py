@@ -5,7 +5,7 @@ quantizer, in one kernel. So only the inputs of convs and linears are rounded.
 """
 
 from pipeline.models.layer_graph import Kind
-from pipeline.runtimes.support import Cost, Support
+from pipeline.runtimes.support import BLOCKS, Cost, Lack, Support
 
 SUPPORT = Support(
     "openvino",
@@ -26,4 +26,14 @@ SUPPORT = Support(
     },
     conversion=3,
     channel_factor=1,
+    lacks={
+        "weights.block_size": BLOCKS,
+        "weights.symmetric": Lack((False,), "such layers would compute on floats. Set it to true"),
+        "activations.bits": Lack(
+            (16,), "such layers would compute on floats. arithmetic=float does that more exactly"
+        ),
+        "activations.dynamic": Lack(
+            (True,), "the linears would compute on floats. Use recipe=default or weights_only"
+        ),
+    },
 )
