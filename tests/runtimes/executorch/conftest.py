@@ -48,4 +48,5 @@ def float_pte(net):
 
 @pytest.fixture(scope="session")
 def int8_pte(net, float_pte):
-    return pipeline.quantize(float_pte, net.calibration, recipe=minmax()).model
+    recipe = minmax(overrides=[{"match": "fc", "activations": {"dynamic": True}}])
+    return pipeline.quantize(float_pte, net.calibration, recipe=recipe).model
