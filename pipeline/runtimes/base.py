@@ -163,11 +163,13 @@ class FileRuntime(Runtime):
         layer_ids = [
             node.metadata_props.get(LAYER_ID_KEY) for node in model.written_graph.all_nodes()
         ]
-        return partial(self._named, model.file, layer_ids)
+        return partial(self._named, type(model), model.file, layer_ids)
 
-    def _named(self, file: OnnxFile, layer_ids: Sequence[str | None]) -> OnnxModel:
+    def _named(
+        self, form: type[OnnxModel], file: OnnxFile, layer_ids: Sequence[str | None]
+    ) -> OnnxModel:
         """A file from another tool does not hold the layer names that it was given."""
-        model = OnnxModel(file).with_runtime(self)
+        model = form(file).with_runtime(self)
         for node, layer_id in zip(model.written_graph.all_nodes(), layer_ids, strict=True):
             if layer_id is not None:
                 node.metadata_props[LAYER_ID_KEY] = layer_id

@@ -161,7 +161,7 @@ def cut_out(cut: Cut, model: OnnxModel, batch: Batch) -> tuple[OnnxModel, Batch]
         value.dtype = ir.DataType.from_numpy(tensor.numpy().dtype)
         value.shape = ir.Shape([None] * tensor.ndim) if value.shape is None else value.shape
     part.metadata_props.clear()  # they describe the whole
-    alone = OnnxModel(replace(model.file, proto=ir.to_proto(part))).with_runtime(model.backend)
+    alone = type(model)(replace(model.file, proto=ir.to_proto(part))).with_runtime(model.backend)
     return alone.on(model.device), Batch(tuple(tensors), cut.inputs)
 
 

@@ -22,7 +22,7 @@ from pipeline.models.onnx.quant_params import dequantized, quantized
 Session = Callable[[Mapping[str, np.ndarray]], Sequence[Any]]
 Load = Callable[[OnnxFile, str], Session]
 
-_FORCED, _TAPPED = "::forced", "::tapped"
+FORCED, TAPPED = "::forced", "::tapped"
 _LEVELS, _ONE = "::levels", "::one"
 _SESSIONS_KEPT = 4
 _tappers: WeakSet[Tapper] = WeakSet()
@@ -58,9 +58,9 @@ class Tapper:
         replacements = {name: array for name, array in stored if array is not None}
         tapped = frozenset(point.name for point in points if point.name not in feed)
         session, names = self.load(tapped, replacements)
-        given = {**feed} | {name + _FORCED: array for name, array in replacements.items()}
+        given = {**feed} | {name + FORCED: array for name, array in replacements.items()}
         arrays = dict(zip(names, session(given), strict=True))
-        read = {**feed} | {name: arrays[name + _TAPPED] for name in tapped}
+        read = {**feed} | {name: arrays[name + TAPPED] for name in tapped}
         self._dtypes.update({point.name: np.asarray(read[point.name]).dtype for point in points})
         layers = [self.as_tensor(point, read[point.name]) for point in points]
         # A forced tensor that is also a model output is replaced there too.
@@ -99,17 +99,17 @@ class Tapper:
         known = {value.name: value for value in (*graph.value_info, *graph.output)}
         for name, array in forced.items():
             element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
-            value = helper.make_tensor_value_info(name + _FORCED, element_type, None)
+            value = helper.make_tensor_value_info(name + FORCED, element_type, None)
             if name in known:  # some fusions only fire when they know the rank
                 value.type.CopyFrom(known[name].type)
                 value.type.tensor_type.elem_type = element_type
             graph.input.append(value)
-        _redirect(graph, {n: n + (_LEVELS if n in self._narrow else _FORCED) for n in forced})
+        _redirect(graph, {n: n + (_LEVELS if n in self._narrow else FORCED) for n in forced})
         # A tensor that is itself an output gets rounded when a runtime moves a quantizer up to it,
         # past reshapes. Read through a node of its own, it stays as its layer wrote it.
         plain = (name for name in tapped if name not in self._narrow)
-        graph.node.extend(helper.make_node("Identity", [n], [n + _TAPPED]) for n in plain)
-        graph.output.extend(onnx.ValueInfoProto(name=name + _TAPPED) for name in tapped)
+        graph.node.extend(helper.make_node("Identity", [n], [n + TAPPED]) for n in plain)
+        graph.output.extend(onnx.ValueInfoProto(name=name + TAPPED) for name in tapped)
         if self._narrow:
             self._convert_narrow(graph, tapped, forced)
 
@@ -121,11 +121,11 @@ class Tapper:
         graph.initializer.append(numpy_helper.from_array(np.ones((), np.float32), _ONE))
         for name, dtype in self._narrow.items():
             if name in tapped:
-                ends = [name, _ONE], [name + _TAPPED]
+                ends = [name, _ONE], [name + TAPPED]
                 graph.node.append(helper.make_node(DEQUANTIZE, *ends, domain=domain))
             if name in forced:
                 zero = numpy_helper.from_array(np.zeros((), dtype), f"{name}::zero")
-                ends = [name + _FORCED, _ONE, zero.name], [name + _LEVELS]
+                ends = [name + FORCED, _ONE, zero.name], [name + _LEVELS]
                 graph.node.append(helper.make_node(QUANTIZE, *ends, domain=domain))
                 graph.initializer.append(zero)
 

@@ -89,7 +89,7 @@ class _Named:
 
 
 class OnnxModel(ExportedModel):
-    form = "onnx"
+    form, suffix = "onnx", ".onnx"
     taps_recompile = True
     may_lack_relus = True
     read_from: Path | None = None  # its preprocessing may lie beside that
@@ -267,8 +267,12 @@ class OnnxModel(ExportedModel):
         changed._backend = cast("FileRuntime", runtime)
         return changed
 
+    def require_onnx(self, work: str) -> None:
+        """Raises InputError where the graph only describes a file of another format."""
+
     def on_onnxruntime(self) -> Self:
         """Which tells what the file means. Options that it has there already are kept."""
+        self.require_onnx("a simulation")
         return self if self.runtime == "onnxruntime" else self.with_runtime(built_in("onnxruntime"))
 
     def qat_weights(self) -> GraphModel | None:
@@ -290,9 +294,10 @@ class OnnxModel(ExportedModel):
         return noted.with_runtime(self.backend)
 
     def save(self, folder: Path | str) -> Path:
-        """Into a folder, or as the file that a path ending in .onnx names."""
+        """Into a folder, or as the file that a path with its `suffix` names."""
         path = with_home(folder)
-        path = path if path.suffix.lower() == ".onnx" and not path.is_dir() else path / "model.onnx"
+        if path.suffix.lower() != self.suffix or path.is_dir():
+            path = path / f"model{self.suffix}"
         path.parent.mkdir(parents=True, exist_ok=True)
         if self._qat_weights is not None:
             self._qat_weights.save_as_qat_weights(path.parent)
@@ -316,8 +321,8 @@ class OnnxModel(ExportedModel):
 
     def _guide_among(self, others: Sequence[Model], batch: Batch) -> Guide:
         """A file that shares this one's node names tells most; after it, the first model."""
-        files = [it for it in others if it.form == self.form and not (it.name_map or self.name_map)]
-        for other in cast("list[OnnxModel]", files):
+        files = [it for it in others if isinstance(it, OnnxModel) and not it.name_map]
+        for other in () if self.name_map else files:
             if other._notes.get(NAMED_AFTER_KEY) == self.file.outline():
                 return Guide()
             if relative := relative_of(self._raised, other.graph, other.output_paths):

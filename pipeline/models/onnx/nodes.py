@@ -17,6 +17,7 @@ from pipeline.models.onnx.kv_cache import cache_names
 OUTPUTS_KEY = "quantscope.outputs"  # on a node: {position of its output: the layer's output path}
 # On the nodes of linears that are joined side by side: each member's share of the outputs.
 SHARES_KEY = "quantscope.shares"
+COVERS_KEY = "quantscope.covers"  # the operators of another format that a node describes
 WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import mmap
 import os
 import weakref
@@ -24,6 +25,7 @@ _MOVERS = """
     Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze
 """
 _KEEPS_LEVELS = frozenset(_MOVERS.split())
+LEVELS = "quantscope.levels"  # an attribute: a type and its limits, where ONNX has none for them
 _maps: weakref.WeakValueDictionary[tuple[Path, int], mmap.mmap] = weakref.WeakValueDictionary()
 
 
@@ -131,8 +133,9 @@ def qparams_of(node: ir.Node) -> QuantParams | None:
     levels = node.inputs[0] if node.op_type == ops.DEQUANTIZE else node.outputs[0]
     operand = ops.Operand(levels, ops.input_of(node, 1), ops.input_of(node, 2), axis)
     qparams = operand_qparams(operand, block_size)
-    saturates = node.attributes.get_int("saturate", 1)
-    return qparams if saturates or qparams is None else replace(qparams, saturates=False)
+    stated = json.loads(node.attributes.get_string(LEVELS, "{}"))
+    saturates = bool(node.attributes.get_int("saturate", 1))
+    return qparams and replace(qparams, saturates=saturates, **stated)
 
 
 def level_type(operand: ops.Operand) -> str:

@@ -193,6 +193,8 @@ def operand_weight(node: ir.Node, position: int) -> OnnxWeight | None:
             return weight.times(widened(stored.numpy()).reshape((-1, 1) if position else -1))
         return weight
     weight = stored_weight(operand.value)
+    if weight and position == 1 and (stored := node.attributes.get_tensor(FACTORS)) is not None:
+        return weight.times(widened(stored.numpy()))
     if weight is None or (weight.is_float and operand.scale is None):
         return weight
     if node.op_type == "DynamicQuantizeLSTM":

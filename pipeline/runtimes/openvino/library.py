@@ -44,6 +44,7 @@ def refusing(action: str) -> Iterator[None]:
         raise InputError(f"OpenVINO cannot {action}: {' '.join(own) or describe(error)}") from error
 
 
+@functools.singledispatch
 def read_onnx(file: OnnxFile) -> Any:
     library = core()
     file.require_unchanged()

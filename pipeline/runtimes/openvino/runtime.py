@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from pipeline.profiling.timing.timers import Call, Subject
 from pipeline.runtimes.base import FileRuntime
 from pipeline.runtimes.openvino import library
 from pipeline.runtimes.openvino.support import SUPPORT
-from pipeline.runtimes.taps import Session
+from pipeline.runtimes.openvino.xml_model import XmlFile, XmlModel, XmlTapper
+from pipeline.runtimes.taps import Session, Tapper
 
 _PRECISIONS = "f32", "bf16", "f16"
 
@@ -27,6 +29,7 @@ _PRECISIONS = "f32", "bf16", "f16"
 @dataclass(frozen=True)
 class OpenVino(FileRuntime):
     name = "openvino"
+    forms = ("onnx", "xml")
     support = SUPPORT
 
     precision: str = "f32"  # of the layers that compute on floats
@@ -40,6 +43,14 @@ class OpenVino(FileRuntime):
     def require_device(self, device: str) -> None:
         require_installed(self.name)
         super().require_device(device)
+
+    def read(self, path: Path, trust_pickle: bool = False) -> XmlModel:
+        model = XmlModel(XmlFile.read(path)).with_runtime(self)
+        model.read_from = path.absolute()
+        return model
+
+    def tapper(self, file: OnnxFile, device: str) -> Tapper:
+        return (XmlTapper if isinstance(file, XmlFile) else Tapper)(self.load, file, device)
 
     def compile(
         self,

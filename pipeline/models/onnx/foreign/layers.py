@@ -188,7 +188,7 @@ class _Grouping:
         return next(filter(None, stated), None) or (next(work, "") if is_plain else "") or "Module"
 
     def _folded_norm(self, place: Place) -> list[Member]:
-        is_module = place.folded and place.folded not in self._containers
+        is_module = place.folded != place.path and place.folded not in self._containers
         if self._guide.calls or not place.folded or not is_module:
             return []  # a guide tells more exactly
         return [Member(place.folded, 0, "BatchNorm", Kind.BATCH_NORM)]

@@ -108,7 +108,13 @@ def _numbers_differ(units: Sequence[Unit], known: Mapping[str, Unit]) -> bool:
 
 
 def _is_alike(unit: Unit, other: Unit | None) -> bool:
-    return other is not None and (unit.op == other.op or {unit.op, other.op} == {"Gemm", "MatMul"})
+    """A fused operator has the name and the result of the last of its parts."""
+    if other is None:
+        return False
+    is_fused = (
+        unit.result.name == other.result.name and nodes.COVERS_KEY in unit.main.metadata_props
+    )
+    return is_fused or unit.op == other.op or {unit.op, other.op} == {"Gemm", "MatMul"}
 
 
 def _join_activation(layer: Layer, calls: dict[Layer, list[Call]]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,12 +12,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from pipeline.models.layer_graph import Kind
+from pipeline.models.layer_graph import WEIGHTED, Kind
 from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId, parse_layer_id
 from pipeline.models.name_map import NameMap
 from pipeline.models.naming import function_name
 from pipeline.models.onnx import ops
-from pipeline.models.onnx.foreign.families import family, function_of, kind_of
+from pipeline.models.onnx.foreign.families import family, family_of, function_of, kind_of
 from pipeline.models.onnx.foreign.guide import Guide
 from pipeline.models.onnx.quant_params import constant
 from pipeline.models.onnx.units import Unit, former_name, is_stored, stored_source
@@ -26,6 +27,10 @@ _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _NUMBERED = re.compile(r"(.*?)(?:_(\d+))?")
 # The first and last parts are what onnxruntime adds when it folds something into a conv.
 _OWNED = re.compile(r"(?:Conv\w+?Fusion_W_)*([\w.]+)\.(?:in_proj_)?(?:weight|bias)(?:_token_\d+)*")
+# OpenVINO's converter names an operator after its module and its call or, given an exported
+# program, after the node.
+_TRACED = re.compile(r"(?:__module\.?([^/]*)/)?(?:aten|prim|ov_ext)::(\w+)/([\w.]+)")
+_EXPORTED = re.compile(r"(\w+)/aten\.\w+\.\w+/\w+")
 _OWNERS = ("conv", "convtranspose", "matmul", "batchnorm", "layernorm", "embedding")
 
 
@@ -67,11 +72,12 @@ def places_of(
     """The user's `names` may be those of nodes, or of the modules that the file tells of."""
     legacy, origins = _LegacyNames(units, guide, names), _folded_origins(proto)
     outputs = [value.name for value in proto.graph.output]
-    places: dict[Unit, Place] = {}
+    places, counted = dict[Unit, Place](), _counted_places(units, guide)
     for unit in units:
         owner = _owner_of_weights(unit, origins)
-        place = _from_metadata(unit) or legacy.place(unit, owner)
-        if place and _is_folded_into(unit, place):
+        place = _from_metadata(unit) or _from_trace(unit) or legacy.place(unit, owner)
+        if (place := place or counted.get(unit)) and _is_folded_into(unit, place):
+            owner = owner or _before_norm(place, guide)
             place = replace(_by_weight(unit, owner), folded=place.path) if owner else None
         if place := place or (_by_weight(unit, owner) if owner else None):
             places[unit] = place
@@ -107,6 +113,41 @@ def _from_metadata(unit: Unit) -> Place | None:
     function, order = _split_number(scopes[-1])
     module = classes[-2].rpartition(".")[2] if len(classes) > 1 else None
     return Place(scopes[-2], function_name(function), scopes[-1], order, type=module)
+
+
+def _from_trace(unit: Unit) -> Place | None:
+    if not (match := _TRACED.fullmatch(unit.name)):
+        return None
+    return Place(match[1] or "", function_name(match[2]), unit.name, _split_number(match[3])[1])
+
+
+def _counted_places(units: Sequence[Unit], guide: Guide) -> dict[Unit, Place]:
+    """The node `conv2d_2` is the third conv, provided that both models have equally many."""
+    found, places = defaultdict(list), {}
+    for unit in units:
+        function, number = _split_number(it[1] if (it := _EXPORTED.fullmatch(unit.name)) else "")
+        if function == "batch_norm":
+            found[Kind.BATCH_NORM].append((unit, function, number))
+        if (kind := kind_of(unit)) in WEIGHTED:
+            found[kind].append((unit, function, number))
+    for kind, own in found.items():
+        calls = [call for call in guide.calls.values() if call.member.kind is kind]
+        for unit, function, number in own if len(own) == len(calls) else ():
+            if number < len(calls) and family(function) == family_of(calls[number].member):
+                places[unit] = Place(calls[number].scope, function, unit.name, number)
+    return places
+
+
+def _before_norm(place: Place, guide: Guide) -> str | None:
+    """The module into which this BatchNorm is folded. With no guide, the two go by its name."""
+    if family(place.function) != "batchnorm" or (
+        not _TRACED.fullmatch(place.operation) and not _EXPORTED.fullmatch(place.operation)
+    ):
+        return None
+    norms = (it for it in guide.calls.values() if it.member.kind is Kind.BATCH_NORM)
+    writers = {own for it in norms if it.scope == place.path for own in it.writers}
+    paths = {it.member.layer if it and it.member.is_module else None for it in writers}
+    return paths.pop() if len(paths) == 1 else None if guide.calls else place.path
 
 
 def _is_folded_into(unit: Unit, place: Place) -> bool:

@@ -1,0 +1,119 @@
+"""Reads what the constant operators of an `.xml` stand for: floats, or levels with their scales."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.runtimes.openvino.library import openvino
+
+_FLOAT_LEVELS = {"f8e4m3": "float8_e4m3fn", "f8e5m2": "float8_e5m2", "f4e2m1": "float4_e2m1fn"}
+_NUMPYS = re.compile(r"boolean|[iu](8|16|32|64)|f(16|32|64)")
+_WEIGHT_NAME = re.compile(r"(?:self\.)?([\w.]+\.(?:weight|bias))(?:_compressed|_quantized)?")
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    values: np.ndarray
+    levels: dict[str, Any] = field(default_factory=dict)  # as `QuantParams`, if they could be such
+    scale: np.ndarray | None = None
+    zero_point: np.ndarray = field(default_factory=lambda: np.zeros(()))
+    index: np.ndarray | None = None  # of each value's scale and zero point, once those are flat
+
+    def scaled(self, scale: np.ndarray) -> Stored:
+        scale, zero_point = np.broadcast_arrays(scale, self.zero_point)
+        index = np.arange(scale.size, dtype=np.int32).reshape(scale.shape)
+        values, index = np.broadcast_arrays(self.values, index)
+        return Stored(self.name, values, self.levels, scale.ravel(), zero_point.ravel(), index)
+
+    def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> Stored:
+        index = None if self.index is None else move(self.index)
+        return replace(self, values=move(self.values), index=index)
+
+    def layout(self) -> tuple[np.ndarray, dict[str, int]]:
+        """The index of each scale as DequantizeLinear takes them, and its attributes."""
+        index: Any = self.index
+        lines = [np.moveaxis(index, n, -1)[(0,) * (index.ndim - 1)] for n in range(index.ndim)]
+        runs = [int((line == line[0]).sum()) for line in lines]
+        varying = [n for n, run in enumerate(runs) if run < index.shape[n]]
+        if not varying:
+            return np.zeros((), int), {}
+        if len(varying) == 1 and runs[varying[0]] == 1:
+            return lines[varying[0]], {"axis": varying[0]}
+        axis = max(varying, key=runs.__getitem__)
+        starts = range(0, index.shape[axis], runs[axis])
+        return index.take(starts, axis), {"axis": axis, "block_size": runs[axis]}
+
+
+def folded(op: Any, given: list[Stored]) -> Stored | None:
+    """What an operator makes of stored inputs. None if that is nothing that a weight needs."""
+    kind, port = op.get_type_name(), op.output(0)
+    if kind == "Constant":
+        return _constant(op)
+    first, *rest = given or [None]
+    if first is None or port.partial_shape.is_dynamic or any(it.scale is not None for it in rest):
+        return None
+    if kind == "Convert":
+        return replace(first, name=_name(op, first.name))
+    if kind in ("Reshape", "Squeeze", "Unsqueeze") and not (
+        first.scale is None and first.zero_point.any()
+    ):
+        return first.moved(lambda it: it.reshape(port.shape))
+    if kind == "Transpose" and first.scale is not None:
+        return first.moved(lambda it: it.transpose(rest[0].values.tolist() or None))
+    if kind == "FakeQuantize" and first.scale is None:
+        low, high, *ends = (it.values.astype(np.float32) for it in rest)
+        count = op.get_attributes()["levels"]
+        scale, zero_point, levels = grid(ends[0], ends[1], count)
+        shares = np.clip((first.values - low) / np.where(high == low, 1, high - low), 0, 1)
+        values = (np.round(shares * (count - 1)) + levels["low"]).astype(np.int32)
+        return Stored(first.name, values, levels, zero_point=zero_point).scaled(scale)
+    if first.levels and first.scale is None and port.element_type.is_real():
+        if kind == "Subtract":
+            return replace(first, zero_point=rest[0].values)
+        if kind == "Multiply":
+            return first.scaled(rest[0].values)
+    return None
+
+
+def grid(low: np.ndarray, high: np.ndarray, count: int) -> tuple[Any, Any, dict[str, Any]]:
+    """The scale, zero point and levels of a FakeQuantize's range. A symmetric one is signed."""
+    low, high = np.broadcast_arrays(low.astype(float), high.astype(float))
+    scale = np.where(high == low, np.finfo(np.float32).eps, (high - low) / (count - 1))
+    zero_point = -low / scale
+    # Tools put zero on a level, but a range in float16 is off by up to an eighth of one.
+    is_whole = np.abs(zero_point - zero_point.round()) < count / 2000
+    zero_point = np.where(is_whole, zero_point.round(), zero_point)
+    least = -(count // 2) if (zero_point == count // 2).all() else 0
+    bits = next(bits for bits in (4, 8, 16, 32) if count <= 2**bits)
+    levels = {"dtype": f"{'' if least else 'u'}int{bits}", "low": least, "high": least + count - 1}
+    return scale, zero_point + least, levels
+
+
+def _constant(op: Any) -> Stored:
+    ov, element = openvino(), op.get_element_type()
+    kind, bits, levels = element.to_string(), element.bitwidth, dict[str, Any]()
+    if _NUMPYS.fullmatch(kind):
+        values = op.get_data()
+    else:  # packed, or of a type that numpy lacks
+        wide = ov.Tensor(ov.Type.i8 if element.is_integral() else ov.Type.f32, op.shape)
+        ov.opset13.convert(op, wide.element_type).evaluate([wide], [op.get_tensor_view()])
+        values = wide.data
+    if kind[0] in "iu" and bits <= 32:
+        low = -(2 ** (bits - 1)) if kind[0] == "i" else 0
+        levels = {"dtype": f"{'' if low else 'u'}int{bits}", "low": low, "high": low + 2**bits - 1}
+    elif kind in _FLOAT_LEVELS or kind == "nf4":
+        levels = {"dtype": _FLOAT_LEVELS.get(kind, kind), "low": None, "high": None}
+        levels |= {"codebook": np.unique(values).tolist()} if kind == "nf4" else {}
+    return Stored(_name(op, op.friendly_name.removesuffix("_compressed")), values, levels)
+
+
+def _name(op: Any, otherwise: str) -> str:
+    """torch's name for a weight, where the converter has kept that."""
+    matches = map(_WEIGHT_NAME.fullmatch, (op.friendly_name, *sorted(op.output(0).names)))
+    return next((match[1] for match in matches if match), otherwise)
