@@ -55,6 +55,7 @@ class Lowered:
 
 def lower(model: OnnxModel, batch: Batch, target: Target) -> Lowered:
     """To a compiler, quantizers only state precision. To a provider they are nodes like any."""
+    model.require_onnx("an estimate from a target's rules")
     inputs = input_shapes(model, batch)
     lowered = Lowered(inputs, open_axes(model, inputs))
     fixed = {name: it if target.fixes_input_shapes else it[:1] for name, it in inputs.items()}

@@ -272,7 +272,7 @@ class OnnxModel(ExportedModel):
 
     def on_onnxruntime(self) -> Self:
         """Which tells what the file means. Options that it has there already are kept."""
-        self.require_onnx("a simulation")
+        self.require_onnx("onnxruntime")
         return self if self.runtime == "onnxruntime" else self.with_runtime(built_in("onnxruntime"))
 
     def qat_weights(self) -> GraphModel | None:

@@ -43,6 +43,7 @@ _MOST_IN_ONE_FILE = 500_000_000  # bytes. Each session copies a protobuf, which 
 
 
 def prepare(source: OnnxModel, data: Data) -> OnnxModel:
+    source.require_onnx("quantizing")
     model = with_graph(source, source.graph.clone())
     for node, written in zip(model.graph, source.graph, strict=True):
         node.name = written.name or written.outputs[0].name  # as its layer is named

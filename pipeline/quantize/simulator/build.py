@@ -17,6 +17,7 @@ from pipeline.quantize.simulator.parts import FloatWeights, QuantSim
 _BY_FORM: dict[str, Callable[[Any, FloatWeights], QuantSim]] = {
     "graph": graph_sim,
     "onnx": onnx_sim,
+    "xml": onnx_sim,  # which says why it cannot
 }
 
 

@@ -49,6 +49,7 @@ _KINDS = {
 
 
 def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
+    model.require_onnx("a simulation")
     graph, weights = model.graph, model.stored_weights()
     may_lack_clips = not model.provenance.recipe
     _require_qdq(graph)

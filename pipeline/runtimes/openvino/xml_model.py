@@ -122,7 +122,7 @@ class XmlModel(OnnxModel):
         return self.file.read_from
 
     def size_bytes(self) -> int:
-        return self.file_bytes()
+        return len(self.file.weights)
 
     def require_onnx(self, work: str) -> None:
         raise InputError(

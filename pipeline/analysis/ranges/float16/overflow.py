@@ -20,7 +20,10 @@ from pipeline.metrics.padding import Padding
 from pipeline.models.base import Model
 
 _HARMLESS_DB = 40.0
-_PROBES: dict[str, Callable[[Any, Batch], Probe | None]] = {"onnx": probes.onnx_probe}  # by form
+_PROBES: dict[str, Callable[[Any, Batch], Probe | None]] = {  # by form
+    "onnx": probes.onnx_probe,
+    "xml": probes.xml_probe,
+}
 
 
 def overflow_findings(name: str, model: Model, data: Data) -> Iterator[Finding]:

@@ -92,6 +92,12 @@ def _widened(value: Any) -> Any:
     return torch.float32 if value is torch.float16 else value.float() if _is_half(value) else value
 
 
+def xml_probe(model: OnnxModel, first: Batch) -> None:
+    """Weights that are only stored in float16 are widened, and nothing can overflow."""
+    if any(value.dtype == _HALF for node in model.graph for value in node.outputs):
+        model.require_onnx("the search")
+
+
 def onnx_probe(model: OnnxModel, first: Batch) -> Probe | None:
     """On a float32 copy. A CPU computes most float16 operators so too, and hides their overflow."""
     graphs = nodes.all_graphs(model.written_graph)
