@@ -10,7 +10,7 @@ import ctypes
 import gc
 import mmap
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import psutil
@@ -43,6 +43,21 @@ def _thresholds(own_pages_from: int, trim_from: int) -> Iterator[ctypes.CDLL | N
 def return_freed_blocks() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def heap_rise(call: Callable[[], object]) -> int | None:
+    """The bytes from malloc that a call leaves in use while its result is held, with glibc."""
+    is_glibc = platform.libc_ver()[0] == "glibc"
+    if not is_glibc or not (read := getattr(ctypes.CDLL("libc.so.6"), "mallinfo2", None)):
+        return None
+    read.restype = _Mallinfo
+    gc.collect()
+    before, _result, after = read().counts, call(), read().counts
+    return int(sum(after[n] - before[n] for n in (4, 7)))  # on pages of their own, and in arenas
 
 
 def release_memory() -> None:

@@ -6,12 +6,16 @@ import functools
 import importlib
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager, nullcontext
 from typing import Any
+
+import numpy as np
 
 from pipeline.core.errors import InputError, describe
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.runtime_names import require_installed
+from pipeline.profiling.timing.timers import Call
+from pipeline.runtimes.taps import Session
 
 _TELEMETRY = "openvino_telemetry"
 
@@ -48,7 +52,8 @@ def refusing(action: str) -> Iterator[None]:
 def read_onnx(file: OnnxFile) -> Any:
     library = core()
     file.require_unchanged()
-    with refusing("read the model"):
+    # For a model in memory it looks for side files in the working folder, and follows no link.
+    with refusing("read the model"), chdir(file.path.parent) if file.path else nullcontext():
         return library.read_model(file.proto.SerializeToString())
 
 
@@ -64,3 +69,44 @@ def compiled(model: Any, threads: int, precision: str, properties: Mapping[str, 
     }
     with refusing("compile the model"):
         return core().compile_model(model, "CPU", settings | dict(properties))
+
+
+def reshaped(model: Any, feed: Mapping[str, np.ndarray]) -> Any:
+    """Its own `reshape` would also rewrite operations."""
+    with refusing("fix the shapes"):
+        for port in model.inputs:
+            port.get_node().set_partial_shape(openvino().PartialShape(_array(port, feed).shape))
+        model.validate_nodes_and_infer_types()
+    return model
+
+
+def session(model: Any) -> Session:
+    request, count = model.create_infer_request(), len(model.outputs)
+
+    def run(feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        bound_call(request, feed)()
+        return [request.get_output_tensor(n).data.copy() for n in range(count)]
+
+    return run
+
+
+def bound_call(request: Any, feed: Mapping[str, np.ndarray]) -> Call:
+    """The inputs are set beforehand, so the call copies neither them nor the outputs."""
+    with refusing("take the batch"):
+        for port in request.model_inputs:
+            request.set_tensor(port, openvino().Tensor(np.array(_array(port, feed), order="C")))
+
+    def call() -> Any:
+        with refusing("run the batch"):
+            return request.infer(share_outputs=True)
+
+    return call
+
+
+def _array(port: Any, feed: Mapping[str, np.ndarray]) -> np.ndarray:
+    return next(feed[name] for name in port.names if name in feed)
+
+
+def provider(model: Any) -> str:
+    """With the precision that it was really compiled for: `CPU f32`."""
+    return f"CPU {model.get_property('INFERENCE_PRECISION_HINT').get_type_name()}"

@@ -9,21 +9,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from pipeline.core.errors import InputError
+from pipeline.core.errors import DeviceAbsentError, InputError
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.runtime_names import require_installed
 from pipeline.profiling.timing.settings import Launch
-from pipeline.profiling.timing.timers import Call, Subject
+from pipeline.profiling.timing.timers import Subject
 from pipeline.runtimes.base import FileRuntime
-from pipeline.runtimes.openvino import library
+from pipeline.runtimes.openvino import inexact, kernels, library, memory, profile
+from pipeline.runtimes.openvino.library import bound_call
 from pipeline.runtimes.openvino.support import SUPPORT
 from pipeline.runtimes.openvino.xml_model import XmlFile, XmlModel, XmlTapper
 from pipeline.runtimes.taps import Session, Tapper
 
-_PRECISIONS = "f32", "bf16", "f16"
+_PRECISIONS = {"f32": "FP32", "bf16": "BF16", "f16": "FP16"}  # with the capability for each
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,29 @@ class OpenVino(FileRuntime):
     forms = ("onnx", "xml")
     support = SUPPORT
 
+    kernels = staticmethod(kernels.kernels)
+    inexact_kernels = staticmethod(inexact.inexact_kernels)
+    profile = staticmethod(profile.profile)
+    memory = staticmethod(memory.memory)
+
     precision: str = "f32"  # of the layers that compute on floats
     static_shapes: bool = False  # to be timed, a model is compiled for the shape of its batch
     properties: Mapping[str, Any] = field(default_factory=dict)  # of `compile_model`
 
     def __post_init__(self) -> None:
         if self.precision not in _PRECISIONS:
-            raise InputError(f"runtime.precision is one of {_PRECISIONS}, not {self.precision!r}")
+            raise InputError(f"runtime.precision is f32, bf16 or f16, not {self.precision!r}")
+        if "INFERENCE_PRECISION_HINT" in self.properties:
+            raise InputError("give INFERENCE_PRECISION_HINT as runtime.precision")
 
     def require_device(self, device: str) -> None:
         require_installed(self.name)
         super().require_device(device)
+        offered = library.core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        if _PRECISIONS[self.precision] not in offered:  # it would silently compute in f32
+            raise DeviceAbsentError(
+                f"OpenVINO cannot compute in {self.precision} on this processor"
+            )
 
     def read(self, path: Path, trust_pickle: bool = False) -> XmlModel:
         model = XmlModel(XmlFile.read(path)).with_runtime(self)
@@ -52,31 +64,20 @@ class OpenVino(FileRuntime):
     def tapper(self, file: OnnxFile, device: str) -> Tapper:
         return (XmlTapper if isinstance(file, XmlFile) else Tapper)(self.load, file, device)
 
-    def compile(
-        self,
-        file: OnnxFile,
-        threads: int | None = None,
-        feed: Mapping[str, np.ndarray] | None = None,
-        **properties: Any,
-    ) -> Any:
+    def compile(self, file: OnnxFile, threads: int | None = None, feed: Any = None) -> Any:
         """`feed` is given where it is to be measured."""
-        model = library.read_onnx(file)
+        return self.compiled(library.read_onnx(file), threads, feed)
+
+    def compiled(self, model: Any, threads: int | None = None, feed: Any = None, **own: Any) -> Any:
+        self.require_device("cpu")
         if feed and self.static_shapes:
-            with library.refusing("fix the shapes"):
-                model.reshape({name: list(array.shape) for name, array in feed.items()})
+            library.reshaped(model, feed)
         threads = threads or torch.get_num_threads()
-        return library.compiled(model, threads, self.precision, {**self.properties, **properties})
+        return library.compiled(model, threads, self.precision, {**self.properties, **own})
 
     def load(self, file: OnnxFile, device: str = "cpu", threads: int | None = None) -> Session:
         self.require_device(device)
-        request = self.compile(file, threads).create_infer_request()
-        count = len(file.proto.graph.output)
-
-        def run(feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-            bound_call(request, feed)()
-            return [request.get_output_tensor(n).data.copy() for n in range(count)]
-
-        return run
+        return library.session(self.compile(file, threads))
 
     @contextmanager
     def timed_calls(
@@ -86,21 +87,8 @@ class OpenVino(FileRuntime):
         start = time.perf_counter()
         model = self.compile(package, launch.threads, inputs[0])
         facts = {"load_ms": 1000 * (time.perf_counter() - start), "cuda_graph": False}
-        yield Subject([bound_call(model.create_infer_request(), it) for it in inputs], facts=facts)
+        calls = [bound_call(model.create_infer_request(), it) for it in inputs]
+        yield Subject(calls, facts={**facts, "provider": library.provider(model)})
 
 
 RUNTIME = OpenVino
-
-
-def bound_call(request: Any, feed: Mapping[str, np.ndarray]) -> Call:
-    """The inputs are set beforehand, so the call copies neither them nor the outputs."""
-    with library.refusing("take the batch"):
-        for port in request.model_inputs:
-            name = next(name for name in port.names if name in feed)
-            request.set_tensor(port, library.openvino().Tensor(np.array(feed[name], order="C")))
-
-    def call() -> Any:
-        with library.refusing("run the batch"):
-            return request.infer(share_outputs=True)
-
-    return call

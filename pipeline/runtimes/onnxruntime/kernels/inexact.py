@@ -1,9 +1,8 @@
 """Runs the integer kernels that may not compute what the file says beside exact twins.
 
-Without VNNI, x86 adds each pair of uint8 × int8 products in 16 bits, and the sum sticks at the
-limit. With 128 added to the weights and their zero point, the same integers go through the
-uint8 × uint8 kernel, which is exact on every processor. A MatMulNBits that rounds its input gets a
-twin that multiplies in float.
+With 128 added to int8 weights and their zero point, the same integers go through the uint8 × uint8
+kernel, which is exact on every processor. A MatMulNBits that rounds its input gets a twin that
+multiplies in float.
 """
 
 from __future__ import annotations
@@ -17,10 +16,8 @@ import onnx
 import onnx_ir as ir
 import torch
 from onnx import helper, numpy_helper
-from torch import Tensor
 
 from pipeline.data.batch import Data
-from pipeline.metrics.error_sums import ErrorSums
 from pipeline.models.exported import Filling
 from pipeline.models.onnx import ops
 from pipeline.models.onnx.files import OnnxFile
@@ -31,6 +28,7 @@ from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, runni
 from pipeline.runtimes.onnxruntime.running.roles import is_integer_kernel
 from pipeline.runtimes.onnxruntime.sessions import CPU, runtime_prefers_uint8
 from pipeline.runtimes.onnxruntime.taps import to_unsigned
+from pipeline.runtimes.overflow import Gap, peak_at_risk, peak_of
 from pipeline.runtimes.readings import SAFE_WEIGHT, InexactKernel, few_tokens
 
 _INT8 = ir.DataType.INT8
@@ -45,8 +43,6 @@ WEIGHT_INPUTS = {
 }
 _EXACT = "::exact"
 _IN_FLOAT32 = 1
-_ONE_STEP = 1.5  # two kernels may round a tie differently
-_FLOAT_NOISE = 1e-5  # of the largest value, where the kernel scales its sums in float32
 
 
 def inexact_kernels(model: OnnxModel, data: Data) -> list[InexactKernel]:
@@ -64,7 +60,7 @@ def inexact_kernels(model: OnnxModel, data: Data) -> list[InexactKernel]:
                 rows[item] = InexactKernel(layer, [*item.scope.covers], call, item.kernel, peak)
                 rows[item].bits = item.node.attributes.get_int("bits", 4) if rounds else 8
                 rows[item].reason = _why_not_measured(item, graph)
-        gaps = {item.node: _Gap(item.node, row) for item, row in rows.items() if row.reason is None}
+        gaps = {item.node: _gap(item.node, row) for item, row in rows.items() if row.reason is None}
         if graph.file and gaps:
             _measure(model, graph.file, gaps, data)
     return [
@@ -87,19 +83,15 @@ def _peak_at_risk(item: RunNode) -> int | None:
     for position, zero_position in WEIGHT_INPUTS[node.op_type]:
         weight, zero_point = ops.input_of(node, position), ops.input_of(node, zero_position)
         if any(value is not None and value.dtype == _INT8 for value in (weight, zero_point)):
-            stored = constant(weight)  # in a product of two activations, any value may come
-            if stored is None or not _has_safe_pairs(node, stored):
-                peak = max(peak, 128 if stored is None else _peak(stored))
-    return peak if peak > SAFE_WEIGHT else None
+            stored = constant(weight)
+            is_by_rows = node.op_type == "QLinearConv" or node.attributes.get_int("transB")
+            peak = max(peak, peak_at_risk(stored, 1 if is_by_rows else -min(np.ndim(stored), 2)))
+    return peak or None
 
 
-def _has_safe_pairs(node: ir.Node, weight: np.ndarray) -> bool:
-    """The kernel pairs neighbouring input channels. With an odd number, pairs span two taps."""
-    is_by_rows = node.op_type == "QLinearConv" or node.attributes.get_int("transB")
-    channels = np.moveaxis(weight, 1 if is_by_rows else -min(weight.ndim, 2), 0)
-    if len(channels) % 2:
-        return False
-    return _peak(np.add(channels[::2], channels[1::2], dtype=np.int16)) <= 2 * SAFE_WEIGHT
+def _gap(kernel: ir.Node, row: InexactKernel) -> Gap:
+    result = ops.rounded_result(kernel)
+    return Gap(row, operand_qparams(result) if result else None)
 
 
 def _stays_signed(item: RunNode) -> bool:
@@ -125,7 +117,7 @@ def _has_wide_int8(node: ir.Node) -> bool:
         return (stored is not None and stored.dtype == np.int8) or _INT8 in types
     arrays = map(constant, node.inputs if ops.involves_quantization(node) else ())
     wide = (a for a in arrays if a is not None and a.dtype == np.int8 and a.ndim > 1)
-    return any(_peak(array) > SAFE_WEIGHT for array in wide)
+    return any(peak_of(array) > SAFE_WEIGHT for array in wide)
 
 
 def _is_weight_only(node: ir.Node) -> bool:
@@ -137,51 +129,7 @@ def _is_weight_only(node: ir.Node) -> bool:
     return second == ops.DEQUANTIZE and first != ops.DEQUANTIZE
 
 
-def _peak(array: np.ndarray) -> int:
-    return max(int(array.max(initial=0)), -int(array.min(initial=0)))
-
-
-class _Gap:
-    """Between a kernel's output and the exact one."""
-
-    def __init__(self, kernel: ir.Node, row: InexactKernel) -> None:
-        result = ops.rounded_result(kernel)
-        self.row, self.qparams = row, result and operand_qparams(result)
-        scale = self.qparams.scale if self.qparams else None
-        self.scale = None if scale is None else abs(float(scale))
-        self.sums, self.wrong = ErrorSums(), 0  # the values that differ by more than rounding
-        self.worst = 0.0, 0.0  # the exact and the real value
-
-    def add(self, exact: Tensor, real: Tensor) -> None:
-        if not exact.numel():
-            return
-        if self.qparams is not None:
-            exact, real = map(self.qparams.dequantize, (exact, real))
-        noise = _FLOAT_NOISE * float(exact.nan_to_num(0, 0, 0).abs().max())
-        allowed = _ONE_STEP * self.scale if self.scale else noise * exact.is_floating_point()
-        if not exact.is_floating_point():  # the sums themselves
-            exact, real = exact.double(), real.double()
-        error = (exact - real).abs_().nan_to_num_(0).flatten()
-        self.sums.add(exact, real)
-        self.wrong += int((error > allowed).sum())
-        if error.max() > abs(self.worst[0] - self.worst[1]):
-            at = int(error.argmax())
-            self.worst = float(exact.flatten()[at]), float(real.flatten()[at])
-
-    def fill_row(self) -> None:
-        row, sums = self.row, self.sums
-        if not sums.count:
-            row.reason = "it gave no finite value"
-            return
-        row.sqnr_db = sums.sqnr_db
-        if not row.rounds_input:
-            row.overflows, row.wrong_share = self.wrong > 0, self.wrong / sums.count
-            row.max_steps = sums.max_steps(self.scale)
-        if self.wrong:
-            row.worst_exact, row.worst_real = self.worst
-
-
-def _measure(model: OnnxModel, optimized: OnnxFile, gaps: dict[ir.Node, _Gap], data: Data) -> None:
+def _measure(model: OnnxModel, optimized: OnnxFile, gaps: dict[ir.Node, Gap], data: Data) -> None:
     """The optimised graph runs as it is, so that the extra outputs change no kernel."""
     setup = sessions.setup_of(model)
     options = {**setup.session_options, "graph_optimization_level": "disable"}
@@ -195,10 +143,7 @@ def _measure(model: OnnxModel, optimized: OnnxFile, gaps: dict[ir.Node, _Gap], d
         arrays = sessions.run_session(session, names, model.feed(batch))
         filling = Filling.of(batch, model.fixed_batch_size)
         for node, gap in gaps.items():
-            pair = [torch.from_numpy(np.asarray(arrays[_result(node) + s])) for s in (_EXACT, "")]
-            exact, real = map(filling.cut, pair)
-            is_cut = exact is not None and real is not None and exact.shape == real.shape
-            gap.add(*((exact, real) if is_cut else pair))
+            gap.add((arrays[_result(node) + suffix] for suffix in (_EXACT, "")), filling)
     for gap in gaps.values():
         gap.fill_row()
 

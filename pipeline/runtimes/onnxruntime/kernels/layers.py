@@ -12,9 +12,9 @@ from pipeline.models.layer_graph import Key
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.macs import OPS_WITH_MACS
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.quant_params import stored_tensor
 from pipeline.models.onnx.raising import unpacking
-from pipeline.models.onnx.units import is_stored, stored_original
+from pipeline.models.onnx.units import is_stored
+from pipeline.runtimes.file_nodes import FREE_OPS, is_float_table, stored_bytes
 from pipeline.runtimes.onnxruntime.kernels.causes import (
     CAUSES,
     HAS_INTEGER_KERNEL,
@@ -23,7 +23,6 @@ from pipeline.runtimes.onnxruntime.kernels.causes import (
     output_quantizers,
 )
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
-from pipeline.runtimes.onnxruntime.running.roles import FREE_OPS
 from pipeline.runtimes.readings import FloatKind, Kernels, LayerKernel, NodeKernel, is_heavy
 
 _COMPILED = "a provider compiles its share of the graph, so the kernels cannot be seen"
@@ -105,22 +104,8 @@ def _layer(
         other_kernels=[item.kernel for item in others if item.role in ("integer", "float")],
         conversions=[item.kernel for item in others if item.role == "conversion"],
         float_kind=verdict.kind,
-        stored_bytes=_stored_bytes([node for item in own for node in item.sources], counted),
+        stored_bytes=stored_bytes([node for item in own for node in item.sources], counted),
     )
-
-
-def _stored_bytes(waiting: list[ir.Node], counted: set[Any]) -> int:
-    """Of the tensors that these nodes read, or that are unpacked for them. The search stops at
-    the `counted` nodes and values, and adds to them."""
-    size = 0
-    while waiting:
-        for value in {*filter(None, waiting.pop().inputs)} - counted:
-            counted.add(value)
-            if tensor := ir.convenience.get_const_tensor(value):
-                size += tensor.nbytes
-            elif (writer := value.producer()) and writer not in counted:
-                waiting.append(writer)
-    return size
 
 
 def _why_not_integer(item: RunNode, model: OnnxModel) -> _Verdict:
@@ -130,7 +115,7 @@ def _why_not_integer(item: RunNode, model: OnnxModel) -> _Verdict:
         return _Verdict()
     if model.provenance.precision == "float":
         return _Verdict("the model is float")
-    if op == "Gather" and _is_float_table(source.inputs[0]):
+    if op == "Gather" and is_float_table(source.inputs[0]):
         return _Verdict("its table is not quantized", "left_float")
     if item.role != "float":
         return _Verdict("it only moves, picks or converts values, or works on indices and masks")
@@ -142,11 +127,6 @@ def _why_not_integer(item: RunNode, model: OnnxModel) -> _Verdict:
     causes = causes_of(item, op, model)
     kind: FloatKind = "float_arithmetic" if CAUSES[causes[0]].is_by_design else "fallback"
     return _Verdict("; ".join(CAUSES[key].reason for key in causes), kind, causes)
-
-
-def _is_float_table(value: ir.Value | None) -> bool:
-    tensor = stored_tensor(value and stored_original(value))
-    return tensor is not None and tensor.dtype.is_floating_point() and len(tensor.shape) > 1
 
 
 def _is_quantized_product(source: ir.Node) -> bool:

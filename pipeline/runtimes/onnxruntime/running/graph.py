@@ -19,12 +19,8 @@ from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.scopes import Scope
 from pipeline.profiling.ops.events import Role
-from pipeline.runtimes.onnxruntime.running.origins import (
-    Tags,
-    find_origins,
-    own_layers,
-    served_nodes,
-)
+from pipeline.runtimes.file_nodes import own_layers
+from pipeline.runtimes.onnxruntime.running.origins import Tags, find_origins, served_nodes
 from pipeline.runtimes.onnxruntime.running.roles import read_roles
 from pipeline.runtimes.onnxruntime.sessions import (
     CPU,

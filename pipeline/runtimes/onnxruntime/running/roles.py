@@ -9,15 +9,8 @@ import onnx_ir as ir
 from pipeline.models.onnx import ops
 from pipeline.models.onnx.raising import unpacking
 from pipeline.profiling.ops.events import Role
+from pipeline.runtimes.file_nodes import CONTROL_OPS, FREE_OPS
 
-# They pick, rearrange or describe values, and compute nothing.
-_FREE = """
-    Compress Concat Constant ConstantOfShape DepthToSpace Dropout Expand Flatten Gather
-    GatherElements GatherND Identity Pad Range Reshape Shape Size Slice SpaceToDepth Split Squeeze
-    Tile Transpose Unsqueeze Where
-"""
-FREE_OPS = frozenset(_FREE.split())
-CONTROL_OPS = ("If", "Loop", "Scan", "SequenceMap")
 REORDERS = ("ReorderInput", "ReorderOutput")
 COPIES = ("MemcpyFromHost", "MemcpyToHost")
 

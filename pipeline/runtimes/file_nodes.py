@@ -1,0 +1,82 @@
+"""From the nodes of an ONNX file whose work a kernel does, to its layers and their weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from pipeline.models.layer_graph import Key, Member
+from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId
+from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.quant_params import stored_tensor
+from pipeline.models.onnx.units import stored_original
+
+Kernel = TypeVar("Kernel")
+
+# They pick, rearrange or describe values, and compute nothing.
+_FREE = """
+    Compress Concat Constant ConstantOfShape DepthToSpace Dropout Expand Flatten Gather
+    GatherElements GatherND Identity Pad Range Reshape Shape Size Slice SpaceToDepth Split Squeeze
+    Tile Transpose Unsqueeze Where
+"""
+FREE_OPS = frozenset(_FREE.split())
+CONTROL_OPS = ("If", "Loop", "Scan", "SequenceMap")
+
+
+def own_layers(
+    origins: Mapping[Kernel, Sequence[ir.Node]], sources: Iterable[ir.Node]
+) -> dict[Kernel, tuple[Member, ...]]:
+    """The calls that each node computes. `sources` is every node of the file."""
+    holders = holders_of(sources)
+    layer_ids: dict[Kernel, list[LayerId]] = {}
+    homes: dict[Key, Kernel] = {}  # the node that holds each layer's conv or matrix product
+    for node, own in origins.items():
+        layer_ids[node] = []
+        for source in [source for source in own if source.op_type not in FREE_OPS] or own[:1]:
+            if layer_id := _layer_id(source, holders):
+                layer_ids[node].append(layer_id)
+                if ops.plain_op(source) in nodes.WEIGHTED_OPS:
+                    homes.setdefault(layer_id.key, node)
+
+    def members(node: Kernel) -> tuple[Member, ...]:
+        # A norm that takes in a linear's bias does not stand for that linear.
+        kept = [layer_id for layer_id in layer_ids[node] if homes.get(layer_id.key, node) is node]
+        if layer_ids[node] and not kept:  # a lesser part of a layer goes by the name of its group
+            return members(homes[layer_ids[node][-1].key])
+        # By key: where a quantizer has replaced some of a layer's nodes, their types differ.
+        return tuple({it.key: it for layer_id in kept for it in layer_id.members}.values())
+
+    return {node: members(node) for node in origins}
+
+
+def holders_of(everything: Iterable[ir.Node]) -> dict[Any, ir.Node]:
+    """The node that each subgraph belongs to."""
+    return {graph: node for node in everything for graph in nodes.subgraphs(node)}
+
+
+def _layer_id(source: ir.Node | None, holders: Mapping[Any, ir.Node]) -> LayerId | None:
+    """A subgraph's nodes belong to the layer of the node that holds it."""
+    while source is not None and LAYER_ID_KEY not in source.metadata_props:
+        source = holders.get(source.graph)
+    return None if source is None else nodes.layer_id_of(source)
+
+
+def stored_bytes(waiting: list[ir.Node], counted: set[Any]) -> int:
+    """Of the tensors that these nodes read, or that are unpacked for them. The search stops at
+    the `counted` nodes and values, and adds to them."""
+    size = 0
+    while waiting:
+        for value in {*filter(None, waiting.pop().inputs)} - counted:
+            counted.add(value)
+            if tensor := ir.convenience.get_const_tensor(value):
+                size += tensor.nbytes
+            elif (writer := value.producer()) and writer not in counted:
+                waiting.append(writer)
+    return size
+
+
+def is_float_table(value: ir.Value | None) -> bool:
+    tensor = stored_tensor(value and stored_original(value))
+    return tensor is not None and tensor.dtype.is_floating_point() and len(tensor.shape) > 1

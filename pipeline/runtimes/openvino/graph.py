@@ -1,0 +1,240 @@
+"""The kernels that OpenVINO runs for a file, each with the file's nodes whose work it does.
+
+A kernel lists the names of the operations in it. But a rewrite keeps one name of those that it
+replaces, or none, so the nodes that no kernel lists are placed by their neighbours.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.models.layer_graph import Member
+from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.profiling.ops.events import Role
+from pipeline.runtimes.file_nodes import FREE_OPS, own_layers
+from pipeline.runtimes.openvino import library
+from pipeline.runtimes.readings import is_heavy
+
+Item = TypeVar("Item")
+_TAG = re.compile(r"@(\d+)@")
+_BYTES = ("u8", "i8")
+_PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
+_BLOCKS = ("Subgraph", "ScaledDotProductAttention", "LLMMLP", "QKVProjection", "RNNSeq", "RNNCell")
+_CONVERSIONS = ("Reorder", "Convert", "FakeQuantize")
+_MOVES = """Broadcast Concatenation DepthToSpace Gather GatherElements GatherND Pad Reshape
+    ShuffleChannels SpaceToDepth Split StridedSlice Tile Transpose""".split()  # noqa: SIM905
+
+
+@dataclass(eq=False)
+class Kernel:
+    op: Any  # of the runtime model
+    type: str
+    inputs: list[Kernel]
+    sources: list[ir.Node] = field(default_factory=list)
+    readers: list[Kernel] = field(default_factory=list)
+    has_data: bool = False  # as opposed to shapes
+    role: Role = "other"
+    members: tuple[Member, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return _TAG.sub("", self.op.friendly_name)
+
+    @property
+    def input_types(self) -> list[str]:
+        return [port.get_element_type().get_type_name() for port in self.op.inputs()]
+
+    @property
+    def kernel(self) -> str:
+        """With the type of its input. Its `primitiveType` is not set before a run, and its
+        `runtimePrecision` is i8 where a float kernel only unpacks int8 weights."""
+        return f"{self.type}.{self.input_types[0]}"
+
+    @property
+    def work(self) -> list[ir.Node]:
+        return list(filter(_computes, self.sources))
+
+    @property
+    def products(self) -> list[ir.Node]:
+        return [node for node in self.sources if is_heavy(ops.plain_op(node))]
+
+
+class RunGraph:
+    """`source` is the file as OpenVINO has read it, with a number before each operation's name."""
+
+    def __init__(
+        self, model: OnnxModel, threads: int | None = None, feed: Any = None, **properties: Any
+    ) -> None:
+        if model.is_large:
+            model.unload()
+        self.source, self._graph = library.read_onnx(model.file), model.written_graph
+        self.ops = self.source.get_ordered_ops()
+        self._owners = _owners(self.ops, self._graph)
+        self.numbers: dict[ir.Node, list[int]] = defaultdict(list)  # of each node's operations
+        for number, node in sorted(self._owners.items()):
+            self.numbers[node].append(number)
+        runtime: Any = model.backend
+        self.compiled = runtime.compiled(self.source, threads, feed, **properties)
+        self.provider = library.provider(self.compiled)
+        self._running = self.compiled.get_runtime_model()
+        self.kernels = list(self._read())
+        self._place_the_rest()
+        self._name_layers()
+
+    def operations_at(self, feed: Mapping[str, np.ndarray]) -> dict[ir.Node, list[Any]]:
+        """Each node's operations, with the shapes of this batch."""
+        fixed = library.reshaped(self.source.clone(), feed)
+        by_name = {op.friendly_name: op for op in fixed.get_ops()}
+        return {
+            node: [by_name[self.ops[number].friendly_name] for number in numbers]
+            for node, numbers in self.numbers.items()
+        }
+
+    def _read(self) -> Iterator[Kernel]:
+        """In running order. What follows from constants alone is worked out before any run."""
+        found: dict[int, Kernel] = {}
+        every = self._running.get_ordered_ops()
+        for op in sorted(every, key=lambda op: int(op.rt_info["execOrder"].astype(str))):
+            kind, names = (
+                op.rt_info[it].astype(str) for it in ("layerType", "originalLayersNames")
+            )
+            writers = (value.get_node().get_instance_id() for value in op.input_values())
+            inputs = [found[it] for it in writers if it in found]
+            if not inputs and kind != "Input":
+                continue
+            found[op.get_instance_id()] = kernel = Kernel(op, kind, inputs)
+            kernel.has_data = kind != "ShapeOf" and any([it.has_data for it in inputs] or [True])
+            numbers = sorted(map(int, _TAG.findall(names)))
+            kernel.sources = [*dict.fromkeys(filter(None, map(self._owners.get, numbers)))]
+            if inputs and kind != "Output":
+                for writer in inputs:
+                    writer.readers.append(kernel)
+                yield kernel
+
+    def _place_the_rest(self) -> None:
+        data = [node for node, _ in nodes.data_nodes(self._graph)]
+        order = {node: number for number, node in enumerate(self._graph)}
+        homes: dict[ir.Node, list[Kernel]] = defaultdict(list)
+        for kernel in (it for it in self.kernels if it.has_data):
+            # A scale that is moved out of a product may keep that product's name.
+            if kernel.products and kernel.type in ("Eltwise", *_CONVERSIONS, *_MOVES):
+                kernel.sources = [it for it in kernel.sources if it not in kernel.products]
+            for node in kernel.sources:
+                homes[node].append(kernel)
+        unnamed = {it for it in self.kernels if it.has_data and not it.work}
+        for node in reversed([it for it in data if it not in homes and _computes(it)]):
+            before = {homes[it][-1] for it in _nearest(node, ir.Node.predecessors, homes.get)}
+            after = [homes[it][0] for it in _nearest(node, ir.Node.successors, homes.get)]
+            if home := _home(node, before, after or self.kernels[-1:], unnamed):
+                homes[node].append(home)
+                home.sources = sorted([*home.sources, node], key=order.__getitem__)
+
+    def _name_layers(self) -> None:
+        origins = {it: [n for n in it.sources if not ops.is_quantizer(n)] for it in self.kernels}
+        for kernel, members in own_layers(origins, self._graph).items():
+            kernel.members, kernel.role = members, self._role(kernel)
+        named = {it for it in self.kernels if it.members}
+        for kernel in (it for it in self.kernels if it not in named):
+            # What is left of a layer's arithmetic follows it. The rest serves the next layer.
+            rest_of = [it for it in kernel.inputs if it.work and kernel.role == "float"]
+            sides = (lambda it: it.readers), (lambda it: it.inputs)
+            near = (
+                found
+                for wanted in (lambda it: it.work, named.__contains__)[kernel.type in _MOVES :]
+                for side in sides
+                for found in _nearest(kernel, side, wanted)
+            )
+            kernel.members = (rest_of or [next(near, kernel)])[0].members
+
+    def _role(self, kernel: Kernel) -> Role:
+        if not kernel.has_data or kernel.type in _MOVES:
+            return "other"
+        is_bytes = [it in _BYTES for it in kernel.input_types]
+        if kernel.type in _PRODUCTS:
+            return "integer" if all(is_bytes[:2]) else "float"
+        if kernel.products:  # a block, whose other inputs may be masks
+            return "integer" if sum(is_bytes) > 1 and kernel.type == "Subgraph" else "float"
+        own = (self.ops[number] for node in kernel.sources for number in self.numbers[node])
+        ports = (port for op in own for port in (*op.inputs(), *op.outputs()))
+        if kernel.sources and not any(port.get_element_type().is_real() for port in ports):
+            return "other"  # on indices or masks
+        takes_bytes = any(is_bytes) and all(it.op_type != "Where" for it in kernel.sources)
+        if kernel.type in _CONVERSIONS or (
+            not kernel.work and (takes_bytes or any(map(ops.is_quantizer, kernel.sources)))
+        ):
+            return "conversion"
+        return "integer" if takes_bytes else "float"
+
+
+def _computes(node: ir.Node) -> bool:
+    return node.op_type not in (*FREE_OPS, "Cast") and not ops.is_quantizer(node)
+
+
+def _owners(operations: list[Any], graph: ir.Graph) -> dict[int, ir.Node]:
+    """Numbers the operations, and finds the node of each: by the tensor that it writes, since a
+    node's name may be empty or repeated. One that writes none is a step towards its reader."""
+    writers = {value.name: (n, node) for n, node in enumerate(graph) for value in node.outputs}
+    named = {
+        name: node
+        for node in graph
+        for name in json.loads(node.metadata_props.get(nodes.COVERS_KEY, "[]"))
+    }
+    names = {node.name: node for node in graph} | named
+    found: dict[int, ir.Node] = {}
+    for number, op in reversed([*enumerate(operations)]):
+        name, ports = op.friendly_name, op.outputs()
+        op.friendly_name = f"@{number}@{name}"
+        if op.get_type_name() in ("Parameter", "Constant", "Result"):
+            continue
+        written = [writers[it] for port in ports for it in port.names if it in writers]
+        readers = (it.get_node().friendly_name for port in ports for it in port.get_target_inputs())
+        later = sorted(int(it.split("@")[1]) for it in readers if _TAG.match(it))
+        owner = named.get(name) or (min(written, key=lambda it: it[0])[1] if written else None)
+        if owner := owner or names.get(name) or next(filter(None, map(found.get, later)), None):
+            found[number] = owner
+    return found
+
+
+def _home(
+    node: ir.Node, before: set[Kernel], after: list[Kernel], unnamed: set[Kernel]
+) -> Kernel | None:
+    """Among the kernels from those of the nodes `before` it to those of the nodes `after` it."""
+    between = list(after)
+    for kernel in between:
+        earlier = [] if kernel in before else kernel.inputs
+        between += [it for it in earlier if it in unnamed - before and it not in between]
+    if is_heavy(ops.plain_op(node)):
+        fits = (it for it in between if it.type in _PRODUCTS and not it.products)
+        return next(fits, None) or next((it for it in between if it.type in _BLOCKS), None)
+    for kernel in (it for it in between if it.type not in (*_CONVERSIONS, *_MOVES, *_PRODUCTS)):
+        if kernel in unnamed and kernel.input_types[0] not in _BYTES and kernel not in after:
+            return kernel
+    # Otherwise it is fused with the next node, or folded into weights, or was not needed.
+    is_inside = len(set(after)) == 1 and after[0].type not in (*_CONVERSIONS, *_MOVES)
+    return (
+        after[0] if is_inside and (after[0] in before or after[0].type not in _PRODUCTS) else None
+    )
+
+
+def _nearest(
+    start: Item, neighbours: Callable[[Item], Iterable[Item]], wanted: Callable[[Item], Any]
+) -> Iterator[Item]:
+    waiting, seen = [start], {start}
+    for item in waiting:
+        for other in [it for it in neighbours(item) if it not in seen]:
+            seen.add(other)
+            if getattr(other, "op_type", None) in ops.SHAPE_READERS:
+                continue
+            if wanted(other):
+                yield other
+            else:
+                waiting.append(other)

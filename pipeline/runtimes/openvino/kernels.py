@@ -1,0 +1,194 @@
+"""For each call of each layer: OpenVINO's kernel for it, and why that is not an integer one."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from pipeline.models.layer_graph import Key
+from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.onnx.quant_params import operand_qparams, qparams_of
+from pipeline.models.onnx.raising import unpacking
+from pipeline.models.onnx.units import is_stored
+from pipeline.models.quant_params import QuantParams
+from pipeline.models.scopes import Scope
+from pipeline.runtimes.file_nodes import FREE_OPS, is_float_table, stored_bytes
+from pipeline.runtimes.openvino.graph import Kernel, RunGraph
+from pipeline.runtimes.readings import Cause, FloatKind, Kernels, LayerKernel, NodeKernel
+
+CAUSES = {
+    "dynamic": Cause(
+        "OpenVINO has no integer kernel for an input whose range is found at each run",
+        "Quantize statically, as recipe=default does, or only the weights: recipe=weights_only.",
+    ),
+    "activation_type": Cause(
+        "the input has 16 bits, or another type than 8-bit integers",
+        "Use 8-bit activations, or leave these layers float.",
+    ),
+    "activation_axis": Cause(
+        "the input has a scale for each channel",
+        "Quantize activations with one scale for each tensor.",
+    ),
+    "asymmetric": Cause(
+        "a product of two activations needs zero points of 0, and int8 for the second",
+        "Use symmetric activations there, or leave these products float.",
+    ),
+    "weight_type": Cause(
+        "the weights are not int8 with a zero point of 0",
+        "Use symmetric int8 weights where the activations are quantized.",
+    ),
+    "weight_axis": Cause(
+        "the weights' scales go by blocks, or along another axis than the output channels",
+        "Quantize the weights per tensor or per output channel.",
+    ),
+    "no_kernel": Cause(
+        "OpenVINO has no integer kernel for this transposed conv on this processor",
+        "Let these layers compute on floats: a recipe override with activations: "
+        "{arithmetic: float}.",
+    ),
+    "unknown": Cause(
+        "the cause is unknown",
+        "The `nodes` table of `kernels` shows what runs around these layers.",
+    ),
+}
+_WITH_INTEGER_KERNEL = ("Add", "Mul", "Sub", "AveragePool", "GlobalAveragePool", "MaxPool")
+_KEEP_LEVELS = (*FREE_OPS - {"Concat", "Where"}, "MaxPool")  # OpenVINO moves a scale past them
+
+
+def kernels(model: OnnxModel) -> Kernels:
+    graph = RunGraph(model)
+    by_layer: dict[Key, list[Kernel]] = defaultdict(list)
+    for kernel in (it for it in graph.kernels if it.members):
+        by_layer[kernel.members[-1].key].append(kernel)
+    order = {node: number for number, node in enumerate(model.written_graph)}
+    counted = {node for node, _ in nodes.data_nodes(model.written_graph, with_subgraphs=True)}
+    mains = [(max(own, key=_importance), own) for own in by_layer.values()]
+    mains = [(main, own) for main, own in mains if main.has_data and _source(main)]
+    mains.sort(key=lambda pair: order[_source(pair[0])])
+    layers = [_layer(main, own, model, counted, graph.provider) for main, own in mains]
+    integer = {
+        node
+        for it in graph.kernels
+        for node in it.products
+        if it.role == "integer" and (it.type != "Subgraph" or is_quantized(node))
+    }
+    counts = {
+        "quantized_layers": len(integer.union(filter(is_quantized, model.written_graph))),
+        "integer_kernels": len(integer),
+        "kernels": dict(Counter(it.kernel for it in graph.kernels)),
+    }
+    keys = ((it, it.members[-1].key if it.members else (None, None)) for it in graph.kernels)
+    run = [NodeKernel(it.name, *key, it.kernel, it.role, graph.provider) for it, key in keys]
+    return Kernels(layers, run, counts, CAUSES)
+
+
+def _source(kernel: Kernel) -> Any:
+    """The node that it goes by."""
+    rest = (node for node in kernel.sources if not ops.is_quantizer(node))
+    ranked = (*filter(is_quantized, kernel.products), *kernel.products, *kernel.work, *rest)
+    return ranked[0] if ranked else None
+
+
+def _importance(kernel: Kernel) -> tuple[bool, ...]:
+    """A layer counts as integer only if none of its quantized products falls back."""
+    falls_back = kernel.role != "integer" and any(map(is_quantized, kernel.products))
+    roles = (kernel.role == role for role in ("integer", "float"))
+    return bool(_source(kernel)), bool(kernel.products), falls_back, *roles, kernel.has_data
+
+
+def _layer(
+    main: Kernel, own: list[Kernel], model: OnnxModel, counted: set[Any], provider: str
+) -> LayerKernel:
+    scope, others = Scope.of(main.members), [it for it in own if it is not main]
+    reason, kind, causes = _verdict(main, _source(main), model)
+    return LayerKernel(
+        layer=main.members[-1].layer,
+        covers=list(scope.covers),
+        call=scope.call,
+        type=scope.op,
+        op=ops.plain_op(_source(main)),
+        kernel=main.kernel,
+        integer=None if nodes.subgraphs(_source(main)) else main.role == "integer",
+        provider=provider,
+        causes=causes,
+        reason=reason,
+        other_kernels=[it.kernel for it in others if it.role in ("integer", "float")],
+        conversions=[it.kernel for it in others if it.role == "conversion"],
+        float_kind=kind,
+        stored_bytes=stored_bytes([node for it in own for node in it.sources], counted),
+    )
+
+
+def _verdict(
+    kernel: Kernel, node: ir.Node, model: OnnxModel
+) -> tuple[str | None, FloatKind | None, list[str]]:
+    op, (layer, call) = ops.plain_op(node), nodes.layer_id_of(node).key
+    if nodes.subgraphs(node):
+        return "OpenVINO does not show the kernels inside a branch or a loop", None, []
+    if kernel.role == "integer":
+        return None, None, []
+    if model.provenance.precision == "float":
+        return "the model is float", None, []
+    if op == "Gather" and is_float_table(node.inputs[0]):
+        return "its table is not quantized", "left_float", []
+    if kernel.role != "float":
+        return "it only moves, picks or converts values, or works on indices and masks", None, []
+    if is_quantized(node):
+        causes = list(_obstacles(node, op)) or ["no_kernel" if op == "ConvTranspose" else "unknown"]
+        return "; ".join(CAUSES[key].reason for key in causes), "fallback", causes
+    if call in model.provenance.float_layers.get(layer, ()):
+        return "the recipe leaves it float", "left_float", []
+    if op in nodes.WEIGHTED_OPS and (weight := ops.operand(node, 1).value):
+        is_packed = ops.is_integer_op(node) or (is_stored(weight) and _qparams(node, 1))
+        if is_packed or unpacking(ops.before(weight, ["Transpose"]).producer()):
+            return "it computes on floats, from integer weights", "float_arithmetic", []
+        if is_stored(weight):
+            return "its weights are not quantized", "left_float", []
+    if op in (*nodes.WEIGHTED_OPS, *_WITH_INTEGER_KERNEL):
+        return "an input is not quantized", "not_rounded", []
+    return "OpenVINO computes it on floats", "no_integer_form", []
+
+
+def is_quantized(node: ir.Node) -> bool:
+    """A conv or a matrix product of which the file rounds both operands."""
+    if ops.plain_op(node) not in nodes.WEIGHTED_OPS or node.op_type in ops.PACKED_WEIGHTS:
+        return False
+    return ops.is_integer_op(node) or all(dequantizer(node, position) for position in (0, 1))
+
+
+def dequantizer(node: ir.Node, position: int) -> ir.Node | None:
+    value = ops.input_of(node, position)
+    writer = value and ops.before(value, _KEEP_LEVELS).producer()
+    return writer if writer and writer.op_type == ops.DEQUANTIZE else None
+
+
+def _qparams(node: ir.Node, position: int) -> QuantParams | None:
+    if ops.is_integer_op(node):
+        return operand_qparams(ops.operand(node, position))
+    writer = dequantizer(node, position)
+    return qparams_of(writer) if writer else None
+
+
+def _obstacles(node: ir.Node, op: str) -> Iterator[str]:
+    given, weight = _qparams(node, 0), _qparams(node, 1)
+    if given is None or weight is None or node.op_type in ops.UNSCALED:
+        yield "dynamic"
+        return
+    activations = [given] if is_stored(ops.operand(node, 1).value) else [given, weight]
+    if any(it.dtype not in ("uint8", "int8") for it in activations):
+        yield "activation_type"
+    if any(it.axis is not None for it in activations):
+        yield "activation_axis"
+    shifted = [it.zero_point is not None and bool(it.zero_point.any()) for it in (given, weight)]
+    if len(activations) == 2:
+        yield from ["asymmetric"] if any(shifted) or weight.dtype == "uint8" else []
+        return
+    if weight.dtype != "int8" or shifted[1]:
+        yield "weight_type"
+    by_rows = op == "Conv" or node.attributes.get_int("transB") == 1
+    if weight.block_size or weight.axis not in ((None, 0, -2) if by_rows else (None, 1, -1)):
+        yield "weight_axis"
