@@ -158,6 +158,7 @@ class Model(ABC):
     provenance: Provenance
     device: str = "cpu"
     name_map: NameMap = NameMap()  # applied where its layers and weights are paired
+    why_no_layers: str | None = None  # set where only its inputs and outputs can be read
 
     @property
     def backend(self) -> Runtime:
@@ -328,8 +329,9 @@ class Model(ABC):
         """Of a program: the torch graph that it was lowered from, and that simulates it."""
         return None
 
-    def with_graph(self, graph: GraphModel) -> Model:
-        """Of one that has a `source_graph`: another graph, lowered as this one was."""
+    def with_graph(self, graph: GraphModel, data: Data | None = None) -> Model:
+        """Of one that has a `source_graph`: another graph, lowered as this one was, and checked on
+        the `data` or else on the same samples."""
         raise NotImplementedError
 
     def qat_weights(self) -> Model | None:

@@ -31,7 +31,7 @@ def prepared(model: Model, data: Data) -> Model:
     if isinstance(model, OnnxModel) and model.provenance.precision == "float":
         return prepare(model, data)
     if graph := model.source_graph():
-        return model.with_graph(fuse(graph, data))
+        return model.with_graph(fuse(graph, data), data)
     return fuse(model, data)
 
 

@@ -45,6 +45,7 @@ class Runtime(ABC):
     forms: ClassVar[tuple[str, ...]]  # those of the models that it runs
     support: ClassVar[Support] = SUPPORT  # what it runs in integers
     lowers_graphs: ClassVar[bool] = False  # whether it deploys torch graphs, and not ONNX files
+    preload: ClassVar[tuple[str, ...]] = ()  # slow imports, made once for all measuring processes
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
@@ -59,7 +60,7 @@ class Runtime(ABC):
         if device != "cpu":
             raise DeviceAbsentError(f"{device} is not available: {self.name} runs on the CPU only")
 
-    def lower(self, graph: GraphModel, data: Data) -> Model:
+    def lower(self, graph: GraphModel, data: Data | None = None) -> Model:
         """For one that `lowers_graphs`: a float or converted graph, in its own format."""
         raise NotImplementedError
 

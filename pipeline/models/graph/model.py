@@ -206,8 +206,8 @@ class GraphModel(ExportedModel):
         """As the float weights beside a QAT model."""
         write_safetensors(self.program(), self.provenance_json(), folder / QAT_WEIGHTS_FILE)
 
-    def write(self, path: Path) -> Path:
-        extra_files = {PROVENANCE_ENTRY: self.provenance_json()}
+    def write(self, path: Path, notes: Mapping[str, str] | None = None) -> Path:
+        extra_files = {PROVENANCE_ENTRY: self.provenance_json(), **(notes or {})}
         program = self.program()  # first, so that a failed export leaves no empty file
         with unfailing_file(path) as file:
             torch.export.save(program, file, extra_files=extra_files)

@@ -87,16 +87,16 @@ def program_of(module: GraphModule, small_example: bool = False) -> ExportedProg
     """A new program that shares the module's tensors. It is traced only where it must be."""
     if not can_lift(module):
         return traced_again(module)
-    return lift(module, call_structure(module, list(_examples(module, small_example))))
+    return lift(module, call_structure(module, list(examples_of(module, small_example))))
 
 
 def traced_again(module: GraphModule) -> ExportedProgram:
     """With the same dynamic axes, and with shapes and guards that are worked out anew."""
-    examples = _examples(module)
+    examples = examples_of(module)
     return export(module, *call_structure(module, list(examples)), examples)
 
 
-def _examples(module: GraphModule, small: bool = False) -> dict[Tensor, list[int]]:
+def examples_of(module: GraphModule, small: bool = False) -> dict[Tensor, list[int]]:
     """Zeros that stand in for each input, with its dynamic axes. `small` asks for two samples."""
     examples = {}
     for node in module.graph.find_nodes(op="placeholder"):

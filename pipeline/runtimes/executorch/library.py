@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import importlib
+import logging
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +20,9 @@ from torch import Tensor
 from pipeline.core.errors import InputError, describe
 from pipeline.models.runtime_names import require_installed
 
+# The second has the quantized kernels outside XNNPACK.
+MODULES = ("executorch.extension.pybindings.portable_lib", "executorch.kernels.quantized")
+_IS_FIRST_USER = MODULES[0] not in sys.modules
 _STDERR = 2
 _loaded: WeakSet[Method] = WeakSet()
 
@@ -26,7 +31,9 @@ _loaded: WeakSet[Method] = WeakSet()
 def refusing(action: str) -> Iterator[None]:
     """Its errors hold only a number. The cause goes to the process's stderr, among much else."""
     sys.stderr.flush()
-    with tempfile.TemporaryFile() as log:
+    root = logging.getLogger()
+    handlers, level = list(root.handlers), root.level  # some of its modules set up logging
+    with tempfile.TemporaryFile() as log, warnings.catch_warnings(action="ignore"):
         kept = os.dup(_STDERR)
         os.dup2(log.fileno(), _STDERR)
         try:
@@ -34,24 +41,52 @@ def refusing(action: str) -> Iterator[None]:
         except Exception as error:
             log.seek(0)
             said = " ".join(log.read().decode(errors="replace").splitlines()[-3:])
-            raise InputError(f"ExecuTorch cannot {action}: {describe(error)} {said}") from error
+            message = f"ExecuTorch cannot {action}: {describe(error)} {said}"
+            raise InputError(message.strip()) from error
         finally:
+            sys.stderr.flush()
             os.dup2(kept, _STDERR)
             os.close(kept)
+            root.handlers = handlers
+            if root.level != level:
+                root.setLevel(level)
 
 
 @functools.cache
 def bindings() -> Any:
     require_installed("executorch")
     with refusing("start"):
-        module = importlib.import_module("executorch.extension.pybindings.portable_lib")
-        importlib.import_module("executorch.kernels.quantized")  # those outside XNNPACK
+        module, _ = map(importlib.import_module, MODULES)
         module._threadpool_get_thread_count()
+        if _IS_FIRST_USER:  # else the user's own methods may point to the pool
+            module._unsafe_reset_threadpool(torch.get_num_threads())
     return module
 
 
+def use_threads(threads: int | None) -> None:
+    if threads not in (None, bindings()._threadpool_get_thread_count()):
+        for method in list(_loaded):  # they point to the pool that is about to end
+            method.unload()
+        with refusing("set its threads"):
+            bindings()._unsafe_reset_threadpool(threads)
+
+
+def read_program(content: bytes) -> Any:
+    """As the dataclasses of `executorch.exir.schema`, with the delegates' data inline."""
+    bindings()
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    if content[4:6] != b"ET":
+        raise InputError("it is not an ExecuTorch program")
+    try:
+        return deserialize_pte_binary(content).program
+    except Exception as error:
+        raise InputError(f"it is cut short or damaged: {describe(error)}") from error
+
+
 class Method:
-    """A program's `forward`. It is loaded when it is first needed."""
+    """A program's `forward`. It is loaded when it is first needed. Without `threads` it takes the
+    process's one pool as it is."""
 
     def __init__(self, content: bytes, threads: int | None = None, profiles: bool = False) -> None:
         self._content, self._threads, self._profiles = content, threads, profiles
@@ -59,12 +94,9 @@ class Method:
         self._method: Any = None
 
     def loaded(self) -> Any:
-        library, threads = bindings(), self._threads or torch.get_num_threads()
-        if library._threadpool_get_thread_count() != threads:
-            for other in list(_loaded):  # they point to the pool that is about to end
-                other.unload()
-            with refusing("set its threads"):
-                library._unsafe_reset_threadpool(threads)
+        """Do not keep it: it points to the thread pool, which the next load may replace."""
+        library = bindings()
+        use_threads(self._threads)
         if self._method is None:
             with refusing("load the program"):
                 self.program = library._load_program_from_buffer(self._content, self._profiles, 0)
@@ -75,12 +107,16 @@ class Method:
     def unload(self) -> None:
         self._method = self.program = None
 
+    def run(self, inputs: Sequence[Tensor]) -> list[Any]:
+        """The bare call, to be timed. The next one overwrites its outputs."""
+        return (self._method or self.loaded())(inputs, False)
+
     def __call__(self, inputs: Sequence[Tensor]) -> list[Any]:
+        """The inputs must be laid out as the program's are, as `flat_inputs` gives them."""
         method = self.loaded()
-        with refusing("run the batch"):
-            return list(method(laid_out(inputs)))
-
-
-def laid_out(inputs: Sequence[Tensor]) -> list[Tensor]:
-    """It takes a tensor with its channels last, and reads it as if they were not."""
-    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+        try:
+            with refusing("run the batch"):
+                return list(method(list(inputs)))
+        except InputError:
+            self.unload()  # it has stopped half way
+            raise

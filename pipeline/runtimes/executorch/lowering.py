@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,16 +13,23 @@ from torch.fx import GraphModule
 from pipeline.core import progress
 from pipeline.models.graph.program import call_structure, is_dynamic
 from pipeline.runtimes.executorch import library
-from pipeline.runtimes.executorch.patterns import for_xnnpack
+from pipeline.runtimes.executorch.patterns import as_views, for_xnnpack
 
 Shapes = Sequence[tuple[int, ...]]  # the largest that each input may have
 
 
-def lower(module: GraphModule, shapes: Shapes) -> bytes:
+@dataclass(frozen=True)
+class Lowered:
+    content: bytes
+    notes: dict[str, Any] = field(default_factory=dict)  # JSON, saved beside the program
+
+
+def lower(module: GraphModule, shapes: Shapes) -> Lowered:
     library.bindings()
     progress.announce("lowering to ExecuTorch")
     with library.refusing("lower the model"):
-        return bytes(to_edge(exported(for_xnnpack(module), shapes)).to_executorch().buffer)
+        edge = to_edge(exported(for_xnnpack(module), shapes))
+        return Lowered(bytes(edge.to_executorch().buffer))
 
 
 def exported(module: GraphModule, shapes: Shapes) -> ExportedProgram:
@@ -48,7 +56,7 @@ def to_edge(program: ExportedProgram) -> Any:
 
     return to_edge_transform_and_lower(
         program,
-        transform_passes=configs.get_transform_passes(),
+        transform_passes=[as_views],
         partitioner=[XnnpackPartitioner()],
         compile_config=configs.get_xnnpack_edge_compile_config(),
     )

@@ -5,62 +5,54 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Collection, Mapping
-from functools import cached_property
+import json
+import zipfile
+from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
+import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError, with_home
-from pipeline.data.batch import Batch, InputSpec
+from pipeline.data.batch import Batch, Data, InputSpec
 from pipeline.models.base import Model, Trace, Weight
+from pipeline.models.export_check import require_alike
 from pipeline.models.exported import ExportedModel
 from pipeline.models.graph.model import GraphModel
+from pipeline.models.graph.quantizers import without_quantizers
 from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.nested import flatten
 from pipeline.models.quant_params import Quantizer
 from pipeline.runtimes.executorch.library import Method
-from pipeline.runtimes.executorch.lowering import Shapes, lower
+from pipeline.runtimes.executorch.lowering import Lowered, Shapes, lower
 
 if TYPE_CHECKING:
     from pipeline.runtimes.base import Runtime
 
 GRAPH_SUFFIX = ".graph"  # a .pt2, named so that it is not taken for the model
+_PROGRAM_ENTRY = "quantscope.program.json"  # in that file: the program's hash and notes
 
 
-class PteModel(ExportedModel):
+class PteFile(ExportedModel):
+    """What needs only the program."""
+
     form = "pte"
-    taps_recompile = True
 
-    def __init__(
-        self, runtime: Runtime, graph: GraphModel, shapes: Shapes, content: bytes | None = None
-    ) -> None:
-        """Without its `content` it is lowered when that is first needed, which takes long."""
-        self._backend, self.graph, self.shapes = runtime, graph, shapes
-        self._lowered = [content] if content else []  # its copies share this
-        self.provenance, self.name_map = graph.provenance, graph.name_map
-        self.inputs = [
-            InputSpec(spec.name, spec.dtype, (*largest[:1], *(spec.shape or ())[1:]))
-            for spec, largest in zip(graph.inputs, shapes, strict=True)
-        ]
+    _backend: Runtime
+    shapes: Shapes
+    dim_orders: Sequence[Sequence[int]]  # of each input: its axes as they lie in memory
+
+    @property
+    @abstractmethod
+    def program(self) -> bytes:
+        """The file's bytes."""
 
     @property
     def backend(self) -> Runtime:
         return self._backend
-
-    @property
-    def program(self) -> bytes:
-        """The file's bytes."""
-        if not self._lowered:
-            self._lowered.append(lower(self.graph.module, self.shapes))
-        return self._lowered[0]
-
-    def source_graph(self) -> GraphModel:
-        return self.graph
-
-    def with_graph(self, graph: GraphModel) -> PteModel:
-        return PteModel(self.backend, graph, self.shapes)
 
     def with_runtime(self, runtime: Runtime) -> Self:
         if runtime == self.backend or self.form not in runtime.forms:
@@ -70,14 +62,106 @@ class PteModel(ExportedModel):
         return changed
 
     def flat_inputs(self, batch: Batch) -> list[Tensor]:
-        tensors = super().flat_inputs(batch)
-        for spec, tensor, largest in zip(self.inputs, tensors, self.shapes, strict=True):
-            if any(n > most for n, most in zip(tensor.shape, largest, strict=True)):
+        """ExecuTorch takes a tensor in another layout, and reads it as if it were in its own."""
+        tensors, given = [], super().flat_inputs(batch)
+        for spec, it, largest, order in zip(
+            self.inputs, given, self.shapes, self.dim_orders, strict=True
+        ):
+            if any(n > most for n, most in zip(it.shape, largest, strict=True)):
                 raise InputError(
                     f"the program's memory is planned for '{spec.name}' up to {list(largest)}, and "
-                    f"here it is {list(tensor.shape)}. Make it with a greater runtime.max_length."
+                    f"here it is {list(it.shape)}. Cut the data to that, or make the program again "
+                    "with a greater runtime.max_length."
                 )
+            tensors.append(torch.empty_permuted(it.shape, order, dtype=it.dtype).copy_(it))
         return tensors
+
+    def size_bytes(self) -> int:
+        return len(self.program)
+
+    def file_bytes(self) -> int:
+        return len(self.program)
+
+    def content(self) -> Any:
+        return hashlib.sha256(self.program).hexdigest()
+
+    def on(self, device: str) -> Self:
+        self.require_device(self.resolve_device(device))
+        return self
+
+    def unload(self) -> None:
+        if "_method" in vars(self):
+            self._method.unload()
+
+    def save(self, folder: Path | str) -> Path:
+        """Into a folder, or as the file that a path ending in .pte names."""
+        path, program = with_home(folder), self.program
+        path = path if path.suffix.lower() == ".pte" and not path.is_dir() else path / "model.pte"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(program)
+        return path
+
+    @cached_property
+    def _method(self) -> Method:
+        return Method(self.program)
+
+
+class PteModel(PteFile):
+    taps_recompile = True
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        graph: GraphModel,
+        shapes: Shapes,
+        checks: Sequence[Data] = (),
+        lowered: Lowered | None = None,
+    ) -> None:
+        """It is lowered when that is first needed, which takes long, and is then held against the
+        graph on each of the `checks`."""
+        self._backend, self.graph, self.shapes, self._checks = runtime, graph, shapes, checks
+        self._lowered = [lowered] if lowered else []  # its copies share this
+        self.provenance, self.name_map = graph.provenance, graph.name_map
+        self.dim_orders = [tuple(range(len(largest))) for largest in shapes]
+        self.inputs = [
+            InputSpec(spec.name, spec.dtype, (*largest[:1], *(spec.shape or ())[1:]))
+            for spec, largest in zip(graph.inputs, shapes, strict=True)
+        ]
+
+    @property
+    def lowered(self) -> Lowered:
+        if not self._lowered:
+            lowered = lower(self.graph.module, self.shapes)
+            self._require_as_graph(PteModel(self.backend, self.graph, self.shapes, (), lowered))
+            self._lowered.append(lowered)
+        return self._lowered[0]
+
+    def _require_as_graph(self, made: PteModel) -> None:
+        """A quantized one may differ as much as the graph does from one with float activations."""
+
+        @cache
+        def unrounded() -> GraphModel:
+            return GraphModel(without_quantizers(self.graph.module, True), self.provenance)
+
+        what = "the program that ExecuTorch made"
+        for data in self._checks:
+            require_alike(what, made, self.graph.run, lambda it: unrounded().run(it), data)
+
+    @property
+    def program(self) -> bytes:
+        return self.lowered.content
+
+    def source_graph(self) -> GraphModel:
+        return self.graph
+
+    def with_graph(self, graph: GraphModel, data: Data | None = None) -> PteModel:
+        same = self._lowered if graph is self.graph else []
+        checks = self._checks if data is None else extremes(data)
+        changed = PteModel(self.backend, graph, self.shapes, checks)
+        changed._lowered = same
+        if graph is self.graph:  # the cache gives back more of it than the graph's file holds
+            changed.provenance = self.provenance
+        return changed
 
     def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
         flat = self._method(self.flat_inputs(batch))
@@ -102,34 +186,34 @@ class PteModel(ExportedModel):
     def has_half_weights(self) -> bool:
         return self.graph.has_half_weights
 
-    def size_bytes(self) -> int:
-        return len(self.program)
-
-    def file_bytes(self) -> int:
-        return len(self.program)
-
-    def content(self) -> str:
-        return hashlib.sha256(self.program).hexdigest()
-
-    def on(self, device: str) -> PteModel:
-        self.require_device(self.resolve_device(device))
-        return self
-
-    def unload(self) -> None:
-        if "_method" in vars(self):
-            self._method.unload()
+    def content(self) -> Any:
+        """Graphs that differ in their names alone give one program."""
+        members = self.graph.layer_graph(Batch(())).members()
+        return super().content(), [it.layer for it in members]
 
     def save(self, folder: Path | str) -> Path:
-        """Into a folder, or as the file that a path ending in .pte names."""
-        path, program = with_home(folder), self.program
-        path = path if path.suffix.lower() == ".pte" and not path.is_dir() else path / "model.pte"
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path = super().save(folder)
         if isinstance(tuned := self.qat_weights(), GraphModel):
             tuned.save_as_qat_weights(path.parent)
-        self.graph.write(path.with_name(path.name + GRAPH_SUFFIX))
-        path.write_bytes(program)
+        facts = json.dumps({"sha256": super().content(), "notes": self.lowered.notes})
+        self.graph.write(path.with_name(path.name + GRAPH_SUFFIX), {_PROGRAM_ENTRY: facts})
         return path
 
-    @cached_property
-    def _method(self) -> Method:
-        return Method(self.program)
+
+def as_saved(content: bytes, graph_file: Path) -> Lowered | None:
+    """None unless that file was saved with this very program."""
+    try:
+        with zipfile.ZipFile(graph_file) as archive:
+            (entry,) = (it for it in archive.namelist() if it.endswith(_PROGRAM_ENTRY))
+            facts = json.loads(archive.read(entry))
+    except (FileNotFoundError, ValueError, zipfile.BadZipFile):
+        return None
+    is_its_own = facts["sha256"] == hashlib.sha256(content).hexdigest()
+    return Lowered(content, facts["notes"]) if is_its_own else None
+
+
+def extremes(data: Data) -> list[Data]:
+    """The first samples and, where they differ in shape, the smallest and the largest."""
+    indices = data.indices if any(data.varying_axes) else ()
+    by_size = sorted(indices, key=lambda index: data.source.shapes(index)[0].numel())
+    return [data, *(data.only([index]) for index in by_size[:1] + by_size[-1:])]

@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import copy
+import functools
+import math
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.passes.infra.pass_base import PassResult
 
 from pipeline.models.graph import nodes
+from pipeline.models.graph.program import is_dynamic
 from pipeline.models.layer_graph import WEIGHTED
 
 _aten = torch.ops.aten
 _OFFSET = 128
+_ARITHMETIC = (_aten.add.Tensor, _aten.sub.Tensor, _aten.mul.Tensor, _aten.div.Tensor)
+_FUSED = ("relu", "relu6", "hardtanh")
+_RESHAPES = ("view_copy", "squeeze_copy", "unsqueeze_copy", "expand_copy")
 
 
 def for_xnnpack(module: GraphModule) -> GraphModule:
+    """A node may get a Python function as its target, which export then traces under its name."""
     module = copy.deepcopy(module)
     constants = nodes.constant_nodes(module.graph)
     for node in list(module.graph.nodes):
@@ -26,7 +37,45 @@ def for_xnnpack(module: GraphModule) -> GraphModule:
             _make_signed(node)
         elif node.target is _aten.mul.Tensor:
             _join_hardswish(node)
+    masks = functools.cache(lambda mask: module.graph.call_function(_additive_mask, (mask,)))
+    for node in list(module.graph.nodes):
+        if node.target is _aten.hardsigmoid.default:
+            node.target = _hardsigmoid
+        elif node.target is _aten.scaled_dot_product_attention.default:
+            _spell_out_attention(node, masks)
+        elif node.target is _aten.embedding.default:
+            _look_up_integers(node)
+        elif node.target in _ARITHMETIC and type(node.args[1]) is int and _gives_floats(node):
+            node.update_arg(1, float(node.args[1]))  # else it is cast in each run, outside XNNPACK
     return nodes.tidy(module)
+
+
+def as_views(module: GraphModule) -> PassResult:
+    """An edge pass. XNNPACK takes a reshape only as a view whose shape is all numbers, of which
+    one may be -1. Any other would split the delegate."""
+    from executorch.exir.dialects._ops import ops
+
+    for node in list(module.graph.nodes):
+        name = getattr(node.target, "__name__", "").removeprefix("aten.").partition(".")[0]
+        if name not in _RESHAPES:
+            continue
+        given, shape = node.all_input_nodes[0], node.meta["val"].shape
+        before = given.meta["val"].shape
+        is_same = len(before) == len(shape) and all(
+            statically_known_true(a == b) for a, b in zip(before, shape, strict=True)
+        )
+        if is_same and all(user.op != "output" for user in node.users):
+            node.replace_all_uses_with(given)
+        elif name != "expand_copy" and _gives_floats(node) and sum(map(is_dynamic, shape)) < 2:
+            lengths = [-1 if is_dynamic(n) else int(n) for n in shape]
+            node.target, node.args = ops.edge.aten.view_copy.default, (given, lengths)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return PassResult(module, True)
+
+
+def _gives_floats(node: Node) -> bool:
+    return getattr(node.meta.get("val"), "dtype", None) is torch.float32
 
 
 def _uses(node: Node) -> list[tuple[Node, Node]]:
@@ -38,8 +87,15 @@ def _takes_integers(use: tuple[Node, Node]) -> bool:
     stored, user = use
     if nodes.op_name(user) == "embedding":
         return True
-    is_integer = nodes.op_kind(user) in WEIGHTED and nodes.is_dequantize(user.all_input_nodes[0])
-    return is_integer and user.args[1] is stored
+    given = user.all_input_nodes[0]
+    if not (nodes.op_kind(user) in WEIGHTED and nodes.is_dequantize(given)):
+        return False
+    after = nodes.readers(user)
+    if len(after) == 1 and nodes.op_name(after[0]) in _FUSED:
+        after = nodes.readers(after[0])
+    is_dynamic_range = nodes.scale_at(given) is None  # only such a kernel gives floats
+    ends_rounded = len(after) == 1 and nodes.is_quantize(after[0])
+    return user.args[1] is stored and (is_dynamic_range or ends_rounded)
 
 
 def _is_rounding(node: Node) -> bool:
@@ -65,3 +121,60 @@ def _join_hardswish(product: Node) -> None:
             nodes.is_dequantize(x) and (x.target, x.args) == (given.target, given.args)
         ):
             product.target, product.args = _aten.hardswish.default, (x,)
+
+
+def _hardsigmoid(x: Tensor) -> Tensor:
+    return (x + 3.0).clamp(0.0, 6.0) / 6.0
+
+
+def _spell_out_attention(node: Node, masks: Callable[[Node], Node]) -> None:
+    """torch's own decomposition searches all the scores for rows that are masked whole, on slow
+    kernels. The mask tells that, once for all the layers that share it."""
+    given = nodes.arguments(node)
+    tensors = [given[key] for key in ("query", "key", "value")]
+    if not (given.get("is_causal") or given.get("enable_gqa")) and _gives_floats(node):
+        with node.graph.inserting_before(node):
+            mask = given.get("attn_mask") and masks(given["attn_mask"])
+        node.target, node.args, node.kwargs = _attention, (*tensors, mask, given.get("scale")), {}
+
+
+def _additive_mask(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """What is added to the scores, and a factor that is 0 for a row that is masked whole."""
+    lowest, is_bool = torch.finfo(torch.float32).min, mask.dtype is torch.bool
+    seen = mask if is_bool else mask > -math.inf
+    added = (1.0 - mask.float()) * lowest if is_bool else mask.clamp(min=lowest)
+    return added, seen.any(-1, keepdim=True).float()
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: tuple[Tensor, Tensor] | None,
+    scale: float | None,
+) -> Tensor:
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = (query * scale) @ key.transpose(-1, -2)
+    if mask is None:
+        return scores.softmax(-1) @ value
+    return ((scores + mask[0]).softmax(-1) @ value) * mask[1]
+
+
+def _look_up_integers(node: Node) -> None:
+    """Else the whole table would be dequantized in each run."""
+    if nodes.is_dequantize(table := node.all_input_nodes[0]):
+        given = nodes.arguments(table)
+        if given.get("axis", 0) == 0:
+            steps = [given.get(key, given.get(f"{key}s")) for key in ("scale", "zero_point")]
+            node.target, node.args, node.kwargs = _rows, (table.args[0], node.args[1], *steps), {}
+
+
+def _rows(
+    table: Tensor, indices: Tensor, scale: Tensor | float, zero: Tensor | int | None
+) -> Tensor:
+    def of(rows: Tensor | float | None) -> Tensor | float:
+        if not isinstance(rows, Tensor):
+            return float(rows or 0)
+        return torch.embedding(rows.view(len(rows), -1), indices).float()
+
+    return (of(table) - of(zero)) * of(scale)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,12 +11,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, Data
+from pipeline.data.loading import as_data
 from pipeline.models.base import Model
 from pipeline.models.graph.model import GraphModel
+from pipeline.models.graph.program import examples_of
 from pipeline.models.loading import read_graph
 from pipeline.models.runtime_names import require_installed
 from pipeline.profiling.timing.figures import Timing
@@ -23,7 +27,8 @@ from pipeline.profiling.timing.settings import Budget, Launch
 from pipeline.profiling.timing.timers import Subject
 from pipeline.runtimes.base import NotMeasuredError, Runtime
 from pipeline.runtimes.executorch import library
-from pipeline.runtimes.executorch.model import GRAPH_SUFFIX, PteModel
+from pipeline.runtimes.executorch.foreign import ForeignPte
+from pipeline.runtimes.executorch.model import GRAPH_SUFFIX, PteFile, PteModel, as_saved, extremes
 from pipeline.runtimes.executorch.support import SUPPORT
 from pipeline.runtimes.readings import Usage
 
@@ -37,52 +42,72 @@ class ExecuTorch(Runtime):
     forms = ("pte",)
     lowers_graphs = True
     support = SUPPORT
+    preload = library.MODULES
 
     batch_size: int = 1  # the one that its programs are made for
     max_length: int | None = None  # of an axis that varies in the data
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not (type(value) is int and value > 0) and (name, value) != ("max_length", None):
+                raise InputError(f"runtime.{name} must be a positive whole number, not {value!r}")
 
     def require_device(self, device: str) -> None:
         require_installed(self.name)
         super().require_device(device)
 
-    def lower(self, graph: GraphModel, data: Data) -> PteModel:
+    def lower(self, graph: GraphModel, data: Data | None = None) -> PteModel:
         self.require_device("cpu")
+        data = _stand_ins(graph) if data is None else data
         batches = data if any(data.varying_axes) else [data.first()]
         size = graph.fixed_batch_size or 2
         seen = zip(*(graph.flat_inputs(it.resized(size)) for it in batches), strict=True)
         shapes = []
         for spec, tensors in zip(graph.inputs, seen, strict=True):
-            longest = map(max, zip(*(tensor.shape for tensor in tensors), strict=True))
+            longest = list(map(max, zip(*(tensor.shape for tensor in tensors), strict=True)))
             bounds = [self.max_length or max(2 * n, _LEAST_BOUND) for n in longest]
             pairs = zip(spec.shape or (), [self.batch_size, *bounds[1:]], strict=False)
             shapes.append(tuple(fixed or bound for fixed, bound in pairs))
-        return PteModel(self, graph, shapes)
+            if any(map(operator.gt, longest[1:], shapes[-1][1:])):
+                raise InputError(
+                    f"runtime.max_length is {self.max_length}, and '{spec.name}' reaches "
+                    f"{longest[1:]} in the data. Raise it, or cut the data to it."
+                )
+        return PteModel(self, graph, shapes, extremes(data))
 
     def read(self, path: Path, trust_pickle: bool = False) -> Model:
         content, beside = path.read_bytes(), path.with_name(path.name + GRAPH_SUFFIX)
-        if not beside.is_file():
-            raise InputError(f"{beside} is missing")
-        meta = library.Method(content).loaded().method_meta()
-        shapes = [tuple(meta.input_tensor_meta(n).sizes()) for n in range(meta.num_inputs())]
-        return PteModel(self, read_graph(beside, trust_pickle), shapes, content)
+        library.bindings()
+        if lowered := as_saved(content, beside):
+            meta = library.Method(content).loaded().method_meta()
+            shapes = [tuple(meta.input_tensor_meta(n).sizes()) for n in range(meta.num_inputs())]
+            return PteModel(self, read_graph(beside, trust_pickle), shapes, (), lowered)
+        lack = "is not the one that was saved with it" if beside.exists() else "is not beside it"
+        why = (
+            f"a .pte file holds no layer names, and the graph that has them, {beside.name}, {lack}"
+        )
+        try:
+            return ForeignPte(self, content, why)
+        except InputError as error:
+            raise InputError(f"cannot read {path}: {error}") from error
 
-    def package(self, model: PteModel, device: str) -> bytes:
+    def package(self, model: PteFile, device: str) -> bytes:
         return model.program
 
-    def inputs(self, model: PteModel, batch: Batch) -> list[Tensor]:
-        return library.laid_out(model.flat_inputs(batch))
+    def inputs(self, model: PteFile, batch: Batch) -> list[Tensor]:
+        return model.flat_inputs(batch)
 
     @contextmanager
     def timed_calls(
         self, package: bytes, inputs: Sequence[Any], launch: Launch
     ) -> Iterator[Subject]:
-        library.bindings()  # whose import is no part of a model's load
-        start, held = time.perf_counter(), library.Method(package, launch.threads)
-        method = held.loaded()
+        library.use_threads(launch.threads)  # which, like the import, is no part of a model's load
+        start, method = time.perf_counter(), library.Method(package, launch.threads)
+        method.loaded()
         facts = {"load_ms": 1000 * (time.perf_counter() - start), "cuda_graph": False}
-        yield Subject([partial(method, it, False) for it in inputs], facts=facts)
+        yield Subject([partial(method.run, it) for it in inputs], facts=facts)
 
-    def loader(self, model: PteModel, folder: Path) -> Callable[[], Model]:
+    def loader(self, model: PteFile, folder: Path) -> Callable[[], Model]:
         return partial(self.read, model.save(folder))
 
     def find_part(self, model: Any, path: str, call: int, batch: Batch) -> Any:
@@ -92,6 +117,18 @@ class ExecuTorch(Runtime):
         self, model: Any, part: Any, batch: Batch, threads: int, budget: Budget
     ) -> tuple[Timing, Usage | str]:
         raise NotMeasuredError(_ONE_DELEGATE)
+
+
+def _stand_ins(graph: GraphModel) -> Data:
+    """Of the shapes that it was exported with. Ones are valid as token ids, and as a mask."""
+    random = torch.Generator().manual_seed(0)
+    zeros = (
+        it if it.ndim else it[None] for it in examples_of(graph.module, not graph.provenance.guards)
+    )
+    filled = (
+        it.normal_(generator=random) if it.is_floating_point() else it.fill_(1) for it in zeros
+    )
+    return as_data(tuple(filled), graph)
 
 
 RUNTIME = ExecuTorch
