@@ -84,7 +84,7 @@ def without_idle_makers(drafts: Mapping[str, Draft]) -> tuple[dict[str, Draft], 
         source = kept.get(given := stand_ins.get(given, given))
         if source is None or given == stage_id:
             continue
-        is_onnx = source.stage_class.product(source.options) == Product.ONNX
+        is_onnx = source.stage_class.product(source.options) == Product.DEPLOYED
         entry = source.options.get("train") or options.get("epochs")
         if is_onnx and kind is Calibrate:
             kept[stage_id] = Draft(Quantize, {**options, "kind": "quantize"})
@@ -150,7 +150,9 @@ def edge_problems(drafts: Mapping[str, Draft], ids: Collection[str]) -> Iterator
                 wanted = draft.stage_class.takes[option]
                 found = drafts[target].stage_class.product(drafts[target].options)
                 if not wanted & found:
-                    hint = _FOR_ONNX_FILES if found == Product.ONNX and option == "model" else ""
+                    hint = (
+                        _FOR_ONNX_FILES if found == Product.DEPLOYED and option == "model" else ""
+                    )
                     yield f"{where}: needs {wanted}, but '{target}' gives {found}{hint}"
     yield from _cycles({stage_id: draft.needs for stage_id, draft in drafts.items()})
 

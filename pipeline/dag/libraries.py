@@ -28,7 +28,7 @@ def _modules_of(stage: Stage) -> Iterator[str]:
     """Only what it would import anyway, and none of the user's code, which may compute."""
     if "model" in stage.takes and stage.gives & Product.MODEL:
         yield from ("torch._export.serde.serialize", "torch.ao.quantization.fx._decomposed")
-    if stage.measures_time or stage.gives == Product.ONNX:
+    if stage.measures_time or stage.gives == Product.DEPLOYED:
         yield "pipeline.runtimes.onnxruntime.runtime"
     if stage.measures_time:
         yield from ("pipeline.runtimes.torch.runtime", "pipeline.analysis.speed.side_by_side")

@@ -216,6 +216,7 @@ class _Run:
         company = self._host.lock.company() if stage.measures_time else None
         try:
             with metered(record, context, experiment.profiler), Interruptible():
+                stage.require_runtime(context)
                 outcome = self._reuse.outcome(context, record)
             if company is not None:
                 company |= self._host.lock.company() or set()

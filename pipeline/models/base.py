@@ -284,6 +284,12 @@ class Model(ABC):
         renamed.name_map = names
         return renamed
 
+    def also_fitted_on(self, digests: Collection[bytes]) -> Model:
+        """With more samples on record, for the models that are made from it."""
+        noted, before = copy.copy(self), self.provenance
+        noted.provenance = dataclasses.replace(before, fitted_on=before.fitted_on | set(digests))
+        return noted
+
     def require_device(self, device: str) -> None:
         """Raise DeviceAbsentError when this model's runtime has no such device."""
         self.backend.require_device(device)

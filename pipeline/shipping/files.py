@@ -34,7 +34,7 @@ _MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 def unused_folder(path: str | Path) -> Path:
     """Ask before the work, which a folder that cannot be written would lose."""
     folder = made_folder(Path(path))
-    for file in (folder / "model.onnx", folder / RECIPE_FILE):
+    for file in (folder / name for name in ("model.onnx", "model.pte", RECIPE_FILE)):
         if file.exists():
             raise InputError(f"{file} is there already. Move it, or name another `folder`.")
     return folder
@@ -52,7 +52,8 @@ def write_beside(model: Model, recipe: Recipe, data: Data, folder: Path) -> dict
     lines = "".join(f"  - {override.to_text()}\n" for override in recipe.overrides)
     del plain["overrides"]
     text = (
-        "# Rebuilds model.onnx: `quantize` the float model with it, on the same samples.\n"
+        f"# Rebuilds model.{model.form}: `quantize` the float model with it, on the same samples,\n"
+        f"# with runtime={model.provenance.made_for or 'onnxruntime'}.\n"
         f"{yaml.safe_dump(plain, sort_keys=False)}overrides:{'' if lines else ' []'}\n{lines}"
     )
     (folder / RECIPE_FILE).write_text(text, encoding="utf-8")

@@ -38,7 +38,7 @@ def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
     name, recipe, source = options.name, options.recipe, load_model(model)
     folder = None if options.folder is None else unused_folder(options.folder)
     named, samples = cut_alike({name: source}, as_data(data, source))
-    source = float_source(named[name], samples, options.runtime)
+    source = float_source(named[name], samples, options.runtime, recipe)
     samples = fixed_share(samples, recipe.calibration_share)
     progress.announce("preparing the graph")
     calibrator = Calibrator(prepared(source, samples), samples, options.task)

@@ -10,11 +10,12 @@ from pipeline.data.batch import Data
 from pipeline.models.base import Model
 from pipeline.models.loading import load_model
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.runtime_names import runtime_of
+from pipeline.models.runtime_names import require_installed, runtime_of
 from pipeline.quantize.calibration import convert
 from pipeline.quantize.decoder_export import export_decoder, is_decoder
 from pipeline.quantize.fusion import fuse
 from pipeline.quantize.onnx_export import to_onnx
+from pipeline.quantize.recipe import Recipe
 
 _LOG = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ def deployed(model: Model, data: Data, runtime: Any = None, **for_onnx: Any) -> 
     """In the runtime's format: a file as it is, or a torch model's export. With no `runtime`, a
     file keeps its own."""
     chosen = model.backend if runtime is None else runtime_of(runtime)
+    if chosen.support.runtime == chosen.name:  # a built-in one
+        require_installed(chosen.name)
     if not chosen.lowers_graphs:
         return load_model(exported(model, data, **for_onnx), runtime=runtime)
     if model.form in chosen.forms:
@@ -53,12 +56,19 @@ def deployed(model: Model, data: Data, runtime: Any = None, **for_onnx: Any) -> 
             f"{chosen.name} deploys torch models, and cannot take a file whose form is "
             f"'{model.form}'. Give the model's factory or a .pt2 file, or choose another runtime."
         )
+    if recipe := model.provenance.recipe:  # it may have been calibrated for another runtime
+        chosen.support.require(recipe)
     is_float = model.provenance.precision == "float"
     graph = fuse(model, data) if is_float else convert(model).on("cpu")
     return chosen.lower(graph, data)
 
 
-def float_source(model: Model, data: Data, runtime: Any = None) -> Model:
+def float_source(
+    model: Model, data: Data, runtime: Any = None, recipe: Recipe | None = None
+) -> Model:
+    """A `recipe` that the runtime cannot run is refused before the export."""
+    if recipe:
+        (runtime_of(runtime) if runtime else model.backend).support.require(recipe.to_mapping())
     if model.provenance.precision != "float":
         raise InputError(
             "this model is quantized already. Give the float model that it was made from or, to "

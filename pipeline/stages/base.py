@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pipeline.core import configs
 from pipeline.core.errors import InputError
 from pipeline.core.results import Result
-from pipeline.models.runtime_names import runtime_of
+from pipeline.models.runtime_names import require_installed, runtime_of
 
 if TYPE_CHECKING:
     from pipeline.cache.samples import Samples
@@ -25,9 +25,9 @@ class Product(Flag):
     FLOAT = auto()
     FAKE_QUANTIZED = auto()
     QUANTIZED = auto()
-    ONNX = auto()
+    DEPLOYED = auto()  # in the format of a runtime: ONNX, .xml or .pte
     TORCH = FLOAT | FAKE_QUANTIZED | QUANTIZED
-    MODEL = TORCH | ONNX
+    MODEL = TORCH | DEPLOYED
 
     def __str__(self) -> str:
         return _WORDS.get(self) or " or ".join(_WORDS[part] for part in self)
@@ -39,7 +39,7 @@ _WORDS = {
     Product.FLOAT: "a float torch model",
     Product.FAKE_QUANTIZED: "a fake-quantized model",
     Product.QUANTIZED: "a converted model",
-    Product.ONNX: "an ONNX model",
+    Product.DEPLOYED: "an ONNX or other deployed model",
     Product.TORCH: "a torch model",
     Product.MODEL: "a model",
 }
@@ -122,6 +122,12 @@ class Stage(configs.Options):
     def is_needless(self, context: Context) -> bool:
         """Whether its inputs let the run leave it out, with the stages that need it."""
         return False
+
+    def require_runtime(self, context: Context) -> None:
+        """In a run that deploys, no model is made for a runtime that is absent."""
+        deploys = any(it.gives is Product.DEPLOYED for it in context.stages.values())
+        if deploys and self.gives in Product.MODEL and "." not in context.runtime["name"]:
+            require_installed(context.runtime["name"])
 
     def run(self, context: Context) -> Outcome:
         raise NotImplementedError

@@ -164,19 +164,21 @@ class ByRecipe(RecipeOptions, Maker):
         return self.optional and (self.recipe.has_blocks or is_language_model(model))
 
     def ingredients(self, context: Context) -> dict[str, Any]:
-        """What the target changes is in the recipe."""
+        """What the target changes is in the recipe. Of the runtime, a graph needs only the plan."""
+        is_graph = self.gives is Product.FAKE_QUANTIZED
+        runtime = repr(runtime_of(context.runtime).support) if is_graph else dict(context.runtime)
         return (
             super().ingredients(context)
-            | {"target": None, "optional": None, "runtime": dict(context.runtime)}
+            | {"target": None, "optional": None, "runtime": runtime}
             | _setup(self, context)
         )
 
 
 class Quantize(ByRecipe):
-    """A quantized ONNX model from a float torch or ONNX model, saved with its recipe."""
+    """A float torch or ONNX model, quantized for the run's runtime, and saved with its recipe."""
 
-    takes: ClassVar = {"model": Product.FLOAT | Product.ONNX, "data": Product.DATA}
-    gives: ClassVar = Product.ONNX
+    takes: ClassVar = {"model": Product.FLOAT | Product.DEPLOYED, "data": Product.DATA}
+    gives: ClassVar = Product.DEPLOYED
 
     max_size_mb: MaxSize = None
 
@@ -280,10 +282,10 @@ class Convert(Maker):
 
 
 class ExportOnnx(Maker):
-    """The model as ONNX: QDQ when it is quantized."""
+    """The model in the runtime's format: ONNX, with QDQ when it is quantized, or a `.pte`."""
 
     takes: ClassVar = {"model": Product.TORCH, "data": Product.DATA}
-    gives: ClassVar = Product.ONNX
+    gives: ClassVar = Product.DEPLOYED
     reads_all_samples: ClassVar = False
 
     data: str = Field(description="The samples whose shapes the file must take")
@@ -298,7 +300,13 @@ class ExportOnnx(Maker):
     )
 
     def ingredients(self, context: Context) -> dict[str, Any]:
-        return super().ingredients(context) | {"runtime": dict(context.runtime)}
+        return super().ingredients(context) | {"runtime": self._runtime(context)}
+
+    def _runtime(self, context: Context) -> dict[str, Any] | None:
+        """None for a float ONNX file, which is the same for every runtime."""
+        is_float = context.values[self.model].provenance.precision == "float"
+        is_shared = is_float and not runtime_of(context.runtime).lowers_graphs
+        return None if is_shared else dict(context.runtime)
 
     def why_not_cached(self, context: Context) -> str | None:
         return "it is quick to export again" if self._tries_a_cache(context) else None
@@ -312,9 +320,15 @@ class ExportOnnx(Maker):
         from pipeline.analysis.kernels.fallback import kernel_summary
         from pipeline.shipping.source import deployed, is_language_model
 
-        given = context.values[self.model], context.values[self.data], context.runtime
+        given = context.values[self.model], context.values[self.data], self._runtime(context)
         model = deployed(*given, opset=self.opset, kv_cache=self.kv_cache)
         summary, findings = kernel_summary(context.stage_id, model)
+        planned, wanted = given[0].support.runtime, model.support.runtime
+        if model.provenance.recipe and planned != wanted:
+            summary["notes"] = [
+                f"it was calibrated for {planned}. Calibrate it with runtime={wanted} to get that "
+                "runtime's fastest kernels"
+            ]
         if self._tries_a_cache(context) and not is_language_model(model):
             message = f"{context.stage_id} has no key-value cache, so it generates text slowly"
             advice = "The log says why. kv_cache=true refuses such a model, and false accepts it."

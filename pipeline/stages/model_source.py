@@ -115,7 +115,7 @@ class LoadModel(Source):
     @classmethod
     def product(cls, options: Mapping[str, Any]) -> Product:
         is_deployed = str(options.get("path")).lower().endswith(DEPLOYED_SUFFIXES)
-        return Product.ONNX if is_deployed else Product.TORCH
+        return Product.DEPLOYED if is_deployed else Product.TORCH
 
     @staticmethod
     def _built(factory: Any, context: Context) -> Any:

@@ -12,12 +12,12 @@ from pipeline.tuning.options import TuneOptions
 
 
 class Tune(TuneOptions, Stage):
-    """The quantized ONNX model that best meets the goals."""
+    """The quantized model that best meets the goals, on the run's runtime."""
 
-    takes: ClassVar = {"model": Product.FLOAT | Product.ONNX} | dict.fromkeys(
+    takes: ClassVar = {"model": Product.FLOAT | Product.DEPLOYED} | dict.fromkeys(
         ("data", "calibration", "holdout"), Product.DATA
     )
-    gives: ClassVar = Product.ONNX
+    gives: ClassVar = Product.DEPLOYED
     group_options: ClassVar = ("recipe", "target")
     measures_time: ClassVar = True
 

@@ -17,6 +17,7 @@ from pipeline.tuning.goals import Goals
 from pipeline.tuning.trials import Trial, Trials
 
 _LEAST_SAVED_BY_LINEARS = 0.05  # of the time, for `dynamic` to differ from `weights_only`
+_ON_FLOATS = {"arithmetic": "float"}
 
 
 class OutOfTimeError(Exception):
@@ -27,6 +28,7 @@ class Search:
     def __init__(self, trials: Trials, goals: Goals, deadline: float) -> None:
         self._trials, self._goals, self._deadline = trials, goals, deadline
         self._limits, self.ran_out_of_time = goals.limits, False
+        self._runs = trials.calibrator.sim.support.runs
 
     def run(self, start: Recipe) -> None:
         """At its end, all the trials have been timed together."""
@@ -50,27 +52,28 @@ class Search:
         return self.ran_out_of_time
 
     def _with_algorithms(self, first: Trial) -> tuple[Recipe, Trial]:
-        assert first.onnx is not None
-        kernels = check_saturation("", first.onnx, self._trials.evaluator.data)
+        assert first.model is not None
+        kernels = check_saturation("", first.model, self._trials.evaluator.data)
         recipe = moves.with_algorithms(first.recipe, bool(saturated_layers(kernels)))
         recipe = recipe_for(recipe, self._goals.target)
         base = self._build("post-training", recipe)
         if base.off_target:  # the multiplications by channel factors may be the cause
             plain = recipe.edited(activations={"equalize": 0.0})
             other = self._build("post-training, not equalised", plain)
-            if other.onnx and other.misplacement < base.misplacement:
+            if other.model and other.misplacement < base.misplacement:
                 recipe, base = plain, other
         self._trials.best_placed = min(self._trials.built, key=lambda it: it.misplacement)
         return recipe, base
 
     def _mix_arithmetic(self, recipe: Recipe, base: Trial) -> None:
-        # It runs at float speed, so there is always a trial that is not slower.
-        self._build("weights only", recipe.edited(activations={"arithmetic": "float"}))
+        # It runs at float speed, so there is a trial that is not slower.
+        if has_floats := self._runs(activations=_ON_FLOATS):
+            self._build("weights only", recipe.edited(activations=_ON_FLOATS))
         integer = recipe.edited(activations={"arithmetic": "integer"})
         calibrator = self._trials.calibrator
         linears = (op for op in calibrator.sim.products if op.product and not op.product.kernel)
         saved = sum(map(calibrator.statistics.costs.saved_by_integers, linears))
-        if saved > _LEAST_SAVED_BY_LINEARS:
+        if saved > _LEAST_SAVED_BY_LINEARS and self._runs(activations={"dynamic": True}):
             self._build("dynamic", integer.edited(activations={"dynamic": True}))
         if self._is_far_enough(base):
             self._build("integer", integer)
@@ -81,14 +84,14 @@ class Search:
         if not self._is_done():
             recipes = moves.with_float_layers(calibrator, recipe)
             within = self._bisect("mixed precision", recipes)
-            if within and not self._is_done():  # float arithmetic may still fit a limit on size
-                last = within[-1].edited(activations={"arithmetic": "float"})
+            if within and has_floats and not self._is_done():  # that may still fit a limit on size
+                last = within[-1].edited(activations=_ON_FLOATS)
                 self._build("mixed precision", last, is_numbered=True)
 
     def _widen(self, recipe: Recipe) -> None:
         self._drop_hopeless_limits()
         kept: set[str] = set()
-        while not self._is_done():
+        while self._runs(activations={"bits": 16}) and not self._is_done():
             recipes = moves.with_16_bits(self._trials.calibrator, recipe, kept)
             self._bisect("mixed precision", recipes)
             left = {layer for it in self._trials.built for layer in self._trials.left_target(it)}
@@ -102,7 +105,20 @@ class Search:
         def is_far_enough(recipe: Recipe) -> bool:
             return self._is_far_enough(self._build(name, recipe, is_numbered=True))
 
-        return recipes[: bisect_left(recipes, True, key=is_far_enough)]
+        def looks_good(recipe: Recipe) -> bool:
+            if self.is_late():
+                raise OutOfTimeError
+            quality = self._trials.simulated(recipe)
+            return quality is not None and self._goals.are_safely_met(quality)
+
+        low, high = 0, len(recipes)
+        if recipes and self._trials.calibrator.fused.source_graph():  # which is slow to lower
+            at = bisect_left(recipes, True, hi=high - 1, key=looks_good)
+            trial = self._build(name, recipes[at], is_numbered=True)
+            if self._has_quality(trial) and self._is_within_limits(trial):
+                return recipes[:at]
+            low, high = (low, at) if self._is_far_enough(trial) else (at + 1, high)
+        return recipes[: bisect_left(recipes, True, low, high, key=is_far_enough)]
 
     def _drop_hopeless_limits(self) -> None:
         """Once the fastest and smallest trials are built. They must not cost the quality too."""

@@ -29,7 +29,7 @@ class Trial:
 
     name: str
     recipe: Recipe
-    onnx: OnnxModel | None = None  # not with weights in blocks, which are soon built again
+    model: Model | None = None  # not with weights in blocks, which are soon built again
     quality: Quality | None = None
     failure: str | None = None
     facts: Row = field(default_factory=dict)  # its sizes, and what was predicted of it
@@ -54,7 +54,7 @@ class Trials:
         options: TuneOptions,
     ) -> None:
         self.name, self.calibrator, self.evaluator = name, calibrator, evaluator
-        self._options, self.float = options, Trial(FLOAT, options.recipe, cast(OnnxModel, source))
+        self._options, self.float = options, Trial(FLOAT, options.recipe, source)
         self.float.facts, self.mix = source.describe(), Mix.of(calibrator, options.recipe)
         self.all: list[Trial] = []
         self.best_placed: Trial | None = None  # the others are held to it, or else to the first
@@ -64,8 +64,16 @@ class Trials:
     def built(self) -> list[Trial]:
         return [trial for trial in self.all if trial.quality]
 
-    def model(self, trial: Trial) -> OnnxModel:
-        return trial.onnx or cast(Mix, self.mix).model(trial.recipe)
+    def model(self, trial: Trial) -> Model:
+        return trial.model or cast(Mix, self.mix).model(trial.recipe)
+
+    def simulated(self, recipe: Recipe) -> Quality | None:
+        """Of a program's graph, which saves lowering it. It only tells where to look."""
+        progress.announce("simulating a trial")
+        try:
+            return self.evaluator.quality("", self.calibrator.calibrate(recipe).source_graph())
+        except InputError:
+            return None
 
     def build(self, name: str, recipe: Recipe) -> Trial:
         """A model that was built before keeps its trial. One that the runtime refuses is recorded
@@ -75,13 +83,12 @@ class Trials:
         progress.announce(f"trial '{name}'")
         trial, data, mix = Trial(name, recipe), self.evaluator.data, self.mix
         try:
-            made = mix.model(recipe, not self.all) if mix else self.calibrator.calibrate(recipe)
-            model = cast(OnnxModel, made)
+            model = mix.model(recipe, not self.all) if mix else self.calibrator.calibrate(recipe)
             for known in self.all:
-                if known.onnx and known.onnx.proto.graph == model.proto.graph:
+                if known.model and _essence(known.model) == _essence(model):
                     return known
             trial.quality = self.evaluator.quality(self.name, model)
-            trial.onnx = None if mix else model
+            trial.model = None if mix else model
             trial.facts = model.describe() | (mix.summary(recipe) if mix else {})
         except InputError as error:
             if not self.all:
@@ -127,6 +134,12 @@ class Trials:
         own = {"model": self.name}
         found = measured([trial.facts | own], *SIZES)
         timed = [trial.timing | own] if trial.timing else []
-        found += measured(timed, *TIMINGS, reference="float ONNX")  # it is no stage of the run
+        reference = f"float {self.model(self.float).form.upper()}"  # it is no stage of the run
+        found += measured(timed, *TIMINGS, reference=reference)
         placed = [trial.coverage | own] if trial.coverage else []
         return found + measured(placed, *PLACEMENTS, estimated=True)
+
+
+def _essence(model: Model) -> object:
+    """What two recipes that give one model have in common. A program is not lowered for it."""
+    return model.proto.graph if isinstance(model, OnnxModel) else model.provenance.quantization_id

@@ -1,8 +1,8 @@
-"""`tune`: a quantized ONNX model that meets goals of quality, speed and size, and its recipe."""
+"""`tune`: a quantized model that meets goals of quality, speed and size, and its recipe."""
 
 import time
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.analysis.scores.continuations import continuation_table
@@ -16,7 +16,6 @@ from pipeline.core.results import Finding, Table
 from pipeline.data.loading import as_data
 from pipeline.models.cut.pairing import cut_alike, prepared_like
 from pipeline.models.loading import load_model
-from pipeline.models.onnx.model import OnnxModel
 from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.fusion import prepared
 from pipeline.quantize.recipe import Recipe
@@ -55,7 +54,8 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
 
     It calibrates on `calibration`, searches on `data` and reports on `holdout`; what is not given
     is cut from `data`. `batch_size` and `threads` are those of the timing. With a `folder`, it
-    writes `model.onnx` and `recipe.yaml` there. `name` stands for the model in rows and findings.
+    writes the model and `recipe.yaml` there. `name` stands for the model in rows and findings.
+    The trials are made for `runtime`, and are scored and timed on it.
     """
     started = time.monotonic()
     options = configs.parse(_Call, with_entries(keywords), "tune", strict=False)
@@ -75,14 +75,12 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
         update={"recipe": start.model_copy(update={"calibration_share": parts.share})}
     )
     # On the samples that `quantize` will get, so that it rebuilds the very same model.
-    source = float_source(source, calibration or samples, options.runtime)
+    source = float_source(source, calibration or samples, options.runtime, start)
     searching, reporting = (Evaluator(source, it, options) for it in (parts.search, parts.holdout))
     if goals.quality:
         goals.settle(searching.quality(name, None), reporting.quality(name, None))
     # The files record the search's samples too, which weigh on a limit of size.
-    ready = cast(OnnxModel, prepared(source, parts.calibration)).also_fitted_on(
-        parts.search.digests
-    )
+    ready = prepared(source, parts.calibration).also_fitted_on(parts.search.digests)
     trials = Trials(
         name, source, Calibrator(ready, parts.calibration, options.task), searching, options
     )

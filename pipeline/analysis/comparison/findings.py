@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+import yaml
+
 from pipeline.analysis.comparison.layer_errors import Comparison
 from pipeline.analysis.comparison.tensor_errors import TensorErrors
 from pipeline.analysis.kernels.saturation import REMEDY
@@ -200,14 +202,15 @@ def _advice(comparison: Comparison, covers: Sequence[str], beyond_rounding: bool
     if own.is_float or covers[-1] in models[0].provenance.float_layers:
         return "The layer is float, so the error is in the quantizers of the layers next to it."
     is_rounded = own.activations.arithmetic != "float"
-    options = [
-        *(["weights: {per_channel: true}"] if not own.weights.per_channel else []),
-        *(["weights: {bits: 8}"] if own.weights.bits < 8 else []),
-        *(["activations: {arithmetic: float}"] if is_rounded else []),
-        *(["activations: {bits: 16}"] if is_rounded and own.activations.bits == 8 else []),
-        *(["weights: {range: full, symmetric: false}"] if own.weights.range == "reduced" else []),
-        "activations: {bits: float}",
-    ]
+    helps = {
+        "weights: {per_channel: true}": not own.weights.per_channel,
+        "weights: {bits: 8}": own.weights.bits < 8,
+        "activations: {arithmetic: float}": is_rounded,
+        "activations: {bits: 16}": is_rounded and own.activations.bits == 8,
+        "weights: {range: full, symmetric: false}": own.weights.range == "reduced",
+        "activations: {bits: float}": True,
+    }
+    options = [it for it in helps if helps[it] and models[0].support.runs(**yaml.safe_load(it))]
     glob = covers[0].replace("[", "[[]")
     return f"{look} Try a recipe override with match: '{glob}' and one of: {'; '.join(options)}."
 

@@ -80,14 +80,14 @@ def _check(
     parts: list[Passes[list[Any]]] = [fitting(), concat_findings(name, model, reference, data)]
     parts += [batch_rows(name, model, reference or model.qat_weights(), data)] if dynamic else []
     _, of_concats, *batches = yield from together(parts)
-    sites = []
+    sites, wide = [], model.support.runs(activations={"bits": 16})
     for q in quantizers:
         call = 0 if q.call is None and not q.calibrated and q.name not in idle else q.call
         unsure = not reference and model.may_lack_relus and fits.output_cut_at_zero(q) is not None
         reason = _MAY_BE_RELU if unsure else fits.unmeasured_because(q)
         calibrated = was_calibrated(q, layer_graph, fits)
         place = fits.step_of(q), fits.writer_of(q), call
-        sites.append(Site(name, model.provenance, q, fits.get(q), *place, calibrated, reason))
+        sites.append(Site(name, model.provenance, q, fits.get(q), *place, calibrated, reason, wide))
     findings = [*bias_findings(sites, reference), *find_faults(sites), *of_concats]
     source = reference or model.qat_weights()
     if source and any(finding.cause == CHOSEN for finding in findings):

@@ -53,6 +53,7 @@ class Site:
     call: int | None  # None: its layer runs for no batch
     calibrated: bool
     reason: str | None  # why figures are missing, or in doubt
+    has_16_bits: bool = True  # on its runtime
 
     @property
     def covers(self) -> list[str]:
@@ -216,7 +217,8 @@ def _outlier_channel(site: Site) -> Finding | None:
         f"Quantize these weights per {unit}, or leave them in float."
         if site.quantizer.part == "weights"
         else "Scale that channel down and the next layer's weights for it up, as the recipe's "
-        "`activations.equalize` does, or give this tensor 16 bits."
+        "`activations.equalize` does, or "
+        + ("give this tensor 16 bits." if site.has_16_bits else "leave that layer in float.")
     )
     if is_table:
         return site.finding("outlier_channel", message, advice, "info")

@@ -100,7 +100,7 @@ def blame_findings(
 ) -> Iterator[Finding]:
     """A warning for each fault that matters, and otherwise a note on the worst layer."""
     faults: list[AdviceRow] = []
-    for row in filter(is_alarming, rows):
+    for row in (row for row in rows if is_alarming(subject, row)):
         if not any(_is_same_fault(row, earlier) for earlier in faults):
             faults.append(row)
     used, given = subject.meter.data.samples, subject.data.samples
@@ -125,7 +125,7 @@ def blame_findings(
         )
 
 
-def is_alarming(row: AdviceRow, margin_db: float = 0.0) -> bool:
+def is_alarming(subject: Subject, row: AdviceRow, margin_db: float = 0.0) -> bool:
     """Whether it is a warning, or would be one were its SQNR lower by the margin."""
     is_fault, sqnr_db = row.cause not in ORDINARY, row.balanced_sqnr_db
     if row.changed is not None:
@@ -136,7 +136,9 @@ def is_alarming(row: AdviceRow, margin_db: float = 0.0) -> bool:
     if (row.ruined and not is_odd) or sqnr_db is None or sqnr_db < least + margin_db:
         return True
     # A recipe that offers float arithmetic has given that gain up for speed, on purpose.
-    is_traded = row.cause != "clipping" and "arithmetic" in _activations(row)
+    asked, unpacks = _activations(row), subject.model.support.unpacks_weights
+    is_traded = "arithmetic" in asked or (asked.get("bits") == "float" and not unpacks)
+    is_traded &= row.cause != "clipping" and subject.offers_floats(row.covers)
     gains = (row.balanced_gain_db or 0) + margin_db / 2 >= _ALARMING_GAIN_DB and not is_traded
     is_shown = row.cause == "wrong_weights" or gains
     return is_fault and is_shown and sqnr_db < _HARMLESS_DB + margin_db

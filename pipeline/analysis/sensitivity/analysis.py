@@ -114,7 +114,7 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
             own = advice_rows(subject, ranking, options.top, calibration) if options.advise else []
             # A few samples may neither raise a warning nor rule out one that is near.
             is_guess = count == "auto" and meter.data.samples < stream.samples
-            if not (is_guess and any(is_alarming(row, _SAMPLING_DB) for row in own)):
+            if not (is_guess and any(is_alarming(subject, row, _SAMPLING_DB) for row in own)):
                 break
         findings += input_rounding_findings(kernels)
         rows = list(_layer_rows(subject, ranking))

@@ -181,7 +181,7 @@ class _Trials:
                 cost = "none, but four times the weights' bytes" if action == "float" else "none"
             if action == "8 bits" and options.weights.block_size:
                 cost = "twice the weights' bytes to read"
-            if self._can_fit or not is_fitted:
+            if (self._can_fit or not is_fitted) and self._subject.model.support.runs(**own):
                 yield Option(words.format(self._in_words(names)), cost, layer, override)
 
     def _actions(self, layer: Layer, diagnosis: Diagnosis) -> Iterator[tuple[str, list[str]]]:
@@ -190,8 +190,9 @@ class _Trials:
         subject, options = self._subject, self._subject.options(layer.members)
         now, weights = options.activations, options.weights
         by_gradient = now.calibration == "gradient"
-        # Else the recipe is for a target that has only integers.
-        has_floats = now.chooses_arithmetic or now.dynamic or now.arithmetic == "float"
+        support = subject.model.support
+        has_floats = subject.offers_floats(layer.covers)
+        has_floats |= not support.runs(activations={"bits": 16})
         if cause == "saturation":
             yield "safe" if subject.recipe else "7 bits", []
         if cause in ("saturation", "wrong_weights"):  # no option of a recipe causes the latter
@@ -220,7 +221,10 @@ class _Trials:
         elif has_floats:  # its quantizers go only if their readers do without them too
             readers = (op for it in layer.activations for op in subject.sim.consumers(it.name))
             others = [op.covers[0] for op in readers if op.key in subject.layers]
-            yield "arithmetic", list(dict.fromkeys(name + others))
+            yield (
+                "arithmetic" if support.unpacks_weights else "float",
+                list(dict.fromkeys(name + others)),
+            )
         else:
             yield "16 bits", name
         if any(it.weights and it.covers != layer.covers for it in subject.layers.values()):

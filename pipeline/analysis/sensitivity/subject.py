@@ -104,6 +104,11 @@ class Subject:
     def options(self, members: Sequence[Member]) -> LayerRecipe:
         return (self.recipe or PLAIN).for_layer([member.layer for member in members])
 
+    def offers_floats(self, covers: Sequence[str]) -> bool:
+        """Else the recipe is for a target that has only integers."""
+        own = (self.recipe or PLAIN).for_layer(covers).activations
+        return own.chooses_arithmetic or own.dynamic or own.arithmetic == "float"
+
     @cached_property
     def may_rebuild_otherwise(self) -> bool:
         """Around a remedy, `auto` chooses anew, and QAT and a user's algorithms run again."""

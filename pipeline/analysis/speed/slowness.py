@@ -33,8 +33,7 @@ _BURDENS = {
     "conversion": (
         "conversions between float and integers",
         "Quantize whole runs of layers, so that tensors stay integers between them, and leave "
-        "float those too small to repay a conversion: +experiment=tune measures which. "
-        "recipe=weights_only needs no conversions, and is as small.",
+        "float those too small to repay a conversion: +experiment=tune measures which.",
     ),
     "float": (
         "layers that compute on floats",
@@ -43,10 +42,11 @@ _BURDENS = {
     ),
     "integer": (
         "the integer kernels themselves",
-        "They gain nothing at this size on this processor. Try a larger batch, or "
-        "recipe=weights_only. On x86, int8 weights are faster than uint8 ones.",
+        "They gain nothing at this size on this processor. Try a larger batch. On x86, int8 "
+        "weights are faster than uint8 ones.",
     ),
 }
+_WEIGHTS_ONLY = " recipe=weights_only computes on floats with no conversions, and is as small."
 _OF_DECODING = (
     "Small weights speed up decoding where it waits for memory: in a model too large for the "
     "processor's cache, and at a short context. Otherwise the gain is in size alone."
@@ -109,6 +109,8 @@ def explain_slowness(
 
     steps = ([cost(event) for event in step if event.kernel != RUNTIME] for step in window.steps)
     found = explain(sorted(steps, key=_total)[len(window.steps) // 2], kernels.causes)
+    if found and found.cause in ("conversion", "integer") and model.support.unpacks_weights:
+        found = found._replace(advice=found.advice + _WEIGHTS_ONLY)
     is_inherent = found and found.cause in ("float", "integer") and is_language_model(model)
     return found._replace(advice=_OF_DECODING) if found and is_inherent else found
 

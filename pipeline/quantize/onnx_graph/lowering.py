@@ -16,6 +16,7 @@ from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.quant_params import constant, store
 from pipeline.models.onnx.units import is_stored, stored_source
 from pipeline.models.onnx.weights import stored_weight
+from pipeline.models.runtime_names import built_in
 from pipeline.quantize.onnx_graph.edits import insert, rewrite
 from pipeline.quantize.simulator.of_onnx import is_global_mean, type_of
 
@@ -25,9 +26,13 @@ _MOVERS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "
 
 
 def lower(model: ir.Model, provenance: Provenance) -> None:
-    graph = model.graph
+    graph, levels = model.graph, (provenance.recipe or {}).get("weights", {}).get("range")
+    if provenance.made_for and not built_in(provenance.made_for).support.saturates:
+        for node in graph if levels == "auto" else ():
+            if node.op_type in nodes.WEIGHTED_OPS:
+                _make_unsigned(graph, ops.before(node.inputs[1], ["Transpose"]).producer())
     # Such weights may need session.x64quantprecision, which cannot load levels that are shared.
-    if (provenance.recipe or {}).get("weights", {}).get("range") != "full":
+    if levels != "full":
         _store_once(graph)
     weights = [node.inputs[0] for node in graph if node.op_type == ops.DEQUANTIZE]
     for node in [node for node in graph if node.op_type == "Gather"]:
@@ -66,6 +71,18 @@ def _for_onnxruntime(graph: ir.Graph, provenance: Provenance) -> None:
     if any(map(ops.is_quantizer, graph)):
         for node in (node for node in graph if node.op_type == "Add"):
             _keep_from_the_norm(node)
+
+
+def _make_unsigned(graph: ir.Graph, weight: ir.Node | None) -> None:
+    """Levels up to ±127, made for kernels that add in 32 bits, saturate here unless uint8."""
+    if weight and weight.op_type == ops.DEQUANTIZE:
+        levels, scale = (constant(it) for it in weight.inputs[:2])
+        if levels is not None and scale is not None and levels.dtype == np.int8:
+            name, shifted = weight.outputs[0].name, levels.view(np.uint8) ^ np.uint8(128)
+            zero_point = store(graph, f"{name}_zero_point", np.full(scale.shape, 128, np.uint8))
+            weight.resize_inputs(3)
+            weight.replace_input_with(0, store(graph, f"{name}_unsigned", shifted))
+            weight.replace_input_with(2, zero_point)
 
 
 def _join_hardswish(product: Any) -> None:
