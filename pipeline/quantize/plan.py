@@ -138,7 +138,8 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
         if not is_integer:
             continue
         plan.integer[op] = None
-        origins = [rounded.get(name, (name,)) for name in inputs]
+        shared = {} if own.activations.dynamic else rounded
+        origins = [shared.get(name, (name,)) for name in inputs]
         axis = next((axes.get(name) for name, *_ in origins if name in rounded), None)
         axis = op.product.channel_axis if op.product else None if op.type == "MatMul" else axis
         for origin, *carriers in origins:
@@ -276,7 +277,14 @@ def _result_of(sim: QuantSim, op: Op) -> Name:
 def _quantizers_of(
     sim: QuantSim, name: Name, claims: list[_Claim]
 ) -> Iterator[tuple[QuantizedTensor, Activations]]:
-    """One, or two where equalisation multiplies the tensor for only some of its readers."""
+    """One, or two where equalisation multiplies the tensor for only some of its readers.
+    Dynamic readers have their own."""
+    dynamic = [claim for claim in claims if claim.recipe.activations.dynamic]
+    if 0 < len(dynamic) < len(claims):
+        yield from _quantizers_of(sim, name, [claim for claim in claims if claim not in dynamic])
+        tensor, options = _quantizer(sim, name, dynamic)
+        yield replace(tensor, can_equalize=False), options.model_copy(update={"equalize": 0.0})
+        return
     readers = [claim for claim in claims if not claim.writes]
     is_due = any(claim.writes and sim.writes_integers(claim.op) for claim in claims)
     products = [claim for claim in readers if claim.op.product]
