@@ -26,7 +26,7 @@ from pipeline.profiling.timing.settings import Budget, Launch
 from pipeline.profiling.timing.timers import Call, Subject
 from pipeline.runtimes.onnxruntime.support import SUPPORT
 from pipeline.runtimes.parts import Cut, cut_out, find_cut
-from pipeline.runtimes.readings import InexactKernel, Kernels, LayerUsage, Usage
+from pipeline.runtimes.readings import InexactKernel, Kernels, LayerUsage, Partitioned, Usage
 from pipeline.runtimes.support import Support
 from pipeline.runtimes.taps import Session, Tapper
 
@@ -113,6 +113,10 @@ class Runtime(ABC):
     def inexact_kernels(self, model: Any, data: Data) -> list[InexactKernel]:
         """Those that are known to overflow, or to round more than the file says."""
         return []
+
+    def partitions(self, model: Any) -> Partitioned | None:
+        """For one that has really divided the model. Others are placed by a target's rules."""
+        return None
 
     def profile(self, model: Any, batch: Batch, plan: Plan) -> list[Window]:
         """A window for each repeat of the plan."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 from pipeline.core.results import NO_LAYER
 from pipeline.data.batch import Batch
+from pipeline.models.layer_graph import Member
 from pipeline.models.onnx.macs import OPS_WITH_MACS
 from pipeline.profiling.memory.peak import Peak
 from pipeline.profiling.ops.events import Role
@@ -114,6 +115,39 @@ class InexactKernel:
     @property
     def rounds_input(self) -> bool:
         return self.peak_weight is None
+
+
+@dataclass(eq=False)
+class Value:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str  # as numpy calls it
+    stored_bytes: int = 0
+    writer: Operator | None = field(default=None, repr=False)
+
+
+@dataclass(eq=False)
+class Operator:
+    name: str  # as the runtime calls it
+    op: str  # as ONNX would
+    inputs: list[Value]
+    outputs: list[Value]
+    partition: int | None = None  # from 0. None where it was not delegated
+    members: tuple[Member, ...] = ()  # of its layer
+    role: Role = "other"
+    macs: int = 0
+    reason: str | None = None  # why it was not delegated
+    is_known: bool = True  # whether the delegate has such an operator at all
+
+
+@dataclass
+class Partitioned:
+    """A model as its runtime has divided it between a delegate and its own kernels."""
+
+    delegate: str
+    inputs: list[Value]
+    outputs: list[Value]
+    operators: Sequence[Operator]  # in running order
 
 
 @dataclass

@@ -10,6 +10,7 @@ from pipeline.analysis.placement.findings import findings_of
 from pipeline.analysis.placement.judging import is_named, place
 from pipeline.analysis.placement.lowering import lower
 from pipeline.analysis.placement.options import DeployDeviceOptions
+from pipeline.analysis.placement.real import real_split
 from pipeline.analysis.placement.split import Split
 from pipeline.analysis.placement.tables import COLUMNS, tables_of
 from pipeline.analysis.placement.target import Target, is_slip_for, load_target
@@ -21,25 +22,40 @@ from pipeline.models.base import Model
 from pipeline.models.onnx.kv_cache import completed
 from pipeline.quantize.onnx_export import to_onnx
 
+_MEASURED = (
+    "Measured: these are the partitions of the file itself, at the largest input that it takes. "
+    "`accelerator` is the delegate, and `cpu` the runtime's own kernels."
+)
+
 
 @analysis(DeployDeviceOptions)
 def deploy_device(models: Models, data: Any, options: DeployDeviceOptions) -> Result:
     """Estimate the split from a target's published limits. Torch models are exported first.
 
     `target` is a built-in name, the path of a rule file, or the rules themselves. Without one,
+    a model that its runtime has partitioned gives its real partitions. Where none is,
     `bpu_bayes` is shown as an example, and every finding is `info`.
     """
     target = load_target(options.target)
     named, stream = line_up(models, data, structure_only=True)
-    splits: list[Split] = []
+    real = {name: it.backend.partitions(it) for name, it in named.items() if target.example}
+    splits = [real_split(name, found) for name, found in real.items() if found]
+    target, is_estimate = splits[0].target if splits else target, not splits
     not_placed: list[Row] = []
     for name, model in named.items():
-        if target.example and not options.require_graph and facts_of(model, None).is_causal:
-            reason = "not placed: a language model is placed only on a `target` that you name"
+        if not is_estimate and (real[name] or model.runtime == "torch"):  # which lends its names
+            continue
+        is_causal = target.example and not options.require_graph and facts_of(model, None).is_causal
+        if is_causal or not is_estimate:
+            which = "a language model" if is_causal else f"beside real partitions, {name}"
+            reason = f"not placed: {which} is placed only on a `target` that you name"
             not_placed.append({"model": name, "reason": reason})
             continue
         try:
-            exported, batch = to_onnx(model, stream), stream.first().resized(options.batch_size)
+            exported, batch = (
+                to_onnx(model.source_graph() or model, stream),
+                stream.first().resized(options.batch_size),
+            )
             batch = completed(batch, exported.inputs) if exported.cache_names else batch
             lowered = lower(exported, batch, target)
         except Exception as error:  # exporters and shape inference fail in many ways
@@ -56,10 +72,10 @@ def deploy_device(models: Models, data: Any, options: DeployDeviceOptions) -> Re
     summary = {
         "target": target.name,
         "example": target.example,
-        "estimate": True,
-        "note": _note(target),
+        "estimate": is_estimate,
+        "note": _note(target) if is_estimate else _MEASURED,
         "source": target.source,
-        "batch_size": options.batch_size,
+        "batch_size": options.batch_size if is_estimate else None,
         "opt_in": options.opt_in,
         "partitions": {row["model"]: row["partitions"] for row in tables["coverage"]},
         "mac_share": {row["model"]: row["mac_share"] for row in tables["coverage"]},
@@ -71,7 +87,11 @@ def deploy_device(models: Models, data: Any, options: DeployDeviceOptions) -> Re
         Finding(code="not_placed", severity="info", model=row["model"], message=row["reason"])
         for row in not_placed
     ]
-    on = {"conditions": {"target": target.name}, "example": target.example, "estimated": True}
+    on = {
+        "conditions": {"target": target.name},
+        "example": target.example,
+        "estimated": is_estimate,
+    }
     return Result(
         kind="deploy_device",
         summary=summary,

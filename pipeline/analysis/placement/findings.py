@@ -117,6 +117,8 @@ def _finding(
         subject += f", with {100 * share:.3g}% of the MACs,"
     outcome = "would leave the accelerator" if first.device == "cpu" else "cannot run at all"
     standing = "an example" if split.target.example else "an estimate"
+    if split.is_measured:
+        outcome, standing = "does not run", "measured"
     return Finding(
         code="cpu_fallback" if first.device == "cpu" else "unsupported_op",
         severity=severity,

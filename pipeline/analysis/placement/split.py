@@ -37,20 +37,24 @@ class Part:
 
 
 class Split:
-    """It gives each judged operator its partition, from 0, and each quantizer a layer."""
+    """It gives each quantizer a layer, and each judged operator its partition, from 0, unless
+    that was measured."""
 
-    def __init__(self, model: str, target: Target, lowered: Lowered) -> None:
+    def __init__(
+        self, model: str, target: Target, lowered: Lowered, is_measured: bool = False
+    ) -> None:
         self.model, self.target, self.lowered, self.ops = model, target, lowered, lowered.ops
+        self.is_measured = is_measured
         self.accelerated = {op for op in self.ops if op.is_accelerated}
         before = visits(self.ops, self.accelerated)
         after = visits(self.ops, self.accelerated, "readers")
-        self.partition_count = max(before.values(), default=0)
         self.between_partitions = {
             op for op in self.ops if before[op] and after[op]
         } - self.accelerated
         self.macs = total(op.macs for op in self.ops)
-        for op in self.accelerated:
+        for op in () if is_measured else self.accelerated:
             op.partition = before[op] - 1
+        self.partition_count = len({op.partition for op in self.accelerated})
         parts: dict[tuple[Key, Device, int | None], Part] = {}
         for op in self.ops:
             # A quantizer belongs to no layer, so it goes with a neighbour: one in its place if any.

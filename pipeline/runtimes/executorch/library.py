@@ -63,10 +63,14 @@ def bindings() -> Any:
     return module
 
 
+def unload_all() -> None:
+    for method in list(_loaded):
+        method.unload()
+
+
 def use_threads(threads: int | None) -> None:
     if threads not in (None, bindings()._threadpool_get_thread_count()):
-        for method in list(_loaded):  # they point to the pool that is about to end
-            method.unload()
+        unload_all()  # they point to the pool that is about to end
         with refusing("set its threads"):
             bindings()._unsafe_reset_threadpool(threads)
 

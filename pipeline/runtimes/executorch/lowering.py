@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from pipeline.core import progress
 from pipeline.models.graph.program import call_structure, is_dynamic
 from pipeline.runtimes.executorch import library
+from pipeline.runtimes.executorch.notes import Notes
 from pipeline.runtimes.executorch.patterns import as_views, for_xnnpack
 
 Shapes = Sequence[tuple[int, ...]]  # the largest that each input may have
@@ -28,8 +29,10 @@ def lower(module: GraphModule, shapes: Shapes) -> Lowered:
     library.bindings()
     progress.announce("lowering to ExecuTorch")
     with library.refusing("lower the model"):
-        edge = to_edge(exported(for_xnnpack(module), shapes))
-        return Lowered(bytes(edge.to_executorch().buffer))
+        notes = Notes()
+        with notes.listening():
+            program = to_edge(exported(for_xnnpack(module), shapes), notes).to_executorch()
+        return Lowered(bytes(program.buffer), notes.of(program))
 
 
 def exported(module: GraphModule, shapes: Shapes) -> ExportedProgram:
@@ -49,14 +52,14 @@ def exported(module: GraphModule, shapes: Shapes) -> ExportedProgram:
         return torch.export.export(module, args, kwargs, dynamic_shapes=open_axes, strict=False)
 
 
-def to_edge(program: ExportedProgram) -> Any:
+def to_edge(program: ExportedProgram, notes: Notes) -> Any:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.backends.xnnpack.utils import configs
     from executorch.exir import to_edge_transform_and_lower
 
     return to_edge_transform_and_lower(
         program,
-        transform_passes=[as_views],
+        transform_passes=[as_views, notes.number],
         partitioner=[XnnpackPartitioner()],
         compile_config=configs.get_xnnpack_edge_compile_config(),
     )

@@ -26,7 +26,7 @@ from pipeline.profiling.timing.figures import Timing
 from pipeline.profiling.timing.settings import Budget, Launch
 from pipeline.profiling.timing.timers import Subject
 from pipeline.runtimes.base import NotMeasuredError, Runtime
-from pipeline.runtimes.executorch import library
+from pipeline.runtimes.executorch import kernels, library, memory, operators, profile
 from pipeline.runtimes.executorch.foreign import ForeignPte
 from pipeline.runtimes.executorch.model import GRAPH_SUFFIX, PteFile, PteModel, as_saved, extremes
 from pipeline.runtimes.executorch.support import SUPPORT
@@ -43,6 +43,12 @@ class ExecuTorch(Runtime):
     lowers_graphs = True
     support = SUPPORT
     preload = library.MODULES
+
+    kernels = staticmethod(kernels.kernels)
+    profile = staticmethod(profile.profile)
+    layer_memory = staticmethod(memory.layer_memory)
+    memory = staticmethod(memory.memory)
+    partitions = staticmethod(operators.partitions)
 
     batch_size: int = 1  # the one that its programs are made for
     max_length: int | None = None  # of an axis that varies in the data

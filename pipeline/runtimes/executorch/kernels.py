@@ -1,0 +1,152 @@
+"""For each call of each layer: the kernel that does its main work, and why it is not integer."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+import torch
+
+from pipeline.models.graph import nodes
+from pipeline.models.layer_graph import WEIGHTED, Key
+from pipeline.models.layer_ids import layer_id_of
+from pipeline.models.scopes import Scope
+from pipeline.runtimes.executorch import library, operators
+from pipeline.runtimes.executorch.model import PteFile
+from pipeline.runtimes.executorch.operators import Node, op_of
+from pipeline.runtimes.executorch.profile import Kernel, recorded
+from pipeline.runtimes.readings import (
+    Cause,
+    FloatKind,
+    Kernels,
+    LayerKernel,
+    NodeKernel,
+    Value,
+    is_heavy,
+)
+
+CAUSES = {
+    "not_delegated": Cause(
+        "XNNPACK did not take the layer, and ExecuTorch's own kernel for it is a slow float one",
+        "deploy_device says why. Change the layer, or leave it float with a recipe override.",
+    ),
+    "float_input": Cause(
+        "the weights are quantized but the input is not",
+        "This saves space and no time. For speed, quantize the activations too.",
+    ),
+}
+
+
+def kernels(model: PteFile) -> Kernels:
+    """XNNPACK tells its kernels only after a run. Ones are valid as token ids, and as a mask."""
+    program, method = operators.read(model), library.Method(model.program, profiles=True)
+    specs = zip(model.inputs, model.shapes, model.dim_orders, strict=True)
+    method([torch.empty_permuted(n, order, dtype=it.dtype).fill_(1) for it, n, order in specs])
+    ((_, run),) = recorded(method, program)
+    by_layer: dict[Key, list[Kernel]] = defaultdict(list)
+    for kernel in (it for it in run if it.members):
+        by_layer[kernel.members[-1].key].append(kernel)
+    rounded, counted = set(_with_rounded_weights(model)), set[Value]()
+    working = (own for own in by_layer.values() if any(it.role != "conversion" for it in own))
+    counts = {
+        "quantized_layers": sum(map(_is_quantized_product, program.operators)),
+        "integer_kernels": sum(it.role == "integer" and is_heavy(op_of(it.name)) for it in run),
+        "kernels": dict(Counter(it.name for it in run)),
+    }
+    layers = [_layer(own, model, rounded, counted) for own in working]
+    return Kernels(layers, [_node(n, it) for n, it in enumerate(run)], counts, CAUSES)
+
+
+def _provider(kernel: Kernel) -> str:
+    return "portable" if "::" in kernel.name else "xnnpack"
+
+
+def _node(position: int, kernel: Kernel) -> NodeKernel:
+    layer, call = kernel.members[-1].key if kernel.members else (None, None)
+    return NodeKernel(str(position), layer, call, kernel.name, kernel.role, _provider(kernel))
+
+
+def _with_rounded_weights(model: PteFile) -> Iterator[Key]:
+    """The program stores them as floats where the layer computes on floats."""
+    for node in graph.module.graph.nodes if (graph := model.source_graph()) else ():
+        is_rounded = nodes.op_kind(node) in WEIGHTED and nodes.is_dequantize(node.args[1])
+        if is_rounded and (layer_id := layer_id_of(node)):
+            yield layer_id.key
+
+
+def _stored(value: Value) -> Value:
+    """The stored tensor that this one is converted or moved from, or else the last on that way."""
+    writer = value.writer
+    passes_on = isinstance(writer, Node) and writer.role in ("conversion", "other")
+    return _stored(writer.inputs[0]) if writer and passes_on and writer.inputs else value
+
+
+def _is_quantized_product(node: Node) -> bool:
+    weight = _stored(node.inputs[1]) if is_heavy(node.op) else None
+    return weight is not None and weight.stored_bytes > 0 and operators.is_quantized(weight)
+
+
+def _layer(
+    own: Sequence[Kernel], model: PteFile, rounded: Collection[Key], counted: set[Value]
+) -> LayerKernel:
+    def importance(kernel: Kernel) -> tuple[bool, ...]:
+        """A layer counts as integer only if none of its quantized products falls back."""
+        node, role = kernel.sources[0], kernel.role
+        falls_back = role == "float" and _is_quantized_product(node)
+        return is_heavy(node.op), falls_back, role == "integer", role == "float", role == "other"
+
+    main = max(own, key=importance)
+    node, scope, others = main.sources[0], Scope.of(main.members), [k for k in own if k is not main]
+    reason, kind, causes = None, None, []
+    if importance(main)[1]:
+        causes = ["not_delegated" if node.partition is None else "float_input"]
+        reason, kind = "; ".join(filter(None, (CAUSES[causes[0]].reason, node.reason))), "fallback"
+    elif main.role != "integer":
+        reason, kind = _why_float(main, model, rounded)
+    stored = {value for it in own for source in it.sources for value in source.inputs} - counted
+    counted |= stored
+    return LayerKernel(
+        layer=main.members[-1].layer,
+        covers=list(scope.covers),
+        call=scope.call,
+        type=scope.op,
+        op=node.op,
+        kernel=main.name,
+        integer=main.role == "integer",
+        provider=_provider(main),
+        causes=causes,
+        reason=reason,
+        other_kernels=[it.name for it in others if it.role in ("integer", "float")],
+        conversions=[it.name for it in others if it.role == "conversion"],
+        float_kind=kind,
+        stored_bytes=sum(value.stored_bytes for value in stored),
+    )
+
+
+def _why_float(
+    kernel: Kernel, model: PteFile, rounded: Collection[Key]
+) -> tuple[str, FloatKind | None]:
+    node, key = kernel.sources[0], kernel.members[-1].key
+    stored = [it for it in map(_stored, node.inputs) if it.stored_bytes and "float" in it.dtype]
+    if model.provenance.precision == "float":
+        return "the model is float", None
+    if node.op == "Gather" and any(len(it.shape) > 1 for it in stored):
+        return "its table is not quantized", "left_float"
+    if kernel.role != "float":
+        return "it only moves, picks or converts values, or works on indices and masks", None
+    if key.call in model.provenance.float_layers.get(key.layer, ()):
+        return "the recipe leaves it float", "left_float"
+    if key in rounded:
+        return (
+            "it computes on floats, from rounded weights that it stores as floats",
+            "float_arithmetic",
+        )
+    if is_heavy(node.op) and stored:
+        return "its weights are not quantized", "left_float"
+    if node.partition is not None and node.op in (
+        *model.support.operators,
+        "MaxPool",
+        "ReduceMean",
+    ):
+        return "an input or its output is not quantized", "not_rounded"
+    return "ExecuTorch gives it no integer kernel", "no_integer_form"
