@@ -165,8 +165,9 @@ class ByRecipe(RecipeOptions, Maker):
 
     def ingredients(self, context: Context) -> dict[str, Any]:
         """What the target changes is in the recipe. Of the runtime, a graph needs only the plan."""
-        is_graph = self.gives is Product.FAKE_QUANTIZED
-        runtime = repr(runtime_of(context.runtime).support) if is_graph else dict(context.runtime)
+        runtime = dict(context.runtime)
+        if self.gives is Product.FAKE_QUANTIZED:
+            runtime = {"name": runtime_of(runtime).support.runtime}
         return (
             super().ingredients(context)
             | {"target": None, "optional": None, "runtime": runtime}
@@ -302,11 +303,11 @@ class ExportOnnx(Maker):
     def ingredients(self, context: Context) -> dict[str, Any]:
         return super().ingredients(context) | {"runtime": self._runtime(context)}
 
-    def _runtime(self, context: Context) -> dict[str, Any] | None:
-        """None for a float ONNX file, which is the same for every runtime."""
+    def _runtime(self, context: Context) -> dict[str, Any]:
+        """Empty for a float ONNX file, which is the same for every runtime."""
         is_float = context.values[self.model].provenance.precision == "float"
         is_shared = is_float and not runtime_of(context.runtime).lowers_graphs
-        return None if is_shared else dict(context.runtime)
+        return {} if is_shared else dict(context.runtime)
 
     def why_not_cached(self, context: Context) -> str | None:
         return "it is quick to export again" if self._tries_a_cache(context) else None
@@ -320,7 +321,11 @@ class ExportOnnx(Maker):
         from pipeline.analysis.kernels.fallback import kernel_summary
         from pipeline.shipping.source import deployed, is_language_model
 
-        given = context.values[self.model], context.values[self.data], self._runtime(context)
+        given = (
+            context.values[self.model],
+            context.values[self.data],
+            self._runtime(context) or None,
+        )
         model = deployed(*given, opset=self.opset, kv_cache=self.kv_cache)
         summary, findings = kernel_summary(context.stage_id, model)
         planned, wanted = given[0].support.runtime, model.support.runtime
