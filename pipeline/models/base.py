@@ -335,6 +335,15 @@ class Model(ABC):
         """Of a program: the torch graph that it was lowered from, and that simulates it."""
         return None
 
+    def simulation(self) -> Model | None:
+        """Of one on real kernels: the same model, computing in float just what it states."""
+        return None
+
+    @property
+    def taps_are_slow(self) -> bool:
+        """Whether reading its layers takes far longer than running a few samples."""
+        return False
+
     def with_graph(self, graph: GraphModel, data: Data | None = None) -> Model:
         """Of one that has a `source_graph`: another graph, lowered as this one was, and checked on
         the `data` or else on the same samples."""

@@ -56,7 +56,9 @@ class ExportedModel(Model):
         filling = Filling(len(batch), size)
         filled = filling.fill(batch)
         own = self._trace(filled, forced, {}).layers if forced else {}
-        widened = {tap: filling.like(tensor, own[tap]) for tap, tensor in forced.items()}
+        widened = {
+            tap: filling.like(tensor, own[tap]) for tap, tensor in forced.items() if tap in own
+        }
         trace = self._trace(filled, taps, {tap: t for tap, t in widened.items() if t is not None})
         layers = {tap: filling.cut(tensor) for tap, tensor in trace.layers.items()}
         outputs = {path: filling.cut_output(path, t) for path, t in trace.outputs.items()}

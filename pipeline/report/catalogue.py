@@ -104,9 +104,10 @@ CATALOGUE = {
         "A concat's scale rounds one of its inputs to almost nothing",
     ),
     "runtime_mismatch": Entry(
-        "Integer kernels overflow on this processor",
+        "Kernels give wrong results on this machine",
         "warning",
-        "A layer's integer kernel [saturates](kernels.md#saturation) on this processor",
+        "A layer's kernel [saturates](kernels.md#saturation) on this processor, or is further "
+        "[from the simulation](kernels.md#against-the-simulation) than rounding explains",
     ),
     "input_rounding": Entry(
         "Kernels round their inputs too",
@@ -248,7 +249,12 @@ CATALOGUE = {
     "taps_change_output": Entry(
         "Observing the layers changes the output",
         "info; warning under 20 dB",
-        "Tapping changed an ONNX model's result",
+        "Tapping changed a deployed model's result",
+    ),
+    "rounding_drift": Entry(
+        "Two sound runs of one quantized model differ",
+        "info",
+        "Their outputs are under 30 dB, and [rounding explains it](runtimes.md#rounding-drift)",
     ),
     "device_absent": Entry("A device is absent", "warning", "A device is not there"),
     "not_measured": Entry(

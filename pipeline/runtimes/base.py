@@ -56,6 +56,11 @@ class Runtime(ABC):
             raise InputError(f"`{given[0]}` is an option of onnxruntime, and not of {self.name}")
         return self
 
+    @property
+    def computes_in_half(self) -> bool:
+        """Whether its float layers work in 16 bits, whatever the model states."""
+        return False
+
     def require_device(self, device: str) -> None:
         if device != "cpu":
             raise DeviceAbsentError(f"{device} is not available: {self.name} runs on the CPU only")

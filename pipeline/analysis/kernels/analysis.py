@@ -7,6 +7,7 @@ from typing import Any
 from pipeline.analysis.inputs import Models, analysis
 from pipeline.analysis.kernels.fallback import fallback_findings, read_kernels
 from pipeline.analysis.kernels.float_parts import FloatPart, float_parts
+from pipeline.analysis.kernels.mismatch import LayerGap, OutputGap, SimulationCheck
 from pipeline.analysis.kernels.options import KernelsOptions
 from pipeline.analysis.kernels.saturation import check_saturation, saturation_findings
 from pipeline.analysis.lineup import line_up
@@ -22,13 +23,15 @@ _TABLES = {
     "input_rounding": ["model", "layer", "covers", "call", "kernel", "sqnr_db", "reason"],
     "float_parts": [field.name for field in fields(FloatPart)],
     "nodes": ["model", *(field.name for field in fields(NodeKernel))],
+    "simulation": [field.name for field in fields(OutputGap)],
+    "simulation_layers": [field.name for field in fields(LayerGap)],
 }
 
 
 @analysis(KernelsOptions)
 def kernels(models: Models, data: Any, options: KernelsOptions) -> Result:
-    """Which layers of each ONNX model get integer kernels, why the rest do not, and whether the
-    integer ones saturate. Torch models only lend their layer names.
+    """Which layers of each deployed model get integer kernels, why the rest do not, and whether
+    they compute what its simulation does. Torch models only lend their layer names.
 
     `device` defaults to where each model is.
     """
@@ -39,6 +42,7 @@ def kernels(models: Models, data: Any, options: KernelsOptions) -> Result:
         if model.runtime != "torch":  # whose models only lend their names, whatever the device
             model.require_device(device := model.resolve_device(options.device or model.device))
             model = model.on(device)
+        found, at_risk = None, []
         try:
             found = read_kernels(model)
             at_risk = check_saturation(name, model, stream)
@@ -46,8 +50,15 @@ def kernels(models: Models, data: Any, options: KernelsOptions) -> Result:
             not_read[name] = str(error)
             if isinstance(error, InputError):
                 findings.append(_not_read(name, error, "error"))
-            else:
-                silent.append(_not_read(name, error, "info"))
+                continue
+            silent.append(_not_read(name, error, "info"))
+        if model.runtime != "torch":
+            check = SimulationCheck(name, model, at_risk)
+            check.run(stream, options.by_layer)
+            tables["simulation"].append(vars(check.output))
+            tables["simulation_layers"] += map(vars, check.layers)
+            findings += check.findings(found.layers if found else [])
+        if found is None:
             continue
         own: dict[str, list[Any]] = {
             "kernels": found.layers,

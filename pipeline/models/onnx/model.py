@@ -275,6 +275,15 @@ class OnnxModel(ExportedModel):
         self.require_onnx("onnxruntime")
         return self if self.runtime == "onnxruntime" else self.with_runtime(built_in("onnxruntime"))
 
+    def simulation(self) -> OnnxModel:
+        plain = self.with_runtime(built_in("onnxruntime"))._without("_tapper")
+        plain.device = "cpu"
+        return plain.with_options(session_options={"graph_optimization_level": "disable"})
+
+    @property
+    def taps_are_slow(self) -> bool:
+        return self.is_large
+
     def qat_weights(self) -> GraphModel | None:
         return self._qat_weights
 

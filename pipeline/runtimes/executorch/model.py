@@ -28,6 +28,7 @@ from pipeline.models.nested import flatten
 from pipeline.models.quant_params import Quantizer
 from pipeline.runtimes.executorch.library import Method
 from pipeline.runtimes.executorch.lowering import Lowered, Shapes, lower
+from pipeline.runtimes.executorch.taps import Tapper, simulation
 
 if TYPE_CHECKING:
     from pipeline.runtimes.base import Runtime
@@ -107,7 +108,7 @@ class PteFile(ExportedModel):
 
 
 class PteModel(PteFile):
-    taps_recompile = True
+    taps_recompile = taps_are_slow = True
 
     def __init__(
         self,
@@ -121,6 +122,7 @@ class PteModel(PteFile):
         graph on each of the `checks`."""
         self._backend, self.graph, self.shapes, self._checks = runtime, graph, shapes, checks
         self._lowered = [lowered] if lowered else []  # its copies share this
+        self._tapper = Tapper(graph, shapes)  # and this
         self.provenance, self.name_map = graph.provenance, graph.name_map
         self.dim_orders = [tuple(range(len(largest))) for largest in shapes]
         self.inputs = [
@@ -164,8 +166,13 @@ class PteModel(PteFile):
         return changed
 
     def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
+        if taps or forced:
+            return self._tapper.trace(self.flat_inputs(batch), taps, forced)
         flat = self._method(self.flat_inputs(batch))
         return Trace({}, flatten(self.graph.module.graph.process_outputs(flat)))
+
+    def simulation(self) -> GraphModel:
+        return simulation(self.graph)
 
     def layer_graph(self, batch: Batch) -> LayerGraph:
         return self.graph.layer_graph(batch)

@@ -47,6 +47,10 @@ class OpenVino(FileRuntime):
         if "INFERENCE_PRECISION_HINT" in self.properties:
             raise InputError("give INFERENCE_PRECISION_HINT as runtime.precision")
 
+    @property
+    def computes_in_half(self) -> bool:
+        return self.precision != "f32"
+
     def require_device(self, device: str) -> None:
         require_installed(self.name)
         super().require_device(device)

@@ -124,6 +124,11 @@ class XmlModel(OnnxModel):
     def size_bytes(self) -> int:
         return len(self.file.weights)
 
+    def simulation(self) -> XmlModel:
+        """Without the step that turns its FakeQuantize nodes into integer kernels."""
+        properties = {"LP_TRANSFORMS_MODE": False}
+        return self.with_runtime(replace(built_in("openvino"), properties=properties))  # type: ignore[type-var]
+
     def require_onnx(self, work: str) -> None:
         raise InputError(
             f"{work} needs an ONNX graph, and an .xml holds OpenVINO's own operators. Give the "
