@@ -50,6 +50,7 @@ class Support:
     # Whether a linear writes floats only where it finds the range of its input in each run.
     dynamic_linears: bool = False
     unpacks_weights: bool = True  # whether a float kernel can be given int8 weights
+    keeps_reduced_axes: bool = False  # whether files drop them only after the reduction
     lacks: Mapping[str, Lack] = field(default_factory=dict)  # by option, such as `weights.bits`
 
     def runs(self, **groups: Mapping[str, Any]) -> bool:

@@ -39,6 +39,8 @@ def to_onnx_model(encodings: Encodings, source: OnnxModel, provenance: Provenanc
     editor = _Editor(encodings)
     turned = {name for name, weight in source.stored_weights().items() if weight.is_transposed}
     rescalings = [item.transposed(turned) for item in write(encodings, editor)]
+    if encodings.sim.support.keeps_reduced_axes:
+        editor.keep_reduced_axes()
     blocks = BlockWriter(editor.graph)
     for layer, own in encodings.blocks.items():
         blocks.write(map(editor.node_of, layer.ops), own)
@@ -125,6 +127,23 @@ class _Editor:
         node.metadata_props[LAYER_ID_KEY] = layer_id.to_json()
         for user in users:
             self._replace(name, user, node.outputs[0])
+
+    def keep_reduced_axes(self) -> None:
+        """A Squeeze drops them instead, and then gives the layer's result."""
+        for node in [it for it in self.graph if it.op_type.startswith("Reduce")]:
+            axes, listed = ops.input_of(node, 1), node.attributes.get_ints("axes")
+            if node.attributes.get_int("keepdims", 1) or not (axes or listed):
+                continue
+            axes = axes or self._constant(f"{node.name}_axes", np.array(listed, np.int64))
+            kept = self._add(node.op_type, *filter(None, node.inputs))
+            kept.attributes.update({**node.attributes, "keepdims": ir.AttrInt64("keepdims", 1)})
+            kept.metadata_props.update(node.metadata_props)
+            kept.metadata_props.pop(nodes.OUTPUTS_KEY, None)
+            node.op_type, (node.name, kept.name) = "Squeeze", (kept.name, node.name)
+            node.attributes.clear()
+            node.resize_inputs(2)
+            node.replace_input_with(0, kept.outputs[0])
+            node.replace_input_with(1, axes)
 
     def node_of(self, op: Op) -> ir.Node:
         written: Any = op.writes[0]

@@ -26,6 +26,7 @@ from pipeline.runtimes.readings import is_heavy
 
 Item = TypeVar("Item")
 _TAG = re.compile(r"@(\d+)@")
+_TAKEN_APART = ("GroupQueryAttention", "ScaledDotProductAttention", "Einsum")
 _BYTES = ("u8", "i8")
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 _BLOCKS = ("Subgraph", "ScaledDotProductAttention", "LLMMLP", "QKVProjection", "RNNSeq", "RNNCell")
@@ -156,7 +157,7 @@ class RunGraph:
             kernel.members = (rest_of or [next(near, kernel)])[0].members
 
     def _role(self, kernel: Kernel) -> Role:
-        if not kernel.has_data or kernel.type in _MOVES:
+        if not kernel.has_data or kernel.type in _MOVES or {*kernel.input_types} <= {"i32", "i64"}:
             return "other"
         is_bytes = [it in _BYTES for it in kernel.input_types]
         if kernel.type in _PRODUCTS:
@@ -195,6 +196,8 @@ def _owners(operations: list[Any], graph: ir.Graph) -> dict[int, ir.Node]:
         op.friendly_name = f"@{number}@{name}"
         if op.get_type_name() in ("Parameter", "Constant", "Result"):
             continue
+        if op.get_type_name() in _TAKEN_APART:  # its parts inherit this, and not its name
+            op.rt_info["originalLayersNames"] = op.friendly_name
         written = [writers[it] for port in ports for it in port.names if it in writers]
         readers = (it.get_node().friendly_name for port in ports for it in port.get_target_inputs())
         later = sorted(int(it.split("@")[1]) for it in readers if _TAG.match(it))

@@ -74,7 +74,7 @@ def kernels(model: OnnxModel) -> Kernels:
         node
         for it in graph.kernels
         for node in it.products
-        if it.role == "integer" and (it.type != "Subgraph" or is_quantized(node))
+        if it.role == "integer" and (it.type != "Subgraph" or _could_be_integer(node))
     }
     counts = {
         "quantized_layers": len(integer.union(filter(is_quantized, model.written_graph))),
@@ -84,6 +84,10 @@ def kernels(model: OnnxModel) -> Kernels:
     keys = ((it, it.members[-1].key if it.members else (None, None)) for it in graph.kernels)
     run = [NodeKernel(it.name, *key, it.kernel, it.role, graph.provider) for it, key in keys]
     return Kernels(layers, run, counts, CAUSES)
+
+
+def _could_be_integer(node: ir.Node) -> bool:
+    return is_quantized(node) and not any(_obstacles(node, ops.plain_op(node)))
 
 
 def _source(kernel: Kernel) -> Any:
@@ -137,6 +141,8 @@ def _verdict(
         return "its table is not quantized", "left_float", []
     if kernel.role != "float":
         return "it only moves, picks or converts values, or works on indices and masks", None, []
+    if unpacking(node):
+        return "it unpacks the rows of an integer table", "float_arithmetic", []
     if is_quantized(node):
         causes = list(_obstacles(node, op)) or ["no_kernel" if op == "ConvTranspose" else "unknown"]
         return "; ".join(CAUSES[key].reason for key in causes), "fallback", causes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager, nullcontext
 from typing import Any
@@ -45,7 +46,8 @@ def refusing(action: str) -> Iterator[None]:
     except Exception as error:
         lines = (line.strip() for line in str(error).splitlines())
         own = [it for it in lines if it and not it.startswith(("Exception from ", "Check '"))]
-        raise InputError(f"OpenVINO cannot {action}: {' '.join(own) or describe(error)}") from error
+        said = textwrap.shorten(" ".join(own) or describe(error), 400, placeholder=" ...")
+        raise InputError(f"OpenVINO cannot {action}: {said}") from error
 
 
 @functools.singledispatch

@@ -26,6 +26,8 @@ SUPPORT = Support(
     },
     conversion=3,
     channel_factor=1,
+    # It fuses a factor for each channel into a mean, on the wrong axis if the mean drops one.
+    keeps_reduced_axes=True,
     lacks={
         "weights.block_size": BLOCKS,
         "weights.symmetric": Lack((False,), "such layers would compute on floats. Set it to true"),
