@@ -12,8 +12,8 @@ from typing import Any, TypeVar, cast
 from pipeline.analysis.options import AnalysisOptions
 from pipeline.analysis.passes import Passes, drive
 from pipeline.core.configs.schemas import parse, signature_with
-from pipeline.core.errors import InputError
-from pipeline.core.results import Result
+from pipeline.core.errors import InputError, NoLayersError
+from pipeline.core.results import Finding, Result
 from pipeline.models.base import Model
 from pipeline.models.eager.failure import ForwardError
 from pipeline.models.loading import load_model
@@ -67,8 +67,11 @@ def analysis(
             options = parse(schema, keywords, function.__name__, strict=False)
             options.check_models([str(name) for name in _by_name(models)])
             try:
-                made = function(models, data, options)
-                return cast(Result, (yield from made) if is_generator else made)
+                kept, unread = _with_layers(models, schema) if schema.reads_layers else (models, [])
+                made = function(kept, data, options)
+                result = cast(Result, (yield from made) if is_generator else made)
+                result.findings += unread
+                return result
             except ForwardError as error:
                 _say_which(error, _by_name(models))
                 raise
@@ -84,6 +87,22 @@ def analysis(
         return checked
 
     return with_keywords
+
+
+def _with_layers(models: Models, schema: type[AnalysisOptions]) -> tuple[Models, list[Finding]]:
+    """Those whose layers can be read. No other model takes the place of a reference."""
+    named = {str(name): load_model(it) for name, it in _by_name(models).items()}
+    unread = {name: it.why_no_layers for name, it in named.items() if it.why_no_layers}
+    said = {name: f"the layers of {name} were not read: {why}" for name, why in unread.items()}
+    kept = {name: it for name, it in named.items() if name not in unread}
+    lacks_reference = schema.least_models > 1 and next(iter(named), None) in unread
+    if unread and (lacks_reference or len(kept) < schema.least_models):
+        raise NoLayersError(next(iter(said.values())))
+    return kept, [_unread(name, message) for name, message in said.items()]
+
+
+def _unread(name: str, message: str) -> Finding:
+    return Finding(code="layers_not_read", severity="info", model=name, message=message)
 
 
 def _say_which(error: ForwardError, models: Mapping[Any, Any]) -> None:

@@ -57,6 +57,7 @@ class AnalysisOptions(Options):
     """A subclass has a one-line docstring and a `description` for each field, for the reference."""
 
     least_models: ClassVar[int] = 1
+    reads_layers: ClassVar[bool] = False  # if so, it leaves out a model that has none to read
     models_help: ClassVar[str] = "Where it compares, the first is the reference"
     # The options that take data. In a config each names a stage.
     data_options: ClassVar[tuple[str, ...]] = ()

@@ -34,6 +34,10 @@ class InputError(ValueError):
     """Input was refused. The message names the cause and the remedy, so it needs no traceback."""
 
 
+class NoLayersError(InputError):
+    """An analysis by layer has no model whose layers can be read. Its stage is skipped."""
+
+
 class DeviceAbsentError(RuntimeError):
     """The device asked for is not there. A stage that raises this is skipped, not failed."""
 

@@ -11,7 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core import interruption
-from pipeline.core.errors import DeviceAbsentError, ReportError, describe, lack_of_room
+from pipeline.core.errors import (
+    DeviceAbsentError,
+    NoLayersError,
+    ReportError,
+    describe,
+    lack_of_room,
+)
 from pipeline.core.interruption import Interruptible
 from pipeline.core.results import Finding, Result, Row
 from pipeline.dag.check import Experiment
@@ -225,11 +231,12 @@ class _Run:
                 outcome.result.findings.append(_shared_host(stage_id, company))
             self._writer.add_result(stage_id, outcome.result, outcome.inputs)
             self._values[stage_id] = outcome.value
-        except DeviceAbsentError as error:
+        except (DeviceAbsentError, NoLayersError) as error:
             record.status, record.reason = "skipped", describe(error)
-            absent = Finding(
-                code="device_absent", severity="warning", message=f"{stage_id} was skipped: {error}"
-            )
+            message = f"{stage_id} was skipped: {error}"
+            absent = Finding(code="device_absent", severity="warning", message=message)
+            if isinstance(error, NoLayersError):
+                absent = Finding(code="layers_not_read", severity="info", message=message)
             tables: dict[str, list[Row]] = {name: [] for name in stage.promised_tables}
             empty = Result(kind=stage.kind, tables=tables, findings=[absent])
             self._writer.add_result(stage_id, empty, {})

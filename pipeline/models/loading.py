@@ -29,6 +29,7 @@ from pipeline.models.runtime_names import RUNTIME_OF_SUFFIX, built_in, runtime_o
 from pipeline.models.shared_weights import whole_bytes
 
 _COMPILED = "_orig_mod"  # where `torch.compile` keeps the module that it wraps
+_EXPORT_IT = "A module does not state its inputs: export it first, or give `runtime` to `quantize`."
 _OPT_IN = "If you trust the file, set trust_pickle=true beside the model's path."
 
 
@@ -41,11 +42,12 @@ def load_model(
     runtime: Any = None,
     cut: str | bool = "auto",
 ) -> Model:
-    """A model from an `nn.Module`, an `ExportedProgram`, or a path to a `.pt2` or `.onnx` file.
+    """A model from an `nn.Module`, an `ExportedProgram`, or a path to a `.pt2`, `.onnx`, `.xml` or
+    `.pte` file.
 
     `checkpoint` is loaded into the module, in place. `trust_pickle` allows files that can run code.
     `names` maps its layers' names, or module paths above them, to those of the reference.
-    `runtime` is what runs an ONNX file: a name, or the dotted path of your own.
+    `runtime` is what runs a file, or lowers a graph: a name, or the dotted path of your own.
     `cut` names the module after which the rest stays in float Python. False keeps a detector whole.
     """
     model = _as_model(with_weights(source, checkpoint, trust_pickle)[0], trust_pickle)
@@ -56,8 +58,11 @@ def load_model(
         raise InputError("`cut` needs the model's own code: give its factory, not an exported file")
     if runtime is not None:
         chosen = runtime_of(runtime)
+        if chosen.lowers_graphs and isinstance(model, GraphModel):
+            model = chosen.lower(model).with_names(model.name_map)
         if model.form not in chosen.forms:
-            raise InputError(f"{chosen.name} cannot run this model, whose form is '{model.form}'")
+            fact = f"{chosen.name} cannot run this model, whose form is '{model.form}'"
+            raise InputError(f"{fact}. {_EXPORT_IT}" if model.keeps_modules else fact)
         model = model.with_runtime(chosen)
     return model.with_names(NameMap(names)) if names else model
 

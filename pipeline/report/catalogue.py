@@ -256,6 +256,9 @@ CATALOGUE = {
         "info",
         "Their outputs are under 30 dB, and [rounding explains it](runtimes.md#rounding-drift)",
     ),
+    "layers_not_read": Entry(
+        "Layers could not be read", "info", "An analysis by layer left out a file that names none"
+    ),
     "device_absent": Entry("A device is absent", "warning", "A device is not there"),
     "not_measured": Entry(
         "A figure was not measured",

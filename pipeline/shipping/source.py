@@ -47,10 +47,18 @@ def deployed(model: Model, data: Data, runtime: Any = None, **for_onnx: Any) -> 
     chosen = model.backend if runtime is None else runtime_of(runtime)
     if chosen.support.runtime == chosen.name:  # a built-in one
         require_installed(chosen.name)
+    if model.why_no_layers:
+        raise InputError(f"nothing can be made from this file: {model.why_no_layers}")
     if not chosen.lowers_graphs:
-        return load_model(exported(model, data, **for_onnx), runtime=runtime)
+        source = model.source_graph() or model
+        return load_model(exported(source, data, **for_onnx), runtime=runtime)
     if model.form in chosen.forms:
         return model.with_runtime(chosen)
+    if is_decoder(model):
+        raise InputError(
+            f"a causal language model is not lowered to {chosen.name}: the program would have no "
+            "key-value cache, so its speed would mislead. Use runtime=onnxruntime."
+        )
     if model.runtime != "torch":
         raise InputError(
             f"{chosen.name} deploys torch models, and cannot take a file whose form is "

@@ -21,7 +21,12 @@ from pipeline.core.configs.name_maps import name_map
 from pipeline.core.errors import InputError, did_you_mean, with_home
 from pipeline.core.results import Result
 from pipeline.models.archives import check_model_archive
-from pipeline.models.runtime_names import DEPLOYED_SUFFIXES, MODEL_SUFFIXES, RuntimeEntry
+from pipeline.models.runtime_names import (
+    DEPLOYED_SUFFIXES,
+    MODEL_SUFFIXES,
+    RuntimeEntry,
+    runtime_of,
+)
 from pipeline.stages.base import Context, Outcome, Product
 from pipeline.stages.source import Source
 
@@ -56,6 +61,11 @@ def gets_a_cache(stage_id: str | None, context: Context) -> bool:
     return any(it["model"] == stage_id and it["kv_cache"] is True for it in options)
 
 
+def _is_made_into_another(context: Context) -> bool:
+    makers = (it for it in context.stages.values() if it.gives & Product.MODEL)
+    return any(dict(it).get("model") == context.stage_id for it in makers)
+
+
 class Training(configs.Options):
     epochs: NonNegativeInt = Field(
         0, description="Passes over the data. With 0, the model passes through"
@@ -65,7 +75,7 @@ class Training(configs.Options):
 
 
 class LoadModel(Source):
-    """A model from a factory, with `path` as its checkpoint, or from an .onnx or .pt2 file."""
+    """A model from a factory, with `path` as its checkpoint, or from a model's own file."""
 
     source_group: ClassVar = "model"
 
@@ -73,7 +83,8 @@ class LoadModel(Source):
         None, description="A function or class that returns the `nn.Module`"
     )
     path: ExistingFile | None = Field(
-        None, description="The factory's checkpoint or, with no factory, an `.onnx` or `.pt2` file"
+        None,
+        description="The factory's checkpoint, or else an `.onnx`, `.pt2`, `.xml` or `.pte` file",
     )
     train: Training | None = Field(None, description="What a `train` stage does with this model")
     trust_pickle: bool = Field(
@@ -85,7 +96,7 @@ class LoadModel(Source):
         "map](onnx-models.md#name-maps)",
     )
     runtime: RuntimeEntry | None = Field(
-        None, description="[What runs](runtimes.md) this ONNX file. Null: the `runtime` group's"
+        None, description="[What runs](runtimes.md) this file. Null: the `runtime` group's"
     )
     cut: Annotated[StrictBool | str, BeforeValidator(_as_path)] = Field(
         "auto",
@@ -157,6 +168,13 @@ class LoadModel(Source):
             from pipeline.quantize.decoder_export import require_decoder
 
             require_decoder(model)
+        if not (self.runtime or _is_made_into_another(context)):
+            chosen = runtime_of(context.runtime)
+            is_final = model.form == "graph" and model.provenance.precision != "fake_quantized"
+            if chosen.lowers_graphs and is_final:
+                model = load_model(model, runtime=chosen)
+            elif chosen.lowers_graphs and model.form not in chosen.forms:
+                notes.append(f"it runs on {model.runtime}, since {chosen.name} cannot take it")
         summary = {
             **model.describe(),
             "notes": [*filter(None, [self.note, model.provenance.cut]), *notes],

@@ -25,6 +25,7 @@ from pipeline.tasks.options import TaskOption
 
 class _Comparison(AnalysisOptions):
     least_models: ClassVar = 2
+    reads_layers: ClassVar = True
     models_help: ClassVar = "Two or more. The first is the reference"
 
     against: Literal["first", "previous"] = Field(

@@ -25,12 +25,15 @@ def _class_name(given: Any) -> Any:
 class CheckQuantizersOptions(AnalysisOptions):
     """Every quantizer, and whether its range fits the data."""
 
+    reads_layers: ClassVar = True
+
     channel_axis: ChannelAxis = None
 
 
 class FeaturemapStatsOptions(WritesFiles):
     """Statistics and histograms of the tensors that each layer reads, writes or stores."""
 
+    reads_layers: ClassVar = True
     promised_tables: ClassVar = ("layers",)
     from_context: ClassVar = ("device", "folder")
 

@@ -98,7 +98,7 @@ def score_row(scores: Scores, reference: str, model: Model) -> Row:
         "state": scores.error.state,
         "samples": scores.samples,
         "reason": "; ".join(reasons) or None,
-        "parameters": model.parameter_count(),
+        "parameters": None if model.why_no_layers else model.parameter_count(),
         "size_bytes": model.size_bytes(),
         "file_bytes": model.file_bytes(),
     }

@@ -16,6 +16,7 @@ class SensitivityOptions(AnalysisOptions):
     """The layers by their effect on the output, with a cause and a remedy for the worst."""
 
     least_models: ClassVar = 2
+    reads_layers: ClassVar = True
     models_help: ClassVar = (
         "The float model, and then PT2E graphs, QDQ files, or any model with rounded weights"
     )

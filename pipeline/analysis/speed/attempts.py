@@ -160,6 +160,7 @@ def attempt_apart(
         if process is None:
             return [attempt(lambda it: it(model.on(device)), it) for it in measures]
         path = process.save(functools.partial(model.backend.loader, model))
+        process.preload += model.backend.preload
         if model.runtime == "torch" and device == "cpu":  # its profiler takes a second to import it
             process.preload += ("torch._inductor.config",)
         runs = (process.stream(_measure, path, device, it) for it in measures)

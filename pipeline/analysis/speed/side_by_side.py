@@ -57,6 +57,8 @@ def time_models(
         def package(model: Model) -> Any:
             model.require_device(device)
             own = model.backend.package(model, device)
+            if process:
+                process.preload += model.backend.preload
             return process.save(partial(model.backend.package_loader, own)) if process else own
 
         packages = {name: attempt(package, model) for name, model in models.items()}

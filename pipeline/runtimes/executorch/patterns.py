@@ -30,7 +30,7 @@ def for_xnnpack(module: GraphModule) -> GraphModule:
     constants = nodes.constant_nodes(module.graph)
     for node in list(module.graph.nodes):
         if node in constants:
-            if nodes.is_dequantize(node) and not all(map(_takes_integers, _uses(node))):
+            if _is_worked_out_ahead(node):
                 value = nodes.constant_value(node).detach()
                 node.replace_all_uses_with(nodes.store(module, node, f"{node.name}_float", value))
         elif node.args and node.args[-1] is torch.uint8 and _is_rounding(node):
@@ -78,13 +78,16 @@ def _gives_floats(node: Node) -> bool:
     return getattr(node.meta.get("val"), "dtype", None) is torch.float32
 
 
-def _uses(node: Node) -> list[tuple[Node, Node]]:
-    return [(node, user) for user in node.users]
+def _is_worked_out_ahead(constant: Node) -> bool:
+    """XNNPACK takes a layer only with stored weights, and not with a slice or a product of them."""
+    if nodes.is_dequantize(constant):
+        return not all(_takes_integers(constant, user) for user in constant.users)
+    is_computed = constant.op == "call_function"
+    return is_computed and any(nodes.op_kind(user) in WEIGHTED for user in constant.users)
 
 
-def _takes_integers(use: tuple[Node, Node]) -> bool:
+def _takes_integers(stored: Node, user: Node) -> bool:
     """Only the weights of integer kernels stay rounded. XNNPACK rounds a bias itself."""
-    stored, user = use
     if nodes.op_name(user) == "embedding":
         return True
     given = user.all_input_nodes[0]

@@ -64,6 +64,8 @@ class ExecuTorch(Runtime):
 
     def lower(self, graph: GraphModel, data: Data | None = None) -> PteModel:
         self.require_device("cpu")
+        if graph.provenance.precision == "fake_quantized":
+            raise InputError("a fake-quantized graph cannot be lowered. Convert it first.")
         data = _stand_ins(graph) if data is None else data
         batches = data if any(data.varying_axes) else [data.first()]
         size = graph.fixed_batch_size or 2
