@@ -26,8 +26,7 @@ from pipeline.runtimes.readings import is_heavy
 
 Item = TypeVar("Item")
 _TAG = re.compile(r"@(\d+)@")
-_TAKEN_APART = ("GroupQueryAttention", "ScaledDotProductAttention", "Einsum")
-_BYTES = ("u8", "i8")
+_BYTES, _INDICES = ("u8", "i8"), ("i32", "i64")
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 _BLOCKS = ("Subgraph", "ScaledDotProductAttention", "LLMMLP", "QKVProjection", "RNNSeq", "RNNCell")
 _CONVERSIONS = ("Reorder", "Convert", "FakeQuantize")
@@ -43,6 +42,7 @@ class Kernel:
     sources: list[ir.Node] = field(default_factory=list)
     readers: list[Kernel] = field(default_factory=list)
     has_data: bool = False  # as opposed to shapes
+    gives_indices: bool = False  # or a mask, which is u8 here
     role: Role = "other"
     members: tuple[Member, ...] = ()
 
@@ -116,6 +116,10 @@ class RunGraph:
             kernel.has_data = kind != "ShapeOf" and any([it.has_data for it in inputs] or [True])
             numbers = sorted(map(int, _TAG.findall(names)))
             kernel.sources = [*dict.fromkeys(filter(None, map(self._owners.get, numbers)))]
+            types = [self.ops[it].get_output_element_type(0).get_type_name() for it in numbers[-1:]]
+            written = op.rt_info["outputPrecisions"].astype(str)
+            is_mask = types == ["boolean"] or (inputs and all(it.gives_indices for it in inputs))
+            kernel.gives_indices = written in _INDICES or (written == "u8" and bool(is_mask))
             if inputs and kind != "Output":
                 for writer in inputs:
                     writer.readers.append(kernel)
@@ -126,23 +130,25 @@ class RunGraph:
         order = {node: number for number, node in enumerate(self._graph)}
         homes: dict[ir.Node, list[Kernel]] = defaultdict(list)
         for kernel in (it for it in self.kernels if it.has_data):
-            # A scale that is moved out of a product may keep that product's name.
-            if kernel.products and kernel.type in ("Eltwise", *_CONVERSIONS, *_MOVES):
-                kernel.sources = [it for it in kernel.sources if it not in kernel.products]
+            # A name may be left on what only follows the work: a reshape, or a product's scale.
+            lesser = kernel.products if kernel.type in ("Eltwise", *_CONVERSIONS) else []
+            lesser = kernel.work if kernel.type in _MOVES else lesser
+            kernel.sources = [it for it in kernel.sources if it not in lesser]
             for node in kernel.sources:
                 homes[node].append(kernel)
         unnamed = {it for it in self.kernels if it.has_data and not it.work}
-        for node in reversed([it for it in data if it not in homes and _computes(it)]):
+        rest = [it for it in reversed(data) if it not in homes and _computes(it)]
+        for node in sorted(rest, key=lambda it: not is_heavy(ops.plain_op(it))):
             before = {homes[it][-1] for it in _nearest(node, ir.Node.predecessors, homes.get)}
             after = [homes[it][0] for it in _nearest(node, ir.Node.successors, homes.get)]
-            if home := _home(node, before, after or self.kernels[-1:], unnamed):
-                homes[node].append(home)
+            for home in _homes(node, before, after or self.kernels[-1:], unnamed):
+                homes[node].insert(0, home)
                 home.sources = sorted([*home.sources, node], key=order.__getitem__)
 
     def _name_layers(self) -> None:
         origins = {it: [n for n in it.sources if not ops.is_quantizer(n)] for it in self.kernels}
         for kernel, members in own_layers(origins, self._graph).items():
-            kernel.members, kernel.role = members, self._role(kernel)
+            kernel.members, kernel.role = members, _role(kernel)
         named = {it for it in self.kernels if it.members}
         for kernel in (it for it in self.kernels if it not in named):
             # What is left of a layer's arithmetic follows it. The rest serves the next layer.
@@ -156,24 +162,26 @@ class RunGraph:
             )
             kernel.members = (rest_of or [next(near, kernel)])[0].members
 
-    def _role(self, kernel: Kernel) -> Role:
-        if not kernel.has_data or kernel.type in _MOVES or {*kernel.input_types} <= {"i32", "i64"}:
-            return "other"
-        is_bytes = [it in _BYTES for it in kernel.input_types]
-        if kernel.type in _PRODUCTS:
-            return "integer" if all(is_bytes[:2]) else "float"
-        if kernel.products:  # a block, whose other inputs may be masks
-            return "integer" if sum(is_bytes) > 1 and kernel.type == "Subgraph" else "float"
-        own = (self.ops[number] for node in kernel.sources for number in self.numbers[node])
-        ports = (port for op in own for port in (*op.inputs(), *op.outputs()))
-        if kernel.sources and not any(port.get_element_type().is_real() for port in ports):
-            return "other"  # on indices or masks
-        takes_bytes = any(is_bytes) and all(it.op_type != "Where" for it in kernel.sources)
-        if kernel.type in _CONVERSIONS or (
-            not kernel.work and (takes_bytes or any(map(ops.is_quantizer, kernel.sources)))
-        ):
-            return "conversion"
-        return "integer" if takes_bytes else "float"
+
+def _role(kernel: Kernel) -> Role:
+    if kernel.type in _PRODUCTS:
+        return "integer" if {*kernel.input_types[:2]} <= {*_BYTES} else "float"
+    takes_indices = all(it.gives_indices for it in kernel.inputs)
+    if not kernel.has_data or kernel.type in _MOVES or (takes_indices and kernel.gives_indices):
+        return "other"
+    levels = sum(map(_gives_levels, kernel.inputs))
+    if kernel.products:  # a block, such as attention
+        return "integer" if levels > 1 and kernel.type == "Subgraph" else "float"
+    rounds = levels or any(map(ops.is_quantizer, kernel.sources))
+    if kernel.type in _CONVERSIONS or (rounds and not kernel.work):
+        return "conversion"
+    return "integer" if levels else "float"
+
+
+def _gives_levels(kernel: Kernel) -> bool:
+    return (
+        kernel.op.get_output_element_type(0).get_type_name() in _BYTES and not kernel.gives_indices
+    )
 
 
 def _computes(node: ir.Node) -> bool:
@@ -196,8 +204,6 @@ def _owners(operations: list[Any], graph: ir.Graph) -> dict[int, ir.Node]:
         op.friendly_name = f"@{number}@{name}"
         if op.get_type_name() in ("Parameter", "Constant", "Result"):
             continue
-        if op.get_type_name() in _TAKEN_APART:  # its parts inherit this, and not its name
-            op.rt_info["originalLayersNames"] = op.friendly_name
         written = [writers[it] for port in ports for it in port.names if it in writers]
         readers = (it.get_node().friendly_name for port in ports for it in port.get_target_inputs())
         later = sorted(int(it.split("@")[1]) for it in readers if _TAG.match(it))
@@ -207,25 +213,24 @@ def _owners(operations: list[Any], graph: ir.Graph) -> dict[int, ir.Node]:
     return found
 
 
-def _home(
+def _homes(
     node: ir.Node, before: set[Kernel], after: list[Kernel], unnamed: set[Kernel]
-) -> Kernel | None:
-    """Among the kernels from those of the nodes `before` it to those of the nodes `after` it."""
+) -> list[Kernel]:
+    """Among the kernels from those of the nodes `after` it back to those of the nodes `before`."""
     between = list(after)
     for kernel in between:
         earlier = [] if kernel in before else kernel.inputs
-        between += [it for it in earlier if it in unnamed - before and it not in between]
+        between += [it for it in earlier if it in unnamed and it not in (*before, *between)]
+    working = [it for it in between if it.type not in (*_CONVERSIONS, *_MOVES)]
     if is_heavy(ops.plain_op(node)):
-        fits = (it for it in between if it.type in _PRODUCTS and not it.products)
-        return next(fits, None) or next((it for it in between if it.type in _BLOCKS), None)
-    for kernel in (it for it in between if it.type not in (*_CONVERSIONS, *_MOVES, *_PRODUCTS)):
-        if kernel in unnamed and kernel.input_types[0] not in _BYTES and kernel not in after:
-            return kernel
+        free = [it for it in working if it.type in _PRODUCTS and not it.products]
+        return (free or [it for it in working if it.type in _BLOCKS])[:1]
+    own = [it for it in working if it not in after and not any(map(_gives_levels, it.inputs))]
+    if own := [it for it in own if not it.products]:
+        return own
     # Otherwise it is fused with the next node, or folded into weights, or was not needed.
-    is_inside = len(set(after)) == 1 and after[0].type not in (*_CONVERSIONS, *_MOVES)
-    return (
-        after[0] if is_inside and (after[0] in before or after[0].type not in _PRODUCTS) else None
-    )
+    is_fused = {*working} == {*after} == {after[0]}
+    return after[:1] if is_fused and (after[0] in before or after[0].type not in _PRODUCTS) else []
 
 
 def _nearest(

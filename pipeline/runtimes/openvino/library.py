@@ -8,15 +8,17 @@ import sys
 import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.core.errors import InputError, describe
-from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.runtime_names import require_installed
-from pipeline.profiling.timing.timers import Call
-from pipeline.runtimes.taps import Session
+
+if TYPE_CHECKING:
+    from pipeline.models.onnx.files import OnnxFile
+    from pipeline.profiling.timing.timers import Call
+    from pipeline.runtimes.taps import Session
 
 _TELEMETRY = "openvino_telemetry"
 
@@ -25,12 +27,12 @@ _TELEMETRY = "openvino_telemetry"
 def openvino() -> Any:
     """Its import sends an event, whatever the environment says, unless that module is missing."""
     require_installed("openvino")
-    is_blocked = sys.modules.setdefault(_TELEMETRY, None) is None  # type: ignore[arg-type]
+    loaded, sys.modules[_TELEMETRY] = sys.modules.get(_TELEMETRY), None  # type: ignore[assignment]
     try:
         return importlib.import_module("openvino")
     finally:
-        if is_blocked:
-            del sys.modules[_TELEMETRY]
+        del sys.modules[_TELEMETRY]
+        sys.modules.update({_TELEMETRY: loaded} if loaded else {})
 
 
 @functools.cache
@@ -94,6 +96,9 @@ def session(model: Any) -> Session:
 
 def bound_call(request: Any, feed: Mapping[str, np.ndarray]) -> Call:
     """The inputs are set beforehand, so the call copies neither them nor the outputs."""
+    for name, array in feed.items():
+        if array.dtype == np.int64 and (array != array.astype(np.int32)).any():
+            raise InputError(f"OpenVINO computes integers in 32 bits, and '{name}' needs more")
     with refusing("take the batch"):
         for port in request.model_inputs:
             request.set_tensor(port, openvino().Tensor(np.array(_array(port, feed), order="C")))

@@ -75,10 +75,11 @@ def _event(kernel: Kernel, operations: Mapping[Any, list[Any]], detail: Detail) 
     if detail.shapes and own:
         given = (_shapes(op.inputs()) for op in products or own)
         event = replace(event, shapes=json.dumps(max(given, key=lambda it: len(it[0] or ()))))
-    if detail.flops and kernel.products:
+    is_attention = any("Attention" in node.op_type for node in kernel.work)
+    if detail.flops and (kernel.products or is_attention):
         try:
-            if len(products) < len(kernel.products):
-                raise UncountableError(f"the products inside {kernel.type} cannot be counted")
+            if is_attention or len(products) < len(kernel.products):
+                raise UncountableError(f"the products inside {event.op} cannot be counted")
             return replace(event, flops=2 * sum(map(_macs, products)))
         except UncountableError as error:
             return replace(event, uncounted=str(error))
