@@ -7,6 +7,8 @@ defaults:
   - override /target: bpu_bayes  # the accelerator that lacks the erf
 
 name: troubled
+# The tour runs on this CPU, whose integer kernels need unsigned activations. The chip's are signed.
+target: {quantization: {activations: {symmetric: [false, true]}}}
 stages:
   calib_data:  {kind: load_data, factory: pipeline.examples.troubled.samples, label: digit, split: calibration}
   search_data: {kind: load_data, factory: pipeline.examples.troubled.samples, label: digit, split: train, limit: 256}

@@ -188,3 +188,7 @@ int32_outputs: {Conv: {is_dilated: false}, Gemm: {}}
 
 notes:
   IsNaN: torch's exporter adds it to scaled_dot_product_attention; written-out attention has none
+
+quantization:  # the page names no integer types but int8 and int16
+  activations: {symmetric: [true]}
+  weights: {symmetric: [true], bits: [8]}

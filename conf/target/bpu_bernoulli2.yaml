@@ -133,3 +133,7 @@ int32_outputs: {Conv: {}, Gemm: {}}  # the Gemm row says it, of a Gemm that runs
 
 notes:
   IsNaN: torch's exporter adds it to scaled_dot_product_attention; written-out attention has none
+
+quantization:  # the page names no integer types but int8 and int16
+  activations: {symmetric: [true], bits: [8]}
+  weights: {symmetric: [true], bits: [8]}

@@ -42,3 +42,7 @@ accelerator:
   Slice: [*constants, {fact: has_open_axis, one_of: [false]}]  # impl/slice_op_builder.cc
   Split: [*constants]
   Where: [{fact: output_type, one_of: [float32, float16]}]
+
+quantization:  # its table has no quantizers, but onnxruntime unpacks int8 weights as it loads
+  activations: {arithmetic: [float], dynamic: [false]}
+  weights: {block_size: [null]}

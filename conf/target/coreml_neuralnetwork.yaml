@@ -56,3 +56,7 @@ accelerator:
     - {fact: rank, min: 1, max: 5}
   Slice: [*constants, *fixed, {fact: elements, min: 1}]  # impl/slice_op_builder.cc
   Split: [*constants]
+
+quantization:  # its table has no quantizers, but onnxruntime unpacks int8 weights as it loads
+  activations: {arithmetic: [float], dynamic: [false]}
+  weights: {block_size: [null]}

@@ -103,3 +103,9 @@ accelerator:
   Split: [{fact: axis_over_parts, max: 0}, *constants]
   Squeeze: [*constants]
   Unsqueeze: [*constants]
+
+quantization:  # what the rules above ask of a recipe
+  activations: {bits: [8, float], symmetric: [false], arithmetic: [integer, float], dynamic: [false]}
+  weights: {bits: [8], block_size: [null], symmetric: [true]}
+  linear_weights: {symmetric: false, per_channel: false}
+  operators: [Add, Mul, Concat]

@@ -74,7 +74,7 @@ def check(
             folder_name(stage_id)
         with _collecting(own):
             drafts[stage_id] = _with_groups(stage_id, _draft(stage_id, written), groups, own)
-    as_written = with_implied_targets(with_implied_models(drafts))
+    as_written = with_implied_targets(with_implied_models(drafts), written)
     drafts, stand_ins = without_idle_makers(as_written)
     for stage_id, draft in (as_written | drafts).items():
         with _collecting(faults[stage_id]):

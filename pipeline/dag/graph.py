@@ -119,13 +119,16 @@ def with_implied_models(drafts: Mapping[str, Draft]) -> dict[str, Draft]:
     return completed
 
 
-def with_implied_targets(drafts: Mapping[str, Draft]) -> dict[str, Draft]:
+def with_implied_targets(
+    drafts: Mapping[str, Draft], written: Mapping[str, Any]
+) -> dict[str, Draft]:
     """A model is quantized for the first target that it is placed on, unless it has its own."""
     completed = dict(drafts)
     for draft in (it for it in drafts.values() if it.options.get("kind") == "deploy_device"):
         for stage_id in (it for _, model in draft.edges() for it in _makers(model, drafts)):
             kind, options = drafts[stage_id].stage_class, completed[stage_id].options
-            if issubclass(kind, ByRecipe) and options["target"].get("example"):
+            is_free = issubclass(kind, ByRecipe) and not written[stage_id].get("target")
+            if is_free and options["target"].get("example"):
                 completed[stage_id] = Draft(kind, {**options, "target": draft.options["target"]})
     return completed
 

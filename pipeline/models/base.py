@@ -174,7 +174,8 @@ class Model(ABC):
     def support(self) -> Support:
         """What advice must keep to. A torch model has that of the runtime that it was made for."""
         made_for = self.runtime == "torch" and self.provenance.made_for
-        return (built_in(made_for) if made_for else self.backend).support
+        runtime = built_in(made_for) if made_for else self.backend
+        return runtime.support.for_recipe(self.provenance.recipe)
 
     @abstractmethod
     def run(self, batch: Batch) -> dict[str, Tensor]:

@@ -60,7 +60,8 @@ class Calibrator:
         self, fused: Model, data: Data, task: Any = "auto", runtime: Runtime | None = None
     ) -> None:
         self.fused, self.data, self.sim = fused, data, simulate(fused)
-        self.sim.support = (runtime or fused.backend).support
+        self._runtime = runtime or fused.backend
+        self.sim.support = self._runtime.support
         few = replace(data, batch_size=min(data.batch_size, _SAMPLES_FOR_THE_TASK))
 
         def chosen() -> Task:
@@ -71,7 +72,18 @@ class Calibrator:
         self.statistics = Statistics(self.sim, data, chosen)
 
     def plan(self, recipe: Recipe) -> Plan:
+        self._aim(recipe)
         return choose_plan(self.statistics, recipe)
+
+    def _aim(self, recipe: Recipe) -> None:
+        runtime, accelerator, dump = self._runtime, recipe.accelerator, recipe.to_mapping()
+        if accelerator and runtime.lowers_graphs:
+            raise InputError(
+                f"target {accelerator.name} takes an ONNX file, which {runtime.name} does not "
+                "make. Leave out either `target` or `runtime`."
+            )
+        # An accelerator's file is scored on any x86 processor, where it must not saturate.
+        self.sim.support = (SUPPORT if accelerator else runtime.support).for_recipe(dump)
 
     def encodings(
         self, plans: Sequence[Plan], algorithms: Sequence[plugins.Reference] = ()
@@ -86,6 +98,7 @@ class Calibrator:
 
     def calibrate(self, recipe: Recipe, check: bool = True) -> Model:
         """`check` holds an ONNX file against the simulation."""
+        self._aim(recipe)
         plan = make_plan(self.sim, recipe)
         if plan.blocks and not isinstance(self.fused, OnnxModel):
             raise InputError(
@@ -95,6 +108,7 @@ class Calibrator:
         request_for_weights(Encodings(self.sim, plan), self.statistics)
         plan, before = self.plan(recipe), self.fused.provenance
         (encodings,) = self.encodings([plan], recipe.algorithms)
+        made_for = self.sim.support.runtime
         provenance = replace(
             before,
             recipe=recipe.to_mapping(),
@@ -102,7 +116,7 @@ class Calibrator:
             float_arithmetic=plan.float_arithmetic,
             gated=tuple(self._gated(plan)),
             fitted_on=before.fitted_on | set(self.data.digests),
-            made_for=None if self.sim.support is SUPPORT else self.sim.support.runtime,
+            made_for=None if made_for == SUPPORT.runtime else made_for,
         )
         if isinstance(self.fused, OnnxModel):
             made = to_onnx_model(encodings, self.fused, provenance)

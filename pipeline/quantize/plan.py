@@ -119,6 +119,9 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
         inputs = data_inputs(sim, op)
         if sim.support.dynamic_linears and op.product and not op.product.kernel:
             own = _dynamic_if_free(own)
+        if recipe.accelerator and op.product and not op.product.kernel:
+            weights = own.weights.model_copy(update={**recipe.accelerator.linear_weights})
+            own = replace(own, weights=weights)
         if own.activations.dynamic:
             can = bool(op.product and not op.product.kernel)
         elif op.type in (*JOINS, *UNARY):  # after convs. The adds of a transformer stay float
@@ -336,6 +339,8 @@ def _can_equalize(
     if not readers or len(axes) > 1 or None in axes:
         return False
     if not all(map(sim.has_own_weights, filter(None, layers))):
+        return False
+    if writer is None and not sim.support.scales_floats:
         return False
     if writer is None:
         return all(name in op.reads for op in readers) or _reaches_only(sim, name, readers)

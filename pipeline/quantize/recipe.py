@@ -156,6 +156,17 @@ class LayerRecipe:
         return self.activations.bits == "float"
 
 
+class Accelerator(Options):
+    """What a target asks of a plan, beyond the options of each layer."""
+
+    name: str
+    operators: list[str]  # without weights, that may compute on integers
+    linear_weights: dict[Literal["symmetric", "per_channel"], bool] = Field(default_factory=dict)
+    fixed_batch: bool = False
+    float_results: bool = False  # a linear that ends the model does not round its output
+    lacks: dict[str, list[Any]] = Field(default_factory=dict)  # not to be tried or advised
+
+
 class Recipe(Options):
     activations: Activations = Activations()
     weights: Weights = Weights()
@@ -174,6 +185,9 @@ class Recipe(Options):
         le=1,
         description="Calibrate on only this share of the samples. They are chosen by content, "
         "so their order does not matter",
+    )
+    accelerator: Accelerator | None = Field(
+        None, description="A `target` fills it in, so that the recipe alone rebuilds its model"
     )
 
     @property
@@ -203,4 +217,5 @@ class Recipe(Options):
     def to_mapping(self) -> dict[str, object]:
         """Plain values that parse back to this recipe."""
         overrides = [override.model_dump(exclude_unset=True) for override in self.overrides]
-        return {**self.model_dump(), "overrides": overrides}
+        unused = None if self.accelerator else {"accelerator"}
+        return {**self.model_dump(exclude=unused), "overrides": overrides}

@@ -8,7 +8,7 @@ reported is measured.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from pipeline.core.errors import InputError
@@ -51,7 +51,23 @@ class Support:
     dynamic_linears: bool = False
     unpacks_weights: bool = True  # whether a float kernel can be given int8 weights
     keeps_reduced_axes: bool = False  # whether files drop them only after the reduction
+    float_results: bool = False  # whether a linear that ends the model writes floats in any case
+    scales_floats: bool = True  # whether equalisation may add a multiplication of floats
     lacks: Mapping[str, Lack] = field(default_factory=dict)  # by option, such as `weights.bits`
+
+    def for_recipe(self, recipe: Mapping[str, Any] | None) -> Support:
+        """That of the recipe's accelerator, if it has one. There each layer rounds its output."""
+        if not (own := (recipe or {}).get("accelerator")):
+            return self
+        why = f"it is for the target {own['name']}, as its `accelerator` says"
+        return replace(
+            self,
+            operators=tuple(own["operators"]),
+            float_outputs=(),
+            float_results=own["float_results"],
+            scales_floats=False,
+            lacks={option: Lack(tuple(values), why) for option, values in own["lacks"].items()},
+        )
 
     def runs(self, **groups: Mapping[str, Any]) -> bool:
         """Whether these `activations` and `weights` may be tried or advised."""

@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+import json
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field, PositiveFloat, ValidationInfo, field_validator
 
 from pipeline.analysis.placement.target import Target, load_target
 from pipeline.core import configs, plugins
 from pipeline.core.configs import Options
+from pipeline.core.errors import InputError
 from pipeline.quantize.recipe import Recipe
 from pipeline.tasks.options import TaskOption
 
 CALIBRATION_SIZE = 64
+_OPERATORS = ("Add", "Mul", "Concat", "Sigmoid", "HardSigmoid", "LeakyRelu", "AveragePool")
+# What a recipe may ask of any accelerator that has only integers.
+_IN_INTEGERS: dict[str, dict[str, list[Any]]] = {
+    "activations": {"arithmetic": ["integer"], "bits": [8, 16], "dynamic": [False]},
+    "weights": {"block_size": [None]},
+}
+# The values that `tune` tries and the analyses advise.
+_REMEDIES: dict[tuple[str, str], list[Any]] = {
+    ("activations", "arithmetic"): ["integer", "float"],
+    ("activations", "bits"): [16, "float"],
+    ("activations", "dynamic"): [True],
+}
 
 
 def with_entries(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -26,13 +40,40 @@ def with_entries(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def recipe_for(recipe: Recipe, target: Target | None) -> Recipe:
-    """On an accelerator that has only integers, a layer with float arithmetic would leave it."""
-    if target is None or target.example or not target.computes_in_integers:
+    """Within a target's limits. A default gives way to them, and any other choice is refused."""
+    if target is None or target.example:
         return recipe
-    plain: dict = recipe.to_mapping()
-    for part in (plain, *plain["overrides"]):
-        if part.get("activations", {}).get("arithmetic") == "auto":
-            part["activations"]["arithmetic"] = "integer"
+    stated, plain = target.quantization, cast(dict, recipe.to_mapping())
+    lacks = {}
+    for group, implied in _IN_INTEGERS.items():
+        own, defaults = getattr(recipe, group), getattr(Recipe(), group).model_dump()
+        # The built-in recipes spell out every option, so there a default is not a choice.
+        chosen = own.model_fields_set if own.model_fields_set < set(defaults) else ()
+        limits = (implied if target.computes_in_integers else {}) | getattr(stated, group)
+        for option, allowed in limits.items():
+            if others := [it for it in _REMEDIES.get((group, option), ()) if it not in allowed]:
+                lacks[f"{group}.{option}"] = others
+            for part in (it.get(group, {}) for it in (plain, *plain["overrides"])):
+                if (value := part.get(option, allowed[0])) in allowed:
+                    continue
+                is_default = part is plain[group] and value == defaults[option]
+                if value != "auto" and (option in chosen or not is_default):
+                    raise InputError(
+                        f"target {target.name} takes only {json.dumps(allowed)} for {group}."
+                        f"{option}, and the recipe has {json.dumps(value)}. Change the recipe, or "
+                        "set this stage's `target` to `example`, which has no limits."
+                    )
+                part[option] = allowed[0]
+    # A product of two tensors does not round its output, so a provider finds no QDQ group there.
+    operators = [*_OPERATORS, *["MatMul"] * (not target.is_provider)]
+    plain["accelerator"] = {
+        "name": target.name,
+        "operators": operators if stated.operators is None else stated.operators,
+        "linear_weights": stated.linear_weights,
+        "fixed_batch": target.is_provider and not target.takes_open_axes,
+        "float_results": "Gemm" in target.int32_outputs,
+        "lacks": lacks,
+    }
     return Recipe.model_validate(plain)
 
 
@@ -48,8 +89,8 @@ MaxSize = Annotated[
 class RecipeOptions(Options):
     target: Target | None = Field(
         None,
-        description="On an [accelerator](targets.md) that computes only in integers, "
-        "`arithmetic: auto` becomes `integer`",
+        description="The accelerator [whose limits](targets.md#quantizing-for-a-target) the "
+        "recipe must keep",
     )
     # After `target`, which its check reads.
     recipe: Recipe = Field(

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.analysis.kernels.fallback import kernel_summary
+from pipeline.analysis.placement.deploy import deploy_device
 from pipeline.core import configs, progress
 from pipeline.core.configs.schemas import signature_with
 from pipeline.core.errors import InputError
@@ -52,11 +53,19 @@ def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
     made = mix.model(recipe, check=True) if mix else calibrator.calibrate(recipe)
     progress.announce("reading its kernels")
     census, fallbacks = kernel_summary(name, made)
+    placed = {}
+    if (target := options.target) and not target.example:
+        split = deploy_device({name: made}, samples, target=target, require_graph=False)
+        placed = {key: split.summary[key] for key in ("target", "estimate", "note")}
+        placed |= {key: split.summary[key].get(name) for key in ("partitions", "mac_share")}
+        # What this processor runs in float is no fault in a model for an accelerator.
+        fallbacks = split.findings
     result = WithModel(
         kind="quantize",
         summary={
             **made.describe(),
             **census,
+            **placed,
             **(mix.summary(recipe) if mix else {}),
             "samples": samples.samples,
             "recipe": recipe.to_mapping(),

@@ -183,6 +183,11 @@ class Quantize(ByRecipe):
 
     max_size_mb: MaxSize = None
 
+    def ingredients(self, context: Context) -> dict[str, Any]:
+        """Its findings follow the target's rules."""
+        target = self.target.model_dump() if self.target and not self.target.example else None
+        return super().ingredients(context) | {"target": target}
+
     def file_summary(
         self, model: Model, context: Context, saved: Path | None = None
     ) -> dict[str, Any]:
@@ -199,6 +204,7 @@ class Quantize(ByRecipe):
             context.values[self.model],
             context.values[self.data],
             recipe=self.recipe,
+            target=self.target,
             task=self.task,
             max_size_mb=self.max_size_mb,
             runtime=context.runtime,

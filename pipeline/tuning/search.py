@@ -28,7 +28,8 @@ class Search:
     def __init__(self, trials: Trials, goals: Goals, deadline: float) -> None:
         self._trials, self._goals, self._deadline = trials, goals, deadline
         self._limits, self.ran_out_of_time = goals.limits, False
-        self._runs = trials.calibrator.sim.support.runs
+        # Looked up late, since a target's first recipe changes it.
+        self._runs = lambda **groups: trials.calibrator.sim.support.runs(**groups)
 
     def run(self, start: Recipe) -> None:
         """At its end, all the trials have been timed together."""

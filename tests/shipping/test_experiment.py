@@ -80,9 +80,9 @@ def test_training_and_its_samples_are_left_out_where_there_is_none(model, is_tra
     [
         ((), "auto"),
         (("target=bpu_bayes",), "integer"),
-        (("target=coreml",), "auto"),
+        (("target=coreml",), "float"),
         ((PLACED,), "integer"),
-        (("target=bpu_bayes", "recipe=weights_only"), "float"),
+        (("target=qnn", "recipe=weights_only"), "float"),
     ],
 )
 def test_an_integer_only_target_settles_the_arithmetic(overrides, arithmetic):
@@ -93,6 +93,16 @@ def test_an_integer_only_target_settles_the_arithmetic(overrides, arithmetic):
 
     found = [stages[it].recipe.activations.arithmetic for it in ("calibrate", "qat", "quantized")]
     assert found == [arithmetic] * 3
+
+
+def test_a_stage_with_the_example_target_is_placed_as_its_recipe_has_it():
+    placed = "++stages.on={kind:deploy_device,models:[quantized],data:eval_data,target:rdk_x5}"
+    given = "quantize", "recipe=weights_only", placed
+
+    with pytest.raises(pipeline.InputError, match=r"activations\.arithmetic"):
+        composed(*given)
+    recipe = composed(*given, "++stages.quantized.target=example").stages["quantized"].recipe
+    assert (recipe.activations.arithmetic, recipe.accelerator) == ("float", None)
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,7 @@ text("input_type", "input type", lambda op: [it.precision for it in op.features]
 text("output_type", "output type", lambda op: [it.precision for it in op.outputs])
 text("weight_type", "weight type", lambda op: _second(op, True).precision)
 text("computed_index_type", "type of the computed indices", lambda op: _second(op, False).dtype)
+number("stored_indices", "index", lambda op: _second(op, True).values)
 number(
     "activation_bits",
     "width of a quantized activation in bits",
@@ -142,6 +143,16 @@ number(
     "activation_scales",
     "number of an activation's scales",
     lambda op: [len(_listed(it, "scale")) for it in op.tensors if it.params],
+)
+text(
+    "input_type_pair",
+    "pair of input types",
+    lambda op: " × ".join(it.params.dtype for it in op.given if it.params) or None,
+)
+flag(
+    "dequantizes_weights",
+    "a DequantizeLinear of the weights outside a QDQ group",
+    lambda op: _second(op, True).unfolded_by == "quantizer",
 )
 flag("has_quantized_output", "a quantized output", lambda op: op.outputs[0].params is not None)
 number("output_scale", "scale of the output", lambda op: _listed(op.outputs[0], "scale"))
@@ -169,6 +180,7 @@ number(
 number("kernel", "kernel size", lambda op: g.window(op)[-2:])
 number("kernel_area", "kernel H×W", lambda op: prod(g.window(op)[-2:]))
 number("kernel_volume", "kernel C×H×W", lambda op: prod(op.shape(1)[1:]))
+number("strided_kernel_volume", "kernel C×H×W for one output", g.strided_kernel_volume)
 number("kernel_depth", "kernel depth", lambda op: g.window(op)[-3])
 number(
     "kernel_depth_channels",
@@ -237,6 +249,7 @@ number(
     lambda op: len(g.broadcast_shapes(op)),
 )
 number("merged_rank", "rank after merging neighbouring axes that are not broadcast", g.merged_rank)
+number("broadcast_rank", "rank after merging axes that are broadcast alike", g.broadcast_rank)
 number(
     "rank_difference",
     "difference between the inputs' ranks",

@@ -27,10 +27,9 @@ _ADVICE = {
     Cause.NOT_INTEGRATED: "Replace the operator, or give the runtime a kernel of your own for it.",
     Cause.BEYOND_OPSET: "Export the model at the target's opset, with no runtime's own operators.",
     Cause.DYNAMIC_SHAPE: "Give the tensor a fixed size, as with a mask in place of a selection.",
-    Cause.FLOAT_LAYER: "Quantize every layer with recipe=integer, or give the compiler the float "
-    "model.",
-    Cause.QUANTIZATION_FORM: "The target does not take this form of quantization. Place the float "
-    "model instead.",
+    Cause.FLOAT_LAYER: "Quantize the model with this `target`, or give the compiler the float one.",
+    Cause.QUANTIZATION_FORM: "The target does not take this form of quantization. Quantize the "
+    "model with this `target`, or place the float one.",
 }
 _OPEN_AXIS_ADVICE = (
     f"Fix the input's axes with {_FIX_AXES}. The target's `fixes_input_shapes: true` shows the "

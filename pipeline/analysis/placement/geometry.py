@@ -72,6 +72,12 @@ def padding_over_strides(op: Op) -> list[int]:
     return [pad - most for pad, most in zip(padding(op), allowed * 2, strict=False)]
 
 
+def strided_kernel_volume(op: Op) -> int:
+    """The weights of a transposed conv that go into one output."""
+    axes = zip(window(op), strides(op), padding(op) or itertools.repeat(0), strict=False)
+    return prod((k - 1 + pad % s) // s + 1 for k, s, pad in axes) * op.shape(0)[1] // groups(op)
+
+
 def axis(op: Op) -> int:
     return int(op.attributes.get("axis", 0)) % len(op.shape(0))
 
@@ -129,6 +135,12 @@ def merged_rank(op: Op) -> int:
         for axis in range(item.is_constant, len(op.result)):
             stretched[axis] |= _padded(item.shape, len(op.result))[axis] != op.result[axis]
     return sum(len(list(run)) if is_on else 1 for is_on, run in itertools.groupby(stretched))
+
+
+def broadcast_rank(op: Op) -> int:
+    """Without axes of length 1, and with neighbours merged where the same inputs are stretched."""
+    axes = zip(*(_padded(item.shape, len(op.result)) for item in op.given), strict=True)
+    return len(list(itertools.groupby([n == 1 for n in own] for own in axes if max(own) > 1)))
 
 
 def matmul_broadcast(op: Op) -> str:

@@ -22,6 +22,7 @@ _NO_OPEN_AXIS = Rule(
     reason="a dynamic shape, which follows an open axis of the model's input",
 )
 _FLOAT_LAYER = "the layer is float in a quantized model, and the accelerator computes in integers"
+_FORM_FACTS = ("dequantizes_weights", "input_type_pair")
 _FUSED_ACTIVATIONS = ("Relu", "Clip")
 # onnxruntime has no kernel for these, and so expands them before a provider sees the graph.
 _EXPANDED_FOR_PROVIDERS = ("HardSwish", "Mish")
@@ -73,7 +74,7 @@ def _judge(op: Op, target: Target, is_requested: bool) -> Verdict:
         if name in target.accelerator:  # as when a file adds it to a target that it extends
             reason += ", whose `cpu` list counts before `accelerator`"
         return _off(op, target, Cause.CPU_OPERATOR, reason)
-    if target.has_in_table(name, op.domain) if target.is_provider else name in target.accelerator:
+    if target.accelerates(name, op.domain):
         rules = target.accelerator.get(name, target.accelerator.get(op.type, []))
         return _by_rules(op, rules, target)
     if name in target.on_request:
@@ -113,6 +114,8 @@ def _with_cause(broken: Verdict, op: Op) -> Verdict:
     if "quantizer" in unfolded:
         reason = f"{broken.reason}, and what a DequantizeLinear of its own gives is no constant"
         return replace(broken, reason=reason, cause=Cause.QUANTIZATION_FORM, fact="")
+    if broken.fact in _FORM_FACTS:
+        return replace(broken, cause=Cause.QUANTIZATION_FORM)
     if "open axis" in unfolded or broken.fact == OPEN_AXIS:
         return replace(broken, cause=Cause.DYNAMIC_SHAPE, fact=OPEN_AXIS)
     return broken

@@ -76,7 +76,7 @@ class _Lowering:
         self._batch = model.fixed_batch_size or len(batch)
         self._removed = set(target.removed) - target.listed
         self._owners: dict[ir.Node | None, Op] = {}
-        has_groups = target.has_in_table(ops.DEQUANTIZE)
+        has_groups = target.is_provider and target.accelerates(ops.DEQUANTIZE)
         self._qdq = {node: group_of(node) for node in self._reads} if has_groups else {}
         self._unfolded = self._made_at_run_time() if target.is_provider else {}
         self.result = result

@@ -11,12 +11,13 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt, field_validator
+from pydantic import BeforeValidator, Field, PositiveInt, ValidationInfo, field_validator
 
 from pipeline.analysis.placement.facts import ATTRIBUTE
 from pipeline.analysis.placement.rules import Conditions, Rule
 from pipeline.core import configs
 from pipeline.core.errors import InputError, did_you_mean
+from pipeline.quantize.recipe import Activations, Weights
 
 # Of a provider's table. One has a dot where the others have a colon: `ai.onnx.ReduceSum`.
 _ROW = re.compile(r"^\|\s*([\w.]+)[:.](\w+)\s*\|", re.MULTILINE)
@@ -34,12 +35,33 @@ def _with_empty_rules(operators: Any) -> Any:
 Operators = Annotated[dict[str, list[Rule]], BeforeValidator(_with_empty_rules)]
 
 
+Allowed = dict[str, Annotated[list[Any], Field(min_length=1)]]
+
+
+class Quantization(configs.Options):
+    """The values that a recipe's options may have. The first replaces a default that is not one."""
+
+    activations: Allowed = Field(default_factory=dict)
+    weights: Allowed = Field(default_factory=dict)
+    linear_weights: dict[Literal["symmetric", "per_channel"], bool] = Field(default_factory=dict)
+    operators: list[str] | None = None  # without weights, that it has in integers. None: all
+
+    @field_validator("activations", "weights")
+    @classmethod
+    def _are_options(cls, allowed: Allowed, info: ValidationInfo) -> Allowed:
+        group = Weights if info.field_name == "weights" else Activations
+        for option, value in ((name, it) for name, values in allowed.items() for it in values):
+            configs.parse(group, {option: value}, "recipe")
+        return allowed
+
+
 class Target(configs.Options):
     name: str
     description: str = ""
     source: str = ""
     example: bool = False  # the user did not choose it, so what it refuses is no fault
     opset: PositiveInt | None = None  # the last that its lists cover
+    provider: bool = False  # of onnxruntime, as one with a table always is
     onnxruntime_table: str | None = None  # lists its operators; `accelerator` only adds rules
     computes_in: Literal["int8", "int16", "float16", "as_written"] = "int8"
     fixes_input_shapes: bool = True
@@ -58,6 +80,7 @@ class Target(configs.Options):
     folded_into: dict[str, list[str]] = Field(default_factory=dict)
     int32_outputs: dict[str, Conditions] = Field(default_factory=dict)
     notes: dict[str, str] = Field(default_factory=dict)  # why an operator is not accelerated
+    quantization: Quantization = Quantization()
 
     @field_validator("onnxruntime_table")
     @classmethod
@@ -69,7 +92,7 @@ class Target(configs.Options):
     @property
     def is_provider(self) -> bool:
         """A provider of onnxruntime takes the file node by node, where a compiler rewrites it."""
-        return self.onnxruntime_table is not None
+        return self.provider or self.onnxruntime_table is not None
 
     @property
     def computes_in_integers(self) -> bool:
@@ -79,10 +102,11 @@ class Target(configs.Options):
     def listed(self) -> set[str]:
         return {*self.cpu, *self.accelerator, *self.on_request, *self.not_integrated}
 
-    def has_in_table(self, op_type: str, domain: str = "") -> bool:
-        """Case is ignored, since the MLProgram table spells ArgMax as `Argmax`."""
-        table = self.onnxruntime_table
-        return table is not None and (domain or "ai.onnx", op_type.lower()) in _read_table(table)
+    def accelerates(self, op_type: str, domain: str = "") -> bool:
+        """In a table case is ignored, since MLProgram's spells ArgMax as `Argmax`."""
+        if (table := self.onnxruntime_table) is None:
+            return op_type in self.accelerator
+        return (domain or "ai.onnx", op_type.lower()) in _read_table(table)
 
 
 def load_target(target: str | os.PathLike[str] | Target | Mapping[str, Any]) -> Target:

@@ -51,7 +51,10 @@ def channel_groups(sim: QuantSim, plan: Plan, shapes: Shapes) -> Iterator[Channe
         is_open = len(counts) == 1 == len({t.axis for t in tensors}) and min(counts) > 1
         if is_open and all(_join(sim, plan, shapes, group, tensor) for tensor in group.tensors):
             others = [op for own in group.restored.values() for op in own]
-            if group.readers or any(op not in plan.integer for op in others):
+            restores_floats = any(op not in plan.integer for op in others)
+            if restores_floats or not all(tensor.by_writer for tensor in tensors):
+                is_open = sim.support.scales_floats
+            if is_open and (group.readers or restores_floats):
                 yield group
 
 

@@ -27,7 +27,6 @@ _LIGHTEST_WEIGHTS = 1 / 1024
 _SETTINGS = ((0.5, 8), (1.0, 3), (0.75, 16), (1.0, 63))
 _LEAST_GAIN = 0.1
 _SAY_BY_NOISE = 0.35  # a tensor that adds little noise can afford uneven channels
-_FACTORS_IN_BYTES = QuantParams.of("uint8", scale=torch.tensor(1 / 255), zero_point=torch.tensor(0))
 
 
 class Choice(NamedTuple):
@@ -85,10 +84,10 @@ def choose_factors(
             for half in (None, 0, 1)
         ]
         says = {t: (noise / max(before.values())) ** _SAY_BY_NOISE for t, noise in before.items()}
-        best = None
+        best, steps = None, _factors_in_bytes(encodings, group).limits[1]
         for setting in _SETTINGS:
             factors, one, other = (
-                _even_factors([(own[t], says[t], limits[t].highest) for t in seen], *setting)
+                _even_factors([(own[t], says[t], limits[t].highest) for t in seen], *setting, steps)
                 for own in peaks
             )
             total = sum(weight_noise(encodings, gradients, op, factors) for op in group.readers)
@@ -105,19 +104,26 @@ def choose_factors(
 
 
 def _even_factors(
-    tensors: Sequence[tuple[Tensor, float, float]], strength: float, most: int
+    tensors: Sequence[tuple[Tensor, float, float]], strength: float, most: int, steps: int
 ) -> Tensor:
     """`tensors` has the peaks of each one's channels, how much they count, and the limit of a
     ReLU6 that writes it.
 
     No factor is below 1, so that limit never cuts what the quantizer would have kept. Their
-    reciprocals are whole 255ths, which an integer kernel can multiply by.
+    reciprocals are multiples of 1 / `steps`, which an integer kernel can multiply by.
     """
     greatest = torch.stack([peaks * say for peaks, say, _ in tensors]).amax(0)
     shares = ((greatest / greatest.max()).nan_to_num(0) ** strength).clamp_min(1 / most)
     for peaks, _, limit in tensors:
         shares = shares.maximum(peaks / limit)
-    return 255 / (shares.clamp_max(1) * 255).ceil()
+    return steps / (shares.clamp_max(1) * steps).ceil()
+
+
+def _factors_in_bytes(encodings: Encodings, group: ChannelGroup) -> QuantParams:
+    """Signed like the tensors that they multiply."""
+    is_signed = encodings.activations[group.tensors[0]].options.symmetric
+    dtype, steps = ("int8", 127) if is_signed else ("uint8", 255)
+    return QuantParams.of(dtype, scale=torch.tensor(1 / steps), zero_point=torch.tensor(0))
 
 
 def _apply(
@@ -149,7 +155,8 @@ def _apply(
             others, back = [op for op in readers if op not in gates], along(axis, 1 / factors)
             encodings.restorations += [Restoration(name, back, others, None)] if others else []
             if gates:
-                encodings.restorations.append(Restoration(name, back, gates, _FACTORS_IN_BYTES))
+                in_bytes = _factors_in_bytes(encodings, group)
+                encodings.restorations.append(Restoration(name, back, gates, in_bytes))
                 true = replace(tensor, name=name, consumers=gates, by_writer=False, carriers=())
                 encodings.activations[true] = _of_a_gate(own, max(GATES[op.type] for op in gates))
 

@@ -35,9 +35,12 @@ def lower(model: ir.Model, provenance: Provenance) -> None:
     if levels != "full":
         _store_once(graph)
     weights = [node.inputs[0] for node in graph if node.op_type == ops.DEQUANTIZE]
-    for node in [node for node in graph if node.op_type == "Gather"]:
+    is_accelerated = "accelerator" in (provenance.recipe or {})
+    for node in [node for node in graph if node.op_type == "Gather" and not is_accelerated]:
         _unpack_after_lookup(graph, node)
-    if provenance.made_for is None:
+    if is_accelerated:
+        _for_an_accelerator(graph, provenance)
+    elif provenance.made_for is None:
         _for_onnxruntime(graph, provenance)
     elif model.opset_imports[""] >= _OPSET_WITH_HARDSWISH:
         for node in [node for node in graph if node.op_type == "Mul"]:
@@ -83,6 +86,26 @@ def _make_unsigned(graph: ir.Graph, weight: ir.Node | None) -> None:
             weight.resize_inputs(3)
             weight.replace_input_with(0, store(graph, f"{name}_unsigned", shifted))
             weight.replace_input_with(2, zero_point)
+
+
+def _for_an_accelerator(graph: ir.Graph, provenance: Provenance) -> None:
+    """Only QDQ groups. Other weights are unpacked by constant folding, before it sees them."""
+    on_floats = provenance.float_arithmetic
+    for node in list(graph):
+        if node.op_type == "Gather" and (parts := _stored_levels(graph, node.inputs[0])):
+            _rescale(node.inputs[0].producer(), *parts)  # type: ignore[union-attr]
+        elif node.op_type in nodes.WEIGHTED_OPS and nodes.layer_id_of(node).key in on_floats:
+            _unpack_at_load(graph, node)
+
+
+def fix_batch(graph: ir.Graph) -> None:
+    """At 1, where it is open."""
+    inputs = [it for it in nodes.real_inputs(graph) if it.shape and it.shape.is_dynamic(0)]
+    names = {str(it.shape[0]) for it in inputs if it.shape} - {"None"}
+    for value in (*graph.inputs, *(it for node in graph.all_nodes() for it in node.outputs)):
+        if value.shape is not None:
+            lengths = [1 if str(n) in names else n for n in value.shape]
+            value.shape = ir.Shape([1, *lengths[1:]] if value in inputs else lengths)
 
 
 def _join_hardswish(product: Any) -> None:

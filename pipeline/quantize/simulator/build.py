@@ -35,6 +35,7 @@ def simulate(model: Model, float_weights: FloatWeights = lambda name: None) -> Q
     sim = _BY_FORM[model.form](model, float_weights)
     if made_for := model.provenance.made_for:
         sim.support = built_in(made_for).support
+    sim.support = sim.support.for_recipe(model.provenance.recipe)
     if model.provenance.rescalings:
         _see_through_factors(sim, Units((), model.provenance.rescalings))
     return sim

@@ -239,7 +239,10 @@ class QuantSim:
     def writes_integers(self, op: Op) -> bool:
         """Whether its integer kernel must round its output. Any other output is rounded only where
         its reader needs integers."""
-        return op.type != "MatMul" and self.rounds_output_of(op.kind)
+        if self.support.float_results and op.kind is Kind.LINEAR:
+            last = self.readers[bias][0] if (bias := self.bias_of(op)) else op
+            return last.writes[0] not in self.outputs.values()
+        return (op.type != "MatMul" or bool(op.operands)) and self.rounds_output_of(op.kind)
 
     def rounds_output_of(self, kind: Kind) -> bool:
         return kind not in self.support.float_outputs

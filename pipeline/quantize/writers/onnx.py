@@ -25,7 +25,7 @@ from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.encodings import Encodings, LayerEncoding
 from pipeline.quantize.onnx_graph.edits import take_over_output
 from pipeline.quantize.onnx_graph.layer_ids import raise_opset
-from pipeline.quantize.onnx_graph.lowering import OPSET_WITH_4_AND_16_BITS, lower
+from pipeline.quantize.onnx_graph.lowering import OPSET_WITH_4_AND_16_BITS, fix_batch, lower
 from pipeline.quantize.onnx_graph.preparation import with_graph, with_notes
 from pipeline.quantize.simulator.parts import Name, Op
 from pipeline.quantize.simulator.runs import Run
@@ -51,6 +51,8 @@ def to_onnx_model(encodings: Encodings, source: OnnxModel, provenance: Provenanc
     if is_wide or any(own.options.bits == 4 for own in encodings.layers.values()):
         raise_opset(model, OPSET_WITH_4_AND_16_BITS)
     lower(model, provenance)
+    if (provenance.recipe or {}).get("accelerator", {}).get("fixed_batch"):
+        fix_batch(model.graph)
     ir.external_data.load_to_model(model)
     digest = hashlib.sha256()
     for value in model.graph.initializers.values():

@@ -10,6 +10,7 @@ from pipeline.analysis.placement.ops import Op, Operand, Verdict
 from pipeline.analysis.placement.target import load_target
 
 BAYES, BERNOULLI = load_target("bpu_bayes"), load_target("bpu_bernoulli2")
+BAYES_E = load_target("rdk_x5")
 MAP, TOKENS, VOLUME = (1, 8, 16, 16), (1, 16, 32), (1, 8, 4, 4, 4)
 
 
@@ -255,11 +256,27 @@ ON_BOTH = [
     ("input_channels", lambda n: op("ArgMax", (1, n, 4, 4), axis=1), 64, 65),
 ]
 
+ON_BAYES_E = [
+    ("kernel_volume", lambda n: conv((1, n, 8, 8), (1, 7)), 4681, 4682),  # 7 × 4681 = 32767
+    ("group_inputs", lambda n: gemm(n), 32767, 32768),
+    # (13 + 1) // 2 + 1 = 8 rows and as many columns, and 64 × 512 = 32768
+    ("strided_kernel_volume", lambda n: deconv((1, n, 4, 4), (14, 14), pads=[1] * 4), 511, 512),
+    ("kernel_area", lambda n: pool("AveragePool", n), 2, 1),
+    ("padding", lambda n: pool("AveragePool", 2, pads=[0, 0, 0, n]), 255, 256),
+    ("input_channels", lambda n: op("ArgMax", (1, n, 4, 4), axis=1), 8191, 8192),
+    ("input_area", lambda n: op("GridSample", (1, 8, 512, n)), 512, 513),
+    ("activation_bits", lambda t: giving(op("PRelu", MAP), t), "int8", "int16"),
+    ("rank", lambda n: op("Erf", ones(n)), 10, 11),
+    # Outside are the two examples that the page cannot merge.
+    ("broadcast_rank", lambda n: binary("Add", (2, 5, 4, 5, 2), (2, 1, 4, n, 2)), 5, 1),
+    ("broadcast_rank", lambda n: binary("Mul", (2, 1, 4, 1, 2), (1, 5, 1, n, 1)), 1, 5),
+]  # fmt: skip
+
 LIMITS = [
     pytest.param(target, *limit, id=f"{target.name}-{limit[1](limit[2]).type}-{limit[0]}")
     for target, own in ((BAYES, ON_BAYES), (BERNOULLI, ON_BERNOULLI))
     for limit in (*own, *ON_BOTH)
-]
+] + [pytest.param(BAYES_E, *limit, id=f"bpu_bayes_e-{limit[0]}") for limit in ON_BAYES_E]
 
 
 @pytest.mark.slow
@@ -303,6 +320,15 @@ BY_TYPE = [
 )
 def test_where_each_type_runs(kind, expected):
     assert [judge(op(kind, MAP), target).device for target in (BAYES, BERNOULLI)] == expected
+
+
+def test_the_x5_takes_what_the_ultra_leaves_to_the_cpu():
+    kinds = ["Erf", "Gelu", "PRelu", "Round", "Selu", "Sign", "Softsign", "Tan"]
+    given = [*(op(kind, MAP) for kind in kinds), op("Div", MAP, [1]), binary("Add", (2, 4), (1, 4))]
+
+    assert {judge(it, BAYES).device for it in given} == {CPU}
+    assert {judge(it, BAYES_E).device for it in given} == {YES}
+    assert {judge(op(kind, MAP), BAYES_E).device for kind in ("Neg", "Softmax", "Mod")} == {CPU}
 
 
 def test_a_3d_conv_is_not_listed_for_bernoulli2():

@@ -158,6 +158,8 @@ NOTES = [
     ("nnapi", ("Gemm<transB=1>(x, x)", SQUARE), ("Gemm(x, x)", SQUARE)),
     ("nnapi", ("Pad(x, channels)", MAP), ("Pad(x, crop)", MAP)),
     ("nnapi", ("Pad(x, sides)", MAP), ('Pad<mode="edge">(x, sides)', MAP)),
+    ("qnn", ("LpNormalization(x)", MAP), ("LpNormalization<p=1>(x)", MAP)),
+    ("qnn", ("Gather<axis=1>(x, ones)", MAP), ("Gather<axis=1>(x, crop)", MAP)),
     ("coreml", ("Conv(x, line)", LINE), ("Conv(x, cube)", CUBE)),
     ("coreml", ("Gemm(x, matrix)", SQUARE), ("Gemm(x, x)", SQUARE)),
     ("coreml", ("ConvTranspose(x, w)", MAP), ('ConvTranspose<auto_pad="SAME_UPPER">(x, w)', MAP)),
