@@ -50,35 +50,40 @@ class Stored:
         return index.take(starts, axis), {"axis": axis, "block_size": runs[axis]}
 
 
-def folded(op: Any, given: list[Stored]) -> Stored | None:
-    """What an operator makes of stored inputs. None if that is nothing that a weight needs."""
-    kind, port = op.get_type_name(), op.output(0)
+def folded(op: Any, given: list[Any]) -> list[Stored]:
+    """An operator's outputs, if they do not depend on the data. `given` are its stored inputs."""
+    kind, is_real = op.get_type_name(), op.output(0).element_type.is_real()
     if kind == "Constant":
-        return _constant(op)
-    first, *rest = given or [None]
-    if first is None or port.partial_shape.is_dynamic or any(it.scale is not None for it in rest):
-        return None
-    if kind == "Convert":
-        return replace(first, name=_name(op, first.name))
-    if kind in ("Reshape", "Squeeze", "Unsqueeze") and not (
-        first.scale is None and first.zero_point.any()
-    ):
-        return first.moved(lambda it: it.reshape(port.shape))
-    if kind == "Transpose" and first.scale is not None:
-        return first.moved(lambda it: it.transpose(rest[0].values.tolist() or None))
+        return [_constant(op)]
+    if kind == "ShapeOf" and (shape := op.input(0).get_partial_shape()).is_static:
+        return [
+            Stored(
+                op.friendly_name, np.array(shape.to_shape(), op.output(0).element_type.to_dtype())
+            )
+        ]
+    if not (given and all(given)) or kind == "Result" or (kind == "Broadcast" and is_real):
+        return []
+    first, *rest = given
+    if kind == "Convert" and is_real:
+        return [replace(first, name=_name(op, first.name))]
     if kind == "FakeQuantize" and first.scale is None:
         low, high, *ends = (it.values.astype(np.float32) for it in rest)
         count = op.get_attributes()["levels"]
         scale, zero_point, levels = grid(ends[0], ends[1], count)
         shares = np.clip((first.values - low) / np.where(high == low, 1, high - low), 0, 1)
         values = (np.round(shares * (count - 1)) + levels["low"]).astype(np.int32)
-        return Stored(first.name, values, levels, zero_point=zero_point).scaled(scale)
-    if first.levels and first.scale is None and port.element_type.is_real():
-        if kind == "Subtract":
-            return replace(first, zero_point=rest[0].values)
-        if kind == "Multiply":
-            return first.scaled(rest[0].values)
-    return None
+        return [Stored(first.name, values, levels, zero_point=zero_point).scaled(scale)]
+    if first.levels and first.scale is None and is_real and kind in ("Subtract", "Multiply"):
+        own = rest[0].values
+        return [first.scaled(own) if kind == "Multiply" else replace(first, zero_point=own)]
+    if kind == "Transpose":
+        return [first.moved(lambda it: it.transpose(rest[0].values.tolist() or None))]
+    if kind == "Reshape":
+        keeps, lengths = op.get_attributes()["special_zero"], enumerate(rest[0].values.ravel())
+        shape = [first.values.shape[n] if keeps and not it else it for n, it in lengths]
+        return [first.moved(lambda it: it.reshape(shape))]
+    is_rounded = any(it.scale is not None or it.zero_point.any() for it in given)
+    return [] if is_rounded else _evaluated(op, given)
 
 
 def grid(low: np.ndarray, high: np.ndarray, count: int) -> tuple[Any, Any, dict[str, Any]]:
@@ -95,13 +100,32 @@ def grid(low: np.ndarray, high: np.ndarray, count: int) -> tuple[Any, Any, dict[
     return scale, zero_point + least, levels
 
 
+def float_grid(scale: np.ndarray, shift: np.ndarray, kind: str) -> tuple[Any, Any, dict[str, Any]]:
+    """The same of a FakeConvert, which rounds `x * scale - shift` to a float type."""
+    scale, shift = np.broadcast_arrays(scale.astype(float), shift.astype(float))
+    return 1 / scale, -shift, {"dtype": _FLOAT_LEVELS[kind], "low": None, "high": None}
+
+
+def _evaluated(op: Any, given: list[Stored]) -> list[Stored]:
+    ov, name = openvino(), max(given, key=lambda it: it.values.size).name
+    types = [port.element_type for port in (*op.input_values(), *op.outputs())]
+    if not all(_NUMPYS.fullmatch(it.to_string()) for it in types):
+        return []
+    inputs = [
+        ov.Tensor(np.array(it.values, own.to_dtype(), order="C"))
+        for it, own in zip(given, types, strict=False)
+    ]
+    outputs = [ov.Tensor(own, [0]) for own in types[len(given) :]]
+    return [Stored(name, it.data) for it in outputs] if op.evaluate(outputs, inputs) else []
+
+
 def _constant(op: Any) -> Stored:
     ov, element = openvino(), op.get_element_type()
     kind, bits, levels = element.to_string(), element.bitwidth, dict[str, Any]()
     if _NUMPYS.fullmatch(kind):
         values = op.get_data()
     else:  # packed, or of a type that numpy lacks
-        wide = ov.Tensor(ov.Type.i8 if element.is_integral() else ov.Type.f32, op.shape)
+        wide = ov.Tensor(ov.Type.i8 if kind[0] in "iu" else ov.Type.f32, op.shape)
         ov.opset13.convert(op, wide.element_type).evaluate([wide], [op.get_tensor_view()])
         values = wide.data
     if kind[0] in "iu" and bits <= 32:

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.core.errors import InputError
 from pipeline.models.onnx.nodes import COVERS_KEY
 from pipeline.models.onnx.ops import DEQUANTIZE, QUANTIZE
 from pipeline.models.onnx.quant_params import LEVELS, store
 from pipeline.models.rescaling import FACTORS
-from pipeline.runtimes.openvino.xml_constants import Stored, folded, grid
+from pipeline.runtimes.openvino.xml_constants import Stored, float_grid, folded, grid
 
 _PAIRS = """
     AvgPool:AveragePool BatchNormInference:BatchNormalization Broadcast:Expand Clamp:Clip
@@ -29,6 +30,8 @@ _PAIRS = """
     StridedSlice:Slice Subtract:Sub Swish:Silu VariadicSplit:Split
 """
 _ONNX_OPS = dict(pair.split(":") for pair in _PAIRS.split())
+_AFFINE = ("Mul", "weight"), ("Add", "bias")
+_BEFORE_BIAS = "/WithoutBiases"  # added to the name of an ONNX node
 
 
 class Port(NamedTuple):
@@ -55,8 +58,7 @@ class _View:
         self._factors: dict[Any, np.ndarray] = {}  # by which a tool has scaled a tensor's channels
         for op in self._positions:
             given = [self._stored.get(port) for port in op.input_values()]
-            if all(given) and (stored := folded(op, given)):  # type: ignore[arg-type]
-                self._stored[op.output(0)] = stored
+            self._stored |= zip(op.outputs(), folded(op, given), strict=False)
         self.graph.inputs.extend(map(self._new_value, model.inputs))
         for op in self._positions:
             port = op.output(0)
@@ -65,57 +67,55 @@ class _View:
         self.graph.outputs.extend(self._value(it.input_value(0)) for it in model.get_results())
 
     def _add(self, op: Any) -> None:
-        kind, ports = _kind(op), op.input_values()
-        stored = [self._stored.get(port) for port in ports]
-        if kind == "FakeQuantize" and self._add_quantizer(op, stored[1:]):
-            return
-        if kind in ("Conv", "ConvTranspose", "MatMul") and stored[1] and not stored[0]:
+        kind, ports, name = _kind(op), op.input_values(), op.friendly_name
+        stored: list[Any] = [self._stored.get(port) for port in ports]
+        if kind in ("FakeQuantize", "FakeConvert") and all(stored[1:]):
+            self._add_quantizer(op, np.broadcast_arrays(*(it.values for it in stored[1:])))
+        elif kind in ("Conv", "ConvTranspose", "MatMul") and stored[1] and not stored[0]:
             self._add_weighted(op, stored[1])
-            return
-        for port, own in zip(ports, stored, strict=True):
-            if own and own.values.size == 1:  # a lone number is no weight
-                self._stored[port] = own.moved(np.squeeze)
-        inputs: list[Any] = list(map(self._value, ports[:4] if kind == "Attention" else ports))
-        parts, name = [op], None
-        if kind == "Clip":
-            inputs += [
-                self._store(f"{op.friendly_name}::{key}", np.float32(op.get_attributes()[key]))
-                for key in ("min", "max")
-            ]
         elif kind == "MVN":
-            for reader, role in (("Mul", "weight"), ("Add", "bias")):
-                vector = self._taken_vector(parts, reader, -1)
-                inputs[1:] = [
-                    *inputs[1 : 1 + (role == "bias")],
-                    vector and self._emit(replace(vector, name=f"{op.friendly_name}::norm.{role}")),
-                ]
-            kind = "LayerNormalization"
+            parts = [op]
+            gain, shift = (
+                self._vector(parts, it, -1, f"{name}::norm.{own}") for it, own in _AFFINE
+            )
+            self._node("LayerNormalization", [self._value(ports[0]), gain, shift], parts)
         elif kind == "Mul" and stored[1] and _is_smoothing(op):
             # The weights that read it hold the inverse, so it is no layer.
             self._factors[op.output(0)] = stored[1].values.ravel()
-            kind, inputs, name = "Identity", inputs[:1], op.friendly_name.replace("/", "|")
-        self._node(kind, inputs, parts, name)
+            self._node("Identity", [self._value(ports[0])], [op], name.replace("/", "|"))
+        else:
+            for port, own in zip(ports, stored, strict=True):
+                if own and own.values.size == 1:  # a lone number is no weight
+                    self._stored[port] = own.moved(np.squeeze)
+            inputs = list(map(self._value, ports[:4] if kind == "Attention" else ports))
+            own = op.get_attributes() if kind in ("Clip", "BatchNormalization") else {}
+            inputs += [self._store(f"{name}::{it}", own[it]) for it in ("min", "max") if it in own]
+            self._node(kind, inputs, [op], epsilon=own.get("epsilon"))
 
-    def _add_quantizer(self, op: Any, ranges: Sequence[Any]) -> bool:
-        shape = np.broadcast_shapes(*(it.values.shape for it in ranges if it))
-        axes = [n - len(shape) for n, length in enumerate(shape) if length > 1]
-        if not all(ranges) or len(axes) > 1:
-            return False
-        value, rank = self._value(op.input_value(0)), op.output(0).partial_shape.rank
+    def _add_quantizer(self, op: Any, ranges: Sequence[np.ndarray]) -> None:
+        own, rank = op.get_attributes(), op.output(0).partial_shape.rank
+        axes = [n - ranges[0].ndim for n, length in enumerate(ranges[0].shape) if length > 1]
+        if len(axes) > 1:
+            raise InputError(
+                f"'{op.friendly_name}' has scales along several axes, which cannot be read"
+            )
         axis = sum(axes) % rank.get_length() if axes and rank.is_static else sum(axes)
-        for kind, (low, high) in ((QUANTIZE, ranges[:2]), (DEQUANTIZE, ranges[2:])):
-            scale, zero_point, levels = grid(low.values, high.values, op.get_attributes()["levels"])
-            name = f"{op.friendly_name}::{kind}"
-            inputs = [value, *self._parameters(name, scale.ravel(), zero_point.ravel())]
-            attributes = {"axis": axis, LEVELS: json.dumps(levels)}
-            if kind == QUANTIZE:
-                value = self._inner(kind, name, inputs, attributes)
-                is_same = all(np.allclose(ranges[n].values, ranges[n + 2].values) for n in (0, 1))
-                self.ports[name] = Port(self._positions[op], 0, True, not is_same)
-        self._node(DEQUANTIZE, inputs, [op], **attributes)
-        if op.input_value(0) in self._factors:
-            self._factors[op.output(0)] = self._factors[op.input_value(0)]
-        return True
+        source, name = op.input_value(0), f"{op.friendly_name}::levels"
+        ends = [it.ravel() for it in ranges]
+        if is_integer := "levels" in own:
+            grids = [grid(*ends[n : n + 2], own["levels"]) for n in (0, 2)]
+        else:
+            grids = 2 * [float_grid(*[*ends, np.zeros(1)][:2], own["destination_type"])]
+        into, back = (
+            (self._parameters(name, *it[:2]), {"axis": axis, LEVELS: json.dumps(it[2])})
+            for it in grids
+        )
+        levels = self._inner(QUANTIZE, name, [self._value(source), *into[0]], into[1])
+        self._node(DEQUANTIZE, [levels, *back[0]], [op], **back[1])
+        is_rescaled = is_integer and not np.allclose(ends[:2], ends[2:])
+        self.ports[name] = Port(self._positions[op], 0, is_integer, is_rescaled)
+        if source in self._factors:
+            self._factors[op.output(0)] = self._factors[source]
 
     def _add_weighted(self, op: Any, weight: Stored) -> None:
         """With its bias, which is an Add of its own."""
@@ -138,55 +138,34 @@ class _View:
                 factors = groups.repeat(shape[0] // len(groups), 0)
             factors = factors.reshape(factors.shape + (1,) * (len(shape) - factors.ndim))
             attributes[FACTORS] = ir.tensor(factors.astype(np.float32))
-        bias = kind != "MatMul" and self._taken_vector(parts, "Add", 1 - len(shape))
-        self._node(
-            kind,
-            [self._value(source), value, *map(self._emit, filter(None, [bias]))],
-            parts,
-            **attributes,
-        )
+        if kind == "Gemm" and op.friendly_name.endswith(_BEFORE_BIAS):
+            self._vector(parts, "Mul", -1)  # a Gemm's alpha
+        bias = None if kind == "MatMul" else self._vector(parts, "Add", 1 - len(shape))
+        self._node(kind, [self._value(source), value, bias], parts, **attributes)
 
-    def _taken_vector(self, parts: list[Any], kind: str, axis: int) -> Stored | None:
+    def _vector(self, parts: list[Any], kind: str, axis: int, name: str = "") -> ir.Value | None:
         """If the only reader of the last part applies a vector along an axis, it joins them."""
-        readers = (it.get_node() for it in parts[-1].output(0).get_target_inputs())
-        reader, *others = [it for it in readers if _kind(it) != "Shape"] or [parts[-1]]
+        reader, *others = [it for it in _readers(parts[-1]) if _kind(it) != "Shape"] or parts[-1:]
         found = [self._stored[port] for port in reader.input_values() if port in self._stored]
         if others or _kind(reader) != kind or not found or _is_smoothing(reader):
             return None
         values, shape = found[0].values, parts[-1].output(0).partial_shape
-        lengths = values.shape or (1,)
-        if values.size != (lengths[axis] if len(lengths) >= -axis else 1):
-            return None
-        if shape.rank.is_static and not shape[axis].compatible(type(shape[axis])(values.size)):
+        is_along = values.size == ((1,) * -axis + values.shape)[axis]
+        if not (is_along and shape.compatible(reader.output(0).partial_shape)):
             return None
         parts.append(reader)
-        return found[0].moved(np.ravel)
+        return self._emit(replace(found[0].moved(np.ravel), name=name or found[0].name))
 
-    def _node(
-        self,
-        kind: str,
-        inputs: Sequence[Any],
-        parts: Sequence[Any],
-        name: str | None = None,
-        **attributes: Any,
-    ) -> None:
-        """It has the name of its last part, as a fused operator has."""
+    def _node(self, kind: str, inputs: Any, parts: list[Any], name: str = "", **own: Any) -> None:
+        """It has the name of its last part, but the converter gives that an output's name."""
         first, last = parts[0], parts[-1]
-        if last.friendly_name in last.output(0).names:  # the converter renames an output's writer
-            name = name or first.friendly_name.removesuffix("/WithoutBiases")
+        if last.friendly_name in last.output(0).names and "Result" in map(_kind, _readers(last)):
+            name = name or first.friendly_name.removesuffix(_BEFORE_BIAS)
         outputs = [self._new_value(port) for port in last.outputs()]
         self._values |= {part.output(0): outputs[0] for part in parts}
-        notes = {COVERS_KEY: json.dumps([part.friendly_name for part in parts])}
-        self.graph.append(
-            ir.node(
-                kind,
-                inputs,
-                attributes,
-                outputs=outputs,
-                name=name or last.friendly_name,
-                metadata_props=notes,
-            )
-        )
+        node = ir.node(kind, inputs, own, outputs=outputs, name=name or last.friendly_name)
+        node.metadata_props[COVERS_KEY] = json.dumps([part.friendly_name for part in parts])
+        self.graph.append(node)
 
     def _new_value(self, port: Any) -> ir.Value:
         """Of its several names it takes the one that goes with its writer's."""
@@ -256,6 +235,10 @@ class _View:
 
 def _kind(op: Any) -> str:
     return _ONNX_OPS.get(op.get_type_name(), op.get_type_name())
+
+
+def _readers(op: Any) -> list[Any]:
+    return [it.get_node() for it in op.output(0).get_target_inputs()]
 
 
 def _is_smoothing(op: Any) -> bool:
