@@ -134,7 +134,11 @@ def _constant(op: Any) -> Stored:
     elif kind in _FLOAT_LEVELS or kind == "nf4":
         levels = {"dtype": _FLOAT_LEVELS.get(kind, kind), "low": None, "high": None}
         levels |= {"codebook": np.unique(values).tolist()} if kind == "nf4" else {}
-    return Stored(_name(op, op.friendly_name.removesuffix("_compressed")), values, levels)
+    return Stored(
+        _name(op, op.friendly_name.removesuffix("_compressed").removeprefix("self.")),
+        values,
+        levels,
+    )
 
 
 def _name(op: Any, otherwise: str) -> str:

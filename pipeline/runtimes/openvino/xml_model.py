@@ -13,9 +13,10 @@ import numpy as np
 from torch import Tensor
 
 from pipeline.core.errors import InputError
+from pipeline.models.base import Provenance
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.layer_graph import TapPoint
-from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.onnx.model import PROVENANCE_KEY, OnnxModel
 from pipeline.models.runtime_names import built_in
 from pipeline.runtimes.openvino import library
 from pipeline.runtimes.openvino.xml_view import Port, described
@@ -116,6 +117,10 @@ class XmlModel(OnnxModel):
     def __init__(self, file: XmlFile) -> None:
         super().__init__(file)
         self._backend = built_in("openvino")  # type: ignore[assignment]
+        notes = (it.value for it in file.proto.metadata_props if it.key == PROVENANCE_KEY)
+        for noted in map(Provenance.from_json, notes):  # unless it was quantized since
+            if noted.precision == self.provenance.precision:
+                self.provenance = noted
 
     @property
     def side_files(self) -> Sequence[Path]:

@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.core.errors import InputError
+from pipeline.models.onnx.model import NOTES_OF_OTHER_TOOLS
 from pipeline.models.onnx.nodes import COVERS_KEY
 from pipeline.models.onnx.ops import DEQUANTIZE, QUANTIZE
 from pipeline.models.onnx.quant_params import LEVELS, store
@@ -30,6 +31,7 @@ _PAIRS = """
     StridedSlice:Slice Subtract:Sub Swish:Silu VariadicSplit:Split
 """
 _ONNX_OPS = dict(pair.split(":") for pair in _PAIRS.split())
+_SMOOTHING = "/nncf_smooth_quant", "/awq_mul"
 _AFFINE = ("Mul", "weight"), ("Add", "bias")
 _BEFORE_BIAS = "/WithoutBiases"  # added to the name of an ONNX node
 
@@ -45,7 +47,10 @@ class Port(NamedTuple):
 
 def described(model: Any) -> tuple[ir.Model, dict[str, Port]]:
     view = _View(model)
-    return ir.Model(view.graph, ir_version=10), view.ports
+    # The converter keeps an ONNX file's notes, but not its layer ids.
+    kept = model.get_rt_info(["framework"]).astype(dict) if model.has_rt_info("framework") else {}
+    notes = {key: str(it.value) for key, it in kept.items()} | {NOTES_OF_OTHER_TOOLS[0]: "openvino"}
+    return ir.Model(view.graph, ir_version=10, metadata_props=notes), view.ports
 
 
 class _View:
@@ -81,7 +86,8 @@ class _View:
             self._node("LayerNormalization", [self._value(ports[0]), gain, shift], parts)
         elif kind == "Mul" and stored[1] and _is_smoothing(op):
             # The weights that read it hold the inverse, so it is no layer.
-            self._factors[op.output(0)] = stored[1].values.ravel()
+            if name.endswith(_SMOOTHING):  # the provenance tells of ours
+                self._factors[op.output(0)] = stored[1].values.ravel()
             self._node("Identity", [self._value(ports[0])], [op], name.replace("/", "|"))
         else:
             for port, own in zip(ports, stored, strict=True):
@@ -244,4 +250,4 @@ def _readers(op: Any) -> list[Any]:
 def _is_smoothing(op: Any) -> bool:
     """NNCF's SmoothQuant and AWQ, or our own factors for the channels."""
     ours = (f"{name}_Mul" for name in op.input_value(0).names)
-    return op.friendly_name.endswith(("/nncf_smooth_quant", "/awq_mul", *ours))
+    return op.friendly_name.endswith((*_SMOOTHING, *ours))

@@ -139,15 +139,17 @@ def _counted_places(units: Sequence[Unit], guide: Guide) -> dict[Unit, Place]:
 
 
 def _before_norm(place: Place, guide: Guide) -> str | None:
-    """The module into which this BatchNorm is folded. With no guide, the two go by its name."""
-    if family(place.function) != "batchnorm" or (
-        not _TRACED.fullmatch(place.operation) and not _EXPORTED.fullmatch(place.operation)
-    ):
+    """The module into which OpenVINO folded this BatchNorm. With no guide, both take its name."""
+    is_converted = any(it.fullmatch(place.operation) for it in (_TRACED, _EXPORTED))
+    if family(place.function) != "batchnorm" or not is_converted:
         return None
     norms = (it for it in guide.calls.values() if it.member.kind is Kind.BATCH_NORM)
-    writers = {own for it in norms if it.scope == place.path for own in it.writers}
-    paths = {it.member.layer if it and it.member.is_module else None for it in writers}
-    return paths.pop() if len(paths) == 1 else None if guide.calls else place.path
+    writers = {own and own.member for it in norms if it.scope == place.path for own in it.writers}
+    parent, dot, last = place.path.rpartition(".")
+    if not writers and last.isdigit():  # the guide has folded it too, in a Sequential
+        writers = {guide.modules.get(f"{parent}{dot}{int(last) - 1}")}
+    paths = {it.layer if it and it.is_module and it.kind in WEIGHTED else None for it in writers}
+    return place.path if not guide.calls else paths.pop() if len(paths) == 1 else None
 
 
 def _is_folded_into(unit: Unit, place: Place) -> bool:
