@@ -16,7 +16,7 @@ from pipeline.models.onnx.quant_params import constant, qparams_of, quantized
 from pipeline.models.onnx.units import is_stored, stored_original
 from pipeline.models.scopes import Scope
 from pipeline.runtimes.openvino import library
-from pipeline.runtimes.openvino.graph import RunGraph
+from pipeline.runtimes.openvino.graph import Kernel, RunGraph
 from pipeline.runtimes.openvino.kernels import dequantizer, is_quantized
 from pipeline.runtimes.overflow import Gap, peak_at_risk
 from pipeline.runtimes.readings import InexactKernel
@@ -35,6 +35,7 @@ def inexact_kernels(model: OnnxModel, data: Data) -> list[InexactKernel]:
             scope = Scope.of(kernel.members)
             where = str(scope.layer), list(scope.covers), scope.call
             gaps[node] = Gap(InexactKernel(*where, kernel.kernel, peaks[node]))
+            gaps[node].scale = _step(kernel)
     if gaps := {node: gaps[node] for node in peaks if node in gaps}:
         _measure(model, graph, gaps, data)
     return [gap.row for gap in gaps.values()]
@@ -55,6 +56,14 @@ def _peak(node: ir.Node) -> int:
     return peak_at_risk(
         weight, 0 if op == "ConvTranspose" else 1 if by_rows else -min(weight.ndim, 2)
     )
+
+
+def _step(kernel: Kernel) -> float | None:
+    """Of the kernel's output, if that is rounded in the product's own units."""
+    rest = {it.op_type for it in kernel.work if it not in kernel.products}
+    last = next((it for it in reversed(kernel.sources) if it.op_type == ops.QUANTIZE), None)
+    qparams = qparams_of(last) if last and rest <= {"Add", "Relu", "Clip"} else None
+    return float(qparams.scale.min()) if qparams and qparams.scale is not None else None
 
 
 def _groups(node: ir.Node) -> int:

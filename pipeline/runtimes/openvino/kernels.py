@@ -101,7 +101,15 @@ def _importance(kernel: Kernel) -> tuple[bool, ...]:
     """A layer counts as integer only if none of its quantized products falls back."""
     falls_back = kernel.role != "integer" and any(map(is_quantized, kernel.products))
     roles = (kernel.role == role for role in ("integer", "float"))
-    return bool(_source(kernel)), bool(kernel.products), falls_back, *roles, kernel.has_data
+    is_block = kernel.type in ("Subgraph", "ScaledDotProductAttention")
+    return (
+        bool(_source(kernel)),
+        bool(kernel.products),
+        falls_back,
+        *roles,
+        kernel.has_data,
+        is_block,
+    )
 
 
 def _layer(

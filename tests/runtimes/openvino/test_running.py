@@ -48,7 +48,7 @@ def test_weights_are_read_from_a_side_file(tmp_path, monkeypatch):
     assert model.run(pipeline.load_data(torch.ones(1, 32)).first())[""].eq(2).all()
 
 
-def test_forced_tensors_need_no_stated_shape_and_keep_the_integer_kernel(monkeypatch):
+def test_taps_need_no_stated_shapes_and_keep_the_integer_kernel(monkeypatch):
     """Each input is 1.4 and rounds to 1, so the layer gives 8 in place of 11.2."""
     plain, rounded = (layer("Conv", **it) for it in ({"x": None, "w": None, "y": None}, {}))
     models = {"float": opened(plain), "int8": opened(rounded)}
@@ -60,8 +60,8 @@ def test_forced_tensors_need_no_stated_shape_and_keep_the_integer_kernel(monkeyp
     found = row(result, "layers", layer="layer")
     expected = pytest.approx(20 * np.log10(11.2 / 3.2), abs=0.01)
     assert (found["sqnr_db"], found["local_sqnr_db"]) == (expected, expected)
-    forced = [it for it in compiled if any(port.element_type.is_integral() for port in it.inputs)]
-    kernels = [op for it in forced for op in it.get_runtime_model().get_ops()]
+    tapped = [it for it in compiled if any(port.element_type.is_integral() for port in it.outputs)]
+    kernels = [op for it in tapped for op in it.get_runtime_model().get_ops()]
     convs = [op for op in kernels if op.rt_info["layerType"].astype(str) == "Convolution"]
     assert {op.input(0).get_element_type().get_type_name() for op in convs} == {"u8"}
 
