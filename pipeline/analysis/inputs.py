@@ -6,7 +6,7 @@ import copy
 import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from pipeline.analysis.options import AnalysisOptions
@@ -50,6 +50,13 @@ def references(names: Sequence[str], against: str) -> dict[str, str]:
         name: names[0] if against == "first" else names[position]
         for position, name in enumerate(names[1:])
     }
+
+
+def on_this_processor(findings: Iterable[Finding], model: Model) -> list[Finding]:
+    """That it is slow here is no fault in a model that was made for an accelerator."""
+    codes = ("slower", "float_fallback") * ("accelerator" in (model.provenance.recipe or {}))
+    note = {"severity": "info", "advice": "It was made for an accelerator, so this is no fault."}
+    return [it.model_copy(update=note) if it.code in codes else it for it in findings]
 
 
 def analysis(

@@ -58,8 +58,7 @@ def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
         split = deploy_device({name: made}, samples, target=target, require_graph=False)
         placed = {key: split.summary[key] for key in ("target", "estimate", "note")}
         placed |= {key: split.summary[key].get(name) for key in ("partitions", "mac_share")}
-        # What this processor runs in float is no fault in a model for an accelerator.
-        fallbacks = split.findings
+        fallbacks += split.findings
     result = WithModel(
         kind="quantize",
         summary={

@@ -34,7 +34,7 @@ class Search:
     def run(self, start: Recipe) -> None:
         """At its end, all the trials have been timed together."""
         trials, target = self._trials, self._goals.target
-        first = trials.build("start", recipe_for(start, target))
+        first = trials.build("start", start)
         with suppress(OutOfTimeError):
             recipe, base = self._with_algorithms(first)
             if target and target.computes_in_integers:

@@ -21,7 +21,7 @@ from pipeline.quantize.fusion import prepared
 from pipeline.quantize.recipe import Recipe
 from pipeline.shipping.files import unused_folder, write_model
 from pipeline.shipping.findings import calibration_findings
-from pipeline.shipping.options import with_entries
+from pipeline.shipping.options import recipe_for, with_entries
 from pipeline.shipping.result import WithModel
 from pipeline.shipping.source import float_source, is_language_model
 from pipeline.tasks.choice import settings_of
@@ -66,6 +66,7 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
     calibration, holdout = (
         prepared_like(it, samples, source) for it in (options.calibration, options.holdout)
     )
+    options = options.model_copy(update={"recipe": recipe_for(options.recipe, options.target)})
     start, most = options.recipe, None
     if is_language_model(source):
         start, most = _for_language_model(start), samples_for(options.max_tokens, samples)
@@ -107,7 +108,6 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
     scored = scores_result({FLOAT: source, name: best}, scores)
     census, fallbacks = kernel_summary(name, best)
     timed = (_renamed(it, name) for it in trials.timing_findings if it.model == chosen.name)
-    on_this_cpu = [_for_a_target(it) if options.target else it for it in (*timed, *fallbacks)]
     result = WithModel(
         kind="tune",
         summary={
@@ -142,7 +142,8 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
         findings=[
             *tables.missed(goals, trials, chosen, attained, gates, search.ran_out_of_time),
             *calibration_findings(name, parts.calibration),
-            *on_this_cpu,
+            *timed,
+            *fallbacks,
             *overlap_findings({name: best}, parts.holdout),
         ],
         measurements=[
@@ -167,12 +168,6 @@ def _for_language_model(recipe: Recipe) -> Recipe:
         return recipe
     int4 = Recipe.model_validate(configs.read_entry("recipe", "int4"))
     return recipe.model_copy(update={key: getattr(int4, key) for key in formats})
-
-
-def _for_a_target(finding: Finding) -> Finding:
-    """That it is slow on this processor is no fault in a model for an accelerator."""
-    is_about_speed = finding.code in ("slower", "float_fallback")
-    return finding.model_copy(update={"severity": "info"}) if is_about_speed else finding
 
 
 def _renamed(finding: Finding, name: str) -> Finding:

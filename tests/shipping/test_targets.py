@@ -67,6 +67,13 @@ def test_a_file_for_the_cpu_leaves_qnn_at_its_linears(net):
     assert {it["layer"] for it in rows if it["device"] == "cpu" and it["macs"]} == {"g", "y"}
 
 
+def test_float_kernels_on_this_processor_are_only_noted(net):
+    made = pipeline.quantize(net, X, target="rdk_x5").model
+
+    found = pipeline.kernels(made, X).findings
+    assert {it.severity for it in found if it.code == "float_fallback"} == {"info"}
+
+
 def test_it_reports_what_the_models_own_operators_cause(float_file, x):
     made = pipeline.quantize(float_file, x, target="qnn")
 

@@ -143,7 +143,8 @@ def test_only_the_layer_that_needs_it_leaves_the_integers(masked):
 
 
 def test_on_an_integer_target_that_layer_gets_16_bits(masked):
-    result = pipeline.tune(masked, faults.features(400), min_sqnr_db=33, target="bpu_bayes")
+    """Its activations are signed, which costs a bit after a ReLU."""
+    result = pipeline.tune(masked, faults.features(400), min_sqnr_db=30, target="bpu_bayes")
 
     overrides = result.summary["recipe"]["overrides"]
     assert [(it["match"], it["activations"]) for it in overrides] == [("a", {"bits": 16})]

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import fields
 from typing import Any
 
-from pipeline.analysis.inputs import Models, analysis
+from pipeline.analysis.inputs import Models, analysis, on_this_processor
 from pipeline.analysis.kernels.fallback import fallback_findings, read_kernels
 from pipeline.analysis.kernels.float_parts import FloatPart, float_parts
 from pipeline.analysis.kernels.mismatch import LayerGap, OutputGap, SimulationCheck
@@ -70,7 +70,8 @@ def kernels(models: Models, data: Any, options: KernelsOptions) -> Result:
         for table, items in own.items():
             rows = ({"model": name, "runtime": model.runtime, **vars(it)} for it in items)
             tables[table] += [{column: row[column] for column in _TABLES[table]} for row in rows]
-        findings += [*fallback_findings(name, found), *saturation_findings(at_risk)]
+        findings += on_this_processor(fallback_findings(name, found), model)
+        findings += saturation_findings(at_risk)
         providers = Counter(layer.provider or "unknown" for layer in found.layers)
         summaries[name] = {"device": model.device, "layers_by_provider": providers, **found.counts}
         if nodes := found.nodes:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from pipeline.analysis.inputs import on_this_processor
 from pipeline.core.results import Finding
 from pipeline.models.base import Model
 from pipeline.quantize.simulator.onnx_functions import FUNCTIONS
@@ -37,7 +38,8 @@ def kernel_summary(name: str, model: Model) -> tuple[dict[str, Any], list[Findin
         found = read_kernels(model)
     except NotMeasuredError:
         return {}, []
-    return found.counts, [it for it in fallback_findings(name, found) if it.severity != "info"]
+    findings = on_this_processor(fallback_findings(name, found), model)
+    return found.counts, [it for it in findings if it.severity != "info"]
 
 
 def fallback_findings(name: str, kernels: Kernels) -> list[Finding]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pipeline.analysis.inputs import Models, analysis, named_models
+from pipeline.analysis.inputs import Models, analysis, named_models, on_this_processor
 from pipeline.analysis.speed.attempts import Attempt, noisy_timing, require_any
 from pipeline.analysis.speed.batches import batch_sizes, input_pool, is_language_model, listed
 from pipeline.analysis.speed.generation import Generation, generation_measurements
@@ -98,7 +98,8 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
         figures = measured(timed, *TIMINGS, conditions=facts)
     summary = {"device": [row["device"] for row in timed], "threads": counts, "batch_size": sizes}
     contexts = {"contexts": text.rows} if text else {}
-    findings = [*_findings(timed, explain), *_not_timed(missing, timed)]
+    slow = (on_this_processor([it], named[str(it.model)]) for it in _findings(timed, explain))
+    findings = [*(it for own in slow for it in own), *_not_timed(missing, timed)]
     return Result(
         kind="latency",
         summary={key: _one_or_all(values) for key, values in summary.items()}
