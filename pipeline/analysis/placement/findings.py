@@ -117,7 +117,7 @@ def _finding(
     outcome = "would leave the accelerator" if first.device == "cpu" else "cannot run at all"
     standing = "an example" if split.target.example else "an estimate"
     if split.is_measured:
-        outcome, standing = "does not run", "measured"
+        outcome, standing = "could not be placed", "measured"
     return Finding(
         code="cpu_fallback" if first.device == "cpu" else "unsupported_op",
         severity=severity,
