@@ -89,11 +89,12 @@ def _is_quantized_product(node: Node) -> bool:
 def _layer(
     own: Sequence[Kernel], model: PteFile, rounded: Collection[Key], counted: set[Value]
 ) -> LayerKernel:
-    def importance(kernel: Kernel) -> tuple[bool, ...]:
+    def importance(kernel: Kernel) -> tuple[int, ...]:
         """A layer counts as integer only if none of its quantized products falls back."""
         node, role = kernel.sources[0], kernel.role
         falls_back = role == "float" and _is_quantized_product(node)
-        return is_heavy(node.op), falls_back, role == "integer", role == "float", role == "other"
+        table = node.inputs[0].stored_bytes if node.op == "Gather" else 0  # and not its scales
+        return is_heavy(node.op), falls_back, table, role == "integer", role == "float", role == "other"
 
     main = max(own, key=importance)
     node, scope, others = main.sources[0], Scope.of(main.members), [k for k in own if k is not main]

@@ -13,6 +13,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from pipeline.models.layer_ids import LayerId, layer_id_of
 
 NO_OPERATOR = "XNNPACK has no operator for {}"
+VIEW = "executorch_prim::et_view"
 _HANDLE = "debug_handle"  # the one mark of a node that a delegate's graph keeps
 
 
@@ -65,6 +66,14 @@ class Notes(logging.Handler):
         """As JSON, for the finished program. `handles` goes by instruction."""
         own = program.debug_handle_map["forward"].items()
         handles = {str(at): handle for at, handle in own if isinstance(handle, int)}
+        # A view has an instruction only where an axis is open, and that map leaves it out.
+        plan, graph = program.executorch_program.execution_plan[0], program.exported_program().graph
+        calls = [getattr(it.instr_args, "op_index", None) for it in plan.chains[0].instructions]
+        at = [n for n, it in enumerate(calls) if it is not None and plan.operators[it].name == VIEW]
+        views = [it.meta for it in graph.nodes if _name(it) == "view" and "spec" in it.meta]
+        views = [it for it in views if not it["spec"].is_static_shape_tensor]
+        if len(at) == len(views):
+            handles |= {str(n): it.get(_HANDLE) for n, it in zip(at, views, strict=True)}
         return {"layers": self._layers, "reasons": self._reasons, "handles": handles}
 
 

@@ -18,7 +18,7 @@ from pipeline.models.layer_ids import parse_layer_id
 from pipeline.models.onnx.macs import count_macs
 from pipeline.runtimes.executorch import library
 from pipeline.runtimes.executorch.model import PteFile, PteModel
-from pipeline.runtimes.executorch.notes import NO_OPERATOR, known_operators
+from pipeline.runtimes.executorch.notes import NO_OPERATOR, VIEW, known_operators
 from pipeline.runtimes.readings import Operator, Partitioned, Value
 
 # By ONNX's name: those of XNNPACK's nodes, of its kernels and of ATen, as `op_of` reduces them.
@@ -114,12 +114,11 @@ def read(model: PteFile) -> Program:
 
 def partitions(model: PteFile) -> Program:
     program, known = read(model), {name.partition(".")[0] for name in known_operators()}
-    for node in (it for it in program.operators if it.partition is None and not it.reason):
-        name = node.name.rpartition("::")[2]
+    for node in (it for it in program.operators if it.partition is None):
+        name = "view_copy" if node.name == VIEW else node.name.rpartition("::")[2]
         unsaid = f"XNNPACK did not take this {name}, and no reason was recorded"
-        node.reason = unsaid if name in known else NO_OPERATOR.format(name)
-    for node in program.operators:
-        node.is_known = node.name.rpartition("::")[2] in known
+        node.reason = node.reason or (unsaid if name in known else NO_OPERATOR.format(name))
+        node.is_known = name in known
     return program
 
 
