@@ -23,7 +23,7 @@ def read_kernels(model: Model) -> Kernels:
     found, names = model.backend.kernels(model), model.name_map
     nodes = [replace(node, layer=node.layer and names(node.layer)) for node in found.nodes]
     layers = [renamed(it, names) for it in found.layers]
-    for layer in layers:
+    for layer in layers if model.form == "onnx" else ():
         if layer.float_kind == "no_integer_form" and layer.op not in FUNCTIONS:
             layer.float_kind = "unknown_operator"
     return replace(found, layers=layers, nodes=nodes)

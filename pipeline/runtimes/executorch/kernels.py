@@ -94,7 +94,14 @@ def _layer(
         node, role = kernel.sources[0], kernel.role
         falls_back = role == "float" and _is_quantized_product(node)
         table = node.inputs[0].stored_bytes if node.op == "Gather" else 0  # and not its scales
-        return is_heavy(node.op), falls_back, table, role == "integer", role == "float", role == "other"
+        return (
+            is_heavy(node.op),
+            falls_back,
+            table,
+            role == "integer",
+            role == "float",
+            role == "other",
+        )
 
     main = max(own, key=importance)
     node, scope, others = main.sources[0], Scope.of(main.members), [k for k in own if k is not main]

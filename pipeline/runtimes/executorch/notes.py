@@ -63,9 +63,9 @@ class Notes(logging.Handler):
         return PassResult(module, True)
 
     def of(self, program: Any) -> dict[str, Any]:
-        """As JSON, for the finished program. `handles` goes by instruction."""
-        own = program.debug_handle_map["forward"].items()
-        handles = {str(at): handle for at, handle in own if isinstance(handle, int)}
+        """As JSON, for the finished program. `handles` has one for each instruction, and a
+        list for a delegate."""
+        handles = {str(at): own for at, own in program.debug_handle_map["forward"].items()}
         # A view has an instruction only where an axis is open, and that map leaves it out.
         plan, graph = program.executorch_program.execution_plan[0], program.exported_program().graph
         calls = [getattr(it.instr_args, "op_index", None) for it in plan.chains[0].instructions]

@@ -32,6 +32,7 @@ _SPELLINGS = {
     "Sub": "subtract",
     "Clip": "clamp hardtanh",
     "HardSwish": "hardswish",
+    "Resize": "resizebilinear upsamplenearest upsamplebilinear",
     "MaxPool": "maxpooling maxpoolwithindices",
     "AveragePool": "avgpooling averagepooling avgpool",
     "ReduceMean": "globalavgpooling mean",
@@ -202,6 +203,17 @@ class _Reader:
                 stored = graph["constant_data"][own["constant_buffer_idx"]]["size"]
                 value = Value("", tuple(own["dims"]), dtype, stored)
             values[own["id_out"]] = value
+        # A BatchNorm on its own becomes a conv, which is the only kind of conv to lose its handle.
+        given = self._notes.get("handles", {}).get(str(at), ())
+        norms = {
+            own: n for n in given if (own := self._members(n)) and own[0].kind is Kind.BATCH_NORM
+        }
+        lost = [it for it in graph["xnodes"] if it["debug_handle"] == _NO_HANDLE]
+        lost = [it for it in lost if "kernel_height" in it["xnode_union"]]
+        for item, handle in (
+            zip(lost, norms.values(), strict=True) if len(lost) == len(norms) else ()
+        ):
+            item["debug_handle"] = handle
         for item in graph["xnodes"]:
             name, own = item["xnode_union_type"].removeprefix("XNN"), item["xnode_union"]
             ends = {key: values[n] for key, n in own.items() if key[-3:] == "_id" and n in values}
@@ -214,12 +226,15 @@ class _Reader:
                 shapes[1] = (1, own[side], own["kernel_height"], own["kernel_width"])
             self._add(node, item["debug_handle"], shapes)
 
+    def _members(self, handle: int | None) -> tuple[Member, ...]:
+        text = self._notes.get("layers", {}).get(str(handle))
+        return parse_layer_id(text).members if text else ()
+
     def _add(self, node: Node, handle: int | None, shapes: Sequence[Sequence[int]]) -> None:
-        if text := self._notes.get("layers", {}).get(str(handle)):
-            node.members = parse_layer_id(text).members
+        node.members = self._members(handle)
         node.macs = count_macs(node.op, shapes, node.outputs[0].shape)
-        if node.op == "Convert" or (node.op == "Transpose" and handle == _NO_HANDLE):
-            node.role = "conversion"  # XNNPACK's convs take the channels last
+        if node.op == "Convert" or (node.op in ("Transpose", "Reshape") and handle == _NO_HANDLE):
+            node.role = "conversion"  # XNNPACK's convs take four axes, with the channels last
         elif node.op in _MOVES or not node.inputs:
             node.role = "other"
         elif is_quantized(node.inputs[0]):
