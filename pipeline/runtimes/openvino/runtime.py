@@ -20,7 +20,7 @@ from pipeline.runtimes.base import FileRuntime
 from pipeline.runtimes.openvino import inexact, kernels, library, memory, profile
 from pipeline.runtimes.openvino.library import bound_call
 from pipeline.runtimes.openvino.support import SUPPORT
-from pipeline.runtimes.openvino.taps import ShapingTapper
+from pipeline.runtimes.openvino.taps import OnnxTapper
 from pipeline.runtimes.openvino.xml_model import XmlFile, XmlModel, XmlTapper
 from pipeline.runtimes.taps import Session, Tapper
 
@@ -67,7 +67,7 @@ class OpenVino(FileRuntime):
         return model
 
     def tapper(self, file: OnnxFile, device: str) -> Tapper:
-        return (XmlTapper if isinstance(file, XmlFile) else ShapingTapper)(self.load, file, device)
+        return (XmlTapper if isinstance(file, XmlFile) else OnnxTapper)(self.load, file, device)
 
     def compile(self, file: OnnxFile, threads: int | None = None, feed: Any = None) -> Any:
         """`feed` is given where it is to be measured."""

@@ -1,5 +1,4 @@
-"""States the shapes of forced tensors. OpenVINO needs their rank, and their number of channels
-for an integer kernel, and many files state neither."""
+"""Keeps OpenVINO's integer kernels when a file's tensors are tapped or forced."""
 
 from __future__ import annotations
 
@@ -8,15 +7,19 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import onnx
 
+from pipeline.models.onnx.ops import DEQUANTIZE, QUANTIZE
 from pipeline.runtimes.openvino import library
-from pipeline.runtimes.taps import FORCED, Tapper
+from pipeline.runtimes.taps import FORCED, TAPPED, Tapper
 
 
-class ShapingTapper(Tapper):
+class OnnxTapper(Tapper):
+    """It states the shapes of forced tensors, which OpenVINO needs and many files leave out."""
+
     def add_taps(
         self, graph: onnx.GraphProto, tapped: Collection[str], forced: Mapping[str, np.ndarray]
     ) -> None:
         super().add_taps(graph, tapped, forced)
+        _round_again(graph, {it + TAPPED for it in tapped if it not in forced})
         operations = library.read_onnx(self.file).get_ops() if forced else []
         shapes = {n: it.partial_shape for op in operations for it in op.outputs() for n in it.names}
         inputs = {value.name: value for value in graph.input}
@@ -28,3 +31,15 @@ class ShapingTapper(Tapper):
                 element_type, lengths or [None] * array.ndim
             )
             inputs[name + FORCED].type.CopyFrom(stated)
+
+
+def _round_again(graph: onnx.GraphProto, taps: Collection[str]) -> None:
+    """A conv needs uint8, and OpenVINO makes that of int8 only where nothing else reads the levels.
+    So a tap gets its own, from the dequantized values."""
+    rounding = {it.output[0]: it for it in graph.node if it.op_type == QUANTIZE}
+    floats = {it.input[0]: it.output[0] for it in graph.node if it.op_type == DEQUANTIZE}
+    for node in (it for it in graph.node if it.op_type == "Identity" and it.output[0] in taps):
+        if (levels := node.input[0]) in rounding and levels in floats:
+            name = node.output[0]
+            node.CopyFrom(rounding[levels])
+            node.name, node.input[0], node.output[0] = name, floats[levels], name

@@ -50,7 +50,9 @@ def test_weights_are_read_from_a_side_file(tmp_path, monkeypatch):
 
 def test_taps_need_no_stated_shapes_and_keep_the_integer_kernel(monkeypatch):
     """Each input is 1.4 and rounds to 1, so the layer gives 8 in place of 11.2."""
-    plain, rounded = (layer("Conv", **it) for it in ({"x": None, "w": None, "y": None}, {}))
+    plain, rounded = layer(x=None, w=None, y=None), layer(x="int8")
+    (zero_point,) = (it for it in rounded.graph.initializer if it.name == "x_zero")
+    zero_point.raw_data = np.int8(-5).tobytes()
     models = {"float": opened(plain), "int8": opened(rounded)}
     compiled, session = [], library.session
     monkeypatch.setattr(library, "session", lambda it: compiled.append(it) or session(it))
