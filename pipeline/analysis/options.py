@@ -6,9 +6,9 @@ The config is checked against them before torch is imported, so they must load w
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import (
     AfterValidator,
@@ -23,6 +23,10 @@ from pipeline.core.configs.fields import NameOrUserCode
 from pipeline.core.configs.wording import Called
 from pipeline.metrics.options import user_metrics
 from pipeline.models.device_names import DeviceName
+from pipeline.runtimes.onnxruntime import session_setup
+
+if TYPE_CHECKING:
+    from pipeline.models.base import Model
 
 
 def _known(metrics: list[Any]) -> list[Any]:
@@ -30,6 +34,10 @@ def _known(metrics: list[Any]) -> list[Any]:
     return metrics
 
 
+_SESSION_OPTIONS = [
+    *(f"`{name}` ({', '.join(words)})" for name, (_, words) in session_setup.CHOICES.items()),
+    *(f"`{name}`" for name in session_setup.ATTRIBUTES),
+]
 Metrics = Annotated[list[NameOrUserCode], AfterValidator(_known)]
 BatchSize = Annotated[
     PositiveInt | None,
@@ -70,6 +78,26 @@ class AnalysisOptions(Options):
 
     def check_models(self, names: Sequence[str]) -> None:
         """Raises an InputError if the options do not fit the models of these names."""
+
+
+class ProviderChoice(AnalysisOptions):
+    provider: str | None = Field(
+        None,
+        description="onnxruntime's execution provider, such as `Tensorrt`, `OpenVINO` or "
+        "`Xnnpack`. Null: the device's own",
+    )
+    provider_options: session_setup.ProviderOptions | None = Field(
+        None, description="The provider's own options"
+    )
+    session_options: session_setup.SessionOptions | None = Field(
+        None,
+        description=f"{', '.join(_SESSION_OPTIONS)}, or a dotted config entry such as "
+        "`session.x64quantprecision`. onnxruntime ignores a config entry that it does not know",
+    )
+
+    def applied_to(self, models: Mapping[str, Model]) -> dict[str, Model]:
+        own = self.model_dump(include={"provider", "provider_options", "session_options"})
+        return {name: model.with_options(**own) for name, model in models.items()}
 
 
 class WritesFiles(AnalysisOptions):

@@ -74,6 +74,7 @@ STANDARD = {
     "sensitivity_db": Standard("sensitivity", "dB", "other", True, True, _sensitivity),
     "sensitivity_kl": Standard("KL alone", "", "other", False, True, _layer_kl),
     "speedup": Standard("speed-up", "×", "speed", relative=True),
+    "common_speedup": Standard("common speed-up", "×", "speed", relative=True),
     "median_ms": Standard("median time", "ms", "speed", False),
     "min_ms": Standard("fastest call", "ms", "speed", False),
     "iqr_ms": Standard("spread", "ms", "speed", False),

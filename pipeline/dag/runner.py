@@ -31,6 +31,7 @@ from pipeline.dag.shared_passes import SharedPasses
 from pipeline.dag.stage_meter import metered
 from pipeline.profiling.memory.heap import release_memory
 from pipeline.report.store import disk_space
+from pipeline.report.store.environment import versions_of
 from pipeline.report.store.files import with_place
 from pipeline.report.store.manifest import Manifest, StageRecord
 from pipeline.report.writing.writer import LOG_FILE, RunWriter
@@ -231,6 +232,9 @@ class _Run:
                 outcome.result.findings.append(_shared_host(stage_id, company))
             self._writer.add_result(stage_id, outcome.result, outcome.inputs)
             self._values[stage_id] = outcome.value
+            if runtime := getattr(outcome.value, "runtime", None):  # it is named as its package
+                used = versions_of(runtime, experiment.settings.runtime["name"])
+                self._writer.manifest.environment["packages"] |= used
         except (DeviceAbsentError, NoLayersError) as error:
             record.status, record.reason = "skipped", describe(error)
             message = f"{stage_id} was skipped: {error}"

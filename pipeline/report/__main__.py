@@ -129,7 +129,7 @@ def _render(options: argparse.Namespace) -> None:
         print(options.dir.absolute() / "index.html")
         return
     report = store.read_report(options.dir)
-    for each in (*report.jobs.values(), report):
+    for each in (*report.jobs.values(), *report.comparisons.values(), report):
         for stage_id, result in each.results.items():
             views.write_tables(each.folder / store.STAGES_FOLDER / stage_id, result)
         with store.damage_refused(each.folder):

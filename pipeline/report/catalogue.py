@@ -308,7 +308,7 @@ CATALOGUE = {
     "unnamed_time": Entry(
         "Some time belongs to no layer",
         "info",
-        "Some of a torch model's operators could not be given their layers",
+        "Some of a model's operators could not be given their layers",
     ),
     "not_quantized": Entry(
         "A model is not quantized",

@@ -65,6 +65,10 @@ class Runtime(ABC):
         if device != "cpu":
             raise DeviceAbsentError(f"{device} is not available: {self.name} runs on the CPU only")
 
+    def provider_of(self, model: Any) -> tuple[str | None, float | None]:
+        """The part of it that runs the model, and that part's share of the graph's nodes."""
+        return None, None
+
     def lower(self, graph: GraphModel, data: Data | None = None) -> Model:
         """For one that `lowers_graphs`: a float or converted graph, in its own format."""
         raise NotImplementedError

@@ -6,6 +6,7 @@ from pipeline.analysis.inputs import Models, analysis
 from pipeline.analysis.lineup import line_up
 from pipeline.analysis.passes import Pass, Passes, Runs
 from pipeline.analysis.scores.continuations import continuation_table
+from pipeline.analysis.scores.findings import provider_findings
 from pipeline.analysis.scores.options import EvaluateOptions
 from pipeline.analysis.scores.overlap import overlap_findings
 from pipeline.analysis.scores.result import scores_result
@@ -22,7 +23,9 @@ def evaluate(models: Models, data: Any, options: EvaluateOptions) -> Passes[Resu
     Without `output`, the error of each other output is measured too.
     """
     named, stream = line_up(models, data)
+    named = options.applied_to(named)
     placed = {name: it.on(options.device) if options.device else it for name, it in named.items()}
+    providers = {name: it.backend.provider_of(it) for name, it in placed.items()}
     reference = next(iter(placed.values()))
     scores: dict[str, Scores] = {}
 
@@ -45,6 +48,9 @@ def evaluate(models: Models, data: Any, options: EvaluateOptions) -> Passes[Resu
 
     yield Pass(stream, "evaluating", visit)
     result = scores_result(placed, scores)
+    for row in result.tables["scores"]:
+        row["provider"], row["provider_share"] = providers[row["model"]]
+        result.findings += provider_findings([row])
     result.summary["task_settings"] = to_json_value(settings_of(options.task))
     result.findings += overlap_findings(named, stream)
     worst = [(it.worst, it.scorer) for it in scores.values() if it.worst]

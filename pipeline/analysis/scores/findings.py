@@ -94,3 +94,16 @@ def unquantized_findings(row: Row, reference: Row, model: Model) -> list[Finding
         "leaves If and Loop bodies alone without `EnableSubgraph`.",
     )
     return [finding] if is_copy and is_float and not model.provenance.fused else []
+
+
+def provider_findings(rows: list[Row]) -> Iterator[Finding]:
+    """Of one model's rows."""
+    if shared := next((row for row in rows if (row["provider_share"] or 1) < 1), None):
+        yield Finding(
+            code="provider_fallback",
+            severity="info",
+            model=shared["model"],
+            message=f"{shared['provider']} took {shared['provider_share']:.0%} of the nodes. "
+            "The rest ran on another provider, and count in the figures",
+            advice="`kernels` names them. Shape arithmetic on the CPU is harmless.",
+        )

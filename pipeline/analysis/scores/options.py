@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeInt
 
-from pipeline.analysis.options import AnalysisOptions
+from pipeline.analysis.options import ProviderChoice
 from pipeline.models.device_names import DeviceName
 from pipeline.tasks.options import ScoreMetrics, TaskOption
 
@@ -20,7 +20,7 @@ ShowSamples = Annotated[
 NEW_TOKENS = 24
 
 
-class EvaluateOptions(AnalysisOptions):
+class EvaluateOptions(ProviderChoice):
     """The task's metrics and your own, output SQNR and size."""
 
     promised_tables: ClassVar = ("scores", "metrics")

@@ -30,6 +30,7 @@ _ROTARY_TABLES = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}  # among their
 _RATIO = ("speedup", "speedup_low", "speedup_high", "verdict", "noise")
 _NO_CACHE = "only an ONNX file with a key-value cache is timed at decoding"
 _DECODE = ("runs", "mean_ms", "p90_ms", "p99_ms", "iqr_ms", "min_ms", "sample_ms", "fps")
+_DECODE += ("common_speedup", "common_speedup_low", "common_speedup_high")
 
 
 class Generation:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pipeline.analysis.inputs import Models, analysis, named_models, on_this_processor
+from pipeline.analysis.scores.findings import provider_findings
 from pipeline.analysis.speed.attempts import Attempt, noisy_timing, require_any
 from pipeline.analysis.speed.batches import batch_sizes, input_pool, is_language_model, listed
 from pipeline.analysis.speed.generation import Generation, generation_measurements
@@ -24,6 +25,7 @@ from pipeline.models.cut.pairing import cut_alike
 from pipeline.profiling.memory.heap import return_freed_blocks
 from pipeline.profiling.timing.figures import Timing
 from pipeline.profiling.timing.settings import Budget, Launch
+from pipeline.report.decisions.wording import TRY_RUNTIMES
 from pipeline.report.formats import counted
 
 _COMPILED = "torch.compile"
@@ -40,7 +42,7 @@ _GENERAL_ADVICE = (
 
 @analysis(LatencyOptions)
 def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
-    """Time each model at each batch size and thread count, in a fresh process for each runtime.
+    """Time each model at each batch size and thread count, side by side in a fresh process.
 
     Raises DeviceAbsentError when no model can use the device, and InputError when none was timed.
     """
@@ -58,17 +60,18 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
     counts = listed(options.threads or torch.get_num_threads())
     budget = Budget(options.warmup, options.runs, options.max_seconds)
     timed, samples, missing, attempts = [], [], [], list[tuple[str, Attempt]]()
-    for (runtime, device), group in _groups(named, options).items():
-        progress.announce(f"timing on {runtime}")
-        compiling = (options.compile_options or {}) if runtime == _COMPILED else None
+    for (way, device), group in _groups(named, options).items():
+        runtimes = {name: way or it.runtime for name, it in group.items()}
+        progress.announce(f"timing on {', '.join(dict.fromkeys(runtimes.values()))}")
+        compiling = (options.compile_options or {}) if way == _COMPILED else None
         how = device, options.sync, options.stream, options.cuda_graph, compiling
         each = [(size, Launch(count, *how)) for size in sizes for count in counts]
         cases = [text.case(n, it, budget) if text else Case(pools[n], it) for n, it in each]
         outcomes = time_models(group, cases, budget, options.timeout_seconds)
         for (size, launch), case, outcome in zip(each, cases, outcomes, strict=True):
-            where = {"runtime": runtime, "threads": launch.threads, "batch_size": size}
             attempts += outcome.items()
             for name, it in outcome.items():
+                where = {"runtime": runtimes[name], "threads": launch.threads, "batch_size": size}
                 own: Row = {"model": name, **where}
                 if it.reason is not None:
                     missing.append({"model": name, "reason": it.reason, **where})
@@ -96,6 +99,10 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
     else:
         facts = {"sample_shapes": [list(it.shape[1:]) for it in pools[sizes[0]][0].inputs]}
         figures = measured(timed, *TIMINGS, conditions=facts)
+    common = (
+        row | {"reference": row["common_reference"]} for row in timed if row["common_speedup"]
+    )
+    figures += measured(common, "common_speedup", conditions={} if text else facts, reason=None)
     summary = {"device": [row["device"] for row in timed], "threads": counts, "batch_size": sizes}
     contexts = {"contexts": text.rows} if text else {}
     slow = (on_this_processor([it], named[str(it.model)]) for it in _findings(timed, explain))
@@ -114,13 +121,14 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
 def _groups(
     named: Mapping[str, Model], options: LatencyOptions
 ) -> dict[tuple[str, str], dict[str, Model]]:
-    """The models that are timed side by side: those of one runtime on one device."""
+    """The models that are timed side by side: the deployed ones of a device, whatever their
+    runtime. Torch's are apart, by the way they run, since they are not what ships."""
     torch_ways = {"eager": "torch", "compile": _COMPILED}
     groups: dict[tuple[str, str], dict[str, Model]] = defaultdict(dict)
     # A group's first model is its reference, which for a language model must decode too.
     for name, model in sorted(named.items(), key=lambda it: not is_language_model(it[1])):
         ways = [runtime for way, runtime in torch_ways.items() if way in options.torch_runtime]
-        for runtime in ways if model.runtime == "torch" else [model.runtime]:
+        for runtime in ways if model.runtime == "torch" else [""]:
             groups[runtime, options.device_of(model)][name] = model
     return groups
 
@@ -162,20 +170,12 @@ def _findings(rows: Sequence[Row], explain: Callable[[Row], Slowness | None]) ->
                 severity="warning",
                 model=model,
                 message=message + _where(slower, len(own)) + (f". {why.sentence}" if why else ""),
-                advice=why.advice if why else _GENERAL_ADVICE,
+                advice=f"{why.advice if why else _GENERAL_ADVICE} {TRY_RUNTIMES}",
                 cause=why and why.cause,
             )
         if noisy := [row for row in real if row["noise"]]:
             yield noisy_timing(model, noisy[0]["noise"] + _where(noisy, len(own)))
-        if shared := next((row for row in own if (row["provider_share"] or 1) < 1), None):
-            yield Finding(
-                code="provider_fallback",
-                severity="info",
-                model=model,
-                message=f"{shared['provider']} took {shared['provider_share']:.0%} of the nodes. "
-                "The rest ran on another provider, and count in the time",
-                advice="`kernels` names them. Shape arithmetic on the CPU is harmless.",
-            )
+        yield from provider_findings(own)
         if not own[0]["isolated"]:
             yield Finding(
                 code="timed_in_process",

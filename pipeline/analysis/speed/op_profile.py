@@ -107,7 +107,7 @@ def _not_profiled(model: str, reason: str, status: str) -> Finding:
 
 def _unnamed(model: str, share: Any, reason: str) -> Finding:
     said = f"{share:.0%} of the time has no layer: {reason}"
-    advice = "Profile the module from before `torch.compile`, or read `operators`."
+    advice = "Read `operators`. Of a compiled module, profile the one from before `torch.compile`."
     return Finding(code="unnamed_time", severity="info", model=model, message=said, advice=advice)
 
 

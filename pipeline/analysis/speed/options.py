@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from pipeline.analysis.options import AnalysisOptions, BatchSize, Device, Folder, Threads
+from pipeline.analysis.options import BatchSize, Device, Folder, ProviderChoice, Threads
 from pipeline.core.errors import DeviceAbsentError, InputError
 from pipeline.profiling.ops.events import Preset
 from pipeline.profiling.timing.settings import Budget, StreamName, Sync
-from pipeline.runtimes.onnxruntime import session_setup
 
 if TYPE_CHECKING:
     from pipeline.models.base import Model
 
-_SESSION_OPTIONS = [
-    *(f"`{name}` ({', '.join(words)})" for name, (_, words) in session_setup.CHOICES.items()),
-    *(f"`{name}`" for name in session_setup.ATTRIBUTES),
-]
 Counts = PositiveInt | Annotated[list[PositiveInt], Field(min_length=1)]
 Length = Annotated[int, Field(ge=2)]
 TorchRuntime = Literal["eager", "compile"]
@@ -37,29 +31,12 @@ Timeout = Annotated[
 ]
 
 
-class RuntimeOptions(AnalysisOptions):
+class RuntimeOptions(ProviderChoice):
     """Where and how the models run."""
 
     from_context: ClassVar[tuple[str, ...]] = ("device",)
 
     device: Device = None
-    provider: str | None = Field(
-        None,
-        description="onnxruntime's execution provider, such as `Tensorrt`, `OpenVINO` or "
-        "`Xnnpack`. Null: the device's own",
-    )
-    provider_options: session_setup.ProviderOptions | None = Field(
-        None, description="The provider's own options"
-    )
-    session_options: session_setup.SessionOptions | None = Field(
-        None,
-        description=f"{', '.join(_SESSION_OPTIONS)}, or a dotted config entry such as "
-        "`session.x64quantprecision`. onnxruntime ignores a config entry that it does not know",
-    )
-
-    def applied_to(self, models: Mapping[str, Model]) -> dict[str, Model]:
-        own = self.model_dump(include={"provider", "provider_options", "session_options"})
-        return {name: model.with_options(**own) for name, model in models.items()}
 
     def device_of(self, model: Model) -> str:
         device = model.resolve_device(self.device or "cpu")

@@ -1,4 +1,4 @@
-"""Times the models of one runtime side by side, whichever of them crashes or hangs."""
+"""Times models side by side, whichever of them crashes or hangs."""
 
 from __future__ import annotations
 
@@ -123,7 +123,7 @@ def _time(
             runtime.require_device(launch.device)  # which starts a GPU: no part of a model's load
             package, load_ms = _loaded(package) if isinstance(package, Path) else (package, None)
             subject = stack.enter_context(runtime.timed_calls(package, inputs, launch))
-            facts = {"load_ms": load_ms} | subject.facts
+            facts = {"load_ms": load_ms, "runtime": runtime.name} | subject.facts
             subjects[name] = replace(subject, facts=facts, is_rough=simulated)
             return_freed_blocks()  # those of the load, which are as large as the model
         apart: dict[str, list[Timing]] = defaultdict(list)

@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 from contextlib import chdir
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -17,12 +17,14 @@ from omegaconf import DictConfig
 
 from pipeline.cli.compose import config_values
 from pipeline.cli.config_source import Sources
+from pipeline.cli.sweep.comparison import comparison_config
 from pipeline.cli.sweep.job_process import GRACE_SECONDS, OUT_OF_ROOM, Request, run_job
 from pipeline.core import redaction
 from pipeline.core.errors import CannotWriteError, InputError, describe
 from pipeline.core.interruption import INTERRUPTED, STOP_SIGNALS
 from pipeline.core.processes import Child, ChildDiedError
 from pipeline.core.processes.system import how_it_ended
+from pipeline.dag.check import check
 from pipeline.dag.output import SafeStream
 from pipeline.report.formats import printable
 from pipeline.report.store import disk_space
@@ -41,6 +43,8 @@ class Job:
     import_path: list[str]
     shares_screen: bool
     thread_limits: dict[str, str] | None  # the sweep's own, where the launcher sets others
+    # By the number that it is launched under: a comparison's own number, and its jobs'.
+    comparisons: dict[int, tuple[int, list[int]]] = field(default_factory=dict)
 
     def __call__(self, config: DictConfig) -> None:
         details = HydraConfig.get()
@@ -51,12 +55,21 @@ class Job:
         folder = self.sweep_folder / store.JOBS_FOLDER / str(number)
         if disk_space.is_marked_full(self.sweep_folder):
             return
-        say(number, " ".join(overrides))
+        place, compared = self.comparisons.get(number, (0, []))
+        if compared:
+            shutil.rmtree(folder, ignore_errors=True)  # Hydra has made it
+            folder = self.sweep_folder / store.COMPARISONS_FOLDER / str(place)
+        say(number, f"comparing the files of jobs {compared}" if compared else " ".join(overrides))
         shutil.rmtree(folder, ignore_errors=True)  # Slurm starts a pre-empted job again
         environment, share = self._environment()
         status: RunStatus
         try:
             values, references = config_values(config, given, self.sources)
+            if compared:
+                jobs = store.read_report(self.sweep_folder).jobs
+                with chdir(self.working_folder):
+                    experiment = check(values, self.sources.own_folders)
+                values = comparison_config(experiment, {it: jobs[it] for it in compared})
             request = Request(
                 values=values,
                 references=references,

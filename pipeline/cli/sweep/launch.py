@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
 
@@ -26,8 +26,10 @@ from pipeline.cli.sweep.job_process import GRACE_SECONDS
 from pipeline.core import interruption, scratch
 from pipeline.core.errors import CannotWriteError, describe, lack_of_room
 from pipeline.core.processes.parent import stop_jobs
+from pipeline.core.redaction import masked_overrides
 from pipeline.dag.check import ConfigError
-from pipeline.report.store.files import JOBS_FOLDER
+from pipeline.report.decisions.choice import alike_jobs, deployed_files
+from pipeline.report.store.files import JOBS_FOLDER, read_report
 from pipeline.report.store.manifest import Manifest
 from pipeline.report.writing.sweep_writer import SweepWriter
 
@@ -88,7 +90,7 @@ def run_sweep(plan: Plan, writer: SweepWriter) -> Manifest:
             # Hydra would leave the swept groups out here, and then miss the keys that they bring.
             first = [*plan.jobs[0], *plan.hydra_overrides, *_HYDRA_WRITES_NOTHING_ELSE]
             config, _ = composed(sources, first)
-            _launch(sources, config, plan.task_overrides, writer)
+            _launch(plan, config, writer)
     except Exception as error:
         if fault := lack_of_room(error):
             writer.give_up(CannotWriteError(Path(fault.filename or writer.folder), fault))
@@ -105,9 +107,8 @@ def _cut_wait_short(number: int, frame: FrameType | None) -> None:
         raise KeyboardInterrupt
 
 
-def _launch(
-    sources: Sources, config: DictConfig, overrides: Sequence[str], writer: SweepWriter
-) -> None:
+def _launch(plan: Plan, config: DictConfig, writer: SweepWriter) -> None:
+    sources = plan.sources
     config.hydra.mode = RunMode.MULTIRUN
     HydraConfig.instance().set_config(config)
     OmegaConf.set_readonly(config.hydra, False)
@@ -136,5 +137,22 @@ def _launch(
         sweeper = Plugins.instance().instantiate_sweeper(
             hydra_context=context, task_function=job, config=config
         )
-        sweeper.sweep(list(overrides))
+        sweeper.sweep(list(plan.task_overrides))
+        # Through the launcher too, so that they are timed where jobs run.
+        if due := _comparisons(plan, writer.folder):
+            parts = {len(plan.jobs) + at: it[1:] for at, it in enumerate(due)}
+            task = replace(job, comparisons=parts)
+            Plugins.instance().instantiate_launcher(
+                hydra_context=context, task_function=task, config=config
+            ).launch([it[0] for it in due], initial_job_idx=len(plan.jobs))
     callbacks.on_multirun_end(config=config, config_name=sources.name)
+
+
+def _comparisons(plan: Plan, folder: Path) -> list[tuple[list[str], int, list[int]]]:
+    """For each: the overrides of one of its jobs, its number, and the jobs that have files."""
+    sweep, due = read_report(folder), []
+    unmasked = {tuple(masked_overrides(it)): it for it in plan.jobs}
+    for number, records in enumerate(alike_jobs(sweep)):
+        if ready := [it for it in records if deployed_files(sweep.jobs.get(it.number))]:
+            due.append((unmasked[tuple(ready[0].overrides)], number, [it.number for it in ready]))
+    return due

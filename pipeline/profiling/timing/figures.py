@@ -43,6 +43,11 @@ class Timing:
     speedup_low: float | None = None
     speedup_high: float | None = None
     verdict: Verdict | None = None
+    # Against the first subject of all, where they are of several runtimes.
+    common_reference: str | None = None
+    common_speedup: float | None = None
+    common_speedup_low: float | None = None
+    common_speedup_high: float | None = None
     noise: str | None = None  # why it should not be quoted
     min_ms: float
     first_call_ms: float | None = None
@@ -64,8 +69,9 @@ class Timing:
 def timings(
     rounds: Mapping[str, Rounds], facts: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Timing]:
-    """Of subjects that were timed side by side. `facts` are other fields, and `core_wait`."""
+    """Of subjects that were timed side by side. `facts`: other fields, `core_wait`, `runtime`."""
     first, found = next(iter(rounds)), {}
+    references = {facts[name].get("runtime"): name for name in reversed(list(rounds))}
     for name, own in rounds.items():
         ms = np.concatenate(own) * 1000
         low, median, high, p90, p99 = np.percentile(ms, [25, 50, 75, 90, 99]).tolist()
@@ -73,8 +79,11 @@ def timings(
         fields |= {"median_ms": median, "p90_ms": p90, "p99_ms": p99, "iqr_ms": high - low}
         given: dict[str, Any] = {**fields, **facts[name]}
         given["noise"] = _noise(given, given.pop("core_wait", 0.0))
-        if name != first:
-            given |= {"reference": first, **speedup(rounds[first], own)}
+        if name != (reference := references[given.pop("runtime", None)]):
+            given |= {"reference": reference, **speedup(rounds[reference], own)}
+        if name != first and len(references) > 1:
+            common = {"reference": first, **speedup(rounds[first], own)}
+            given |= {f"common_{key}": it for key, it in common.items() if key != "verdict"}
         found[name] = Timing(**given, rounds_ms=[[1000 * s for s in each] for each in own])
     return found
 

@@ -61,7 +61,7 @@ def _is_reduced(report: Report, model: str) -> bool:
     facts = report.model(model)
     if not (facts and (facts.half_precision or facts.rounded_weights)):
         return False
-    is_a_step = facts.form in ("eager", "graph") and report.models_read_by(model)
+    is_a_step = not facts.is_deployed and report.models_read_by(model)
     parents = (it for stage in report.manifest.needs for it in report.models_read_by(stage)[:1])
     return not is_a_step and model not in parents
 
@@ -104,18 +104,26 @@ def _decide(report: Report, model: str) -> Candidate:
         sentences.append(f"Quality{where}: {', '.join(wording.quality_words(found.quality))}")
     sentences += [f"Size: {sizes.text}"] if sizes else []
     if timing and not timing.simulated:
-        sentences.append(f"Speed: {wording.speed_words(timing)}")
+        sentences.append(
+            f"Speed on {timing.conditions.get('runtime')}: {wording.speed_words(timing)}"
+        )
         is_said = wording.shown_speed(timing, "prefill_speedup") == "slower"
         found_slower = ("slower_prefill", model) in ((it.code, it.model) for it in report.findings)
         sentences += ["its prefill was slower on some prompts"] * (found_slower and not is_said)
-    saved, given = getattr(report.model(model), "file", None), report.manifest.inputs.get(model, {})
-    path = given.get("given_path") or given.get("path")
     return Candidate(
         model=model,
         decision="reject" if rejection else "check" if against else "ship",
         reason=" ".join(_capitalised(text) + "." * (text[-1:] != "?") for text in sentences),
-        file=f"{STAGES_FOLDER}/{model}/{saved}" if saved else path,
+        file=file_of(report, model),
     )
+
+
+def file_of(report: Report, model: str) -> str | None:
+    """Within the report, or the path as given."""
+    if saved := getattr(report.model(model), "file", None):
+        return f"{STAGES_FOLDER}/{model}/{saved}"
+    given = report.manifest.inputs.get(model, {})
+    return given.get("given_path") or given.get("path")
 
 
 def _capitalised(text: str) -> str:

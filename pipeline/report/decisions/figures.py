@@ -21,7 +21,7 @@ KIND_ABOUT: dict[About, str] = {
     "memory": "memory",
 }
 _IN_A_SUMMARY = ("file_bytes", "size_bytes", "integer_kernels", "quantized_layers")
-_SAME_SPEED = 0.95
+SAME_SPEED = 0.95
 
 
 class Figures(BaseModel):
@@ -168,7 +168,7 @@ def speed_verdict(speedup: Measurement | None) -> str | None:
     """`faster` or `slower` only where the interval leaves out 1, and the gap is 5% or more."""
     if speedup is None or not (speedup.value and speedup.low and speedup.high):
         return None
-    if speedup.low <= 1 <= speedup.high or min(speedup.value, 1 / speedup.value) >= _SAME_SPEED:
+    if speedup.low <= 1 <= speedup.high or min(speedup.value, 1 / speedup.value) >= SAME_SPEED:
         return "same"
     return "faster" if speedup.value > 1 else "slower"
 

@@ -18,7 +18,7 @@ from pipeline.report.decisions.figures import (
 )
 from pipeline.report.decisions.gates import limit_of
 from pipeline.report.decisions.topics import Topic
-from pipeline.report.decisions.wording import worst_sqnr
+from pipeline.report.decisions.wording import TRY_RUNTIMES, worst_sqnr
 from pipeline.report.formats import label
 from pipeline.report.store.report import Report
 
@@ -60,7 +60,8 @@ def next_step(report: Report, found: list[Topic]) -> str:
         where = "Each job's page has its cause." if report.jobs else "run.log has the traceback."
         return f"Mend the cause above, and run again. {where}"
     if report.is_sweep:
-        return _remedy(alarms)
+        is_settled = manifest.choices and all(it.ship for it in manifest.choices)
+        return "" if is_settled else _remedy(alarms)
     if gate := next((gate for gate in manifest.gates if not gate.passed), None):
         return _to_pass(report, gate, found)
     model = featured(report)
@@ -81,7 +82,7 @@ def next_step(report: Report, found: list[Topic]) -> str:
         return gravest.advice or _to_regain_quality(report, model, found)
     if is_simulation(report, model):
         return f"Add an export_onnx stage for {model}, and score that."
-    return _remedy(alarms) or "Ship the float model: this one gains nothing."
+    return _remedy(alarms) or f"Ship the float model: this one gains nothing. {TRY_RUNTIMES}"
 
 
 def _to_pass(report: Report, gate: Gate, found: list[Topic]) -> str:

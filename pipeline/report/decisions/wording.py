@@ -11,6 +11,7 @@ from pipeline.report.formats import cell, figure_text, label, size
 from pipeline.report.store.report import Report
 
 NOTABLE_RATIO = 1.05
+TRY_RUNTIMES = "Another runtime may be faster: `-m 'runtime=glob(*)'` compares them all."
 
 
 def headline_figures(quality: Figures) -> list[Measurement]:
@@ -99,7 +100,8 @@ def speed_words(timing: Figures) -> str:
     """A ratio is quoted only where a difference was shown."""
     if not timing.get("first_token_ms"):
         plain = f"{cell('median_ms', timing.value('median_ms'))} ms a batch"
-        return _ratio_words(timing, "speedup") or plain
+        ratios = (_ratio_words(timing, it) for it in ("speedup", "common_speedup"))
+        return "; ".join(filter(None, ratios)) or plain
     phases = []
     for phase, ratio in (("decode", "speedup"), ("prefill", "prefill_speedup")):
         if rate := timing.value(f"{phase}_tokens_per_s"):
@@ -141,7 +143,7 @@ def _is_cut(report: Report, model: str | None) -> bool:
 
 
 def sizes_of(report: Report, model: str) -> Sizes | None:
-    """Against a float file of the same format where there is one, since formats add their own."""
+    """Against a float file where there is one like it: torch's files hold more than a runtime's."""
     known = {it.model: it for it in figures_of(report, "size") if it.main}
     if (own := known.get(model)) is None:
         return None
@@ -164,7 +166,8 @@ def sizes_of(report: Report, model: str) -> Sizes | None:
         for name in known
         if name != model and not report.is_quantized(name) and report.path_to(name)[0] in origins
     ]
-    forms = {name: getattr(report.model(name), "form", None) for name in (model, *floats)}
+    facts = {name: report.model(name) for name in (model, *floats)}
+    forms = {name: it and (it.is_deployed or it.form) for name, it in facts.items()}
     name = min(floats, key=lambda it: forms[it] != forms[model], default=None)
     if name is None:
         return Sizes(mine, kind)

@@ -15,7 +15,7 @@ from pipeline.report.diff import rules, settings
 from pipeline.report.diff.changes import Change, Comparison, Move, Tolerances, Verdict, pairs
 from pipeline.report.diff.layers import add_layers
 from pipeline.report.diff.sides import Side, Sides
-from pipeline.report.store.manifest import DECISIONS, JobRecord, swept_keys
+from pipeline.report.store.manifest import DECISIONS, Choice, JobRecord, swept_keys
 from pipeline.report.store.report import JOBS_FOLDER, Report
 
 _OUTPUT_SQNR = "output_sqnr_db"  # of a comparison of layers. It stands in for a missing score
@@ -97,7 +97,11 @@ def _of_model(sides: Sides, model: str, is_complete: bool) -> Iterator[Move]:
                     continue
                 change = {"figure": "sqnr_db"}
             is_slower = move.figure == "median_ms" and move.verdict == "regression" and move.new
-            if has_left or (move.new is None and not is_complete):
+            if about in ("kernels", "speed", "memory") and (other := sides.other_runtime(model)):
+                change |= (
+                    {"verdict": "not_comparable", "reason": other} if move.old is not None else {}
+                )
+            elif has_left or (move.new is None and not is_complete):
                 change |= {"verdict": "gone", "reason": None}
             elif is_slower and not sides.is_main(model):
                 change |= {"verdict": "worse", "reason": "milliseconds count for the model to ship"}
@@ -191,6 +195,10 @@ def _decision_moves(sides: Sides) -> Iterator[Move]:
             )
 
 
+def _picked(choice: Choice) -> str | None:
+    return " or ".join(sorted(f"{it.model} on {it.runtime}" for it in choice.ship)) or None
+
+
 def _of_sweeps(old: Report, new: Report, tolerances: Tolerances, chosen: str | None) -> Comparison:
     found, before, after = _begin(old, new), old.job_records(), new.job_records()
     # A key that all of a sweep's jobs share is a change to the config, and names no job.
@@ -199,6 +207,9 @@ def _of_sweeps(old: Report, new: Report, tolerances: Tolerances, chosen: str | N
     def identity(job: JobRecord) -> str:
         return " ".join(f"{key}={job.settings[key]}" for key in swept if key in job.settings)
 
+    picks = [{it.where: _picked(it) for it in own.manifest.choices} for own in (old, new)]
+    for where in (it for it in picks[0] | picks[1] if picks[0].get(it) != picks[1].get(it)):
+        found.models.append(Change(f"to ship {where}".strip(), *(it.get(where) for it in picks)))
     for one, two in pairs(before, after, identity):
         record = two or one
         assert record is not None

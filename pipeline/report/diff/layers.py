@@ -46,6 +46,8 @@ def _obstacle(
         return sides.other_samples(old_stage, new_stage) or sides.other_reference(
             old.reference, new.reference
         )
+    if old.about == "kernels" and (other := sides.other_runtime(old.model)):
+        return other
     one, two = (
         next((it for it in side.figures if (it.stage, it.model) == (stage, own.model)), None)
         for side, stage, own in ((sides.old, old_stage, old), (sides.new, new_stage, new))

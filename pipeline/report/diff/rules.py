@@ -94,6 +94,8 @@ def moves(old: Figures | None, new: Figures | None, around: Circumstances) -> It
             ruling = special(old, new, around)
         elif old and new and sample.name in _OF_PREFILL:
             ruling = _SPECIAL[_OF_PREFILL[sample.name]](_prefill(old), _prefill(new), around)
+        elif old and new and sample.name == "common_speedup":
+            ruling = _speedup(old, new, around, sample.name)
         else:
             assert one and two
             ruling = judged(one, two, around.tolerances), None
@@ -172,11 +174,11 @@ def _integer_kernels(old: Figures, new: Figures, around: Circumstances) -> Rulin
     return "same" if after == before else "better", None
 
 
-def _speedup(old: Figures, new: Figures, around: Circumstances) -> Ruling:
+def _speedup(old: Figures, new: Figures, around: Circumstances, name: str = "speedup") -> Ruling:
     """A ratio within one run, which the machine's pace hardly moves."""
-    slow, quick = sorted((old, new), key=lambda it: it.value("speedup") or 0)
-    low: Any = slow.get("speedup")
-    high: Any = quick.get("speedup")
+    slow, quick = sorted((old, new), key=lambda it: it.value(name) or 0)
+    low: Any = slow.get(name)
+    high: Any = quick.get(name)
     factor = 1 + around.tolerances.speedup
     gap = (high.low or high.value) / (low.high or low.value)
     if high.value <= low.value * factor:

@@ -14,6 +14,7 @@ from pipeline.report.diff.rules import Circumstances, other_conditions
 from pipeline.report.diff.settings import JUDGING_KEYS, config_changes, environment_changes
 from pipeline.report.store import origins
 from pipeline.report.store.files import read_config
+from pipeline.report.store.migration import migrate_config
 from pipeline.report.store.report import Report
 
 
@@ -40,6 +41,12 @@ class Side:
 
     def tensor_bytes(self, model: str) -> float | None:
         return next((it.value("size_bytes") for it in self.of(model, "size")), None)
+
+    def runtime_of(self, model: str) -> str | None:
+        """As it was timed or, without a timing, as the config has it."""
+        named = (it.conditions.get("runtime") for it in self.figures if it.model == model)
+        entry = self.config and migrate_config(self.config)["runtime"]
+        return next(filter(None, named), entry.get("name") if isinstance(entry, dict) else entry)
 
     def has_stage(self, stage: str) -> bool:
         return stage in self.report.manifest.kinds or stage in self.models
@@ -89,6 +96,11 @@ class Sides:
     def other_reference(self, old: str | None, new: str | None) -> str | None:
         is_same = old is None or new is None or self.now(old) == new
         return None if is_same else f"another reference: {old} against {new}"
+
+    def other_runtime(self, model: str) -> str | None:
+        """Each runtime has its own kernels, meters and pace. Only quality and size compare."""
+        old, new = self.old.runtime_of(model), self.new.runtime_of(self.now(model))
+        return f"other runtime: {old} against {new}" if old and new and old != new else None
 
     def circumstances(self, old: Figures | None, new: Figures | None) -> Circumstances:
         if old is None or new is None:

@@ -67,8 +67,12 @@ def plain_variables(config: str) -> dict[str, Any]:
 
 def _packages() -> dict[str, str | None]:
     versions = {name: _version(name) for name in _PACKAGES}
-    others = (*_ONNXRUNTIME_BUILDS, *_OPTIONAL_PACKAGES)
-    return versions | {name: version for name in others if (version := _version(name))}
+    return versions | versions_of(*_ONNXRUNTIME_BUILDS, *_OPTIONAL_PACKAGES)
+
+
+def versions_of(*packages: str) -> dict[str, str]:
+    """Of those that are installed. None is imported."""
+    return {name: version for name in packages if (version := _version(name))}
 
 
 def _version(package: str) -> str | None:

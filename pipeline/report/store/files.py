@@ -20,6 +20,7 @@ from pipeline.report.store.atomic import write_text
 from pipeline.report.store.manifest import SCHEMA, JobRecord, Manifest, StageRecord
 from pipeline.report.store.migration import migrate_manifest, migrate_result
 from pipeline.report.store.names import is_plain
+from pipeline.report.store.report import COMPARISONS_FOLDER as COMPARISONS_FOLDER
 from pipeline.report.store.report import JOBS_FOLDER as JOBS_FOLDER
 from pipeline.report.store.report import STAGES_FOLDER as STAGES_FOLDER
 from pipeline.report.store.report import Report as Report
@@ -122,11 +123,12 @@ def read_report(folder: Path, without: Collection[str] = ()) -> Report:
             if (shown := path.with_name(SAMPLES_FILE)).is_file():
                 result.shown_samples = _read_json(shown, _Shown).samples
             report.results[stage] = result
-    numbers = (path.parent.name for path in folder.glob(f"{JOBS_FOLDER}/*/{MANIFEST_FILE}"))
-    for number in sorted(int(name) for name in numbers if _JOB_NUMBER.fullmatch(name)):
-        job = folder / JOBS_FOLDER / str(number)
-        _require_inside(job, folder)
-        report.jobs[number] = read_job(job, report.manifest.name, without)
+    for part, runs in (JOBS_FOLDER, report.jobs), (COMPARISONS_FOLDER, report.comparisons):
+        numbers = (path.parent.name for path in folder.glob(f"{part}/*/{MANIFEST_FILE}"))
+        for number in sorted(int(name) for name in numbers if _JOB_NUMBER.fullmatch(name)):
+            job = folder / part / str(number)
+            _require_inside(job, folder)
+            runs[number] = read_job(job, report.manifest.name, without)
     return report
 
 

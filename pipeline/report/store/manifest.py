@@ -61,6 +61,30 @@ class Candidate(BaseModel):
     file: str | None  # within the report, or the path as given
 
 
+class Pick(BaseModel):
+    """A file to ship, and what to run it on."""
+
+    job: int
+    model: str
+    runtime: str
+    file: str  # within the sweep's report, or the path as given
+
+
+class Choice(BaseModel):
+    """What to ship, of the jobs of a sweep that differ only in their runtime."""
+
+    settings: dict[str, str | None]  # their values of the other swept keys
+    jobs: list[int]
+    comparison: str | None  # the folder of the run that measured their files together
+    host: str | None  # where that ran
+    ship: list[Pick]  # the fastest first. Several tie, and none means that no choice was made
+    reason: str
+
+    @property
+    def where(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.settings.items())
+
+
 class JobRecord(BaseModel):
     """One job of a sweep. Its own report is in `jobs/<number>`."""
 
@@ -120,6 +144,7 @@ class Manifest(BaseModel):
     needs: dict[str, list[str]] = Field(default_factory=dict)  # the stages that each one reads
     stages_left: dict[str, str] = Field(default_factory=dict)  # their kinds, only while it runs
     jobs: list[JobRecord] | None = None  # only a sweep has them
+    choices: list[Choice] = Field(default_factory=list)  # only a sweep over runtimes has them
     environment: dict[str, Any] = Field(default_factory=dict)
     inputs: dict[str, Any] = Field(default_factory=dict)
     process: Process | None = None  # only while it runs

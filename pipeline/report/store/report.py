@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from pipeline.core.results import Finding, Result
 from pipeline.report.store.manifest import JobRecord, Manifest
 
-STAGES_FOLDER, JOBS_FOLDER = "stages", "jobs"
+STAGES_FOLDER, JOBS_FOLDER, COMPARISONS_FOLDER = "stages", "jobs", "comparisons"
 
 
 class ModelFacts(BaseModel):
@@ -29,6 +29,11 @@ class ModelFacts(BaseModel):
         return self.precision != "float"
 
     @property
+    def is_deployed(self) -> bool:
+        """Whether it is a runtime's file, and no torch model."""
+        return self.form not in ("eager", "graph")
+
+    @property
     def is_simulation(self) -> bool:
         if self.simulated is not None:
             return self.simulated
@@ -41,6 +46,7 @@ class Report:
     manifest: Manifest
     results: dict[str, Result] = field(default_factory=dict)
     jobs: dict[int, Report] = field(default_factory=dict)
+    comparisons: dict[int, Report] = field(default_factory=dict)  # of a sweep over runtimes
 
     @property
     def is_job(self) -> bool:
@@ -57,8 +63,11 @@ class Report:
 
     @property
     def title(self) -> str:
-        if self.is_job:
-            return f"{self.manifest.name} {self.folder.parents[1].name}, job {self.folder.name}"
+        if self.is_job or (
+            self.folder.parent.name == COMPARISONS_FOLDER and self.folder.name.isdigit()
+        ):
+            part = f"{self.folder.parent.name[:-1]} {self.folder.name}"
+            return f"{self.manifest.name} {self.folder.parents[1].name}, {part}"
         return f"{self.manifest.name} {self.folder.name}"
 
     @property
@@ -76,6 +85,9 @@ class Report:
 
     def is_quantized(self, stage: str | None) -> bool:
         return bool((facts := self.model(stage)) and facts.is_quantized)
+
+    def is_given(self, stage: str) -> bool:
+        return self.manifest.kinds.get(stage) == "load_model"
 
     def models_read_by(self, stage: str) -> list[str]:
         kinds = self.manifest.kinds

@@ -62,6 +62,10 @@ COLUMN_HELP = {
     "content": "What the file holds",
     "context_length": "Tokens in the prompt, and in the cache after the decode step",
     "conversion_ms": "The part of self_ms spent in quantizing and dequantizing",
+    "common_reference": "The first model that was timed beside it, where their runtimes differ",
+    "common_speedup": "The common reference's median time over this model's",
+    "common_speedup_high": "Upper end of the 95% interval",
+    "common_speedup_low": "Lower end of the 95% interval",
     "conversion_share": "Share of the time spent in quantizing and dequantizing",
     "conversions": "The quantizing, rescaling and layout changes that this layer needs",
     "cosine": "Cosine between all elements of the two tensors; blind to scale",
@@ -233,7 +237,7 @@ COLUMN_HELP = {
     "pool_size": "Different batches that the timed calls rotate through",
     "poor_sample_sqnr_db": "The SQNR that the worst tenth of the samples stay under",
     "precision": "Whether the model is float, imitates quantization or is quantized",
-    "provider": "The onnxruntime execution provider that ran it",
+    "provider": "The part of the runtime that ran it, such as an execution provider or a delegate",
     "provider_share": "Share of the graph's nodes that the provider took",
     "quant_max": "The greatest integer that the quantizer uses",
     "quant_min": "The least integer that the quantizer uses",
@@ -317,7 +321,7 @@ COLUMN_HELP = {
 }
 _COSINE = "Cosine with the reference's output. Of embeddings, the mean over the pooled vectors"
 IN_ONE_KIND = {
-    ("deploy_device", "device"): "Where it would run on the target; an estimate",
+    ("deploy_device", "device"): "Where it runs on the target. From a target's rules, an estimate",
     ("deploy_device", "layers"): "The layers that it holds, or how many",
     ("evaluate", "cosine"): _COSINE,
     ("evaluate", "file"): "The file that the sample was read from",
@@ -381,6 +385,8 @@ _HEADINGS = {
     "status": "How the job ended",
     "tensors": COLUMN_HELP["size_bytes"],
     "time exponent": COLUMN_HELP["time_exponent"],
+    "vs baseline (95%)": "The baseline's median time over this model's, with its 95% interval",
+    "vs own": "The median time of the float model on the same runtime, over this model's",
 }
 
 

@@ -13,7 +13,7 @@ from pipeline.report.decisions.candidates import candidates_of, featured
 from pipeline.report.decisions.figures import figures_of, first, scores
 from pipeline.report.decisions.topics import topics
 from pipeline.report.formats import counted
-from pipeline.report.store.manifest import DECISIONS
+from pipeline.report.store.manifest import DECISIONS, Choice
 from pipeline.report.store.report import Report
 
 _NOTES_SHOWN = 6  # of one stage. A checkpoint has one for each tied weight
@@ -78,11 +78,19 @@ def verdict(report: Report) -> Verdict:
     found = [it for run in report.runs.values() for it in candidates_of(run)]
     models = {each: [it.model for it in found if it.decision == each] for each in DECISIONS}
     decisions = {each for each, own in models.items() if own}
-    title = "; ".join(filter(None, (_decisions(report, models), tally and f"{tally} to look at")))
+    lead = "; ".join(map(_choice, manifest.choices)) or _decisions(report, models)
+    title = "; ".join(filter(None, (lead, tally and f"{tally} to look at")))
+    if manifest.choices:
+        decisions = {"ship" if it.ship else "check" for it in manifest.choices}
     if counts["error"] or decisions == {"reject"}:
         return Verdict("bad", title, detail)
     is_good = not tally and (decisions == {"ship"} or not title)
     return Verdict("good" if is_good else "attention", title or "No faults found", detail)
+
+
+def _choice(choice: Choice) -> str:
+    picks = " or ".join(f"{it.model} on {it.runtime}" for it in choice.ship)
+    return (f"Ship {picks}" if picks else "No choice") + f" ({choice.where})" * bool(choice.where)
 
 
 def _decisions(report: Report, models: dict[str, list[str]]) -> str:

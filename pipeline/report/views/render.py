@@ -20,6 +20,7 @@ from pipeline.report.views import digest
 from pipeline.report.views.breakdowns import breakdowns
 from pipeline.report.views.continuations import continuations
 from pipeline.report.views.page.content import CHART_LIBRARY, chart_library, page_text
+from pipeline.report.views.runtime_table import runtime_grids
 from pipeline.report.views.summary_table import SWEEP, figure_grid, sweep_table
 from pipeline.report.views.templating import render
 from pipeline.report.views.worst_samples import privacy_notice, worst_samples, write_pictures
@@ -71,7 +72,8 @@ def _texts(report: store.Report) -> tuple[str, str]:
         "next_step": next_step(report, found),
         "tasks": digest.task_notes(report),
         "stayed_float": digest.float_notes(report),
-        "figures": figure_grid(report),
+        "choices": list(runtime_grids(report)),
+        "figures": None if report.manifest.choices else figure_grid(report),
         "breakdowns": breakdowns(report),
         "worst": worst_samples(report),
         "continuations": continuations(report),

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from pipeline.core.measurements import RUN_CONDITIONS, STANDARD, conditions_text
 from pipeline.core.results import Result, Row
 from pipeline.report.decisions.candidates import candidates_of
+from pipeline.report.decisions.choice import contenders
 from pipeline.report.decisions.figures import (
     Figures,
     figures_of,
@@ -91,6 +93,8 @@ def _columns(own: Figures) -> Row:
         if (it := own.get("speedup")) and it.value:
             row |= {"speedup_low": it.low, "speedup_high": it.high}
             row |= {"reference": it.reference, "verdict": speed_verdict(it)}
+        if (it := own.get("common_speedup")) and it.value:
+            row |= {"common_speedup": it.value, "common_reference": it.reference}
     return row
 
 
@@ -112,7 +116,9 @@ def sweep_table(report: Report) -> Result:
             codes = dict.fromkeys(it.code for it in alarms if it.model not in others)
             tail = {"decision": decisions.get(line["model"]), "findings": list(codes)}
             rows.append(head | line | tail | {it: machine.get(it) for it in ("host", "processor")})
-    return Result(kind=SWEEP, summary={"keys": keys, "jobs": len(records)}, tables={SWEEP: rows})
+    compared = [it for at in range(len(report.manifest.choices)) for it in contenders(report, at)]
+    tables = {SWEEP: rows} | ({"runtimes": compared} if compared else {})
+    return Result(kind=SWEEP, summary={"keys": keys, "jobs": len(records)}, tables=tables)
 
 
 def figure_grid(report: Report, brief: bool = False) -> Grid | None:
@@ -179,6 +185,7 @@ def _figure_columns(report: Report) -> dict[str, Column]:
         "decode tokens/s": _column("decode_tokens_per_s"),
         "speed-up": _speedup,
         "95% interval": _pair("{:.2f} to {:.2f}", "speedup_low", "speedup_high"),
+        "common speed-up": partial(_speedup, prefix="common_"),
         "prefill tokens/s": _column("prefill_tokens_per_s"),
         "first token ms": _column("first_token_ms"),
         "peak memory": lambda it: cell("peak_bytes", next(filter(None, map(it.get, _PEAKS)), None)),
@@ -200,12 +207,12 @@ def _sqnr(row: Row) -> str:
     return row["quality_state"] if is_infinite else cell("sqnr_db", row["sqnr_db"])
 
 
-def _speedup(row: Row) -> str:
-    if row["simulated"] and row["median_ms"] is not None:
+def _speedup(row: Row, prefix: str = "") -> str:
+    if row["simulated"] and row["median_ms"] is not None and not prefix:
         return "simulated"
-    if not row["speedup"]:
+    if not (ratio := row.get(f"{prefix}speedup")):
         return NOT_MEASURED
-    return f"{cell('speedup', row['speedup'])} {row['reference']}" + " (noisy)" * bool(row["noise"])
+    return f"{cell('speedup', ratio)} {row[f'{prefix}reference']}" + " (noisy)" * bool(row["noise"])
 
 
 def _values(rows: list[Row], name: str) -> list[Any]:
@@ -218,6 +225,7 @@ def _varying(rows: list[Row]) -> dict[str, Column]:
     names = [
         it for own in by_model for it in ("stage", "runtime", "provider") if _values(own, it)[1:]
     ]
+    names += ["runtime"] * any(row.get("common_speedup") for row in rows)
     names += [it for it in ("host", *RUN_CONDITIONS[1:]) if _values(rows, it)[1:]]
     return _plain(*names)
 
@@ -226,7 +234,7 @@ def _notes(report: Report, rows: list[Row]) -> Iterator[str]:
     yield from _by_job(report, _quality_note)
     timed = [row for row in rows if row["median_ms"] is not None]
     for subject, own in (("Time", timed), ("Memory", [it for it in rows if it["peak_bytes"]])):
-        each = {name: _values(own, name) for name in RUN_CONDITIONS[1:]}
+        each = {name: _values(own, name) for name in RUN_CONDITIONS}
         if text := conditions_text({name: it[0] for name, it in each.items() if len(it) == 1}):
             yield f"{subject}: {text}."
     if timed and any(run.of_kind("quantize") for run in report.runs.values()):
@@ -275,4 +283,4 @@ def _placement_note(report: Report) -> str | None:
     if own is None:
         return None
     example = ", as an example. Choose your chip with target=" * own.items[0].example
-    return f"Partitions: an estimate for {own.where}{example}"
+    return f"Partitions: {'an estimate ' * own.items[0].estimated}for {own.where}{example}"

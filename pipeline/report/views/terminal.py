@@ -19,6 +19,7 @@ from pipeline.report.formats import NOT_MEASURED, Grid, counted, printable
 from pipeline.report.store.files import Report
 from pipeline.report.views import digest
 from pipeline.report.views.breakdowns import breakdowns
+from pipeline.report.views.runtime_table import runtime_grids
 from pipeline.report.views.summary_table import figure_grid
 from pipeline.report.views.worst_samples import privacy_notice
 
@@ -71,7 +72,11 @@ def _print_report(console: Console, report: Report, cut: _Cut) -> None:
         console.print(Text.assemble(("Task: ", "bold"), printable(task)))
     if action := next_step(report, topics(report)):
         console.print(Text.assemble(("Next: ", "bold"), printable(action)), soft_wrap=True)
-    if grid := figure_grid(report, brief=True):
+    for choice, own in runtime_grids(report):
+        print_grid(console, own)
+        sentence = printable(f"{choice.where}: " * bool(choice.where) + choice.reason)
+        console.print(Text(sentence, "bold green" if choice.ship else "yellow"), soft_wrap=True)
+    if grid := None if report.manifest.choices else figure_grid(report, brief=True):
         if cut >= _Cut.STEPS and candidates:
             grid = replace(grid, rows=[it for it in grid.rows if it[0] in _main_models(report)])
         print_grid(console, grid.without_details() if cut else grid)

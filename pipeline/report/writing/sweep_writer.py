@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.core.errors import ReportError
 from pipeline.core.redaction import masked_overrides, redact
+from pipeline.report.decisions.choice import choose, deployed_files
 from pipeline.report.store import disk_space
 from pipeline.report.store import files as store
 from pipeline.report.store.manifest import JobRecord, Manifest, RunStatus
@@ -50,9 +51,21 @@ class SweepWriter(Writer):
                 remedy = "Free some space, or set another output_root."
                 self.give_up(ReportError(f"a job could not write to {self.folder}. {remedy}"))
             self._account_for_jobs(report, interrupted)
+            if not interrupted:
+                self._choose(report)
             return any(job.status != "ok" for job in self.manifest.jobs or [])
 
         return self._close(conclude, interrupted)
+
+    def _choose(self, report: store.Report) -> None:
+        manifest = self.manifest
+        manifest.choices = choose(report)
+        for number, choice in enumerate(manifest.choices):
+            run = report.comparisons.get(number)
+            is_due = any(deployed_files(report.jobs.get(it)) for it in choice.jobs)
+            if is_due and not (run and run.manifest.status == "ok"):
+                why = (run and run.first_problem) or "their comparison was lost"
+                manifest.reason = manifest.reason or f"the runtimes were not compared: {why}"
 
     def _account_for_jobs(self, report: store.Report, interrupted: bool) -> None:
         manifest = self.manifest

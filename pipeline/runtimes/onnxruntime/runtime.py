@@ -43,6 +43,13 @@ class OnnxRuntime(SessionSetup, FileRuntime):
     def require_device(self, device: str) -> None:
         sessions.require_provider(device, self.provider)
 
+    def provider_of(self, model: Any) -> tuple[str, float | None]:
+        provider = sessions.require_provider(model.device, self.provider)
+        if provider == sessions.CPU:
+            return provider, 1.0
+        session = sessions.start_session(model.file, model.device, None, self)
+        return provider, _share_of(provider, session)
+
     def load(self, file: OnnxFile, device: str = "cpu", threads: int | None = None) -> Session:
         session = sessions.start_session(file, device, threads, self, sessions.without_pools)
         names = [value.name for value in file.proto.graph.output]  # it may list one twice
@@ -101,7 +108,7 @@ def _share_of(provider: str, session: Any) -> float | None:
     counts = Counter(own for _, own in sessions.assigned_nodes(session))
     if counts and not counts[provider]:
         raise DeviceAbsentError(
-            f"{provider} took none of the model's nodes, so the time would be that of "
+            f"{provider} took none of the model's nodes, so the figures would be those of "
             f"{' and '.join(counts)}"
         )
     return counts[provider] / counts.total() if counts else None

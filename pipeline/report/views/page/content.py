@@ -17,6 +17,7 @@ from pipeline.report.views.page.layer_details import packed_details
 from pipeline.report.views.page.layer_table import column_groups, row_flags
 from pipeline.report.views.page.layers import Layer, joined_layers
 from pipeline.report.views.page.tiles import tiles
+from pipeline.report.views.runtime_table import runtime_charts
 from pipeline.report.views.summary_table import SWEEP, sweep_table
 from pipeline.report.views.templating import render
 
@@ -54,6 +55,7 @@ def page_text(report: Report, shared: dict[str, Any]) -> str:
 def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
     model = featured(report)
     charts = [
+        *runtime_charts(report),
         *kl_charts.map_charts(report),
         *kl_charts.size_charts(report),
         *layer_charts.error_charts(report, layers),
@@ -77,7 +79,7 @@ def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
         "most_evidence": _MOST_EVIDENCE,
         "charts": charts,
         "chart_specs": packed([{"data": chart.data, "layout": chart.layout} for chart in charts]),
-        "job_bars": _job_bars(report),
+        "job_bars": [] if report.manifest.choices else _job_bars(report),
         "graph": stage_graph.stage_graph(report.manifest),
         "box": {"width": stage_graph.WIDTH, "height": stage_graph.HEIGHT},
         "shown_columns": _shown_columns,

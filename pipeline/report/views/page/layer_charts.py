@@ -230,7 +230,8 @@ def partition_charts(report: Report, layers: list[Layer]) -> Iterator[Chart]:
         bars = [series | inside for series in data.values() if series["x"]]
         counts = result.summary.get("partitions", {})
         caption = ", ".join(f"{m} has {counted(n, 'partition')}" for m, n in counts.items())
-        caption += ", by an estimate. A bar bears the number of its partition."
+        caption += ", by an estimate" * result.summary.get("estimate", True)
+        caption += ". A bar bears the number of its partition."
         title = f"Partitions on {result.summary.get('target')}"
         height = height_for(len(lanes), 30) - 20
         yield Chart("partitions", stage_id, title, caption, height, bars, layout, True)

@@ -36,6 +36,7 @@ _MEANINGS = {
     "computes in float.",
     "Placement, estimated": "Where the layer would run on the target, with the number of its "
     "partition. It is an estimate from the vendor's published limits.",
+    "Placement": "Where the runtime runs the layer, with the number of its partition.",
     "Time, ms": "Mean time under a profiler, for a batch of {} on {}. The bar is against the "
     "slowest layer. + marks a kernel that does later layers too.",
     "Live memory": "All that the run holds as this layer ends, without weights and the batch.",
@@ -81,13 +82,19 @@ def column_groups(report: Report, layers: list[Layer]) -> list[Group]:
         it.name: it for source in (join.STATS, join.QUANTIZERS) for it in columns(source, _scale)
     }
     made = [scales[stage] for stage in report.manifest.stages if stage in scales]
+    placed = report.of_kind("deploy_device").values()
+    is_estimate = any(it.summary.get("estimate", True) for it in placed)
     groups = [
         *_error_groups(report, layers),
         group("Sensitivity, dB", columns(Source(None, "sensitivity_db"), _sensitivity)),
         group("KL alone", columns(Source(None, "sensitivity_kl"), _worst)),
         group("Scale", made or list(scales.values()) or columns(join.ERRORS, _scale)[-1:]),
         group("Kernel", columns(Source(None, "kernel"), _kernel), "text"),
-        group("Placement, estimated", columns(Source(None, "device"), _place), "text"),
+        group(
+            "Placement" + ", estimated" * is_estimate,
+            columns(Source(None, "device"), _place),
+            "text",
+        ),
     ]
     for stage, models in gathered(report, layers, join.TIMES).items():
         summary = report.results[stage].summary

@@ -1,0 +1,177 @@
+"""Which file to ship on which runtime, from a sweep over runtimes.
+
+Jobs that differ only in their runtime have their files scored and timed together in one more run,
+a comparison. Its first float model is the baseline of them all.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pipeline.core.results import Measurement, Row
+from pipeline.report.decisions.candidates import candidates_of, evidence, file_of
+from pipeline.report.decisions.figures import SAME_SPEED, first, in_leading_order, scores
+from pipeline.report.decisions.gates import broken_limit
+from pipeline.report.store.manifest import DECISIONS, Choice, JobRecord, Pick, swept_keys
+from pipeline.report.store.report import COMPARISONS_FOLDER, JOBS_FOLDER, Report
+
+_COMMON = ("common_speedup", "common_speedup_low", "common_speedup_high")
+_COLUMNS = ("model", "decision", "file", "file_bytes", "median_ms", "min_ms", "speedup", *_COMMON)
+
+
+def _is_runtime(key: str) -> bool:
+    return key.partition(".")[0] == "runtime"
+
+
+def alike_jobs(sweep: Report) -> list[list[JobRecord]]:
+    """The jobs of each comparison. None where the runtime is not swept, or nothing is timed."""
+    records, groups = sweep.job_records(), dict[str, list[JobRecord]]()
+    keys = swept_keys(records)
+    if any(map(_is_runtime, keys)) and any(timing_stage(it) for it in sweep.jobs.values()):
+        for it in records:
+            others = [it.settings.get(key) for key in keys if not _is_runtime(key)]
+            groups.setdefault(repr(others), []).append(it)
+    return list(groups.values())
+
+
+def timing_stage(run: Report) -> str | None:
+    return next((stage for stage, kind in run.manifest.kinds.items() if kind == "latency"), None)
+
+
+def deployed_files(job: Report | None) -> dict[str, str]:
+    """By model, those that the job timed. Torch models run alike under every runtime."""
+    if job is None or job.manifest.status != "ok" or not (stage := timing_stage(job)):
+        return {}
+    timed = job.models_read_by(stage) if job.manifest.stages[stage].succeeded else []
+    own = (it for it in timed if (facts := job.model(it)) and facts.is_deployed)
+    return {it: file for it in own if (file := file_of(job, it))}
+
+
+def entry_id(job: int, model: str) -> str:
+    """What a comparison calls a job's model."""
+    return f"job{job}_{model}"
+
+
+def leading_scores(run: Report) -> list[Measurement]:
+    """The task's score, and the figure that holds a model against the baseline."""
+    own = in_leading_order(it for each in scores(run).values() for it in each.main).values()
+    return [*{it.relative: it for it in reversed(own)}.values()][::-1]
+
+
+def contenders(sweep: Report, number: int) -> list[Row]:
+    """A row for each model of a comparison, and one for each of its jobs that gave none."""
+    keys, rows = list(filter(_is_runtime, swept_keys(sweep.job_records()))), list[Row]()
+    run = sweep.comparisons.get(number)
+    for record in alike_jobs(sweep)[number]:
+        job = sweep.jobs.get(record.number)
+        head: Row = {"comparison": number, "job": record.number, "status": record.status}
+        head["runtime"] = " ".join(record.settings.get(key, "") for key in keys)
+        head |= dict.fromkeys((*_COLUMNS, "noise", "reason"))
+        if not (job and (files := deployed_files(job))):
+            status = "skipped" if record.status == "ok" else record.status
+            rows.append(head | {"status": status, "reason": record.reason or "it saved no model"})
+            continue
+        for model, file in files.items():
+            place = f"{JOBS_FOLDER}/{record.number}/" * (job.folder / file).is_file()
+            row = head | {"model": model, "file": file if job.is_given(model) else place + file}
+            rows.append(row | (_figures(run, job, record.number, model) if run else {}))
+    return rows
+
+
+def _figures(run: Report, job: Report, number: int, model: str) -> Row:
+    name, stage = entry_id(number, model), timing_stage(run) or ""
+    tables = run.results[stage].tables if stage in run.results else {}
+    quality, size = scores(run).get(name), first(run, "size", name)
+    row: Row = {it.name: quality and quality.value(it.name) for it in leading_scores(run)}
+    row["file_bytes"] = size and size.value("file_bytes")
+    row["decision"], row["reason"] = _decision(run, name, job, model)
+    timings = tables.get("timings", [])
+    # Only the first batch size and thread count, and only those on the baseline's device.
+    case = [[it[key] for key in ("batch_size", "threads", "device")] for it in timings]
+    own = (it for it, at in zip(timings, case, strict=True) if at == case[0])
+    if (timing := next((it for it in own if it["model"] == name), None)) is None:
+        why = (it["reason"] for it in tables.get("not_timed", ()) if it["model"] == name)
+        return row | {"reason": next(why, row["reason"] or "it was not timed beside the baseline")}
+    row |= {key: timing[key] for key in ("median_ms", "min_ms", "noise")}
+    row["is_baseline"] = not (timing["reference"] or timing["common_reference"])
+    if run.manifest.stages[stage].alone is False:
+        row["noise"] = "another run worked on this host"
+    if str(timing["reference"]).startswith(entry_id(number, "")):
+        row["speedup"] = timing["speedup"]
+    prefix = "" if timing["common_reference"] else "common_"  # with one runtime, its own
+    return row | {key: timing[key.removeprefix(prefix)] for key in _COMMON}
+
+
+def _decision(run: Report, name: str, job: Report, model: str) -> tuple[str, str | None]:
+    """The worst of what its job decided, its scores against the baseline, and the job's limits."""
+    found = evidence(run, name)
+    held = replace(run, manifest=run.manifest.model_copy(update={"gates": job.manifest.gates}))
+    against = [(it.decision, it.reason) for it in candidates_of(job) if it.model == model]
+    against += [(it.decision, it.reason) for it in found.objections]
+    against += [("check", it.message) for it in found.findings]
+    if gate := broken_limit(held, name):
+        against.append(("reject", f"it fails a limit: {gate.message}"))
+    own = scores(run).get(name)
+    if found.quality is None and not (own and own.reference == name and not run.is_quantized(name)):
+        against.append(("check", "its quality was not measured against a float model"))
+    decision, reason = max(against, key=lambda it: DECISIONS.index(it[0]), default=("ship", None))
+    return decision, None if decision == "ship" else reason
+
+
+def choose(sweep: Report) -> list[Choice]:
+    keys, choices = swept_keys(sweep.job_records()), []
+    for number, records in enumerate(alike_jobs(sweep)):
+        run = sweep.comparisons.get(number)
+        best, reason = _fastest(contenders(sweep, number), run and run.first_problem)
+        picks = [Pick(**{key: it[key] for key in Pick.model_fields}) for it in best]
+        choices.append(
+            Choice(
+                settings={k: records[0].settings.get(k) for k in keys if not _is_runtime(k)},
+                jobs=[it.number for it in records],
+                comparison=run and f"{COMPARISONS_FOLDER}/{number}",
+                host=run and run.manifest.environment.get("host"),
+                ship=picks,
+                reason=reason,
+            )
+        )
+    return choices
+
+
+def _fastest(rows: list[Row], problem: str | None) -> tuple[list[Row], str]:
+    """Of those that can ship, the fastest and any that it was not shown to beat."""
+    timed = [it for it in rows if it["median_ms"]]
+    fit = sorted((it for it in timed if it["decision"] == "ship"), key=lambda it: it["median_ms"])
+    if problem or not fit:
+        return [], f"No choice: {problem or 'no model was both timed and found fit to ship'}."
+    best, baseline = fit[0], next((it for it in timed if it["is_baseline"]), timed[0])
+    # Noise only adds time, so it cannot hide a model whose fastest call loses too.
+    close = [baseline, *(it for it in fit if it["min_ms"] <= best["median_ms"] / SAME_SPEED)]
+    unsure = (it for it in fit if not (it["is_baseline"] or it["common_speedup_low"]))
+    doubts = [*(it["noise"] for it in close), *("too few calls were timed" for _ in unsure)]
+    if doubt := next(filter(None, doubts), None):
+        return [], f"No choice: the timing cannot be trusted, since {doubt}. Run it again."
+    least = best["common_speedup_low"] or 1
+    tied = [
+        it
+        for it in fit
+        if (it["common_speedup_high"] or 1) >= least
+        or best["median_ms"] >= SAME_SPEED * it["median_ms"]
+    ]
+    files = " or ".join(f"{it['file']} on {it['runtime']}" for it in tied)
+    if tied[1:]:
+        text = f"Ship {files}: they tie as the fastest"
+    elif best is baseline:
+        text = f"Ship {files}: nothing that is fit to ship is faster"
+    else:
+        figures = "{:.2f}× the speed of {} (95% interval {:.2f} to {:.2f})"
+        ratio, *ends = map(best.get, _COMMON)
+        text = f"Ship {files}: {figures.format(ratio, _named(baseline), *ends)}"
+    for it in timed:
+        if it["decision"] == "check" and it["median_ms"] < SAME_SPEED * best["median_ms"]:
+            text += f"; {_named(it)} took less time, but needs a check"
+    left = dict.fromkeys(it["runtime"] for it in rows if not it["median_ms"])
+    return tied, text + f". Not compared: {', '.join(left)}" * bool(left) + "."
+
+
+def _named(row: Row) -> str:
+    return f"{row['model']} on {row['runtime']}"

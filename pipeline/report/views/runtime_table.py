@@ -1,0 +1,91 @@
+"""The table and the chart that a sweep over runtimes ends with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pipeline.core.measurements import conditions_text
+from pipeline.core.results import Row
+from pipeline.report.decisions.choice import contenders, leading_scores
+from pipeline.report.decisions.figures import figures_of, scores
+from pipeline.report.formats import NOT_MEASURED, Grid, cell, counted, figure_text, label
+from pipeline.report.store.manifest import Choice
+from pipeline.report.store.report import Report
+from pipeline.report.views.page.charts import COLOURS, GREY, Chart, as_text, height_for, rows_axis
+
+
+def runtime_grids(sweep: Report) -> Iterator[tuple[Choice, Grid]]:
+    for number, choice in enumerate(sweep.manifest.choices):
+        run, rows = sweep.comparisons.get(number), contenders(sweep, number)
+        quality = leading_scores(run) if run else []
+        header = ["job", "runtime", "model", "decision", *(label(it.name) for it in quality)]
+        header += ["on disk", "median ms", "vs own", "vs baseline (95%)"]
+        header += ["reason"] * (has_reason := any(it["reason"] for it in rows))
+        cells = [
+            [
+                *(cell(key, row[key]) for key in ("job", "runtime", "model")),
+                row["decision"] or (row["status"] if row["model"] is None else NOT_MEASURED),
+                *(figure_text(row.get(it.name), it.unit) for it in quality),
+                *(cell(key, row[key]) for key in ("file_bytes", "median_ms", "speedup")),
+                _against_baseline(row),
+                *[cell("reason", row["reason"])] * has_reason,
+            ]
+            for row in rows
+        ]
+        yield choice, Grid(header, cells, _note(run) if run else "", 4, int(has_reason))
+
+
+def _against_baseline(row: Row) -> str:
+    text = "baseline" if row.get("is_baseline") else cell("speedup", row["common_speedup"])
+    if row["common_speedup_low"]:
+        text += " ({common_speedup_low:.2f}-{common_speedup_high:.2f})".format(**row)
+    return text + " noisy" * bool(row["noise"])
+
+
+def _note(run: Report) -> str:
+    notes, host = [], run.manifest.environment.get("host")
+    for own in list(scores(run).values())[:1]:
+        samples = counted(own.items[0].samples or 0, "sample")
+        notes.append(f"Quality: {samples}, against {own.reference}.")
+    for own in figures_of(run, "speed")[:1]:
+        conditions = conditions_text(own.conditions | {"runtime": None})
+        notes.append(f"Time: all in turns in one process on {host} ({conditions}).")
+    return " ".join([*notes, "vs own: the speed-up over the float model on the same runtime."])
+
+
+def runtime_charts(sweep: Report) -> Iterator[Chart]:
+    """Quality, size and speed in panels that share their rows."""
+    for number, choice in enumerate(sweep.manifest.choices):
+        if not (rows := [it for it in contenders(sweep, number) if it["median_ms"]]):
+            continue
+        rows = [it | {"common_speedup": 1.0} if it["is_baseline"] else it for it in rows]
+        panels = [
+            (it.name, label(it.name), it.unit)
+            for it in leading_scores(sweep.comparisons[number])[:1]
+        ]
+        panels += [("file_bytes", "size on disk", "bytes")]
+        panels += [("common_speedup", "speed against the baseline", "×")]
+        picked = {(it.job, it.model) for it in choice.ship}
+        colours = [COLOURS[2] if (it["job"], it["model"]) in picked else GREY for it in rows]
+        names = [f"{it['model']} on {it['runtime']}" for it in rows]
+        data, layout = [], {"yaxis": rows_axis(names), "showlegend": False}
+        for at, (name, title, unit) in enumerate(panels, 1):
+            values, axis = [it.get(name) for it in rows], str(at) * (at > 1)
+            texts = [figure_text(it, unit) for it in values]
+            bar = {"type": "bar", "orientation": "h", "x": values, "y": list(range(len(rows)))}
+            bar |= {"text": texts, "insidetextanchor": "start", "textangle": 0, "hoverinfo": "none"}
+            data.append(bar | {"xaxis": f"x{axis}", "marker": {"color": colours}})
+            layout[f"xaxis{axis}"] = {
+                "title": {"text": as_text(title)},
+                "domain": [(at - 1) / len(panels), at / len(panels) - 0.02],
+                "showticklabels": False,
+                "showgrid": False,
+            }
+        low, high = (
+            [abs((it[end] or 0) - it["common_speedup"]) if it[end] else 0 for it in rows]
+            for end in ("common_speedup_low", "common_speedup_high")
+        )
+        data[-1]["error_x"] = {"arrayminus": low, "array": high, "color": COLOURS[3]}
+        caption = "Green is what to ship. A whisker is the speed-up's 95% interval."
+        height = height_for(len(rows), 30)
+        yield Chart("runtimes", choice.where, "Runtimes", caption, height, data, layout, True)
