@@ -44,6 +44,8 @@ def exported(
 def deployed(model: Model, data: Data, runtime: Any = None, **for_onnx: Any) -> Model:
     """In the runtime's format: a file as it is, or a torch model's export. With no `runtime`, a
     file keeps its own."""
+    if isinstance(model, OnnxModel):
+        model.require_onnx("quantizing or exporting")
     chosen = model.backend if runtime is None else runtime_of(runtime)
     if chosen.support.runtime == chosen.name:  # a built-in one
         require_installed(chosen.name)

@@ -137,7 +137,8 @@ class XmlModel(OnnxModel):
     def require_onnx(self, work: str) -> None:
         raise InputError(
             f"{work} needs an ONNX graph, and an .xml holds OpenVINO's own operators. Give the "
-            "ONNX file or the torch model that it was converted from, with runtime=openvino."
+            "ONNX file or the torch model that it was converted from, with runtime=openvino. To "
+            "judge this file as it is, run +experiment=compare 'models=[float.onnx,model.xml]'."
         )
 
 
