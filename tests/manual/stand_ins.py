@@ -16,6 +16,7 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 from PIL import Image
 
+from pipeline.runtimes.openvino.library import core, openvino
 from tests.manual.pages import ROOT, example
 from tests.speech_models import write_clips
 from tests.told_detectors import coco, save_images
@@ -65,6 +66,7 @@ def write_files(folder):
     np.savez(folder / "x.npz", x=x.numpy(), y=net(x).argmax(1).numpy())
     onnx.save(_as_onnx(net), folder / "float.onnx")
     quantization.quantize_static(folder / "float.onnx", folder / "int8.onnx", _OneBatch(x))
+    openvino().save_model(core().read_model(folder / "int8.onnx"), folder / "int8.xml")
 
     pixels = np.random.default_rng(0).integers(0, 256, (24, 32, 32, 3), np.uint8)
     (folder / "imagenet/val/n01440764").mkdir(parents=True)
