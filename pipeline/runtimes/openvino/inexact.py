@@ -17,7 +17,7 @@ from pipeline.models.onnx.units import is_stored, stored_original
 from pipeline.models.scopes import Scope
 from pipeline.runtimes.openvino import library
 from pipeline.runtimes.openvino.graph import Kernel, RunGraph
-from pipeline.runtimes.openvino.kernels import dequantizer, is_quantized
+from pipeline.runtimes.openvino.kernels import dequantizer, is_depthwise, is_quantized
 from pipeline.runtimes.overflow import Gap, peak_at_risk
 from pipeline.runtimes.readings import InexactKernel
 
@@ -49,7 +49,7 @@ def _peak(node: ir.Node) -> int:
     assert weight is not None
     if weight.dtype.kind == "f" and (qparams := writer and qparams_of(writer)):
         weight = quantized(torch.tensor(weight), qparams)
-    if weight.dtype != "int8" or (op == "Conv" and weight.shape[1] == 1 < _groups(node)):
+    if weight.dtype != "int8" or is_depthwise(node):
         return 0  # a depthwise kernel widens each product
     is_turned = ops.before(value, ["Transpose"]) is not value
     by_rows = op == "Conv" or bool(node.attributes.get_int("transB")) != is_turned
@@ -64,10 +64,6 @@ def _step(kernel: Kernel) -> float | None:
     last = next((it for it in reversed(kernel.sources) if it.op_type == ops.QUANTIZE), None)
     qparams = qparams_of(last) if last and rest <= {"Add", "Relu", "Clip"} else None
     return float(qparams.scale.min()) if qparams and qparams.scale is not None else None
-
-
-def _groups(node: ir.Node) -> int:
-    return node.attributes.get_int("group", 1)
 
 
 def _measure(model: OnnxModel, graph: RunGraph, gaps: dict[ir.Node, Gap], data: Data) -> None:

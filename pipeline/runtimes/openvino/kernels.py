@@ -11,9 +11,9 @@ import onnx_ir as ir
 from pipeline.models.layer_graph import Key
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.quant_params import operand_qparams, qparams_of
+from pipeline.models.onnx.quant_params import operand_qparams, qparams_of, stored_tensor
 from pipeline.models.onnx.raising import unpacking
-from pipeline.models.onnx.units import is_stored
+from pipeline.models.onnx.units import is_stored, stored_original
 from pipeline.models.quant_params import QuantParams
 from pipeline.models.scopes import Scope
 from pipeline.runtimes.file_nodes import FREE_OPS, is_float_table, stored_bytes
@@ -45,10 +45,10 @@ CAUSES = {
         "the weights' scales go by blocks, or along another axis than the output channels",
         "Quantize the weights per tensor or per output channel.",
     ),
-    "no_kernel": Cause(
-        "OpenVINO has no integer kernel for this transposed conv on this processor",
-        "Let these layers compute on floats: a recipe override with activations: "
-        "{arithmetic: float}.",
+    "open_shape": Cause(
+        "OpenVINO has an integer transposed conv only where every shape is fixed",
+        "Fix the shapes before you compile the model, as runtime.static_shapes=true does to time "
+        "it, or give these layers a recipe override with activations: {arithmetic: float}.",
     ),
     "unknown": Cause(
         "the cause is unknown",
@@ -152,7 +152,9 @@ def _verdict(
     if unpacking(node):
         return "it unpacks the rows of an integer table", "float_arithmetic", []
     if is_quantized(node):
-        causes = list(_obstacles(node, op)) or ["no_kernel" if op == "ConvTranspose" else "unknown"]
+        causes = list(_obstacles(node, op)) or [
+            "open_shape" if op == "ConvTranspose" else "unknown"
+        ]
         return "; ".join(CAUSES[key].reason for key in causes), "fallback", causes
     if call in model.provenance.float_layers.get(layer, ()):
         return "the recipe leaves it float", "left_float", []
@@ -172,6 +174,13 @@ def is_quantized(node: ir.Node) -> bool:
     if ops.plain_op(node) not in nodes.WEIGHTED_OPS or node.op_type in ops.PACKED_WEIGHTS:
         return False
     return ops.is_integer_op(node) or all(dequantizer(node, position) for position in (0, 1))
+
+
+def is_depthwise(node: ir.Node) -> bool:
+    weight = ops.operand(node, 1).value
+    stored = stored_tensor(weight and stored_original(weight))
+    is_grouped = ops.plain_op(node) == "Conv" and node.attributes.get_int("group", 1) > 1
+    return is_grouped and stored is not None and stored.shape[1] == 1
 
 
 def dequantizer(node: ir.Node, position: int) -> ir.Node | None:
@@ -195,7 +204,7 @@ def _obstacles(node: ir.Node, op: str) -> Iterator[str]:
     activations = [given] if is_stored(ops.operand(node, 1).value) else [given, weight]
     if any(it.dtype not in ("uint8", "int8") for it in activations):
         yield "activation_type"
-    if any(it.axis is not None for it in activations):
+    if any(it.axis is not None for it in activations) and not is_depthwise(node):
         yield "activation_axis"
     shifted = [it.zero_point is not None and bool(it.zero_point.any()) for it in (given, weight)]
     if len(activations) == 2:
