@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import importlib
+import io
 import logging
 import os
 import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 from weakref import WeakSet
 
@@ -37,10 +38,12 @@ def refusing(action: str) -> Iterator[None]:
         kept = os.dup(_STDERR)
         os.dup2(log.fileno(), _STDERR)
         try:
-            yield
+            with redirect_stderr(io.StringIO()) as text:  # its bindings write here too
+                yield
         except Exception as error:
             log.seek(0)
-            said = " ".join(log.read().decode(errors="replace").splitlines()[-3:])
+            lines = (log.read().decode(errors="replace") + text.getvalue()).splitlines()
+            said = " ".join(lines[-3:])
             message = f"ExecuTorch cannot {action}: {describe(error)} {said}"
             raise InputError(message.strip()) from error
         finally:

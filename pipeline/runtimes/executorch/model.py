@@ -19,7 +19,7 @@ from torch import Tensor
 from pipeline.core.errors import InputError, with_home
 from pipeline.data.batch import Batch, Data, InputSpec
 from pipeline.models.base import Model, Trace, Weight
-from pipeline.models.export_check import require_alike
+from pipeline.models.export_check import HALF_PRECISION_DB, OTHER_KERNELS_DB, require_alike
 from pipeline.models.exported import ExportedModel
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.quantizers import without_quantizers
@@ -146,8 +146,11 @@ class PteModel(PteFile):
             return GraphModel(without_quantizers(self.graph.module, True), self.provenance)
 
         what = "the program that ExecuTorch made"
+        least_db = HALF_PRECISION_DB if self.has_half_weights else OTHER_KERNELS_DB
         for data in self._checks:
-            require_alike(what, made, self.graph.run, lambda it: unrounded().run(it), data)
+            require_alike(
+                what, made, self.graph.run, lambda it: unrounded().run(it), data, least_db
+            )
 
     @property
     def program(self) -> bytes:

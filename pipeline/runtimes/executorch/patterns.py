@@ -15,12 +15,13 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from pipeline.models.graph import nodes
 from pipeline.models.graph.program import is_dynamic
-from pipeline.models.layer_graph import WEIGHTED
+from pipeline.models.layer_graph import WEIGHTED, Kind
 
 _aten = torch.ops.aten
 _OFFSET = 128
 _ARITHMETIC = (_aten.add.Tensor, _aten.sub.Tensor, _aten.mul.Tensor, _aten.div.Tensor)
 _FUSED = ("relu", "relu6", "hardtanh")
+_PICKS = ("cat", "concat", "concatenate", "max_pool2d")  # each value is one of its inputs'
 _RESHAPES = ("view_copy", "squeeze_copy", "unsqueeze_copy", "expand_copy")
 
 
@@ -39,8 +40,14 @@ def for_xnnpack(module: GraphModule) -> GraphModule:
             _join_hardswish(node)
     masks = functools.cache(lambda mask: module.graph.call_function(_additive_mask, (mask,)))
     for node in list(module.graph.nodes):
+        if _gives_floats(node) and (
+            nodes.op_kind(node) is Kind.MOVE or nodes.op_name(node) in _PICKS
+        ):
+            _round_inputs_as_output(node)
         if node.target is _aten.hardsigmoid.default:
             node.target = _hardsigmoid
+        elif node.target is _aten.select.int and _gives_floats(node):
+            node.target = _select
         elif node.target is _aten.scaled_dot_product_attention.default:
             _spell_out_attention(node, masks)
         elif node.target is _aten.embedding.default:
@@ -96,9 +103,9 @@ def _takes_integers(stored: Node, user: Node) -> bool:
     after = nodes.readers(user)
     if len(after) == 1 and nodes.op_name(after[0]) in _FUSED:
         after = nodes.readers(after[0])
-    is_dynamic_range = nodes.scale_at(given) is None  # only such a kernel gives floats
-    ends_rounded = len(after) == 1 and nodes.is_quantize(after[0])
-    return user.args[1] is stored and (is_dynamic_range or ends_rounded)
+    if nodes.scale_at(given) is None:  # only a dynamic kernel gives floats
+        return user.args[1] is stored and nodes.op_name(stored) == "dequantize_per_channel"
+    return user.args[1] is stored and len(after) == 1 and nodes.is_quantize(after[0])
 
 
 def _is_rounding(node: Node) -> bool:
@@ -126,6 +133,26 @@ def _join_hardswish(product: Node) -> None:
             product.target, product.args = _aten.hardswish.default, (x,)
 
 
+def _round_inputs_as_output(node: Node) -> None:
+    """XNNPACK moves integers only between tensors of one scale and zero point."""
+    after, ops = nodes.readers(node), torch.ops.quantized_decomposed
+    if len(after) != 1 or not nodes.is_quantize(after[0]) or after[0].all_input_nodes != [node]:
+        return
+    for given in node.all_input_nodes:
+        if nodes.is_dequantize(given) and given.args[1:] != (grid := after[0].args[1:]):
+            new = given
+            for op in (ops.quantize_per_tensor.default, ops.dequantize_per_tensor.default):
+                with node.graph.inserting_before(node):
+                    new = node.graph.call_function(op, (new, *grid))
+                new.meta = dict(node.meta)
+            node.replace_input_with(given, new)
+
+
+def _select(x: Tensor, axis: int, index: int) -> Tensor:
+    is_fixed = not any(map(is_dynamic, x.shape))  # XNNPACK has a slice for these, and no select
+    return x.narrow(axis, index, 1).squeeze(axis) if is_fixed else x.select(axis, index)
+
+
 def _hardsigmoid(x: Tensor) -> Tensor:
     return (x + 3.0).clamp(0.0, 6.0) / 6.0
 
@@ -144,6 +171,8 @@ def _spell_out_attention(node: Node, masks: Callable[[Node], Node]) -> None:
 def _additive_mask(mask: Tensor) -> tuple[Tensor, Tensor]:
     """What is added to the scores, and a factor that is 0 for a row that is masked whole."""
     lowest, is_bool = torch.finfo(torch.float32).min, mask.dtype is torch.bool
+    while mask.ndim > 2 and statically_known_true(mask.shape[0] == 1):
+        mask = mask[0]
     seen = mask if is_bool else mask > -math.inf
     added = (1.0 - mask.float()) * lowest if is_bool else mask.clamp(min=lowest)
     return added, seen.any(-1, keepdim=True).float()
@@ -157,10 +186,15 @@ def _attention(
     scale: float | None,
 ) -> Tensor:
     scale = query.shape[-1] ** -0.5 if scale is None else scale
+    heads, is_plain = query.shape[:-2], mask is None or mask[0].ndim < 3
+    if heads and is_plain and heads == key.shape[:-2] == value.shape[:-2]:
+        # Else the scores are reshaped, which XNNPACK cannot do with two open lengths.
+        query, key, value = (it.flatten(0, -3) for it in (query, key, value))
+    else:
+        heads = torch.broadcast_shapes(heads, key.shape[:-2], value.shape[:-2])
     scores = (query * scale) @ key.transpose(-1, -2)
-    if mask is None:
-        return scores.softmax(-1) @ value
-    return ((scores + mask[0]).softmax(-1) @ value) * mask[1]
+    mixed = (scores + mask[0]).softmax(-1) @ value * mask[1] if mask else scores.softmax(-1) @ value
+    return mixed.view(*heads, *mixed.shape[-2:])
 
 
 def _look_up_integers(node: Node) -> None:
@@ -168,16 +202,21 @@ def _look_up_integers(node: Node) -> None:
     if nodes.is_dequantize(table := node.all_input_nodes[0]):
         given = nodes.arguments(table)
         if given.get("axis", 0) == 0:
-            steps = [given.get(key, given.get(f"{key}s")) for key in ("scale", "zero_point")]
-            node.target, node.args, node.kwargs = _rows, (table.args[0], node.args[1], *steps), {}
+            scale, zero = (given.get(key, given.get(f"{key}s")) for key in ("scale", "zero_point"))
+            zero = None if isinstance(zero, Node) and not nodes.constant_value(zero).any() else zero
+            node.target, node.args, node.kwargs = (
+                _rows,
+                (table.args[0], node.args[1], scale, zero),
+                {},
+            )
 
 
 def _rows(
     table: Tensor, indices: Tensor, scale: Tensor | float, zero: Tensor | int | None
 ) -> Tensor:
-    def of(rows: Tensor | float | None) -> Tensor | float:
+    def of(rows: Tensor | float) -> Tensor | float:
         if not isinstance(rows, Tensor):
-            return float(rows or 0)
+            return float(rows)
         return torch.embedding(rows.view(len(rows), -1), indices).float()
 
-    return (of(table) - of(zero)) * of(scale)
+    return (of(table) if zero is None else of(table) - of(zero)) * of(scale)
