@@ -109,11 +109,33 @@ def test_a_gpu_provider_is_not_timed_under_the_label_cpu(forms, held_out, monkey
     "AzureExecutionProvider" not in onnxruntime.get_available_providers(),
     reason="needs a provider that loads and takes no ordinary operator",
 )
-def test_a_provider_that_takes_no_node_gives_no_figure(forms, held_out):
+@pytest.mark.parametrize("analysis", [pipeline.latency, pipeline.evaluate])
+def test_a_provider_that_takes_no_node_gives_no_figure(analysis, forms, held_out):
     with pytest.raises(
         pipeline.DeviceAbsentError, match=r"AzureExecutionProvider.*nodes.*CPUExecutionProvider"
     ):
-        pipeline.latency(forms.onnx, held_out, provider="Azure")
+        analysis(forms.onnx, held_out, provider="Azure")
+
+
+def test_evaluate_runs_on_the_provider_and_options_that_it_is_given(forms, held_out, monkeypatch):
+    started, start = [], onnxruntime.InferenceSession
+
+    def watched(content, options, **more):
+        started.append(options.graph_optimization_level.name)
+        return start(content, options, **more)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", watched)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [sessions.CPU])
+    plain = {"graph_optimization_level": "disable"}
+
+    found = pipeline.evaluate(forms.onnx, held_out, provider="cpu", session_options=plain)
+
+    assert [(it["provider"], it["provider_share"]) for it in found.tables["scores"]] == [
+        (sessions.CPU, 1)
+    ]
+    assert started[-1] == "ORT_DISABLE_ALL"
+    with pytest.raises(pipeline.DeviceAbsentError, match="XnnpackExecutionProvider"):
+        pipeline.evaluate(forms.onnx, held_out, provider="Xnnpack")
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])

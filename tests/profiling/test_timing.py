@@ -249,3 +249,24 @@ def test_steady_times_are_noisy_if_the_thread_kept_waiting_for_a_core(
     load = timing.load_since(before) | {"other_cores": 0.0}
 
     assert bool(timing_of([[0.008] * 5] * 4, **load).noise) == noise
+
+
+def test_each_runtime_has_its_own_reference_and_all_share_the_first():
+    seconds = {"a": 8.0, "a8": 4.0, "b": 6.0, "b8": 1.0}
+    rounds = {name: [[it]] * 10 for name, it in seconds.items()}
+    facts = {name: {"device": "cpu", "threads": 1, "runtime": name[0]} for name in rounds}
+
+    found = timings(rounds, facts).values()
+
+    assert [(it.reference, it.speedup) for it in found] == [
+        (None,) * 2,
+        ("a", 2),
+        (None,) * 2,
+        ("b", 6),
+    ]
+    assert [it.common_speedup for it in found] == [None, 2, 8 / 6, 8]
+    *_, last = found
+    assert (last.common_reference, last.common_speedup_low) == (
+        "a",
+        pytest.approx(8 / 1.03045, 1e-4),
+    )

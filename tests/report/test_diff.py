@@ -559,3 +559,16 @@ def test_a_new_model_to_ship_is_held_against_the_old_one_that_stays(accuracy, ou
 
     assert found["outcome"] == outcome
     assert having("regression", found, "next") == ["accuracy"] * (outcome == "regression")
+
+
+def test_between_runtimes_only_quality_and_size_are_compared(diff):
+    old = {"execution": kernels(a=True, b=True)}
+    new = {"execution": kernels(a=True, b=False), "timing": timings(20.0, runtime="other")}
+    untimed = {"timing": None, "config": {"runtime": {"name": "other"}}}
+
+    found = diff(old, new)
+
+    assert found["outcome"] == "no_regression"
+    assert {*having("not_comparable", found)} == {"speedup", "median_ms", "integer_kernels"}
+    assert diff(old | {"timing": None}, untimed | {"execution": None})["outcome"] == "no_regression"
+    assert having("regression", diff(old, new | {"scores": scores(accuracy=0.5)})) == ["accuracy"]

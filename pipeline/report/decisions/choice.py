@@ -72,8 +72,8 @@ def contenders(sweep: Report, number: int) -> list[Row]:
             rows.append(head | {"status": status, "reason": record.reason or "it saved no model"})
             continue
         for model, file in files.items():
-            place = f"{JOBS_FOLDER}/{record.number}/" * (job.folder / file).is_file()
-            row = head | {"model": model, "file": file if job.is_given(model) else place + file}
+            place = "" if job.is_given(model) else f"{JOBS_FOLDER}/{record.number}/"
+            row = head | {"model": model, "file": place + file}
             rows.append(row | (_figures(run, job, record.number, model) if run else {}))
     return rows
 
