@@ -33,7 +33,9 @@ def comparison(ms, noisy=(), objections=None, **manifest):
     names = [f"job{number}_{model}" for number in (0, 1) for model in ("float", "int8")]
     times, rows = dict(zip(names, ms, strict=True)), []
     for name, own in times.items():
-        row = timing(name, own, noise="it was busy" if name in noisy else None, runtime=name[:4])
+        row = timing(
+            name, own, noise="it was busy" if name in noisy else None, runtime="ab"[int(name[3])]
+        )
         row |= dict.fromkeys(("reference", "speedup", "speedup_low", "speedup_high"))
         if name.endswith("int8"):
             row |= {"reference": f"{name[:4]}_float", "speedup": times[f"{name[:4]}_float"] / own}

@@ -99,10 +99,7 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
     else:
         facts = {"sample_shapes": [list(it.shape[1:]) for it in pools[sizes[0]][0].inputs]}
         figures = measured(timed, *TIMINGS, conditions=facts)
-    common = (
-        row | {"reference": row["common_reference"]} for row in timed if row["common_speedup"]
-    )
-    figures += measured(common, "common_speedup", conditions={} if text else facts, reason=None)
+    figures += measured(_common(timed), "common_speedup", conditions={} if text else facts)
     summary = {"device": [row["device"] for row in timed], "threads": counts, "batch_size": sizes}
     contexts = {"contexts": text.rows} if text else {}
     slow = (on_this_processor([it], named[str(it.model)]) for it in _findings(timed, explain))
@@ -146,6 +143,14 @@ def _row(labels: Row, timing: Timing) -> Row:
     row = dict.fromkeys(_FIRST_COLUMNS) | vars(timing) | labels | rates
     del row["rounds_ms"]
     return row
+
+
+def _common(rows: Sequence[Row]) -> Iterator[Row]:
+    """Each row that has a common speed-up, with that one's reference and its noise."""
+    noises = {(it["model"], it["batch_size"], it["threads"]): it["noise"] for it in rows}
+    for it in (it for it in rows if it["common_speedup"]):
+        noise = it["noise"] or noises[it["common_reference"], it["batch_size"], it["threads"]]
+        yield it | {"reference": it["common_reference"], "noise": noise, "reason": None}
 
 
 def _one_or_all(values: Sequence[Any]) -> Any:

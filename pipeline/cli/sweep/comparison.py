@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -12,9 +11,11 @@ from pipeline.dag.check import Experiment
 from pipeline.dag.settings import Settings
 from pipeline.models.runtime_names import RUNTIME_OF_SUFFIX
 from pipeline.report.decisions.choice import deployed_files, entry_id
+from pipeline.report.decisions.figures import figures_of
 from pipeline.report.store.files import CONFIG_FILE, Report
 
 _DEFAULT_RUNTIME = Settings.model_fields["runtime"].default["name"]
+_READERS = _DEFAULT_RUNTIME, *RUNTIME_OF_SUFFIX.values()  # each is some format's own runtime
 
 
 def comparison_config(experiment: Experiment, jobs: Mapping[int, Report]) -> dict[str, Any]:
@@ -26,8 +27,9 @@ def comparison_config(experiment: Experiment, jobs: Mapping[int, Report]) -> dic
         for model, file in deployed_files(job).items():
             path = job.manifest.inputs[model]["path"] if job.is_given(model) else job.folder / file
             runtime = getattr(stages[model], "runtime", None) or group
-            only = RUNTIME_OF_SUFFIX.get(Path(path).suffix.lower(), runtime["name"])
-            runtime = runtime if only == runtime["name"] else {"name": only}
+            ran = next((it.conditions.get("runtime") for it in figures_of(job, "speed", model)), "")
+            if ran in _READERS and ran != runtime["name"]:  # the job's runtime cannot take it
+                runtime = {"name": ran}
             options = {"kind": "load_model", "path": str(path), "runtime": runtime}
             # The first is the baseline, and each runtime's first is that runtime's own.
             rank = job.is_quantized(model), runtime["name"] != _DEFAULT_RUNTIME

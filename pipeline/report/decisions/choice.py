@@ -15,6 +15,7 @@ from pipeline.report.decisions.gates import broken_limit
 from pipeline.report.store.manifest import DECISIONS, Choice, JobRecord, Pick, swept_keys
 from pipeline.report.store.report import COMPARISONS_FOLDER, JOBS_FOLDER, Report
 
+_NAMING, _CASE = ("runtime", "runtime.name"), ("batch_size", "threads", "device")
 _COMMON = ("common_speedup", "common_speedup_low", "common_speedup_high")
 _COLUMNS = ("model", "decision", "file", "file_bytes", "median_ms", "min_ms", "speedup", *_COMMON)
 
@@ -66,6 +67,7 @@ def contenders(sweep: Report, number: int) -> list[Row]:
         job = sweep.jobs.get(record.number)
         head: Row = {"comparison": number, "job": record.number, "status": record.status}
         head["runtime"] = " ".join(record.settings.get(key, "") for key in keys)
+        options = [f" {record.settings.get(it)}" for it in keys if it not in _NAMING]
         head |= dict.fromkeys((*_COLUMNS, "noise", "reason"))
         if not (job and (files := deployed_files(job))):
             status = "skipped" if record.status == "ok" else record.status
@@ -73,8 +75,10 @@ def contenders(sweep: Report, number: int) -> list[Row]:
             continue
         for model, file in files.items():
             place = "" if job.is_given(model) else f"{JOBS_FOLDER}/{record.number}/"
-            row = head | {"model": model, "file": place + file}
-            rows.append(row | (_figures(run, job, record.number, model) if run else {}))
+            row = _figures(run, job, record.number, model) if run and not run.first_problem else {}
+            if "runtime" in row:  # a file may have a runtime of its own
+                row["runtime"] += "".join(options)
+            rows.append(head | {"model": model, "file": place + file} | row)
     return rows
 
 
@@ -87,12 +91,12 @@ def _figures(run: Report, job: Report, number: int, model: str) -> Row:
     row["decision"], row["reason"] = _decision(run, name, job, model)
     timings = tables.get("timings", [])
     # Only the first batch size and thread count, and only those on the baseline's device.
-    case = [[it[key] for key in ("batch_size", "threads", "device")] for it in timings]
+    case = [[it[key] for key in _CASE] for it in timings]
     own = (it for it, at in zip(timings, case, strict=True) if at == case[0])
     if (timing := next((it for it in own if it["model"] == name), None)) is None:
         why = (it["reason"] for it in tables.get("not_timed", ()) if it["model"] == name)
         return row | {"reason": next(why, row["reason"] or "it was not timed beside the baseline")}
-    row |= {key: timing[key] for key in ("median_ms", "min_ms", "noise")}
+    row |= {key: timing[key] for key in ("runtime", *_CASE, "median_ms", "min_ms", "noise")}
     row["is_baseline"] = not (timing["reference"] or timing["common_reference"])
     if run.manifest.stages[stage].alone is False:
         row["noise"] = "another run worked on this host"
@@ -106,14 +110,14 @@ def _decision(run: Report, name: str, job: Report, model: str) -> tuple[str, str
     """The worst of what its job decided, its scores against the baseline, and the job's limits."""
     found = evidence(run, name)
     held = replace(run, manifest=run.manifest.model_copy(update={"gates": job.manifest.gates}))
-    against = [(it.decision, it.reason) for it in candidates_of(job) if it.model == model]
-    against += [(it.decision, it.reason) for it in found.objections]
+    against: list[tuple[str, str]] = [(it.decision, it.reason) for it in found.objections]
     against += [("check", it.message) for it in found.findings]
     if gate := broken_limit(held, name):
         against.append(("reject", f"it fails a limit: {gate.message}"))
     own = scores(run).get(name)
     if found.quality is None and not (own and own.reference == name and not run.is_quantized(name)):
         against.append(("check", "its quality was not measured against a float model"))
+    against += [(it.decision, it.reason) for it in candidates_of(job) if it.model == model]
     decision, reason = max(against, key=lambda it: DECISIONS.index(it[0]), default=("ship", None))
     return decision, None if decision == "ship" else reason
 
@@ -122,14 +126,18 @@ def choose(sweep: Report) -> list[Choice]:
     keys, choices = swept_keys(sweep.job_records()), []
     for number, records in enumerate(alike_jobs(sweep)):
         run = sweep.comparisons.get(number)
-        best, reason = _fastest(contenders(sweep, number), run and run.first_problem)
+        host = run.manifest.environment.get("host") if run else None
+        where = "this machine" if host == sweep.manifest.environment.get("host") else host
+        best, reason = _fastest(
+            contenders(sweep, number), run.first_problem if run else None, where
+        )
         picks = [Pick(**{key: it[key] for key in Pick.model_fields}) for it in best]
         choices.append(
             Choice(
                 settings={k: records[0].settings.get(k) for k in keys if not _is_runtime(k)},
                 jobs=[it.number for it in records],
-                comparison=run and f"{COMPARISONS_FOLDER}/{number}",
-                host=run and run.manifest.environment.get("host"),
+                comparison=f"{COMPARISONS_FOLDER}/{number}" if run else None,
+                host=host,
                 ship=picks,
                 reason=reason,
             )
@@ -137,7 +145,7 @@ def choose(sweep: Report) -> list[Choice]:
     return choices
 
 
-def _fastest(rows: list[Row], problem: str | None) -> tuple[list[Row], str]:
+def _fastest(rows: list[Row], problem: str | None, host: str | None) -> tuple[list[Row], str]:
     """Of those that can ship, the fastest and any that it was not shown to beat."""
     timed = [it for it in rows if it["median_ms"]]
     fit = sorted((it for it in timed if it["decision"] == "ship"), key=lambda it: it["median_ms"])
@@ -151,26 +159,22 @@ def _fastest(rows: list[Row], problem: str | None) -> tuple[list[Row], str]:
     if doubt := next(filter(None, doubts), None):
         return [], f"No choice: the timing cannot be trusted, since {doubt}. Run it again."
     least = best["common_speedup_low"] or 1
-    tied = [
-        it
-        for it in fit
-        if (it["common_speedup_high"] or 1) >= least
-        or best["median_ms"] >= SAME_SPEED * it["median_ms"]
-    ]
-    files = " or ".join(f"{it['file']} on {it['runtime']}" for it in tied)
-    if tied[1:]:
-        text = f"Ship {files}: they tie as the fastest"
-    elif best is baseline:
-        text = f"Ship {files}: nothing that is fit to ship is faster"
+    tied: dict[str, Row] = {}
+    for it in fit:
+        is_near = best["median_ms"] >= SAME_SPEED * it["median_ms"]
+        if is_near or (it["common_speedup_high"] or 1) >= least:
+            tied.setdefault(f"{it['file']} on {it['runtime']}", it)
+    text = f"On {host}, at batch {best['batch_size']}, ship {' or '.join(tied)}: "
+    if len(tied) > 1 or best is baseline:
+        text += "nothing that is fit to ship was shown to be faster"
     else:
-        figures = "{:.2f}× the speed of {} (95% interval {:.2f} to {:.2f})"
-        ratio, *ends = map(best.get, _COMMON)
-        text = f"Ship {files}: {figures.format(ratio, _named(baseline), *ends)}"
+        ratio, low, high = (best[key] for key in _COMMON)
+        text += f"{ratio:.2f}× the speed of {_named(baseline)} (95%: {low:.2f} to {high:.2f})"
     for it in timed:
         if it["decision"] == "check" and it["median_ms"] < SAME_SPEED * best["median_ms"]:
             text += f"; {_named(it)} took less time, but needs a check"
     left = dict.fromkeys(it["runtime"] for it in rows if not it["median_ms"])
-    return tied, text + f". Not compared: {', '.join(left)}" * bool(left) + "."
+    return [*tied.values()], text + f". Not compared: {', '.join(left)}" * bool(left) + "."
 
 
 def _named(row: Row) -> str:

@@ -101,7 +101,7 @@ def speed_words(timing: Figures) -> str:
     if not timing.get("first_token_ms"):
         plain = f"{cell('median_ms', timing.value('median_ms'))} ms a batch"
         ratios = (_ratio_words(timing, it) for it in ("speedup", "common_speedup"))
-        return "; ".join(filter(None, ratios)) or plain
+        return "; ".join(dict.fromkeys(filter(None, ratios))) or plain
     phases = []
     for phase, ratio in (("decode", "speedup"), ("prefill", "prefill_speedup")):
         if rate := timing.value(f"{phase}_tokens_per_s"):
