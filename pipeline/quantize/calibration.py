@@ -72,18 +72,16 @@ class Calibrator:
         self.statistics = Statistics(self.sim, data, chosen)
 
     def plan(self, recipe: Recipe) -> Plan:
-        self._aim(recipe)
-        return choose_plan(self.statistics, recipe)
+        return choose_plan(self.statistics, self._aim(recipe))
 
-    def _aim(self, recipe: Recipe) -> None:
-        runtime, accelerator, dump = self._runtime, recipe.accelerator, recipe.to_mapping()
-        if accelerator and runtime.lowers_graphs:
-            raise InputError(
-                f"target {accelerator.name} takes an ONNX file, which {runtime.name} does not "
-                "make. Leave out either `target` or `runtime`."
-            )
+    def _aim(self, recipe: Recipe) -> Recipe:
+        runtime = self._runtime
+        if runtime.lowers_graphs:  # a program has only its runtime's kernels
+            recipe = recipe.model_copy(update={"accelerator": None})
         # An accelerator's file is scored on any x86 processor, where it must not saturate.
-        self.sim.support = (SUPPORT if accelerator else runtime.support).for_recipe(dump)
+        support = SUPPORT if recipe.accelerator else runtime.support
+        self.sim.support = support.for_recipe(recipe.to_mapping())
+        return recipe
 
     def encodings(
         self, plans: Sequence[Plan], algorithms: Sequence[plugins.Reference] = ()
@@ -98,7 +96,7 @@ class Calibrator:
 
     def calibrate(self, recipe: Recipe, check: bool = True) -> Model:
         """`check` holds an ONNX file against the simulation."""
-        self._aim(recipe)
+        recipe = self._aim(recipe)
         plan = make_plan(self.sim, recipe)
         if plan.blocks and not isinstance(self.fused, OnnxModel):
             raise InputError(

@@ -160,6 +160,8 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
             "there is nothing to quantize: the model has no conv, linear or embedding in float32 "
             "or half precision, or the recipe leaves them all float"
         )
+    if recipe.activations.dynamic and not sim.support.unpacks_weights:
+        _refuse_mostly_convs(sim)
     for name, rivals in claims.items():
         for tensor, options in _quantizers_of(sim, name, rivals):
             axis = (
@@ -176,6 +178,16 @@ def _dynamic_if_free(own: LayerRecipe) -> LayerRecipe:
         raise InputError("this runtime's dynamic linears need weights.per_channel=true")
     dynamic = asked.dynamic or (asked.chooses_arithmetic and own.weights.per_channel)
     return replace(own, activations=asked.model_copy(update={"dynamic": dynamic}))
+
+
+def _refuse_mostly_convs(sim: QuantSim) -> None:
+    sizes = {op: sim.constants[sim.weight_of(op)].numel() for op in sim.products}
+    share = sum(n for op, n in sizes.items() if op.as_product.kernel) / max(sum(sizes.values()), 1)
+    if share > 0.5:
+        raise InputError(
+            f"with dynamic activations, runtime={sim.support.runtime} leaves convs in float, and "
+            f"they hold {share:.0%} of the weights. Use recipe=default, whose linears are dynamic."
+        )
 
 
 def quantized_tensors(sim: QuantSim) -> list[QuantizedTensor]:

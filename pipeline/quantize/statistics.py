@@ -91,7 +91,9 @@ class Statistics:
         """The first call makes a pass, which serves the waiting requests too."""
         if self._gradients is None:
             sim = self.sim
-            tensors = self._tensors or make_plan(sim, Recipe()).activations
+            static = Recipe().edited(activations={"arithmetic": "integer"})  # rounds more outputs
+            recipes = [static] * sim.support.dynamic_linears + [Recipe()]
+            tensors = self._tensors or [it for r in recipes for it in make_plan(sim, r).activations]
             few = replace(self.parts[0], indices=[it[0] for it in self._copies[:_TO_SIZE_OUTPUTS]])
             gradients = Gradients(sim, tensors, self.task, list(few), self.data.samples)
             self._pass(gradients)

@@ -29,7 +29,8 @@ class Lack(NamedTuple):
 
 BLOCKS = Lack(
     (16, 32, 64, 128, 256),
-    "blocks are written only as onnxruntime's own operators. Use recipe=default, or that runtime",
+    "weights in blocks, which language models get, are written as onnxruntime's own operators. "
+    "Use that runtime, or +experiment=quantize with recipe=default",
 )
 
 

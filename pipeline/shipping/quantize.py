@@ -12,6 +12,7 @@ from pipeline.data.loading import as_data
 from pipeline.data.splits import fixed_share
 from pipeline.models.cut.pairing import cut_alike
 from pipeline.models.loading import load_model
+from pipeline.models.runtime_names import runtime_of
 from pipeline.quantize.calibration import Calibrator
 from pipeline.quantize.fusion import prepared
 from pipeline.shipping.files import unused_folder, write_model
@@ -37,6 +38,12 @@ def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
     """
     options = configs.parse(_Call, with_entries(keywords), "quantize", strict=False)
     name, recipe, source = options.name, options.recipe, load_model(model)
+    runtime = runtime_of(options.runtime) if options.runtime else source.backend
+    if options.target and not options.target.example and runtime.lowers_graphs:
+        raise InputError(
+            f"target {options.target.name} takes an ONNX file, which {runtime.name} does not "
+            "make. Leave out either `target` or `runtime`."
+        )
     folder = None if options.folder is None else unused_folder(options.folder)
     named, samples = cut_alike({name: source}, as_data(data, source))
     source = float_source(named[name], samples, options.runtime, recipe)

@@ -36,6 +36,7 @@ from pipeline.tuning.search import Search
 from pipeline.tuning.trials import Trials
 
 _INT4_INSTEAD = "the search starts from recipe=int4, which is the default for a language model"
+_NOT_FOR_THE_TARGET = "the file is for {}. {} takes only ONNX, so its rules judged the same graph"
 _CHOSEN_BY_HOLDOUT = "the held-out samples chose it over '{}', so they may flatter it a little"
 
 
@@ -77,6 +78,8 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
     )
     # On the samples that `quantize` will get, so that it rebuilds the very same model.
     source = float_source(source, calibration or samples, options.runtime, start)
+    if options.target and source.source_graph():
+        notes.append(_NOT_FOR_THE_TARGET.format(source.runtime, options.target.name))
     searching, reporting = (Evaluator(source, it, options) for it in (parts.search, parts.holdout))
     if goals.quality:
         goals.settle(searching.quality(name, None), reporting.quality(name, None))
