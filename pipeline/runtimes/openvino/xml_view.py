@@ -7,6 +7,7 @@ by another, and has only the attributes that they read.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -69,7 +70,9 @@ class _View:
             port = op.output(0)
             if not (port in self._stored or port in self._values or _kind(op) == "Result"):
                 self._add(op)
-        self.graph.outputs.extend(self._value(it.input_value(0)) for it in model.get_results())
+        for port in (result.input_value(0) for result in model.get_results()):
+            self.graph.outputs.append(value := self._value(port))  # it may be a constant
+            self.ports[str(value.name)] = Port(self._positions[port.get_node()], port.get_index())
 
     def _add(self, op: Any) -> None:
         kind, ports, name = _kind(op), op.input_values(), op.friendly_name
@@ -93,6 +96,14 @@ class _View:
             for port, own in zip(ports, stored, strict=True):
                 if own and own.values.size == 1:  # a lone number is no weight
                     self._stored[port] = own.moved(np.squeeze)
+            if (
+                kind == "Gather"
+                and stored[0]
+                and not (stored[1] or stored[0].name.endswith(".weight"))
+            ):
+                # So named, it goes by its layer. NNCF drops a table's own name.
+                owner = it[1] if (it := re.match(r"__module\.(.+?)/", name)) else f"{name}::table"
+                self._stored[ports[0]] = replace(stored[0], name=f"{owner}.weight")
             inputs = list(map(self._value, ports[:4] if kind == "Attention" else ports))
             own = op.get_attributes() if kind in ("Clip", "BatchNormalization") else {}
             inputs += [self._store(f"{name}::{it}", own[it]) for it in ("min", "max") if it in own]

@@ -204,6 +204,16 @@ def test_compressed_weights_are_read_with_their_scales(ops, tmp_path):
         assert model.run(Batch((torch.eye(4),)))[""].T.tolist() == values
 
 
+def test_a_table_that_lost_its_name_goes_by_its_layer(ops, tmp_path):
+    ids, table = ops.parameter([-1], np.int64), unpacked(ops, np.int8([[1, 2], [3, 4]]), [[1], [2]])
+    model = saved(
+        tmp_path, named(ops.gather(table, ids, 0), "__module.words/aten::embedding/Gather"), ids
+    )
+    assert {name: it.values.tolist() for name, it in model.weights().items()} == {
+        "words.weight": [[1, 2], [6, 8]]
+    }
+
+
 def test_smoothquant_is_no_layer_and_no_error_of_the_weights(ops, tmp_path):
     x = ops.parameter([-1, 2], np.float32)
     smooth = named(ops.multiply(x, np.float32([[0.5, 4]])), "x_0_0/nncf_smooth_quant")
@@ -243,6 +253,13 @@ def test_a_damaged_file_is_refused(folder, tmp_path, suffix, change, cause):
     file.write_bytes(change(file.read_bytes())) if change else file.unlink()
     with pytest.raises(InputError, match=cause):
         pipeline.load_model(tmp_path / "onnx.xml")
+
+
+def test_an_output_may_be_a_constant(ops, tmp_path):
+    ov, x = openvino(), ops.parameter([1, 2], np.float32)
+    ov.save_model(ov.Model([ops.relu(x), ops.shape_of(x)], [x]), tmp_path / "m.xml")
+    outputs = pipeline.load_model(tmp_path / "m.xml").run(Batch((torch.tensor([[-1.0, 3]]),)))
+    assert [it.tolist() for it in outputs.values()] == [[[0, 3]], [1, 2]]
 
 
 def test_a_model_with_a_state_is_refused(ops, tmp_path):
