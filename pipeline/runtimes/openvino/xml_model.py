@@ -51,7 +51,7 @@ class XmlFile(OnnxFile):
                 "on those before it. Convert the model without one."
             )
         view, ports = described(model)
-        own = {"xml": xml, "weights": weights, "ports": ports}
+        own: dict[str, Any] = {"xml": xml, "weights": weights, "ports": ports}
         own |= {"read_from": (side_file,) if weights else (), "read_bytes": len(xml) + len(weights)}
         return cls(**vars(OnnxFile.spilled(view)) | own)
 

@@ -120,15 +120,15 @@ class _View:
         source, name = op.input_value(0), f"{op.friendly_name}::levels"
         ends = [it.ravel() for it in ranges]
         if is_integer := "levels" in own:
-            grids = [grid(*ends[n : n + 2], own["levels"]) for n in (0, 2)]
+            grids = [grid(ends[n], ends[n + 1], own["levels"]) for n in (0, 2)]
         else:
-            grids = 2 * [float_grid(*[*ends, np.zeros(1)][:2], own["destination_type"])]
+            grids = 2 * [float_grid(ends[0], [*ends, np.zeros(1)][1], own["destination_type"])]
         into, back = (
             (self._parameters(name, *it[:2]), {"axis": axis, LEVELS: json.dumps(it[2])})
             for it in grids
         )
         levels = self._inner(QUANTIZE, name, [self._value(source), *into[0]], into[1])
-        self._node(DEQUANTIZE, [levels, *back[0]], [op], **back[1])
+        self._node(DEQUANTIZE, [levels, *back[0]], [op], "", **back[1])
         is_rescaled = is_integer and not np.allclose(ends[:2], ends[2:])
         self.ports[name] = Port(self._positions[op], 0, is_integer, is_rescaled)
         if source in self._factors:
