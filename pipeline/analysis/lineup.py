@@ -43,7 +43,7 @@ def _with_common_names(named: Mapping[str, Model], data: Data) -> dict[str, Mode
         model = named[name]
         if model.names_are_inferred:
             others, samples = (
-                list(done.values()),
+                [it for it in done.values() if not it.why_no_layers],
                 (id(data.source), data.indices[0], data.batch_size),
             )
             naming = partial(model.named_after, others, data.first())

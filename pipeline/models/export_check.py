@@ -23,7 +23,7 @@ Outputs = Mapping[str, Tensor]
 SAME_KERNELS_DB, OTHER_KERNELS_DB, HALF_PRECISION_DB = 60, 40, 20
 _NOISE_MARGIN = 10  # two draws of one noise differ by twice its power
 _NEGLIGIBLE_POWER = 1e-12
-_TRIES = 3
+_TRIES = 8  # where an output is one number, one sample in five differs that much by chance
 _VALUES_AT_ONCE = 2**19
 
 

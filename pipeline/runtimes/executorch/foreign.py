@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, InputSpec
-from pipeline.models.base import Provenance, Trace, Weight
+from pipeline.models.base import Model, Provenance, Trace, Weight
 from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.quant_params import Quantizer
 from pipeline.runtimes.executorch.library import read_program
@@ -22,8 +23,7 @@ if TYPE_CHECKING:
     from pipeline.runtimes.base import Runtime
 
 _BACKEND = "XnnpackBackend"
-_XNN_HALF = (2, 14)  # XNNDatatype: fp16 and bf16
-_XNN_QUANTIZED = 2  # XValueUnion
+_XVALUES, _KIND, _QUANTIZED = 8, 4, 2  # XNNGraph.xvalues, and the type of the union in each
 
 
 class ForeignPte(PteFile):
@@ -45,16 +45,15 @@ class ForeignPte(PteFile):
             InputSpec(name, get_scalar_type(it.scalar_type), _shape(it))
             for name, it in zip(names, tensors, strict=True)
         ]
-        values = [it for own in plan.delegates for it in _xnn_values(program, own)]
-        types = {get_scalar_type(it.val.scalar_type) for it in plan.values if _is_stored(it.val)}
+        self._method.loaded()  # an operator may have no kernel
+        held = [it.val for it in plan.values if hasattr(it.val, "sizes")]
         is_quantized = (
-            any(kind == _XNN_QUANTIZED for kind, _ in values)
+            any(_has_quantized_tensors(program, it) for it in plan.delegates)
             or any(it.name.startswith(("quantized_decomposed", "torchao")) for it in plan.operators)
-            or torch.int8 in types
+            or any(it.data_buffer_idx and it.scalar_type.name == "CHAR" for it in held)  # int8
         )
         self.provenance = Provenance("quantized" if is_quantized else "float")
-        self._is_half = any(it in _XNN_HALF for _, it in values) or torch.float16 in types
-        self._method.loaded()  # an operator may have no kernel
+        self._is_half = any(it.scalar_type.name in ("HALF", "BFLOAT16") for it in held)
         self._has_open_batch = any(it.shape_dynamism for it in tensors) and self._takes_one_sample()
 
     def _takes_one_sample(self) -> bool:
@@ -76,6 +75,23 @@ class ForeignPte(PteFile):
     def fixed_batch_size(self) -> int | None:
         """One that is open is run a sample at a time, as ours are."""
         return 1 if self._has_open_batch else next((it[0] for it in self.shapes if it), None)
+
+    @property
+    def names_are_inferred(self) -> bool:
+        return True
+
+    def named_after(self, others: Sequence[Model], batch: Batch) -> ForeignPte:
+        """An output without a name takes that of the reference's next one of its shape."""
+        if not others or any(path.strip("0123456789.") for path in self._paths):
+            return self
+        theirs, own, named = others[0].run(batch), self.run(batch), copy.copy(self)
+        free = [path for path in theirs if path not in own]
+        names = {}
+        for path in (path for path in own if path not in theirs):
+            names[path] = next((it for it in free if theirs[it].shape == own[path].shape), path)
+            free = [it for it in free if it != names[path]]
+        named._paths = [names.get(path, path) for path in self._paths]
+        return named
 
     def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
         if taps or forced:
@@ -118,10 +134,6 @@ def _shape(tensor: Any) -> tuple[int | None, ...]:
     return tuple(None if tensor.shape_dynamism and n > 1 else n for n in tensor.sizes)
 
 
-def _is_stored(value: Any) -> bool:
-    return getattr(value, "data_buffer_idx", 0) > 0
-
-
 def _paths(tree: str) -> list[str]:
     """Of a pytree's leaves. torch's own reader imports the modules that the text names."""
 
@@ -137,23 +149,15 @@ def _paths(tree: str) -> list[str]:
     return [".".join(map(str, keys)) for keys in below(json.loads(tree)[1])]
 
 
-def _xnn_values(program: Any, delegate: Any) -> Iterator[tuple[int, int]]:
-    """The kind and the type of each tensor. ExecuTorch has no Python reader of XNNPACK's schema."""
+def _has_quantized_tensors(program: Any, delegate: Any) -> bool:
+    """ExecuTorch has no Python reader of XNNPACK's schema, so this goes by its fields' offsets."""
     from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import XNNHeader
-    from flatbuffers import number_types
+    from flatbuffers.number_types import Uint8Flags
     from flatbuffers.table import Table
 
     data = program.backend_delegate_data[delegate.processed.index].data
     start = XNNHeader.from_bytes(data[: XNNHeader.EXPECTED_LENGTH]).flatbuffer_offset
-
-    def table(at: int) -> Any:
-        return Table(data, Table(data, 0).Indirect(at))
-
-    graph = table(start)
-    for n in range(graph.VectorLen(values := graph.Offset(8))):
-        value = table(graph.Vector(values) + 4 * n)
-        kind, tensor = (
-            value.GetSlot(4, 0, number_types.Uint8Flags),
-            table(value.Pos + value.Offset(6)),
-        )
-        yield kind, 0 if kind == _XNN_QUANTIZED else tensor.GetSlot(4, 0, number_types.Int16Flags)
+    graph = Table(data, Table(data, 0).Indirect(start))
+    first, count = graph.Vector(graph.Offset(_XVALUES)), graph.VectorLen(graph.Offset(_XVALUES))
+    values = (Table(data, graph.Indirect(first + 4 * n)) for n in range(count))
+    return any(it.GetSlot(_KIND, 0, Uint8Flags) == _QUANTIZED for it in values)

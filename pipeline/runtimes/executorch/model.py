@@ -9,6 +9,7 @@ import json
 import zipfile
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -145,12 +146,10 @@ class PteModel(PteFile):
         def unrounded() -> GraphModel:
             return GraphModel(without_quantizers(self.graph.module, True), self.provenance)
 
-        what = "the program that ExecuTorch made"
+        what, expected = "the program that ExecuTorch made", self.graph.run
         least_db = HALF_PRECISION_DB if self.has_half_weights else OTHER_KERNELS_DB
         for data in self._checks:
-            require_alike(
-                what, made, self.graph.run, lambda it: unrounded().run(it), data, least_db
-            )
+            require_alike(what, made, expected, lambda it: unrounded().run(it), data, least_db)
 
     @property
     def program(self) -> bytes:
@@ -160,12 +159,9 @@ class PteModel(PteFile):
         return self.graph
 
     def with_graph(self, graph: GraphModel, data: Data | None = None) -> PteModel:
-        same = self._lowered if graph is self.graph else []
-        checks = self._checks if data is None else extremes(data)
-        changed = PteModel(self.backend, graph, self.shapes, checks)
-        changed._lowered = same
-        if graph is self.graph:  # the cache gives back more of it than the graph's file holds
-            changed.provenance = self.provenance
+        same = graph is self.graph
+        changed = copy.copy(self) if same else PteModel(self.backend, graph, self.shapes)
+        changed._checks = self._checks if data is None else extremes(data)
         return changed
 
     def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
@@ -223,7 +219,8 @@ def as_saved(content: bytes, graph_file: Path) -> Lowered | None:
 
 
 def extremes(data: Data) -> list[Data]:
-    """The first samples and, where they differ in shape, the smallest and the largest."""
-    indices = data.indices if any(data.varying_axes) else ()
-    by_size = sorted(indices, key=lambda index: data.source.shapes(index)[0].numel())
-    return [data, *(data.only([index]) for index in by_size[:1] + by_size[-1:])]
+    """Where the samples differ in shape, from the smallest up and from the largest down."""
+    if not any(data.varying_axes):
+        return [data]
+    by_size = sorted(data.indices, key=lambda index: data.source.shapes(index)[0].numel())
+    return [replace(data, indices=it) for it in (by_size, by_size[::-1])]

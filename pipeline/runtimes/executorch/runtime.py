@@ -32,6 +32,7 @@ from pipeline.runtimes.executorch.model import GRAPH_SUFFIX, PteFile, PteModel, 
 from pipeline.runtimes.executorch.support import SUPPORT
 from pipeline.runtimes.readings import Usage
 
+_STAND_INS = 16  # samples, to check a graph that comes without data
 _LEAST_BOUND = 512  # as many tokens as most encoders take
 _ONE_DELEGATE = "ExecuTorch runs a program only as a whole. profile_ops gives each layer's time"
 
@@ -130,13 +131,13 @@ class ExecuTorch(Runtime):
 def _stand_ins(graph: GraphModel) -> Data:
     """Of the shapes that it was exported with. Ones are valid as token ids, and as a mask."""
     random = torch.Generator().manual_seed(0)
-    zeros = (
-        it if it.ndim else it[None] for it in examples_of(graph.module, not graph.provenance.guards)
-    )
-    filled = (
-        it.normal_(generator=random) if it.is_floating_point() else it.fill_(1) for it in zeros
-    )
-    return as_data(tuple(filled), graph)
+    inputs = [it.new_ones(_STAND_INS, *it.shape[1:]) for it in examples_of(graph.module)]
+    for it in (it for it in inputs if it.ndim > 1):
+        if it.is_floating_point():
+            it.normal_(generator=random)
+        elif it is inputs[0]:
+            it.random_(2, generator=random)
+    return as_data(tuple(inputs), graph)
 
 
 RUNTIME = ExecuTorch

@@ -15,6 +15,7 @@ from pipeline.core.errors import InputError, NoLayersError
 from pipeline.data.batch import Batch
 from pipeline.profiling.timing.settings import Launch
 from pipeline.runtimes.executorch import library
+from tests import networks
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +102,14 @@ def test_a_program_alone_is_scored_and_left_out_of_analyses_by_layer(bare, saved
     for order in ([net.module, bare], [bare, net.module, saved]):
         with pytest.raises(NoLayersError):
             pipeline.featuremap_similarity(order, net.held_out)
+
+
+def test_an_unnamed_output_takes_the_name_that_the_reference_has_for_it(bare, net):
+    named = nn.Sequential(net.module, networks.Apply(lambda it: {"top": it[:, 0], "logits": it}))
+
+    scores = pipeline.evaluate([named, bare], net.held_out, output="logits").tables["scores"]
+
+    assert scores[1]["sqnr_db"] > 20
 
 
 LAYOUTS = {
