@@ -248,7 +248,7 @@ CATALOGUE = {
     ),
     "taps_change_output": Entry(
         "Observing the layers changes the output",
-        "info; warning under 20 dB",
+        "info; warning under 20 dB, unless rounding explains it",
         "Tapping changed a deployed model's result",
     ),
     "rounding_drift": Entry(

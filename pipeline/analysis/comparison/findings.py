@@ -9,6 +9,7 @@ import yaml
 
 from pipeline.analysis.comparison.layer_errors import Comparison
 from pipeline.analysis.comparison.tensor_errors import TensorErrors
+from pipeline.analysis.kernels.mismatch import ROUNDING_DB, ROUNDING_STEPS, drift_findings
 from pipeline.analysis.kernels.saturation import REMEDY
 from pipeline.analysis.on_purpose import FADED_DB, UNHARMED_DB, goes_by_gradients, least_db
 from pipeline.analysis.ranges.quantizer_concats import listed
@@ -22,10 +23,7 @@ from pipeline.quantize.recipe import Recipe
 DEFAULT_LOCAL_SQNR_DB = 15.0
 DEFAULT_CHANNEL_SQNR_DB = 10.0
 DEFAULT_SQNR_DB_WITHOUT_LOCAL = 3.0
-# Two forms of one quantized model may round a value, and one of its inputs, the other way.
-_ROUNDING_MAX_STEPS = 2.5
 _ROUNDING_RMS_STEPS = 0.5
-_ROUNDING_SQNR_DB = 40.0  # for a layer whose output is not quantized
 _INTEGER_MISMATCH_SHARE = 0.25  # ties may be broken either way
 _HIDDEN_DB = 15.0  # a sample this far under the pooled SQNR is not there by chance
 _MARGIN_DB = 1.0  # an estimate this near a threshold is measured in full
@@ -45,7 +43,8 @@ def divergences(comparison: Comparison, bounds: Mapping[str, Bound]) -> Iterator
         if own.state == "nonfinite":
             yield Finding(**where, **_nonfinite(comparison, row, own.nonfinite_one_sided))
             continue
-        beyond_rounding = _beyond_rounding(errors) if comparison.same_quantization else None
+        is_alike = comparison.same_quantization and layer not in comparison.ranged_apart
+        beyond_rounding = _beyond_rounding(errors) if is_alike else None
         faults = [*filter(None, [beyond_rounding]), *_broken_bounds(errors, row, bounds)]
         if by_parts and (hidden := _ruined_parts(errors)):
             faults += hidden
@@ -150,10 +149,10 @@ def _beyond_rounding(errors: TensorErrors) -> str | None:
     largest, typical = local.max_steps(scale), local.rms_steps(scale)
     if largest is not None and typical is not None:
         # At 16 bits a step nears float32's own error, so the gap must show in the SQNR too.
-        is_float_noise = local.sqnr_db is not None and local.sqnr_db > 2 * _ROUNDING_SQNR_DB
-        if (largest > _ROUNDING_MAX_STEPS or typical > _ROUNDING_RMS_STEPS) and not is_float_noise:
+        is_float_noise = local.sqnr_db is not None and local.sqnr_db > 2 * ROUNDING_DB
+        if (largest > ROUNDING_STEPS or typical > _ROUNDING_RMS_STEPS) and not is_float_noise:
             return f"given the same input it is up to {largest:.0f} steps off, more than rounding"
-    elif local.sqnr_db is not None and local.sqnr_db < _ROUNDING_SQNR_DB:
+    elif local.sqnr_db is not None and local.sqnr_db < ROUNDING_DB:
         return f"given the same input it agrees to only {local.sqnr_db:.1f} dB"
     return None
 
@@ -235,6 +234,9 @@ def caveats(comparisons: Sequence[Comparison], local: bool) -> Iterator[Finding]
             yield Finding(
                 code="unpaired", severity="warning", model=name, message=message, advice=advice
             )
+        if own.same_quantization and own.replayer is not None and not any(divergences(own, {})):
+            both = f"{name} and of {own.reference.name}"
+            yield from drift_findings(name, both, least_db(_judged(own)))
         if not own.weights_moved:
             continue
         message = (

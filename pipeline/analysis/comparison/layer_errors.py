@@ -88,6 +88,12 @@ class Comparison:
             bool(ours.quantization_id) and ours.quantization_id == theirs.quantization_id
         )
         self._handovers = self.pairing.quantized_handovers if self.same_quantization else []
+        # A program finds a dynamic range for each row, where its graph finds one for the tensor.
+        self.ranged_apart: set[str] = set()
+        if (reference.model.source_graph() is None) != (candidate.model.source_graph() is None):
+            for tap in (q.tap for q in reference.model.quantizers(data.first()) if q.dynamic):
+                steps = [graph.steps[tap.key], *graph.readers(graph.steps[tap.key])] if tap else []
+                self.ranged_apart |= {step.key.layer for step in steps}
         units = Units(ours.rescalings, theirs.rescalings)
         scaled = ((pair, units.of_layer(pair.members[-1].key)) for pair in self.layers)
         # Equalised layers are compared at the candidate's scale, where its steps have a meaning.

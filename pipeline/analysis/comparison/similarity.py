@@ -90,7 +90,15 @@ def featuremap_similarity(
     findings = [finding for rows in at_risk.values() for finding in saturation_findings(rows)]
     findings += [finding for own in comparisons for finding in divergences(own, bounds)]
     findings += caveats(comparisons, method.local)
-    findings += [finding for check in tap_checks.values() for finding in check.findings()]
+    for name, check in tap_checks.items():
+        own = (it for it in comparisons if name in (it.reference.name, it.candidate.name))
+        noises = [each.total.noise for it in own for each in it.outputs.values()]
+        is_rounded = any(
+            it.scale
+            for step in sides[name].layer_graph.steps.values()
+            for it in step.outputs.values()
+        )
+        findings += check.findings(min(noises, default=0) * is_rounded)
     rows = [row for own in comparisons for _, row in own.rows()]
     layers, outputs = ([row for row in rows if ("layer" in row) == it] for it in (True, False))
     judged = [row for row in outputs if not comparisons[0].is_by_product(row)]

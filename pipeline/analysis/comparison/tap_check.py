@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
+from pipeline.analysis.kernels.mismatch import DRIFT
 from pipeline.core.results import Finding, Row
 from pipeline.metrics.error_sums import ErrorSums
 
 _HARMLESS_DB = 80.0  # float kernels that fuse differently still agree this well
 _MISLEADING_DB = 20.0
+_DRIFT = 2.5  # times a model's rounding noise. Two draws of it differ by twice its power
 _ENOUGH_SAMPLES = 16
 _NEGLIGIBLE = 1e-6  # of the measured noise. It moves an SQNR by under 0.01 dB
 
@@ -42,17 +44,18 @@ class TapCheck:
     def summary(self) -> Row:
         return {"state": self._sums.state, "sqnr_db": self._sums.sqnr_db, "samples": self._samples}
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self, rounding_noise: float = 0) -> Iterator[Finding]:
         sqnr_db = self._sums.sqnr_db
         if self._sums.state in ("identical", "not_measured") or (sqnr_db or 0) > _HARMLESS_DB:
             return
         agreement = f"agree to {sqnr_db:.1f} dB" if sqnr_db is not None else "differ"
+        is_drift = self._sums.noise <= _DRIFT * rounding_noise < _DRIFT
         yield Finding(
             code="taps_change_output",
-            severity="info" if (sqnr_db or 0) > _MISLEADING_DB else "warning",
+            severity="info" if is_drift or (sqnr_db or 0) > _MISLEADING_DB else "warning",
             model=self._name,
             message="reading the layers changed the kernels that the runtime chose: the outputs "
-            f"with and without taps {agreement}",
+            f"with and without taps {agreement}" + f". {DRIFT}" * is_drift,
             advice="The `outputs` table is from the untouched model. The `layers` table is from "
             "the tapped one.",
         )

@@ -7,14 +7,14 @@ outputs are judged by how far the simulation drifts from itself, and each layer 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from pipeline.analysis.kernels.fallback import listed
+from pipeline.analysis.kernels.saturation import REMEDY
 from pipeline.analysis.speed.batches import is_language_model
 from pipeline.core.errors import InputError
 from pipeline.core.results import Finding
@@ -27,16 +27,13 @@ from pipeline.report.formats import cell, counted
 from pipeline.runtimes.readings import InexactKernel, LayerKernel, few_tokens, renamed
 
 # Two forms of one quantized model may round a value, and one of its inputs, the other way.
-ROUNDING_MAX_STEPS = 2.5
-ROUNDING_SQNR_DB = 40.0  # for a tensor that is not rounded
-NOTICEABLE_DB = 30.0
-DRIFT = (
-    "A few values round the other way, and each tips more in the next layer, until the two runs "
-    "hold different draws of the same rounding noise"
-)
-_ROUNDING_RMS_STEPS = 0.6  # an average's ties reach 0.5, and always rounding down gives 0.7
+ROUNDING_STEPS = 2.5
+ROUNDING_DB = 40.0  # for a tensor that is not rounded
+DRIFT = "Rounding explains that: a few values round the other way, and each tips more after it"
+_NOTICEABLE_DB, _MAY_HIDE_DB = 30.0, 20.0  # of the outputs. Under the second, a fault may hide
+_RMS_STEPS = 0.6  # an average's ties reach 0.5, and always rounding down gives 0.7
 _IN_HALF = 4  # times the error, where floats have 16 bits
-_LEVELS = 255
+_LEVELS, _NEAR_ZERO, _SHAKE = 255, 1e-6, 2e-4
 _SAMPLES, _AT_ONCE = 8, 2
 _NUDGED = 100  # one value in so many
 _SUSPECT_DB, _UNEXPLAINED_DB = 2.0, 10.0  # under the drift
@@ -69,29 +66,30 @@ class LayerGap:
     reason: str | None = None
 
 
-@dataclass
 class _Sums:
     """Of one tensor. A float one counts in the steps that 8 bits would give it."""
 
-    errors: ErrorSums = field(default_factory=ErrorSums)
-    step: float = 0.0
-    differing: int = 0
-    reason: str | None = None
+    def __init__(self, scale: float | None) -> None:
+        self.scale, self.step, self.differing, self.has_ties = scale, 0.0, 0, False
+        self.errors, self.shaken = ErrorSums(), ErrorSums()
 
-    def add(self, simulated: Tensor, real: Tensor, scale: float | None) -> None:
+    def add(self, simulated: Tensor, real: Tensor, shaken: Tensor) -> None:
         self.errors.add(simulated, real)
-        self.step = max(self.step, _step(simulated, scale))
+        self.shaken.add(simulated, shaken if shaken.shape == real.shape else simulated)
+        self.step = max(self.step, _step(simulated, self.scale))
         self.differing += int(((simulated - real).abs() > self.step / 2).sum())
 
-    def is_mismatch(self, scale: float | None, slack: float) -> bool:
-        errors, step = self.errors, self.step * slack
-        if errors.state != "ok":
-            return errors.state == "nonfinite" or (errors.max_steps(scale or 1e-6) or 0) > 1.5
-        if (errors.max_steps(step) or 0) > ROUNDING_MAX_STEPS:
-            return True
-        if scale:
-            return (errors.rms_steps(step) or 0) > _ROUNDING_RMS_STEPS
-        return decibels(errors.noise / slack**2) < ROUNDING_SQNR_DB
+    def fill(self, row: LayerGap, slack: float) -> None:
+        errors, step = self.errors, slack * (self.step or _NEAR_ZERO)
+        row.state, row.sqnr_db = errors.state, errors.sqnr_db
+        row.max_steps = errors.max_steps(self.step)
+        row.differing_share = self.differing / max(errors.count, 1)
+        largest = (errors.max_abs_error or 0) - 2 * (self.shaken.max_abs_error or 0)
+        if self.scale or not self.step:
+            is_off = (errors.mse or 0) - (self.shaken.mse or 0) > (_RMS_STEPS * step) ** 2
+        else:
+            is_off = decibels(max(errors.noise - self.shaken.noise, 0) / slack**2) < ROUNDING_DB
+        row.mismatch = errors.state == "nonfinite" or is_off or largest > ROUNDING_STEPS * step
 
 
 class SimulationCheck:
@@ -100,6 +98,7 @@ class SimulationCheck:
     def __init__(self, name: str, model: Model, inexact: Sequence[InexactKernel]) -> None:
         self.output, self.layers = OutputGap(name, model.runtime), list[LayerGap]()
         self._model, self._known = model, _explained(inexact)
+        self._at_risk = {name for it in inexact for name in it.covers} - self._known
         is_half = model.has_half_weights or model.backend.computes_in_half
         self._slack = _IN_HALF if is_half else 1
         self._gap, self._drift, self._tapped_gap = ErrorSums(), ErrorSums(), ErrorSums()
@@ -118,7 +117,12 @@ class SimulationCheck:
             graph = simulation.layer_graph(batches[0])
             self._compare_outputs(simulation, graph, batches)
             is_cheap = model.provenance.precision != "float" and not model.taps_are_slow
-            if by_layer or (by_layer is None and (is_cheap or self._exceeds(_SUSPECT_DB))):
+            in_doubt = self._has_ties or decibels(self._gap.noise) < _MAY_HIDE_DB
+            if (
+                (is_cheap or in_doubt or self._exceeds(_SUSPECT_DB))
+                if by_layer is None
+                else by_layer
+            ):
                 self._compare_layers(simulation, graph, batches, data)
             else:
                 row.reason = "its layers were not checked one by one: by_layer=true does that"
@@ -131,10 +135,10 @@ class SimulationCheck:
         first, row = _first_rounded(graph), self.output
         real = [self._model.run(batch) for batch in batches]
         _add_outputs(again := ErrorSums(), real[0], self._model.run(batches[0]), batches[0])
-        if decibels(again.noise) < 2 * ROUNDING_SQNR_DB:
+        if decibels(again.noise) < 2 * ROUNDING_DB:
             raise InputError("it gives another result at each run")
-        for batch, outputs in zip(batches, real, strict=True):
-            own = simulation.trace(batch, first)
+        traces = [simulation.trace(batch, first) for batch in batches]  # a session at a time
+        for batch, outputs, own in zip(batches, real, traces, strict=True):
             nudged = {tap: _nudged(tensor, first[tap]) for tap, tensor in own.layers.items()}
             self._has_ties |= not _add_outputs(self._gap, own.outputs, outputs, batch)
             drifted = simulation.trace(batch, (), nudged).outputs
@@ -150,34 +154,34 @@ class SimulationCheck:
             for key, step in graph.steps.items()
             for path, output in step.outputs.items()
         }
-        sums: dict[Tap, _Sums] = defaultdict(_Sums)
+        sums: dict[Tap, _Sums] = {}
         for batch in batches:
             real, padding = self._model.trace(batch, scales), Padding(batch)
-            own = simulation.trace(batch, real.layers, real.layers).layers
+            given = {tap: it if scales[tap] else _shaken(it) for tap, it in real.layers.items()}
+            own, shaken = (simulation.trace(batch, it, it).layers for it in (real.layers, given))
             _add_outputs(self._tapped_gap, simulation.run(batch), real.outputs, batch)
-            unlike = {t for t, it in own.items() if not _is_forced(it, real.layers[t])}
+            unlike = {tap for tap, it in own.items() if not _is_forced(it, real.layers[tap])}
             self._has_ties |= bool(unlike)
-            for tap in scales:
+            for tap, scale in scales.items():
                 is_unlike = unlike.intersection([tap, *graph.steps[tap.key].reads])
                 if tap not in own:
                     unlike.update([tap] if is_unlike else [])
                 elif is_unlike:
-                    sums[tap].reason = "indices differ, as they may where scores are tied"
+                    sums.setdefault(tap, _Sums(scale)).has_ties = True
                 elif own[tap].is_floating_point() and own[tap].numel():
-                    pair = (padding.dropped(it[tap]).float() for it in (own, real.layers))
-                    sums[tap].add(*pair, scales[tap])
+                    sides = (it.get(tap, own[tap]) for it in (own, real.layers, shaken))
+                    sums.setdefault(tap, _Sums(scale)).add(*map(padding.dropped, sides))
         inexact = _explained(simulation.backend.inexact_kernels(simulation, data))
         read = {tap.key for tap in sums}
-        for tap in filter(sums.__contains__, scales):
-            own_sums, covers = sums[tap], _covers(graph, graph.steps[tap.key], read)
-            row = LayerGap(self.output.model, tap.layer, covers, tap.call, reason=own_sums.reason)
+        for tap, each in sums.items():
+            covers = _covers(graph, graph.steps[tap.key], read)
+            row = LayerGap(self.output.model, tap.layer, covers, tap.call)
             if inexact.intersection(covers):
                 row.reason = "its simulation needs an integer kernel that is not exact here"
-            elif errors := own_sums.errors if own_sums.errors.state != "not_measured" else None:
-                row.mismatch = own_sums.is_mismatch(scales[tap], self._slack)
-                row.state, row.sqnr_db = errors.state, errors.sqnr_db
-                row.max_steps = errors.max_steps(own_sums.step)
-                row.differing_share = own_sums.differing / max(errors.count, 1)
+            elif each.has_ties:
+                row.reason = "indices differ, as they may where scores are tied"
+            else:
+                each.fill(row, self._slack)
             self.layers.append(renamed(row, self._model.name_map))
         self.output.layers_checked = sum(it.mismatch is not None for it in self.layers)
         self.output.mismatched_layers = sum(bool(it.mismatch) for it in self.layers)
@@ -185,7 +189,7 @@ class SimulationCheck:
     def _exceeds(self, margin_db: float) -> bool:
         """Whether the outputs are further off than rounding explains."""
         explained = decibels(max(self._drift.noise, self._tapped_gap.noise)) - margin_db
-        return decibels(self._gap.noise / self._slack**2) < min(explained, ROUNDING_SQNR_DB)
+        return decibels(self._gap.noise / self._slack**2) < min(explained, ROUNDING_DB)
 
     def findings(self, kernels: Sequence[LayerKernel]) -> Iterator[Finding]:
         row, runtime = self.output, self.output.runtime
@@ -203,9 +207,7 @@ class SimulationCheck:
                 **{key: getattr(worst, key) for key in ("model", "layer", "call", "covers")},
                 message=f"{' + '.join(worst.covers)}: given the same input, "
                 f"{kernel or 'its kernel'} {_difference(worst)}{more * bool(others)}. {gap}",
-                advice="That is more than rounding. Leave the layer float, with a recipe override "
-                f"that has match: '{worst.covers[0].replace('[', '[[]')}' and activations: "
-                f"{{bits: float}}, or try another version of {runtime}.",
+                advice=f"That is more than rounding. {self._remedy(worst)}",
             )
         elif self._known or row.mismatched_layers or self._has_ties:
             return
@@ -219,17 +221,33 @@ class SimulationCheck:
                 advice="The fault may be in a fused kernel, or in how the file was made. Make the "
                 f"file again from its source, or try another version of {runtime}.",
             )
-        elif max(
-            row.sqnr_db or math.inf, (row.drift_db or math.inf) - _UNEXPLAINED_DB
-        ) < NOTICEABLE_DB and (row.layers_checked or not self._exceeds(_SUSPECT_DB)):
-            yield Finding(
-                code="rounding_drift",
-                severity="info",
-                model=row.model,
-                message=f"{gap}, and rounding explains that. {DRIFT}. The simulation agrees "
-                f"with itself to {row.drift_db:.1f} dB after a nudge of one step",
-                advice="Judge the model by its score on this runtime.",
-            )
+        elif row.layers_checked or not self._exceeds(_SUSPECT_DB):
+            for found in drift_findings(row.model, f"{runtime} and of the simulation", row.sqnr_db):
+                yield found.model_copy(
+                    update={"message": "; ".join(filter(None, [found.message, row.reason]))}
+                )
+
+    def _remedy(self, layer: LayerGap) -> str:
+        model, glob = self._model, layer.covers[0].replace("[", "[[]")
+        if self._at_risk.intersection(layer.covers):
+            return f"Its weights are wide enough to saturate. {REMEDY}"
+        if model.backend.computes_in_half:
+            return f"{model.runtime} is set to compute floats in 16 bits: try 32."
+        override = f", or a recipe override with match: '{glob}' and activations: {{bits: float}}"
+        is_quantized = model.provenance.precision != "float"
+        return f"Try another version of {model.runtime}{override * is_quantized}."
+
+
+def drift_findings(model: str, both: str, sqnr_db: float | None) -> Iterator[Finding]:
+    """For two runs of one quantized model in which no fault was found."""
+    if sqnr_db is not None and sqnr_db < _NOTICEABLE_DB:
+        yield Finding(
+            code="rounding_drift",
+            severity="info",
+            model=model,
+            message=f"The outputs of {both} agree to {sqnr_db:.1f} dB. {DRIFT}",
+            advice="Such a gap is no fault. Judge the model by its score on the runtime you ship.",
+        )
 
 
 def _difference(row: LayerGap) -> str:
@@ -264,6 +282,14 @@ def _step(tensor: Tensor, scale: float | None) -> float:
 def _nudged(tensor: Tensor, scale: float | None) -> Tensor:
     draws = torch.randint(2 * _NUDGED, tensor.shape, generator=torch.Generator().manual_seed(0))
     return tensor + (scale or _step(tensor, None)) * ((draws == 0).int() - (draws == 1).int())
+
+
+def _shaken(tensor: Tensor) -> Tensor:
+    """A layer may round a float input itself. This shows what ties in that do to its output."""
+    draws = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0))
+    return (
+        (tensor * (1 + _SHAKE * draws)).to(tensor.dtype) if tensor.is_floating_point() else tensor
+    )
 
 
 def _is_forced(simulated: Tensor, real: Tensor) -> bool:

@@ -60,7 +60,7 @@ class ExecuTorch(Runtime):
                 raise InputError(f"runtime.{name} must be a positive whole number, not {value!r}")
 
     def require_device(self, device: str) -> None:
-        require_installed(self.name)
+        require_installed(ExecuTorch.name)
         super().require_device(device)
 
     def lower(self, graph: GraphModel, data: Data | None = None) -> PteModel:

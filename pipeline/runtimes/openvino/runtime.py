@@ -53,7 +53,7 @@ class OpenVino(FileRuntime):
         return self.precision != "f32"
 
     def require_device(self, device: str) -> None:
-        require_installed(self.name)
+        require_installed(OpenVino.name)
         super().require_device(device)
         offered = library.core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         if _PRECISIONS[self.precision] not in offered:  # it would silently compute in f32
