@@ -16,7 +16,9 @@ REPORT = "qat_vs_float/v0001"
 
 
 def test_the_built_in_example(workplace):
-    done = workplace.run("+experiment=qat_vs_float", python=["-m", "pipeline"])
+    done = workplace.run(
+        "+experiment=qat_vs_float", "++stages.timing.runs=10", python=["-m", "pipeline"]
+    )
 
     folder = workplace.folder / "outputs" / REPORT
     stages = workplace.read(f"{REPORT}/manifest.json")["stages"]

@@ -270,3 +270,16 @@ def test_each_runtime_has_its_own_reference_and_all_share_the_first():
         "a",
         pytest.approx(8 / 1.03045, 1e-4),
     )
+
+
+@pytest.mark.parametrize(("other", "threads", "pauses"), [("b", 2, 8), ("b", 1, 0), ("a", 2, 0)])
+def test_a_turn_waits_for_another_runtimes_threads(other, threads, pauses, monkeypatch):
+    slept = []
+    monkeypatch.setattr("time.sleep", slept.append)
+    monkeypatch.setattr("time.process_time", lambda: 0.0)
+    runtimes = {"first": "a", "second": other}
+    subjects = {name: Subject([list], facts={"runtime": it}) for name, it in runtimes.items()}
+
+    time_side_by_side(subjects, Budget(0, 4, None), Launch(threads))
+
+    assert len(slept) == pauses  # before each of two turns in four rounds

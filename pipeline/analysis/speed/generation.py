@@ -30,7 +30,7 @@ _ROTARY_TABLES = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}  # among their
 _RATIO = ("speedup", "speedup_low", "speedup_high", "verdict", "noise")
 _NO_CACHE = "only an ONNX file with a key-value cache is timed at decoding"
 _DECODE = ("runs", "mean_ms", "p90_ms", "p99_ms", "iqr_ms", "min_ms", "sample_ms", "fps")
-_DECODE += ("common_speedup", "common_speedup_low", "common_speedup_high")
+_COMMON = ("common_speedup", "common_speedup_low", "common_speedup_high")
 
 
 class Generation:
@@ -103,7 +103,11 @@ class Generation:
             row["process_peak_bytes"] = peaks.get(length)
             own.append(row | {"reason": no_peak if steps else _NO_CACHE})
         self.rows += sorted((labels | row for row in own), key=lambda row: row["context_length"])
-        return (timings[count], own[0]) if steps else (timings[0], own[0] | dict.fromkeys(_DECODE))
+        return (
+            (timings[count], own[0])
+            if steps
+            else (timings[0], own[0] | dict.fromkeys(_DECODE + _COMMON))
+        )
 
     def _peaks(self, model: Model, case: Case) -> tuple[dict[int, int], str | None]:
         if not self._options.peak_memory:

@@ -26,6 +26,7 @@ _WARMUP_CALLS, _WARMUP_SECONDS = 5, 0.1
 _MOST_RUNS = 100_000  # under a time budget alone
 _MOST_QUEUED = 1000  # calls between two waits for the device
 _LONG_TURN = 3  # calls
+_PAUSE_SECONDS, _MOST_PAUSES = 0.005, 40
 _SECONDS_BETWEEN_SIGNS = 0.5
 _SHORTEST_LOAD_SECONDS = 0.3  # the system counts in hundredths of a second
 _SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
@@ -45,7 +46,8 @@ def time_side_by_side(
     again now and then in a long one."""
     turns = {name: _Turns(name, subject, announce) for name, subject in subjects.items()}
     before = load_counters()
-    rounds = _interleaved(turns, budget)
+    runtimes = {it.facts.get("runtime") for it in subjects.values()}
+    rounds = _interleaved(turns, budget, len(runtimes) > 1 and launch.threads > 1)
     shared = load_since(before) | {"hardware": devices.hardware_name(launch.device)}
     shared |= {"device": launch.device, "threads": launch.threads, "cuda_graph": launch.replays}
     return timings(rounds, {name: shared | own.facts for name, own in turns.items()})
@@ -117,7 +119,18 @@ class _Turns:
         self._results[place] = self._calls[place]()
 
 
-def _interleaved(subjects: Mapping[str, _Turns], budget: Budget) -> dict[str, Rounds]:
+def _wait_for_idle_threads() -> None:
+    """A runtime's threads spin on after a call, on the cores that the next runtime needs."""
+    for _ in range(_MOST_PAUSES):
+        before = time.process_time()
+        time.sleep(_PAUSE_SECONDS)
+        if time.process_time() - before < _PAUSE_SECONDS / 4:
+            return
+
+
+def _interleaved(
+    subjects: Mapping[str, _Turns], budget: Budget, waits: bool = False
+) -> dict[str, Rounds]:
     warmup = (_WARMUP_CALLS, _WARMUP_SECONDS) if budget.warmup is None else (budget.warmup,)
     for subject in subjects.values():
         subject.take(*warmup)
@@ -138,6 +151,8 @@ def _interleaved(subjects: Mapping[str, _Turns], budget: Budget) -> dict[str, Ro
             is_long = min(share, seconds / count / (subject.pace or 1e-9)) >= _LONG_TURN
             # The other subjects have taken the caches.
             drops_one = len(taking) > 1 and budget.warmup != 0 and is_long
+            if waits:
+                _wait_for_idle_threads()
             rounds[name].append(subject.take(share, seconds / count, drops_one))
         if number + 1 >= _FEWEST_ROUNDS and is_slow() and is_settled([rounds[n] for n in taking]):
             break

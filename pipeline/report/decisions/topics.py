@@ -14,7 +14,7 @@ from pipeline.report.store.report import Report
 TITLES = {code: entry.title for code, entry in CATALOGUE.items()}
 # For the findings that say only why something was not measured.
 _GENERAL_REMEDIES = {
-    "device_absent": "Run it on a machine with that device, or choose another with `device`.",
+    "device_absent": "Run it where that is present, or choose another `device` or `runtime`.",
     "not_placed": "Give the float model, or an ONNX export of this one.",
     "timed_in_process": "To time it alone, make sure that the model can be pickled.",
     **dict.fromkeys(

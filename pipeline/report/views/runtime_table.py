@@ -72,7 +72,7 @@ def runtime_charts(sweep: Report) -> Iterator[Chart]:
         for at, (name, title, unit) in enumerate(panels, 1):
             values, axis = [it.get(name) for it in rows], str(at) * (at > 1)
             texts = [figure_text(it, unit) for it in values]
-            bar = {"type": "bar", "orientation": "h", "x": values, "y": list(range(len(rows)))}
+            bar: Row = {"type": "bar", "orientation": "h", "x": values, "y": list(range(len(rows)))}
             bar |= {"text": texts, "insidetextanchor": "start", "textangle": 0, "hoverinfo": "none"}
             data.append(bar | {"xaxis": f"x{axis}", "marker": {"color": colours}})
             layout[f"xaxis{axis}"] = {
