@@ -131,6 +131,8 @@ class _Run:
             obstacle = self._obstacle(stage_id)
             if obstacle:
                 record = StageRecord(kind=stage.kind, status="skipped", reason=obstacle)
+                if gates := stage.unchecked_goals(stage_id, obstacle):
+                    self._writer.add_result(stage_id, Result(kind=stage.kind, gates=gates), {})
             else:
                 with torch_threads(all_threads if stage.measures_time else share):
                     record = self._run_in_turn(stage_id)
@@ -242,7 +244,8 @@ class _Run:
             if isinstance(error, NoLayersError):
                 absent = Finding(code="layers_not_read", severity="info", message=message)
             tables: dict[str, list[Row]] = {name: [] for name in stage.promised_tables}
-            empty = Result(kind=stage.kind, tables=tables, findings=[absent])
+            gates = stage.unchecked_goals(stage_id, record.reason)
+            empty = Result(kind=stage.kind, tables=tables, findings=[absent], gates=gates)
             self._writer.add_result(stage_id, empty, {})
         except KeyboardInterrupt:
             raise

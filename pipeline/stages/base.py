@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pipeline.core import configs
 from pipeline.core.errors import InputError
-from pipeline.core.results import Result
+from pipeline.core.limits import Bounds
+from pipeline.core.results import Gate, Result
 from pipeline.models.runtime_names import require_installed, runtime_of
 
 if TYPE_CHECKING:
@@ -128,6 +129,11 @@ class Stage(configs.Options):
         deploys = any(it.gives is Product.DEPLOYED for it in context.stages.values())
         if deploys and self.gives in Product.MODEL and "." not in context.runtime["name"]:
             require_installed(context.runtime["name"])
+
+    def unchecked_goals(self, stage_id: str, reason: str) -> list[Gate]:
+        """The gates of a stage that was skipped. They fail."""
+        goals = self.each() if isinstance(self, Bounds) else ()
+        return [goal.check(stage_id, [], [reason]) for goal in goals]
 
     def run(self, context: Context) -> Outcome:
         raise NotImplementedError

@@ -76,7 +76,9 @@ def test_dynamic_is_refused_where_it_would_leave_most_weights_float():
 
 
 def test_an_absent_runtime_makes_no_model_and_passes_no_gate(monkeypatch, tmp_path):
-    experiment = check(config("openvino", limits={"min_sqnr_db": 1}))
+    tuned = {"kind": "tune", "model": "fused", "data": "samples", "min_sqnr_db": 1}
+    stages = STAGES | {"tuned": tuned}
+    experiment = check(config("openvino", limits={"min_sqnr_db": 1}, stages=stages))
     find = importlib.util.find_spec
     monkeypatch.setattr(
         importlib.util,
@@ -85,9 +87,9 @@ def test_an_absent_runtime_makes_no_model_and_passes_no_gate(monkeypatch, tmp_pa
     )
     run_experiment(experiment, tmp_path, [])
     manifest = read_report(tmp_path).manifest
-    assert [it.status for it in manifest.stages.values()] == ["ok"] * 2 + ["skipped"] * 3
+    assert [it.status for it in manifest.stages.values()] == ["ok"] * 2 + ["skipped"] * 4
     assert "[openvino]" in manifest.stages["fused"].reason
-    assert [gate.passed for gate in manifest.gates] == [False]
+    assert [gate.passed for gate in manifest.gates] == [False, False]
 
 
 @pytest.mark.parametrize(
