@@ -16,6 +16,7 @@ from pipeline.data.batch import Batch, InputSpec
 from pipeline.models.base import Model, Provenance, Trace, Weight
 from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.quant_params import Quantizer
+from pipeline.runtimes.executorch import operators
 from pipeline.runtimes.executorch.library import read_program
 from pipeline.runtimes.executorch.model import PteFile
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from pipeline.runtimes.base import Runtime
 
 _BACKEND = "XnnpackBackend"
-_XVALUES, _KIND, _QUANTIZED = 8, 4, 2  # XNNGraph.xvalues, and the type of the union in each
 
 
 class ForeignPte(PteFile):
@@ -47,8 +47,9 @@ class ForeignPte(PteFile):
         ]
         self._method.loaded()  # an operator may have no kernel
         held = [it.val for it in plan.values if hasattr(it.val, "sizes")]
+        delegated = (it for it in operators.read(self).operators if it.partition is not None)
         is_quantized = (
-            any(_has_quantized_tensors(program, it) for it in plan.delegates)
+            any(operators.is_quantized(value) for it in delegated for value in it.inputs)
             or any(it.name.startswith(("quantized_decomposed", "torchao")) for it in plan.operators)
             or any(it.data_buffer_idx and it.scalar_type.name == "CHAR" for it in held)  # int8
         )
@@ -147,17 +148,3 @@ def _paths(tree: str) -> list[str]:
             yield from ((key, *rest) for rest in below(child))
 
     return [".".join(map(str, keys)) for keys in below(json.loads(tree)[1])]
-
-
-def _has_quantized_tensors(program: Any, delegate: Any) -> bool:
-    """ExecuTorch has no Python reader of XNNPACK's schema, so this goes by its fields' offsets."""
-    from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import XNNHeader
-    from flatbuffers.number_types import Uint8Flags
-    from flatbuffers.table import Table
-
-    data = program.backend_delegate_data[delegate.processed.index].data
-    start = XNNHeader.from_bytes(data[: XNNHeader.EXPECTED_LENGTH]).flatbuffer_offset
-    graph = Table(data, Table(data, 0).Indirect(start))
-    first, count = graph.Vector(graph.Offset(_XVALUES)), graph.VectorLen(graph.Offset(_XVALUES))
-    values = (Table(data, graph.Indirect(first + 4 * n)) for n in range(count))
-    return any(it.GetSlot(_KIND, 0, Uint8Flags) == _QUANTIZED for it in values)

@@ -199,7 +199,7 @@ class _Reader:
             if own["flags"] & (_IS_INPUT | _IS_OUTPUT):
                 (value,) = self._tensors(args[own["external_id"]], not own["flags"] & _IS_INPUT)
             else:
-                dtype = re.sub(r".*_(q[cdbp]?)?", "", own["datatype"]).replace("fp", "float")
+                dtype = re.sub(r"fp?", "float", re.sub(r".*_(q[cdbp]?)?", "", own["datatype"]))
                 stored = graph["constant_data"][own["constant_buffer_idx"]]["size"]
                 value = Value("", tuple(own["dims"]), dtype, stored)
             values[own["id_out"]] = value
