@@ -41,6 +41,10 @@ def deploy_device(models: Models, data: Any, options: DeployDeviceOptions) -> Re
     real = {name: it.backend.partitions(it) for name, it in named.items() if target.example}
     splits = [real_split(name, found) for name, found in real.items() if found]
     target, is_estimate = splits[0].target if splits else target, not splits
+    if options.opt_in and not is_estimate:
+        raise InputError(
+            "opt_in changes an estimate, and these partitions are real. Name a `target`."
+        )
     not_placed: list[Row] = []
     for name, model in named.items():
         if not is_estimate and (real[name] or model.runtime == "torch"):  # which lends its names
@@ -120,7 +124,7 @@ def _note(target: Target) -> str:
 def _why_no_graph(model: Model, error: Exception) -> str:
     if model.keeps_modules and model.provenance.precision != "float":
         return "a quantized eager or FX model gives no ONNX graph. Pass an ONNX export of it."
-    return describe(error)
+    return model.why_no_layers or describe(error)
 
 
 def _require_named(opt_in: Sequence[str], target: Target, splits: Sequence[Split]) -> None:

@@ -117,7 +117,13 @@ class ExecuTorch(Runtime):
         yield Subject([partial(method.run, it) for it in inputs], facts=facts)
 
     def loader(self, model: PteFile, folder: Path) -> Callable[[], Model]:
-        return partial(self.read, model.save(folder))
+        """Its graph takes far longer to read than the program, and no measurement runs it."""
+        return partial(self._bare, model.program, model.inputs)
+
+    def _bare(self, content: bytes, inputs: Any) -> Model:
+        model = ForeignPte(self, content, "only the program was sent to this process")
+        model.inputs = inputs
+        return model
 
     def find_part(self, model: Any, path: str, call: int, batch: Batch) -> Any:
         raise NotMeasuredError(_ONE_DELEGATE)
