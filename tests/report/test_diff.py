@@ -569,6 +569,11 @@ def test_between_runtimes_only_quality_and_size_are_compared(diff):
     found = diff(old, new)
 
     assert found["outcome"] == "no_regression"
-    assert {*having("not_comparable", found)} == {"speedup", "median_ms", "integer_kernels"}
+    assert {*having("not_comparable", found)} == {
+        "speedup",
+        "median_ms",
+        "integer_kernels",
+        "size_bytes",
+    }
     assert diff(old | {"timing": None}, untimed | {"execution": None})["outcome"] == "no_regression"
     assert having("regression", diff(old, new | {"scores": scores(accuracy=0.5)})) == ["accuracy"]

@@ -97,7 +97,8 @@ def _of_model(sides: Sides, model: str, is_complete: bool) -> Iterator[Move]:
                     continue
                 change = {"figure": "sqnr_db"}
             is_slower = move.figure == "median_ms" and move.verdict == "regression" and move.new
-            if about in ("kernels", "speed", "memory") and (other := sides.other_runtime(model)):
+            is_its_own = about in ("kernels", "speed", "memory") or move.figure == "size_bytes"
+            if is_its_own and (other := sides.other_runtime(model)):
                 change |= (
                     {"verdict": "not_comparable", "reason": other} if move.old is not None else {}
                 )

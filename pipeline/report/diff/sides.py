@@ -98,7 +98,7 @@ class Sides:
         return None if is_same else f"another reference: {old} against {new}"
 
     def other_runtime(self, model: str) -> str | None:
-        """Each runtime has its own kernels, meters and pace. Only quality and size compare."""
+        """Each runtime has its own kernels, meters and pace. Quality and file size compare."""
         old, new = self.old.runtime_of(model), self.new.runtime_of(self.now(model))
         return f"other runtime: {old} against {new}" if old and new and old != new else None
 
