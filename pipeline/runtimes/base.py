@@ -148,7 +148,7 @@ class Runtime(ABC):
 class FileRuntime(Runtime):
     """Runs ONNX files. With `load` alone, its models are scored, compared by layer and timed."""
 
-    forms = ("onnx",)
+    forms: ClassVar[tuple[str, ...]] = ("onnx",)
 
     @abstractmethod
     def load(self, file: OnnxFile, device: str = "cpu", threads: int | None = None) -> Session:

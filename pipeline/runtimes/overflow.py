@@ -29,7 +29,7 @@ def peak_at_risk(weight: np.ndarray | None, input_axis: int) -> int:
     """
     if weight is None:  # in a product of two activations, any value may come
         return 128
-    channels, peak = np.moveaxis(weight, input_axis, 0), peak_of(weight)
+    channels, peak = np.moveaxis(weight, max(input_axis, -weight.ndim), 0), peak_of(weight)
     if peak <= SAFE_WEIGHT or len(channels) % 2:
         return peak if peak > SAFE_WEIGHT else 0
     pairs = np.add(channels[::2], channels[1::2], dtype=np.int16)

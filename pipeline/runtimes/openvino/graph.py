@@ -58,7 +58,8 @@ class Kernel:
     def kernel(self) -> str:
         """With the type of its input. Its `primitiveType` is not set before a run, and its
         `runtimePrecision` is i8 where a float kernel only unpacks int8 weights."""
-        return f"{self.type}.{self.input_types[0]}"
+        names = [it.op_type for it in self.work if self.type not in (*_PRODUCTS, it.op_type)]
+        return f"{self.type}.{self.input_types[0]}" + (f" ({names[0]})" if len(names) == 1 else "")
 
     @property
     def work(self) -> list[ir.Node]:

@@ -53,9 +53,7 @@ def _peak(node: ir.Node) -> int:
         return 0  # a depthwise kernel widens each product
     is_turned = ops.before(value, ["Transpose"]) is not value
     by_rows = op == "Conv" or bool(node.attributes.get_int("transB")) != is_turned
-    return peak_at_risk(
-        weight, 0 if op == "ConvTranspose" else 1 if by_rows else -min(weight.ndim, 2)
-    )
+    return peak_at_risk(weight, 0 if op == "ConvTranspose" else 1 if by_rows else -2)
 
 
 def _step(kernel: Kernel) -> float | None:

@@ -81,8 +81,11 @@ def kernels(model: OnnxModel) -> Kernels:
         "integer_kernels": len(integer),
         "kernels": dict(Counter(it.kernel for it in graph.kernels)),
     }
-    keys = ((it, it.members[-1].key if it.members else (None, None)) for it in graph.kernels)
-    run = [NodeKernel(it.name, *key, it.kernel, it.role, graph.provider) for it, key in keys]
+    scopes = ((it, Scope.of(it.members)) for it in graph.kernels)
+    run = [
+        NodeKernel(it.name, own.layer, own.call, it.kernel, it.role, graph.provider)
+        for it, own in scopes
+    ]
     return Kernels(layers, run, counts, CAUSES)
 
 

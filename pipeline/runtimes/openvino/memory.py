@@ -43,7 +43,7 @@ def memory(model: OnnxModel, batch: Batch, threads: int) -> Usage:
 def _layers(graph: RunGraph, operations: dict[Any, list[Any]]) -> list[LayerUsage]:
     """Weights count in the type that the kernel reads. Which buffers are shared is not shown."""
     rows: dict[Key, LayerUsage] = {}
-    seen = set()
+    seen: set[int] = set()
     for kernel in graph.kernels:
         scope = Scope.of(kernel.members)
         key = Key(scope.layer or kernel.name, scope.call)

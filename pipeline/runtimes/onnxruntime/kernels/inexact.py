@@ -85,7 +85,7 @@ def _peak_at_risk(item: RunNode) -> int | None:
         if any(value is not None and value.dtype == _INT8 for value in (weight, zero_point)):
             stored = constant(weight)
             is_by_rows = node.op_type == "QLinearConv" or node.attributes.get_int("transB")
-            peak = max(peak, peak_at_risk(stored, 1 if is_by_rows else -min(np.ndim(stored), 2)))
+            peak = max(peak, peak_at_risk(stored, 1 if is_by_rows else -2))
     return peak or None
 
 
