@@ -14,6 +14,7 @@ from pipeline.models.onnx.macs import UncountableError, count_macs
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.scopes import Scope
 from pipeline.profiling.ops.events import RUNTIME, Detail, Event, Plan, Window
+from pipeline.runtimes.file_nodes import CONTROL_OPS
 from pipeline.runtimes.openvino import library
 from pipeline.runtimes.openvino.graph import Kernel, RunGraph
 
@@ -75,10 +76,10 @@ def _event(kernel: Kernel, operations: Mapping[Any, list[Any]], detail: Detail) 
     if detail.shapes and own:
         given = (_shapes(op.inputs()) for op in products or own)
         event = replace(event, shapes=json.dumps(max(given, key=lambda it: len(it[0] or ()))))
-    is_attention = any("Attention" in node.op_type for node in kernel.work)
-    if detail.flops and (kernel.products or is_attention):
+    hides_some = any("Attention" in it.op_type or it.op_type in CONTROL_OPS for it in kernel.work)
+    if detail.flops and (kernel.products or hides_some):
         try:
-            if is_attention or len(products) < len(kernel.products):
+            if hides_some or len(products) < len(kernel.products):
                 raise UncountableError(f"the products inside {event.op} cannot be counted")
             return replace(event, flops=2 * sum(map(_macs, products)))
         except UncountableError as error:
