@@ -163,6 +163,7 @@ class Accelerator(Options):
     operators: list[str]  # without weights, that may compute on integers
     linear_weights: dict[Literal["symmetric", "per_channel"], bool] = Field(default_factory=dict)
     fixed_batch: bool = False
+    scales_floats: bool = False  # equalisation may add a multiplication of floats
     float_results: bool = False  # a linear that ends the model does not round its output
     lacks: dict[str, list[Any]] = Field(default_factory=dict)  # not to be tried or advised
 

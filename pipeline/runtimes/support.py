@@ -66,7 +66,7 @@ class Support:
             operators=tuple(own["operators"]),
             float_outputs=(),
             float_results=own["float_results"],
-            scales_floats=False,
+            scales_floats=own["scales_floats"],
             lacks={option: Lack(tuple(values), why) for option, values in own["lacks"].items()},
         )
 

@@ -72,6 +72,7 @@ def recipe_for(recipe: Recipe, target: Target | None) -> Recipe:
         "linear_weights": stated.linear_weights,
         "fixed_batch": target.is_provider and not target.takes_open_axes,
         "float_results": "Gemm" in target.int32_outputs,
+        "scales_floats": not target.computes_in_integers,
         "lacks": lacks,
     }
     return Recipe.model_validate(plain)

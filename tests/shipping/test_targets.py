@@ -67,6 +67,15 @@ def test_a_file_for_the_cpu_leaves_qnn_at_its_linears(net):
     assert {it["layer"] for it in rows if it["device"] == "cpu" and it["macs"]} == {"g", "y"}
 
 
+def test_a_linear_on_tokens_stays_on_qnn_with_its_relu():
+    stored = {name: RNG.normal(size=(8, 8)).astype("f4") for name in ("up", "down")}
+    body = "m = MatMul(x, up) a = Add(m, bias) r = Relu(a) y = MatMul(r, down)"
+    net = OnnxModel(graph(body, ("n", 4, 8, 8), bias=(8,), **stored))
+
+    summary = pipeline.quantize(net, X, target="qnn").summary
+    assert (summary["partitions"], summary["mac_share"]) == (1, 1)
+
+
 def test_float_kernels_on_this_processor_are_only_noted(net):
     made = pipeline.quantize(net, X, target="rdk_x5").model
 

@@ -96,6 +96,18 @@ def _for_an_accelerator(graph: ir.Graph, provenance: Provenance) -> None:
             _rescale(node.inputs[0].producer(), *parts)  # type: ignore[union-attr]
         elif node.op_type in nodes.WEIGHTED_OPS and nodes.layer_id_of(node).key in on_floats:
             _unpack_at_load(graph, node)
+        elif node.op_type in ("Relu", "Clip"):
+            _round_before(node)
+
+
+def _round_before(clamp: Any) -> None:
+    """onnxruntime makes a Gemm between reshapes of a MatMul and its bias, and only a quantizer
+    moves back across those. The same one on both sides of a ReLU changes no value."""
+    add, after = clamp.inputs[0].producer(), ops.sole_reader(clamp.outputs[0])
+    is_linear = add and add.op_type == "Add" and any(map(is_stored, add.inputs))
+    if is_linear and after and after.op_type == ops.QUANTIZE:
+        levels = insert(clamp, ops.QUANTIZE, clamp.inputs[0], *after.inputs[1:])
+        clamp.replace_input_with(0, insert(clamp, ops.DEQUANTIZE, levels, *after.inputs[1:]))
 
 
 def fix_batch(graph: ir.Graph) -> None:
