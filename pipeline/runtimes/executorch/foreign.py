@@ -37,7 +37,7 @@ class ForeignPte(PteFile):
         if not all(hasattr(it, "sizes") for it in tensors):
             raise InputError("it takes a number, a flag or None. Export it with tensors only")
         self.shapes = [tuple(it.sizes) for it in tensors]
-        self.dim_orders = [it.dim_order for it in tensors]
+        self.dim_orders = [tuple(it.dim_order) for it in tensors]
         # It says whether an input has open axes, and not which.
         names, self._paths = (_paths(it) for it in vars(plan.container_meta_type).values())
         names = [it[2:] if it.startswith("1.") else f"input {n}" for n, it in enumerate(names)]

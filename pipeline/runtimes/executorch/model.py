@@ -45,7 +45,7 @@ class PteFile(ExportedModel):
 
     _backend: Runtime
     shapes: Shapes
-    dim_orders: Sequence[Sequence[int]]  # of each input: its axes as they lie in memory
+    dim_orders: Sequence[tuple[int, ...]]  # of each input: its axes as they lie in memory
 
     @property
     @abstractmethod

@@ -6,6 +6,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -214,7 +215,7 @@ def _look_up_integers(node: Node) -> None:
 def _rows(
     table: Tensor, indices: Tensor, scale: Tensor | float, zero: Tensor | int | None
 ) -> Tensor:
-    def of(rows: Tensor | float) -> Tensor | float:
+    def of(rows: Tensor | float) -> Any:
         if not isinstance(rows, Tensor):
             return float(rows)
         return torch.embedding(rows.view(len(rows), -1), indices).float()
