@@ -14,7 +14,7 @@ from pipeline.models.scopes import Scope
 from pipeline.runtimes.executorch import library, operators
 from pipeline.runtimes.executorch.model import PteFile
 from pipeline.runtimes.executorch.operators import Node, op_of
-from pipeline.runtimes.executorch.profile import Kernel, recorded
+from pipeline.runtimes.executorch.profile import UNPAIRED, Kernel, recorded
 from pipeline.runtimes.readings import (
     Cause,
     FloatKind,
@@ -25,6 +25,7 @@ from pipeline.runtimes.readings import (
     is_heavy,
 )
 
+_WORK = ("integer", "float")
 CAUSES = {
     "not_delegated": Cause(
         "XNNPACK did not take the layer, and ExecuTorch's own kernel for it is a slow float one",
@@ -41,7 +42,7 @@ def kernels(model: PteFile) -> Kernels:
     """XNNPACK tells its kernels only after a run. Ones are valid as token ids, and as a mask."""
     program, method = operators.read(model), library.Method(model.program, profiles=True)
     specs = zip(model.inputs, model.shapes, model.dim_orders, strict=True)
-    method([torch.empty_permuted(n, order, dtype=it.dtype).fill_(1) for it, n, order in specs])
+    method([torch.empty_permuted(n, [*order], dtype=it.dtype).fill_(1) for it, n, order in specs])
     ((_, run),) = recorded(method, program)
     by_layer: dict[Key, list[Kernel]] = defaultdict(list)
     for kernel in (it for it in run if it.members):
@@ -54,7 +55,16 @@ def kernels(model: PteFile) -> Kernels:
         "kernels": dict(Counter(it.name for it in run)),
     }
     layers = [_layer(own, model, rounded, counted) for own in working]
+    if any(not it.sources and it.role in _WORK for it in run):
+        left = {it.members[-1].key: it for it in program.operators if it.role in _WORK}
+        layers += [_unpaired(node) for key, node in left.items() if key not in by_layer]
     return Kernels(layers, [_node(n, it) for n, it in enumerate(run)], counts, CAUSES)
+
+
+def _unpaired(node: Node) -> LayerKernel:
+    scope = Scope.of(node.members)
+    names = node.members[-1].layer, list(scope.covers), scope.call, scope.op, node.op
+    return LayerKernel(*names, None, None, "xnnpack", [], UNPAIRED, [], [])
 
 
 def _provider(kernel: Kernel) -> str:
@@ -105,6 +115,7 @@ def _layer(
 
     main = max(own, key=importance)
     node, scope, others = main.sources[0], Scope.of(main.members), [k for k in own if k is not main]
+    kind: FloatKind | None
     reason, kind, causes = None, None, []
     if importance(main)[1]:
         causes = ["not_delegated" if node.partition is None else "float_input"]
@@ -124,7 +135,7 @@ def _layer(
         provider=_provider(main),
         causes=causes,
         reason=reason,
-        other_kernels=[it.name for it in others if it.role in ("integer", "float")],
+        other_kernels=[it.name for it in others if it.role in _WORK],
         conversions=[it.name for it in others if it.role == "conversion"],
         float_kind=kind,
         stored_bytes=sum(value.stored_bytes for value in stored),

@@ -25,7 +25,7 @@ from pipeline.runtimes.readings import Operator, Partitioned, Value
 _SPELLINGS = {
     "Conv": "conv depthwiseconv convolution",
     "ConvTranspose": "convtranspose deconvolution",
-    "Gemm": "fullyconnected addmm linear",
+    "Gemm": "fullyconnected dynamicfullyconnected addmm linear",
     "MatMul": "batchmatrixmultiply bmm mm",
     "Mul": "multiply",
     "Div": "divide",

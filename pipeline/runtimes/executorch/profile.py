@@ -26,7 +26,7 @@ TABLE, _UNNAMED = "Lookup Table", "Invalid Unary Op"
 # It may turn one into another of the same family: a 1×1 conv into a linear, x × x into a square.
 _FAMILIES = {"Div": "Mul", "Square": "Mul", "Sub": "Add", "Concat": "Identity"}
 _PRODUCT = "product"
-_UNPAIRED = "XNNPACK does not say whose a kernel is, and the order of these does not tell"
+UNPAIRED = "XNNPACK names no layers, and the order of its kernels here leaves a doubt"
 _BOUNDS = "the program holds only the largest shapes that it takes, and this batch is smaller"
 
 
@@ -157,7 +157,7 @@ def _window(
                 {"name": it.name, **times, "args": {"layer": event.layer, "role": it.role}}
             )
     if any(not it.sources and it.role in ("float", "integer") for it in runs[0][1]):
-        not_measured["layer"] = _UNPAIRED
+        not_measured["layer"] = UNPAIRED
     if detail.memory:
         not_measured["allocated_bytes"] = "its memory is planned ahead, so no kernel allocates"
     if detail.stacks:
@@ -170,7 +170,7 @@ def _window(
 def _event(kernel: Kernel, detail: Detail, is_largest: bool) -> Event:
     scope, node = Scope.of(kernel.members), next(iter(kernel.sources), None)
     is_product = detail.flops and is_heavy(op_of(kernel.name))
-    uncounted = _UNPAIRED if node is None else None if is_largest else _BOUNDS
+    uncounted = UNPAIRED if node is None else None if is_largest else _BOUNDS
     has_shapes = detail.shapes and not uncounted
     return Event(
         layer=scope.layer or NO_LAYER,

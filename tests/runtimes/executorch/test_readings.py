@@ -8,11 +8,11 @@ import pipeline
 from pipeline.models.layer_graph import Kind, Member
 from pipeline.profiling.memory.heap import heap_rise
 from pipeline.profiling.ops.events import Detail, Plan
-from pipeline.runtimes.executorch import library, lowering
+from pipeline.runtimes.executorch import library, lowering, profile
 from pipeline.runtimes.executorch.operators import Node, op_of
 from pipeline.runtimes.executorch.patterns import for_xnnpack
 from pipeline.runtimes.executorch.profile import TABLE, Kernel, pair
-from pipeline.runtimes.readings import Value
+from pipeline.runtimes.readings import Value, is_heavy
 from pipeline.shipping.source import deployed
 from tests import networks
 
@@ -64,6 +64,15 @@ def test_a_float_program_has_no_integer_kernel(float_pte):
     found = float_pte.backend.kernels(float_pte)
     assert [it.integer for it in found.layers] == [False] * 6
     assert (found.counts["quantized_layers"], found.counts["integer_kernels"]) == (0, 0)
+
+
+def test_layers_whose_kernels_are_in_doubt_are_null(float_pte, net, monkeypatch):
+    monkeypatch.setattr(profile, "_fits", lambda kernel, node: not is_heavy(node.op))
+    rows = float_pte.backend.kernels(float_pte).layers
+    assert {it.layer for it in rows if it.kernel is None and it.integer is None} == set(MACS)
+    assert (
+        "layer" in float_pte.backend.profile(float_pte, net.held_out.first(), PLAN)[0].not_measured
+    )
 
 
 def test_each_profiled_step_has_every_layer_and_its_flops(reopened, net):
