@@ -57,7 +57,8 @@ def kernels(model: PteFile) -> Kernels:
     layers = [_layer(own, model, rounded, counted) for own in working]
     if any(not it.sources and it.role in _WORK for it in run):
         left = {it.members[-1].key: it for it in program.operators if it.role in _WORK}
-        layers += [_unpaired(node) for key, node in left.items() if key not in by_layer]
+        seen = {(it.layer, it.call) for it in layers}
+        layers += [_unpaired(node) for key, node in left.items() if key not in seen]
     return Kernels(layers, [_node(n, it) for n, it in enumerate(run)], counts, CAUSES)
 
 
