@@ -120,8 +120,8 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
         if sim.support.dynamic_linears and op.product and not op.product.kernel:
             own = _dynamic_if_free(own)
         if recipe.accelerator and op.product and not op.product.kernel:
-            weights = own.weights.model_copy(update={**recipe.accelerator.linear_weights})
-            own = replace(own, weights=weights)
+            stated = {str(key): it for key, it in recipe.accelerator.linear_weights.items()}
+            own = replace(own, weights=own.weights.model_copy(update=stated))
         if own.activations.dynamic:
             can = bool(op.product and not op.product.kernel)
         elif op.type in (*JOINS, *UNARY):  # after convs. The adds of a transformer stay float

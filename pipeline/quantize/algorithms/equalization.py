@@ -104,7 +104,7 @@ def choose_factors(
 
 
 def _even_factors(
-    tensors: Sequence[tuple[Tensor, float, float]], strength: float, most: int, steps: int
+    tensors: Sequence[tuple[Tensor, float, float]], strength: float, most: int, steps: float
 ) -> Tensor:
     """`tensors` has the peaks of each one's channels, how much they count, and the limit of a
     ReLU6 that writes it.
