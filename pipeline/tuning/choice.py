@@ -29,6 +29,8 @@ def choose(trials: Trials, goals: Goals, attained: Mapping[Trial, Attained]) -> 
     least = _SAME_SPEED * _speedup(fastest)
     least = min(least, fastest.timing.get("speedup_low") or least)
     tied = (trial for trial in rivals if _speedup(trial) >= least)
+    if not trials.calibrator.sim.support.unpacks_weights:  # accuracy is then paid for in bytes
+        return min(tied, key=lambda trial: trial.facts["file_bytes"])
     return min(tied, key=lambda trial: (_raised_layers(trial), _noise(trial)))
 
 

@@ -71,7 +71,7 @@ class Trials:
         """Of a program's graph, which saves lowering it. It only tells where to look."""
         progress.announce("simulating a trial")
         try:
-            return self.evaluator.quality("", self.calibrator.calibrate(recipe).source_graph())
+            return self.evaluator.quality("", self.calibrator.calibrate(recipe).simulation())
         except InputError:
             return None
 

@@ -19,7 +19,7 @@ from pipeline.report.store.files import read_report
 from pipeline.shipping.source import deployed
 from pipeline.tuning import trials
 from tests import faults
-from tests.helpers import findings, sqnr_db
+from tests.helpers import findings, row, sqnr_db
 from tests.recipes import minmax
 
 STAGES = {
@@ -117,14 +117,26 @@ def test_each_remedy_runs_there_and_gives_what_it_promised(net, runtime):
     (fused, data), recipe = net, minmax(activations={"equalize": 0.0})
     calibrator = Calibrator(fused, data, runtime=built_in(runtime))
     result = pipeline.sensitivity([fused, calibrator.calibrate(recipe)], data, calibration=data)
-    advised = [row for row in result.tables["advice"] if row["override"]]
+    advised = [it for it in result.tables["advice"] if it["override"]]
     assert "warning" in [it.severity for it in findings(result, "sensitive_layer")]
     assert advised
     batch = data.with_batch_size(64).first()
-    for row in advised:
-        made = calibrator.calibrate(minmax(overrides=[row["override"]]))
+    for it in advised:
+        made = calibrator.calibrate(minmax(overrides=[it["override"]]))
         found = sqnr_db(fused.run(batch)[""], made.run(batch)[""])
-        assert found == pytest.approx(row["sqnr_after_db"], abs=0.3)
+        assert found == pytest.approx(it["sqnr_after_db"], abs=0.3)
+
+
+def test_a_loud_row_does_not_blame_a_linear_that_ranges_each_row():
+    """One range for the batch would leave the quiet rows nothing."""
+    rows = faults.features(32)
+    rows[0] *= 1000
+    model, data = pipeline.load_model(faults.mlp(16, 16)), pipeline.load_data(rows, batch_size=32)
+    recipe = minmax(activations={"dynamic": True}, weights={"bias_correction": False})
+    made = calibrate(model, data, recipe, runtime=built_in("executorch"))
+    result = pipeline.sensitivity([model, made], data, method="exact", advise=False)
+    assert row(result, "layers", part="activations")["balanced_sqnr_db"] > 30
+    assert not findings(pipeline.check_quantizers([model, made], data), "batch_dependent")
 
 
 def test_qat_trains_dynamic_linears(net):
@@ -171,10 +183,10 @@ def test_tune_for_openvino_tries_only_what_it_runs_and_its_recipe_rebuilds(monke
     fit, search, holdout = (faults.features(32, seed=seed) for seed in range(3))
     given = {"calibration": fit, "holdout": holdout, "runtime": "openvino", "folder": tmp_path}
     result = pipeline.tune(source, search, min_sqnr_db=20, **given)
-    names = [row["trial"] for row in result.tables["trials"]]
+    names = [it["trial"] for it in result.tables["trials"]]
     assert "weights only" in names
     assert "dynamic" not in names
-    assert set(timed) == {"openvino"} == {row["runtime"] for row in result.tables["scores"]}
+    assert set(timed) == {"openvino"} == {it["runtime"] for it in result.tables["scores"]}
     recipe = tmp_path / "recipe.yaml"
     assert "runtime=openvino" in recipe.read_text()
     again = pipeline.quantize(source, fit, recipe=recipe, runtime="openvino").model

@@ -76,7 +76,8 @@ def _check(
         yield Pass(data, "checking quantizers", visit, [want] if fits.by_name else [])
         return []
 
-    dynamic = next((q for q in quantizers if q.dynamic), None)
+    by_rows = model.support.dynamic_linears  # then no other sample sets a range
+    dynamic = next((q for q in quantizers if q.dynamic and not by_rows), None)
     parts: list[Passes[list[Any]]] = [fitting(), concat_findings(name, model, reference, data)]
     parts += [batch_rows(name, model, reference or model.qat_weights(), data)] if dynamic else []
     _, of_concats, *batches = yield from together(parts)

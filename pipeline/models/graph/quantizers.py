@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from pipeline.models.graph import nodes
@@ -154,3 +155,12 @@ def without_quantizers(module: GraphModule, keep_weights: bool = False) -> Graph
         module.graph.erase_node(node)
     module.delete_all_unused_submodules()
     return nodes.tidy(module)
+
+
+def rounded_from(x: Tensor, axis: int) -> Tensor:
+    """To 8 bits and back, with one range for all the values along this axis and those after it."""
+    rows = x.flatten(axis)
+    low, high = rows.amin(-1, keepdim=True).clamp(max=0), rows.amax(-1, keepdim=True).clamp(min=0)
+    gain = torch.where(high > low, 255 / (high - low), 1)
+    zero = (-low * gain).round()
+    return ((((rows * gain).round() + zero).clamp(0, 255) - zero) / gain).reshape(x.shape)

@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.core.errors import InputError
 from pipeline.models.base import Model
+from pipeline.models.graph.quantizers import rounded_from
 from pipeline.models.layer_graph import Kind
 from pipeline.models.rescaling import Units
 from pipeline.models.runtime_names import built_in
@@ -36,6 +37,9 @@ def simulate(model: Model, float_weights: FloatWeights = lambda name: None) -> Q
     if made_for := model.provenance.made_for:
         sim.support = built_in(made_for).support
     sim.support = sim.support.for_recipe(model.provenance.recipe)
+    if sim.support.dynamic_linears and model.form == "graph":  # its kernels range each row apart
+        for switch in (it for it in sim.activations if it.qparams is None):
+            switch.on.call = lambda x, *_: [rounded_from(x, -1)]
     if model.provenance.rescalings:
         _see_through_factors(sim, Units((), model.provenance.rescalings))
     return sim

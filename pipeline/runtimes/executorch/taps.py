@@ -17,12 +17,11 @@ from pipeline.models.graph import nodes
 from pipeline.models.graph.layer_graph import read_layer_graph
 from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.program import is_dynamic
+from pipeline.models.graph.quantizers import rounded_from
 from pipeline.models.layer_graph import ACTIVATIONS, Kind, Tap
 from pipeline.models.nested import flatten
 from pipeline.runtimes.executorch.library import Method
 from pipeline.runtimes.executorch.lowering import Shapes, lower
-
-_LEVELS = 255
 
 
 class Tapper:
@@ -116,7 +115,7 @@ def simulation(graph: GraphModel) -> GraphModel:
             is_taken = any("per_channel" in nodes.op_name(it) for it in reader.all_input_nodes)
             axis = 0 if not is_taken else -1 if nodes.op_kind(reader) is Kind.LINEAR else 1
             with module.graph.inserting_before(reader):
-                rounded = module.graph.call_function(_rounded_from, (source, axis))
+                rounded = module.graph.call_function(rounded_from, (source, axis))
             rounded.meta["val"] = nodes.source_of(node).meta["val"]
             reader.replace_input_with(node, rounded)
     module.graph.eliminate_dead_code()
@@ -164,15 +163,6 @@ def _cut_like(forced: Tensor, own: Tensor) -> Tensor:
     for axis, length in enumerate(own.shape):
         forced = forced.narrow(axis, 0, length) if is_dynamic(length) else forced
     return forced
-
-
-def _rounded_from(x: Tensor, axis: int) -> Tensor:
-    """With one range for all the values along this axis and those after it."""
-    rows = x.flatten(axis)
-    low, high = rows.amin(-1, keepdim=True).clamp(max=0), rows.amax(-1, keepdim=True).clamp(min=0)
-    gain = torch.where(high > low, _LEVELS / (high - low), 1)
-    zero = (-low * gain).round()
-    return ((((rows * gain).round() + zero).clamp(0, _LEVELS) - zero) / gain).reshape(x.shape)
 
 
 def _copy_of(module: GraphModule) -> GraphModule:
