@@ -59,20 +59,26 @@ def _peak(node: ir.Node) -> int:
 def _step(kernel: Kernel) -> float | None:
     """Of the kernel's output, if that is rounded in the product's own units."""
     rest = {it.op_type for it in kernel.work if it not in kernel.products}
-    last = next((it for it in reversed(kernel.sources) if it.op_type == ops.QUANTIZE), None)
-    qparams = qparams_of(last) if last and rest <= {"Add", "Relu", "Clip"} else None
+    last = kernel.sources[-1]
+    is_rounded = ops.is_quantizer(last) and rest <= {"Add", "Relu", "Clip"}
+    qparams = qparams_of(last) if is_rounded else None
     return float(qparams.scale.min()) if qparams and qparams.scale is not None else None
 
 
 def _measure(model: OnnxModel, graph: RunGraph, gaps: dict[ir.Node, Gap], data: Data) -> None:
-    """A product whose inputs come from outside the model is computed in float."""
+    """Each product gets a copy, since reading its own output before the bias makes OpenVINO spoil
+    the later layers. With inputs from outside the model, that copy is computed in float."""
     runtime = replace(cast("Any", model.backend), precision="f32")
-    ov, given, products = library.openvino(), [], []
+    ov, given, outputs = library.openvino(), [], []
+    copies = {op.friendly_name: op for op in graph.source.clone().get_ops()}
     for node in gaps:
         own = (graph.ops[number] for number in graph.numbers[node])
-        products.append(next(it for it in own if it.get_type_name().endswith(_PRODUCTS)))
-        given += products[-1].inputs()[: 1 if is_stored(ops.operand(node, 1).value) else 2]
-    outputs = [it.output(0) for it in products]
+        product = next(it for it in own if it.get_type_name().endswith(_PRODUCTS))
+        copy = copies[product.friendly_name]
+        outputs.append(copy.output(0))
+        for position in range(1 if is_stored(ops.operand(node, 1).value) else 2):
+            given.append(copy.input(position))
+            given[-1].replace_source_output(product.input_value(position))
     tapped = [*outputs, *(port.get_source_output() for port in given)]
     real = library.session(runtime.compiled(ov.Model(tapped, graph.source.get_parameters())))
     inputs = [ov.op.Parameter(it.get_element_type(), it.get_partial_shape()) for it in given]

@@ -148,3 +148,23 @@ def test_narrow_weights_raise_nothing():
     result = pipeline.kernels({"m": model}, torch.full((2, 64), 255.0))
 
     assert (rows(result, "saturation"), alarms(result)) == ([], [])
+
+
+def test_a_later_layer_is_checked_on_the_input_that_it_really_gets():
+    """With its bias the first conv gives 10 in each channel, which is 250 steps."""
+    text = """(float[N,8,4,4] x) => (float[N,8,4,4] y)
+        <float one = {1}, float s = {0.04}, float t = {0.01}, uint8 z = {0}, int8 u = {-125}> {
+        q = QuantizeLinear(x, one, z)  a = DequantizeLinear(q, one, z)
+        d = DequantizeLinear<axis = 0>(w, each)  h = Conv(a, d, b)
+        r = QuantizeLinear(h, s, u)  c = DequantizeLinear(r, s, u)
+        e = DequantizeLinear(v, t)  y = Conv(c, e) }"""
+    wide = np.full((8, 8, 1, 1), 127, "i1")
+    each = np.arange(1, 9, dtype="f") / 100
+    model = opened(parsed(text, w=wide, v=wide, each=each, b=10 - 8 * 127 * each))
+    data = pipeline.load_data(torch.ones(1, 8, 4, 4))
+    is_wrong = float(model.run(data.first())[""].max()) != pytest.approx(101.6)
+
+    first, second = model.backend.inexact_kernels(model, data)
+
+    assert (first.overflows, second.overflows) == (False, is_wrong)
+    assert second.worst_exact == (pytest.approx(101.6) if is_wrong else None)
