@@ -18,7 +18,7 @@ def main() -> None:
     source, samples = folder / "float.onnx", feeds(folder / "calibration.npz", 1)
     is_transformer = any(it.op_type == "LayerNormalization" for it in onnx.load(source).graph.node)
     quantized = nncf.quantize(
-        openvino.Core().read_model(source),
+        openvino.convert_model(source),  # unlike `read_model`, it folds the shapes of weights
         nncf.Dataset(samples),
         preset=nncf.QuantizationPreset.MIXED,
         subset_size=len(samples),

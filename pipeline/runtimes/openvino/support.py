@@ -9,7 +9,9 @@ from pipeline.runtimes.support import BLOCKS, Cost, Lack, Support
 
 SUPPORT = Support(
     "openvino",
-    ("Add", "Concat", "AveragePool", "MatMul"),
+    # No other operator reads integers then, and a product of two activations would need them
+    # symmetric. Its one float kernel for attention is as fast.
+    operators=(),
     float_outputs=(Kind.CONV, Kind.CONV_TRANSPOSE, Kind.LINEAR),
     products={
         "dense": (Cost(1, 0.5), Cost(5, 8)),
