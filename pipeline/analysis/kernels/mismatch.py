@@ -262,16 +262,19 @@ def _explained(rows: Sequence[InexactKernel]) -> frozenset[str]:
 
 
 def _first_rounded(graph: LayerGraph) -> dict[Tap, float | None]:
-    """On each path from the inputs, with its scale. Where none is, the first layer's output."""
+    """On each path from the inputs, with its scale. Where none is, the first with weights."""
     found: dict[Tap, float | None] = {}
     after: set[Key] = set()
+    is_static = any(it.scale for step in graph.steps.values() for it in step.outputs.values())
     for key, step in graph.steps.items():
-        own = {Tap(*key, path): it.scale for path, it in step.outputs.items() if it.scale}
-        if not (is_after := after.intersection(step.inputs)):
-            found |= own
-        after.update([key] if own or is_after else [])
-    working = (it for it in graph.steps.values() if it.parameters.weight and it.outputs)
-    return found or {Tap(*it.key, path): None for it in [*working][:1] for path in it.outputs}
+        own = {
+            Tap(*key, path): it.scale
+            for path, it in step.outputs.items()
+            if (it.scale if is_static else step.parameters.weight)
+        }
+        found |= {} if after.intersection(step.inputs) else own
+        after.update([key] if own or after.intersection(step.inputs) else [])
+    return found
 
 
 def _step(tensor: Tensor, scale: float | None) -> float:
