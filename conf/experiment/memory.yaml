@@ -1,5 +1,5 @@
 # @package _global_
-# How much memory does int8 save? Peak and by layer, for the float model and float and int8 ONNX.
+# How much memory does int8 save? Peak and by layer, for the float model and both its files.
 #   python -m pipeline +experiment=memory
 #   python -m pipeline +experiment=memory '++stages.memory.batch_size=[1,32]'
 name: memory

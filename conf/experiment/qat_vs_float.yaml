@@ -1,5 +1,5 @@
 # @package _global_
-# Follows a model from float through QAT and int8 to ONNX, and compares every step.
+# Follows a model from float through QAT and int8 to the runtime's file, and compares every step.
 #   python -m pipeline +experiment=qat_vs_float
 name: qat_vs_float
 stages:

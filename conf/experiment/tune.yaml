@@ -23,7 +23,7 @@ stages:
     min_sqnr_db: null        # with no goal of quality, it aims at a model that can ship
     min_agreement: null
     max_accuracy_drop: null  # a fraction: 0.01 is one point
-    min_speedup: null        # against the float ONNX model
+    min_speedup: null        # against the float model on the same runtime
     target: null             # null: the run's `target=`, if you gave one
     max_seconds: 600
   scores:      {kind: evaluate, models: [float, calib, tuned], data: eval_data}

@@ -29,8 +29,8 @@ def lower(model: ir.Model, provenance: Provenance) -> None:
     graph, levels = model.graph, (provenance.recipe or {}).get("weights", {}).get("range")
     if provenance.made_for and not built_in(provenance.made_for).support.saturates:
         for node in graph if levels == "auto" else ():
-            if node.op_type in nodes.WEIGHTED_OPS:
-                _make_unsigned(graph, ops.before(node.inputs[1], ["Transpose"]).producer())
+            if node.op_type in nodes.WEIGHTED_OPS and (weight := node.inputs[1]):
+                _make_unsigned(graph, ops.before(weight, ["Transpose"]).producer())
     # Such weights may need session.x64quantprecision, which cannot load levels that are shared.
     if levels != "full":
         _store_once(graph)
