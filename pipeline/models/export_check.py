@@ -15,7 +15,6 @@ from pipeline.core.errors import InputError, describe
 from pipeline.data.batch import Batch, Data
 from pipeline.models.base import Model
 from pipeline.models.exported import ExportedModel
-from pipeline.models.onnx.model import OnnxModel
 
 Outputs = Mapping[str, Tensor]
 
@@ -125,14 +124,6 @@ def require_alike(
         if not (fault := difference(want, got, least_db, noise)):
             return
     raise InputError(f"{what} does not compute what it should, so it is not used: {fault}")
-
-
-def unoptimised(model: OnnxModel) -> OnnxModel:
-    """So that no integer kernel runs: one that saturates is the processor's fault, and analyses
-    say so."""
-    return model.on_onnxruntime().with_options(
-        session_options={"graph_optimization_level": "disable"}
-    )
 
 
 def seeded_run(model: Model, batch: Batch, seed: int = 0) -> Outputs:

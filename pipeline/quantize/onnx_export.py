@@ -23,7 +23,6 @@ from pipeline.models.export_check import (
     HALF_PRECISION_DB,
     OTHER_KERNELS_DB,
     ExportCheck,
-    unoptimised,
 )
 from pipeline.models.graph import nodes as graph_nodes
 from pipeline.models.graph.layer_graph import output_paths
@@ -98,7 +97,7 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
 
 
 def _check_of(exported: OnnxModel, graph: GraphModel, data: Data) -> ExportCheck | None:
-    plain = unoptimised(exported)
+    plain = exported.simulation()
     try:
         plain.load()
     except InputError:

@@ -105,7 +105,6 @@ class SimulationCheck:
         self._has_ties = False  # indices differ, after which outputs may hold other rows
 
     def run(self, data: Data, by_layer: bool | None) -> None:
-        """With `by_layer` None, taps that are slow are only made if the outputs give cause."""
         model, row = self._model, self.output
         if (simulation := model.simulation()) is None:
             row.reason = "its file does not hold the graph that simulates it"
@@ -113,16 +112,13 @@ class SimulationCheck:
         few = data.indices[:: max(data.samples // _SAMPLES, 1)][:_SAMPLES]
         data = replace(data, indices=few, batch_size=model.fixed_batch_size or _AT_ONCE)
         batches = [few_tokens(data.first())] if is_language_model(model) else list(data)
+        batches = [it for it in batches if not any(x.isnan().any() for x in it.inputs)]
         try:
+            if not batches:
+                raise InputError("the samples hold NaN, which each kernel treats in its own way")
             graph = simulation.layer_graph(batches[0])
             self._compare_outputs(simulation, graph, batches)
-            is_cheap = model.provenance.precision != "float" and not model.taps_are_slow
-            in_doubt = self._has_ties or decibels(self._gap.noise) < _MAY_HIDE_DB
-            if (
-                (is_cheap or in_doubt or self._exceeds(_SUSPECT_DB))
-                if by_layer is None
-                else by_layer
-            ):
+            if self._is_worth_tapping() if by_layer is None else by_layer:
                 self._compare_layers(simulation, graph, batches, data)
             else:
                 row.reason = "its layers were not checked one by one: by_layer=true does that"
@@ -130,6 +126,13 @@ class SimulationCheck:
             row.reason = str(error)
         finally:
             simulation.unload()
+
+    def _is_worth_tapping(self) -> bool:
+        """Taps that are slow, or a float model's, are only made if the outputs give cause."""
+        is_float, gap = self._model.provenance.precision == "float", decibels(self._gap.noise)
+        if not (is_float or self._model.taps_are_slow) or self._has_ties:
+            return True
+        return gap < (ROUNDING_DB if is_float else _MAY_HIDE_DB) or self._exceeds(_SUSPECT_DB)
 
     def _compare_outputs(self, simulation: Model, graph: LayerGraph, batches: list[Batch]) -> None:
         first, row = _first_rounded(graph), self.output
@@ -179,7 +182,7 @@ class SimulationCheck:
             if inexact.intersection(covers):
                 row.reason = "its simulation needs an integer kernel that is not exact here"
             elif each.has_ties:
-                row.reason = "indices differ, as they may where scores are tied"
+                row.reason = self.output.reason = "indices differ, as they may among tied scores"
             else:
                 each.fill(row, self._slack)
             self.layers.append(renamed(row, self._model.name_map))

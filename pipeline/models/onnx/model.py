@@ -276,6 +276,7 @@ class OnnxModel(ExportedModel):
         return self if self.runtime == "onnxruntime" else self.with_runtime(built_in("onnxruntime"))
 
     def simulation(self) -> OnnxModel:
+        """No integer kernel runs that the file does not name, so none saturates."""
         plain = self.with_runtime(built_in("onnxruntime"))._without("_tapper")
         plain.device = "cpu"
         return plain.with_options(session_options={"graph_optimization_level": "disable"})

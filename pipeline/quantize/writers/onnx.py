@@ -16,7 +16,7 @@ from torch import Tensor
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Data
 from pipeline.models.base import Provenance
-from pipeline.models.export_check import require_alike, unoptimised
+from pipeline.models.export_check import require_alike
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
@@ -71,7 +71,7 @@ def require_as_simulated(made: OnnxModel, encodings: Encodings, data: Data) -> N
     sim, changes = encodings.sim, to_changes(encodings)
     require_alike(
         "the quantized file",
-        unoptimised(made),
+        made.simulation(),
         lambda batch: Run(sim, batch, changes).outputs,
         lambda batch: Run(sim, batch).outputs,
         data,

@@ -64,14 +64,16 @@ class Tapper:
         own = nodes.source_of(node).meta["val"]
         if not own.is_floating_point() or own.ndim != tensor.ndim:
             return None
-        shape = [n.node.expr.subs(self._bounds) if is_dynamic(n) else int(n) for n in own.shape]
-        pairs = zip(own.shape, tensor.shape, shape, strict=True)
-        if not all(
-            most.is_number and n <= most if is_dynamic(length) else n == most
-            for length, n, most in pairs
-        ):
+        shape = []
+        for length, given in zip(own.shape, tensor.shape, strict=True):
+            if is_dynamic(length):
+                most = length.node.expr.subs(self._bounds)  # no number, if the values decide it
+                shape.append(int(most) if most.is_number and given <= most else -1)
+            else:
+                shape.append(given if given == length else -1)
+        if -1 in shape:
             return None
-        filled = torch.zeros(*map(int, shape), dtype=own.dtype) if shape else tensor.clone()
+        filled = torch.zeros(shape, dtype=own.dtype)
         filled[tuple(map(slice, tensor.shape))] = tensor
         return filled
 
@@ -99,7 +101,7 @@ class Tapper:
                         reader.replace_input_with(node, new)
         graph.output_node().args = (outputs := (*nodes.output_nodes(graph), *taps),)
         names = [node.name for node in graph.find_nodes(op="placeholder")]
-        specs = (pytree.tree_structure(it) for it in ((tuple(names), {}), outputs))
+        specs = map(pytree.tree_structure, [(tuple(names), {}), outputs])
         graph.set_codegen(_PyTreeCodeGen(_PyTreeInfo(names, *specs)))
         module.recompile()
         return module

@@ -134,3 +134,41 @@ def test_layers_that_were_not_checked_are_not_called_sound():
     own = row(result, "simulation")
     assert (own["layers_checked"], own["mismatched_layers"]) == (None, None)
     assert [(it.code, it.layer) for it in alarms(result)] == [("runtime_mismatch", None)]
+
+
+def test_nan_in_the_data_is_not_held_against_a_kernel():
+    data = SAMPLES.clone()
+    data[0, 0, 0] = torch.nan
+
+    result = checked(chain(2), OpenVino(), data)
+
+    assert row(result, "simulation")["samples"] == 6
+    assert not alarms(result)
+
+
+def test_ties_in_an_input_that_a_layer_rounds_itself_are_no_mismatch():
+    """Its float input is an output too. A step of that is 20 of the layer's own."""
+    proto = layer("MatMul", weights=20 * np.eye(8), scales=(1.0, 1.0, 1.0))
+    proto.graph.node[0].input[0] = "size"
+    proto.graph.node.insert(0, helper.make_node("Abs", ["x"], ["size"], "size"))
+    proto.graph.output.append(helper.make_tensor_value_info("size", 1, None))
+    data = torch.arange(64.0).reshape(8, 8) % 9
+    data[0, 0] = 2.5  # to the even 2, but to 3 with a scale that is the least bit lower
+    other_way = Faulty(tensor="x_scale", change=lambda scale: scale * np.float32(1 - 1e-6))
+
+    result = checked(proto, other_way, data)
+
+    assert row(result, "simulation_layers", layer="layer")["max_steps"] == pytest.approx(20)
+    assert row(result, "simulation")["mismatched_layers"] == 0
+
+
+def test_drift_between_tapped_and_untouched_runs_is_only_noted():
+    """The model's own rounding noise is as large as the gap that the taps make."""
+    nearly = Faulty(tensor="unit", change=lambda unit: unit * np.float32(1.001), unless_tapped=True)
+    models = {"fine": OnnxModel(chain(12)), "coarse": OnnxModel(chain(12, scale=1 / 4))}
+    models["coarse"] = models["coarse"].with_runtime(nearly)
+
+    result = pipeline.featuremap_similarity(models, SAMPLES, local=False)
+
+    assert result.summary["tapped_against_untouched"]["coarse"]["sqnr_db"] < 20
+    assert [it.severity for it in findings(result, "taps_change_output")] == ["info"]
