@@ -38,6 +38,10 @@ class NoLayersError(InputError):
     """An analysis by layer has no model whose layers can be read. Its stage is skipped."""
 
 
+class UnfitRuntimeError(InputError):
+    """The runtime takes no model of this kind. In a sweep over runtimes, the stage is skipped."""
+
+
 class DeviceAbsentError(RuntimeError):
     """The device asked for is not there. A stage that raises this is skipped, not failed."""
 

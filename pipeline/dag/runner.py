@@ -15,11 +15,12 @@ from pipeline.core.errors import (
     DeviceAbsentError,
     NoLayersError,
     ReportError,
+    UnfitRuntimeError,
     describe,
     lack_of_room,
 )
 from pipeline.core.interruption import Interruptible
-from pipeline.core.results import Finding, Result, Row
+from pipeline.core.results import Finding, Result, Row, Severity
 from pipeline.dag.check import Experiment
 from pipeline.dag.display import Display
 from pipeline.dag.hardware import runtime_facts
@@ -39,6 +40,13 @@ from pipeline.stages.base import Context
 from pipeline.stages.making import Maker
 
 _LOG = logging.getLogger(__name__)
+# The errors that skip a stage, with the finding that each leaves.
+_Skips = dict[type[Exception], tuple[str, Severity]]
+_SKIPS: _Skips = {
+    DeviceAbsentError: ("device_absent", "warning"),
+    NoLayersError: ("layers_not_read", "info"),
+}
+_AMONG_RUNTIMES: _Skips = {UnfitRuntimeError: ("not_measured", "info")}
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class HostShare:
     lock: HostLock
     label: str = ""  # starts each of its lines, where several runs write to one screen
     compute_threads: int | None = None  # its share of the cores, for all but its timings
+    among_runtimes: bool = False  # other jobs try the same on other runtimes
 
 
 def run_experiment(
@@ -223,6 +232,7 @@ class _Run:
         self._log.require_written()
         seed_everything(stage_seed(experiment.settings.seed, stage_id))
         company = self._host.lock.company() if stage.measures_time else None
+        skips = _SKIPS | (_AMONG_RUNTIMES if self._host.among_runtimes else {})
         try:
             with metered(record, context, experiment.profiler), Interruptible():
                 stage.require_runtime(context)
@@ -237,12 +247,12 @@ class _Run:
             if runtime := getattr(outcome.value, "runtime", None):  # it is named as its package
                 used = versions_of(runtime, experiment.settings.runtime["name"])
                 self._writer.manifest.environment["packages"] |= used
-        except (DeviceAbsentError, NoLayersError) as error:
+        except tuple(skips) as error:
             record.status, record.reason = "skipped", describe(error)
-            message = f"{stage_id} was skipped: {error}"
-            absent = Finding(code="device_absent", severity="warning", message=message)
-            if isinstance(error, NoLayersError):
-                absent = Finding(code="layers_not_read", severity="info", message=message)
+            code, severity = next(it for kind, it in skips.items() if isinstance(error, kind))
+            absent = Finding(
+                code=code, severity=severity, message=f"{stage_id} was skipped: {error}"
+            )
             tables: dict[str, list[Row]] = {name: [] for name in stage.promised_tables}
             gates = stage.unchecked_goals(stage_id, record.reason)
             empty = Result(kind=stage.kind, tables=tables, findings=[absent], gates=gates)

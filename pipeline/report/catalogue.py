@@ -263,7 +263,8 @@ CATALOGUE = {
     "not_measured": Entry(
         "A figure was not measured",
         "warning; info when the runtime has no way to measure it",
-        "`memory`, `profile_ops` or `profile_module` has no figure for a row",
+        "`memory`, `profile_ops` or `profile_module` has no figure for a row, or a swept runtime "
+        "cannot take the model",
     ),
     "shared_host": Entry(
         "Another run disturbed a timing",

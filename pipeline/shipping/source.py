@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any, Literal
 
-from pipeline.core.errors import InputError
+from pipeline.core.errors import InputError, UnfitRuntimeError
 from pipeline.data.batch import Data
 from pipeline.models.base import Model
 from pipeline.models.loading import load_model
@@ -57,12 +57,12 @@ def deployed(model: Model, data: Data, runtime: Any = None, **for_onnx: Any) -> 
     if model.form in chosen.forms:
         return model.with_runtime(chosen)
     if is_decoder(model):
-        raise InputError(
+        raise UnfitRuntimeError(
             f"a causal language model is not lowered to {chosen.name}: the program would have no "
             "key-value cache, so its speed would mislead. Use runtime=onnxruntime."
         )
     if model.runtime != "torch":
-        raise InputError(
+        raise UnfitRuntimeError(
             f"{chosen.name} deploys torch models, and cannot take a file whose form is "
             f"'{model.form}'. Give the model's factory or a .pt2 file, or choose another runtime."
         )

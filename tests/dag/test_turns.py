@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from pipeline import Result
+from pipeline.core.errors import UnfitRuntimeError
 from pipeline.dag.check import Experiment
 from pipeline.dag.host_lock import HostLock, host_folder, turns
 from pipeline.dag.runner import HostShare, run_experiment
@@ -89,3 +90,17 @@ def test_a_share_of_the_cores_does_not_hold_for_timings(threads, expected, run):
         report = run(HostShare(HostLock(), compute_threads=1), threads=threads)
 
     assert [result.summary["threads"] for result in report.results.values()] == expected
+
+
+@pytest.mark.parametrize(("among_runtimes", "status"), [(False, "failed"), (True, "skipped")])
+def test_a_model_that_the_runtime_cannot_take_is_skipped_only_among_others(
+    among_runtimes, status, run, monkeypatch
+):
+    def refuse(self, context):
+        raise UnfitRuntimeError("it takes no such model")
+
+    monkeypatch.setattr(Times, "run", refuse)
+
+    report = run(HostShare(HostLock(), among_runtimes=among_runtimes))
+
+    assert report.manifest.stages["timing"].status == status

@@ -28,7 +28,7 @@ def job(runtime, *more, decision="ship", **manifest):
     return in_memory(results, candidates=decided, **fields | manifest)
 
 
-def comparison(ms, noisy=(), objections=None, **manifest):
+def comparison(ms, noisy=(), objections=None, fastest=None, **manifest):
     """`ms` are the times of job 0's float and int8 models, then job 1's. Intervals are ±5%."""
     names = [f"job{number}_{model}" for number in (0, 1) for model in ("float", "int8")]
     times, rows = dict(zip(names, ms, strict=True)), []
@@ -36,6 +36,7 @@ def comparison(ms, noisy=(), objections=None, **manifest):
         row = timing(
             name, own, noise="it was busy" if name in noisy else None, runtime="ab"[int(name[3])]
         )
+        row["min_ms"] = (fastest or {}).get(name, row["min_ms"])
         row |= dict.fromkeys(("reference", "speedup", "speedup_low", "speedup_high"))
         if name.endswith("int8"):
             row |= {"reference": f"{name[:4]}_float", "speedup": times[f"{name[:4]}_float"] / own}
@@ -83,18 +84,33 @@ def test_the_fastest_ships_and_overlapping_intervals_tie(ms, expected):
 
 
 @pytest.mark.parametrize(
-    ("noisy", "expected"),
-    [("job1_int8", []), (BASELINE, []), ("job0_int8", []), ("job1_float", [("b", "int8")])],
+    ("noisy", "rivals_fastest", "runtimes", "is_marked"),
+    [
+        ("job1_int8", 2.7, "b", True),  # the winner's fastest call takes 1.8 ms
+        (BASELINE, 2.7, "b", True),
+        ("job1_int8", 1.85, "ba", True),
+        ("job0_int8", 1.0, "ba", True),
+        ("job0_int8", 2.7, "b", False),  # a clear loser's noise does not count
+        (None, 1.0, "b", False),
+    ],
 )
-def test_noise_leaves_no_choice_unless_it_is_in_a_clear_loser(noisy, expected):
-    assert picks(comparison((8, 2.3, 6, 2), [noisy]))[:1] == expected
+def test_a_noisy_winner_must_lead_by_its_fastest_call_too(
+    noisy, rivals_fastest, runtimes, is_marked
+):
+    run = comparison((8, 3, 6, 2), [noisy], fastest={"job0_int8": rivals_fastest})
+
+    (choice,) = sweep([job("a"), job("b")], run).manifest.choices
+
+    assert "".join(it.runtime for it in choice.ship) == runtimes
+    assert bool(choice.noise) == is_marked
 
 
-def test_a_shared_host_or_a_failed_comparison_leaves_no_choice():
+def test_a_shared_host_is_noise_and_a_failed_comparison_leaves_no_choice():
     shared = StageRecord(kind="latency", status="ok", alone=False)
     failed = StageRecord(kind="evaluate", status="failed", reason="no room")
 
-    assert picks(comparison((8, 4, 6, 2), stages={"timing": shared})) == []
+    run = comparison((8, 4, 6, 2), stages={"timing": shared})
+    assert sweep([job("a"), job("b")], run).manifest.choices[0].noise
     assert picks(comparison((8, 4, 6, 2), stages={"scores": failed})) == []
     assert sweep([job("a"), job("b")]).manifest.choices[0].ship == []
 

@@ -23,7 +23,7 @@ from pipeline.quantize.recipe import Recipe
 DEFAULT_LOCAL_SQNR_DB = 15.0
 DEFAULT_CHANNEL_SQNR_DB = 10.0
 DEFAULT_SQNR_DB_WITHOUT_LOCAL = 3.0
-_ROUNDING_RMS_STEPS = 0.5
+_ROUNDING_RMS_STEPS, _TIES_DB = 0.5, 60.0
 _INTEGER_MISMATCH_SHARE = 0.25  # ties may be broken either way
 _HIDDEN_DB = 15.0  # a sample this far under the pooled SQNR is not there by chance
 _MARGIN_DB = 1.0  # an estimate this near a threshold is measured in full
@@ -44,7 +44,9 @@ def divergences(comparison: Comparison, bounds: Mapping[str, Bound]) -> Iterator
             yield Finding(**where, **_nonfinite(comparison, row, own.nonfinite_one_sided))
             continue
         is_alike = comparison.same_quantization and layer not in comparison.ranged_apart
-        beyond_rounding = _beyond_rounding(errors) if is_alike else None
+        beyond_rounding = (
+            _beyond_rounding(errors, layer in comparison.reads_floats) if is_alike else None
+        )
         faults = [*filter(None, [beyond_rounding]), *_broken_bounds(errors, row, bounds)]
         if by_parts and (hidden := _ruined_parts(errors)):
             faults += hidden
@@ -144,12 +146,13 @@ def _ruined_parts(errors: TensorErrors) -> list[str]:
     return faults
 
 
-def _beyond_rounding(errors: TensorErrors) -> str | None:
+def _beyond_rounding(errors: TensorErrors, reads_floats: bool) -> str | None:
     local, scale = errors.local, errors.scale
     largest, typical = local.max_steps(scale), local.rms_steps(scale)
     if largest is not None and typical is not None:
-        # At 16 bits a step nears float32's own error, so the gap must show in the SQNR too.
-        is_float_noise = local.sqnr_db is not None and local.sqnr_db > 2 * ROUNDING_DB
+        # At 16 bits a step nears float32's own error, so the gap must show in the SQNR too. And a
+        # layer may round a float input itself, where one tie moves a few values by several steps.
+        is_float_noise = (local.sqnr_db or 0) > (_TIES_DB if reads_floats else 2 * ROUNDING_DB)
         if (largest > ROUNDING_STEPS or typical > _ROUNDING_RMS_STEPS) and not is_float_noise:
             return f"given the same input it is up to {largest:.0f} steps off, more than rounding"
     elif local.sqnr_db is not None and local.sqnr_db < ROUNDING_DB:

@@ -88,12 +88,21 @@ class Comparison:
             bool(ours.quantization_id) and ours.quantization_id == theirs.quantization_id
         )
         self._handovers = self.pairing.quantized_handovers if self.same_quantization else []
+        steps = candidate.layer_graph.steps
+        rounded = {
+            Tap(*key, p) for key in steps for p, it in steps[key].outputs.items() if it.scale
+        }
+        self.reads_floats = {
+            pair.members[-1].layer
+            for pair in self.layers
+            if (step := steps[pair.candidate.key]).parameters.weight and {*step.reads} - rounded
+        }
         # A program finds a dynamic range for each row, where its graph finds one for the tensor.
         self.ranged_apart: set[str] = set()
         if (reference.model.source_graph() is None) != (candidate.model.source_graph() is None):
             for tap in (q.tap for q in reference.model.quantizers(data.first()) if q.dynamic):
-                steps = [graph.steps[tap.key], *graph.readers(graph.steps[tap.key])] if tap else []
-                self.ranged_apart |= {step.key.layer for step in steps}
+                near = [graph.steps[tap.key], *graph.readers(graph.steps[tap.key])] if tap else []
+                self.ranged_apart |= {step.key.layer for step in near}
         units = Units(ours.rescalings, theirs.rescalings)
         scaled = ((pair, units.of_layer(pair.members[-1].key)) for pair in self.layers)
         # Equalised layers are compared at the candidate's scale, where its steps have a meaning.

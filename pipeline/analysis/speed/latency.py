@@ -102,8 +102,7 @@ def latency(models: Models, data: Any, options: LatencyOptions) -> Result:
     figures += measured(_common(timed), "common_speedup", conditions={} if text else facts)
     summary = {"device": [row["device"] for row in timed], "threads": counts, "batch_size": sizes}
     contexts = {"contexts": text.rows} if text else {}
-    slow = (on_this_processor([it], named[str(it.model)]) for it in _findings(timed, explain))
-    findings = [*(it for own in slow for it in own), *_not_timed(missing, timed)]
+    findings = [*_findings(timed, explain, named), *_not_timed(missing, timed)]
     return Result(
         kind="latency",
         summary={key: _one_or_all(values) for key, values in summary.items()}
@@ -158,7 +157,9 @@ def _one_or_all(values: Sequence[Any]) -> Any:
     return distinct[0] if len(distinct) == 1 else distinct
 
 
-def _findings(rows: Sequence[Row], explain: Callable[[Row], Slowness | None]) -> Iterator[Finding]:
+def _findings(
+    rows: Sequence[Row], explain: Callable[[Row], Slowness | None], named: Mapping[str, Model]
+) -> Iterator[Finding]:
     """Rows of one model with one cause make one finding."""
     for model in dict.fromkeys(row["model"] for row in rows):
         own = [row for row in rows if row["model"] == model]
@@ -170,14 +171,17 @@ def _findings(rows: Sequence[Row], explain: Callable[[Row], Slowness | None]) ->
                 "{model} {verb} at {speedup:.2f}× the speed of {reference} on {device} (95% "
                 "interval {speedup_low:.2f} to {speedup_high:.2f})"
             ).format(**worst, verb="decodes" if "context_length" in worst else "runs")
-            yield Finding(
+            # Other runtimes refuse the recipes of language models.
+            elsewhere = "" if "context_length" in worst else f" {TRY_RUNTIMES}"
+            found = Finding(
                 code="slower",
                 severity="warning",
                 model=model,
                 message=message + _where(slower, len(own)) + (f". {why.sentence}" if why else ""),
-                advice=f"{why.advice if why else _GENERAL_ADVICE} {TRY_RUNTIMES}",
+                advice=(why.advice if why else _GENERAL_ADVICE) + elsewhere,
                 cause=why and why.cause,
             )
+            yield from on_this_processor([found], named[model])
         if noisy := [row for row in real if row["noise"]]:
             yield noisy_timing(model, noisy[0]["noise"] + _where(noisy, len(own)))
         yield from provider_findings(own)

@@ -43,6 +43,7 @@ class Job:
     import_path: list[str]
     shares_screen: bool
     thread_limits: dict[str, str] | None  # the sweep's own, where the launcher sets others
+    sweeps_runtimes: bool
     # By the number that it is launched under: a comparison's own number, and its jobs'.
     comparisons: dict[int, tuple[int, list[int]]] = field(default_factory=dict)
 
@@ -78,6 +79,7 @@ class Job:
                 overrides=overrides,
                 label=f"job {number} " if self.shares_screen else "",
                 compute_threads=share,
+                among_runtimes=self.sweeps_runtimes,
             )
             code = self._run(request, environment)
         except InputError as error:  # a file has gone since the sweep was checked, or is not here

@@ -30,6 +30,7 @@ class Request:
     overrides: list[str]
     label: str
     compute_threads: int | None
+    among_runtimes: bool
 
 
 def run_job(request: Request) -> int:
@@ -61,5 +62,5 @@ def _run(request: Request) -> None:
     from pipeline.dag.runner import HostShare, run_experiment
 
     experiment = check(request.values, request.config_folders, request.references)
-    host = HostShare(lock, request.label, request.compute_threads)
+    host = HostShare(lock, request.label, request.compute_threads, request.among_runtimes)
     run_experiment(experiment, request.folder, request.overrides, host)

@@ -28,9 +28,9 @@ from pipeline.core.errors import CannotWriteError, describe, lack_of_room
 from pipeline.core.processes.parent import stop_jobs
 from pipeline.core.redaction import masked_overrides
 from pipeline.dag.check import ConfigError
-from pipeline.report.decisions.choice import alike_jobs, deployed_files
+from pipeline.report.decisions.choice import NAMING_KEYS, alike_jobs, deployed_files
 from pipeline.report.store.files import JOBS_FOLDER, read_report
-from pipeline.report.store.manifest import Manifest
+from pipeline.report.store.manifest import Manifest, swept_keys
 from pipeline.report.writing.sweep_writer import SweepWriter
 
 # Passed through the environment, since a path may hold characters that an override cannot.
@@ -121,6 +121,7 @@ def _launch(plan: Plan, config: DictConfig, writer: SweepWriter) -> None:
         import_path=[str(folder) for folder in sys.path],
         shares_screen=launcher != "basic",
         thread_limits=thread_limits() if launcher == "joblib" else None,
+        sweeps_runtimes=any(it in NAMING_KEYS for it in swept_keys(writer.manifest.jobs or [])),
     )
     watching: AbstractContextManager[None] = nullcontext()
     if launcher in launchers.SUBMITIT:

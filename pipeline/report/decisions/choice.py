@@ -15,7 +15,7 @@ from pipeline.report.decisions.gates import broken_limit
 from pipeline.report.store.manifest import DECISIONS, Choice, JobRecord, Pick, swept_keys
 from pipeline.report.store.report import COMPARISONS_FOLDER, JOBS_FOLDER, Report
 
-_NAMING, _CASE = ("runtime", "runtime.name"), ("batch_size", "threads", "device")
+NAMING_KEYS, _CASE = ("runtime", "runtime.name"), ("batch_size", "threads", "device")
 _COMMON = ("common_speedup", "common_speedup_low", "common_speedup_high")
 _COLUMNS = ("model", "decision", "file", "file_bytes", "median_ms", "min_ms", "speedup", *_COMMON)
 
@@ -67,7 +67,7 @@ def contenders(sweep: Report, number: int) -> list[Row]:
         job = sweep.jobs.get(record.number)
         head: Row = {"comparison": number, "job": record.number, "status": record.status}
         head["runtime"] = " ".join(record.settings.get(key, "") for key in keys)
-        options = [f" {record.settings.get(it)}" for it in keys if it not in _NAMING]
+        options = [f" {record.settings.get(it)}" for it in keys if it not in NAMING_KEYS]
         head |= dict.fromkeys((*_COLUMNS, "noise", "reason"))
         if not (job and (files := deployed_files(job))):
             status = "skipped" if record.status == "ok" else record.status
@@ -128,9 +128,7 @@ def choose(sweep: Report) -> list[Choice]:
         run = sweep.comparisons.get(number)
         host = run.manifest.environment.get("host") if run else None
         where = "this machine" if host == sweep.manifest.environment.get("host") else host
-        best, reason = _fastest(
-            contenders(sweep, number), run.first_problem if run else None, where
-        )
+        best, noise, reason = _fastest(contenders(sweep, number), run, where)
         picks = [Pick(**{key: it[key] for key in Pick.model_fields}) for it in best]
         choices.append(
             Choice(
@@ -139,34 +137,40 @@ def choose(sweep: Report) -> list[Choice]:
                 comparison=f"{COMPARISONS_FOLDER}/{number}" if run else None,
                 host=host,
                 ship=picks,
+                noise=noise,
                 reason=reason,
             )
         )
     return choices
 
 
-def _fastest(rows: list[Row], problem: str | None, host: str | None) -> tuple[list[Row], str]:
-    """Of those that can ship, the fastest and any that it was not shown to beat."""
+def _fastest(
+    rows: list[Row], run: Report | None, host: str | None
+) -> tuple[list[Row], str | None, str]:
+    """Of those that can ship, the fastest and any that it was not shown to beat. Then the noise
+    that bears on that, and the words for it all."""
     timed = [it for it in rows if it["median_ms"]]
     fit = sorted((it for it in timed if it["decision"] == "ship"), key=lambda it: it["median_ms"])
-    if problem or not fit:
-        return [], f"No choice: {problem or 'no model was both timed and found fit to ship'}."
+    if not fit:  # as when the comparison has a problem
+        problem = (run and run.first_problem) or "no model was both timed and found fit to ship"
+        return [], None, f"No choice: {problem}."
+    if not all(it["is_baseline"] or it["common_speedup_low"] for it in fit):
+        return [], None, "No choice: too few calls were timed."
     best, baseline = fit[0], next((it for it in timed if it["is_baseline"]), timed[0])
     # Noise only adds time, so it cannot hide a model whose fastest call loses too.
     close = [baseline, *(it for it in fit if it["min_ms"] <= best["median_ms"] / SAME_SPEED)]
-    unsure = (it for it in fit if not (it["is_baseline"] or it["common_speedup_low"]))
-    doubts = [*(it["noise"] for it in close), *("too few calls were timed" for _ in unsure)]
-    if doubt := next(filter(None, doubts), None):
-        return [], f"No choice: the timing cannot be trusted, since {doubt}. Run it again."
-    least = best["common_speedup_low"] or 1
+    noise = next((it["noise"] for it in close if it["noise"]), None)
+    times = ("median_ms", "min_ms") if noise else ("median_ms",)  # it moves the fastest call least
     tied: dict[str, Row] = {}
     for it in fit:
-        is_near = best["median_ms"] >= SAME_SPEED * it["median_ms"]
-        if is_near or (it["common_speedup_high"] or 1) >= least:
+        is_near = any(best[key] >= SAME_SPEED * it[key] for key in times)
+        if is_near or (it["common_speedup_high"] or 1) >= (best["common_speedup_low"] or 1):
             tied.setdefault(f"{it['file']} on {it['runtime']}", it)
     text = f"On {host}, at batch {best['batch_size']}, ship {' or '.join(tied)}: "
     if len(tied) > 1 or best is baseline:
         text += "nothing that is fit to ship was shown to be faster"
+    elif noise:
+        text += "it is ahead both by its interval and by its fastest call"
     else:
         ratio, low, high = (best[key] for key in _COMMON)
         text += f"{ratio:.2f}× the speed of {_named(baseline)} (95%: {low:.2f} to {high:.2f})"
@@ -174,7 +178,9 @@ def _fastest(rows: list[Row], problem: str | None, host: str | None) -> tuple[li
         if it["decision"] == "check" and it["median_ms"] < SAME_SPEED * best["median_ms"]:
             text += f"; {_named(it)} took less time, but needs a check"
     left = dict.fromkeys(it["runtime"] for it in rows if not it["median_ms"])
-    return [*tied.values()], text + f". Not compared: {', '.join(left)}" * bool(left) + "."
+    text += f". Not compared: {', '.join(left)}" * bool(left)
+    text += f". Confirm it on a quiet machine, since {noise}" * bool(noise)
+    return [*tied.values()], noise, f"{text}."
 
 
 def _named(row: Row) -> str:

@@ -60,7 +60,7 @@ def next_step(report: Report, found: list[Topic]) -> str:
         where = "Each job's page has its cause." if report.jobs else "run.log has the traceback."
         return f"Mend the cause above, and run again. {where}"
     if report.is_sweep:
-        is_settled = manifest.choices and all(it.ship for it in manifest.choices)
+        is_settled = manifest.choices and all(it.is_settled for it in manifest.choices)
         return "" if is_settled else _remedy(alarms)
     if gate := next((gate for gate in manifest.gates if not gate.passed), None):
         return _to_pass(report, gate, found)

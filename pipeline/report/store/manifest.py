@@ -78,7 +78,12 @@ class Choice(BaseModel):
     comparison: str | None  # the folder of the run that measured their files together
     host: str | None  # where that ran
     ship: list[Pick]  # the fastest first. Several tie, and none means that no choice was made
+    noise: str | None = None  # why the timing should be repeated
     reason: str
+
+    @property
+    def is_settled(self) -> bool:
+        return bool(self.ship) and not self.noise
 
     @property
     def where(self) -> str:

@@ -81,7 +81,7 @@ def verdict(report: Report) -> Verdict:
     lead = "; ".join(map(_choice, manifest.choices)) or _decisions(report, models)
     title = "; ".join(filter(None, (lead, tally and f"{tally} to look at")))
     if manifest.choices:
-        decisions = {"ship" if it.ship else "check" for it in manifest.choices}
+        decisions = {"ship" if it.is_settled else "check" for it in manifest.choices}
     if counts["error"] or decisions == {"reject"}:
         return Verdict("bad", title, detail)
     is_good = not tally and (decisions == {"ship"} or not title)
@@ -90,6 +90,7 @@ def verdict(report: Report) -> Verdict:
 
 def _choice(choice: Choice) -> str:
     picks = " or ".join(f"{it.model} on {it.runtime}" for it in choice.ship)
+    picks += ", by a noisy timing" * bool(choice.noise)
     return (f"Ship {picks}" if picks else "No choice") + f" ({choice.where})" * bool(choice.where)
 
 

@@ -75,7 +75,9 @@ def _print_report(console: Console, report: Report, cut: _Cut) -> None:
     for choice, own in runtime_grids(report):
         print_grid(console, own)
         sentence = printable(f"{choice.where}: " * bool(choice.where) + choice.reason)
-        console.print(Text(sentence, "bold green" if choice.ship else "yellow"), soft_wrap=True)
+        console.print(
+            Text(sentence, "bold green" if choice.is_settled else "yellow"), soft_wrap=True
+        )
     if grid := None if report.manifest.choices else figure_grid(report, brief=True):
         if cut >= _Cut.STEPS and candidates:
             grid = replace(grid, rows=[it for it in grid.rows if it[0] in _main_models(report)])

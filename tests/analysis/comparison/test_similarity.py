@@ -12,6 +12,9 @@ from torch import nn
 import pipeline
 from pipeline import featuremap_similarity
 from pipeline.analysis.comparison import layer_errors
+from pipeline.analysis.comparison.findings import _beyond_rounding
+from pipeline.analysis.comparison.tensor_errors import TensorErrors
+from pipeline.metrics.error_sums import ExtraMetrics
 from pipeline.models.graph.model import GraphModel
 from pipeline.quantize.calibration import calibrate
 from pipeline.quantize.onnx_export import to_onnx
@@ -484,3 +487,17 @@ def test_a_converted_model_shares_the_runs_of_its_source_only_while_it_is_the_sa
     for name in ("int8", "damaged"):
         expected = sqnr_db(outputs(forms.float, held_out), outputs(models[name], held_out))
         assert row(result, "outputs", model=name)["sqnr_db"] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("reads_floats", "moved", "is_fault"), [(True, 1, False), (False, 1, True), (True, 100, True)]
+)
+def test_a_tie_in_a_float_input_may_move_a_few_values_by_several_steps(
+    reads_floats, moved, is_fault
+):
+    """Of 100,000 values at 50 steps, one that is 4 steps off gives 72 dB, and 100 give 52 dB."""
+    errors = TensorErrors(ExtraMetrics.of([]), 1, 1.0, False, False)
+    replayed = torch.full((1, 100_000), 50.0)
+    errors.local.add(replayed, replayed + 4 * (torch.arange(100_000) < moved))
+
+    assert bool(_beyond_rounding(errors, reads_floats)) == is_fault
