@@ -189,6 +189,8 @@ int32_outputs: {Conv: {is_dilated: false}, Gemm: {}}
 notes:
   IsNaN: torch's exporter adds it to scaled_dot_product_attention; written-out attention has none
 
-quantization:  # the page names no integer types but int8 and int16
+# The page names no integer types but int8 and int16. That a BPU has no zero points is from
+# 04_toolchain_development/expert/user_guide.md in github.com/D-Robotics/rdk_doc at 0e03fc3.
+quantization:
   activations: {symmetric: [true]}
   weights: {symmetric: [true], bits: [8]}

@@ -38,97 +38,17 @@ accelerator:
   LpNormalization: [{fact: attribute.p, one_of: [2]}]
   # The page's table leaves it out, but builder/op_builder_factory.cc at 001cffc has it with Flatten.
   Reshape:
-  Abs:
-  Add:
-  And:
-  ArgMax:
-  ArgMin:
-  Asin:
-  Atan:
-  AveragePool:
-  BatchNormalization:
-  Cast:
-  Ceil:
-  Clip:
-  Concat:
-  Cos:
-  CumSum:
-  DepthToSpace:
-  DequantizeLinear:
-  Div:
-  Einsum:
-  Elu:
-  Equal:
-  Exp:
-  Expand:
-  Flatten:
-  Floor:
-  GatherElements:
-  GatherND:
-  Gelu:
-  GlobalAveragePool:
-  GlobalMaxPool:
-  Greater:
-  GreaterOrEqual:
-  GridSample:
-  HardSigmoid:
-  HardSwish:
-  InstanceNormalization:
-  Inverse:
-  LRN:
-  LSTM:
-  LayerNormalization:
-  LeakyRelu:
-  Less:
-  LessOrEqual:
-  Log:
-  LogSoftmax:
-  Max:
-  MaxPool:
-  Mean:
-  Min:
-  Mod:
-  Mul:
-  Neg:
-  Not:
-  Or:
-  PRelu:
-  Pad:
-  Pow:
-  QuantizeLinear:
-  RandomUniformLike:
-  Reciprocal:
-  ReduceL2:
-  ReduceMax:
-  ReduceMean:
-  ReduceMin:
-  ReduceProd:
-  ReduceSum:
-  Relu:
-  Resize:
-  Round:
-  STFT:
-  ScatterElements:
-  ScatterND:
-  Sigmoid:
-  Sign:
-  Sin:
-  Slice:
-  Softmax:
-  SpaceToDepth:
-  Split:
-  Sqrt:
-  Squeeze:
-  Sub:
-  Sum:
-  Tanh:
-  ThresholdedRelu:
-  Tile:
-  TopK:
-  Transpose:
-  Unsqueeze:
-  Upsample:
-  Where:
+  <<: {  # those with no rule
+    Abs, Add, And, ArgMax, ArgMin, Asin, Atan, AveragePool, BatchNormalization, Cast, Ceil, Clip,
+    Concat, Cos, CumSum, DepthToSpace, DequantizeLinear, Div, Einsum, Elu, Equal, Exp, Expand,
+    Flatten, Floor, GatherElements, GatherND, Gelu, GlobalAveragePool, GlobalMaxPool, Greater,
+    GreaterOrEqual, GridSample, HardSigmoid, HardSwish, InstanceNormalization, Inverse, LRN, LSTM,
+    LayerNormalization, LeakyRelu, Less, LessOrEqual, Log, LogSoftmax, Max, MaxPool, Mean, Min, Mod,
+    Mul, Neg, Not, Or, PRelu, Pad, Pow, QuantizeLinear, RandomUniformLike, Reciprocal, ReduceL2,
+    ReduceMax, ReduceMean, ReduceMin, ReduceProd, ReduceSum, Relu, Resize, Round, STFT,
+    ScatterElements, ScatterND, Sigmoid, Sign, Sin, Slice, Softmax, SpaceToDepth, Split, Sqrt,
+    Squeeze, Sub, Sum, Tanh, ThresholdedRelu, Tile, TopK, Transpose, Unsqueeze, Upsample, Where,
+  }
 
 quantization:
   activations: {symmetric: [false], arithmetic: [integer, float], dynamic: [false]}

@@ -105,11 +105,8 @@ def _with_layers(models: Models, schema: type[AnalysisOptions]) -> tuple[Models,
     lacks_reference = schema.least_models > 1 and next(iter(named), None) in unread
     if unread and (lacks_reference or len(kept) < schema.least_models):
         raise NoLayersError(next(iter(said.values())))
-    return kept, [_unread(name, message) for name, message in said.items()]
-
-
-def _unread(name: str, message: str) -> Finding:
-    return Finding(code="layers_not_read", severity="info", model=name, message=message)
+    note = functools.partial(Finding, code="layers_not_read", severity="info")
+    return kept, [note(model=name, message=message) for name, message in said.items()]
 
 
 def _say_which(error: ForwardError, models: Mapping[Any, Any]) -> None:

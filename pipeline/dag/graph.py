@@ -153,9 +153,7 @@ def edge_problems(drafts: Mapping[str, Draft], ids: Collection[str]) -> Iterator
                 wanted = draft.stage_class.takes[option]
                 found = drafts[target].stage_class.product(drafts[target].options)
                 if not wanted & found:
-                    hint = (
-                        _FOR_ONNX_FILES if found == Product.DEPLOYED and option == "model" else ""
-                    )
+                    hint = _FOR_ONNX_FILES * (found == Product.DEPLOYED and option == "model")
                     yield f"{where}: needs {wanted}, but '{target}' gives {found}{hint}"
     yield from _cycles({stage_id: draft.needs for stage_id, draft in drafts.items()})
 

@@ -27,6 +27,7 @@ _REMEDIES: dict[tuple[str, str], list[Any]] = {
     ("activations", "arithmetic"): ["integer", "float"],
     ("activations", "bits"): [16, "float"],
     ("activations", "dynamic"): [True],
+    ("weights", "symmetric"): [False],
 }
 
 

@@ -327,14 +327,11 @@ class ExportOnnx(Maker):
         from pipeline.analysis.kernels.fallback import kernel_summary
         from pipeline.shipping.source import deployed, is_language_model
 
-        given = (
-            context.values[self.model],
-            context.values[self.data],
-            self._runtime(context) or None,
-        )
-        model = deployed(*given, opset=self.opset, kv_cache=self.kv_cache)
+        source, data = context.values[self.model], context.values[self.data]
+        runtime = self._runtime(context) or None
+        model = deployed(source, data, runtime, opset=self.opset, kv_cache=self.kv_cache)
         summary, findings = kernel_summary(context.stage_id, model)
-        planned, wanted = given[0].support.runtime, model.support.runtime
+        planned, wanted = source.support.runtime, model.support.runtime
         if model.provenance.recipe and planned != wanted:
             summary["notes"] = [
                 f"it was calibrated for {planned}. Calibrate it with runtime={wanted} to get that "

@@ -56,6 +56,7 @@ def test_quantizing_takes_nothing_off_the_accelerator(net, target, activations, 
     assert quantizers(made.model) == (activations, weights)
     assert made.model.fixed_batch_size == batch
     assert not made.model.support.runs(activations={"dynamic": True})
+    assert made.model.support.runs(weights={"symmetric": False}) == (target != "rdk_x5")
     scores = pipeline.evaluate({"float": net, "made": made.model}, X).tables["scores"]
     assert scores[1]["sqnr_db"] > 20
 

@@ -225,10 +225,8 @@ class SimulationCheck:
                 f"file again from its source, or try another version of {runtime}.",
             )
         elif row.layers_checked or not self._exceeds(_SUSPECT_DB):
-            for found in drift_findings(row.model, f"{runtime} and of the simulation", row.sqnr_db):
-                yield found.model_copy(
-                    update={"message": "; ".join(filter(None, [found.message, row.reason]))}
-                )
+            both, more = f"{runtime} and of the simulation", f"; {row.reason}" * bool(row.reason)
+            yield from drift_findings(row.model, both, row.sqnr_db, more)
 
     def _remedy(self, layer: LayerGap) -> str:
         model, glob = self._model, layer.covers[0].replace("[", "[[]")
@@ -241,14 +239,16 @@ class SimulationCheck:
         return f"Try another version of {model.runtime}{override * is_quantized}."
 
 
-def drift_findings(model: str, both: str, sqnr_db: float | None) -> Iterator[Finding]:
+def drift_findings(
+    model: str, both: str, sqnr_db: float | None, more: str = ""
+) -> Iterator[Finding]:
     """For two runs of one quantized model in which no fault was found."""
     if sqnr_db is not None and sqnr_db < _NOTICEABLE_DB:
         yield Finding(
             code="rounding_drift",
             severity="info",
             model=model,
-            message=f"The outputs of {both} agree to {sqnr_db:.1f} dB. {DRIFT}",
+            message=f"The outputs of {both} agree to {sqnr_db:.1f} dB. {DRIFT}{more}",
             advice="Such a gap is no fault. Judge the model by its score on the runtime you ship.",
         )
 
@@ -292,10 +292,8 @@ def _nudged(tensor: Tensor, scale: float | None) -> Tensor:
 
 def _shaken(tensor: Tensor) -> Tensor:
     """A layer may round a float input itself. This shows what ties in that do to its output."""
-    draws = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0))
-    return (
-        (tensor * (1 + _SHAKE * draws)).to(tensor.dtype) if tensor.is_floating_point() else tensor
-    )
+    factors = 1 + _SHAKE * torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0))
+    return (tensor * factors).to(tensor.dtype) if tensor.is_floating_point() else tensor
 
 
 def _is_forced(simulated: Tensor, real: Tensor) -> bool:

@@ -56,10 +56,8 @@ def deploy_device(models: Models, data: Any, options: DeployDeviceOptions) -> Re
             not_placed.append({"model": name, "reason": reason})
             continue
         try:
-            exported, batch = (
-                to_onnx(model.source_graph() or model, stream),
-                stream.first().resized(options.batch_size),
-            )
+            exported = to_onnx(model.source_graph() or model, stream)
+            batch = stream.first().resized(options.batch_size)
             batch = completed(batch, exported.inputs) if exported.cache_names else batch
             lowered = lower(exported, batch, target)
         except Exception as error:  # exporters and shape inference fail in many ways

@@ -129,14 +129,13 @@ def choose(sweep: Report) -> list[Choice]:
         host = run.manifest.environment.get("host") if run else None
         where = "this machine" if host == sweep.manifest.environment.get("host") else host
         best, noise, reason = _fastest(contenders(sweep, number), run, where)
-        picks = [Pick(**{key: it[key] for key in Pick.model_fields}) for it in best]
         choices.append(
             Choice(
                 settings={k: records[0].settings.get(k) for k in keys if not _is_runtime(k)},
                 jobs=[it.number for it in records],
                 comparison=f"{COMPARISONS_FOLDER}/{number}" if run else None,
                 host=host,
-                ship=picks,
+                ship=[Pick.model_validate(it) for it in best],
                 noise=noise,
                 reason=reason,
             )

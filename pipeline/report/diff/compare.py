@@ -15,7 +15,7 @@ from pipeline.report.diff import rules, settings
 from pipeline.report.diff.changes import Change, Comparison, Move, Tolerances, Verdict, pairs
 from pipeline.report.diff.layers import add_layers
 from pipeline.report.diff.sides import Side, Sides
-from pipeline.report.store.manifest import DECISIONS, Choice, JobRecord, swept_keys
+from pipeline.report.store.manifest import DECISIONS, JobRecord, swept_keys
 from pipeline.report.store.report import JOBS_FOLDER, Report
 
 _OUTPUT_SQNR = "output_sqnr_db"  # of a comparison of layers. It stands in for a missing score
@@ -99,9 +99,8 @@ def _of_model(sides: Sides, model: str, is_complete: bool) -> Iterator[Move]:
             is_slower = move.figure == "median_ms" and move.verdict == "regression" and move.new
             is_its_own = about in ("kernels", "speed", "memory") or move.figure == "size_bytes"
             if is_its_own and (other := sides.other_runtime(model)):
-                change |= (
-                    {"verdict": "not_comparable", "reason": other} if move.old is not None else {}
-                )
+                if move.old is not None:
+                    change |= {"verdict": "not_comparable", "reason": other}
             elif has_left or (move.new is None and not is_complete):
                 change |= {"verdict": "gone", "reason": None}
             elif is_slower and not sides.is_main(model):
@@ -196,10 +195,6 @@ def _decision_moves(sides: Sides) -> Iterator[Move]:
             )
 
 
-def _picked(choice: Choice) -> str | None:
-    return " or ".join(sorted(f"{it.model} on {it.runtime}" for it in choice.ship)) or None
-
-
 def _of_sweeps(old: Report, new: Report, tolerances: Tolerances, chosen: str | None) -> Comparison:
     found, before, after = _begin(old, new), old.job_records(), new.job_records()
     # A key that all of a sweep's jobs share is a change to the config, and names no job.
@@ -208,7 +203,7 @@ def _of_sweeps(old: Report, new: Report, tolerances: Tolerances, chosen: str | N
     def identity(job: JobRecord) -> str:
         return " ".join(f"{key}={job.settings[key]}" for key in swept if key in job.settings)
 
-    picks = [{it.where: _picked(it) for it in own.manifest.choices} for own in (old, new)]
+    picks = [{it.where: it.picked or None for it in own.manifest.choices} for own in (old, new)]
     for where in (it for it in picks[0] | picks[1] if picks[0].get(it) != picks[1].get(it)):
         found.models.append(Change(f"to ship {where}".strip(), *(it.get(where) for it in picks)))
     for one, two in pairs(before, after, identity):

@@ -82,6 +82,10 @@ class Choice(BaseModel):
     reason: str
 
     @property
+    def picked(self) -> str:
+        return " or ".join(sorted(f"{it.model} on {it.runtime}" for it in self.ship))
+
+    @property
     def is_settled(self) -> bool:
         return bool(self.ship) and not self.noise
 

@@ -63,11 +63,9 @@ class Report:
 
     @property
     def title(self) -> str:
-        if self.is_job or (
-            self.folder.parent.name == COMPARISONS_FOLDER and self.folder.name.isdigit()
-        ):
-            part = f"{self.folder.parent.name[:-1]} {self.folder.name}"
-            return f"{self.manifest.name} {self.folder.parents[1].name}, {part}"
+        part, number = self.folder.parent.name, self.folder.name
+        if self.is_job or (part == COMPARISONS_FOLDER and number.isdigit()):
+            return f"{self.manifest.name} {self.folder.parents[1].name}, {part[:-1]} {number}"
         return f"{self.manifest.name} {self.folder.name}"
 
     @property

@@ -89,8 +89,7 @@ def verdict(report: Report) -> Verdict:
 
 
 def _choice(choice: Choice) -> str:
-    picks = " or ".join(f"{it.model} on {it.runtime}" for it in choice.ship)
-    picks += ", by a noisy timing" * bool(choice.noise)
+    picks = choice.picked + ", by a noisy timing" * bool(choice.noise)
     return (f"Ship {picks}" if picks else "No choice") + f" ({choice.where})" * bool(choice.where)
 
 

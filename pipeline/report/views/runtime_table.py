@@ -59,10 +59,8 @@ def runtime_charts(sweep: Report) -> Iterator[Chart]:
         if not (rows := [it for it in contenders(sweep, number) if it["median_ms"]]):
             continue
         rows = [it | {"common_speedup": 1.0} if it["is_baseline"] else it for it in rows]
-        panels = [
-            (it.name, label(it.name), it.unit)
-            for it in leading_scores(sweep.comparisons[number])[:1]
-        ]
+        quality = leading_scores(sweep.comparisons[number])[:1]
+        panels = [(it.name, label(it.name), it.unit) for it in quality]
         panels += [("file_bytes", "size on disk", "bytes")]
         panels += [("common_speedup", "speed against the baseline", "×")]
         picked = {(it.job, it.model) for it in choice.ship}
