@@ -76,7 +76,7 @@ class Search:
         saved = sum(map(calibrator.statistics.costs.saved_by_integers, linears))
         if saved > _LEAST_SAVED_BY_LINEARS and self._runs(activations={"dynamic": True}):
             self._build("dynamic", integer.edited(activations={"dynamic": True}))
-        if self._is_far_enough(base):
+        if self._is_far_enough(base) and self._runs(activations={"arithmetic": "integer"}):
             self._build("integer", integer)
             self._bisect("price", moves.at_other_prices(recipe, faster=True))
         self._drop_hopeless_limits()
