@@ -1,17 +1,22 @@
-"""From the nodes of an ONNX file whose work a kernel does, to its layers and their weights."""
+"""From the nodes of an ONNX file whose work a kernel does, to its layers and their rows."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import onnx_ir as ir
 
 from pipeline.models.layer_graph import Key, Member
 from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId
 from pipeline.models.onnx import nodes, ops
+from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import stored_tensor
-from pipeline.models.onnx.units import stored_original
+from pipeline.models.onnx.raising import unpacking
+from pipeline.models.onnx.units import is_stored, stored_original
+from pipeline.models.scopes import Scope
+from pipeline.profiling.ops.events import Role
+from pipeline.runtimes.readings import FloatKind, LayerKernel
 
 Kernel = TypeVar("Kernel")
 
@@ -63,7 +68,7 @@ def _layer_id(source: ir.Node | None, holders: Mapping[Any, ir.Node]) -> LayerId
     return None if source is None else nodes.layer_id_of(source)
 
 
-def stored_bytes(waiting: list[ir.Node], counted: set[Any]) -> int:
+def _stored_bytes(waiting: list[ir.Node], counted: set[Any]) -> int:
     """Of the tensors that these nodes read, or that are unpacked for them. The search stops at
     the `counted` nodes and values, and adds to them."""
     size = 0
@@ -77,6 +82,58 @@ def stored_bytes(waiting: list[ir.Node], counted: set[Any]) -> int:
     return size
 
 
-def is_float_table(value: ir.Value | None) -> bool:
-    tensor = stored_tensor(value and stored_original(value))
-    return tensor is not None and tensor.dtype.is_floating_point() and len(tensor.shape) > 1
+class Verdict(NamedTuple):
+    """Why a kernel is not an integer one."""
+
+    reason: str | None = None
+    kind: FloatKind | None = None
+    causes: Sequence[str] = ()  # of a fallback; any other reason is harmless
+
+
+def plain_verdict(node: ir.Node, role: Role, model: OnnxModel) -> Verdict | None:
+    """Where that is the same on every runtime."""
+    if role == "integer":
+        return Verdict()
+    if model.provenance.precision == "float":
+        return Verdict("the model is float")
+    if ops.plain_op(node) == "Gather":
+        table = stored_tensor(node.inputs[0] and stored_original(node.inputs[0]))
+        if table is not None and table.dtype.is_floating_point() and len(table.shape) > 1:
+            return Verdict("its table is not quantized", "left_float")
+    if role != "float":
+        return Verdict("it only moves, picks or converts values, or works on indices and masks")
+    layer, call = nodes.layer_id_of(node).key
+    is_left = call in model.provenance.float_layers.get(layer, ())
+    return Verdict("the recipe leaves it float", "left_float") if is_left else None
+
+
+def float_product(weight: ir.Value, is_packed: bool = False) -> Verdict:
+    """Of a conv or a matrix product that the file does not ask to run in integers."""
+    if is_packed or unpacking(ops.before(weight, ["Transpose"]).producer()):
+        return Verdict("it computes on floats, from integer weights", "float_arithmetic")
+    if is_stored(weight):
+        return Verdict("its weights are not quantized", "left_float")
+    return Verdict("an input is not quantized", "not_rounded")
+
+
+def layer_kernel(
+    main: Any, own: Sequence[Any], source: ir.Node, verdict: Verdict, counted: set[Any]
+) -> LayerKernel:
+    """`own` is all the kernels of a layer. `main` does its main work, which is `source`."""
+    scope, others = Scope.of(main.members), [it for it in own if it is not main]
+    return LayerKernel(
+        layer=main.members[-1].layer,
+        covers=list(scope.covers),
+        call=main.members[-1].call,
+        type=scope.op,
+        op=ops.plain_op(source),
+        kernel=main.kernel,
+        integer=main.role == "integer",
+        provider=main.provider,
+        causes=list(verdict.causes),
+        reason=verdict.reason,
+        other_kernels=[it.kernel for it in others if it.role in ("integer", "float")],
+        conversions=[it.kernel for it in others if it.role == "conversion"],
+        float_kind=verdict.kind,
+        stored_bytes=_stored_bytes([node for it in own for node in it.sources], counted),
+    )

@@ -160,6 +160,7 @@ class LayerUsage:
     output_bytes: int | None = None
     live_bytes: int | None = None
     activation_bytes: int | None = None
+    reason: str | None = None  # for the figures that its runtime does not show
 
 
 @dataclass

@@ -16,9 +16,8 @@ _HARMLESS_DB = 35.0  # evenly spread inputs keep over 40
 _HARMLESS_AT_4_BITS_DB = 25.0  # such weights alone leave about 20
 _CAUSE = "x86 without VNNI adds pairs of uint8 × int8 products in 16 bits"
 REMEDY = (
-    "Narrow the weights, at full speed: weights.range=auto as in recipe=default, or "
-    "reduce_range=True in onnxruntime's quantizers. uint8 weights, or the session option "
-    "session.x64quantprecision=1, are exact too, but slower."
+    "Narrow the weights, at full speed: weights.range=auto as in recipe=default, reduce_range=True "
+    "in onnxruntime's quantizers, or overflow_fix=OverflowFix.ENABLE in NNCF's."
 )
 
 

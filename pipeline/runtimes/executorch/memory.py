@@ -40,7 +40,6 @@ def memory(model: PteFile, batch: Batch, threads: int) -> Usage:
 
 
 def layer_memory(model: PteFile, batch: Batch, threads: int) -> list[LayerUsage]:
-    """From the program. What is live inside a delegate, only XNNPACK knows."""
     program = operators.read(model)
     is_largest = program.holds_shapes_of(model.flat_inputs(batch))
     rows: dict[Key, LayerUsage] = {}
@@ -48,6 +47,7 @@ def layer_memory(model: PteFile, batch: Batch, threads: int) -> list[LayerUsage]
     for node in (it for it in program.operators if it.members):
         key, scope = node.members[-1].key, Scope.of(node.members)
         row = rows.setdefault(key, LayerUsage(*key, list(scope.covers), scope.op))
+        row.reason = "only XNNPACK knows what is live inside a delegate"
         row.weight_bytes += sum(it.stored_bytes for it in set(node.inputs) - seen)
         seen.update(node.inputs)
         if is_largest and node.role != "conversion":

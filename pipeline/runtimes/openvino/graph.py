@@ -39,16 +39,21 @@ class Kernel:
     op: Any  # of the runtime model
     type: str
     inputs: list[Kernel]
+    provider: str
     sources: list[ir.Node] = field(default_factory=list)
     readers: list[Kernel] = field(default_factory=list)
     has_data: bool = False  # as opposed to shapes
-    gives_indices: bool = False  # or a mask, which is u8 here
+    gives_indices: bool = False  # or other u8 that stands for no real numbers: a mask, or pixels
     role: Role = "other"
     members: tuple[Member, ...] = ()
 
     @property
     def name(self) -> str:
         return _TAG.sub("", self.op.friendly_name)
+
+    @property
+    def has_bodies(self) -> bool:
+        return self.type in ("If", "TensorIterator")  # which runs a Loop too
 
     @property
     def input_types(self) -> list[str]:
@@ -78,13 +83,14 @@ class RunGraph:
     ) -> None:
         if model.is_large:
             model.unload()
-        self.source, self._graph = library.read_onnx(model.file), model.written_graph
+        self.source, self._graph = library.read(model.file), model.written_graph
         self.ops = self.source.get_ordered_ops()
         self._owners = _owners(self.ops, self._graph)
         self.numbers: dict[ir.Node, list[int]] = defaultdict(list)  # of each node's operations
         for number, node in sorted(self._owners.items()):
             self.numbers[node].append(number)
         runtime: Any = model.backend
+        feed = feed or _one_sample(model)
         self.compiled = runtime.compiled(self.source, threads, feed, **properties)
         self.provider = library.provider(self.compiled)
         self._running = self.compiled.get_runtime_model()
@@ -113,14 +119,15 @@ class RunGraph:
             inputs = [found[it] for it in writers if it in found]
             if not inputs and kind != "Input":
                 continue
-            found[op.get_instance_id()] = kernel = Kernel(op, kind, inputs)
+            found[op.get_instance_id()] = kernel = Kernel(op, kind, inputs, self.provider)
             kernel.has_data = kind != "ShapeOf" and any([it.has_data for it in inputs] or [True])
             numbers = sorted(map(int, _TAG.findall(names)))
             kernel.sources = [*dict.fromkeys(filter(None, map(self._owners.get, numbers)))]
             types = [self.ops[it].get_output_element_type(0).get_type_name() for it in numbers[-1:]]
             written = op.rt_info["outputPrecisions"].astype(str)
-            is_mask = types == ["boolean"] or (inputs and all(it.gives_indices for it in inputs))
-            kernel.gives_indices = written in _INDICES or (written == "u8" and bool(is_mask))
+            rounds = kernel.products or any(map(ops.is_quantizer, kernel.sources))
+            is_plain = types == ["boolean"] or all([not rounds, *(n.gives_indices for n in inputs)])
+            kernel.gives_indices = written in _INDICES or (written == "u8" and is_plain)
             if inputs and kind != "Output":
                 for writer in inputs:
                     writer.readers.append(kernel)
@@ -162,6 +169,13 @@ class RunGraph:
                 for found in _nearest(kernel, side, wanted)
             )
             kernel.members = (rest_of or [next(near, kernel)])[0].members
+
+
+def _one_sample(model: OnnxModel) -> dict[str, Any] | None:
+    """For `static_shapes`, where the batch size is the only open length."""
+    if any(it.shape is None or None in it.shape[1:] for it in model.inputs):
+        return None
+    return {it.name: np.empty([n or 1 for n in it.shape or ()]) for it in model.inputs}
 
 
 def _role(kernel: Kernel) -> Role:

@@ -16,9 +16,15 @@ from pipeline.models.onnx.raising import unpacking
 from pipeline.models.onnx.units import is_stored, stored_original
 from pipeline.models.quant_params import QuantParams
 from pipeline.models.scopes import Scope
-from pipeline.runtimes.file_nodes import FREE_OPS, is_float_table, stored_bytes
+from pipeline.runtimes.file_nodes import (
+    FREE_OPS,
+    Verdict,
+    float_product,
+    layer_kernel,
+    plain_verdict,
+)
 from pipeline.runtimes.openvino.graph import Kernel, RunGraph
-from pipeline.runtimes.readings import Cause, FloatKind, Kernels, LayerKernel, NodeKernel
+from pipeline.runtimes.readings import Cause, Kernels, NodeKernel
 
 CAUSES = {
     "dynamic": Cause(
@@ -47,8 +53,8 @@ CAUSES = {
     ),
     "open_shape": Cause(
         "OpenVINO has an integer transposed conv only where every shape is fixed",
-        "Fix the shapes before you compile the model, as runtime.static_shapes=true does to time "
-        "it, or give these layers a recipe override with activations: {arithmetic: float}.",
+        "Fix the shapes before you compile the model, as runtime.static_shapes=true does, "
+        "or give these layers a recipe override with activations: {arithmetic: float}.",
     ),
     "unknown": Cause(
         "the cause is unknown",
@@ -69,12 +75,17 @@ def kernels(model: OnnxModel) -> Kernels:
     mains = [(max(own, key=_importance), own) for own in by_layer.values()]
     mains = [(main, own) for main, own in mains if main.has_data and _source(main)]
     mains.sort(key=lambda pair: order[_source(pair[0])])
-    layers = [_layer(main, own, model, counted, graph.provider) for main, own in mains]
+    layers = []
+    for main, own in mains:
+        layers.append(layer_kernel(main, own, _source(main), _verdict(main, model), counted))
+        if main.has_bodies:
+            layers[-1].integer = None
     integer = {
         node
         for it in graph.kernels
         for node in it.products
-        if it.role == "integer" and (it.type != "Subgraph" or _could_be_integer(node))
+        if it.role == "integer"
+        and (it.type != "Subgraph" or (is_quantized(node) and not any(_obstacles(node))))
     }
     counts = {
         "quantized_layers": len(integer.union(filter(is_quantized, model.written_graph))),
@@ -83,14 +94,10 @@ def kernels(model: OnnxModel) -> Kernels:
     }
     scopes = ((it, Scope.of(it.members)) for it in graph.kernels)
     run = [
-        NodeKernel(it.name, own.layer, own.call, it.kernel, it.role, graph.provider)
+        NodeKernel(it.name, own.layer, own.call, it.kernel, it.role, it.provider)
         for it, own in scopes
     ]
     return Kernels(layers, run, counts, CAUSES)
-
-
-def _could_be_integer(node: ir.Node) -> bool:
-    return is_quantized(node) and not any(_obstacles(node, ops.plain_op(node)))
 
 
 def _source(kernel: Kernel) -> Any:
@@ -105,71 +112,27 @@ def _importance(kernel: Kernel) -> tuple[bool, ...]:
     falls_back = kernel.role != "integer" and any(map(is_quantized, kernel.products))
     roles = (kernel.role == role for role in ("integer", "float"))
     is_block = kernel.type in ("Subgraph", "ScaledDotProductAttention")
-    return (
-        bool(_source(kernel)),
-        bool(kernel.products),
-        falls_back,
-        *roles,
-        kernel.has_data,
-        is_block,
-    )
+    does_work = bool(_source(kernel)), bool(kernel.products)
+    return *does_work, falls_back, *roles, kernel.has_data, is_block
 
 
-def _layer(
-    main: Kernel, own: list[Kernel], model: OnnxModel, counted: set[Any], provider: str
-) -> LayerKernel:
-    scope, others = Scope.of(main.members), [it for it in own if it is not main]
-    reason, kind, causes = _verdict(main, _source(main), model)
-    return LayerKernel(
-        layer=main.members[-1].layer,
-        covers=list(scope.covers),
-        call=scope.call,
-        type=scope.op,
-        op=ops.plain_op(_source(main)),
-        kernel=main.kernel,
-        integer=None if nodes.subgraphs(_source(main)) else main.role == "integer",
-        provider=provider,
-        causes=causes,
-        reason=reason,
-        other_kernels=[it.kernel for it in others if it.role in ("integer", "float")],
-        conversions=[it.kernel for it in others if it.role == "conversion"],
-        float_kind=kind,
-        stored_bytes=stored_bytes([node for it in own for node in it.sources], counted),
-    )
-
-
-def _verdict(
-    kernel: Kernel, node: ir.Node, model: OnnxModel
-) -> tuple[str | None, FloatKind | None, list[str]]:
-    op, (layer, call) = ops.plain_op(node), nodes.layer_id_of(node).key
-    if nodes.subgraphs(node):
-        return "OpenVINO does not show the kernels inside a branch or a loop", None, []
-    if kernel.role == "integer":
-        return None, None, []
-    if model.provenance.precision == "float":
-        return "the model is float", None, []
-    if op == "Gather" and is_float_table(node.inputs[0]):
-        return "its table is not quantized", "left_float", []
-    if kernel.role != "float":
-        return "it only moves, picks or converts values, or works on indices and masks", None, []
+def _verdict(kernel: Kernel, model: OnnxModel) -> Verdict:
+    op = ops.plain_op(node := _source(kernel))
+    if kernel.has_bodies:
+        return Verdict("OpenVINO does not show the kernels inside a branch or a loop")
+    if plain := plain_verdict(node, kernel.role, model):
+        return plain
     if unpacking(node):
-        return "it unpacks the rows of an integer table", "float_arithmetic", []
+        return Verdict("it unpacks the rows of an integer table", "float_arithmetic")
     if is_quantized(node):
-        causes = list(_obstacles(node, op)) or [
-            "open_shape" if op == "ConvTranspose" else "unknown"
-        ]
-        return "; ".join(CAUSES[key].reason for key in causes), "fallback", causes
-    if call in model.provenance.float_layers.get(layer, ()):
-        return "the recipe leaves it float", "left_float", []
+        causes = [*_obstacles(node)] or ["open_shape" if op == "ConvTranspose" else "unknown"]
+        return Verdict("; ".join(CAUSES[key].reason for key in causes), "fallback", causes)
     if op in nodes.WEIGHTED_OPS and (weight := ops.operand(node, 1).value):
         is_packed = ops.is_integer_op(node) or (is_stored(weight) and _qparams(node, 1))
-        if is_packed or unpacking(ops.before(weight, ["Transpose"]).producer()):
-            return "it computes on floats, from integer weights", "float_arithmetic", []
-        if is_stored(weight):
-            return "its weights are not quantized", "left_float", []
-    if op in (*nodes.WEIGHTED_OPS, *_WITH_INTEGER_KERNEL):
-        return "an input is not quantized", "not_rounded", []
-    return "OpenVINO computes it on floats", "no_integer_form", []
+        return float_product(weight, bool(is_packed))
+    if op in _WITH_INTEGER_KERNEL:
+        return Verdict("an input is not quantized", "not_rounded")
+    return Verdict("OpenVINO computes it on floats", "no_integer_form")
 
 
 def is_quantized(node: ir.Node) -> bool:
@@ -199,7 +162,7 @@ def _qparams(node: ir.Node, position: int) -> QuantParams | None:
     return qparams_of(writer) if writer else None
 
 
-def _obstacles(node: ir.Node, op: str) -> Iterator[str]:
+def _obstacles(node: ir.Node) -> Iterator[str]:
     given, weight = _qparams(node, 0), _qparams(node, 1)
     if given is None or weight is None or node.op_type in ops.UNSCALED:
         yield "dynamic"
@@ -215,6 +178,6 @@ def _obstacles(node: ir.Node, op: str) -> Iterator[str]:
         return
     if weight.dtype != "int8" or shifted[1]:
         yield "weight_type"
-    by_rows = op == "Conv" or node.attributes.get_int("transB") == 1
+    by_rows = ops.plain_op(node) == "Conv" or node.attributes.get_int("transB") == 1
     if weight.block_size or weight.axis not in ((None, 0, -2) if by_rows else (None, 1, -1)):
         yield "weight_axis"

@@ -1,7 +1,8 @@
-"""Imports OpenVINO without its telemetry, and compiles models with their precision stated."""
+"""Imports OpenVINO without its telemetry, and reads and runs models."""
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import sys
@@ -11,6 +12,7 @@ from contextlib import chdir, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import onnx
 
 from pipeline.core.errors import InputError, describe
 from pipeline.models.runtime_names import require_installed
@@ -53,26 +55,23 @@ def refusing(action: str) -> Iterator[None]:
 
 
 @functools.singledispatch
-def read_onnx(file: OnnxFile) -> Any:
+def read(file: OnnxFile) -> Any:
     library = core()
     file.require_unchanged()
     # For a model in memory it looks for side files in the working folder, and follows no link.
     with refusing("read the model"), chdir(file.path.parent) if file.path else nullcontext():
-        return library.read_model(file.proto.SerializeToString())
+        return library.read_model(_keeping_names(file.proto).SerializeToString())
 
 
-def compiled(model: Any, threads: int, precision: str, properties: Mapping[str, Any]) -> Any:
-    """Left to itself it computes in bfloat16 or float16 where the processor has them, and rounds
-    the inputs of layers of which the file quantizes only the weights."""
-    settings = {
-        "INFERENCE_PRECISION_HINT": precision,
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
-        "ENABLE_CPU_PINNING": False,  # it would pin the caller's thread too
-    }
-    with refusing("compile the model"):
-        return core().compile_model(model, "CPU", settings | dict(properties))
+def _keeping_names(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """What a Dropout reads would lose its name to it, so each gets an Identity to read."""
+    places = [n for n, node in enumerate(proto.graph.node) if node.op_type == "Dropout"]
+    proto = copy.deepcopy(proto) if places else proto
+    for place in reversed(places):
+        node = proto.graph.node[place]
+        source, node.input[0] = node.input[0], f"{node.output[0]}::kept"
+        proto.graph.node.insert(place, onnx.helper.make_node("Identity", [source], node.input[:1]))
+    return proto
 
 
 def reshaped(model: Any, feed: Mapping[str, np.ndarray]) -> Any:
@@ -104,8 +103,11 @@ def bound_call(request: Any, feed: Mapping[str, np.ndarray]) -> Call:
             request.set_tensor(port, openvino().Tensor(np.array(_array(port, feed), order="C")))
 
     def call() -> Any:
-        with refusing("run the batch"):
+        try:
             return request.infer(share_outputs=True)
+        except Exception:  # around the run, `refusing` would be timed with it
+            with refusing("run the batch"):
+                raise
 
     return call
 

@@ -41,7 +41,7 @@ def memory(model: OnnxModel, batch: Batch, threads: int) -> Usage:
 
 
 def _layers(graph: RunGraph, operations: dict[Any, list[Any]]) -> list[LayerUsage]:
-    """Weights count in the type that the kernel reads. Which buffers are shared is not shown."""
+    """Weights count in the type that the kernel reads."""
     rows: dict[Key, LayerUsage] = {}
     seen: set[int] = set()
     for kernel in graph.kernels:
@@ -49,16 +49,29 @@ def _layers(graph: RunGraph, operations: dict[Any, list[Any]]) -> list[LayerUsag
         key = Key(scope.layer or kernel.name, scope.call)
         new = LayerUsage(*key, list(scope.covers) or [kernel.name], scope.op or kernel.kernel)
         rows[key] = row = rows.pop(key, new)
+        row.reason = "OpenVINO does not show which tensors share a buffer"
         seen.update(it.op.get_instance_id() for it in kernel.inputs)
         for value in kernel.op.input_values():
             if (writer := value.get_node().get_instance_id()) not in seen:
                 seen.add(writer)
                 row.weight_bytes += _bytes(value, value) or 0
-        last = [op for node in kernel.sources for op in operations.get(node, ())][-1:]
-        if last and kernel.has_data and kernel.role != "conversion":
-            sizes = [_bytes(port, kernel.op.output(0)) for port in last[0].outputs()]
+        own = [op for node in kernel.sources for op in operations.get(node, ())]
+        row.weight_bytes += sum(map(_bytes_inside, own))
+        if own and kernel.has_data and kernel.role != "conversion":
+            sizes = [_bytes(port, kernel.op.output(0)) for port in own[-1].outputs()]
             row.output_bytes = None if None in sizes else sum(filter(None, sizes))
     return list(rows.values())
+
+
+def _bytes_inside(op: Any) -> int:
+    """A branch or a loop holds its own weights."""
+    bodies = [op.get_function()] if op.get_type_name() in ("Loop", "TensorIterator") else []
+    bodies += map(op.get_function, (0, 1)) if op.get_type_name() == "If" else ()
+    inner = (it for body in bodies for it in body.get_ops())
+    return sum(
+        it.get_byte_size() if it.get_type_name() == "Constant" else _bytes_inside(it)
+        for it in inner
+    )
 
 
 def _bytes(shaped: Any, typed: Any) -> int | None:

@@ -14,7 +14,6 @@ from pipeline.models.onnx.macs import UncountableError, count_macs
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.scopes import Scope
 from pipeline.profiling.ops.events import RUNTIME, Detail, Event, Plan, Window
-from pipeline.runtimes.file_nodes import CONTROL_OPS
 from pipeline.runtimes.openvino import library
 from pipeline.runtimes.openvino.graph import Kernel, RunGraph
 
@@ -23,6 +22,7 @@ _PRODUCTS = {
     **dict.fromkeys(("ConvolutionBackpropData", "GroupConvolutionBackpropData"), "ConvTranspose"),
     **{"MatMul": "MatMul", "Einsum": "Einsum"},
 }
+_UNCOUNTED = "RNNSeq", "RNNCell", "DeformableConvolution", "BinaryConvolution"
 
 
 def profile(model: OnnxModel, batch: Batch, plan: Plan) -> list[Window]:
@@ -76,7 +76,8 @@ def _event(kernel: Kernel, operations: Mapping[Any, list[Any]], detail: Detail) 
     if detail.shapes and own:
         given = (_shapes(op.inputs()) for op in products or own)
         event = replace(event, shapes=json.dumps(max(given, key=lambda it: len(it[0] or ()))))
-    hides_some = any("Attention" in it.op_type or it.op_type in CONTROL_OPS for it in kernel.work)
+    hides_some = kernel.has_bodies or kernel.type in _UNCOUNTED
+    hides_some |= any("Attention" in it.op_type for it in kernel.work)
     if detail.flops and (kernel.products or hides_some):
         try:
             if hides_some or len(products) < len(kernel.products):

@@ -18,13 +18,13 @@ from pipeline.profiling.timing.settings import Launch
 from pipeline.profiling.timing.timers import Subject
 from pipeline.runtimes.base import FileRuntime
 from pipeline.runtimes.openvino import inexact, kernels, library, memory, profile
-from pipeline.runtimes.openvino.library import bound_call
 from pipeline.runtimes.openvino.support import SUPPORT
 from pipeline.runtimes.openvino.taps import OnnxTapper
 from pipeline.runtimes.openvino.xml_model import XmlFile, XmlModel, XmlTapper
 from pipeline.runtimes.taps import Session, Tapper
 
 _PRECISIONS = {"f32": "FP32", "bf16": "BF16", "f16": "FP16"}  # with the capability for each
+_OPTIONS = {"INFERENCE_PRECISION_HINT": "runtime.precision", "INFERENCE_NUM_THREADS": "threads"}
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class OpenVino(FileRuntime):
     def __post_init__(self) -> None:
         if self.precision not in _PRECISIONS:
             raise InputError(f"runtime.precision is f32, bf16 or f16, not {self.precision!r}")
-        if "INFERENCE_PRECISION_HINT" in self.properties:
-            raise InputError("give INFERENCE_PRECISION_HINT as runtime.precision")
+        for key in _OPTIONS.keys() & self.properties:  # or the report would state another value
+            raise InputError(f"give {key} as {_OPTIONS[key]}")
 
     @property
     def computes_in_half(self) -> bool:
@@ -71,14 +71,25 @@ class OpenVino(FileRuntime):
 
     def compile(self, file: OnnxFile, threads: int | None = None, feed: Any = None) -> Any:
         """`feed` is given where it is to be measured."""
-        return self.compiled(library.read_onnx(file), threads, feed)
+        return self.compiled(library.read(file), threads, feed)
 
     def compiled(self, model: Any, threads: int | None = None, feed: Any = None, **own: Any) -> Any:
+        """Left to itself it computes in 16 bits where the processor can, and rounds the inputs of
+        layers of which the file quantizes only the weights."""
         self.require_device("cpu")
         if feed and self.static_shapes:
             library.reshaped(model, feed)
-        threads = threads or torch.get_num_threads()
-        return library.compiled(model, threads, self.precision, {**self.properties, **own})
+        settings = {
+            "INFERENCE_PRECISION_HINT": self.precision,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": threads or torch.get_num_threads(),
+            "ENABLE_CPU_PINNING": False,  # it would pin the caller's thread too
+        }
+        with library.refusing("compile the model"):
+            return library.core().compile_model(
+                model, "CPU", {**settings, **self.properties, **own}
+            )
 
     def load(self, file: OnnxFile, device: str = "cpu", threads: int | None = None) -> Session:
         self.require_device(device)
@@ -92,7 +103,7 @@ class OpenVino(FileRuntime):
         start = time.perf_counter()
         model = self.compile(package, launch.threads, inputs[0])
         facts = {"load_ms": 1000 * (time.perf_counter() - start), "cuda_graph": False}
-        calls = [bound_call(model.create_infer_request(), it) for it in inputs]
+        calls = [library.bound_call(model.create_infer_request(), it) for it in inputs]
         yield Subject(calls, facts={**facts, "provider": library.provider(model)})
 
 

@@ -20,7 +20,7 @@ class OnnxTapper(Tapper):
     ) -> None:
         super().add_taps(graph, tapped, forced)
         _round_again(graph, {it + TAPPED for it in tapped if it not in forced})
-        operations = library.read_onnx(self.file).get_ops() if forced else []
+        operations = library.read(self.file).get_ops() if forced else []
         shapes = {n: it.partial_shape for op in operations for it in op.outputs() for n in it.names}
         inputs = {value.name: value for value in graph.input}
         for name, array in forced.items():

@@ -56,11 +56,8 @@ def folded(op: Any, given: list[Any]) -> list[Stored]:
     if kind == "Constant":
         return [_constant(op)]
     if kind == "ShapeOf" and (shape := op.input(0).get_partial_shape()).is_static:
-        return [
-            Stored(
-                op.friendly_name, np.array(shape.to_shape(), op.output(0).element_type.to_dtype())
-            )
-        ]
+        dtype = op.output(0).element_type.to_dtype()
+        return [Stored(op.friendly_name, np.array(shape.to_shape(), dtype))]
     if not (given and all(given)) or kind == "Result" or (kind == "Broadcast" and is_real):
         return []
     first, *rest = given
@@ -134,11 +131,8 @@ def _constant(op: Any) -> Stored:
     elif kind in _FLOAT_LEVELS or kind == "nf4":
         levels = {"dtype": _FLOAT_LEVELS.get(kind, kind), "low": None, "high": None}
         levels |= {"codebook": np.unique(values).tolist()} if kind == "nf4" else {}
-    return Stored(
-        _name(op, op.friendly_name.removesuffix("_compressed").removeprefix("self.")),
-        values,
-        levels,
-    )
+    name = op.friendly_name.removesuffix("_compressed").removeprefix("self.")
+    return Stored(_name(op, name), values, levels)
 
 
 def _name(op: Any, otherwise: str) -> str:

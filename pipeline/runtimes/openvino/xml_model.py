@@ -64,7 +64,7 @@ class XmlFile(OnnxFile):
         return path
 
 
-@library.read_onnx.register
+@library.read.register
 def _runnable(file: XmlFile) -> Any:
     """The file's own `ov.Model`, with any taps and forced tensors."""
     ov, model = library.openvino(), _parsed(file.xml, file.weights, "the model")
@@ -95,9 +95,8 @@ def _runnable(file: XmlFile) -> Any:
     outputs = [read(it.name.removesuffix(TAPPED)) for it in graph.output]
     inputs = list(map(replaced, given))
     own = [result.input_value(0) for result in model.get_results()]
-    return (
-        model if (outputs, inputs) == (own, model.get_parameters()) else ov.Model(outputs, inputs)
-    )
+    is_whole = (outputs, inputs) == (own, model.get_parameters())
+    return model if is_whole else ov.Model(outputs, inputs)
 
 
 class XmlTapper(Tapper):

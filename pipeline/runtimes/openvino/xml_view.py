@@ -96,11 +96,8 @@ class _View:
             for port, own in zip(ports, stored, strict=True):
                 if own and own.values.size == 1:  # a lone number is no weight
                     self._stored[port] = own.moved(np.squeeze)
-            if (
-                kind == "Gather"
-                and stored[0]
-                and not (stored[1] or stored[0].name.endswith(".weight"))
-            ):
+            is_table = kind == "Gather" and stored[0] and not stored[1]
+            if is_table and not stored[0].name.endswith(".weight"):
                 # So named, it goes by its layer. NNCF drops a table's own name.
                 owner = it[1] if (it := re.match(r"__module\.(.+?)/", name)) else f"{name}::table"
                 self._stored[ports[0]] = replace(stored[0], name=f"{owner}.weight")
@@ -191,22 +188,14 @@ class _View:
         names = sorted(
             port.names, key=lambda it: (not (it.startswith(own) or own.endswith(it)), it)
         )
-        name = next(
-            (
-                it
-                for it in (*names, own)
-                if it not in self.ports and it not in self.graph.initializers
-            ),
-            f"{own}:{self._positions[op]}:{number}",
-        )
+        taken = self.ports, self.graph.initializers
+        free = (it for it in (*names, own) if not any(it in where for where in taken))
+        name = next(free, f"{own}:{self._positions[op]}:{number}")
         self.ports[name] = Port(self._positions[op], number)
         self._values[port] = value = ir.val(name)
         if port.element_type.is_static():
-            value.dtype = (
-                ir.DataType.BFLOAT16
-                if port.element_type.to_string() == "bf16"
-                else ir.DataType.from_numpy(port.element_type.to_dtype())
-            )
+            is_bf16, dtype = port.element_type.to_string() == "bf16", port.element_type.to_dtype()
+            value.dtype = ir.DataType.BFLOAT16 if is_bf16 else ir.DataType.from_numpy(dtype)
         if shape.rank.is_static:
             value.shape = ir.Shape([it.get_length() if it.is_static else None for it in shape])
         return value
@@ -244,9 +233,8 @@ class _View:
         return store(self.graph, name + "_" * (name in self.ports), np.asarray(values))
 
     def _inner(self, kind: str, name: str, inputs: Sequence[Any], attributes: Any) -> ir.Value:
-        self.graph.append(
-            node := ir.node(kind, inputs, attributes, outputs=[ir.val(name)], name=name)
-        )
+        node = ir.node(kind, inputs, attributes, outputs=[ir.val(name)], name=name)
+        self.graph.append(node)
         return node.outputs[0]
 
 

@@ -73,6 +73,24 @@ def test_a_product_of_activations_needs_symmetric_ones(kind, zero, causes):
     assert [(it.integer, it.causes) for it in read(parsed(text)).layers] == [(not causes, causes)]
 
 
+def test_pixels_that_come_as_uint8_make_no_integer_kernel():
+    text = """(uint8[N,4,4,3] x) => (float[N,3,4,4] y) <float mean = {128}> {
+        t = Transpose<perm = [0, 3, 1, 2]>(x)  f = Cast<to = 1>(t)  y = Sub(f, mean) }"""
+
+    assert {it.integer for it in read(parsed(text)).layers} == {False}
+
+
+def test_static_shapes_give_a_transposed_conv_its_integer_kernel():
+    text = """(float[N,16,4,4] x) => (float[N,16,8,8] y) <float s = {0.1}, uint8 z = {0}> {
+        q = QuantizeLinear(x, s, z)  a = DequantizeLinear(q, s, z)  d = DequantizeLinear(w, s)
+        y = ConvTranspose<strides = [2, 2]>(a, d) }"""
+    model = OnnxModel(parsed(text, w=np.ones((16, 16, 2, 2), "i1")))
+
+    for is_static, expected in ((False, ["open_shape"]), (True, [])):
+        (own,) = OpenVino().kernels(model.with_runtime(OpenVino(static_shapes=is_static))).layers
+        assert (own.integer, own.causes) == (is_static, expected)
+
+
 @pytest.mark.parametrize("name", ["", "same"])
 def test_nodes_without_names_of_their_own_keep_their_kernels(name):
     text = """(float[N,8,4,4] x) => (float[N,8,4,4] y) <float s = {0.1}, uint8 z = {0}> {
@@ -120,6 +138,7 @@ def test_memory_is_the_weights_and_the_tensors_that_are_alive():
         (256 * 512 * 4, hidden),
         (512 * 4 * 4, 128 * 4 * 4),
     ]
+    assert all(it.live_bytes is None and it.reason for it in usage.layers)
     assert hidden <= usage.activations.peak_bytes < 1.5 * hidden
     assert usage.default_peak_bytes >= usage.peak_bytes
 

@@ -29,6 +29,16 @@ def test_outputs_keep_their_order_and_types_beside_an_unused_input():
     assert [it.dtype for it in found] == [np.int64, bool, np.int64, np.int64]
 
 
+def test_what_a_dropout_reads_keeps_its_name():
+    text = """(float[N,4] x) => (float[N,8] y) {
+        a = Dropout(x)  h = MatMul(a, w)  b = Dropout(h)  y = Relu(b) }"""
+    model = opened(parsed(text, w=np.ones((4, 8), "f")))
+
+    result = pipeline.profile_ops({"m": model}, torch.ones(3, 4))
+
+    assert row(result, "totals")["flops"] == 2 * 3 * 4 * 8
+
+
 def test_an_integer_that_it_would_cut_to_32_bits_is_refused():
     run = OpenVino().load(files.OnnxFile.of(parsed("(int64[N] x) => (int64[N] y) { y = Neg(x) }")))
 
@@ -65,7 +75,7 @@ def test_taps_need_no_stated_shapes_and_keep_the_integer_kernel(monkeypatch):
     tapped = [it for it in compiled if any(port.element_type.is_integral() for port in it.outputs)]
     kernels = [op for it in tapped for op in it.get_runtime_model().get_ops()]
     convs = [op for op in kernels if op.rt_info["layerType"].astype(str) == "Convolution"]
-    assert {op.input(0).get_element_type().get_type_name() for op in convs} == {"u8"}
+    assert {op.input(0).get_element_type().bitwidth for op in convs} == {8}  # AMX takes int8 too
 
 
 def test_channel_factors_after_a_mean_are_computed_as_the_file_says():

@@ -15,6 +15,7 @@ from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
 from pipeline.models.layer_graph import Tap
 from pipeline.runtimes.openvino.library import core, openvino
+from tests.runtimes.openvino.test_kernels import parsed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -260,6 +261,30 @@ def test_an_output_may_be_a_constant(ops, tmp_path):
     ov.save_model(ov.Model([ops.relu(x), ops.shape_of(x)], [x]), tmp_path / "m.xml")
     outputs = pipeline.load_model(tmp_path / "m.xml").run(Batch((torch.tensor([[-1.0, 3]]),)))
     assert [it.tolist() for it in outputs.values()] == [[[0, 3]], [1, 2]]
+
+
+def converted(folder, text, **stored):
+    model = core().read_model(parsed(text, **stored).SerializeToString())
+    openvino().save_model(model, folder / "m.xml", False)
+    return pipeline.load_model(folder / "m.xml")
+
+
+def test_a_branch_has_weights_and_no_known_kernel(tmp_path):
+    text = """(float[N,8] x) => (float[N,8] y) { s = ReduceSum<keepdims = 0>(x)  c = Cast<to = 9>(s)
+        y = If(c) <then_branch = a () => (float[N,8] p) { p = MatMul(x, w) },
+                   else_branch = b () => (float[N,8] q) { q = Neg(x) }> }"""
+    model = converted(tmp_path, text, w=np.ones((8, 8), "f"))
+    assert model.backend.kernels(model).layers[-1].integer is None
+    usage = model.backend.memory(model, Batch((torch.ones(1, 8),)), 1)
+    assert usage.layers[-1].weight_bytes == 8 * 8 * 4
+
+
+def test_the_products_of_a_recurrent_layer_are_not_left_out_of_the_count(tmp_path):
+    text = """(float[3,1,4] x) => (float[3,1,1,4] y) {
+        h = LSTM<hidden_size = 4>(x, w, w)  y = MatMul(h, v) }"""
+    model = converted(tmp_path, text, w=np.ones((1, 16, 4), "f"), v=np.ones((4, 4), "f"))
+    result = pipeline.profile_ops({"m": model}, torch.ones(3, 1, 4))
+    assert result.tables["totals"][0]["flops"] is None
 
 
 def test_a_model_with_a_state_is_refused(ops, tmp_path):

@@ -38,7 +38,7 @@ _TABLES: tuple[tuple[str, Source, tuple[str, ...]], ...] = (
     ("Saturation", join.SATURATION, ("overflows", "wrong_share", "sqnr_db", "reason")),
     ("Placement", join.PLACEMENT, ("ops", "device", "partition", "macs", "reason")),
     ("Time", join.TIMES, ("kernel", "role", "self_ms", "share", "conversion_ms", "flops")),
-    ("Memory", join.MEMORY, ("batch_size", "weight_bytes", "output_bytes", "live_bytes")),
+    ("Memory", join.MEMORY, ("batch_size", "weight_bytes", "output_bytes", "live_bytes", "reason")),
 )
 
 

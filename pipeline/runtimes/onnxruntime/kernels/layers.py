@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx_ir as ir
 
@@ -12,9 +12,14 @@ from pipeline.models.layer_graph import Key
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.macs import OPS_WITH_MACS
 from pipeline.models.onnx.model import OnnxModel
-from pipeline.models.onnx.raising import unpacking
 from pipeline.models.onnx.units import is_stored
-from pipeline.runtimes.file_nodes import FREE_OPS, is_float_table, stored_bytes
+from pipeline.runtimes.file_nodes import (
+    FREE_OPS,
+    Verdict,
+    float_product,
+    layer_kernel,
+    plain_verdict,
+)
 from pipeline.runtimes.onnxruntime.kernels.causes import (
     CAUSES,
     HAS_INTEGER_KERNEL,
@@ -26,12 +31,6 @@ from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, runni
 from pipeline.runtimes.readings import FloatKind, Kernels, LayerKernel, NodeKernel, is_heavy
 
 _COMPILED = "a provider compiles its share of the graph, so the kernels cannot be seen"
-
-
-class _Verdict(NamedTuple):
-    reason: str | None = None
-    kind: FloatKind | None = None
-    causes: Sequence[str] = ()  # of a fallback; any other reason is harmless
 
 
 def kernels(model: OnnxModel) -> Kernels:
@@ -75,7 +74,7 @@ def _layer(
     """With the file's node that it goes by."""
     is_seen, own = graph.file is not None, [item for item in items if item.sources]
     verdicts = {
-        item: _why_not_integer(item, model) if is_seen else _Verdict(_COMPILED)
+        item: _why_not_integer(item, model) if is_seen else Verdict(_COMPILED)
         for item in [item for item in own if item.role != "conversion"] or own
     }
 
@@ -88,45 +87,20 @@ def _layer(
         return heavy, bool(causes), *roles, kind == "no_integer_form"
 
     main = max(verdicts, key=importance)
-    source, verdict = _main_source(main), verdicts[main]
-    others = [item for item in items if item is not main and is_seen]
-    return source, LayerKernel(
-        layer=main.members[-1].layer,
-        covers=list(main.scope.covers),
-        call=main.members[-1].call,
-        type=main.scope.op,
-        op=ops.plain_op(source),
-        kernel=main.kernel if is_seen else None,
-        integer=main.role == "integer" if is_seen else None,
-        provider=main.provider,
-        causes=list(verdict.causes),
-        reason=verdict.reason,
-        other_kernels=[item.kernel for item in others if item.role in ("integer", "float")],
-        conversions=[item.kernel for item in others if item.role == "conversion"],
-        float_kind=verdict.kind,
-        stored_bytes=stored_bytes([node for item in own for node in item.sources], counted),
-    )
+    row = layer_kernel(main, items, source := _main_source(main), verdicts[main], counted)
+    if not is_seen:
+        row.kernel, row.integer, row.other_kernels, row.conversions = None, None, [], []
+    return source, row
 
 
-def _why_not_integer(item: RunNode, model: OnnxModel) -> _Verdict:
+def _why_not_integer(item: RunNode, model: OnnxModel) -> Verdict:
     source = _main_source(item)
     op = ops.plain_op(source)
-    if item.role == "integer":
-        return _Verdict()
-    if model.provenance.precision == "float":
-        return _Verdict("the model is float")
-    if op == "Gather" and is_float_table(source.inputs[0]):
-        return _Verdict("its table is not quantized", "left_float")
-    if item.role != "float":
-        return _Verdict("it only moves, picks or converts values, or works on indices and masks")
-    layer, call = nodes.layer_id_of(source).key
-    if call in model.provenance.float_layers.get(layer, ()):
-        return _Verdict("the recipe leaves it float", "left_float")
-    if harmless := _why_not_quantized(item, source, op):
+    if harmless := plain_verdict(source, item.role, model) or _why_not_quantized(item, source, op):
         return harmless
     causes = causes_of(item, op, model)
     kind: FloatKind = "float_arithmetic" if CAUSES[causes[0]].is_by_design else "fallback"
-    return _Verdict("; ".join(CAUSES[key].reason for key in causes), kind, causes)
+    return Verdict("; ".join(CAUSES[key].reason for key in causes), kind, causes)
 
 
 def _is_quantized_product(source: ir.Node) -> bool:
@@ -137,24 +111,20 @@ def _is_quantized_product(source: ir.Node) -> bool:
     return is_weighted or None not in input_quantizers(source, source.op_type)
 
 
-def _why_not_quantized(item: RunNode, source: ir.Node, op: str) -> _Verdict | None:
+def _why_not_quantized(item: RunNode, source: ir.Node, op: str) -> Verdict | None:
     if _is_quantized_product(source):
         return None
     if op in nodes.WEIGHTED_OPS and (weight := source.inputs[1]):
-        if unpacking(ops.before(weight, ["Transpose"]).producer()):
-            return _Verdict("it computes on floats, from integer weights", "float_arithmetic")
-        if is_stored(weight):
-            return _Verdict("its weights are not quantized", "left_float")
-        return _Verdict("an input is not quantized", "not_rounded")
+        return float_product(weight)
     is_fused_away = op not in item.node.op_type  # the Mul of a GELU, say
     if is_fused_away and all(it.op_type in HAS_INTEGER_KERNEL for it in item.sources):
-        return _Verdict("the values inside it are not quantized", "not_rounded")  # a SiLU
+        return Verdict("the values inside it are not quantized", "not_rounded")  # a SiLU
     if op not in HAS_INTEGER_KERNEL or is_fused_away:
-        return _Verdict("onnxruntime has no static integer kernel for it", "no_integer_form")
+        return Verdict("onnxruntime has no static integer kernel for it", "no_integer_form")
     if None in input_quantizers(item.node, op):
-        return _Verdict("an input is not quantized", "not_rounded")
+        return Verdict("an input is not quantized", "not_rounded")
     is_rounded = output_quantizers(item.node)[0]
-    return None if is_rounded else _Verdict("its output is not quantized", "not_rounded")
+    return None if is_rounded else Verdict("its output is not quantized", "not_rounded")
 
 
 def _main_source(item: RunNode) -> ir.Node:
