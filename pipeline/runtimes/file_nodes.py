@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +17,7 @@ from pipeline.models.onnx.raising import unpacking
 from pipeline.models.onnx.units import is_stored, stored_original
 from pipeline.models.scopes import Scope
 from pipeline.profiling.ops.events import Role
-from pipeline.runtimes.readings import FloatKind, LayerKernel
+from pipeline.runtimes.readings import Cause, FloatKind, LayerKernel, NodeKernel
 
 Kernel = TypeVar("Kernel")
 
@@ -28,6 +29,16 @@ _FREE = """
 """
 FREE_OPS = frozenset(_FREE.split())
 CONTROL_OPS = ("If", "Loop", "Scan", "SequenceMap")
+SHARED_CAUSES = {
+    "weight_axis": Cause(
+        "the weights' scales go by blocks, or along another axis than the output channels",
+        "Quantize the weights per tensor or per output channel.",
+    ),
+    "unknown": Cause(
+        "the cause is unknown",
+        "The `nodes` table of `kernels` shows what runs around these layers.",
+    ),
+}
 
 
 def own_layers(
@@ -114,6 +125,18 @@ def float_product(weight: ir.Value, is_packed: bool = False) -> Verdict:
     if is_stored(weight):
         return Verdict("its weights are not quantized", "left_float")
     return Verdict("an input is not quantized", "not_rounded")
+
+
+def by_layer(kernels: Sequence[Any]) -> Iterable[list[Any]]:
+    groups = defaultdict(list)
+    for kernel in (it for it in kernels if it.members):
+        groups[kernel.members[-1].key].append(kernel)
+    return groups.values()
+
+
+def node_kernel(item: Any) -> NodeKernel:
+    layer, call = item.members[-1].key if item.members else (None, None)
+    return NodeKernel(item.name, layer, call, item.kernel, item.role, item.provider)
 
 
 def layer_kernel(

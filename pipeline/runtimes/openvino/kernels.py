@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
-from pipeline.models.layer_graph import Key
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import operand_qparams, qparams_of, stored_tensor
 from pipeline.models.onnx.raising import unpacking
 from pipeline.models.onnx.units import is_stored, stored_original
 from pipeline.models.quant_params import QuantParams
-from pipeline.models.scopes import Scope
-from pipeline.runtimes.file_nodes import (
-    FREE_OPS,
-    Verdict,
-    float_product,
-    layer_kernel,
-    plain_verdict,
-)
+from pipeline.runtimes import file_nodes
+from pipeline.runtimes.file_nodes import FREE_OPS, Verdict, float_product, plain_verdict
 from pipeline.runtimes.openvino.graph import Kernel, RunGraph
-from pipeline.runtimes.readings import Cause, Kernels, NodeKernel
+from pipeline.runtimes.readings import Cause, Kernels
 
 CAUSES = {
     "dynamic": Cause(
@@ -47,19 +41,12 @@ CAUSES = {
         "the weights are not int8 with a zero point of 0",
         "Use symmetric int8 weights where the activations are quantized.",
     ),
-    "weight_axis": Cause(
-        "the weights' scales go by blocks, or along another axis than the output channels",
-        "Quantize the weights per tensor or per output channel.",
-    ),
     "open_shape": Cause(
         "OpenVINO has an integer transposed conv only where every shape is fixed",
         "Fix the shapes before you compile the model, as runtime.static_shapes=true does, "
         "or give these layers a recipe override with activations: {arithmetic: float}.",
     ),
-    "unknown": Cause(
-        "the cause is unknown",
-        "The `nodes` table of `kernels` shows what runs around these layers.",
-    ),
+    **file_nodes.SHARED_CAUSES,
 }
 _WITH_INTEGER_KERNEL = ("Add", "Mul", "Sub", "AveragePool", "GlobalAveragePool", "MaxPool")
 _KEEP_LEVELS = (*FREE_OPS - {"Concat", "Where"}, "MaxPool")  # OpenVINO moves a scale past them
@@ -67,19 +54,15 @@ _KEEP_LEVELS = (*FREE_OPS - {"Concat", "Where"}, "MaxPool")  # OpenVINO moves a 
 
 def kernels(model: OnnxModel) -> Kernels:
     graph = RunGraph(model)
-    by_layer: dict[Key, list[Kernel]] = defaultdict(list)
-    for kernel in (it for it in graph.kernels if it.members):
-        by_layer[kernel.members[-1].key].append(kernel)
     order = {node: number for number, node in enumerate(model.written_graph)}
     counted = {node for node, _ in nodes.data_nodes(model.written_graph, with_subgraphs=True)}
-    mains = [(max(own, key=_importance), own) for own in by_layer.values()]
+    mains = [(max(own, key=_importance), own) for own in file_nodes.by_layer(graph.kernels)]
     mains = [(main, own) for main, own in mains if main.has_data and _source(main)]
     mains.sort(key=lambda pair: order[_source(pair[0])])
     layers = []
     for main, own in mains:
-        layers.append(layer_kernel(main, own, _source(main), _verdict(main, model), counted))
-        if main.has_bodies:
-            layers[-1].integer = None
+        row = file_nodes.layer_kernel(main, own, _source(main), _verdict(main, model), counted)
+        layers.append(replace(row, integer=None) if main.has_bodies else row)
     integer = {
         node
         for it in graph.kernels
@@ -92,12 +75,7 @@ def kernels(model: OnnxModel) -> Kernels:
         "integer_kernels": len(integer),
         "kernels": dict(Counter(it.kernel for it in graph.kernels)),
     }
-    scopes = ((it, Scope.of(it.members)) for it in graph.kernels)
-    run = [
-        NodeKernel(it.name, own.layer, own.call, it.kernel, it.role, it.provider)
-        for it, own in scopes
-    ]
-    return Kernels(layers, run, counts, CAUSES)
+    return Kernels(layers, list(map(file_nodes.node_kernel, graph.kernels)), counts, CAUSES)
 
 
 def _source(kernel: Kernel) -> Any:

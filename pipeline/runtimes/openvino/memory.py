@@ -63,15 +63,12 @@ def _layers(graph: RunGraph, operations: dict[Any, list[Any]]) -> list[LayerUsag
     return list(rows.values())
 
 
-def _bytes_inside(op: Any) -> int:
+def _bytes_inside(op: Any, is_inner: bool = False) -> int:
     """A branch or a loop holds its own weights."""
     bodies = [op.get_function()] if op.get_type_name() in ("Loop", "TensorIterator") else []
     bodies += map(op.get_function, (0, 1)) if op.get_type_name() == "If" else ()
-    inner = (it for body in bodies for it in body.get_ops())
-    return sum(
-        it.get_byte_size() if it.get_type_name() == "Constant" else _bytes_inside(it)
-        for it in inner
-    )
+    own = op.get_byte_size() if is_inner and op.get_type_name() == "Constant" else 0
+    return own + sum(_bytes_inside(it, True) for body in bodies for it in body.get_ops())
 
 
 def _bytes(shaped: Any, typed: Any) -> int | None:

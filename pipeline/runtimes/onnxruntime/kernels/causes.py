@@ -14,6 +14,7 @@ import onnx_ir as ir
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.quant_params import constant, stored_tensor
+from pipeline.runtimes.file_nodes import SHARED_CAUSES
 from pipeline.runtimes.onnxruntime.running.graph import RunNode
 from pipeline.runtimes.onnxruntime.running.roles import slow_setting
 from pipeline.runtimes.onnxruntime.session_setup import as_entry
@@ -71,10 +72,6 @@ CAUSES = {
         "the weights are not 8-bit integers",
         "Use 8-bit weights where the activations are quantized.",
     ),
-    "weight_axis": Cause(
-        "the weights' scales go by blocks, or along another axis than the output channels",
-        "Quantize the weights per tensor or per output channel.",
-    ),
     "float_bias": Cause(
         "the bias is float, and an integer Gemm needs it as int32",
         "Quantize the bias to int32, with the input's scale times the weights'.",
@@ -110,10 +107,7 @@ CAUSES = {
         f"MatMulNBits has no kernel for 2 bits in blocks of this size, {_UNPACKS}",
         "Use blocks of 32, 64 or 128 weights, with accuracy_level=4.",
     ),
-    "unknown": Cause(
-        "the cause is unknown",
-        "The `nodes` table of `kernels` shows what runs around these layers.",
-    ),
+    **SHARED_CAUSES,
 }
 
 _BINARY = ("Add", "Mul")

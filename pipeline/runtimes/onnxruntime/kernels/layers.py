@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
 
-from pipeline.models.layer_graph import Key
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.macs import OPS_WITH_MACS
 from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.units import is_stored
-from pipeline.runtimes.file_nodes import (
-    FREE_OPS,
-    Verdict,
-    float_product,
-    layer_kernel,
-    plain_verdict,
-)
+from pipeline.runtimes import file_nodes
+from pipeline.runtimes.file_nodes import FREE_OPS, Verdict, float_product, plain_verdict
 from pipeline.runtimes.onnxruntime.kernels.causes import (
     CAUSES,
     HAS_INTEGER_KERNEL,
@@ -28,29 +22,20 @@ from pipeline.runtimes.onnxruntime.kernels.causes import (
     output_quantizers,
 )
 from pipeline.runtimes.onnxruntime.running.graph import RunGraph, RunNode, running
-from pipeline.runtimes.readings import FloatKind, Kernels, LayerKernel, NodeKernel, is_heavy
+from pipeline.runtimes.readings import FloatKind, Kernels, LayerKernel, is_heavy
 
 _COMPILED = "a provider compiles its share of the graph, so the kernels cannot be seen"
 
 
 def kernels(model: OnnxModel) -> Kernels:
     with running(model) as graph:
-        by_layer: dict[Key, list[RunNode]] = defaultdict(list)
-        for item in graph.nodes:
-            if item.members:
-                by_layer[item.members[-1].key].append(item)
-        working = (own for own in by_layer.values() if any(item.sources for item in own))
+        working = (own for own in file_nodes.by_layer(graph.nodes) if any(it.sources for it in own))
         counted = {node for node, _ in nodes.data_nodes(model.written_graph, with_subgraphs=True)}
         found = [_layer(own, graph, model, counted) for own in working]
     layers = [layer for _, layer in sorted(found, key=lambda pair: graph.file_order[pair[0]])]
     if graph.file is None:
         return Kernels(layers, [], {}, CAUSES)
-    return Kernels(layers, list(map(_node, graph.nodes)), _counts(graph), CAUSES)
-
-
-def _node(item: RunNode) -> NodeKernel:
-    layer, call = item.members[-1].key if item.members else (None, None)
-    return NodeKernel(item.name, layer, call, item.kernel, item.role, item.provider)
+    return Kernels(layers, list(map(file_nodes.node_kernel, graph.nodes)), _counts(graph), CAUSES)
 
 
 def _counts(graph: RunGraph) -> dict[str, Any]:
@@ -87,7 +72,8 @@ def _layer(
         return heavy, bool(causes), *roles, kind == "no_integer_form"
 
     main = max(verdicts, key=importance)
-    row = layer_kernel(main, items, source := _main_source(main), verdicts[main], counted)
+    source = _main_source(main)
+    row = file_nodes.layer_kernel(main, items, source, verdicts[main], counted)
     if not is_seen:
         row.kernel, row.integer, row.other_kernels, row.conversions = None, None, [], []
     return source, row
