@@ -22,7 +22,8 @@ Outputs = Mapping[str, Tensor]
 SAME_KERNELS_DB, OTHER_KERNELS_DB, HALF_PRECISION_DB = 60, 40, 20
 _NOISE_MARGIN = 10  # two draws of one noise differ by twice its power
 _NEGLIGIBLE_POWER = 1e-12
-_TRIES = 8  # where an output is one number, one sample in five differs that much by chance
+# Where an output is one number, one sample in five differs by chance, and some agree by chance.
+_TRIES, _TRIES_FOR_ONE = 8, 3
 _VALUES_AT_ONCE = 2**19
 
 
@@ -99,11 +100,12 @@ def require_alike(
 ) -> None:
     """Refuses a model that differs from `expected` by far more than `noisy` does.
 
-    One batch that agrees is enough: a wrong graph shows in each, and a tie only in some. For the
-    same reason, an output may have another length, once that is seen to depend on the values.
+    One of the first batches that agrees is enough, or else two later ones: a wrong graph shows in
+    each, and a tie only in some. For the same reason, an output may have another length, once that
+    is seen to depend on the values.
     """
-    fault, seen = None, dict[object, torch.Size]()
-    for start in range(0, len(data.indices), 2)[:_TRIES]:
+    fault, seen, has_agreed = None, dict[object, torch.Size](), False
+    for tried, start in enumerate(range(0, len(data.indices), 2)[:_TRIES]):
         batch = replace(data, indices=data.indices[start : start + 2]).first()
         batch = batch.resized(made.fixed_batch_size or len(batch))
         want = expected(batch)
@@ -112,7 +114,8 @@ def require_alike(
         except InputError as error:
             fault = str(error)
             break
-        if not difference(want, got, least_db):
+        is_enough = tried < _TRIES_FOR_ONE or has_agreed
+        if is_enough and not difference(want, got, least_db):
             return
         other, given, noise = noisy(batch), [it.shape for it in batch.inputs], {}
         for path, it in want.items():
@@ -121,8 +124,10 @@ def require_alike(
             is_steady &= it.shape == seen.setdefault((path, *given), it.shape)
             if not is_steady and it.shape != got[path].shape:
                 got = {**got, path: it}
-        if not (fault := difference(want, got, least_db, noise)):
+        found = difference(want, got, least_db, noise)
+        if is_enough and not found:
             return
+        fault, has_agreed = found or fault, has_agreed or not found
     raise InputError(f"{what} does not compute what it should, so it is not used: {fault}")
 
 
