@@ -105,16 +105,16 @@ class Runtime(ABC):
     def loader(self, model: Any, folder: Path) -> Callable[[], Model]:
         """The same for the whole model, which may be slower to load."""
 
-    @abstractmethod
     def find_part(self, model: Any, path: str, call: int, batch: Batch) -> Any:
         """One call of the module with this path in the float model, for `measure_part`."""
+        raise NotMeasuredError(f"{self.name} runs only whole models. profile_ops times each layer")
 
-    @abstractmethod
     def measure_part(
         self, model: Any, part: Any, batch: Batch, threads: int, budget: Budget
     ) -> tuple[Timing, Usage | str]:
         """The part alone, on what it gets when the model runs the batch. Text says why its memory
         was not measured."""
+        raise NotImplementedError
 
     def kernels(self, model: Any) -> Kernels:
         raise NotMeasuredError(f"{self.name} does not tell which kernels it runs")

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError
@@ -45,9 +44,10 @@ class ForeignPte(PteFile):
             InputSpec(name, get_scalar_type(it.scalar_type), _shape(it))
             for name, it in zip(names, tensors, strict=True)
         ]
-        self._method.loaded()  # an operator may have no kernel
         held = [it.val for it in plan.values if hasattr(it.val, "sizes")]
         delegated = (it for it in operators.read(self).operators if it.partition is not None)
+        # An operator may have no kernel. XNNPACK aborts over some damage that the reading refuses.
+        self._method.loaded()
         is_quantized = (
             any(operators.is_quantized(value) for it in delegated for value in it.inputs)
             or any(it.name.startswith(("quantized_decomposed", "torchao")) for it in plan.operators)
@@ -58,14 +58,9 @@ class ForeignPte(PteFile):
         self._has_open_batch = any(it.shape_dynamism for it in tensors) and self._takes_one_sample()
 
     def _takes_one_sample(self) -> bool:
-        specs = zip(self.inputs, self.shapes, self.dim_orders, strict=True)
-        ones = [
-            torch.empty_permuted((1, *shape[1:]) if shape else (), order, dtype=it.dtype).fill_(1)
-            for it, shape, order in specs
-        ]
         with suppress(InputError):
-            outputs = [it for it in self._method(ones) if isinstance(it, Tensor) and it.ndim]
-            return all(len(it) == 1 for it in outputs)
+            outputs = self._method(self.ones(1))
+            return all(len(it) == 1 for it in outputs if isinstance(it, Tensor) and it.ndim)
         return False
 
     @property

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-import torch
-
 from pipeline.models.graph import nodes
 from pipeline.models.layer_graph import WEIGHTED, Key
 from pipeline.models.layer_ids import layer_id_of
@@ -39,10 +37,9 @@ CAUSES = {
 
 
 def kernels(model: PteFile) -> Kernels:
-    """XNNPACK tells its kernels only after a run. Ones are valid as token ids, and as a mask."""
+    """XNNPACK tells its kernels only after a run."""
     program, method = operators.read(model), library.Method(model.program, profiles=True)
-    specs = zip(model.inputs, model.shapes, model.dim_orders, strict=True)
-    method([torch.empty_permuted(n, [*order], dtype=it.dtype).fill_(1) for it, n, order in specs])
+    method(model.ones())
     ((_, run),) = recorded(method, program)
     by_layer: dict[Key, list[Kernel]] = defaultdict(list)
     for kernel in (it for it in run if it.members):
@@ -105,14 +102,7 @@ def _layer(
         node, role = kernel.sources[0], kernel.role
         falls_back = role == "float" and _is_quantized_product(node)
         table = node.inputs[0].stored_bytes if node.op == "Gather" else 0  # and not its scales
-        return (
-            is_heavy(node.op),
-            falls_back,
-            table,
-            role == "integer",
-            role == "float",
-            role == "other",
-        )
+        return is_heavy(node.op), falls_back, table, *(role == it for it in (*_WORK, "other"))
 
     main = max(own, key=importance)
     node, scope, others = main.sources[0], Scope.of(main.members), [k for k in own if k is not main]
@@ -163,10 +153,7 @@ def _why_float(
         )
     if is_heavy(node.op) and stored:
         return "its weights are not quantized", "left_float"
-    if node.partition is not None and node.op in (
-        *model.support.operators,
-        "MaxPool",
-        "ReduceMean",
-    ):
+    has_integer_form = node.op in (*model.support.operators, "MaxPool", "ReduceMean")
+    if has_integer_form and node.partition is not None:
         return "an input or its output is not quantized", "not_rounded"
     return "ExecuTorch gives it no integer kernel", "no_integer_form"

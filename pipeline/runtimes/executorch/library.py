@@ -43,7 +43,7 @@ def refusing(action: str) -> Iterator[None]:
         except Exception as error:
             log.seek(0)
             lines = (log.read().decode(errors="replace") + text.getvalue()).splitlines()
-            said = " ".join(lines[-3:])
+            said = " ".join(lines[:2])  # what follows is the way back up
             message = f"ExecuTorch cannot {action}: {describe(error)} {said}"
             raise InputError(message.strip()) from error
         finally:

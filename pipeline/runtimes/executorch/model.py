@@ -28,7 +28,7 @@ from pipeline.models.layer_graph import LayerGraph, Tap
 from pipeline.models.nested import flatten
 from pipeline.models.quant_params import Quantizer
 from pipeline.runtimes.executorch.library import Method
-from pipeline.runtimes.executorch.lowering import Lowered, Shapes, lower
+from pipeline.runtimes.executorch.lowering import Lowered, Shapes, examples, lower
 from pipeline.runtimes.executorch.taps import Tapper, simulation
 
 if TYPE_CHECKING:
@@ -78,11 +78,16 @@ class PteFile(ExportedModel):
             tensors.append(torch.empty_permuted(it.shape, order, dtype=it.dtype).copy_(it))
         return tensors
 
+    def ones(self, samples: int | None = None) -> list[Tensor]:
+        """Inputs for a run without data. Ones are valid as token ids, and as a mask."""
+        shapes = [(samples or it[0], *it[1:]) if it else it for it in self.shapes]
+        specs = zip(self.inputs, shapes, self.dim_orders, strict=True)
+        return [torch.empty_permuted(n, order, dtype=it.dtype).fill_(1) for it, n, order in specs]
+
     def size_bytes(self) -> int:
         return len(self.program)
 
-    def file_bytes(self) -> int:
-        return len(self.program)
+    file_bytes = size_bytes
 
     def content(self) -> Any:
         return hashlib.sha256(self.program).hexdigest()
@@ -154,6 +159,17 @@ class PteModel(PteFile):
     @property
     def program(self) -> bytes:
         return self.lowered.content
+
+    def ones(self, samples: int | None = None) -> list[Tensor]:
+        return list(examples(self.graph.module, self.shapes))
+
+    def flat_inputs(self, batch: Batch) -> list[Tensor]:
+        if self.fixed_batch_size not in (None, len(batch)):
+            raise InputError(
+                f"the program was made for batches of {self.fixed_batch_size} only. Make one for "
+                f"this size with runtime.batch_size={len(batch)}."
+            )
+        return super().flat_inputs(batch)
 
     def source_graph(self) -> GraphModel:
         return self.graph

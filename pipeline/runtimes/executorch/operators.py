@@ -10,9 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from pathlib import Path
+from subprocess import CalledProcessError
 from typing import Any
 
 from pipeline.core import scratch
+from pipeline.core.errors import InputError
 from pipeline.models.layer_graph import Kind, Member
 from pipeline.models.layer_ids import parse_layer_id
 from pipeline.models.onnx.macs import count_macs
@@ -84,8 +86,10 @@ def as_json(schema: str, buffers: Sequence[bytes], *flags: str) -> list[Any]:
         for path, buffer in zip(paths, buffers, strict=True):
             path.write_bytes(buffer)
         options = [*flags, "--json", "--defaults-json", "--strict-json", "-o", str(folder)]
-        if paths:
+        try:
             _run_flatc([*options, str(files("executorch") / schema), "--", *map(str, paths)])
+        except CalledProcessError as error:
+            raise InputError("it is damaged.") from error
         texts = (path.with_suffix(".json").read_text() for path in paths)
         return [json.loads(re.sub(r": -?(inf|nan)\b", ": null", text)) for text in texts]
 
@@ -147,7 +151,7 @@ class _Reader:
             it[head.flatbuffer_offset :][: head.flatbuffer_size]
             for it, head in zip(data, heads, strict=True)
         ]
-        graphs = as_json("backends/xnnpack/serialization/schema.fbs", buffers)
+        graphs = buffers and as_json("backends/xnnpack/serialization/schema.fbs", buffers)
         delegates = 0  # two calls may share one graph
         for at, call in enumerate(it.instr_args for it in plan.chains[0].instructions):
             if hasattr(call, "delegate_index"):
@@ -210,10 +214,9 @@ class _Reader:
         }
         lost = [it for it in graph["xnodes"] if it["debug_handle"] == _NO_HANDLE]
         lost = [it for it in lost if "kernel_height" in it["xnode_union"]]
-        for item, handle in (
-            zip(lost, norms.values(), strict=True) if len(lost) == len(norms) else ()
-        ):
-            item["debug_handle"] = handle
+        if len(lost) == len(norms):
+            for item, handle in zip(lost, norms.values(), strict=True):
+                item["debug_handle"] = handle
         for item in graph["xnodes"]:
             name, own = item["xnode_union_type"].removeprefix("XNN"), item["xnode_union"]
             ends = {key: values[n] for key, n in own.items() if key[-3:] == "_id" and n in values}

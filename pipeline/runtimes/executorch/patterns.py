@@ -29,6 +29,8 @@ _RESHAPES = ("view_copy", "squeeze_copy", "unsqueeze_copy", "expand_copy")
 def for_xnnpack(module: GraphModule) -> GraphModule:
     """A node may get a Python function as its target, which export then traces under its name."""
     module = copy.deepcopy(module)
+    for stored in (*module.parameters(), *module.buffers()):
+        stored.data = stored.data.contiguous()  # XNNPACK's passes fail on channels-last weights
     constants = nodes.constant_nodes(module.graph)
     for node in list(module.graph.nodes):
         if node in constants:
@@ -205,11 +207,8 @@ def _look_up_integers(node: Node) -> None:
         if given.get("axis", 0) == 0:
             scale, zero = (given.get(key, given.get(f"{key}s")) for key in ("scale", "zero_point"))
             zero = None if isinstance(zero, Node) and not nodes.constant_value(zero).any() else zero
-            node.target, node.args, node.kwargs = (
-                _rows,
-                (table.args[0], node.args[1], scale, zero),
-                {},
-            )
+            node.args, node.kwargs = (table.args[0], node.args[1], scale, zero), {}
+            node.target = _rows
 
 
 def _rows(

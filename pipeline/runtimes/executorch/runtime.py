@@ -22,19 +22,16 @@ from pipeline.models.graph.model import GraphModel
 from pipeline.models.graph.program import examples_of
 from pipeline.models.loading import read_graph
 from pipeline.models.runtime_names import require_installed
-from pipeline.profiling.timing.figures import Timing
-from pipeline.profiling.timing.settings import Budget, Launch
+from pipeline.profiling.timing.settings import Launch
 from pipeline.profiling.timing.timers import Subject
-from pipeline.runtimes.base import NotMeasuredError, Runtime
+from pipeline.runtimes.base import Runtime
 from pipeline.runtimes.executorch import kernels, library, memory, operators, profile
 from pipeline.runtimes.executorch.foreign import ForeignPte
 from pipeline.runtimes.executorch.model import GRAPH_SUFFIX, PteFile, PteModel, as_saved, extremes
 from pipeline.runtimes.executorch.support import SUPPORT
-from pipeline.runtimes.readings import Usage
 
 _STAND_INS = 16  # samples, to check a graph that comes without data
 _LEAST_BOUND = 512  # as many tokens as most encoders take
-_ONE_DELEGATE = "ExecuTorch runs a program only as a whole. profile_ops gives each layer's time"
 
 
 @dataclass(frozen=True)
@@ -124,14 +121,6 @@ class ExecuTorch(Runtime):
         model = ForeignPte(self, content, "only the program was sent to this process")
         model.inputs = inputs
         return model
-
-    def find_part(self, model: Any, path: str, call: int, batch: Batch) -> Any:
-        raise NotMeasuredError(_ONE_DELEGATE)
-
-    def measure_part(
-        self, model: Any, part: Any, batch: Batch, threads: int, budget: Budget
-    ) -> tuple[Timing, Usage | str]:
-        raise NotMeasuredError(_ONE_DELEGATE)
 
 
 def _stand_ins(graph: GraphModel) -> Data:

@@ -32,7 +32,7 @@ def net():
     """The torch module, with its data. The programs take one sample at a time."""
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        module = networks.settled(Net())
+        module = networks.settled(Net()).to(memory_format=torch.channels_last)
     return SimpleNamespace(
         module=module,
         model=pipeline.load_model(module),

@@ -144,6 +144,11 @@ def rewritten(content, change):
     return bytes(serialize_pte_binary(file, extract_delegate_segments=False))
 
 
+def with_a_damaged_delegate(content):
+    at = content.index(b"XN01") + 64  # in the graph that this mark opens
+    return content[:at] + b"\xff" * 256 + content[at + 256 :]
+
+
 def with_outside_weights(plan):
     from executorch.exir.schema import ExtraTensorInfo, TensorDataLocation
 
@@ -158,6 +163,7 @@ def with_outside_weights(plan):
         (lambda it: b"version https://git-lfs.github.com/spec/v1", "not an ExecuTorch program"),
         (lambda it: it[:200], "cut short"),
         (lambda it: it[:-200], "cut short"),
+        (with_a_damaged_delegate, "damaged"),
         (lambda it: rewritten(it, lambda plan: setattr(plan, "name", "encode")), "only encode"),
         (lambda it: it.replace(b"XnnpackBackend", b"UnknownBackend"), "UnknownBackend"),
         (lambda it: it.replace(b"aten::erf", b"mine::erf"), "mine::erf"),

@@ -1,6 +1,8 @@
 """A lowered program computes what its torch model does, with XNNPACK taking all that it can."""
 
 from collections import Counter
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.nn import functional
 import pipeline
 from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch
+from pipeline.models.export_check import require_alike
 from pipeline.runtimes.executorch import library, model
 from tests.recipes import minmax
 
@@ -62,6 +65,30 @@ def test_neither_the_scores_nor_a_gate_leave_xnnpack(attention):
 def test_a_length_over_the_bound_is_refused(attention):
     with pytest.raises(InputError, match=r"\[1, 12, 8\]"):
         attention.run(Batch((torch.randn(1, 13, 8), torch.ones(1, 13, dtype=torch.bool))))
+
+
+def test_a_run_without_data_has_the_length_of_the_export_and_not_of_the_bound(attention):
+    assert [it.shape for it in attention.ones()] == [(1, 5, 8), (1, 5)]
+
+
+def test_another_batch_size_is_refused_with_the_option_for_it(float_pte):
+    with pytest.raises(InputError, match=r"runtime\.batch_size=3"):
+        float_pte.backend.inputs(float_pte, Batch((torch.randn(3, 4, 8, 8),)))
+
+
+@pytest.mark.parametrize(("agreeing", "is_used"), [({2}, True), ({5}, False), ({5, 7}, True)])
+def test_one_late_sample_that_agrees_may_be_chance(agreeing, is_used):
+    def run(batch):
+        return {"": batch.inputs[0] * (1 if int(batch.inputs[0]) // 2 in agreeing else -1)}
+
+    def right(batch):
+        return {"": batch.inputs[0]}
+
+    made = SimpleNamespace(run=run, fixed_batch_size=1)
+    data = pipeline.load_data(torch.arange(16.0)[:, None] + 0.5)
+
+    with nullcontext() if is_used else pytest.raises(InputError):
+        require_alike("it", made, right, right, data)
 
 
 class Joined(nn.Module):
