@@ -24,13 +24,14 @@ class Net(nn.Module):
         return self.fc(features.flatten(1))
 """
 MADE = ["float", "fused", "calib", "qat", "int8", "onnx", "ptq"]
-EQUALIZED = {"activations": {"equalize": 0.5}}
+# The made-up target has no multiplication, which this equalisation takes.
+EQUALIZED = {"recipe": {"activations": {"equalize": 0.5}}, "target": {"example": True}}
 STAGES = {
     "source": {"kind": "load_model", "factory": "my_net.Net", "train": {"epochs": 1}},
     "samples": {"kind": "load_data", "path": "x.npz", "label": "y", "batch_size": 8},
     "float": {"kind": "train", "model": "source", "data": "samples"},
     "fused": {"kind": "fuse", "model": "float", "data": "samples", "save": False},
-    "calib": {"kind": "calibrate", "model": "fused", "data": "samples", "recipe": EQUALIZED},
+    "calib": {"kind": "calibrate", "model": "fused", "data": "samples", **EQUALIZED},
     "qat": {
         "kind": "qat",
         "model": "calib",

@@ -122,7 +122,7 @@ def test_a_model_whose_code_was_changed_is_exported_without_a_cache(monkeypatch,
 
 def test_a_stage_that_falls_back_to_no_cache_warns(monkeypatch, tmp_path):
     plain = pipeline.load_model(branches(tmp_path / "plain.onnx"))
-    monkeypatch.setattr("pipeline.shipping.source.exported", lambda *given: plain)
+    monkeypatch.setattr("pipeline.shipping.source.exported", lambda *given, **options: plain)
     values = {"float": pipeline.load_model(tiny.llama()), "text": as_data(tiny.tokens(2))}
     context = Context("export", (), tmp_path, 0, "cpu", values, {})
 
