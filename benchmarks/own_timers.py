@@ -15,7 +15,9 @@ _WARMUP, _RUNS = 5, 30
 
 
 def by_openvino(path: Path, image: Tensor) -> float:
-    request = library.compiled(library.core().read_model(path), 1, "f32", {}).create_infer_request()
+    settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+    settings["ENABLE_CPU_PINNING"] = False
+    request = library.core().compile_model(path, "CPU", settings).create_infer_request()
     times = []
     for _ in range(_WARMUP + _RUNS):
         request.infer([image.numpy()])

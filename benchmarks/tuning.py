@@ -36,6 +36,7 @@ def tuned(subject: Subject, **goals: float) -> OnnxModel:
     chosen = next(row for row in result.tables["frontier"] if row["chosen"])
     print(f"  tune: {seconds:.0f} s of CPU without timing; met: {result.summary['goals_met']}")
     print(f"    {chosen['changes']}", flush=True)
+    assert isinstance(result.model, OnnxModel)
     return result.model
 
 

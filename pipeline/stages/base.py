@@ -132,8 +132,9 @@ class Stage(configs.Options):
 
     def unchecked_goals(self, stage_id: str, reason: str) -> list[Gate]:
         """The gates of a stage that was skipped. They fail."""
-        goals = self.each() if isinstance(self, Bounds) else []
-        return [goal.check(stage_id, [], [reason]) for goal in goals]
+        if not isinstance(self, Bounds):
+            return []
+        return [goal.check(stage_id, [], [reason]) for goal in self.each()]
 
     def run(self, context: Context) -> Outcome:
         raise NotImplementedError

@@ -25,7 +25,10 @@ class Net(nn.Module):
 """
 MADE = ["float", "fused", "calib", "qat", "int8", "onnx", "ptq"]
 # The made-up target has no multiplication, which this equalisation takes.
-EQUALIZED = {"recipe": {"activations": {"equalize": 0.5}}, "target": {"example": True}}
+EQUALIZED = {
+    "recipe": {"activations": {"equalize": 0.5, "arithmetic": "integer"}},
+    "target": {"example": True},
+}
 STAGES = {
     "source": {"kind": "load_model", "factory": "my_net.Net", "train": {"epochs": 1}},
     "samples": {"kind": "load_data", "path": "x.npz", "label": "y", "batch_size": 8},
