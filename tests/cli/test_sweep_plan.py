@@ -70,6 +70,6 @@ def test_an_experiment_may_choose_its_launcher_and_what_to_sweep(tmp_path):
 
 def test_joblibs_limit_on_threads_becomes_a_share_and_leaves_the_environment(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2", "A": "b"})
-    job = Job(Sources(), tmp_path, "mine", tmp_path, [], True, {"MKL_NUM_THREADS": "6"})
+    job = Job(Sources(), tmp_path, "mine", tmp_path, [], True, {"MKL_NUM_THREADS": "6"}, False)
 
     assert job._environment() == ({"MKL_NUM_THREADS": "6", "A": "b"}, 2)
