@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pipeline.data.batch import Batch
-from pipeline.quantize.operators import gated_input
+from pipeline.quantize.operators import GATES, gated_input
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim
 from pipeline.quantize.simulator.runs import Run
 from pipeline.runtimes.support import Cost
@@ -72,6 +72,9 @@ class Costs:
             weight = self._sim.constants[self._sim.weight_of(op)]
             weights, depth = weight.numel(), macs_for_each_value(self._sim, op)
             kind = _kind_of(op, weight.shape[1])
+            is_gated = any(it.type in GATES for it in self._sim.readers[op.writes[0]])
+            if is_gated and f"{kind}, gated" in self._sim.support.products:
+                kind += ", gated"
         elif op.type == "MatMul":
             kind, depth = "two tensors", self._shapes.get(op.reads[0], (1,))[-1]
         else:

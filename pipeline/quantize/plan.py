@@ -61,6 +61,8 @@ class Plan:
     blocks: list[BlockLayer] = field(default_factory=list)  # these are not among the `weights`
     float_layers: dict[str, list[int]] = field(default_factory=dict)  # and their calls
     integer: dict[Op, None] = field(default_factory=dict)  # those that compute on integers
+    # Integer adds that run inside the kernel of a conv, whose output is so never rounded.
+    fused_adds: dict[Op, Op] = field(default_factory=dict)
 
     @property
     def float_arithmetic(self) -> tuple[Key, ...]:
@@ -116,7 +118,8 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
             own = replace(own, weights=own.weights.model_copy(update={"bits": 8}))
         if op.keeps_scale and op.reads[0] in rounded:
             rounded[op.writes[0]] = (*rounded[op.reads[0]], op.writes[0])
-        inputs = data_inputs(sim, op)
+        conv = _conv_that_adds(sim, op, plan)
+        inputs = tuple(it for it in data_inputs(sim, op) if not (conv and it in conv.writes))
         if sim.support.dynamic_linears and op.product and not op.product.kernel:
             own = _dynamic_if_free(own)
         if recipe.accelerator and op.product and not op.product.kernel:
@@ -125,14 +128,15 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
         if own.activations.dynamic:
             can = bool(op.product and not op.product.kernel)
         elif op.type in (*JOINS, *UNARY):  # after convs. The adds of a transformer stay float
-            can = op in inner and data.issuperset(inputs) and not rounded.keys().isdisjoint(inputs)
+            can = op in inner and data.issuperset(inputs)
+            can &= bool(conv) or not rounded.keys().isdisjoint(inputs)
             # The factors that a reader asks for take a multiplication before the rounding.
             readers = (it for it in sim.consumers(_result_of(sim, op)) if it.product)
             asks = any(recipe.for_layer(it.covers).activations.strength for it in readers)
             can &= op.type == "Add" or not asks
         else:
             can = bool(op.operands) or (op.type == "MatMul" and op in inner and data >= set(inputs))
-        can &= bool(op.operands) or op.type in sim.support.operators
+        can &= bool(op.operands or conv) or op.type in sim.support.operators
         is_integer = can and op in allowed and own.activations.arithmetic != "float"
         if op.operands and not is_integer and not sim.support.unpacks_weights:
             plan.leave_float(op)
@@ -141,6 +145,7 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
         if not is_integer:
             continue
         plan.integer[op] = None
+        plan.fused_adds |= {op: conv} if conv else {}
         shared = {} if own.activations.dynamic else rounded
         origins = [shared.get(name, (name,)) for name in inputs]
         axis = next((axes.get(name) for name, *_ in origins if name in rounded), None)
@@ -169,6 +174,15 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
             )
             plan.activations[replace(tensor, axis=axis)] = options
     return plan
+
+
+def _conv_that_adds(sim: QuantSim, op: Op, plan: Plan) -> Op | None:
+    """An integer conv that can write floats adds a residual to them before it rounds them."""
+    if op.type != "Add" or len(set(op.reads)) != 2 or sim.rounds_output_of(Kind.CONV):
+        return None
+    writers = (sim.writers.get(name) for name in op.reads if sim.sole_reader(name) is op)
+    convs = [it for it in writers if it and it in plan.integer and it.kind is Kind.CONV]
+    return max(convs, key=sim.positions.__getitem__, default=None)
 
 
 def _dynamic_if_free(own: LayerRecipe) -> LayerRecipe:

@@ -73,6 +73,8 @@ def _cheapest(
         if op in sizes and not sim.support.unpacks_weights:  # a byte is then worth as much as time
             price -= _SAVED_BYTES * sizes[op] / sum(sizes.values())
         program.add(op, price, op not in free)
+    for add, conv in encodings.plan.fused_adds.items():
+        program.require(conv, add)
     for tensor, noise in noises.items():
         writer = tensor.source if tensor.source and sim.writes_integers(tensor.source) else None
         rounded, there, back = ((tensor, role) for role in ("rounded", "there", "back"))

@@ -77,6 +77,10 @@ def _join(
         source in t.consumers and _passes(sim, source, t) for t in group.tensors
     ):
         return False
+    if source and (conv := plan.fused_adds.get(source)):
+        if not (conv.product and sim.has_own_weights(conv)):
+            return False
+        group.writers.append(conv)
     names = tensor.name, *tensor.carriers
     if tensor.by_writer and not set(names).isdisjoint(sim.outputs.values()):
         return False

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipeline.data.batch import Batch
-from pipeline.models.layer_graph import Key, Kind, Member, Tap
+from pipeline.models.layer_graph import ACTIVATIONS, Key, Kind, Member, Tap
 from pipeline.models.quant_params import QuantParams
 from pipeline.runtimes.onnxruntime.support import SUPPORT
 from pipeline.runtimes.support import Support
@@ -242,7 +242,15 @@ class QuantSim:
         if self.support.float_results and op.kind is Kind.LINEAR:
             last = self.readers[bias][0] if (bias := self.bias_of(op)) else op
             return last.writes[0] not in self.outputs.values()
+        if op.kind is Kind.CONV and self._is_max_pooled(op.writes[0]):
+            return True  # rounding gives the same before the pool, which then runs on bytes
         return (op.type != "MatMul" or bool(op.operands)) and self.rounds_output_of(op.kind)
+
+    def _is_max_pooled(self, name: Name) -> bool:
+        reader = self.sole_reader(name)
+        if reader and reader.kind in ACTIVATIONS:
+            reader = self.sole_reader(reader.writes[0])
+        return bool(reader and reader.type == "MaxPool")
 
     def rounds_output_of(self, kind: Kind) -> bool:
         return kind not in self.support.float_outputs

@@ -1,7 +1,8 @@
 """What OpenVINO's CPU plugin runs in integers. The costs were fitted to profiles on AVX2.
 
 Its integer conv goes on in float, through any activation function, channel factors and the next
-quantizer, in one kernel. So only the inputs of convs and linears are rounded.
+quantizer, in one kernel. So only the inputs of convs and linears are rounded, and a residual that
+such a kernel adds.
 """
 
 from pipeline.models.layer_graph import Kind
@@ -15,13 +16,14 @@ SUPPORT = Support(
     float_outputs=(Kind.CONV, Kind.CONV_TRANSPOSE, Kind.LINEAR),
     products={
         "dense": (Cost(1, 0.5), Cost(5, 8)),
-        "few channels": (Cost(1, 0.9), Cost(10, 15)),
-        "depthwise": (Cost(2, 2), Cost(20, 20)),
+        "few channels": (Cost(1, 0.5), Cost(10, 8)),
+        "depthwise": (Cost(2, 1.5), Cost(20, 12)),
+        "depthwise, gated": (Cost(2, 2), Cost(20, 20)),  # by SiLU or hardswish, slow in that kernel
         "transposed": (Cost(1.5, 1), Cost(10, 15)),
         "two tensors": (Cost(1, 0.9), Cost(3, 8)),
     },
     by_value={
-        "Add": Cost(3, 3),
+        "Add": Cost(25, 3),  # a sum that stays float is written out, and rounded in a second pass
         "Mul": Cost(5, 5),
         "Sigmoid": Cost(15, 15),
         "HardSigmoid": Cost(0, 0),
