@@ -21,24 +21,6 @@ from pipeline.stages.registry import KINDS
 
 COMMAND = "python -m pipeline.dag.reference docs/reference.md"
 
-# Where the manual explains a kind's method. The others have a section of analyses.md.
-_METHODS = {
-    "load_model": "experiments.md#models",
-    "load_data": "data.md",
-    **dict.fromkeys(("train", "fuse", "convert", "export_onnx"), "experiments.md#making-models"),
-    "calibrate": "recipes.md",
-    "qat": "qat.md",
-    "quantize": "quantize.md",
-    "tune": "tuning.md",
-    "evaluate": "metrics.md#scores",
-    "sensitivity": "sensitivity.md",
-    "deploy_device": "targets.md",
-    "latency": "timing.md",
-    "kernels": "kernels.md",
-    "memory": "memory.md",
-    "profile_module": "memory.md#profile_module",
-    "profile_ops": "profiling.md",
-}
 _OPTION_HEADER = ("option", "type", "default", "meaning")
 _INTRODUCTION = f"""\
 # Reference
@@ -72,7 +54,7 @@ def reference() -> str:
         _table(_OPTION_HEADER, _stage_rows(Analysis)),
         *(block for kind in KINDS for block in _section(kind)),
         "## Recipe",
-        "The defaults are those of the recipe `default`. See [Recipes](recipes.md).",
+        "The defaults are those of the recipe `default`. See [Quantize](quantize.md).",
         _table(_OPTION_HEADER, _recipe_rows()),
         "## Findings",
         "Within a severity, a report lists them in this order.",
@@ -81,7 +63,7 @@ def reference() -> str:
             ((f"`{code}`", *entry) for code, entry in CATALOGUE.items()),
         ),
         "## Columns",
-        "These are the page's tooltips. [Metrics](metrics.md) leads to the method behind each.",
+        "These are the page's tooltips. See also [how figures are computed](methods.md).",
         _table(("column", "meaning"), map(_column, COLUMN_HELP)),
     ]
     return "\n\n".join(blocks) + "\n"
@@ -90,15 +72,16 @@ def reference() -> str:
 def _overview(kind: str) -> tuple[str, ...]:
     stage = KINDS[kind]
     gives = "a model" if stage.source_group == "model" else str(stage.gives)
-    purpose = inspect.cleandoc(stage.__doc__ or "").replace("\n", " ")
+    purpose = inspect.cleandoc(stage.__doc__ or "").partition("\n\n")[0].replace("\n", " ")
     return f"[`{kind}`](#{kind})", gives, _required(purpose, f"{stage.__name__}'s docstring")
 
 
 def _section(kind: str) -> Iterator[str]:
+    """After its first paragraph, a stage's docstring has its details and limits."""
     stage = KINDS[kind]
     common = list(_stage_rows(Analysis)) if issubclass(stage, Analysis) else []
     yield f"### `{kind}`"
-    yield f"[How it works]({_METHODS.get(kind, f'analyses.md#{kind}')})"
+    yield inspect.cleandoc(stage.__doc__ or "")
     yield _table(_OPTION_HEADER, (row for row in _stage_rows(stage) if row not in common))
 
 
