@@ -29,7 +29,7 @@ MANIFEST_FILE, RESULT_FILE, CONFIG_FILE = "manifest.json", "result.json", "confi
 SAMPLES_FILE = "shown_samples.json"
 PROCESS_GONE = "its process was killed or crashed"
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # OmegaConf's takes twenty times as long
+YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # 20 times as fast as OmegaConf
 _JOB_NUMBER = re.compile(r"0|[1-9][0-9]*")
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -55,7 +55,7 @@ def write_json(path: Path, content: BaseModel) -> None:
 def read_config(folder: Path) -> dict[str, Any] | None:
     """None where it is missing or damaged. The figures can be read without it."""
     try:
-        config = yaml.load((folder / CONFIG_FILE).read_bytes(), _LOADER)
+        config = yaml.load((folder / CONFIG_FILE).read_bytes(), YAML_LOADER)
         require_bounded(config)
     except (OSError, ValueError, yaml.YAMLError):
         return None
