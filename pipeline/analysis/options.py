@@ -48,30 +48,35 @@ Threads = Annotated[
 ]
 Device = Annotated[
     DeviceName | None,
-    Field(description="The [device](timing.md#devices) to run on. Null: the `device` group's"),
+    Field(description="The device to run on. Null: the `device` group's"),
 ]
 ChannelAxis = Annotated[
     int | None,
-    Field(description="The axis of channels. Null: 1 after a conv, and the last after a linear"),
+    Field(
+        description="The channel axis. Null: 1 after a conv, and the last axis after a linear layer"
+    ),
 ]
 Folder = Annotated[
     str | Path | None,
     Called("path"),
-    Field(description="Where its files go. Null: the stage's own folder of the report"),
+    Field(description="The folder to write files to. Null: the stage's folder in the report"),
 ]
 
 
 class AnalysisOptions(Options):
-    """A subclass has a one-line docstring and a `description` for each field, for the reference."""
+    """A subclass needs a docstring and a `description` for each field. The reference prints
+    them."""
 
     least_models: ClassVar[int] = 1
-    reads_layers: ClassVar[bool] = False  # if so, it leaves out a model that has none to read
-    models_help: ClassVar[str] = "Where it compares, the first is the reference"
+    reads_layers: ClassVar[bool] = False  # if so, models whose layers cannot be read are skipped
+    models_help: ClassVar[str] = (
+        "The models to analyse. In a comparison, the first is the reference"
+    )
     # The options that take data. In a config each names a stage.
     data_options: ClassVar[tuple[str, ...]] = ()
-    # The options for which null, in a stage, stands for the run's `device` or the stage's `folder`.
+    # The options where null, in a stage, means the run's `device` or the stage's `folder`.
     from_context: ClassVar[tuple[str, ...]] = ()
-    # These mean what they do in any `Stage`.
+    # These have the same meaning as in `Stage`.
     group_options: ClassVar[tuple[str, ...]] = ()
     promised_tables: ClassVar[tuple[str, ...]] = ()
     measures_time: ClassVar[bool] = False

@@ -15,48 +15,56 @@ from pipeline.core.configs import Options
 
 class Activations(Options):
     bits: Literal[8, 16, "float"] = Field(
-        8, description="`float` leaves the layer unquantized, weights too"
+        8,
+        description="`float` leaves the layer unquantized, weights too. onnxruntime has no "
+        "integer kernels for 16 bits",
     )
     symmetric: bool = Field(
         False, description="False: unsigned, with a zero point. True: signed, with zero point 0"
     )
     arithmetic: Literal["auto", "integer", "float"] = Field(
         "auto",
-        description="`float` computes on floats from int8 weights. `auto` does so [where "
-        "integers](recipes.md#integer-or-float-arithmetic) cost accuracy and gain little speed",
+        description="`float` stores int8 weights but computes in float. `auto` does that where "
+        "integers cost accuracy and gain little speed, by a fixed table of kernel costs, and "
+        "leaves the most sensitive weights in float. With 16-bit or symmetric activations, "
+        "`auto` means `integer`",
     )
     noise_for_time: float = Field(
         0.2,
         gt=0,
-        description="What `auto` pays for speed: the noise, as a share of the outputs' energy, "
-        "that is worth the float model's whole time. More is faster, and less is more accurate",
+        description="How much accuracy `arithmetic: auto` trades for speed: the output error, "
+        "as a share of the outputs' variance, that is worth the float model's whole run time. "
+        "Higher is faster, and lower is more accurate",
     )
     dynamic: bool = Field(
         False,
-        description="Linears find the range of their input anew in each run. All else computes "
-        "on floats",
+        description="Linear layers measure their input's range at run time. All other layers "
+        "compute in float",
     )
     calibration: Literal["gradient", "minmax", "percentile", "histogram"] = Field(
         "gradient",
-        description="`gradient` picks the range that [moves the outputs least](recipes.md#ranges). "
-        "`histogram` is torchao's search for less squared error in the tensor itself. All skip "
-        "NaN and infinities",
+        description="`gradient` picks the range that changes the model's outputs least, so it "
+        "may clip on purpose. `histogram` is torchao's search for the least squared error in the "
+        "tensor itself. All methods ignore NaN and infinity",
     )
     percentile: float = Field(
         99.99,
         gt=50,
         le=100,
-        description="That calibration clips exactly (100 − this)% of the values at each end",
+        description="Percentile calibration clips (100 − this)% of the values at each end",
     )
     equalize: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = Field(
         "auto",
-        description="How far to [even out](recipes.md#equalisation) the channels that the layer "
-        "reads, from 0 to 1. `auto` does it wherever that helps",
+        description="Scales the channels of a layer's input to similar sizes, and its weights "
+        "the opposite way. 1 gives all channels the same peak, and 0.5 splits the difference "
+        "with the weights, as SmoothQuant does. A number has no effect after a quantized add or "
+        "ReLU6, or on shared weights. `auto` equalises only where that helps, and also works "
+        "through adds",
     )
 
     @property
     def strength(self) -> float:
-        """Of the equalisation that is asked for outright."""
+        """The equalisation strength that the recipe sets explicitly. 0 for `auto`."""
         return 0.0 if isinstance(self.equalize, str) else self.equalize
 
     @property
@@ -65,7 +73,8 @@ class Activations(Options):
 
     @property
     def chooses_arithmetic(self) -> bool:
-        """Signed and 16-bit activations are for other hardware than the table of costs knows."""
+        """Whether `auto` applies. The table of kernel costs covers only unsigned 8-bit
+        activations."""
         return self.arithmetic == "auto" and self.bits == 8 and not self.symmetric
 
 
@@ -73,19 +82,20 @@ class Weights(Options):
     bits: Literal[4, 8] = Field(8, description="4: ±7, or 0 to 15 when asymmetric")
     block_size: Literal[16, 32, 64, 128, 256] | None = Field(
         None,
-        description="Linears and embeddings get [a scale for each block](language-models.md) of "
-        "this many inputs, and their activations stay float. Other layers then keep 8 bits",
+        description="Linear layers and embeddings get [a scale for each "
+        "block](language-models.md#methods) of this many weights, and float activations. Other "
+        "layers keep 8 bits, as does a layer whose input size is not a multiple of 16",
     )
     scale_search: bool = Field(
         True,
-        description="A 4-bit block gets the scale with the least error, weighted by the "
+        description="Each 4-bit block gets the scale with the least error, weighted by the "
         "importance of each input. False: min-max",
     )
     range: Literal["auto", "reduced", "full"] = Field(
         "auto",
-        description="At 8 bits. `reduced`: ±63, or 0 to 127 when asymmetric. `full`: ±127, or 0 "
-        "to 255, which [can saturate](recipes.md#weight-range-and-saturation). `auto`: as much "
-        "of that as cannot",
+        description="For 8-bit weights. `reduced`: ±63, or 0 to 127 when asymmetric. `full`: "
+        "±127, or 0 to 255, which [can saturate](quantize.md#weight-range-and-saturation) when "
+        "symmetric. `auto`: the widest range that cannot saturate",
     )
     per_channel: bool = Field(
         True,
@@ -93,21 +103,24 @@ class Weights(Options):
         "one scale",
     )
     symmetric: bool = Field(
-        True, description="True: int8, with zero point 0. False: uint8, with a zero point"
+        True,
+        description="True: int8, with zero point 0. False: uint8, with a zero point, which "
+        "runs on slower kernels",
     )
     bias_correction: bool = Field(
         True,
-        description="Take the mean error of the rounded weights [out of the "
-        "bias](recipes.md#corrections)",
+        description="Subtract the mean error of the quantized weights from the bias. Layers "
+        "without a bias, and transposed convs, are left as they are",
     )
     rounding: Literal["nearest", "compensated"] = Field(
         "compensated",
-        description="`compensated` is GPTQ: later weights [make up for each "
-        "error](recipes.md#corrections)",
+        description="`compensated` is GPTQ, which adjusts the remaining weights to make up for "
+        "each rounding error. A layer keeps it only if it beats `nearest` on held-out "
+        "calibration samples. Shared weights always get `nearest`",
     )
 
     def on_floats(self) -> Weights:
-        """For a layer that computes on floats, where nothing can saturate."""
+        """The options for a layer that computes in float, where no kernel can saturate."""
         return self.model_copy(update={"range": "full"} if self.range == "auto" else {})
 
 
@@ -127,13 +140,13 @@ class Override(Options):
 
     @classmethod
     def of(cls, layers: str | Sequence[str], options: Mapping[str, Any]) -> Override:
-        """For these very layers, whatever characters their names have."""
+        """An override for exactly these layers, with glob characters in their names escaped."""
         names = [layers] if isinstance(layers, str) else layers
         globs = [re.sub(r"([*?\[])", r"[\1]", name) for name in names]
         return cls.model_validate({"match": globs if globs[1:] else globs[0], **options})
 
     def to_text(self) -> str:
-        """On one line, as both YAML and the command line take it."""
+        """The override on one line, valid both in YAML and on the command line."""
         options = self.model_dump(exclude_unset=True, exclude={"match"})
         quoted = ", ".join("'" + glob.replace("'", "''") + "'" for glob in self.globs)
         quoted = quoted if isinstance(self.match, str) else f"[{quoted}]"
@@ -157,15 +170,16 @@ class LayerRecipe:
 
 
 class Accelerator(Options):
-    """What a target asks of a plan, beyond the options of each layer."""
+    """A target's constraints on the plan, beyond the options of each layer."""
 
     name: str
-    operators: list[str]  # without weights, that may compute on integers
+    operators: list[str]  # the operators without weights that may compute in integers
     linear_weights: dict[Literal["symmetric", "per_channel"], bool] = Field(default_factory=dict)
     fixed_batch: bool = False
-    scales_floats: bool = False  # equalisation may add a multiplication of floats
-    float_results: bool = False  # a linear that ends the model does not round its output
-    lacks: dict[str, list[Any]] = Field(default_factory=dict)  # not to be tried or advised
+    scales_floats: bool = False  # whether equalisation may add a float multiplication
+    float_results: bool = False  # a final linear layer does not quantize its output
+    # Option values never to try or advise.
+    lacks: dict[str, list[Any]] = Field(default_factory=dict)
 
 
 class Recipe(Options):
@@ -173,12 +187,16 @@ class Recipe(Options):
     weights: Weights = Weights()
     overrides: list[Override] = Field(
         default_factory=list,
-        description="Other options for [some layers](recipes.md#overrides). The last match wins",
+        description="Other options for [some layers](quantize.md#overrides). The last match wins",
     )
     algorithms: list[str | dict[str, Any]] = Field(
         default_factory=list,
-        description="[Your own algorithms](recipes.md#your-own-algorithm), each a dotted path or "
-        "a `_target_` mapping",
+        description="[Your own algorithms](extending.md), each a dotted path or a `_target_` "
+        "mapping. They run after the ranges are set, and before GPTQ and bias correction. One "
+        "may set `qparams` in `encodings.activations` and `encodings.layers`, and `rounded` in "
+        "the latter. It must replace tensors and never edit them, and before its first `yield` "
+        "it may only request statistics. Blockwise weights are not included. With any algorithm, "
+        "`equalize: auto` means 0 and the stage is not cached. `sensitivity` never runs them",
     )
     calibration_share: float = Field(
         1.0,
@@ -188,7 +206,8 @@ class Recipe(Options):
         "so their order does not matter",
     )
     accelerator: Accelerator | None = Field(
-        None, description="A `target` fills it in, so that the recipe alone rebuilds its model"
+        None,
+        description="Filled in from the `target`, so that the recipe alone can rebuild the model",
     )
 
     @property
@@ -203,12 +222,13 @@ class Recipe(Options):
                 activations = activations.model_copy(update=changes.get("activations"))
                 weights = weights.model_copy(update=changes.get("weights"))
                 last = number
-        if self.algorithms and activations.equalize == "auto":  # they see the tensors unscaled
+        # A user's algorithms must see unscaled tensors.
+        if self.algorithms and activations.equalize == "auto":
             activations = activations.model_copy(update={"equalize": 0.0})
         return LayerRecipe(activations, weights, last)
 
     def edited(self, **groups: Mapping[str, Any]) -> Recipe:
-        """With some options of `activations` or `weights` set for all layers."""
+        """A copy with some options of `activations` or `weights` set for all layers."""
         changed = {name: getattr(self, name).model_copy(update=own) for name, own in groups.items()}
         return self.model_copy(update=changed)
 

@@ -30,7 +30,7 @@ CATALOGUE = {
     "no_kv_cache": Entry(
         "A language model without its cache",
         "warning",
-        "A causal model could not be exported [with its cache](language-models.md#export)",
+        "A causal model could not be exported [with its cache](#export_onnx)",
     ),
     "data_overlap": Entry(
         "Measured on samples that it was fitted to",
@@ -64,7 +64,7 @@ CATALOGUE = {
         "NaN or infinity appears",
         "error when it reaches an output; warning when the outputs stay finite but are under 30"
         " dB; otherwise info",
-        "NaN or infinity is on one side only. A mask raises nothing",
+        "Only one of two models has NaN or infinity. Attention masks do not count",
     ),
     "ruined_channels": Entry(
         "Channels of an output are ruined",
@@ -75,18 +75,18 @@ CATALOGUE = {
     "uncalibrated": Entry(
         "Quantizers were never calibrated",
         "error; warning while observers only watch; info for a layer that does not run",
-        "A quantizer has seen no data, by [these rules](analyses.md#check_quantizers)",
+        "An observer has seen no data, or a quantizer still has scale 1 and zero point 0 "
+        "although the data does not fill that range",
     ),
     "calibration_mismatch": Entry(
         "Calibrated on other preprocessing",
         "warning",
-        "An input's range and the data are on different usual scales, such as 0 to 255 and "
-        "normalised",
+        "An input was calibrated on one common scale, such as 0 to 255, and the data is on another",
     ),
     "float16_overflow": Entry(
         "A value is too large for float16",
         "warning",
-        "A float16 tensor's true value passes 65,504, and that changes the output",
+        "A float16 tensor's true value exceeds 65,504, and that changes the output",
     ),
     "batch_dependent": Entry(
         "Results depend on the batch",
@@ -96,12 +96,13 @@ CATALOGUE = {
     "bias_overflow": Entry(
         "A bias does not fit int32",
         "warning",
-        "A quantized bias is cut off at the end of int32",
+        "A quantized bias is clipped at the limit of int32",
     ),
     "shared_scale": Entry(
         "One scale covers values of different kinds",
         "warning",
-        "A concat's scale rounds one of its inputs to almost nothing",
+        "A concat's scale leaves one input under 10 dB, and another input is at least 16 times "
+        "as large",
     ),
     "runtime_mismatch": Entry(
         "Kernels give wrong results on this machine",
@@ -115,7 +116,9 @@ CATALOGUE = {
         "A weight-only kernel loses accuracy by [rounding its input](kernels.md#input-rounding)",
     ),
     "fusion_changes_output": Entry(
-        "Fusing changes the output", "warning", "The fused copy is under 60 dB"
+        "Fusing changes the output",
+        "warning",
+        "The output of a fused copy agrees with the model's to less than 60 dB",
     ),
     "goal_missed": Entry(
         "Tuning missed a goal",
@@ -133,9 +136,9 @@ CATALOGUE = {
         "Beyond doubt, the task's score is worse by over 1 point, or your metric by over 2%",
     ),
     "sensitive_layer": Entry(
-        "A layer costs the output much",
-        "warning for [a fault that matters](sensitivity.md#causes-and-remedies); otherwise info",
-        "A layer is among those that cost the output most",
+        "A layer causes much of the error",
+        "warning above [these limits](#sensitivity); otherwise info",
+        "A layer is among those that cause the most error at the output",
     ),
     "endless_transcripts": Entry(
         "Transcripts do not end",
@@ -161,35 +164,38 @@ CATALOGUE = {
     "clipping": Entry(
         "Values are clipped",
         "warning",
-        "The data exceeds a quantizer's range, by [these rules](analyses.md#check_quantizers)",
+        "The data exceeds a quantizer's range, by [these rules](#check_quantizers)",
     ),
     "outlier_channel": Entry(
         "One channel sets the range for all",
         "warning",
-        "One channel sets the range for all, by [these rules](analyses.md#check_quantizers)",
+        "One channel sets the range for all, by [these rules](#check_quantizers)",
     ),
     "wide_range": Entry(
         "A range is far too wide",
         "warning",
-        "The data uses a sliver of a quantizer's range, by [these "
-        "rules](analyses.md#check_quantizers)",
+        "The data uses only a small part of a quantizer's range, by [these "
+        "rules](#check_quantizers)",
     ),
     "divergence": Entry(
-        "Layers depart from the reference",
+        "Layers differ from the reference",
         "warning",
-        "A layer or output breaks a [threshold](analyses.md#thresholds)",
+        "A layer or an output breaks a [threshold](#featuremap_similarity)",
     ),
     "unexplained_error": Entry(
         "Some error is not from quantizers",
         "info; warning under 30 dB",
-        "With every quantizer off, a model is still under 70 dB from the reference, or its "
-        "[layers add up to far too little](sensitivity.md#language-models-and-rounded-weights)",
+        "With every quantizer off, a model still agrees with the reference to less than 70 dB. "
+        "Or, with only weights quantized, the whole model has over 2.5 times the sum of its "
+        "layers' errors",
     ),
     "qat_worse": Entry(
         "Fine-tuning made it worse", "warning", "With `keep: last`, fine-tuning raised the loss"
     ),
     "qat_too_few_samples": Entry(
-        "Too few samples to fine-tune", "warning", "QAT could not hold out 16 samples"
+        "Too few samples to fine-tune",
+        "warning",
+        "QAT could not hold out 16 samples, so it did not train",
     ),
     "unsupported_op": Entry(
         "The target cannot run some layers",
@@ -249,7 +255,7 @@ CATALOGUE = {
     "taps_change_output": Entry(
         "Observing the layers changes the output",
         "info; warning under 20 dB, unless rounding explains it",
-        "Tapping changed a deployed model's result",
+        "Adding outputs to read a deployed model's layers changed its result",
     ),
     "rounding_drift": Entry(
         "Two sound runs of one quantized model differ",
@@ -257,7 +263,9 @@ CATALOGUE = {
         "Their outputs are under 30 dB, and [rounding explains it](runtimes.md#rounding-drift)",
     ),
     "layers_not_read": Entry(
-        "Layers could not be read", "info", "An analysis by layer left out a file that names none"
+        "Layers could not be read",
+        "info",
+        "A per-layer analysis skipped a file whose layers cannot be read",
     ),
     "device_absent": Entry("A device is absent", "warning", "A device is not there"),
     "not_measured": Entry(
@@ -317,14 +325,18 @@ CATALOGUE = {
         "A file holds float weights, and gives the reference's output exactly",
     ),
     "qat_gain": Entry(
-        "Fine-tuning made it better", "info", "A fine-tuned state won on held-out samples"
+        "Fine-tuning made it better",
+        "info",
+        "A fine-tuned state did better on held-out samples, and was kept",
     ),
     "qat_no_gain": Entry(
-        "Fine-tuning gained nothing", "info", "The calibrated state won on held-out samples"
+        "Fine-tuning gained nothing",
+        "info",
+        "No fine-tuned state did better on held-out samples, so the calibrated model was kept",
     ),
     "weights_moved": Entry(
         "The weights differ by more than rounding",
         "info; warning where no layer can be ranked",
-        "QAT or a rescaling lies between the two models",
+        "The weights were fine-tuned or rescaled between the two models",
     ),
 }

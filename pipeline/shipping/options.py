@@ -82,8 +82,9 @@ def recipe_for(recipe: Recipe, target: Target | None) -> Recipe:
 MaxSize = Annotated[
     PositiveFloat | Literal["auto"] | None,
     Field(
-        description="With 4-bit blocks: the size on disk to [spend on 8-bit "
-        "layers](language-models.md), in 10⁶ bytes. `auto`: a third more than the smallest file"
+        description="For 4-bit blockwise weights: the file's size, in 10⁶ bytes. The room is "
+        "[spent on 8-bit layers](language-models.md#the-best-mix-for-a-size). `auto`: a third "
+        "more than the smallest file. Null: the recipe as it is"
     ),
 ]
 
@@ -91,8 +92,9 @@ MaxSize = Annotated[
 class RecipeOptions(Options):
     target: Target | None = Field(
         None,
-        description="The accelerator [whose limits](targets.md#quantizing-for-a-target) the "
-        "recipe must keep",
+        description="The [accelerator](runtimes.md) whose limits the recipe must keep within. "
+        "With none chosen, it is the `target` of the first `deploy_device` stage that places "
+        "this model. `example` has no limits",
     )
     # After `target`, which its check reads.
     recipe: Recipe = Field(

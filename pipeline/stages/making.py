@@ -24,9 +24,12 @@ if TYPE_CHECKING:
 
 
 class Maker(Stage):
-    """What it makes is cached, so it must follow from its model, its data and `ingredients`."""
+    """A stage that makes a model.
 
-    reads_all_samples: ClassVar[bool] = True  # else the first batch, and the shapes of the others
+    The model is cached, so it must depend only on the source model, the data and `ingredients`.
+    """
+
+    reads_all_samples: ClassVar[bool] = True  # false: only the first batch, and the others' shapes
 
     model: str = Field(description="The model to start from")
     save: bool = Field(
@@ -34,12 +37,12 @@ class Maker(Stage):
     )
 
     def ingredients(self, context: Context) -> dict[str, Any]:
-        """The options that decide what it makes."""
+        """The options that affect the resulting model, and so belong in its cache key."""
         options = {name: value for name, value in self if name not in ("save", *self.takes)}
         return {n: v.to_mapping() if isinstance(v, Recipe) else v for n, v in options.items()}
 
     def passes_through(self, context: Context) -> bool:
-        """Whether it has nothing to make, and hands on the model that it is given."""
+        """Whether the stage has nothing to do, and returns its source model unchanged."""
         return False
 
     def why_not_cached(self, context: Context) -> str | None:
@@ -48,9 +51,9 @@ class Maker(Stage):
     def file_summary(
         self, model: Model, context: Context, saved: Path | None = None
     ) -> dict[str, Any]:
-        """Saves the model if it is to, and returns what the summary says of its file.
+        """Saves the model if `save` is set, and returns the summary's entries about the file.
 
-        `saved` is its file in a folder of its own, where it has been written already.
+        If the model has been written already, `saved` is that file, in a folder with nothing else.
         """
         if not self.save:
             return {"file": None, "file_bytes": model.file_bytes()}
@@ -74,7 +77,8 @@ class Maker(Stage):
 
 
 def _setup(stage: Train | ByRecipe, context: Context) -> dict[str, Any]:
-    """The task follows the model's config too, which is no part of its graph or of the samples."""
+    """The model's config, for the cache key. It decides the task, but is in neither the graph nor
+    the samples."""
     reading = context.values[stage.data].source.reading
     if not (reading and (config := reading.facts.config)):
         return {}
@@ -82,7 +86,11 @@ def _setup(stage: Train | ByRecipe, context: Context) -> dict[str, Any]:
 
 
 class Train(Maker, Training):
-    """Trains a float model as its entry's `train` asks. Options set here take precedence."""
+    """Trains a float model, with Adam and cosine decay.
+
+    The settings come from `train: {epochs: 10, lr: 0.003}` in the model's config entry, and options
+    set here take precedence. The saved `model.pt` is a checkpoint for the same factory.
+    """
 
     takes: ClassVar = {"model": Product.TORCH, "data": Product.DATA}
     gives: ClassVar = Product.TORCH
@@ -90,7 +98,7 @@ class Train(Maker, Training):
     data: str = Field(description="The samples to train on")
     task: TaskOption = "auto"
     optional: bool = Field(
-        False, description="With no epochs, leave it out, and the data that only it reads"
+        False, description="With no epochs, skip this stage and any data that only it reads"
     )
 
     def ingredients(self, context: Context) -> dict[str, Any]:
@@ -118,16 +126,21 @@ class Train(Maker, Training):
 
 
 class Fuse(Maker):
-    """The float model as a graph, with BatchNorm folded and activations grouped."""
+    """Exports a float model as a graph, with BatchNorm folded and activations grouped.
+
+    - If export cannot keep an axis dynamic, as for an LSTM, pad the data. For a model with a fixed
+      batch size, set `batch_size` to that size and `limit` to a multiple of it.
+    - `fuse` and `calibrate` convert float16 and bfloat16 models to float32.
+    """
 
     takes: ClassVar = {"model": Product.FLOAT, "data": Product.DATA}
     gives: ClassVar = Product.FLOAT
     reads_all_samples: ClassVar = False
 
-    data: str = Field(description="The samples whose shapes the graph must take")
+    data: str = Field(description="Samples with the shapes that the graph must accept")
 
     def passes_through(self, context: Context) -> bool:
-        """`tune` exports a language model's cache from its modules, which a graph has lost."""
+        """A language model stays a module for `tune`, which needs it to export the cache."""
         from pipeline.shipping.source import is_language_model
 
         tuned = (getattr(it, "model", None) for it in context.stages.values() if it.kind == "tune")
@@ -150,11 +163,11 @@ class Fuse(Maker):
 class ByRecipe(RecipeOptions, Maker):
     group_options: ClassVar = ("recipe", "target")
 
-    data: str = Field(description="The samples that set the ranges")
+    data: str = Field(description="The calibration samples")
     optional: bool = Field(
         False,
-        description="For a language model or weights in blocks, leave it out, with the stages "
-        "that need it",
+        description="Skip this stage, and the stages that need it, for a language model or "
+        "blockwise weights",
     )
 
     def is_needless(self, context: Context) -> bool:
@@ -164,7 +177,8 @@ class ByRecipe(RecipeOptions, Maker):
         return self.optional and (self.recipe.has_blocks or is_language_model(model))
 
     def ingredients(self, context: Context) -> dict[str, Any]:
-        """What the target changes is in the recipe. Of the runtime, a graph needs only the plan."""
+        """The target is left out, since its effect is already in the recipe. A fake-quantized graph
+        depends only on which runtime it is planned for, not on that runtime's options."""
         runtime = dict(context.runtime)
         if self.gives is Product.FAKE_QUANTIZED:
             runtime = {"name": runtime_of(runtime).support.runtime}
@@ -176,7 +190,19 @@ class ByRecipe(RecipeOptions, Maker):
 
 
 class Quantize(ByRecipe):
-    """A float torch or ONNX model, quantized for the run's runtime, and saved with its recipe."""
+    """Quantizes a float torch or ONNX model for the run's runtime, and saves it with its recipe.
+
+    - A torch model's inputs are named after the arguments of `forward`. Unnamed outputs are
+      `output`, or `output.0`, `output.1` and so on.
+    - An ONNX source needs opset 7 or later, and every input must come from the data. The result has
+      opset 13 or later and float32 arithmetic, with the source's input and output types.
+    - The graph is first simplified, for example by folding BatchNorm. A small part of the speed-up
+      can come from that.
+    - Saved models hold short hashes of the samples that they were fitted to, so that `data_overlap`
+      can be raised. Anyone who has a sample can test whether it was used.
+    - In an experiment with an ONNX source, `calibrate` runs as `quantize`, and `train`, `fuse`,
+      `convert` and `export_onnx` are skipped.
+    """
 
     takes: ClassVar = {"model": Product.FLOAT | Product.DEPLOYED, "data": Product.DATA}
     gives: ClassVar = Product.DEPLOYED
@@ -184,7 +210,7 @@ class Quantize(ByRecipe):
     max_size_mb: MaxSize = None
 
     def ingredients(self, context: Context) -> dict[str, Any]:
-        """Its findings follow the target's rules."""
+        """The target is included, since the stage's findings depend on its rules."""
         target = self.target.model_dump() if self.target and not self.target.example else None
         return super().ingredients(context) | {"target": target}
 
@@ -216,7 +242,12 @@ class Quantize(ByRecipe):
 
 
 class Calibrate(ByRecipe):
-    """A fake-quantized model, with ranges observed on the data."""
+    """Calibrates a float torch model on the data, and gives a fake-quantized graph.
+
+    To save space, the `model.pt2` of `fuse`, `calibrate` and `qat` refers to large tensors in other
+    stages' files, so it opens only inside its report. For a standalone copy, use
+    `pipeline.load_model(path).save(folder)`.
+    """
 
     takes: ClassVar = {"model": Product.FLOAT, "data": Product.DATA}
     gives: ClassVar = Product.FAKE_QUANTIZED
@@ -235,7 +266,17 @@ class Calibrate(ByRecipe):
 
 
 class Qat(ByRecipe):
-    """Fine-tunes a fake-quantized model, where that helps. A float one is calibrated first."""
+    """Fine-tunes a fake-quantized model, and keeps the result only if it is better. A float model
+    is calibrated first.
+
+    - Weights, biases, norms and quantizer scales are trained, with Adam and cosine decay.
+    - Four states along the way are scored on the held-out samples. One replaces the calibrated
+      model if every output's error is significantly lower, and neither the task's score nor the
+      agreement falls. With a loss on labels, a clearly better score is enough.
+    - A calibrated model keeps its quantizers, unless this stage sets `recipe`.
+    - The summary has `kept`, `reason`, `kept_steps`, `loss_before`, `loss_after`, and each state's
+      figures in `states`.
+    """
 
     takes: ClassVar = {"model": Product.FLOAT | Product.FAKE_QUANTIZED} | dict.fromkeys(
         ("data", "holdout"), Product.DATA
@@ -244,14 +285,19 @@ class Qat(ByRecipe):
 
     data: str = Field(description="The samples to fine-tune on")
     holdout: str | None = Field(
-        None, description="The samples that choose the state to keep. Null: cut from `data`"
+        None,
+        description="The samples that decide which state is kept. Do not use the evaluation "
+        "data. Null: a fifth of `data`, from 16 to 512 samples",
     )
     keep: Literal["best", "last"] = Field(
-        "best", description="`last` holds no samples out, and may hand on a worse model"
+        "best",
+        description="`last` trains on all samples and keeps the final state, even if it is worse",
     )
     steps: NonNegativeInt = Field(80, description="Optimizer steps, of one batch each")
     lr: PositiveFloat | None = Field(
-        None, description="Adam's rate for weights and biases. Null: a share of each one's step"
+        None,
+        description="Adam's learning rate for weights and biases. Null: a rate for each "
+        "tensor, in proportion to its quantization step",
     )
     loss: LossOption = "auto"
 
@@ -277,7 +323,11 @@ class Qat(ByRecipe):
 
 
 class Convert(Maker):
-    """The quantized model, with its weights stored as integers."""
+    """Converts a fake-quantized model, so that its weights are stored as integers.
+
+    After QAT, `model.float_weights` is saved beside the converted or exported model. The model runs
+    without it, but the analyses need it for each layer's own error.
+    """
 
     takes: ClassVar = {"model": Product.FAKE_QUANTIZED}
     gives: ClassVar = Product.QUANTIZED
@@ -289,28 +339,38 @@ class Convert(Maker):
 
 
 class ExportOnnx(Maker):
-    """The model in the runtime's format: ONNX, with QDQ when it is quantized, or a `.pte`."""
+    """Exports a model in the runtime's format: ONNX, with QDQ nodes if it is quantized, or `.pte`.
+
+    - The export is refused if it agrees with its source to less than 40 dB (20 dB in half
+      precision), unless quantization noise or the model's randomness explains the difference.
+    - Conditions on the input's shape become nodes named `guard`, which make onnxruntime refuse
+      other shapes. Other runtimes may drop those nodes.
+    - float16 is kept, and bfloat16 is converted to float32.
+    - Language models are built by [mobius](https://github.com/onnxruntime/mobius), in float32. With
+      LongRoPE, the file is valid only up to the model's original context length.
+    """
 
     takes: ClassVar = {"model": Product.TORCH, "data": Product.DATA}
     gives: ClassVar = Product.DEPLOYED
     reads_all_samples: ClassVar = False
 
-    data: str = Field(description="The samples whose shapes the file must take")
+    data: str = Field(description="Samples with the shapes that the file must accept")
     opset: int | None = Field(
         None, ge=18, description="Null: 18, or 21 for 16-bit activations or 4-bit weights"
     )
     kv_cache: bool | Literal["auto"] = Field(
         "auto",
-        description="Export a language model with its key-value cache, at the opset that its "
-        "exporter picks. `auto`: a float causal model of transformers, where it can and `opset` "
-        "is null",
+        description="Export a language model with its key-value cache, or refuse it. `auto` "
+        "tries that for a float causal model if `opset` is null, and otherwise exports without a "
+        "cache",
     )
 
     def ingredients(self, context: Context) -> dict[str, Any]:
         return super().ingredients(context) | {"runtime": self._runtime(context)}
 
     def _runtime(self, context: Context) -> dict[str, Any]:
-        """Empty for a float ONNX file, which is the same for every runtime."""
+        """The runtime's options. Empty for a float ONNX file, which is the same for every
+        runtime."""
         is_float = context.values[self.model].provenance.precision == "float"
         is_shared = is_float and not runtime_of(context.runtime).lowers_graphs
         return {} if is_shared else dict(context.runtime)
@@ -334,12 +394,15 @@ class ExportOnnx(Maker):
         planned, wanted = source.support.runtime, model.support.runtime
         if model.provenance.recipe and planned != wanted:
             summary["notes"] = [
-                f"it was calibrated for {planned}. Calibrate it with runtime={wanted} to get that "
-                "runtime's fastest kernels"
+                f"the model was calibrated for {planned}. Calibrate it with runtime={wanted} to "
+                "get that runtime's fastest kernels"
             ]
         if self._tries_a_cache(context) and not is_language_model(model):
             message = f"{context.stage_id} has no key-value cache, so it generates text slowly"
-            advice = "The log says why. kv_cache=true refuses such a model, and false accepts it."
+            advice = (
+                "run.log says why the cache could not be exported. Set kv_cache=true to make "
+                "this an error, or kv_cache=false to accept it."
+            )
             findings = [
                 *findings,
                 Finding(code="no_kv_cache", severity="warning", message=message, advice=advice),

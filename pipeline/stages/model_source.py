@@ -44,7 +44,12 @@ def _known_loss(loss: str | dict[str, Any]) -> str | dict[str, Any]:
 LossOption = Annotated[
     NameOrUserCode,
     AfterValidator(_known_loss),
-    Field(description=f"One of [the losses](qat.md#losses): `{'`, `'.join(_LOSSES)}`, or your own"),
+    Field(
+        description="`distill` matches the float model's outputs, by mean squared error. `task`, "
+        "`cross_entropy` and `mse` use the labels. `auto` is `distill` in `qat` and `task` in "
+        "`train`. Or your own `loss(output, target)`, where `target` is the labels or, without "
+        "any, the float output"
+    ),
 ]
 
 

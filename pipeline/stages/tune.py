@@ -12,7 +12,20 @@ from pipeline.tuning.options import TuneOptions
 
 
 class Tune(TuneOptions, Stage):
-    """The quantized model that best meets the goals, on the run's runtime."""
+    """Searches for the fastest quantized model that meets the goals on the run's runtime.
+
+    - The choice goes first by the target and the limits on speed and size, then by the quality
+      goals, then by measured speed. A quality goal must hold on both `data` and `holdout`.
+    - Given only `data`, it calibrates on 40%, searches on 30% and reports on 30%. Only `holdout`
+      needs labels.
+    - Your overrides are kept in every trial. For an integer-only target, the noisiest layers get 16
+      bits instead of float.
+    - With `recipe=int4` it finds the smallest mix of 4 and 8 bits. Otherwise it never goes below 8
+      bits. It never turns on weights that can saturate.
+    - Speed is measured on this CPU, and says nothing about an accelerator.
+    - The tables `goals`, `frontier`, `scores`, `metrics` and `outputs` are measured on `holdout`.
+      `trials` has every recipe that was tried, measured on `data`. The summary has `goals_met`.
+    """
 
     takes: ClassVar = {"model": Product.FLOAT | Product.DEPLOYED} | dict.fromkeys(
         ("data", "calibration", "holdout"), Product.DATA
@@ -24,9 +37,11 @@ class Tune(TuneOptions, Stage):
     model: str = Field(description="The float model to quantize")
     data: str = Field(description="The samples to search on")
     calibration: str | None = Field(
-        None, description="The samples to calibrate on. Null: cut from `data`"
+        None, description="The samples to calibrate on. Null: a part of `data`"
     )
-    holdout: str | None = Field(None, description="The samples to report on. Null: cut from `data`")
+    holdout: str | None = Field(
+        None, description="The samples to report on. Null: a part of `data`"
+    )
 
     def run(self, context: Context) -> Outcome:
         from pipeline.tuning.tune import tune

@@ -40,7 +40,6 @@ def build(width=8):
 # What the manual tells the reader to save, and where.
 SAVED = {
     "configs/experiment/mine.yaml": ("experiments", "yaml"),
-    "configs/experiment/remedies.yaml": ("walkthrough", "yaml"),
     "configs/hydra/launcher/cluster.yaml": ("sweeps", "yaml"),
     "my_checks.py": ("writing-a-stage", "python"),
 }

@@ -108,7 +108,7 @@ def test_every_experiment_that_is_named_exists_and_each_is_in_the_readme():
     named = {name: set(re.findall(r"\+experiment=([a-z_]+)", page(name))) for name in PAGES}
 
     assert named["README"] == built_in
-    assert set().union(*named.values()) == built_in | {"mine", "remedies"}
+    assert set().union(*named.values()) == built_in | {"mine"}
 
 
 @pytest.mark.parametrize(

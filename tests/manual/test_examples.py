@@ -29,10 +29,7 @@ PRINTS = {
         rf"^float 1.0 None\nint8 {NUMBER} [2-5]\d\.\d+\n$",
         r"'met': True.* [2-6]\d\.\d+\n$",
     ],
-    "quantize": [r"'model1'.*'sqnr_db': [2-6]\d\.\d+.*\n\[.*\]\n$"],
-    "recipes": [r"^$"],
     "runtimes": [r"^onnxruntime 1.0\nreference 1.0\n$"],
-    "sensitivity": [r"^(\S+ \w+ .*\n)+$"],
     "tasks": [r"^$"],
     "timing": [rf"^{NUMBER} {NUMBER} \d+\n{NUMBER} (faster|slower|same)\n$"],
     "torch-models": [r"^head.fc [3-6]\d\.\d+\n$"],
@@ -40,7 +37,7 @@ PRINTS = {
 }
 PYTHON = [(name, n) for name in PAGES for n in range(len(blocks(name, "python")))]
 # The other YAML blocks are stages. tests/profiling has that of the profilers.
-WHOLE_FILES = ("experiments", "recipes", "targets", "sweeps", "profilers", "walkthrough")
+WHOLE_FILES = ("experiments", "quantize", "targets", "sweeps", "profilers")
 
 
 @pytest.fixture
@@ -95,11 +92,17 @@ def test_the_example_experiment_passes_the_checks(readers_folder):
     assert experiment.stages["split"].target.name == "bpu_bernoulli2"
 
 
-def test_the_example_recipe_is_the_default_and_the_example_target_parses():
-    recipe = Recipe.model_validate(yaml.safe_load(example("recipes", "yaml")))
+def test_the_example_recipe_changes_the_default_only_where_it_says():
+    recipe = Recipe.model_validate(yaml.safe_load(example("quantize", "yaml")))
 
     default = yaml.safe_load((ROOT / "conf/recipe/default.yaml").read_text(encoding="utf-8"))
+    default["activations"]["calibration"] = "percentile"
     assert recipe.model_copy(update={"overrides": []}) == Recipe.model_validate(default)
+    bits = [recipe.for_layer([name]).activations.bits for name in ("stem", "block2.conv", "fc")]
+    assert bits == [8, 16, "float"]
+
+
+def test_the_example_target_parses():
     assert Target.model_validate(yaml.safe_load(example("targets", "yaml"))).name == "tiny"
 
 

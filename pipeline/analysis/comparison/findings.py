@@ -19,7 +19,7 @@ from pipeline.metrics.options import Bound
 from pipeline.models.layer_graph import WEIGHTED, Key, Kind, LayerGraph
 from pipeline.quantize.recipe import Recipe
 
-# See "Thresholds" in docs/analyses.md for the measurements behind these.
+# docs/benchmarks.md shows these thresholds on a healthy and a faulty model.
 DEFAULT_LOCAL_SQNR_DB = 15.0
 DEFAULT_CHANNEL_SQNR_DB = 10.0
 DEFAULT_SQNR_DB_WITHOUT_LOCAL = 3.0

@@ -30,7 +30,7 @@ class _Comparison(AnalysisOptions):
 
     against: Literal["first", "previous"] = Field(
         "first",
-        description="`previous` holds each model against the one before it, to show which step "
+        description="`previous` compares each model with the one before it, to show which step "
         "lost accuracy",
     )
     metrics: Metrics = Field(
@@ -40,26 +40,46 @@ class _Comparison(AnalysisOptions):
 
 
 class CompareWeightsOptions(_Comparison, WritesFiles):
-    """The error of each stored tensor."""
+    """Compares each stored tensor with the reference's.
+
+    The table `weights` has the errors, and `unmatched` the tensors that could not be paired.
+    BatchNorm is folded first, and equalisation factors do not count as error. GPTQ and bias
+    correction move weights on purpose, so judge such a model by its layers' outputs.
+    """
 
 
 class FeaturemapSimilarityOptions(_Comparison):
-    """The error at each layer's output, accumulated and the layer's own."""
+    """Compares each layer's output with the reference's: the accumulated error and the layer's own.
+
+    The tables are `layers`, `outputs` and `unmatched`. Equalisation factors do not count as error.
+    After QAT, the local figures use the fine-tuned weights on both sides. `divergence` is raised
+    when:
+
+    - `local_sqnr_db` is under 15, `local_channel_sqnr_db` is under 10 or, without local figures,
+      `sqnr_db` is under 3. With `calibration: gradient`, these are only notes while every output
+      keeps 15 dB.
+    - A layer differs between two forms of one quantized model by over 2.5 quantization steps, by
+      over 0.5 steps RMS or, if its output is float, by an SQNR under 40 dB.
+    - Over 25% of an integer output differs.
+    - A channel or a sample of a model output is under 6 dB, and far below the output as a whole.
+      `thresholds: {local_channel_sqnr_db: null}` turns this check off too.
+    """
 
     promised_tables: ClassVar = ("layers", "outputs", "unmatched")
-    has_layer_metrics: ClassVar = True  # so the run's `metrics`, which score outputs, stay out
+    has_layer_metrics: ClassVar = True  # the run's `metrics` score outputs, and do not apply here
 
     task: TaskOption = "auto"
     thresholds: dict[str, Threshold] | None = Field(
         None,
-        description="A floor or ceiling for any metric, beside [the "
-        "defaults](analyses.md#thresholds): `{cosine: 0.99, max_steps: 20}`. For "
-        "your own: `{peak: {max: 0.1}}`. A null entry switches a default off",
+        description="A floor or ceiling for any metric, in addition to the defaults: `{cosine: "
+        "0.99, max_steps: 20}`. For your own metric: `{peak: {max: 0.1}}`. A null entry turns a "
+        "default off",
     )
     local: bool | Literal["estimate"] = Field(
         True,
-        description="Measure each layer's own error, at the cost of one more pass. `estimate` "
-        "takes [a part of the batches](metrics.md#a-layers-own-error) if no layer looks wrong",
+        description="Measure each layer's own error, by running the reference again on the "
+        "other model's layer inputs. `estimate` does that for as few as one batch in eight, and "
+        "for all batches if any layer comes near a threshold",
     )
     devices: dict[str, DeviceName] | None = Field(
         None,
@@ -71,7 +91,9 @@ class FeaturemapSimilarityOptions(_Comparison):
         None, description="Only the samples with these indices or file names"
     )
     worst_samples: PositiveInt | None = Field(
-        None, description="Only so many samples, on which the last model is furthest from the first"
+        None,
+        description="Use only this many samples: those on which the last model is furthest "
+        "from the first",
     )
 
     @model_validator(mode="after")

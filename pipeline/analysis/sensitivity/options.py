@@ -13,12 +13,27 @@ from pipeline.tasks.options import TaskOption
 
 
 class SensitivityOptions(AnalysisOptions):
-    """The layers by their effect on the output, with a cause and a remedy for the worst."""
+    """Ranks the layers by their effect on the output, with a cause and a remedy for the worst.
+
+    - The tables are `layers`, `advice` with [the causes](accuracy.md#1-rank-the-layers), and
+      `samples`, the samples with the largest error.
+    - `sensitive_layer` is a warning if one layer alone ruins an output or leaves it under 10 dB.
+      For a cause other than ordinary rounding the limit is 20 dB, or 30 dB if its remedy gains 3
+      dB. For a language model it is a KL of 0.05 that is also a third of all layers' sum.
+    - The remedy is the fastest one that the runtime supports and that gains at least half as many
+      decibels as the best. Gains are measured in simulation.
+    - Quantizers must be able to be switched off one by one. So eager modules with quantized
+      activations, and files with operators such as `QLinearConv` or with quantizers inside a loop,
+      are refused.
+    - Weights are ranked only if their float values are known, from the first model or from
+      `model.float_weights`.
+    """
 
     least_models: ClassVar = 2
     reads_layers: ClassVar = True
     models_help: ClassVar = (
-        "The float model, and then PT2E graphs, QDQ files, or any model with rounded weights"
+        "The float model, followed by PT2E graphs, QDQ files, or models in which only the "
+        "weights are quantized"
     )
     data_options: ClassVar = ("calibration",)
 
@@ -31,16 +46,17 @@ class SensitivityOptions(AnalysisOptions):
     )
     max_samples: PositiveInt | Literal["auto"] | None = Field(
         None,
-        description="The layers are compared on [this many samples](sensitivity.md#fewer-samples) "
-        "that stand for all. `auto`: fewer for a larger model. Null: all",
+        description="Rank the layers on [a subset of this size](methods.md#sensitivity). "
+        "`auto`: at least 16, fewer for a larger model, and all if a warning is in doubt. Null: "
+        "all",
     )
     task: TaskOption = "auto"
     metric: UserCode | None = Field(
         None,
-        description="With `exact`: your own `(outputs, targets) -> number`, called as in "
-        "`evaluate`. It then orders the rows",
+        description="With `method: exact`, rank by your own `(outputs, targets) -> number`, "
+        "called as in `evaluate`",
     )
-    higher_is_better: bool = Field(True, description="Which way `metric` points")
+    higher_is_better: bool = Field(True, description="Whether a higher `metric` is better")
     output: str | None = Field(
         None, description="The path of the one output that counts. Null: all float outputs"
     )
@@ -49,13 +65,13 @@ class SensitivityOptions(AnalysisOptions):
     )
     calibration: Any = Field(
         None,
-        description="The samples that remedies are fitted to. Null: each half of `data`, scored "
-        "on the other",
+        description="The samples that remedies are fitted to. Null: fit to each half of `data`, "
+        "and score on the other half",
     )
     only_language_models: bool = Field(
-        False, description="In an experiment, leave the stage out for any other kind of model"
+        False, description="In an experiment, skip the stage unless the model is a language model"
     )
-    worst_samples: NonNegativeInt = Field(10, description="Rows of the table `samples`")
+    worst_samples: NonNegativeInt = Field(10, description="How many rows the table `samples` has")
 
     @model_validator(mode="after")
     def _can_use_its_metric(self) -> Self:

@@ -11,7 +11,11 @@ from pipeline.core.configs.fields import UserCode
 
 
 class CheckSharedOptions(AnalysisOptions):
-    """Modules that are called more than once, or never."""
+    """Finds modules that are called more than once, or never.
+
+    The table `calls` has the most calls that any batch makes to each leaf module. Export drops
+    unused modules, so they can be seen only in an eager model.
+    """
 
     reads_layers: ClassVar = True
 
@@ -22,7 +26,11 @@ class CheckSharedOptions(AnalysisOptions):
 
 
 class CheckFusedOptions(AnalysisOptions):
-    """What can be fused, what is fused already, and what blocks the rest."""
+    """Lists which layers can be fused, which are fused already, and what blocks the rest.
+
+    The table `patterns` has each conv or linear layer with the BatchNorm, add and ReLU that follow
+    it. The table `verification` says whether a fused copy gives the same outputs, to 60 dB.
+    """
 
     reads_layers: ClassVar = True
 
