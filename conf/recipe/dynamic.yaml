@@ -1,5 +1,5 @@
-# Linears compute on integers, and find the range of their input anew in each run.
-# Other layers compute on floats, from int8 weights.
+# Linear layers compute in integers, and measure their input's range at run time.
+# Other layers compute in float, with int8 weights.
 defaults:
   - default
   - _self_

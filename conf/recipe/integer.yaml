@@ -1,4 +1,4 @@
-# Every layer that can computes on integers, as an integer-only accelerator needs.
+# Every layer with an integer kernel uses it, as an integer-only accelerator needs.
 defaults:
   - default
   - _self_

@@ -1,4 +1,4 @@
-# Plain calibration, as most tools do it. It is quick, and hides none of a model's weak spots.
+# Plain min-max calibration, as in most tools. It is quick, and shows where a model is weak.
 defaults:
   - default
   - _self_

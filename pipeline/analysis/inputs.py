@@ -53,9 +53,12 @@ def references(names: Sequence[str], against: str) -> dict[str, str]:
 
 
 def on_this_processor(findings: Iterable[Finding], model: Model) -> list[Finding]:
-    """That it is slow here is no fault in a model that was made for an accelerator."""
+    """Downgrades speed findings to notes if the model was made for an accelerator, not this CPU."""
     codes = ("slower", "float_fallback") * ("accelerator" in (model.provenance.recipe or {}))
-    note = {"severity": "info", "advice": "It was made for an accelerator, so this is no fault."}
+    note = {
+        "severity": "info",
+        "advice": "The model was made for an accelerator, so its CPU speed does not matter.",
+    }
     return [it.model_copy(update=note) if it.code in codes else it for it in findings]
 
 
@@ -64,7 +67,8 @@ def analysis(
 ) -> Callable[[Callable[[Models, Any, Chosen], Result | Passes[Result]]], Callable[..., Result]]:
     """Makes `function(models, data, options)` take its options as keywords, and checks them.
 
-    A generator of passes is driven to its end. Its attribute `passes` leaves that to the caller.
+    If the function is a generator of passes, calling it runs them all. A caller that wants to share
+    the passes with other analyses uses the attribute `passes` instead.
     """
 
     def with_keywords(function: Callable[[Models, Any, Chosen], Any]) -> Callable[..., Result]:
@@ -97,7 +101,8 @@ def analysis(
 
 
 def _with_layers(models: Models, schema: type[AnalysisOptions]) -> tuple[Models, list[Finding]]:
-    """Those whose layers can be read. No other model takes the place of a reference."""
+    """The models whose layers can be read, and a note for each of the others. An unreadable
+    reference is an error, since no other model may take its place."""
     named = {str(name): load_model(it) for name, it in _by_name(models).items()}
     unread = {name: it.why_no_layers for name, it in named.items() if it.why_no_layers}
     said = {name: f"the layers of {name} were not read: {why}" for name, why in unread.items()}

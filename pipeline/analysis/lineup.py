@@ -17,7 +17,8 @@ from pipeline.models.cut.pairing import cut_alike
 def line_up(
     models: Models, data: Any, at_least: int = 1, structure_only: bool = False
 ) -> tuple[dict[str, Model], Data]:
-    """`structure_only` is for an analysis whose figures hold however images are prepared."""
+    """Loads the models and data. Set `structure_only` if the analysis does not depend on how images
+    are preprocessed."""
     named = named_models(models, at_least)
     named, stream = cut_alike(named, as_data(data, next(iter(named.values())), structure_only))
     if size := common_batch_size(named):
@@ -26,12 +27,13 @@ def line_up(
 
 
 def common_batch_size(named: Mapping[str, Model]) -> int | None:
-    """None when all take any. A model that is fixed at a larger size fills each batch up."""
+    """The smallest fixed batch size, or None. A model with a larger one pads each batch."""
     return min(filter(None, (model.fixed_batch_size for model in named.values())), default=None)
 
 
 def _with_common_names(named: Mapping[str, Model], data: Data) -> dict[str, Model]:
-    """Models that know their names lend them to the rest, the least changed one first."""
+    """Names the layers of models from other tools after the models that know their names,
+    preferring the one closest to the float source."""
 
     def in_order_of_trust(name: str) -> tuple[bool, ...]:
         model = named[name]

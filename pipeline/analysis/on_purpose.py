@@ -1,4 +1,4 @@
-"""What calibration by gradients gives up on purpose, and is therefore no fault."""
+"""Recognises errors that gradient calibration accepts on purpose, so that they raise no alarm."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from pipeline.models.layer_graph import Key
 from pipeline.models.rescaling import Units
 from pipeline.quantize.recipe import Recipe
 
-# While the outputs keep this much, the error of a coarser tensor fades on its way to them.
+# While the outputs keep this SQNR, a coarsely quantized tensor is taken to be harmless.
 FADED_DB = 15.0
 UNHARMED_DB = 30.0
 
 
 def goes_by_gradients(provenance: Provenance, covers: Sequence[str]) -> bool:
-    """Such a range is coarse, or clips, where that moves the outputs least."""
+    """Whether the layer has gradient calibration, which may clip or stay coarse on purpose."""
     own = provenance.recipe and Recipe.model_validate(provenance.recipe).for_layer(covers)
     return bool(own and own.activations.calibration == "gradient" and not own.activations.dynamic)
 
@@ -33,7 +33,7 @@ def least_db(outputs: Iterable[ErrorSums]) -> float | None:
 
 
 def output_db(model: Model, reference: Model, data: Data) -> Passes[float | None]:
-    """The SQNR of its worst output."""
+    """The SQNR of the model's worst output against the reference."""
     sums: dict[str, ErrorSums] = defaultdict(ErrorSums)
 
     def visit(runs: Runs) -> None:
@@ -48,8 +48,11 @@ def output_db(model: Model, reference: Model, data: Data) -> Passes[float | None
 
 
 def gate_bounds(provenance: Provenance) -> dict[Key, tuple[Tensor, Tensor]]:
-    """For the layers before a SiLU, a sigmoid and the like, at the model's own scale. Beyond these
-    values the next layer gives the same, so the quantizer's range leaves them out."""
+    """The bounds beyond which a following SiLU, sigmoid or the like ignores a layer's output.
+
+    The quantizer's range leaves such values out on purpose. The bounds are at the model's own,
+    equalised scale.
+    """
     units, found = Units((), provenance.rescalings), {}
     for layer, call, low, high in provenance.gated:
         factors = units.of_layer(key := Key(layer, call))

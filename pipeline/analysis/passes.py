@@ -1,8 +1,11 @@
-"""The pass driver: analyses that need the same model on the same batch share the run.
+"""The pass driver: analyses that need the same model on the same batch share one run.
 
 An analysis is a generator. It yields a `Pass` for each trip over the data that it needs, and is
-resumed once its `visit` has seen every batch. Others work in between, so it must not yield inside
-a `with` that changes a model or torch's settings.
+resumed once its `visit` has seen every batch. Other analyses run in between, so it must not yield
+inside a `with` that changes a model or torch's settings.
+
+A shared run counts in the time of the first stage that asks for it, and that stage's peak memory
+covers all the analyses. A stage that is timed or profiled shares nothing.
 """
 
 from __future__ import annotations
@@ -25,7 +28,7 @@ from pipeline.profiling.memory.heap import keeping_freed_blocks
 Value = TypeVar("Value")
 Outputs = dict[Model, dict[str, Tensor]]
 
-# Beyond these a model is run again, so memory does not grow with the data or the analyses.
+# Above these budgets a model is run again, so memory does not grow with the data or the analyses.
 TRACE_BYTES = 1 << 30  # of one batch's layers, held for a later analysis
 OUTPUT_BYTES = 1 << 28  # of outputs, held for a later pass
 
@@ -38,7 +41,7 @@ class Want:
 
     model: Model
     taps: Collection[Tap] = ()
-    before_rounding: bool = False  # also what each activation quantizer gets
+    before_rounding: bool = False  # also read the input of each activation quantizer
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +59,7 @@ Passes = Generator[Pass | list[Pass], None, Value]
 
 
 class Runs:
-    """One batch, and what the models make of it. The tensors are shared: do not write to them."""
+    """One batch, and each model's results for it. The tensors are shared: do not write to them."""
 
     def __init__(
         self, batch: Batch, indices: Sequence[int], number: int, stand_ins: _StandIns
@@ -69,7 +72,7 @@ class Runs:
         self._traces: dict[Want, Trace] = {}
 
     def outputs(self, model: Model) -> dict[str, Tensor]:
-        """Of the model as users run it, whatever layers others read."""
+        """The model's outputs as a user would get them, unaffected by other analyses' taps."""
         if (key := self._stand_ins[model]) in self._outputs:
             return dict(self._outputs[key])
         outputs, is_repeatable = _watched(lambda: model.run(self.batch))
@@ -78,17 +81,18 @@ class Runs:
         return outputs
 
     def trace(self, want: Want) -> Trace:
-        """Ask once: the layers are held only for those who have yet to read them."""
+        """The wanted layers. Call it only once for each `Want`, since they are then freed."""
         self._waiting = [other for other in self._waiting if other is not want]
         if want in self._traces:
             return self._traces.pop(want)
         if others := [other for other in self._waiting if self._can_share(want, other)]:
-            with suppress(Exception):  # another's taps may be to blame, so it tries alone too
+            with suppress(Exception):  # another analysis's taps may have failed, so retry alone
                 return self._trace(want, others)
         return self._trace(want, [])
 
     def _can_share(self, want: Want, other: Want) -> bool:
-        """Where taps change the kernels, a run serves only those who would have made the same."""
+        """Whether one run can serve both. If taps change the kernels, their taps must be the
+        same."""
         if not all(it.taps or it.before_rounding for it in (want, other)):
             return False
         if other.before_rounding and other.model is not want.model:
@@ -118,14 +122,14 @@ class Runs:
 
 
 class _StandIns(dict[Model, Model]):
-    """For each model, the first one that computes the very same."""
+    """Maps each model to the first model that computes identical results."""
 
     def __missing__(self, model: Model) -> Model:
         return self.setdefault(model, next(filter(model.computes_as, set(self.values())), model))
 
 
 class Job(Generic[Value]):
-    """An analysis under way. All its work is done inside `turn`."""
+    """An analysis in progress. All its work runs inside the context manager `turn`."""
 
     def __init__(
         self, passes: Passes[Value], turn: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -139,7 +143,8 @@ class Job(Generic[Value]):
         self._error: BaseException | None = None
 
     def advance(self, error: BaseException | None = None) -> None:
-        """Resumes it until it asks for a pass. The `error` is raised where it last did."""
+        """Resumes the analysis until it asks for a pass. An `error` is raised at its last
+        `yield`."""
         self.pending = []
         try:
             with self._turn():
@@ -154,7 +159,7 @@ class Job(Generic[Value]):
             self.is_done, self._error = True, failure
 
     def visit(self, own: Pass, runs: Runs) -> None:
-        # The source is held in the entry, so that no other can take its id.
+        # The entry holds a reference to the source, so that its id cannot be reused.
         samples = id(own.data.source), *runs.indices
         for model, outputs in self._kept.get(samples, (None, {}))[1].items():
             runs._outputs.setdefault(runs._stand_ins[model], outputs)
@@ -179,7 +184,7 @@ class Job(Generic[Value]):
 
 
 def finish(job: Job[Value], others: Sequence[Job[Any]] = ()) -> Value:
-    """Makes the passes of one job. The others ride along on those that they need too."""
+    """Runs one job to its end. The other jobs share those of its passes that they need too."""
     token = _MADE.set({})
     try:
         while True:
@@ -202,7 +207,8 @@ def drive(passes: Passes[Value]) -> Value:
 
 
 def once(key: Hashable, make: Callable[[], Value]) -> Value:
-    """The same object for all the analyses that start together, so that they can share its runs."""
+    """Makes an object once for all the analyses that start together, so that they share its
+    runs."""
     made = _MADE.get({})
     return made[key] if key in made else made.setdefault(key, make())
 
@@ -245,7 +251,8 @@ def together(parts: Iterable[Passes[Value]]) -> Passes[list[Value]]:
 
 
 def _watched(run: Callable[[], Value]) -> tuple[Value, bool]:
-    """Also whether it drew no random numbers. If it did, each analysis makes its own run."""
+    """The run's result, and whether it is repeatable. A run that draws random numbers is not
+    shared."""
     before = torch.get_rng_state()
     return run(), torch.equal(before, torch.get_rng_state())
 

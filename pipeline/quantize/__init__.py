@@ -1,4 +1,4 @@
 """Makes models: training, fusing, calibration, QAT, conversion and export.
 
-Called as `quantize(model, data, recipe=...)`, it gives a result with the quantized ONNX `model`.
+The package is also callable: `quantize(model, data, recipe=...)` gives a result with `.model`.
 """

@@ -1,4 +1,4 @@
-"""A matrix whose rows are quantized in blocks, as it is stored."""
+"""The stored form of a matrix whose rows are quantized in blocks."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from torch import Tensor
 from pipeline.quantize.recipe import LayerRecipe
 from pipeline.quantize.simulator.parts import Op, QuantSim
 
-SMALLEST_BLOCK = 16  # that onnxruntime takes
-ROWS_AT_ONCE = 2048  # so that the work on a head of any size stays in the processor's cache
+SMALLEST_BLOCK = 16  # the smallest that onnxruntime supports
+ROWS_AT_ONCE = 2048  # keeps the work on a large output layer in the processor's cache
 
 
 class BlockScheme(NamedTuple):
-    """All that decides how one matrix is rounded."""
+    """The format and the methods with which one matrix is quantized."""
 
     bits: int
     block_size: int
@@ -27,7 +27,8 @@ class BlockScheme(NamedTuple):
 
     @classmethod
     def of(cls, recipe: LayerRecipe, inputs: int) -> BlockScheme:
-        """The blocks shrink until they fill a row exactly."""
+        """The scheme for rows of `inputs` weights. The block size is halved until it divides a
+        row."""
         own = recipe.weights
         size = min(own.block_size or 0, inputs & -inputs)
         methods = own.rounding == "compensated", own.scale_search and own.bits < 8
@@ -46,20 +47,20 @@ class BlockScheme(NamedTuple):
 
 @dataclass(frozen=True)
 class Blocks:
-    """A weight is `(level - zero point) * code * unit * factor`.
+    """A quantized matrix. Each weight is `(level - zero point) * code * unit * factor`.
 
-    Each block's scale is so one byte, its code, times the unit of its row.
+    A block's scale is stored as one byte, its code, which multiplies a float unit for the row.
     """
 
     scheme: BlockScheme
     levels: Tensor  # (outputs, blocks, bytes of a block), packed with the low bits first
-    codes: Tensor  # (outputs, blocks). Negative ones give a symmetric block its spare level
+    codes: Tensor  # (outputs, blocks). A negative code lets a symmetric block use its extra level
     units: Tensor  # (outputs, 1)
     zero_points: Tensor | None  # (outputs, blocks). None: the middle level
     factors: Tensor | None = None  # for each input, from activation-aware scaling
 
     def matrix(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        """What the layer computes with, as (outputs, inputs)."""
+        """The dequantized weights, as (outputs, inputs)."""
         levels, bits = self.levels[rows], self.scheme.bits
         if bits == 4:
             levels = torch.stack([levels & 15, levels >> 4], -1).flatten(-2)
@@ -69,7 +70,8 @@ class Blocks:
         return values if self.factors is None else values.mul_(self.factors)
 
     def input_error(self, inputs: Tensor) -> Tensor:
-        """What a linear's kernel adds to its (rows, inputs), as it rounds each block to int8."""
+        """The error that the kernel adds to its (rows, inputs), by quantizing each block to
+        int8."""
         factors = 1 if self.factors is None else self.factors
         blocks = (inputs * factors).unflatten(1, (-1, self.scheme.block_size))
         steps = blocks.abs().amax(2, keepdim=True).clamp_(min=1e-30) / 127
@@ -77,7 +79,7 @@ class Blocks:
 
 
 def packed(levels: Tensor, bits: int) -> Tensor:
-    """Along the last axis."""
+    """Packs 4-bit levels two to a byte, along the last axis."""
     if bits == 8:
         return levels
     levels = torch.nn.functional.pad(levels, (0, levels.shape[-1] % 2))
@@ -85,6 +87,6 @@ def packed(levels: Tensor, bits: int) -> Tensor:
 
 
 def matrix_of(sim: QuantSim, op: Op) -> Tensor:
-    """A linear's weight as (outputs, inputs), or a table."""
+    """A linear layer's weight as (outputs, inputs), or an embedding table."""
     weight = sim.constants[sim.weight_of(op)]
     return weight.T if op.product and op.product.inputs_first else weight

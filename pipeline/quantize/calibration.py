@@ -45,16 +45,17 @@ _SAMPLES_FOR_THE_TASK = 8
 def calibrate(
     model: Model, data: Data, recipe: Recipe, task: Any = "auto", runtime: Runtime | None = None
 ) -> GraphModel:
-    """The result holds float weights behind fixed quantize and dequantize ops."""
+    """A fake-quantized graph: float weights, with fixed quantize and dequantize ops."""
     data = fixed_share(data, recipe.calibration_share)
     return cast(GraphModel, Calibrator(fuse(model, data), data, task, runtime).calibrate(recipe))
 
 
 class Calibrator:
-    """Calibrates one `prepared` model on one set of samples by any number of recipes, which share
-    the statistics. A graph becomes a fake-quantized graph, and a deployed model a quantized one.
+    """Calibrates one `prepared` model on one set of samples, with any number of recipes.
 
-    The plans suit the kernels of `runtime`, or else of the model's own."""
+    The recipes share the statistics. A graph becomes a fake-quantized graph, and a deployed model a
+    quantized one. The plans suit the kernels of `runtime`, or else of the model's own runtime.
+    """
 
     def __init__(
         self, fused: Model, data: Data, task: Any = "auto", runtime: Runtime | None = None
@@ -76,9 +77,10 @@ class Calibrator:
 
     def _aim(self, recipe: Recipe) -> Recipe:
         runtime = self._runtime
-        if runtime.lowers_graphs:  # a program has only its runtime's kernels
+        if runtime.lowers_graphs:  # a lowered program can use only its runtime's kernels
             recipe = recipe.model_copy(update={"accelerator": None})
-        # An accelerator's file is scored on any x86 processor, where it must not saturate.
+        # A file for an accelerator is still scored on this CPU, so its weights must not saturate on
+        # x86.
         support = SUPPORT if recipe.accelerator else runtime.support
         self.sim.support = support.for_recipe(recipe.to_mapping())
         return recipe
@@ -91,11 +93,12 @@ class Calibrator:
         return found
 
     def changes(self, plans: Sequence[Plan]) -> list[dict[Name, Tensor | Op]]:
-        """What makes `sim` round the tensors and layers that each plan names."""
+        """For each plan, the changes that make `sim` quantize the tensors and layers that it
+        names."""
         return list(map(to_changes, self.encodings(plans)))
 
     def calibrate(self, recipe: Recipe, check: bool = True) -> Model:
-        """`check` holds an ONNX file against the simulation."""
+        """The model that the recipe gives. `check` compares an ONNX file with its simulation."""
         recipe = self._aim(recipe)
         plan = make_plan(self.sim, recipe)
         if plan.blocks and not isinstance(self.fused, OnnxModel):
@@ -154,8 +157,8 @@ def convert(model: Model) -> GraphModel:
 
 
 def fingerprint(module: GraphModule) -> str:
-    """Identifies a graph's stored tensors and quantization parameters. Saving renames nodes and
-    moves the stored tensors, so it goes by the calls that read them."""
+    """A hash of a graph's stored tensors and quantization parameters. Saving renames nodes and
+    moves tensors, so they are hashed in the order of the calls that read them."""
     digest = hashlib.sha256()
     for node in module.graph.nodes:
         for stored in (each for each in node.all_input_nodes if each.op == "get_attr"):

@@ -25,15 +25,16 @@ from pipeline.models.state import frozen, state_summary
 from pipeline.quantize.guard_probes import guards_against_one, guards_that_matter
 
 _CUT_HINT = (
-    ", whose code branches on its own values. If that is post-processing, name the last module "
-    "before it with model.cut=MODULE, and give the data's stages that `model`. torch says"
+    ", because its code branches on tensor values. If that code is post-processing, name the "
+    "last module before it with model.cut=MODULE, and give the data's stages that `model`. torch "
+    "says"
 )
 # Each model's last graph, and what it was traced from. Several stages of a run ask for the same.
 _traced: weakref.WeakKeyDictionary[Model, tuple[Any, GraphModel]] = weakref.WeakKeyDictionary()
 
 
 def to_graph(model: Model, data: Data) -> GraphModel:
-    """A graph on the CPU that takes any batch size, if the model does. Callers must not edit it."""
+    """The model as a CPU graph, with a dynamic batch size if possible. Callers must not edit it."""
     if isinstance(model, GraphModel):
         model = model.on("cpu")
         if model.provenance.precision == "float" and any(map(mutates, model.module.graph.nodes)):
@@ -51,11 +52,11 @@ def _trace(model: EagerModel, data: Data) -> GraphModel:
     progress.announce("exporting")
     batch, root = data.first(), model.module
     if not _takes_two(model, batch):
-        model.run(batch)  # a model that cannot run at all should say so in its own words
+        model.run(batch)  # if it cannot run at all, raise the model's own error
     elif len(batch) == 1:
         batch = batch.resized(2)  # export fixes any axis of length 1
     args, kwargs = model.bind(batch)
-    # Inputs that are their own positions show where each one goes.
+    # Bind the inputs' positions in place of the tensors, to see which argument each one becomes.
     positions = call_arguments(
         root.forward, Batch(tuple(torch.arange(len(batch.inputs))), batch.names)
     )

@@ -1,4 +1,4 @@
-"""What each operation costs in float and in integers, by the table of the runtime."""
+"""The time that each operation takes in float and in integers, from the runtime's table."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from pipeline.runtimes.support import Cost
 Shapes = Mapping[Name, tuple[int, ...]]  # for one sample, or one batch where its size is fixed
 
 
-_FOR_EACH_WEIGHT = Cost(8, 2)  # reading it, which counts where there are few positions
+_FOR_EACH_WEIGHT = Cost(8, 2)  # reading a weight, which matters when there are few positions
 _ANY_OTHER = 15.0
 
 
@@ -35,7 +35,7 @@ def shapes_of(sim: QuantSim, batch: Batch) -> Shapes:
 
 
 def macs_for_each_value(sim: QuantSim, op: Op) -> float:
-    """The multiply-accumulates behind each value that a conv or a linear writes, and else 0."""
+    """The multiply-accumulates for each output value of a conv or a linear. 0 for other ops."""
     if not op.operands or (weight := sim.constants.get(sim.weight_of(op))) is None:
         return 0.0
     axis = 1 if op.operands.output_axis is None else op.operands.output_axis
@@ -43,7 +43,7 @@ def macs_for_each_value(sim: QuantSim, op: Op) -> float:
 
 
 class Costs:
-    """Each is a share of the float model's time."""
+    """Estimated times, each as a share of the float model's time."""
 
     def __init__(self, sim: QuantSim, shapes: Shapes) -> None:
         self._sim, self._shapes = sim, shapes
@@ -57,7 +57,7 @@ class Costs:
         return cost * self._size(name) / self._total
 
     def conversion(self, name: Name, axis: int | None) -> float:
-        """To integers or back, of a tensor with its channels on that axis."""
+        """The time to quantize or dequantize a tensor whose channels are on that axis."""
         own = self._sim.support
         return self.for_each_value(name, own.conversion + own.new_layout * (axis not in (None, -1)))
 

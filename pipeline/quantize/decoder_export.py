@@ -47,7 +47,8 @@ def is_decoder(model: Model) -> bool:
 
 
 def require_decoder(model: Model) -> None:
-    """What its config shows, so its weights may still be on the meta device."""
+    """Refuses a model that cannot be exported with a cache. It reads only the config, so the
+    weights may still be on the meta device."""
     if not is_decoder(model):
         given = type(model.content()).__name__ if model.keeps_modules else "an exported graph"
         raise InputError(
@@ -70,16 +71,17 @@ def require_decoder(model: Model) -> None:
 
 
 def export_decoder(model: Model, data: Data) -> OnnxModel:
-    """Its weights go straight into a side file, so that memory holds no second copy of them."""
+    """Exports and checks the model. Weights go straight to a side file, to avoid a second copy."""
     require_decoder(model)
     module, tokens = model.on("cpu").content(), _text(data)
-    source = EagerModel(getattr(module, "_orig_mod", module), model.provenance)  # of torch.compile
-    # GroupQueryAttention is the faster, but takes only some head sizes and kinds of attention.
+    # Unwraps torch.compile.
+    source = EagerModel(getattr(module, "_orig_mod", module), model.provenance)
+    # GroupQueryAttention is faster, but supports only some head sizes and kinds of attention.
     for is_grouped in (True, False):
         progress.announce("exporting to ONNX")
         made = _with_layer_ids(_built(source.content(), is_grouped), source, tokens)
         progress.announce("checking the export")
-        if not (fault := _fault(copy.copy(made), source, tokens)):  # its session ends with the copy
+        if not (fault := _fault(copy.copy(made), source, tokens)):  # a copy, to free its session
             return made
     raise InputError(
         f"the export differs from the torch model {fault}. mobius builds the graph from the "
@@ -93,7 +95,7 @@ def _inner(root: nn.Module) -> Any:
 
 
 def _text(data: Data) -> Tensor:
-    """The first one, made long enough for attention to matter."""
+    """The first text's tokens, extended if they are too few to exercise attention."""
     batch = data.first()
     if others := set(map(str, batch.names or range(1, len(batch.inputs)))) - {TOKENS, MASK}:
         raise InputError(f"a file with a cache takes no input {min(others)!r}. {_WITHOUT_CACHE}")
@@ -107,7 +109,7 @@ def _text(data: Data) -> Tensor:
 def _with_layer_ids(built: ir.Model, source: Model, tokens: Tensor) -> OnnxModel:
     few = Batch((tokens[:, :_FEW_TOKENS],), (TOKENS,))
     named = OnnxModel(OnnxFile.spilled(built), source.provenance).named_after([source], few)
-    # The file ships, so the names of the model's source files stay with this run.
+    # The file gets shipped, so keep the names of the model's source files out of it.
     ids = {node: layer_id_of(node) for node in named.graph if LAYER_ID_KEY in node.metadata_props}
     named.source_lines = {own.key: own.source for own in ids.values() if own.source}
     for node, own in ids.items():
@@ -142,7 +144,7 @@ def _built(root: nn.Module, is_grouped: bool) -> ir.Model:
         ) from error
     if lacking := [n for n, it in built.graph.initializers.items() if it.const_value is None]:
         raise InputError(f"mobius found no tensor for '{lacking[0]}'. {_WITHOUT_CACHE}")
-    built.graph.name = kind  # in the place of the folder's path
+    built.graph.name = kind  # instead of the temporary folder's path
     _tie(built.graph, weights)
     _set_windows(built.graph, module.config)
     passes.RemoveUnusedNodesPass()(built)
@@ -153,7 +155,7 @@ def _built(root: nn.Module, is_grouped: bool) -> ir.Model:
 
 
 def _tie(graph: ir.Graph, weights: Mapping[str, Tensor]) -> None:
-    """For some architectures it stores a tied head again, transposed."""
+    """Shares a tied head with the embedding again. mobius stores some a second time, transposed."""
     tables = {weights[n].data_ptr(): it for n, it in graph.initializers.items() if n in weights}
     for name, tensor in weights.items():
         if (head := graph.initializers.get(f"{name}_t")) and tensor.data_ptr() in tables:
@@ -163,8 +165,8 @@ def _tie(graph: ir.Graph, weights: Mapping[str, Tensor]) -> None:
 
 
 def _set_windows(graph: ir.Graph, config: Any) -> None:
-    """mobius loses the sliding window of a model that has it in only some of its layers. The check
-    would show that only on a text that is longer than the window."""
+    """Sets each layer's sliding window, which mobius loses if only some layers have one. The export
+    check would catch that only on a text that is longer than the window."""
     found = (node for node in graph if node.op_type == "GroupQueryAttention")
     for node, kind in zip(found, getattr(config, "layer_types", None) or (), strict=False):
         window = config.sliding_window if kind == "sliding_attention" else -1
@@ -172,7 +174,8 @@ def _set_windows(graph: ir.Graph, config: Any) -> None:
 
 
 def _owners(module: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, str]:
-    """The module behind each of mobius's weights. It renames and splits them, but seldom copies."""
+    """The module that each of mobius's weights came from. It is found by shared storage, since
+    mobius renames and splits weights but seldom copies them."""
     stored = {it.untyped_storage().data_ptr(): name for name, it in module.named_parameters()}
     return {
         name: stored.get(it.untyped_storage().data_ptr(), name).rpartition(".")[0]
@@ -181,7 +184,7 @@ def _owners(module: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def _name_nodes(graph: ir.Graph, owners: Mapping[str, str], module: nn.Module) -> None:
-    """As torch's older exporter would: `/model/layers.0/mlp/up_proj/MatMul`."""
+    """Names the nodes as torch's older exporter does: `/model/layers.0/mlp/up_proj/MatMul`."""
     seen: Counter[str] = Counter()
     silus = (name for name, it in module.named_modules() if "SiLU" in type(it).__name__)
     silu_in = {name.rpartition(".")[0]: name for name in silus}
@@ -191,19 +194,20 @@ def _name_nodes(graph: ir.Graph, owners: Mapping[str, str], module: nn.Module) -
         scopes = ast.literal_eval(node.metadata_props.get("pkg.onnxscript.name_scopes", "[]"))
         path = next(filter(None, found), ".".join(filter(None, scopes)))
         if any(it.op_type == "Sigmoid" for it in (node, *node.predecessors())):
-            path = silu_in.get(path, path)  # mobius writes it out, and gives it no module
+            path = silu_in.get(path, path)  # mobius expands SiLU, and gives it no module
         name = "/".join(["", *filter(None, re.split(r"\.(?!\d)", path)), node.op_type])
         node.name = f"{name}_{seen[name]}" if seen[name] else name
         seen[name] += 1
         node.metadata_props.clear()
     for number, value in enumerate(value for node in graph for value in node.outputs):
         if value.name and not value.is_graph_output():
-            value.name = f"v{number}"  # the names would weigh 0.1 MB
+            value.name = f"v{number}"  # the original names would add 0.1 MB
 
 
 @torch.no_grad()
 def _fault(made: OnnxModel, source: Model, tokens: Tensor) -> str | None:
-    """On one text at once, and then in pieces through the cache."""
+    """How the export differs from the source, or None. It runs one text whole, and then in pieces
+    through the cache."""
     (_, want), *others = source.run(Batch((tokens,), (TOKENS,))).items()
     if more := [path for path, _ in others if not path.startswith("past_key_values")]:
         raise InputError(f"a file with a cache has no output '{more[0]}'. {_WITHOUT_CACHE}")

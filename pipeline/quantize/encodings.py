@@ -30,8 +30,9 @@ _WEIGHT_LEVELS: dict[tuple[str | int, bool], tuple[str, int, int]] = {
 class ActivationEncoding:
     options: Activations
     qparams: QuantParams  # without a scale until its range is calibrated
-    factors: Tensor | None = None  # by which equalisation scales its channels before rounding
-    halves: tuple[Tensor | None, Tensor | None] | None = None  # those from each half of the samples
+    factors: Tensor | None = None  # the equalisation factors, applied before quantizing
+    # The factors fitted to each half of the samples.
+    halves: tuple[Tensor | None, Tensor | None] | None = None
 
     @classmethod
     def of(cls, options: Activations) -> ActivationEncoding:
@@ -42,16 +43,17 @@ class ActivationEncoding:
 
 @dataclass
 class LayerEncoding:
-    """Of a layer's weights. Tensors are replaced and never edited, since the model holds them."""
+    """How a layer's weights are quantized. Replace its tensors and never edit them in place, since
+    the model holds them too."""
 
     options: Weights
-    weight: Tensor  # in float, and equalised, as is the bias
+    weight: Tensor  # float and equalised, like the bias
     bias: Tensor | None
     qparams: QuantParams  # without a scale until its range is calibrated
-    rounded: Tensor | None = None  # the weight on its levels, if those are not the nearest
+    rounded: Tensor | None = None  # the quantized weight, unless it is rounded to nearest
     bias_shift: Tensor | None = None  # added to the bias before it is rounded
     bias_qparams: QuantParams | None = None  # None: it stays float
-    # By which equalisation has scaled the channels of the layer's input and output.
+    # The equalisation factors of the layer's input and output channels.
     input_factors: Tensor | None = None
     output_factors: Tensor | None = None
     paired: bool = False  # the weights of neighbouring channels must not overflow together
@@ -77,7 +79,7 @@ class LayerEncoding:
         return cls(options, weight, bias, qparams, paired=paired)
 
     def quantized_weight(self) -> Tensor:
-        """What the layer computes with."""
+        """The weight after quantizing and dequantizing."""
         return self.qparams.fake_quantize(self.weight) if self.rounded is None else self.rounded
 
     def quantized_bias(self) -> Tensor:
@@ -96,7 +98,7 @@ class Equalization(NamedTuple):
 
 
 class Restoration(NamedTuple):
-    """A multiplication that takes the factors out again, for readers that cannot."""
+    """A multiplication that undoes the channel factors, for readers that cannot absorb them."""
 
     name: Name
     factors: Tensor
@@ -105,7 +107,8 @@ class Restoration(NamedTuple):
 
 
 class Encodings:
-    """It starts from a plan, the algorithms fill it in, and a writer makes a model of it."""
+    """All of a model's quantization parameters. They start from a plan, the algorithms fill them
+    in, and a writer turns them into a model."""
 
     def __init__(self, sim: QuantSim, plan: Plan) -> None:
         self.sim, self.plan = sim, plan
@@ -120,7 +123,8 @@ class Encodings:
         }
 
     def input_qparams(self, op: Op) -> QuantParams | None:
-        """How a layer's input is rounded: as decided here, or else as in the model."""
+        """How a layer's input is quantized: as decided here, or else as it already is in the
+        model."""
         if op in self._inputs:
             return self._inputs[op].qparams
         switch = self.sim.switch_before(self.sim.input_of(op))

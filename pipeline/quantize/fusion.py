@@ -36,9 +36,10 @@ def prepared(model: Model, data: Data) -> Model:
 
 
 def fuse(model: Model, data: Data, keep_float16: bool = False) -> GraphModel:
-    """An add stays a step of its own, as it does on onnxruntime's integer kernels.
+    """Exports a float model as a graph, with BatchNorm folded and activations grouped.
 
-    A model in half precision becomes float32, which is what quantization starts from.
+    An add stays a separate step, as it does on onnxruntime's integer kernels. A half-precision
+    model becomes float32, which quantization starts from.
     """
     if model.provenance.precision != "float":
         raise InputError("this needs a float model, and was given one that is quantized already")

@@ -1,7 +1,8 @@
 """How much the model's outputs depend on each value, from one backward pass for each sample.
 
-The outputs are dotted with random signs, so a squared gradient is on average the sum over them.
-Each output counts by how much it varies: logits that all lie near -7 are no stronger for it.
+The outputs are dotted with random signs, so on average a squared gradient is the sum of the squared
+gradients of all outputs. Each output is normalised by its variance and not its size, so logits that
+all lie near -7 do not count for more. Labels are not used.
 """
 
 from __future__ import annotations
@@ -24,12 +25,15 @@ from pipeline.quantize.simulator.parts import Name, Op, QuantSim, is_float
 from pipeline.quantize.simulator.runs import Run
 from pipeline.tasks.base import Task
 
-_LEAST_VARIATION = 1 / 64  # of an output's energy: the samples may all be of one class
-_STEPS = "Round", "Floor", "Ceil", "Trunc", "Sign"  # their gradient is 0, whatever an error does
+# A floor on an output's variance, since the samples may all be of one class.
+_LEAST_VARIATION = 1 / 64
+# These have zero gradient, which hides any error.
+_STEPS = "Round", "Floor", "Ceil", "Trunc", "Sign"
 
 
 class Gradients:
-    """`tensors` are all that may be rounded. `batches` are a few, to size the outputs by."""
+    """Gathers gradients at `tensors`, which are all that may be quantized. The few `batches` are
+    used to normalise the outputs."""
 
     def __init__(
         self,
@@ -42,7 +46,8 @@ class Gradients:
         self._sim, self._task, self._samples = sim, task, samples
         self.histograms: dict[Name, Histogram] = {}
         self.energies: dict[Op, Tensor] = {}  # of the gradient at each output channel of a layer
-        self._readers: dict[Name, tuple[Op, ...]] = {}  # of a value that only these get rounded
+        # For a value that is quantized only for these ops.
+        self._readers: dict[Name, tuple[Op, ...]] = {}
         for tensor in tensors:
             self.histograms[tensor.name] = Histogram(tensor.axis, samples)
             if not tensor.by_writer and not tensor.switches:
@@ -58,12 +63,12 @@ class Gradients:
 
     @cached_property
     def signal(self) -> float:
-        """What a noise is a share of. Ask only after the pass."""
+        """The outputs' normalised energy, to which noise is relative. Valid only after the pass."""
         found = [own.energy / self._energies[path] for path, own in self._seen.items()]
         return sum(found) / len(found) if any(found) else 1.0
 
     def run(self, batch: Batch, half: int, viewers: Mapping[Name, Callable[[Any], None]]) -> None:
-        """Each viewer is shown its value on the way."""
+        """Runs one batch forward and backward. Each viewer is called with its value on the way."""
         views: dict[Name, Tensor] = {}
 
         def watch(name: Name, value: Any) -> Any:
@@ -91,7 +96,7 @@ class Gradients:
                     self._seen[path].add(output, batch)
                     signs = torch.randint(2, output.shape, generator=self._generator) * 2 - 1
                     total = total + (output * signs).sum() / self._energies[path] ** 0.5
-            # What lies before an operator without a derivative is left without gradients.
+            # Values before an operator without a derivative get no gradients.
             with suppress(RuntimeError, NotImplementedError):
                 torch.autograd.backward([total] if _has_gradient(total) else [])
 
@@ -116,8 +121,8 @@ class Gradients:
         return {path: it for path, it in found.items() if is_float(it) and it.numel()}
 
     def _unreached_ends(self, batch: Batch) -> dict[str, Name]:
-        """Values that stand in for the outputs, where no gradient comes from those: before an
-        argmax or an operator that we do not know, and in outputs that the task does not score."""
+        """The values to treat as outputs because no gradient reaches them from the real ones. They
+        lie before an argmax or an unknown operator, or are outputs that the task does not score."""
         sim, live = self._sim, set[Name]()
 
         def watch(name: Name, value: Any) -> Any:
@@ -170,7 +175,7 @@ class _Variation:
 
     def __init__(self, axis: int | None) -> None:
         self._axis, self._squares = axis, 0.0
-        self._sums: dict[int, Any] = defaultdict(int)  # by their number, which may vary
+        self._sums: dict[int, Any] = defaultdict(int)  # keyed by the channel count, which may vary
         self._rows: dict[int, int] = defaultdict(int)
 
     def add(self, output: Tensor, batch: Batch) -> None:

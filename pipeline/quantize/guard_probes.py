@@ -1,6 +1,7 @@
 """Finds which of an export's guards matter, by running both models on shapes that break them.
 
-Most come from torch's own choice of a memory layout. To keep those would refuse sound inputs.
+A guard is a condition on the input's shape that the export relies on. Most come from torch's choice
+of a memory layout, and keeping those would refuse valid inputs.
 """
 
 from __future__ import annotations
@@ -22,17 +23,19 @@ from pipeline.models.guards import holds
 _Resize = tuple[tuple[int, ...], int, int]  # the graph's inputs, their axis, and its new length
 
 _LONGEST = 2**20
-_MOST_GROWTH = 4  # of a probe over the batch, which is known to fit in memory
+_MOST_GROWTH = 4  # how much larger a probe may be than the batch, which fits in memory
 _ALWAYS_AFFORDABLE = 2**13  # input values
 
 
 def guards_that_matter(noted: Sequence[str], check: ExportCheck) -> tuple[str, ...]:
-    """The export does not enforce them yet. One that is too costly to break stays."""
+    """The guards whose breaking changes the results, and those too costly to test. The export in
+    `check` must not enforce them yet."""
     return tuple(filter(_Prober(check).matters, noted)) if noted else ()
 
 
 def guards_against_one(check: ExportCheck) -> tuple[str, ...]:
-    """Export assumes that no open axis has length 1, and notes no guard where the code asks."""
+    """Guards for the dynamic axes on which the export is wrong at length 1. torch.export assumes
+    that they never have that length, and records no guard when the code tests for it."""
     prober = _Prober(check)
     return tuple(
         f"inputs[{inputs[0]}].shape[{axis}] > 1"
@@ -66,7 +69,7 @@ class _Prober:
             affordable = list(filter(self._is_affordable, breaking))
             if breaking and not affordable:
                 return True
-            # Two ways through a model may meet at the length where they part.
+            # Two branches may agree at the length where they part, so try several lengths.
             chosen = affordable[:1] + affordable[1:][len(affordable) // 2 :][:1] + affordable[-1:]
             if any(self.differs(resize, together) for resize in chosen):
                 return True
@@ -111,7 +114,7 @@ class _Prober:
 
 
 def _lengths(guard: str, own: int) -> Iterator[int]:
-    """Where a guard may turn, the nearest to `own` first."""
+    """The lengths at which a guard may start to fail, nearest to `own` first."""
     marks = [own, *map(int, re.findall(r"(?<![\[\d.])\d+", guard))]
     near = {mark + step for mark in marks for step in range(-8, 9)}
     far = {2**power + 1 for power in range(20)} | {2 * mark + 1 for mark in marks}
@@ -120,8 +123,8 @@ def _lengths(guard: str, own: int) -> Iterator[int]:
 
 
 def _resized(tensor: Tensor, axis: int, length: int) -> Tensor:
-    """New positions get new values. With repeated ones, a model that cuts them off and takes a
-    maximum would seem to have read them."""
+    """Cuts or extends an axis. New positions get random values: with repeated ones, a model that
+    drops them and takes a maximum would seem to have read them."""
     extra = list(tensor.shape)
     extra[axis] = max(length - tensor.shape[axis], 0)
     draws = torch.rand(extra, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
@@ -134,5 +137,5 @@ def _resized(tensor: Tensor, axis: int, length: int) -> Tensor:
 def _attempt(model: Model, batch: Batch) -> Outputs | None:
     try:
         return seeded_run(model, batch)
-    except Exception:  # a model refuses a shape in any way that it likes
+    except Exception:  # a model may raise any error for a bad shape
         return None

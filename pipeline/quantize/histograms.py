@@ -1,7 +1,7 @@
-"""A tensor's values, each weighed by its squared gradient, and the range that costs them least.
+"""A tensor's values, weighted by their squared gradients, and the range with the least error.
 
-To first order, an error e in a value with gradient g adds (g·e)² to the output's squared error.
-That sum is a range's *noise*.
+To first order, an error e in a value with gradient g adds (g·e)² to the output's squared error. The
+sum of those terms is a range's *noise*.
 """
 
 from __future__ import annotations
@@ -21,40 +21,43 @@ from pipeline.models.quant_params import QuantParams
 # Bins come from the leading bits of a float: 8 for each power of two, on each side of zero.
 _SHIFT, _BINS, _ABOVE_FIRST_PEAK = 20, 136, 24
 _FINE_SHIFT, _FEWEST_BINS = 18, 8
-_POSITIONS = 4096  # of all feature maps, at least. Tokens all count: one may hold the outliers
-_VALUES = 2**21  # of a tensor without channels
-# A value without a gradient may get one once it is clipped, as below a ReLU's knee.
+# The least drawn from feature maps. Every token is used, since one may hold the outliers.
+_POSITIONS = 4096
+_VALUES = 2**21  # how many are drawn from a tensor without channels
+# A value without a gradient, such as a ReLU's negative input, may get one once it is clipped.
 _LEAST_WEIGHT = 0.1  # of its channel's mean
-# Rounding errors cancel. Those of values that are clipped, or that vanish in the step around zero,
-# have one sign and come in patches, so they add up.
+# Rounding errors tend to cancel. The errors of values that are clipped, or rounded to zero, have
+# one sign and come in patches, so they add up and get more weight.
 _CLIPPING_WEIGHT, _VANISHING_WEIGHT = 4.0, 16.0
 _SHARES_OF_THE_PEAK = 2.0 ** -np.linspace(0, 6, 37)
 _HEADROOMS = np.array([1.0, 1.2, 1.5])
 
 
 class Limits(NamedTuple):
-    """What a range is chosen within."""
+    """The constraints on a range."""
 
     qparams: QuantParams
-    useful: tuple[float, float] = (-math.inf, math.inf)  # values beyond count as at these ends
+    useful: tuple[float, float] = (-math.inf, math.inf)  # values beyond these act like these
     highest: float = math.inf
 
 
 def prime_from(least: int) -> int:
-    """A stride that is prime does not keep hitting the same columns of an image."""
+    """The first prime from `least` on. A prime stride does not keep hitting the same image
+    columns."""
     numbers = itertools.count(max(least, 1))
     return next(n for n in numbers if all(n % d for d in range(2, math.isqrt(n) + 1)))
 
 
 def by_channel(value: Tensor, axis: int | None) -> Tensor:
-    """As (positions, channels)."""
+    """The values as (positions, channels)."""
     if axis is None or value.ndim < -axis:
         return value.reshape(-1, 1)
     return value.movedim(axis, -1).reshape(-1, value.shape[axis])
 
 
 def drawn(value: Tensor, axis: int | None, samples: int) -> tuple[Tensor, int]:
-    """An even draw of `by_channel`'s rows, from one batch of that many samples, and its stride."""
+    """Evenly spaced rows of `by_channel`, and their stride. `samples` is the size of the whole
+    data."""
     if axis is None:
         stride = prime_from(math.prod(value.shape[1:]) * samples // _VALUES)
     else:
@@ -64,14 +67,15 @@ def drawn(value: Tensor, axis: int | None, samples: int) -> tuple[Tensor, int]:
 
 
 class Histogram:
-    """For each channel and each half of the samples, so that one half can judge the other."""
+    """A histogram for each channel and each half of the samples, so that a range fitted to one half
+    can be checked on the other."""
 
     def __init__(self, axis: int | None, samples: int) -> None:
         self.axis, self._samples, self._first_bin, self._rows = axis, samples, 0, 0
         self._weights = torch.zeros(2, 0, 2, _BINS)  # half, channel, sign, bin
         self._peaks = torch.zeros(2, 0, 2)
         self._sums = torch.zeros(2, 0, dtype=torch.float64)
-        self.is_reached = False  # by a gradient that is a number, if only zero
+        self.is_reached = False  # whether any finite gradient, even zero, has reached it
         self._judged: dict[tuple[object, ...], tuple[float, int]] = {}
 
     @property
@@ -118,18 +122,19 @@ class Histogram:
         self._rows += len(rows)
 
     def peaks(self, useful: tuple[float, float], half: int | None = None) -> Tensor:
-        """Each channel's greatest size above zero, and below."""
+        """Each channel's largest magnitude above zero, and below zero."""
         peaks = self._peaks.amax(0) if half is None else self._peaks[half]
         return peaks.minimum(torch.tensor([useful[1], -useful[0]]))
 
     def noise(self, limits: Limits, factors: tuple[Tensor | None, Tensor | None]) -> float:
-        """On each half, of the range from the other. `factors` come from each half alone too."""
+        """The noise on each half of the samples, with the range and the `factors` from the other
+        half."""
         return self._judge(limits, factors)[0]
 
     def best_range(
         self, limits: Limits, factors: Tensor | None, halves: tuple[Tensor | None, Tensor | None]
     ) -> tuple[float, float]:
-        """From all samples, in the way that did best on those that it was not fitted to."""
+        """The range from all samples, with the headroom that did best on the held-out half."""
         lows, highs = self._spread(None, limits, factors).candidates(limits)
         way = self._judge(limits, halves)[1]
         return float(lows[way]), float(highs[way])
@@ -159,29 +164,29 @@ class Histogram:
         self._sums = torch.zeros(2, len(peaks), dtype=torch.float64)
 
     def _drop_channels(self) -> None:
-        """An axis whose length varies has none. After a transpose it may be the batch's."""
+        """Merges the channels, since an axis whose length varies is not a channel axis."""
         self.axis, self._rows = None, self._rows * self.channels
         self._weights, self._sums = (it.sum(1, keepdim=True) for it in (self._weights, self._sums))
         self._peaks = self._peaks.amax(1, keepdim=True)
 
     @cached_property
     def _filled(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Each half's bins that hold anything: their channel and sign, value and weight."""
+        """Each half's non-empty bins: their channel and sign, their value and their weight."""
         steps = (np.arange(_BINS, dtype=np.int32) + self._first_bin) << _SHIFT
         middles = (steps + (1 << (_SHIFT - 1))).view(np.float32)
         middles[0], middles[-1] = 0, np.inf
-        # A channel far below the others has all its values in the first bin, and they are not 0.
+        # A very small channel has all its values in the first bin, but they are not 0.
         peaks, found = self._peaks.amax(0).numpy().ravel(), []
         least = np.where(peaks < middles[_FEWEST_BINS], peaks / 2, 0)
         for weights in self._weights.flatten(1).numpy():
             places = np.flatnonzero(weights > 0).astype(np.int32)
             sides, bins = np.divmod(places, _BINS)
             found.append((sides, np.where(bins, middles[bins], least[sides]), weights[places]))
-        del self._weights  # no batch follows
+        del self._weights  # no more batches will be added
         return found
 
     def _spread(self, half: int | None, limits: Limits, factors: Tensor | None) -> _Spread:
-        """All channels together, as their quantizer gets them."""
+        """The distribution over all channels together, as the quantizer sees it."""
         both = map(np.concatenate, zip(*self._filled, strict=True))
         sides, sizes, weights = both if half is None else self._filled[half]
         peaks = self.peaks(limits.useful, half).numpy()
@@ -204,8 +209,8 @@ class _Spread:
     high: float
 
     def candidates(self, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
-        """The best range with each headroom, and last that of min-max."""
-        # A gate that is wide open or shut has no gradient, but clipping its input would move it.
+        """The best range with each headroom, followed by the min-max range."""
+        # A saturated gate has no gradient, but clipping its input would still change it.
         shares = _SHARES_OF_THE_PEAK[: 1 if math.isfinite(limits.useful[1]) else None]
         lows, highs = self.low * shares, self.high * shares
         noises = self.noises(lows, highs, limits.qparams)
@@ -215,7 +220,7 @@ class _Spread:
         return np.append(lows, self.low), np.append(highs, min(self.high, limits.highest))
 
     def noises(self, lows: np.ndarray, highs: np.ndarray, qparams: QuantParams) -> np.ndarray:
-        """For each low end with each high end."""
+        """The noise for every pair of a low end and a high end."""
         below, above = (
             np.square(np.maximum(side * (self.values - ends[:, None]), 0)) @ self.weights
             for side, ends in ((-1, lows), (1, highs))

@@ -1,7 +1,8 @@
-"""A fake-quantized graph whose weights and ranges learn, and the plain graph of each state.
+"""A fake-quantized graph whose weights and ranges are trained, and a plain graph of each state.
 
-An activation's scale learns as in LSQ (Esser et al., 2020). A weight's scale stretches its levels
-without rounding them anew, which would undo GPTQ.
+An activation's scale is trained as in LSQ (Esser et al., 2020). A weight's scale stretches its
+levels without rounding the weights again, which would undo GPTQ. Zero points and channel factors
+stay fixed.
 """
 
 from __future__ import annotations
@@ -23,14 +24,14 @@ from pipeline.models.quant_params import QuantParams
 from pipeline.quantize.saturation import has_pairs, within_pairs
 from pipeline.quantize.simulator.parts import Product
 
-RATE = 0.01  # Adam's, in each tensor's unit
-_MOST_CHANGE = 0.1  # of the loss, in one step
+RATE = 0.01  # Adam's learning rate, in each tensor's unit
+_MOST_CHANGE = 0.1  # the share by which one step may change the loss
 _RANGE_UNIT = 0.2  # of the logarithm of an activation's scale
-_LEAST_SIZE = 0.01  # taken for a bias of zeros
+_LEAST_SIZE = 0.01  # the size assumed for a bias of zeros
 
 
 class _Change(NamedTuple):
-    """It learns in units of its own, so that one rate suits every tensor at any number of bits."""
+    """A trained offset, in a unit that lets one learning rate suit every tensor and bit width."""
 
     learned: nn.Parameter
     unit: Tensor | float
@@ -73,8 +74,9 @@ class Learner(Interpreter):
         return [change.learned for change in self._changes.values()]
 
     def limit_units(self, loss: Tensor) -> None:
-        """Adam moves all values at once, which a large or sensitive tensor cannot take. So one
-        step may change the loss by only a share of it, split among tensors."""
+        """Shrinks the units so that one step changes the loss by only a small share, split among
+        the tensors. Adam moves all values at once, which would wreck a large or sensitive tensor.
+        """
         slopes = torch.autograd.grad(loss, self.parameters(), materialize_grads=True)
         allowed = _MOST_CHANGE * loss.detach().abs() / len(slopes)
         for (key, change), slope in zip(self._changes.items(), slopes, strict=True):
@@ -87,7 +89,7 @@ class Learner(Interpreter):
         return value.detach() + change.learned * change.unit if change else value
 
     def run_node(self, n: Node) -> Any:
-        """Gradients go straight through each quantizer."""
+        """Runs a node, with the straight-through estimator for quantizers."""
         if n.target is torch.ops.aten.copy.default:
             return nodes.differentiable_copy(*self.fetch_args_kwargs_from_env(n)[0])
         if not (nodes.is_quantize(n) or nodes.is_dequantize(n)):
@@ -100,7 +102,7 @@ class Learner(Interpreter):
             along(torch.as_tensor(it).to(x.dtype), x, given.get("axis", 0))
             for it in (scale, zero_point, self._gain(n))
         )
-        scale = scale.detach()  # of a dynamic quantizer
+        scale = scale.detach()  # a dynamic quantizer's scale has a gradient
         steps = (x / (scale if n in self._constants else scale * gain)).add_(zero_point.detach())
         levels = functional.hardtanh(steps, given["quant_min"] - 0.49, given["quant_max"] + 0.49)
         with torch.no_grad():
@@ -129,7 +131,7 @@ class Learner(Interpreter):
         return nodes.tidy(module)
 
     def _key(self, node: Node) -> object:
-        """Activations that share a scale, as through a max pool or a reshape, go on sharing it."""
+        """Identifies a scale. Activations that share one, as across a max pool, keep sharing it."""
         return node if node in self._constants else node.args[1:]
 
     def _gain(self, node: Node) -> Tensor:
@@ -139,7 +141,8 @@ class Learner(Interpreter):
 
 
 def _levels(calibrated: Node, tuned: Node, qparams: QuantParams) -> Tensor:
-    """Where no neighbours could overflow together, none may now."""
+    """The tuned weight's levels. If no pair of weights could saturate before, none can
+    afterwards."""
     before, after = (
         qparams.quantize(nodes.constant_value(it.all_input_nodes[0])) for it in (calibrated, tuned)
     )
@@ -152,7 +155,7 @@ def _levels(calibrated: Node, tuned: Node, qparams: QuantParams) -> Tensor:
 
 
 def _set_levels(quantize: Node, levels: Tensor) -> None:
-    """As for GPTQ, an offset takes the float weight there."""
+    """Adds an offset that moves the float weight onto these levels, as is done for GPTQ."""
     module: Any = quantize.graph.owning_module
     weight, qparams = nodes.source_of(quantize), qparams_at(quantize, set(quantize.all_input_nodes))
     assert qparams is not None
@@ -175,6 +178,6 @@ def _set_scale(quantize: Node, scale: Tensor) -> None:
 
 
 def _scale_of(node: Node) -> Tensor:
-    """Of the quantizer on whose levels a value lies."""
+    """The scale of the last quantizer before this node."""
     scale = nodes.scale_at(node)
     return _scale_of(node.all_input_nodes[0]) if scale is None else scale.float()

@@ -29,7 +29,8 @@ def choose_loss(
     teacher: Callable[[Batch], Any] | None = None,
     task: Any = "auto",
 ) -> tuple[str, Loss]:
-    """The loss and its name. With a teacher, `auto` distils: labels would pull the model away."""
+    """The loss's name and function. With a teacher, `auto` distils, since labels would pull the
+    model away from the float one."""
     needs_labels = loss in ("cross_entropy", "task") or teacher is None
     is_tasks = loss in ("auto", "task") and needs_labels and not data.labelled
     if is_tasks and not (own := choose_task(task, Evidence.of(model, data))).needs_labels:
@@ -44,7 +45,8 @@ def choose_loss(
         floats = [path for path, it in evidence.outputs.items() if it.is_floating_point()]
         if not floats:
             raise InputError(
-                "the model gives only integers, which have no gradient. Return scores."
+                "the model gives only integers, which have no gradient. Make it return float "
+                "scores."
             )
         if evidence.batch.labels is not None and evidence.path not in floats:
             evidence = replace(evidence, asked=floats[0])
@@ -85,9 +87,9 @@ def _distilled(task: Task, output: Any, target: Any, batch: Batch) -> Tensor:
 
 
 def _fitted(labels: Tensor, output: Any) -> Tensor:
-    """Labels with one value for each of the output's take its shape and type.
+    """Gives the labels the output's shape and type, if they have as many values.
 
-    Given (N,) labels and an (N, 1) output, torch's losses would broadcast to N×N, and only warn.
+    With (N,) labels and an (N, 1) output, torch's losses would broadcast to N×N, and only warn.
     """
     if (
         isinstance(output, Tensor)

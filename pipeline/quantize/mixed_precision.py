@@ -1,4 +1,4 @@
-"""Which of the 4-bit layers get 8 bits, so that a size does least harm."""
+"""Chooses the 4-bit layers that get 8 bits, for the least predicted error within a size."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from pipeline.quantize.plan import BlockLayer, make_plan
 from pipeline.quantize.recipe import Override, Recipe
 from pipeline.quantize.statistics import Statistics
 
-# At 8 bits, zero points and GPTQ gain nothing that counts, and larger blocks lose nothing.
+# At 8 bits, zero points and GPTQ gain almost nothing, and larger blocks lose almost nothing.
 _WIDE = {"bits": 8, "block_size": 64, "symmetric": True, "rounding": "nearest"}
 
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """One stored tensor, as the recipe has it and at 8 bits. Those may be the same."""
+    """One stored tensor in two formats: the recipe's, and 8 bits. The two may be the same."""
 
     narrow: BlockLayer
     wide: BlockLayer
@@ -31,12 +31,14 @@ class Choice:
 
     @property
     def names(self) -> list[str]:
-        """Of its layers, the one that it is rounded for first."""
+        """The names of the layers that share the tensor, starting with the one it is quantized
+        for."""
         return list(dict.fromkeys(op.covers[0] for op in reversed(self.narrow.ops)))
 
 
 class Mixer:
-    """Sizes are those of the tensors in blocks. A layer whose bits an override sets keeps them."""
+    """Sizes here count only the blockwise tensors. A layer whose bits an override sets keeps
+    them."""
 
     def __init__(self, statistics: Statistics, recipe: Recipe) -> None:
         self._statistics, self._recipe, sim = statistics, recipe, statistics.sim
@@ -68,12 +70,13 @@ class Mixer:
         return sum(it.wide_bytes - it.narrow_bytes for it in wide)
 
     def harm(self, wide: Collection[Choice]) -> float:
-        """Predicted, as the sum over the layers."""
+        """The predicted error, summed over the layers."""
         layers = (it.wide if it in wide else it.narrow for it in self.choices)
         return sum(self.roundings[layer].harm for layer in layers)
 
     def best_within(self, stored_bytes: float) -> list[Choice]:
-        """Those to widen: a knapsack problem. Without gradients there is no ranking, so none."""
+        """The tensors that get 8 bits, by solving a knapsack problem. None do if gradients are
+        missing."""
         free, rounded = self._free, self.roundings
         gains = np.array([rounded[it.narrow].harm - rounded[it.wide].harm for it in free])
         room = stored_bytes - self.stored_bytes(())
@@ -81,7 +84,7 @@ class Mixer:
             return []
         costs = np.array([it.wide_bytes - it.narrow_bytes for it in free])
         found = optimize.milp(
-            -gains / gains.max() * 1e3,  # for its tolerances
+            -gains / gains.max() * 1e3,  # scaled to suit the solver's tolerances
             constraints=optimize.LinearConstraint(costs, ub=room),
             integrality=np.ones(len(free)),
             bounds=optimize.Bounds(0, 1),
@@ -89,7 +92,8 @@ class Mixer:
         return [it for it, is_taken in zip(free, found.x > 0.5, strict=True) if is_taken]
 
     def recipe(self, wide: Sequence[Choice]) -> Recipe:
-        """It sets the bits of every layer, so that it gives the same model in any room."""
+        """A recipe that pins every layer's bits, so it rebuilds this model whatever `max_size_mb`
+        is."""
         recipe = self._widened([name for it in wide for name in it.names])
         pin = Override.model_validate({"match": "*", "weights": {"bits": recipe.weights.bits}})
         return recipe.model_copy(update={"overrides": [pin] * bool(self._free) + recipe.overrides})

@@ -1,4 +1,4 @@
-"""Exports any model as ONNX that still knows the float model's layer names, and its guards."""
+"""Exports any model to ONNX, keeping the float model's layer names and the export's guards."""
 
 from __future__ import annotations
 
@@ -56,7 +56,8 @@ _GUARD_MARK = "quantscope.guard"
 
 
 def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
-    """A float model is fused first, and a fake-quantized one converted."""
+    """Exports and checks a model. A float one is fused first, and a fake-quantized one is
+    converted."""
     if isinstance(model, OnnxModel):
         return model
     is_float = model.provenance.precision == "float"
@@ -71,7 +72,7 @@ def to_onnx(model: Model, data: Data, opset: int | None = None) -> OnnxModel:
     settle_outputs(decomposed, marked_outputs(graph.module.graph))
     layers = (node for node in decomposed.nodes if not graph_nodes.is_quantizer_node(node))
     layer_ids = {node.name: own for node in layers if (own := layer_id_of(node))}
-    # The file ships, so the names of the model's source files stay with this run.
+    # The file gets shipped, so keep the names of the model's source files out of it.
     sources = {own.key: own.source for own in reversed(layer_ids.values()) if own.source}
     simplify_with_ids(
         exported, {name: replace(own, source=None) for name, own in layer_ids.items()}
@@ -101,7 +102,7 @@ def _check_of(exported: OnnxModel, graph: GraphModel, data: Data) -> ExportCheck
     try:
         plain.load()
     except InputError:
-        return None  # a type that onnxruntime lacks, perhaps. Whatever runs the file says so.
+        return None  # onnxruntime may lack a type. Running the file will report that
 
     @cache
     def unrounded() -> GraphModel:
@@ -124,7 +125,7 @@ def _opset(graph: GraphModel, asked: int | None) -> int:
 
 
 def _name_things(model: ir.Model, source: GraphModel) -> None:
-    """Readable names, and the notes that let the file be loaded with its layers and history."""
+    """Gives readable names, and adds the metadata from which layers and provenance are loaded."""
     graph = model.graph
     paths = list(output_paths(source.module))
     if len(paths) != len(graph.outputs):
@@ -132,10 +133,10 @@ def _name_things(model: ir.Model, source: GraphModel) -> None:
     for (given, reader), name in weight_names(source.module).items():
         table = graph.initializers.get(str(graph_nodes.source_of(given).target))
         if table and graph_nodes.op_name(reader) == "embedding" and name not in graph.initializers:
-            table.name = name  # which conversion has taken from it
+            table.name = name  # conversion dropped the table's name
     taken = {*(value.name for value in graph.inputs), *graph.initializers}
     for path, value in zip(paths, graph.outputs, strict=True):
-        is_a_name = path[:1].isalpha() and path not in taken  # as `logits` is, and a position not
+        is_a_name = path[:1].isalpha() and path not in taken  # `logits` is a name, `0` is not
         value.name = path if is_a_name else f"output.{path}" if path else "output"
     seen: Counter[str] = Counter()
     for node in graph:

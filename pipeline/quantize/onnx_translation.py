@@ -1,7 +1,7 @@
-"""Runs the steps of torch's ONNX exporter, and leaves out the two that cost most where it can.
+"""Runs the steps of torch's ONNX exporter, and skips the two slowest where it can.
 
-`torch.onnx.export` builds its table of translations anew at each call, and traces the graph again
-to take apart the ops that the table lacks, even when there are none.
+`torch.onnx.export` rebuilds its table of translations at each call. It also traces the graph again
+to decompose the ops that the table lacks, even when there are none.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _ADAPTIVE_POOLS = ("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_p
 class Translation(NamedTuple):
     model: ir.Model
     graph: Graph  # what was translated. The model's values have the names of its nodes.
-    guards: list[str]  # the exporter's own: it writes an adaptive pool for one input size
+    guards: list[str]  # added by the exporter, which writes an adaptive pool for one input size
 
 
 def translate(source: GraphModel, opset: int) -> Translation:
@@ -51,18 +51,19 @@ def translate(source: GraphModel, opset: int) -> Translation:
 
 @cache
 def _registry(opset: int) -> Any:
-    """With dynamic quantization, which torch does not translate."""
+    """The table of translations, extended with dynamic quantization, which torch does not
+    translate."""
 
     def choose(x: Any, low: int, high: int, eps: float, dtype: int) -> Any:
         if (low, high) != (0, 255):
-            raise InputError("ONNX quantizes dynamically to the whole of uint8 only")
+            raise InputError("ONNX supports dynamic quantization only to the full uint8 range")
         return opset18.DynamicQuantizeLinear(x)[1:]
 
     def quantize(x: Any, scale: Any, zero_point: Any, low: int, high: int, dtype: int) -> Any:
         return scale.producer().outputs[0]
 
     def dequantize(x: Any, scale: Any, zero_point: Any, low: int, high: int, dtype: int) -> Any:
-        scale.dtype, zero_point.dtype = ir.DataType.FLOAT, ir.DataType.UINT8  # not torch's
+        scale.dtype, zero_point.dtype = ir.DataType.FLOAT, ir.DataType.UINT8  # unlike torch's types
         scale.shape = zero_point.shape = ir.Shape(())
         return opset18.DequantizeLinear(x, scale, zero_point)
 
@@ -76,7 +77,7 @@ def _registry(opset: int) -> Any:
 
 
 def _without_tracing(source: GraphModel, registry: Any) -> ExportedProgram | None:
-    """The program to translate, if each of its ops has a translation as it is."""
+    """The program to translate, or None if some op must be decomposed first."""
     if not can_lift(source.module):
         return None
     program = program_of(source.module)
@@ -85,14 +86,14 @@ def _without_tracing(source: GraphModel, registry: Any) -> ExportedProgram | Non
         return None
     if any(map(_may_mix_types, ops)):
         _fx_passes.insert_type_promotion_nodes(program.graph_module)
-    for node in ops:  # only now: that pass runs the graph, and torch cannot view every tensor
+    for node in ops:  # after the pass above, which runs the graph and cannot view every tensor
         if call := _plainer_call(node):
             node.target, node.args, node.kwargs = *call, {}
     return program
 
 
 def _may_mix_types(node: Node) -> bool:
-    """torch promotes operands to one type, and ONNX needs casts for that."""
+    """Whether the operands may differ in type. torch promotes them, but ONNX needs casts."""
     if nodes.is_quantizer_node(node):
         return False
     is_pointwise = torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
@@ -102,7 +103,7 @@ def _may_mix_types(node: Node) -> bool:
 
 
 def _plainer_call(node: Node) -> tuple[Any, tuple[Any, ...]] | None:
-    """What torch would do with a global pool and a flatten, with which most conv nets end."""
+    """The decomposition of a global pool or a flatten, with which most conv nets end."""
     name = nodes.op_name(node)
     if name in _ADAPTIVE_POOLS and set(nodes.arguments(node)["output_size"]) == {1}:
         axes = [-1 - axis for axis in range(int(name[-2]))]
@@ -115,6 +116,7 @@ def _plainer_call(node: Node) -> tuple[Any, tuple[Any, ...]] | None:
 
 
 def _is_final(op: Any, registry: Any) -> bool:
-    """torch takes apart a composite op that may return its input, though it has a translation."""
+    """Whether torch translates the op as it is. It decomposes a composite op that may return its
+    input, even if there is a translation."""
     may_alias = op.is_view or torch.Tag.maybe_aliasing_or_mutating in op.tags
     return registry.is_registered(op) and not (nodes.is_composite(op) and may_alias)

@@ -7,31 +7,31 @@ import math
 from pipeline.models.layer_graph import Kind
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim
 
-# They compute on integers where an input is rounded already.
+# These compute in integers if an input is quantized already.
 JOINS = ("Add", "Mul", "Concat")
 UNARY = ("Sigmoid", "HardSigmoid", "LeakyRelu", "AveragePool")
-# They work on each channel alone, and a positive factor on it comes out as it went in.
+# These work on each channel separately, and pass a positive factor through unchanged.
 BY_CHANNEL = ("Add", "LeakyRelu", "AveragePool", "MaxPool", "Pad", "Resize")
-# Past this on either side, a gate is 0 or 1 to within half a step. A hard one gets some room: a
-# range that ends at 3 exactly has its last level inside, where hardswish is not 0.
+# Beyond this input on either side, a gate is 0 or 1 to within half a step. HardSigmoid gets some
+# margin: a range that ends at exactly 3 has its last level inside, where hardswish is not 0.
 GATES = {"Sigmoid": 8.0, "HardSigmoid": 3.25}
 
 
 def data_inputs(sim: QuantSim, op: Op) -> tuple[Name, ...]:
-    """Those that its integer kernel takes rounded."""
+    """The inputs that the op's integer kernel takes in quantized form."""
     if op.operands:
         return (sim.input_of(op),)
     return op.reads if op.type in (*JOINS, "MatMul") else op.reads[:1]
 
 
 def gated_input(sim: QuantSim, op: Op) -> Name | None:
-    """What a multiplication lets through, as in SiLU, hardswish and squeeze-excite."""
+    """The input that a gate multiplies, as in SiLU, hardswish and squeeze-excite, or None."""
     others = [name for name in op.reads if _gate_behind(sim, name) is None]
     return others[0] if op.type == "Mul" and len(op.reads) == 2 == len(others) + 1 else None
 
 
 def useful_range(sim: QuantSim, name: Name) -> tuple[float, float]:
-    """Outside it, a value's readers give the same as at its end."""
+    """The range beyond which a value's readers no longer respond to it."""
     readers = [op for op in sim.readers[name] if not op.reads_shape_only]
     gates = [op for op in readers if op.type in GATES]
     others = [op for op in readers if op not in gates]

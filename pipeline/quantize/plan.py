@@ -16,8 +16,8 @@ from pipeline.quantize.operators import JOINS, UNARY, data_inputs
 from pipeline.quantize.recipe import Activations, LayerRecipe, Override, Recipe, Weights
 from pipeline.quantize.simulator.parts import ActivationSwitch, Name, Op, QuantSim
 
-_TIED_TO_A_SCALE = WEIGHTED | {Kind.ADD}  # other writers make way for a multiplication
-_FEWEST_ROWS = 64  # of an embedding. Those of token types weigh nothing
+_TIED_TO_A_SCALE = WEIGHTED | {Kind.ADD}  # after other writers, a multiplication can be inserted
+_FEWEST_ROWS = 64  # smaller embeddings, such as those of token types, are not worth it
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,14 +25,14 @@ class QuantizedTensor:
     """An activation with one quantizer."""
 
     name: Name
-    consumers: tuple[Op, ...]  # the operations that it is rounded for
-    by_writer: bool  # it is rounded as it is written, and so for every reader
-    writer: Op | None  # the conv or linear of the layer that does so
+    consumers: tuple[Op, ...]  # the operations that it is quantized for
+    by_writer: bool  # it is quantized as it is written, and so for every reader
+    writer: Op | None  # the conv or linear that writes it quantized
     can_equalize: bool
     readers: frozenset[Key | None] = frozenset()  # the layers of the consumers
     # In a quantized model: one switch, or one for each layer that reads the tensor.
     switches: tuple[ActivationSwitch, ...] = ()
-    # In a float one: the max pools and reshapes on the way to the consumers. They keep its scale.
+    # In a float model: the max pools and reshapes before the consumers, which keep its scale.
     carriers: tuple[Name, ...] = ()
     source: Op | None = None  # the operation that writes it, where that computes on integers
     axis: int | None = None  # of its channels, counted from the end
@@ -58,20 +58,20 @@ class BlockLayer(NamedTuple):
 class Plan:
     activations: dict[QuantizedTensor, Activations] = field(default_factory=dict)
     weights: dict[Op, Weights] = field(default_factory=dict)
-    blocks: list[BlockLayer] = field(default_factory=list)  # these are not among the `weights`
+    blocks: list[BlockLayer] = field(default_factory=list)  # these are not in `weights`
     float_layers: dict[str, list[int]] = field(default_factory=dict)  # and their calls
-    integer: dict[Op, None] = field(default_factory=dict)  # those that compute on integers
-    # Integer adds that run inside the kernel of a conv, whose output is so never rounded.
+    integer: dict[Op, None] = field(default_factory=dict)  # the ops that compute in integers
+    # Integer adds that run inside a conv's kernel, so that the conv's output is never quantized.
     fused_adds: dict[Op, Op] = field(default_factory=dict)
 
     @property
     def float_arithmetic(self) -> tuple[Key, ...]:
-        """The layers with int8 weights of which none meets integers."""
+        """The layers that have int8 weights but compute entirely in float."""
         keys = {op.members[-1].key for op in self.weights if op.operands}
         return tuple(sorted(keys - {op.key for op in self.integer if op.operands}))
 
     def leave_float(self, op: Op) -> None:
-        """Of one that does not compute on integers."""
+        """Keeps the float weights of an op that does not compute in integers."""
         self.weights.pop(op, None)
         layer, call = op.members[-1].key
         self.float_layers[layer] = sorted({*self.float_layers.get(layer, ()), call})
@@ -92,13 +92,14 @@ class _Claim(NamedTuple):
 
 
 def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = None) -> Plan:
-    """What a recipe quantizes in a float model. Only the `integer` operations compute on
-    integers, or else all that can."""
+    """What a recipe quantizes in a float model. If `integer` is given, only those operations
+    compute in integers. Otherwise all do that can."""
     sim.support.require(recipe.to_mapping())
     plan, layers = Plan(), list(_layer_ops(sim))
     _refuse_idle_overrides(recipe, [name for op in layers for name in op.covers])
     claims: dict[Name, list[_Claim]] = defaultdict(list)
-    # Values that are rounded already: the tensor whose scale each has, and the way from there.
+    # For each value that is quantized already: the tensor whose scale it has, and the path from
+    # there.
     rounded: dict[Name, tuple[Name, ...]] = {}
     axes: dict[Name, int | None] = {}
     data, inner = {*sim.inputs, *(name for op in layers for name in op.writes)}, _inner_ops(sim)
@@ -127,10 +128,10 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
             own = replace(own, weights=own.weights.model_copy(update=stated))
         if own.activations.dynamic:
             can = bool(op.product and not op.product.kernel)
-        elif op.type in (*JOINS, *UNARY):  # after convs. The adds of a transformer stay float
+        elif op.type in (*JOINS, *UNARY):  # only after convs: a transformer's adds stay float
             can = op in inner and data.issuperset(inputs)
             can &= bool(conv) or not rounded.keys().isdisjoint(inputs)
-            # The factors that a reader asks for take a multiplication before the rounding.
+            # If a reader asks for equalisation, a float multiplication must precede the quantizer.
             readers = (it for it in sim.consumers(_result_of(sim, op)) if it.product)
             asks = any(recipe.for_layer(it.covers).activations.strength for it in readers)
             can &= op.type == "Add" or not asks
@@ -177,7 +178,8 @@ def make_plan(sim: QuantSim, recipe: Recipe, integer: Collection[Op] | None = No
 
 
 def _conv_that_adds(sim: QuantSim, op: Op, plan: Plan) -> Op | None:
-    """An integer conv that can write floats adds a residual to them before it rounds them."""
+    """The integer conv whose kernel can do this residual add before quantizing its output, if
+    any."""
     if op.type != "Add" or len(set(op.reads)) != 2 or sim.rounds_output_of(Kind.CONV):
         return None
     writers = (sim.writers.get(name) for name in op.reads if sim.sole_reader(name) is op)
@@ -186,7 +188,8 @@ def _conv_that_adds(sim: QuantSim, op: Op, plan: Plan) -> Op | None:
 
 
 def _dynamic_if_free(own: LayerRecipe) -> LayerRecipe:
-    """`integer` asks for no floats between the layers, so such a linear rounds its output."""
+    """Makes a linear dynamic where the recipe leaves the choice open. With `arithmetic: integer` it
+    stays static, so that no floats pass between the layers."""
     asked = own.activations
     if asked.dynamic and not own.weights.per_channel:
         raise InputError("this runtime's dynamic linears need weights.per_channel=true")
@@ -205,12 +208,12 @@ def _refuse_mostly_convs(sim: QuantSim) -> None:
 
 
 def quantized_tensors(sim: QuantSim) -> list[QuantizedTensor]:
-    """Those of a model that is quantized already."""
+    """The quantized activations of a model that is quantized already."""
     by_source: dict[Name, list[ActivationSwitch]] = defaultdict(list)
     for switch in sim.activations:
         by_source[switch.source].append(switch)
     writers = {op.key: op for op in sim.products}
-    # A layer that pads its input, and rounds it again after that, does not need it rounded before.
+    # A layer that pads its input and then quantizes it again does not need the earlier quantizer.
     inner = {(s.source, s.members[-1].key) for s in sim.activations if not s.by_writer}
     found = []
     for switches in by_source.values():
@@ -230,7 +233,7 @@ def quantized_tensors(sim: QuantSim) -> list[QuantizedTensor]:
 
 
 def _channel_axis(sim: QuantSim, switch: ActivationSwitch) -> int | None:
-    """The one that `make_plan` gave the tensor, since a range from gradients depends on it."""
+    """The channel axis that `make_plan` gave the tensor, on which gradient calibration depends."""
     op = sim.writers.get(switch.source) if switch.by_writer else None
     while op and not op.operands and op.reads:
         op = sim.writers.get(op.reads[0])
@@ -239,7 +242,7 @@ def _channel_axis(sim: QuantSim, switch: ActivationSwitch) -> int | None:
 
 
 def _layer_ops(sim: QuantSim) -> Iterator[Op]:
-    """Those that belong to a layer and work on the values of the model's inputs."""
+    """The ops that belong to a layer and depend on the values of the model's inputs."""
     data = set(sim.inputs)
     for op in sim.ops:
         if not op.reads_shape_only and not data.isdisjoint(op.reads):
@@ -249,11 +252,11 @@ def _layer_ops(sim: QuantSim) -> Iterator[Op]:
 
 
 def _inner_ops(sim: QuantSim) -> set[Op]:
-    """Those before a conv or a linear. What comes after the last stays float: it is little work,
-    and joins values of different kinds, such as boxes and scores. So does a concat of which only
-    a part goes on to such a layer."""
+    """The ops that lead to a conv or a linear. Whatever follows the last of those stays float,
+    since it is little work and often joins values of different kinds, such as boxes and scores. So
+    does a concat that also leads straight to an output."""
     found: set[Op] = set()
-    final = set(sim.outputs.values())  # the values that reach an output past all weights
+    final = set(sim.outputs.values())  # the values that reach an output through no weights
     for op in reversed(sim.ops):
         readers = (it for name in op.writes for it in sim.readers[name] if not it.reads_shape_only)
         if op.operands or not found.isdisjoint(readers):
@@ -269,7 +272,7 @@ def _is_embedding(sim: QuantSim, op: Op) -> bool:
 
 
 def _block_scheme(sim: QuantSim, op: Op, recipe: LayerRecipe) -> BlockScheme | None:
-    """None where no kernel takes the layer in blocks."""
+    """The layer's blockwise scheme, or None if no kernel supports blocks for it."""
     if not (_is_embedding(sim, op) or (op.product and not op.product.kernel)):
         return None
     scheme = BlockScheme.of(recipe, matrix_of(sim, op).shape[1])
@@ -277,7 +280,8 @@ def _block_scheme(sim: QuantSim, op: Op, recipe: LayerRecipe) -> BlockScheme | N
 
 
 def _shared(sim: QuantSim, schemes: dict[Op, BlockScheme]) -> list[BlockLayer]:
-    """Equal matrices, such as a tied head and embedding, are stored once, at the most bits."""
+    """Groups equal matrices, such as a tied head and embedding, to be stored once with the most
+    bits."""
     groups: dict[tuple[float, ...], list[list[Op]]] = defaultdict(list)
     for op in schemes:
         matrix = matrix_of(sim, op)
@@ -296,7 +300,7 @@ def _shared(sim: QuantSim, schemes: dict[Op, BlockScheme]) -> list[BlockLayer]:
 
 
 def _result_of(sim: QuantSim, op: Op) -> Name:
-    """Its output, after its bias and any fused activation."""
+    """The op's output, after its bias and any fused activation."""
     bias = sim.bias_of(op) if op.operands else None
     name = (sim.readers[bias][0] if bias else op).writes[0]
     reader = sim.sole_reader(name)
@@ -306,8 +310,8 @@ def _result_of(sim: QuantSim, op: Op) -> Name:
 def _quantizers_of(
     sim: QuantSim, name: Name, claims: list[_Claim]
 ) -> Iterator[tuple[QuantizedTensor, Activations]]:
-    """One, or two where equalisation multiplies the tensor for only some of its readers.
-    Dynamic readers have their own."""
+    """A tensor's quantizers: one, or two if it is equalised for only some of its readers. Dynamic
+    readers get another."""
     dynamic = [claim for claim in claims if claim.recipe.activations.dynamic]
     if 0 < len(dynamic) < len(claims):
         yield from _quantizers_of(sim, name, [claim for claim in claims if claim not in dynamic])
@@ -357,9 +361,12 @@ def _quantizer(
 def _can_equalize(
     sim: QuantSim, name: Name, readers: Sequence[Op], by_writer: bool, writer: Op | None
 ) -> bool:
-    """The readers must be convs or linears with one channel axis and weights of their own. The
-    factors go into a multiplication or, where the tensor is rounded as it is written, into the
-    weights of such a layer. From there they pass a ReLU and max pools, but not a ReLU6."""
+    """Whether a fixed equalisation strength can be applied to this tensor.
+
+    The readers must be convs or linears with the same channel axis and unshared weights. The
+    factors go into an extra multiplication or, if the tensor is quantized as it is written, into
+    the writer's weights. From there they can pass a ReLU and max pools, but not a ReLU6.
+    """
     layers = [*readers, writer] if by_writer else readers
     axes = {op.product.channel_axis if op and op.product else None for op in layers}
     if not readers or len(axes) > 1 or None in axes:
@@ -375,7 +382,7 @@ def _can_equalize(
 
 
 def _reaches_only(sim: QuantSim, name: Name, readers: Sequence[Op]) -> bool:
-    """Whether only these read the value, as it is or after max pools."""
+    """Whether only these ops read the value, directly or after max pools."""
     others = (op for op in sim.readers[name] if op not in readers and not op.reads_shape_only)
     return name not in sim.outputs.values() and all(
         op.type == "MaxPool" and _reaches_only(sim, op.writes[0], readers) for op in others

@@ -1,4 +1,4 @@
-"""Quantization-aware training: the weights and the ranges of a calibrated model learn."""
+"""Quantization-aware training: fine-tunes the weights and the ranges of a calibrated model."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from pipeline.runtimes.base import Runtime
 
 _BATCHES_SCORED = 4
 _CHECKS = 4
-_EPSILON = 1e-16  # Adam's usual one would drown the gradients of a small error
+_EPSILON = 1e-16  # Adam's default would swamp the gradients of a small error
 
 
 def calibrated_start(
@@ -37,7 +37,8 @@ def calibrated_start(
     task: Any = "auto",
     runtime: Runtime | None = None,
 ) -> GraphModel:
-    """A calibrated model keeps its quantizers, unless this stage has another recipe of its own."""
+    """The calibrated model to start from. One that is calibrated already keeps its quantizers,
+    unless the stage sets a different recipe."""
     if model.provenance.precision == "float":
         return calibrate(model, data, recipe, task, runtime)
     if not isinstance(model, GraphModel) or model.provenance.precision != "fake_quantized":
@@ -68,7 +69,7 @@ def fine_tune(
     task: Any = "auto",
     check: Callable[[int, GraphModel], None] | None = None,
 ) -> tuple[GraphModel, dict[str, Any]]:
-    """The last state, and a summary of the run. `check` sees it, and a few on the way there."""
+    """The final state and a summary. `check` is called with that state and a few earlier ones."""
     learner = Learner(with_observers_lowered(start.module), lr)
     marks, last = {math.ceil(steps * (n + 1) / _CHECKS) for n in range(_CHECKS)}, start
 

@@ -1,4 +1,4 @@
-"""Tries other options on a model that is quantized already, whoever quantized it."""
+"""Tries other options on a model that is quantized already, by quantscope or another tool."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pipeline.quantize.writers.simulation import to_changes
 from pipeline.tasks.base import Task
 
 _REDUCED_PEAK = 64
-# What another tool's model counts as.
+# The recipe that is assumed for another tool's model.
 PLAIN = Recipe(
     activations=Activations(arithmetic="integer", calibration="minmax", equalize=0.0),
     weights=Weights(bias_correction=False, rounding="nearest"),
@@ -44,9 +44,10 @@ class Requantizer:
         self._tensors = quantized_tensors(sim)
 
     def changes(self, wanted: Sequence[Override | Plan]) -> list[dict[Name, Tensor | Op]]:
-        """For each, only what it alters, which may be nothing. All share their passes.
+        """For each override or plan, the changes to apply on top of the quantized model, if any.
 
-        They go on top of the quantized model. A plan names the very layers to round anew.
+        A plan names the exact layers to quantize again. All of them share their passes over the
+        data.
         """
         encodings = [
             Encodings(self._sim, each) if isinstance(each, Plan) else self._encodings(each)
@@ -61,7 +62,7 @@ class Requantizer:
         ]
 
     def weights_of(self, op: Op) -> Weights | None:
-        """How a layer's weights are rounded now. None if no recipe can say it."""
+        """How a layer's weights are quantized now. None if no recipe could express it."""
         has_weights = op.operands or op.table is not None
         switch = self._weights.get(self._sim.weight_of(op)) if has_weights else None
         qparams = switch.qparams if switch and switch.has_float else None
@@ -102,7 +103,7 @@ class Requantizer:
                 new = new if sim.reads_integers(op) else new.on_floats()
                 if new.model_dump() != own.model_dump():
                     encodings.layers[op] = LayerEncoding.of(sim, op, new)
-        # A bias's steps go with those of the layer's input. Its weights stay as they are.
+        # A bias's scale follows the scale of the layer's input. The weights stay as they are.
         for op in (op for tensor in encodings.activations for op in tensor.products):
             if op not in encodings.layers and (own := self.weights_of(op)):
                 switch: Any = self._weights[sim.weight_of(op)]
@@ -115,11 +116,12 @@ class Requantizer:
     ) -> None:
         recipe, first = self._recipe or PLAIN, tensor.switches[0]
         readers = {op: own for op in tensor.consumers if (own := self.weights_of(op))}
-        # New factors would take the place of those in the weights, and not add to them.
+        # New factors would replace those that are in the weights already, so skip equalised
+        # tensors.
         is_done = any(recipe.for_layer(op.covers).activations.equalize for op in readers)
         may_equalize = tensor.can_equalize and not is_done and len(readers) == len(tensor.consumers)
         if asked.get("equalize") and may_equalize and any(op.key in keys for op in readers):
-            # A scale for each of the writer's channels would take the factors in.
+            # Per-channel scales absorb the factors. A per-tensor writer must be quantized again.
             if tensor.writer and (own := self.weights_of(tensor.writer)) and not own.per_channel:
                 readers[tensor.writer] = own
             for op, own in readers.items():
@@ -134,14 +136,16 @@ class Requantizer:
         now = recipe.for_layer([member.layer for member in first.members]).activations
         options = now.model_copy(update={"bits": qparams.bits, "equalize": 0.0} | asked)
         encoding = encodings.activations[tensor] = ActivationEncoding.of(options)
-        if asked.keys() == {"bits"} and now.calibration != "gradient":  # that goes by the step
+        # That range depends on the bits.
+        if asked.keys() == {"bits"} and now.calibration != "gradient":
             encoding.qparams = encoding.qparams.for_range(*qparams.span)
 
     def _matched(self, override: Override) -> set[Key]:
         return {key for key, covers in self._layers.items() if override.matches(covers)}
 
     def _in_blocks(self, override: Override) -> dict[Name, Tensor | Op]:
-        """Only other bits are tried for these, without the recipe's methods."""
+        """The changes for blockwise weights. Only another bit width is tried, with plain
+        rounding."""
         changes: dict[Name, Tensor | Op] = {}
         asked = self._matched(override) if "bits" in override.weights.model_fields_set else ()
         for switch in (it for it in self._sim.weights if it.has_float and it.reader.key in asked):
@@ -157,7 +161,8 @@ class Requantizer:
         return changes
 
     def _on_floats(self, override: Override) -> dict[Name, Tensor | Op]:
-        """A quantizer stays as long as a layer on either side computes on integers."""
+        """The changes for float layers. A quantizer stays if a layer on either side computes in
+        integers."""
         sim, asked, keys = self._sim, override.activations, self._matched(override)
         if "float" not in (asked.bits, asked.arithmetic):
             return {}

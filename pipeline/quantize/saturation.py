@@ -15,18 +15,18 @@ _MOST_STEPS = 128
 
 
 def has_pairs(product: Product, weight: Tensor) -> bool:
-    """With an odd number of channels, each runtime pairs the last in its own way."""
+    """Whether the input channels pair up. Runtimes differ in how they pair an odd last channel."""
     return weight.shape[1 - product.output_axis] % 2 == 0
 
 
 def least_scales(product: Product, weight: Tensor) -> Tensor:
-    """For each output channel, at which the nearest levels cannot overflow."""
+    """For each output channel, the smallest scale at which rounding to nearest cannot overflow."""
     sums = _pairs(product, weight).sum(2).abs().flatten(1)
     return sums.amax(1).float() / (_MOST_STEPS - 1)
 
 
 def within_pairs(product: Product, steps: Tensor) -> Tensor:
-    """Weights in whole steps, with any pair that is too large cut back."""
+    """The integer weights, with any pair that could overflow reduced until it cannot."""
     pairs = _pairs(product, steps)
     sums = pairs.sum(2)
     excess = sums - sums.clamp(-_MOST_STEPS, _MOST_STEPS)
@@ -36,6 +36,6 @@ def within_pairs(product: Product, steps: Tensor) -> Tensor:
 
 
 def _pairs(product: Product, weight: Tensor) -> Tensor:
-    """As (outputs, pairs of channels, 2, taps)."""
+    """The weight as (outputs, pairs of channels, 2, taps)."""
     channels = weight.shape[1 - product.output_axis]
     return product.matrix(weight).flatten(0, 1).unflatten(1, (channels // 2, 2, -1))

@@ -1,4 +1,4 @@
-"""What the float model's tensors hold on the calibration data. All requests share one pass."""
+"""Statistics of the float model's tensors on the calibration data. All requests share one pass."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ from pipeline.quantize.simulator.parts import Name, Op, Product, QuantSim
 from pipeline.quantize.simulator.runs import show
 from pipeline.tasks.base import Task
 
-_BLOCK = 1152  # values of a patch that are taken together; the cost grows with its cube
-# The patches that go into the second moments: so many for each of their values, within bounds.
+_BLOCK = 1152  # the most values of a patch in one block, since the cost grows with its cube
+# How many patches go into the second moments: a number for each value of a patch, within bounds.
 _PATCHES_EACH, _FEWEST_PATCHES, _MOST_PATCHES = 12, 512, 4096
 _HELD_PATCHES = 128
 _VALUES_AT_ONCE = 2**26
@@ -37,17 +37,19 @@ _TO_SIZE_OUTPUTS = 8  # samples
 
 class Collector(Protocol):
     def add(self, value: Tensor, share: float) -> None:
-        """Takes one batch's tensor, and must not change it. `share` is that batch's of the data."""
+        """Takes one batch's tensor, and must not change it. `share` is that batch's share of the
+        data."""
 
 
 AnyCollector = TypeVar("AnyCollector", bound=Collector)
 
 
 class Statistics:
-    """They are kept, so a request that was made before costs nothing.
+    """Gathers and caches statistics, so a repeated request costs nothing.
 
-    The samples go by in four parts, chosen by their content. `task` weighs the outputs.
-    Gradients are gathered at `tensors`, or else at all that a recipe may round.
+    The samples are split into four parts by their content, so their order does not matter. `task`
+    weights the outputs. Gradients are gathered at `tensors`, or else at every tensor that a recipe
+    may quantize.
     """
 
     def __init__(
@@ -61,8 +63,8 @@ class Statistics:
         self._known: dict[tuple[Hashable, ...], Any] = {}
         self._waiting: dict[tuple[Hashable, ...], Any] = {}
         self._gradients: Gradients | None = None
-        self.block_roundings: dict[Any, Any] = {}  # a cache for whoever rounds weights in blocks
-        self.underivable: set[str] = set()  # the operators at which their gradients were lost
+        self.block_roundings: dict[Any, Any] = {}  # a cache of blockwise quantization results
+        self.underivable: set[str] = set()  # the operators that block those layers' gradients
 
     @cached_property
     def task(self) -> Task:
@@ -70,7 +72,7 @@ class Statistics:
 
     @cached_property
     def shapes(self) -> Shapes:
-        """Of every value, for one sample or for a batch whose size is fixed."""
+        """The shape of every value, for one sample, or for one batch if its size is fixed."""
         return shapes_of(self.sim, replace(self.data, indices=self._copies[0][:1]).first())
 
     @cached_property
@@ -79,19 +81,21 @@ class Statistics:
 
     @cached_property
     def parts(self) -> list[Data]:
-        """In batches that are small enough to keep all their values for the gradients."""
+        """The four parts, in batches small enough to keep all their values for the backward
+        pass."""
         size = _VALUES_AT_ONCE // max(sum(map(math.prod, self.shapes.values())), 1)
         size = self.sim.fixed_batch_size or max(min(size, self.data.batch_size), 1)
-        # Dealt to the two halves in turn, so that two samples are enough for both. Copies of a
-        # sample stay together, or it would judge what was fitted to it.
+        # Samples go to the two halves in turn, so two samples are enough for both. Copies of a
+        # sample stay together, so that nothing is checked on a sample that it was fitted to.
         dealt = (chain.from_iterable(self._copies[n::4]) for n in (0, 2, 1, 3))
         return [Data(self.data.source, list(indices), size) for indices in dealt]
 
     def gradients(self) -> Gradients:
-        """The first call makes a pass, which serves the waiting requests too."""
+        """The gradients. The first call makes a pass, which serves the waiting requests too."""
         if self._gradients is None:
             sim = self.sim
-            static = Recipe().edited(activations={"arithmetic": "integer"})  # rounds more outputs
+            # Quantizes more outputs.
+            static = Recipe().edited(activations={"arithmetic": "integer"})
             recipes = [static] * sim.support.dynamic_linears + [Recipe()]
             tensors = self._tensors or [it for r in recipes for it in make_plan(sim, r).activations]
             few = replace(self.parts[0], indices=[it[0] for it in self._copies[:_TO_SIZE_OUTPUTS]])
@@ -103,14 +107,15 @@ class Statistics:
     def request(
         self, name: Name, collector: Callable[..., AnyCollector], *arguments: Hashable
     ) -> AnyCollector:
-        """`collector(*arguments)`, which has seen the value `name` after the next `gather`."""
+        """Returns `collector(*arguments)`, which will have seen the value `name` after the next
+        `gather`."""
         key = name, collector, *arguments
         if key not in self._known and key not in self._waiting:
             self._waiting[key] = collector(*arguments)
         return self._known[key] if key in self._known else self._waiting[key]
 
     def request_input(self, op: Op, collector: Callable[[Product], AnyCollector]) -> AnyCollector:
-        """The same for what a conv or a linear reads."""
+        """Like `request`, for the input of a conv or a linear."""
         return self.request(self.sim.input_of(op), collector, op.as_product)
 
     def gather(self) -> None:
@@ -128,13 +133,13 @@ class Statistics:
 
     @contextmanager
     def _leaving_nothing(self) -> Iterator[None]:
-        """oneDNN keeps a conv's kernel for every shape, which takes gigabytes over clips of many
-        lengths. Only depthwise convs need it for their speed."""
+        """Turns oneDNN off, since it caches a conv kernel for every shape, which takes gigabytes
+        over clips of many lengths. It stays on for depthwise convs, which are slow without it."""
         before = torch.backends.mkldnn.enabled
         groups = (op.as_product.groups for op in self.sim.products)
         torch.backends.mkldnn.enabled = before and max(groups, default=0) > _FEW_GROUPS  # type: ignore[assignment]
         try:
-            with keeping_freed_blocks():  # which gives them back at its end
+            with keeping_freed_blocks():  # which frees the blocks on exit
                 yield
         finally:
             torch.backends.mkldnn.enabled = before
@@ -160,16 +165,17 @@ class Statistics:
 
 
 def _add(collectors: Sequence[Collector], share: float, is_held: bool, value: Tensor) -> None:
-    """One that can `hold` gets the last quarter of the samples that way, to check itself on."""
+    """Feeds the collectors. One with a `hold` method gets the last quarter of the samples through
+    that, as held-out data."""
     for collector in collectors if value.numel() else ():
         add = getattr(collector, "hold", collector.add) if is_held else collector.add
         add(value.float(), share)
 
 
 class Range:
-    """The ends of a tensor, or of each channel along `axis`. They take in zero.
+    """The minimum and maximum of a tensor, or of each channel along `axis`, always including zero.
 
-    Masks may hold infinities, so those and NaN are skipped, and are not in the `count`.
+    Masks may hold infinities, so infinities and NaN are skipped, and are not in the `count`.
     """
 
     def __init__(self, axis: int | None) -> None:
@@ -179,7 +185,7 @@ class Range:
     def add(self, value: Tensor, share: float) -> None:
         if self.axis is not None:
             value = value.reshape(-1, *value.shape[self.axis :])
-            if self.low.shape not in ((), value.shape[1:2]):  # it varies, so it has no channels
+            if self.low.shape not in ((), value.shape[1:2]):  # its length varies: not channels
                 self.axis, self.low, self.high = None, self.low.min(), self.high.max()
         others = [] if self.axis is None else [0, *range(2, value.ndim)]
         low, high, count = value.amin(others), value.amax(others), value.numel()
@@ -191,12 +197,12 @@ class Range:
 
 
 class MeanPatch:
-    """The mean of what each output of a conv or a linear reads."""
+    """The mean input patch of a conv or a linear. A patch is the values that one output reads."""
 
     def __init__(self, product: Product) -> None:
         self._product, self._count = product, 0
         self._sum = torch.zeros((), dtype=torch.float64)
-        self._inputs, self._waiting = torch.zeros(0), 0  # the sum of the latest, and their number
+        self._inputs, self._waiting = torch.zeros(0), 0  # the sum and count of pending inputs
 
     def add(self, value: Tensor, share: float) -> None:
         value = value.reshape(-1, *value.shape[self._product.channel_axis :])
@@ -210,7 +216,7 @@ class MeanPatch:
 
     @property
     def mean(self) -> Tensor | None:
-        """As (groups, values of a patch). None for a layer that got no values."""
+        """The mean as (groups, values of a patch). None for a layer that got no values."""
         self._cut_into_patches()
         if not self._count:
             return None
@@ -225,11 +231,11 @@ class MeanPatch:
 
 
 class PatchMoments:
-    """The second moments of those patches, from an even draw of them."""
+    """The second moments of a layer's input patches, from an evenly spaced subset of them."""
 
     def __init__(self, product: Product) -> None:
         self.patches = 0
-        self.roundings: dict[Hashable, Tensor] = {}  # a cache for whoever rounds weights by them
+        self.roundings: dict[Hashable, Tensor] = {}  # a cache of GPTQ's results
         self.held: list[Tensor] = []  # patches that are not in the moments
         self._product, self._seen, self._strides = product, 0, dict[int, int]()
         self._sum = torch.zeros(())
@@ -239,11 +245,11 @@ class PatchMoments:
         self.held.append(self._drawn(value, share, _HELD_PATCHES * 4))
 
     def _drawn(self, value: Tensor, share: float, in_all: int) -> Tensor:
-        """As (groups, patches, values of a patch)."""
+        """This batch's part of the subset, as (groups, patches, values of a patch)."""
         windows, leading = self._product.windows(value), 1 + len(self._product.kernel)
         count = math.prod(windows.shape[:leading])
         stride = self._strides.setdefault(in_all, prime_from(round(count / share) // in_all))
-        # Counted on from the batch before, so that the batch size does not change the draw.
+        # The count continues across batches, so that the batch size does not change the subset.
         drawn = torch.arange(count)[-self._seen % stride :: stride]
         self._seen += count
         rows = windows[torch.unravel_index(drawn, windows.shape[:leading])].nan_to_num_(0, 0, 0)
@@ -264,7 +270,7 @@ class PatchMoments:
         self.patches, self._sum = self.patches + rows.shape[1], self._sum + rows.sum(1)
 
     def blocks(self, centred: bool) -> Iterator[tuple[slice, Tensor]]:
-        """For each block of a patch: its place, and its moments as (groups, n, n)."""
+        """For each block of a patch: its slice, and its moments as (groups, n, n)."""
         start = 0
         for products in self._products:
             place = slice(start, start := start + products.shape[1])

@@ -1,7 +1,7 @@
 """Backpropagation through a simulator, one block of layers at a time.
 
-A forward pass leaves the values between the blocks on disk. Each block then runs again, from the
-last to the first, so memory holds the activations and the statistics of only one.
+A forward pass saves the values between the blocks to disk. Each block then runs again, from the
+last to the first, so memory holds the activations and the statistics of only one block.
 """
 
 from __future__ import annotations
@@ -29,16 +29,16 @@ _LAYERS_IN_A_BLOCK = 7  # of average size, as in a Llama
 
 
 class Signal(NamedTuple):
-    """What passes one layer, with a row for each token or position."""
+    """One layer's inputs and output gradients, with a row for each token or position."""
 
-    inputs: Tensor  # of a table: the indices
+    inputs: Tensor  # for an embedding, the indices
     gradients: Tensor  # of the task's probe, at the layer's output
 
     def at_weights(self, rows: int) -> Iterator[tuple[slice | Tensor, Tensor]]:
-        """The gradient at a matrix with so many rows, some of them at a time.
+        """The gradient of a weight matrix with this many rows, a few rows at a time.
 
-        A row's error meets every token, so its effects on them add up before they are squared.
-        Rows are rounded apart: leaving out the products of two is right on average, and steadier.
+        A row's error affects every token, so its effects are summed before they are squared. Rows
+        are quantized independently, so leaving out their cross terms is unbiased and less noisy.
         """
         inputs, gradients = self
         if inputs.is_floating_point():
@@ -56,7 +56,8 @@ class Block(NamedTuple):
 
 
 class Sweep:
-    """Iterate over it once. `layers` are the linears and the table lookups to be shown."""
+    """Yields the blocks, last first, and only once. `layers` are the linears and embeddings whose
+    signals are wanted."""
 
     def __init__(
         self,
@@ -69,8 +70,9 @@ class Sweep:
     ) -> None:
         self._sim, self._layers, self._batches, self._task = sim, set(layers), batches, task
         self._parts, self._activity = _cut(sim, shapes), activity
-        self.totals: dict[int, float] = {}  # of each batch's probe, once the first block has run it
-        self.underivable: set[str] = set()  # operators that keep a gradient from those before
+        # Each batch's probe total, set by the first block yielded.
+        self.totals: dict[int, float] = {}
+        self.underivable: set[str] = set()  # operators that block the gradient
         counted = {name for path, name in sim.outputs.items() if path in task.counted}
         self._counted = counted or set(sim.outputs.values())
         self._moved = {op.writes[0] for op in layers}  # the values that their errors reach
@@ -102,7 +104,8 @@ class Sweep:
                     self._gradients.pop(key, None)
 
     def _given_to(self, ops: Sequence[Op]) -> list[Name]:
-        """The last block gets the model's outputs too, wherever they are written."""
+        """The values that a block reads from earlier ones. The last block gets the model's outputs
+        too."""
         ends = self._sim.outputs.values() if ops[-1] is self._sim.ops[-1] else ()
         made = {name for op in ops for name in op.writes}
         reads = dict.fromkeys([*(name for op in ops for name in op.reads), *ends])
@@ -127,7 +130,7 @@ class Sweep:
     def _backward(self, part: int, number: int) -> dict[Op, Signal]:
         sim, ops = self._sim, self._parts[part]
         layers = [op for op in ops if op in self._layers]
-        given = {  # it wrote these files itself
+        given = {  # safe to unpickle: `_forward` wrote these files
             name: torch.load(self._files[number, name], weights_only=False)
             for name in self._reads[part]
         }
@@ -174,7 +177,7 @@ class Sweep:
 
 
 def _cut(sim: QuantSim, shapes: Shapes) -> list[list[Op]]:
-    """Where fewest values cross, which in a transformer is between its blocks."""
+    """Cuts the ops into blocks where the fewest values cross, as between a transformer's blocks."""
     last_read = {name: at for at, op in enumerate(sim.ops) for name in op.reads}
     changes = [0] * (len(sim.ops) + 1)
     for at, name in ((at, name) for at, op in enumerate(sim.ops) for name in op.writes):

@@ -88,7 +88,7 @@ def _endless(data: Data) -> Iterator[Batch]:
 
 
 def _least_batch(data: Data) -> int:
-    """BatchNorm cannot train on a leftover of one sample, so those are passed over, unless they
-    are a large part of the data."""
+    """The smallest batch to train on. BatchNorm cannot train on a single sample, so such batches
+    are skipped, unless they are a large part of the data."""
     leftovers = sum(len(batch) == 1 for batch in data.batches)
     return 2 if leftovers <= _LEFTOVER_SHARE * data.samples or 1 == leftovers < data.samples else 1

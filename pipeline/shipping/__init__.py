@@ -1,1 +1,1 @@
-"""From a float model to the ONNX file to ship, with what lies beside it."""
+"""From a float model to the file to ship, with the files that go beside it."""

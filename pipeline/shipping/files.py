@@ -32,16 +32,16 @@ _MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
 def unused_folder(path: str | Path) -> Path:
-    """Ask before the work, which a folder that cannot be written would lose."""
+    """Creates the output folder. Call it before quantizing, so that a bad folder wastes no work."""
     folder = made_folder(Path(path))
     for file in (folder / name for name in ("model.onnx", "model.pte", RECIPE_FILE)):
         if file.exists():
-            raise InputError(f"{file} is there already. Move it, or name another `folder`.")
+            raise InputError(f"{file} already exists. Move it, or name another `folder`.")
     return folder
 
 
 def write_model(model: Model, recipe: Recipe, data: Data, folder: Path | None) -> dict[str, Any]:
-    """Returns what a summary says of the files."""
+    """Saves the model and the files beside it, and returns the summary's entries about them."""
     if folder is None:
         return {"file": None, "recipe_file": None}
     return {"file": model.save(folder).name, **write_beside(model, recipe, data, folder)}
@@ -65,9 +65,10 @@ def write_beside(model: Model, recipe: Recipe, data: Data, folder: Path) -> dict
 
 
 def _write_preprocessing(facts: ModelFacts, folder: Path) -> Iterator[str]:
-    """Under the names that transformers and timm look for. A file that is there already stays."""
+    """Writes the preprocessing files under the names that transformers and timm look for, and
+    yields those names. Existing files are kept."""
     if facts.own_preprocess is not None:
-        return  # the model's own is not what it was calibrated with
+        return  # the model was calibrated with the user's preprocessing, not its own
     if (config := facts.timm_config) and not (file := folder / "config.json").exists():
         kept = {key: it for key, it in config.items() if key not in ("file", "state_dict")}
         classes = facts.class_count or config.get("num_classes")

@@ -1,4 +1,4 @@
-"""What is wrong with the samples that a model was calibrated on."""
+"""Findings about the samples that a model was calibrated on."""
 
 from __future__ import annotations
 
@@ -20,8 +20,9 @@ def random_input_findings(name: str, data: Data) -> list[Finding]:
         code="random_calibration",
         severity="warning",
         model=name,
-        message="it was fitted to random input, so its ranges do not suit real data. Its "
-        "structure and timing hold; its accuracy and error figures do not",
+        message="the model was calibrated or fine-tuned on random input, so its ranges do not "
+        "suit real data. Its structure and timing are valid, but its accuracy and error figures "
+        "are not",
         advice="Before you judge or ship it, run again on real samples: data=custom data.path=...",
     )
     return [finding] if data.source.is_random else []
@@ -31,20 +32,20 @@ def calibration_findings(name: str, data: Data) -> list[Finding]:
     distinct = dict(zip(data.digests, data.indices, strict=True))
     count, unit = len(distinct), "distinct sample"
     fewest, enough = _FEWEST_SAMPLES, CALIBRATION_SIZE
-    reading, how = data.source.reading, "They need no labels"
+    reading, how = data.source.reading, "The samples need no labels"
     if reading and "input_ids" in (data.source.names or ()) and reading.facts.is_causal:
         batches = data.only(list(distinct.values()))
         masks = (it.named.get("attention_mask", it.token_ids >= 0) for it in batches)
         count, unit = sum(int(it.count_nonzero()) for it in masks), "token"
         fewest, enough = _FEWEST_TOKENS, _ENOUGH_TOKENS
-        how = "That is 35 KB of text, in at most `calibration_size` windows"
+        how = "That is about 35 KB of text, which must fit in `calibration_size` windows"
     few = Finding(
         code="few_calibration_samples",
         severity="warning" if count < fewest else "info",
         model=name,
-        message=f"it was calibrated on only {counted(count, unit)}, so its ranges "
-        "may not suit other inputs",
-        advice=f"Calibrate on {enough:,} or more. {how}, and data.calibration_path=... takes them "
-        "from another file or folder.",
+        message=f"the model was calibrated on only {counted(count, unit)}, so its ranges may not "
+        "suit other inputs",
+        advice=f"Calibrate on {enough:,} or more. {how}. To read them from another file or "
+        "folder, set data.calibration_path=...",
     )
     return random_input_findings(name, data) or [few] * (count < enough)

@@ -1,4 +1,4 @@
-"""What onnxruntime-genai needs to know of a language model's file."""
+"""Writes the config that onnxruntime-genai needs to run a language model."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MAX_LENGTH = 4096  # genai allocates the cache for this many tokens, unless the
 
 
 def write_for_genai(model: OnnxModel, facts: ModelFacts, folder: Path) -> list[str]:
-    """Beside the tokenizer's files. Returns the names of those that it adds."""
+    """Writes the config beside the tokenizer's files, and returns the names of the new files."""
     if (config := _config(model, facts, folder)) is None:
         return []
     (folder / FILE).write_text(json.dumps(config, indent=2), encoding="utf-8")
@@ -35,7 +35,8 @@ def write_for_genai(model: OnnxModel, facts: ModelFacts, folder: Path) -> list[s
 
 
 def _config(model: OnnxModel, facts: ModelFacts, folder: Path) -> dict[str, Any] | None:
-    """Shapes come from the graph, and the rest from the configs. None where there is no config."""
+    """The config, or None if the model has none. Shapes come from the graph, and the rest from the
+    model's own configs."""
     beside = Path(getattr(facts.model, "read_from", None) or folder / FILE).parent
     own = _read(beside / FILE).get("model", {}) | _read(beside / "config.json")
     own |= facts.config.get_text_config().to_dict() if facts.config else {}
@@ -46,12 +47,12 @@ def _config(model: OnnxModel, facts: ModelFacts, folder: Path) -> dict[str, Any]
     if not (context := next(filter(None, lengths), None)) or "use_cache_branch" in specs:
         return None
     rope = own.get("rope_parameters") or own.get("rope_scaling") or {}
-    if "long_factor" in rope:  # past this length torch changes its angles, and the graph does not
+    if "long_factor" in rope:  # past this length torch rescales its rotary angles, unlike the graph
         context = (own | rope).get("original_max_position_embeddings", context)
     _, heads, _, head_size = specs[next(iter(model.cache_names))].shape or (None,) * 4
     logits = model.proto.graph.output[0].type.tensor_type.shape.dim
     vocabulary = (logits and logits[-1].dim_value) or own["vocab_size"]
-    # genai insists on an end token. Where there is none, or it is never given, the last stands in.
+    # genai requires an end token. If the model has none within its vocabulary, use the last token.
     ends = own.get("eos_token_id", [])
     ends = [it for it in (ends if isinstance(ends, list) else [ends]) if it < vocabulary]
     ends = ends or [vocabulary - 1]

@@ -1,4 +1,4 @@
-"""Fits a model with weights in blocks into a size, and tells what each layer and size costs."""
+"""Fits a model with blockwise weights into a size, and reports each layer's and size's error."""
 
 from __future__ import annotations
 
@@ -21,11 +21,14 @@ from pipeline.quantize.writers.onnx import require_as_simulated
 
 _AUTO_GROWTH = 4 / 3  # of the smallest file
 _POINTS = 16
-_NODE_BYTES = 448  # of a multiplication by channel factors and the notes on it
+_NODE_BYTES = 448  # a node that multiplies by channel factors, with its metadata
 
 
 class Mix:
-    """Sizes here are of the whole file. Nothing is rounded until a size or a table is asked for."""
+    """Chooses 4 or 8 bits for each layer.
+
+    Sizes here are of the whole file. No weights are quantized until a size or a table is needed.
+    """
 
     def __init__(self, calibrator: Calibrator, recipe: Recipe) -> None:
         self._calibrator, self._statistics = calibrator, calibrator.statistics
@@ -34,16 +37,18 @@ class Mix:
 
     @classmethod
     def of(cls, calibrator: Calibrator, recipe: Recipe) -> Mix | None:
-        """None where no layer gets blocks."""
+        """The mix for this recipe, or None if no layer gets blockwise weights."""
         return (
             mix if recipe.has_blocks and (mix := cls(calibrator, recipe))._mixer.choices else None
         )
 
     def model(self, recipe: Recipe, check: bool = False) -> OnnxModel:
-        """Only the last one is kept. `check` holds it against the simulation."""
-        calibrator, _ = self._calibrator, self._mixer.roundings  # both precisions in one sweep
+        """Builds the recipe's model, and caches only the latest. `check` compares it with its
+        simulation."""
+        # Quantize at 4 and 8 bits in one sweep.
+        calibrator, _ = self._calibrator, self._mixer.roundings
         if self._last is None or self._last[0] != recipe:
-            self._last = None  # before the next is made
+            self._last = None  # free it before the next is built
             self._last = recipe, cast(OnnxModel, calibrator.calibrate(recipe, check=False))
         if check:
             (encodings,) = calibrator.encodings([calibrator.plan(recipe)], recipe.algorithms)
@@ -51,13 +56,13 @@ class Mix:
         return self._last[1]
 
     def fitted(self, max_size_mb: float | Literal["auto"] | None) -> Recipe:
-        """The recipe whose file is no larger than that, and is predicted to do least harm."""
+        """The recipe with the least predicted error whose file fits in that size."""
         mixer = self._mixer
         if max_size_mb is None:
             return mixer.recipe(())
         is_auto, least = max_size_mb == "auto", self._plain_bytes
         most = round(least * _AUTO_GROWTH if is_auto else float(max_size_mb) * 1e6)
-        if most < least:  # which layers get factors is known only after the long work
+        if most < least:  # refuse early, assuming that every layer gets channel factors
             matrices = (matrix_of(self._calibrator.sim, it.narrow.ops[0]) for it in mixer.choices)
             raise _too_small(most, least + sum(4 * it.shape[1] + _NODE_BYTES for it in matrices))
         spare, margin = most - least, self._extra_bytes(())
@@ -67,7 +72,7 @@ class Mix:
                 size = self.model(mixer.recipe(wide)).file_bytes()
             if size <= most or not wide:
                 break
-            # This mix then no longer fits the room, so each is smaller than the last.
+            # The larger margin excludes this mix, so each round tries a smaller one.
             margin = max(size - least - mixer.added_bytes(wide), margin + 1)
         if size > most and not is_auto:
             raise _too_small(most, size)
@@ -79,7 +84,7 @@ class Mix:
         return mixer.recipe(wide)
 
     def curve(self, points: int, max_size_mb: float | None) -> list[tuple[Recipe, float]]:
-        """The best recipes with their predicted harm, from the smallest up to that size."""
+        """The best recipes with their predicted error, from the smallest file up to that size."""
         mixer, mixes = self._mixer, self._mixes(points)
         if max_size_mb and mixes[1:] and self._bytes(mixes[-1]) > max_size_mb * 1e6:
             last = mixer.widened_by(self.fitted(max_size_mb))
@@ -100,7 +105,8 @@ class Mix:
 
     @cached_property
     def _plain_bytes(self) -> int:
-        """Of the smallest file without channel factors. It needs no pass over the samples."""
+        """The size of the smallest file, without channel factors. It needs no pass over the
+        samples."""
         statistics, known = self._statistics, self._statistics.block_roundings
         statistics.block_roundings = {
             it: Rounding(round_matrix(matrix_of(statistics.sim, it.ops[0]), it.scheme.plain, None))
@@ -112,11 +118,12 @@ class Mix:
             statistics.block_roundings = known
 
     def _bytes(self, wide: Sequence[Choice]) -> int:
-        """An estimate that errs upwards."""
+        """An estimate of the file's size that is never too low."""
         return self._plain_bytes + self._mixer.added_bytes(wide) + self._extra_bytes(wide)
 
     def _extra_bytes(self, wide: Sequence[Choice]) -> int:
-        """Of the channel factors, and of the names in the recipe, which the file holds too."""
+        """The bytes of the channel factors, and of the layer names in the recipe that the file
+        stores."""
         layers = (it.wide if it in wide else it.narrow for it in self._mixer.choices)
         factors = {self._mixer.roundings[it].blocks.factors for it in layers} - {None}
         names = sum(len(name) + 4 for it in wide for name in it.names)
@@ -174,6 +181,6 @@ class Mix:
 
 def _too_small(most: int, needed: int) -> InputError:
     return InputError(
-        f"max_size_mb is {most / 1e6:g}, but by this recipe the smallest file needs "
+        f"max_size_mb is {most / 1e6:g}, but with this recipe the smallest file needs "
         f"{-(-needed // 1000) / 1000:g} MB. Allow that much, or use a larger weights.block_size."
     )

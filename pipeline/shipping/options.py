@@ -17,7 +17,7 @@ from pipeline.tasks.options import TaskOption
 
 CALIBRATION_SIZE = 64
 _OPERATORS = ("Add", "Mul", "Concat", "Sigmoid", "HardSigmoid", "LeakyRelu", "AveragePool")
-# What a recipe may ask of any accelerator that has only integers.
+# The option values that any integer-only accelerator allows.
 _IN_INTEGERS: dict[str, dict[str, list[Any]]] = {
     "activations": {"arithmetic": ["integer"], "bits": [8, 16], "dynamic": [False]},
     "weights": {"block_size": [None]},
@@ -32,7 +32,7 @@ _REMEDIES: dict[tuple[str, str], list[Any]] = {
 
 
 def with_entries(keywords: dict[str, Any]) -> dict[str, Any]:
-    """In Python, a recipe or a target may be a name or a path."""
+    """Loads the recipe and the target, which a Python caller may give as a name or a path."""
     if isinstance(recipe := keywords.get("recipe"), str | os.PathLike):
         keywords["recipe"] = configs.read_entry("recipe", os.fspath(recipe))
     if keywords.get("target") is not None:
@@ -41,14 +41,16 @@ def with_entries(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def recipe_for(recipe: Recipe, target: Target | None) -> Recipe:
-    """Within a target's limits. A default gives way to them, and any other choice is refused."""
+    """The recipe within a target's limits. Default values are changed to fit, and a value that the
+    user chose is refused if it does not."""
     if target is None or target.example:
         return recipe
     stated, plain = target.quantization, cast(dict, recipe.to_mapping())
     lacks = {}
     for group, implied in _IN_INTEGERS.items():
         own, defaults = getattr(recipe, group), getattr(Recipe(), group).model_dump()
-        # The built-in recipes spell out every option, so there a default is not a choice.
+        # The built-in recipes list every option, so in them a default value is not the user's
+        # choice.
         chosen = own.model_fields_set if own.model_fields_set < set(defaults) else ()
         limits = (implied if target.computes_in_integers else {}) | getattr(stated, group)
         for option, allowed in limits.items():
@@ -65,7 +67,7 @@ def recipe_for(recipe: Recipe, target: Target | None) -> Recipe:
                         "set this stage's `target` to `example`, which has no limits."
                     )
                 part[option] = allowed[0]
-    # A product of two tensors does not round its output, so a provider finds no QDQ group there.
+    # A product of two activations has no output quantizer, so a provider finds no QDQ group there.
     operators = [*_OPERATORS, *["MatMul"] * (not target.is_provider)]
     plain["accelerator"] = {
         "name": target.name,
@@ -96,7 +98,7 @@ class RecipeOptions(Options):
         "With none chosen, it is the `target` of the first `deploy_device` stage that places "
         "this model. `example` has no limits",
     )
-    # After `target`, which its check reads.
+    # Declared after `target`, which its validator reads.
     recipe: Recipe = Field(
         default_factory=Recipe,
         validate_default=True,
@@ -107,6 +109,7 @@ class RecipeOptions(Options):
     @field_validator("recipe")
     @classmethod
     def _settled(cls, recipe: Recipe, info: ValidationInfo) -> Recipe:
-        for algorithm in recipe.algorithms:  # not in Recipe: a stored one must open without them
+        # Checked here, since a stored Recipe must load without them.
+        for algorithm in recipe.algorithms:
             plugins.require_module(algorithm)
         return recipe_for(recipe, info.data.get("target"))

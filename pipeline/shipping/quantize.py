@@ -31,10 +31,16 @@ class _Call(RecipeOptions):
 
 
 def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
-    """A quantized ONNX model, as `.model`, from a float torch or ONNX model.
+    """Quantize a float torch or ONNX model. The result's `.model` is the quantized model.
 
-    It calibrates on all of `data`, and scores nothing. With a `folder`, it writes `model.onnx`,
-    `recipe.yaml` and the tokenizer or preprocessing there. `name` stands for the model in findings.
+    It calibrates on all of `data`, and scores nothing. `recipe` is a name, the path of a YAML file
+    or a mapping. `target`, `task` and `runtime` are like the root keys of a config. `name` is the
+    model's name in findings.
+
+    `.model.save(path)` writes the model alone. With a `folder`, the model, `recipe.yaml` and the
+    tokenizer or preprocessing files are all written there. A folder that already has a model or a
+    recipe is refused. No preprocessing files are written if `data` uses your own preprocessing
+    function.
     """
     options = configs.parse(_Call, with_entries(keywords), "quantize", strict=False)
     name, recipe, source = options.name, options.recipe, load_model(model)
@@ -54,11 +60,11 @@ def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
         recipe = mix.fitted(options.max_size_mb)
     elif options.max_size_mb not in (None, "auto"):
         raise InputError(
-            "max_size_mb spends a size on 8-bit layers, so it needs weights in blocks: use "
-            "recipe=int4. To search among int8 models, give the size to tune."
+            "max_size_mb chooses between 4 and 8 bits for each layer, so it needs weights in "
+            "blocks: use recipe=int4. To search among int8 models, give the size to tune."
         )
     made = mix.model(recipe, check=True) if mix else calibrator.calibrate(recipe)
-    progress.announce("reading its kernels")
+    progress.announce("checking the kernels")
     census, fallbacks = kernel_summary(name, made)
     placed = {}
     if (target := options.target) and not target.example:

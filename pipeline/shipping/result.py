@@ -7,7 +7,7 @@ from pipeline.models.base import Model
 
 
 class WithModel(Result):
-    """A result that also holds the model. The recipe is in its summary."""
+    """A result that also holds the quantized model, as `.model`. Its summary has the recipe."""
 
     _model: Model = PrivateAttr()
 

@@ -1,4 +1,4 @@
-"""A model in the format that a runtime deploys, as `quantize` and `tune` start from it."""
+"""Brings a model into the format that a runtime deploys, where `quantize` and `tune` start."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _LOG = logging.getLogger(__name__)
 
 
 def is_language_model(model: Model) -> bool:
-    """Whether it has a key-value cache, or will be exported with one."""
+    """Whether the model has a key-value cache, or will be exported with one."""
     return bool(model.cache_names) if isinstance(model, OnnxModel) else is_decoder(model)
 
 
 def exported(
     model: Model, data: Data, opset: int | None = None, kv_cache: bool | Literal["auto"] = "auto"
 ) -> OnnxModel:
-    """With `auto`, a language model that cannot have its cache is exported as any model is."""
+    """Exports to ONNX. With `auto`, a language model falls back to an export without its cache."""
     if kv_cache is True and opset is not None:
         raise InputError("with kv_cache, the exporter picks the opset. Leave `opset` unset.")
     if kv_cache is True and not isinstance(model, OnnxModel):
@@ -42,15 +42,15 @@ def exported(
 
 
 def deployed(model: Model, data: Data, runtime: Any = None, **for_onnx: Any) -> Model:
-    """In the runtime's format: a file as it is, or a torch model's export. With no `runtime`, a
-    file keeps its own."""
+    """The model in the runtime's format: a file unchanged, or a torch model exported. Without a
+    `runtime`, a file keeps the runtime that it has."""
     if isinstance(model, OnnxModel):
         model.require_onnx("quantizing or exporting")
     chosen = model.backend if runtime is None else runtime_of(runtime)
     if chosen.support.runtime == chosen.name:  # a built-in one
         require_installed(chosen.name)
     if model.why_no_layers:
-        raise InputError(f"nothing can be made from this file: {model.why_no_layers}")
+        raise InputError(f"this file cannot be quantized or exported: {model.why_no_layers}")
     if not chosen.lowers_graphs:
         source = model.source_graph() or model
         return load_model(exported(source, data, **for_onnx), runtime=runtime)
@@ -76,7 +76,8 @@ def deployed(model: Model, data: Data, runtime: Any = None, **for_onnx: Any) -> 
 def float_source(
     model: Model, data: Data, runtime: Any = None, recipe: Recipe | None = None
 ) -> Model:
-    """A `recipe` that the runtime cannot run is refused before the export."""
+    """The float model to quantize. A `recipe` that the runtime cannot run is refused before the
+    export."""
     if recipe:
         (runtime_of(runtime) if runtime else model.backend).support.require(recipe.to_mapping())
     if model.provenance.precision != "float":

@@ -21,13 +21,13 @@ from pipeline.quantize.qat import fine_tune, float_model
 
 _FEWEST, _MOST, _SHARE = 16, 512, 0.2  # of the samples that are held out
 _WORSE_LOSS = 1.1  # the training loss is scored on a few batches, so it may rise by chance
-_GROUPS = 16  # of samples, whose spread tells a gain from chance
-_CONFIDENCE = 0.998  # for each state, so that chance passes none of four in 99 runs of 100
+_GROUPS = 16  # the spread between this many groups of samples tells a gain from chance
+_CONFIDENCE = 0.998  # for each of the four states, so that chance wins about one run in 100
 
 
 def held_out(data: Data, own: Data | None, model: Model) -> tuple[Data, Data | None]:
-    """The samples to train on, and those to check on, unless they would be too few. A cut takes
-    first those that the model was not fitted to."""
+    """Splits the data into training and held-out samples, the latter None if they would be too few.
+    Samples that the model was not trained or calibrated on are held out first."""
     if own is None:
         seen = {digest[:SAVED_DIGEST_BYTES] for digest in model.provenance.fitted_on}
         ranked = sorted(set(data.digests), key=lambda it: (it[:SAVED_DIGEST_BYTES] in seen, it))
@@ -46,7 +46,8 @@ def held_out(data: Data, own: Data | None, model: Model) -> tuple[Data, Data | N
 def kept_state(
     name: str, start: GraphModel, data: Data, holdout: Data | None, *, keep: str, **options: Any
 ) -> tuple[GraphModel, dict[str, Any], list[Finding]]:
-    """The model to hand on, a summary, and what to tell the user. `options` are `fine_tune`'s."""
+    """Fine-tunes, and returns the model to keep, a summary and findings. `options` go to
+    `fine_tune`."""
     code, advice = None, ""
     if holdout:
         model, summary, why = _best(start, data, holdout, options)
@@ -55,7 +56,9 @@ def kept_state(
         options["steps"] = 0
         model, summary = fine_tune(start, data, **options)
         code, why = "qat_too_few_samples", f"fewer than {_FEWEST} samples could be held out"
-        advice = f"Give it {2 * _FEWEST} different samples or more, or {_FEWEST} as `holdout`."
+        advice = (
+            f"Give `data` at least {2 * _FEWEST} different samples, or give {_FEWEST} as `holdout`."
+        )
     else:
         model, summary = fine_tune(start, data, **options)
         why = "`keep` is `last`" if options["steps"] else "`steps` is 0"
@@ -64,7 +67,7 @@ def kept_state(
             why += f", though its training loss rose from {before:.4g} to {after:.4g}"
             code, advice = "qat_worse", f"Set a lower `lr`, or ++stages.{name}.keep=best."
     kept = "calibrated" if model is start else "fine-tuned"
-    reason = f"it kept the {kept} model, since {why}"
+    reason = f"the {kept} model was kept, since {why}"
     told = {"severity": "info" if holdout else "warning", "message": reason, "advice": advice}
     findings = [Finding.model_validate(told | {"code": code, "model": name})] if code else []
     return model, summary | {"kept": kept, "reason": reason}, findings
@@ -91,7 +94,7 @@ def _best(
 
     _, summary = fine_tune(start, data, check=check, **options)
     model = best.model
-    if best is not first:  # so that an evaluation on the samples that chose it is noticed
+    if best is not first:  # so that scoring on these samples raises data_overlap
         fitted_on = model.provenance.fitted_on | set(holdout.digests)
         model = GraphModel(model.module, replace(model.provenance, fitted_on=fitted_on))
     summary |= {"kept_steps": kept_steps, "holdout_samples": holdout.samples, "states": states}
@@ -99,12 +102,12 @@ def _best(
 
 
 class _State:
-    """One model, held against the float one as `evaluate` would."""
+    """One state of the model, scored against the float model as `evaluate` would score it."""
 
     def __init__(self, model: GraphModel, teacher: Model, scoring: Scoring) -> None:
         self.model, self.scores = model, Scores("qat", scoring)
         data, totals = scoring.task.evidence.data, []
-        converted = convert(model)  # or each batch would round the weights anew
+        converted = convert(model)  # otherwise each batch would quantize the weights again
         for batch, indices in zip(data.tracked("checking"), data.batches, strict=True):
             expected = scoring.expected(teacher.run(batch), batch, indices)
             self.scores.add(expected, converted, converted.run(batch))
@@ -118,8 +121,10 @@ class _State:
         }
 
     def against(self, start: _State, may_leave_float: bool) -> tuple[bool, str]:
-        """Whether it may replace the start, and why. A count of right answers seldom proves
-        anything on so few samples, so the outputs' error must, and no count may speak against it.
+        """Whether this state may replace the calibrated one, and the reason.
+
+        So few samples seldom prove a better score. So the outputs' error must be significantly
+        lower, and neither the score nor the agreement may be worse.
         """
 
         def change(metric: str) -> str:
@@ -135,7 +140,7 @@ class _State:
         gains = start.errors - self.errors
         chance = stdtrit(len(gains) - 1, _CONFIDENCE) * gains.std(0, ddof=1) / len(gains) ** 0.5
         if (gains.mean(0) < chance).any() or not gains.any():
-            return False, f"{change('sqnr_db')}, and not every output clearly gained"
+            return False, f"{change('sqnr_db')}, and not every output clearly improved"
         for own, other in zip(self.scores.of_task, start.scores.of_task, strict=True):
             is_judged = (
                 own is self.scores.task_score or own.metric == self.scores.scoring.task.agreement

@@ -1,4 +1,4 @@
-"""Which of the trials to hand over."""
+"""Chooses the trial that `tune` returns."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _SAME_SPEED = 0.95
 
 
 def choose(trials: Trials, goals: Goals, attained: Mapping[Trial, Attained]) -> Trial:
-    """The fastest that meets the goals, or else the most accurate within the limits."""
+    """The fastest trial that meets the goals, or else the most accurate one within the limits."""
 
     def rank(trial: Trial) -> tuple[int, ...]:
         limits = trials.stays_on_target(trial), trials.count_kept(trial, goals.limits)
@@ -22,14 +22,14 @@ def choose(trials: Trials, goals: Goals, attained: Mapping[Trial, Attained]) -> 
     rivals = [trial for trial, own in ranks.items() if own == max(ranks.values())]
     if not attained[rivals[0]].is_enough:
         return min(rivals, key=_noise)
-    if trials.mix:  # decoding goes by the bytes, more surely than a clock can tell
+    if trials.mix:  # size predicts decoding speed more reliably than a timing does
         return min(rivals, key=lambda trial: trial.facts["file_bytes"])
-    # Where the clock cannot tell them apart, what does not change from run to run decides.
+    # Among trials of about equal speed, decide by figures that are the same in every run.
     fastest = max(rivals, key=_speedup)
     least = _SAME_SPEED * _speedup(fastest)
     least = min(least, fastest.timing.get("speedup_low") or least)
     tied = (trial for trial in rivals if _speedup(trial) >= least)
-    if not trials.calibrator.sim.support.unpacks_weights:  # accuracy is then paid for in bytes
+    if not trials.calibrator.sim.support.unpacks_weights:  # float layers then cost size
         return min(tied, key=lambda trial: trial.facts["file_bytes"])
     return min(tied, key=lambda trial: (_raised_layers(trial), _noise(trial)))
 

@@ -1,4 +1,4 @@
-"""What the tuned model must reach. It sees only named measurements."""
+"""The goals that the tuned model must reach, checked against named measurements."""
 
 from __future__ import annotations
 
@@ -22,22 +22,22 @@ _CHANGES_PER_DROP = 3.0
 
 
 class Attained(NamedTuple):
-    goals: int  # how many of those of quality
-    is_enough: bool  # all of them or, where there are none, what `ship` needs
+    goals: int  # the number of quality goals that are met
+    is_enough: bool  # all are met or, without any, the model could ship
 
 
 class Goals:
-    """Those of speed, size and placement are `limits`, and come before those of `quality`."""
+    """The user's goals. `limits`, on speed, size and placement, take priority over `quality`."""
 
     def __init__(self, name: str, options: TuneOptions) -> None:
         self._name, self.target, self.all = name, options.target, options.each()
         self._others = (*TIMINGS, *SIZES, *(PLACEMENTS if self.target else ()))
         self.limits = [goal for goal in self.all if goal.name in self._others]
         self.quality = [goal for goal in self.all if goal.name not in self._others]
-        # What the search aims at, by the key of the goal. None is a model that can ship.
+        # What the search aims at for each goal's key. None means good enough to ship.
         self._aims: dict[str, Limit | None] = {goal.key: goal for goal in self.quality}
-        self.stand_ins: dict[str, str] = {}  # in words, where it is not the goal itself
-        self.scaled: dict[str, Limit] = {}  # to the float model's figure on the search's samples
+        self.stand_ins: dict[str, str] = {}  # the aims that replace a goal, in words
+        self.scaled: dict[str, Limit] = {}  # goals rescaled to the search's samples
 
     def gates(self, goals: Sequence[Limit], measurements: Sequence[Measurement]) -> list[Gate]:
         return [goal.check(self._name, measurements) for goal in goals]
@@ -47,7 +47,7 @@ class Goals:
         return sum(gate.passed for gate in self.gates(goals, quality.measurements))
 
     def excess(self, searched: Quality) -> float | None:
-        """How many times its noise is that which the strictest aim allows, if that can be told."""
+        """The trial's noise as a multiple of what the strictest aim allows, or None if unknown."""
         found = [self._excess(aim, searched) if aim else None for aim in self._aims_on(searched)]
         return max(filter(None, found), default=None)
 
@@ -64,18 +64,20 @@ class Goals:
             return 10 ** min((aim.bound + margin - value) / 10, 30)
         best, sign = 0 if aim.side == "max_drop" else own.reference_value or 0, _sign(aim)
         lost, allowed = max(sign * (best - value) + margin, LAST_BIT), sign * (best - aim.bound)
-        # The share of changed predictions goes with the root of the noise.
+        # The share of changed predictions grows with the square root of the noise.
         return (lost / allowed) ** (1 + own.is_share) if allowed > 0 else math.inf
 
     def are_safely_met(self, searched: Quality) -> bool:
-        """With room for samples that the search has not seen. No goal means good enough to ship."""
+        """Whether the aims are met with a margin for unseen samples. With no goal, whether it could
+        ship."""
         return all(
             self._is_met(aim, searched, room=1) if aim else could_ship(searched.scores)
             for aim in self._aims_on(searched)
         )
 
     def attained(self, searched: Quality, held_out: Quality | None = None) -> Attained:
-        """A goal must hold on both sets. Of ten trials, one may pass on either by luck."""
+        """The goals that a trial meets. Each must hold on both sets of samples, since one trial in
+        ten may pass on either by luck."""
         if held_out is None:
             return Attained(self.count_met(searched), self.are_safely_met(searched))
         if not self.quality:
@@ -87,7 +89,8 @@ class Goals:
         return Attained(count, count == len(self.quality))
 
     def _is_backed(self, goal: Limit, searched: Quality, held_out: Quality) -> bool:
-        """A stand-in is only a guess, so it gives way where the labels leave no doubt."""
+        """Whether the search's samples support the goal too. A substitute aim is only a guess, so a
+        clear pass on the held-out labels overrules it."""
         aim = self._aims[goal.key]
         is_met = self._is_met(aim, searched, room=0) if aim else could_ship(searched.scores)
         return is_met or (aim is not goal and self._is_met(goal, held_out, room=2))
@@ -97,7 +100,8 @@ class Goals:
         return replace(goal, bound=bound).check(self._name, quality.measurements).passed
 
     def settle(self, searched: Quality, held_out: Quality) -> None:
-        """Takes the float model's. Without labels to search on, it aims at agreement instead."""
+        """Sets the aims from the float model's figures. If the search has no labels, it aims at
+        agreement."""
         self._require_measurable(self.quality, held_out)
         scores = held_out.scores
         agreement = searched.scores.metrics.get(scores.scoring.task.agreement or "")
@@ -106,7 +110,7 @@ class Goals:
             if score and goal.side == "min" and not score.higher_is_better:
                 raise InputError(f"a lower {goal.name} is better, so write max.{goal.name}")
             if score and score.uses_labels and not scores.scoring.task.needs_labels:
-                # A perplexity says as much of the text as of the model.
+                # Perplexity depends on the text as much as on the model, so aim at the same ratio.
                 ratio = (searched.figures[goal.name] or 1) / (score.value or 1)
                 self._aims[goal.key] = self.scaled[goal.key] = replace(
                     goal, bound=goal.bound * ratio
@@ -144,7 +148,7 @@ class Goals:
 
 
 def _sign(goal: Limit) -> int:
-    """Of a change for the better."""
+    """+1 if a higher value is better for this goal, and -1 otherwise."""
     return 1 if goal.side == "min" else -1
 
 

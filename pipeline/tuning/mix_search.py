@@ -1,4 +1,4 @@
-"""The search among mixes of 4 and 8 bits, along the predicted curve of harm against size."""
+"""The search among mixes of 4 and 8 bits, along the predicted curve of error against size."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from pipeline.tuning.search import OutOfTimeError, Search
 from pipeline.tuning.trials import Trial
 
 _POINTS, _ENOUGH_TRIALS = 64, 4
-_AIM = 0.96  # of the harm that is allowed, so that a fair guess passes
-_RESERVES = 0.8, 0.5  # of the favourite's harm
+_AIM = 0.96  # aim a little under the allowed error, so that a good guess passes
+_RESERVES = 0.8, 0.5  # fallback mixes, as shares of the best trial's predicted error
 
 
 class MixSearch(Search):
-    """It looks for the smallest, which decodes fastest."""
+    """Looks for the smallest mix that meets the goals, since that one decodes fastest."""
 
     def run(self, start: Recipe) -> None:
         mix = cast(Mix, self._trials.mix)
@@ -43,7 +43,8 @@ class MixSearch(Search):
                 trial = self._build("mix", self._recipes[at], is_numbered=True)
 
     def finalists(self, favourite: Trial) -> Iterator[Trial]:
-        """Each costs a pass, so the next is made only if it is asked for."""
+        """The best trial, and then larger fallbacks. Each costs a pass, so it is built only on
+        demand."""
         yield favourite
         harm = self._harms[self._recipes.index(favourite.recipe)]
         places = {self._first_under(harm * share) for share in _RESERVES}
@@ -61,10 +62,11 @@ class MixSearch(Search):
 
 
 def _allowed_harm(seen: list[tuple[float, float]]) -> float:
-    """From the trials' predicted harm and measured excess: a power law through the last two."""
+    """The predicted error at which the goals would just be met. It fits a power law through the
+    last two trials' predicted error and measured excess."""
     harm, excess = seen[-1]
     with np.errstate(all="ignore"):
         run, rise = np.log(np.divide(seen[-1], seen[-2:][0]))
         power = np.clip(np.nan_to_num(rise / run, nan=1), 0.5, 2)
-    # It aims ever lower, in case the goal is reached only slowly.
+    # Aim lower after each further trial, in case the goal is approached only slowly.
     return harm * (_AIM ** max(1, 4 * (len(seen) - 3)) / excess) ** (1 / float(power))

@@ -1,4 +1,4 @@
-"""The recipes that the search may try. Each list starts at the fastest, and gains in accuracy."""
+"""The recipes that the search may try. Each list runs from the fastest to the most accurate."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from pipeline.quantize.recipe import Override, Recipe
 
 _PRICES = [float(f"{digit}e{power}") for power in range(0, -5, -1) for digit in (5, 2, 1)]
 _LEAST_PRICE = 1e-6
-_STEPS = 15  # which four trials can bisect
-_TIME_FOR_SIZE = 0.2  # the share of the float model's time that all its bytes are worth
+_STEPS = 15  # four trials can bisect this many
+_TIME_FOR_SIZE = 0.2  # the model's whole size is worth this share of its time
 _FLOAT = {"activations": {"bits": "float"}}
 _WIDE = {"activations": {"bits": 16}, "weights": {"range": "full"}}  # no 8-bit kernel, no overflow
 
 
 def with_algorithms(start: Recipe, saturates: bool) -> Recipe:
-    """With the default recipe's methods. The number formats stay as they were asked for."""
+    """The recipe with the default's algorithms turned on, and its number formats unchanged."""
     default, ranges = Recipe(), set() if start.weights.range == "full" else {"range"}
     recipe = start.edited(
         activations=default.activations.model_dump(
@@ -46,8 +46,11 @@ def at_other_prices(base: Recipe, faster: bool) -> list[Recipe]:
 
 
 def with_float_layers(calibrator: Calibrator, base: Recipe) -> list[Recipe]:
-    """First those whose weights add most noise for the time and the bytes that they save. The
-    other layers get their arithmetic at the same price. One always stays quantized."""
+    """Recipes that leave more and more layers in float, though never all.
+
+    The first to go are those whose weights add the most noise for the time and bytes that they
+    save. `noise_for_time` is lowered to match, so the other layers make the same trade.
+    """
     statistics, encodings = calibrator.statistics, _encodings(calibrator, base)
     total = sum(layer.weight.numel() for layer in encodings.layers.values())
     worth: dict[str, float] = defaultdict(float)
@@ -64,7 +67,8 @@ def with_float_layers(calibrator: Calibrator, base: Recipe) -> list[Recipe]:
 
 
 def with_16_bits(calibrator: Calibrator, base: Recipe, kept: Collection[str]) -> list[Recipe]:
-    """First the layers of the noisiest tensors. What a `kept` layer reads or writes stays."""
+    """Recipes that give more and more layers 16 bits, noisiest tensors first. Tensors that a `kept`
+    layer reads or writes stay at 8 bits."""
     noises, _ = tensor_noises(_encodings(calibrator, base), calibrator.statistics)
     layers_of = {
         tensor: [op.covers[0] for op in (*tensor.consumers, tensor.source) if op]
@@ -84,6 +88,6 @@ def _encodings(calibrator: Calibrator, recipe: Recipe) -> Encodings:
 
 
 def _heads(layers: Sequence[str]) -> list[Sequence[str]]:
-    """Ever more of them, up to all. The first few matter most, so the steps grow."""
+    """Longer and longer prefixes of the list. The first layers matter most, so the steps grow."""
     counts = {round(len(layers) ** (step / (_STEPS - 1))) for step in range(_STEPS)}
     return [layers[:count] for count in sorted(counts) if layers]

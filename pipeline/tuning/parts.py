@@ -19,7 +19,7 @@ class Parts:
     calibration: Data
     search: Data
     holdout: Data
-    share: float  # of the data that a recipe must be given to rebuild the model
+    share: float  # the `calibration_share` with which the recipe rebuilds the model
 
 
 def divide(
@@ -29,9 +29,11 @@ def divide(
     share: float,
     most: int | None = None,
 ) -> Parts:
-    """What is not given is cut from `data`. `share` is the one that the recipe asks for.
+    """Splits the samples. Any set that is not given is taken from `data`.
 
-    Calibration and the holdout keep their `most` first samples, and the search half as many."""
+    `share` is the recipe's `calibration_share`. With `most`, calibration and the holdout keep only
+    that many samples, and the search half as many.
+    """
     calibration = calibration and _head(calibration, most)
     given = [part for part in (calibration, holdout) if part is not None]
     if share == 1 and (calibration is None or _lies_within(data, calibration)):
@@ -46,13 +48,13 @@ def divide(
         others = " that `calibration` and `holdout` do not hold" if given else ""
         raise InputError(
             "tuning calibrates, searches and reports on different samples, and `data` has too "
-            f"few distinct ones{others}. Give it some dozens."
+            f"few distinct ones{others}. Give it at least a few dozen."
         )
     return Parts(calibration, _head(search, most and -(-most // 2)), _head(holdout, most), share)
 
 
 def samples_for(tokens: int, data: Data) -> int:
-    """Never so few that they give no interval."""
+    """How many samples hold this many tokens, but always enough for a confidence interval."""
     lengths = [math.prod(data.source.shapes(index)[0]) for index in data.indices]
     return max(math.ceil(tokens / statistics.fmean(lengths)), _FEWEST_WINDOWS)
 
@@ -62,5 +64,5 @@ def _head(data: Data, most: int | None) -> Data:
 
 
 def _lies_within(data: Data, calibration: Data) -> bool:
-    """Mostly, and so that few samples would be left to search on."""
+    """Whether `calibration` has so many of the samples that few would be left to search on."""
     return without(data, calibration).samples < _HALF * min(data.samples, calibration.samples)

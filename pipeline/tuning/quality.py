@@ -34,13 +34,13 @@ class Quality:
     scores: Scores
     measurements: list[Measurement]
     figures: Row  # each metric's value. The SQNR is the worst output's, or a ruined channel's
-    noise: float  # of what the task ranks by
-    margin_db: float  # how much worse other samples of the kind may well be
+    noise: float  # the error by which the task ranks models
+    margin_db: float  # how much lower the SQNR could be on other samples
 
 
 class Evaluator:
-    """It holds the float model's outputs, so that they are computed once. Not so a language
-    model's, whose logits take 100 MB for each window."""
+    """Scores trials. It caches the float model's outputs, except for a language model, whose logits
+    take 100 MB for each window."""
 
     def __init__(self, reference: Model, data: Data, options: TuneOptions) -> None:
         self.data, output = data, options.output
@@ -51,15 +51,15 @@ class Evaluator:
         goals = [goal.name for goal in options.each()]
         option = given_limits(options.task, goals)
         self.scoring = Scoring(reference, first, data, output, option, options.metrics)
-        self.ranking = task = self.scoring.task  # by whose error the search goes
+        self.ranking = task = self.scoring.task  # the task whose error guides the search
         self.paths = task.counted
-        # A goal in decibels is on the outputs as they are, unless they must be paired first.
+        # A goal in decibels applies to the raw outputs, unless the task must pair them first.
         if "sqnr_db" in goals and not task.pairs_outputs:
             self.ranking = choose_task("none", task.evidence)
         self.are_floats = all(first[path].is_floating_point() for path in self.paths)
 
     def quality(self, name: str, model: Model | None) -> Quality:
-        """None stands for the float model."""
+        """Scores a model, or the float model if `model` is None."""
         if model is not None:
             return self._measured(name, model)
         self._of_float = self._of_float or self._measured(name, None)
@@ -68,7 +68,7 @@ class Evaluator:
         return replace(self._of_float, scores=scores, measurements=[*measurements(scores, FLOAT)])
 
     def _measured(self, name: str, model: Model | None) -> Quality:
-        # Their sessions end with the copies: each holds all the weights.
+        # Each session holds all the weights, so use copies whose sessions are freed afterwards.
         model, reference = copy.copy(model), copy.copy(self._reference)
         scores, by_sample = Scores(name, self.scoring), {p: SampleErrors() for p in self.paths}
         task, ranked = self.scoring.task, defaultdict[str, ErrorSums](ErrorSums)
@@ -104,7 +104,7 @@ class Evaluator:
         return Quality(scores, found_ones, figures, noise, _margin_db(by_sample[worst]))
 
     def _answer(self, number: int, outputs: Outputs, batch: Batch) -> Answer:
-        """Its predictions are kept, and its batch is not."""
+        """The float model's answer for a batch. Only its predictions are cached, not the batch."""
         answer = self.scoring.expected(outputs, batch, self.data.batches[number])
         if number not in self._predictions:
             self._predictions[number] = answer.predictions
@@ -113,7 +113,7 @@ class Evaluator:
 
 
 def _margin_db(errors: SampleErrors) -> float:
-    """From the standard error of a ratio of two sums."""
+    """A safety margin for the SQNR, from the standard error of a ratio of two sums."""
     energies = torch.tensor(list(errors.energies.values()), dtype=torch.float64).reshape(-1, 2)
     shares = energies / energies.sum(0)
     spread = float((shares[:, 1] - shares[:, 0]).norm())

@@ -1,4 +1,4 @@
-"""Which recipes are built, and in which order. It sees only the samples of the search."""
+"""Decides which recipes are built, and in which order. It never sees the held-out samples."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pipeline.tuning import moves
 from pipeline.tuning.goals import Goals
 from pipeline.tuning.trials import Trial, Trials
 
-_LEAST_SAVED_BY_LINEARS = 0.05  # of the time, for `dynamic` to differ from `weights_only`
+_LEAST_SAVED_BY_LINEARS = 0.05  # below this share of the time, `dynamic` is not worth a trial
 _ON_FLOATS = {"arithmetic": "float"}
 
 
@@ -32,7 +32,7 @@ class Search:
         self._runs = lambda **groups: trials.calibrator.sim.support.runs(**groups)
 
     def run(self, start: Recipe) -> None:
-        """At its end, all the trials have been timed together."""
+        """Builds the trials, and finally times them all together."""
         trials, target = self._trials, self._goals.target
         first = trials.build("start", start)
         with suppress(OutOfTimeError):
@@ -44,11 +44,12 @@ class Search:
         trials.time(trials.built)
 
     def finalists(self, favourite: Trial) -> Iterator[Trial]:
-        """Those to score on the held-out samples."""
+        """The trials to score on the held-out samples."""
         return (it for it in self._trials.built if it is favourite or not self.is_late())
 
     def is_late(self) -> bool:
-        """Ask only before work that is then left out."""
+        """Whether time is up. It records that in the result, so call it only before optional
+        work."""
         self.ran_out_of_time = time.monotonic() > self._deadline
         return self.ran_out_of_time
 
@@ -67,7 +68,7 @@ class Search:
         return recipe, base
 
     def _mix_arithmetic(self, recipe: Recipe, base: Trial) -> None:
-        # It runs at float speed, so there is a trial that is not slower.
+        # Weight-only quantization runs at float speed, so at least one trial is not slower.
         if has_floats := self._runs(activations=_ON_FLOATS):
             self._build("weights only", recipe.edited(activations=_ON_FLOATS))
         integer = recipe.edited(activations={"arithmetic": "integer"})
@@ -101,7 +102,8 @@ class Search:
             kept |= left
 
     def _bisect(self, name: str, recipes: Sequence[Recipe]) -> Sequence[Recipe]:
-        """Finds the first that has the quality or breaks a limit, and returns those before it."""
+        """Finds the first recipe that meets the quality goals or breaks a limit, and returns the
+        recipes before it."""
 
         def is_far_enough(recipe: Recipe) -> bool:
             return self._is_far_enough(self._build(name, recipe, is_numbered=True))
@@ -113,7 +115,8 @@ class Search:
             return quality is not None and self._goals.are_safely_met(quality)
 
         low, high = 0, len(recipes)
-        if recipes and self._trials.calibrator.fused.source_graph():  # which is slow to lower
+        # Slow to lower, so simulate first.
+        if recipes and self._trials.calibrator.fused.source_graph():
             at = bisect_left(recipes, True, hi=high - 1, key=looks_good)
             trial = self._build(name, recipes[at], is_numbered=True)
             if self._has_quality(trial) and self._is_within_limits(trial):
@@ -122,7 +125,8 @@ class Search:
         return recipes[: bisect_left(recipes, True, low, high, key=is_far_enough)]
 
     def _drop_hopeless_limits(self) -> None:
-        """Once the fastest and smallest trials are built. They must not cost the quality too."""
+        """Stops pursuing limits that no trial meets, so that they do not cost quality as well. Call
+        it once the fastest and smallest trials are built."""
         self._limits = [
             limit
             for limit in self._limits

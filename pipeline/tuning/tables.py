@@ -1,4 +1,4 @@
-"""The tables of `tune`, and what it says of a missed goal."""
+"""The tables of `tune`, and its finding for a missed goal."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def checked_goals(
 
 
 def trial_rows(trials: Trials) -> Iterator[Row]:
-    """On the samples of the search."""
+    """A row for each trial, measured on the search's samples."""
     assert trials.all[0].quality is not None
     unknown = dict.fromkeys(trials.all[0].quality.figures)
     for trial in trials.all:
@@ -66,7 +66,8 @@ def trial_rows(trials: Trials) -> Iterator[Row]:
 def frontier_rows(
     trials: Trials, held_out: Mapping[Trial, Quality], chosen: Trial
 ) -> Iterator[Row]:
-    """On the held-out samples. A point is on the frontier unless another is better and faster."""
+    """A row for each trial that was scored on the held-out samples. A trial is on the frontier
+    unless another is both better and faster."""
     points = {t: (q.noise, ms) for t, q in held_out.items() if (ms := t.timing.get("median_ms"))}
     for trial, quality in held_out.items():
         own = points.get(trial)
@@ -89,7 +90,8 @@ def _names(trials: Trials, trial: Trial) -> Row:
 
 
 def _changes(trial: Trial, start: Recipe) -> str:
-    """In a few words. An override that matches every layer counts as the recipe's own options."""
+    """What the trial changed, in a few words. An override that matches every layer counts as the
+    recipe's own options."""
     before, after = (it.for_layer([""]) for it in (start, trial.recipe))
     parts = [
         "GPTQ" if value == "compensated" else f"{key}: {str(value).lower()}"
@@ -124,25 +126,31 @@ def missed(
     if is_aim_met and all(gate.passed or gate.name in indirect for gate in searched):
         cause = "held_out"
         advice = (
-            "It met them on the samples of the search, and not on those held out. Give more "
-            "samples, or ask for a little more than you need."
+            "The model met the goals on the search's samples, but not on the held-out ones. Give "
+            "more samples, or set the goals a little higher than you need."
         )
     elif chosen.timing.get("noise") and all(gate.measured is False for gate in failed):
-        cause, advice = "noisy_timing", "Run it again on a quiet machine, or with fewer threads."
+        cause, advice = (
+            "noisy_timing",
+            "The timing was too noisy. Run again on a quiet machine, or with fewer threads.",
+        )
     elif is_late:
-        cause, advice = "out_of_time", "The time ran out. Raise `max_seconds`."
+        cause, advice = "out_of_time", "The search ran out of time. Raise `max_seconds`."
     elif good and chosen not in good:
         fastest = max(good, key=lambda trial: trial.timing.get("speedup") or 0)
         cause, speedup = "limits", cell("speedup", fastest.timing.get("speedup"))
         advice = (
-            f"The trial '{fastest.name}' has the quality, at {speedup} the float speed. The "
-            "`trials` table holds its recipe."
+            f"The trial '{fastest.name}' meets the quality goals, at {speedup} the float model's "
+            "speed. The `trials` table has its recipe."
         )
     else:
         cause = "out_of_reach"
-        advice = "The `frontier` table shows what can be had. Ease a goal, or fine-tune with qat."
+        advice = (
+            "The `frontier` table shows what the trials reached. Relax a goal, or fine-tune with "
+            "qat."
+        )
         if trials.mix:
-            advice = "The `trials` and `sizes` tables show what each size gives. Ease a goal."
+            advice = "The `trials` and `sizes` tables show what each size gives. Relax a goal."
     gaps = " ".join(gate.message for gate in failed).rstrip(".")
     yield Finding(
         code="goal_missed",

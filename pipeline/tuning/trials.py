@@ -1,4 +1,4 @@
-"""Makes a recipe's model and measures it: on real kernels, on a target, and by the clock."""
+"""Builds a recipe's model, and measures its quality, its speed and its placement on a target."""
 
 from __future__ import annotations
 
@@ -25,16 +25,16 @@ from pipeline.tuning.quality import FLOAT, Evaluator, Quality
 
 @dataclass(eq=False)
 class Trial:
-    """Its quality is that on the samples of the search."""
+    """One recipe that was tried. `quality` is measured on the search's samples."""
 
     name: str
     recipe: Recipe
-    model: Model | None = None  # not with weights in blocks, which are soon built again
+    model: Model | None = None  # None for blockwise weights, which are quick to rebuild
     quality: Quality | None = None
     failure: str | None = None
-    facts: Row = field(default_factory=dict)  # its sizes, and what was predicted of it
+    facts: Row = field(default_factory=dict)  # its sizes and predicted error
     timing: Row = field(default_factory=dict)
-    coverage: Row = field(default_factory=dict)  # of the target
+    coverage: Row = field(default_factory=dict)  # how much of it runs on the target
     off_target: frozenset[str] = frozenset()  # layers
 
     @property
@@ -43,7 +43,7 @@ class Trial:
 
 
 class Trials:
-    """`name` stands for each trial's model in its measurements."""
+    """All the trials of a search. Their measurements all have `name` as the model."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Trials:
         self._options, self.float = options, Trial(FLOAT, options.recipe, source)
         self.float.facts, self.mix = source.describe(), Mix.of(calibrator, options.recipe)
         self.all: list[Trial] = []
-        self.best_placed: Trial | None = None  # the others are held to it, or else to the first
+        self.best_placed: Trial | None = None  # the baseline for placement. None: the first trial
         self.timing_findings: list[Finding] = []
 
     @property
@@ -68,7 +68,7 @@ class Trials:
         return trial.model or cast(Mix, self.mix).model(trial.recipe)
 
     def simulated(self, recipe: Recipe) -> Quality | None:
-        """Of a program's graph, which saves lowering it. It only tells where to look."""
+        """Scores the recipe in simulation, which avoids lowering it. It only guides the search."""
         progress.announce("simulating a trial")
         try:
             return self.evaluator.quality("", self.calibrator.calibrate(recipe).simulation())
@@ -76,8 +76,8 @@ class Trials:
             return None
 
     def build(self, name: str, recipe: Recipe) -> Trial:
-        """A model that was built before keeps its trial. One that the runtime refuses is recorded
-        as that, unless it is the first."""
+        """Builds and scores a recipe, or returns the earlier trial that gave the same model. A
+        recipe that the runtime refuses is recorded as failed, unless it is the first."""
         for known in (it for it in self.all if it.recipe.to_mapping() == recipe.to_mapping()):
             return known
         progress.announce(f"trial '{name}'")
@@ -110,36 +110,37 @@ class Trials:
         return not self.left_target(trial) and trial.misplacement[1] <= most[1]
 
     def count_kept(self, trial: Trial, limits: Sequence[Limit]) -> int:
-        """A noisy timing still guides the search, though it will not pass the final check."""
+        """How many limits the trial meets. A noisy timing counts here, though not in the final
+        check."""
         found = [it.model_copy(update={"noise": None}) for it in self.measurements(trial)]
         return sum(limit.check(self.name, found).passed for limit in limits)
 
     def time(self, trials: Sequence[Trial]) -> None:
-        """Side by side with the float model, in a process of their own."""
+        """Times the trials side by side with the float model, in a separate process."""
         trials, options = [self.float, *trials], self._options
         models = {trial.name: self.model(trial) for trial in trials}
         timing: Row = {"batch_size": options.batch_size, "threads": options.threads}
-        timing |= {"context_lengths": [128], "peak_memory": False}  # of a language model
+        timing |= {"context_lengths": [128], "peak_memory": False}  # for a language model
         result = latency(models, self.evaluator.data, **timing)
         rows = {row["model"]: row for row in result.tables["timings"]}
         earlier = (it for it in self.timing_findings if it.model not in models)
         self.timing_findings = [*earlier, *result.findings]
         for trial in trials:
             trial.timing = rows.get(trial.name, {})
-            if trial.timing:  # a speed-up is no better than the float model's timing
+            if trial.timing:  # a speed-up is also noisy if the float model's timing is
                 trial.timing["noise"] = trial.timing.get("noise") or self.float.timing.get("noise")
 
     def measurements(self, trial: Trial) -> list[Measurement]:
-        """Of a built trial's speed, size and placement."""
+        """A built trial's speed, size and placement."""
         own = {"model": self.name}
         found = measured([trial.facts | own], *SIZES)
         timed = [trial.timing | own] if trial.timing else []
-        reference = f"float {self.model(self.float).form.upper()}"  # it is no stage of the run
+        reference = f"float {self.model(self.float).form.upper()}"  # it is not a stage of the run
         found += measured(timed, *TIMINGS, reference=reference)
         placed = [trial.coverage | own] if trial.coverage else []
         return found + measured(placed, *PLACEMENTS, estimated=True)
 
 
 def _essence(model: Model) -> object:
-    """What two recipes that give one model have in common. A program is not lowered for it."""
+    """A value that is equal for two recipes that give the same model. It does not need lowering."""
     return model.proto.graph if isinstance(model, OnnxModel) else model.provenance.quantization_id

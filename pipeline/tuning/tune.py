@@ -36,8 +36,14 @@ from pipeline.tuning.search import Search
 from pipeline.tuning.trials import Trials
 
 _INT4_INSTEAD = "the search starts from recipe=int4, which is the default for a language model"
-_NOT_FOR_THE_TARGET = "the file is for {}. {} takes only ONNX, so its rules judged the same graph"
-_CHOSEN_BY_HOLDOUT = "the held-out samples chose it over '{}', so they may flatter it a little"
+_NOT_FOR_THE_TARGET = (
+    "the file is for {}. The target {} takes only ONNX, so its rules were applied to the same "
+    "graph in that form"
+)
+_CHOSEN_BY_HOLDOUT = (
+    "this trial was chosen over '{}' on the held-out samples, so its figures may be slightly "
+    "optimistic"
+)
 
 
 class _Call(TuneOptions):
@@ -49,14 +55,21 @@ class _Call(TuneOptions):
 
 
 def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
-    """Search from `recipe` for the fastest one that meets the goals, or else the best there is.
+    """Search for the fastest recipe that meets the goals, or else return the best that was found.
 
-    `model` is a float torch or ONNX model. With no goal of quality, it aims at one that can ship.
+    `model` is a float torch or ONNX model, and the search starts from `recipe`. With no quality
+    goal, it aims at a model that can ship. The trials are made for `runtime`, and are scored and
+    timed on it, with `batch_size` and `threads`. With a `folder`, the model and `recipe.yaml` are
+    written there. `name` is the model's name in rows and findings.
 
-    It calibrates on `calibration`, searches on `data` and reports on `holdout`; what is not given
-    is cut from `data`. `batch_size` and `threads` are those of the timing. With a `folder`, it
-    writes the model and `recipe.yaml` there. `name` stands for the model in rows and findings.
-    The trials are made for `runtime`, and are scored and timed on it.
+    It calibrates on `calibration`, searches on `data` and reports on `holdout`. A set that is not
+    given is taken from `data`. To leave room for unseen samples, the search aims one standard error
+    above a goal for a task metric, and two (at most 3 dB) above a goal for SQNR. If `data` has no
+    labels, it aims at agreement with the float model instead, and allows three changed predictions
+    for each one that the goal allows to be lost.
+
+    The search follows predictions of error and speed, so it finds a fast model but cannot prove it
+    the fastest. Trials within 5% of the fastest count as tied.
     """
     started = time.monotonic()
     options = configs.parse(_Call, with_entries(keywords), "tune", strict=False)
@@ -76,14 +89,14 @@ def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
     options = options.model_copy(
         update={"recipe": start.model_copy(update={"calibration_share": parts.share})}
     )
-    # On the samples that `quantize` will get, so that it rebuilds the very same model.
+    # Export on the samples that `quantize` will get, so that the recipe rebuilds the same model.
     source = float_source(source, calibration or samples, options.runtime, start)
     if options.target and source.source_graph():
         notes.append(_NOT_FOR_THE_TARGET.format(source.runtime, options.target.name))
     searching, reporting = (Evaluator(source, it, options) for it in (parts.search, parts.holdout))
     if goals.quality:
         goals.settle(searching.quality(name, None), reporting.quality(name, None))
-    # The files record the search's samples too, which weigh on a limit of size.
+    # The file stores hashes of the search's samples too, and they count towards a size limit.
     ready = prepared(source, parts.calibration).also_fitted_on(parts.search.digests)
     trials = Trials(
         name, source, Calibrator(ready, parts.calibration, options.task), searching, options
@@ -165,7 +178,8 @@ vars(tune)["__signature__"] = signature_with(tune, _Call)
 
 
 def _for_language_model(recipe: Recipe) -> Recipe:
-    """Only what was added to the default recipe is kept: it rounds activations, which ruins one."""
+    """Replaces the default recipe's formats with `int4`, since quantized activations ruin a
+    language model. Overrides are kept, and any other recipe is left as it is."""
     formats = {"activations", "weights"}
     if recipe.model_dump(include=formats) != Recipe().model_dump(include=formats):
         return recipe

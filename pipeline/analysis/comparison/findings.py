@@ -25,14 +25,14 @@ DEFAULT_CHANNEL_SQNR_DB = 10.0
 DEFAULT_SQNR_DB_WITHOUT_LOCAL = 3.0
 _ROUNDING_RMS_STEPS, _TIES_DB = 0.5, 60.0
 _INTEGER_MISMATCH_SHARE = 0.25  # ties may be broken either way
-_HIDDEN_DB = 15.0  # a sample this far under the pooled SQNR is not there by chance
+_HIDDEN_DB = 15.0  # a sample this far below the pooled SQNR is not just unlucky
 _MARGIN_DB = 1.0  # an estimate this near a threshold is measured in full
-_USUAL_PEAK = 3.0  # times the largest error in the replayed batches
+_USUAL_PEAK = 3.0  # a multiple of the largest error in the replayed batches
 _FLOAT_NOISE = 1e-8
 
 
 def divergences(comparison: Comparison, bounds: Mapping[str, Bound]) -> Iterator[Finding]:
-    """The findings that the rows of the `layers` and `outputs` tables deserve, layers first."""
+    """The findings for the rows of the `layers` and `outputs` tables, layers first."""
     by_parts = bounds.get("local_channel_sqnr_db") != Bound()
     for errors, row in comparison.rows():
         if comparison.is_by_product(row):
@@ -50,7 +50,7 @@ def divergences(comparison: Comparison, bounds: Mapping[str, Bound]) -> Iterator
         faults = [*filter(None, [beyond_rounding]), *_broken_bounds(errors, row, bounds)]
         if by_parts and (hidden := _ruined_parts(errors)):
             faults += hidden
-            by_parts = not layer  # the output would only repeat it
+            by_parts = not layer  # the model output would repeat this layer's finding
         if faults:
             message = f"{_subject(row)} differs from {row['reference']}: {'; '.join(faults)}"
             advice = _advice(comparison, row.get("covers", []), bool(beyond_rounding))
@@ -58,7 +58,9 @@ def divergences(comparison: Comparison, bounds: Mapping[str, Bound]) -> Iterator
                 comparison, row, bounds
             )
             if is_harmless:
-                message += ". The recipe allows that where the error fades before the outputs"
+                message += (
+                    ". The recipe allows this, because little of the error reaches the outputs"
+                )
             severity: Severity = "info" if is_harmless else "warning"
             yield Finding(
                 code="divergence", severity=severity, message=message, advice=advice, **where
@@ -66,7 +68,8 @@ def divergences(comparison: Comparison, bounds: Mapping[str, Bound]) -> Iterator
 
 
 def _fades(comparison: Comparison, row: Row, bounds: Mapping[str, Bound]) -> bool:
-    """A threshold of the user's own holds, whatever the recipe chose."""
+    """Whether the recipe left this layer coarse on purpose and the outputs are still good. A
+    threshold that the user set applies regardless."""
     provenance = comparison.candidate.model.provenance
     if "layer" not in row or any(
         bound.min is not None for name, bound in bounds.items() if "local" in name
@@ -84,10 +87,10 @@ def _judged(comparison: Comparison) -> list[ErrorSums]:
 
 
 def estimate_is_in_doubt(comparison: Comparison, bounds: Mapping[str, Bound]) -> bool:
-    """Whether a layer may be at fault, in the replayed batches or in the others.
+    """Whether a layer might break a threshold once all batches are replayed.
 
-    Every batch shows in the accumulated error. Whatever the others add to that is taken, at
-    worst, to be the layer's own.
+    The accumulated error covers every batch. As a worst case, all that the batches without a replay
+    add to it is counted as the layer's own error.
     """
     for errors in comparison.layers.values():
         total, replayed = errors.total, errors.replayed
@@ -112,7 +115,8 @@ def _subject(row: Row) -> str:
 
 
 def _nonfinite(comparison: Comparison, row: Row, count: int) -> Row:
-    """It is as grave as what comes of it at the model's outputs."""
+    """The finding for NaN or infinity. Its severity depends on the effect at the model's
+    outputs."""
     reference, model = comparison.reference.name, comparison.candidate.name
     outputs = _judged(comparison)
     message = f"{_subject(row)}: {count} value(s) are NaN or infinite in only one of {model} and "
@@ -122,26 +126,29 @@ def _nonfinite(comparison: Comparison, row: Row, count: int) -> Row:
         db = decibels(max(each.noise for each in outputs))
         severity = "info" if db >= UNHARMED_DB else "warning"
         message += ". The outputs stay finite"
-        message += f", at {db:.1f} dB" if math.isfinite(db) else ""
-    advice = "Look for an overflow, or a division by a value that rounding made zero."
+        message += f", with an SQNR of {db:.1f} dB" if math.isfinite(db) else ""
+    advice = (
+        "Look in this layer for an overflow, or for a division by a value that was quantized to "
+        "zero."
+    )
     return {"code": "nonfinite", "severity": severity, "message": message, "advice": advice}
 
 
 def _ruined_parts(errors: TensorErrors) -> list[str]:
-    """The channels and samples of a model output that its pooled SQNR hides."""
+    """Describes the ruined channels and samples of a model output, which its pooled SQNR hides."""
     if errors.parts.pooled.state != "ok":
         return []
     parts, faults = errors.parts.figures(), []
     if parts.ruined_channels:
         faults.append(
-            f"it loses {listed(parts.ruined_channels)} of axis {parts.channel_axis}, "
-            f"the worst at {parts.worst_channel_sqnr_db or 0:.1f} dB"
+            f"the signal is lost in {listed(parts.ruined_channels)} of axis {parts.channel_axis} "
+            f"(worst SQNR {parts.worst_channel_sqnr_db or 0:.1f} dB)"
         )
     worst_db = parts.worst_sample_sqnr_db
     if parts.ruined_samples and (parts.sqnr_db or 0) - (worst_db or 0) >= _HIDDEN_DB:
         faults.append(
-            f"it loses {parts.ruined_samples} sample(s), and sample {parts.worst_sample} is at "
-            f"{worst_db or 0:.1f} dB"
+            f"the signal is lost in {parts.ruined_samples} sample(s), and the worst, sample "
+            f"{parts.worst_sample}, has an SQNR of {worst_db or 0:.1f} dB"
         )
     return faults
 
@@ -150,13 +157,17 @@ def _beyond_rounding(errors: TensorErrors, reads_floats: bool) -> str | None:
     local, scale = errors.local, errors.scale
     largest, typical = local.max_steps(scale), local.rms_steps(scale)
     if largest is not None and typical is not None:
-        # At 16 bits a step nears float32's own error, so the gap must show in the SQNR too. And a
-        # layer may round a float input itself, where one tie moves a few values by several steps.
+        # At 16 bits a step is close to float32's own error, so the difference must show in the SQNR
+        # too. A layer may also quantize a float input internally, and then one tie that rounds the
+        # other way moves a few outputs by several steps.
         is_float_noise = (local.sqnr_db or 0) > (_TIES_DB if reads_floats else 2 * ROUNDING_DB)
         if (largest > ROUNDING_STEPS or typical > _ROUNDING_RMS_STEPS) and not is_float_noise:
-            return f"given the same input it is up to {largest:.0f} steps off, more than rounding"
+            return (
+                f"given the same input, its output is up to {largest:.0f} quantization steps off, "
+                "which is more than rounding explains"
+            )
     elif local.sqnr_db is not None and local.sqnr_db < ROUNDING_DB:
-        return f"given the same input it agrees to only {local.sqnr_db:.1f} dB"
+        return f"given the same input, its output agrees to only {local.sqnr_db:.1f} dB"
     return None
 
 
@@ -189,20 +200,32 @@ def _advice(comparison: Comparison, covers: Sequence[str], beyond_rounding: bool
     """What to try, given how the layer is quantized now. `covers` is empty for a model output."""
     saturated = comparison.reference.saturated | comparison.candidate.saturated
     if saturated and (not covers or saturated.intersection(covers)):
-        return f"The real kernels saturate on this processor: see runtime_mismatch. {REMEDY}"
+        return (
+            "The integer kernels saturate on this processor: see the finding runtime_mismatch. "
+            f"{REMEDY}"
+        )
     models = comparison.candidate.model, comparison.reference.model
     if all(it.provenance.precision == "float" and not it.has_rounded_weights for it in models):
-        return "Neither model is quantized, so compare their weights, code and precision here."
+        return (
+            "Neither model is quantized. Compare this layer's weights, code and precision in the "
+            "two."
+        )
     stored = models[0].provenance.recipe
     covers = _quantized_for(comparison.candidate.layer_graph, covers)
     own = Recipe.model_validate(stored).for_layer(covers) if stored else None
     if beyond_rounding:
-        return "These two should compute the same. Check this layer's scales and weights in both."
+        return (
+            "Both are forms of one quantized model and should agree. Check this layer's scales "
+            "and weights in each."
+        )
     look = "Look for an outlier channel or clipping in this layer's input, weights and output."
     if own is None or not covers:
         return look
     if own.is_float or covers[-1] in models[0].provenance.float_layers:
-        return "The layer is float, so the error is in the quantizers of the layers next to it."
+        return (
+            "This layer is not quantized, so the error comes from the quantizers of the layers "
+            "next to it."
+        )
     is_rounded = own.activations.arithmetic != "float"
     helps = {
         "weights: {per_channel: true}": not own.weights.per_channel,
@@ -218,7 +241,8 @@ def _advice(comparison: Comparison, covers: Sequence[str], beyond_rounding: bool
 
 
 def _quantized_for(layer_graph: LayerGraph, covers: Sequence[str]) -> Sequence[str]:
-    """A GELU or a LayerNorm is rounded only for the linear that reads it, so that one is meant."""
+    """The layer that an override must name. The output of a GELU or a LayerNorm is quantized only
+    for the linear layer that reads it, so that layer is the one to change."""
     step = layer_graph.steps.get(Key(covers[-1], 0)) if covers else None
     if step is None or step.kind in {*WEIGHTED, Kind.ADD}:
         return covers
@@ -227,7 +251,7 @@ def _quantized_for(layer_graph: LayerGraph, covers: Sequence[str]) -> Sequence[s
 
 
 def caveats(comparisons: Sequence[Comparison], local: bool) -> Iterator[Finding]:
-    """What the figures do not show."""
+    """Findings about what the figures leave out, or how to read them."""
     provenances = ((own.candidate.name, own.candidate.model.provenance) for own in comparisons)
     calibrated = [n for n, p in provenances if p.precision != "float" and not p.tuned_weights_id]
     for own in comparisons:
@@ -243,17 +267,20 @@ def caveats(comparisons: Sequence[Comparison], local: bool) -> Iterator[Finding]
         if not own.weights_moved:
             continue
         message = (
-            f"QAT moved the weights, so part of the difference from {own.reference.name} "
-            "is training and not rounding."
+            f"QAT changed the weights, so part of the difference from {own.reference.name} comes "
+            "from training, not from quantization."
         )
         if own.replayer is not None:
             message += " The local figures use the fine-tuned weights on both sides."
         elif local:
-            message += " The local figures are null: the fine-tuned float weights are not at hand."
+            message += (
+                " The local figures are null, because the fine-tuned float weights are not "
+                "available."
+            )
         advice = (
             f"The rows of {calibrated[0]} show the same quantization before fine-tuning."
             if calibrated
-            else "Add the calibrated model to `models` to see rounding alone."
+            else "Add the calibrated model to `models` to see the quantization error alone."
         )
         yield Finding(
             code="weights_moved", severity="info", model=name, message=message, advice=advice
@@ -261,7 +288,8 @@ def caveats(comparisons: Sequence[Comparison], local: bool) -> Iterator[Finding]
 
 
 def _nothing_paired(comparison: Comparison) -> tuple[str, str] | None:
-    """An empty comparison raises no divergence, and must not pass for a clean one."""
+    """A message and advice if nothing could be compared, which must not look like a clean
+    result."""
     reference, candidate = comparison.reference, comparison.candidate
     if not any(errors.samples for errors in comparison.outputs.values()):
         obstacles = [item.obstacle for item in comparison.outputs.values() if item.obstacle]
@@ -271,7 +299,11 @@ def _nothing_paired(comparison: Comparison) -> tuple[str, str] | None:
         return message, "Check that both are forms of one model."
     if comparison.pairing.unmatched and not comparison.layers:
         message = (
-            f"no layer shares its name with one of {reference.name}; only outputs are compared"
+            f"no layer has the same name as a layer of {reference.name}, so only the outputs are "
+            "compared"
         )
-        return message, "Give load_model a `names` map from its layers to the reference's."
+        return (
+            message,
+            "Give load_model a `names` map from this model's layer names to the reference's.",
+        )
     return None

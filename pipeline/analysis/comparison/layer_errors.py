@@ -1,4 +1,4 @@
-"""Streams one candidate model against its reference, layer by layer."""
+"""Compares one candidate model with its reference, layer by layer and batch by batch."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pipeline.tasks.base import Task
 from pipeline.tasks.evidence import Outputs
 
 _ONE_STEP = 1.01  # with room for float32's own rounding
-# An estimate replays every so many batches, and more where that leaves too little to go by.
+# An estimate replays one batch in `_STRIDE`, or more if that covers too few samples or values.
 _STRIDE, _LEAST_SAMPLES, _LEAST_VALUES = 8, 16, 1 << 25
 
 
@@ -40,7 +40,7 @@ class Run:
     """One model's tensors for one batch."""
 
     tapped: Trace
-    outputs: dict[str, Tensor]  # of the model as users run it
+    outputs: dict[str, Tensor]  # from a run without taps
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,16 @@ class Method:
     extras: ExtraMetrics
     channel_axis: int | None
     local: bool
-    estimates: bool  # the local figures, from some of the batches
-    task: Task | None = None  # it says which outputs are judged, and pairs their rows
+    estimates: bool  # whether the local figures come from only some of the batches
+    task: Task | None = None  # decides which outputs count, and pairs their rows
 
 
 class Comparison:
-    """A layer's own error comes from a replay: the reference runs once more, with each layer's
-    output replaced by the candidate's, so that every layer gets the candidate's input."""
+    """The errors of one candidate against its reference.
+
+    A layer's own error comes from a replay: the reference runs again with each layer's output
+    replaced by the candidate's, so that every layer gets the candidate's input.
+    """
 
     def __init__(self, reference: Side, candidate: Side, method: Method, data: Data) -> None:
         self.reference, self.candidate, self._data = reference, candidate, data
@@ -97,7 +100,8 @@ class Comparison:
             for pair in self.layers
             if (step := steps[pair.candidate.key]).parameters.weight and {*step.reads} - rounded
         }
-        # A program finds a dynamic range for each row, where its graph finds one for the tensor.
+        # An ExecuTorch program has a dynamic range for each row, and its graph has one for the
+        # whole tensor, so these layers may differ by more than rounding.
         self.ranged_apart: set[str] = set()
         if (reference.model.source_graph() is None) != (candidate.model.source_graph() is None):
             for tap in (q.tap for q in reference.model.quantizers(data.first()) if q.dynamic):
@@ -105,7 +109,7 @@ class Comparison:
                 self.ranged_apart |= {step.key.layer for step in near}
         units = Units(ours.rescalings, theirs.rescalings)
         scaled = ((pair, units.of_layer(pair.members[-1].key)) for pair in self.layers)
-        # Equalised layers are compared at the candidate's scale, where its steps have a meaning.
+        # Equalised layers are compared at the candidate's scale, so that errors in steps are valid.
         self._factors = {pair: factors for pair, factors in scaled if factors is not None}
         self._gate_bounds = gate_bounds(theirs)
 
@@ -137,11 +141,11 @@ class Comparison:
         return self.replayer is not None and self._stride > 1
 
     def add(self, runs: Runs, reference: Run, candidate: Run) -> dict[Tap, Tensor] | None:
-        """Returns what `replay` has to force, if this batch has one. So the reference's tensors
-        can be let go before it."""
+        """Adds one batch. If it is to be replayed, returns the layer outputs that `replay` must
+        force, so that the caller can free the reference's tensors first."""
         ours, theirs = reference.tapped.layers, candidate.tapped.layers
         forced: dict[Tap, Tensor] = {}
-        known: dict[tuple[int, int], ErrorSums] = {}  # an Identity has the tensors before it
+        known: dict[tuple[int, int], ErrorSums] = {}  # reused by an Identity, whose tensors repeat
         for pair, errors in self.layers.items():
             if pair.reference not in ours or pair.candidate not in theirs:
                 continue
@@ -156,14 +160,15 @@ class Comparison:
                     forced[self._replay_taps[pair]] = value
         wanted, found = self._paired(reference.outputs, candidate.outputs, runs)
         for path, errors in self.outputs.items():
-            if path in wanted and path in found:  # an early exit has fewer
+            if path in wanted and path in found:  # a model that exits early gives fewer outputs
                 errors.add(wanted[path], found[path], runs)
                 errors.add_parts(wanted[path], found[path], runs)
         self._stride = self._stride or _stride(self._data, runs, theirs)
         if self.replayer is None or runs.number % self._stride:
             return None
         for pair, tap in self._replay_taps.items():
-            if tap in forced and not self.weights_moved:  # its own QAT weights take it as it is
+            # A QAT model's float copy needs no rescaling.
+            if tap in forced and not self.weights_moved:
                 value = shaped_like(forced[tap], ours[tap])
                 forced[tap] = value / self._factors[pair] if pair in self._factors else value
         return forced | dict(self._rounded_alike(ours, theirs))
@@ -186,7 +191,7 @@ class Comparison:
             self.outputs[path].add_local(wanted[path], found[path], runs)
 
     def repeats(self, other: Comparison) -> bool:
-        """Whether it would come to the very same figures, as for a model and its converted form."""
+        """Whether `other` would give identical figures, as a model and its converted form do."""
         return (
             self.reference is other.reference
             and self.candidate.model.computes_as(other.candidate.model)
@@ -198,7 +203,7 @@ class Comparison:
         self.layers, self.outputs, self._stride = other.layers, other.outputs, other._stride
 
     def rows(self) -> Iterator[tuple[TensorErrors, Row]]:
-        """Those of the layers, and then those of the outputs."""
+        """The rows of the layers, followed by those of the outputs."""
         names = {"model": self.candidate.name, "reference": self.reference.name}
         for pair, errors in self.layers.items():
             identity = {
@@ -213,7 +218,8 @@ class Comparison:
             yield errors, names | {"output": path} | errors.figures()
 
     def is_by_product(self, row: Row) -> bool:
-        """An output that the task does not use is shown, and never held against the model."""
+        """Whether the row is an output that the task does not use. It is listed, but raises
+        nothing."""
         return "layer" not in row and row["output"] in self.by_products
 
     def _paired(self, expected: Outputs, found: Outputs, runs: Runs) -> tuple[Outputs, Outputs]:
@@ -232,8 +238,11 @@ class Comparison:
     def _rounded_alike(
         self, ours: dict[Tap, Tensor], theirs: dict[Tap, Tensor]
     ) -> Iterator[tuple[Tap, Tensor]]:
-        """Two runtimes break ties differently when they round an input, and 8-bit images can
-        consist of ties. That is not the first layer's error, so the replay gets the same input."""
+        """The candidate's quantized inputs, for the replay to use.
+
+        Runtimes break ties differently when they quantize an input, and an 8-bit image can consist
+        entirely of ties. That difference is not the first layer's error.
+        """
         for pair in self._handovers:
             if pair.reference in ours and pair.candidate in theirs:
                 gap = float((ours[pair.reference] - theirs[pair.candidate]).abs().max())
@@ -248,9 +257,13 @@ def _stride(data: Data, first: Runs, layers: dict[Tap, Tensor]) -> int:
 
 
 def _unflattened(pair: Pair, tensor: Tensor, other: Tensor) -> Tensor:
-    """Optimisers run a linear on flattened axes, and merge the reshape after it with the next.
+    """Reshapes a tensor to match the other model's, where only the layout differs.
 
-    And one form may look positions up for each sample, where another does so once for all."""
+    Graph optimisers run a linear layer on flattened axes. And one form may look up position
+    embeddings for each sample, where another does so once for the batch.
+
+    And one form may look positions up for each sample, where another does so once for all.
+    """
     if tensor.ndim > 2 and tensor.shape[1:] == other.shape[1:] and len(tensor) != len(other):
         is_common = 1 in (len(tensor), len(other)) and bool((tensor == tensor[:1]).all())
         return tensor[:1].expand_as(other) if is_common else tensor

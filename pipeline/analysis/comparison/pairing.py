@@ -21,7 +21,7 @@ class Pair:
     reference: Tap
     candidate: Tap
     scale: float | None  # the candidate's
-    source: str | None = field(default=None, compare=False)  # of the first member's call
+    source: str | None = field(default=None, compare=False)  # the first member's line of code
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Pairing:
 def pair_layers(
     reference: LayerGraph, candidate: LayerGraph, names: tuple[NameMap, NameMap]
 ) -> Pairing:
-    """Pairs come in the reference's running order. Their taps keep each model's own names."""
+    """Pairs the layers, in the reference's running order. Each tap keeps its own model's name."""
     (reference, reference_keys), (candidate, candidate_keys) = (
         name_map.rename_layer_graph(layer_graph)
         for name_map, layer_graph in zip(names, (reference, candidate), strict=True)
@@ -56,9 +56,9 @@ def pair_layers(
         # Calls are told apart by counting them, so one more or less would shift the rest.
         counts = {calls[key.layer] for calls in call_counts} - {0}
         if members[-1].peers != other_members[-1].peers or len(counts) > 1:
-            reasons[key] = "the two models make a different number of such calls"
+            reasons[key] = "the two models call it a different number of times"
             continue
-        reasons[key] = "its outputs cannot be told apart in one of the models"
+        reasons[key] = "its outputs cannot be matched between the two models"
         for path in (path for path in step.outputs if path in other.outputs):
             covers, scale = max(members, other_members, key=len), other.outputs[path].scale
             taps = Tap(*reference_keys[step.key], path), Tap(*candidate_keys[other.key], path)
@@ -73,7 +73,8 @@ def pair_layers(
 
 
 def _rounds(step: Step, scale: float, layer_graph: LayerGraph) -> bool:
-    """False for a reshape of values that are on that grid already."""
+    """Whether the step quantizes anew. A reshape of values that already have this scale does
+    not."""
     sources = [layer_graph.steps[tap.key].outputs.get(tap.output) for tap in step.reads]
     return not sources or any(source is None or source.scale != scale for source in sources)
 
@@ -99,9 +100,9 @@ def _unmatched(
 def _groups(
     layer_graph: LayerGraph, other: LayerGraph
 ) -> dict[Key, tuple[tuple[Member, ...], Step]]:
-    """Each step with all the layers that it stands for, by the last of them.
+    """Each step with all the layers that it stands for, keyed by the last of those layers.
 
-    Where the other model goes on to a BatchNorm or a ReLU that this one lacks, this one has
+    If the other model continues with a BatchNorm or a ReLU that is missing here, this model has
     folded it in, or its quantizer does the clipping.
     """
     working = {member.key for member in layer_graph.members() if member.kind is not Kind.IDENTITY}

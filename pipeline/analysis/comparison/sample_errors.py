@@ -49,7 +49,8 @@ class SampleErrors:
             self.energies.update(zip(indices, map(tuple, totals), strict=True))
 
     def worst(self, count: int) -> list[int]:
-        """By the error itself, so outputs of several scales must be balanced first."""
+        """The samples with the largest absolute error. Outputs of different scales must be balanced
+        first."""
         return sorted(self.energies, key=lambda index: -self.energies[index][1])[:count]
 
     def rows(self, model: str, reference: str, data: Data, count: int) -> list[SampleRow]:
@@ -65,12 +66,12 @@ class SampleErrors:
 
 
 def scored_paths(outputs: Mapping[str, Tensor]) -> list[str]:
-    """All float outputs or, without any, the others."""
+    """The paths of the float outputs, or of all outputs if none is float."""
     return [path for path, item in outputs.items() if item.is_floating_point()] or list(outputs)
 
 
 class ModelErrors:
-    """A model's outputs against the reference's: `pooled`, and balanced for each of the `samples`.
+    """A model's output errors against the reference: `pooled` over all data, and by sample.
 
     The task says what counts. Without one, all float outputs do.
     """

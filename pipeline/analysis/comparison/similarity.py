@@ -49,8 +49,13 @@ def featuremap_similarity(
     """Compare every layer of each model with the first model, or with the one before it.
 
     `metrics` adds `kl` or functions `(reference, candidate) -> number` to the standard figures.
-    `devices` maps a model's name to the device that it runs on. `samples` keeps only those with
-    these indices or file names, and `worst_samples` so many where the last model is furthest off.
+    `devices` maps a model's name to the device that it runs on. `samples` keeps only the samples
+    with these indices or file names. `worst_samples` keeps that many samples, those on which the
+    last model is furthest from the first.
+
+    An ONNX model is read at the integer tensors that its kernels write, so those kernels still run.
+    A `.pte` is lowered again with more outputs, which takes longer than the first time. The table
+    `outputs` is from the unmodified model.
     """
     named, stream = line_up(models, data, at_least=2)
     bounds = bounds_of(options.thresholds or {}, options.metrics)
@@ -69,7 +74,7 @@ def featuremap_similarity(
         name: Side(name, model, model.layer_graph_over(stream), saturated_layers(at_risk[name]))
         for name, model in named.items()
     }
-    # A threshold of the user's own is never held against an estimate.
+    # The user's own thresholds are checked against full measurements, never against an estimate.
     estimates = options.local == "estimate" and not any(n.startswith("local_") for n in bounds)
     extras = ExtraMetrics.of(options.metrics)
     method = Method(extras, options.channel_axis, bool(options.local), estimates, task)
@@ -146,7 +151,7 @@ def _stream(everything: list[Comparison], data: Data) -> Passes[dict[str, TapChe
         return Run(trace, untouched)
 
     def compare(own: Comparison, runs: Runs, held: list[Run], following: Side | None) -> None:
-        """`held` has the reference's run, and is left with that of the `following` reference."""
+        """`held` holds the reference's run on entry, and the `following` reference's on return."""
         candidate = run(own.candidate, runs)
         forced = own.add(runs, held[0], candidate)
         if following is not own.reference:
@@ -174,7 +179,8 @@ def _wants(comparisons: list[Comparison]) -> dict[str, Want]:
         taps[own.candidate.name].update(pair.candidate for pair in own.tapped)
         sides |= {side.name: side for side in (own.reference, own.candidate)}
     for name, side in sides.items():
-        # Only some comparisons read a rounded input. With it in all, they can share one session.
+        # Only some comparisons read the quantized input. Tapping it in all lets them share a
+        # session.
         inputs = (step for step in side.layer_graph.steps.values() if step.kind is Kind.INPUT)
         rounded = (Tap(*s.key, p) for s in inputs for p, it in s.outputs.items() if it.scale)
         taps[name].update(rounded if side.model.taps_recompile else ())

@@ -1,4 +1,4 @@
-"""Holds a model's tapped run against its untouched one, for as long as that can matter."""
+"""Checks that adding outputs (taps) to a deployed model does not change its results."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from pipeline.metrics.error_sums import ErrorSums
 
 _HARMLESS_DB = 80.0  # float kernels that fuse differently still agree this well
 _MISLEADING_DB = 20.0
-_DRIFT = 2.5  # times a model's rounding noise. Two draws of it differ by twice its power
+# A multiple of the quantization noise. Two independent runs differ by twice that noise.
+_DRIFT = 2.5
 _ENOUGH_SAMPLES = 16
-_NEGLIGIBLE = 1e-6  # of the measured noise. It moves an SQNR by under 0.01 dB
+_NEGLIGIBLE = 1e-6  # a share of the measured noise, which moves an SQNR by under 0.01 dB
 
 
 class TapCheck:
@@ -30,10 +31,10 @@ class TapCheck:
         self._samples += samples
 
     def is_settled(self, measured: Iterable[ErrorSums]) -> bool:
-        """Whether the tapped outputs can stand for the untouched ones in these comparisons.
+        """Whether the tapped outputs can replace the untapped ones in these comparisons.
 
         A session chooses its kernels once, so the first samples show what the taps have changed.
-        Outputs that are integers or zeros may agree by chance, and never settle it.
+        Outputs that are integers or zeros may agree by chance, so they never count as proof.
         """
         sums = self._sums
         if self._samples < _ENOUGH_SAMPLES or sums.cosine is None:
@@ -54,8 +55,10 @@ class TapCheck:
             code="taps_change_output",
             severity="info" if is_drift or (sqnr_db or 0) > _MISLEADING_DB else "warning",
             model=self._name,
-            message="reading the layers changed the kernels that the runtime chose: the outputs "
-            f"with and without taps {agreement}" + f". {DRIFT}" * is_drift,
-            advice="The `outputs` table is from the untouched model. The `layers` table is from "
-            "the tapped one.",
+            message="adding outputs to read the layers changed the kernels that the runtime "
+            f"chose: the model's outputs with and without them {agreement}"
+            + f". {DRIFT}"
+            * is_drift,
+            advice="The `outputs` table is from the unmodified model. The `layers` table is "
+            "from the modified one, so its figures may differ from what runs in production.",
         )

@@ -1,4 +1,4 @@
-"""The sums for one pair of tensors: their error as it has built up, and the layer's own."""
+"""The running sums for one pair of tensors: the accumulated error, and the layer's own."""
 
 from __future__ import annotations
 
@@ -11,8 +11,11 @@ from pipeline.metrics.output_errors import OutputErrors
 
 
 class TensorErrors:
-    """Only where a tensor is an output that is judged does each channel and sample count by itself,
-    in `parts`. Inside a healthy network, many faint channels round to nothing."""
+    """The errors of one tensor.
+
+    Single channels and samples are judged, in `parts`, only for model outputs. Inside a healthy
+    network, many faint channels are quantized to zero without harm.
+    """
 
     def __init__(
         self,
@@ -29,7 +32,7 @@ class TensorErrors:
 
     def _start_over(self) -> None:
         self.total, self.local = ErrorSums(), ErrorSums()
-        self.replayed = ErrorSums()  # `total`, of the batches that have a local figure too
+        self.replayed = ErrorSums()  # like `total`, but for the replayed batches only
         self.extra = ExtraSums(self._extras, self._channel_axis)
         self.local_channels = ChannelSums(self._channel_axis)
         self.parts = OutputErrors(self._channel_axis if self._has_channels else None)
@@ -39,7 +42,7 @@ class TensorErrors:
     def add(
         self, reference: Tensor, candidate: Tensor, runs: Runs, known: ErrorSums | None = None
     ) -> None:
-        """`known` has the sums of these very tensors, from another layer that gives them too."""
+        """Adds one batch. `known` has the sums if another layer has already given these tensors."""
         candidate = shaped_like(candidate, reference)
         if reference.shape != candidate.shape:
             shapes = f"{list(reference.shape)} and {list(candidate.shape)}"
@@ -55,8 +58,8 @@ class TensorErrors:
         self.samples += len(runs.batch)
 
     def add_parts(self, reference: Tensor, candidate: Tensor, runs: Runs) -> None:
-        """An output is held against the reference's, and the layer that writes it against its
-        replay."""
+        """Adds the errors by channel and sample. A model output is compared with the reference's,
+        and the layer that writes it with its replay."""
         candidate = shaped_like(candidate, reference)
         if self._is_output and not self.obstacle and reference.shape == candidate.shape:
             self.parts.add(reference, candidate, runs.padding, runs.indices)

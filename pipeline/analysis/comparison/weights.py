@@ -85,7 +85,7 @@ def compare_weights(models: Models, data: Any, options: CompareWeightsOptions) -
 def weights_like(
     model: Model, layer_graph: LayerGraph, other: Model, other_layer_graph: LayerGraph
 ) -> tuple[dict[str, Weight], dict[str, Sequence[str]]]:
-    """A model's weights, folded and equalised as the other's are, and the layers of each."""
+    """A model's weights, folded and equalised like the other model's, and each weight's layers."""
     weights, covers = _folded(_weights(model), layer_graph, other_layer_graph)
     units = Units(model.provenance.rescalings, other.provenance.rescalings)
     for name in units.names & weights.keys():
@@ -136,7 +136,7 @@ def _unfoldable_norms(layer_graph: LayerGraph) -> set[str]:
 
 
 def _name_of(norm: Step) -> str:
-    """Its step goes by the name of the ReLU, if one has joined it."""
+    """The BatchNorm's own name. If a ReLU is fused with it, the step is named after the ReLU."""
     return norm.members[0].layer
 
 
@@ -154,7 +154,7 @@ def _folded_only_there(layer_graph: LayerGraph, other: LayerGraph) -> Iterator[s
 
 
 def _is_tied(key: str, own: dict[str, Weight], other: dict[str, Weight]) -> bool:
-    """Whether the other model stores this very tensor, but only under another of its names."""
+    """Whether the other model stores this same tensor under another of its names."""
     if key not in own or key in other:
         return False
     tensor, shared = own[key].tensor, (own[name].tensor for name in own.keys() & other.keys())
@@ -178,7 +178,7 @@ def _figures(reference: Weight, candidate: Weight, extras: ExtraMetrics) -> Row:
     sums, extra = ErrorSums(), ExtraSums(extras, channel_axis=0)
     scale, ours, theirs = candidate.scale, reference.values, candidate.values
     extra.add(ours, theirs, batch=None)
-    # In pieces, along the axis that is outermost in memory: a table can take gigabytes.
+    # An embedding table can take gigabytes, so work in pieces along its outermost axis in memory.
     given = [] if scale is None else [scale.float()]
     sides = torch.atleast_1d(torch.broadcast_tensors(ours, theirs, *given))
     axis = max(range(sides[0].ndim), key=sides[0].stride)

@@ -69,11 +69,11 @@ def batch_rows(
     for path in (path for path in together if together[path].energies):
         (pooled, poor), (pooled_alone, poor_alone) = _figures(together[path]), _figures(alone[path])
         rows.append(BatchRow(name, path, size, pooled, pooled_alone, poor, poor_alone))
-    return refusals or rows or [BatchRow(name, reason="no float output keeps the samples apart")]
+    return refusals or rows or [BatchRow(name, reason="no float output has a batch axis")]
 
 
 def batch_findings(rows: Sequence[BatchRow], site: Quantizer) -> Iterator[Finding]:
-    """One for the model, at `site`, its first dynamic quantizer."""
+    """At most one finding for the model, placed at `site`, its first dynamic quantizer."""
     for row in rows:
         output = f"the output {row.output}".strip()
         if _is_loss(row.sqnr_db, row.alone_sqnr_db, _GOOD_DB):
@@ -88,9 +88,10 @@ def batch_findings(rows: Sequence[BatchRow], site: Quantizer) -> Iterator[Findin
             severity="warning",
             model=row.model,
             layer=site.layer,
-            message=f"{subject} has {figures[0]:.1f} dB at batch size {row.batch_size}, and "
-            f"{figures[1]:.1f} dB at batch size 1. Dynamic quantization takes one range for the "
-            "whole batch, so a sample with large values costs the others their precision",
+            message=f"{subject} has an SQNR of {figures[0]:.1f} dB at batch size "
+            f"{row.batch_size}, and {figures[1]:.1f} dB at batch size 1. Dynamic quantization "
+            "takes one range for the whole batch, so a sample with large values costs the others "
+            "their precision",
             advice="Run one sample at a time, and measure that with `data.batch_size=1`. Or bring "
             "the samples to one scale, or quantize only the weights.",
         )
@@ -108,7 +109,7 @@ def _sample(batch: Batch, row: int) -> Batch:
 
 
 def _joined(parts: list[Tensor], like: Tensor) -> Tensor | None:
-    """None for an output whose first axis does not count the samples."""
+    """Stacks the outputs of single samples. None if the output's first axis is not the batch."""
     if like.shape[:1] != (len(parts),) or any(part.numel() != like[0].numel() for part in parts):
         return None
     return torch.stack([part.reshape(like.shape[1:]) for part in parts])

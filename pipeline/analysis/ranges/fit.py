@@ -12,14 +12,14 @@ from pipeline.analysis.ranges.tallies import CHUNK, GrowingHistogram, chunks, ow
 from pipeline.metrics.error_sums import MASK
 from pipeline.models.quant_params import QuantParams
 
-_INT32_END = 2**31 * (1 - 1e-6)  # as near as a float32 bias and scale can show it
-_PLAIN_STEPS, _PLAIN_SIZE = 2**20, 1e15  # up to these, float32 holds the steps and the squares
+_INT32_END = 2**31 * (1 - 1e-6)  # as close to 2³¹ as a float32 bias and scale can resolve
+_PLAIN_STEPS, _PLAIN_SIZE = 2**20, 1e15  # above these, the sums need float64
 
 
 def static(q: QuantParams | None) -> QuantParams | None:
-    """With a vector of scales and one of zero points, and with no axis if they hold one each.
+    """The parameters with flat vectors of scales and zero points, and no axis if per-tensor.
 
-    None for one that is dynamic, float, in blocks, or without parameters yet.
+    None if the quantizer is dynamic, float or blockwise, or has no parameters yet.
     """
     if q is None or q.scale is None or not q.is_integer:
         return None
@@ -44,10 +44,11 @@ def overflowed_channels(bias: Tensor, scale: Tensor) -> list[int]:
 
 
 class Fit:
-    """Sums for each channel of what one static quantizer gets.
+    """Running sums, by channel, of the values that reach one static quantizer.
 
-    What lies outside `meant`, the bounds of a ReLU or ReLU6 at the quantizer, is not clipped.
-    `rounded` says that they are on the grid already, so what was clipped cannot be seen.
+    `meant` has the bounds of a ReLU or ReLU6 next to the quantizer. Values outside them do not
+    count as clipped. `rounded` says that the values are quantized already, so clipping cannot be
+    seen.
     """
 
     def __init__(
@@ -80,7 +81,7 @@ class Fit:
             self._sums = torch.zeros(5, channels, dtype=torch.float64)
             self.min = torch.full((channels,), math.inf, dtype=torch.float64)
             self.max = -self.min
-        elif channels != len(self.min):  # that axis follows the input's length: it has no channels
+        elif channels != len(self.min):  # this axis varies with the input, so it is not channels
             self.axis, axis, channels = None, None, 1
             self._sums = self._sums.sum(1, keepdim=True)
             self.min, self.max = self.min.amin(0, keepdim=True), self.max.amax(0, keepdim=True)
@@ -108,7 +109,7 @@ class Fit:
             self.histogram.add(counted)
 
         low, high, half = (it.expand_as(least) for it in (self.low, self.high, self.scale / 2))
-        # Zeros pile up at an end that is zero, and a ReLU6's sixes at six, with nothing clipped.
+        # Zeros collect at a range end of zero, and a ReLU6's outputs at six, without any clipping.
         floor = (low + half).where(low < -half, -math.inf)
         ceiling = (high - half).where((high < self._meant[1] - half) & (high > half), math.inf)
         least, most = least.clamp(*self._meant), most.clamp(*self._meant)
@@ -130,7 +131,7 @@ class Fit:
 
     @property
     def span(self) -> tuple[float, float]:
-        """The least and the greatest value that reached it."""
+        """The smallest and the largest value seen."""
         return float(self.min.min()), float(self.max.max())
 
     @property
@@ -143,9 +144,11 @@ class Fit:
 
     @property
     def piled_up(self) -> int:
-        """The saturated values that point to clipping. Those of a channel that hardly varies do
-        not, and neither do those of the one channel that set that end: a flat background can
-        put much of it exactly there."""
+        """The number of values at an end of the range that suggest clipping.
+
+        Nearly constant channels do not count. Nor does the one channel that set each end, since a
+        flat background can put many of its values exactly there.
+        """
         at_ends = self._sums[2:4] * (self.max - self.min > (self.high - self.low) / 4)
         explained = at_ends.amax(1).sum() if len(self.min) > 1 else 0
         return int(at_ends.sum() - explained)

@@ -60,7 +60,7 @@ class Profile:
         self.obstacle, tensor = None, self.shown(tensor)
         axis = own_axis(tensor, self.axis) if tensor.ndim > 1 or samples is None else None
         if axis is None or (self._channels and self._channels.channels != tensor.shape[axis]):
-            self.axis = self._channels = None  # an axis that follows the input's length has none
+            self.axis = self._channels = None  # an axis that varies with the input is not channels
         else:
             self._channels = self._channels or Tally(self.axis, tensor.shape[axis])
             self._channels.add(tensor)
@@ -101,7 +101,7 @@ class Profile:
         return self._channels.figures() if self._channels else []
 
     def _joined_shape(self) -> list[int | None] | None:
-        """With all samples in one batch. None stands for a length, or a rank, that varies."""
+        """The shape with all samples in one batch. None marks a length, or a rank, that varies."""
         if len({len(shape) for _, shape in self._shapes}) != 1:
             return None
         sizes, shapes = zip(*self._shapes, strict=True)

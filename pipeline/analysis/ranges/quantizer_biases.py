@@ -27,8 +27,8 @@ def bias_findings(sites: Sequence[Site], reference: Model | None) -> Iterator[Fi
         if channels:
             message = (
                 f"{name} does not fit int32 in {len(channels)} of {fit.count} channels "
-                f"({listed(channels)}). Its scale is the input's times the weight's, and these "
-                "weights are so small that the bias is cut off"
+                f"({listed(channels)}). A bias's scale is the input's scale times the weight's, "
+                "and these weights are so small that the bias is clipped"
             )
             advice = (
                 "Widen the weight scales of those channels until the bias fits. onnxruntime's "
@@ -38,7 +38,7 @@ def bias_findings(sites: Sequence[Site], reference: Model | None) -> Iterator[Fi
 
 
 def _float_bias(name: str, fit: Fit, cut: list[int], reference: Model | None) -> Tensor | None:
-    """None where the float model's is another, as before a BatchNorm is folded in."""
+    """The float bias. None if the reference's differs, as it does before BatchNorm is folded in."""
     if not fit.rounded:
         return fit.min
     stored = reference.weights().get(name) if reference else None
@@ -50,7 +50,7 @@ def _float_bias(name: str, fit: Fit, cut: list[int], reference: Model | None) ->
 
 
 def _changed(channels: list[int], true: Tensor, stored: Tensor, step: Step) -> list[int]:
-    """A dead channel loses nothing: its bias is tiny too, or a ReLU cuts it anyway."""
+    """The channels whose output changes. A dead channel's bias is tiny, or a ReLU removes it."""
     if step.members[-1].kind in ACTIVATIONS:
         true, stored = true.clamp_min(0), stored.clamp_min(0)
     output = step.outputs.get("")

@@ -13,8 +13,11 @@ _MANY_CLIPPED = 0.05
 
 
 def was_calibrated(quantizer: Quantizer, layer_graph: LayerGraph, fits: Fits) -> bool:
-    """Scale 1 and zero point 0 are the defaults. But calibration gives them too: to pixels from
-    0 to 255, and to a tensor of nothing but zeros."""
+    """Whether the quantizer was calibrated.
+
+    Scale 1 and zero point 0 are the defaults, and usually mean that it was not. But calibration
+    also gives them to pixels from 0 to 255, and to a tensor of zeros.
+    """
     fit, writer = fits.get(quantizer), fits.writer_of(quantizer)
     if quantizer.calibrated or fit is None or not fit.count:
         return quantizer.calibrated
@@ -32,8 +35,10 @@ def was_calibrated(quantizer: Quantizer, layer_graph: LayerGraph, fits: Fits) ->
 
 
 def other_preprocessing(fit: Fit) -> tuple[str, str] | None:
-    """How a model input was prepared for calibration and how it is now, where both are usual
-    ways and they differ. A range that is merely too narrow or too wide shows no cause."""
+    """The input's scale in calibration and in this data, if they are two different common ones.
+
+    A range that is merely too narrow or too wide says nothing about preprocessing.
+    """
     if fit.count < _LEAST_VALUES:
         return None
     (low, high), now = fit.qparams.span, _convention(*fit.span)
@@ -54,7 +59,7 @@ def _convention(low: float, high: float) -> str | None:
 
 
 def _only_moves(key: Key, layer_graph: LayerGraph) -> bool:
-    """Such a layer keeps the parameters of its input."""
+    """Whether the layer only rearranges or pools values, and so keeps its input's parameters."""
     step = layer_graph.steps[key]
     return step.kind is Kind.MOVE or "pool" in step.members[-1].type.lower()
 

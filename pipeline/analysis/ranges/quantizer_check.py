@@ -23,7 +23,7 @@ from pipeline.models.base import Model
 
 _BINS = 64
 _MAY_BE_RELU = (
-    "what it cuts at zero is taken for a ReLU's work. List the float model first to check"
+    "negative values are assumed to be removed by a ReLU. List the float model first to check that"
 )
 _COLUMNS = """model layer covers call part name weight dtype scale zero_point axis quant_min
     quant_max dynamic calibrated range_min range_max min max range_used clipped saturated
@@ -33,8 +33,11 @@ _COLUMNS = """model layer covers call part name weight dtype scale zero_point ax
 
 @analysis(CheckQuantizersOptions)
 def check_quantizers(models: Models, data: Any, options: CheckQuantizersOptions) -> Passes[Result]:
-    """List each model's quantizers, and flag those that were never calibrated or do not fit
-    `data`, and float16 tensors that overflow. Some checks need the float model, listed first."""
+    """List each model's quantizers, and flag those that were never calibrated or do not fit `data`.
+
+    It also finds float16 tensors that overflow. Some checks need the float model, listed first. Use
+    held-out data. A fault in a channel that the data never activates cannot be seen.
+    """
     named, stream = line_up(models, data)
     checked = yield from together(
         _check(name, model, float_reference(name, named), stream, options.channel_axis)
@@ -76,7 +79,7 @@ def _check(
         yield Pass(data, "checking quantizers", visit, [want] if fits.by_name else [])
         return []
 
-    by_rows = model.support.dynamic_linears  # then no other sample sets a range
+    by_rows = model.support.dynamic_linears  # with a range for each row, samples do not interact
     dynamic = next((q for q in quantizers if q.dynamic and not by_rows), None)
     parts: list[Passes[list[Any]]] = [fitting(), concat_findings(name, model, reference, data)]
     parts += [batch_rows(name, model, reference or model.qat_weights(), data)] if dynamic else []

@@ -1,4 +1,4 @@
-"""Finds the concats whose one scale leaves nothing of their smaller inputs."""
+"""Finds concats whose single scale quantizes their smaller inputs to almost nothing."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LEAST_RATIO = 16.0
 
 @dataclass
 class _Input:
-    """One of the joined tensors, against itself rounded to the concat's step."""
+    """The error that one input of a concat gets from being quantized at the concat's scale."""
 
     sums: ErrorSums
     peak: float = 0.0
@@ -35,8 +35,11 @@ class _Input:
 def concat_findings(
     name: str, model: Model, reference: Model | None, data: Data
 ) -> Passes[list[Finding]]:
-    """The inputs are read in the float model, if there is one: some tools give them the concat's
-    scale, and then they are lost before they are joined."""
+    """A finding for each concat that loses an input.
+
+    The inputs are read in the float model, if there is one. Some tools give them the concat's
+    scale, so in the quantized model they are lost before they are joined.
+    """
     first = data.first()
     scales = _concat_scales(model.layer_graph(first))
     if not scales:
@@ -76,7 +79,7 @@ def concat_findings(
 
 
 def listed(channels: Sequence[int]) -> str:
-    """Runs are shortened: `channels 1, 4 to 6`."""
+    """Lists channels, with consecutive ones as a range: `channels 1, 4 to 6`."""
     own = set(channels)
     starts, ends = (sorted(n for n in own if n + side not in own) for side in (-1, 1))
     runs = [str(a) if a == b else f"{a} to {b}" for a, b in zip(starts, ends, strict=True)]
@@ -108,15 +111,16 @@ def _loss(
     channels = _channels(step, lost, shapes)
     best_db = max(inputs[position].sums.sqnr_db or 0 for position in lost)
     return (
-        f"{step.key.layer} has one scale for values of different kinds: some reach {top:.3g}, so "
-        f"a step is {scale:.3g}, and those from {sources} reach only "
-        f"{max(inputs[position].peak for position in lost):.3g}. Rounding leaves them "
-        f"{best_db:.1f} dB" + (f", so it loses {listed(channels)}" if channels else "")
+        f"{step.key.layer} has one scale for values of very different sizes. Some reach "
+        f"{top:.3g}, so a quantization step is {scale:.3g}, but those from {sources} reach only "
+        f"{max(inputs[position].peak for position in lost):.3g}. Their SQNR is {best_db:.1f} dB"
+        + (f", so the signal is lost in {listed(channels)}" if channels else "")
     )
 
 
 def _channels(step: Step, lost: list[int], shapes: Mapping[Tap, Sequence[int]]) -> list[int]:
-    """Where those inputs lie along the joined axis. Empty where their shapes do not tell."""
+    """The positions of the lost inputs along the joined axis. Empty if the shapes do not show
+    them."""
     whole, parts = shapes.get(Tap(*step.key, ""), ()), [shapes.get(tap, ()) for tap in step.reads]
     for axis in range(len(whole)) if all(len(part) == len(whole) for part in parts) else ():
         lengths = [part[axis] for part in parts]

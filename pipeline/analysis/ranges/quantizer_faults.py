@@ -17,15 +17,15 @@ from pipeline.models.quant_params import Quantizer
 from pipeline.models.rescaling import FACTORS
 
 CHOSEN = "chosen_by_gradients"
-_FEW_CLIPPED_DB = 20.0  # clipping this costly counts however few the values are
+_FEW_CLIPPED_DB = 20.0  # below this SQNR, clipping counts however few values it affects
 _MANY_CLIPPED, _MANY_CLIPPED_DB = 0.01, 30.0
 _MANY_SATURATED, _LEAST_SATURATED = 0.05, 8
 _LEAST_RANGE_USED, _FEW_STEPS = 1 / 16, 16
 _OUTLIER_RATIO, _OUTLIER_STEPS, _OUTLIER_RANGE_USED = 8.0, 32, 1 / 4
-_LEAST_WIPED_OUT = 7  # fewer channels of nothing but zeros may just be dead
+_LEAST_WIPED_OUT = 7  # fewer all-zero channels than this may simply be dead
 _ORDINARY_QUANTILE = 0.9
 _LEAST_VALUES = 16  # with fewer, a range or a channel's peak is chance
-# Probabilities gather in a few classes or tokens, and their range is 0 to 1 whatever they do.
+# Probabilities concentrate in a few classes or tokens, and always have the range 0 to 1.
 _PROBABILITIES = ("softmax", "sigmoid")
 _LOOKUPS = ("embedding", "gather")
 _BOUNDED = (*_PROBABILITIES, "tanh", "clamp", "clip")  # their values pile up at the ends by design
@@ -33,7 +33,8 @@ _BOUNDED = (*_PROBABILITIES, "tanh", "clamp", "clip")  # their values pile up at
 
 @dataclass(frozen=True)
 class Outlier:
-    """The channel with the largest values, against the peak that nine in ten others stay under."""
+    """The channel with the largest values, compared with the 90th percentile of the others'
+    peaks."""
 
     channel: int
     ratio: float
@@ -50,10 +51,10 @@ class Site:
     fit: Fit | None
     step: Step | None
     writer: Step | None
-    call: int | None  # None: its layer runs for no batch
+    call: int | None  # None if its layer never runs
     calibrated: bool
     reason: str | None  # why figures are missing, or in doubt
-    has_16_bits: bool = True  # on its runtime
+    has_16_bits: bool = True  # whether its runtime supports 16-bit activations
 
     @property
     def covers(self) -> list[str]:
@@ -82,18 +83,21 @@ class Site:
         )
 
     def coarseness(self, code: str, message: str, advice: str, is_gross: bool = False) -> Finding:
-        """Where the recipe chose the range, the model's outputs have the last word."""
+        """A finding about a poor range. If gradient calibration chose the range, it starts as a
+        note, and the model's output SQNR later decides its severity."""
         if self.quantizer.part == "weights" or not goes_by_gradients(self.provenance, self.covers):
             return self.finding(code, message, advice)
-        advice = "The recipe chose this range by its effect on the outputs. If they suffer, "
-        advice += "calibrate on more data like this, with the same preprocessing, or see "
-        advice += "what `sensitivity` advises."
+        advice = (
+            "The recipe chose this range to keep the output error low. If the model's score "
+            "suffers, calibrate on more data like this, with the same preprocessing, or follow "
+            "the advice of `sensitivity`."
+        )
         found = self.finding(code, message, advice, "warning" if is_gross else "info")
         return found.model_copy(update={"cause": CHOSEN})
 
 
 def _find_outlier(quantizer: Quantizer, fit: Fit | None, writer: Step | None) -> Outlier | None:
-    """None where the channels do not share one scale, or are too few or too short to judge."""
+    """The peak channel. None if the channels have separate scales, or too few values to judge."""
     if fit is None or not fit.count or fit.qparams.axis is not None:
         return None
     if _is_one_of(writer, _PROBABILITIES):
@@ -102,7 +106,8 @@ def _find_outlier(quantizer: Quantizer, fit: Fit | None, writer: Step | None) ->
         return None
     peaks = (-fit.min.maximum(fit.low)).maximum(fit.max.minimum(fit.high)).clamp_min(0)
     channel, step = int(peaks.argmax()), float(fit.scale)
-    # A dead channel needs no range. Once rounded, it looks like one that the outlier wiped out.
+    # Dead channels are ignored. In quantized values they cannot be told from channels that the
+    # outlier has wiped out, so there all channels count.
     others = (peaks if fit.rounded else peaks[peaks > 0]).sort().values[:-1]
     may_be_dead = quantizer.part != "weights" and len(others) < _LEAST_WIPED_OUT
     if not len(others) or (may_be_dead and not others.any()):
@@ -117,7 +122,7 @@ def _is_one_of(step: Step | None, types: tuple[str, ...]) -> bool:
 
 
 def find_faults(sites: list[Site]) -> Iterator[Finding]:
-    """For one model, earliest layer first within each code."""
+    """The findings for one model's quantizers, earliest layer first within each code."""
     uncalibrated: dict[tuple[str, bool], list[Site]] = defaultdict(list)
     # The readers of one tensor share its Fit.
     measured: dict[object, Site] = {}
@@ -132,7 +137,7 @@ def find_faults(sites: list[Site]) -> Iterator[Finding]:
     yield from mismatches
     yield from filter(None, map(_clipping, measured.values()))
     yield from filter(None, map(_outlier_channel, measured.values()))
-    # Behind a layer that has no range, or the wrong one, every later one is starved of data too.
+    # After a missing or wrong range, all later tensors look too small for their ranges too.
     if not mismatches and not any(runs for _, runs in uncalibrated):
         yield from _wide_ranges(list(measured.values()))
 
@@ -146,7 +151,7 @@ def _uncalibrated(sites: list[Site], runs: bool) -> Finding:
     advice += "before you convert it."
     if not runs:
         message += ", but it does not run on this data"
-        severity, advice = "info", "If it runs in use, calibrate on data that reaches it."
+        severity, advice = "info", "If it runs in production, calibrate on data that reaches it."
     return site.finding("uncalibrated", message, advice, severity)
 
 
@@ -155,9 +160,9 @@ def _calibration_mismatch(site: Site) -> Finding | None:
     if not (fit and is_input and (ways := other_preprocessing(fit))):
         return None
     message = (
-        f"the model was calibrated on other preprocessing: {site.subject} has the range "
-        f"{_ends(fit.qparams.span)}, as for values {ways[0]}, but this data spans "
-        f"{_ends(fit.span)}, as values {ways[1]} do"
+        f"the model was calibrated with different preprocessing: {site.subject} has the range "
+        f"{_ends(fit.qparams.span)}, which suggests values {ways[0]}, but this data spans "
+        f"{_ends(fit.span)}, which suggests values {ways[1]}"
     )
     advice = "Find out which of the two the float model was trained on. Then calibrate and "
     advice += "measure with that preprocessing."
@@ -170,7 +175,8 @@ def _clipping(site: Site) -> Finding | None:
     bounds = _ends(fit.qparams.span)
     clipped, saturated, sqnr_db = fit.clipped or 0, fit.saturated or 0, fit.clipping_sqnr_db
     limit = _MANY_CLIPPED_DB if clipped > _MANY_CLIPPED else _FEW_CLIPPED_DB
-    # Every scale puts a weight at the end of its range, and small kernels have few others.
+    # Each weight scale puts one weight at the end of its range, which is a large share of a small
+    # kernel.
     piled_up = (
         fit.rounded
         and not is_weight
@@ -178,11 +184,14 @@ def _clipping(site: Site) -> Finding | None:
     )
     if sqnr_db is not None and sqnr_db < limit:
         message = (
-            f"{_percent(clipped)} of {site.subject} is clipped, which alone leaves {sqnr_db:.1f} "
-            f"dB: values span {_ends(fit.span)}, and the range is {bounds}"
+            f"{_percent(clipped)} of {site.subject} is clipped, which alone lowers its SQNR to "
+            f"{sqnr_db:.1f} dB: the values span {_ends(fit.span)}, but the range is {bounds}"
         )
     elif piled_up and not _is_one_of(site.writer, _BOUNDED):
-        message = f"{_percent(saturated)} of {site.subject} is at an end of its range, {bounds}"
+        message = (
+            f"{_percent(saturated)} of {site.subject} is at an end of its range, {bounds}, and "
+            "was probably clipped"
+        )
     else:
         return None
     advice = (
@@ -203,21 +212,22 @@ def _outlier_channel(site: Site) -> Finding | None:
     is_inside = site.quantizer.part != "weights" and (fit.range_used or 0) < _OUTLIER_RANGE_USED
     if outlier.ordinary_steps > _OUTLIER_STEPS or is_inside:
         return None
-    # A table's rows are often added to larger ones, so their own precision says little.
-    # A lookup by position reads no data, so in ONNX it is no step, and goes by its node's name.
+    # An embedding's rows are often added to larger values, so their own precision says little. A
+    # lookup by position reads no input, so in ONNX it has no step and is known only by its node's
+    # name.
     reader = site.step.members[-1].type if site.step else site.quantizer.layer.rpartition("/")[2]
     is_table = site.quantizer.part == "weights" and reader.lower().startswith(_LOOKUPS)
     unit = "row" if is_table else "channel"
     message = (
         f"{unit} {outlier.channel} sets the range of {site.subject}: its peak is "
-        f"{outlier.ratio:.0f}× that of most other {unit}s, which get "
-        f"{outlier.ordinary_steps:.2g} steps or fewer"
+        f"{outlier.ratio:.0f}× that of most other {unit}s, which are left with "
+        f"{outlier.ordinary_steps:.2g} quantization steps or fewer"
     )
     advice = (
         f"Quantize these weights per {unit}, or leave them in float."
         if site.quantizer.part == "weights"
-        else "Scale that channel down and the next layer's weights for it up, as the recipe's "
-        "`activations.equalize` does, or "
+        else "Set `activations.equalize` in the recipe, which scales that channel down and the "
+        "next layer's weights up, or "
         + ("give this tensor 16 bits." if site.has_16_bits else "leave that layer in float.")
     )
     if is_table:
@@ -226,7 +236,8 @@ def _outlier_channel(site: Site) -> Finding | None:
 
 
 def _wide_ranges(sites: list[Site]) -> Iterator[Finding]:
-    """Tensors that are joined or pooled share a grid, and one of them filling it is enough."""
+    """Findings for ranges that are mostly unused. Joined or pooled tensors share their parameters,
+    and it is enough that one of them fills the range."""
     sharing: dict[tuple[float, float], list[tuple[float, Fit, Site]]] = defaultdict(list)
     for site in sites:
         if (fit := site.fit) and fit.qparams.axis is None and site.quantizer.part != "weights":
@@ -238,9 +249,9 @@ def _wide_ranges(sites: list[Site]) -> Iterator[Finding]:
         if used < _LEAST_RANGE_USED and steps < _FEW_STEPS and not is_silent:
             yield site.coarseness(
                 "wide_range",
-                f"{site.subject} spans {steps:.2g} steps, {_percent(used)} of its range "
-                + _ends(fit.qparams.span),
-                "Check the calibration data for other preprocessing or a stray sample, or "
+                f"{site.subject} uses only {steps:.2g} quantization steps, {_percent(used)} of "
+                "its range " + _ends(fit.qparams.span),
+                "Check the calibration data for different preprocessing or an outlier sample, or "
                 "calibrate by percentile.",
             )
 

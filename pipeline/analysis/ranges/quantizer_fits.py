@@ -17,14 +17,14 @@ from pipeline.models.quant_params import Quantizer, QuantParams
 from pipeline.quantize.operators import GATES
 
 _TAKES_ACTIVATION = WEIGHTED | {Kind.BATCH_NORM, Kind.ADD}
-_NEVER_READ = "its values cannot be read, as inside a branch or a loop"
+_NEVER_READ = "its values cannot be read, for example because it is inside a branch or a loop"
 
 
 class Fits(dict[Quantizer, Fit]):
-    """Of a model's static quantizers. Those of activations need every batch `add`ed.
+    """The Fit of each static quantizer. Call `add` with every batch to fill those of activations.
 
-    A range that starts at zero may stand for a ReLU that a tool dropped, or may clip. At a model
-    output, the float model `reference` settles that: its output is what has to fit.
+    A range that starts at zero may replace a ReLU that a tool dropped, or it may really clip. At a
+    model output, the float model `reference` decides: its output is what has to fit the range.
     """
 
     def __init__(
@@ -40,7 +40,8 @@ class Fits(dict[Quantizer, Fit]):
         self._gate_bounds = {}
         gates, scaled = gate_bounds(model.provenance), model.provenance.rescalings
         self._at_outputs: dict[str, tuple[Quantizer, Fit]] = {}
-        # For each name, a Fit for each tensor that it rounds. Several readers share one.
+        # By quantizer name, a Fit for each tensor that it quantizes. A tensor's readers share one
+        # Fit.
         self.by_name: dict[str, dict[object, Fit]] = defaultdict(dict)
         grids = {q: qparams for q in quantizers if (qparams := static(q))}
         axes = layer_graph.channel_axes()
@@ -65,7 +66,7 @@ class Fits(dict[Quantizer, Fit]):
             self._add_weights(model, of_weights, bins)
 
     def _add_weights(self, model: Model, grids: dict[Quantizer, QuantParams], bins: int) -> None:
-        """Against the weights from before rounding, where the model still holds them."""
+        """Fits the weight quantizers to the float weights, if the model still has them."""
         source = model.qat_weights() or (model if model.provenance.precision == "float" else None)
         unrounded = source.weights() if source else {}
         has_all = all(q.weight in unrounded for q in grids)
@@ -110,8 +111,12 @@ class Fits(dict[Quantizer, Fit]):
     def _meant_bounds(
         self, q: Quantizer, qparams: QuantParams, may_lack_relus: bool
     ) -> tuple[float, float]:
-        """ONNX tools drop a ReLU or ReLU6 whose quantizer cuts at the same place, and leave no
-        trace. Nor can one be seen inside a kernel."""
+        """The bounds of a ReLU or ReLU6 at this quantizer, beyond which values are not clipping.
+
+        ONNX tools drop such an activation without a trace when the quantizer cuts at the same
+        place, and one inside a kernel cannot be seen either. So there a range from zero is assumed
+        to be one.
+        """
         if (writer := self.writer_of(q)) is None:
             return -math.inf, math.inf
         reader = self._layer_graph.sole_reader(writer)
@@ -125,16 +130,16 @@ class Fits(dict[Quantizer, Fit]):
         return 0.0, 6.0 if Kind.RELU6 in kinds or ends_at_six else math.inf
 
     def unmeasured_because(self, q: Quantizer) -> str | None:
-        """Why a quantizer has no share of clipped values."""
+        """Why the share of clipped values is unknown for this quantizer, or None if it is known."""
         fit = self.get(q)
         if fit and fit.count:
-            return "its values from before rounding cannot be seen" if fit.rounded else None
+            return "its values before quantization cannot be read" if fit.rounded else None
         reasons = {
-            "its range is worked out anew for each batch": q.dynamic,
-            "it rounds to a float type": not q.is_integer,
+            "its range is computed for each batch": q.dynamic,
+            "it quantizes to a float type": not q.is_integer,
             "its layer does not run on this data": q.call is None,
             "it has no range yet": q.scale is None,
-            "its weight is worked out at run time": q.part == "weights" and q.weight is None,
+            "its weight is computed at run time": q.part == "weights" and q.weight is None,
             "its scales do not run along one axis": fit is None,
             "no finite value reached it": fit and len(fit.min),
         }
@@ -142,7 +147,7 @@ class Fits(dict[Quantizer, Fit]):
 
 
 def _is_a_gates(qparams: QuantParams) -> bool:
-    """The fixed range that a gate's input gets once its channel factors are undone."""
+    """Whether this is the fixed range of a gate's input, after its equalisation has been undone."""
     (low, high), step = qparams.span, parameters(qparams)["scale"] or 0
     return any(max(abs(low + end), abs(high - end)) <= step for end in GATES.values())
 
@@ -161,7 +166,8 @@ def weight_axis(step: Step | None) -> int:
 
 
 def parameters(q: QuantParams) -> dict[str, float | None]:
-    """For a row: the largest scale, and the zero point if all channels have the same."""
+    """A row's `scale` and `zero_point`: the largest scale, and the zero point if all channels share
+    it."""
     points = q.zero_point
     is_common = points is not None and points.min() == points.max()
     return {

@@ -62,7 +62,7 @@ def featuremap_stats(models: Models, data: Any, options: FeaturemapStatsOptions)
         and not -max(ranks) <= axis < max(ranks)
     ):
         raise InputError(
-            f"channel_axis: no tensor has an axis {axis}; the most is {max(ranks)} axes"
+            f"channel_axis: no tensor has an axis {axis}. The highest rank is {max(ranks)}"
         )
     if board:
         board.write()
@@ -77,7 +77,7 @@ def featuremap_stats(models: Models, data: Any, options: FeaturemapStatsOptions)
 
 
 def _require_matches(surveys: list[Survey], options: FeaturemapStatsOptions) -> None:
-    """A name that matches nothing in any model is a slip."""
+    """Refuses a prefix, type or glob that matches nothing in any model, as a likely typo."""
     everything = [subject for survey in surveys for subject in survey.subjects]
     for prefix in options.prefixes:
         if not any(subject.matches([prefix], ()) for subject in everything):

@@ -31,9 +31,9 @@ class Subject:
     axis: int
     source: str | None = None
     quantizer: Quantizer | None = None
-    # True when the quantizer is this reader's alone, so the tap has not been through it.
+    # True if only this reader has the quantizer, so the tapped values are not quantized yet.
     needs_rounding: bool = False
-    # True when an op such as a max pool only carries values that the quantizer rounded earlier.
+    # True if an op such as a max pool only passes on values that were quantized earlier.
     is_carried: bool = False
 
     @property
@@ -67,7 +67,7 @@ def list_subjects(
     quantizers: list[Quantizer],
     skip_identities: bool,
 ) -> Iterator[Subject]:
-    """In running order. Stored tensors that belong to no layer come last."""
+    """The tensors in running order. Stored tensors that belong to no layer come last."""
     axes, owned = layer_graph.channel_axes(), _weights_by_step(layer_graph, weights)
     of_weight = {q.weight: q for q in reversed(quantizers) if q.weight}
     of_output = {q.tap: q for q in quantizers if q.tap and q.part == "outputs"}
@@ -112,7 +112,8 @@ def list_subjects(
 def _carried_grids(
     layer_graph: LayerGraph, of_output: Mapping[Tap, Quantizer], of_input: Mapping[Any, Quantizer]
 ) -> dict[Tap, Quantizer]:
-    """The outputs that have no quantizer of their own, and are still on an input's grid."""
+    """The outputs that have no quantizer and keep an input's scale, each with that input's
+    quantizer."""
     carried: dict[Tap, Quantizer] = {}
     for key, step in layer_graph.steps.items():
         given = (of_input.get((*key, t)) or of_output.get(t) or carried.get(t) for t in step.reads)
@@ -129,7 +130,7 @@ def _carried_grids(
 def _weights_by_step(
     layer_graph: LayerGraph, weights: Collection[str]
 ) -> dict[Key | None, list[str]]:
-    """Each tensor goes to the first step that reads it, or whose module holds it."""
+    """Assigns each stored tensor to the first step that reads it, or whose module holds it."""
     owners: dict[str, Step] = {}
     for step in layer_graph.steps.values():
         names = (getattr(step.parameters, role) for role in ROLES)

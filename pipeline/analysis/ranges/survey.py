@@ -21,13 +21,13 @@ from pipeline.models.layer_graph import Tap
 
 
 class Survey:
-    """`subjects` lists all that the model has, and `chosen` those that the options ask for."""
+    """One model's statistics. `subjects` lists all its tensors, and `chosen` those asked for."""
 
     def __init__(
         self, name: str, model: Model, data: Data, options: FeaturemapStatsOptions
     ) -> None:
         self.name, self.model, self._data, self._options = name, model, data, options
-        # Observers only watch, so a model that has nothing else holds no integers.
+        # Observers do not change values, so a model that has only observers counts as float.
         is_float = model.provenance.precision == "float"
         self._quantizers = [] if is_float else model.quantizers(data.first())
         self._layer_graph = model.layer_graph_over(data)
@@ -48,7 +48,7 @@ class Survey:
         self, statistics: Statistics, reference: Model | None, dump: Dump | None
     ) -> Passes[None]:
         options = self._options
-        # One layer's output is the next one's input, and is only worked through once.
+        # One layer's output is the next layer's input, so both share one Profile.
         shared: dict[tuple[Any, ...], Profile] = {}
         for s in self.chosen:
             key = s.stored, s.quantizer, s.axis if options.per_channel else None
@@ -74,7 +74,7 @@ class Survey:
             self._fits.add(runs, trace.before_rounding)
             add(trace.layers, runs)
 
-        # One at a time, but for those that go into the dump's one file.
+        # Load the weights one at a time, except those that must go into the dump's file together.
         weights, kept = self.model.weights(), {s.stored for s in dumped}
         singly = ([name] for name in weights.keys() & {key[0] for key in shared} - kept)
         for names in (*singly, [name for name in weights if name in kept]):
@@ -95,7 +95,7 @@ class Survey:
             )
 
     def _scaling(self, subject: Subject) -> str | None:
-        """The figures are the model's own, so that they go with its quantizer's."""
+        """A note if the tensor is equalised. Its figures stay scaled, to match its quantizer's."""
         own = subject.stored if isinstance(subject.stored, str) else subject.stored.key
         for item in self.model.provenance.rescalings:
             if own in (*item.layers, *(slot.name for slot in (*item.multiplied, *item.divided))):
@@ -110,7 +110,7 @@ class Survey:
                 (self._fits.get(q), self._fits.unmeasured_because(q)) if q else (None, None)
             )
             if subject.is_carried:
-                fit, reason = None, "it stays on the grid of an earlier quantizer"
+                fit, reason = None, "it keeps the scale of an earlier quantizer"
             row = identity | profile.figures() | (parameters(q) if q else {})
             row |= {"clipped": fit.clipped, "saturated": fit.saturated} if fit else {}
             row |= {

@@ -23,7 +23,7 @@ def chunks(rows: Tensor) -> Iterator[Tensor]:
 
 
 class Tally:
-    """Of the finite values in each channel along an axis, or with no axis, of them all.
+    """Statistics of the finite values, for each channel along `axis` or for the whole tensor.
 
     `add` sees every batch. Then `count` may see them again, to fill even bins from the least value
     to the greatest.
@@ -41,8 +41,8 @@ class Tally:
         return chunks(moved.reshape(self.channels, -1))
 
     def add(self, tensor: Tensor) -> None:
-        """Batches are merged by their means and squared deviations, since a plain sum of squares
-        cancels out where the mean is large."""
+        """Adds a batch. Means and squared deviations are merged, since a plain sum of squares loses
+        precision when the mean is large."""
         for chunk in self._chunks(tensor):
             low = high = chunk
             count, finite = torch.full_like(self._count, chunk.shape[1]), None
@@ -61,8 +61,8 @@ class Tally:
             self._min, self._max = self._min.minimum(low.amin(1)), self._max.maximum(high.amax(1))
 
     def count(self, tensor: Tensor, bins: int, step: Tensor | float | None = None) -> None:
-        """Values on a grid get bins of whole steps. Otherwise some bins would hold one level more
-        than their neighbours, and show a comb that is not in the data."""
+        """Adds a batch to the histogram. Quantized values get bins of whole steps, since otherwise
+        some bins would hold one level more than others and show a false comb pattern."""
         if self._counts is None:
             low, high = (end.where(self._count > 0, 0.0) for end in (self._min, self._max))
             width, self._bins = (high - low) / bins, torch.where(high > low, bins, 1)
@@ -97,8 +97,8 @@ class Tally:
 
 
 class GrowingHistogram:
-    """Filled in one pass. Bins are whole steps of a grid, and merge in pairs as the values
-    spread, so the counts do not depend on the order of the values or on the batch size."""
+    """A histogram filled in one pass. Its bins are whole quantization steps, and merge in pairs as
+    the values spread, so the counts do not depend on the order or the batch size."""
 
     def __init__(self, step: float, bins: int) -> None:
         self._step, self._bins = step, bins

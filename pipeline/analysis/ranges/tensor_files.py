@@ -70,13 +70,13 @@ class Board:
 
 
 class Dump:
-    """One model's tensors under `tensors/`. A file for each batch, so that none is held back."""
+    """Writes one model's tensors under `tensors/`, a file for each batch to keep memory low."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = made_folder(folder)
 
     def write(self, batch: int | None, tensors: Mapping[str, Tensor]) -> None:
-        """With no batch number, these are the weights."""
+        """Writes one batch's tensors, or the weights if `batch` is None."""
         name = "weights" if batch is None else f"batch-{batch:05d}"
         if tensors:
             # safetensors refuses two names for one piece of memory.

@@ -18,8 +18,9 @@ from pipeline.metrics.error_sums import decibels
 from pipeline.report.formats import counted, group_name
 
 _ALARMING_GAIN_DB = 3.0  # the fault doubles the model's squared error
-_HARMLESS_DB = 30.0  # a layer that leaves this much is not worth an alarm, whatever it could gain
-# Faults of like size hide each other's gain. So these count alone: for a fault, and for any cause.
+_HARMLESS_DB = 30.0  # a layer that leaves this SQNR raises no warning, whatever it could gain
+# Several similar faults hide each other's gain, so a low SQNR warns even without a gain. The first
+# limit is for a specific fault, and the second for any cause.
 _HARMFUL_DB, _RUINOUS_DB = 20.0, 10.0
 _HARMFUL_SHARE, _RUINOUS_SHARE = 0.1, 0.25  # of integer outputs that change
 
@@ -33,7 +34,7 @@ class AdviceRow:
     sqnr_db: float | None
     cause: str
     evidence: str
-    changed: float | None = None  # of integer outputs, the share
+    changed: float | None = None  # the share of integer outputs that change
     override: dict[str, Any] | None = None
     override_text: str | None = None
     gain_db: float | None = None
@@ -104,10 +105,11 @@ def blame_findings(
         if not any(_is_same_fault(row, earlier) for earlier in faults):
             faults.append(row)
     used, given = subject.meter.data.samples, subject.data.samples
-    seen = f" (on {used} samples that stand for the {given})" * (used < given)
+    seen = f" (estimated from {used} of the {given} samples)" * (used < given)
     is_plain = subject.recipe and not subject.recipe.activations.needs_gradients
-    rather = " recipe=default chooses ranges and factors for all layers." * bool(
-        faults and is_plain
+    rather = (
+        " Or use recipe=default, which chooses ranges and equalises channels for all layers."
+        * bool(faults and is_plain)
     )
     for row in faults or rows[:1]:
         name = group_name(row.covers, row.call)
@@ -120,22 +122,22 @@ def blame_findings(
             call=row.call,
             cause=row.cause,
             override=row.override,
-            message=f"quantizing {name} alone {_harm(row)}{seen}: {row.evidence}",
+            message=f"quantizing only {name} {_harm(row)}{seen}: {row.evidence}",
             advice=_advice(row, has_calibration, subject.recipe is not None) + rather,
         )
 
 
 def is_alarming(subject: Subject, row: AdviceRow, margin_db: float = 0.0) -> bool:
-    """Whether it is a warning, or would be one were its SQNR lower by the margin."""
+    """Whether the row deserves a warning, or would if its SQNR were `margin_db` lower."""
     is_fault, sqnr_db = row.cause not in ORDINARY, row.balanced_sqnr_db
     if row.changed is not None:
         return row.changed >= (_HARMFUL_SHARE if is_fault else _RUINOUS_SHARE)
     least = _HARMFUL_DB if is_fault or row.ruined else _RUINOUS_DB
-    # A healthy model has the odd sample that any noise upsets.
+    # Even in a healthy model, any noise upsets the occasional sample.
     is_odd = row.ruined_samples and row.cause not in ("clipping", "mixed_scales")
     if (row.ruined and not is_odd) or sqnr_db is None or sqnr_db < least + margin_db:
         return True
-    # A recipe that offers float arithmetic has given that gain up for speed, on purpose.
+    # A recipe that could have chosen float arithmetic has traded that gain for speed on purpose.
     asked, unpacks = _activations(row), subject.model.support.unpacks_weights
     is_traded = "arithmetic" in asked or (asked.get("bits") == "float" and not unpacks)
     is_traded &= row.cause != "clipping" and subject.offers_floats(row.covers)
@@ -159,13 +161,13 @@ def _harm(row: AdviceRow) -> str:
     if row.changed is not None:
         return f"changes {row.changed:.1%} of the outputs"
     if row.balanced_sqnr_db is None:
-        return "spoils the output"
+        return "ruins the output"
     ruin = f"ruins {row.ruined} and " if row.ruined else ""
-    return f"{ruin}leaves {row.balanced_sqnr_db:.1f} dB{_weighing(row)}"
+    return f"{ruin}leaves an output SQNR of {row.balanced_sqnr_db:.1f} dB{_weighing(row)}"
 
 
 def _weighing(row: AdviceRow) -> str:
-    return "" if row.balanced_sqnr_db == row.sqnr_db else " with small values on their own scale"
+    return "" if row.balanced_sqnr_db == row.sqnr_db else " (with small output values weighted up)"
 
 
 def _advice(row: AdviceRow, has_calibration: bool, has_recipe: bool) -> str:
@@ -177,57 +179,69 @@ def _advice(row: AdviceRow, has_calibration: bool, has_recipe: bool) -> str:
     needs_other_data = row.cause == "clipping" or (row.cause == "wasted_range" and has_new_ranges)
     recalibrate = "Calibrate on data like this. " if needs_other_data else ""
     if row.remedy is None:
-        return f"{recalibrate}+experiment=tune tries remedies together."
+        return (
+            f"{recalibrate}No override for this layer alone was found to help. Run "
+            "+experiment=tune to change several layers together."
+        )
     step, aside = f"Add {row.override_text} to the recipe's overrides", ""
     if not (has_recipe and row.override_text):
         step = f"Quantize the model again, and {row.remedy}"
-        aside = f" As a recipe's override it is {row.override_text}." if row.override_text else ""
-    ranges = "With ranges from these samples it" if has_new_ranges else "It"
-    aside += " The gain is an estimate: quantizing again may change more." * bool(
+        aside = (
+            f" In a quantscope recipe, the override is {row.override_text}."
+            if row.override_text
+            else ""
+        )
+    ranges = "With ranges from these samples, that" if has_new_ranges else "That"
+    aside += " The gain is an estimate, since quantizing again may change other layers too." * bool(
         row.gain_is_estimate
     )
-    return (
-        f"{recalibrate}{step}. {ranges} {_gain(row)}. Its cost in speed: {row.speed_cost}.{aside}"
-    )
+    return f"{recalibrate}{step}. {ranges} {_gain(row)}. Speed cost: {row.speed_cost}.{aside}"
 
 
 def _gain(row: AdviceRow) -> str:
     gain, after = row.balanced_gain_db, row.balanced_after_db
     if row.changed_before is not None and row.changed_after is not None:
-        return f"took the changed outputs from {row.changed_before:.1%} to {row.changed_after:.1%}"
+        return (
+            f"reduced the changed outputs from {row.changed_before:.1%} to {row.changed_after:.1%}"
+        )
     if gain is None or after is None or math.isinf(after):
-        return "left no error"
+        return "removed all the error"
     if math.isinf(gain):
-        return f"brought the output to {after:.1f} dB{_weighing(row)}"
-    return f"gained the whole model {gain:.1f} dB, to {after:.1f} dB{_weighing(row)}"
+        return f"raised the model's SQNR to {after:.1f} dB{_weighing(row)}"
+    return f"raised the model's SQNR by {gain:.1f} dB, to {after:.1f} dB{_weighing(row)}"
 
 
 def caveats(subject: Subject) -> Iterator[Finding]:
-    """Where the model with every quantizer off is not the reference."""
+    """Findings for a model that differs from the reference even with every quantizer off."""
     lacking = sum(layer.lacks_float_weights for layer in subject.layers.values())
     if subject.weights_moved:
         rest = (
-            "Its float weights are not at hand, so only activations are ranked."
+            "Its float weights are not available, so only activations are ranked."
             if lacking
-            else "Each figure is against its own fine-tuned float weights."
+            else "Errors are measured against its fine-tuned float weights."
         )
         yield Finding(
             code="weights_moved",
             severity="info",
             model=subject.name,
-            message=f"its weights differ from those of {subject.reference_name} by more than "
-            f"rounding, as after QAT. {rest}",
+            message=f"the model's weights differ from those of {subject.reference_name} by more "
+            f"than rounding, as they do after QAT. {rest}",
             advice="Give the fake-quantized model to rank the weights too." if lacking else "",
         )
     elif subject.gap is None or subject.gap > SAME_MODEL_NOISE:
         gap_db = -math.inf if subject.gap is None else decibels(subject.gap)
-        seen = "shares no output with" if subject.gap is None else f"is {gap_db:.1f} dB from"
-        cause = f": {counted(lacking, 'layer')} kept rounded weights" if lacking else ""
+        seen = (
+            "shares no output with"
+            if subject.gap is None
+            else f"has an SQNR of {gap_db:.1f} dB against"
+        )
+        cause = f": {counted(lacking, 'layer')} kept quantized weights" if lacking else ""
         yield Finding(
             code="unexplained_error",
             severity="warning" if gap_db < _HARMLESS_DB else "info",
             model=subject.name,
-            message=f"with every quantizer off it {seen} {subject.reference_name} on one "
-            f"batch{cause}. No row accounts for that",
-            advice="compare_weights and featuremap_similarity show where the two differ.",
+            message=f"even with every quantizer off, the model {seen} {subject.reference_name} "
+            f"on one batch{cause}. The ranking does not include this difference",
+            advice="Run compare_weights and featuremap_similarity to see where the two models "
+            "differ.",
         )

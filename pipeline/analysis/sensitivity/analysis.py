@@ -42,7 +42,7 @@ from pipeline.tasks.choice import choose_task
 from pipeline.tasks.evidence import Evidence
 from pipeline.tasks.options import own_metrics
 
-# A run is large from as many samples as cost this many MACs in a float pass, and at least so many.
+# `max_samples: auto` takes as many samples as cost this many MACs, and at least this many samples.
 _AUTO_MACS, _AUTO_SAMPLES = 3e10, 16
 _SAMPLING_DB = 3.0  # how far another choice of samples may move a layer's figure
 
@@ -51,10 +51,18 @@ _SAMPLING_DB = 3.0  # how far another choice of samples may move a layer's figur
 def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passes[Result]:
     """Rank the layers of each quantized model by the output's SQNR with only that layer quantized.
 
-    All are estimated from `probes` backward passes, and the `top` worst are measured and get
-    advice. `method="exact"` measures all, and can rank by `metric(outputs, targets)`. Remedies
-    take their ranges from the `calibration` data, or else from the other half of `data`.
-    A language model with rounded weights is ranked by KL.
+    Every layer is estimated from `probes` backward passes. The `top` worst are then measured, and
+    get a cause and a remedy. `method="exact"` measures every layer, and can rank by
+    `metric(outputs, targets)`. Remedies are fitted to the `calibration` data or, without any, to
+    each half of `data` and scored on the other half.
+
+    A quantizer counts for the layer that writes its tensor or, if that layer is float, for each
+    layer that reads it. Layers that no gradient reaches are measured, as are all layers of a model
+    with integer outputs. ReLUs and clips that another tool merged into its ranges are restored.
+
+    A language model with quantized weights is ranked by KL, with a row for each linear layer and
+    embedding. It may be a `MatMulNBits` file, a module with torchao's tensors, or a float model
+    whose weights were rounded.
     """
     named, stream = line_up(models, data, at_least=2)
     (reference_name, reference), *candidates = named.items()
@@ -96,7 +104,7 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
             "layer_samples": weights.data.samples,
         }
         del weights, blame
-    if by_weights:  # its weights would stay while the analyses beside it run
+    if by_weights:  # free its weights before other analyses run
         del sim
         release_memory()
     for name, model in candidates:
@@ -112,7 +120,8 @@ def sensitivity(models: Models, data: Any, options: SensitivityOptions) -> Passe
                 ranking.estimate(options.probes)
             ranking.confirm(options.top, metric, with_parts=stream.samples < affordable)
             own = advice_rows(subject, ranking, options.top, calibration) if options.advise else []
-            # A few samples may neither raise a warning nor rule out one that is near.
+            # A subset must not decide a warning, so near one the ranking is repeated on all
+            # samples.
             is_guess = count == "auto" and meter.data.samples < stream.samples
             if not (is_guess and any(is_alarming(subject, row, _SAMPLING_DB) for row in own)):
                 break
@@ -163,7 +172,7 @@ def _affordable_samples(subject: Subject) -> int:
 
 
 def _limit_samples(subject: Subject, errors: ModelErrors, count: int) -> None:
-    """Only squared errors can be weighted, and only where each sample has its own."""
+    """Restricts the run to a weighted subset. That needs float outputs with a batch axis."""
     energies = errors.samples.energies
     can_weigh = subject.has_float_outputs and subject.has_sample_axis
     if can_weigh and count < len(energies) == subject.data.samples:
@@ -186,7 +195,7 @@ def _layer_rows(subject: Subject, ranking: Ranking) -> Iterator[Row]:
             "error_share": _share(entry.pooled_noise, pooled),
             "mismatches": effect and effect.pooled.mismatches,
             "metric": effect and effect.metric and effect.metric.value,
-            "reason": None if is_known else "its weights from before rounding are not at hand",
+            "reason": None if is_known else "its float weights are not available",
             "balanced_sqnr_db": entry.balanced_sqnr_db,
             "balanced_share": _share(entry.noise, total),
             "ruined": entry.ruined,
@@ -199,7 +208,7 @@ def _share(noise: float | None, total: float) -> float | None:
 
 
 def _by_metric(row: Row, sign: int) -> float:
-    """A row that leaves the metric undefined comes first, and one that was not measured last."""
+    """The sort key. Rows with an undefined metric come first, and unmeasured rows last."""
     if row["metric"] is None:
         return -math.inf if row["exact"] else math.inf
     return sign * row["metric"]

@@ -1,4 +1,4 @@
-"""Says why a layer loses what it does, from its weights and the values at its quantizers."""
+"""Finds the cause of a layer's error, from its weights and the values at its quantizers."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _JOINS = ("add", "cat", "concat", "stack")
 class Diagnosis:
     cause: Cause
     evidence: str
-    tensor: QuantizedTensor | None = None  # the one at fault, or else one that can be equalised
+    tensor: QuantizedTensor | None = None  # the faulty tensor, or one that can be equalised
     is_range_unreached: bool = False
     is_miscalibrated: bool = False  # the model's input does not fit its range either
 
@@ -90,14 +90,16 @@ class _Causes:
         if entry.parts == ("kernel",) and (entry.noise or 0) > 2 * both:
             return Diagnosis("saturation", "its integer kernel overflows on this processor")
         if weights > activations:
-            # The weights that read a huge channel are tiny, and round to nothing.
+            # The weights that read a huge channel are tiny, and are quantized to zero.
             faults = (found for t in self._read_by(layer) for found in self._faults(t, "its input"))
             outliers = (it for it in faults if it.cause in ("mismatched_inputs", "outlier_channel"))
-            usual = Diagnosis("weight_rounding", "no fault stands out; its weights lose the most")
+            usual = Diagnosis(
+                "weight_rounding", "this is ordinary rounding error, mostly in its weights"
+            )
             return (*self._of_biases(layer), *self._of_weights(layer), *outliers, usual)[0]
         hits_small = (entry.noise or 0) > _MOSTLY_IN_SMALL_VALUES * (entry.pooled_noise or 0)
         if not (found := self._of_tensors(layer, hits_small)):
-            evidence = "no fault stands out; its activations lose the most"
+            evidence = "this is ordinary rounding error, mostly in its activations"
             tensors = (t for t in reversed(self._own(layer)) if t.can_equalize)
             return Diagnosis("activation_rounding", evidence, next(tensors, None))
         misfit = next(filter(None, map(self._other_preprocessing, self._inputs)), None)
@@ -116,9 +118,10 @@ class _Causes:
         return [t for t in self._tensors if any(op.key == layer.key for op in t.products)]
 
     def _of_tensors(self, layer: Layer, hits_small: bool) -> Diagnosis | None:
-        """Of a layer's input and output, one may have a flaw while the other does the harm.
+        """The fault in the layer's input or output that really causes its error, if there is one.
 
-        `hits_small` says that the layer's error is mostly in the output's quiet parts.
+        One tensor may have a flaw while the other does the harm. `hits_small` says that the layer's
+        error is mostly in the output's small values.
         """
         tensors, found = self._own(layer), dict[QuantizedTensor, Diagnosis]()
         for tensor in tensors:
@@ -135,14 +138,15 @@ class _Causes:
         return found[worst] if noise[worst] >= _FAIR_SHARE * max(noise.values()) else None
 
     def _loses_by_clipping(self, layer: Layer, tensor: QuantizedTensor) -> bool:
-        """A range may clip on purpose, where the output hardly depends on it."""
+        """Whether clipping causes at least half of the quantizer's error at the output. A range may
+        clip on purpose where the output hardly depends on it."""
         own = [switch for switch in tensor.switches if switch in layer.activations]
         clipped = {s.name: cutting(s, s.qparams.span) for s in own if s.qparams}
         effects = self._subject.meter.measure({"clipped": clipped, "all": switched_on(own)})
         return effects["clipped"].balanced.noise >= effects["all"].balanced.noise / 2
 
     def _faults(self, tensor: QuantizedTensor, name: str) -> list[Diagnosis]:
-        """The most telling one first."""
+        """The tensor's faults, the most specific first."""
         facts = self._facts[tensor]
         found: dict[Cause, str | None] = {
             "clipping": facts.clipping(name),
@@ -166,8 +170,8 @@ class _Causes:
         if not calls or facts.peak * FAR_APART / 2 > facts.reach:
             return None
         return (
-            f"{name} shares one range with call {min(calls)} of {own.layer}, and reaches "
-            f"{facts.peak:.3g} of {facts.reach:.3g}"
+            f"{name} shares one range with call {min(calls)} of {own.layer}. The range reaches "
+            f"{facts.reach:.3g}, but this call's values reach only {facts.peak:.3g}"
         )
 
     def _writer(self, switch: ActivationSwitch) -> Key:
@@ -182,8 +186,8 @@ class _Causes:
         if len(peaks) < 2 or max(peaks) < FAR_APART * min(peaks):
             return None
         return (
-            f"{name} has one scale for values of different kinds: the inputs of an add or a "
-            f"concat, whose peaks are {min(peaks):.3g} and {max(peaks):.3g}. One step is "
+            f"{name} has one scale for the inputs of an add or a concat, whose peaks are as far "
+            f"apart as {min(peaks):.3g} and {max(peaks):.3g}. One quantization step is "
             f"{self._facts[tensor].step:.3g}"
         )
 
@@ -222,7 +226,8 @@ class _Causes:
             if (steps := steps_from_float(self._sim, switch)) > _WRONG_WEIGHTS_STEPS:
                 yield Diagnosis(
                     "wrong_weights",
-                    f"its weights are {steps:.1f} steps from the float ones, which is no rounding",
+                    f"its weights are {steps:.1f} quantization steps from the float ones, which "
+                    "is more than rounding explains",
                 )
             product, kind = switch.reader.product, switch.members[0].kind
             axis = product.output_axis if product else int(kind is Kind.CONV_TRANSPOSE)
@@ -241,6 +246,6 @@ def _is_join(op: Op) -> bool:
 
 
 def _scale(qparams: QuantParams | None) -> float | None:
-    """Where there is just one."""
+    """The scale of a per-tensor quantizer, and otherwise None."""
     scale = qparams.scale if qparams else None
     return float(scale) if scale is not None and scale.numel() == 1 else None

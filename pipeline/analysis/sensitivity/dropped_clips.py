@@ -20,12 +20,12 @@ Outputs = Mapping[str, Tensor]
 Bounds = tuple[float | None, float | None]
 
 SAME_MODEL_NOISE = 1e-7
-_FLOAT_NOISE = 1e-6  # an output that stays under this holds nothing else
+_FLOAT_NOISE = 1e-6  # an output below this is only float noise
 _CLEARLY_NEARER, _FAR_WORSE, _SLIGHT_NOISE, _ENOUGH_VALUES = 0.1, 4.0, 1e-3, 8
 
 
 def gap_between(expected: Outputs, found: Outputs, paths: Sequence[str]) -> float | None:
-    """The sum of the outputs' noises, each on its own scale. None if none can be compared."""
+    """The sum of the outputs' relative noises. None if no output can be compared."""
     sums = {path: ErrorSums() for path in paths if path in expected}
     for path, own in sums.items():
         if (output := shaped_like(found[path], expected[path])).shape == expected[path].shape:
@@ -38,8 +38,8 @@ def gap_between(expected: Outputs, found: Outputs, paths: Sequence[str]) -> floa
 def restore_clips(
     meter: Meter, names: tuple[str, str], reference: Model, model: Model, weights_moved: bool
 ) -> float:
-    """Edits the simulator, and gives the largest gap to the reference that is left. It looks at
-    every batch, since the first may have nothing to clip."""
+    """Puts dropped ReLUs and clips back into the simulator, and returns the largest remaining noise
+    against the reference. It checks every batch, since the first may have nothing to clip."""
     sim, largest = meter.sim, 0.0
 
     def gap_to(expected: Outputs, found: Outputs) -> float:
@@ -55,17 +55,19 @@ def restore_clips(
             as_quantized = gap_to(expected, model.run(batch))
             if values >= _ENOUGH_VALUES and gap > max(_FAR_WORSE * as_quantized, _SLIGHT_NOISE):
                 raise InputError(
-                    f"{names[1]} is further from {names[0]} with its quantizers off than on, so "
-                    "they do the work of operators that the file lacks, and cannot be switched "
-                    "off. Use featuremap_similarity for each layer's own error."
+                    f"{names[1]} is further from {names[0]} with its quantizers off than on. They "
+                    "must replace operators that were removed from the file, so they cannot be "
+                    "switched off one by one. Use featuremap_similarity to see each layer's own "
+                    "error."
                 )
         largest = max(largest, gap)
     return largest
 
 
 def _restore(sim: QuantSim, batch: Batch, gap_of: Callable[[Outputs], float]) -> float:
-    """The file does not say which there were. So every quantizer starts out cutting at its ends,
-    as in the file, and then each in turn cuts only what brings the outputs to the reference's."""
+    """Finds the dropped clips, which the file does not record. Every quantizer starts out clipping
+    at its ends. Each in turn then keeps only the bounds that bring the outputs closest to the
+    reference's."""
     ends = {switch: own for switch in sim.activations if (own := _ends(switch))}
     chosen: dict[Name, Op] = {s.name: cutting(s, own) for s, own in ends.items()}
     run = Run(sim, batch, chosen, keep=sim.writers)
@@ -88,8 +90,8 @@ def _restore(sim: QuantSim, batch: Batch, gap_of: Callable[[Outputs], float]) ->
 
 
 def _keep_negative_outputs(sim: QuantSim, expected: Outputs) -> None:
-    """No ReLU was dropped from an output that goes below 0 in the reference. A range that starts
-    at 0 clips it."""
+    """Restores no ReLU at an output that is negative in the reference. There, a range that starts
+    at 0 really clips."""
     switches = {switch.name: switch for switch in sim.activations}
     for path, name in sim.outputs.items():
         if path not in expected or not (expected[path] < 0).any():
@@ -108,7 +110,8 @@ def _ends(switch: ActivationSwitch) -> tuple[float, float] | None:
 
 
 def _roundest(value: float, step: float) -> float:
-    """A range is shifted to hold zero, so its end only comes near a bound such as 1."""
+    """The roundest number within half a step. A range is shifted so that zero is exact, so its end
+    only comes near a bound such as 1."""
     rounded = (round(value, digits) for digits in range(3))
     return next((each for each in rounded if abs(each - value) <= 0.51 * step), value)
 

@@ -26,7 +26,7 @@ Gradients = dict[Name, tuple[Tensor, ...]]  # one for each probe
 
 
 class NoGradientsError(Exception):
-    """The message says why."""
+    """Gradients are not available, for the reason in the message."""
 
 
 class Estimator:
@@ -41,8 +41,11 @@ class Estimator:
         sums_of: Mapping[Label, Sequence[Label]] | None = None,
         is_late: Callable[[], bool] = bool,
     ) -> dict[Label, float]:
-        """Squared error over signal, and NaN where there is no gradient. `sums_of` names further
-        variants that are made of several others. Once it `is_late`, no new batch starts."""
+        """Each variant's squared output error over the signal, or NaN if it has no gradient.
+
+        `sums_of` names further variants, each made of several others. No new batch starts once
+        `is_late` returns true.
+        """
         sim, meter, sums_of = self._sim, self._meter, sums_of or {}
         places = self._places(variants.values())
         keep = needed_for(sim, variants.values(), places) | places | sim.forks
@@ -122,8 +125,8 @@ class Estimator:
         return {name: each for name, each in by_name if each[0] is not None}
 
     def _signs(self, output: Tensor) -> list[Tensor]:
-        """Each second probe flips every other sign of the one before. The two are then orthogonal,
-        and exact for an output of two values."""
+        """Random signs for each probe. Every second probe is the previous one with alternate signs
+        flipped, so the pair is orthogonal, and exact for an output of two values."""
         flips = 1 - 2 * (torch.arange(output.numel()).reshape(output.shape) % 2)
         signs: list[Tensor] = []
         for number in range(self._probes):
@@ -137,8 +140,8 @@ class Estimator:
         for name, error in errors.items():
             if name not in gradients or gradients[name][0].shape != error.shape:
                 return total + math.nan
-            # Without an axis of samples the batch counts as one: as right on average, but noisier.
-            # Exported shapes can be wrong: torch 2.11 records an axis too many after an LSTM.
+            # Without a batch axis, the batch counts as one sample, which is unbiased but noisier.
+            # Exported shapes can be wrong: torch 2.11 records one axis too many after an LSTM.
             axis = self._sim.sample_axes.get(name, 0)
             has_samples = error.shape[axis : axis + 1] == (size,)
             for probe, gradient in enumerate(gradients[name]):
@@ -148,7 +151,8 @@ class Estimator:
 
 
 def _dot_by_sample(one: Tensor, other: Tensor, axis: int | None) -> Tensor:
-    """In the order of memory, since a plain reshape would copy a channels-last tensor."""
+    """The dot product for each sample. It follows the memory order, since a plain reshape would
+    copy a channels-last tensor."""
     order = sorted(range(one.ndim), key=lambda each: (each != axis, -one.stride()[each]))
     count = 1 if axis is None else one.shape[axis]
     rows = (tensor.permute(order).reshape(count, one.numel() // count) for tensor in (one, other))

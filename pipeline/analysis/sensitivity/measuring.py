@@ -35,7 +35,8 @@ _KEPT_BYTES = 2**27
 
 
 class Effect:
-    """On the outputs that count. `metric` is the user's, if there is one."""
+    """The error that a change causes in the outputs. `metric` is the user's metric, if there is
+    one."""
 
     def __init__(self, balance: Balance) -> None:
         self.pooled = ErrorSums()
@@ -50,7 +51,7 @@ class Effect:
 
     @property
     def ruined_samples(self) -> int | None:
-        """None where channels or whole outputs are ruined."""
+        """The number of ruined samples. None if channels or whole outputs are ruined."""
         return max(self._ruins.values(), default=0) if all(self._ruins.values()) else None
 
     @cached_property
@@ -69,10 +70,10 @@ class Effect:
 
 
 class Meter:
-    """Holds changes to a simulator against that simulator with every quantizer off.
+    """Measures changes to a simulator, against the same simulator with every quantizer off.
 
-    `paths` are the outputs that count, and `axes` has their channel axes unless they are integers.
-    The task says what counts of each.
+    `paths` are the outputs that count, and `axes` has the channel axes of the float ones. The task
+    decides which part of each output counts.
     """
 
     def __init__(
@@ -90,9 +91,9 @@ class Meter:
         self._forks: dict[Indices, dict[Name, Tensor]] = {}
 
     def use_only(self, stands_for: Mapping[int, float], balance: Balance) -> None:
-        """From now on these samples, each counted for as many as it stands for."""
+        """Uses only these samples from now on, each weighted by the number that it represents."""
         self.data, self._stands_for = self.data.only(list(stands_for)), stands_for
-        if balance.axes.keys() == self.axes.keys():  # that of all the samples is the truer one
+        if balance.axes.keys() == self.axes.keys():  # the balance over all samples is more accurate
             self.balance = balance
 
     @cached_property
@@ -105,7 +106,8 @@ class Meter:
         return balance
 
     def ranked(self, outputs: Outputs, batch: Batch, expected: Outputs | None = None) -> Outputs:
-        """`expected` are the float outputs, if these are others."""
+        """The parts of the outputs that the task ranks by. Pass the float outputs as `expected` if
+        `outputs` are from a changed model."""
         expected = expected or {path: it.detach() for path, it in outputs.items()}
         ranked = self._task.ranked_outputs(outputs, expected, batch)
         return {path: ranked[path] for path in self.paths}
@@ -115,8 +117,8 @@ class Meter:
         return zip(map(tuple, data.batches), data.tracked(activity), strict=True)
 
     def keep(self, indices: Indices, run: Run) -> dict[str, Tensor]:
-        """Keeps what fits of a float run, and gives its outputs. The last layers' inputs go first,
-        since they take longest to reach."""
+        """Caches as much of a float run as the budget allows, and returns its outputs. The last
+        layers' inputs are cached first, since they take longest to recompute."""
         room = _KEPT_BYTES * len(indices) / self.data.samples
         outputs = {path: run.outputs[path].detach() for path in self.paths}
         if (room := room - sum(tensor.nbytes for tensor in outputs.values())) >= 0:
@@ -130,7 +132,7 @@ class Meter:
 
     @torch.no_grad()
     def values(self, names: set[Name], activity: str) -> Iterator[tuple[Name, Tensor, float]]:
-        """These tensors of the float model piece by piece, each with how often it counts."""
+        """Yields these tensors of the float model piece by piece, each with its sample weight."""
         for indices, batch in self.batches(activity):
             known = self._forks.get(indices)
             run = Run(self.sim, batch, keep=names, partial=True, known=known)
@@ -145,12 +147,12 @@ class Meter:
     def weights(
         self, indices: Indices, batch: Batch, path: str, reference: Tensor, balanced: bool
     ) -> Tensor:
-        """A factor for each value of an output."""
+        """The weight of each value of an output, from sampling and balancing."""
         counts = torch.tensor([self._stands_for.get(index, 1.0) for index in indices]).sqrt()
         factors = along(counts, reference, 0) if len(counts.unique()) > 1 else counts[0]
         if balanced:
             return factors * self.balance.weights(path, reference, batch)
-        return factors.where(~is_mask(reference), 1)  # a mask is known by its level
+        return factors.where(~is_mask(reference), 1)  # masks are recognised by their value
 
     @torch.no_grad()
     def measure(
@@ -162,7 +164,8 @@ class Meter:
         data: Data | None = None,
         into: Mapping[Label, Effect] | None = None,
     ) -> Mapping[Label, Effect]:
-        """`data` is a part of the meter's, whose errors are added `into` those of other parts."""
+        """The effect of each variant. To measure in parts, pass a subset as `data` and the earlier
+        effects as `into`."""
         sim, keep = self.sim, needed_for(self.sim, variants.values())
         effects = into or {label: Effect(self.balance) for label in variants}
         # The first run may stop early unless some variant takes an output from it unchanged.

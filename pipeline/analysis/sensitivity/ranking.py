@@ -1,4 +1,4 @@
-"""Ranks the layers: estimates for all, and then measurements until the head of the list holds."""
+"""Ranks the layers: estimates all of them, then measures until the top of the list is exact."""
 
 from __future__ import annotations
 
@@ -16,14 +16,16 @@ from pipeline.quantize.simulator.parts import Changes, switched_on
 from pipeline.tasks.options import UserMetric
 
 Part = Literal["both", "weights", "activations", "kernel"]
-# Times `top`. Among many layers that are alike, some other estimate is always a little higher.
+# At most this many times `top` rows are measured. Among many similar layers, some unmeasured
+# estimate is always a little higher.
 _MOST_MEASURED = 4
 _RUINED = 10 ** (-RUINED_DB / 10)
 
 
 @dataclass(eq=False)
 class Entry:
-    """One thing to measure. A layer with only weights or only activations has one for two rows."""
+    """One thing to measure. A layer that has only weights or only activations fills two rows with
+    one."""
 
     layer: Layer
     parts: tuple[Part, ...]
@@ -46,7 +48,8 @@ class Entry:
 
     @property
     def place(self) -> tuple[bool, float]:
-        """One ruined channel among thousands adds little to any mean, so it goes first."""
+        """The sort key. Entries that ruin something come first, since one ruined channel among
+        thousands hardly changes the mean error."""
         noise = -1.0 if self.noise is None else self.noise
         return not self.ruined and noise < _RUINED, -noise
 
@@ -59,7 +62,7 @@ class Ranking:
         self.why_exact: str | None = None
 
     def estimate(self, probes: int) -> None:
-        """What gets no estimate is measured."""
+        """Estimates every entry from gradients. `confirm` measures those that get no estimate."""
         usable = [entry for entry in self._all if entry.changes]
         simple = {e: e.changes or {} for e in usable if e.parts[-1] in ("weights", "activations")}
         sums = {e: self.entries[e.layer][1:3] for e in usable if e.parts == ("both",)}
@@ -79,7 +82,8 @@ class Ranking:
                 entry.noise, entry.pooled_noise = balanced[entry], pooled[entry]
 
     def confirm(self, top: int, metric: UserMetric | None, with_parts: bool) -> None:
-        """Until the `top` worst layers are all measured and, `with_parts`, the `top` first rows."""
+        """Measures until the `top` worst layers are exact and, if `with_parts`, the first `top`
+        rows too."""
         room = _MOST_MEASURED * top
         while room > 0 and (due := self._due(top, with_parts)):
             room -= sum(entry.noise is not None for entry in due)
@@ -87,12 +91,12 @@ class Ranking:
                 self._record(entry, effect)
 
     def rows(self) -> list[tuple[Entry, Part]]:
-        """Worst first. Those that have no figure come last."""
+        """All rows, worst first. Rows without a figure come last."""
         entries = sorted(self._all, key=lambda entry: entry.place)
         return [(entry, part) for entry in entries for part in entry.parts]
 
     def worst(self) -> list[Entry]:
-        """For each layer, the worst row among those that stand for the whole of it."""
+        """For each layer, its worst row among those that cover the whole layer."""
         found: dict[Layer, Entry] = {}
         for entry, part in self.rows():
             is_whole = part in ("both", "kernel") or entry.layer.lacks_float_weights
@@ -136,7 +140,9 @@ class Ranking:
 
 
 def _corrected(part: float, whole: float, measured: float) -> float:
-    """A part's estimate shares the probes' luck with its layer's, as far as it makes up that."""
+    """Corrects the estimate for a layer's weights or activations, once the whole layer is measured.
+    Both estimates used the same probes, so they share their error in proportion to the part's size.
+    """
     return float(min(part * (measured / whole) ** min(part / whole, 1), measured))
 
 

@@ -20,20 +20,21 @@ from pipeline.quantize.requantize import Requantizer
 from pipeline.quantize.simulator.parts import Changes
 
 NO_GAIN_DB = 0.1
-# A slower remedy is only tried where this much is to be had: beyond a fast one, or in its place.
+# A slower remedy is tried only if this much could be gained: the first figure if a faster remedy
+# has helped, and the second if none has.
 _WORTH_MORE_DB, _WORTH_ANY_DB = 1.0, 0.3
 _GOOD_ENOUGH = 0.5  # of the gain in dB
-_MOST_GAIN_DB = 30.0  # a model that is float but for one layer has no end to its gain
+_MOST_GAIN_DB = 30.0  # caps the gain, which is infinite if only one layer is quantized
 
 
-# By name: what to do in any tool, with {} for the layer, and the same in a recipe.
+# Each remedy in words that apply to any tool, with {} for the layer, and as recipe options.
 _ACTIVATIONS: dict[str, tuple[str, Row]] = {
     "equalize": ("equalise the channels that {} reads", {"equalize": 0.5}),
     "minmax": ("calibrate {} by min-max", {"calibration": "minmax"}),
     "gradient": ("calibrate {} by gradients", {"calibration": "gradient"}),
     "percentile": ("calibrate {} by percentile", {"calibration": "percentile", "percentile": 99.9}),
     "16 bits": ("give {} 16-bit activations", {"bits": 16}),
-    "arithmetic": ("compute {} on floats, from int8 weights", {"arithmetic": "float"}),
+    "arithmetic": ("compute {} in float, with int8 weights", {"arithmetic": "float"}),
     "float": ("leave {} in float", {"bits": "float"}),
 }
 _WEIGHTS: dict[str, tuple[str, Row]] = {
@@ -49,15 +50,18 @@ _WEIGHTS: dict[str, tuple[str, Row]] = {
     "8 bits": ("give {} eight-bit weights", {"bits": 8}),
     "uint8": ("give {} uint8 weights", {"range": "full", "symmetric": False}),
 }
-_FITTED = ("equalize", "minmax", "gradient", "percentile", "correct")  # to samples
+_FITTED = ("equalize", "minmax", "gradient", "percentile", "correct")  # these need samples
 _UNEVEN_CHANNELS = ("outlier_channel", "mismatched_inputs")
-_SPEED_COSTS = dict.fromkeys(("16 bits", "arithmetic", "float"), "float kernels on a CPU")
+_SPEED_COSTS = dict.fromkeys(
+    ("16 bits", "arithmetic", "float"), "the layer runs on float kernels on a CPU"
+)
 _SPEED_COSTS["uint8"] = "a slower integer kernel"
 
 
 @dataclass(frozen=True)
 class Option:
-    """Something to try. Without an override, the layer is rounded again as it is."""
+    """A remedy to try. Without an override, the layer is quantized again with its current
+    options."""
 
     action: str
     speed_cost: str
@@ -88,7 +92,7 @@ def best_remedies(
     diagnoses: Mapping[Entry, Diagnosis],
     calibration: Data | None,
 ) -> dict[Entry, Remedy]:
-    """For each layer, the fastest that does most of what can be done for it."""
+    """For each layer, the fastest remedy that achieves most of the possible gain."""
     trials = _Trials(subject, calibration)
     total = sum(entry.noise or 0 for entry in ranking.worst())
     waiting = {
@@ -114,7 +118,7 @@ def best_remedies(
 
 
 class _Trials:
-    """A remedy is fitted to some samples and scored on others."""
+    """Tries remedies. Each is fitted to some samples and scored on others."""
 
     def __init__(self, subject: Subject, calibration: Data | None) -> None:
         self._subject, self._has_calibration = subject, calibration is not None
@@ -144,7 +148,7 @@ class _Trials:
         return bool(self._changes[0][option])
 
     def effects(self, labels: Sequence[object]) -> Mapping[object, Effect]:
-        """Of the whole quantized model. A label that is no option leaves it as it is."""
+        """The whole quantized model's error under each option. Any other label means no change."""
         meter = self._subject.meter
         due = {label: Effect(meter.balance) for label in labels if label not in self._effects}
         for changes, (_, data) in zip(self._changes, self._folds, strict=True) if due else ():
@@ -154,7 +158,7 @@ class _Trials:
         return self._effects
 
     def on_real_kernels(self, ranking: Ranking) -> Effect:
-        """Of the whole quantized model, with the kernels that saturate."""
+        """The whole quantized model's error, with the real kernels in the layers that saturate."""
         kernels = [entry.changes or {} for entry, part in ranking.rows() if part == "kernel"]
         for changes in self._changes:
             changes["real"] = {name: change for own in kernels for name, change in own.items()}
@@ -176,16 +180,21 @@ class _Trials:
             override = Override.of(names, own) if names else Override(match="*", **own)
             cost = _SPEED_COSTS.get(action, "none")
             if action == "equalize" and diagnosis.tensor and not diagnosis.tensor.writer:
-                cost = "one multiplication"
+                cost = "one extra multiplication"
             if not (layer.activations or any(sim.reads_integers(s.reader) for s in layer.weights)):
-                cost = "none, but four times the weights' bytes" if action == "float" else "none"
+                cost = (
+                    "none, but the layer's weights take four times the space"
+                    if action == "float"
+                    else "none"
+                )
             if action == "8 bits" and options.weights.block_size:
-                cost = "twice the weights' bytes to read"
+                cost = "the layer reads twice as many bytes of weights"
             if (self._can_fit or not is_fitted) and self._subject.model.support.runs(**own):
                 yield Option(words.format(self._in_words(names)), cost, layer, override)
 
     def _actions(self, layer: Layer, diagnosis: Diagnosis) -> Iterator[tuple[str, list[str]]]:
-        """From the fastest, each with its layers. None at all stands for every layer."""
+        """The remedies to try, fastest first, each with its layers. An empty list means all
+        layers."""
         cause, tensor, name = diagnosis.cause, diagnosis.tensor, layer.covers[:1]
         subject, options = self._subject, self._subject.options(layer.members)
         now, weights = options.activations, options.weights
@@ -218,7 +227,7 @@ class _Trials:
             yield gptq if self._has_calibration else "correct", name  # half is too few for GPTQ
             if weights.bits < 8 or not has_floats:
                 yield "8 bits" if weights.bits < 8 else "uint8", name
-        elif has_floats:  # its quantizers go only if their readers do without them too
+        elif has_floats:  # a quantizer is removed only if its readers compute in float too
             readers = (op for it in layer.activations for op in subject.sim.consumers(it.name))
             others = [op.covers[0] for op in readers if op.key in subject.layers]
             yield (
@@ -228,12 +237,13 @@ class _Trials:
         else:
             yield "16 bits", name
         if any(it.weights and it.covers != layer.covers for it in subject.layers.values()):
-            yield "float", name  # of the only layer, that would be the float model
+            yield "float", name  # not for the only layer: that gives the float model
         if cause == "mixed_scales":  # quiet samples are quiet in every layer
             yield "arithmetic" if has_floats else "16 bits", []
 
     def _in_words(self, layers: Sequence[str]) -> str:
-        """Another tool knows a layer of its ONNX file by the names of the nodes."""
+        """The layers' names. For another tool's ONNX file, it adds the node names that tool
+        needs."""
         ops = () if self._subject.recipe else self._subject.sim.ops
         nodes = [op.node_name for op in ops if op.members and op.members[0].layer in layers]
         words, named = " and ".join(layers), ", ".join(filter(None, nodes))

@@ -1,8 +1,8 @@
-"""Chooses a few samples that stand for all.
+"""Chooses a weighted subset of the samples that represents all of them.
 
-Half of them are those with the largest error, so a layer that ruins one sample in a thousand is
-seen. The others are drawn in proportion to their error and signal, and each counts for the inverse
-of its chance, as in Horvitz and Thompson's estimator (1952).
+Half of the subset is the samples with the largest error, so a layer that ruins one sample in a
+thousand is still seen. The others are drawn in proportion to their error and signal, and each is
+weighted by the inverse of its probability, as in Horvitz and Thompson's estimator (1952).
 """
 
 from __future__ import annotations
@@ -16,12 +16,14 @@ _LEAST_SHARE = 1e-9
 
 
 def representatives(energies: Mapping[int, tuple[float, float]], count: int) -> dict[int, float]:
-    """For `count` of the samples, how many each stands for. `energies` are signal and error."""
+    """Chooses `count` samples, each with its weight. `energies` has each sample's signal and
+    error."""
     table = torch.tensor(list(energies.values()), dtype=torch.float64).clamp_max(_HUGE)
     shares = (table / table.sum(0)).nan_to_num(0).sum(1) + _LEAST_SHARE
     order = table[:, 1].argsort(stable=True)
     certain = torch.zeros(len(table), dtype=torch.bool)
-    # Where the whole error is large, one layer's can be far larger still, as others cancel it.
+    # Where the total error is large, one layer's error can be far larger still, if others cancel
+    # it.
     certain[order[len(order) - count // 2 :]] = True
     while True:
         chances = shares * (count - certain.sum()) / shares[~certain].sum()

@@ -49,14 +49,19 @@ class Layer:
 
     @property
     def lacks_float_weights(self) -> bool:
-        """A rounded number, such as a divisor, is not what a user means by the weights."""
+        """Whether the layer's float weights are unknown. A quantized scalar, such as a divisor,
+        does not count as weights."""
         lacking = [switch for switch in self.weights if not switch.has_float]
         is_all = bool(lacking) and len(lacking) == len(self.weights)
         return is_all or any(switch.on.ndim > 1 for switch in lacking)
 
 
 class Subject:
-    """`gap` is its noise against the reference with every quantizer off, if they share outputs."""
+    """The model to rank.
+
+    `gap` is its noise against the reference with every quantizer off, or None if they share no
+    output.
+    """
 
     def __init__(
         self,
@@ -105,21 +110,22 @@ class Subject:
         return (self.recipe or PLAIN).for_layer([member.layer for member in members])
 
     def offers_floats(self, covers: Sequence[str]) -> bool:
-        """Else the recipe is for a target that has only integers."""
+        """Whether the recipe allows float arithmetic here. If not, its target has only integers."""
         own = (self.recipe or PLAIN).for_layer(covers).activations
         return own.chooses_arithmetic or own.dynamic or own.arithmetic == "float"
 
     @cached_property
     def may_rebuild_otherwise(self) -> bool:
-        """Around a remedy, `auto` chooses anew, and QAT and a user's algorithms run again."""
+        """Whether quantizing again with a remedy may change other layers too. That happens when
+        `auto` options choose again, or when QAT or a user's algorithms run again."""
         options = (self.options(layer.members).activations for layer in self.layers.values())
         rounded = (own for own in options if own.arithmetic != "float")
         has_auto = any(own.chooses_arithmetic or own.equalize == "auto" for own in rounded)
         return has_auto or self.weights_moved or bool(self.recipe and self.recipe.algorithms)
 
     def names(self, layer: Layer) -> Row:
-        """The columns that name it, as the float model has it: with any BatchNorm that another
-        tool has folded away, and with its activation only if that could be fused."""
+        """The columns that name the layer as in the float model. They include any BatchNorm that
+        another tool has folded in, and the activation only if it could be fused."""
         found: dict[Key, Member] = {}
         for member in layer.members:
             own = replace(member, layer=self.model.name_map(member.layer))
@@ -149,7 +155,7 @@ class Subject:
         matrices = [s for s in sim.weights if s.has_float and s.on.ndim > 1]
         if self.recipe or model.qat_weights() or len(matrices) < 2:
             return sim
-        # One layer that is far off is a fault to blame. If most are, they were trained or rescaled.
+        # One layer that is far off is a fault. If most are, the weights were trained or rescaled.
         if sum(steps_from_float(sim, switch) > 1 for switch in matrices) > len(matrices) / 2:
             self.weights_moved = True
             return simulate(model)
@@ -162,7 +168,7 @@ class Subject:
         if self.recipe and isinstance(source, OnnxModel) and source.provenance.precision == "float":
             steps = source.layer_graph(self._first).steps.values()
             if any(it.members[0].type == "BatchNormalization" for it in steps):
-                source = prepared(source, self.data)  # no module names its tensors for folding
+                source = prepared(source, self.data)  # fold its BatchNorms as quantizing did
         theirs, own = (
             model.name_map.rename_layer_graph(model.layer_graph(self._first))[0]
             for model in (source, self.model)
@@ -179,7 +185,7 @@ def steps_from_float(sim: QuantSim, switch: WeightSwitch) -> float:
 
 
 def _layers_of(sim: QuantSim) -> dict[Key, Layer]:
-    """In running order."""
+    """Groups the simulator's quantizers by layer, in running order."""
     layers: dict[Key, Layer] = {}
     places: dict[Key, int] = defaultdict(int)
     switches: list[WeightSwitch | ActivationSwitch] = [*sim.weights, *sim.activations]

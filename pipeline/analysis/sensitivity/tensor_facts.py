@@ -10,13 +10,16 @@ from torch import Tensor
 from pipeline.models.quant_params import QuantParams
 
 FAR_APART = 8.0  # three of the eight bits
-_LARGE = 1 / 16  # of the range: what lies below it is left with 16 steps or fewer
+_LARGE = 1 / 16  # a share of the range. Values below it get 16 steps or fewer
 _NEAR_THE_PEAK = 0.95
 _RARE, _FEW_CHANNELS, _OFTEN_CLIPPED = 0.001, 0.1, 0.05
 
 
 class TensorFacts:
-    """Each check gives the evidence of its fault, if it is there. `name` is the tensor in words."""
+    """Statistics of the values at one quantizer.
+
+    Each check returns the evidence of its fault as text, or None. `name` is the tensor in words.
+    """
 
     def __init__(self, qparams: QuantParams, axis: int) -> None:
         assert qparams.scale is not None
@@ -37,7 +40,8 @@ class TensorFacts:
         has_channels = x.ndim > 1 and -x.ndim <= self._axis < x.ndim
         columns = sizes.movedim(self._axis, -1) if has_channels else sizes[..., None]
         columns = columns.reshape(-1, columns.shape[-1])
-        if self._peaks.ndim and columns.shape[1] != len(self._peaks):  # it counts positions
+        # This axis is positions, not channels.
+        if self._peaks.ndim and columns.shape[1] != len(self._peaks):
             columns = columns.reshape(-1, 1)
             self._peaks, self._large = self._peaks.amax(0, True), self._large.sum(0, True)
         self._peaks = self._peaks.maximum(columns.amax(0))
@@ -60,7 +64,8 @@ class TensorFacts:
 
     @property
     def is_range_unreached(self) -> bool:
-        """By these samples, so others have set it."""
+        """Whether these samples stay far inside the range, which other samples must then have
+        set."""
         return not self._large.any()
 
     def clipping(self, name: str) -> str | None:
@@ -68,7 +73,7 @@ class TensorFacts:
             return None
         return (
             f"{100 * self._clipped / self._count:.2g}% of {name} is clipped: values span "
-            f"{_span(self._low, self._high)}, and the range is {_span(*self._ends)}"
+            f"{_span(self._low, self._high)}, but the range is {_span(*self._ends)}"
         )
 
     def outlier_channel(self, name: str) -> str | None:
@@ -81,8 +86,8 @@ class TensorFacts:
         if ratio < FAR_APART or not is_often:
             return None
         return (
-            f"channel {channel} of {name} peaks {ratio:.0f}× above most others, and sets the range "
-            "for all"
+            f"channel {channel} of {name} peaks {ratio:.0f}× above most others, and sets the "
+            "range for all channels"
         )
 
     def wasted_range(self, name: str) -> str | None:
@@ -108,17 +113,19 @@ class TensorFacts:
             return None
         return (
             f"{name} has one scale for {kind} of different sizes, whose peaks run from {least:.3g} "
-            f"to {self.peak:.3g}. One step is {self.step:.3g}"
+            f"to {self.peak:.3g}. One quantization step is {self.step:.3g}"
         )
 
     def other_preprocessing(self, may_clip: bool) -> str | None:
-        """Of the model's input, from whose range every other follows."""
+        """Evidence that the model's input does not fit its range, which would affect every later
+        range."""
         is_clipped = self._clipped > _OFTEN_CLIPPED * self._count and not may_clip
         if not self._nonzero or not (is_clipped or self.is_range_unreached):
             return None
         return (
-            f"The model's input spans {_span(self._low, self._high)} and was calibrated for "
-            f"{_span(*self._ends)}, so on other data or other preprocessing"
+            f"The model's input spans {_span(self._low, self._high)} but its range is "
+            f"{_span(*self._ends)}, so the model was calibrated on different data or with "
+            "different preprocessing"
         )
 
 

@@ -1,4 +1,4 @@
-"""The rows and the findings of a ranking by weights."""
+"""The rows and findings for a model in which only the weights are quantized."""
 
 from __future__ import annotations
 
@@ -13,15 +13,18 @@ from pipeline.metrics.error_sums import decibels
 from pipeline.quantize.recipe import Override
 from pipeline.report.formats import counted
 
-_HARMFUL = {"kl": 0.05, "noise": 0.01}  # a fifth of it is worth a warning where it is a fault
-_SATURATED = 1.0  # beyond this, harms no longer add up
+_HARMFUL = {"kl": 0.05, "noise": 0.01}  # for wrong weights, a fifth of this raises a warning
+_SATURATED = 1.0  # above this, the layers' errors no longer add up
 _FAR, _WRONG_STEPS = 2.5, 2.0
 _LARGE_SHARE, _TIMES_USUAL = 1 / 3, 10
-_CANCELLED = "the differences of its weights cancel each other, so they are no rounding error"
+_CANCELLED = "the changes to the weights cancel each other out, so they are not rounding error"
 
 
 class WeightBlame:
-    """Where the layers' harms add up to far more than the model's, no layer has a figure."""
+    """Turns a WeightRanking into rows and findings.
+
+    If the layers' errors add up to far more than the whole model's, no layer gets a figure.
+    """
 
     def __init__(self, ranking: WeightRanking, reference: str) -> None:
         self._ranking, self._name, self._reference = ranking, ranking.name, reference
@@ -73,7 +76,10 @@ class WeightBlame:
             if row.cause == "wrong_weights":
                 advice = "Check this layer's scales, and that both models come from one checkpoint."
             elif is_ours and not faults and self._is_kl:
-                advice = "A larger max_size_mb gives 8 bits to the layers that gain most from them."
+                advice = (
+                    "Raise max_size_mb to give 8 bits to more of the layers that gain most from "
+                    "them."
+                )
             elif is_ours and row.override_text:
                 advice = f"Add {row.override_text} to the recipe's overrides."
             else:
@@ -85,7 +91,7 @@ class WeightBlame:
                 **self._names(it),
                 cause=row.cause,
                 override=row.override,
-                message=f"rounding {it.layer} alone gives {self._text(it.harm)}: {row.evidence}",
+                message=f"quantizing only {it.layer} gives {self._text(it.harm)}: {row.evidence}",
                 advice=advice,
             )
 
@@ -101,9 +107,9 @@ class WeightBlame:
 
     def _advice(self, it: Blame) -> AdviceRow:
         share, decibel = (it.harm or 0) / self._sum, self._decibels(it)
-        cause, evidence = "weight_rounding", f"that is {share:.0%} of the sum over the layers"
+        cause, evidence = "weight_rounding", f"that is {share:.0%} of all layers' error"
         if _is_wrong(it):
-            far = f"are {it.steps:.1f} steps from the float ones" if it.steps else ""
+            far = f"are {it.steps:.1f} quantization steps from the float ones" if it.steps else ""
             cause, evidence = "wrong_weights", f"its weights {far or 'give NaN or infinity'}"
         row = AdviceRow(
             self._name, **self._names(it), sqnr_db=decibel, cause=cause, evidence=evidence
@@ -120,7 +126,7 @@ class WeightBlame:
 
     def _gap(self) -> Iterator[Finding]:
         whole, unpaired = self._ranking.whole, [it for it in self._ranking.layers if it.reason]
-        both = f"its layers add up to {self._text(self._sum)}, and the whole model has "
+        both = f"the layers' errors add up to {self._text(self._sum)}, but the whole model has "
         both += self._text(whole)
         if self._cancels:
             yield Finding(
@@ -128,19 +134,23 @@ class WeightBlame:
                 severity="warning",
                 model=self._name,
                 message=f"{both}: {_CANCELLED}. No layer is ranked",
-                advice="Its weights were rescaled, rotated or trained. As the first model, give "
-                "the float one from after that step.",
+                advice="The weights were probably rescaled, rotated or trained. List the float "
+                "model from after that step as the first model.",
             )
         elif not whole <= _FAR * self._sum and self._sum < _SATURATED:
-            cause = "It may round activations too, or have been trained"
+            cause = "The model may quantize activations too, or may have been fine-tuned"
             if unpaired:
-                cause = f"{counted(len(unpaired), 'layer')} got no figure, as {unpaired[0].layer}"
+                cause = (
+                    f"{counted(len(unpaired), 'layer')} could not be ranked, such as "
+                    f"{unpaired[0].layer}"
+                )
             yield Finding(
                 code="unexplained_error",
                 severity="info" if whole < self._harmful / 5 else "warning",
                 model=self._name,
                 message=f"{both}, so the ranking leaves most of the error out. {cause}",
-                advice="compare_weights and featuremap_similarity show where the two differ.",
+                advice="Run compare_weights and featuremap_similarity to see where the two "
+                "models differ.",
             )
 
     def _names(self, it: Blame) -> Row:
@@ -150,7 +160,7 @@ class WeightBlame:
         return None if self._is_kl or it.harm is None else decibels(it.harm)
 
     def _text(self, harm: float | None) -> str:
-        return f"a KL of {harm:.3g}" if self._is_kl else f"{decibels(harm or 0):.1f} dB"
+        return f"a KL of {harm:.3g}" if self._is_kl else f"an SQNR of {decibels(harm or 0):.1f} dB"
 
 
 def _is_wrong(layer: Blame) -> bool:

@@ -1,4 +1,4 @@
-"""For each layer of a float simulator, the matrix that another model has in its place."""
+"""Finds, for each layer of a float simulator, the corresponding weight matrix in another model."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from pipeline.models.onnx.weights import operand_weight
 from pipeline.quantize.blocks import matrix_of
 from pipeline.quantize.simulator.parts import Op, QuantSim, is_float
 
-_ALIKE = 0.5  # a cosine. Rounding to 2 bits leaves 0.8
+_ALIKE = 0.5  # the least cosine similarity. Even 2-bit weights keep 0.8
 _ROWS_COMPARED = 64
 _WEIGHT_POSITIONS = {"MatMul": 1, "Gemm": 1, "Gather": 0}
 
 
 class WeightPairs:
-    """A matrix is read when it is asked for, so that memory holds no second model."""
+    """Reads each matrix on demand, so that a second model is never held in memory."""
 
     def __init__(self, sim: QuantSim, reference: Model, model: Model) -> None:
         self._sim, self._theirs = sim, dict(_stored(model))
@@ -38,8 +38,8 @@ class WeightPairs:
         }
 
     def matrix(self, op: Op) -> Weight | None:
-        """Laid out as `matrix_of` gives it, but for its steps. A tensor under another name counts
-        only if it is in the same block and has like values."""
+        """The other model's weight for this layer, with its values laid out as by `matrix_of`. A
+        tensor under another name counts only if it is in the same block and has similar values."""
         name, own = self.names[op], matrix_of(self._sim, op)
         others = (it for it in self._theirs if _numbers(it) == _numbers(name))
         read = (self._theirs[it]() for it in ([name] if name in self._theirs else others))
@@ -64,11 +64,13 @@ class WeightPairs:
         return best if name in self._theirs else None
 
     def _is_trained(self, lookup: Op) -> bool:
-        """An exporter makes tables of rotary angles."""
+        """Whether a lookup reads a trained embedding, and not an exporter's table of rotary
+        angles."""
         return lookup.members[0].type == "Embedding" or lookup.covers[0] in self._theirs
 
     def _part(self, op: Op, values: Tensor) -> Iterator[Tensor]:
-        """All of it, or this layer's rows where it joins all the layers that read one input."""
+        """The whole matrix or, if it joins several layers that read one input, this layer's
+        rows."""
         sim = self._sim
         readers = [it for it in sim.readers[sim.input_of(op)] if it.product] if op.product else []
         for group in ([op], readers):
@@ -78,7 +80,8 @@ class WeightPairs:
 
 
 def _stored(model: Model) -> Iterator[tuple[str, Callable[[], Weight | None]]]:
-    """By layer. A file's are found by their nodes, since a tied tensor has only one name."""
+    """A loader for each layer's weight. In an ONNX file weights are found through their nodes,
+    since a tied tensor has only one name."""
     if not isinstance(model, OnnxModel):
         weights = model.weights()
         for name in (name for name in weights if name.endswith(".weight")):

@@ -1,7 +1,7 @@
 """Ranks the layers of a model that differs from the float one only in its weights.
 
-With D the difference of a layer's weights, x its input and g the gradient of the task's probe, the
-layer alone does the harm (g·Dx)². Only the float model is simulated, one block at a time.
+With D the difference in a layer's weights, x its input and g the gradient of the task's probe, the
+layer's error at the output is (g·Dx)². Only the float model is simulated, one block at a time.
 """
 
 from __future__ import annotations
@@ -37,7 +37,8 @@ _AUTO_MACS, _AUTO_SAMPLES = 1.5e11, 2  # 2 windows of 512 tokens for 135M parame
 
 @dataclass(eq=False)
 class Blame:
-    """One layer. Its harms are in the task's terms, with only its weights changed."""
+    """One layer's figures. Errors are in the task's measure, with only this layer's weights
+    changed."""
 
     op: Op
     layer: str
@@ -56,7 +57,8 @@ class Blame:
 
 
 def differs_in_weights(model: Model, batch: Batch, task: Task) -> bool:
-    """Whether it is ranked here. The others have quantizers that can be switched off one by one."""
+    """Whether the model is ranked by its weights alone, rather than by switching its quantizers
+    off."""
     is_float = model.provenance.precision == "float"
     if isinstance(model, OnnxModel):
         rounds = any(ops.is_quantizer(node) for node, _ in nodes.data_nodes(model.graph))
@@ -76,7 +78,7 @@ def float_sim(reference: Model, data: Data, task: Task) -> QuantSim:
 
 
 class WeightRanking:
-    """`layers` has the worst first, and `whole` is the measured harm of the model as it runs."""
+    """`layers` is sorted worst first. `whole` is the measured error of the real model."""
 
     def __init__(
         self,
@@ -92,10 +94,10 @@ class WeightRanking:
         self.layers = [Blame(*it, at) for at, it in enumerate(pairs.names.items())]
         if all(self._difference(it) is None for it in self.layers):
             raise InputError(
-                f"{name} is not quantized: none of its linear layers and tables differs from the "
-                "float model's. List the float model first, and then a quantized form of it."
+                f"{name} is not quantized: none of its linear layers or embeddings differs from "
+                "the float model's. List the float model first, and then a quantized form of it."
             )
-        # A language model's tokens are probes of their own, and its logits are large.
+        # Each token of a language model acts as a probe, and its logits are too large to batch.
         data, probes = (data.with_batch_size(1), 1) if task.harm == "kl" else (data, options.probes)
         self._shapes = shapes_of(sim, data.first().resized(1))
         count = self._affordable() if options.max_samples == "auto" else options.max_samples
@@ -122,12 +124,13 @@ class WeightRanking:
         return max(int(_AUTO_MACS / max(macs, 1)), _AUTO_SAMPLES)
 
     def _difference(self, layer: Blame) -> Tensor | None:
-        """It notes what the weights tell of the layer."""
+        """The other model's weights minus the float ones, or None. It also fills in `layer`'s
+        facts."""
         op, own = layer.op, matrix_of(self._sim, layer.op)
         if own.ndim != 2 or (op.operands and not op.product):
-            layer.reason = "only linear layers and tables are ranked by their weights"
+            layer.reason = "only linear layers and embeddings are ranked by their weights"
         elif (theirs := self._pairs.matrix(op)) is None:
-            layer.reason = "the model has no tensor of this name and shape, and none like it"
+            layer.reason = "the model has no tensor of this name and shape, and no similar one"
         elif theirs.values.equal(own):
             layer.is_same, layer.predicted = True, 0.0
         else:
@@ -141,7 +144,7 @@ class WeightRanking:
 
     @torch.no_grad()
     def _predict(self, batches: Sequence[Batch]) -> set[str]:
-        """Returns the operators that no gradient passes."""
+        """Estimates each layer's error, and returns the operators that block the gradient."""
         layers = {it.op: it for it in self.layers if not (it.reason or it.is_same)}
         sums: dict[Op, float] = defaultdict(float)
         sweep = Sweep(self._sim, layers, batches, self.task, self._shapes, "ranking layers")
@@ -162,7 +165,8 @@ class WeightRanking:
 
     @torch.no_grad()
     def _measure(self, layers: Sequence[Blame]) -> float:
-        """Each layer alone, run again from there. Returns the harm of the whole model."""
+        """Measures each layer alone, rerunning the model from there. Returns the whole model's
+        error."""
         sim, task, whole = self._sim, self.task, 0.0
         names = {it: sim.weight_of(it.op) for it in layers}
         keep = needed_for(sim, ({name: sim.constants[name]} for name in names.values()))

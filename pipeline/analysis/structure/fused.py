@@ -21,12 +21,14 @@ from pipeline.quantize.fusion import fuse
 
 # Folding reorders float32 arithmetic, which alone leaves more than 100 dB.
 KEPT_OUTPUT_DB = 60.0
-# One rounding to these types leaves about 74 and 56 dB, and every layer rounds.
+# Rounding once to these types leaves about 74 and 56 dB, and every layer rounds.
 _HALF_KEPT_OUTPUT_DB = {torch.float16: 40.0, torch.bfloat16: 22.0}
 _ADVICE = {  # by the cause of an `unfused` finding
-    "fusable": "The fuse and calibrate stages do it. With another quantizer, fuse it first.",
-    "quantizer": "Fuse before quantizing, so that the value between them is not rounded.",
-    "structure": "Restructure it if these layers must run as one.",
+    "fusable": "quantscope fuses these layers when it quantizes. With another tool, fuse them "
+    "first.",
+    "quantizer": "Fuse before quantizing, so that the value between these layers is not quantized.",
+    "structure": "If these layers must run as one kernel, change the model so that nothing "
+    "blocks them.",
 }
 
 
@@ -82,7 +84,7 @@ def check_fused(models: Models, data: Any, options: CheckFusedOptions) -> Passes
 
 
 def _rows(name: str, model: Model, pattern: Pattern) -> Iterator[tuple[PatternRow, str | None]]:
-    """Each with the cause of its finding, if it has one."""
+    """The pattern's rows, each with the cause of its finding, or None if it raises none."""
 
     def row(members: list[Member], fusable: bool, fused: bool, reason: str | None) -> PatternRow:
         layers = [member.layer for member in members]
@@ -109,7 +111,7 @@ def _unfused(row: PatternRow, cause: str, model: Model) -> Finding:
     state = "can be fused" if row.fusable else f"cannot be fused: {row.reason}"
     return Finding(
         code="unfused",
-        # A quantizer is only to blame for what the float model could have fused.
+        # Warn only if a quantizer blocks what the float model could have fused.
         severity="warning" if cause == "quantizer" and not model.provenance.fused else "info",
         model=row.model,
         layer=row.layers[0],

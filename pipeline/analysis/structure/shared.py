@@ -43,8 +43,8 @@ def check_shared(models: Models, data: Any, options: CheckSharedOptions) -> Pass
     exported = [name for name, model in named.items() if not model.keeps_modules]
     if exported:
         summary["note"] = (
-            f"Export has dropped the modules of {', '.join(exported)}: "
-            "unused ones cannot be seen there, and `is_leaf` does not apply."
+            f"Exported models ({', '.join(exported)}) no longer have modules, so unused modules "
+            "cannot be seen there and `is_leaf` does not apply."
         )
     return Result(
         kind="check_shared",
@@ -61,7 +61,7 @@ def _most_uses(model: Model, data: Data, rule: LeafRule | None) -> Passes[list[M
     ways_seen: set[frozenset[Any]] = set()
 
     def visit(runs: Runs) -> None:
-        # A plain run, which other analyses share, shows whether this batch has anything to add.
+        # A plain run, which other analyses share, shows whether this batch makes any new calls.
         if all(use.calls or use.weights_read for use in most.values()):
             with model.counted_calls() as calls:
                 runs.outputs(model)
@@ -86,8 +86,8 @@ def _findings(model: str, use: ModuleUse, keeps_modules: bool) -> Iterator[Findi
             model=model,
             layer=use.layer,
             message=f"{use.layer} ({use.type}) is called {use.calls} times in one pass",
-            advice="Quantization that swaps modules gives all the calls one range, and cannot fuse "
-            "them: give each call a module of its own. PT2E graphs, as made here, are "
+            advice="Eager-mode quantization gives all these calls one range and cannot fuse "
+            "them, so use a separate module for each call. Models that quantscope quantizes are "
             "not affected.",
         )
     elif use.calls == 0 and not use.weights_read:
@@ -97,7 +97,7 @@ def _findings(model: str, use: ModuleUse, keeps_modules: bool) -> Iterator[Findi
             model=model,
             layer=use.layer,
             message=f"{use.layer} ({use.type}) is never called on this data",
-            advice="Nothing is needed: it gets no quantizer."
+            advice="No change is needed: this module gets no quantizer."
             if use.inert
-            else "Remove it, or use data that reaches it: it cannot be calibrated otherwise.",
+            else "It cannot be calibrated. Remove it, or use data that reaches it.",
         )

@@ -1,7 +1,8 @@
-"""Decides which operations compute on integers, and which on floats from int8 weights.
+"""Decides which operations compute in integers, and which in float with int8 weights.
 
-Integers save time in some kernels and lose it in others, each change between the two takes time,
-and each rounded tensor adds noise. The best mixture is a minimum cut, found as a linear program.
+Integers save time in some kernels and lose it in others, each conversion between the two takes
+time, and each quantized tensor adds noise. The best mixture is a minimum cut, found as a linear
+program.
 """
 
 from __future__ import annotations
@@ -23,16 +24,17 @@ from pipeline.quantize.simulator.parts import Op, QuantSim
 from pipeline.quantize.statistics import Statistics
 
 _UNLIKE_PEAKS = 16  # parts of a concat that lie this far apart are values of different kinds
-# A layer keeps float weights where their noise is worth more than the bytes, up to a share of all.
+# A layer keeps float weights if their noise outweighs the bytes saved, up to a share of all
+# weights.
 _NOISE_FOR_SIZE, _MOST_FLOAT_WEIGHTS = 0.02, 0.04
-_RUINOUS_NOISE = 0.03  # of one layer's int8 weights, which then stay float whatever their share
+_RUINOUS_NOISE = 0.03  # above this noise (15 dB), a layer's weights stay float whatever their size
 _SAVED_BYTES = 0.75
-_UNKNOWN_NOISE = 1.0  # where no gradient says, rounding may cost the whole signal
+_UNKNOWN_NOISE = 1.0  # without a gradient, assume that quantizing loses the whole signal
 
 
 def choose_plan(statistics: Statistics, recipe: Recipe) -> Plan:
-    """The plan of a recipe, with each `arithmetic: auto` settled. It makes one pass over the data,
-    with all that was requested before, where the recipe goes by gradients."""
+    """A recipe's plan, with each `arithmetic: auto` decided. If the recipe needs gradients, this
+    makes one pass over the data, which also serves all earlier requests."""
     sim = statistics.sim
     plan = make_plan(sim, recipe)
     options = {op: recipe.for_layer(op.covers).activations for op in plan.integer}
@@ -51,7 +53,8 @@ def choose_plan(statistics: Statistics, recipe: Recipe) -> Plan:
 
 
 def _joins_unlike_values(sim: QuantSim, gradients: Gradients, op: Op) -> bool:
-    """Such a concat stays float, so that its reader can give each channel a scale of its own."""
+    """Whether this is a concat of inputs with very different sizes. It then stays float, so that
+    its reader can give each channel its own scale."""
     parts = [(name, gradients.histograms.get(name)) for name in op.reads if op.type == "Concat"]
     peaks = [float(it.peaks(useful_range(sim, n)).max()) for n, it in parts if it and it.channels]
     return bool(peaks) and max(peaks) > _UNLIKE_PEAKS * min(peaks)
@@ -60,7 +63,7 @@ def _joins_unlike_values(sim: QuantSim, gradients: Gradients, op: Op) -> bool:
 def _cheapest(
     encodings: Encodings, statistics: Statistics, free: list[Op], options: Mapping[Op, Activations]
 ) -> set[Op]:
-    """Those of the free operations that are best in integers."""
+    """The operations among `free` that are best run in integers."""
     sim, costs, gradients = encodings.sim, statistics.costs, statistics.gradients()
     noises, factors = tensor_noises(encodings, statistics)
     program, sizes = _Program(), {op: it.weight.numel() for op, it in encodings.layers.items()}
@@ -70,7 +73,7 @@ def _cheapest(
             plain = weight_noise(encodings, gradients, op)
             more_noise = max(weight_noise(encodings, gradients, op, factors[op]) - plain, 0)
         price = more_noise / options[op].noise_for_time - costs.saved_by_integers(op)
-        if op in sizes and not sim.support.unpacks_weights:  # a byte is then worth as much as time
+        if op in sizes and not sim.support.unpacks_weights:  # float layers cost size here too
             price -= _SAVED_BYTES * sizes[op] / sum(sizes.values())
         program.add(op, price, op not in free)
     for add, conv in encodings.plan.fused_adds.items():
@@ -95,7 +98,8 @@ def _cheapest(
 def tensor_noises(
     encodings: Encodings, statistics: Statistics
 ) -> tuple[dict[QuantizedTensor, float], dict[Op, Tensor]]:
-    """With the best factors for their channels, and what those cost. Then each reader's factors."""
+    """Each tensor's noise with its best channel factors, including what those cost in time, and the
+    factors for each reader."""
     gradients, noises, factors = statistics.gradients(), {}, dict[Op, Tensor]()
     for tensor, own in encodings.activations.items():
         limits = limits_of(encodings.sim, tensor.name, own.qparams)
@@ -109,7 +113,7 @@ def tensor_noises(
 
 
 def _readers(sim: QuantSim, tensor: QuantizedTensor) -> Iterator[Op | None]:
-    """None stands for the model's output."""
+    """The ops that read the tensor. None stands for the model's output."""
     names = tensor.name, *tensor.carriers
     yield from (None for name in names if name in sim.outputs.values())
     for op in (op for name in names for op in sim.readers[name]):
@@ -128,12 +132,12 @@ def _worth_float_weights(encodings: Encodings, gradients: Gradients, ops: set[Op
             yield op
         elif noises[op] > _RUINOUS_NOISE and (layer := encodings.layers[op]).options.bits == 8:
             rounded = layer.qparams.fit(layer.weight).fake_quantize(layer.weight)
-            if not rounded.allclose(layer.weight, atol=0):  # else the forecast is wrong
+            if not rounded.allclose(layer.weight, atol=0):  # exact weights add no noise
                 yield op
 
 
 class _Program:
-    """Choices of yes or no, each with a price for yes."""
+    """An integer program of yes-or-no choices, each with a price for yes."""
 
     def __init__(self) -> None:
         self._places: dict[object, int] = {}
@@ -156,7 +160,7 @@ class _Program:
         rows, columns, signs = zip(*self._terms, strict=True)
         rules = sparse.csr_array((signs, (rows, columns)), (self._rules, len(self._prices)))
         found = optimize.milp(
-            np.clip(np.nan_to_num(self._prices, nan=1), -1, 2) * 1e6,  # for its tolerances
+            np.clip(np.nan_to_num(self._prices, nan=1), -1, 2) * 1e6,  # scaled for the solver
             constraints=optimize.LinearConstraint(rules, lb=0),
             integrality=np.ones(len(self._prices)),
             bounds=optimize.Bounds(np.array(self._least, float), 1),

@@ -1,4 +1,4 @@
-"""Biases: room for them in int32, their correction, and their rounding."""
+"""Biases: making them fit int32, correcting them, and quantizing them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from pipeline.quantize.encodings import Encodings, LayerEncoding
 from pipeline.quantize.statistics import MeanPatch, Statistics
 
 _MOST_STEPS = 2**20  # far inside int32, and still counted exactly in float32
-_MOST_FINE_STEPS = 2**30  # the steps of a 16-bit input are so fine that healthy biases need them
+_MOST_FINE_STEPS = 2**30  # a 16-bit input has such a small scale that normal biases need this many
 
 
 def make_room_for_biases(encodings: Encodings, statistics: Statistics) -> None:
-    """A near-dead channel gets so small a scale that its bias would not fit in int32. Widen it.
+    """Widens the weight scales of near-dead channels, whose biases would not fit int32.
 
-    Behind a 16-bit input the file holds a float bias, which onnxruntime rounds as it loads.
+    With a 16-bit input the file holds a float bias, but onnxruntime still quantizes it as it loads.
     """
     for layer, given in _with_biases(encodings):
         assert layer.bias is not None and given.scale is not None
@@ -29,7 +29,7 @@ def make_room_for_biases(encodings: Encodings, statistics: Statistics) -> None:
 
 
 def correct_biases(encodings: Encodings, statistics: Statistics) -> Iterator[None]:
-    """Takes the mean error of the rounded weights out of the bias."""
+    """Subtracts the mean error of the quantized weights from the bias."""
     inputs = {
         op: statistics.request_input(op, MeanPatch)
         for op, layer in encodings.layers.items()
@@ -46,7 +46,8 @@ def correct_biases(encodings: Encodings, statistics: Statistics) -> Iterator[Non
 
 
 def round_biases(encodings: Encodings, statistics: Statistics) -> None:
-    """onnxruntime needs an int32 bias for an integer Gemm. At 16 bits it would overflow."""
+    """Quantizes biases to int32, which onnxruntime needs for an integer Gemm. With a 16-bit input
+    they stay float, since they would overflow."""
     for layer, given in _with_biases(encodings):
         assert given.scale is not None and layer.qparams.scale is not None
         if given.bits <= 8:
@@ -56,7 +57,7 @@ def round_biases(encodings: Encodings, statistics: Statistics) -> None:
 
 
 def _with_biases(encodings: Encodings) -> Iterator[tuple[LayerEncoding, QuantParams]]:
-    """Each layer with a bias and a rounded input, and the parameters of that input."""
+    """Each layer with a bias and a statically quantized input, and that input's parameters."""
     for op, layer in encodings.layers.items():
         if layer.bias is not None and (given := encodings.input_qparams(op)) and not given.dynamic:
             yield layer, given

@@ -1,4 +1,4 @@
-"""Rounds one matrix in blocks: activation-aware scaling, a search for each scale, and GPTQ."""
+"""Quantizes one matrix in blocks: activation-aware scaling, a search for each scale, and GPTQ."""
 
 from __future__ import annotations
 
@@ -13,26 +13,26 @@ from torch import Tensor
 from pipeline.quantize.algorithms.gptq import in_turn, upper_factor
 from pipeline.quantize.blocks import ROWS_AT_ONCE, SMALLEST_BLOCK, Blocks, BlockScheme, packed
 
-# Of the min-max scale. A negative one turns a symmetric block over.
+# The scales to try, as multiples of the min-max scale. A negative one mirrors a symmetric block.
 _SIGNED = torch.tensor([*range(80, 118, 3), *range(-100, -122, -5)]) / 100
 _UNSIGNED = torch.arange(76, 108, 3) / 100
 _HEADROOM = 1.25  # of a row's largest scale, since GPTQ moves the weights
 _STRENGTHS = 0.0, 0.3, 0.5, 0.7, 0.9
 _WIDEST_FACTOR = 100.0
-# Moments are pulled towards their diagonal, so that they suit other text than they were taken on.
+# Moments are shrunk towards their diagonal, so that they generalise to other text.
 _SHRINKAGE, _SHRINKAGE_PER_SHORTAGE, _DAMPING = 0.05, 0.3, 0.2
 
 
 class _Order(NamedTuple):
-    inputs: Tensor  # in the order of rounding, as are the others
-    importance: Tensor  # what an error in each one's weight costs, after any GPTQ
+    inputs: Tensor  # in the order of quantizing, like the other fields
+    importance: Tensor  # the cost of an error in each input's weight, after any GPTQ
     upper: Tensor | None = None  # for GPTQ: the triangular factor of their moments
 
 
 class Moments:
-    """The second moments of one input, for the matrices that read it.
+    """The second moments of one input, shared by the matrices that read it.
 
-    Each of those comes with the energy of the gradient at each of its outputs.
+    `readers` has each of those matrices, with the gradient's energy at each of its outputs.
     """
 
     def __init__(self, sums: Tensor, rows: int, readers: Sequence[tuple[Tensor, Tensor]]) -> None:
@@ -45,7 +45,8 @@ class Moments:
         self._factors: dict[float | str, Tensor | None] = {0.0: None}
 
     def factors(self, strength: float | Literal["auto"]) -> Tensor | None:
-        """For the input. Where they are small the weights grow, and so get finer levels."""
+        """The factors that scale the input. A small factor enlarges that input's weights, which
+        then get finer levels."""
         if strength not in self._factors:
             if strength == "auto":
                 self._factors[strength] = min(map(self.factors, _STRENGTHS), key=self._error)
@@ -56,8 +57,8 @@ class Moments:
         return self._factors[strength]
 
     def ordered(self, scheme: BlockScheme) -> _Order:
-        """The strongest inputs come first, as others can still make up for them. The inputs of
-        a block stay together, so that the file needs no list of them."""
+        """The order of quantizing. The strongest inputs come first, while others can still make up
+        for their errors. A block's inputs stay together, so that the file needs no permutation."""
         factors = self.factors(scheme.equalize)
         factors = torch.ones(len(self._moments)) if factors is None else factors
         energies = self._moments.diagonal() * factors.square()
@@ -78,13 +79,13 @@ class Moments:
 
     @cached_property
     def _usual_weights(self) -> Tensor:
-        """Of each input, with all rows brought to one size."""
+        """The typical size of each input's weights, with every row normalised."""
         parts = (part for matrix, _ in self._readers for part in matrix.split(ROWS_AT_ONCE))
         sums = sum(torch.nn.functional.normalize(part).square().sum(0) for part in parts)
         return torch.as_tensor(sums).sqrt().clamp(min=1e-6)
 
     def _error(self, factors: Tensor | None) -> float:
-        """Predicted from the range of each block."""
+        """The error with these factors, predicted from the range of each block."""
         factors = torch.ones(len(self._moments)) if factors is None else factors
         size = 2 * SMALLEST_BLOCK if len(factors) % (2 * SMALLEST_BLOCK) == 0 else SMALLEST_BLOCK
         costs, total = (self._importance * factors.square()).reshape(-1, size).sum(1), 0.0
@@ -98,7 +99,7 @@ class Moments:
 
 
 def round_matrix(matrix: Tensor, scheme: BlockScheme, moments: Moments | None) -> Blocks:
-    """`matrix` is (outputs, inputs). A table has no moments."""
+    """Quantizes a matrix of (outputs, inputs). `moments` is None for an embedding table."""
     if moments is None or scheme == scheme.plain:
         scheme, factors = scheme._replace(gptq=False, equalize=0.0), None
         order = _Order(torch.arange(matrix.shape[1]), torch.ones(matrix.shape[1]))
@@ -147,7 +148,8 @@ def _most(scheme: BlockScheme) -> int:
 
 
 def _min_max(blocks: Tensor, scheme: BlockScheme) -> Tensor:
-    """The scales of (..., values of a block, outputs). A symmetric peak gets the spare level."""
+    """The min-max scales for (..., values of a block, outputs). A symmetric block's peak gets the
+    extra negative level."""
     low, high = blocks.amin(-2).clamp(max=0), blocks.amax(-2).relu()
     if scheme.symmetric:
         return torch.where(high > -low, high, low) / -(2 ** (scheme.bits - 1))

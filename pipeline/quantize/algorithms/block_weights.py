@@ -1,7 +1,7 @@
-"""Rounds the weights that are stored in blocks, and predicts the harm that each then does.
+"""Quantizes the blockwise weights, and predicts the error that each causes at the output.
 
-Three quarters of the samples give the moments. The others decide whether the recipe's methods
-beat plain rounding in a layer, and give its prediction.
+Three quarters of the samples give the moments. The others decide whether the recipe's methods beat
+plain rounding in a layer, and give its predicted error.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from pipeline.quantize.sweep import Block, Signal, Sweep
 
 @dataclass
 class Rounding:
-    """`harm` is in the task's terms, with only this tensor rounded."""
+    """One quantized tensor. `harm` is the task's error with only this tensor quantized."""
 
     blocks: Blocks
     harm: float = 0.0
@@ -42,7 +42,8 @@ def round_blocks(encodings: Encodings, statistics: Statistics) -> None:
 
 @torch.no_grad()
 def roundings(statistics: Statistics, layers: Sequence[BlockLayer]) -> list[Rounding]:
-    """One sweep serves all that are not known yet. A tensor may be listed in several schemes."""
+    """Each layer's result. One sweep computes all that are not cached. A tensor may be listed with
+    several schemes."""
     known: dict[BlockLayer, Rounding] = statistics.block_roundings
     if not known.keys() >= set(layers):
         known |= _Survey(statistics, layers).run()
@@ -57,7 +58,7 @@ class _Survey:
             for op in layer.ops:
                 self._layers[op].append(layer)
         self._found: dict[BlockLayer, Rounding] = {}
-        # On disk, since the levels in two precisions are a third of the float model.
+        # Kept on disk, since the levels in both precisions are a third of the float model's size.
         sizes = {it: matrix_of(self._sim, it.ops[0]).numel() * it.scheme.bits // 8 for it in layers}
         with tempfile.TemporaryFile() as file:
             room = torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=sum(sizes.values())))
@@ -81,7 +82,8 @@ class _Survey:
         return self._found
 
     def _visit(self, block: Block, fit: range, judge: range) -> None:
-        """A tensor that several operations share is rounded for the last, and judged on all."""
+        """Quantizes one block's layers. A shared tensor is fitted to its last reader, and its error
+        is summed over all of them."""
         new = {it: op for op in block.layers for it in self._layers[op] if it not in self._found}
         linears = [op for op in dict.fromkeys(new.values()) if op.product]
         moments = _moments(self._sim, linears, map(block.signals, fit if linears else ()))
@@ -108,7 +110,8 @@ class _Survey:
 def _moments(
     sim: QuantSim, linears: Sequence[Op], signals: Iterable[Mapping[Op, Signal]]
 ) -> dict[Op, Moments]:
-    """A token counts by the size of its gradient: the first of a text moves all that follow."""
+    """The moments of each layer's input. Each token is weighted by its gradient, since early tokens
+    affect all that follow."""
     groups: dict[Name, list[Op]] = defaultdict(list)
     for op in linears:
         groups[sim.input_of(op)].append(op)
@@ -124,7 +127,7 @@ def _moments(
             rows[name] += len(inputs)
             for op in ops:
                 energies[op] += own[op].gradients.norm(dim=0).square().nan_to_num_(0, 0, 0)
-        del own  # before the next batch's are made
+        del own  # free them before the next batch
     found: dict[Op, Moments] = {}
     for name, ops in groups.items():
         readers = [(matrix_of(sim, op), energies[op]) for op in ops]

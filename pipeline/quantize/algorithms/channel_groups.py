@@ -1,8 +1,8 @@
-"""Finds the rounded tensors that must share their channels' factors, and who absorbs those.
+"""Finds the quantized tensors that must share channel factors, and the layers that absorb those.
 
-A factor passes unchanged through ReLUs, pools, pads and gates, and ties all sides of an add. It
-goes into the weights of the layers at each end of that stretch. Elsewhere it takes a
-multiplication.
+A factor passes unchanged through ReLUs, pools, pads and gates, and must be the same on all sides of
+an add. It goes into the weights of the layers at each end of such a stretch. Where there is no such
+layer, it needs an extra multiplication.
 """
 
 from __future__ import annotations
@@ -26,17 +26,17 @@ class ChannelGroup:
     tensors: list[QuantizedTensor]
     writers: list[Op] = field(default_factory=list)  # layers whose weights take the factors
     readers: list[Op] = field(default_factory=list)  # and those whose weights undo them
-    # For each value, the other readers. They get it multiplied back.
+    # For each value, the other readers, for which a multiplication undoes the factors.
     restored: dict[Name, list[Op]] = field(default_factory=lambda: defaultdict(list))
 
     @classmethod
     def of_one(cls, tensor: QuantizedTensor) -> ChannelGroup:
-        """For a tensor that `can_equalize`."""
+        """The group of a single tensor that `can_equalize`."""
         return cls([tensor], list(filter(None, [tensor.writer])), list(tensor.consumers))
 
 
 def channel_groups(sim: QuantSim, plan: Plan, shapes: Shapes) -> Iterator[ChannelGroup]:
-    """Those of a float model whose channels can be scaled."""
+    """The groups in a float model whose channels can be scaled."""
     groups = {tensor: [tensor] for tensor in plan.activations}
     written = {tensor.source: tensor for tensor in groups if tensor.source}
     for tensor in plan.activations:
@@ -70,7 +70,7 @@ def _channels(shapes: Shapes, name: Name, axis: int | None) -> int:
 def _join(
     sim: QuantSim, plan: Plan, shapes: Shapes, group: ChannelGroup, tensor: QuantizedTensor
 ) -> bool:
-    """Adds those that write and read the tensor. False where one of them stands in the way."""
+    """Adds the tensor's writers and readers to the group. False if one of them prevents scaling."""
     if (source := tensor.source) and source.product and sim.has_own_weights(source):
         group.writers.append(source)
     elif source and not any(
@@ -115,7 +115,8 @@ def axes_of(sim: QuantSim, shapes: Shapes, tensor: QuantizedTensor) -> dict[Name
 
 
 def _keeps_order(sim: QuantSim, op: Op, shape: tuple[int, ...], old: int, new: int) -> bool:
-    """A flip or a shift of the channels does not show in the shapes, so it is tried out."""
+    """Whether the op keeps the channels in order. Shapes do not show a flip or a shift, so it is
+    run on marked channels."""
     if any(name not in sim.constants for name in op.reads[1:]):  # it reads sizes
         return True
     marks = torch.arange(1.0, shape[old] + 1)

@@ -1,8 +1,8 @@
 """Runs the algorithms in turn, so that they share their passes over the data.
 
 An algorithm is a function of `(encodings, statistics)` that edits the encodings. One that needs
-data is a generator: it requests statistics and yields, and goes on once they are gathered. Up to
-its first `yield` it runs before all others, so it must only request there.
+data is a generator: it requests statistics, yields, and is resumed once they are gathered. Its code
+before the first `yield` runs before all other algorithms, so it must only make requests.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _ROUNDING = round_blocks, gptq, keep_from_overflowing, correct_biases, round_bia
 def encode(
     wanted: Sequence[Encodings], statistics: Statistics, added: Sequence[Algorithm] = ()
 ) -> None:
-    """Fills in each of them. The `added` algorithms run once every range is set."""
+    """Fills in each of the encodings. The `added` algorithms run once every range is set."""
     turns = [
         [_steps(algorithm, encodings, statistics) for encodings in wanted]
         for algorithm in (*_RANGES, *added, *_ROUNDING)
@@ -50,7 +50,8 @@ def encode(
 
 
 def request_for_weights(encodings: Encodings, statistics: Statistics) -> None:
-    """Ahead of the pass that settles a plan, so that `encode` needs no other."""
+    """Makes the weight algorithms' requests before the pass that chooses the plan, so that `encode`
+    needs no second pass."""
     _advance([gptq(encodings, statistics), correct_biases(encodings, statistics)])
 
 
@@ -61,5 +62,5 @@ def _steps(algorithm: Algorithm, encodings: Encodings, statistics: Statistics) -
 
 
 def _advance(running: list[Iterator[None]]) -> list[Iterator[None]]:
-    """Each goes on to its next `yield`. Those that have not ended are returned."""
+    """Runs each algorithm to its next `yield`, and returns those that have not ended."""
     return [steps for steps in running if next(steps, StopIteration) is not StopIteration]

@@ -23,10 +23,10 @@ from pipeline.quantize.statistics import Range, Statistics
 # A channel that was quiet in calibration may not stay so, and must not be scaled up without end.
 _QUIETEST_CHANNEL = 1 / 8
 _LIGHTEST_WEIGHTS = 1 / 1024
-# What `auto` tries: how far to even the peaks out, and the greatest factor.
+# The settings that `auto` tries: the strength, and the largest factor.
 _SETTINGS = ((0.5, 8), (1.0, 3), (0.75, 16), (1.0, 63))
 _LEAST_GAIN = 0.1
-_SAY_BY_NOISE = 0.35  # a tensor that adds little noise can afford uneven channels
+_SAY_BY_NOISE = 0.35  # weights tensors by noise: a quiet one can afford uneven channels
 
 
 class Choice(NamedTuple):
@@ -58,7 +58,8 @@ def equalize(encodings: Encodings, statistics: Statistics) -> Iterator[None]:
 def choose_factors(
     encodings: Encodings, statistics: Statistics
 ) -> Iterator[tuple[ChannelGroup, Choice]]:
-    """For `equalize: auto`: where factors from one half of the samples help on the other."""
+    """The factors for `equalize: auto`, for the groups where factors fitted to one half of the
+    samples help on the other half."""
     wanted = {t for t, own in encodings.activations.items() if own.options.equalize == "auto"}
     if not wanted:
         return
@@ -67,7 +68,7 @@ def choose_factors(
         seen = {tensor: gradients.histograms[tensor.name] for tensor in group.tensors}
         if not all(t in wanted and own.channels and own.axis == t.axis for t, own in seen.items()):
             continue
-        if not any(own.has_both_halves for own in seen.values()):  # nothing could judge them
+        if not any(own.has_both_halves for own in seen.values()):  # no half to check them on
             continue
         limits = {t: limits_of(sim, t.name, encodings.activations[t].qparams) for t in seen}
         multiplied = [*group.restored, *(t.name for t in seen if not t.by_writer)]
@@ -106,11 +107,11 @@ def choose_factors(
 def _even_factors(
     tensors: Sequence[tuple[Tensor, float, float]], strength: float, most: int, steps: float
 ) -> Tensor:
-    """`tensors` has the peaks of each one's channels, how much they count, and the limit of a
-    ReLU6 that writes it.
+    """Factors that even out the channels of a group's tensors.
 
-    No factor is below 1, so that limit never cuts what the quantizer would have kept. Their
-    reciprocals are multiples of 1 / `steps`, which an integer kernel can multiply by.
+    `tensors` has, for each tensor, its channels' peaks, its weight, and the limit of any ReLU6 that
+    writes it. No factor is below 1, so that limit never cuts what the quantizer would have kept.
+    The factors' reciprocals are multiples of 1 / `steps`, so an integer kernel can apply them.
     """
     greatest = torch.stack([peaks * say for peaks, say, _ in tensors]).amax(0)
     shares = ((greatest / greatest.max()).nan_to_num(0) ** strength).clamp_min(1 / most)
@@ -120,7 +121,7 @@ def _even_factors(
 
 
 def _factors_in_bytes(encodings: Encodings, group: ChannelGroup) -> QuantParams:
-    """Signed like the tensors that they multiply."""
+    """The 8-bit parameters for the factors, signed like the tensors that they multiply."""
     is_signed = encodings.activations[group.tensors[0]].options.symmetric
     dtype, steps = ("int8", 127) if is_signed else ("uint8", 255)
     return QuantParams.of(dtype, scale=torch.tensor(1 / steps), zero_point=torch.tensor(0))

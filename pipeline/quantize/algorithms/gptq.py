@@ -1,6 +1,8 @@
-"""GPTQ (Frantar et al., 2022): weights are rounded input by input, and those still to come make
-up for each error as far as their inputs go together. A layer keeps the nearest levels where
-those do better on samples that were held back."""
+"""GPTQ (Frantar et al., 2022).
+
+Weights are rounded one input at a time, and the remaining weights make up for each error as far as
+their inputs are correlated. A layer is rounded to nearest if that does better on held-out samples.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +21,7 @@ from pipeline.quantize.simulator.parts import Op, Product
 from pipeline.quantize.statistics import PatchMoments, Statistics
 
 _LEAST_DAMPING = 0.01
-_DAMPING_PER_SHORTAGE = 0.05  # moments from fewer patches than they have rows are mostly chance
+_DAMPING_PER_SHORTAGE = 0.05  # more damping when there are few patches, and the moments are noisy
 _COLUMNS_AT_ONCE = 64
 
 _Limits = tuple[Tensor, Tensor]  # in steps from zero, as (groups, outputs)
@@ -31,11 +33,12 @@ def gptq(encodings: Encodings, statistics: Statistics) -> Iterator[None]:
         op: statistics.request_input(op, PatchMoments)
         for op, layer in encodings.layers.items()
         if layer.options.rounding == "compensated" and layer.rounded is None and op.product
-        if _name(op) is None or calls[_name(op)] == 1  # or a file would hold one for each call
+        # A shared weight would be stored for each call.
+        if _name(op) is None or calls[_name(op)] == 1
     }
     yield
     for op in progress.track(inputs, "rounding weights", len(inputs)) if inputs else ():
-        if (layer := encodings.layers[op]).rounded is None:  # else an added algorithm has done it
+        if (layer := encodings.layers[op]).rounded is None:  # unless a user's algorithm rounded it
             layer.rounded = _rounded(layer, op.as_product, inputs[op])
 
 
@@ -89,9 +92,10 @@ def _compensated(
 
 
 def upper_factor(moments: Tensor) -> Tensor | None:
-    """Upper triangles whose products with their transposes are the moments, if there are any.
+    """Upper triangular U with U·Uᵀ equal to the moments, or None if they are not positive definite.
 
-    Reversed, a Cholesky factor is the inverse of the one that the inverse matrix has.
+    This reversed Cholesky factor is the inverse of the factor that GPTQ takes from the inverse
+    matrix.
     """
     factor, failed = torch.linalg.cholesky_ex(moments.flip(1, 2))
     return None if failed.any() or not factor.isfinite().all() else factor.flip(1, 2)
@@ -103,10 +107,10 @@ def in_turn(
     grid: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]],
     at_once: int = _COLUMNS_AT_ONCE,
 ) -> Tensor:
-    """The steps from zero of weights that are (groups, inputs, outputs).
+    """Rounds weights of (groups, inputs, outputs) by GPTQ, and returns their steps from zero.
 
-    `grid` is shown each run of inputs as the errors so far have moved it. It gives their scale, and
-    their least and greatest step, as (groups, outputs).
+    `grid` is called with each run of inputs, as adjusted for the errors so far. It returns their
+    scale and their lowest and highest step, each as (groups, outputs).
     """
     carry = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
     exact = exact.contiguous()

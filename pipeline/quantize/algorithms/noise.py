@@ -1,4 +1,4 @@
-"""Forecasts the noise that rounding adds to the model's outputs, as a share of their signal."""
+"""Predicts the noise that quantizing adds to the model's outputs, as a share of their signal."""
 
 from __future__ import annotations
 
@@ -14,19 +14,20 @@ from pipeline.quantize.histograms import Limits
 from pipeline.quantize.operators import is_relu6, useful_range
 from pipeline.quantize.simulator.parts import Name, Op, QuantSim
 
-_PAIRED_STEP = 1.25  # how much wider the steps are, as a rule, where pairs must not overflow
+_PAIRED_STEP = 1.25  # the typical widening of a scale, to keep pairs of weights from overflowing
 _LEFT_BY_GPTQ = 0.5
 
 
 def limits_of(sim: QuantSim, name: Name, qparams: QuantParams) -> Limits:
-    """onnxruntime fuses a ReLU6 with its conv only if the quantizer clips at 6 or below."""
+    """A tensor's range limits. onnxruntime fuses a ReLU6 with its conv only if the range ends by
+    6."""
     return Limits(qparams, useful_range(sim, name), 6.0 if is_relu6(sim, name) else math.inf)
 
 
 def weight_noise(
     encodings: Encodings, gradients: Gradients, op: Op, factors: Tensor | None = None
 ) -> float:
-    """Of a layer's own weights, if `factors` scale the channels that it reads."""
+    """The noise from quantizing a layer's weights, with its input channels scaled by `factors`."""
     sim, layer, product = encodings.sim, encodings.layers[op], op.product
     seen, energies = gradients.histograms.get(sim.input_of(op)), gradients.energies.get(op)
     if product is None or seen is None or energies is None:
@@ -46,7 +47,7 @@ def weight_noise(
 
 
 def _peaks(op: Op, weight: Tensor) -> Tensor:
-    """As (groups, outputs, input channels)."""
+    """The largest weight over each kernel's taps, as (groups, outputs, input channels)."""
     taps = math.prod(op.as_product.kernel)
     matrix = op.as_product.matrix(weight).abs().float()
     return matrix.unflatten(2, (-1, taps)).amax(3) if taps > 1 else matrix

@@ -29,7 +29,8 @@ def calibrate_weights(encodings: Encodings, statistics: Statistics) -> None:
 
 
 def keep_from_overflowing(encodings: Encodings, statistics: Statistics) -> None:
-    """The scales leave room for the nearest levels. GPTQ or a user's algorithm may pick others."""
+    """Reduces pairs of weights that could saturate. The scales are safe for rounding to nearest,
+    but GPTQ or a user's algorithm may choose other levels."""
     for op, layer in (item for item in encodings.layers.items() if item[1].paired):
         steps = layer.qparams.quantize(layer.quantized_weight())
         if not (safe := within_pairs(op.as_product, steps)).equal(steps):
@@ -37,7 +38,7 @@ def keep_from_overflowing(encodings: Encodings, statistics: Statistics) -> None:
 
 
 def calibrate_activations(encodings: Encodings, statistics: Statistics) -> Iterator[None]:
-    """Min-max takes one pass. The other methods need its result for a second."""
+    """Sets the activation ranges. Min-max takes one pass, and percentile and histogram a second."""
     wanted = {
         tensor: own
         for tensor, own in encodings.activations.items()
@@ -62,7 +63,7 @@ def calibrate_activations(encodings: Encodings, statistics: Statistics) -> Itera
         options, factors = own.options, own.factors
         gain = 1 if factors is None else factors.flatten()
         own.qparams = own.qparams.for_range((seen.low * gain).min(), (seen.high * gain).max())
-        if not seen.count:  # any later value would be lost in the least scale
+        if not seen.count:  # no values seen: avoid a tiny scale that would clip everything
             own.qparams = replace(own.qparams, scale=torch.ones(()))
         elif options.calibration == "percentile":
             size = math.floor(round(seen.count * (100 - options.percentile) / 100, 6)) + 1
@@ -79,7 +80,7 @@ def calibrate_activations(encodings: Encodings, statistics: Statistics) -> Itera
 def _fit_to_gradients(
     encodings: Encodings, statistics: Statistics, tensor: QuantizedTensor
 ) -> bool:
-    """False where none reach the tensor, which then gets min-max."""
+    """Sets the range from gradients. False if none reach the tensor, which then gets min-max."""
     own, seen = encodings.activations[tensor], statistics.gradients().histograms.get(tensor.name)
     factors = None if own.factors is None else own.factors.flatten()
     if not seen or not seen.has_gradients or (factors is not None and seen.axis != tensor.axis):
@@ -106,7 +107,7 @@ class _Tails:
         return qparams.for_range(self._lowest.max(), self._highest.min())
 
     def _greatest(self, kept: Tensor, values: Tensor) -> Tensor:
-        if len(kept) == self._size:  # sorting out is quicker than selecting
+        if len(kept) == self._size:  # filtering first is quicker than topk alone
             values = values[values > kept.min()]
         pool = torch.cat([kept, values])
         return pool.topk(min(self._size, len(pool)), sorted=False).values

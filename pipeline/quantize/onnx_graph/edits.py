@@ -12,7 +12,7 @@ from pipeline.models.onnx import nodes
 
 
 def rewrite(node: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> None:
-    """Another operator in the place of a node, under its name and with its notes."""
+    """Changes a node's operator and inputs in place, keeping its name and metadata."""
     node.op_type, node.domain = op_type, ""
     node.attributes.clear()
     node.attributes.update({it.name: it for it in ir.convenience.convert_attributes(attributes)})
@@ -22,7 +22,7 @@ def rewrite(node: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes:
 
 
 def insert(reader: ir.Node, op_type: str, *inputs: Any, **attributes: Any) -> Any:
-    """The result of a new node in front of the reader, and of its layer if it has one."""
+    """Inserts a node before `reader`, in the same layer, and returns its output."""
     node = ir.node(op_type, inputs, attributes, name=f"{reader.name}_{op_type}")
     node.outputs[0].name = f"{reader.outputs[0].name}_{op_type}"
     if LAYER_ID_KEY in reader.metadata_props:
@@ -33,7 +33,7 @@ def insert(reader: ir.Node, op_type: str, *inputs: Any, **attributes: Any) -> An
 
 
 def join_layers(before: ir.Node, after: ir.Node) -> None:
-    """Makes one layer of theirs. It no longer returns the value between the two."""
+    """Merges the two nodes' layers into one. The value between them stops being a layer output."""
     before.metadata_props.pop(nodes.OUTPUTS_KEY, None)
     first, second = map(nodes.layer_id_of, (before, after))
     for node in (before.graph or ()) if first.key != second.key else ():

@@ -25,7 +25,7 @@ from pipeline.quantize.simulator.of_onnx import kind_of, type_of
 
 def fuse_nodes(graph: ir.Graph) -> None:
     for op_types, rule in (
-        (["Clip"], _spelled_gate),  # before its Add is taken for a bias
+        (["Clip"], _spelled_gate),  # first, or its Add would be mistaken for a bias
         (["HardSwish"], _part_the_gate),
         (["Erf"], _reorder_gelu),
         (["Reshape"], _plain_transpose),
@@ -42,7 +42,7 @@ def fuse_nodes(graph: ir.Graph) -> None:
 
 
 def _spelled_gate(clip: Any) -> None:
-    """Before opset 14, hardswish is x * Clip(x + 3, 0, 6) / 6, in either order."""
+    """Finds hardswish written out as x * Clip(x + 3, 0, 6) / 6, as it is before opset 14."""
     add, after = clip.inputs[0].producer(), _next(clip)
     x, is_clipped = _operand(add, "Add", 3), kind_of(clip) is Kind.RELU6
     if not (x and is_clipped and _next(add) is clip and after):
@@ -64,12 +64,13 @@ def _is_sixth(node: Any) -> bool:
 
 
 def _part_the_gate(node: Any) -> None:
-    """Only the multiplication has an integer kernel. onnxruntime fuses both into a float conv."""
+    """Splits HardSwish into HardSigmoid and Mul. Only the Mul has an integer kernel, and
+    onnxruntime can still fuse both into a float conv."""
     rewrite(node, "Mul", node.inputs[0], insert(node, "HardSigmoid", node.inputs[0], alpha=1 / 6))
 
 
 def _reorder_gelu(erf: Any) -> None:
-    """onnxruntime has one kernel for GELU, but not for x * (0.5 * (1 + erf))."""
+    """Reorders x * (0.5 * (1 + erf)) into the form that onnxruntime runs as one GELU kernel."""
     half, scaled = _next(add := _next(erf)), erf.inputs[0].producer()
     if _operand(half, "Mul", 0.5) and scaled and (last := _next(half)) and last.op_type == "Mul":
         x, factor = _other(last, half.outputs[0]), _other(half, add.outputs[0])
@@ -80,7 +81,8 @@ def _reorder_gelu(erf: Any) -> None:
 
 
 def _plain_transpose(last: Any) -> None:
-    """torch's export of attention flattens the keys to swap their last two axes."""
+    """Replaces the Reshape, Transpose and Reshape with which torch's attention transposes the
+    keys."""
     swap = _writer(last.inputs[0], "Transpose")
     first = swap and _writer(swap.inputs[0], "Reshape")
     if first and list(swap.attributes.get_ints("perm", [])) == [0, 2, 1]:
@@ -91,7 +93,7 @@ def _plain_transpose(last: Any) -> None:
 
 
 def _drop_nan_guard(node: Any) -> None:
-    """The same export looks for rows that a mask of minus infinity hides, even if it is finite."""
+    """Drops the NaN check that torch's attention puts after the softmax, if the mask is finite."""
     softmax, where = _writer(node.inputs[0], "Softmax"), _next(node)
     add = softmax and _writer(softmax.inputs[0], "Add")
     mask = add and _writer(add.inputs[0], "MatMul") and _writer(add.inputs[1], "Where")
@@ -103,7 +105,7 @@ def _drop_nan_guard(node: Any) -> None:
 
 
 def _fold_pad(pad: Any) -> None:
-    """A Pad has no integer kernel."""
+    """Folds a Pad, which has no integer kernel, into the conv after it."""
     conv, sides = _next(pad), constant(pad.inputs[1])
     if not (conv and conv.op_type == "Conv" and type_of(pad) and sides is not None):
         return
@@ -116,7 +118,8 @@ def _fold_pad(pad: Any) -> None:
 
 
 def _plain_gemm(node: Any) -> None:
-    """Integer kernels take no alpha or beta, and a bias that is a vector."""
+    """Folds alpha and beta into the weights and makes the bias a vector, as integer kernels
+    require."""
     weight, bias = (stored_weight(ops.input_of(node, n)) for n in (1, 2))
     if weight is None or (ops.input_of(node, 2) and bias is None):
         return
@@ -133,7 +136,8 @@ def _plain_gemm(node: Any) -> None:
 
 
 def _fold_affine(node: Any) -> None:
-    """A BatchNorm, or a product or sum with a number for each channel, goes into the weights."""
+    """Folds a following BatchNorm, or a per-channel multiplication or addition, into the
+    weights."""
     while (after := _next(node)) and (weight := stored_weight(node.inputs[1])):
         values, axis, given = weight.values, _output_axis(node), ops.input_of(node, 2)
         bias, count = stored_weight(given), values.shape[axis]
@@ -143,7 +147,8 @@ def _fold_affine(node: Any) -> None:
         if not (found := _affine(after, node.outputs[0], values.ndim, count)):
             return
         (gain, shift), is_new = found, after.op_type != "BatchNormalization"
-        # At the end, it may set units that one scale cannot hold, as of boxes and scores.
+        # After the last layer it may set units, as for boxes and scores, that one scale cannot
+        # cover.
         if (is_new and not _feeds_a_layer(after)) or not (gain + shift).isfinite().all():
             return
         join_layers(node, after)
@@ -172,7 +177,7 @@ def _feeds_a_layer(node: ir.Node) -> bool:
 
 
 def _affine(node: ir.Node, x: ir.Value, rank: int, count: int) -> Any:
-    """What the node multiplies each of the channels by and then adds, if that is all it does."""
+    """The per-channel gain and shift that the node applies, or None if it does anything else."""
     arrays = [constant(value) for value in node.inputs if value is not x]
     if not arrays or any(array is None or array.dtype != np.float32 for array in arrays):
         return None
@@ -191,7 +196,8 @@ def _affine(node: ir.Node, x: ir.Value, rank: int, count: int) -> Any:
 
 
 def _replace(node: Any, role: str, values: torch.Tensor, is_new: bool = True) -> None:
-    """One that `is_new` loses the source's name for it, so that the two are not compared."""
+    """Replaces a weight or a bias. If `is_new`, it loses its name in the source, so that
+    `compare_weights` does not pair the two."""
     position, layer_id = 1 + (role == "bias"), nodes.layer_id_of(node)
     own, old = layer_id.parameters, ops.input_of(node, position)
     name = f"{old.name if old else node.name}_folded"
@@ -203,7 +209,7 @@ def _replace(node: Any, role: str, values: torch.Tensor, is_new: bool = True) ->
 
 
 def _join_bias(node: Any) -> None:
-    """Where the file does not say that a MatMul and the Add after it are one linear."""
+    """Joins a MatMul and the bias Add after it into one layer, if the file does not already."""
     add, own = _next(node), nodes.layer_id_of(node).parameters
     if own and not own.bias and add and add.op_type == "Add" and is_stored(node.inputs[1]):
         bias = _other(add, node.outputs[0])
@@ -216,7 +222,8 @@ def _join_bias(node: Any) -> None:
 
 
 def _join_activation(node: Any) -> None:
-    """The two become one integer kernel, and a tap between them would prevent that."""
+    """Joins an activation to its layer. They run as one integer kernel, which a tap would
+    prevent."""
     before = node.inputs[0].producer()
     if (
         kind_of(node) in ACTIVATIONS
@@ -232,7 +239,7 @@ def _output_axis(node: ir.Node) -> int:
 
 
 def _next(node: ir.Node | None) -> Any:
-    """The only node that reads this one's result, if that is a standard one beside it."""
+    """The only reader of this node's output, if it is a standard operator in the same graph."""
     after = ops.sole_reader(node.outputs[0]) if node else None
     return after if node and after and after.graph is node.graph and not after.domain else None
 
@@ -247,7 +254,7 @@ def _other(node: ir.Node, value: ir.Value) -> Any:
 
 
 def _operand(node: ir.Node | None, op_type: str, number: float) -> Any:
-    """What a node of this type combines with that number."""
+    """The node's other input, if it has this type and one of its inputs is that number."""
     for at in (0, 1)[op_type == "Div" :] if node and node.op_type == op_type else ():
         array = constant(node.inputs[at])  # type: ignore[union-attr]
         if (

@@ -24,8 +24,9 @@ _PIN_DOMAIN = "quantscope"
 
 
 def simplify_with_ids(model: ir.Model, layer_ids: Mapping[str, LayerId]) -> None:
-    """`layer_ids` is by graph node name, which the exporter also gives to that node's value.
+    """Simplifies an exported model, and stores each node's layer id in it.
 
+    `layer_ids` is keyed by FX node name, which the exporter also gives to that node's value.
     Constants are folded, but no operators are merged: a merged node would belong to two layers.
     """
     outputs: dict[ir.Value, LayerId] = {}
@@ -57,7 +58,8 @@ def simplify(
     outputs: Mapping[ir.Value, LayerId],
     should_fold: Callable[[ir.Node], bool | None],
 ) -> None:
-    """`outputs` are the values that layers return. Each node has its layer id already."""
+    """Folds constants, while keeping the layer outputs in `outputs` marked. Each node must have its
+    layer id already."""
     graph = model.graph
     by_value = {v.name: n.metadata_props.get(LAYER_ID_KEY) for n in graph for v in n.outputs}
     pins = [(_pin(graph, value), own) for value, own in outputs.items()]
@@ -94,7 +96,8 @@ def _pin(graph: ir.Graph, value: ir.Value) -> ir.Node:
 
 
 def raise_opset(model: ir.Model, least: int) -> None:
-    """onnx's converter drops the notes of nodes, and fails at an operator that it does not know."""
+    """Converts to at least this opset. It works around onnx's converter, which drops nodes'
+    metadata and fails on operators that it does not know."""
     old = model.opset_imports.get("", least)
     if old >= least:
         return
@@ -107,7 +110,7 @@ def raise_opset(model: ir.Model, least: int) -> None:
     if model.opset_imports[""] < least:
         raise InputError(
             f"onnx cannot convert the model from opset {old} to {least}, which its quantizers "
-            "need. Export it anew, at that opset or later."
+            "need. Export it again, at that opset or later."
         )
     model.opset_imports.pop(_PIN_DOMAIN, None)
     for node in model.graph.all_nodes():
@@ -117,7 +120,8 @@ def raise_opset(model: ir.Model, least: int) -> None:
 
 
 def _name_new_nodes(graph: ir.Graph, by_value: Mapping[str | None, str | None]) -> None:
-    """A node that replaces another keeps its value's name, but not its metadata."""
+    """Gives layer ids to new nodes. A replacement node keeps its value's name, but not its
+    metadata."""
     for node in reversed(graph):
         if is_quantizer(node):
             node.metadata_props.pop(LAYER_ID_KEY, None)
@@ -130,7 +134,8 @@ def _name_new_nodes(graph: ir.Graph, by_value: Mapping[str | None, str | None]) 
 
 
 def _past_quantizers(node: ir.Node) -> list[ir.Node]:
-    """A multiplication by channel factors may have no other neighbours."""
+    """The readers beyond the node's quantizers. A multiplication by channel factors may have no
+    other neighbours."""
     is_on_input = any(value and value.is_graph_input() for value in node.inputs)
     forms = after_quantizers(node.outputs[0]) if is_on_input or node.op_type == "Mul" else ()
     return [reader for value in forms for reader in value.consumers()]

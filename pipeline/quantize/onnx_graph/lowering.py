@@ -31,7 +31,7 @@ def lower(model: ir.Model, provenance: Provenance) -> None:
         for node in graph if levels == "auto" else ():
             if node.op_type in nodes.WEIGHTED_OPS and (weight := node.inputs[1]):
                 _make_unsigned(graph, ops.before(weight, ["Transpose"]).producer())
-    # Such weights may need session.x64quantprecision, which cannot load levels that are shared.
+    # Full-range weights may need session.x64quantprecision, which cannot load shared weights.
     if levels != "full":
         _store_once(graph)
     weights = [node.inputs[0] for node in graph if node.op_type == ops.DEQUANTIZE]
@@ -65,7 +65,7 @@ def _for_onnxruntime(graph: ir.Graph, provenance: Provenance) -> None:
         if node.op_type not in nodes.WEIGHTED_OPS or not _reads_integers(node, _MOVERS):
             continue
         if not nodes.has_quantized_weights(node):
-            if _is_rounded_next(node.outputs[0]):  # onnxruntime would round its weights itself
+            if _is_rounded_next(node.outputs[0]):  # or onnxruntime quantizes its weights
                 _hide_input(node, 0)
         elif node.op_type in ("Gemm", "MatMul") and is_stored(node.inputs[1]):
             _keep_integer(graph, node)
@@ -77,7 +77,8 @@ def _for_onnxruntime(graph: ir.Graph, provenance: Provenance) -> None:
 
 
 def _make_unsigned(graph: ir.Graph, weight: ir.Node | None) -> None:
-    """Levels up to ±127, made for kernels that add in 32 bits, saturate here unless uint8."""
+    """Stores int8 weights as uint8. They were made for kernels that add in 32 bits, and as int8
+    they would saturate in onnxruntime."""
     if weight and weight.op_type == ops.DEQUANTIZE:
         levels, scale = (constant(it) for it in weight.inputs[:2])
         if levels is not None and scale is not None and levels.dtype == np.int8:
@@ -89,7 +90,8 @@ def _make_unsigned(graph: ir.Graph, weight: ir.Node | None) -> None:
 
 
 def _for_an_accelerator(graph: ir.Graph, provenance: Provenance) -> None:
-    """Only QDQ groups. Other weights are unpacked by constant folding, before it sees them."""
+    """Leaves only plain QDQ groups. Other weights are dequantized by constant folding, before the
+    accelerator sees them."""
     on_floats = provenance.float_arithmetic
     for node in list(graph):
         if node.op_type == "Gather" and (parts := _stored_levels(graph, node.inputs[0])):
@@ -101,8 +103,8 @@ def _for_an_accelerator(graph: ir.Graph, provenance: Provenance) -> None:
 
 
 def _round_before(clamp: Any) -> None:
-    """onnxruntime makes a Gemm between reshapes of a MatMul and its bias, and only a quantizer
-    moves back across those. The same one on both sides of a ReLU changes no value."""
+    """Repeats a ReLU's quantizer in front of it, which changes no value. onnxruntime turns a MatMul
+    and its bias into a Gemm between reshapes, and can move only a quantizer back across those."""
     add, after = clamp.inputs[0].producer(), ops.sole_reader(clamp.outputs[0])
     is_linear = add and add.op_type == "Add" and any(map(is_stored, add.inputs))
     if is_linear and after and after.op_type == ops.QUANTIZE:
@@ -111,7 +113,7 @@ def _round_before(clamp: Any) -> None:
 
 
 def fix_batch(graph: ir.Graph) -> None:
-    """At 1, where it is open."""
+    """Fixes a dynamic batch axis at 1."""
     inputs = [it for it in nodes.real_inputs(graph) if it.shape and it.shape.is_dynamic(0)]
     names = {str(it.shape[0]) for it in inputs if it.shape} - {"None"}
     for value in (*graph.inputs, *(it for node in graph.all_nodes() for it in node.outputs)):
@@ -121,7 +123,8 @@ def fix_batch(graph: ir.Graph) -> None:
 
 
 def _join_hardswish(product: Any) -> None:
-    """Where no quantizer came between its gate and its product. A conv's kernel takes it in."""
+    """Rejoins a gate and its product with no quantizer between them, so that a conv can fuse
+    them."""
     for x, other in (product.inputs, product.inputs[::-1]):
         gate = other.producer()
         if gate and type_of(gate) == "HardSigmoid" and gate.inputs[0] is x:
@@ -131,7 +134,8 @@ def _join_hardswish(product: Any) -> None:
 
 
 def _store_in_four_bits(graph: ir.Graph, value: Any) -> None:
-    """Where the levels fit. onnxruntime folds the Cast at load, so its 8-bit kernels still run."""
+    """Stores a weight in 4 bits if its levels fit. onnxruntime folds the Cast as it loads, so its
+    8-bit kernels still run."""
     levels = value.const_value.numpy() if value.is_initializer() else None
     if levels is None or levels.ndim < 2 or levels.dtype.name not in ("int8", "uint8"):
         return
@@ -147,7 +151,7 @@ def _store_in_four_bits(graph: ir.Graph, value: Any) -> None:
 
 
 def _store_once(graph: ir.Graph) -> None:
-    """The calls of one layer have a quantizer each, and share their levels where those agree."""
+    """Stores equal integer weights once. Each call of a layer has its own quantizer for them."""
     seen: dict[Any, ir.Value | None] = {}
     for node in (node for node in graph if node.op_type == ops.DEQUANTIZE):
         if (levels := constant(node.inputs[0])) is not None and levels.ndim > 1:
@@ -171,7 +175,8 @@ def _is_rounded_next(value: ir.Value) -> bool:
 
 
 def _unpack_at_load(graph: ir.Graph, node: ir.Node) -> None:
-    """onnxruntime dequantizes a weight anew in each run, but folds a cast and a product once."""
+    """Dequantizes a weight by Cast and Mul, which onnxruntime folds as it loads. It would run a
+    DequantizeLinear in every call."""
     weight = ops.before(node.inputs[1], ["Transpose"]) if node.inputs[1] else None
     if parts := _stored_levels(graph, weight):
         assert weight is not None
@@ -179,7 +184,7 @@ def _unpack_at_load(graph: ir.Graph, node: ir.Node) -> None:
 
 
 def _unpack_after_lookup(graph: ir.Graph, node: ir.Node) -> None:
-    """The table stays in integers in memory too: only the rows that are read become floats."""
+    """Dequantizes an embedding after the lookup, so that the table stays in integers in memory."""
     if node.attributes.get_int("axis", 0) or not (parts := _stored_levels(graph, node.inputs[0])):
         return
     rows = [
@@ -190,7 +195,7 @@ def _unpack_after_lookup(graph: ir.Graph, node: ir.Node) -> None:
 
 
 def _stored_levels(graph: ir.Graph, value: ir.Value | None) -> list[Any]:
-    """Of a dequantized weight: its levels, its scales and any zero points, shaped to broadcast."""
+    """A dequantized weight's levels, scales and any zero points, shaped to broadcast."""
     node = value.producer() if value else None
     if node is None or node.op_type != ops.DEQUANTIZE or node.attributes.get_int("block_size"):
         return []
@@ -208,7 +213,7 @@ def _stored_levels(graph: ir.Graph, value: ir.Value | None) -> list[Any]:
 
 
 def _rescale(old: Any, levels: ir.Value, scale: Any, zero_point: Any) -> None:
-    """In the place of the node `old`, whose name and notes go to the last new one."""
+    """Replaces the node `old` with Cast, Sub and Mul. The Mul keeps its name and metadata."""
     value = insert(old, "Cast", levels, to=ir.DataType.FLOAT)
     if zero_point is not None:
         value = insert(old, "Sub", value, zero_point)
@@ -216,8 +221,11 @@ def _rescale(old: Any, levels: ir.Value, scale: Any, zero_point: Any) -> None:
 
 
 def _keep_integer(graph: ir.Graph, node: ir.Node) -> None:
-    """onnxruntime runs a Gemm in float if its bias is float, or if a ReLU follows it and no
-    quantizer. It makes a Gemm of a MatMul and an Add where it knows the number of rows."""
+    """Keeps a linear layer on an integer kernel.
+
+    onnxruntime runs a Gemm in float if its bias is float, or if a ReLU follows it without a
+    quantizer. It turns a MatMul and an Add into a Gemm when it knows the number of rows.
+    """
     given: Any = ops.before(node.inputs[0], _MOVERS)  # type: ignore[arg-type]
     is_dynamic = constant(given.producer().inputs[1]) is None
     if is_dynamic and node.op_type == "Gemm" and ops.input_of(node, 2):
@@ -250,8 +258,8 @@ def _keep_integer(graph: ir.Graph, node: ir.Node) -> None:
 
 
 def _dequantize_once(quantize: ir.Node) -> None:
-    """onnxruntime dequantizes anew for each reader, and then no longer sees that the parts of a
-    float GELU, SiLU or norm read one tensor."""
+    """Gives all float readers one dequantized value. With one for each reader, onnxruntime no
+    longer recognises a float GELU, SiLU or norm, whose parts must read the same tensor."""
     results = (node.outputs[0] for node in quantize.successors() if node.op_type == ops.DEQUANTIZE)
     uses = [use for value in results for use in value.uses() if _takes_floats(use.node, quantize)]
     if len(uses) > 1:
@@ -272,8 +280,9 @@ def _takes_floats(node: ir.Node, quantize: ir.Node) -> bool:
 
 
 def _keep_from_the_norm(add: ir.Node) -> None:
-    """onnxruntime's one kernel for a residual add and its layer norm is three times slower than
-    the two. It takes that only where the open axes of both terms have the same names."""
+    """Stops onnxruntime from fusing a residual add with its layer norm, which is three times
+    slower. It fuses only if both terms' dynamic axes have the same names, so one term's are
+    renamed."""
     value: Any = add.inputs[0]
     is_normed = any(it.op_type in ("LayerNormalization", "ReduceMean") for it in add.successors())
     if is_normed and value.producer() and value.shape and not value.is_graph_output():
@@ -283,7 +292,8 @@ def _keep_from_the_norm(add: ir.Node) -> None:
 
 
 def _hide_input(node: ir.Node, position: int) -> None:
-    """A Sum of one tensor changes no value, and onnxruntime fuses nothing across it."""
+    """Inserts a Sum of one tensor, which changes no value but stops onnxruntime from fusing across
+    it."""
     given: Any = node.inputs[position]
     barrier = insert(node, "Sum", given)
     barrier.type, barrier.shape = given.type, given.shape

@@ -36,7 +36,7 @@ from pipeline.quantize.onnx_graph.edits import insert, take_over_output
 from pipeline.quantize.onnx_graph.fusion import fuse_nodes
 from pipeline.quantize.onnx_graph.layer_ids import raise_opset, simplify
 
-_FIRST_OPSET_WITH_AXES = 13  # for a scale for each channel
+_FIRST_OPSET_WITH_AXES = 13  # the first with per-channel scales
 _HALF_TYPES = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 _MOST_FILLED = 64
 _MOST_IN_ONE_FILE = 500_000_000  # bytes. Each session copies a protobuf, which holds 2 GB at most
@@ -66,13 +66,14 @@ def prepare(source: OnnxModel, data: Data) -> OnnxModel:
         value.shape = value.shape if shape is None else shape
     for value, spec in zip(nodes.real_inputs(graph), source.inputs, strict=True):
         if spec.name in source.cache_names and value.shape and spec.shape:
-            # genai's builder states the head size only further in, where it may be forgotten.
+            # genai's builder states the head size only on inner values, whose shapes may be
+            # cleared.
             value.shape = ir.Shape([*value.shape[:-1], spec.shape[-1]])
     made = with_notes(model, source, replace(source.provenance, fused=True))
 
     def run(batch: Batch) -> Outputs:
         outputs = source.run(batch)
-        source.unload()  # before the other's session starts
+        source.unload()  # free it before the other session starts
         return outputs
 
     least_db = HALF_PRECISION_DB if is_half else OTHER_KERNELS_DB
@@ -82,10 +83,13 @@ def prepare(source: OnnxModel, data: Data) -> OnnxModel:
 
 
 def _forget_doubtful_shapes(graph: ir.Graph) -> list[ir.Shape | None]:
-    """Folding believes the shapes that a file states. But exporters write an open length as -1, or
-    give one name to height and width, and an axis that was opened by hand stays fixed further in.
+    """Clears stated shapes that may be wrong, and returns the inputs' and outputs' to restore
+    later.
 
-    It returns the shapes of the inputs and outputs, to be stated again."""
+    Constant folding trusts the shapes in a file. But exporters write a dynamic length as -1, or
+    give height and width one name, and an axis that was made dynamic by hand stays fixed further
+    in.
+    """
     ends = (*graph.inputs, *graph.outputs)
     inner = [value for node in graph.all_nodes() for value in node.outputs]
     for value in (*ends, *inner):
@@ -106,7 +110,7 @@ def _forget_doubtful_shapes(graph: ir.Graph) -> list[ir.Shape | None]:
 
 
 def _infer_shapes(model: ir.Model) -> None:
-    """Before opset 14, onnx loses the number of axes at a Reshape to a shape that is worked out."""
+    """Infers shapes. Before opset 14, onnx loses the rank at a Reshape to a computed shape."""
     infer = passes.ShapeInferencePass(strict_mode=False)
     infer(model)
     for node in model.graph:
@@ -118,19 +122,19 @@ def _infer_shapes(model: ir.Model) -> None:
 
 
 def _is_plain(weight: Any) -> bool:
-    """Otherwise it is not the tensor that its layer names, but made from it."""
+    """Whether the weight is the stored tensor itself, and is not computed from it."""
     return stored_tensor(ops.before(weight, ("Transpose", "Identity", "Cast"))) is not None
 
 
 def _should_fold(node: ir.Node) -> bool | None:
-    """Weights that are worked out, whatever their size, and the like of a Pad's amounts."""
+    """Folds computed weights of any size, and small constants such as a Pad's amounts."""
     if node.op_type == "ConstantOfShape":
         return bool(constant(node.inputs[0]).prod() <= _MOST_FILLED)  # type: ignore[union-attr]
     return None if node.op_type in ("Expand", "Tile", "Transpose") else True
 
 
 def _widen(model: ir.Model) -> bool:
-    """Half precision becomes float32, but for the inputs and outputs. True if there was any."""
+    """Converts half precision to float32, except the inputs and outputs. True if there was any."""
     graph, found = model.graph, False
     inputs = [value for value in graph.inputs if value.dtype in _HALF_TYPES]
     outputs = {it: it.dtype for it in graph.outputs if it.dtype in _HALF_TYPES and it.producer()}
@@ -173,7 +177,8 @@ def with_graph(source: OnnxModel, graph: ir.Graph) -> ir.Model:
 def with_notes(
     model: ir.Model, source: OnnxModel, provenance: Provenance, parameters: int = 0
 ) -> OnnxModel:
-    """A model made from `source`, whose file says how, and keeps the names of its layers."""
+    """Wraps a graph made from `source` as a model, with its provenance and layer names as
+    metadata."""
     notes = model.metadata_props
     for key in NOTES_OF_OTHER_TOOLS:
         notes.pop(key, None)
@@ -199,8 +204,9 @@ def with_notes(
 
 
 def lean_proto(model: ir.Model) -> onnx.ModelProto:
-    """Without the exporter's notes. They can outweigh a small model, and hold this computer's
-    paths. One stays: a transposed float weight's name, for when another tool quantizes the file."""
+    """Serialises without the exporter's metadata, which can outweigh a small model and holds local
+    paths. A transposed float weight keeps its original name, in case another tool quantizes the
+    file."""
     for graph in model.graphs():
         stored = graph.initializers.values()
         outputs = (value for node in graph for value in node.outputs)

@@ -18,14 +18,14 @@ from pipeline.quantize.simulator.parts import FloatWeights, QuantSim
 _BY_FORM: dict[str, Callable[[Any, FloatWeights], QuantSim]] = {
     "graph": graph_sim,
     "onnx": onnx_sim,
-    "xml": onnx_sim,  # which says why it cannot
+    "xml": onnx_sim,  # raises an error that explains why not
 }
 
 
 def simulate(model: Model, float_weights: FloatWeights = lambda name: None) -> QuantSim:
     """The model on the CPU, with a switch for each quantizer.
 
-    `float_weights` is asked for the tensors that the model only stores rounded.
+    `float_weights` is asked for the float form of tensors that the model stores only quantized.
     """
     model = model.source_graph() or model
     if model.form not in _BY_FORM:
@@ -37,7 +37,7 @@ def simulate(model: Model, float_weights: FloatWeights = lambda name: None) -> Q
     if made_for := model.provenance.made_for:
         sim.support = built_in(made_for).support
     sim.support = sim.support.for_recipe(model.provenance.recipe)
-    if sim.support.dynamic_linears and model.form == "graph":  # its kernels range each row apart
+    if sim.support.dynamic_linears and model.form == "graph":  # a range for each row
         for switch in (it for it in sim.activations if it.qparams is None):
             switch.on.call = lambda x, *_: [rounded_from(x, -1)]
     if model.provenance.rescalings:
@@ -46,8 +46,12 @@ def simulate(model: Model, float_weights: FloatWeights = lambda name: None) -> Q
 
 
 def _see_through_factors(sim: QuantSim, units: Units) -> None:
-    """Their reciprocals fit in bytes exactly. A ReLU6 behind them cuts a scaled channel early, but
-    only what its quantizer cuts too, so that error counts as the quantizer's."""
+    """Keeps equalisation itself from counting as error.
+
+    The factors' reciprocals are exact in 8 bits, so they get no switch. A ReLU6 after them clips a
+    scaled channel early, but only where its quantizer clips too, so that error goes to the
+    quantizer.
+    """
     sim.weights = [switch for switch in sim.weights if switch.reader.type != "Mul"]
     for switch in (s for s in sim.activations if s.qparams and s.qparams.span[1] < 6.001):
         op, factors = sim.writers.get(switch.source), units.of_layer(switch.members[-1].key)

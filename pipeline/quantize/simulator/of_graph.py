@@ -23,7 +23,7 @@ from pipeline.models.layer_ids import layer_id_of, set_layer_id
 from pipeline.quantize.simulator.parts import FloatWeights, Name, Op, Operands, Product, QuantSim
 from pipeline.quantize.simulator.wiring import Rounding, Stored, wire
 
-_Names = Mapping[tuple[Node, Node], str]  # of a stored tensor, for one of its readers
+_Names = Mapping[tuple[Node, Node], str]  # a stored tensor's name, for one of its readers
 _SCALE_KEEPING = frozenset(
     "max_pool1d max_pool2d max_pool3d flatten view reshape unsafe_view permute transpose "  # noqa: SIM905
     "squeeze unsqueeze clone contiguous slice".split()
@@ -74,7 +74,7 @@ def graph_sim(model: GraphModel, float_weights: FloatWeights) -> QuantSim:
             exact = float_weights(names[node])
         if exact is not None and exact.shape != value.shape:
             exact = None
-        if is_channels_last and value.ndim == 4:  # or each call of a conv would copy it
+        if is_channels_last and value.ndim == 4:  # otherwise each conv call would copy it
             value, exact = (t if t is None else _laid_out(t) for t in (value, exact))
         return Stored(value, exact, qparams)
 
@@ -112,7 +112,7 @@ def _writes_where_others_read(node: Node) -> bool:
 
 
 def _caller(node: Node, is_channels_last: bool = False) -> Callable[..., Any]:
-    """Takes the values of the node's inputs, in their order."""
+    """The node as a function of its inputs' values, in their order."""
     function: Any = node.target
     if node.op == "call_module":
         function = nodes.attribute(node, function)
@@ -157,7 +157,8 @@ def _op(node: Node, constants: set[Node], names: _Names, is_channels_last: bool)
 
 
 def _type(node: Node, kind: Kind) -> str:
-    """Nothing for the forms of an operator that integer kernels lack, or that make new values."""
+    """The op's ONNX name. Empty for variants that have no integer kernel, or that create new
+    values."""
     name = nodes.op_name(node)
     given = nodes.arguments(node) if hasattr(node.target, "_schema") else {}
     if kind is Kind.ADD or (name == "mul" and all(map(_is_float32, node.args))):
@@ -180,7 +181,8 @@ def _type(node: Node, kind: Kind) -> str:
 
 
 def _with_gates_apart(module: GraphModule) -> GraphModule:
-    """SiLU and hardswish as a gate and a multiplication, each of which can be rounded."""
+    """Splits SiLU and hardswish into a gate and a multiplication, each of which can be
+    quantized."""
     if not any(nodes.op_name(node) in _GATES for node in module.graph.nodes):
         return module
     module = copy.deepcopy(module)
@@ -200,7 +202,7 @@ def _is_float32(node: Any) -> bool:
 
 
 def _operands(node: Node, kind: Kind, constants: set[Node], names: _Names) -> Operands | None:
-    """None unless it applies stored weights to the data."""
+    """The positions of the op's operands. None unless it applies stored weights to the data."""
     given = nodes.arguments(node)
     roles, axis = ("input", "weight", "bias"), 0
     if "mat2" in given:  # GPT-2 writes its linears as an addmm, with the weight transposed
@@ -261,7 +263,7 @@ def _rounding(dequantize: Node, constants: set[Node]) -> Rounding:
 
 
 def _sample_axes(graph_nodes: Iterable[Node], inputs: Sequence[Node]) -> dict[Name, int]:
-    """The axis of each tensor that export gave the length of the batch, where that is open."""
+    """The batch axis of each tensor, where the export has a dynamic batch size."""
     lengths = [node.meta["val"].shape[0] for node in inputs if node.meta["val"].ndim]
     batch = {length.node.expr for length in lengths if is_dynamic(length)}
     found: dict[Name, int] = {}
@@ -274,7 +276,8 @@ def _sample_axes(graph_nodes: Iterable[Node], inputs: Sequence[Node]) -> dict[Na
 
 
 def _allows_channels_last(graph: Graph) -> bool:
-    """So 2-D convs run about a third faster, unless a result depends on the memory layout."""
+    """Whether no result depends on the memory layout. Channels-last makes 2-D convs a third
+    faster."""
     calls = [node for node in graph.nodes if node.op.startswith("call_")]
     if not all(map(_is_transparent, calls)):
         return False
@@ -283,14 +286,15 @@ def _allows_channels_last(graph: Graph) -> bool:
 
 
 def _is_transparent(node: Node) -> bool:
-    """A submodule, a branch or a user's own operator may do anything with its operand."""
+    """Whether the op is a known one. A submodule, a branch or a user's operator may depend on the
+    layout."""
     if isinstance(node.target, torch._ops.OpOverload):
         return node.target.namespace in ("aten", "quantized_decomposed")
     return node.op == "call_function" and node.target.__module__ in ("_operator", "math")
 
 
 def _channels_last(node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
-    """What takes the place of the node's function."""
+    """The function to call for this node when tensors are channels-last."""
     if node.target not in (_aten.conv2d.default, _aten.conv2d.padding):
         return _FOR_ANY_LAYOUT.get(function, function)
 

@@ -71,7 +71,8 @@ def onnx_sim(model: OnnxModel, float_weights: FloatWeights) -> QuantSim:
         tensor = own.values if own else to_torch(array)
         qparams = own.qparams if own else None
         origin = constant(before_quantizers(value)) if own else None
-        if origin is not None and origin.dtype.kind == "f":  # the file rounds it as it loads
+        # A float weight, quantized at load time.
+        if origin is not None and origin.dtype.kind == "f":
             return Stored(tensor, to_torch(origin), qparams)
         name, listed = named.get(stored_source(value), (None, None))
         exact = float_weights(name) if name and (own or tensor.ndim == 1) else None
@@ -105,8 +106,8 @@ def _require_qdq(graph: ir.Graph) -> None:
         )
         if ops.involves_quantization(node) and not is_simulated:
             raise InputError(
-                f"its {node.op_type} computes on integers itself, so its quantizers cannot be "
-                "switched off one by one. Quantize it statically in the QDQ format, or use "
+                f"its {node.op_type} is an integer operator, so its quantizers cannot be switched "
+                "off one by one. Quantize the model statically in the QDQ format, or use "
                 "featuremap_similarity for each layer's own error."
             )
         if ops.is_quantizer(node) and node.graph is not graph:
@@ -117,12 +118,13 @@ def _require_qdq(graph: ir.Graph) -> None:
 
 
 def _is_packed(node: ir.Node) -> bool:
-    """A MatMul of floats that unpacks its own low-bit weight."""
+    """Whether the node is a MatMul on float inputs that dequantizes its own low-bit weight."""
     return node.op_type in ops.PACKED_WEIGHTS and ops.plain_op(node) == "MatMul"
 
 
 def _laid_out(exact: Tensor, listed: Any, own: Tensor) -> Tensor | None:
-    """`exact` has the layout of `listed`, which is `own` as torch would store it."""
+    """`exact` in the layout of `own`. It comes in that of `listed`, which is `own` as torch stores
+    it."""
     if exact.shape != listed.shape or exact.numel() != own.numel():
         return None
     if own.ndim == 2 and own.T.shape == exact.shape:
@@ -132,7 +134,7 @@ def _laid_out(exact: Tensor, listed: Any, own: Tensor) -> Tensor | None:
 
 
 def _reads(node: ir.Node) -> list[ir.Value]:
-    """Its inputs, and what its branches take from outside."""
+    """The node's inputs, and the outer values that its subgraphs read."""
     inner = ir.traversal.RecursiveGraphIterator([node])  # type: ignore[arg-type]
     values = (value for part in inner for value in part.inputs)
     return list(dict.fromkeys(v for v in values if v is not None and v.graph is node.graph))
@@ -172,7 +174,8 @@ def _op(node: ir.Node, runner: NodeRunner, is_on_data: bool) -> Op:
 
 
 def type_of(node: ir.Node) -> str:
-    """Nothing for the forms of an operator that integer kernels lack, or that make new values."""
+    """The node's type. Empty for variants that have no integer kernel, or that create new
+    values."""
     options, name = node.attributes, "" if node.domain else node.op_type
     if name == "GlobalAveragePool" or is_global_mean(node):
         return "AveragePool"
@@ -293,7 +296,8 @@ def _rounding(dequantize: ir.Node, may_lack_clips: bool) -> Rounding:
 
 
 def _real_kernels(sim: QuantSim, runner: NodeRunner, key: Key) -> dict[Name, Op]:
-    """Each product of a layer, cut out with its quantizers, so that onnxruntime fuses them."""
+    """Ops that run a layer on onnxruntime's real kernels. Each conv or linear is cut out together
+    with its quantizers, so that onnxruntime fuses them."""
     switches = {switch.source: switch for switch in sim.activations if switch.by_writer}
     changes: dict[Name, Op] = {}
     for op in (op for op in sim.products if op.key == key):

@@ -1,6 +1,6 @@
 """The attention, rotary and norm operators of language models as torch functions.
 
-As in `onnx_functions`, a node keeps its function only if that gives what the runtime gives.
+As in `onnx_functions`, a function is used only if it gives the same result as the runtime.
 """
 
 from __future__ import annotations
@@ -27,7 +27,8 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
 
 
 def _rotary(x: Tensor, *given: Any, interleaved: int = 0, num_heads: int = 0, **_: Any) -> Tensor:
-    """ONNX's takes the positions last, and onnxruntime's own takes them first."""
+    """Rotary embedding. ONNX's operator takes the positions last, and onnxruntime's takes them
+    first."""
     cos, sin = (it for it in given if it is not None and it.is_floating_point())
     for positions in (it for it in given if it is not None and not it.is_floating_point()):
         cos, sin = cos[positions], sin[positions]

@@ -22,7 +22,7 @@ _TOLERANCE = 1e-3  # of the greatest value
 
 
 class NodeRunner:
-    """Weights are fed like any input, so all nodes of one type and setting share a session."""
+    """Weights are fed as inputs, so all nodes with the same type and attributes share a session."""
 
     def __init__(self, model: onnx.ModelProto, runtime: FileRuntime) -> None:
         self._model, self._runtime = model, runtime
@@ -33,7 +33,8 @@ class NodeRunner:
         del proto.metadata_props[:]
         proto.name = proto.doc_string = ""
         inputs, outputs = [str(value.name) for value in reads], list(filter(None, proto.output))
-        if not any(attribute.HasField("g") for attribute in proto.attribute):  # a branch uses names
+        # Subgraphs need the names.
+        if not any(attribute.HasField("g") for attribute in proto.attribute):
             plain = {"": ""} | {name: f"v{n}" for n, name in enumerate([*inputs, *outputs])}
             proto.input[:] = [plain[name] for name in proto.input]
             proto.output[:] = [plain[name] for name in proto.output]
@@ -41,7 +42,8 @@ class NodeRunner:
         return self.of_graph([proto], [], inputs, outputs)
 
     def differentiable(self, node: ir.Node, reads: Sequence[ir.Value]) -> Callable[..., list[Any]]:
-        """In torch, if that gives the runtime's result at the first call. Else without gradient."""
+        """The node as a torch function, if that matches the runtime on the first call. Otherwise
+        the runtime runs it, without a gradient."""
         chosen = real = self.of_node(node, reads)
         function = FUNCTIONS.get(node.op_type)
         given = {name: item.value for name, item in node.attributes.items()}
@@ -112,7 +114,7 @@ def _is_same(expected: torch.Tensor, found: torch.Tensor) -> bool:
 
 
 def to_torch(value: Any) -> Any:
-    """Sequences, and types that torch lacks, stay as they are."""
+    """Converts an array to a tensor. Sequences, and types that torch lacks, stay as they are."""
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
         return value
     if value.dtype.type.__module__ != "numpy":
@@ -127,7 +129,7 @@ def _to_numpy(value: Any) -> Any:
 def _type_of(value: Any) -> tuple[bool, np.dtype[Any], tuple[int | None, ...] | None]:
     if isinstance(value, list):
         return True, value[0].dtype if value else np.dtype(np.float32), None
-    # onnxruntime takes the `sizes` of a Resize to be empty where their number is open.
+    # onnxruntime treats the `sizes` of a Resize as empty if their length is dynamic.
     may_be_sizes = value.dtype == np.int64 and value.ndim == 1 and len(value) <= _MOST_AXES
     return False, value.dtype, value.shape if may_be_sizes else (None,) * value.ndim
 

@@ -1,7 +1,7 @@
 """ONNX operators as torch functions, so that gradients pass through them.
 
 Each takes the node's inputs and then its attributes, under ONNX's names. Rare attributes are left
-out: a node keeps its function only if that gives what the runtime gives.
+out: a function is used only if it gives the same result as the runtime.
 """
 
 from __future__ import annotations
@@ -22,7 +22,8 @@ _FLOATS = {1: torch.float32, 10: torch.float16, 11: torch.float64}  # by ONNX's 
 
 
 def pads_of(sizes: Sequence[Any], kernel: _Ints, given: Mapping[str, Any]) -> list[int] | None:
-    """Of a conv or a pool with these attributes. None if they depend on a size that is open."""
+    """The padding of a conv or a pool with these attributes. None if it depends on a dynamic
+    size."""
     mode, ones = given.get("auto_pad", ""), [1] * len(kernel)
     if not mode.startswith("SAME"):
         return list(given.get("pads", [0] * 2 * len(kernel)))
@@ -36,7 +37,7 @@ def pads_of(sizes: Sequence[Any], kernel: _Ints, given: Mapping[str, Any]) -> li
 
 
 def _padded(x: Tensor, kernel: _Ints, given: Any, value: float = 0.0) -> tuple[Tensor, Any]:
-    """With what an even padding leaves to the operator itself."""
+    """Applies uneven padding to `x`. Even padding is returned, for the operator itself to apply."""
     pads: Any = pads_of(x.shape[2:], kernel, given)
     before, after = list(pads[: len(pads) // 2]), list(pads[len(pads) // 2 :])
     return (x, before or 0) if before == after else (_pad(x, pads, value), 0)

@@ -25,13 +25,15 @@ FloatWeights = Callable[[str], Tensor | None]
 
 @dataclass(frozen=True)
 class Operands:
-    """Where a conv or a linear with stored weights has its operands, among those that it reads."""
+    """The positions of a conv's or a linear's input, weight and bias among the values that it
+    reads."""
 
     input: int
     weight: int
     bias: int | None
     output_axis: int | None  # of the weight; a grouped transposed conv has none
-    # The model's names for the weight and any bias. None for one that is worked out from others.
+    # The model's names for the weight and any bias. None for one that is computed from other
+    # tensors.
     names: tuple[str | None, ...]
 
 
@@ -48,7 +50,8 @@ class Product:
 
     @property
     def channel_axis(self) -> int:
-        """Of its input and its output. Counted from the end, since a batch axis is optional."""
+        """The channel axis of its input and output, counted from the end since a batch axis is
+        optional."""
         return -1 - len(self.kernel)
 
     @property
@@ -104,11 +107,11 @@ class Op:
     members: tuple[Member, ...] = ()  # the layer that it belongs to, if any
     kind: Kind = Kind.OTHER
     operands: Operands | None = None
-    product: Product | None = None  # a transposed conv is none
+    product: Product | None = None  # None for a transposed conv
     is_float32: bool = False
     keeps_scale: bool = False  # it only picks or rearranges the values of its first operand
-    type: str = ""  # in ONNX's words, of an operator that `operators` lists
-    table: int | None = None  # where a lookup has its stored rows, among the values that it reads
+    type: str = ""  # the ONNX name, for an operator that `operators` lists
+    table: int | None = None  # for an embedding, the position of its table in `reads`
     reads_shape_only: bool = False
     node_name: str | None = None  # in an ONNX file
 
@@ -150,13 +153,14 @@ class ActivationSwitch:
 
 @dataclass(frozen=True, eq=False)
 class WeightSwitch:
-    """A stored tensor, for one operation. The simulator holds it as it was before rounding."""
+    """The quantizer of one stored tensor, for one operation. The simulator holds the float tensor,
+    and `on` is the quantized one."""
 
     name: Name
     reader: Op
     on: Tensor
-    qparams: QuantParams | None  # None for a bias that was corrected and not rounded
-    has_float: bool  # false where only the rounded tensor is at hand
+    qparams: QuantParams | None  # None for a bias that was corrected but not quantized
+    has_float: bool  # false if only the quantized tensor is available
 
     @property
     def members(self) -> tuple[Member, ...]:
@@ -168,7 +172,8 @@ Switch = ActivationSwitch | WeightSwitch
 
 @dataclass
 class QuantSim:
-    """With no changes, it computes the float model."""
+    """The quantization simulator: a list of ops, with a switch for each quantizer. With no changes
+    applied, it computes the float model."""
 
     source: Any  # the graph that it was made from. Its values are the names here
     inputs: list[Name]
@@ -185,7 +190,7 @@ class QuantSim:
     sample_axes: dict[Name, int] = field(default_factory=dict)  # where known
     # Makes a layer run on the runtime's own integer kernel, with the quantizers around it.
     real_kernel: Callable[[Key], Changes] | None = None
-    support: Support = SUPPORT  # of the runtime that its plans are for
+    support: Support = SUPPORT  # what the runtime that it plans for supports
 
     @cached_property
     def readers(self) -> dict[Name, list[Op]]:
@@ -231,19 +236,20 @@ class QuantSim:
         return readers[0] if len(readers) == 1 and name not in self.outputs.values() else None
 
     def switch_before(self, name: Name) -> ActivationSwitch | None:
-        """The quantizer on whose levels a value lies, when all are on."""
+        """The quantizer whose levels a value has when all quantizers are on, if any."""
         while name in self.writers and self.writers[name].keeps_scale:
             name = self.writers[name].reads[0]
         return self._switches.get(name)
 
     def writes_integers(self, op: Op) -> bool:
-        """Whether its integer kernel must round its output. Any other output is rounded only where
-        its reader needs integers."""
+        """Whether the op's integer kernel must quantize its output. Other outputs are quantized
+        only where a reader needs integers."""
         if self.support.float_results and op.kind is Kind.LINEAR:
             last = self.readers[bias][0] if (bias := self.bias_of(op)) else op
             return last.writes[0] not in self.outputs.values()
         if op.kind is Kind.CONV and self._is_max_pooled(op.writes[0]):
-            return True  # rounding gives the same before the pool, which then runs on bytes
+            # Quantizing before the pool gives the same result, and the pool runs on bytes.
+            return True
         return (op.type != "MatMul" or bool(op.operands)) and self.rounds_output_of(op.kind)
 
     def _is_max_pooled(self, name: Name) -> bool:
@@ -256,7 +262,7 @@ class QuantSim:
         return kind not in self.support.float_outputs
 
     def reads_integers(self, op: Op) -> bool:
-        """Whether it is a conv or a linear behind a quantizer."""
+        """Whether the op is a conv or a linear with a quantized input."""
         return bool(op.operands and self.switch_before(self.input_of(op)))
 
     def input_of(self, op: Op) -> Name:
@@ -268,7 +274,7 @@ class QuantSim:
         return op.reads[op.operands.weight if op.operands else op.table or 0]
 
     def bias_of(self, op: Op) -> Name | None:
-        """The same for its bias, which ONNX adds to a MatMul in a node of its own."""
+        """The constant that is a layer's bias. For a MatMul, ONNX adds it in a separate node."""
         if op.operands is None:
             return None
         if op.operands.bias is not None:
@@ -284,7 +290,7 @@ class QuantSim:
         )
 
     def has_own_weights(self, op: Op) -> bool:
-        """Whether they are stored as they are used, and no other call shares them."""
+        """Whether the op's weights are stored as they are used, and no other call shares them."""
         return bool(op.operands and all(n and self._weight_uses[n] == 1 for n in op.operands.names))
 
     @cached_property

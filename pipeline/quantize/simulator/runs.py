@@ -19,10 +19,10 @@ Watch = Callable[[Name, Any], Any]
 
 
 class Run:
-    """One run, which keeps the values in `keep`. `watch` may replace each value as it is made.
+    """One run of a simulator, which keeps the values in `keep`. `watch` may replace each new value.
 
-    A `partial` one ends as soon as it has those values, and has no outputs of its own. Given values
-    that are `known` from an earlier run, it only does what leads from them to the kept ones.
+    A `partial` run ends as soon as it has those values, and has no outputs. Given `known` values
+    from an earlier run, it runs only the ops between those and the kept ones.
     """
 
     def __init__(
@@ -50,13 +50,14 @@ class Run:
 
     @torch.no_grad()
     def outputs_with(self, changes: Changes) -> dict[str, Tensor]:
-        """Only what the changes reach runs again. It reads what `needed_for` says to keep, and
-        leaves out an output that neither run came to."""
+        """The outputs with these changes, rerunning only the ops that they reach. The run must have
+        kept what `needed_for` lists. An output that neither run computed is left out."""
         return self._outputs_in(self._rerun(changes, (), set(self._sim.outputs.values())))
 
     @torch.no_grad()
     def local_errors(self, changes: Changes, stops: Collection[Name]) -> dict[Name, Tensor]:
-        """What the changes add to the first of the `stops` that they reach, which are kept."""
+        """The error that the changes cause at the first `stops` that they reach. The run must have
+        kept those values."""
         errors = {}
 
         def watch(name: Name, value: Any) -> Any:
@@ -101,7 +102,7 @@ def show(sim: QuantSim, batch: Batch, viewers: Mapping[Name, Callable[[Any], Non
 
 
 def reached_by(sim: QuantSim, changes: Changes, stops: Collection[Name] = ()) -> Iterator[Op]:
-    """In running order."""
+    """The ops that the changes affect, up to the `stops`, in running order."""
     starts = (
         [sim.writers[name]] if isinstance(change, Op) else sim.readers[name]
         for name, change in changes.items()
@@ -120,7 +121,7 @@ def reached_by(sim: QuantSim, changes: Changes, stops: Collection[Name] = ()) ->
 def needed_for(
     sim: QuantSim, variants: Iterable[Changes], stops: Collection[Name] = ()
 ) -> set[Name]:
-    """The values of a first pass that these changes start from."""
+    """The values that a first run must keep, so that it can be rerun with these changes."""
     needed: set[Name] = set()
     for changes in variants:
         made: set[Name] = set()
@@ -155,7 +156,7 @@ def run_ops(
     wanted: Collection[Name],
     watch: Watch | None,
 ) -> None:
-    """Each value that it makes is dropped after its last reader, unless it is wanted."""
+    """Runs the ops. Each new value is dropped after its last reader, unless it is `wanted`."""
     steps = [
         step
         for op in ops

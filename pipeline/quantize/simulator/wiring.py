@@ -1,4 +1,4 @@
-"""Makes a simulator of operations and quantizers, and gives each quantizer to a layer."""
+"""Builds a simulator from operations and quantizers, and assigns each quantizer to a layer."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ class Rounding:
     source: Name
     on: Callable[..., Tensor]  # takes the source, and then `parameters`
     qparams: QuantParams | None
-    identity: Hashable  # equal for equal levels
+    identity: Hashable  # equal for quantizers with the same levels
     parameters: tuple[Name, ...] = ()
-    bounds: tuple[float | None, float | None] = (None, None)  # of a ReLU that it stands for
+    bounds: tuple[float | None, float | None] = (None, None)  # of a dropped ReLU
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A constant as the model uses it. `exact` is the tensor from before rounding, if at hand."""
+    """A constant as the model uses it. `exact` is its float form, if that is available."""
 
     value: Any
     exact: Tensor | None = None
@@ -40,7 +40,7 @@ class Stored:
 
     @property
     def is_changed(self) -> bool:
-        """By rounding, or by a correction."""
+        """Whether quantizing or a bias correction has changed it."""
         is_corrected = self.exact is not None and not torch.equal(self.exact, self.value)
         return isinstance(self.value, Tensor) and bool(self.qparams or is_corrected)
 
@@ -48,7 +48,8 @@ class Stored:
 def wire(
     draft: QuantSim, roundings: Mapping[Name, Rounding], stored: Callable[[Name], Stored | None]
 ) -> QuantSim:
-    """`draft` lists the operations as the form has them. `roundings` is keyed by their results."""
+    """Builds the simulator. `draft` has the model's operations, and `roundings` is keyed by each
+    quantizer's output."""
     ops, constants = _needed(draft, roundings, stored)
     ops = [op for op in ops if not _fold(op, constants)]
     if roundings or any(item.qparams for item in constants.values()):
@@ -82,7 +83,7 @@ def _needed(
 
 
 def _fold(op: Op, constants: dict[Name, Stored]) -> bool:
-    """Work on constants alone is done once, for their rounded and their exact values."""
+    """Folds an op that reads only constants, for both their quantized and their float values."""
     if not all(name in constants for name in op.reads):
         return False
     given = [constants[name] for name in op.reads]
@@ -97,7 +98,8 @@ def _fold(op: Op, constants: dict[Name, Stored]) -> bool:
 
 
 def _join_activations(ops: list[Op], draft: QuantSim, roundings: Mapping[Name, Rounding]) -> None:
-    """Other tools leave a fused ReLU a layer apart, with no quantizer before it."""
+    """Joins a ReLU or a BatchNorm to the layer before it, if no quantizer lies between them. Other
+    tools list them as separate layers."""
     uses = Counter(name for op in ops if not op.reads_shape_only for name in set(op.reads))
     uses.update([*draft.outputs.values(), *(item.source for item in roundings.values())])
     writers = {name: op for op in ops for name in op.writes}
@@ -129,7 +131,7 @@ def _wire_weights(sim: QuantSim, ops: list[Op], constants: Mapping[Name, Stored]
                 continue
             is_switched = may_round and item.is_changed
             if is_switched or op.operands or op.kind is Kind.ADD or position == op.table:
-                # So that it can change alone.
+                # A separate name for each reader, so that it can be changed alone.
                 reads[position] = name = (name, op.writes, position)
             sim.constants[name] = item.value
             if is_switched:
@@ -140,8 +142,9 @@ def _wire_weights(sim: QuantSim, ops: list[Op], constants: Mapping[Name, Stored]
 
 
 class _Activations:
-    """A quantizer counts for the quantized layer that writes its tensor. After anything else, such
-    as a GELU or the model's input, it is there for the layers that read it, and counts for each."""
+    """Assigns activation quantizers to layers. A quantizer counts for the quantized layer that
+    writes its tensor. After anything else, such as a GELU or the model's input, it counts for each
+    reader."""
 
     def __init__(self, sim: QuantSim, ops: list[Op], roundings: Mapping[Name, Rounding]) -> None:
         self._sim, self._ops, self._roundings = sim, ops, roundings
@@ -153,7 +156,7 @@ class _Activations:
             for switch in sim.weights
             if switch.reader.product or switch.members[0].kind in WEIGHTED
         }
-        # For each tensor, the readers that get it through each quantizer. None: not rounded at all.
+        # For each tensor, its readers by the quantizer that they read through. None: unquantized.
         self._audiences: dict[Name, dict[Hashable, list[Op | None]]] = defaultdict(
             lambda: defaultdict(list)
         )
@@ -217,7 +220,8 @@ class _Activations:
             sim.sample_axes[name] = sim.sample_axes[source]
 
     def _levels_of(self, name: Name) -> Hashable | None:
-        """A quantizer that repeats the one before a max pool or a reshape adds no error."""
+        """The identity of the quantizer whose levels a value has. Repeating that quantizer after a
+        max pool or a reshape adds no error."""
         while name in self._writers and self._writers[name].keeps_scale:
             name = self._writers[name].reads[0]
         return self._identities.get(name)

@@ -16,21 +16,24 @@ from pipeline.quantize.simulator.parts import Name, Op, QuantSim
 
 
 class Editor(Protocol):
-    """Each edit of a value goes behind those that its readers get already."""
+    """Edits one graph. Each edit of a value is applied after those that its readers already
+    have."""
 
     def write_layer(self, op: Op, layer: LayerEncoding) -> None: ...
 
     def round(self, name: Name, qparams: QuantParams, readers: Sequence[Op] | None) -> None:
-        """With no `readers`: for all, and for the model's outputs."""
+        """Quantizes a value for these readers or, with None, for all readers and the model's
+        outputs."""
 
     def multiply(
         self, name: Name, factors: Tensor, readers: Sequence[Op], qparams: QuantParams | None
     ) -> None:
-        """`qparams` rounds the factors, so that an integer kernel can do it."""
+        """Multiplies a value by channel factors. `qparams` quantizes them, for an integer
+        kernel."""
 
 
 def write(encodings: Encodings, editor: Editor) -> list[Rescaling]:
-    """It returns what equalisation did to the model."""
+    """Applies the encodings through the editor, and returns what equalisation did to the model."""
     if any(
         it.qparams.dynamic and it.qparams.dtype != "uint8" for it in encodings.activations.values()
     ):
@@ -51,7 +54,7 @@ def write(encodings: Encodings, editor: Editor) -> list[Rescaling]:
 
 
 def _rescalings(sim: QuantSim, done: Equalization) -> Iterator[Rescaling]:
-    """One for each channel axis. The first names the weights."""
+    """A Rescaling for each channel axis. Only the first lists the weights."""
     divided = [
         Slot(_names(op)[0], 1 - op.as_product.output_axis, op.as_product.groups)
         for op in done.readers

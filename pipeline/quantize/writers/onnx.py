@@ -86,7 +86,7 @@ class _Editor:
         self._values: dict[Any, ir.Value] = dict(zip(source.inputs, self.graph.inputs, strict=True))
         for node, own in self._nodes.items():
             self._values.update(zip(node.outputs, own.outputs, strict=True))
-        self._read: dict[tuple[Name, ir.Node], ir.Value] = {}  # in the place of that value
+        self._read: dict[tuple[Name, ir.Node], ir.Value] = {}  # what a reader now gets instead
         outputs = (value for node in self.graph.all_nodes() for value in node.outputs)
         self._taken = {it.name for it in (*outputs, *self.graph.inputs, *self.graph.all_nodes())}
         self._taken.update(self.graph.initializers)
@@ -102,7 +102,7 @@ class _Editor:
         """Each reader gets a dequantize of its own, which runtimes fuse with it."""
         value = self._values[name]
         if readers is None:
-            users = list(value.consumers())  # a Shape too, or it would keep the writer in float
+            users = list(value.consumers())  # including Shape, which would keep the writer in float
         else:
             users = [self.node_of(op) for op in readers]
             value = self._read.get((name, users[0]), value)
@@ -131,7 +131,8 @@ class _Editor:
             self._replace(name, user, node.outputs[0])
 
     def keep_reduced_axes(self) -> None:
-        """A Squeeze drops them instead, and then gives the layer's result."""
+        """Makes each reduction keep its axes, followed by a Squeeze that gives the layer's
+        result."""
         for node in [it for it in self.graph if it.op_type.startswith("Reduce")]:
             axes, listed = ops.input_of(node, 1), node.attributes.get_ints("axes")
             if node.attributes.get_int("keepdims", 1) or not (axes or listed):

@@ -18,20 +18,20 @@ from pipeline.quantize.blocks import Blocks, packed
 from pipeline.quantize.onnx_graph.edits import insert, rewrite
 
 _DOMAIN = "com.microsoft"
-# The kernel then rounds each block of its input to int8. On floats, 8 bits decode ten times slower
-# than the float model.
+# With this level, the kernel quantizes each block of its input to int8. With float inputs, 8-bit
+# weights decode ten times slower than the float model.
 _ACCURACY_LEVEL = 4
 
 
 class BlockWriter:
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
-        # By the identity of the factors, which the readers of one input share.
+        # Keyed by the id of the factors, which the readers of one input share.
         self._factors: dict[int, ir.Value] = {}
         self._scaled: dict[tuple[ir.Value | None, ir.Value], ir.Value] = {}
 
     def write(self, readers: Iterable[ir.Node], blocks: Blocks) -> None:
-        """In the place of the linears and lookups that read one stored matrix."""
+        """Replaces the linears and lookups that read one stored matrix with blockwise operators."""
         *_, last = readers = list(readers)
         scheme, graph = blocks.scheme, self._graph
         own = nodes.layer_id_of(last).parameters
@@ -39,7 +39,7 @@ class BlockWriter:
         name = (own and own.weight) or stored_source(weight).name
         graph.opset_imports.setdefault(_DOMAIN, 1)
         table = self._stored(f"{name}_Q{scheme.bits}", blocks.levels.flatten(1))
-        # onnxruntime works these out once, as it loads. With its optimisations off it does so in
+        # onnxruntime computes these once, as it loads. With its optimisations off it does so in
         # each run, and would then give zeros if the levels were stored in their final shape.
         shape = self._stored(f"{name}_shape", torch.tensor(blocks.levels.shape))
         levels = _constant_node("Reshape", f"{name}_levels", table, shape)
@@ -97,8 +97,8 @@ def _as_lookup(node: ir.Node, inputs: list[Any], layout: Any, factors: ir.Value 
 
 
 def compute_rotary_tables(graph: ir.Graph) -> None:
-    """The cosines and sines of every position weigh megabytes. Where they are those of a product
-    of positions and frequencies, the file holds only the frequencies."""
+    """Replaces rotary tables of cosines and sines, which take megabytes, with nodes that compute
+    them from the frequencies. Tables of any other form are kept."""
     places = {"GroupQueryAttention": 7, "RotaryEmbedding": 1}
     starts = ((n, places[n.op_type]) for n in graph if n.op_type in places)
     pairs: Any = (n.inputs[at + (at == 1 and bool(n.domain)) :][:2] for n, at in starts)
@@ -110,7 +110,7 @@ def compute_rotary_tables(graph: ir.Graph) -> None:
         positions = np.arange(len(turns))[:, None]
         frequencies, size = np.unwrap(np.angle(turns), axis=0)[-1] / positions[-1], abs(turns[0, 0])
         gaps = abs(turns - size * np.exp(1j * positions * frequencies))
-        if (gaps > 4 * np.finfo(np.float32).eps * (positions + 1)).any():  # their own rounding
+        if (gaps > 4 * np.finfo(np.float32).eps * (positions + 1)).any():  # beyond float error
             continue
         name = str(pair[0].name)
         numbers = {"start": 0, "end": len(turns), "step": 1, "rates": frequencies, "size": size}
@@ -124,12 +124,12 @@ def compute_rotary_tables(graph: ir.Graph) -> None:
         for old, op_type in zip(pair, ("Cos", "Sin"), strict=True):
             new = _constant_node(op_type, f"{name}_{op_type}", angles)
             new = _constant_node("Mul", f"{old.name}_", new, stored["size"])
-            new.type, new.shape = old.type, old.shape  # which tells the model's context
+            new.type, new.shape = old.type, old.shape  # it gives the context length
             old.replace_all_uses_with(new)
 
 
 def _constant_node(op_type: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-    """It goes last, until the graph is sorted."""
+    """Appends a node and returns its output. The graph must be sorted afterwards."""
     node = ir.node(op_type, inputs, attributes, name=name)
     node.outputs[0].name = name
     inputs[0].graph.append(node)  # type: ignore[union-attr]

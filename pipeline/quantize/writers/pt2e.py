@@ -1,6 +1,6 @@
 """Writes encodings into a `torch.export` graph, as the quantize and dequantize ops of PT2E.
 
-The float weights stay at hand: a correction is an offset on the way to the quantizer.
+The float weights are kept. GPTQ and bias correction become offsets in front of the quantizer.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class _Writer:
         stored = self._graph.find_nodes(op="get_attr")
         self._uses = Counter(node.target for node in stored for _ in node.users)
         self._scales = 0
-        self._read: dict[tuple[Node, Node], Node] = {}  # what a reader gets in the place of a value
+        self._read: dict[tuple[Node, Node], Node] = {}  # what a reader now gets instead
 
     def write_layer(self, op: Op, layer: LayerEncoding) -> None:
         node = self._nodes[op.writes[0]]
@@ -91,7 +91,8 @@ class _Writer:
             self._read[node, user] = product
 
     def _replace(self, layer: Node, old: Node, value: Tensor) -> Node:
-        """A tensor that only this layer reads keeps its name."""
+        """Gives a layer a new weight or bias. A tensor that only this layer reads keeps its
+        name."""
         value = value.contiguous()
         if self._uses[old.target] == 1:
             owner, _, name = str(old.target).rpartition(".")

@@ -1,7 +1,7 @@
-"""Writes encodings as changes to their simulator, so that no model has to be made.
+"""Writes encodings as changes to their simulator, so that no model has to be built.
 
-Equalisation's factors are taken out again after rounding. Every value so keeps its scale, and any
-part of the changes holds on its own.
+Equalisation's factors are undone after each quantizer. So every value keeps its float scale, and
+any subset of the changes is valid on its own.
 """
 
 from __future__ import annotations
@@ -30,9 +30,9 @@ def to_changes(encodings: Encodings) -> dict[Name, Tensor | Op]:
         changes[sim.weight_of(op)] = weight
         if layer.bias is not None:
             changes[sim.bias_of(op)] = layer.quantized_bias() / (1 if factors is None else factors)
-    ops: dict[Op, Op] = {}  # a float model has no switches, so its operations do the rounding
+    ops: dict[Op, Op] = {}  # a float model has no switches, so its ops quantize
     for shared, blocks in encodings.blocks.items():
-        for op in shared.ops:  # unpacked in each run, or they would be a second float model
+        for op in shared.ops:  # dequantized in each run, to avoid a second float model in memory
             ops[op] = op.with_input(sim.weight_of(op), partial(_unpacked, op, blocks))
     for tensor, own in encodings.activations.items():
         rounding = _rounding(own)

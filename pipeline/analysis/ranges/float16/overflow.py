@@ -27,7 +27,7 @@ _PROBES: dict[str, Callable[[Any, Batch], Probe | None]] = {  # by form
 
 
 def overflow_findings(name: str, model: Model, data: Data) -> Iterator[Finding]:
-    """An overflow that changes no output, as a mask's or a sigmoid's, is no fault."""
+    """A finding if an overflow changes the outputs. One in a mask or a sigmoid usually does not."""
     try:
         yield from _search(name, model, data)
     except InputError as error:  # an operator may lack a float32 kernel
@@ -49,7 +49,11 @@ def _search(name: str, model: Model, data: Data) -> Iterator[Finding]:
         return
     effect = "that changes the output" if worst < math.inf else "the output gets NaN or infinity"
     if model.form in _PROBES:
-        effect += f": the worst sample is left {decibels(worst):.1f} dB" if worst < math.inf else ""
+        effect += (
+            f": the worst sample has an SQNR of {decibels(worst):.1f} dB"
+            if worst < math.inf
+            else ""
+        )
         effect += ". onnxruntime's CPU can hide this, since it computes most operators in float32"
     yield Finding(
         code="float16_overflow",
@@ -57,14 +61,14 @@ def _search(name: str, model: Model, data: Data) -> Iterator[Finding]:
         model=name,
         layer=culprit.layer,
         message=f"{culprit.op} in {culprit.layer or 'the model'} reaches {peaks[culprit]:,.0f}, "
-        f"and float16 ends at {FLOAT16_MAX:,.0f}. There it is infinite, and {effect}",
+        f"but the largest float16 is {FLOAT16_MAX:,.0f}. The value becomes infinite, and {effect}",
         advice="Keep this layer in float32, with no cast to float16 between its operators, or use "
         "bfloat16. In onnxruntime, give `OnnxModel.convert_float_to_float16` an `op_block_list`.",
     )
 
 
 def _first_harmful(probe: Probe, batch: Batch, true: Run) -> tuple[Place | None, float]:
-    """The place from which the overflows change the outputs, and the noise that they all leave."""
+    """The first operation whose overflow changes the outputs, and the noise from all overflows."""
     places = list(true.overflows)
 
     def noise(last: int) -> float:
@@ -77,7 +81,7 @@ def _first_harmful(probe: Probe, batch: Batch, true: Run) -> tuple[Place | None,
 
 
 def _worst_noise(true: Mapping[str, Tensor], found: Mapping[str, Tensor], batch: Batch) -> float:
-    """Of any sample in any output."""
+    """The largest noise of any sample in any output."""
     worst, padding = 0.0, Padding(batch)
     for path, expected in true.items():
         if path not in found or expected.shape != found[path].shape:

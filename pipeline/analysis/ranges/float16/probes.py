@@ -1,4 +1,4 @@
-"""Runs a float16 model so that each tensor's true values show, and chooses which may overflow."""
+"""Runs a float16 model so that each tensor's true values can be read, and overflows switched on."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Place(NamedTuple):
 
     layer: str | None
     op: str
-    name: str  # tells it from the layer's other operations
+    name: str  # distinguishes it from the layer's other operations
 
 
 class Run(NamedTuple):
@@ -48,12 +48,12 @@ Probe = Callable[[Batch, Collection[Place]], Run]
 
 
 def torch_probe(model: Model, first: Batch) -> Probe | None:
-    """torch computes in true float16, so a call that gives infinity is made again in float32."""
+    """A probe for a torch model. Each call that gives infinity is repeated in float32."""
     return partial(_run, model) if model.has_half_weights else None
 
 
 def _run(model: Model, batch: Batch, overflowing: Collection[Place]) -> Run:
-    """Where an overflow is not let through, the tensor gets float16's largest value instead."""
+    """Runs a batch. Outside `overflowing`, a value that overflows is clamped to float16's range."""
     peaks: dict[Place, float] = {}
 
     def around(
@@ -93,13 +93,15 @@ def _widened(value: Any) -> Any:
 
 
 def xml_probe(model: OnnxModel, first: Batch) -> None:
-    """Weights that are only stored in float16 are widened, and nothing can overflow."""
+    """Refuses an OpenVINO model that computes in float16. Weights that are merely stored in float16
+    cannot overflow."""
     if any(value.dtype == _HALF for node in model.graph for value in node.outputs):
         model.require_onnx("the search")
 
 
 def onnx_probe(model: OnnxModel, first: Batch) -> Probe | None:
-    """On a float32 copy. A CPU computes most float16 operators so too, and hides their overflow."""
+    """A probe on a float32 copy of the graph. The file itself cannot be used, since a CPU computes
+    most float16 operators in float32 and so hides their overflow."""
     graphs = nodes.all_graphs(model.written_graph)
     if not any(True for graph in graphs for _ in (*_sources(graph), *_casts(graph))):
         return None
@@ -125,7 +127,7 @@ def onnx_probe(model: OnnxModel, first: Batch) -> Probe | None:
 
 
 def _places(model: OnnxModel, batch: Batch) -> list[Place]:
-    """Many files state no types for inner tensors, so a run tells them."""
+    """The operations that write float16. Many files omit inner types, so a run finds them."""
     copy = model.file.editable()
     copy.graph.outputs[:] = [value for node in copy.graph for value in node.outputs if value.name]
     arrays = zip(copy.graph.outputs, _load(model, copy)(model.feed(batch)), strict=True)
@@ -135,7 +137,8 @@ def _places(model: OnnxModel, batch: Batch) -> list[Place]:
 
 
 def _instrumented(model: OnnxModel, places: list[Place], switched: Collection[Place]) -> ir.Model:
-    """It also gives the ends of each place, and takes the limit from which one is infinite."""
+    """A float32 copy that also outputs each place's minimum and maximum. For each `switched` place
+    it takes an input: the limit above which values become infinite."""
     copy, tape = model.file.editable(), ir.tape.Tape()
     values = _widen(copy.graph)
     infinity = tape.op("Constant", [], {"value_float": math.inf})
@@ -154,7 +157,7 @@ def _instrumented(model: OnnxModel, places: list[Place], switched: Collection[Pl
 
 
 def _widen(main: ir.Graph) -> Mapping[str, ir.Value]:
-    """Makes float32 of float16, and tells what then stands for each tensor of the file."""
+    """Converts float16 to float32 in place, and maps each tensor's name to its new value."""
     values = {str(v.name): v for node in main for v in node.outputs}
     for graph in list(nodes.all_graphs(main)):
         # Stored tensors get a Cast, so that side files can stay as they are.
@@ -179,13 +182,14 @@ def _load(model: OnnxModel, changed: ir.Model) -> Callable[[Any], Any]:
 
 
 def _layer_of(node: ir.Node) -> str:
-    """A converter's casts belong to no layer, so they go to the one whose result they cast."""
+    """The node's layer. A cast that a converter added counts for the layer whose result it
+    casts."""
     writer = ops.before(node.outputs[0], ["Cast"]).producer()
     return nodes.layer_id_of(writer or node).key.layer
 
 
 def _sources(graph: ir.Graph) -> Iterator[ir.Value]:
-    """The float16 tensors that are given or stored."""
+    """The graph's float16 inputs, initializers and constants."""
     yield from (v for v in (*graph.inputs, *graph.initializers.values()) if v.dtype == _HALF)
     for node in graph:
         is_constant = node.op_type in ("Constant", "ConstantOfShape")
