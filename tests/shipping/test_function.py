@@ -51,7 +51,7 @@ def test_the_saved_recipe_rebuilds_the_model_and_says_what_the_target_changed(fl
         "integer"
     ] * 2
     assert (folder / "a/model.onnx").read_bytes() == (folder / "b/model.onnx").read_bytes()
-    with pytest.raises(pipeline.InputError, match="there already"):
+    with pytest.raises(pipeline.InputError, match="already exists"):
         pipeline.quantize(float_file, x, folder="a")
     with pytest.raises(pipeline.InputError, match="quantized already"):
         pipeline.quantize("a/model.onnx", x)

@@ -122,7 +122,7 @@ def test_clipping_inside_a_kernel_shows_as_saturation():
     own = row(result, "quantizers", layer="1", part="outputs")
     assert codes(result) == [("clipping", "1")]
     assert (own["clipped"], own["saturated"]) == (None, pytest.approx(0.75, abs=0.03))
-    assert "cannot be seen" in own["reason"]
+    assert "cannot be read" in own["reason"]
 
 
 @pytest.mark.slow

@@ -148,7 +148,7 @@ def test_other_preprocessing_is_one_warning_and_new_ranges_mend_it(top, tmp_path
 
     advice = result.tables["advice"][0]
     assert advice["override"] == {"match": "*", "activations": {"calibration": "minmax"}}
-    assert "other preprocessing" in advice["evidence"] and len(alarms(result)) == 1
+    assert "different preprocessing" in advice["evidence"] and len(alarms(result)) == 1
     first = fixed_share(pipeline.load_data(x), 0.5).indices
     halves = x[first], x[sorted(set(range(256)) - set(first))]
     real = [run_onnx(by_onnxruntime(module, a, tmp_path), b) for a, b in (halves[::-1], halves)]
