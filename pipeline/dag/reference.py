@@ -18,6 +18,7 @@ from pipeline.report.views.column_help import COLUMN_HELP, IN_ONE_KIND
 from pipeline.stages.analyses import Analysis
 from pipeline.stages.base import Stage
 from pipeline.stages.registry import KINDS
+from pipeline.tasks.options import SETTINGS
 
 COMMAND = "python -m pipeline.dag.reference docs/reference.md"
 
@@ -27,7 +28,7 @@ _INTRODUCTION = f"""\
 
 <!-- Written from the code. After a change there, run: {COMMAND} -->
 
-[Root keys](#root-keys) · [Stages](#stages) · [Recipe](#recipe) · [Findings](#findings) ·
+[Root keys](#root-keys) · [Stages](#stages) · [Tasks](#tasks) · [Recipe](#recipe) · [Findings](#findings) ·
 [Columns](#columns)
 
 Set a root key as `seed=1`, and an option of a stage as `++stages.ID.OPTION=VALUE`.
@@ -53,6 +54,10 @@ def reference() -> str:
         _ABOUT_ANALYSES,
         _table(_OPTION_HEADER, _stage_rows(Analysis)),
         *(block for kind in KINDS for block in _section(kind)),
+        "## Tasks",
+        "Give a task settings as in `'task={name:binary,threshold:0.3}'`. See also [each task's "
+        "metrics](methods.md#task-scores).",
+        *(block for name in SETTINGS for block in _task_section(name)),
         "## Recipe",
         "The defaults are those of the recipe `default`. See [Quantize](quantize.md).",
         _table(_OPTION_HEADER, _recipe_rows()),
@@ -83,6 +88,14 @@ def _section(kind: str) -> Iterator[str]:
     yield f"### `{kind}`"
     yield inspect.cleandoc(stage.__doc__ or "")
     yield _table(_OPTION_HEADER, (row for row in _stage_rows(stage) if row not in common))
+
+
+def _task_section(name: str) -> Iterator[str]:
+    settings = SETTINGS[name]
+    yield f"### `task={name}`"
+    yield inspect.cleandoc(_required(settings.__doc__, f"{settings.__name__}'s docstring"))
+    if settings.model_fields:
+        yield _table(("setting", *_OPTION_HEADER[1:]), _rows(settings))
 
 
 def _stage_rows(stage: type[Stage]) -> Iterator[tuple[str, ...]]:

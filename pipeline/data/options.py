@@ -24,24 +24,29 @@ Items = Literal["samples", "batches", "inputs"]
 class DataOptions(Options):
     batch_size: PositiveInt | None = Field(
         None,
-        description="Null: 32, 1 for audio and a language model's windows, or that of a factory's "
-        "first batch",
+        description="Samples in a batch. Null: 32; 1 for audio and for language models; for a "
+        "factory, the size of its first batch",
     )
     limit: PositiveInt | None = Field(
         None, description="The most samples to keep, counted after splitting"
     )
     label: str | int | Annotated[list[str | int], Field(min_length=1)] | None = Field(
         None,
-        description="The name or position of the [labels](data.md#labels): 1 for a loader of "
-        "`(x, y)`. For a table it may list several columns",
+        description="The array or column that holds the labels, by name or position (1 for batches "
+        "of `(x, y)`), or a list of columns. For images, a folder of masks, a folder of YOLO "
+        "labels or a COCO file. Labels may be class indices, class names, one-hot rows or any "
+        "numbers",
     )
     ignore_label: int | str | None = Field(
-        None, description="One more label to skip, beside the negative ones. Null: 255 in masks"
+        None,
+        description="A label to skip. Negative and missing labels are always skipped and counted, "
+        "except that labels of only −1 and +1 are two classes. Null: 255 in masks",
     )
     split: Literal["all", "train", "calibration", "eval", "rest"] = Field(
         "all",
         description="`train` is 60% of the samples, `calibration` 15% and `eval` 25%. `rest` is "
-        "[all but `calibration`](data.md#batches-and-splits)",
+        "every sample outside `calibration`, or only `eval` if the model was trained on these "
+        "samples or the factory makes its own splits",
     )
     calibration_size: PositiveInt | None = Field(
         None,
@@ -50,70 +55,73 @@ class DataOptions(Options):
     )
     preprocess: Annotated[Any, Called("text or mapping")] = Field(
         None,
-        description="For [images](data.md#images), [text](data.md#text) and "
-        "[audio](speech.md#audio-files). Null: the model's own",
+        description="How to prepare images, text or audio: the name or folder of a timm or Hugging "
+        "Face model, the dotted path of your function, or a mapping of numbers. Null: the "
+        "preprocessing that comes with the model",
     )
     classes: list[str | int] | dict[str | int, NonNegativeInt] | None = Field(
         None,
-        description="The labels in the order of the model's outputs, or the index of each. "
-        "Null: the model's own",
+        description="The labels in the order of the model's outputs, such as `[1,2,3]` for labels "
+        "that count from 1, or a mapping from each label to its index. Null: the model's class "
+        "names",
     )
     require_labels: bool = Field(
         True,
-        description="False goes on without labels where a text's class name is not the model's, "
-        "which is otherwise refused",
+        description="If a text's label is not one of the model's classes, true stops the run and "
+        "false goes on without labels",
     )
     text: str | int | list[str | int] | None = Field(
         None,
-        description="The column that holds the text, or two for pairs. Null: a usual name "
-        "(`text`, `sentence`, `premise` with `hypothesis`), or the only column of "
+        description="The column that holds the text, or two columns for pairs. Null: a column with "
+        "a usual name (`text`, `sentence`, `premise` with `hypothesis`), or the only column of "
         "words",
     )
     pairs: Literal["apart", "together"] | None = Field(
         None,
-        description="Whether each text of a pair is encoded by itself, or both as one sequence. "
-        "Null: apart for a model that gives [embeddings](embeddings.md#scored-pairs)",
+        description="`apart` encodes each text of a pair separately, and `together` encodes both "
+        "as one sequence. Null: apart for an embedding model, and together for any other",
     )
     prompt: str | None = Field(
         None,
-        description="Put before each text. Null: the default prompt in an embedding model's config",
+        description="Text to put before each text. Null: the default prompt in an embedding "
+        "model's config",
     )
     max_length: PositiveInt | None = Field(
         None,
-        description="Every text is cut or padded to this many tokens. Null: the length that an "
-        "exported model fixes, or else [each text's own](data.md#text). For a language model, the "
-        "length of [a window](data.md#text-for-a-language-model)",
+        description="Cuts or pads every text to this many tokens. Null: the length that an "
+        "exported model fixes, if any. For a language model, the length of a window, by default "
+        "512",
     )
     encoding: str | None = Field(
         None,
-        description="Of a text file. Null: [detected](data.md#encodings), and refused where "
-        "it could be another",
+        description="The encoding of a text file. Null: it is detected, and the file is refused if "
+        "several fit",
     )
     header: StrictBool | PositiveInt | None = Field(
         None,
-        description="The line of a [CSV file](data.md#tables) that names its columns. True: its "
-        "first. False: it has none. Null: the row that holds the named columns",
+        description="The line of a CSV file that names its columns. True: the first line. False: "
+        "there is none. Null: the row that holds the columns which the other options name",
     )
     inputs: str | int | list[str | int] | None = Field(
         None,
-        description="The arrays or the columns of numbers that the model takes, in [its "
-        "order](data.md#inputs)",
+        description="The arrays or columns that the model takes, in the order of its inputs. Null: "
+        "they are matched by name, or by position if no other order could fit",
     )
     items: Items | None = Field(
         None,
-        description="What a list in a `.pt` file holds; `inputs` are those of one batch. Null: "
-        "judged from the shapes, and refused where they leave doubt",
+        description="What a list in a `.pt` file holds: samples, batches, or the inputs of one "
+        "batch. Null: inferred from the shapes, and refused if they are ambiguous",
     )
     image_size: (
         PositiveInt | Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None
     ) = Field(
         None,
-        description="For a Hugging Face [image processor](data.md#preprocessing): the shorter "
-        "side, or a height and width. Null: its own",
+        description="The size that a Hugging Face image processor scales to: the shorter side, or "
+        "a height and width. Null: the processor's default",
     )
     bit_depth: PositiveInt | None = Field(
         None,
         le=32,
-        description="How many bits the values of [16- and 32-bit images](data.md#images) use. "
-        "Null: judged from the values, and refused where they leave doubt",
+        description="How many bits the values of 16- and 32-bit images use, such as 12. Null: "
+        "inferred from the values, and refused if they are ambiguous",
     )

@@ -24,7 +24,7 @@ CATALOGUE = {
     "guessed_preprocessing": Entry(
         "The preprocessing is a guess",
         "warning",
-        "Nothing says how the model's [images](data.md#images) are prepared, in a run that "
+        "`data.preprocess` is not set and the model has no preprocessing of its own, in a run that "
         "measures only structure and timing",
     ),
     "no_kv_cache": Entry(
@@ -33,29 +33,30 @@ CATALOGUE = {
         "A causal model could not be exported [with its cache](#export_onnx)",
     ),
     "data_overlap": Entry(
-        "Measured on samples that it was fitted to",
+        "Scored on training or calibration samples",
         "warning",
-        "Measured samples were used to train or calibrate the model",
+        "Some of the scored samples were also used to train or calibrate the model",
     ),
     "labels_unfit": Entry(
         "The labels do not fit the model",
         "warning",
-        "The reference itself scores no better than a guess, or is far off the labels",
+        "The reference itself scores no better than a guess, so a drop would mean nothing. For mAP "
+        "that is under 5%, and for the word error rate 90% or more",
     ),
     "no_detections": Entry(
         "The reference detects nothing",
         "warning",
-        "No box of the reference reaches the [threshold](detection.md#metrics)",
+        "None of the reference's boxes reaches the [score threshold](#taskdetection)",
     ),
     "detections_changed": Entry(
         "The detections changed",
         "warning",
-        "`detection_agreement` is under 90% beyond doubt",
+        "`detection_agreement` is under 90%, even at the top of its interval",
     ),
     "labels_unused": Entry(
-        "The labels gave no accuracy",
+        "The labels could not be used",
         "warning",
-        "A label is beyond the model's classes, or the labels are not one for each prediction",
+        "A label is not one of the model's classes, or there is not one label for each prediction",
     ),
     "unpaired": Entry(
         "The models could not be paired", "warning", "No layer, or no output, could be paired"
@@ -69,8 +70,7 @@ CATALOGUE = {
     "ruined_channels": Entry(
         "Channels of an output are ruined",
         "error",
-        "An output has no score against labels, and it has [ruined "
-        "channels](metrics.md#channels-and-samples)",
+        "An output that is not scored against labels has [ruined channels](#evaluate)",
     ),
     "uncalibrated": Entry(
         "Quantizers were never calibrated",
@@ -128,12 +128,13 @@ CATALOGUE = {
     "accuracy_drop": Entry(
         "Accuracy fell",
         "warning",
-        "Accuracy fell by over 1 point, and McNemar's test puts chance under 1%",
+        "Accuracy fell by over 1 point, and McNemar's test gives p < 0.01",
     ),
     "score_drop": Entry(
         "The score got worse",
         "warning",
-        "Beyond doubt, the task's score is worse by over 1 point, or your metric by over 2%",
+        "Even at the better end of its interval, the task's score is worse by over 1 point, "
+        "perplexity by over 5%, or your own metric by over 2%",
     ),
     "sensitive_layer": Entry(
         "A layer causes much of the error",
@@ -143,23 +144,22 @@ CATALOGUE = {
     "endless_transcripts": Entry(
         "Transcripts do not end",
         "warning",
-        "Decoding was cut off on clips where the reference ends by itself",
+        "The model's decoding had to be cut off on clips where the reference ends normally",
     ),
     "low_output_sqnr": Entry(
         "The output is far from the reference",
         "warning",
-        "An output has no score against labels, and its SQNR is under 10 dB",
+        "An output that is not scored against labels has an SQNR under 10 dB",
     ),
     "vectors_moved": Entry(
         "The embeddings changed",
         "warning",
-        "The vectors or their neighbours are [further](embeddings.md#decisions) from the "
-        "reference's than `ship` allows",
+        "The vectors or their nearest neighbours changed more than [`ship` allows](#taskembedding)",
     ),
     "ruined_samples": Entry(
         "Some samples are ruined",
         "warning",
-        "An output has no score against labels, and it is under 6 dB for some samples",
+        "An output that is not scored against labels has an SQNR under 6 dB for some samples",
     ),
     "clipping": Entry(
         "Values are clipped",

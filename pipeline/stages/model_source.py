@@ -36,7 +36,8 @@ _LOSSES = ("auto", "task", "cross_entropy", "mse", "distill")
 def _known_loss(loss: str | dict[str, Any]) -> str | dict[str, Any]:
     if isinstance(loss, str) and "." not in loss and loss not in _LOSSES:
         raise InputError(
-            f"unknown loss '{loss}'. {did_you_mean(loss, _LOSSES)} Your own is a dotted path."
+            f"unknown loss '{loss}'. {did_you_mean(loss, _LOSSES)} For a loss of your own, give "
+            "its dotted path."
         )
     return loss
 
@@ -61,7 +62,7 @@ def _as_path(module: Any) -> Any:
 
 
 def gets_a_cache(stage_id: str | None, context: Context) -> bool:
-    """Whether a stage must export that stage's model with a key-value cache."""
+    """Whether any stage must export the model of `stage_id` with a key-value cache."""
     options = (dict(it) for it in context.stages.values() if it.kind == "export_onnx")
     return any(it["model"] == stage_id and it["kv_cache"] is True for it in options)
 
@@ -73,14 +74,50 @@ def _is_made_into_another(context: Context) -> bool:
 
 class Training(configs.Options):
     epochs: NonNegativeInt = Field(
-        0, description="Passes over the data. With 0, the model passes through"
+        0, description="Passes over the data. With 0, the model is not trained"
     )
     lr: PositiveFloat = Field(0.001, description="Adam's learning rate, before cosine decay")
     loss: LossOption = "auto"
 
 
 class LoadModel(Source):
-    """A model from a factory, with `path` as its checkpoint, or from a model's own file."""
+    """Loads a model from a file, or builds it with a factory and loads `path` as its checkpoint.
+
+    [Your model and data](models-and-data.md) has the usual commands.
+
+    - **Checkpoints** load strictly. Wrappers such as `state_dict`, `model` and the prefix `module.`
+      are removed. EMA weights are used if they cover the whole model, and a note says so.
+      TorchScript is refused.
+    - **Models by name.** A Hugging Face model is loaded in float32, as the class that its config
+      names or that `model.factory.task` gives. Its repository's code runs only with
+      `model.factory.trust_remote_code=true`. Other keys, as in `++model.factory.revision=v2`, go to
+      `from_pretrained` or `timm.create_model`.
+    - **Torch models** may come from `torch.ao.quantization` (eager, FX or dynamic), PT2E, torchao's
+      `quantize_` or `.half()`. List the float source in the same analysis, so that fused layers
+      keep their names. List a torch.ao QAT model before its converted form, or the training counts
+      as error. Converted eager and FX models cannot be exported, and run only on the CPU. Analyse a
+      `quantize_` model before you export it, since export hides its quantizers.
+    - **ONNX files** need opset 11 or later. They may be QDQ (2 to 16 bits, float8 or float4),
+      QOperator, dynamic or float16, or use `MatMulNBits`, `MatMulBnb4` or `GatherBlockQuantized`.
+      Side files must lie beside the model. List the float ONNX file too, since quantizers erase
+      layer names. A file with a key-value cache needs only `input_ids`.
+    - **Limits of ONNX files.** Inputs and outputs must be numeric tensors, and not bfloat16, float8
+      or 4-bit. Activations inside `If`, `Loop` and `Scan` are not measured. Weights that an
+      exporter rearranges, as for an LSTM, are compared only between ONNX files, and those of
+      `QAttention` are not compared. A QOperator kernel shows clipping only as values at the ends of
+      its range.
+    - **OpenVINO's `.xml`** needs its `.bin` and the `openvino` extra, and always runs on OpenVINO.
+      It can be compared, but not quantized, tuned, ranked or placed. Models that keep a state
+      between calls are refused.
+    - **Pairing.** Layers pair by `names`, then by another ONNX file's node names, the exporter's
+      module paths, their weights' names, and last by structure. Shapes are never used. An unmatched
+      layer's error counts toward the next paired layer.
+    - **A fixed batch size** in one model applies to every model of the analysis. A short last batch
+      is filled with copies, which are not counted.
+    - **A cut detector** is saved without its post-processing. The file takes preprocessed `images`,
+      and its output names start with `output.`. In Faster R-CNN, all of `roi_heads` stays float. To
+      compare such a file, list its torch module first.
+    """
 
     source_group: ClassVar = "model"
 
@@ -89,26 +126,32 @@ class LoadModel(Source):
     )
     path: ExistingFile | None = Field(
         None,
-        description="The factory's checkpoint, or else an `.onnx`, `.pt2`, `.xml` or `.pte` file",
+        description="The factory's checkpoint. With no factory, an `.onnx`, `.pt2`, `.xml` or "
+        "`.pte` file",
     )
-    train: Training | None = Field(None, description="What a `train` stage does with this model")
+    train: Training | None = Field(None, description="How a `train` stage trains this model")
     trust_pickle: bool = Field(
-        False, description="Unpickle the file in full, which **runs whatever code it names**"
+        False,
+        description="Allows a file that holds Python objects, such as a whole pickled model. "
+        "Loading it **runs whatever code it names**",
     )
     names: Annotated[dict[str, str] | None, BeforeValidator(name_map)] = Field(
         None,
-        description="This model's layer names, or prefixes of them, to the reference's: a [name "
-        "map](onnx-models.md#name-maps)",
+        description="Maps this model's node names, module paths or output names to the "
+        "reference's. A module's path renames everything below it too. Give a mapping, a list of "
+        "pairs, or a YAML or JSON file",
     )
     runtime: RuntimeEntry | None = Field(
-        None, description="[What runs](runtimes.md) this file. Null: the `runtime` group's"
+        None,
+        description="The [runtime](runtimes.md) that runs this file. Null: the entry of the "
+        "`runtime` group",
     )
     cut: Annotated[StrictBool | str, BeforeValidator(_as_path)] = Field(
         "auto",
-        description="The module [after which](detection.md#post-processing-in-the-model) the rest "
-        "stays in float Python. `auto`: a detector's last layers. False: nowhere",
+        description="The module after which the rest of `forward` stays in float Python. `auto` "
+        "cuts a detector before its post-processing, and false cuts nothing",
     )
-    note: str | None = Field(None, description="A line for the top of the report")
+    note: str | None = Field(None, description="A line to show at the top of the report")
 
     @model_validator(mode="after")
     def _can_read_the_file(self) -> Self:

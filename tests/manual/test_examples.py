@@ -21,7 +21,7 @@ NUMBER = r"\d[\d.e-]*"
 # For each of a page's Python blocks, what it prints.
 PRINTS = {
     "memory": [r"^2000000 torch allocator\n$"],
-    "onnx-models": [r"^\['stem.relu', .*'head.fc'\]\n$"],
+    "models-and-data": [r"^\['stem.relu', .*'head.fc'\]\n$"],
     "profilers": [r"Net\.forward", r"block.py:8 300\d{4}\n$"],
     "profiling": [r"aten::linear"],
     "python": [
@@ -30,9 +30,7 @@ PRINTS = {
         r"'met': True.* [2-6]\d\.\d+\n$",
     ],
     "runtimes": [r"^onnxruntime 1.0\nreference 1.0\n$"],
-    "tasks": [r"^$"],
     "timing": [rf"^{NUMBER} {NUMBER} \d+\n{NUMBER} (faster|slower|same)\n$"],
-    "torch-models": [r"^head.fc [3-6]\d\.\d+\n$"],
     "writing-a-stage": [r"^$"],
 }
 PYTHON = [(name, n) for name in PAGES for n in range(len(blocks(name, "python")))]

@@ -13,31 +13,44 @@ from pipeline.tasks.options import ScoreMetrics, TaskOption
 ShowSamples = Annotated[
     bool,
     Field(
-        description="Put the pictures or texts of the last model's [worst "
-        "samples](reports.md#worst-samples) in the report, which then holds your data"
+        description="Puts the pictures or texts of the last model's worst samples in the report. "
+        "The report then contains your data"
     ),
 ]
 NEW_TOKENS = 24
 
 
 class EvaluateOptions(ProviderChoice):
-    """The task's metrics and your own, output SQNR and size."""
+    """Scores each model by its [task](#tasks), and measures its output error and size.
+
+    - The table `scores` has a row for each model, and `metrics` a row for each model and metric.
+      `outputs` has the error of every output, `other_outputs` that of the unscored ones, and
+      `worst_samples` the samples that changed most.
+    - A channel is *ruined* if it is under 6 dB and also 10 dB under the whole output (25 dB if it
+      has fewer than 30 values). Constant channels are ignored, and probabilities that seldom rise
+      are judged together.
+    - Padding is left out if the data has an `attention_mask` or `input_mask`, in tensors of shape
+      (samples, positions, features).
+    """
 
     promised_tables: ClassVar = ("scores", "metrics")
 
     task: TaskOption = "auto"
     metrics: ScoreMetrics = Field(default_factory=list)
-    output: str | None = Field(None, description="The path of the output to score. Null: the first")
+    output: str | None = Field(
+        None, description="The path of the output to score. Null: the first output"
+    )
     class_axis: int | None = Field(
         None,
-        description="The axis of the argmax. Null: the one that fits the labels, or else the "
-        "output's channel axis",
+        description="The axis of the output that holds the classes. Null: the axis that fits the "
+        "labels, or else the output's channel axis",
     )
     show_samples: ShowSamples = False
     new_tokens: NonNegativeInt = Field(
         NEW_TOKENS,
-        description="Of each [continuation](tasks.md#language-models) of a language model",
+        description="How many tokens a language model writes after each prompt in the table "
+        "`continuations`",
     )
     device: DeviceName | None = Field(
-        None, description="Moves every model there. Null: each stays where it is"
+        None, description="Moves every model to this device. Null: each model stays where it is"
     )

@@ -140,7 +140,7 @@ columns:
   local_sqnr_db: SQNR of this layer alone, when both models give it the same input
   local_state: Why the local figures are empty, if they are
   lost_boxes: The reference's detections that the model does not have
-  lost_classes: Classes that the reference often predicts and this model mostly misses
+  lost_classes: Classes that the reference predicts at least 20 times, and this model misses in over half of those
   lost_predictions: The sample's predictions that the reference gets right and this model gets wrong
   low: *low
   mac_share: Share of the model's multiply-accumulates
@@ -273,7 +273,7 @@ columns:
   speedup_low: *low
   sqnr_after_db: The whole model's output SQNR with the override
   sqnr_db: Signal-to-quantization-noise ratio, in dB. Higher is better, and each 6 dB halves the error
-  state: Why figures are empty, if they are
+  state: Why figures are empty, if they are (`identical`, `zero_reference`, `nonfinite` or `not_measured`), or else `ok`
   std_ms: Standard deviation of the time, over the calls of the model
   step: The order in which to replace the operators
   steps: How many calls were profiled, each on one batch
