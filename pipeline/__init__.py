@@ -30,12 +30,15 @@ else:
     from pipeline.analysis.speed.op_profile import profile_ops
     from pipeline.analysis.structure.fused import check_fused
     from pipeline.analysis.structure.shared import check_shared
+    from pipeline.cli.from_python import run
     from pipeline.core.errors import DeviceAbsentError, InputError
     from pipeline.core.measurements import measured
     from pipeline.core.results import Finding, Measurement, Objection, Result
     from pipeline.data.loading import load_data
     from pipeline.models.loading import load_model
+    from pipeline.report.views.notebook import Report
     from pipeline.shipping.quantize import quantize
+    from pipeline.stages.functions import calibrate, convert, export_onnx, fuse, qat, train
     from pipeline.tasks.base import Metric, Task
     from pipeline.tuning.tune import tune
 
@@ -46,16 +49,21 @@ __all__ = [
     "Measurement",
     "Metric",
     "Objection",
+    "Report",
     "Result",
     "Task",
+    "calibrate",
     "check_fused",
     "check_quantizers",
     "check_shared",
     "compare_weights",
+    "convert",
     "deploy_device",
     "evaluate",
+    "export_onnx",
     "featuremap_similarity",
     "featuremap_stats",
+    "fuse",
     "kernels",
     "latency",
     "load_data",
@@ -64,8 +72,11 @@ __all__ = [
     "memory",
     "profile_module",
     "profile_ops",
+    "qat",
     "quantize",
+    "run",
     "sensitivity",
+    "train",
     "tune",
 ]
 
@@ -96,6 +107,11 @@ _HOMES = {
     "profile_ops": "analysis.speed.op_profile",
     "sensitivity": "analysis.sensitivity.analysis",
     "tune": "tuning.tune",
+    "Report": "report.views.notebook",
+    "run": "cli.from_python",
+    **dict.fromkeys(
+        ("train", "fuse", "calibrate", "qat", "convert", "export_onnx"), "stages.functions"
+    ),
 }
 
 __getattr__, __dir__ = lazy_names(__name__, _HOMES)

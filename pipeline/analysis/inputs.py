@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 from pipeline.analysis.options import AnalysisOptions
 from pipeline.analysis.passes import Passes, drive
+from pipeline.core import notebook
 from pipeline.core.configs.schemas import parse, signature_with
 from pipeline.core.errors import InputError, NoLayersError
 from pipeline.core.results import Finding, Result
@@ -87,6 +88,7 @@ def analysis(
                 _say_which(error, _by_name(models))
                 raise
 
+        @notebook.progress_bar()
         @functools.wraps(function)
         def checked(models: Models, data: Any, **keywords: Any) -> Result:
             return drive(passes(models, data, **keywords))

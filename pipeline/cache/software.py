@@ -10,8 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline.cache.files import FileState, NoFingerprintError, folder_sha256, state_of
+from pipeline.cache.files import FileState, NoFingerprintError, file_sha256, folder_sha256, state_of
 from pipeline.cache.user_code import OWN_PACKAGE
+from pipeline.core import caller_code
 from pipeline.report.store.environment import processor_name
 
 # The variables by which torch's math libraries choose their kernels or their precision.
@@ -45,6 +46,8 @@ class Software:
             "torch": [str(torch.__version__), torch.version.git_version],
             "packages": self._packages,
             "arithmetic": _arithmetic(),
+            # A notebook's code has no source file to hash.
+            "caller_code": [file_sha256(file) for file in caller_code.stored_files()],
         }
 
 

@@ -24,7 +24,7 @@ def run_command() -> int:
         return tool.main(sys.argv[2:], prog=f"{command} {sys.argv[1]}")
     exit_without_tracebacks(f"{NEVER_BEGAN}\n")
     _open_closed_streams()
-    _add_current_directory()
+    add_current_directory()
 
     gc.disable()  # imports leave little garbage, and the search for it is slow
     from pipeline.cli.main import main
@@ -48,7 +48,7 @@ def _open_closed_streams() -> None:
             setattr(sys, name, stream)
 
 
-def _add_current_directory() -> None:
+def add_current_directory() -> None:
     """For the user's modules. `python -m` puts it first, and a console script not at all."""
     here = str(Path.cwd())
     if "" in sys.path or here in sys.path:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import hydra
@@ -27,28 +27,32 @@ from pipeline.report.views import terminal
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    given = list(sys.argv[1:] if arguments is None else arguments)
+    with safe_output():
+        try:
+            return execute(list(sys.argv[1:] if arguments is None else arguments))
+        except InputError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return REFUSED_OR_FAILED
+        except KeyboardInterrupt:
+            print(NEVER_BEGAN, file=sys.stderr)
+            return INTERRUPTED
+
+
+def execute(given: list[str], show: Callable[[Path], None] | None = None) -> int:
+    """Returns the exit status. `show` gets the report's folder, in place of the last screen."""
     redaction.remember_environment()
     redaction.remember_overrides(given)
     sys.argv[1:] = redaction.masked_overrides(sys.argv[1:])  # memray, for one, records it
     sources, is_a_run = None, True
-    with safe_output():
-        try:
-            options = _parse(given)
-            given, is_a_run = (
-                [*map(with_quotes, options.overrides)],
-                not (options.cfg or options.help),
-            )
-            sources = _sources(options)
-            return _run(options, sources, given)
-        except InputError as error:
-            words, status = f"error: {error}", REFUSED_OR_FAILED
-        except KeyboardInterrupt:
-            words, status = NEVER_BEGAN, INTERRUPTED
-        print(words, file=sys.stderr)
+    try:
+        options = _parse(given)
+        given, is_a_run = [*map(with_quotes, options.overrides)], not (options.cfg or options.help)
+        sources = _sources(options)
+        return _run(options, sources, given, show)
+    except (InputError, KeyboardInterrupt) as error:
         if is_a_run:
-            note_refusal(words.removeprefix("error: "), sources, given)
-        return status
+            note_refusal(str(error) or NEVER_BEGAN, sources, given)
+        raise
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -84,7 +88,12 @@ def _sources(options: argparse.Namespace) -> Sources:
     return Sources(root or configs.BUILT_IN, name, (user,) if user else ())
 
 
-def _run(options: argparse.Namespace, sources: Sources, overrides: list[str]) -> int:
+def _run(
+    options: argparse.Namespace,
+    sources: Sources,
+    overrides: list[str],
+    show: Callable[[Path], None] | None,
+) -> int:
     if options.cfg and not options.help:
         composed = composed_yaml(sources, overrides, options.resolve)
         if options.cfg == "job":
@@ -104,7 +113,7 @@ def _run(options: argparse.Namespace, sources: Sources, overrides: list[str]) ->
 
     from pipeline.cli.run import run  # late, so that help and refusals do not wait for it
 
-    return run(overrides, experiments, plan)
+    return run(overrides, experiments, plan, show)
 
 
 def _launch_notes(

@@ -26,7 +26,12 @@ from pipeline.report.writing.sweep_writer import SweepWriter
 from pipeline.report.writing.writer import RunWriter, Writer
 
 
-def run(overrides: list[str], experiments: Sequence[Experiment], plan: Plan | None) -> int:
+def run(
+    overrides: list[str],
+    experiments: Sequence[Experiment],
+    plan: Plan | None,
+    show: Callable[[Path], None] | None = None,
+) -> int:
     first = experiments[0]
     names = {experiment.settings.name for experiment in experiments}
     name = names.pop() if len(names) == 1 else "sweep"
@@ -48,11 +53,15 @@ def run(overrides: list[str], experiments: Sequence[Experiment], plan: Plan | No
             watchdog.watch_report(None)
             shutil.rmtree(folder, ignore_errors=True)
             raise InputError(str(error)) from error
-        return _complete(writer, work, watchdog, xml)
+        return _complete(writer, work, watchdog, xml, show or _show)
 
 
 def _complete(
-    writer: Writer, work: Callable[[], object], watchdog: Watchdog, xml: Path | None
+    writer: Writer,
+    work: Callable[[], object],
+    watchdog: Watchdog,
+    xml: Path | None,
+    show: Callable[[Path], None],
 ) -> int:
     """`work` closes the report however it ends, and `writer.fault` has what kept it from that."""
     try:
@@ -74,7 +83,7 @@ def _complete(
         watchdog.clean_up()
         sys.stderr.write(ended_early(writer.folder, manifest))
         return INTERRUPTED if manifest.status == "interrupted" else REFUSED_OR_FAILED
-    _show(writer.folder)
+    show(writer.folder)
     if manifest.status != "ok" or not has_junit:
         return REFUSED_OR_FAILED
     return GATE_FAILED if manifest.failed_gates else 0

@@ -33,6 +33,10 @@ def make_callable(package: ModuleType, home: str) -> None:
         def __wrapped__(self) -> Any:
             return getattr(importlib.import_module(home), self.__name__.rpartition(".")[2])
 
+        @property
+        def __doc__(self) -> str | None:  # type: ignore[override]
+            return self.__wrapped__.__doc__
+
         def __call__(self, *args: Any, **keywords: Any) -> Any:
             return self.__wrapped__(*args, **keywords)
 

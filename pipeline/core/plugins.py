@@ -7,9 +7,10 @@ import importlib.util
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.machinery import PathFinder
+from types import SimpleNamespace
 from typing import Any
 
-from pipeline.core import extras
+from pipeline.core import caller_code, extras
 from pipeline.core.errors import InputError, describe, did_you_mean
 
 Reference = str | Mapping[str, Any] | Callable[..., Any]
@@ -32,6 +33,8 @@ def target_of(reference: str | Mapping[str, Any]) -> str:
 def require_module(reference: str | Mapping[str, Any]) -> None:
     """Refuse a reference whose module does not exist, without importing any of it."""
     target = target_of(reference)
+    if caller_code.stored_file(target):
+        return
     parts = _NEEDS.get(target, target).split(".")
     try:
         spec = importlib.util.find_spec(parts[0])
@@ -56,6 +59,8 @@ def locate(path: str) -> Any:
     parts = path.split(".")
     try:
         found: Any = importlib.import_module(parts[0])
+        if file := caller_code.stored_file(path):
+            found = SimpleNamespace(**{parts[1]: caller_code.load(file)})
         for index, part in enumerate(parts[1:], start=1):
             name = ".".join(parts[: index + 1])
             if hasattr(found, part):

@@ -23,6 +23,10 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
+def is_watched() -> bool:
+    return _listener.get() is not None
+
+
 def announce(activity: str, done: int = 0, total: int = 0) -> None:
     listener = _listener.get()
     if listener is not None:

@@ -6,6 +6,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterable, Mapping
+from importlib import import_module
 from typing import Any, Literal
 
 from pydantic import (
@@ -212,6 +213,17 @@ class Result(BaseModel):
     @classmethod
     def _make_strict(cls, value: Any) -> Any:
         return to_json_value(value)
+
+    def __repr__(self) -> str:
+        tables = ", ".join(f"{name}[{len(rows)}]" for name, rows in self.tables.items())
+        codes = ", ".join(dict.fromkeys(it.code for it in self.findings))
+        return f"<Result of {self.kind}. Tables: {tables or 'none'}. Findings: {codes or 'none'}>"
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        """The views are a higher layer, which only a notebook needs."""
+        return str(import_module("pipeline.report.views.notebook").result_html(self))
 
     def columns_of(self, table: str) -> list[str]:
         """Every column that a table declares or that one of its rows has, in order."""

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from pipeline.core.errors import DeviceAbsentError
+from pipeline.core.errors import DeviceAbsentError, InputError, with_home
 from pipeline.data.batch import Batch, Data
 from pipeline.models import devices
 from pipeline.models.deferred import Deferred
@@ -230,8 +230,21 @@ class Model(ABC):
         """This model on a device. Raises DeviceAbsentError when it is not there."""
 
     @abstractmethod
-    def save(self, folder: Path) -> Path:
-        """Write the model into a folder, in a form that `load_model` reads."""
+    def save(self, folder: Path | str) -> Path:
+        """Writes the model into a folder, or to a path that has its format's suffix."""
+
+    @staticmethod
+    def _file_to_save(folder: Path | str, suffix: str) -> Path:
+        path = with_home(folder)
+        if path.suffix.lower() != suffix or path.is_dir():
+            if path.suffix.lower() in (".onnx", ".pt2", ".pte", ".pt") and not path.is_dir():
+                raise InputError(
+                    f"this model is saved as a {suffix} file, so it cannot be written to {path}. "
+                    "Change the suffix. For ONNX, export a torch model with export_onnx first."
+                )
+            path /= f"model{suffix}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
 
     def scoped_call(
         self, batch: Batch, around: Around

@@ -11,20 +11,17 @@ from typing import TYPE_CHECKING
 from pipeline.core.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from pipeline.profiling.actions.allocations import MemrayProfiler as MemrayProfiler
-    from pipeline.profiling.actions.base import NoOpProfiler as NoOpProfiler
-    from pipeline.profiling.actions.base import Profiler as Profiler
-    from pipeline.profiling.actions.calls import Measurement as Measurement
-    from pipeline.profiling.actions.cpu_memory import CpuMemoryProfiler as CpuMemoryProfiler
-    from pipeline.profiling.actions.durations import DurationProfiler as DurationProfiler
-    from pipeline.profiling.actions.gpu_memory import GpuMemoryProfiler as GpuMemoryProfiler
-    from pipeline.profiling.actions.schedule import Schedule as Schedule
-    from pipeline.profiling.memory.peak import Peak as Peak
-    from pipeline.profiling.memory.peak import peak_memory as peak_memory
-    from pipeline.profiling.ops.torch_profiler import TorchProfiler as TorchProfiler
-    from pipeline.profiling.timing.calls import compare_calls as compare_calls
-    from pipeline.profiling.timing.calls import time_call as time_call
-    from pipeline.profiling.timing.figures import Timing as Timing
+    from pipeline.profiling.actions.allocations import MemrayProfiler
+    from pipeline.profiling.actions.base import NoOpProfiler, Profiler
+    from pipeline.profiling.actions.calls import Measurement
+    from pipeline.profiling.actions.cpu_memory import CpuMemoryProfiler
+    from pipeline.profiling.actions.durations import DurationProfiler
+    from pipeline.profiling.actions.gpu_memory import GpuMemoryProfiler
+    from pipeline.profiling.actions.schedule import Schedule
+    from pipeline.profiling.memory.peak import Peak, peak_memory
+    from pipeline.profiling.ops.torch_profiler import TorchProfiler
+    from pipeline.profiling.timing.calls import compare_calls, time_call
+    from pipeline.profiling.timing.figures import Timing
 
 _HOMES = {
     "CpuMemoryProfiler": "actions.cpu_memory",
@@ -42,6 +39,22 @@ _HOMES = {
     "time_call": "timing.calls",
     "TorchProfiler": "ops.torch_profiler",
 }
-__all__ = list(_HOMES)
+# Written out, since type checkers cannot compute it.
+__all__ = [
+    "CpuMemoryProfiler",
+    "DurationProfiler",
+    "GpuMemoryProfiler",
+    "Measurement",
+    "MemrayProfiler",
+    "NoOpProfiler",
+    "Peak",
+    "Profiler",
+    "Schedule",
+    "Timing",
+    "TorchProfiler",
+    "compare_calls",
+    "peak_memory",
+    "time_call",
+]
 
 __getattr__, __dir__ = lazy_names(__name__, _HOMES)

@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.analysis.kernels.fallback import kernel_summary
 from pipeline.analysis.placement.deploy import deploy_device
-from pipeline.core import configs, progress
+from pipeline.core import configs, notebook, progress
 from pipeline.core.configs.schemas import signature_with
 from pipeline.core.errors import InputError
 from pipeline.data.loading import as_data
@@ -30,6 +30,7 @@ class _Call(RecipeOptions):
     name: str = "quantized"
 
 
+@notebook.progress_bar()
 def quantize(model: Any, data: Any, **keywords: Any) -> WithModel:
     """Quantize a float torch or ONNX model. The result's `.model` is the quantized model.
 

@@ -119,7 +119,7 @@ class Train(Maker, Training):
         return self._made(trained, context, {"trained": True, **summary})
 
     def _training(self, context: Context) -> dict[str, Any]:
-        source = context.stages[self.model]
+        source = context.stages.get(self.model)
         entry = (source.train if isinstance(source, LoadModel) else None) or Training()
         own = self.model_dump(include=set(Training.model_fields), exclude_unset=True)
         return entry.model_dump() | own

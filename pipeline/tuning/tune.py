@@ -9,7 +9,7 @@ from pipeline.analysis.scores.continuations import continuation_table
 from pipeline.analysis.scores.options import NEW_TOKENS
 from pipeline.analysis.scores.overlap import overlap_findings
 from pipeline.analysis.scores.result import scores_result
-from pipeline.core import configs
+from pipeline.core import configs, notebook
 from pipeline.core.configs.schemas import signature_with
 from pipeline.core.measurements import measured
 from pipeline.core.results import Finding, Table
@@ -54,6 +54,7 @@ class _Call(TuneOptions):
     name: str = "tuned"
 
 
+@notebook.progress_bar()
 def tune(model: Any, data: Any, **keywords: Any) -> WithModel:
     """Search for the fastest recipe that meets the goals, or else return the best that was found.
 

@@ -34,7 +34,7 @@ TOOLS = {
 def accepted(readers_folder, monkeypatch):
     """Stops the command where its first stage would start. Slurm's is there to be found."""
     found, which = [], shutil.which
-    monkeypatch.setattr(run, "run", lambda _, jobs, __: found.extend(jobs) or 0)
+    monkeypatch.setattr(run, "run", lambda _, jobs, *__: found.extend(jobs) or 0)
     monkeypatch.setattr(shutil, "which", lambda name: name if name == "sbatch" else which(name))
     return found
 

@@ -134,7 +134,7 @@ def test_a_transcript_is_stored_only_when_asked_for(tmp_path, is_asked):
 
     result = pipeline.evaluate([model, other], data, show_samples=is_asked)
 
-    stored = repr(result).lower()
+    stored = repr(dict(result)).lower()
     assert [it in stored for it in ("zebra", word)] == [is_asked] * 2
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -32,8 +32,10 @@ def parse(schema: type[Schema], values: Any, where: str, strict: bool | None = N
         raise InputError("\n".join(_problems(schema, error, where))) from None
 
 
-def signature_with(function: Callable[..., Any], schema: type[BaseModel]) -> inspect.Signature:
-    """The function's, with the schema's fields as keywords in place of its last parameter."""
+def signature_with(
+    function: Callable[..., Any], schema: type[BaseModel], without: Collection[str] = ()
+) -> inspect.Signature:
+    """The function's signature, with the schema's fields as keywords in place of `**options`."""
     signature = inspect.signature(function)
     keywords = [
         inspect.Parameter(
@@ -44,6 +46,7 @@ def signature_with(function: Callable[..., Any], schema: type[BaseModel]) -> ins
             else field.get_default(call_default_factory=True),
         )
         for name, field in schema.model_fields.items()
+        if name not in without
     ]
     return signature.replace(parameters=[*list(signature.parameters.values())[:-1], *keywords])
 

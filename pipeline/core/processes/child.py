@@ -43,6 +43,13 @@ def send(value: Any) -> None:
         _parent.send(("value", value))
 
 
+def ask(question: Any) -> Any:
+    """Sends a value like `send`, and waits for the parent's `reply`."""
+    assert _parent is not None
+    send(question)
+    return _parent.receive()
+
+
 def import_all(modules: Iterable[str]) -> None:
     """Imports leave little garbage, and the search for it is slow, then and ever after."""
     if missing := [name for name in modules if name not in sys.modules]:

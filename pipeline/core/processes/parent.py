@@ -8,10 +8,11 @@ import queue
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import IO, Any, Self, TypeVar
 
 import cloudpickle
 import psutil
@@ -58,7 +59,8 @@ class Child:
     log. An error of a type in `reraise` is raised here as that type, and any other as a ChildError.
 
     With `grace_seconds` it is a job with work of its own to save: it has a new interpreter,
-    prints to this process's screen, and is sent SIGTERM that long before it is killed.
+    prints to this process's screen, and is sent SIGTERM that long before it is killed. With
+    `on_output`, a thread passes each line that the job prints to that function instead.
     """
 
     def __init__(
@@ -70,20 +72,27 @@ class Child:
         reraise: Sequence[type[Exception]] = (),
         environment: Mapping[str, str] | None = None,
         grace_seconds: float = 0.0,
+        on_output: Callable[[str], None] | None = None,
     ) -> None:
         self._name, self._grace_seconds = name, grace_seconds
         self._status: int | None = None
         self._last_line, self._is_busy = "", False
         self._output = None if grace_seconds else tempfile.TemporaryFile()  # noqa: SIM115
         self._process: fork_server.Forked | subprocess.Popen[bytes]
+        self._reader: threading.Thread | None = None
         if fork and fork_server.IS_SAFE and self._output and environment is None:
             self._process = fork_server.Forked(tuple(preload), self._output)
         else:
             pipe = subprocess.PIPE
             command = python_command(child.serve_job if grace_seconds else child.serve)
+            output = pipe if on_output else self._output
             self._process = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=self._output, env=environment
+                command, stdin=pipe, stdout=pipe, stderr=output, env=environment
             )
+            if on_output:
+                terms = self._process.stderr, on_output
+                self._reader = threading.Thread(target=_forward, args=terms, daemon=True)
+                self._reader.start()
         self.pid = self._process.pid
         assert self._process.stdout and self._process.stdin
         self._channel = Channel(self._process.stdout, self._process.stdin)
@@ -139,6 +148,10 @@ class Child:
         if answer[0] != "done":
             raise answer[1] if answer[0] == "raised" else ChildError(answer[1])
 
+    def reply(self, answer: Any) -> None:
+        """Answers the value that the child has just sent with `ask`."""
+        self._channel.send(answer)
+
     def close(self) -> int:
         """End the child and all that it has started. Returns its exit status."""
         if self._status is None:
@@ -150,6 +163,8 @@ class Child:
             self._status = self._process.wait()
             self._channel.close()
             self._log_output()
+            if self._reader:
+                self._reader.join(_EXIT_SECONDS)
         return self._status
 
     def _let_it_exit(self) -> None:
@@ -172,6 +187,12 @@ class Child:
                 _LOG.info("%s wrote:\n%s", self._name, text)
             before_stack = text.partition("Fatal Python error")[0].strip()
             self._last_line = before_stack.rpartition("\n")[2]
+
+
+def _forward(output: IO[bytes], on_output: Callable[[str], None]) -> None:
+    with output:
+        for line in output:
+            on_output(line.decode(errors="replace"))
 
 
 def helper_pids() -> set[int]:

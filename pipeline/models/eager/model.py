@@ -191,9 +191,9 @@ class EagerModel(Model):
         moved.device = device
         return moved
 
-    def save(self, folder: Path) -> Path:
+    def save(self, folder: Path | str) -> Path:
         """The weights alone. `load_model` reads them as the checkpoint of the same factory."""
-        path = folder / "model.pt"
+        path = self._file_to_save(folder, ".pt")
         torch.save(self.module.state_dict(), path)
         return path
 

@@ -194,10 +194,11 @@ class GraphModel(ExportedModel):
             self._qat_weights = GraphModel(without_quantizers(self.on("cpu").module), provenance)
         return self if self.provenance.precision == "float" else self._qat_weights
 
-    def save(self, folder: Path) -> Path:
+    def save(self, folder: Path | str) -> Path:
+        path = self._file_to_save(folder, ".pt2")
         if self.provenance.precision == "quantized" and self._qat_weights is not None:
-            self._qat_weights.save_as_qat_weights(folder)
-        return self.write(folder / "model.pt2")
+            self._qat_weights.save_as_qat_weights(path.parent)
+        return self.write(path)
 
     def provenance_json(self) -> str:
         return self.provenance.to_json(self.size_bytes())

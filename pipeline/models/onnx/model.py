@@ -16,7 +16,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from pipeline.core.errors import InputError, with_home
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, InputSpec
 from pipeline.models.base import Model, Provenance, Trace, Weight
 from pipeline.models.exported import ExportedModel, Filling
@@ -305,10 +305,7 @@ class OnnxModel(ExportedModel):
 
     def save(self, folder: Path | str) -> Path:
         """Into a folder, or as the file that a path with its `suffix` names."""
-        path = with_home(folder)
-        if path.suffix.lower() != self.suffix or path.is_dir():
-            path = path / f"model{self.suffix}"
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path = self._file_to_save(folder, self.suffix)
         if self._qat_weights is not None:
             self._qat_weights.save_as_qat_weights(path.parent)
         return self.file.write(path)

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
-from pipeline.core.errors import InputError, with_home
+from pipeline.core.errors import InputError
 from pipeline.data.batch import Batch, Data, InputSpec
 from pipeline.models.base import Model, Trace, Weight
 from pipeline.models.export_check import HALF_PRECISION_DB, OTHER_KERNELS_DB, require_alike
@@ -102,9 +102,7 @@ class PteFile(ExportedModel):
 
     def save(self, folder: Path | str) -> Path:
         """Into a folder, or as the file that a path ending in .pte names."""
-        path, program = with_home(folder), self.program
-        path = path if path.suffix.lower() == ".pte" and not path.is_dir() else path / "model.pte"
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path, program = self._file_to_save(folder, ".pte"), self.program
         path.write_bytes(program)
         return path
 
