@@ -1,4 +1,4 @@
-"""Errors that users read, and the helpers that word them."""
+"""The errors that users see, and helpers that build their messages."""
 
 from __future__ import annotations
 
@@ -35,15 +35,15 @@ class InputError(ValueError):
 
 
 class NoLayersError(InputError):
-    """An analysis by layer has no model whose layers can be read. Its stage is skipped."""
+    """A per-layer analysis cannot read the layers of its models. Its stage is skipped."""
 
 
 class UnfitRuntimeError(InputError):
-    """The runtime takes no model of this kind. In a sweep over runtimes, the stage is skipped."""
+    """The runtime cannot run this kind of model. In a sweep over runtimes, the stage is skipped."""
 
 
 class DeviceAbsentError(RuntimeError):
-    """The device asked for is not there. A stage that raises this is skipped, not failed."""
+    """The requested device is not available. A stage that raises this is skipped, not failed."""
 
 
 class ReportError(Exception):
@@ -51,7 +51,7 @@ class ReportError(Exception):
 
 
 class CannotWriteError(ReportError, OSError):
-    """The file system refused a file of a report."""
+    """One of a report's files could not be written."""
 
     def __init__(self, path: Path, cause: OSError) -> None:
         OSError.__init__(self, cause.errno, cause.strerror or str(cause), str(path))
@@ -61,14 +61,14 @@ class CannotWriteError(ReportError, OSError):
 
 
 class RefusingParser(argparse.ArgumentParser):
-    """Bad arguments are refused like any other input, where argparse would exit with 2."""
+    """Raises an InputError for bad arguments, where argparse would exit with status 2."""
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See --help.")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to a refusal: the nearest choice, or else all of them."""
+    """A sentence for an error message. It suggests the nearest choice, or lists all choices."""
     known = sorted(choices)
     folded = {choice.lower(): choice for choice in known}
     close = [folded[match] for match in difflib.get_close_matches(word.lower(), folded, n=1)]
@@ -81,7 +81,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def clipped(cell: str) -> str:
-    """A cell of the user's data, for a message. That reaches the report, so a text is cut short."""
+    """Shortens a cell of the user's data for a message, since messages are stored in reports."""
     is_name = len(cell) <= _NAME_CHARS and len(cell.split()) <= _NAME_WORDS
     return cell if is_name else f"{cell[:_CLIPPED_CHARS]}..."
 
@@ -91,11 +91,11 @@ def with_home(path: str | os.PathLike[str]) -> Path:
     try:
         return Path(path).expanduser()
     except RuntimeError as error:
-        raise InputError(f"{path} is in the home of no known user.") from error
+        raise InputError(f"{path} starts with ~NAME, but there is no such user.") from error
 
 
 def lack_of_room(error: BaseException | None) -> OSError | None:
-    """The full disk, quota or limit on file size behind an error, however it was wrapped."""
+    """The OSError for a full disk, a quota or a file size limit that caused this error, if any."""
     seen = set()
     while error is not None and id(error) not in seen:
         if isinstance(error, OSError) and error.errno in _REMEDIES_FOR_ROOM:

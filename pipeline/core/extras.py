@@ -1,4 +1,4 @@
-"""The optional packages, and how to tell a user who lacks one."""
+"""The optional packages, and the message that says how to install a missing one."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import shlex
 import subprocess
 import sys
 
-# As in pyproject.toml. A test holds the two together.
+# As in pyproject.toml. A test checks that the two agree.
 REQUIREMENTS = {
     "timm": "timm>=1.0",
     "transformers": "transformers>=4.45 mobius-onnx>=0.1,<0.2",
@@ -20,7 +20,7 @@ REQUIREMENTS = {
     "submitit": "hydra-submitit-launcher>=1.2",
     "memray": "memray>=1.13",
 }
-# The extra of each module that code imports. The launchers are Hydra's to find.
+# The extra that provides each module that we import. Hydra imports the launchers itself.
 MODULES = {
     **{name: name for name in ("timm", "transformers", "tensorboard", "memray")},
     **{name: name for name in ("openvino", "executorch")},
@@ -31,7 +31,7 @@ MODULES = {
 
 
 def missing(extra: str, what: str = "") -> str:
-    """The refusal for `what`, which is the extra itself unless it is named."""
+    """The message for a missing extra. `what` names the missing module, if that differs."""
     if extra == "memray" and sys.platform == "win32":
         return "memray does not run on Windows"
     return (
@@ -41,8 +41,8 @@ def missing(extra: str, what: str = "") -> str:
 
 
 def install_command(extra: str) -> str:
-    """It names the package, since a wheel's user has no checkout to install the extra from, and
-    this Python, since the `pip` on the PATH may be another's."""
+    """The command names the packages, since a wheel's user has no checkout to install from. It
+    also names this interpreter, since the `pip` on the PATH may belong to another one."""
     if importlib.util.find_spec("pip") is not None:
         installer = [sys.executable, "-m", "pip", "install"]
     else:  # uv puts no pip into its environments

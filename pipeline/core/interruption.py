@@ -1,7 +1,7 @@
-"""Turns Ctrl-C, SIGTERM and SIGHUP into a KeyboardInterrupt, at moments when one does no harm.
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a KeyboardInterrupt, but only where that is safe.
 
-While a command is `listening`, a signal is only noted. It is raised inside `Interruptible` blocks,
-and again at their end, since the code in them may swallow it or wrap it in another error.
+While a command is `listening`, a signal is only recorded. It is raised inside `Interruptible`
+blocks, and again at their end, since their code may swallow it or wrap it in another error.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import Any
 INTERRUPTED = 130
 STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
 
-_ECHO_SECONDS = 1.0  # `make`, `timeout` and a sweep pass on what the terminal has sent to all
+_ECHO_SECONDS = 1.0  # `make`, `timeout` and a sweep forward the terminal's signal a second time
 
 Handler = Callable[[int, FrameType | None], None]
 
@@ -39,7 +39,7 @@ _has_listened = False
 
 @contextmanager
 def listening(last_resort: Callable[[], None]) -> Iterator[None]:
-    """`last_resort` is called before the process exits from within a block that would not end."""
+    """Records stop signals. `last_resort` runs before a forced exit from a block that is stuck."""
     global _listener, _has_listened
     earlier, _listener = _listener, _Listener(last_resort)
     try:
@@ -55,7 +55,7 @@ def has_listened() -> bool:
 
 
 class Interruptible:
-    """Work that a signal breaks off. Without `unwind`, it ends the process there and then."""
+    """A block that a signal may interrupt. Without `unwind`, a signal ends the process at once."""
 
     def __init__(self, unwind: bool = True) -> None:
         self.unwind = unwind
@@ -69,7 +69,7 @@ class Interruptible:
     def __exit__(self, *raised: object) -> None:
         if _listener is not None:
             _listener.block = None
-            for number in _listener.replaced:  # a training library may have put in its own
+            for number in _listener.replaced:  # a training library may have replaced our handler
                 signal.signal(number, _hear)
         raise_if_stopped()
 
@@ -81,20 +81,20 @@ def raise_if_stopped() -> None:
 
 
 def note(number: int) -> None:
-    """For a handler that stands in for ours."""
+    """Records a stop signal. A handler that replaces ours calls this too."""
     if _listener is not None and _listener.heard is None:
         _listener.heard, _listener.heard_at = number, time.monotonic()
-        if hasattr(signal, "SIGCHLD"):  # a DataLoader's would raise as its workers die
+        if hasattr(signal, "SIGCHLD"):  # a DataLoader's handler would raise as its workers die
             signal.signal(signal.SIGCHLD, lambda number, frame: None)
 
 
 def is_echo() -> bool:
-    """Whether a signal that comes now is the first one over again."""
+    """Whether a signal that arrives now is only a forwarded copy of the first signal."""
     return _listener is not None and time.monotonic() - _listener.heard_at < _ECHO_SECONDS
 
 
 def cause() -> str:
-    """What stopped the run, in the words of its manifest."""
+    """What stopped the run, as a phrase for the manifest."""
     return stopped_by(_listener.heard if _listener and _listener.heard else signal.SIGINT)
 
 
@@ -110,7 +110,7 @@ def exit_now() -> None:
 
 
 def on_stop_signals(handler: Handler | signal.Handlers) -> dict[int, Any]:
-    """Returns the handlers that it replaced. A signal that is ignored, as under nohup, stays so."""
+    """Installs a handler and returns the old ones. A signal that nohup ignores stays ignored."""
     if threading.current_thread() is not threading.main_thread():
         return {}
     heard = (number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN)
@@ -129,7 +129,7 @@ def handling(handler: Handler) -> Iterator[dict[int, Any]]:
 
 @contextmanager
 def signals_put_off() -> Iterator[None]:
-    """For a step that must not stop halfway, such as submitting jobs whose ids are yet to come."""
+    """Delays signals during a step that must not stop halfway, such as submitting jobs."""
     heard: list[int] = []
     try:
         with handling(lambda number, frame: heard.append(number)):

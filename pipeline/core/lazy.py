@@ -26,7 +26,7 @@ def lazy_names(
 
 
 def make_callable(package: ModuleType, home: str) -> None:
-    """For a subpackage that has the name of a public function, which Python would hide with it."""
+    """Lets a subpackage be called as the public function of the same name, which it would hide."""
 
     class Package(ModuleType):
         @property

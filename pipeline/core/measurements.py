@@ -29,7 +29,7 @@ class Standard:
     about: About
     higher_is_better: bool = True
     relative: bool = False
-    read: Callable[[Row], Row] | None = None  # its fields, where no column has its name
+    read: Callable[[Row], Row] | None = None  # reads it from a row that has no column of its name
 
 
 def _sqnr(column: str, state: str = "state") -> Callable[[Row], Row]:
@@ -100,7 +100,7 @@ TIMINGS = ("speedup", "median_ms", "min_ms", "iqr_ms", "p90_ms", "fps")
 
 
 def conditions_text(own: Row) -> str:
-    """The conditions that tell one run's measurements apart."""
+    """Describes the conditions of a measurement, such as its runtime, device and batch size."""
     threads = own.get("threads") and f"{own['threads']} thread{'s' * (own['threads'] != 1)}"
     batch = own.get("batch_size") and f"batch {own['batch_size']}"
     context = own.get("context_length") and f"context {own['context_length']}"
@@ -109,11 +109,14 @@ def conditions_text(own: Row) -> str:
 
 
 def measured(rows: Iterable[Row], *names: str, **fields: Any) -> list[Measurement]:
-    """A measurement of each name from each row.
+    """Makes a `Measurement` from each row, for each of the column `names`.
 
-    A row gives the value in the column NAME, and its interval in NAME_low and NAME_high. Its
-    `model`, `reference`, `layer`, `call`, `covers`, `output`, `reason` and `samples` are taken
-    too. `fields` hold for all, such as `unit`, `higher_is_better` or further `conditions`.
+    A row gives the value in the column NAME, and its interval in NAME_low and NAME_high. The row's
+    `model`, `reference`, `layer`, `call`, `covers`, `output`, `reason` and `samples` are copied
+    too. Give a value that you could not measure as None, with a `reason`; a limit on it fails.
+
+    `fields` apply to every measurement, such as `unit`, `higher_is_better`, further `conditions`,
+    or the `tolerance` for `diff`.
     """
     return [it for row in rows for it in _of_row(row, names, fields)]
 
@@ -134,7 +137,7 @@ def _of_row(row: Row, names: tuple[str, ...], fields: Row) -> Iterator[Measureme
             }
             own |= known.read(row) if known.read else {}
         own = shared | own | fields
-        # In a layer's row, a column such as `device` is a result and no condition.
+        # In a layer's row, a column such as `device` is a result and not a condition.
         keys = () if "layer" in row else _CONDITIONS.get(own.get("about", "other"), ())
         conditions = {key: row.get(key) for key in keys} | fields.get("conditions", {})
         own["conditions"] = {key: it for key, it in conditions.items() if it is not None}

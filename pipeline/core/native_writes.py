@@ -13,7 +13,7 @@ from pipeline.core.interruption import signals_put_off
 
 @contextmanager
 def unfailing_file(path: Path) -> Iterator[io.FileIO]:
-    """Open for writing. A full disk or a signal is raised only when the block is over."""
+    """Opens a file for writing. A write error or a signal is raised only after the block ends."""
     with signals_put_off(), _UnfailingFile(path, "w") as file:
         yield file
     if file.fault is not None:

@@ -15,7 +15,7 @@ from pipeline.core.errors import InputError, describe, did_you_mean
 
 Reference = str | Mapping[str, Any] | Callable[..., Any]
 
-# Our own factories that are nothing without an extra, so that a config is refused at once.
+# Built-in factories that need an extra. Without it, the config is refused before the run starts.
 _NEEDS = {"pipeline.models.hub.timm": "timm", "pipeline.models.hub.huggingface": "transformers"}
 
 
@@ -42,7 +42,7 @@ def require_module(reference: str | Mapping[str, Any]) -> None:
         return
     if spec is None:
         raise InputError(_missing_module(parts[0]))
-    # A plain folder defines no names of its own, so what follows must be a file or folder too.
+    # A folder without __init__.py defines no names, so the next part must be a file or a folder.
     for part in parts[1:-1]:
         if spec.origin is not None:
             return
@@ -103,7 +103,7 @@ def build(reference: Reference, **extra: Any) -> Any:
 
 
 def as_callable(reference: Reference) -> Callable[..., Any]:
-    """A loss or metric. A class, such as `torch.nn.L1Loss`, is instantiated first."""
+    """A loss or a metric as a function. A class, such as `torch.nn.L1Loss`, is instantiated."""
     function = function_of(reference)
     if isinstance(function, type):
         return build(reference)

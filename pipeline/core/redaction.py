@@ -1,7 +1,7 @@
 """Keeps secrets out of what is stored and shown.
 
-A secret is known by its place: under a key such as `api_key`, in a URL, or in an environment
-variable. Once it is remembered, it is also found wherever it turns up, as in an error's message.
+A secret is recognised by where it is: under a key such as `api_key`, in a URL, or in an
+environment variable. Once it is remembered, it is also masked wherever else it appears.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _MAPS_OF_NAMES = {"names", "classes", "shape", "dtype"}  # their keys name layer
 _SIGNS_A_URL = {"key", "sig", "signature", "x-amz-signature", "x-goog-signature"}
 _IN_URL = re.compile(
     r"://[^\s/:@'\"]*:(?!\d*/)([^\s/'\"]+|[^\s@'\"]+)@"  # a password
-    r"|https?://([^\s/:@'\"]+)@"  # a token in a user's place
+    r"|https?://([^\s/:@'\"]+)@"  # a token in place of a user name
     r"|[?&](?P<name>[\w-]+)=([^\s&#'\"]+)"
 )
 _ASSIGNMENT = re.compile(
@@ -44,7 +44,7 @@ _ASSIGNMENT = re.compile(
 _OPAQUE = re.compile(r"""[\['"]*(sk-|hf_|(?=[\w-]*[A-Za-z0-9]{16})(?=[\w-]*\d))""")
 _SCHEME = re.compile(r"^(bearer|basic|token)\s+", re.IGNORECASE)
 _INTERPOLATION = re.compile(r"(?<!\\)\$\{(?:[^{}]|\{[^{}]*\})*\}")
-# Shorter ones are ordinary words and numbers too. They are masked in their place, and in messages.
+# A shorter secret may be an ordinary word too. It is masked in configs and messages only.
 DISTINCTIVE_CHARS = 8
 _FEWEST_CHARS = 4
 
@@ -89,7 +89,7 @@ def remember_variable(name: str) -> None:
 
 
 def remember_environment() -> None:
-    """Libraries read some, such as HF_TOKEN, with no word of it in the config."""
+    """Libraries read secrets such as HF_TOKEN from the environment, and no config mentions them."""
     for name, value in os.environ.items():
         is_word = re.fullmatch(r"[a-z_]{0,16}", value)  # a setting, such as `disabled`
         if is_secret_variable(name) and len(value) >= DISTINCTIVE_CHARS and not is_word:
@@ -105,12 +105,12 @@ def remember_overrides(overrides: Sequence[str]) -> None:
     for override in overrides:
         for start, end in _override_spans(override):
             written = override[start:end]
-            for piece in (written, *re.split(r"[,\[\]{}]", written)):  # a list's, or a sweep's
+            for piece in (written, *re.split(r"[,\[\]{}]", written)):  # list or sweep items
                 remember(piece.strip("'\" "))
 
 
 def remembered() -> dict[str, str]:
-    """For another process of the run to `adopt`."""
+    """The known secrets, which another process of the run can `adopt`."""
     return dict(_known)
 
 
@@ -124,14 +124,14 @@ def secrets_in(settings: Any) -> Iterator[tuple[Place, str]]:
 
 
 def redact(text: str, fewest_chars: int = _FEWEST_CHARS) -> str:
-    """A message or a log, without the remembered secrets and without those in URLs."""
+    """Masks the remembered secrets, and any secrets in URLs, in a message or a log."""
     if pattern := _known and _any_of(tuple(_known), fewest_chars):
         text = pattern.sub(lambda found: _known[found[0]], text)
     return _masked(text, _url_spans(_blanked(text))) if "://" in text else text
 
 
 def redacted(content: Any) -> Any:
-    """Results, in which a column named `token` holds no secret and a short word is a name."""
+    """Masks long secrets in a result. Keys are ignored, since a column may be named `token`."""
     if isinstance(content, dict):
         return {key: redacted(item) for key, item in content.items()}
     if isinstance(content, list):
@@ -140,7 +140,7 @@ def redacted(content: Any) -> Any:
 
 
 def masked_settings(settings: Any) -> Any:
-    """A config, or a part of one. Its interpolations stay as they are."""
+    """Masks the secrets in a config or a part of a config. Interpolations stay as they are."""
 
     def masked(place: Place, value: Any) -> Any:
         spans = list(_spans(place, value))
@@ -154,8 +154,8 @@ def masked_overrides(overrides: Sequence[str]) -> list[str]:
 
 
 def scrub(path: Path) -> None:
-    """For a log that native code and other programs write. It is changed in place and keeps its
-    length, so they can go on, and a full disk is no obstacle."""
+    """Masks secrets in a log that native code and other programs write. The file is edited in
+    place and keeps its length, so the writers can go on, and this works on a full disk."""
     with suppress(OSError), path.open("r+b") as file:
         size = os.fstat(file.fileno()).st_size  # a link to a device would never end
         text = file.read(size).decode(errors="surrogateescape")
@@ -209,7 +209,7 @@ def _override_spans(override: str) -> Iterator[tuple[int, int]]:
 
 
 def _embedded_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Such as `export HF_TOKEN=...`, a header's line, or a mapping in an override."""
+    """Finds secrets inside a text, as in `export HF_TOKEN=...`, an HTTP header or an override."""
     yield from _url_spans(text)
     for found in _ASSIGNMENT.finditer(text):
         is_layer = found[0].endswith(":") and "{" not in text  # as in `token:mul`
@@ -227,14 +227,14 @@ def _url_spans(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _is_ordinary(text: str) -> bool:
-    """A switch, a token of a vocabulary, or the file that holds the secret."""
+    """Whether a value is no secret: a boolean, a vocabulary token, or the path of a file."""
     text = text.strip("'\"")
     is_file = ("/" in text or "." in text) and os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
     return is_file or bool(re.fullmatch(r"(?i:true|false|null|)|\?\?\?|<[^<>]*>|\[[A-Z_]+\]", text))
 
 
 def _blanked(text: str) -> str:
-    """An interpolation only names a secret."""
+    """Blanks out interpolations, since they name a secret without containing it."""
     return _INTERPOLATION.sub(lambda found: "\0" * len(found[0]), text)
 
 

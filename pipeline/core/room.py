@@ -16,7 +16,7 @@ _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def require_room(what: str, memory: int, disk: int) -> None:
-    """Both are the least bytes that it takes, so that nothing is refused that could fit."""
+    """`memory` and `disk` are lower bounds in bytes, so work that could fit is never refused."""
     free = min([psutil.virtual_memory().available, *_group_limits()]) + psutil.swap_memory().free
     if memory > free:
         raise InputError(
@@ -26,12 +26,12 @@ def require_room(what: str, memory: int, disk: int) -> None:
     if disk > (free := shutil.disk_usage(folder := tempfile.gettempdir()).free):
         raise InputError(
             f"{what} take {disk / 1e9:.3g} GB in {folder}, which has {free / 1e9:.3g} GB free. "
-            "Set TMPDIR to a folder with more."
+            "Set TMPDIR to a folder with more free space."
         )
 
 
 def _group_limits() -> Iterator[int]:
-    """Those of a container or a batch job, in either version of cgroups. psutil sees neither."""
+    """The memory limits of a container or a batch job (cgroups 1 or 2), which psutil ignores."""
     for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.is_file() else ():
         own = Path(line.split(":", 2)[2].lstrip("/"))
         for group in (own, *own.parents) if line.split(":")[1] in ("", "memory") else ():

@@ -1,4 +1,4 @@
-"""Temporary folders that name their process, so that those of a killed one can be cleared away."""
+"""Temporary folders named after their process, so that a killed process's folders can be found."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def clear_abandoned(also_of: int | None = None) -> None:
-    """Remove the folders of dead processes, and of the one `also_of`, which is about to end."""
+    """Remove the folders of dead processes, and those of `also_of`, which is about to end."""
     with suppress(OSError):
         for path in Path(tempfile.gettempdir()).glob(f"{_prefix()}*-*"):
             pid = path.name.removeprefix(_prefix()).partition("-")[0]
@@ -30,7 +30,7 @@ def clear_abandoned(also_of: int | None = None) -> None:
 
 @cache
 def process_space() -> str:
-    """Hosts and containers may share a folder, and number their processes apart."""
+    """Identifies this host and container. Others may share the folder and reuse process ids."""
     place = platform.node()
     with suppress(OSError):
         place += str(Path("/proc/self/ns/pid").stat().st_ino)

@@ -1,4 +1,4 @@
-"""Keeps the libraries that we load from reporting to their makers."""
+"""Switches off the telemetry of the libraries that we load."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 
 
 def switch_off() -> None:
-    """Each library reads its variable once, as it loads. One that has loaded is told directly.
+    """Each library reads its variable at import. One that is imported already is told directly.
 
     A user who sets a variable to 0 keeps that library's telemetry.
     """

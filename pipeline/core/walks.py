@@ -1,4 +1,4 @@
-"""Walks over any graph."""
+"""Traversal of any directed graph."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ Vertex = TypeVar("Vertex")
 
 
 def reachable(starts: Iterable[Vertex], step: Callable[[Vertex], Iterable[Vertex]]) -> set[Vertex]:
-    """The vertices that one step or more lead to."""
+    """The vertices that can be reached from `starts` in one or more steps."""
     found: set[Vertex] = set()
     waiting = list(starts)
     while waiting:

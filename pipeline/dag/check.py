@@ -34,7 +34,7 @@ from pipeline.tasks.options import given_limits
 _NAMED_GROUPS: dict[str, type[configs.Options]] = {"recipe": Recipe, "target": Target}
 _PROBLEMS_SHOWN = 30
 
-References = Mapping[redaction.Place, str]  # as written: values that must not be stored resolved
+References = Mapping[redaction.Place, str]  # interpolations that must be stored unresolved
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Experiment:
     settings: Settings
     stages: dict[str, Stage]  # in running order
     needs: dict[str, list[str]]
-    config: dict[str, Any]  # reruns as it is, without the folders that it was composed from
+    config: dict[str, Any]  # complete, so it reruns without the user's config folders
     profiler: ProfilerChoice | None = None
     stored_config: dict[str, Any] = field(default_factory=dict)  # with `references` unresolved
 
@@ -112,7 +112,7 @@ def _masked_values(config: Mapping[str, Any]) -> list[str]:
 
 
 def _unresolved(saved: Any, given: Any, references: References, place: redaction.Place = ()) -> Any:
-    """A recipe or a target that was written out stays so."""
+    """Puts the interpolations back, except in a recipe or a target that was written out in full."""
     if place in references and saved == given:
         return Interpolation(references[place])
     if isinstance(saved, Mapping) and isinstance(given, Mapping):
@@ -187,7 +187,7 @@ def _parse(stage_id: str, draft: Draft, written: Mapping[str, Any]) -> Stage:
 
 
 def _with_groups(stage_id: str, draft: Draft, groups: Groups, problems: list[str]) -> Draft:
-    """Merged here and not by interpolation, where overriding one key would drop the others."""
+    """Merges in the groups' entries. With an interpolation, one override would drop the rest."""
     options = dict(draft.options)
     if _takes_source_group(draft.stage_class, options):
         own = {
@@ -230,7 +230,7 @@ def _takes_source_group(stage: type[Stage], options: Mapping[str, Any]) -> bool:
 
 
 def _as_written(problem: str, stage_id: str, draft: Draft, written: Mapping[str, Any]) -> str:
-    """A fault in a group's entry goes under the key that the user typed, and so is listed once."""
+    """Reports a fault in a group's entry once, under the key that the user typed."""
     rest = problem.removeprefix(f"stages.{stage_id}")
     option = rest.split(":")[0].removeprefix(".").split(".")[0]
     if _takes_source_group(draft.stage_class, written) and option not in written:
@@ -244,7 +244,7 @@ def _standalone(
     written: Mapping[str, Any],
     stages: Mapping[str, Stage],
 ) -> dict[str, Any]:
-    """The config with the recipes and targets that only the user's folders hold written out."""
+    """The config, with any recipe or target from the user's folders written out in full."""
 
     def inlined(group: str, entry: Any) -> Any:
         if not isinstance(entry, str) or (

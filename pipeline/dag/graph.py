@@ -57,7 +57,7 @@ class Draft:
 def without_orphans(written: Mapping[str, Any]) -> dict[str, Any]:
     """Leaves out a stage marked `optional` when a stage that it names has been dropped.
 
-    Only built-in analyses can have the mark: a user's own may have an option of that name.
+    This applies only to built-in analyses, since a user's analysis may have such an option itself.
     """
     kept = {}
     for stage_id, options in written.items():
@@ -73,8 +73,8 @@ def without_orphans(written: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_idle_makers(drafts: Mapping[str, Draft]) -> tuple[dict[str, Draft], dict[str, str]]:
-    """Leaves out the stages that have nothing to make, and the data that only they read. So an
-    experiment for torch models takes an ONNX file too. Also gives who stands in for each."""
+    """Leaves out the stages that have nothing to make, and the data that only they read. This lets
+    an experiment for torch models take an ONNX file. Also returns the stage that replaces each."""
     kept, stand_ins = dict(drafts), dict[str, str]()
     for _, stage_id in itertools.product(drafts, drafts):  # they may be listed in any order
         if stage_id not in kept:
@@ -98,9 +98,10 @@ def without_idle_makers(drafts: Mapping[str, Draft]) -> tuple[dict[str, Draft], 
 
 
 def with_implied_models(drafts: Mapping[str, Draft]) -> dict[str, Draft]:
-    """Gives images, text and random input the model that they are for, where they name none.
+    """Sets `model` on a stage that loads images, text or random input and names no model.
 
-    It is the first model that is run on the data. One from a factory knows more than a file.
+    It is the first model that runs on the data. A factory's model is preferred to a file, since it
+    says more about its input.
     """
     users: dict[str, list[str]] = defaultdict(list)
     for draft in drafts.values():
@@ -122,7 +123,7 @@ def with_implied_models(drafts: Mapping[str, Draft]) -> dict[str, Draft]:
 def with_implied_targets(
     drafts: Mapping[str, Draft], written: Mapping[str, Any]
 ) -> dict[str, Draft]:
-    """A model is quantized for the first target that it is placed on, unless it has its own."""
+    """A stage with no `target` gets that of the first `deploy_device` stage to read its model."""
     completed = dict(drafts)
     for draft in (it for it in drafts.values() if it.options.get("kind") == "deploy_device"):
         for stage_id in (it for _, model in draft.edges() for it in _makers(model, drafts)):
@@ -134,7 +135,7 @@ def with_implied_targets(
 
 
 def _makers(stage_id: str, drafts: Mapping[str, Draft]) -> Iterator[str]:
-    """The stages that a model was made through, from its own back to its `load_model`."""
+    """The stages that led to a model, from the last one back to its `load_model`."""
     for _ in drafts:  # bounded, since cycles are reported only later
         if stage_id in drafts:
             yield stage_id
@@ -142,7 +143,7 @@ def _makers(stage_id: str, drafts: Mapping[str, Draft]) -> Iterator[str]:
 
 
 def edge_problems(drafts: Mapping[str, Draft], ids: Collection[str]) -> Iterator[str]:
-    """`ids` also holds the stages that have no draft, whose own faults are reported already."""
+    """Finds bad edges and cycles. `ids` includes stages too faulty to have a draft."""
     for stage_id, draft in drafts.items():
         for option, target in draft.edges():
             where = f"stages.{stage_id}.{option}"
@@ -159,7 +160,7 @@ def edge_problems(drafts: Mapping[str, Draft], ids: Collection[str]) -> Iterator
 
 
 def running_order(needs: Mapping[str, list[str]]) -> list[str]:
-    """As listed, except that a stage waits for those that it needs."""
+    """The order in the config, except that each stage comes after the stages that it needs."""
     ids = list(needs)
     positions = {stage_id: position for position, stage_id in enumerate(ids)}
     sorter = graphlib.TopologicalSorter(needs)
@@ -180,7 +181,7 @@ def _cycles(needs: dict[str, list[str]]) -> Iterator[str]:
             graphlib.TopologicalSorter(needs).prepare()
         except graphlib.CycleError as error:
             cycle = error.args[1]
-            yield f"stages: a cycle: {' -> '.join(cycle)}"
+            yield f"stages: these need each other in a cycle: {' -> '.join(cycle)}"
             needs = {
                 stage_id: targets for stage_id, targets in needs.items() if stage_id not in cycle
             }

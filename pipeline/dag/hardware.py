@@ -1,4 +1,4 @@
-"""What the manifest says of the machine that only torch and onnxruntime can tell."""
+"""The facts about the machine that the manifest gets from torch and onnxruntime."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def _processor_flags(capabilities: Mapping[str, Any]) -> list[str] | None:
 
 
 def _nvidia_gpus() -> list[dict[str, str]] | None:
-    """All of the host's, as the driver lists them."""
+    """The name and driver version of each of the host's GPUs."""
     listed = tool_output("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
     if not listed:
         return None

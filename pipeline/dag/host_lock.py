@@ -1,4 +1,4 @@
-"""Lets the runs on a host compute side by side, and time only one at a time with none computing.
+"""Lets the runs on a host compute side by side, but gives each timing the host to itself.
 
 A read-write lock keeps them apart. It cannot tell who holds it or who came first, so each run also
 leaves an empty file whose name describes its turn.
@@ -57,7 +57,7 @@ class Turn(NamedTuple):
 
 
 class HostLock:
-    """One run's turns. It ends one before it asks for the next, so no two wait for each other."""
+    """One run's use of the lock. It ends a turn before it asks for the next, to avoid deadlock."""
 
     def __init__(self, patience_seconds: float = math.inf) -> None:
         self.waited_seconds = 0.0  # over all its turns
@@ -107,7 +107,7 @@ class HostLock:
         self._turn, self._lock, self._is_locked = None, None, False
 
     def company(self) -> set[int] | None:
-        """The processes that work now although this turn excludes them. None if it is unknown."""
+        """The other runs that are working during this turn, despite the lock. None if unknown."""
         if self._turn is not None and all(turn.alone for turn in self._outer):
             with suppress(OSError):
                 holders = [turn for turn in self._rivals(self._turn) if turn.holds]
@@ -121,7 +121,7 @@ class HostLock:
         while True:
             rivals = [turn for turn in self._rivals(own) if turn.holds or turn < own]
             ahead = [turn for turn in rivals if turn.since_ns not in self._passed]
-            # One that was passed may still hold the lock, so this run then goes without it.
+            # A run that we stopped waiting for may still hold the lock. We then go on without it.
             if not ahead and (self._acquire(own) or rivals or self._has_given_up):
                 return
             waited = time.monotonic() - start
@@ -148,7 +148,7 @@ class HostLock:
         return self._is_locked
 
     def _rivals(self, own: Turn) -> list[Turn]:
-        """A run that a stage started works in that stage's turn, against its siblings only."""
+        """The turns that conflict with `own`. A nested run competes only with its siblings."""
         siblings = (t for t in turns(self._folder) if t != own and t.within == own.within)
         return [turn for turn in siblings if turn.alone or own.alone]
 
@@ -163,7 +163,7 @@ def patience(default: float = math.inf) -> float:
 
 
 def host_folder() -> Path:
-    """One for all users and containers. Slurm gives each job its own TMPDIR, and often /tmp."""
+    """One folder for all users and containers. Under Slurm, TMPDIR and often /tmp are private."""
     usual = [] if sys.platform == "win32" else ["/var/tmp", "/tmp"]
     base = next((path for path in usual if os.access(path, os.W_OK)), tempfile.gettempdir())
     folder = os.path.expanduser(os.environ.get(FOLDER_VARIABLE) or f"{base}/quantscope-lock")  # noqa: PTH111 - this one never raises
@@ -174,7 +174,7 @@ def host_folder() -> Path:
 
 
 def turns(folder: Path) -> list[Turn]:
-    """Oldest first. The files of dead processes are cleared away."""
+    """The turns of living processes, oldest first. The files of dead processes are removed."""
     found = []
     for path in list(folder.glob(f"{process_space()}.*")):
         with suppress(OSError, TypeError, ValueError):
@@ -187,7 +187,7 @@ def turns(folder: Path) -> list[Turn]:
 
 
 def _make_for_all_users(folder: Path) -> None:
-    # The inner one is not sticky, or Linux would keep one user from opening another's lock.
+    # The inner folder is not sticky, or Linux would keep one user from opening another's lock.
     for path, mode in ((folder.parent, 0o1777), (folder, 0o777)):
         with suppress(FileExistsError):
             path.mkdir(parents=True)

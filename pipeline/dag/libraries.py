@@ -25,7 +25,7 @@ def import_libraries(experiment: Experiment) -> None:
 
 
 def _modules_of(stage: Stage) -> Iterator[str]:
-    """Only what it would import anyway, and none of the user's code, which may compute."""
+    """What a stage would import anyway. The user's code is left out, since it may run torch."""
     if "model" in stage.takes and stage.gives & Product.MODEL:
         yield from ("torch._export.serde.serialize", "torch.ao.quantization.fx._decomposed")
     if stage.measures_time or stage.gives == Product.DEPLOYED:

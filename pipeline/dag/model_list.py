@@ -42,7 +42,7 @@ def model_stages(
         if position not in ids
     }
     names = _distinct_names(hints)
-    # Those whose name is free go first, so that `a_2.onnx` keeps its name beside two `a.onnx`.
+    # Unique names are assigned first, so that `a_2.onnx` keeps its name beside two `a.onnx`.
     for position, name in names.items():
         if name and name.lower() not in taken:
             ids[position] = name
@@ -92,7 +92,7 @@ def _claim(stage_id: Any, taken: set[str], where: str) -> None:
 def _hints(
     stage: Mapping[str, Any], group_entry: Mapping[str, Any], group_name: str | None
 ) -> list[str]:
-    """A name for the model, then what may tell it from a namesake, the most telling first."""
+    """A name for the model, then words that may tell it from a model of the same name."""
     path, factory = stage.get("path"), stage.get("factory")
     target = factory.get("_target_") if isinstance(factory, Mapping) else factory
     if path is None and target is None:

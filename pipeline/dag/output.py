@@ -16,7 +16,7 @@ from pipeline.core.redaction import redact, scrub
 
 
 class SafeStream:
-    """Stands in for a text stream."""
+    """Wraps a text stream. It masks secrets, and ignores errors in writing."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -50,7 +50,7 @@ def safe_output() -> Iterator[None]:
 
 
 class RunLog(logging.Handler):
-    """It keeps a fault for the runner to ask about, so that no stage fails over a line of log."""
+    """The run's log. It keeps a write error for the runner, so that logging never fails a stage."""
 
     def __init__(self, path: Path, file: BinaryIO, screen: Any) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class RunLog(logging.Handler):
             self.handleError(record)
 
     def scrub(self) -> None:
-        """Native code and other programs write to the file directly."""
+        """Masks the secrets that native code and other programs wrote directly to the file."""
         _flush()
         scrub(self._path)
 

@@ -28,14 +28,14 @@ class ProfilerChoice(configs.Options):
     stages: Annotated[list[str] | None, BeforeValidator(_as_list)] = None
 
     def require_stages(self, ids: Collection[str], sound: Mapping[str, Stage]) -> None:
-        """`sound` lacks the stages that have faults of their own."""
+        """Checks the chosen stage ids. `sound` holds only the stages whose options are valid."""
         problems = []
         for stage_id in self.stages or []:
             if stage_id not in ids:
                 problems.append(f"no stage '{stage_id}'. {did_you_mean(stage_id, ids)}")
             elif stage_id in sound and sound[stage_id].measures_time:
                 problems.append(
-                    f"'{stage_id}' measures time, which a profiler would falsify. Leave it out; "
+                    f"'{stage_id}' measures time, which a profiler would distort. Leave it out; "
                     "+experiment=profile shows where a model's time goes."
                 )
         if problems:
@@ -45,7 +45,7 @@ class ProfilerChoice(configs.Options):
         return not stage.measures_time if self.stages is None else stage_id in self.stages
 
     def arguments(self, device: str) -> dict[str, Any]:
-        """For the profiler of a stage that runs on this device."""
+        """The profiler's arguments, for a stage that runs on `device`."""
         return self.model_dump(exclude={"kind", "stages"}, exclude_none=True)
 
 
@@ -73,7 +73,7 @@ class _Memray(ProfilerChoice):
     needs = "memray.Tracker"
 
     min_bytes: NonNegativeInt | None = None
-    small_objects: bool | None = False  # tracing a model makes them by the hundred million
+    small_objects: bool | None = False  # tracing a model allocates hundreds of millions
     native: bool | None = None
 
 

@@ -1,6 +1,6 @@
 """Runs a stage for the runner, or takes its model from the cache.
 
-Whatever goes wrong with the cache costs a reason in the stage's record, and never the stage.
+A problem with the cache is noted in the stage's record, and never fails the stage.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Reuse:
         makes_models = any(isinstance(stage, Maker) for stage in experiment.stages.values())
         self._software = Software() if settings.cache and makes_models else None
         self._samples: dict[str, Samples] = {}
-        # By the content of a model that a stage made: a name that is the same once it is read back.
+        # Maps a model's content hash to a hash that stays the same after saving and loading.
         self._names: dict[str, str] = {}
 
     def outcome(self, context: Context, record: StageRecord) -> Outcome:
@@ -69,7 +69,7 @@ class Reuse:
     def _reused_or_made(self, stage: Maker, context: Context, record: StageRecord) -> Outcome:
         profiler = self._experiment.profiler
         if profiler is not None and profiler.covers(context.stage_id, stage):
-            record.cache_reason = "not cached: the profiler is on it"
+            record.cache_reason = "not cached: this stage is being profiled"
             return stage.run(context)
         if reason := stage.why_not_cached(context):
             record.cache_reason = f"not cached: {reason}"
@@ -91,7 +91,7 @@ class Reuse:
             if outcome is not None:
                 record.status = "cached"
                 return outcome
-            _seed(context)  # the key ran the user's code
+            _seed(context)  # computing the key ran the user's code, which may draw random numbers
             outcome = stage.run(context)
             try:
                 if draft is not None:
@@ -109,7 +109,7 @@ class Reuse:
         return user_code_sha256(context.values[stage.model], data, stage.ingredients(context))
 
     def _inputs(self, stage: Maker, context: Context) -> str:
-        """From the model as it is now, since a stage of the user's may have changed it."""
+        """Hashes the stage's inputs as they are now, since a user's stage may change a model."""
         from pipeline.cache.digests import sha256
         from pipeline.cache.keys import content_sha256
 
@@ -121,7 +121,7 @@ class Reuse:
         return sha256([self._names.get(content, content), *own, *facts, self._software.facts()])
 
     def _name(self, model: Model, key: str) -> None:
-        """With its weights, since a model that is made again may come out otherwise."""
+        """Records a stable hash. It includes the weights, since a rebuilt model may differ."""
         from pipeline.cache.digests import sha256
         from pipeline.cache.keys import content_sha256
 
@@ -132,8 +132,8 @@ class Reuse:
     def _stored(
         self, key: str, stage: Maker, context: Context, record: StageRecord | None
     ) -> Outcome | None:
-        """Only the look with a `record`, which holds the claim, removes a damaged entry: before
-        that, another run may be replacing it."""
+        """The cached outcome, if any. A damaged entry is removed only when `record` is given, which
+        means that we hold the claim. Before that, another run may be replacing the entry."""
         if not self._store.has(key):
             return None
         from pipeline.cache import saved_models
@@ -145,7 +145,7 @@ class Reuse:
             entry.copy_to(folder)
             model = saved_models.read(folder, entry.record.model, context.values[stage.model])
         except Exception as error:
-            if isinstance(error, OSError | MemoryError):  # the entry is not to blame
+            if isinstance(error, OSError | MemoryError):  # the entry itself may be sound
                 raise
             if record is not None and self._store.has(key):  # else it was only evicted
                 _LOG.exception("the cache entry %s is damaged", key)
@@ -163,7 +163,7 @@ class Reuse:
 
     @cached_property
     def _copies(self) -> TemporaryDirectory[str]:
-        """A large model stays in its files, which must outlive the entry."""
+        """A folder for copies of entries. A large model reads its files even after eviction."""
         return scratch.folder()
 
     def _keep(self, draft: Path, key: str, stage: Maker, context: Context, made: Outcome) -> None:

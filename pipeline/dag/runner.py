@@ -55,8 +55,8 @@ class HostShare:
 
     lock: HostLock
     label: str = ""  # starts each of its lines, where several runs write to one screen
-    compute_threads: int | None = None  # its share of the cores, for all but its timings
-    among_runtimes: bool = False  # other jobs try the same on other runtimes
+    compute_threads: int | None = None  # its share of the cores. Timings use all of them
+    among_runtimes: bool = False  # other jobs run the same experiment on other runtimes
 
 
 def run_experiment(
@@ -76,7 +76,7 @@ def run_experiment(
 def run_stages(
     experiment: Experiment, writer: RunWriter, host: HostShare | None = None
 ) -> Manifest:
-    """However it ends, the report is closed. Whoever gives `host` ends its last turn."""
+    """Runs the stages, and always closes the report. A caller that gives `host` closes its lock."""
     if host is None:
         with closing(HostLock(patience(PLAIN_RUN_PATIENCE))) as lock:
             return run_stages(experiment, writer, HostShare(lock))
@@ -122,8 +122,8 @@ class _Run:
         self._take_turn(alone=False)
         _LOG.info("the run starts")
         self._log.require_written()
-        # Only now, so that the config is checked first and warnings reach the log. An exception
-        # in the middle of it can crash torch.
+        # Imported late, so that the config is checked first and warnings reach the log. An
+        # exception in the middle of the import can crash torch.
         with Interruptible(unwind=False):
             import_libraries(self._experiment)
             import torch
@@ -184,14 +184,16 @@ class _Run:
         return record
 
     def _leaves_out(self, stage_id: str) -> bool:
-        """The report is then as if the config had dropped it."""
+        """Drops a stage that does not apply, as if the config had never listed it."""
         manifest, needs = self._writer.manifest, self._experiment.needs[stage_id]
         if manifest.stages.keys() >= set(needs) and (
             self._obstacle(stage_id)
             or not self._experiment.stages[stage_id].is_needless(self._context(stage_id))
         ):
             return False
-        self._display.note(f"{stage_id} is left out, since it is for other models or recipes")
+        self._display.note(
+            f"{stage_id} is left out, since it does not apply to this model or recipe"
+        )
         self._readers_left.subtract(needs)
         del manifest.stages_left[stage_id]
         manifest.needs = {key: it for key, it in manifest.needs.items() if key != stage_id}
@@ -244,7 +246,7 @@ class _Run:
                 outcome.result.findings.append(_shared_host(stage_id, company))
             self._writer.add_result(stage_id, outcome.result, outcome.inputs)
             self._values[stage_id] = outcome.value
-            if runtime := getattr(outcome.value, "runtime", None):  # it is named as its package
+            if runtime := getattr(outcome.value, "runtime", None):  # named after its package
                 used = versions_of(runtime, experiment.settings.runtime["name"])
                 self._writer.manifest.environment["packages"] |= used
         except tuple(skips) as error:
@@ -270,15 +272,15 @@ class _Run:
 def _why_failed(error: BaseException) -> str:
     if lack_of_room(error) is None:
         return describe(error)
-    return f"{describe(error)}. The report's disk has room. If TMPDIR has none, set another"
+    return f"{describe(error)}. The report's disk has room. If TMPDIR is full, set another"
 
 
 def _shared_host(stage_id: str, company: set[int]) -> Finding:
     return Finding(
         code="shared_host",
         severity="warning",
-        message=f"{stage_id} timed while another run worked on this host "
-        f"(process {', '.join(map(str, sorted(company)))})",
+        message=f"another run was working on this host while {stage_id} was timing "
+        f"(process {', '.join(map(str, sorted(company)))}), so the times may be too high",
         advice=f"Time it again when that run is over, or let both wait with {WAIT_VARIABLE}=inf.",
     )
 

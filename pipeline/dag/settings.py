@@ -47,10 +47,12 @@ class Settings(Options):
         0,
         ge=0,
         lt=2**32,
-        description="Repeats every figure but timings, on the same machine and thread count",
+        description="Seeds the random generators. On the same machine and thread count, one seed "
+        "gives the same figures, apart from timings",
     )
     threads: PositiveInt | None = Field(
-        None, description="For torch and onnxruntime. Null: one for each physical core"
+        None,
+        description="How many threads torch and onnxruntime use. Null: one for each physical core",
     )
     cache: bool = Field(
         True,
@@ -60,16 +62,17 @@ class Settings(Options):
     cache_dir: str | None = Field(
         None,
         min_length=1,
-        description="Several output roots may share one. Null: `.cache` in `output_root`",
+        description="The cache's folder, which several output roots may share. Null: `.cache` in "
+        "`output_root`",
     )
     cache_limit_gb: float = Field(
         10.0,
         gt=0,
         allow_inf_nan=False,
-        description="Beyond it, the least recently used entries are removed",
+        description="The cache's size. Beyond it, the least recently used entries are removed",
     )
     fail_on: Literal["never", "error", "warning"] = Field(
-        "never", description="Exit 3 on a finding of at least this severity"
+        "never", description="Exit with status 3 if there is a finding of at least this severity"
     )
     junit: str | None = Field(
         None,
@@ -112,7 +115,7 @@ class Settings(Options):
     stages: dict[Any, Any] = Field(
         default_factory=dict, description="The stages by id, each with its `kind` and options"
     )
-    # After `stages`, which its check reads.
+    # Declared after `stages`, since its validator reads them.
     limits: Limits | None = Field(
         None, description="[Figures](versions.md#gates) that the model must meet, or exit 3"
     )
@@ -144,7 +147,7 @@ class Settings(Options):
 
 
 def _is_model(stage: Any) -> bool:
-    """A stage of no known kind may be one. Its own fault is reported elsewhere."""
+    """Whether a stage may give a model. An unknown kind counts, and is reported elsewhere."""
     kind = str(stage.get("kind")) if isinstance(stage, Mapping) else ""
     if kind not in KINDS:
         return "." not in kind

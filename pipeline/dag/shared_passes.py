@@ -1,7 +1,7 @@
 """Lets the analyses of one experiment make their passes over the data together.
 
-When such a stage's turn comes, the later ones that could run now are started too, and see the same
-batches. Each is finished, and its result or its failure is reported, in its own turn.
+When an analysis starts, later analyses whose inputs are ready start too, and see the same batches.
+Each one still finishes, and reports its result or its failure, at its own place in the order.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 
 class SharedPasses:
     def __init__(self, experiment: Experiment, context_of: Callable[[str], Context]) -> None:
-        """`context_of` gives a stage's context, with those of its inputs that are there by now."""
+        """`context_of` gives a stage's context, with the inputs that exist so far."""
         self._experiment, self._context_of = experiment, context_of
         self._jobs: dict[str, Job[Outcome]] = {}
         self._running = ""
-        # To add to each stage's time: its work in others' turns, less theirs in its own.
+        # Corrects each stage's time, so that shared work counts for the stage that asked for it.
         self.seconds: dict[str, float] = defaultdict(float)
 
     def outcome(self, context: Context) -> Outcome:
@@ -58,7 +58,7 @@ class SharedPasses:
         return isinstance(stage, Analysis) and stage.makes_passes()
 
     def _turns(self, stage_id: str) -> Callable[[], AbstractContextManager[None]]:
-        """A stage has its own random generators and its own clock, whoever else runs."""
+        """Gives a stage its own random state and its own clock while it shares a pass."""
         import numpy as np
         import torch
 

@@ -1,4 +1,4 @@
-"""Puts the action profilers around a stage, and notes their figures in its record."""
+"""Measures a stage's time and memory, runs any chosen profiler, and records the figures."""
 
 from __future__ import annotations
 
@@ -35,7 +35,9 @@ def metered(record: StageRecord, context: Context, choice: ProfilerChoice | None
             device = device if isinstance(device, str) else context.device
             stack.enter_context(_chosen(choice, record, action, context.folder / _FOLDER, device))
         if stage.measures_time and gauge_of("cpu").mark is None:
-            record.memory_reason = "here it must be sampled, which would disturb the timing"
+            record.memory_reason = (
+                "on this system memory is sampled, which would disturb the timing"
+            )
         else:
             stack.enter_context(_memory(record, action))
         stack.enter_context(resetting_peaks(stage.kind in KINDS))  # not in the user's own stage
@@ -78,13 +80,13 @@ def _pass_on_peak() -> None:
 def _chosen(
     choice: ProfilerChoice, record: StageRecord, action: str, folder: Path, device: str
 ) -> Iterator[None]:
-    """A profiler that fails costs its own figures, and not the stage."""
+    """Runs the user's chosen profiler. If the profiler fails, the stage still goes on."""
     record.profiler = note = ProfilerRecord(kind=choice.kind)
     profiler = None
     with _noting_failure(note):
         made = plugins.locate(choice.target or choice.kind)
         if not (isinstance(made, type) and issubclass(made, Profiler)):
-            raise InputError(f"'{choice.kind}' is no subclass of pipeline.profiling.Profiler")
+            raise InputError(f"'{choice.kind}' is not a subclass of profiling.Profiler")
         profiler = made(dirpath=folder, **choice.arguments(device)).__enter__()
         profiler.start(action)
     try:

@@ -1,4 +1,4 @@
-"""Each kind of stage: its options, its edges, and the few lines that call the work.
+"""Each kind of stage: its options, the stages that it reads, and the call that does its work.
 
-These modules load without torch, so that a config is refused at once. `run` imports the rest.
+Except for `functions`, these modules load without torch, so that a bad config is refused at once.
 """

@@ -1,4 +1,4 @@
-"""The stage of an analysis. It hands its options to the function of the same name."""
+"""The stage that runs an analysis. It passes its options to the function of the same name."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Analysis(Stage, AnalysisOptions):
         return own | {name: own[name] or getattr(context, name) for name in self.from_context}
 
     def makes_passes(self) -> bool:
-        """Whether its function leaves the trips over the data to the pass driver."""
+        """Whether its function lets the shared pass driver iterate over the data."""
         return bool(getattr(plugins.function_of(self.function_path()), "passes", None))
 
     def run(self, context: Context) -> Outcome:
@@ -63,7 +63,7 @@ class Analysis(Stage, AnalysisOptions):
 
     def passes(self, context: Context) -> Passes[Outcome]:
         models: dict[str, Any] = {}
-        for name in self.models:  # a model may be held against itself, as a control
+        for name in self.models:  # a model may be compared with itself, as a control
             repeats = sum(key.partition("#")[0] == name for key in models)
             models[f"{name}#{repeats}" if repeats else name] = context.model(name)
         function: Any = plugins.function_of(self.function_path())
@@ -74,12 +74,14 @@ class Analysis(Stage, AnalysisOptions):
             result = function(models, data, **options)
         if not isinstance(result, Result):
             found = type(result).__name__
-            raise InputError(f"{self.function_path()} must return a pipeline.Result, not a {found}")
+            raise InputError(
+                f"{self.function_path()} must return a quantscope.Result, not a {found}"
+            )
         return Outcome(_under_stage_ids(result) if len(models) > len(set(self.models)) else result)
 
 
 def stage_of(options: type[AnalysisOptions]) -> type[Analysis]:
-    """The stage that has these options, beside `models` and `data`."""
+    """Builds the stage class that has these options, as well as `models` and `data`."""
     fields: dict[str, Any] = {
         name: (str | None, Field(None, description=options.model_fields[name].description))
         for name in options.data_options
@@ -97,7 +99,7 @@ def stage_of(options: type[AnalysisOptions]) -> type[Analysis]:
 
 
 def _under_stage_ids(result: Result) -> Result:
-    """A result names the stage that made a model, also when that is listed twice."""
+    """Removes the suffix `#N` that a model gets when a stage lists it more than once."""
 
     def renamed(fields: dict[str, Any]) -> dict[str, Any]:
         named = (key for key in ("model", "reference") if isinstance(fields.get(key), str))
@@ -112,7 +114,7 @@ def _under_stage_ids(result: Result) -> Result:
 
 
 class UserAnalysis(Analysis):
-    """A `kind` that is a dotted path. Its function checks its own options when it runs."""
+    """A stage whose `kind` is the dotted path of the user's function, which checks the options."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -126,13 +128,13 @@ class UserAnalysis(Analysis):
         return self.kind
 
     def makes_passes(self) -> bool:
-        return False  # its code is imported, and runs, only in its own turn
+        return False  # the user's code is not imported until this stage runs
 
     def run(self, context: Context) -> Outcome:
         from pipeline.report.views.render import can_show
 
         result = super().run(context).result
-        # Under a built-in kind's name, other columns than that kind's would cost the page.
+        # A result with a built-in kind but other columns would break the page, so it is renamed.
         return Outcome(
             result if can_show(result) else result.model_copy(update={"kind": self.kind})
         )

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Product(Flag):
-    """What a stage can give, as far as the config tells. An edge needs one of them to fit."""
+    """What a stage may produce, judging by the config. An edge is valid if one flag matches."""
 
     RESULT = auto()
     DATA = auto()
@@ -48,7 +48,7 @@ _WORDS = {
 
 @dataclass(frozen=True)
 class Groups:
-    """The chosen entry of each config group, and the folders where others can be found."""
+    """The chosen entry of each config group, and the folders that hold other entries."""
 
     entries: Mapping[str, Mapping[str, Any]]
     folders: Sequence[Path] = ()
@@ -58,9 +58,9 @@ class Groups:
         if isinstance(own, str):
             return configs.read_entry(group, own, self.folders)
         if group == "target" and isinstance(own, Mapping) and {"name", "accelerator"} <= set(own):
-            return own  # a whole other target must not inherit the operators of this one
+            return own  # a complete target must not inherit the group entry's operators
         if group == "target" and own and isinstance(own, Mapping):
-            own = {"example": False, **own}  # whoever changes its rules has chosen it
+            own = {"example": False, **own}  # a user who edits its rules has chosen this target
         if own is None or isinstance(own, Mapping):
             return configs.merged(self.entries[group], own or {})
         raise InputError(f"should be a name or a mapping, not {own!r}")
@@ -71,17 +71,17 @@ class Context:
     """What the runner hands to a stage."""
 
     stage_id: str
-    written_options: Collection[str]  # those that the stage itself sets, as opposed to a group
+    written_options: Collection[str]  # the options that are set on the stage, and not by a group
     folder: Path
-    seed: int  # the run's. The generators are already seeded from it and the stage's id.
+    seed: int  # the run's seed. The generators are already seeded from it and the stage's id
     device: str
-    values: Mapping[str, Any]  # what the stages on its edges gave
+    values: Mapping[str, Any]  # the models and data that it reads, by stage id
     stages: Mapping[str, Stage]
-    shared: Callable[[Context], Outcome] | None = None  # runs an analysis beside later ones
+    shared: Callable[[Context], Outcome] | None = None  # shares passes with later analyses
     runtime: Mapping[str, Any] = field(default_factory=lambda: {"name": "onnxruntime"})
 
     def model(self, stage_id: str) -> Any:
-        """What that stage gave, on the run's runtime unless the stage names its own."""
+        """That stage's model. It gets the run's runtime, unless the stage names another."""
         model = self.values[stage_id]
         has_own = getattr(self.stages.get(stage_id), "runtime", None)
         return model if has_own else model.with_runtime(runtime_of(self.runtime))
@@ -92,7 +92,7 @@ class Outcome:
     result: Result
     value: Any = None
     inputs: dict[str, Any] = field(default_factory=dict)  # what it read from outside the run
-    samples: Samples | None = None  # of a stage that gives data: its fingerprint
+    samples: Samples | None = None  # the fingerprint of the data, if the stage loads data
 
 
 class Stage(configs.Options):
@@ -100,7 +100,7 @@ class Stage(configs.Options):
 
     takes: ClassVar[Mapping[str, Product]] = {}
     gives: ClassVar[Product] = Product.RESULT
-    # The group whose entry stands in for its options, and the options that are a group's entry.
+    # The config group that supplies its default options, and the options that take a group's entry.
     source_group: ClassVar[str | None] = None
     group_options: ClassVar[tuple[str, ...]] = ()
     # Tables that its result has, with no rows, even when an absent device skips it.
@@ -112,26 +112,26 @@ class Stage(configs.Options):
 
     @classmethod
     def product(cls, options: Mapping[str, Any]) -> Product:
-        """What the stage gives. The options have not been validated yet."""
+        """What the stage produces. The options have not been validated yet."""
         return cls.gives
 
     @classmethod
     def idle_edges(cls, options: Mapping[str, Any]) -> Collection[str]:
-        """Edges that it has no use for with these options, and so does not wait for."""
+        """The edges that the stage does not use with these options, and so does not wait for."""
         return ()
 
     def is_needless(self, context: Context) -> bool:
-        """Whether its inputs let the run leave it out, with the stages that need it."""
+        """Whether this stage does not apply to its inputs. Its dependants are then left out too."""
         return False
 
     def require_runtime(self, context: Context) -> None:
-        """In a run that deploys, no model is made for a runtime that is absent."""
+        """Skips a stage that makes a model, if the run deploys to a runtime that is missing."""
         deploys = any(it.gives is Product.DEPLOYED for it in context.stages.values())
         if deploys and self.gives in Product.MODEL and "." not in context.runtime["name"]:
             require_installed(context.runtime["name"])
 
     def unchecked_goals(self, stage_id: str, reason: str) -> list[Gate]:
-        """The gates of a stage that was skipped. They fail."""
+        """The goals of a skipped stage, as gates that have failed."""
         if not isinstance(self, Bounds):
             return []
         return [goal.check(stage_id, [], [reason]) for goal in self.each()]

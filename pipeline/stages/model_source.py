@@ -178,7 +178,7 @@ class LoadModel(Source):
 
     @staticmethod
     def _built(factory: Any, context: Context) -> Any:
-        """A model that a later stage cannot export with its cache is refused before it loads."""
+        """Builds the model. If its key-value cache cannot be exported, fails before it loads."""
         is_from_hub = plugins.target_of(factory) == "pipeline.models.hub.huggingface"
         if not (is_from_hub and gets_a_cache(context.stage_id, context)):
             return plugins.build(factory)

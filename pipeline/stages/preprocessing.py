@@ -1,4 +1,4 @@
-"""Finds out whose preprocessing a data stage is to use."""
+"""Finds the model whose preprocessing a data stage should use."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _NAME_ARGUMENTS = {
     "pipeline.models.hub.huggingface": "name",
     "timm.create_model": "model_name",
 }
-# What these report holds whatever the values of the input are.
+# What these stages report does not depend on the values of the input.
 _STRUCTURE_AND_TIMING = (
     *("fuse", "calibrate", "convert", "export_onnx", "quantize"),
     *("check_shared", "check_fused", "compare_weights", "deploy_device", "kernels"),
@@ -27,13 +27,13 @@ _STRUCTURE_AND_TIMING = (
 
 
 def model_for(edge: str | None, context: Context) -> Any:
-    """Without an edge, the run's models may still name their preprocessing, if they agree."""
+    """The model to prepare data for. With no `model` edge, all loaded models must agree on it."""
     from pipeline.data.model_facts import NamedModel
     from pipeline.models.hub import without_weights
 
     model = context.values.get(edge or "")
     if model is not None and gets_a_cache(edge, context) and model.keeps_modules:
-        model = without_weights(model.content())  # the data outlives it, and must not hold them
+        model = without_weights(model.content())  # the data must not keep the weights alive
     stages = [context.stages[edge]] if edge else context.stages.values()
     named = [_preprocessing_of(stage) for stage in stages if isinstance(stage, LoadModel)]
     if not named or named[0] is None or named.count(named[0]) < len(named):
@@ -42,7 +42,7 @@ def model_for(edge: str | None, context: Context) -> Any:
 
 
 def is_structure_only(context: Context) -> bool:
-    """Whether no stage scores this data, or a model that is made from it."""
+    """Whether no stage scores either this data or a model that was calibrated on it."""
     waiting = [context.stage_id]
     while waiting:
         given = waiting.pop()
@@ -56,7 +56,7 @@ def is_structure_only(context: Context) -> bool:
 
 
 def only_compares(context: Context) -> bool:
-    """Whether the run loads several models and makes none. Each analysis then decides on a cut."""
+    """Whether the run only loads several models. Each analysis then decides where to cut them."""
     givers = [
         it
         for it in context.stages.values()
@@ -70,8 +70,8 @@ def check_preprocessing(data: Data, context: Context) -> list[Finding]:
     finding = Finding(
         code="guessed_preprocessing",
         severity="warning",
-        message=f"nothing says how the images are prepared, so they were given {guess}. Structure "
-        "and timing hold, but a model that is calibrated on them is not one to ship",
+        message=f"the model does not state its image preprocessing, so the images were given "
+        f"{guess}. Structure and timing are valid, but do not ship a model calibrated on them",
         advice="Before you judge or ship a model, set `data.preprocess` as in training. "
         "+experiment=ptq_vs_float lists the usual choices.",
     )

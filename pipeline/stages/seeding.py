@@ -16,5 +16,5 @@ def seed_everything(seed: int) -> None:
 
 
 def stage_seed(run_seed: int, stage_id: str) -> int:
-    """Independent of which other stages there are, and of their order."""
+    """A stage's seed. It does not depend on the other stages or on their order."""
     return int.from_bytes(hashlib.sha256(f"{run_seed}/{stage_id}".encode()).digest()[:4])

@@ -57,7 +57,7 @@ class Source(Stage):
         return None if self._given_path is None else with_home(self._given_path)
 
     def _inputs(self, context: Context) -> dict[str, Any]:
-        """Seeds the generators for the factory, and returns what the manifest says of it."""
+        """Seeds the generators for the factory, and returns the source for the manifest."""
         from pipeline.stages.seeding import seed_everything
 
         # The run's seed and not the stage's: two stages that call one factory must get the same

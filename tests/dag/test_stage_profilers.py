@@ -168,7 +168,7 @@ def test_the_gpu_profiler_on_the_cpu_says_why_it_has_no_figures(run):
     [
         ({"kind": f"{HERE}.Broken", "at": "measure"}, "ZeroDivisionError"),
         ({"kind": f"{HERE}.Broken", "at": "result"}, "ZeroDivisionError"),
-        ({"kind": f"{HERE}.work"}, "no subclass of pipeline.profiling.Profiler"),
+        ({"kind": f"{HERE}.work"}, "not a subclass of profiling.Profiler"),
     ],
 )
 def test_a_broken_profiler_does_not_fail_the_stage(run, profiler, reason):

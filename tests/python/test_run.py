@@ -60,7 +60,7 @@ def test_a_failed_stage_raises_with_its_report_and_the_caller_is_left_as_it_was(
 
     assert state() == before
     assert list(caught.value.report.results) == ["net", "samples"]
-    assert "min_sqnr_db" in caught.value.report.failed_gates
+    assert [it.partition("=")[0] for it in caught.value.report.failed_gates] == ["min_sqnr_db"]
 
 
 @pytest.mark.slow

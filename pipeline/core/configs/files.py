@@ -22,7 +22,7 @@ from pipeline.core.errors import InputError
 _BEFORE_CONTENT = re.compile(r"\s*(%.*|(---)?\s*(#.*)?)")
 _PACKAGE_LINE = re.compile(r"(?:---)?\s*#+\s*@package\b:?\s*([^\s#]*)")
 _ODD_SPACE = re.compile(r"[\u00a0\u2000-\u200b\u3000\ufeff]")
-_HAS_ODD_SPACE = "it has a no-break or other special space. Use plain ones"
+_HAS_ODD_SPACE = "it has a no-break or other special space. Use plain spaces"
 
 
 def read_yaml(file: Path) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def read_text(file: Path) -> str:
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
     if len(content) > limits.MAX_FILE_BYTES:
-        raise InputError(f"{file} is over {limits.MAX_FILE_BYTES // 10**6} MB, a config's limit")
+        raise InputError(f"{file} is over {limits.MAX_FILE_BYTES // 10**6} MB, too large a config")
     text = decoded(content, file, "Save it as UTF-8.")
     if not text.strip():
         raise InputError(f"{file} is empty. If that is meant, write {{}} into it.")
@@ -48,7 +48,7 @@ def read_text(file: Path) -> str:
 
 
 def parse_config(text: str, file: Path) -> DictConfig:
-    """With OmegaConf's reader, as Hydra does: it reads 1e-3 as a number."""
+    """Parses with OmegaConf, as Hydra does. Unlike PyYAML, it reads 1e-3 as a number."""
     return copy.deepcopy(_parsed(text, file))
 
 
@@ -74,7 +74,7 @@ def package_of(text: str) -> str | None:
 
 @contextmanager
 def checked_yaml(text: str, file: Path) -> Iterator[bool]:
-    """Checks the text, and words the errors of loading it. Yields whether it is a mapping."""
+    """Checks the text and turns YAML errors into InputErrors. Yields whether it is a mapping."""
     try:
         yield _check_structure(text, file)
     except InputError:
@@ -89,14 +89,14 @@ def checked_yaml(text: str, file: Path) -> Iterator[bool]:
 @dataclass
 class _Node:
     anchor: str | None = None
-    keys: set[str] | None = None  # those so far, if it is a mapping
+    keys: set[str] | None = None  # the keys seen so far, if it is a mapping
     size: int = 1
     height: int = 0
     children: int = 0
 
 
 def _check_structure(text: str, file: Path) -> bool:
-    """From the parser's events, which neither recurse nor expand aliases."""
+    """Checks size, depth and keys from the parser's events, so that no alias is expanded."""
     top = _Node()
     stack, count, is_mapping = [top], 0, True
     anchored: dict[str | None, _Node] = {}
@@ -135,7 +135,7 @@ def _check_structure(text: str, file: Path) -> bool:
 
 
 def _note_key(event: yaml.ScalarEvent, parent: _Node, where: str) -> None:
-    """OmegaConf lets the last of two keys win when they are numbers."""
+    """Refuses a duplicate key. OmegaConf would silently keep the last of two numeric keys."""
     if parent.keys is None or parent.children % 2:
         return
     if _ODD_SPACE.match(event.value):

@@ -25,7 +25,7 @@ def without_suffix(name: str) -> str:
 def find_file(name: str, folders: Sequence[Path]) -> Path | None:
     """The file for a name such as `recipe/wide`, in the first folder that has one.
 
-    `target/chips/mine.yaml`, which Hydra makes of `target=chips/mine.yaml`, is that very file.
+    Hydra turns `target=chips/mine.yaml` into `target/chips/mine.yaml`, which means that path.
     """
     group, _, path = name.partition("/")
     is_path = group in FILE_GROUPS and path != without_suffix(path)

@@ -1,4 +1,4 @@
-"""The limits on a config. Each is checked before the work that it bounds."""
+"""Limits on the size of a config. Each is checked before the work that it would make too slow."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def require_few_stages(stages: Sized) -> None:
 
 
 def require_bounded(config: Any) -> None:
-    """For a composed config, before it is resolved: `${references}` multiply as aliases do."""
+    """Checks a composed config before it is resolved, since `${references}` can multiply it."""
     pending: list[tuple[Any, _Place, int]] = [(config, (), 0)]
     count = 0
     while pending:

@@ -64,7 +64,7 @@ def _from_pairs(written: Any) -> dict[str, str]:
 
 
 def _name(value: Any, pair: Any) -> str:
-    """A whole number is a Sequential's child. A decimal cannot tell 1.1 from 1.10."""
+    """An integer names a Sequential's child. A float is refused, since 1.1 and 1.10 are equal."""
     if type(value) not in (str, int):
         advice = "" if value is None else " Put each in quotes."
         raise InputError(f"{list(pair)!r:.80} should be two layer names.{advice}")

@@ -1,4 +1,4 @@
-"""Validates what users configure, and words its faults."""
+"""Validates the user's options, and turns pydantic's errors into plain messages."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Options(BaseModel):
 
 
 def parse(schema: type[Schema], values: Any, where: str, strict: bool | None = None) -> Schema:
-    """Calls from Python are not `strict`: a tuple does for a list, for example."""
+    """Validates options. Python calls are not `strict`, so a tuple is accepted as a list."""
     try:
         return schema.model_validate(values, strict=strict)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Says in words what an option takes, and what it is when left out."""
+"""Describes an option's type and default in words, for the reference."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
 class Called(str):
-    """In an `Annotated` type: its name for users, where the Python type says too little."""
+    """Gives an `Annotated` type a name for users, where the Python type says too little."""
 
 
 def type_words(field: FieldInfo) -> str:
-    """Null is left out. The default shows it, or else the option's meaning does."""
+    """The type in words. Null is omitted, since the default or the description mentions it."""
     return _words(field.annotation, field.metadata)
 
 

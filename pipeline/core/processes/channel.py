@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import cloudpickle
 
-_GREETING = b"quantscope\n"  # what comes before it was printed by an interpreter as it started
+_GREETING = b"quantscope\n"  # anything before this was printed as the interpreter started
 _open_ends: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -30,7 +30,7 @@ class Channel:
         threading.Thread(target=self._read, args=(incoming, on_close), daemon=True).start()
 
     def send(self, message: Any) -> None:
-        # Pickled twice, so that it is loaded by `receive`, whose caller hears of a failure.
+        # Pickled twice, so that an unpickling error is raised in `receive` and not in the thread.
         self._write(pickle.dumps(cloudpickle.dumps(message)))
 
     def receive(self, timeout: float | None = None) -> Any:
@@ -46,7 +46,7 @@ class Channel:
             self._outgoing.close()
 
     def _write(self, content: bytes) -> None:
-        with self._writing, suppress(OSError):  # `receive` tells that the other has gone
+        with self._writing, suppress(OSError):  # `receive` reports a dead peer
             self._outgoing.write(content)
             self._outgoing.flush()
 
@@ -60,7 +60,7 @@ class Channel:
 
 
 def keep_from_forks(end: Any) -> None:
-    """A forked worker's copy of a pipe or socket would hide this process's death."""
+    """Closes a pipe or socket in forked workers, whose copy would hide this process's death."""
     _open_ends.add(end)
 
 

@@ -1,4 +1,4 @@
-"""What runs in a child process: it answers its parent's calls until the parent lets it go."""
+"""What runs in a child process: it answers its parent's calls until the parent closes it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _parent: Channel | None = None
 
 @dataclass(frozen=True)
 class Setup:
-    """The first message. A fork server's own surroundings are those of an earlier moment."""
+    """The first message: the parent's current state, since the fork server's copy is older."""
 
     folder: Path
     environment: Mapping[str, str]
@@ -51,7 +51,7 @@ def ask(question: Any) -> Any:
 
 
 def import_all(modules: Iterable[str]) -> None:
-    """Imports leave little garbage, and the search for it is slow, then and ever after."""
+    """Imports with the garbage collector off, and keeps the new objects out of its later runs."""
     if missing := [name for name in modules if name not in sys.modules]:
         was_collecting = gc.isenabled()
         gc.disable()
@@ -107,7 +107,7 @@ def _answer(parent: Channel, call: bytes, setup: Setup) -> None:
         sys.stdout.flush()
         parent.send(("done", None))
     except Exception as error:
-        # Built anew, since a subclass may hold a whole model.
+        # Send a new exception, since the original may hold a whole model.
         if kind := next((kind for kind in setup.reraise if isinstance(error, kind)), None):
             parent.send(("raised", kind(str(error))))
         else:

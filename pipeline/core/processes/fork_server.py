@@ -65,9 +65,9 @@ def pid() -> int | None:
 
 
 def start_here() -> None:
-    """Make the server of a copy of this process, which spares it every import so far.
+    """Forks this process to make the server, which then has every module imported so far.
 
-    torch must not have computed yet: a copy would wait in vain for the threads that it started.
+    torch must not have computed yet, or the fork would wait for threads that it does not have.
     """
     global _server
     if IS_SAFE and pid() is None:
@@ -122,7 +122,7 @@ def _running() -> _Server:
 
 
 def _serve(descriptor: int) -> NoReturn:
-    """It ends when the line closes, so also when its owner is killed."""
+    """The server's loop. It ends when the socket closes, and so also when its owner is killed."""
     try:
         on_stop_signals(signal.SIG_DFL)
         line = socket.socket(fileno=descriptor)
@@ -133,7 +133,7 @@ def _serve(descriptor: int) -> NoReturn:
             if verb == "wait":
                 answer = os.waitstatus_to_exitcode(os.waitpid(subject, 0)[1])
             else:
-                with suppress(Exception):  # the child meets it again, and reports it
+                with suppress(Exception):  # the child gets the same error, and reports it
                     child.import_all(subject)
                 if (answer := os.fork()) == 0:
                     _become_child(streams)

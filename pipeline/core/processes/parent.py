@@ -31,7 +31,7 @@ from pipeline.core.processes.system import (
 Value = TypeVar("Value")
 
 _LOG = logging.getLogger(__name__)
-_IMPORT_SECONDS = 120.0  # importing torch is no part of a time limit
+_IMPORT_SECONDS = 120.0  # importing torch does not count against a time limit
 _EXIT_SECONDS = 10.0
 
 
@@ -48,7 +48,7 @@ class ChildDiedError(ChildError):
 
 
 class ChildTimeoutError(ChildDiedError):
-    """The child gave no sign of life, and was killed."""
+    """The child sent nothing within the time limit, and was killed."""
 
 
 class Child:
@@ -58,7 +58,7 @@ class Child:
     will use a GPU needs `fork=False`, which starts a new interpreter. What it prints goes to the
     log. An error of a type in `reraise` is raised here as that type, and any other as a ChildError.
 
-    With `grace_seconds` it is a job with work of its own to save: it has a new interpreter,
+    With `grace_seconds` it is a job that needs time to save its work. It has a new interpreter,
     prints to this process's screen, and is sent SIGTERM that long before it is killed. With
     `on_output`, a thread passes each line that the job prints to that function instead.
     """
@@ -158,7 +158,7 @@ class Child:
             if self._grace_seconds and not self._is_busy:
                 self._channel.send(None)
                 self._let_it_exit()
-            if self._process.returncode is None:  # or else its id may be another's by now
+            if self._process.returncode is None:  # otherwise its id may have been reused
                 stop_families([self.pid], self._grace_seconds)
             self._status = self._process.wait()
             self._channel.close()
@@ -196,12 +196,12 @@ def _forward(output: IO[bytes], on_output: Callable[[str], None]) -> None:
 
 
 def helper_pids() -> set[int]:
-    """This process's watchdog and fork server, which are no part of its work."""
+    """This process's watchdog and fork server, which do not count as its work."""
     return {int(os.environ.get(WATCHDOG_VARIABLE, 0)), fork_server.pid() or 0}
 
 
 def stop_jobs(grace_seconds: float) -> None:
-    """Those below this process, at any depth."""
+    """Stops the jobs that descend from this process, at any depth."""
     jobs, mark = [], python_command(child.serve_job)[-2]
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):

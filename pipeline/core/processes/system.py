@@ -1,4 +1,4 @@
-"""Starting a Python process, stopping processes, and naming what ended one."""
+"""Starting a Python process, stopping processes, and describing how a process ended."""
 
 from __future__ import annotations
 
@@ -63,9 +63,9 @@ def stop(processes: Iterable[psutil.Process], grace_seconds: float) -> None:
 
 def _signal_and_wait(processes: list[psutil.Process], method: str, seconds: float) -> None:
     for process in processes:
-        with suppress(psutil.Error):  # one that may not be signalled must not spare the rest
+        with suppress(psutil.Error):  # go on if one process cannot be signalled
             getattr(process, method)()
-    # psutil's own wait would take the exit status, or sit out its time on another's zombie.
+    # psutil's wait would consume the exit status, or time out on another parent's zombie.
     deadline = time.monotonic() + seconds
     while any(map(_is_at_work, processes)) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)

@@ -27,7 +27,7 @@ class Report:
     - `candidates`: a dict of `model`, `decision`, `reason` and `file` for each model that could be
       shipped. `path / file` is a file that the run made.
     - `results`: each stage's `Result`, by the stage's id.
-    - `failed_gates`: the names of the gates that would make the command exit with status 3.
+    - `failed_gates`: a line for each gate that failed. The command would exit with status 3.
     - `problems`: why stages failed or were skipped.
     - `jobs`: a sweep's reports, by job number.
     """
@@ -43,7 +43,7 @@ class Report:
 
     def __repr__(self) -> str:
         decisions = [f"{it['decision']} {it['model']}" for it in self.candidates]
-        gates = [f"gate {name} failed" for name in self.failed_gates]
+        gates = ["a gate failed"] * bool(self.failed_gates)
         state = ", ".join([*decisions, *gates]) or self._stored.manifest.status
         return f"<Report {self.path}: {state}>"
 
