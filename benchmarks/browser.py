@@ -1,4 +1,4 @@
-"""Finds the browser that the page's tests and its benchmark drive."""
+"""Finds the browsers that the page's tests and its benchmark drive."""
 
 from __future__ import annotations
 
@@ -11,3 +11,8 @@ _NAMES = ("chromium", "chromium-browser", "google-chrome", "chrome")
 def find_chromium() -> str | None:
     """`CHROMIUM` names one that is not on the PATH, as on macOS."""
     return os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, _NAMES)), None)
+
+
+def find_firefox() -> str | None:
+    """`FIREFOX` names one that is not on the PATH."""
+    return os.environ.get("FIREFOX") or shutil.which("firefox-esr") or shutil.which("firefox")

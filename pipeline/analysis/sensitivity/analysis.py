@@ -182,12 +182,14 @@ def _limit_samples(subject: Subject, errors: ModelErrors, count: int) -> None:
 def _layer_rows(subject: Subject, ranking: Ranking) -> Iterator[Row]:
     whole = ranking.worst()
     total, pooled = sum(e.noise or 0 for e in whole), sum(e.pooled_noise or 0 for e in whole)
+    positions = {layer: at for at, layer in enumerate(subject.layers.values())}
     for entry, part in ranking.rows():
         effect, is_known = entry.effect, entry.noise is not None
         yield {
             "model": subject.name,
             "reference": subject.reference_name,
             **subject.names(entry.layer),
+            "position": positions[entry.layer],
             "part": part,
             "sqnr_db": entry.sqnr_db,
             "exact": effect is not None,

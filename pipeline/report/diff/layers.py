@@ -28,14 +28,23 @@ def add_layers(found: Comparison, sides: Sides, model: str) -> None:
         moves += (
             it for key in before if key in after for it in _moves(sides, before[key], after[key])
         )
-        were, are = (dict.fromkeys(it.layer for it in own[1]) for own in (one, two))
+        were, are = ({it.layer: _name(it) for it in own[1]} for own in (one, two))
         moves += (
-            Move("layer", True, None, "gone", model=name, layer=it) for it in were if it not in are
+            Move("layer", True, None, "gone", model=name, layer=were[it])
+            for it in were
+            if it not in are
         )
         moves += (
-            Move("layer", None, True, "new", model=name, layer=it) for it in are if it not in were
+            Move("layer", None, True, "new", model=name, layer=are[it])
+            for it in are
+            if it not in were
         )
     found.layers += dict.fromkeys(moves)
+
+
+def _name(measurement: Measurement) -> str | None:
+    """Fused layers are named after the first of them, as on the page."""
+    return measurement.covers[0] if measurement.covers else measurement.layer
 
 
 def _obstacle(
@@ -74,7 +83,8 @@ def _moves(sides: Sides, old: Measurement, new: Measurement) -> Iterator[Move]:
     verdict = "same" if None in (old.ranked, new.ranked) else judged(old, new, sides.tolerances)
     if verdict == "same" and old.text == new.text:
         return
-    details = ", ".join(filter(None, (f"call {new.call}" if new.call else None, new.part)))
+    call = f"call {new.call}" + f" of {new.layer}" * (len(new.covers) > 1)
+    details = ", ".join(filter(None, (call if new.call else None, new.part)))
     yield Move(
         new.name,
         old.text or old.ranked,
@@ -83,6 +93,6 @@ def _moves(sides: Sides, old: Measurement, new: Measurement) -> Iterator[Move]:
         new.reason if verdict == "regression" else None,
         f"against {new.reference}" if new.reference else "",
         new.model,
-        f"{new.layer} ({details})" if details else new.layer,
+        f"{_name(new)} ({details})" if details else _name(new),
         new.unit,
     )

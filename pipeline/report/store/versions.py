@@ -45,6 +45,11 @@ def versions(experiment: Path) -> list[Path]:
     return sorted(found, key=_number)
 
 
+def has_index(root: Path) -> bool:
+    """Whether this folder has an index of reports, or will get one when its first run ends."""
+    return (root / _CLAIMS_FOLDER).is_dir() or (root / names.INDEX_FILE).is_file()
+
+
 def _claim(experiment: Path, claims: Path) -> Path:
     earlier = versions(claims)
     number = max(map(_number, [*earlier, *versions(experiment)]), default=0)

@@ -44,7 +44,7 @@ class Breakdown:
     title: str
     grid: Grid
     files: list[str] = field(default_factory=list)  # in the stage's folder
-    brief: str | None = None  # stands for the grid on a screen that has other figures to show
+    brief: str | None = None  # one line that the terminal may show in place of the table
     stage: str = ""
 
 
@@ -69,13 +69,13 @@ def _time(result: Result, report: Report) -> Breakdown:
         ]
         for row in result.tables["totals"]
     ]
-    note = f"Shares of each model's time by kind of kernel, under a profiler: {_setting(result)}."
+    note = f"Each model's time by kind of kernel, profiled with {_setting(result)}."
     gaps = (
         it for it in result.tables.get("not_measured", []) if it["figure"] in ("role", "device_ms")
     )
     note += "".join(f" {it['model']}: {it['reason']}." for it in gaps)
     grid = Grid(["model", *_ROLES.values(), "costliest layer"], rows, note, labels=1)
-    # Beside quality, time by layer is a detail.
+    # In a run that measures quality, one line about time by layer is enough.
     brief = (
         f"The slowest layer of {rows[-1][0]}: {rows[-1][-1]} of its time."
         if scores(report)
@@ -144,7 +144,7 @@ def _worst_by_kl(result: Result) -> Breakdown:
         [it["layer"] + f" [{it['model']}]" * (len(models) > 1), *(cell(n, it[n]) for n in columns)]
         for it in worst
     ]
-    note = "With only that layer rounded." + "".join(
+    note = "KL alone is the model's KL divergence with only that layer quantized." + "".join(
         f" The estimates for {model} add up to {cell('kl', it['predicted_kl'])}, and its measured "
         f"KL is {cell('kl', it['kl'])}, on {counted(it['layer_samples'], 'sample')}."
         for model, it in models.items()
@@ -152,7 +152,7 @@ def _worst_by_kl(result: Result) -> Breakdown:
     )
     grid = Grid(["layer", "bits", "KL alone", "estimate", "share of all"], rows, note, labels=1)
     named = ", ".join(f"{row[0]} ({row[2]})" for row in rows[:3])
-    return Breakdown("Layers to blame", grid, brief=f"Highest KL alone: {named}.")
+    return Breakdown("Most sensitive layers", grid, brief=f"Highest KL alone: {named}.")
 
 
 def _advice(result: Result, report: Report) -> Breakdown:
@@ -171,9 +171,11 @@ def _advice(result: Result, report: Report) -> Breakdown:
         ]
         for row in advice
     ]
-    note = "Alone: the output's SQNR with only that layer quantized. "
+    note = "Alone is the SQNR of the model's output with only that layer quantized. "
     is_estimate = any(row.get("gain_is_estimate") for row in advice)
-    note += f"Gain: {'estimated ' * is_estimate}from its override, in simulation."
+    note += (
+        f"Gain is the {'estimated ' * is_estimate}rise in SQNR from the override, in simulation."
+    )
     model, samples = advice[-1]["model"], result.summary["samples"]
     used = result.summary["models"][model].get("layer_samples", samples)
     basis = f" Estimated from {used} of the {samples} samples." * (used < samples)
@@ -188,7 +190,7 @@ def _advice(result: Result, report: Report) -> Breakdown:
     ]
     is_sound = worst and all(it.severity == "info" for it in result.findings)
     brief = f"Most of {model}'s error comes from {', '.join(worst[:2])}.{basis}"
-    return Breakdown("Layers to blame", grid, brief=brief if is_sound else None)
+    return Breakdown("Most sensitive layers", grid, brief=brief if is_sound else None)
 
 
 def _frontier(result: Result, report: Report) -> Breakdown:
@@ -230,7 +232,7 @@ def _frontier(result: Result, report: Report) -> Breakdown:
     return Breakdown("Tuning", grid, [summary["file"], summary["recipe_file"]])
 
 
-# By a result's kind: the table without which it has no breakdown, and what makes that.
+# For each kind of result: the table that its breakdown needs, and the function that makes it.
 _BREAKDOWNS: dict[str, tuple[str, Callable[[Result, Report], Breakdown] | None]] = {
     "profile_ops": ("totals", _time),
     "profile_module": ("lengths", _module),

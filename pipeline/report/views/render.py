@@ -26,8 +26,8 @@ from pipeline.report.views.templating import render
 from pipeline.report.views.worst_samples import privacy_notice, worst_samples, write_pictures
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_COMMENT_CHARS = 65_000  # GitHub takes 65,536 in a comment
-_MARKDOWN_CUTS = ((100, 2000), (20, 500), (5, 200))  # rows of a list, and characters of a text
+_COMMENT_CHARS = 65_000  # GitHub allows 65,536 characters in a comment
+_MARKDOWN_CUTS = ((100, 2000), (20, 500), (5, 200))  # most rows, and most characters in a text
 
 
 def write_tables(folder: Path, result: Result) -> None:
@@ -86,7 +86,7 @@ def _texts(report: store.Report) -> tuple[str, str]:
 
 
 def _comment(fields: dict[str, Any]) -> str:
-    """With as much as fits into a pull request's comment."""
+    """Render report.md, shortening its lists and texts until it fits a pull request comment."""
     for most, longest in _MARKDOWN_CUTS:
         text = render("report.md", fields | {"most": most, "longest": longest})
         if len(text) <= _COMMENT_CHARS:

@@ -16,15 +16,16 @@ from pipeline.report.views import column_help
 
 _MARKDOWN_SYNTAX = re.compile(
     r"""[\\`*\[\]<>|&~$]
-    | (?<![^\W_])_ | _(?![^\W_])    # inside a word it is no markup, and names are full of them
-    | :(?=//) | (?<=www)\.          # what makes a link of an address
-    | ^[#+=-](?=[\s#=-]|$)          # what makes a heading, a list or a rule of a line
+    | (?<![^\W_])_ | _(?![^\W_])    # an underscore inside a word is not markup
+    | :(?=//) | (?<=www)\.          # these would turn a URL into a link
+    | ^[#+=-](?=[\s#=-]|$)          # these would start a heading, a list or a rule
     """,
     re.VERBOSE,
 )
-_KEY = re.compile(r"(?<![^\s(])`([a-z_][\w.]*)`(?!\w)")  # an option or a table, in a finding
+# An option or a command in backticks. A `|` would end a Markdown table's cell, even inside code.
+_CODE = re.compile(r"(?<![^\s(])`([^`|\s](?:[^`|\n]*[^`|\s])?)`(?![\w`])")
 _LIST_NUMBER = re.compile(r"^(\d+)([.)](?:\s|$))")
-# A forge looks for people and issues after it has undone the escapes.
+# GitHub links @names and #numbers even when escaped, so an invisible character splits them.
 _MENTION, _WORD_JOINER = re.compile(r"@(?=\w)|#(?=\d)"), "\u2060"
 
 
@@ -47,17 +48,23 @@ def _templates() -> jinja2.Environment:
         heading_meanings=column_help.heading_meanings,
     )
     templates.filters["md"] = markdown_text
+    templates.filters["md_code"] = markdown_with_code
     templates.filters["md_lines"] = _markdown_lines
     templates.filters["keys_as_code"] = _keys_as_code
     return templates
 
 
+def split_at_code(text: str) -> list[str]:
+    """Split a message into pieces that are alternately prose and code, starting with prose."""
+    return _CODE.split(text)
+
+
 def _keys_as_code(text: str) -> Markup:
-    return Markup(_KEY.sub(r"<code>\1</code>", str(escape(text))))
+    return Markup(_CODE.sub(r"<code>\1</code>", str(escape(text))))
 
 
 def _markdown_lines(lines: list[list[Span]], longest: int) -> str:
-    """For one cell of a table. Marked words are bold, by tags that hold inside a word too."""
+    """Fill one table cell. Marked text is bold by HTML tags, which also work inside a word."""
     pieces: list[str] = []
     for line in lines:
         pieces += ["<br>"] * bool(pieces)
@@ -72,8 +79,21 @@ def _markdown_lines(lines: list[list[Span]], longest: int) -> str:
 
 
 def markdown_text(value: Any, longest: int | None = None) -> str:
+    """Escape a value so that Markdown shows it as written, cut to `longest` characters."""
+    return _escaped(_shortened(value, longest))
+
+
+def markdown_with_code(value: Any, longest: int | None = None) -> str:
+    """Escape a message like `markdown_text`, but keep what it has in backticks as code."""
+    pieces = enumerate(split_at_code(_shortened(value, longest)))
+    return "".join(f"`{text}`" if at % 2 else _escaped(text) for at, text in pieces)
+
+
+def _shortened(value: Any, longest: int | None) -> str:
     text = formats.printable(str(value)).strip()
-    if longest is not None and len(text) > longest:
-        text = f"{text[: longest - 1]}…"
+    return f"{text[: longest - 1]}…" if longest is not None and len(text) > longest else text
+
+
+def _escaped(text: str) -> str:
     text = _LIST_NUMBER.sub(r"\1\\\2", _MARKDOWN_SYNTAX.sub(lambda match: "\\" + match[0], text))
     return _MENTION.sub(lambda match: match[0] + _WORD_JOINER, text)

@@ -1,4 +1,4 @@
-"""The samples to which the model does most harm and, where the report holds it, their content."""
+"""Lists the samples on which a model is furthest from its reference, with any stored content."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Card:
     title: str
     figures: str
     sample: ShownSample
-    files: list[str]  # of each panel's picture, in the stage's folder
+    files: list[str]  # the file of each panel's picture, in the stage's folder
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Worst:
 
 
 def worst_samples(report: Report) -> list[Worst]:
-    """Those with content, or else the list of the model that the report leads with."""
+    """The samples whose content was stored, or else a plain list for the report's main model."""
     found = [
         _worst(stage, result, result.shown_samples[0].model)
         for stage, result in report.results.items()
@@ -48,11 +48,13 @@ def worst_samples(report: Report) -> list[Worst]:
 def privacy_notice(report: Report) -> str | None:
     if not any(it.shown_samples for run in report.runs.values() for it in run.results.values()):
         return None
-    return "This report holds samples of your data (show_samples). Share it only as you would them."
+    return (
+        "This report holds samples of your data (show_samples), so take care who you share it with."
+    )
 
 
 def write_pictures(folder: Path, result: Result) -> None:
-    """For report.md, since forges show no picture that lies in the text."""
+    """Save the pictures as files, since GitHub shows no picture embedded in report.md."""
     for number, sample in enumerate(result.shown_samples):
         for name, panel in zip(_files(number, sample), sample.panels, strict=True):
             if panel.picture:
@@ -87,6 +89,6 @@ def _worst(stage: str, result: Result, model: str) -> Worst:
         title = f"sample {sample.index}" + f": {own.get('file')}" * ("file" in own)
         words = " · ".join(it for it in said if not it.endswith(NOT_MEASURED))
         cards.append(Card(title, words, sample, _files(number, sample)))
-    note = "The worst first. With show_samples=true the report shows them, and so holds your data."
+    note = "The worst come first. `show_samples=true` puts their content in the report."
     cells = [list(it.values()) for it in texts.values()]
     return Worst(stage, model, Grid([*labels, *figures.values()], cells, note, len(labels)), cards)

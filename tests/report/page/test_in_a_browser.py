@@ -49,7 +49,8 @@ def heading(page, group, model):
     position = page.evaluate(
         """([group, model]) => {
           const [groups, own] = document.getElementById("layer-table").tHead.rows;
-          const titles = [...groups.cells].flatMap(c => Array(c.colSpan).fill(c.textContent));
+          const titles = [...groups.cells].flatMap(c => Array(c.colSpan)
+            .fill(c.firstChild?.textContent));
           return [...own.cells].findIndex((c, i) => titles[i] === group && c.textContent === model);
         }""",
         [group, model],
@@ -167,7 +168,7 @@ def test_a_finding_leads_to_its_layer_past_a_filter(visit, tiny):
     page = visit(tiny)
     page.fill("#layer-filter", "conv")
 
-    page.locator(".finding.warning a[data-layer]").first.click()
+    page.locator(".finding.warning a[href^='#layer-']").first.click()
 
     assert ":erf" in page.wait_for_selector(".panel[data-state=drawn]").text_content()
     assert page.is_visible("#layer-2")

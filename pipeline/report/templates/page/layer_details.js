@@ -68,13 +68,14 @@ function detailTable([title, header, lines], meanings) {
 
 function findingLine([severity, code, message, advice]) {
   const label = element("span", {className: `tag marked ${severity}`}, code);
-  return element("p", {}, label, ` ${message}. `, element("span", {className: "muted"}, advice));
+  const typeset = pieces => pieces.map((text, at) => at % 2 ? element("code", {}, text) : text);
+  return element("p", {}, label, " ", ...typeset(message), " ", element("span", {className: "muted"}, ...typeset(advice)));
 }
 
 async function fillDetails(panel, position) {
   const {layers, meanings, note} = await layerDetails();
   const layer = layers[position];
-  const source = layer.source ? ["called at ", element("code", {className: "source"}, layer.source)] : ["no source line is known"];
+  const source = layer.source ? ["called at ", element("code", {className: "source"}, layer.source)] : ["source line unknown"];
   panel.append(element("p", {}, element("b", {}, layer.covers.join(" + ")), layer.call ? ` (call ${layer.call})` : "", " · ", ...source));
   panel.append(...layer.findings.map(findingLine));
   const sets = [

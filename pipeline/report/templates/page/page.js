@@ -1,4 +1,4 @@
-// What the page's other scripts share, and what the page does as a whole.
+// Helpers for the page's other scripts, then the menu, the Copy buttons and printing.
 
 // Children that are strings become text, so a layer's name can never be markup.
 function element(tag, properties = {}, ...children) {
@@ -19,16 +19,32 @@ function nextFrame() {
   return new Promise(resume => requestAnimationFrame(() => setTimeout(resume)));
 }
 
-function openLinkedStage() {
-  const target = document.getElementById(decodeURIComponent(location.hash.slice(1)));
-  if (target instanceof HTMLDetailsElement) target.open = true;
-}
-addEventListener("hashchange", openLinkedStage);
-
-// Paper cannot be clicked, so it gets the findings and the columns' meanings unfolded.
-let unfolded = [];
-addEventListener("beforeprint", () => {
-  unfolded = [...document.querySelectorAll("main > .finding:not([open]), main > .legend:not([open])")];
-  unfolded.forEach(each => { each.open = true; });
+// The menu lists the page's sections, and marks the one that is being read.
+const sections = [...document.querySelectorAll("h2[id]")];
+const menu = sections.map(each => element("a", {href: `#${each.id}`}, each.dataset.menu ?? each.firstChild.textContent.trim()));
+document.getElementById("menu").append(...menu);
+addEventListener("scroll", () => {
+  const current = sections.findLastIndex(each => each.getBoundingClientRect().top < innerHeight / 3);
+  menu.forEach((link, at) => link.setAttribute("aria-current", at === current));
 });
-addEventListener("afterprint", () => unfolded.forEach(each => { each.open = false; }));
+
+for (const code of document.querySelectorAll("code.pasted")) {
+  const button = element("button", {type: "button"}, "Copy");
+  const box = element("span", {className: "copyable"});
+  code.replaceWith(box);
+  box.append(code, button);
+  button.onclick = () => {
+    getSelection().selectAllChildren(code);
+    // navigator.clipboard is missing on a page that is served over plain HTTP.
+    if (document.execCommand("copy")) button.textContent = "Copied";
+  };
+  button.onblur = () => { button.textContent = "Copy"; };
+}
+
+// Paper cannot be clicked, so everything but the stages' raw tables is unfolded for printing.
+let printedOpen = [];
+addEventListener("beforeprint", () => {
+  printedOpen = [...document.querySelectorAll("details:not([open], [data-stage])")];
+  printedOpen.forEach(each => { each.open = true; });
+});
+addEventListener("afterprint", () => printedOpen.forEach(each => { each.open = false; }));

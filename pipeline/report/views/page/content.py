@@ -1,4 +1,4 @@
-"""Renders the page, from what every view has and what only it shows."""
+"""Renders index.html from the fields shared with report.md, plus its layers and charts."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 from pipeline.core.results import Result, Row
 from pipeline.report.decisions.candidates import featured
 from pipeline.report.formats import cell, counted, model_label
-from pipeline.report.store.report import Report
+from pipeline.report.store.report import COMPARISONS_FOLDER, JOBS_FOLDER, Report
+from pipeline.report.store.versions import has_index, versions
 from pipeline.report.views.page import kl_charts, layer_charts, model_charts, stage_graph
 from pipeline.report.views.page.charts import packed
 from pipeline.report.views.page.layer_details import packed_details
@@ -24,9 +25,9 @@ from pipeline.report.views.templating import render
 CHART_LIBRARY = "plotly.min.js"
 _PAGE_BYTES = 14_000_000
 _DETAILS_START = '<script type="text/plain" id="layer-details">'
-_STAGE_CELLS = 40_000  # in the stages' own tables together. More would slow the page down
-_ROWS_AT_ONCE = 300  # of the layers. The others wait for a filter, a sort or a click
-_MOST_EVIDENCE = 100  # of one finding
+_STAGE_CELLS = 40_000  # in all the stages' raw tables together. More would slow the page down
+_ROWS_AT_ONCE = 300  # how many layers the table shows before the reader asks for all
+_MOST_EVIDENCE = 100  # how many findings are listed under one cause
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def page_text(report: Report, shared: dict[str, Any]) -> str:
     text = render("report.html", fields)
     if not layers:
         return text
-    # The rows' details get the space that the rest has left.
+    # The layers' details get whatever is left of the page's size budget.
     details = packed_details(layers, _PAGE_BYTES - len(text.encode(errors="replace")))
     return text.replace(_DETAILS_START, _DETAILS_START + details, 1)
 
@@ -68,6 +69,7 @@ def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
     groups = column_groups(report, layers)
     flags = row_flags(layers, groups)
     return {
+        "links": _links(report),
         "model": model,
         "tiles": tiles(report, model) if model else [],
         "layers": layers,
@@ -88,6 +90,22 @@ def _fields(report: Report, layers: list[Layer]) -> dict[str, Any]:
     }
 
 
+def _links(report: Report) -> list[tuple[str, str]]:
+    """The text and address of links to the index, to a job's sweep and to the version before."""
+    folder = report.folder.absolute()
+    is_in_sweep = folder.parent.name in (JOBS_FOLDER, COMPARISONS_FOLDER) and folder.name.isdigit()
+    version, up = (folder.parents[1], "../../") if is_in_sweep else (folder, "")
+    links = []
+    if has_index(version.parent.parent):
+        links.append(("All reports", f"{up}../../index.html"))
+    if is_in_sweep:
+        links.append((f"Sweep {version.name}", "../../index.html"))
+    elif version in (known := versions(version.parent)):
+        earlier = [it for it in known[: known.index(version)] if (it / "index.html").is_file()]
+        links += ((f"Previous: {it.name}", f"../{it.name}/index.html") for it in earlier[-1:])
+    return links
+
+
 def chart_library() -> str:
     spec = importlib.util.find_spec("plotly")  # found, not imported, which is slow
     assert spec is not None and spec.origin is not None
@@ -95,7 +113,7 @@ def chart_library() -> str:
 
 
 def _shown_columns(result: Result, table: str) -> list[str]:
-    """Tables of scores have the columns of classification under every task."""
+    """Hide empty columns of score tables, which have classification's columns for every task."""
     names, rows = result.columns_of(table), result.tables[table]
     if "task" not in result.summary:
         return names
@@ -108,7 +126,7 @@ def _shown_summary(result: Result) -> Row:
 
 
 def _cells_for_each(report: Report) -> int:
-    """The most that one table may show. Small ones are whole, and the rest share what is left."""
+    """The most cells that one table may show. Small tables are whole; large ones share the rest."""
     sizes = sorted(
         len(rows) * len(result.columns_of(name))
         for result in report.results.values()
@@ -123,7 +141,7 @@ def _cells_for_each(report: Report) -> int:
 
 
 def _job_bars(report: Report) -> list[JobBar]:
-    """A sweep's timings for one sample, which compare across batch sizes. It needs no library."""
+    """The time per sample of each job in a sweep, so that batch sizes can be compared."""
     rows = sweep_table(report).tables[SWEEP] if report.is_sweep else []
     timed = [
         (r, r["median_ms"] / r["batch_size"]) for r in rows if r["median_ms"] and r["batch_size"]

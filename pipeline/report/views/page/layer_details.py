@@ -13,6 +13,7 @@ from pipeline.report.views.column_help import column_meanings
 from pipeline.report.views.page import layers as join
 from pipeline.report.views.page.charts import packed
 from pipeline.report.views.page.layers import Layer, Source
+from pipeline.report.views.templating import split_at_code
 
 _LEAST_SHARE = 1e-4
 _ERROR = ("sqnr_db", "local_sqnr_db", "cosine", "max_abs_error", "max_steps", "state", "reason")
@@ -51,14 +52,14 @@ class _Level(NamedTuple):
 _MERGED = "To keep this page small, "
 _LEVELS = (
     _Level(256, 24, ""),
-    _Level(32, 6, f"{_MERGED}a row opens at most 6 plots of a kind. The CSV files have them all."),
-    _Level(16, 2, f"{_MERGED}a row opens at most 2 plots of a kind. The CSV files have them all."),
-    _Level(0, 0, f"{_MERGED}rows open no plots. The CSV files have their figures."),
+    _Level(32, 6, f"{_MERGED}at most 6 plots of each kind are shown. The CSV files have them all."),
+    _Level(16, 2, f"{_MERGED}at most 2 plots of each kind are shown. The CSV files have them all."),
+    _Level(0, 0, f"{_MERGED}no plots are shown. The CSV files have their figures."),
 )
 
 
 def packed_details(layers: Sequence[Layer], most_bytes: int) -> str:
-    """With as much detail as fits. The page unpacks it when a row is opened."""
+    """Compress all layers' details for the page, with fewer plots if they exceed `most_bytes`."""
     words = [_words(layer) for layer in layers]
     meanings = {
         title: column_meanings(str(source.kind), ("model", "layer", *columns))
@@ -78,13 +79,16 @@ def _words(layer: Layer) -> dict[str, Any]:
         "covers": layer.covers,
         "call": layer.call,
         "source": layer.source_line,
-        "findings": list(findings),
+        "findings": [
+            (severity, code, split_at_code(f"{message.removesuffix('.')}."), split_at_code(advice))
+            for severity, code, message, advice in findings
+        ],
         "tables": list(_tables(layer)),
     }
 
 
 def _tables(layer: Layer) -> Iterator[tuple[str, list[str], list[list[str]]]]:
-    """Without the columns that say nothing."""
+    """The title, header and rows of each of a layer's tables, without its empty columns."""
     for title, source, columns in _TABLES:
         rows = layer.rows(source)
         is_by_member = any(row["layer"] != layer.name for row in rows)
@@ -123,7 +127,7 @@ def _title(layer: Layer, row: Row) -> str:
 
 def _histogram(layer: Layer, row: Row) -> dict[str, Any]:
     is_quantizer = "quant_min" in row
-    before = " before rounding" if is_quantizer and row.get("clipped") is not None else ""
+    before = " before quantization" if is_quantizer and row.get("clipped") is not None else ""
     share = row.get("clipped") or 0
     clipped = f"{cell('clipped', share) if share >= _LEAST_SHARE else 'under 0.01%'} clipped"
     return {
@@ -133,7 +137,7 @@ def _histogram(layer: Layer, row: Row) -> dict[str, Any]:
         "high": _short(row["histogram_high"], 7),
         "range": None if row.get("range_min") is None else _range(row),
         "note": ", ".join(filter(None, (row.get("dtype"), clipped if share else None))),
-        "is_widest": bool(row.get("scales")),  # of the channels' ranges
+        "is_widest": bool(row.get("scales")),  # with a scale per channel, the widest range is shown
     }
 
 

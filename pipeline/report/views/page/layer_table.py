@@ -1,4 +1,4 @@
-"""The columns of the one table of layers, each with what it means."""
+"""Builds the columns of the page's table of layers, each with its explanation."""
 
 from __future__ import annotations
 
@@ -21,25 +21,26 @@ _STATES = {
 }
 DEVICES = {"accelerator": "accelerator", "cpu": "CPU", "unsupported": "unsupported"}
 _MEANINGS = {
-    "Against": "SQNR of the layer's output against {}, with all the error that came before it. "
-    "Higher is better, and each 6 dB halves the error.",
-    "Each step": "SQNR of the layer's output against the model before it, which shows the step "
-    "that lost accuracy: {}.",
-    "Own": "SQNR of this layer alone, when both sides get the same input. A low figure shows "
-    "where error arises.",
-    "Sensitivity, dB": "SQNR of the model's output with only this layer quantized. The lowest is "
-    "the most to blame. ≈ marks an estimate from gradients.",
-    "KL alone": "The model's KL divergence with only this layer rounded. The highest is the most "
-    "to blame. ≈ marks an estimate from gradients.",
-    "Scale": "One step of the quantizer at the layer's output, or, marked 'in', at its input.",
-    "Kernel": "What the runtime runs on this host. '(float)' marks a quantized layer that it "
-    "computes in float.",
+    "Against": "SQNR of the layer's output against {}, including the error of all earlier "
+    "layers. Higher is better, and each 6 dB halves the error.",
+    "Each step": "SQNR of the layer's output against the previous model in this chain: {}. "
+    "A low figure shows which step lost accuracy.",
+    "Own": "SQNR of this layer alone, when both models give it the same input. A low figure "
+    "shows where the error starts.",
+    "Sensitivity, dB": "SQNR of the model's output with only this layer quantized. The lowest "
+    "figure marks the most sensitive layer. ≈ marks an estimate from gradients.",
+    "KL alone": "The model's KL divergence with only this layer quantized. The highest figure "
+    "marks the most sensitive layer. ≈ marks an estimate from gradients.",
+    "Scale": "The step size of the quantizer at the layer's output. 'in' marks the quantizer at "
+    "its input, where the output has none.",
+    "Kernel": "The kernel that the runtime chose on this machine. '(float)' marks a quantized "
+    "layer that is computed in float.",
     "Placement, estimated": "Where the layer would run on the target, with the number of its "
     "partition. It is an estimate from the vendor's published limits.",
     "Placement": "Where the runtime runs the layer, with the number of its partition.",
-    "Time, ms": "Mean time under a profiler, for a batch of {} on {}. The bar is against the "
-    "slowest layer. + marks a kernel that does later layers too.",
-    "Live memory": "All that the run holds as this layer ends, without weights and the batch.",
+    "Time, ms": "Mean time under a profiler, for a batch of {} on {}. A full bar is the "
+    "slowest layer. + marks a fused kernel whose time includes later layers.",
+    "Live memory": "The memory in use when this layer ends, without the weights and the input.",
 }
 
 
@@ -49,7 +50,7 @@ class Cell:
     order: float | None = None  # what a column of figures sorts by
     hint: str | None = None
     shade: float = 0.0  # from 0 to 1
-    flag: str | None = None  # what the table's filter finds it by
+    flag: str | None = None  # the choice in the table's filter menu that selects this row
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,13 @@ class Column:
 
 @dataclass(frozen=True)
 class Group:
-    """Columns with one meaning, for one model each."""
+    """Columns that show the same figure, one column for each model."""
 
     title: str
     meaning: str
     columns: list[Column]
     style: str = "number"  # or "text", or "bar" for a figure with a bar under it
+    samples: str = ""  # how many samples its figures come from
 
 
 CellOf = Callable[[Layer, list[Any]], Cell]
@@ -78,6 +80,11 @@ def column_groups(report: Report, layers: list[Layer]) -> list[Group]:
     def group(title: str, own: list[Column], style: str = "number") -> Group:
         return Group(title, _MEANINGS[title], own, style)
 
+    def ranking(title: str, name: str, cell_of: CellOf) -> Group:
+        stages = gathered(report, layers, Source(None, name))
+        own = _columns(layers, stages, cell_of)
+        return Group(title, _MEANINGS[title], own, samples=_samples(report, stages))
+
     scales = {
         it.name: it for source in (join.STATS, join.QUANTIZERS) for it in columns(source, _scale)
     }
@@ -86,8 +93,8 @@ def column_groups(report: Report, layers: list[Layer]) -> list[Group]:
     is_estimate = any(it.summary.get("estimate", True) for it in placed)
     groups = [
         *_error_groups(report, layers),
-        group("Sensitivity, dB", columns(Source(None, "sensitivity_db"), _sensitivity)),
-        group("KL alone", columns(Source(None, "sensitivity_kl"), _worst)),
+        ranking("Sensitivity, dB", "sensitivity_db", _sensitivity),
+        ranking("KL alone", "sensitivity_kl", _worst),
         group("Scale", made or list(scales.values()) or columns(join.ERRORS, _scale)[-1:]),
         group("Kernel", columns(Source(None, "kernel"), _kernel), "text"),
         group(
@@ -124,7 +131,7 @@ def column_groups(report: Report, layers: list[Layer]) -> list[Group]:
 
 
 def row_flags(layers: list[Layer], groups: list[Group]) -> list[list[str]]:
-    """For each layer, what the table's filter finds it by."""
+    """For each layer, the choices in the table's filter menu that select it."""
     cells = (column.cells for group in groups for column in group.columns)
     return [
         sorted({each.flag for each in own if each.flag}) + ["alarm"] * bool(layer.alarms)
@@ -135,7 +142,7 @@ def row_flags(layers: list[Layer], groups: list[Group]) -> list[list[str]]:
 def _columns(
     layers: list[Layer], stages: dict[str, dict[str, ByLayer]], cell_of: CellOf
 ) -> list[Column]:
-    """One for each model that has something to show. Stages are never mixed in a column."""
+    """A column for each model that has figures. A model in two stages gets two columns."""
     names = [name for models in stages.values() for name in models]
     made = (
         Column(
@@ -162,18 +169,35 @@ def _error_groups(report: Report, layers: list[Layer]) -> Iterator[Group]:
             layers, {stage: models}, lambda at, items: _worst(at, [*filter(at.ends_with, items)])
         )
         if is_whole:
-            yield Group(f"Against {reference}{suffix}", _MEANINGS["Against"].format(reference), own)
+            title, meaning = f"Against {reference}", _MEANINGS["Against"].format(reference)
         else:
             steps = " → ".join([reference, *models])
-            yield Group(f"Each step{suffix}", _MEANINGS["Each step"].format(steps), own)
+            title, meaning = "Each step", _MEANINGS["Each step"].format(steps)
+        yield Group(title + suffix, meaning, own, samples=_samples(report, {stage: models}))
         if is_whole or not whole:
             own = _columns(layers, {stage: owns[stage]}, _own)
-            # The forms of one quantized model differ little, and the steps show by how much.
-            yield Group(f"Own{suffix}", _MEANINGS["Own"], own[-1:] if stepwise and whole else own)
+            # The forms of one quantized model have nearly the same error, so the last will do.
+            own = own[-1:] if stepwise and whole else own
+            samples = _samples(report, {stage: owns[stage]})
+            yield Group(f"Own{suffix}", _MEANINGS["Own"], own, samples=samples)
+
+
+def _samples(report: Report, stages: dict[str, dict[str, ByLayer]]) -> str:
+    """Layers are often measured on fewer samples than the task's score, so each group says so."""
+    counts = {
+        it.samples or report.results[stage].summary.get("samples")
+        for stage, models in stages.items()
+        for own in models.values()
+        for items in own.values()
+        for it in items
+        if it.ranked is not None
+    }
+    known = sorted(it for it in counts if isinstance(it, int))
+    return f"{known[0]} to " * (len(known) > 1) + counted(known[-1], "sample") if known else ""
 
 
 def _worst(layer: Layer, items: list[Measurement]) -> Cell:
-    """Of a layer with several outputs or parts."""
+    """The cell for the worst of a layer's measurements, if it has several outputs or parts."""
     known = (it for it in items if it.ranked is not None)
     it = min(
         known, key=lambda it: (it.ranked or 0) * (1 if it.higher_is_better else -1), default=None
@@ -193,7 +217,9 @@ def _worst(layer: Layer, items: list[Measurement]) -> Cell:
 def _own(layer: Layer, items: list[Measurement]) -> Cell:
     if whole := [it for it in items if layer.is_all_of(it)]:
         return _worst(layer, whole)
-    return Cell(hint="This model does not fuse these layers. Open the row for each one's own")
+    return Cell(
+        hint="This model does not fuse these layers. Open the row to see each layer's error"
+    )
 
 
 def _sensitivity(layer: Layer, items: list[Measurement]) -> Cell:
@@ -237,7 +263,7 @@ def _memory(layer: Layer, rows: list[Row]) -> Cell:
 
 
 def _with_bars(columns: list[Column]) -> list[Column]:
-    """On one scale, so that the models can be compared."""
+    """Give each cell a bar. All columns share one scale, so that models can be compared."""
     most = max((it.order or 0 for own in columns for it in own.cells), default=0) or math.inf
     return [
         Column(own.name, [replace(it, shade=(it.order or 0) / most) for it in own.cells])

@@ -16,7 +16,10 @@ Item = Any  # a table's row, or a measurement
 
 
 class Source(NamedTuple):
-    """A table that has rows about layers or, with no kind, the measurements of one name."""
+    """Where figures about layers come from: a table of one kind of stage, or a measurement.
+
+    With `kind` None, `name` is the name of a measurement. Otherwise it is the name of a table.
+    """
 
     kind: str | None
     name: str
@@ -24,7 +27,7 @@ class Source(NamedTuple):
     adds_layers: bool = True
 
     def by_model(self, report: Report) -> dict[tuple[str, str], list[Item]]:
-        """By stage and model, in the order of the report."""
+        """This source's rows or measurements, grouped by (stage, model) in the report's order."""
         found: dict[tuple[str, str], list[Item]] = defaultdict(list)
         for stage, result in report.results.items():
             for it in result.measurements if self.kind is None else ():
@@ -33,7 +36,7 @@ class Source(NamedTuple):
             for row in result.tables.get(self.name, []) if result.kind == self.kind else ():
                 if isinstance(row.get("layer"), str) and isinstance(row.get("model"), str):
                     found[stage, row["model"]].append(row)
-        if self.kind == "sensitivity":  # its worst come first
+        if self.kind == "sensitivity":  # that table is stored with the worst layer first
             return {key: sorted(it, key=_position) for key, it in found.items()}
         return found
 
@@ -55,7 +58,7 @@ SENSITIVITY = Source("sensitivity", "layers", False)
 ADVICE = Source("sensitivity", "advice", adds_layers=False)
 TIMES = Source("profile_ops", "layers", False)
 WEIGHTS = Source("compare_weights", "weights")
-# The first to name a layer decides what it is fused with, and where it stands.
+# The first of these tables to name a layer decides its fused group and its place in the order.
 _TABLES = (
     *(ERRORS, KERNELS, PLACEMENT, QUANTIZERS, STATS, MEMORY, SENSITIVITY, TIMES, WEIGHTS),
     *(UNMATCHED, SATURATION, CHANNELS, ADVICE),
@@ -75,13 +78,13 @@ def place_of(item: Row | Measurement) -> Place:
 
 @dataclass(eq=False)
 class Layer:
-    """One call of a layer or of a fused group, with all that the stages say of it."""
+    """One call of a layer or of a fused group, with every stage's figures and findings for it."""
 
     name: str
     call: int
     covers: list[str]
     position: tuple[float, ...]
-    earlier_calls: int = 0  # of its first member
+    earlier_calls: int = 0  # how often its first member was called before
     number: int = 0  # its place in the table, from 1
     # By source, and then by stage and model.
     items: dict[Source, dict[tuple[str, str], list[Item]]] = field(default_factory=dict)
@@ -91,7 +94,7 @@ class Layer:
         return [item for own in self.items.get(source, {}).values() for item in own]
 
     def ends_with(self, item: Item) -> bool:
-        """Whether it is about this group's output, and not about one of its inner members."""
+        """Whether the item describes this group's output, and not one of its inner members."""
         place = place_of(item)
         return (place.layer, place.call or 0) == (self.name, self.call)
 
@@ -99,8 +102,13 @@ class Layer:
         return self.ends_with(item) and place_of(item).covers == self.covers
 
     @property
+    def is_placed(self) -> bool:
+        """Whether a stage recorded where this layer comes in the running order."""
+        return self.position[0] != math.inf
+
+    @property
     def label(self) -> str:
-        """A group goes by its first member here, since it is not the ReLU that matters."""
+        """A fused group is named after its first member: the conv says more than the ReLU."""
         number = self.call if len(self.covers) == 1 else self.earlier_calls
         return (self.covers[0] or "<model>") + f" (call {number})" * bool(number)
 
@@ -111,7 +119,7 @@ class Layer:
 
     @property
     def alarms(self) -> dict[str, str]:
-        """The severity of each code that warns of it."""
+        """The codes of this layer's warnings and errors, each with its highest severity."""
         ranked = sorted(self.findings, key=lambda finding: SEVERITY_RANK[finding.severity])
         return {it.code: it.severity for it in ranked if it.severity != "info"}
 
@@ -131,7 +139,7 @@ def measurement_names(report: Report) -> list[str]:
 
 
 def gathered(report: Report, layers: list[Layer], source: Source) -> dict[str, dict[str, ByLayer]]:
-    """By stage and then by model, both in the order of the report."""
+    """A source's items for each layer, grouped by stage and then by model in report order."""
     found: dict[str, dict[str, ByLayer]] = defaultdict(dict)
     for key in source.by_model(report):
         if own := {it: items for it in layers if (items := it.items.get(source, {}).get(key))}:
@@ -140,7 +148,7 @@ def gathered(report: Report, layers: list[Layer], source: Source) -> dict[str, d
 
 
 def joined_layers(report: Report) -> list[Layer]:
-    """In running order, as far as a table tells it."""
+    """Every layer in the report, in running order. Layers whose place is unknown come last."""
     join = _Join()
     for source in (*_TABLES, *(Source(None, name) for name in measurement_names(report))):
         groups = source.by_model(report)
@@ -169,18 +177,21 @@ class _Join:
         self._serial = itertools.count()
 
     def add(self, source: Source, items: list[Item]) -> Iterator[tuple[Layer, Item]]:
-        """A layer that is new goes behind the last known one of the same table."""
+        """Match each item to its layer. A new layer goes after the table's last known layer."""
         after: tuple[float, ...] = (-1,) if self.layers else ()
         fresh: set[Layer] = set()
+        # Sensitivity tables in older reports have no `position`, and so no running order.
+        is_ordered = source.is_in_running_order or (
+            source is SENSITIVITY and "position" in items[0]
+        )
         for item in items:
             layer = self._find(place := place_of(item))
             if layer is None and source.adds_layers:
-                is_placed = source.is_in_running_order and place.layer != NO_LAYER
+                is_placed = is_ordered and place.layer != NO_LAYER
                 fresh.add(layer := self._new(place, after if is_placed else (math.inf,)))
             if layer is not None:
-                if (
-                    source is TIMES
-                ):  # where one kernel does a conv and an add, the time is the conv's
+                # Where one kernel runs a conv and an add, its time goes to the conv.
+                if source is TIMES:
                     earlier = [
                         it for it in self._holding[place.covers[0]] if it.position <= layer.position
                     ]
@@ -202,10 +213,10 @@ class _Join:
 
     def _find(self, place: Place) -> Layer | None:
         name, call, holding = place.layer, place.call, self._holding[place.layer]
-        if call is None:  # a weight has no call, and is the same in each
+        if call is None:  # a weight is the same in every call, so it goes to the first
             return next((layer for layer in holding if place.covers[0] in layer.covers), None)
         if (name, call) in self.layers:
             return self.layers[name, call]
-        # An inner member of a group. The groups that hold a name are its calls, in order.
+        # The layer is inside a fused group. Its nth call is in the nth group that contains it.
         ordered = sorted(holding, key=lambda layer: layer.position)
         return ordered[call] if call < len(ordered) and ordered[call].name != name else None
