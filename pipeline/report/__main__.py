@@ -1,4 +1,4 @@
-"""`python -m pipeline.report`: lists, shows, redraws and compares stored reports."""
+"""`python -m pipeline.report`: lists, shows, renders, compares and prunes stored reports."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from pipeline.report.diff.changes import Tolerances
 from pipeline.report.diff.compare import compare
 from pipeline.report.index.listing import print_versions
 from pipeline.report.index.page import write_index
+from pipeline.report.prune import prune
 from pipeline.report.store import files as store
 from pipeline.report.store import schema
 from pipeline.report.views import junit, terminal
@@ -21,11 +22,12 @@ from pipeline.report.views import render as views
 
 _STATUSES = {"no_regression": 0, "incomplete": 1, "regression": 3, "incomparable": 3}
 _TOLERANCE_HELP = {
-    "accuracy": "the fall in accuracy that is allowed, as a fraction",
-    "agreement": "the fall in agreement that is allowed, as a fraction",
-    "sqnr_db": "the fall in SQNR that is allowed, in dB",
+    "accuracy": "how far accuracy may fall, as a fraction",
+    "agreement": "how far agreement may fall, as a fraction",
+    "sqnr_db": "how far an output's SQNR may fall, in dB",
     "speedup": "how far the old speed-up's interval may lie above the new one's, as a fraction",
-    "time": "how far the new times may lie above the old ones, as a fraction",
+    "time": "how far the new lower quartile of the times may lie above the old upper one, "
+    "as a fraction",
 }
 
 
@@ -39,7 +41,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m pipeline
 
 
 def _parser(prog: str) -> RefusingParser:
-    parser = RefusingParser(prog=prog, description="Reads stored reports.")
+    parser = RefusingParser(prog=prog, description="Lists, shows, compares and prunes reports.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(
@@ -51,13 +53,20 @@ def _parser(prog: str) -> RefusingParser:
             one.add_argument(folder.lower(), type=_path, metavar=folder)
         return one
 
-    listing = add("list", _list, "every version under an output root, with its figures")
+    listing = add("list", _list, "list every report under an output root, with its figures")
     listing.add_argument("root", nargs="?", type=_path, default=Path("outputs"), metavar="ROOT")
     add("show", _show, "print a report's summary", "DIR")
-    add("render", _render, "write a report's views, or an output root's index, again", "DIR")
+    add("render", _render, "rebuild a report's pages, or an output root's index", "DIR")
     _add_diff_options(add("diff", _diff, "compare two reports; a regression exits 3", "OLD", "NEW"))
     xml = add("junit", _junit, "print a report's stages and gates as JUnit XML", "DIR")
-    xml.add_argument("--output", "-o", type=_path, metavar="FILE", help="write it there instead")
+    xml.add_argument(
+        "--output", "-o", type=_path, metavar="FILE", help="write the XML to this file"
+    )
+    purpose = "remove the older versions under an output root or an experiment's folder"
+    old = add("prune", lambda it: prune(it.dir, it.keep, it.yes), purpose, "DIR")
+    words = "how many versions of each experiment to keep"
+    old.add_argument("--keep", type=int, required=True, metavar="N", help=words)
+    old.add_argument("--yes", action="store_true", help="do not ask before removing them")
     published = add("schema", _schema, "print the JSON Schema of a stored file")
     published.add_argument("file", choices=list(schema.FILES))
     return parser
@@ -65,14 +74,14 @@ def _parser(prog: str) -> RefusingParser:
 
 def _add_diff_options(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
-    form.add_argument("--markdown", action="store_true", help="for a pull-request comment")
-    form.add_argument("--json", action="store_true", help="all of it, for a script")
-    parser.add_argument("--all", action="store_true", help="leave out no row")
+    form.add_argument("--markdown", action="store_true", help="print Markdown, for a pull request")
+    form.add_argument("--json", action="store_true", help="print every figure and change as JSON")
+    parser.add_argument("--all", action="store_true", help="show every row, unchanged ones too")
     parser.add_argument("--model", metavar="ID", help="compare only this model's figures")
     parser.add_argument(
         "--allow-incomparable",
         action="store_true",
-        help="exit 0 though the quality of the model to ship could not be compared",
+        help="exit 0 even if the quality of the model to ship could not be compared",
     )
     for name, words in _TOLERANCE_HELP.items():
         flag, default = f"--{name.removesuffix('_db')}-tolerance", getattr(Tolerances, name)
@@ -80,7 +89,7 @@ def _add_diff_options(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             flag, dest=name, type=_tolerance, default=default, metavar="X", help=words
         )
-    words = "the change that is allowed in any other measurement, in its own unit"
+    words = "how far any other measurement may worsen, in its own unit; inf ignores it"
     parser.add_argument(
         "--tolerance",
         action="append",

@@ -83,6 +83,12 @@ def write_index(root: Path, afresh: bool = False) -> None:
             break
 
 
+def has_index(root: Path) -> bool:
+    """Whether the folder's index.html is ours, and not a page of the user's."""
+    page = root / "index.html"
+    return page.is_file() and "<title>Reports · quantscope<".encode() in page.read_bytes()
+
+
 def _experiment(name: str, versions: list[Version]) -> Experiment:
     figures = trends.figure_names(run for _, it in versions for run in (it, *it.jobs.values()))
 
