@@ -17,10 +17,10 @@ _KEY_SHOWN = 12
 
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m pipeline.cache") -> int:
-    parser = RefusingParser(prog=prog, description="Looks after the models that runs reuse.")
+    parser = RefusingParser(prog=prog, description="Lists or clears the cached models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command, purpose in (
-        ("list", _list, "every entry, the most recently used first"),
+        ("list", _list, "list every entry, the most recently used first"),
         ("clear", _clear, "remove every entry, and nothing else"),
     ):
         one = commands.add_parser(name, help=purpose)

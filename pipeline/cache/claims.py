@@ -1,4 +1,4 @@
-"""Lets one run at a time make the model of a key.
+"""Lets only one run at a time make the model for a cache key.
 
 A claim only saves work: entries appear by one rename, so two makers would do no harm. It is a
 lock that the system releases when its process dies. Its holder never waits for the host lock or
@@ -26,7 +26,7 @@ _STOPPED_SECONDS = 5.0  # profilers and debuggers stop a process for moments
 
 
 def partial_path(folder: Path, key: str) -> Path:
-    """A new name for an entry on its way in or out."""
+    """A unique temporary name for an entry that is being written or removed."""
     return folder / f"{key}.{os.getpid()}.{uuid.uuid4().hex}.partial"
 
 
@@ -34,10 +34,10 @@ class Claim:
     def __init__(self, folder: Path, key: str) -> None:
         self._folder, self._key = folder, key
         self._lock = FileLock(folder / f"{key}.lock")
-        self.draft = partial_path(folder, key)  # its name tells those who wait whom they wait for
+        self.draft = partial_path(folder, key)  # its name tells waiting runs our process id
 
     def take(self, patience: float, say: Callable[[str], None]) -> None:
-        """Waits for the holder, unless that is stopped or outlasts the patience."""
+        """Waits for the claim. Gives up if the holder is stopped, or after `patience` seconds."""
         start = last_running = time.monotonic()
         has_spoken = False
         while not self.try_take():
@@ -86,7 +86,7 @@ def sweep(folder: Path) -> None:
             for path in partials if claim.try_take() else ():
                 shutil.rmtree(path, ignore_errors=True)
         except OSError:
-            continue  # another user's
+            continue  # it belongs to another user
         finally:
             claim.release()
 

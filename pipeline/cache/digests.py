@@ -28,7 +28,7 @@ _TORCHS_RECORDS = vars(nn.Module()).keys() - {*_STORED, "training"}  # its table
 
 
 def sha256(value: Any) -> str:
-    """Code counts only by its type, as does an object of an installed package."""
+    """Hashes a value by content. Code, and objects of installed packages, count only by type."""
     digest = hashlib.sha256()
     try:
         for part in _parts(value, set()):
@@ -47,7 +47,7 @@ def source_files(value: Any) -> set[Path]:
 
 
 def tensor_bytes(tensor: Tensor) -> memoryview:
-    """With no copy, where the tensor is contiguous and on the CPU."""
+    """A tensor's raw bytes. They are not copied if it is contiguous and on the CPU."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
     if flat.stride() != (1,):
         flat = flat.clone(memory_format=torch.contiguous_format)
@@ -85,7 +85,7 @@ def _parts(value: Any, seen: set[int]) -> Iterator[str | memoryview]:
 
 
 def _state(value: Any) -> list[Any]:
-    """Of a module, a config, or an object of one of the user's classes."""
+    """The state to hash of a module, a config, or an object of one of the user's classes."""
     if isinstance(value, GraphModule):
         layers = [node.meta.get("custom", {}).get(LAYER_ID_KEY) for node in value.graph.nodes]
         constants = {name: it for name, it in vars(value).items() if isinstance(it, Tensor)}

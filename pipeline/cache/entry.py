@@ -23,9 +23,9 @@ class Record(BaseModel):
     stage: str
     kind: str
     result: dict[str, Any]
-    model: dict[str, Any] = {}  # what its saved files leave out
+    model: dict[str, Any] = {}  # the facts that the saved files leave out
     files: dict[str, str] = {}  # their hashes, by name
-    sha256: str = ""  # of the fields above
+    sha256: str = ""  # the checksum of the fields above
 
     def checksum(self) -> str:
         return text_sha256(self.model_dump_json(exclude={"sha256"}))
@@ -39,7 +39,7 @@ def seal(folder: Path, record: Record) -> None:
 
 
 class Entry:
-    """Nothing is handed out unverified, and nothing that is handed out refers to the folder."""
+    """Reads an entry. Every file is verified and copied, so the cache can be cleared any time."""
 
     def __init__(self, folder: Path, key: str) -> None:
         self.folder = folder
@@ -54,7 +54,7 @@ class Entry:
             raise _changed(RECORD_FILE)
 
     def copy_to(self, folder: Path) -> None:
-        """A failure to write is the target's, and is no damage."""
+        """Copies and verifies the files. A failure to write them does not count as damage."""
         folder.mkdir(parents=True, exist_ok=True)
         for name, sha256 in self.record.files.items():
             try:

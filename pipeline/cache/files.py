@@ -17,12 +17,12 @@ class NoFingerprintError(Exception):
 
 
 class FileState(NamedTuple):
-    """Only for comparing within one run. No key is made of it."""
+    """Shows whether a file changed during one run. It is never part of a cache key."""
 
     size: int
     inode: int
     written_ns: int
-    changed_ns: int  # which, unlike the time of writing, cannot be set back
+    changed_ns: int  # unlike the modification time, this cannot be set back
 
 
 def state_of(path: Path) -> FileState | None:
@@ -39,7 +39,7 @@ def file_sha256(path: Path) -> str:
 
 
 def known_sha256(file: Path) -> str | None:
-    """None if it cannot be read. A large file is read once, though many stages ask."""
+    """A file's hash, or None if it cannot be read. A large file's hash is remembered."""
     state = state_of(file)
     with suppress(OSError):
         is_large = state is not None and state.size > _WORTH_REMEMBERING_BYTES
@@ -53,7 +53,7 @@ def _remembered(file: Path, state: FileState) -> str:
 
 
 def folder_sha256(root: Path, files: Iterable[Path]) -> str:
-    """Of these files' names within the folder, and their bytes."""
+    """One hash of these files' contents and of their paths relative to `root`."""
     lines = sorted(f"{file_sha256(file)}  {file.relative_to(root).as_posix()}\n" for file in files)
     return text_sha256("".join(lines))
 
@@ -63,6 +63,6 @@ def text_sha256(text: str) -> str:
 
 
 def shown_path(path: Path) -> str:
-    """Relative where it can be, so that two checkouts of a project give the same name."""
+    """The path, relative if possible, so that two checkouts of a project give the same name."""
     path, here = path.absolute(), Path.cwd()
     return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()

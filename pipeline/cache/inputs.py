@@ -1,4 +1,4 @@
-"""The hashes that a manifest gives of a run's models and data."""
+"""The hashes that a manifest records for a run's models and data."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def model_hashes(model: Model, path: Path | None, factory: Any) -> dict[str, Any
 
 
 def data_hashes(samples: Samples, path: Path | None, references: Any) -> dict[str, Any]:
-    """`references` are the options that may name the user's code."""
+    """The hashes of a data set. `references` are the options that may name the user's code."""
     hashes: dict[str, Any]
     try:
         reason = samples.too_many()

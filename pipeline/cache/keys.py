@@ -1,4 +1,4 @@
-"""What a stage's key says of the model that the stage starts from."""
+"""The part of a stage's cache key that describes the model that the stage starts from."""
 
 from __future__ import annotations
 
@@ -31,18 +31,18 @@ def content_sha256(model: Model) -> str:
 
 
 def user_code_sha256(model: Model, data: Data | None, options: Mapping[str, Any]) -> str:
-    """Of the graph that the user's code exports to, and of its source files.
+    """Hashes the graph that the user's code exports to, and its source files.
 
     The graph holds every constant that the code uses, whichever file or variable it came from.
     """
     if options.get("recipe", {}).get("algorithms"):
-        raise NoFingerprintError("its recipe has an algorithm of yours, which no graph shows")
+        raise NoFingerprintError("its recipe has an algorithm of yours, which cannot be hashed")
     cut = cut_of(data) if data is not None else None
     if cut and "loss" in options:
-        raise NoFingerprintError("its loss follows post-processing that no graph shows")
+        raise NoFingerprintError("its loss follows post-processing, which cannot be hashed")
     own = [it for it in map(options.get, ("loss", "task")) if _is_code(it)]
     if "recipe" in options and _is_code(options["task"]):
-        raise NoFingerprintError("its task is code of yours, which no graph shows")
+        raise NoFingerprintError("its task is code of yours, which cannot be hashed")
     runtime = options.get("runtime", {}).get("name")  # it counts an export's integer kernels
     files = source_files(model.content()) | named_files([*own, runtime])
     graphs = []
@@ -93,7 +93,7 @@ class _OwnBackward(TorchFunctionMode):
 
 
 def _training_step(model: Any, data: Data, options: Mapping[str, Any] | None) -> str:
-    """Of the model in training mode, with the user's loss if `options` are given."""
+    """Hashes the model's graph in training mode, with the user's loss if `options` are given."""
     batch = data.first()
     module = copy_of(model.module).train() if model.keeps_modules else copy.deepcopy(model.module)
     if any(data.varying_axes):

@@ -14,11 +14,11 @@ from pipeline.core.errors import describe
 from pipeline.data.batch import Data, Sample
 
 MOST_BYTES_READ_FOR_A_HASH = 2**29
-_READ_TWICE = 8  # samples, to see that reading them gives one answer
+_READ_TWICE = 8  # this many samples are read again, to check that reading is repeatable
 
 
 class Samples:
-    """Reads them once at most. Some stay in their files, which are watched from then on."""
+    """Hashes samples at most once. Their files are then watched, since some are read lazily."""
 
     def __init__(self, data: Data, files: Sequence[Path] = ()) -> None:
         self.data = data
@@ -27,7 +27,7 @@ class Samples:
         self._spot_checks: dict[int, bytes] = {}
 
     def too_many(self) -> str | None:
-        """Why they are not read only to be hashed, if they are not."""
+        """Explains why there are too many samples to read just for a hash, or returns None."""
         data, source = self.data, self.data.source
         size = data.samples * sum(tensor.nbytes for tensor in source[data.indices[0]].inputs)
         if data.samples <= source.quickly_read and size <= MOST_BYTES_READ_FOR_A_HASH:
@@ -38,7 +38,7 @@ class Samples:
         )
 
     def sha256(self) -> str:
-        """Of the inputs and labels, in their order. The batch size is no part of it."""
+        """The hash of the inputs and labels, in order. It does not depend on the batch size."""
         try:
             self._sha256 = self._sha256 or self._read_all()
             self._require_unchanged()
@@ -49,7 +49,7 @@ class Samples:
         return self._sha256
 
     def facts(self, reads_all: bool) -> dict[str, Any]:
-        """All that a stage can learn of the data. One that only traces takes the first batch."""
+        """The data's part of a key. For a large set that is only traced, just the first batch."""
         data = self.data
         facts = {
             "batch_size": data.batch_size,
@@ -68,7 +68,7 @@ class Samples:
         for index in progress.track(data.indices, "hashing samples", data.samples):
             sample = source[index]
             content = _content(sample)
-            digests.append(source.digest(index, sample))  # of a text, it is more than the tokens
+            digests.append(source.digest(index, sample))  # for a text, this covers more than tokens
             whole.update(content + digests[-1])
             if index in checked:
                 self._spot_checks[index] = content

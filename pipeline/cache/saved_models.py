@@ -19,7 +19,7 @@ from pipeline.models.onnx.model import OnnxModel
 
 
 def write(made: Model, given: Model, folder: Path) -> dict[str, Any]:
-    """Returns what the files leave out."""
+    """Saves the model. Returns the facts that the files leave out, which `read` needs."""
     provenance = made.provenance
     facts = {
         "file": made.save(folder).name,

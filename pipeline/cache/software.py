@@ -27,7 +27,7 @@ _KERNEL_VARIABLES = (
 
 
 class Software:
-    """As it was when a run began. Python keeps what it has imported, whatever the disk says."""
+    """The software as it was when a run began. Python keeps running what it has imported."""
 
     def __init__(self) -> None:
         self._own_files, self._packages = _own_files(), _packages()
@@ -38,7 +38,7 @@ class Software:
 
         if self._own_files != _own_files() or self._packages != _packages():
             raise NoFingerprintError("quantscope or a package has changed since the run began")
-        # The source and not the version, which an editable install outlives.
+        # Hash the source, since an editable install changes without a new version.
         self._own_sha256 = self._own_sha256 or folder_sha256(OWN_PACKAGE, self._own_files)
         return {
             "quantscope": self._own_sha256,
@@ -75,7 +75,7 @@ def _own_files() -> dict[Path, FileState | None]:
 
 
 def _packages() -> list[str]:
-    """All that are installed, since a model's code may call any. Each name has its version."""
+    """Every installed package with its version, since a model's code may call any of them."""
     found = set()
     for record in _install_records():
         origin = ""

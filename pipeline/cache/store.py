@@ -1,4 +1,4 @@
-"""The cache's folder. Only names that it gives itself are ever removed from it."""
+"""The cache's folder. It only ever removes files whose names it chose itself."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Store:
         self.folder = folder
 
     def has(self, key: str) -> bool:
-        return os.path.isdir(self._path(key))  # noqa: PTH112 - this one never raises
+        return os.path.isdir(self._path(key))  # noqa: PTH112 - Path.is_dir can raise
 
     def entry(self, key: str) -> Entry:
         return Entry(self._path(key), key)
@@ -62,7 +62,7 @@ class Store:
             os.utime(self._path(key), ns=(now, now))
 
     def listing(self) -> list[Listed]:
-        """The most recently used first."""
+        """The entries, the most recently used first."""
         found = []
         for path in self.folder.iterdir() if self.folder.is_dir() else ():
             if (name := _ENTRY.fullmatch(path.name)) and not path.is_symlink() and path.is_dir():
@@ -80,14 +80,14 @@ class Store:
                     self.remove(item.key)
 
     def remove(self, key: str) -> None:
-        """A reader finds the whole entry or none of it."""
+        """Removes an entry. It is renamed first, so that no reader sees only part of it."""
         leaving = partial_path(self.folder, key)
         with suppress(FileNotFoundError):
             self._path(key).rename(leaving)
         shutil.rmtree(leaving, ignore_errors=True)
 
     def clear(self) -> list[Listed]:
-        """Returns what it removed. What a live run is writing stays."""
+        """Removes and returns every entry, except those that a live run is still writing."""
         removed = self.listing()
         for item in removed:
             self.remove(item.key)
@@ -103,7 +103,7 @@ class Store:
 
 
 def _unlink_stray(path: Path) -> None:
-    """A file or a link in an entry's place would keep that entry from ever being made."""
+    """Removes a file or link in an entry's place, which would block that entry for ever."""
     if path.is_symlink() or not path.is_dir():
         with suppress(FileNotFoundError, IsADirectoryError, PermissionError):
             path.unlink()

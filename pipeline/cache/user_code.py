@@ -87,7 +87,7 @@ def _imported_by(file: Path) -> Iterator[Path]:
 
 @lru_cache(maxsize=1024)
 def _imports_in(source: bytes) -> list[tuple[int, str]]:
-    """Each import's leading dots and path. What `from` takes out may be a module too."""
+    """Each import's leading dots and path. A name after `from` may be a module too."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):

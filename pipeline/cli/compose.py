@@ -40,7 +40,7 @@ _WORD_IN_CONTAINER = r"""'[^']*'|"[^"]*"|[^\[\]{},:'"]+"""
 def compose_experiments(
     sources: Sources, overrides: Sequence[str], sweep: bool
 ) -> list[Experiment]:
-    """Every job's experiment, checked. One fault in any of them refuses them all."""
+    """Composes and checks every job's experiment. An error in any job refuses them all."""
     experiments: list[Experiment] = []
     problems: list[str] = []
     with hydra_session(sources):
@@ -79,7 +79,7 @@ def composed_yaml(sources: Sources, overrides: Sequence[str], resolve: bool) -> 
 def config_values(
     config: DictConfig, overrides: Sequence[str], sources: Sources
 ) -> tuple[dict[str, Any], References]:
-    """What `check` takes. An experiment that gives no `name` goes by its file's."""
+    """The values that `check` takes. An experiment with no `name` is named after its file."""
     if "models" in config and not config.models:
         require_models([])
     values, references = _values(config, overrides, resolve=True)
@@ -109,7 +109,7 @@ def _has_chosen_data(sources: Sources, overrides: Sequence[str]) -> bool:
     is_built_in = parents == ["config"] and not find_file("config", own_root)
     if not is_built_in or "data" in defaults.overrides.override_choices:
         return True
-    config, _ = composed(sources, [*overrides, "data=custom"])  # they stay if they are named
+    config, _ = composed(sources, [*overrides, "data=custom"])  # keeps digits that are named
     return example_data.DIGITS in str(_written(config)["data"])
 
 
@@ -197,8 +197,7 @@ def hydra_session(sources: Sources, quiet: bool = False) -> Iterator[None]:
 
 
 def with_quotes(override: str) -> str:
-    """Hydra's grammar takes a name such as `données (1).npz` only in quotes. They are added where
-    that alone makes the override readable."""
+    """Adds quotes if an override cannot be parsed without them, as for `données (1).npz`."""
 
     def quoted(match: re.Match[str]) -> str:
         word = match[0].strip()
@@ -208,7 +207,7 @@ def with_quotes(override: str) -> str:
     key, _, value = override.partition("=")
     words = _WORD_IN_CONTAINER if value.startswith(("[", "{")) else "[^,]+"
     attempts = override, f"{key}={re.sub(words, quoted, value)}"
-    with suppress(HydraException, RecursionError):  # another fault, which composing reports
+    with suppress(HydraException, RecursionError):  # composing will report this error
         for attempt in attempts if _NEEDS_QUOTES.search(value) else ():
             with suppress(OverrideParseException):
                 OverridesParser.create().parse_overrides([attempt])
@@ -217,7 +216,7 @@ def with_quotes(override: str) -> str:
 
 
 def split_overrides(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Those of the jobs, and those of Hydra itself."""
+    """Splits the overrides into those for the jobs and those for Hydra itself."""
     for_task, for_hydra = [], []
     for text, item in zip(overrides, _parsed(overrides), strict=True):
         if not item.is_hydra_override():
@@ -230,7 +229,7 @@ def split_overrides(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def sweep_jobs(sources: Sources, for_task: list[str], for_hydra: list[str]) -> list[list[str]]:
-    """Each job's overrides, as Hydra's sweeper makes them: after `hydra.sweeper.params`."""
+    """Each job's overrides, as Hydra's sweeper builds them, with `hydra.sweeper.params` first."""
     config, _ = composed(sources, [*_combinations(for_task)[0], *for_hydra])
     written = config.hydra.sweeper.get("params") or {}
     return _combinations([*(f"{key}={value}" for key, value in written.items()), *for_task])
@@ -251,7 +250,7 @@ def _parsed(overrides: Sequence[str]) -> list[Override]:
 def composed(sources: Sources, overrides: list[str]) -> tuple[DictConfig, list[str]]:
     """The config with Hydra's part, and a problem for each override whose key is not in it.
 
-    Hydra stops at the first such key. Leaving it out and going on finds the other faults too.
+    Hydra stops at the first such key. Leaving it out and going on finds the other errors too.
     """
     problems: dict[str, str] = {}
     while True:

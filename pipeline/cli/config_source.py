@@ -33,7 +33,7 @@ class Sources:
 
     @property
     def own_folders(self) -> tuple[Path, ...]:
-        """All that are the user's. Their entries take the place of built-in ones."""
+        """The user's config folders. Their entries replace built-in ones of the same name."""
         return tuple(f for f in (self.root, *self.user_folders) if f != BUILT_IN)
 
 
@@ -43,7 +43,7 @@ _replacing: set[Path] = set()
 
 @contextmanager
 def reading_configs(sources: Sources) -> Iterator[set[Path]]:
-    """Start Hydra within it. Yields the user's files that took the place of built-in ones."""
+    """Start Hydra inside this context. It yields the user's files that replaced built-in ones."""
     global _sources
     Plugins.instance().register(_Folders)
     Plugins.instance().register(_SearchPath)
@@ -97,7 +97,7 @@ class _Folders(ConfigSource):
         return sorted({n for kind in found if results_filter in (None, kind) for n in found[kind]})
 
     def _find(self, config_path: str) -> Path | None:
-        """A `config.yaml` of the user's is the root config only where they say so."""
+        """Finds a config file. A user's `config.yaml` is the root only if they chose it as that."""
         first = self._own if "/" in config_path else [self._root]
         return groups.find_file(config_path, [*first, BUILT_IN, *self._own])
 

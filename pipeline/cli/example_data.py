@@ -13,7 +13,7 @@ _EXAMPLES = "pipeline.examples."
 
 
 def own_model_on_group_digits(experiment: Experiment) -> str | None:
-    """The id of a user's model that meets the digits, where no stage names them itself."""
+    """The id of a user's model that would get the digits only because they are the default."""
     sources: dict[str, set[str]] = {}  # the stages that each one descends from
     for stage_id in experiment.stages:
         needs = experiment.needs[stage_id]
@@ -27,8 +27,8 @@ def own_model_on_group_digits(experiment: Experiment) -> str | None:
 def refusal(model_id: str) -> str:
     return (
         f"data: none was chosen for the model '{model_id}', and figures on the example's digits "
-        "would say nothing of it. Add data=custom data.path=... for your own samples, or "
-        "data=random for structure and timing alone. If the digits are meant, add data=digits."
+        "would be meaningless. Add data=custom data.path=... for your own samples, or "
+        "data=random for structure and timing alone. To use the digits anyway, add data=digits."
     )
 
 

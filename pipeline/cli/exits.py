@@ -1,4 +1,4 @@
-"""How the command's processes end. It imports little, to be there early."""
+"""How the command's processes end. It imports little, so that it loads early."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ _SECONDS_TO_EXIT = 10.0
 
 
 def exit_without_tracebacks(words: str = "") -> None:
-    """Until the run listens, a signal ends it with `words`. A crash is shown without secrets."""
+    """Until the run handles signals, one prints `words` and exits. Tracebacks hide secrets."""
 
     def leave(number: int, frame: FrameType | None) -> None:
-        if not has_listened():  # or else the run is over, and its status on its way
+        if not has_listened():  # otherwise the run is over, and about to exit
             with suppress(OSError):
                 os.write(2, words.encode())
             os._exit(INTERRUPTED)
@@ -34,7 +34,7 @@ def exit_without_tracebacks(words: str = "") -> None:
 
 
 def exit_soon(status: int) -> None:
-    """A thread that a broken-off stage left running would keep the process for ever."""
+    """Forces an exit after a delay, in case an interrupted stage left a thread running."""
     deadline = threading.Timer(_SECONDS_TO_EXIT, os._exit, [status])
     deadline.daemon = True
     deadline.start()

@@ -1,4 +1,4 @@
-"""Words Hydra's errors for users, and refuses those of its settings that have no effect here."""
+"""Rewords Hydra's errors for users, and refuses Hydra settings that have no effect here."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from pipeline.dag.settings import Settings
 
 GROUPS = ("experiment", "model", "data", "recipe", "runtime", "device", "target")
 _FOLDERS = "a report goes to OUTPUT_ROOT/NAME/vNNNN. Set output_root and name."
-# With Hydra's default, and any other value that asks for what happens anyway.
+# For each setting: the harmless values, such as Hydra's default, and what happens instead.
 _WITHOUT_EFFECT: dict[tuple[str, ...], tuple[tuple[Any, ...], str]] = {
     ("run", "dir"): (("outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}",), _FOLDERS),
     ("sweep", "dir"): (("multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}",), _FOLDERS),
@@ -33,7 +33,7 @@ _READS_A_FOLDER = re.compile(r"\$\{\s*hydra[:.](runtime\.output_dir|run\.dir|swe
 
 
 def settings_without_effect(written: dict[str, Any], sweep: bool) -> Iterator[str]:
-    """`written` is a composed config with Hydra's part, unresolved."""
+    """Yields a message for each such setting. `written` is the unresolved config, with `hydra`."""
     own = dict(leaves(written["hydra"]))
     for place, (harmless, instead) in _WITHOUT_EFFECT.items():
         if own.get(place) not in harmless:

@@ -1,4 +1,4 @@
-"""What has to be known of Hydra's launchers before a sweep starts."""
+"""Identifies and checks Hydra's launchers before a sweep starts."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _CLASSES = {
 
 
 def kind(launcher: DictConfig) -> str:
-    """By its class, since the user's own file may go by any name."""
+    """The launcher's usual name, from its class, since the user's own file may have any name."""
     name = str(launcher.get("_target_")).rpartition(".")[2]
     return _CLASSES.get(name, name)
 
@@ -28,7 +28,7 @@ def problems(launcher: DictConfig) -> Iterator[str]:
     if "_target_" not in launcher:
         yield (
             "hydra/launcher: the file names no launcher. Start it with "
-            "`defaults: [submitit_slurm]`, or another."
+            "`defaults: [submitit_slurm]`, or another launcher."
         )
     if kind(launcher) in SUBMITIT:
         for key in ("nodes", "tasks_per_node"):

@@ -27,7 +27,7 @@ def note_refusal(reason: str, sources: Sources | None, arguments: Sequence[str])
 
 
 def _configured(sources: Sources, overrides: Sequence[str]) -> object:
-    """From as much of the config as can be composed, or else from its files' lines."""
+    """Finds `junit` in as much of the config as can be composed, or else in the files' text."""
     keys = "experiment", "junit", "name", "output_root"
     fewer = [item for item in overrides if item.lstrip("+").partition("=")[0] in keys]
     for attempt in (overrides, fewer):

@@ -1,4 +1,4 @@
-"""What a config takes from the environment. It is stored as it was written, never as its value."""
+"""Tracks the environment variables in a config. Reports store the reference, never the value."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _DESCRIBES = re.compile(
 
 
 def remember_secrets(written: Any) -> None:
-    """Before the config is resolved, since a failure of that may quote one."""
+    """Registers secrets for masking. Call it before resolving, since that error may quote one."""
     for place, text in leaves(written):
         for name, default in _VARIABLE.findall(text) if isinstance(text, str) else ():
             is_named = redaction.is_secret_variable(name) or redaction.is_secret_place(place)
@@ -31,7 +31,7 @@ def remember_secrets(written: Any) -> None:
 
 
 def _may_be_secret(place: Place, value: str) -> bool:
-    """Nothing tells what a factory does with an argument, so only what is plainly none is shown."""
+    """Treats a factory's argument as a secret unless it clearly is not one, such as a path."""
     if not {"factory", "preprocess"} & set(place[:-1]) or _DESCRIBES.search(str(place[-1])):
         return False
     is_path = value.startswith(("/", "~", ".")) or os.path.exists(value.partition("/")[0])  # noqa: PTH110
@@ -40,7 +40,7 @@ def _may_be_secret(place: Place, value: str) -> bool:
 
 
 def references(written: Any, resolved: Any) -> dict[Place, str]:
-    """The interpolations that lead to a variable or a secret, at once or through another key."""
+    """The interpolations that lead to a variable or a secret, directly or through another key."""
     found = [it for it in _pairs(written, resolved) if "${" in it[1].replace("\\${", "")]
     hidden = [value for _, text, value in found if "oc.env" in text]
     hidden += [secret for _, secret in redaction.secrets_in(resolved)]

@@ -1,4 +1,4 @@
-"""Starts the process that cleans up after a run that cannot: see `watchdog_process`."""
+"""Starts the process that cleans up after a killed or stuck run. See `watchdog_process`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _present: Watchdog | None = None
 
 class Watchdog:
     def __init__(self, runs_stages: bool) -> None:
-        """It is outside the run's process group, so that it outlives a kill of the whole group."""
+        """Starts it outside the run's process group, so that it survives a kill of the group."""
         group = os.getpgrp() if hasattr(os, "getpgrp") else None
         grace_seconds = GRACE_SECONDS if runs_stages else 2 * GRACE_SECONDS
         self._process = subprocess.Popen(
@@ -46,13 +46,13 @@ class Watchdog:
                 self._undo.callback(signal.set_wakeup_fd, earlier)
 
     def watch_report(self, folder: Path | None, name: str = "") -> None:
-        """Say which report to close, should this process die. None once it is closed."""
+        """Says which report to close if this process dies. Pass None once the report is closed."""
         for secret in redaction.remembered().items() if folder else ():
-            self._tell(secret=secret)  # for it to take out of the log
+            self._tell(secret=secret)  # so that it can remove them from the log
         self._tell(report=folder and [str(folder), name])
 
     def clean_up(self) -> None:
-        """Have it do now what it would do at this process's death, and wait for that."""
+        """Makes the watchdog clean up now, as if this process had died, and waits for it."""
         self.end(cause=interruption.cause())
 
     def end(self, **message: Any) -> None:
@@ -61,10 +61,10 @@ class Watchdog:
         self._process.wait()
 
     def leave_to_parent(self) -> None:
-        """In a forked child, whose copy of the pipe would hide the run's death."""
+        """Closes a forked child's copy of the pipe, which would hide the run's death."""
         self._tell(forked=[os.getpid(), time.time()])
         self._undo.close()
-        self._process.returncode = 0  # it is no child of this one
+        self._process.returncode = 0  # the watchdog is not this process's child
 
     def _tell(self, **message: Any) -> None:
         with suppress(OSError, ValueError):  # it has ended
@@ -93,7 +93,7 @@ def _after_fork_in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    # Or a signal for a child that is just born would reach the watchdog as one for the run.
+    # Otherwise a signal to a newly forked child would reach the watchdog as a signal to the run.
     _block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, interruption.STOP_SIGNALS)
     _unblock = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, interruption.STOP_SIGNALS)
     os.register_at_fork(

@@ -1,7 +1,9 @@
-"""Outlives a run that is killed, crashes or will not stop, and does what the run could not.
+"""Cleans up after a run that is killed, crashes or will not stop.
 
 It ends the processes that the run started, removes its temporary folders, and closes its report.
-Until then it sleeps on a pipe, with next to nothing imported, and so disturbs no timing.
+Until then it sleeps on a pipe, with almost nothing imported, so it disturbs no timing.
+If it is killed too, the manifest still says `running`. Readers on the same host then show the run
+as `interrupted`, but another host cannot tell.
 """
 
 from __future__ import annotations
@@ -57,7 +59,7 @@ def main(pid: int, group: int | None, grace_seconds: float) -> None:
 
 
 def _messages() -> Iterator[dict[str, Any]]:
-    """Lines of JSON, and between them single bytes for the run's signals. Ends at its death."""
+    """Reads JSON lines from the run, with a single byte for each signal, until the run dies."""
     pipe = sys.stdin.buffer
     while first := pipe.read(1):
         with suppress(ValueError):
@@ -65,7 +67,7 @@ def _messages() -> Iterator[dict[str, Any]]:
 
 
 def _insist(pid: int, number: int, grace_seconds: float, is_over: threading.Event) -> None:
-    """A stage that swallowed the signal yields to a second. One in a native call hears neither."""
+    """Repeats the signal, in case a stage swallowed it. Then kills a run stuck in native code."""
     kill = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, that one kills
     for patience, blow in ((grace_seconds, number), (2 * grace_seconds, kill)):
         if is_over.wait(patience):
@@ -75,7 +77,7 @@ def _insist(pid: int, number: int, grace_seconds: float, is_over: threading.Even
 
 
 def _started_by(run: int, group: int | None, forked: Mapping[int, float]) -> list[psutil.Process]:
-    """`forked` has the time by which each forked child existed.
+    """The processes that the run started. `forked` has a time by which each fork existed.
 
     A script's other commands are in the run's group as well, and orphans have lost their parent.
     A process that has left the group, as a daemon does, is meant to outlive the run.
@@ -106,7 +108,7 @@ def _started_by(run: int, group: int | None, forked: Mapping[int, float]) -> lis
 
 
 def ended_early(folder: Path, manifest: Manifest) -> str:
-    """What the user is told of a run that did not come to its end."""
+    """The message for the user about a run that did not finish."""
     from pipeline.report.formats import counted, printable
 
     reason = printable(manifest.reason or "the sweep was stopped").removesuffix(".")

@@ -1,4 +1,4 @@
-"""What a model's zip archive is, and how large, told from its directory alone. Needs no torch."""
+"""Checks a model's zip archive from its table of contents, without torch and without unpacking."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ def check_model_archive(path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
-        return  # whoever reads the file says what is wrong with it
+        return  # the loader reports what is wrong with the file
     check_unpacked_size(path, sum(member.file_size for member in members))
     if any(PurePosixPath(member.filename).parts[1:] == ("constants.pkl",) for member in members):
         raise InputError(
-            f"{path} is a TorchScript archive, whose layers cannot be observed. Give the model's "
-            "`factory`, with torch.jit.load(path).state_dict() saved as its checkpoint by a torch "
-            "that still has that function; or export the model as .pt2 or .onnx."
+            f"{path} is a TorchScript archive, whose layers cannot be observed. Export the model "
+            "as .pt2 or .onnx. Or set the model's `factory`, and save "
+            "torch.jit.load(path).state_dict() as its checkpoint, with a version of torch that "
+            "still has that function."
         )

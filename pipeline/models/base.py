@@ -38,38 +38,44 @@ if TYPE_CHECKING:
 Precision = Literal["float", "fake_quantized", "quantized"]
 LeafRule = Callable[[nn.Module], bool]
 
-PROVENANCE_ENTRY = "quantscope.json"  # in a saved graph
+PROVENANCE_ENTRY = "quantscope.json"  # the name of the provenance inside a saved .pt2
 QAT_WEIGHTS_FILE = "model.float_weights"  # safetensors, named so that it is not taken for the model
 
-# A million other samples match one of the most that are saved with a chance of 1 in 30,000.
+# With this many bytes and the most digests that are saved, the chance of a false match among a
+# million other samples is 1 in 30,000.
 SAVED_DIGEST_BYTES = 6
 _FEWEST_DIGESTS, _MOST_DIGESTS = 128, 8192
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """How a model came to be. It is saved with the model."""
+    """Records how a model was made. It is saved with the model."""
 
     precision: Precision = "float"
     fused: bool = False
     recipe: dict[str, Any] | None = None
-    # The calls of each layer that the recipe left float.
+    # For each layer, the calls that the recipe left in float.
     float_layers: dict[str, list[int]] = field(default_factory=dict)
-    # Layer and call of those that compute on floats from int8 weights, whatever their input.
+    # The (layer, call) pairs that store int8 weights but compute in float, whatever their input.
     float_arithmetic: tuple[tuple[str, int], ...] = ()
     quantization_id: str | None = None  # the same in every form of one quantized model
-    tuned_weights_id: str | None = None  # set once QAT has moved the weights
+    tuned_weights_id: str | None = None  # set once QAT has changed the weights
     fitted_on: frozenset[bytes] = frozenset()  # digests of training and calibration samples
-    fitted_on_more: bool = False  # its file had room for only some of them
+    fitted_on_more: bool = False  # true if the saved file holds only some of the digests
     rescalings: tuple[Rescaling, ...] = ()  # channels that equalisation has scaled
-    # Layer, call and bounds of each output whose range leaves out what the gate after it ignores.
+    # The layer, call and bounds of each output whose range was narrowed because the activation
+    # after it ignores the values outside.
     gated: tuple[tuple[str, int, float, float | None], ...] = ()
-    guards: tuple[str, ...] = ()  # the input shapes for which the export is right
-    cut: str | None = None  # of a network without its post-processing: where, in words
-    made_for: str | None = None  # the runtime whose kernels the plan suits. None: onnxruntime
+    guards: tuple[str, ...] = ()  # the input shapes for which the export is valid
+    cut: str | None = None  # says where the post-processing was cut off, if it was
+    made_for: str | None = None  # the runtime that it was quantized for. None means onnxruntime
 
     def to_json(self, model_bytes: int) -> str:
-        """Of `fitted_on` it keeps the lowest digests, a fair sample, in 0.4% of `model_bytes`."""
+        """Serializes the record.
+
+        It keeps only the lowest digests of `fitted_on`, which are a fair sample, so that they take
+        about 0.4% of `model_bytes`.
+        """
         digests = sorted({digest[:SAVED_DIGEST_BYTES] for digest in self.fitted_on})
         room = min(max(model_bytes // 2000, _FEWEST_DIGESTS), _MOST_DIGESTS)
         fields = vars(self) | {
@@ -100,7 +106,7 @@ class Trace:
 
     layers: dict[Tap, Tensor]
     outputs: dict[str, Tensor]
-    before_rounding: dict[str, list[Tensor]] = field(default_factory=dict)  # where asked for
+    before_rounding: dict[str, list[Tensor]] = field(default_factory=dict)  # only if requested
 
 
 @dataclass(frozen=True)
@@ -109,9 +115,10 @@ class Weight:
 
     tensor: Tensor | Deferred
     step: Tensor | Callable[[], Tensor] | None = None
-    is_buffer: bool = False  # not trained: a BatchNorm's running mean, a mask
-    qparams: QuantParams | None = None  # for `values` as they are laid out here
-    packed_bytes: int = 0  # of one that a kernel holds, and is neither a parameter nor a buffer
+    is_buffer: bool = False  # true if it is not trained, such as a running mean or a mask
+    qparams: QuantParams | None = None  # these apply to `values` in the layout that it has here
+    # Its size, if a kernel holds it in packed form and not as a parameter or buffer.
+    packed_bytes: int = 0
 
     @property
     def shape(self) -> torch.Size:
@@ -119,12 +126,14 @@ class Weight:
 
     @property
     def values(self) -> Tensor:
-        """It may be worked out anew at each reading. Keep no more of them than you need."""
+        """The tensor, which may be recomputed on each access. Avoid keeping many of them in
+        memory."""
         return self.tensor.make() if isinstance(self.tensor, Deferred) else self.tensor
 
     @property
     def scale(self) -> Tensor | None:
-        """It broadcasts against `values`."""
+        """The quantization step, in a shape that broadcasts against `values`. None if it is
+        float."""
         return self.step() if callable(self.step) else self.step
 
     @staticmethod
@@ -140,39 +149,43 @@ class ModuleUse:
     layer: str
     type: str
     calls: int
-    inert: bool = False  # it changes no values, so it never gets a quantizer
-    weights_read: bool = False  # by anyone, whether or not the module was called
+    inert: bool = False  # the module changes no values, so it never gets a quantizer
+    weights_read: bool = False  # any code read its weights, even if the module was not called
 
 
 class Model(ABC):
-    """No method changes the model or the batch that it is given."""
+    """A model in any form. No method changes the model or the batch that it is given."""
 
     form: ClassVar[str]
-    # Whether tapping makes the runtime optimise the graph anew, which may change its result.
+    # Whether reading a layer's output makes the runtime optimise the graph again, which may change
+    # the result.
     taps_recompile: ClassVar[bool] = False
-    # Whether tools drop a ReLU in front of a quantizer that cuts at zero, and leave no trace.
+    # Whether tools may silently drop a ReLU in front of a quantizer whose range starts at zero.
     may_lack_relus: ClassVar[bool] = False
-    # Whether it still holds the modules that it was written with. Export drops them.
+    # Whether the model still has its original nn.Modules. Exporting drops them.
     keeps_modules: ClassVar[bool] = False
 
     provenance: Provenance
     device: str = "cpu"
-    name_map: NameMap = NameMap()  # applied where its layers and weights are paired
-    why_no_layers: str | None = None  # set where only its inputs and outputs can be read
+    name_map: NameMap = NameMap()  # applied when layers and weights are paired with another model's
+    why_no_layers: str | None = None  # the reason, if only its inputs and outputs can be read
 
     @property
     def backend(self) -> Runtime:
-        """What runs it."""
+        """The runtime that runs this model."""
         return built_in("torch")
 
     @property
     def runtime(self) -> str:
-        """The name of that, as rows give it."""
+        """The runtime's name, as it appears in tables."""
         return self.backend.name
 
     @property
     def support(self) -> Support:
-        """What advice must keep to. A torch model has that of the runtime that it was made for."""
+        """What the runtime can run, which limits the advice that can be given.
+
+        For a torch model, this is the runtime that the model was quantized for.
+        """
         made_for = self.runtime == "torch" and self.provenance.made_for
         runtime = built_in(made_for) if made_for else self.backend
         return runtime.support.for_recipe(self.provenance.recipe)
@@ -183,7 +196,7 @@ class Model(ABC):
 
     @abstractmethod
     def layer_graph(self, batch: Batch) -> LayerGraph:
-        """The layers that run for this batch, and what feeds what."""
+        """The layers that run for this batch, and the connections between them."""
 
     @abstractmethod
     def trace(
@@ -197,24 +210,27 @@ class Model(ABC):
 
     @abstractmethod
     def weights(self) -> dict[str, Weight]:
-        """Stored tensors under the float model's names."""
+        """The stored tensors, under the names that they have in the float model."""
 
     @abstractmethod
     def quantizers(self, batch: Batch) -> list[Quantizer]:
-        """Every quantizer of activations or weights, in running order."""
+        """Every activation and weight quantizer, in execution order."""
 
     @abstractmethod
     def before_rounding(self, batch: Batch) -> dict[str, list[Tensor]]:
-        """What each static activation quantizer gets for a batch, by its name: a tensor for each
-        call, on the CPU. One that `rounds_in_kernel` shows its dequantized result instead."""
+        """The input of each static activation quantizer for a batch, by the quantizer's name.
+
+        There is one CPU tensor for each call. A quantizer with `rounds_in_kernel` has no input that
+        can be read, so it gives its dequantized output.
+        """
 
     def trace_unrounded(self, batch: Batch, taps: Collection[Tap]) -> Trace:
-        """A trace with `before_rounding`. Without taps it may lack the outputs."""
+        """A trace that also has `before_rounding`. If `taps` is empty, it may have no outputs."""
         trace = self.trace(batch, taps) if taps else Trace({}, {})
         return dataclasses.replace(trace, before_rounding=self.before_rounding(batch))
 
     def computes_as(self, other: Model) -> bool:
-        """Whether both are proven to give the very same tensors, so that one run serves both."""
+        """Whether both models provably give identical tensors, so that one run serves both."""
         return other is self
 
     @abstractmethod
@@ -223,11 +239,11 @@ class Model(ABC):
 
     @abstractmethod
     def content(self) -> Any:
-        """The module or the file that holds its graph and weights, for a hash."""
+        """The module or file that holds the graph and weights, for hashing."""
 
     @abstractmethod
     def on(self, device: str) -> Model:
-        """This model on a device. Raises DeviceAbsentError when it is not there."""
+        """This model on another device. Raises DeviceAbsentError if the device is missing."""
 
     @abstractmethod
     def save(self, folder: Path | str) -> Path:
@@ -249,16 +265,20 @@ class Model(ABC):
     def scoped_call(
         self, batch: Batch, around: Around
     ) -> AbstractContextManager[Callable[[], Any]]:
-        """A call that runs the kernels that are timed, with `around` making each torch call."""
+        """Yields a function that runs the same kernels as a timing, with each torch call going
+        through `around`."""
         raise NotImplementedError(f"{self.runtime} makes no torch calls")
 
     def file_bytes(self) -> int | None:
-        """The bytes of its file and side files, or those that `save` would write if that is cheap
-        to know. A module has None: its checkpoint may hold more than the model."""
+        """The size on disk, including side files.
+
+        For an unsaved model it is the size that `save` would write, if that is cheap to compute.
+        For a module it is None, because a checkpoint may hold more than the model.
+        """
         return None
 
     def output_name(self, path: str) -> str:
-        """What the model itself calls an output. A lone output's path is empty."""
+        """The model's name for the output at `path`. A single output has an empty path."""
         return path
 
     def layer_graph_over(self, data: Data) -> LayerGraph:
@@ -272,25 +292,28 @@ class Model(ABC):
 
     @property
     def side_files(self) -> Sequence[Path]:
-        """The files beside its own that it was read from."""
+        """The other files that the model was read from, such as external weights."""
         return ()
 
     @property
     def names_are_inferred(self) -> bool:
-        """True when its layer names are worked out from traces, and so gain from `named_after`."""
+        """Whether the layer names are guessed from a foreign file, so `named_after` can improve
+        them."""
         return False
 
     def named_after(self, others: Sequence[Model], batch: Batch) -> Model:
-        """This model, with its layers and outputs named as those of the others."""
+        """This model, with its layers and outputs named to match those of `others`."""
         return self
 
     def aliases(self) -> dict[str, str]:
-        """The first path of each module that has several, by each of its others."""
+        """For modules that have several paths, maps each later path to the first."""
         return {}
 
     def with_aliases(self, aliases: Mapping[str, str]) -> Model:
-        """A graph that was exported elsewhere cannot tell that two paths are one module, but the
-        module that it came from can."""
+        """This model with the `aliases` of its source module.
+
+        A graph that was exported elsewhere cannot tell that two paths lead to the same module.
+        """
         return self
 
     def with_names(self, names: NameMap) -> Model:
@@ -299,7 +322,8 @@ class Model(ABC):
         return renamed
 
     def also_fitted_on(self, digests: Collection[bytes]) -> Model:
-        """With more samples on record, for the models that are made from it."""
+        """A copy that also records these samples as used for fitting. Derived models inherit
+        them."""
         noted, before = copy.copy(self), self.provenance
         noted.provenance = dataclasses.replace(before, fitted_on=before.fitted_on | set(digests))
         return noted
@@ -320,7 +344,7 @@ class Model(ABC):
         return best
 
     def unload(self) -> None:  # noqa: B027
-        """Ends any session of its runtime, which holds the weights once more."""
+        """Closes any runtime session, which holds a second copy of the weights."""
 
     def with_runtime(self, runtime: Runtime) -> Self:
         """This model on another runtime. A torch model stays with torch."""
@@ -332,7 +356,7 @@ class Model(ABC):
 
     @property
     def simulated(self) -> bool:
-        """True when quantization is imitated in float, so its time is not int8 speed."""
+        """Whether quantization is only simulated in float, so that its time is not int8 speed."""
         return False
 
     @property
@@ -342,15 +366,16 @@ class Model(ABC):
 
     @property
     def has_rounded_weights(self) -> bool:
-        """Of a float model: whether a tool has rounded its weights, and left no other trace."""
+        """Whether this float model's weights lie on a quantization grid, with no other sign of
+        it."""
         return False
 
     def source_graph(self) -> GraphModel | None:
-        """Of a program: the torch graph that it was lowered from, and that simulates it."""
+        """For a lowered program, the torch graph that it came from, which also simulates it."""
         return None
 
     def simulation(self) -> Model | None:
-        """Of one on real kernels: the same model, computing in float just what it states."""
+        """For a model on real kernels, the same model with its quantization simulated in float."""
         return None
 
     @property
@@ -359,12 +384,16 @@ class Model(ABC):
         return False
 
     def with_graph(self, graph: GraphModel, data: Data | None = None) -> Model:
-        """Of one that has a `source_graph`: another graph, lowered as this one was, and checked on
-        the `data` or else on the same samples."""
+        """Lowers another graph in the way that this model's `source_graph` was lowered.
+
+        The result is checked on `data` or, without it, on the samples that this model was checked
+        on.
+        """
         raise NotImplementedError
 
     def qat_weights(self) -> Model | None:
-        """The float model that has this one's weights from before they were rounded."""
+        """The float model that holds this model's weights from after QAT and before
+        quantization."""
         return None
 
     def parameter_count(self) -> int:
@@ -386,11 +415,12 @@ class Model(ABC):
         }
 
     def counted_calls(self) -> AbstractContextManager[Counter[nn.Module]]:
-        """How often each of the modules that it keeps is called inside the block."""
+        """Counts how often each of the model's modules is called inside the `with` block."""
         return nullcontext(Counter())
 
     def module_uses(self, batch: Batch, is_leaf: LeafRule | None = None) -> list[ModuleUse]:
-        """Calls of each leaf module. An exported model no longer holds the unused ones."""
+        """How often each leaf module is called. An exported model no longer has its unused
+        modules."""
         modules = [member for member in self.layer_graph(batch).members() if member.is_module]
         calls = Counter(member.layer for member in modules)
         return [

@@ -1,4 +1,4 @@
-"""Matches a batch's tensors to a model's inputs, and words why they do not fit."""
+"""Matches a batch's tensors to a model's inputs, and explains why when they do not fit."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pipeline.data.arrays.parts import looks_like_labels
 from pipeline.data.batch import Batch, InputSpec, OrderedNames
 from pipeline.data.text.tokenizing import other_name
 
-# What a tokenizer or an image processor gives, whether or not the model has a use for it.
+# Tokenizers and image processors return these, whether or not the model takes them.
 _PREPROCESSOR_EXTRAS = ("token_type_ids", "special_tokens_mask", "offset_mapping", "pixel_mask")
 Shape = Sequence[int | None]
 
@@ -29,9 +29,9 @@ def assign(
     required: Sequence[str],
     could_take: Callable[[str, Tensor], bool] | None = None,
 ) -> dict[str, int]:
-    """Each input's position in the batch: by name, or in order where no other order could fit.
+    """Finds each input's position in the batch: by name, or in order if no other order could fit.
 
-    `could_take` says whether an input fits a tensor, where the model states its inputs.
+    `could_take` says whether a tensor fits an input. Pass it if the model declares its inputs.
     """
     given = batch.names or ()
     positions = _by_name(given, names)
@@ -50,7 +50,7 @@ def assign(
         unnamed = [index for index in unnamed if given[index] not in _PREPROCESSOR_EXTRAS]
     last = batch.inputs[-1]
     if not given and len(unnamed) - 1 == len(free) > 0 and looks_like_labels(last):
-        unnamed.pop()  # a loader of (x, y). The data's notes say how to make them count.
+        unnamed.pop()  # the loader gives (x, y). A note on the data says how to use the labels
     in_order = dict(zip(free, unnamed, strict=False))
     positions |= in_order
     if len(unnamed) > len(free) or any(name not in positions for name in required):
@@ -70,7 +70,7 @@ def assign(
 
 
 def _by_name(given: Sequence[str], names: Sequence[str]) -> dict[str, int]:
-    """Letter case counts only where it tells two names apart."""
+    """Matches names ignoring letter case, unless that would be ambiguous."""
     positions = {name: given.index(name) for name in names if name in given}
     for name in (name for name in names if name not in given):
         alike = [n for n, own in enumerate(given) if own.casefold() == name.casefold()]
@@ -85,9 +85,13 @@ def _refuse_doubt(
     needed: Sequence[str],
     could_take: Callable[[str, Tensor], bool] | None,
 ) -> None:
-    """A model often runs on swapped inputs, or on labels in place of an optional one."""
+    """Refuses a match by position that could be wrong.
+
+    A model often runs without an error on swapped inputs, or on labels in place of an optional
+    input.
+    """
     given, tensors = batch.names, batch.inputs
-    if not tensors[0].ndim:  # stand-ins, of a batch that has passed this
+    if not tensors[0].ndim:  # these are placeholders for a batch that has passed this check
         return
     for name, index in in_order.items():
         if name not in needed and (given or looks_like_labels(tensors[index])):
@@ -119,13 +123,14 @@ def _refuse_doubt(
 
 
 def _alike(one: Tensor, other: Tensor) -> bool:
-    """Whether a model that states nothing of its inputs might take one for the other."""
+    """Whether two tensors could be swapped unnoticed, in a model that declares no inputs."""
     is_same_kind = one.is_floating_point() == other.is_floating_point()
     return one.shape == other.shape or (one.ndim == other.ndim and is_same_kind)
 
 
 def _has_another_order(fitting: Sequence[Sequence[bool]]) -> bool:
-    """Whether some inputs could pass their tensors round. `fitting` is by input, then tensor."""
+    """Whether the tensors fit the inputs in another order too. `fitting[input][tensor]` says which
+    fit."""
     rows = {
         own: {other for other, fit in enumerate(row) if fit and other != own}
         for own, row in enumerate(fitting)
@@ -173,7 +178,7 @@ def conform(batch: Batch, specs: Sequence[InputSpec]) -> list[Tensor]:
 
 
 def assign_specs(batch: Batch, specs: Sequence[InputSpec]) -> dict[str, int]:
-    """Each input's position in the batch, for a model that states its inputs."""
+    """Each input's position in the batch, for a model that declares its inputs."""
     by_name = {spec.name: spec for spec in specs}
 
     def could_take(name: str, tensor: Tensor) -> bool:
@@ -189,7 +194,7 @@ def _conformed(tensor: Tensor, spec: InputSpec) -> Tensor:
         if len(tensor.unique()) > 1:
             raise InputError(
                 f"input '{spec.name}' is one number for a whole batch, but the samples have "
-                "different ones. Set the data's batch_size to 1."
+                "different values. Set the data's batch_size to 1."
             )
         tensor = tensor.flatten()[0]
     if spec.shape is not None and not fits(spec.shape, tensor.shape):
@@ -202,7 +207,7 @@ def _conformed(tensor: Tensor, spec: InputSpec) -> Tensor:
     is_other_integer = tensor.dtype != spec.dtype and not tensor.is_floating_point()
     if is_other_integer and not torch.equal(cast.long(), tensor.long()):
         raise InputError(
-            f"input '{spec.name}' must be {spec.dtype}, and its values do not fit that"
+            f"input '{spec.name}' must be {spec.dtype}, and its values do not fit that type"
         )
     return cast
 
@@ -217,7 +222,7 @@ def shown(shape: Shape) -> str:
 
 
 def shape_hint(expected: Shape, tensor: Tensor) -> str:
-    """A sentence on the likely cause, or nothing."""
+    """A sentence that names the likely cause of a wrong shape, or an empty string."""
     if not expected:
         return "It is one number for the whole batch."
     found, sample = list(tensor.shape), expected[1:]

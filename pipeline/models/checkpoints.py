@@ -26,9 +26,9 @@ _OPT_IN = "If you trust the file, set trust_pickle=true beside its path."
 def with_weights(
     source: Any, checkpoint: str | os.PathLike[str] | None = None, trust_pickle: bool = False
 ) -> tuple[Any, list[str]]:
-    """A module with its checkpoint loaded in place, or the module in a trusted pickle.
+    """Loads a checkpoint into a module in place, or unpickles a whole module from a trusted file.
 
-    Any other source comes back as it is. The notes say what was unwrapped.
+    Any other source is returned unchanged. The notes that come with it say what was unwrapped.
     """
     notes: list[str] = []
     if isinstance(source, str | os.PathLike):
@@ -44,7 +44,7 @@ def with_weights(
 
 
 def load_checkpoint(module: nn.Module, path: Path, trust_pickle: bool = False) -> list[str]:
-    """Returns a note for each thing that was done to make the keys fit."""
+    """Loads the weights strictly, and returns a note for each change that made the keys fit."""
     content = _read(path, trust_pickle)
     try:
         state, notes = unwrapped(content, module)
@@ -90,7 +90,7 @@ def _read(path: Path, trust_pickle: bool) -> Any:
 
 
 def _complete(module: nn.Module) -> None:
-    """A quantized conv is pickled as its weights and settings, without what every module has."""
+    """Restores the nn.Module attributes that a quantized conv loses when it is pickled."""
     if "_modules" not in vars(module):
         own = dict(vars(module))
         nn.Module.__init__(module)

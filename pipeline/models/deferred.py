@@ -1,4 +1,4 @@
-"""A tensor that is made anew each time it is read, so that no model holds all its weights twice."""
+"""A tensor that is recomputed on each read, so that no model holds all its weights twice."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Deferred:
-    like: Tensor  # of its shape and type. It takes no memory
+    like: Tensor  # has the same shape and type, and takes no memory
     make: Callable[[], Tensor]
 
     @staticmethod
@@ -28,5 +28,6 @@ class Deferred:
     def mapped(
         self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
     ) -> Deferred:
-        """By a function that keeps the shape, and gives `dtype` if that is another."""
+        """Applies a function lazily. It must keep the shape. Pass `dtype` if it changes the
+        type."""
         return Deferred.of(self.shape, dtype or self.like.dtype, lambda: change(self.make()))

@@ -9,7 +9,7 @@ from pydantic import AfterValidator
 from pipeline.core.configs.wording import Called
 from pipeline.core.errors import InputError
 
-AUTO = "auto"  # `devices.resolve` turns it into one of the others
+AUTO = "auto"  # `devices.resolve` turns it into a real device
 
 
 def device_type(device: str) -> str:

@@ -1,4 +1,4 @@
-"""Whether a device is there, and how to wait for it."""
+"""Checks that a device is available, and waits for its queued work."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pipeline.report.store.environment import processor_name
 
 
 def resolve(device: str) -> str:
-    """For `auto`, the first GPU that works, or else the CPU. To torch, ROCm is `cuda` too."""
+    """For `auto`, the first GPU that works, or else the CPU. torch calls a ROCm GPU `cuda` too."""
     if device != AUTO:
         return device
     for gpu in ("cuda", "mps"):
@@ -35,7 +35,7 @@ def require_torch_device(device: str) -> None:
 
 
 def same_device(one: str, other: str) -> bool:
-    """A bare `cuda` is the current GPU."""
+    """Whether two names mean the same device. A bare `cuda` means the current GPU."""
 
     def numbered(device: str) -> str:
         return f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device
@@ -45,7 +45,7 @@ def same_device(one: str, other: str) -> bool:
 
 
 def synchronizer(device: str) -> Callable[[], None]:
-    """A call that returns when torch's queued work on this device, and no other, is done."""
+    """A function that waits until torch's queued work on this one device is done."""
     kind = device_type(device)
     if kind == "cuda":
         return lambda: torch.cuda.synchronize(device)
@@ -54,7 +54,7 @@ def synchronizer(device: str) -> Callable[[], None]:
 
 def hardware_name(device: str) -> str:
     if device_type(device) != "cuda":
-        return processor_name()  # Apple's GPU goes by its chip's name
+        return processor_name()  # Apple's GPU is named after its chip
     if not torch.cuda.is_available():  # only onnxruntime has the GPU
         return "a GPU that torch does not see"
     return torch.cuda.get_device_name(device) + (" (ROCm)" if torch.version.hip else "")

@@ -1,4 +1,4 @@
-"""Holds an export against its source, on a sample of each input shape in the data."""
+"""Checks an export against its source, on a sample of each input shape in the data."""
 
 from __future__ import annotations
 
@@ -18,20 +18,23 @@ from pipeline.models.exported import ExportedModel
 
 Outputs = Mapping[str, Tensor]
 
-# The least SQNR of an export: far under what sound ones give, and far over what faulty ones do.
+# The minimum SQNR of an export. Correct exports are far above it, and faulty ones far below.
 SAME_KERNELS_DB, OTHER_KERNELS_DB, HALF_PRECISION_DB = 60, 40, 20
-_NOISE_MARGIN = 10  # two draws of one noise differ by twice its power
+_NOISE_MARGIN = 10  # two draws of the same noise differ by twice its power
 _NEGLIGIBLE_POWER = 1e-12
-# Where an output is one number, one sample in five differs by chance, and some agree by chance.
+# If an output is a single number, one sample in five differs by chance, and some agree by chance.
 _TRIES, _TRIES_FOR_ONE = 8, 3
 _VALUES_AT_ONCE = 2**19
 
 
 @dataclass(frozen=True)
 class ExportCheck:
-    """A quantized export may differ as much as its source does from `unrounded`, the source with
-    float activations: one value that rounds the other way sets off others. A random source may
-    differ as it does from itself."""
+    """Compares an export with its source, allowing for noise that is not the export's fault.
+
+    A quantized export may differ by as much as its source differs from `unrounded`, the source with
+    float activations, because one value that rounds the other way changes later ones. A source with
+    random behaviour may differ by as much as two of its own runs do.
+    """
 
     export: ExportedModel
     source: Model
@@ -45,7 +48,7 @@ class ExportCheck:
         for whole in _one_batch_of_each_shape(self.data, by_size_too=bool(guards)):
             if guards:
                 self.export.flat_inputs(whole.first().resized(size or whole.samples))
-            with suppress(Exception):  # where one sample leaves any doubt, the whole batch decides
+            with suppress(Exception):  # if one sample leaves any doubt, the whole batch decides
                 one = replace(whole, indices=whole.indices[:1]).first().resized(size or 1)
                 expected, found = seeded_run(self.source, one), seeded_run(self.export, one)
                 if self._is_as_usual(expected, found):
@@ -53,7 +56,8 @@ class ExportCheck:
             self._require_same_on(whole.first().resized(size or whole.samples))
 
     def fault(self, batch: Batch, expected: Outputs, found: Outputs) -> str | None:
-        """Any difference that rounding or chance does not explain."""
+        """Describes any difference that rounding or randomness does not explain, or returns
+        None."""
         if self._is_as_usual(expected, found):
             return None
         return difference(expected, found, self.least_db, self._noise(batch, self._usual_noise))
@@ -84,9 +88,10 @@ class ExportCheck:
             raise InputError(f"the export fails on inputs of shape {shapes}: {cause}") from error
         if fault := self.fault(batch, expected, found):
             raise InputError(
-                f"the export differs from its source on inputs of shape {shapes}: {fault}. Nothing "
-                "that is built on it could be trusted. Look in `forward` for what export cannot "
-                "follow, such as a Python number taken from a tensor, or state kept between calls."
+                f"the export differs from its source on inputs of shape {shapes}: {fault}. No "
+                "figure from it could be trusted. Look in `forward` for code that export cannot "
+                "follow, such as a Python number taken from a tensor, or state kept between "
+                "calls."
             )
 
 
@@ -100,9 +105,9 @@ def require_alike(
 ) -> None:
     """Refuses a model that differs from `expected` by far more than `noisy` does.
 
-    One of the first batches that agrees is enough, or else two later ones: a wrong graph shows in
-    each, and a tie only in some. For the same reason, an output may have another length, once that
-    is seen to depend on the values.
+    It passes if one of the first batches agrees, or else two later ones: a wrong graph shows in
+    every batch, but a tie only in some. For the same reason an output may have a different length,
+    once its length is known to depend on the values.
     """
     fault, seen, has_agreed = None, dict[object, torch.Size](), False
     for tried, start in enumerate(range(0, len(data.indices), 2)[:_TRIES]):
@@ -140,7 +145,7 @@ def seeded_run(model: Model, batch: Batch, seed: int = 0) -> Outputs:
 def difference(
     expected: Outputs, found: Outputs, least_db: float, noise: Mapping[str, float] | None = None
 ) -> str | None:
-    """What is wrong with the first output that differs. Integers may, where scores are tied."""
+    """Describes the first output that differs. Integer outputs may differ, since scores can tie."""
     if expected.keys() != found.keys():
         return f"its outputs are {list(found)}, not {list(expected)}"
     for path, want in expected.items():
@@ -153,12 +158,12 @@ def difference(
             if not math.isfinite(error):
                 return f"{name} holds NaN or infinity"
             if error > max(signal * 10 ** (-least_db / 10), floor):
-                return f"{name} is at {10 * math.log10(max(signal / error, 1e-30)):.1f} dB"
+                return f"{name} is at {10 * math.log10(max(signal / error, 1e-30)):.1f} dB SQNR"
     return None
 
 
 def _power(want: Tensor, got: Tensor) -> float:
-    """Of the error, where the source is finite."""
+    """The mean squared error, over the positions where `want` is finite."""
     total, count = 0.0, 0
     for a, b in zip(*(it.flatten().split(_VALUES_AT_ONCE) for it in (want, got)), strict=True):
         errors = (a.double() - b.double())[a.isfinite()]

@@ -1,4 +1,4 @@
-"""What exported models share: they state their inputs, and may take one batch size only."""
+"""The base of exported models, which declare their inputs and may have a fixed batch size."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from pipeline.models.base import Model, Trace
 from pipeline.models.guards import conform_to_guards
 from pipeline.models.layer_graph import Tap
 
-# Kernels may sum a row in another order at the edge of a tile, and so round it the other way.
+# A kernel may sum a row at the edge of a tile in another order, so that a copy of a sample rounds
+# differently.
 _COPY_TOLERANCE = 0.02
 
 
@@ -24,7 +25,7 @@ class ExportedModel(Model):
 
     @abstractmethod
     def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
-        """Of a batch whose size the model takes."""
+        """Traces a batch whose size the model accepts."""
 
     @property
     def fixed_batch_size(self) -> int | None:
@@ -42,9 +43,9 @@ class ExportedModel(Model):
     def trace(
         self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor] | None = None
     ) -> Trace:
-        """A short batch is filled with copies of its last sample, which are then cut off again.
+        """Pads a short batch with copies of its last sample, and removes them from the results.
 
-        A layer's tensor in which the copies cannot be found is left out.
+        A layer's tensor is left out if the copies cannot be found in it.
         """
         size, forced = self.fixed_batch_size or len(batch), forced or {}
         if len(batch) == size or (len(batch) > size and (taps or forced)):
@@ -67,14 +68,15 @@ class ExportedModel(Model):
 
 @dataclass(frozen=True)
 class Filling:
-    """Fills a short batch up to a fixed size, and cuts its results back."""
+    """Pads a short batch to a fixed size, and removes the padding from the results."""
 
     samples: int
     size: int
 
     @classmethod
     def of(cls, batch: Batch, fixed_size: int | None) -> Filling:
-        """One that changes nothing, unless the batch is short of a fixed size."""
+        """The padding for a batch. It changes nothing unless the batch is smaller than
+        `fixed_size`."""
         return cls(len(batch), max(len(batch), fixed_size or 0))
 
     def fill(self, batch: Batch) -> Batch:
@@ -99,7 +101,7 @@ class Filling:
         return cut
 
     def like(self, tensor: Tensor, filled: Tensor) -> Tensor | None:
-        """A tensor of the real samples, with copies where `filled` has them."""
+        """Pads a tensor of the real samples, with copies in the places where `filled` has them."""
         axis, cut = self._batch_axis(filled), self.cut(filled)
         if axis is None or cut is None or cut.shape != tensor.shape:
             return None
@@ -111,7 +113,8 @@ class Filling:
         return torch.arange(self.size).clamp(max=self.samples - 1)
 
     def _batch_axis(self, tensor: Tensor) -> int | None:
-        """The axis that ends in the copies. Heads or positions may be folded into it."""
+        """Finds the axis that ends in the copies. Heads or positions may be merged into that
+        axis."""
         axes = [axis for axis, length in enumerate(tensor.shape) if length % self.size == 0]
         for axis in sorted(axes, key=lambda axis: tensor.shape[axis] != self.size):
             by_sample = tensor.movedim(axis, 0).reshape(self.size, -1).double().nan_to_num(0, 0, 0)

@@ -1,8 +1,8 @@
-"""Guards: the conditions on input shapes under which an exported model is right.
+"""Guards are the conditions on input shapes under which an exported model is correct.
 
-Export follows one way through `forward`, and notes each test of a shape that it passed on the
-way. A guard is kept as Python text, such as `inputs[0].shape[1] <= 24`. It may come from a file,
-so it is interpreted here and never given to `eval`.
+Export follows one path through `forward`, and records each test of a shape along it. A guard is
+stored as Python text, such as `inputs[0].shape[1] <= 24`. It may come from a file, so it is
+interpreted here and never passed to `eval`.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from pipeline.models.binding import conform
 
 Shapes = Sequence[Sequence[int]]
 
-# By the names of ONNX's operators, so that a guard can be written into a file as well.
+# The keys are ONNX operator names, so that a guard can be written into an ONNX file too.
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "Constant": float,
     "Add": operator.add,
@@ -62,7 +62,7 @@ _SYNTAX = {
 def conform_to_guards(
     batch: Batch, specs: Sequence[InputSpec], guards: Sequence[str]
 ) -> list[Tensor]:
-    """As `conform`. A batch that breaks a guard is refused: its result would be wrong."""
+    """Like `conform`, but also refuses a batch that breaks a guard, whose result would be wrong."""
     tensors = conform(batch, specs)
     shapes = [list(tensor.shape) for tensor in tensors]
     for guard in guards:
@@ -71,9 +71,9 @@ def conform_to_guards(
             given = " and ".join(f"{specs[n].name} has shape {shapes[n]}" for n in read)
             raise InputError(
                 f"the exported model is right only where {shown(guard, specs)}, and here {given}. "
-                "Export keeps only what the model did for one shape, and there is a step in "
-                "`forward` that depends on it, such as an `if` or an adaptive pool. Rewrite that "
-                "step, or pad or cut the data to fit."
+                "Export records what the model did for one shape, and a step in `forward` "
+                "depends on the shape, such as an `if` or an adaptive pool. Rewrite that step, "
+                "or pad or cut the data to fit."
             )
     return tensors
 
@@ -95,7 +95,8 @@ def holds(guard: str, shapes: Shapes) -> bool:
 
 
 def interpret(guard: str, apply: Callable[..., Any]) -> Any:
-    """`apply` gets an operator's name and operands: for `Shape`, an input's position and axis."""
+    """Evaluates a guard by calling `apply(operator, *operands)`. `Shape` gets an input and an
+    axis."""
 
     def visit(node: ast.AST) -> Any:
         match node:
@@ -123,7 +124,7 @@ def interpret(guard: str, apply: Callable[..., Any]) -> Any:
                 name = name.lstrip("_").removeprefix("sym_")
                 if name == "float":
                     return visit(first)
-                # Lengths are positive, so cutting the fraction off is rounding down.
+                # Lengths are positive, so truncating equals rounding down.
                 return call("Floor" if name in ("int", "trunc") else name.title(), first, *rest)
         raise InputError(f"cannot read the export's guard: {guard}")
 

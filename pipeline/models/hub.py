@@ -18,7 +18,7 @@ _PRETRAINING_HEADS = ("ForMaskedLM", "ForCausalLM", "ForPreTraining", "LMHeadMod
 
 
 def timm(name: str, pretrained: bool = True, **options: Any) -> nn.Module:
-    """`options` go to `timm.create_model`."""
+    """A timm model by name, in eval mode. `options` go to `timm.create_model`."""
     create_model = plugins.locate("timm.create_model")
     known = timm_name(name)
     with fetching(name, "the timm model"):
@@ -32,10 +32,10 @@ def huggingface(
     vet: Callable[[nn.Module], None] | None = None,
     **options: Any,
 ) -> nn.Module:
-    """A float32 model from the hub or a folder. `options` go to `from_pretrained`.
+    """A float32 model from the Hugging Face hub or a folder. `options` go to `from_pretrained`.
 
-    `task` names a class of transformers, in place of the one that the model's config names.
-    `vet` is shown the model without its weights, before those are fetched.
+    `task` names the transformers class to use instead of the one in the model's config. `vet` is
+    called with the model on the meta device, before the weights are downloaded.
     """
     source = hub_name(name)
     where = hub_options(source, {**options, "trust_remote_code": trust_remote_code})
@@ -58,7 +58,7 @@ def huggingface(
             vet(outline.float() if is_float32 else outline.half())
         model = model_class.from_pretrained(source, **options)
     model.hub_options = where  # for its tokenizer or image processor
-    # A key-value cache in the outputs is no tensor, and torch.export refuses it.
+    # A KV cache in the outputs is not a tensor, so torch.export would refuse it.
     for part in model.modules():
         if getattr(getattr(part, "config", None), "use_cache", False):
             part.config.use_cache = False

@@ -1,4 +1,4 @@
-"""A model's data flow in terms that every form shares: the float model's layers."""
+"""A model's data flow, in terms of the float model's layers, which every form shares."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 
 class Kind(StrEnum):
-    """What fusion and pairing need to know of an operation."""
+    """The kind of an operation, as far as fusion and pairing need to know it."""
 
     CONV = "conv"
     CONV_TRANSPOSE = "conv_transpose"
@@ -39,7 +39,7 @@ class Key(NamedTuple):
 
 
 class Tap(NamedTuple):
-    """One tensor that a call gives."""
+    """One output tensor of one call of a layer."""
 
     layer: str
     call: int
@@ -71,7 +71,8 @@ class Member:
 
     @property
     def stores_inputs_first(self) -> bool:
-        """Of a linear: whether its weight is (inputs, outputs), as in GPT-2 and its relatives."""
+        """Whether a linear stores its weight as (inputs, outputs), as GPT-2 and its relatives
+        do."""
         return self.type == "Conv1D"
 
 
@@ -84,7 +85,7 @@ class Parameters:
     mean: str | None = None
     var: str | None = None
     eps: float = 0.0
-    computed: bool = False  # one of them is worked out at run time
+    computed: bool = False  # one of them is computed at run time
 
     @staticmethod
     def of_module(path: str) -> Parameters:
@@ -99,20 +100,21 @@ class Parameters:
 @dataclass(frozen=True)
 class Output:
     rank: int | None
-    scale: float | None = None  # of the per-tensor quantizer that every reader goes through
+    scale: float | None = None  # set if every reader goes through one per-tensor quantizer
 
 
 @dataclass
 class Step:
-    """What runs as one unit: a layer's call, or a fused group named after its last member."""
+    """One unit of execution: a layer's call, or a fused group named after its last member."""
 
     members: tuple[Member, ...]
     inputs: list[Key] = field(default_factory=list)
     outputs: dict[str, Output] = field(default_factory=dict)
     parameters: Parameters = Parameters()
     is_model_output: bool = False
-    reads: list[Tap] = field(default_factory=list)  # the very tensors, in argument order
-    # `file.py:12`, the line that makes the call. A saved ONNX file holds the same step without it.
+    reads: list[Tap] = field(default_factory=list)  # the tensors that it reads, in argument order
+    # The line that makes the call, as `file.py:12`. A saved ONNX file omits it, so it is not
+    # compared.
     source: str | None = field(default=None, compare=False)
 
     @property
@@ -126,7 +128,7 @@ class Step:
 
 @dataclass
 class LayerGraph:
-    """Steps in running order. Work on constants alone, such as on weights, is left out."""
+    """The steps in execution order. Work on constants alone, such as on weights, is left out."""
 
     steps: dict[Key, Step]
     output_scales: dict[str, float | None]
@@ -156,7 +158,8 @@ class LayerGraph:
         return step
 
     def channel_axes(self) -> dict[Key, int]:
-        """Axis 1 after a conv, the last after a linear, and otherwise as the step's input has."""
+        """Each step's channel axis: 1 after a conv, the last after a linear, or else its
+        input's."""
         axes: dict[Key, int] = {}
         for key, step in self.steps.items():
             if step.kind is Kind.LINEAR or step.members[0].type in _CHANNELS_LAST:
@@ -175,7 +178,8 @@ class LayerGraph:
     def renamed(
         self, members: Mapping[Key, tuple[Member, ...]], weight_name: Callable[[str], str]
     ) -> LayerGraph:
-        """`members` gives each step its new ones. A step that it lacks is left out."""
+        """A copy in which each step has its new `members`. A step with no entry there is left
+        out."""
         keys = {key: own[-1].key for key, own in members.items()}
         steps = {
             keys[key]: replace(
@@ -200,7 +204,8 @@ def input_member(position: int) -> Member:
 
 
 class LayerGraphBuilder:
-    """Builds a layer graph from operations in running order. A value is any handle to a tensor."""
+    """Builds a layer graph from operations in execution order. A value is any handle to a
+    tensor."""
 
     def __init__(self) -> None:
         self._steps: dict[Key, Step] = {}
@@ -226,7 +231,7 @@ class LayerGraphBuilder:
         if not sources and not members[-1].is_module:
             return None
         step = self._steps.pop(key, None) or Step(members)
-        self._steps[key] = step  # a group takes its place when its last operation runs
+        self._steps[key] = step  # a group is ordered by its last operation
         step.inputs += [source for source in sources if source != key]
         taps = (self._taps[value] for value in reads if value in self._taps)
         step.reads += [tap for tap in taps if tap.key != key and tap not in step.reads]
@@ -253,7 +258,7 @@ class LayerGraphBuilder:
     def finish(
         self, outputs: Mapping[str, Hashable], scales: Mapping[str, float | None]
     ) -> LayerGraph:
-        """Both mappings are by output path."""
+        """Returns the graph. `outputs` and `scales` are both keyed by output path."""
         writers = {path: self._writers[v] for path, v in outputs.items() if v in self._writers}
         for key in writers.values():
             self._steps[key].is_model_output = True

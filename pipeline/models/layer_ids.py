@@ -19,10 +19,10 @@ class LayerId:
     members: tuple[Member, ...]
     output: str | None = None  # set on the node whose value is that output of the layer
     parameters: Parameters | None = None
-    # On an op that returns several tensors: (its name, position, the layer's output path).
-    # The `getitem` nodes that pick them out lose their own metadata whenever a graph is traced.
+    # For an op that returns several tensors: (op name, position, the layer's output path). They are
+    # kept here because `getitem` nodes lose their metadata whenever a graph is traced.
     items: tuple[tuple[str, int, str], ...] = ()
-    source: str | None = None  # `file.py:12`, with no folder, since saved models are passed on
+    source: str | None = None  # `file.py:12`, without folders, since saved models are shared
 
     @property
     def key(self) -> Key:
@@ -61,7 +61,7 @@ def layer_id_of(node: Node) -> LayerId | None:
 
 
 def mark_output(node: Node, path: str | None) -> None:
-    """Say that a node's value is this output of its layer, or with None that it is none."""
+    """Marks a node as the output `path` of its layer. None removes the mark."""
     holder = node.all_input_nodes[0] if node.target is operator.getitem else node
     layer_id = layer_id_of(holder)
     assert layer_id is not None
@@ -78,7 +78,7 @@ def _item(getitem: Node) -> tuple[str, int]:
 
 
 def set_layer_id(node: Node, layer_id: LayerId) -> None:
-    """A node that gets a new id keeps its source line."""
+    """Sets a node's layer id. If the new id has no source line, the node keeps its old one."""
     if layer_id.source is None and (before := layer_id_of(node)):
         layer_id = replace(layer_id, source=before.source)
     # torch.export keeps `custom` when it retraces, decomposes and saves. Copies of a graph

@@ -29,7 +29,9 @@ from pipeline.models.runtime_names import RUNTIME_OF_SUFFIX, built_in, runtime_o
 from pipeline.models.shared_weights import whole_bytes
 
 _COMPILED = "_orig_mod"  # where `torch.compile` keeps the module that it wraps
-_EXPORT_IT = "A module does not state its inputs: export it first, or give `runtime` to `quantize`."
+_EXPORT_IT = (
+    "A module does not declare its inputs: export it first, or give `runtime` to `quantize`."
+)
 _OPT_IN = "If you trust the file, set trust_pickle=true beside the model's path."
 
 
@@ -42,13 +44,13 @@ def load_model(
     runtime: Any = None,
     cut: str | bool = "auto",
 ) -> Model:
-    """A model from an `nn.Module`, an `ExportedProgram`, or a path to a `.pt2`, `.onnx`, `.xml` or
-    `.pte` file.
+    """Loads an `nn.Module`, an `ExportedProgram`, or a `.pt2`, `.onnx`, `.xml` or `.pte` file.
 
-    `checkpoint` is loaded into the module, in place. `trust_pickle` allows files that can run code.
-    `names` maps its layers' names, or module paths above them, to those of the reference.
-    `runtime` is what runs a file, or lowers a graph: a name, or the dotted path of your own.
-    `cut` names the module after which the rest stays in float Python. False keeps a detector whole.
+    `checkpoint` is loaded into the module, in place. `trust_pickle` allows files that can run code
+    when they are loaded. `names` maps this model's layer names, or module paths above them, to the
+    reference's. `runtime` runs a file or lowers a graph, and is a runtime's name or the dotted path
+    of your own. `cut` names the module after which the model stays in float Python, and False keeps
+    a detector whole.
     """
     model = _as_model(with_weights(source, checkpoint, trust_pickle)[0], trust_pickle)
     if isinstance(model, EagerModel) and cut != "auto":

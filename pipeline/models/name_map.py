@@ -1,4 +1,4 @@
-"""The user's own word on which of a model's layers are which of the reference's."""
+"""The user's mapping from a model's layer names to the reference's."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _SEPARATORS = re.compile(r"[.:]")
 
 @dataclass(frozen=True)
 class NameMap:
-    """Keys are whole names, or module paths that stand for all below them. The longest wins."""
+    """A key is a whole name, or a module path that covers everything below it. The longest wins."""
 
     entries: Mapping[str, str] = field(default_factory=dict)
 
@@ -38,13 +38,13 @@ class NameMap:
         return new + rest if new else rest.removeprefix(".")
 
     def require_keys_among(self, names: Collection[str]) -> None:
-        """A key that applies to nothing is a slip, or the map is the wrong way round."""
+        """Refuses a key that matches nothing: it is a typo, or the map is the wrong way round."""
         used = {self._prefix_of(name) for name in names}
         for key in self.entries:
             if key not in used:
                 raise InputError(
-                    f"names: the model has no layer '{key}'. The keys are its own names, and the "
-                    f"values the reference's. {did_you_mean(key, names)}"
+                    f"names: the model has no layer '{key}'. The keys are this model's layer "
+                    f"names, and the values are the reference's. {did_you_mean(key, names)}"
                 )
 
     def rename_layer_graph(self, layer_graph: LayerGraph) -> tuple[LayerGraph, dict[Key, Key]]:

@@ -60,7 +60,7 @@ class Frame:
 
     @property
     def is_sealed(self) -> bool:
-        # torch.ao's fused and quantized modules stand for one layer, whatever they hold.
+        # torch.ao's fused and quantized modules count as one layer, whatever they contain.
         return self.type.startswith("torch.ao.nn.")
 
 
@@ -98,9 +98,9 @@ def fused_functions(class_name: str) -> list[str]:
 def parameters_of(
     frame: Frame, given: Mapping[str, Any], stored_as: Callable[[Any], str | None]
 ) -> Parameters:
-    """`given` holds the arguments of a conv, linear or batch_norm call, by name.
+    """The names of the stored tensors among `given`, a conv, linear or batch_norm call's arguments.
 
-    A standard layer's tensor goes by the layer's path, however it is tied or renamed.
+    A standard layer's tensor is named after the layer's path, even if it is tied or renamed.
     """
     is_standard = frame.path and frame.type.startswith(_STANDARD_WEIGHTED_MODULES)
     read = {
@@ -117,8 +117,9 @@ def operation_name(path: str, function: str, ordinal: int) -> str:
 class Naming:
     """Decides which modules are layers, and names the operations outside them.
 
-    A module is a layer when no module inside it does any work. One that holds a whole fusable
-    pattern in functional form is opened instead, so that the pattern can be seen.
+    A module is a layer if no module inside it does any work. The exception is a module that holds a
+    whole fusable pattern as functional calls: its calls become layers, so that the pattern can be
+    seen.
     """
 
     def __init__(self, operations: Sequence[Operation]) -> None:

@@ -37,7 +37,7 @@ def to_builtin(value: Any) -> Any:
 
 
 def _within_limits(value: Any) -> Any:
-    """Walks level by level, so that a container that holds itself is only one that is too deep."""
+    """Refuses a structure that is too large or too deep. One that contains itself is too deep."""
     level, room = [value], MAX_VALUES
     for _ in range(MAX_DEPTH + 1):
         inner = (

@@ -1,4 +1,4 @@
-"""Finds the patterns that can run as one layer, and says what blocks the others."""
+"""Finds the layer sequences that can be fused, and says what prevents the others."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from pipeline.models.layer_graph import (
 )
 from pipeline.models.naming import fused_functions, kind_of
 
-# After a conv or linear, members may only come in rising order.
+# After a conv or linear, the members must follow in this order.
 _ORDER = {
     **dict.fromkeys(WEIGHTED, 0),
     Kind.BATCH_NORM: 1,
@@ -52,13 +52,13 @@ class Pattern:
 
 
 def find_patterns(layer_graph: LayerGraph, merge_shared: bool = False) -> list[Pattern]:
-    """`merge_shared` lets a module that is called twice join, as it can in a graph."""
+    """The fusable patterns. With `merge_shared`, a module that is called twice may join one."""
     finder = _Finder(layer_graph, merge_shared)
     return [finder.grow(step) for step in layer_graph.steps.values() if step.kind in WEIGHTED]
 
 
 def kinds_of(member: Member) -> list[Kind]:
-    """More than one for a module that torch.ao has fused, such as a ConvReLU2d."""
+    """A layer's kinds. A module that torch.ao has fused, such as a ConvReLU2d, has several."""
     return [member.kind, *(kind_of(name, (), {}) for name in fused_functions(member.type))]
 
 
@@ -146,7 +146,7 @@ class _Finder:
     def _fold_obstacle(self, layer: Step, norm: Step) -> str | None:
         name, norm_name = layer.key.layer, norm.key.layer
         if norm.parameters.computed or layer.parameters.computed or not layer.parameters.weight:
-            return f"the weights of {name} or {norm_name} are worked out at run time"
+            return f"the weights of {name} or {norm_name} are computed at run time"
         if not norm.parameters.mean:
             return f"{norm_name} normalises by each batch's own statistics"
         if layer.kind is Kind.LINEAR and any(out.rank != 2 for out in layer.outputs.values()):

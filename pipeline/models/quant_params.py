@@ -15,7 +15,7 @@ from torch import Tensor
 from pipeline.models.layer_graph import Tap
 
 Part = Literal["inputs", "outputs", "weights"]
-PARTS = ("inputs", "weights", "outputs")  # in the order in which a layer rounds them
+PARTS = ("inputs", "weights", "outputs")  # in the order in which a layer quantizes them
 
 _PLAIN_NAMES = {"quint4x2": "uint4", "quint2x4": "uint2"}
 _LEAST_SCALE = torch.finfo(torch.float32).eps  # as in torch's observers
@@ -32,7 +32,7 @@ class QuantParams:
     dtype: str  # "uint8", "int4", "float8_e4m3fn", "float16"
     low: int | None  # the least and the greatest level; None for a float type
     high: int | None
-    # None when they are worked out anew for each batch, or have not been worked out yet.
+    # None if they are computed for each batch, or have not been computed yet.
     scale: Tensor | None = None
     zero_point: Tensor | None = None
     axis: int | None = None
@@ -41,16 +41,17 @@ class QuantParams:
     dynamic: bool = False
     # False when it has seen no data: its observer is empty, or it holds the library's defaults.
     calibrated: bool = True
-    # True when the kernel rounds inside itself, so the values from before cannot be seen.
+    # True if the kernel quantizes internally, so that the float values cannot be read.
     rounds_in_kernel: bool = False
     # ONNX divides by the scale and torch multiplies by its reciprocal. They differ near ties.
     divides: bool = False
     saturates: bool = True  # otherwise a float type overflows, to infinity or NaN
-    codebook: tuple[float, ...] = ()  # the levels of a type that lists them, such as "nf4"
+    codebook: tuple[float, ...] = ()  # the values of a lookup type, such as "nf4"
 
     @staticmethod
     def of(dtype: torch.dtype | str, **given: Any) -> QuantParams:
-        """The whole range of a type, such as "int3" or `torch.quint8`, unless narrowed."""
+        """Parameters for a type, such as "int3" or `torch.quint8`. By default it uses its whole
+        range."""
         name = str(dtype).removeprefix("torch.")
         name = _PLAIN_NAMES.get(name, name.removeprefix("q"))
         ends: dict[str, Any] = {"low": None, "high": None}
@@ -62,7 +63,7 @@ class QuantParams:
 
     @property
     def bits(self) -> int:
-        """Of the type, however few of its levels are used."""
+        """The bit width of the type, even if the range uses fewer levels."""
         return int(re.findall(r"\d+", self.dtype)[0])
 
     @property
@@ -79,7 +80,7 @@ class QuantParams:
 
     @property
     def limits(self) -> tuple[float, float]:
-        """The least and the greatest level, of a float type too."""
+        """The smallest and largest level. It works for float types too."""
         if self.low is not None and self.high is not None:
             return self.low, self.high
         largest = max(self.codebook) if self.codebook else float(ml_dtypes.finfo(self.dtype).max)
@@ -87,7 +88,7 @@ class QuantParams:
 
     @property
     def ends(self) -> tuple[Tensor, Tensor]:
-        """The least and the greatest real number at each scale, in float64."""
+        """The smallest and largest real number for each scale, in float64."""
         scale, zero_point = (part.double() for part in self._parameters())
         low, high = self.limits
         first, last = (low - zero_point) * scale, (high - zero_point) * scale
@@ -95,7 +96,7 @@ class QuantParams:
 
     @property
     def span(self) -> tuple[float, float]:
-        """The least and the greatest real number at any scale."""
+        """The smallest and largest real number over all scales."""
         low, high = self.ends
         return float(low.min()), float(high.max())
 
@@ -105,7 +106,7 @@ class QuantParams:
         return len(layouts) == 1 and all(a.flatten().equal(b.flatten()) for a, b in pairs)
 
     def fit(self, values: Tensor) -> QuantParams:
-        """With the scales that just cover these values."""
+        """A copy with the smallest scales that cover these values."""
         values = values.detach().float()
         if self.axis is None:
             return self.for_range(values.min(), values.max())
@@ -118,7 +119,7 @@ class QuantParams:
         return self.for_range(low.movedim(-1, self.axis), high.movedim(-1, self.axis))
 
     def for_range(self, low: Tensor | float, high: Tensor | float) -> QuantParams:
-        """With the scales that cover these ranges and zero, as torch's observers choose them."""
+        """A copy with scales that cover these ranges and zero, chosen as torch's observers do."""
         low, high = torch.as_tensor(low).float().clamp(max=0), torch.as_tensor(high).float().relu()
         least, most = self.limits
         if self.symmetric or not self.is_integer:
@@ -130,7 +131,7 @@ class QuantParams:
         return replace(self, scale=scale, zero_point=zero_point.long(), calibrated=True)
 
     def quantize(self, values: Tensor) -> Tensor:
-        """The levels, as float32, or as float64 where that cannot hold them."""
+        """The quantized levels, as float32, or as float64 if float32 cannot hold them."""
         scale, zero_point = self.broadcast(values)
         values = values.float()
         steps = values / scale.float() if self.divides else values * scale.reciprocal().float()
@@ -153,7 +154,8 @@ class QuantParams:
         return self._rescale(levels.to(torch.float32, copy=True))
 
     def fake_quantize(self, values: Tensor) -> Tensor:
-        """There and back, in the type of `values`. A dynamic one is first fitted to them."""
+        """Quantizes and dequantizes, keeping the type. A dynamic quantizer is first fitted to
+        `values`."""
         own = self.fit(values) if self.dynamic and self.scale is None else self
         return own._rescale(own.quantize(values).float()).to(values.dtype)
 
@@ -174,12 +176,12 @@ class QuantParams:
         return shaped(scale), shaped(zero_point)
 
     def scale_of(self, values: Tensor) -> Tensor:
-        """The size of each value's step. Zero points for blocks would take twice its memory."""
+        """The step size of each value. It skips the zero points, which would double the memory."""
         scale = self._parameters()[0].abs()
         return replace(self, scale=scale, zero_point=None).broadcast(values)[0]
 
     def permuted(self, order: Sequence[int]) -> QuantParams:
-        """For the tensor with its axes in that order."""
+        """The parameters for the same tensor with its axes in this order."""
         if self.axis is None:
             return self
         parts = {"scale": self.scale, "zero_point": self.zero_point} if self.block_size else {}
@@ -203,7 +205,8 @@ class QuantParams:
     def _rescale(self, levels: Tensor) -> Tensor:
         parts, view = self._parameters(), levels
         axis = (self.axis or 0) % max(levels.ndim, 1)
-        if self.block_size and levels.shape[axis] % self.block_size == 0:  # no scale is repeated
+        # This way no scale has to be repeated.
+        if self.block_size and levels.shape[axis] % self.block_size == 0:
             view = levels.unflatten(axis, (-1, self.block_size))
             scale, zero_point = (
                 it.to(levels.device).unsqueeze(axis + 1 if it.numel() > 1 else 0) for it in parts
@@ -218,16 +221,17 @@ class QuantParams:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Quantizer(QuantParams):
-    """One place where a model rounds a tensor."""
+    """One place where a model quantizes a tensor."""
 
-    name: str  # the format's own name for it; the same in each entry of a shared one
+    name: str  # the format's name for it. Entries of a shared quantizer have the same name
     layer: str  # the layer that writes or owns the tensor; for `inputs`, the one that reads it
     part: Part
     call: int | None = 0  # None: its layer does not run for the batch
-    tap: Tap | None = None  # the activation that it rounds, where that is a step's output
-    weight: str | None = None  # the key in `Model.weights()` of the tensor that it rounds
+    tap: Tap | None = None  # the activation that it quantizes, if that is a step's output
+    weight: str | None = None  # the key in `Model.weights()` of the tensor that it quantizes
 
 
 def are_defaults(scale: Tensor, zero_point: Tensor) -> bool:
-    """What an observer that has seen nothing gives, with no more than a warning."""
+    """Whether these are the values that an observer gives, with only a warning, if it saw no
+    data."""
     return bool((scale == 1).all() and (zero_point == 0).all())

@@ -1,4 +1,5 @@
-"""What equalisation did to a model's channels, so that it can still be held against its source."""
+"""Records how equalisation scaled a model's channels, so it can still be compared with its
+source."""
 
 from __future__ import annotations
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from pipeline.models.layer_graph import Key
 
-FACTORS = "equalization"  # in the name of a stored tensor that applies or undoes channel factors
+FACTORS = "equalization"  # marks a stored tensor that applies or undoes channel factors
 
 
 class Slot(NamedTuple):
@@ -21,7 +22,7 @@ class Slot(NamedTuple):
 
     name: str
     axis: int
-    groups: int = 1  # of a conv that reads the channels
+    groups: int = 1  # the groups of a conv that reads the channels
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Rescaling:
 
     packed: bytes  # the factors, in float32
     axis: int
-    layers: tuple[Key, ...]  # those whose output it is. None, where a multiplication follows them.
+    layers: tuple[Key, ...]  # the layers that output the tensor. Empty if a Mul scales it
     multiplied: tuple[Slot, ...]
     divided: tuple[Slot, ...]
 
@@ -39,7 +40,7 @@ class Rescaling:
         return torch.from_numpy(np.frombuffer(self.packed, "<f4").astype(np.float32))
 
     def transposed(self, names: Collection[str]) -> Rescaling:
-        """For a model that lists these matrices the other way round."""
+        """The same rescaling, for a model that stores the named matrices transposed."""
         multiplied, divided = (
             tuple(it._replace(axis=1 - it.axis) if it.name in names else it for it in slots)
             for slots in (self.multiplied, self.divided)
@@ -75,7 +76,7 @@ def spread(factors: Tensor, slot: Slot, weight: Tensor) -> Tensor:
 
 
 class Units:
-    """Brings one model's tensors to the scale that they have in another."""
+    """Converts one model's tensors to the channel scaling that they have in another model."""
 
     def __init__(self, source: Iterable[Rescaling], goal: Iterable[Rescaling]) -> None:
         source, goal = list(source), list(goal)
@@ -84,7 +85,7 @@ class Units:
 
     @property
     def names(self) -> set[str]:
-        """Of the stored tensors that differ."""
+        """The names of the stored tensors whose scaling differs."""
         return {slot.name for item, _ in self._steps for slot in (*item.multiplied, *item.divided)}
 
     def of_layer(self, key: Key) -> Tensor | None:

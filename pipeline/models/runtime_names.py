@@ -26,8 +26,10 @@ MODEL_SUFFIXES = (".pt2", *DEPLOYED_SUFFIXES)
 
 
 def runtime_of(choice: str | Mapping[str, Any] | Runtime) -> Runtime:
-    """`choice` is a name, a dotted path, a mapping with either as `name` beside the runtime's
-    options, or the runtime itself."""
+    """Builds a runtime from a name, a dotted path, or a mapping of `name` and options.
+
+    A runtime object is returned unchanged.
+    """
     base = plugins.locate(f"{_HOME}.base.Runtime")
     if isinstance(choice, base):
         return choice
@@ -35,7 +37,7 @@ def runtime_of(choice: str | Mapping[str, Any] | Runtime) -> Runtime:
     name = options.pop("name")
     kind = plugins.locate(name if "." in name else f"{_HOME}.{name}.runtime.RUNTIME")
     if not (isinstance(kind, type) and issubclass(kind, base)):
-        raise InputError(f"'{name}' is no subclass of pipeline.runtimes.FileRuntime")
+        raise InputError(f"'{name}' is not a subclass of pipeline.runtimes.FileRuntime")
     known = inspect.signature(kind).parameters
     for key in options.keys() - known.keys():
         raise InputError(f"the runtime {name} has no option '{key}'. {did_you_mean(key, known)}")
@@ -46,13 +48,13 @@ built_in = functools.cache(runtime_of)
 
 
 def require_runnable(name: str, recipe: Mapping[str, Any]) -> None:
-    """By a built-in runtime's `Support`. That of another is asked when the plan is made."""
+    """Refuses a recipe that a built-in runtime cannot run. Other runtimes are checked later."""
     if "." not in name and importlib.util.find_spec(f"{_HOME}.{name}.support"):
         plugins.locate(f"{_HOME}.{name}.support.SUPPORT").require(recipe)
 
 
 def require_installed(name: str) -> None:
-    """A stage that needs a runtime that is absent is skipped, as for a device."""
+    """Raises DeviceAbsentError for a missing runtime, so that its stages are skipped."""
     if importlib.util.find_spec(name) is None:
         raise DeviceAbsentError(extras.missing(name))
 
@@ -71,7 +73,9 @@ def _checked(entry: Any) -> dict[str, Any]:
         plugins.require_module(name)
     elif name not in known:
         hint = did_you_mean(name, known)
-        raise InputError(f"unknown runtime '{name}'. {hint} Your own is a dotted path.")
+        raise InputError(
+            f"unknown runtime '{name}'. {hint} For your own runtime, give its dotted path."
+        )
     return dict(entry)
 
 

@@ -17,7 +17,7 @@ class Scope:
     call: int = 0
     op: str = ""
     covers: tuple[str, ...] = ()
-    converts: bool = False  # all its work but convs and matrix products is a quantizer's
+    converts: bool = False  # all of its work except convs and matmuls is quantizing or dequantizing
 
     @classmethod
     def of(cls, members: Sequence[Member], converts: bool = False) -> Scope:

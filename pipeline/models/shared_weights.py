@@ -1,7 +1,8 @@
-"""Stores the same weights once among the models of a report.
+"""Stores weights only once when several models of a report have the same ones.
 
-The files that users take away stay whole: ONNX files, converted graphs and QAT weights. A float or
-fake-quantized graph is a step on the way to those, so it may leave its large tensors to them.
+The files that users take away stay complete: ONNX files, converted graphs and QAT weights. A float
+or fake-quantized graph is only an intermediate, so it may refer to those files for its large
+tensors.
 """
 
 from __future__ import annotations
@@ -24,17 +25,19 @@ from pipeline.data.batch import raw_bytes
 from pipeline.models.base import PROVENANCE_ENTRY, QAT_WEIGHTS_FILE
 from pipeline.report.store.atomic import partial_file
 
-LEAST_BYTES = 2**18  # a smaller tensor stays, so a small model's files are all whole
+LEAST_BYTES = 2**18  # smaller tensors stay in place, so a small model's files are complete
 _WAY_OUT = "For a whole copy, use pipeline.load_model(path).save(folder) while it is in its report"
 _LOANS, _VERSION = "extra/quantscope.loans.json", "archive_version"
-# Plain torch shows a version that it does not know. Of a missing tensor it only logs the number.
+# Plain torch prints an unknown version, so this text reaches the user. For a missing tensor it
+# would only log a number.
 _NOT_WHOLE = f"'none: this file leaves its weights to others in its report. {_WAY_OUT}'"
 
 
 def share_weights(folders: Sequence[Path]) -> None:
-    """Of stages that have ended well, since the files of any other are removed.
+    """Removes duplicate weights among stage folders. Every file stays readable if it is
+    interrupted.
 
-    Every file stays readable wherever this stops.
+    Pass only stages that succeeded, since the files of any other stage get removed.
     """
     _link_qat_weights([file for it in folders if (file := it / QAT_WEIGHTS_FILE).is_file()])
     graphs = [file for it in folders if _is_intermediate(file := it / "model.pt2")]
@@ -47,7 +50,7 @@ def share_weights(folders: Sequence[Path]) -> None:
 
 
 def open_whole(path: Path) -> IO[bytes]:
-    """A saved graph, with the tensors that it left to other files put back."""
+    """Opens a saved graph, restoring the tensors that are stored in other files."""
     with zipfile.ZipFile(path) as archive:
         if not (loans := _loans(archive)):
             return path.open("rb")
@@ -67,7 +70,7 @@ def open_whole(path: Path) -> IO[bytes]:
 
 
 def whole_bytes(path: Path) -> int:
-    """The size that a saved graph had before it left any tensor to another file."""
+    """The size that a saved graph had before any of its tensors were moved out."""
     with zipfile.ZipFile(path) as archive:
         return int(_loans(archive).get("bytes", path.stat().st_size))
 
@@ -105,7 +108,7 @@ def _rewritten(
 
 
 def _link_qat_weights(files: Sequence[Path]) -> None:
-    """A converted model and its export have the same. Each folder keeps a name for the one file."""
+    """Hard-links identical QAT weight files, as those of a converted model and its export are."""
     firsts: dict[frozenset[tuple[str, str]], Path] = {}
     for file in files:
         with safetensors.safe_open(file, "pt") as opened:  # the graph, and a hash of the weights
@@ -116,8 +119,8 @@ def _link_qat_weights(files: Sequence[Path]) -> None:
 
 
 def _tensors(holder: Path) -> Iterator[tuple[str, bytes]]:
-    """None of a file that is missing or damaged."""
-    with suppress(Exception):  # each library has errors of its own for that
+    """Yields the file's tensors by name, or nothing if the file is missing or damaged."""
+    with suppress(Exception):  # each library raises its own errors for that
         if holder.suffix == ".onnx":
             stored = onnx.load(holder, load_external_data=False).graph.initializer
             yield from ((tensor.name, tensor.raw_data) for tensor in stored)

@@ -17,7 +17,7 @@ _TORCH = Path(torch.__file__).parent
 _NOT_THE_MODEL = tuple(
     f"{folder}{os.sep}" for folder in (_TORCH, _TORCH.with_name("torchao"), Path(__file__).parent)
 )
-# Generated code, and the torch of another computer: a saved graph holds that one's paths.
+# This matches generated code, and torch on another computer, whose paths a saved graph may hold.
 _NEITHER = re.compile(r"^<(?!ipython|stdin|string)|-packages[/\\](torch|torchao)[/\\]")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PRINTED_FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
@@ -37,12 +37,14 @@ class Line(NamedTuple):
 
 
 def model_line(innermost_first: Iterable[Line]) -> Line | None:
-    """The first that is in the model's code, which may be a library's, such as timm's."""
+    """The innermost line that is in the model's code. That code may be a library's, such as
+    timm."""
     return next((line for line in innermost_first if _is_model_code(line.file)), None)
 
 
 def traced_line(stack_trace: str, in_own_layer: bool = False) -> Line | None:
-    """Of a graph's node. Inside a layer whose class is the model's own, the line that calls it."""
+    """The source line of a graph's node. Inside a custom layer, it is the line that calls the
+    layer."""
     frames = printed_frames(stack_trace)
     forwards = [depth for depth, (_, function) in enumerate(frames) if function == "forward"]
     if in_own_layer and forwards:

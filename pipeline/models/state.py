@@ -1,4 +1,4 @@
-"""Runs a user's module for inference without leaving a mark on it."""
+"""Runs a user's module for inference without changing it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def is_quantizer(module: Any) -> bool:
 
 
 def is_torchao_fake_quantizer(module: nn.Module) -> bool:
-    """Those that `quantize_` puts inside a layer for QAT."""
+    """Whether it is one of the fake quantizers that torchao's `quantize_` inserts for QAT."""
     return type(module).__module__ == "torchao.quantization.qat.fake_quantizer"
 
 
@@ -34,7 +34,7 @@ def is_dynamic_quantizer(module: nn.Module) -> bool:
 
 
 def has_seen_data(quantizer: nn.Module) -> bool:
-    """True too for an observer with a fixed range, which needs none."""
+    """Whether the quantizer is calibrated. An observer with a fixed range always is."""
     observer: Any = getattr(quantizer, "activation_post_process", quantizer)
     low, high = getattr(observer, "min_val", None), getattr(observer, "max_val", None)
     if not (isinstance(low, Tensor) and isinstance(high, Tensor)):
@@ -56,10 +56,10 @@ def per_tensor(scale: Tensor | float | None) -> float | None:
 
 @contextmanager
 def frozen(root: nn.Module, fast_attention: bool = False) -> Iterator[None]:
-    """Evaluation mode with observers off. Modes and buffers are put back afterwards.
+    """Evaluation mode with observers off. Modes and buffers are restored afterwards.
 
-    torch's fast path for transformers zeroes padded positions, and hooks and export both switch
-    it off. So it is off for every figure, and only on for timing.
+    torch's fast path for transformers zeroes padded positions, and both hooks and export switch it
+    off. To keep figures consistent, it is off everywhere except in timings.
     """
     had_fast_attention = torch.backends.mha.get_fastpath_enabled()
     saved = [(module, module.training, dict(module._buffers)) for module in root.modules()]
@@ -93,7 +93,7 @@ def frozen(root: nn.Module, fast_attention: bool = False) -> Iterator[None]:
 
 
 def state_summary(root: nn.Module) -> list[Any]:
-    """Equal as long as nobody changes the module: its tensors, attributes, parts and hooks."""
+    """A snapshot that changes whenever the module's tensors, attributes, children or hooks do."""
 
     def summary(value: Any, depth: int) -> Any:
         is_dense = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided
@@ -108,8 +108,8 @@ def state_summary(root: nn.Module) -> list[Any]:
 
 
 def _must_observe(root: nn.Module) -> set[nn.Module]:
-    """Fake quantizers that have no scale unless they look: dynamic ones, and a weight's before
-    its first call."""
+    """The fake quantizers that have no scale unless they observe: dynamic ones, and a weight's
+    before its first call."""
     return {
         module
         for path, module in root.named_modules()
@@ -127,7 +127,7 @@ def _rounds_weight(path: str, quantizer: nn.Module) -> bool:
 
 @contextmanager
 def replaced(module: nn.Module, method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
-    """One module with another function as its method."""
+    """Temporarily replaces a method on one module instance."""
     attributes = vars(module)
     own = {method: attributes[method]} if method in attributes else {}
     attributes[method] = stand_in
@@ -150,6 +150,6 @@ def torch_threads(count: int) -> Iterator[None]:
 
 def to_cpu(tensor: Tensor) -> Tensor:
     """A dequantized copy, which later in-place operations cannot change."""
-    if tensor.is_quantized:  # it comes channels last, and bytes are cheaper to reorder than floats
+    if tensor.is_quantized:  # it is channels-last, and bytes reorder faster than floats
         return tensor.contiguous().dequantize()
     return tensor.detach().to("cpu", copy=True)

@@ -1,4 +1,7 @@
-"""Finds the state_dict in a checkpoint and fits it to a module. Errors follow the file's name."""
+"""Finds the state_dict in a checkpoint and fits it to a module.
+
+The caller puts the file's name in front of each error message.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _KEYS_SHOWN = 5
 
 
 class State(OrderedDict[str, Any]):
-    """Weights, with each module's version: quantized ones choose the keys to read by that."""
+    """Weights with each module's version, by which quantized modules choose the keys to read."""
 
     def __init__(self, weights: Mapping[Any, Any], versions: Mapping[str, Any]) -> None:
         super().__init__((str(key), value) for key, value in weights.items())
@@ -80,15 +83,15 @@ def _unwrapped(content: Any, expected: Mapping[str, Any]) -> tuple[State, list[s
 
 
 def load_strictly(module: nn.Module, state: State) -> list[str]:
-    """Every weight of the module is set, and every one in `state` is used."""
+    """Loads the weights, and requires that none is missing and none is left over."""
     expected = module.state_dict(keep_vars=True)
     notes = _fill_tied(state, expected) + _casts(state, expected)
     missing = [key for key in expected if key not in state]
     extra = [key for key in state if key not in expected]
-    if not missing and not state._metadata:  # safetensors, or a dict that was built anew
+    if not missing and not state._metadata:  # it came from safetensors, or was rebuilt
         state._metadata = getattr(expected, "_metadata", {})
     try:
-        # Torch has the last word on the keys, since modules translate those of older versions.
+        # torch makes the final decision on the keys, since modules translate older ones.
         outcome = module.load_state_dict(state, strict=False)
     except Exception as error:
         raise _misfit(missing, extra, state, expected, describe(error)) from error
@@ -106,7 +109,7 @@ def _is_weight(value: Any) -> bool:
 
 
 def _only_weights_key(content: Any) -> Any:
-    """Scripts have their own words, such as `net`. Between two sets of weights, none is chosen."""
+    """The only key that holds weights, such as `net`. None if there are several, or none."""
     if not isinstance(content, Mapping) or any(map(_is_weight, content.values())):
         return None
     nested = {key: value for key, value in content.items() if isinstance(value, Mapping)}
@@ -115,7 +118,7 @@ def _only_weights_key(content: Any) -> Any:
 
 
 def _wrapper_of(state: State, expected: Collection[str]) -> str | None:
-    """A prefix on every key. One that the model's own keys have too must make more keys fit."""
+    """A wrapper's prefix on every key. If the model's keys have it too, removing it must help."""
     for prefix in _WRAPPER_PREFIXES:
         if all(key.startswith(prefix) for key in state):
             fit_now = sum(key in expected for key in state)
@@ -126,7 +129,7 @@ def _wrapper_of(state: State, expected: Collection[str]) -> str | None:
 
 
 def _fill_tied(state: State, expected: Mapping[str, Any]) -> list[str]:
-    """A safetensors file holds a tensor that several layers share under one name only."""
+    """Fills in tied tensors, which a safetensors file stores under only one of their names."""
     names: dict[int, list[str]] = defaultdict(list)
     for key, value in expected.items():
         if isinstance(value, Tensor):
@@ -154,7 +157,7 @@ def _same_values(one: Tensor, other: Tensor) -> bool:
 
 
 def _casts(state: State, expected: Mapping[str, Any]) -> list[str]:
-    """Torch casts silently, which for integer codes and a float weight gives nonsense."""
+    """Notes float casts, and refuses others. torch would silently cast integer codes to floats."""
     notes: dict[str, None] = {}
     for key, own in expected.items():
         stored = state.get(key)
@@ -187,7 +190,10 @@ def _form_hint(state: State, expected: Mapping[str, Any]) -> str:
         return ""
     if stored:
         return " The checkpoint is quantized, so the factory must return the converted model."
-    return " The model is converted and the checkpoint is not: load it in the factory, before that."
+    return (
+        " The model is converted and the checkpoint is not. Load the checkpoint in the factory, "
+        "before converting."
+    )
 
 
 def _misfit(

@@ -1,6 +1,6 @@
 """Reads what torchao's `quantize_` leaves in a module: tensor subclasses and fake quantizers.
 
-They are known by their attributes, so that other models do not pay for importing torchao.
+They are recognised by their attributes, so that other models do not pay for importing torchao.
 """
 
 from __future__ import annotations
@@ -24,14 +24,15 @@ def is_quantized(tensor: Tensor) -> bool:
 
 
 def stored_bytes(tensor: Tensor) -> int:
-    """A subclass reports the float type that it stands for, and not what it holds."""
+    """The real storage size. A tensor subclass reports the float type that it stands for."""
     if hasattr(tensor, "__tensor_flatten__"):
         return sum(stored_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
     return tensor.numel() * tensor.element_size()
 
 
 def unpack(tensor: Any) -> Weight:
-    # torchao 0.17 wraps the weight of a layer that rounds its input, and keeps scales in a layout.
+    # torchao 0.17 wraps the weight of a layer that quantizes its input, and keeps scales in a
+    # layout.
     tensor = getattr(tensor, "original_weight_tensor", tensor)
     holder = getattr(tensor, "tensor_impl", tensor)
     values = Deferred.of(tensor.shape, tensor.dtype, lambda: _dequantized(tensor).detach().cpu())
@@ -43,7 +44,7 @@ def unpack(tensor: Any) -> Weight:
 
 
 def input_qparams(weight: Any) -> QuantParams | None:
-    """How a layer with this weight rounds its input."""
+    """The parameters with which a layer that has this weight quantizes its input, if it does."""
     settings = (
         "act_quant_kwargs",
         "activation_quantization",
@@ -66,13 +67,13 @@ def input_qparams(weight: Any) -> QuantParams | None:
 
 
 def fake_quantizer_qparams(quantizer: Any) -> QuantParams:
-    """QAT's fake quantizers work their scales out anew at each call, unless told otherwise."""
+    """The parameters of a QAT fake quantizer. By default it computes its scales on each call."""
     dtype: Any = getattr(quantizer.config, "dtype", "int4")
     return QuantParams.of(dtype, dynamic=is_dynamic_quantizer(quantizer))
 
 
 def fake_quantized(weight: Tensor, quantizer: Any) -> Weight:
-    """Call it on a frozen model: the quantizer notes the scales that it works out."""
+    """Applies a weight's quantizer. Call it inside `frozen`, as the quantizer stores its scales."""
     values = quantizer(weight).detach().cpu()
     if not quantizer.enabled:
         return Weight(values)
@@ -84,7 +85,7 @@ def fake_quantized(weight: Tensor, quantizer: Any) -> Weight:
 def _with_blocks(
     values: Tensor | Deferred, qparams: QuantParams, scale: Tensor | None, zero_point: Tensor | None
 ) -> Weight:
-    """Scales come for the tensor, for each row, or for each group of values within a row."""
+    """A weight with scales for the whole tensor, for each row, or for each group within a row."""
     if scale is None or (scale.numel() > 1 and scale.shape[0] != values.shape[0]):
         return Weight(values, qparams=qparams)
     scale = scale.detach().float().cpu()
@@ -99,7 +100,7 @@ def _with_blocks(
         qparams = dataclasses.replace(qparams, axis=1, block_size=values.shape[1] // scale.shape[1])
     elif is_grouped:
         return Weight(values, qparams=qparams)
-    # A float8 type has no steps of one size.
+    # A float8 type has no single step size.
     return (
         Weight.rounded(values, qparams) if qparams.is_integer else Weight(values, qparams=qparams)
     )
@@ -118,6 +119,6 @@ def _dequantized(tensor: Any) -> Tensor:
     except NotImplementedError as error:
         if tensor.ndim != 2:
             raise InputError(f"cannot read a {type(tensor).__name__}: {describe(error)}") from error
-    # A layout that only its kernel can read: multiplying by the identity gives the weight back.
+    # Only the kernel can read this layout, so multiply by the identity to get the weight back.
     identity = torch.eye(tensor.shape[1], dtype=tensor.dtype, device=tensor.device)
     return functional.linear(identity, tensor).T

@@ -1,4 +1,4 @@
-"""How values look in every view."""
+"""Formats values in the same way for every view."""
 
 from __future__ import annotations
 
@@ -35,14 +35,14 @@ _BARS, _MAX_BARS = "▁▂▃▄▅▆▇█", 32
 
 @dataclass(frozen=True)
 class Grid:
-    """A small table of text, with a line under it."""
+    """A small table of text, with a note under it."""
 
     header: list[str]
     rows: list[list[str]]
     note: str = ""
     labels: int = 0  # how many columns, from the left, say what a row is about
     remarks: int = 0  # how many, from the right, hold free text
-    details: Collection[str] = ()  # the columns that a full screen does without
+    details: Collection[str] = ()  # the columns that are dropped when the screen is narrow
 
     def without_details(self) -> Grid:
         kept = [at for at, name in enumerate(self.header) if name not in self.details]
@@ -51,12 +51,12 @@ class Grid:
 
 
 def label(name: str) -> str:
-    """Of a measurement."""
+    """The name under which a measurement is shown."""
     return STANDARD[name].label if name in STANDARD else _METRICS.get(name, name)
 
 
 def figure_text(value: Any, unit: str, with_unit: bool = True) -> str:
-    """The value of a measurement."""
+    """Formats the value of a measurement for its unit."""
     if not isinstance(value, int | float):
         return NOT_MEASURED if value is None else str(value)
     if math.isinf(value):
@@ -65,7 +65,7 @@ def figure_text(value: Any, unit: str, with_unit: bool = True) -> str:
         return size(value)
     if form := {"fraction": "{:.1%}", "count": "{:,.0f}", "×": "{:.2f}×"}.get(unit):
         return form.format(value)
-    if not unit and 0.99 < value < 1:  # as a cosine is, whose next digits tell models apart
+    if not unit and 0.99 < value < 1:  # cosines differ only in their later digits
         return f"{value:.5f}"
     text = f"{value:z.1f}" if unit == "dB" else _number(value, 3 if unit == "ms" else 4)
     return f"{text} {unit}" if unit and with_unit else text
@@ -76,7 +76,7 @@ def _number(value: float, digits: int) -> str:
 
 
 def printable(text: str) -> str:
-    """On one line, with no control characters that a terminal would act on."""
+    """The text on one line, without control characters that a terminal would act on."""
     return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
 
 
@@ -115,7 +115,7 @@ def _are_numbers(values: list[Any]) -> bool:
 
 
 def _bars(counts: list[float]) -> str:
-    """On a log scale, since the thin tails are what sets a range. A dot is an empty bin."""
+    """A histogram as text, on a log scale since the tails set the range. A dot is an empty bin."""
     width = math.ceil(len(counts) / _MAX_BARS)
     merged = [sum(counts[start : start + width]) for start in range(0, len(counts), width)]
     top = math.log1p(max(*merged, 1))
@@ -145,7 +145,7 @@ def size(count: float) -> str:
 
 
 def group_name(covers: list[str], call: int | None) -> str:
-    """A fused group by its first member. Its call is its last member's, and says so."""
+    """Names a fused group after its first member. The call number is that of its last member."""
     first, *rest = covers
     of_last = f" of {rest[-1]}" if rest else ""
     return first + f" + {len(rest)} fused" * bool(rest) + f" (call {call}{of_last})" * bool(call)
@@ -156,5 +156,5 @@ def counted(count: int, noun: str) -> str:
 
 
 def model_label(row: Mapping[str, Any]) -> str:
-    """Beside a time, which for a simulated model is not int8 speed."""
+    """A model's name for use beside a time. It marks a simulation, whose time is not int8 speed."""
     return f"{row['model']} (simulated)" if row.get("simulated") else str(row["model"])

@@ -19,7 +19,7 @@ _READERS = _DEFAULT_RUNTIME, *RUNTIME_OF_SUFFIX.values()  # each is some format'
 
 
 def comparison_config(experiment: Experiment, jobs: Mapping[int, Report]) -> dict[str, Any]:
-    """`experiment` is one of the jobs'. Its data, and its first `evaluate` and `latency`, stay."""
+    """Builds the config from one job's `experiment`: its data, first `evaluate` and `latency`."""
     stages, entries = experiment.stages, []
     for number, job in jobs.items():
         config: Any = OmegaConf.load(job.folder / CONFIG_FILE)
@@ -31,7 +31,7 @@ def comparison_config(experiment: Experiment, jobs: Mapping[int, Report]) -> dic
             if ran in _READERS and ran != runtime["name"]:  # the job's runtime cannot take it
                 runtime = {"name": ran}
             options = {"kind": "load_model", "path": str(path), "runtime": runtime}
-            # The first is the baseline, and each runtime's first is that runtime's own.
+            # The first is the baseline, and each runtime's first is its own baseline.
             rank = job.is_quantized(model), runtime["name"] != _DEFAULT_RUNTIME
             entries.append((rank, entry_id(number, model), options))
     models = {name: options for _, name, options in sorted(entries, key=lambda it: it[0])}
@@ -46,5 +46,5 @@ def comparison_config(experiment: Experiment, jobs: Mapping[int, Report]) -> dic
             edges |= {"models": [*whole, *models]} if stage_id in analyses else {}
             kept |= {it for it in edges.values() if isinstance(it, str)}
             made[stage_id] = experiment.config["stages"][stage_id] | edges
-    judging = {"limits": None, "fail_on": "never", "profiler": None}  # the jobs have done that
+    judging = {"limits": None, "fail_on": "never", "profiler": None}  # the jobs did this
     return experiment.config | judging | {"stages": dict(reversed(made.items())) | models}

@@ -42,9 +42,9 @@ class Job:
     working_folder: Path
     import_path: list[str]
     shares_screen: bool
-    thread_limits: dict[str, str] | None  # the sweep's own, where the launcher sets others
+    thread_limits: dict[str, str] | None  # the sweep's limits, if the launcher changes them
     sweeps_runtimes: bool
-    # By the number that it is launched under: a comparison's own number, and its jobs'.
+    # Maps the number that a comparison is launched under to its own number and its jobs' numbers.
     comparisons: dict[int, tuple[int, list[int]]] = field(default_factory=dict)
 
     def __call__(self, config: DictConfig) -> None:
@@ -82,13 +82,13 @@ class Job:
                 among_runtimes=self.sweeps_runtimes,
             )
             code = self._run(request, environment)
-        except InputError as error:  # a file has gone since the sweep was checked, or is not here
+        except InputError as error:  # a file was removed since the check, or is not on this host
             status, reason = "failed", f"it was refused: {' '.join(describe(error).split())}"
         except Exception as error:  # submitit raises one when the time is up
             status, reason = "failed", _why_abandoned(error)
         else:
             status, reason = self._outcome(code, folder)
-        redaction.scrub(folder / LOG_FILE)  # if it crashed, it could not
+        redaction.scrub(folder / LOG_FILE)  # a crashed job could not do this itself
         try:
             end_job(folder, self.name, overrides, status, reason)
         except CannotWriteError:
@@ -97,7 +97,7 @@ class Job:
         say(number, ": ".join(filter(None, (report.manifest.status, report.first_problem))))
 
     def _outcome(self, code: int, folder: Path) -> tuple[RunStatus, str]:
-        """For a job that has not closed its own report."""
+        """The status and reason to record if the job did not close its own report."""
         if code == INTERRUPTED or -code in STOP_SIGNALS:
             return "interrupted", "a signal stopped it"
         shortage = shortage_in(store.read_job(folder, self.name))
@@ -118,7 +118,7 @@ class Job:
             return error.status
 
     def _environment(self) -> tuple[dict[str, str], int | None]:
-        """joblib gives each job a share of the cores, which must not hold for its timings."""
+        """The job's variables, and its share of the cores under joblib. Timings use all cores."""
         if self.thread_limits is None:
             return dict(os.environ), None
         limits = thread_limits()
@@ -132,7 +132,7 @@ def thread_limits() -> dict[str, str]:
 
 
 def say(number: int, text: str) -> None:
-    """In one write, so that the lines of jobs that run at once do not mix."""
+    """Prints a job's line in one write, so that the lines of parallel jobs do not mix."""
     screen = SafeStream(sys.stderr)
     screen.write(f"job {number}: {printable(text)}\n")
     screen.flush()

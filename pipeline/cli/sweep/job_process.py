@@ -36,7 +36,7 @@ class Request:
 def run_job(request: Request) -> int:
     """Returns a status that tells why the report is not closed, or 0."""
     exit_without_tracebacks()
-    # What starts a job records how it ended, so its watchdog gets no report to close.
+    # The parent process records how a job ended, so this watchdog gets no report to close.
     with safe_output(), watched(runs_stages=True) as watchdog:
         try:
             _run(request)
@@ -45,7 +45,7 @@ def run_job(request: Request) -> int:
         except ReportError as error:
             status = OUT_OF_ROOM if lack_of_room(error) else 1
         else:
-            gc.freeze()  # or else the interpreter takes torch apart, object by object
+            gc.freeze()  # otherwise the interpreter slowly frees torch's objects one by one
             return 0
         watchdog.clean_up()
     exit_soon(status)

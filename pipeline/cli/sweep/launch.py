@@ -50,7 +50,7 @@ class Plan:
     sources: Sources
     task_overrides: list[str]
     hydra_overrides: list[str]
-    jobs: list[list[str]]  # each one's own overrides
+    jobs: list[list[str]]  # each job's overrides
     launcher: DictConfig
 
 
@@ -66,7 +66,7 @@ def plan_sweep(sources: Sources, overrides: Sequence[str]) -> Plan:
 
 
 def run_sweep(plan: Plan, writer: SweepWriter) -> Manifest:
-    """However the launcher ends, the report accounts for every job."""
+    """Runs the sweep. The report accounts for every job, however the launcher ends."""
     os.environ[_FOLDER_VARIABLE] = str(writer.folder)
     sources, is_on_slurm = plan.sources, launchers.kind(plan.launcher) == "submitit_slurm"
 
@@ -139,7 +139,7 @@ def _launch(plan: Plan, config: DictConfig, writer: SweepWriter) -> None:
             hydra_context=context, task_function=job, config=config
         )
         sweeper.sweep(list(plan.task_overrides))
-        # Through the launcher too, so that they are timed where jobs run.
+        # Comparisons use the launcher too, so that they are timed on the jobs' hosts.
         if due := _comparisons(plan, writer.folder):
             parts = {len(plan.jobs) + at: it[1:] for at, it in enumerate(due)}
             task = replace(job, comparisons=parts)
@@ -150,7 +150,7 @@ def _launch(plan: Plan, config: DictConfig, writer: SweepWriter) -> None:
 
 
 def _comparisons(plan: Plan, folder: Path) -> list[tuple[list[str], int, list[int]]]:
-    """For each: the overrides of one of its jobs, its number, and the jobs that have files."""
+    """Each comparison to run: the overrides of one of its jobs, its number, and its jobs."""
     sweep, due = read_report(folder), []
     unmasked = {tuple(masked_overrides(it)): it for it in plan.jobs}
     for number, records in enumerate(alike_jobs(sweep)):

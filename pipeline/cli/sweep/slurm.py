@@ -32,7 +32,7 @@ class State:
 
 
 def states(ids: Collection[str]) -> dict[str, State]:
-    """Empty if the controller does not answer, which says nothing of the jobs."""
+    """Each job's state. Empty if the controller does not answer, since the jobs may still run."""
     arrays = ",".join(sorted({job_id.partition("_")[0] for job_id in ids}))
     answer = _call("squeue", "-h", "--array", "--states=all", "-o", "%i|%T|%r", "-j", arrays)
     if answer.returncode and "Invalid job id" not in answer.stderr:
@@ -44,7 +44,7 @@ def states(ids: Collection[str]) -> dict[str, State]:
 
 
 def cancel(ids: Collection[str]) -> str | None:
-    """Returns what went wrong, if anything did."""
+    """Cancels the jobs. Returns scancel's error message if it failed."""
     answer = _call("scancel", *ids)
     return answer.stderr.strip() if answer.returncode else None
 

@@ -1,6 +1,6 @@
 """Follows the jobs that submitit has started, to their end or to their cancellation.
 
-Hydra's launcher shows nothing of them, returns at the first that is lost while the others still
+Hydra's launcher shows no progress, returns when the first job is lost while the others still
 run, and leaves them running on Ctrl-C.
 """
 
@@ -29,7 +29,7 @@ from pipeline.report.writing.sweep_writer import SweepWriter
 _LAUNCHER_LOG = Path(".submitit") / "launcher.log"
 _JOBS_LINE = re.compile(r"job \d+\b")
 _POLL_SECONDS = 0.5
-_QUEUE_SECONDS = 2.0, 30.0  # between two questions to Slurm: at first, and at most
+_QUEUE_SECONDS = 2.0, 30.0  # the first and the longest pause between queries to Slurm
 _FILE_LAG_SECONDS = 60.0  # how long NFS may hide a file that another host has written
 _CANCEL_SECONDS = 60.0
 
@@ -76,7 +76,7 @@ class _Submitted:
                     self.last_line = line.strip()
 
     def why_lost(self) -> str | None:
-        """None if it came back in order, whatever became of its stages."""
+        """Why the job was lost, or None if it returned normally, even with failed stages."""
         if self.has_reported and self.job.exception() is None:
             return None
         ended = self.state.name if self.state and self.state.has_ended else None
@@ -115,7 +115,7 @@ def watching_submitit(writer: SweepWriter) -> Iterator[None]:
 
 
 def _remove_secrets(jobs: list[_Submitted]) -> None:
-    """submitit hands a job its whole config in a file, and gets it back in another."""
+    """Deletes the files in which submitit passes a job's whole config, and scrubs its logs."""
     for paths in (each.job.paths for each in jobs):
         for file in (paths.submitted_pickle, paths.result_pickle):
             with suppress(OSError):

@@ -1,5 +1,6 @@
-"""Cuts a model whose post-processing no graph can hold, such as a detector with NMS.
+"""Separates a model's network from post-processing that cannot be exported, such as NMS.
 
-`finding` watches a run for the place. `network` is the module up to there, which is what gets
-quantized. `parts` runs the code before and after it, and `pairing` fits models and data to a cut.
+`finding` watches a run to find the place to cut. `network` is the module up to that place, which is
+what gets quantized. `parts` runs the code before and after it, and `pairing` adapts models and data
+to a cut.
 """

@@ -20,11 +20,11 @@ from pipeline.models.eager.watch import Event, Watcher
 from pipeline.models.naming import Frame
 from pipeline.models.nested import flatten, paths_of
 
-_INSIDE = ("", 0, "")  # stands for what a layer made and did not return
+_INSIDE = ("", 0, "")  # marks a tensor that a layer computed but did not return
 
 
 class Call(NamedTuple):
-    """Of a module."""
+    """One call of a module."""
 
     path: str
     number: int
@@ -32,25 +32,25 @@ class Call(NamedTuple):
 
 class Output(NamedTuple):
     call: Call
-    path: str  # within what that call returns
+    path: str  # the tensor's path within the call's return value
 
 
 @dataclass(frozen=True)
 class Place:
     """Where a model is cut."""
 
-    body: Sequence[Call]  # the outermost calls with weights that the network makes, in order
-    outputs: dict[str, Output]  # of those calls: what the post-processing reads, by name
+    body: Sequence[Call]  # the network's outermost calls of modules with weights, in order
+    outputs: dict[str, Output]  # the outputs of those calls that the post-processing reads, by name
     before: Sequence[str]  # the modules that have finished before the body starts
-    inside: frozenset[str]  # those that have started by the time it ends
-    after: frozenset[str]  # the others that run
+    inside: frozenset[str]  # the modules that have started by the time the body ends
+    after: frozenset[str]  # the other modules that run
 
 
 class _Op(NamedTuple):
     name: str
-    reads: list[int]  # storages, so that a write through a view is followed
+    reads: list[int]  # storage ids, so that a write through a view is followed
     writes: list[int]
-    selects: bool  # what follows depends on the values that it reads
+    selects: bool  # the values that it reads decide what runs next
 
 
 @dataclass
@@ -62,7 +62,7 @@ class _Span:
 
 
 class Tape(Watcher):
-    """A run's torch calls, each module's call among them, and what feeds what."""
+    """Records a run's torch calls and module calls, and the data flow between them."""
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__(Layout(root))
@@ -97,23 +97,25 @@ class Tape(Watcher):
 
     @property
     def is_detector(self) -> bool:
-        """Whether it picks boxes by their values. A classifier with a branch is left whole."""
+        """Whether the model selects boxes by their values. A classifier with a branch does not."""
         if not self.selections():
             return False
         if any(op.name == "nms" for op in self._ops):
             return True
         arrays = list(tensors_of(self._result).values())
-        # One row may be the image's own, as that of a classifier with 4 or 6 classes is.
+        # A single row may just be one image's logits, from a classifier with 4 or 6 classes.
         is_per_image = isinstance(self._result, list)
         return any(_are_detections(it, arrays) and (len(it) != 1 or is_per_image) for it in arrays)
 
     @property
     def steps_before_layers(self) -> int | None:
-        """More for a larger batch, where the model prepares its images one by one."""
+        """How many steps run before the first layer. It grows with the batch if images are prepared
+        one by one."""
         return next((it.start for it in self._spans if it.call.path in self._weighted), None)
 
     def find_place(self, after: str | None) -> Place:
-        """After the module `after`, or else after the last layer that runs whatever the values."""
+        """Cuts after the module `after` or, by default, after the last layer that runs for any
+        input."""
         limit = self._end_of(after) if after else min(self.selections(), default=len(self._ops))
         body: list[_Span] = []
         for span in self._spans:
@@ -121,7 +123,7 @@ class Tape(Watcher):
             if span.call.path in self._weighted and span.end <= limit and is_outermost:
                 body.append(span)
         if not body:
-            raise InputError("no module with weights has finished by then")
+            raise InputError("no module with weights has finished before that point.")
         start, end = body[0].start, body[-1].end
         inside = {it.call.path for it in self._spans if it.start < end and it.end > start}
         return Place(
@@ -149,7 +151,8 @@ class Tape(Watcher):
         return found
 
     def _outputs(self, body: Sequence[_Span]) -> dict[str, Output]:
-        """Those whose values reach the post-processing. It gets the others' shapes alone."""
+        """The body's outputs whose values the post-processing reads. Of the others it needs only
+        shapes."""
         origins: dict[int, set[Any]] = defaultdict(set)
         spans, read = list(body), set()
         for position, op in enumerate(self._ops):
@@ -167,8 +170,8 @@ class Tape(Watcher):
             origins.update((storage, set(sources)) for storage in op.writes)
         if _INSIDE in read or not read:
             raise InputError(
-                "what follows reads tensors that no module returns in a tuple, a list, a dict or a "
-                "dataclass"
+                "the code after the cut reads tensors that no module returns in a tuple, a list, "
+                "a dict or a dataclass"
             )
         calls = Counter(span.call.path for span in body)
         every = (Output(span.call, path) for span in body for path in span.outputs)
@@ -193,12 +196,13 @@ def first_tensor(arguments: Any) -> tuple[str, Tensor]:
 
 def tensors_of(result: Any) -> dict[str, Tensor]:
     numbers = (it for it in paths_of(result, np.ndarray).items() if it[1].dtype.kind in "biuf")
-    arrays = {path: torch.from_numpy(it.copy()) for path, it in numbers}  # it may be reversed
+    # The copy removes negative strides.
+    arrays = {path: torch.from_numpy(it.copy()) for path, it in numbers}
     return {path: it.cpu() for path, it in flatten(result).items()} | arrays
 
 
 def _are_detections(rows: Tensor, arrays: Sequence[Tensor]) -> bool:
-    """Boxes with their scores beside them, or rows of a box, a score and a class."""
+    """Whether `rows` are boxes with a matching array of scores, or rows of (box, score, class)."""
     if rows.shape[1:] == (4,):
         scores = [it for it in arrays if it.shape == (len(rows),)]
     elif rows.shape[1:] == (6,) and rows[:, 5].eq(rows[:, 5].round()).all():

@@ -23,7 +23,7 @@ class Stop(BaseException):
 
 
 class _Stopping(nn.Module):
-    """Passes a stop on only once its own call has returned, as tracers and hooks require."""
+    """Re-raises `Stop` only after the module's call has returned, as tracers and hooks require."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -39,11 +39,12 @@ class _Stopping(nn.Module):
 
 @dataclass(frozen=True)
 class Wiring:
-    """How the model's `forward` is called for its network."""
+    """How to call the model's `forward` so that it runs the network."""
 
     place: Place
-    arguments: Any  # positional and keyword ones, with stand-ins for the tensors
-    # The path of the images among those. None: they are prepared, and go to the first layer.
+    arguments: Any  # (args, kwargs), with placeholders for the tensors
+    # The path of the images in `arguments`. None means that they are prepared already, and go
+    # straight to the first layer.
     slot: str | None
 
 
@@ -87,14 +88,17 @@ class Network(nn.Module):
             super().forward(*args, **kwargs)
         if list(results) != list(body):
             raise InputError(
-                "the model calls other modules for some samples than for others, so it has no "
-                "one network. Give `model.cut` a module that always runs."
+                "the model calls different modules for different samples, so it has no one "
+                "network to quantize. Set `model.cut` to a module that always runs."
             )
         return results
 
 
 def network_of(whole: nn.Module, wiring: Wiring, prepared: dict[str, Any]) -> Network:
-    """It shares the model's weights. `prepared` is what the modules before it returned once."""
+    """Builds the network, which shares the model's weights.
+
+    `prepared` holds what the modules before the network returned in an earlier run.
+    """
     network: Any = _mixed(Network, _pruned(whole, "", wiring.place, prepared, {}))
     network._forward_pre_hooks.clear()  # they expect the whole model's arguments
     network.wiring = wiring
@@ -104,15 +108,18 @@ def network_of(whole: nn.Module, wiring: Wiring, prepared: dict[str, Any]) -> Ne
 def _pruned(
     module: nn.Module, path: str, place: Place, prepared: dict[str, Any], made: dict[Any, nn.Module]
 ) -> nn.Module:
-    """A module that the network does not run stays an attribute, and counts in no figure."""
+    """Copies a module so that the parts that the network does not run count in no figure.
+
+    Those parts remain as plain attributes, because `forward` may still refer to them.
+    """
     shell, last = _shell(module), place.body[-1].path
     own, body = vars(shell), {call.path for call in place.body}
     if _holds(path, [last]):
-        shell._forward_hooks.clear()  # its `forward` never gets as far as their result
+        shell._forward_hooks.clear()  # `forward` stops early, so these hooks would get no result
     changed = [last, *prepared, *place.after]
     for name, child in module._modules.items():
         inner = join(path, name)
-        if child is None or child in made:  # a shared module goes by its first path
+        if child is None or child in made:  # a shared module is known by its first path
             shell._modules[name] = made.get(child)
             continue
         new = child
@@ -133,7 +140,7 @@ def _pruned(
 
 
 def _shell(module: nn.Module) -> nn.Module:
-    """The same parts and weights, in tables of its own."""
+    """A shallow copy that shares the submodules and weights, but not the dicts that list them."""
     shell = copy.copy(module)
     tables = {name: it for name, it in vars(shell).items() if isinstance(it, dict | set)}
     vars(shell).update({name: copy.copy(it) for name, it in tables.items()})

@@ -1,4 +1,4 @@
-"""Fits data and models to a cut. The data carries it, so that it reaches every form."""
+"""Adapts data and models to a cut. The data carries the cut, so it reaches every model form."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _WIDE_AND_TALL = ((360, 640), (640, 360))
 
 
 class CutSource(Source):
-    """Another source's samples, as the network takes them. All else is that source's."""
+    """Gives another source's samples as the network takes them, and delegates everything else."""
 
     def __init__(self, whole: Source, cut: Cut) -> None:
         self._whole, self._cut, self._kept = whole, cut, KeptInputs()
@@ -63,7 +63,8 @@ class CutSource(Source):
         return self._shapes[given]
 
     def other_shapes(self) -> list[tuple[torch.Size, ...]]:
-        """Where photos differ in size, the next may be upright though all so far were wide."""
+        """Shapes that later samples may have. If photos differ in size, a tall one may follow wide
+        ones."""
         others, inputs = self._whole.other_shapes(), self._whole[0].inputs
         spread = range(len(self))[:: max(1, len(self) // _SIZES_LOOKED_AT)]
         if not others and self._cut.prepares and len(set(map(self._whole.shapes, spread))) > 1:
@@ -86,7 +87,7 @@ def cut_of(data: Data) -> Cut | None:
 
 
 def with_cut(data: Data, cut: Cut | None) -> Data:
-    """The samples for that cut's network or, without one, for a whole model."""
+    """The samples prepared for the network of `cut` or, if that is None, for the whole model."""
     if cut is cut_of(data):
         return data
     whole = data.source.uncut if isinstance(data.source, CutSource) else data.source
@@ -96,33 +97,36 @@ def with_cut(data: Data, cut: Cut | None) -> Data:
 
 
 def prepared_like(given: Any, data: Data, model: Model) -> Data | None:
-    """More samples, if any are given, for the model that takes `data`."""
+    """Loads further samples, if any are given, and prepares them in the same way as `data`."""
     cut = cut_of(data)
     return None if given is None else with_cut(as_data(given, cut.whole if cut else model), cut)
 
 
 def network_for(model: Any, cut: Cut | None) -> Any:
-    """The network in place of the model that was cut. Anything else is given back."""
+    """Returns the network if `model` is the one that was cut. Anything else is returned
+    unchanged."""
     return cut.network if cut and getattr(model, "module", None) is cut.whole.module else model
 
 
 def with_networks(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A stage's inputs, with each model as the data among them is prepared for it."""
+    """A stage's inputs, with each model replaced by its network if the data is prepared for
+    that."""
     for cut in [cut_of(it) for it in values.values() if isinstance(it, Data)]:
         values = {name: network_for(it, cut) for name, it in values.items()}
     return dict(values)
 
 
 def cut_alike(named: Mapping[str, Model], data: Data) -> tuple[dict[str, Model], Data]:
-    """The first model is cut where all the others are forms of its network.
+    """Cuts the first model if all the others are forms of its network.
 
-    Else all stay whole, since each may have post-processing of its own.
+    Otherwise all models stay whole, since each may have its own post-processing.
     """
     cut, first = cut_of(data), next(iter(named.values()))
     source = cut.whole if cut else first
 
     def is_network(model: Model) -> bool:
-        # Only the user knows what a file from elsewhere holds, and says so by naming the cut.
+        # Only the user knows that a foreign file holds just the network, and says so by naming the
+        # cut.
         return bool(model.provenance.cut or (asked_cut(source) and not model.keeps_modules))
 
     whole = [name for name, it in named.items() if not (is_network(it) or _is_same(it, source))]

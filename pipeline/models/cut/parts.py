@@ -24,21 +24,22 @@ from pipeline.models.eager.failure import located
 from pipeline.models.nested import flatten, map_tensors
 from pipeline.models.state import frozen, replaced, state_summary, to_cpu
 
-Inputs = Sequence[Tensor]  # of one sample, as the whole model takes it
+Inputs = Sequence[Tensor]  # the inputs of one sample, as the whole model takes them
 
-_MOST_TRIED = 8  # samples. With no box above its threshold, a model may skip its NMS
-_plain: weakref.WeakSet[Model] = weakref.WeakSet()  # those that were seen to be no detectors
+_MOST_TRIED = 8  # samples. A model may skip its NMS when no box is above the threshold
+_plain: weakref.WeakSet[Model] = weakref.WeakSet()  # models that are known not to be detectors
 
 
 def find_cut(model: Model, data: Data) -> Cut | None:
-    """None for a model that stays whole, as all do but detectors that pick their own boxes."""
+    """Finds where to cut a detector that selects its own boxes. Returns None for any other
+    model."""
     if not isinstance(model, EagerModel) or model.provenance.cut or model.cut is False:
         return None
     if not asked_cut(model):
         takes_images = any(len(shape) == 3 for shape in data.source.shapes(data.indices[0]))
         if model in _plain or not takes_images or model.provenance.precision != "float":
             return None
-    # Each stage asks. The answer holds the model, so it cannot be kept in a weak table.
+    # Every stage asks, so the cut is cached. It refers to the model, which rules out a weak table.
     kept = vars(model).get("_found_cut")
     if kept and kept[0] == _state(model, data):
         return cast(Cut, kept[1])
@@ -50,7 +51,7 @@ def find_cut(model: Model, data: Data) -> Cut | None:
 
 
 def asked_cut(model: Model) -> str | None:
-    """The module that the user named."""
+    """The module that the user named in `model.cut`, if any."""
     cut = model.cut if isinstance(model, EagerModel) else None
     return cut if isinstance(cut, str) and cut != "auto" else None
 
@@ -64,7 +65,7 @@ def _found(model: EagerModel, samples: Data) -> Cut | None:
     for sample in samples:
         try:
             tape, takes_list = _first_run(model, sample)
-        except Exception:  # what needs it to run says why it does not
+        except Exception:  # the stage that runs the model will report this error
             if asked:
                 model.run(sample)
                 raise
@@ -89,7 +90,7 @@ def _found(model: EagerModel, samples: Data) -> Cut | None:
 
 
 class Cut:
-    """It exists only once its parts have been seen to give the whole model's result."""
+    """A model split into its parts. Creating one checks that they give the whole model's result."""
 
     def __init__(
         self,
@@ -101,11 +102,11 @@ class Cut:
     ) -> None:
         self.whole, self.place = whole, tape.find_place(after)
         self._first, self._takes_list = samples[0], takes_list
-        self.sources: dict[Source, Source] = {}  # one for each, so that analyses share their runs
+        self.sources: dict[Source, Source] = {}  # reused, so that analyses share their runs
         self._blanks: dict[torch.Size, dict[Call, Any]] = {}
         self._position = _images_at(self._first)
         pair = Tape(whole.module)
-        with frozen(whole.module), suppress(Exception):  # its post-processing may take only one
+        with frozen(whole.module), suppress(Exception):  # post-processing may need a batch of one
             pair.run(*_arguments(whole, self._first.resized(2), takes_list))
         # A loop over the images would fix the batch size of a graph, so it stays in Python too.
         self.prepares = takes_list or pair.steps_before_layers != tape.steps_before_layers
@@ -116,7 +117,7 @@ class Cut:
         self._check([[tensor[0] for tensor in batch.inputs] for batch in samples])
 
     def prepared(self, inputs: Inputs) -> Tensor:
-        """What the network takes for a sample."""
+        """The network's input for one sample."""
         if not self.prepares:
             return inputs[self._position]
         found = []
@@ -132,9 +133,10 @@ class Cut:
         return to_cpu(found[0][0])
 
     def finished(self, outputs: Mapping[str, Tensor], batch: Batch) -> list[dict[str, Tensor]]:
-        """Each sample's results by path: the whole model's, had its network given `outputs`.
+        """Runs the post-processing on the network's `outputs`, and returns each sample's results by
+        path.
 
-        The network does not run again. Gradients flow back to outputs that ask for them.
+        The network does not run again. Gradients flow back to the outputs that require them.
         """
         blanks, results = self._blanks_for(batch.inputs[0]), []
         wants_gradients = any(it.requires_grad for it in outputs.values())
@@ -161,7 +163,8 @@ class Cut:
                 raise
 
     def _blanks_for(self, images: Tensor) -> dict[Call, Any]:
-        """What each call of the body returns for one such image, with zeros for its values."""
+        """Zero tensors in the shapes that each call of the body returns for one image of this
+        size."""
         if (shape := images.shape[1:]) not in self._blanks:
             (zeros,), _ = self.network.bind(Batch((images.new_zeros(1, *shape),)))
             with frozen(self._module):
@@ -193,7 +196,9 @@ class Cut:
             if found.keys() != expected.keys() or not all(
                 _is_close(found[path], it) for path, it in expected.items()
             ):
-                raise InputError("its network and then the rest give other results than the whole")
+                raise InputError(
+                    "running its network and then the rest gives other results than the whole model"
+                )
         for name, tensor in self.network.run(batch.resized(2)).items():
             if tensor.shape[:1] != (2,):
                 raise InputError(f"the first axis of {name} does not count the batch's images")
@@ -216,7 +221,7 @@ class Cut:
 
 
 def _first_run(model: EagerModel, batch: Batch) -> tuple[Tape, bool]:
-    """And whether the model takes its images as a list."""
+    """Records one run. Also returns whether the model takes its images as a list."""
     parameters = inspect.signature(model.module.forward).parameters.values()
     says_list = any("list" in str(it.annotation).lower() for it in itertools.islice(parameters, 1))
 
@@ -247,7 +252,7 @@ def _images_at(batch: Batch) -> int:
 def _answering(
     path: str, own: Callable[..., Any], blanks: dict[Call, Any], forced: Mapping[Output, Tensor]
 ) -> Callable[..., Any]:
-    """A `forward` that does no work for the calls that belong to the network."""
+    """A `forward` that returns the stored outputs for the network's calls, without computing."""
     calls: Iterator[Call] = (Call(path, number) for number in itertools.count())
 
     def forward(*args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
-"""The eager form: any `nn.Module`, seen through hooks while it really runs.
+"""The eager form: any `nn.Module`, observed through hooks while it really runs.
 
-`watch` sees a run, `record` writes it down, `structure` makes steps of that, and `alignment`
-names them after the float source. `taps` reads and replaces tensors in later runs.
+`watch` observes a run, `record` stores it, `structure` turns the record into steps, and `alignment`
+names the steps after the float model. `taps` reads and replaces tensors in later runs.
 """
 
 from pipeline.models.eager.model import EagerModel

@@ -1,8 +1,8 @@
-"""Gives back the names that fusing and converting took from an eager model, from its source.
+"""Restores the layer names that fusing and converting removed, from the float source model.
 
-A fused module keeps only the path of its first layer, and FX renumbers functional ops. Both
-models still have the same graph, so a step is the source's step that does the same thing to the
-same tensors.
+A fused module keeps only the path of its first layer, and FX renumbers functional ops. Both models
+still have the same graph, so each step is matched to the source's step that does the same thing to
+the same tensors.
 """
 
 from __future__ import annotations
@@ -17,16 +17,16 @@ from pipeline.models.naming import fused_functions
 Names = dict[Key, tuple[Member, ...]]
 _PASSIVE = (Kind.IDENTITY, Kind.MOVE)
 _NOWHERE = Key("", -1)
-_ANONYMOUS = ACTIVATIONS | {Kind.ADD}  # the same whether a module or a function does it
+_ANONYMOUS = ACTIVATIONS | {Kind.ADD}  # these match whether a module or a function does the work
 
 
 def align(layer_graph: LayerGraph, source: LayerGraph, is_traced: bool) -> Names:
-    """The source's layers that each step stands for. A placeholder that fusion left has none."""
+    """The source's layers that each step stands for. An Identity left by fusion has none."""
     return _Aligner(layer_graph, source, is_traced).names()
 
 
 def weight_names(layer_graph: LayerGraph, source: LayerGraph, names: Names) -> dict[str, str]:
-    """The source's names for the weights that were packed without theirs."""
+    """The source's names for the weights that lost their names when they were packed."""
     theirs = {step.members[0].key: step.parameters for step in source.steps.values()}
     known = {parameters.weight for parameters in theirs.values()}
     found = {}
@@ -50,7 +50,8 @@ class _Aligner:
             Counter(f for s in x.steps.values() for f in _functions(s))
             for x in (layer_graph, source)
         ]
-        # The source's working steps, by what they do and what feeds them, and by their first key.
+        # The source's steps that compute something, indexed by function and inputs, and by their
+        # first key.
         self._alike: dict[tuple[str, frozenset[Key | None]], list[Step]] = defaultdict(list)
         self._by_first_key: dict[Key, Step] = {}
         for key, step in source.steps.items():
@@ -80,7 +81,8 @@ class _Aligner:
                 return tuple(member for link in chain for member in link.members)
         tail = fused_functions(step.members[0].type)
         if options and tail and len(_functions(step)) > len(_functions(options[0])):
-            # What it was fused with is no layer of the source, so its output has no counterpart.
+            # It was fused with something that is not a layer of the source, so its output has no
+            # counterpart.
             first = step.members[0]
             self._stands_for[step.key] = _NOWHERE
             return first, Member(f"{first.layer}:{tail[-1]}", first.call, tail[-1], Kind.OTHER, 1)
@@ -91,7 +93,8 @@ class _Aligner:
         inputs = frozenset(self._stands_for.get(key) for key in self._origins[step.key])
         fitting = [s for s in self._alike[_identity(first), inputs] if s.key not in self._taken]
         if not (self._is_traced or first.is_module):
-            # The code may differ. With an op more or fewer, the nearest could be the wrong one.
+            # The two models' code may differ. If the counts of this op differ, the nearest match
+            # could be wrong.
             function = _function(first)
             fitting = fitting if self._counts[0][function] == self._counts[1][function] else []
         if first.is_module:
@@ -112,7 +115,7 @@ class _Aligner:
             wanted or Kind.BATCH_NORM not in kinds_after
         )
         if not may_hide_a_norm and any(m.kind is Kind.BATCH_NORM for m in start.members[1:]):
-            return None  # the source is the one that has folded it
+            return None  # only the source has folded this BatchNorm
         while True:
             done = _functions(*chain)[1:]
             if done != wanted[: len(done)]:
@@ -127,12 +130,14 @@ class _Aligner:
             chain.append(following)
 
     def _is_elsewhere(self, norm: Step) -> bool:
-        """Whether this model does other work under that name, as an unrelated one may."""
+        """Whether this model has a working layer under the BatchNorm's name, so that it was not
+        folded."""
         own = self._layer_graph.steps.get(norm.key)
         return own is not None and own.kind is not Kind.IDENTITY and norm.members[0].is_module
 
     def _has_moved(self, identity: Step) -> bool:
-        """In the source it may sit between two layers that are one here."""
+        """Whether an Identity has other inputs than in the source, where it may sit between layers
+        that are fused here."""
         if identity.key not in self._source.steps:
             return False
         inputs = {self._stands_for.get(key) for key in self._origins[identity.key]}
@@ -140,7 +145,8 @@ class _Aligner:
 
 
 def _origins(layer_graph: LayerGraph) -> Mapping[Key, frozenset[Key]]:
-    """The working steps that feed each step. Which reshapes do anything depends on the layout."""
+    """The computing steps that feed each step. Reshapes are skipped, since they depend on the
+    layout."""
     found: dict[Key, frozenset[Key]] = {}
     for key, step in layer_graph.steps.items():
         found[key] = frozenset(
@@ -162,7 +168,8 @@ def _function(member: Member) -> str:
 
 
 def _functions(*steps: Step) -> list[str]:
-    """What steps do, in order. A BatchNorm after the first layer may be folded unseen."""
+    """The functions that the steps apply, in order. A later BatchNorm is left out, as it may be
+    folded."""
     first, *rest = (
         function
         for step in steps
@@ -173,5 +180,5 @@ def _functions(*steps: Step) -> list[str]:
 
 
 def _set_apart(member: Member) -> Member:
-    """Its own name has turned out to be another layer's."""
+    """Adds a prime to a layer name that turned out to belong to another layer."""
     return dataclasses.replace(member, layer=f"{member.layer}'")

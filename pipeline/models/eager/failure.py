@@ -32,12 +32,12 @@ _ABOUT_TYPES = re.compile(r"dtype|scalar type|input type", re.IGNORECASE)
 class ForwardError(InputError, RuntimeError):
     """The model cannot run the batch. Callers may catch it as torch's own RuntimeError."""
 
-    root: nn.Module | None = None  # the model, so that an analysis can tell which of its own it is
+    root: nn.Module | None = None  # lets an analysis tell which of its models failed
 
 
 @contextmanager
 def located(layout: Layout, batch: Batch) -> Iterator[None]:
-    """Reword any failure of the model with its module's path and the line of its code."""
+    """Adds the module's path and the line of the model's code to any failure of the model."""
     try:
         yield
     except InputError:
@@ -66,7 +66,8 @@ def _message(error: Exception, layout: Layout, advice: str) -> str:
     line = model_line(reversed(lines))
     text = " ".join(str(error).strip().split("\n\n")[0].split())
     hint = next((hint for sign, hint in _HINTS.items() if sign in text), "")
-    text = text.partition(". This could be")[0] if hint else text  # torch goes on to guess
+    # The rest of torch's message is guesswork.
+    text = text.partition(". This could be")[0] if hint else text
     text = text if len(text) <= _MAX_CAUSE_CHARS else text[:_MAX_CAUSE_CHARS] + "..."
     cause = f"{type(error).__name__}: {text}" if text else type(error).__name__
     at = f" (at {line.in_full})" if line else ""
@@ -75,7 +76,8 @@ def _message(error: Exception, layout: Layout, advice: str) -> str:
 
 
 def explain_failure(module: nn.Module, batch: Batch, error: BaseException) -> str:
-    """Sentences with the expected and the found input, or "" where the error is about neither."""
+    """Describes the expected and the actual input. Returns "" if the error is not about the
+    input."""
     is_shape, is_type = (bool(sign.search(str(error))) for sign in (_ABOUT_SHAPES, _ABOUT_TYPES))
     names = [f"input '{name}'" for name in batch.names or ()]
     names = names or [f"input {position}" for position in range(len(batch.inputs))]
@@ -90,13 +92,15 @@ def explain_failure(module: nn.Module, batch: Batch, error: BaseException) -> st
                 )
     found = ", ".join(f"{name} is {t.dtype} of shape {list(t.shape)}" for name, t in inputs)
     hints = [type_hint(tensor) for tensor in batch.inputs if is_type]
-    if _LACKS_AN_AXIS in str(error) and batch.inputs[0].ndim == 3:  # a conv takes a lone sample
+    # A conv accepts an unbatched sample.
+    if _LACKS_AN_AXIS in str(error) and batch.inputs[0].ndim == 3:
         hints.append("The first axis must count samples. For a single one: x[None].")
     return " ".join([f"In the data, {found}.", *filter(None, hints)]) if is_shape or is_type else ""
 
 
 def _expectations(module: nn.Module, error: BaseException) -> Iterator[tuple[Shape, Shape | None]]:
-    """Shapes that the model wants, each for the input of a given shape or else for the first."""
+    """Yields (expected shape, actual shape) pairs. An actual shape of None means the first
+    input."""
     facts = facts_of(module, None)
     if facts.timm_config is not None:
         channels, *size = facts.timm_config["input_size"]
@@ -113,7 +117,7 @@ def _expectations(module: nn.Module, error: BaseException) -> Iterator[tuple[Sha
 
 
 def _taken_by(layer: object, axes: int) -> Shape:
-    """By attribute and not by class, so that quantized layers count too."""
+    """The input shape that a layer expects. It reads attributes, so quantized layers work too."""
     if not isinstance(layer, nn.Module):
         return ()
     channels, features = getattr(layer, "in_channels", None), getattr(layer, "in_features", None)

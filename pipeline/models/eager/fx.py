@@ -1,4 +1,5 @@
-"""Runs a symbolically traced graph node by node, each in its place in the float model."""
+"""Runs a symbolically traced graph node by node, tracking which float module each node came
+from."""
 
 from __future__ import annotations
 
@@ -28,7 +29,7 @@ class Place:
 
 
 class PlacedInterpreter(Interpreter):
-    """Runs a graph as its `forward` would, and says where each node belongs before it runs."""
+    """Runs a graph as its `forward` would, and reports each node's place before the node runs."""
 
     def __init__(self, module: GraphModule, arrive: Callable[[Place], None]) -> None:
         super().__init__(module)
@@ -65,8 +66,11 @@ def calls_per_run(found: dict[Node, Place]) -> Counter[str]:
 
 
 def packed_stems(layout: Layout, graph_path: str) -> dict[str, str]:
-    """`convert_fx` packs a functional layer's weight and bias, and drops their names. For each
-    such attribute, what goes before `weight` and `bias`: the path of the module that used them."""
+    """For each packed weight attribute, the name prefix that its `weight` and `bias` should have.
+
+    `convert_fx` packs a functional layer's weight and bias, and drops their names. The prefix is
+    the path of the module that used them.
+    """
     stems: dict[str, str] = {}
     taken: set[str] = set()
     for node in layout.graphs[graph_path].graph.find_nodes(op="get_attr"):
@@ -81,9 +85,10 @@ def packed_stems(layout: Layout, graph_path: str) -> dict[str, str]:
 
 
 class Scopes:
-    """`convert_fx` rebuilds add, mul and matmul with their stack trace, but not their modules.
+    """Recovers the module stack of nodes that lost it.
 
-    Such a node is in the modules of a neighbour that was reached through the same lines.
+    `convert_fx` rebuilds add, mul and matmul with their stack trace, but without their modules.
+    Such a node gets the modules of a neighbour that was reached through the same source lines.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -103,7 +108,7 @@ class Scopes:
                 before = node
 
     def _lost_stack(self, node: Node, neighbours: list[Node]) -> Stack:
-        """A module that holds nothing but such nodes has left no name, so they go to its parent."""
+        """The node's module stack. If no node of its module kept a stack, it gets the parent's."""
         chain = self._chains[node]
         for depth in range(len(chain) - 1, 0, -1):
             fitting = [
@@ -121,7 +126,8 @@ class Scopes:
         return ()
 
     def _ends_a_call(self, node: Node, before: Node, earlier: Stack, later: Stack) -> bool:
-        """Between two modules of one class in a loop: whether it belongs to the earlier one."""
+        """Whether a node between two modules of one class, called in a loop, belongs to the
+        earlier."""
         name = scale_name(node) or ""
         named = [name.startswith(f"{s[-1].path.replace('.', '_')}_") for s in (earlier, later)]
         if named[0] != named[1]:
@@ -133,7 +139,7 @@ class Scopes:
 
 
 def recorded_stack(node: Node) -> Stack:
-    """Repeated calls are keyed `path@1`, `path@2`."""
+    """The module stack that FX recorded for a node. Repeated calls are keyed `path@1`, `path@2`."""
     stack = []
     for key, (path, kind) in node.meta.get("nn_module_stack", {}).items():
         call = key.rpartition("@")[2]
@@ -143,7 +149,7 @@ def recorded_stack(node: Node) -> Stack:
 
 
 def scale_name(node: Node) -> str | None:
-    """The name under which `convert_fx` stored the scale that a node rounds to."""
+    """The name under which `convert_fx` stored the node's output scale."""
     names = (str(given.target) for given in node.all_input_nodes if given.op == "get_attr")
     return next(filter(is_scale_name, names), None)
 

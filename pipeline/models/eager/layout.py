@@ -1,4 +1,4 @@
-"""Gives each module of an eager model its path, and sorts the quantizers from the layers."""
+"""Gives each module of an eager model its path, and separates the quantizers from the layers."""
 
 from __future__ import annotations
 
@@ -12,20 +12,24 @@ from pipeline.models.torch_ao import modules as ao
 
 
 class Layout:
-    """`source_paths` are those of the float model. A wrapper that it lacks, such as a
-    QuantWrapper, is left out: the module inside takes the wrapper's path."""
+    """The paths of a model's modules.
+
+    `source_paths` are the float model's paths. A wrapper that is not among them, such as a
+    QuantWrapper, is skipped, and the module inside it takes the wrapper's path.
+    """
 
     def __init__(self, root: nn.Module, source_paths: Collection[str] | None = None) -> None:
         self.root = root
         self.paths: dict[nn.Module, str] = {}  # every module, by its first path
-        self.modules: dict[str, nn.Module] = {}  # those that are not part of a quantizer
+        self.modules: dict[str, nn.Module] = {}  # the modules that are not part of a quantizer
         self.quantizers: dict[str, nn.Module] = {}
         self.graphs: dict[str, GraphModule] = {}
         self._source_paths = source_paths
-        self._wrapped_paths: set[str] = set()  # as they would be if the wrappers stayed
-        # FX fusion puts a shared ReLU inside a group too, where it must not get its first path.
+        self._wrapped_paths: set[str] = set()  # the paths as they would be with the wrappers
+        # FX fusion also puts a shared ReLU inside a fused group. Groups are visited last, so that
+        # the ReLU keeps its original path.
         self._parts: list[tuple[nn.Module, str, bool]] = [(root, "", False)]
-        for part in self._parts:  # it grows meanwhile
+        for part in self._parts:  # the list grows during the loop
             self._add(*part)
 
     def stored_names(self) -> dict[int, str]:
@@ -38,7 +42,8 @@ class Layout:
         return names
 
     def traced_path(self, graph_path: str, relative: str) -> str:
-        """The path of a module that an FX graph names. Tracing may have left nothing of it."""
+        """The path of a module that an FX graph names, even if tracing removed the module
+        itself."""
         path = graph_path
         for name in relative.split("."):
             path = path if join(path, name) in self._wrapped_paths else join(path, name)
@@ -76,7 +81,7 @@ class Layout:
                 self._add(*part)
 
     def _wrapped(self, module: nn.Module, path: str) -> str | None:
-        """The name of the one child that a wrapper holds."""
+        """If the module is only a wrapper, the name of the child that it wraps."""
         known = self._source_paths
         if known is None or ao.is_layer(module):
             return None
@@ -92,12 +97,12 @@ class Layout:
             sum(join(base, name) in known for name in inner)
             for base in (join(path, working[0]), path)
         )
-        if join(path, working[0]) in known:  # perhaps by chance, as with a Sequential's numbers
+        if join(path, working[0]) in known:  # it may match by chance, as a Sequential's numbers do
             return working[0] if has_stubs and unwrapped > as_it_is else None
         return working[0] if has_stubs or unwrapped else None
 
     def _renumbered(self, module: nn.Module, path: str, wrapped: str | None) -> dict[str, str]:
-        """Stubs that were put into a Sequential have taken the numbers of the source's layers."""
+        """Restores the source's numbers in a Sequential into which stubs were inserted."""
         known, children = self._source_paths, module._modules
         stubs = [name for name, child in module.named_children() if ao.is_stub(child)]
         if known is None or not stubs or not all(map(str.isdigit, stubs)):
@@ -117,7 +122,7 @@ def join(path: str, name: str) -> str:
 
 
 def ancestors(path: str) -> list[str]:
-    """Outermost first, starting with the root's empty path."""
+    """The paths of a module's ancestors, starting with the root's empty path."""
     parts = path.split(".")
     return [".".join(parts[:depth]) for depth in range(len(parts))]
 

@@ -41,7 +41,7 @@ from pipeline.models.state import frozen, replaced, state_summary, to_cpu
 class EagerModel(Model):
     form = "eager"
     keeps_modules = True
-    cut: str | bool = "auto"  # as the option of `load_model`
+    cut: str | bool = "auto"  # the `cut` option of `load_model`
 
     def __init__(self, module: nn.Module, provenance: Provenance | None = None) -> None:
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
@@ -49,13 +49,13 @@ class EagerModel(Model):
         self.module = module
         self.provenance = provenance or Provenance(forms.precision(module))
         self.device = _device(module)
-        self._sites: dict[Tap, TapSite] = {}  # of every layer graph so far
+        self._sites: dict[Tap, TapSite] = {}  # collected from every layer graph so far
         self._weight_names: dict[str, str] = {}
-        self._source: Model | None = None  # lends its names
+        self._source: Model | None = None  # the model whose layer names this one takes
         self._source_paths: set[str] | None = None
         self._qat_weights: Model | None = None
         self._recorded: tuple[Any, Structure] | None = None
-        self._rounds = True  # false in the model that stands for a QAT model's weights
+        self._rounds = True  # false in the copy that gives a QAT model's float weights
 
     @property
     def simulated(self) -> bool:
@@ -176,7 +176,7 @@ class EagerModel(Model):
             raise DeviceAbsentError(f"torch.ao's quantized kernels do not run on {device}")
 
     def packed_bytes(self) -> dict[str, int]:
-        """Of the weights that torch.ao's kernels hold, under the float model's names."""
+        """The sizes of the weights that torch.ao's kernels hold, under the float model's names."""
         found = weights.packed_bytes(self.layout())
         return {self._weight_names.get(name, name): size for name, size in found.items()}
 
@@ -192,7 +192,7 @@ class EagerModel(Model):
         return moved
 
     def save(self, folder: Path | str) -> Path:
-        """The weights alone. `load_model` reads them as the checkpoint of the same factory."""
+        """Saves only the weights. `load_model` reads them as a checkpoint for the same factory."""
         path = self._file_to_save(folder, ".pt")
         torch.save(self.module.state_dict(), path)
         return path
@@ -218,7 +218,7 @@ class EagerModel(Model):
         return structure
 
     def _note_training(self, source: Model, others: Sequence[Model], batch: Batch) -> None:
-        """torch.ao keeps no record of QAT, so whether it moved the weights has to be found out."""
+        """Works out whether QAT changed the weights, since torch.ao keeps no record of that."""
         if self.provenance.precision == "fake_quantized" and self.layout().quantizers:
             unrounded = copy.copy(self)
             unrounded._rounds = False
@@ -240,11 +240,12 @@ class EagerModel(Model):
             yield
 
     def _last_record(self, batch: Batch) -> Structure:
-        """Each analysis asks about its first batch, so the last record is kept."""
+        """Records a run, or reuses the last record, since every analysis asks about its first
+        batch."""
         inputs = [(t.shape, t.dtype, zlib.crc32(raw_bytes(t))) for t in batch.inputs]
         asked = [batch.names, inputs, self._source_paths, self._rounds, self.device]
         if self._recorded is None or self._recorded[0] != (asked, state_summary(self.module)):
-            with torch.random.fork_rng([]):  # or later draws would depend on whether it was kept
+            with torch.random.fork_rng([]):  # later random draws must not depend on the reuse
                 found = self._record(batch)
             self._recorded = (asked, state_summary(self.module)), found
         return self._recorded[1]

@@ -1,4 +1,4 @@
-"""Finds the model that an eager one was made from, and whether QAT moved its weights since."""
+"""Finds the model that an eager model was made from, and whether QAT has changed its weights."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from pipeline.data.batch import Batch
 from pipeline.models.base import Model
 from pipeline.models.eager.layout import ancestors
 
-_SAME_OUTPUT = 1e-4  # 80 dB: folding alone leaves far more
+_SAME_OUTPUT = 1e-4  # 80 dB. BatchNorm folding alone causes far less error
 # Converting shows the weights to their observers once more, which shifts the scales a little.
 _SAME_WEIGHT_STEPS = 1.5
 
 
 def lender(model: Model, others: Sequence[Model]) -> Model | None:
-    """The first of the others whose layer names are better than the model's own."""
+    """The first of `others` whose layer names are more reliable than the model's own."""
     is_float = model.provenance.precision == "float"
     fitting = (
         other
@@ -34,13 +34,14 @@ def module_paths(model: Model, batch: Batch) -> set[str]:
 
 
 def differ(source: Model, unrounded: Model, batch: Batch) -> bool:
-    """Whether a QAT model with its rounding switched off gives other outputs than its source."""
+    """Whether a QAT model with its quantizers switched off gives other outputs than its source."""
     before, after = source.run(batch), unrounded.run(batch)
     return any(_is_far(before[path], after[path]) for path in before.keys() & after.keys())
 
 
 def converted_from(model: Model, others: Sequence[Model]) -> Model | None:
-    """The fine-tuned model whose rounded weights a converted one holds."""
+    """Among `others`, the fine-tuned model that this one was converted from, judged by the
+    weights."""
     tuned = [other for other in others if other.provenance.tuned_weights_id and other.qat_weights()]
     if model.provenance.precision != "quantized" or not tuned:
         return None

@@ -1,5 +1,8 @@
-"""Shows a module's parts as the plain ones that they stand for: a weight that is worked out before
-each call as a parameter, and a FrozenBatchNorm as a BatchNorm."""
+"""Temporarily presents special parts of a module as the plain ones that they stand for.
+
+A weight that is computed before each call appears as a parameter, and a FrozenBatchNorm as a
+BatchNorm.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from pipeline.models.state import frozen, is_quantizer, replaced
 
-# The older forms are hooks, which read tensors whose names end like this.
+# The older implementations are hooks, which read tensors with these suffixes.
 _PARTS = {WeightNorm: ("_g", "_v"), SpectralNorm: ("_orig", "_u", "_v")}
 _PARTS_OF_PRUNED = ("_orig", "_mask")
 _TENSORS = ("running_mean", "running_var", "weight", "bias")
@@ -25,7 +28,8 @@ _TENSORS = ("running_mean", "running_var", "weight", "bias")
 
 @contextmanager
 def with_plain_weights(root: nn.Module) -> Iterator[None]:
-    """Weight norm, spectral norm, pruning and any other parametrization, as if it was removed."""
+    """Temporarily replaces weight norm, spectral norm, pruning and other parametrizations with
+    their results."""
     with ExitStack() as stack:
         for module in list(root.modules()):
             if _hooks(module) or _is_parametrized(module):
@@ -34,14 +38,15 @@ def with_plain_weights(root: nn.Module) -> Iterator[None]:
 
 
 def copy_of(root: nn.Module) -> nn.Module:
-    """`deepcopy` alone refuses the weight that such a hook has worked out, for its gradient."""
+    """A deep copy. `deepcopy` alone fails on a weight that a hook computed, since it is not a
+    leaf."""
     values = (value for module in root.modules() for value in vars(module).values())
     computed = (value for value in values if isinstance(value, Tensor) and not value.is_leaf)
     return copy.deepcopy(root, {id(value): value.detach().clone() for value in computed})
 
 
 def _is_parametrized(module: nn.Module) -> bool:
-    """A fake quantizer that is put on a weight in this way must stay in sight."""
+    """Whether the module has a parametrization to hide. A fake quantizer must stay visible."""
     if not parametrize.is_parametrized(module):
         return False
     return not any(map(is_quantizer, module.get_submodule("parametrizations").modules()))
@@ -83,7 +88,7 @@ def _plain(module: Any) -> Iterator[None]:
 
 @contextmanager
 def as_batch_norms(root: nn.Module) -> Iterator[None]:
-    """torchvision, timm and transformers write theirs as a multiplication and an addition."""
+    """Runs each FrozenBatchNorm as `batch_norm`. Libraries write it as a multiply and an add."""
     with ExitStack() as stack:
         for module in root.modules():
             if "FrozenBatchNorm" in type(module).__name__ and _is_batch_norm(module):
@@ -101,7 +106,7 @@ def _batch_norm_of(module: Any) -> Callable[[Tensor], Tensor]:
 
 
 def _is_batch_norm(module: Any) -> bool:
-    """Some also apply an activation, or use another epsilon, so a probe decides."""
+    """Tests the module on a probe, since some versions add an activation or use another epsilon."""
     if not all(isinstance(getattr(module, name, None), Tensor) for name in _TENSORS):
         return False
     steps = torch.tensor([-3.0, -1.0, 0.5, 3.0]).to(module.running_var).reshape(1, 1, 2, 2)

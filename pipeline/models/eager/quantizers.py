@@ -1,4 +1,4 @@
-"""Lists an eager model's quantizers: those that ran, those of weights, and those left idle."""
+"""Lists an eager model's quantizers: of activations, of weights, and in layers that never ran."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from pipeline.models.torch_ao import quantizers as ao
 
 
 def list_quantizers(structure: Structure, stored: Mapping[str, Weight]) -> list[Quantizer]:
-    """Observers must hold what the user left in them."""
+    """The quantizers in execution order. Call it while the observers have the user's statistics."""
     layout, calls = structure.record.layout, structure.record.calls
     steps: dict[str, list[Step]] = defaultdict(list)
     for step in structure.layer_graph.steps.values():
@@ -92,7 +92,7 @@ def _of_weights(
 def _idle(
     layout: Layout, of_modules: Mapping[str, QuantParams | None], calls: Mapping[str, int]
 ) -> Iterator[Quantizer]:
-    """The activations' quantizers in layers that did not run."""
+    """The activation quantizers of layers that did not run."""
     for path, module in layout.modules.items():
         if path and not calls[layout.owner(path)]:
             weight = module._parameters.get("weight")

@@ -1,4 +1,4 @@
-"""Writes down one real run of an eager module: its calls, conversions and the values between."""
+"""Records one real run of an eager module: its calls, its conversions and the values between."""
 
 from __future__ import annotations
 
@@ -37,11 +37,11 @@ _TORCH_BATCH_NORM = "input weight bias running_mean running_var training momentu
 class Value:
     """A tensor that depends on the inputs, from one write to the next."""
 
-    writer: Call | None = None  # of this value, or of the one that it was converted from
-    origin: Value | None = None  # what it was converted from
-    scale: float | None = None  # if a quantizer has rounded it
-    uses: int = 0  # by functions, by conversions and as an output of the model
-    # Of this value or of any conversion of it. None stands for the model's caller.
+    writer: Call | None = None  # the call that wrote this value, or the one it came from
+    origin: Value | None = None  # the value that this one was converted from
+    scale: float | None = None  # set if the value is quantized
+    uses: int = 0  # counts functions, conversions and the model's outputs
+    # The calls that read this value or any conversion of it. None means the model's caller.
     readers: list[Call | None] = field(default_factory=list)
 
     def with_origins(self) -> Iterator[Value]:
@@ -59,7 +59,7 @@ Outputs = dict[str, tuple[Value | None, Output]]
 
 @dataclass(eq=False)
 class Call:
-    """Of a function or a module."""
+    """One call of a function or a module."""
 
     site: Site
     stack: tuple[Frame, ...]
@@ -72,43 +72,46 @@ class Call:
 
 @dataclass(eq=False)
 class Conversion:
-    """A value that goes on as another one: a quantizer has it, or it is dequantized."""
+    """A value passing through a quantizer, or being dequantized."""
 
     site: Site
     stack: tuple[Frame, ...]
     before: Value
     after: Value
-    name: str | None = None  # of the quantizer
-    qparams: QuantParams | None = None  # None for a module, which can be asked
-    scale: float | None = None  # set when it rounds to one fixed scale
-    is_input: bool = False  # a kernel rounds it for its own use
+    name: str | None = None  # the quantizer's name
+    qparams: QuantParams | None = None  # None if the quantizer is a module, which holds them
+    scale: float | None = None  # set if it quantizes with one fixed scale
+    is_input: bool = False  # a kernel quantizes this input internally
     values: Tensor | None = None  # what the quantizer was given
 
 
 @dataclass
 class Record:
     layout: Layout
-    calls: Counter[str]  # of each module
+    calls: Counter[str]  # how often each module was called
     inputs: list[tuple[Value, Output]] = field(default_factory=list)
     events: list[Call | Conversion] = field(default_factory=list)
     outputs: Outputs = field(default_factory=dict)
     stored_read: set[str] = field(default_factory=set)
-    reads_values: bool = False  # so another batch may take another way through forward
+    reads_values: bool = False  # if so, another batch may take another path through forward
 
 
 class Values:
-    """Follows the tensors of one run: which depend on the inputs, and which stand for weights."""
+    """Tracks the tensors of one run: which depend on the inputs, and which are derived from
+    weights."""
 
     def __init__(self, stored_names: Mapping[int, str]) -> None:
         self.in_numpy: Value | None = None  # the last value that left torch
         self._stored_names = stored_names
         self._values = WeakIdKeyDictionary()
-        self._constants = WeakIdKeyDictionary()  # each with the weight that it stands for, if any
+        # Maps a constant to the weight it came from, if any.
+        self._constants = WeakIdKeyDictionary()
 
     def read(self, given: Any) -> list[Value]:
         tensors, arrays = flatten(given).values(), []
         if self.in_numpy:
-            # What numpy did cannot be seen, so a tensor from nowhere is taken to be its result.
+            # numpy's work cannot be seen, so a tensor of unknown origin is assumed to be its
+            # result.
             for tensor in tensors:
                 if not (tensor in self._constants or id(tensor) in self._stored_names):
                     self._values.setdefault(tensor, self.in_numpy)
@@ -123,7 +126,8 @@ class Values:
         return value
 
     def add_constant(self, tensor: Tensor, form_of: Tensor | None = None) -> None:
-        """`form_of` is the weight that it is a rounded copy of."""
+        """Notes a tensor that does not depend on the inputs. It may be a quantized copy of
+        `form_of`."""
         self._constants.setdefault(tensor, None if form_of is None else self.stored_name(form_of))
 
     def stored_name(self, tensor: Tensor) -> str | None:
@@ -139,7 +143,7 @@ class Values:
 
 
 class Recorder(Watcher):
-    """`keeps_values` asks for what each static quantizer is given."""
+    """Records a run. With `keeps_values`, it also keeps the input of each static quantizer."""
 
     def __init__(self, layout: Layout, keeps_values: bool = False) -> None:
         super().__init__(layout)
@@ -253,7 +257,7 @@ class Recorder(Watcher):
                 self._convert(site, before, after, name=name, qparams=qparams, scale=scale)
 
     def _note_input_rounding(self, event: Event) -> None:
-        """For a functional layer. Those of modules are listed whether they run or not."""
+        """Notes a functional layer's dynamic input quantizer. A module's is listed elsewhere."""
         site, function, args = event[:3]
         if len(args) < 2 or not isinstance(args[0], Tensor) or not self._values.of(args[0]):
             return

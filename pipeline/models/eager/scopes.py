@@ -25,8 +25,11 @@ _PASSIVE = (Kind.INPUT, Kind.MOVE, Kind.IDENTITY)
 
 
 class Scoper(Watcher):
-    """torch's transformers leave their fused path for a module that has hooks, and under a torch
-    function mode. This watcher hides both from them."""
+    """Attributes each torch call to its layer, without changing which kernels run.
+
+    torch's transformer layers leave their fused path if a module has hooks or a torch function mode
+    is active. This watcher hides both from them.
+    """
 
     def __init__(self, layout: Layout, structure: Structure, around: Around) -> None:
         super().__init__(layout)
@@ -57,7 +60,7 @@ class Scoper(Watcher):
 
     def _scope(self, function: str, args: Sequence[Any]) -> Scope:
         owners, frame = self._structure.owners, self.stack[-1]
-        # torchao's tensors round their input and scale their result inside the layer's one call.
+        # torchao's tensors quantize the input and rescale the result within the layer's call.
         converts = bool(self._quiet) or any(
             isinstance(item, Tensor) and torchao_tensors.is_quantized(item) for item in args
         )
@@ -68,7 +71,7 @@ class Scoper(Watcher):
             return Scope.of(owners[known], converts)
         if function == _FUSED_ENCODER_LAYER:
             return self._encoder_layer(frame.path, frame.call)
-        if converts or "quantize" in function:  # of a weight, outside any layer
+        if converts or "quantize" in function:  # a weight being quantized outside any layer
             return Scope(None, converts=True)
         name = operation_name(frame.path, function, own.ordinal)
         return Scope(name, frame.call, function, (name,))
@@ -103,7 +106,10 @@ class Scoper(Watcher):
 
 @contextmanager
 def _mode_hidden() -> Iterator[None]:
-    """The transformer modules look this function up at each call; the rest of torch has its own."""
+    """Hides the torch function mode from the transformer modules only.
+
+    They look `has_torch_function` up on each call, while the rest of torch has already imported it.
+    """
 
     def has_subclass(values: Iterable[Any]) -> bool:
         plain = (Tensor, nn.Parameter)

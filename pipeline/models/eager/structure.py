@@ -1,4 +1,4 @@
-"""An eager model's layer graph, with where in a run each of its tensors and quantizers is found."""
+"""An eager model's layer graph, and where each tensor and quantizer appears in a run."""
 
 from __future__ import annotations
 
@@ -30,18 +30,18 @@ from pipeline.models.state import is_quantizer
 from pipeline.models.torch_ao import modules as ao
 
 Owners = dict[Site, tuple[Member, ...]]  # the layer that each event belongs to
-# Known without a call, for those that are never called.
+# These modules are known to change no values, even if they are never called.
 _INERT_MODULES = (nn.Identity, nn.Dropout, nn.Dropout2d, nn.Flatten)
 
 
 class TapSite(NamedTuple):
     site: Site  # the event that gives the tensor
-    path: str  # into that event's result
-    may_write: bool = False  # if the result is one of its arguments, it has worked in place
+    path: str  # the tensor's path within that event's result
+    may_write: bool = False  # if the result is one of its arguments, the call worked in place
 
 
 class Rounding(NamedTuple):
-    """One call of an activation's quantizer, and a step that it belongs to."""
+    """One call of an activation quantizer, and a step that it belongs to."""
 
     conversion: Conversion
     key: Key | None
@@ -56,7 +56,7 @@ class Structure:
     sites: dict[Tap, TapSite]
     roundings: list[Rounding]
     owners: Owners
-    weight_names: dict[str, str] = field(default_factory=dict)  # where the source's differ
+    weight_names: dict[str, str] = field(default_factory=dict)  # names that differ in the source
 
     def named_after(self, source: LayerGraph, is_traced: bool) -> Structure:
         names = align(self.layer_graph, source, is_traced)
@@ -77,7 +77,8 @@ class Structure:
 
 
 def union(layer_graph: LayerGraph, other: LayerGraph) -> LayerGraph:
-    """The steps of two runs of one model. A new step goes after the one that ran before it."""
+    """Merges the steps of two runs of one model. A new step goes after the one that ran before
+    it."""
     following: dict[Key | None, list[Key]] = {}
     known = None
     for key in other.steps:
@@ -176,7 +177,8 @@ class StructureBuilder:
         parameters: Parameters | None,
         traced: Frame | None = None,
     ) -> None:
-        """`traced` is a module that FX traced through. It gives whatever is read outside it."""
+        """Adds a step. If FX traced through its module, `traced`, the outputs are the values that
+        are read outside that module."""
         step = self._builder.add(members, call.reads, call.writes, parameters)
         if step is None:
             return
@@ -192,7 +194,7 @@ class StructureBuilder:
                 )
                 if all(self._naming.layer_frame(stack) == traced for stack in stacks):
                     continue
-                # With several, their places in what the module returned are lost.
+                # With several outputs, their positions in the module's return value are unknown.
                 name = f"?{len(step.outputs)}" if step.outputs else ""
             tap = self._builder.add_output(step, name, value, output)
             self._sites[tap] = TapSite(call.site, path, step.kind not in (Kind.IDENTITY, Kind.MOVE))
@@ -200,7 +202,8 @@ class StructureBuilder:
             self._taps[value].append(tap)
 
     def _tap_after(self, graph: LayerGraph, quantizer: Conversion) -> None:
-        """Where every reader gets a tensor through one quantizer, that is the layer's output."""
+        """If every reader gets a tensor through one quantizer, moves the layer's tap to after
+        it."""
         if quantizer.scale and quantizer.before.uses == 1 and not self._is_inside(quantizer):
             for tap in self._taps[quantizer.before]:
                 outputs = graph.steps[tap.key].outputs
@@ -208,7 +211,7 @@ class StructureBuilder:
                 self._sites[tap] = TapSite(quantizer.site, "")
 
     def _is_inside(self, quantizer: Conversion) -> bool:
-        """Whether it is in a layer that is more than a stub."""
+        """Whether the quantizer is inside a real layer, rather than a stub."""
         return any(member.kind is not Kind.IDENTITY for member in self._members(quantizer))
 
     def _roundings(self, graph: LayerGraph, quantizer: Conversion) -> list[Rounding]:
@@ -222,7 +225,7 @@ class StructureBuilder:
                 return [Rounding(quantizer, key, "inputs", given)]
             result = (tap for tap in self._taps[quantizer.after] if tap.key == key)
             return [Rounding(quantizer, key, "outputs", given or next(result, None))]
-        if key or given is None:  # a stub is the layer of its own quantizer
+        if key or given is None:  # a stub counts as the layer of its own quantizer
             return [Rounding(quantizer, key, "outputs", given)]
         writer = graph.steps[given.key]
         has_no_row = writer.kind in (Kind.INPUT, Kind.MOVE) and not writer.members[0].is_module
@@ -232,10 +235,10 @@ class StructureBuilder:
         return found or [Rounding(quantizer, writer.key, "outputs", given)]
 
     def _owners(self) -> Owners:
-        """A module that is a layer is listed once, by its own site, for all that happens inside it.
+        """Assigns each event to a layer. A layer module is listed once, for all events inside it.
 
-        Outside any layer, rounding goes to the layer that wrote the tensor, and dequantizing to the
-        first to read it. At the model's inputs and outputs there is only one of the two.
+        Outside any layer, quantizing belongs to the layer that wrote the tensor, and dequantizing
+        to its first reader. At the model's inputs and outputs, only one of those two exists.
         """
         owners: Owners = {}
         for event in self._record.events:
@@ -254,7 +257,8 @@ class StructureBuilder:
 
 def module_uses(structure: Structure, is_leaf: LeafRule | None) -> list[ModuleUse]:
     record, layer_graph = structure.record, structure.layer_graph
-    if ao.is_layer(record.layout.modules.get("")):  # one layer, like a bare Linear
+    # The whole model is one layer, such as a bare Linear.
+    if ao.is_layer(record.layout.modules.get("")):
         return []
     inert = {m.layer for m in layer_graph.members() if m.kind in (Kind.IDENTITY, Kind.MOVE)}
     owners = {name.rpartition(".")[0] for name in record.stored_read}
@@ -268,7 +272,7 @@ def module_uses(structure: Structure, is_leaf: LeafRule | None) -> list[ModuleUs
 
 
 def _rounds(module: nn.Module) -> bool:
-    """A QuantStub changes nothing yet, but all its calls will share one range."""
+    """Whether it is a quantizing stub. It may change nothing yet, but its calls share one range."""
     return ao.ao_name(module) in ("QuantStub", "Quantize")
 
 

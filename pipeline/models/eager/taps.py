@@ -36,7 +36,8 @@ class Tapper(Watcher):
             if tap in self._taps or tap in forced:
                 self._wanted[site][path].append(tap)
         self._arguments: list[Any] = []
-        self._latest: tuple[Tensor, Tensor] | None = None  # and its copy, until any function runs
+        # A tensor and its copy, until a function runs.
+        self._latest: tuple[Tensor, Tensor] | None = None
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         given = [
@@ -62,7 +63,7 @@ class Tapper(Watcher):
         return self._visit(site, (), result)
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        """An Identity shares the copy of the layer before it."""
+        """A CPU copy of the tensor. An Identity reuses the copy made for the layer before it."""
         if self._latest is None or self._latest[0] is not tensor or self._forced:
             self._latest = tensor, to_cpu(tensor)
         return self._latest[1]

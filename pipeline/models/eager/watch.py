@@ -53,15 +53,16 @@ class Event(NamedTuple):
 
 
 class Watcher(TorchFunctionMode):
-    """Subclasses override the events. What they return replaces the result."""
+    """Observes a run. Subclasses override the event methods, whose return value replaces the
+    result."""
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self.layout = layout
         self.stack = [Frame("", class_name(layout.root), 0)]
         self.calls: Counter[str] = Counter()
-        self.place: Place | None = None  # of the FX node that is running
-        self.graph_path = ""  # of the GraphModule that holds that node
+        self.place: Place | None = None  # the place of the FX node that is running
+        self.graph_path = ""  # the path of the GraphModule that holds that node
         self.functional: str | None = None  # the path of the FloatFunctional that is running
         self._ordinals: Counter[tuple[Frame, str]] = Counter()
         self._traced_frames: set[Frame] = set()
@@ -81,7 +82,7 @@ class Watcher(TorchFunctionMode):
         return event.result
 
     def rounded(self, site: Site, before: Tensor, result: Tensor) -> Tensor:
-        """An observer or a fake quantizer has run. The work inside it is not seen."""
+        """An observer or a fake quantizer has run. The calls inside it are not reported."""
         return result
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -132,8 +133,8 @@ class Watcher(TorchFunctionMode):
     def _enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         outer = self.stack[-1]
         if outer.is_sealed and not path.startswith(f"{outer.path}."):
-            path = join(outer.path, path)  # a call from inside a fused group is the group's own
-        # Fusing takes calls of a shared module out of a graph. The others keep their numbers.
+            path = join(outer.path, path)  # a call from inside a fused group belongs to the group
+        # Fusing removes some calls of a shared module from a graph. The rest keep their numbers.
         traced_path, traced_call = self._traced_call or (None, 0)
         call = traced_call if path == traced_path else self.calls[path]
         self.stack.append(Frame(path, class_name(module), call))
@@ -164,7 +165,7 @@ class Watcher(TorchFunctionMode):
         return result
 
     def _interpreted(self, path: str, module: GraphModule) -> Callable[..., Any]:
-        """A `forward` that keeps the stack as it was in the model that was traced."""
+        """A `forward` for an FX graph that reproduces the module stack of the original model."""
         outside: list[Frame] = []
 
         def arrive(place: Place) -> None:
@@ -197,7 +198,7 @@ class Watcher(TorchFunctionMode):
 
     @contextmanager
     def _event(self) -> Iterator[None]:
-        """Hooks run under this mode, and their own tensor work is not the model's."""
+        """Ignores torch calls during a hook, because they are not the model's work."""
         self._quiet += 1
         try:
             yield

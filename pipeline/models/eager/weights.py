@@ -17,7 +17,7 @@ from pipeline.models.torch_ao import weights as ao_weights
 
 
 def stored_tensors(layout: Layout) -> dict[str, Weight]:
-    """By the float model's names. The model must be frozen."""
+    """The stored tensors under the float model's names. Call it inside `frozen`."""
     found: dict[str, Weight] = {}
     for module, path in layout.paths.items():
         is_plain = layout.modules.get(path) is module or layout.graphs.get(path) is module
@@ -36,7 +36,7 @@ def stored_tensors(layout: Layout) -> dict[str, Weight]:
 
 
 def parameter_count(layout: Layout) -> int:
-    """Tied weights count once. A quantizer's own parameters do not count."""
+    """The number of parameters. Tied weights count once, and those of quantizers do not count."""
     of_quantizers = {p for module in layout.quantizers.values() for p in module.parameters()}
     plain = sum(p.numel() for p in layout.root.parameters() if p not in of_quantizers)
     return plain + sum(item.shape.numel() for item in _packed(layout).values())
@@ -54,7 +54,7 @@ def size_bytes(layout: Layout) -> int:
 
 
 def packed_bytes(layout: Layout) -> dict[str, int]:
-    """Of the weights that are neither parameters nor buffers, by name."""
+    """The sizes, by name, of the packed weights, which are neither parameters nor buffers."""
     return {name: item.packed_bytes for name, item in _packed(layout).items()}
 
 
@@ -79,7 +79,7 @@ def _own(module: nn.Module) -> dict[str, Weight]:
 
 
 def _plain(module: nn.Module) -> Iterator[tuple[str, Weight]]:
-    computed = getattr(module, "weight", None)  # by pruning or a parametrization
+    computed = getattr(module, "weight", None)  # pruning or a parametrization may compute it
     is_stored = "weight" in module._parameters or "weight" in module._buffers
     for name, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
         is_quantized = torchao_tensors.is_quantized(tensor)
@@ -95,7 +95,8 @@ def _plain(module: nn.Module) -> Iterator[tuple[str, Weight]]:
 
 
 def _settle_graph(layout: Layout, path: str, found: dict[str, Weight]) -> None:
-    """An FX graph keeps scales, packed weights and the weights' quantizers as its own nodes."""
+    """Corrects `found` for an FX graph, which keeps scales, packed weights and quantizers as
+    nodes."""
     graph = layout.graphs[path]
     for attribute, stem in packed_stems(layout, path).items():
         pair = ao_weights.packed_pair(getattr(graph, attribute))

@@ -1,1 +1,1 @@
-"""The graph form: what `torch.export` gives, float or quantized, seen through an interpreter."""
+"""The graph form: a float or quantized `torch.export` graph, observed through an interpreter."""

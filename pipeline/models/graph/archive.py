@@ -1,7 +1,8 @@
-"""Reads saved graphs without running anything that they hold, and stores one as safetensors.
+"""Reads saved graphs without running any code in them, and writes graphs as safetensors.
 
-`torch.export.load` unpickles in full and loads compiled libraries, so only a trusted file gets
-there. Of any other we read the tensors ourselves, and give torch the vetted JSON of the graph.
+`torch.export.load` unpickles without limits and loads compiled libraries, so it only gets trusted
+files. For any other file we read the tensors ourselves, and give torch the graph's JSON after
+checking it.
 """
 
 from __future__ import annotations
@@ -37,7 +38,8 @@ class NeedsTrustError(InputError):
 
 
 def read_program(path: Path, trusted: bool) -> tuple[ExportedProgram, str | None]:
-    """What `torch.export.save` wrote, and our provenance if it is there."""
+    """Reads a file from `torch.export.save`. Returns the program, and our provenance if it has
+    one."""
     if not zipfile.is_zipfile(path):
         raise InputError(f"cannot read {path}: it is not a file that torch.export.save wrote")
     check_model_archive(path)
@@ -51,7 +53,7 @@ def read_program(path: Path, trusted: bool) -> tuple[ExportedProgram, str | None
 
 
 def write_safetensors(program: ExportedProgram, provenance: str, path: Path) -> None:
-    """The graph that the tensors belong to goes into the file's metadata."""
+    """Writes the program's tensors, with its graph in the file's metadata."""
     stored = program.state_dict | program.constants
     first_names: dict[int, str] = {}
     names = {name: first_names.setdefault(id(tensor), name) for name, tensor in stored.items()}
@@ -92,7 +94,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _contents(archive: zipfile.ZipFile) -> tuple[Any, dict[str, Tensor], str | None]:
-    """The graph, its tensors and our provenance. Sample inputs and compiled code are left."""
+    """The graph, its tensors and our provenance. Sample inputs and compiled code are ignored."""
     names = archive.namelist()
     if _GRAPH_BEFORE_2_8 in names:
         pickles = (archive.read(f"serialized_{part}.pt") for part in ("state_dict", "constants"))
@@ -106,7 +108,7 @@ def _contents(archive: zipfile.ZipFile) -> tuple[Any, dict[str, Tensor], str | N
 
 
 def _tensors(folder: zipfile.Path) -> dict[str, Tensor]:
-    if (folder / "model.pt").exists():  # as torch 2.8 wrote them
+    if (folder / "model.pt").exists():  # torch 2.8's layout
         return dict(_unpickled((folder / "model.pt").read_bytes()))
     entries = json.loads((folder / f"model_{folder.name}_config.json").read_bytes())["config"]
     tensors: dict[str, Tensor] = {}
@@ -138,7 +140,8 @@ def _unpickled(content: bytes) -> Any:
 
 
 def _serde() -> Any:
-    return importlib.import_module("torch._export.serde.serialize")  # it takes two seconds
+    # Imported late, since that takes two seconds.
+    return importlib.import_module("torch._export.serde.serialize")
 
 
 def _program(graph: Any, tensors: Mapping[str, Tensor], trusted: bool) -> ExportedProgram:
@@ -154,6 +157,6 @@ def _program(graph: Any, tensors: Mapping[str, Tensor], trusted: bool) -> Export
                 (state if persistent else constants)[name] = tensors[name]
             case {"tensor_constant": {"tensor_constant_name": name}}:
                 constants[name] = tensors[name]
-    # torch unpickles bytes, and takes a dict as it is.
+    # torch would unpickle bytes, but uses a dict as it is.
     parts: Any = json.dumps(graph).encode(), state, constants, b""
     return _serde().deserialize(_serde().SerializedArtifact(*parts))

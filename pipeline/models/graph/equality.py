@@ -15,7 +15,8 @@ Tapped = tuple[GraphModule, Mapping[Node, list[Tap]]]
 
 
 def compute_alike(first: Tapped, second: Tapped) -> bool:
-    """The same calls with the same taps, on constants of the same value. False where in doubt."""
+    """Whether two graphs make the same calls, with the same taps and constants. False if in
+    doubt."""
     (one, taps), (other, other_taps) = first, second
     if nodes.writes_in_place(one) or nodes.writes_in_place(other) or len(taps) != len(other_taps):
         return False
@@ -39,7 +40,7 @@ def compute_alike(first: Tapped, second: Tapped) -> bool:
 
 
 def _call(node: Node) -> tuple[object, list[Node]]:
-    """All but the nodes that it reads, and those."""
+    """Splits a node into a description of its call, and the nodes that it reads."""
     inputs: list[Node] = []
     arguments = map_arg((node.args, node.kwargs), inputs.append)
     return (node.op, node.target, repr(arguments)), inputs

@@ -1,5 +1,8 @@
-"""Brings a graph that was made elsewhere into our form: `recompose` puts back the convs and linears
-that `run_decompositions` took apart, and `settle_prepared` folds what was prepared for QAT."""
+"""Normalises a graph that was exported elsewhere.
+
+`recompose` restores the convs and linears that `run_decompositions` split up. `settle_prepared`
+folds a graph that was prepared for QAT.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +49,8 @@ def _name_conv(node: Node) -> None:
 
 
 def _join_linear(pieces: list[Node]) -> None:
-    """They are views, a transposed weight, a matrix product and perhaps an added bias."""
+    """Rebuilds a linear from its pieces: views, a transposed weight, a matmul and perhaps a
+    bias."""
     *inner, result = pieces
     roles: dict[str, list[Node]] = defaultdict(list)
     for piece in pieces:
@@ -65,8 +69,11 @@ def _join_linear(pieces: list[Node]) -> None:
 
 
 class _QatPattern(NamedTuple):
-    """`prepare_qat_pt2e` scales a conv's weight by its BatchNorm's gain before rounding it, divides
-    the output by that gain, adds the bias and normalises. At inference that is one folded conv."""
+    """The nodes that `prepare_qat_pt2e` makes of a conv and its BatchNorm.
+
+    They scale the weight by the BatchNorm's gain before quantizing it, divide the output by that
+    gain, add the bias and normalise. At inference that equals one folded conv.
+    """
 
     scaled_weight: Node
     conv: Node
@@ -75,7 +82,7 @@ class _QatPattern(NamedTuple):
 
 
 def is_prepared(graph: Graph) -> bool:
-    """Whether it holds anything that `settle_prepared` would change."""
+    """Whether the graph holds anything that `settle_prepared` would change."""
     return any(_is_in_observer(node) or _pattern_before(node) for node in graph.nodes)
 
 
@@ -130,8 +137,10 @@ def _fold(module: GraphModule, pattern: _QatPattern) -> None:
 
 
 def _lower_traced_observers(module: GraphModule) -> None:
-    """Export turns an observer module into ops that go on learning from every batch. What only
-    watches is dropped, and a fake quantizer becomes a quantize and a dequantize."""
+    """Replaces traced fake quantizers with quantize and dequantize ops, and drops plain observers.
+
+    Export turns an observer module into ops that would keep updating its range on every batch.
+    """
     for node in [node for node in reversed(module.graph.nodes) if _is_in_observer(node)]:
         if nodes.op_name(node) == "fused_moving_avg_obs_fake_quant":
             node.replace_all_uses_with(_rounding_for(node))

@@ -1,4 +1,4 @@
-"""Reads the guards that `torch.export` noted, and hands ours back to it."""
+"""Reads the shape guards that `torch.export` recorded, and writes ours into a program."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ _LENGTH = re.compile(r"L((?:\[[^\]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
 
 
 def noted_guards(source: ExportedProgram | GraphModule) -> tuple[str, ...]:
-    """Those on the shapes of tensor inputs. Many only chose a memory layout, and change nothing."""
+    """The guards on the shapes of tensor inputs. Many only choose a memory layout, and are
+    harmless."""
     if isinstance(source, ExportedProgram):
         module, texts = source.module(check_guards=False), source._guards_code
     else:
@@ -36,14 +37,14 @@ def noted_guards(source: ExportedProgram | GraphModule) -> tuple[str, ...]:
 
     guards = []
     for guard in dict.fromkeys([*(_LENGTH.sub(length, text) for text in texts), *_ranges(module)]):
-        with suppress(InputError):  # it tests a stride, or an input that is no tensor
+        with suppress(InputError):  # it tests a stride, or an input that is not a tensor
             interpret(guard, lambda *_: 0)
             guards.append(guard)
     return tuple(guards)
 
 
 def guards_added(before: ExportedProgram, after: ExportedProgram) -> list[str]:
-    """By a pass that traced the program again."""
+    """The guards that a pass added when it traced the program again."""
     if set(after._guards_code) <= set(before._guards_code):
         return []
     known = noted_guards(before)
@@ -51,13 +52,16 @@ def guards_added(before: ExportedProgram, after: ExportedProgram) -> list[str]:
 
 
 def stated_guards(source: ExportedProgram | GraphModule) -> tuple[str, ...]:
-    """Of a graph whose source is not there to try them on. torch refuses what breaks them, and
-    so do we, but for the `!= 1` that it notes wherever it asks whether a tensor is contiguous."""
+    """The guards of a graph whose source model is not available to test them on.
+
+    We enforce them as torch does, except for the `!= 1` guards that come from checking whether a
+    tensor is contiguous.
+    """
     return tuple(guard for guard in noted_guards(source) if not guard.endswith(") != 1"))
 
 
 def add_guards(program: ExportedProgram, guards: Sequence[str]) -> None:
-    """So that plain torch refuses those shapes too, in the saved file."""
+    """Adds guards to a program, so that plain torch also refuses those shapes in the saved file."""
     paths = list(_paths(program.module(check_guards=False))) if guards else []
 
     def length(found: re.Match[str]) -> str:
@@ -70,14 +74,14 @@ def add_guards(program: ExportedProgram, guards: Sequence[str]) -> None:
 
 
 def _inputs_alone(module: GraphModule) -> GraphModule:
-    """torch wants all nodes to come from one trace, and QAT's patterns bring in others."""
+    """A graph of only the inputs. torch needs nodes from a single trace, and QAT adds others."""
     graph = Graph()
     graph.output([graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")])
     return GraphModule({}, graph)
 
 
 def _paths(module: GraphModule) -> Iterator[tuple[str, str]]:
-    """For each flat input, its argument's name and the way into that argument."""
+    """For each flat input, the name of its argument and the path within that argument."""
     spec, names = module._in_spec, module.graph._codegen.pytree_info.orig_args  # type: ignore[attr-defined]
     args, kwargs = pytree.tree_unflatten(range(spec.num_leaves), spec)
     for name, value in (*zip(names, args, strict=False), *kwargs.items()):
@@ -86,7 +90,7 @@ def _paths(module: GraphModule) -> Iterator[tuple[str, str]]:
 
 
 def _positions(module: GraphModule) -> dict[str, int]:
-    """Among the tensor inputs, by the words of each name that a guard may use."""
+    """Maps each name that a guard may use for an input to its position among the tensor inputs."""
     inputs = zip(module.graph.find_nodes(op="placeholder"), _paths(module), strict=True)
     tensors = [(n, "".join(path)) for n, (node, path) in enumerate(inputs) if gives_tensors(node)]
     return {
@@ -103,7 +107,7 @@ def _ranges(module: GraphModule) -> Iterator[str]:
             if isinstance(length, torch.SymInt) and is_dynamic(length):
                 assert length.node.shape_env is not None
                 bounds = length.node.shape_env.bound_sympy(length.node.expr)
-                if bounds.lower > 2:  # export takes every length to be at least 2
+                if bounds.lower > 2:  # export assumes that every length is at least 2
                     yield f"inputs[{position}].shape[{axis}] >= {bounds.lower}"
                 if bounds.upper < 2**31:
                     yield f"inputs[{position}].shape[{axis}] <= {bounds.upper}"

@@ -1,7 +1,7 @@
-"""Makes an `ExportedProgram` of a graph module without tracing it again.
+"""Turns a graph module into an `ExportedProgram` without tracing it again.
 
-The graph came from `torch.export`, and its nodes still hold their shapes. Only its stored tensors
-have to become inputs, and the quantizers that were put in since need shapes of their own.
+The graph came from `torch.export`, so its nodes still hold their shapes. Its stored tensors only
+have to become inputs, and the quantizers that were inserted since then need shapes.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ _ORDER = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
 def can_lift(module: GraphModule) -> bool:
-    """Whether it is pure arithmetic on plain tensors, with shapes from one trace on the CPU."""
+    """Whether the graph is pure arithmetic on plain tensors, with shapes from one trace on the
+    CPU."""
     modes = set()
     for node in module.graph.nodes:
         value = node.meta.get("val")
@@ -47,8 +48,9 @@ def can_lift(module: GraphModule) -> bool:
 
 
 def lift(module: GraphModule, example_inputs: Any) -> ExportedProgram:
-    """The program shares the module's tensors. It has no guards, and takes any open length."""
-    from torch._export.verifier import TrainingIRVerifier  # it takes two seconds
+    """Builds a program that shares the module's tensors. It has no guards on dynamic lengths."""
+    # Imported late, since that takes two seconds.
+    from torch._export.verifier import TrainingIRVerifier
 
     graph = Graph()
     inputs = module.graph.find_nodes(op="placeholder")
@@ -98,7 +100,7 @@ def lift(module: GraphModule, example_inputs: Any) -> ExportedProgram:
         constants=constants,
         verifiers=[TrainingIRVerifier],
     )
-    program._guards_code = []  # the trace's own include those that were found not to matter
+    program._guards_code = []  # the trace's guards include some that proved harmless
     return program
 
 

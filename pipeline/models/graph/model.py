@@ -53,7 +53,7 @@ from pipeline.models.torchao_tensors import is_quantized
 
 class GraphModel(ExportedModel):
     form = "graph"
-    read_bytes: int | None = None  # of the file that it was read from
+    read_bytes: int | None = None  # the size of the file that it was read from
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class GraphModel(ExportedModel):
         qat_weights: GraphModel | None = None,
         device: str = "cpu",
     ) -> None:
-        """`module` has layer ids, and nobody edits it afterwards."""
+        """`module` must have layer ids, and must not be edited afterwards."""
         self.module = module
         self.provenance = provenance or Provenance(_precision(module))
         self.device = device
@@ -85,12 +85,12 @@ class GraphModel(ExportedModel):
         return self._as_copy(GraphModel(module, self.provenance, device=self.device))
 
     def _as_copy(self, other: GraphModel) -> GraphModel:
-        """A copy of this model gets its name map, and the size of its file."""
+        """Gives a copy of this model the same name map and file size."""
         other.name_map, other.read_bytes = self.name_map, self.read_bytes
         return other
 
     def program(self) -> ExportedProgram:
-        """What is saved. Its example input is saved too, so that is kept small."""
+        """The program to save. Its example input is saved too, so it is kept small."""
         module = with_observers_lowered(self.on("cpu").module)
         program = program_of(module, small_example=not self.provenance.guards)
         drop_history(program.graph_module)
@@ -107,7 +107,7 @@ class GraphModel(ExportedModel):
 
     def computes_as(self, other: Model) -> bool:
         if not isinstance(other, GraphModel) or other.module is self.module:
-            return other is self  # a copy is listed as a control
+            return other is self  # a copy is listed as a control, so it must really run
         ours, theirs = (
             (it.provenance.quantization_id, it.provenance.tuned_weights_id, it.inputs, it.device)
             for it in (self, other)
@@ -204,7 +204,7 @@ class GraphModel(ExportedModel):
         return self.provenance.to_json(self.size_bytes())
 
     def save_as_qat_weights(self, folder: Path) -> None:
-        """As the float weights beside a QAT model."""
+        """Saves this float model as the QAT weights that go beside a quantized model."""
         write_safetensors(self.program(), self.provenance_json(), folder / QAT_WEIGHTS_FILE)
 
     def write(self, path: Path, notes: Mapping[str, str] | None = None) -> Path:
@@ -243,5 +243,5 @@ def _precision(module: GraphModule) -> Precision:
         return "quantized"
     stored = (*module.named_parameters(), *module.named_buffers())
     if any(is_quantized(t) or (".weight." in f".{n}" and t.element_size() == 1) for n, t in stored):
-        return "quantized"  # by torchao's `quantize_`: its tensors, or the parts of those
+        return "quantized"  # torchao's `quantize_` made these tensors, or their parts
     return "fake_quantized" if rounding else "float"

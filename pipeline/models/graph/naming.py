@@ -30,13 +30,17 @@ from pipeline.models.source_lines import traced_line
 
 _LSTM_OUTPUTS = ("0", "1.0", "1.1")
 _REWRITE_WRAPPER = "pt2e.export_utils.WrapperModule"
-# What folding and conversion call a tensor in place of its own name.
+# The names that folding and conversion give to a tensor in place of its own.
 _LOST_NAME = re.compile(rf"^(_frozen_param|{FOLDED_PREFIX})|weight_bias$")
 _Call = tuple[tuple[Frame, ...], object]  # the module stack, and torch's id of the function call
 
 
 def name_layers(graph: Graph, stored: Mapping[Node, str], aliases: Mapping[str, str]) -> None:
-    """`stored` names the nodes that are weights. `aliases` maps a module's paths to its first."""
+    """Sets the layer id of each node.
+
+    `stored` has the names of the nodes that are weights. `aliases` maps a shared module's later
+    paths to its first.
+    """
     inputs = [node for node in graph.find_nodes(op="placeholder") if node not in stored]
     data = data_nodes(graph, inputs)
     calls = _function_calls(graph, stored, aliases)
@@ -64,13 +68,14 @@ def name_layers(graph: Graph, stored: Mapping[Node, str], aliases: Mapping[str, 
 
 
 def marked_outputs(graph: Graph) -> dict[tuple[Key, str], str]:
-    """Which op gives each layer output, noted before a pass that may split ops."""
+    """Notes which op gives each layer's output. Call it before a pass that may split ops."""
     layer_ids = ((layer_id_of(node), node) for node in graph.nodes)
     return {(s.key, s.output): op_name(node) for s, node in layer_ids if s and s.output is not None}
 
 
 def settle_outputs(graph: Graph, ops_before: Mapping[tuple[Key, str], str]) -> None:
-    """A split op leaves its layer id on every piece. Keep the output mark on the right one."""
+    """Keeps the output mark only on the right piece of a split op, since every piece inherits
+    it."""
     pieces: dict[tuple[Key, str], list[Node]] = defaultdict(list)
     for node in graph.nodes:
         layer_id = layer_id_of(node)
@@ -119,19 +124,23 @@ def _function_calls(
 
 
 def _module_stack(node: Node, stored: Mapping[Node, str]) -> dict[str, tuple[str, str]] | None:
-    """None for the nodes that torchao adds when it rewrites a graph: they are no layers."""
+    """The node's module stack, or None for a node that torchao added, which belongs to no layer."""
     stack = node.meta.get("nn_module_stack", {})
     if not any(str(type_name).endswith(_REWRITE_WRAPPER) for _, type_name in stack.values()):
         return stack
-    if op_kind(node) is Kind.BATCH_NORM:  # switching modes rewrites it, but not its buffers' names
+    # train() and eval() rewrite the node, but its buffers keep their names.
+    if op_kind(node) is Kind.BATCH_NORM:
         path = stored.get(arguments(node)["running_mean"], "").rpartition(".")[0]
         return {node.name: (path, "BatchNorm")}
     return None
 
 
 def _bypass_casts_of_inputs(nodes: list[Node]) -> None:
-    """A cast to the type that a tensor has already returns that tensor. Export then hands the cast
-    to later readers too, so a layer that begins with one would seem to give a second output."""
+    """Points later readers of a no-op cast back to the cast's input.
+
+    A cast to a tensor's own type returns that tensor. Export then gives the cast to later readers
+    too, so a layer that begins with one would seem to have a second output.
+    """
     for cast in (node for node in nodes[:-1] if op_name(node) == "to"):
         source = cast.all_input_nodes[0]
         given = source_of(source).meta.get("val")
@@ -202,7 +211,8 @@ def _parameters(
 
 
 def under_first_paths(module: GraphModule, aliases: Mapping[str, str]) -> GraphModule:
-    """A module that has two paths goes by its first, and export records whichever a call used.
+    """Renames each shared module to its first path, since export records whichever path a call
+    used.
 
     Returns a renamed copy, or the module itself if it uses none of the aliases.
     """

@@ -16,8 +16,8 @@ from pipeline.models.layer_graph import Kind
 from pipeline.models.naming import function_name, kind_of
 from pipeline.models.state import fake_quantizer_scale, is_quantizer
 
-FOLDED_PREFIX = "_folded_"  # of a stored tensor that stands in for a layer's own
-OFFSET_PREFIX = "_rounding_offset_"  # of one that is added to a weight or bias before rounding
+FOLDED_PREFIX = "_folded_"  # marks a stored tensor that replaces a layer's own
+OFFSET_PREFIX = "_rounding_offset_"  # marks a correction to a weight or bias
 
 
 def op_name(node: Node) -> str:
@@ -48,7 +48,8 @@ def mutates(node: Node) -> bool:
 
 
 def is_composite(op: Any) -> bool:
-    """Whether torch defines it by other ops. It may then return its input without saying so."""
+    """Whether torch defines the op by other ops. If so, it may return its input as an undeclared
+    alias."""
     return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
 
 
@@ -58,7 +59,7 @@ def writes_in_place(module: GraphModule) -> bool:
 
 
 def gives_tensors(node: Node) -> bool:
-    """False for size arithmetic, assertions and the parameters of a dynamic quantizer."""
+    """Whether a node yields data. Size arithmetic, assertions and dynamic scales do not."""
     origin = node.all_input_nodes[0] if node.target is operator.getitem else node
     if op_name(origin).startswith("choose_qparams"):
         return False
@@ -86,7 +87,8 @@ def is_quantizer_node(node: Node) -> bool:
 
 
 def is_offset(node: Node) -> bool:
-    """A correction of a weight or bias. It is part of the rounding, and goes when that does."""
+    """Whether the node corrects a weight or bias. It counts as a quantizer, and is removed with
+    them."""
     if node.target is not torch.ops.aten.add.Tensor or not isinstance(node.args[1], Node):
         return False
     return node.args[1].op == "get_attr" and str(node.args[1].target).startswith(OFFSET_PREFIX)
@@ -100,7 +102,7 @@ def source_of(node: Node) -> Node:
 
 
 def readers(node: Node) -> list[Node]:
-    """Users of a node's values, as opposed to its shape."""
+    """The nodes that read this node's values, and not just its shape."""
     return [
         user
         for user in node.users
@@ -120,7 +122,7 @@ def after_quantizer(node: Node) -> list[Node]:
 
 
 def scale_at(node: Node) -> Tensor | None:
-    """The scale of a dequantize or fake-quantize node, unless it is worked out at run time."""
+    """The scale of a dequantize or fake-quantize node, unless it is computed at run time."""
     if node.op == "call_module":
         return fake_quantizer_scale(_module_of(node))
     if not is_dequantize(node):
@@ -155,7 +157,7 @@ def data_nodes(graph: Graph, inputs: Iterable[Node]) -> set[Node]:
 
 
 def constant_nodes(graph: Graph) -> set[Node]:
-    """The nodes that can be worked out from stored tensors alone."""
+    """The nodes that can be computed from stored tensors alone."""
     constants: set[Node] = set()
     for node in graph.nodes:
         if node.op not in ("placeholder", "output") and constants.issuperset(node.all_input_nodes):
@@ -203,7 +205,7 @@ def differentiable_copy(target: Tensor, source: Tensor, *_: Any) -> Tensor:
 
 
 def store(module: GraphModule, reader: Node, name: str, value: Tensor, trains: bool = True) -> Node:
-    """A new stored tensor, since other layers may be tied to an old one."""
+    """Stores a new tensor and returns its node. An old one is never edited, as it may be tied."""
     target = name.replace(".", "_")
     while hasattr(module, target) and not getattr(module, target).equal(value):
         target += "_"

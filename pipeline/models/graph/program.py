@@ -1,4 +1,4 @@
-"""Moves between `ExportedProgram`s and the graph modules with layer ids that we work on."""
+"""Converts between `ExportedProgram`s and our graph modules, which have layer ids."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def is_exported_graph(module: nn.Module) -> bool:
 def module_from_program(
     program: ExportedProgram, aliases: Mapping[str, str] | None = None
 ) -> GraphModule:
-    """A module with layer ids and no in-place ops. It edits the program, which must be our own."""
+    """Makes a module with layer ids and no in-place ops. It edits the program, so pass a copy."""
     if not _has_layer_ids(program.graph):
         recompose(program.graph)
         if is_prepared(program.graph):
@@ -55,7 +55,7 @@ def module_from_program(
     _out_of_place(program.graph)
     program.graph_module.recompile()
     ops_before = marked_outputs(program.graph)
-    # Quantizers copy the tensors they touch, which would cut a later write through a view.
+    # Quantizers copy their input, which would break a later write through a view.
     if any(map(nodes.mutates, program.graph.nodes)):
         program = program.run_decompositions({})
     module = program.module(check_guards=False)
@@ -67,7 +67,7 @@ def module_from_program(
 
 
 def adopt_module(module: GraphModule) -> GraphModule:
-    """Our own copy, with layer ids, of a graph module that was made elsewhere."""
+    """Copies a graph module that was made elsewhere, and gives it layer ids."""
     module = copy.deepcopy(module)
     for node in module.graph.find_nodes(op="call_module", target="_guards_fn"):
         module.graph.erase_node(node)  # inputs are checked by `conform`, with a clearer message
@@ -84,20 +84,20 @@ def adopt_module(module: GraphModule) -> GraphModule:
 
 
 def program_of(module: GraphModule, small_example: bool = False) -> ExportedProgram:
-    """A new program that shares the module's tensors. It is traced only where it must be."""
+    """A new program that shares the module's tensors. It is traced again only if necessary."""
     if not can_lift(module):
         return traced_again(module)
     return lift(module, call_structure(module, list(examples_of(module, small_example))))
 
 
 def traced_again(module: GraphModule) -> ExportedProgram:
-    """With the same dynamic axes, and with shapes and guards that are worked out anew."""
+    """Exports the module again with the same dynamic axes, which recomputes shapes and guards."""
     examples = examples_of(module)
     return export(module, *call_structure(module, list(examples)), examples)
 
 
 def examples_of(module: GraphModule, small: bool = False) -> dict[Tensor, list[int]]:
-    """Zeros that stand in for each input, with its dynamic axes. `small` asks for two samples."""
+    """A tensor of zeros for each input, with its dynamic axes. With `small`, a batch of two."""
     examples = {}
     for node in module.graph.find_nodes(op="placeholder"):
         shape = node.meta["val"].shape
@@ -110,8 +110,11 @@ def examples_of(module: GraphModule, small: bool = False) -> dict[Tensor, list[i
 
 
 def drop_history(root: GraphModule) -> None:
-    """Stack traces would put this computer's paths into a saved file. The notes on earlier passes
-    would make its size depend on whether a stage came from the cache."""
+    """Removes stack traces and pass history from the nodes, before saving.
+
+    Stack traces would put this computer's paths into the file. The history would make its size
+    depend on whether a stage came from the cache.
+    """
     for module in root.modules():
         for node in module.graph.nodes if isinstance(module, GraphModule) else ():
             node.meta.pop("stack_trace", None)
@@ -122,13 +125,13 @@ def drop_history(root: GraphModule) -> None:
 
 
 def half_types(module: GraphModule) -> set[torch.dtype]:
-    """Those that its stored tensors have."""
+    """The half-precision types among the module's stored tensors."""
     stored = map(nodes.constant_value, module.graph.find_nodes(op="get_attr"))
     return {item.dtype for item in stored if isinstance(item, Tensor)}.intersection(_HALF)
 
 
 def in_float32(module: GraphModule) -> GraphModule:
-    """A copy in which all that was float16 or bfloat16 is float32: weights, inputs and casts."""
+    """A copy with every float16 or bfloat16 weight, input and cast changed to float32."""
     module = copy.deepcopy(module)
 
     def widened(item: Any) -> Any:
@@ -172,8 +175,10 @@ def is_dynamic(length: int | torch.SymInt) -> bool:
 
 
 def _keep_tensor_inputs(module: GraphModule) -> None:
-    """Numbers, flags and None keep the values that they were exported with. The data fills the
-    tensors, which become plain positional arguments."""
+    """Fixes the inputs that are not tensors at the values that they were exported with.
+
+    The tensor inputs, which the data supplies, become plain positional arguments.
+    """
     inputs = module.graph.find_nodes(op="placeholder")
     tensors = [node for node in inputs if nodes.gives_tensors(node)]
     if len(tensors) == len(inputs):
@@ -193,8 +198,10 @@ def _keep_tensor_inputs(module: GraphModule) -> None:
 
 
 def _drop_write_backs(graph: Graph) -> None:
-    """A model that changes its input or a buffer ends by copying the new value back. We never
-    keep such changes, and ONNX would get them as extra outputs."""
+    """Removes the final copies by which a model updates its input or a buffer.
+
+    We never keep such changes, and in ONNX they would become extra outputs.
+    """
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         if node.all_input_nodes[0].op in ("placeholder", "get_attr"):
             node.replace_all_uses_with(node.all_input_nodes[-1])
@@ -202,7 +209,7 @@ def _drop_write_backs(graph: Graph) -> None:
 
 
 def _out_of_place(graph: Graph) -> None:
-    """An in-place op on a tensor that nothing reads afterwards needs no tracing to be made pure."""
+    """Makes in-place ops pure without tracing, where nothing reads the overwritten tensor later."""
     position = {node: index for index, node in enumerate(graph.nodes)}
     for node in graph.nodes:
         name = nodes.op_name(node)
@@ -232,7 +239,7 @@ def _has_layer_ids(graph: Graph) -> bool:
 
 
 def _for_inference(graph: Graph) -> None:
-    """Drop dropout, and switch BatchNorm over: export writes the mode into the nodes."""
+    """Drops dropout and switches BatchNorm to eval mode. Export writes the mode into the nodes."""
     node: Node
     for node in list(graph.nodes):
         if nodes.is_quantizer_node(node) or node.op != "call_function":
@@ -241,7 +248,7 @@ def _for_inference(graph: Graph) -> None:
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
         elif node.target is torch.ops.aten.squeeze.default:
-            # Left open, it would also drop a batch axis of 1, which the next op does not expect.
+            # Without explicit axes it would also drop a batch axis of 1, and break the next op.
             shape = node.all_input_nodes[0].meta["val"].shape
             axes = [axis for axis, n in enumerate(shape) if not is_dynamic(n) and n == 1]
             node.target, node.args = torch.ops.aten.squeeze.dims, (node.args[0], axes)

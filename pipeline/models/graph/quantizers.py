@@ -26,7 +26,7 @@ _Fields = dict[str, Any]
 def read_quantizers(
     module: GraphModule, layer_graph: LayerGraph
 ) -> tuple[list[Quantizer], dict[Node, str]]:
-    """The quantizers, and the nodes of those that round activations by a fixed scale."""
+    """All quantizers, and the names of the static activation quantizers by node."""
     constants, names = nodes.constant_nodes(module.graph), weight_names(module)
     order = {key: position for position, key in enumerate(layer_graph.steps)}
     found: list[Quantizer] = []
@@ -51,7 +51,7 @@ def read_quantizers(
 
 
 def _starts_rounding(node: Node) -> bool:
-    """A dequantize counts where no quantize feeds it, as with a weight stored in integers."""
+    """Whether a quantizer starts here. A dequantize counts if it reads a stored integer weight."""
     if nodes.is_dequantize(node):
         return node.all_input_nodes[0].op == "get_attr"
     return nodes.is_quantizer_node(node) and not nodes.is_offset(node)
@@ -135,7 +135,8 @@ def with_weights_folded(module: GraphModule) -> GraphModule:
     for node in [node for node in module.graph.nodes if node in constants]:
         if nodes.is_quantize(node):
             name, trains = f"_frozen_param{next(numbers)}", False
-        elif nodes.is_offset(node) and not all(map(nodes.is_quantize, node.users)):  # a float bias
+        # The bias stays in float.
+        elif nodes.is_offset(node) and not all(map(nodes.is_quantize, node.users)):
             name, trains = f"{node.name}_corrected", True
         else:
             continue
@@ -146,7 +147,8 @@ def with_weights_folded(module: GraphModule) -> GraphModule:
 
 
 def without_quantizers(module: GraphModule, keep_weights: bool = False) -> GraphModule:
-    """The float graph under a fake-quantized one. A converted one must `keep_weights` rounded."""
+    """Removes the quantizers. A converted graph has no float weights, so it needs
+    `keep_weights`."""
     module = copy.deepcopy(module)
     kept = nodes.constant_nodes(module.graph) if keep_weights else set()
     quantizers = [n for n in module.graph.nodes if nodes.is_quantizer_node(n) and n not in kept]
@@ -158,7 +160,7 @@ def without_quantizers(module: GraphModule, keep_weights: bool = False) -> Graph
 
 
 def rounded_from(x: Tensor, axis: int) -> Tensor:
-    """To 8 bits and back, with one range for all the values along this axis and those after it."""
+    """Fake-quantizes to 8 bits, with one dynamic range over this axis and all later ones."""
     rows = x.flatten(axis)
     low, high = rows.amin(-1, keepdim=True).clamp(max=0), rows.amax(-1, keepdim=True).clamp(min=0)
     gain = torch.where(high > low, 255 / (high - low), 1)

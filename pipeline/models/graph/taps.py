@@ -1,4 +1,4 @@
-"""Runs a graph node by node: to keep or replace its tensors, or each node in its layer's scope."""
+"""Runs a graph node by node, to read or replace its tensors or to attribute nodes to layers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from pipeline.models.state import to_cpu
 
 
 class Tapper(Interpreter):
-    """`readers` names the quantizers whose inputs it keeps too."""
+    """Keeps and replaces layer outputs. It also keeps the inputs of the quantizers in `readers`."""
 
     def __init__(
         self,
@@ -83,9 +83,10 @@ def _converts(node: Node) -> bool:
 
 
 def _owner(node: Node) -> tuple[Member, ...]:
-    """Rounding goes to the layer that wrote the tensor, and dequantizing to the first to read it.
+    """The layer that a node's time belongs to.
 
-    At the model's inputs and outputs, and for weights, there is only one of the two.
+    Quantizing belongs to the layer that wrote the tensor, and dequantizing to its first reader. At
+    the model's inputs and outputs, and for weights, only one of those two exists.
     """
     if not _converts(node):
         layer_id = layer_id_of(node)
@@ -106,12 +107,12 @@ def _readers(node: Node) -> Iterator[Node]:
 
 
 def quick_form(target: Any) -> Callable[..., Any]:
-    """The target itself, unless there is a quicker one that gives the same bit for bit."""
+    """A faster function that gives bit-identical results, or else the target itself."""
     return _QUICK.get(str(target), target) if isinstance(target, torch._ops.OpOverload) else target
 
 
 def _quantize(x: Tensor, scale: Any, zero_point: Any, *rest: Any) -> Tensor:
-    """Per tensor, or per channel where an axis comes first in `rest`."""
+    """Quantizes per tensor, or per channel if `rest` starts with an axis."""
     *axis, low, high, dtype = rest
     gain = 1.0 / scale
     if axis:
@@ -134,7 +135,7 @@ def _dequantize_channels(
 
 
 def _max_pool(x: Tensor, *arguments: Any) -> Tensor:
-    """Only with the channels last is torch's kernel vectorised, which pays for two copies."""
+    """Pools in channels-last layout. Only that kernel is vectorised, which outweighs two copies."""
     if not (x.ndim == 4 and x.is_cpu and x.is_contiguous()):
         return torch.max_pool2d(x, *arguments)
     pooled = torch.max_pool2d(x.contiguous(memory_format=torch.channels_last), *arguments)

@@ -1,4 +1,4 @@
-"""Finds what, in the JSON of a saved graph, torch would run as code.
+"""Finds anything in a saved graph's JSON that torch would run as code.
 
 torch evaluates shape expressions, imports the modules that a container names, calls whichever
 function a node names, and writes names into the Python source of `forward`.
@@ -20,14 +20,14 @@ _OPERATOR = re.compile(
     r"\.(?!(from_file|save)\.)\w+\.[A-Za-z]\w*"
     r"|torch\.ops\.export\.access_subclass_inner_tensor\.default"  # reads a torchao weight's parts
 )
-# torch's verifier narrows `_operator` and `math` to arithmetic before anything runs.
+# torch's verifier limits `_operator` and `math` to arithmetic before anything runs.
 _FUNCTION = re.compile(
     r"(_operator|math)\.[a-z]\w*|torch\._?sym_\w+|torch\.ops\.higher_order\."
     r"(cond|while_loop|map_impl|scan|associative_scan|wrap_with_(set_grad_enabled|autocast))"
 )
 _WORD = re.compile(r"\w*")
 _INPUT_KEY = re.compile(r"[\w .\-/]*")
-_PATH = re.compile(r"[^\"'\\\x00-\x1f]*")  # of a module or a tensor: it is written between quotes
+_PATH = re.compile(r"[^\"'\\\x00-\x1f]*")  # a module's or tensor's path, which torch puts in quotes
 _OTHER = re.compile(r"[\w.+<=-]*")
 _SYMBOL = re.compile(r"[a-z]{1,3}\d+|true|false|oo|int_oo")
 _PATTERNS = {
@@ -35,14 +35,14 @@ _PATTERNS = {
     **dict.fromkeys(("name", "as_name", "forward_arg_names"), _WORD),
     **dict.fromkeys(("fqn", "parameter_name", "buffer_name", "tensor_constant_name"), _PATH),
 }
-# Never run: notes, text that is quoted where it is used, and guards, which we parse ourselves.
+# These never run: metadata, strings that are quoted where used, and guards, which we parse.
 _INERT = ("metadata", "as_string", "as_strings", "guards_code")
-# With the `*_values` tables: mappings whose keys the file chooses, so that they are no fields.
+# In these mappings and the `*_values` tables the file chooses the keys, so keys are checked too.
 _BY_NAME = ("as_string_to_argument", "range_constraints", "treespec_namedtuple_fields")
 
 
 def code_in(item: Any, key: str = "") -> Iterator[str]:
-    """Each piece of text that is not known to be plain data."""
+    """Yields each piece of text that is not known to be plain data."""
     if isinstance(item, dict):
         if key == "nodes" and not _is_operator(item["target"]):
             yield item["target"]
@@ -95,7 +95,8 @@ def _is_arithmetic(node: ast.expr) -> bool:
 
 
 def _is_plain_container(spec: dict[str, Any], is_input: bool) -> bool:
-    """An enum or a defaultdict is read by importing a module, and its context holds a mapping."""
+    """Rejects enums and defaultdicts, which torch loads by importing the module in their
+    context."""
     context = spec["context"]
     if spec["type"] != "collections.namedtuple":  # its context is a registered name
         context = json.loads(context) if isinstance(context, str) else context

@@ -47,7 +47,8 @@ def weight_names(module: GraphModule) -> dict[tuple[Node, Node], str]:
     for node in module.graph.find_nodes(op="get_attr"):
         for use in uses(node):
             is_factors = nodes.op_name(use[1]) == "mul" and not layer_id_of(use[1])
-            is_renamed = is_factors and str(node.target).startswith("_frozen")  # by conversion
+            # Conversion renamed it.
+            is_renamed = is_factors and str(node.target).startswith("_frozen")
             names.setdefault(use, f"{FACTORS}_{use[1].name}" if is_renamed else str(node.target))
     return names
 
@@ -61,7 +62,7 @@ def _name_by_layer(node: Node, role: str) -> str | None:
         return None
     given, layer = nodes.arguments(node).get(role), layer_id.members[0].layer
     stored = nodes.source_of(given) if given else None
-    # A tied tensor is stored under just one of its names, and a converted one under none.
+    # A tied tensor is stored under only one of its names, and a converted one under none.
     is_elsewhere = (
         stored and stored.op == "get_attr" and not str(stored.target).startswith(f"{layer}.")
     )
@@ -69,9 +70,10 @@ def _name_by_layer(node: Node, role: str) -> str | None:
 
 
 def uses(node: Node) -> Iterator[tuple[Node, Node]]:
-    """Each op that reads a tensor, with the node that hands it over after any quantizers."""
+    """Yields (giver, reader) for each op that reads a tensor. The giver is the last quantizer, if
+    any."""
     for user in node.users:
         if not nodes.is_quantizer_node(user):
             yield node, user
-        elif user.args[0] is node:  # and not the quantizer's own scale
+        elif user.args[0] is node:  # the tensor is the quantizer's input, not its scale
             yield from uses(user)

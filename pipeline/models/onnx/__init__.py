@@ -1,1 +1,1 @@
-"""The ONNX form: a file that onnxruntime runs, seen through extra outputs."""
+"""The ONNX form: a file that a runtime runs, observed by adding graph outputs."""

@@ -22,7 +22,7 @@ from pipeline.core import scratch
 from pipeline.core.errors import InputError, describe
 from pipeline.models.onnx.ops import is_quantizer
 
-# Each session gets a copy of what a protobuf holds. Larger side files are read from disk in place.
+# Each session copies the tensors inside a protobuf, so larger side files stay on disk.
 MAX_BYTES_HELD = 2**27
 _SMALL_BYTES = 1024  # onnxruntime infers shapes only from tensors that the protobuf holds
 _CALL = "quantscope.call"
@@ -31,12 +31,13 @@ _CALL = "quantscope.call"
 @dataclass(frozen=True)
 class OnnxFile:
     proto: onnx.ModelProto
-    # Set while some tensors are still in side files, which the proto names from this path's folder.
+    # Set while some tensors are still in side files. The proto names them relative to this path's
+    # folder.
     path: Path | None = None
     side_files: tuple[Path, ...] = ()
-    read_bytes: int | None = None  # of the files that it was read from
+    read_bytes: int | None = None  # the size of the files that it was read from
     source: Path | None = None  # the file that it was read from, while `path` is set
-    folder: object = None  # a temporary one that holds the side files
+    folder: object = None  # a temporary folder that holds the side files
     read_at: tuple[int, ...] = ()  # when each side file was last written, while `path` is set
 
     @classmethod
@@ -65,7 +66,8 @@ class OnnxFile:
     def spilled(
         cls, model: ir.Model, to_proto: Callable[[ir.Model], onnx.ModelProto] = ir.to_proto
     ) -> OnnxFile:
-        """Moves its tensors one by one to a temporary folder, which lasts as long as it is used."""
+        """Moves a large model's tensors to a temporary folder, which lives as long as the
+        result."""
         stored = (it.const_value for own in model.graphs() for it in own.initializers.values())
         if sum(it.nbytes for it in stored if it is not None) <= MAX_BYTES_HELD:
             return cls(to_proto(model))
@@ -85,39 +87,40 @@ class OnnxFile:
         return cls(_inlined(proto))
 
     def require_unchanged(self) -> None:
-        """Another model's weights may well fit this graph."""
+        """Refuses side files that have changed, since another model's weights may fit this
+        graph."""
         for file, time in zip(self.side_files, self.read_at, strict=False):
             if not file.is_file() or file.stat().st_mtime_ns != time:
-                raise InputError(f"{file} has changed since its model was loaded. Load it anew.")
+                raise InputError(f"{file} has changed since its model was loaded. Load it again.")
 
     def disk_bytes(self) -> int:
-        """Of the files that it was read from, or that `write` would make."""
+        """The size of the files that it was read from, or that `write` would create."""
         beside = self.side_files if self.path is not None else ()
         return self.read_bytes or self.proto.ByteSize() + sum(it.stat().st_size for it in beside)
 
     def __getstate__(self) -> dict[str, object]:
-        """The folder stays with the process that made it."""
+        """Leaves out the temporary folder, which belongs to the process that made it."""
         return vars(self) | {"folder": None}
 
     def __deepcopy__(self, _: object) -> OnnxFile:
         return replace(self, proto=copy.deepcopy(self.proto))
 
     def editable(self) -> ir.Model:
-        """A graph of its own that shares the stored tensors."""
+        """A new graph that can be edited. It shares the stored tensors."""
         try:
             model = ir.from_proto(self.proto)
-            model.graph.sort()  # onnxruntime takes nodes in any order, and its tools rely on that
+            model.graph.sort()  # onnxruntime accepts unsorted nodes, and its tools write them
         except (ir.serde.SerdeError, ValueError) as error:
             cause: BaseException = error
             while cause.__cause__ is not None:
                 cause = cause.__cause__
-            raise InputError(f"the ONNX graph is not valid: {cause}. Export it anew.") from error
+            raise InputError(f"the ONNX graph is not valid: {cause}. Export it again.") from error
         if self.path is not None:
             ir.external_data.set_base_dir(model.graph, self.path.parent)
         return model
 
     def sha256(self) -> str:
-        """Of the graph and all its tensors, wherever they are kept."""
+        """The hash of the graph and all its tensors, including those in side files."""
         digest = hashlib.sha256(self.proto.SerializeToString(deterministic=True))
         for side_file in self.side_files if self.path is not None else ():
             with side_file.open("rb") as file:
@@ -125,7 +128,7 @@ class OnnxFile:
         return digest.hexdigest()
 
     def outline(self) -> str:
-        """Tells one graph from another, without reading the weights."""
+        """A hash of the nodes alone, which identifies the graph without reading the weights."""
         steps = [(node.name, node.op_type, *node.output) for node in self.proto.graph.node]
         return hashlib.sha256(repr(steps).encode()).hexdigest()[:24]
 
@@ -148,10 +151,13 @@ class OnnxFile:
 
 
 def _free_names(model: Path, own: Collection[Path]) -> Iterator[Path]:
-    """For side files. A file that is there may serve a model that was renamed, so it is taken only
-    if it is the one to be written, or belongs to the model that this one replaces."""
+    """Yields names that are safe to write side files to.
+
+    An existing file may belong to a model that was renamed. So its name is used only if it is the
+    very file being written, or belongs to the model that is being replaced.
+    """
     replaced: Collection[Path] = ()
-    with suppress(Exception):  # there is none, or it is no model
+    with suppress(Exception):  # there is no such file, or it is not a model
         old = _locations(onnx.load(model, format="protobuf", load_external_data=False))
         replaced = {model.parent / entry.value for entry in old}
     for number in itertools.count():
@@ -162,9 +168,9 @@ def _free_names(model: Path, own: Collection[Path]) -> Iterator[Path]:
 
 
 def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """Without local functions, which would hide their weights and quantizers.
+    """Inlines local functions, which would hide their weights and quantizers.
 
-    The last operator of each call takes the call's name, and those before it a number too.
+    The last operator of each call takes the call's name. The earlier ones get a number as well.
     """
     if not proto.functions:
         return proto
@@ -191,8 +197,11 @@ def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _follow_links(proto: onnx.ModelProto, model: Path) -> Path:
-    """onnxruntime refuses a link that leaves the model's folder, and the Hugging Face cache
-    consists of them. So the proto names the files themselves, from the folder that holds them."""
+    """Makes the proto name the real side files, and returns the path that they are relative to.
+
+    onnxruntime refuses a link that leaves the model's folder, and the Hugging Face cache consists
+    of such links.
+    """
     entries = list(_locations(proto))
     stored = [(model.parent / entry.value).resolve() for entry in entries]
     folder = Path(os.path.commonpath([file.parent for file in stored]))

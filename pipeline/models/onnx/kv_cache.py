@@ -18,7 +18,7 @@ TOKENS, MASK, POSITIONS = "input_ids", "attention_mask", "position_ids"
 PAD_RIGHT = "this attention needs each text at the start of its row: pad the data on the right."
 _PAST = re.compile(r"past_key_values(\.\d+\.(?:key|value))")
 
-# By the name of the input that takes it: (samples, heads, tokens, values of a head).
+# Maps each cache input's name to a tensor of shape (samples, heads, tokens, head size).
 Past = Mapping[str, Tensor]
 
 
@@ -30,7 +30,7 @@ def cache_names(graph: ir.Graph) -> dict[str, str]:
 
 
 def has_grouped_attention(proto: onnx.ModelProto) -> bool:
-    """That operator updates its cache in place, and reads from the mask only each text's length."""
+    """Whether it uses GroupQueryAttention, which reads only each text's length from the mask."""
     return any(node.op_type == "GroupQueryAttention" for node in proto.graph.node)
 
 
@@ -39,8 +39,10 @@ def is_right_padded(mask: Tensor) -> bool:
 
 
 def unmasked(batch: Batch) -> Batch:
-    """For that operator, whose results at masked places are arbitrary. No token of a text sees the
-    padding after it anyway."""
+    """Sets the mask to ones, since GroupQueryAttention gives arbitrary results at masked positions.
+
+    That is safe, because no token attends to the padding after it.
+    """
     given = dict(batch.named)
     if not is_right_padded(given[MASK]):
         raise InputError(PAD_RIGHT)
@@ -49,9 +51,9 @@ def unmasked(batch: Batch) -> Batch:
 
 
 def completed(batch: Batch, specs: Sequence[InputSpec], past: Past | None = None) -> Batch:
-    """With the mask, positions and cache that a language model takes, where the batch has none.
+    """Adds the mask, positions and cache that a language model takes, if the batch has none.
 
-    Without a `past`, its tokens are the first of their texts.
+    Without a `past`, the tokens are the first of their texts.
     """
     given = batch.named or ({TOKENS: batch.inputs[0]} if len(batch.inputs) == 1 else {})
     missing = [spec for spec in specs if spec.name not in given]
@@ -61,7 +63,7 @@ def completed(batch: Batch, specs: Sequence[InputSpec], past: Past | None = None
     before = next((it.shape[2] for name, it in given.items() if _PAST.fullmatch(name)), 0)
     mask = given.get(MASK, torch.ones(samples, before + count, dtype=torch.int64))
     known = {MASK: mask, POSITIONS: (mask.cumsum(1) - 1).relu()[:, -count:]}
-    known["use_cache_branch"] = torch.tensor([before > 0])  # of optimum's merged decoders
+    known["use_cache_branch"] = torch.tensor([before > 0])  # for optimum's merged decoders
     for spec in (spec for spec in missing if spec.name not in given):
         if _PAST.fullmatch(spec.name):
             given[spec.name] = _empty(spec, samples)
@@ -76,6 +78,7 @@ def _empty(spec: InputSpec, samples: int) -> Tensor:
     if heads is None or width is None or tokens is not None:
         raise InputError(
             f"the cache '{spec.name}' must have the shape [batch, heads, any length, head size], "
-            "with the heads and their size stated. Export the model anew, with a cache that grows."
+            "with fixed numbers for the heads and their size. Export the model again, with a "
+            "cache that grows."
         )
     return torch.zeros(samples, heads, 0, width, dtype=spec.dtype)

@@ -1,4 +1,5 @@
-"""Reads the layer graph of an ONNX file, and finds the tensors that can be tapped without harm."""
+"""Reads the layer graph of an ONNX file, and finds tensors that can be read without side
+effects."""
 
 from __future__ import annotations
 
@@ -28,7 +29,7 @@ class TapPoint:
     name: str
     qparams: QuantParams | None
     copies: tuple[TapPoint, ...] = ()  # some tools give each reader a quantizer of its own
-    part: nodes.Part | None = None  # of its last axis
+    part: nodes.Part | None = None  # set if the layer is only a part of the last axis
 
 
 def read_layer_graph(
@@ -36,7 +37,8 @@ def read_layer_graph(
 ) -> tuple[LayerGraph, dict[Tap, TapPoint]]:
     builder = LayerGraphBuilder()
     points: dict[Tap, TapPoint] = {}
-    # A language model's cache and mask, and what is made of them alone, belong to no layer.
+    # A language model's cache and mask belong to no layer, nor does anything computed only from
+    # them.
     cache = cache_names(graph)
     idle = {value for value in graph.inputs if cache and value.name in (*cache, MASK)}
     idle |= {it for it in graph.outputs if it.name in cache.values() and not it.uses()}
@@ -83,7 +85,8 @@ def _tap_point(value: ir.Value) -> TapPoint:
 
 
 def _round_alike(users: Sequence[ir.Node]) -> bool:
-    """Whether all are quantizers, and either equal or all doing a ReLU's work."""
+    """Whether all users are quantizers that are equal, or whose ranges all start at zero (a
+    ReLU)."""
     if any(user.op_type != ops.QUANTIZE for user in users):
         return False
     if len(users) == 1:

@@ -26,9 +26,9 @@ def count_macs(
     output: Shape | None,
     attributes: Mapping[str, Any] | None = None,
 ) -> int:
-    """`op_type` and `inputs` are the float operator's (see `onnx.ops.plain_op` and `operands`).
+    """Counts MACs from the float operator's type and input shapes (see `ops.plain_op`).
 
-    A shape is None where it is not known. Only Einsum needs its attributes.
+    An unknown shape is None. Only Einsum needs its attributes.
     """
     if op_type not in OPS_WITH_MACS:
         return 0

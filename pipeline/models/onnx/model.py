@@ -59,11 +59,12 @@ _LARGE_BYTES, _LARGE_DECODER_BYTES = 2**30, 2**28
 
 @dataclass
 class _Named:
-    """A graph whose nodes carry their layer ids, and what is read from it once."""
+    """A graph whose nodes have layer ids, with cached results of reading it."""
 
     graph: ir.Graph
     output_paths: list[str]
-    sources: Mapping[Key, str] = field(default_factory=dict)  # lines that the file does not hold
+    # Source lines that are not in the file.
+    sources: Mapping[Key, str] = field(default_factory=dict)
     weight_names: Mapping[str, bool] | None = None
     written: ir.Graph | None = None
 
@@ -92,7 +93,7 @@ class OnnxModel(ExportedModel):
     form, suffix = "onnx", ".onnx"
     taps_recompile = True
     may_lack_relus = True
-    read_from: Path | None = None  # its preprocessing may lie beside that
+    read_from: Path | None = None  # preprocessing files may lie beside this path
 
     def __init__(
         self,
@@ -107,13 +108,13 @@ class OnnxModel(ExportedModel):
         self._raised = graph = raised(self._as_written)
         _require_tensors(graph)
         self.inputs = [_input_spec(value) for value in nodes.real_inputs(graph)]
-        self.cache_names = cache_names(graph)  # empty but for a language model
+        self.cache_names = cache_names(graph)  # empty except for a language model
         quantized = any(map(ops.involves_quantization, graph.all_nodes()))
         self._notes = _own_notes(self.proto, quantized)
         self.provenance = provenance or Provenance(
             "quantized" if quantized else "float", cut=_noted_cut(self.proto)
         )
-        self.source_lines = sources or {}  # of our own export, whose file does not hold them
+        self.source_lines = sources or {}  # our export keeps these out of the file
         self._qat_weights = qat_weights
         self._backend = cast("FileRuntime", built_in("onnxruntime"))
         if self._notes:
@@ -128,12 +129,12 @@ class OnnxModel(ExportedModel):
 
     @property
     def graph(self) -> ir.Graph:
-        """As analyses read it, with every quantized weight behind a DequantizeLinear."""
+        """The graph that analyses read, with every quantized weight behind a DequantizeLinear."""
         return self._named.graph
 
     @property
     def written_graph(self) -> ir.Graph:
-        """Node for node as in the file, with layer ids."""
+        """The graph exactly as it is in the file, with layer ids added."""
         if self._raised is self._as_written:
             return self.graph
         if self._named.written is None:
@@ -162,7 +163,7 @@ class OnnxModel(ExportedModel):
         if self.names_are_inferred:
             guide = self._guide_among(others, batch)
             named._named = _Named(*name_layers(self.file, guide, self.name_map))
-        named.name_map = NameMap()  # the layer ids have taken it in
+        named.name_map = NameMap()  # the layer ids include the renaming now
         return named
 
     def output_name(self, path: str) -> str:
@@ -186,7 +187,7 @@ class OnnxModel(ExportedModel):
         }
 
     def read_tensors(self, batch: Batch, names: Sequence[str]) -> list[Tensor]:
-        """Tensors of the graph for a batch, as they are stored."""
+        """Runs a batch and returns the named graph tensors, without dequantizing them."""
         return self._tapper.run(
             self.feed(batch, fill=False), [TapPoint(name, None) for name in names]
         )[0]
@@ -197,14 +198,15 @@ class OnnxModel(ExportedModel):
         return super().flat_inputs(completed(batch, self.inputs) if self.cache_names else batch)
 
     def step(self, tokens: Tensor, past: Past | None = None) -> tuple[Tensor, Past]:
-        """A language model's logits for tokens that follow the `past`, and the cache with them."""
+        """Runs a language model on tokens that follow `past`. Returns the logits and the new
+        cache."""
         batch = completed(Batch((tokens,), (TOKENS,)), self.inputs, past)
         results = self._results(self._tapper.run(self.feed(batch, fill=False))[1])
         cache = {name: results.pop(present) for name, present in self.cache_names.items()}
         return results.get("logits", next(iter(results.values()))), cache
 
     def feed(self, batch: Batch, fill: bool = True) -> dict[str, np.ndarray]:
-        """A session's inputs for a batch, filled up to the file's batch size if that is fixed."""
+        """A session's inputs for a batch, padded to the file's batch size if that is fixed."""
         batch = Filling.of(batch, self.fixed_batch_size).fill(batch) if fill else batch
         tensors = zip(self.inputs, self.flat_inputs(batch), strict=True)
         return {spec.name: tensor.contiguous().numpy() for spec, tensor in tensors}
@@ -212,7 +214,7 @@ class OnnxModel(ExportedModel):
     def weights(self) -> dict[str, Weight]:
         self.file.require_unchanged()
         if self.is_large:
-            self.unload()  # an idle session holds them all
+            self.unload()  # an idle session holds a copy of all the weights
         return dict(self.stored_weights())
 
     def stored_weights(self) -> dict[str, OnnxWeight]:
@@ -232,8 +234,11 @@ class OnnxModel(ExportedModel):
 
     @property
     def is_large(self) -> bool:
-        """Whether memory counts for more than the time that it takes to start a session anew.
-        A language model's window of text takes longer than that."""
+        """Whether saving memory matters more than the time that it takes to restart a session.
+
+        The limit is lower for a language model, since one window of text takes longer than a
+        restart.
+        """
         return self.size_bytes() > (_LARGE_DECODER_BYTES if self.cache_names else _LARGE_BYTES)
 
     def file_bytes(self) -> int:
@@ -249,15 +254,16 @@ class OnnxModel(ExportedModel):
         self.require_device(device)
         moved = self._without("_tapper")
         moved.device = device
-        moved.load()  # only a session shows whether the device takes it
+        moved.load()  # only starting a session shows whether the device can run it
         return moved
 
     def load(self) -> None:
-        """Ahead of the first run. Raises InputError if its runtime does not take it."""
+        """Starts the session before the first run. Raises InputError if the runtime refuses the
+        model."""
         self._tapper.load()
 
     def unload(self) -> None:
-        """Ends its sessions, which its copies share. The next run starts one again."""
+        """Closes its sessions, which its copies share. The next run starts a new one."""
         self._tapper.unload()
 
     def with_runtime(self, runtime: Runtime) -> Self:
@@ -268,15 +274,17 @@ class OnnxModel(ExportedModel):
         return changed
 
     def require_onnx(self, work: str) -> None:
-        """Raises InputError where the graph only describes a file of another format."""
+        """Raises InputError if the graph is only a view of a file in another format."""
 
     def on_onnxruntime(self) -> Self:
-        """Which tells what the file means. Options that it has there already are kept."""
+        """This model on onnxruntime, the reference for what a file means. Its options there are
+        kept."""
         self.require_onnx("onnxruntime")
         return self if self.runtime == "onnxruntime" else self.with_runtime(built_in("onnxruntime"))
 
     def simulation(self) -> OnnxModel:
-        """No integer kernel runs that the file does not name, so none saturates."""
+        """The model with graph optimisation off, so that no fused integer kernel runs or
+        saturates."""
         plain = self.with_runtime(built_in("onnxruntime"))._without("_tapper")
         plain.device = "cpu"
         return plain.with_options(session_options={"graph_optimization_level": "disable"})
@@ -294,7 +302,7 @@ class OnnxModel(ExportedModel):
         return joined
 
     def also_fitted_on(self, digests: Collection[bytes]) -> OnnxModel:
-        """Our own export, with more samples on record, in its file too."""
+        """A copy of our own export that also records these samples, in its file's metadata too."""
         provenance = replace(self.provenance, fitted_on=self.provenance.fitted_on | set(digests))
         proto = copy.deepcopy(self.proto)
         notes = self._notes | {PROVENANCE_KEY: provenance.to_json(self.size_bytes())}
@@ -304,7 +312,7 @@ class OnnxModel(ExportedModel):
         return noted.with_runtime(self.backend)
 
     def save(self, folder: Path | str) -> Path:
-        """Into a folder, or as the file that a path with its `suffix` names."""
+        """Saves into a folder, or to a path that ends in `suffix`. Returns the file's path."""
         path = self._file_to_save(folder, self.suffix)
         if self._qat_weights is not None:
             self._qat_weights.save_as_qat_weights(path.parent)
@@ -312,7 +320,7 @@ class OnnxModel(ExportedModel):
 
     @cached_property
     def _named(self) -> _Named:
-        """Of a file that another tool wrote, by the traces that it holds itself."""
+        """Names the layers of another tool's file, from the hints in the file alone."""
         return _Named(*name_layers(self.file, Guide(), self.name_map))
 
     @cached_property
@@ -327,7 +335,8 @@ class OnnxModel(ExportedModel):
         return other
 
     def _guide_among(self, others: Sequence[Model], batch: Batch) -> Guide:
-        """A file that shares this one's node names tells most; after it, the first model."""
+        """Picks the model to take names from: a file with the same node names, or else the
+        first."""
         files = [it for it in others if isinstance(it, OnnxModel) and not it.name_map]
         for other in () if self.name_map else files:
             if other._notes.get(NAMED_AFTER_KEY) == self.file.outline():
@@ -339,7 +348,7 @@ class OnnxModel(ExportedModel):
 
     def _trace(self, batch: Batch, taps: Collection[Tap], forced: Mapping[Tap, Tensor]) -> Trace:
         points = self._named.structure[1] if taps or forced else {}
-        pieces: dict[str, list[Tap]] = {}  # of linears that are joined side by side
+        pieces: dict[str, list[Tap]] = {}  # groups the linears that are concatenated
         for tap in sorted(forced, key=lambda tap: points[tap].part or ()):
             name = points[tap].name if points[tap].part else repr(tap)
             pieces.setdefault(name, []).append(tap)

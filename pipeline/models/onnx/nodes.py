@@ -15,21 +15,21 @@ from pipeline.models.onnx import ops
 from pipeline.models.onnx.kv_cache import cache_names
 
 OUTPUTS_KEY = "quantscope.outputs"  # on a node: {position of its output: the layer's output path}
-# On the nodes of linears that are joined side by side: each member's share of the outputs.
+# On the nodes of concatenated linears: each member's share of the outputs.
 SHARES_KEY = "quantscope.shares"
 COVERS_KEY = "quantscope.covers"  # the operators of another format that a node describes
 WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 class Part(NamedTuple):
-    """Of an axis that is counted in `total` equal pieces."""
+    """A slice of an axis that is divided into `total` equal pieces."""
 
     start: int
     size: int
     total: int
 
     def of(self, tensor: Tensor, axis: int) -> Tensor:
-        """An axis that only broadcasts stays as it is."""
+        """This slice of the tensor. An axis that only broadcasts stays as it is."""
         piece = tensor.shape[axis] // self.total
         return tensor.narrow(axis, self.start * piece, self.size * piece) if piece else tensor
 
@@ -43,7 +43,7 @@ def has_quantized_weights(node: ir.Node) -> bool:
 
 
 def readers(value: ir.Value) -> list[ir.Node]:
-    """Users of a tensor's values, as opposed to its shape."""
+    """The nodes that read a tensor's values, and not just its shape."""
     return [node for node in value.consumers() if node.op_type not in ops.SHAPE_READERS]
 
 
@@ -52,7 +52,7 @@ def real_inputs(graph: ir.Graph) -> list[ir.Value]:
 
 
 def real_outputs(graph: ir.Graph) -> list[ir.Value]:
-    """A language model's cache is its state, and no result."""
+    """The graph's outputs without a language model's cache, which is state and not a result."""
     cache = set(cache_names(graph).values())
     return [value for value in graph.outputs if value.name not in cache]
 
@@ -71,7 +71,7 @@ def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
 
 
 def inner_nodes(node: ir.Node) -> list[ir.Node]:
-    """Those of its subgraphs, at any depth."""
+    """The nodes of a node's subgraphs, at any depth."""
     return [part for own in subgraphs(node) for graph in all_graphs(own) for part in graph]
 
 
@@ -94,14 +94,14 @@ def data_nodes(
 
 
 def layer_id_of(node: ir.Node) -> LayerId:
-    """A node that belongs to no layer stands for itself, under its own name."""
+    """A node's layer id. A node that belongs to no layer is its own layer, under its own name."""
     if LAYER_ID_KEY in node.metadata_props:
         return parse_layer_id(node.metadata_props[LAYER_ID_KEY])
     return LayerId((Member(node.name or str(node.outputs[0].name), 0, node.op_type, Kind.OTHER),))
 
 
 def parts_of(node: ir.Node) -> list[tuple[LayerId, Part | None]]:
-    """Its layer, or each of the linears that it computes at once, with its part of the outputs."""
+    """The node's layer or, for concatenated linears, each of them with its part of the outputs."""
     whole, shares = layer_id_of(node), json.loads(node.metadata_props.get(SHARES_KEY, "[]"))
     if not shares:
         return [(whole, None)]
@@ -115,6 +115,6 @@ def parts_of(node: ir.Node) -> list[tuple[LayerId, Part | None]]:
 
 
 def layer_outputs(node: ir.Node) -> dict[str, ir.Value]:
-    """Those of a node's outputs that its layer returns, by path."""
+    """The node's outputs that its layer returns, by path."""
     marks = json.loads(node.metadata_props.get(OUTPUTS_KEY, "{}"))
     return {path: node.outputs[int(position)] for position, path in marks.items()}

@@ -12,16 +12,16 @@ QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 DYNAMIC_QUANTIZE = "DynamicQuantizeLinear"
 QUANTIZERS = (QUANTIZE, DEQUANTIZE, DYNAMIC_QUANTIZE)
 SHAPE_READERS = ("Shape", "Size")
-UNSCALED = ("ConvInteger", "MatMulInteger")  # a Mul further on applies the scales
+UNSCALED = ("ConvInteger", "MatMulInteger")  # a later Mul applies the scales
 
 
 class Operand(NamedTuple):
-    """An input as the float operator would take it, with the parameters that give it meaning."""
+    """An input of the equivalent float operator, with its scale and zero point."""
 
     value: ir.Value | None
     scale: ir.Value | None = None
     zero_point: ir.Value | None = None
-    axis: int = 1  # that a vector of scales runs along
+    axis: int = 1  # the axis that a vector of scales runs along
 
 
 class Rescaling(NamedTuple):
@@ -38,7 +38,7 @@ class _Layout:
 
     plain: str
     operands: tuple[tuple[int | None, ...], ...] = ()
-    result: int | None = None  # of the output's scale; its zero point follows
+    result: int | None = None  # the position of the output's scale. Its zero point follows
 
 
 _UNARY = ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool", "ReduceMean")
@@ -60,7 +60,7 @@ _LAYOUTS = {
     "MatMulBnb4": _Layout("MatMul", ((0,), (1, 2))),
     "GatherBlockQuantized": _Layout("Gather", ((0, 2, 3), (1,))),
 }
-# They take floats, and unpack the weight at this position among the float operator's inputs.
+# These take float inputs, and unpack the weight at this position of the float operator's inputs.
 PACKED_WEIGHTS = {"MatMulNBits": 1, "MatMulBnb4": 1, "GatherBlockQuantized": 0}
 _QUANTIZED_WORDS = ("Quantize", "Dequantize", "QLinear", "QAttention", "QEmbed", "QOrdered")
 
@@ -70,7 +70,8 @@ def is_quantizer(node: ir.Node) -> bool:
 
 
 def is_integer_op(node: ir.Node) -> bool:
-    """One that takes quantized operands itself, as opposed to a float one between quantizers."""
+    """Whether the operator takes quantized operands itself, unlike a float one between
+    quantizers."""
     return node.op_type in _LAYOUTS
 
 
@@ -88,7 +89,7 @@ def input_of(node: ir.Node, position: int | None) -> ir.Value | None:
 
 
 def operands(node: ir.Node) -> list[Operand]:
-    """In the order of the float operator's inputs."""
+    """The operands, in the order of the float operator's inputs."""
     if not is_integer_op(node):
         return [Operand(value) for value in node.inputs]
     places = _LAYOUTS[node.op_type].operands
@@ -107,7 +108,7 @@ def operands(node: ir.Node) -> list[Operand]:
 
 
 def _own_scale(operand: Operand) -> list[ir.Value | None]:
-    """That of the quantizer that wrote it, if one did."""
+    """The scale of the quantizer that wrote the operand, if a quantizer did."""
     writer = operand.value.producer() if operand.value else None
     if writer is None or not is_quantizer(writer):
         return []
@@ -115,7 +116,8 @@ def _own_scale(operand: Operand) -> list[ir.Value | None]:
 
 
 def _scale_axis(node: ir.Node, position: int) -> int:
-    """A weight has a scale for each output, and a product's first factor one for each row."""
+    """The axis of an operand's scales: outputs for a weight, and rows for a product's first
+    factor."""
     if plain_op(node) == "MatMul":
         return -1 if position else -2
     if plain_op(node) == "Gemm":
@@ -139,20 +141,20 @@ def rescaling(node: ir.Node) -> Rescaling:
 
 
 def before(value: ir.Value, op_types: Collection[str]) -> ir.Value:
-    """The tensor that operators of these types, one after another, turn into this one."""
+    """Walks back through operators of these types, and returns the tensor that they start from."""
     while (node := value.producer()) and node.op_type in op_types and node.inputs[0]:
         value = node.inputs[0]
     return value
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:
-    """Of its values, as opposed to its shape."""
+    """The only node that reads the tensor's values, if there is exactly one."""
     readers = [node for node in value.consumers() if node.op_type not in SHAPE_READERS]
     return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
 
 
 def rounded_result(node: ir.Node) -> Operand | None:
-    """The output of an integer operator that rounds it, with its parameters."""
+    """The output of an integer operator that requantizes it, with its scale and zero point."""
     position = _LAYOUTS[node.op_type].result if is_integer_op(node) else None
     if position is None or input_of(node, position) is None:
         return None

@@ -29,7 +29,8 @@ _NF4 = (
 
 
 def unpacked(node: ir.Node, operand: ops.Operand) -> Levels | None:
-    """The weight's levels as the float operator would take them. None unless it is all stored."""
+    """The weight's quantized values, in the float operator's layout. None if any part is
+    computed."""
     data = stored_tensor(operand.value and stored_source(operand.value))
     scale, zero_point = constant(operand.scale), constant(operand.zero_point)
     is_computed = operand.zero_point and zero_point is None
@@ -39,7 +40,8 @@ def unpacked(node: ir.Node, operand: ops.Operand) -> Levels | None:
 
 
 def _n_bits(node: ir.Node, data: Any, scale: np.ndarray, zeros: np.ndarray | None) -> Levels:
-    """Each output's weights lie in a row. `g_idx` may name the block of each input."""
+    """Unpacks MatMulNBits, which stores a row for each output. `g_idx` may give each input's
+    block."""
     inputs, outputs, block = (node.attributes.get_int(n, 0) for n in ("K", "N", "block_size"))
     bits, scale = node.attributes.get_int("bits", 4), scale.reshape(outputs, -1)
     zeros = _zero_points(zeros, scale, bits)
@@ -55,9 +57,9 @@ def _n_bits(node: ir.Node, data: Any, scale: np.ndarray, zeros: np.ndarray | Non
 
 
 def _gather(node: ir.Node, data: Any, scale: np.ndarray, zeros: np.ndarray | None) -> Levels:
-    """Only uint8 data is packed, along its last axis."""
+    """Unpacks GatherBlockQuantized. Only uint8 data is packed, along its last axis."""
     axis, dtype = node.attributes.get_int("quantize_axis", 1) % scale.ndim, data.dtype.numpy().name
-    is_shared = axis == scale.ndim - 1 and len(data.shape) != scale.ndim  # with a MatMulNBits
+    is_shared = axis == scale.ndim - 1 and len(data.shape) != scale.ndim  # shared with MatMulNBits
     rows = (scale.shape if is_shared else data.shape.numpy())[:-1]
     bits = node.attributes.get_int("bits", 4) if dtype == "uint8" else 0
     shape = (*rows, data.size // math.prod(rows) * (8 // (bits or 8)))
@@ -72,7 +74,7 @@ def _gather(node: ir.Node, data: Any, scale: np.ndarray, zeros: np.ndarray | Non
 
 
 def _bnb4(node: ir.Node, data: Any, scale: np.ndarray, _: np.ndarray | None) -> Levels:
-    """Blocks run through the flattened weight, and may span two rows. High bits come first."""
+    """Unpacks MatMulBnb4. Its blocks run through the flattened weight, and high bits come first."""
     inputs, outputs, block = (node.attributes.get_int(n, 0) for n in ("K", "N", "block_size"))
     name, codebook = ("nf4", _NF4) if node.attributes.get_int("quant_type") else ("fp4", _FP4)
 
@@ -90,7 +92,8 @@ def _bnb4(node: ir.Node, data: Any, scale: np.ndarray, _: np.ndarray | None) -> 
 
 
 def _zero_points(given: np.ndarray | None, scale: np.ndarray, bits: int) -> np.ndarray:
-    """They are packed like the weights, or are floats, or are left out for the middle level."""
+    """Reads zero points, which may be packed like the weights, be floats, or default to
+    mid-range."""
     if given is None:
         return np.array(2 ** (bits - 1))
     rows = given.reshape(*scale.shape[:-1], -1)
@@ -98,7 +101,7 @@ def _zero_points(given: np.ndarray | None, scale: np.ndarray, bits: int) -> np.n
 
 
 def _split_bytes(rows: np.ndarray, bits: int) -> np.ndarray:
-    """Along the last axis, low bits first."""
+    """Unpacks bytes along the last axis, low bits first."""
     parts = np.stack([(rows >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1)
     return parts.reshape(*rows.shape[:-1], -1)
 

@@ -19,18 +19,18 @@ from pipeline.models.deferred import Deferred
 from pipeline.models.onnx import ops
 from pipeline.models.quant_params import QuantParams, are_defaults
 
-# They rearrange or pick integers, so the meaning of their first input is that of their output.
+# These only rearrange or pick integers, so their output has the scale of their first input.
 _MOVERS = """
     AveragePool Clip DepthToSpace Expand Flatten Gather Identity MaxPool Pad Relu Reshape Resize
     Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze
 """
 _KEEPS_LEVELS = frozenset(_MOVERS.split())
-LEVELS = "quantscope.levels"  # an attribute: a type and its limits, where ONNX has none for them
+LEVELS = "quantscope.levels"  # an attribute for a type and range that ONNX cannot express
 _maps: weakref.WeakValueDictionary[tuple[Path, int], mmap.mmap] = weakref.WeakValueDictionary()
 
 
 def widened(array: np.ndarray) -> Tensor:
-    """Types that numpy lacks, such as int4 and bfloat16, become wider ones."""
+    """Converts to torch, widening the types that plain numpy does not have, such as int4."""
     is_native = np.issubdtype(array.dtype, np.number) or array.dtype == np.bool_
     if is_native and array.flags.writeable:
         return torch.from_numpy(np.asarray(array))
@@ -43,7 +43,7 @@ def dequantized(array: np.ndarray, qparams: QuantParams) -> Tensor:
 
 
 def quantized(values: Tensor, qparams: QuantParams) -> np.ndarray:
-    """In the type that the graph stores."""
+    """Quantizes values to the type that the graph stores."""
     levels = qparams.quantize(values)
     return (levels.nan_to_num_() if qparams.is_integer else levels).numpy().astype(qparams.dtype)
 
@@ -75,7 +75,8 @@ def onnx_qparams(
 
 
 def stored_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """The legacy exporter stores equal tensors once, and gives the rest an Identity."""
+    """A value's stored tensor. It looks through Identity, which the legacy exporter uses for
+    ties."""
     return ir.convenience.get_const_tensor(ops.before(value, ["Identity"])) if value else None
 
 
@@ -88,8 +89,10 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
 
 
 def _mapped(path: Path) -> mmap.mmap:
-    """Copy-on-write, so that torch can take it as it lies on disk. All the tensors in use share
-    one map, since each map keeps a file open, and macOS allows 256."""
+    """Maps a side file copy-on-write, so that torch can use it straight from disk.
+
+    All tensors in use share one map, since each map keeps a file open and macOS allows only 256.
+    """
     with path.open("rb") as file:
         key = path, os.fstat(file.fileno()).st_mtime_ns
         return _maps.get(key) or _maps.setdefault(
@@ -98,7 +101,7 @@ def _mapped(path: Path) -> mmap.mmap:
 
 
 def deferred(value: ir.Value | None) -> Deferred | None:
-    """The `constant`, `widened`."""
+    """A stored tensor that is read and widened only when it is used."""
     if (tensor := stored_tensor(value)) is None:
         return None
     dtype = widened(np.zeros(0, tensor.dtype.numpy())).dtype
@@ -115,7 +118,7 @@ def store(graph: Any, name: str, array: np.ndarray) -> ir.Value:
 
 
 def operand_qparams(operand: ops.Operand, block_size: int = 0) -> QuantParams | None:
-    """None when the parameters are worked out at run time, or there are none."""
+    """An operand's parameters. None if it has none, or they are computed at run time."""
     scale, zero_point = constant(operand.scale), constant(operand.zero_point)
     computed = operand.zero_point if zero_point is None else None
     if scale is None or (computed and not _is_filled_with_zeros(computed)):
@@ -128,7 +131,7 @@ def operand_qparams(operand: ops.Operand, block_size: int = 0) -> QuantParams | 
 
 
 def qparams_of(node: ir.Node) -> QuantParams | None:
-    """That of a QuantizeLinear or DequantizeLinear node."""
+    """The parameters of a QuantizeLinear or DequantizeLinear node."""
     axis, block_size = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
     levels = node.inputs[0] if node.op_type == ops.DEQUANTIZE else node.outputs[0]
     operand = ops.Operand(levels, ops.input_of(node, 1), ops.input_of(node, 2), axis)
@@ -139,7 +142,7 @@ def qparams_of(node: ir.Node) -> QuantParams | None:
 
 
 def level_type(operand: ops.Operand) -> str:
-    """Many files state no types for inner tensors. The zero point or the writer then tells."""
+    """An operand's integer type. If the file omits it, the zero point or the writer shows it."""
     origin = operand.value and ops.before(operand.value, _KEEPS_LEVELS)
     writer = origin.producer() if origin else None
     sources, chosen = [operand.zero_point, operand.value, origin], None
@@ -154,13 +157,14 @@ def level_type(operand: ops.Operand) -> str:
 
 
 def qparams_of_integers(value: ir.Value) -> QuantParams | None:
-    """None for any tensor that does not stand for real numbers."""
+    """The parameters of a quantized tensor, or None if the tensor is not quantized."""
     # The readers' parameters come first, since they decide what the integers mean from here on.
     return _as_read(value) or _as_written(value)
 
 
 def _is_filled_with_zeros(value: ir.Value) -> bool:
-    """The legacy exporter makes the zero point of a bias at run time."""
+    """Whether it is a tensor of zeros built at run time, as the legacy exporter's zero points
+    are."""
     node = ops.before(value, ["Cast"]).producer()
     if node is None or node.op_type != "ConstantOfShape":
         return False

@@ -1,4 +1,4 @@
-"""Lists an ONNX graph's quantizers, and where to see what each of them gets."""
+"""Lists an ONNX graph's quantizers, and where the input of each can be read."""
 
 from __future__ import annotations
 
@@ -21,10 +21,11 @@ _RELU6_TOP = 6.0
 
 @dataclass(frozen=True)
 class Probe:
-    """The tensor that a quantizer rounds."""
+    """The tensor that goes into a quantizer."""
 
     point: TapPoint
-    # Bounds that are meant to cut: those of a ReLU or Clip that the quantizer's range stands for.
+    # The bounds of a ReLU or Clip that the quantizer's range replaces. Clipping to them is
+    # intended.
     low: float | None = None
     high: float | None = None
 
@@ -65,7 +66,7 @@ def weight_quantizers(weights: Mapping[str, OnnxWeight]) -> Iterator[Quantizer]:
 
 
 def _placed(quantizer: Quantizer, node: ir.Node, origin: ir.Value) -> list[Quantizer]:
-    """It is its writer's if every reader gets the rounded tensor, and else each reader's."""
+    """Assigns a quantizer to the layer before it if all readers use it, or else to each reader."""
     writer = origin.producer()
     layer_id = writer and nodes.layer_id_of(writer)
     has_row = layer_id and (
@@ -81,7 +82,8 @@ def _placed(quantizer: Quantizer, node: ir.Node, origin: ir.Value) -> list[Quant
 
 
 def meant_bounds(origin: ir.Value, qparams: QuantParams) -> tuple[float | None, float | None]:
-    """Quantization tools drop a ReLU or a ReLU6 and leave its work to the quantizer's range."""
+    """The bounds of a ReLU or ReLU6 that a tool dropped, leaving its work to the quantizer's
+    range."""
     writer = origin.producer()
     if writer is None or not qparams.is_integer or qparams.axis is not None:
         return None, None

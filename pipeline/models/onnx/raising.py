@@ -1,7 +1,8 @@
-"""Reads integer weights behind a Cast and a Mul as the DequantizeLinear that they stand for.
+"""Rewrites integer weights behind a Cast and a Mul as the equivalent DequantizeLinear.
 
-Likewise, weights in blocks get their scales and their factors as parts of their own operator.
-Such files run faster on onnxruntime. Every tensor that remains keeps its name, so it can be tapped.
+The scales and channel factors of block-quantized weights are likewise moved into their operator.
+Files use the spelled-out forms because they run faster on onnxruntime. Every tensor that remains
+keeps its name, so it can still be read.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ def raised(graph: ir.Graph) -> ir.Graph:
 
 
 def with_layer_ids(written: ir.Graph, named: ir.Graph) -> ir.Graph:
-    """A copy of a file's graph, with the layer ids that its raised form was given."""
+    """A copy of the file's graph, with the layer ids that its rewritten form was given."""
     graph = written.clone()
     notes = {node.outputs[0].name: node.metadata_props for node in named.all_nodes()}
     for node in reversed(list(graph.all_nodes())):
@@ -59,7 +60,8 @@ def with_layer_ids(written: ir.Graph, named: ir.Graph) -> ir.Graph:
 
 
 def unpacking(node: ir.Node | None) -> tuple[Any, ...] | None:
-    """Of a Mul that ends a weight or a table's rows: the levels, scales, zero points and rows."""
+    """If a Mul dequantizes a weight or a table's rows: the integers, scales, zero points and
+    rows."""
     if node is None or node.op_type != "Mul":
         return None
     value, scale = node.inputs
@@ -86,7 +88,7 @@ def unpacking(node: ir.Node | None) -> tuple[Any, ...] | None:
 
 
 def _codes_of(node: ir.Node) -> tuple[Any, ...] | None:
-    """Of a Mul that makes the scales of blocks: their codes, and the unit of each row."""
+    """If a Mul computes block scales: their integer codes, and the unit of each row."""
     if node.op_type != "Mul" or not _only_read_by(node, ops.PACKED_WEIGHTS, 2):
         return None
     parts = *(_inputs(node.inputs[0], "Cast") or [None]), node.inputs[1]
@@ -103,7 +105,7 @@ def _store_scales(graph: ir.Graph, node: ir.Node, *parts: Any) -> ir.Node:
 
 
 def _factors_of(node: ir.Node) -> tuple[Any, ...] | None:
-    """Of a Mul that applies activation-aware scaling: the factors, and any lookup before it."""
+    """If a Mul applies activation-aware scaling: the factors, and any table lookup before it."""
     factors = stored_tensor(node.inputs[1]) if node.op_type == "Mul" else None
     if factors is None or FACTORS not in str(factors.name) or len(factors.shape) != 1:
         return None
@@ -114,7 +116,7 @@ def _factors_of(node: ir.Node) -> tuple[Any, ...] | None:
 
 
 def _take_in_factors(node: ir.Node, factors: Any, lookup: ir.Node | None) -> ir.Node:
-    """They become a part of the weight. It returns the node that is then idle."""
+    """Moves the factors into the weight's operator. Returns the node that is no longer needed."""
     attribute = ir.AttrTensor(FACTORS, factors)
     if lookup is None:
         for reader in node.successors():
@@ -149,13 +151,14 @@ def _is_weight(value: ir.Value) -> bool:
 
 
 def _is_barrier(node: ir.Node) -> bool:
-    """A Sum of one tensor keeps onnxruntime from fusing its neighbours into another kernel."""
+    """Whether it is a Sum of one tensor, which only stops onnxruntime from fusing its
+    neighbours."""
     is_idle = node.op_type == "Sum" and len(node.inputs) == 1 and not nodes.layer_outputs(node)
     return is_idle and bool(node.outputs[0].uses()) and not node.outputs[0].is_graph_output()
 
 
 def _widens(node: ir.Node) -> bool:
-    """A Cast of stored 4-bit levels to the 8 bits that kernels take."""
+    """Whether it casts stored 4-bit integers to the 8 bits that kernels take."""
     stored = stored_tensor(node.inputs[0]) if node.op_type == "Cast" else None
     wide = stored and _WIDER.get(stored.dtype)
     return bool(wide) and node.attributes.get_int("to") == wide
@@ -174,7 +177,7 @@ def _narrow(graph: ir.Graph, cast: ir.Node) -> None:
 def _raise(
     graph: ir.Graph, node: ir.Node, levels: Any, scale: Any, zero_point: Any, rows: Any
 ) -> list[ir.Node]:
-    """Returns the nodes that fed it."""
+    """Turns the Mul into a DequantizeLinear. Returns the nodes that used to feed it."""
     before, name, given = list(node.predecessors()), node.outputs[0].name, [levels]
     zero_point = np.broadcast_to(zero_point, scale.shape).astype(constant(levels).dtype)  # type: ignore[union-attr]
     for role, array in (("scale", scale), ("zero_point", zero_point)):

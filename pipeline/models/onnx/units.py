@@ -1,4 +1,4 @@
-"""Regroups the nodes that onnxruntime's tools make of one operator, under its former name."""
+"""Regroups the nodes into which onnxruntime's tools split an operator, under its original name."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import onnx_ir as ir
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.quant_params import stored_tensor
 
-REWRITERS = (*ops.QUANTIZERS, "Transpose", "Reshape", "Cast")  # of a stored tensor
+# Operators that only change a stored tensor's form.
+REWRITERS = (*ops.QUANTIZERS, "Transpose", "Reshape", "Cast")
 _ADDED_TO_NODES = re.compile(
     r"(/MatMulAddFusion/?(_token_\d+)?)?(_quant|(_matmul)?_Q[248]|_Bnb4)?$"
 )
@@ -30,7 +31,7 @@ class Unit:
     op: str
     weight: ops.Operand
     bias: ir.Value | None = None
-    # Neighbours are seen through quantizers. A writer is None where it is the model's input.
+    # Quantizers between units are skipped. A writer of None is the model's input.
     writers: list[Unit | None] = field(default_factory=list)
     readers: list[Unit] = field(default_factory=list)
 
@@ -46,13 +47,13 @@ class Unit:
 
     @property
     def stored_addend(self) -> ir.Value | None:
-        """What an Add of one tensor adds to it, if that is stored."""
+        """The stored tensor that an Add adds, if it has one."""
         values = [item.value for item in ops.operands(self.main)] if self.op == "Add" else []
         return next(filter(is_stored, values), None)
 
 
 def read_units(graph: ir.Graph, with_subgraphs: bool = False) -> list[Unit]:
-    """In running order."""
+    """The graph's units, in execution order."""
     reads = dict(nodes.data_nodes(graph, with_subgraphs))
     owners: dict[ir.Node, Unit] = {}
     for node in reads:
@@ -88,7 +89,7 @@ def before_quantizers(value: ir.Value) -> ir.Value:
 
 
 def after_quantizers(value: ir.Value) -> Iterator[ir.Value]:
-    """The value itself, and each that quantizers alone make of it."""
+    """Yields the value, and each value that is derived from it by quantizers alone."""
     yield value
     for node, position in value.uses():
         if ops.is_quantizer(node) and position == 0:
@@ -101,12 +102,12 @@ def stored_source(value: ir.Value) -> ir.Value:
 
 
 def stored_original(value: ir.Value) -> ir.Value:
-    """Past the Identity nodes too, which give a tied weight its other names."""
+    """Like `stored_source`, but also looks through the Identity nodes of tied weights."""
     return ops.before(value, (*REWRITERS, "Identity"))
 
 
 def is_stored(value: ir.Value | None) -> bool:
-    """True for a tensor in the file, but for a lone number."""
+    """Whether the value is a tensor stored in the file, other than a scalar."""
     tensor = None if value is None else stored_tensor(stored_original(value))
     return tensor is not None and len(tensor.shape) > 0
 
@@ -132,7 +133,8 @@ def _weighted_unit(node: ir.Node) -> Unit:
 
 
 def _take_reshapes(unit: Unit) -> None:
-    """A MatMul and Add that became a Gemm have a Reshape on each side."""
+    """Adds to the unit the Reshape on each side of a Gemm that was made from a MatMul and an
+    Add."""
     source = unit.main.inputs[0]
     before = before_quantizers(source).producer() if source else None
     if before is not None and _is_reshape(before, "gemm_input") and len(before.successors()) == 1:

@@ -43,17 +43,18 @@ _SEEN_THROUGH = {*REWRITERS, "Identity"} - {ops.DYNAMIC_QUANTIZE}
 
 @dataclass(frozen=True)
 class OnnxWeight(Weight):
-    """Nothing is read from the file, or dequantized, until its `values` are asked for."""
+    """A weight that is read from the file and dequantized only when its `values` are used."""
 
     tensor: Deferred
-    layer: str | None = None  # the first that reads it
+    layer: str | None = None  # the first layer that reads it
     source: ir.Value | None = None  # the tensor in the file
-    is_transposed: bool = False  # from what its operator reads, into torch's layout
-    part: nodes.Part | None = None  # of the source, where that joins several linears
+    is_transposed: bool = False  # it was transposed into torch's layout
+    part: nodes.Part | None = None  # its part of the source, if that holds several linears
 
     @classmethod
     def of_levels(cls, levels: Deferred, qparams: QuantParams | None) -> OnnxWeight | None:
-        """A scale may be negative, and a float type has no steps of one size."""
+        """A weight from quantized values. For a float type it has no step, since steps vary in
+        size."""
         if qparams is None:
             return None
         step = (lambda: qparams.scale_of(levels.like)) if qparams.is_integer else None
@@ -92,15 +93,16 @@ class OnnxWeight(Weight):
         return self.viewed(lambda it: part.of(it, 0), qparams=own, part=part)
 
     def times(self, factors: Tensor) -> OnnxWeight:
-        """Of one that is dequantized, and so has a tensor of its own to write to."""
+        """Multiplies by factors. It works in place, so only call it on a dequantized weight."""
         step = None if self.step is None else lambda: factors * self.scale  # type: ignore[operator]
         return replace(self, tensor=self.tensor.mapped(lambda it: it.mul_(factors)), step=step)
 
 
 def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str, OnnxWeight]:
-    """`names` tells weights from other constants, and says of each whether it is a buffer.
+    """The graph's weights by name.
 
-    Without it, every stored float tensor but a lone number or a quantizer's scale is a weight.
+    `names` lists the constants that are weights, and says for each whether it is a buffer. Without
+    it, every stored float tensor is a weight, except for scalars and quantizers' scales.
     """
     found: dict[str, OnnxWeight] = {}
     taken: set[ir.Value | None] = set()
@@ -131,9 +133,9 @@ def onnx_weights(graph: ir.Graph, names: Mapping[str, bool] | None) -> dict[str,
 
 
 def count_parameters(weights: Iterable[OnnxWeight]) -> int:
-    """A matrix that several layers read counts once.
+    """The number of parameters. A matrix that several layers read counts once.
 
-    Equal vectors, such as biases of zeros, are no tie, though an exporter may store them once.
+    Equal vectors, such as zero biases, count separately, even if an exporter stored them once.
     """
     sizes = {
         (stored_original(it.source) if it.source and len(it.shape) > 1 else n, it.part): (
@@ -146,7 +148,7 @@ def count_parameters(weights: Iterable[OnnxWeight]) -> int:
 
 
 def stored_bytes(graph: ir.Graph) -> int:
-    """Of every tensor in the file, wherever in it they are."""
+    """The size of all tensors in the file, including those in Constant nodes and subgraphs."""
     tensors = map(ir.convenience.get_const_tensor, _stored_values(graph, "Constant"))
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
@@ -154,7 +156,7 @@ def stored_bytes(graph: ir.Graph) -> int:
 def layer_weights_by_source(
     graph: ir.Graph,
 ) -> Iterator[tuple[ir.Value | None, tuple[str, OnnxWeight]]]:
-    """A name comes more than once where each call of a module has a rounded copy of its own."""
+    """Yields (stored tensor, (name, weight)). A name repeats if each call has its own copy."""
     return ((it[1].source, it) for unit in read_units(graph) for it in _unit_weights(unit))
 
 
@@ -205,7 +207,7 @@ def operand_weight(node: ir.Node, position: int) -> OnnxWeight | None:
 
 
 def _integer_bias(levels: Deferred, node: ir.Node) -> OnnxWeight | None:
-    """It counts in steps of the product of the operator's two scales."""
+    """Dequantizes an int32 bias, whose scale is the product of the operator's two scales."""
     first, second = (constant(ops.operand(node, position).scale) for position in (0, 1))
     if first is None or second is None:
         return None
@@ -213,7 +215,7 @@ def _integer_bias(levels: Deferred, node: ir.Node) -> OnnxWeight | None:
 
 
 def _recurrent_kernel(levels: Deferred, operand: ops.Operand) -> OnnxWeight | None:
-    """It is stored transposed, with scales for each direction, and perhaps for each output."""
+    """Dequantizes an LSTM weight, which is stored transposed, with scales for each direction."""
     scale, zero_point = constant(operand.scale), constant(operand.zero_point)
     if scale is None or zero_point is None:
         return None
@@ -232,7 +234,7 @@ def _stored_values(graph: ir.Graph, *op_types: str) -> Iterator[ir.Value]:
 
 
 def _free_name(name: str, source: ir.Value | None, found: Mapping[str, OnnxWeight]) -> str:
-    """Two subgraphs may each store a tensor under one name."""
+    """Makes a name unique, since two subgraphs may each store a tensor under the same name."""
     while source and name in found and (other := found[name].source):
         if other.graph is source.graph:
             break
@@ -241,7 +243,7 @@ def _free_name(name: str, source: ir.Value | None, found: Mapping[str, OnnxWeigh
 
 
 def _unit_weights(unit: Unit) -> Iterator[tuple[str, OnnxWeight]]:
-    """Those whose layout or name differs from the file's, under the names that layer ids keep."""
+    """An operator's weights in torch's layout, under the names that its layer id holds."""
     layer_id, positions = nodes.layer_id_of(unit.main), dict[str, int]()
     values = [operand.value for operand in ops.operands(unit.main)]
     is_joined = nodes.SHARES_KEY in unit.main.metadata_props
@@ -257,7 +259,7 @@ def _unit_weights(unit: Unit) -> Iterator[tuple[str, OnnxWeight]]:
     positions |= held
     for role, position in positions.items():
         value, weight = ops.operand(unit.main, position).value, operand_weight(unit.main, position)
-        if role == "bias" and value is None:  # a tool has moved it to an Add
+        if role == "bias" and value is None:  # a tool has moved the bias to an Add
             value, weight = unit.bias, stored_weight(unit.bias)
         if value is None or weight is None or len(weight.shape) < 1 + (role == "weight"):
             continue
@@ -267,7 +269,7 @@ def _unit_weights(unit: Unit) -> Iterator[tuple[str, OnnxWeight]]:
         elif role in held:
             continue
         if role == "bias" and not (name or is_joined) and not weight.values.any():
-            continue  # the exporter's stand-in for no bias
+            continue  # the exporter writes zeros where there is no bias
         if role == "weight" and _is_transposed(unit, by_layer=bool(name) or is_joined):
             weight = weight.transposed()
         weight = weight.flattened() if role == "bias" else weight
@@ -281,7 +283,8 @@ def _unit_weights(unit: Unit) -> Iterator[tuple[str, OnnxWeight]]:
 
 
 def _held_elsewhere(unit: Unit) -> dict[str, int]:
-    """The positions of a norm's or an embedding's tensors that go by another module's name."""
+    """The positions of a norm's or embedding's tensors that are stored under another module's
+    name."""
     member, first = nodes.layer_id_of(unit.main).members[0], 1 + unit.op.startswith("Skip")
     is_norm = unit.op.endswith(("LayerNormalization", "RMSNormalization"))
     positions = {"gain": first, "shift": first + 1} if is_norm else {"table": 0}
@@ -297,13 +300,13 @@ def _held_elsewhere(unit: Unit) -> dict[str, int]:
 
 
 def _is_transposed(unit: Unit, by_layer: bool) -> bool:
-    """Whether the file holds (inputs, outputs) where the tensor's name promises the reverse."""
+    """Whether the file stores the weight as (inputs, outputs), while torch has the reverse."""
     is_gemm = ops.plain_op(unit.main) == "Gemm"
     if unit.op not in ("Gemm", "MatMul") or (is_gemm and unit.main.attributes.get_int("transB")):
         return False
     if nodes.layer_id_of(unit.main).members[0].stores_inputs_first:
         return False
-    # Older quantizers transpose a Gemm's weight and leave it its name.
+    # Older quantization tools transpose a Gemm's weight without renaming it.
     name = former_name(stored_source(unit.weight.value)) if unit.weight.value else ""
     was_gemm = unit.op == "Gemm" and not is_gemm and name.endswith("weight")
     return by_layer or unit.is_transposed or was_gemm

@@ -1,4 +1,4 @@
 """Reads models that `torch.ao.quantization` made.
 
-That library is announced for removal, so nothing here imports it: its classes are known by name.
+That library is due to be removed, so nothing here imports it. Its classes are recognised by name.
 """

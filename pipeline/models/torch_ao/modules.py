@@ -45,12 +45,13 @@ def is_stub(module: nn.Module) -> bool:
 
 
 def is_functional(module: nn.Module) -> bool:
-    """A FloatFunctional or its converted form. It is used through methods, and never called."""
+    """Whether it is a FloatFunctional or its converted form, which are used through methods."""
     return ao_name(module).endswith("Functional")
 
 
 def is_layer(module: Any) -> bool:
-    """A fused, QAT or quantized module. It stands for one layer or group, whatever it holds."""
+    """Whether it is a fused, QAT or quantized module. Each counts as one layer, whatever it
+    holds."""
     in_nn = ao_class(module).startswith("torch.ao.nn.")
     return in_nn and not is_stub(module) and not is_functional(module)
 
@@ -61,7 +62,7 @@ def is_converted(module: nn.Module) -> bool:
 
 
 def is_reference(module: nn.Module) -> bool:
-    """`convert_to_reference_fx` makes these. They round their weights and run on float kernels."""
+    """Whether `convert_to_reference_fx` made it. It has quantized weights, but float kernels."""
     return ".reference." in ao_class(module)
 
 
@@ -83,7 +84,7 @@ def inner_batch_norm(module: nn.Module) -> Any:
 
 
 def first_layer(module: nn.Module) -> Any:
-    """A fused container holds its layers, and a fused QAT or quantized module is the first."""
+    """A fused container's first child. A fused QAT or quantized module is its own first layer."""
     return module._modules.get("0", module) if is_layer(module) else module
 
 
@@ -116,9 +117,10 @@ def kernel_functions(name: str) -> list[str]:
 
 
 def sets_qparams(arguments: Sequence[Any], result: Any) -> bool:
-    """Whether a call rounded its result to a scale and zero point that it was given.
+    """Whether a call quantized its result with a scale and zero point among its arguments.
 
-    ReLU6 and arithmetic with a number keep or derive their input's instead.
+    ReLU6 and arithmetic with a number do not. They keep their input's parameters, or derive new
+    ones.
     """
     if not isinstance(result, Tensor) or (scale := per_tensor_scale(result)) is None:
         return False

@@ -12,12 +12,12 @@ from pipeline.models.quant_params import QuantParams, are_defaults
 from pipeline.models.state import has_seen_data, is_dynamic_quantizer
 from pipeline.models.torch_ao import modules
 
-# Dynamic kernels use 7 bits, so that their sums cannot saturate. qnnpack has no need to.
+# Dynamic kernels use 7 bits, so that their sums cannot saturate. qnnpack does not need that.
 _DYNAMIC_HIGH = {"qnnpack": 255}
 
 
 def observer_qparams(module: Any) -> QuantParams | None:
-    """For an observer or a fake quantizer. None for one that only marks a float tensor."""
+    """The parameters of an observer or fake quantizer. None if it only marks a float tensor."""
     observer = getattr(module, "activation_post_process", module)
     qparams = QuantParams.of(module.dtype)
     if qparams.dtype == "float32":
@@ -83,7 +83,7 @@ def dynamic_qparams() -> QuantParams:
 
 
 def input_qparams(module: nn.Module) -> QuantParams | None:
-    """A dynamic layer rounds its input anew for each batch, unless its weights are float16."""
+    """The parameters of a dynamic layer's input quantizer. With float16 weights it has none."""
     return dynamic_qparams() if modules.is_dynamic(module) and not packs_float16(module) else None
 
 

@@ -25,7 +25,7 @@ _GATES = re.compile(r"layers\.(\d+)\.layer_(fw|bw)\.cell\.([ih])gates\.(weight|b
 
 
 def layer_weights(module: nn.Module, plain: dict[str, Weight]) -> dict[str, Weight]:
-    """`plain` holds the parameters and buffers of the module's first layer."""
+    """A torch.ao layer's weights. `plain` holds the parameters and buffers of its first layer."""
     layer = modules.first_layer(module)
     found = {name: item for name, item in plain.items() if name not in _QPARAM_BUFFERS}
     if (norm := modules.inner_batch_norm(module)) is not None:
@@ -42,7 +42,7 @@ def layer_weights(module: nn.Module, plain: dict[str, Weight]) -> dict[str, Weig
 
 
 def fake_quantized(values: Tensor, quantizer: nn.Module) -> Weight:
-    """Call it on a frozen model: a quantizer that has seen nothing looks at the weight first."""
+    """Applies a weight's quantizer. Call it inside `frozen`, as a new quantizer observes first."""
     device = next((buffer.device for buffer in quantizer.buffers()), values.device)
     rounded = quantizer(values.to(device))
     qparams = observer_qparams(quantizer)
@@ -52,7 +52,7 @@ def fake_quantized(values: Tensor, quantizer: nn.Module) -> Weight:
 
 
 def packed(tensor: Tensor, half: bool, name: str) -> Weight:
-    """A tensor out of a packed object. float16 weights come out widened to float32."""
+    """A weight from a tensor that was unpacked from a kernel. float16 comes out as float32."""
     if tensor.is_quantized:
         qparams = tensor_qparams(tensor)
         assert qparams.scale is not None and qparams.low is not None and qparams.high is not None
@@ -65,7 +65,7 @@ def packed(tensor: Tensor, half: bool, name: str) -> Weight:
 
 
 def packed_pair(parameters: Any) -> dict[str, Weight]:
-    """From the object that an FX graph holds for a functional conv or linear."""
+    """The weight and bias in the packed object that an FX graph holds for a conv or linear."""
     if parameters._has_method("unpack"):
         weight, bias = parameters.unpack()
     else:
@@ -75,7 +75,8 @@ def packed_pair(parameters: Any) -> dict[str, Weight]:
 
 
 def _folded(layer: Any, norm: nn.BatchNorm2d) -> dict[str, Weight]:
-    """A layer fused for QAT keeps its BatchNorm, and rounds the weight that folding would give."""
+    """Folds the BatchNorm that a layer fused for QAT still holds, since QAT quantizes that
+    result."""
     given = {role: t for role, name in ROLES.items() if (t := getattr(norm, name)) is not None}
     weight, bias, _ = fold_batch_norm(Kind.CONV, layer.weight, layer.bias, given, norm.eps)
     return {"weight": Weight(weight.cpu()), "bias": Weight(bias.cpu())}
@@ -96,7 +97,7 @@ def _unpacked(layer: Any) -> dict[str, Tensor]:
 
 
 def is_rebuilt(module: nn.Module) -> bool:
-    """Static quantization rebuilds attention and LSTMs out of Linears."""
+    """Whether it is attention or an LSTM, which static quantization rebuilds out of Linears."""
     is_static = ".quantizable." in modules.ao_class(
         module
     ) or ".nn.quantized.modules." in modules.ao_class(module)
@@ -104,7 +105,7 @@ def is_rebuilt(module: nn.Module) -> bool:
 
 
 def float_names(module: nn.Module, found: dict[str, Weight]) -> dict[str, Weight]:
-    """`found` holds the tensors of the module and of its parts, by names relative to it."""
+    """Renames a rebuilt module's tensors to the float module's names. All names are relative."""
     if modules.ao_name(module) == "LSTM":
         return {_GATES.sub(_gate_name, name): item for name, item in found.items()}
     # It inherits projection weights that it never uses, and that were never loaded.

@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Tolerances:
-    """How far a figure may move and still be the same."""
+    """How far a figure may change and still count as the same."""
 
     accuracy: float = 0.005
     agreement: float = 0.005
@@ -30,7 +30,7 @@ class Tolerances:
 
 @dataclass(frozen=True)
 class Change:
-    """Of a setting or a status. A side that lacks it has None."""
+    """A changed setting or status. It is None for a report that does not have it."""
 
     key: str
     old: Any
@@ -46,20 +46,20 @@ class Move:
     new: Any
     verdict: Verdict
     reason: str | None = None
-    where: str = ""  # its conditions, or what it is held against
+    where: str = ""  # its conditions, or what it is compared with
     model: str = ""
     layer: str | None = None
     unit: str = ""
-    note: str | None = None  # the new one's change from its reference, with the interval
+    note: str | None = None  # the new value's drop from its reference, with the interval
 
 
 @dataclass
 class Comparison:
     old: str
     new: str
-    incomplete: str | None = None  # why the new report cannot clear anything
+    incomplete: str | None = None  # why the new report is too incomplete to pass
     incomparable: str | None = None  # why the quality of the model to ship was not compared
-    score: str | None = None  # that model's in the new report, in words
+    score: str | None = None  # that model's score in the new report, in words
     notes: list[str] = field(default_factory=list)
     config: list[Change] = field(default_factory=list)
     environment: list[Change] = field(default_factory=list)
@@ -94,7 +94,7 @@ class Comparison:
 def pairs(
     old: Sequence[Item], new: Sequence[Item], *keys: Callable[[Item], Hashable]
 ) -> Iterator[tuple[Item | None, Item | None]]:
-    """Matches by each key in turn, the strictest first. What is left has no partner."""
+    """Pairs items by each key in turn, the strictest first. Leftovers are paired with None."""
     partners: dict[int, Item] = {}
     free = dict(enumerate(new))
     for key in keys:

@@ -18,13 +18,13 @@ from pipeline.report.diff.sides import Side, Sides
 from pipeline.report.store.manifest import DECISIONS, JobRecord, swept_keys
 from pipeline.report.store.report import JOBS_FOLDER, Report
 
-_OUTPUT_SQNR = "output_sqnr_db"  # of a comparison of layers. It stands in for a missing score
+_OUTPUT_SQNR = "output_sqnr_db"  # from a layer comparison. It is used if there is no score
 
 
 def compare(
     old: Report, new: Report, tolerances: Tolerances | None = None, model: str | None = None
 ) -> Comparison:
-    """With `model`, only that one's figures and layers are compared."""
+    """Compares two reports. With `model`, only that model's figures and layers are compared."""
     if old.is_sweep != new.is_sweep:
         sweep = (old if old.is_sweep else new).folder
         raise InputError(
@@ -86,7 +86,7 @@ def _of_runs(old: Report, new: Report, tolerances: Tolerances, chosen: str | Non
 
 def _of_model(sides: Sides, model: str, is_complete: bool) -> Iterator[Move]:
     name = sides.now(model)
-    # A step on the way may be taken out of the experiment, which leaves nothing to measure.
+    # An intermediate model may be taken out of the experiment, which leaves nothing to measure.
     has_left = not sides.new.has_stage(name) and not sides.is_main(model)
     was_scored, is_scored = sides.old.of(model, "quality"), sides.new.of(name, "quality")
     for about in get_args(About):
@@ -104,12 +104,15 @@ def _of_model(sides: Sides, model: str, is_complete: bool) -> Iterator[Move]:
             elif has_left or (move.new is None and not is_complete):
                 change |= {"verdict": "gone", "reason": None}
             elif is_slower and not sides.is_main(model):
-                change |= {"verdict": "worse", "reason": "milliseconds count for the model to ship"}
+                change |= {
+                    "verdict": "worse",
+                    "reason": "only the time of the model to ship can be a regression",
+                }
             yield replace(move, model=name, **change)
 
 
 def _moves(sides: Sides, old: list[Figures], new: list[Figures]) -> Iterator[Move]:
-    """What is left over is paired too: it was measured, though not so that it can be compared."""
+    """Pairs groups of figures. Leftovers pair too, and show as not comparable instead of gone."""
     if not old and not new:
         return
     about = (old or new)[0].about
@@ -136,7 +139,7 @@ def _moves(sides: Sides, old: list[Figures], new: list[Figures]) -> Iterator[Mov
 
 
 def _of_successor(sides: Sides) -> Iterator[Move]:
-    """The quality of the new model to ship, against that of the one before."""
+    """The quality of the new model to ship, against that of the previous one."""
     old, new = sides.old.shipped, str(sides.new.shipped)
     for move in _moves(sides, sides.old.of(old, "quality"), sides.new.of(new, "quality")):
         if move.old is not None and move.new is not None:
@@ -152,9 +155,9 @@ def _score(sides: Sides) -> str | None:
 
 
 def _why_incomparable(moves: list[Move], sides: Sides) -> str | None:
-    """None where a figure of quality was compared, or where neither run measured any.
+    """Why quality could not be compared. None if it was, or if neither run measured it.
 
-    Where the old run had a score against labels, the outputs' error cannot stand in for it.
+    If the old run had a score against labels, the outputs' error cannot stand in for it.
     """
     model = sides.now(sides.chosen) if sides.chosen else sides.new.shipped
     names = {"sqnr_db", *(it.name for own in sides.new.of(model, "quality") for it in own.items)}
@@ -168,7 +171,9 @@ def _why_incomparable(moves: list[Move], sides: Sides) -> str | None:
     own = [move for move in moves if move.model == model and move.figure in (labelled or names)]
     if not own or any(move.verdict not in ("not_comparable", "new") for move in own):
         return None
-    reason = next((move.reason for move in own if move.reason), "the old report has none")
+    reason = next(
+        (move.reason for move in own if move.reason), "the old report has no figure of quality"
+    )
     return f"The quality of {model} could not be compared ({reason})"
 
 
@@ -197,7 +202,7 @@ def _decision_moves(sides: Sides) -> Iterator[Move]:
 
 def _of_sweeps(old: Report, new: Report, tolerances: Tolerances, chosen: str | None) -> Comparison:
     found, before, after = _begin(old, new), old.job_records(), new.job_records()
-    # A key that all of a sweep's jobs share is a change to the config, and names no job.
+    # A key that all of a sweep's jobs share is a config change, and identifies no job.
     swept = sorted({*swept_keys(before), *swept_keys(after)} - {*settings.HOUSEKEEPING})
 
     def identity(job: JobRecord) -> str:

@@ -1,4 +1,4 @@
-"""Which layers moved, came or went."""
+"""Finds the layers whose figures changed, and those that were added or removed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pipeline.report.diff.changes import Comparison, Move, pairs
 from pipeline.report.diff.rules import judged, other_conditions
 from pipeline.report.diff.sides import Sides
 
-_BEYOND_AN_ESTIMATE = 4  # times a layer's KL. From 8 bits to 4 it grows about a hundredfold
+_BEYOND_AN_ESTIMATE = 4  # a factor on a layer's KL. From 8 bits to 4 it grows about 100 times
 
 
 def add_layers(found: Comparison, sides: Sides, model: str) -> None:
@@ -50,7 +50,7 @@ def _name(measurement: Measurement) -> str | None:
 def _obstacle(
     sides: Sides, old_stage: str, old: Measurement, new_stage: str, new: Measurement
 ) -> str | None:
-    """The layers were measured under the conditions of their stage's figures for the model."""
+    """Why two sets of layers cannot be compared, going by the conditions of their stages."""
     if old.about in ("quality", "other"):
         return sides.other_samples(old_stage, new_stage) or sides.other_reference(
             old.reference, new.reference
@@ -65,7 +65,7 @@ def _obstacle(
 
 
 def _by_identity(measurements: list[Measurement]) -> dict[object, Measurement]:
-    """A layer has a placement for each partition that it lies in."""
+    """Gives each measurement a unique key. A layer has a placement for each of its partitions."""
     seen: Counter[object] = Counter()
     found: dict[object, Measurement] = {}
     for it in measurements:
@@ -78,7 +78,7 @@ def _by_identity(measurements: list[Measurement]) -> dict[object, Measurement]:
 def _moves(sides: Sides, old: Measurement, new: Measurement) -> Iterator[Move]:
     least, most = sorted(it.value or 0 for it in (old, new))
     is_clear = new.name == "sensitivity_kl" and most > _BEYOND_AN_ESTIMATE * least
-    if old.estimated != new.estimated and not is_clear:  # the two differ a little anyway
+    if old.estimated != new.estimated and not is_clear:  # an estimate always differs a little
         return
     verdict = "same" if None in (old.ranked, new.ranked) else judged(old, new, sides.tolerances)
     if verdict == "same" and old.text == new.text:

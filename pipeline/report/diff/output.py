@@ -48,7 +48,7 @@ def as_json(found: Comparison) -> str:
 
 
 def _blocks(found: Comparison, in_full: bool) -> list[tuple[str, Comparison, list[Section]]]:
-    """In a sweep, a change that all jobs share is said once, and a sound job takes one line."""
+    """The blocks to print. A change in every job is listed once. An unchanged job is one line."""
     own = sections(found, in_full)
     jobs = {label: sections(job, in_full) for label, job in found.jobs.items()}
     changed = [[it for it in parts if it.title == "Changed"] for parts in jobs.values()]
@@ -70,7 +70,7 @@ def _blocks(found: Comparison, in_full: bool) -> list[tuple[str, Comparison, lis
 
 
 def _plain(value: Any, is_figure: bool = False) -> Any:
-    """JSON has no infinity. An SQNR takes the name of its state, and a setting YAML's word."""
+    """Converts to JSON types. An infinite SQNR becomes its state, and an infinite setting text."""
     if isinstance(value, Comparison):
         return _plain(
             {"outcome": value.outcome, "regressions": len(value.regressions)} | vars(value)

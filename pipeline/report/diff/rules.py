@@ -1,4 +1,4 @@
-"""Whether a measurement moved, and whether that is a regression. The index goes by these too."""
+"""Decides whether a measurement changed, and if that is a regression. The index uses it too."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from pipeline.report.diff.changes import Move, Tolerances, Verdict
 Ruling = tuple[Verdict, str | None]  # with its reason
 
 _RATES = ("fps", "decode_tokens_per_s", "prefill_tokens_per_s")
-_DETAILS = ("min_ms", "iqr_ms", "p90_ms", "quantized_layers", *_RATES)  # they only back others
-_OF_PREFILL = {"prefill_speedup": "speedup", "first_token_ms": "median_ms"}  # and whose rule holds
+_DETAILS = ("min_ms", "iqr_ms", "p90_ms", "quantized_layers", *_RATES)  # only used as evidence
+_OF_PREFILL = {"prefill_speedup": "speedup", "first_token_ms": "median_ms"}  # whose rule applies
 _WORST_CHANNEL = "worst_channel_sqnr_db"
 _ERRORS = ("sqnr_db", _WORST_CHANNEL, "mse", "l1", "kl")
 _FLOAT_ROUNDING_DB = 80.0  # above this, an error comes from the order of float32 sums
-# A virtual machine changes its pace by up to about 1.7 without any sign of noise, and other
-# programs can slow even the fastest call of a timing by nearly 4.
+# A virtual machine's speed can change by a factor of about 1.7 with no sign of noise, and other
+# programs can slow even the fastest call of a timing by a factor of nearly 4.
 _BEYOND_DRIFT, _BEYOND_NOISE = 2.5, 5.0
 
 
@@ -31,38 +31,38 @@ class Circumstances:
 
     tolerances: Tolerances = field(default_factory=Tolerances)
     obstacle: str | None = None  # why none of them can be compared
-    other_reference: str | None = None  # why those against the reference cannot
-    # Whether the timed model may have changed. None: nothing shows it, nor rules it out.
+    other_reference: str | None = None  # why figures relative to the reference cannot be
+    # Whether the timed model may have changed. None means that the reports do not say.
     has_cause: bool | None = False
-    reference_ratio: float | None = None  # its new time over its old one
+    reference_ratio: float | None = None  # the reference's new time divided by its old time
     reference_has_cause: bool | None = None
     has_layers: bool = False  # whether each layer's kernel is compared too
 
 
 def other_conditions(old: Figures, new: Figures) -> str | None:
     if old.conditions.get("matched") != new.conditions.get("matched"):
-        return "another task: only one of them matches the outputs before it compares them"
+        return "different task: only one run matches the outputs up before it compares them"
     for name, one in old.conditions.items():
         two = new.conditions.get(name)
         is_free = old.about == "quality" and name in ("device", "runtime")
         if one is not None and two is not None and one != two and not is_free:
-            return f"other {name.replace('_', ' ')}: {one} against {two}"
+            return f"different {name.replace('_', ' ')}: {one} against {two}"
     return None
 
 
 def other_task(old: Figures, new: Figures, name: str) -> str | None:
     """Why a metric may mean something else now. The outputs' error is the same under any task."""
-    # A report that names no task is from when classification was the only one.
+    # A report that names no task dates from when every task was classification.
     tasks = [f"{it.task or 'classification'} {it.task_settings or ''}".strip() for it in (old, new)]
     if tasks[0] == tasks[1] or name in _ERRORS:
         return None
-    # A score is the same one if the reference has as much of it as before.
+    # A metric still means the same if the reference's value of it is unchanged.
     one, two = (
         it.reference_value if it and not it.relative else None
         for it in (old.get(name), new.get(name))
     )
     is_same = one is not None and two is not None and math.isclose(one, two, rel_tol=1e-6)
-    return None if is_same else f"another task: {tasks[0]} against {tasks[1]}"
+    return None if is_same else f"different task: {tasks[0]} against {tasks[1]}"
 
 
 def moves(old: Figures | None, new: Figures | None, around: Circumstances) -> Iterator[Move]:
@@ -120,14 +120,17 @@ def _prefill(own: Figures) -> Figures:
 
 
 def _counts(it: Measurement) -> bool:
-    """Growth is what a better model usually costs, and a layer's error may not reach the output."""
+    """Whether a worse value is a regression. Size, memory and a layer's error are not.
+
+    A more accurate model is usually larger, and a layer's error may not reach the output.
+    """
     if it.layer is not None:
         return it.about in ("kernels", "placement") and not it.example
     return it.about not in ("size", "memory")
 
 
 def judged(old: Measurement, new: Measurement, tolerances: Tolerances) -> Verdict:
-    """For two measurements that have values, and can be compared."""
+    """The verdict on two measurements that both have values and can be compared."""
     ceiling = _FLOAT_ROUNDING_DB if old.unit == "dB" and old.relative else math.inf
     before, after = (min(it.ranked or 0, ceiling) for it in (old, new))
     if before == after or abs(after - before) <= _tolerance(new, before, tolerances) + LAST_BIT:
@@ -157,7 +160,7 @@ def _tolerance(it: Measurement, before: float, allowed: Tolerances) -> float:
 
 
 def _partitions(old: Figures, new: Figures, around: Circumstances) -> Ruling:
-    before, after = (it.value("partitions") or math.inf for it in (old, new))  # none is the worst
+    before, after = (it.value("partitions") or math.inf for it in (old, new))  # 0 is the worst
     if before == after:
         return "same", None
     reason = "no layer is left on the accelerator" if math.isinf(after) else None
@@ -175,7 +178,7 @@ def _integer_kernels(old: Figures, new: Figures, around: Circumstances) -> Rulin
 
 
 def _speedup(old: Figures, new: Figures, around: Circumstances, name: str = "speedup") -> Ruling:
-    """A ratio within one run, which the machine's pace hardly moves."""
+    """Judges a speed-up. It is a ratio within one run, so the machine's speed hardly affects it."""
     slow, quick = sorted((old, new), key=lambda it: it.value(name) or 0)
     low: Any = slow.get(name)
     high: Any = quick.get(name)
@@ -194,16 +197,16 @@ def _speedup(old: Figures, new: Figures, around: Circumstances, name: str = "spe
     if quick is new:
         return "better", None
     if gap <= factor:
-        return "worse", "the intervals are no further apart than two runs' may be"
+        return "worse", "the gap between the intervals is within normal variation between runs"
     return "regression", None
 
 
 def _median_time(old: Figures, new: Figures, around: Circumstances) -> Ruling:
-    """Milliseconds follow the machine's pace, so they need a wide gap and a cause."""
+    """Judges a time. It varies with the machine, so a regression needs a wide gap and a cause."""
     quick, slow = sorted((old, new), key=lambda it: it.value("median_ms") or 0)
     least, most = (it.value("median_ms") or 0 for it in (quick, slow))
     factor, ratio = 1 + around.tolerances.time, around.reference_ratio
-    # A reference that is the same shows the machine's pace.
+    # An unchanged reference shows how the machine's speed changed.
     has_cause = around.has_cause if ratio is None else around.reference_has_cause
     moved: Ruling = "better" if quick is new else "regression", None
     if most <= least * factor or not least:
@@ -213,16 +216,16 @@ def _median_time(old: Figures, new: Figures, around: Circumstances) -> Ruling:
         return moved if is_beyond else ("not_comparable", f"a noisy timing: {noise}")
     above, below = ((it.value("iqr_ms") or 0) / 2 for it in (quick, slow))  # to the quartiles
     if most - below <= (least + above) * factor:
-        return "same", "the calls spread too widely to tell them apart"
+        return "same", "the call times vary too widely to tell the runs apart"
     if has_cause or most >= _BEYOND_DRIFT * least:
         return moved
     if has_cause is None and _fastest_call_moved(quick, slow, factor):
         return moved
-    drift = "a change in the machine's pace, since"
+    drift = "the machine's speed probably changed, since"
     if ratio is None:
         return "not_comparable", f"{drift} nothing changed that could explain it"
     if math.log(ratio) / math.log(most / least if slow is new else least / most) > 0.5:
-        return "not_comparable", f"{drift} the unchanged reference moved with it"
+        return "not_comparable", f"{drift} the unchanged reference's time moved too"
     return moved
 
 

@@ -12,9 +12,9 @@ from pipeline.report.store.migration import migrate_config
 from pipeline.report.store.origins import Config, comparable
 from pipeline.report.store.report import Report
 
-# They say what is kept and where, and change no figure.
+# These keys only say what is stored and where. They change no figure.
 HOUSEKEEPING = ("output_root", "cache", "cache_dir", "cache_limit_gb", "junit", "show_samples")
-JUDGING_KEYS = ("name", "fail_on", "limits")  # nor do these, though a reader wants to see them
+JUDGING_KEYS = ("name", "fail_on", "limits")  # these change none either, but are listed
 
 
 def config_changes(old: Config, new: Config) -> list[Change]:
@@ -54,7 +54,7 @@ def gate_changes(old: Manifest, new: Manifest) -> list[Change]:
 
 
 def findings_only_in(report: Report, other: Report, names: Mapping[str, str]) -> list[Finding]:
-    """The gravest first. Messages hold figures, so they play no part in telling findings apart.
+    """The findings that `other` does not have, most severe first. Their messages are ignored.
 
     `names` gives a model's id in the other report, where that differs.
     """
@@ -67,7 +67,7 @@ def findings_only_in(report: Report, other: Report, names: Mapping[str, str]) ->
 
 
 def _changes(key: str, old: Any, new: Any) -> Iterator[Change]:
-    """Down to single values, though a stage that came or another target is one change."""
+    """Yields each changed value. An added stage or a different target is a single change."""
     old, new = _if_set(old), _if_set(new)
     is_stage = key.startswith("stages.") and key.count(".") == 1
     if old == new:

@@ -43,7 +43,7 @@ class Side:
         return next((it.value("size_bytes") for it in self.of(model, "size")), None)
 
     def runtime_of(self, model: str) -> str | None:
-        """As it was timed or, without a timing, as the config has it."""
+        """The runtime that the model was timed on or, without a timing, the config's runtime."""
         named = (it.conditions.get("runtime") for it in self.figures if it.model == model)
         entry = self.config and migrate_config(self.config)["runtime"]
         return next(filter(None, named), entry.get("name") if isinstance(entry, dict) else entry)
@@ -61,7 +61,7 @@ class Sides:
 
     @cached_property
     def renamed(self) -> dict[str, str]:
-        """Old ids to new ones. `compare` names a model after its file, which may well change."""
+        """Maps old model ids to new ones. `compare` names models after files, which may change."""
         old, new = self.old, self.new
         gone = [model for model in old.models if not new.has_stage(model)]
         came = [model for model in new.models if not old.has_stage(model)]
@@ -83,7 +83,7 @@ class Sides:
         return self.renamed.get(model, model)
 
     def counts(self, model: str | None) -> bool:
-        """By either of its ids."""
+        """Whether the model is one to compare. It may be given by its old or its new id."""
         return self.chosen is None or self.now(self.chosen) == self.now(model or "")
 
     def is_main(self, model: str) -> bool:
@@ -95,12 +95,12 @@ class Sides:
 
     def other_reference(self, old: str | None, new: str | None) -> str | None:
         is_same = old is None or new is None or self.now(old) == new
-        return None if is_same else f"another reference: {old} against {new}"
+        return None if is_same else f"different reference: {old} against {new}"
 
     def other_runtime(self, model: str) -> str | None:
-        """Each runtime has its own kernels, meters and pace. Quality and file size compare."""
+        """Says so if the runtimes differ. Then only quality and file size can be compared."""
         old, new = self.old.runtime_of(model), self.new.runtime_of(self.now(model))
-        return f"other runtime: {old} against {new}" if old and new and old != new else None
+        return f"different runtime: {old} against {new}" if old and new and old != new else None
 
     def circumstances(self, old: Figures | None, new: Figures | None) -> Circumstances:
         if old is None or new is None:
@@ -122,8 +122,10 @@ class Sides:
         return Circumstances(self.tolerances, obstacle, against, own, ratio, theirs)
 
     def _may_differ(self, model: str, stage: str, is_reference: bool) -> bool | None:
-        """Whether a model that a stage timed may be another now. None: nothing shows it, nor rules
-        it out. A reference is taken to be float, so that the recipe plays no part in it."""
+        """Whether a timed model may have changed. None means that the reports do not say.
+
+        A reference is assumed to be float, so that the recipe does not affect it.
+        """
         old, new = self.old, self.new
         if old.config is None or new.config is None:
             return None
@@ -155,7 +157,7 @@ def _reference_time(side: Side, own: Figures) -> float | None:
 
 
 def _code(entry: dict[str, Any]) -> Any:
-    """What makes a model, without its weights where they can be told apart: they cost no time."""
+    """Identifies a model's code, without its weights if possible. They do not affect its time."""
     if not entry.get("factory"):
         return entry["sha256"]
     files = entry.get("files") or {}
@@ -163,12 +165,12 @@ def _code(entry: dict[str, Any]) -> Any:
 
 
 def _files(entries: list[dict[str, Any]]) -> list[list[str]] | None:
-    """The hashes of each one's files, if all are known."""
+    """The hashes of each entry's files, if all are known."""
     each = [list((it.get("files") or {}).values()) for it in entries]
     return [*map(sorted, each)] if all(it and all(it) for it in each) else None
 
 
 def _sources(report: Report, model: str) -> list[dict[str, Any]]:
-    """The input that the model is, or else all that it may have been made from."""
+    """The model's own entry in `inputs`, or else those of all models that it may come from."""
     inputs = origins.model_inputs(report)
     return [inputs[model]] if model in inputs else list(inputs.values())

@@ -46,7 +46,7 @@ def headline(found: Comparison) -> str:
 
 
 def sections(found: Comparison, in_full: bool = False) -> list[Section]:
-    """Of one run, or of a sweep without its jobs."""
+    """The sections for one run, or for a sweep without its jobs."""
     most = dict.fromkeys(_ROWS, math.inf) if in_full else _ROWS
     parts = [
         _figures(found, most["figures"], most["reasons"], in_full),
@@ -59,12 +59,12 @@ def sections(found: Comparison, in_full: bool = False) -> list[Section]:
 
 def _texts(move: Move) -> tuple[str, ...]:
     return tuple(
-        "there" if it is True else figure_text(it, move.unit) for it in (move.old, move.new)
+        "present" if it is True else figure_text(it, move.unit) for it in (move.old, move.new)
     )
 
 
 def change_text(move: Move) -> str:
-    """Signed, in the unit that suits the figure. Empty where there is nothing to subtract."""
+    """The signed change, in a unit that suits the figure. Empty if it cannot be computed."""
     old, new = move.old, move.new
     are_numbers = all(isinstance(it, int | float) and math.isfinite(it) for it in (old, new))
     if not are_numbers or move.verdict == "not_comparable":
@@ -100,7 +100,7 @@ def _table(moves: Sequence[Move], labels: dict[str, list[str]]) -> Grid | None:
 
 
 def _figures(found: Comparison, most: float, most_reasons: float, in_full: bool) -> Section:
-    """Later models come first, since the one to ship is the last."""
+    """The figures that changed. Later models come first, since the one to ship is the last."""
     quiet = () if in_full else ("same", "not_comparable", "gone", "new")
     listed = [m for m in found.figures if m.verdict not in quiet or m.figure == "job"]
     models = list(dict.fromkeys(move.model for move in found.figures))
@@ -124,7 +124,7 @@ def _figures(found: Comparison, most: float, most_reasons: float, in_full: bool)
 
 
 def _reasons(moves: Sequence[Move], most: float) -> list[str]:
-    """Each reason once, with the figures that it holds for."""
+    """Lists each reason once, with the figures that it applies to."""
     owners: dict[str, list[Move]] = {}
     for move in (move for move in moves if move.reason or move.note):
         lead = "not comparable; " * (move.verdict == "not_comparable")
@@ -139,7 +139,7 @@ def _reasons(moves: Sequence[Move], most: float) -> list[str]:
 
 
 def _layers(layers: list[Move], most: float) -> Section:
-    """The forms of one quantized model move alike, so they share a row."""
+    """The layers that changed. Forms of one quantized model change alike, so they share a row."""
     groups: dict[tuple[Any, ...], list[Move]] = {}
     for move in sorted(layers, key=_importance):
         groups.setdefault((move.layer, move.figure, move.where, *_texts(move)), []).append(move)
@@ -158,7 +158,7 @@ def _layers(layers: list[Move], most: float) -> Section:
 
 
 def _importance(move: Move) -> tuple[int, bool, float]:
-    """A layer's own error is a cause, and what it accumulates only a consequence."""
+    """Sorts a layer's local error, which is a cause, before its accumulated error."""
     is_decibels = move.unit == "dB" and move.figure != "layer"
     size = abs(min(move.new, 100) - min(move.old, 100)) if is_decibels else math.inf
     return _ORDER.index(move.verdict), move.figure == "sqnr_db", -size
@@ -194,7 +194,7 @@ def _setting(value: Any, in_full: bool) -> str:
 
 
 def _cut(text: str, length: int) -> str:
-    """In the middle, since paths and lists often differ only at the end."""
+    """Shortens text in the middle, since paths and lists often differ only at the end."""
     return text if len(text) <= length else f"{text[: length // 2]}...{text[3 - length // 2 :]}"
 
 

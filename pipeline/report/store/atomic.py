@@ -31,7 +31,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 @contextmanager
 def partial_file(folder: Path) -> Iterator[Path]:
-    """A free name. `tempfile` would make a file that only its owner can read."""
+    """Yields an unused name. `tempfile` would make a file that only its owner can read."""
     path = folder / f".{uuid.uuid4().hex}.partial"
     try:
         yield path
@@ -40,7 +40,7 @@ def partial_file(folder: Path) -> Iterator[Path]:
 
 
 def remove_partial_files(folder: Path, older_than_seconds: float = 0.0) -> None:
-    """Those of writers that were killed. Give an age where others may be writing now."""
+    """Removes what killed writers left. Give a minimum age if others may be writing right now."""
     for path in folder.glob(".*.partial"):
         with suppress(OSError):
             if not older_than_seconds or time.time() - path.stat().st_mtime > older_than_seconds:

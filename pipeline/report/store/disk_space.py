@@ -15,7 +15,7 @@ _PROBE_BYTES = 4096
 
 
 def reserve(folder: Path) -> None:
-    with suppress(OSError):  # the next file that matters will say so
+    with suppress(OSError):  # the next real write will report it
         (folder / _RESERVE_FILE).write_bytes(os.urandom(_RESERVE_BYTES))  # a disk may compress
 
 
@@ -26,7 +26,7 @@ def release(folder: Path) -> None:
 
 
 def mark_full(folder: Path) -> None:
-    """Tells a sweep's other processes. Renaming takes no space, where a new file would."""
+    """Tells a sweep's other processes that the disk is full. A rename needs no free space."""
     with suppress(OSError):
         (folder / _RESERVE_FILE).rename(folder / _FULL_FILE)
 
@@ -36,7 +36,7 @@ def is_marked_full(folder: Path) -> bool:
 
 
 def obstacle(folder: Path) -> OSError | None:
-    """What keeps a small file from being written here, found by trying."""
+    """Tries to write a small file in the folder, and returns the error if that fails."""
     with suppress(OSError), partial_file(folder) as probe:
         fault = _obstacle_to_growth(probe)
     return fault
@@ -45,10 +45,10 @@ def obstacle(folder: Path) -> OSError | None:
 def shortage(
     folder: Path, stage_folder: Path | None, error: BaseException | None = None
 ) -> CannotWriteError | None:
-    """The lack of space in the report at `folder` that broke off a stage, if there is one.
+    """Finds out whether a full disk under `folder` is what stopped a stage.
 
-    torch reports it as a fault of its archive, or aborts, so the disk is asked as well. That
-    spoils the files in `stage_folder`, which count for nothing by now.
+    torch reports a full disk as a broken archive, or aborts, so this also tries to write. That
+    damages the files in `stage_folder`, which are about to be discarded anyway.
     """
     files = [path for path in stage_folder.glob("*") if path.is_file()] if stage_folder else []
     for path in (path for path in files if not path.is_symlink() and path.stat().st_nlink == 1):
@@ -57,7 +57,7 @@ def shortage(
     if fault := lack_of_room(obstacle(folder)):
         return CannotWriteError(folder, fault)
     if fault := lack_of_room(error):
-        # A failed `write` names no file. If the stage had begun one here, that is the one.
+        # A failed `write` names no file. If the stage had started a file here, name that.
         named = Path(str(fault.filename)) if fault.filename else next(iter(files), None)
         if named and named.absolute().is_relative_to(folder.absolute()):
             return CannotWriteError(named, fault)

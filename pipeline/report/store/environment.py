@@ -1,4 +1,4 @@
-"""What a manifest says of the machine and the software that a run had."""
+"""Collects the facts about the machine and the software that go into a manifest."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _PACKAGES = (
     "hydra-core",
     "onnx-ir",
 )
-# Listed where they are installed: they decide what a model or its data is, or how it runs.
+# These are listed if they are installed, because they affect a model, its data or how it runs.
 _OPTIONAL_PACKAGES = (
     *("timm", "transformers", "tokenizers", "torchvision", "safetensors", "pillow"),
     *("soundfile", "soxr", "jiwer", "pycocotools", "scikit-learn", "triton", "tensorrt"),
@@ -71,7 +71,7 @@ def _packages() -> dict[str, str | None]:
 
 
 def versions_of(*packages: str) -> dict[str, str]:
-    """Of those that are installed. None is imported."""
+    """The versions of the packages that are installed, without importing any of them."""
     return {name: version for name in packages if (version := _version(name))}
 
 
@@ -86,7 +86,7 @@ def processor_name() -> str:
     if platform.system() == "Darwin":
         return tool_output("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
     lines = _CPUINFO.read_text(errors="replace").splitlines() if _CPUINFO.is_file() else []
-    pairs = (line.partition(":") for line in reversed(lines))  # so that the first core's stay
+    pairs = (line.partition(":") for line in reversed(lines))  # so the first core's values win
     facts = {key.strip(): value.strip() for key, _, value in pairs}
     if "model name" in facts:
         return facts["model name"]
@@ -99,7 +99,7 @@ def processor_name() -> str:
 
 
 def git_state() -> dict[str, Any] | None:
-    """Of the working directory. Untracked files are not dirt, since reports are among them."""
+    """The working directory's commit. Untracked files, such as reports, do not make it dirty."""
     commit = tool_output("git", "rev-parse", "--verify", "HEAD")
     if not commit:
         return None
@@ -108,7 +108,7 @@ def git_state() -> dict[str, Any] | None:
 
 
 def tool_output(*command: str) -> str | None:
-    """None where the tool is missing, fails or hangs: a run does not depend on it."""
+    """A command's output, or None if it is missing, fails or hangs. No run depends on it."""
     try:
         done = subprocess.run(
             command,

@@ -39,7 +39,7 @@ class _Shown(BaseModel):
 
 
 def write_result(folder: Path, result: Result) -> None:
-    """The user's data stays out of result.json, which every reader of its format can then open."""
+    """Writes result.json. Samples of the user's data go into a separate file."""
     if result.shown_samples:
         write_json(folder / SAMPLES_FILE, _Shown(samples=result.shown_samples))
     write_json(folder / RESULT_FILE, result)
@@ -47,13 +47,13 @@ def write_result(folder: Path, result: Result) -> None:
 
 def write_json(path: Path, content: BaseModel) -> None:
     fields = {"schema": SCHEMA, **redaction.redacted(content.model_dump())}
-    # Indenting takes several times as long, and a result's tables are read in their CSV files.
+    # Indenting takes several times as long, and people read tables in the CSV files anyway.
     indent = None if isinstance(content, Result) and content.tables else 1
     write_text(path, json.dumps(fields, indent=indent, allow_nan=False) + "\n")
 
 
 def read_config(folder: Path) -> dict[str, Any] | None:
-    """None where it is missing or damaged. The figures can be read without it."""
+    """The stored config, or None if it is missing or damaged. The figures do not need it."""
     try:
         config = yaml.load((folder / CONFIG_FILE).read_bytes(), YAML_LOADER)
         require_bounded(config)
@@ -72,13 +72,13 @@ def read_manifest(folder: Path) -> Manifest:
     manifest = _masked(manifest)
     _require_plain(manifest.kinds, path)
     if manifest.status == "running" and manifest.process and manifest.process.is_dead():
-        has_finished = _read_json(path, Manifest).status != "running"  # since it was read
+        has_finished = _read_json(path, Manifest).status != "running"  # in the meantime
         return read_manifest(folder) if has_finished else _as_interrupted(manifest)
     return manifest
 
 
 def _masked(manifest: Manifest) -> Manifest:
-    """A stored report may hold secrets. They are learnt here, before its results are read."""
+    """Masks any secrets in a manifest, and remembers them so that the results are masked too."""
     runs: list[Manifest | JobRecord] = [manifest, *(manifest.jobs or [])]
     for record in runs:
         redaction.remember_overrides(record.overrides)
@@ -102,7 +102,7 @@ def _as_interrupted(manifest: Manifest) -> Manifest:
 
 
 def with_place(cause: str, manifest: Manifest) -> str:
-    """What ended a run, and how far it had come."""
+    """Adds to the cause of a run's end how far the run had got."""
     if manifest.jobs is not None:
         return cause
     if manifest.stages_left:
@@ -111,7 +111,7 @@ def with_place(cause: str, manifest: Manifest) -> str:
 
 
 def read_report(folder: Path, without: Collection[str] = ()) -> Report:
-    """`without` names kinds of stage whose results are not needed."""
+    """Reads a report with its jobs. `without` names kinds of stage whose results are not needed."""
     report = Report(folder.absolute(), read_manifest(folder))
     for stage, record in report.manifest.stages.items():
         path = folder / STAGES_FOLDER / stage / RESULT_FILE
@@ -133,7 +133,7 @@ def read_report(folder: Path, without: Collection[str] = ()) -> Report:
 
 
 def read_job(folder: Path, name: str, without: Collection[str] = ()) -> Report:
-    """A node that went down may leave a damaged job, which must not hide the others."""
+    """Reads a job. A damaged one, as after a node failure, reads as failed and hides no others."""
     try:
         return read_report(folder, without)
     except InputError as error:
@@ -142,7 +142,7 @@ def read_job(folder: Path, name: str, without: Collection[str] = ()) -> Report:
 
 @contextmanager
 def damage_refused(report: object) -> Iterator[None]:
-    """To the store a row is any mapping, so a lost or mistyped column shows only when read."""
+    """Reports a missing or mistyped column as damage. Rows are not validated when loaded."""
     try:
         yield
     except InputError:
@@ -152,7 +152,7 @@ def damage_refused(report: object) -> Iterator[None]:
 
 
 def _require_plain(names: Iterable[str], source: Path) -> None:
-    """A report may have come by mail, and `render` writes files under the names in it."""
+    """Refuses names that are paths: a report may be untrusted, and `render` writes to its names."""
     for name in names:
         if not is_plain(name):
             raise InputError(f"{source} is damaged: {name!r} cannot name a file in the report")

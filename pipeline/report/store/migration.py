@@ -1,4 +1,4 @@
-"""Gives a report that was stored before measurements what today's results have.
+"""Upgrades older reports as they are read, mainly by deriving measurements from their tables.
 
 Only here are old tables and old messages interpreted. The files on disk stay as they are.
 """
@@ -26,7 +26,7 @@ from pipeline.report.store.manifest import Candidate, Manifest
 
 _EDGES = ("model", "models", "data", "calibration", "holdout")
 _RUN_AGAIN = "Run the experiment again, for the figures that a decision needs."
-# How a stored decision words a loss that only a better model mends, and a want of samples.
+# How old decisions worded a loss that only a better model can fix, and too few samples.
 _LOSS = re.compile(
     r"accuracy falls by|predictions changed|agrees mostly|misses most|holds NaN"
     r"|no task score vouches|our metric \S+ moves"
@@ -35,7 +35,7 @@ _WANT = re.compile(r"cannot settle it|no accuracy vouches")
 
 
 def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
-    """With what a run did before these keys could say it, so that they are no change."""
+    """Adds newer keys with the values that older runs implied, so that `diff` sees no change."""
     implied: Row = {"task": "auto", "metrics": [], "runtime": {"name": "onnxruntime"}}
     if isinstance(recipe := config.get("recipe"), dict):
         config = config | {"recipe": recipe | {"algorithms": recipe.get("algorithms", [])}}
@@ -85,7 +85,7 @@ def _finding(old: Finding) -> Finding:
 
 
 def _objections(model: str, own: list[Measurement], manifest: Manifest) -> list[Objection]:
-    """The run's own decision stands. A report without one has too little for `ship`."""
+    """Keeps the run's own decision. A report without one has too little evidence for `ship`."""
     if decided := next((it for it in manifest.candidates if it.model == model), None):
         return _of_decision(decided)
     if any(it.model == model and it.state == "nonfinite" for it in own):
@@ -95,7 +95,7 @@ def _objections(model: str, own: list[Measurement], manifest: Manifest) -> list[
 
 
 def _of_decision(decided: Candidate) -> list[Objection]:
-    """A `check` may have another cause than quality, such as a finding, which is still there."""
+    """The objections behind an old decision. A `check` caused by a finding needs none."""
     reason = decided.reason
     if "scored on random input" in reason:
         return [Objection(decision="check", reason=reason, advice=REAL_SAMPLES)]
@@ -126,7 +126,7 @@ def _scores(row: Row, reference: Row, result: Result) -> Iterator[Measurement]:
         note = f"{skipped} skipped label{'s' * (skipped != 1)}" if skipped else None
         why = re.search(rf"{re.escape(name)}(?: drop)?: ([^;]*)", row.get("reason") or "")
         known: Row = {"reason": why and why[1], "reference_value": before, "note": note, **drops}
-        if name != "accuracy":  # nothing says which way it is better, so no change is a regression
+        if name != "accuracy":  # its direction is unknown, so no change counts as a regression
             known["tolerance"] = sys.float_info.max
         yield from measured([row], name, **known, **shared)
     why = re.search(r"agreement: ([^;]*)", row.get("reason") or "")

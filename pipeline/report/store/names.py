@@ -17,7 +17,7 @@ _MAX_BYTES = 255
 
 
 def folder_name(name: str) -> str:
-    """Experiment names and stage ids. None starts with a dot, as the root's own folders do."""
+    """Checks an experiment name or stage id. A leading dot is kept for the root's own folders."""
     if not is_plain(name) or len(name) > 100 or name == INDEX_FILE:
         raise InputError(
             f"{name!r} cannot name a folder. Use up to 100 letters, digits, '_', '-' and '.', "
@@ -52,7 +52,7 @@ def require_distinct(names: Iterable[str], folder: Path) -> None:
 
 
 def _ignores_case(folder: Path) -> bool:
-    """Tried, since it depends on the volume and not on the system."""
+    """Tests it with a file, since it depends on the volume and not on the operating system."""
     with partial_file(folder) as probe:
         probe.touch()
         return probe.with_name(probe.name.upper()).exists()

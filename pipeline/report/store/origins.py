@@ -15,19 +15,19 @@ _NO_PART_OF_THE_SAMPLES = ("kind", "model", "batch_size", "factory", "path", "ca
 
 
 class Samples(BaseModel):
-    """The data of one stage. What a report does not say is None, and counts as no difference."""
+    """Describes one stage's data. A fact that the report omits is None, and never differs."""
 
     sha256: str | None = None
     files: list[str] | None = None  # their hashes
     source: Any = None
     options: dict[str, Any] | None = None
-    seed: int | None = None  # only where it picks or makes the samples
+    seed: int | None = None  # set only if it picks or makes the samples
     count: Any = None
     shapes: Any = None
     chosen: list[int] | None = None
 
     def difference(self, other: Samples) -> str | None:
-        """Why figures on these samples cannot be held against figures on the others."""
+        """Why figures on these samples cannot be compared with figures on the others."""
         causes = {
             "count": "the number of samples",
             "chosen": "the choice of the worst samples",
@@ -43,7 +43,7 @@ class Samples(BaseModel):
         for name, cause in causes.items():
             one, two = getattr(self, name), getattr(other, name)
             if one is not None and two is not None and one != two:
-                return f"other data: {cause} differs"
+                return f"different data: {cause} differs"
         return None
 
 
@@ -53,14 +53,15 @@ class Machine(BaseModel):
     processor_flags: list[str] | None = None
 
     def difference(self, other: Machine) -> str | None:
-        """Clouds give many processors one name, so the flags and the cores count too."""
+        """How the machines differ. Cloud processors share names, so flags and cores count too."""
         for name, one in self:
             two = getattr(other, name)
             if one is None or two is None or one == two:
                 continue
             if name == "processor_flags":
-                return f"other hardware: one processor lacks {', '.join(sorted({*one} ^ {*two}))}"
-            return f"other hardware: {one} against {two}{' cores' * (name == 'cpus')}"
+                flags = ", ".join(sorted({*one} ^ {*two}))
+                return f"different hardware: only one processor has {flags}"
+            return f"different hardware: {one} against {two}{' cores' * (name == 'cpus')}"
         return None
 
 
@@ -71,7 +72,7 @@ def stage_options(config: Config | None, stage: Any) -> Config:
 
 
 def samples_of(report: Report, config: Config | None, stage: str) -> Samples:
-    """Those that an analysis ran on, or that `tune` held out."""
+    """The samples that an analysis ran on, or that `tune` held out."""
     written, summary = stage_options(config, stage), report.results[stage].summary
     count = summary.get("samples")
     found = Samples(
@@ -116,7 +117,7 @@ def model_inputs(report: Report) -> dict[str, dict[str, Any]]:
 
 
 def comparable(old: Config, new: Config) -> tuple[Config, Config]:
-    """Two entries of `inputs`, without their `sha256` if it was worked out in two ways."""
+    """Two entries of `inputs`, without their `sha256` if the hashes are of different versions."""
     if old.get("sha256_version") == new.get("sha256_version"):
         return old, new
     one, two = ({k: v for k, v in it.items() if not k.startswith("sha256")} for it in (old, new))

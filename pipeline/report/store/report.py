@@ -14,7 +14,7 @@ STAGES_FOLDER, JOBS_FOLDER, COMPARISONS_FOLDER = "stages", "jobs", "comparisons"
 
 
 class ModelFacts(BaseModel):
-    """What the summary of a stage says of the model that it made or loaded."""
+    """The facts that a stage's summary gives about the model that it made or loaded."""
 
     form: str
     precision: str
@@ -30,7 +30,7 @@ class ModelFacts(BaseModel):
 
     @property
     def is_deployed(self) -> bool:
-        """Whether it is a runtime's file, and no torch model."""
+        """Whether it is a runtime's file, rather than a torch model."""
         return self.form not in ("eager", "graph")
 
     @property
@@ -46,7 +46,7 @@ class Report:
     manifest: Manifest
     results: dict[str, Result] = field(default_factory=dict)
     jobs: dict[int, Report] = field(default_factory=dict)
-    comparisons: dict[int, Report] = field(default_factory=dict)  # of a sweep over runtimes
+    comparisons: dict[int, Report] = field(default_factory=dict)  # in a sweep over runtimes
 
     @property
     def is_job(self) -> bool:
@@ -76,7 +76,7 @@ class Report:
         return {stage: result for stage, result in self.results.items() if result.kind == kind}
 
     def model(self, stage: str | None) -> ModelFacts | None:
-        """None for a stage that gave no model."""
+        """The facts about a stage's model, or None if the stage gave no model."""
         summary = self.results[stage].summary if stage in self.results else {}
         is_model = all(isinstance(summary.get(key), str) for key in ("form", "precision"))
         return ModelFacts.model_validate(summary) if is_model else None
@@ -101,14 +101,14 @@ class Report:
         return found
 
     def path_to(self, model: str) -> list[str]:
-        """The models that it was made through, from the loaded one to itself."""
+        """The chain of models that led to this one, starting with the loaded model."""
         path = [model]
         while (read := self.models_read_by(path[0])) and read[0] not in path:
             path.insert(0, read[0])
         return path
 
     def problems(self, with_skipped: bool = True) -> list[str]:
-        """What went wrong outside the stages, then those that failed or skipped themselves."""
+        """Any failure outside the stages, then the stages that failed or skipped themselves."""
         manifest = self.manifest
         stages: dict[tuple[str, str | None], list[str]] = {}
         for stage, it in manifest.stages.items():
@@ -122,12 +122,12 @@ class Report:
 
     @property
     def first_problem(self) -> str | None:
-        """Why the run failed or lacks figures, if it does."""
+        """Why the run failed or is missing figures. None if it is complete."""
         stopped = "it was stopped before its end" if self.manifest.status == "interrupted" else None
         return next(iter(self.problems()), stopped)
 
     def job_records(self) -> list[JobRecord]:
-        """As the jobs' reports have it now: on a cluster, they may outlive the sweep's process."""
+        """Each job's current state, from its own report, since a job may outlive the sweep."""
         planned = {record.number: record for record in self.manifest.jobs or []}
         records = {}
         for number, job in self.jobs.items():

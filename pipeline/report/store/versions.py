@@ -12,14 +12,14 @@ from pipeline.core.errors import InputError, remedy_for_writing
 from pipeline.report.store import disk_space, names
 
 _VERSION = re.compile(r"v[0-9]{4,}")
-# Holds an empty file for each experiment's latest version, which outlives that version's folder.
+# Holds an empty file for each experiment's latest version, so a deleted one's number stays taken.
 _CLAIMS_FOLDER = ".versions"
 
 
 def claim_version(root: Path, name: str, stage_ids: Iterable[Iterable[str]] = ()) -> Path:
-    """A new folder that no other run has. Making a folder is atomic, so racing runs are safe.
+    """Creates the next version's folder. That is atomic, so runs that start together are safe.
 
-    `stage_ids` has those of each job, which must not collide on this disk.
+    `stage_ids` has each job's stage ids, which must not collide on a disk that ignores case.
     """
     names.folder_name(name)
     try:
@@ -37,7 +37,7 @@ def claim_version(root: Path, name: str, stage_ids: Iterable[Iterable[str]] = ()
 
 
 def versions(experiment: Path) -> list[Path]:
-    """Oldest first. What is no folder, or cannot be listed, has none."""
+    """An experiment's versions, oldest first. Empty if its folder cannot be listed."""
     try:
         found = [path for path in experiment.iterdir() if _VERSION.fullmatch(path.name)]
     except OSError:
@@ -60,7 +60,7 @@ def _claim(experiment: Path, claims: Path) -> Path:
             folder.mkdir()
         except FileExistsError:
             continue
-        with suppress(PermissionError):  # in a shared root, the notes may be another user's
+        with suppress(PermissionError):  # in a shared root, these may be another user's
             claims.mkdir(parents=True, exist_ok=True)
             (claims / folder.name).touch()
             for note in earlier:

@@ -38,7 +38,7 @@ class _Case:
 
 
 def require_writable(path: Path) -> Path:
-    """Asked before a run too, so that its end is not the first to find out."""
+    """Refuses a path that cannot be written. It is also called before a run, to fail early."""
     path = with_home(path)
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if os.path.isdir(path):  # noqa: PTH112, since Path.is_dir raises where access is denied
@@ -57,7 +57,7 @@ def write_junit(report: store.Report, path: Path) -> None:
 
 
 def write_refusal(reason: str, path: Path) -> None:
-    """Or a run that never began would leave the last one's green file."""
+    """Records a refused run as an error, or the previous run's passing file would remain."""
     manifest = Manifest(name="quantscope", status="failed", reason=redact(reason))
     write_junit(store.Report(Path("refused"), manifest), path)
 
@@ -116,7 +116,7 @@ def _cases(report: store.Report) -> Iterator[_Case]:
 
 
 def _scores(report: store.Report, stage: str) -> Iterator[str]:
-    """The last model's first, since that is the one to ship."""
+    """A line of scores for each model. The last model comes first, as it is the one to ship."""
     groups = figures_in(report, stage) if stage in report.results else []
     scored = [it for it in groups if it.about == "quality" and it.model != it.reference]
     yield from (f"{it.model}: {', '.join(quality_words(it))}" for it in scored[::-1] if it.main)

@@ -1,1 +1,1 @@
-"""Writes the report of a run or a sweep, and closes that of one that was cut short."""
+"""Writes the report of a run or a sweep, and closes the reports of runs that were cut short."""

@@ -1,4 +1,4 @@
-"""Closes the reports of runs that did not come to their own end."""
+"""Closes the reports of runs that were interrupted, killed or lost."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _PAGES = ("index.html", "report.md")
 
 
 def discard_unfinished(stage_folder: Path) -> None:
-    """A model or table of a stage that broke off may be cut short. Its profiler's folder stays."""
+    """Removes an unfinished stage's files, which may be truncated. Its profiler's folder stays."""
     for path in stage_folder.glob("*"):
         with suppress(OSError):
             path.unlink()
@@ -26,14 +26,14 @@ def discard_unfinished(stage_folder: Path) -> None:
 
 
 def discard_pages(folder: Path) -> None:
-    """They may tell of an outcome that the manifest will not have."""
+    """Removes the pages, which may show an outcome that the manifest will not have."""
     for name in _PAGES:
         with suppress(OSError):
             (folder / name).unlink()
 
 
 def end_stages(folder: Path, manifest: Manifest, first: StageRecord | None, reason: str) -> None:
-    """Give a record to each stage that is left: `first` to the one under way, if it failed."""
+    """Records the remaining stages as skipped. `first` is the running stage's record, if given."""
     for stage_id, kind in manifest.stages_left.items():
         discard_unfinished(folder / store.STAGES_FOLDER / stage_id)
         manifest.stages[stage_id] = first or StageRecord(kind=kind, status="skipped", reason=reason)
@@ -42,7 +42,7 @@ def end_stages(folder: Path, manifest: Manifest, first: StageRecord | None, reas
 
 
 def end_job(folder: Path, name: str, overrides: list[str], status: RunStatus, reason: str) -> None:
-    """Record why a job is over. One that came to its own end is left as it is."""
+    """Record why a job is over. A job that finished by itself is left as it is."""
     if (folder / store.MANIFEST_FILE).is_file():
         report = store.read_job(folder, name)
     else:
@@ -78,7 +78,7 @@ def end_abandoned(folder: Path, name: str, cause: str) -> Manifest | None:
 
 
 def mark_failed(folder: Path, reason: str) -> Manifest:
-    """For a fault that shows only after a report was closed."""
+    """Marks a closed report as failed, for an error that appeared only afterwards."""
     report = store.read_report(folder)
     with suppress(CannotWriteError):
         _end(report, "failed", reason, reason)  # it frees space by removing the pages
@@ -87,7 +87,7 @@ def mark_failed(folder: Path, reason: str) -> Manifest:
 
 
 def shortage_in(report: store.Report) -> str | None:
-    """Says so if a full disk explains why a run's process died: torch aborts over one."""
+    """A message if a full disk explains why a run's process died. torch aborts on a full disk."""
     stage_id = next(iter(report.manifest.stages_left), None)
     if stage_id is None:
         return None

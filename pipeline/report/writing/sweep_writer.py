@@ -1,4 +1,4 @@
-"""Writes a sweep's report, and closes those of the jobs that could not close their own."""
+"""Writes a sweep's report, and closes the reports of jobs that could not do so themselves."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from pipeline.report.writing.writer import Writer
 
 
 class SweepWriter(Writer):
-    """`config` is the first job's. With the manifest's overrides, it gives the sweep again."""
+    """`config` is the first job's. With the manifest's overrides, it reproduces the sweep."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class SweepWriter(Writer):
             if job.manifest.reason or not (job.folder / "index.html").is_file():
                 try:
                     views.write_pages(job)
-                except Exception as error:  # one job's page must not cost the table
+                except Exception as error:  # one job's page must not prevent the table
                     self._give_up_over(error)
             manifest.failed_gates += [f"job {number}: {gate}" for gate in own.failed_gates]
         manifest.status = status

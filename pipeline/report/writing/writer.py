@@ -48,14 +48,14 @@ class Writer:
             environment=environment() | plain_variables(stored),
             process=Process(),
         )
-        self.fault: ReportError | None = None  # why the report is not whole
+        self.fault: ReportError | None = None  # why the report is incomplete
         self._start = time.perf_counter()
         atomic.write_text(folder / store.CONFIG_FILE, stored)
         self._write_manifest()
         disk_space.reserve(folder)
 
     def give_up(self, fault: ReportError) -> None:
-        """Note a fault that ends the run. The first is the cause of any others."""
+        """Records an error that ends the run. Only the first is kept, as it causes the others."""
         if self.fault is None:
             self.fault, self.manifest.reason = fault, str(fault)
 
@@ -116,7 +116,7 @@ class Writer:
 
 class RunWriter(Writer):
     def expect(self, kinds: Mapping[str, str]) -> None:
-        """Note the stages to come, so that a run that dies shows where."""
+        """Records the stages to come, so that a run that dies shows where it stopped."""
         self.manifest.stages_left = dict(kinds)
         self._write_manifest()
 
@@ -155,7 +155,7 @@ class RunWriter(Writer):
 
 
 def _escaped(place: redaction.Place, value: Any) -> Any:
-    """A resolved value that holds `${` would be resolved again when the config is rerun."""
+    """Escapes `${` in a resolved value, which a rerun of the config would resolve again."""
     if isinstance(value, Interpolation):
         return str(value)
     return _INTERPOLATION.sub(r"\1\1\\${", value) if isinstance(value, str) else value

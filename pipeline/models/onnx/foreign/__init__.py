@@ -1,1 +1,1 @@
-"""Names the layers of ONNX files that other tools wrote, from whatever traces are left in them."""
+"""Names the layers of ONNX files from other tools, using any hints left in the files."""

@@ -1,4 +1,4 @@
-"""Finds the guide's call for each layer of a foreign file: by name, then by graph structure."""
+"""Matches each layer of a foreign file to a call in the guide model: by name, then by structure."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _PROJECTIONS = "q_proj", "k_proj", "v_proj"  # as transformers calls them
 
 
 def align(layers: Sequence[Layer], guide: Guide) -> dict[Layer, list[Call]]:
-    """The calls that each layer stands for. Layers that one call gave are merged on the way."""
+    """The guide's calls that each layer stands for. Layers that came from one call are merged."""
     return _Alignment(layers, guide).run()
 
 
@@ -40,7 +40,7 @@ class _Side(Generic[_Vertex]):
         self._input_readers: list[_Vertex] = [it for it in vertices if None in it.writers]
 
     def anchors(self, vertex: _Vertex, known: Mapping[Any, _Anchors]) -> _Anchors:
-        """The nearest matched layers that feed it."""
+        """A vertex's anchors, which are the nearest matched layers that feed it."""
 
         def is_end(it: Any) -> bool:
             return it is None or it in self.matched or it in known
@@ -50,13 +50,13 @@ class _Side(Generic[_Vertex]):
         return frozenset[Layer | None]().union(*ends)
 
     def anchored(self, anchors: _Anchors, start: _Vertex | None) -> list[_Vertex]:
-        """The unmatched vertices with just these anchors, of which `start` stands for one."""
+        """The unmatched vertices that have exactly these anchors. The search begins at `start`."""
         known: dict[_Vertex, _Anchors] = {}
 
         def step(vertex: _Vertex | None) -> Iterator[_Vertex]:
             for reader in self.free_readers(vertex):
                 known[reader] = known.get(reader) or self.anchors(reader, known)
-                if known[reader] <= anchors:  # any other anchor is passed on to all below
+                if known[reader] <= anchors:  # a further anchor would pass to every vertex below
                     yield reader
 
         found = (it for it in reachable([start], step) if it and known[it] == anchors)
@@ -76,7 +76,7 @@ class _Alignment:
 
     def run(self) -> dict[Layer, list[Call]]:
         self._match_names()
-        if not self._calls:  # with no name in common, nothing says that they are one model
+        if not self._calls:  # with no name in common, they may not be the same model
             return {}
         for layer in self._layers:
             if layer not in self._calls and heads_of(layer):
@@ -119,7 +119,8 @@ class _Alignment:
                 self._match(layer, [theirs[name]])
 
     def _shifted_serials(self) -> set[Layer]:
-        """The layers that are merely numbered, if any number stands for another in the guide."""
+        """The layers with serial names such as `Conv_7`, if those numbers have shifted from the
+        guide's."""
         calls = self._guide.calls
         bare = (layer for layer in self._layers if not (layer.place or layer.layer_id))
         numbered = {layer for layer in bare if is_serial(layer.members[0].layer)}
@@ -130,7 +131,8 @@ class _Alignment:
         return set() if agree else numbered
 
     def _match_structure(self, layer: Layer) -> None:
-        """Both graphs must have equally many such operations between the same matched layers."""
+        """Matches a layer if both graphs have equally many like it between the same matched
+        layers."""
         if layer.kind is Kind.MOVE or not layer.is_whole:
             return
         anchors = self._ours.anchors(layer, {})
@@ -163,8 +165,8 @@ class _Alignment:
         our_levels, their_levels = _levels(ours, our_region), _levels(theirs, their_region)
         if our_levels[0] == [layer] and len(their_levels[0]) == 1:
             self._match(layer, their_levels[0])
-        # Convs and linears are never written in pieces, so where both graphs order them alike they
-        # all pair at once. That cuts a long nameless stretch into short ones.
+        # Exporters never split a conv or linear, so if both graphs order them alike, all can be
+        # paired at once. That cuts a long unnamed stretch into short ones.
         if layer.kind in WEIGHTED and [*map(len, our_levels)] == [*map(len, their_levels)]:
             for (other, *beside), (call, *_) in zip(our_levels, their_levels, strict=True):
                 if not (beside or other.place) and other.kind is call.member.kind is layer.kind:
@@ -178,7 +180,7 @@ class _Alignment:
             self._match(layer, [named[name] for name in _PROJECTIONS])
 
     def _match_attention(self, layer: Layer) -> None:
-        """One call of `scaled_dot_product_attention` becomes two matmuls with a softmax between."""
+        """Matches the two matmuls and the softmax that came from `scaled_dot_product_attention`."""
         values = layer.writers[-1]
         is_free = values and values not in self._calls
         anchors = self._ours.anchors(values, {}) if values and is_free else {values}
@@ -200,7 +202,7 @@ class _Alignment:
         self._match(layer, theirs)
 
     def _settle_bias(self, layer: Layer) -> None:
-        """A matmul and its bias may be one layer on one side and two on the other."""
+        """Handles a matmul and its bias being one layer in one graph and two in the other."""
         call = self._calls[layer][-1]
         if layer.kind is not Kind.LINEAR or layer.layer_id or len(self._calls[layer]) > 1:
             return
@@ -212,12 +214,13 @@ class _Alignment:
         if wants_bias and not has_bias:
             adder = layer.readers[0] if len(layer.readers) == 1 else None
             if adder and adder not in self._calls and adder.head.stored_addend:
-                layer.take(adder)  # with no adder, the exporter dropped a bias of zeros
+                layer.take(adder)  # if there is no adder, the exporter dropped a zero bias
         elif has_bias and not wants_bias and following and following.member.kind is Kind.ADD:
             self._match(layer, [following])
 
     def _take_in_what_is_missing(self, layer: Layer) -> None:
-        """A BatchNorm may be folded into the weights, and a ReLU left to a quantizer's range."""
+        """Also matches a BatchNorm that was folded into the layer, or a ReLU left to its
+        quantizer."""
         written = self._guide.relative.tensors.get(former_name(layer.units[-1].result))
         line = list(self._free_line_after(layer)) if written else []
         keys = [call.member.key for call in line]
@@ -240,7 +243,8 @@ class _Alignment:
         return any(reader.head.op in pieces for reader in free)
 
     def _may_hide_a_fold(self, layer: Layer) -> bool:
-        """An optimiser can fold a scaling into the conv before it, or into the one after it."""
+        """Whether an optimiser may have folded the scaling after this conv into it, or into the
+        next."""
         after = next(self._free_line_after(layer), None)
         scales = after is not None and family(after.member.type) in ("mul", "add", "sub", "div")
         has_it = any(reader not in self._calls for reader in layer.readers)
@@ -265,8 +269,7 @@ class _Alignment:
 
 
 def heads_of(layer: Layer) -> list[int]:
-    """Of a linear whose output attention takes whole: it holds the heads of the queries, of the
-    keys and of the values, in that order."""
+    """For a packed QKV projection, its numbers of query, key and value heads. Otherwise empty."""
     node = layer.readers[0].head.main if len(layer.readers) == 1 and layer.units else None
     is_packed = node and node.op_type == "GroupQueryAttention" and node.inputs[1] is None
     if not (node and is_packed and layer.kind is Kind.LINEAR):
@@ -275,10 +278,11 @@ def heads_of(layer: Layer) -> list[int]:
 
 
 def joins_its_activation(layer: Layer) -> bool:
-    """Whether a layer and the ReLU after it are one step.
+    """Whether a layer and the ReLU after it must be treated as one step.
 
-    Either the layer's quantizer already has the ReLU's range, so its output alone would look
-    clipped; or the runtime makes one integer kernel of the two, which a tap would prevent.
+    That is so if the layer's quantizer already has the ReLU's range, so that its output alone would
+    look clipped. It is also so if the runtime fuses them into one integer kernel, which reading the
+    tensor between them would prevent.
     """
     reader = layer.readers[0] if len(layer.readers) == 1 else None
     results = list(after_quantizers(layer.units[-1].result))
@@ -294,7 +298,7 @@ def joins_its_activation(layer: Layer) -> bool:
 
 
 def _levels(chosen: Sequence[_Vertex], region: Sequence[_Vertex]) -> list[list[_Vertex]]:
-    """First those that none of the others feeds, then those that only these feed, and so on."""
+    """Groups vertices by depth: first those that none of the others feeds, and so on."""
     depth = depths(region, set(chosen).__contains__)
     levels: dict[int, list[_Vertex]] = defaultdict(list)
     for vertex in chosen:
@@ -303,7 +307,7 @@ def _levels(chosen: Sequence[_Vertex], region: Sequence[_Vertex]) -> list[list[_
 
 
 def _ends_attention(layer: Layer) -> bool:
-    """A matmul whose first factor is a softmax, perhaps with its NaNs replaced."""
+    """Whether it is a matmul whose first factor is a softmax, perhaps with its NaNs replaced."""
     if len(layer.units) != 1 or layer.head.op != "MatMul" or len(layer.writers) != 2:
         return False
     factor = layer.writers[0]
@@ -313,7 +317,7 @@ def _ends_attention(layer: Layer) -> bool:
 
 
 def _is_same_module(layer: Layer, call: Call) -> bool:
-    """A call of a shared module of one operator, where the file has lost other calls of it."""
+    """Whether both are the same single-operator module, even if the file lost other calls of it."""
     own = layer.members[0]
     return own.is_module and own.layer == call.member.layer and len(layer.units) == 1
 

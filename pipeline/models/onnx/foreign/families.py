@@ -64,7 +64,7 @@ _FAMILIES = {name: head for head, names in _SAME_FAMILY.items() for name in name
 
 @cache
 def family(name: str) -> str:
-    """The same for `Conv2d`, `conv1d` and `Conv`, or for `Linear`, `bmm` and `Gemm`."""
+    """One name for operations that do the same job, such as `Conv2d`, `conv1d` and `Conv`."""
     plain = re.sub(r"[123]d|_", "", name.lower())
     return _FAMILIES.get(plain, plain)
 
@@ -91,12 +91,13 @@ def kind_of(unit: Unit) -> Kind:
 
 
 def is_serial(name: str) -> bool:
-    """Some exporters number nodes by position, as in `Conv_7`. One node more shifts the rest."""
+    """Whether a name is only a position, as in `Conv_7`. One added node shifts all such names."""
     return re.fullmatch(r"[A-Za-z]*_*\d+", name) is not None
 
 
 def depths(vertices: Iterable[Any], counts: Callable[[Any], bool]) -> dict[Any, int]:
-    """The most vertices that count on a way to each. They are given in running order."""
+    """For each vertex, in execution order, the most counted vertices on any path that leads to
+    it."""
     found: dict[Any, int] = {}
     for vertex in vertices:
         before = (found.get(writer, 0) for writer in vertex.writers)

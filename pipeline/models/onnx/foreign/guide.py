@@ -1,4 +1,4 @@
-"""The model whose names a foreign file is to take."""
+"""The guide is the model whose layer names a foreign file takes."""
 
 from __future__ import annotations
 
@@ -25,19 +25,19 @@ class Call:
 
     @property
     def scope(self) -> str:
-        """The module that it is, or that calls it."""
+        """The path of the module itself or, for a function, of the module that calls it."""
         return self.member.layer if self.member.is_module else self.member.layer.rpartition(":")[0]
 
     @property
     def next_in_line(self) -> Call | None:
-        """Its only reader, if that reads nothing else."""
+        """The call's only reader, if that reader has no other input."""
         is_alone = len(self.readers) == 1 and not self.is_model_output
         return self.readers[0] if is_alone and self.readers[0].writers == [self] else None
 
 
 @dataclass(frozen=True)
 class Relative:
-    """What an ONNX file that this one was made from calls its nodes and tensors."""
+    """The layer names of the nodes and tensors in an ONNX file that this file was made from."""
 
     layer_ids: Mapping[str, LayerId] = field(default_factory=dict)
     tensors: Mapping[str, Tap] = field(default_factory=dict)
@@ -65,7 +65,8 @@ class Guide:
         return path in self.modules or path in self.containers
 
     def completed(self, path: str) -> str | None:
-        """The one module path that is this one, or this one with more names in between."""
+        """Completes a module path that may have names missing. None unless exactly one path
+        fits."""
         if self.knows(path):
             return path
         names = path.split(".")

@@ -24,7 +24,7 @@ class Layer:
     members: tuple[Member, ...]
     place: Place | None = None
     layer_id: LayerId | None = None
-    # False when operators that lost their trace may belong to it, so its end is not known.
+    # False if operators of unknown origin may belong to the layer, so that its end is unknown.
     is_whole: bool = True
     writers: list[Layer | None] = field(default_factory=list)  # None: an input of the model
     readers: list[Layer] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Layer:
         return family(self.head.op if is_plain else self.members[0].type)
 
     def take(self, reader: Layer) -> None:
-        """Make its only reader a part of it."""
+        """Merges the layer's only reader into it."""
         self.units, self.readers, reader.units = self.units + reader.units, reader.readers, []
         self.members += reader.members
         for later in self.readers:
@@ -53,7 +53,7 @@ class Layer:
         reader.writers = []
 
     def take_writer(self, writer: Layer) -> None:
-        """Make a layer that feeds only this one a part of it."""
+        """Merges into this layer a layer that feeds no other."""
         self.units, writer.units = writer.units + self.units, []
         rest = [other for other in self.writers if other is not writer]
         self.writers = list(dict.fromkeys([*rest, *writer.writers]))
@@ -70,7 +70,8 @@ def group_layers(
     places: Mapping[Unit, Place],
     guide: Guide,
 ) -> list[Layer]:
-    """In running order. An operator with no trace is a layer of its own, under its node's name."""
+    """The layers in execution order. An operator of unknown origin is a layer named after its
+    node."""
     grouping = _Grouping(
         units, {u: p for u, p in places.items() if u not in layer_ids}, guide, layer_ids
     )
@@ -93,7 +94,7 @@ def group_layers(
 
 
 def node_member(unit: Unit, has_traces: bool = True) -> Member:
-    """Among torch's names a reshape gets no row, as it gets none in torch."""
+    """A layer for one unplaced operator. If others have torch names, a reshape gets no row."""
     kind = kind_of(unit)
     return Member(unit.name, 0, unit.op, kind, peers=int(has_traces and kind is Kind.MOVE))
 
@@ -147,7 +148,8 @@ class _Grouping:
         return next(known, None if path in self._containers else path)
 
     def _with_lost_parts(self, path: str, group: list[Unit]) -> list[Unit]:
-        """What lies between two operators of a module that is called once belongs to it too."""
+        """Adds the unplaced operators that lie between two operators of a module that is called
+        once."""
         known = self._guide.call_counts[path]
         if known > 1 or not (known or family(self._type(path, group)) in _SPECIAL_ENDS):
             return group
@@ -190,7 +192,7 @@ class _Grouping:
     def _folded_norm(self, place: Place) -> list[Member]:
         is_module = place.folded != place.path and place.folded not in self._containers
         if self._guide.calls or not place.folded or not is_module:
-            return []  # a guide tells more exactly
+            return []  # a guide gives this more exactly
         return [Member(place.folded, 0, "BatchNorm", Kind.BATCH_NORM)]
 
     def _is_whole(self, call: list[Unit], member: Member) -> bool:

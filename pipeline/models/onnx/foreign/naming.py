@@ -45,7 +45,7 @@ def name_layers(file: OnnxFile, guide: Guide, names: NameMap) -> tuple[ir.Graph,
         if layer in calls:
             layer.members = tuple(call.member for call in calls[layer])
         elif layer.units and any(member.key in guide.calls for member in layer.members):
-            own = node_member(layer.head)  # its name must not pair it by chance
+            own = node_member(layer.head)  # its name must not pair it with another by chance
             layer.members = (replace(own, layer=own.layer + "'" * (own.key in guide.calls)),)
     for layer in layers:
         if layer.units and joins_its_activation(layer):
@@ -72,7 +72,7 @@ def name_layers(file: OnnxFile, guide: Guide, names: NameMap) -> tuple[ir.Graph,
 
 
 def relative_of(graph: ir.Graph, other: ir.Graph, paths: Sequence[str]) -> Relative | None:
-    """The names in `other`, a named graph, if `graph` was made from it or from the same file."""
+    """The layer names of `other`, if `graph` was made from it or from the same file. Else None."""
     known = {unit.name: unit for unit in read_units(other)}
     units = read_units(graph)
     if _numbers_differ(units, known):
@@ -108,7 +108,7 @@ def _numbers_differ(units: Sequence[Unit], known: Mapping[str, Unit]) -> bool:
 
 
 def _is_alike(unit: Unit, other: Unit | None) -> bool:
-    """A fused operator has the name and the result of the last of its parts."""
+    """Whether two operators match. A fused operator has the name and result of its last part."""
     if other is None:
         return False
     is_fused = (
@@ -142,7 +142,7 @@ def _parameters(layer: Layer, calls: Sequence[Call]) -> Parameters | None:
         return None
     folds = (Kind.BATCH_NORM, Kind.ADD if kind is Kind.LINEAR else None, *ACTIVATIONS)
     if any(member.kind not in folds for member in layer.members[1:]):
-        return None  # the weights hold more than the guide's layer of that name
+        return None  # the weights include more than the guide's layer of that name
     if kind is Kind.BATCH_NORM:
         values = dict(zip(ROLES, head.main.inputs[1:], strict=False))
     else:

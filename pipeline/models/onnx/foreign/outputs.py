@@ -16,7 +16,7 @@ from pipeline.models.onnx.units import Unit, after_quantizers, before_quantizers
 
 # Where torch returns what an ONNX operator gives first, second and third.
 _RECURRENT_PATHS = {"LSTM": ("0", "1.0", "1.1"), "GRU": ("0", "1"), "RNN": ("0", "1")}
-# These norms first add the residual, and give that sum too. Attention also gives its cache.
+# These norms add the residual first, and output that sum too. Attention also outputs its cache.
 _FUSED_PATHS: dict[str, dict[int | None, str]] = {
     "SkipLayerNormalization": {0: "", 3: "sum"},
     "SkipSimplifiedLayerNormalization": {0: "", 3: "sum"},
@@ -56,7 +56,7 @@ def model_outputs(
         by_writer = [
             path for path, key in guide.layer_graph.output_writers.items() if key == writer
         ]
-        # The legacy exporter numbers its outputs at will, so a number is no name.
+        # The legacy exporter numbers outputs arbitrarily, so a number does not count as a name.
         by_name = [p for p in paths if not name.isdigit() and name in (p, p.rpartition(".")[2])]
         inherited = [guide.relative.outputs[name]] if name in guide.relative.outputs else []
         inherited = [chosen.entries[name]] if chosen.entries.get(name) in paths else inherited

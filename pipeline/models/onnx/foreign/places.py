@@ -36,14 +36,14 @@ _OWNERS = ("conv", "convtranspose", "matmul", "batchnorm", "layernorm", "embeddi
 
 @dataclass(frozen=True)
 class Place:
-    path: str  # of the innermost module
+    path: str  # the innermost module's path
     function: str
-    operation: str  # the same in every operator that one call of a torch function gave
-    order: int = 0  # among the module's calls of that function
-    call: int | None = None  # of the module, where the file says
-    type: str | None = None  # the module's class, where the file says
-    by_weight: bool = False  # all that is known is whose weight it reads
-    is_chosen: bool = False  # by the user; the path is then a layer's whole name
+    operation: str  # shared by all operators that came from one torch call
+    order: int = 0  # its position among the module's calls of that function
+    call: int | None = None  # which call of the module, if the file says
+    type: str | None = None  # the module's class, if the file says
+    by_weight: bool = False  # it was placed only by the name of its weight
+    is_chosen: bool = False  # the user placed it, so the path is a whole layer name
     folded: str | None = None  # a later module that the exporter folded into it
 
     @property
@@ -52,13 +52,13 @@ class Place:
 
 
 def layer_ids_of(units: Sequence[Unit], guide: Guide) -> dict[Unit, LayerId]:
-    """Layers known for sure: from the file that this one was made from, or from our own export."""
+    """The layer ids that are certain: from the file that this one was made from, or our export."""
     inherited = guide.relative.layer_ids
     if inherited:
         return {unit: inherited[unit.name] for unit in units if unit.name in inherited}
     own = {unit: unit.main.metadata_props.get(LAYER_ID_KEY) for unit in units}
     found = {unit: parse_layer_id(text) for unit, text in own.items() if text}
-    # A quantizer writes a MatMul anew, and leaves the Add of its bias as it is.
+    # Quantization tools replace a MatMul, but leave the Add of its bias unchanged.
     for adder, layer_id in list(found.items()):
         if adder.stored_addend and layer_id.members[0].kind is Kind.LINEAR:
             for product in (it for it in adder.writers if it and it.op == "MatMul"):
@@ -69,7 +69,7 @@ def layer_ids_of(units: Sequence[Unit], guide: Guide) -> dict[Unit, LayerId]:
 def places_of(
     units: Sequence[Unit], guide: Guide, names: NameMap, proto: onnx.ModelProto
 ) -> dict[Unit, Place]:
-    """The user's `names` may be those of nodes, or of the modules that the file tells of."""
+    """Where each operator came from. The user's `names` may refer to nodes or to module paths."""
     legacy, origins = _LegacyNames(units, guide, names), _folded_origins(proto)
     outputs = [value.name for value in proto.graph.output]
     places, counted = dict[Unit, Place](), _counted_places(units, guide)
@@ -105,7 +105,7 @@ def _folded_origins(proto: onnx.ModelProto) -> dict[str, str]:
 
 
 def _from_metadata(unit: Unit) -> Place | None:
-    """The dynamo exporter lists the modules around a node, and then the torch call itself."""
+    """Reads the dynamo exporter's metadata: the modules around a node, then the torch call."""
     notes = unit.main.metadata_props
     scopes, classes = _listed(notes.get(_SCOPES)), _listed(notes.get(_CLASSES))
     if len(scopes) < 2:
@@ -122,7 +122,7 @@ def _from_trace(unit: Unit) -> Place | None:
 
 
 def _counted_places(units: Sequence[Unit], guide: Guide) -> dict[Unit, Place]:
-    """The node `conv2d_2` is the third conv, provided that both models have equally many."""
+    """Places nodes by count: `conv2d_2` is the third conv, if both models have equally many."""
     found, places = defaultdict(list), {}
     for unit in units:
         function, number = _split_number(it[1] if (it := _EXPORTED.fullmatch(unit.name)) else "")
@@ -153,7 +153,7 @@ def _before_norm(place: Place, guide: Guide) -> str | None:
 
 
 def _is_folded_into(unit: Unit, place: Place) -> bool:
-    """A merged node has the scope of the last of its parts."""
+    """Whether a later layer was folded into this one, which then carries that layer's scope."""
     if place.by_weight or unit.op not in ("Conv", "ConvTranspose", "Gemm"):
         return False
     own = family(place.function)
@@ -184,7 +184,7 @@ def _owner(value: ir.Value | None, origins: Mapping[str, str]) -> str | None:
 
 
 def _join_bias(unit: Unit, places: dict[Unit, Place], origins: Mapping[str, str]) -> None:
-    """A Linear on more than two axes is a MatMul and an Add. Either may have lost its trace."""
+    """Gives a Linear's MatMul and Add the same place, since either may have lost its metadata."""
     product = unit.writers[0] if len(unit.writers) == 1 and unit.stored_addend else None
     if product is None or product.op != "MatMul" or kind_of(product) is not Kind.LINEAR:
         return
@@ -201,10 +201,10 @@ def _join_bias(unit: Unit, places: dict[Unit, Place], origins: Mapping[str, str]
 
 
 class _LegacyNames:
-    """The TorchScript exporter names a node like `/layer1/layer1.0/relu_1/Relu`.
+    """Reads the TorchScript exporter's node names, such as `/layer1/layer1.0/relu_1/Relu`.
 
-    Each part is a called module's path from its last word on, so modules that are never called
-    are missing. The last module has `_n` appended from its second call on.
+    Each part is a called module's path from its last non-numeric name on, so modules that are never
+    called are missing. The last module has `_n` appended from its second call on.
     """
 
     def __init__(self, units: Sequence[Unit], guide: Guide, name_map: NameMap) -> None:
@@ -246,13 +246,13 @@ class _LegacyNames:
 
 
 def _as_in_transformers(path: str) -> str:
-    """onnxruntime-genai's builder has names of its own for the attention and the last norm."""
+    """Translates onnxruntime-genai's names for the attention and the last norm to transformers'."""
     path = re.sub(r"layers\.\d+\.final_norm_layernorm$", "norm", path)
     return re.sub(r"(?<=\d\.)attn\b", "self_attn", path)
 
 
 def _weights_of(units: Sequence[Unit]) -> list[np.ndarray]:
-    """Their values, since each call may have a copy of its own."""
+    """The values of the operators' weights. Names would not do, as each call may have a copy."""
     owning = (
         unit for unit in units if family(unit.op) in _OWNERS and kind_of(unit) is not Kind.MOVE
     )
