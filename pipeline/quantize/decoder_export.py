@@ -29,8 +29,9 @@ from pipeline.models.export_check import HALF_PRECISION_DB, SAME_KERNELS_DB, dif
 from pipeline.models.layer_ids import LAYER_ID_KEY
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.kv_cache import MASK, PAD_RIGHT, TOKENS, is_right_padded
-from pipeline.models.onnx.model import WEIGHT_NAMES_KEY, OnnxModel
+from pipeline.models.onnx.model import OnnxModel
 from pipeline.models.onnx.nodes import layer_id_of
+from pipeline.models.onnx.notes import WEIGHT_NAMES_KEY
 from pipeline.quantize.onnx_graph.preparation import with_graph, with_notes
 
 _WITHOUT_CACHE = "For a file that scores texts and cannot generate, set kv_cache=false."

@@ -34,12 +34,12 @@ from pipeline.models.graph.weights import weight_names
 from pipeline.models.guards import interpret, shown
 from pipeline.models.layer_ids import LAYER_ID_KEY, layer_id_of
 from pipeline.models.onnx import nodes as onnx_graph
-from pipeline.models.onnx.model import (
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.onnx.notes import (
     OUTPUT_PATHS_KEY,
     PARAMETERS_KEY,
     PROVENANCE_KEY,
     WEIGHT_NAMES_KEY,
-    OnnxModel,
 )
 from pipeline.quantize.calibration import convert
 from pipeline.quantize.fusion import fuse

@@ -277,12 +277,12 @@ def test_timings_count_only_beyond_their_noise(old, new, figures, diff):
 @pytest.mark.parametrize(
     ("conditions", "environment", "words"),
     [
-        ({"hardware": "EPYC"}, {}, "other hardware: Xeon against EPYC"),
-        ({"threads": 4}, {}, "other threads: 1 against 4"),
-        ({"batch_size": 64}, {}, "other batch size: 8 against 64"),
-        ({"device": "cuda"}, {}, "other device: cpu against cuda"),
-        ({}, {"cpus": 8}, "other hardware: 2 against 8 cores"),
-        ({}, {"processor_flags": ["avx2"]}, "other hardware: one processor lacks avx_vnni"),
+        ({"hardware": "EPYC"}, {}, "different hardware: Xeon against EPYC"),
+        ({"threads": 4}, {}, "different threads: 1 against 4"),
+        ({"batch_size": 64}, {}, "different batch size: 8 against 64"),
+        ({"device": "cuda"}, {}, "different device: cpu against cuda"),
+        ({}, {"cpus": 8}, "different hardware: 2 against 8 cores"),
+        ({}, {"processor_flags": ["avx2"]}, "different hardware: only one processor has avx_vnni"),
     ],
 )
 def test_timings_under_other_conditions_are_not_compared(conditions, environment, words, diff):

@@ -94,7 +94,7 @@ def test_what_it_lacks_is_refused(models):
     [
         ("onnxruntme", "Did you mean 'onnxruntime'"),
         ("torch", "cannot run this model"),
-        ("json.JSONDecoder", "no subclass"),
+        ("json.JSONDecoder", "not a subclass"),
         ({"name": "onnxruntime", "providr": "cpu"}, "Did you mean 'provider'"),
         ({"name": "onnxruntime", "session_options": {"nothing": 1}}, "'nothing'"),
     ],

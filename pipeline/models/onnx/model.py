@@ -16,8 +16,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from pipeline.core.errors import InputError
-from pipeline.data.batch import Batch, InputSpec
+from pipeline.data.batch import Batch
 from pipeline.models.base import Model, Provenance, Trace, Weight
 from pipeline.models.exported import ExportedModel, Filling
 from pipeline.models.graph.model import GraphModel
@@ -27,6 +26,7 @@ from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.foreign.guide import Guide
 from pipeline.models.onnx.foreign.naming import name_layers, relative_of
+from pipeline.models.onnx.inputs import input_spec, require_tensors
 from pipeline.models.onnx.kv_cache import (
     MASK,
     TOKENS,
@@ -37,6 +37,15 @@ from pipeline.models.onnx.kv_cache import (
     unmasked,
 )
 from pipeline.models.onnx.layer_graph import TapPoint, read_layer_graph
+from pipeline.models.onnx.notes import (
+    NAMED_AFTER_KEY,
+    OUTPUT_PATHS_KEY,
+    PARAMETERS_KEY,
+    PROVENANCE_KEY,
+    WEIGHT_NAMES_KEY,
+    noted_cut,
+    own_notes,
+)
 from pipeline.models.onnx.quantizers import Probe, activation_quantizers, weight_quantizers
 from pipeline.models.onnx.raising import raised, with_layer_ids
 from pipeline.models.onnx.weights import OnnxWeight, count_parameters, onnx_weights, stored_bytes
@@ -47,13 +56,6 @@ if TYPE_CHECKING:
     from pipeline.runtimes.base import FileRuntime, Runtime
     from pipeline.runtimes.taps import Tapper
 
-PROVENANCE_KEY = "quantscope.provenance"
-OUTPUT_PATHS_KEY = "quantscope.output_paths"
-PARAMETERS_KEY = "quantscope.parameters"  # export rearranges some weights past recognition
-WEIGHT_NAMES_KEY = "quantscope.weight_names"
-NAMED_AFTER_KEY = "quantscope.named_after"  # the outline of the file whose layer names it keeps
-
-NOTES_OF_OTHER_TOOLS = ("onnx.infer", "onnx.quant.pre_process")
 _LARGE_BYTES, _LARGE_DECODER_BYTES = 2**30, 2**28
 
 
@@ -106,13 +108,13 @@ class OnnxModel(ExportedModel):
         self.proto = self.file.proto
         self._as_written = self.file.editable().graph
         self._raised = graph = raised(self._as_written)
-        _require_tensors(graph)
-        self.inputs = [_input_spec(value) for value in nodes.real_inputs(graph)]
+        require_tensors(graph)
+        self.inputs = [input_spec(value) for value in nodes.real_inputs(graph)]
         self.cache_names = cache_names(graph)  # empty except for a language model
         quantized = any(map(ops.involves_quantization, graph.all_nodes()))
-        self._notes = _own_notes(self.proto, quantized)
+        self._notes = own_notes(self.proto, quantized)
         self.provenance = provenance or Provenance(
-            "quantized" if quantized else "float", cut=_noted_cut(self.proto)
+            "quantized" if quantized else "float", cut=noted_cut(self.proto)
         )
         self.source_lines = sources or {}  # our export keeps these out of the file
         self._qat_weights = qat_weights
@@ -368,45 +370,3 @@ class OnnxModel(ExportedModel):
 
     def _results(self, outputs: Sequence[Tensor]) -> dict[str, Tensor]:
         return {it.name: own for it, own in zip(self.proto.graph.output, outputs, strict=True)}
-
-
-def _own_notes(proto: onnx.ModelProto, is_quantized: bool) -> dict[str, str]:
-    """What our export wrote of the model, unless another tool has changed it since."""
-    notes = {entry.key: entry.value for entry in proto.metadata_props}
-    if PROVENANCE_KEY not in notes or any(key in notes for key in NOTES_OF_OTHER_TOOLS):
-        return {}
-    was_float = Provenance.from_json(notes[PROVENANCE_KEY]).precision == "float"
-    return {} if was_float and is_quantized else notes
-
-
-def _noted_cut(proto: onnx.ModelProto) -> str | None:
-    """A network stays one when another tool quantizes it."""
-    notes = (entry.value for entry in proto.metadata_props if entry.key == PROVENANCE_KEY)
-    return next((json.loads(note).get("cut") for note in notes), None)
-
-
-def _require_tensors(graph: ir.Graph) -> None:
-    for value in (*nodes.real_inputs(graph), *graph.outputs):
-        is_tensor = value.type is None or isinstance(value.type, ir.TensorType)
-        if not is_tensor or (value.dtype and not _is_numpys(value.dtype)):
-            raise InputError(
-                f"'{value.name}' is of type {value.type}. An ONNX model's inputs and outputs must "
-                "be tensors of a number type that numpy has."
-            )
-
-
-def _is_numpys(dtype: ir.DataType) -> bool:
-    """Strings are objects there, and bfloat16, float8 and int4 are added by another library."""
-    return dtype != ir.DataType.STRING and dtype.numpy().isbuiltin == 1
-
-
-def _input_spec(value: ir.Value) -> InputSpec:
-    dtype = torch.from_numpy(np.empty(0, (value.dtype or ir.DataType.FLOAT).numpy())).dtype
-    if value.shape is None:
-        return InputSpec(str(value.name), dtype, None)
-    lengths = tuple(n if isinstance(n, int) and n > 0 else None for n in value.shape)
-    for node in (node for node in value.consumers() if node.op_type == "GroupQueryAttention"):
-        width = (node.outputs[0].shape or [None])[-1]
-        if len(lengths) == 4 and isinstance(width, int):  # genai's builder states no head size
-            lengths = (*lengths[:3], width // node.attributes.get_int("num_heads", 1))
-    return InputSpec(str(value.name), dtype, lengths)

@@ -22,13 +22,13 @@ from pipeline.models.export_check import (
 from pipeline.models.layer_ids import LAYER_ID_KEY, LayerId
 from pipeline.models.onnx import nodes, ops
 from pipeline.models.onnx.files import OnnxFile
-from pipeline.models.onnx.model import (
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.onnx.notes import (
     NAMED_AFTER_KEY,
     NOTES_OF_OTHER_TOOLS,
     OUTPUT_PATHS_KEY,
     PARAMETERS_KEY,
     PROVENANCE_KEY,
-    OnnxModel,
 )
 from pipeline.models.onnx.quant_params import constant, stored_tensor
 from pipeline.models.onnx.weights import stored_bytes

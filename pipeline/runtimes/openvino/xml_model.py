@@ -16,7 +16,8 @@ from pipeline.core.errors import InputError
 from pipeline.models.base import Provenance
 from pipeline.models.onnx.files import OnnxFile
 from pipeline.models.onnx.layer_graph import TapPoint
-from pipeline.models.onnx.model import PROVENANCE_KEY, OnnxModel
+from pipeline.models.onnx.model import OnnxModel
+from pipeline.models.onnx.notes import PROVENANCE_KEY
 from pipeline.models.runtime_names import built_in
 from pipeline.runtimes.openvino import library
 from pipeline.runtimes.openvino.xml_view import Port, described

@@ -16,8 +16,8 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.core.errors import InputError
-from pipeline.models.onnx.model import NOTES_OF_OTHER_TOOLS
 from pipeline.models.onnx.nodes import COVERS_KEY
+from pipeline.models.onnx.notes import NOTES_OF_OTHER_TOOLS
 from pipeline.models.onnx.ops import DEQUANTIZE, QUANTIZE
 from pipeline.models.onnx.quant_params import LEVELS, store
 from pipeline.models.rescaling import FACTORS

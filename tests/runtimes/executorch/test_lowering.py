@@ -144,7 +144,7 @@ def test_quantize_does_not_lower_the_float_model(net, int8_pte, monkeypatch):
 
 
 def test_a_module_and_a_bad_option_are_refused(net):
-    with pytest.raises(InputError, match="does not state its inputs"):
+    with pytest.raises(InputError, match="does not declare its inputs"):
         pipeline.load_model(net.module, runtime="executorch")
     with pytest.raises(InputError, match=r"runtime\.batch_size"):
         pipeline.quantize(net.module, net.calibration, runtime={**EXECUTORCH, "batch_size": 0})
